@@ -1,0 +1,54 @@
+"""Keep a data warehouse provably equal to its sources."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dwtools.core.errors import ConfigError, DataError, EngineError, Error, HaltError
+
+if TYPE_CHECKING:
+    from dwtools.jobs.nightly import start_run
+    from dwtools.jobs.plan import plan_table, read_plan
+    from dwtools.loading.load import load
+    from dwtools.loading.result import LoadResult
+    from dwtools.tables import Database, Table, connect, read
+
+__version__ = "0.1.0"
+__all__ = [
+    "ConfigError",
+    "DataError",
+    "Database",
+    "EngineError",
+    "Error",
+    "HaltError",
+    "LoadResult",
+    "Table",
+    "connect",
+    "load",
+    "plan_table",
+    "read",
+    "read_plan",
+    "start_run",
+]
+
+# Imported on first use, so that `import dwtools` and the command line start at once.
+_HOMES = {
+    "Database": "tables",
+    "Table": "tables",
+    "connect": "tables",
+    "read": "tables",
+    "load": "loading.load",
+    "LoadResult": "loading.result",
+    "plan_table": "jobs.plan",
+    "read_plan": "jobs.plan",
+    "start_run": "jobs.nightly",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dwtools' has no attribute {name!r}")
+    return getattr(import_module(f"dwtools.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

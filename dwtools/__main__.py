@@ -1,0 +1,3 @@
+from dwtools.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Deciding what to read from a source, and where the next read starts."""

@@ -1,0 +1,87 @@
+"""Cursor values. Whatever a cursor's type, its values are compared as points: numbers, or instants in UTC."""
+
+import re
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+import sqlalchemy as sa
+
+from dwtools.core import types
+from dwtools.core.errors import ConfigError
+from dwtools.core.types import DATES, NUMBERS, Column, Kind
+from dwtools.dialects import Expression, Point, Workspace, cast, in_range, try_cast
+from dwtools.tables.conversion.text import matches
+
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+_DURATION = re.compile(r"(\d{1,6}(?:\.\d+)?) *(s|secs?|seconds?|m|mins?|minutes?|h|hours?|d|days?|w|weeks?)", re.I)
+
+
+def to_point(value: Any) -> Point:
+    """A number, date or time, or its text. A time without a zone is taken as it is."""
+    if isinstance(value, str):
+        try:
+            value = Decimal(value)
+        except InvalidOperation:
+            value = datetime.fromisoformat(value.strip())
+    if isinstance(value, datetime):
+        moment = value.astimezone(UTC) if value.tzinfo else value
+        return datetime.combine(moment.date(), moment.time())
+    if isinstance(value, date):
+        return datetime(value.year, value.month, value.day)
+    try:
+        if (number := Decimal(str(value))).is_finite():
+            return number
+    except InvalidOperation:
+        pass
+    raise ValueError("it should be a number, a date or a timestamp")
+
+
+def to_span(value: Any) -> timedelta | Decimal:
+    """A look-back: a duration such as "15 minutes", or a number for a cursor of numbers."""
+    if isinstance(value, str) and (spelled := _DURATION.fullmatch(value.strip())):
+        value = timedelta(**{_UNITS[spelled[2][0].lower()]: float(spelled[1])})
+    if isinstance(value, timedelta) and value >= timedelta(0):
+        return timedelta(value.days, value.seconds, value.microseconds)
+    if re.fullmatch(r"\d+(\.\d+)?", str(value)):
+        return Decimal(str(value))
+    raise ValueError("it should be a duration such as '15 minutes', or a number for a cursor of numbers")
+
+
+def from_point(point: Point, column: Column) -> Any:
+    """A point as a value of the cursor's own type."""
+    kind = column.type.kind
+    if isinstance(point, datetime):
+        return point.date() if kind is Kind.DATE else point.replace(tzinfo=UTC) if kind is Kind.TIMESTAMPTZ else point
+    return float(point) if kind is Kind.FLOAT else point if kind is Kind.DECIMAL else int(point)
+
+
+def literal(point: Point, column: Column) -> Expression:
+    return sa.literal(float(point) if isinstance(point, Decimal) and column.type.kind is Kind.FLOAT else point)
+
+
+def points(workspace: Workspace, rows: sa.FromClause, column: Column, like: Point | None, owner: str) -> Expression:
+    """Each row's cursor value as a point, or NULL if it has none. `like` is a point that they will be compared with."""
+    value, kind = rows.c[column.name], column.type.kind
+    if kind in (Kind.TEXT, Kind.UNKNOWN):
+        number = sa.case((matches(value, r"-?\d{1,38}"), try_cast(value, types.decimal(38, 0))))
+        parsed = cast(try_cast(value, types.TIMESTAMPTZ), types.TIMESTAMP)
+        instant = sa.case((matches(value, r"\d{4}-\d\d-\d\d.*") & in_range(parsed, Kind.TIMESTAMP), parsed))
+        if like is not None:
+            return number if isinstance(like, Decimal) else instant
+        for found in (instant, number):
+            if workspace.any(rows, found.is_not(None)):
+                return found
+        if not workspace.any(rows, value.is_not(None)):
+            return instant
+    if kind not in DATES | NUMBERS:
+        raise ConfigError(
+            f"The cursor {column.name!r} of {owner} holds {column.type} values that are not dates, timestamps or "
+            "numbers. Choose another column, or declare this one's type with types=."
+        )
+    if like is not None and (kind in DATES) != isinstance(like, datetime):
+        wanted = "dates or timestamps" if kind in DATES else "numbers"
+        raise ConfigError(f"The cursor {column.name!r} of {owner} holds {wanted}, so interval= must too.")
+    if kind is Kind.FLOAT:
+        return sa.case((sa.func.isfinite(value), value))
+    return cast(value, types.TIMESTAMP) if kind in DATES else value

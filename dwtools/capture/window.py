@@ -1,0 +1,84 @@
+"""The part of a source that one load reads, and how the watermark moves."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from decimal import Decimal
+from typing import Literal
+
+import sqlalchemy as sa
+
+from dwtools.capture.points import literal, points, to_point
+from dwtools.core.errors import ConfigError
+from dwtools.core.types import Column
+from dwtools.dialects import Expression, Point, Range, Workspace
+from dwtools.tables.staged import NUMBER, REASON
+
+Mode = Literal["full", "incremental", "interval"]
+
+POINT = "dw__point"  # the row's cursor value
+EARLY = "dw__early"  # the row is before the window: it is looked at again, and counts only if it changes something
+_FUTURE = timedelta(days=1)
+
+
+@dataclass(frozen=True)
+class Window:
+    mode: Mode
+    start: Point | None = None
+    end: Point | None = None
+    floor: Point | None = None  # at or before `start`: where reading really begins. None is the very beginning.
+
+    def range(self, cursor: Column | None) -> Range | None:
+        return Range(cursor, self.floor, self.end) if cursor and self.floor is not None else None
+
+    def select(self, workspace: Workspace, rows: sa.FromClause, cursor: Column | None, owner: str) -> sa.TableClause:
+        """The rows in the window, with the working columns POINT and EARLY. Held rows being retried are always in."""
+        retried: Expression = rows.c[NUMBER] < 0
+        if cursor is None:
+            return workspace.view(sa.select(rows, sa.cast(sa.null(), sa.Integer).label(POINT), retried.label(EARLY)))
+        point = points(workspace, rows, cursor, self.start, owner)
+        early, inside = retried, sa.true()
+        if self.mode == "incremental" and self.start is not None:
+            early = retried | sa.func.coalesce(point < literal(self.start, cursor), False)
+        if self.floor is not None:
+            within = point >= literal(self.floor, cursor)
+            if self.end is not None:
+                within &= point < literal(self.end, cursor)
+            undated = sa.true() if self.mode == "incremental" else rows.c[REASON].is_not(None)
+            inside = retried | sa.func.coalesce(within, undated)  # type: ignore[assignment]
+        return workspace.view(sa.select(rows, point.label(POINT), early.label(EARLY)).where(inside))
+
+
+def from_watermark(
+    watermark: Point, lookback: timedelta | Decimal | None, last_read: datetime, again: list[Point | None], owner: str
+) -> Window:
+    """The window of an incremental load. `again` are the cursor values of rows that must be read once more."""
+
+    def before(point: Point) -> Point:
+        if not lookback:
+            return point
+        if isinstance(point, datetime) and isinstance(lookback, timedelta):
+            return point - min(lookback, point - datetime.min)
+        if isinstance(point, Decimal) and isinstance(lookback, Decimal):
+            return point - lookback
+        wanted = "a duration such as '15 minutes'" if isinstance(point, datetime) else "a number"
+        raise ConfigError(f"For the cursor of {owner}, lookback= must be {wanted}.")
+
+    # A stamp some hours ahead moves the watermark, but must not hide the rows that are written before that hour comes.
+    floors = [before(watermark), *([before(last_read)] if isinstance(watermark, datetime) else []), *again]
+    known = [point for point in floors if point is not None and type(point) is type(watermark)]
+    return Window("incremental", floors[0], None, min(known) if len(known) == len(floors) else None)
+
+
+def advance(
+    workspace: Workspace, loaded: sa.FromClause, window: Window, watermark: Point | None, now: datetime
+) -> tuple[Point | None, int]:
+    """The watermark after these rows have loaded, and how many of them were too far ahead to move it."""
+    if window.mode == "interval":
+        return watermark, 0
+    point = loaded.c[POINT]
+    latest, ahead = workspace.scalar(sa.select(sa.func.max(point))), 0
+    if isinstance(latest, datetime) and latest > now + _FUTURE:
+        ahead = workspace.count(loaded, point > now + _FUTURE)
+        latest = workspace.scalar(sa.select(sa.func.max(point)).where(point <= now + _FUTURE))
+    candidates = [p for p in (latest, watermark if window.mode == "incremental" else None) if p is not None]
+    return max(map(to_point, candidates), default=None), ahead

@@ -1,0 +1,94 @@
+"""The command line. Exit status: 0 clean, 1 the data needs attention, 2 it could not run or a table failed."""
+
+import sys
+import traceback
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from dwtools import __version__
+from dwtools.core.errors import Error
+
+if TYPE_CHECKING:
+    from dwtools.jobs.summary import RunSummary
+
+_COULD_NOT_RUN = 2
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="dwtools")
+def commands() -> None:
+    """Keep a data warehouse provably equal to its sources.
+
+    Exit status: 0 clean, 1 the data needs attention, 2 it could not run or a table failed.
+    """
+
+
+@commands.command()
+@click.argument("name")
+@click.option(
+    "-f", "--file", type=Path, metavar="FILE", help="Parameters in YAML. By default params/NAME.yml, if there is one."
+)
+@click.option("-p", "--parameter", "given", nargs=2, multiple=True, metavar="KEY VALUE", help="Set one parameter.")
+def run(name: str, file: Path | None, given: tuple[tuple[str, str], ...]) -> None:
+    """Run notebooks/NAME.ipynb, and write its report under reports/."""
+    from dwtools.jobs.runner import run_notebook
+
+    summary, page = run_notebook(name, file, dict(given))
+    _tell(summary)
+    click.echo(f"Report: {page}")
+    sys.exit(summary.exit_status)
+
+
+@commands.command()
+@click.argument("folder", type=Path, default=".", metavar="[DIR]")
+@click.option("--from", "source", metavar="URL", help="A database, by URL or path, whose tables the plan should load.")
+@click.option("--schema", help="Its schema, if not the default one.")
+def init(folder: Path, source: str | None, schema: str | None) -> None:
+    """Start a project, and draft its plan."""
+    from dwtools.jobs.project import draft
+
+    for line in draft(folder, source, schema):
+        click.echo(line)
+    click.echo(f"Then, in {folder.absolute()}, run: dwtools run nightly")
+
+
+@commands.command()
+@click.argument("folder", type=Path, default="demo", metavar="[DIR]")
+def demo(folder: Path) -> None:
+    """Play three nights at a made-up clinic."""
+    from dwtools.jobs.demo import play
+
+    for step in play(folder):
+        if isinstance(step, str):
+            click.secho(step, bold=True)
+        else:
+            summary, page = step
+            _tell(summary)
+            click.echo()
+    click.echo(f"Last night's report: {page}\nAll three nights: {page.with_name('index.html')}")
+    sys.exit(summary.exit_status)
+
+
+def _tell(summary: "RunSummary") -> None:
+    click.secho(f"{summary}.", fg=("green", "yellow", "red")[summary.exit_status])
+    if summary.problem:
+        click.echo(summary.problem, err=True)
+
+
+def main() -> None:
+    try:
+        commands(standalone_mode=False, prog_name="dwtools")
+        return
+    except click.ClickException as error:
+        from dwtools.core.address import hide_passwords
+
+        click.echo(hide_passwords(f"{error.format_message()}\nFor help: dwtools --help"), err=True)
+    except (Error, OSError) as error:
+        click.echo(f"Error: {error}", err=True)
+    except click.Abort:
+        click.echo("Stopped.", err=True)
+    except Exception:  # Python would exit with 1, which means something milder here
+        traceback.print_exc()
+    sys.exit(_COULD_NOT_RUN)

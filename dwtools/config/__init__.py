@@ -1,0 +1,1 @@
+"""What users write down: the project folder, YAML files, connections and options."""

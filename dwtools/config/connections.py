@@ -1,0 +1,81 @@
+"""From what `dw.connect` is given to an address."""
+
+import os
+import re
+from pathlib import Path
+from urllib.parse import quote
+
+from sqlalchemy import URL, make_url
+from sqlalchemy.exc import ArgumentError
+
+from dwtools.config.project import project_root, read_yaml
+from dwtools.core.address import Address
+from dwtools.core.errors import ConfigError
+from dwtools.core.names import suggest
+
+_FILE_ENGINES = {".duckdb": "duckdb", ".sqlite": "sqlite", ".sqlite3": "sqlite", ".db": "sqlite"}
+_ALIASES = {"postgres": "postgresql", "mariadb": "mysql"}
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+# The login ends at the first @ that only a host, a database and options follow, so a password may hold one too.
+_URL = re.compile(r"(?P<scheme>[^:/]+://)(?:(?P<login>[^/].*?)@)??(?P<place>[^@?]*)(?P<options>\?\w+=.*)?", re.DOTALL)
+
+
+def resolve(target: str | os.PathLike[str] | URL, folder: Path | None = None) -> Address:
+    """The address of a connection name, a URL or a database file. A relative path starts at `folder`."""
+    spelled = target.render_as_string(hide_password=False) if isinstance(target, URL) else os.fspath(target)
+    if not re.fullmatch(r"[\w .-]+", spelled) or Path(spelled).suffix.lower() in _FILE_ENGINES:
+        return _address(spelled, None, folder or Path.cwd())
+    root = project_root()
+    file = root / "params" / "connections.yml"
+    named = read_yaml(file) if file.exists() else {}
+    if spelled not in named:
+        found = suggest(spelled, named) if named else "No connection is named there."
+        raise ConfigError(
+            f"There is no connection {spelled!r} in params/connections.yml. {found} "
+            "A URL, or the path of a .duckdb, .sqlite or .db file, will also do."
+        )
+    if not isinstance(named[spelled], str):
+        raise ConfigError(f"Connection {spelled!r} in params/connections.yml must be one URL or one file path.")
+    return _address(named[spelled], spelled, root)
+
+
+def _address(spelled: str, name: str | None, folder: Path) -> Address:
+    subject = f"Connection {name!r}" if name else "The connection"
+    url = _url(spelled.strip(), subject)
+    engine, plus, driver = url.drivername.partition("+")
+    url = url.set(drivername=_ALIASES.get(engine, engine) + plus + driver)
+    if engine not in _FILE_ENGINES.values():
+        return Address(name or Address("", url).place, url)
+    if url.database in (None, "", ":memory:"):
+        raise ConfigError(f"{subject} needs a file: dwtools holds no database open, so one in memory would be lost.")
+    path = (folder / Path(url.database or "").expanduser()).resolve()
+    return Address(name or path.name, url.set(database=str(path)), path)
+
+
+def _url(spelled: str, subject: str) -> URL:
+    def expand(text: str, escape: bool = False) -> str:
+        def value(match: re.Match[str]) -> str:
+            if match[1] not in os.environ:
+                raise ConfigError(f"{subject} uses ${{{match[1]}}}, but that environment variable is not set. Set it.")
+            return quote(os.environ[match[1]], safe="") if escape else os.environ[match[1]]
+
+        return _VARIABLE.sub(value, text)
+
+    if "://" not in spelled:
+        spelled = expand(spelled)
+        if "://" not in spelled and (engine := _FILE_ENGINES.get(Path(spelled).suffix.lower())):
+            return URL.create(engine, database=spelled)
+    try:
+        if parts := _URL.fullmatch(spelled):
+            login = expand(parts["login"], escape=True).replace("@", "%40") + "@" if parts["login"] else ""
+            options = expand(parts["options"] or "", escape=True).replace("@", "%40")
+            return make_url(expand(parts["scheme"]) + login + expand(parts["place"]) + options)
+        if re.match(r"\w+:///", spelled):
+            return make_url(expand(spelled))
+    except (ArgumentError, ValueError):
+        pass
+    # The message does not quote the connection: a malformed URL has its password in an unknown place.
+    raise ConfigError(
+        f"{subject} is neither a URL like postgresql://user:${{PASSWORD}}@host:5432/database "
+        "nor the path of a .duckdb, .sqlite or .db file. Check its spelling."
+    )

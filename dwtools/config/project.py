@@ -1,0 +1,38 @@
+"""The project folder and its YAML files."""
+
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.constructor import DuplicateKeyError
+
+from dwtools.core.errors import ConfigError
+
+
+def project_root() -> Path:
+    """The working directory or, for a notebook opened in `notebooks/`, the project around it."""
+    here = Path.cwd()
+    for folder in (here, *here.parents):
+        if folder.name == "notebooks" and (folder.parent / "params").is_dir():
+            return folder.parent
+    return here
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """A YAML file of names and values. Errors cite a line but never quote it, since it may hold a password."""
+    try:
+        content = YAML(typ="safe", pure=True).load(path.read_bytes())
+    except OSError as error:
+        raise ConfigError(f"{path.name} cannot be read in {path.parent}: {error.strerror}.") from None
+    except (YAMLError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path.name}, line {mark.line + 1}" if mark else path.name
+        if isinstance(error, DuplicateKeyError):
+            raise ConfigError(f"{where}: this name appears twice. Keep one.") from None
+        raise ConfigError(
+            f"{where}: this is not valid YAML. Save it as UTF-8, indent with spaces, and quote values "
+            "that hold ': ', '#' or brackets."
+        ) from None
+    if content is not None and not isinstance(content, dict):
+        raise ConfigError(f"{path.name} must hold lines of the form 'name: value'.")
+    return {str(name): value for name, value in (content or {}).items()}

@@ -1,0 +1,1 @@
+"""Errors, logical types, names and progress: what every other package shares."""

@@ -1,0 +1,51 @@
+"""Where a database is, and which parts of that are secret."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import quote, quote_plus
+
+from sqlalchemy import URL
+
+SECRET_OPTION = re.compile(r"pass|pwd|secret|token|credential|odbc_connect", re.IGNORECASE)
+_PASSWORD_IN_URL = re.compile(r"(:/+[^\s:/]*:)\S+@")
+_PASSWORD_AS_OPTION = re.compile(r"(\b\w*(?:password|passwd|pwd)(?:=|%3D))(?:\{.*?\}|'.*?'|[^\s;&]+)", re.IGNORECASE)
+
+
+def hide_passwords(text: str) -> str:
+    """`text` without anything that is spelled as a password in a connection string."""
+    return _PASSWORD_AS_OPTION.sub(r"\1***", _PASSWORD_IN_URL.sub(r"\1***@", text))
+
+
+def holds_password(text: str) -> bool:
+    return hide_passwords(text) != text or bool(re.match(r"[\w+]+://[^\s:/]*:.+@", text, re.DOTALL))
+
+
+@dataclass(frozen=True)
+class Address:
+    """A database's URL, and the label that stands for it in every output."""
+
+    label: str
+    url: URL = field(repr=False)
+    path: Path | None = None  # of a database that is a file
+
+    @property
+    def place(self) -> str:
+        """Which database this is, whoever logs in to it."""
+        if self.path:
+            return str(self.path)
+        url = self.url
+        options = [f"{k}={v}" for k, v in sorted(url.query.items()) if k in ("host", "port", "dbname", "service")]
+        options += re.findall(r"(?i)\b(?:server|database|dsn)=[^;]*", str(url.query.get("odbc_connect", "")))
+        server = f"{url.host or ''}{f':{url.port}' if url.port else ''}"
+        return "?".join([f"{url.get_backend_name()}://{server}/{url.database or ''}", *options])
+
+    def scrub(self, text: str) -> str:
+        secrets = [self.url.password or ""]
+        for option, values in self.url.normalized_query.items():
+            if SECRET_OPTION.search(option):
+                secrets += values
+        for secret in filter(None, secrets):
+            for spelling in (secret, quote(secret, safe=""), quote_plus(secret), repr(secret)[1:-1]):
+                text = text.replace(spelling, "***")
+        return hide_passwords(text)

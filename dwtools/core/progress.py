@@ -1,0 +1,55 @@
+"""Telling a person or a log how long work is going."""
+
+import logging
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sized
+from typing import TypeVar
+
+Batch = TypeVar("Batch", bound=Sized)
+
+_BAR_AFTER = 1.0
+_LINE_EVERY = 10.0
+_log = logging.getLogger("dwtools")
+
+
+def watched() -> bool:
+    """Whether a person is at the other end: a terminal or a live notebook, but not papermill or cron."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    kernel = getattr(shell, "kernel", None)
+    if kernel is None:
+        return sys.stderr is not None and sys.stderr.isatty()
+    # A front end that can answer input() has a user. Notebook runners all say that they cannot.
+    return bool(kernel.get_parent("shell").get("content", {}).get("allow_stdin"))
+
+
+def say(message: str) -> None:
+    """Write a log line: through `logging` if the program has set that up, else to standard error."""
+    if _log.hasHandlers():
+        _log.info(message)
+    else:
+        print(f"{time.strftime('%H:%M:%S')} {message}", file=sys.stderr, flush=True)
+
+
+def track(batches: Iterable[Batch], doing: str) -> Iterator[Batch]:
+    """Pass batches of rows through. If that takes long, show a bar when watched and log lines when not."""
+    return _with_bar(batches, doing) if watched() else _with_lines(batches, doing)
+
+
+def _with_bar(batches: Iterable[Batch], doing: str) -> Iterator[Batch]:
+    from tqdm import tqdm
+
+    with tqdm(desc=doing, unit=" rows", unit_scale=True, delay=_BAR_AFTER, leave=False) as bar:
+        for batch in batches:
+            bar.update(len(batch))
+            yield batch
+
+
+def _with_lines(batches: Iterable[Batch], doing: str) -> Iterator[Batch]:
+    rows, last = 0, time.monotonic()
+    for batch in batches:
+        rows += len(batch)
+        if time.monotonic() - last >= _LINE_EVERY:
+            say(f"{doing}: {rows:,} rows so far")
+            last = time.monotonic()
+        yield batch

@@ -1,0 +1,57 @@
+"""What differs between engines: facts and small primitives, never an algorithm."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from importlib import import_module
+
+from dwtools.core.address import Address
+from dwtools.dialects.duckdb import Workspace
+from dwtools.dialects.duckdb_sql import as_text, cast, in_range, try_cast
+from dwtools.dialects.session import Match, Point, Query, Range, Raw, Relation, Rows, Session, Shape, TableName
+from dwtools.dialects.sql import Expression
+
+__all__ = [
+    "Expression",
+    "Match",
+    "Point",
+    "Query",
+    "Range",
+    "Raw",
+    "Relation",
+    "Rows",
+    "Session",
+    "Shape",
+    "TableName",
+    "Workspace",
+    "as_text",
+    "cast",
+    "in_range",
+    "open_session",
+    "try_cast",
+    "workspace_for",
+]
+
+_SESSIONS = {
+    "duckdb": ("duckdb", "Workspace"),
+    "postgresql": ("postgresql", "PostgresSession"),
+    "sqlite": ("sqlite", "SQLiteSession"),
+    "mysql": ("mysql", "MySQLSession"),
+    "mssql": ("untested", "SQLServerSession"),
+    "oracle": ("untested", "OracleSession"),
+}
+
+
+def open_session(address: Address, *, write: bool, wait: float) -> closing[Session]:
+    """A session that connects on first use. Leaving the block gives up its connection and its locks."""
+    module, name = _SESSIONS.get(address.url.get_backend_name(), ("generic", "GenericSession"))
+    return closing(getattr(import_module(f"{__name__}.{module}"), name)(address, write=write, wait=wait))
+
+
+@contextmanager
+def workspace_for(session: Session | None = None) -> Iterator[Workspace]:
+    """Where to type and compare rows: in the session's own engine if that can do it exactly, else in memory."""
+    if isinstance(session, Workspace):
+        yield session
+    else:
+        with closing(Workspace.in_memory()) as workspace:
+            yield workspace

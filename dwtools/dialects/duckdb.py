@@ -1,0 +1,298 @@
+"""DuckDB: the default warehouse, and the workspace in which rows from every source are typed and compared."""
+
+from __future__ import annotations
+
+import glob
+import itertools
+import re
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+import sqlalchemy as sa
+
+from dwtools.core.address import Address
+from dwtools.core.errors import ConfigError
+from dwtools.core.progress import track
+from dwtools.core.types import TEXT, Column, Type
+from dwtools.dialects.duckdb_sql import cast, column_of, exactly, quote, raw_parts, spell, to_sql
+from dwtools.dialects.session import Match, Query, Range, Raw, Relation, Rows, Session, Shape, TableName
+from dwtools.dialects.sql import Declared, Expression, Verbatim
+
+_BATCH_ROWS = 65_536
+# No extension is fetched from the network, and no Python variable is mistaken for a table.
+_SETTINGS = """SET autoinstall_known_extensions = false; SET python_enable_replacements = false;
+SET TimeZone = 'UTC'; SET Calendar = 'gregorian'; SELECT current_setting('enable_progress_bar')"""
+_WITHOUT_VALUES = (duckdb.CatalogException, duckdb.BinderException, duckdb.ParserException, duckdb.IOException)
+
+
+class Workspace(Session):
+    def __init__(self, address: Address, *, write: bool, wait: float) -> None:
+        super().__init__(address, write=write, wait=wait)
+        self._numbers = itertools.count()
+
+    @classmethod
+    def in_memory(cls) -> Workspace:
+        return cls(Address("local work", sa.URL.create("duckdb")), write=True, wait=0)
+
+    @cached_property
+    def folder(self) -> Path:
+        """A private folder that goes with the session."""
+        return Path(self._resources.enter_context(tempfile.TemporaryDirectory(prefix="dwtools-")))
+
+    @cached_property
+    def _connection(self) -> duckdb.DuckDBPyConnection:
+        path = self.address.path
+        with self._errors():
+            if path is None or not (self.write or path.exists()):
+                connection = duckdb.connect(config={"temp_directory": str(self.folder / "spill")})
+            else:
+                connection = self._open(path)
+            self._resources.callback(self._disconnect, connection)
+            if connection.execute(_SETTINGS).fetchall() == [(True,)]:  # in Jupyter, setting it needlessly can fail
+                connection.execute("SET enable_progress_bar = false")
+        return connection
+
+    def _disconnect(self, connection: duckdb.DuckDBPyConnection) -> None:
+        with self._errors():
+            connection.close()
+
+    def _open(self, path: Path) -> duckdb.DuckDBPyConnection:
+        opened = []
+
+        def attempt() -> bool:
+            # One process must open a file in one mode, so a reader joins a writer that is already here.
+            for read_only in (False,) if self.write else (True, False):
+                try:
+                    opened.append(duckdb.connect(path, read_only=read_only))
+                    return True
+                except duckdb.ConnectionException:
+                    continue
+                except duckdb.IOException as error:
+                    if not re.search("set lock on file|used by another process", str(error)):
+                        raise
+                    break
+            return False
+
+        self._patiently(attempt, f"{self.address.label}, which another connection has open")
+        return opened[0]
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except duckdb.Error as error:
+            raise self._failure(str(error), quotes_values=not isinstance(error, _WITHOUT_VALUES)) from None
+
+    def _run(self, sql: str) -> duckdb.DuckDBPyConnection:
+        with self._errors():
+            return self._connection.execute(sql)
+
+    def execute(self, statement: sa.ClauseElement) -> int:
+        return self._run(to_sql(statement)).rowcount
+
+    def fetch(self, statement: sa.ClauseElement) -> list[Any]:
+        with self._errors():
+            return self._run(to_sql(statement)).fetchall()
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        self._run("BEGIN")
+        try:
+            yield
+            self._run("COMMIT")
+        except BaseException:
+            with suppress(duckdb.Error):
+                self._connection.execute("ROLLBACK")
+            raise
+
+    def bind_type(self, column: Column) -> sa.types.TypeEngine[Any]:
+        return Declared(spell(column.type))
+
+    # Work in progress: temporary tables, which spill to disk and go with the connection
+
+    def keep(self, select: sa.SelectBase) -> sa.TableClause:
+        """Evaluate a query once. The table's `rowid` numbers its rows in order."""
+        name = f"dw_work_{next(self._numbers)}"
+        self._run(f"CREATE TEMPORARY TABLE {name} AS {to_sql(select)}")
+        return sa.table(name, *map(sa.column, dict.fromkeys([*select.selected_columns.keys(), "rowid"])))
+
+    def view(self, select: sa.SelectBase) -> sa.TableClause:
+        """Name a query, so that the statements built on it stay short."""
+        name = f"dw_work_{next(self._numbers)}"
+        self._run(f"CREATE TEMPORARY VIEW {name} AS {to_sql(select)}")
+        return sa.table(name, *map(sa.column, select.selected_columns.keys()))
+
+    def receive(
+        self,
+        schema: pa.Schema,
+        batches: Iterable[pa.RecordBatch],
+        parts: Callable[[sa.FromClause], Sequence[Expression]] = lambda stream: list(stream.c),
+    ) -> sa.TableClause:
+        """Keep a stream of Arrow batches, or the `parts` selected from it."""
+        failures: list[BaseException] = []
+
+        def guarded() -> Iterator[pa.RecordBatch]:
+            try:
+                yield from batches
+            except (Exception, KeyboardInterrupt) as error:  # DuckDB would flatten it into a message of its own
+                failures.append(error)
+
+        with self._registered(pa.RecordBatchReader.from_batches(schema, guarded())) as stream:
+            kept = self.keep(sa.select(*parts(stream)))
+        if failures:
+            raise failures[0]
+        return kept
+
+    def receive_arrow(self, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Raw:
+        """Stage Arrow data of any types."""
+        numbered = pa.schema(field.with_name(f"c{i}") for i, field in enumerate(schema))
+        with self._registered(numbered.empty_table()) as empty:
+            described = self._run(f"DESCRIBE {empty.name}").fetchall()
+        columns = tuple(column_of(name, row[1]) for name, row in zip(schema.names, described, strict=True))
+        renamed = (batch.rename_columns(numbered.names) for batch in batches)
+        return Raw(self.receive(numbered, renamed, lambda stream: raw_parts(stream, columns)), columns)
+
+    def read_csv(self, path: Path, delimiter: str, quote: str, width: int, skip: int) -> sa.TableClause | None:
+        """A UTF-8 file's rows after the first `skip` lines, as text fields t0, t1, ... None if any row is irregular."""
+        names = [f"t{i}" for i in range(width)]
+        table = sa.table(f"dw_work_{next(self._numbers)}", *map(sa.column, [*names, "rowid"]))
+        sql = f"""CREATE TEMPORARY TABLE {table.name} AS FROM read_csv({_text(glob.escape(str(path)))},
+            auto_detect = false, header = false, skip = {skip}, strict_mode = true, allow_quoted_nulls = false,
+            delim = {_text(delimiter)}, quote = {_text(quote)}, escape = {_text(quote)}, hive_partitioning = false,
+            columns = {dict.fromkeys(names, "VARCHAR")})"""
+        with self._errors(), suppress(duckdb.InvalidInputException, duckdb.NotImplementedException):
+            self._connection.execute(sql)
+            return table
+        return None
+
+    @contextmanager
+    def _registered(self, data: pa.Table | pa.RecordBatchReader) -> Iterator[sa.TableClause]:
+        name = f"dw_stream_{next(self._numbers)}"
+        with self._errors():
+            self._connection.register(name, data)
+        try:
+            yield sa.table(name, *map(sa.column, data.schema.names))
+        finally:
+            with suppress(duckdb.Error):
+                self._connection.unregister(name)
+
+    def arrow(self, select: sa.SelectBase) -> pa.Table:
+        with self._errors():
+            return self._connection.sql(to_sql(select)).to_arrow_table()
+
+    def schema(self, select: sa.Select[Any]) -> pa.Schema:
+        return self.arrow(select.limit(0)).schema
+
+    def batches(self, select: sa.SelectBase) -> Iterator[pa.RecordBatch]:
+        with self._errors():
+            try:
+                yield from self._connection.sql(to_sql(select)).to_arrow_reader(_BATCH_ROWS)
+            except (OSError, pa.ArrowException) as error:  # how an error in mid-stream arrives
+                raise self._failure(str(error), quotes_values=True) from None
+
+    # The catalog
+
+    def default_schema(self) -> str:
+        return "main"
+
+    def schemas(self) -> list[str]:
+        sql = "SELECT schema_name FROM duckdb_schemas() WHERE database_name = current_database()"
+        return [name for (name,) in self._run(sql).fetchall()]
+
+    def tables(self, schema: str | None, *, views: bool = True) -> list[str]:
+        where = f"database_name = current_database() AND lower(schema_name) = lower({_text(schema or 'main')})"
+        sql = f"SELECT table_name FROM duckdb_tables() WHERE {where}"
+        if views:
+            sql += f" UNION ALL SELECT view_name FROM duckdb_views() WHERE {where} AND NOT internal"
+        return sorted(name for (name,) in self._run(sql).fetchall())
+
+    def describe(self, relation: Relation) -> Shape:
+        if isinstance(relation, Query):
+            with self._errors():
+                statements = self._connection.extract_statements(relation.sql)
+            if [statement.type for statement in statements] != [duckdb.StatementType.SELECT]:
+                raise ConfigError(f"{self.address.label}: a query must be one SELECT statement.")
+            rows = self._run(f"DESCRIBE (\n{relation.sql}\n)").fetchall()
+            return Shape(tuple(column_of(row[0], row[1]) for row in rows))
+        rows = self._run(f"DESCRIBE {_name(relation)}").fetchall()
+        return Shape(
+            tuple(column_of(row[0], row[1], row[2] == "YES") for row in rows),
+            tuple(row[0] for row in rows if row[3] == "PRI"),
+            "" if relation.name in self.tables(relation.schema, views=False) else "a view",
+        )
+
+    def create(self, table: TableName, columns: Sequence[Column], key: Sequence[str] = ()) -> None:
+        if table.schema:
+            self._run(f"CREATE SCHEMA IF NOT EXISTS {quote(table.schema)}")
+        self._run(f"CREATE TABLE {_name(table)} ({', '.join(f'{quote(c.name)} {spell(c.type)}' for c in columns)})")
+
+    def add_column(self, table: TableName, column: Column) -> None:
+        self._run(f"ALTER TABLE {_name(table)} ADD COLUMN {quote(column.name)} {spell(column.type)}")
+
+    def widen(self, table: TableName, stored: Column, type: Type) -> None:
+        self._run(f"ALTER TABLE {_name(table)} ALTER COLUMN {quote(stored.name)} TYPE {spell(type)}")
+
+    def index(self, table: TableName, key: Sequence[Column]) -> None:
+        """Hash joins need no index, and one would slow every write."""
+
+    def analyze(self, table: TableName) -> None:
+        """Statistics are kept as rows are written."""
+
+    # Rows in bulk
+
+    def head(self, relation: Relation, columns: Sequence[Column], rows: int) -> list[Any]:
+        return self.fetch(sa.select(*(cast(value, TEXT) for value in self.clause(relation, columns).c)).limit(rows))
+
+    def stage(
+        self, workspace: Workspace, relation: Relation, columns: Sequence[Column], within: Range | None = None
+    ) -> Raw:
+        source = self.clause(relation, columns)
+        select = sa.select(*raw_parts(source, tuple(columns)))
+        if within:
+            select = select.where(self.within(source.c[within.column.name], within))
+        batches = track(self.batches(select), f"Reading {self.address.label}")
+        return Raw(workspace.receive(self.schema(select), batches), tuple(columns))
+
+    def stored(
+        self, workspace: Workspace, table: TableName, columns: Sequence[Column], near: Rows | Range | None
+    ) -> Raw:
+        """No copy is made: a target in DuckDB is its own workspace."""
+        source = self.clause(table, columns)
+        select = sa.select(*(exactly(source.c[c.name], c).label(f"v{i}") for i, c in enumerate(columns)))
+        if isinstance(near, Range):
+            select = select.where(self.within(source.c[near.column.name], near))
+        return Raw(self.view(select), tuple(columns))
+
+    def insert(self, table: TableName, rows: Rows) -> None:
+        names = ", ".join(quote(c.name) for c in rows.columns)
+        self._run(f"INSERT INTO {_name(table)} ({names}) {to_sql(rows.select)}")
+
+    def update(self, table: TableName, rows: Rows, match: Match) -> int:
+        names = [quote(c.name) for c in rows.columns if c.name not in match.equal]
+        return self._merge(table, rows, match, "UPDATE SET " + ", ".join(f"{name} = given.{name}" for name in names))
+
+    def delete(self, table: TableName, rows: Rows, match: Match) -> int:
+        return self._merge(table, rows, match, "DELETE")
+
+    def _merge(self, table: TableName, rows: Rows, match: Match, action: str) -> int:
+        on = [f"stored.{quote(name)} IS NULL" for name in match.null]
+        for column in rows.columns:
+            if column.name in match.equal:
+                stored = exactly(sa.literal_column(f"stored.{quote(column.name)}"), column)
+                on.append(f"{to_sql(stored)} = given.{quote(column.name)}")
+        using = f"USING ({to_sql(rows.select)}) AS given ON {' AND '.join(on)}"
+        return self.execute(Verbatim(f"MERGE INTO {_name(table)} AS stored {using} WHEN MATCHED THEN {action}"))
+
+
+def _name(table: TableName) -> str:
+    return ".".join(quote(part) for part in (table.schema, table.name) if part)
+
+
+def _text(value: str) -> str:
+    return to_sql(sa.literal(value))

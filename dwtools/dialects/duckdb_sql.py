@@ -1,0 +1,166 @@
+"""SQLAlchemy Core compiled for DuckDB, and DuckDB's types."""
+
+import re
+from datetime import date, datetime
+from decimal import Decimal
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql.base import PGCompiler, PGDialect, PGIdentifierPreparer
+
+from dwtools.core import types
+from dwtools.core.types import Column, Kind, Limit, Type, integer_limit
+from dwtools.dialects.sql import Declared, Expression
+
+_SPELLINGS = {
+    types.UNKNOWN: "VARCHAR",
+    types.TEXT: "VARCHAR",
+    types.BOOLEAN: "BOOLEAN",
+    types.INTEGER: "BIGINT",
+    types.REAL: "FLOAT",
+    types.FLOAT: "DOUBLE",
+    types.BINARY: "BLOB",
+    types.DATE: "DATE",
+    types.TIME: "TIME",
+    types.TIMESTAMP: "TIMESTAMP",
+    types.TIMESTAMPTZ: "TIMESTAMP WITH TIME ZONE",
+}
+_TYPES: dict[str, tuple[Type, Limit | None]] = {name: (type, None) for type, name in _SPELLINGS.items()} | {
+    "TINYINT": (types.INTEGER, integer_limit(8)),
+    "SMALLINT": (types.INTEGER, integer_limit(16)),
+    "INTEGER": (types.INTEGER, integer_limit(32)),
+    "UTINYINT": (types.INTEGER, integer_limit(8, unsigned=True)),
+    "USMALLINT": (types.INTEGER, integer_limit(16, unsigned=True)),
+    "UINTEGER": (types.INTEGER, integer_limit(32, unsigned=True)),
+    "UBIGINT": (types.decimal(20, 0), Limit(values=(0, 2**64 - 1))),
+    "HUGEINT": (types.decimal(38, 0), None),
+    "UHUGEINT": (types.decimal(38, 0), None),
+    "TIMESTAMP_S": (types.TIMESTAMP, Limit(second_digits=0)),
+    "TIMESTAMP_MS": (types.TIMESTAMP, Limit(second_digits=3)),
+    "TIMESTAMP_NS": (types.TIMESTAMP, None),
+    "TIMESTAMPTZ_NS": (types.TIMESTAMPTZ, None),
+    "TIME_NS": (types.TIME, None),
+    '"NULL"': (types.UNKNOWN, None),
+}
+_RANGES = {
+    Kind.DATE: ("0001-01-01", "9999-12-31"),
+    Kind.TIME: ("00:00:00", "23:59:59.999999"),
+    Kind.TIMESTAMP: ("0001-01-01", "9999-12-31 23:59:59.999999"),
+    Kind.TIMESTAMPTZ: ("0001-01-01 00:00:00+00", "9999-12-31 23:59:59.999999+00"),
+}
+
+
+def spell(type: Type) -> str:
+    if type.kind is Kind.DECIMAL:
+        return f"DECIMAL({type.precision or types.MAX_DIGITS},{type.scale})"
+    return _SPELLINGS[type]
+
+
+def column_of(name: str, spelling: str, nullable: bool = True) -> Column:
+    if sized := re.fullmatch(r"DECIMAL\((\d+),\s*(\d+)\)", spelling):
+        return Column(name, types.decimal(int(sized[1]), int(sized[2])), nullable, native=spelling)
+    type, limit = _TYPES.get(spelling, (types.TEXT, None))
+    return Column(name, type, nullable, limit, spelling)
+
+
+def cast(value: Any, type: Type) -> Expression:
+    return sa.cast(value, Declared(spell(type)))
+
+
+def try_cast(value: Any, type: Type) -> Expression:
+    return sa.try_cast(value, Declared(spell(type)))
+
+
+def in_range(value: Expression, kind: Kind) -> Expression:
+    """Whether a date or time is one that every engine, and Python, can hold. PostgreSQL reads this SQL too."""
+    return value.between(*(sa.literal_column(f"'{bound}'") for bound in _RANGES[kind]))
+
+
+def has_range(kind: Kind) -> bool:
+    return kind in _RANGES
+
+
+def as_text(value: Expression, type: Type) -> Expression:
+    """A value spelled so that reading the text gives the value back."""
+    if type.kind is Kind.BINARY:
+        return sa.literal("\\x").op("||")(sa.func.lower(sa.func.hex(value)))
+    if type.kind is Kind.DECIMAL and type.precision == type.scale:
+        return sa.func.regexp_replace(cast(value, types.TEXT), r"^(-?)\.", r"\10.")
+    return cast(value, types.TEXT)
+
+
+def exactly(value: Expression, column: Column) -> Expression:
+    """One of DuckDB's own columns as its logical type, free of any collation."""
+    if column.type.kind is not Kind.TEXT:
+        return try_cast(value, column.type)
+    nested = column.native.endswith("]") or column.native.startswith(("STRUCT", "MAP", "UNION", "VARIANT"))
+    return cast(sa.func.to_json(value) if nested else value, types.TEXT).collate("C")
+
+
+def raw_parts(source: sa.FromClause, columns: tuple[Column, ...]) -> list[Expression]:
+    """The select list that turns DuckDB's own columns into the two parts of `Raw`."""
+    parts: list[Expression] = []
+    for i, (value, column) in enumerate(zip(source.c, columns, strict=True)):
+        typed = exactly(value, column)
+        if column.native.endswith("_NS"):
+            fits = ~sa.func.regexp_matches(cast(value, types.TEXT), r"\.\d{7}") & in_range(typed, column.type.kind)
+        elif has_range(column.type.kind):
+            fits = in_range(typed, column.type.kind)
+        elif column.native.endswith("HUGEINT"):
+            fits = typed.is_not(None)
+        else:
+            parts.append(typed.label(f"v{i}"))
+            continue
+        parts += [sa.case((fits, typed)).label(f"v{i}"), sa.case((~fits, cast(value, types.TEXT))).label(f"t{i}")]
+    return parts
+
+
+def quote(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def _literal(value: object) -> str:
+    match value:
+        case None:
+            return "NULL"
+        case bool() | int():
+            return str(value)
+        case Decimal():
+            return format(value, "f")
+        case float():
+            return f"CAST('{value!r}' AS DOUBLE)"
+        case datetime():
+            return f"{'TIMESTAMPTZ' if value.tzinfo else 'TIMESTAMP'} '{value.isoformat(' ')}'"
+        case date():
+            return f"DATE '{value.isoformat()}'"
+        case str():
+            quoted = "'" + value.replace("'", "''") + "'"
+            return "(" + quoted.replace("\0", "' || chr(0) || '") + ")" if "\0" in value else quoted
+    raise TypeError(f"No SQL literal for {type(value).__name__}")
+
+
+class _Compiler(PGCompiler):
+    def render_literal_value(self, value: object, type_: object) -> str:
+        return _literal(value)
+
+    def visit_try_cast(self, element: Any, **kw: Any) -> str:
+        return f"TRY_CAST({self.process(element.clause, **kw)} AS {self.process(element.typeclause, **kw)})"
+
+
+class _Preparer(PGIdentifierPreparer):
+    def _requires_quotes(self, value: str) -> bool:
+        return True  # DuckDB reserves more words than PostgreSQL does
+
+
+class _Dialect(PGDialect):
+    statement_compiler = _Compiler
+    preparer = _Preparer
+    max_identifier_length = 9999
+
+
+_DIALECT = _Dialect(paramstyle="named")
+
+
+def to_sql(statement: sa.ClauseElement) -> str:
+    """Values are written into the SQL, since a view cannot hold parameters."""
+    return str(statement.compile(dialect=_DIALECT, compile_kwargs={"literal_binds": True}))

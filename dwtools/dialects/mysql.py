@@ -1,0 +1,199 @@
+"""MariaDB and MySQL: the generic path, with overrides where their defaults would change a value."""
+
+import hashlib
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Any, ClassVar
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import mysql
+
+from dwtools.core import types
+from dwtools.core.errors import EngineError
+from dwtools.core.types import Column, Kind, Limit, Type, integer_limit
+from dwtools.dialects.generic import GenericSession, SQLType
+from dwtools.dialects.session import Query, Relation, Shape, TableName
+from dwtools.dialects.sql import Declared, Expression, Verbatim
+
+# TIMESTAMP ends in 2038 and BOOLEAN is only a small integer, so a comment says what such a column of ours holds.
+_MARKED = {"dwtools: UTC": types.TIMESTAMPTZ, "dwtools: boolean": types.BOOLEAN}
+_INTEGER_BITS = {"tinyint": 8, "smallint": 16, "mediumint": 24, "int": 32, "bigint": 64}
+_TIMES = {"datetime": types.TIMESTAMP, "timestamp": types.TIMESTAMPTZ, "time": types.TIME}
+_FIELD_TYPES = {  # the protocol's codes for the columns of a result
+    **dict.fromkeys((1, 2, 3, 9), "int"),
+    **dict.fromkeys((0, 246), "decimal"),
+    4: "float",
+    5: "double",
+    7: "timestamp",
+    8: "bigint",
+    10: "date",
+    11: "time",
+    12: "datetime",
+    13: "year",
+    16: "bit",
+}
+_INDEX_CHARACTERS = 700  # InnoDB indexes 3,072 bytes, at four to a character
+
+
+class _Instant(Declared):
+    cache_ok = True
+
+    def bind_processor(self, dialect: object) -> Callable[[datetime | None], datetime | None]:
+        return lambda value: value and value.astimezone(UTC).replace(tzinfo=None)
+
+
+class MySQLSession(GenericSession):
+    max_key_bytes = None
+    driver = "mysql+pymysql"
+    extra = "mysql"
+    zero_dates = True
+    retypes_text = True
+    widen_sql = "ALTER TABLE {table} MODIFY {column} {type} {null}"
+    sql_types: ClassVar[dict[Kind, SQLType]] = GenericSession.sql_types | {
+        Kind.BOOLEAN: Declared("BOOLEAN COMMENT 'dwtools: boolean'"),
+        Kind.FLOAT: Declared("DOUBLE"),
+        Kind.BINARY: mysql.LONGBLOB(),
+        Kind.TIME: Declared("TIME(6)"),
+        Kind.TIMESTAMP: mysql.DATETIME(fsp=6),
+        Kind.TIMESTAMPTZ: _Instant("DATETIME(6) COMMENT 'dwtools: UTC'"),
+    }
+
+    def _engine_options(self) -> dict[str, Any]:
+        return {"connect_args": {"charset": "utf8mb4"}}
+
+    def _settings(self) -> list[str]:
+        strict = "SET sql_mode = 'STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,NO_ENGINE_SUBSTITUTION'"
+        return ["SET time_zone = '+00:00'", strict if self.write else "SET SESSION TRANSACTION READ ONLY"]
+
+    def _quotes_values(self, error: BaseException) -> bool:
+        return bool(re.search("(?i)incorrect .*value|duplicate entry", str(error)))
+
+    def _lock(self, digest: str) -> tuple[Callable[[], bool], Callable[[], object]]:
+        name = hashlib.sha256(f"{self.default_schema()}/{digest}".encode()).hexdigest()  # names are server-wide
+
+        def release() -> None:
+            with suppress(EngineError):  # a lost connection has released it
+                self.scalar(sa.select(sa.func.release_lock(name)))
+
+        return lambda: bool(self.scalar(sa.select(sa.func.get_lock(name, 0)))), release
+
+    @property
+    def _exact(self) -> str:
+        """The collation in which 'a', 'A' and 'a ' all differ."""
+        return "utf8mb4_nopad_bin" if getattr(self._connection.dialect, "is_mariadb", False) else "utf8mb4_0900_bin"
+
+    def sql_type(self, type: Type, short: bool = False) -> SQLType:
+        if type.kind in (Kind.TEXT, Kind.UNKNOWN):
+            return mysql.LONGTEXT(charset="utf8mb4", collation=self._exact)
+        return super().sql_type(type)
+
+    def _definition(self, table: TableName, columns: Sequence[Column], key: Sequence[str]) -> sa.Table:
+        definition = super()._definition(table, columns, key)
+        definition.dialect_options["mysql"]["engine"] = "InnoDB"
+        return definition
+
+    def _catalog(self, sql: str, table: TableName) -> list[Any]:
+        where = "WHERE table_schema = :schema AND table_name = :name"
+        schema = table.schema or self.default_schema()
+        return self.fetch(sa.text(sql.format(where=where)).bindparams(schema=schema, name=table.name))
+
+    def describe(self, relation: Relation) -> Shape:
+        if isinstance(relation, Query):
+            return self._describe_query(relation)
+        rows = self._catalog(
+            "SELECT column_name, column_type, is_nullable, column_comment, column_key "
+            "FROM information_schema.columns {where} ORDER BY ordinal_position",
+            relation,
+        )
+        ((engine,),) = self._catalog("SELECT engine FROM information_schema.tables {where}", relation)
+        columns = [_column(name, spelling, null == "YES", comment) for name, spelling, null, comment, _ in rows]
+        unwritable = (
+            "" if engine == "InnoDB" else f"a {engine} table, which has no transactions" if engine else "a view"
+        )
+        return Shape(tuple(columns), tuple(row[0] for row in rows if row[4] == "PRI"), unwritable)
+
+    def _describe_query(self, query: Query) -> Shape:
+        with self._using() as connection:
+            fields = connection.execute(Verbatim(f"SELECT * FROM (\n{query.sql}\n) AS q LIMIT 0")).cursor.description
+        charsets = ", ".join(f"CHARSET(MAX({self._quote(field[0])}))" for field in fields)
+        (found,) = self.fetch(Verbatim(f"SELECT {charsets} FROM (\n{query.sql}\n) AS q WHERE FALSE"))
+        columns = []
+        for (name, code, *_), charset in zip(fields, found, strict=True):
+            spelling = _FIELD_TYPES.get(code, "longblob" if charset == "binary" else "longtext")
+            columns.append(Column(name, types.UNKNOWN) if code == 6 else _column(name, spelling, True, ""))
+        return Shape(tuple(columns))
+
+    def _readable(self, value: Expression, column: Column) -> Expression:
+        # A FLOAT would be sent as six digits, and a BIT as bytes.
+        zero = {"float": "0e0", "bit": "0"}.get(column.native)
+        return value.op("+")(sa.literal_column(zero)) if zero else value
+
+    def _read_type(self, column: Column) -> SQLType:
+        return sa.types.NullType()
+
+    def _equal(self, stored: Expression, given: Expression, column: Column) -> Expression:
+        # The first test can use the column's index, and the second is exact whatever its collation.
+        return (
+            (stored == given) & (stored == given.collate(self._exact)) if column.type == types.TEXT else stored == given
+        )
+
+    def widen(self, table: TableName, stored: Column, type: Type) -> None:
+        if type == types.TEXT:  # long text is indexed by a prefix, so our index is made again afterwards
+            sql = "SELECT index_name, column_name FROM information_schema.statistics {where}"
+            for index, column in self._catalog(sql, table):
+                if index.startswith("dw_index_") and column == stored.name:
+                    self.execute(Verbatim(f"DROP INDEX {index} ON {self._quote(table.schema, table.name)}"))
+        super().widen(table, stored, type)
+
+    def _indexed(self, table: TableName) -> list[set[str | None]]:
+        indexes: dict[str, set[str | None]] = {}
+        for index, column in self._catalog(
+            "SELECT index_name, column_name FROM information_schema.statistics {where}", table
+        ):
+            indexes.setdefault(index, set()).add(column)
+        return list(indexes.values())
+
+    def _index_part(self, column: Column, parts: int) -> str:
+        if column.type.kind not in (Kind.TEXT, Kind.BINARY, Kind.UNKNOWN):
+            return self._quote(column.name)
+        length = min((column.limit and column.limit.length) or _INDEX_CHARACTERS, _INDEX_CHARACTERS // parts)
+        return f"{self._quote(column.name)}({length})"
+
+    def analyze(self, table: TableName) -> None:
+        self.fetch(Verbatim(f"ANALYZE TABLE {self._quote(table.schema, table.name)}"))
+
+
+def _column(name: str, spelling: str, nullable: bool, comment: str) -> Column:
+    base, size, scale = re.match(r"(\w+)(?:\((\d+)(?:,(\d+))?\))?", spelling).groups()  # type: ignore[union-attr]
+    unsigned = "unsigned" in spelling
+    column = Column(name, types.TEXT, nullable)
+    if comment in _MARKED:
+        return replace(column, type=_MARKED[comment])
+    if base == "bit":
+        return replace(column, type=types.INTEGER, limit=integer_limit(int(size or 64), unsigned=True), native=base)
+    if base == "bigint" and unsigned:
+        return replace(column, type=types.decimal(20, 0), limit=Limit(values=(0, 2**64 - 1)))
+    if base in _INTEGER_BITS:
+        return replace(
+            column, type=types.INTEGER, limit=None if base == "bigint" else integer_limit(_INTEGER_BITS[base], unsigned)
+        )
+    if base == "year":
+        return replace(column, type=types.INTEGER, limit=Limit(values=(1901, 2155)))
+    if base == "decimal":
+        type = types.decimal(int(size or 0), int(scale or 0))
+        return replace(column, type=type, limit=None if type.precision else Limit())
+    if base == "float":
+        return replace(column, type=types.REAL, limit=Limit() if scale else None, native=base)
+    if base == "double":
+        return replace(column, type=types.FLOAT, limit=Limit() if scale else None)
+    if base == "date":
+        return replace(column, type=types.DATE)
+    if base in _TIMES:
+        return replace(column, type=_TIMES[base], limit=None if size == "6" else Limit(second_digits=int(size or 0)))
+    if re.search("blob|binary|geom|point|linestring|polygon", base):
+        return replace(column, type=types.BINARY, limit=Limit(length=int(size)) if size else None)
+    length = int(size) if size and "char" in base else {"tinytext": 63, "text": 16_383}.get(base)
+    return replace(column, limit=Limit(length=length, padded=base == "char") if length else None)

@@ -1,0 +1,253 @@
+"""PostgreSQL: rows leave through ADBC and arrive through COPY."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import pyarrow as pa
+import pyarrow.csv
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql.base import PGDialect
+
+from dwtools.core import types
+from dwtools.core.errors import ConfigError, EngineError
+from dwtools.core.progress import track
+from dwtools.core.types import Column, Kind, Limit, Type, integer_limit
+from dwtools.dialects.duckdb_sql import as_text, has_range, in_range, try_cast
+from dwtools.dialects.generic import GenericSession, SQLType
+from dwtools.dialects.session import Match, Query, Range, Raw, Relation, Rows, Shape, TableName
+from dwtools.dialects.sql import Declared, Expression, Verbatim
+
+if TYPE_CHECKING:
+    from dwtools.dialects.duckdb import Workspace
+
+_TYPES: dict[int, tuple[Type, Limit | None]] = {  # by the built-in types' fixed object ids
+    16: (types.BOOLEAN, None),
+    17: (types.BINARY, None),
+    20: (types.INTEGER, None),
+    21: (types.INTEGER, integer_limit(16)),
+    23: (types.INTEGER, integer_limit(32)),
+    25: (types.TEXT, None),
+    700: (types.REAL, None),
+    701: (types.FLOAT, None),
+    1082: (types.DATE, None),
+}
+_TIMES = {1083: types.TIME, 1114: types.TIMESTAMP, 1184: types.TIMESTAMPTZ}
+_MONEY, _CHAR, _VARCHAR, _NUMERIC = 790, 1042, 1043, 1700
+_HEADER = 4  # bytes that a type modifier counts beside the declared size
+
+
+class PostgresSession(GenericSession):
+    holds_nan = holds_infinity = True
+    holds_nul = False
+    max_key_bytes = 2000  # an index entry holds about 2,700
+    max_name_bytes = 63  # longer names are cut without an error
+    driver = "postgresql+psycopg"
+    extra = "postgresql"
+    retypes_text = True
+    widen_sql = "ALTER TABLE {table} ALTER COLUMN {column} TYPE {type} USING CAST({column} AS {type})"
+    sql_types: ClassVar[dict[Kind, SQLType]] = GenericSession.sql_types | {Kind.TEXT: sa.Text()}
+
+    def _engine_options(self) -> dict[str, Any]:
+        patience = {} if "connect_timeout" in self.address.url.query else {"connect_timeout": 30}
+        options = {"client_encoding": "UTF8", "prepare_threshold": None, **patience}
+        return {"connect_args": options, "use_native_hstore": False}
+
+    def _settings(self) -> list[str]:
+        settings = {
+            "TimeZone": "UTC",
+            "DateStyle": "ISO",
+            "IntervalStyle": "postgres",
+            "extra_float_digits": "3",
+            **({} if self.write else {"default_transaction_read_only": "on"}),
+        }
+        return ["SELECT " + ", ".join(f"set_config('{name}', '{value}', false)" for name, value in settings.items())]
+
+    def _quotes_values(self, error: BaseException) -> bool:
+        state = str(getattr(error, "sqlstate", None) or "")
+        return state.startswith(("22", "P0")) or "invalid input" in str(error)  # others quote rows only in DETAIL
+
+    def _lock(self, digest: str) -> tuple[Callable[[], bool], Callable[[], object]]:
+        key = sa.literal(int(digest[:15], 16), sa.BigInteger)
+
+        def release() -> None:
+            with suppress(EngineError):  # a lost connection has released it
+                self.scalar(sa.select(sa.func.pg_advisory_unlock(key)))
+
+        return lambda: bool(self.scalar(sa.select(sa.func.pg_try_advisory_lock(key)))), release
+
+    def sql_type(self, type: Type, short: bool = False) -> SQLType:
+        return sa.REAL() if type == types.REAL else super().sql_type(type)
+
+    def stored_as(self, type: Type) -> Type:
+        return type
+
+    # The catalog
+
+    def tables(self, schema: str | None, *, views: bool = True) -> list[str]:
+        sql = """SELECT relname FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace
+            WHERE nspname = :schema AND strpos(:kinds, relkind::text) > 0 AND (:views OR NOT relispartition)"""
+        found = sa.text(sql).bindparams(
+            schema=schema or self.default_schema() or "", kinds="rpvmf" if views else "rp", views=views
+        )
+        return sorted(name for (name,) in self.fetch(found))
+
+    def describe(self, relation: Relation) -> Shape:
+        with self._using() as connection:
+            result = connection.execute(sa.select(sa.text("*")).select_from(self.clause(relation)).limit(0))
+            fields: Any = result.cursor.pgresult  # type: ignore[attr-defined]
+            described = [(name, fields.ftype(i), fields.fmod(i)) for i, name in enumerate(result.keys())]
+        if isinstance(relation, Query):
+            return Shape(tuple(_column(*field, nullable=True) for field in described))
+        sql = """SELECT attname, attnotnull, array_position(CAST(indkey AS int2[]), attnum) < indnkeyatts, relkind
+            FROM pg_attribute JOIN pg_class c ON c.oid = attrelid
+            LEFT JOIN pg_index ON indrelid = attrelid AND indisprimary
+            WHERE attrelid = CAST(:name AS regclass) AND attnum > 0 AND NOT attisdropped ORDER BY attnum"""
+        rows = self.fetch(sa.text(sql).bindparams(name=self._quote(relation.schema, relation.name)))
+        return Shape(
+            tuple(_column(*field, nullable=not row[1]) for field, row in zip(described, rows, strict=True)),
+            tuple(row[0] for row in rows if row[2]),
+            "" if all(row[3] in "rp" for row in rows) else "a view",
+        )
+
+    def _indexed(self, table: TableName) -> list[set[str | None]]:
+        sql = """SELECT array_agg(CAST(attname AS text)) FROM pg_index
+            JOIN pg_attribute ON attrelid = indrelid AND attnum = ANY (indkey)
+            WHERE indrelid = CAST(:name AS regclass) AND indpred IS NULL GROUP BY indexrelid"""
+        return [
+            set(names) for (names,) in self.fetch(sa.text(sql).bindparams(name=self._quote(table.schema, table.name)))
+        ]
+
+    def analyze(self, table: TableName) -> None:
+        self.execute(Verbatim(f"ANALYZE {self._quote(table.schema, table.name)}"))
+
+    # Reading
+
+    def _readable(self, value: Expression, column: Column) -> Expression:
+        if column.native == "money":
+            value = sa.cast(value, Declared("numeric"))
+        is_plain = column.type.kind not in (Kind.TEXT, Kind.DECIMAL) and not has_range(column.type.kind)
+        return value if is_plain else sa.cast(value, sa.Text)
+
+    def stage(
+        self, workspace: Workspace, relation: Relation, columns: Sequence[Column], within: Range | None = None
+    ) -> Raw:
+        source = self.clause(relation, columns)
+        sent: list[Expression] = []
+        for i, column in enumerate(columns):
+            value = source.c[column.name]
+            if has_range(column.type.kind):  # ADBC would overflow on 'infinity'
+                fits = in_range(value, column.type.kind)
+                sent += [
+                    sa.case((fits, value)).label(f"v{i}"),
+                    sa.case((~fits, sa.cast(value, sa.Text))).label(f"t{i}"),
+                ]
+            elif column.type.kind is Kind.DECIMAL:  # ADBC turns it into text
+                sent.append((sa.cast(value, Declared("numeric")) if column.native else value).label(f"t{i}"))
+            else:
+                sent.append(self._readable(value, column).label(f"v{i}"))
+        select = sa.select(*sent)
+        if within:
+            select = select.where(self.within(source.c[within.column.name], within))
+
+        def received(stream: sa.FromClause) -> list[Expression]:
+            parts: dict[str, Expression] = dict(stream.c.items())
+            for i, column in enumerate(columns):
+                if column.type.kind is Kind.DECIMAL and column.type.precision:  # all but NaN fit the declared size
+                    text = parts[f"t{i}"]
+                    parts[f"v{i}"] = try_cast(text, column.type)
+                    parts[f"t{i}"] = sa.case((text == "nan", "NaN"))
+                elif column.type.kind is Kind.INTEGER:
+                    parts[f"v{i}"] = try_cast(parts[f"v{i}"], column.type)
+            return [part.label(name) for name, part in parts.items()]
+
+        sql = str(select.compile(dialect=PGDialect(paramstyle="named"), compile_kwargs={"literal_binds": True}))
+        with self._arrow_stream(sql) as stream:
+            batches = track(stream, f"Reading {self.address.label}")
+            return Raw(workspace.receive(stream.schema, batches, received), tuple(columns))
+
+    @contextmanager
+    def _arrow_stream(self, sql: str) -> Iterator[pa.RecordBatchReader]:
+        try:
+            from adbc_driver_postgresql import dbapi
+        except ImportError:
+            mend = 'pip install "dwtools[postgresql]"'
+            raise ConfigError(f"{self.address.label} needs a driver that is not installed. Next: {mend}") from None
+        from psycopg.conninfo import make_conninfo
+
+        _, given = self._engine.dialect.create_connect_args(self._engine.url)
+        login = {"connect_timeout": 30} | {k: v for k, v in given.items() if isinstance(v, str | int)}
+        try:
+            with (
+                dbapi.connect(make_conninfo(**login | {"client_encoding": "UTF8"}), autocommit=True) as connection,
+                connection.cursor() as cursor,
+            ):
+                for setting in self._settings():
+                    cursor.execute(setting)
+                    cursor.fetchall()
+                cursor.adbc_statement.set_options(**{"adbc.postgresql.batch_size_hint_bytes": str(2**22)})
+                cursor.execute(sql)
+                with cursor.fetch_record_batch() as stream:
+                    yield stream
+        except (dbapi.Error, OSError, pa.ArrowException) as error:
+            message = re.sub(r"^.*?(ERROR|FATAL): +", "", str(error), flags=re.DOTALL)
+            raise self._failure(message, quotes_values=self._quotes_values(error)) from None
+
+    # Writing
+
+    def insert(self, table: TableName, rows: Rows) -> None:
+        self._copy(self._quote(table.schema, table.name), rows, f"Writing {table}")
+
+    def _copy(self, table: str, rows: Rows, doing: str) -> None:
+        """Arrow's CSV is COPY's own: text is always quoted, and NULL is an unquoted empty field."""
+        given = rows.select.subquery()
+        values = [
+            as_text(v, c.type) if c.type == types.BINARY else v for v, c in zip(given.c, rows.columns, strict=True)
+        ]
+        names = ", ".join(self._quote(c.name) for c in rows.columns)
+        with self._using() as connection:
+            driver: Any = connection.connection.driver_connection
+            with driver.cursor() as cursor, cursor.copy(f"COPY {table} ({names}) FROM STDIN (FORMAT csv)") as copy:
+                for batch in track(rows.workspace.batches(sa.select(*values)), doing):
+                    sink = pa.BufferOutputStream()
+                    pyarrow.csv.write_csv(batch, sink, pyarrow.csv.WriteOptions(include_header=False))
+                    copy.write(memoryview(sink.getvalue()).cast("B"))
+
+    def update(self, table: TableName, rows: Rows, match: Match) -> int:
+        names = [self._quote(c.name) for c in rows.columns if c.name not in match.equal]
+        assignments = ", ".join(f"{name} = given.{name}" for name in names)
+        return self._joined(table, rows, match, lambda target: f"UPDATE {target} AS stored SET {assignments} FROM")
+
+    def delete(self, table: TableName, rows: Rows, match: Match) -> int:
+        return self._joined(table, rows, match, lambda target: f"DELETE FROM {target} AS stored USING")
+
+    def _joined(self, table: TableName, rows: Rows, match: Match, verb: Callable[[str], str]) -> int:
+        target = self._quote(table.schema, table.name)
+        names = ", ".join(self._quote(c.name) for c in rows.columns)
+        on = [f"stored.{name} = given.{name}" for name in map(self._quote, match.equal)]
+        on += [f"stored.{name} IS NULL" for name in map(self._quote, match.null)]
+        self.execute(Verbatim(f"CREATE TEMPORARY TABLE dw_given AS SELECT {names} FROM {target} WITH NO DATA"))
+        self._copy("pg_temp.dw_given", rows, f"Writing {table}")
+        self.execute(Verbatim("ANALYZE pg_temp.dw_given"))
+        touched = self.execute(Verbatim(f"{verb(target)} pg_temp.dw_given AS given WHERE {' AND '.join(on)}"))
+        self.execute(Verbatim("DROP TABLE pg_temp.dw_given"))
+        return touched
+
+
+def _column(name: str, oid: int, modifier: int, nullable: bool) -> Column:
+    size = modifier - _HEADER
+    if oid in _TYPES:
+        return Column(name, _TYPES[oid][0], nullable, _TYPES[oid][1])
+    if oid in _TIMES:
+        return Column(name, _TIMES[oid], nullable, Limit(second_digits=modifier) if 0 <= modifier < 6 else None)
+    if oid in (_CHAR, _VARCHAR):
+        return Column(name, types.TEXT, nullable, Limit(length=size, padded=oid == _CHAR) if size > 0 else None)
+    if oid == _NUMERIC:
+        type = types.decimal(size >> 16, size & 0xFFFF) if size > 0 else types.DECIMAL
+        return Column(name, type, nullable, Limit() if size > 0 and not type.precision else None)
+    if oid == _MONEY:
+        return Column(name, types.DECIMAL, nullable, Limit(), native="money")
+    return Column(name, types.TEXT, nullable, native="other")

@@ -1,0 +1,285 @@
+"""The contract that every engine meets."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import sqlalchemy as sa
+from filelock import FileLock, Timeout
+
+from dwtools.core.address import Address
+from dwtools.core.errors import EngineError
+from dwtools.core.progress import say, watched
+from dwtools.core.types import DATES, Column, Kind, Type
+from dwtools.dialects.sql import Expression, Verbatim
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from dwtools.dialects.duckdb import Workspace
+
+Point = datetime | Decimal  # a cursor value: a number, or an instant as a timestamp without zone in UTC
+
+
+@dataclass(frozen=True)
+class TableName:
+    name: str
+    schema: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.schema}.{self.name}" if self.schema else self.name
+
+
+@dataclass(frozen=True)
+class Query:
+    sql: str
+
+
+Relation = TableName | Query
+
+
+@dataclass(frozen=True)
+class Shape:
+    columns: tuple[Column, ...]
+    primary_key: tuple[str, ...] = ()
+    unwritable: str = ""  # why a load cannot write here, such as "a view"
+
+
+@dataclass(frozen=True)
+class Range:
+    """Rows from `low` up to `high`, and those with no usable value. An engine may return more, never fewer."""
+
+    column: Column
+    low: Point
+    high: Point | None = None
+
+
+@dataclass(frozen=True)
+class Raw:
+    """Rows in a workspace as their source gave them.
+
+    Column i arrives in two parts, either of which may be absent. `v{i}` holds the values that are of the column's
+    type, and `t{i}` spells as text those that may not be. So nothing is cast, and nothing lost, on the way in.
+    """
+
+    table: sa.FromClause
+    columns: tuple[Column, ...]
+    zero_dates: bool = False  # 0000-00-00 means NULL
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Typed rows waiting in a workspace, selected under the names of `columns` and in their order."""
+
+    workspace: Workspace
+    select: sa.Select[Any]
+    columns: tuple[Column, ...]
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        return self.workspace.batches(self.select)
+
+
+@dataclass(frozen=True)
+class Match:
+    """How given rows find stored ones: equal in some columns, and NULL in others.
+
+    Callers split rows by which key parts are NULL, so every engine can use an index or a hash join.
+    """
+
+    equal: tuple[str, ...]
+    null: tuple[str, ...] = ()
+
+
+class Session(ABC):
+    """One connection to one database, open only for the length of a call."""
+
+    holds_nan: ClassVar[bool] = True
+    holds_infinity: ClassVar[bool] = True
+    holds_nul: ClassVar[bool] = True  # the character U+0000, in text
+    holds_empty_text: ClassVar[bool] = True
+    max_key_bytes: ClassVar[int | None] = None
+    max_name_bytes: ClassVar[int | None] = None
+
+    def __init__(self, address: Address, *, write: bool, wait: float) -> None:
+        self.address, self.write, self.wait = address, write, wait
+        self._resources = ExitStack()
+
+    def close(self) -> None:
+        self._resources.close()
+
+    # Statements
+
+    @abstractmethod
+    def execute(self, statement: sa.ClauseElement) -> int:
+        """Run a statement, and say how many rows it touched."""
+
+    @abstractmethod
+    def fetch(self, statement: sa.ClauseElement) -> list[Any]:
+        """The rows of a small result, as tuples."""
+
+    @abstractmethod
+    def transaction(self) -> AbstractContextManager[None]: ...
+
+    def scalar(self, statement: sa.ClauseElement) -> Any:
+        rows = self.fetch(statement)
+        return rows[0][0] if rows else None
+
+    def count(self, rows: sa.FromClause, *where: Expression) -> int:
+        return int(self.scalar(sa.select(sa.func.count()).select_from(rows).where(*where)))
+
+    def any(self, rows: sa.FromClause, *where: Expression) -> bool:
+        return bool(self.fetch(sa.select(sa.literal_column("1")).select_from(rows).where(*where).limit(1)))
+
+    def clause(self, relation: Relation, columns: Sequence[Column] = ()) -> sa.FromClause:
+        """A table or query as something to select from, whose columns bind values the way this engine needs."""
+        typed = [sa.column(c.name, self.bind_type(c)) for c in columns]
+        if isinstance(relation, Query):
+            return Verbatim(f"\n{relation.sql}\n").columns(*typed).subquery("dw_query")
+        return sa.table(relation.name, *typed, schema=relation.schema)
+
+    @abstractmethod
+    def bind_type(self, column: Column) -> sa.types.TypeEngine[Any]: ...
+
+    # The catalog
+
+    @abstractmethod
+    def default_schema(self) -> str | None: ...
+
+    @abstractmethod
+    def schemas(self) -> list[str]: ...
+
+    @abstractmethod
+    def tables(self, schema: str | None, *, views: bool = True) -> list[str]: ...
+
+    @abstractmethod
+    def describe(self, relation: Relation) -> Shape: ...
+
+    def stored_as(self, type: Type) -> Type:
+        """The type of the column that this engine makes for values of `type`."""
+        return type
+
+    @abstractmethod
+    def create(self, table: TableName, columns: Sequence[Column], key: Sequence[str] = ()) -> None: ...
+
+    @abstractmethod
+    def add_column(self, table: TableName, column: Column) -> None: ...
+
+    @abstractmethod
+    def widen(self, table: TableName, stored: Column, type: Type) -> None: ...
+
+    @abstractmethod
+    def index(self, table: TableName, key: Sequence[Column]) -> None:
+        """Index the key, if that helps this engine and no index does yet."""
+
+    @abstractmethod
+    def analyze(self, table: TableName) -> None:
+        """Refresh statistics after a bulk load."""
+
+    # Rows in bulk
+
+    @abstractmethod
+    def head(self, relation: Relation, columns: Sequence[Column], rows: int) -> list[Any]:
+        """The first few rows, to show."""
+
+    @abstractmethod
+    def stage(
+        self, workspace: Workspace, relation: Relation, columns: Sequence[Column], within: Range | None = None
+    ) -> Raw:
+        """Copy rows into a workspace, as they were at one instant."""
+
+    @abstractmethod
+    def stored(
+        self, workspace: Workspace, table: TableName, columns: Sequence[Column], near: Rows | Range | None
+    ) -> Raw:
+        """A load's target, to compare with: at least the rows that have the keys, or lie in the range, of `near`."""
+
+    @abstractmethod
+    def insert(self, table: TableName, rows: Rows) -> None: ...
+
+    @abstractmethod
+    def update(self, table: TableName, rows: Rows, match: Match) -> int | None:
+        """Set the columns that are not matched on. Returns the rows touched, if the driver can tell."""
+
+    @abstractmethod
+    def delete(self, table: TableName, rows: Rows, match: Match) -> int | None: ...
+
+    def within(self, column: sa.ColumnElement[Any], wanted: Range) -> Expression:
+        kind = wanted.column.type.kind
+        if (kind in DATES) != isinstance(wanted.low, datetime) or kind not in {*DATES, Kind.INTEGER, Kind.DECIMAL}:
+            return sa.true()
+
+        def bound(point: Point, step: int) -> Any:
+            """A value of the column's own type, a little outside the range where the point is not one."""
+            if isinstance(point, Decimal):
+                return int(point) + step
+            if kind is Kind.DATE:
+                return point.date() + timedelta(days=step > 0 and point.date() < datetime.max.date())
+            return point.replace(tzinfo=UTC) if kind is Kind.TIMESTAMPTZ else point
+
+        inside = column >= bound(wanted.low, -1)
+        if wanted.high is not None:
+            inside &= column <= bound(wanted.high, 1)
+        too_early = [column < bound(datetime.min, 0)] if kind in DATES else []
+        return sa.or_(inside, column.is_(None), *too_early)
+
+    # Taking turns
+
+    @contextmanager
+    def lock(self, name: str) -> Iterator[None]:
+        """Hold a named lock on this database. It dies with the process."""
+        digest = hashlib.sha256(name.casefold().encode()).hexdigest()[:32]
+        acquire, release = self._lock(digest)
+        self._patiently(acquire, f"{name} in {self.address.label}, which another run is using")
+        try:
+            yield
+        finally:
+            release()
+
+    def _lock(self, digest: str) -> tuple[Callable[[], bool], Callable[[], object]]:
+        """How to try a lock and how to release it. Without the engine's help, runs take turns on one machine."""
+        if path := self.address.path:
+            folder = path.with_name(f".{path.name}.locks")
+        else:
+            cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+            folder = cache / "dwtools" / hashlib.sha256(self.address.place.encode()).hexdigest()[:32]
+        lock = FileLock(folder / digest, blocking=False)
+
+        def acquire() -> bool:
+            try:
+                lock.acquire()
+            except Timeout:
+                return False
+            except OSError as error:
+                raise EngineError(f"{self.address.label}: cannot make locks in {folder}: {error.strerror}.") from None
+            return True
+
+        return acquire, lock.release
+
+    def _patiently(self, attempt: Callable[[], bool], what: str) -> None:
+        started, told = time.monotonic(), False
+        while not attempt():
+            waited = time.monotonic() - started
+            if waited >= self.wait:
+                raise EngineError(f"Waited {self.wait:g} seconds for {what}. Let it end or close it, then try again.")
+            if waited > 2 and not told:
+                say(f"Waiting for {what}")
+                told = True
+            time.sleep(0.05)
+
+    def _failure(self, message: str, *, quotes_values: bool) -> EngineError:
+        """A driver's error, less passwords and, unless a person is watching, less the data that it quotes."""
+        line = self.address.scrub(message).strip().split("\n")[0]
+        if quotes_values and not watched():
+            line = re.sub(r"""['"].*['"]|['"].*|(?<=value )[-\d.e+]+""", "(a value)", line)
+        return EngineError(f"{self.address.label}: {line}")

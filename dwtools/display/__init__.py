@@ -1,0 +1,91 @@
+"""The one display layer: plain data in, escaped HTML out. No page needs JavaScript or a network."""
+
+import os
+from abc import ABC, abstractmethod
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from dwtools.core import journal
+from dwtools.core.errors import DataError
+from dwtools.core.names import plural
+
+if TYPE_CHECKING:
+    from jinja2 import Environment
+
+_CELL_CHARACTERS = 80
+
+
+@cache
+def _templates() -> "Environment":
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+
+    environment = Environment(
+        loader=PackageLoader(__name__), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"count": "{:,}".format, "plural": plural, "shorten": _shorten, "duration": duration}
+    environment.globals["style"] = (files(__name__) / "templates" / "style.css").read_text(encoding="utf-8")
+    return environment
+
+
+def render(template: str, **data: Any) -> str:
+    """A fragment for a notebook, with its own style."""
+    return _templates().get_template("fragment.html").render(body=f"{template}.html", **data)
+
+
+def write_page(path: str | os.PathLike[str], title: str, template: str, **data: Any) -> Path:
+    """Write a whole page. Whoever has it open sees the old one or the new one, never half of each."""
+    html = _templates().get_template("page.html").render(title=title, body=f"{template}.html", **data)
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft.write_text(html, encoding="utf-8")
+    return draft.replace(path)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def _shorten(value: object) -> str:
+    text = str(value)
+    return text if len(text) <= _CELL_CHARACTERS else text[: _CELL_CHARACTERS - 1] + "…"
+
+
+class Result(ABC):
+    """What every result offers. A result is frozen, and showing it never queries a database."""
+
+    template: ClassVar[str]
+
+    @property
+    @abstractmethod
+    def ok(self) -> bool:
+        """False when the data needs attention."""
+
+    @abstractmethod
+    def to_dict(self) -> dict[str, Any]:
+        """The result as plain data, fit for JSON."""
+
+    @abstractmethod
+    def __str__(self) -> str: ...
+
+    def __repr__(self) -> str:
+        return f"<{' '.join(str(self).split())}>"
+
+    def check(self) -> None:
+        """Raise an error unless `ok`, so that a script, or a notebook under plain papermill, does not end green.
+
+        Under `dwtools run` it does nothing: that gives the verdict itself, and later cells should still run.
+        """
+        if not self.ok and journal.run_id() is None:
+            raise DataError(str(self))
+
+    def to_html(self, path: str | os.PathLike[str]) -> Path:
+        return write_page(path, str(self), self.template, result=self)
+
+    def _repr_html_(self) -> str:
+        return render(self.template, result=self)

@@ -1,0 +1,41 @@
+"""Charts, as images to embed. Their greys and colours read on light and dark pages alike."""
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+
+_INK = "#7d8590"
+_COLOURS = ["#3b82c4", "#8e6fc9", "#7d8590", "#d9822b"]
+
+
+def bar_panels(labels: Sequence[str], panels: Mapping[str, Mapping[str, Sequence[float]]]) -> list[str]:
+    """One stacked bar chart per panel, as data URLs."""
+    return [_stacked_bars(title, labels, series) for title, series in panels.items()]
+
+
+def _stacked_bars(title: str, labels: Sequence[str], series: Mapping[str, Sequence[float]]) -> str:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter, MaxNLocator
+
+    inks = dict.fromkeys(("text.color", "axes.edgecolor", "xtick.color", "ytick.color", "axes.titlecolor"), _INK)
+    with rc_context({**inks, "font.size": 9, "svg.fonttype": "none", "text.parse_math": False}):
+        figure = Figure(figsize=(5, 2.3), layout="constrained")
+        axes = figure.subplots()
+        below = [0.0] * len(labels)
+        for colour, (name, values) in zip(_COLOURS, series.items(), strict=False):
+            axes.bar(range(len(labels)), values, 0.7, bottom=below, label=name, color=colour)
+            below = [a + b for a, b in zip(below, values, strict=True)]
+        shown = range(len(labels) - 1, -1, -1 - len(labels) // 6)
+        axes.set_xticks(shown, [labels[i] for i in shown])
+        axes.set_xlim(min(len(labels) - 5, 0) - 0.6, len(labels) - 0.4)
+        axes.set_ylim(0, max([*below, 1]) * 1.05)
+        axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
+        axes.yaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
+        axes.spines[["top", "right"]].set_visible(False)
+        if len(series) > 1:
+            figure.legend(loc="outside right upper", frameon=False, handlelength=0.8)
+        image = io.BytesIO()
+        figure.savefig(image, format="svg", transparent=True, metadata={"Date": None, "Creator": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()

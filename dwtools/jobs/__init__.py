@@ -1,0 +1,1 @@
+"""Plans, nightly runs, the notebook runner and its reports."""

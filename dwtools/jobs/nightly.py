@@ -1,0 +1,79 @@
+"""A nightly run, in stages that each hold the warehouse only while they work."""
+
+import secrets
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from dwtools.core import journal
+from dwtools.core.errors import Error
+from dwtools.core.progress import say
+from dwtools.dialects import TableName
+from dwtools.jobs.plan import Plan
+from dwtools.jobs.summary import RunSummary, summarise
+from dwtools.ledger.book import Ledger, now
+from dwtools.ledger.runs import begin_run, end_run
+from dwtools.loading.result import LoadResult
+from dwtools.tables import DatabaseTable
+from dwtools.tables.database import locate
+
+
+def new_run_id() -> str:
+    return f"{now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+
+
+class Run:
+    def __init__(self, plan: Plan, run_id: str) -> None:
+        self.plan, self.id = plan, run_id
+        self.results: dict[str, LoadResult] = {}
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Wait for any other run that is loading, then set the completion flag to `I`."""
+        warehouse = self.plan.warehouse
+        with warehouse.session(write=True) as holder, holder.lock("the nightly run"):
+            with warehouse.session(write=True) as session:
+                names = [t.target.relation for t in self.plan.tables if isinstance(t.target, DatabaseTable)]
+                located = [
+                    locate(session, name)[0] if name.schema else name for name in names if isinstance(name, TableName)
+                ]
+                begin_run(Ledger(session), self.id, list(map(str, located)))
+            yield
+
+    def load(self) -> None:
+        """Load the plan's tables in order. One that fails is recorded, and the rest go on. Results go to `results`."""
+        with self.turn():
+            for table in self.plan.tables:
+                try:
+                    self.results[table.name] = table.load(self.id)
+                    say(str(self.results[table.name]))
+                except Exception as error:
+                    self.results.pop(table.name, None)
+                    say(f"{table.name} did not load. {error if isinstance(error, Error) else _where(error)}")
+
+    def finish(self) -> RunSummary:
+        """Record the run's end, set the completion flag to `1` or `0`, and give the verdict."""
+        with self.plan.warehouse.session(write=True) as session:
+            ledger = Ledger(session)
+            end_run(ledger, self.id, "finished")
+            summary = summarise(ledger, self.id, self.plan.rerun)
+        assert summary is not None
+        return summary
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id} into {self.plan.warehouse.label}>"
+
+
+def _where(error: Exception) -> str:
+    """An unforeseen error's place. Its message is left out, since it may quote a password or a value."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} at {Path(frame.filename).name}, line {frame.lineno}. Load it by hand to see more."
+
+
+def start_run(plan: Plan) -> Run:
+    """Record the start of a run in the warehouse's ledger, and set the completion flag to `I`."""
+    run = Run(plan, journal.run_id() or new_run_id())
+    journal.write("run", warehouse=plan.spelled, rerun=plan.rerun)
+    with run.turn():
+        return run

@@ -1,0 +1,155 @@
+"""The plan: which tables to load, from where, and how."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field
+
+from dwtools.config.options import Options
+from dwtools.config.project import project_root, read_yaml
+from dwtools.core import journal
+from dwtools.core.errors import ConfigError
+from dwtools.core.names import find, suggest
+from dwtools.display import render
+from dwtools.jobs.parameters import refuse_passwords, refuse_unknown_injected
+from dwtools.loading.load import run_load, source_of
+from dwtools.loading.options import LoadOptions
+from dwtools.loading.result import LoadResult
+from dwtools.tables import Database, Table, connect
+
+DEFAULT = "params/plan.yml"
+_IN_DATABASE = re.compile(r"(?i)(.+?\.(?:duckdb|sqlite3?|db)|[\w .-]+):(?![\\/])(.+)", re.DOTALL)
+
+
+class _Document(Options):
+    warehouse: str
+    tables: dict[str, dict[str, Any]] = Field(min_length=1)
+
+
+class _Entry(LoadOptions):
+    kind: Literal["load"] = "load"
+    source: str = Field(alias="from")
+    query: str | None = None
+
+
+@dataclass(frozen=True)
+class PlanTable:
+    """One table's load, checked and ready to run."""
+
+    name: str
+    source: Table
+    target: Table
+    options: LoadOptions
+
+    def load(self, run_id: str | None = None) -> LoadResult:
+        return run_load(self.source, self.target, self.options, run_id or journal.run_id())
+
+    @property
+    def settings(self) -> dict[str, str]:
+        given = self.options.model_fields_set - {"kind", "source", "query"}
+        return {name: _shown(getattr(self.options, name)) for name in _Entry.model_fields if name in given}
+
+    def _repr_html_(self) -> str:
+        return render("plan", tables=[self])
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{name}: {item}" for name, item in value.items())
+    return ", ".join(map(str, value)) if isinstance(value, tuple) else str(value)
+
+
+@dataclass(frozen=True)
+class Plan:
+    warehouse: Database
+    tables: tuple[PlanTable, ...]
+    rerun: tuple[str, ...] | None  # the parameters with which `dwtools run load` finds this plan, if it is in a file
+    spelled: str  # the warehouse, as the plan names it
+
+    def __repr__(self) -> str:
+        return f"<Plan: {', '.join(table.name for table in self.tables)} into {self.warehouse.label}>"
+
+    def _repr_html_(self) -> str:
+        return render("plan", tables=self.tables)
+
+
+def read_plan(
+    path: str | os.PathLike[str] = DEFAULT, *, warehouse: str | None = None, tables: Mapping[str, Any] | None = None
+) -> Plan:
+    """Read and check a plan, without connecting to anything. `warehouse` and `tables` replace the file's."""
+    refuse_unknown_injected()
+    given = {name: value for name, value in (("warehouse", warehouse), ("tables", tables)) if value is not None}
+    plan = _check("The plan" if tables else Path(path).name, given if len(given) == 2 else _read(path) | given)
+    rerun = [*(("plan", str(path)) if str(path) != DEFAULT else ()), *(("warehouse", warehouse) if warehouse else ())]
+    return replace(plan, rerun=None if tables else tuple(rerun))
+
+
+def plan_table(
+    table: str | None = None,
+    *,
+    source: str | None = None,
+    warehouse: str | None = None,
+    plan: str | os.PathLike[str] = DEFAULT,
+    **options: Any,
+) -> PlanTable:
+    """One load: the plan's entry for `table`, or else `source`. Options that are not None replace the entry's."""
+    refuse_unknown_injected()
+    given = {name: value for name, value in options.items() if value is not None}
+    document = {} if source and warehouse else _read(plan)
+    if source:
+        table = table or re.sub(r"\..*", "", Path(source.rpartition(":")[2]).name)
+        entry = {"from": source}
+    else:
+        entries = _Document.check(Path(plan).name, document).tables
+        name = find(str(table), entries) if table else next(iter(entries)) if len(entries) == 1 else None
+        if name is None:
+            problem = (
+                f"{Path(plan).name} has no table {table!r}" if table else "The parameter table must name what to load"
+            )
+            raise ConfigError(f"{problem}. {suggest(str(table or ''), entries)}")
+        table, entry = name, entries[name]
+    checked = {"warehouse": warehouse or document.get("warehouse"), "tables": {table: entry | given}}
+    return _check("The load", checked, dry_runs=True).tables[0]
+
+
+def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
+    file = project_root() / path
+    if not file.exists():
+        raise ConfigError(f"There is no plan {path} in {project_root()}. Draft one with: dwtools init --from URL")
+    return read_yaml(file)
+
+
+def _check(subject: str, given: Mapping[str, Any], dry_runs: bool = False) -> Plan:
+    document, root = _Document.check(subject, given), project_root()
+    places = {f"'from' of {name}": entry.get("from") for name, entry in document.tables.items()}
+    refuse_passwords(
+        {f"{subject}: {name}": place for name, place in {"warehouse": document.warehouse, **places}.items()}
+    )
+    database = cache(lambda name: connect(name, folder=root))
+    warehouse = database(document.warehouse)
+    tables, problems = [], []
+    for name, fields in document.tables.items():
+        try:
+            entry = _Entry.check(f"{subject}, table {name}", fields)
+            if entry.dry_run and not dry_runs:
+                raise ConfigError(f"{subject}, table {name}: a plan cannot hold dry_run. Pass it to dwtools run load.")
+            if entry.query:
+                source = database(entry.source).query(entry.query)
+            elif in_database := _IN_DATABASE.fullmatch(entry.source):
+                source = database(in_database[1]).table(in_database[2])
+            else:
+                source = entry.source if "://" in entry.source else root / Path(entry.source).expanduser()
+            tables.append(PlanTable(name, source_of(source, entry), warehouse.table(name), entry))
+        except ConfigError as error:
+            problems.append(str(error))
+    twins = [name for name, count in Counter(name.casefold() for name in document.tables).items() if count > 1]
+    problems += [f"{subject} has the table {name} twice, in different letter case. Keep one." for name in twins]
+    if problems:
+        raise ConfigError("\n".join(dict.fromkeys(problems)))
+    return Plan(warehouse, tuple(tables), None, document.warehouse)

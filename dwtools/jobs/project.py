@@ -1,0 +1,119 @@
+"""A user's project: its notebooks, and drafting a new one."""
+
+import io
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.comments import CommentedMap
+
+from dwtools.core.address import SECRET_OPTION, Address
+from dwtools.core.errors import ConfigError
+from dwtools.core.names import suggest
+from dwtools.core.types import DATES, Kind
+from dwtools.dialects import Shape, TableName
+from dwtools.ledger.schema import RESERVED
+from dwtools.loading.intake import CURSOR_NAME, KEY_PREFIX
+from dwtools.tables import connect
+
+_PACKAGE = Path(__file__).parent.parent
+# In a wheel they are inside the package, and in a checkout beside it.
+PACKAGED = _PACKAGE / "notebooks" if (_PACKAGE / "notebooks").is_dir() else _PACKAGE.parent / "notebooks"
+# Only a stamp of the last change will do: by a time of creation, updates would be missed.
+_LIKELY_CURSOR = re.compile(
+    r"(?i)(row_?|date_?)?(last_?)?(updated?|modified|changed|modification)_?(at|on|date|time|ts|dt|datetime|timestamp)?"
+)
+_EXAMPLE = """  # visits: {from: "ehr:visits", key: id, cursor: updated_at}
+  # payers: {from: incoming/payers.csv, key: id, missing: delete}
+"""
+
+
+def find_notebook(root: Path, name: str) -> Path:
+    folders = (root / "notebooks", PACKAGED)
+    for folder in folders:
+        if (path := folder / f"{name}.ipynb").is_file():
+            return path
+    known = sorted({path.stem for folder in folders for path in folder.glob("*.ipynb")})
+    raise ConfigError(f"There is no notebook {name!r} in {folders[0]}. {suggest(name, known)}")
+
+
+def create(folder: Path, connections: str, plan: str) -> None:
+    """Lay out a project. No file that exists is changed."""
+    if existing := [name for name in ("connections.yml", "plan.yml") if (folder / "params" / name).exists()]:
+        raise ConfigError(f"{folder / 'params' / existing[0]} exists already. Start the project in another folder.")
+    files = {
+        "params/connections.yml": "# A name, then a SQLAlchemy URL or a database file. Write passwords as ${A_VARIABLE}.\n"
+        + connections,
+        "params/plan.yml": "# The tables to load. An entry's fields are the keyword arguments of dw.load.\n" + plan,
+        "reports/.gitignore": "*\n!.gitignore\n",
+        ".gitignore": "reports/\n*.duckdb\n*.duckdb.wal\n.*.locks/\n.ipynb_checkpoints/\n",
+        **{f"notebooks/{path.name}": path.read_text(encoding="utf-8") for path in PACKAGED.glob("*.ipynb")},
+    }
+    for name, text in files.items():
+        if not (path := folder / name).exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text, encoding="utf-8")
+
+
+def draft(folder: Path, source: str | None, schema: str | None = None) -> list[str]:
+    """Start a project, with a plan for every table of `source`. Returns what to tell the user."""
+    if source is None:
+        create(folder, "warehouse: warehouse.duckdb\n", "warehouse: warehouse\ntables:\n" + _EXAMPLE)
+        return ["Name your sources in params/connections.yml and your tables in params/plan.yml."]
+    database = connect(source)
+    database.must_exist()
+    with database.session() as session:
+        names = [TableName(name, schema) for name in session.tables(schema, views=False) if name not in RESERVED]
+        shapes = {name: session.describe(name) for name in names}
+    if not shapes:
+        raise ConfigError(
+            f"{database.label} has no tables in {schema or 'its default schema'}. Name another with --schema."
+        )
+    tables = CommentedMap()
+    for name, shape in shapes.items():
+        tables[target := name.name.replace(".", "_")] = entry = CommentedMap({"from": f"source:{name}"} | _guess(shape))
+        entry.fa.set_flow_style()
+        if "key" not in entry:
+            tables.yaml_add_eol_comment("no primary key, so whole rows are compared", target, column=0)
+    spelled, variables = (source, []) if "${" in source else _without_secrets(database.address, folder)
+    create(
+        folder,
+        _yaml({"source": spelled, "warehouse": "warehouse.duckdb"}),
+        _yaml({"warehouse": "warehouse", "tables": tables}),
+    )
+    return [
+        f"Drafted params/plan.yml with {len(tables)} tables. Check its keys and cursors.",
+        *(f"The password was not saved. Put it in the environment variable {variable}." for variable in variables),
+    ]
+
+
+def _guess(shape: Shape) -> dict[str, Any]:
+    key = [c.name for c in shape.columns if c.name.lower().startswith(KEY_PREFIX)] or list(shape.primary_key)
+    stamps = [c.name for c in shape.columns if c.type.kind in DATES - {Kind.DATE} and _LIKELY_CURSOR.fullmatch(c.name)]
+    cursors = [c.name for c in shape.columns if c.name.lower() == CURSOR_NAME] or (stamps if key else [])
+    return ({"key": key[0] if len(key) == 1 else key} if key else {}) | ({"cursor": cursors[0]} if cursors else {})
+
+
+def _without_secrets(address: Address, folder: Path) -> tuple[str, list[str]]:
+    if address.path:
+        inside = address.path.is_relative_to(folder.resolve())
+        path = Path(os.path.relpath(address.path, folder.resolve())) if inside else address.path
+        return f"{address.url.drivername}:///{path.as_posix()}", []
+    secret = {
+        option: f"SOURCE_{re.sub('[^A-Z]', '_', option.upper())}"
+        for option in address.url.query
+        if SECRET_OPTION.search(option)
+    }
+    url = address.url.update_query_dict(secret)
+    variables = [*secret.values(), *(["SOURCE_PASSWORD"] if url.password else [])]
+    spelled = (url.set(password="SOURCE_PASSWORD") if url.password else url).render_as_string(hide_password=False)
+    return re.sub(r"SOURCE_[A-Z_]+", lambda m: f"${{{m[0]}}}" if m[0] in variables else m[0], spelled), variables
+
+
+def _yaml(content: dict[str, Any]) -> str:
+    writer, text = YAML(), io.StringIO()
+    writer.width = 4096
+    writer.dump(content, text)
+    return text.getvalue()

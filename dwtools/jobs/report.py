@@ -1,0 +1,98 @@
+"""A run's page, and the index of them all."""
+
+import base64
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import mistune
+import nh3
+from filelock import FileLock
+from markupsafe import Markup
+
+from dwtools.core.address import hide_passwords
+from dwtools.display import write_page
+from dwtools.jobs.execution import UNREPORTED
+from dwtools.jobs.summary import RunSummary
+
+_markdown = mistune.create_markdown(escape=False, plugins=["table", "strikethrough"])
+_FACTS = re.compile(r'<meta name="dwtools-run" content="([^"]*)">')
+
+
+def write(page: Path, name: str, summary: RunSummary, notebook: Any | None) -> None:
+    facts = {"name": name, "verdict": summary.verdict, "status": summary.exit_status, "seconds": summary.seconds}
+    facts["started"] = summary.started_at.isoformat(" ")
+    blocks = [block for cell in notebook.cells for block in _blocks(cell)] if notebook else []
+    encoded = base64.b64encode(json.dumps(facts).encode()).decode()
+    write_page(page, f"{name}: {summary.verdict}", "report", name=name, result=summary, blocks=blocks, facts=encoded)
+    with FileLock(page.with_name(".index.lock")):
+        write_page(
+            page.with_name("index.html"),
+            "Runs",
+            "index",
+            runs=sorted(_runs(page.parent), key=lambda r: r["started"])[::-1],
+        )
+
+
+def _runs(folder: Path) -> Iterator[dict[str, Any]]:
+    """Each page carries its own facts, so deleting old reports needs no other care."""
+    for page in folder.glob("*.html"):
+        with page.open(encoding="utf-8", errors="replace") as file:
+            if found := _FACTS.search(file.read(2048)):
+                yield json.loads(base64.b64decode(found[1])) | {"page": page.name}
+
+
+def _blocks(cell: Any) -> Iterator[tuple[str, str]]:
+    tags = cell.metadata.get("tags", ())
+    if cell.cell_type == "markdown" and not {UNREPORTED, "papermill-error-cell-tag"} & set(tags):
+        yield "html", _inert(str(_markdown(cell.source)))
+    if cell.cell_type != "code":
+        return
+    if UNREPORTED not in tags:
+        yield "code", hide_passwords(cell.source)
+    stream = ""
+    for output in cell.outputs:
+        if output.output_type == "stream" and UNREPORTED not in tags:
+            stream += output.text
+        elif output.output_type == "error" or UNREPORTED not in tags:
+            if stream:
+                yield "text", _plain(stream)
+            stream = ""
+            yield _output(output)
+    if stream:
+        yield "text", _plain(stream)
+
+
+def _output(output: Any) -> tuple[str, str]:
+    if output.output_type == "error":
+        return "error", _plain("\n".join(output.traceback))
+    data = output.data
+    for kind in ("image/png", "image/jpeg"):
+        if kind in data:
+            return "image", f"data:{kind};base64,{data[kind].strip()}"
+    if "image/svg+xml" in data:
+        return "image", "data:image/svg+xml;base64," + base64.b64encode(data["image/svg+xml"].encode()).decode()
+    if "text/html" in data or "text/markdown" in data:
+        return "html", _inert(data.get("text/html") or str(_markdown(data.get("text/markdown", ""))))
+    return "text", _plain(data.get("text/plain", ""))
+
+
+def _plain(text: str) -> str:
+    """Text as a terminal would leave it: no colour codes, and only the last state of a line that was redrawn."""
+    return hide_passwords(re.sub(r"\x1b\[[\d;]*[A-Za-z]|(?m:^[^\n]*\r(?!\n))", "", text))
+
+
+def _inert(html: str) -> Markup:
+    """HTML from a cell, with nothing left in it that runs or fetches."""
+
+    def only_embedded(tag: str, attribute: str, value: str) -> str | None:
+        return value if value.startswith("data:image/") == (attribute == "src") else None
+
+    attributes = {**nh3.ALLOWED_ATTRIBUTES, "*": {"class", "title"}}
+    return Markup(
+        nh3.clean(
+            html, attributes=attributes, attribute_filter=only_embedded, url_schemes={"data", "http", "https", "mailto"}
+        )
+    )

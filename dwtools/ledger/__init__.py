@@ -1,0 +1,1 @@
+"""The warehouse's own record of runs, loads, watermarks, error events and suspended rows."""

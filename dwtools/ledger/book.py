@@ -1,0 +1,72 @@
+"""Opening the ledger, and reading and writing its rows."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from dwtools.core.errors import ConfigError
+from dwtools.dialects import Expression, Session
+from dwtools.ledger.schema import FORMAT, HEAD, TABLES, LedgerTable
+
+
+def now() -> datetime:
+    """The ledger's times are in UTC."""
+    return datetime.now(UTC).replace(tzinfo=None)
+
+
+class Ledger:
+    """The `dw_` tables of one warehouse. A session that may write makes them if they are missing."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self._clauses: dict[LedgerTable, Any] = {}
+        self.exists = self._is_whole()
+        if session.write and not self.exists:
+            with session.lock("the ledger"):
+                self._create()
+            self.exists = True
+
+    def _is_whole(self) -> bool:
+        if HEAD.name.name not in self.session.tables(None):
+            return False
+        found = self.session.scalar(sa.select(self.table(HEAD).c.format))
+        if found not in (None, FORMAT):
+            raise ConfigError(
+                f"The ledger in {self.session.address.label} has format {found}, and this dwtools knows format "
+                f"{FORMAT}. Upgrade dwtools."
+            )
+        return found is not None
+
+    def _create(self) -> None:
+        if self._is_whole():  # another run was quicker
+            return
+        for table in TABLES:
+            self.ensure(table)
+        self.insert(HEAD, format=FORMAT)
+
+    def ensure(self, table: LedgerTable) -> None:
+        if table.name.name not in self.session.tables(None):
+            self.session.create(table.name, table.columns, table.short)
+        if table.index:
+            self.session.index(table.name, table.index)
+
+    def table(self, table: LedgerTable) -> Any:
+        if table not in self._clauses:
+            self._clauses[table] = self.session.clause(table.name, table.columns)
+        return self._clauses[table]
+
+    def _matching(self, table: LedgerTable, where: dict[str, Any]) -> list[Expression]:
+        return [self.table(table).c[name] == value for name, value in where.items()]
+
+    def rows(self, table: LedgerTable, *conditions: Expression, **where: Any) -> list[dict[str, Any]]:
+        if not self.exists:
+            return []
+        select = sa.select(self.table(table)).where(*conditions, *self._matching(table, where))
+        return [dict(zip((c.name for c in table.columns), row, strict=True)) for row in self.session.fetch(select)]
+
+    def insert(self, table: LedgerTable, **values: Any) -> None:
+        self.session.execute(sa.insert(self.table(table)).values(values))
+
+    def update(self, table: LedgerTable, values: dict[str, Any], **where: Any) -> int:
+        return self.session.execute(sa.update(self.table(table)).where(*self._matching(table, where)).values(values))

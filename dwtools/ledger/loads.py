@@ -1,0 +1,113 @@
+"""The record of each table's loads, and where its source has been read up to."""
+
+import json
+from dataclasses import asdict, dataclass, replace
+from datetime import datetime
+from typing import Any, Literal
+
+import sqlalchemy as sa
+
+from dwtools.core.errors import EngineError
+from dwtools.ledger.book import Ledger, now
+from dwtools.ledger.schema import EVENTS, LOADS, WATERMARKS
+
+Status = Literal["running", "loaded", "halted", "failed", "killed"]
+
+
+@dataclass(frozen=True)
+class LoadEntry:
+    """A row of `dw_loads`."""
+
+    load_id: int
+    run_id: str | None
+    table_name: str
+    source_name: str
+    status: Status
+    started_at: datetime
+    ended_at: datetime | None = None
+    load_mode: str | None = None
+    rows_read: int | None = None
+    rows_inserted: int | None = None
+    rows_updated: int | None = None
+    rows_deleted: int | None = None
+    rows_unchanged: int | None = None
+    rows_superseded: int | None = None
+    rows_suspended: int | None = None
+    rows_held: int | None = None
+    target_rows: int | None = None
+    watermark: str | None = None
+    message: str | None = None
+    unchecked: str | None = None
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "LoadEntry":
+        times = {name: values[name] and datetime.fromisoformat(values[name]) for name in ("started_at", "ended_at")}
+        return cls(**values | times)
+
+    @property
+    def seconds(self) -> float:
+        return ((self.ended_at or self.started_at) - self.started_at).total_seconds()
+
+
+@dataclass(frozen=True)
+class Position:
+    """A row of `dw_watermarks`: what a table is bound to, and what its last load left for the next."""
+
+    load_id: int
+    watermark: str | None
+    description: dict[str, Any]
+    memory: dict[str, Any]
+
+
+def next_load_id(ledger: Ledger) -> int:
+    return int(ledger.session.scalar(sa.select(sa.func.max(ledger.table(LOADS).c.load_id))) or 0) + 1
+
+
+def begin_load(ledger: Ledger, entry: LoadEntry) -> LoadEntry:
+    """Number a load and record its start. The caller holds the table's lock, so any earlier one is dead."""
+    with ledger.session.lock("the ledger"), ledger.session.transaction():
+        ledger.update(LOADS, {"status": "killed"}, table_name=entry.table_name, status="running")
+        entry = replace(entry, load_id=next_load_id(ledger))
+        ledger.insert(LOADS, **asdict(entry))
+    return entry
+
+
+def end_load(ledger: Ledger, entry: LoadEntry) -> None:
+    ledger.update(LOADS, asdict(entry), load_id=entry.load_id)
+
+
+def fail_load(ledger: Ledger, entry: LoadEntry) -> None:
+    """Record a failure, unless the load did commit: an error after that cannot undo it."""
+    with ledger.session.transaction():
+        values = {"status": entry.status, "message": entry.message, "ended_at": now()}
+        if ledger.update(LOADS, values, load_id=entry.load_id, status="running"):
+            ledger.insert(
+                EVENTS, load_id=entry.load_id, table_name=entry.table_name, kind=entry.status, message=entry.message
+            )
+
+
+def read_position(ledger: Ledger, table: str) -> Position | None:
+    for row in ledger.rows(WATERMARKS, table_name=table):
+        return Position(row["load_id"], row["watermark"], json.loads(row["description"]), json.loads(row["memory"]))
+    return None
+
+
+def move_position(ledger: Ledger, table: str, before: Position | None, after: Position) -> None:
+    values = asdict(after) | {"description": json.dumps(after.description), "memory": json.dumps(after.memory)}
+    if before is None:
+        ledger.insert(WATERMARKS, table_name=table, **values)
+    elif not ledger.update(WATERMARKS, values, table_name=table, load_id=before.load_id):
+        raise EngineError(f"{table} was loaded from another machine while this load ran. Run it again.")
+
+
+def loads_since(ledger: Ledger, load_id: int) -> list[LoadEntry]:
+    rows = ledger.rows(LOADS, ledger.table(LOADS).c.load_id >= load_id)
+    return sorted((LoadEntry(**row) for row in rows), key=lambda entry: entry.load_id)
+
+
+def recent_loads(ledger: Ledger, table: str, up_to: int, count: int) -> list[LoadEntry]:
+    """A table's last loads, oldest first."""
+    loads = ledger.table(LOADS)
+    select = sa.select(loads).where(loads.c.table_name == table, loads.c.load_id <= up_to)
+    rows = ledger.session.fetch(select.order_by(loads.c.load_id.desc()).limit(count))
+    return [LoadEntry(**dict(zip(loads.c.keys(), row, strict=True))) for row in reversed(rows)]

@@ -1,0 +1,90 @@
+"""The record of nightly runs, and the completion flag that downstream jobs poll."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from dwtools.ledger.book import Ledger, now
+from dwtools.ledger.loads import loads_since, next_load_id
+from dwtools.ledger.schema import FLAG, HEAD, RUNS
+
+IN_PROGRESS, COMPLETE, INCOMPLETE = "I", "1", "0"
+
+
+@dataclass(frozen=True)
+class RunEntry:
+    """A row of `dw_runs`."""
+
+    run_id: str
+    status: str  # running, finished, or stopped: it ended without reaching its last step
+    started_at: datetime
+    ended_at: datetime | None
+    first_load_id: int
+    table_names: tuple[str, ...]
+
+
+def read_run(ledger: Ledger, run_id: str | None) -> RunEntry | None:
+    for row in ledger.rows(RUNS, run_id=run_id):
+        return RunEntry(**row | {"table_names": tuple(json.loads(row["table_names"]))})
+    return None
+
+
+def begin_run(ledger: Ledger, run_id: str, tables: Sequence[str]) -> None:
+    """Record the run, if it is new, and hand it the flag."""
+    with ledger.session.lock("the ledger"):
+        ledger.ensure(FLAG)
+        with ledger.session.transaction():
+            run = read_run(ledger, run_id)
+            names = json.dumps(list(dict.fromkeys([*(run.table_names if run else ()), *tables])))
+            if run:
+                ledger.update(RUNS, {"status": "running", "ended_at": None, "table_names": names}, run_id=run_id)
+            else:
+                first = next_load_id(ledger)
+                ledger.insert(
+                    RUNS, run_id=run_id, status="running", started_at=now(), first_load_id=first, table_names=names
+                )
+            ledger.update(HEAD, {"flag_run_id": run_id})
+            _set_flag(ledger, IN_PROGRESS)
+
+
+def end_run(ledger: Ledger, run_id: str, status: str) -> None:
+    """Record the run's end, and settle the flag unless a later run has taken it."""
+    with ledger.session.lock("the ledger"), ledger.session.transaction():
+        run = _flag_holder(ledger)
+        ledger.update(RUNS, {"status": status, "ended_at": now()}, run_id=run_id)
+        if run and run.run_id == run_id:
+            _set_flag(ledger, COMPLETE if _all_loaded(ledger, run) else INCOMPLETE)
+
+
+def mend_flag(ledger: Ledger) -> None:
+    """After a table has loaded: if it was the last that the latest run lacked, that run is now complete."""
+    if read_flag(ledger) == INCOMPLETE:
+        with ledger.session.lock("the ledger"), ledger.session.transaction():
+            run = _flag_holder(ledger)
+            if run and run.status != "running" and _all_loaded(ledger, run):
+                _set_flag(ledger, COMPLETE)
+
+
+def read_flag(ledger: Ledger) -> str | None:
+    if not any(head["flag_run_id"] for head in ledger.rows(HEAD)):
+        return None
+    return next((row["dss_status"] for row in ledger.rows(FLAG)), None)
+
+
+def _flag_holder(ledger: Ledger) -> RunEntry | None:
+    return read_run(ledger, ledger.rows(HEAD)[0]["flag_run_id"])
+
+
+def _all_loaded(ledger: Ledger, run: RunEntry) -> bool:
+    """Whether each of the run's tables has loaded, in the run or since. An interval is not the whole night's load."""
+    entries = loads_since(ledger, run.first_load_id)
+    counted = (e for e in entries if e.status == "loaded" and (e.load_mode != "interval" or e.run_id == run.run_id))
+    own = {e.table_name.casefold(): e.load_id for e in entries if e.run_id == run.run_id}
+    loaded = {e.table_name.casefold() for e in counted if e.load_id >= own.get(e.table_name.casefold(), 0)}
+    return loaded >= {name.casefold() for name in run.table_names}
+
+
+def _set_flag(ledger: Ledger, status: str) -> None:
+    if not ledger.update(FLAG, {"dss_status": status}):
+        ledger.insert(FLAG, dss_status=status)

@@ -1,0 +1,94 @@
+"""The ledger's tables. This is a stored format: a change needs a new version and a migration."""
+
+from dwtools.core.types import INTEGER, TEXT, TIMESTAMP, Column, Type
+from dwtools.dialects import TableName
+
+FORMAT = 1
+
+
+class LedgerTable:
+    def __init__(self, name: str, index: tuple[str, ...], short: tuple[str, ...], **types: Type) -> None:
+        """`short` names the text columns that statements compare, which some engines must then bound."""
+        self.name = TableName(name)
+        self.columns = tuple(Column(column, type) for column, type in types.items())
+        self.index, self.short = self.pick(*index), short
+
+    def pick(self, *names: str) -> tuple[Column, ...]:
+        by_name = {column.name: column for column in self.columns}
+        return tuple(by_name[name] for name in names)
+
+
+COUNTS = ("read", "inserted", "updated", "deleted", "unchanged", "superseded", "suspended", "held")
+
+LOADS = LedgerTable(
+    "dw_loads",
+    ("load_id",),
+    ("run_id", "table_name", "status", "load_mode"),
+    load_id=INTEGER,
+    run_id=TEXT,
+    table_name=TEXT,
+    source_name=TEXT,
+    load_mode=TEXT,
+    status=TEXT,
+    started_at=TIMESTAMP,
+    ended_at=TIMESTAMP,
+    **{f"rows_{count}": INTEGER for count in COUNTS},
+    target_rows=INTEGER,
+    watermark=TEXT,
+    message=TEXT,
+    unchecked=TEXT,
+)
+WATERMARKS = LedgerTable(
+    "dw_watermarks",
+    (),
+    ("table_name",),
+    table_name=TEXT,
+    load_id=INTEGER,
+    watermark=TEXT,
+    description=TEXT,
+    memory=TEXT,
+)
+RUNS = LedgerTable(
+    "dw_runs",
+    (),
+    ("run_id", "status"),
+    run_id=TEXT,
+    status=TEXT,
+    started_at=TIMESTAMP,
+    ended_at=TIMESTAMP,
+    first_load_id=INTEGER,
+    table_names=TEXT,
+)
+EVENTS = LedgerTable(
+    "dw_error_events",
+    (),
+    ("table_name", "kind"),
+    load_id=INTEGER,
+    table_name=TEXT,
+    kind=TEXT,
+    line=INTEGER,
+    row_key=TEXT,
+    message=TEXT,
+)
+SUSPENDED = LedgerTable(
+    "dw_suspended",
+    ("table_name", "fingerprint"),
+    ("table_name", "fingerprint"),
+    table_name=TEXT,
+    fingerprint=TEXT,
+    load_id=INTEGER,
+    released_by=INTEGER,
+    source_name=TEXT,
+    line=INTEGER,
+    row_key=TEXT,
+    cursor_value=TEXT,
+    reason=TEXT,
+    row_values=TEXT,
+    unreadable=TEXT,
+)
+# Made last, so that its row shows the ledger to be whole.
+HEAD = LedgerTable("dw_ledger", (), ("flag_run_id",), format=INTEGER, flag_run_id=TEXT)
+FLAG = LedgerTable("dss_completion_flag", (), ("dss_status",), dss_status=TEXT)
+
+TABLES = (LOADS, WATERMARKS, RUNS, EVENTS, SUSPENDED, HEAD)
+RESERVED = frozenset(table.name.name for table in (*TABLES, FLAG))

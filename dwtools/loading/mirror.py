@@ -1,0 +1,184 @@
+"""The planner of a plain load: the fewest changes that make the table hold the batch."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import sqlalchemy as sa
+from sqlalchemy import func
+
+from dwtools.capture.points import points
+from dwtools.capture.window import EARLY, POINT, Window
+from dwtools.core.errors import DataError
+from dwtools.core.names import AUDIT_KEY, ROW_ID
+from dwtools.core.types import INTEGER, Column
+from dwtools.dialects import Expression, Rows, cast
+from dwtools.loading.batch import Batch, same
+from dwtools.loading.changes import ACTION, Change, ChangeSet
+from dwtools.loading.target import Target
+from dwtools.tables.staged import BAD_KEY, NUMBER, REASON
+
+AUDIT = Column(AUDIT_KEY, INTEGER)
+ROW = Column(ROW_ID, INTEGER)
+_FOUND, _COPY = "dw__found", "dw__copy"
+
+
+@dataclass(frozen=True)
+class Mirror:
+    batch: Batch
+    target: Target
+    window: Window
+    cursor: Column | None
+    deletes: bool  # whether a stored row that the batch lacks is to go
+    known: Collection[str]  # the columns that stored rows have been given
+    audit_key: int
+
+    def plan(self) -> ChangeSet:
+        if not self.target.rows:
+            return self._fill()
+        return self._by_key() if self.batch.key else self._by_value()
+
+    def _change(
+        self,
+        action: Literal["insert", "update", "delete"],
+        rows: sa.FromClause,
+        columns: Sequence[Column],
+        *where: Expression,
+    ) -> list[Change]:
+        """A change to the rows that meet `where`, unless there are none."""
+        workspace = self.batch.workspace
+        count = workspace.count(rows, *where)
+        values, key = [rows.c[c.name] for c in columns], tuple(c.name for c in self.batch.key or [ROW])
+        if action == "delete":
+            given = Rows(workspace, sa.select(*values).where(*where).distinct(), tuple(columns))
+        else:
+            stamp = cast(self.audit_key, INTEGER).label(AUDIT_KEY)
+            given = Rows(workspace, sa.select(*values, stamp).where(*where), (*columns, AUDIT))
+        return [Change(action, self.target.name, given, key, count)] if count else []
+
+    def _fill(self) -> ChangeSet:
+        good, columns = self.batch.good, self.batch.columns
+        touched = sa.select(good.c[NUMBER], good.c[EARLY], sa.literal("insert").label(ACTION)).subquery()
+        if not self.batch.key:
+            good, columns = sa.select(good, func.row_number().over().label(ROW_ID)).subquery(), (*columns, ROW)
+        return ChangeSet(tuple(self._change("insert", good, columns)), touched, 0, 0)
+
+    def _by_key(self) -> ChangeSet:
+        batch, workspace = self.batch, self.batch.workspace
+        good, key, whole = batch.good, batch.key, self.window.mode == "full"
+        near = None if whole else Rows(workspace, sa.select(*(good.c[c.name] for c in key)), key)
+        snapshot = self.target.snapshot(workspace, batch.columns, near)
+        stored = workspace.view(sa.select(snapshot, sa.true().label(_FOUND)))
+
+        # Each row of the batch, unless it is stored just as it is.
+        action = sa.case(
+            (stored.c[_FOUND].is_(None), "insert"),
+            (same(good, stored, [c for c in batch.columns if c not in key]) & stored.c[REASON].is_(None), None),
+            (self._is_stale(good, stored), "stale"),
+            else_="update",
+        )
+        joined = good.outerjoin(stored, same(good, stored, key))
+        touched: sa.FromClause = workspace.keep(
+            sa.select(good, action.label(ACTION)).select_from(joined).where(action.is_not(None))
+        )
+
+        # A table that was adopted, or edited by hand, may hold a key twice. Its copies make way for the source's row.
+        parts = [stored.c[c.name] for c in key]
+        in_batch = sa.exists().where(same(good, stored, key))
+        twice = workspace.keep(sa.select(*parts).where(in_batch).group_by(*parts).having(func.count() > 1))
+        replacing, surplus = [], 0
+        if workspace.any(twice):
+            rewritten = workspace.keep(
+                sa.select(good, sa.literal("update").label(ACTION)).where(sa.exists().where(same(good, twice, key)))
+            )
+            copies = workspace.keep(sa.select(*parts).where(sa.exists().where(same(stored, twice, key))))
+            replacing = [*self._change("delete", copies, key), *self._change("insert", rewritten, batch.columns)]
+            surplus = workspace.count(copies) - workspace.count(twice)
+            others = workspace.keep(sa.select(touched).where(~sa.exists().where(same(touched, twice, key))))
+
+        absent = sa.select(*parts).where(~sa.exists().where(same(batch.rows, stored, key), ~batch.rows.c[BAD_KEY]))
+        gone = workspace.keep(absent if whole else absent.where(sa.false()))
+        pending = others if replacing else touched
+        changes = [
+            *(self._change("delete", gone, key) if self.deletes else []),
+            *replacing,
+            *self._change("update", pending, batch.columns, pending.c[ACTION] == "update"),
+            *self._change("insert", pending, batch.columns, pending.c[ACTION] == "insert"),
+        ]
+        if replacing:
+            touched = sa.union_all(
+                *(sa.select(t.c[NUMBER], t.c[EARLY], t.c[ACTION]) for t in (others, rewritten))
+            ).subquery()
+        count = workspace.count(gone)
+        return ChangeSet(tuple(changes), touched, surplus + (count if self.deletes else 0), count)
+
+    def _is_stale(self, good: sa.FromClause, stored: sa.FromClause) -> Expression:
+        """A row from an interval, or from before the watermark, never overwrites one with a later cursor value."""
+        workspace = self.batch.workspace
+        like = self.cursor and self.window.start
+        if self.cursor is None or like is None:
+            return sa.false()
+        is_behind = good.c[POINT] < points(workspace, stored, self.cursor, like, str(self.target.name))
+        return is_behind if self.window.mode == "interval" else is_behind & good.c[EARLY]
+
+    def _by_value(self) -> ChangeSet:
+        """Without a key, identical rows pair off, and a surplus copy on either side is inserted or absent."""
+        batch, target, workspace = self.batch, self.target, self.batch.workspace
+        whole = self.window.mode == "full"
+        renumbering, stored, last = self._numbered(None if whole else self.window)
+        paired_on = [c for c in batch.columns if c.name in self.known and c.name in target.columns]
+        filled_in = [c for c in batch.columns if c not in paired_on]
+
+        def copies(rows: sa.FromClause, name: str, order: str) -> sa.FromClause:
+            alike = [*(rows.c[c.name] for c in paired_on), rows.c[REASON]]
+            number = func.row_number().over(
+                partition_by=alike, order_by=[*(rows.c[c.name] for c in filled_in), rows.c[order]]
+            )
+            return sa.select(rows, number.label(_COPY)).subquery(name)
+
+        new, old = copies(batch.good, "new", NUMBER), copies(stored, "old", ROW_ID)
+        on = same(new, old, paired_on) & (new.c[_COPY] == old.c[_COPY]) & old.c[REASON].is_(None)
+        action = sa.case(
+            (new.c[_COPY].is_(None), "absent"),
+            (old.c[_COPY].is_(None), "insert"),
+            (~same(new, old, filled_in), "update"),
+        )
+        fresh_id = last + func.row_number().over(order_by=[old.c[ROW_ID].nulls_first(), new.c[NUMBER]])
+        touched = workspace.keep(
+            sa.select(new, func.coalesce(old.c[ROW_ID], fresh_id).label(ROW_ID), action.label(ACTION))
+            .select_from(new.join(old, on, full=True))
+            .where(action.is_not(None))
+        )
+        columns, does = (*batch.columns, ROW), touched.c[ACTION]
+        changes = [
+            *renumbering,
+            *(self._change("delete", touched, [ROW], does == "absent") if self.deletes else []),
+            *self._change("update", touched, columns, does == "update"),
+            *self._change("insert", touched, columns, does == "insert"),
+        ]
+        absent = workspace.count(touched, does == "absent") if whole else 0
+        return ChangeSet(tuple(changes), touched, absent if self.deletes else 0, absent)
+
+    def _numbered(self, window: Window | None) -> tuple[list[Change], sa.FromClause, int]:
+        """The stored rows, each with its own `dw_row`; the changes that give them one; and the highest."""
+        target, workspace, session = self.target, self.batch.workspace, self.target.session
+        table = session.clause(target.name, [ROW])
+        last = int(session.scalar(sa.select(func.max(table.c[ROW_ID]))) or 0) if ROW_ID in target.columns else 0
+        stored = target.snapshot(workspace, [*self.batch.columns, ROW], window and window.range(self.cursor))
+        ids = stored.c[ROW_ID]
+        if workspace.fetch(sa.select(func.count() - func.count(sa.distinct(ids)))) == [(0,)]:
+            return [], stored, last
+
+        # Rows that someone else wrote cannot be told apart, so the table is written again with a number on each row.
+        ours = {c.name for c in (*self.batch.columns, ROW, AUDIT)}
+        columns = [*self.batch.columns, *(c for name, c in target.columns.items() if name not in ours)]
+        stored = target.snapshot(workspace, [*columns, ROW], None)
+        if workspace.any(stored, stored.c[REASON].is_not(None)):
+            raise DataError(
+                f"{target.name} holds values that dwtools cannot carry, so it needs a key. Name one with key=."
+            )
+        values = [column for column in stored.c if column.name != ROW_ID]
+        renumbered = workspace.keep(sa.select(*values, func.row_number().over().label(ROW_ID)))
+        old_ids = workspace.keep(sa.select(stored.c[ROW_ID]))
+        changes = [*self._change("delete", old_ids, [ROW]), *self._change("insert", renumbered, [*columns, ROW])]
+        return changes, renumbered, workspace.count(renumbered)

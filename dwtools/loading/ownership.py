@@ -1,0 +1,60 @@
+"""Which load a table belongs to."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from dwtools.core.errors import ConfigError
+from dwtools.dialects import Query
+from dwtools.ledger.loads import Position
+from dwtools.tables import Database, DatabaseTable, Table
+
+VERSION = 1
+
+
+def describe(source: Table, name: str, warehouse: Database, key: Sequence[str], cursor: str | None) -> dict[str, Any]:
+    """What makes a load the same load. A file's name and a database's login are not part of it."""
+    places, rows = [], "a file or frame"
+    if isinstance(source, DatabaseTable):
+        here, there = warehouse.address, source.database.address
+        places = [there.place]
+        if there.place == here.place:
+            places.append("the warehouse")
+        elif there.path and here.path and there.path.anchor == here.path.anchor:  # so the project can be moved
+            places.append(os.path.relpath(there.path, here.path.parent))
+        rows = f"the table {name}"
+        if isinstance(source.relation, Query):  # a digest, since SQL may hold values
+            rows = "the query " + hashlib.sha256(" ".join(source.relation.sql.split()).encode()).hexdigest()[:16]
+    return {
+        "version": VERSION,
+        "kind": "load",
+        "places": places,
+        "rows": rows,
+        "key": sorted(column.casefold() for column in key),
+        "cursor": cursor and cursor.casefold(),
+    }
+
+
+def difference(position: Position | None, wanted: dict[str, Any]) -> str | None:
+    """Why the table is not this load's, or None if it is."""
+    if position is None:
+        return "holds rows that dwtools did not load"
+    bound = position.description
+    if bound["version"] > VERSION:
+        raise ConfigError("This table was loaded by a later release of dwtools. Upgrade dwtools.")
+    if bound["kind"] != wanted["kind"]:
+        return f"was loaded as a {bound['kind']}, not a {wanted['kind']}"
+    if bound["rows"] != wanted["rows"] or (bound["places"] and not set(bound["places"]) & set(wanted["places"])):
+        return f"was loaded from {_source(bound)}, not from {_source(wanted)}"
+    if bound["key"] != wanted["key"]:
+        return f"was loaded with {_key(bound)}, not with {_key(wanted)}"
+    return None
+
+
+def _source(description: dict[str, Any]) -> str:
+    return " in ".join([description["rows"], *description["places"][:1]])
+
+
+def _key(description: dict[str, Any]) -> str:
+    return f"the key ({', '.join(description['key'])})" if description["key"] else "no key"

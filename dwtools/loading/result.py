@@ -1,0 +1,60 @@
+"""What a load did."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from dwtools.capture.window import Mode
+from dwtools.core.names import plural
+from dwtools.dialects.values import to_text
+from dwtools.display import Result
+from dwtools.loading.schema import SchemaChange
+from dwtools.loading.suspense import HeldRow
+from dwtools.tables import Table
+
+
+@dataclass(frozen=True, repr=False)
+class LoadResult(Result):
+    """`read` is the sum of `inserted`, `updated`, `unchanged`, `superseded` and `suspended`."""
+
+    template = "load"
+
+    table: str
+    source: str
+    mode: Mode
+    watermark: Any
+    read: int
+    inserted: int
+    updated: int
+    deleted: int
+    unchanged: int
+    superseded: int
+    suspended: int
+    held: int  # suspended by this load or by an earlier one, and still waiting
+    rows: int  # in the table afterwards
+    schema_changes: tuple[SchemaChange, ...]
+    notes: tuple[str, ...]
+    dry_run: bool
+    seconds: float
+    suspense: Table  # the held rows: source_name, line, row_key, reason and row_values
+    first_held: tuple[HeldRow, ...]
+
+    @property
+    def ok(self) -> bool:
+        return not self.held
+
+    def to_dict(self) -> dict[str, Any]:
+        plain = {name: value for name, value in vars(self).items() if isinstance(value, str | int | float | None)}
+        return plain | {
+            "ok": self.ok,
+            "watermark": self.watermark if isinstance(self.watermark, int | float) else to_text(self.watermark),
+            "schema_changes": [asdict(change) for change in self.schema_changes],
+            "notes": list(self.notes),
+            "first_held": [asdict(row) for row in self.first_held],
+        }
+
+    def __str__(self) -> str:
+        names = ("inserted", "updated", "deleted", "unchanged", "superseded", "suspended")
+        counts = [f"{getattr(self, name):,} {name}" for name in names if getattr(self, name)]
+        counts += [f"{plural(self.held, 'row')} held in all"] if self.held != self.suspended else []
+        what = f"{self.mode} load" + (" (dry run)" if self.dry_run else "")
+        return f"{self.table}: {what}, {', '.join([f'{self.read:,} read', *counts])}"

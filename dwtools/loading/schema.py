@@ -1,0 +1,115 @@
+"""Changes to a target's columns. They only add and widen, and can be repeated."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import sqlalchemy as sa
+
+from dwtools.core import types
+from dwtools.core.errors import ConfigError
+from dwtools.core.types import Column, Kind, Limit, Type
+from dwtools.dialects import Expression, Workspace, cast
+from dwtools.loading.target import BOOKKEEPING, Target
+
+
+@dataclass(frozen=True)
+class SchemaChange:
+    column: str
+    change: Literal["added", "widened", "vanished", "kept"]
+    before: str | None = None
+    after: str | None = None
+
+    def __str__(self) -> str:
+        return {
+            "added": f"Column {self.column!r} was added, as {self.after}.",
+            "widened": f"Column {self.column!r} was widened from {self.before} to {self.after}.",
+            "vanished": f"Column {self.column!r} is not in the source. Its stored values are kept.",
+            "kept": f"Column {self.column!r} is now {self.after} in the source. The table keeps it as {self.before}.",
+        }[self.change]
+
+
+@dataclass(frozen=True)
+class Alteration:
+    column: Column  # as it will be
+    stored: Column | None = None
+
+    @property
+    def change(self) -> SchemaChange:
+        if self.stored is None:
+            return SchemaChange(self.column.name, "added", None, str(self.column.type))
+        before = f"a narrower {self.stored.type}" if self.stored.type == self.column.type else str(self.stored.type)
+        return SchemaChange(self.column.name, "widened", before, str(self.column.type))
+
+
+def alterations(
+    workspace: Workspace, target: Target, columns: Sequence[Column], rows: sa.FromClause, untyped: Collection[str]
+) -> list[Alteration]:
+    """What the table needs before it can hold `rows`. `untyped` columns were made as text for want of any value."""
+    session = target.session
+    for name in [target.name.name, *(column.name for column in columns)]:
+        if session.max_name_bytes and len(name.encode()) > session.max_name_bytes:
+            raise ConfigError(
+                f"{session.address.label} would cut the name {name!r} to {session.max_name_bytes} bytes. Shorten it."
+            )
+    needed = []
+    for column in columns:
+        stored, type = target.columns.get(column.name), session.stored_as(column.type)
+        if stored is None:
+            needed.append(Alteration(Column(column.name, type)))
+            continue
+        holds = type in (stored.type, types.UNKNOWN) or (stored.type == types.DECIMAL and type.kind is Kind.DECIMAL)
+        if not holds and column.name in untyped:
+            (values,) = (table := session.clause(target.name, [stored])).c
+            if session.any(table, values.is_not(None)):
+                raise ConfigError(
+                    f"{target.name}.{column.name} was given text by hand. Declare it as text with types=."
+                )
+        if not holds or (
+            stored.limit
+            and column.name in rows.c
+            and workspace.any(rows, _beyond(rows.c[column.name], type, stored.limit))
+        ):
+            needed.append(Alteration(Column(column.name, type), stored))
+    return needed
+
+
+def _beyond(value: Expression, type: Type, limit: Limit) -> Expression:
+    if limit.values:
+        return ~value.between(*limit.values)
+    if limit.second_digits is not None:
+        return sa.func.regexp_matches(cast(value, types.TEXT), rf"\.\d{{{limit.second_digits + 1}}}")
+    if limit.length:
+        too_long = (sa.func.octet_length if type == types.BINARY else sa.func.length)(value) > limit.length
+        return too_long | sa.func.ends_with(value, " ", type_=sa.Boolean) if limit.padded else too_long
+    return value.is_not(None)
+
+
+def alter(target: Target, needed: Sequence[Alteration]) -> None:
+    for alteration in needed:
+        if alteration.stored is None:
+            target.session.add_column(target.name, alteration.column)
+        else:
+            target.session.widen(target.name, alteration.stored, alteration.column.type)
+
+
+def report(
+    target: Target, needed: Sequence[Alteration], now: Mapping[str, str], last: Mapping[str, str] | None
+) -> list[SchemaChange]:
+    """Every difference from the last load, given the source's column types `now` and `last` time."""
+    if not target.columns:
+        return []
+    changes = [a.change for a in needed if a.column.name not in BOOKKEEPING]
+    altered = {change.column for change in changes}
+    for name in target.columns if last is None else last:
+        if name not in now and name in target.columns and name not in BOOKKEEPING:
+            changes.append(SchemaChange(name, "vanished"))
+        elif (
+            last
+            and name in now
+            and name not in altered
+            and "unknown" not in (now[name], last[name])
+            and now[name] != last[name]
+        ):
+            changes.append(SchemaChange(name, "kept", str(target.columns[name].type), now[name]))
+    return changes

@@ -1,0 +1,60 @@
+"""The table that a load writes to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import sqlalchemy as sa
+
+from dwtools.core.errors import ConfigError
+from dwtools.core.names import AUDIT_KEY, ROW_ID, find
+from dwtools.core.types import UNKNOWN, Column
+from dwtools.dialects import Range, Rows, Session, TableName, Workspace, cast
+from dwtools.ledger.schema import RESERVED
+from dwtools.tables.conversion.rows import convert
+from dwtools.tables.staged import NUMBER, REASON, Staged
+
+BOOKKEEPING = (AUDIT_KEY, ROW_ID)
+
+
+@dataclass(frozen=True)
+class Target:
+    session: Session
+    name: TableName
+    columns: dict[str, Column]  # none if the table is still to be made
+    rows: int
+
+    @classmethod
+    def open(cls, session: Session, name: TableName, exists: bool) -> "Target":
+        if name.schema is None and name.name.lower() in RESERVED:
+            raise ConfigError(f"{name} is part of the ledger, and cannot be loaded. Choose another name.")
+        if not exists:
+            return cls(session, name, {}, 0)
+        shape = session.describe(name)
+        if shape.unwritable:
+            raise ConfigError(f"{name} in {session.address.label} is {shape.unwritable}. Load into another table.")
+        return cls(
+            session, name, {column.name: column for column in shape.columns}, session.count(session.clause(name))
+        )
+
+    def spelling(self, name: str) -> str:
+        """A source column's name as the table has it, which may be in another letter case."""
+        return find(name, self.columns) or name
+
+    def snapshot(self, workspace: Workspace, columns: Sequence[Column], near: Rows | Range | None) -> sa.FromClause:
+        """Stored rows under the types of `columns`, as if the table had them all already.
+
+        REASON is set where a stored value does not fit, which makes that row differ from any other.
+        """
+        present = [self.columns[c.name] for c in columns if c.name in self.columns]
+        if isinstance(near, Range):
+            near = replace(near, column=self.columns[near.column.name]) if near.column.name in self.columns else None
+        elif near and not all(c.name in self.columns for c in near.columns):
+            near = None
+        staged = Staged(
+            workspace,
+            str(self.name),
+            self.session.stored(workspace, self.name, present or list(self.columns.values())[:1], near),
+        )
+        rows = convert(staged, stored={c.name: c.type for c in columns if c.type != UNKNOWN}, widens=False).rows
+        values = (rows.c[c.name] if c.name in self.columns else cast(sa.null(), c.type).label(c.name) for c in columns)
+        return sa.select(*values, rows.c[REASON], rows.c[NUMBER]).subquery("stored")

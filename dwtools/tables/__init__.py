@@ -1,0 +1,30 @@
+"""Databases, files and frames as tables, and their rows in and out of a workspace."""
+
+import os
+import sys
+from typing import Any
+
+import pyarrow as pa
+
+from dwtools.core.errors import ConfigError
+from dwtools.tables.database import Database, DatabaseTable, connect
+from dwtools.tables.files import File, read
+from dwtools.tables.frame import Frame, Snapshot, from_pandas
+from dwtools.tables.table import Table
+
+__all__ = ["Database", "DatabaseTable", "File", "Snapshot", "Table", "as_table", "connect", "read"]
+
+
+def as_table(rows: Any) -> Table:
+    """A table, a file path, a pandas DataFrame or an Arrow table, as a table."""
+    if isinstance(rows, Table):
+        return rows
+    if isinstance(rows, str | os.PathLike):
+        return read(rows)
+    if "pandas" in sys.modules and isinstance(rows, sys.modules["pandas"].DataFrame):
+        return Frame(from_pandas(rows))
+    if hasattr(rows, "__arrow_c_stream__"):
+        return Frame(pa.table(rows))
+    raise ConfigError(
+        f"Rows cannot be read from a {type(rows).__name__}. Pass a table, a file path, a pandas DataFrame or an Arrow table."
+    )

@@ -1,0 +1,1 @@
+"""From raw rows to typed ones, without ever rounding, cutting or guessing."""

@@ -1,0 +1,152 @@
+"""Reading text as dates and times. Every spelling is first rewritten as ISO 8601, which is then cast."""
+
+import re
+from datetime import datetime
+from functools import cached_property
+
+import sqlalchemy as sa
+from sqlalchemy import func
+
+from dwtools.core import types
+from dwtools.core.errors import DataError
+from dwtools.core.types import Kind, Type
+from dwtools.dialects import Expression, cast, in_range, try_cast
+from dwtools.tables.conversion.text import Spelling, Text, contains, matches
+
+_SECONDS = r":[0-5]\d(?:\.\d{1,6}0*)?"  # a seventh digit would be cut
+_CLOCK = rf"(?:[01]?\d|2[0-3]):[0-5]\d(?:{_SECONDS})?"
+_OFFSET = r"Z|[-+](?:0\d|1[0-5])(?::?[0-5]\d)?"
+_ISO = rf"\d{{4}}-\d\d-\d\d(?:[ T](?:[01]\d|2[0-3]):[0-5]\d(?:{_SECONDS})?(?:{_OFFSET})?)?"
+_NUMERIC = r"\d\d?[-/.]\d\d?[-/.]\d{4}"
+_DAY = (
+    rf"\d{{4}}[-/]\d\d?[-/]\d\d?|\d{{4}}\.\d\d\.\d\d|{_NUMERIC}"
+    r"|\d\d?[- ][A-Za-z]{3,9}\.?,?[- ]\d{4}|[A-Za-z]{3,9}\.? \d\d?,? \d{4}"
+)
+_ANY = rf"({_DAY})(?:(?:T|,? +)({_CLOCK}) ?([AaPp][Mm])? ?({_OFFSET}|UTC)?)?"
+_FORMATS = ["%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y"]
+_ORDERS = {"dmy": "%d %m %Y", "mdy": "%m %d %Y"}
+
+
+def looks_like_date(value: str, spelling: Spelling) -> bool:
+    if spelling.date_format:
+        try:
+            return bool(datetime.strptime(value, spelling.date_format))
+        except ValueError:
+            pass
+    return bool(re.fullmatch(_ANY, value, re.ASCII))
+
+
+def looks_like_time(value: str) -> bool:
+    """Without seconds, 12:30 could be minutes and seconds, or a ratio."""
+    return bool(re.fullmatch(_CLOCK, value, re.ASCII)) and value.count(":") == 2
+
+
+def read_times(text: Text) -> Expression:
+    pattern = rf"(?:[01]?\d|2[0-3]):[0-5]\d{_SECONDS}" if text.inferred else _CLOCK
+    return sa.case((matches(text.trimmed, pattern), try_cast(text.trimmed, types.TIME)))
+
+
+class Dates:
+    """One column's text as dates or timestamps."""
+
+    def __init__(self, text: Text) -> None:
+        self.text = text
+        value = text.trimmed
+        first, second = (try_cast(func.regexp_extract(value, r"^(\d+)\D(\d+)", n), types.INTEGER) for n in (1, 2))
+        order = sa.case(
+            ((first > 12) & (second > 12), "other"),
+            (first > 12, "dmy"),
+            (second > 12, "mdy"),
+            (first == second, "styled"),
+            else_="ambiguous",
+        )
+        self._custom = func.try_strptime(value, text.spelling.date_format)
+        self._form = sa.case(
+            *([(self._custom.is_not(None), "custom")] if text.spelling.date_format else []),
+            (matches(text.value, _ISO), "iso"),
+            (~matches(value, _ANY), "other"),
+            (contains(value, f"^{_NUMERIC}"), order if text.spelling.typed_by_people else "other"),
+            else_="styled",
+        )
+        self._forms = text.forms(self._form)
+
+    @cached_property
+    def _possible(self) -> bool:
+        return not self.text.inferred or not ("other" in self._forms or {"dmy", "mdy"} <= set(self._forms))
+
+    @property
+    def shown_orders(self) -> set[str]:
+        return set(self._forms) & set(_ORDERS) if self._possible else set()
+
+    def _order(self, file_orders: set[str], remembered: str | None) -> str:
+        if given := self.text.spelling.given.date_order:
+            return given
+        shown = self.shown_orders or file_orders
+        if "ambiguous" not in self._forms:
+            return remembered if remembered and len(shown) != 1 else min(shown, default="dmy")
+        if remembered and (not shown or remembered in shown):
+            return remembered
+        if len(shown) == 1 and not remembered:
+            return min(shown)
+        why = (
+            "this file's other dates and earlier files disagree"
+            if shown and remembered
+            else "the file does not show which"
+        )
+        raise DataError(
+            f"{self.text.where_first(self._form == 'ambiguous')}: a date like 01/02/2024 may have the day or the "
+            f"month first, and {why}. Set date_order='dmy' or date_order='mdy'."
+        )
+
+    def read(self, file_orders: set[str], remembered: str | None) -> tuple[Type, Expression] | None:
+        """The type and the values, NULL where they do not fit. None if the column is not one of dates."""
+        if not self._possible:
+            return None
+        iso = self._iso(self._order(file_orders, remembered))
+        has_zone = contains(iso, r"^.{11}.*[-+Z]")
+        past_midnight = contains(iso, r"^.{11}.*[1-9]")
+        found = [row for row in self.text.tally(func.length(iso) > 10, has_zone, past_midnight) if row[0] is not None]
+        type = self.text.goal
+        if self.text.inferred:
+            zoned, timed = any(row[1] for row in found), any(row[0] for row in found)
+            type = types.TIMESTAMPTZ if zoned else types.TIMESTAMP if timed else types.DATE
+        elif type == types.DATE and self.text.widens and any(row[2] and not row[1] for row in found):
+            type = types.TIMESTAMP
+        fits = {Kind.DATE: ~past_midnight & ~has_zone, Kind.TIMESTAMP: ~has_zone, Kind.TIMESTAMPTZ: has_zone}[type.kind]
+        if type == types.TIMESTAMP and self.text.declared:
+            fits |= contains(iso, r"^.{11}.*(Z|\+00(:?00)?)$")
+        value = try_cast(iso, type)
+        return type, sa.case((fits & in_range(value, type.kind), value))
+
+    def _iso(self, order: str) -> Expression:
+        """The values in ISO 8601, and NULL where they are not dates."""
+        text = self.text
+        if set(self._forms) == {"iso"}:
+            return text.value
+        branches = [(matches(text.value, _ISO), text.value)]
+        if spelled := text.spelling.date_format:
+            precise = any(code in spelled for code in ("%H", "%I", "%z"))
+            branches.insert(
+                0,
+                (
+                    self._custom.is_not(None),
+                    cast(self._custom if precise else cast(self._custom, types.DATE), types.TEXT),
+                ),
+            )
+        if set(self._forms) - {"iso", "custom", "other"}:
+            day, clock, half, zone = (func.regexp_extract(text.trimmed, f"^{_ANY}$", n) for n in (1, 2, 3, 4))
+            words = func.regexp_replace(day, r"[-/.,\s]+", " ", "g")
+            date = sa.case(
+                (
+                    matches(day, _NUMERIC),
+                    func.try_strptime(words, _ORDERS[order]) if text.spelling.typed_by_people else None,
+                ),
+                else_=func.try_strptime(words, func.list_value(*_FORMATS)),
+            )
+            written = try_cast(func.split_part(clock, ":", 1), types.INTEGER)
+            afternoon = sa.case((func.upper(half) == "PM", 12), else_=0)
+            hour = sa.case((half == "", written), (written.between(1, 12), written % 12 + afternoon))
+            time = func.printf(" %02d%s%s", hour, func.regexp_extract(clock, ":.*"), func.replace(zone, "UTC", "Z"))
+            rebuilt = cast(cast(date, types.DATE), types.TEXT).op("||")(sa.case((clock == "", ""), else_=time))
+            branches.append((matches(text.trimmed, _ANY), rebuilt))
+        return sa.case(*branches)

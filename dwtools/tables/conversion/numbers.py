@@ -1,0 +1,228 @@
+"""Reading text as numbers. Every spelling is first rewritten as plain digits, which are then measured and cast."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import sqlalchemy as sa
+from sqlalchemy import func
+
+from dwtools.core import types
+from dwtools.core.errors import DataError
+from dwtools.core.types import MAX_DIGITS, Kind, Type
+from dwtools.dialects import Expression, cast, try_cast
+from dwtools.tables.conversion.text import Text, contains, matches
+
+LOOKS_LIKE = re.compile(r"[-+−(]?[\d.,][\d.,'’ \u00a0\u202f]*([eE][-+]?\d+)?[-)]?", re.ASCII)
+
+_INTEGER = r"0|-?[1-9]\d*"
+_AMBIGUOUS = r"[-−(]?[1-9]\d{0,2}[.,]\d{3}[-)]?"
+_CODE_NAME = re.compile(r"(\b|_)(codes?|icd\w*|dx\d*|diag\w*|version|id)(\b|_)|(?-i:[a-z](Code|Id|Version)\b)", re.I)
+_MONEY_NAME = re.compile("amount|amt|price|cost|total|fee|charge|paid|pay|balance|revenue|salary|tax|money", re.I)
+
+
+def _styled(mark: str, text: Text) -> str:
+    """The pattern of a number without an exponent."""
+    whole = r"\d+" if text.declared else r"(0|[1-9]\d*)"  # a leading zero or plus is part of a code
+    fraction = rf"[{mark}]\d+"
+    if not text.spelling.typed_by_people:
+        return rf"-?({whole}({fraction})?|{fraction})"
+    group = f"[{',' if mark == '.' else '.'}'’\u00a0\u202f]"
+    grouped = rf"[1-9]\d{{0,2}}({group}\d{{3}})+"
+    # Without a fraction, 123 456 789, (123) and 123- are more often identifiers than amounts.
+    fractional = rf"({whole}|{grouped}|[1-9]\d{{0,2}}( \d{{3}})+)?{fraction}"
+    sign = "[-+−]?" if text.declared else "[-−]?"
+    return rf"{sign}({whole}|{grouped}|{fractional})|\({fractional}\)|{fractional}-"
+
+
+def _exponent(mark: str, text: Text) -> str:
+    power = r"[eE][-+]?\d{1,3}"
+    bare = r"[eE][-+]\d{1,3}" if text.inferred else power  # 12E3 is a code
+    return rf"-?(\d[{mark}]\d+{power}|(0|[1-9]\d*)([{mark}]\d+)?{bare})"
+
+
+class _Size(NamedTuple):
+    whole: int  # digits before the mark
+    scale: int  # digits written after it
+    needed: int  # those of them before the trailing zeros
+    is_long: bool  # beyond 64 bits
+
+
+class Numbers:
+    """One column's text as numbers."""
+
+    def __init__(self, text: Text) -> None:
+        self.text = text
+        value = text.trimmed
+        self._form = sa.case(
+            (matches(text.value, _INTEGER), "integer"),
+            (matches(text.value, r"-?(0|[1-9]\d*)\.(\d\d?|\d{4,})|-?(0|[1-9]\d{3,})\.\d{3}"), "plain ."),
+            (matches(value, _AMBIGUOUS), sa.case((contains(value, ","), "ambiguous ,"), else_="ambiguous .")),
+            (matches(value, _styled(".", text)), sa.case((contains(value, "[.,]"), "styled ."), else_="styled")),
+            (matches(value, _styled(",", text)), sa.case((contains(value, ","), "styled ,"), else_="dotted ,")),
+            (matches(value, _exponent(".", text)), sa.case((contains(value, r"\."), "exponent ."), else_="exponent")),
+            (matches(value, _exponent(",", text)), "exponent ,"),
+            else_="other",
+        )
+        self._forms = text.forms(self._form)
+
+    def _count(self, *forms: str) -> int:
+        return sum(self._forms.get(form, 0) for form in forms)
+
+    @property
+    def _is_code(self) -> bool:
+        text = self.text
+        return text.spelling.typed_by_people and (text.is_key or bool(_CODE_NAME.search(text.name)))
+
+    @cached_property
+    def _possible(self) -> bool:
+        if not self.text.inferred:
+            return True
+        if self._is_code:
+            return set(self._forms) == {"integer"}
+        return "other" not in self._forms
+
+    @cached_property
+    def shown_mark(self) -> str | None:
+        """The decimal mark that most of the unambiguous values have. 12.345.678 may be an identifier, and shows none."""
+        points, commas = self._count("plain .", "styled .", "exponent ."), self._count("styled ,", "exponent ,")
+        if not self._possible or points == commas or (self.text.inferred and points and commas):
+            return None
+        return "." if points > commas else ","
+
+    def _mark(self, file_mark: str | None, remembered: str | None) -> str:
+        spelling = self.text.spelling
+        if spelling.given.decimal or not spelling.typed_by_people:
+            return spelling.given.decimal or "."
+        shown = self.shown_mark or file_mark
+        ambiguous = self._count("ambiguous .", "ambiguous ,")
+        disagree = shown and remembered and shown != remembered
+        if not ambiguous or ((shown or remembered) and not disagree):
+            return shown or remembered or "."
+        # Where the comma is the decimal mark, programs separate fields with semicolons.
+        if not disagree and spelling.delimiter != ";" and (spelling.delimiter == "," or not self._count("ambiguous ,")):
+            return "."
+        why = "this file's other numbers and earlier files disagree" if disagree else "nothing in the file tells which"
+        raise DataError(
+            f"{self.text.where_first(self._form.like('ambiguous%'))}: a number like 1.234 or 1,234 is either just "
+            f"over one or over a thousand, and {why}. Set decimal='.' or decimal=',' to name the decimal mark."
+        )
+
+    def read(self, file_mark: str | None, remembered: str | None) -> tuple[Type, Expression] | None:
+        """The type and the values, NULL where they do not fit. None if the column is not one of numbers."""
+        if not self._possible:
+            return None
+        mark = self._mark(file_mark, remembered)
+        plain = self._plain(mark)
+        whole, fraction = func.split_part(plain, ".", 1), func.split_part(plain, ".", 2)
+        needed = func.length(func.rtrim(fraction, "0"))
+        goal = self.text.goal
+        if goal.kind is Kind.FLOAT:
+            type = types.FLOAT if self.text.widens else goal
+            words = sa.case((matches(self.text.trimmed, "(?i)nan|[-+]?inf(inity)?"), try_cast(self.text.trimmed, type)))
+            return type, func.coalesce(_float(plain, type), words)
+        digits = func.length(func.ltrim(whole, "-0"))
+        is_long = sa.case((digits >= 19, try_cast(whole, types.INTEGER).is_(None)), else_=False)
+        tally = self.text.tally(digits, func.length(fraction), needed, is_long)
+        sizes = [_Size(*size) for size in tally if size[0] is not None]  # type: ignore[arg-type]
+        found = self._infer(plain, mark, sizes) if self.text.inferred else self._widen(sizes)
+        if found is None:
+            return None
+        if found.kind is Kind.FLOAT:
+            return found, _float(plain, found)
+        exact = try_cast(whole if found == types.INTEGER else plain, found)
+        return found, exact if all(s.needed <= found.scale for s in sizes) else sa.case((needed <= found.scale, exact))
+
+    def _plain(self, mark: str) -> Expression:
+        """The values as -123.45, and NULL where they are not numbers."""
+        text = self.text
+        pattern = r"-?(0|[1-9]\d*)(\.\d+)?" if mark == "." else _INTEGER
+        if set(self._forms) <= ({"integer", "plain ."} if mark == "." else {"integer"}):
+            return text.value
+        value = text.trimmed
+        sign = sa.case((contains(value, r"^[-−(]|-$"), "-"), else_="")
+        mantissa = func.replace(func.regexp_replace(value, rf"[eE].*|[^\d{mark}]", "", "g"), mark, ".")
+        branches = [
+            (matches(text.value, pattern), text.value),
+            (matches(value, _styled(mark, text)), func.concat(sign, "0", mantissa)),
+        ]
+        if self._count("exponent", "exponent .", "exponent ,"):
+            power = try_cast(func.regexp_extract(value, r"[eE]([-+]?\d+)", 1), types.INTEGER)
+            branches.append((matches(value, _exponent(mark, text)), func.concat(sign, _shifted(mantissa, power))))
+        return sa.case(*branches)
+
+    def _infer(self, plain: Expression, mark: str, sizes: Sequence[_Size]) -> Type | None:
+        if not sizes:
+            return None
+        whole, scale = max(s.whole for s in sizes), max(s.scale for s in sizes)
+        has_exponent = self._count("exponent", "exponent .", "exponent ,")
+        if scale == 0 and not any(s.is_long for s in sizes):
+            return types.INTEGER
+        if (scale == 0 and not has_exponent) or self._are_codes(plain, mark, sizes):
+            return None
+        if whole + scale > MAX_DIGITS:
+            scale = max(s.needed for s in sizes)
+        if whole + scale > MAX_DIGITS or (has_exponent and whole + scale > 18):
+            inexact = self.text.workspace.any(self.text.rows, plain.is_not(None), _float(plain, types.FLOAT).is_(None))
+            if not inexact:
+                return types.FLOAT
+        return types.roomy_decimal(whole, scale) if whole + scale <= MAX_DIGITS else None
+
+    def _are_codes(self, plain: Expression, mark: str, sizes: Sequence[_Size]) -> bool:
+        """Whether a column of decimals is really one of codes, such as 250.0 beside 250.00, or lists like 1,2."""
+        text = self.text
+        if text.spelling.given.decimal or _MONEY_NAME.search(text.name) or not text.spelling.typed_by_people:
+            return False
+        scales = {s.scale for s in sizes if s.scale}
+        if mark == "," and text.spelling.delimiter == "," and scales == {1}:
+            return True
+        if len(scales) < 2 or all(s.scale in (s.needed, 0, 1) for s in sizes):
+            return False
+        number = func.rtrim(plain, "0")
+        count = func.count(sa.distinct(plain)) - func.count(sa.distinct(number))
+        return bool(
+            text.workspace.scalar(
+                sa.select(count).select_from(text.rows).where(contains(plain, r"[1-9].*\.|\..*[1-9]"))
+            )
+        )
+
+    def _widen(self, sizes: Sequence[_Size]) -> Type:
+        """The goal, with the digits that the values need and that a decimal can have."""
+        goal = self.text.goal
+        if not (self.text.widens or goal == types.DECIMAL):
+            return goal
+        if goal == types.INTEGER and self._is_code:
+            sizes = [s for s in sizes if not s.needed]  # 1.1 and 1.10 must not become one code
+        if goal == types.INTEGER and not any(s.needed or s.is_long for s in sizes):
+            return goal
+        sizes = [s for s in sizes if max(s.whole, goal.whole_digits) + max(s.needed, goal.scale) <= MAX_DIGITS]
+        whole = max([goal.whole_digits, *(s.whole for s in sizes)])
+        scale = max([goal.scale, *(s.needed for s in sizes if whole + s.needed <= MAX_DIGITS)])
+        if goal == types.DECIMAL:  # keep the scale that the values are written with
+            return types.roomy_decimal(whole, max([scale, *(s.scale for s in sizes if whole + s.scale <= MAX_DIGITS)]))
+        if goal == types.INTEGER and scale == 0 and not any(s.is_long for s in sizes):
+            return goal
+        return Type(Kind.DECIMAL, whole + scale, scale)
+
+
+def _shifted(mantissa: Expression, power: Expression) -> Expression:
+    """Plain digits for mantissa times 10^power. DuckDB's own cast of an exponent can round."""
+    digits = func.replace(mantissa, ".", "")
+    point = func.length(func.split_part(mantissa, ".", 1)) + power
+    padded = func.concat(func.repeat("0", 1 - point), digits, func.repeat("0", point - func.length(digits)))
+    at = func.greatest(point, 1)
+    return func.rtrim(func.concat(func.left(padded, at), ".", func.substr(padded, at + 1)), ".")
+
+
+def _float(plain: Expression, type: Type) -> Expression:
+    """The nearest float, where printing it gives the same digits back."""
+    value = try_cast(plain, type)
+
+    def digits(spelled: Expression) -> Expression:
+        return func.trim(func.regexp_replace(spelled, r"e.*|\D", "", "g"), "0")
+
+    wanted = digits(plain)
+    places = func.least(func.greatest(func.length(wanted) - 1, 0), 60)
+    shortest, at_length = cast(value, types.TEXT), func.printf(func.concat("%.", places, "e"), value)
+    return sa.case((digits(shortest) == wanted, value), (digits(at_length) == wanted, value))

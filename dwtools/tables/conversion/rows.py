@@ -1,0 +1,277 @@
+"""Giving staged rows their types. A value that does not fit marks its row, and is never changed to fit."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import sqlalchemy as sa
+from sqlalchemy import func
+
+from dwtools.core import types
+from dwtools.core.types import DATES, NUMBERS, UNKNOWN, Column, Kind, Type, widen
+from dwtools.dialects import Expression, as_text, cast
+from dwtools.tables.conversion import dates, numbers
+from dwtools.tables.conversion.text import SPACES, Habits, Text, matches
+from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, ZEROED, Staged
+
+_SAMPLE = 100
+_ZERO_DATE = r"0000-00-00( 00:00:00(\.0*)?)?"
+_Reader = numbers.Numbers | dates.Dates | tuple[Type, Expression] | None
+
+
+@dataclass(frozen=True)
+class Typed:
+    """Rows under their real column names, beside the working columns NUMBER, LINE, REASON, BAD_KEY and ZEROED."""
+
+    rows: sa.TableClause
+    columns: tuple[Column, ...]
+    habits: Habits  # what a file showed, to be remembered
+    misfits: Mapping[str, Expression]  # per column that can have any: true in the rows where a value did not fit
+
+
+@dataclass(frozen=True)
+class _Parts:
+    """A column on its way to a type: values already of `type`, and text still to be read."""
+
+    type: Type
+    value: Expression | None
+    text: Expression | None
+    misfit: Expression | None = None
+
+
+def convert(
+    staged: Staged,
+    *,
+    declared: Mapping[str, Type] = {},
+    stored: Mapping[str, Type] = {},
+    key: Sequence[str] = (),
+    remembered: Habits = Habits(),  # noqa: B008
+    widens: bool = True,
+    keep_all: bool = False,
+) -> Typed:
+    """Type each column as `declared`, else as `stored` or wider, else as the source says, else as its text shows.
+
+    The source's word on a type is dropped where no value fits it or, with `keep_all`, where any value does not.
+    """
+    typed = _convert(staged, declared, stored, key, remembered, widens)
+    has = staged.workspace.any
+    wrong = [
+        staged.names.index(name)
+        for name, misfit in typed.misfits.items()
+        if name not in declared
+        and stored.get(name, UNKNOWN) == UNKNOWN
+        and has(typed.rows, misfit)
+        and (keep_all or not has(typed.rows, typed.rows.c[name].is_not(None)))
+    ]
+    return _convert(_untyped(staged, wrong), declared, stored, key, remembered, widens) if wrong else typed
+
+
+def _untyped(staged: Staged, indexes: Sequence[int]) -> Staged:
+    replaced = {f"{part}{i}" for i in indexes for part in "vt"}
+    kept = (column for column in staged.raw.table.c if column.name not in replaced)
+    table = staged.workspace.view(sa.select(*kept, *(staged.text(i).label(f"t{i}") for i in indexes)))
+    columns = tuple(Column(c.name, UNKNOWN) if i in indexes else c for i, c in enumerate(staged.raw.columns))
+    return replace(staged, raw=replace(staged.raw, table=table, columns=columns))
+
+
+def _convert(
+    staged: Staged,
+    declared: Mapping[str, Type],
+    stored: Mapping[str, Type],
+    key: Sequence[str],
+    remembered: Habits,
+    widens: bool,
+) -> Typed:
+    converter = _Converter(staged, key, remembered, widens)
+    names = staged.names
+    arrived = converter.arrived()
+    goals = [declared.get(name) or stored.get(name, UNKNOWN) for name in names]
+    parts = converter.convert(arrived, goals, [name in declared for name in names])
+    # A declared type says what the values are. The table's column may be wider, and is never narrowed.
+    again = [
+        stored.get(name, UNKNOWN) if name in declared and declared[name] != types.TEXT else UNKNOWN for name in names
+    ]
+    if any(goal != UNKNOWN for goal in again):
+        parts = converter.convert(parts, again, [False] * len(names))
+    return converter.build(parts)
+
+
+class _Converter:
+    def __init__(self, staged: Staged, key: Sequence[str], remembered: Habits, widens: bool) -> None:
+        self.staged, self.key, self.habits, self.widens = staged, key, remembered, widens
+        self.workspace, self.table = staged.workspace, staged.raw.table
+        self.zeroed: list[Expression] = []
+        self.reads_text = False
+
+    def arrived(self) -> list[_Parts]:
+        """The raw columns, less the text parts that hold nothing, as most from a database do."""
+        texts = {i: t for i in range(len(self.staged.names)) if (t := self.staged.part(f"t{i}")) is not None}
+        counts = self.workspace.fetch(sa.select(*map(func.count, texts.values())))[0] if texts else ()
+        filled = {i: text for (i, text), count in zip(texts.items(), counts, strict=True) if count}
+        parts = []
+        for i, column in enumerate(self.staged.raw.columns):
+            value = None if column.type in (UNKNOWN, types.DECIMAL) else self.staged.part(f"v{i}")
+            parts.append(_Parts(column.type, value, filled.get(i)))
+        return parts
+
+    def convert(self, arrived: Sequence[_Parts], goals: Sequence[Type], declared: Sequence[bool]) -> list[_Parts]:
+        prepared = [
+            self._prepare(*each) for each in zip(self.staged.raw.columns, arrived, goals, declared, strict=True)
+        ]
+        texts = [text for _, text in prepared]
+        readers = [
+            text and self._reader(text, column) for text, column in zip(texts, self.staged.raw.columns, strict=True)
+        ]
+        # What one column shows of the decimal mark and date order holds for the file's ambiguous columns too.
+        marks = {r.shown_mark for r in readers if isinstance(r, numbers.Numbers) and r.shown_mark}
+        orders = {order for r in readers if isinstance(r, dates.Dates) for order in r.shown_orders}
+        self.mark, self.orders = min(marks) if len(marks) == 1 else None, orders
+        converted = [self._finish(parts, text, reader) for (parts, text), reader in zip(prepared, readers, strict=True)]
+        if self.staged.spelling.typed_by_people:
+            given = self.staged.spelling.given
+            order = min(orders) if len(orders) == 1 else None
+            self.habits = Habits(
+                given.date_order or order or self.habits.date_order, given.decimal or self.mark or self.habits.decimal
+            )
+        return converted
+
+    def _prepare(self, column: Column, parts: _Parts, goal: Type, declared: bool) -> tuple[_Parts, Text | None]:
+        """Cast what can be cast without loss, and turn the rest into text to be read value by value."""
+        if goal == UNKNOWN:
+            goal = parts.type
+        value, text = parts.value, parts.text
+        wider = widen(goal, parts.type)
+        if wider == goal or (wider and self.widens and not declared):
+            goal = wider
+            value = value if value is None else cast(value, goal)
+        elif goal == types.DECIMAL and parts.type.kind is Kind.DECIMAL and text is None and not declared:
+            goal = parts.type
+        elif value is not None:
+            spelled = as_text(value, parts.type)
+            if parts.type == types.BOOLEAN and goal.kind in NUMBERS:
+                spelled = cast(cast(value, types.INTEGER), types.TEXT)
+            value, text = None, spelled if text is None else func.coalesce(text, spelled)
+        if text is None:
+            return _Parts(types.roomy_decimal(0, 0) if goal == types.DECIMAL else goal, value, None, parts.misfit), None
+        spelling = self.staged.spelling
+        if parts.text is None:  # text of our own making
+            spelling = type(spelling)()
+        readable = text
+        if self.staged.raw.zero_dates and goal.kind in DATES:
+            self.zeroed.append(sa.case((matches(text, _ZERO_DATE), column.name)))
+            readable = sa.case((~matches(text, _ZERO_DATE), text))
+        elif spelling.typed_by_people:
+            is_null = func.trim(text, SPACES) == ""
+            readable = sa.case(
+                (is_null if declared or spelling.quotes_everything else is_null & (text != ""), None), else_=text
+            )
+        found = Text(
+            self.workspace,
+            self.table,
+            readable,
+            self.staged.detail(LINE, types.INTEGER),
+            column.name,
+            self.staged.label,
+            spelling,
+            goal,
+            declared,
+            widens=self.widens and not declared,
+            is_key=column.name in self.key,
+        )
+        return _Parts(goal, value, text, parts.misfit), found
+
+    def _reader(self, text: Text, column: Column) -> _Reader:
+        kind = self._guess(text, column) if text.inferred else text.goal.kind
+        if kind in NUMBERS:
+            return numbers.Numbers(text)
+        if kind in DATES:
+            return dates.Dates(text)
+        if kind is Kind.TIME:
+            return types.TIME, dates.read_times(text)
+        if kind is Kind.BOOLEAN:
+            yes, no = ("true", "false") if text.inferred else ("true|t|yes|y|1", "false|f|no|n|0")
+            return types.BOOLEAN, sa.case(
+                (matches(text.trimmed, f"(?i){yes}"), True), (matches(text.trimmed, f"(?i){no}"), False)
+            )
+        if kind is Kind.BINARY:
+            is_hex = matches(text.value, r"\\x([0-9a-fA-F]{2})*")
+            return types.BINARY, sa.case((is_hex, func.unhex(func.substr(text.value, 3))))
+        return None
+
+    def _guess(self, text: Text, column: Column) -> Kind:
+        """The only kind that the column can be, going by its first values. All of them are checked later."""
+        first = sa.select(text.trimmed).select_from(self.table).where(text.value.is_not(None)).limit(_SAMPLE)
+        sample = [value for (value,) in self.workspace.fetch(first)]
+        if not sample:
+            return Kind.TEXT
+        if not text.is_key and all(dates.looks_like_date(value, text.spelling) for value in sample):
+            return Kind.DATE
+        if not text.is_key and all(map(dates.looks_like_time, sample)):
+            return Kind.TIME
+        if column.native == "string":  # the file's format has numbers and booleans, and these are not
+            return Kind.TEXT
+        if all(map(numbers.LOOKS_LIKE.fullmatch, sample)):
+            return Kind.DECIMAL
+        return (
+            Kind.BOOLEAN
+            if not text.is_key and all(value.lower() in ("true", "false") for value in sample)
+            else Kind.TEXT
+        )
+
+    def _finish(self, parts: _Parts, text: Text | None, reader: _Reader) -> _Parts:
+        if text is None:
+            return parts
+        if isinstance(reader, numbers.Numbers):
+            reader = reader.read(self.mark, self.habits.decimal)
+        elif isinstance(reader, dates.Dates):
+            reader = reader.read(self.orders, self.habits.date_order)
+        misfit = None if reader is None else text.value.is_not(None) & reader[1].is_(None)
+        if reader is None or misfit is None or (text.inferred and self.workspace.any(self.table, misfit)):
+            return _Parts(types.TEXT, _either(parts.value, parts.text), None, parts.misfit)
+        self.reads_text = True
+        type, read = reader
+        value = _either(None if parts.value is None else cast(parts.value, type), read)
+        if text.inferred:
+            return _Parts(type, value, None, parts.misfit)
+        return _Parts(type, value, None, misfit if parts.misfit is None else parts.misfit | misfit)
+
+    def build(self, converted: Sequence[_Parts]) -> Typed:
+        staged = self.staged
+        columns = tuple(Column(name, parts.type) for name, parts in zip(staged.names, converted, strict=True))
+        misfits = {
+            c.name: parts.misfit for c, parts in zip(columns, converted, strict=True) if parts.misfit is not None
+        }
+        flags = {name: f"dw__misfit_{i}" for i, name in enumerate(misfits)}
+        number = staged.part("rowid")
+        read = sa.select(
+            *(
+                (cast(sa.null(), p.type) if p.value is None else p.value).label(c.name)
+                for c, p in zip(columns, converted, strict=True)
+            ),
+            *(misfit.label(flags[name]) for name, misfit in misfits.items()),
+            (sa.literal(0) if number is None else number).label(NUMBER),
+            staged.detail(LINE, types.INTEGER).label(LINE),
+            staged.detail(REASON, types.TEXT).label(REASON),
+            func.nullif(func.concat_ws(", ", cast(sa.null(), types.TEXT), *self.zeroed), "").label(ZEROED),
+        ).select_from(self.table)
+        kept = self.workspace.keep(read) if self.reads_text else read.subquery()
+        reasons = [(kept.c[flags[c.name]], _reason(c)) for c in columns if c.name in flags]
+        in_key = [kept.c[flag] for name, flag in flags.items() if name in self.key or not self.key]
+        rows = self.workspace.view(
+            sa.select(
+                *(kept.c[name] for name in [*staged.names, *flags.values(), NUMBER, LINE, ZEROED]),
+                (func.coalesce(kept.c[REASON], sa.case(*reasons)) if reasons else kept.c[REASON]).label(REASON),
+                sa.or_(kept.c[REASON].is_not(None), *in_key).label(BAD_KEY),
+            )
+        )
+        return Typed(rows, columns, self.habits, {name: rows.c[flag] for name, flag in flags.items()})
+
+
+def _either(value: Expression | None, other: Expression | None) -> Expression | None:
+    return other if value is None else value if other is None else func.coalesce(value, other)
+
+
+def _reason(column: Column) -> str:
+    return (
+        f"The value in column {column.name!r} cannot be kept as {column.type}. "
+        f"Correct it, or declare another type, as in types={{{column.name!r}: 'text'}}."
+    )

@@ -1,0 +1,118 @@
+"""Databases, and their tables and queries."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from dwtools.config.connections import resolve
+from dwtools.core.address import Address
+from dwtools.core.errors import ConfigError
+from dwtools.core.names import find, suggest
+from dwtools.dialects import Query, Range, Relation, Session, TableName, Workspace, open_session
+from dwtools.tables.staged import Staged
+from dwtools.tables.table import PREVIEW_ROWS, Preview, Reading, Table
+
+_WAIT = 3600.0
+
+
+class Database:
+    """Where tables are. It connects only while a call runs, so an idle notebook blocks nobody."""
+
+    def __init__(self, address: Address, wait: float = _WAIT) -> None:
+        self.address, self.wait = address, wait
+        self.label = address.label
+
+    def session(self, *, write: bool = False) -> closing[Session]:
+        return open_session(self.address, write=write, wait=self.wait)
+
+    def table(self, name: str, *, schema: str | None = None) -> "DatabaseTable":
+        """A table or view, which need not exist yet. For a name that holds a dot, pass `schema` ("" for the default)."""
+        if schema is None and "." in name:
+            schema, name = name.split(".", 1)
+        if not name:
+            raise ConfigError(f"A table of {self.label} needs a name.")
+        return DatabaseTable(self, TableName(name, schema or None))
+
+    def query(self, sql: str) -> "DatabaseTable":
+        """The rows of a SELECT statement, in the database's own SQL."""
+        return DatabaseTable(self, Query(re.sub(r";\s*(--[^\n']*\s*)*$", "", sql.strip())))
+
+    def tables(self, schema: str | None = None) -> list[str]:
+        """The names of the tables and views."""
+        self.must_exist()
+        with self.session() as session:
+            return session.tables(schema)
+
+    def must_exist(self) -> None:
+        if self.address.path and not self.address.path.exists():
+            raise ConfigError(f"There is no database file {self.address.path}. Check the path.")
+
+    def __repr__(self) -> str:
+        return f"<Database {self.label}>"
+
+
+def connect(target: str | os.PathLike[str] | sa.URL, *, wait: float = _WAIT, folder: Path | None = None) -> Database:
+    """A database, by its name in `params/connections.yml`, its SQLAlchemy URL, or its .duckdb, .sqlite or .db path.
+
+    Calls wait up to `wait` seconds for a file or table that another run is using.
+    """
+    return Database(resolve(target, folder), wait)
+
+
+class DatabaseTable(Table):
+    def __init__(self, database: Database, relation: Relation) -> None:
+        self.database, self.relation = database, relation
+        self.label = (
+            f"{database.label}:{relation}" if isinstance(relation, TableName) else f"a query on {database.label}"
+        )
+
+    def _existing(self, session: Session) -> Relation:
+        self.database.must_exist()
+        if isinstance(self.relation, Query):
+            return self.relation
+        name, exists = locate(session, self.relation)
+        if not exists:
+            known = session.tables(name.schema)
+            raise ConfigError(f"{self.database.label} has no table {str(name)!r}. {suggest(name.name, known)}")
+        return name
+
+    @contextmanager
+    def open(self, workspace: Workspace) -> Iterator[Reading]:
+        with self.database.session() as session:
+            relation = self._existing(session)
+            shape = session.describe(relation)
+
+            def stage(within: Range | None) -> Staged:
+                return Staged(workspace, self.label, session.stage(workspace, relation, shape.columns, within))
+
+            yield Reading(shape.columns, stage, shape.primary_key, "" if isinstance(relation, Query) else str(relation))
+
+    def count(self) -> int:
+        with self.database.session() as session:
+            return session.count(session.clause(self._existing(session)))
+
+    def preview(self) -> Preview:
+        """The first rows only, so that showing a large table is quick."""
+        with self.database.session() as session:
+            if isinstance(self.relation, TableName) and not locate(session, self.relation)[1]:
+                return Preview((), problem="This table does not exist yet.")
+            relation = self._existing(session)
+            columns = session.describe(relation).columns
+            return Preview(columns, session.head(relation, columns, PREVIEW_ROWS))
+
+
+def locate(session: Session, table: TableName) -> tuple[TableName, bool]:
+    """A table's name as the database spells it, without the default schema, and whether it exists."""
+    schema = table.schema
+    if schema and schema.casefold() == (session.default_schema() or "").casefold():
+        schema = None
+    elif schema:
+        schema = find(schema, session.schemas()) or schema
+    name = find(table.name, session.tables(schema))
+    if name is None and table.schema and (dotted := find(str(table), session.tables(None))):
+        return TableName(dotted), True
+    return TableName(name or table.name, schema), name is not None

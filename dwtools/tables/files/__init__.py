@@ -1,0 +1,85 @@
+"""Files as tables."""
+
+import gzip
+import os
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from dwtools.core.address import hide_passwords
+from dwtools.core.errors import ConfigError, DataError
+from dwtools.dialects import Workspace
+from dwtools.tables.files import delimited, excel, fixed, jsonl, parquet
+from dwtools.tables.files.options import FileOptions
+from dwtools.tables.staged import Staged
+from dwtools.tables.table import Reading, Table
+
+_TEXT = {"encoding", "date_order", "date_format", "decimal"}
+_GRID = {"header", "first_row", "footer"}
+# Per format: its reader, its suffixes and the options that apply to it.
+_FORMATS: dict[str, tuple[Callable[[Workspace, Path, FileOptions], Staged], set[str], set[str]]] = {
+    "csv": (delimited.stage, {".csv", ".tsv", ".tab", ".psv", ".txt", ".dat"}, {*_TEXT, *_GRID, "delimiter", "quote"}),
+    "fixed": (fixed.stage, set(), {*_TEXT, "positions", "first_row", "footer"}),
+    "jsonl": (jsonl.stage, {".jsonl", ".ndjson"}, _TEXT - {"decimal"}),
+    "excel": (excel.stage, {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}, {*_TEXT, *_GRID, "sheet"} - {"encoding"}),
+    "parquet": (parquet.stage, {".parquet", ".pq"}, set()),
+}
+
+
+class File(Table):
+    def __init__(self, path: str | os.PathLike[str], options: FileOptions) -> None:
+        if "://" in os.fspath(path):
+            raise ConfigError("A URL is not a file. For a database, use dw.connect(name).table(...).")
+        self.path = Path(path).expanduser().absolute()
+        self.label, self.options, self.types = hide_passwords(self.path.name), options, options.types
+        suffix = Path(self.path.name.lower().removesuffix(".gz")).suffix
+        by_suffix = next((name for name, (_, suffixes, _) in _FORMATS.items() if suffix in suffixes), None)
+        format = options.format or ("fixed" if options.positions else by_suffix)
+        if format is None:
+            raise ConfigError(
+                f"The name {self.label} does not tell its format. Set format= to one of {', '.join(_FORMATS)}."
+            )
+        self.format = format
+        if unused := set(options.model_dump(exclude_defaults=True)) - {"types", "format"} - _FORMATS[format][2]:
+            raise ConfigError(
+                f"{self.label} is read as {format}, to which {min(unused)}= does not apply. Leave it out."
+            )
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            raise ConfigError(
+                f"There is no file {self.label} in {hide_passwords(str(self.path.parent))}. Check the path."
+            ) from None
+        except (gzip.BadGzipFile, EOFError, zlib.error):
+            raise DataError(
+                f"{self.label} is not a whole gzip file. It may have been cut short: fetch it again."
+            ) from None
+        except (OSError, pa.ArrowException) as error:
+            reason = getattr(error, "strerror", None) or str(error).split("\n")[0]
+            raise DataError(f"{self.label} cannot be read as {self.format}: {reason}") from None
+
+    @contextmanager
+    def open(self, workspace: Workspace) -> Iterator[Reading]:
+        with self._errors():
+            if not self.path.stat().st_size:
+                raise DataError(f"{self.label} is empty, as a failed export would leave it. Export it again.")
+            staged = _FORMATS[self.format][0](workspace, self.path, self.options)
+        yield Reading(staged.raw.columns, lambda _: staged)
+
+    def to_arrow(self) -> pa.Table:
+        if self.format != "parquet" or self.types:
+            return super().to_arrow()
+        with self._errors():
+            return parquet.read_whole(self.path)
+
+
+def read(path: str | os.PathLike[str], **options: Any) -> File:
+    """A CSV, TSV, fixed-width, JSON Lines, Excel or Parquet file as a table. `docs/files.md` lists the options."""
+    return File(path, FileOptions.check(hide_passwords(Path(path).name), options))

@@ -1,0 +1,83 @@
+"""JSON Lines. Numbers are kept as they are written, since a float would round them."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from dwtools.core import types
+from dwtools.core.errors import DataError
+from dwtools.core.types import Column
+from dwtools.dialects import Raw, Workspace
+from dwtools.tables.conversion.text import Habits
+from dwtools.tables.files import grid
+from dwtools.tables.files.decoding import decode
+from dwtools.tables.files.options import FileOptions
+from dwtools.tables.staged import Staged
+
+
+class _Number(str):
+    __slots__ = ()
+
+
+def _number(text: str) -> _Number:
+    return _Number(text.lower().replace("e", "e+") if text.lower().partition("e")[2].isdigit() else text)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise ValueError("a name is repeated")
+    return found
+
+
+_DECODER = json.JSONDecoder(parse_float=_number, parse_int=_Number, parse_constant=_Number, object_pairs_hook=_object)
+
+
+def _spell(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{_spell(name)}:{_spell(item)}" for name, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_spell, value)) + "]"
+    return value if isinstance(value, _Number) else json.dumps(value, ensure_ascii=False)
+
+
+def _objects(copy: Path) -> Iterator[tuple[int, str, dict[str, Any] | None]]:
+    with copy.open(encoding="utf-8") as file:
+        for number, line in enumerate(file, 1):
+            if line.strip():
+                try:
+                    found = _DECODER.decode(line)
+                    if "\\u" in line:
+                        _spell(found).encode()  # half of a surrogate pair is not text
+                except (ValueError, RecursionError):
+                    found = None
+                yield number, line, found if isinstance(found, dict) else None
+
+
+def stage(workspace: Workspace, path: Path, options: FileOptions) -> Staged:
+    copy, encoding = decode(path, options.encoding, workspace.folder)
+    has_strings: dict[str, bool] = {}
+    for _, _, found in _objects(copy):
+        for name, value in (found or {}).items():
+            has_strings[name] = has_strings.get(name) or type(value) is str
+        if len(has_strings) > grid.MAX_COLUMNS:
+            raise DataError(f"{path.name} has over {grid.MAX_COLUMNS:,} field names, which is all that dwtools reads.")
+    if not has_strings:
+        raise DataError(f"{path.name} has no line that is a JSON object. JSON Lines has one object on each line.")
+
+    def records() -> Iterator[grid.Record]:
+        for number, line, found in _objects(copy):
+            if found is None:
+                yield grid.Record(number, (), "The line is not one JSON object with distinct names. Correct it.", line)
+            else:
+                values = map(found.get, has_strings)
+                yield grid.Record(number, [v if v is None or isinstance(v, str) else _spell(v) for v in values])
+
+    table = grid.receive_records(workspace, path.name, grid.Layout(tuple(has_strings), 0, 1), records())
+    columns = tuple(
+        Column(name or f"column_{i + 1}", types.UNKNOWN, native="string" if is_text else "")
+        for i, (name, is_text) in enumerate(has_strings.items())
+    )
+    spelling = replace(grid.spelling_of(options), given=Habits(options.date_order, "."))
+    return Staged(workspace, path.name, Raw(table, columns), spelling, {"format": "JSON Lines", "encoding": encoding})

@@ -1,0 +1,151 @@
+"""Rows that are already here: pandas frames, Arrow tables, and the snapshots that results keep."""
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import sqlalchemy as sa
+
+from dwtools.core import types
+from dwtools.core.errors import DataError
+from dwtools.dialects import Workspace
+from dwtools.dialects.values import to_text, type_of
+from dwtools.tables.staged import LINE, Staged
+from dwtools.tables.table import Reading, Table
+
+_HOLDS = b"dwtools.holds"  # on a text column that stands in for values Arrow or DuckDB has no type for
+
+
+def stage_arrow(workspace: Workspace, label: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Staged:
+    """Stage Arrow data, numbering its rows from 1."""
+    carried = pa.schema(_carried(field, i) for i, field in enumerate(schema))
+
+    def converted() -> Iterator[pa.RecordBatch]:
+        for batch in batches:
+            yield pa.record_batch(
+                [_carry(values, f.type) for values, f in zip(batch.columns, carried, strict=True)], carried
+            )
+
+    raw = workspace.receive_arrow(carried, converted())
+    holds = {
+        i: types.Type(types.Kind(f.metadata[_HOLDS].decode()))
+        for i, f in enumerate(carried)
+        if _HOLDS in (f.metadata or {})
+    }
+    as_text = {f"v{i}": f"t{i}" for i in holds}
+    parts = (part.label(as_text.get(part.name, part.name)) for part in raw.table.c)
+    table = workspace.view(sa.select(*parts, (raw.table.c.rowid + 1).label(LINE)))
+    columns = tuple(types.Column(c.name, holds[i]) if i in holds else c for i, c in enumerate(raw.columns))
+    return Staged(workspace, label, replace(raw, table=table, columns=columns))
+
+
+def _carried(field: pa.Field, index: int) -> pa.Field:
+    """The field as DuckDB can take it whole."""
+    type = field.type
+    if pa.types.is_dictionary(type):
+        type = type.value_type
+    metadata = {_HOLDS: field.metadata[_HOLDS]} if _HOLDS in (field.metadata or {}) else None
+    if pa.types.is_decimal(type) and (
+        pa.types.is_decimal256(type) or not types.decimal(type.precision, type.scale).precision
+    ):
+        type, metadata = pa.string(), {_HOLDS: b"decimal"}
+    elif pa.types.is_duration(type):
+        type = pa.string()
+    elif pa.types.is_float16(type):
+        type = pa.float32()
+    elif pa.types.is_timestamp(type) and type.tz:
+        type = pa.timestamp(type.unit, "UTC")
+    return pa.field(field.name or f"column_{index + 1}", type, metadata=metadata)
+
+
+def _carry(values: pa.Array, type: pa.DataType) -> pa.Array:
+    if pa.types.is_duration(values.type):
+        return pa.array([None if value is None else str(value) for value in values.to_pylist()], type)
+    return values if values.type == type else values.cast(type)
+
+
+def from_pandas(frame: Any) -> pa.Table:
+    """A named index is a column like any other. An unnamed one is only a row's position, and is left out."""
+    if named := [name for name in frame.index.names if name is not None and name not in frame.columns]:
+        frame = frame.reset_index(level=named)
+    fields, arrays = [], []
+    for name, series in frame.items():
+        array, metadata = _from_series(series)
+        fields.append(pa.field(str(name), array.type, metadata=metadata))
+        arrays.append(array)
+    return pa.table(arrays, pa.schema(fields))
+
+
+def _from_series(series: Any) -> tuple[pa.Array, dict[bytes, bytes] | None]:
+    if series.dtype.name == "category":
+        series = series.astype(object)
+    if series.dtype.name.startswith(("period", "interval", "complex")):
+        series = series.astype("str")
+    if series.dtype != object:
+        return pa.array(series, from_pandas=True), None
+    values = [None if missing else value for value, missing in zip(series, series.isna(), strict=True)]
+    # Given a mixture, Arrow would cut datetimes to dates, drop time zones or nanoseconds, and round big integers.
+    kinds = {(type(v), isinstance(v, datetime) and v.tzinfo is None) for v in values if v is not None}
+    is_plain = not any(isinstance(v, dict | list) or getattr(v, "nanosecond", 0) or _is_zoned_time(v) for v in values)
+    if len(kinds) <= 1 and is_plain:
+        with suppress(pa.ArrowException, OverflowError, TypeError):
+            return pa.array(values), None
+    text = pa.array(map(to_text, values), pa.large_string(), size=len(values))
+    return text, None if any(isinstance(v, str) for v in values) or type_of(values) == types.BINARY else {
+        _HOLDS: b"unknown"
+    }
+
+
+def _is_zoned_time(value: object) -> bool:
+    return not isinstance(value, datetime) and getattr(value, "tzinfo", None) is not None
+
+
+class Frame(Table):
+    def __init__(self, data: pa.Table, label: str = "a frame") -> None:
+        self._data, self.label = data, label
+
+    @contextmanager
+    def open(self, workspace: Workspace) -> Iterator[Reading]:
+        if not self._data.num_columns:
+            raise DataError(f"{self.label} has no columns.")
+        staged = stage_arrow(workspace, self.label, self._data.schema, self._data.to_batches())
+        yield Reading(staged.raw.columns, lambda _: staged)
+
+
+class Snapshot(Table):
+    """A result's rows, in a private file that goes when the result does."""
+
+    def __init__(self, workspace: Workspace, select: sa.Select[Any], label: str) -> None:
+        self.label = label
+        folder = tempfile.mkdtemp(prefix="dwtools-")
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        self._path, self._count = str(Path(folder) / "rows.arrow"), 0
+        with pa.OSFile(self._path, "wb") as file, pa.ipc.new_stream(file, workspace.schema(select)) as writer:
+            for batch in workspace.batches(select):
+                writer.write_batch(batch)
+                self._count += len(batch)
+
+    @contextmanager
+    def open(self, workspace: Workspace) -> Iterator[Reading]:
+        with pa.OSFile(self._path) as file:
+            stream = pa.ipc.open_stream(file)
+            staged = stage_arrow(workspace, self.label, stream.schema, stream)
+        yield Reading(staged.raw.columns, lambda _: staged)
+
+    def count(self) -> int:
+        return self._count
+
+    def head(self, rows: int) -> list[dict[str, Any]]:
+        with pa.OSFile(self._path) as file:
+            return next((batch.slice(0, rows).to_pylist() for batch in pa.ipc.open_stream(file)), [])
+
+    def to_arrow(self) -> pa.Table:
+        with pa.OSFile(self._path) as file:
+            return pa.ipc.open_stream(file).read_all()

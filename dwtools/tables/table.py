@@ -1,0 +1,131 @@
+"""Rows that dwtools can read, wherever they are."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+import sqlalchemy as sa
+
+from dwtools.core.errors import DataError
+from dwtools.core.names import plural, resolve
+from dwtools.core.progress import watched
+from dwtools.core.types import Column, Type
+from dwtools.dialects import Range, Workspace, workspace_for
+from dwtools.display import render
+from dwtools.tables.conversion.rows import Typed, convert
+from dwtools.tables.staged import LINE, NUMBER, REASON, Staged
+
+PREVIEW_ROWS = 10
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A source that has been opened."""
+
+    columns: tuple[Column, ...]
+    stage: Callable[[Range | None], Staged]
+    primary_key: tuple[str, ...] = ()
+    name: str = ""  # of a database's table, as the database spells it
+
+
+@dataclass(frozen=True)
+class Preview:
+    columns: Sequence[Column]
+    rows: Sequence[Sequence[Any]] = ()
+    count: int | None = None
+    facts: Mapping[str, str] = field(default_factory=dict)
+    problem: str = ""
+
+
+class Table(ABC):
+    """A database table or query, a file or a frame. It holds no connection, and is read afresh at each use."""
+
+    label: str
+    types: Mapping[str, Type] = {}  # declared by the user
+
+    @abstractmethod
+    def open(self, workspace: Workspace) -> AbstractContextManager[Reading]: ...
+
+    def count(self) -> int:
+        with workspace_for() as workspace:
+            return workspace.count(self.typed(workspace).rows)
+
+    def to_arrow(self) -> pa.Table:
+        with workspace_for() as workspace:
+            return workspace.arrow(_in_order(self.typed(workspace)))
+
+    def to_pandas(self) -> Any:
+        """A frame backed by Arrow, so that decimals, big integers and NULLs are kept exactly."""
+        import pandas as pd
+
+        return self.to_arrow().to_pandas(types_mapper=pd.ArrowDtype)
+
+    def typed(self, workspace: Workspace) -> Typed:
+        """All rows, typed in a workspace. Outside a load, a row that cannot be read is an error."""
+        typed = self._convert(workspace)[1]
+        if problem := self._problem(workspace, typed):
+            raise DataError(problem)
+        return typed
+
+    def declared(self, names: Sequence[str], more: Mapping[str, Type] = {}) -> dict[str, Type]:
+        given = [*self.types.items(), *more.items()]
+        return {resolve(name, names, "types", self.label): type for name, type in given}
+
+    def _convert(self, workspace: Workspace) -> tuple[Staged, Typed]:
+        with self.open(workspace) as reading:
+            check_names(self.label, [column.name for column in reading.columns])
+            staged = reading.stage(None)
+        return staged, convert(staged, declared=self.declared(staged.names), keep_all=True)
+
+    def _problem(self, workspace: Workspace, typed: Typed) -> str:
+        rows = typed.rows
+        bad = rows.c[REASON].is_not(None)
+        first = workspace.fetch(sa.select(rows.c[LINE], rows.c[REASON]).where(bad).order_by(rows.c[NUMBER]).limit(1))
+        if not first:
+            return ""
+        ((line, reason),), count = first, workspace.count(rows, bad)
+        others = f" In all, {plural(count, 'row')} cannot be read." if count > 1 else ""
+        return f"{self.label}{f', line {line}' if line else ''}: {reason}{others}"
+
+    def preview(self) -> Preview:
+        with workspace_for() as workspace:
+            staged, typed = self._convert(workspace)
+            head = workspace.arrow(_in_order(typed).limit(PREVIEW_ROWS))
+            count, problem = workspace.count(typed.rows), self._problem(workspace, typed)
+        habits = {"date order": typed.habits.date_order, "decimal mark": typed.habits.decimal}
+        facts = staged.facts | {name: value for name, value in habits.items() if value}
+        return Preview(typed.columns, rows_of(head), count, facts, problem)
+
+    def __repr__(self) -> str:
+        return f"<Table {self.label}>"
+
+    def _repr_html_(self) -> str:
+        return render("table", label=self.label, preview=self.preview(), show_values=watched())
+
+
+def _in_order(typed: Typed) -> sa.Select[Any]:
+    return sa.select(*(typed.rows.c[column.name] for column in typed.columns)).order_by(typed.rows.c[NUMBER])
+
+
+def rows_of(table: pa.Table) -> list[tuple[Any, ...]]:
+    return list(zip(*(column.to_pylist() for column in table.columns), strict=True))
+
+
+def check_names(label: str, names: Sequence[str]) -> None:
+    """Refuse columns that could not be told apart in every engine."""
+    if not names:
+        raise DataError(f"{label} has no columns.")
+    counts = Counter(name.lower() for name in names)
+    if twins := [name for name in names if counts[name.lower()] > 1]:
+        raise DataError(
+            f"{label} has columns whose names are alike, ignoring letter case: {', '.join(map(repr, twins))}. "
+            "Give them different names, in a query if need be."
+        )
+    if reserved := [name for name in names if name.lower().startswith("dw__")]:
+        raise DataError(
+            f"{label} has a column {reserved[0]!r}, but names that start with dw__ are reserved. Rename it."
+        )

@@ -1,0 +1,2 @@
+# Parameters of notebooks/nightly.ipynb.
+plan: params/plan.yml

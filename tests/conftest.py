@@ -1,0 +1,172 @@
+import os
+import uuid
+from contextlib import closing
+from pathlib import Path
+
+import duckdb
+import pytest
+import servers
+import sqlalchemy as sa
+from hypothesis import HealthCheck, settings
+from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
+
+import dwtools as dw
+
+ENGINES = ["duckdb", "postgresql", "sqlite", "mariadb"]
+ROOT = Path(__file__).parent.parent
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("EXAMPLES", 8)),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+class OtherDialect(PGDialect_psycopg):
+    """PostgreSQL under a name that dwtools does not know, so that it takes the generic path."""
+
+    supports_statement_cache = True
+
+
+sa.dialects.registry.register("otherdb", __name__, "OtherDialect")
+
+
+def lacking(reason):
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
+def _server(start):
+    try:
+        with start() as url:
+            yield url
+    except servers.MissingServerError as error:
+        lacking(str(error))
+
+
+@pytest.fixture(scope="session")
+def postgresql_server():
+    yield from _server(servers.postgresql)
+
+
+@pytest.fixture(scope="session")
+def mariadb_server():
+    yield from _server(servers.mariadb)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = ROOT.parent / "shared" / "data"
+    if not folder.is_dir():
+        lacking("the public test data is not in ../shared/data")
+    return folder
+
+
+class Db:
+    """An empty database, reached through dwtools (`dw`, `table`) and through its own driver (`run`, `rows`)."""
+
+    def __init__(self, engine, url):
+        self.engine, self.url = engine, url
+        self.spelled = url.render_as_string(hide_password=False)
+        self.dw = dw.connect(self.spelled)
+        self.table, self.query = self.dw.table, self.dw.query
+        self.timestamp = "DATETIME(6)" if engine == "mariadb" else "TIMESTAMP"
+
+    def run(self, *statements):
+        rows = []
+        if self.engine == "duckdb":
+            with closing(duckdb.connect(self.url.database)) as connection:
+                for statement in statements:
+                    result = connection.sql(statement)
+                    rows = [] if result is None else rows_of(result.to_arrow_table())
+            return rows
+        engine = sa.create_engine(self.url, poolclass=sa.NullPool, isolation_level="AUTOCOMMIT")
+        with closing(engine.raw_connection()) as connection, closing(connection.cursor()) as cursor:
+            setup = {
+                "mariadb": ["SET sql_mode = 'ANSI_QUOTES,NO_BACKSLASH_ESCAPES', time_zone = '+00:00'"],
+                "sqlite": [],
+            }
+            for statement in [*setup.get(self.engine, ["SET datestyle = ISO"]), *statements]:
+                cursor.execute(statement)
+                rows = [tuple(row) for row in cursor.fetchall()] if cursor.description else []
+        return rows
+
+    def rows(self, sql):
+        return in_order(self.run(sql))
+
+    def value(self, sql):
+        ((value,),) = self.run(sql)
+        return value
+
+    def read(self, table):
+        """A table's rows as dwtools reads them, without its own columns."""
+        found = self.table(table).to_arrow()
+        return in_order(rows_of(found.select([n for n in found.column_names if not n.startswith("dw_")])))
+
+
+def rows_of(table):
+    return list(zip(*(column.to_pylist() for column in table.columns), strict=True))
+
+
+def in_order(rows):
+    return sorted(rows, key=lambda row: [(value is not None, value) for value in row])
+
+
+@pytest.fixture
+def new_db(request, tmp_path):
+    made = []
+
+    def new(engine):
+        name = f"db_{uuid.uuid4().hex[:12]}"
+        if engine in ("duckdb", "sqlite"):
+            return Db(engine, sa.URL.create(engine, database=str(tmp_path / f"{name}.{engine}")))
+        kind = "postgresql" if engine == "generic" else engine
+        server = Db(kind, request.getfixturevalue(f"{kind}_server"))
+        server.run(f"CREATE DATABASE {name}")
+        made.append((server, name))
+        url = server.url.set(database=name)
+        if engine == "generic":
+            url = url.set(drivername="otherdb", query={"options": "-c datestyle=ISO -c timezone=UTC"})
+        return Db(engine, url)
+
+    yield new
+    for server, name in made:
+        server.run(f"DROP DATABASE {name}" + (" WITH (FORCE)" if server.engine == "postgresql" else ""))
+
+
+@pytest.fixture(params=[*ENGINES, "generic"])
+def db(request, new_db):
+    """Each engine in turn."""
+    return new_db(request.param)
+
+
+@pytest.fixture
+def duck(new_db):
+    return new_db("duckdb")
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path.parent / "cache"))
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, content):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return write
+
+
+def counts(result):
+    """A load's counts that are not zero, checked to add up."""
+    names = ("inserted", "updated", "unchanged", "superseded", "suspended")
+    assert result.read == sum(getattr(result, name) for name in names)
+    return {name: getattr(result, name) for name in (*names, "deleted") if getattr(result, name)}
