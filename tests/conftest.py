@@ -1,9 +1,13 @@
 import os
+import subprocess
+import sys
+import time
 import uuid
 from contextlib import closing
 from pathlib import Path
 
 import duckdb
+import pyarrow as pa
 import pytest
 import servers
 import sqlalchemy as sa
@@ -89,7 +93,7 @@ class Db:
                 "mariadb": ["SET sql_mode = 'ANSI_QUOTES,NO_BACKSLASH_ESCAPES', time_zone = '+00:00'"],
                 "sqlite": [],
             }
-            for statement in [*setup.get(self.engine, ["SET datestyle = ISO"]), *statements]:
+            for statement in [*setup.get(self.engine, ["SET datestyle = ISO", "SET timezone = UTC"]), *statements]:
                 cursor.execute(statement)
                 rows = [tuple(row) for row in cursor.fetchall()] if cursor.description else []
         return rows
@@ -170,3 +174,22 @@ def counts(result):
     names = ("inserted", "updated", "unchanged", "superseded", "suspended")
     assert result.read == sum(getattr(result, name) for name in names)
     return {name: getattr(result, name) for name in (*names, "deleted") if getattr(result, name)}
+
+
+def frame(*rows, names="id v"):
+    return pa.table({name: [row[i] for row in rows] for i, name in enumerate(names.split())})
+
+
+def dwtools(*arguments, **how):
+    """Run the command line as a user would."""
+    return subprocess.run(
+        [sys.executable, "-m", "dwtools", *map(str, arguments)], capture_output=True, text=True, **how
+    )
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.01)
+    return found

@@ -89,7 +89,9 @@ def mariadb():
     with _home() as (folder, how):
         common = ["--no-defaults", f"--datadir={folder}/data", "--innodb-log-file-size=8M", f"--tmpdir={folder}"]
         subprocess.run([install, *common, "--skip-test-db"], check=True, capture_output=True, **how)
-        (folder / "init.sql").write_text(f"GRANT ALL ON *.* TO etl@'127.0.0.1' IDENTIFIED BY '{PASSWORD}';\n")
+        (folder / "init.sql").write_text(
+            f"GRANT ALL ON *.* TO etl@'127.0.0.1' IDENTIFIED BY '{PASSWORD}' WITH GRANT OPTION;\n"
+        )
         port = free_port()
         command = [
             server,

@@ -8,13 +8,9 @@ from decimal import Decimal
 import pandas as pd
 import pyarrow as pa
 import pytest
-from conftest import counts
+from conftest import counts, frame
 
 import dwtools as dw
-
-
-def frame(*rows, names="id v"):
-    return pa.table({name: [row[i] for row in rows] for i, name in enumerate(names.split())})
 
 
 def test_a_table_is_mirrored_and_only_differences_are_written(db):

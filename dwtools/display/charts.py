@@ -28,7 +28,7 @@ def _stacked_bars(title: str, labels: Sequence[str], series: Mapping[str, Sequen
             below = [a + b for a, b in zip(below, values, strict=True)]
         shown = range(len(labels) - 1, -1, -1 - len(labels) // 6)
         axes.set_xticks(shown, [labels[i] for i in shown])
-        axes.set_xlim(min(len(labels) - 5, 0) - 0.6, len(labels) - 0.4)
+        axes.set_xlim(-0.6, max(len(labels), 5) - 0.4)
         axes.set_ylim(0, max([*below, 1]) * 1.05)
         axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
         axes.yaxis.set_major_formatter(EngFormatter(sep=""))

@@ -28,7 +28,7 @@ class Ledger:
             self.exists = True
 
     def _is_whole(self) -> bool:
-        if HEAD.name.name not in self.session.tables(None):
+        if HEAD.name.name not in self.session.tables(None, views=False):
             return False
         found = self.session.scalar(sa.select(self.table(HEAD).c.format))
         if found not in (None, FORMAT):
@@ -46,7 +46,7 @@ class Ledger:
         self.insert(HEAD, format=FORMAT)
 
     def ensure(self, table: LedgerTable) -> None:
-        if table.name.name not in self.session.tables(None):
+        if table.name.name not in self.session.tables(None, views=False):
             self.session.create(table.name, table.columns, table.short)
         if table.index:
             self.session.index(table.name, table.index)

@@ -98,9 +98,10 @@ def _from_series(series: Any) -> tuple[pa.Array, dict[bytes, bytes] | None]:
         with suppress(pa.ArrowException, OverflowError, TypeError):
             return pa.array(values), None
     text = pa.array(map(to_text, values), pa.large_string(), size=len(values))
-    return text, None if any(isinstance(v, str) for v in values) or type_of(values) == types.BINARY else {
-        _HOLDS: b"unknown"
-    }
+    kind = type_of(values).kind
+    if kind in types.NUMBERS:
+        return text, {_HOLDS: b"decimal"}
+    return text, None if kind is types.Kind.BINARY or any(isinstance(v, str) for v in values) else {_HOLDS: b"unknown"}
 
 
 def _is_zoned_time(value: object) -> bool:

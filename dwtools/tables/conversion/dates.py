@@ -51,7 +51,12 @@ class Dates:
 
     def __init__(self, text: Text) -> None:
         self.text = text
-        value = text.trimmed
+        self._custom = func.try_strptime(text.trimmed, text.spelling.date_format)
+        custom = [(self._custom.is_not(None), "custom")] if text.spelling.date_format else []
+        self._forms = text.forms([*custom, (matches(text.value, _ISO), "iso")], self._form)
+
+    def _form(self) -> Expression:
+        text, value = self.text, self.text.trimmed
         first, second = (try_cast(func.regexp_extract(value, r"^(\d+)\D(\d+)", n), types.INTEGER) for n in (1, 2))
         order = sa.case(
             ((first > 12) & (second > 12), "other"),
@@ -60,15 +65,11 @@ class Dates:
             (first == second, "styled"),
             else_="ambiguous",
         )
-        self._custom = func.try_strptime(value, text.spelling.date_format)
-        self._form = sa.case(
-            *([(self._custom.is_not(None), "custom")] if text.spelling.date_format else []),
-            (matches(text.value, _ISO), "iso"),
+        return sa.case(
             (~matches(value, _ANY), "other"),
             (contains(value, f"^{_NUMERIC}"), order if text.spelling.typed_by_people else "other"),
             else_="styled",
         )
-        self._forms = text.forms(self._form)
 
     @cached_property
     def _possible(self) -> bool:
@@ -94,7 +95,7 @@ class Dates:
             else "the file does not show which"
         )
         raise DataError(
-            f"{self.text.where_first(self._form == 'ambiguous')}: a date like 01/02/2024 may have the day or the "
+            f"{self.text.where_first(self._form() == 'ambiguous')}: a date like 01/02/2024 may have the day or the "
             f"month first, and {why}. Set date_order='dmy' or date_order='mdy'."
         )
 

@@ -17,6 +17,7 @@ from dwtools.tables.conversion.text import Text, contains, matches
 LOOKS_LIKE = re.compile(r"[-+−(]?[\d.,][\d.,'’ \u00a0\u202f]*([eE][-+]?\d+)?[-)]?", re.ASCII)
 
 _INTEGER = r"0|-?[1-9]\d*"
+_PLAIN_FRACTION = r"-?(0|[1-9]\d*)\.(\d\d?|\d{4,})|-?(0|[1-9]\d{3,})\.\d{3}"
 _AMBIGUOUS = r"[-−(]?[1-9]\d{0,2}[.,]\d{3}[-)]?"
 _CODE_NAME = re.compile(r"(\b|_)(codes?|icd\w*|dx\d*|diag\w*|version|id)(\b|_)|(?-i:[a-z](Code|Id|Version)\b)", re.I)
 _MONEY_NAME = re.compile("amount|amt|price|cost|total|fee|charge|paid|pay|balance|revenue|salary|tax|money", re.I)
@@ -54,10 +55,12 @@ class Numbers:
 
     def __init__(self, text: Text) -> None:
         self.text = text
-        value = text.trimmed
-        self._form = sa.case(
-            (matches(text.value, _INTEGER), "integer"),
-            (matches(text.value, r"-?(0|[1-9]\d*)\.(\d\d?|\d{4,})|-?(0|[1-9]\d{3,})\.\d{3}"), "plain ."),
+        plain = [(matches(text.value, _INTEGER), "integer"), (matches(text.value, _PLAIN_FRACTION), "plain .")]
+        self._forms = text.forms(plain, self._form)
+
+    def _form(self) -> Expression:
+        text, value = self.text, self.text.trimmed
+        return sa.case(
             (matches(value, _AMBIGUOUS), sa.case((contains(value, ","), "ambiguous ,"), else_="ambiguous .")),
             (matches(value, _styled(".", text)), sa.case((contains(value, "[.,]"), "styled ."), else_="styled")),
             (matches(value, _styled(",", text)), sa.case((contains(value, ","), "styled ,"), else_="dotted ,")),
@@ -65,7 +68,6 @@ class Numbers:
             (matches(value, _exponent(",", text)), "exponent ,"),
             else_="other",
         )
-        self._forms = text.forms(self._form)
 
     def _count(self, *forms: str) -> int:
         return sum(self._forms.get(form, 0) for form in forms)
@@ -105,7 +107,7 @@ class Numbers:
             return "."
         why = "this file's other numbers and earlier files disagree" if disagree else "nothing in the file tells which"
         raise DataError(
-            f"{self.text.where_first(self._form.like('ambiguous%'))}: a number like 1.234 or 1,234 is either just "
+            f"{self.text.where_first(matches(self.text.trimmed, _AMBIGUOUS))}: a number like 1.234 or 1,234 is either just "
             f"over one or over a thousand, and {why}. Set decimal='.' or decimal=',' to name the decimal mark."
         )
 

@@ -1,5 +1,6 @@
 """A column's text, and what is known of how it is spelled."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import sqlalchemy as sa
@@ -60,8 +61,12 @@ class Text:
             for row in self.workspace.fetch(sa.select(*inner.c, sa.func.count()).group_by(*inner.c))
         }
 
-    def forms(self, form: Expression) -> dict[str, int]:
-        return {str(name): count for (name,), count in self.tally(form).items()}
+    def forms(self, plain: Sequence[tuple[Expression, str]], others: Callable[[], Expression]) -> dict[str, int]:
+        """How many values are spelled in each way. Most columns have only `plain` ways, which are quick to test."""
+        found = self.tally(sa.case(*plain))
+        if (None,) in found:
+            found = self.tally(sa.case(*plain, else_=others()))
+        return {str(name): count for (name,), count in found.items()}
 
     def where_first(self, condition: Expression) -> str:
         line = self.workspace.scalar(sa.select(sa.func.min(self.line)).select_from(self.rows).where(condition))

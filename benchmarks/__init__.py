@@ -1,0 +1,1 @@
+"""Speed, measured beside the alternatives in one run: `make bench`."""

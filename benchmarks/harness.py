@@ -1,0 +1,74 @@
+"""The data, and timing a job in a process of its own."""
+
+import multiprocessing
+import statistics
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import duckdb
+import psycopg
+
+WORK = Path(__file__).parent / ".work"
+ROUNDS = 5
+COLUMNS = """o_orderkey bigint PRIMARY KEY, o_custkey bigint, o_orderstatus char(1), o_totalprice numeric(15,2),
+    o_orderdate date, o_orderpriority varchar(15), o_clerk varchar(15), o_shippriority int, o_comment varchar(79)"""
+
+
+def orders():
+    """TPC-H `orders` at scale 1, as Parquet and as CSV."""
+    parquet, csv = WORK / "orders.parquet", WORK / "orders.csv"
+    if not csv.exists():
+        generator = Path(sys.executable).with_name("tpchgen-cli")
+        subprocess.run([generator, "parquet", "-s", "1", "--tables=orders", f"--output-dir={WORK}"], check=True, capture_output=True)
+        duckdb.read_parquet(str(parquet)).write_csv(str(csv))
+    return parquet, csv
+
+
+def sql(url, *statements):
+    with psycopg.connect(url, autocommit=True) as connection:
+        for statement in statements:
+            connection.execute(statement)
+
+
+def serve_orders(url):
+    sql(url, f"CREATE TABLE orders ({COLUMNS})")
+    with psycopg.connect(url) as connection, connection.cursor().copy("COPY orders FROM STDIN CSV HEADER") as copy:
+        copy.write(orders()[1].read_bytes())
+    sql(url, "VACUUM ANALYZE orders", "CHECKPOINT")
+
+
+@dataclass
+class Timing:
+    seconds: float
+    megabytes: float
+    answer: object
+
+    def __str__(self):
+        return f"{self.seconds:6.2f} s {self.megabytes:6.0f} MB"
+
+
+def _measure(job, arguments):
+    work = job(*arguments)
+    started = time.perf_counter()
+    answer = work()
+    seconds = time.perf_counter() - started
+    peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
+    return Timing(seconds, int(peak.split()[1]) / 1024, answer)
+
+
+def once(job, *arguments):
+    """`job` imports and prepares, then returns the work to time. Memory is the whole process's peak."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(_measure, (job, arguments))
+
+
+def median(timings):
+    return Timing(statistics.median(t.seconds for t in timings), max(t.megabytes for t in timings), timings[0].answer)
+
+
+def side_by_side(*jobs, rounds=ROUNDS):
+    """The jobs take turns, so that a slow spell of the machine falls on all alike."""
+    return [median(timings) for timings in zip(*([once(*job) for job in jobs] for _ in range(rounds)), strict=True)]

@@ -1,0 +1,324 @@
+"""Files as people save them."""
+
+import csv
+import gzip
+import io
+import json
+from datetime import UTC, date, datetime, time
+from decimal import Decimal
+
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from conftest import counts, rows_of
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import dwtools as dw
+
+CLEAN = 'id,name,amount,born\n1,Zoë,12.50,2024-01-15\n2,"Bo, x",1234.75,2024-02-03\n3,Cy,-7.25,\n'
+ROWS = [
+    {"id": 1, "name": "Zoë", "amount": Decimal("12.50"), "born": date(2024, 1, 15)},
+    {"id": 2, "name": "Bo, x", "amount": Decimal("1234.75"), "born": date(2024, 2, 3)},
+    {"id": 3, "name": "Cy", "amount": Decimal("-7.25"), "born": None},
+]
+SAVED = {
+    "clean": CLEAN,
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "mixed line ends": CLEAN.replace("\n", "\r\n", 2),
+    "no last line end": CLEAN.rstrip(),
+    "short row": CLEAN.replace("-7.25,", "-7.25"),
+    "empty rows": CLEAN.replace("\n3", "\n\n  \n,,,\n3") + "\n,,,\n",
+    "title": "Payments in March\n\n" + CLEAN,
+    "padded title": "Payments,,,\n" + CLEAN,
+    "export details": "Exported by,Ann\nOn,2024-03-01\n\n" + CLEAN,
+    "sep line": "sep=,\n" + CLEAN,
+    "trailing separators": CLEAN.replace("\n", ",\n"),
+    "trailing separators on rows": CLEAN.replace("\n", ",\n").replace("born,", "born"),
+    "spaces after separators": 'id, name, amount, born\n1, Zoë, 12.50, 2024-01-15\n2, "Bo, x", 1234.75, 2024-02-03\n3, Cy, -7.25, \n',
+    "all quoted": '"id","name","amount","born"\n"1","Zoë","12.50","2024-01-15"\n"2","Bo, x","1234.75","2024-02-03"\n"3","Cy","-7.25",""\n',
+    "german": "id;name;amount;born\n1;Zoë;12,50;15.01.2024\n2;Bo, x;1.234,75;03.02.2024\n3;Cy;7,25-;\n",
+    "american": 'id\tname \tamount\tborn\n1\tZoë\t 12.50\t1/15/2024\n2\tBo, x\t"1,234.75"\t2/3/2024\n3\tCy\t(7.25)\t\n',
+    "month names": CLEAN.replace("2024-01-15", "15 Jan 2024").replace("2024-02-03", '"February 3, 2024"'),
+    "exponents": CLEAN.replace("12.50", "1.25e1").replace("-7.25", "-725E-2"),
+    **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "cp1252")},
+}
+
+
+@pytest.mark.parametrize("how", SAVED)
+def test_a_file_as_people_save_it(write, how):
+    assert dw.read(write("my [files]/a.CSV", SAVED[how])).to_arrow().to_pylist() == ROWS
+
+
+def test_gzip_and_a_late_accent(write):
+    text = "id,name\n" + "1,plain text here\n" * 70_000 + "2,Zoë\n"
+    assert dw.read(write("a.csv.gz", gzip.compress(text.encode("cp1252")))).to_arrow()["name"][-1].as_py() == "Zoë"
+
+
+def column(write, values, name="v", delimiter=",", **options):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows([["n", name], *enumerate(values)])
+    return dw.read(write("a.csv", text.getvalue()), **options).to_arrow()[name].to_pylist()
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        ["456", "00456"],
+        ["1", "NA"],
+        ["1.5", "NaN"],
+        ["1", "12345678901234567890"],
+        ["+4930123456", "+4930123457"],
+        ["12E3", "1E5"],
+        ["250.0", "250.00"],
+        ["943 476 591", "943 476 592"],
+        ["192.168.100.200", "192.168.100.201"],
+        ["1,2", "3,4"],
+        ["1.5", "2,5"],
+        ["F", "T"],
+        ["12:30", "1:05"],
+        ["01-02-13", "01-03-13"],
+        ["2023-02-28", "2023-02-30"],
+        ["0000-01-01"],
+        ["13/01/2024", "01/13/2024"],
+        ["2024-01-01 10:00:00", "2024-01-01 10:00:00Z"],
+        ["2024-01-01 10:00:00.1234567"],
+        ["2024-01-01 24:00:00"],
+        ["0." + "12345678901234567890" * 2],
+        ["１２", "13"],
+    ],
+)
+def test_what_would_lose_its_meaning_stays_text(write, values):
+    assert column(write, values) == values
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        (["9007199254740993", "-1"], [9007199254740993, -1]),
+        (["0.1", "12.50", "3", ".25"], [Decimal("0.1"), Decimal("12.5"), 3, Decimal("0.25")]),
+        (["2,666", "498"], [2666, 498]),
+        (["1e-300", "1.5"], [1e-300, 1.5]),
+        (["TRUE", "false"], [True, False]),
+        (["0001-01-01", "9999-12-31"], [date.min, date.max]),
+        (["2024-01-01", "2024-01-01T10:00:00.1234560"], [datetime(2024, 1, 1), datetime(2024, 1, 1, 10, 0, 0, 123456)]),
+        (["1/31/2024 12:05 AM", "2/1/2024 1:05:09 pm"], [datetime(2024, 1, 31, 0, 5), datetime(2024, 2, 1, 13, 5, 9)]),
+        (["2024-01-01 12:00+02:00", "2024-01-01 10:00:00 UTC"], [datetime(2024, 1, 1, 10, tzinfo=UTC)] * 2),
+        (["9:30:00", "23:59:59.5"], [time(9, 30), time(23, 59, 59, 500000)]),
+    ],
+)
+def test_what_keeps_its_meaning_gets_a_type(write, values, expected):
+    assert column(write, values) == expected
+
+
+def test_names_tell_codes_from_money(write):
+    assert column(write, ["250.01", "401.9"], "icd9_code") == ["250.01", "401.9"]
+    assert column(write, ["10.5", "10.50"], "price") == [Decimal("10.5")] * 2
+
+
+def test_the_last_value_decides_as_much_as_the_first(write):
+    assert column(write, ["456"] * 30_000 + ["00456"])[-2:] == ["456", "00456"]
+
+
+def test_an_inferred_key_is_text_unless_it_holds_plain_integers(duck, write):
+    dw.load(write("a.csv", "a,b,c\n1,1.1,2024-01-01\n1,1.10,2024-01-01\n"), duck.table("t"), key=["a", "b", "c"])
+    assert duck.read("t") == [(1, "1.1", "2024-01-01"), (1, "1.10", "2024-01-01")]
+
+
+@pytest.mark.parametrize("end", ["\n", "\r"])
+def test_null_is_not_empty_text(write, end):
+    table = dw.read(write("a.csv", end.join(["a,b,c", '1,"",""', "2,,5", '3,"x,"",y",'])))
+    assert rows_of(table.to_arrow()) == [(1, "", ""), (2, None, "5"), (3, 'x,",y', None)]
+
+
+FIELD = st.none() | st.text('ax ,"\n\r\0é', max_size=4)
+
+
+@settings(max_examples=60)
+@given(st.lists(st.tuples(FIELD, FIELD), max_size=4), st.sampled_from(["\n", "\r\n", "\r"]), st.booleans())
+def test_any_text_survives_a_csv_file(write, rows, end, always_quote):
+    def spell(value):
+        quoted = value is not None and (always_quote or not value or any(c in value for c in ',"\r\n'))
+        return '"' + value.replace('"', '""') + '"' if quoted else value or ""
+
+    lines = ["id,a,b", *(f"{i},{spell(a)},{spell(b)}" for i, (a, b) in enumerate(rows))]
+    table = dw.read(write("a.csv", end.join(lines)), encoding="utf-8")
+    assert rows_of(table.to_arrow()) == [(i, *row) for i, row in enumerate(rows)]
+
+
+@pytest.mark.parametrize(
+    ("content", "message", "option", "rows"),
+    [
+        ("n,d\n1,01/02/2024\n", "line 2, column 'd'.*date_order=", {"date_order": "mdy"}, [(1, date(2024, 1, 2))]),
+        ("n;d\n1;1.234\n", "line 2, column 'd'.*decimal=", {"decimal": ","}, [(1, 1234)]),
+        ("n,d\na,1\nb,2\nTotal,3\n", "line 4.*totals.*footer=1", {"footer": 1}, [("a", 1), ("b", 2)]),
+        ("n,d\nkg,cm\n1,2\n3,4\n", "line 2.*units.*first_row=3", {"first_row": 3}, [(1, 2), (3, 4)]),
+        ("g,,h\na,b,c\n1,2,3\n4,5,6\n", "header=2", {"header": 2}, [(1, 2, 3), (4, 5, 6)]),
+        ("tags\na;b\nc;d\n", "header=.*delimiter=", {"delimiter": ","}, [("a;b",), ("c;d",)]),
+        ('n,d\n1,"x\n2,y\n', "line 2: a quote opens", {"quote": ""}, [(1, '"x'), (2, "y")]),
+        (b"n,d\n1,\x81\xe9\n", "encoding=", {"encoding": "cp437"}, [(1, "üΘ")]),
+    ],
+)
+def test_a_doubt_names_the_option_that_settles_it(write, content, message, option, rows):
+    path = write("a.csv", content)
+    with pytest.raises(dw.DataError, match=message):
+        dw.read(path).to_arrow()
+    assert rows_of(dw.read(path, **option).to_arrow()) == rows
+
+
+def test_other_options(write):
+    assert column(write, ["01-02-13"], date_format="%d-%m-%y") == [date(2013, 2, 1)]
+    assert column(write, ["007", "Y"], types={"V": str}) == ["007", "Y"]
+    assert column(write, ["Y", "0"], types={"v": "boolean"}) == [True, False]
+    assert dw.read(write("a.csv", "1,2\n"), header=False).to_arrow().to_pylist() == [{"column_1": 1, "column_2": 2}]
+    assert dw.read(write("a.csv", "a,A,,a_2\n1,2,3,4\n")).to_arrow().column_names == ["a", "A_3", "column_3", "a_2"]
+
+
+def test_bad_rows_are_held_by_a_load_with_their_lines_and_are_an_error_elsewhere(duck, write):
+    path = write("a.csv", 'id,n,note\n1,1,"two\nlines"\n\n2,2,Smith, John\n3,x,\n4,4,,\n5,5,"a"b\n6,6,\n')
+    with pytest.raises(dw.DataError, match=r"line 5: The row has 4 fields.*3 rows cannot be read"):
+        dw.read(path).count()
+    result = dw.load(path, duck.table("t"), key="id", types={"n": "integer"})
+    assert counts(result) == {"inserted": 2, "suspended": 4}
+    assert [row.line for row in result.first_held] == [5, 6, 7, 8]
+    assert duck.value("SELECT unreadable FROM dw_suspended WHERE line = 5") == "2,2,Smith, John\n"
+
+
+def test_an_empty_extra_field_is_not_passed_over(write):
+    with pytest.raises(dw.DataError, match="line 3"):
+        dw.read(write("a.csv", "id,name,phone\n1,Ann,5\n2,Smith, John,\n3,Cy,6\n")).count()
+
+
+def test_date_order_and_decimal_mark_are_remembered(duck, write):
+    def load(row):
+        return dw.load(write("a.csv", f"id;day;n\n{row}\n"), duck.table("t"), key="id", missing="keep")
+
+    load("1;13/01/2024;1,5")
+    load("2;01/02/2024;1.234")
+    assert duck.read("t")[1] == (2, date(2024, 2, 1), 1234)
+    with pytest.raises(dw.DataError, match="earlier files disagree"):
+        load("3;01/13/2024;1\n4;01/02/2024;1")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "", "is empty"),
+        ("a.csv", "\n\n", "no header"),
+        ("a.csv.gz", gzip.compress(CLEAN.encode())[:-9], "cut short"),
+        ("a.parquet", "id\n1\n", "cannot be read as parquet"),
+        ("a.xlsx", "id\n1\n", "not a readable workbook"),
+        ("a.jsonl", "[1]\n", "no line that is a JSON object"),
+        ("a.docx", "x", "format="),
+    ],
+)
+def test_a_broken_file_is_named(write, name, content, message):
+    with pytest.raises(dw.Error, match=f"{name}.*{message}"):
+        dw.read(write(name, content)).count()
+
+
+def test_fixed_width(write):
+    table = dw.read(
+        write("a.txt", "00001 A00  1 Cholera é\r\n00002      0\r\n"),
+        positions={"n": (1, 5), "code": (7, 10), "ok": (12, 12), "text": (14, None)},
+    )
+    assert rows_of(table.to_arrow()) == [("00001", "A00", 1, "Cholera é"), ("00002", None, 0, None)]
+
+
+def test_json_lines(duck, write):
+    path = write(
+        "a.jsonl",
+        '{"id": 1, "zip": "12345", "n": 123456789012345678.0001, "on": "2024-01-01", "tags": [1.10, "é"]}\n\n'
+        '{"id": 2, "zip": "", "n": 1e2, "ok": true, "on": null}\n{"id": 3,\n',
+    )
+    result = dw.load(path, duck.table("t"), key="id")
+    assert [row.line for row in result.first_held] == [4]
+    assert duck.read("t") == [
+        (1, "12345", Decimal("123456789012345678.0001"), date(2024, 1, 1), '[1.10,"é"]', None),
+        (2, "", 100, None, None, True),
+    ]
+
+
+def test_a_workbook(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.title = "Empty"
+    sheet = book.create_sheet("Data")
+    for row in [
+        ["Title"],
+        [],
+        ["id", "code", "price", "on", "odd"],
+        [1, "123", 0.1, date(2024, 1, 2), 1],
+        [2, "45", 1e-7, None, "#DIV/0!"],
+    ]:
+        sheet.append(row)
+    book.save(tmp_path / "a.xlsx")
+    assert rows_of(dw.read("a.xlsx").to_arrow()) == [
+        (1, "123", Decimal("0.1"), date(2024, 1, 2), "1"),
+        (2, "45", Decimal("0.0000001"), None, "#DIV/0!"),
+    ]
+    with pytest.raises(dw.ConfigError, match="Did you mean 'Data'"):
+        dw.read("a.xlsx", sheet="Dta").count()
+
+
+def test_old_style_parquet_timestamps_keep_far_dates(duck, tmp_path):
+    rows = pa.table({"at": [datetime(9999, 12, 31), datetime(1, 1, 1)]})
+    pq.write_table(rows, tmp_path / "a.parquet", use_deprecated_int96_timestamps=True)
+    dw.load("a.parquet", duck.table("t"))
+    assert duck.read("t") == sorted(rows_of(rows))
+
+
+def test_the_display_tells_how_the_file_was_read(write, monkeypatch):
+    table = dw.read(write("a.csv", SAVED["german"].replace("Cy", "<b>").encode("cp1252")))
+    html = table._repr_html_()
+    assert all(fact in html for fact in ("cp1252", "semicolon", "dmy", "decimal(18,2)", "3 rows"))
+    assert "Zoë" not in html
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    assert "&lt;b&gt;" in table._repr_html_()
+
+
+def test_csv_spectrum(shared):
+    paths = sorted((shared / "files/csv-spectrum/csvs").glob("*.csv"))
+    assert len(paths) == 11
+    for path in paths:
+        expected = json.loads((path.parent.parent / "json" / f"{path.stem}.json").read_text(encoding="utf-8"))
+        assert dw.read(path, types=dict.fromkeys(expected[0], "text")).to_arrow().to_pylist() == expected, path
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "column_name", "first"),
+    [
+        ("files/messy/spanish_chars.csv", 115, "Gasto total 2011", Decimal("229932.50")),
+        ("files/messy/table-with-accents.csv", 638, "Occupancy rate", Decimal("0.611553068")),
+        ("files/messy/sparse_with_column_errors.csv", 2200, "LP", "A"),
+        ("files/messy/utf-16le_encoded.csv", 327, "Reporting_period", "2010-11"),
+        ("files/messy/encoding-issue-274.csv", 507, "id", "nz/a2f"),
+        ("files/messy/ogd10_energieforschungstatistik_ch.csv", 2311, "finanzbeitrag", Decimal("79594.72")),
+        ("files/messy/doublequote.csv", 5, "AÑO", 2019),
+        ("files/messy/example.tsv", 140, "hour", datetime(2012, 6, 22)),
+        ("files/messy/excel_pasting.csv", None, "2000", 2666),
+        ("files/messy/mixedGLB.csv", 133, "Year", 1880),
+        ("files/xlsx/CMS32_DESC_LONG_SHORT_SG.xlsx", 3882, "PROCEDURE CODE", "0001"),
+        ("febrl/dataset1.csv", 1000, "surname", "waller"),
+        ("currency-codes/2012-12-04.csv", None, "NumericCode", "971"),
+    ],
+)
+def test_files_as_their_publishers_saved_them(shared, name, rows, column_name, first):
+    """The counts leave out rows of bare separators."""
+    table = dw.read(shared / name).to_arrow()
+    assert table[column_name][0].as_py() == first
+    assert rows in (None, len(table))
+
+
+def test_published_parquet_files_load(shared, duck):
+    paths = sorted((shared / "files/parquet").glob("*.parquet"))
+    assert len(paths) == 9
+    for path in paths:
+        expected = pq.read_table(path)
+        assert dw.read(path).to_arrow() == expected
+        assert dw.load(path, duck.table(path.name.split(".")[0])).inserted == len(expected)
+        loaded = duck.table(path.name.split(".")[0]).to_arrow()
+        for field in expected.schema:
+            if not pa.types.is_nested(field.type):
+                assert loaded[field.name].to_pylist() == expected[field.name].to_pylist(), (path, field)
