@@ -22,7 +22,11 @@ def orders():
     parquet, csv = WORK / "orders.parquet", WORK / "orders.csv"
     if not csv.exists():
         generator = Path(sys.executable).with_name("tpchgen-cli")
-        subprocess.run([generator, "parquet", "-s", "1", "--tables=orders", f"--output-dir={WORK}"], check=True, capture_output=True)
+        subprocess.run(
+            [generator, "parquet", "-s", "1", "--tables=orders", f"--output-dir={WORK}"],
+            check=True,
+            capture_output=True,
+        )
         duckdb.read_parquet(str(parquet)).write_csv(str(csv))
     return parquet, csv
 

@@ -6,8 +6,6 @@ import duckdb
 
 from benchmarks.harness import ROUNDS, WORK, median, once, orders, side_by_side, sql
 
-NAMES = "o_orderkey, o_custkey, o_orderstatus, o_totalprice, o_orderdate, o_orderpriority, o_clerk, o_shippriority, o_comment"
-
 
 def fresh(name):
     path = WORK / f"{name}.duckdb"
@@ -19,7 +17,13 @@ def ready():
     """dwtools, with what it imports on first use."""
     import dwtools as dw
 
-    for module in ("pandas", "dwtools.loading.load", "dwtools.dialects.postgresql", "adbc_driver_postgresql.dbapi", "psycopg"):
+    for module in (
+        "pandas",
+        "dwtools.loading.load",
+        "dwtools.dialects.postgresql",
+        "adbc_driver_postgresql.dbapi",
+        "psycopg",
+    ):
         import_module(module)
     return dw
 
@@ -32,9 +36,12 @@ def bare_stream(url):
 
     def work():
         with dbapi.connect(url) as source, source.cursor() as cursor, duckdb.connect(path) as warehouse:
+            warehouse.execute("SET enable_progress_bar = false")
             cursor.execute("SELECT * FROM orders")
             warehouse.register("stream", cursor.fetch_record_batch())
-            warehouse.execute("CREATE TABLE orders AS SELECT * REPLACE (o_totalprice::DECIMAL(15,2) AS o_totalprice) FROM stream")
+            warehouse.execute(
+                "CREATE TABLE orders AS SELECT * REPLACE (o_totalprice::DECIMAL(15,2) AS o_totalprice) FROM stream"
+            )
 
     return work
 
@@ -47,12 +54,14 @@ def first_load(source, name):
 
 def cursor_load(url, table, warehouse):
     dw = ready()
-    return lambda: dw.load(dw.connect(url).table(table), dw.connect(warehouse).table(f"{table}_copy"), cursor="changed").updated
+    return lambda: (
+        dw.load(dw.connect(url).table(table), dw.connect(warehouse).table(f"{table}_copy"), cursor="changed").updated
+    )
 
 
 def fingerprint(name):
     with duckdb.connect(WORK / f"{name}.duckdb") as connection:
-        text = ", ".join(f"{column}::VARCHAR" for column in NAMES.split(", "))
+        text = "concat_ws('|', *COLUMNS('^o_'))"
         return connection.sql(f"SELECT count(*), sum(hash({text})) FROM orders").fetchall()
 
 

@@ -17,6 +17,7 @@ from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 import dwtools as dw
 
 ENGINES = ["duckdb", "postgresql", "sqlite", "mariadb"]
+GENERIC = pytest.param("generic", marks=pytest.mark.thorough)
 ROOT = Path(__file__).parent.parent
 
 settings.register_profile(
@@ -37,6 +38,12 @@ class OtherDialect(PGDialect_psycopg):
 
 
 sa.dialects.registry.register("otherdb", __name__, "OtherDialect")
+
+
+def pytest_collection_modifyitems(config, items):
+    if os.environ.get("CI") != "true" and "thorough" not in config.option.markexpr:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("thorough")])
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
 
 
 def lacking(reason):
@@ -141,7 +148,7 @@ def new_db(request, tmp_path):
         server.run(f"DROP DATABASE {name}" + (" WITH (FORCE)" if server.engine == "postgresql" else ""))
 
 
-@pytest.fixture(params=[*ENGINES, "generic"])
+@pytest.fixture(params=[*ENGINES, GENERIC])
 def db(request, new_db):
     """Each engine in turn."""
     return new_db(request.param)

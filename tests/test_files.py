@@ -37,8 +37,10 @@ SAVED = {
     "sep line": "sep=,\n" + CLEAN,
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "trailing separators on rows": CLEAN.replace("\n", ",\n").replace("born,", "born"),
-    "spaces after separators": 'id, name, amount, born\n1, Zoë, 12.50, 2024-01-15\n2, "Bo, x", 1234.75, 2024-02-03\n3, Cy, -7.25, \n',
-    "all quoted": '"id","name","amount","born"\n"1","Zoë","12.50","2024-01-15"\n"2","Bo, x","1234.75","2024-02-03"\n"3","Cy","-7.25",""\n',
+    "spaces after separators": "id, name, amount, born\n1, Zoë, 12.50, 2024-01-15\n"
+    '2, "Bo, x", 1234.75, 2024-02-03\n3, Cy, -7.25, \n',
+    "all quoted": '"id","name","amount","born"\n"1","Zoë","12.50","2024-01-15"\n'
+    '"2","Bo, x","1234.75","2024-02-03"\n"3","Cy","-7.25",""\n',
     "german": "id;name;amount;born\n1;Zoë;12,50;15.01.2024\n2;Bo, x;1.234,75;03.02.2024\n3;Cy;7,25-;\n",
     "american": 'id\tname \tamount\tborn\n1\tZoë\t 12.50\t1/15/2024\n2\tBo, x\t"1,234.75"\t2/3/2024\n3\tCy\t(7.25)\t\n',
     "month names": CLEAN.replace("2024-01-15", "15 Jan 2024").replace("2024-02-03", '"February 3, 2024"'),
@@ -184,6 +186,11 @@ def test_bad_rows_are_held_by_a_load_with_their_lines_and_are_an_error_elsewhere
     assert counts(result) == {"inserted": 2, "suspended": 4}
     assert [row.line for row in result.first_held] == [5, 6, 7, 8]
     assert duck.value("SELECT unreadable FROM dw_suspended WHERE line = 5") == "2,2,Smith, John\n"
+
+
+def test_a_shifted_row_does_not_decide_a_type(duck, write):
+    dw.load(write("a.csv", "id,name,paid\n1,Ann,1.50\n2,Smith, John,2.50\n"), duck.table("t"), key="id")
+    assert duck.read("t") == [(1, "Ann", Decimal("1.50"))]
 
 
 def test_an_empty_extra_field_is_not_passed_over(write):

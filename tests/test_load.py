@@ -94,6 +94,12 @@ def test_copies_of_a_key_collapse_or_are_suspended(db):
     assert db.rows("SELECT load_id, released_by FROM dw_suspended") == [(1, 2), (1, 2)]
 
 
+def test_one_repeated_key_is_found_among_many(duck):
+    rows = duck.query("SELECT range AS id, 0 AS v FROM range(-5, 70000) UNION ALL SELECT 69999, 1")
+    duck.run("CREATE TABLE unused (id INT)")
+    assert counts(dw.load(rows, duck.table("t"), key="id")) == {"inserted": 70_004, "suspended": 2}
+
+
 def test_a_suspended_row_is_not_mistaken_for_a_deleted_one(db, write):
     t, how = db.table("t"), {"key": "id", "missing": "delete"}
     dw.load(write("a.csv", "id,n\n1,10\n2,20\n3,30\n4,40\n"), t, **how)

@@ -101,7 +101,11 @@ def test_a_faulty_plan_is_refused(write, tables, message):
 def test_a_plan_takes_queries_file_options_and_windows_files(duck, write):
     duck.run("CREATE TABLE s AS SELECT 1 AS id")
     write("d.csv", "on\n01/02/2024\n")
-    text = f"warehouse: {duck.url.database}\ntables:\n  q: {{from: {duck.url.database}, query: SELECT id + 1 AS no FROM s, key: no}}\n  2024: {{from: d.csv, date_order: dmy}}\n"
+    text = f"""warehouse: {duck.url.database}
+tables:
+  q: {{from: {duck.url.database}, query: SELECT id + 1 AS no FROM s, key: no}}
+  2024: {{from: d.csv, date_order: dmy}}
+"""
     write("params/plan.yml", text.replace("\n", "\r\n").encode("utf-16"))
     assert night(dw.read_plan()).ok
     assert (duck.read("q"), str(duck.read("2024")[0][0])) == ([(2,)], "2024-02-01")

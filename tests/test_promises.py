@@ -3,7 +3,7 @@
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import UTC
 from decimal import Decimal
 
@@ -112,7 +112,7 @@ def test_no_surprise_loss(db, before, kept, new, missing):
     dw.load(pa.table({"id": old}), db.table(name), key="id")
     too_many = not fresh or (before >= 20 and kept * 2 < before)
     halts = kept < before and (missing is None or (missing == "delete" and too_many))
-    with pytest.raises(dw.HaltError) if halts else suppress():
+    with pytest.raises(dw.HaltError) if halts else nullcontext():
         dw.load(pa.table({"id": pa.array(fresh, pa.int64())}), db.table(name), key="id", missing=missing)
     expected = old if halts else fresh if missing == "delete" else {*old, *fresh}
     assert db.read(name) == [(id,) for id in sorted(expected)]

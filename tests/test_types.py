@@ -7,7 +7,7 @@ from decimal import Decimal
 import pandas as pd
 import pyarrow as pa
 import pytest
-from conftest import ENGINES, counts, frame, rows_of
+from conftest import ENGINES, GENERIC, counts, frame, rows_of
 
 import dwtools as dw
 
@@ -36,7 +36,7 @@ EXTREMES = pa.table(
 )
 
 
-@pytest.mark.parametrize("origin", [*ENGINES, "generic"])
+@pytest.mark.parametrize("origin", [*ENGINES, GENERIC])
 def test_the_type_matrix(new_db, origin, db):
     source = new_db(origin)
     dw.load(EXTREMES, source.table("s"), key="id")

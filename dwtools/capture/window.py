@@ -1,9 +1,10 @@
 """The part of a source that one load reads, and how the watermark moves."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from decimal import Decimal
-from typing import Literal
+from typing import Any, Literal
 
 import sqlalchemy as sa
 
@@ -30,6 +31,11 @@ class Window:
     def range(self, cursor: Column | None) -> Range | None:
         return Range(cursor, self.floor, self.end) if cursor and self.floor is not None else None
 
+    def covers(self, point: Point | None) -> bool:
+        """Whether an interval reads the rows that have this cursor value. It reads the bad rows that have none."""
+        bounds: Any = (self.start, self.end)
+        return point is None or (type(point) is type(self.start) and bounds[0] <= point < bounds[1])
+
     def select(self, workspace: Workspace, rows: sa.FromClause, cursor: Column | None, owner: str) -> sa.TableClause:
         """The rows in the window, with the working columns POINT and EARLY. Held rows being retried are always in."""
         retried: Expression = rows.c[NUMBER] < 0
@@ -49,7 +55,11 @@ class Window:
 
 
 def from_watermark(
-    watermark: Point, lookback: timedelta | Decimal | None, last_read: datetime, again: list[Point | None], owner: str
+    watermark: Point,
+    lookback: timedelta | Decimal | None,
+    last_read: datetime,
+    again: Sequence[Point | None],
+    owner: str,
 ) -> Window:
     """The window of an incremental load. `again` are the cursor values of rows that must be read once more."""
 

@@ -19,7 +19,7 @@ import sqlalchemy as sa
 from dwtools.core.address import Address
 from dwtools.core.errors import ConfigError
 from dwtools.core.progress import track
-from dwtools.core.types import TEXT, Column, Type
+from dwtools.core.types import INTEGER, TEXT, Column, Type
 from dwtools.dialects.duckdb_sql import cast, column_of, exactly, quote, raw_parts, spell, to_sql
 from dwtools.dialects.session import Match, Query, Range, Raw, Relation, Rows, Session, Shape, TableName
 from dwtools.dialects.sql import Declared, Expression, Verbatim
@@ -45,14 +45,13 @@ class Workspace(Session):
         """A private folder that goes with the session."""
         return Path(self._resources.enter_context(tempfile.TemporaryDirectory(prefix="dwtools-")))
 
-    @cached_property
-    def _connection(self) -> duckdb.DuckDBPyConnection:
+    def _connect(self) -> duckdb.DuckDBPyConnection:
         path = self.address.path
         with self._errors():
             if path is None or not (self.write or path.exists()):
                 connection = duckdb.connect(config={"temp_directory": str(self.folder / "spill")})
             else:
-                connection = self._open(path)
+                connection = self._open_file(path)
             self._resources.callback(self._disconnect, connection)
             if connection.execute(_SETTINGS).fetchall() == [(True,)]:  # in Jupyter, setting it needlessly can fail
                 connection.execute("SET enable_progress_bar = false")
@@ -62,7 +61,7 @@ class Workspace(Session):
         with self._errors():
             connection.close()
 
-    def _open(self, path: Path) -> duckdb.DuckDBPyConnection:
+    def _open_file(self, path: Path) -> duckdb.DuckDBPyConnection:
         opened = []
 
         def attempt() -> bool:
@@ -89,16 +88,16 @@ class Workspace(Session):
         except duckdb.Error as error:
             raise self._failure(str(error), quotes_values=not isinstance(error, _WITHOUT_VALUES)) from None
 
-    def _run(self, sql: str) -> duckdb.DuckDBPyConnection:
+    def _run(self, sql: str) -> Any:
         with self._errors():
             return self._connection.execute(sql)
 
     def execute(self, statement: sa.ClauseElement) -> int:
-        return self._run(to_sql(statement)).rowcount
+        return int(self._run(to_sql(statement)).rowcount)
 
     def fetch(self, statement: sa.ClauseElement) -> list[Any]:
         with self._errors():
-            return self._run(to_sql(statement)).fetchall()
+            return list(self._run(to_sql(statement)).fetchall())
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -185,6 +184,18 @@ class Workspace(Session):
     def arrow(self, select: sa.SelectBase) -> pa.Table:
         with self._errors():
             return self._connection.sql(to_sql(select)).to_arrow_table()
+
+    def repeated(self, rows: sa.FromClause, key: Sequence[Column], *where: Expression) -> sa.TableClause | None:
+        """The keys that occur more than once, or None if none does."""
+        parts, count = [rows.c[column.name] for column in key], sa.func.count()
+        if [column.type for column in key] == [INTEGER]:  # a bitmap is ten times as quick as grouping
+            ((low, high, total),) = self.fetch(sa.select(sa.func.min(*parts), sa.func.max(*parts), count).where(*where))
+            if low is not None and total > _BATCH_ROWS and high - low < min(total * 64, 10**9):
+                marked = sa.func.bitstring_agg(*parts, cast(low, INTEGER), cast(high, INTEGER))
+                if self.scalar(sa.select(sa.func.bit_count(marked)).where(*where)) == total:
+                    return None
+        found = self.keep(sa.select(*parts).where(*where).group_by(*parts).having(count > 1))
+        return found if self.any(found) else None
 
     def schema(self, select: sa.Select[Any]) -> pa.Schema:
         return self.arrow(select.limit(0)).schema

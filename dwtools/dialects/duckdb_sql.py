@@ -73,7 +73,8 @@ def try_cast(value: Any, type: Type) -> Expression:
 
 def in_range(value: Expression, kind: Kind) -> Expression:
     """Whether a date or time is one that every engine, and Python, can hold. PostgreSQL reads this SQL too."""
-    return value.between(*(sa.literal_column(f"'{bound}'") for bound in _RANGES[kind]))
+    low, high = _RANGES[kind]
+    return value.between(sa.literal_column(f"'{low}'"), sa.literal_column(f"'{high}'"))
 
 
 def has_range(kind: Kind) -> bool:
@@ -102,6 +103,7 @@ def raw_parts(source: sa.FromClause, columns: tuple[Column, ...]) -> list[Expres
     parts: list[Expression] = []
     for i, (value, column) in enumerate(zip(source.c, columns, strict=True)):
         typed = exactly(value, column)
+        fits: Expression
         if column.native.endswith("_NS"):
             fits = ~sa.func.regexp_matches(cast(value, types.TEXT), r"\.\d{7}") & in_range(typed, column.type.kind)
         elif has_range(column.type.kind):

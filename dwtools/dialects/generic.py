@@ -72,8 +72,7 @@ class GenericSession(Session):
         except (sa.exc.ArgumentError, TypeError, ValueError) as error:
             raise ConfigError(f"{self.address.label} has a faulty URL: {self.address.scrub(str(error))}") from None
 
-    @cached_property
-    def _connection(self) -> sa.Connection:
+    def _connect(self) -> sa.Connection:
         engine = self._engine
         with self._errors(TypeError, ValueError):  # what drivers raise for an option they do not know
             connection = engine.connect()
@@ -89,10 +88,10 @@ class GenericSession(Session):
 
     @contextmanager
     def _errors(self, *others: type[Exception]) -> Iterator[None]:
-        driver_error = self._engine.dialect.loaded_dbapi.Error
+        expected: Any = (sa.exc.SQLAlchemyError, self._engine.dialect.loaded_dbapi.Error, *others)
         try:
             yield
-        except (sa.exc.SQLAlchemyError, driver_error, *others) as error:
+        except expected as error:
             cause = getattr(error, "orig", None) or error
             raise self._failure(str(cause), quotes_values=self._quotes_values(cause)) from None
 
@@ -179,7 +178,8 @@ class GenericSession(Session):
     # The catalog
 
     def default_schema(self) -> str | None:
-        return self._connection.dialect.default_schema_name
+        schema: str | None = self._connection.dialect.default_schema_name
+        return schema
 
     def schemas(self) -> list[str]:
         with self._using() as connection:

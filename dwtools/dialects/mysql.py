@@ -62,7 +62,8 @@ class MySQLSession(GenericSession):
     }
 
     def _engine_options(self) -> dict[str, Any]:
-        return {"connect_args": {"charset": "utf8mb4"}}
+        password = (self.address.url.password or "").encode()  # given text, PyMySQL would send it as Latin-1
+        return {"connect_args": {"charset": "utf8mb4", **({"password": password} if password else {})}}
 
     def _settings(self) -> list[str]:
         strict = "SET sql_mode = 'STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,NO_ENGINE_SUBSTITUTION'"
@@ -117,7 +118,9 @@ class MySQLSession(GenericSession):
 
     def _describe_query(self, query: Query) -> Shape:
         with self._using() as connection:
-            fields = connection.execute(Verbatim(f"SELECT * FROM (\n{query.sql}\n) AS q LIMIT 0")).cursor.description
+            fields: Any = connection.execute(
+                Verbatim(f"SELECT * FROM (\n{query.sql}\n) AS q LIMIT 0")
+            ).cursor.description
         charsets = ", ".join(f"CHARSET(MAX({self._quote(field[0])}))" for field in fields)
         (found,) = self.fetch(Verbatim(f"SELECT {charsets} FROM (\n{query.sql}\n) AS q WHERE FALSE"))
         columns = []

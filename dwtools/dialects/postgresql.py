@@ -98,7 +98,7 @@ class PostgresSession(GenericSession):
     def describe(self, relation: Relation) -> Shape:
         with self._using() as connection:
             result = connection.execute(sa.select(sa.text("*")).select_from(self.clause(relation)).limit(0))
-            fields: Any = result.cursor.pgresult  # type: ignore[attr-defined]
+            fields: Any = result.cursor.pgresult
             described = [(name, fields.ftype(i), fields.fmod(i)) for i, name in enumerate(result.keys())]
         if isinstance(relation, Query):
             return Shape(tuple(_column(*field, nullable=True) for field in described))
@@ -135,20 +135,35 @@ class PostgresSession(GenericSession):
     def stage(
         self, workspace: Workspace, relation: Relation, columns: Sequence[Column], within: Range | None = None
     ) -> Raw:
+        raw = self._stream(workspace, relation, columns, within, ())
+        # Dates such as 'infinity' arrive as nonsense far out of range. They are rare, and to have the server look
+        # for them slows every read by a seventh, so only a read that met one is made again.
+        dated = [i for i, column in enumerate(columns) if has_range(column.type.kind)]
+        if any(workspace.any(raw.table, ~in_range(raw.table.c[f"v{i}"], columns[i].type.kind)) for i in dated):
+            return self._stream(workspace, relation, columns, within, dated)
+        return raw
+
+    def _stream(
+        self,
+        workspace: Workspace,
+        relation: Relation,
+        columns: Sequence[Column],
+        within: Range | None,
+        checked: Sequence[int],
+    ) -> Raw:
         source = self.clause(relation, columns)
         sent: list[Expression] = []
         for i, column in enumerate(columns):
-            value = source.c[column.name]
-            if has_range(column.type.kind):  # ADBC would overflow on 'infinity'
+            value: Expression = source.c[column.name]
+            if i in checked:
                 fits = in_range(value, column.type.kind)
-                sent += [
-                    sa.case((fits, value)).label(f"v{i}"),
-                    sa.case((~fits, sa.cast(value, sa.Text))).label(f"t{i}"),
-                ]
-            elif column.type.kind is Kind.DECIMAL:  # ADBC turns it into text
-                sent.append((sa.cast(value, Declared("numeric")) if column.native else value).label(f"t{i}"))
-            else:
-                sent.append(self._readable(value, column).label(f"v{i}"))
+                sent.append(sa.case((~fits, sa.cast(value, sa.Text))).label(f"t{i}"))
+                value = sa.case((fits, value))
+            elif column.native == "money":
+                value = sa.cast(value, Declared("numeric"))
+            elif column.type == types.TEXT:
+                value = sa.cast(value, sa.Text)
+            sent.append(value.label(f"{'t' if column.type.kind is Kind.DECIMAL else 'v'}{i}"))  # ADBC spells numerics
         select = sa.select(*sent)
         if within:
             select = select.where(self.within(source.c[within.column.name], within))
@@ -156,12 +171,11 @@ class PostgresSession(GenericSession):
         def received(stream: sa.FromClause) -> list[Expression]:
             parts: dict[str, Expression] = dict(stream.c.items())
             for i, column in enumerate(columns):
-                if column.type.kind is Kind.DECIMAL and column.type.precision:  # all but NaN fit the declared size
+                if column.type.kind is Kind.DECIMAL:
                     text = parts[f"t{i}"]
-                    parts[f"v{i}"] = try_cast(text, column.type)
-                    parts[f"t{i}"] = sa.case((text == "nan", "NaN"))
-                elif column.type.kind is Kind.INTEGER:
-                    parts[f"v{i}"] = try_cast(parts[f"v{i}"], column.type)
+                    parts[f"t{i}"] = sa.case((text == "nan", "NaN"), else_=None if column.type.precision else text)
+                    if column.type.precision:  # every other value fits the declared size
+                        parts[f"v{i}"] = try_cast(text, column.type)
             return [part.label(name) for name, part in parts.items()]
 
         sql = str(select.compile(dialect=PGDialect(paramstyle="named"), compile_kwargs={"literal_binds": True}))
@@ -179,7 +193,7 @@ class PostgresSession(GenericSession):
         from psycopg.conninfo import make_conninfo
 
         _, given = self._engine.dialect.create_connect_args(self._engine.url)
-        login = {"connect_timeout": 30} | {k: v for k, v in given.items() if isinstance(v, str | int)}
+        login: Any = {"connect_timeout": 30} | {k: v for k, v in given.items() if isinstance(v, str | int)}
         try:
             with (
                 dbapi.connect(make_conninfo(**login | {"client_encoding": "UTF8"}), autocommit=True) as connection,

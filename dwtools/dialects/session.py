@@ -114,6 +114,17 @@ class Session(ABC):
     def __init__(self, address: Address, *, write: bool, wait: float) -> None:
         self.address, self.write, self.wait = address, write, wait
         self._resources = ExitStack()
+        self._open: Any = None
+
+    @abstractmethod
+    def _connect(self) -> Any: ...
+
+    @property
+    def _connection(self) -> Any:
+        """Made on first use, so that a lock can be waited for without holding a file."""
+        if self._open is None:  # cached_property, in Python 3.11, would make other threads' sessions wait too
+            self._open = self._connect()
+        return self._open
 
     def close(self) -> None:
         self._resources.close()

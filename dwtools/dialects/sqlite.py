@@ -61,9 +61,9 @@ class SQLiteSession(GenericSession):
     driver = "sqlite+pysqlite"
 
     def _engine_options(self) -> dict[str, Any]:
-        return {"creator": self._open, "paramstyle": "named"}
+        return {"creator": self._open_file, "paramstyle": "named"}
 
-    def _open(self) -> sqlite3.Connection:
+    def _open_file(self) -> sqlite3.Connection:
         path = self.address.path
         assert path is not None
         # Even a reader may have to write: it rolls back the journal that a killed writer left.
@@ -168,9 +168,9 @@ def _column(name: str, declared: str, nullable: bool, is_table: bool) -> Column:
         return Column(name, type, nullable, None if number[1] or 0 < type.precision <= _FLOAT_DIGITS else Limit())
     if declared in ("", "ANY", "NUM") or (declared == "BLOB" and not is_table):
         return Column(name, types.UNKNOWN, nullable)
-    type = next((type for pattern, type in _DECLARATIONS if re.search(pattern, declared)), None)
+    known = next((type for pattern, type in _DECLARATIONS if re.search(pattern, declared)), None)
     # A name that SQLite does not know, such as STRING, would turn '007' into 7.
-    return Column(name, type or types.TEXT, nullable, None if type else Limit())
+    return Column(name, known or types.TEXT, nullable, None if known else Limit())
 
 
 def _respell(value: Any, type: Type) -> Any:

@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 _INK = "#7d8590"
 _COLOURS = ["#3b82c4", "#8e6fc9", "#7d8590", "#d9822b"]
@@ -19,7 +20,8 @@ def _stacked_bars(title: str, labels: Sequence[str], series: Mapping[str, Sequen
     from matplotlib.ticker import EngFormatter, MaxNLocator
 
     inks = dict.fromkeys(("text.color", "axes.edgecolor", "xtick.color", "ytick.color", "axes.titlecolor"), _INK)
-    with rc_context({**inks, "font.size": 9, "svg.fonttype": "none", "text.parse_math": False}):
+    style: Any = {**inks, "font.size": 9, "svg.fonttype": "none", "text.parse_math": False}
+    with rc_context(style):
         figure = Figure(figsize=(5, 2.3), layout="constrained")
         axes = figure.subplots()
         below = [0.0] * len(labels)

@@ -20,7 +20,8 @@ from dwtools.core.address import hide_passwords
 from dwtools.jobs import kernel
 
 UNREPORTED = "not-in-report"  # a cell tag
-_LAST_CELL = '# Added by dwtools run, to record that every cell above has run.\n__import__("dwtools.core.journal").core.journal.write("end")'
+_LAST_CELL = """# Added by dwtools run, to record that every cell above has run.
+__import__("dwtools.core.journal").core.journal.write("end")"""
 
 
 class _ThisInterpreter(KernelSpecManager):
@@ -44,7 +45,7 @@ def execute(
         record.touch()
 
         class Manager(AsyncKernelManager):
-            async def start_kernel(self, **options: Any) -> None:
+            async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
                 self.kernel_spec_manager, self.transport_encryption = _ThisInterpreter(), "auto"
                 # What a killed kernel leaves among its temporary files goes with this folder.
                 own = {journal.VARIABLE: str(record), "TMPDIR": private}

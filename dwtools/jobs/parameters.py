@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 from dwtools.core.address import SECRET_OPTION, holds_password
@@ -77,6 +78,6 @@ def refuse_unknown_injected() -> None:
     """In a kernel run by plain papermill, which only warns of a misspelt parameter and goes on with the default."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     cells = shell.history_manager.input_hist_raw if shell else []
-    for before, cell in zip(cells, cells[1:-1], strict=False):
+    for before, cell in pairwise(cells[:-1]):
         if before and cell.startswith("# Parameters\n") and not watched():
             refuse_unknown(declared_in(cell), declared_in(before))

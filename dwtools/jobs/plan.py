@@ -139,6 +139,7 @@ def _check(subject: str, given: Mapping[str, Any], dry_runs: bool = False) -> Pl
             entry = _Entry.check(f"{subject}, table {name}", fields)
             if entry.dry_run and not dry_runs:
                 raise ConfigError(f"{subject}, table {name}: a plan cannot hold dry_run. Pass it to dwtools run load.")
+            source: Table | Path | str
             if entry.query:
                 source = database(entry.source).query(entry.query)
             elif in_database := _IN_DATABASE.fullmatch(entry.source):

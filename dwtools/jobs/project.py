@@ -44,7 +44,7 @@ def create(folder: Path, connections: str, plan: str) -> None:
     if existing := [name for name in ("connections.yml", "plan.yml") if (folder / "params" / name).exists()]:
         raise ConfigError(f"{folder / 'params' / existing[0]} exists already. Start the project in another folder.")
     files = {
-        "params/connections.yml": "# A name, then a SQLAlchemy URL or a database file. Write passwords as ${A_VARIABLE}.\n"
+        "params/connections.yml": "# A name, then a URL or a database file. Write passwords as ${A_VARIABLE}.\n"
         + connections,
         "params/plan.yml": "# The tables to load. An entry's fields are the keyword arguments of dw.load.\n" + plan,
         "reports/.gitignore": "*\n!.gitignore\n",

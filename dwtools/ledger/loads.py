@@ -41,7 +41,9 @@ class LoadEntry:
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "LoadEntry":
-        times = {name: values[name] and datetime.fromisoformat(values[name]) for name in ("started_at", "ended_at")}
+        times: dict[str, Any] = {
+            name: values[name] and datetime.fromisoformat(values[name]) for name in ("started_at", "ended_at")
+        }
         return cls(**values | times)
 
     @property

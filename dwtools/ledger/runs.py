@@ -26,7 +26,8 @@ class RunEntry:
 
 def read_run(ledger: Ledger, run_id: str | None) -> RunEntry | None:
     for row in ledger.rows(RUNS, run_id=run_id):
-        return RunEntry(**row | {"table_names": tuple(json.loads(row["table_names"]))})
+        row["table_names"] = tuple(json.loads(row["table_names"]))
+        return RunEntry(**row)
     return None
 
 

@@ -86,10 +86,8 @@ def _refusals(value: Expression, column: Column, is_key: bool, target: Target) -
 def sort_out(workspace: Workspace, rows: sa.FromClause, columns: Sequence[Column], key: Sequence[Column]) -> Batch:
     """Settle the copies of each key: identical ones collapse, the latest wins, and otherwise all are held back."""
     parts = [rows.c[column.name] for column in key]
-    repeated = None
-    if key:
-        repeated = workspace.keep(sa.select(*parts).where(~rows.c[BAD_KEY]).group_by(*parts).having(func.count() > 1))
-    if repeated is None or not workspace.any(repeated):
+    repeated = workspace.repeated(rows, key, ~rows.c[BAD_KEY]) if key else None
+    if repeated is None:
         return Batch(
             workspace, workspace.view(sa.select(rows, sa.false().label(SUPERSEDED))), tuple(columns), tuple(key)
         )

@@ -57,7 +57,13 @@ def load(
         dry_run: Report what would change, and write nothing.
         file_options: How to read a file, as for `dw.read`.
     """
-    given = {"key": key, "cursor": cursor, "lookback": lookback, "missing": missing, "max_delete": max_delete}
+    given: dict[str, Any] = {
+        "key": key,
+        "cursor": cursor,
+        "lookback": lookback,
+        "missing": missing,
+        "max_delete": max_delete,
+    }
     given |= {"types": types or {}, "full": full, "interval": interval, "adopt": adopt, "dry_run": dry_run}
     options = LoadOptions.check(getattr(target, "label", "dw.load"), given | file_options)
     return run_load(source_of(source, options), target, options, journal.run_id())
@@ -94,12 +100,12 @@ def run_load(source: Table, target: Table, options: LoadOptions, run_id: str | N
             name, exists = locate(session, target.relation)
             entry = replace(entry, table_name=str(name), started_at=now())
             if not writes:
-                return write(source, warehouse, ledger, Target.open(session, name, exists), options, entry)[0]
+                return write(source, ledger, Target.open(session, name, exists), options, entry)[0]
             entry = begin_load(ledger, entry)
             if journal.run_id():
                 history = recent_loads(ledger, entry.table_name, entry.load_id - 1, RECENT - 1)
             try:
-                result, entry = write(source, warehouse, ledger, Target.open(session, name, exists), options, entry)
+                result, entry = write(source, ledger, Target.open(session, name, exists), options, entry)
             except BaseException as error:
                 with suppress(Error):  # the warehouse may be what failed
                     fail_load(ledger, _failed(entry, error))

@@ -115,7 +115,7 @@ class Mirror:
     def _is_stale(self, good: sa.FromClause, stored: sa.FromClause) -> Expression:
         """A row from an interval, or from before the watermark, never overwrites one with a later cursor value."""
         workspace = self.batch.workspace
-        like = self.cursor and self.window.start
+        like = self.window.start
         if self.cursor is None or like is None:
             return sa.false()
         is_behind = good.c[POINT] < points(workspace, stored, self.cursor, like, str(self.target.name))
@@ -125,7 +125,7 @@ class Mirror:
         """Without a key, identical rows pair off, and a surplus copy on either side is inserted or absent."""
         batch, target, workspace = self.batch, self.target, self.batch.workspace
         whole = self.window.mode == "full"
-        renumbering, stored, last = self._numbered(None if whole else self.window)
+        renumbering, stored, last = self._numbered(self.window)
         paired_on = [c for c in batch.columns if c.name in self.known and c.name in target.columns]
         filled_in = [c for c in batch.columns if c not in paired_on]
 
@@ -159,12 +159,12 @@ class Mirror:
         absent = workspace.count(touched, does == "absent") if whole else 0
         return ChangeSet(tuple(changes), touched, absent if self.deletes else 0, absent)
 
-    def _numbered(self, window: Window | None) -> tuple[list[Change], sa.FromClause, int]:
+    def _numbered(self, window: Window) -> tuple[list[Change], sa.FromClause, int]:
         """The stored rows, each with its own `dw_row`; the changes that give them one; and the highest."""
         target, workspace, session = self.target, self.batch.workspace, self.target.session
         table = session.clause(target.name, [ROW])
         last = int(session.scalar(sa.select(func.max(table.c[ROW_ID]))) or 0) if ROW_ID in target.columns else 0
-        stored = target.snapshot(workspace, [*self.batch.columns, ROW], window and window.range(self.cursor))
+        stored = target.snapshot(workspace, [*self.batch.columns, ROW], window.range(self.cursor))
         ids = stored.c[ROW_ID]
         if workspace.fetch(sa.select(func.count() - func.count(sa.distinct(ids)))) == [(0,)]:
             return [], stored, last

@@ -6,20 +6,24 @@ from collections.abc import Sequence
 from typing import Any
 
 from dwtools.core.errors import ConfigError
+from dwtools.core.names import AUDIT_KEY
 from dwtools.dialects import Query
 from dwtools.ledger.loads import Position
-from dwtools.tables import Database, DatabaseTable, Table
+from dwtools.loading.target import Target
+from dwtools.tables import DatabaseTable, Table
 
 VERSION = 1
 
 
-def describe(source: Table, name: str, warehouse: Database, key: Sequence[str], cursor: str | None) -> dict[str, Any]:
+def describe(source: Table, name: str, target: Target, key: Sequence[str], cursor: str | None) -> dict[str, Any]:
     """What makes a load the same load. A file's name and a database's login are not part of it."""
     places, rows = [], "a file or frame"
     if isinstance(source, DatabaseTable):
-        here, there = warehouse.address, source.database.address
+        here, there = target.session.address, source.database.address
         places = [there.place]
         if there.place == here.place:
+            if name == str(target.name):
+                raise ConfigError(f"{name} cannot be loaded from itself. Name another table.")
             places.append("the warehouse")
         elif there.path and here.path and there.path.anchor == here.path.anchor:  # so the project can be moved
             places.append(os.path.relpath(there.path, here.path.parent))
@@ -36,7 +40,20 @@ def describe(source: Table, name: str, warehouse: Database, key: Sequence[str], 
     }
 
 
-def difference(position: Position | None, wanted: dict[str, Any]) -> str | None:
+def claim(target: Target, position: Position | None, description: dict[str, Any], adopt: bool) -> Position | None:
+    """The position to go on from, or None to start afresh. Rows that belong to another load are not touched."""
+    if AUDIT_KEY not in target.columns:  # the table that the ledger knew has been dropped
+        position = None
+    difference = _difference(position, description)
+    if difference and target.rows and not adopt:
+        raise ConfigError(
+            f"{target.name} {difference}. Load into another table, or pass adopt=True to make this load its owner "
+            "(dry_run=True shows what that would change)."
+        )
+    return None if difference else position
+
+
+def _difference(position: Position | None, wanted: dict[str, Any]) -> str | None:
     """Why the table is not this load's, or None if it is."""
     if position is None:
         return "holds rows that dwtools did not load"

@@ -37,7 +37,10 @@ class HeldRow:
         """Where to find the row, without any of its values but the key."""
         parts = json.loads(self.key or "{}").items()
         key = ", ".join(f"{name} = {'NULL' if value is None else value}" for name, value in parts)
-        return ", ".join(filter(None, [key, self.line and f"{self.source} line {self.line}"])) or "a row without a key"
+        return (
+            ", ".join(filter(None, [key, f"{self.source} line {self.line}" if self.line else ""]))
+            or "a row without a key"
+        )
 
 
 def first_held(ledger: Ledger, table: str, count: int) -> list[HeldRow]:

@@ -26,7 +26,7 @@ from dwtools.loading.options import LoadOptions
 from dwtools.loading.result import LoadResult
 from dwtools.loading.suspense import HeldRow, Suspense
 from dwtools.loading.target import Target
-from dwtools.tables import Database, Snapshot, Table
+from dwtools.tables import Snapshot, Table
 from dwtools.tables.frame import Frame
 from dwtools.tables.staged import BAD_KEY, NUMBER
 
@@ -38,16 +38,18 @@ _SUSPENSE = {"source_name": pa.string(), "line": pa.int64()} | dict.fromkeys(
 
 
 def write(
-    source: Table, warehouse: Database, ledger: Ledger, target: Target, options: LoadOptions, entry: LoadEntry
+    source: Table, ledger: Ledger, target: Target, options: LoadOptions, entry: LoadEntry
 ) -> tuple[LoadResult, LoadEntry]:
     """Load a table whose lock is held. A dry run stops before the last step."""
     session, name = target.session, str(target.name)
     with workspace_for(session) as workspace:
         position, suspense = read_position(ledger, name), Suspense(workspace, ledger, name)
-        intake = take_in(workspace, source, warehouse, target, position, suspense, options, entry.started_at)
+        intake = take_in(workspace, source, target, position, suspense, options, entry.started_at)
         batch = intake.batch
         columns = [*batch.columns, AUDIT, *([] if batch.key else [ROW])]
-        needed = schema.alterations(workspace, target, columns, batch.good, intake.last.untyped if intake.last else ())
+        needed = schema.alterations(
+            workspace, target, columns, batch.good, intake.capture.last.untyped if intake.capture.last else ()
+        )
         planned, counts, notes = _plan(intake, target, options, entry.load_id)
         if target.columns and not options.dry_run:
             schema.alter(target, needed)
@@ -66,19 +68,26 @@ def write(
         changes += suspense.changes(held, entry.load_id)
         point, ahead = None, 0
         if intake.cursor:
-            point, ahead = advance(workspace, batch.good, intake.window, intake.watermark, entry.started_at)
+            point, ahead = advance(
+                workspace, batch.good, intake.capture.window, intake.capture.watermark, entry.started_at
+            )
         if ahead:
             notes.append(f"The cursor is over a day ahead in {plural(ahead, 'row')}, which did not move the watermark.")
 
         result = LoadResult(
             table=name,
             source=source.label,
-            mode=intake.window.mode,
+            mode=intake.capture.window.mode,
             watermark=from_point(point, intake.cursor) if intake.cursor and point is not None else None,
             **counts,
             rows=target.rows + counts["inserted"] - counts["deleted"],
             schema_changes=tuple(
-                schema.report(target, needed, intake.source_types, intake.last and intake.last.columns)
+                schema.report(
+                    target,
+                    needed,
+                    intake.capture.source_types,
+                    intake.capture.last.columns if intake.capture.last else None,
+                )
             ),
             notes=tuple(notes),
             dry_run=options.dry_run,
@@ -90,7 +99,9 @@ def write(
                 if not target.columns:
                     session.create(target.name, [a.column for a in needed], [c.name for c in batch.key])
                 apply(session, changes)
-                after = Position(entry.load_id, to_text(result.watermark), intake.description, asdict(intake.memory))
+                after = Position(
+                    entry.load_id, to_text(result.watermark), intake.capture.description, asdict(intake.memory)
+                )
                 move_position(ledger, name, position, after)
                 entry = _loaded(entry, result, intake)
                 end_load(ledger, entry)
@@ -104,24 +115,25 @@ def write(
 
 def _plan(
     intake: Intake, target: Target, options: LoadOptions, load_id: int
-) -> tuple[ChangeSet, dict[str, int], list[str]]:
+) -> tuple[ChangeSet, dict[str, Any], list[str]]:
     batch, workspace = intake.batch, intake.batch.workspace
     # Without a key, any held row may be the new form of a stored one.
     unread_key = batch.is_suspended & batch.rows.c[BAD_KEY] if batch.key else batch.is_suspended
-    unsure = bool(target.rows) and intake.absent != "keep" and workspace.any(batch.rows, unread_key)
-    known = intake.last.columns if intake.last else target.columns
-    deletes = intake.absent == "delete" and not unsure
-    planned = Mirror(batch, target, intake.window, intake.cursor, deletes, known, load_id).plan()
+    unsure = bool(target.rows) and intake.capture.absent != "keep" and workspace.any(batch.rows, unread_key)
+    known = intake.capture.last.columns if intake.capture.last else target.columns
+    deletes = intake.capture.absent == "delete" and not unsure
+    planned = Mirror(batch, target, intake.capture.window, intake.cursor, deletes, known, load_id).plan()
     notes = []
     if planned.absent and unsure:
         notes.append(
             f"The source seems to lack {plural(planned.absent, 'stored row')}, but none was deleted, "
             "because a held row's key could not be read and it may be one of them."
         )
-    elif planned.absent and intake.absent == "ask":
+    elif planned.absent and intake.capture.absent == "ask":
         raise HaltError(
-            f"{target.name} was not loaded: {intake.staged.label} lacks {planned.absent:,} of its {plural(target.rows, 'row')}. "
-            'If the source is complete, set missing="delete" to delete them. If it holds only the news, set missing="keep".'
+            f"{target.name} was not loaded: {intake.staged.label} lacks {planned.absent:,} of its "
+            f'{plural(target.rows, "row")}. If the source is complete, set missing="delete" to delete them. '
+            'If it holds only the news, set missing="keep".'
         )
     counts = _count(batch, planned)
     guard(target.name, target.rows, counts["inserted"], counts["deleted"], options.max_delete)
@@ -163,7 +175,7 @@ def _index(session: Session, name: TableName, batch: Batch, target: Target, need
 
 
 def _stamp_adopted(workspace: Workspace, target: Target, intake: Intake, load_id: int) -> list[Change]:
-    if intake.last or not target.rows:
+    if intake.capture.last or not target.rows:
         return []
     stamp = Rows(workspace, sa.select(cast(load_id, AUDIT.type).label(AUDIT_KEY)), (AUDIT,))
     return [Change("update", target.name, stamp, only_null=(AUDIT_KEY,))]
@@ -185,12 +197,12 @@ def _loaded(entry: LoadEntry, result: LoadResult, intake: Intake) -> LoadEntry:
     unchecked = {
         "incremental": "Deletes at the source, and changes that did not move the cursor.",
         "interval": "Rows outside the interval, and deletes at the source.",
-        "full": "Rows that the source lacks, which are kept." if intake.absent == "keep" else None,
+        "full": "Rows that the source lacks, which are kept." if intake.capture.absent == "keep" else None,
     }
     return replace(
         entry,
         status="loaded",
-        load_mode="initial" if result.mode == "full" and intake.last is None else result.mode,
+        load_mode="initial" if result.mode == "full" and intake.capture.last is None else result.mode,
         ended_at=now(),
         **{f"rows_{count}": getattr(result, count) for count in COUNTS},
         target_rows=result.rows,

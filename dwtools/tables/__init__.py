@@ -26,5 +26,6 @@ def as_table(rows: Any) -> Table:
     if hasattr(rows, "__arrow_c_stream__"):
         return Frame(pa.table(rows))
     raise ConfigError(
-        f"Rows cannot be read from a {type(rows).__name__}. Pass a table, a file path, a pandas DataFrame or an Arrow table."
+        f"Rows cannot be read from a {type(rows).__name__}. "
+        "Pass a table, a file path, a pandas DataFrame or an Arrow table."
     )

@@ -30,7 +30,7 @@ class Database:
         return open_session(self.address, write=write, wait=self.wait)
 
     def table(self, name: str, *, schema: str | None = None) -> "DatabaseTable":
-        """A table or view, which need not exist yet. For a name that holds a dot, pass `schema` ("" for the default)."""
+        """A table or view, which need not exist yet. If its name has a dot, pass `schema` ("" for the default)."""
         if schema is None and "." in name:
             schema, name = name.split(".", 1)
         if not name:

@@ -87,7 +87,7 @@ class Numbers:
 
     @cached_property
     def shown_mark(self) -> str | None:
-        """The decimal mark that most of the unambiguous values have. 12.345.678 may be an identifier, and shows none."""
+        """The decimal mark of most of the unambiguous values. 12.345.678 may be an identifier, and shows none."""
         points, commas = self._count("plain .", "styled .", "exponent ."), self._count("styled ,", "exponent ,")
         if not self._possible or points == commas or (self.text.inferred and points and commas):
             return None
@@ -107,8 +107,9 @@ class Numbers:
             return "."
         why = "this file's other numbers and earlier files disagree" if disagree else "nothing in the file tells which"
         raise DataError(
-            f"{self.text.where_first(matches(self.text.trimmed, _AMBIGUOUS))}: a number like 1.234 or 1,234 is either just "
-            f"over one or over a thousand, and {why}. Set decimal='.' or decimal=',' to name the decimal mark."
+            f"{self.text.where_first(matches(self.text.trimmed, _AMBIGUOUS))}: a number like 1.234 or 1,234 is "
+            f"either just over one or over a thousand, and {why}. "
+            "Set decimal='.' or decimal=',' to name the decimal mark."
         )
 
     def read(self, file_mark: str | None, remembered: str | None) -> tuple[Type, Expression] | None:
@@ -166,8 +167,8 @@ class Numbers:
         if whole + scale > MAX_DIGITS:
             scale = max(s.needed for s in sizes)
         if whole + scale > MAX_DIGITS or (has_exponent and whole + scale > 18):
-            inexact = self.text.workspace.any(self.text.rows, plain.is_not(None), _float(plain, types.FLOAT).is_(None))
-            if not inexact:
+            is_inexact = plain.is_not(None) & _float(plain, types.FLOAT).is_(None)
+            if not self.text.any(is_inexact):
                 return types.FLOAT
         return types.roomy_decimal(whole, scale) if whole + scale <= MAX_DIGITS else None
 
@@ -183,11 +184,7 @@ class Numbers:
             return False
         number = func.rtrim(plain, "0")
         count = func.count(sa.distinct(plain)) - func.count(sa.distinct(number))
-        return bool(
-            text.workspace.scalar(
-                sa.select(count).select_from(text.rows).where(contains(plain, r"[1-9].*\.|\..*[1-9]"))
-            )
-        )
+        return bool(text.scalar(count, contains(plain, r"[1-9].*\.|\..*[1-9]")))
 
     def _widen(self, sizes: Sequence[_Size]) -> Type:
         """The goal, with the digits that the values need and that a decimal can have."""

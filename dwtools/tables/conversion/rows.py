@@ -8,14 +8,23 @@ from sqlalchemy import func
 
 from dwtools.core import types
 from dwtools.core.types import DATES, NUMBERS, UNKNOWN, Column, Kind, Type, widen
-from dwtools.dialects import Expression, as_text, cast
+from dwtools.dialects import Expression, as_text, cast, try_cast
 from dwtools.tables.conversion import dates, numbers
 from dwtools.tables.conversion.text import SPACES, Habits, Text, matches
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, ZEROED, Staged
 
 _SAMPLE = 100
 _ZERO_DATE = r"0000-00-00( 00:00:00(\.0*)?)?"
-_Reader = numbers.Numbers | dates.Dates | tuple[Type, Expression] | None
+
+
+@dataclass(frozen=True)
+class _Exact:
+    """Every value is of this type, and needs only a cast."""
+
+    type: Type
+
+
+_Reader = _Exact | numbers.Numbers | dates.Dates | tuple[Type, Expression] | None
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,7 @@ class _Parts:
     value: Expression | None
     text: Expression | None
     misfit: Expression | None = None
+    may_be_blank: bool = False
 
 
 def convert(
@@ -105,12 +115,17 @@ class _Converter:
     def arrived(self) -> list[_Parts]:
         """The raw columns, less the text parts that hold nothing, as most from a database do."""
         texts = {i: t for i in range(len(self.staged.names)) if (t := self.staged.part(f"t{i}")) is not None}
-        counts = self.workspace.fetch(sa.select(*map(func.count, texts.values())))[0] if texts else ()
-        filled = {i: text for (i, text), count in zip(texts.items(), counts, strict=True) if count}
+        ends = (end(func.left(text, 1)) for text in texts.values() for end in (func.min, func.max))
+        firsts = self.workspace.fetch(sa.select(*ends))[0] if texts else ()
+        spans = dict(zip(texts, zip(firsts[::2], firsts[1::2], strict=True), strict=True))
         parts = []
         for i, column in enumerate(self.staged.raw.columns):
             value = None if column.type in (UNKNOWN, types.DECIMAL) else self.staged.part(f"v{i}")
-            parts.append(_Parts(column.type, value, filled.get(i)))
+            low, high = spans.get(i, (None, None))
+            if low is None:
+                parts.append(_Parts(column.type, value, None))
+            else:
+                parts.append(_Parts(column.type, value, texts[i], may_be_blank=low <= " " or high >= max(SPACES)))
         return parts
 
     def convert(self, arrived: Sequence[_Parts], goals: Sequence[Type], declared: Sequence[bool]) -> list[_Parts]:
@@ -119,7 +134,8 @@ class _Converter:
         ]
         texts = [text for _, text in prepared]
         readers = [
-            text and self._reader(text, column) for text, column in zip(texts, self.staged.raw.columns, strict=True)
+            self._reader(text, column) if text else None
+            for text, column in zip(texts, self.staged.raw.columns, strict=True)
         ]
         # What one column shows of the decimal mark and date order holds for the file's ambiguous columns too.
         marks = {r.shown_mark for r in readers if isinstance(r, numbers.Numbers) and r.shown_mark}
@@ -159,7 +175,7 @@ class _Converter:
         if self.staged.raw.zero_dates and goal.kind in DATES:
             self.zeroed.append(sa.case((matches(text, _ZERO_DATE), column.name)))
             readable = sa.case((~matches(text, _ZERO_DATE), text))
-        elif spelling.typed_by_people:
+        elif spelling.typed_by_people and parts.may_be_blank:
             is_null = func.trim(text, SPACES) == ""
             readable = sa.case(
                 (is_null if declared or spelling.quotes_everything else is_null & (text != ""), None), else_=text
@@ -172,6 +188,7 @@ class _Converter:
             column.name,
             self.staged.label,
             spelling,
+            self.staged.detail(REASON, types.TEXT).is_(None),
             goal,
             declared,
             widens=self.widens and not declared,
@@ -181,6 +198,10 @@ class _Converter:
 
     def _reader(self, text: Text, column: Column) -> _Reader:
         kind = self._guess(text, column) if text.inferred else text.goal.kind
+        plainest = {Kind.DATE: [types.DATE, types.TIMESTAMP], Kind.DECIMAL: [types.INTEGER]}.get(kind, [])
+        for type in plainest if text.inferred else {text.goal} & {types.INTEGER, types.DATE, types.TIMESTAMP}:
+            if text.is_exactly(type):
+                return _Exact(type)
         if kind in NUMBERS:
             return numbers.Numbers(text)
         if kind in DATES:
@@ -199,7 +220,9 @@ class _Converter:
 
     def _guess(self, text: Text, column: Column) -> Kind:
         """The only kind that the column can be, going by its first values. All of them are checked later."""
-        first = sa.select(text.trimmed).select_from(self.table).where(text.value.is_not(None)).limit(_SAMPLE)
+        first = (
+            sa.select(text.trimmed).select_from(self.table).where(text.telling, text.value.is_not(None)).limit(_SAMPLE)
+        )
         sample = [value for (value,) in self.workspace.fetch(first)]
         if not sample:
             return Kind.TEXT
@@ -220,12 +243,15 @@ class _Converter:
     def _finish(self, parts: _Parts, text: Text | None, reader: _Reader) -> _Parts:
         if text is None:
             return parts
+        if isinstance(reader, _Exact):
+            self.reads_text = True
+            return _Parts(reader.type, _either(parts.value, try_cast(text.value, reader.type)), None, parts.misfit)
         if isinstance(reader, numbers.Numbers):
             reader = reader.read(self.mark, self.habits.decimal)
         elif isinstance(reader, dates.Dates):
             reader = reader.read(self.orders, self.habits.date_order)
         misfit = None if reader is None else text.value.is_not(None) & reader[1].is_(None)
-        if reader is None or misfit is None or (text.inferred and self.workspace.any(self.table, misfit)):
+        if reader is None or misfit is None or (text.inferred and text.any(misfit)):
             return _Parts(types.TEXT, _either(parts.value, parts.text), None, parts.misfit)
         self.reads_text = True
         type, read = reader

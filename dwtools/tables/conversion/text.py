@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import sqlalchemy as sa
 
-from dwtools.core.types import UNKNOWN, Type
-from dwtools.dialects import Expression, Workspace
+from dwtools.core.types import DATES, TEXT, UNKNOWN, Type
+from dwtools.dialects import Expression, Workspace, cast, in_range, try_cast
 
 SPACES = " \t\u00a0"
 
@@ -39,6 +40,7 @@ class Text:
     name: str
     owner: str
     spelling: Spelling
+    telling: Expression  # true in the rows that can tell its type: not those whose fields may be out of place
     goal: Type = UNKNOWN
     declared: bool = False  # by types=, so the goal is not widened, and leading zeros may go
     widens: bool = True
@@ -55,11 +57,23 @@ class Text:
     def tally(self, *by: Expression) -> dict[tuple[object, ...], int]:
         """How many values there are of each description."""
         described = sa.select(*(e.label(f"by{i}") for i, e in enumerate(by))).select_from(self.rows)
-        inner = described.where(self.value.is_not(None)).subquery()
+        inner = described.where(self.telling, self.value.is_not(None)).subquery()
         return {
             tuple(row[:-1]): row[-1]
             for row in self.workspace.fetch(sa.select(*inner.c, sa.func.count()).group_by(*inner.c))
         }
+
+    def any(self, condition: Expression) -> bool:
+        return self.workspace.any(self.rows, self.telling, self.value.is_not(None), condition)
+
+    def scalar(self, aggregate: Expression, *where: Expression) -> Any:
+        return self.workspace.scalar(sa.select(aggregate).select_from(self.rows).where(self.telling, *where))
+
+    def is_exactly(self, type: Type) -> bool:
+        """Whether every value is just how one of `type` prints. Most columns are, and this is the quickest test."""
+        value = try_cast(self.value, type)
+        differs: Expression = cast(value, TEXT).is_distinct_from(self.value)
+        return not self.any(differs | ~in_range(value, type.kind) if type.kind in DATES else differs)
 
     def forms(self, plain: Sequence[tuple[Expression, str]], others: Callable[[], Expression]) -> dict[str, int]:
         """How many values are spelled in each way. Most columns have only `plain` ways, which are quick to test."""
@@ -69,8 +83,7 @@ class Text:
         return {str(name): count for (name,), count in found.items()}
 
     def where_first(self, condition: Expression) -> str:
-        line = self.workspace.scalar(sa.select(sa.func.min(self.line)).select_from(self.rows).where(condition))
-        return f"{self.owner}, line {line}, column {self.name!r}"
+        return f"{self.owner}, line {self.scalar(sa.func.min(self.line), condition)}, column {self.name!r}"
 
 
 def matches(value: Expression, pattern: str) -> Expression:

@@ -17,7 +17,7 @@ from dwtools.core.progress import track
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, Raw, Workspace
 from dwtools.tables.conversion import dates, numbers
-from dwtools.tables.conversion.text import SPACES, Habits, Spelling, matches
+from dwtools.tables.conversion.text import SPACES, Habits, Spelling, contains, matches
 from dwtools.tables.files.options import FileOptions
 from dwtools.tables.staged import LINE, REASON, RECORD
 
@@ -25,6 +25,8 @@ SAMPLE_ROWS = 200
 _BATCH_ROWS = 20_000
 MAX_COLUMNS = 4096
 _TOTAL = r"(?i)\s*(grand |sub)?(totals?|sum|summe|gesamt)\s*:?\s*"
+_TOTALS_ROW = "The last row seems to hold totals. Set footer=1 to leave it out, or footer=0 if it is data."
+_UNITS_ROW = "The first row seems to hold units. Set first_row={} to leave it out, or first_row={} if it is data."
 _NO_VALUE = re.compile(r"(?i)n/?a|n\.a\.|nan|null|none|unknown|missing|tbd|#.*|[-.?*]*|\\N")
 
 
@@ -176,34 +178,23 @@ def trim(
     fields = [table.c[f"t{i}"] for i in range(len(layout.names))]
     line, reason = table.c[LINE], table.c[REASON]
     # In a file of one column, "" is a value. In others, a row of them is an empty row with quotes.
-    blank = [
-        f.is_(None) | ((sa.func.trim(f, SPACES) == "") & (f != "" if len(fields) == 1 else sa.true())) for f in fields
-    ]
-    where: list[Expression] = [sa.case((reason.is_not(None), True), *((~b, True) for b in blank), else_=False)]
-    count = workspace.count(table, *where)
-    empty = workspace.count(table) - count
-    last = workspace.fetch(sa.select(line).where(*where).order_by(line.desc()).limit(options.footer or 1))
+    has_text = f"[^{SPACES}]" + ("|^$" if len(fields) == 1 else "")
+    is_filled = [sa.func.coalesce(contains(field, has_text), False) for field in fields]
+    is_row = sa.case((reason.is_not(None), True), *((test, True) for test in is_filled), else_=False)
+    empty = workspace.count(table, ~is_row)
+    where: list[Expression] = [is_row] if empty else []
+    last = workspace.fetch(sa.select(line).where(*where).order_by(line.desc()).limit(options.footer or 3))
     marks = []
     if options.footer and last:
         where.append(line < last[-1][0])
-    elif options.footer is None and count > 2 and len(fields) > 1:
-        words = [sa.func.nullif(sa.func.trim(f), "") for f in fields]
-        is_total = matches(sa.func.coalesce(*words), _TOTAL)
-        if workspace.fetch(sa.select(line).where(is_total).limit(2)) == last:
-            marks.append(
-                (
-                    line == last[0][0],
-                    "The last row seems to hold totals. Set footer=1 to leave it out, or footer=0 if it is data.",
-                )
-            )
+    elif options.footer is None and len(last) > 2 and len(fields) > 1:
+        is_total = matches(sa.func.coalesce(*(sa.func.nullif(sa.func.trim(f), "") for f in fields)), _TOTAL)
+        is_last = line == last[0][0]
+        if workspace.any(table, sa.case((is_last, is_total))) and not workspace.any(table, ~is_last, is_total):
+            marks.append((is_last, _TOTALS_ROW))
     if at := layout.units_line:
-        marks.append(
-            (
-                line == at,
-                f"The first row seems to hold units. Set first_row={at + 1} to leave it out, or first_row={at} if it is data.",
-            )
-        )
-    kept = [i for i, name in enumerate(layout.names) if name or workspace.any(table, ~blank[i], reason.is_(None))]
+        marks.append((line == at, _UNITS_ROW.format(at + 1, at)))
+    kept = [i for i, name in enumerate(layout.names) if name or workspace.any(table, is_filled[i], reason.is_(None))]
     select = sa.select(
         *(fields[i].label(f"t{n}") for n, i in enumerate(kept)),
         line,
