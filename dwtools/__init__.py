@@ -6,10 +6,17 @@ from typing import TYPE_CHECKING, Any
 from dwtools.core.errors import ConfigError, DataError, EngineError, Error, HaltError
 
 if TYPE_CHECKING:
+    from dwtools.diffing.diff import diff
+    from dwtools.diffing.result import Diff
+    from dwtools.hashing.rows import row_hash
     from dwtools.jobs.nightly import start_run
     from dwtools.jobs.plan import plan_table, read_plan
     from dwtools.loading.load import load
     from dwtools.loading.result import LoadResult
+    from dwtools.profiling.profile import profile
+    from dwtools.profiling.result import Profile
+    from dwtools.reconciling.reconcile import reconcile
+    from dwtools.reconciling.result import Reconciliation
     from dwtools.tables import Database, Table, connect, read
 
 __version__ = "0.1.0"
@@ -17,16 +24,23 @@ __all__ = [
     "ConfigError",
     "DataError",
     "Database",
+    "Diff",
     "EngineError",
     "Error",
     "HaltError",
     "LoadResult",
+    "Profile",
+    "Reconciliation",
     "Table",
     "connect",
+    "diff",
     "load",
     "plan_table",
+    "profile",
     "read",
     "read_plan",
+    "reconcile",
+    "row_hash",
     "start_run",
 ]
 
@@ -36,6 +50,13 @@ _HOMES = {
     "Table": "tables",
     "connect": "tables",
     "read": "tables",
+    "diff": "diffing.diff",
+    "Diff": "diffing.result",
+    "row_hash": "hashing.rows",
+    "profile": "profiling.profile",
+    "Profile": "profiling.result",
+    "reconcile": "reconciling.reconcile",
+    "Reconciliation": "reconciling.result",
     "load": "loading.load",
     "LoadResult": "loading.result",
     "plan_table": "jobs.plan",

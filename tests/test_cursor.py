@@ -180,3 +180,24 @@ def test_a_zero_date_loads_as_null_with_an_event(new_db, duck):
     dw.load(db.table("s"), duck.table("t"), cursor="seen")
     assert duck.value("SELECT seen FROM t WHERE id = 3") is None
     assert duck.rows("SELECT kind, row_key FROM dw_error_events") == [("zero date", '{"id":3}')]
+
+
+def test_lookback_does_not_let_an_old_file_overwrite_but_a_mistyped_year_is_corrected(duck, write):
+    how = {"key": "id", "cursor": "seen", "lookback": "1 day"}
+    dw.load(write("1.csv", "id,v,seen\n1,new,2024-01-02 10:00:00\n2,typo,2924-01-02 10:00:00"), duck.table("t"), **how)
+    dw.load(write("2.csv", "id,v,seen\n1,old,2024-01-02 09:00:00\n2,right,2024-01-02 10:00:00"), duck.table("t"), **how)
+    assert duck.rows("SELECT id, v FROM t") == [(1, "new"), (2, "right")]
+
+
+def test_a_target_that_lost_rows_is_compared_in_full(db, source):
+    source.add((1, "a", "09:00"), (2, "b", "10:00"))
+    source.load()
+    db.run("DELETE FROM t WHERE id = 1")
+    assert counts(source.load()) == {"inserted": 1, "unchanged": 1}
+
+
+def test_a_source_column_of_a_new_type_is_compared_in_full(duck):
+    duck.run("CREATE TABLE s AS SELECT range AS id, 100 AS cents FROM range(2)")
+    dw.load(duck.table("s"), duck.table("t"), key="id", cursor="id")
+    duck.run("ALTER TABLE s ALTER cents TYPE DECIMAL(9,2) USING cents * 0.01")
+    assert dw.load(duck.table("s"), duck.table("t"), key="id", cursor="id").updated == 2

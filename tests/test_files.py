@@ -280,9 +280,9 @@ def test_the_display_tells_how_the_file_was_read(write, monkeypatch):
     table = dw.read(write("a.csv", SAVED["german"].replace("Cy", "<b>").encode("cp1252")))
     html = table._repr_html_()
     assert all(fact in html for fact in ("cp1252", "semicolon", "dmy", "decimal(18,2)", "3 rows"))
-    assert "Zoë" not in html
-    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
-    assert "&lt;b&gt;" in table._repr_html_()
+    assert "&lt;b&gt;" in html
+    monkeypatch.setenv("DWTOOLS_JOURNAL", "run.jsonl")
+    assert "Zoë" not in table._repr_html_()
 
 
 def test_csv_spectrum(shared):
@@ -329,3 +329,47 @@ def test_published_parquet_files_load(shared, duck):
         for field in expected.schema:
             if not pa.types.is_nested(field.type):
                 assert loaded[field.name].to_pylist() == expected[field.name].to_pylist(), (path, field)
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["full name\nSmith, Ann\nJones, Bob\nLee, Cy", "name,,\nann,x,y\nbo,z,w", "name,city\n\nann,Paris,FR\nbo,Rome,IT"],
+)
+def test_a_data_row_is_not_taken_for_the_header(write, content):
+    with pytest.raises(dw.DataError, match="header="):
+        dw.read(write("a.csv", content)).count()
+
+
+def test_later_files_keep_codes_apart(duck, write):
+    how = {"key": "k", "missing": "keep"}
+    dw.load(write("a.csv", "k,icd_code,n\n250,250,1"), duck.table("t"), **how)
+    later = write("a.csv", "k,icd_code,n\n250.0,1,1\n1,250.00,1\n2,1,12E3\n3,1,2.0")
+    assert counts(dw.load(later, duck.table("t"), **how)) == {"inserted": 1, "suspended": 3}
+
+
+def test_one_stray_value_does_not_change_what_is_remembered(duck, write):
+    for row in ("1;1,50;13/01/2024", "2;3.5;01/13/2024", "3;1.234;01/02/2024"):
+        dw.load(write("a.csv", f"id;n;d\n{row}"), duck.table("t"), key="id", missing="keep")
+    assert duck.read("t")[2] == (3, 1234, date(2024, 2, 1))
+
+
+def test_addresses_beside_decimal_commas_stay_text(write):
+    assert rows_of(dw.read(write("a.csv", "n;ip\n1,5;192.168.100.200")).to_arrow()) == [
+        (Decimal("1.5"), "192.168.100.200")
+    ]
+
+
+def test_a_first_file_of_only_bad_rows_fixes_no_type(duck, write):
+    dw.load(write("a.csv", "id,n\n1,5,x"), duck.table("t"), key="id")
+    assert dw.load(write("a.csv", "id,n\n1,5"), duck.table("t"), key="id").ok
+    assert duck.read("t") == [(1, 5)]
+
+
+def test_a_cover_sheet_is_not_read_in_silence(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Monthly export"])
+    for row in (["id", "v"], [1, 2]):
+        (book["Data"] if "Data" in book else book.create_sheet("Data")).append(row)
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(dw.DataError, match="sheet="):
+        dw.read("a.xlsx").count()

@@ -400,3 +400,69 @@ def test_a_result_is_frozen_plain_and_shown_as_text(duck, tmp_path):
         assert "id = &lt;b&gt;" in html
         assert "<i>" not in html
         assert "secret" not in html
+
+
+class TestHeldRowsOfEarlierFiles:
+    @pytest.fixture
+    def load(self, duck, write):
+        def load(text, name="daily.csv", **options):
+            return dw.load(write(name, text), duck.table("t"), **{"key": "id", "missing": "keep"} | options)
+
+        return load
+
+    def test_keep_their_own_date_order_and_decimal_mark(self, duck, load):
+        load("id;amt;d;n\n1;2,50;13/01/2024;1")
+        load("id;amt;d;n\n2;1.234;01/02/2024;x")
+        assert load("id,amt,d,n\n3,4.50,01/13/2024,1", decimal=".", date_order="mdy", types={"n": "text"}).ok
+        assert duck.read("t")[1] == (2, 1234, date(2024, 2, 1), "x")
+
+    def test_keep_their_own_columns(self, duck, load):
+        load("id,price,note\n1,5,x")
+        load("id,price,note\n2,free,important")
+        assert (load("id,note\n3,z").held, load("id,price\n3,4", types={"price": "text"}).held) == (1, 1)
+        assert load("id,price,note\n4,1,y").ok
+        assert duck.read("t")[1] == (2, "free", "important")
+
+    def test_are_released_by_a_corrected_file_but_not_by_the_next_days(self, load):
+        load("id,v\n1,a\n2,b\nx,3,c")
+        assert load("id,v\n4,d\n5,e").held == 1
+        assert load("id,v\n1,a\n2,b\nx,3,c").held == 1
+        corrected = load("id,v\n1,a\n2,b\n3,c")
+        assert corrected.ok
+        assert "Released 1 row" in corrected.notes[0]
+
+    def test_without_a_key_load_once_when_sent_again(self, duck, load):
+        load("n\n1", key=[])
+        load("n\nfree", key=[])
+        assert load("n\nfree", "again.csv", key=[], types={"n": "text"}).ok
+        assert duck.read("t") == [("1",), ("free",)]
+
+
+@pytest.mark.parametrize("missing", ["keep", "delete"])
+def test_rows_without_a_key_are_not_joined_across_other_columns(duck, missing):
+    dw.load(frame(("a", "x"), names="user ip"), duck.table("t"))
+    dw.load(
+        frame(("a", "p"), names="user device" if missing == "keep" else "who device"), duck.table("t"), missing=missing
+    )
+    assert duck.rows("SELECT ip, device FROM t") == [(None, "p"), ("x", None)][: 2 if missing == "keep" else 1]
+
+
+def test_another_search_path_is_another_source(new_db, duck):
+    db = new_db("postgresql")
+    db.run(*(f"CREATE SCHEMA {name} CREATE TABLE s (id INT)" for name in "ab"), "INSERT INTO a.s VALUES (1)")
+    a, b = (dw.connect(db.url.update_query_dict({"options": f"-csearch_path={name}"})) for name in "ab")
+    dw.load(a.table("s"), duck.table("t"))
+    dw.load(a.query("SELECT 'x y' AS v"), duck.table("u"))
+    assert dw.load(a.query("SELECT\n  'x y' AS v"), duck.table("u")).unchanged == 1
+    for source, name in ((b.table("s"), "t"), (a.query("SELECT 'x  y' AS v"), "u")):
+        with pytest.raises(dw.ConfigError, match="adopt=True"):
+            dw.load(source, duck.table(name))
+
+
+def test_a_widened_mariadb_column_keeps_its_default_and_takes_any_character(new_db):
+    db = new_db("mariadb")
+    db.run("CREATE TABLE t (id INT, v VARCHAR(3) NOT NULL DEFAULT 'x' COMMENT '5%, hi')")
+    assert dw.load(frame((1, "急")), db.table("t"), key="id").ok
+    db.run("INSERT INTO t (id) VALUES (2)")
+    assert db.read("t") == [(1, "急"), (2, "x")]
+    assert "COMMENT '5%, hi'" in db.run("SHOW CREATE TABLE t")[0][1]

@@ -183,8 +183,9 @@ def test_overlapping_loads_take_turns(db):
     secret=st.text("bcdfg", min_size=8, max_size=8),
     bad=st.sampled_from(["2,{0},{0}", "2,2,{0},x", "1,1,{0}x", '2,2,"{0}"x']),
 )
-def test_private(db, write, capsys, secret, bad):
+def test_private(db, write, capsys, monkeypatch, secret, bad):
     """Unattended, nothing that a load shows, logs or records as a message holds a value other than a key."""
+    monkeypatch.setenv("DWTOOLS_JOURNAL", "run.jsonl")
     name = new_name()
     path = write("a.csv", f"id,n,name\n1,1,{secret}\n{bad.format(secret)}\n")
     result = dw.load(path, db.table(name), key="id", types={"n": "integer"})

@@ -235,3 +235,32 @@ def test_pandas_frames_are_read_exactly(duck):
     back = duck.table("t").to_pandas()
     assert (back.big[0], back.money[1]) == (9007199254740993, Decimal("1.2345"))
     assert counts(dw.load(back[::-1], duck.table("t"), key="id")) == {"unchanged": 2}
+
+
+def test_a_column_that_becomes_text_is_spelled_as_a_load_spells_it(db):
+    if db.engine == "generic":
+        pytest.skip("an unknown engine casts to text in its own way")
+    rows = EXTREMES.drop_columns(["real", "float"]).append_column("float", [[1.0, 0.25, -3.5, None]])
+    how = {"key": ["id", "stamp"], "missing": "keep"}
+    dw.load(rows, db.table("t"), **how)
+    as_text = dict.fromkeys(rows.column_names, "text")
+    assert counts(dw.load(rows, db.table("t"), types=as_text, **how)) == {"unchanged": 4}
+    assert counts(dw.load(rows, db.table("t"), types=as_text, **how)) == {"unchanged": 4}
+    assert db.table("t").to_arrow().column_names[:-1] == rows.column_names
+
+
+def test_a_declared_type_that_would_change_stored_values_is_refused(duck):
+    dw.load(frame((1, datetime(2025, 1, 1))), duck.table("t"), key="id")
+    with pytest.raises(dw.ConfigError, match="cannot turn into timestamptz"):
+        dw.load(frame((1, datetime(2025, 1, 1, tzinfo=UTC))), duck.table("t"), key="id", types={"v": "timestamptz"})
+
+
+def test_an_unsized_decimal_holds_the_outlier_back(new_db, duck):
+    query = new_db("postgresql").query("SELECT * FROM (VALUES (1, 1.0 / 3), (2, 2.0 / 3), (3, 1e20)) AS v (id, n)")
+    assert [row.key for row in dw.load(query, duck.table("t"), key="id").first_held] == ['{"id":3}']
+
+
+@pytest.mark.parametrize("rows", [pd.Series([1]), pd.DataFrame({"v": pd.Series(["\ud800"], dtype=object)}), [1]])
+def test_what_is_not_a_readable_frame_is_refused(duck, rows):
+    with pytest.raises(dw.Error):
+        dw.load(rows, duck.table("t"))

@@ -1,7 +1,6 @@
 """Cursor values. Whatever a cursor's type, its values are compared as points: numbers, or instants in UTC."""
 
-import re
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, date, datetime
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
@@ -12,9 +11,6 @@ from dwtools.core.errors import ConfigError
 from dwtools.core.types import DATES, NUMBERS, Column, Kind
 from dwtools.dialects import Expression, Point, Workspace, cast, in_range, try_cast
 from dwtools.tables.conversion.text import matches
-
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
-_DURATION = re.compile(r"(\d{1,6}(?:\.\d+)?) *(s|secs?|seconds?|m|mins?|minutes?|h|hours?|d|days?|w|weeks?)", re.I)
 
 
 def to_point(value: Any) -> Point:
@@ -35,17 +31,6 @@ def to_point(value: Any) -> Point:
     except InvalidOperation:
         pass
     raise ValueError("it should be a number, a date or a timestamp")
-
-
-def to_span(value: Any) -> timedelta | Decimal:
-    """A look-back: a duration such as "15 minutes", or a number for a cursor of numbers."""
-    if isinstance(value, str) and (spelled := _DURATION.fullmatch(value.strip())):
-        value = timedelta(**{_UNITS[spelled[2][0].lower()]: float(spelled[1])})
-    if isinstance(value, timedelta) and value >= timedelta(0):
-        return timedelta(value.days, value.seconds, value.microseconds)
-    if re.fullmatch(r"\d+(\.\d+)?", str(value)):
-        return Decimal(str(value))
-    raise ValueError("it should be a duration such as '15 minutes', or a number for a cursor of numbers")
 
 
 def from_point(point: Point, column: Column) -> Any:

@@ -27,6 +27,9 @@ class Window:
     start: Point | None = None
     end: Point | None = None
     floor: Point | None = None  # at or before `start`: where reading really begins. None is the very beginning.
+    # Set where the source may hold only the news: a stored row is then kept if it is later than the one read, and
+    # not past this watermark, as a mistyped year would be.
+    settled: Point | None = None
 
     def range(self, cursor: Column | None) -> Range | None:
         return Range(cursor, self.floor, self.end) if cursor and self.floor is not None else None
@@ -35,6 +38,19 @@ class Window:
         """Whether an interval reads the rows that have this cursor value. It reads the bad rows that have none."""
         bounds: Any = (self.start, self.end)
         return point is None or (type(point) is type(self.start) and bounds[0] <= point < bounds[1])
+
+    def is_stale(
+        self, workspace: Workspace, read: sa.FromClause, stored: sa.FromClause, cursor: Column | None
+    ) -> Expression:
+        """Whether a row that was read must not overwrite the stored one, because that is later."""
+        like = self.settled if self.start is None else self.start
+        if cursor is None or like is None:
+            return sa.false()
+        point = points(workspace, stored, cursor, like, "the target")
+        is_doubtful = sa.true() if self.mode == "interval" else read.c[EARLY]
+        if self.settled is not None:
+            is_doubtful = is_doubtful | (point <= literal(self.settled, cursor))
+        return (read.c[POINT] < point) & is_doubtful
 
     def select(self, workspace: Workspace, rows: sa.FromClause, cursor: Column | None, owner: str) -> sa.TableClause:
         """The rows in the window, with the working columns POINT and EARLY. Held rows being retried are always in."""

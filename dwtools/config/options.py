@@ -1,6 +1,9 @@
 """Checked options, shared by a function's keyword arguments and the plan's entries."""
 
+import re
 from collections.abc import Mapping
+from datetime import timedelta
+from decimal import Decimal
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
@@ -9,6 +12,20 @@ from dwtools.core.errors import ConfigError
 from dwtools.core.names import suggest
 
 Names = Annotated[tuple[str, ...], BeforeValidator(lambda value: (value,) if isinstance(value, str | int) else value)]
+
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+_DURATION = re.compile(r"(\d{1,6}(?:\.\d+)?) *(s|secs?|seconds?|m|mins?|minutes?|h|hours?|d|days?|w|weeks?)", re.I)
+
+
+def to_span(value: Any) -> timedelta | Decimal:
+    """A distance: a duration such as "15 minutes", or a number."""
+    if isinstance(value, str) and (spelled := _DURATION.fullmatch(value.strip())):
+        value = timedelta(**{_UNITS[spelled[2][0].lower()]: float(spelled[1])})
+    if isinstance(value, timedelta) and value >= timedelta(0):
+        return timedelta(value.days, value.seconds, value.microseconds)
+    if re.fullmatch(r"\d+(\.\d+)?([eE][-+]?\d\d?)?", str(value)):
+        return Decimal(str(value))
+    raise ValueError("it should be a duration such as '15 minutes', or a number")
 
 
 class Options(BaseModel):

@@ -1,19 +1,25 @@
 """Matching the names that users type to the names that exist."""
 
 import difflib
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Sequence
 
 from dwtools.core.errors import ConfigError
+from dwtools.core.progress import in_unattended_notebook
 
+KEY_PREFIX = "cp__"
+CURSOR_NAME = "x__timestamp"
 AUDIT_KEY = "dw_audit_key"
 ROW_ID = "dw_row"  # tells apart the rows of a table that has no key
 
 
-def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence that points from a wrong name to the right one."""
+def suggest(name: str, known: Iterable[str], private: bool = False) -> str:
+    """A sentence that points from a wrong name to the right one. `private` names are not listed."""
     by_fold = {k.casefold(): k for k in known}
     if close := difflib.get_close_matches(name.casefold(), by_fold, n=1):
         return f"Did you mean {by_fold[close[0]]!r}?"
+    if private:
+        return "Check its spelling, and that the source has a header."
     names = list(by_fold.values())
     return f"Choose from: {', '.join(names[:20])}{', ...' if len(names) > 20 else ''}." if names else "There are none."
 
@@ -33,7 +39,25 @@ def resolve(name: str, columns: Iterable[str], option: str, owner: str) -> str:
     known = list(columns)
     found = find(name, known)
     if found is None:
-        raise ConfigError(f"{owner} has no column {name!r}, which {option}= names. {suggest(name, known)}")
+        hint = suggest(name, known, private=in_unattended_notebook())  # a file without a header has values for names
+        raise ConfigError(f"{owner} has no column {name!r}, which {option}= names. {hint}")
+    return found
+
+
+def is_ours(name: str) -> bool:
+    """Whether dwtools added this column or table. Comparisons ignore those."""
+    return name.lower().startswith("dw_")
+
+
+def distinct(names: Sequence[str]) -> list[str]:
+    """Names that repeat, in any letter case, become name, name_2, name_3."""
+    taken, seen, found = {name.lower() for name in names}, set(), []
+    for name in names:
+        if name.lower() in seen:
+            name = next(new for n in itertools.count(2) if (new := f"{name}_{n}").lower() not in taken)
+        taken.add(name.lower())
+        seen.add(name.lower())
+        found.append(name)
     return found
 
 

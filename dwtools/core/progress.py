@@ -4,7 +4,9 @@ import logging
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sized
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from dwtools.core import journal
 
 Batch = TypeVar("Batch", bound=Sized)
 
@@ -13,10 +15,19 @@ _LINE_EVERY = 10.0
 _log = logging.getLogger("dwtools")
 
 
+def ipython() -> Any:
+    """The IPython shell that this code runs in, if it does."""
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+
+
+def in_unattended_notebook() -> bool:
+    """Whether what is displayed goes into a report, where it must hold no values unless they were asked for."""
+    return journal.run_id() is not None or (hasattr(ipython(), "kernel") and not watched())
+
+
 def watched() -> bool:
     """Whether a person is at the other end: a terminal or a live notebook, but not papermill or cron."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    kernel = getattr(shell, "kernel", None)
+    kernel = getattr(ipython(), "kernel", None)
     if kernel is None:
         return sys.stderr is not None and sys.stderr.isatty()
     # A front end that can answer input() has a user. Notebook runners all say that they cannot.

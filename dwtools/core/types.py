@@ -129,6 +129,7 @@ class Limit:
     length: int | None = None
     padded: bool = False  # CHAR: trailing spaces are not kept
     second_digits: int | None = None
+    charset: str | None = None  # one that lacks some characters
 
 
 def integer_limit(bits: int, unsigned: bool = False) -> Limit:

@@ -6,11 +6,12 @@ from importlib import import_module
 
 from dwtools.core.address import Address
 from dwtools.dialects.duckdb import Workspace
-from dwtools.dialects.duckdb_sql import as_text, cast, in_range, try_cast
-from dwtools.dialects.session import Match, Point, Query, Range, Raw, Relation, Rows, Session, Shape, TableName
-from dwtools.dialects.sql import Expression
+from dwtools.dialects.duckdb_sql import as_text, canonical, cast, in_range, key_of, shifted, try_cast
+from dwtools.dialects.session import Condition, Match, Point, Query, Range, Raw, Relation, Rows, Session, Shape, TableName, Wanted
+from dwtools.dialects.sql import Expression, same
 
 __all__ = [
+    "Condition",
     "Expression",
     "Match",
     "Point",
@@ -22,11 +23,16 @@ __all__ = [
     "Session",
     "Shape",
     "TableName",
+    "Wanted",
     "Workspace",
     "as_text",
+    "canonical",
     "cast",
     "in_range",
+    "key_of",
     "open_session",
+    "same",
+    "shifted",
     "try_cast",
     "workspace_for",
 ]

@@ -20,8 +20,8 @@ from dwtools.core.address import Address
 from dwtools.core.errors import ConfigError
 from dwtools.core.progress import track
 from dwtools.core.types import INTEGER, TEXT, Column, Type
-from dwtools.dialects.duckdb_sql import cast, column_of, exactly, quote, raw_parts, spell, to_sql
-from dwtools.dialects.session import Match, Query, Range, Raw, Relation, Rows, Session, Shape, TableName
+from dwtools.dialects.duckdb_sql import as_text, canonical, cast, column_of, exactly, quote, raw_parts, spell, to_sql
+from dwtools.dialects.session import Match, Query, Raw, Relation, Rows, Session, Shape, TableName, Wanted
 from dwtools.dialects.sql import Declared, Expression, Verbatim
 
 _BATCH_ROWS = 65_536
@@ -170,6 +170,16 @@ class Workspace(Session):
             return table
         return None
 
+    def read_parquet(self, path: Path, names: Sequence[str]) -> Raw:
+        """A view of a Parquet file, whose `rowid` is the row's place in it."""
+        numbered = [f"c{i}" for i in range(len(names))]
+        file = f"read_parquet({_text(glob.escape(str(path)))}, hive_partitioning = false, file_row_number = true)"
+        named = Verbatim(f"SELECT * FROM {file} AS file({', '.join(numbered)}, rowid)")
+        described = self._run(f"DESCRIBE {named.text}").fetchall()
+        columns = tuple(column_of(name, row[1]) for name, row in zip(names, described, strict=False))
+        source = named.columns(*map(sa.column, numbered)).subquery("parquet")
+        return Raw(self.view(sa.select(*raw_parts(source, columns), sa.column("rowid"))), columns)
+
     @contextmanager
     def _registered(self, data: pa.Table | pa.RecordBatchReader) -> Iterator[sa.TableClause]:
         name = f"dw_stream_{next(self._numbers)}"
@@ -238,6 +248,12 @@ class Workspace(Session):
             "" if relation.name in self.tables(relation.schema, views=False) else "a view",
         )
 
+    def references(self, table: TableName) -> list[tuple[str, str, str]]:
+        sql = f"""SELECT constraint_column_names[1], referenced_table, referenced_column_names[1]
+            FROM duckdb_constraints() WHERE constraint_type = 'FOREIGN KEY' AND len(constraint_column_names) = 1
+            AND schema_name = {_text(table.schema or "main")} AND table_name = {_text(table.name)}"""
+        return list(self._run(sql).fetchall())
+
     def create(self, table: TableName, columns: Sequence[Column], key: Sequence[str] = ()) -> None:
         if table.schema:
             self._run(f"CREATE SCHEMA IF NOT EXISTS {quote(table.schema)}")
@@ -247,7 +263,9 @@ class Workspace(Session):
         self._run(f"ALTER TABLE {_name(table)} ADD COLUMN {quote(column.name)} {spell(column.type)}")
 
     def widen(self, table: TableName, stored: Column, type: Type) -> None:
-        self._run(f"ALTER TABLE {_name(table)} ALTER COLUMN {quote(stored.name)} TYPE {spell(type)}")
+        value = sa.column(stored.name)
+        using = to_sql(as_text(value, stored.type) if type == TEXT else cast(value, type))
+        self._run(f"ALTER TABLE {_name(table)} ALTER COLUMN {quote(stored.name)} TYPE {spell(type)} USING {using}")
 
     def index(self, table: TableName, key: Sequence[Column]) -> None:
         """Hash joins need no index, and one would slow every write."""
@@ -260,25 +278,24 @@ class Workspace(Session):
     def head(self, relation: Relation, columns: Sequence[Column], rows: int) -> list[Any]:
         return self.fetch(sa.select(*(cast(value, TEXT) for value in self.clause(relation, columns).c)).limit(rows))
 
-    def stage(
-        self, workspace: Workspace, relation: Relation, columns: Sequence[Column], within: Range | None = None
-    ) -> Raw:
+    def stage(self, workspace: Workspace, relation: Relation, columns: Sequence[Column], wanted: Wanted = None) -> Raw:
         source = self.clause(relation, columns)
-        select = sa.select(*raw_parts(source, tuple(columns)))
-        if within:
-            select = select.where(self.within(source.c[within.column.name], within))
+        select = sa.select(*raw_parts(source, tuple(columns))).where(*self._where(source, wanted))
         batches = track(self.batches(select), f"Reading {self.address.label}")
         return Raw(workspace.receive(self.schema(select), batches), tuple(columns))
 
-    def stored(
-        self, workspace: Workspace, table: TableName, columns: Sequence[Column], near: Rows | Range | None
-    ) -> Raw:
-        """No copy is made: a target in DuckDB is its own workspace."""
+    def stored(self, workspace: Workspace, table: TableName, columns: Sequence[Column], wanted: Wanted) -> Raw:
+        if workspace.address.path != self.address.path:
+            return self.stage(workspace, table, columns, wanted)
         source = self.clause(table, columns)
-        select = sa.select(*(exactly(source.c[c.name], c).label(f"v{i}") for i, c in enumerate(columns)))
-        if isinstance(near, Range):
-            select = select.where(self.within(source.c[near.column.name], near))
-        return Raw(self.view(select), tuple(columns))
+        select = sa.select(*raw_parts(source, tuple(columns))).where(*self._where(source, wanted))
+        return Raw(workspace.view(select), tuple(columns))
+
+    def canonical(self, value: Expression, column: Column) -> Expression:
+        return canonical(value, column.type)
+
+    def digest(self, text: Expression) -> Expression:
+        return cast(sa.func.concat("0x", sa.func.left(sa.func.md5(text), 15)), INTEGER)
 
     def insert(self, table: TableName, rows: Rows) -> None:
         names = ", ".join(quote(c.name) for c in rows.columns)

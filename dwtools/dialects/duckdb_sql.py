@@ -1,11 +1,13 @@
 """SQLAlchemy Core compiled for DuckDB, and DuckDB's types."""
 
 import re
+from collections.abc import Sequence
 from datetime import date, datetime
 from decimal import Decimal
 from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy import func
 from sqlalchemy.dialects.postgresql.base import PGCompiler, PGDialect, PGIdentifierPreparer
 
 from dwtools.core import types
@@ -84,10 +86,53 @@ def has_range(kind: Kind) -> bool:
 def as_text(value: Expression, type: Type) -> Expression:
     """A value spelled so that reading the text gives the value back."""
     if type.kind is Kind.BINARY:
-        return sa.literal("\\x").op("||")(sa.func.lower(sa.func.hex(value)))
+        return sa.literal("\\x").op("||")(func.lower(func.hex(value)))
     if type.kind is Kind.DECIMAL and type.precision == type.scale:
-        return sa.func.regexp_replace(cast(value, types.TEXT), r"^(-?)\.", r"\10.")
+        return func.regexp_replace(cast(value, types.TEXT), r"^(-?)\.", r"\10.")
     return cast(value, types.TEXT)
+
+
+def shifted(mantissa: Expression, power: Expression) -> Expression:
+    """Plain digits for mantissa times 10^power. DuckDB's own cast of an exponent can round."""
+    digits = func.replace(mantissa, ".", "")
+    point = func.length(func.split_part(mantissa, ".", 1)) + power
+    padded = func.concat(func.repeat("0", 1 - point), digits, func.repeat("0", point - func.length(digits)))
+    at = func.greatest(point, 1)
+    return func.rtrim(func.concat(func.left(padded, at), ".", func.substr(padded, at + 1)), ".")
+
+
+def canonical(value: Expression, type: Type) -> Expression:
+    """A value's text in the row encoding: one spelling, whatever the width, scale or zone of its type."""
+    kind = type.kind
+    if kind in types.DATES:
+        return cast(cast(value, types.TIMESTAMP), types.TEXT)
+    if kind is Kind.BINARY:
+        return func.lower(func.hex(value))
+    if kind is Kind.DECIMAL and type.scale:
+        return func.rtrim(func.rtrim(as_text(value, type), "0"), ".")
+    if kind is not Kind.FLOAT:
+        return cast(value, types.TEXT)
+    double = cast(value, types.FLOAT)
+    text = cast(double, types.TEXT)
+    small = shifted(func.ltrim(func.split_part(text, "e", 1), "-"), cast(func.split_part(text, "e", 2), types.INTEGER))
+    return sa.case(
+        (func.isnan(double), "NaN"),
+        (func.isinf(double), func.replace(text, "inf", "Infinity")),
+        (double == 0, "0"),
+        (double == func.trunc(double), cast(sa.cast(double, Declared("BIGNUM")), types.TEXT)),  # every digit
+        (func.contains(text, "e"), func.concat(sa.case((double < 0, "-")), small)),
+        else_=text,
+    )
+
+
+def key_of(rows: sa.FromClause, key: Sequence[Column]) -> Expression:
+    """A row's key as JSON, or NULL if there is no key."""
+    pairs = [
+        part
+        for c in key
+        for part in (c.name, rows.c[c.name] if c.type == types.INTEGER else as_text(rows.c[c.name], c.type))
+    ]
+    return cast(func.json_object(*pairs) if key else sa.null(), types.TEXT)
 
 
 def exactly(value: Expression, column: Column) -> Expression:
@@ -95,7 +140,7 @@ def exactly(value: Expression, column: Column) -> Expression:
     if column.type.kind is not Kind.TEXT:
         return try_cast(value, column.type)
     nested = column.native.endswith("]") or column.native.startswith(("STRUCT", "MAP", "UNION", "VARIANT"))
-    return cast(sa.func.to_json(value) if nested else value, types.TEXT).collate("C")
+    return cast(func.to_json(value) if nested else value, types.TEXT).collate("C")
 
 
 def raw_parts(source: sa.FromClause, columns: tuple[Column, ...]) -> list[Expression]:
@@ -105,7 +150,7 @@ def raw_parts(source: sa.FromClause, columns: tuple[Column, ...]) -> list[Expres
         typed = exactly(value, column)
         fits: Expression
         if column.native.endswith("_NS"):
-            fits = ~sa.func.regexp_matches(cast(value, types.TEXT), r"\.\d{7}") & in_range(typed, column.type.kind)
+            fits = ~func.regexp_matches(cast(value, types.TEXT), r"\.\d{7}") & in_range(typed, column.type.kind)
         elif has_range(column.type.kind):
             fits = in_range(typed, column.type.kind)
         elif column.native.endswith("HUGEINT"):

@@ -15,7 +15,7 @@ from dwtools.core import types
 from dwtools.core.errors import ConfigError
 from dwtools.core.progress import track
 from dwtools.core.types import Column, Kind, Limit, Type, integer_limit
-from dwtools.dialects.session import Match, Query, Range, Raw, Relation, Rows, Session, Shape, TableName
+from dwtools.dialects.session import Match, Query, Raw, Relation, Rows, Session, Shape, TableName, Wanted
 from dwtools.dialects.sql import Expression, Verbatim
 from dwtools.dialects.values import raw_batch, raw_schema, type_of
 
@@ -93,7 +93,10 @@ class GenericSession(Session):
             yield
         except expected as error:
             cause = getattr(error, "orig", None) or error
-            raise self._failure(str(cause), quotes_values=self._quotes_values(cause)) from None
+            numbered = len(cause.args) == 2 and isinstance(cause.args[0], int)  # a code, then the message
+            raise self._failure(
+                str(cause.args[1] if numbered else cause), quotes_values=self._quotes_values(cause)
+            ) from None
 
     def _quotes_values(self, error: BaseException) -> bool:
         return any(kind.__name__ in ("DataError", "IntegrityError") for kind in type(error).__mro__)
@@ -205,6 +208,12 @@ class GenericSession(Session):
         described = tuple(self._column(c["name"], c["type"], c["nullable"]) for c in columns)
         return Shape(described, tuple(key), "a view" if is_view else "")
 
+    def references(self, table: TableName) -> list[tuple[str, str, str]]:
+        with self._using() as connection:
+            keys = sa.inspect(connection).get_foreign_keys(table.name, table.schema)
+        single = (key for key in keys if len(key["constrained_columns"]) == len(key["referred_columns"]) == 1)
+        return [(key["constrained_columns"][0], key["referred_table"], key["referred_columns"][0]) for key in single]
+
     def _sampled(self, relation: Relation, columns: Sequence[Column]) -> tuple[Column, ...]:
         """Give columns that declare no type the type of their first values. Others still arrive whole, as text."""
 
@@ -233,12 +242,12 @@ class GenericSession(Session):
         name = ".".join(dialect.identifier_preparer.quote(part) for part in parts if part)
         return name.replace("%%", "%") if dialect.paramstyle in ("format", "pyformat") else name
 
-    def _alter(self, template: str, table: TableName, column: str, type: Type, nullable: bool = True) -> None:
+    def _alter(self, template: str, table: TableName, column: str, type: Type, kept: str = "") -> None:
         sql = template.format(
             table=self._quote(table.schema, table.name),
             column=self._quote(column),
             type=self.sql_type(type).compile(self._connection.dialect),
-            null="NULL" if nullable else "NOT NULL",
+            kept=kept,
         )
         self.execute(Verbatim(sql))
 
@@ -255,7 +264,10 @@ class GenericSession(Session):
             self._alter("ALTER TABLE {table} DROP COLUMN {column}", table, stored.name, type)
             self._alter(self.add_sql, table, stored.name, type)
         else:
-            self._alter(self.widen_sql, table, stored.name, type, stored.nullable)
+            self._alter(self.widen_sql, table, stored.name, type, self._kept_on_widening(table, stored))
+
+    def _kept_on_widening(self, table: TableName, stored: Column) -> str:
+        return "NULL" if stored.nullable else "NOT NULL"
 
     def index(self, table: TableName, key: Sequence[Column]) -> None:
         if {c.name for c in key} not in self._indexed(table):
@@ -297,12 +309,13 @@ class GenericSession(Session):
     def head(self, relation: Relation, columns: Sequence[Column], rows: int) -> list[Any]:
         return self.fetch(self._select(self.clause(relation, columns), columns).limit(rows))
 
-    def _row_batches(self, statement: Any) -> Batches:
+    def _row_batches(self, statement: Any, pick: Sequence[Column] = ()) -> Batches:
         with (
             self._using() as connection,
             connection.execute(statement, execution_options={"stream_results": True}) as result,
         ):
-            yield from result.partitions(_BATCH_ROWS)
+            is_part = 0 < len(pick) < len(result.keys())
+            yield from (result.columns(*(c.name for c in pick)) if is_part else result).partitions(_BATCH_ROWS)
 
     def _receive(self, workspace: Workspace, columns: Sequence[Column], batches: Batches) -> Raw:
         # Batches are pulled here and not by the workspace's threads, since a driver's connection has one owner.
@@ -314,36 +327,40 @@ class GenericSession(Session):
         with pa.OSFile(str(spool)) as file:
             return Raw(workspace.receive(schema, pa.ipc.open_stream(file)), tuple(columns), self.zero_dates)
 
-    def stage(
-        self, workspace: Workspace, relation: Relation, columns: Sequence[Column], within: Range | None = None
-    ) -> Raw:
+    def stage(self, workspace: Workspace, relation: Relation, columns: Sequence[Column], wanted: Wanted = None) -> Raw:
+        if isinstance(wanted, Rows) and (key := self._worth_looking_up(relation, columns, wanted)):
+            keys = workspace.arrow(wanted.select.order_by(*wanted.select.selected_columns))
+            return self._receive(workspace, columns, self._look_up(relation, columns, key, keys))
+        return self._scan(workspace, relation, columns, wanted)
+
+    def _scan(self, workspace: Workspace, relation: Relation, columns: Sequence[Column], wanted: Wanted) -> Raw:
         source = self.clause(relation, columns)
-        statement: Any = self._select(source, columns)
-        if within:
-            statement = statement.where(self.within(source.c[within.column.name], within))
-        elif isinstance(relation, Query) and not any(c.native for c in columns):
-            statement = Verbatim(relation.sql)  # some engines drop, or refuse, the ORDER BY of a subquery
+        where = self._where(source, wanted)
+        statement = self._select(source, columns).where(*where)
+        if isinstance(relation, Query) and not where and not any(c.native for c in columns):
+            # Some engines drop, or refuse, the ORDER BY of a subquery.
+            return self._receive(workspace, columns, self._row_batches(Verbatim(relation.sql), columns))
         return self._receive(workspace, columns, self._row_batches(statement))
 
     def _can_look_up(self, column: Column) -> bool:
         return not column.native and column.type.kind is not Kind.FLOAT
 
-    def stored(
-        self, workspace: Workspace, table: TableName, columns: Sequence[Column], near: Rows | Range | None
-    ) -> Raw:
-        if not isinstance(near, Rows):
-            return self.stage(workspace, table, columns, near)
-        by_name = {c.name: c for c in columns}
-        key = [by_name[c.name] for c in near.columns]
-        usable = all(self._can_look_up(c) and c.type == given.type for c, given in zip(key, near.columns, strict=True))
-        keys = workspace.count(near.select.subquery())
-        if not usable or (keys > _LOOKUP_VALUES and keys * _LOOKUP_SHARE > self.count(self.clause(table))):
-            return self.stage(workspace, table, columns)
-        wanted = workspace.arrow(near.select.order_by(*near.select.selected_columns))
-        return self._receive(workspace, columns, self._look_up(table, columns, key, wanted))
+    def _worth_looking_up(self, relation: Relation, columns: Sequence[Column], keys: Rows) -> list[Column]:
+        """The key's columns, or none if a scan is safer or quicker."""
+        by_name = {c.name.lower(): c for c in columns}
+        key = [by_name[c.name.lower()] for c in keys.columns]
+        if not all(self._can_look_up(c) and c.type == given.type for c, given in zip(key, keys.columns, strict=True)):
+            return []
+        count = keys.workspace.count(keys.select.subquery())
+        is_few = count <= _LOOKUP_VALUES or (
+            isinstance(relation, TableName) and count * _LOOKUP_SHARE <= self.count(self.clause(relation))
+        )
+        return key if is_few else []
 
-    def _look_up(self, table: TableName, columns: Sequence[Column], key: Sequence[Column], wanted: pa.Table) -> Batches:
-        source = self.clause(table, columns)
+    def _look_up(
+        self, relation: Relation, columns: Sequence[Column], key: Sequence[Column], wanted: pa.Table
+    ) -> Batches:
+        source = self.clause(relation, columns)
         places = [columns.index(c) for c in key]
         seen: set[tuple[Any, ...]] = set()
         for chunk in wanted.to_batches(max(_LOOKUP_VALUES // len(key), 1)):

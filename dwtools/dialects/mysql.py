@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
 from dwtools.core import types
-from dwtools.core.errors import EngineError
+from dwtools.core.errors import ConfigError, EngineError
 from dwtools.core.types import Column, Kind, Limit, Type, integer_limit
 from dwtools.dialects.generic import GenericSession, SQLType
 from dwtools.dialects.session import Query, Relation, Shape, TableName
@@ -49,9 +49,9 @@ class MySQLSession(GenericSession):
     max_key_bytes = None
     driver = "mysql+pymysql"
     extra = "mysql"
-    zero_dates = True
+    checksums = zero_dates = True
     retypes_text = True
-    widen_sql = "ALTER TABLE {table} MODIFY {column} {type} {null}"
+    widen_sql = "ALTER TABLE {table} MODIFY {column} {type} {kept}"
     sql_types: ClassVar[dict[Kind, SQLType]] = GenericSession.sql_types | {
         Kind.BOOLEAN: Declared("BOOLEAN COMMENT 'dwtools: boolean'"),
         Kind.FLOAT: Declared("DOUBLE"),
@@ -105,12 +105,18 @@ class MySQLSession(GenericSession):
         if isinstance(relation, Query):
             return self._describe_query(relation)
         rows = self._catalog(
-            "SELECT column_name, column_type, is_nullable, column_comment, column_key "
+            "SELECT column_name, column_type, is_nullable, column_comment, column_key, character_set_name "
             "FROM information_schema.columns {where} ORDER BY ordinal_position",
             relation,
         )
         ((engine,),) = self._catalog("SELECT engine FROM information_schema.tables {where}", relation)
-        columns = [_column(name, spelling, null == "YES", comment) for name, spelling, null, comment, _ in rows]
+        columns = []
+        for name, spelling, null, comment, _, charset in rows:
+            column = _column(name, spelling, null == "YES", comment)
+            is_narrow = column.type == types.TEXT and charset not in (None, "utf8mb4")
+            columns.append(
+                replace(column, limit=replace(column.limit or Limit(), charset=charset)) if is_narrow else column
+            )
         unwritable = (
             "" if engine == "InnoDB" else f"a {engine} table, which has no transactions" if engine else "a view"
         )
@@ -143,13 +149,66 @@ class MySQLSession(GenericSession):
             (stored == given) & (stored == given.collate(self._exact)) if column.type == types.TEXT else stored == given
         )
 
+    def canonical(self, value: Expression, column: Column) -> Expression:
+        kind, value = column.type.kind, self._readable(value, column)
+        if kind is Kind.BINARY:
+            return sa.func.lower(sa.func.hex(value))
+        if kind is Kind.BOOLEAN:
+            return sa.case({1: "true", 0: "false"}, value=value, else_=sa.cast(value, sa.CHAR))
+        if kind is Kind.DATE:
+            return sa.func.concat(value, " 00:00:00")
+        text = sa.cast(value, mysql.CHAR(charset="utf8mb4"))
+        if kind in (Kind.TEXT, Kind.FLOAT, Kind.UNKNOWN):
+            return text
+        return _trimmed(text)
+
+    def digest(self, text: Expression) -> Expression:
+        bits = sa.cast(sa.func.conv(sa.func.left(sa.func.md5(text), 15), 16, 10), mysql.INTEGER(unsigned=True))
+        # Text longer than the server allows becomes NULL. Such a row must never seem equal to another.
+        return sa.func.coalesce(bits, sa.cast(sa.func.rand() * 10**15, mysql.INTEGER(unsigned=True)))
+
     def widen(self, table: TableName, stored: Column, type: Type) -> None:
         if type == types.TEXT:  # long text is indexed by a prefix, so our index is made again afterwards
             sql = "SELECT index_name, column_name FROM information_schema.statistics {where}"
-            for index, column in self._catalog(sql, table):
-                if index.startswith("dw_index_") and column == stored.name:
-                    self.execute(Verbatim(f"DROP INDEX {index} ON {self._quote(table.schema, table.name)}"))
-        super().widen(table, stored, type)
+            indexes = [index for index, column in self._catalog(sql, table) if column == stored.name]
+            if theirs := [index for index in indexes if not index.startswith("dw_index_")]:
+                raise ConfigError(
+                    f"{table}.{stored.name} must become long text, which its index {theirs[0]} prevents. Alter the column yourself."
+                )
+            for index in indexes:
+                self.execute(Verbatim(f"DROP INDEX {index} ON {self._quote(table.schema, table.name)}"))
+        if type == types.TEXT != stored.type:
+            self._respell(table, stored)
+        else:
+            super().widen(table, stored, type)
+
+    def _kept_on_widening(self, table: TableName, stored: Column) -> str:
+        """MODIFY would drop the column's default and comment."""
+        ((_, definition),) = self.fetch(Verbatim(f"SHOW CREATE TABLE {self._quote(table.schema, table.name)}"))
+        name = re.escape(stored.name.replace("`", "``"))
+        found = re.search(rf"(?m)^  `{name}` .*?( (?:DEFAULT|AUTO_INCREMENT|COMMENT)\b.*?),?$", definition)
+        return super()._kept_on_widening(table, stored) + (found[1] if found and "dwtools: " not in found[1] else "")
+
+    def _respell(self, table: TableName, stored: Column) -> None:
+        """Turn a column into text that is spelled as a load would spell it, which the server's own cast is not."""
+        made = Column("dw_widening", types.TEXT)
+        name, column = self._quote(table.schema, table.name), self._quote(stored.name)
+        if made.name in (c.name for c in self.describe(table).columns):  # left by a load that was killed
+            self.execute(Verbatim(f"ALTER TABLE {name} DROP COLUMN {made.name}"))
+        self._alter("ALTER TABLE {table} ADD {column} {type}", table, made.name, made.type)
+        target: Any = self.clause(table, [stored, made])
+        value, kind = target.c[stored.name], stored.type.kind
+        text = sa.cast(value, sa.CHAR) if kind in (Kind.DATE, Kind.DECIMAL) else self.canonical(value, stored)
+        if kind is Kind.FLOAT:
+            text = sa.case((text.regexp_match("^-?[0-9]+$"), sa.func.concat(text, ".0")), else_=text)
+        text = sa.func.concat("\\x" if kind is Kind.BINARY else "", text, "+00" if kind is Kind.TIMESTAMPTZ else "")
+        self.execute(sa.update(target).values({made.name: text}))
+        spelled = self.sql_type(made.type).compile(self._engine.dialect)
+        names = [c.name for c in self.describe(table).columns]
+        place = f"AFTER {self._quote(names[at - 1])}" if (at := names.index(stored.name)) else "FIRST"
+        self.execute(
+            Verbatim(f"ALTER TABLE {name} DROP COLUMN {column}, CHANGE {made.name} {column} {spelled} {place}")
+        )
 
     def _indexed(self, table: TableName) -> list[set[str | None]]:
         indexes: dict[str, set[str | None]] = {}
@@ -167,6 +226,12 @@ class MySQLSession(GenericSession):
 
     def analyze(self, table: TableName) -> None:
         self.fetch(Verbatim(f"ANALYZE TABLE {self._quote(table.schema, table.name)}"))
+
+
+def _trimmed(text: Expression) -> Expression:
+    """Without the zeros that end a fraction."""
+    without_zeros = sa.func.regexp_replace(sa.func.regexp_replace(text, "0+$", ""), "[.]$", "")
+    return sa.case((sa.func.locate(".", text) > 0, without_zeros), else_=text)
 
 
 def _column(name: str, spelling: str, nullable: bool, comment: str) -> Column:

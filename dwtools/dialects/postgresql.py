@@ -18,7 +18,7 @@ from dwtools.core.progress import track
 from dwtools.core.types import Column, Kind, Limit, Type, integer_limit
 from dwtools.dialects.duckdb_sql import as_text, has_range, in_range, try_cast
 from dwtools.dialects.generic import GenericSession, SQLType
-from dwtools.dialects.session import Match, Query, Range, Raw, Relation, Rows, Shape, TableName
+from dwtools.dialects.session import Condition, Match, Query, Raw, Relation, Rows, Shape, TableName, Wanted
 from dwtools.dialects.sql import Declared, Expression, Verbatim
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ _HEADER = 4  # bytes that a type modifier counts beside the declared size
 
 
 class PostgresSession(GenericSession):
-    holds_nan = holds_infinity = True
+    checksums = holds_nan = holds_infinity = True
     holds_nul = False
     max_key_bytes = 2000  # an index entry holds about 2,700
     max_name_bytes = 63  # longer names are cut without an error
@@ -113,6 +113,13 @@ class PostgresSession(GenericSession):
             "" if all(row[3] in "rp" for row in rows) else "a view",
         )
 
+    def widen(self, table: TableName, stored: Column, type: Type) -> None:
+        if type == types.TEXT and stored.type.kind is Kind.FLOAT:  # a load spells 1.0 where the server spells 1
+            using = r"regexp_replace(CAST({column} AS text), '^(-?\d+)$', '\1.0')"
+            self._alter("ALTER TABLE {table} ALTER COLUMN {column} TYPE text USING " + using, table, stored.name, type)
+        else:
+            super().widen(table, stored, type)
+
     def _indexed(self, table: TableName) -> list[set[str | None]]:
         sql = """SELECT array_agg(CAST(attname AS text)) FROM pg_index
             JOIN pg_attribute ON attrelid = indrelid AND attnum = ANY (indkey)
@@ -132,15 +139,15 @@ class PostgresSession(GenericSession):
         is_plain = column.type.kind not in (Kind.TEXT, Kind.DECIMAL) and not has_range(column.type.kind)
         return value if is_plain else sa.cast(value, sa.Text)
 
-    def stage(
-        self, workspace: Workspace, relation: Relation, columns: Sequence[Column], within: Range | None = None
-    ) -> Raw:
-        raw = self._stream(workspace, relation, columns, within, ())
+    def _scan(self, workspace: Workspace, relation: Relation, columns: Sequence[Column], wanted: Wanted) -> Raw:
+        if isinstance(wanted, Condition) and wanted.is_few:
+            return super()._scan(workspace, relation, columns, wanted)
+        raw = self._stream(workspace, relation, columns, wanted, ())
         # Dates such as 'infinity' arrive as nonsense far out of range. They are rare, and to have the server look
         # for them slows every read by a seventh, so only a read that met one is made again.
         dated = [i for i, column in enumerate(columns) if has_range(column.type.kind)]
         if any(workspace.any(raw.table, ~in_range(raw.table.c[f"v{i}"], columns[i].type.kind)) for i in dated):
-            return self._stream(workspace, relation, columns, within, dated)
+            return self._stream(workspace, relation, columns, wanted, dated)
         return raw
 
     def _stream(
@@ -148,7 +155,7 @@ class PostgresSession(GenericSession):
         workspace: Workspace,
         relation: Relation,
         columns: Sequence[Column],
-        within: Range | None,
+        wanted: Wanted,
         checked: Sequence[int],
     ) -> Raw:
         source = self.clause(relation, columns)
@@ -164,9 +171,7 @@ class PostgresSession(GenericSession):
             elif column.type == types.TEXT:
                 value = sa.cast(value, sa.Text)
             sent.append(value.label(f"{'t' if column.type.kind is Kind.DECIMAL else 'v'}{i}"))  # ADBC spells numerics
-        select = sa.select(*sent)
-        if within:
-            select = select.where(self.within(source.c[within.column.name], within))
+        select = sa.select(*sent).where(*self._where(source, wanted))
 
         def received(stream: sa.FromClause) -> list[Expression]:
             parts: dict[str, Expression] = dict(stream.c.items())
@@ -208,7 +213,23 @@ class PostgresSession(GenericSession):
                     yield stream
         except (dbapi.Error, OSError, pa.ArrowException) as error:
             message = re.sub(r"^.*?(ERROR|FATAL): +", "", str(error), flags=re.DOTALL)
-            raise self._failure(message, quotes_values=self._quotes_values(error)) from None
+            raise self._failure(message, quotes_values=True) from None
+
+    def canonical(self, value: Expression, column: Column) -> Expression:
+        kind = column.type.kind
+        if kind is Kind.BINARY:
+            return sa.func.encode(value, sa.literal_column("'hex'"))
+        if kind is Kind.DECIMAL:
+            value = sa.func.trim_scale(sa.cast(value, Declared("numeric")))
+        elif kind is Kind.FLOAT:
+            value = sa.cast(value, sa.Double)
+        elif kind in types.DATES:
+            value = sa.cast(value, sa.DateTime)
+        return sa.cast(value, sa.Text)
+
+    def digest(self, text: Expression) -> Expression:
+        md5 = sa.func.md5(sa.func.convert_to(text, sa.literal_column("'UTF8'")))
+        return sa.cast(sa.cast(sa.func.concat("x", sa.func.left(md5, 15)), Declared("bit(60)")), sa.BigInteger)
 
     # Writing
 

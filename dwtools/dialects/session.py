@@ -66,6 +66,14 @@ class Range:
 
 
 @dataclass(frozen=True)
+class Condition:
+    """Exactly the rows of which `test` is true."""
+
+    test: Callable[[sa.FromClause], Expression]
+    is_few: bool = False  # so that setting up a bulk read would cost more than it saves
+
+
+@dataclass(frozen=True)
 class Raw:
     """Rows in a workspace as their source gave them.
 
@@ -90,6 +98,9 @@ class Rows:
         return self.workspace.batches(self.select)
 
 
+Wanted = Range | Rows | Condition | None  # `Rows` are keys. For those too, an engine may return more.
+
+
 @dataclass(frozen=True)
 class Match:
     """How given rows find stored ones: equal in some columns, and NULL in others.
@@ -104,6 +115,7 @@ class Match:
 class Session(ABC):
     """One connection to one database, open only for the length of a call."""
 
+    checksums: ClassVar[bool] = False
     holds_nan: ClassVar[bool] = True
     holds_infinity: ClassVar[bool] = True
     holds_nul: ClassVar[bool] = True  # the character U+0000, in text
@@ -176,6 +188,10 @@ class Session(ABC):
     @abstractmethod
     def describe(self, relation: Relation) -> Shape: ...
 
+    def references(self, table: TableName) -> list[tuple[str, str, str]]:
+        """The declared foreign keys of one column: that column, and the table and column that it points to."""
+        return []
+
     def stored_as(self, type: Type) -> Type:
         """The type of the column that this engine makes for values of `type`."""
         return type
@@ -204,16 +220,12 @@ class Session(ABC):
         """The first few rows, to show."""
 
     @abstractmethod
-    def stage(
-        self, workspace: Workspace, relation: Relation, columns: Sequence[Column], within: Range | None = None
-    ) -> Raw:
+    def stage(self, workspace: Workspace, relation: Relation, columns: Sequence[Column], wanted: Wanted = None) -> Raw:
         """Copy rows into a workspace, as they were at one instant."""
 
-    @abstractmethod
-    def stored(
-        self, workspace: Workspace, table: TableName, columns: Sequence[Column], near: Rows | Range | None
-    ) -> Raw:
-        """A load's target, to compare with: at least the rows that have the keys, or lie in the range, of `near`."""
+    def stored(self, workspace: Workspace, table: TableName, columns: Sequence[Column], wanted: Wanted) -> Raw:
+        """Rows to compare, in no order and with no `rowid`: as `stage`, but uncopied if they are in the workspace."""
+        return self.stage(workspace, table, columns, wanted)
 
     @abstractmethod
     def insert(self, table: TableName, rows: Rows) -> None: ...
@@ -224,6 +236,11 @@ class Session(ABC):
 
     @abstractmethod
     def delete(self, table: TableName, rows: Rows, match: Match) -> int | None: ...
+
+    def _where(self, source: sa.FromClause, wanted: Wanted) -> list[Expression]:
+        if isinstance(wanted, Range):
+            return [self.within(source.c[wanted.column.name], wanted)]
+        return [wanted.test(source)] if isinstance(wanted, Condition) else []
 
     def within(self, column: sa.ColumnElement[Any], wanted: Range) -> Expression:
         kind = wanted.column.type.kind
@@ -243,6 +260,16 @@ class Session(ABC):
             inside &= column <= bound(wanted.high, 1)
         too_early = [column < bound(datetime.min, 0)] if kind in DATES else []
         return sa.or_(inside, column.is_(None), *too_early)
+
+    # Checksums, on engines that have `checksums`
+
+    def canonical(self, value: Expression, column: Column) -> Expression:
+        """A value's text in the row encoding. An engine may misspell rare ones, but never two values alike."""
+        raise NotImplementedError
+
+    def digest(self, text: Expression) -> Expression:
+        """The first 60 bits of the MD5 of text in UTF-8, as an integer."""
+        raise NotImplementedError
 
     # Taking turns
 
@@ -292,5 +319,5 @@ class Session(ABC):
         """A driver's error, less passwords and, unless a person is watching, less the data that it quotes."""
         line = self.address.scrub(message).strip().split("\n")[0]
         if quotes_values and not watched():
-            line = re.sub(r"""['"].*['"]|['"].*|(?<=value )[-\d.e+]+""", "(a value)", line)
+            line = re.sub(r"""'.*'(?= for (column|key) )|['"].*['"]|['"].*|(?<=value )[-\d.e+]+""", "(a value)", line)
         return EngineError(f"{self.address.label}: {line}")

@@ -1,10 +1,13 @@
 """Small additions to SQLAlchemy Core."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
+
+from dwtools.core.types import Column
 
 Expression = sa.ColumnElement[Any]
 
@@ -34,3 +37,9 @@ class Declared(sa.types.UserDefinedType[Any]):
 
     def get_col_spec(self, **_: Any) -> str:
         return self.spelling
+
+
+def same(left: sa.FromClause, right: sa.FromClause, columns: Iterable[Column | str]) -> Expression:
+    """Equal in every column, where NULL equals NULL."""
+    names = (column if isinstance(column, str) else column.name for column in columns)
+    return sa.and_(sa.true(), *(left.c[name].is_not_distinct_from(right.c[name]) for name in names))

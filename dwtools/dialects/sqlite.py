@@ -71,7 +71,7 @@ class SQLiteSession(GenericSession):
         return sqlite3.connect(uri, uri=True, timeout=self.wait, isolation_level=None)
 
     def _quotes_values(self, error: BaseException) -> bool:
-        return "Could not decode" in str(error)
+        return bool(re.search("Could not decode|JSON", str(error)))
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -118,7 +118,7 @@ class SQLiteSession(GenericSession):
             column + re.escape(declared[stored.name]), lambda m: f"{m[1]} {new_type} ", definition, count=1, flags=re.I
         )
         driver: Any = self._connection.connection.driver_connection
-        driver.create_function("dw_respell", 1, lambda value: _respell(value, type))
+        driver.create_function("dw_respell", 1, lambda value: _respell(value, stored.type, type))
         names = [self._quote(column) for column in declared]
         values = [f"dw_respell({n})" if n == self._quote(stored.name) else n for n in names]
         self.execute(Verbatim("PRAGMA legacy_alter_table = ON"))  # views and foreign keys keep the table's name
@@ -173,7 +173,7 @@ def _column(name: str, declared: str, nullable: bool, is_table: bool) -> Column:
     return Column(name, known or types.TEXT, nullable, None if known else Limit())
 
 
-def _respell(value: Any, type: Type) -> Any:
+def _respell(value: Any, stored: Type, type: Type) -> Any:
     """A stored value in the spelling of its wider type. One that is not of that type stays as it is."""
     try:
         if type.kind is Kind.DECIMAL:
@@ -184,4 +184,10 @@ def _respell(value: Any, type: Type) -> Any:
             return to_text(datetime.fromisoformat(value))
     except (InvalidOperation, TypeError, ValueError):
         pass
-    return to_text(value) if isinstance(value, float) and type == types.TEXT else value
+    if type != types.TEXT or value is None:
+        return value
+    if stored == types.BOOLEAN and value in (0, 1):
+        return to_text(bool(value))
+    if isinstance(value, str) and stored.kind in {*DATES, Kind.TIME}:
+        return re.sub(r"(\.\d*[1-9])0+\b", r"\1", value).replace("+00:00", "+00")
+    return to_text(value)

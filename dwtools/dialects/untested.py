@@ -15,7 +15,7 @@ _EXACT = "Latin1_General_100_BIN2"
 
 
 class SQLServerSession(GenericSession):
-    widen_sql = "ALTER TABLE {table} ALTER COLUMN {column} {type} {null}"
+    widen_sql = "ALTER TABLE {table} ALTER COLUMN {column} {type} {kept}"
     sql_types: ClassVar[dict[Kind, SQLType]] = GenericSession.sql_types | {
         Kind.TEXT: mssql.NVARCHAR(None, collation=_EXACT),
         Kind.BINARY: mssql.VARBINARY("max"),

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from dwtools.core import journal
 from dwtools.core.errors import DataError
 from dwtools.core.names import plural
+from dwtools.core.progress import in_unattended_notebook
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -25,6 +26,7 @@ def _templates() -> "Environment":
         loader=PackageLoader(__name__), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {"count": "{:,}".format, "plural": plural, "shorten": _shorten, "duration": duration}
+    environment.filters["contrast"] = _contrast
     environment.globals["style"] = (files(__name__) / "templates" / "style.css").read_text(encoding="utf-8")
     return environment
 
@@ -56,6 +58,16 @@ def _shorten(value: object) -> str:
     return text if len(text) <= _CELL_CHARACTERS else text[: _CELL_CHARACTERS - 1] + "…"
 
 
+def _contrast(old: object, new: object) -> list[str | None]:
+    """Two values as text, shortened around the place where they first differ."""
+    texts = ["" if value is None else str(value) for value in (old, new)]
+    start = 0
+    if max(map(len, texts)) > _CELL_CHARACTERS:
+        start = max(len(os.path.commonprefix(texts)) - _CELL_CHARACTERS // 4, 0)
+    shortened = [_shorten("…" * bool(start) + text[start:]) for text in texts]
+    return [None if value is None else text for value, text in zip((old, new), shortened, strict=True)]
+
+
 class Result(ABC):
     """What every result offers. A result is frozen, and showing it never queries a database."""
 
@@ -79,13 +91,25 @@ class Result(ABC):
     def check(self) -> None:
         """Raise an error unless `ok`, so that a script, or a notebook under plain papermill, does not end green.
 
-        Under `dwtools run` it does nothing: that gives the verdict itself, and later cells should still run.
+        Under `dwtools run` it goes into the run's verdict instead, and later cells still run.
         """
         if not self.ok and journal.run_id() is None:
             raise DataError(str(self))
+        journal.write("check", ok=self.ok, kind=self.template, text=str(self))
 
-    def to_html(self, path: str | os.PathLike[str]) -> Path:
-        return write_page(path, str(self), self.template, result=self)
+    def to_html(self, path: str | os.PathLike[str], *, values: bool | None = None) -> Path:
+        """Write the result as one page. In an unattended notebook, it holds cell values only if `values` says so."""
+        return write_page(path, str(self), self.template, result=self, show_values=_shows(values))
 
-    def _repr_html_(self) -> str:
-        return render(self.template, result=self)
+    def show(self, *, values: bool | None = None) -> None:
+        """Display the result in a notebook, with or without cell values."""
+        from IPython.display import display
+
+        display({"text/html": self._repr_html_(values), "text/plain": repr(self)}, raw=True)
+
+    def _repr_html_(self, values: bool | None = None) -> str:
+        return render(self.template, result=self, show_values=_shows(values))
+
+
+def _shows(values: bool | None) -> bool:
+    return not in_unattended_notebook() if values is None else values

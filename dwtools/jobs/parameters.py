@@ -3,7 +3,6 @@
 import ast
 import json
 import re
-import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import pairwise
@@ -12,7 +11,7 @@ from typing import Any
 from dwtools.core.address import SECRET_OPTION, holds_password
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import suggest
-from dwtools.core.progress import watched
+from dwtools.core.progress import ipython, watched
 
 
 def declared_in(source: str) -> dict[str, Any]:
@@ -76,7 +75,7 @@ def refuse_passwords(given: Mapping[str, Any]) -> None:
 
 def refuse_unknown_injected() -> None:
     """In a kernel run by plain papermill, which only warns of a misspelt parameter and goes on with the default."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    shell = ipython()
     cells = shell.history_manager.input_hist_raw if shell else []
     for before, cell in pairwise(cells[:-1]):
         if before and cell.startswith("# Parameters\n") and not watched():

@@ -11,11 +11,10 @@ from ruamel.yaml.comments import CommentedMap
 
 from dwtools.core.address import SECRET_OPTION, Address
 from dwtools.core.errors import ConfigError
-from dwtools.core.names import suggest
+from dwtools.core.names import CURSOR_NAME, KEY_PREFIX, suggest
 from dwtools.core.types import DATES, Kind
 from dwtools.dialects import Shape, TableName
 from dwtools.ledger.schema import RESERVED
-from dwtools.loading.intake import CURSOR_NAME, KEY_PREFIX
 from dwtools.tables import connect
 
 _PACKAGE = Path(__file__).parent.parent
@@ -47,6 +46,7 @@ def create(folder: Path, connections: str, plan: str) -> None:
         "params/connections.yml": "# A name, then a URL or a database file. Write passwords as ${A_VARIABLE}.\n"
         + connections,
         "params/plan.yml": "# The tables to load. An entry's fields are the keyword arguments of dw.load.\n" + plan,
+        "params/nightly.yml": "# Parameters of notebooks/nightly.ipynb.\nplan: params/plan.yml\n",
         "reports/.gitignore": "*\n!.gitignore\n",
         ".gitignore": "reports/\n*.duckdb\n*.duckdb.wal\n.*.locks/\n.ipynb_checkpoints/\n",
         **{f"notebooks/{path.name}": path.read_text(encoding="utf-8") for path in PACKAGED.glob("*.ipynb")},

@@ -90,9 +90,13 @@ def _inert(html: str) -> Markup:
     def only_embedded(tag: str, attribute: str, value: str) -> str | None:
         return value if value.startswith("data:image/") == (attribute == "src") else None
 
-    attributes = {**nh3.ALLOWED_ATTRIBUTES, "*": {"class", "title"}}
+    attributes = {**nh3.ALLOWED_ATTRIBUTES, "*": {"class", "title"}, "meter": {"value"}}
     return Markup(
         nh3.clean(
-            html, attributes=attributes, attribute_filter=only_embedded, url_schemes={"data", "http", "https", "mailto"}
+            html,
+            tags=nh3.ALLOWED_TAGS | {"meter"},
+            attributes=attributes,
+            attribute_filter=only_embedded,
+            url_schemes={"data", "http", "https", "mailto"},
         )
     )

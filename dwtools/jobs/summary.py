@@ -13,9 +13,8 @@ from dwtools.display.charts import bar_panels
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.loads import LoadEntry, loads_since, recent_loads
 from dwtools.ledger.runs import read_flag, read_run
-from dwtools.loading.load import RECENT
 from dwtools.loading.suspense import HeldRow, first_held
-from dwtools.loading.write import SHOWN_HELD
+from dwtools.loading.turn import RECENT
 
 CLEAN, ATTENTION, FAILED = 0, 1, 2
 
@@ -172,7 +171,7 @@ def summarise(ledger: Ledger, run_id: str, rerun: tuple[str, ...] | None) -> Run
         entry = entries.get(name.casefold())
         stored = entry.table_name if entry else name
         earlier = recent_loads(ledger, stored, run.first_load_id - 1, RECENT - 1)
-        held = first_held(ledger, stored, SHOWN_HELD) if entry and entry.rows_held else []
+        held = first_held(ledger, stored) if entry and entry.rows_held else []
         outcomes.append(Outcome(name, entry, tuple(earlier), tuple(held)))
     seconds = ((run.ended_at or run.started_at) - run.started_at).total_seconds()
     problem = "" if run.status == "finished" else "The run's end was never recorded."

@@ -9,9 +9,9 @@ import sqlalchemy as sa
 
 from dwtools.core.errors import EngineError
 from dwtools.ledger.book import Ledger, now
-from dwtools.ledger.schema import EVENTS, LOADS, WATERMARKS
+from dwtools.ledger.schema import EVENTS, IN_FULL, LOADS, VERIFY, WATERMARKS
 
-Status = Literal["running", "loaded", "halted", "failed", "killed"]
+Status = Literal["running", "loaded", "verified", "halted", "failed", "killed"]
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class LoadEntry:
     watermark: str | None = None
     message: str | None = None
     unchecked: str | None = None
+    checked: str | None = None
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "LoadEntry":
@@ -107,9 +108,18 @@ def loads_since(ledger: Ledger, load_id: int) -> list[LoadEntry]:
     return sorted((LoadEntry(**row) for row in rows), key=lambda entry: entry.load_id)
 
 
+def last_verified(ledger: Ledger, table: str) -> datetime | None:
+    """When the table was last found, or made, equal to its source in every row and column."""
+    loads = ledger.table(LOADS)
+    where = [loads.c.table_name == table, loads.c.status == "verified", loads.c.checked == IN_FULL]
+    found: datetime | None = ledger.session.scalar(sa.select(sa.func.max(loads.c.ended_at)).where(*where))
+    return found
+
+
 def recent_loads(ledger: Ledger, table: str, up_to: int, count: int) -> list[LoadEntry]:
     """A table's last loads, oldest first."""
     loads = ledger.table(LOADS)
-    select = sa.select(loads).where(loads.c.table_name == table, loads.c.load_id <= up_to)
+    is_load = sa.func.coalesce(loads.c.load_mode, "none") != VERIFY
+    select = sa.select(loads).where(loads.c.table_name == table, loads.c.load_id <= up_to, is_load)
     rows = ledger.session.fetch(select.order_by(loads.c.load_id.desc()).limit(count))
     return [LoadEntry(**dict(zip(loads.c.keys(), row, strict=True))) for row in reversed(rows)]

@@ -7,7 +7,7 @@ from datetime import datetime
 
 from dwtools.ledger.book import Ledger, now
 from dwtools.ledger.loads import loads_since, next_load_id
-from dwtools.ledger.schema import FLAG, HEAD, RUNS
+from dwtools.ledger.schema import FLAG, HEAD, RUNS, VERIFY
 
 IN_PROGRESS, COMPLETE, INCOMPLETE = "I", "1", "0"
 
@@ -55,16 +55,16 @@ def end_run(ledger: Ledger, run_id: str, status: str) -> None:
         run = _flag_holder(ledger)
         ledger.update(RUNS, {"status": status, "ended_at": now()}, run_id=run_id)
         if run and run.run_id == run_id:
-            _set_flag(ledger, COMPLETE if _all_loaded(ledger, run) else INCOMPLETE)
+            _set_flag(ledger, COMPLETE if status == "finished" and _all_loaded(ledger, run) else INCOMPLETE)
 
 
-def mend_flag(ledger: Ledger) -> None:
-    """After a table has loaded: if it was the last that the latest run lacked, that run is now complete."""
-    if read_flag(ledger) == INCOMPLETE:
+def settle_flag(ledger: Ledger) -> None:
+    """After work on one table outside a run: it may be the last that the latest run lacked, or a repair may have failed."""
+    if read_flag(ledger) in (COMPLETE, INCOMPLETE):
         with ledger.session.lock("the ledger"), ledger.session.transaction():
             run = _flag_holder(ledger)
-            if run and run.status != "running" and _all_loaded(ledger, run):
-                _set_flag(ledger, COMPLETE)
+            if run and run.status != "running":
+                _set_flag(ledger, COMPLETE if _all_loaded(ledger, run) else INCOMPLETE)
 
 
 def read_flag(ledger: Ledger) -> str | None:
@@ -78,12 +78,22 @@ def _flag_holder(ledger: Ledger) -> RunEntry | None:
 
 
 def _all_loaded(ledger: Ledger, run: RunEntry) -> bool:
-    """Whether each of the run's tables has loaded, in the run or since. An interval is not the whole night's load."""
-    entries = loads_since(ledger, run.first_load_id)
-    counted = (e for e in entries if e.status == "loaded" and (e.load_mode != "interval" or e.run_id == run.run_id))
-    own = {e.table_name.casefold(): e.load_id for e in entries if e.run_id == run.run_id}
-    loaded = {e.table_name.casefold() for e in counted if e.load_id >= own.get(e.table_name.casefold(), 0)}
-    return loaded >= {name.casefold() for name in run.table_names}
+    """Whether each of the run's tables has loaded, in the run or since, and has no failed repair outstanding."""
+    loaded: set[str] = set()
+    unmended: set[str] = set()
+    for entry in loads_since(ledger, run.first_load_id):
+        table, is_own = entry.table_name.casefold(), entry.run_id == run.run_id
+        if entry.status == "verified" or (entry.status == "loaded" and entry.load_mode in ("initial", "full")):
+            unmended.discard(table)
+        elif entry.load_mode == VERIFY and entry.status in ("failed", "halted"):
+            unmended.add(table)
+        if entry.load_mode == VERIFY:
+            continue
+        if entry.status == "loaded" and (is_own or entry.load_mode != "interval"):  # that is not the whole night's load
+            loaded.add(table)
+        elif is_own:
+            loaded.discard(table)
+    return loaded - unmended >= {name.casefold() for name in run.table_names}
 
 
 def _set_flag(ledger: Ledger, status: str) -> None:

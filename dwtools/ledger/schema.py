@@ -18,12 +18,13 @@ class LedgerTable:
         return tuple(by_name[name] for name in names)
 
 
+VERIFY, IN_FULL = "verify", "every row and column"  # a verification's `load_mode`, and a full one's `checked`
 COUNTS = ("read", "inserted", "updated", "deleted", "unchanged", "superseded", "suspended", "held")
 
 LOADS = LedgerTable(
     "dw_loads",
     ("load_id",),
-    ("run_id", "table_name", "status", "load_mode"),
+    ("run_id", "table_name", "status", "load_mode", "checked"),
     load_id=INTEGER,
     run_id=TEXT,
     table_name=TEXT,
@@ -37,6 +38,7 @@ LOADS = LedgerTable(
     watermark=TEXT,
     message=TEXT,
     unchecked=TEXT,
+    checked=TEXT,
 )
 WATERMARKS = LedgerTable(
     "dw_watermarks",
@@ -84,11 +86,20 @@ SUSPENDED = LedgerTable(
     cursor_value=TEXT,
     reason=TEXT,
     row_values=TEXT,
+    typed_values=TEXT,
     unreadable=TEXT,
+)
+HASHES = LedgerTable(
+    "dw_row_hashes",
+    ("table_name", "key_hash"),
+    ("table_name", "key_hash"),
+    table_name=TEXT,
+    key_hash=TEXT,
+    row_hash=TEXT,
 )
 # Made last, so that its row shows the ledger to be whole.
 HEAD = LedgerTable("dw_ledger", (), ("flag_run_id",), format=INTEGER, flag_run_id=TEXT)
 FLAG = LedgerTable("dss_completion_flag", (), ("dss_status",), dss_status=TEXT)
 
-TABLES = (LOADS, WATERMARKS, RUNS, EVENTS, SUSPENDED, HEAD)
+TABLES = (LOADS, WATERMARKS, RUNS, EVENTS, SUSPENDED, HASHES, HEAD)
 RESERVED = frozenset(table.name.name for table in (*TABLES, FLAG))

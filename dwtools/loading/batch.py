@@ -9,7 +9,7 @@ from sqlalchemy import func
 
 from dwtools.capture.window import EARLY, POINT
 from dwtools.core.types import Column, Kind
-from dwtools.dialects import Expression, Workspace
+from dwtools.dialects import Expression, Workspace, same
 from dwtools.loading.target import Target
 from dwtools.tables.staged import BAD_KEY, NUMBER, REASON
 
@@ -34,11 +34,6 @@ class Batch:
     @property
     def is_suspended(self) -> Expression:
         return self.rows.c[REASON].is_not(None) & ~self.rows.c[SUPERSEDED]
-
-
-def same(left: sa.FromClause, right: sa.FromClause, columns: Sequence[Column]) -> Expression:
-    """Equal in every column, where NULL equals NULL."""
-    return sa.and_(sa.true(), *(left.c[c.name].is_not_distinct_from(right.c[c.name]) for c in columns))
 
 
 def _replacing(rows: sa.FromClause, name: str, value: Expression) -> sa.Select[tuple[object, ...]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import sqlalchemy as sa
 
@@ -32,6 +32,8 @@ class ChangeSet:
     touched: sa.FromClause  # NUMBER, EARLY and ACTION of each row of the batch that is not simply unchanged
     deleted: int
     absent: int  # stored rows that the batch lacks, deleted or not
+    replaced: sa.Select[Any] | None = None  # the stored rows that are updated, as they are until the set is applied
+    lacking: sa.Select[Any] | None = None  # likewise those that are absent
 
 
 ACTION = "dw__action"  # insert, update, or stale: a stored row is later than this one

@@ -1,26 +1,20 @@
-"""`dw.load`: the lock and the ledger entry around one pass of the write path."""
+"""`dw.load`."""
 
 import os
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any, Literal
 
 from dwtools.core import journal
-from dwtools.core.errors import ConfigError, Error, HaltError
-from dwtools.dialects import TableName
-from dwtools.ledger.book import Ledger, now
-from dwtools.ledger.loads import LoadEntry, begin_load, fail_load, recent_loads
-from dwtools.ledger.runs import mend_flag
+from dwtools.core.errors import ConfigError
+from dwtools.dialects import workspace_for
+from dwtools.ledger.book import now
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.result import LoadResult
-from dwtools.loading.target import Target
-from dwtools.loading.write import write
-from dwtools.tables import DatabaseTable, File, Table, as_table, read
-from dwtools.tables.database import locate
-
-RECENT = 14
+from dwtools.loading.turn import take_turn
+from dwtools.loading.write import Pass
+from dwtools.tables import File, Table, as_table, read
 
 
 def load(
@@ -82,48 +76,15 @@ def source_of(source: Any, options: LoadOptions) -> Table:
     return table
 
 
-def run_load(source: Table, target: Table, options: LoadOptions, run_id: str | None) -> LoadResult:
-    if not isinstance(target, DatabaseTable) or not isinstance(target.relation, TableName):
-        raise ConfigError(
-            'The target of a load is a database table, such as dw.connect("warehouse.duckdb").table("visits").'
-        )
-    warehouse, writes = target.database, not options.dry_run
-    entry = LoadEntry(0, run_id, str(target.relation), source.label, "running", now())
-    history: list[LoadEntry] = []
-    held: list[dict[str, Any]] = []
-    try:
-        with (
-            warehouse.session(write=writes) as session,
-            session.lock(f"table {target.relation.name}") if writes else nullcontext(),
-        ):
-            ledger = Ledger(session)
-            name, exists = locate(session, target.relation)
-            entry = replace(entry, table_name=str(name), started_at=now())
-            if not writes:
-                return write(source, ledger, Target.open(session, name, exists), options, entry)[0]
-            entry = begin_load(ledger, entry)
-            if journal.run_id():
-                history = recent_loads(ledger, entry.table_name, entry.load_id - 1, RECENT - 1)
-            try:
-                result, entry = write(source, ledger, Target.open(session, name, exists), options, entry)
-            except BaseException as error:
-                with suppress(Error):  # the warehouse may be what failed
-                    fail_load(ledger, _failed(entry, error))
-                raise
-            held = [asdict(row) for row in result.first_held]
-            mend_flag(ledger)
-            return result
-    except BaseException as error:
-        entry = entry if entry.status == "loaded" else _failed(entry, error)
-        raise
-    finally:
-        if writes:
-            journal.write("load", warehouse=warehouse.label, entries=[asdict(e) for e in (*history, entry)], held=held)
-
-
-def _failed(entry: LoadEntry, error: BaseException) -> LoadEntry:
-    # Only our own messages are known to be free of passwords and cell values.
-    message = str(error) if isinstance(error, Error) else f"The load stopped with {type(error).__name__}."
-    return replace(
-        entry, status="halted" if isinstance(error, HaltError) else "failed", message=message, ended_at=now()
-    )
+def run_load(
+    source: Table, target: Table, options: LoadOptions, run_id: str | None, settles: bool = True
+) -> LoadResult:
+    with (
+        take_turn(target, source.label, run_id, writes=not options.dry_run, settles=settles) as turn,
+        workspace_for(turn.ledger.session) as workspace,
+    ):
+        trip = Pass(workspace, turn, source, options)
+        trip.guard()
+        if not options.dry_run:
+            trip.commit()
+        return replace(trip.result, seconds=(now() - turn.entry.started_at).total_seconds())

@@ -7,13 +7,12 @@ from typing import Literal
 import sqlalchemy as sa
 from sqlalchemy import func
 
-from dwtools.capture.points import points
-from dwtools.capture.window import EARLY, POINT, Window
+from dwtools.capture.window import EARLY, Window
 from dwtools.core.errors import DataError
 from dwtools.core.names import AUDIT_KEY, ROW_ID
 from dwtools.core.types import INTEGER, Column
-from dwtools.dialects import Expression, Rows, cast
-from dwtools.loading.batch import Batch, same
+from dwtools.dialects import Expression, Rows, cast, same
+from dwtools.loading.batch import Batch
 from dwtools.loading.changes import ACTION, Change, ChangeSet
 from dwtools.loading.target import Target
 from dwtools.tables.staged import BAD_KEY, NUMBER, REASON
@@ -30,8 +29,9 @@ class Mirror:
     window: Window
     cursor: Column | None
     deletes: bool  # whether a stored row that the batch lacks is to go
-    known: Collection[str]  # the columns that stored rows have been given
+    known: Collection[str]  # columns by which a row without a key is known again. If none, it must be the same in all.
     audit_key: int
+    only: Rows | None = None  # the keys for which the batch is complete, if it is not for all
 
     def plan(self) -> ChangeSet:
         if not self.target.rows:
@@ -66,7 +66,7 @@ class Mirror:
     def _by_key(self) -> ChangeSet:
         batch, workspace = self.batch, self.batch.workspace
         good, key, whole = batch.good, batch.key, self.window.mode == "full"
-        near = None if whole else Rows(workspace, sa.select(*(good.c[c.name] for c in key)), key)
+        near = self.only if whole else Rows(workspace, sa.select(*(good.c[c.name] for c in key)), key)
         snapshot = self.target.snapshot(workspace, batch.columns, near)
         stored = workspace.view(sa.select(snapshot, sa.true().label(_FOUND)))
 
@@ -74,7 +74,7 @@ class Mirror:
         action = sa.case(
             (stored.c[_FOUND].is_(None), "insert"),
             (same(good, stored, [c for c in batch.columns if c not in key]) & stored.c[REASON].is_(None), None),
-            (self._is_stale(good, stored), "stale"),
+            (self.window.is_stale(workspace, good, stored, self.cursor), "stale"),
             else_="update",
         )
         joined = good.outerjoin(stored, same(good, stored, key))
@@ -97,6 +97,8 @@ class Mirror:
             others = workspace.keep(sa.select(touched).where(~sa.exists().where(same(touched, twice, key))))
 
         absent = sa.select(*parts).where(~sa.exists().where(same(batch.rows, stored, key), ~batch.rows.c[BAD_KEY]))
+        if self.only:
+            absent = absent.where(sa.exists().where(same(self.only.select.subquery(), stored, key)))
         gone = workspace.keep(absent if whole else absent.where(sa.false()))
         pending = others if replacing else touched
         changes = [
@@ -110,23 +112,30 @@ class Mirror:
                 *(sa.select(t.c[NUMBER], t.c[EARLY], t.c[ACTION]) for t in (others, rewritten))
             ).subquery()
         count = workspace.count(gone)
-        return ChangeSet(tuple(changes), touched, surplus + (count if self.deletes else 0), count)
-
-    def _is_stale(self, good: sa.FromClause, stored: sa.FromClause) -> Expression:
-        """A row from an interval, or from before the watermark, never overwrites one with a later cursor value."""
-        workspace = self.batch.workspace
-        like = self.window.start
-        if self.cursor is None or like is None:
-            return sa.false()
-        is_behind = good.c[POINT] < points(workspace, stored, self.cursor, like, str(self.target.name))
-        return is_behind if self.window.mode == "interval" else is_behind & good.c[EARLY]
+        updated = (
+            sa.select(good)
+            .where(good.c[NUMBER].in_(sa.select(touched.c[NUMBER]).where(touched.c[ACTION] == "update")))
+            .subquery()
+        )
+        replaced, lacking = (
+            sa.select(stored).where(sa.exists().where(same(rows, stored, key))) for rows in (updated, gone)
+        )
+        return ChangeSet(tuple(changes), touched, surplus + (count if self.deletes else 0), count, replaced, lacking)
 
     def _by_value(self) -> ChangeSet:
         """Without a key, identical rows pair off, and a surplus copy on either side is inserted or absent."""
         batch, target, workspace = self.batch, self.target, self.batch.workspace
         whole = self.window.mode == "full"
-        renumbering, stored, last = self._numbered(self.window)
         paired_on = [c for c in batch.columns if c.name in self.known and c.name in target.columns]
+        # Otherwise a stored row pairs off only if it is also empty in the columns that the batch lacks.
+        ours = {c.name for c in (*batch.columns, ROW, AUDIT)}
+        lacked = [] if paired_on else [c for name, c in target.columns.items() if name not in ours]
+        paired_on = paired_on or list(batch.columns)
+        renumbering, stored, last = self._numbered(lacked)
+        is_other = sa.or_(stored.c[REASON].is_not(None), *(stored.c[c.name].is_not(None) for c in lacked))
+        stored = sa.select(
+            *(c for c in stored.c if c.name != REASON), sa.case((is_other, "other")).label(REASON)
+        ).subquery()
         filled_in = [c for c in batch.columns if c not in paired_on]
 
         def copies(rows: sa.FromClause, name: str, order: str) -> sa.FromClause:
@@ -157,14 +166,18 @@ class Mirror:
             *self._change("insert", touched, columns, does == "insert"),
         ]
         absent = workspace.count(touched, does == "absent") if whole else 0
-        return ChangeSet(tuple(changes), touched, absent if self.deletes else 0, absent)
+        replaced, lacking = (
+            sa.select(stored).where(stored.c[ROW_ID].in_(sa.select(touched.c[ROW_ID]).where(does == action)))
+            for action in ("update", "absent")
+        )
+        return ChangeSet(tuple(changes), touched, absent if self.deletes else 0, absent, replaced, lacking)
 
-    def _numbered(self, window: Window) -> tuple[list[Change], sa.FromClause, int]:
+    def _numbered(self, more: Sequence[Column]) -> tuple[list[Change], sa.FromClause, int]:
         """The stored rows, each with its own `dw_row`; the changes that give them one; and the highest."""
         target, workspace, session = self.target, self.batch.workspace, self.target.session
         table = session.clause(target.name, [ROW])
         last = int(session.scalar(sa.select(func.max(table.c[ROW_ID]))) or 0) if ROW_ID in target.columns else 0
-        stored = target.snapshot(workspace, [*self.batch.columns, ROW], window.range(self.cursor))
+        stored = target.snapshot(workspace, [*self.batch.columns, *more, ROW], self.window.range(self.cursor))
         ids = stored.c[ROW_ID]
         if workspace.fetch(sa.select(func.count() - func.count(sa.distinct(ids)))) == [(0,)]:
             return [], stored, last

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
-from dwtools.capture.points import to_point, to_span
-from dwtools.config.options import Names
+from dwtools.capture.points import to_point
+from dwtools.config.options import Names, to_span
 from dwtools.core.errors import ConfigError
 from dwtools.dialects import Point
 from dwtools.tables.files.options import FileOptions

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,26 +11,30 @@ from dwtools.core.names import AUDIT_KEY
 from dwtools.dialects import Query
 from dwtools.ledger.loads import Position
 from dwtools.loading.target import Target
-from dwtools.tables import DatabaseTable, Table
+from dwtools.tables.table import Reading
 
 VERSION = 1
 
 
-def describe(source: Table, name: str, target: Target, key: Sequence[str], cursor: str | None) -> dict[str, Any]:
+def describe(reading: Reading, target: Target, key: Sequence[str], cursor: str | None) -> dict[str, Any]:
     """What makes a load the same load. A file's name and a database's login are not part of it."""
     places, rows = [], "a file or frame"
-    if isinstance(source, DatabaseTable):
-        here, there = target.session.address, source.database.address
+    if reading.remote:
+        session, relation = reading.remote
+        here, there = target.session.address, session.address
         places = [there.place]
         if there.place == here.place:
-            if name == str(target.name):
-                raise ConfigError(f"{name} cannot be loaded from itself. Name another table.")
+            if relation == target.name:
+                raise ConfigError(f"{relation} cannot be loaded from itself. Name another table.")
             places.append("the warehouse")
         elif there.path and here.path and there.path.anchor == here.path.anchor:  # so the project can be moved
             places.append(os.path.relpath(there.path, here.path.parent))
-        rows = f"the table {name}"
-        if isinstance(source.relation, Query):  # a digest, since SQL may hold values
-            rows = "the query " + hashlib.sha256(" ".join(source.relation.sql.split()).encode()).hexdigest()[:16]
+        schema = session.default_schema()
+        if isinstance(relation, Query):  # a digest, since SQL may hold values. Its layout is no part of it.
+            sql = re.sub(r"""('[^']*'|"[^"]*"|--.*\n)|\s+""", lambda found: found[1] or " ", relation.sql)
+            rows = "the query " + hashlib.sha256(f"{schema} {sql}".encode()).hexdigest()[:16]
+        else:
+            rows = f"the table {relation.schema or schema}.{relation.name}"
     return {
         "version": VERSION,
         "kind": "load",

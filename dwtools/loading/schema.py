@@ -7,7 +7,7 @@ from typing import Literal
 import sqlalchemy as sa
 
 from dwtools.core import types
-from dwtools.core.errors import ConfigError
+from dwtools.core.errors import ConfigError, EngineError
 from dwtools.core.types import Column, Kind, Limit, Type
 from dwtools.dialects import Expression, Workspace, cast
 from dwtools.loading.target import BOOKKEEPING, Target
@@ -79,18 +79,29 @@ def _beyond(value: Expression, type: Type, limit: Limit) -> Expression:
         return ~value.between(*limit.values)
     if limit.second_digits is not None:
         return sa.func.regexp_matches(cast(value, types.TEXT), rf"\.\d{{{limit.second_digits + 1}}}")
+    tests: list[Expression] = []
+    if limit.charset:
+        lacks = {"latin1": r"[^\x00-\x7f\xa0-\xff]", "utf8mb3": r"[^\x00-\x{ffff}]"}.get(limit.charset, r"[^\x00-\x7f]")
+        tests.append(sa.func.regexp_matches(value, lacks))
     if limit.length:
-        too_long = (sa.func.octet_length if type == types.BINARY else sa.func.length)(value) > limit.length
-        return too_long | sa.func.ends_with(value, " ", type_=sa.Boolean) if limit.padded else too_long
-    return value.is_not(None)
+        tests.append((sa.func.octet_length if type == types.BINARY else sa.func.length)(value) > limit.length)
+    if limit.padded:
+        tests.append(sa.func.ends_with(value, " "))
+    return sa.or_(*tests) if tests else value.is_not(None)
 
 
 def alter(target: Target, needed: Sequence[Alteration]) -> None:
     for alteration in needed:
         if alteration.stored is None:
             target.session.add_column(target.name, alteration.column)
-        else:
+            continue
+        try:
             target.session.widen(target.name, alteration.stored, alteration.column.type)
+        except EngineError as error:
+            raise EngineError(
+                f"{target.name}.{alteration.column.name} must widen to {alteration.column.type}, and could not. {error}. "
+                "Alter the column yourself, with any view or index that uses it."
+            ) from None
 
 
 def report(

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
@@ -13,12 +13,14 @@ from dwtools.capture.points import to_point
 from dwtools.capture.window import POINT
 from dwtools.core import types
 from dwtools.core.types import Column
-from dwtools.dialects import Expression, Point, Rows, Workspace, as_text, cast
+from dwtools.dialects import Expression, Point, Raw, Rows, Workspace, as_text, cast, key_of
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.schema import EVENTS, SUSPENDED, LedgerTable
-from dwtools.loading.batch import Batch, same
+from dwtools.loading.batch import Batch
 from dwtools.loading.changes import ACTION, Change
-from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, RECORD, ZEROED, Staged
+from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, RECORD, UNSPLIT, ZEROED, Staged
+
+SHOWN_HELD = 10
 
 
 @dataclass(frozen=True)
@@ -43,22 +45,24 @@ class HeldRow:
         )
 
 
-def first_held(ledger: Ledger, table: str, count: int) -> list[HeldRow]:
+def first_held(ledger: Ledger, table: str) -> list[HeldRow]:
     held = ledger.table(SUSPENDED)
     select = sa.select(held.c.line, held.c.row_key, held.c.reason, held.c.source_name)
     select = select.where(held.c.table_name == table, held.c.released_by.is_(None))
     return [
-        HeldRow(*row) for row in ledger.session.fetch(select.order_by(held.c.line, held.c.fingerprint).limit(count))
+        HeldRow(*row)
+        for row in ledger.session.fetch(select.order_by(held.c.line, held.c.fingerprint).limit(SHOWN_HELD))
     ]
 
 
 class Suspense:
-    """One table's held rows."""
+    """One table's held rows. Those that a batch does not bring again are carried, each as its own file had it."""
 
     def __init__(self, workspace: Workspace, ledger: Ledger, table: str) -> None:
         self.workspace, self.table = workspace, table
         self.held = ledger.rows(SUSPENDED, table_name=table, released_by=None)
-        self._retried: sa.FromClause | None = None
+        self._carried: sa.FromClause | None = None
+        self._unsuperseded: sa.FromClause | None = None
 
     @property
     def points(self) -> list[Point | None]:
@@ -70,72 +74,106 @@ class Suspense:
         )
         return self.workspace.receive(schema, pa.Table.from_pylist(list(rows), schema).to_batches())
 
-    def retry(self, staged: Staged, reread: Callable[[dict[str, Any]], bool]) -> Staged:
-        """Add to a batch the held rows that it did not read again, numbered below zero."""
-        rows = [row for row in self.held if not reread(row)]
-        if not rows:
-            return staged
-        self._retried = held = self._stage(rows)
-        values = func.json_transform(held.c.row_values, '"MAP(VARCHAR, VARCHAR)"')
-        typed = [column for column in staged.raw.table.c if column.name.startswith("v")]
-        fresh = sa.select(
-            *typed,
-            *(staged.detail(f"t{i}", types.TEXT).label(f"t{i}") for i in range(len(staged.names))),
-            *(staged.detail(name, type).label(name) for name, type in _DETAILS),
-            staged.raw.table.c.rowid,
-        )
-        again = sa.select(
-            *(sa.null() for _ in typed),
-            *(func.map_extract_value(values, name) for name in staged.names),
-            held.c.line,
-            sa.case((held.c.unreadable.is_not(None), held.c.reason)),
-            held.c.unreadable,
-            -1 - held.c.rowid,
-        )
-        return replace(staged, raw=replace(staged.raw, table=self.workspace.view(sa.union_all(fresh, again))))
-
-    def drop_superseded(self, rows: sa.FromClause, key: Sequence[Column]) -> sa.FromClause:
-        """Leave out each retried row whose key has arrived again."""
-        if self._retried is None or not key:
-            return rows
-        fresh = rows.alias("fresh")
-        has_key = ~rows.c[BAD_KEY] | sa.and_(*(rows.c[c.name].is_not(None) for c in key))
-        not_older = func.coalesce(fresh.c[POINT] >= rows.c[POINT], True)
-        arrived = sa.exists().where(fresh.c[NUMBER] >= 0, same(fresh, rows, key), not_older)
-        return self.workspace.keep(sa.select(rows).where((rows.c[NUMBER] >= 0) | ~has_key | ~arrived))
-
-    def now_held(self, staged: Staged, batch: Batch) -> sa.FromClause | None:
-        """The rows that are held after this load, in the ledger's form. None if there are none."""
-        rows, raw = batch.rows, staged.raw.table
-        if not self.workspace.any(rows, batch.is_suspended):
-            return None
-        joined, source = rows.join(raw, raw.c.rowid == rows.c[NUMBER]), sa.literal(staged.label)
-        if (retried := self._retried) is not None:
-            joined = joined.outerjoin(retried, -1 - retried.c.rowid == rows.c[NUMBER])
-            source = func.coalesce(retried.c.source_name, source)  # type: ignore[assignment]
-        pairs = (part for i, name in enumerate(staged.names) for part in (name, staged.text(i)))
-        unreadable = sa.case(
-            (staged.detail(REASON, types.TEXT).is_not(None), func.coalesce(staged.detail(RECORD, types.TEXT), ""))
-        )
-        found = (
-            sa.select(
-                source.label("source_name"),
-                rows.c[LINE].label("line"),
-                sa.case((~rows.c[BAD_KEY], _key_of(rows, batch.key))).label("row_key"),
-                cast(rows.c[POINT], types.TEXT).label("cursor_value"),
-                rows.c[REASON].label("reason"),
-                cast(func.json_object(*pairs), types.TEXT).label("row_values"),
-                func.replace(unreadable, "\0", "\\0").label("unreadable"),
+    def carry(
+        self,
+        staged: Staged,
+        rows: sa.FromClause,
+        key: Sequence[Column],
+        is_read_again: Callable[[dict[str, Any]], bool],
+    ) -> None:
+        """Settle which held rows live on beside the fresh `rows`: not those that came again, or whose key did."""
+        if not self.held:
+            return
+        held, raw = self._stage(self.held), staged.raw.table
+        twin = sa.exists().where(raw.c.rowid == rows.c[NUMBER], _raw_values(staged) == held.c.row_values)
+        is_superseded: Expression = held.c.row_key.is_(None) & twin
+        if key:
+            parts = _as_map(func.coalesce(held.c.row_key, held.c.row_values))
+            pairs = [(func.map_extract_value(parts, c.name), as_text(rows.c[c.name], c.type)) for c in key]
+            is_later = getattr(func, "try")(func.cast_to_type(held.c.cursor_value, rows.c[POINT]) > rows.c[POINT])
+            arrived = sa.exists().where(
+                *(a.is_not_distinct_from(b) for a, b in pairs), ~rows.c[BAD_KEY], ~func.coalesce(is_later, False)
             )
-            .select_from(joined)
-            .where(batch.is_suspended)
+            is_superseded |= arrived & (held.c.row_key.is_not(None) | sa.and_(*(a.is_not(None) for a, _ in pairs)))
+        self._unsuperseded = left = self.workspace.keep(
+            sa.select(*(held.c[c.name] for c in SUSPENDED.columns)).where(~is_superseded)
+        )
+        carried = self._stage([row for row in self.held if not is_read_again(row)])
+        alive = carried.c.fingerprint.in_(sa.select(left.c.fingerprint))
+        self._carried = self.workspace.keep(sa.select(*(carried.c[c.name] for c in SUSPENDED.columns)).where(alive))
+
+    def to_retry(self, columns: Sequence[Column]) -> Staged | None:
+        """The carried rows that have just these columns, numbered below zero.
+
+        A value that was read well comes as it was read then, so that another file's date order cannot change it.
+        """
+        if (carried := self._carried) is None:
+            return None
+        raw, typed = _as_map(carried.c.row_values), _as_map(carried.c.typed_values)
+        has_columns = func.list_sort(func.map_keys(raw)) == func.list_sort(func.list_value(*(c.name for c in columns)))
+        texts = [
+            func.coalesce(
+                *(
+                    func.map_extract_value(values, c.name)
+                    for values in ((raw,) if c.type == types.TEXT else (typed, raw))
+                )
+            )
+            for c in columns
+        ]
+        select = sa.select(
+            *(text.label(f"t{i}") for i, text in enumerate(texts)),
+            carried.c.line.label(LINE),
+            (-1 - carried.c.rowid).label("rowid"),
+        )
+        table = self.workspace.keep(select.where(has_columns, carried.c.unreadable.is_(None)))
+        untyped = tuple(Column(column.name, types.UNKNOWN) for column in columns)
+        return Staged(self.workspace, "the held rows", Raw(table, untyped)) if self.workspace.any(table) else None
+
+    def now_held(self, staged: Staged, batch: Batch, resent: bool) -> sa.FromClause | None:
+        """The rows that are held after this load, in the ledger's form. None if there are none.
+
+        `resent` says that the batch is a corrected copy of an earlier file, which settles that file's rows without a key.
+        """
+        rows, raw = batch.rows, staged.raw.table
+        if self._carried is None and not self.workspace.any(rows, batch.is_suspended):
+            return None
+        typed = (part for c in batch.columns for part in (c.name, as_text(rows.c[c.name], c.type)))
+        unreadable = sa.case((rows.c[UNSPLIT], func.coalesce(staged.detail(RECORD, types.TEXT), "")))
+        values = {
+            "source_name": sa.literal(staged.label),
+            "line": rows.c[LINE],
+            "row_key": sa.case((~rows.c[BAD_KEY], key_of(rows, batch.key))),
+            "cursor_value": cast(rows.c[POINT], types.TEXT),
+            "reason": rows.c[REASON],
+            "row_values": _raw_values(staged),
+            "typed_values": cast(func.json_object(*typed), types.TEXT),
+            "unreadable": func.replace(unreadable, "\0", "\\0"),
+        }
+        found = (
+            sa.select(*(value.label(name) for name, value in values.items()))
+            .where(raw.c.rowid == rows.c[NUMBER], batch.is_suspended)
             .subquery("found")
         )
-        digest = func.md5(cast(func.json_array(*found.c), types.TEXT))
-        fingerprint = func.concat(digest, "-", func.row_number().over(partition_by=digest))
-        return self.workspace.keep(
-            sa.select(found, fingerprint.label("fingerprint")).order_by(found.c.line, found.c.row_key)
-        )
+        digest = func.md5(cast(func.json_array(*(c for c in found.c if c.name != "typed_values")), types.TEXT))
+        now = [
+            sa.select(found, func.concat(digest, "-", func.row_number().over(partition_by=digest)).label("fingerprint"))
+        ]
+        if (carried := self._carried) is not None:
+            settled = (-1 - carried.c.rowid).in_(sa.select(rows.c[NUMBER]).where(~batch.is_suspended))
+            if resent:
+                settled |= carried.c.row_key.is_(None) & (carried.c.source_name == staged.label)
+            now.append(sa.select(*(carried.c[name] for name in (*values, "fingerprint"))).where(~settled))
+        both = sa.union_all(*now).subquery("held")
+        held = self.workspace.keep(sa.select(both).order_by(both.c.source_name, both.c.line, both.c.row_key))
+        return held if self.workspace.any(held) else None
+
+    def dropped(self, now: sa.FromClause | None, batch: Batch) -> int:
+        """How many rows are released although neither they nor their key arrived."""
+        if (left := self._unsuperseded) is None or (carried := self._carried) is None:
+            return 0
+        retried = sa.select(carried.c.fingerprint).where((-1 - carried.c.rowid).in_(sa.select(batch.rows.c[NUMBER])))
+        kept = [retried, *([] if now is None else [sa.select(now.c.fingerprint)])]
+        return self.workspace.count(left, *(left.c.fingerprint.not_in(fingerprints) for fingerprints in kept))
 
     def changes(self, now: sa.FromClause | None, load_id: int) -> list[Change]:
         """The ledger's part of the change set: release what is held no longer, and hold what is new."""
@@ -170,7 +208,7 @@ class Suspense:
             "load_id": load_id,
             "table_name": self.table,
             "kind": "zero date",
-            "row_key": _key_of(rows, batch.key),
+            "row_key": key_of(rows, batch.key),
             "message": func.concat("A zero date was loaded as NULL in ", rows.c[ZEROED], "."),
         }
         return self._rows(EVENTS, event, rows.c[ZEROED].is_not(None) & written)
@@ -184,17 +222,15 @@ class Suspense:
         )
 
 
-_DETAILS = ((LINE, types.INTEGER), (REASON, types.TEXT), (RECORD, types.TEXT))
+def _raw_values(staged: Staged) -> Expression:
+    return cast(
+        func.json_object(*(part for i, name in enumerate(staged.names) for part in (name, staged.text(i)))), types.TEXT
+    )
+
+
+def _as_map(json: Expression) -> Expression:
+    return func.json_transform(json, '"MAP(VARCHAR, VARCHAR)"')
 
 
 def point_of(held: dict[str, Any]) -> Point | None:
     return None if held["cursor_value"] is None else to_point(held["cursor_value"])
-
-
-def _key_of(rows: sa.FromClause, key: Sequence[Column]) -> Expression:
-    pairs = [
-        part
-        for c in key
-        for part in (c.name, rows.c[c.name] if c.type == types.INTEGER else as_text(rows.c[c.name], c.type))
-    ]
-    return cast(func.json_object(*pairs) if key else sa.null(), types.TEXT)

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import AUDIT_KEY, ROW_ID, find
-from dwtools.core.types import UNKNOWN, Column
+from dwtools.core.types import TEXT, UNKNOWN, Column
 from dwtools.dialects import Range, Rows, Session, TableName, Workspace, cast
 from dwtools.ledger.schema import RESERVED
 from dwtools.tables.conversion.rows import convert
@@ -55,6 +55,9 @@ class Target:
             str(self.name),
             self.session.stored(workspace, self.name, present or list(self.columns.values())[:1], near),
         )
-        rows = convert(staged, stored={c.name: c.type for c in columns if c.type != UNKNOWN}, widens=False).rows
+        goals = {c.name: c.type for c in columns if c.type != UNKNOWN}
+        # A column on its way to text is read as its own type first, to be spelled as the widening will spell it.
+        own = {c.name: c.type for c in present if goals.get(c.name) == TEXT and c.type not in (TEXT, UNKNOWN)}
+        rows = convert(staged, declared=own, stored=goals, widens=False).rows
         values = (rows.c[c.name] if c.name in self.columns else cast(sa.null(), c.type).label(c.name) for c in columns)
         return sa.select(*values, rows.c[REASON], rows.c[NUMBER]).subquery("stored")

@@ -1,212 +1,247 @@
 """The second half of the write path: from a batch to one transaction that holds its rows, watermark and record."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
 import sqlalchemy as sa
 
 from dwtools.capture.points import from_point
-from dwtools.capture.window import EARLY, advance
+from dwtools.capture.window import advance
 from dwtools.core import types
 from dwtools.core.errors import EngineError, HaltError
 from dwtools.core.names import AUDIT_KEY, plural
-from dwtools.dialects import Rows, Session, TableName, Workspace, cast, workspace_for
+from dwtools.dialects import Rows, Workspace, cast
 from dwtools.dialects.values import to_text
-from dwtools.ledger.book import Ledger, now
+from dwtools.ledger.book import now
 from dwtools.ledger.loads import LoadEntry, Position, end_load, move_position, read_position
 from dwtools.ledger.schema import COUNTS, EVENTS
-from dwtools.loading import schema
-from dwtools.loading.batch import SUPERSEDED, Batch
-from dwtools.loading.changes import ACTION, Change, ChangeSet, apply, guard
-from dwtools.loading.intake import Intake, take_in
+from dwtools.loading import row_hashes, schema
+from dwtools.loading.batch import Batch
+from dwtools.loading.capturing import Memory, Verification
+from dwtools.loading.changes import Change, ChangeSet, apply, guard
+from dwtools.loading.counting import Counts, count_fates
+from dwtools.loading.intake import take_in
 from dwtools.loading.mirror import AUDIT, ROW, Mirror
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.result import LoadResult
-from dwtools.loading.suspense import HeldRow, Suspense
+from dwtools.loading.suspense import SHOWN_HELD, HeldRow, Suspense
 from dwtools.loading.target import Target
+from dwtools.loading.turn import Turn
 from dwtools.tables import Snapshot, Table
 from dwtools.tables.frame import Frame
 from dwtools.tables.staged import BAD_KEY, NUMBER
 
-SHOWN_HELD = 10
 _BULK_ROWS = 10_000
 _SUSPENSE = {"source_name": pa.string(), "line": pa.int64()} | dict.fromkeys(
     ("row_key", "reason", "row_values"), pa.string()
 )
 
 
-def write(
-    source: Table, ledger: Ledger, target: Target, options: LoadOptions, entry: LoadEntry
-) -> tuple[LoadResult, LoadEntry]:
-    """Load a table whose lock is held. A dry run stops before the last step."""
-    session, name = target.session, str(target.name)
-    with workspace_for(session) as workspace:
-        position, suspense = read_position(ledger, name), Suspense(workspace, ledger, name)
-        intake = take_in(workspace, source, target, position, suspense, options, entry.started_at)
-        batch = intake.batch
-        columns = [*batch.columns, AUDIT, *([] if batch.key else [ROW])]
-        needed = schema.alterations(
-            workspace, target, columns, batch.good, intake.capture.last.untyped if intake.capture.last else ()
-        )
-        planned, counts, notes = _plan(intake, target, options, entry.load_id)
-        if target.columns and not options.dry_run:
-            schema.alter(target, needed)
-            if any(a.stored and a.column.type == types.TEXT != a.stored.type for a in needed):
-                # The engine has spelled the stored values its own way, which the plan could not foresee.
-                planned, counts, notes = _plan(intake, Target.open(session, target.name, True), options, entry.load_id)
-            _index(session, target.name, batch, target, needed)
+class Pass:
+    """One trip along the write path. Making it reads the source. Nothing is written until `commit`."""
 
-        changes = [*planned.changes, *_stamp_adopted(workspace, target, intake, entry.load_id)]
-        if intake.staged.raw.zero_dates:
-            events = suspense.zero_dates(batch, planned.touched, entry.load_id)
-            if zeroed := workspace.count(events.select.subquery()):
-                changes.append(Change("insert", EVENTS.name, events))
-                notes.append(f"Zero dates in {plural(zeroed, 'row')} were loaded as NULL. See dw_error_events.")
-        held = suspense.now_held(intake.staged, batch)
-        changes += suspense.changes(held, entry.load_id)
-        point, ahead = None, 0
-        if intake.cursor:
-            point, ahead = advance(
-                workspace, batch.good, intake.capture.window, intake.capture.watermark, entry.started_at
+    def __init__(
+        self,
+        workspace: Workspace,
+        turn: Turn,
+        source: Table,
+        options: LoadOptions,
+        verification: Verification | None = None,
+    ) -> None:
+        self.workspace, self.turn, self.options, self.verification = workspace, turn, options, verification
+        self.target, self.name = turn.target(), turn.entry.table_name
+        self.position, self.suspense = (
+            read_position(turn.ledger, self.name),
+            Suspense(workspace, turn.ledger, self.name),
+        )
+        self.intake = take_in(workspace, source, self.target, self.position, self.suspense, options, verification)
+        self.capture, self.batch = self.intake.capture, self.intake.batch
+
+    # Planning
+
+    @cached_property
+    def unsure(self) -> bool:
+        """Whether a stored row that seems absent may be one of those held. Without a key, any may be."""
+        batch = self.batch
+        unread = batch.is_suspended & batch.rows.c[BAD_KEY] if batch.key else batch.is_suspended
+        return bool(self.target.rows) and self.capture.absent != "keep" and self.workspace.any(batch.rows, unread)
+
+    def plan(self, batch: Batch, target: Target) -> ChangeSet:
+        capture = self.capture
+        known = (capture.last.columns if capture.last else target.columns) if capture.is_complete else ()
+        deletes, only = (
+            capture.absent == "delete" and not self.unsure,
+            self.verification.keys if self.verification else None,
+        )
+        return Mirror(
+            batch, target, capture.window, self.intake.cursor, deletes, known, self.turn.entry.load_id, only
+        ).plan()
+
+    @cached_property
+    def planned(self) -> ChangeSet:
+        return self.plan(self.batch, self.target)
+
+    @cached_property
+    def counts(self) -> Counts:
+        return count_fates(self.batch, self.planned)
+
+    @cached_property
+    def _alterations(self) -> list[schema.Alteration]:
+        columns = [*self.batch.columns, AUDIT, *([] if self.batch.key else [ROW])]
+        return schema.alterations(self.workspace, self.target, columns, self.batch.good, self.intake.untyped)
+
+    def guard(self) -> None:
+        """Halt rather than remove rows without leave."""
+        target, absent = self.target, self.planned.absent
+        if absent and self.capture.absent == "ask" and not self.unsure:
+            raise HaltError(
+                f"{target.name} was not loaded: {self.intake.staged.label} lacks {absent:,} of its "
+                f'{plural(target.rows, "row")}. If the source is complete, set missing="delete" to delete them. '
+                'If it holds only the news, set missing="keep".'
             )
-        if ahead:
-            notes.append(f"The cursor is over a day ahead in {plural(ahead, 'row')}, which did not move the watermark.")
+        guard(target.name, target.rows, self.counts.inserted, self.counts.deleted, self.options.max_delete)
 
-        result = LoadResult(
-            table=name,
-            source=source.label,
-            mode=intake.capture.window.mode,
-            watermark=from_point(point, intake.cursor) if intake.cursor and point is not None else None,
-            **counts,
-            rows=target.rows + counts["inserted"] - counts["deleted"],
-            schema_changes=tuple(
-                schema.report(
-                    target,
-                    needed,
-                    intake.capture.source_types,
-                    intake.capture.last.columns if intake.capture.last else None,
-                )
-            ),
-            notes=tuple(notes),
-            dry_run=options.dry_run,
+    @cached_property
+    def _held(self) -> sa.FromClause | None:
+        resent = False
+        if self.suspense.held and not self.capture.is_complete and not self.verification:
+            # A file is an earlier one again, corrected, if most of its rows are stored already.
+            good, touched = self.batch.good, self.planned.touched
+            stored = self.workspace.count(good, good.c[NUMBER].not_in(sa.select(touched.c[NUMBER])))
+            resent = stored > 0 and 2 * stored >= self.workspace.count(good) - len(self.suspense.held)
+        return self.suspense.now_held(self.intake.staged, self.batch, resent)
+
+    @cached_property
+    def _zero_dates(self) -> Rows | None:
+        if not self.intake.staged.raw.zero_dates:
+            return None
+        events = self.suspense.zero_dates(self.batch, self.planned.touched, self.turn.entry.load_id)
+        return events if self.workspace.any(events.select.subquery()) else None
+
+    @cached_property
+    def result(self) -> LoadResult:
+        capture, cursor, workspace, entry = self.capture, self.intake.cursor, self.workspace, self.turn.entry
+        point, ahead = capture.watermark, 0
+        if cursor and not (self.verification and capture.last):
+            point, ahead = advance(workspace, self.batch.good, capture.window, capture.watermark, entry.started_at)
+        zeroed = workspace.count(self._zero_dates.select.subquery()) if self._zero_dates else 0
+        notes = {
+            "The source seems to lack {} that the table has. None was deleted, because a held row's key could not "
+            "be read and it may be one of them.": self.planned.absent if self.unsure else 0,
+            "Released {} from suspense without loading: the source now lacks them. They remain in "
+            "dw_suspended.": self.suspense.dropped(self._held, self.batch),
+            "Zero dates in {} were loaded as NULL. See dw_error_events.": zeroed,
+            "The cursor is over a day ahead in {}, which did not move the watermark.": ahead,
+        }
+        before = capture.last.columns if capture.last else None
+        return LoadResult(
+            table=self.name,
+            source=entry.source_name,
+            mode=capture.window.mode,
+            watermark=from_point(point, cursor) if cursor and point is not None else None,
+            **self.counts._asdict(),
+            rows=self.target.rows + self.counts.inserted - self.counts.deleted,
+            schema_changes=tuple(schema.report(self.target, self._alterations, capture.source_types, before)),
+            notes=tuple(note.format(plural(count, "row")) for note, count in notes.items() if count),
+            dry_run=self.options.dry_run,
             seconds=0.0,
-            **_held(workspace, held, name),
+            **self._held_rows(),
         )
-        if not options.dry_run:
-            with session.transaction():
-                if not target.columns:
-                    session.create(target.name, [a.column for a in needed], [c.name for c in batch.key])
-                apply(session, changes)
-                after = Position(
-                    entry.load_id, to_text(result.watermark), intake.capture.description, asdict(intake.memory)
-                )
-                move_position(ledger, name, position, after)
-                entry = _loaded(entry, result, intake)
-                end_load(ledger, entry)
-            with suppress(EngineError):  # the load stands whatever happens now, and the next one tries again
-                if not target.columns:
-                    _index(session, target.name, batch, target, needed)
-                if result.inserted + result.updated + result.deleted > max(_BULK_ROWS, target.rows // 10):
-                    session.analyze(target.name)
-    return replace(result, seconds=(now() - entry.started_at).total_seconds()), entry
 
+    def _held_rows(self) -> dict[str, Any]:
+        label = f"rows held from {self.name}"
+        if self._held is None:
+            return {"held": 0, "suspense": Frame(pa.schema(_SUSPENSE).empty_table(), label), "first_held": ()}
+        snapshot = Snapshot(self.workspace, sa.select(*(self._held.c[name] for name in _SUSPENSE)), label)
+        return {
+            "held": snapshot.count(),
+            "suspense": snapshot,
+            "first_held": tuple(map(HeldRow.of, snapshot.head(SHOWN_HELD))),
+        }
 
-def _plan(
-    intake: Intake, target: Target, options: LoadOptions, load_id: int
-) -> tuple[ChangeSet, dict[str, Any], list[str]]:
-    batch, workspace = intake.batch, intake.batch.workspace
-    # Without a key, any held row may be the new form of a stored one.
-    unread_key = batch.is_suspended & batch.rows.c[BAD_KEY] if batch.key else batch.is_suspended
-    unsure = bool(target.rows) and intake.capture.absent != "keep" and workspace.any(batch.rows, unread_key)
-    known = intake.capture.last.columns if intake.capture.last else target.columns
-    deletes = intake.capture.absent == "delete" and not unsure
-    planned = Mirror(batch, target, intake.capture.window, intake.cursor, deletes, known, load_id).plan()
-    notes = []
-    if planned.absent and unsure:
-        notes.append(
-            f"The source seems to lack {plural(planned.absent, 'stored row')}, but none was deleted, "
-            "because a held row's key could not be read and it may be one of them."
+    # Applying and recording
+
+    def commit(self, more: Sequence[Change] = (), **recorded: Any) -> None:
+        """Alter the table, then commit its rows, `more` changes, the position and the entry, with `recorded` in it."""
+        target, session, turn, result = self.target, self.target.session, self.turn, self.result
+        memory, load_id = self._memory(), turn.entry.load_id
+        changes = [*self.planned.changes, *self._stamp_adopted(), *self.suspense.changes(self._held, load_id), *more]
+        if memory.hashes:
+            changes += row_hashes.following(self.planned.changes, memory.hashes["columns"])
+        if self._zero_dates:
+            changes.append(Change("insert", EVENTS.name, self._zero_dates))
+        if target.columns:
+            schema.alter(target, self._alterations)
+            self._index()
+        with session.transaction():
+            if not target.columns:
+                session.create(target.name, [a.column for a in self._alterations], self.capture.key)
+            apply(session, changes)
+            after = Position(load_id, to_text(result.watermark), self.capture.description, asdict(memory))
+            move_position(turn.ledger, self.name, self.position, after)
+            entry = replace(self._entry(), **recorded)
+            end_load(turn.ledger, entry)
+        turn.entry, turn.held = entry, result.first_held
+        with suppress(EngineError):  # the load stands whatever happens now, and the next one tries again
+            if not target.columns:
+                self._index()
+            if result.inserted + result.updated + result.deleted > max(_BULK_ROWS, target.rows // 10):
+                session.analyze(target.name)
+
+    def _index(self) -> None:
+        columns = self.target.columns | {a.column.name: a.column for a in self._alterations}
+        self.target.session.index(self.target.name, [columns[c.name] for c in self.batch.key or [ROW]])
+
+    def _stamp_adopted(self) -> list[Change]:
+        if self.capture.last or not self.target.rows:
+            return []
+        stamp = Rows(self.workspace, sa.select(cast(self.turn.entry.load_id, AUDIT.type).label(AUDIT_KEY)), (AUDIT,))
+        return [Change("update", self.target.name, stamp, only_null=(AUDIT_KEY,))]
+
+    def _memory(self) -> Memory:
+        capture, last = self.capture, self.capture.last
+        read = {column.name: column.type for column in self.batch.columns}
+        untyped = [n for n in read if read[n] == types.UNKNOWN] + [n for n in self.intake.untyped if n not in read]
+        hashes = last.hashes if last and self.target.rows else None
+        if hashes and (
+            not set(hashes["columns"]) <= read.keys() or any(a.column.type == types.TEXT for a in self._alterations)
+        ):
+            hashes = None  # to be rebuilt
+        read_at = self.turn.entry.started_at.isoformat()
+        memory = Memory(
+            capture.source_types,
+            untyped,
+            capture.options,
+            read_at,
+            self.result.rows,
+            **asdict(self.intake.habits),
+            hashes=hashes,
         )
-    elif planned.absent and intake.capture.absent == "ask":
-        raise HaltError(
-            f"{target.name} was not loaded: {intake.staged.label} lacks {planned.absent:,} of its "
-            f'{plural(target.rows, "row")}. If the source is complete, set missing="delete" to delete them. '
-            'If it holds only the news, set missing="keep".'
+        if last and (self.verification or capture.window.mode == "interval"):
+            # The next ordinary load must still see what has changed.
+            rows = memory.rows if self.verification else last.rows + self.counts.inserted
+            return replace(memory, columns=last.columns, options=last.options, read_at=last.read_at, rows=rows)
+        return memory
+
+    def _entry(self) -> LoadEntry:
+        result = self.result
+        unchecked = {
+            "incremental": "Deletes at the source, and changes that did not move the cursor.",
+            "interval": "Rows outside the interval, and deletes at the source.",
+            "full": "Rows that the source lacks, which are kept." if self.capture.absent == "keep" else None,
+        }
+        return replace(
+            self.turn.entry,
+            status="loaded",
+            load_mode="initial" if result.mode == "full" and self.capture.last is None else result.mode,
+            ended_at=now(),
+            **{f"rows_{count}": getattr(result, count) for count in COUNTS},
+            target_rows=result.rows,
+            watermark=to_text(result.watermark),
+            message="\n".join(map(str, [*result.schema_changes, *result.notes])) or None,
+            unchecked=unchecked[result.mode],
         )
-    counts = _count(batch, planned)
-    guard(target.name, target.rows, counts["inserted"], counts["deleted"], options.max_delete)
-    return planned, counts, notes
-
-
-def _count(batch: Batch, planned: ChangeSet) -> dict[str, int]:
-    """Every row's fate. One that was only looked at again, and changed nothing, is not counted as read."""
-    rows, touched, count = batch.rows, planned.touched, sa.func.count()
-    fresh, action = ~rows.c[EARLY], touched.c[ACTION]
-    ((suspended, superseded, good),) = batch.workspace.fetch(
-        sa.select(
-            count.filter(batch.is_suspended, rows.c[NUMBER] >= 0),
-            count.filter(fresh, rows.c[SUPERSEDED]),
-            count.filter(fresh, ~rows.c[SUPERSEDED], ~batch.is_suspended),
-        )
-    )
-    ((inserted, updated, stale, differing),) = batch.workspace.fetch(
-        sa.select(
-            count.filter(action == "insert"),
-            count.filter(action == "update"),
-            count.filter(action == "stale", ~touched.c[EARLY]),
-            count.filter(~touched.c[EARLY]),
-        )
-    )
-    fates = {
-        "inserted": inserted,
-        "updated": updated,
-        "unchanged": good - differing,
-        "superseded": superseded + stale,
-        "suspended": suspended,
-    }
-    return fates | {"read": sum(fates.values()), "deleted": planned.deleted}
-
-
-def _index(session: Session, name: TableName, batch: Batch, target: Target, needed: list[schema.Alteration]) -> None:
-    columns = target.columns | {a.column.name: a.column for a in needed}
-    session.index(name, [columns[c.name] for c in batch.key or [ROW]])
-
-
-def _stamp_adopted(workspace: Workspace, target: Target, intake: Intake, load_id: int) -> list[Change]:
-    if intake.capture.last or not target.rows:
-        return []
-    stamp = Rows(workspace, sa.select(cast(load_id, AUDIT.type).label(AUDIT_KEY)), (AUDIT,))
-    return [Change("update", target.name, stamp, only_null=(AUDIT_KEY,))]
-
-
-def _held(workspace: Workspace, held: sa.FromClause | None, table: str) -> dict[str, Any]:
-    label = f"rows held from {table}"
-    if held is None:
-        return {"held": 0, "suspense": Frame(pa.schema(_SUSPENSE).empty_table(), label), "first_held": ()}
-    snapshot = Snapshot(workspace, sa.select(*(held.c[name] for name in _SUSPENSE)), label)
-    return {
-        "held": snapshot.count(),
-        "suspense": snapshot,
-        "first_held": tuple(map(HeldRow.of, snapshot.head(SHOWN_HELD))),
-    }
-
-
-def _loaded(entry: LoadEntry, result: LoadResult, intake: Intake) -> LoadEntry:
-    unchecked = {
-        "incremental": "Deletes at the source, and changes that did not move the cursor.",
-        "interval": "Rows outside the interval, and deletes at the source.",
-        "full": "Rows that the source lacks, which are kept." if intake.capture.absent == "keep" else None,
-    }
-    return replace(
-        entry,
-        status="loaded",
-        load_mode="initial" if result.mode == "full" and intake.capture.last is None else result.mode,
-        ended_at=now(),
-        **{f"rows_{count}": getattr(result, count) for count in COUNTS},
-        target_rows=result.rows,
-        watermark=to_text(result.watermark),
-        message="\n".join(map(str, [*result.schema_changes, *result.notes])) or None,
-        unchecked=unchecked[result.mode],
-    )

@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from dwtools.core.errors import ConfigError
+from dwtools.core.errors import ConfigError, DataError
 from dwtools.tables.database import Database, DatabaseTable, connect
 from dwtools.tables.files import File, read
 from dwtools.tables.frame import Frame, Snapshot, from_pandas
@@ -21,10 +21,15 @@ def as_table(rows: Any) -> Table:
         return rows
     if isinstance(rows, str | os.PathLike):
         return read(rows)
-    if "pandas" in sys.modules and isinstance(rows, sys.modules["pandas"].DataFrame):
-        return Frame(from_pandas(rows))
-    if hasattr(rows, "__arrow_c_stream__"):
-        return Frame(pa.table(rows))
+    try:
+        if "pandas" in sys.modules and isinstance(rows, sys.modules["pandas"].DataFrame):
+            return Frame(from_pandas(rows))
+        if hasattr(rows, "__arrow_c_stream__") and type(rows).__name__ not in ("Series", "ChunkedArray"):
+            return Frame(pa.table(rows))
+    except (pa.ArrowException, UnicodeError) as error:
+        raise DataError(
+            f"The frame holds values that cannot be read ({type(error).__name__}). Check its columns' types."
+        ) from None
     raise ConfigError(
         f"Rows cannot be read from a {type(rows).__name__}. "
         "Pass a table, a file path, a pandas DataFrame or an Arrow table."

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -12,7 +12,8 @@ from dwtools.config.connections import resolve
 from dwtools.core.address import Address
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import find, suggest
-from dwtools.dialects import Query, Range, Relation, Session, TableName, Workspace, open_session
+from dwtools.core.types import Column
+from dwtools.dialects import Query, Relation, Session, TableName, Wanted, Workspace, open_session, workspace_for
 from dwtools.tables.staged import Staged
 from dwtools.tables.table import PREVIEW_ROWS, Preview, Reading, Table
 
@@ -81,15 +82,17 @@ class DatabaseTable(Table):
         return name
 
     @contextmanager
-    def open(self, workspace: Workspace) -> Iterator[Reading]:
+    def open(self, workspace: Workspace, in_place: bool = False) -> Iterator[Reading]:
         with self.database.session() as session:
             relation = self._existing(session)
             shape = session.describe(relation)
 
-            def stage(within: Range | None) -> Staged:
-                return Staged(workspace, self.label, session.stage(workspace, relation, shape.columns, within))
+            def stage(columns: Sequence[Column], wanted: Wanted) -> Staged:
+                if in_place and isinstance(relation, TableName) and not shape.unwritable:  # a view may vary
+                    return Staged(workspace, self.label, session.stored(workspace, relation, columns, wanted))
+                return Staged(workspace, self.label, session.stage(workspace, relation, columns, wanted))
 
-            yield Reading(shape.columns, stage, shape.primary_key, "" if isinstance(relation, Query) else str(relation))
+            yield Reading(shape.columns, stage, shape.primary_key, (session, relation))
 
     def count(self) -> int:
         with self.database.session() as session:
@@ -103,6 +106,19 @@ class DatabaseTable(Table):
             relation = self._existing(session)
             columns = session.describe(relation).columns
             return Preview(columns, session.head(relation, columns, PREVIEW_ROWS))
+
+
+@contextmanager
+def workspace_near(*tables: Table) -> Iterator[Workspace]:
+    """A workspace in which one of the tables already is, if any can be one."""
+    for table in tables:
+        if isinstance(table, DatabaseTable) and isinstance(table.relation, TableName):
+            with table.database.session() as session:
+                if isinstance(session, Workspace):
+                    yield session
+                    return
+    with workspace_for() as workspace:
+        yield workspace
 
 
 def locate(session: Session, table: TableName) -> tuple[TableName, bool]:

@@ -1,5 +1,6 @@
 """Rows that are already here: pandas frames, Arrow tables, and the snapshots that results keep."""
 
+import os
 import shutil
 import tempfile
 import weakref
@@ -17,6 +18,7 @@ from dwtools.core import types
 from dwtools.core.errors import DataError
 from dwtools.dialects import Workspace
 from dwtools.dialects.values import to_text, type_of
+from dwtools.tables.export import Marks, export
 from dwtools.tables.staged import LINE, Staged
 from dwtools.tables.table import Reading, Table
 
@@ -84,6 +86,8 @@ def from_pandas(frame: Any) -> pa.Table:
 
 
 def _from_series(series: Any) -> tuple[pa.Array, dict[bytes, bytes] | None]:
+    if series.dtype.name.startswith("Sparse"):
+        series = series.sparse.to_dense()
     if series.dtype.name == "category":
         series = series.astype(object)
     if series.dtype.name.startswith(("period", "interval", "complex")):
@@ -113,11 +117,11 @@ class Frame(Table):
         self._data, self.label = data, label
 
     @contextmanager
-    def open(self, workspace: Workspace) -> Iterator[Reading]:
+    def open(self, workspace: Workspace, in_place: bool = False) -> Iterator[Reading]:
         if not self._data.num_columns:
             raise DataError(f"{self.label} has no columns.")
         staged = stage_arrow(workspace, self.label, self._data.schema, self._data.to_batches())
-        yield Reading(staged.raw.columns, lambda _: staged)
+        yield Reading.of(staged)
 
 
 class Snapshot(Table):
@@ -134,14 +138,23 @@ class Snapshot(Table):
                 self._count += len(batch)
 
     @contextmanager
-    def open(self, workspace: Workspace) -> Iterator[Reading]:
+    def open(self, workspace: Workspace, in_place: bool = False) -> Iterator[Reading]:
         with pa.OSFile(self._path) as file:
             stream = pa.ipc.open_stream(file)
             staged = stage_arrow(workspace, self.label, stream.schema, stream)
-        yield Reading(staged.raw.columns, lambda _: staged)
+        yield Reading.of(staged)
 
     def count(self) -> int:
         return self._count
+
+    def export(self, path: str | os.PathLike[str], marks: Marks | None = None) -> Path:
+        with pa.OSFile(self._path) as file:
+            stream = pa.ipc.open_stream(file)
+            return export(Path(path), stream.schema, stream, marks)
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        with pa.OSFile(self._path) as file:
+            yield from pa.ipc.open_stream(file)
 
     def head(self, rows: int) -> list[dict[str, Any]]:
         with pa.OSFile(self._path) as file:

@@ -1,6 +1,7 @@
 """A source's rows, copied into a workspace but not yet typed."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import sqlalchemy as sa
 
@@ -13,6 +14,7 @@ NUMBER = "dw__number"  # unique, and in the order of reading
 LINE = "dw__line"  # where the row is in its file or frame
 REASON = "dw__reason"  # why the row cannot be used, or NULL
 RECORD = "dw__record"  # the text of a file's row that could not be split into fields
+UNSPLIT = "dw__unsplit"  # the file's reader itself refused the row
 BAD_KEY = "dw__bad_key"  # its key could not be read
 ZEROED = "dw__zeroed"  # names of the columns in which a zero date became NULL
 
@@ -28,6 +30,18 @@ class Staged:
     @property
     def names(self) -> list[str]:
         return [column.name for column in self.raw.columns]
+
+    def only(self, names: Mapping[str, str]) -> "Staged":
+        """Just these columns, under their new names."""
+        raw = self.raw
+        kept = [i for i, column in enumerate(raw.columns) if column.name in names]
+        table = raw.table
+        if len(kept) < len(raw.columns):
+            pairs = [(f"{part}{i}", f"{part}{n}") for n, i in enumerate(kept) for part in "vt"]
+            parts = [table.c[old].label(new) for old, new in pairs if old in table.c]
+            table = self.workspace.view(sa.select(*parts, *(c for c in table.c if c.name[0] not in "vt")))
+        columns = tuple(replace(raw.columns[i], name=names[raw.columns[i].name]) for i in kept)
+        return replace(self, raw=replace(raw, table=table, columns=columns))
 
     def part(self, name: str) -> Expression | None:
         return self.raw.table.c.get(name)

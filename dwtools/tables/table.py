@@ -1,23 +1,26 @@
 """Rows that dwtools can read, wherever they are."""
 
+import os
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import sqlalchemy as sa
 
 from dwtools.core.errors import DataError
-from dwtools.core.names import plural, resolve
-from dwtools.core.progress import watched
+from dwtools.core.names import KEY_PREFIX, plural, resolve
+from dwtools.core.progress import in_unattended_notebook
 from dwtools.core.types import Column, Type
-from dwtools.dialects import Range, Workspace, workspace_for
+from dwtools.dialects import Expression, Relation, Session, Wanted, Workspace, workspace_for
 from dwtools.display import render
 from dwtools.tables.conversion.rows import Typed, convert
-from dwtools.tables.staged import LINE, NUMBER, REASON, Staged
+from dwtools.tables.export import export
+from dwtools.tables.staged import LINE, NUMBER, REASON, UNSPLIT, Staged
 
 PREVIEW_ROWS = 10
 
@@ -27,9 +30,26 @@ class Reading:
     """A source that has been opened."""
 
     columns: tuple[Column, ...]
-    stage: Callable[[Range | None], Staged]
+    _stage: Callable[[Sequence[Column], Wanted], Staged]
     primary_key: tuple[str, ...] = ()
-    name: str = ""  # of a database's table, as the database spells it
+    remote: tuple[Session, Relation] | None = None  # of a database's table or query
+
+    @classmethod
+    def of(cls, staged: Staged) -> "Reading":
+        """A source that can only be read whole."""
+        return cls(staged.raw.columns, lambda columns, _: staged)
+
+    @property
+    def names(self) -> list[str]:
+        return [column.name for column in self.columns]
+
+    @property
+    def usual_key(self) -> list[str]:
+        return [name for name in self.names if name.lower().startswith(KEY_PREFIX)] or list(self.primary_key)
+
+    def stage(self, names: Mapping[str, str], wanted: Wanted = None) -> Staged:
+        """The columns in `names`, under their new names, and at least the rows that are `wanted`."""
+        return self._stage([column for column in self.columns if column.name in names], wanted).only(names)
 
 
 @dataclass(frozen=True)
@@ -48,7 +68,8 @@ class Table(ABC):
     types: Mapping[str, Type] = {}  # declared by the user
 
     @abstractmethod
-    def open(self, workspace: Workspace) -> AbstractContextManager[Reading]: ...
+    def open(self, workspace: Workspace, in_place: bool = False) -> AbstractContextManager[Reading]:
+        """`in_place` suits work that only looks: where it can, it leaves rows uncopied, to be read at each use."""
 
     def count(self) -> int:
         with workspace_for() as workspace:
@@ -67,7 +88,19 @@ class Table(ABC):
     def typed(self, workspace: Workspace) -> Typed:
         """All rows, typed in a workspace. Outside a load, a row that cannot be read is an error."""
         typed = self._convert(workspace)[1]
-        if problem := self._problem(workspace, typed):
+        if problem := problem_in(workspace, self.label, typed.rows):
+            raise DataError(problem)
+        return typed
+
+    def examine(self, staged: Staged, **how: Any) -> Typed:
+        """Type rows to be compared or described. A file's bad row is an error, and a database's odd value is kept."""
+        known = {name.lower(): name for name in staged.names}
+        declared = {known[name.lower()]: type for name, type in self.types.items() if name.lower() in known}
+        typed = convert(staged, declared=declared, **how)
+        refused = [typed.misfits[name].is_not(None) for name in declared if name in typed.misfits]
+        if staged.part(REASON) is not None:
+            refused.append(typed.rows.c[UNSPLIT])
+        if refused and (problem := problem_in(staged.workspace, self.label, typed.rows, sa.or_(*refused))):
             raise DataError(problem)
         return typed
 
@@ -77,25 +110,20 @@ class Table(ABC):
 
     def _convert(self, workspace: Workspace) -> tuple[Staged, Typed]:
         with self.open(workspace) as reading:
-            check_names(self.label, [column.name for column in reading.columns])
-            staged = reading.stage(None)
+            check_names(self.label, reading.names)
+            staged = reading.stage({name: name for name in reading.names})
         return staged, convert(staged, declared=self.declared(staged.names), keep_all=True)
 
-    def _problem(self, workspace: Workspace, typed: Typed) -> str:
-        rows = typed.rows
-        bad = rows.c[REASON].is_not(None)
-        first = workspace.fetch(sa.select(rows.c[LINE], rows.c[REASON]).where(bad).order_by(rows.c[NUMBER]).limit(1))
-        if not first:
-            return ""
-        ((line, reason),), count = first, workspace.count(rows, bad)
-        others = f" In all, {plural(count, 'row')} cannot be read." if count > 1 else ""
-        return f"{self.label}{f', line {line}' if line else ''}: {reason}{others}"
+    def export(self, path: str | os.PathLike[str]) -> Path:
+        """Write all rows to a .csv, .parquet or .xlsx file."""
+        table = self.to_arrow()
+        return export(Path(path), table.schema, table.to_batches())
 
     def preview(self) -> Preview:
         with workspace_for() as workspace:
             staged, typed = self._convert(workspace)
             head = workspace.arrow(_in_order(typed).limit(PREVIEW_ROWS))
-            count, problem = workspace.count(typed.rows), self._problem(workspace, typed)
+            count, problem = workspace.count(typed.rows), problem_in(workspace, self.label, typed.rows)
         habits = {"date order": typed.habits.date_order, "decimal mark": typed.habits.decimal}
         facts = staged.facts | {name: value for name, value in habits.items() if value}
         return Preview(typed.columns, rows_of(head), count, facts, problem)
@@ -104,7 +132,18 @@ class Table(ABC):
         return f"<Table {self.label}>"
 
     def _repr_html_(self) -> str:
-        return render("table", label=self.label, preview=self.preview(), show_values=watched())
+        return render("table", label=self.label, preview=self.preview(), show_values=not in_unattended_notebook())
+
+
+def problem_in(workspace: Workspace, label: str, rows: sa.FromClause, *where: Expression) -> str:
+    """What is wrong with the first bad row, if there is one."""
+    bad = [rows.c[REASON].is_not(None), *where]
+    first = workspace.fetch(sa.select(rows.c[LINE], rows.c[REASON]).where(*bad).order_by(rows.c[NUMBER]).limit(1))
+    if not first:
+        return ""
+    ((line, reason),), count = first, workspace.count(rows, *bad)
+    others = f" In all, {plural(count, 'row')} cannot be read." if count > 1 else ""
+    return f"{label}{f', line {line}' if line else ''}: {reason}{others}"
 
 
 def _in_order(typed: Typed) -> sa.Select[Any]:

@@ -11,7 +11,7 @@ from sqlalchemy import func
 from dwtools.core import types
 from dwtools.core.errors import DataError
 from dwtools.core.types import MAX_DIGITS, Kind, Type
-from dwtools.dialects import Expression, cast, try_cast
+from dwtools.dialects import Expression, cast, shifted, try_cast
 from dwtools.tables.conversion.text import Text, contains, matches
 
 LOOKS_LIKE = re.compile(r"[-+−(]?[\d.,][\d.,'’ \u00a0\u202f]*([eE][-+]?\d+)?[-)]?", re.ASCII)
@@ -39,7 +39,7 @@ def _styled(mark: str, text: Text) -> str:
 
 def _exponent(mark: str, text: Text) -> str:
     power = r"[eE][-+]?\d{1,3}"
-    bare = r"[eE][-+]\d{1,3}" if text.inferred else power  # 12E3 is a code
+    bare = r"[eE][-+]\d{1,3}" if not text.declared else power  # 12E3 is a code
     return rf"-?(\d[{mark}]\d+{power}|(0|[1-9]\d*)([{mark}]\d+)?{bare})"
 
 
@@ -48,6 +48,7 @@ class _Size(NamedTuple):
     scale: int  # digits written after it
     needed: int  # those of them before the trailing zeros
     is_long: bool  # beyond 64 bits
+    values: int  # how many are of this size
 
 
 class Numbers:
@@ -83,7 +84,9 @@ class Numbers:
             return True
         if self._is_code:
             return set(self._forms) == {"integer"}
-        return "other" not in self._forms
+        return "other" not in self._forms and (
+            set(self._forms) != {"dotted ,"} or bool(self.text.spelling.given.decimal)
+        )
 
     @cached_property
     def shown_mark(self) -> str | None:
@@ -118,6 +121,13 @@ class Numbers:
             return None
         mark = self._mark(file_mark, remembered)
         plain = self._plain(mark)
+        if (
+            self._is_code
+            and not self.text.declared
+            and not self.text.goal.scale
+            and self.text.goal.kind is not Kind.FLOAT
+        ):
+            plain = sa.case((matches(self.text.value, _INTEGER), self.text.value))  # 250.0 is not the code 250
         whole, fraction = func.split_part(plain, ".", 1), func.split_part(plain, ".", 2)
         needed = func.length(func.rtrim(fraction, "0"))
         goal = self.text.goal
@@ -128,7 +138,7 @@ class Numbers:
         digits = func.length(func.ltrim(whole, "-0"))
         is_long = sa.case((digits >= 19, try_cast(whole, types.INTEGER).is_(None)), else_=False)
         tally = self.text.tally(digits, func.length(fraction), needed, is_long)
-        sizes = [_Size(*size) for size in tally if size[0] is not None]  # type: ignore[arg-type]
+        sizes = [_Size(*size, count) for size, count in tally.items() if size[0] is not None]  # type: ignore[arg-type, call-arg]
         found = self._infer(plain, mark, sizes) if self.text.inferred else self._widen(sizes)
         if found is None:
             return None
@@ -152,7 +162,7 @@ class Numbers:
         ]
         if self._count("exponent", "exponent .", "exponent ,"):
             power = try_cast(func.regexp_extract(value, r"[eE]([-+]?\d+)", 1), types.INTEGER)
-            branches.append((matches(value, _exponent(mark, text)), func.concat(sign, _shifted(mantissa, power))))
+            branches.append((matches(value, _exponent(mark, text)), func.concat(sign, shifted(mantissa, power))))
         return sa.case(*branches)
 
     def _infer(self, plain: Expression, mark: str, sizes: Sequence[_Size]) -> Type | None:
@@ -191,27 +201,20 @@ class Numbers:
         goal = self.text.goal
         if not (self.text.widens or goal == types.DECIMAL):
             return goal
-        if goal == types.INTEGER and self._is_code:
-            sizes = [s for s in sizes if not s.needed]  # 1.1 and 1.10 must not become one code
         if goal == types.INTEGER and not any(s.needed or s.is_long for s in sizes):
             return goal
         sizes = [s for s in sizes if max(s.whole, goal.whole_digits) + max(s.needed, goal.scale) <= MAX_DIGITS]
-        whole = max([goal.whole_digits, *(s.whole for s in sizes)])
+
+        def kept(whole: int) -> tuple[int, int]:
+            return sum(s.values for s in sizes if s.whole <= whole <= MAX_DIGITS - s.needed), -whole
+
+        whole = max({goal.whole_digits, *(max(s.whole, goal.whole_digits) for s in sizes)}, key=kept)
         scale = max([goal.scale, *(s.needed for s in sizes if whole + s.needed <= MAX_DIGITS)])
         if goal == types.DECIMAL:  # keep the scale that the values are written with
             return types.roomy_decimal(whole, max([scale, *(s.scale for s in sizes if whole + s.scale <= MAX_DIGITS)]))
         if goal == types.INTEGER and scale == 0 and not any(s.is_long for s in sizes):
             return goal
         return Type(Kind.DECIMAL, whole + scale, scale)
-
-
-def _shifted(mantissa: Expression, power: Expression) -> Expression:
-    """Plain digits for mantissa times 10^power. DuckDB's own cast of an exponent can round."""
-    digits = func.replace(mantissa, ".", "")
-    point = func.length(func.split_part(mantissa, ".", 1)) + power
-    padded = func.concat(func.repeat("0", 1 - point), digits, func.repeat("0", point - func.length(digits)))
-    at = func.greatest(point, 1)
-    return func.rtrim(func.concat(func.left(padded, at), ".", func.substr(padded, at + 1)), ".")
 
 
 def _float(plain: Expression, type: Type) -> Expression:

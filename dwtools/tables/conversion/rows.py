@@ -2,16 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import func
 
 from dwtools.core import types
 from dwtools.core.types import DATES, NUMBERS, UNKNOWN, Column, Kind, Type, widen
-from dwtools.dialects import Expression, as_text, cast, try_cast
+from dwtools.dialects import Expression, Workspace, as_text, cast, try_cast
 from dwtools.tables.conversion import dates, numbers
 from dwtools.tables.conversion.text import SPACES, Habits, Text, matches
-from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, ZEROED, Staged
+from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, UNSPLIT, ZEROED, Staged
 
 _SAMPLE = 100
 _ZERO_DATE = r"0000-00-00( 00:00:00(\.0*)?)?"
@@ -34,7 +35,14 @@ class Typed:
     rows: sa.TableClause
     columns: tuple[Column, ...]
     habits: Habits  # what a file showed, to be remembered
-    misfits: Mapping[str, Expression]  # per column that can have any: true in the rows where a value did not fit
+    misfits: Mapping[str, Expression]  # per column that can have any: the text of each value that did not fit
+
+    def whole(self, workspace: Workspace, column: Column) -> tuple[Expression, Type]:
+        """A column with every value in it: as text, if some did not fit its type."""
+        value, misfit = self.rows.c[column.name], self.misfits.get(column.name)
+        if misfit is None or not workspace.any(self.rows, misfit.is_not(None)):
+            return value, column.type
+        return func.coalesce(misfit, as_text(value, column.type)), types.TEXT
 
 
 @dataclass(frozen=True)
@@ -44,7 +52,7 @@ class _Parts:
     type: Type
     value: Expression | None
     text: Expression | None
-    misfit: Expression | None = None
+    misfit: Expression | None = None  # the text of the values that did not fit
     may_be_blank: bool = False
 
 
@@ -69,7 +77,7 @@ def convert(
         for name, misfit in typed.misfits.items()
         if name not in declared
         and stored.get(name, UNKNOWN) == UNKNOWN
-        and has(typed.rows, misfit)
+        and has(typed.rows, misfit.is_not(None))
         and (keep_all or not has(typed.rows, typed.rows.c[name].is_not(None)))
     ]
     return _convert(_untyped(staged, wrong), declared, stored, key, remembered, widens) if wrong else typed
@@ -143,10 +151,10 @@ class _Converter:
         self.mark, self.orders = min(marks) if len(marks) == 1 else None, orders
         converted = [self._finish(parts, text, reader) for (parts, text), reader in zip(prepared, readers, strict=True)]
         if self.staged.spelling.typed_by_people:
-            given = self.staged.spelling.given
+            given = self.staged.spelling.given  # only an option changes what is remembered: one stray value must not
             order = min(orders) if len(orders) == 1 else None
             self.habits = Habits(
-                given.date_order or order or self.habits.date_order, given.decimal or self.mark or self.habits.decimal
+                given.date_order or self.habits.date_order or order, given.decimal or self.habits.decimal or self.mark
             )
         return converted
 
@@ -252,13 +260,16 @@ class _Converter:
             reader = reader.read(self.orders, self.habits.date_order)
         misfit = None if reader is None else text.value.is_not(None) & reader[1].is_(None)
         if reader is None or misfit is None or (text.inferred and text.any(misfit)):
-            return _Parts(types.TEXT, _either(parts.value, parts.text), None, parts.misfit)
+            is_shown = not text.inferred or self.workspace.any(
+                self.table, text.telling, _either(parts.value, parts.text).is_not(None)
+            )
+            return _Parts(types.TEXT if is_shown else UNKNOWN, _either(parts.value, parts.text), None, parts.misfit)
         self.reads_text = True
         type, read = reader
         value = _either(None if parts.value is None else cast(parts.value, type), read)
         if text.inferred:
             return _Parts(type, value, None, parts.misfit)
-        return _Parts(type, value, None, misfit if parts.misfit is None else parts.misfit | misfit)
+        return _Parts(type, value, None, _either(parts.misfit, sa.case((misfit, text.value))))
 
     def build(self, converted: Sequence[_Parts]) -> Typed:
         staged = self.staged
@@ -280,19 +291,20 @@ class _Converter:
             func.nullif(func.concat_ws(", ", cast(sa.null(), types.TEXT), *self.zeroed), "").label(ZEROED),
         ).select_from(self.table)
         kept = self.workspace.keep(read) if self.reads_text else read.subquery()
-        reasons = [(kept.c[flags[c.name]], _reason(c)) for c in columns if c.name in flags]
-        in_key = [kept.c[flag] for name, flag in flags.items() if name in self.key or not self.key]
+        reasons = [(kept.c[flags[c.name]].is_not(None), _reason(c)) for c in columns if c.name in flags]
+        in_key = [kept.c[flag].is_not(None) for name, flag in flags.items() if name in self.key or not self.key]
         rows = self.workspace.view(
             sa.select(
                 *(kept.c[name] for name in [*staged.names, *flags.values(), NUMBER, LINE, ZEROED]),
                 (func.coalesce(kept.c[REASON], sa.case(*reasons)) if reasons else kept.c[REASON]).label(REASON),
                 sa.or_(kept.c[REASON].is_not(None), *in_key).label(BAD_KEY),
+                kept.c[REASON].is_not(None).label(UNSPLIT),
             )
         )
         return Typed(rows, columns, self.habits, {name: rows.c[flag] for name, flag in flags.items()})
 
 
-def _either(value: Expression | None, other: Expression | None) -> Expression | None:
+def _either(value: Expression | None, other: Expression | None) -> Any:
     return other if value is None else value if other is None else func.coalesce(value, other)
 
 

@@ -66,12 +66,13 @@ class File(Table):
             raise DataError(f"{self.label} cannot be read as {self.format}: {reason}") from None
 
     @contextmanager
-    def open(self, workspace: Workspace) -> Iterator[Reading]:
+    def open(self, workspace: Workspace, in_place: bool = False) -> Iterator[Reading]:
         with self._errors():
             if not self.path.stat().st_size:
                 raise DataError(f"{self.label} is empty, as a failed export would leave it. Export it again.")
-            staged = _FORMATS[self.format][0](workspace, self.path, self.options)
-        yield Reading(staged.raw.columns, lambda _: staged)
+            staged = parquet.view(workspace, self.path) if in_place and self.format == "parquet" else None
+            staged = staged or _FORMATS[self.format][0](workspace, self.path, self.options)
+        yield Reading.of(staged)
 
     def to_arrow(self) -> pa.Table:
         if self.format != "parquet" or self.types:

@@ -71,8 +71,13 @@ def _settle_dialect(copy: Path, path: Path, options: FileOptions) -> tuple[_Dial
         ranked.append((rank, delimiter, sample))
     _, delimiter, sample = max(ranked, key=lambda entry: entry[0])
     unquoted = [re.sub(r'"[^"]*"', "x", r.text or "") for r in sample if len(r.fields) > 1]
-    bare = re.compile(rf"{re.escape(delimiter)}[^ \r\n]")
-    if delimiter + " " in "".join(unquoted[:1]) and not any(map(bare.search, unquoted)):
+    bare = [len(re.findall(rf"{re.escape(delimiter)}[^ \r\n]", text)) for text in unquoted]
+    if (
+        unquoted
+        and delimiter + " " in unquoted[0]
+        and not bare[0]
+        and sum(bare) * 4 < "".join(unquoted).count(delimiter)
+    ):
         spaced = _Dialect(delimiter, options.quote, spaced=True)
         return spaced, _sample(copy, path.name, spaced, options)[bool(told) :]
     return _Dialect(delimiter, options.quote), sample

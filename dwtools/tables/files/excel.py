@@ -49,10 +49,15 @@ def _sheet(workbook: calamine.CalamineWorkbook, label: str, wanted: str | None) 
         candidates = [found]
     else:
         raise ConfigError(f"{label} has no sheet {wanted!r}. {suggest(wanted, names)}")
-    for name in candidates:
-        sheet = workbook.get_sheet_by_name(name, load_merged_cells=False)
-        if cells := sheet.to_python(skip_empty_area=False, preserve_errors=True, empty_as_none=True):
-            return name, cells, [other for other in names if other != name]
+    sheets = {name: workbook.get_sheet_by_name(name, load_merged_cells=False) for name in candidates}
+    if sizes := {name: sheet.height * sheet.width for name, sheet in sheets.items() if sheet.height}:
+        first, largest = next(iter(sizes)), max(sizes, key=sizes.__getitem__)
+        if sizes[first] * 2 < sizes[largest]:
+            raise DataError(
+                f"{label} starts with a small sheet {first!r}, which may be a cover for {largest!r}. Choose with sheet=."
+            )
+        cells = sheets[first].to_python(skip_empty_area=False, preserve_errors=True, empty_as_none=True)
+        return first, cells, [other for other in names if other != first]
     raise DataError(f"{label} has no cells to read in {', '.join(candidates) or 'any visible sheet'}.")
 
 

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from dwtools.core import types
 from dwtools.core.errors import DataError
-from dwtools.core.names import plural
+from dwtools.core.names import distinct, plural
 from dwtools.core.progress import track
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, Raw, Workspace
@@ -117,9 +117,15 @@ def _header(label: str, rows: Sequence[Record]) -> Record:
     titles = all(len(filled(r)) == 1 for r in above)
     if not (set_off or titles):
         return rows[0]
-    # One word above rows that happen to hold the separator is the header of a one-column file.
-    one_word = at == 1 and not set_off and len(above[0].fields) == 1 and " " not in filled(above[0])[0]
-    if one_word or (any(map(_is_value, candidate.fields)) and not set_off) or all(map(_is_value, filled(candidate))):
+    # The rows above may just as well be a header that is too short, unless the candidate plainly is the header.
+    below = [r.fields for r in rows[at + 1 :]]
+    heads_values = any(
+        not _is_value(name)
+        and (values := [row[i] for row in below if i < len(row) and row[i]])
+        and all(map(_is_value, values))
+        for i, name in enumerate(candidate.fields)
+    )
+    if not (heads_values or (titles and set_off)) or all(map(_is_value, filled(candidate))):
         raise DataError(
             f"{label}: line {rows[0].line} has fewer fields than line {candidate.line}, so it may be a title or the "
             "header. Give the header's line with header=, or the right separator with delimiter=."
@@ -202,18 +208,6 @@ def trim(
         table.c[RECORD],
         line.label("rowid"),
     )
-    names = _distinct([layout.names[i] or f"column_{i + 1}" for i in kept])
+    names = distinct([layout.names[i] or f"column_{i + 1}" for i in kept])
     raw = Raw(workspace.view(select.where(*where)), tuple(Column(name, types.UNKNOWN) for name in names))
     return raw, layout.facts | ({"left out": plural(empty, "empty row")} if empty else {})
-
-
-def _distinct(names: Sequence[str]) -> list[str]:
-    """A header that repeats a name gives name, name_2, name_3."""
-    taken, seen, distinct = {name.lower() for name in names}, set(), []
-    for name in names:
-        if name.lower() in seen:
-            name = next(new for n in itertools.count(2) if (new := f"{name}_{n}").lower() not in taken)
-        taken.add(name.lower())
-        seen.add(name.lower())
-        distinct.append(name)
-    return distinct

@@ -15,6 +15,7 @@ def _type(given: Any) -> Type:
 
 def _encoding(name: str) -> str:
     try:
+        "a".encode(name)
         return codecs.lookup(name).name
     except LookupError:
         raise ValueError(f"Python knows no encoding {name!r}") from None

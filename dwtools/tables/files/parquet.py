@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import sqlalchemy as sa
 
 from dwtools.core.progress import track
 from dwtools.dialects import Workspace
 from dwtools.tables.files.options import FileOptions
 from dwtools.tables.frame import stage_arrow
-from dwtools.tables.staged import Staged
+from dwtools.tables.staged import LINE, Staged
 
 
 def _open(path: Path) -> Any:
@@ -35,6 +36,26 @@ def _same_times(fine: Any, coarse: Any, columns: list[str]) -> bool:
 def read_whole(path: Path) -> pa.Table:
     with _open(path) as file:
         return file.read()
+
+
+def view(workspace: Workspace, path: Path) -> Staged | None:
+    """The file where it lies, if it has only types that the workspace reads just as Arrow does."""
+    with _open(path) as file:
+        schema, is_old = file.schema_arrow, any(c.physical_type == "INT96" for c in file.schema)
+    is_own = [name in ("", "file_row_number") or name.startswith("__index_level_") for name in schema.names]
+    if is_old or any(is_own) or not all(map(_is_plain, schema.types)):
+        return None
+    raw = workspace.read_parquet(path, schema.names)
+    numbered = workspace.view(sa.select(raw.table, (raw.table.c.rowid + 1).label(LINE)))
+    return Staged(workspace, path.name, replace(raw, table=numbered), facts={"format": "Parquet"})
+
+
+def _is_plain(type: pa.DataType) -> bool:
+    if pa.types.is_timestamp(type):
+        return bool(type.unit != "ns" or not type.tz)
+    texts = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary())
+    others = (pa.bool_(), pa.float32(), pa.float64(), pa.date32())
+    return bool(pa.types.is_integer(type) or pa.types.is_decimal128(type) or type in (*texts, *others))
 
 
 def stage(workspace: Workspace, path: Path, options: FileOptions) -> Staged:

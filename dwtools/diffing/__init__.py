@@ -1,0 +1,1 @@
+"""Comparing two tables, wherever each is."""

@@ -1,0 +1,118 @@
+"""From two aligned sides to a result."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import func
+
+from dwtools.core import types
+from dwtools.core.names import distinct, plural
+from dwtools.core.types import Column
+from dwtools.dialects import Expression, Workspace, as_text, cast, key_of
+from dwtools.diffing.alignment import Pair, Sides
+from dwtools.diffing.explaining import explain
+from dwtools.diffing.matching import CHANGE, Matches, match
+from dwtools.diffing.result import COLUMNS, PLACE, ColumnDiff, Diff, RowDiff, SchemaDiff
+from dwtools.tables import Snapshot
+from dwtools.tables.staged import LINE
+from dwtools.tables.table import rows_of
+
+_SHOWN = {"changed": 20, "added": 10, "removed": 10}
+_SHOWN_KEYS = 10
+
+
+def compare(
+    workspace: Workspace, sides: Sides, labels: Sequence[str], schema: Sequence[SchemaDiff] = (), equal: int = 0
+) -> Diff:
+    """The diff of two sides, beside which `equal` more rows are known to be unchanged."""
+    matches = match(workspace, sides)
+    found, count = matches.rows, func.count()
+    kinds = (count.filter(found.c[CHANGE] == change) for change in ("added", "removed", "changed"))
+    ((added, removed, changed, *by_column),) = workspace.fetch(
+        sa.select(*kinds, *(count.filter(matches.differs(p)) for p in sides.others))
+    )
+    columns = {
+        pair.name: ColumnDiff(n, explain(workspace, matches, pair, n) if n else None)
+        for pair, n in zip(sides.others, by_column, strict=True)
+    }
+
+    def totals(side: sa.FromClause) -> tuple[int, int]:
+        has_null = sa.or_(sa.false(), *(side.c[pair.compared].is_(None) for pair in sides.key))
+        ((rows, nulls),) = workspace.fetch(sa.select(count, count.filter(has_null)).select_from(side))
+        return rows, nulls
+
+    (rows, old_nulls), (_, new_nulls) = totals(sides.old), totals(sides.new)
+    duplicates, notes = _duplicates(workspace, sides, matches)
+    if old_nulls or new_nulls:
+        notes.append(
+            f"The key has a NULL part in {plural(old_nulls, 'old row')} and {new_nulls:,} new. NULL matches NULL."
+        )
+
+    table = _table(sides, matches)
+    width, first = 1 + max(len(sides.key), 1), []
+    for change, total in (("changed", changed), ("added", added), ("removed", removed)):
+        for row in (
+            rows_of(workspace.arrow(table.where(found.c[CHANGE] == change).limit(_SHOWN[change]))) if total else ()
+        ):
+            key, line = (row[1:width], None) if sides.key else ((), row[1])
+            marked = tuple(json.loads(row[width] or "[]"))
+            first.append(RowDiff(change, key, line, row[width + 1 :: 2], row[width + 2 :: 2], marked))
+    return Diff(
+        old=labels[0],
+        new=labels[1],
+        key=tuple(pair.name for pair in sides.key),
+        added=added,
+        removed=removed,
+        changed=changed,
+        unchanged=rows - removed - changed + equal,
+        columns=columns,
+        schema=tuple(schema),
+        duplicate_keys=duplicates,
+        null_keys=max(old_nulls, new_nulls),
+        notes=tuple(notes),
+        rows=Snapshot(workspace, table, f"differences of {labels[0]} and {labels[1]}"),
+        first_rows=tuple(first),
+    )
+
+
+def _duplicates(workspace: Workspace, sides: Sides, matches: Matches) -> tuple[int, list[str]]:
+    if matches.repeated is None:
+        return 0, []
+    count, keys = workspace.count(matches.repeated), matches.repeated
+    named = (
+        sa.select(*(keys.c[p.compared].label(p.name) for p in sides.key))
+        .order_by(*keys.c)
+        .limit(_SHOWN_KEYS)
+        .subquery()
+    )
+    first = [key for (key,) in workspace.fetch(sa.select(key_of(named, [Column(p.name, p.common) for p in sides.key])))]
+    listed = ", ".join(first) + (", ..." if count > len(first) else "")
+    return count, [
+        f"The key is not unique: {plural(count, 'key')} found more than once on a side: {listed}. Identical copies pair off."
+    ]
+
+
+def _table(sides: Sides, matches: Matches) -> sa.Select[Any]:
+    found = matches.rows
+
+    def key_part(pair: Pair) -> Expression:
+        values, (old, new) = [matches.old(pair.shown), matches.new(pair.shown)], pair.types
+        if old != new:
+            wider = types.widen(old, new)
+            values = [cast(v, wider) if wider else as_text(v, type) for v, type in zip(values, pair.types, strict=True)]
+        return func.coalesce(*values)
+
+    place = {pair.name: key_part(pair) for pair in sides.key} or {PLACE: found.c[LINE]}
+    names = func.list_filter(
+        func.list_value(*(sa.case((matches.differs(p), p.name)) for p in sides.others)),
+        sa.text("lambda n: n IS NOT NULL"),
+    )
+    changed = sa.case((found.c[CHANGE] == "changed", cast(func.to_json(names), types.TEXT)))
+    values = {f"{p.name}_{side}": getattr(matches, side)(p.shown) for p in sides.others for side in ("old", "new")}
+    labelled = [(CHANGE, found.c[CHANGE]), *place.items(), (COLUMNS, changed), *values.items()]
+    select = sa.select(
+        *(value.label(name) for name, (_, value) in zip(distinct([n for n, _ in labelled]), labelled, strict=True))
+    )
+    return select.order_by(*place.values(), found.c[CHANGE].desc())

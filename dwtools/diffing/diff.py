@@ -1,0 +1,160 @@
+"""`dw.diff`: which columns to compare, and getting both sides into one workspace."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any, Literal
+
+import sqlalchemy as sa
+
+from dwtools.core.errors import ConfigError
+from dwtools.core.names import find, is_ours, resolve
+from dwtools.core.types import UNKNOWN
+from dwtools.dialects import Workspace
+from dwtools.dialects.sql import Verbatim
+from dwtools.diffing.alignment import align, type_together
+from dwtools.diffing.checksum import Fetched, differing_buckets
+from dwtools.diffing.comparing import compare
+from dwtools.diffing.options import DiffOptions
+from dwtools.diffing.result import Diff, SchemaDiff
+from dwtools.tables import Table, as_table
+from dwtools.tables.conversion.rows import Typed
+from dwtools.tables.database import workspace_near
+from dwtools.tables.staged import NUMBER
+from dwtools.tables.table import Reading, check_names
+
+
+def diff(
+    old: Any,
+    new: Any,
+    *,
+    key: str | Sequence[str] | None = None,
+    columns: str | Sequence[str] | None = None,
+    exclude: str | Sequence[str] = (),
+    where: str | None = None,
+    rename: Mapping[str, str] | None = None,
+    tolerance: Mapping[str, Any] | float | timedelta | str | None = None,
+    ignore_case: bool | str | Sequence[str] = False,
+    ignore_whitespace: bool | str | Sequence[str] = False,
+    method: Literal["rows", "checksum"] = "rows",
+) -> Diff:
+    """Compare two tables, queries, files or frames, value for value.
+
+    Args:
+        key: The columns that identify a row. By default those named `cp__...`, else a primary key. `[]` for none.
+        columns: Compare only these.
+        exclude: Compare all but these.
+        where: A SQL condition that picks the rows of both sides, as in "year(started) = 2025".
+        rename: Old names to new ones. Every other option uses the old names.
+        tolerance: How far values may differ: {"amount": 0.01, "seen": "1 second"}, or one for all that it suits.
+        ignore_case: True, or the text columns in which letter case is no difference.
+        ignore_whitespace: Likewise for whitespace at the ends of text, and the length of its runs inside.
+        method: "checksum" compares sums on the servers, and fetches only the rows near a difference.
+    """
+    given: dict[str, Any] = {
+        "key": key,
+        "columns": columns,
+        "exclude": exclude,
+        "where": where,
+        "rename": rename,
+        "method": method,
+    }
+    given |= {"tolerance": tolerance, "ignore_case": ignore_case, "ignore_whitespace": ignore_whitespace}
+    options = DiffOptions.check("The diff", {name: value for name, value in given.items() if value is not None})
+    by_sums = options.method == "checksum"
+    if by_sums and options.where:
+        raise ConfigError("where= is applied here, after reading. With method='checksum', filter each side in a query.")
+    tables = [as_table(old), as_table(new)]
+
+    with workspace_near(*tables) as workspace:
+        with tables[0].open(workspace, not by_sums) as first, tables[1].open(workspace, not by_sums) as second:
+            readings = [first, second]
+            names = _shared_names(tables, readings, options)
+            keys, others, unmatched = _choose(tables, readings, names, options)
+            needed = [
+                {own: name for own, name in side.items() if options.where or name in (*keys, *others)} for side in names
+            ]
+            fetched: list[Fetched]
+            if by_sums:
+                fetched, equal = differing_buckets(workspace, tables, readings, needed, keys)
+            else:
+                fetched, equal = (
+                    [(reading.stage(side), None) for reading, side in zip(readings, needed, strict=True)],
+                    0,
+                )
+        typed = type_together(tables, [staged for staged, _ in fetched], keys)
+        typed = [
+            _filtered(workspace, side, numbers, options.where)
+            for side, (_, numbers) in zip(typed, fetched, strict=True)
+        ]
+        sides = align(workspace, typed, keys, others, options)
+        retyped = [
+            SchemaDiff(pair.name, *map(str, pair.types))
+            for pair in (*sides.key, *sides.others)
+            if pair.types[0].kind is not pair.types[1].kind and UNKNOWN not in pair.types
+        ]
+        return compare(workspace, sides, [table.label for table in tables], [*unmatched, *retyped], equal)
+
+
+def _shared_names(tables: Sequence[Table], readings: Sequence[Reading], options: DiffOptions) -> list[dict[str, str]]:
+    """For each side, its own column names to the names that the diff uses, which are old's."""
+    for table, reading in zip(tables, readings, strict=True):
+        check_names(table.label, reading.names)
+        table.declared(reading.names)
+    old, new = (reading.names for reading in readings)
+    renamed = {
+        resolve(after, new, "rename", tables[1].label): resolve(before, old, "rename", tables[0].label)
+        for before, after in options.rename.items()
+    }
+    free = [name for name in old if name not in renamed.values()]
+    taken = {name.lower() for name in renamed.values()}
+    mapped = {
+        name: renamed.get(name) or find(name, free) or (f"{name} (new)" if name.lower() in taken else name)
+        for name in new
+    }
+    return [{name: name for name in old}, mapped]
+
+
+def _choose(
+    tables: Sequence[Table], readings: Sequence[Reading], names: Sequence[Mapping[str, str]], options: DiffOptions
+) -> tuple[list[str], list[str], list[SchemaDiff]]:
+    """The key, the other columns to compare, and those that only one side has."""
+    old, new = (list(side.values()) for side in names)
+
+    def on_both(given: Sequence[str], option: str) -> list[str]:
+        found = [resolve(name, old, option, tables[0].label) for name in given]
+        return list(dict.fromkeys(resolve(name, new, option, tables[1].label) for name in found))
+
+    usual = ([side[name] for name in reading.usual_key] for side, reading in zip(names, readings, strict=True))
+    key = (
+        next((k for k in usual if k and {*k} <= {*old} & {*new}), [])
+        if options.key is None
+        else on_both(options.key, "key")
+    )
+    excluded = {resolve(name, dict.fromkeys([*old, *new]), "exclude", "The diff") for name in options.exclude}
+    wanted = [name for name in dict.fromkeys([*old, *new]) if not is_ours(name)]
+    if options.columns is not None:
+        wanted = on_both(options.columns, "columns")
+    wanted = [name for name in wanted if name not in key and name not in excluded]
+    others = [name for name in wanted if name in old and name in new]
+    if not key and not others:
+        raise ConfigError(
+            f"{tables[0].label} and {tables[1].label} share no column to compare. Pair them with rename=."
+        )
+    if not key and options.tolerance != {}:
+        raise ConfigError("A tolerance needs a key, to tell which rows should be close. Name one with key=.")
+    declared = [
+        {side[c.name]: "text" if c.type == UNKNOWN else str(c.type) for c in reading.columns}
+        for side, reading in zip(names, readings, strict=True)
+    ]
+    return key, others, [SchemaDiff(n, declared[0].get(n), declared[1].get(n)) for n in wanted if n not in others]
+
+
+def _filtered(workspace: Workspace, side: Typed, numbers: sa.FromClause | None, where: str | None) -> Typed:
+    conditions: list[Any] = [Verbatim(f"(\n{where}\n)")] if where else []
+    if numbers is not None:
+        conditions.append(side.rows.c[NUMBER].in_(sa.select(numbers.c[NUMBER])))
+    if not conditions:
+        return side
+    rows = workspace.view(sa.select(side.rows).where(*conditions))
+    return replace(side, rows=rows, misfits={name: rows.c[misfit.name] for name, misfit in side.misfits.items()})

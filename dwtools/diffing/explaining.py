@@ -1,0 +1,141 @@
+"""Saying in words what the differences in a column have in common."""
+
+from collections.abc import Iterator
+from datetime import timedelta
+from decimal import Decimal
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import func
+
+from dwtools.core import types
+from dwtools.core.names import plural
+from dwtools.core.types import DATES, NUMBERS, Kind, Type
+from dwtools.dialects import Expression, Workspace, canonical, cast, try_cast
+from dwtools.diffing.alignment import Pair
+from dwtools.diffing.matching import Matches
+
+_MOST = 0.8
+_SAMPLE = 1000
+Guess = tuple[Expression, str]
+
+
+def explain(workspace: Workspace, matches: Matches, pair: Pair, count: int) -> str | None:
+    """A pattern that all, or at least four fifths, of the column's `count` differences follow."""
+    is_number = all(type.kind in NUMBERS for type in pair.types)
+    name = pair.shown if is_number else pair.compared
+    rows = (
+        sa.select(matches.old(name).label("old"), matches.new(name).label("new"))
+        .where(matches.differs(pair))
+        .subquery()
+    )
+    sample = sa.select(rows).limit(_SAMPLE).subquery()
+    guesses = list(_guesses(workspace, rows, sample, pair, is_number, count))
+    (hits,) = workspace.fetch(sa.select(*(func.count().filter(test) for test, _ in guesses)).select_from(rows))
+    best = max(hits)
+    if best < count * _MOST:
+        return None
+    words = guesses[hits.index(best)][1]
+    return (
+        words
+        if best == count
+        else f"{words.removeprefix('every ').replace('value is', 'values are')} (in {best:,} of {count:,})"
+    )
+
+
+def _guesses(workspace: Workspace, rows: Any, sample: Any, pair: Pair, is_number: bool, count: int) -> Iterator[Guess]:
+    old, new = rows.c.old, rows.c.new
+
+    def usual(of: Any) -> Any:
+        """The commonest result of a function of the old and the new value."""
+        return workspace.scalar(sa.select(func.mode(of(sample.c.old, sample.c.new))))
+
+    is_text = pair.common == types.TEXT and not is_number
+    if is_text:
+        yield old.is_(None) & (new == ""), "NULL became empty"
+        yield (old == "") & new.is_(None), "empty became NULL"
+        yield func.lower(old) == func.lower(new), "only letter case differs"
+        bare = (func.regexp_replace(value, r"[\s\p{Z}]", "", "g") for value in (old, new))
+        yield next(bare) == next(bare), "only whitespace differs"
+        yield func.ltrim(old, "0") == new, "leading zeros are lost"
+        yield func.ltrim(new, "0") == old, "leading zeros are added"
+    if is_number:
+        yield old.is_(None) & (new == 0), "NULL became 0"
+    yield new.is_(None), "values became NULL"
+    yield old.is_(None), "NULL was filled in"
+    if count < 2:  # one difference fits any amount
+        return
+    if is_text:
+        yield from _cuts(old, new, usual)
+    elif is_number:
+        yield from _arithmetic(old, new, usual, pair)
+    elif pair.common.kind in {*DATES, Kind.TIME}:
+        yield from _times(old, new, usual, pair.common)
+
+
+def _cuts(old: Expression, new: Expression, usual: Any) -> Iterator[Guess]:
+    length = usual(lambda a, b: func.least(func.length(a), func.length(b))) or 0
+    yield func.rtrim(func.left(old, length)) == func.rtrim(new), f"cut at {plural(length, 'character')}"
+    yield (
+        func.rtrim(func.left(new, length)) == func.rtrim(old),
+        f"the old values are cut at {plural(length, 'character')}",
+    )
+
+
+def _arithmetic(old: Expression, new: Expression, usual: Any, pair: Pair) -> Iterator[Guess]:
+    def exact(value: Expression) -> Expression:
+        return try_cast(cast(value, types.TEXT), Type(Kind.DECIMAL, 38, 18))
+
+    def places(value: Expression, type: Type) -> Expression:
+        return func.length(func.split_part(canonical(value, type), ".", 2))
+
+    a, b = exact(old), exact(new)
+    for short, long, side, whose in ((b, a, 1, ""), (a, b, 0, "the old values are ")):
+        digits = usual(lambda *values, side=side: places(values[side], pair.types[side])) or 0
+        for digits in (digits, digits + 1):  # noqa: B020  (the commonest may have ended in a zero)
+            if digits < 18:
+                unit = Decimal(1).scaleb(-digits)
+                fits = func.round(short, digits) == short
+                yield fits & (func.abs(short - long) <= unit / 2), f"{whose}rounded to {plural(digits, 'place')}"
+                yield func.trunc(long, digits) == short, f"{whose}cut to {plural(digits, 'place')}"
+    yield a == -b, "every value is of the opposite sign"
+    if step := usual(lambda x, y: exact(y) - exact(x)):
+        yield b - a == step, f"every value is {abs(step).normalize():f} {'more' if step > 0 else 'less'}"
+
+    def ratio(x: Expression, y: Expression) -> Expression:
+        return func.printf("%.9g", cast(y, types.FLOAT).op("/")(func.nullif(cast(x, types.FLOAT), 0)))
+
+    if factor := usual(ratio):
+        yield ratio(old, new) == factor, f"every value is multiplied by {factor}"
+
+
+def _times(old: Expression, new: Expression, usual: Any, type: Type) -> Iterator[Guess]:
+    def shift(a: Expression, b: Expression) -> Expression:
+        return func.epoch_us(b) - func.epoch_us(a)
+
+    if type != types.TIME:
+        swapped = (
+            (func.day(old) == func.month(new)) & (func.month(old) == func.day(new)) & (func.year(old) == func.year(new))
+        )
+        yield swapped & (func.day(old) != func.month(old)), "day and month are swapped"
+    if step := usual(shift):
+        yield shift(old, new) == step, f"every value is {_duration(abs(step))} {'later' if step > 0 else 'earlier'}"
+        if type != types.DATE and abs(step) >= 3600 * 10**6 and abs(step) % (900 * 10**6) == 0:
+            near = (shift(old, new) - step).in_([-3600 * 10**6, 0, 3600 * 10**6]) & (shift(old, new) * step > 0)
+            yield (
+                near,
+                f"every value is about {_duration(abs(step))} {'later' if step > 0 else 'earlier'}, as in a zone with summer time",
+            )
+    for short, long, whose in ((new, old, ""), (old, new, "the old values are ")):
+        for unit, microseconds in (("day", 86_400 * 10**6), ("second", 10**6), ("millisecond", 1000)):
+            is_cut = (func.epoch_us(short) % microseconds == 0) & (func.abs(shift(long, short)) < microseconds)
+            if type != types.DATE:
+                yield is_cut, f"{whose}kept only to the {unit}"
+
+
+def _duration(microseconds: int) -> str:
+    for unit in ("day", "hour", "minute", "second", "millisecond"):
+        count, rest = divmod(timedelta(microseconds=microseconds), timedelta(**{f"{unit}s": 1}))
+        if not rest:
+            return f"one {unit}" if count == 1 else plural(count, unit)
+    return plural(microseconds, "microsecond")

@@ -1,0 +1,1 @@
+"""The one row encoding, and hashes of it."""

@@ -1,0 +1,54 @@
+"""`dw.row_hash`."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import sqlalchemy as sa
+
+from dwtools.config.options import Names, Options
+from dwtools.core.names import is_ours, resolve
+from dwtools.hashing.encoding import encode
+from dwtools.tables import Snapshot, Table, as_table
+from dwtools.tables.database import workspace_near
+from dwtools.tables.table import check_names
+
+HASH = "dw_hash"
+
+
+class _HashOptions(Options):
+    key: Names | None
+    columns: Names | None
+    algorithm: Literal["sha1", "md5", "sha256"]
+
+
+def row_hash(
+    rows: Any,
+    *,
+    key: str | Sequence[str] | None = None,
+    columns: str | Sequence[str] | None = None,
+    algorithm: Literal["sha1", "md5", "sha256"] = "sha1",
+) -> Table:
+    """A table of each row's key and its `dw_hash`, in hex. Equal rows have equal hashes, from any engine or file.
+
+    The hash covers `columns`: by default all, the key among them, but for those that dwtools added.
+    """
+    table = as_table(rows)
+    options = _HashOptions.check(table.label, {"key": key, "columns": columns, "algorithm": algorithm})
+    with workspace_near(table) as workspace:
+        with table.open(workspace, in_place=True) as reading:
+            check_names(table.label, reading.names)
+            table.declared(reading.names)
+            keys = (
+                reading.usual_key
+                if options.key is None
+                else [resolve(n, reading.names, "key", table.label) for n in options.key]
+            )
+            named = [resolve(name, reading.names, "columns", table.label) for name in options.columns or ()]
+            hashed = named or [name for name in reading.names if not is_ours(name)]
+            staged = reading.stage({name: name for name in (*keys, *hashed)})
+        typed = table.examine(staged, key=keys)
+        by_name = {column.name: column for column in typed.columns}
+        text = encode(workspace, [(by_name[n], typed.rows.c[n], typed.misfits.get(n)) for n in dict.fromkeys(hashed)])
+        shown = (typed.whole(workspace, by_name[name])[0].label(name) for name in dict.fromkeys(keys))
+        select = sa.select(*shown, getattr(sa.func, options.algorithm)(text).label(HASH)).select_from(typed.rows)
+        return Snapshot(workspace, select, f"hashes of {table.label}")

@@ -1,0 +1,147 @@
+"""What a load will read and what its source's silence means, settled before a row is read."""
+
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Any, Literal
+
+from dwtools.capture.points import to_point
+from dwtools.capture.window import Window, from_watermark
+from dwtools.core import types
+from dwtools.core.errors import ConfigError
+from dwtools.core.names import AUDIT_KEY, CURSOR_NAME, ROW_ID, find, resolve
+from dwtools.core.types import NUMBERS, Kind, Type, widen
+from dwtools.dialects import Point, Rows, TableName
+from dwtools.ledger.loads import Position
+from dwtools.loading import ownership
+from dwtools.loading.options import LoadOptions
+from dwtools.loading.target import BOOKKEEPING, Target
+from dwtools.tables import File, Table
+from dwtools.tables.table import Reading, check_names
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What one load leaves for the next, beside the watermark. It is stored as JSON in `dw_watermarks`."""
+
+    columns: dict[str, str]  # the source's, with the types that it declared
+    untyped: list[str]  # stored as text only because no value has shown a type
+    options: dict[str, Any]  # those that decide which rows load, and how
+    read_at: str
+    rows: int = 0  # in the table
+    date_order: str | None = None
+    decimal: str | None = None
+    hashes: dict[str, Any] | None = None  # the columns and date of the table's part of `dw_row_hashes`
+
+
+@dataclass(frozen=True)
+class Verification:
+    """Marks a pass that reads the whole source whatever the watermark, or just some of its columns or keys."""
+
+    columns: tuple[str, ...] | None = None  # beside the key and the cursor
+    keys: Rows | None = None
+
+
+@dataclass(frozen=True)
+class Capture:
+    """Column names are spelled as the target has them."""
+
+    names: dict[str, str]  # the columns to read, by the source's own names
+    key: list[str]
+    cursor: str | None
+    declared: dict[str, Type]
+    source_types: dict[str, str]
+    options: dict[str, Any]
+    description: dict[str, Any]
+    last: Memory | None  # None if the table starts afresh
+    watermark: Point | None  # before this load
+    window: Window
+    absent: Literal["delete", "keep", "ask"]  # what a stored row's absence from the batch means
+    is_complete: bool  # the source holds all its rows, though this window may not, so none needs carrying
+
+
+def settle(
+    source: Table,
+    reading: Reading,
+    target: Target,
+    position: Position | None,
+    held: list[Point | None],
+    options: LoadOptions,
+    verification: Verification | None,
+) -> Capture:
+    if find(ROW_ID, reading.names) and not find(AUDIT_KEY, reading.names):
+        raise ConfigError(f"{source.label} has a column {ROW_ID}, which is a name that dwtools uses. Rename it.")
+    columns = [column for column in reading.columns if column.name.lower() not in BOOKKEEPING]
+    own = [column.name for column in columns]
+    check_names(source.label, own)
+    key, cursor = _key(source, reading, own, options), _cursor(source, own, options)
+    declared = {target.spelling(name): type for name, type in source.declared(own, options.types).items()}
+    source_types = {target.spelling(column.name): str(column.type) for column in columns}
+    chosen = (
+        source.options.model_dump(mode="json", exclude_defaults=True, exclude={"types"})
+        if isinstance(source, File)
+        else {}
+    )
+    chosen |= {"types": {name: str(type) for name, type in declared.items()}, "missing": options.missing}
+
+    description = ownership.describe(reading, target, key, cursor)
+    position = ownership.claim(target, position, description, options.adopt)
+    last = Memory(**position.memory) if position else None
+    _check_declared(target, declared)
+    continues = position is not None and position.description["cursor"] == description["cursor"]
+    watermark = to_point(position.watermark) if position and position.watermark and continues and target.rows else None
+
+    is_table = reading.remote is not None and isinstance(reading.remote[1], TableName)
+    window = Window("full")
+    if options.interval:
+        window = Window("interval", *options.interval, floor=options.interval[0])
+    elif last and watermark is not None and not options.full and not verification:
+        # New columns, types or options must reach the old rows, as must a table that was changed behind our back.
+        # A file is always read whole, so there they do anyway.
+        is_same = source_types.items() <= last.columns.items() and source_types.keys() <= target.columns.keys()
+        if reading.remote is None or (is_same and chosen == last.options and target.rows == last.rows):
+            again, read_at = held if reading.remote else [None], datetime.fromisoformat(last.read_at)
+            window = from_watermark(watermark, options.lookback, read_at, again, source.label)
+
+    absent: Literal["delete", "keep", "ask"] = "keep"
+    if window.mode == "full":
+        # A cursor's source may hold only the news, so a full read that nobody asked for says nothing of absent rows.
+        unasked = cursor is not None and continues and not options.full
+        absent = options.missing or ("delete" if is_table else "keep" if unasked else "ask")
+    is_complete = is_table or absent != "keep" or (reading.remote is not None and options.missing != "keep")
+    if reading.remote is None and absent == "keep" and options.missing != "delete" and not options.full:
+        window = replace(window, settled=watermark)
+
+    if verification and verification.columns is not None:
+        wanted = {*key, cursor, *(resolve(name, own, "verify", source.label) for name in verification.columns)}
+        own = [name for name in own if name in wanted]
+    names = {name: target.spelling(name) for name in own}
+    key, cursor = [names[name] for name in key], cursor and names[cursor]
+    return Capture(
+        names, key, cursor, declared, source_types, chosen, description, last, watermark, window, absent, is_complete
+    )
+
+
+def _key(source: Table, reading: Reading, names: list[str], options: LoadOptions) -> list[str]:
+    if options.key is not None:
+        return list(dict.fromkeys(resolve(name, names, "key", source.label) for name in options.key))
+    return [name for name in reading.usual_key if name in names]
+
+
+def _cursor(source: Table, names: list[str], options: LoadOptions) -> str | None:
+    cursor = find(CURSOR_NAME, names) if options.cursor is None else None
+    if options.cursor:
+        cursor = resolve(options.cursor, names, "cursor", source.label)
+    if cursor is None and (options.interval or options.lookback):
+        raise ConfigError(f"{source.label} has no cursor, which interval= and lookback= need. Name one with cursor=.")
+    return cursor
+
+
+def _check_declared(target: Target, declared: dict[str, Type]) -> None:
+    for name, type in declared.items():
+        stored = target.columns[name].type if name in target.columns else types.UNKNOWN
+        is_narrower = stored.kind in NUMBERS and type.kind in (Kind.INTEGER, Kind.DECIMAL)
+        if types.TEXT not in (stored, type) and not is_narrower and widen(stored, type) is None:
+            raise ConfigError(
+                f"{target.name}.{name} holds {stored} values, which types= cannot turn into {type} without changing "
+                "them. Declare it as text, or load into a new table."
+            )

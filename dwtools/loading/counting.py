@@ -1,0 +1,44 @@
+"""Accounting for every row that was read."""
+
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from dwtools.capture.window import EARLY
+from dwtools.loading.batch import SUPERSEDED, Batch
+from dwtools.loading.changes import ACTION, ChangeSet
+from dwtools.tables.staged import NUMBER
+
+
+class Counts(NamedTuple):
+    read: int
+    inserted: int
+    updated: int
+    deleted: int
+    unchanged: int
+    superseded: int
+    suspended: int
+
+
+def count_fates(batch: Batch, planned: ChangeSet) -> Counts:
+    """A row that was only looked at again, and changed nothing, is not counted as read."""
+    rows, touched, count = batch.rows, planned.touched, sa.func.count()
+    fresh, action = ~rows.c[EARLY], touched.c[ACTION]
+    ((suspended, superseded, good),) = batch.workspace.fetch(
+        sa.select(
+            count.filter(batch.is_suspended, rows.c[NUMBER] >= 0),
+            count.filter(fresh, rows.c[SUPERSEDED]),
+            count.filter(fresh, ~rows.c[SUPERSEDED], ~batch.is_suspended),
+        )
+    )
+    ((inserted, updated, stale, differing),) = batch.workspace.fetch(
+        sa.select(
+            count.filter(action == "insert"),
+            count.filter(action == "update"),
+            count.filter(action == "stale", ~touched.c[EARLY]),
+            count.filter(~touched.c[EARLY]),
+        )
+    )
+    unchanged, superseded = good - differing, superseded + stale
+    read = inserted + updated + unchanged + superseded + suspended
+    return Counts(read, inserted, updated, planned.deleted, unchanged, superseded, suspended)

@@ -1,0 +1,84 @@
+"""A turn at a table: its lock, and the ledger entry that records whatever happens."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import asdict, dataclass, replace
+
+from dwtools.core import journal
+from dwtools.core.errors import ConfigError, Error, HaltError
+from dwtools.dialects import TableName
+from dwtools.ledger.book import Ledger, now
+from dwtools.ledger.loads import LoadEntry, begin_load, fail_load, last_verified, recent_loads
+from dwtools.ledger.runs import settle_flag
+from dwtools.ledger.schema import VERIFY
+from dwtools.loading.suspense import HeldRow
+from dwtools.loading.target import Target
+from dwtools.tables import DatabaseTable, Table
+from dwtools.tables.database import locate
+
+RECENT = 14
+
+
+@dataclass
+class Turn:
+    ledger: Ledger
+    name: TableName
+    exists: bool
+    entry: LoadEntry
+    held: tuple[HeldRow, ...] = ()
+
+    def target(self) -> Target:
+        """The table as it is now."""
+        return Target.open(self.ledger.session, self.name, self.exists or self.entry.status != "running")
+
+
+@contextmanager
+def take_turn(
+    target: Table, source: str, run_id: str | None, *, writes: bool, mode: str | None = None, settles: bool = True
+) -> Iterator[Turn]:
+    """A turn that only reads takes no lock and leaves no record. One that `settles` may move the completion flag."""
+    if not isinstance(target, DatabaseTable) or not isinstance(target.relation, TableName):
+        raise ConfigError(
+            'The target must be a database table, such as dw.connect("warehouse.duckdb").table("visits").'
+        )
+    entry, turn, past = LoadEntry(0, run_id, str(target.relation), source, "running", now(), load_mode=mode), None, {}
+    try:
+        with (
+            target.database.session(write=writes) as session,
+            session.lock(f"table {target.relation.name}") if writes else nullcontext(),
+        ):
+            ledger = Ledger(session)
+            name, exists = locate(session, target.relation)
+            entry = replace(entry, table_name=str(name), started_at=now())
+            turn = Turn(ledger, name, exists, begin_load(ledger, entry) if writes else entry)
+            if writes and journal.run_id() and mode != VERIFY:
+                earlier = recent_loads(ledger, str(name), turn.entry.load_id - 1, RECENT - 1)
+                past = {"earlier": list(map(asdict, earlier)), "verified": last_verified(ledger, str(name))}
+            try:
+                yield turn
+            except BaseException as error:
+                with suppress(Error):  # the warehouse may be what failed
+                    if writes:
+                        fail_load(ledger, _failed(turn.entry, error))
+                    if writes and mode == VERIFY and isinstance(error, HaltError):
+                        settle_flag(ledger)
+                raise
+            if writes and settles:
+                settle_flag(ledger)
+            entry = turn.entry
+    except BaseException as error:
+        entry = turn.entry if turn else entry
+        entry = _failed(entry, error) if entry.status == "running" else entry
+        raise
+    finally:
+        if writes:
+            held = list(map(asdict, turn.held if turn else ()))
+            journal.write("load", warehouse=target.database.label, entry=asdict(entry), held=held, **past)
+
+
+def _failed(entry: LoadEntry, error: BaseException) -> LoadEntry:
+    # Only our own messages are known to be free of passwords and cell values.
+    message = str(error) if isinstance(error, Error) else f"The load stopped with {type(error).__name__}."
+    return replace(
+        entry, status="halted" if isinstance(error, HaltError) else "failed", message=message, ended_at=now()
+    )
