@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from dwtools.diffing.result import Diff
     from dwtools.hashing.rows import row_hash
     from dwtools.jobs.nightly import start_run
-    from dwtools.jobs.plan import plan_table, read_plan
+    from dwtools.jobs.plan import plan_table, read_plan, source
     from dwtools.loading.load import load
     from dwtools.loading.result import LoadResult
     from dwtools.profiling.profile import profile
@@ -41,6 +41,7 @@ __all__ = [
     "read_plan",
     "reconcile",
     "row_hash",
+    "source",
     "start_run",
 ]
 
@@ -60,6 +61,7 @@ _HOMES = {
     "load": "loading.load",
     "LoadResult": "loading.result",
     "plan_table": "jobs.plan",
+    "source": "jobs.plan",
     "read_plan": "jobs.plan",
     "start_run": "jobs.nightly",
 }

@@ -33,7 +33,10 @@ def test_the_demo_runs_from_a_wheel_built_from_a_git_url(tmp_path):
     )
     assert demo.returncode == 0, demo.stderr
     assert "but 1 row is held" in demo.stdout
-    assert "All 5 tables loaded</h1>" in Path(demo.stdout.split("report: ")[1].splitlines()[0]).read_text()
+    assert (
+        "All 5 tables loaded and verified, with 3 rows repaired</h1>"
+        in Path(demo.stdout.split("report: ")[1].splitlines()[0]).read_text()
+    )
     with duckdb.connect("demo/warehouse.duckdb") as warehouse:
         assert warehouse.sql("SELECT count(*), count(language) FROM patients").fetchall() == [(625, 69)]
 

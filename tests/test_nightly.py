@@ -39,12 +39,12 @@ def test_the_flag(db, plan, write, tmp_path):
 
     write("c.csv", "id,v\n1,x\n")
     held = night(plan)
-    assert (held.exit_status, held.verdict, flag(db)) == (1, "All 3 tables loaded, but 1 row is held", "1")
+    assert (held.exit_status, held.verdict, flag(db)) == (1, "All 3 tables loaded and verified, but 1 row is held", "1")
 
     (tmp_path / "a.csv").unlink()
     write("b.csv", "id,v\n")
     failed = night(plan)
-    assert [table.status for table in failed.tables] == ["failed", "halted", "loaded"]
+    assert [table.status for table in failed.tables] == ["failed", "halted", "verified"]
     assert (failed.exit_status, flag(db)) == (2, "0")
     with pytest.raises(dw.DataError, match="2 of 3 tables did not load"):
         failed.check()
@@ -53,7 +53,10 @@ def test_the_flag(db, plan, write, tmp_path):
     assert flag(db) == "0"
     dw.plan_table("b", max_delete=1.0, dry_run=True).load()
     assert flag(db) == "0"
-    dw.plan_table("b", max_delete=1.0).load()
+    step = dw.plan_table("b", max_delete=1.0)
+    step.load()
+    assert flag(db) == "0"
+    step.verify()
     assert flag(db) == "1"
 
 

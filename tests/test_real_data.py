@@ -100,7 +100,7 @@ def test_nights_on_real_data(new_db, chinook, shared, write, engine):
     assert warehouse.value("""SELECT "ZIP" FROM organizations WHERE "CITY" = 'ATTLEBORO' LIMIT 1""") == "02703"
     assert isinstance(warehouse.value('SELECT sum("TOTAL_CLAIM_COST") FROM encounters'), Decimal)
     second = night()
-    assert (second.count("unchanged"), re.findall("inserted|updated|deleted", second)) == (22, [])
+    assert (second.count("unchanged"), re.findall("inserted|updated|deleted|repaired", second)) == (22, [])
 
     chinook.run(
         'UPDATE "Track" SET "UnitPrice" = "UnitPrice" + 0.01 WHERE "TrackId" % 3 = 0',

@@ -74,30 +74,29 @@ def test_a_failed_table_is_mended_by_the_command_in_the_report(project, new_db, 
     assert (rerun.returncode, flag(project)) == (0, "1")
     held = dwtools("run", "load", "-p", "source", "ehr:people", "-p", "full", "true")
     assert held.returncode == 1
-    assert "people loaded, but 1 row is held" in report(held)
+    assert "people loaded and verified, but 1 row is held" in report(held)
     assert Path("reports/index.html").read_text().count('.html">') == 3
     everything = run.stdout + run.stderr + "".join(path.read_text() for path in Path("reports").iterdir())
     assert not re.search(f"{servers.PASSWORD}|Patient", everything)
 
 
 @pytest.mark.parametrize(
-    ("cell", "before", "message", "flagged"),
+    ("cell", "before", "message"),
     [
-        ("1 / 0", "read_plan", "ZeroDivisionError", "0"),
-        ("import os; os._exit(0)", "run.load()", "The kernel died", "0"),
-        ("import sys; sys.exit(0)", "run.finish()", "exited before its last cell", "1"),
+        ("1 / 0", "read_plan", "ZeroDivisionError"),
+        ("import os; os._exit(0)", "run.load()", "The kernel died"),
+        ("import sys; sys.exit(0)", "run.finish()", "exited before its last cell"),
         (
             "run.finish = lambda: dw.load('a.csv', tonight.tables[0].target, key='id')",
             "run.finish()",
             "never recorded",
-            "1",
         ),
     ],
 )
-def test_a_run_that_does_not_finish_is_reported_and_is_not_green(project, cell, before, message, flagged):
+def test_a_run_that_does_not_finish_is_reported_and_is_not_green(project, cell, before, message):
     add_cell(cell, before)
     run = dwtools("run", "nightly")
-    assert (run.returncode, flag(project)) == (2, flagged)
+    assert (run.returncode, flag(project)) == (2, "0")
     assert "The run did not finish" in report(run)
     assert message in report(run)
 

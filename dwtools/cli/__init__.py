@@ -3,7 +3,7 @@
 import sys
 import traceback
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from dwtools.jobs.summary import RunSummary
 
 _COULD_NOT_RUN = 2
+Pairs = tuple[tuple[str, str], ...]
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -31,7 +32,7 @@ def commands() -> None:
     "-f", "--file", type=Path, metavar="FILE", help="Parameters in YAML. By default params/NAME.yml, if there is one."
 )
 @click.option("-p", "--parameter", "given", nargs=2, multiple=True, metavar="KEY VALUE", help="Set one parameter.")
-def run(name: str, file: Path | None, given: tuple[tuple[str, str], ...]) -> None:
+def run(name: str, file: Path | None, given: Pairs) -> None:
     """Run notebooks/NAME.ipynb, and write its report under reports/."""
     from dwtools.jobs.runner import run_notebook
 
@@ -39,6 +40,68 @@ def run(name: str, file: Path | None, given: tuple[tuple[str, str], ...]) -> Non
     _tell(summary)
     click.echo(f"Report: {page}")
     sys.exit(summary.exit_status)
+
+
+def _outputs(command: Any) -> Any:
+    for option in (
+        click.option(
+            "-o",
+            "--file-option",
+            "file_options",
+            nargs=2,
+            multiple=True,
+            metavar="KEY VALUE",
+            help="How to read files, as in -o date_order dmy.",
+        ),
+        click.option("--html", type=Path, metavar="FILE", help="Also write the result as a page."),
+        click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a summary."),
+    ):
+        command = option(command)
+    return command
+
+
+@commands.command()
+@click.argument("source")
+@_outputs
+def profile(source: str, as_json: bool, html: Path | None, file_options: Pairs) -> None:
+    """Describe SOURCE: a file, connection:table, or a whole database."""
+    from dwtools.cli.terminal import open_source, present
+    from dwtools.profiling.profile import profile
+
+    present(profile(open_source(source, file_options)), as_json, html)
+
+
+@commands.command()
+@click.argument("old")
+@click.argument("new")
+@click.option(
+    "-k", "--key", multiple=True, help="A column that identifies a row. Repeat it, or use commas, for several."
+)
+@click.option("--columns", multiple=True, help="Compare only these.")
+@click.option("--exclude", multiple=True, help="Compare all but these.")
+@click.option("--where", metavar="SQL", help="Compare only the rows that meet this condition.")
+@click.option("--rename", nargs=2, multiple=True, metavar="OLD NEW", help="A column that has another name in NEW.")
+@click.option("--tolerance", nargs=2, multiple=True, metavar="COLUMN AMOUNT", help="How far its values may differ.")
+@click.option("--ignore-case", is_flag=True, help="Letter case is no difference.")
+@click.option("--ignore-whitespace", is_flag=True, help="Extra whitespace is no difference.")
+@click.option("--checksum", is_flag=True, help="Compare sums on the servers, and fetch only rows near a difference.")
+@click.option("--export", type=Path, metavar="FILE", help="Write all differing rows to a .csv, .parquet or .xlsx file.")
+@_outputs
+def diff(
+    old: str, new: str, as_json: bool, html: Path | None, file_options: Pairs, export: Path | None, **given: Any
+) -> None:
+    """Compare OLD with NEW, each a file or connection:table."""
+    from dwtools.cli.terminal import open_source, present
+    from dwtools.diffing.diff import diff
+
+    for option in ("key", "columns", "exclude"):
+        given[option] = [name for names in given[option] for name in names.split(",")] or None
+    given |= {"rename": dict(given["rename"]), "tolerance": dict(given["tolerance"])}
+    method: Any = "checksum" if given.pop("checksum") else "rows"
+    found = diff(open_source(old, file_options), open_source(new, file_options), method=method, **given)
+    if export:
+        found.export(export)
+    present(found, as_json, html)
 
 
 @commands.command()

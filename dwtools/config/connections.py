@@ -20,6 +20,11 @@ _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _URL = re.compile(r"(?P<scheme>[^:/]+://)(?:(?P<login>[^/].*?)@)??(?P<place>[^@?]*)(?P<options>\?\w+=.*)?", re.DOTALL)
 
 
+def is_database_name(spelled: str) -> bool:
+    """Whether text that is not a URL names a database, and not a file of rows."""
+    return Path(spelled).suffix.lower() in _FILE_ENGINES or bool(re.fullmatch(r"[\w -]+", spelled))
+
+
 def resolve(target: str | os.PathLike[str] | URL, folder: Path | None = None) -> Address:
     """The address of a connection name, a URL or a database file. A relative path starts at `folder`."""
     spelled = target.render_as_string(hide_password=False) if isinstance(target, URL) else os.fspath(target)

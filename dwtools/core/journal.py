@@ -2,10 +2,13 @@
 
 import json
 import os
+from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 VARIABLE = "DWTOOLS_JOURNAL"  # a file named after the run
+KEYS_VARIABLE = "DWTOOLS_KEYS_LOG"
 
 
 def run_id() -> str | None:
@@ -18,6 +21,15 @@ def write(event: str, **facts: Any) -> None:
     if path := os.environ.get(VARIABLE):
         with Path(path).open("a", encoding="utf-8") as file:
             file.write(json.dumps({"event": event, **facts}, default=str) + "\n")
+
+
+def log_keys(table: str, rows: Iterable[dict[str, Any]]) -> None:
+    """Add rows that differed to the log beside the run's report, a line of JSON each. It is made only if there are any."""
+    if (path := os.environ.get(KEYS_VARIABLE)) and (first := next(rows := iter(rows), None)):
+        with Path(path).open("a", encoding="utf-8") as file:
+            file.writelines(
+                json.dumps({"table": table, **row}, ensure_ascii=False) + "\n" for row in chain([first], rows)
+            )
 
 
 def read(path: Path) -> list[dict[str, Any]]:

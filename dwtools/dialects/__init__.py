@@ -7,7 +7,20 @@ from importlib import import_module
 from dwtools.core.address import Address
 from dwtools.dialects.duckdb import Workspace
 from dwtools.dialects.duckdb_sql import as_text, canonical, cast, in_range, key_of, shifted, try_cast
-from dwtools.dialects.session import Condition, Match, Point, Query, Range, Raw, Relation, Rows, Session, Shape, TableName, Wanted
+from dwtools.dialects.session import (
+    Condition,
+    Match,
+    Point,
+    Query,
+    Range,
+    Raw,
+    Relation,
+    Rows,
+    Session,
+    Shape,
+    TableName,
+    Wanted,
+)
 from dwtools.dialects.sql import Expression, same
 
 __all__ = [

@@ -35,6 +35,7 @@ class Workspace(Session):
     def __init__(self, address: Address, *, write: bool, wait: float) -> None:
         super().__init__(address, write=write, wait=wait)
         self._numbers = itertools.count()
+        self._kept: list[str] = []
 
     @classmethod
     def in_memory(cls) -> Workspace:
@@ -119,7 +120,23 @@ class Workspace(Session):
         """Evaluate a query once. The table's `rowid` numbers its rows in order."""
         name = f"dw_work_{next(self._numbers)}"
         self._run(f"CREATE TEMPORARY TABLE {name} AS {to_sql(select)}")
+        self._kept.append(name)
         return sa.table(name, *map(sa.column, dict.fromkeys([*select.selected_columns.keys(), "rowid"])))
+
+    @contextmanager
+    def sweeping(self) -> Iterator[Callable[[Any], Any]]:
+        """Drop the tables that are kept within this block, but for those passed to the function that it gives."""
+        first, spared = len(self._kept), set()
+
+        def spare(table: Any) -> Any:
+            spared.add(table.name)
+            return table
+
+        yield spare
+        made, self._kept = self._kept[first:], self._kept[:first]
+        self._kept += [name for name in made if name in spared]
+        for name in set(made) - spared:
+            self._run(f"DROP TABLE {name}")
 
     def view(self, select: sa.SelectBase) -> sa.TableClause:
         """Name a query, so that the statements built on it stay short."""
@@ -194,6 +211,10 @@ class Workspace(Session):
     def arrow(self, select: sa.SelectBase) -> pa.Table:
         with self._errors():
             return self._connection.sql(to_sql(select)).to_arrow_table()
+
+    def values(self, select: sa.SelectBase) -> list[Any]:
+        """As `fetch`, but through Arrow, which gives times with a zone, and the last day of 9999, as they are."""
+        return list(zip(*(column.to_pylist() for column in self.arrow(select).columns), strict=True))
 
     def repeated(self, rows: sa.FromClause, key: Sequence[Column], *where: Expression) -> sa.TableClause | None:
         """The keys that occur more than once, or None if none does."""

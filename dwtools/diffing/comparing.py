@@ -17,7 +17,6 @@ from dwtools.diffing.matching import CHANGE, Matches, match
 from dwtools.diffing.result import COLUMNS, PLACE, ColumnDiff, Diff, RowDiff, SchemaDiff
 from dwtools.tables import Snapshot
 from dwtools.tables.staged import LINE
-from dwtools.tables.table import rows_of
 
 _SHOWN = {"changed": 20, "added": 10, "removed": 10}
 _SHOWN_KEYS = 10
@@ -53,9 +52,7 @@ def compare(
     table = _table(sides, matches)
     width, first = 1 + max(len(sides.key), 1), []
     for change, total in (("changed", changed), ("added", added), ("removed", removed)):
-        for row in (
-            rows_of(workspace.arrow(table.where(found.c[CHANGE] == change).limit(_SHOWN[change]))) if total else ()
-        ):
+        for row in workspace.values(table.where(found.c[CHANGE] == change).limit(_SHOWN[change])) if total else ():
             key, line = (row[1:width], None) if sides.key else ((), row[1])
             marked = tuple(json.loads(row[width] or "[]"))
             first.append(RowDiff(change, key, line, row[width + 1 :: 2], row[width + 2 :: 2], marked))

@@ -103,7 +103,7 @@ def _arithmetic(old: Expression, new: Expression, usual: Any, pair: Pair) -> Ite
         yield b - a == step, f"every value is {abs(step).normalize():f} {'more' if step > 0 else 'less'}"
 
     def ratio(x: Expression, y: Expression) -> Expression:
-        return func.printf("%.9g", cast(y, types.FLOAT).op("/")(func.nullif(cast(x, types.FLOAT), 0)))
+        return func.printf("%.9g", cast(y, types.FLOAT).op("/", precedence=100)(func.nullif(cast(x, types.FLOAT), 0)))
 
     if factor := usual(ratio):
         yield ratio(old, new) == factor, f"every value is multiplied by {factor}"

@@ -26,7 +26,7 @@ def _templates() -> "Environment":
         loader=PackageLoader(__name__), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {"count": "{:,}".format, "plural": plural, "shorten": _shorten, "duration": duration}
-    environment.filters["contrast"] = _contrast
+    environment.filters |= {"contrast": _contrast, "share": _share}
     environment.globals["style"] = (files(__name__) / "templates" / "style.css").read_text(encoding="utf-8")
     return environment
 
@@ -53,9 +53,14 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
 
 
-def _shorten(value: object) -> str:
+def _share(part: float, whole: float) -> str:
+    share = part / whole if whole else 0
+    return "<1%" if 0 < share < 0.005 else ">99%" if 0.995 <= share < 1 else f"{share:.0%}"
+
+
+def _shorten(value: object, limit: int = _CELL_CHARACTERS) -> str:
     text = str(value)
-    return text if len(text) <= _CELL_CHARACTERS else text[: _CELL_CHARACTERS - 1] + "…"
+    return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
 def _contrast(old: object, new: object) -> list[str | None]:

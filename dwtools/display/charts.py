@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,34 @@ _COLOURS = ["#3b82c4", "#8e6fc9", "#7d8590", "#d9822b"]
 def bar_panels(labels: Sequence[str], panels: Mapping[str, Mapping[str, Sequence[float]]]) -> list[str]:
     """One stacked bar chart per panel, as data URLs."""
     return [_stacked_bars(title, labels, series) for title, series in panels.items()]
+
+
+def histograms(heights: Mapping[str, Sequence[int]]) -> dict[str, str]:
+    """Bare bars that stretch to any size. Their labels are the page's, so one figure serves hundreds in a second."""
+    if not heights:
+        return {}
+    from matplotlib.backends.backend_svg import FigureCanvasSVG
+    from matplotlib.collections import PolyCollection
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(3, 1), frameon=False)
+    canvas, bars = FigureCanvasSVG(figure), PolyCollection([], facecolors=_COLOURS[0], transform=figure.transFigure)
+    figure.add_artist(bars)
+    images = {}
+    for name, counts in heights.items():
+        width, tallest = 1 / len(counts), max(counts)
+        # A bar that is not empty stays visible.
+        spans = [(i * width, (i + 0.9) * width, max(n / tallest, 0.04)) for i, n in enumerate(counts) if n]
+        bars.set_verts([[(left, 0), (left, top), (right, top), (right, 0)] for left, right, top in spans])
+        image = io.BytesIO()
+        canvas.print_svg(image, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+        svg = re.sub(rb"(?s)^.*?<svg ", b'<svg preserveAspectRatio="none" ', image.getvalue())
+        images[name] = _data_url(re.sub(rb"(\.\d)\d+", rb"\1", re.sub(rb"\s+", b" ", svg)))
+    return images
+
+
+def _data_url(svg: bytes) -> str:
+    return "data:image/svg+xml;base64," + base64.b64encode(svg).decode()
 
 
 def _stacked_bars(title: str, labels: Sequence[str], series: Mapping[str, Sequence[float]]) -> str:
@@ -40,4 +69,4 @@ def _stacked_bars(title: str, labels: Sequence[str], series: Mapping[str, Sequen
             figure.legend(loc="outside right upper", frameon=False, handlelength=0.8)
         image = io.BytesIO()
         figure.savefig(image, format="svg", transparent=True, metadata={"Date": None, "Creator": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
+    return _data_url(image.getvalue())

@@ -135,10 +135,12 @@ class Clinic:
         self.register(11)
         self.work(_FIRST_NIGHT + timedelta(days=1))
         ehr.execute("DELETE FROM diagnoses WHERE rank = 3 AND visit_id % 97 = 0")
+        ehr.execute("UPDATE visits SET charge = 0 WHERE id IN (41, 977)")  # written off by hand, with no new stamp
+        ehr.execute("DELETE FROM visits WHERE id = 512")
         ehr.execute("ALTER TABLE patients ADD COLUMN language TEXT")
         ehr.execute("UPDATE patients SET language = 'Spanish' WHERE id % 9 = 0")
         self.payers[3][2] = "32.50"
-        yield "more visits, retracted diagnoses, a new column, and the payers' file corrected"
+        yield "more visits, a new column, the payers' file corrected, and three edits that the cursor cannot see"
 
     def publish(self) -> None:
         self.ehr.commit()

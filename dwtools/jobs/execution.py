@@ -32,6 +32,10 @@ class _ThisInterpreter(KernelSpecManager):
         )
 
 
+def keys_log(report: Path) -> Path:
+    return report.with_suffix(".keys.log")
+
+
 def execute(
     notebook: Any, output: Path, parameters: Mapping[str, Any], folder: Path, run_id: str
 ) -> tuple[str, list[dict[str, Any]]]:
@@ -48,7 +52,7 @@ def execute(
             async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
                 self.kernel_spec_manager, self.transport_encryption = _ThisInterpreter(), "auto"
                 # What a killed kernel leaves among its temporary files goes with this folder.
-                own = {journal.VARIABLE: str(record), "TMPDIR": private}
+                own = {journal.VARIABLE: str(record), journal.KEYS_VARIABLE: str(keys_log(output)), "TMPDIR": private}
                 await super().start_kernel(**options | {"env": os.environ | own})
 
         path = str(output).replace("{", "{{").replace("}", "}}")  # papermill formats it

@@ -15,6 +15,7 @@ from dwtools.jobs.summary import RunSummary, summarise
 from dwtools.ledger.book import Ledger, now
 from dwtools.ledger.runs import begin_run, end_run
 from dwtools.loading.result import LoadResult
+from dwtools.reconciling.result import Reconciliation
 from dwtools.tables import DatabaseTable
 from dwtools.tables.database import locate
 
@@ -27,6 +28,7 @@ class Run:
     def __init__(self, plan: Plan, run_id: str) -> None:
         self.plan, self.id = plan, run_id
         self.results: dict[str, LoadResult] = {}
+        self.checks: dict[str, Reconciliation] = {}
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -42,15 +44,22 @@ class Run:
             yield
 
     def load(self) -> None:
-        """Load the plan's tables in order. One that fails is recorded, and the rest go on. Results go to `results`."""
+        """Load the plan's tables in order, and verify and repair each. One that fails does not stop the rest.
+
+        What each load did goes to `results`, and what each verification found goes to `checks`.
+        """
+        self.results, self.checks = {}, {}
         with self.turn():
             for table in self.plan.tables:
                 try:
                     self.results[table.name] = table.load(self.id)
                     say(str(self.results[table.name]))
+                    if check := table.verify(self.id):
+                        self.checks[table.name] = check
+                        say(str(check))
                 except Exception as error:
-                    self.results.pop(table.name, None)
-                    say(f"{table.name} did not load. {error if isinstance(error, Error) else _where(error)}")
+                    what = "could not be verified and repaired" if table.name in self.results else "did not load"
+                    say(f"{table.name} {what}. {error if isinstance(error, Error) else _where(error)}")
 
     def finish(self) -> RunSummary:
         """Record the run's end, set the completion flag to `1` or `0`, and give the verdict."""

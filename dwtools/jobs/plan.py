@@ -3,14 +3,15 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, PlainValidator
 
+from dwtools.config.connections import is_database_name
 from dwtools.config.options import Options
 from dwtools.config.project import project_root, read_yaml
 from dwtools.core import journal
@@ -21,6 +22,9 @@ from dwtools.jobs.parameters import refuse_passwords, refuse_unknown_injected
 from dwtools.loading.load import run_load, source_of
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.result import LoadResult
+from dwtools.reconciling.options import Narrowing
+from dwtools.reconciling.reconcile import run_reconcile
+from dwtools.reconciling.result import Reconciliation
 from dwtools.tables import Database, Table, connect
 
 DEFAULT = "params/plan.yml"
@@ -32,10 +36,19 @@ class _Document(Options):
     tables: dict[str, dict[str, Any]] = Field(min_length=1)
 
 
+def _verify(given: Any) -> bool | Narrowing:
+    if isinstance(given, dict) or given == "keys":
+        return Narrowing.check("verify", given if isinstance(given, dict) else {})
+    if str(given).lower() not in ("true", "false", "on", "off", "yes", "no"):
+        raise ValueError("it should be true, false, keys, or name columns and transient columns")
+    return str(given).lower() in ("true", "on", "yes")
+
+
 class _Entry(LoadOptions):
     kind: Literal["load"] = "load"
     source: str = Field(alias="from")
     query: str | None = None
+    verify: Annotated[bool | Narrowing, PlainValidator(_verify)] = True
 
 
 @dataclass(frozen=True)
@@ -45,10 +58,29 @@ class PlanTable:
     name: str
     source: Table
     target: Table
-    options: LoadOptions
+    options: _Entry
+
+    @property
+    def verifies(self) -> bool:
+        """An interval or a dry run asks for less than the whole source, so neither is followed by a repair."""
+        return bool(self.options.verify) and not self.options.interval and not self.options.dry_run
 
     def load(self, run_id: str | None = None) -> LoadResult:
-        return run_load(self.source, self.target, self.options, run_id or journal.run_id())
+        """Load the table. If it is to be verified, only that can complete a nightly run that lacks it."""
+        return run_load(self.source, self.target, self.options, run_id or journal.run_id(), settles=not self.verifies)
+
+    def verify(self, run_id: str | None = None) -> Reconciliation | None:
+        """Verify and repair the table as the plan says. None if the plan says not to."""
+        if not self.verifies:
+            return None
+        narrowing = (
+            self.options.verify if isinstance(self.options.verify, Narrowing) and not self.options.full else None
+        )
+        return run_reconcile(self.source, self.target, self.options, True, run_id or journal.run_id(), narrowing)
+
+    def reconcile(self, repair: bool = False) -> Reconciliation:
+        """Compare the table with its source in full, whatever the plan says."""
+        return run_reconcile(self.source, self.target, self.options, repair, journal.run_id())
 
     @property
     def settings(self) -> dict[str, str]:
@@ -60,6 +92,8 @@ class PlanTable:
 
 
 def _shown(value: Any) -> str:
+    if isinstance(value, Narrowing):
+        return _shown({name: _shown(part) for name, part in value.model_dump(exclude_defaults=True).items()}) or "keys"
     if isinstance(value, dict):
         return ", ".join(f"{name}: {item}" for name, item in value.items())
     return ", ".join(map(str, value)) if isinstance(value, tuple) else str(value)
@@ -118,6 +152,30 @@ def plan_table(
     return _check("The load", checked, dry_runs=True).tables[0]
 
 
+def _named(spelled: str, folder: Path, database: Callable[[str], Database]) -> Table | Path | str:
+    if in_database := _IN_DATABASE.fullmatch(spelled):
+        return database(in_database[1]).table(in_database[2])
+    return spelled if "://" in spelled else folder / Path(spelled).expanduser()
+
+
+def source(spelled: str, **file_options: Any) -> Table | Database:
+    """What a notebook's parameter, or a command's argument, names: `connection:table`, a file, or a whole database."""
+    refuse_unknown_injected()
+    if not spelled:
+        raise ConfigError("Name a source: a file, connection:table, or a connection.")
+    refuse_passwords({"The source": spelled})
+    root = project_root()
+    named = _named(spelled, root, lambda name: connect(name, folder=root))
+    is_database = isinstance(named, str) or (isinstance(named, Path) and is_database_name(spelled) and not file_options)
+    return connect(spelled, folder=root) if is_database else source_of(named, LoadOptions.check(spelled, file_options))
+
+
+def warehouse_of(path: str, warehouse: str | None) -> tuple[Database, list[str]]:
+    """A plan's warehouse and table names, even if the rest of the plan is faulty."""
+    document = _Document.check(Path(path).name, _read(path) | ({"warehouse": warehouse} if warehouse else {}))
+    return connect(document.warehouse, folder=project_root()), list(document.tables)
+
+
 def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
     file = project_root() / path
     if not file.exists():
@@ -139,13 +197,7 @@ def _check(subject: str, given: Mapping[str, Any], dry_runs: bool = False) -> Pl
             entry = _Entry.check(f"{subject}, table {name}", fields)
             if entry.dry_run and not dry_runs:
                 raise ConfigError(f"{subject}, table {name}: a plan cannot hold dry_run. Pass it to dwtools run load.")
-            source: Table | Path | str
-            if entry.query:
-                source = database(entry.source).query(entry.query)
-            elif in_database := _IN_DATABASE.fullmatch(entry.source):
-                source = database(in_database[1]).table(in_database[2])
-            else:
-                source = entry.source if "://" in entry.source else root / Path(entry.source).expanduser()
+            source = database(entry.source).query(entry.query) if entry.query else _named(entry.source, root, database)
             tables.append(PlanTable(name, source_of(source, entry), warehouse.table(name), entry))
         except ConfigError as error:
             problems.append(str(error))

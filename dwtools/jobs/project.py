@@ -12,18 +12,14 @@ from ruamel.yaml.comments import CommentedMap
 from dwtools.core.address import SECRET_OPTION, Address
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import CURSOR_NAME, KEY_PREFIX, suggest
-from dwtools.core.types import DATES, Kind
 from dwtools.dialects import Shape, TableName
 from dwtools.ledger.schema import RESERVED
+from dwtools.profiling.keys import likely_cursors
 from dwtools.tables import connect
 
 _PACKAGE = Path(__file__).parent.parent
 # In a wheel they are inside the package, and in a checkout beside it.
 PACKAGED = _PACKAGE / "notebooks" if (_PACKAGE / "notebooks").is_dir() else _PACKAGE.parent / "notebooks"
-# Only a stamp of the last change will do: by a time of creation, updates would be missed.
-_LIKELY_CURSOR = re.compile(
-    r"(?i)(row_?|date_?)?(last_?)?(updated?|modified|changed|modification)_?(at|on|date|time|ts|dt|datetime|timestamp)?"
-)
 _EXAMPLE = """  # visits: {from: "ehr:visits", key: id, cursor: updated_at}
   # payers: {from: incoming/payers.csv, key: id, missing: delete}
 """
@@ -91,8 +87,8 @@ def draft(folder: Path, source: str | None, schema: str | None = None) -> list[s
 
 def _guess(shape: Shape) -> dict[str, Any]:
     key = [c.name for c in shape.columns if c.name.lower().startswith(KEY_PREFIX)] or list(shape.primary_key)
-    stamps = [c.name for c in shape.columns if c.type.kind in DATES - {Kind.DATE} and _LIKELY_CURSOR.fullmatch(c.name)]
-    cursors = [c.name for c in shape.columns if c.name.lower() == CURSOR_NAME] or (stamps if key else [])
+    # Without a key, a cursor would keep every version of a row.
+    cursors = [name for name in likely_cursors(shape.columns) if key or name.lower() == CURSOR_NAME]
     return ({"key": key[0] if len(key) == 1 else key} if key else {}) | ({"cursor": cursors[0]} if cursors else {})
 
 

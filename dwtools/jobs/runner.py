@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +13,16 @@ import nbformat
 from dwtools.config.project import project_root, read_yaml
 from dwtools.core.errors import ConfigError, Error
 from dwtools.jobs import parameters, report
-from dwtools.jobs.execution import execute
+from dwtools.jobs.execution import execute, keys_log
 from dwtools.jobs.nightly import Run, new_run_id
-from dwtools.jobs.plan import Plan, plan_table, read_plan
+from dwtools.jobs.plan import Plan, plan_table, read_plan, warehouse_of
 from dwtools.jobs.project import find_notebook
 from dwtools.jobs.summary import Outcome, RunSummary, summarise
 from dwtools.ledger.book import Ledger, now
 from dwtools.ledger.loads import LoadEntry
-from dwtools.ledger.runs import end_run, read_run
+from dwtools.ledger.runs import begin_run, end_run, read_flag, read_run
+from dwtools.ledger.schema import IN_FULL, VERIFY
+from dwtools.loading.options import LoadOptions
 from dwtools.loading.suspense import HeldRow
 from dwtools.tables import connect
 
@@ -50,6 +54,7 @@ def run_notebook(name: str, file: Path | None = None, given: Mapping[str, str] =
         problem, more = execute(notebook, page.with_suffix(".ipynb"), values, root, pending.run_id)
         events, executed = events + more, nbformat.read(page.with_suffix(".ipynb"), 4)
     summary = _judge(replace(pending, problem=problem), events, root)
+    summary = replace(summary, keys_log=keys_log(page).name if keys_log(page).exists() else None)
     report.write(page, name, summary, executed)
     return summary, page
 
@@ -71,35 +76,55 @@ def _read(path: Path) -> Any:
 def _check(kind: str | None, values: dict[str, Any]) -> Plan | None:
     """Do what the notebook's first step will, so that a mistake in the plan stops it before it starts."""
     if kind == "nightly":
-        return read_plan(values["plan"], warehouse=values.get("warehouse"), tables=values.get("tables"))
-    if kind == "load":
-        options = (
-            "key",
-            "cursor",
-            "lookback",
-            "missing",
-            "max_delete",
-            "types",
-            "full",
-            "interval",
-            "adopt",
-            "dry_run",
-        )
-        names = ("table", "source", "warehouse", "plan", *options)
-        plan_table(**{name: values[name] for name in names if name in values}, **values.get("file_options") or {})
+        try:
+            return read_plan(values["plan"], warehouse=values.get("warehouse"), tables=values.get("tables"))
+        except ConfigError:
+            _lower_flag(values)
+            raise
+    if kind in ("load", "reconcile"):
+        names = {"table", "source", "warehouse", "plan", "verify", *LoadOptions.model_fields} & values.keys()
+        plan_table(**{name: values[name] for name in names}, **values.get("file_options") or {})
     return None
+
+
+def _lower_flag(values: dict[str, Any]) -> None:
+    """A night that cannot start must not leave last night's `1` for downstream jobs to find."""
+    with suppress(Error):  # the plan may not even name a warehouse
+        warehouse, tables = warehouse_of(values["plan"], values.get("warehouse"))
+        with warehouse.session() as session:
+            has_flag = read_flag(Ledger(session)) is not None
+        if has_flag:
+            with warehouse.session(write=True) as session:
+                ledger, run_id = Ledger(session), new_run_id()
+                begin_run(ledger, run_id, tables)
+                end_run(ledger, run_id, "stopped")
 
 
 def _judge(summary: RunSummary, events: list[dict[str, Any]], root: Path) -> RunSummary:
     """A plan's tables are judged by the ledger, and other loads by the ledger entries that they journalled."""
     outcomes: dict[tuple[str, str], Outcome] = {}
-    for event in events:
-        if event["event"] == "load":
-            *earlier, entry = map(LoadEntry.from_json, event["entries"])
-            held = tuple(HeldRow(**row) for row in event["held"])
-            outcomes[event["warehouse"], entry.table_name.casefold()] = Outcome(
-                entry.table_name, entry, tuple(earlier), held
+    for event in (event for event in events if event["event"] == "load"):
+        entry = LoadEntry.from_json(event["entry"])
+        place, held = (event["warehouse"], entry.table_name.casefold()), tuple(HeldRow(**row) for row in event["held"])
+        if entry.load_mode == VERIFY:
+            table = replace(outcomes.get(place, Outcome(entry.table_name, None)), check=entry, first_held=held)
+            outcomes[place] = (
+                replace(table, verified=entry.ended_at) if table.loaded and entry.checked == IN_FULL else table
             )
+        else:
+            earlier, verified = tuple(map(LoadEntry.from_json, event.get("earlier", ()))), event.get("verified")
+            outcomes[place] = Outcome(
+                entry.table_name, entry, earlier, held, None, verified and datetime.fromisoformat(verified)
+            )
+    # What the ledger has recorded is in the tables' rows already.
+    checks = [
+        e
+        for e in events
+        if e["event"] == "check"
+        and e["kind"] != "summary"
+        and not (outcomes and e["kind"] in ("load", "reconciliation"))
+    ]
+    summary = replace(summary, findings=tuple((event["ok"], event["text"]) for event in checks))
     for spelled, rerun in {e["warehouse"]: e["rerun"] for e in events if e["event"] == "run"}.items():
         recorded, problem = None, "The run's start was never recorded."
         try:
@@ -114,7 +139,7 @@ def _judge(summary: RunSummary, events: list[dict[str, Any]], root: Path) -> Run
         if recorded:
             problem, summary = recorded.problem, replace(summary, flag=recorded.flag, rerun=recorded.rerun)
             for table in recorded.tables:
-                if table.entry or (warehouse.label, table.name.casefold()) not in outcomes:
+                if table.last or (warehouse.label, table.name.casefold()) not in outcomes:
                     outcomes[warehouse.label, table.name.casefold()] = table
         summary = replace(summary, problem=summary.problem or problem)
     return replace(summary, tables=tuple(outcomes.values()), seconds=(now() - summary.started_at).total_seconds())

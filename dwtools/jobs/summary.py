@@ -2,8 +2,8 @@
 
 import shlex
 import statistics
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from typing import Any
 
@@ -11,8 +11,9 @@ from dwtools.core.names import plural
 from dwtools.display import Result
 from dwtools.display.charts import bar_panels
 from dwtools.ledger.book import Ledger
-from dwtools.ledger.loads import LoadEntry, loads_since, recent_loads
+from dwtools.ledger.loads import LoadEntry, last_verified, loads_since, recent_loads
 from dwtools.ledger.runs import read_flag, read_run
+from dwtools.ledger.schema import VERIFY
 from dwtools.loading.suspense import HeldRow, first_held
 from dwtools.loading.turn import RECENT
 
@@ -27,20 +28,45 @@ class Outcome:
     entry: LoadEntry | None  # None if the run did not reach it
     earlier: tuple[LoadEntry, ...] = ()
     first_held: tuple[HeldRow, ...] = ()
+    check: LoadEntry | None = None  # its verification
+    verified: datetime | None = None  # when it was last verified in full
+
+    @property
+    def last(self) -> LoadEntry | None:
+        return self.check or self.entry
 
     @property
     def loaded(self) -> bool:
-        return self.entry is not None and self.entry.status == "loaded"
+        """Also false if its repair failed."""
+        return self.last is not None and self.last.status in ("loaded", "verified")
 
     @property
     def held(self) -> int:
-        return (self.entry and self.entry.rows_held) or 0
+        return (self.last and self.last.rows_held) or 0
+
+    @property
+    def repaired(self) -> int:
+        return _written(self.check) if self.check and self.loaded else 0
 
     @property
     def status(self) -> str:
-        if self.entry is None:
+        if self.last is None:
             return "not reached"
-        return "cut off" if self.entry.status in ("running", "killed") else self.entry.status
+        status = "cut off" if self.last.status in ("running", "killed") else self.last.status
+        return f"repair {status}" if self.check and not self.loaded else "repaired" if self.repaired else status
+
+    @property
+    def notes(self) -> list[str]:
+        entries = (e for e in (self.entry, self.check) if e and e.status in ("loaded", "verified"))
+        lines = [line for entry in entries for line in (entry.message or "").split("\n") if line]
+        if self.check and self.repaired:
+            counts = {
+                "missing": self.check.rows_inserted,
+                "different": self.check.rows_updated,
+                "not in the source": self.check.rows_deleted,
+            }
+            lines.append(f"Repaired {', '.join(f'{n:,} {what}' for what, n in counts.items() if n)}.")
+        return list(dict.fromkeys(lines))
 
     @property
     def usual_changes(self) -> int | None:
@@ -64,12 +90,16 @@ class RunSummary(Result):
     flag: str | None = None
     problem: str = ""  # why the run did not reach its end
     rerun: tuple[str, ...] | None = None
+    findings: tuple[tuple[bool, str], ...] = ()  # the notebook's other results, and whether each is ok
+    keys_log: str | None = None  # the file, beside the report, of the keys that differed
 
     @property
     def exit_status(self) -> int:
         if self.problem or not all(table.loaded for table in self.tables):
             return FAILED
-        return ATTENTION if any(table.held for table in self.tables) else CLEAN
+        return (
+            ATTENTION if any(table.held for table in self.tables) or not all(ok for ok, _ in self.findings) else CLEAN
+        )
 
     @property
     def ok(self) -> bool:
@@ -81,33 +111,43 @@ class RunSummary(Result):
         if self.problem:
             return "The run did not finish" + (f": {loaded} of {plural(total, 'table')} loaded" if total else "")
         if loaded < total:
-            return (
-                f"{total - loaded} of {plural(total, 'table')} did not load"
-                if total > 1
-                else f"{self.tables[0].name} did not load"
+            what = "did not load" if any(not t.loaded and not t.check for t in self.tables) else "could not be repaired"
+            return f"{total - loaded} of {total} tables {what}" if total > 1 else f"{self.tables[0].name} {what}"
+        if not total:
+            return "; ".join(text for _, text in self.findings) or "The notebook ran to its end"
+        steps = [
+            step
+            for step, done in (
+                ("loaded", all(t.entry for t in self.tables)),
+                ("verified", all(t.check for t in self.tables)),
             )
-        done = (
-            f"All {total} tables loaded"
-            if total > 1
-            else f"{self.tables[0].name} loaded"
-            if total
-            else "The notebook ran to its end"
-        )
-        held = sum(table.held for table in self.tables)
-        return f"{done}, but {plural(held, 'row')} {'is' if held == 1 else 'are'} held" if held else done
+            if done
+        ]
+        done = f"{f'All {total} tables' if total > 1 else self.tables[0].name} {' and '.join(steps) or 'done'}"
+        held, repaired = sum(table.held for table in self.tables), sum(table.repaired for table in self.tables)
+        done += f", with {plural(repaired, 'row')} repaired" if repaired else ""
+        if held:
+            return f"{done}, but {plural(held, 'row')} {'is' if held == 1 else 'are'} held"
+        return done if self.ok else f"{done}, but a check needs attention"
 
     @property
     def attention(self) -> list[Outcome]:
         """Worst first. Tables that were not reached are named together, apart from these."""
-        found = [table for table in self.tables if table.entry and (not table.loaded or table.held)]
+        found = [table for table in self.tables if table.last and (not table.loaded or table.held)]
         return sorted(found, key=lambda table: table.loaded)
 
     @property
-    def unchecked(self) -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {}
+    def coverage(self) -> dict[tuple[str, str, str], list[str]]:
+        """The tables, grouped by what was checked, what was not, and when each was last verified in full."""
+        found: dict[tuple[str, str, str], list[str]] = {}
         for table in self.tables:
-            if table.entry and table.entry.unchecked:
-                found.setdefault(table.entry.unchecked, []).append(table.name)
+            checked = table.check.checked if table.check and table.loaded else None
+            unchecked = table.last.unchecked if table.last and table.loaded else "Everything."
+            when = "never"
+            if table.verified:
+                when = "in this run" if table.verified >= self.started_at else f"{table.verified:%d %b %Y}"
+            row = (checked or "nothing", unchecked or ("" if checked else "It was not verified."), when)
+            found.setdefault(row, []).append(table.name)
         return found
 
     def command(self, table: Outcome) -> str | None:
@@ -140,7 +180,8 @@ class RunSummary(Result):
         def plain(table: Outcome) -> dict[str, Any]:
             entry = asdict(table.entry) if table.entry else {}
             return {k: v.isoformat() if isinstance(v, datetime) else v for k, v in entry.items()} | {
-                "status": table.status
+                "status": table.status,
+                "repaired": table.repaired,
             }
 
         return {
@@ -160,19 +201,32 @@ class RunSummary(Result):
         return self.verdict + (f" ({', '.join(names)})" if names else "")
 
 
+def outcomes_of(entries: Iterable[LoadEntry]) -> dict[str, Outcome]:
+    """Each table's last load among `entries`, and the verification that followed it."""
+    found: dict[str, Outcome] = {}
+    for entry in entries:
+        name, blank = entry.table_name.casefold(), Outcome(entry.table_name, None)
+        found[name] = (
+            replace(found.get(name, blank), check=entry) if entry.load_mode == VERIFY else replace(blank, entry=entry)
+        )
+    return found
+
+
 def summarise(ledger: Ledger, run_id: str, rerun: tuple[str, ...] | None) -> RunSummary | None:
     """None if the ledger has no such run."""
     run = read_run(ledger, run_id)
     if run is None:
         return None
-    entries = {e.table_name.casefold(): e for e in loads_since(ledger, run.first_load_id) if e.run_id == run_id}
-    outcomes = []
+    outcomes = outcomes_of(entry for entry in loads_since(ledger, run.first_load_id) if entry.run_id == run_id)
+    tables = []
     for name in run.table_names:
-        entry = entries.get(name.casefold())
-        stored = entry.table_name if entry else name
+        table = replace(outcomes.get(name.casefold(), Outcome(name, None)), name=name)
+        stored = table.last.table_name if table.last else name
         earlier = recent_loads(ledger, stored, run.first_load_id - 1, RECENT - 1)
-        held = first_held(ledger, stored) if entry and entry.rows_held else []
-        outcomes.append(Outcome(name, entry, tuple(earlier), tuple(held)))
+        held = first_held(ledger, stored) if table.held else []
+        tables.append(
+            replace(table, earlier=tuple(earlier), first_held=tuple(held), verified=last_verified(ledger, stored))
+        )
     seconds = ((run.ended_at or run.started_at) - run.started_at).total_seconds()
     problem = "" if run.status == "finished" else "The run's end was never recorded."
-    return RunSummary(run_id, run.started_at, seconds, tuple(outcomes), read_flag(ledger), problem, rerun)
+    return RunSummary(run_id, run.started_at, seconds, tuple(tables), read_flag(ledger), problem, rerun)

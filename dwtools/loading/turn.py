@@ -29,7 +29,7 @@ class Turn:
 
     def target(self) -> Target:
         """The table as it is now."""
-        return Target.open(self.ledger.session, self.name, self.exists or self.entry.status != "running")
+        return Target.open(self.ledger.session, self.name, self.exists)
 
 
 @contextmanager

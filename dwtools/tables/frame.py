@@ -132,7 +132,8 @@ class Snapshot(Table):
         folder = tempfile.mkdtemp(prefix="dwtools-")
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         self._path, self._count = str(Path(folder) / "rows.arrow"), 0
-        with pa.OSFile(self._path, "wb") as file, pa.ipc.new_stream(file, workspace.schema(select)) as writer:
+        self.schema = workspace.schema(select)
+        with pa.OSFile(self._path, "wb") as file, pa.ipc.new_stream(file, self.schema) as writer:
             for batch in workspace.batches(select):
                 writer.write_batch(batch)
                 self._count += len(batch)

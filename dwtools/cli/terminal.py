@@ -1,0 +1,89 @@
+"""Results as text for a terminal."""
+
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dwtools.config.connections import is_database_name
+from dwtools.diffing.result import Diff
+from dwtools.display import Result
+from dwtools.jobs.parameters import from_command_line
+from dwtools.jobs.plan import source
+from dwtools.profiling.result import DatabaseProfile, Profile
+
+_WIDTH = 24
+
+
+def open_source(spelled: str, options: Sequence[tuple[str, str]]) -> Any:
+    """File options apply to the sides that are files. A path starts where the command was typed."""
+    if Path(spelled).is_file() and not is_database_name(str(Path(spelled).absolute())):
+        return source(
+            str(Path(spelled).absolute()), **{name: from_command_line(name, text, None) for name, text in options}
+        )
+    return source(spelled)
+
+
+def present(result: Result, as_json: bool, html: Path | None) -> None:
+    if html:
+        result.to_html(html)
+    lines = (
+        [json.dumps(result.to_dict(), indent=2)]
+        if as_json
+        else [
+            "".join(c if c.isprintable() else repr(c)[1:-1] for c in line) for line in (str(result), *_details(result))
+        ]
+    )
+    click.echo("\n".join(lines))
+    sys.exit(0 if result.ok else 1)
+
+
+def _details(result: Result) -> Iterator[str]:
+    if isinstance(result, Diff):
+        yield from (f"  {line}" for line in (*result.schema, *result.notes))
+        changed = [
+            (name, f"{c.changed:,} changed", c.explanation or "") for name, c in result.columns.items() if c.changed
+        ]
+        yield from _table(changed, last_is_whole=True)
+        for row in result.first_rows[:10]:
+            place = (
+                ", ".join(f"{n} = {_value(v)}" for n, v in zip(result.key, row.key, strict=True))
+                or f"line {row.line or '?'}"
+            )
+            cells = zip(result.columns, row.old, row.new, strict=True)
+            yield f"  {row.change} {place}" + "".join(
+                f"; {n}: {_value(a)} -> {_value(b)}" for n, a, b in cells if n in row.columns
+            )
+    elif isinstance(result, Profile):
+        rows = [
+            (c.name, c.type, f"{c.nulls:,}", f"{c.distinct:,}", _value(c.min), _value(c.max))
+            for c in result.columns.values()
+        ]
+        yield from _table([("column", "type", "nulls", "distinct", "min", "max"), *rows])
+        yield f"Candidate keys: {', '.join(' + '.join(key) for key in result.keys) or 'none'}"
+        yield from (f"! {alert}" for alert in result.alerts)
+    elif isinstance(result, DatabaseProfile):
+        yield from (f"  {table}" for table in result.tables.values())
+        yield from (
+            f"  {k.table}.{k.column} -> {k.parent}.{k.parent_column}, {k.orphans:,} orphans"
+            for k in result.foreign_keys
+        )
+
+
+def _value(value: Any) -> str:
+    return "NULL" if value is None else repr(value) if isinstance(value, str) else str(value)
+
+
+def _table(rows: Sequence[Sequence[str]], last_is_whole: bool = False) -> Iterator[str]:
+    widths = [
+        max(map(len, column)) if last_is_whole else min(max(map(len, column)), _WIDTH)
+        for column in zip(*rows, strict=True)
+    ]
+    for row in rows:
+        cells = (
+            cell if len(cell) <= width else cell[: width - 3] + "..." for cell, width in zip(row, widths, strict=True)
+        )
+        yield "  " + "  ".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True)).rstrip()

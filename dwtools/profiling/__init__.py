@@ -1,0 +1,1 @@
+"""Describing what a table, or a whole database, holds."""

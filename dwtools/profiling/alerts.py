@@ -1,0 +1,112 @@
+"""What in a column deserves a second look, in plain words."""
+
+from collections.abc import Iterator
+from datetime import date
+
+import sqlalchemy as sa
+from sqlalchemy import func
+
+from dwtools.core import types
+from dwtools.core.names import plural
+from dwtools.core.types import DATES, Column, Kind
+from dwtools.dialects import Workspace, cast
+from dwtools.profiling.columns import sample_of
+from dwtools.profiling.result import Alert, ColumnProfile
+
+_PLACEHOLDER_DAYS = [
+    date.fromisoformat(day)
+    for day in (
+        "0001-01-01",
+        "1753-01-01",
+        "1800-01-01",
+        "1899-12-30",
+        "1899-12-31",
+        "1900-01-01",
+        "2099-12-31",
+        "2999-12-31",
+        "9999-01-01",
+        "9999-09-09",
+        "9999-12-31",
+    )
+]
+_EPOCH = date(1970, 1, 1)  # a real day too, so only a heap of them is suspect
+_NULL_WORDS = ["null", "n/a", "na", "nan", "#n/a", "\\n", "?", "-"]
+_EXAMPLES = 4
+
+
+def alerts_for(
+    workspace: Workspace, counts: sa.FromClause, column: Column, found: ColumnProfile, rows: int
+) -> Iterator[Alert]:
+    name, filled = column.name, rows - found.nulls
+    if rows > 1 and found.distinct <= 1 and (not filled or not found.nulls):
+        yield Alert(name, "is the same in every row." if filled else "is always NULL.")
+    if not filled:
+        return
+    if found.blanks:
+        yield Alert(name, f"is blank, and not NULL, in {plural(found.blanks, 'row')}.")
+    if found.holds:
+        yield Alert(name, f"is text, but every value could be {found.holds}.")
+    if column.type.kind in DATES:
+        yield from _placeholders(workspace, counts, name, filled)
+    if column.type.kind is Kind.TEXT:
+        yield from _patterns(found)
+        yield from _variants(workspace, sample_of(workspace, counts, found.distinct), found)
+
+
+def _placeholders(workspace: Workspace, counts: sa.FromClause, name: str, filled: int) -> Iterator[Alert]:
+    day = cast(counts.c.value, types.DATE)
+    days = workspace.fetch(
+        sa.select(day, func.sum(counts.c.n)).where(day.in_([*_PLACEHOLDER_DAYS, _EPOCH])).group_by(day).order_by(day)
+    )
+    if days := [(day, n) for day, n in days if day != _EPOCH or n > max(filled // 100, 1)]:
+        yield Alert(
+            name,
+            f"seems to have a placeholder date in {plural(sum(n for _, n in days), 'row')}.",
+            tuple(day for day, _ in days),
+        )
+
+
+def _patterns(found: ColumnProfile) -> Iterator[Alert]:
+    """Codes, phone numbers and dates have few shapes. Names and prose have many, and are not judged."""
+    shapes = [(shape, share) for shape, share in found.patterns if shape.strip()]
+    if len(shapes) < 2 or "9" not in shapes[0][0] or shapes[0][0].count("A") > 2 or sum(s for _, s in shapes) < 0.9:
+        return
+    # Numbers that differ only in length are of one pattern, unless nearly all have the same length.
+    loose = {"".join(c for i, c in enumerate(shape) if c != "9" or shape[i - 1 : i] != "9") for shape, _ in shapes}
+    if len(loose) > 1 or (shapes[0][1] >= 0.9 and not found.holds):
+        listed = ", ".join(
+            f"{shape} ({share:.0%})" if share >= 0.01 else f"{shape} (under 1%)" for shape, share in shapes[:_EXAMPLES]
+        )
+        yield Alert(found.name, f"has mixed patterns: {listed}.")
+
+
+def _variants(workspace: Workspace, counts: sa.FromClause, found: ColumnProfile) -> Iterator[Alert]:
+    value, n = counts.c.value, counts.c.n
+    folded = func.lower(func.trim(func.regexp_replace(value, r"[\s\p{Z}]+", " ", "g")))
+    groups = (
+        sa.select(folded.label("folded"), func.list(value).label("spellings"), func.sum(n).label("n"))
+        .group_by(sa.literal_column("1"))
+        .subquery()
+    )
+    is_variant, is_null = (func.len(groups.c.spellings) > 1) & (groups.c.folded != ""), groups.c.folded.in_(_NULL_WORDS)
+    ((variants, commonest, nulls, words),) = workspace.fetch(
+        sa.select(
+            func.count().filter(is_variant),
+            func.list_sort(func.arg_max(groups.c.spellings, groups.c.n).filter(is_variant)),
+            func.sum(groups.c.n).filter(is_null),
+            func.list_sort(func.flatten(func.list(groups.c.spellings).filter(is_null))),
+        )
+    )
+    at_least = "at least " if found.approximate else ""
+    if variants:
+        yield Alert(
+            found.name,
+            f"has variants in letter case or whitespace of {at_least}{plural(variants, 'value')}.",
+            tuple(commonest[:_EXAMPLES]),
+        )
+    if nulls:
+        yield Alert(
+            found.name,
+            f"has a word that may stand for NULL in {at_least}{plural(nulls, 'row')}.",
+            tuple(words[:_EXAMPLES]),
+        )

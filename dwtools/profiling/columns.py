@@ -1,0 +1,161 @@
+"""One column's profile. Rows are grouped by value once, and all else is worked out from those counts."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import func
+
+from dwtools.core import types
+from dwtools.core.errors import DataError
+from dwtools.core.types import DATES, NUMBERS, Column, Kind
+from dwtools.dialects import Expression, Raw, Workspace, cast
+from dwtools.profiling.result import ColumnProfile
+from dwtools.tables.conversion.rows import convert
+from dwtools.tables.conversion.text import Spelling
+from dwtools.tables.staged import Staged
+
+QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
+MANY = 50_000  # distinct values, past which text is described from a sample
+_SAMPLE, _TOP, _PATTERNS, _BINS = 10_000, 10, 5, 24
+
+
+def count_values(workspace: Workspace, value: Expression) -> sa.FromClause:
+    """A table of each `value` but NULL, and its number of rows `n`."""
+    return workspace.keep(
+        sa.select(value.label("value"), func.count().label("n"))
+        .where(value.is_not(None))
+        .group_by(sa.literal_column("1"))
+    )
+
+
+def describe(workspace: Workspace, counts: sa.FromClause, column: Column, rows: int) -> ColumnProfile:
+    value, n, kind = counts.c.value, counts.c.n, column.type.kind
+    finite = func.isfinite(value) if kind is Kind.FLOAT else sa.true()
+    ends = (
+        (func.min(value).filter(~func.isnan(value)), func.max(value).filter(~func.isnan(value)))
+        if kind is Kind.FLOAT
+        else (func.min(value), func.max(value))
+    )
+    ((filled, distinct, most, low, high),) = workspace.values(
+        sa.select(cast(func.sum(n), types.INTEGER), func.count(), func.max(n), *ends)
+    )
+    found = ColumnProfile(column.name, str(column.type), rows - (filled or 0), distinct, low, high)
+    if not distinct:
+        return found
+    if most > 1 or distinct <= _TOP:
+        found = replace(
+            found,
+            top=tuple(
+                workspace.values(
+                    sa.select(value, n).where(n > int(distinct > _TOP)).order_by(n.desc(), value).limit(_TOP)
+                )
+            ),
+        )
+    if kind is Kind.TEXT:
+        return _text(workspace, counts, found, filled)
+    if kind in {*NUMBERS, *DATES, Kind.TIME}:
+        return _spread(workspace, counts, found, column, finite, most == 1)
+    return found
+
+
+def _spread(
+    workspace: Workspace, counts: sa.FromClause, found: ColumnProfile, column: Column, finite: Any, is_unique: bool
+) -> ColumnProfile:
+    value, n, is_number = counts.c.value, counts.c.n, column.type.kind in NUMBERS
+    number = cast(value if is_number else func.epoch_us(value), types.FLOAT)
+    ((total, low, high),) = workspace.fetch(sa.select(func.sum(n), func.min(number), func.max(number)).where(finite))
+    if not total:
+        return found
+    # A quantile is the least value with at least that share of the values at or below it.
+    if is_unique:
+        ((at,),) = workspace.values(sa.select(func.quantile_disc(value, func.list_value(*QUANTILES))).where(finite))
+    else:
+        running = (
+            sa.select(value, func.sum(n).over(order_by=value, rows=(None, 0)).label("upto")).where(finite).subquery()
+        )
+        (at,) = workspace.values(
+            sa.select(
+                *(func.min(running.c.value).filter(running.c.upto * 100 >= round(q * 100) * total) for q in QUANTILES)
+            )
+        )
+    bins = min(_BINS, int(high - low) + 1) if column.type == types.INTEGER else _BINS
+    span = high / 2 - low / 2  # halves, since the whole could overflow
+    place = func.floor((number * 0.5 - low / 2).op("/", precedence=100)(span or 1.0) * float(bins))
+    binned = (
+        sa.select(
+            func.least(cast(place, types.INTEGER), bins - 1).label("bin"),
+            n,
+            (number * n.op("/", precedence=100)(float(total))).label("part"),
+        )
+        .where(finite)
+        .subquery()
+    )
+    sums = workspace.fetch(
+        sa.select(binned.c.bin, func.sum(binned.c.n), func.sum(binned.c.part)).group_by(binned.c.bin)
+    )
+    heights = {bin: int(count) for bin, count, _ in sums}
+    return replace(
+        found,
+        mean=math.fsum(part for *_, part in sums) if is_number else None,
+        quantiles=dict(zip(QUANTILES, at, strict=True)),
+        histogram=tuple(heights.get(bin, 0) for bin in range(bins)) if span else (),
+    )
+
+
+def sample_of(workspace: Workspace, counts: sa.FromClause, distinct: int) -> sa.FromClause:
+    """All the values or, if they are many, some that their hashes pick, and so the same ones each time."""
+    if distinct <= MANY:
+        return counts
+    return workspace.keep(
+        sa.select(counts.c.value, counts.c.n).where(func.hash(counts.c.value) % (distinct // _SAMPLE) == 0)
+    )
+
+
+def shape_of(value: Expression) -> Expression:
+    """Digits become 9 and a word of letters A, so 02139-1234 is 99999-9999, and St. Louis is A. A."""
+    return func.regexp_replace(func.regexp_replace(func.left(value, 40), r"[\pL\pM]+", "A", "g"), r"\pN", "9", "g")
+
+
+def _text(workspace: Workspace, counts: sa.FromClause, found: ColumnProfile, filled: int) -> ColumnProfile:
+    value, n = counts.c.value, counts.c.n
+    length = func.length(value)
+    may_be_blank = (value < "!") | (value >= "\u00a0")
+    is_blank = sa.case((may_be_blank, func.regexp_full_match(value, r"[\s\p{Z}]*")))
+    ((shortest, letters, longest, blanks),) = workspace.fetch(
+        sa.select(func.min(length), func.sum(length * n), func.max(length), func.sum(n).filter(is_blank))
+    )
+    some = sample_of(workspace, counts, found.distinct)
+    shapes = (
+        sa.select(shape_of(some.c.value).label("shape"), func.sum(some.c.n).label("n"))
+        .group_by(sa.literal_column("1"))
+        .subquery()
+    )
+    share = shapes.c.n.op("/", precedence=100)(func.sum(shapes.c.n).over()).label("share")
+    patterns = workspace.fetch(
+        sa.select(shapes.c.shape, share).order_by(shapes.c.n.desc(), shapes.c.shape).limit(_PATTERNS)
+    )
+    return replace(
+        found,
+        blanks=int(blanks or 0),
+        lengths=(shortest, letters / filled, longest),
+        patterns=tuple(patterns),
+        holds=_holds(workspace, counts, found.name)
+        if any(s.strip() == "A" or "9" in s for s, _ in patterns[:2])
+        else None,
+        approximate=f"Patterns and variants are from about {_SAMPLE:,} of its values."
+        if found.distinct > MANY
+        else None,
+    )
+
+
+def _holds(workspace: Workspace, counts: sa.FromClause, name: str) -> str | None:
+    """The type that a file with these values would be given."""
+    table = sa.select(counts.c.value.label("t0")).subquery()
+    staged = Staged(workspace, name, Raw(table, (Column(name, types.UNKNOWN),)), Spelling(True, quotes_everything=True))
+    try:
+        (column,) = convert(staged).columns
+    except DataError as doubt:
+        return "date, in either order of day and month" if "date_order" in str(doubt) else "decimal, with either mark"
+    return None if column.type in (types.TEXT, types.UNKNOWN) else str(column.type)

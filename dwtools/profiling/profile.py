@@ -1,0 +1,92 @@
+"""`dw.profile`."""
+
+from collections.abc import Sequence
+from typing import Any, overload
+
+import sqlalchemy as sa
+
+from dwtools.core.names import is_ours, plural, resolve
+from dwtools.core.types import Column, Kind
+from dwtools.dialects import TableName, Workspace
+from dwtools.ledger.schema import RESERVED
+from dwtools.profiling.alerts import alerts_for
+from dwtools.profiling.columns import count_values, describe
+from dwtools.profiling.keys import Studied, candidate_keys, foreign_keys, likely_cursors
+from dwtools.profiling.result import Alert, DatabaseProfile, Profile
+from dwtools.tables import Database, Table, as_table
+from dwtools.tables.database import workspace_near
+from dwtools.tables.table import check_names
+
+
+@overload
+def profile(rows: Database, *, schema: str | None = None) -> DatabaseProfile: ...  # type: ignore[overload-overlap]
+@overload
+def profile(rows: Any, *, columns: str | Sequence[str] | None = None) -> Profile: ...
+
+
+def profile(
+    rows: Any, *, columns: str | Sequence[str] | None = None, schema: str | None = None
+) -> Profile | DatabaseProfile:
+    """Describe a table, query, file or frame, or just some `columns` of it; or every table in a database's `schema`."""
+    if not isinstance(rows, Database):
+        table = as_table(rows)
+        with workspace_near(table) as workspace:
+            return _study(workspace, table, [columns] if isinstance(columns, str) else columns).profile
+    rows.must_exist()
+    with rows.session() as session:
+        names = [name for name in session.tables(schema, views=False) if name not in RESERVED]
+    tables = [rows.table(name, schema=schema or "") for name in names]
+    with workspace_near(*tables[:1]) as workspace:
+        studied = [_study(workspace, table, None, among_others=True) for table in tables]
+        return DatabaseProfile(rows.label, {s.name: s.profile for s in studied}, list(foreign_keys(workspace, studied)))
+
+
+def _study(workspace: Workspace, table: Table, wanted: Sequence[str] | None, among_others: bool = False) -> Studied:
+    with workspace.sweeping() as spare:
+        with table.open(workspace, in_place=True) as reading:
+            check_names(table.label, reading.names)
+            table.declared(reading.names)
+            names = [resolve(name, reading.names, "columns", table.label) for name in wanted or ()]
+            staged = reading.stage({name: name for name in names or reading.names if names or not is_ours(name)})
+            name, references = table.label, []
+            if among_others and reading.remote and isinstance(relation := reading.remote[1], TableName):
+                name, references = relation.name, reading.remote[0].references(relation)
+        typed = table.examine(staged)
+        whole = {column.name: typed.whole(workspace, column) for column in typed.columns}
+        columns = [Column(name, type) for name, (_, type) in whole.items()]
+        rows = workspace.view(
+            sa.select(*(value.label(name) for name, (value, _) in whole.items())).select_from(typed.rows)
+        )
+        count = workspace.count(rows)
+
+        found, alerts, kept = {}, [], {}
+        for column, declared in zip(columns, typed.columns, strict=True):
+            with workspace.sweeping() as spare_column:
+                counts = count_values(workspace, rows.c[column.name])
+                found[column.name] = describe(workspace, counts, column, count)
+                if column.type != declared.type:
+                    odd = workspace.count(typed.rows, typed.misfits[column.name].is_not(None))
+                    alerts.append(
+                        Alert(
+                            column.name,
+                            f"is {declared.type}, but not in {plural(odd, 'row')}. It is described as text.",
+                        )
+                    )
+                alerts += alerts_for(workspace, counts, column, found[column.name], count)
+                if (
+                    among_others
+                    and column.type.kind in (Kind.INTEGER, Kind.TEXT, Kind.DECIMAL)
+                    and not column.type.scale
+                ):
+                    kept[column.name] = spare(spare_column(counts))
+
+        keys, notes = candidate_keys(workspace, rows, count, columns, found)
+        duplicates = 0 if keys else count - workspace.count(sa.select(rows).distinct().subquery())
+    if duplicates:
+        alerts.insert(
+            0, Alert(None, f"{plural(duplicates, 'row')} repeat{'s' * (duplicates == 1)} another row exactly.")
+        )
+    if not count:
+        alerts.append(Alert(None, "There are no rows."))
+    result = Profile(table.label, count, found, keys, duplicates, likely_cursors(typed.columns), alerts, notes)
+    return Studied(name, result, kept, reading.primary_key, references)

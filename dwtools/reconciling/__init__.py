@@ -1,0 +1,1 @@
+"""Verifying a table against its source, and repairing it."""

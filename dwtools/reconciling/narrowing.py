@@ -1,0 +1,80 @@
+"""Finding the keys that differ while reading only some columns."""
+
+from dataclasses import replace
+from datetime import date
+from typing import Any
+
+import sqlalchemy as sa
+
+from dwtools.core.errors import ConfigError
+from dwtools.core.names import resolve
+from dwtools.core.types import Column
+from dwtools.dialects import Condition, Rows
+from dwtools.hashing.encoding import VERSION
+from dwtools.ledger.loads import move_position
+from dwtools.ledger.schema import HASHES
+from dwtools.loading.changes import ACTION
+from dwtools.loading.row_hashes import hashes_of
+from dwtools.loading.write import Pass
+from dwtools.reconciling.options import DAYS, Narrowing
+from dwtools.tables.staged import NUMBER
+
+
+def suspects(trip: Pass, narrowing: Narrowing, today: date) -> Rows:
+    """The keys of the rows that differ in the narrow pass `trip`, or that only one side has."""
+    batch, workspace, target = trip.batch, trip.workspace, trip.target
+    if not batch.key:
+        raise ConfigError(
+            f"{trip.name} has no key, so its verification cannot be narrowed. Name a key, or leave verify: out."
+        )
+    by_name = {column.name: column for column in batch.columns}
+    transient = [by_name[resolve(name, by_name, "transient", trip.name)] for name in narrowing.transient]
+    plain = {resolve(name, by_name, "verify", trip.name) for name in narrowing.columns}
+    compared = tuple(
+        c for c in batch.columns if c not in transient or c in batch.key or c.name in plain or c == trip.intake.cursor
+    )
+    planned, good = trip.plan(replace(batch, columns=compared), target), batch.good
+
+    touched = sa.select(planned.touched.c[NUMBER]).where(planned.touched.c[ACTION] != "stale")
+    differs: sa.ColumnElement[Any] = good.c[NUMBER].in_(touched)
+    if transient and target.rows:
+        stored = _snapshot(trip, transient, narrowing, today)
+        _, key_hash, row_hash = hashes_of(workspace, trip.name, good, batch.key, transient).select.selected_columns
+        differs |= ~sa.exists().where(stored.c.key_hash == key_hash, stored.c.row_hash == row_hash)
+    selects = [sa.select(*(good.c[c.name] for c in batch.key)).where(differs)]
+    if planned.lacking is not None and trip.capture.absent != "keep":
+        lacking = planned.lacking.subquery()
+        selects.append(sa.select(*(lacking.c[c.name] for c in batch.key)))
+    keys = workspace.keep(sa.union(*selects))
+    return Rows(workspace, sa.select(*(keys.c[c.name] for c in batch.key)), batch.key)
+
+
+def is_due(built: date, day: str, today: date) -> bool:
+    """Whether the snapshot's day has come since it was built, even if no run fell on that day."""
+    return (today - built).days > (today.weekday() - DAYS.index(day)) % 7
+
+
+def _snapshot(trip: Pass, transient: list[Column], narrowing: Narrowing, today: date) -> sa.FromClause:
+    """The stored hashes, rebuilt from the warehouse's rows first if they are due, or are not of these columns."""
+    workspace, ledger, position = trip.workspace, trip.turn.ledger, trip.position
+    assert position is not None  # a plan verifies what it has just loaded
+    session, known = ledger.session, position.memory.get("hashes") or {}
+    wanted = {"version": VERSION, "columns": sorted(column.name for column in transient)}
+    if wanted.items() <= known.items() and not is_due(
+        date.fromisoformat(known["built"]), narrowing.snapshot_day, today
+    ):
+        ours = Condition(lambda rows: rows.c.table_name == trip.name)
+        raw = session.stored(workspace, HASHES.name, HASHES.columns, ours).table
+        return sa.select(raw.c.v1.label("key_hash"), raw.c.v2.label("row_hash")).subquery()
+
+    rows = trip.target.snapshot(workspace, list(dict.fromkeys([*trip.batch.key, *transient])), None)
+    built = workspace.keep(hashes_of(workspace, trip.name, rows, trip.batch.key, transient).select)
+    with session.transaction():
+        table = ledger.table(HASHES)
+        session.execute(sa.delete(table).where(table.c.table_name == trip.name))
+        session.insert(
+            HASHES.name, Rows(workspace, sa.select(*(built.c[c.name] for c in HASHES.columns)), HASHES.columns)
+        )
+        memory = position.memory | {"hashes": wanted | {"built": today.isoformat()}}
+        move_position(ledger, trip.name, position, replace(position, memory=memory))
+    return built

@@ -1,0 +1,201 @@
+"""`dw.reconcile`: a dry run of the table's own load over the whole source and, to repair, its change set."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import date
+from typing import Any
+
+import sqlalchemy as sa
+
+from dwtools.core import journal, types
+from dwtools.core.errors import ConfigError
+from dwtools.core.names import plural
+from dwtools.dialects import Rows, cast, key_of, workspace_for
+from dwtools.diffing.alignment import Pair, Sides
+from dwtools.diffing.comparing import compare
+from dwtools.diffing.result import COLUMNS, Diff
+from dwtools.ledger.book import now
+from dwtools.ledger.loads import end_load, read_position
+from dwtools.ledger.schema import EVENTS, IN_FULL, VERIFY
+from dwtools.loading.capturing import Verification
+from dwtools.loading.changes import ACTION, Change
+from dwtools.loading.counting import count_fates
+from dwtools.loading.load import source_of
+from dwtools.loading.options import LoadOptions
+from dwtools.loading.turn import Turn, take_turn
+from dwtools.loading.write import Pass
+from dwtools.reconciling.narrowing import suspects
+from dwtools.reconciling.options import Narrowing
+from dwtools.reconciling.result import Reconciliation
+from dwtools.tables import File, Table
+from dwtools.tables.staged import LINE, NUMBER
+
+
+def reconcile(
+    source: Any, target: Table, *, key: str | Sequence[str] | None = None, repair: bool = False, **options: Any
+) -> Reconciliation:
+    """Compare a table with what its load makes of the whole source. With `repair`, also mend it and check again.
+
+    `options` are those of `dw.load`. The key, cursor, `types`, `missing` and file options default to the ones that the
+    table was last loaded with. Without `repair`, nothing is written.
+    """
+    given = options | ({} if key is None else {"key": key})
+    if unsuited := {"full", "interval", "dry_run", "lookback"} & given.keys():
+        raise ConfigError(f"A reconciliation always reads the whole source, so {min(unsuited)}= does not apply.")
+    checked = LoadOptions.check(getattr(target, "label", "dw.reconcile"), given)
+    return run_reconcile(source_of(source, checked), target, checked, repair, journal.run_id())
+
+
+def run_reconcile(
+    source: Table,
+    target: Table,
+    options: LoadOptions,
+    repair: bool,
+    run_id: str | None,
+    narrowing: Narrowing | None = None,
+    today: date | None = None,
+) -> Reconciliation:
+    with (
+        take_turn(target, source.label, run_id, writes=repair, mode=VERIFY) as turn,
+        workspace_for(turn.ledger.session) as workspace,
+    ):
+        if not turn.exists:
+            raise ConfigError(f"{target.label} does not exist, so there is nothing to reconcile. Load it first.")
+        source, options = _as_last_loaded(turn, source, options, repair)
+        verification, unchanged = Verification(), 0
+        if narrowing:
+            narrow = Pass(workspace, turn, source, options, Verification((*narrowing.columns, *narrowing.transient)))
+            verification = Verification(keys=suspects(narrow, narrowing, today or date.today()))
+            unchanged = workspace.count(narrow.batch.good)
+        trip = Pass(workspace, turn, source, options, verification)
+        found = _differences(trip, unchanged - workspace.count(trip.batch.good) if narrowing else 0)
+        journal.log_keys(trip.name, found.keys())
+        differing = _differing(trip, trip.counts, trip.planned.absent)
+        checked, unchecked = _coverage(trip, narrowing)
+        remaining = differing
+        if repair:
+            trip.guard()
+            trip.commit(
+                _events(trip, found),
+                load_mode=VERIFY,
+                checked=checked,
+                unchecked=unchecked,
+                status="running" if differing else "verified",
+            )
+            if differing:
+                remaining = _check_again(trip)
+        loaded = trip.result
+        notes = (*map(str, loaded.schema_changes), *loaded.notes)
+        return Reconciliation(
+            trip.name,
+            source.label,
+            found,
+            max(differing - remaining, 0),
+            remaining,
+            loaded.held,
+            loaded.first_held,
+            checked,
+            unchecked,
+            notes,
+        )
+
+
+def _as_last_loaded(turn: Turn, source: Table, options: LoadOptions, repair: bool) -> tuple[Table, LoadOptions]:
+    """What the caller left open is as the table's own load had it. Just to look, one need not own the table."""
+    usual: dict[str, Any] = {}
+    if (position := read_position(turn.ledger, turn.entry.table_name)) and not options.adopt:
+        bound = position.description
+        usual = {"key": bound["key"], "cursor": bound["cursor"] or False, **position.memory["options"]}
+    own = LoadOptions.check(source.label, usual)
+    if isinstance(source, File) and (reading := own.for_file):
+        stated = source.options.model_dump(exclude_defaults=True, exclude={"types"})
+        source = File(
+            source.path, source.options.model_copy(update={k: v for k, v in reading.items() if k not in stated})
+        )
+    left_open = {name: getattr(own, name) for name in ("key", "cursor", "missing") if getattr(options, name) is None}
+    types = {
+        name: type for name, type in own.types.items() if name.lower() not in map(str.lower, source.types)
+    } | options.types
+    changes = {
+        "types": types,
+        "adopt": options.adopt or not repair,
+        "dry_run": not repair,
+        "full": False,
+        "interval": None,
+    }
+    return source, options.model_copy(update=left_open | changes)
+
+
+def _differing(trip: Pass, counts: Any, absent: int) -> int:
+    """Absent rows are differences unless they are to be kept, or may be among those held."""
+    unasked = absent if trip.capture.absent == "ask" and not trip.unsure else 0
+    return int(counts.inserted + counts.updated + counts.deleted + unasked)
+
+
+def _differences(trip: Pass, equal: int) -> Diff:
+    """The change set as a diff, taken before it is applied."""
+    batch, planned, workspace = trip.batch, trip.planned, trip.workspace
+    columns = [*batch.key, *(column for column in batch.columns if column not in batch.key)]
+    pairs = [Pair(c.name, f"s{i}", f"s{i}", (c.type, c.type), c.type) for i, c in enumerate(columns)]
+
+    def side(rows: sa.FromClause, line: Any) -> sa.Select[Any]:
+        return sa.select(*(rows.c[p.name].label(p.shown) for p in pairs), cast(line, types.INTEGER).label(LINE))
+
+    written = sa.select(planned.touched.c[NUMBER]).where(planned.touched.c[ACTION].in_(["insert", "update"]))
+    new = workspace.keep(side(batch.good, batch.good.c[LINE]).where(batch.good.c[NUMBER].in_(written)))
+    stored = [planned.replaced, planned.lacking if trip.capture.absent != "keep" and not trip.unsure else None]
+    before = [side(rows.subquery(), None) for rows in stored if rows is not None]
+    old = workspace.keep(sa.union_all(side(batch.good, None).where(sa.false()), *before))
+    sides = Sides(old, new, tuple(pairs[: len(batch.key)]), tuple(pairs[len(batch.key) :]))
+    return compare(workspace, sides, [trip.name, trip.intake.staged.label], equal=equal + trip.counts.unchanged)
+
+
+def _coverage(trip: Pass, narrowing: Narrowing | None) -> tuple[str, str | None]:
+    """What was checked, and what was not."""
+    checked, unchecked = IN_FULL, []
+    if narrowing:
+        named = [*narrowing.columns, *([trip.capture.cursor] if trip.capture.cursor else [])]
+        checked = ", ".join(["the keys", *named, *(f"{name} (against the snapshot)" for name in narrowing.transient)])
+        seen = {name.lower() for name in (*named, *narrowing.transient, *trip.capture.key)}
+        if others := [column.name for column in trip.batch.columns if column.name.lower() not in seen]:
+            unchecked.append(f"Changes to {', '.join(others)} that did not move the cursor.")
+        if narrowing.transient:
+            unchecked.append(f"Edits made in the warehouse to {', '.join(narrowing.transient)} since its snapshot.")
+    if trip.capture.absent == "keep" or trip.unsure:
+        unchecked.append("Deletes: rows that the source lacks are kept.")
+    return checked, " ".join(unchecked) or None
+
+
+def _events(trip: Pass, found: Diff) -> list[Change]:
+    """An error event for each row that differed: its key, and the columns, but no values."""
+    if not found.differing:
+        return []
+    workspace, verbs = (
+        trip.workspace,
+        {"added": "was missing", "removed": "is not in the source", "changed": "differed in "},
+    )
+    schema = found.rows.schema
+    rows = workspace.receive(schema, found.rows.batches())
+    values = {
+        "load_id": trip.turn.entry.load_id,
+        "table_name": trip.name,
+        "kind": "repair",
+        "row_key": key_of(rows, trip.batch.key),
+        "message": sa.func.concat("The row ", sa.case(verbs, value=rows.c.dw_change), rows.c[COLUMNS], "."),
+    }
+    columns = EVENTS.pick(*values)
+    select = sa.select(*(cast(values[c.name], c.type).label(c.name) for c in columns))
+    return [Change("insert", EVENTS.name, Rows(workspace, select, columns))]
+
+
+def _check_again(trip: Pass) -> int:
+    """Plan once more, from the rows already read: what changes at the source meanwhile is for the next run."""
+    turn = trip.turn
+    again = trip.plan(trip.batch, turn.target())
+    remaining = _differing(trip, count_fates(trip.batch, again), again.absent)
+    turn.entry = replace(turn.entry, status="failed" if remaining else "verified", ended_at=now())
+    if remaining:
+        message = f"After the repair, {plural(remaining, 'row')} still differed. Something in the warehouse, such as a trigger, changes what is written."
+        turn.entry = replace(turn.entry, message=message)
+    end_load(turn.ledger, turn.entry)
+    return remaining

@@ -1,0 +1,49 @@
+"""What a verification found, and what it mended."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from dwtools.core.names import plural
+from dwtools.diffing.result import Diff
+from dwtools.display import Result
+from dwtools.loading.suspense import HeldRow
+
+
+@dataclass(frozen=True, repr=False)
+class Reconciliation(Result):
+    template = "reconciliation"
+
+    table: str
+    source: str
+    found: Diff  # from the table (old) to what a load makes of the source (new)
+    repaired: int
+    remaining: int  # rows that differ now
+    held: int  # source rows that cannot load. They are no differences.
+    first_held: tuple[HeldRow, ...]
+    checked: str
+    unchecked: str | None
+    notes: tuple[str, ...]
+
+    @property
+    def ok(self) -> bool:
+        return not self.remaining and not self.held
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, str | int | None)} | {
+            "ok": self.ok,
+            "found": self.found.to_dict(),
+            "first_held": list(map(asdict, self.first_held)),
+            "notes": list(self.notes),
+        }
+
+    @property
+    def verdict(self) -> str:
+        parts = {
+            "repaired": self.repaired,
+            "still different" if self.repaired else "different": self.remaining,
+            "held": self.held,
+        }
+        return ", ".join(f"{plural(n, 'row')} {what}" for what, n in parts.items() if n) or "equal to its source"
+
+    def __str__(self) -> str:
+        return f"{self.table}: {self.verdict}"

@@ -1,0 +1,2 @@
+# Parameters of notebooks/profile.ipynb.
+source: params/example/invoices.csv

@@ -1,0 +1,3 @@
+# Parameters of notebooks/reconcile.ipynb.
+table: invoices
+repair: false
