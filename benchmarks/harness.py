@@ -1,20 +1,48 @@
 """The data, and timing a job in a process of its own."""
 
+import json
 import multiprocessing
+import os
 import statistics
 import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 
 import duckdb
 import psycopg
 
+from benchmarks import peers
+
 WORK = Path(__file__).parent / ".work"
 ROUNDS = 5
 COLUMNS = """o_orderkey bigint PRIMARY KEY, o_custkey bigint, o_orderstatus char(1), o_totalprice numeric(15,2),
     o_orderdate date, o_orderpriority varchar(15), o_clerk varchar(15), o_shippriority int, o_comment varchar(79)"""
+
+
+def fresh(name):
+    path = WORK / f"{name}.duckdb"
+    path.unlink(missing_ok=True)
+    return path
+
+
+def ready():
+    """dwtools, with what it imports on first use. No tool's imports are timed."""
+    import dwtools as dw
+
+    lazy = ("pandas", "pyarrow.parquet", "matplotlib.figure", "matplotlib.backends.backend_svg", "jinja2", "psycopg")
+    for module in (
+        *lazy,
+        "adbc_driver_postgresql.dbapi",
+        "dwtools.dialects.postgresql",
+        "dwtools.cli.terminal",
+        "dwtools.diffing.diff",
+        "dwtools.profiling.profile",
+    ):
+        import_module(module)
+    return dw
 
 
 def orders():
@@ -63,8 +91,27 @@ def _measure(job, arguments):
     return Timing(seconds, int(peak.split()[1]) / 1024, answer)
 
 
+def _peer(name, arguments):
+    python, uv = WORK / name / "bin" / "python", Path(sys.executable).with_name("uv")
+    if not python.exists():
+        subprocess.run([uv, "venv", "--quiet", "--python", sys.executable, WORK / name], check=True)
+        subprocess.run(
+            [uv, "pip", "install", "--quiet", "--compile-bytecode", "--python", python, *peers.REQUIREMENTS[name]],
+            check=True,
+        )
+    run = subprocess.run(
+        [python, "-P", peers.__file__, name, *arguments],
+        check=True,
+        stdout=subprocess.PIPE,
+        env=os.environ | {"DO_NOT_TRACK": "1"},
+    )
+    return Timing(*json.loads(run.stdout.splitlines()[-1]))
+
+
 def once(job, *arguments):
-    """`job` imports and prepares, then returns the work to time. Memory is the whole process's peak."""
+    """`job` imports and prepares, then returns the work to time. A name is a peer's job. Memory is the whole process's peak."""
+    if isinstance(job, str):
+        return _peer(job, arguments)
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         return pool.apply(_measure, (job, arguments))
 

@@ -1,31 +1,8 @@
 """First and incremental loads."""
 
-from importlib import import_module
-
 import duckdb
 
-from benchmarks.harness import ROUNDS, WORK, median, once, orders, side_by_side, sql
-
-
-def fresh(name):
-    path = WORK / f"{name}.duckdb"
-    path.unlink(missing_ok=True)
-    return path
-
-
-def ready():
-    """dwtools, with what it imports on first use."""
-    import dwtools as dw
-
-    for module in (
-        "pandas",
-        "dwtools.loading.load",
-        "dwtools.dialects.postgresql",
-        "adbc_driver_postgresql.dbapi",
-        "psycopg",
-    ):
-        import_module(module)
-    return dw
+from benchmarks.harness import ROUNDS, WORK, fresh, median, once, orders, ready, side_by_side, sql
 
 
 def bare_stream(url):

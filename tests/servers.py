@@ -7,8 +7,10 @@ import signal
 import socket
 import subprocess
 import tempfile
+import threading
 import time
-from contextlib import contextmanager
+from collections import Counter
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -109,3 +111,27 @@ def mariadb():
         url = sa.make_url(f"mysql+pymysql://etl:{PASSWORD}@127.0.0.1:{port}/mysql")
         with _serving(command, folder, how, url, signal.SIGKILL):
             yield url
+
+
+@contextmanager
+def counting_proxy(port):
+    """A port on loopback that leads to `port`, and a count of the bytes that cross it."""
+    moved = Counter()
+
+    def pump(source, sink):
+        with suppress(OSError), sink:
+            while data := source.recv(65536):
+                moved[source] += len(data)
+                sink.sendall(data)
+
+    def serve(listener):
+        with suppress(OSError):
+            while True:
+                near, far = listener.accept()[0], socket.create_connection(("127.0.0.1", port))
+                for pair in ((near, far), (far, near)):
+                    threading.Thread(target=pump, args=pair, daemon=True).start()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=serve, args=(listener,), daemon=True).start()
+        yield listener.getsockname()[1], moved
+        listener.shutdown(socket.SHUT_RDWR)

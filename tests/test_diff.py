@@ -1,9 +1,6 @@
 import csv
 import json
-import socket
-import threading
 from collections import Counter
-from contextlib import contextmanager, suppress
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 
@@ -14,6 +11,7 @@ import pytest
 from conftest import ENGINES, frame
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from servers import counting_proxy
 from test_types import EXTREMES
 
 import dwtools as dw
@@ -253,30 +251,6 @@ def test_the_display_marks_changes_and_is_private_when_unattended(monkeypatch, t
     assert "&lt;k&gt;" in page
     assert not any(value in page + repr(found.to_dict()) for value in ("old&gt;", "Ann"))
     assert "Ann" in found.to_html("a.html", values=True).read_text()
-
-
-@contextmanager
-def counting_proxy(port):
-    """A port on loopback that leads to `port`, and a count of the bytes that cross it."""
-    moved = Counter()
-
-    def pump(source, sink):
-        with suppress(OSError), sink:
-            while data := source.recv(65536):
-                moved[source] += len(data)
-                sink.sendall(data)
-
-    def serve(listener):
-        with suppress(OSError):
-            while True:
-                near, far = listener.accept()[0], socket.create_connection(("127.0.0.1", port))
-                for pair in ((near, far), (far, near)):
-                    threading.Thread(target=pump, args=pair, daemon=True).start()
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        threading.Thread(target=serve, args=(listener,), daemon=True).start()
-        yield listener.getsockname()[1], moved
-        listener.shutdown(socket.SHUT_RDWR)
 
 
 @pytest.mark.parametrize("engine", ["postgresql", "mariadb"])

@@ -10,7 +10,7 @@ import click
 
 from dwtools.config.connections import is_database_name
 from dwtools.diffing.result import Diff
-from dwtools.display import Result
+from dwtools.display import Result, spell
 from dwtools.jobs.parameters import from_command_line
 from dwtools.jobs.plan import source
 from dwtools.profiling.result import DatabaseProfile, Profile
@@ -74,7 +74,7 @@ def _details(result: Result) -> Iterator[str]:
 
 
 def _value(value: Any) -> str:
-    return "NULL" if value is None else repr(value) if isinstance(value, str) else str(value)
+    return "NULL" if value is None else repr(value) if isinstance(value, str) else spell(value)
 
 
 def _table(rows: Sequence[Sequence[str]], last_is_whole: bool = False) -> Iterator[str]:

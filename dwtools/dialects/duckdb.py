@@ -25,6 +25,7 @@ from dwtools.dialects.session import Match, Query, Raw, Relation, Rows, Session,
 from dwtools.dialects.sql import Declared, Expression, Verbatim
 
 _BATCH_ROWS = 65_536
+_WIDE = 40
 # No extension is fetched from the network, and no Python variable is mistaken for a table.
 _SETTINGS = """SET autoinstall_known_extensions = false; SET python_enable_replacements = false;
 SET TimeZone = 'UTC'; SET Calendar = 'gregorian'; SELECT current_setting('enable_progress_bar')"""
@@ -144,6 +145,10 @@ class Workspace(Session):
         self._run(f"CREATE TEMPORARY VIEW {name} AS {to_sql(select)}")
         return sa.table(name, *map(sa.column, select.selected_columns.keys()))
 
+    def by_column(self, select: sa.Select[Any]) -> sa.TableClause:
+        """Rows that each column will query in turn. A view is bound whole each time, so a wide one is kept instead."""
+        return self.keep(select) if len(select.selected_columns) > _WIDE else self.view(select)
+
     def receive(
         self,
         schema: pa.Schema,
@@ -216,16 +221,25 @@ class Workspace(Session):
         """As `fetch`, but through Arrow, which gives times with a zone, and the last day of 9999, as they are."""
         return list(zip(*(column.to_pylist() for column in self.arrow(select).columns), strict=True))
 
+    def is_plainly_unique(self, rows: sa.FromClause, key: Sequence[Column], *where: Expression) -> bool:
+        """True if a bitmap, which is ten times as quick as grouping, shows a key of close integers to be unique."""
+        if [column.type for column in key] != [INTEGER]:
+            return False
+        value = rows.c[key[0].name]
+        ((low, high, total),) = self.fetch(
+            sa.select(sa.func.min(value), sa.func.max(value), sa.func.count()).where(*where)
+        )
+        if low is None or not _BATCH_ROWS < total <= high - low + 1 < min(total * 64, 10**9):
+            return False
+        marked = sa.func.bitstring_agg(cast(value, INTEGER), cast(low, INTEGER), cast(high, INTEGER))
+        return bool(self.scalar(sa.select(sa.func.bit_count(marked)).where(*where)) == total)
+
     def repeated(self, rows: sa.FromClause, key: Sequence[Column], *where: Expression) -> sa.TableClause | None:
         """The keys that occur more than once, or None if none does."""
-        parts, count = [rows.c[column.name] for column in key], sa.func.count()
-        if [column.type for column in key] == [INTEGER]:  # a bitmap is ten times as quick as grouping
-            ((low, high, total),) = self.fetch(sa.select(sa.func.min(*parts), sa.func.max(*parts), count).where(*where))
-            if low is not None and total > _BATCH_ROWS and high - low < min(total * 64, 10**9):
-                marked = sa.func.bitstring_agg(*parts, cast(low, INTEGER), cast(high, INTEGER))
-                if self.scalar(sa.select(sa.func.bit_count(marked)).where(*where)) == total:
-                    return None
-        found = self.keep(sa.select(*parts).where(*where).group_by(*parts).having(count > 1))
+        if self.is_plainly_unique(rows, key, *where):
+            return None
+        parts = [rows.c[column.name] for column in key]
+        found = self.keep(sa.select(*parts).where(*where).group_by(*parts).having(sa.func.count() > 1))
         return found if self.any(found) else None
 
     def schema(self, select: sa.Select[Any]) -> pa.Schema:

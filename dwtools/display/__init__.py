@@ -1,7 +1,9 @@
 """The one display layer: plain data in, escaped HTML out. No page needs JavaScript or a network."""
 
 import os
+import re
 from abc import ABC, abstractmethod
+from decimal import Decimal
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -53,19 +55,26 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
 
 
+def spell(value: object) -> str:
+    """A value for people to read. A decimal has no exponent, and no needless zeros past the cents."""
+    if isinstance(value, Decimal):
+        return re.sub(r"(\.\d\d\d*?)0*$", r"\1", format(value, "f"))
+    return str(value)
+
+
 def _share(part: float, whole: float) -> str:
     share = part / whole if whole else 0
     return "<1%" if 0 < share < 0.005 else ">99%" if 0.995 <= share < 1 else f"{share:.0%}"
 
 
 def _shorten(value: object, limit: int = _CELL_CHARACTERS) -> str:
-    text = str(value)
+    text = spell(value)
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
 def _contrast(old: object, new: object) -> list[str | None]:
     """Two values as text, shortened around the place where they first differ."""
-    texts = ["" if value is None else str(value) for value in (old, new)]
+    texts = ["" if value is None else spell(value) for value in (old, new)]
     start = 0
     if max(map(len, texts)) > _CELL_CHARACTERS:
         start = max(len(os.path.commonprefix(texts)) - _CELL_CHARACTERS // 4, 0)

@@ -69,7 +69,13 @@ def _placeholders(workspace: Workspace, counts: sa.FromClause, name: str, filled
 def _patterns(found: ColumnProfile) -> Iterator[Alert]:
     """Codes, phone numbers and dates have few shapes. Names and prose have many, and are not judged."""
     shapes = [(shape, share) for shape, share in found.patterns if shape.strip()]
-    if len(shapes) < 2 or "9" not in shapes[0][0] or shapes[0][0].count("A") > 2 or sum(s for _, s in shapes) < 0.9:
+    if (
+        len(shapes) < 2
+        or "9" not in shapes[0][0]
+        or shapes[0][0].count("A") > 2
+        or "A A" in shapes[0][0]
+        or sum(s for _, s in shapes) < 0.9
+    ):
         return
     # Numbers that differ only in length are of one pattern, unless nearly all have the same length.
     loose = {"".join(c for i, c in enumerate(shape) if c != "9" or shape[i - 1 : i] != "9") for shape, _ in shapes}

@@ -1,4 +1,4 @@
-"""One column's profile. Rows are grouped by value once, and all else is worked out from those counts."""
+"""One column's profile. Rows are grouped by value once, and most else is worked out from those counts."""
 
 import math
 from dataclasses import replace
@@ -21,16 +21,19 @@ MANY = 50_000  # distinct values, past which text is described from a sample
 _SAMPLE, _TOP, _PATTERNS, _BINS = 10_000, 10, 5, 24
 
 
-def count_values(workspace: Workspace, value: Expression) -> sa.FromClause:
+def count_values(workspace: Workspace, rows: sa.FromClause, column: Column) -> sa.FromClause:
     """A table of each `value` but NULL, and its number of rows `n`."""
-    return workspace.keep(
-        sa.select(value.label("value"), func.count().label("n"))
-        .where(value.is_not(None))
-        .group_by(sa.literal_column("1"))
-    )
+    value = rows.c[column.name]
+    filled = sa.select(value.label("value")).where(value.is_not(None))
+    if workspace.is_plainly_unique(rows, [column], value.is_not(None)):
+        return workspace.keep(filled.add_columns(sa.literal(1).label("n")))
+    return workspace.keep(filled.add_columns(func.count().label("n")).group_by(sa.literal_column("1")))
 
 
-def describe(workspace: Workspace, counts: sa.FromClause, column: Column, rows: int) -> ColumnProfile:
+def describe(
+    workspace: Workspace, counts: sa.FromClause, every: Expression, column: Column, rows: int
+) -> ColumnProfile:
+    """`every` is the column itself, and `counts` its values."""
     value, n, kind = counts.c.value, counts.c.n, column.type.kind
     finite = func.isfinite(value) if kind is Kind.FLOAT else sa.true()
     ends = (
@@ -56,12 +59,12 @@ def describe(workspace: Workspace, counts: sa.FromClause, column: Column, rows: 
     if kind is Kind.TEXT:
         return _text(workspace, counts, found, filled)
     if kind in {*NUMBERS, *DATES, Kind.TIME}:
-        return _spread(workspace, counts, found, column, finite, most == 1)
+        return _spread(workspace, counts, found, column, finite, every)
     return found
 
 
 def _spread(
-    workspace: Workspace, counts: sa.FromClause, found: ColumnProfile, column: Column, finite: Any, is_unique: bool
+    workspace: Workspace, counts: sa.FromClause, found: ColumnProfile, column: Column, finite: Any, every: Expression
 ) -> ColumnProfile:
     value, n, is_number = counts.c.value, counts.c.n, column.type.kind in NUMBERS
     number = cast(value if is_number else func.epoch_us(value), types.FLOAT)
@@ -69,17 +72,8 @@ def _spread(
     if not total:
         return found
     # A quantile is the least value with at least that share of the values at or below it.
-    if is_unique:
-        ((at,),) = workspace.values(sa.select(func.quantile_disc(value, func.list_value(*QUANTILES))).where(finite))
-    else:
-        running = (
-            sa.select(value, func.sum(n).over(order_by=value, rows=(None, 0)).label("upto")).where(finite).subquery()
-        )
-        (at,) = workspace.values(
-            sa.select(
-                *(func.min(running.c.value).filter(running.c.upto * 100 >= round(q * 100) * total) for q in QUANTILES)
-            )
-        )
+    is_finite = func.isfinite(every) if column.type.kind is Kind.FLOAT else sa.true()
+    ((at,),) = workspace.values(sa.select(func.quantile_disc(every, func.list_value(*QUANTILES))).where(is_finite))
     bins = min(_BINS, int(high - low) + 1) if column.type == types.INTEGER else _BINS
     span = high / 2 - low / 2  # halves, since the whole could overflow
     place = func.floor((number * 0.5 - low / 2).op("/", precedence=100)(span or 1.0) * float(bins))

@@ -63,9 +63,9 @@ def _column(old: Mapping[str, Any], new: Mapping[str, Any], old_rows: int, new_r
     if old["distinct"] == old_rows > 1 and new["distinct"] + new["nulls"] < new_rows:
         yield Shift(name, "was unique, and now has repeated values.")
     if (
-        old["mean"] is not None
+        (old["mean"] is not None
         and new["mean"] is not None
-        and old["distinct"] < old_rows
+        and old["distinct"] < old_rows)
         or "decimal" in kinds[0] == kinds[1]
     ):
         low, high, middle = (

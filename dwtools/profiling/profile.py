@@ -54,7 +54,7 @@ def _study(workspace: Workspace, table: Table, wanted: Sequence[str] | None, amo
         typed = table.examine(staged)
         whole = {column.name: typed.whole(workspace, column) for column in typed.columns}
         columns = [Column(name, type) for name, (_, type) in whole.items()]
-        rows = workspace.view(
+        rows = workspace.by_column(
             sa.select(*(value.label(name) for name, (value, _) in whole.items())).select_from(typed.rows)
         )
         count = workspace.count(rows)
@@ -62,8 +62,8 @@ def _study(workspace: Workspace, table: Table, wanted: Sequence[str] | None, amo
         found, alerts, kept = {}, [], {}
         for column, declared in zip(columns, typed.columns, strict=True):
             with workspace.sweeping() as spare_column:
-                counts = count_values(workspace, rows.c[column.name])
-                found[column.name] = describe(workspace, counts, column, count)
+                counts = count_values(workspace, rows, column)
+                found[column.name] = describe(workspace, counts, rows.c[column.name], column, count)
                 if column.type != declared.type:
                     odd = workspace.count(typed.rows, typed.misfits[column.name].is_not(None))
                     alerts.append(
@@ -81,7 +81,9 @@ def _study(workspace: Workspace, table: Table, wanted: Sequence[str] | None, amo
                     kept[column.name] = spare(spare_column(counts))
 
         keys, notes = candidate_keys(workspace, rows, count, columns, found)
-        duplicates = 0 if keys else count - workspace.count(sa.select(rows).distinct().subquery())
+        duplicates = (
+            0 if keys else count - workspace.count(sa.select(*(rows.c[c.name] for c in columns)).distinct().subquery())
+        )
     if duplicates:
         alerts.insert(
             0, Alert(None, f"{plural(duplicates, 'row')} repeat{'s' * (duplicates == 1)} another row exactly.")

@@ -209,5 +209,5 @@ def trim(
         line.label("rowid"),
     )
     names = distinct([layout.names[i] or f"column_{i + 1}" for i in kept])
-    raw = Raw(workspace.view(select.where(*where)), tuple(Column(name, types.UNKNOWN) for name in names))
+    raw = Raw(workspace.by_column(select.where(*where)), tuple(Column(name, types.UNKNOWN) for name in names))
     return raw, layout.facts | ({"left out": plural(empty, "empty row")} if empty else {})

@@ -1,0 +1,66 @@
+"""Other tools' jobs. Each runs as a script in that tool's own environment: peers.py JOB ARGUMENTS..."""
+
+import json
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+REQUIREMENTS = {
+    "datacompy": ["datacompy==1.1.0", "polars"],
+    "reladiff": ["reladiff[postgresql,duckdb]==0.6.0"],
+    "skrub": ["skrub==0.11.0", "pyarrow"],
+}
+
+
+def datacompy(old, new):
+    import polars
+    from datacompy import PolarsCompare
+
+    def work():
+        found = PolarsCompare(polars.read_parquet(old), polars.read_parquet(new), join_columns="o_orderkey")
+        return len(found.df2_unq_rows), len(found.df1_unq_rows), len(found.all_mismatch())
+
+    return work
+
+
+def reladiff(url, path, columns):
+    from reladiff import connect_to_table, diff_tables
+
+    def work():
+        old = connect_to_table(url, "orders", "o_orderkey", thread_count=2)
+        new = connect_to_table(f"duckdb://main@{path}", "orders", "o_orderkey")
+        rows = list(diff_tables(old, new, extra_columns=tuple(columns.split(",")), max_threadpool_size=2))
+        signs = {}
+        for sign, row in rows:
+            signs[row[0]] = "".join(sorted(signs.get(row[0], "") + sign))
+        return [Counter(signs.values())[kind] for kind in ("+", "-", "+-")]
+
+    return work
+
+
+def skrub(path, page):
+    import matplotlib.pyplot  # noqa: F401
+    import pandas
+    import pyarrow.parquet
+    from skrub import TableReport
+
+    def work():
+        table = pyarrow.parquet.read_table(path)
+        frame = table.to_pandas(date_as_object=False)
+        frame["o_totalprice"] = pandas.Series(
+            table["o_totalprice"].cast("double")
+        )  # it would take decimals for objects
+        TableReport(frame, verbose=0).write_html(page)
+        return len(frame)
+
+    return work
+
+
+if __name__ == "__main__":
+    work = globals()[sys.argv[1]](*sys.argv[2:])
+    started = time.perf_counter()
+    answer = work()
+    seconds = time.perf_counter() - started
+    peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
+    print(json.dumps([seconds, int(peak.split()[1]) / 1024, answer]))
