@@ -75,7 +75,7 @@ def serve_orders(url):
 @dataclass
 class Timing:
     seconds: float
-    megabytes: float
+    megabytes: float  # the whole process's peak
     answer: object
 
     def __str__(self):
@@ -109,7 +109,7 @@ def _peer(name, arguments):
 
 
 def once(job, *arguments):
-    """`job` imports and prepares, then returns the work to time. A name is a peer's job. Memory is the whole process's peak."""
+    """`job` imports and prepares, then returns the work to time. A name is a peer's job."""
     if isinstance(job, str):
         return _peer(job, arguments)
     with multiprocessing.get_context("spawn").Pool(1) as pool:

@@ -259,7 +259,8 @@ def test_checksums_fetch_only_the_rows_near_a_difference(new_db, duck, monkeypat
     duck.run(
         """CREATE TABLE t AS SELECT range AS id, 'é' || range AS s, (range / 4)::DECIMAL(9,2) AS m, range / 7 AS f,
         range % 2 = 0 AS b, DATE '2020-01-01' + range::INT AS d, range::VARCHAR::BLOB AS x,
-        TIMESTAMP '2020-01-01' + to_milliseconds(range * 10) AS ts, ts::TIME AS tm, ts::TIMESTAMPTZ AS tz FROM range(6000)"""
+        TIMESTAMP '2020-01-01' + to_milliseconds(range * 10) AS ts,
+        ts::TIME AS tm, ts::TIMESTAMPTZ AS tz FROM range(6000)"""
     )
     dw.load(duck.table("t"), remote.table("t"), key="id")
     duck.run("UPDATE t SET m = m + 0.01 WHERE id % 2000 = 0", "DELETE FROM t WHERE id = 7")

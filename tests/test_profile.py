@@ -120,7 +120,8 @@ def test_keys_duplicates_and_cursors():
 
 def test_a_pair_that_repeats_only_late_is_no_key_and_sampling_says_so(duck):
     duck.run(
-        "CREATE TABLE t AS SELECT n // 400 AS a, n % 400 AS b, 'x' || n AS s FROM (SELECT least(range, 119998) AS n FROM range(120000))"
+        "CREATE TABLE t AS SELECT n // 400 AS a, n % 400 AS b, 'x' || n AS s "
+        "FROM (SELECT least(range, 119998) AS n FROM range(120000))"
     )
     found = dw.profile(duck.table("t"))
     assert (found.keys, found.columns["s"].distinct) == ([], 119_999)
@@ -139,7 +140,8 @@ def test_odd_values_of_a_database_are_counted(new_db):
 def test_foreign_keys_and_their_orphans(db):
     db.run(
         "CREATE TABLE patients (id INT PRIMARY KEY, token VARCHAR(20))",
-        "CREATE TABLE visits (id INT PRIMARY KEY, patient_id INT, minutes INT, seen_by INT, FOREIGN KEY (seen_by) REFERENCES patients (id))",
+        "CREATE TABLE visits (id INT PRIMARY KEY, patient_id INT, minutes INT, seen_by INT, "
+        "FOREIGN KEY (seen_by) REFERENCES patients (id))",
         "INSERT INTO patients VALUES (1, 'a'), (2, 'b'), (3, 'c')",
         "INSERT INTO visits VALUES (1, 1, 1, 1), (2, 2, 2, 1), (3, 9, 3, 1), (4, 9, 1, 1), (5, NULL, 1, NULL)",
     )

@@ -47,7 +47,7 @@ class Window:
         if cursor is None or like is None:
             return sa.false()
         point = points(workspace, stored, cursor, like, "the target")
-        is_doubtful = sa.true() if self.mode == "interval" else read.c[EARLY]
+        is_doubtful: Expression = sa.true() if self.mode == "interval" else read.c[EARLY]
         if self.settled is not None:
             is_doubtful = is_doubtful | (point <= literal(self.settled, cursor))
         return (read.c[POINT] < point) & is_doubtful

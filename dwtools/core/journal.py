@@ -24,7 +24,7 @@ def write(event: str, **facts: Any) -> None:
 
 
 def log_keys(table: str, rows: Iterable[dict[str, Any]]) -> None:
-    """Add rows that differed to the log beside the run's report, a line of JSON each. It is made only if there are any."""
+    """Add any rows that differed to the log beside the run's report, as a line of JSON each."""
     if (path := os.environ.get(KEYS_VARIABLE)) and (first := next(rows := iter(rows), None)):
         with Path(path).open("a", encoding="utf-8") as file:
             file.writelines(

@@ -298,7 +298,7 @@ class Workspace(Session):
         self._run(f"ALTER TABLE {_name(table)} ADD COLUMN {quote(column.name)} {spell(column.type)}")
 
     def widen(self, table: TableName, stored: Column, type: Type) -> None:
-        value = sa.column(stored.name)
+        value: Expression = sa.column(stored.name)
         using = to_sql(as_text(value, stored.type) if type == TEXT else cast(value, type))
         self._run(f"ALTER TABLE {_name(table)} ALTER COLUMN {quote(stored.name)} TYPE {spell(type)} USING {using}")
 

@@ -173,7 +173,8 @@ class MySQLSession(GenericSession):
             indexes = [index for index, column in self._catalog(sql, table) if column == stored.name]
             if theirs := [index for index in indexes if not index.startswith("dw_index_")]:
                 raise ConfigError(
-                    f"{table}.{stored.name} must become long text, which its index {theirs[0]} prevents. Alter the column yourself."
+                    f"{table}.{stored.name} must become long text, which its index {theirs[0]} prevents. "
+                    "Alter the column yourself."
                 )
             for index in indexes:
                 self.execute(Verbatim(f"DROP INDEX {index} ON {self._quote(table.schema, table.name)}"))

@@ -34,18 +34,23 @@ class Pair:
         same: Expression = old.is_not_distinct_from(new)
         if self.tolerance is None:
             return same
-        if isinstance(self.tolerance, timedelta):
-            a, b = (func.epoch_us(v if self.common == types.TIME else try_cast(v, types.TIMESTAMP)) for v in (old, new))
-            close = func.abs(a - b) <= self.tolerance // timedelta(microseconds=1)
-        else:
-            # Floats are taken as they print, so that 0.3 and 0.31 are just within 0.01.
-            exact = self.common.kind in (Kind.INTEGER, Kind.DECIMAL)
-            wide = Type(Kind.DECIMAL, types.MAX_DIGITS, self.common.scale if exact else 20)
-            a, b = (try_cast(v if exact else cast(v, types.TEXT), wide) for v in (old, new))
-            rough = func.abs(try_cast(old, types.FLOAT) - try_cast(new, types.FLOAT)) <= float(self.tolerance)
-            precise = getattr(func, "try")(func.abs(a - b) <= self.tolerance)
-            close = precise if exact else func.coalesce(precise, rough) if self.tolerance >= Decimal("1e-18") else rough
-        return same | func.coalesce(close, False)
+        return same | func.coalesce(self._is_within(old, new, self.tolerance), False)
+
+    def _is_within(self, old: Expression, new: Expression, tolerance: Decimal | timedelta) -> Expression:
+        if isinstance(tolerance, timedelta):
+            first, second = (
+                func.epoch_us(v if self.common == types.TIME else try_cast(v, types.TIMESTAMP)) for v in (old, new)
+            )
+            return func.abs(first - second) <= tolerance // timedelta(microseconds=1)
+        # Floats are taken as they print, so that 0.3 and 0.31 are just within 0.01.
+        is_exact = self.common.kind in (Kind.INTEGER, Kind.DECIMAL)
+        wide = Type(Kind.DECIMAL, types.MAX_DIGITS, self.common.scale if is_exact else 20)
+        a, b = (try_cast(v if is_exact else cast(v, types.TEXT), wide) for v in (old, new))
+        precisely: Expression = getattr(func, "try")(func.abs(a - b) <= tolerance)
+        roughly = func.abs(try_cast(old, types.FLOAT) - try_cast(new, types.FLOAT)) <= float(tolerance)
+        return (
+            precisely if is_exact else func.coalesce(precisely, roughly) if tolerance >= Decimal("1e-18") else roughly
+        )
 
 
 @dataclass(frozen=True)
@@ -119,7 +124,8 @@ def align(
         chosen("ignore_whitespace", options.ignore_whitespace),
     )
     tolerances = _tolerances(options, others, [{c.name: c.type for c in side.columns} for side in typed])
-    pairs, selected = [], [[side.rows.c[LINE]] for side in typed]
+    pairs = []
+    selected: list[list[Expression]] = [[side.rows.c[LINE]] for side in typed]
     for i, name in enumerate(names):
         both = [side[name] for side in columns]
         shown = [side.whole(workspace, column) for side, column in zip(typed, both, strict=True)]
@@ -146,7 +152,8 @@ def align(
 
 
 def _spelled(side: Typed, column: Column) -> Expression:
-    value, misfit = side.rows.c[column.name], side.misfits.get(column.name)
+    value: Expression = side.rows.c[column.name]
+    misfit = side.misfits.get(column.name)
     if column.type == types.REAL:  # as it prints, which is how a file or a decimal would have it
         value = cast(cast(value, types.TEXT), types.FLOAT)
     text = value if column.type == types.TEXT else canonical(value, column.type)

@@ -87,7 +87,8 @@ def _duplicates(workspace: Workspace, sides: Sides, matches: Matches) -> tuple[i
     first = [key for (key,) in workspace.fetch(sa.select(key_of(named, [Column(p.name, p.common) for p in sides.key])))]
     listed = ", ".join(first) + (", ..." if count > len(first) else "")
     return count, [
-        f"The key is not unique: {plural(count, 'key')} found more than once on a side: {listed}. Identical copies pair off."
+        f"The key is not unique: {plural(count, 'key')} found more than once on a side: {listed}. "
+        "Identical copies pair off."
     ]
 
 

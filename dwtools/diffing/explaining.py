@@ -119,12 +119,13 @@ def _times(old: Expression, new: Expression, usual: Any, type: Type) -> Iterator
         )
         yield swapped & (func.day(old) != func.month(old)), "day and month are swapped"
     if step := usual(shift):
-        yield shift(old, new) == step, f"every value is {_duration(abs(step))} {'later' if step > 0 else 'earlier'}"
+        amount = f"{_duration(abs(step))} {'later' if step > 0 else 'earlier'}"
+        yield shift(old, new) == step, f"every value is {amount}"
         if type != types.DATE and abs(step) >= 3600 * 10**6 and abs(step) % (900 * 10**6) == 0:
             near = (shift(old, new) - step).in_([-3600 * 10**6, 0, 3600 * 10**6]) & (shift(old, new) * step > 0)
             yield (
                 near,
-                f"every value is about {_duration(abs(step))} {'later' if step > 0 else 'earlier'}, as in a zone with summer time",
+                f"every value is about {amount}, as in a zone with summer time",
             )
     for short, long, whose in ((new, old, ""), (old, new, "the old values are ")):
         for unit, microseconds in (("day", 86_400 * 10**6), ("second", 10**6), ("millisecond", 1000)):

@@ -77,7 +77,8 @@ def _contrast(old: object, new: object) -> list[str | None]:
     texts = ["" if value is None else spell(value) for value in (old, new)]
     start = 0
     if max(map(len, texts)) > _CELL_CHARACTERS:
-        start = max(len(os.path.commonprefix(texts)) - _CELL_CHARACTERS // 4, 0)
+        alike = next((i for i, (a, b) in enumerate(zip(*texts, strict=False)) if a != b), min(map(len, texts)))
+        start = max(alike - _CELL_CHARACTERS // 4, 0)
     shortened = [_shorten("…" * bool(start) + text[start:]) for text in texts]
     return [None if value is None else text for value, text in zip((old, new), shortened, strict=True)]
 

@@ -45,4 +45,4 @@ def encode(session: Session, fields: Sequence[Field]) -> Expression:
         parts.append(part if misfit is None else func.coalesce(spelled(name, misfit, Column(name, TEXT)), part))
     while len(parts) > 50:  # PostgreSQL's functions take at most 100 arguments
         parts = [func.concat_ws("", *parts[i : i + 50]) for i in range(0, len(parts), 50)]
-    return func.concat_ws("", *parts or [""])
+    return func.concat_ws("", *parts or [sa.literal("")])

@@ -59,7 +59,7 @@ def end_run(ledger: Ledger, run_id: str, status: str) -> None:
 
 
 def settle_flag(ledger: Ledger) -> None:
-    """After work on one table outside a run: it may be the last that the latest run lacked, or a repair may have failed."""
+    """After work on one table: it may be the last that the latest run lacked, or its repair may have failed."""
     if read_flag(ledger) in (COMPLETE, INCOMPLETE):
         with ledger.session.lock("the ledger"), ledger.session.transaction():
             run = _flag_holder(ledger)

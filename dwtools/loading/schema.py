@@ -99,8 +99,8 @@ def alter(target: Target, needed: Sequence[Alteration]) -> None:
             target.session.widen(target.name, alteration.stored, alteration.column.type)
         except EngineError as error:
             raise EngineError(
-                f"{target.name}.{alteration.column.name} must widen to {alteration.column.type}, and could not. {error}. "
-                "Alter the column yourself, with any view or index that uses it."
+                f"{target.name}.{alteration.column.name} must widen to {alteration.column.type}, and could not. "
+                f"{error}. Alter the column yourself, with any view or index that uses it."
             ) from None
 
 

@@ -132,7 +132,7 @@ class Suspense:
     def now_held(self, staged: Staged, batch: Batch, resent: bool) -> sa.FromClause | None:
         """The rows that are held after this load, in the ledger's form. None if there are none.
 
-        `resent` says that the batch is a corrected copy of an earlier file, which settles that file's rows without a key.
+        `resent` says that the batch is a corrected copy of an earlier file, which settles its rows without a key.
         """
         rows, raw = batch.rows, staged.raw.table
         if self._carried is None and not self.workspace.any(rows, batch.is_suspended):
@@ -159,7 +159,7 @@ class Suspense:
             sa.select(found, func.concat(digest, "-", func.row_number().over(partition_by=digest)).label("fingerprint"))
         ]
         if (carried := self._carried) is not None:
-            settled = (-1 - carried.c.rowid).in_(sa.select(rows.c[NUMBER]).where(~batch.is_suspended))
+            settled: Expression = (-1 - carried.c.rowid).in_(sa.select(rows.c[NUMBER]).where(~batch.is_suspended))
             if resent:
                 settled |= carried.c.row_key.is_(None) & (carried.c.source_name == staged.label)
             now.append(sa.select(*(carried.c[name] for name in (*values, "fingerprint"))).where(~settled))

@@ -62,12 +62,9 @@ def _column(old: Mapping[str, Any], new: Mapping[str, Any], old_rows: int, new_r
             yield Shift(name, f"is {what} in {plural(new[count], 'row')} ({now:.1%}), against {was:.1%} before.")
     if old["distinct"] == old_rows > 1 and new["distinct"] + new["nulls"] < new_rows:
         yield Shift(name, "was unique, and now has repeated values.")
-    if (
-        (old["mean"] is not None
-        and new["mean"] is not None
-        and old["distinct"] < old_rows)
-        or "decimal" in kinds[0] == kinds[1]
-    ):
+    if (old["mean"] is not None and new["mean"] is not None and old["distinct"] < old_rows) or "decimal" in kinds[
+        0
+    ] == kinds[1]:
         low, high, middle = (
             float(side["quantiles"].get(q, 0)) for side, q in ((old, "0.25"), (old, "0.75"), (new, "0.5"))
         )

@@ -19,7 +19,7 @@ from dwtools.tables.table import check_names
 
 
 @overload
-def profile(rows: Database, *, schema: str | None = None) -> DatabaseProfile: ...  # type: ignore[overload-overlap]
+def profile(rows: Database, *, schema: str | None = None) -> DatabaseProfile: ...
 @overload
 def profile(rows: Any, *, columns: str | Sequence[str] | None = None) -> Profile: ...
 

@@ -91,7 +91,8 @@ class Profile(Result):
         return dict(_plain(asdict(self))) | {"ok": self.ok}
 
     def __str__(self) -> str:
-        return f"{self.table}: {plural(self.rows, 'row')}, {plural(len(self.columns), 'column')}, {plural(len(self.alerts), 'alert')}"
+        sizes = (self.rows, len(self.columns), len(self.alerts))
+        return f"{self.table}: {', '.join(map(plural, sizes, ('row', 'column', 'alert')))}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -117,4 +118,5 @@ class DatabaseProfile(Result):
 
     def __str__(self) -> str:
         rows = sum(table.rows for table in self.tables.values())
-        return f"{self.database}: {plural(len(self.tables), 'table')}, {plural(rows, 'row')}, {plural(len(self.foreign_keys), 'likely foreign key')}"
+        sizes = (len(self.tables), rows, len(self.foreign_keys))
+        return f"{self.database}: {', '.join(map(plural, sizes, ('table', 'row', 'likely foreign key')))}"

@@ -195,7 +195,10 @@ def _check_again(trip: Pass) -> int:
     remaining = _differing(trip, count_fates(trip.batch, again), again.absent)
     turn.entry = replace(turn.entry, status="failed" if remaining else "verified", ended_at=now())
     if remaining:
-        message = f"After the repair, {plural(remaining, 'row')} still differed. Something in the warehouse, such as a trigger, changes what is written."
+        message = (
+            f"After the repair, {plural(remaining, 'row')} still differed. "
+            "Something in the warehouse, such as a trigger, changes what is written."
+        )
         turn.entry = replace(turn.entry, message=message)
     end_load(turn.ledger, turn.entry)
     return remaining

@@ -97,7 +97,7 @@ class Table(ABC):
         known = {name.lower(): name for name in staged.names}
         declared = {known[name.lower()]: type for name, type in self.types.items() if name.lower() in known}
         typed = convert(staged, declared=declared, **how)
-        refused = [typed.misfits[name].is_not(None) for name in declared if name in typed.misfits]
+        refused: list[Expression] = [typed.misfits[name].is_not(None) for name in declared if name in typed.misfits]
         if staged.part(REASON) is not None:
             refused.append(typed.rows.c[UNSPLIT])
         if refused and (problem := problem_in(staged.workspace, self.label, typed.rows, sa.or_(*refused))):

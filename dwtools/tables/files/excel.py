@@ -54,7 +54,7 @@ def _sheet(workbook: calamine.CalamineWorkbook, label: str, wanted: str | None) 
         first, largest = next(iter(sizes)), max(sizes, key=sizes.__getitem__)
         if sizes[first] * 2 < sizes[largest]:
             raise DataError(
-                f"{label} starts with a small sheet {first!r}, which may be a cover for {largest!r}. Choose with sheet=."
+                f"{label} starts with a small sheet {first!r}, perhaps a cover for {largest!r}. Choose with sheet=."
             )
         cells = sheets[first].to_python(skip_empty_area=False, preserve_errors=True, empty_as_none=True)
         return first, cells, [other for other in names if other != first]
