@@ -25,7 +25,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=int(os.environ.get("EXAMPLES", 8)),
+    max_examples=int(os.environ.get("EXAMPLES", 15 if os.environ.get("CI") == "true" else 5)),
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")

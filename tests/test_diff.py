@@ -218,12 +218,43 @@ NOON = [datetime(2025, 1, 2, 12, 0, 1, 250_000), datetime(2025, 7, 3, 12, 30, 5,
         ([Decimal("1.25"), Decimal("3.50")], [125, 350], "every value is multiplied by 100"),
         ([1, 2, 3, 4, 5], [11, 12, 13, 14, 99], "values are 10 more (in 4 of 5)"),
         ([1, 2, 3], [5, 70, 900], None),
+        (["Ann", "Bo"], ["", ""], "values became empty"),
+        (["1.50", "2"], ["1.5", "2.0"], "written differently in a column of text"),
+        ([1e-25, 3e-22], [2e-25, 6e-22], "multiplied by 2"),
+        ([float("nan")] * 2, [1.0, 2.0], None),
+        ([9e19, 9.1e19], [-9e19, -9.5e19], None),
         (["abc", "def"], ["xyz", "uvw"], None),
     ],
 )
 def test_systematic_differences_are_explained(old, new, words):
     explanation = one_column(old, new).columns["v"].explanation
     assert explanation is None if words is None else explanation.endswith(words)
+
+
+def test_a_filter_sees_values_that_do_not_fit_the_other_sides_type():
+    found = dw.diff(
+        frame((1, 7), (2, 8)),
+        frame(("1", "7"), ("2", "abc"), ("A3", "9")),
+        key="id",
+        where="id IS NOT NULL AND v IS NOT NULL",
+    )
+    assert totals(found) == (1, 0, 1, 1)
+
+
+def test_numbers_too_long_for_a_decimal_are_still_numbers(new_db):
+    db = new_db("postgresql")
+    values = "SELECT id, CAST(n AS {}) AS n FROM (VALUES (1, 1e30), (2, 1e-20), (3, 2e-20)) AS v (id, n)"
+    old, new = db.query(values.format("numeric")), db.query(values.format("numeric(65,25)"))
+    assert dw.diff(old, new, key="id").ok
+    assert (
+        dw.row_hash(old).to_arrow()["dw_hash"][0]
+        == dw.row_hash(frame((1, 10**18 * Decimal(10**12)), names="id n")).to_arrow()["dw_hash"][0]
+    )
+
+
+def test_an_amount_that_gives_a_value_away_is_not_shown_unattended():
+    found = one_column([0, 0], [98765, 98765])
+    assert ("98765" in found._repr_html_(values=True), "98765" in found._repr_html_(values=False)) == (True, False)
 
 
 def test_exports_keep_values_and_run_no_formula(tmp_path):
@@ -279,6 +310,7 @@ def test_the_icd10cm_releases_differ_as_their_publisher_says(shared):
     assert totals(dw.diff(old, new, key="code")) == (614, 12, 61, 97_584 - 12 - 61)
 
 
+@pytest.mark.thorough
 def test_chinook_is_equal_on_all_engines_and_any_changed_cell_is_found(shared, new_db):
     chinook, copies = dw.connect(shared / "chinook/chinook.sqlite"), [new_db(engine) for engine in ENGINES]
     for i, name in enumerate(chinook.tables()):

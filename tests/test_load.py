@@ -431,6 +431,24 @@ class TestHeldRowsOfEarlierFiles:
         assert corrected.ok
         assert "Released 1 row" in corrected.notes[0]
 
+    def test_are_not_released_by_a_file_that_shares_a_row(self, load):
+        how = {"key": [], "types": {"x": "integer"}}
+        load("id,x\n1,1\n2,bad\n3,bad", **how)
+        assert load("id,x\n1,1\n7,7\n8,8", **how).held == 2
+
+    def test_are_retried_after_a_column_is_added_but_never_empty_one(self, duck, load):
+        load("id,n\n1,1")
+        load("id,n\n2,two")
+        load("id,n,note\n3,3,kept")
+        load("id,n\n3,three")
+        assert load("id,n,note\n4,4,x", types={"n": "text"}).held == 1
+        assert duck.read("t")[1:3] == [(2, "two", None), (3, "3", "kept")]
+
+    def test_give_way_to_a_correction_whose_key_has_widened(self, duck):
+        for rows in ([(date(2024, 1, 1), 1)], [(date(2024, 1, 2), "bad")], [(pd.Timestamp("2024-01-02"), 7)]):
+            result = dw.load(frame(*rows), duck.table("t"), key="id", missing="keep")
+        assert (result.ok, result.inserted) == (True, 1)
+
     def test_without_a_key_load_once_when_sent_again(self, duck, load):
         load("n\n1", key=[])
         load("n\nfree", key=[])

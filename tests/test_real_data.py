@@ -66,7 +66,8 @@ def differences(chinook, warehouse):
     return found
 
 
-@pytest.mark.parametrize("engine", ["duckdb", pytest.param("postgresql", marks=pytest.mark.thorough)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("engine", ["duckdb", "postgresql"])
 def test_nights_on_real_data(new_db, chinook, shared, write, engine):
     warehouse = new_db(engine)
     shutil.copytree(shared / "synthea", "synthea", copy_function=shutil.copyfile)

@@ -177,6 +177,25 @@ def test_a_narrowed_verification(loaded, write):
     assert re.fullmatch(r"\d\d \w{3} \d{4}", verified)
 
 
+@pytest.mark.parametrize("edit", ["UPDATE s SET x = 'bad' WHERE id = 1", "INSERT INTO s VALUES ('bad', 0, 0)"])
+def test_a_narrowed_verification_holds_what_cannot_load(new_db, write, edit):
+    db = new_db("sqlite")
+    db.run("CREATE TABLE s (id INT, x INT, n INT)", "INSERT INTO s VALUES (1, 1, 1), (2, 2, 2)")
+    plan = plan_for(db, write, "t: {from: 'wh:s', key: id, cursor: n, verify: {columns: x}}")
+    night(plan)
+    db.run(edit)
+    assert [night(plan).tables[0].held for _ in range(2)] == [1, 1]
+
+
+def test_a_repaired_row_is_not_overwritten_by_an_older_file_and_that_is_said(duck):
+    how = {"key": "id", "cursor": "n"}
+    dw.load(frame((1, "a", 5), names="id v n"), duck.table("t"), **how)
+    dw.reconcile(frame((1, "newest", 10), names="id v n"), duck.table("t"), repair=True)
+    dw.load(older := frame((1, "older", 7), names="id v n"), duck.table("t"), **how)
+    assert "1 stored row with a later cursor" in dw.reconcile(older, duck.table("t"), repair=True).unchecked
+    assert duck.read("t") == [(1, "newest", 10)]
+
+
 def test_the_snapshot_is_due_once_its_day_has_come():
     sunday = date(2026, 3, 1)
     assert [is_due(sunday, "sunday", sunday + timedelta(n)) for n in (0, 6, 7, 9)] == [False, False, True, True]

@@ -73,6 +73,7 @@ NATIVE = [
     ("postgresql", "char(5)", "'ab'", "ab"),
     ("postgresql", "uuid", "'A0EEBC99-9C0B-4EF8-BB6D-6BB9BD380A11'", "a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11"),
     ("postgresql", "jsonb", """'{"a": 1.10}'""", '{"a": 1.10}'),
+    ("postgresql", "inet", "'10.0.0.1'", "10.0.0.1"),
     ("postgresql", "int[]", "'{1,NULL}'", "{1,NULL}"),
     ("postgresql", "interval", "'1 month 2 days'", "1 mon 2 days"),
     ("postgresql", "timetz", "'10:00+02'", "10:00:00+02"),

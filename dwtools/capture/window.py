@@ -1,7 +1,7 @@
 """The part of a source that one load reads, and how the watermark moves."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Any, Literal
@@ -27,9 +27,12 @@ class Window:
     start: Point | None = None
     end: Point | None = None
     floor: Point | None = None  # at or before `start`: where reading really begins. None is the very beginning.
-    # Set where the source may hold only the news: a stored row is then kept if it is later than the one read, and
-    # not past this watermark, as a mistyped year would be.
+    # Set where the source may hold only the news: a stored row is then kept if it is later than the one read.
     settled: Point | None = None
+
+    def for_news(self, watermark: Point | None, now: datetime) -> "Window":
+        """A stored time far in the future is not settled: it is a mistyped year, which a later file may correct."""
+        return replace(self, settled=now + _FUTURE if isinstance(watermark, datetime) else watermark)
 
     def range(self, cursor: Column | None) -> Range | None:
         return Range(cursor, self.floor, self.end) if cursor and self.floor is not None else None
@@ -47,9 +50,11 @@ class Window:
         if cursor is None or like is None:
             return sa.false()
         point = points(workspace, stored, cursor, like, "the target")
-        is_doubtful: Expression = sa.true() if self.mode == "interval" else read.c[EARLY]
-        if self.settled is not None:
-            is_doubtful = is_doubtful | (point <= literal(self.settled, cursor))
+        is_doubtful: Expression = read.c[EARLY]
+        if self.mode == "interval" or isinstance(self.settled, Decimal):
+            is_doubtful = sa.true()
+        elif self.settled is not None:
+            is_doubtful = is_doubtful | (point <= self.settled)
         return (read.c[POINT] < point) & is_doubtful
 
     def select(self, workspace: Workspace, rows: sa.FromClause, cursor: Column | None, owner: str) -> sa.TableClause:

@@ -14,12 +14,15 @@ from dwtools.display import Result, spell
 from dwtools.jobs.parameters import from_command_line
 from dwtools.jobs.plan import source
 from dwtools.profiling.result import DatabaseProfile, Profile
+from dwtools.tables import connect
 
 _WIDTH = 24
 
 
 def open_source(spelled: str, options: Sequence[tuple[str, str]]) -> Any:
     """File options apply to the sides that are files. A path starts where the command was typed."""
+    if "://" in spelled:  # it may hold a password, since no notebook will save it
+        return connect(spelled)
     if Path(spelled).is_file() and not is_database_name(str(Path(spelled).absolute())):
         return source(
             str(Path(spelled).absolute()), **{name: from_command_line(name, text, None) for name, text in options}

@@ -6,7 +6,7 @@ from importlib import import_module
 
 from dwtools.core.address import Address
 from dwtools.dialects.duckdb import Workspace
-from dwtools.dialects.duckdb_sql import as_text, canonical, cast, in_range, key_of, shifted, try_cast
+from dwtools.dialects.duckdb_sql import as_text, canonical, cast, in_range, key_of, long_number, shifted, try_cast
 from dwtools.dialects.session import (
     Condition,
     Match,
@@ -43,6 +43,7 @@ __all__ = [
     "cast",
     "in_range",
     "key_of",
+    "long_number",
     "open_session",
     "same",
     "shifted",

@@ -125,6 +125,12 @@ def canonical(value: Expression, type: Type) -> Expression:
     )
 
 
+def long_number(text: Expression) -> Expression:
+    """The canonical text of a number with too many digits for its column's type, and NULL for any other text."""
+    plain = func.regexp_replace(text, r"(\.\d*[1-9])0+$|\.0+$", r"\1")
+    return sa.case((func.regexp_full_match(text, r"-?(0|[1-9]\d*)(\.\d+)?"), plain))
+
+
 def key_of(rows: sa.FromClause, key: Sequence[Column]) -> Expression:
     """A row's key as JSON, or NULL if there is no key."""
     pairs = [

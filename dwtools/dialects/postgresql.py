@@ -36,7 +36,7 @@ _TYPES: dict[int, tuple[Type, Limit | None]] = {  # by the built-in types' fixed
     1082: (types.DATE, None),
 }
 _TIMES = {1083: types.TIME, 1114: types.TIMESTAMP, 1184: types.TIMESTAMPTZ}
-_MONEY, _CHAR, _VARCHAR, _NUMERIC = 790, 1042, 1043, 1700
+_MONEY, _INET, _CHAR, _VARCHAR, _NUMERIC = 790, 869, 1042, 1043, 1700
 _HEADER = 4  # bytes that a type modifier counts beside the declared size
 
 
@@ -136,6 +136,8 @@ class PostgresSession(GenericSession):
     def _readable(self, value: Expression, column: Column) -> Expression:
         if column.native == "money":
             value = sa.cast(value, Declared("numeric"))
+        if column.native == "inet":  # its cast would add /32 to a plain address
+            return sa.case((value.is_not(None), sa.func.concat(value)))
         is_plain = column.type.kind not in (Kind.TEXT, Kind.DECIMAL) and not has_range(column.type.kind)
         return value if is_plain else sa.cast(value, sa.Text)
 
@@ -169,7 +171,7 @@ class PostgresSession(GenericSession):
             elif column.native == "money":
                 value = sa.cast(value, Declared("numeric"))
             elif column.type == types.TEXT:
-                value = sa.cast(value, sa.Text)
+                value = self._readable(value, column)
             sent.append(value.label(f"{'t' if column.type.kind is Kind.DECIMAL else 'v'}{i}"))  # ADBC spells numerics
         select = sa.select(*sent).where(*self._where(source, wanted))
 
@@ -217,6 +219,8 @@ class PostgresSession(GenericSession):
 
     def canonical(self, value: Expression, column: Column) -> Expression:
         kind = column.type.kind
+        if kind is Kind.TEXT:
+            return self._readable(value, column)
         if kind is Kind.BINARY:
             return sa.func.encode(value, sa.literal_column("'hex'"))
         if kind is Kind.DECIMAL:
@@ -285,4 +289,4 @@ def _column(name: str, oid: int, modifier: int, nullable: bool) -> Column:
         return Column(name, type, nullable, Limit() if size > 0 and not type.precision else None)
     if oid == _MONEY:
         return Column(name, types.DECIMAL, nullable, Limit(), native="money")
-    return Column(name, types.TEXT, nullable, native="other")
+    return Column(name, types.TEXT, nullable, native="inet" if oid == _INET else "other")

@@ -12,7 +12,7 @@ from dwtools.core import types
 from dwtools.core.errors import ConfigError, DataError
 from dwtools.core.names import resolve
 from dwtools.core.types import DATES, NUMBERS, Column, Kind, Type, widen
-from dwtools.dialects import Expression, Workspace, canonical, cast, try_cast
+from dwtools.dialects import Expression, Workspace, canonical, cast, long_number, try_cast
 from dwtools.diffing.options import DiffOptions
 from dwtools.tables import Table
 from dwtools.tables.conversion.rows import Typed
@@ -157,7 +157,9 @@ def _spelled(side: Typed, column: Column) -> Expression:
     if column.type == types.REAL:  # as it prints, which is how a file or a decimal would have it
         value = cast(cast(value, types.TEXT), types.FLOAT)
     text = value if column.type == types.TEXT else canonical(value, column.type)
-    return text if misfit is None else func.coalesce(misfit, text)
+    if misfit is None:
+        return text
+    return func.coalesce(long_number(misfit) if column.type.kind in NUMBERS else None, misfit, text)
 
 
 def _tolerances(
@@ -168,7 +170,11 @@ def _tolerances(
         return kinds <= NUMBERS if isinstance(span, Decimal) else kinds <= DATES or kinds == {Kind.TIME}
 
     if not isinstance(options.tolerance, dict):
-        return {name: options.tolerance for name in names if suits(name, options.tolerance)}
+        if suited := [name for name in names if suits(name, options.tolerance)]:
+            return dict.fromkeys(suited, options.tolerance)
+        raise ConfigError(
+            "The tolerance suits none of the compared columns. It needs numbers, or times for a duration."
+        )
     given = {
         resolve(name, names, "tolerance", "The diff, outside its key,"): span
         for name, span in options.tolerance.items()

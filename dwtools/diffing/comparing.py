@@ -44,6 +44,8 @@ def compare(
 
     (rows, old_nulls), (_, new_nulls) = totals(sides.old), totals(sides.new)
     duplicates, notes = _duplicates(workspace, sides, matches)
+    if not (rows or added or equal):
+        notes.append("Neither side has a row to compare.")
     if old_nulls or new_nulls:
         notes.append(
             f"The key has a NULL part in {plural(old_nulls, 'old row')} and {new_nulls:,} new. NULL matches NULL."

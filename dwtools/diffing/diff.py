@@ -151,10 +151,16 @@ def _choose(
 
 
 def _filtered(workspace: Workspace, side: Typed, numbers: sa.FromClause | None, where: str | None) -> Typed:
-    conditions: list[Any] = [Verbatim(f"(\n{where}\n)")] if where else []
-    if numbers is not None:
-        conditions.append(side.rows.c[NUMBER].in_(sa.select(numbers.c[NUMBER])))
-    if not conditions:
+    if numbers is None and not where:
         return side
-    rows = workspace.view(sa.select(side.rows).where(*conditions))
-    return replace(side, rows=rows, misfits={name: rows.c[misfit.name] for name, misfit in side.misfits.items()})
+    rows: sa.FromClause = side.rows
+    select = sa.select(rows).where(*([] if numbers is None else [rows.c[NUMBER].in_(sa.select(numbers.c[NUMBER]))]))
+    if where:  # it sees every value, also those that do not fit their column's type
+        own = {column.name: f"dw__own_{i}" for i, column in enumerate(rows.c)}
+        whole = (side.whole(workspace, column)[0].label(column.name) for column in side.columns)
+        seen = select.with_only_columns(*whole, *(rows.c[name].label(label) for name, label in own.items())).subquery()
+        # The outer names would hide those that the condition uses.
+        picked = sa.select(*(seen.c[label] for label in own.values())).where(Verbatim(f"(\n{where}\n)")).subquery()
+        select = sa.select(*(picked.c[label].label(name) for name, label in own.items()))
+    view = workspace.view(select)
+    return replace(side, rows=view, misfits={name: view.c[misfit.name] for name, misfit in side.misfits.items()})

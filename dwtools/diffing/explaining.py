@@ -1,5 +1,6 @@
 """Saying in words what the differences in a column have in common."""
 
+import math
 from collections.abc import Iterator
 from datetime import timedelta
 from decimal import Decimal
@@ -9,6 +10,7 @@ import sqlalchemy as sa
 from sqlalchemy import func
 
 from dwtools.core import types
+from dwtools.core.errors import EngineError
 from dwtools.core.names import plural
 from dwtools.core.types import DATES, NUMBERS, Kind, Type
 from dwtools.dialects import Expression, Workspace, canonical, cast, try_cast
@@ -16,6 +18,7 @@ from dwtools.diffing.alignment import Pair
 from dwtools.diffing.matching import Matches
 
 _MOST = 0.8
+_WIDE = Type(Kind.DECIMAL, 38, 18)
 _SAMPLE = 1000
 Guess = tuple[Expression, str]
 
@@ -30,8 +33,11 @@ def explain(workspace: Workspace, matches: Matches, pair: Pair, count: int) -> s
         .subquery()
     )
     sample = sa.select(rows).limit(_SAMPLE).subquery()
-    guesses = list(_guesses(workspace, rows, sample, pair, is_number, count))
-    (hits,) = workspace.fetch(sa.select(*(func.count().filter(test) for test, _ in guesses)).select_from(rows))
+    try:
+        guesses = list(_guesses(workspace, rows, sample, pair, is_number, count))
+        (hits,) = workspace.fetch(sa.select(*(func.count().filter(test) for test, _ in guesses)).select_from(rows))
+    except EngineError:  # arithmetic on extreme values overflowed. The difference stands without an explanation.
+        return None
     best = max(hits)
     if best < count * _MOST:
         return None
@@ -54,11 +60,13 @@ def _guesses(workspace: Workspace, rows: Any, sample: Any, pair: Pair, is_number
     if is_text:
         yield old.is_(None) & (new == ""), "NULL became empty"
         yield (old == "") & new.is_(None), "empty became NULL"
+        yield new == "", "values became empty"
         yield func.lower(old) == func.lower(new), "only letter case differs"
         bare = (func.regexp_replace(value, r"[\s\p{Z}]", "", "g") for value in (old, new))
         yield next(bare) == next(bare), "only whitespace differs"
         yield func.ltrim(old, "0") == new, "leading zeros are lost"
         yield func.ltrim(new, "0") == old, "leading zeros are added"
+        yield try_cast(old, _WIDE) == try_cast(new, _WIDE), "the same numbers, written differently in a column of text"
     if is_number:
         yield old.is_(None) & (new == 0), "NULL became 0"
     yield new.is_(None), "values became NULL"
@@ -70,7 +78,10 @@ def _guesses(workspace: Workspace, rows: Any, sample: Any, pair: Pair, is_number
     elif is_number:
         yield from _arithmetic(old, new, usual, pair)
     elif pair.common.kind in {*DATES, Kind.TIME}:
-        yield from _times(old, new, usual, pair.common)
+        months = (
+            0 if pair.common == types.TIME else workspace.scalar(sa.select(func.count(sa.distinct(func.month(old)))))
+        )
+        yield from _times(old, new, usual, pair.common, months)
 
 
 def _cuts(old: Expression, new: Expression, usual: Any) -> Iterator[Guess]:
@@ -84,7 +95,8 @@ def _cuts(old: Expression, new: Expression, usual: Any) -> Iterator[Guess]:
 
 def _arithmetic(old: Expression, new: Expression, usual: Any, pair: Pair) -> Iterator[Guess]:
     def exact(value: Expression) -> Expression:
-        return try_cast(cast(value, types.TEXT), Type(Kind.DECIMAL, 38, 18))
+        is_tiny = func.abs(cast(value, types.FLOAT)).between(1e-300, 1e-9)  # it would round to nothing
+        return sa.case((~is_tiny, try_cast(cast(value, types.TEXT), _WIDE)))
 
     def places(value: Expression, type: Type) -> Expression:
         return func.length(func.split_part(canonical(value, type), ".", 2))
@@ -105,11 +117,11 @@ def _arithmetic(old: Expression, new: Expression, usual: Any, pair: Pair) -> Ite
     def ratio(x: Expression, y: Expression) -> Expression:
         return func.printf("%.9g", cast(y, types.FLOAT).op("/", precedence=100)(func.nullif(cast(x, types.FLOAT), 0)))
 
-    if factor := usual(ratio):
+    if (factor := usual(ratio)) and math.isfinite(float(factor)):
         yield ratio(old, new) == factor, f"every value is multiplied by {factor}"
 
 
-def _times(old: Expression, new: Expression, usual: Any, type: Type) -> Iterator[Guess]:
+def _times(old: Expression, new: Expression, usual: Any, type: Type, months: int) -> Iterator[Guess]:
     def shift(a: Expression, b: Expression) -> Expression:
         return func.epoch_us(b) - func.epoch_us(a)
 
@@ -121,7 +133,8 @@ def _times(old: Expression, new: Expression, usual: Any, type: Type) -> Iterator
     if step := usual(shift):
         amount = f"{_duration(abs(step))} {'later' if step > 0 else 'earlier'}"
         yield shift(old, new) == step, f"every value is {amount}"
-        if type != types.DATE and abs(step) >= 3600 * 10**6 and abs(step) % (900 * 10**6) == 0:
+        is_offset = 3600 * 10**6 <= abs(step) <= 15 * 3600 * 10**6 and abs(step) % (900 * 10**6) == 0
+        if is_offset and type.kind in DATES - {Kind.DATE} and months > 1:
             near = (shift(old, new) - step).in_([-3600 * 10**6, 0, 3600 * 10**6]) & (shift(old, new) * step > 0)
             yield (
                 near,

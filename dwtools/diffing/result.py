@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -20,6 +21,13 @@ COLUMNS, PLACE = "dw_columns", "dw_line"
 class ColumnDiff:
     changed: int
     explanation: str | None = None
+
+    @property
+    def discreetly(self) -> str:
+        """The explanation without an amount which, from a zero or a placeholder date, would be a value."""
+        return re.sub(
+            r"[\d.]+(?= (more|less))|[\d,]{3,} \w+(?= (later|earlier))", "the same amount", self.explanation or ""
+        )
 
 
 @dataclass(frozen=True)

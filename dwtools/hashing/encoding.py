@@ -6,7 +6,7 @@ import sqlalchemy as sa
 from sqlalchemy import func
 
 from dwtools.core.types import NUMBERS, TEXT, Column, Kind
-from dwtools.dialects import Expression, Session
+from dwtools.dialects import Expression, Session, long_number
 
 VERSION = 1
 Field = tuple[Column, Expression, Expression | None]  # a column, its value, and the text of a value that did not fit
@@ -42,7 +42,10 @@ def encode(session: Session, fields: Sequence[Field]) -> Expression:
     for column, value, misfit in sorted(fields, key=lambda field: field[0].name.lower()):
         name = column.name.lower()
         part = spelled(name, value, column)
-        parts.append(part if misfit is None else func.coalesce(spelled(name, misfit, Column(name, TEXT)), part))
+        if misfit is not None:
+            number = joined(f"{len(name)}:{name}n", long_number(misfit), ";") if column.type.kind in NUMBERS else None
+            part = func.coalesce(number, spelled(name, misfit, Column(name, TEXT)), part)
+        parts.append(part)
     while len(parts) > 50:  # PostgreSQL's functions take at most 100 arguments
         parts = [func.concat_ws("", *parts[i : i + 50]) for i in range(0, len(parts), 50)]
     return func.concat_ws("", *parts or [sa.literal("")])

@@ -1,6 +1,6 @@
 """What a load will read and what its source's silence means, settled before a row is read."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
@@ -67,6 +67,7 @@ def settle(
     held: list[Point | None],
     options: LoadOptions,
     verification: Verification | None,
+    now: datetime,
 ) -> Capture:
     if find(ROW_ID, reading.names) and not find(AUDIT_KEY, reading.names):
         raise ConfigError(f"{source.label} has a column {ROW_ID}, which is a name that dwtools uses. Rename it.")
@@ -109,7 +110,7 @@ def settle(
         absent = options.missing or ("delete" if is_table else "keep" if unasked else "ask")
     is_complete = is_table or absent != "keep" or (reading.remote is not None and options.missing != "keep")
     if reading.remote is None and absent == "keep" and options.missing != "delete" and not options.full:
-        window = replace(window, settled=watermark)
+        window = window.for_news(watermark, now)
 
     if verification and verification.columns is not None:
         wanted = {*key, cursor, *(resolve(name, own, "verify", source.label) for name in verification.columns)}

@@ -46,7 +46,7 @@ def guard(table: TableName, before: int, inserted: int, deleted: int, max_delete
     empties = before - deleted + inserted == 0
     if empties or (deleted > before * max_delete and (before >= _GUARDED_ROWS or max_delete < _USUAL_SHARE)):
         raise HaltError(
-            f"{table} was not loaded: that would delete {deleted:,} of its {plural(before, 'row')}. "
+            f"{table} was not changed: that would delete {deleted:,} of its {plural(before, 'row')}. "
             "Check that the source is complete. If it is, allow this with max_delete=1.0."
         )
 
@@ -60,7 +60,7 @@ def apply(session: Session, changes: Sequence[Change]) -> None:
         counts = [write(change.table, rows, match) for rows, match in _by_null_parts(change)]
         if None not in counts and change.expected not in (None, found := sum(filter(None, counts))):
             raise EngineError(
-                f"{change.table} was not loaded: {plural(change.expected or 0, 'row')} were to be {change.action}d, "
+                f"{change.table} was not changed: {plural(change.expected or 0, 'row')} were to be {change.action}d, "
                 f"but their keys matched {found:,}. Either something else writes to the table, or it stores keys in "
                 "a spelling of its own. Run again, or load into a new table."
             )

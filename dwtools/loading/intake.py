@@ -1,6 +1,7 @@
 """The first half of the write path: from a source to a batch of typed rows, each with its fate."""
 
 from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
@@ -38,10 +39,11 @@ def take_in(
     suspense: Suspense,
     options: LoadOptions,
     verification: Verification | None,
+    now: datetime,
 ) -> Intake:
     only = verification.keys if verification else None
     with source.open(workspace) as reading:
-        capture = settle(source, reading, target, position, suspense.points, options, verification)
+        capture = settle(source, reading, target, position, suspense.points, options, verification, now)
         window, last = capture.window, capture.last
         cursor = next(
             (c for c in reading.columns if capture.cursor and capture.names.get(c.name) == capture.cursor), None

@@ -1,7 +1,7 @@
 """Rows that are held back: kept whole in the ledger, and tried again until they load or their source drops them."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +12,8 @@ from sqlalchemy import func
 from dwtools.capture.points import to_point
 from dwtools.capture.window import POINT
 from dwtools.core import types
-from dwtools.core.types import Column
-from dwtools.dialects import Expression, Point, Raw, Rows, Workspace, as_text, cast, key_of
+from dwtools.core.types import Column, Kind
+from dwtools.dialects import Expression, Point, Raw, Rows, Workspace, as_text, cast, key_of, try_cast
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.schema import EVENTS, SUSPENDED, LedgerTable
 from dwtools.loading.batch import Batch
@@ -89,7 +89,7 @@ class Suspense:
         is_superseded: Expression = held.c.row_key.is_(None) & twin
         if key:
             parts = _as_map(func.coalesce(held.c.row_key, held.c.row_values))
-            pairs = [(func.map_extract_value(parts, c.name), as_text(rows.c[c.name], c.type)) for c in key]
+            pairs = [_comparable(func.map_extract_value(parts, c.name), rows.c[c.name], c) for c in key]
             is_later = getattr(func, "try")(func.cast_to_type(held.c.cursor_value, rows.c[POINT]) > rows.c[POINT])
             arrived = sa.exists().where(
                 *(a.is_not_distinct_from(b) for a, b in pairs), ~rows.c[BAD_KEY], ~func.coalesce(is_later, False)
@@ -103,14 +103,17 @@ class Suspense:
         self._carried = self.workspace.keep(sa.select(*(carried.c[c.name] for c in SUSPENDED.columns)).where(alive))
 
     def to_retry(self, columns: Sequence[Column]) -> Staged | None:
-        """The carried rows that have just these columns, numbered below zero.
+        """The carried rows that have these columns, but for any added since, numbered below zero.
 
         A value that was read well comes as it was read then, so that another file's date order cannot change it.
         """
         if (carried := self._carried) is None:
             return None
         raw, typed = _as_map(carried.c.row_values), _as_map(carried.c.typed_values)
-        has_columns = func.list_sort(func.map_keys(raw)) == func.list_sort(func.list_value(*(c.name for c in columns)))
+        names = func.list_value(*(column.name for column in columns))
+        has_columns = func.list_sort(func.map_keys(raw)) == func.list_sort(
+            func.list_intersect(names, func.map_keys(typed))
+        )
         texts = [
             func.coalesce(
                 *(
@@ -129,7 +132,7 @@ class Suspense:
         untyped = tuple(Column(column.name, types.UNKNOWN) for column in columns)
         return Staged(self.workspace, "the held rows", Raw(table, untyped)) if self.workspace.any(table) else None
 
-    def now_held(self, staged: Staged, batch: Batch, resent: bool) -> sa.FromClause | None:
+    def now_held(self, staged: Staged, batch: Batch, stored: Collection[str], resent: bool) -> sa.FromClause | None:
         """The rows that are held after this load, in the ledger's form. None if there are none.
 
         `resent` says that the batch is a corrected copy of an earlier file, which settles its rows without a key.
@@ -137,7 +140,9 @@ class Suspense:
         rows, raw = batch.rows, staged.raw.table
         if self._carried is None and not self.workspace.any(rows, batch.is_suspended):
             return None
-        typed = (part for c in batch.columns for part in (c.name, as_text(rows.c[c.name], c.type)))
+        # The `stored` columns that the row did not carry are named too, so that a retry never empties them.
+        read = dict.fromkeys(stored, sa.null()) | {c.name: as_text(rows.c[c.name], c.type) for c in batch.columns}
+        typed = (part for pair in read.items() for part in pair)
         unreadable = sa.case((rows.c[UNSPLIT], func.coalesce(staged.detail(RECORD, types.TEXT), "")))
         values = {
             "source_name": sa.literal(staged.label),
@@ -161,7 +166,11 @@ class Suspense:
         if (carried := self._carried) is not None:
             settled: Expression = (-1 - carried.c.rowid).in_(sa.select(rows.c[NUMBER]).where(~batch.is_suspended))
             if resent:
-                settled |= carried.c.row_key.is_(None) & (carried.c.source_name == staged.label)
+                settled |= (
+                    carried.c.row_key.is_(None)
+                    & (carried.c.source_name == staged.label)
+                    & carried.c.line.in_(sa.select(batch.good.c[LINE]).where(batch.good.c[NUMBER] >= 0))
+                )
             now.append(sa.select(*(carried.c[name] for name in (*values, "fingerprint"))).where(~settled))
         both = sa.union_all(*now).subquery("held")
         held = self.workspace.keep(sa.select(both).order_by(both.c.source_name, both.c.line, both.c.row_key))
@@ -171,7 +180,9 @@ class Suspense:
         """How many rows are released although neither they nor their key arrived."""
         if (left := self._unsuperseded) is None or (carried := self._carried) is None:
             return 0
-        retried = sa.select(carried.c.fingerprint).where((-1 - carried.c.rowid).in_(sa.select(batch.rows.c[NUMBER])))
+        rows = batch.rows
+        loaded = (-1 - carried.c.rowid).in_(sa.select(rows.c[NUMBER]).where(~batch.is_suspended))
+        retried = sa.select(carried.c.fingerprint).where(loaded)
         kept = [retried, *([] if now is None else [sa.select(now.c.fingerprint)])]
         return self.workspace.count(left, *(left.c.fingerprint.not_in(fingerprints) for fingerprints in kept))
 
@@ -226,6 +237,13 @@ def _raw_values(staged: Staged) -> Expression:
     return cast(
         func.json_object(*(part for i, name in enumerate(staged.names) for part in (name, staged.text(i)))), types.TEXT
     )
+
+
+def _comparable(held: Expression, fresh: Expression, column: Column) -> tuple[Expression, Expression]:
+    """A held key part's text and a fresh value. The key's type may have widened since, as from 1 to 1.0."""
+    if column.type.kind not in (Kind.DECIMAL, Kind.TIMESTAMP):
+        return held, as_text(fresh, column.type)
+    return func.coalesce(as_text(try_cast(held, column.type), column.type), held), as_text(fresh, column.type)
 
 
 def _as_map(json: Expression) -> Expression:

@@ -33,7 +33,7 @@ from dwtools.loading.target import Target
 from dwtools.loading.turn import Turn
 from dwtools.tables import Snapshot, Table
 from dwtools.tables.frame import Frame
-from dwtools.tables.staged import BAD_KEY, NUMBER
+from dwtools.tables.staged import BAD_KEY, LINE, NUMBER
 
 _BULK_ROWS = 10_000
 _SUSPENSE = {"source_name": pa.string(), "line": pa.int64()} | dict.fromkeys(
@@ -58,7 +58,9 @@ class Pass:
             read_position(turn.ledger, self.name),
             Suspense(workspace, turn.ledger, self.name),
         )
-        self.intake = take_in(workspace, source, self.target, self.position, self.suspense, options, verification)
+        self.intake = take_in(
+            workspace, source, self.target, self.position, self.suspense, options, verification, turn.entry.started_at
+        )
         self.capture, self.batch = self.intake.capture, self.intake.batch
 
     # Planning
@@ -99,7 +101,7 @@ class Pass:
         target, absent = self.target, self.planned.absent
         if absent and self.capture.absent == "ask" and not self.unsure:
             raise HaltError(
-                f"{target.name} was not loaded: {self.intake.staged.label} lacks {absent:,} of its "
+                f"{target.name} was not changed: {self.intake.staged.label} lacks {absent:,} of its "
                 f'{plural(target.rows, "row")}. If the source is complete, set missing="delete" to delete them. '
                 'If it holds only the news, set missing="keep".'
             )
@@ -107,13 +109,21 @@ class Pass:
 
     @cached_property
     def _held(self) -> sa.FromClause | None:
-        resent = False
-        if self.suspense.held and not self.capture.is_complete and not self.verification:
-            # A file is an earlier one again, corrected, if most of its rows are stored already.
-            good, touched = self.batch.good, self.planned.touched
-            stored = self.workspace.count(good, good.c[NUMBER].not_in(sa.select(touched.c[NUMBER])))
-            resent = stored > 0 and 2 * stored >= self.workspace.count(good) - len(self.suspense.held)
-        return self.suspense.now_held(self.intake.staged, self.batch, resent)
+        return self.suspense.now_held(self.intake.staged, self.batch, self.target.columns, self._is_correction())
+
+    def _is_correction(self) -> bool:
+        """Whether a file is an earlier one again: mostly stored already, and new only on lines that were held."""
+        lines = {row["line"] for row in self.suspense.held if row["source_name"] == self.intake.staged.label}
+        if not lines or self.capture.is_complete or self.verification:
+            return False
+        good, workspace = self.batch.good, self.workspace
+        is_fresh, is_new = good.c[NUMBER] >= 0, good.c[NUMBER].in_(sa.select(self.planned.touched.c[NUMBER]))
+        changed = workspace.fetch(sa.select(good.c[LINE]).where(is_fresh, is_new).limit(len(lines) + 1))
+        return (
+            bool(changed)
+            and {line for (line,) in changed} <= lines
+            and workspace.count(good, is_fresh, ~is_new) >= len(lines)
+        )
 
     @cached_property
     def _zero_dates(self) -> Rows | None:

@@ -5,6 +5,7 @@ from typing import Any, overload
 
 import sqlalchemy as sa
 
+from dwtools.core.errors import ConfigError
 from dwtools.core.names import is_ours, plural, resolve
 from dwtools.core.types import Column, Kind
 from dwtools.dialects import TableName, Workspace
@@ -28,6 +29,8 @@ def profile(
     rows: Any, *, columns: str | Sequence[str] | None = None, schema: str | None = None
 ) -> Profile | DatabaseProfile:
     """Describe a table, query, file or frame, or just some `columns` of it; or every table in a database's `schema`."""
+    if columns if isinstance(rows, Database) else schema:
+        raise ConfigError("columns= applies to one table, and schema= to a whole database. Leave it out.")
     if not isinstance(rows, Database):
         table = as_table(rows)
         with workspace_near(table) as workspace:
@@ -47,7 +50,8 @@ def _study(workspace: Workspace, table: Table, wanted: Sequence[str] | None, amo
             check_names(table.label, reading.names)
             table.declared(reading.names)
             names = [resolve(name, reading.names, "columns", table.label) for name in wanted or ()]
-            staged = reading.stage({name: name for name in names or reading.names if names or not is_ours(name)})
+            names = names or [name for name in reading.names if not is_ours(name)] or reading.names
+            staged = reading.stage({name: name for name in names})
             name, references = table.label, []
             if among_others and reading.remote and isinstance(relation := reading.remote[1], TableName):
                 name, references = relation.name, reading.remote[0].references(relation)

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
+from dwtools.core.errors import ConfigError
 from dwtools.core.names import plural
 from dwtools.dialects.values import to_text
 from dwtools.display import Result
@@ -81,6 +82,8 @@ class Profile(Result):
 
     def compare(self, later: "Profile | Mapping[str, Any]") -> Drift:
         """How the table has drifted from this profile to a later one, or to its saved `to_dict()`."""
+        if not isinstance(later, Profile) and not (isinstance(later, Mapping) and "columns" in later):
+            raise ConfigError("A profile is compared with another profile, as in compare(dw.profile(path)).")
         return drift(self.to_dict(), later.to_dict() if isinstance(later, Profile) else later)
 
     @cached_property

@@ -17,16 +17,21 @@ from dwtools.loading.changes import ACTION
 from dwtools.loading.row_hashes import hashes_of
 from dwtools.loading.write import Pass
 from dwtools.reconciling.options import DAYS, Narrowing
-from dwtools.tables.staged import NUMBER
+from dwtools.tables.staged import BAD_KEY, NUMBER
 
 
-def suspects(trip: Pass, narrowing: Narrowing, today: date) -> Rows:
-    """The keys of the rows that differ in the narrow pass `trip`, or that only one side has."""
+def suspects(trip: Pass, narrowing: Narrowing, today: date) -> Rows | None:
+    """The keys of the rows that, in the narrow pass `trip`, differ, cannot load, or are on one side only.
+
+    None if some row's key cannot be read, since only a full pass can then hold that row.
+    """
     batch, workspace, target = trip.batch, trip.workspace, trip.target
     if not batch.key:
         raise ConfigError(
             f"{trip.name} has no key, so its verification cannot be narrowed. Name a key, or leave verify: out."
         )
+    if workspace.any(batch.rows, batch.is_suspended, batch.rows.c[BAD_KEY]):
+        return None
     by_name = {column.name: column for column in batch.columns}
     transient = [by_name[resolve(name, by_name, "transient", trip.name)] for name in narrowing.transient]
     plain = {resolve(name, by_name, "verify", trip.name) for name in narrowing.columns}
@@ -42,6 +47,7 @@ def suspects(trip: Pass, narrowing: Narrowing, today: date) -> Rows:
         _, key_hash, row_hash = hashes_of(workspace, trip.name, good, batch.key, transient).select.selected_columns
         differs |= ~sa.exists().where(stored.c.key_hash == key_hash, stored.c.row_hash == row_hash)
     selects = [sa.select(*(good.c[c.name] for c in batch.key)).where(differs)]
+    selects.append(sa.select(*(batch.rows.c[c.name] for c in batch.key)).where(batch.is_suspended))
     if planned.lacking is not None and trip.capture.absent != "keep":
         lacking = planned.lacking.subquery()
         selects.append(sa.select(*(lacking.c[c.name] for c in batch.key)))

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from dwtools.core import journal, types
 from dwtools.core.errors import ConfigError
-from dwtools.core.names import plural
+from dwtools.core.names import is_ours, plural
 from dwtools.dialects import Rows, cast, key_of, workspace_for
 from dwtools.diffing.alignment import Pair, Sides
 from dwtools.diffing.comparing import compare
@@ -66,11 +66,12 @@ def run_reconcile(
         if narrowing:
             narrow = Pass(workspace, turn, source, options, Verification((*narrowing.columns, *narrowing.transient)))
             verification = Verification(keys=suspects(narrow, narrowing, today or date.today()))
+            narrowing = narrowing if verification.keys else None
             unchanged = workspace.count(narrow.batch.good)
         trip = Pass(workspace, turn, source, options, verification)
         found = _differences(trip, unchanged - workspace.count(trip.batch.good) if narrowing else 0)
         journal.log_keys(trip.name, found.keys())
-        differing = _differing(trip, trip.counts, trip.planned.absent)
+        differing = found.differing or _differing(trip, trip.counts, trip.planned.absent)
         checked, unchecked = _coverage(trip, narrowing)
         remaining = differing
         if repair:
@@ -161,6 +162,11 @@ def _coverage(trip: Pass, narrowing: Narrowing | None) -> tuple[str, str | None]
             unchecked.append(f"Changes to {', '.join(others)} that did not move the cursor.")
         if narrowing.transient:
             unchecked.append(f"Edits made in the warehouse to {', '.join(narrowing.transient)} since its snapshot.")
+    touched = trip.planned.touched
+    if later := trip.workspace.count(touched, touched.c[ACTION] == "stale"):
+        unchecked.append(f"{plural(later, 'stored row')} with a later cursor value than the source's, and so kept.")
+    if gone := [name for name in trip.target.columns if name not in trip.capture.source_types and not is_ours(name)]:
+        unchecked.append(f"Columns that the source lacks: {', '.join(gone)}.")
     if trip.capture.absent == "keep" or trip.unsure:
         unchecked.append("Deletes: rows that the source lacks are kept.")
     return checked, " ".join(unchecked) or None

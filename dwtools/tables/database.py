@@ -128,6 +128,8 @@ def locate(session: Session, table: TableName) -> tuple[TableName, bool]:
         schema = None
     elif schema:
         schema = find(schema, session.schemas()) or schema
+    if table.name in session.tables(schema, views=False):  # listing views too takes some engines far longer
+        return TableName(table.name, schema), True
     name = find(table.name, session.tables(schema))
     if name is None and table.schema and (dotted := find(str(table), session.tables(None))):
         return TableName(dotted), True
