@@ -1,6 +1,7 @@
 """Other tools' jobs. Each runs as a script in that tool's own environment: peers.py JOB ARGUMENTS..."""
 
 import json
+import logging
 import sys
 import time
 from collections import Counter
@@ -26,6 +27,8 @@ def datacompy(old, new):
 
 def reladiff(url, path, columns):
     from reladiff import connect_to_table, diff_tables
+
+    logging.disable(logging.WARNING)  # it warns of every text column
 
     def work():
         old = connect_to_table(url, "orders", "o_orderkey", thread_count=2)

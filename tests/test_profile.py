@@ -21,8 +21,12 @@ def of(values):
 
 
 @settings(max_examples=20)
-@given(st.lists(st.none() | st.integers(-5, 5) | st.integers(-(2**63), 2**63 - 1), min_size=1, max_size=40))
-def test_numbers_agree_with_plain_python(values):
+@given(
+    st.lists(st.none() | st.integers(-5, 5) | st.integers(-(2**63), 2**63 - 1), min_size=1, max_size=40),
+    st.sampled_from([1, 7]),
+)
+def test_numbers_agree_with_plain_python(values, copies):
+    values = values * copies
     column, filled = of(pa.array(values, pa.int64())).columns["v"], sorted(v for v in values if v is not None)
     assert (column.nulls, column.distinct) == (values.count(None), len(set(filled)))
     assert (column.min, column.max) == (min(filled, default=None), max(filled, default=None))

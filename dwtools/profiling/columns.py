@@ -12,6 +12,7 @@ from dwtools.core.errors import DataError
 from dwtools.core.types import DATES, NUMBERS, Column, Kind
 from dwtools.dialects import Expression, Raw, Workspace, cast
 from dwtools.profiling.result import ColumnProfile
+from dwtools.tables.conversion import dates, numbers
 from dwtools.tables.conversion.rows import convert
 from dwtools.tables.conversion.text import Spelling
 from dwtools.tables.staged import Staged
@@ -72,8 +73,13 @@ def _spread(
     if not total:
         return found
     # A quantile is the least value with at least that share of the values at or below it.
-    is_finite = func.isfinite(every) if column.type.kind is Kind.FLOAT else sa.true()
-    ((at,),) = workspace.values(sa.select(func.quantile_disc(every, func.list_value(*QUANTILES))).where(is_finite))
+    if found.distinct * 4 < total:  # sorting the few counts is quicker than selecting among the rows
+        running = sa.select(value, func.sum(n).over(order_by=value).label("upto")).where(finite).subquery()
+        reached = (running.c.upto * 100 >= round(share * 100) * total for share in QUANTILES)
+        (at,) = workspace.values(sa.select(*(func.min(running.c.value).filter(test) for test in reached)))
+    else:
+        is_finite = func.isfinite(every) if column.type.kind is Kind.FLOAT else sa.true()
+        ((at,),) = workspace.values(sa.select(func.quantile_disc(every, func.list_value(*QUANTILES))).where(is_finite))
     bins = min(_BINS, int(high - low) + 1) if column.type == types.INTEGER else _BINS
     span = high / 2 - low / 2  # halves, since the whole could overflow
     place = func.floor((number * 0.5 - low / 2).op("/", precedence=100)(span or 1.0) * float(bins))
@@ -135,13 +141,18 @@ def _text(workspace: Workspace, counts: sa.FromClause, found: ColumnProfile, fil
         blanks=int(blanks or 0),
         lengths=(shortest, letters / filled, longest),
         patterns=tuple(patterns),
-        holds=_holds(workspace, counts, found.name)
-        if any(s.strip() == "A" or "9" in s for s, _ in patterns[:2])
-        else None,
+        holds=_holds(workspace, counts, found.name) if _may_be_typed(found.max) else None,
         approximate=f"Patterns and variants are from about {_SAMPLE:,} of its values."
         if found.distinct > MANY
         else None,
     )
+
+
+def _may_be_typed(value: str) -> bool:
+    """One value rules most columns out, at far less cost than a query."""
+    value = value.strip()
+    is_time = dates.looks_like_date(value, Spelling()) or dates.looks_like_time(value)
+    return is_time or value.lower() in ("", "true", "false") or bool(numbers.LOOKS_LIKE.fullmatch(value))
 
 
 def _holds(workspace: Workspace, counts: sa.FromClause, name: str) -> str | None:
