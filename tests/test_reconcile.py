@@ -123,6 +123,10 @@ def test_a_failed_repair_lowers_the_flag_until_it_is_mended(new_db, write):
     db.run("CREATE TABLE s (id INT PRIMARY KEY, v TEXT, n INT)", "INSERT INTO s VALUES (1, 'a', 1), (2, 'b', 2)")
     plan = plan_for(db, write, "t: {from: 'wh:s', cursor: n}")
     assert night(plan).verdict == "t loaded and verified"
+    with pytest.raises(dw.ConfigError):
+        dw.reconcile(db.table("s"), db.table("t"), key="idd", repair=True)
+    dw.load(db.table("s"), db.table("t"), cursor="n")
+    assert flag(db) == "1"
     db.run(
         "UPDATE s SET v = 'new' WHERE id = 1",
         "CREATE TRIGGER meddle AFTER UPDATE ON t BEGIN UPDATE t SET v = 'x' WHERE id = 1; END",

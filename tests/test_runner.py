@@ -101,13 +101,14 @@ def test_a_run_that_does_not_finish_is_reported_and_is_not_green(project, cell, 
     assert message in report(run)
 
 
-def test_the_kernel_ends_with_its_runner(project):
+@pytest.mark.parametrize(("stop", "seconds", "flagged"), [("kill", 1, "I"), ("terminate", 30, "0")])
+def test_the_kernel_ends_with_its_runner(project, stop, seconds, flagged):
     add_cell("import os, pathlib\npathlib.Path(f'{os.getpid()}.pid').touch()\nsum(range(10**12))", "run.load()")
     with subprocess.Popen([sys.executable, "-m", "dwtools", "run", "nightly"]) as runner:
         try:
             kernel = psutil.Process(int(wait_for(lambda: next(Path().glob("*.pid"), None)).stem))
         finally:
-            runner.kill()
+            getattr(runner, stop)()
 
     def ended():
         try:
@@ -115,8 +116,8 @@ def test_the_kernel_ends_with_its_runner(project):
         except psutil.NoSuchProcess:
             return True
 
-    wait_for(ended, seconds=1)
-    assert flag(project) == "I"
+    wait_for(ended, seconds)
+    assert flag(project) == flagged
     assert "did not finish" in Path("reports/index.html").read_text()
 
 

@@ -238,9 +238,8 @@ def test_pandas_frames_are_read_exactly(duck):
     assert counts(dw.load(back[::-1], duck.table("t"), key="id")) == {"unchanged": 2}
 
 
+@pytest.mark.parametrize("db", ENGINES, indirect=True)  # an unknown engine casts to text in its own way
 def test_a_column_that_becomes_text_is_spelled_as_a_load_spells_it(db):
-    if db.engine == "generic":
-        pytest.skip("an unknown engine casts to text in its own way")
     rows = EXTREMES.drop_columns(["real", "float"]).append_column("float", [[1.0, 0.25, -3.5, None]])
     how = {"key": ["id", "stamp"], "missing": "keep"}
     dw.load(rows, db.table("t"), **how)

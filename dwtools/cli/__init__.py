@@ -1,5 +1,6 @@
 """The command line. Exit status: 0 clean, 1 the data needs attention, 2 it could not run or a table failed."""
 
+import signal
 import sys
 import traceback
 from pathlib import Path
@@ -36,6 +37,7 @@ def run(name: str, file: Path | None, given: Pairs) -> None:
     """Run notebooks/NAME.ipynb, and write its report under reports/."""
     from dwtools.jobs.runner import run_notebook
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's time-out still leaves a report
     summary, page = run_notebook(name, file, dict(given))
     _tell(summary)
     click.echo(f"Report: {page}")

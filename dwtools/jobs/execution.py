@@ -74,7 +74,9 @@ def execute(
             problem = f"Cell {error.exec_count} failed with {error.ename}: {hide_passwords(error.evalue)}"
         except DeadKernelError:
             problem = "The kernel died. It may have run out of memory, or been killed."
-        except (Exception, KeyboardInterrupt) as error:
+        except KeyboardInterrupt:
+            problem = "The run was interrupted, by hand or by its scheduler."
+        except Exception as error:
             problem = f"The notebook was stopped by {type(error).__name__}."
         events = journal.read(record)
     if not problem and not any(event["event"] == "end" for event in events):

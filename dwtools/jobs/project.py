@@ -8,6 +8,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap
+from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from dwtools.core.address import SECRET_OPTION, Address
 from dwtools.core.errors import ConfigError
@@ -69,7 +70,9 @@ def draft(folder: Path, source: str | None, schema: str | None = None) -> list[s
         )
     tables = CommentedMap()
     for name, shape in shapes.items():
-        tables[target := name.name.replace(".", "_")] = entry = CommentedMap({"from": f"source:{name}"} | _guess(shape))
+        tables[target := name.name.replace(".", "_")] = entry = CommentedMap(
+            {"from": DoubleQuotedScalarString(f"source:{name}")} | _guess(shape)
+        )
         entry.fa.set_flow_style()
         if "key" not in entry:
             tables.yaml_add_eol_comment("no primary key, so whole rows are compared", target, column=0)

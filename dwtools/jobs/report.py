@@ -4,6 +4,7 @@ import base64
 import json
 import re
 from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,10 @@ def write(page: Path, name: str, summary: RunSummary, notebook: Any | None) -> N
     facts = {"name": name, "verdict": summary.verdict, "status": summary.exit_status, "seconds": summary.seconds}
     facts["started"] = summary.started_at.isoformat(" ")
     blocks = [block for cell in notebook.cells for block in _blocks(cell)] if notebook else []
+    grouped = groupby(blocks, key=lambda block: block[0] == "code")
+    blocks = [
+        b for is_code, run in grouped for b in ([("code", "\n\n".join(text for _, text in run))] if is_code else run)
+    ]
     encoded = base64.b64encode(json.dumps(facts).encode()).decode()
     write_page(page, f"{name}: {summary.verdict}", "report", name=name, result=summary, blocks=blocks, facts=encoded)
     with FileLock(page.with_name(".index.lock")):

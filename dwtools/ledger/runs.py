@@ -86,7 +86,8 @@ def _all_loaded(ledger: Ledger, run: RunEntry) -> bool:
         if entry.status == "verified" or (entry.status == "loaded" and entry.load_mode in ("initial", "full")):
             unmended.discard(table)
         elif entry.load_mode == VERIFY and entry.status in ("failed", "halted"):
-            unmended.add(table)
+            # A reconciliation by hand that never got as far as comparing, say for a misspelt key, shows nothing.
+            unmended |= {table} if is_own or entry.checked or entry.status == "halted" else set()
         if entry.load_mode == VERIFY:
             continue
         if entry.status == "loaded" and (is_own or entry.load_mode != "interval"):  # that is not the whole night's load
