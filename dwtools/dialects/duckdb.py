@@ -23,6 +23,7 @@ from dwtools.core.types import INTEGER, TEXT, Column, Type
 from dwtools.dialects.duckdb_sql import as_text, canonical, cast, column_of, exactly, quote, raw_parts, spell, to_sql
 from dwtools.dialects.session import Match, Query, Raw, Relation, Rows, Session, Shape, TableName, Wanted
 from dwtools.dialects.sql import Declared, Expression, Verbatim
+from dwtools.dialects.values import rows_of
 
 _BATCH_ROWS = 65_536
 _WIDE = 40
@@ -218,8 +219,8 @@ class Workspace(Session):
             return self._connection.sql(to_sql(select)).to_arrow_table()
 
     def values(self, select: sa.SelectBase) -> list[Any]:
-        """As `fetch`, but through Arrow, which gives times with a zone, and the last day of 9999, as they are."""
-        return list(zip(*(column.to_pylist() for column in self.arrow(select).columns), strict=True))
+        """As `fetch`, but through Arrow, for results that hold users' values."""
+        return rows_of(self.arrow(select))
 
     def is_plainly_unique(self, rows: sa.FromClause, key: Sequence[Column], *where: Expression) -> bool:
         """True if a bitmap, which is ten times as quick as grouping, shows a key of close integers to be unique."""

@@ -55,6 +55,10 @@ def _split(values: Sequence[Any], logical: Type) -> tuple[pa.Array, pa.Array]:
     return pa.nulls(len(values), arrow), pa.array(map(to_text, values), pa.large_string(), size=len(values))
 
 
+def rows_of(data: pa.Table | pa.RecordBatch) -> list[tuple[Any, ...]]:
+    return list(zip(*(column.to_pylist() for column in data.columns), strict=True))
+
+
 def to_text(value: Any) -> str | None:
     """A spelling that keeps the whole value."""
     match value:

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from dwtools.core.names import plural
-from dwtools.dialects.values import to_text
+from dwtools.dialects.values import rows_of, to_text
 from dwtools.display import Result
 from dwtools.tables import Snapshot
-from dwtools.tables.table import rows_of
 
 COLUMNS, PLACE = "dw_columns", "dw_line"
 

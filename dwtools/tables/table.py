@@ -122,11 +122,11 @@ class Table(ABC):
     def preview(self) -> Preview:
         with workspace_for() as workspace:
             staged, typed = self._convert(workspace)
-            head = workspace.arrow(_in_order(typed).limit(PREVIEW_ROWS))
+            head = workspace.values(_in_order(typed).limit(PREVIEW_ROWS))
             count, problem = workspace.count(typed.rows), problem_in(workspace, self.label, typed.rows)
         habits = {"date order": typed.habits.date_order, "decimal mark": typed.habits.decimal}
         facts = staged.facts | {name: value for name, value in habits.items() if value}
-        return Preview(typed.columns, rows_of(head), count, facts, problem)
+        return Preview(typed.columns, head, count, facts, problem)
 
     def __repr__(self) -> str:
         return f"<Table {self.label}>"
@@ -148,10 +148,6 @@ def problem_in(workspace: Workspace, label: str, rows: sa.FromClause, *where: Ex
 
 def _in_order(typed: Typed) -> sa.Select[Any]:
     return sa.select(*(typed.rows.c[column.name] for column in typed.columns)).order_by(typed.rows.c[NUMBER])
-
-
-def rows_of(table: pa.Table) -> list[tuple[Any, ...]]:
-    return list(zip(*(column.to_pylist() for column in table.columns), strict=True))
 
 
 def check_names(label: str, names: Sequence[str]) -> None:
