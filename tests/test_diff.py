@@ -164,6 +164,11 @@ def test_types_are_inferred_over_both_files(write, duck):
         dw.diff(old, write("bad.csv", "id,zip\n1,2\n2,3,4\n"), key="id")
 
 
+def test_a_files_declared_types_follow_a_renamed_column(write):
+    new = dw.read(write("new.csv", "id,bed\n1,007\n"), types={"bed": "integer"})
+    assert dw.diff(frame((1, 7), names="id place"), new, key="id", rename={"place": "bed"}).ok
+
+
 def test_options():
     old = frame((1, "a", 10), (2, "b", 20), (3, "c", 30), names="id name n")
     new = frame((1, "a", 11), (2, "B", 20), (3, "x", 30), names="code label n")

@@ -77,14 +77,7 @@ def type_together(tables: Sequence[Table], staged: Sequence[Staged], key: Sequen
     typed = [first, second]
 
     found = [{column.name: column.type for column in side.columns} for side in typed]
-    inferred = [
-        {
-            c.name
-            for c in side.raw.columns
-            if c.type == types.UNKNOWN and c.name.lower() not in map(str.lower, table.types)
-        }
-        for table, side in zip(tables, staged, strict=True)
-    ]
+    inferred = [{c.name for c in side.raw.columns if c.type == types.UNKNOWN} - side.declared.keys() for side in staged]
     goals: list[dict[str, Type]] = [{}, {}]
     for name in found[0].keys() & found[1].keys():
         if _common(found[0][name], found[1][name]) is not None:

@@ -100,7 +100,6 @@ def _shared_names(tables: Sequence[Table], readings: Sequence[Reading], options:
     """For each side, its own column names to the names that the diff uses, which are old's."""
     for table, reading in zip(tables, readings, strict=True):
         check_names(table.label, reading.names)
-        table.declared(reading.names)
     old, new = (reading.names for reading in readings)
     renamed = {
         resolve(after, new, "rename", tables[1].label): resolve(before, old, "rename", tables[0].label)

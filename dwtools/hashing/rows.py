@@ -37,7 +37,6 @@ def row_hash(
     with workspace_near(table) as workspace:
         with table.open(workspace, in_place=True) as reading:
             check_names(table.label, reading.names)
-            table.declared(reading.names)
             keys = (
                 reading.usual_key
                 if options.key is None

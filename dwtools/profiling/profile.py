@@ -48,7 +48,6 @@ def _study(workspace: Workspace, table: Table, wanted: Sequence[str] | None, amo
     with workspace.sweeping() as spare:
         with table.open(workspace, in_place=True) as reading:
             check_names(table.label, reading.names)
-            table.declared(reading.names)
             names = [resolve(name, reading.names, "columns", table.label) for name in wanted or ()]
             names = names or [name for name in reading.names if not is_ours(name)] or reading.names
             staged = reading.stage({name: name for name in names})

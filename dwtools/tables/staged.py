@@ -26,6 +26,7 @@ class Staged:
     raw: Raw
     spelling: Spelling = field(default_factory=Spelling)
     facts: dict[str, str] = field(default_factory=dict)  # how a file was read
+    declared: Mapping[str, types.Type] = field(default_factory=dict)  # by the `types=` that a file was read with
 
     @property
     def names(self) -> list[str]:
@@ -41,7 +42,8 @@ class Staged:
             parts = [table.c[old].label(new) for old, new in pairs if old in table.c]
             table = self.workspace.view(sa.select(*parts, *(c for c in table.c if c.name[0] not in "vt")))
         columns = tuple(replace(raw.columns[i], name=names[raw.columns[i].name]) for i in kept)
-        return replace(self, raw=replace(raw, table=table, columns=columns))
+        declared = {names[name]: type for name, type in self.declared.items() if name in names}
+        return replace(self, raw=replace(raw, table=table, columns=columns), declared=declared)
 
     def part(self, name: str) -> Expression | None:
         return self.raw.table.c.get(name)

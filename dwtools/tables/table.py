@@ -94,8 +94,7 @@ class Table(ABC):
 
     def examine(self, staged: Staged, **how: Any) -> Typed:
         """Type rows to be compared or described. A file's bad row is an error, and a database's odd value is kept."""
-        known = {name.lower(): name for name in staged.names}
-        declared = {known[name.lower()]: type for name, type in self.types.items() if name.lower() in known}
+        declared = staged.declared
         typed = convert(staged, declared=declared, **how)
         refused: list[Expression] = [typed.misfits[name].is_not(None) for name in declared if name in typed.misfits]
         if staged.part(REASON) is not None:
@@ -112,7 +111,7 @@ class Table(ABC):
         with self.open(workspace) as reading:
             check_names(self.label, reading.names)
             staged = reading.stage({name: name for name in reading.names})
-        return staged, convert(staged, declared=self.declared(staged.names), keep_all=True)
+        return staged, convert(staged, declared=staged.declared, keep_all=True)
 
     def export(self, path: str | os.PathLike[str]) -> Path:
         """Write all rows to a .csv, .parquet or .xlsx file."""

@@ -5,6 +5,7 @@ import os
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +73,7 @@ class File(Table):
                 raise DataError(f"{self.label} is empty, as a failed export would leave it. Export it again.")
             staged = parquet.view(workspace, self.path) if in_place and self.format == "parquet" else None
             staged = staged or _FORMATS[self.format][0](workspace, self.path, self.options)
-        yield Reading.of(staged)
+        yield Reading.of(replace(staged, declared=self.declared(staged.names)))
 
     def to_arrow(self) -> pa.Table:
         if self.format != "parquet" or self.types:
