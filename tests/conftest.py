@@ -200,3 +200,7 @@ def wait_for(condition, seconds=60):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.01)
     return found
+
+
+def flag(db):
+    return db.value("SELECT dss_status FROM dss_completion_flag")

@@ -2,7 +2,7 @@
 
 import pytest
 from click.testing import CliRunner
-from conftest import frame
+from conftest import flag, frame
 
 import dwtools as dw
 from dwtools.cli import commands
@@ -18,10 +18,6 @@ def plan(db, write):
     for name in "abc":
         write(f"{name}.csv", "id,v\n1,1\n")
     return dw.read_plan()
-
-
-def flag(db):
-    return db.value("SELECT dss_status FROM dss_completion_flag")
 
 
 def night(plan):

@@ -7,10 +7,10 @@ from datetime import date, timedelta
 from pathlib import Path
 
 import pytest
-from conftest import counts, dwtools, frame
+from conftest import counts, dwtools, flag, frame
 from hypothesis import given
 from hypothesis import strategies as st
-from test_nightly import flag, night
+from test_nightly import night
 
 import dwtools as dw
 from dwtools.loading.write import Pass

@@ -12,7 +12,7 @@ import nbformat
 import psutil
 import pytest
 import servers
-from conftest import ROOT, dwtools, wait_for
+from conftest import ROOT, dwtools, flag, wait_for
 
 from dwtools.jobs.parameters import from_command_line
 
@@ -37,10 +37,6 @@ def add_cell(source, before):
 
 def report(run):
     return Path(re.search("Report: (.*)", run.stdout)[1]).read_text()
-
-
-def flag(db):
-    return db.value("SELECT dss_status FROM dss_completion_flag")
 
 
 def test_a_failed_table_is_mended_by_the_command_in_the_report(project, new_db, write, monkeypatch):

@@ -67,10 +67,13 @@ class GenericSession(Session):
             return sa.create_engine(url, poolclass=sa.NullPool, hide_parameters=True, **self._engine_options())
         except (ImportError, sa.exc.NoSuchModuleError) as error:
             module = getattr(error, "name", None) or f"the SQLAlchemy dialect for {url.drivername}"
-            mend = f'pip install "dwtools[{self.extra}]"' if self.extra else f"install {module}"
-            raise ConfigError(f"{self.address.label} needs a driver that is not installed. Next: {mend}") from None
+            raise self._missing_driver(module) from None
         except (sa.exc.ArgumentError, TypeError, ValueError) as error:
             raise ConfigError(f"{self.address.label} has a faulty URL: {self.address.scrub(str(error))}") from None
+
+    def _missing_driver(self, module: str) -> ConfigError:
+        mend = f'pip install "dwtools[{self.extra}]"' if self.extra else f"install {module}"
+        return ConfigError(f"{self.address.label} needs a driver that is not installed. Next: {mend}")
 
     def _connect(self) -> sa.Connection:
         engine = self._engine

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql.base import PGDialect
 
 from dwtools.core import types
-from dwtools.core.errors import ConfigError, EngineError
+from dwtools.core.errors import EngineError
 from dwtools.core.progress import track
 from dwtools.core.types import Column, Kind, Limit, Type, integer_limit
 from dwtools.dialects.duckdb_sql import as_text, has_range, in_range, try_cast
@@ -195,8 +195,7 @@ class PostgresSession(GenericSession):
         try:
             from adbc_driver_postgresql import dbapi
         except ImportError:
-            mend = 'pip install "dwtools[postgresql]"'
-            raise ConfigError(f"{self.address.label} needs a driver that is not installed. Next: {mend}") from None
+            raise self._missing_driver("adbc_driver_postgresql") from None
         from psycopg.conninfo import make_conninfo
 
         _, given = self._engine.dialect.create_connect_args(self._engine.url)

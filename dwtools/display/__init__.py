@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from dwtools.core import journal
 from dwtools.core.errors import DataError
+from dwtools.core.files import replacing
 from dwtools.core.names import plural
 from dwtools.core.progress import in_unattended_notebook
 
@@ -41,11 +42,9 @@ def render(template: str, **data: Any) -> str:
 def write_page(path: str | os.PathLike[str], title: str, template: str, **data: Any) -> Path:
     """Write a whole page. Whoever has it open sees the old one or the new one, never half of each."""
     html = _templates().get_template("page.html").render(title=title, body=f"{template}.html", **data)
-    path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_text(html, encoding="utf-8")
-    return draft.replace(path)
+    with replacing(Path(path)) as draft:
+        draft.write_text(html, encoding="utf-8")
+    return Path(path)
 
 
 def duration(seconds: float) -> str:

@@ -1,7 +1,11 @@
 """The ledger's tables. This is a stored format: a change needs a new version and a migration."""
 
+from typing import Any
+
+import sqlalchemy as sa
+
 from dwtools.core.types import INTEGER, TEXT, TIMESTAMP, Column, Type
-from dwtools.dialects import TableName
+from dwtools.dialects import Expression, Rows, TableName, Workspace, cast
 
 FORMAT = 1
 
@@ -16,6 +20,12 @@ class LedgerTable:
     def pick(self, *names: str) -> tuple[Column, ...]:
         by_name = {column.name: column for column in self.columns}
         return tuple(by_name[name] for name in names)
+
+    def rows(self, workspace: Workspace, values: dict[str, Any], *where: Expression) -> Rows:
+        """Rows for this table from constants and a workspace's columns, by column name."""
+        columns = self.pick(*values)
+        select = sa.select(*(cast(values[c.name], c.type).label(c.name) for c in columns))
+        return Rows(workspace, select.where(*where), columns)
 
 
 VERIFY, IN_FULL = "verify", "every row and column"  # a verification's `load_mode`, and a full one's `checked`

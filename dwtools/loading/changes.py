@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from dwtools.core.errors import EngineError, HaltError
 from dwtools.core.names import plural
 from dwtools.dialects import Match, Rows, Session, TableName
+from dwtools.tables.staged import NUMBER
 
 _GUARDED_ROWS = 20
 _USUAL_SHARE = 0.5
@@ -34,6 +35,11 @@ class ChangeSet:
     absent: int  # stored rows that the batch lacks, deleted or not
     replaced: sa.Select[Any] | None = None  # the stored rows that are updated, as they are until the set is applied
     lacking: sa.Select[Any] | None = None  # likewise those that are absent
+
+    @property
+    def written(self) -> sa.Select[Any]:
+        """The NUMBER of each row of the batch that is inserted or updated."""
+        return sa.select(self.touched.c[NUMBER]).where(self.touched.c[ACTION].in_(["insert", "update"]))
 
 
 ACTION = "dw__action"  # insert, update, or stale: a stored row is later than this one

@@ -15,9 +15,9 @@ from dwtools.core import types
 from dwtools.core.types import Column, Kind
 from dwtools.dialects import Expression, Point, Raw, Rows, Workspace, as_text, cast, key_of, try_cast
 from dwtools.ledger.book import Ledger
-from dwtools.ledger.schema import EVENTS, SUSPENDED, LedgerTable
+from dwtools.ledger.schema import EVENTS, SUSPENDED
 from dwtools.loading.batch import Batch
-from dwtools.loading.changes import ACTION, Change
+from dwtools.loading.changes import Change, ChangeSet
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, RECORD, UNSPLIT, ZEROED, Staged
 
 SHOWN_HELD = 10
@@ -198,7 +198,7 @@ class Suspense:
                     Change(
                         "update",
                         SUSPENDED.name,
-                        self._rows(SUSPENDED, values, ~kept),
+                        SUSPENDED.rows(self.workspace, values, ~kept),
                         ("table_name", "fingerprint"),
                         only_null=("released_by",),
                     )
@@ -207,14 +207,14 @@ class Suspense:
             is_new = sa.true() if before is None else now.c.fingerprint.not_in(sa.select(before.c.fingerprint))
             values = ours | {column.name: column for column in now.c if column.name != "rowid"}
             event = ours | {"kind": "suspended", "line": now.c.line, "row_key": now.c.row_key, "message": now.c.reason}
-            changes.append(Change("insert", SUSPENDED.name, self._rows(SUSPENDED, values, is_new)))
-            changes.append(Change("insert", EVENTS.name, self._rows(EVENTS, event, is_new)))
+            changes.append(Change("insert", SUSPENDED.name, SUSPENDED.rows(self.workspace, values, is_new)))
+            changes.append(Change("insert", EVENTS.name, EVENTS.rows(self.workspace, event, is_new)))
         return changes
 
-    def zero_dates(self, batch: Batch, touched: sa.FromClause, load_id: int) -> Rows:
+    def zero_dates(self, batch: Batch, planned: ChangeSet, load_id: int) -> Rows:
         """An error event for each row that is written with NULL in place of a zero date."""
         rows = batch.good
-        written = rows.c[NUMBER].in_(sa.select(touched.c[NUMBER]).where(touched.c[ACTION].in_(["insert", "update"])))
+        written = rows.c[NUMBER].in_(planned.written)
         event = {
             "load_id": load_id,
             "table_name": self.table,
@@ -222,15 +222,7 @@ class Suspense:
             "row_key": key_of(rows, batch.key),
             "message": func.concat("A zero date was loaded as NULL in ", rows.c[ZEROED], "."),
         }
-        return self._rows(EVENTS, event, rows.c[ZEROED].is_not(None) & written)
-
-    def _rows(self, table: LedgerTable, values: dict[str, Any], where: Expression) -> Rows:
-        columns = table.pick(*values)
-        return Rows(
-            self.workspace,
-            sa.select(*(cast(values[c.name], c.type).label(c.name) for c in columns)).where(where),
-            columns,
-        )
+        return EVENTS.rows(self.workspace, event, rows.c[ZEROED].is_not(None) & written)
 
 
 def _raw_values(staged: Staged) -> Expression:

@@ -54,10 +54,8 @@ class Pass:
     ) -> None:
         self.workspace, self.turn, self.options, self.verification = workspace, turn, options, verification
         self.target, self.name = turn.target(), turn.entry.table_name
-        self.position, self.suspense = (
-            read_position(turn.ledger, self.name),
-            Suspense(workspace, turn.ledger, self.name),
-        )
+        self.position = read_position(turn.ledger, self.name)
+        self.suspense = Suspense(workspace, turn.ledger, self.name)
         self.intake = take_in(
             workspace, source, self.target, self.position, self.suspense, options, verification, turn.entry.started_at
         )
@@ -75,10 +73,8 @@ class Pass:
     def plan(self, batch: Batch, target: Target) -> ChangeSet:
         capture = self.capture
         known = (capture.last.columns if capture.last else target.columns) if capture.is_complete else ()
-        deletes, only = (
-            capture.absent == "delete" and not self.unsure,
-            self.verification.keys if self.verification else None,
-        )
+        deletes = capture.absent == "delete" and not self.unsure
+        only = self.verification.keys if self.verification else None
         return Mirror(
             batch, target, capture.window, self.intake.cursor, deletes, known, self.turn.entry.load_id, only
         ).plan()
@@ -129,7 +125,7 @@ class Pass:
     def _zero_dates(self) -> Rows | None:
         if not self.intake.staged.raw.zero_dates:
             return None
-        events = self.suspense.zero_dates(self.batch, self.planned.touched, self.turn.entry.load_id)
+        events = self.suspense.zero_dates(self.batch, self.planned, self.turn.entry.load_id)
         return events if self.workspace.any(events.select.subquery()) else None
 
     @cached_property

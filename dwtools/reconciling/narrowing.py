@@ -13,7 +13,6 @@ from dwtools.dialects import Condition, Rows
 from dwtools.hashing.encoding import VERSION
 from dwtools.ledger.loads import move_position
 from dwtools.ledger.schema import HASHES
-from dwtools.loading.changes import ACTION
 from dwtools.loading.row_hashes import hashes_of
 from dwtools.loading.write import Pass
 from dwtools.reconciling.options import DAYS, Narrowing
@@ -40,8 +39,7 @@ def suspects(trip: Pass, narrowing: Narrowing, today: date) -> Rows | None:
     )
     planned, good = trip.plan(replace(batch, columns=compared), target), batch.good
 
-    touched = sa.select(planned.touched.c[NUMBER]).where(planned.touched.c[ACTION] != "stale")
-    differs: sa.ColumnElement[Any] = good.c[NUMBER].in_(touched)
+    differs: sa.ColumnElement[Any] = good.c[NUMBER].in_(planned.written)
     if transient and target.rows:
         stored = _snapshot(trip, transient, narrowing, today)
         _, key_hash, row_hash = hashes_of(workspace, trip.name, good, batch.key, transient).select.selected_columns

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from dwtools.core import journal, types
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import is_ours, plural
-from dwtools.dialects import Rows, cast, key_of, workspace_for
+from dwtools.dialects import cast, key_of, workspace_for
 from dwtools.diffing.alignment import Pair, Sides
 from dwtools.diffing.comparing import compare
 from dwtools.diffing.result import COLUMNS, Diff
@@ -19,7 +19,7 @@ from dwtools.ledger.loads import end_load, read_position
 from dwtools.ledger.schema import EVENTS, IN_FULL, VERIFY
 from dwtools.loading.capturing import Verification
 from dwtools.loading.changes import ACTION, Change
-from dwtools.loading.counting import count_fates
+from dwtools.loading.counting import Counts, count_fates
 from dwtools.loading.load import source_of
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.turn import Turn, take_turn
@@ -127,10 +127,10 @@ def _as_last_loaded(turn: Turn, source: Table, options: LoadOptions, repair: boo
     return source, options.model_copy(update=left_open | changes)
 
 
-def _differing(trip: Pass, counts: Any, absent: int) -> int:
+def _differing(trip: Pass, counts: Counts, absent: int) -> int:
     """Absent rows are differences unless they are to be kept, or may be among those held."""
     unasked = absent if trip.capture.absent == "ask" and not trip.unsure else 0
-    return int(counts.inserted + counts.updated + counts.deleted + unasked)
+    return counts.inserted + counts.updated + counts.deleted + unasked
 
 
 def _differences(trip: Pass, equal: int) -> Diff:
@@ -142,8 +142,7 @@ def _differences(trip: Pass, equal: int) -> Diff:
     def side(rows: sa.FromClause, line: Any) -> sa.Select[Any]:
         return sa.select(*(rows.c[p.name].label(p.shown) for p in pairs), cast(line, types.INTEGER).label(LINE))
 
-    written = sa.select(planned.touched.c[NUMBER]).where(planned.touched.c[ACTION].in_(["insert", "update"]))
-    new = workspace.keep(side(batch.good, batch.good.c[LINE]).where(batch.good.c[NUMBER].in_(written)))
+    new = workspace.keep(side(batch.good, batch.good.c[LINE]).where(batch.good.c[NUMBER].in_(planned.written)))
     stored = [planned.replaced, planned.lacking if trip.capture.absent != "keep" and not trip.unsure else None]
     before = [side(rows.subquery(), None) for rows in stored if rows is not None]
     old = workspace.keep(sa.union_all(side(batch.good, None).where(sa.false()), *before))
@@ -176,12 +175,8 @@ def _events(trip: Pass, found: Diff) -> list[Change]:
     """An error event for each row that differed: its key, and the columns, but no values."""
     if not found.differing:
         return []
-    workspace, verbs = (
-        trip.workspace,
-        {"added": "was missing", "removed": "is not in the source", "changed": "differed in "},
-    )
-    schema = found.rows.schema
-    rows = workspace.receive(schema, found.rows.batches())
+    verbs = {"added": "was missing", "removed": "is not in the source", "changed": "differed in "}
+    rows = trip.workspace.receive(found.rows.schema, found.rows.batches())
     values = {
         "load_id": trip.turn.entry.load_id,
         "table_name": trip.name,
@@ -189,9 +184,7 @@ def _events(trip: Pass, found: Diff) -> list[Change]:
         "row_key": key_of(rows, trip.batch.key),
         "message": sa.func.concat("The row ", sa.case(verbs, value=rows.c.dw_change), rows.c[COLUMNS], "."),
     }
-    columns = EVENTS.pick(*values)
-    select = sa.select(*(cast(values[c.name], c.type).label(c.name) for c in columns))
-    return [Change("insert", EVENTS.name, Rows(workspace, select, columns))]
+    return [Change("insert", EVENTS.name, EVENTS.rows(trip.workspace, values))]
 
 
 def _check_again(trip: Pass) -> int:

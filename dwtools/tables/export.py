@@ -1,6 +1,5 @@
 """Writing rows to a file that a person will open. It appears whole, or not at all."""
 
-import os
 from collections.abc import Callable, Collection, Iterable
 from datetime import date, datetime
 from decimal import Decimal
@@ -10,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from dwtools.core.errors import ConfigError, DataError
+from dwtools.core.files import replacing
 from dwtools.dialects.values import to_text
 
 Marks = Callable[[dict[str, Any]], Collection[str]]  # the columns of a row to highlight
@@ -25,13 +25,9 @@ def export(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch], mar
     writers = {".csv": _csv, ".parquet": _parquet, ".xlsx": _workbook}
     if path.suffix.lower() not in writers:
         raise ConfigError(f"Rows cannot be written to {path.name}. Name a .csv, .parquet or .xlsx file.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
+    with replacing(path) as draft:
         writers[path.suffix.lower()](draft, schema, batches, marks)
-        return draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    return path
 
 
 def _parquet(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch], _: Marks | None) -> None:

@@ -140,27 +140,20 @@ class Snapshot(Table):
 
     @contextmanager
     def open(self, workspace: Workspace, in_place: bool = False) -> Iterator[Reading]:
-        with pa.OSFile(self._path) as file:
-            stream = pa.ipc.open_stream(file)
-            staged = stage_arrow(workspace, self.label, stream.schema, stream)
-        yield Reading.of(staged)
+        yield Reading.of(stage_arrow(workspace, self.label, self.schema, self.batches()))
 
     def count(self) -> int:
         return self._count
 
     def export(self, path: str | os.PathLike[str], marks: Marks | None = None) -> Path:
-        with pa.OSFile(self._path) as file:
-            stream = pa.ipc.open_stream(file)
-            return export(Path(path), stream.schema, stream, marks)
+        return export(Path(path), self.schema, self.batches(), marks)
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         with pa.OSFile(self._path) as file:
             yield from pa.ipc.open_stream(file)
 
     def head(self, rows: int) -> list[dict[str, Any]]:
-        with pa.OSFile(self._path) as file:
-            return next((batch.slice(0, rows).to_pylist() for batch in pa.ipc.open_stream(file)), [])
+        return next((batch.slice(0, rows).to_pylist() for batch in self.batches()), [])
 
     def to_arrow(self) -> pa.Table:
-        with pa.OSFile(self._path) as file:
-            return pa.ipc.open_stream(file).read_all()
+        return pa.Table.from_batches(self.batches(), self.schema)
