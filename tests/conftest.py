@@ -60,7 +60,7 @@ def _server(start):
 
 @pytest.fixture(scope="session")
 def postgresql_server():
-    yield from _server(servers.postgresql)
+    yield from _server(lambda: servers.postgresql(logical=True))
 
 
 @pytest.fixture(scope="session")

@@ -68,7 +68,7 @@ def _serving(command, folder, how, url, stop):
 
 
 @contextmanager
-def postgresql(durable=False):
+def postgresql(durable=False, logical=False):
     """The URL of a new server. Its time zone and date style are ones that nobody should have to depend on."""
     initdb, postgres = _program("initdb", "postgresql"), _program("postgres", "postgresql")
     with _home() as (folder, how):
@@ -77,6 +77,7 @@ def postgresql(durable=False):
         subprocess.run([initdb, *options, "data"], check=True, capture_output=True, **how)
         port = free_port()
         settings = ["listen_addresses=127.0.0.1", "unix_socket_directories=", "timezone=Europe/Berlin"]
+        settings += ["wal_level=logical", "max_replication_slots=32"] if logical else []
         settings += [] if durable else ["fsync=off", "datestyle=German"]
         command = [postgres, "-D", "data", "-p", str(port), *(f"-c{setting}" for setting in settings)]
         url = sa.make_url(f"postgresql+psycopg://etl:{PASSWORD}@127.0.0.1:{port}/postgres")

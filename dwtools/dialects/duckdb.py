@@ -113,6 +113,13 @@ class Workspace(Session):
                 self._connection.execute("ROLLBACK")
             raise
 
+    @contextmanager
+    def snapshot(self) -> Iterator[None]:
+        with self.transaction():
+            self._run("SET current_transaction_invalidation_policy = 'SYNTACTIC_ERRORS_DO_NOT_INVALIDATE'")
+            self.tables(None)  # a transaction starts in a database when it first reads there
+            yield
+
     def bind_type(self, column: Column) -> sa.types.TypeEngine[Any]:
         return Declared(spell(column.type))
 
@@ -302,6 +309,10 @@ class Workspace(Session):
         value: Expression = sa.column(stored.name)
         using = to_sql(as_text(value, stored.type) if type == TEXT else cast(value, type))
         self._run(f"ALTER TABLE {_name(table)} ALTER COLUMN {quote(stored.name)} TYPE {spell(type)} USING {using}")
+
+    def define_view(self, view: TableName, select: sa.Select[Any] | None) -> None:
+        name = _name(view)
+        self._run(f"DROP VIEW {name}" if select is None else f"CREATE OR REPLACE VIEW {name} AS {to_sql(select)}")
 
     def index(self, table: TableName, key: Sequence[Column]) -> None:
         """Hash joins need no index, and one would slow every write."""

@@ -38,6 +38,7 @@ class GenericSession(Session):
     extra: ClassVar[str | None] = None
     zero_dates: ClassVar[bool] = False
     retypes_text: ClassVar[bool] = False
+    replaces_views: ClassVar[bool] = False  # in place, so that their grants stay
     add_sql: ClassVar[str] = "ALTER TABLE {table} ADD {column} {type}"
     widen_sql: ClassVar[str] = "ALTER TABLE {table} ALTER COLUMN {column} SET DATA TYPE {type}"
     sql_types: ClassVar[dict[Kind, SQLType]] = {
@@ -271,6 +272,12 @@ class GenericSession(Session):
 
     def _kept_on_widening(self, table: TableName, stored: Column) -> str:
         return "NULL" if stored.nullable else "NOT NULL"
+
+    def define_view(self, view: TableName, select: sa.Select[Any] | None) -> None:
+        if (select is None or not self.replaces_views) and view.name in self.tables(view.schema):
+            self.execute(Verbatim(f"DROP VIEW {self._quote(view.schema, view.name)}"))
+        if select is not None:
+            self.execute(sa.schema.CreateView(select, view.name, schema=view.schema, or_replace=self.replaces_views))
 
     def index(self, table: TableName, key: Sequence[Column]) -> None:
         if {c.name for c in key} not in self._indexed(table):

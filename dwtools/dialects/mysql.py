@@ -2,8 +2,8 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any, ClassVar
@@ -50,7 +50,7 @@ class MySQLSession(GenericSession):
     driver = "mysql+pymysql"
     extra = "mysql"
     checksums = zero_dates = True
-    retypes_text = True
+    retypes_text = replaces_views = True
     widen_sql = "ALTER TABLE {table} MODIFY {column} {type} {kept}"
     sql_types: ClassVar[dict[Kind, SQLType]] = GenericSession.sql_types | {
         Kind.BOOLEAN: Declared("BOOLEAN COMMENT 'dwtools: boolean'"),
@@ -71,6 +71,13 @@ class MySQLSession(GenericSession):
 
     def _quotes_values(self, error: BaseException) -> bool:
         return bool(re.search("(?i)incorrect .*value|duplicate entry", str(error)))
+
+    @contextmanager
+    def snapshot(self) -> Iterator[None]:
+        self.execute(Verbatim("SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ"))
+        with self.transaction():
+            self.execute(Verbatim("START TRANSACTION WITH CONSISTENT SNAPSHOT"))
+            yield
 
     def _lock(self, digest: str) -> tuple[Callable[[], bool], Callable[[], object]]:
         name = hashlib.sha256(f"{self.default_schema()}/{digest}".encode()).hexdigest()  # names are server-wide

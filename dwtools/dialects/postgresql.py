@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import pyarrow as pa
@@ -47,9 +47,11 @@ class PostgresSession(GenericSession):
     max_name_bytes = 63  # longer names are cut without an error
     driver = "postgresql+psycopg"
     extra = "postgresql"
-    retypes_text = True
+    retypes_text = replaces_views = True
     widen_sql = "ALTER TABLE {table} ALTER COLUMN {column} TYPE {type} USING CAST({column} AS {type})"
     sql_types: ClassVar[dict[Kind, SQLType]] = GenericSession.sql_types | {Kind.TEXT: sa.Text()}
+
+    _exported: str | None = None  # the name by which other connections join this one's snapshot
 
     def _engine_options(self) -> dict[str, Any]:
         patience = {} if "connect_timeout" in self.address.url.query else {"connect_timeout": 30}
@@ -69,6 +71,26 @@ class PostgresSession(GenericSession):
     def _quotes_values(self, error: BaseException) -> bool:
         state = str(getattr(error, "sqlstate", None) or "")
         return state.startswith(("22", "P0")) or "invalid input" in str(error)  # others quote rows only in DETAIL
+
+    @contextmanager
+    def snapshot(self) -> Iterator[None]:
+        if self._exported:
+            yield
+            return
+        with self.transaction():
+            self.execute(Verbatim("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"))
+            self.execute(Verbatim("SET LOCAL idle_in_transaction_session_timeout = 0"))
+            self._exported = self.scalar(sa.select(sa.func.pg_export_snapshot()))
+            try:
+                yield
+            finally:
+                self._exported = None
+
+    @contextmanager
+    def _using(self) -> Iterator[sa.Connection]:
+        # Without a savepoint, one table's error would end a snapshot for all the rest.
+        with super()._using() as connection, connection.begin_nested() if self._exported else nullcontext():
+            yield connection
 
     def _lock(self, digest: str) -> tuple[Callable[[], bool], Callable[[], object]]:
         key = sa.literal(int(digest[:15], 16), sa.BigInteger)
@@ -208,6 +230,10 @@ class PostgresSession(GenericSession):
                 for setting in self._settings():
                     cursor.execute(setting)
                     cursor.fetchall()
+                if self._exported:
+                    cursor.executescript(
+                        f"BEGIN ISOLATION LEVEL REPEATABLE READ; SET TRANSACTION SNAPSHOT '{self._exported}'"
+                    )
                 cursor.adbc_statement.set_options(**{"adbc.postgresql.batch_size_hint_bytes": str(2**22)})
                 cursor.execute(sql)
                 with cursor.fetch_record_batch() as stream:

@@ -19,7 +19,7 @@ import sqlalchemy as sa
 from filelock import FileLock, Timeout
 
 from dwtools.core.address import Address
-from dwtools.core.errors import EngineError
+from dwtools.core.errors import ConfigError, EngineError
 from dwtools.core.progress import say, watched
 from dwtools.core.types import DATES, Column, Kind, Type
 from dwtools.dialects.sql import Expression, Verbatim
@@ -154,6 +154,10 @@ class Session(ABC):
     @abstractmethod
     def transaction(self) -> AbstractContextManager[None]: ...
 
+    def snapshot(self) -> AbstractContextManager[None]:
+        """Within this block, every read sees the database as it is now."""
+        raise ConfigError(f"dwtools cannot hold a snapshot of {self.address.label}. Read its tables one by one.")
+
     def scalar(self, statement: sa.ClauseElement) -> Any:
         rows = self.fetch(statement)
         return rows[0][0] if rows else None
@@ -204,6 +208,10 @@ class Session(ABC):
 
     @abstractmethod
     def widen(self, table: TableName, stored: Column, type: Type) -> None: ...
+
+    @abstractmethod
+    def define_view(self, view: TableName, select: sa.Select[Any] | None) -> None:
+        """Make or replace a view, or with None drop it."""
 
     @abstractmethod
     def index(self, table: TableName, key: Sequence[Column]) -> None:

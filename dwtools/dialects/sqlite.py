@@ -79,6 +79,13 @@ class SQLiteSession(GenericSession):
             self.execute(Verbatim("BEGIN IMMEDIATE"))
             yield
 
+    @contextmanager
+    def snapshot(self) -> Iterator[None]:
+        with super().transaction():
+            self.execute(Verbatim("BEGIN"))
+            self.tables(None)  # the first read fixes what is seen
+            yield
+
     def sql_type(self, type: Type, short: bool = False) -> SQLType:
         if type.kind in {*DATES, Kind.TIME, Kind.DECIMAL}:
             return _Stored(type)

@@ -3,7 +3,8 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import UTC, datetime
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -23,12 +24,25 @@ _WAIT = 3600.0
 class Database:
     """Where tables are. It connects only while a call runs, so an idle notebook blocks nobody."""
 
+    instant: datetime | None = None
+
     def __init__(self, address: Address, wait: float = _WAIT) -> None:
         self.address, self.wait = address, wait
         self.label = address.label
 
-    def session(self, *, write: bool = False) -> closing[Session]:
+    def session(self, *, write: bool = False) -> AbstractContextManager[Session]:
         return open_session(self.address, write=write, wait=self.wait)
+
+    @contextmanager
+    def snapshot(self) -> Iterator["Database"]:
+        """The database as it is now. Within the block, all its tables and queries are read as of this one instant."""
+        self.must_exist()
+        with open_session(self.address, write=False, wait=self.wait) as session, session.snapshot():
+            frozen = _Frozen(self, session)
+            try:
+                yield frozen
+            finally:
+                frozen.held = None
 
     def table(self, name: str, *, schema: str | None = None) -> "DatabaseTable":
         """A table or view, which need not exist yet. If its name has a dot, pass `schema` ("" for the default)."""
@@ -56,6 +70,18 @@ class Database:
         return f"<Database {self.label}>"
 
 
+class _Frozen(Database):
+    def __init__(self, database: Database, held: Session) -> None:
+        super().__init__(database.address, database.wait)
+        self.held: Session | None = held
+        self.instant = datetime.now(UTC).replace(tzinfo=None)
+
+    def session(self, *, write: bool = False) -> AbstractContextManager[Session]:
+        if write or self.held is None:
+            raise ConfigError(f"A snapshot of {self.label} can only be read, and only inside its with block.")
+        return nullcontext(self.held)
+
+
 def connect(target: str | os.PathLike[str] | sa.URL, *, wait: float = _WAIT, folder: Path | None = None) -> Database:
     """A database, by its name in `params/connections.yml`, its SQLAlchemy URL, or its .duckdb, .sqlite or .db path.
 
@@ -66,10 +92,15 @@ def connect(target: str | os.PathLike[str] | sa.URL, *, wait: float = _WAIT, fol
 
 class DatabaseTable(Table):
     def __init__(self, database: Database, relation: Relation) -> None:
-        self.database, self.relation = database, relation
+        self.database, self.relation, self.instant = database, relation, database.instant
         self.label = (
             f"{database.label}:{relation}" if isinstance(relation, TableName) else f"a query on {database.label}"
         )
+
+    @property
+    def is_named(self) -> bool:
+        """Whether it is a table or a view, and not a query."""
+        return isinstance(self.relation, TableName)
 
     def _existing(self, session: Session) -> Relation:
         self.database.must_exist()
@@ -112,7 +143,7 @@ class DatabaseTable(Table):
 def workspace_near(*tables: Table) -> Iterator[Workspace]:
     """A workspace in which one of the tables already is, if any can be one."""
     for table in tables:
-        if isinstance(table, DatabaseTable) and isinstance(table.relation, TableName):
+        if isinstance(table, DatabaseTable) and table.is_named and not table.instant:
             with table.database.session() as session:
                 if isinstance(session, Workspace):
                     yield session

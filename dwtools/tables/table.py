@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +67,7 @@ class Table(ABC):
 
     label: str
     types: Mapping[str, Type] = {}  # declared by the user
+    instant: datetime | None = None  # in UTC, if its rows are those of one moment however late they are read
 
     @abstractmethod
     def open(self, workspace: Workspace, in_place: bool = False) -> AbstractContextManager[Reading]:

@@ -1,0 +1,67 @@
+"""Sources that report their own changes, as rows with four more columns that say what happened to each."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, ClassVar
+
+from dwtools.core import types
+from dwtools.core.errors import ConfigError
+from dwtools.core.types import Column
+from dwtools.dialects import Workspace
+from dwtools.tables import DatabaseTable, Table
+from dwtools.tables.staged import Staged
+from dwtools.tables.table import Reading
+
+# They are ordinary columns until a change set is planned, so that a held event is kept, and retried, whole.
+EVENT = Column("dw_event", types.TEXT)  # PUT, DELETE or MOVE
+SEQUENCE = Column("dw_sequence", types.decimal(38, 0))  # orders the events of a table, and names each
+CHANGED_AT = Column("dw_changed_at", types.TIMESTAMP)  # in UTC
+LACKS = Column("dw_lacks", types.TEXT)  # a JSON list of the columns that the event did not carry, or NULL
+EVENT_COLUMNS = (EVENT, SEQUENCE, CHANGED_AT, LACKS)
+
+# A key's change is a DELETE, then a MOVE with the next sequence number. That takes what it lacks from the deleted row.
+PUT, DELETE, MOVE = "put", "delete", "move"
+
+Bookmark = dict[str, Any]  # where a feed's next read starts. It is stored as JSON, with the rows that were read.
+
+
+@dataclass(frozen=True)
+class Request:
+    key: Sequence[str]  # as the source spells it
+    bookmark: Bookmark | None  # None to start afresh
+    reader: str  # differs between any two target tables, and is the same at each load of one
+    writes: bool  # false in a dry run, which must leave the source as it is
+
+
+@dataclass(frozen=True)
+class Events:
+    staged: Staged  # the source's columns, then EVENT_COLUMNS. A DELETE is NULL in all of the first but its key.
+    bookmark: Bookmark
+    is_whole: bool = False  # every row that the source has is among them, so a key that they lack is gone
+    truncations: tuple[tuple[int, datetime], ...] = ()  # the sequence number and time of each emptying of the table
+
+
+class Feed(Table):
+    is_ordered: ClassVar[bool] = True  # no event comes before an earlier one of its key, or twice after a commit
+
+    @abstractmethod
+    def read(self, workspace: Workspace, reading: Reading, request: Request) -> Events:
+        """The events since the bookmark. `reading` is what `open` gave, and is still open."""
+
+    def confirm(self, bookmark: Bookmark) -> None:
+        """Tell the source that what came before the bookmark is committed, so that it need keep it no longer."""
+
+
+class TableFeed(Feed):
+    """The changes to a database table. Opening it gives the table itself, which is what a verification reads."""
+
+    def __init__(self, source: Any, capture: str) -> None:
+        if not isinstance(source, DatabaseTable) or not source.is_named:
+            raise ConfigError(f'capture="{capture}" follows a database table, not a query, a file or a frame.')
+        self.table, self.label, self.instant = source, source.label, source.instant
+
+    def open(self, workspace: Workspace, in_place: bool = False) -> AbstractContextManager[Reading]:
+        return self.table.open(workspace, in_place)

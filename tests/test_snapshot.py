@@ -1,0 +1,37 @@
+"""Reading one source's tables as of one instant."""
+
+import pytest
+from conftest import ENGINES
+
+import dwtools as dw
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_tables_read_in_a_snapshot_agree_whatever_is_written_meanwhile(engine, new_db, duck):
+    source = new_db(engine)
+    source.run(
+        *(["PRAGMA journal_mode = WAL"] if engine == "sqlite" else []),
+        "CREATE TABLE visits (id INT PRIMARY KEY)",
+        "CREATE TABLE claims (id INT PRIMARY KEY, visit INT)",
+        "INSERT INTO visits VALUES (1)",
+        "INSERT INTO claims VALUES (1, 1)",
+    )
+    with source.dw.session(write=True) as writer:  # one process can write to a DuckDB file only if it opened it so
+        writer.tables(None)
+        with source.dw.snapshot() as frozen:
+            source.run("INSERT INTO visits VALUES (2)", "INSERT INTO claims VALUES (2, 2)")
+            dw.load(frozen.table("visits"), duck.table("visits"))
+            with pytest.raises(dw.EngineError):
+                frozen.query("SELECT nothing FROM nowhere").count()
+            source.run("DELETE FROM claims WHERE id = 1")
+            dw.load(frozen.table("claims"), duck.table("claims"))
+            assert frozen.query("SELECT * FROM visits").count() == 1
+            assert dw.diff(frozen.table("claims"), duck.table("claims"), key="id").ok
+    assert (duck.read("visits"), duck.read("claims")) == ([(1,)], [(1, 1)])
+    with pytest.raises(dw.ConfigError, match="only inside its with block"):
+        frozen.table("visits").count()
+
+
+def test_an_engine_without_snapshots_says_so(new_db):
+    with pytest.raises(dw.ConfigError, match="cannot hold a snapshot"), new_db("generic").dw.snapshot():
+        pass
