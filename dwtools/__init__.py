@@ -8,6 +8,10 @@ from dwtools.core.errors import ConfigError, DataError, EngineError, Error, Halt
 if TYPE_CHECKING:
     from dwtools.diffing.diff import diff
     from dwtools.diffing.result import Diff
+    from dwtools.dimensions.as_of import as_of
+    from dwtools.dimensions.result import ScdResult
+    from dwtools.dimensions.scd import scd
+    from dwtools.dimensions.timeline import Timeline, timeline
     from dwtools.hashing.rows import row_hash
     from dwtools.jobs.nightly import start_run
     from dwtools.jobs.plan import plan_table, read_plan, source
@@ -31,7 +35,10 @@ __all__ = [
     "LoadResult",
     "Profile",
     "Reconciliation",
+    "ScdResult",
     "Table",
+    "Timeline",
+    "as_of",
     "connect",
     "diff",
     "load",
@@ -41,8 +48,10 @@ __all__ = [
     "read_plan",
     "reconcile",
     "row_hash",
+    "scd",
     "source",
     "start_run",
+    "timeline",
 ]
 
 # Imported on first use, so that `import dwtools` and the command line start at once.
@@ -60,6 +69,11 @@ _HOMES = {
     "Reconciliation": "reconciling.result",
     "load": "loading.load",
     "LoadResult": "loading.result",
+    "scd": "dimensions.scd",
+    "ScdResult": "dimensions.result",
+    "as_of": "dimensions.as_of",
+    "timeline": "dimensions.timeline",
+    "Timeline": "dimensions.timeline",
     "plan_table": "jobs.plan",
     "source": "jobs.plan",
     "read_plan": "jobs.plan",

@@ -6,7 +6,21 @@ from importlib import import_module
 
 from dwtools.core.address import Address
 from dwtools.dialects.duckdb import Workspace
-from dwtools.dialects.duckdb_sql import as_text, canonical, cast, in_range, key_of, long_number, shifted, try_cast
+from dwtools.dialects.duckdb_sql import (
+    AsOf,
+    as_map,
+    as_text,
+    canonical,
+    cast,
+    from_text,
+    in_range,
+    json_of,
+    key_of,
+    latest,
+    long_number,
+    shifted,
+    try_cast,
+)
 from dwtools.dialects.session import (
     Condition,
     Match,
@@ -24,6 +38,7 @@ from dwtools.dialects.session import (
 from dwtools.dialects.sql import Expression, same
 
 __all__ = [
+    "AsOf",
     "Condition",
     "Expression",
     "Match",
@@ -38,11 +53,15 @@ __all__ = [
     "TableName",
     "Wanted",
     "Workspace",
+    "as_map",
     "as_text",
     "canonical",
     "cast",
+    "from_text",
     "in_range",
+    "json_of",
     "key_of",
+    "latest",
     "long_number",
     "open_session",
     "same",

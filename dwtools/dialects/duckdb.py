@@ -312,7 +312,9 @@ class Workspace(Session):
 
     def define_view(self, view: TableName, select: sa.Select[Any] | None) -> None:
         name = _name(view)
-        self._run(f"DROP VIEW {name}" if select is None else f"CREATE OR REPLACE VIEW {name} AS {to_sql(select)}")
+        self._run(
+            f"DROP VIEW IF EXISTS {name}" if select is None else f"CREATE OR REPLACE VIEW {name} AS {to_sql(select)}"
+        )
 
     def index(self, table: TableName, key: Sequence[Column]) -> None:
         """Hash joins need no index, and one would slow every write."""

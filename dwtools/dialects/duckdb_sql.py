@@ -1,7 +1,8 @@
 """SQLAlchemy Core compiled for DuckDB, and DuckDB's types."""
 
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import date, datetime
 from decimal import Decimal
 from typing import Any
@@ -90,6 +91,38 @@ def as_text(value: Expression, type: Type) -> Expression:
     if type.kind is Kind.DECIMAL and type.precision == type.scale:
         return func.regexp_replace(cast(value, types.TEXT), r"^(-?)\.", r"\10.")
     return cast(value, types.TEXT)
+
+
+def from_text(text: Expression, type: Type) -> Expression:
+    """The value that `as_text` spelled, which may since have been given a wider type."""
+    return func.unhex(func.substr(text, 3)) if type.kind is Kind.BINARY else cast(text, type)
+
+
+def json_of(texts: Mapping[str, tuple[Expression, Expression]]) -> Expression:
+    """A JSON object of the named texts whose conditions hold, or NULL if none does."""
+    members = [
+        sa.case(
+            (test, func.concat(json.dumps(name) + ":", func.coalesce(cast(func.to_json(text), types.TEXT), "null")))
+        )
+        for name, (test, text) in texts.items()
+    ]
+    return func.nullif(func.concat("{", func.concat_ws(",", cast(sa.null(), types.TEXT), *members), "}"), "{}")
+
+
+def as_map(json: Expression) -> Expression:
+    return func.json_transform(json, '"MAP(VARCHAR, VARCHAR)"')
+
+
+def latest(value: Expression, order: Expression, *where: Expression) -> Any:
+    """The aggregate that gives the value, even a NULL, of the last row that meets `where`."""
+    found = func.arg_max_null(value, order)
+    return found.filter(*where) if where else found
+
+
+class AsOf(sa.Join):
+    """A left join to at most one row: the nearest, by the one inequality in the condition."""
+
+    inherit_cache = False
 
 
 def shifted(mantissa: Expression, power: Expression) -> Expression:
@@ -195,6 +228,13 @@ def _literal(value: object) -> str:
 class _Compiler(PGCompiler):
     def render_literal_value(self, value: object, type_: object) -> str:
         return _literal(value)
+
+    def visit_join(self, join: sa.Join, **kw: Any) -> str:  # type: ignore[override]
+        if not isinstance(join, AsOf):
+            return str(super().visit_join(join, **kw))
+        kw |= {"from_linter": None}
+        left, right = (self.process(side, **kw | {"asfrom": True}) for side in (join.left, join.right))
+        return f"{left} ASOF LEFT JOIN {right} ON {self.process(join.onclause, **kw | {'asfrom': False})}"  # type: ignore[arg-type]
 
     def visit_try_cast(self, element: Any, **kw: Any) -> str:
         return f"TRY_CAST({self.process(element.clause, **kw)} AS {self.process(element.typeclause, **kw)})"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PlainValidator
 
@@ -17,10 +17,14 @@ from dwtools.config.project import project_root, read_yaml
 from dwtools.core import journal
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import find, suggest
+from dwtools.dimensions.options import ScdOptions
+from dwtools.dimensions.planner import Versioning
 from dwtools.display import render
 from dwtools.jobs.parameters import refuse_passwords, refuse_unknown_injected
 from dwtools.loading.load import run_load, source_of
 from dwtools.loading.options import LoadOptions
+from dwtools.loading.plain import Plain
+from dwtools.loading.planner import Planner
 from dwtools.loading.result import LoadResult
 from dwtools.reconciling.options import Narrowing
 from dwtools.reconciling.reconcile import run_reconcile
@@ -45,10 +49,29 @@ def _verify(given: Any) -> bool | Narrowing:
 
 
 class _Entry(LoadOptions):
-    kind: Literal["load"] = "load"
+    planner: ClassVar[type[Planner]] = Plain
+    kind: Literal["load", "scd"] = "load"
     source: str = Field(alias="from")
     query: str | None = None
     verify: Annotated[bool | Narrowing, PlainValidator(_verify)] = True
+
+
+class _ScdEntry(_Entry, ScdOptions):
+    planner = Versioning
+
+
+def _entry(subject: str, fields: Mapping[str, Any]) -> _Entry:
+    if fields.get("kind", "load") == "load" and (
+        own := fields.keys() & _ScdEntry.model_fields.keys() - _Entry.model_fields.keys()
+    ):
+        raise ConfigError(f"{subject}: {min(own)} is an option of a dimension. Add kind: scd, or leave it out.")
+    entry = (_ScdEntry if fields.get("kind") == "scd" else _Entry).check(subject, fields)
+    if isinstance(narrowed := entry.verify, Narrowing):
+        if entry.capture == "debezium":
+            raise ConfigError(f"{subject}: events are verified in full or not at all. Set verify to true or false.")
+        if narrowed.transient and entry.kind == "scd":
+            raise ConfigError(f"{subject}: a dimension keeps no snapshot of transient columns. Name them as columns.")
+    return entry
 
 
 @dataclass(frozen=True)
@@ -67,7 +90,8 @@ class PlanTable:
 
     def load(self, run_id: str | None = None) -> LoadResult:
         """Load the table. If it is to be verified, only that can complete a nightly run that lacks it."""
-        return run_load(self.source, self.target, self.options, run_id or journal.run_id(), settles=not self.verifies)
+        options, run_id = self.options, run_id or journal.run_id()
+        return run_load(options.planner, self.source, self.target, options, run_id, settles=not self.verifies)
 
     def verify(self, run_id: str | None = None) -> Reconciliation | None:
         """Verify and repair the table as the plan says. None if the plan says not to."""
@@ -84,8 +108,9 @@ class PlanTable:
 
     @property
     def settings(self) -> dict[str, str]:
-        given = self.options.model_fields_set - {"kind", "source", "query"}
-        return {name: _shown(getattr(self.options, name)) for name in _Entry.model_fields if name in given}
+        given = self.options.model_fields_set - {"source", "query"}
+        names = ["kind", *type(self.options).model_fields]
+        return {name: _shown(getattr(self.options, name)) for name in names if name in given}
 
     def _repr_html_(self) -> str:
         return render("plan", tables=[self])
@@ -95,7 +120,7 @@ def _shown(value: Any) -> str:
     if isinstance(value, Narrowing):
         return _shown({name: _shown(part) for name, part in value.model_dump(exclude_defaults=True).items()}) or "keys"
     if isinstance(value, dict):
-        return ", ".join(f"{name}: {item}" for name, item in value.items())
+        return ", ".join(f"{name}: {_shown(item)}" for name, item in value.items())
     return ", ".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
 
@@ -194,7 +219,7 @@ def _check(subject: str, given: Mapping[str, Any], dry_runs: bool = False) -> Pl
     tables, problems = [], []
     for name, fields in document.tables.items():
         try:
-            entry = _Entry.check(f"{subject}, table {name}", fields)
+            entry = _entry(f"{subject}, table {name}", fields)
             if entry.dry_run and not dry_runs:
                 raise ConfigError(f"{subject}, table {name}: a plan cannot hold dry_run. Pass it to dwtools run load.")
             source = database(entry.source).query(entry.query) if entry.query else _named(entry.source, root, database)

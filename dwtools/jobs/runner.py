@@ -12,6 +12,7 @@ import nbformat
 
 from dwtools.config.project import project_root, read_yaml
 from dwtools.core.errors import ConfigError, Error
+from dwtools.dimensions.options import ScdOptions
 from dwtools.jobs import parameters, report
 from dwtools.jobs.execution import execute, keys_log
 from dwtools.jobs.nightly import Run, new_run_id
@@ -22,7 +23,6 @@ from dwtools.ledger.book import Ledger, now
 from dwtools.ledger.loads import LoadEntry
 from dwtools.ledger.runs import begin_run, end_run, read_flag, read_run
 from dwtools.ledger.schema import IN_FULL, VERIFY
-from dwtools.loading.options import LoadOptions
 from dwtools.loading.suspense import HeldRow
 from dwtools.tables import connect
 
@@ -82,7 +82,7 @@ def _check(kind: str | None, values: dict[str, Any]) -> Plan | None:
             _lower_flag(values)
             raise
     if kind in ("load", "reconcile"):
-        names = {"table", "source", "warehouse", "plan", "verify", *LoadOptions.model_fields} & values.keys()
+        names = {"table", "source", "warehouse", "plan", "verify", *ScdOptions.model_fields} & values.keys()
         plan_table(**{name: values[name] for name in names}, **values.get("file_options") or {})
     return None
 

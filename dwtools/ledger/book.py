@@ -28,7 +28,7 @@ class Ledger:
             self.exists = True
 
     def _is_whole(self) -> bool:
-        if HEAD.name.name not in self.session.tables(None, views=False):
+        if not self.has(HEAD):
             return False
         found = self.session.scalar(sa.select(self.table(HEAD).c.format))
         if found not in (None, FORMAT):
@@ -45,8 +45,11 @@ class Ledger:
             self.ensure(table)
         self.insert(HEAD, format=FORMAT)
 
+    def has(self, table: LedgerTable) -> bool:
+        return table.name.name in self.session.tables(None, views=False)
+
     def ensure(self, table: LedgerTable) -> None:
-        if table.name.name not in self.session.tables(None, views=False):
+        if not self.has(table):
             self.session.create(table.name, table.columns, table.short)
         if table.index:
             self.session.index(table.name, table.index)

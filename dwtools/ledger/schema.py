@@ -107,9 +107,24 @@ HASHES = LedgerTable(
     key_hash=TEXT,
     row_hash=TEXT,
 )
+# These two are made with the first dimension.
+SNAPSHOTS = LedgerTable(
+    "dw_snapshots", (), ("table_name",), table_name=TEXT, taken_at=TIMESTAMP, carried=TEXT, is_complete=INTEGER
+)
+DIMENSIONS = LedgerTable(
+    "dw_dimensions",
+    (),
+    ("table_name",),
+    table_name=TEXT,
+    version=INTEGER,
+    last_key=INTEGER,
+    settled_at=TIMESTAMP,
+    latest=TIMESTAMP,
+    memory=TEXT,
+)
 # Made last, so that its row shows the ledger to be whole.
 HEAD = LedgerTable("dw_ledger", (), ("flag_run_id",), format=INTEGER, flag_run_id=TEXT)
 FLAG = LedgerTable("dss_completion_flag", (), ("dss_status",), dss_status=TEXT)
 
 TABLES = (LOADS, WATERMARKS, RUNS, EVENTS, SUSPENDED, HASHES, HEAD)
-RESERVED = frozenset(table.name.name for table in (*TABLES, FLAG))
+RESERVED = frozenset(table.name.name for table in (*TABLES, FLAG, SNAPSHOTS, DIMENSIONS))

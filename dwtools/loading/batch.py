@@ -7,13 +7,17 @@ from functools import cached_property
 import sqlalchemy as sa
 from sqlalchemy import func
 
+from dwtools.capture.feed import DELETE, EVENT, LACKS
 from dwtools.capture.window import EARLY, POINT
-from dwtools.core.types import Column, Kind
-from dwtools.dialects import Expression, Workspace, same
+from dwtools.core.types import DATES, Column, Kind
+from dwtools.dialects import Expression, Workspace, canonical, same
 from dwtools.loading.target import Target
+from dwtools.tables.conversion.text import matches
 from dwtools.tables.staged import BAD_KEY, NUMBER, REASON
 
 SUPERSEDED = "dw__superseded"
+GONE = "dw__gone"  # the row asks that its key be deleted
+_YES, _NO = "(?i)true|t|yes|y|x|1|d|deleted?", "(?i)false|f|no|n|0|i|insert|u|update|"
 _CONFLICT = "Rows with this key differ, and no cursor value tells which is the latest. Correct the source, or the key."
 
 
@@ -25,10 +29,12 @@ class Batch:
     rows: sa.FromClause
     columns: tuple[Column, ...]
     key: tuple[Column, ...]
+    identity: tuple[Column, ...]  # the key and, where rows are changes, what tells one change of a key from the next
+    extra: tuple[Column, ...] = ()  # those of a feed's events
 
     @cached_property
     def good(self) -> sa.FromClause:
-        """The rows to load. No two have the same key."""
+        """The rows to load. No two are copies."""
         return self.workspace.view(sa.select(self.rows).where(self.rows.c[REASON].is_(None), ~self.rows.c[SUPERSEDED]))
 
     @property
@@ -36,17 +42,29 @@ class Batch:
         return self.rows.c[REASON].is_not(None) & ~self.rows.c[SUPERSEDED]
 
 
-def _replacing(rows: sa.FromClause, name: str, value: Expression) -> sa.Select[tuple[object, ...]]:
+def replacing(rows: sa.FromClause, name: str, value: Expression) -> sa.Select[tuple[object, ...]]:
     return sa.select(*(column for column in rows.c if column.name != name), value.label(name))
+
+
+def flag_deletes(workspace: Workspace, rows: sa.FromClause, flag: Column | None, owner: str) -> sa.FromClause:
+    """Add GONE, from a feed's events or a column of flags. A date there is the date of deletion."""
+    if flag is None:
+        gone = sa.false() if EVENT.name not in rows.c else func.coalesce(rows.c[EVENT.name] == DELETE, False)
+        return workspace.view(sa.select(rows, gone.label(GONE)))
+    value = rows.c[flag.name]
+    if flag.type.kind in DATES:
+        return workspace.view(sa.select(rows, value.is_not(None).label(GONE)))
+    text = func.coalesce(func.trim(canonical(value, flag.type)), "")
+    unclear = f"Column {flag.name!r} of {owner} says neither yes nor no to deleting the row. Use true or false."
+    reason = func.coalesce(rows.c[REASON], sa.case((~matches(text, f"{_YES}|{_NO}"), unclear)))
+    return workspace.view(replacing(rows, REASON, reason).add_columns(matches(text, _YES).label(GONE)))
 
 
 def screen(
     workspace: Workspace, rows: sa.FromClause, columns: Sequence[Column], key: Sequence[Column], target: Target
 ) -> sa.FromClause:
     """Hold back rows with a value that the target's engine, or its column, would refuse or change."""
-    refusals = [
-        refusal for column in columns for refusal in _refusals(rows.c[column.name], column, column in key, target)
-    ]
+    refusals = [refusal for column in columns for refusal in _refusals(rows, column, column in key, target)]
     if not refusals:
         return rows
     refused = workspace.keep(
@@ -54,12 +72,12 @@ def screen(
     )
     if not workspace.any(refused):
         return rows
-    marked = _replacing(rows, REASON, func.coalesce(rows.c[REASON], refused.c[REASON]))
+    marked = replacing(rows, REASON, func.coalesce(rows.c[REASON], refused.c[REASON]))
     return workspace.view(marked.select_from(rows.outerjoin(refused, rows.c[NUMBER] == refused.c[NUMBER])))
 
 
-def _refusals(value: Expression, column: Column, is_key: bool, target: Target) -> Iterator[tuple[Expression, str]]:
-    session, kind = target.session, column.type.kind
+def _refusals(rows: sa.FromClause, column: Column, is_key: bool, target: Target) -> Iterator[tuple[Expression, str]]:
+    session, value, kind = target.session, rows.c[column.name], column.type.kind
     holds = f"Column {column.name!r} holds"
     cannot = f"which {session.address.label} cannot store. Correct it"
     as_text = f", or declare types={{{column.name!r}: 'text'}}."
@@ -75,17 +93,25 @@ def _refusals(value: Expression, column: Column, is_key: bool, target: Target) -
         size = func.strlen(value) if kind is Kind.TEXT else func.octet_length(value)
         yield size > session.max_key_bytes, f"{holds} a key of over {session.max_key_bytes:,} bytes, {cannot}."
     if column.name in target.columns and not target.columns[column.name].nullable:
-        yield value.is_(None), f"{holds} no value, and {target.name} requires one. Correct it, or allow NULL there."
+        is_given = ~rows.c[GONE] & (rows.c[LACKS.name].is_(None) if LACKS.name in rows.c else sa.true())
+        yield (
+            value.is_(None) & is_given,
+            f"{holds} no value, and {target.name} requires one. Correct it, or allow NULL there.",
+        )
 
 
-def sort_out(workspace: Workspace, rows: sa.FromClause, columns: Sequence[Column], key: Sequence[Column]) -> Batch:
-    """Settle the copies of each key: identical ones collapse, the latest wins, and otherwise all are held back."""
-    parts = [rows.c[column.name] for column in key]
+def sort_out(
+    workspace: Workspace, rows: sa.FromClause, columns: Sequence[Column], key: Sequence[Column], more: Sequence[str]
+) -> sa.FromClause:
+    """Settle the copies of each key: identical ones collapse, the latest wins, and otherwise all are held back.
+
+    Rows that differ in one of the `more` columns are no copies.
+    """
+    names = [*(column.name for column in key), *more]
+    parts = [rows.c[name] for name in names]
     repeated = workspace.repeated(rows, key, ~rows.c[BAD_KEY]) if key else None
     if repeated is None:
-        return Batch(
-            workspace, workspace.view(sa.select(rows, sa.false().label(SUPERSEDED))), tuple(columns), tuple(key)
-        )
+        return workspace.view(sa.select(rows, sa.false().label(SUPERSEDED)))
 
     # A copy is out of the running if a usable one is dated later.
     usable = rows.c[REASON].is_(None)
@@ -102,7 +128,7 @@ def sort_out(workspace: Workspace, rows: sa.FromClause, columns: Sequence[Column
     )
     # The rest, but for later unusable ones, must agree.
     running = ~dated.c.dw__older & ~dated.c.dw__newer
-    rivals = [*(dated.c[column.name] for column in key), running]
+    rivals = [*(dated.c[name] for name in names), running]
     twins = [*(dated.c[column.name] for column in columns), dated.c[REASON], running]
     disputed = running & (func.count().over(partition_by=rivals) > func.count().over(partition_by=twins))
     is_copy = func.row_number().over(partition_by=twins, order_by=[dated.c[EARLY], dated.c[NUMBER]]) > 1
@@ -113,7 +139,8 @@ def sort_out(workspace: Workspace, rows: sa.FromClause, columns: Sequence[Column
             (dated.c.dw__older | (is_copy & ~disputed & dated.c[REASON].is_(None))).label(SUPERSEDED),
         )
     )
-    settled = _replacing(rows, REASON, func.coalesce(rows.c[REASON], fates.c[REASON]))
+    settled = replacing(rows, REASON, func.coalesce(rows.c[REASON], fates.c[REASON]))
     settled = settled.add_columns(func.coalesce(fates.c[SUPERSEDED], False).label(SUPERSEDED))
     joined = rows.outerjoin(fates, rows.c[NUMBER] == fates.c[NUMBER])
-    return Batch(workspace, workspace.keep(settled.select_from(joined)), tuple(columns), tuple(key))
+    kept = workspace.keep(settled.select_from(joined))
+    return workspace.view(sa.select(*(column for column in kept.c if column.name != "rowid")))

@@ -1,9 +1,11 @@
 """What a load will read and what its source's silence means, settled before a row is read."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
+from dwtools.capture.feed import EVENT_COLUMNS, Bookmark
 from dwtools.capture.points import to_point
 from dwtools.capture.window import Window, from_watermark
 from dwtools.core import types
@@ -31,6 +33,18 @@ class Memory:
     date_order: str | None = None
     decimal: str | None = None
     hashes: dict[str, Any] | None = None  # the columns and date of the table's part of `dw_row_hashes`
+    bookmark: Bookmark | None = None  # of its feed
+    truncations: list[tuple[int, str]] = field(default_factory=list)  # those that late events may yet come before
+
+
+@dataclass(frozen=True)
+class Intent:
+    """What a kind of load asks of the capture."""
+
+    kind: str = "load"
+    options: Mapping[str, Any] = field(default_factory=dict)  # its own, to be remembered
+    roles: Mapping[str, str] = field(default_factory=dict)  # the columns that it cannot do without, by option
+    as_of: datetime | None = None  # the rows are a snapshot of this instant, so all are read
 
 
 @dataclass(frozen=True)
@@ -57,6 +71,13 @@ class Capture:
     window: Window
     absent: Literal["delete", "keep", "ask"]  # what a stored row's absence from the batch means
     is_complete: bool  # the source holds all its rows, though this window may not, so none needs carrying
+    roles: dict[str, str]
+    continues: bool  # with the last load's cursor or feed
+
+    @property
+    def truncations(self) -> list[tuple[int, datetime]]:
+        known = self.last.truncations if self.last and self.continues else []
+        return [(sequence, datetime.fromisoformat(time)) for sequence, time in known]
 
 
 def settle(
@@ -66,6 +87,7 @@ def settle(
     position: Position | None,
     held: list[Point | None],
     options: LoadOptions,
+    intent: Intent,
     verification: Verification | None,
     now: datetime,
 ) -> Capture:
@@ -75,6 +97,12 @@ def settle(
     own = [column.name for column in columns]
     check_names(source.label, own)
     key, cursor = _key(source, reading, own, options), _cursor(source, own, options)
+    named = {**intent.roles, **({"deleted": options.deleted} if options.deleted else {})}
+    roles = {option: resolve(name, own, option, source.label) for option, name in named.items()}
+    if not key and (roles or options.capture or intent.kind != "load"):
+        raise ConfigError(f"{source.label} has no primary key, and this load must know each row again. Name key=.")
+    if options.capture and (taken := [c.name for c in EVENT_COLUMNS if find(c.name, own)]):
+        raise ConfigError(f"{source.label} has a column {taken[0]}, which is a name that dwtools uses. Rename it.")
     declared = {target.spelling(name): type for name, type in source.declared(own, options.types).items()}
     source_types = {target.spelling(column.name): str(column.type) for column in columns}
     chosen = (
@@ -83,19 +111,22 @@ def settle(
         else {}
     )
     chosen |= {"types": {name: str(type) for name, type in declared.items()}, "missing": options.missing}
+    chosen |= {**intent.options, **({"deleted": options.deleted} if options.deleted else {})}
 
-    description = ownership.describe(reading, target, key, cursor)
+    description = ownership.describe(reading, target, intent.kind, key, cursor, options.capture)
     position = ownership.claim(target, position, description, options.adopt)
     last = Memory(**position.memory) if position else None
     _check_declared(target, declared)
-    continues = position is not None and position.description["cursor"] == description["cursor"]
+    continues = position is not None and all(
+        position.description.get(n) == description[n] for n in ("cursor", "capture")
+    )
     watermark = to_point(position.watermark) if position and position.watermark and continues and target.rows else None
 
     is_table = reading.remote is not None and isinstance(reading.remote[1], TableName)
-    window = Window("full")
+    window, is_asked = Window("full", instant=intent.as_of), options.full or intent.as_of is not None
     if options.interval:
         window = Window("interval", *options.interval, floor=options.interval[0])
-    elif last and watermark is not None and not options.full and not verification:
+    elif last and watermark is not None and not is_asked and not verification:
         # New columns, types or options must reach the old rows, as must a table that was changed behind our back.
         # A file is always read whole, so there they do anyway.
         is_same = source_types.items() <= last.columns.items() and source_types.keys() <= target.columns.keys()
@@ -106,20 +137,26 @@ def settle(
     absent: Literal["delete", "keep", "ask"] = "keep"
     if window.mode == "full":
         # A cursor's source may hold only the news, so a full read that nobody asked for says nothing of absent rows.
-        unasked = cursor is not None and continues and not options.full
+        unasked = cursor is not None and continues and not is_asked
         absent = options.missing or ("delete" if is_table else "keep" if unasked else "ask")
+        absent = options.missing or "keep" if "effective" in roles else absent
     is_complete = is_table or absent != "keep" or (reading.remote is not None and options.missing != "keep")
-    if reading.remote is None and absent == "keep" and options.missing != "delete" and not options.full:
+    if reading.remote is None and absent == "keep" and options.missing != "delete" and not is_asked:
         window = window.for_news(watermark, now)
 
     if verification and verification.columns is not None:
-        wanted = {*key, cursor, *(resolve(name, own, "verify", source.label) for name in verification.columns)}
+        wanted = {
+            *key,
+            cursor,
+            *roles.values(),
+            *(resolve(name, own, "verify", source.label) for name in verification.columns),
+        }
         own = [name for name in own if name in wanted]
     names = {name: target.spelling(name) for name in own}
     key, cursor = [names[name] for name in key], cursor and names[cursor]
-    return Capture(
-        names, key, cursor, declared, source_types, chosen, description, last, watermark, window, absent, is_complete
-    )
+    roles = {option: names[name] for option, name in roles.items()}
+    read = (window, absent, is_complete, roles, continues)
+    return Capture(names, key, cursor, declared, source_types, chosen, description, last, watermark, *read)
 
 
 def _key(source: Table, reading: Reading, names: list[str], options: LoadOptions) -> list[str]:
@@ -129,7 +166,7 @@ def _key(source: Table, reading: Reading, names: list[str], options: LoadOptions
 
 
 def _cursor(source: Table, names: list[str], options: LoadOptions) -> str | None:
-    cursor = find(CURSOR_NAME, names) if options.cursor is None else None
+    cursor = find(CURSOR_NAME, names) if options.cursor is None and not options.capture else None
     if options.cursor:
         cursor = resolve(options.cursor, names, "cursor", source.label)
     if cursor is None and (options.interval or options.lookback):

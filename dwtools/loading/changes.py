@@ -1,6 +1,6 @@
 """Change sets: what a planner hands to the write path, and how one is applied."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -8,7 +8,10 @@ import sqlalchemy as sa
 
 from dwtools.core.errors import EngineError, HaltError
 from dwtools.core.names import plural
-from dwtools.dialects import Match, Rows, Session, TableName
+from dwtools.core.types import Column
+from dwtools.dialects import Expression, Match, Rows, Session, TableName, Workspace, same
+from dwtools.loading.batch import Batch
+from dwtools.loading.target import Target
 from dwtools.tables.staged import NUMBER
 
 _GUARDED_ROWS = 20
@@ -17,24 +20,47 @@ _USUAL_SHARE = 0.5
 
 @dataclass(frozen=True)
 class Change:
-    action: Literal["insert", "update", "delete"]
+    action: Literal["insert", "update", "delete", "clear"]
     table: TableName
     rows: Rows
     key: tuple[str, ...] = ()  # how updates and deletes find their rows
     expected: int | None = None  # how many stored rows they must find
     only_null: tuple[str, ...] = ()  # columns in which those stored rows must be NULL
 
+    @classmethod
+    def clear(cls, workspace: Workspace, table: TableName) -> "Change":
+        return cls("clear", table, Rows(workspace, sa.select(sa.null()), ()))
+
+
+@dataclass(frozen=True)
+class Need:
+    """What a table must be before the changes to it are applied. It is made, or added to and widened."""
+
+    table: Target
+    columns: Sequence[Column]
+    rows: sa.FromClause  # values that it must be able to hold
+    indexes: Sequence[Sequence[Column]]
+    view: tuple[TableName, Callable[[sa.FromClause], Expression]] | None = None  # of the rows that meet a condition
+
 
 @dataclass(frozen=True)
 class ChangeSet:
     """Changes in the order of applying, and what they come to."""
 
+    batch: Batch
     changes: tuple[Change, ...]
+    needs: tuple[Need, ...]  # the target's comes first
     touched: sa.FromClause  # NUMBER, EARLY and ACTION of each row of the batch that is not simply unchanged
     deleted: int
     absent: int  # stored rows that the batch lacks, deleted or not
     replaced: sa.Select[Any] | None = None  # the stored rows that are updated, as they are until the set is applied
     lacking: sa.Select[Any] | None = None  # likewise those that are absent
+    members: tuple[int, int, int] | None = None  # those before, gained and lost, where a row is not one of the source's
+    notes: tuple[str, ...] = ()
+
+    def growth(self, table: TableName) -> int:
+        signs = {"insert": 1, "delete": -1}
+        return sum(signs.get(c.action, 0) * (c.expected or 0) for c in self.changes if c.table == table)
 
     @property
     def written(self) -> sa.Select[Any]:
@@ -42,7 +68,22 @@ class ChangeSet:
         return sa.select(self.touched.c[NUMBER]).where(self.touched.c[ACTION].in_(["insert", "update"]))
 
 
-ACTION = "dw__action"  # insert, update, or stale: a stored row is later than this one
+ACTION = "dw__action"  # insert, update, delete, or stale: a stored row is later than this one
+
+
+def rewrite(
+    workspace: Workspace, table: TableName, old: sa.FromClause, new: sa.FromClause, columns: Sequence[Column], key: int
+) -> list[Change]:
+    """The changes that turn some `old` rows into `new` ones. The first `key` columns identify a row."""
+    changes = []
+    for action, rows, others, given in (("delete", old, new, columns[:key]), ("insert", new, old, columns)):
+        lacked = ~sa.exists().where(same(rows, others, columns))
+        found = workspace.keep(sa.select(*(rows.c[c.name] for c in given)).where(lacked))
+        if count := workspace.count(found):
+            select = sa.select(*(found.c[c.name] for c in given))
+            names = tuple(c.name for c in columns[:key])
+            changes.append(Change(action, table, Rows(workspace, select, tuple(given)), names, count))  # type: ignore[arg-type]
+    return changes
 
 
 def guard(table: TableName, before: int, inserted: int, deleted: int, max_delete: float) -> None:
@@ -61,6 +102,9 @@ def apply(session: Session, changes: Sequence[Change]) -> None:
     for change in changes:
         if change.action == "insert":
             session.insert(change.table, change.rows)
+            continue
+        if change.action == "clear":
+            session.execute(sa.delete(session.clause(change.table)))  # type: ignore[arg-type]
             continue
         write = session.update if change.action == "update" else session.delete
         counts = [write(change.table, rows, match) for rows, match in _by_null_parts(change)]

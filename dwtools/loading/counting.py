@@ -5,7 +5,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from dwtools.capture.window import EARLY
-from dwtools.loading.batch import SUPERSEDED, Batch
+from dwtools.loading.batch import SUPERSEDED
 from dwtools.loading.changes import ACTION, ChangeSet
 from dwtools.tables.staged import NUMBER
 
@@ -20,8 +20,9 @@ class Counts(NamedTuple):
     suspended: int
 
 
-def count_fates(batch: Batch, planned: ChangeSet) -> Counts:
+def count_fates(planned: ChangeSet) -> Counts:
     """A row that was only looked at again, and changed nothing, is not counted as read."""
+    batch = planned.batch
     rows, touched, count = batch.rows, planned.touched, sa.func.count()
     fresh, action = ~rows.c[EARLY], touched.c[ACTION]
     ((suspended, superseded, good),) = batch.workspace.fetch(
@@ -31,14 +32,15 @@ def count_fates(batch: Batch, planned: ChangeSet) -> Counts:
             count.filter(fresh, ~rows.c[SUPERSEDED], ~batch.is_suspended),
         )
     )
-    ((inserted, updated, stale, differing),) = batch.workspace.fetch(
+    ((inserted, updated, deleting, stale, differing),) = batch.workspace.fetch(
         sa.select(
             count.filter(action == "insert"),
             count.filter(action == "update"),
+            count.filter(action == "delete", touched.c[NUMBER].is_not(None)),
             count.filter(action == "stale", ~touched.c[EARLY]),
             count.filter(~touched.c[EARLY]),
         )
     )
     unchanged, superseded = good - differing, superseded + stale
-    read = inserted + updated + unchanged + superseded + suspended
+    read = inserted + updated + deleting + unchanged + superseded + suspended
     return Counts(read, inserted, updated, planned.deleted, unchanged, superseded, suspended)

@@ -6,16 +6,17 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from dwtools.capture.feed import EVENT_COLUMNS, SEQUENCE, Events, Feed, Request, TableFeed
+from dwtools.capture.window import Window
 from dwtools.core import types
 from dwtools.core.types import Column
 from dwtools.dialects import Workspace, cast, same
 from dwtools.ledger.loads import Position
-from dwtools.loading.batch import Batch, screen, sort_out
-from dwtools.loading.capturing import Capture, Verification, settle
-from dwtools.loading.options import LoadOptions
+from dwtools.loading.batch import Batch, flag_deletes, screen, sort_out
+from dwtools.loading.capturing import Capture, settle
+from dwtools.loading.planner import Planner
 from dwtools.loading.suspense import Suspense, point_of
 from dwtools.loading.target import Target
-from dwtools.tables import Table
 from dwtools.tables.conversion.rows import Typed, convert
 from dwtools.tables.conversion.text import Habits
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, UNSPLIT, ZEROED, Staged
@@ -29,63 +30,85 @@ class Intake:
     cursor: Column | None
     habits: Habits
     untyped: list[str]  # the target's columns that, until now, no value has given a type
+    events: Events | None
+
+    @property
+    def truncations(self) -> tuple[tuple[int, datetime], ...]:
+        return self.events.truncations if self.events else ()
 
 
-def take_in(
-    workspace: Workspace,
-    source: Table,
-    target: Target,
-    position: Position | None,
-    suspense: Suspense,
-    options: LoadOptions,
-    verification: Verification | None,
-    now: datetime,
-) -> Intake:
+def take_in(planner: Planner, target: Target, position: Position | None, suspense: Suspense) -> Intake:
+    workspace, source, options, verification = planner.workspace, planner.source, planner.options, planner.verification
     only = verification.keys if verification else None
-    with source.open(workspace) as reading:
-        capture = settle(source, reading, target, position, suspense.points, options, verification, now)
-        window, last = capture.window, capture.last
-        cursor = next(
-            (c for c in reading.columns if capture.cursor and capture.names.get(c.name) == capture.cursor), None
-        )
-        staged = reading.stage(capture.names, only or window.range(cursor))
+    capture, staged, events = _read(planner, target, position, suspense)
+    window, last, extra = capture.window, capture.last, EVENT_COLUMNS if events else ()
 
     untyped = [
         n for n in (last.untyped if last else ()) if n in target.columns and target.columns[n].type == types.TEXT
     ]
+    stored = {name: column.type for name, column in (target.elsewhere | target.columns).items() if name not in untyped}
     typed = convert(
         staged,
         declared=capture.declared,
-        stored={name: column.type for name, column in target.columns.items() if name not in untyped},
+        stored=stored | {column.name: column.type for column in extra},
         key=capture.key,
         remembered=Habits(last.date_order, last.decimal) if last else Habits(),
     )
 
-    def in_window(typed: Typed) -> tuple[sa.FromClause, list[Column], Column | None]:
+    def in_window(typed: Typed) -> Batch:
         by_name = {column.name: column for column in typed.columns}
-        key, cursor = [by_name[name] for name in capture.key], by_name[capture.cursor] if capture.cursor else None
-        rows = window.select(workspace, typed.rows, cursor, source.label)
+        key = tuple(by_name[name] for name in capture.key)
+        rows = window.select(workspace, typed.rows, by_name.get(capture.cursor or ""), source.label)
         if only:
             is_wanted = sa.exists().where(same(only.select.subquery(), rows, key)) & ~rows.c[BAD_KEY]
             rows = workspace.keep(sa.select(rows).where(is_wanted))
-        return rows, key, cursor
+        dating = [SEQUENCE] if events else [by_name[capture.roles["effective"]]] if "effective" in capture.roles else []
+        columns = tuple(column for column in typed.columns if column not in extra)
+        return Batch(workspace, rows, columns, key, (*key, *dating), extra)
 
     def is_read_again(held: dict[str, Any]) -> bool:
         """Whether a held row would be in this batch if its source still had it."""
-        if only:
+        if only or window.is_before(point_of(held)):
             return False
         if window.mode == "interval":
             return capture.is_complete and window.covers(point_of(held))
         return capture.is_complete or options.full
 
-    rows, key, cursor = in_window(typed)
+    batch = in_window(typed)
     if not verification or verification.columns is None:
-        suspense.carry(staged, rows, key, is_read_again)
-    if not verification and (retried := suspense.to_retry(typed.columns)):
+        suspense.carry(staged, batch.rows, batch.identity, is_read_again)
+    if not verification and (retried := suspense.to_retry(typed.columns, window.instant)):
         typed = _with(workspace, typed, retried, capture)
-        rows, key, cursor = in_window(typed)
-    batch = sort_out(workspace, screen(workspace, rows, typed.columns, key, target), typed.columns, key)
-    return Intake(capture, staged, batch, cursor, typed.habits, untyped)
+        batch = in_window(typed)
+    by_name = {column.name: column for column in batch.columns}
+    rows = flag_deletes(workspace, batch.rows, by_name.get(capture.roles.get("deleted", "")), source.label)
+    rows, more = planner.mark(screen(workspace, rows, batch.columns, batch.key, target), batch.columns, capture)
+    rows = sort_out(workspace, rows, typed.columns, batch.key, [SEQUENCE.name] if events else more)
+    cursor = by_name.get(capture.cursor or "")
+    return Intake(capture, staged, replace(batch, rows=rows), cursor, typed.habits, untyped, events)
+
+
+def _read(
+    planner: Planner, target: Target, position: Position | None, suspense: Suspense
+) -> tuple[Capture, Staged, Events | None]:
+    workspace, source, options, verification = planner.workspace, planner.source, planner.options, planner.verification
+    with source.open(workspace) as reading:
+        now = planner.turn.entry.started_at
+        capture = settle(source, reading, target, position, suspense.points, options, planner.intent, verification, now)
+        if not isinstance(source, Feed) or (verification and isinstance(source, TableFeed)):
+            cursor = next((c for c in reading.columns if capture.names.get(c.name, "") == capture.cursor), None)
+            wanted = (verification and verification.keys) or capture.window.range(cursor)
+            return capture, reading.stage(capture.names, wanted), None
+
+        last = capture.last if capture.continues and not options.full else None
+        bookmark = last.bookmark if last and (target.rows or not last.rows) else None
+        key = [own for own, name in capture.names.items() if name in capture.key]
+        reader = f"{target.session.address.place} {target.name}"
+        events = source.read(workspace, reading, Request(key, bookmark, reader, not options.dry_run))
+    staged = events.staged.only(capture.names | {column.name: column.name for column in EVENT_COLUMNS})
+    if events.is_whole:
+        return replace(capture, window=Window("full"), absent="delete", is_complete=True), staged, events
+    return replace(capture, window=Window("incremental"), absent="keep", is_complete=False), staged, events
 
 
 def _with(workspace: Workspace, fresh: Typed, retried: Staged, capture: Capture) -> Typed:

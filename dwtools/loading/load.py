@@ -11,6 +11,8 @@ from dwtools.core.errors import ConfigError
 from dwtools.dialects import workspace_for
 from dwtools.ledger.book import now
 from dwtools.loading.options import LoadOptions
+from dwtools.loading.plain import Plain
+from dwtools.loading.planner import Planner
 from dwtools.loading.result import LoadResult
 from dwtools.loading.turn import take_turn
 from dwtools.loading.write import Pass
@@ -24,6 +26,8 @@ def load(
     key: str | Sequence[str] | None = None,
     cursor: str | Literal[False] | None = None,
     lookback: timedelta | str | float | None = None,
+    capture: Literal["audit", "log", "debezium"] | None = None,
+    deleted: str | None = None,
     missing: Literal["delete", "keep"] | None = None,
     max_delete: float = 0.5,
     types: dict[str, str] | None = None,
@@ -42,6 +46,8 @@ def load(
         cursor: A column that grows when a row changes, so that later loads read only from the watermark on.
             By default `x__timestamp` if there is one. False for none.
         lookback: How far before the watermark to start, such as "15 minutes", to catch slow commits.
+        capture: Follow the source's changes: in its audit layer, in its log, or as Debezium's events.
+        deleted: A column that flags the rows to delete.
         missing: Whether a stored row that a complete read lacks is deleted or kept.
         max_delete: The largest fraction of the table that this load may delete.
         types: Column types to use instead of those that the source declares or shows.
@@ -55,15 +61,31 @@ def load(
         "key": key,
         "cursor": cursor,
         "lookback": lookback,
+        "capture": capture,
+        "deleted": deleted,
         "missing": missing,
         "max_delete": max_delete,
     }
     given |= {"types": types or {}, "full": full, "interval": interval, "adopt": adopt, "dry_run": dry_run}
     options = LoadOptions.check(getattr(target, "label", "dw.load"), given | file_options)
-    return run_load(source_of(source, options), target, options, journal.run_id())
+    return run_load(Plain, source_of(source, options), target, options, journal.run_id())
 
 
 def source_of(source: Any, options: LoadOptions) -> Table:
+    if options.capture and options.for_file:
+        raise ConfigError(f'With capture="{options.capture}", {min(options.for_file)}= does not apply. Leave it out.')
+    if options.capture == "debezium":
+        from dwtools.capture.debezium import DebeziumFeed
+
+        return DebeziumFeed(source.path if isinstance(source, File) else source, options.key)
+    if options.capture == "log":
+        from dwtools.capture.log import LogFeed
+
+        return LogFeed(source)
+    if options.capture == "audit":
+        from dwtools.capture.audit import AuditFeed
+
+        return AuditFeed(source)
     if isinstance(source, str | os.PathLike):
         return read(source, **options.for_file)
     table = as_table(source)
@@ -77,13 +99,13 @@ def source_of(source: Any, options: LoadOptions) -> Table:
 
 
 def run_load(
-    source: Table, target: Table, options: LoadOptions, run_id: str | None, settles: bool = True
+    planner: type[Planner], source: Table, target: Table, options: LoadOptions, run_id: str | None, settles: bool = True
 ) -> LoadResult:
     with (
         take_turn(target, source.label, run_id, writes=not options.dry_run, settles=settles) as turn,
         workspace_for(turn.ledger.session) as workspace,
     ):
-        trip = Pass(workspace, turn, source, options)
+        trip = Pass(planner(workspace, turn, source, options, None))
         trip.guard()
         if not options.dry_run:
             trip.commit()

@@ -1,8 +1,8 @@
-"""The planner of a plain load: the fewest changes that make the table hold the batch."""
+"""The fewest changes that make the table hold the batch."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import sqlalchemy as sa
 from sqlalchemy import func
@@ -12,8 +12,8 @@ from dwtools.core.errors import DataError
 from dwtools.core.names import AUDIT_KEY, ROW_ID
 from dwtools.core.types import INTEGER, Column
 from dwtools.dialects import Expression, Rows, cast, same
-from dwtools.loading.batch import Batch
-from dwtools.loading.changes import ACTION, Change, ChangeSet
+from dwtools.loading.batch import GONE, Batch
+from dwtools.loading.changes import ACTION, Change, ChangeSet, Need
 from dwtools.loading.target import Target
 from dwtools.tables.staged import BAD_KEY, NUMBER, REASON
 
@@ -38,6 +38,13 @@ class Mirror:
             return self._fill()
         return self._by_key() if self.batch.key else self._by_value()
 
+    def _set(self, changes: Sequence[Change], *facts: Any) -> ChangeSet:
+        batch = self.batch
+        need = Need(
+            self.target, [*batch.columns, AUDIT, *([] if batch.key else [ROW])], batch.good, [batch.key or [ROW]]
+        )
+        return ChangeSet(batch, tuple(changes), (need,), *facts)
+
     def _change(
         self,
         action: Literal["insert", "update", "delete"],
@@ -58,10 +65,11 @@ class Mirror:
 
     def _fill(self) -> ChangeSet:
         good, columns = self.batch.good, self.batch.columns
+        good = sa.select(good).where(~good.c[GONE]).subquery()
         touched = sa.select(good.c[NUMBER], good.c[EARLY], sa.literal("insert").label(ACTION)).subquery()
         if not self.batch.key:
             good, columns = sa.select(good, func.row_number().over().label(ROW_ID)).subquery(), (*columns, ROW)
-        return ChangeSet(tuple(self._change("insert", good, columns)), touched, 0, 0)
+        return self._set(self._change("insert", good, columns), touched, 0, 0)
 
     def _by_key(self) -> ChangeSet:
         batch, workspace = self.batch, self.batch.workspace
@@ -71,10 +79,12 @@ class Mirror:
         stored = workspace.view(sa.select(snapshot, sa.true().label(_FOUND)))
 
         # Each row of the batch, unless it is stored just as it is.
+        values = [column for column in batch.columns if column not in key]
         action = sa.case(
-            (stored.c[_FOUND].is_(None), "insert"),
-            (same(good, stored, [c for c in batch.columns if c not in key]) & stored.c[REASON].is_(None), None),
+            (stored.c[_FOUND].is_(None), sa.case((~good.c[GONE], "insert"))),
+            (same(good, stored, values) & stored.c[REASON].is_(None) & ~good.c[GONE], None),
             (self.window.is_stale(workspace, good, stored, self.cursor), "stale"),
+            (good.c[GONE], "delete"),
             else_="update",
         )
         joined = good.outerjoin(stored, same(good, stored, key))
@@ -84,7 +94,7 @@ class Mirror:
 
         # A table that was adopted, or edited by hand, may hold a key twice. Its copies make way for the source's row.
         parts = [stored.c[c.name] for c in key]
-        in_batch = sa.exists().where(same(good, stored, key))
+        in_batch = sa.exists().where(same(good, stored, key), ~good.c[GONE])
         twice = workspace.keep(sa.select(*parts).where(in_batch).group_by(*parts).having(func.count() > 1))
         replacing, surplus = [], 0
         if workspace.any(twice):
@@ -101,8 +111,10 @@ class Mirror:
             absent = absent.where(sa.exists().where(same(self.only.select.subquery(), stored, key)))
         gone = workspace.keep(absent if whole else absent.where(sa.false()))
         pending = others if replacing else touched
+        asked = self._change("delete", pending, key, pending.c[ACTION] == "delete")
         changes = [
             *(self._change("delete", gone, key) if self.deletes else []),
+            *asked,
             *replacing,
             *self._change("update", pending, batch.columns, pending.c[ACTION] == "update"),
             *self._change("insert", pending, batch.columns, pending.c[ACTION] == "insert"),
@@ -114,13 +126,14 @@ class Mirror:
         count = workspace.count(gone)
         updated = (
             sa.select(good)
-            .where(good.c[NUMBER].in_(sa.select(touched.c[NUMBER]).where(touched.c[ACTION] == "update")))
+            .where(good.c[NUMBER].in_(sa.select(touched.c[NUMBER]).where(touched.c[ACTION].in_(["update", "delete"]))))
             .subquery()
         )
         replaced, lacking = (
             sa.select(stored).where(sa.exists().where(same(rows, stored, key))) for rows in (updated, gone)
         )
-        return ChangeSet(tuple(changes), touched, surplus + (count if self.deletes else 0), count, replaced, lacking)
+        deleted = surplus + sum(change.expected or 0 for change in asked) + (count if self.deletes else 0)
+        return self._set(changes, touched, deleted, count, replaced, lacking)
 
     def _by_value(self) -> ChangeSet:
         """Without a key, identical rows pair off, and a surplus copy on either side is inserted or absent."""
@@ -170,7 +183,7 @@ class Mirror:
             sa.select(stored).where(stored.c[ROW_ID].in_(sa.select(touched.c[ROW_ID]).where(does == action)))
             for action in ("update", "absent")
         )
-        return ChangeSet(tuple(changes), touched, absent if self.deletes else 0, absent, replaced, lacking)
+        return self._set(changes, touched, absent if self.deletes else 0, absent, replaced, lacking)
 
     def _numbered(self, more: Sequence[Column]) -> tuple[list[Change], sa.FromClause, int]:
         """The stored rows, each with its own `dw_row`; the changes that give them one; and the highest."""

@@ -32,6 +32,8 @@ class LoadOptions(FileOptions):
     key: Names | None = None
     cursor: Literal[False] | str | None = None
     lookback: Annotated[timedelta | Decimal, PlainValidator(to_span)] | None = None
+    capture: Literal["audit", "log", "debezium"] | None = None
+    deleted: str | None = None
     missing: Literal["delete", "keep"] | None = None
     max_delete: Annotated[float, BeforeValidator(_fraction), Field(ge=0, le=1)] = 0.5
     full: bool = False
@@ -43,6 +45,9 @@ class LoadOptions(FileOptions):
     def _one_mode(self) -> Self:
         if self.full and self.interval:
             raise ConfigError("full= and interval= exclude each other. Keep one.")
+        for name in ("cursor", "lookback", "interval", "deleted", "missing") if self.capture else ():
+            if getattr(self, name):
+                raise ConfigError(f'With capture="{self.capture}", {name}= does not apply. Leave it out.')
         return self
 
     @property

@@ -16,7 +16,9 @@ from dwtools.tables.table import Reading
 VERSION = 1
 
 
-def describe(reading: Reading, target: Target, key: Sequence[str], cursor: str | None) -> dict[str, Any]:
+def describe(
+    reading: Reading, target: Target, kind: str, key: Sequence[str], cursor: str | None, capture: str | None
+) -> dict[str, Any]:
     """What makes a load the same load. A file's name and a database's login are not part of it."""
     places, rows = [], "a file or frame"
     if reading.remote:
@@ -37,11 +39,12 @@ def describe(reading: Reading, target: Target, key: Sequence[str], cursor: str |
             rows = f"the table {relation.schema or schema}.{relation.name}"
     return {
         "version": VERSION,
-        "kind": "load",
+        "kind": kind,
         "places": places,
         "rows": rows,
         "key": sorted(column.casefold() for column in key),
         "cursor": cursor and cursor.casefold(),
+        "capture": capture,
     }
 
 
@@ -66,7 +69,7 @@ def _difference(position: Position | None, wanted: dict[str, Any]) -> str | None
     if bound["version"] > VERSION:
         raise ConfigError("This table was loaded by a later release of dwtools. Upgrade dwtools.")
     if bound["kind"] != wanted["kind"]:
-        return f"was loaded as a {bound['kind']}, not a {wanted['kind']}"
+        return f"was loaded by dw.{bound['kind']}, not by dw.{wanted['kind']}"
     if bound["rows"] != wanted["rows"] or (bound["places"] and not set(bound["places"]) & set(wanted["places"])):
         return f"was loaded from {_source(bound)}, not from {_source(wanted)}"
     if bound["key"] != wanted["key"]:

@@ -14,7 +14,7 @@ from dwtools.tables import Table
 
 @dataclass(frozen=True, repr=False)
 class LoadResult(Result):
-    """`read` is the sum of `inserted`, `updated`, `unchanged`, `superseded` and `suspended`."""
+    """Each row `read` is `inserted`, `updated`, `unchanged`, `superseded` or `suspended`, or else it deleted one."""
 
     template = "load"
 

@@ -8,9 +8,11 @@ import sqlalchemy as sa
 
 from dwtools.core import types
 from dwtools.core.errors import ConfigError, EngineError
+from dwtools.core.names import is_ours
 from dwtools.core.types import Column, Kind, Limit, Type
 from dwtools.dialects import Expression, Workspace, cast
-from dwtools.loading.target import BOOKKEEPING, Target
+from dwtools.loading.changes import Need
+from dwtools.loading.target import Target
 
 
 @dataclass(frozen=True)
@@ -42,12 +44,10 @@ class Alteration:
         return SchemaChange(self.column.name, "widened", before, str(self.column.type))
 
 
-def alterations(
-    workspace: Workspace, target: Target, columns: Sequence[Column], rows: sa.FromClause, untyped: Collection[str]
-) -> list[Alteration]:
-    """What the table needs before it can hold `rows`. `untyped` columns were made as text for want of any value."""
-    session = target.session
-    for name in [target.name.name, *(column.name for column in columns)]:
+def alterations(workspace: Workspace, need: Need, untyped: Collection[str]) -> list[Alteration]:
+    """What the table lacks. `untyped` columns were made as text for want of any value."""
+    target, columns, rows, session = need.table, need.columns, need.rows, need.table.session
+    for name in [target.name.name, *([need.view[0].name] if need.view else []), *(column.name for column in columns)]:
         if session.max_name_bytes and len(name.encode()) > session.max_name_bytes:
             raise ConfigError(
                 f"{session.address.label} would cut the name {name!r} to {session.max_name_bytes} bytes. Shorten it."
@@ -90,7 +90,30 @@ def _beyond(value: Expression, type: Type, limit: Limit) -> Expression:
     return sa.or_(*tests) if tests else value.is_not(None)
 
 
-def alter(target: Target, needed: Sequence[Alteration]) -> None:
+def create(need: Need, needed: Sequence[Alteration]) -> None:
+    indexed = [column.name for key in need.indexes for column in key]
+    need.table.session.create(need.table.name, [a.column for a in needed], indexed)
+    _define_view(need, needed)
+
+
+def index(need: Need, needed: Sequence[Alteration]) -> None:
+    columns = need.table.columns | {a.column.name: a.column for a in needed}
+    for key in need.indexes:
+        need.table.session.index(need.table.name, [columns[column.name] for column in key])
+
+
+def _define_view(need: Need, needed: Sequence[Alteration]) -> None:
+    session = need.table.session
+    if need.view and (needed or need.view[0].name not in session.tables(need.view[0].schema)):
+        name, condition = need.view
+        rows = session.clause(need.table.name, session.describe(need.table.name).columns)
+        session.define_view(name, sa.select(rows).where(condition(rows)))
+
+
+def alter(need: Need, needed: Sequence[Alteration]) -> None:
+    target = need.table
+    if need.view and any(alteration.stored for alteration in needed):  # a column that a view shows may refuse to widen
+        target.session.define_view(need.view[0], None)
     for alteration in needed:
         if alteration.stored is None:
             target.session.add_column(target.name, alteration.column)
@@ -102,6 +125,8 @@ def alter(target: Target, needed: Sequence[Alteration]) -> None:
                 f"{target.name}.{alteration.column.name} must widen to {alteration.column.type}, and could not. "
                 f"{error}. Alter the column yourself, with any view or index that uses it."
             ) from None
+    index(need, needed)
+    _define_view(need, needed)
 
 
 def report(
@@ -110,10 +135,10 @@ def report(
     """Every difference from the last load, given the source's column types `now` and `last` time."""
     if not target.columns:
         return []
-    changes = [a.change for a in needed if a.column.name not in BOOKKEEPING]
+    changes = [a.change for a in needed if a.column.name in now]
     altered = {change.column for change in changes}
     for name in target.columns if last is None else last:
-        if name not in now and name in target.columns and name not in BOOKKEEPING:
+        if name not in now and name in target.columns and not is_ours(name):
             changes.append(SchemaChange(name, "vanished"))
         elif (
             last

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 import pyarrow as pa
@@ -13,7 +14,7 @@ from dwtools.capture.points import to_point
 from dwtools.capture.window import POINT
 from dwtools.core import types
 from dwtools.core.types import Column, Kind
-from dwtools.dialects import Expression, Point, Raw, Rows, Workspace, as_text, cast, key_of, try_cast
+from dwtools.dialects import Expression, Point, Raw, Rows, Workspace, as_map, as_text, cast, key_of, try_cast
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.schema import EVENTS, SUSPENDED
 from dwtools.loading.batch import Batch
@@ -88,7 +89,7 @@ class Suspense:
         twin = sa.exists().where(raw.c.rowid == rows.c[NUMBER], _raw_values(staged) == held.c.row_values)
         is_superseded: Expression = held.c.row_key.is_(None) & twin
         if key:
-            parts = _as_map(func.coalesce(held.c.row_key, held.c.row_values))
+            parts = as_map(func.coalesce(held.c.row_key, held.c.row_values))
             pairs = [_comparable(func.map_extract_value(parts, c.name), rows.c[c.name], c) for c in key]
             is_later = getattr(func, "try")(func.cast_to_type(held.c.cursor_value, rows.c[POINT]) > rows.c[POINT])
             arrived = sa.exists().where(
@@ -102,14 +103,15 @@ class Suspense:
         alive = carried.c.fingerprint.in_(sa.select(left.c.fingerprint))
         self._carried = self.workspace.keep(sa.select(*(carried.c[c.name] for c in SUSPENDED.columns)).where(alive))
 
-    def to_retry(self, columns: Sequence[Column]) -> Staged | None:
+    def to_retry(self, columns: Sequence[Column], instant: datetime | None) -> Staged | None:
         """The carried rows that have these columns, but for any added since, numbered below zero.
 
         A value that was read well comes as it was read then, so that another file's date order cannot change it.
+        A snapshot of one `instant` takes no row that was held from a later one.
         """
         if (carried := self._carried) is None:
             return None
-        raw, typed = _as_map(carried.c.row_values), _as_map(carried.c.typed_values)
+        raw, typed = as_map(carried.c.row_values), as_map(carried.c.typed_values)
         names = func.list_value(*(column.name for column in columns))
         has_columns = func.list_sort(func.map_keys(raw)) == func.list_sort(
             func.list_intersect(names, func.map_keys(typed))
@@ -128,26 +130,30 @@ class Suspense:
             carried.c.line.label(LINE),
             (-1 - carried.c.rowid).label("rowid"),
         )
-        table = self.workspace.keep(select.where(has_columns, carried.c.unreadable.is_(None)))
+        is_later = func.coalesce(
+            try_cast(carried.c.cursor_value, types.TIMESTAMP) > cast(instant, types.TIMESTAMP), False
+        )
+        table = self.workspace.keep(select.where(has_columns, carried.c.unreadable.is_(None), ~is_later))
         untyped = tuple(Column(column.name, types.UNKNOWN) for column in columns)
         return Staged(self.workspace, "the held rows", Raw(table, untyped)) if self.workspace.any(table) else None
 
     def now_held(self, staged: Staged, batch: Batch, stored: Collection[str], resent: bool) -> sa.FromClause | None:
         """The rows that are held after this load, in the ledger's form. None if there are none.
 
-        `resent` says that the batch is a corrected copy of an earlier file, which settles its rows without a key.
+        `resent` says that the batch is a corrected copy of an earlier file, and settles rows without a key or date.
         """
         rows, raw = batch.rows, staged.raw.table
         if self._carried is None and not self.workspace.any(rows, batch.is_suspended):
             return None
         # The `stored` columns that the row did not carry are named too, so that a retry never empties them.
-        read = dict.fromkeys(stored, sa.null()) | {c.name: as_text(rows.c[c.name], c.type) for c in batch.columns}
+        read: dict[str, Expression] = dict.fromkeys(stored, sa.null())
+        read |= {c.name: as_text(rows.c[c.name], c.type) for c in (*batch.columns, *batch.extra)}
         typed = (part for pair in read.items() for part in pair)
         unreadable = sa.case((rows.c[UNSPLIT], func.coalesce(staged.detail(RECORD, types.TEXT), "")))
         values = {
             "source_name": sa.literal(staged.label),
             "line": rows.c[LINE],
-            "row_key": sa.case((~rows.c[BAD_KEY], key_of(rows, batch.key))),
+            "row_key": sa.case((~rows.c[BAD_KEY], key_of(rows, batch.identity))),
             "cursor_value": cast(rows.c[POINT], types.TEXT),
             "reason": rows.c[REASON],
             "row_values": _raw_values(staged),
@@ -166,8 +172,11 @@ class Suspense:
         if (carried := self._carried) is not None:
             settled: Expression = (-1 - carried.c.rowid).in_(sa.select(rows.c[NUMBER]).where(~batch.is_suspended))
             if resent:
+                dates = (
+                    func.map_extract_value(as_map(carried.c.row_key), c.name) for c in batch.identity[len(batch.key) :]
+                )
                 settled |= (
-                    carried.c.row_key.is_(None)
+                    sa.or_(carried.c.row_key.is_(None), *(date.is_(None) for date in dates))
                     & (carried.c.source_name == staged.label)
                     & carried.c.line.in_(sa.select(batch.good.c[LINE]).where(batch.good.c[NUMBER] >= 0))
                 )
@@ -236,10 +245,6 @@ def _comparable(held: Expression, fresh: Expression, column: Column) -> tuple[Ex
     if column.type.kind not in (Kind.DECIMAL, Kind.TIMESTAMP):
         return held, as_text(fresh, column.type)
     return func.coalesce(as_text(try_cast(held, column.type), column.type), held), as_text(fresh, column.type)
-
-
-def _as_map(json: Expression) -> Expression:
-    return func.json_transform(json, '"MAP(VARCHAR, VARCHAR)"')
 
 
 def point_of(held: dict[str, Any]) -> Point | None:

@@ -1,16 +1,17 @@
 """The table that a load writes to."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import sqlalchemy as sa
 
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import AUDIT_KEY, ROW_ID, find
-from dwtools.core.types import TEXT, UNKNOWN, Column
-from dwtools.dialects import Range, Rows, Session, TableName, Workspace, cast
+from dwtools.core.types import INTEGER, TEXT, UNKNOWN, Column
+from dwtools.dialects import Range, Rows, Session, TableName, Wanted, Workspace, cast
 from dwtools.ledger.schema import RESERVED
 from dwtools.tables.conversion.rows import convert
+from dwtools.tables.database import locate
 from dwtools.tables.staged import NUMBER, REASON, Staged
 
 BOOKKEEPING = (AUDIT_KEY, ROW_ID)
@@ -22,6 +23,7 @@ class Target:
     name: TableName
     columns: dict[str, Column]  # none if the table is still to be made
     rows: int
+    elsewhere: dict[str, Column] = field(default_factory=dict)  # source columns that its load keeps in another table
 
     @classmethod
     def open(cls, session: Session, name: TableName, exists: bool) -> "Target":
@@ -36,19 +38,27 @@ class Target:
             session, name, {column.name: column for column in shape.columns}, session.count(session.clause(name))
         )
 
+    def beside(self, pattern: str) -> "Target":
+        """A table that goes with this one, and is named after it."""
+        name, exists = locate(self.session, TableName(pattern.format(self.name.name), self.name.schema))
+        return Target.open(self.session, name, exists)
+
     def spelling(self, name: str) -> str:
         """A source column's name as the table has it, which may be in another letter case."""
-        return find(name, self.columns) or name
+        return find(name, self.columns | self.elsewhere) or name
 
-    def snapshot(self, workspace: Workspace, columns: Sequence[Column], near: Rows | Range | None) -> sa.FromClause:
+    def snapshot(self, workspace: Workspace, columns: Sequence[Column], near: Wanted) -> sa.FromClause:
         """Stored rows under the types of `columns`, as if the table had them all already.
 
         REASON is set where a stored value does not fit, which makes that row differ from any other.
         """
+        if not self.rows:
+            nothing = (*columns, Column(REASON, TEXT), Column(NUMBER, INTEGER))
+            return sa.select(*(cast(sa.null(), c.type).label(c.name) for c in nothing)).where(sa.false()).subquery()
         present = [self.columns[c.name] for c in columns if c.name in self.columns]
         if isinstance(near, Range):
             near = replace(near, column=self.columns[near.column.name]) if near.column.name in self.columns else None
-        elif near and not all(c.name in self.columns for c in near.columns):
+        elif isinstance(near, Rows) and not all(c.name in self.columns for c in near.columns):
             near = None
         staged = Staged(
             workspace,

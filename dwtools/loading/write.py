@@ -9,29 +9,29 @@ from typing import Any
 import pyarrow as pa
 import sqlalchemy as sa
 
+from dwtools.capture.feed import Feed, TableFeed
 from dwtools.capture.points import from_point
 from dwtools.capture.window import advance
 from dwtools.core import types
 from dwtools.core.errors import EngineError, HaltError
 from dwtools.core.names import AUDIT_KEY, plural
-from dwtools.dialects import Rows, Workspace, cast
+from dwtools.dialects import Rows, cast
 from dwtools.dialects.values import to_text
 from dwtools.ledger.book import now
 from dwtools.ledger.loads import LoadEntry, Position, end_load, move_position, read_position
 from dwtools.ledger.schema import COUNTS, EVENTS
 from dwtools.loading import row_hashes, schema
 from dwtools.loading.batch import Batch
-from dwtools.loading.capturing import Memory, Verification
+from dwtools.loading.capturing import Memory
 from dwtools.loading.changes import Change, ChangeSet, apply, guard
 from dwtools.loading.counting import Counts, count_fates
 from dwtools.loading.intake import take_in
-from dwtools.loading.mirror import AUDIT, ROW, Mirror
-from dwtools.loading.options import LoadOptions
+from dwtools.loading.mirror import AUDIT
+from dwtools.loading.planner import Planner
 from dwtools.loading.result import LoadResult
 from dwtools.loading.suspense import SHOWN_HELD, HeldRow, Suspense
 from dwtools.loading.target import Target
-from dwtools.loading.turn import Turn
-from dwtools.tables import Snapshot, Table
+from dwtools.tables import Snapshot
 from dwtools.tables.frame import Frame
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER
 
@@ -44,64 +44,54 @@ _SUSPENSE = {"source_name": pa.string(), "line": pa.int64()} | dict.fromkeys(
 class Pass:
     """One trip along the write path. Making it reads the source. Nothing is written until `commit`."""
 
-    def __init__(
-        self,
-        workspace: Workspace,
-        turn: Turn,
-        source: Table,
-        options: LoadOptions,
-        verification: Verification | None = None,
-    ) -> None:
-        self.workspace, self.turn, self.options, self.verification = workspace, turn, options, verification
-        self.target, self.name = turn.target(), turn.entry.table_name
-        self.position = read_position(turn.ledger, self.name)
-        self.suspense = Suspense(workspace, turn.ledger, self.name)
-        self.intake = take_in(
-            workspace, source, self.target, self.position, self.suspense, options, verification, turn.entry.started_at
-        )
-        self.capture, self.batch = self.intake.capture, self.intake.batch
+    def __init__(self, planner: Planner) -> None:
+        self.planner, self.workspace, self.turn = planner, planner.workspace, planner.turn
+        self.options, self.verification = planner.options, planner.verification
+        self.target, self.name = planner.target(), self.turn.entry.table_name
+        self.position = read_position(self.turn.ledger, self.name)
+        self.suspense = Suspense(self.workspace, self.turn.ledger, self.name)
+        self.intake = take_in(planner, self.target, self.position, self.suspense)
+        self.capture = self.intake.capture
 
     # Planning
 
     @cached_property
     def unsure(self) -> bool:
         """Whether a stored row that seems absent may be one of those held. Without a key, any may be."""
-        batch = self.batch
+        batch = self.intake.batch
         unread = batch.is_suspended & batch.rows.c[BAD_KEY] if batch.key else batch.is_suspended
-        return bool(self.target.rows) and self.capture.absent != "keep" and self.workspace.any(batch.rows, unread)
+        return self.capture.absent != "keep" and self.workspace.any(batch.rows, unread)
 
     def plan(self, batch: Batch, target: Target) -> ChangeSet:
-        capture = self.capture
-        known = (capture.last.columns if capture.last else target.columns) if capture.is_complete else ()
-        deletes = capture.absent == "delete" and not self.unsure
-        only = self.verification.keys if self.verification else None
-        return Mirror(
-            batch, target, capture.window, self.intake.cursor, deletes, known, self.turn.entry.load_id, only
-        ).plan()
+        return self.planner.plan(self.intake, batch, target, self.capture.absent == "delete" and not self.unsure)
 
     @cached_property
     def planned(self) -> ChangeSet:
-        return self.plan(self.batch, self.target)
+        return self.plan(self.intake.batch, self.target)
+
+    @property
+    def batch(self) -> Batch:
+        return self.planned.batch
 
     @cached_property
     def counts(self) -> Counts:
-        return count_fates(self.batch, self.planned)
+        return count_fates(self.planned)
 
     @cached_property
-    def _alterations(self) -> list[schema.Alteration]:
-        columns = [*self.batch.columns, AUDIT, *([] if self.batch.key else [ROW])]
-        return schema.alterations(self.workspace, self.target, columns, self.batch.good, self.intake.untyped)
+    def _alterations(self) -> list[list[schema.Alteration]]:
+        return [schema.alterations(self.workspace, need, self.intake.untyped) for need in self.planned.needs]
 
     def guard(self) -> None:
         """Halt rather than remove rows without leave."""
-        target, absent = self.target, self.planned.absent
+        name, absent = self.target.name, self.planned.absent
+        before, gained, lost = self.planned.members or (self.target.rows, self.counts.inserted, self.counts.deleted)
         if absent and self.capture.absent == "ask" and not self.unsure:
             raise HaltError(
-                f"{target.name} was not changed: {self.intake.staged.label} lacks {absent:,} of its "
-                f'{plural(target.rows, "row")}. If the source is complete, set missing="delete" to delete them. '
+                f"{name} was not changed: {self.intake.staged.label} lacks {absent:,} of its "
+                f'{plural(before, "row")}. If the source is complete, set missing="delete" to delete them. '
                 'If it holds only the news, set missing="keep".'
             )
-        guard(target.name, target.rows, self.counts.inserted, self.counts.deleted, self.options.max_delete)
+        guard(name, before, gained, lost, self.options.max_delete)
 
     @cached_property
     def _held(self) -> sa.FromClause | None:
@@ -144,19 +134,28 @@ class Pass:
             "The cursor is over a day ahead in {}, which did not move the watermark.": ahead,
         }
         before = capture.last.columns if capture.last else None
-        return LoadResult(
+        changed = schema.report(self.target, self._alterations[0], self._source_types, before)
+        loaded = LoadResult(
             table=self.name,
             source=entry.source_name,
             mode=capture.window.mode,
             watermark=from_point(point, cursor) if cursor and point is not None else None,
             **self.counts._asdict(),
-            rows=self.target.rows + self.counts.inserted - self.counts.deleted,
-            schema_changes=tuple(schema.report(self.target, self._alterations, capture.source_types, before)),
-            notes=tuple(note.format(plural(count, "row")) for note, count in notes.items() if count),
+            rows=self.target.rows + self.planned.growth(self.target.name),
+            schema_changes=tuple(changed),
+            notes=(*(note.format(plural(count, "row")) for note, count in notes.items() if count), *self.planned.notes),
             dry_run=self.options.dry_run,
             seconds=0.0,
             **self._held_rows(),
         )
+        return self.planner.result(loaded, self.planned)
+
+    @property
+    def _source_types(self) -> dict[str, str]:
+        """A batch of events may show only some of its table's columns."""
+        last = self.capture.last
+        is_partial = last and self.intake.events and not isinstance(self.planner.source, TableFeed)
+        return (last.columns if last and is_partial else {}) | self.capture.source_types
 
     def _held_rows(self) -> dict[str, Any]:
         label = f"rows held from {self.name}"
@@ -177,30 +176,38 @@ class Pass:
         memory, load_id = self._memory(), turn.entry.load_id
         changes = [*self.planned.changes, *self._stamp_adopted(), *self.suspense.changes(self._held, load_id), *more]
         if memory.hashes:
-            changes += row_hashes.following(self.planned.changes, memory.hashes["columns"])
+            own = [change for change in self.planned.changes if change.table == target.name]
+            changes += row_hashes.following(own, memory.hashes["columns"])
         if self._zero_dates:
             changes.append(Change("insert", EVENTS.name, self._zero_dates))
-        if target.columns:
-            schema.alter(target, self._alterations)
-            self._index()
+        for table in self.planner.ledger_tables:
+            if not turn.ledger.has(table):
+                with session.lock("the ledger"):
+                    turn.ledger.ensure(table)
+        needs = list(zip(self.planned.needs, self._alterations, strict=True))
+        for need, alterations in needs:
+            if need.table.columns:
+                schema.alter(need, alterations)
         with session.transaction():
-            if not target.columns:
-                session.create(target.name, [a.column for a in self._alterations], self.capture.key)
+            for need, alterations in needs:
+                if not need.table.columns:
+                    schema.create(need, alterations)
             apply(session, changes)
+            self.planner.record(self.planned)
             after = Position(load_id, to_text(result.watermark), self.capture.description, asdict(memory))
             move_position(turn.ledger, self.name, self.position, after)
             entry = replace(self._entry(), **recorded)
             end_load(turn.ledger, entry)
         turn.entry, turn.held = entry, result.first_held
         with suppress(EngineError):  # the load stands whatever happens now, and the next one tries again
-            if not target.columns:
-                self._index()
+            if isinstance(feed := self.planner.source, Feed) and self.intake.events:
+                feed.confirm(self.intake.events.bookmark)
+        with suppress(EngineError):
+            for need, alterations in needs:
+                if not need.table.columns:
+                    schema.index(need, alterations)
             if result.inserted + result.updated + result.deleted > max(_BULK_ROWS, target.rows // 10):
                 session.analyze(target.name)
-
-    def _index(self) -> None:
-        columns = self.target.columns | {a.column.name: a.column for a in self._alterations}
-        self.target.session.index(self.target.name, [columns[c.name] for c in self.batch.key or [ROW]])
 
     def _stamp_adopted(self) -> list[Change]:
         if self.capture.last or not self.target.rows:
@@ -214,12 +221,12 @@ class Pass:
         untyped = [n for n in read if read[n] == types.UNKNOWN] + [n for n in self.intake.untyped if n not in read]
         hashes = last.hashes if last and self.target.rows else None
         if hashes and (
-            not set(hashes["columns"]) <= read.keys() or any(a.column.type == types.TEXT for a in self._alterations)
+            not set(hashes["columns"]) <= read.keys() or any(a.column.type == types.TEXT for a in self._alterations[0])
         ):
             hashes = None  # to be rebuilt
         read_at = self.turn.entry.started_at.isoformat()
         memory = Memory(
-            capture.source_types,
+            self._source_types,
             untyped,
             capture.options,
             read_at,
@@ -227,23 +234,31 @@ class Pass:
             **asdict(self.intake.habits),
             hashes=hashes,
         )
+        if events := self.intake.events:
+            is_ordered = isinstance(feed := self.planner.source, Feed) and feed.is_ordered
+            known = [] if is_ordered else sorted({*capture.truncations, *events.truncations})
+            memory = replace(memory, bookmark=events.bookmark, truncations=[(n, time.isoformat()) for n, time in known])
+        elif last and capture.continues:
+            memory = replace(memory, bookmark=last.bookmark, truncations=last.truncations)
         if last and (self.verification or capture.window.mode == "interval"):
             # The next ordinary load must still see what has changed.
-            rows = memory.rows if self.verification else last.rows + self.counts.inserted
+            rows = memory.rows if self.verification else last.rows + self.planned.growth(self.target.name)
             return replace(memory, columns=last.columns, options=last.options, read_at=last.read_at, rows=rows)
         return memory
 
     def _entry(self) -> LoadEntry:
         result = self.result
         unchecked = {
-            "incremental": "Deletes at the source, and changes that did not move the cursor.",
+            "incremental": "Changes that made no event."
+            if self.intake.events
+            else "Deletes at the source, and changes that did not move the cursor.",
             "interval": "Rows outside the interval, and deletes at the source.",
             "full": "Rows that the source lacks, which are kept." if self.capture.absent == "keep" else None,
         }
         return replace(
             self.turn.entry,
             status="loaded",
-            load_mode="initial" if result.mode == "full" and self.capture.last is None else result.mode,
+            load_mode="initial" if result.mode != "interval" and self.capture.last is None else result.mode,
             ended_at=now(),
             **{f"rows_{count}": getattr(result, count) for count in COUNTS},
             target_rows=result.rows,

@@ -24,7 +24,7 @@ def suspects(trip: Pass, narrowing: Narrowing, today: date) -> Rows | None:
 
     None if some row's key cannot be read, since only a full pass can then hold that row.
     """
-    batch, workspace, target = trip.batch, trip.workspace, trip.target
+    batch, workspace, target = trip.intake.batch, trip.workspace, trip.target
     if not batch.key:
         raise ConfigError(
             f"{trip.name} has no key, so its verification cannot be narrowed. Name a key, or leave verify: out."
@@ -71,8 +71,8 @@ def _snapshot(trip: Pass, transient: list[Column], narrowing: Narrowing, today: 
         raw = session.stored(workspace, HASHES.name, HASHES.columns, ours).table
         return sa.select(raw.c.v1.label("key_hash"), raw.c.v2.label("row_hash")).subquery()
 
-    rows = trip.target.snapshot(workspace, list(dict.fromkeys([*trip.batch.key, *transient])), None)
-    built = workspace.keep(hashes_of(workspace, trip.name, rows, trip.batch.key, transient).select)
+    rows = trip.target.snapshot(workspace, list(dict.fromkeys([*trip.intake.batch.key, *transient])), None)
+    built = workspace.keep(hashes_of(workspace, trip.name, rows, trip.intake.batch.key, transient).select)
     with session.transaction():
         table = ledger.table(HASHES)
         session.execute(sa.delete(table).where(table.c.table_name == trip.name))

@@ -14,6 +14,8 @@ from dwtools.dialects import cast, key_of, workspace_for
 from dwtools.diffing.alignment import Pair, Sides
 from dwtools.diffing.comparing import compare
 from dwtools.diffing.result import COLUMNS, Diff
+from dwtools.dimensions.options import ScdOptions
+from dwtools.dimensions.planner import Versioning
 from dwtools.ledger.book import now
 from dwtools.ledger.loads import end_load, read_position
 from dwtools.ledger.schema import EVENTS, IN_FULL, VERIFY
@@ -22,6 +24,7 @@ from dwtools.loading.changes import ACTION, Change
 from dwtools.loading.counting import Counts, count_fates
 from dwtools.loading.load import source_of
 from dwtools.loading.options import LoadOptions
+from dwtools.loading.plain import Plain
 from dwtools.loading.turn import Turn, take_turn
 from dwtools.loading.write import Pass
 from dwtools.reconciling.narrowing import suspects
@@ -36,13 +39,14 @@ def reconcile(
 ) -> Reconciliation:
     """Compare a table with what its load makes of the whole source. With `repair`, also mend it and check again.
 
-    `options` are those of `dw.load`. The key, cursor, `types`, `missing` and file options default to the ones that the
-    table was last loaded with. Without `repair`, nothing is written.
+    `options` are those of `dw.load` or `dw.scd`, and default to the ones that the table was last loaded with.
+    Without `repair`, nothing is written.
     """
     given = options | ({} if key is None else {"key": key})
     if unsuited := {"full", "interval", "dry_run", "lookback"} & given.keys():
         raise ConfigError(f"A reconciliation always reads the whole source, so {min(unsuited)}= does not apply.")
-    checked = LoadOptions.check(getattr(target, "label", "dw.reconcile"), given)
+    is_dimension = given.keys() & (ScdOptions.model_fields.keys() - LoadOptions.model_fields.keys())
+    checked = (ScdOptions if is_dimension else LoadOptions).check(getattr(target, "label", "dw.reconcile"), given)
     return run_reconcile(source_of(source, checked), target, checked, repair, journal.run_id())
 
 
@@ -62,13 +66,16 @@ def run_reconcile(
         if not turn.exists:
             raise ConfigError(f"{target.label} does not exist, so there is nothing to reconcile. Load it first.")
         source, options = _as_last_loaded(turn, source, options, repair)
+        planner = Versioning if isinstance(options, ScdOptions) else Plain
         verification, unchanged = Verification(), 0
         if narrowing:
-            narrow = Pass(workspace, turn, source, options, Verification((*narrowing.columns, *narrowing.transient)))
+            narrow = Pass(
+                planner(workspace, turn, source, options, Verification((*narrowing.columns, *narrowing.transient)))
+            )
             verification = Verification(keys=suspects(narrow, narrowing, today or date.today()))
             narrowing = narrowing if verification.keys else None
-            unchanged = workspace.count(narrow.batch.good)
-        trip = Pass(workspace, turn, source, options, verification)
+            unchanged = workspace.count(narrow.intake.batch.good)
+        trip = Pass(planner(workspace, turn, source, options, verification))
         found = _differences(trip, unchanged - workspace.count(trip.batch.good) if narrowing else 0)
         journal.log_keys(trip.name, found.keys())
         differing = found.differing or _differing(trip, trip.counts, trip.planned.absent)
@@ -104,16 +111,18 @@ def run_reconcile(
 def _as_last_loaded(turn: Turn, source: Table, options: LoadOptions, repair: bool) -> tuple[Table, LoadOptions]:
     """What the caller left open is as the table's own load had it. Just to look, one need not own the table."""
     usual: dict[str, Any] = {}
+    kind = ScdOptions if isinstance(options, ScdOptions) else LoadOptions
     if (position := read_position(turn.ledger, turn.entry.table_name)) and not options.adopt:
         bound = position.description
         usual = {"key": bound["key"], "cursor": bound["cursor"] or False, **position.memory["options"]}
-    own = LoadOptions.check(source.label, usual)
+        usual["capture"], kind = bound.get("capture"), ScdOptions if bound["kind"] == "scd" else kind
+    own = kind.check(source.label, usual)
     if isinstance(source, File) and (reading := own.for_file):
         stated = source.options.model_dump(exclude_defaults=True, exclude={"types"})
         source = File(
             source.path, source.options.model_copy(update={k: v for k, v in reading.items() if k not in stated})
         )
-    left_open = {name: getattr(own, name) for name in ("key", "cursor", "missing") if getattr(options, name) is None}
+    given = {name: getattr(options, name) for name in options.model_fields_set & kind.model_fields.keys()}
     types = {
         name: type for name, type in own.types.items() if name.lower() not in map(str.lower, source.types)
     } | options.types
@@ -124,7 +133,7 @@ def _as_last_loaded(turn: Turn, source: Table, options: LoadOptions, repair: boo
         "full": False,
         "interval": None,
     }
-    return source, options.model_copy(update=left_open | changes)
+    return source, own.model_copy(update={name: value for name, value in given.items() if value is not None} | changes)
 
 
 def _differing(trip: Pass, counts: Counts, absent: int) -> int:
@@ -136,7 +145,8 @@ def _differing(trip: Pass, counts: Counts, absent: int) -> int:
 def _differences(trip: Pass, equal: int) -> Diff:
     """The change set as a diff, taken before it is applied."""
     batch, planned, workspace = trip.batch, trip.planned, trip.workspace
-    columns = [*batch.key, *(column for column in batch.columns if column not in batch.key)]
+    key = [column for column in batch.identity if column in batch.columns]
+    columns = [*key, *(column for column in batch.columns if column not in key)]
     pairs = [Pair(c.name, f"s{i}", f"s{i}", (c.type, c.type), c.type) for i, c in enumerate(columns)]
 
     def side(rows: sa.FromClause, line: Any) -> sa.Select[Any]:
@@ -146,7 +156,7 @@ def _differences(trip: Pass, equal: int) -> Diff:
     stored = [planned.replaced, planned.lacking if trip.capture.absent != "keep" and not trip.unsure else None]
     before = [side(rows.subquery(), None) for rows in stored if rows is not None]
     old = workspace.keep(sa.union_all(side(batch.good, None).where(sa.false()), *before))
-    sides = Sides(old, new, tuple(pairs[: len(batch.key)]), tuple(pairs[len(batch.key) :]))
+    sides = Sides(old, new, tuple(pairs[: len(key)]), tuple(pairs[len(key) :]))
     return compare(workspace, sides, [trip.name, trip.intake.staged.label], equal=equal + trip.counts.unchanged)
 
 
@@ -190,8 +200,8 @@ def _events(trip: Pass, found: Diff) -> list[Change]:
 def _check_again(trip: Pass) -> int:
     """Plan once more, from the rows already read: what changes at the source meanwhile is for the next run."""
     turn = trip.turn
-    again = trip.plan(trip.batch, turn.target())
-    remaining = _differing(trip, count_fates(trip.batch, again), again.absent)
+    again = trip.plan(trip.intake.batch, trip.planner.target())
+    remaining = _differing(trip, count_fates(again), again.absent)
     turn.entry = replace(turn.entry, status="failed" if remaining else "verified", ended_at=now())
     if remaining:
         message = (

@@ -102,7 +102,7 @@ class DatabaseTable(Table):
         """Whether it is a table or a view, and not a query."""
         return isinstance(self.relation, TableName)
 
-    def _existing(self, session: Session) -> Relation:
+    def existing(self, session: Session) -> Relation:
         self.database.must_exist()
         if isinstance(self.relation, Query):
             return self.relation
@@ -115,7 +115,7 @@ class DatabaseTable(Table):
     @contextmanager
     def open(self, workspace: Workspace, in_place: bool = False) -> Iterator[Reading]:
         with self.database.session() as session:
-            relation = self._existing(session)
+            relation = self.existing(session)
             shape = session.describe(relation)
 
             def stage(columns: Sequence[Column], wanted: Wanted) -> Staged:
@@ -127,14 +127,14 @@ class DatabaseTable(Table):
 
     def count(self) -> int:
         with self.database.session() as session:
-            return session.count(session.clause(self._existing(session)))
+            return session.count(session.clause(self.existing(session)))
 
     def preview(self) -> Preview:
         """The first rows only, so that showing a large table is quick."""
         with self.database.session() as session:
             if isinstance(self.relation, TableName) and not locate(session, self.relation)[1]:
                 return Preview((), problem="This table does not exist yet.")
-            relation = self._existing(session)
+            relation = self.existing(session)
             columns = session.describe(relation).columns
             return Preview(columns, session.head(relation, columns, PREVIEW_ROWS))
 

@@ -1,0 +1,79 @@
+"""`dw.as_of`."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import date, datetime, timedelta
+from typing import Any
+
+from dwtools.capture.feed import EVENT, SEQUENCE
+from dwtools.core.errors import ConfigError
+from dwtools.core.names import find
+from dwtools.core.types import Column
+from dwtools.dialects import Condition, Expression, Relation, Session, Wanted, Workspace
+from dwtools.dimensions.layout import FROM, TO
+from dwtools.dimensions.options import in_utc, to_time
+from dwtools.tables import DatabaseTable, Table
+from dwtools.tables.staged import Staged
+from dwtools.tables.table import Reading
+
+_AUDITED = ("effective_start_datetime", "effective_end_datetime")
+_AUDIT_COLUMNS = (*_AUDITED, "current_yn", SEQUENCE.name, EVENT.name)
+
+
+class AsOf(Table):
+    instant: datetime
+
+    def __init__(self, table: DatabaseTable, instant: datetime) -> None:
+        self.table, self.instant = table, instant
+        self.label = f"{table.label} as of {str(instant).removesuffix(' 00:00:00')}"
+
+    @contextmanager
+    def _opened(self) -> Iterator[tuple[Session, Relation, list[Column], list[Column]]]:
+        """Also the columns to show, and the two of the period."""
+        with self.table.database.session() as session:
+            relation = self.table.existing(session)
+            columns = {column.name: column for column in session.describe(relation).columns}
+            for names, hidden in (((FROM.name, TO.name), ()), (_AUDITED, _AUDIT_COLUMNS)):
+                if len(period := [columns[found] for name in names if (found := find(name, columns))]) == 2:
+                    yield session, relation, [c for c in columns.values() if c.name.lower() not in hidden], period
+                    return
+        raise ConfigError(f"{self.table.label} has no history. Name a dimension, or an audit layer's _audit table.")
+
+    def _valid(self, period: Sequence[Column]) -> Condition:
+        # Against the next microsecond, text compares rightly whether or not whole seconds are written with a fraction.
+        after = self.instant + timedelta(microseconds=self.instant < datetime.max)
+
+        def test(rows: Any) -> Expression:
+            valid: Expression = (rows.c[period[0].name] < after) & (rows.c[period[1].name] >= after)
+            return valid
+
+        return Condition(test)
+
+    @contextmanager
+    def open(self, workspace: Workspace, in_place: bool = False) -> Iterator[Reading]:
+        with self._opened() as (session, relation, shown, period):
+
+            def stage(columns: Sequence[Column], wanted: Wanted) -> Staged:
+                read = list(dict.fromkeys([*columns, *period]))
+                return Staged(workspace, self.label, session.stage(workspace, relation, read, self._valid(period)))
+
+            yield Reading(tuple(shown), stage)
+
+    def count(self) -> int:
+        with self._opened() as (session, relation, _, period):
+            rows = session.clause(relation, period)
+            return session.count(rows, self._valid(period).test(rows))
+
+
+def as_of(table: Table, instant: str | date) -> Table:
+    """The rows of a dimension, or of an audit table, that were valid at an instant. One without a zone is in UTC."""
+    if not isinstance(table, DatabaseTable):
+        raise ConfigError(
+            'dw.as_of reads a database table, such as dw.connect("warehouse.duckdb").table("dim_patient").'
+        )
+    try:
+        found = AsOf(table, in_utc(to_time(instant)))
+    except (ValueError, OverflowError) as error:
+        raise ConfigError(f"{table.label}: the instant is wrong: {error}.") from None
+    with found._opened():
+        return found

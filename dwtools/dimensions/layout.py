@@ -1,0 +1,165 @@
+"""A dimension's columns, and what each does when its value changes."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from datetime import datetime
+from decimal import Decimal
+from functools import cached_property
+from typing import Any
+
+import sqlalchemy as sa
+
+from dwtools.capture.feed import SEQUENCE
+from dwtools.core import types
+from dwtools.core.errors import ConfigError
+from dwtools.core.names import find, is_ours, resolve
+from dwtools.core.types import Column
+from dwtools.dialects import Expression
+from dwtools.dimensions.options import TYPES, ScdOptions
+from dwtools.ledger.dimensions import Dimension
+from dwtools.loading.batch import Batch
+from dwtools.loading.capturing import Capture
+from dwtools.loading.target import Target
+
+KEY, DURABLE, MINI = (Column(name, types.INTEGER) for name in ("dw_key", "dw_durable_key", "dw_mini_key"))
+FROM, TO = (Column(name, types.TIMESTAMP) for name in ("dw_valid_from", "dw_valid_to"))
+CURRENT = Column("dw_is_current", types.BOOLEAN)
+PASSIVE = "passive"  # the type of a cursor, date, flag or reason: kept from the change that opened the version
+
+
+def covers(periods: sa.FromClause, instant: Any) -> Expression:
+    return sa.and_(periods.c[FROM.name] <= instant, periods.c[TO.name] > instant)
+
+
+def previous_of(column: Column) -> Column:
+    return Column(f"dw_previous_{column.name}", column.type)
+
+
+def current_of(column: Column) -> Column:
+    return Column(f"dw_current_{column.name}", column.type)
+
+
+@dataclass(frozen=True)
+class Layout:
+    key: tuple[Column, ...]
+    values: tuple[Column, ...]  # all the others that the source ever had, in the order of their first coming
+    types: dict[str, str]  # of those that are not type 2
+    bands: dict[str, tuple[Decimal, ...]]
+    type5: bool
+    type7: bool
+    keeps_sequence: bool  # to settle changes of one date that come in different loads
+    open_end: datetime
+
+    def of(self, *kinds: str) -> list[Column]:
+        return [column for column in self.values if self.types.get(column.name, "type2") in kinds]
+
+    @cached_property
+    def attributes(self) -> list[Column]:
+        """What a version says of its key."""
+        return [
+            *(column for column in self.values if column not in self.of("type4")),
+            *map(previous_of, self.of("type3")),
+            *map(current_of, self.of("type6")),
+            *[MINI] * self.type5,
+        ]
+
+    @cached_property
+    def columns(self) -> list[Column]:
+        ours = [FROM, TO, CURRENT, *[SEQUENCE] * self.keeps_sequence]
+        return [KEY, *[DURABLE] * self.type7, *self.key, *self.attributes, *ours]
+
+    # A mask says which of `values` an observation carried, as in "1101". It ends at its last 1.
+
+    def mask(self, names: Collection[str]) -> str:
+        return "".join("1" if column.name in names else "0" for column in self.values).rstrip("0")
+
+    def carried(self, mask: str) -> set[str]:
+        return {column.name for column, bit in zip(self.values, mask, strict=False) if bit == "1"}
+
+    def carries(self, mask: Expression, column: Column) -> Expression:
+        return sa.func.substr(mask, self.values.index(column) + 1, 1) == "1"
+
+    def mask_of(self, tests: dict[str, Expression]) -> Expression:
+        bits = (sa.case((tests[c.name], "1"), else_="0") if c.name in tests else sa.literal("0") for c in self.values)
+        return sa.func.rtrim(sa.func.concat("", *bits), "0")
+
+    @property
+    def design(self) -> dict[str, Any]:
+        """What the ledger keeps of it."""
+        return {
+            "columns": {column.name: str(column.type) for column in self.values},
+            "types": self.types,
+            "bands": {name: [format(edge, "f") for edge in edges] for name, edges in self.bands.items()},
+            "type5": self.type5,
+            "type7": self.type7,
+            "keeps_sequence": self.keeps_sequence,
+            "open_end": self.open_end.isoformat(),
+        }
+
+
+def remembered(dimension: Dimension) -> dict[str, Column]:
+    columns = dimension.design.get("columns", {})
+    return {n: Column(n, types.UNKNOWN if t == "unknown" else types.parse_type(t)) for n, t in columns.items()}
+
+
+def lay_out(
+    batch: Batch, capture: Capture, target: Target, dimension: Dimension, options: ScdOptions, is_unordered: bool
+) -> Layout:
+    if taken := [column.name for column in batch.columns if _is_reserved(column.name)]:
+        raise ConfigError(
+            f"The source of {target.name} has a column {taken[0]}, which a dimension has of its own. Select the other "
+            "columns in a query."
+        )
+    known, design, keys = remembered(dimension), dimension.design, [column.name for column in batch.key]
+    stored = {name: Column(name, c.type) for name, c in target.columns.items() if name in known or not is_ours(name)}
+    found = known | {name: c for name, c in stored.items() if name in known or not design}
+    found |= {column.name: column for column in batch.columns}
+    values = tuple(column for name, column in found.items() if name not in keys)
+    # A narrowed verification reads only some of the source's columns.
+    names = list(dict.fromkeys([*found, *capture.source_types]))
+
+    passive = [capture.cursor, *capture.roles.values()]
+    kinds = {
+        n: PASSIVE for n, kind in design.get("types", {}).items() if kind == PASSIVE and n not in capture.source_types
+    }
+    kinds |= {name: PASSIVE for name in passive if name and name not in keys}
+    for option in TYPES:
+        for name in (resolve(name, names, option, f"The source of {target.name}") for name in getattr(options, option)):
+            if name in keys:
+                raise ConfigError(f"{name} is part of the key of {target.name}, so {option}= cannot name it.")
+            kinds[name] = option
+    bands = {str(find(name, names)): edges for name, edges in options.type4.items()}
+    for column in values:
+        if column.name in bands and column.name in target.columns:
+            raise ConfigError(f"{target.name} already has a column {column.name}, so type4= needs a new table.")
+        if bands.get(column.name) and column.type.kind not in {*types.NUMBERS, types.Kind.UNKNOWN}:
+            raise ConfigError(
+                f"type4= can band only numbers, and {column.name} holds {column.type}. Declare its type with types=."
+            )
+    has_ties = "effective" in capture.roles and capture.cursor not in (None, capture.roles["effective"])
+    keeps_sequence = is_unordered or has_ties or design.get("keeps_sequence", False)
+    # A column that is there must be kept right, so these two cannot be turned off.
+    type5, type7 = options.type5 or MINI.name in target.columns, options.type7 or design.get("type7", False)
+    return Layout(batch.key, values, kinds, bands, type5, type7, keeps_sequence, options.open_end)
+
+
+def _is_reserved(name: str) -> bool:
+    own = [column.name for column in (KEY, DURABLE, MINI, FROM, TO, CURRENT, SEQUENCE)]
+    return name.lower() in own or name.lower().startswith(("dw_previous_", "dw_current_"))
+
+
+def redesign(layout: Layout, dimension: Dimension) -> tuple[bool, str | None]:
+    """Whether every key's history must be worked out again and, if that could lose some of it, what changed."""
+    if not (old := dimension.design):
+        return False, None
+    new = layout.design
+    for name in old["columns"]:
+        was, now = (design["types"].get(name, "type2") for design in (old, new))
+        if was != now:
+            was, now = ("a cursor, date, flag or reason" if kind == PASSIVE else kind for kind in (was, now))
+            return True, f"has {name} as {was}, not as {now}"
+        if old["bands"].get(name) != new["bands"].get(name):
+            return True, f"has other bands for {name}"
+    if old["open_end"] != new["open_end"]:
+        return True, f"has the open end {old['open_end'].removesuffix('T00:00:00')}"
+    return (old["type5"], old["type7"]) != (new["type5"], new["type7"]), None

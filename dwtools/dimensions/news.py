@@ -1,0 +1,206 @@
+"""Picking out the observations that say something new. Only their keys' histories are worked out again."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+
+import sqlalchemy as sa
+from sqlalchemy import func
+
+from dwtools.capture.feed import SEQUENCE
+from dwtools.capture.window import EARLY, Window
+from dwtools.core import types
+from dwtools.core.types import Column
+from dwtools.dialects import AsOf, Condition, Expression, Rows, cast, same
+from dwtools.dimensions.layout import FROM, KEY, TO, covers
+from dwtools.dimensions.observations import AT, DELETE, KIND, MASK, ORDER, SILENT, UPDATE, bare
+from dwtools.dimensions.store import CARRIED, DIFFERS, SEEN_AT, SEEN_KIND, Near, Store, overlaid, with_map
+from dwtools.ledger.dimensions import Snapshot
+from dwtools.loading.batch import Batch
+from dwtools.tables.staged import BAD_KEY, NUMBER, REASON
+
+FOUND = "dw__found"  # a stored version covers the observation's instant
+
+
+@dataclass(frozen=True)
+class News:
+    observations: sa.FromClause
+    before: sa.FromClause | None  # by NUMBER: what was stored for the key at that instant, where anything was
+    stale: sa.FromClause | None  # rows of the batch that are older than what is stored
+    absent: sa.FromClause | None  # the live versions whose keys a whole source lacks
+    snapshot: Snapshot | None  # to be recorded, since it implies the observations that are left out
+
+
+@dataclass(frozen=True)
+class Sieve:
+    store: Store
+    batch: Batch
+    observed: sa.FromClause
+    window: Window
+    cursor: Column | None
+    at: datetime  # of a snapshot, and of the absence of keys
+    is_dated: bool  # each row has its own date
+    deletes: bool
+    is_verifying: bool
+    only: Rows | None
+
+    @property
+    def _is_whole(self) -> bool:
+        return self.window.mode == "full"
+
+    @cached_property
+    def _near(self) -> Near:
+        key = self.batch.key
+        keys = Rows(self.store.workspace, sa.select(*(self.observed.c[column.name] for column in key)), key)
+        return self.only if self._is_whole else keys
+
+    @cached_property
+    def _versions(self) -> sa.FromClause:
+        at_once = None if self.is_dated else Condition(lambda rows: covers(rows, self.at))
+        return self.store.versions(self._near or at_once)
+
+    @cached_property
+    def _seen(self) -> sa.FromClause:
+        return with_map(self.store.workspace, self.store.observations(self._near))
+
+    def sift(self) -> News:
+        store, workspace, key = self.store, self.store.workspace, self.batch.key
+        absent = self._absent() if self._is_whole and store.target.rows else None
+        snapshot = self._snapshot()
+        rows, before, stale = self.observed, None, None
+        # A feed's events of one instant settle each other, so none of them can be judged alone.
+        if store.target.rows and (not self.batch.extra or (self._is_whole and not workspace.repeated(rows, key))):
+            # A row that is only read again is no new observation.
+            is_routine = self.is_verifying or not self._is_whole
+            forgets = bool(self.batch.extra) or (not self.is_dated and (is_routine or snapshot is not None))
+            rows, before = self._differing(rows, forgets, forgets and (is_routine or self.deletes))
+            if self.cursor and not self.is_dated and self.window.instant is None:
+                is_stale = self.window.is_stale(workspace, rows, before, self.cursor)
+                stale = workspace.keep(
+                    sa.select(rows.c[NUMBER], rows.c[EARLY]).where(rows.c[NUMBER] == before.c[NUMBER], is_stale)
+                )
+                rows = workspace.view(sa.select(rows).where(rows.c[NUMBER].not_in(sa.select(stale.c[NUMBER]))))
+
+        more = []
+        if absent is not None and self.deletes:
+            more.append(bare(absent, rows, store.layout, self.at, DELETE))
+        elif absent is not None and snapshot:
+            more.append(bare(absent, rows, store.layout, self.at, SILENT).where(~self._was_silent(absent)))
+        if snapshot:
+            held = self.batch.rows
+            more.append(
+                bare(held, rows, store.layout, self.at, SILENT).where(self.batch.is_suspended, ~held.c[BAD_KEY])
+            )
+        if self.is_dated and self.deletes and store.target.rows:
+            more.append(self._overtaken())
+        return News(workspace.view(sa.union_all(sa.select(rows), *more)), before, stale, absent, snapshot)
+
+    def _snapshot(self) -> Snapshot | None:
+        """A batch that covers most keys is recorded once, and the others row by row."""
+        if self.is_dated or self.is_verifying or not self._is_whole:
+            return None
+        count = self.store.workspace.count(self.batch.rows)
+        if (self.deletes and (count or self.window.instant)) or count * 2 > self.store.live_at(self.at):
+            return Snapshot(self.at, self.store.layout.mask([c.name for c in self.batch.columns]), self.deletes)
+        return None
+
+    def _absent(self) -> sa.FromClause:
+        versions, rows, key = self._versions, self.batch.rows, self.batch.key
+        where = [covers(versions, self.at), ~sa.exists().where(same(rows, versions, key), ~rows.c[BAD_KEY])]
+        shown = self.batch.columns if self.is_verifying else key
+        if self.only:
+            where.append(sa.exists().where(same(self.only.select.subquery(), versions, key)))
+        return self.store.workspace.keep(sa.select(*(versions.c[c.name] for c in shown)).where(*where))
+
+    def _was_silent(self, keys: sa.FromClause) -> Expression:
+        """Whether the last observation of a live key was that a snapshot lacked it."""
+        seen, versions, key = self._seen, self._versions, self.batch.key
+        last = (
+            sa.select(*(seen.c[c.name] for c in key))
+            .where(same(seen, versions, key), covers(versions, self.at))
+            .where(seen.c[SEEN_AT.name].between(versions.c[FROM.name], self.at))
+            .group_by(*(seen.c[c.name] for c in key))
+            .having(func.arg_max(seen.c[SEEN_KIND.name], seen.c[SEEN_AT.name]) == SILENT)
+            .subquery()
+        )
+        return sa.exists().where(same(last, keys, key))
+
+    def _differing(
+        self, rows: sa.FromClause, forgets: bool, forgets_deletes: bool
+    ) -> tuple[sa.FromClause, sa.FromClause]:
+        """The observations that are not remembered already, and what was. If it `forgets`, a repeat is left out too."""
+        store, layout, workspace = self.store, self.store.layout, self.store.workspace
+        versions, seen, key = self._versions, self._seen, self.batch.key
+        values = [column for column in self.batch.columns if column not in key]
+        at = rows.c[AT] if self.is_dated else cast(self.at, types.TIMESTAMP)
+        on = same(rows, versions, key)
+        if self.is_dated:
+            joined: sa.FromClause = AsOf(rows, versions, on & (at >= versions.c[FROM.name]))
+        else:
+            versions = workspace.view(sa.select(versions).where(covers(versions, self.at)))
+            joined = rows.outerjoin(versions, same(rows, versions, key))
+        found = func.coalesce(covers(versions, at), False)
+
+        # The last observation is the one that opened the version, unless a later one is remembered.
+        last: dict[str, Expression] = {c.name: versions.c[c.name] for c in values}
+        last |= {AT: versions.c[FROM.name], KIND: sa.literal(UPDATE), MASK: store.usual_mask(versions.c[KEY.name])}
+        last[ORDER] = versions.c.get(SEQUENCE.name, sa.null())
+        if workspace.any(seen):
+            on = same(rows, seen, key) & (rows.c[AT] >= seen.c[SEEN_AT.name])
+            joined, is_later = AsOf(joined, seen, on), seen.c[SEEN_AT.name] >= versions.c[FROM.name]
+            own = {c.name: overlaid(c, versions, seen.c[DIFFERS.name]) for c in values}
+            own |= {
+                n: seen.c[c.name] for n, c in {AT: SEEN_AT, KIND: SEEN_KIND, MASK: CARRIED, ORDER: SEQUENCE}.items()
+            }
+            last = {name: sa.case((is_later, own[name]), else_=value) for name, value in last.items()}
+            # Of two observations at one instant, the join finds either.
+            twice = workspace.repeated(seen, [*key, SEEN_AT])
+            if twice is not None:
+                last[KIND] = sa.case((~sa.exists().where(same(twice, rows, key)), last[KIND]))
+
+        always = layout.carried(store.dimension.always or "")
+        compared = [c for c in values if c not in layout.of("type0") or c.name not in always]
+        is_known = [last[AT] == at, *(layout.carries(last[MASK], c) for c in values if c.name not in always)]
+        if layout.keeps_sequence:
+            is_known.append(last[ORDER].is_not_distinct_from(rows.c[ORDER]))
+        is_same = sa.and_(
+            found & versions.c[REASON].is_(None) & (last[KIND] == rows.c[KIND]),
+            *(rows.c[c.name].is_not_distinct_from(last[c.name]) for c in compared),
+            sa.true() if forgets else sa.and_(*is_known) | (sa.false() if self.is_dated else rows.c[EARLY]),
+        )
+        if forgets_deletes:
+            is_same |= ~found & (rows.c[KIND] == DELETE)
+        kept = workspace.keep(
+            sa.select(rows, found.label(FOUND), *(last[c.name].label(f"dw__was{i}") for i, c in enumerate(values)))
+            .select_from(joined)
+            .where(~func.coalesce(is_same, False))
+        )
+        before = sa.select(
+            *(kept.c[name] for name in (NUMBER, *(c.name for c in key))),
+            *(kept.c[f"dw__was{i}"].label(c.name) for i, c in enumerate(values)),
+        ).where(kept.c[FOUND])
+        return workspace.view(sa.select(*(kept.c[c.name] for c in rows.c))), workspace.view(before)
+
+    def _overtaken(self) -> sa.Select[tuple[object]]:
+        """A whole source has the last word. A key's latest row counts as seen now, if history has gone past it."""
+        workspace, key, rows = self.store.workspace, self.batch.key, self.observed
+        times = sa.union_all(
+            *(
+                sa.select(*(table.c[c.name] for c in key), table.c[time.name].label(AT))
+                for table, time in ((self._versions, FROM), (self._versions, TO), (self._seen, SEEN_AT))
+            )
+        ).subquery()
+        place = func.row_number().over(
+            partition_by=[rows.c[c.name] for c in key],
+            order_by=[rows.c[AT].desc(), rows.c[KIND] == UPDATE, rows.c[ORDER].desc()],
+        )
+        last = sa.select(rows, place.label("dw__place")).where(rows.c[AT] <= self.at).subquery()
+        held = self.batch.rows
+        now = {AT: cast(self.at, types.TIMESTAMP), ORDER: cast(sa.null(), SEQUENCE.type)}
+        now[KIND] = sa.case((last.c[KIND] == DELETE, DELETE), else_=UPDATE)
+        passed = sa.select(*(now.get(c.name, last.c[c.name]).label(c.name) for c in rows.c)).where(
+            last.c.dw__place == 1,
+            sa.exists().where(same(times, last, key), times.c[AT] > last.c[AT], times.c[AT] <= self.at),
+            ~sa.exists().where(same(held, last, key), self.batch.is_suspended),
+        )
+        return sa.select(self._differing(workspace.view(passed), True, True)[0])

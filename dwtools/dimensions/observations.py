@@ -1,0 +1,118 @@
+"""Observations: what was seen of a key, and when. A batch's rows become observations here."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+import sqlalchemy as sa
+from sqlalchemy import func
+
+from dwtools.capture.feed import CHANGED_AT, LACKS, SEQUENCE
+from dwtools.capture.window import EARLY, POINT
+from dwtools.core import types
+from dwtools.core.errors import ConfigError
+from dwtools.core.types import Column, Kind
+from dwtools.dialects import Expression, Workspace, canonical, cast, in_range, try_cast
+from dwtools.dimensions.layout import Layout
+from dwtools.dimensions.options import ScdOptions
+from dwtools.loading.batch import GONE, Batch, replacing
+from dwtools.loading.capturing import Capture
+from dwtools.loading.events import carries
+from dwtools.tables.conversion.text import contains, matches
+from dwtools.tables.staged import NUMBER, REASON
+
+ID = "dw__id"  # stands for the key
+AT = "dw__at"
+KIND = "dw__kind"
+MASK = "dw__mask"
+ORDER = "dw__order"  # of a key's observations at one instant, if anything gives one
+NEW = "dw__new"  # it comes with this load
+_CORRECTS = "dw__corrects"
+
+# A snapshot is SILENT on a key that it lacks without saying that the key is gone.
+UPDATE, CORRECTION, DELETE, SILENT = "update", "correction", "delete", "silent"
+
+
+def is_live(kind: Expression) -> Expression:
+    return kind.in_([UPDATE, CORRECTION])
+
+
+def date_rows(
+    workspace: Workspace, rows: sa.FromClause, columns: Sequence[Column], capture: Capture, options: ScdOptions
+) -> tuple[sa.FromClause, list[str]]:
+    """Give each row its own date, if it has one, and say whether it is a correction. One without a date is held."""
+    by_name = {column.name: column for column in columns}
+    corrects: Expression = sa.false()
+    if name := capture.roles.get("reason"):
+        said = func.lower(func.trim(canonical(rows.c[name], by_name[name].type)))
+        corrects = func.coalesce(said.in_([word.lower() for word in options.corrections]), False) & ~rows.c[GONE]
+    if not (name := capture.roles.get("effective")):
+        return workspace.view(sa.select(rows, corrects.label(_CORRECTS))), []
+
+    at = _instant(rows.c[name], by_name[name], options.time_zone)
+    reason = sa.case(
+        (rows.c[name].is_(None), f"Column {name!r} gives no date for the change. Correct it."),
+        (
+            at.is_(None),
+            f"Column {name!r} holds no date such as 2026-03-01. Correct it, or declare types={{{name!r}: 'date'}}.",
+        ),
+        (at >= options.open_end, f"Column {name!r} is not before the dimension's open end. Correct it."),
+    )
+    dated = replacing(rows, REASON, func.coalesce(rows.c[REASON], reason))
+    return workspace.view(dated.add_columns(at.label(AT), corrects.label(_CORRECTS))), [AT, _CORRECTS]
+
+
+def _instant(value: Expression, column: Column, zone: str | None) -> Expression:
+    def local(time: Expression) -> Expression:
+        return func.timezone(zone, time) if zone else time
+
+    if column.type.kind in (Kind.TEXT, Kind.UNKNOWN):
+        # Times with and without offsets in one file leave its column as text.
+        is_zoned = contains(value, r"^.{11}.*[-+Z]")
+        zoneless = cast(local(try_cast(value, types.TIMESTAMP)), types.TIMESTAMPTZ)
+        parsed = sa.case((is_zoned, try_cast(value, types.TIMESTAMPTZ)), else_=zoneless)
+        time: Expression = sa.case(
+            (matches(value, r"\d{4}-\d\d-\d\d.*") & ~contains(value, r"\.\d{6}\d*[1-9]"), parsed)
+        )
+    elif column.type.kind in types.DATES:
+        time = value if column.type == types.TIMESTAMPTZ else local(cast(value, types.TIMESTAMP))
+    else:
+        raise ConfigError(
+            f"effective= names {column.name!r}, which holds {column.type} values and not dates. Declare its type with "
+            "types=, and for a file its spelling with date_format=."
+        )
+    time = cast(time, types.TIMESTAMP)
+    return sa.case((in_range(time, Kind.TIMESTAMP), time))
+
+
+def observe(batch: Batch, rows: sa.FromClause, layout: Layout, cursor: Column | None, at: datetime) -> sa.FromClause:
+    """Good rows, or a feed's events, as observations. `at` dates those that have no date of their own."""
+    names = [column.name for column in batch.columns]
+    mask: Expression = sa.literal(layout.mask(names))
+    order: Expression = sa.null()
+    if batch.extra:
+        lacking = layout.mask_of({name: carries(rows, name) for name in names})
+        mask, order = sa.case((rows.c[LACKS.name].is_(None), mask), else_=lacking), rows.c[SEQUENCE.name]
+    elif AT in rows.c and layout.keeps_sequence and cursor:
+        point = cast(rows.c[POINT], types.TEXT)
+        number = getattr(func, "try")(try_cast(point, types.decimal(38, 6)) * 10**6)
+        order = func.coalesce(number, func.epoch_us(try_cast(point, types.TIMESTAMP)))
+    own = rows.c.get(CHANGED_AT.name if batch.extra else AT)
+    kind = sa.case((rows.c[GONE], DELETE), (rows.c[_CORRECTS], CORRECTION), else_=UPDATE)
+    return batch.workspace.view(
+        sa.select(
+            *(rows.c[column.name] for column in layout.key),
+            *(rows.c[c.name] if c.name in names else cast(sa.null(), c.type).label(c.name) for c in layout.values),
+            cast(at if own is None else own, types.TIMESTAMP).label(AT),
+            kind.label(KIND),
+            sa.case((rows.c[GONE], ""), else_=mask).label(MASK),
+            cast(order, SEQUENCE.type).label(ORDER),
+            *(rows.c[name] for name in (NUMBER, EARLY, POINT)),
+        )
+    )
+
+
+def bare(keys: sa.FromClause, like: sa.FromClause, layout: Layout, at: datetime, kind: str) -> sa.Select[tuple[object]]:
+    """An observation without values for each key, in the columns of `like`."""
+    given: dict[str, object] = {column.name: keys.c[column.name] for column in layout.key}
+    given |= {AT: at, KIND: kind, MASK: "", EARLY: True}
+    return sa.select(*(sa.type_coerce(given.get(c.name), c.type).label(c.name) for c in like.c))

@@ -1,0 +1,108 @@
+"""What a dimension's load can be told, in Python and in the plan alike."""
+
+from collections import Counter
+from datetime import UTC, date, datetime
+from decimal import Decimal
+from itertools import pairwise
+from typing import Annotated, Any, Self
+from zoneinfo import ZoneInfo
+
+from pydantic import AfterValidator, BeforeValidator, model_validator
+
+from dwtools.config.options import Names
+from dwtools.core.errors import ConfigError
+from dwtools.loading.options import LoadOptions
+
+OPEN_END = datetime(9999, 12, 31)
+TYPES = ("type0", "type1", "type3", "type4", "type6")
+
+
+def to_time(given: Any) -> datetime:
+    try:
+        given = datetime.fromisoformat(given.strip()) if isinstance(given, str) else given
+        if isinstance(given, datetime):
+            return datetime.combine(given.date(), given.timetz())
+        if isinstance(given, date):
+            return datetime(given.year, given.month, given.day)
+    except ValueError:
+        pass
+    raise ValueError("it should be a date or a time, such as 2026-03-01 or 2026-03-01 18:30+01:00")
+
+
+def in_utc(time: datetime, zone: str | None = None) -> datetime:
+    """As a time without a zone. One that has none is in `zone`, or else in UTC already."""
+    if time.tzinfo is None and zone is not None:
+        time = time.replace(tzinfo=ZoneInfo(zone), fold=1)  # of a repeated hour the later, as DuckDB takes it
+    return time.astimezone(UTC).replace(tzinfo=None) if time.tzinfo else time
+
+
+def _zone(name: str) -> str:
+    try:
+        return str(ZoneInfo(name))
+    except (KeyError, ValueError, OSError):
+        raise ValueError("it should be a time zone's name, such as Europe/Berlin") from None
+
+
+def _bands(given: Any) -> Any:
+    if isinstance(given, dict):
+        return {name: edges or () for name, edges in given.items()}
+    return (
+        dict.fromkeys([given] if isinstance(given, str) else given, ())
+        if isinstance(given, str | list | tuple)
+        else given
+    )
+
+
+def _rising(edges: tuple[Decimal, ...]) -> tuple[Decimal, ...]:
+    if any(low >= high for low, high in pairwise(edges)):
+        raise ValueError("the edges of its bands should rise")
+    return edges
+
+
+Time = Annotated[datetime, BeforeValidator(to_time)]
+
+
+class ScdOptions(LoadOptions):
+    as_of: Time | None = None
+    effective: str | None = None
+    time_zone: Annotated[str, AfterValidator(_zone)] | None = None
+    reason: str | None = None
+    corrections: Names = ("correction",)
+    type0: Names = ()
+    type1: Names = ()
+    type3: Names = ()
+    type4: Annotated[dict[str, Annotated[tuple[Decimal, ...], AfterValidator(_rising)]], BeforeValidator(_bands)] = {}  # noqa: RUF012
+    type5: bool = False
+    type6: Names = ()
+    type7: bool = False
+    open_end: Annotated[Time, AfterValidator(in_utc)] = OPEN_END
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for one, other in (("capture", "as_of"), ("capture", "effective"), ("interval", "as_of")):
+            if getattr(self, one) and getattr(self, other):
+                raise ConfigError(f"{one}= and {other}= exclude each other. Keep one.")
+        if self.as_of and self.effective and self.missing != "delete":
+            raise ConfigError(
+                'effective= dates the rows, so as_of= could only date the deletes of missing="delete". Leave it out.'
+            )
+        for option, needed in (("type5", "type4"), ("corrections", "reason")):
+            if getattr(self, option) != ScdOptions.model_fields[option].default and not getattr(self, needed):
+                raise ConfigError(f"{option}= needs {needed}=. Give both, or neither.")
+        named = Counter(name for option in TYPES for name in {name.casefold() for name in getattr(self, option)})
+        if twice := [name for name, count in named.items() if count > 1]:
+            raise ConfigError(f"The column {twice[0]!r} is given two types. Keep one.")
+        if self.open_end <= max(datetime.now(UTC).replace(tzinfo=None), self.instant or datetime.min):
+            raise ConfigError("open_end= must be later than today and than as_of=. Leave it out for 9999-12-31.")
+        return self
+
+    @property
+    def instant(self) -> datetime | None:
+        """`as_of`, in UTC."""
+        return self.as_of and in_utc(self.as_of, self.time_zone)
+
+    @property
+    def lasting(self) -> dict[str, Any]:
+        """The options that describe the dimension, and not just one load of it."""
+        own = set(ScdOptions.model_fields) - set(LoadOptions.model_fields) - {"as_of"}
+        return self.model_dump(mode="json", include=own, exclude_defaults=True)

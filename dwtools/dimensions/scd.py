@@ -1,0 +1,62 @@
+"""`dw.scd`."""
+
+from collections.abc import Mapping, Sequence
+from datetime import date
+from typing import Any
+
+from dwtools.core import journal
+from dwtools.dimensions.options import OPEN_END, ScdOptions
+from dwtools.dimensions.planner import Versioning
+from dwtools.dimensions.result import ScdResult
+from dwtools.loading.load import run_load, source_of
+from dwtools.tables import Table
+
+Names = str | Sequence[str]
+
+
+def scd(
+    source: Any,
+    target: Table,
+    *,
+    key: Names | None = None,
+    as_of: str | date | None = None,
+    effective: str | None = None,
+    type0: Names = (),
+    type1: Names = (),
+    type3: Names = (),
+    type4: Names | Mapping[str, Sequence[float] | None] = (),
+    type5: bool = False,
+    type6: Names = (),
+    type7: bool = False,
+    reason: str | None = None,
+    open_end: str | date = OPEN_END,
+    time_zone: str | None = None,
+    **options: Any,
+) -> ScdResult:
+    """Keep the history of `source` in `target`, a row for each version of each key. Late rows are spliced into place.
+
+    Args:
+        source: A snapshot or, with `effective`, dated changes: anything that `dw.load` reads.
+        target: A database table. It is made if it does not exist.
+        key: The columns that identify a member. By default those named `cp__...`, else the source's primary key.
+        as_of: The instant that a snapshot shows. By default, now.
+        effective: The column that dates each change.
+        type0: Columns that keep their first value. Those not named in any type make a new version when they change.
+        type1: Columns whose present value overwrites all versions.
+        type3: As type 1, with the previous value in a second column.
+        type4: Columns to keep in a mini-dimension, or a mapping from each to the edges of its bands.
+        type5: Put the present mini-dimension key on every version.
+        type6: Columns that make a new version, with the present value in a second column of every version.
+        type7: Add a durable key, and a view of the current versions.
+        reason: A column that says "correction" where a row rewrites its version instead of making a new one.
+        open_end: The end of the versions that have not ended.
+        time_zone: That of the dates and times that have none. By default UTC.
+        options: Those of `dw.load`, and `corrections`, the values of `reason` that mean a correction.
+    """
+    given = {"key": key, "as_of": as_of, "effective": effective, "reason": reason, "open_end": open_end}
+    given |= {"type0": type0, "type1": type1, "type3": type3, "type6": type6, "time_zone": time_zone}
+    more = {"type4": type4, "type5": type5, "type7": type7}
+    checked = ScdOptions.check(getattr(target, "label", "dw.scd"), given | more | options)
+    result = run_load(Versioning, source_of(source, checked), target, checked, journal.run_id())
+    assert isinstance(result, ScdResult)
+    return result

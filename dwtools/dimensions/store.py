@@ -1,0 +1,115 @@
+"""A dimension's two tables: its versions, and the observations that they do not imply."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+
+import sqlalchemy as sa
+from sqlalchemy import func
+
+from dwtools.capture.feed import SEQUENCE
+from dwtools.core import types
+from dwtools.core.errors import DataError
+from dwtools.core.types import Column
+from dwtools.dialects import Condition, Expression, Rows, Workspace, as_map, cast, from_text
+from dwtools.dimensions.layout import CURRENT, FROM, KEY, TO, Layout, covers
+from dwtools.ledger.dimensions import Dimension
+from dwtools.loading.target import Target
+from dwtools.tables.staged import REASON
+
+# The columns of the table of observations, after the key. This is a stored format.
+SEEN_AT, SEEN_KIND = Column("dw_observed_at", types.TIMESTAMP), Column("dw_kind", types.TEXT)
+CARRIED = Column("dw_carried", types.TEXT)  # a mask
+DIFFERS = Column("dw_differs", types.TEXT)  # as JSON, the values that are not those of the version valid then
+SEEN = (SEEN_AT, SEEN_KIND, CARRIED, DIFFERS, SEQUENCE)
+
+_DAWN = datetime(1900, 1, 1)  # since when an adopted table's rows count as valid
+Near = Rows | Condition | None
+
+
+@dataclass(frozen=True)
+class Store:
+    workspace: Workspace
+    target: Target
+    seen: Target
+    layout: Layout
+    dimension: Dimension
+
+    @property
+    def is_adopting(self) -> bool:
+        return bool(self.target.rows) and not self.dimension.design
+
+    @cached_property
+    def open_end(self) -> datetime:
+        """As it is stored, which this load may be changing."""
+        stored = self.dimension.design.get("open_end")
+        return datetime.fromisoformat(stored) if stored else self.layout.open_end
+
+    def versions(self, near: Near) -> sa.FromClause:
+        """At least the versions `near`, with NULL for the values that are kept elsewhere."""
+        columns = list(dict.fromkeys([*self.layout.columns, *self.layout.values]))
+        rows = self.target.snapshot(self.workspace, columns, None if self.is_adopting else near)
+        if not self.is_adopting:
+            return self.workspace.view(sa.select(rows).where(~is_stray(rows)))
+        if self.workspace.any(rows, rows.c[REASON].is_not(None)):
+            raise DataError(f"{self.target.name} holds values that dwtools cannot carry. Load into a new table.")
+        period = {FROM.name: _DAWN, TO.name: self.open_end}
+        return self.workspace.view(
+            sa.select(*(func.coalesce(c, period[c.name]).label(c.name) if c.name in period else c for c in rows.c))
+        )
+
+    def observations(self, near: Near) -> sa.FromClause:
+        return self.workspace.view(sa.select(self.seen.snapshot(self.workspace, [*self.layout.key, *SEEN], near)))
+
+    def usual_mask(self, key: Expression, masks: list[tuple[int, str]] | None = None) -> Expression:
+        """What the observation that opened a version is taken to have carried, by when its `dw_key` was issued."""
+        steps = self.dimension.masks if masks is None else masks
+        first = steps[0][1] if steps else self.layout.mask(self.target.columns)
+        later = [(key >= since, mask) for since, mask in reversed(steps[1:])]
+        return sa.case(*later, else_=first) if later else sa.literal(first)
+
+    def live_at(self, instant: datetime) -> int:
+        if not self.target.rows or self.is_adopting:
+            return self.target.rows
+        table = self.target.session.clause(self.target.name, [FROM, TO])
+        return self.target.session.count(table, covers(table, instant))
+
+    def out_of_date(self, now: datetime, is_thorough: bool) -> list[sa.Select[tuple[object]]]:
+        """The keys whose postdated changes have come due and, if `is_thorough`, those whose flags are wrong."""
+        key, since, latest = self.layout.key, self.dimension.settled_at, self.dimension.latest
+        if since is None or not self.target.rows or not (is_thorough or (latest and latest > since)):
+            return []
+
+        def passed(time: Expression) -> Expression:
+            return (time > since) & (time <= now)
+
+        def is_odd(rows: sa.FromClause) -> Expression:
+            flagged, valid = (sa.case((t, 1), else_=0) for t in (rows.c[CURRENT.name] == sa.true(), covers(rows, now)))
+            return (flagged != valid) | passed(rows.c[FROM.name]) | passed(rows.c[TO.name])
+
+        found = (
+            self.target.snapshot(self.workspace, [*key, FROM, TO, CURRENT], Condition(is_odd, is_few=True)),
+            self.seen.snapshot(self.workspace, [*key, SEEN_AT], Condition(lambda r: passed(r.c[SEEN_AT.name]), True)),
+        )
+        return [sa.select(*(rows.c[column.name] for column in key)) for rows in found]
+
+    def strays(self) -> sa.FromClause:
+        """The keys of the rows that something else wrote, which have no `dw_key`."""
+        near = Condition(is_stray, is_few=True) if KEY.name in self.target.columns else None
+        rows = self.target.snapshot(self.workspace, [*self.layout.key, KEY], near)
+        return self.workspace.keep(sa.select(*(rows.c[column.name] for column in self.layout.key)))
+
+
+def is_stray(rows: sa.FromClause) -> Expression:
+    return rows.c[KEY.name].is_(None)
+
+
+def overlaid(column: Column, version: sa.FromClause, differs: Expression) -> Expression:
+    """An observation's value: its own if that differs, and else the version's. `differs` is a map."""
+    own = from_text(func.map_extract_value(differs, column.name), column.type)
+    return sa.case((func.map_contains(differs, column.name), own), else_=version.c[column.name])
+
+
+def with_map(workspace: Workspace, seen: sa.FromClause) -> sa.FromClause:
+    differs = as_map(cast(seen.c[DIFFERS.name], types.TEXT)).label(DIFFERS.name)
+    return workspace.keep(sa.select(*(c for c in seen.c if c.name not in (DIFFERS.name, "rowid")), differs))

@@ -1,0 +1,123 @@
+"""`dw.timeline`."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from typing import Any
+
+import pyarrow as pa
+import sqlalchemy as sa
+
+from dwtools.core.errors import ConfigError, DataError
+from dwtools.core.names import is_ours, plural, resolve
+from dwtools.dialects import Rows, TableName, same, workspace_for
+from dwtools.dialects.values import to_text
+from dwtools.dimensions.layout import CURRENT, FROM, KEY, TO
+from dwtools.display import Result
+from dwtools.ledger.book import Ledger
+from dwtools.ledger.dimensions import read_dimension
+from dwtools.loading.target import Target
+from dwtools.tables import DatabaseTable, Snapshot, Table
+from dwtools.tables.conversion.rows import convert
+from dwtools.tables.frame import stage_arrow
+from dwtools.tables.staged import REASON
+
+_SHOWN = 50
+
+
+@dataclass(frozen=True)
+class Period:
+    start: datetime
+    end: datetime | None  # None while it is open
+    key: int | None  # the version's `dw_key`, or None while the member was deleted
+    is_current: bool = False
+    changed: tuple[str, ...] = ()  # the columns that differ from the version before
+
+
+@dataclass(frozen=True, repr=False)
+class Timeline(Result):
+    template = "timeline"
+
+    table: str
+    key: dict[str, Any]
+    periods: tuple[Period, ...]
+    rows: Table  # the versions, in date order
+    columns: tuple[str, ...]  # those that change come first
+    values: dict[int, tuple[Any, ...]]  # of the versions that are shown, by `dw_key`
+    settled_at: datetime
+
+    @property
+    def ok(self) -> bool:
+        return True
+
+    @property
+    def shown(self) -> list[tuple[Period, float, float]]:
+        """The last periods, each with where its bar starts and ends on a line from 0 to 1."""
+        periods = self.periods[-_SHOWN:]
+        first, last = periods[0].start, periods[-1].start
+        span = max((last - first).total_seconds(), 1) * 1.25
+
+        def place(time: datetime | None) -> float:
+            return 1.0 if time is None else (time - first).total_seconds() / span
+
+        return [(period, place(period.start), place(period.end)) for period in periods]
+
+    def to_dict(self) -> dict[str, Any]:
+        def plain(period: Period) -> dict[str, Any]:
+            times = {"start": period.start.isoformat(), "end": period.end and period.end.isoformat()}
+            return asdict(period) | times | {"changed": list(period.changed)}
+
+        key = {name: value if isinstance(value, int) else to_text(value) for name, value in self.key.items()}
+        return {"table": self.table, "key": key, "ok": self.ok, "periods": list(map(plain, self.periods))}
+
+    def __str__(self) -> str:
+        key = ", ".join(f"{name} = {'NULL' if value is None else value}" for name, value in self.key.items())
+        return f"{self.table}, {key}: {plural(self.rows.count(), 'version')}"
+
+
+def timeline(dimension: Table, key: Any) -> Timeline:
+    """One member's history. `key` is its value or, for a key of several columns, a mapping from their names."""
+    if not isinstance(dimension, DatabaseTable) or not dimension.is_named:
+        raise ConfigError('dw.timeline reads a dimension, such as dw.connect("warehouse.duckdb").table("dim_patient").')
+    with dimension.database.session() as session, workspace_for() as workspace:
+        name = dimension.existing(session)
+        assert isinstance(name, TableName)
+        known = read_dimension(Ledger(session), str(name))
+        if not known.settled_at:
+            raise ConfigError(f"{dimension.label} has no history. Name a table that dw.scd loads.")
+        target = Target.open(session, name, True)
+        parts = tuple(c for c in target.columns.values() if c.name.casefold() in known.key)
+        names = [column.name for column in parts]
+        given = key if isinstance(key, Mapping) else {names[0]: key}
+        given = {resolve(part, names, "key", f"The key of {name}"): value for part, value in given.items()}
+        if len(given) < len(names):
+            raise ConfigError(f"The key of {name} has {len(names)} columns. Give each: {dict.fromkeys(names, ...)}.")
+        spelled = pa.table({part: pa.array([to_text(given[part])], pa.string()) for part in names})
+        staged = stage_arrow(workspace, "the key", spelled.schema, spelled.to_batches())
+        typed = convert(staged, declared={column.name: column.type for column in parts}).rows
+        keys = Rows(workspace, sa.select(*(typed.c[part] for part in names)).where(typed.c[REASON].is_(None)), parts)
+        stored = target.snapshot(workspace, list(target.columns.values()), keys)
+        select = sa.select(*(stored.c[column] for column in target.columns)).where(
+            sa.exists().where(same(keys.select.subquery(), stored, parts)), stored.c[KEY.name].is_not(None)
+        )
+        rows = Snapshot(workspace, select.order_by(stored.c[FROM.name]), f"a history in {name}")
+    versions = rows.to_arrow().to_pylist()
+    if not versions:
+        raise DataError(f"{dimension.label} has no version with that key. Check its value and its letter case.")
+    columns = [column for column in target.columns if column not in names and not is_ours(column)]
+    periods = _periods(versions, columns, datetime.fromisoformat(known.design["open_end"]))
+    changing = {column for period in periods for column in period.changed}
+    columns.sort(key=lambda column: column not in changing)
+    values = {row[KEY.name]: tuple(row[column] for column in columns) for row in versions[-_SHOWN:]}
+    return Timeline(str(name), given, tuple(periods), rows, tuple(columns), values, known.settled_at)
+
+
+def _periods(versions: list[dict[str, Any]], columns: list[str], open_end: datetime) -> list[Period]:
+    periods = []
+    for before, row, after in zip([None, *versions], versions, [*versions[1:], None], strict=False):
+        end = None if row[TO.name] == open_end else row[TO.name]
+        changed = tuple(name for name in columns if before and repr(before[name]) != repr(row[name]))
+        periods.append(Period(row[FROM.name], end, row[KEY.name], row[CURRENT.name], changed))
+        if end and end != (resumes := after[FROM.name] if after else None):
+            periods.append(Period(end, resumes, None))
+    return periods

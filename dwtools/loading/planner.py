@@ -1,0 +1,54 @@
+"""What a kind of load supplies to the write path."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, ClassVar
+
+import sqlalchemy as sa
+
+from dwtools.core.types import Column
+from dwtools.dialects import Workspace
+from dwtools.ledger.schema import LedgerTable
+from dwtools.loading.batch import Batch
+from dwtools.loading.capturing import Capture, Intent, Verification
+from dwtools.loading.changes import ChangeSet
+from dwtools.loading.options import LoadOptions
+from dwtools.loading.result import LoadResult
+from dwtools.loading.target import Target
+from dwtools.loading.turn import Turn
+from dwtools.tables import Table
+
+if TYPE_CHECKING:
+    from dwtools.loading.intake import Intake
+
+
+class Planner(ABC):
+    ledger_tables: ClassVar[Sequence[LedgerTable]] = ()  # made when first needed
+
+    def __init__(
+        self, workspace: Workspace, turn: Turn, source: Table, options: LoadOptions, verification: Verification | None
+    ) -> None:
+        self.workspace, self.turn, self.source, self.options = workspace, turn, source, options
+        self.verification = verification
+
+    @property
+    def intent(self) -> Intent:
+        return Intent()
+
+    def target(self) -> Target:
+        """The table as it is now."""
+        return self.turn.target()
+
+    def mark(self, rows: sa.FromClause, columns: Sequence[Column], capture: Capture) -> tuple[sa.FromClause, list[str]]:
+        """The rows with any working columns of its own, and those of them in which copies of a key must agree too."""
+        return rows, []
+
+    @abstractmethod
+    def plan(self, intake: "Intake", batch: Batch, target: Target, deletes: bool) -> ChangeSet:
+        """`deletes` says whether a stored row that the batch lacks is to go."""
+
+    def record(self, planned: ChangeSet) -> None:  # noqa: B027
+        """Write what it keeps in its `ledger_tables`. This is called within the load's transaction."""
+
+    def result(self, loaded: LoadResult, planned: ChangeSet) -> LoadResult:
+        return loaded
