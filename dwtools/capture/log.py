@@ -1,0 +1,152 @@
+"""A table's changes from its database's log, after a first read of all its rows."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, nullcontext
+from dataclasses import replace
+from datetime import datetime, timedelta
+from typing import Any
+
+import sqlalchemy as sa
+
+from dwtools.capture.feed import DELETE, EVENT_COLUMNS, MOVE, PUT, SEQUENCE, Bookmark, Events, Request, TableFeed
+from dwtools.core.errors import ConfigError
+from dwtools.core.progress import say
+from dwtools.dialects import Raw, TableName, Workspace, cast
+from dwtools.dialects.logs import (
+    UNSENT,
+    Change,
+    GapError,
+    Log,
+    Position,
+    Slot,
+    TextRow,
+    has_log,
+    log_of,
+    receive_texts,
+    slots_of,
+)
+from dwtools.tables import Database
+from dwtools.tables.staged import Staged
+from dwtools.tables.table import Reading
+
+__all__ = ["LogFeed", "Slot", "drop_slot", "slots"]
+
+_TICK = timedelta(microseconds=1)
+_NUMBERS_PER_TICK = 10**12
+
+
+class LogFeed(TableFeed):
+    def __init__(self, source: Any) -> None:
+        super().__init__(source, "log")
+        if self.instant:
+            raise ConfigError(
+                f'{self.label} is in a snapshot, but capture="log" reads up to the present. '
+                "Take the table from the database itself."
+            )
+        with self.table.database.session() as session:
+            slots_of(session)  # refuses an engine without a log
+
+    def read(self, workspace: Workspace, reading: Reading, request: Request) -> Events:
+        assert reading.remote
+        session, table = reading.remote
+        assert isinstance(table, TableName)
+        log = log_of(session, table, reading.columns, request.key, request.reader)
+        if bookmark := request.bookmark:
+            try:
+                changes, position = log.since(bookmark["position"])
+                if request.writes:  # in case the last load ended between its commit and its confirmation
+                    slots_of(session).advance(bookmark["position"])
+                with closing(changes):
+                    return self._changed(workspace, reading, _Numbering(reading.names, request), changes, position)
+            except GapError as gap:
+                say(f"Reading all of {self.label} again, since {gap}")
+        with self.table.database.session(write=True) if request.writes else nullcontext() as writer:
+            log.prepare(writer)
+        return self._whole(workspace, reading, log, request.bookmark)
+
+    def _changed(
+        self,
+        workspace: Workspace,
+        reading: Reading,
+        numbering: "_Numbering",
+        changes: Iterable[Change],
+        position: Position,
+    ) -> Events:
+        raw = receive_texts(workspace, self.label, (*reading.columns, *EVENT_COLUMNS), numbering.events(changes))
+        bookmark = _bookmark(position, numbering.number, numbering.time)
+        return Events(Staged(workspace, self.label, raw), bookmark, truncations=tuple(numbering.truncations))
+
+    def _whole(self, workspace: Workspace, reading: Reading, log: Log, earlier: Bookmark | None) -> Events:
+        with log.snapshot() as (position, time):
+            staged = reading.stage({name: name for name in reading.names})
+        # Numbers start from the clock, so that they pass those of earlier loads even where no bookmark is left.
+        first = (time - datetime.min) // _TICK * _NUMBERS_PER_TICK
+        if earlier:
+            number, last = _last_of(earlier)
+            first, time = max(first, number + 1), max(time, last + _TICK)
+        rows, width = staged.raw.table, len(staged.names)
+        values = (PUT, cast(str(first), SEQUENCE.type) + rows.c.rowid, time, sa.null())
+        added = (cast(values[i], column.type).label(f"v{width + i}") for i, column in enumerate(EVENT_COLUMNS))
+        raw = Raw(workspace.view(sa.select(*rows.c, *added)), (*staged.raw.columns, *EVENT_COLUMNS))
+        bookmark = _bookmark(position, first + workspace.count(rows), time)
+        return Events(replace(staged, raw=raw), bookmark, is_whole=True)
+
+    def confirm(self, bookmark: Bookmark) -> None:
+        with self.table.database.session() as session:
+            slots_of(session).advance(bookmark["position"])
+
+
+class _Numbering:
+    """Turns changes into events, whose numbers and times go on from a bookmark's."""
+
+    def __init__(self, names: Sequence[str], request: Request) -> None:
+        assert request.bookmark
+        self.names, self.key = names, [names.index(name) for name in request.key]
+        self.number, self.time = _last_of(request.bookmark)
+        self.truncations: list[tuple[int, datetime]] = []
+
+    def events(self, changes: Iterable[Change]) -> Iterator[TextRow]:
+        earliest, spelled = self.time + _TICK, ""
+        for committed, old, new in changes:
+            # Commit times can be out of order: each is taken before its commit is logged, and clocks are set back.
+            if (time := max(committed, earliest)) > self.time:
+                self.time, spelled = time, time.isoformat()
+            if new is not None and any(new[i] is UNSENT for i in self.key):
+                raise GapError("its log left out a row's key")
+            leaves = old is not None and (new is None or any(old[i] != new[i] for i in self.key))
+            if old is not None and leaves:
+                yield self._event(DELETE, [value if i in self.key else None for i, value in enumerate(old)], spelled)
+            if new is not None:
+                yield self._event(MOVE if leaves else PUT, new, spelled)
+            elif old is None:
+                self.number += 1
+                self.truncations.append((self.number, self.time))
+
+    def _event(self, event: str, values: list[Any], time: str) -> TextRow:
+        self.number += 1
+        lacks = None
+        if UNSENT in values:
+            lacks = json.dumps([name for name, value in zip(self.names, values, strict=True) if value is UNSENT])
+            values = [None if value is UNSENT else value for value in values]
+        return ([*values, event, str(self.number), time, lacks],)
+
+
+def _bookmark(position: Position, number: int, time: datetime) -> Bookmark:
+    return {"position": position, "number": str(number), "time": time.isoformat()}
+
+
+def _last_of(bookmark: Bookmark) -> tuple[int, datetime]:
+    return int(bookmark["number"]), datetime.fromisoformat(bookmark["time"])
+
+
+def slots(database: Database) -> list[Slot]:
+    """The slots that dwtools has in a database, for any warehouse."""
+    with database.session() as session:
+        return slots_of(session).all() if has_log(session) else []
+
+
+def drop_slot(database: Database, name: str) -> None:
+    """Stop keeping the log for a table that is no longer loaded. Another load would start with the whole table."""
+    with database.session(write=True) as session:
+        slots_of(session).drop(name)

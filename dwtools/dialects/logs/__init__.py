@@ -1,0 +1,47 @@
+"""Reading a table's changes from its database's own log."""
+
+from collections.abc import Sequence
+
+from dwtools.core.errors import ConfigError
+from dwtools.core.types import Column
+from dwtools.dialects.logs.contract import UNSENT, Change, GapError, Log, Position, Slot, Slots
+from dwtools.dialects.logs.texts import TextRow, receive_texts
+from dwtools.dialects.session import Session, TableName
+
+__all__ = [
+    "UNSENT",
+    "Change",
+    "GapError",
+    "Log",
+    "Position",
+    "Slot",
+    "Slots",
+    "TextRow",
+    "has_log",
+    "log_of",
+    "receive_texts",
+    "slots_of",
+]
+
+
+def has_log(session: Session) -> bool:
+    return session.address.url.get_backend_name() == "postgresql"
+
+
+def slots_of(session: Session) -> Slots:
+    if not has_log(session):
+        raise ConfigError(
+            f'{session.address.label} is not a PostgreSQL database, and capture="log" reads no other\'s log. '
+            'Use a cursor, or change events with capture="debezium".'
+        )
+    from dwtools.dialects.logs.slots import PostgresSlots
+
+    return PostgresSlots(session)
+
+
+def log_of(session: Session, table: TableName, columns: Sequence[Column], key: Sequence[str], reader: str) -> Log:
+    """One reader's view of a table's log. A table that cannot be followed is refused, and nothing is created."""
+    slots_of(session)
+    from dwtools.dialects.logs.postgresql import PostgresLog
+
+    return PostgresLog(session, table, columns, key, reader)
