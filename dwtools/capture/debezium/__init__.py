@@ -1,0 +1,115 @@
+"""Change events in Debezium's JSON envelope, from a file or any iterable."""
+
+import json
+import marshal
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import IO, Any
+
+import pyarrow as pa
+
+from dwtools.capture.debezium.connect import common_type
+from dwtools.capture.debezium.envelope import TRUNCATE, BadEventError, Envelopes, Event
+from dwtools.capture.debezium.messages import messages_of
+from dwtools.capture.feed import DELETE, EVENT_COLUMNS, Events, Feed, Request
+from dwtools.core import types
+from dwtools.core.errors import ConfigError, DataError
+from dwtools.core.names import find
+from dwtools.core.types import Column, Type
+from dwtools.dialects import Workspace
+from dwtools.dialects.logs import UNSENT, TextRow, receive_texts
+from dwtools.tables.files.grid import MAX_COLUMNS
+from dwtools.tables.staged import LINE, REASON, RECORD, Staged
+from dwtools.tables.table import Reading
+
+_DETAILS = {LINE: pa.int64(), REASON: pa.large_string(), RECORD: pa.large_string()}
+
+
+@dataclass(frozen=True)
+class _Parsed(Reading):
+    events: Events = field(kw_only=True)
+
+
+class DebeziumFeed(Feed):
+    is_ordered = False
+
+    def __init__(self, source: Any, key: Sequence[str] | None) -> None:
+        if not key:
+            raise ConfigError('capture="debezium" needs key=, since an event does not say which columns are its key.')
+        self.key = [key] if isinstance(key, str) else list(key)
+        self._messages = messages_of(source)
+        self.label = self._messages.label
+
+    @contextmanager
+    def open(self, workspace: Workspace, in_place: bool = False) -> Iterator[Reading]:
+        envelopes = Envelopes(self.label, self.key)
+        with tempfile.TemporaryFile(dir=workspace.folder) as spool:
+            gathered = _Gathered(self.label, spool)
+            for line, message in self._messages:
+                try:
+                    gathered.add(line, envelopes.events(message))
+                except BadEventError as error:
+                    gathered.hold(line, str(error), message)
+            envelopes.check()
+            columns = gathered.columns(self.key)
+            raw = receive_texts(workspace, self.label, (*columns, *EVENT_COLUMNS), gathered.rows(columns), _DETAILS)
+        staged, names = Staged(workspace, self.label, raw), [column.name for column in columns]
+        key = tuple(find(name, names) or name for name in self.key)
+        events = Events(staged, {}, truncations=tuple(sorted(gathered.truncations.items())))
+        yield _Parsed(columns, lambda _columns, _wanted: staged, key, events=events)
+
+    def read(self, workspace: Workspace, reading: Reading, request: Request) -> Events:
+        assert isinstance(reading, _Parsed)
+        return reading.events
+
+
+class _Gathered:
+    """Events wait in a file until the last has been read, since any may bring a new column."""
+
+    def __init__(self, label: str, spool: IO[bytes]) -> None:
+        self.label, self.spool = label, spool
+        self.truncations: dict[int, datetime] = {}
+        self._types: dict[str, set[Type]] = {}
+        self._strings: set[str] = set()
+        self._last: object = None
+
+    def add(self, line: int, events: Iterable[Event]) -> None:
+        for kind, number, time, row in events:
+            if kind == TRUNCATE:
+                self.truncations[number] = time
+                continue
+            if row.types != self._last:
+                self._last = row.types
+                for name, type in row.types.items():
+                    self._types.setdefault(name, set()).add(type)
+                if len(self._types) > MAX_COLUMNS:
+                    raise DataError(f"{self.label} has over {MAX_COLUMNS:,} columns, which is all that dwtools reads.")
+            self._strings |= row.strings
+            sent = {name: text for name, text in row.texts.items() if text is not UNSENT}
+            self._write(sent, [kind, str(number), time.isoformat()], line, None, None)
+
+    def hold(self, line: int, reason: str, message: bytes) -> None:
+        self._write({}, [None] * 3, line, reason, message.decode(errors="backslashreplace").rstrip("\r\n"))
+
+    def _write(self, *record: Any) -> None:
+        data = marshal.dumps(record)
+        self.spool.write(len(data).to_bytes(8) + data)
+
+    def columns(self, key: Sequence[str]) -> tuple[Column, ...]:
+        found = [
+            Column(name, common_type(seen), native="string" if name in self._strings else "")
+            for name, seen in self._types.items()
+        ]
+        return tuple(found or (Column(name, types.UNKNOWN) for name in key))
+
+    def rows(self, columns: Sequence[Column]) -> Iterator[TextRow]:
+        names = [column.name for column in columns]
+        self.spool.seek(0)
+        while size := self.spool.read(8):
+            sent, event, *details = marshal.loads(self.spool.read(int.from_bytes(size)))
+            is_whole = len(sent) == len(names) or event[0] in (DELETE, None)
+            lacks = None if is_whole else json.dumps([name for name in names if name not in sent])
+            yield [*map(sent.get, names), *event, lacks], *details

@@ -1,0 +1,114 @@
+"""The messages in a file or an iterable, each as JSON in bytes and with its place."""
+
+import codecs
+import gzip
+import json
+import os
+import re
+import tempfile
+import weakref
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from dwtools.capture.debezium.connect import to_json
+from dwtools.core.address import hide_passwords
+from dwtools.core.errors import ConfigError, DataError
+
+_BLOCK = 2**20
+_BETWEEN = re.compile(r"[\s,]*")
+
+
+class _File:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        if "://" in os.fspath(path):
+            raise ConfigError("A URL is not a file. To read events from a queue, pass its consumer.")
+        self.path = Path(path).expanduser().absolute()
+        self.label = hide_passwords(self.path.name)
+
+    def __iter__(self) -> Iterator[tuple[int, bytes]]:
+        name = self.path.name.lower()
+        try:
+            with gzip.open(self.path) if name.endswith(".gz") else self.path.open("rb") as file:
+                start = len(codecs.BOM_UTF8) if file.read(3) == codecs.BOM_UTF8 else 0
+                file.seek(start)
+                is_array = name.removesuffix(".gz").endswith(".json") and file.read(_BLOCK).lstrip()[:1] == b"["
+                file.seek(start)
+                yield from enumerate(self._elements(file) if is_array else file, 1)
+        except FileNotFoundError:
+            folder = hide_passwords(str(self.path.parent))
+            raise ConfigError(f"There is no file {self.label} in {folder}. Check the path.") from None
+        except (gzip.BadGzipFile, EOFError, zlib.error):
+            raise DataError(
+                f"{self.label} is not a whole gzip file. It may have been cut short: fetch it again."
+            ) from None
+        except OSError as error:
+            raise DataError(f"{self.label} cannot be read: {error.strerror}.") from None
+
+    def _elements(self, file: Any) -> Iterator[bytes]:
+        """An array's elements, one at a time. Latin-1 gives each byte back as it was."""
+        decoder = json.JSONDecoder(parse_int=str, parse_float=str)
+        text, at = file.read(_BLOCK).decode("latin-1").lstrip(), 1
+        while True:
+            at = _BETWEEN.match(text, at).end()  # type: ignore[union-attr]
+            if text[at : at + 1] == "]" and not (text[at + 1 :].strip() or file.read(_BLOCK).strip()):
+                return
+            try:
+                end = decoder.raw_decode(text, at)[1]
+            except (ValueError, RecursionError):
+                if not (more := file.read(max(_BLOCK, len(text) - at))):
+                    raise DataError(
+                        f"{self.label} starts as a JSON array, but is not one. It may have been cut short: "
+                        "fetch it again, or write one event on each line."
+                    ) from None
+                text, at = text[at:] + more.decode("latin-1"), 0
+            else:
+                yield text[at:end].encode("latin-1")
+                at = end
+
+
+class _Items:
+    label = "the events"
+
+    def __init__(self, items: Iterable[Any]) -> None:
+        self.items = items
+
+    def __iter__(self) -> Iterator[tuple[int, bytes]]:
+        return enumerate(map(_bytes_of, self.items), 1)
+
+
+class _Spooled(_Items):
+    """Items that can be taken only once. They are kept in a private file, so that every read has them all."""
+
+    def __init__(self, items: Iterable[Any]) -> None:
+        super().__init__(iter(items))
+        self._spool: IO[bytes] = tempfile.TemporaryFile(prefix="dwtools-")  # noqa: SIM115
+        weakref.finalize(self, self._spool.close)
+
+    def __iter__(self) -> Iterator[tuple[int, bytes]]:
+        spool = self._spool
+        spool.seek(0, os.SEEK_END)
+        for message in map(_bytes_of, self.items):
+            spool.write(len(message).to_bytes(8) + message)
+        spool.seek(0)
+        return enumerate((spool.read(int.from_bytes(size)) for size in iter(lambda: spool.read(8), b"")), 1)
+
+
+def _bytes_of(item: Any) -> bytes:
+    if not isinstance(item, Mapping) and hasattr(item, "value"):
+        item = item.value() if callable(item.value) else item.value
+    if isinstance(item, bytes | bytearray | memoryview):
+        return bytes(item)
+    return (item if isinstance(item, str) else to_json(item)).encode(errors="surrogatepass")
+
+
+def messages_of(source: Any) -> _File | _Items:
+    if isinstance(source, str | os.PathLike):
+        return _File(source)
+    is_frame = hasattr(source, "columns")
+    if is_frame or isinstance(source, Mapping | bytes | bytearray) or not isinstance(source, Iterable):
+        raise ConfigError(
+            f"Change events cannot be read from a {type(source).__name__}. Pass a path, or an iterable of events."
+        )
+    return _Items(source) if isinstance(source, Collection) else _Spooled(source)
