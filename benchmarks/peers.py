@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import sys
 import time
 from collections import Counter
@@ -9,6 +10,8 @@ from pathlib import Path
 
 REQUIREMENTS = {
     "datacompy": ["datacompy==1.1.0", "polars"],
+    "dbt": ["dbt-core<1.11", "dbt-duckdb"],
+    "dlt": ["dlt[duckdb,parquet]", "numpy"],
     "reladiff": ["reladiff[postgresql,duckdb]==0.6.0"],
     "skrub": ["skrub==0.11.0", "pyarrow"],
 }
@@ -56,6 +59,54 @@ def skrub(path, page):
         )  # it would take decimals for objects
         TableReport(frame, verbose=0).write_html(page)
         return len(frame)
+
+    return work
+
+
+def dbt(source, path):
+    """A snapshot by the check strategy. The project is parsed beforehand."""
+    import dbt.adapters.duckdb  # noqa: F401
+    from dbt.cli.main import dbtRunner
+
+    project = Path(path).with_name("state")
+    (project / "snapshots").mkdir(parents=True)
+    os.chdir(project)
+    flags = {"send_anonymous_usage_stats": False}
+    outputs = {"bench": {"type": "duckdb", "path": path, "threads": 2}}
+    Path("dbt_project.yml").write_text(json.dumps({"name": "bench", "profile": "bench", "flags": flags}))
+    Path("profiles.yml").write_text(json.dumps({"bench": {"target": "bench", "outputs": outputs}}))
+    Path("snapshots/dim.sql").write_text(
+        "{% snapshot dim %}"
+        "{{ config(unique_key='o_orderkey', strategy='check', check_cols='all', hard_deletes='invalidate') }}"
+        f"SELECT * FROM '{source}'"
+        "{% endsnapshot %}"
+    )
+    runner = dbtRunner(manifest=dbtRunner().invoke(["parse", "--quiet"]).result)
+
+    def work():
+        assert runner.invoke(["snapshot", "--quiet"]).success
+
+    return work
+
+
+def dlt(source, path):
+    """The scd2 strategy, from Arrow. For that dlt needs a hash of each row, which DuckDB computes fastest."""
+    os.environ["RUNTIME__DLTHUB_TELEMETRY"] = "false"
+    import dlt
+    import duckdb
+    import pyarrow.parquet  # noqa: F401
+
+    state = str(Path(path).with_name("state"))
+    pipeline = dlt.pipeline("bench", state, destination=dlt.destinations.duckdb(path), dataset_name="history")
+    how = {"disposition": "merge", "strategy": "scd2", "row_version_column_name": "row_hash"}
+    if Path(path).exists():
+        pipeline.sync_destination()
+
+    def work():
+        duckdb.execute("SET enable_progress_bar = false")
+        rows = duckdb.sql(f"SELECT *, hash(*COLUMNS(*)) >> 1 AS row_hash FROM '{source}'")
+        batches = rows.project("* REPLACE (row_hash::BIGINT AS row_hash)").to_arrow_reader(500_000)
+        pipeline.run(dlt.resource(iter(batches), name="dim", write_disposition=how), loader_file_format="parquet")
 
     return work
 

@@ -179,7 +179,7 @@ def write(tmp_path):
 def counts(result):
     """A load's counts that are not zero, checked to add up."""
     names = ("inserted", "updated", "unchanged", "superseded", "suspended")
-    assert result.read == sum(getattr(result, name) for name in names)
+    assert 0 <= result.read - sum(getattr(result, name) for name in names) <= result.deleted  # rows can ask for deletes
     return {name: getattr(result, name) for name in (*names, "deleted") if getattr(result, name)}
 
 

@@ -35,7 +35,11 @@ def spans(seen, tracked):
             found.append([time, OPEN, dict(state)])
     merged = []
     for span in found:
-        if merged and merged[-1][1] == span[0] and all(span[2][n] == v for n, v in merged[-1][2].items() if n in tracked):
+        if (
+            merged
+            and merged[-1][1] == span[0]
+            and all(span[2][n] == v for n, v in merged[-1][2].items() if n in tracked)
+        ):
             merged[-1][1:] = span[1:]
         else:
             merged.append(span)
@@ -48,7 +52,9 @@ def model(observations):
         seen = [o[1:] for o in own]
 
         def told(name, seen=seen):
-            return [(corrects, values[name]) for _, corrects, values in seen if values and name in values] or [(0, None)]
+            return [(corrects, values[name]) for _, corrects, values in seen if values and name in values] or [
+                (0, None)
+            ]
 
         three = told("three")
         replaced = [a for (_, a), (corrects, b) in pairwise(three) if a != b and not corrects and a != three[-1][1]]

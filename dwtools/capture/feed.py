@@ -42,6 +42,7 @@ class Events:
     bookmark: Bookmark
     is_whole: bool = False  # every row that the source has is among them, so a key that they lack is gone
     truncations: tuple[tuple[int, datetime], ...] = ()  # the sequence number and time of each emptying of the table
+    notes: tuple[str, ...] = ()
 
 
 class Feed(Table):

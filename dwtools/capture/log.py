@@ -11,7 +11,6 @@ import sqlalchemy as sa
 
 from dwtools.capture.feed import DELETE, EVENT_COLUMNS, MOVE, PUT, SEQUENCE, Bookmark, Events, Request, TableFeed
 from dwtools.core.errors import ConfigError
-from dwtools.core.progress import say
 from dwtools.dialects import Raw, TableName, Workspace, cast
 from dwtools.dialects.logs import (
     UNSENT,
@@ -52,6 +51,7 @@ class LogFeed(TableFeed):
         session, table = reading.remote
         assert isinstance(table, TableName)
         log = log_of(session, table, reading.columns, request.key, request.reader)
+        notes: tuple[str, ...] = ()
         if bookmark := request.bookmark:
             try:
                 changes, position = log.since(bookmark["position"])
@@ -60,10 +60,10 @@ class LogFeed(TableFeed):
                 with closing(changes):
                     return self._changed(workspace, reading, _Numbering(reading.names, request), changes, position)
             except GapError as gap:
-                say(f"Reading all of {self.label} again, since {gap}")
+                notes = (f"All of {self.label} was read again, since {gap}.",)
         with self.table.database.session(write=True) if request.writes else nullcontext() as writer:
             log.prepare(writer)
-        return self._whole(workspace, reading, log, request.bookmark)
+        return replace(self._whole(workspace, reading, log, request.bookmark), notes=notes)
 
     def _changed(
         self,

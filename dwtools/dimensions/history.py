@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy import func
@@ -55,26 +55,27 @@ class History:
     def ends(self) -> Expression:
         return (self.states.c[KIND] == DELETE) & self.states.c[AFTER_LIVE]
 
-    @classmethod
-    def of(
-        cls, workspace: Workspace, layout: Layout, rows: sa.FromClause, now: datetime, is_final: bool, by_order: bool
-    ) -> "History":
-        """Of two observations at one instant, the later in ORDER counts, or the new one if it `is_final`.
+    class Ties(NamedTuple):
+        """How to settle observations of one instant. Usually the later in ORDER counts, and failing that the new."""
 
-        `by_order` says that ORDER is more to be trusted than the dates, which then give way.
-        """
+        new_is_final: bool  # whatever their ORDER
+        order_is_final: bool  # it is more to be trusted than the dates, which give way
+        one_row_an_instant: bool  # so a correction and an update cannot both stand
+
+    @classmethod
+    def of(cls, workspace: Workspace, layout: Layout, rows: sa.FromClause, now: datetime, ties: Ties) -> "History":
         said = rows.alias()
         is_said = sa.exists().where(said.c[ID] == rows.c[ID], said.c[AT] == rows.c[AT], said.c[KIND] != SILENT)
         silent = workspace.view(sa.select(rows.c[ID], rows.c[AT]).where(rows.c[KIND] == SILENT, ~is_said).distinct())
         at: Expression = rows.c[AT]
-        if by_order:
+        if ties.order_is_final:
             pushed = (
                 func.max(at).filter(rows.c[ORDER].is_not(None)).over(partition_by=rows.c[ID], order_by=rows.c[ORDER])
             )
             at = sa.case((rows.c[ORDER].is_(None), at), else_=pushed)
         rows = workspace.view(sa.select(*_own(rows, AT), at.label(AT)).where(rows.c[KIND] != SILENT))
-        ties = [rows.c[ORDER].nulls_first(), rows.c[NEW]]
-        order = [rows.c[AT], rows.c[KIND] == CORRECTION, *(ties[::-1] if is_final else ties)]
+        turns = [rows.c[ORDER].nulls_first(), rows.c[NEW]]
+        order = [rows.c[AT], rows.c[KIND] == CORRECTION, *(turns[::-1] if ties.new_is_final else turns)]
         place = func.row_number().over(partition_by=rows.c[ID], order_by=order)
         placed = workspace.keep(sa.select(rows, place.label(PLACE)))
         states = _states(workspace, layout, placed, now)

@@ -6,7 +6,6 @@ stored, each with just the values in which it differs from the version valid at 
 """
 
 from collections.abc import Sequence
-from datetime import datetime
 
 import pyarrow as pa
 import sqlalchemy as sa
@@ -40,11 +39,10 @@ def recall(
     seen: sa.FromClause,
     news: sa.FromClause,
     snapshots: Sequence[Snapshot],
-    fresh: datetime | None,
 ) -> sa.FromClause:
     """The earlier observations of some keys. Of a run of snapshots that all imply the same, the first stands for all.
 
-    `fresh` is the instant of a snapshot that this load records. It implies nothing of the keys in the `news`.
+    `snapshots` are as this load will leave them. One that it adds implies nothing of the keys in the `news`.
     """
     workspace, values = store.workspace, store.layout.values
     seen = with_map(workspace, seen)
@@ -83,14 +81,19 @@ def recall(
     if not snapshots:
         return workspace.view(stored)
 
-    taken = _table_of(workspace, snapshots)
+    recorded = {snapshot.taken_at: snapshot for snapshot in store.dimension.snapshots}
+    fresh = [snapshot.taken_at for snapshot in snapshots if snapshot.taken_at not in recorded]
+    taken = _table_of(workspace, [recorded.get(snapshot.taken_at, snapshot) for snapshot in snapshots])
     times = workspace.view(sa.union(*(sa.select(rows.c[ID], rows.c[AT]) for rows in (entries, news))))
     wanted = sa.union(
         sa.select(times.c[ID], taken.c[AT]).select_from(AsOf(times, taken, times.c[AT] < taken.c[AT])),
         sa.select(times.c[ID], taken.c[AT]).where(times.c[AT] == taken.c[AT]),
         sa.select(times.c[ID], taken.c[AT]).where(taken.c[_TURNS], times.c[AT] < taken.c[AT]),
     ).subquery()
-    said = [sa.select(entries.c[ID], entries.c[AT]), sa.select(news.c[ID], news.c[AT]).where(news.c[AT] == fresh)]
+    said = [
+        sa.select(entries.c[ID], entries.c[AT]),
+        sa.select(news.c[ID], news.c[AT]).where(news.c[AT].in_(fresh or [None])),
+    ]
     needed = workspace.keep(sa.except_(sa.select(wanted).where(wanted.c[AT].is_not(None)), *said))
     twin = entries.alias()
     is_corrected = sa.exists().where(

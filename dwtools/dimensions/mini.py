@@ -36,10 +36,10 @@ def band(value: Expression, edges: tuple[Decimal, ...]) -> Expression:
     return sa.case(*bands, (is_number, f">= {spelled[-1]}"))
 
 
-def plan_mini(store: Store, history: History, keys: sa.FromClause, near: Near, is_fresh: bool) -> Mini:
+def plan_mini(store: Store, history: History, keys: sa.FromClause, near: Near) -> Mini:
     workspace, layout, states = store.workspace, store.layout, history.states
     profiles, link = store.target.beside(PROFILES), store.target.beside(PERIODS)
-    columns, values = [], {}
+    columns, values, is_fresh = [], {}, not store.dimension.design
     for column in layout.of("type4"):
         value, stored = states.c[column.name], profiles.columns.get(column.name)
         if (edges := layout.bands[column.name]) or (stored and stored.type == types.TEXT):

@@ -17,6 +17,7 @@ from dwtools.dimensions.observations import AT, DELETE, KIND, MASK, ORDER, SILEN
 from dwtools.dimensions.store import CARRIED, DIFFERS, SEEN_AT, SEEN_KIND, Near, Store, overlaid, with_map
 from dwtools.ledger.dimensions import Snapshot
 from dwtools.loading.batch import Batch
+from dwtools.loading.capturing import Verification
 from dwtools.tables.staged import BAD_KEY, NUMBER, REASON
 
 FOUND = "dw__found"  # a stored version covers the observation's instant
@@ -41,8 +42,11 @@ class Sieve:
     at: datetime  # of a snapshot, and of the absence of keys
     is_dated: bool  # each row has its own date
     deletes: bool
-    is_verifying: bool
-    only: Rows | None
+    verification: Verification | None
+
+    @property
+    def only(self) -> Rows | None:
+        return self.verification.keys if self.verification else None
 
     @property
     def _is_whole(self) -> bool:
@@ -71,7 +75,7 @@ class Sieve:
         # A feed's events of one instant settle each other, so none of them can be judged alone.
         if store.target.rows and (not self.batch.extra or (self._is_whole and not workspace.repeated(rows, key))):
             # A row that is only read again is no new observation.
-            is_routine = self.is_verifying or not self._is_whole
+            is_routine = self.verification is not None or not self._is_whole
             forgets = bool(self.batch.extra) or (not self.is_dated and (is_routine or snapshot is not None))
             rows, before = self._differing(rows, forgets, forgets and (is_routine or self.deletes))
             if self.cursor and not self.is_dated and self.window.instant is None:
@@ -97,7 +101,7 @@ class Sieve:
 
     def _snapshot(self) -> Snapshot | None:
         """A batch that covers most keys is recorded once, and the others row by row."""
-        if self.is_dated or self.is_verifying or not self._is_whole:
+        if self.is_dated or self.verification or not self._is_whole:
             return None
         count = self.store.workspace.count(self.batch.rows)
         if (self.deletes and (count or self.window.instant)) or count * 2 > self.store.live_at(self.at):
@@ -107,7 +111,7 @@ class Sieve:
     def _absent(self) -> sa.FromClause:
         versions, rows, key = self._versions, self.batch.rows, self.batch.key
         where = [covers(versions, self.at), ~sa.exists().where(same(rows, versions, key), ~rows.c[BAD_KEY])]
-        shown = self.batch.columns if self.is_verifying else key
+        shown = self.batch.columns if self.verification else key
         if self.only:
             where.append(sa.exists().where(same(self.only.select.subquery(), versions, key)))
         return self.store.workspace.keep(sa.select(*(versions.c[c.name] for c in shown)).where(*where))

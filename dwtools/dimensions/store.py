@@ -1,6 +1,6 @@
 """A dimension's two tables: its versions, and the observations that they do not imply."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 
@@ -17,6 +17,7 @@ from dwtools.ledger.dimensions import Dimension
 from dwtools.loading.target import Target
 from dwtools.tables.staged import REASON
 
+OBSERVED = "dw_observed_{}"
 # The columns of the table of observations, after the key. This is a stored format.
 SEEN_AT, SEEN_KIND = Column("dw_observed_at", types.TIMESTAMP), Column("dw_kind", types.TEXT)
 CARRIED = Column("dw_carried", types.TEXT)  # a mask
@@ -59,7 +60,8 @@ class Store:
         )
 
     def observations(self, near: Near) -> sa.FromClause:
-        return self.workspace.view(sa.select(self.seen.snapshot(self.workspace, [*self.layout.key, *SEEN], near)))
+        seen = self.seen if self.dimension.design else replace(self.seen, rows=0)  # those are an earlier table's
+        return self.workspace.view(sa.select(seen.snapshot(self.workspace, [*self.layout.key, *SEEN], near)))
 
     def usual_mask(self, key: Expression, masks: list[tuple[int, str]] | None = None) -> Expression:
         """What the observation that opened a version is taken to have carried, by when its `dw_key` was issued."""
@@ -74,7 +76,7 @@ class Store:
         table = self.target.session.clause(self.target.name, [FROM, TO])
         return self.target.session.count(table, covers(table, instant))
 
-    def out_of_date(self, now: datetime, is_thorough: bool) -> list[sa.Select[tuple[object]]]:
+    def out_of_date(self, now: datetime, is_thorough: bool) -> list[sa.FromClause]:
         """The keys whose postdated changes have come due and, if `is_thorough`, those whose flags are wrong."""
         key, since, latest = self.layout.key, self.dimension.settled_at, self.dimension.latest
         if since is None or not self.target.rows or not (is_thorough or (latest and latest > since)):
@@ -87,11 +89,10 @@ class Store:
             flagged, valid = (sa.case((t, 1), else_=0) for t in (rows.c[CURRENT.name] == sa.true(), covers(rows, now)))
             return (flagged != valid) | passed(rows.c[FROM.name]) | passed(rows.c[TO.name])
 
-        found = (
+        return [
             self.target.snapshot(self.workspace, [*key, FROM, TO, CURRENT], Condition(is_odd, is_few=True)),
             self.seen.snapshot(self.workspace, [*key, SEEN_AT], Condition(lambda r: passed(r.c[SEEN_AT.name]), True)),
-        )
-        return [sa.select(*(rows.c[column.name] for column in key)) for rows in found]
+        ]
 
     def strays(self) -> sa.FromClause:
         """The keys of the rows that something else wrote, which have no `dw_key`."""

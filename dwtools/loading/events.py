@@ -9,7 +9,8 @@ from sqlalchemy import func
 from dwtools.capture.feed import CHANGED_AT, DELETE, EVENT, LACKS, MOVE, SEQUENCE
 from dwtools.capture.window import EARLY
 from dwtools.core import types
-from dwtools.dialects import Expression, Rows, cast, latest, same
+from dwtools.core.types import Column
+from dwtools.dialects import Expression, Rows, Workspace, cast, latest, same
 from dwtools.loading.batch import GONE, Batch
 from dwtools.tables.staged import NUMBER
 
@@ -57,6 +58,9 @@ def _with_moved_values(batch: Batch, stored: Stored) -> sa.FromClause:
             events.c[GONE], events.c[SEQUENCE.name] + 1 == waiting.c[SEQUENCE.name]
         )
     )
+    # Where numbers come only from a clock, several deletes may have one, and then none is known to be the row's own.
+    if (twice := workspace.repeated(moves, [Column(NUMBER, types.INTEGER)])) is not None:
+        moves = _without(workspace, moves, twice)
     if not workspace.any(moves):
         return events
     before = stored(Rows(workspace, sa.select(*(moves.c[c.name] for c in key)), key))
@@ -96,9 +100,10 @@ def _with_moved_values(batch: Batch, stored: Stored) -> sa.FromClause:
         events = workspace.keep(
             sa.select(*(filled.get(c.name, c).label(c.name) for c in events.c if c.name != "rowid")).select_from(joined)
         )
-        moves = workspace.keep(
-            sa.select(*(c for c in moves.c if c.name != "rowid")).where(
-                moves.c[NUMBER].not_in(sa.select(ready.c[NUMBER]))
-            )
-        )
+        moves = _without(workspace, moves, ready)
     return workspace.view(sa.select(*(c for c in events.c if c.name != "rowid")))
+
+
+def _without(workspace: Workspace, moves: sa.FromClause, others: sa.FromClause) -> sa.TableClause:
+    own = (column for column in moves.c if column.name != "rowid")
+    return workspace.keep(sa.select(*own).where(moves.c[NUMBER].not_in(sa.select(others.c[NUMBER]))))

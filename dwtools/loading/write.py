@@ -143,7 +143,11 @@ class Pass:
             **self.counts._asdict(),
             rows=self.target.rows + self.planned.growth(self.target.name),
             schema_changes=tuple(changed),
-            notes=(*(note.format(plural(count, "row")) for note, count in notes.items() if count), *self.planned.notes),
+            notes=(
+                *(note.format(plural(count, "row")) for note, count in notes.items() if count),
+                *(self.intake.events.notes if self.intake.events else ()),
+                *self.planned.notes,
+            ),
             dry_run=self.options.dry_run,
             seconds=0.0,
             **self._held_rows(),

@@ -1,0 +1,103 @@
+"""Working out some keys' histories afresh: recall their observations, add the news, and store what differs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import func
+
+from dwtools.capture.feed import SEQUENCE
+from dwtools.capture.window import EARLY
+from dwtools.dialects import Expression, Rows, cast, same
+from dwtools.dimensions import memory
+from dwtools.dimensions.history import History, together
+from dwtools.dimensions.layout import CURRENT, DURABLE, FROM, KEY, MINI, TO, covers, current_of
+from dwtools.dimensions.mini import plan_mini
+from dwtools.dimensions.observations import AT, CORRECTION, ID, KIND, MASK, ORDER, UPDATE, is_live
+from dwtools.dimensions.revising import fates, is_spliced, revise, with_keys
+from dwtools.dimensions.store import SEEN, Store
+from dwtools.ledger.dimensions import Dimension
+from dwtools.loading.changes import Change, Need, rewrite
+from dwtools.tables.staged import NUMBER
+
+
+@dataclass(frozen=True)
+class Reworked:
+    changes: list[Change]
+    needs: list[Need]
+    touched: sa.FromClause
+    stored: sa.FromClause  # the keys' versions before
+    versions: sa.FromClause  # and after
+    restated: bool
+
+    def turnover(self, store: Store, instant: Any) -> tuple[int, int]:
+        """How many keys become live at an instant, and how many cease to be."""
+
+        def only_in(rows: sa.FromClause, others: sa.FromClause) -> int:
+            is_in_both = sa.exists().where(others.c[ID] == rows.c[ID], covers(others, instant))
+            return store.workspace.count(rows, covers(rows, instant), ~is_in_both)
+
+        return only_in(self.versions, self.stored), only_in(self.stored, self.versions)
+
+
+def newcomers(store: Store, news: sa.FromClause, after: Dimension) -> tuple[sa.FromClause, sa.FromClause]:
+    """In a first load, most keys have one plain row, which is their version. Gives those, and the rest of the news."""
+    workspace, layout = store.workspace, store.layout
+    is_plain: Expression = (news.c[KIND] == UPDATE) & (news.c[MASK] == after.masks[-1][1])
+    if (repeated := workspace.repeated(news, layout.key)) is not None:
+        is_plain &= ~sa.exists().where(same(repeated, news, layout.key))
+    key = after.last_key + func.row_number().over()
+    given: dict[str, Any] = {current_of(column).name: news.c[column.name] for column in layout.of("type6")}
+    given |= {KEY.name: key, DURABLE.name: key, FROM.name: news.c[AT], TO.name: layout.open_end}
+    given |= {CURRENT.name: news.c[AT] <= after.settled_at, SEQUENCE.name: news.c[ORDER]}
+    values = (cast(given.get(c.name, news.c.get(c.name, sa.null())), c.type).label(c.name) for c in layout.columns)
+    first = workspace.view(sa.select(*values, news.c[NUMBER], news.c[EARLY]).where(is_plain))
+    return first, workspace.view(sa.select(news).where(~is_plain))
+
+
+def numbered_keys(store: Store, sources: list[sa.FromClause]) -> sa.FromClause:
+    selects = (sa.select(*(rows.c[column.name] for column in store.layout.key)) for rows in sources)
+    keys = sa.select(sa.union_all(*selects).subquery()).distinct().subquery()
+    return store.workspace.keep(sa.select(keys, func.row_number().over(order_by=list(keys.c)).label(ID)))
+
+
+def rework(
+    store: Store, keys: sa.FromClause, news: sa.FromClause, after: Dimension, load_id: int, ties: History.Ties
+) -> Reworked:
+    workspace, layout, key, now = store.workspace, store.layout, store.layout.key, after.settled_at
+    assert now is not None
+    near = Rows(workspace, sa.select(*(keys.c[column.name] for column in key)), key)
+
+    def of_keys(rows: sa.FromClause) -> sa.FromClause:
+        return workspace.keep(sa.select(rows, keys.c[ID]).where(same(rows, keys, key)))
+
+    stored, seen, news = of_keys(store.versions(near)), of_keys(store.observations(near)), of_keys(news)
+    earlier = memory.recall(store, stored, seen, news, after.snapshots)
+    if ties.one_row_an_instant:
+        is_other_kind = (news.c[KIND] == CORRECTION) != (earlier.c[KIND] == CORRECTION)
+        is_replaced = sa.exists().where(same(news, earlier, (ID, AT)), is_live(news.c[KIND]), is_other_kind)
+        earlier = workspace.view(sa.select(earlier).where(~is_replaced))
+    history = History.of(workspace, layout, workspace.keep(together(earlier, news)), now, ties)
+
+    versions, mini = history.versions(), plan_mini(store, history, keys, near) if layout.of("type4") else None
+    if mini:
+        joined = versions.outerjoin(mini.present, mini.present.c[ID] == versions.c[ID])
+        own = (column for column in versions.c if column.name != "rowid")
+        versions = workspace.view(sa.select(*own, mini.present.c[MINI.name]).select_from(joined))
+    versions = with_keys(store, versions, stored, keys, after.last_key, now)
+    revision = revise(store, versions, stored, load_id)
+    changed = workspace.keep(sa.union(revision.changed, *([mini.changed] if mini else [])))
+
+    kept = memory.memorise(store, history, versions, after.snapshots, after.masks)
+    keyed = sa.select(*(keys.c[c.name] for c in key), *(kept.c[c.name] for c in SEEN)).where(keys.c[ID] == kept.c[ID])
+    kept = workspace.view(keyed)
+    remembering = rewrite(workspace, store.seen.name, seen, kept, [*key, *SEEN], len(key) + 2)
+    needs = [Need(store.seen, [*key, *SEEN], kept, [[*key, SEEN[0]]])] if remembering else []
+    return Reworked(
+        [*revision.changes, *remembering, *(mini.changes if mini else [])],
+        [*needs, *(mini.needs if mini else [])],
+        fates(history, stored, changed),
+        stored,
+        versions,
+        revision.overwrites or is_spliced(history, changed),
+    )

@@ -1,0 +1,150 @@
+"""Flags and feeds, through to the tables that they load."""
+
+from datetime import date, datetime, timedelta
+
+import pytest
+from conftest import counts, frame, in_order, rows_of
+from hypothesis import given
+from hypothesis import strategies as st
+from test_debezium import MARK, NOON, event
+from test_log import LONG, pg  # noqa: F401
+
+import dwtools as dw
+from dwtools.capture.log import LogFeed, slots
+
+EVENTS = {"key": "id", "capture": "debezium", "max_delete": 1.0}
+
+
+def read(db, table, columns):
+    return in_order(rows_of(db.table(table).to_arrow().select(columns.split())))
+
+
+def test_a_flag_deletes_its_row_in_any_scope(db):
+    how = {"key": "id", "cursor": "n", "deleted": "gone"}
+    names = "id n gone"
+    first = frame((1, 1, "N"), (2, 5, "no"), (3, 1, None), (4, 1, "Y"), names=names)
+    assert counts(dw.load(first, db.table("t"), **how)) == {"inserted": 3, "unchanged": 1}
+    result = dw.load(frame((1, 6, "D"), (2, 2, "true"), (3, 7, "perhaps"), names=names), db.table("t"), **how)
+    assert (counts(result), result.read, result.rows) == ({"deleted": 1, "suspended": 1}, 2, 2)
+    assert "neither yes nor no" in result.first_held[0].reason
+    assert read(db, "t", "id") == [(2,), (3,)]  # the delete of 2 is older than its row
+    with pytest.raises(dw.HaltError, match="would delete 2 of its 2"):
+        dw.load(frame((2, 8, "1"), (3, 8, "1"), names=names), db.table("t"), **how)
+
+
+def test_a_date_of_deletion_is_a_flag_and_a_verification_honours_it(duck):
+    duck.run("CREATE TABLE s AS FROM (VALUES (1, NULL::DATE), (2, NULL)) v(id, left_on)")
+    dw.load(duck.table("s"), duck.table("t"), key="id", deleted="left_on")
+    duck.run(f"UPDATE s SET left_on = '{date(2026, 1, 1)}' WHERE id = 2")
+    check = dw.reconcile(duck.table("s"), duck.table("t"), repair=True)
+    assert (check.found.removed, check.repaired, duck.read("t")) == (1, 1, [(1, None)])
+
+
+@st.composite
+def stories(draw):
+    """What happens to a table, as events, and its rows after each."""
+    rows, events, states = {}, [], []
+    for lsn in range(10, 10 + draw(st.integers(8, 16))):
+        id, action = draw(st.integers(1, 3)), draw(st.sampled_from("uuuuuddt"))
+        row = {"id": id, "v": draw(st.sampled_from(["a", "b", None])), "long": draw(st.sampled_from("xy"))}
+        place = {"lsn": lsn, "ts_ms": NOON + lsn * 1000}
+        if action == "t":
+            rows = {}
+            events.append(event("t", **place))
+        elif id not in rows:
+            rows = rows | {id: row}
+            events.append(event("c", row, **place))
+        elif action == "d":
+            rows = {other: rows[other] for other in rows if other != id}
+            events.append(event("d", None, {"id": id}, **place))
+        else:
+            events.append(event("u", row | {"long": MARK} if row["long"] == rows[id]["long"] else row, **place))
+            rows = rows | {id: row}
+        states.append(
+            (datetime(2026, 1, 1, 12) + timedelta(seconds=lsn), in_order(tuple(r.values()) for r in rows.values()))
+        )
+    delivered = draw(st.permutations(events + draw(st.lists(st.sampled_from(events), max_size=4))))
+    cuts = sorted(draw(st.lists(st.integers(1, len(delivered)), min_size=3, max_size=3)))
+    return [delivered[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)], states
+
+
+tables = iter(f"t{n}" for n in range(10**6))
+
+
+@given(stories().filter(lambda story: any(rows for _, rows in story[1])))
+def test_redelivered_and_reordered_events_do_no_harm(db, story):
+    (batches, states), table, dimension = story, next(tables), next(tables)
+    for batch in batches:
+        assert dw.load(iter(batch), db.table(table), **EVENTS).ok
+        assert dw.scd(iter(batch), db.table(dimension), **EVENTS).ok
+    assert read(db, table, "id v long") == states[-1][1]
+    versions = read(db, dimension, "id v long dw_valid_from dw_valid_to")
+    for time, rows in states:
+        assert [version[:3] for version in versions if version[3] <= time < version[4]] == rows
+
+
+def test_positions_outrank_a_clock_that_steps_back(duck):
+    first, second = event("c", {"id": 1, "v": "a"}, lsn=1), event("u", {"id": 1, "v": "b"}, lsn=2, ts_ms=NOON - 5)
+    for one in (second, first):
+        dw.scd([one], duck.table("dim"), **EVENTS)
+    assert duck.rows("SELECT v FROM dim WHERE dw_is_current") == [("b",)]
+
+
+@pytest.mark.parametrize("load", [dw.load, dw.scd])
+def test_a_bad_event_is_held_and_never_overwrites_a_later_one(duck, load):
+    load([event("c", {"id": 1, "v": 1}), event("c", {"id": 2, "v": 1})], duck.table("t"), **EVENTS)
+    bad = [event("u", {"id": id, "v": "many"}, lsn=2, ts_ms=NOON + 1) for id in (1, 2)]
+    assert counts(load(bad, duck.table("t"), **EVENTS)) == {"suspended": 2}
+    load([event("u", {"id": 1, "v": 3}, lsn=3, ts_ms=NOON + 2)], duck.table("t"), **EVENTS)
+    assert load([], duck.table("t"), **EVENTS).held
+    assert load([event("c", {"id": 3, "v": 1})], duck.table("t"), types={"v": "text"}, **EVENTS).ok
+    where = "WHERE dw_is_current" * (load is dw.scd)
+    assert duck.rows(f"SELECT id, v FROM t {where}") == [(1, "3"), (2, "many"), (3, "1")]
+
+
+def test_the_log_feeds_a_table_and_a_dimension_and_moves_only_with_the_commit(pg, duck, monkeypatch):  # noqa: F811
+    def load(**how):
+        source = pg.table("t")
+        results = [run(source, duck.table(run.__name__), capture="log", **how) for run in (dw.load, dw.scd)]
+        rows = pg.rows("SELECT * FROM t")
+        assert duck.read("load") == duck.rows("SELECT id, v, long FROM scd WHERE dw_is_current") == rows
+        return results
+
+    pg.run("CREATE TABLE t (id int PRIMARY KEY, v text, long text)")
+    pg.run(f"INSERT INTO t SELECT n, 'a', n || {LONG} FROM generate_series(1, 3) n")
+    assert [result.mode for result in load()] == ["full", "full"]
+
+    pg.run("UPDATE t SET v = 'b' WHERE id = 1", "UPDATE t SET v = 'c' WHERE id = 1", "DELETE FROM t WHERE id = 2")
+    pg.run(
+        "UPDATE t SET id = 4 WHERE id = 3",
+        "UPDATE t SET id = 5 WHERE id = 4",
+        "UPDATE t SET long = 'short' WHERE id = 5",
+    )
+    dw.load(pg.table("t"), duck.table("load"), capture="log", dry_run=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(LogFeed, "confirm", lambda *_: None)  # as if killed just after the commit
+        table, _ = load()
+    assert (table.mode, counts(table)) == (
+        "incremental",
+        {"inserted": 1, "updated": 1, "deleted": 2, "superseded": 3, "unchanged": 1},
+    )
+    assert duck.rows("SELECT id, v, left(long, 1) FROM scd") == [
+        *[(1, "a", "1"), (1, "b", "1"), (1, "c", "1"), (2, "a", "2")],
+        *[(3, "a", "3"), (4, "a", "3"), (5, "a", "3"), (5, "a", "s")],
+    ]
+    assert [result.read for result in load()] == [0, 0]
+
+    pg.run("INSERT INTO t VALUES (7, 'x', 'x')", "TRUNCATE t")
+    with pytest.raises(dw.HaltError):
+        load()
+    pg.run("INSERT INTO t VALUES (1, 'd', 'new')")
+    load()
+    assert duck.rows("SELECT id, count(*) FROM scd WHERE id IN (1, 7) GROUP BY id") == [(1, 4), (7, 1)]
+
+    duck.run("UPDATE load SET v = 'edited'")
+    assert dw.reconcile(pg.table("t"), duck.table("load"), repair=True).repaired == 1
+    assert dw.reconcile(pg.table("t"), duck.table("scd"), repair=True).ok
+    pg.run("UPDATE t SET v = 'e'")
+    assert [result.mode for result in load()] == ["incremental"] * 2
+    assert [slot.table for slot in slots(pg.dw)] == ["t", "t"]
+    assert [result.new_versions for result in load(full=True)[1:]] == [0]
