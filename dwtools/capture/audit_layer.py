@@ -1,0 +1,273 @@
+"""Installing and removing the triggers that keep a table's history in its own database."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+
+from dwtools.capture.feed import EVENT_COLUMNS
+from dwtools.core import types
+from dwtools.core.errors import ConfigError, EngineError
+from dwtools.core.names import suggest
+from dwtools.core.types import Column, Kind, Limit
+from dwtools.dialects import Session, TableName
+from dwtools.dialects.sql import Verbatim
+from dwtools.dialects.triggers import END, EVENT, FLAG, SEQUENCE, START, Changes, Field, Layer, State, layer_for
+from dwtools.tables import DatabaseTable
+from dwtools.tables.database import locate
+from dwtools.tables.table import check_names
+
+Tables = DatabaseTable | Sequence[DatabaseTable]
+
+_LOCK_SECONDS = 10
+_OWN = {name.lower() for name in (START, END, FLAG, SEQUENCE, EVENT)}
+_START_OVER = "Remove the layer, then rename the audit table to keep its history, or drop it, and install again."
+
+
+def install_audit(tables: Tables) -> list[str]:
+    """Give each table an audit layer, or bring its layer up to date. Returns the tables for which that took work."""
+    listed = _listed(tables)
+    for table in listed:  # so that one refusal changes none of them
+        with table.database.session() as session:
+            _plan(session, _to_run(_auditable(session, table), table), table.label)
+    return [str(table.relation) for table in listed if _install(table)]
+
+
+def remove_audit(tables: Tables, drop: bool = False) -> list[str]:
+    """Drop each table's triggers and view, and with `drop` its history. Returns the tables that had any of those."""
+    return [str(table.relation) for table in _listed(tables) if _remove(table, drop)]
+
+
+def audit_sql(table: DatabaseTable) -> str:
+    """What `install_audit` would run, as a script for the database's own client."""
+    (table,) = _listed([table])
+    with table.database.session() as session:
+        layer = _auditable(session, table)
+        changes = _plan(session, layer, table.label)
+    if not (layer.is_tested or changes.is_new):
+        raise ConfigError(f"{table.label} has an audit layer, and its script can only make a new one. Drop it first.")
+    return layer.script([*layer.patience(_LOCK_SECONDS), *layer.install(changes)])
+
+
+def layer_of(session: Session, table: TableName, columns: Sequence[Column]) -> Layer:
+    """The layer that a table should have, as the table is now."""
+    named = layer_for(session).locate(session, table)
+    return type(named)(named.table, *named.describe(session, named.table, columns))
+
+
+def fault_in(session: Session, layer: Layer) -> str:
+    """Why the layer is not recording all of the table's changes, if it is not."""
+    state = state_of(session, layer)
+    if state is None or state.signature is None or layer.definition(session, layer.audit_table.name) is None:
+        return "has no audit layer"
+    found = layer.found_triggers(session)
+    if found is not None and found != dict.fromkeys(layer.triggers, True):
+        return "has audit triggers that are missing or disabled"
+    return "" if state.signature == layer.signature else "has other columns than its audit layer records"
+
+
+def state_of(session: Session, layer: Layer) -> State | None:
+    return None if layer.definition(session, layer.state_table.name) is None else layer.read_state(session)
+
+
+@dataclass(frozen=True)
+class _Found:
+    """Which of a layer's objects exist and are ours."""
+
+    state: State | None
+    history: list[Field] | None  # the audit table's columns
+    has_view: bool
+    foreign: list[TableName]  # objects of the user's that have a name we need
+
+
+def _find(session: Session, layer: Layer) -> _Found:
+    state, history = state_of(session, layer), None
+    audit, view = (layer.definition(session, table.name) for table in (layer.audit_table, layer.view_table))
+    if state and audit == "":
+        columns = session.describe(layer.audit_table).columns
+        fields, key = layer.describe(session, layer.audit_table, columns)
+        if key == [SEQUENCE] and {field.name.lower() for field in fields} >= _OWN:
+            history = fields
+    has_view = layer.stem in (view or "")
+    taken = {layer.audit_table: audit is not None and not history, layer.view_table: view is not None and not has_view}
+    return _Found(state, history, has_view, [table for table, is_taken in taken.items() if is_taken])
+
+
+def _listed(tables: Tables) -> list[DatabaseTable]:
+    listed = list(tables) if isinstance(tables, list | tuple) else [tables]
+    named = [table for table in listed if isinstance(table, DatabaseTable) and table.is_named]
+    if len(named) < len(listed):
+        raise ConfigError('Only a database table can have an audit layer. Pass one, as in db.table("visits").')
+    for table in named:
+        table.database.must_exist()
+    return named
+
+
+def _locate(session: Session, table: DatabaseTable) -> tuple[TableName, bool]:
+    assert isinstance(table.relation, TableName)
+    return locate(session, table.relation)
+
+
+def _no_table(session: Session, table: DatabaseTable, name: TableName) -> ConfigError:
+    hint = suggest(name.name, session.tables(name.schema))
+    return ConfigError(f"{table.database.label} has no table {str(name)!r}. {hint}")
+
+
+def _auditable(session: Session, table: DatabaseTable) -> Layer:
+    name, exists = _locate(session, table)
+    if not exists:
+        raise _no_table(session, table, name)
+    shape = session.describe(name)
+    if shape.unwritable:
+        raise ConfigError(f"{table.label} is {shape.unwritable}. Audit a table that has transactions.")
+    check_names(table.label, [column.name for column in shape.columns])
+    layer = layer_of(session, name, shape.columns)
+    reserved = _OWN | {column.name for column in EVENT_COLUMNS}
+    if not layer.key:
+        raise ConfigError(f"{table.label} has no primary key, by which the audit layer tells rows apart. Add one.")
+    if clashes := [field.name for field in layer.fields if field.name.lower() in reserved]:
+        raise ConfigError(f"{table.label} has a column {clashes[0]!r}, a name that the audit layer needs. Rename it.")
+    if layer.max_name and layer.name_length(layer.audit_table.name) > layer.max_name:
+        raise ConfigError(
+            f"{table.label} has so long a name that {layer.audit_table.name!r} would pass the database's limit of "
+            f"{layer.max_name}. Shorten it."
+        )
+    if obstacle := layer.obstacle(session):
+        raise ConfigError(f"{table.label} {obstacle}")
+    return layer
+
+
+def _to_run(layer: Layer, table: DatabaseTable) -> Layer:
+    if not layer.is_tested:
+        raise ConfigError(
+            f"{table.label} is on an engine where the audit layer is untested, so dwtools will not change it. "
+            "Have its administrator read and run the script from: dwtools audit sql"
+        )
+    return layer
+
+
+def _plan(session: Session, layer: Layer, label: str) -> Changes:
+    found = _find(session, layer)
+    if found.foreign:
+        raise ConfigError(
+            f"{label} needs the name {found.foreign[0].name!r} for its audit layer, but something that dwtools did "
+            "not make has it. Rename that."
+        )
+    triggers = list(layer.found_triggers(session) or ())
+    if found.history is None or found.state is None:
+        return Changes(triggers=triggers)
+    if found.state.key_digest != layer.key_digest:
+        raise ConfigError(f"{label} has another primary key than {layer.audit_table.name} was kept by. {_START_OVER}")
+    changes = _extension(layer, found.history, label)
+    shown = [layer.fold(name) for name in _view_columns(session, layer)] if found.has_view and triggers else None
+    only_grows = shown is not None and shown == [layer.fold(field.name) for field in layer.fields[: len(shown)]]
+    return replace(changes, keeps_view=only_grows and not (changes.retyped or changes.set_aside), triggers=triggers)
+
+
+def _view_columns(session: Session, layer: Layer) -> list[str]:
+    with suppress(EngineError):  # a view that no longer works is replaced
+        return [column.name for column in session.describe(layer.view_table).columns]
+    return []
+
+
+def _extension(layer: Layer, history: Sequence[Field], label: str) -> Changes:
+    """How the audit table comes to hold the live table's columns, and lose nothing."""
+    kept = {layer.fold(field.name): field for field in history}
+    spare = (name for n in itertools.count(1) if (name := f"dw_was_{n}_") not in {k[: len(name)] for k in kept})
+    added, retyped, set_aside = [], [], []
+    for field in layer.fields:
+        old = kept.get(layer.fold(field.name))
+        if old is None:
+            added.append(field)
+        elif old.declared == field.declared or (not layer.retypes and _alike(old.column, field.column)):
+            continue
+        elif layer.retypes and _holds(field.column, old.column):
+            retyped.append(field)
+        elif field in layer.key:
+            raise ConfigError(
+                f"{label} has the key column {field.name!r} as {field.declared}, which may not hold its history "
+                f"as {old.declared}. {_START_OVER}"
+            )
+        else:
+            set_aside.append((old.name, next(spare) + old.name.encode()[:48].decode(errors="ignore").rstrip()))
+            added.append(field)
+    return Changes(is_new=False, set_aside=set_aside, added=added, retyped=retyped)
+
+
+def _alike(old: Column, new: Column) -> bool:
+    return (old.type, old.limit) == (new.type, new.limit)
+
+
+def _holds(new: Column, old: Column) -> bool:
+    """Whether a column's new type keeps every value of its old one."""
+    is_unsized = new.type == types.DECIMAL and old.type.kind in (Kind.INTEGER, Kind.DECIMAL)
+    if not (is_unsized or types.widen(new.type, old.type) == new.type) or new.native not in ("", old.native):
+        return False
+    if new.limit is None:
+        return True
+    now, was = new.limit, old.limit or Limit()
+    sizes = [(now.length, was.length), (now.second_digits, was.second_digits)]
+    if now.values:
+        sizes += [(now.values[1], was.values and was.values[1]), (-now.values[0], was.values and -was.values[0])]
+    is_roomier = all(size is None or (before is not None and size >= before) for size, before in sizes)
+    return now != Limit() and is_roomier and now.charset in (None, was.charset) and now.padded <= was.padded
+
+
+def _run(session: Session, layer: Layer, statements: Iterable[str]) -> None:
+    with session.transaction() if layer.is_atomic else nullcontext():
+        for statement in (*layer.patience(max(math.ceil(min(session.wait, _LOCK_SECONDS)), 1)), *statements):
+            session.execute(Verbatim(statement))
+
+
+def _install(table: DatabaseTable) -> bool:
+    with (
+        table.database.session(write=True) as session,
+        session.lock(f"the audit layer of {_locate(session, table)[0]}"),
+    ):
+        layer = _auditable(session, table)
+        changes = _plan(session, layer, table.label)
+        is_recording = changes.keeps_view and not changes.added and not fault_in(session, layer)
+        if is_recording and not session.scalar(Verbatim(layer.differs())):
+            return False
+        try:
+            _run(session, layer, layer.install(changes))
+        except BaseException as error:
+            if not layer.is_atomic:
+                with suppress(EngineError):  # what is left is unsealed, and the next installation replaces it
+                    _undo(session, layer, changes)
+            if isinstance(error, EngineError):
+                raise EngineError(
+                    f"The audit layer of {table.label} was not installed. {str(error).rstrip('.')}. "
+                    "Mend that, or wait until the table is quiet, and install again."
+                ) from None
+            raise
+    return True
+
+
+def _undo(session: Session, layer: Layer, changes: Changes) -> None:
+    """Leave no half of a layer. One that is still sealed was not touched, and goes on recording."""
+    _run(session, layer, layer.release())
+    state = state_of(session, layer)
+    if not (state and state.signature):
+        made = [layer.drop_audit(), layer.drop_state()] if changes.is_new else []
+        _run(session, layer, [*layer.drop_triggers(), layer.drop_view(), *made])
+
+
+def _remove(table: DatabaseTable, drop: bool) -> bool:
+    with table.database.session(write=True) as session:
+        name, exists = _locate(session, table)  # a table that was dropped may have left its layer
+        layer = _to_run(layer_for(session).locate(session, name), table)
+        with session.lock(f"the audit layer of {name}"):
+            found = _find(session, layer)
+            if not (exists or found.state):
+                raise _no_table(session, table, name)
+            is_installed = found.has_view or layer.found_triggers(session) or (found.state and found.state.signature)
+            if not (is_installed or (drop and found.state)):
+                return False
+            if found.history and not drop:
+                rest = [layer.unseal()]
+            else:
+                rest = [*([layer.drop_audit()] if found.history else []), layer.drop_state()]
+            _run(session, layer, [*layer.drop_triggers(), *([layer.drop_view()] if found.has_view else []), *rest])
+    return True

@@ -1,0 +1,57 @@
+"""`dwtools audit`: the triggers that keep a source table's history."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from dwtools.tables import DatabaseTable
+
+
+@click.group()
+def audit() -> None:
+    """Keep each table's history in its own database, with triggers."""
+
+
+def _arguments(command: Any) -> Any:
+    return click.argument("connection")(click.argument("names", nargs=-1, required=True, metavar="TABLE...")(command))
+
+
+def _tables(connection: str, names: tuple[str, ...]) -> list["DatabaseTable"]:
+    from dwtools.tables import connect
+
+    database = connect(connection)
+    return [database.table(name) for name in dict.fromkeys(names)]
+
+
+@audit.command()
+@_arguments
+def install(connection: str, names: tuple[str, ...]) -> None:
+    """Install the audit layer, or bring it up to date."""
+    from dwtools.capture.audit_layer import install_audit
+
+    tables = _tables(connection, names)
+    changed = install_audit(tables)
+    for table in tables:
+        click.echo(f"{table.relation}: {'installed' if str(table.relation) in changed else 'up to date'}")
+
+
+@audit.command()
+@_arguments
+@click.option("--drop", is_flag=True, help="Drop the audit table too, with its history.")
+def remove(connection: str, names: tuple[str, ...], drop: bool) -> None:
+    """Drop the triggers and the view, and keep the history."""
+    from dwtools.capture.audit_layer import remove_audit
+
+    for table in _tables(connection, names):
+        done = f"removed, history {'dropped' if drop else 'kept'}"
+        click.echo(f"{table.relation}: {done if remove_audit(table, drop) else 'nothing to remove'}")
+
+
+@audit.command()
+@_arguments
+def sql(connection: str, names: tuple[str, ...]) -> None:
+    """Print the script that installs the audit layer, and change nothing."""
+    from dwtools.capture.audit_layer import audit_sql
+
+    click.echo("\n".join(map(audit_sql, _tables(connection, names))), nl=False)
