@@ -8,10 +8,11 @@ import subprocess
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from itertools import groupby, pairwise
 
+import pymysql
 import pytest
 import servers
 import sqlalchemy as sa
@@ -247,6 +248,7 @@ def test_values_arrive_as_the_live_table_gives_them(db):
 
 
 @pytest.mark.parametrize("db", ["postgresql", "sqlite"], indirect=True)
+@pytest.mark.thorough
 def test_a_trigger_of_the_users_that_changes_the_row_again(db, t):
     touch = "UPDATE t SET v = 'touched' WHERE id = NEW.id;"
     if db.engine == "sqlite":
@@ -589,6 +591,7 @@ def test_a_write_reads_few_rows_however_long_the_history(db):
 
 
 @on_servers
+@pytest.mark.thorough
 def test_a_transaction_older_than_the_layer_makes_no_second_current_row(db):
     t = make(db)
     db.run("CREATE TABLE other (id INTEGER)")
@@ -620,19 +623,22 @@ def test_writers_of_neighbouring_keys_never_wait_for_each_other(db, t):
 
 @pytest.mark.parametrize("seconds", [0.3, pytest.param(4, marks=pytest.mark.thorough)])
 def test_installing_and_reading_under_concurrent_writers(db, seconds):
-    t, stop, done = make(db, 40), [], []
+    t, stop, done, installed = make(db, 40), [], [], []
 
     def write(n):
-        """Each has its own keys, which lie between the others'. Any deadlock fails the test."""
+        """Each has its own keys, which lie between the others'."""
         dice, mine = random.Random(n), range(n + 1, 41, 4)
         with connected(db) as run:
             while not stop:
-                run("BEGIN IMMEDIATE" if db.engine == "sqlite" else "BEGIN", "SELECT count(*) FROM t")
-                for key in dice.sample(mine, 3):
-                    run(f"UPDATE t SET v = '{dice.randrange(999)}' WHERE id = {key}")
-                    if dice.random() < 0.3:
-                        run(f"DELETE FROM t WHERE id = {key}", f"INSERT INTO t VALUES ({key}, 'new')")
-                run("COMMIT" if dice.random() < 0.8 else "ROLLBACK")
+                # MariaDB may end a transaction that DDL is waiting for. Any later deadlock is the triggers' fault.
+                excused = [pymysql.OperationalError] * (not installed)
+                with suppress(*excused):
+                    run("BEGIN IMMEDIATE" if db.engine == "sqlite" else "BEGIN", "SELECT count(*) FROM t")
+                    for key in dice.sample(mine, 3):
+                        run(f"UPDATE t SET v = '{dice.randrange(999)}' WHERE id = {key}")
+                        if dice.random() < 0.3:
+                            run(f"DELETE FROM t WHERE id = {key}", f"INSERT INTO t VALUES ({key}, 'new')")
+                    run("COMMIT" if dice.random() < 0.8 else "ROLLBACK")
                 done.append(n)
                 time.sleep(0.02 * (db.engine == "sqlite"))
 
@@ -641,7 +647,7 @@ def test_installing_and_reading_under_concurrent_writers(db, seconds):
         writers = [pool.submit(write, n) for n in range(4)]
         try:
             wait_for(lambda: len(done) > 4)
-            install_audit(t)
+            installed += install_audit(t)
             deadline = time.monotonic() + seconds
             while time.monotonic() < deadline:
                 events += read()
