@@ -17,7 +17,7 @@ import pytest
 import servers
 import sqlalchemy as sa
 from click.testing import CliRunner
-from conftest import in_order, lacking, rows_of, wait_for
+from conftest import counts, in_order, lacking, rows_of, wait_for
 
 import dwtools as dw
 from dwtools.capture import audit as feed_module
@@ -233,6 +233,7 @@ TYPED = {
 }
 
 
+@pytest.mark.thorough
 def test_values_arrive_as_the_live_table_gives_them(db):
     db.run(*TYPED[db.engine])
     t = db.table("t")
@@ -300,6 +301,7 @@ def test_replace(db, recursive):
 # Installing and removing
 
 
+@pytest.mark.thorough
 def test_installing_again_catches_up(db, t, read):
     assert install_audit([t]) == []
     assert remove_audit(t) == ["t"] and remove_audit(t) == []
@@ -411,6 +413,7 @@ def test_refusals_change_nothing(db):
     assert objects(db) == before
 
 
+@pytest.mark.thorough
 def test_the_users_own_objects_are_never_replaced_or_dropped(db):
     t = make(db)
     db.run("CREATE TABLE t_audit (id INTEGER)")
@@ -445,6 +448,7 @@ def test_what_cannot_be_audited_or_read(db, t, duck):
     assert remove_audit(t, drop=True) == ["t"] and objects(db) == set()
 
 
+@pytest.mark.thorough
 def test_a_failure_half_way_leaves_nothing(db, monkeypatch):
     t = make(db)
     monkeypatch.setattr(Layer, "create_view", lambda *_: "SELECT nonsense")
@@ -719,6 +723,7 @@ def test_a_restored_backup_is_read_afresh(db, read):
     assert len(read()) == 6 and read.is_whole
 
 
+@pytest.mark.thorough
 def test_purges(db):
     t = make(db, 0)
     install_audit(t)
@@ -743,6 +748,7 @@ def test_purges(db):
     assert read() == [(4, "a", "put")]
 
 
+@pytest.mark.thorough
 def test_many_tables_as_of_one_instant(db, t, read):
     db.run("CREATE TABLE u (id INTEGER PRIMARY KEY)", *["PRAGMA journal_mode = WAL"] * (db.engine == "sqlite"))
     install_audit(db.table("u"))
@@ -752,3 +758,111 @@ def test_many_tables_as_of_one_instant(db, t, read):
         db.run("DELETE FROM t WHERE id = 2", "INSERT INTO u VALUES (2)")
         assert (read(frozen.table("t")), other(frozen.table("u"))) == ([(1, None, "delete")], [(1, "put")])
     assert (read(), other()) == ([(2, None, "delete")], [(2, "put")])
+
+
+# Loads and dimensions
+
+
+def history(duck):
+    """Each version's key and value, and whether it is current."""
+    return duck.run("SELECT id, v, dw_is_current FROM dim WHERE id IS NOT NULL ORDER BY id, dw_valid_from")
+
+
+def apart(db, *statements):
+    """SQLite's clock has only milliseconds, and of two versions at one instant a dimension keeps the last."""
+    for statement in statements:
+        time.sleep(0.003)
+        db.run(statement)
+
+
+def test_a_load_follows_the_layer(db, t, duck):
+    def load(**how):
+        result = dw.load(t, duck.table("t"), capture="audit", **how)
+        return result.read, result.inserted, result.updated, result.deleted
+
+    assert load() == (3, 3, 0, 0)
+    db.run(
+        "UPDATE t SET v = 'b' WHERE id = 1", "UPDATE t SET v = NULL WHERE id = 1", "UPDATE t SET id = 4 WHERE id = 2"
+    )
+    assert load(dry_run=True) == load() == (4, 1, 1, 1)
+    assert duck.read("t") == db.read("t")
+    assert load() == (0, 0, 0, 0)
+
+
+@pytest.mark.thorough
+def test_a_halted_load_keeps_its_position(db, t, duck):
+    dw.load(t, duck.table("t"), capture="audit")
+    db.run("DELETE FROM t WHERE id = 1", "DELETE FROM t_audit WHERE current_YN = 'N'")
+    with pytest.raises(dw.HaltError):
+        dw.load(t, duck.table("t"), capture="audit", max_delete=0.1)
+    assert dw.load(t, duck.table("t"), capture="audit").deleted == 1
+
+
+@pytest.mark.thorough
+def test_a_dimension_gets_every_version_and_agrees_with_the_audit_table(db, t, duck):
+    dim, instants = duck.table("dim"), []
+    for statement in (
+        "UPDATE t SET v = 'b' WHERE id = 1",
+        "UPDATE t SET v = 'c' WHERE id = 1",
+        "DELETE FROM t WHERE id = 2",
+    ):
+        instants.append((datetime.now(UTC), db.read("t")))
+        apart(db, statement)
+        if len(instants) != 2:
+            dw.scd(t, dim, capture="audit")
+    expected = [(1, "a", False), (1, "b", False), (1, "c", True), (2, "a", False), (3, "a", True)]
+    assert history(duck) == expected
+    for instant, rows in instants:
+        for table in (dim, db.table("t_audit")):
+            assert in_order(rows_of(dw.as_of(table, instant).to_arrow().select(["id", "v"]))) == rows
+
+    # Whole reads, after a purge of unread rows and of a new audit table, leave the earlier history as it was.
+    apart(db, "DELETE FROM t WHERE id = 3", "DELETE FROM t_audit WHERE current_YN = 'N'")
+    dw.scd(t, dim, capture="audit")
+    expected[-1] = (3, "a", False)
+    assert history(duck) == expected
+    remove_audit(t, drop=True)
+    apart(db, "UPDATE t SET v = 'd'")
+    install_audit(t)
+    dw.scd(t, dim, capture="audit")
+    assert history(duck) == [*expected[:2], (1, "c", False), (1, "d", True), *expected[3:]]
+
+
+@pytest.mark.thorough
+def test_loads_follow_a_new_column_and_a_new_audit_table(db, t, duck):
+    dw.load(t, duck.table("t"), capture="audit")
+    db.run("UPDATE t SET v = 'b' WHERE id = 1", "ALTER TABLE t ADD w INTEGER DEFAULT 7")
+    install_audit(t)
+    dw.load(t, duck.table("t"), capture="audit")
+    assert duck.read("t") == db.read("t")
+    remove_audit(t, drop=True)
+    db.run("DELETE FROM t WHERE id = 2")
+    install_audit(t)
+    for statement in ("SELECT 1", "UPDATE t SET w = 8"):  # its numbers are lower than those of the old one
+        db.run(statement)
+        dw.load(t, duck.table("t"), capture="audit")
+        assert duck.read("t") == db.read("t")
+
+
+@pytest.mark.thorough
+@on_servers
+def test_loads_in_a_snapshot_and_a_slow_transaction(db, t, duck):
+    dw.load(t, duck.table("t"), capture="audit")
+    with connected(db, "BEGIN", "UPDATE t SET v = 'slow' WHERE id = 1") as slow:
+        db.run("UPDATE t SET v = 'quick' WHERE id = 2")
+        with db.dw.snapshot() as frozen:
+            slow("COMMIT")
+            assert counts(dw.load(frozen.table("t"), duck.table("t"), capture="audit")) == {"updated": 1}
+    assert counts(dw.load(t, duck.table("t"), capture="audit")) == {"updated": 1}
+    assert duck.read("t") == db.read("t")
+
+
+@pytest.mark.thorough
+@on_mariadb
+def test_a_verification_finds_what_the_triggers_missed(db, t, duck):
+    db.run("CREATE TABLE p (id INTEGER PRIMARY KEY)", "INSERT INTO p SELECT id FROM t")
+    db.run("ALTER TABLE t ADD FOREIGN KEY (id) REFERENCES p (id) ON DELETE CASCADE", "DELETE FROM p WHERE id = 1")
+    assert dw.load(t, duck.table("t"), capture="audit").inserted == 3
+    assert dw.reconcile(t, duck.table("t"), repair=True).repaired
+    dw.load(t, duck.table("t"), capture="audit")
+    assert duck.read("t") == db.read("t")
