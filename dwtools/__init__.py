@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 from dwtools.core.errors import ConfigError, DataError, EngineError, Error, HaltError
 
 if TYPE_CHECKING:
+    from dwtools.capture.audit_layer import audit_sql, install_audit, remove_audit
+    from dwtools.capture.log import drop_slot, slots
     from dwtools.diffing.diff import diff
     from dwtools.diffing.result import Diff
     from dwtools.dimensions.as_of import as_of
@@ -39,16 +41,21 @@ __all__ = [
     "Table",
     "Timeline",
     "as_of",
+    "audit_sql",
     "connect",
     "diff",
+    "drop_slot",
+    "install_audit",
     "load",
     "plan_table",
     "profile",
     "read",
     "read_plan",
     "reconcile",
+    "remove_audit",
     "row_hash",
     "scd",
+    "slots",
     "source",
     "start_run",
     "timeline",
@@ -74,6 +81,11 @@ _HOMES = {
     "as_of": "dimensions.as_of",
     "timeline": "dimensions.timeline",
     "Timeline": "dimensions.timeline",
+    "install_audit": "capture.audit_layer",
+    "remove_audit": "capture.audit_layer",
+    "audit_sql": "capture.audit_layer",
+    "slots": "capture.log",
+    "drop_slot": "capture.log",
     "plan_table": "jobs.plan",
     "source": "jobs.plan",
     "read_plan": "jobs.plan",

@@ -215,7 +215,7 @@ def test_by_default_a_snapshot_is_of_now_and_versions_meet_exactly(duck):
 def test_absent_keys_are_closed_only_by_leave(duck):
     rows = [(id, "a") for id in range(30)]
     snapshot(duck, 10, *rows, missing=None)
-    with pytest.raises(dw.HaltError, match='lacks 1 of its 30 rows.*missing="delete"'):
+    with pytest.raises(dw.HaltError, match=r'lacks 1 of its 30 rows.*missing="delete"'):
         snapshot(duck, 11, *rows[1:], missing=None)
     with pytest.raises(dw.HaltError, match="would delete 16 of its 30"):
         snapshot(duck, 11, *rows[16:])
@@ -284,7 +284,7 @@ def test_a_file_with_an_older_cursor_value_makes_no_version(duck):
 
 def test_a_plain_table_becomes_a_dimension_only_by_adoption(db):
     dw.load(frame((1, "a", "kept"), (2, "b", "kept"), names="id v own"), db.table("dim"), key="id")
-    with pytest.raises(dw.ConfigError, match="loaded by dw.load, not by dw.scd"):
+    with pytest.raises(dw.ConfigError, match=r"loaded by dw\.load, not by dw\.scd"):
         snapshot(db, 5, (1, "a"), (2, "c"))
     assert counts(snapshot(db, 5, (1, "a"), (2, "c"), adopt=True)) == {"unchanged": 1, "updated": 1}
     dawn = datetime(1900, 1, 1)

@@ -29,8 +29,6 @@ from dwtools.tables import Database
 from dwtools.tables.staged import Staged
 from dwtools.tables.table import Reading
 
-__all__ = ["LogFeed", "Slot", "drop_slot", "slots"]
-
 _TICK = timedelta(microseconds=1)
 _NUMBERS_PER_TICK = 10**12
 

@@ -18,7 +18,7 @@ Mode = Literal["full", "incremental", "interval"]
 
 POINT = "dw__point"  # the row's cursor value
 EARLY = "dw__early"  # the row is before the window: it is looked at again, and counts only if it changes something
-_FUTURE = timedelta(days=1)
+FUTURE = timedelta(days=1)  # the most by which a time zone or a fast clock can put a stamp ahead
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Window:
 
     def for_news(self, watermark: Point | None, now: datetime) -> "Window":
         """A stored time far in the future is not settled: it is a mistyped year, which a later file may correct."""
-        return replace(self, settled=now + _FUTURE if isinstance(watermark, datetime) else watermark)
+        return replace(self, settled=now + FUTURE if isinstance(watermark, datetime) else watermark)
 
     def range(self, cursor: Column | None) -> Range | None:
         return Range(cursor, self.floor, self.end) if cursor and self.floor is not None else None
@@ -113,8 +113,8 @@ def advance(
         return watermark, 0
     point = loaded.c[POINT]
     latest, ahead = workspace.scalar(sa.select(sa.func.max(point))), 0
-    if isinstance(latest, datetime) and latest > now + _FUTURE:
-        ahead = workspace.count(loaded, point > now + _FUTURE)
-        latest = workspace.scalar(sa.select(sa.func.max(point)).where(point <= now + _FUTURE))
+    if isinstance(latest, datetime) and latest > now + FUTURE:
+        ahead = workspace.count(loaded, point > now + FUTURE)
+        latest = workspace.scalar(sa.select(sa.func.max(point)).where(point <= now + FUTURE))
     candidates = [p for p in (latest, watermark if window.mode == "incremental" else None) if p is not None]
     return max(map(to_point, candidates), default=None), ahead

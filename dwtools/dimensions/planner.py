@@ -9,7 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from dwtools.capture.feed import Feed
-from dwtools.capture.window import EARLY
+from dwtools.capture.window import EARLY, FUTURE
 from dwtools.core.errors import HaltError
 from dwtools.core.names import plural
 from dwtools.core.types import Column
@@ -24,6 +24,7 @@ from dwtools.dimensions.result import ScdResult
 from dwtools.dimensions.revising import write
 from dwtools.dimensions.reworking import newcomers, numbered_keys, rework
 from dwtools.dimensions.store import Store
+from dwtools.ledger.book import now
 from dwtools.ledger.dimensions import Dimension, read_dimension, write_dimension
 from dwtools.ledger.schema import DIMENSIONS, SNAPSHOTS
 from dwtools.loading.batch import Batch
@@ -69,28 +70,35 @@ class Versioning(Planner):
         return read_dimension(self.turn.ledger, self.turn.entry.table_name)
 
     @cached_property
-    def _now(self) -> datetime:
+    def _started(self) -> datetime:
         """Never before the last load, whatever the clock has done since."""
         last = self._known.settled_at
         return max(self.turn.entry.started_at, last + _TICK if last else datetime.min)
+
+    def _present(self, sieve: Sieve) -> datetime:
+        """What is dated later is postdated. A feed's events have happened, even if its source's clock is ahead."""
+        present, at = max(self._started, now()), sieve.observed.c[AT]
+        if not sieve.batch.extra:
+            return present
+        return max(present, self.workspace.scalar(sa.select(sa.func.max(at)).where(at < present + FUTURE)) or present)
 
     @property
     def _is_unordered(self) -> bool:
         return isinstance(self.source, Feed) and not self.source.is_ordered
 
     def plan(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
-        workspace, capture, now, load_id = self.workspace, intake.capture, self._now, self.turn.entry.load_id
+        workspace, capture, load_id = self.workspace, intake.capture, self.turn.entry.load_id
         dimension = as_found(self._known, target)
         layout = lay_out(batch, capture, target, dimension, self.options, self._is_unordered)
         store, rebuilds = open_store(workspace, target, layout, dimension, self.options.adopt)
         sieve = self._sieve(store, intake, batch, deletes)
-        news, is_whole = sieve.sift(), capture.window.mode == "full"
+        news, present, is_whole = sieve.sift(), self._present(sieve), capture.window.mode == "full"
         if news.snapshot and deletes and not workspace.any(batch.rows) and self.options.max_delete < 1:
             raise HaltError(
                 f"{target.name} was not changed: {intake.staged.label} has no rows, which would say that no key "
                 "existed at that date. Check that it is complete. If it is, allow this with max_delete=1.0."
             )
-        after = after_load(store, sieve.observed, news.snapshot, layout.mask([c.name for c in batch.columns]), now)
+        after = after_load(store, sieve.observed, news.snapshot, layout.mask([c.name for c in batch.columns]), present)
         # A late snapshot can show a column to have been NULL before that was known, though no stored row differs.
         is_late = news.snapshot is not None and sieve.at <= (store.dimension.latest or datetime.min)
         rebuilds |= is_late and after.always != "1" * len(layout.values)
@@ -106,7 +114,7 @@ class Versioning(Planner):
             after = replace(after, last_key=after.last_key + workspace.count(first))
             touched.append(_fated(first, "insert"))
 
-        others = store.out_of_date(now, bool(self.verification))
+        others = store.out_of_date(present, bool(self.verification))
         keys = numbered_keys(store, [rows, *([store.versions(None), store.observations(None)] if rebuilds else others)])
         instant, gained, lost, restated = layout.open_end - _TICK if sieve.is_dated else sieve.at, 0, 0, False
         if workspace.any(keys) or (layout.of("type4") and not dimension.design):
@@ -121,7 +129,7 @@ class Versioning(Planner):
         fated = workspace.view(sa.union_all(*touched))
         absent = 0 if news.absent is None else workspace.count(news.absent)
         deleted = workspace.count(fated, fated.c[ACTION] == "delete") + strays
-        waiting = workspace.count(news.observations, news.observations.c[AT] > now)
+        waiting = workspace.count(news.observations, news.observations.c[AT] > present)
         planned = _Planned(
             batch,
             tuple(changes),
@@ -141,7 +149,7 @@ class Versioning(Planner):
             versions = store.versions(near)
             return self.workspace.view(sa.select(versions).where(versions.c[TO.name] == store.open_end))
 
-        rows, at = batch.good, self.options.instant or self.source.instant or self._now
+        rows, at = batch.good, self.options.instant or self.source.instant or self._started
         if batch.extra:
             rows = spell_out(batch, intake.truncations, intake.capture.truncations, last_versions)
         observed = observe(batch, rows, store.layout, intake.cursor, at)

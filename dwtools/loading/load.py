@@ -6,6 +6,9 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any, Literal
 
+from dwtools.capture.audit import AuditFeed
+from dwtools.capture.debezium import DebeziumFeed
+from dwtools.capture.log import LogFeed
 from dwtools.core import journal
 from dwtools.core.errors import ConfigError
 from dwtools.dialects import workspace_for
@@ -75,17 +78,9 @@ def source_of(source: Any, options: LoadOptions) -> Table:
     if options.capture and options.for_file:
         raise ConfigError(f'With capture="{options.capture}", {min(options.for_file)}= does not apply. Leave it out.')
     if options.capture == "debezium":
-        from dwtools.capture.debezium import DebeziumFeed
-
         return DebeziumFeed(source.path if isinstance(source, File) else source, options.key)
-    if options.capture == "log":
-        from dwtools.capture.log import LogFeed
-
-        return LogFeed(source)
-    if options.capture == "audit":
-        from dwtools.capture.audit import AuditFeed
-
-        return AuditFeed(source)
+    if options.capture:
+        return AuditFeed(source) if options.capture == "audit" else LogFeed(source)
     if isinstance(source, str | os.PathLike):
         return read(source, **options.for_file)
     table = as_table(source)
