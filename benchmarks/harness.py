@@ -28,12 +28,12 @@ def fresh(name):
     return path
 
 
-def ready():
-    """dwtools, with what it imports on first use. No tool's imports are timed."""
+def ready(*only):
+    """dwtools, with what it imports on first use, or just with these modules. No tool's imports are timed."""
     import dwtools as dw
 
     lazy = ("pandas", "pyarrow.parquet", "matplotlib.figure", "matplotlib.backends.backend_svg", "jinja2", "psycopg")
-    for module in (
+    for module in only or (
         *lazy,
         "adbc_driver_postgresql.dbapi",
         "dwtools.dialects.postgresql",

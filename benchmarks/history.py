@@ -11,13 +11,11 @@ VALUES = "o_custkey, o_orderstatus, o_totalprice, o_orderdate, o_orderpriority, 
 
 
 def ours(source, path):
-    dw = ready()
+    dw = ready("dwtools.dimensions.scd", "pyarrow.parquet", "pandas")
     return lambda: dw.scd(source, dw.connect(path).table("dim"), key=KEY, missing="delete").new_versions
 
 
 def by_hand(source, path):
-    ready()
-
     def work():
         old, new = (", ".join(f"{side}.{name}" for name in VALUES.split(", ")) for side in ("old", "new"))
         with duckdb.connect(path) as connection:

@@ -64,7 +64,7 @@ def skrub(path, page):
 
 
 def dbt(source, path):
-    """A snapshot by the check strategy. The project is parsed beforehand."""
+    """A snapshot by the check strategy. As on any night but the first, the project's parse is cached."""
     import dbt.adapters.duckdb  # noqa: F401
     from dbt.cli.main import dbtRunner
 
@@ -81,7 +81,8 @@ def dbt(source, path):
         f"SELECT * FROM '{source}'"
         "{% endsnapshot %}"
     )
-    runner = dbtRunner(manifest=dbtRunner().invoke(["parse", "--quiet"]).result)
+    runner = dbtRunner()
+    runner.invoke(["parse", "--quiet"])
 
     def work():
         assert runner.invoke(["snapshot", "--quiet"]).success
@@ -91,7 +92,7 @@ def dbt(source, path):
 
 def dlt(source, path):
     """The scd2 strategy, from Arrow. For that dlt needs a hash of each row, which DuckDB computes fastest."""
-    os.environ["RUNTIME__DLTHUB_TELEMETRY"] = "false"
+    os.environ |= {"RUNTIME__DLTHUB_TELEMETRY": "false", "RUNTIME__LOG_LEVEL": "ERROR"}
     import dlt
     import duckdb
     import pyarrow.parquet  # noqa: F401

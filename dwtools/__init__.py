@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from dwtools.hashing.rows import row_hash
     from dwtools.jobs.nightly import start_run
     from dwtools.jobs.plan import plan_table, read_plan, source
+    from dwtools.jobs.status import status
     from dwtools.loading.load import load
     from dwtools.loading.result import LoadResult
     from dwtools.profiling.profile import profile
@@ -58,6 +59,7 @@ __all__ = [
     "slots",
     "source",
     "start_run",
+    "status",
     "timeline",
 ]
 
@@ -89,6 +91,7 @@ _HOMES = {
     "plan_table": "jobs.plan",
     "source": "jobs.plan",
     "read_plan": "jobs.plan",
+    "status": "jobs.status",
     "start_run": "jobs.nightly",
 }
 

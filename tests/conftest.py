@@ -154,6 +154,12 @@ def db(request, new_db):
     return new_db(request.param)
 
 
+@pytest.fixture(params=["duckdb", *(pytest.param(engine, marks=pytest.mark.thorough) for engine in ENGINES[1:])])
+def main_db(request, new_db):
+    """As `db`, for slow tests: an everyday run takes only the default warehouse."""
+    return new_db(request.param)
+
+
 @pytest.fixture
 def duck(new_db):
     return new_db("duckdb")

@@ -1,8 +1,11 @@
 """Flags and feeds, through to the tables that they load."""
 
+import re
 from datetime import date, datetime, timedelta
 
+import pyarrow.parquet
 import pytest
+from click.testing import CliRunner
 from conftest import counts, frame, in_order, rows_of
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,6 +14,8 @@ from test_log import LONG, pg  # noqa: F401
 
 import dwtools as dw
 from dwtools.capture.log import LogFeed, slots
+from dwtools.cli import commands
+from dwtools.loading.write import Pass
 
 EVENTS = {"key": "id", "capture": "debezium", "max_delete": 1.0}
 
@@ -72,7 +77,8 @@ tables = iter(f"t{n}" for n in range(10**6))
 
 
 @given(stories().filter(lambda story: any(rows for _, rows in story[1])))
-def test_redelivered_and_reordered_events_do_no_harm(db, story):
+def test_redelivered_and_reordered_events_do_no_harm(main_db, story):
+    db = main_db
     (batches, states), table, dimension = story, next(tables), next(tables)
     for batch in batches:
         assert dw.load(iter(batch), db.table(table), **EVENTS).ok
@@ -148,3 +154,26 @@ def test_the_log_feeds_a_table_and_a_dimension_and_moves_only_with_the_commit(pg
     assert [result.mode for result in load()] == ["incremental"] * 2
     assert [slot.table for slot in slots(pg.dw)] == ["t", "t"]
     assert [result.new_versions for result in load(full=True)[1:]] == [0]
+
+
+def test_status_shows_a_slots_backlog(pg, duck, write):  # noqa: F811
+    pg.run("CREATE TABLE t (id int PRIMARY KEY, v text)")
+    write("params/connections.yml", f"ehr: '{pg.spelled}'\nwh: '{duck.spelled}'")
+    write("params/plan.yml", "warehouse: wh\ntables: {t: {from: 'ehr:t', capture: log}}")
+    assert CliRunner().invoke(commands, ["status"]).output.startswith("wh: t: never loaded")
+    dw.plan_table("t").load()
+    pg.run("INSERT INTO t SELECT n, 'text' FROM generate_series(1, 20000) n")
+    shown = CliRunner().invoke(commands, ["status"])
+    assert shown.exit_code == 0
+    assert re.search(r"Slot dw_t_\w+ for ehr:t: backlog [\d.]+ MB", shown.output)
+    assert "MB" in dw.status(dw.read_plan())._repr_html_()
+
+
+def test_a_parquet_file_that_is_replaced_in_mid_load_changes_nothing(duck, monkeypatch):
+    pyarrow.parquet.write_table(frame((1, "a"), (2, "a")), "t.parquet")
+    monkeypatch.setattr(
+        Pass, "guard", lambda trip: (trip.result, pyarrow.parquet.write_table(frame((3, "b")), "t.parquet"))
+    )
+    with pytest.raises(dw.DataError, match="changed while it was read"):
+        dw.load("t.parquet", duck.table("t"), key="id")
+    assert "t" not in duck.dw.tables()

@@ -12,8 +12,9 @@ import dwtools as dw
 
 OPEN = datetime(9999, 12, 31)
 COLUMNS = ("two", "extra", "zero", "one", "three", "six", "four")
-TYPES = {"type0": "zero", "type1": "one", "type3": "three", "type6": "six", "type4": "four", "type5": True}
-HOW = {"key": "id", "reason": "why", "type7": True, "max_delete": 1.0, **TYPES}
+HOW = {"key": "id", "reason": "why", "max_delete": 1.0}
+HOW |= {"type0": "zero", "type1": "one", "type3": "three", "type6": "six", "type7": True}
+names = iter(f"dim{n}" for n in range(10**6))
 
 
 def day(number):
@@ -46,102 +47,106 @@ def spans(seen, tracked):
     return merged
 
 
-def model(observations):
+def told(seen, name):
+    return [(corrects, values[name]) for _, corrects, values in seen if values and name in values] or [(False, None)]
+
+
+def model(observations, has_mini):
+    """An observation is (key, time, corrects, values)."""
     versions, profiles = [], []
     for id, own in groupby(sorted(observations, key=lambda o: o[:3]), lambda o: o[0]):
-        seen = [o[1:] for o in own]
-
-        def told(name, seen=seen):
-            return [(corrects, values[name]) for _, corrects, values in seen if values and name in values] or [
-                (0, None)
-            ]
-
-        three = told("three")
+        seen = [observation[1:] for observation in own]
+        three = told(seen, "three")
         replaced = [a for (_, a), (corrects, b) in pairwise(three) if a != b and not corrects and a != three[-1][1]]
-        whole = (told("zero")[0][1], *(told(n)[-1][1] for n in ("one", "three", "six", "four")), [None, *replaced][-1])
+        present = [told(seen, name)[-1][1] for name in ("one", "three", "six", "four")]
+        whole = (told(seen, "zero")[0][1], [None, *replaced][-1], *present)
         for start, end, values in spans(seen, ("two", "extra", "six")):
             versions.append((id, start, end, end == OPEN, *map(values.get, ("two", "extra", "six")), *whole))
         profiles += [(id, start, end, values.get("four")) for start, end, values in spans(seen, ("four",))]
-    return versions, profiles
+    return versions, profiles * has_mini
 
 
-def stored(db, name):
+def stored(db, name, has_mini):
     def read(table, columns):
-        return rows_of(db.table(table).to_arrow().select(columns.split()))
+        return sorted(rows_of(db.table(table).to_arrow().select(columns.split())), key=lambda row: row[:2])
 
-    mini = dict(read(f"{name}_mini", "dw_key four"))
+    keys = read(name, "dw_key id dw_durable_key")
+    assert len({key for key, _, _ in keys}) == len(keys)
+    assert len({row[1] for row in keys}) == len({row[2] for row in keys}) == len({row[1:] for row in keys})
     period = "id dw_valid_from dw_valid_to"
-    rows = read(
-        name,
-        f"{period} dw_is_current two extra six zero one three dw_current_six dw_mini_key dw_previous_three dw_key "
-        "dw_durable_key",
-    )
-    assert len({row[-2] for row in rows}) == len(rows)
-    assert len({row[0] for row in rows}) == len({row[-1] for row in rows}) == len({(r[0], r[-1]) for r in rows})
-    versions = [(*row[:11], mini[row[11]], row[12]) for row in rows]
-    profiles = [(*row[:3], mini[row[3]]) for row in read(f"{name}_mini_history", f"{period} dw_mini_key")]
-    return sorted(versions, key=lambda row: row[:2]), sorted(profiles, key=lambda row: row[:2])
+    columns = f"{period} dw_is_current two extra six zero dw_previous_three one three dw_current_six"
+    if not has_mini:
+        return read(name, f"{columns} four"), []
+    mini = dict(read(f"{name}_mini", "dw_key four"))
+    tables = read(name, f"{columns} dw_mini_key"), read(f"{name}_mini_history", f"{period} dw_mini_key")
+    return tuple([(*row[:-1], mini[row[-1]]) for row in rows] for rows in tables)
 
 
-def table(rows, columns):
-    kinds = {"id": pa.int64(), "at": pa.timestamp("us"), "gone": pa.bool_()}
-    return pa.Table.from_pylist(rows, pa.schema({n: kinds.get(n, pa.string()) for n in ("id", "why", *columns)}))
+class Story:
+    """Eight keys whose values drift over six days, in a dimension that is of one of several sorts."""
 
+    def __init__(self, db, random, *more, **how):
+        self.db, self.random, self.more, self.name = db, random, more, next(names)
+        self.has_mini, self.is_patchy, self.is_shuffled = (random.random() < share for share in (0.3, 0.5, 0.7))
+        self.how = HOW | how | ({"type4": "four", "type5": True} if self.has_mini else {"type1": ["one", "four"]})
+        self.load([], COLUMNS)
 
-def why(corrects):
-    return "correction" if corrects else "update"
+    def days(self):
+        pick, rows = self.random, dict.fromkeys(range(8), (False, dict.fromkeys(COLUMNS, "a")))
+        for number in range(1, 7):
+            for id in rows:
+                if pick.random() < 0.5:
+                    edits = {name: pick.choice(["a", "b", None]) for name in pick.choices(["two", *COLUMNS], k=2)}
+                    rows[id] = (pick.random() < 0.25, rows[id][1] | edits)
+            yield day(number), dict(rows)
 
+    def shape(self):
+        return self.random.sample(COLUMNS, 5) if self.is_patchy and self.random.random() < 0.4 else COLUMNS
 
-usually = st.sampled_from([True, True, True, False])
-values = st.fixed_dictionaries({name: st.sampled_from(["a", "a", "a", "b", None]) for name in COLUMNS})
-carried = st.one_of(st.just(COLUMNS), st.lists(st.sampled_from(COLUMNS), min_size=4, unique=True))
-names = iter(f"dim{n}" for n in range(10**6))
+    def deliver(self, batches):
+        """One of them comes twice."""
+        batches = [*batches, self.random.choice(batches)]
+        return self.random.sample(batches, len(batches)) if self.is_shuffled else batches
 
-
-@given(
-    st.dictionaries(
-        st.tuples(st.integers(1, 4), st.integers(1, 7), usually.map(lambda usual: not usual)),
-        st.tuples(values, usually, st.integers(0, 3)),
-        min_size=12,
-        max_size=24,
-    ),
-    st.lists(carried, min_size=4, max_size=4),
-    st.permutations([0, 1, 2, 3, 0]),
-)
-def test_dated_changes(db, changes, shapes, order):
-    name, how = next(names), HOW | {"effective": "at", "deleted": "gone"}
-    dw.scd(table([], (*COLUMNS, "at", "gone")), db.table(name), **how)
-    observations = set()
-    for batch in order:
-        rows = []
-        for (id, date, corrects), (row, is_live, own) in changes.items():
-            if own == batch:
-                gone = not is_live and not corrects
-                rows.append({"id": id, "at": day(date), "why": why(corrects), "gone": gone, **row})
-                observations.add((id, day(date), corrects, None if gone else tuple((n, row[n]) for n in shapes[batch])))
-        result = dw.scd(table(rows, (*shapes[batch], "at", "gone")), db.table(name), **how)
+    def load(self, rows, shape, **how):
+        kinds = {"id": pa.int64(), "at": pa.timestamp("us"), "gone": pa.bool_()}
+        schema = pa.schema({name: kinds.get(name, pa.string()) for name in ("id", "why", *shape, *self.more)})
+        result = dw.scd(pa.Table.from_pylist(rows, schema), self.db.table(self.name), **self.how, **how)
         assert (result.ok, result.read) == (True, len(rows))
-        assert stored(db, name) == model([(*o[:3], o[3] and dict(o[3])) for o in observations])
+
+    def check(self, observations):
+        assert stored(self.db, self.name, self.has_mini) == model(observations, self.has_mini)
 
 
-@st.composite
-def snapshots(draw):
-    """Six dates, on which each key mostly stays as it was."""
-    found, rows = [], {}
-    for date in range(1, 7):
-        rows = {id: rows[id] if id in rows and draw(usually) else (not draw(usually), draw(values)) for id in range(6)}
-        present = {id: row for id, row in rows.items() if draw(usually)}
-        found.append((day(date), present, draw(carried) if not draw(usually) else COLUMNS, draw(usually)))
-    return draw(st.permutations([*found, draw(st.sampled_from(found))]))
+def row(id, corrects, values):
+    return {"id": id, "why": "correction" if corrects else "update", **values}
 
 
-@given(snapshots())
-def test_snapshots(db, snapshots):
-    name, observations = next(names), {}
-    dw.scd(table([], COLUMNS), db.table(name), **HOW)
-    for time, present, shape, is_complete in snapshots:
-        rows = [{"id": id, "why": why(corrects), **row} for id, (corrects, row) in present.items()]
-        dw.scd(table(rows, shape), db.table(name), as_of=time, missing="delete" if is_complete else "keep", **HOW)
-        observations |= {(id, time): (False, None) for id in range(6) if is_complete}
-        observations |= {(id, time): (why, {n: row[n] for n in shape}) for id, (why, row) in present.items()}
-        assert stored(db, name) == model([(*when, *what) for when, what in observations.items()])
+@given(st.randoms(use_true_random=True))
+def test_dated_changes(main_db, random):
+    story, batches = Story(main_db, random, "at", "gone", effective="at", deleted="gone"), [[] for _ in range(6)]
+    for time, rows in story.days():
+        for id, (corrects, values) in rows.items():
+            changes = [(id, time, corrects, values)] if random.random() < 0.8 or corrects else [(id, time, False, None)]
+            changes += [(id, time, False, values | {"two": "wrong"})] * (corrects and random.random() < 0.3)
+            for change in changes * (random.random() < 0.7):
+                batches[random.randrange(6) if story.is_shuffled else time.day - 1].append(change)
+    seen = {}
+    for changes, shape in story.deliver([(changes, story.shape()) for changes in batches]):
+        story.load([row(id, fix, v or {}) | {"at": time, "gone": v is None} for id, time, fix, v in changes], shape)
+        seen |= {change[:3]: change[3] and {name: change[3][name] for name in shape} for change in changes}
+        story.check([(*when, values) for when, values in seen.items()])
+
+
+@given(st.randoms(use_true_random=True))
+def test_snapshots(main_db, random):
+    story, snapshots, seen = Story(main_db, random), [], {}
+    for time, rows in story.days():
+        missing = random.choice(["delete", "delete", "keep"])
+        share = random.choice([0.3, 0.8]) if missing == "keep" else 0.85
+        snapshots.append((time, {id: rows[id] for id in rows if random.random() < share}, story.shape(), missing))
+    for time, rows, shape, missing in story.deliver(snapshots):
+        story.load([row(id, *rows[id]) for id in rows], shape, as_of=time, missing=missing)
+        seen |= {(id, time): (False, None) for id in range(8) if missing == "delete"}
+        seen |= {(id, time): (fix, {name: values[name] for name in shape}) for id, (fix, values) in rows.items()}
+        story.check([(*when, *what) for when, what in seen.items()])

@@ -7,7 +7,10 @@ import sys
 from pathlib import Path
 
 import duckdb
-from conftest import ROOT
+import pytest
+from conftest import ROOT, dwtools
+
+import dwtools as dw
 
 
 def test_the_demo_runs_from_a_wheel_built_from_a_git_url(tmp_path):
@@ -34,11 +37,40 @@ def test_the_demo_runs_from_a_wheel_built_from_a_git_url(tmp_path):
     assert demo.returncode == 0, demo.stderr
     assert "but 1 row is held" in demo.stdout
     assert (
-        "All 5 tables loaded and verified, with 3 rows repaired</h1>"
+        "All 6 tables loaded and verified, with 3 rows repaired</h1>"
         in Path(demo.stdout.split("report: ")[1].splitlines()[0]).read_text()
     )
     with duckdb.connect("demo/warehouse.duckdb") as warehouse:
         assert warehouse.sql("SELECT count(*), count(language) FROM patients").fetchall() == [(625, 69)]
+    check_history(dw.connect("demo/warehouse.duckdb"))
+
+
+@pytest.mark.thorough
+def test_the_demo_runs_on_postgresql(new_db, tmp_path):
+    warehouse = new_db("postgresql")
+    assert dwtools("demo", "--warehouse", warehouse.spelled).returncode == 0
+    check_history(warehouse.dw)
+    assert not any(b"canary" in path.read_bytes() for path in (tmp_path / "demo").rglob("*") if path.is_file())
+    assert "has tables already" in dwtools("demo", "--warehouse", warehouse.spelled).stderr
+
+
+def check_history(warehouse):
+    """Patient 7 has a late change, a correction, a postdated change and a column of every type. Patient 8 left."""
+    rows = dw.timeline(warehouse.table("dim_patient"), 7).rows.to_arrow().to_pydict()
+    assert [str(start.date()) for start in rows["dw_valid_from"][:4]] == [
+        "2025-01-06",
+        "2025-06-01",
+        "2026-01-12",
+        "2026-03-02",
+    ]
+    assert (rows["payer_id"], rows["dw_is_current"].index(True), rows["zip"][3]) == ([4, 3, 4, 2, 4], 3, "02139")
+    everywhere = {"referred_by": "a friend", "phone": "617-555-0177", "dw_current_payer_id": 2, "dw_durable_key": 7}
+    everywhere |= {"clinician_id": 3, "dw_previous_clinician_id": 8}
+    assert {name: set(rows[name]) for name in everywhere} == {name: {value} for name, value in everywhere.items()}
+    profile = warehouse.query(f"SELECT weight_kg, smoker FROM dim_patient_mini WHERE dw_key = {rows['dw_mini_key'][0]}")
+    assert profile.to_arrow().to_pylist() == [{"weight_kg": "60 to < 80", "smoker": False}]
+    assert warehouse.table("dim_patient_current").count() == 624
+    assert "02139" in Path("demo/reports/patient-7.html").read_text()
 
 
 def test_importing_is_lazy():

@@ -130,3 +130,40 @@ def test_init_drafts_a_plan_that_runs(db, tmp_path, monkeypatch):
     assert drafted == {"notes": (None, None), "odd: a_b": (("a", "b"), None), "visits": (("id",), "updated_at")}
     assert night(plan).ok
     assert dw.connect("warehouse").table("notes").count() == 1
+
+
+def test_a_plan_keeps_a_dimension_and_reads_its_source_as_of_one_instant(new_db, duck, write, monkeypatch):
+    source = new_db("postgresql")
+    source.run(*(f"CREATE TABLE {name} AS SELECT 1 AS id, 'a' AS v" for name in "ab"))
+    write("params/connections.yml", f"ehr: '{source.spelled}'\nwh: '{duck.spelled}'")
+    entries = "{a: {from: 'ehr:a', key: id}, b: {kind: scd, from: 'ehr:b', key: id, verify: {columns: v}}}"
+    write("params/plan.yml", f"warehouse: wh\nsnapshot: ehr\ntables: {entries}")
+    with monkeypatch.context() as patch:  # the source changes between the two tables
+        patch.setattr("dwtools.jobs.nightly.say", lambda _: source.run("UPDATE b SET v = 'later'"))
+        assert night(dw.read_plan()).ok
+    assert duck.rows("SELECT v FROM b") == [("a",)]
+    assert night(dw.read_plan()).ok
+    assert duck.rows("SELECT v, dw_is_current FROM b") == [("a", False), ("later", True)]
+    source.run("UPDATE b SET v = 'quiet'")
+    assert dw.plan_table("b").verify().repaired == 1
+
+    write("params/connections.yml", f"ehr: gone.sqlite\nwh: '{duck.spelled}'")
+    assert ["no database file" in table.entry.message for table in night(dw.read_plan()).tables] == [True, True]
+    assert str(dw.status(dw.read_plan())).endswith("a: failed; b: failed (completion flag 0)")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("tables: {a: {from: a.csv, type1: v}}", "Add kind: scd"),
+        ("tables: {a: {from: a.csv, kind: scd, verify: {transient: v}}}", "no snapshot of transient"),
+        ("tables: {a: {from: a.csv, capture: audit}}", "follows a database table"),
+        ("tables: {a: {from: 's.sqlite:a', capture: audit, cursor: n}}", "cursor= does not apply"),
+        ("snapshot: s.sqlite\ntables: {a: {from: a.csv}}", "from which no table is loaded"),
+        ("snapshot: w.duckdb\ntables: {a: {from: 'w.duckdb:b'}}", "cannot name the warehouse"),
+    ],
+)
+def test_a_plan_with_options_that_do_not_go_together_is_refused(write, text, message):
+    write("params/plan.yml", f"warehouse: w.duckdb\n{text}")
+    with pytest.raises(dw.ConfigError, match=message):
+        dw.read_plan()

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, nullcontext
 from datetime import date, datetime
 from decimal import Decimal
 from pathlib import Path
@@ -135,3 +135,19 @@ def test_currency_snapshots_load_and_the_failed_export_is_stopped(shared, duck):
     assert (halted, result.ok) == (["2024-10-21"], True)
     last = dw.read(path).to_arrow()
     assert Counter(rows_of(duck.table("t").to_arrow().select(last.column_names))) == Counter(rows_of(last))
+
+
+@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in (2, 3))])
+def test_currency_snapshots_give_one_history_in_any_order(shared, duck, seed):
+    key, paths = ["Entity", "AlphabeticCode", "WithdrawalDate"], sorted((shared / "currency-codes").glob("*.csv"))
+    histories = []
+    for name, order in {"in_order": paths, "shuffled": random.Random(seed).sample(paths, len(paths))}.items():
+        for path in order:
+            with pytest.raises(dw.HaltError) if path.stem == "2024-10-21" else nullcontext():
+                assert dw.scd(path, duck.table(name), key=key, as_of=path.stem, missing="delete").ok
+        stored = duck.table(name).to_arrow().drop_columns(["dw_key", "dw_audit_key"])
+        histories.append(Counter(rows_of(stored.select(sorted(stored.column_names)))))
+    assert histories[0] == histories[1]
+    for path in (path for path in paths if path.stem != "2024-10-21"):
+        day, valid = dw.read(path).to_arrow(), dw.as_of(duck.table("shuffled"), path.stem).to_arrow()
+        assert Counter(rows_of(valid.select(day.column_names))) == Counter(rows_of(day)), path.name

@@ -382,3 +382,19 @@ def test_a_timeline_shows_what_changed_and_when(db, tmp_path):
         dw.timeline(db.table("dim"), {"ID": "b"})
     with pytest.raises(dw.ConfigError, match="has no history"):
         dw.as_of(db.table("dw_loads"), "2026-01-01")
+
+
+def test_a_big_snapshot_is_compared_in_slices_that_miss_no_key(duck, monkeypatch):
+    monkeypatch.setattr("dwtools.dimensions.news._SLICE_ROWS", 5)
+    snapshot(duck, 1, (None, "a"), *((id, "a") for id in range(-3, 30)))
+    result = snapshot(duck, 2, (None, "b"), *((id, "b") for id in range(25)))
+    assert counts(result) == {"updated": 26, "deleted": 8}
+
+
+def test_old_changes_that_are_read_again_count_as_unchanged(duck):
+    how, rows = (
+        {"names": "id at v phone size", "type1": "phone", "type4": "size", "cursor": "at"},
+        [(1, 1, "a", "1", 1), (1, 2, "a", "2", 1)],
+    )
+    changes(duck, *rows, **how)
+    assert counts(changes(duck, *rows, (1, 3, "b", "2", 1), full=True, **how)) == {"updated": 1, "unchanged": 2}

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from dwtools import __version__
+from dwtools.cli.audit import audit
 from dwtools.core.errors import Error
 
 if TYPE_CHECKING:
@@ -107,6 +108,22 @@ def diff(
 
 
 @commands.command()
+@click.option("--plan", default="params/plan.yml", metavar="FILE", help="By default params/plan.yml.")
+@click.option("--html", type=Path, metavar="FILE", help="Also write the result as a page.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a summary.")
+def status(plan: str, as_json: bool, html: Path | None) -> None:
+    """Show each table's last load, and the backlog of each log slot."""
+    from dwtools.cli.terminal import present
+    from dwtools.jobs.plan import read_plan
+    from dwtools.jobs.status import status
+
+    present(status(read_plan(plan)), as_json, html)
+
+
+commands.add_command(audit)
+
+
+@commands.command()
 @click.argument("folder", type=Path, default=".", metavar="[DIR]")
 @click.option("--from", "source", metavar="URL", help="A database, by URL or path, whose tables the plan should load.")
 @click.option("--schema", help="Its schema, if not the default one.")
@@ -121,11 +138,12 @@ def init(folder: Path, source: str | None, schema: str | None) -> None:
 
 @commands.command()
 @click.argument("folder", type=Path, default="demo", metavar="[DIR]")
-def demo(folder: Path) -> None:
+@click.option("--warehouse", metavar="URL", help="An empty database to load, instead of a DuckDB file.")
+def demo(folder: Path, warehouse: str | None) -> None:
     """Play three nights at a made-up clinic."""
-    from dwtools.jobs.demo import play
+    from dwtools.jobs.demo import HISTORY, play
 
-    for step in play(folder):
+    for step in play(folder, warehouse):
         if isinstance(step, str):
             click.secho(step, bold=True)
         else:
@@ -133,6 +151,7 @@ def demo(folder: Path) -> None:
             _tell(summary)
             click.echo()
     click.echo(f"Last night's report: {page}\nAll three nights: {page.with_name('index.html')}")
+    click.echo(f"One patient's history: {page.with_name(HISTORY)}")
     sys.exit(summary.exit_status)
 
 

@@ -10,9 +10,11 @@ import click
 
 from dwtools.config.connections import is_database_name
 from dwtools.diffing.result import Diff
-from dwtools.display import Result, spell
+from dwtools.display import Result, size, spell
 from dwtools.jobs.parameters import from_command_line
 from dwtools.jobs.plan import source
+from dwtools.jobs.status import Status
+from dwtools.jobs.summary import Outcome
 from dwtools.profiling.result import DatabaseProfile, Profile
 from dwtools.tables import connect
 
@@ -68,12 +70,23 @@ def _details(result: Result) -> Iterator[str]:
         yield from _table([("column", "type", "nulls", "distinct", "min", "max"), *rows])
         yield f"Candidate keys: {', '.join(' + '.join(key) for key in result.keys) or 'none'}"
         yield from (f"! {alert}" for alert in result.alerts)
+    elif isinstance(result, Status):
+        yield from _table([("table", "status", "last run, UTC", "rows"), *map(_standing, result.tables)], True)
+        for database, slot in result.slots:
+            kept = "lost" if slot.is_lost else f"backlog {size(slot.backlog)}, {size(slot.retained)} kept on disk"
+            yield f"Slot {slot.name} for {database}:{slot.table or 'a dropped table'}: {kept}"
     elif isinstance(result, DatabaseProfile):
         yield from (f"  {table}" for table in result.tables.values())
         yield from (
             f"  {k.table}.{k.column} -> {k.parent}.{k.parent_column}, {k.orphans:,} orphans"
             for k in result.foreign_keys
         )
+
+
+def _standing(table: Outcome) -> tuple[str, ...]:
+    last = table.last
+    rows = "" if last is None or last.target_rows is None else f"{last.target_rows:,}"
+    return table.name, Status.state(table), f"{last.started_at:%Y-%m-%d %H:%M}" if last else "", rows
 
 
 def _value(value: Any) -> str:

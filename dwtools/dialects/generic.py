@@ -389,7 +389,8 @@ class GenericSession(Session):
         return stored == given
 
     def _bound(self, table: TableName, rows: Rows, match: Match) -> tuple[Any, dict[str, Any], list[Expression]]:
-        target = self.clause(table, rows.columns)
+        names = {column.name for column in rows.columns}
+        target = self.clause(table, [*rows.columns, *(Column(n, types.UNKNOWN) for n in match.null if n not in names)])
         given = {c.name: sa.bindparam(f"dw__{i}", type_=self.bind_type(c)) for i, c in enumerate(rows.columns)}
         where = [self._equal(target.c[c.name], given.pop(c.name), c) for c in rows.columns if c.name in match.equal]
         return target, given, [*where, *(target.c[name].is_(None) for name in match.null)]

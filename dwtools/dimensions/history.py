@@ -20,7 +20,7 @@ PLACE = "dw__place"  # among the observations of its key
 STARTS = "dw__starts"  # it opens a version
 RUN = "dw__run"  # numbers the key's versions, and the gaps between them
 AFTER_LIVE = "dw__after_live"  # the key was live just before
-DIFFERENT = "dw__different"  # from the observation before, or it took the place of one
+DIFFERENT = "dw__different"  # from the observation before, which may be the one whose place it took
 _NEXT, _DUE, _KEPT = "dw__next", "dw__due", "dw__kept"
 
 
@@ -153,26 +153,28 @@ def _states(workspace: Workspace, layout: Layout, rows: sa.FromClause, now: date
         in_slot = {name: func.bool_or(test).over(partition_by=slot) for name, test in tests.items()}
         mask = layout.mask_of({column.name: in_slot.get(column.name, sa.true()) for column in layout.values})
         filled[MASK] = sa.case((is_live(rows.c[KIND]), mask), else_="")
-    follows = [_along(rows, func.lead(part)).is_not_distinct_from(part) for part in slot[1:]]
-    replaces = [_along(rows, func.lag(part)).is_not_distinct_from(part) for part in slot[1:]]
-    whole = sa.select(
-        *_own(rows, *filled),
-        *(value.label(name) for name, value in filled.items()),
-        (~sa.and_(*follows)).label(_KEPT),
-        sa.and_(*replaces).label(DIFFERENT),
-    ).subquery()
+    whole = sa.select(*_own(rows, *filled), *(value.label(name) for name, value in filled.items())).subquery()
 
-    kept = sa.select(*_own(whole, _KEPT)).where(whole.c[_KEPT]).subquery()
-    live = is_live(kept.c[KIND])
-    changes = (
-        _along(kept, func.lag(kept.c[c.name])).is_distinct_from(kept.c[c.name])
-        for c in layout.values
-        if c not in layout.of(PASSIVE, "type0")
+    def shares_slot(neighbour: Any) -> Expression:
+        parts = (whole.c[AT], whole.c[KIND] == CORRECTION)
+        return sa.and_(*(_along(whole, neighbour(part)).is_not_distinct_from(part) for part in parts))
+
+    def differs(*values: Expression) -> Expression:
+        return sa.or_(sa.false(), *(_along(whole, func.lag(value)).is_distinct_from(value) for value in values))
+
+    # What is recalled of a type 1 column is its present value, from which an old row that is read again may differ.
+    is_latest = func.coalesce(_along(whole, func.lead(whole.c[AT])) > now, True)
+    different = differs(
+        is_live(whole.c[KIND]), *(whole.c[c.name] for c in layout.of("type2", "type3", "type4", "type6"))
     )
+    different |= differs(*(whole.c[c.name] for c in layout.of("type1"))) & (is_latest | ~shares_slot(func.lag))
+    different = sa.case((is_live(whole.c[KIND]), different), else_=differs(is_live(whole.c[KIND])))
+    judged = sa.select(whole, different.label(DIFFERENT), (~shares_slot(func.lead)).label(_KEPT)).subquery()
+    kept = sa.select(*_own(judged, _KEPT)).where(judged.c[_KEPT]).subquery()
+    live = is_live(kept.c[KIND])
     return workspace.keep(
         sa.select(
-            *_own(kept, DIFFERENT),
-            sa.or_(kept.c[DIFFERENT], *changes).label(DIFFERENT),
+            kept,
             func.coalesce(_along(kept, func.lag(live)), False).label(AFTER_LIVE),
             _along(kept, func.lead(kept.c[AT])).label(_NEXT),
             ((kept.c[AT] <= now) | (_along(kept, func.count().filter(live)) == 1)).label(_DUE),

@@ -1,8 +1,11 @@
 """Picking out the observations that say something new. Only their keys' histories are worked out again."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import pairwise
+from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import func
@@ -21,6 +24,7 @@ from dwtools.loading.capturing import Verification
 from dwtools.tables.staged import BAD_KEY, NUMBER, REASON
 
 FOUND = "dw__found"  # a stored version covers the observation's instant
+_SLICE_ROWS, _SLICES = 350_000, 4
 
 
 @dataclass(frozen=True)
@@ -69,15 +73,14 @@ class Sieve:
 
     def sift(self) -> News:
         store, workspace, key = self.store, self.store.workspace, self.batch.key
-        absent = self._absent() if self._is_whole and store.target.rows else None
         snapshot = self._snapshot()
-        rows, before, stale = self.observed, None, None
+        rows, before, stale, absent = self.observed, None, None, None
         # A feed's events of one instant settle each other, so none of them can be judged alone.
         if store.target.rows and (not self.batch.extra or (self._is_whole and not workspace.repeated(rows, key))):
             # A row that is only read again is no new observation.
             is_routine = self.verification is not None or not self._is_whole
             forgets = bool(self.batch.extra) or (not self.is_dated and (is_routine or snapshot is not None))
-            rows, before = self._differing(rows, forgets, forgets and (is_routine or self.deletes))
+            rows, before, absent = self._differing(rows, forgets, forgets and (is_routine or self.deletes))
             if self.cursor and not self.is_dated and self.window.instant is None:
                 is_stale = self.window.is_stale(workspace, rows, before, self.cursor)
                 stale = workspace.keep(
@@ -85,6 +88,8 @@ class Sieve:
                 )
                 rows = workspace.view(sa.select(rows).where(rows.c[NUMBER].not_in(sa.select(stale.c[NUMBER]))))
 
+        if self._is_whole and store.target.rows and (self.deletes or not self.is_dated):
+            absent = self._absent(absent)
         more = []
         if absent is not None and self.deletes:
             more.append(bare(absent, rows, store.layout, self.at, DELETE))
@@ -108,9 +113,13 @@ class Sieve:
             return Snapshot(self.at, self.store.layout.mask([c.name for c in self.batch.columns]), self.deletes)
         return None
 
-    def _absent(self) -> sa.FromClause:
-        versions, rows, key = self._versions, self.batch.rows, self.batch.key
-        where = [covers(versions, self.at), ~sa.exists().where(same(rows, versions, key), ~rows.c[BAD_KEY])]
+    def _absent(self, unmatched: sa.FromClause | None) -> sa.FromClause:
+        """`unmatched` are the live versions that have no good row, if those are known already."""
+        rows, key, versions = self.batch.rows, self.batch.key, self._versions if unmatched is None else unmatched
+        is_live, is_said = (
+            (covers(versions, self.at), sa.true()) if unmatched is None else (sa.true(), self.batch.is_suspended)
+        )
+        where = [is_live, ~sa.exists().where(same(rows, versions, key), ~rows.c[BAD_KEY], is_said)]
         shown = self.batch.columns if self.verification else key
         if self.only:
             where.append(sa.exists().where(same(self.only.select.subquery(), versions, key)))
@@ -131,59 +140,88 @@ class Sieve:
 
     def _differing(
         self, rows: sa.FromClause, forgets: bool, forgets_deletes: bool
-    ) -> tuple[sa.FromClause, sa.FromClause]:
-        """The observations that are not remembered already, and what was. If it `forgets`, a repeat is left out too."""
-        store, layout, workspace = self.store, self.store.layout, self.store.workspace
-        versions, seen, key = self._versions, self._seen, self.batch.key
+    ) -> tuple[sa.FromClause, sa.FromClause, sa.FromClause | None]:
+        """The observations that are not remembered already, what was stored for them, and any unmatched versions.
+
+        If it `forgets`, an observation that repeats the last is left out too.
+        """
+        workspace, key, versions = self.store.workspace, self.batch.key, self._versions
         values = [column for column in self.batch.columns if column not in key]
-        at = rows.c[AT] if self.is_dated else cast(self.at, types.TIMESTAMP)
+        if not self.is_dated:
+            versions = workspace.view(sa.select(versions).where(covers(versions, self.at)))
+        parts = []
+        for test in self._slices(rows):
+            new, old = (sa.select(side).where(test(side)).subquery() for side in (rows, versions))
+            parts.append(workspace.keep(self._compared(new, old, values, forgets, forgets_deletes)))
+        kept = sa.union_all(*map(sa.select, parts)).subquery()
+        was = [kept.c[f"dw__was{i}"].label(column.name) for i, column in enumerate((*key, *values))]
+        is_read = kept.c[KIND].is_not(None)
+        return (
+            workspace.view(sa.select(*(kept.c[column.name] for column in rows.c)).where(is_read)),
+            workspace.view(sa.select(kept.c[NUMBER], *was).where(is_read, kept.c[FOUND])),
+            workspace.view(sa.select(*was).where(~is_read)) if self._is_whole and not self.is_dated else None,
+        )
+
+    def _slices(self, rows: sa.FromClause) -> list[Callable[[sa.FromClause], Expression]]:
+        """A big table with a key of integers is compared a range at a time, which takes that much less memory."""
+        first, count = self.batch.key[0], min(self.store.target.rows // _SLICE_ROWS, _SLICES)
+        low = high = None
+        if self._is_whole and count > 1 and first.type == types.INTEGER:
+            value = rows.c[first.name]
+            ((low, high),) = self.store.workspace.fetch(sa.select(func.min(value), func.max(value)))
+        if low is None or high is None:
+            return [lambda _: sa.true()]
+        edges = [low + (high - low) * n // count for n in range(1, count)]
+
+        def within(start: int | None, end: int | None, side: sa.FromClause) -> Expression:
+            value = side.c[first.name]
+            if start is None:
+                return value.is_(None) | (value < end)
+            return (value >= start) & (sa.true() if end is None else value < end)
+
+        return [partial(within, *bounds) for bounds in pairwise([None, *edges, None])]
+
+    def _compared(
+        self, rows: sa.FromClause, versions: sa.FromClause, values: list[Column], forgets: bool, forgets_deletes: bool
+    ) -> sa.Select[Any]:
+        store, layout, seen, key = self.store, self.store.layout, self._seen, self.batch.key
         on = same(rows, versions, key)
         if self.is_dated:
-            joined: sa.FromClause = AsOf(rows, versions, on & (at >= versions.c[FROM.name]))
+            joined: sa.FromClause = AsOf(rows, versions, on & (rows.c[AT] >= versions.c[FROM.name]))
+            found: Expression = func.coalesce(covers(versions, rows.c[AT]), False)
         else:
-            versions = workspace.view(sa.select(versions).where(covers(versions, self.at)))
-            joined = rows.outerjoin(versions, same(rows, versions, key))
-        found = func.coalesce(covers(versions, at), False)
+            joined, found = rows.outerjoin(versions, on, full=self._is_whole), versions.c[FROM.name].is_not(None)
 
         # The last observation is the one that opened the version, unless a later one is remembered.
-        last: dict[str, Expression] = {c.name: versions.c[c.name] for c in values}
+        last: dict[str, Expression] = {c.name: versions.c[c.name] for c in (*key, *values)}
         last |= {AT: versions.c[FROM.name], KIND: sa.literal(UPDATE), MASK: store.usual_mask(versions.c[KEY.name])}
         last[ORDER] = versions.c.get(SEQUENCE.name, sa.null())
-        if workspace.any(seen):
+        if store.workspace.any(seen):
             on = same(rows, seen, key) & (rows.c[AT] >= seen.c[SEEN_AT.name])
             joined, is_later = AsOf(joined, seen, on), seen.c[SEEN_AT.name] >= versions.c[FROM.name]
             own = {c.name: overlaid(c, versions, seen.c[DIFFERS.name]) for c in values}
             own |= {
                 n: seen.c[c.name] for n, c in {AT: SEEN_AT, KIND: SEEN_KIND, MASK: CARRIED, ORDER: SEQUENCE}.items()
             }
-            last = {name: sa.case((is_later, own[name]), else_=value) for name, value in last.items()}
+            last |= {name: sa.case((is_later, value), else_=last[name]) for name, value in own.items()}
             # Of two observations at one instant, the join finds either.
-            twice = workspace.repeated(seen, [*key, SEEN_AT])
-            if twice is not None:
+            if (twice := store.workspace.repeated(seen, [*key, SEEN_AT])) is not None:
                 last[KIND] = sa.case((~sa.exists().where(same(twice, rows, key)), last[KIND]))
 
         always = layout.carried(store.dimension.always or "")
         compared = [c for c in values if c not in layout.of("type0") or c.name not in always]
-        is_known = [last[AT] == at, *(layout.carries(last[MASK], c) for c in values if c.name not in always)]
+        is_known = [last[AT] == rows.c[AT], *(layout.carries(last[MASK], c) for c in values if c.name not in always)]
         if layout.keeps_sequence:
             is_known.append(last[ORDER].is_not_distinct_from(rows.c[ORDER]))
         is_same = sa.and_(
             found & versions.c[REASON].is_(None) & (last[KIND] == rows.c[KIND]),
             *(rows.c[c.name].is_not_distinct_from(last[c.name]) for c in compared),
-            sa.true() if forgets else sa.and_(*is_known) | (sa.false() if self.is_dated else rows.c[EARLY]),
+            sa.true() if forgets else sa.and_(*is_known),
         )
         if forgets_deletes:
             is_same |= ~found & (rows.c[KIND] == DELETE)
-        kept = workspace.keep(
-            sa.select(rows, found.label(FOUND), *(last[c.name].label(f"dw__was{i}") for i, c in enumerate(values)))
-            .select_from(joined)
-            .where(~func.coalesce(is_same, False))
-        )
-        before = sa.select(
-            *(kept.c[name] for name in (NUMBER, *(c.name for c in key))),
-            *(kept.c[f"dw__was{i}"].label(c.name) for i, c in enumerate(values)),
-        ).where(kept.c[FOUND])
-        return workspace.view(sa.select(*(kept.c[c.name] for c in rows.c))), workspace.view(before)
+        was = (last[column.name].label(f"dw__was{i}") for i, column in enumerate((*key, *values)))
+        return sa.select(rows, found.label(FOUND), *was).select_from(joined).where(~func.coalesce(is_same, False))
 
     def _overtaken(self) -> sa.Select[tuple[object]]:
         """A whole source has the last word. A key's latest row counts as seen now, if history has gone past it."""

@@ -14,6 +14,7 @@ from dwtools.core.errors import HaltError
 from dwtools.core.names import plural
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, Rows, TableName
+from dwtools.dimensions.appending import append, can_append
 from dwtools.dimensions.history import History
 from dwtools.dimensions.layout import CURRENT, KEY, TO, lay_out, remembered
 from dwtools.dimensions.news import News, Sieve
@@ -21,8 +22,7 @@ from dwtools.dimensions.observations import AT, date_rows, observe
 from dwtools.dimensions.opening import VIEW, after_load, as_found, open_store
 from dwtools.dimensions.options import ScdOptions
 from dwtools.dimensions.result import ScdResult
-from dwtools.dimensions.revising import write
-from dwtools.dimensions.reworking import newcomers, numbered_keys, rework
+from dwtools.dimensions.reworking import numbered_keys, rework
 from dwtools.dimensions.store import Store
 from dwtools.ledger.book import now
 from dwtools.ledger.dimensions import Dimension, read_dimension, write_dimension
@@ -108,21 +108,22 @@ class Versioning(Planner):
         needs = [Need(target, [*layout.columns, AUDIT], batch.good, [layout.key, [KEY]], view)]
         rows, touched = news.observations, [_fated(news.observations, "").where(sa.false())]
         touched += [] if news.stale is None else [_fated(news.stale, "stale")]
-        if not dimension.design and not target.rows and not layout.of("type4"):
-            first, rows = newcomers(store, rows, after)
-            changes += write(store, load_id, "insert", first, layout.columns)
-            after = replace(after, last_key=after.last_key + workspace.count(first))
-            touched.append(_fated(first, "insert"))
-
         others = store.out_of_date(present, bool(self.verification))
-        keys = numbered_keys(store, [rows, *([store.versions(None), store.observations(None)] if rebuilds else others)])
         instant, gained, lost, restated = layout.open_end - _TICK if sieve.is_dated else sieve.at, 0, 0, False
+        if rebuilds:
+            others = [store.versions(None), store.observations(None)]
+        elif can_append(store, after) and workspace.any(rows):
+            added = append(store, rows, after, load_id, others)
+            changes, rows, gained, lost = changes + added.changes, added.rest, added.gained, added.lost
+            touched.append(_fated(added.touched, added.touched.c[ACTION]))
+            after = replace(after, last_key=after.last_key + added.opened)
+        keys = numbered_keys(store, [rows, *others])
         if workspace.any(keys) or (layout.of("type4") and not dimension.design):
             ties = History.Ties(is_whole and capture.is_complete, self._is_unordered, not sieve.is_dated)
             reworked = rework(store, keys, rows, after, load_id, ties)
             changes, needs, restated = changes + reworked.changes, needs + reworked.needs, reworked.restated
             touched.append(_fated(reworked.touched, reworked.touched.c[ACTION]))
-            gained, lost = reworked.turnover(store, instant)
+            gained, lost = map(sum, zip((gained, lost), reworked.turnover(store, instant), strict=True))
             issued = workspace.scalar(sa.select(sa.func.max(reworked.versions.c[KEY.name]))) or 0
             after = replace(after, version=after.version + restated, last_key=max(after.last_key, issued))
 

@@ -117,9 +117,9 @@ def fates(history: History, stored: sa.FromClause, changed: sa.FromClause) -> sa
     on = (states.c[ID] == stored.c[ID]) & (states.c[AT] >= stored.c[FROM.name])
     was_live = states.c[AFTER_LIVE] | func.coalesce(states.c[AT] < stored.c[TO.name], False)
     action = sa.case(
-        (states.c[KIND] == DELETE, sa.case((was_live & (states.c[AFTER_LIVE] | states.c[DIFFERENT]), "delete"))),
+        (states.c[KIND] == DELETE, sa.case((was_live & states.c[DIFFERENT], "delete"))),
         (~was_live, "insert"),
-        (states.c[DIFFERENT] | ~states.c[AFTER_LIVE], "update"),
+        (states.c[DIFFERENT], "update"),
     )
     counted = (
         sa.select(states.c[NUMBER], states.c[EARLY], action.label(ACTION))

@@ -6,19 +6,16 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy import func
 
-from dwtools.capture.feed import SEQUENCE
-from dwtools.capture.window import EARLY
-from dwtools.dialects import Expression, Rows, cast, same
+from dwtools.dialects import Rows, same
 from dwtools.dimensions import memory
 from dwtools.dimensions.history import History, together
-from dwtools.dimensions.layout import CURRENT, DURABLE, FROM, KEY, MINI, TO, covers, current_of
+from dwtools.dimensions.layout import MINI, covers
 from dwtools.dimensions.mini import plan_mini
-from dwtools.dimensions.observations import AT, CORRECTION, ID, KIND, MASK, ORDER, UPDATE, is_live
+from dwtools.dimensions.observations import AT, CORRECTION, ID, KIND, is_live
 from dwtools.dimensions.revising import fates, is_spliced, revise, with_keys
 from dwtools.dimensions.store import SEEN, Store
 from dwtools.ledger.dimensions import Dimension
 from dwtools.loading.changes import Change, Need, rewrite
-from dwtools.tables.staged import NUMBER
 
 
 @dataclass(frozen=True)
@@ -38,21 +35,6 @@ class Reworked:
             return store.workspace.count(rows, covers(rows, instant), ~is_in_both)
 
         return only_in(self.versions, self.stored), only_in(self.stored, self.versions)
-
-
-def newcomers(store: Store, news: sa.FromClause, after: Dimension) -> tuple[sa.FromClause, sa.FromClause]:
-    """In a first load, most keys have one plain row, which is their version. Gives those, and the rest of the news."""
-    workspace, layout = store.workspace, store.layout
-    is_plain: Expression = (news.c[KIND] == UPDATE) & (news.c[MASK] == after.masks[-1][1])
-    if (repeated := workspace.repeated(news, layout.key)) is not None:
-        is_plain &= ~sa.exists().where(same(repeated, news, layout.key))
-    key = after.last_key + func.row_number().over()
-    given: dict[str, Any] = {current_of(column).name: news.c[column.name] for column in layout.of("type6")}
-    given |= {KEY.name: key, DURABLE.name: key, FROM.name: news.c[AT], TO.name: layout.open_end}
-    given |= {CURRENT.name: news.c[AT] <= after.settled_at, SEQUENCE.name: news.c[ORDER]}
-    values = (cast(given.get(c.name, news.c.get(c.name, sa.null())), c.type).label(c.name) for c in layout.columns)
-    first = workspace.view(sa.select(*values, news.c[NUMBER], news.c[EARLY]).where(is_plain))
-    return first, workspace.view(sa.select(news).where(~is_plain))
 
 
 def numbered_keys(store: Store, sources: list[sa.FromClause]) -> sa.FromClause:

@@ -12,7 +12,7 @@ from dwtools.core.errors import ConfigError, DataError
 from dwtools.core.names import is_ours, plural, resolve
 from dwtools.dialects import Rows, TableName, same, workspace_for
 from dwtools.dialects.values import to_text
-from dwtools.dimensions.layout import CURRENT, FROM, KEY, TO
+from dwtools.dimensions.layout import CURRENT, FROM, KEY, PASSIVE, TO
 from dwtools.display import Result
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.dimensions import read_dimension
@@ -105,9 +105,12 @@ def timeline(dimension: Table, key: Any) -> Timeline:
     if not versions:
         raise DataError(f"{dimension.label} has no version with that key. Check its value and its letter case.")
     columns = [column for column in target.columns if column not in names and not is_ours(column)]
-    periods = _periods(versions, columns, datetime.fromisoformat(known.design["open_end"]))
+    passive = {name for name, type in known.design["types"].items() if type == PASSIVE}
+    periods = _periods(
+        versions, [c for c in columns if c not in passive], datetime.fromisoformat(known.design["open_end"])
+    )
     changing = {column for period in periods for column in period.changed}
-    columns.sort(key=lambda column: column not in changing)
+    columns.sort(key=lambda column: (column not in changing, column in passive))
     values = {row[KEY.name]: tuple(row[column] for column in columns) for row in versions[-_SHOWN:]}
     return Timeline(str(name), given, tuple(periods), rows, tuple(columns), values, known.settled_at)
 

@@ -29,7 +29,7 @@ def _templates() -> "Environment":
         loader=PackageLoader(__name__), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {"count": "{:,}".format, "plural": plural, "shorten": _shorten, "duration": duration}
-    environment.filters |= {"contrast": _contrast, "share": _share}
+    environment.filters |= {"contrast": _contrast, "share": _share, "size": size}
     environment.globals["style"] = (files(__name__) / "templates" / "style.css").read_text(encoding="utf-8")
     return environment
 
@@ -52,6 +52,11 @@ def duration(seconds: float) -> str:
         return f"{seconds:.1f} s"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def size(count: int) -> str:
+    power = min(max(len(str(count)) - 1, 0) // 3, 4)
+    return f"{count / 1000**power:.1f} {' kMGT'[power]}B" if power else plural(count, "byte")
 
 
 def spell(value: object) -> str:

@@ -1,6 +1,7 @@
 """A made-up clinic, and three nights in its life."""
 
 import csv
+import os
 import random
 import shutil
 import sqlite3
@@ -8,21 +9,42 @@ from collections.abc import Iterator
 from contextlib import chdir, closing
 from datetime import date, datetime, timedelta
 from pathlib import Path
+from typing import Any
 
+from dwtools.capture.audit_layer import install_audit
 from dwtools.core.errors import ConfigError
+from dwtools.dimensions.timeline import timeline
 from dwtools.jobs import project
 from dwtools.jobs.runner import run_notebook
 from dwtools.jobs.summary import RunSummary
+from dwtools.tables import connect
 
+HISTORY = "patient-7.html"
 _MARK = ".dwtools-demo"
 _FIRST_NIGHT = datetime(2026, 3, 2)
 _PLAN = """warehouse: warehouse
+snapshot: ehr
 tables:
   clinicians: {from: "ehr:clinicians"}
   patients: {from: "ehr:patients"}
   visits: {from: "ehr:visits", cursor: updated_at, lookback: 15 minutes}
-  diagnoses: {from: "ehr:diagnoses"}
+  diagnoses: {from: "ehr:diagnoses", capture: audit}
   payers: {from: incoming/payers.csv, key: payer_id, missing: delete}
+  dim_patient:
+    kind: scd
+    from: "ehr:registrations"
+    key: patient_id
+    cursor: entry
+    effective: applies_from
+    reason: reason
+    deleted: has_left
+    type0: referred_by  # as first told
+    type1: phone  # the present value everywhere
+    type3: clinician_id  # the present value and the one before
+    type6: payer_id  # history, and the present value beside it
+    type4: {weight_kg: [60, 80, 100], smoker: null}  # in dim_patient_mini
+    type5: true
+    type7: true
 """
 _SCHEMA = """
 CREATE TABLE clinicians (id INTEGER PRIMARY KEY, name TEXT, specialty TEXT);
@@ -30,6 +52,9 @@ CREATE TABLE patients (id INTEGER PRIMARY KEY, name TEXT, born DATE, zip TEXT, p
 CREATE TABLE visits (id INTEGER PRIMARY KEY, patient_id INTEGER, clinician_id INTEGER, started TIMESTAMP,
     kind TEXT, status TEXT, charge DECIMAL(9,2), updated_at TIMESTAMP);
 CREATE TABLE diagnoses (visit_id INTEGER, rank INTEGER, code TEXT, PRIMARY KEY (visit_id, rank));
+CREATE TABLE registrations (entry INTEGER PRIMARY KEY, patient_id INTEGER, applies_from DATE, reason TEXT,
+    has_left BOOLEAN, name TEXT, zip TEXT, phone TEXT, payer_id INTEGER, clinician_id INTEGER, referred_by TEXT,
+    weight_kg INTEGER, smoker BOOLEAN);
 """
 _GIVEN = ["Ada", "Ben", "Chloé", "Dev", "Elena", "Femi", "Grace", "Hiro", "Inés", "Jon", "Kofi", "Lena", "Mei", "Omar"]
 _FAMILY = [
@@ -69,8 +94,8 @@ class Clinic:
     def _phone(self) -> str:
         return f"617-555-01{self.random.randrange(100):02}"
 
-    def register(self, count: int) -> None:
-        pick = self.random
+    def register(self, count: int, day: datetime) -> None:
+        pick, first = self.random, self.patients + 1
         for _ in range(count):
             self.patients += 1
             born = date(2025, 1, 1) - timedelta(days=round(pick.triangular(0, 95, 45) * 365))
@@ -85,6 +110,21 @@ class Clinic:
             self.ehr.execute(
                 "INSERT INTO patients (id, name, born, zip, phone, payer_id) VALUES (?, ?, ?, ?, ?, ?)", row
             )
+        self.ehr.execute(
+            """INSERT INTO registrations (patient_id, applies_from, reason, has_left, name, zip, phone, payer_id,
+                clinician_id, referred_by, weight_kg, smoker)
+            SELECT id, ?, 'new', false, name, zip, phone, payer_id, id % 12 + 1, iif(id % 3, 'a friend', 'an insurer'),
+                50 + id * 37 % 60, id % 7 = 0 FROM patients WHERE id >= ?""",
+            (str(day.date()), first),
+        )
+
+    def note(self, patient: int, applies_from: str, reason: str = "update", **changes: Any) -> None:
+        """The front desk's entry: a patient's details as of a date, which may be long past."""
+        earlier = "SELECT * FROM registrations WHERE patient_id = ? AND applies_from <= ? ORDER BY applies_from DESC"
+        found = self.ehr.execute(earlier, (patient, applies_from))
+        row = dict(zip((column[0] for column in found.description), found.fetchone(), strict=True))
+        row |= {"entry": None, "applies_from": applies_from, "reason": reason, **changes}
+        self.ehr.execute(f"INSERT INTO registrations VALUES ({', '.join('?' * len(row))})", list(row.values()))
 
     def work(self, day: datetime) -> None:
         """A day's visits, and the billing of those that are a week old."""
@@ -118,29 +158,40 @@ class Clinic:
             "INSERT INTO clinicians VALUES (?, ?, ?)",
             [(i, f"Dr {self._name()}", _SPECIALTIES[i % 5]) for i in range(1, 13)],
         )
-        self.register(600)
+        self.register(600, datetime(2025, 1, 6))
+        self.note(7, "2026-01-12")  # checked, and found unchanged
         for days in range(20, 0, -1):
             self.work(_FIRST_NIGHT - timedelta(days=days))
+        ehr.commit()
+        install_audit(connect(self.folder / "clinic.sqlite").table("diagnoses"))
         yield "the first load"
 
-        self.register(14)
+        self.register(14, _FIRST_NIGHT)
         self.work(_FIRST_NIGHT)
         ehr.executemany(
             "UPDATE patients SET phone = ? WHERE id = ?",
             [(self._phone(), i) for i in self.random.sample(range(1, 600), 9)],
         )
+        self.note(7, "2026-03-02", zip="02193", payer_id=2, clinician_id=3, phone="617-555-0177", smoker=False)
+        self.note(8, "2026-03-02", has_left=True)
         self.payers[3][2] = "call us"
-        yield "a day's visits, new phone numbers, and a bad cell in the payers' file"
+        yield "a day's visits, new phone numbers, a patient who moves, and a bad cell in the payers' file"
 
-        self.register(11)
+        self.register(11, _FIRST_NIGHT + timedelta(days=1))
         self.work(_FIRST_NIGHT + timedelta(days=1))
         ehr.execute("DELETE FROM diagnoses WHERE rank = 3 AND visit_id % 97 = 0")
         ehr.execute("UPDATE visits SET charge = 0 WHERE id IN (41, 977)")  # written off by hand, with no new stamp
         ehr.execute("DELETE FROM visits WHERE id = 512")
         ehr.execute("ALTER TABLE patients ADD COLUMN language TEXT")
         ehr.execute("UPDATE patients SET language = 'Spanish' WHERE id % 9 = 0")
+        self.note(7, "2025-06-01", payer_id=3, weight_kg=82)
+        self.note(7, "2026-03-03", "correction", zip="02139", referred_by="a poster")
+        self.note(7, f"{date.today().year + 2}-01-01", payer_id=4)
         self.payers[3][2] = "32.50"
-        yield "more visits, a new column, the payers' file corrected, and three edits that the cursor cannot see"
+        yield (
+            "more visits, a new column, the payers' file corrected, three edits that the cursor cannot see, "
+            "and a patient's late, corrected and postdated changes"
+        )
 
     def publish(self) -> None:
         self.ehr.commit()
@@ -149,9 +200,15 @@ class Clinic:
             csv.writer(file).writerows([["payer_id", "name", "copay", "contract_start"], *self.payers])
 
 
-def play(folder: Path) -> Iterator[str | tuple[RunSummary, Path]]:
+def play(folder: Path, warehouse: str | None = None) -> Iterator[str | tuple[RunSummary, Path]]:
     """Make the project afresh. For each night, yield what happened at the clinic and then how the run went."""
     folder = folder.absolute()
+    if warehouse:
+        if (database := connect(warehouse)).address.path is None and database.tables():
+            raise ConfigError(f"{database.label} has tables already. Give the demo an empty database.")
+        if database.address.path:
+            raise ConfigError("The demo makes its own database file. Give --warehouse the URL of a server.")
+        os.environ["DEMO_WAREHOUSE"] = database.address.url.render_as_string(hide_password=False)
     if (folder / _MARK).exists():
         for name in (
             "clinic.sqlite",
@@ -164,7 +221,8 @@ def play(folder: Path) -> Iterator[str | tuple[RunSummary, Path]]:
         shutil.rmtree(folder / "reports", ignore_errors=True)
     elif folder.is_file() or (folder.exists() and any(folder.iterdir())):
         raise ConfigError(f"{folder} is not empty, and is not an earlier demo. Name a new folder.")
-    project.create(folder, "ehr: clinic.sqlite\nwarehouse: warehouse.duckdb\n", _PLAN)
+    place = "${DEMO_WAREHOUSE}" if warehouse else "warehouse.duckdb"
+    project.create(folder, f"ehr: clinic.sqlite\nwarehouse: {place}\n", _PLAN)
     (folder / _MARK).write_text("Running the demo again replaces this folder's databases, plan and reports.\n")
     with closing(sqlite3.connect(folder / "clinic.sqlite")) as ehr:
         clinic = Clinic(ehr, folder)
@@ -174,3 +232,5 @@ def play(folder: Path) -> Iterator[str | tuple[RunSummary, Path]]:
             with chdir(folder):
                 outcome = run_notebook("nightly")
             yield outcome
+    with chdir(folder):
+        timeline(connect("warehouse").table("dim_patient"), 7).to_html(folder / "reports" / HISTORY, values=True)

@@ -3,20 +3,21 @@
 import secrets
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from dwtools.core import journal
 from dwtools.core.errors import Error
 from dwtools.core.progress import say
 from dwtools.dialects import TableName
-from dwtools.jobs.plan import Plan
+from dwtools.jobs.plan import Plan, PlanTable
 from dwtools.jobs.summary import RunSummary, summarise
 from dwtools.ledger.book import Ledger, now
 from dwtools.ledger.runs import begin_run, end_run
 from dwtools.loading.result import LoadResult
+from dwtools.loading.turn import take_turn
 from dwtools.reconciling.result import Reconciliation
-from dwtools.tables import DatabaseTable
+from dwtools.tables import Database, DatabaseTable
 from dwtools.tables.database import locate
 
 
@@ -49,9 +50,14 @@ class Run:
         What each load did goes to `results`, and what each verification found goes to `checks`.
         """
         self.results, self.checks = {}, {}
-        with self.turn():
+        with self.turn(), ExitStack() as held:
+            frozen: dict[Database, Database] = {}
             for table in self.plan.tables:
                 try:
+                    if table.database and table.database in self.plan.snapshots:
+                        if table.database not in frozen:
+                            frozen[table.database] = self._freeze(table, table.database, held)
+                        table = table.reading(frozen[table.database])
                     self.results[table.name] = table.load(self.id)
                     say(str(self.results[table.name]))
                     if check := table.verify(self.id):
@@ -60,6 +66,14 @@ class Run:
                 except Exception as error:
                     what = "could not be verified and repaired" if table.name in self.results else "did not load"
                     say(f"{table.name} {what}. {error if isinstance(error, Error) else _where(error)}")
+
+    def _freeze(self, table: PlanTable, source: Database, held: ExitStack) -> Database:
+        """If no snapshot can be had, the ledger records that as this table's failure."""
+        try:
+            return held.enter_context(source.snapshot())
+        except Error:
+            with take_turn(table.target, table.source.label, self.id, writes=True):
+                raise
 
     def finish(self) -> RunSummary:
         """Record the run's end, set the completion flag to `1` or `0`, and give the verdict."""

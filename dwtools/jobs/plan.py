@@ -11,8 +11,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PlainValidator
 
+from dwtools.capture.feed import TableFeed
 from dwtools.config.connections import is_database_name
-from dwtools.config.options import Options
+from dwtools.config.options import Names, Options
 from dwtools.config.project import project_root, read_yaml
 from dwtools.core import journal
 from dwtools.core.errors import ConfigError
@@ -29,7 +30,7 @@ from dwtools.loading.result import LoadResult
 from dwtools.reconciling.options import Narrowing
 from dwtools.reconciling.reconcile import run_reconcile
 from dwtools.reconciling.result import Reconciliation
-from dwtools.tables import Database, Table, connect
+from dwtools.tables import Database, DatabaseTable, Table, connect
 
 DEFAULT = "params/plan.yml"
 _IN_DATABASE = re.compile(r"(?i)(.+?\.(?:duckdb|sqlite3?|db)|[\w .-]+):(?![\\/])(.+)", re.DOTALL)
@@ -37,6 +38,7 @@ _IN_DATABASE = re.compile(r"(?i)(.+?\.(?:duckdb|sqlite3?|db)|[\w .-]+):(?![\\/])
 
 class _Document(Options):
     warehouse: str
+    snapshot: Names = ()
     tables: dict[str, dict[str, Any]] = Field(min_length=1)
 
 
@@ -82,6 +84,21 @@ class PlanTable:
     source: Table
     target: Table
     options: _Entry
+
+    @property
+    def _origin(self) -> DatabaseTable | None:
+        origin = self.source.table if isinstance(self.source, TableFeed) else self.source
+        return origin if isinstance(origin, DatabaseTable) else None
+
+    @property
+    def database(self) -> Database | None:
+        """The one that it reads, if any."""
+        return self._origin.database if self._origin else None
+
+    def reading(self, database: Database) -> "PlanTable":
+        """The same load from a snapshot of its database."""
+        assert self._origin
+        return replace(self, source=source_of(DatabaseTable(database, self._origin.relation), self.options))
 
     @property
     def verifies(self) -> bool:
@@ -130,6 +147,7 @@ class Plan:
     tables: tuple[PlanTable, ...]
     rerun: tuple[str, ...] | None  # the parameters with which `dwtools run load` finds this plan, if it is in a file
     spelled: str  # the warehouse, as the plan names it
+    snapshots: tuple[Database, ...] = ()  # the sources whose tables a nightly run reads as of one instant
 
     def __repr__(self) -> str:
         return f"<Plan: {', '.join(table.name for table in self.tables)} into {self.warehouse.label}>"
@@ -228,6 +246,13 @@ def _check(subject: str, given: Mapping[str, Any], dry_runs: bool = False) -> Pl
             problems.append(str(error))
     twins = [name for name, count in Counter(name.casefold() for name in document.tables).items() if count > 1]
     problems += [f"{subject} has the table {name} twice, in different letter case. Keep one." for name in twins]
+    snapshots = tuple(map(database, document.snapshot))
+    for frozen in snapshots if not problems else ():
+        readers = [table for table in tables if table.database is frozen]
+        if frozen.address.place == warehouse.address.place or any(t.options.capture == "log" for t in readers):
+            problems.append(f"{subject}: snapshot cannot name the warehouse, or a source whose log is read.")
+        elif not readers:
+            problems.append(f"{subject}: snapshot names {frozen.label}, from which no table is loaded. Leave it out.")
     if problems:
         raise ConfigError("\n".join(dict.fromkeys(problems)))
-    return Plan(warehouse, tuple(tables), None, document.warehouse)
+    return Plan(warehouse, tuple(tables), None, document.warehouse, snapshots)

@@ -10,9 +10,10 @@ from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
+from dwtools.capture.feed import SEQUENCE
 from dwtools.core.address import SECRET_OPTION, Address
 from dwtools.core.errors import ConfigError
-from dwtools.core.names import CURSOR_NAME, KEY_PREFIX, suggest
+from dwtools.core.names import CURSOR_NAME, KEY_PREFIX, is_ours, suggest
 from dwtools.dialects import Shape, TableName
 from dwtools.ledger.schema import RESERVED
 from dwtools.profiling.keys import likely_cursors
@@ -42,7 +43,8 @@ def create(folder: Path, connections: str, plan: str) -> None:
     files = {
         "params/connections.yml": "# A name, then a URL or a database file. Write passwords as ${A_VARIABLE}.\n"
         + connections,
-        "params/plan.yml": "# The tables to load. An entry's fields are the keyword arguments of dw.load.\n" + plan,
+        "params/plan.yml": "# The tables to load. An entry's fields are the keyword arguments of dw.load or dw.scd.\n"
+        + plan,
         "params/nightly.yml": "# Parameters of notebooks/nightly.ipynb.\nplan: params/plan.yml\n",
         "reports/.gitignore": "*\n!.gitignore\n",
         ".gitignore": "reports/\n*.duckdb\n*.duckdb.wal\n.*.locks/\n.ipynb_checkpoints/\n",
@@ -62,8 +64,9 @@ def draft(folder: Path, source: str | None, schema: str | None = None) -> list[s
     database = connect(source)
     database.must_exist()
     with database.session() as session:
-        names = [TableName(name, schema) for name in session.tables(schema, views=False) if name not in RESERVED]
-        shapes = {name: session.describe(name) for name in names}
+        names = [name for name in session.tables(schema, views=False) if name not in RESERVED and not is_ours(name)]
+        shapes = {TableName(name, schema): session.describe(TableName(name, schema)) for name in names}
+    shapes = {name: shape for name, shape in shapes.items() if shape.primary_key != (SEQUENCE.name,)}  # audit tables
     if not shapes:
         raise ConfigError(
             f"{database.label} has no tables in {schema or 'its default schema'}. Name another with --schema."

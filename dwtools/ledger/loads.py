@@ -103,8 +103,8 @@ def move_position(ledger: Ledger, table: str, before: Position | None, after: Po
         raise EngineError(f"{table} was loaded from another machine while this load ran. Run it again.")
 
 
-def loads_since(ledger: Ledger, load_id: int) -> list[LoadEntry]:
-    rows = ledger.rows(LOADS, ledger.table(LOADS).c.load_id >= load_id)
+def loads_since(ledger: Ledger, load_id: int, **where: Any) -> list[LoadEntry]:
+    rows = ledger.rows(LOADS, ledger.table(LOADS).c.load_id >= load_id, **where)
     return sorted((LoadEntry(**row) for row in rows), key=lambda entry: entry.load_id)
 
 

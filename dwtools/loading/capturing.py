@@ -129,7 +129,7 @@ def settle(
     elif last and watermark is not None and not is_asked and not verification:
         # New columns, types or options must reach the old rows, as must a table that was changed behind our back.
         # A file is always read whole, so there they do anyway.
-        is_same = source_types.items() <= last.columns.items() and source_types.keys() <= target.columns.keys()
+        is_same = source_types.items() <= last.columns.items() and source_types.keys() <= target.kept.keys()
         if reading.remote is None or (is_same and chosen == last.options and target.rows == last.rows):
             again, read_at = held if reading.remote else [None], datetime.fromisoformat(last.read_at)
             window = from_watermark(watermark, options.lookback, read_at, again, source.label)
@@ -176,7 +176,7 @@ def _cursor(source: Table, names: list[str], options: LoadOptions) -> str | None
 
 def _check_declared(target: Target, declared: dict[str, Type]) -> None:
     for name, type in declared.items():
-        stored = target.columns[name].type if name in target.columns else types.UNKNOWN
+        stored = target.kept[name].type if name in target.kept else types.UNKNOWN
         is_narrower = stored.kind in NUMBERS and type.kind in (Kind.INTEGER, Kind.DECIMAL)
         if types.TEXT not in (stored, type) and not is_narrower and widen(stored, type) is None:
             raise ConfigError(

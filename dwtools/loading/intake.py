@@ -17,6 +17,7 @@ from dwtools.loading.capturing import Capture, settle
 from dwtools.loading.planner import Planner
 from dwtools.loading.suspense import Suspense, point_of
 from dwtools.loading.target import Target
+from dwtools.tables import File
 from dwtools.tables.conversion.rows import Typed, convert
 from dwtools.tables.conversion.text import Habits
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, UNSPLIT, ZEROED, Staged
@@ -46,7 +47,7 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
     untyped = [
         n for n in (last.untyped if last else ()) if n in target.columns and target.columns[n].type == types.TEXT
     ]
-    stored = {name: column.type for name, column in (target.elsewhere | target.columns).items() if name not in untyped}
+    stored = {name: column.type for name, column in target.kept.items() if name not in untyped}
     typed = convert(
         staged,
         declared=capture.declared,
@@ -92,7 +93,7 @@ def _read(
     planner: Planner, target: Target, position: Position | None, suspense: Suspense
 ) -> tuple[Capture, Staged, Events | None]:
     workspace, source, options, verification = planner.workspace, planner.source, planner.options, planner.verification
-    with source.open(workspace) as reading:
+    with source.open(workspace, in_place=isinstance(source, File)) as reading:
         now = planner.turn.entry.started_at
         capture = settle(source, reading, target, position, suspense.points, options, planner.intent, verification, now)
         if not isinstance(source, Feed) or (verification and isinstance(source, TableFeed)):

@@ -38,6 +38,10 @@ class Target:
             session, name, {column.name: column for column in shape.columns}, session.count(session.clause(name))
         )
 
+    @property
+    def kept(self) -> dict[str, Column]:
+        return self.elsewhere | self.columns
+
     def beside(self, pattern: str) -> "Target":
         """A table that goes with this one, and is named after it."""
         name, exists = locate(self.session, TableName(pattern.format(self.name.name), self.name.schema))
@@ -45,7 +49,7 @@ class Target:
 
     def spelling(self, name: str) -> str:
         """A source column's name as the table has it, which may be in another letter case."""
-        return find(name, self.columns | self.elsewhere) or name
+        return find(name, self.kept) or name
 
     def snapshot(self, workspace: Workspace, columns: Sequence[Column], near: Wanted) -> sa.FromClause:
         """Stored rows under the types of `columns`, as if the table had them all already.

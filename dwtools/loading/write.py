@@ -13,7 +13,7 @@ from dwtools.capture.feed import Feed, TableFeed
 from dwtools.capture.points import from_point
 from dwtools.capture.window import advance
 from dwtools.core import types
-from dwtools.core.errors import EngineError, HaltError
+from dwtools.core.errors import DataError, EngineError, HaltError
 from dwtools.core.names import AUDIT_KEY, plural
 from dwtools.dialects import Rows, cast
 from dwtools.dialects.values import to_text
@@ -95,7 +95,7 @@ class Pass:
 
     @cached_property
     def _held(self) -> sa.FromClause | None:
-        return self.suspense.now_held(self.intake.staged, self.batch, self.target.columns, self._is_correction())
+        return self.suspense.now_held(self.intake.staged, self.batch, self.target.kept, self._is_correction())
 
     def _is_correction(self) -> bool:
         """Whether a file is an earlier one again: mostly stored already, and new only on lines that were held."""
@@ -197,6 +197,8 @@ class Pass:
                 if not need.table.columns:
                     schema.create(need, alterations)
             apply(session, changes)
+            if not (staged := self.intake.staged).is_unchanged():
+                raise DataError(f"{target.name} was not changed: {staged.label} changed while it was read. Run again.")
             self.planner.record(self.planned)
             after = Position(load_id, to_text(result.watermark), self.capture.description, asdict(memory))
             move_position(turn.ledger, self.name, self.position, after)

@@ -174,7 +174,7 @@ def _coverage(trip: Pass, narrowing: Narrowing | None) -> tuple[str, str | None]
     touched = trip.planned.touched
     if later := trip.workspace.count(touched, touched.c[ACTION] == "stale"):
         unchecked.append(f"{plural(later, 'stored row')} with a later cursor value than the source's, and so kept.")
-    if gone := [name for name in trip.target.columns if name not in trip.capture.source_types and not is_ours(name)]:
+    if gone := [name for name in trip.target.kept if name not in trip.capture.source_types and not is_ours(name)]:
         unchecked.append(f"Columns that the source lacks: {', '.join(gone)}.")
     if trip.capture.absent == "keep" or trip.unsure:
         unchecked.append("Deletes: rows that the source lacks are kept.")

@@ -1,6 +1,6 @@
-"""A source's rows, copied into a workspace but not yet typed."""
+"""A source's rows, in a workspace but not yet typed."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 import sqlalchemy as sa
@@ -27,6 +27,7 @@ class Staged:
     spelling: Spelling = field(default_factory=Spelling)
     facts: dict[str, str] = field(default_factory=dict)  # how a file was read
     declared: Mapping[str, types.Type] = field(default_factory=dict)  # by the `types=` that a file was read with
+    is_unchanged: Callable[[], bool] = lambda: True  # false once a source that is read in place has been written to
 
     @property
     def names(self) -> list[str]:

@@ -71,7 +71,7 @@ class Table(ABC):
 
     @abstractmethod
     def open(self, workspace: Workspace, in_place: bool = False) -> AbstractContextManager[Reading]:
-        """`in_place` suits work that only looks: where it can, it leaves rows uncopied, to be read at each use."""
+        """Where it can, `in_place` leaves rows uncopied, to be read at each use."""
 
     def count(self) -> int:
         with workspace_for() as workspace:

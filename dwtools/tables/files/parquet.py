@@ -40,6 +40,7 @@ def read_whole(path: Path) -> pa.Table:
 
 def view(workspace: Workspace, path: Path) -> Staged | None:
     """The file where it lies, if it has only types that the workspace reads just as Arrow does."""
+    stamp = _stamp(path)
     with _open(path) as file:
         schema, is_old = file.schema_arrow, any(c.physical_type == "INT96" for c in file.schema)
     is_own = [name in ("", "file_row_number") or name.startswith("__index_level_") for name in schema.names]
@@ -47,7 +48,13 @@ def view(workspace: Workspace, path: Path) -> Staged | None:
         return None
     raw = workspace.read_parquet(path, schema.names)
     numbered = workspace.view(sa.select(raw.table, (raw.table.c.rowid + 1).label(LINE)))
-    return Staged(workspace, path.name, replace(raw, table=numbered), facts={"format": "Parquet"})
+    staged = Staged(workspace, path.name, replace(raw, table=numbered), facts={"format": "Parquet"})
+    return replace(staged, is_unchanged=lambda: path.exists() and _stamp(path) == stamp)
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    found = path.stat()
+    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
 def _is_plain(type: pa.DataType) -> bool:

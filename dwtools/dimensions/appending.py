@@ -1,0 +1,90 @@
+"""Most news only adds to the end of a key's history: it opens a version, closes one, or both. That needs no memory."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import func
+
+from dwtools.capture.feed import SEQUENCE
+from dwtools.capture.window import EARLY
+from dwtools.dialects import Expression, Rows, cast, same
+from dwtools.dimensions.layout import CURRENT, DURABLE, FROM, KEY, PASSIVE, TO, current_of
+from dwtools.dimensions.observations import AT, DELETE, KIND, ORDER, UPDATE
+from dwtools.dimensions.revising import write
+from dwtools.dimensions.store import Store
+from dwtools.ledger.dimensions import Dimension
+from dwtools.loading.changes import ACTION, Change
+from dwtools.tables.staged import NUMBER, REASON
+
+_CLOSES = "dw__closes"  # the `dw_key` of the version that ends
+
+
+@dataclass(frozen=True)
+class Appended:
+    changes: list[Change]
+    touched: sa.FromClause
+    rest: sa.FromClause  # the news that needs working out
+    opened: int
+    gained: int
+    lost: int
+
+
+def can_append(store: Store, after: Dimension) -> bool:
+    """Every observation must have carried every column, and none may wait for its date, or give way to another."""
+    before, layout = store.dimension, store.layout
+    is_settled = before.latest is None or (before.settled_at is not None and before.latest <= before.settled_at)
+    may_reorder = layout.keeps_sequence and bool(before.latest)
+    return is_settled and not may_reorder and after.always == "1" * len(layout.values) and not layout.of("type4")
+
+
+def append(store: Store, news: sa.FromClause, after: Dimension, load_id: int, others: list[sa.FromClause]) -> Appended:
+    """`others` have keys whose histories will be worked out anyway."""
+    workspace, layout, key, before = store.workspace, store.layout, store.layout.key, store.dimension
+    found = store.versions(Rows(workspace, sa.select(*(news.c[column.name] for column in key)), key))
+    stored = workspace.keep(sa.select(found).where(sa.exists().where(same(found, news, key))))
+    old = workspace.view(sa.select(stored).where(stored.c[TO.name] == layout.open_end))
+    others = [*others, *(keys for rows in (news, old) if (keys := workspace.repeated(rows, key)) is not None)]
+
+    is_last = [news.c[AT] <= after.settled_at, *(~sa.exists().where(same(rows, news, key)) for rows in others)]
+    is_last += [news.c[AT] > before.latest] if before.latest else []
+    is_open, is_update = old.c[KEY.name].is_not(None) & old.c[REASON].is_(None), news.c[KIND] == UPDATE
+    only_type2 = ~same(news, old, layout.of("type2")) & same(news, old, layout.of("type1", "type3", "type6"))
+    action = sa.case(
+        (~sa.and_(*is_last), None),
+        (is_update & ~sa.exists().where(same(stored, news, key)), "insert"),
+        (is_open & is_update & only_type2, "update"),
+        (is_open & (news.c[KIND] == DELETE), "delete"),
+    )
+    given: dict[str, Any] = {c.name: news.c[c.name] for c in (*key, *layout.of("type2", PASSIVE))}
+    given |= {FROM.name: news.c[AT], TO.name: layout.open_end, CURRENT.name: True, SEQUENCE.name: news.c[ORDER]}
+    first = dict(news.c.items()) | {current_of(column).name: news.c[column.name] for column in layout.of("type6")}
+    for column in layout.columns:  # the rest are the same in all of a key's versions
+        given.setdefault(column.name, sa.case((is_open, old.c[column.name]), else_=first.get(column.name)))
+    select = sa.select(
+        *(cast(given[c.name], c.type).label(f"dw__new{i}") for i, c in enumerate(layout.columns)),
+        news,
+        old.c[KEY.name].label(_CLOSES),
+        action.label(ACTION),
+    ).select_from(news.outerjoin(old, same(news, old, key)))
+    rows = workspace.keep(select) if store.target.rows else workspace.view(select)  # a first load copies nothing
+
+    does, issued = rows.c[ACTION], after.last_key + func.row_number().over()
+    new: dict[str, Expression] = {c.name: rows.c[f"dw__new{i}"] for i, c in enumerate(layout.columns)}
+    new |= {KEY.name: issued, DURABLE.name: func.coalesce(new.get(DURABLE.name), issued)}
+    opening = sa.select(*(value.label(name) for name, value in new.items())).where(does.in_(["insert", "update"]))
+    ended = (rows.c[_CLOSES].label(KEY.name), rows.c[AT].label(TO.name), sa.false().label(CURRENT.name))
+    closing = sa.select(*ended).where(does.in_(["update", "delete"]))
+    counts = dict(workspace.fetch(sa.select(does, func.count()).group_by(does)))
+    inserted, updated, deleted = (counts.get(name, 0) for name in ("insert", "update", "delete"))
+    return Appended(
+        [
+            *write(store, load_id, "update", closing.subquery(), [KEY, TO, CURRENT]),
+            *write(store, load_id, "insert", opening.subquery(), layout.columns),
+        ],
+        workspace.view(sa.select(rows.c[NUMBER], rows.c[EARLY], does).where(does.is_not(None))),
+        workspace.keep(sa.select(*(rows.c[column.name] for column in news.c)).where(does.is_(None)).distinct()),
+        inserted + updated,
+        inserted,
+        deleted,
+    )

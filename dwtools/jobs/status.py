@@ -1,0 +1,87 @@
+"""`dwtools status`: how a plan's tables stand, and what its sources are keeping for it."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from dwtools.capture.log import slots
+from dwtools.core.errors import Error
+from dwtools.core.names import plural
+from dwtools.dialects import TableName
+from dwtools.dialects.logs import Slot
+from dwtools.display import Result
+from dwtools.jobs.plan import Plan
+from dwtools.jobs.summary import Outcome, outcomes_of
+from dwtools.ledger.book import Ledger
+from dwtools.ledger.loads import loads_since, recent_loads
+from dwtools.ledger.runs import read_flag
+from dwtools.tables import DatabaseTable
+from dwtools.tables.database import locate
+
+
+@dataclass(frozen=True, repr=False)
+class Status(Result):
+    template = "status"
+
+    warehouse: str
+    flag: str | None
+    tables: tuple[Outcome, ...]  # each as its last load left it
+    slots: tuple[tuple[str, Slot], ...]  # with the name of each one's database
+    problems: tuple[str, ...]  # sources that could not be asked
+
+    @property
+    def attention(self) -> list[str]:
+        return [
+            *(f"{t.name}: {self.state(t)}" for t in self.tables if not t.loaded or t.held),
+            *(f"The slot {slot.name} is lost" for _, slot in self.slots if slot.is_lost),
+            *self.problems,
+        ]
+
+    @staticmethod
+    def state(table: Outcome) -> str:
+        if table.last is None or table.last.status == "running":
+            return "never loaded" if table.last is None else "running, or killed"
+        return table.status + (f", {plural(table.held, 'row')} held" if table.held else "")
+
+    @property
+    def ok(self) -> bool:
+        return not self.attention
+
+    def to_dict(self) -> dict[str, Any]:
+        def plain(table: Outcome) -> dict[str, Any]:
+            last = table.last
+            facts = {"started_at": last.started_at.isoformat(), "rows": last.target_rows} if last else {}
+            return {"status": self.state(table), "held": table.held, **facts}
+
+        return {
+            "ok": self.ok,
+            "warehouse": self.warehouse,
+            "flag": self.flag,
+            "tables": {table.name: plain(table) for table in self.tables},
+            "slots": [{"database": database, **asdict(slot)} for database, slot in self.slots],
+            "problems": list(self.problems),
+        }
+
+    def __str__(self) -> str:
+        verdict = "; ".join(self.attention) or f"{plural(len(self.tables), 'table')} loaded"
+        return f"{self.warehouse}: {verdict}" + (f" (completion flag {self.flag})" if self.flag else "")
+
+
+def status(plan: Plan) -> Status:
+    """The last load of each of a plan's tables, and the backlog of each log slot in its sources. Nothing is written."""
+    tables = []
+    with plan.warehouse.session() as session:
+        ledger = Ledger(session)
+        for table in plan.tables:
+            assert isinstance(table.target, DatabaseTable) and isinstance(table.target.relation, TableName)
+            name = str(locate(session, table.target.relation)[0])
+            last = recent_loads(ledger, name, 2**62, 1) if ledger.exists else []
+            since = outcomes_of(loads_since(ledger, last[0].load_id, table_name=name) if last else ())
+            tables.append(replace(since.get(name.casefold(), Outcome(name, None)), name=table.name))
+        flag = read_flag(ledger)
+    found, problems = [], []
+    for label, database in {t.database.label: t.database for t in plan.tables if t.database}.items():
+        try:
+            found += [(label, slot) for slot in slots(database)]
+        except Error as error:
+            problems.append(f"Slots could not be listed. {error}")
+    return Status(plan.warehouse.label, flag, tuple(tables), tuple(found), tuple(problems))
