@@ -7,7 +7,7 @@ import pyarrow.parquet
 import pytest
 from click.testing import CliRunner
 from conftest import counts, frame, in_order, rows_of
-from hypothesis import given
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from test_debezium import MARK, NOON, event
 from test_log import LONG, pg  # noqa: F401
@@ -76,6 +76,7 @@ def stories(draw):
 tables = iter(f"t{n}" for n in range(10**6))
 
 
+@settings(phases=[Phase.generate])  # shrinking would take minutes
 @given(stories().filter(lambda story: any(rows for _, rows in story[1])))
 def test_redelivered_and_reordered_events_do_no_harm(main_db, story):
     db = main_db

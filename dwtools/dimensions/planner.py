@@ -147,8 +147,9 @@ class Versioning(Planner):
 
     def _sieve(self, store: Store, intake: Intake, batch: Batch, deletes: bool) -> Sieve:
         def last_versions(near: Rows | None) -> sa.FromClause:
-            versions = store.versions(near)
-            return self.workspace.view(sa.select(versions).where(versions.c[TO.name] == store.open_end))
+            """For all keys, those that a truncation may end, which can come late."""
+            versions, times = store.versions(near), [] if near else [time for _, time in intake.truncations]
+            return self.workspace.view(sa.select(versions).where(versions.c[TO.name] >= min([store.open_end, *times])))
 
         rows, at = batch.good, self.options.instant or self.source.instant or self._started
         if batch.extra:
