@@ -1,5 +1,6 @@
 """Flags and feeds, through to the tables that they load."""
 
+import json
 import re
 from datetime import date, datetime, timedelta
 
@@ -178,3 +179,100 @@ def test_a_parquet_file_that_is_replaced_in_mid_load_changes_nothing(duck, monke
     with pytest.raises(dw.DataError, match="changed while it was read"):
         dw.load("t.parquet", duck.table("t"), key="id")
     assert "t" not in duck.dw.tables()
+
+
+def test_a_snapshot_event_without_a_position_leaves_history_alone(duck):
+    changes = [event("u", {"id": 1, "v": v}, lsn=n, ts_ms=NOON + n) for n, v in enumerate("abc", 1)]
+    for batch in (changes, [event("r", {"id": 1, "v": "c"}, lsn=None, ts_ms=NOON + 10**9)]):
+        dw.scd(batch, duck.table("dim"), **EVENTS)
+    assert duck.rows("SELECT v, dw_is_current FROM dim") == [("a", False), ("b", False), ("c", True)]
+
+
+@pytest.mark.parametrize("load", [dw.load, dw.scd])
+def test_a_held_event_outlasts_batches_that_are_empty_or_only_repeat_a_truncation(duck, load):
+    def run(*events, **how):
+        return load(events, duck.table("t"), **EVENTS, **how)
+
+    how = {"type1": "rowid"} if load is dw.scd else {}
+    run(types={"rowid": "integer"}, **how)
+    run(event("t", lsn=5), event("c", {"id": 1, "rowid": 7}, lsn=10, ts_ms=NOON + 1), **how)
+    assert run(event("c", {"id": 2, "rowid": "x"}, lsn=20, ts_ms=NOON + 2), **how).held == 1
+    assert run(event("t", lsn=5), **how).held == 1
+    assert run(types={"rowid": "text"}, **how).ok
+    assert read(duck, "t", "id rowid") == [(1, "7"), (2, "x")]
+    with pytest.raises(dw.ConfigError, match="loaded from change events"):
+        load(frame((3, "a"), names="id rowid"), duck.table("t"), key="id", missing="keep", **how)
+
+
+def test_a_held_event_is_released_by_its_rows_delete_and_a_null_holds_only_its_row(duck, write):
+    duck.run("CREATE TABLE t (id INT, v INT NOT NULL, long TEXT)")
+    first = [event("c", {"id": id, "v": 1, "long": "x"}) for id in (1, 2)]
+    bad = event("u", {"id": 1, "v": None, "long": MARK}, lsn=2)
+    assert dw.load([*first, bad], duck.table("t"), **EVENTS).held == 1
+    path = write("events.jsonl", json.dumps(event("d", None, {"id": 1}, lsn=3)))
+    assert dw.load(path, duck.table("t"), **EVENTS).ok
+    assert duck.read("t") == [(2, 1, "x")]
+    assert dw.reconcile(path, duck.table("t")).ok
+
+
+@pytest.mark.parametrize("load", [dw.load, dw.scd])
+def test_a_moved_row_keeps_its_long_value_through_a_repair_and_through_suspense(pg, duck, load):  # noqa: F811
+    def current():
+        where = "WHERE dw_is_current" * (load is dw.scd)
+        return duck.rows(f"SELECT id, left(long, 3) FROM t {where}")
+
+    tables = pg.table("t"), duck.table("t")
+    pg.run(
+        "CREATE TABLE t (id int PRIMARY KEY, d date, long text)", f"INSERT INTO t VALUES (1, now(), 'own' || {LONG})"
+    )
+    load(*tables, capture="log")
+    pg.run("UPDATE t SET id = 2", "INSERT INTO t VALUES (1, now(), 'new')")
+    dw.reconcile(*tables, repair=True)
+    load(*tables, capture="log")
+    assert duck.rows("SELECT DISTINCT left(long, 3) FROM t WHERE id = 2") == [("own",)]
+
+    pg.run("UPDATE t SET id = 3, d = 'infinity' WHERE id = 2", "INSERT INTO t VALUES (4, 'infinity', 'cut')")
+    assert (load(*tables, capture="log").held, current()) == (3, [(1, "new"), (2, "own")])
+    pg.run("DELETE FROM t WHERE id = 4")
+    assert load(*tables, capture="log", types={"d": "text"}).ok
+    assert current() == [(1, "new"), (3, "own")]
+    assert "will fill the source's disk" in load(*tables, types={"d": "text"}).notes[-1]
+
+
+def test_a_dimensions_held_event_survives_verification_and_ends_at_a_truncation(pg, duck):  # noqa: F811
+    tables, how = (pg.table("t"), duck.table("t")), {"capture": "log", "max_delete": 1.0}
+    pg.run("CREATE TABLE t (id int PRIMARY KEY, d date)", "INSERT INTO t VALUES (1, '2026-01-01')")
+    dw.scd(*tables, **how)
+    pg.run("INSERT INTO t VALUES (2, 'infinity')", "TRUNCATE t")
+    dw.scd(*tables, **how)
+    assert dw.reconcile(*tables, repair=True).held == 1
+    assert dw.scd(*tables, **how, types={"d": "text"}).ok
+    assert duck.rows("SELECT d, dw_is_current FROM t") == [("2026-01-01", False), ("infinity", False)]
+
+
+def test_an_audit_table_that_is_read_again_changes_no_version(new_db, duck):
+    source = new_db("sqlite")
+    source.run("CREATE TABLE t (id INT PRIMARY KEY, v TEXT)", "INSERT INTO t VALUES (1, 'a'), (2, 'a')")
+    dw.install_audit(source.table("t"))
+    for edit in ("UPDATE t SET v = 'b'", "DELETE FROM t WHERE id = 2"):
+        dw.scd(source.table("t"), duck.table("dim"), capture="audit")
+        source.run(edit)
+    dw.scd(source.table("t"), duck.table("dim"), capture="audit")
+    stored = duck.rows("SELECT * FROM dim")
+    assert counts(dw.scd(source.table("t"), duck.table("dim"), capture="audit", full=True)) == {"unchanged": 5}
+    assert duck.rows("SELECT * FROM dim") == stored
+
+
+def test_a_flagged_delete_needs_only_its_key(duck, write):
+    for text in ("1,5,\n2,5,", "1,junk,Y"):
+        assert dw.load(
+            write("t.csv", f"id,v,gone\n{text}"), duck.table("t"), key="id", deleted="gone", missing="keep"
+        ).ok
+    assert read(duck, "t", "id") == [(2,)]
+
+
+def test_a_damaged_parquet_file_is_named(duck, tmp_path):
+    pyarrow.parquet.write_table(frame(*((id, f"text {id}") for id in range(999))), path := tmp_path / "t.parquet")
+    path.write_bytes(path.read_bytes()[:4] + bytes(2000) + path.read_bytes()[2004:])
+    with pytest.raises(dw.DataError, match=r"t\.parquet cannot be read"):
+        dw.load(path, duck.table("t"), key="id")

@@ -398,3 +398,68 @@ def test_old_changes_that_are_read_again_count_as_unchanged(duck):
     )
     changes(duck, *rows, **how)
     assert counts(changes(duck, *rows, (1, 3, "b", "2", 1), full=True, **how)) == {"updated": 1, "unchanged": 2}
+
+
+def test_a_row_held_from_a_snapshot_keeps_that_snapshots_date(duck, write):
+    def load(text, **how):
+        return dw.scd(write("p.csv", f"id,v\n{text}"), duck.table("dim"), key="id", missing="keep", **how)
+
+    load("1,9\n2,9", as_of=day(9))
+    load("1,5a", as_of=day(5))
+    load("2,today")
+    assert load("2,3", as_of=day(3)).held == 2  # which is before both
+    assert load("3,20", as_of=day(20), types={"v": "text"}).ok
+    assert history(duck)[:2] == [(1, "5a", 5, 9), (1, "9", 9, None)]
+    assert duck.rows("SELECT v, dw_valid_from > '2026-04-01' FROM dim WHERE id = 2 AND dw_is_current") == [
+        ("today", True)
+    ]
+
+
+def test_nothing_turns_a_dimension_into_a_plain_table(duck):
+    duck.run("CREATE TABLE t AS SELECT 1 AS id, 'c' AS v")
+    changes(duck, (1, 1, "a"))
+    snapshot(duck, 2, (1, "b"))
+    with pytest.raises(dw.ConfigError, match="would destroy"):
+        dw.load(duck.table("t"), duck.table("dim"), key="id", adopt=True)
+    assert dw.reconcile(duck.table("t"), duck.table("dim"), repair=True, adopt=True).repaired == 1
+    assert read(duck, "v dw_is_current") == [("a", False), ("b", False), ("c", True)]
+
+
+def test_a_whole_source_of_dated_rows_withdraws_postdated_ones_and_cannot_come_late(duck):
+    rows = [(1, 1, "a"), (2, 1, "a")]
+    changes(duck, *rows, (2, datetime(2999, 1, 1), "planned"), missing="delete")
+    assert changes(duck, *rows, missing="delete").restated
+    assert history(duck) == [(1, "a", 1, None), (2, "a", 1, None)]
+    with pytest.raises(dw.ConfigError, match="has seen a later whole source"):
+        changes(duck, *rows[:1], missing="delete", as_of=day(5))
+    with pytest.raises(dw.ConfigError, match="dated by at in UTC"):
+        changes(duck, *rows, time_zone="Asia/Tokyo")
+
+
+@pytest.mark.parametrize("key", ["dw_key", "99"])
+def test_a_repair_removes_a_copy_of_a_version(db, key):
+    snapshot(db, 1, (1, "a"), (2, "a"))
+    columns = "id, v, dw_valid_from, dw_valid_to, dw_is_current"
+    db.run(f"INSERT INTO dim (dw_key, {columns}) SELECT {key}, {columns} FROM dim WHERE id = 1")
+    source = frame((1, "a"), (2, "a"))
+    assert not dw.reconcile(source, db.table("dim")).ok
+    assert dw.reconcile(source, db.table("dim"), repair=True).repaired == 1
+    assert history(db) == [(1, "a", 1, None), (2, "a", 1, None)]
+
+
+def test_awkward_names_and_a_held_changes_date_stays_private(db):
+    name, how = "d" * 60, {"key": "id", "effective": "at"}
+    for rows in ([(1, day(1), 7), (1, day(9), 7)], [(1, day(5), 8)]):
+        dw.scd(frame(*rows, names="id at rowid"), db.table(name), **how)
+    assert history(db, "id rowid", name) == [(1, 7, 1, 5), (1, 8, 5, 9), (1, 7, 9, None)]
+    held = dw.scd(frame((1, day(17), "x"), names="id at rowid"), db.table(name), **how)
+    assert "03-17" not in str(held.to_dict()) + held._repr_html_()
+
+
+def test_an_empty_type_4_column_takes_its_type_later_and_leftovers_are_emptied(duck, write):
+    how = {"key": "id", "type4": "kg", "missing": "delete"}
+    for number, text in enumerate(["1,a,", "1,b,5", "1,b,5\n2,a,5.5"], 1):
+        dw.scd(write("p.csv", f"id,v,kg\n{text}"), duck.table("dim"), as_of=day(number), type3="v", **how)
+    assert read(duck, "kg", "dim_mini") == [(None,), (5,), (Decimal("5.5"),)]
+    dw.scd("p.csv", duck.table("dim"), adopt=True, **how)
+    assert read(duck, "id v dw_previous_v") == [(1, "a", None), (1, "b", None), (2, "a", None)]

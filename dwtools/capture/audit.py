@@ -59,8 +59,8 @@ class AuditFeed(TableFeed):
         state = layer.read_state(session)  # before the rows, so that a purge in between is noticed next time
         assert state is not None
         place = _resumed(session, layer, state, request.bookmark)
-        if place is None and _lacks_rows(session, layer):
-            raise self._needs_installing("has more rows than its audit table has current ones")
+        if place is None and _is_out_of_step(session, layer):
+            raise self._needs_installing("has other rows than the current ones of its audit table")
 
         own = (Column(EVENT, types.TEXT), _NUMBER, _START, Column(layer.flag_name, types.TEXT))
         wanted = None if place is None else Condition(lambda rows: _at_least_unread(rows.c[SEQUENCE], place))
@@ -111,12 +111,12 @@ def _resumed(session: Session, layer: Layer, state: State, bookmark: Bookmark | 
     return place if is_intact else None
 
 
-def _lacks_rows(session: Session, layer: Layer) -> bool:
-    """Whether current rows were taken from the audit table, so that a whole read would pass them off as deleted."""
+def _is_out_of_step(session: Session, layer: Layer) -> bool:
+    """Whether a whole read would delete rows that exist, or bring back some that do not."""
     audit = session.clause(layer.audit_table, [Column(layer.flag_name, types.TEXT)])
     live = sa.select(sa.func.count()).select_from(session.clause(layer.table)).scalar_subquery()
     current = sa.select(sa.func.count()).where(audit.c[layer.flag_name] == "Y").scalar_subquery()
-    return bool(session.scalar(sa.select(live - current)) > 0)
+    return bool(session.scalar(sa.select(live - current)))
 
 
 def _at_least_unread(number: Expression, place: _Place) -> Expression:
@@ -169,7 +169,7 @@ def _events(workspace: Workspace, rows: sa.FromClause, width: int) -> sa.FromCla
     values = (rows.c.event, rows.c.number, rows.c.start, sa.null())
     ours = (cast(v, c.type).label(f"v{i}") for i, (v, c) in enumerate(zip(values, EVENT_COLUMNS, strict=True), width))
     theirs = (part for part in rows.c if part.name[0] in "vt")
-    return workspace.keep(sa.select(*theirs, *ours).order_by(rows.c.number))
+    return workspace.keep(sa.select(*theirs, *ours).order_by(rows.c.number), numbered=True)
 
 
 class _Run(NamedTuple):

@@ -52,6 +52,10 @@ class Feed(Table):
     def read(self, workspace: Workspace, reading: Reading, request: Request) -> Events:
         """The events since the bookmark. `reading` is what `open` gave, and is still open."""
 
+    def expecting(self, columns: Sequence[str]) -> "Feed":
+        """The feed with at least these columns, where it knows its columns only from the events at hand."""
+        return self
+
     def confirm(self, bookmark: Bookmark) -> None:
         """Tell the source that what came before the bookmark is committed, so that it need keep it no longer."""
 

@@ -14,10 +14,10 @@ from dwtools.core.errors import ConfigError
 from dwtools.dialects import Raw, TableName, Workspace, cast
 from dwtools.dialects.logs import (
     UNSENT,
-    Change,
     GapError,
     Log,
-    Position,
+    LogPosition,
+    RowChange,
     Slot,
     TextRow,
     has_log,
@@ -68,8 +68,8 @@ class LogFeed(TableFeed):
         workspace: Workspace,
         reading: Reading,
         numbering: "_Numbering",
-        changes: Iterable[Change],
-        position: Position,
+        changes: Iterable[RowChange],
+        position: LogPosition,
     ) -> Events:
         raw = receive_texts(workspace, self.label, (*reading.columns, *EVENT_COLUMNS), numbering.events(changes))
         bookmark = _bookmark(position, numbering.number, numbering.time)
@@ -104,7 +104,7 @@ class _Numbering:
         self.number, self.time = _last_of(request.bookmark)
         self.truncations: list[tuple[int, datetime]] = []
 
-    def events(self, changes: Iterable[Change]) -> Iterator[TextRow]:
+    def events(self, changes: Iterable[RowChange]) -> Iterator[TextRow]:
         earliest, spelled = self.time + _TICK, ""
         for committed, old, new in changes:
             # Commit times can be out of order: each is taken before its commit is logged, and clocks are set back.
@@ -130,7 +130,7 @@ class _Numbering:
         return ([*values, event, str(self.number), time, lacks],)
 
 
-def _bookmark(position: Position, number: int, time: datetime) -> Bookmark:
+def _bookmark(position: LogPosition, number: int, time: datetime) -> Bookmark:
     return {"position": position, "number": str(number), "time": time.isoformat()}
 
 

@@ -10,8 +10,8 @@ import sqlalchemy as sa
 
 from dwtools.capture.points import literal, points, to_point
 from dwtools.core.errors import ConfigError
-from dwtools.core.types import TIMESTAMP, Column
-from dwtools.dialects import Expression, Point, Range, Workspace, cast
+from dwtools.core.types import Column
+from dwtools.dialects import Expression, Point, Range, Workspace
 from dwtools.tables.staged import NUMBER, REASON
 
 Mode = Literal["full", "incremental", "interval"]
@@ -29,7 +29,7 @@ class Window:
     floor: Point | None = None  # at or before `start`: where reading really begins. None is the very beginning.
     # Set where the source may hold only the news: a stored row is then kept if it is later than the one read.
     settled: Point | None = None
-    instant: datetime | None = None  # of a dated snapshot. It orders rows that have no cursor against held ones.
+    instant: datetime | None = None  # that a dimension's snapshot shows
 
     def for_news(self, watermark: Point | None, now: datetime) -> "Window":
         """A stored time far in the future is not settled: it is a mistyped year, which a later file may correct."""
@@ -42,10 +42,6 @@ class Window:
         """Whether an interval reads the rows that have this cursor value. It reads the bad rows that have none."""
         bounds: Any = (self.start, self.end)
         return point is None or (type(point) is type(self.start) and bounds[0] <= point < bounds[1])
-
-    def is_before(self, point: Point | None) -> bool:
-        """Whether this is a late snapshot, which says nothing of a row that was held from a later one."""
-        return self.instant is not None and isinstance(point, datetime) and self.instant < point
 
     def is_stale(
         self, workspace: Workspace, read: sa.FromClause, stored: sa.FromClause, cursor: Column | None
@@ -66,7 +62,7 @@ class Window:
         """The rows in the window, with the working columns POINT and EARLY. Held rows being retried are always in."""
         retried: Expression = rows.c[NUMBER] < 0
         if cursor is None:
-            return workspace.view(sa.select(rows, cast(self.instant, TIMESTAMP).label(POINT), retried.label(EARLY)))
+            return workspace.view(sa.select(rows, sa.cast(sa.null(), sa.Integer).label(POINT), retried.label(EARLY)))
         point = points(workspace, rows, cursor, self.start, owner)
         early, inside = retried, sa.true()
         if self.mode == "incremental" and self.start is not None:

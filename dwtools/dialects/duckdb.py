@@ -17,7 +17,7 @@ import pyarrow as pa
 import sqlalchemy as sa
 
 from dwtools.core.address import Address
-from dwtools.core.errors import ConfigError
+from dwtools.core.errors import ConfigError, DataError
 from dwtools.core.progress import track
 from dwtools.core.types import INTEGER, TEXT, Column, Type
 from dwtools.dialects.duckdb_sql import as_text, canonical, cast, column_of, exactly, quote, raw_parts, spell, to_sql
@@ -38,6 +38,7 @@ class Workspace(Session):
         super().__init__(address, write=write, wait=wait)
         self._numbers = itertools.count()
         self._kept: list[str] = []
+        self._files: list[Path] = []  # that views read
 
     @classmethod
     def in_memory(cls) -> Workspace:
@@ -89,6 +90,10 @@ class Workspace(Session):
         try:
             yield
         except duckdb.Error as error:
+            named = [path for path in self._files if str(path) in str(error)]
+            if files := named or (self._files if re.search("(?i)TProtocol|parquet|decompress", str(error)) else []):
+                names = " or ".join(dict.fromkeys(path.name for path in files))
+                raise DataError(f"{names} cannot be read as parquet: it is damaged. Export it again.") from None
             raise self._failure(str(error), quotes_values=not isinstance(error, _WITHOUT_VALUES)) from None
 
     def _run(self, sql: str) -> Any:
@@ -125,12 +130,12 @@ class Workspace(Session):
 
     # Work in progress: temporary tables, which spill to disk and go with the connection
 
-    def keep(self, select: sa.SelectBase) -> sa.TableClause:
-        """Evaluate a query once. The table's `rowid` numbers its rows in order."""
+    def keep(self, select: sa.SelectBase, numbered: bool = False) -> sa.TableClause:
+        """Evaluate a query once. If `numbered`, the table's `rowid` numbers its rows in order."""
         name = f"dw_work_{next(self._numbers)}"
         self._run(f"CREATE TEMPORARY TABLE {name} AS {to_sql(select)}")
         self._kept.append(name)
-        return sa.table(name, *map(sa.column, dict.fromkeys([*select.selected_columns.keys(), "rowid"])))
+        return sa.table(name, *map(sa.column, dict.fromkeys([*select.selected_columns.keys(), *["rowid"] * numbered])))
 
     @contextmanager
     def sweeping(self) -> Iterator[Callable[[Any], Any]]:
@@ -173,7 +178,7 @@ class Workspace(Session):
                 failures.append(error)
 
         with self._registered(pa.RecordBatchReader.from_batches(schema, guarded())) as stream:
-            kept = self.keep(sa.select(*parts(stream)))
+            kept = self.keep(sa.select(*parts(stream)), numbered=True)
         if failures:
             raise failures[0]
         return kept
@@ -202,6 +207,7 @@ class Workspace(Session):
 
     def read_parquet(self, path: Path, names: Sequence[str]) -> Raw:
         """A view of a Parquet file, whose `rowid` is the row's place in it."""
+        self._files.append(path)
         numbered = [f"c{i}" for i in range(len(names))]
         file = f"read_parquet({_text(glob.escape(str(path)))}, hive_partitioning = false, file_row_number = true)"
         named = Verbatim(f"SELECT * FROM {file} AS file({', '.join(numbered)}, rowid)")

@@ -10,7 +10,7 @@ from dwtools.capture.feed import SEQUENCE
 from dwtools.capture.window import EARLY
 from dwtools.dialects import Expression, Rows, cast, same
 from dwtools.dimensions.layout import CURRENT, DURABLE, FROM, KEY, PASSIVE, TO, current_of
-from dwtools.dimensions.observations import AT, DELETE, KIND, ORDER, UPDATE
+from dwtools.dimensions.observations import AT, DELETE, KIND, MASK, ORDER, UPDATE
 from dwtools.dimensions.revising import write
 from dwtools.dimensions.store import Store
 from dwtools.ledger.dimensions import Dimension
@@ -30,12 +30,12 @@ class Appended:
     lost: int
 
 
-def can_append(store: Store, after: Dimension) -> bool:
-    """Every observation must have carried every column, and none may wait for its date, or give way to another."""
+def can_append(store: Store, carried: set[str]) -> bool:
+    """Not if an observation may wait for its date or give way to another, or if only the memory has a value."""
     before, layout = store.dimension, store.layout
     is_settled = before.latest is None or (before.settled_at is not None and before.latest <= before.settled_at)
     may_reorder = layout.keeps_sequence and bool(before.latest)
-    return is_settled and not may_reorder and after.always == "1" * len(layout.values) and not layout.of("type4")
+    return is_settled and not may_reorder and not layout.of("type4") and {c.name for c in layout.of(PASSIVE)} <= carried
 
 
 def append(store: Store, news: sa.FromClause, after: Dimension, load_id: int, others: list[sa.FromClause]) -> Appended:
@@ -48,15 +48,22 @@ def append(store: Store, news: sa.FromClause, after: Dimension, load_id: int, ot
 
     is_last = [news.c[AT] <= after.settled_at, *(~sa.exists().where(same(rows, news, key)) for rows in others)]
     is_last += [news.c[AT] > before.latest] if before.latest else []
-    is_open, is_update = old.c[KEY.name].is_not(None) & old.c[REASON].is_(None), news.c[KIND] == UPDATE
-    only_type2 = ~same(news, old, layout.of("type2")) & same(news, old, layout.of("type1", "type3", "type6"))
+    is_open, mask = old.c[KEY.name].is_not(None) & old.c[REASON].is_(None), after.masks[-1][1]
+    is_update, always = (news.c[KIND] == UPDATE) & (news.c[MASK] == mask), layout.carried(after.always or "")
+    carried = [column for column in layout.values if column.name in layout.carried(mask)]
+    # A column that some observation lacked may be NULL only because it is unknown.
+    versioning = [c for c in layout.of("type2") if c.name in always]
+    lasting = [*layout.of("type1", "type3", "type6"), *(c for c in layout.of("type0") if c.name not in always)]
+    only_type2 = ~same(news, old, versioning) & same(news, old, [c for c in lasting if c in carried])
     action = sa.case(
         (~sa.and_(*is_last), None),
         (is_update & ~sa.exists().where(same(stored, news, key)), "insert"),
         (is_open & is_update & only_type2, "update"),
         (is_open & (news.c[KIND] == DELETE), "delete"),
     )
-    given: dict[str, Any] = {c.name: news.c[c.name] for c in (*key, *layout.of("type2", PASSIVE))}
+    given: dict[str, Any] = {
+        c.name: news.c[c.name] for c in (*key, *layout.of("type2", PASSIVE)) if c in (*key, *carried)
+    }
     given |= {FROM.name: news.c[AT], TO.name: layout.open_end, CURRENT.name: True, SEQUENCE.name: news.c[ORDER]}
     first = dict(news.c.items()) | {current_of(column).name: news.c[column.name] for column in layout.of("type6")}
     for column in layout.columns:  # the rest are the same in all of a key's versions

@@ -20,7 +20,7 @@ _AUDITED = ("effective_start_datetime", "effective_end_datetime")
 _AUDIT_COLUMNS = (*_AUDITED, "current_yn", SEQUENCE.name, EVENT.name)
 
 
-class AsOf(Table):
+class _ValidAt(Table):
     instant: datetime
 
     def __init__(self, table: DatabaseTable, instant: datetime) -> None:
@@ -72,8 +72,8 @@ def as_of(table: Table, instant: str | date) -> Table:
             'dw.as_of reads a database table, such as dw.connect("warehouse.duckdb").table("dim_patient").'
         )
     try:
-        found = AsOf(table, in_utc(to_time(instant)))
-    except (ValueError, OverflowError) as error:
+        found = _ValidAt(table, in_utc(to_time(instant)))
+    except ValueError as error:
         raise ConfigError(f"{table.label}: the instant is wrong: {error}.") from None
     with found._opened():
         return found

@@ -35,7 +35,7 @@ def _along(rows: sa.FromClause, value: Any) -> Expression:
 
 
 def _own(rows: sa.FromClause, *but: str) -> list[Expression]:
-    return [column for column in rows.c if column.name not in ("rowid", *but)]
+    return [column for column in rows.c if column.name not in but]
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class History:
         """How to settle observations of one instant. Usually the later in ORDER counts, and failing that the new."""
 
         new_is_final: bool  # whatever their ORDER
-        order_is_final: bool  # it is more to be trusted than the dates, which give way
+        order_is_final: bool  # so an observation is dated no later than those that follow it
         one_row_an_instant: bool  # so a correction and an update cannot both stand
 
     @classmethod
@@ -69,10 +69,8 @@ class History:
         silent = workspace.view(sa.select(rows.c[ID], rows.c[AT]).where(rows.c[KIND] == SILENT, ~is_said).distinct())
         at: Expression = rows.c[AT]
         if ties.order_is_final:
-            pushed = (
-                func.max(at).filter(rows.c[ORDER].is_not(None)).over(partition_by=rows.c[ID], order_by=rows.c[ORDER])
-            )
-            at = sa.case((rows.c[ORDER].is_(None), at), else_=pushed)
+            later = func.min(at).over(partition_by=rows.c[ID], order_by=rows.c[ORDER].desc().nulls_last())
+            at = sa.case((rows.c[ORDER].is_(None), at), else_=later)
         rows = workspace.view(sa.select(*_own(rows, AT), at.label(AT)).where(rows.c[KIND] != SILENT))
         turns = [rows.c[ORDER].nulls_first(), rows.c[NEW]]
         order = [rows.c[AT], rows.c[KIND] == CORRECTION, *(turns[::-1] if ties.new_is_final else turns)]
@@ -102,7 +100,7 @@ class History:
         rows, columns = self.observations, self.layout.of("type0")
         order = [rows.c[AT], rows.c[KIND] == CORRECTION, rows.c[ORDER].desc().nulls_last(), rows.c[NEW]]
         turn = func.row_number().over(partition_by=rows.c[ID], order_by=order)
-        seen = sa.select(*_own(rows), turn.label("dw__turn")).subquery()
+        seen = sa.select(rows, turn.label("dw__turn")).subquery()
         first = (
             latest(seen.c[c.name], -seen.c.dw__turn, self.layout.carries(seen.c[MASK], c)).label(c.name)
             for c in columns
@@ -114,7 +112,7 @@ class History:
         layout, states = self.layout, self.states
         if not layout.of("type1", "type3", "type6"):
             return []
-        due = sa.select(*_own(states)).where(is_live(states.c[KIND]), states.c[_DUE]).subquery()
+        due = sa.select(states).where(is_live(states.c[KIND]), states.c[_DUE]).subquery()
         was_previous = []
         for i, column in enumerate(layout.of("type3")):
             # A value was once the present one if a true update, and not a correction, changed it.

@@ -24,6 +24,7 @@ from dwtools.loading.target import Target
 KEY, DURABLE, MINI = (Column(name, types.INTEGER) for name in ("dw_key", "dw_durable_key", "dw_mini_key"))
 FROM, TO = (Column(name, types.TIMESTAMP) for name in ("dw_valid_from", "dw_valid_to"))
 CURRENT = Column("dw_is_current", types.BOOLEAN)
+_DERIVED = ("dw_previous_", "dw_current_")
 PASSIVE = "passive"  # the type of a cursor, date, flag or reason: kept from the change that opened the version
 
 
@@ -49,6 +50,8 @@ class Layout:
     type7: bool
     keeps_sequence: bool  # to settle changes of one date that come in different loads
     open_end: datetime
+    dating: list[str | None] | None  # the column and the zone that have dated changes
+    leftovers: tuple[Column, ...]  # of types that a column no longer has. They are kept empty.
 
     def of(self, *kinds: str) -> list[Column]:
         return [column for column in self.values if self.types.get(column.name, "type2") in kinds]
@@ -61,6 +64,7 @@ class Layout:
             *map(previous_of, self.of("type3")),
             *map(current_of, self.of("type6")),
             *[MINI] * self.type5,
+            *self.leftovers,
         ]
 
     @cached_property
@@ -93,6 +97,7 @@ class Layout:
             "type5": self.type5,
             "type7": self.type7,
             "keeps_sequence": self.keeps_sequence,
+            "dating": self.dating,
             "open_end": self.open_end.isoformat(),
         }
 
@@ -124,11 +129,13 @@ def lay_out(
     }
     kinds |= {name: PASSIVE for name in passive if name and name not in keys}
     for option in TYPES:
-        for name in (resolve(name, names, option, f"The source of {target.name}") for name in getattr(options, option)):
+        # Before any event has shown its table's columns, no name can be checked.
+        given = getattr(options, option) if values or not batch.is_events else ()
+        for name in (resolve(name, names, option, f"The source of {target.name}") for name in given):
             if name in keys:
                 raise ConfigError(f"{name} is part of the key of {target.name}, so {option}= cannot name it.")
             kinds[name] = option
-    bands = {str(find(name, names)): edges for name, edges in options.type4.items()}
+    bands = {str(find(name, names)): edges for name, edges in options.type4.items() if find(name, names)}
     for column in values:
         if column.name in bands and column.name in target.columns:
             raise ConfigError(f"{target.name} already has a column {column.name}, so type4= needs a new table.")
@@ -138,14 +145,24 @@ def lay_out(
             )
     has_ties = "effective" in capture.roles and capture.cursor not in (None, capture.roles["effective"])
     keeps_sequence = is_unordered or has_ties or design.get("keeps_sequence", False)
+    dating = [capture.roles["effective"], options.time_zone] if "effective" in capture.roles else design.get("dating")
+    derived = {
+        make(c).name
+        for c in values
+        for make, kind in ((previous_of, "type3"), (current_of, "type6"))
+        if kinds.get(c.name) == kind
+    }
+    leftovers = tuple(
+        Column(n, c.type) for n, c in target.columns.items() if n.startswith(_DERIVED) and n not in derived
+    )
     # A column that is there must be kept right, so these two cannot be turned off.
     type5, type7 = options.type5 or MINI.name in target.columns, options.type7 or design.get("type7", False)
-    return Layout(batch.key, values, kinds, bands, type5, type7, keeps_sequence, options.open_end)
+    return Layout(batch.key, values, kinds, bands, type5, type7, keeps_sequence, options.open_end, dating, leftovers)
 
 
 def _is_reserved(name: str) -> bool:
     own = [column.name for column in (KEY, DURABLE, MINI, FROM, TO, CURRENT, SEQUENCE)]
-    return name.lower() in own or name.lower().startswith(("dw_previous_", "dw_current_"))
+    return name.lower() in own or name.lower().startswith(_DERIVED)
 
 
 def redesign(layout: Layout, dimension: Dimension) -> tuple[bool, str | None]:
@@ -160,6 +177,11 @@ def redesign(layout: Layout, dimension: Dimension) -> tuple[bool, str | None]:
             return True, f"has {name} as {was}, not as {now}"
         if old["bands"].get(name) != new["bands"].get(name):
             return True, f"has other bands for {name}"
+    if old["dating"] not in (None, new["dating"]):
+        return (
+            False,
+            f"has its changes dated by {old['dating'][0]} in {old['dating'][1] or 'UTC'}, and those dates stay",
+        )
     if old["open_end"] != new["open_end"]:
         return True, f"has the open end {old['open_end'].removesuffix('T00:00:00')}"
     return (old["type5"], old["type7"]) != (new["type5"], new["type7"]), None

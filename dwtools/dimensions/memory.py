@@ -19,12 +19,12 @@ from dwtools.dimensions.history import RUN, STARTS, History, known
 from dwtools.dimensions.layout import FROM, KEY, TO
 from dwtools.dimensions.observations import AT, CORRECTION, DELETE, ID, KIND, MASK, ORDER, SILENT, UPDATE, is_live
 from dwtools.dimensions.store import CARRIED, DIFFERS, SEEN_AT, SEEN_KIND, Store, overlaid, with_map
-from dwtools.ledger.dimensions import Snapshot
+from dwtools.ledger.dimensions import SnapshotEntry
 
 _COMPLETE, _TURNS = "dw__complete", "dw__turns"
 
 
-def _table_of(workspace: Workspace, snapshots: Sequence[Snapshot]) -> sa.FromClause:
+def _table_of(workspace: Workspace, snapshots: Sequence[SnapshotEntry]) -> sa.FromClause:
     """TURNS marks one that has other columns, or says otherwise of absent keys, than the one before."""
     schema = pa.schema({AT: pa.timestamp("us"), MASK: pa.string(), _COMPLETE: pa.bool_(), _TURNS: pa.bool_()})
     kinds = [(snapshot.carried, snapshot.is_complete) for snapshot in snapshots]
@@ -38,7 +38,7 @@ def recall(
     versions: sa.FromClause,
     seen: sa.FromClause,
     news: sa.FromClause,
-    snapshots: Sequence[Snapshot],
+    snapshots: Sequence[SnapshotEntry],
 ) -> sa.FromClause:
     """The earlier observations of some keys. Of a run of snapshots that all imply the same, the first stands for all.
 
@@ -76,10 +76,9 @@ def recall(
         .where(end < store.open_end, is_implied(end), others.c[TO.name] <= end)
     )
     entries = workspace.keep(sa.union_all(explicit, starts, ends))
-    columns = [column.name for column in entries.c if column.name != "rowid"]
-    stored = sa.select(*(entries.c[name] for name in columns))
+    stored = sa.select(entries)
     if not snapshots:
-        return workspace.view(stored)
+        return entries
 
     recorded = {snapshot.taken_at: snapshot for snapshot in store.dimension.snapshots}
     fresh = [snapshot.taken_at for snapshot in snapshots if snapshot.taken_at not in recorded]
@@ -114,7 +113,11 @@ def recall(
 
 
 def memorise(
-    store: Store, history: History, versions: sa.FromClause, snapshots: Sequence[Snapshot], masks: list[tuple[int, str]]
+    store: Store,
+    history: History,
+    versions: sa.FromClause,
+    snapshots: Sequence[SnapshotEntry],
+    masks: list[tuple[int, str]],
 ) -> sa.FromClause:
     """The observations that neither the new `versions` nor the `snapshots` imply, by ID and in their stored form."""
     workspace, layout, states, silent = store.workspace, store.layout, history.states, history.silent

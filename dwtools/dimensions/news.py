@@ -18,7 +18,7 @@ from dwtools.dialects import AsOf, Condition, Expression, Rows, cast, same
 from dwtools.dimensions.layout import FROM, KEY, TO, covers
 from dwtools.dimensions.observations import AT, DELETE, KIND, MASK, ORDER, SILENT, UPDATE, bare
 from dwtools.dimensions.store import CARRIED, DIFFERS, SEEN_AT, SEEN_KIND, Near, Store, overlaid, with_map
-from dwtools.ledger.dimensions import Snapshot
+from dwtools.ledger.dimensions import SnapshotEntry
 from dwtools.loading.batch import Batch
 from dwtools.loading.capturing import Verification
 from dwtools.tables.staged import BAD_KEY, NUMBER, REASON
@@ -33,7 +33,7 @@ class News:
     before: sa.FromClause | None  # by NUMBER: what was stored for the key at that instant, where anything was
     stale: sa.FromClause | None  # rows of the batch that are older than what is stored
     absent: sa.FromClause | None  # the live versions whose keys a whole source lacks
-    snapshot: Snapshot | None  # to be recorded, since it implies the observations that are left out
+    snapshot: SnapshotEntry | None  # to be recorded, since it implies the observations that are left out
 
 
 @dataclass(frozen=True)
@@ -76,12 +76,14 @@ class Sieve:
         snapshot = self._snapshot()
         rows, before, stale, absent = self.observed, None, None, None
         # A feed's events of one instant settle each other, so none of them can be judged alone.
-        if store.target.rows and (not self.batch.extra or (self._is_whole and not workspace.repeated(rows, key))):
+        if store.target.rows and (
+            not self.batch.is_events or (self._is_whole and workspace.repeated(rows, key) is None)
+        ):
             # A row that is only read again is no new observation.
             is_routine = self.verification is not None or not self._is_whole
-            forgets = bool(self.batch.extra) or (not self.is_dated and (is_routine or snapshot is not None))
+            forgets = self.batch.is_events or (not self.is_dated and (is_routine or snapshot is not None))
             rows, before, absent = self._differing(rows, forgets, forgets and (is_routine or self.deletes))
-            if self.cursor and not self.is_dated and self.window.instant is None:
+            if self.cursor and not self.is_dated:
                 is_stale = self.window.is_stale(workspace, rows, before, self.cursor)
                 stale = workspace.keep(
                     sa.select(rows.c[NUMBER], rows.c[EARLY]).where(rows.c[NUMBER] == before.c[NUMBER], is_stale)
@@ -104,13 +106,13 @@ class Sieve:
             more.append(self._overtaken())
         return News(workspace.view(sa.union_all(sa.select(rows), *more)), before, stale, absent, snapshot)
 
-    def _snapshot(self) -> Snapshot | None:
+    def _snapshot(self) -> SnapshotEntry | None:
         """A batch that covers most keys is recorded once, and the others row by row."""
         if self.is_dated or self.verification or not self._is_whole:
             return None
         count = self.store.workspace.count(self.batch.rows)
         if (self.deletes and (count or self.window.instant)) or count * 2 > self.store.live_at(self.at):
-            return Snapshot(self.at, self.store.layout.mask([c.name for c in self.batch.columns]), self.deletes)
+            return SnapshotEntry(self.at, self.store.layout.mask([c.name for c in self.batch.columns]), self.deletes)
         return None
 
     def _absent(self, unmatched: sa.FromClause | None) -> sa.FromClause:
@@ -223,15 +225,29 @@ class Sieve:
         was = (last[column.name].label(f"dw__was{i}") for i, column in enumerate((*key, *values)))
         return sa.select(rows, found.label(FOUND), *was).select_from(joined).where(~func.coalesce(is_same, False))
 
-    def _overtaken(self) -> sa.Select[tuple[object]]:
-        """A whole source has the last word. A key's latest row counts as seen now, if history has gone past it."""
-        workspace, key, rows = self.store.workspace, self.batch.key, self.observed
-        times = sa.union_all(
+    @cached_property
+    def _times(self) -> sa.FromClause:
+        """When each key was observed."""
+        key = self.batch.key
+        return sa.union_all(
             *(
                 sa.select(*(table.c[c.name] for c in key), table.c[time.name].label(AT))
                 for table, time in ((self._versions, FROM), (self._versions, TO), (self._seen, SEEN_AT))
             )
         ).subquery()
+
+    def withdrawn(self, present: datetime) -> sa.FromClause | None:
+        """The key and date of each postdated change that a whole source no longer has."""
+        if not (self.is_dated and self.deletes and self.store.target.rows) or self.batch.is_events or self.only:
+            return None
+        times, rows = self._times, self.batch.rows
+        is_waiting = times.c[AT] > max(self.at, present), times.c[AT] < self.store.open_end
+        is_lacked = ~sa.exists().where(same(rows, times, [*self.batch.key, AT]))
+        return self.store.workspace.keep(sa.select(times).where(*is_waiting, is_lacked).distinct())
+
+    def _overtaken(self) -> sa.Select[tuple[object]]:
+        """A whole source has the last word. A key's latest row counts as seen now, if history has gone past it."""
+        workspace, key, rows, times = self.store.workspace, self.batch.key, self.observed, self._times
         place = func.row_number().over(
             partition_by=[rows.c[c.name] for c in key],
             order_by=[rows.c[AT].desc(), rows.c[KIND] == UPDATE, rows.c[ORDER].desc()],

@@ -14,9 +14,9 @@ from dwtools.core.types import Column, Kind
 from dwtools.dialects import Expression, Workspace, canonical, cast, in_range, try_cast
 from dwtools.dimensions.layout import Layout
 from dwtools.dimensions.options import ScdOptions
-from dwtools.loading.batch import GONE, Batch, replacing
+from dwtools.loading.batch import GONE, Batch, carries, replacing
 from dwtools.loading.capturing import Capture
-from dwtools.loading.events import carries
+from dwtools.loading.suspense import EFFECTIVE, OBSERVED
 from dwtools.tables.conversion.text import contains, matches
 from dwtools.tables.staged import NUMBER, REASON
 
@@ -46,7 +46,8 @@ def date_rows(
         said = func.lower(func.trim(canonical(rows.c[name], by_name[name].type)))
         corrects = func.coalesce(said.in_([word.lower() for word in options.corrections]), False) & ~rows.c[GONE]
     if not (name := capture.roles.get("effective")):
-        return workspace.view(sa.select(rows, corrects.label(_CORRECTS))), []
+        dates = [rows.c[OBSERVED].label(AT)] if OBSERVED in rows.c else []  # an event has its own
+        return workspace.view(sa.select(rows, *dates, corrects.label(_CORRECTS))), [AT]
 
     at = _instant(rows.c[name], by_name[name], options.time_zone)
     reason = sa.case(
@@ -84,25 +85,24 @@ def _instant(value: Expression, column: Column, zone: str | None) -> Expression:
     return sa.case((in_range(time, Kind.TIMESTAMP), time))
 
 
-def observe(batch: Batch, rows: sa.FromClause, layout: Layout, cursor: Column | None, at: datetime) -> sa.FromClause:
-    """Good rows, or a feed's events, as observations. `at` dates those that have no date of their own."""
+def observe(batch: Batch, rows: sa.FromClause, layout: Layout, cursor: Column | None) -> sa.FromClause:
+    """Good rows, or a feed's events, as observations."""
     names = [column.name for column in batch.columns]
     mask: Expression = sa.literal(layout.mask(names))
     order: Expression = sa.null()
-    if batch.extra:
+    if batch.is_events:
         lacking = layout.mask_of({name: carries(rows, name) for name in names})
         mask, order = sa.case((rows.c[LACKS.name].is_(None), mask), else_=lacking), rows.c[SEQUENCE.name]
-    elif AT in rows.c and layout.keeps_sequence and cursor:
+    elif EFFECTIVE in rows.c and layout.keeps_sequence and cursor:
         point = cast(rows.c[POINT], types.TEXT)
         number = getattr(func, "try")(try_cast(point, types.decimal(38, 6)) * 10**6)
         order = func.coalesce(number, func.epoch_us(try_cast(point, types.TIMESTAMP)))
-    own = rows.c.get(CHANGED_AT.name if batch.extra else AT)
     kind = sa.case((rows.c[GONE], DELETE), (rows.c[_CORRECTS], CORRECTION), else_=UPDATE)
     return batch.workspace.view(
         sa.select(
             *(rows.c[column.name] for column in layout.key),
             *(rows.c[c.name] if c.name in names else cast(sa.null(), c.type).label(c.name) for c in layout.values),
-            cast(at if own is None else own, types.TIMESTAMP).label(AT),
+            cast(rows.c[CHANGED_AT.name if batch.is_events else AT], types.TIMESTAMP).label(AT),
             kind.label(KIND),
             sa.case((rows.c[GONE], ""), else_=mask).label(MASK),
             cast(order, SEQUENCE.type).label(ORDER),

@@ -12,7 +12,7 @@ from dwtools.dimensions.layout import FROM, KEY, Layout, redesign
 from dwtools.dimensions.mini import PERIODS, PROFILES
 from dwtools.dimensions.observations import AT, KIND, MASK, is_live
 from dwtools.dimensions.store import OBSERVED, Store
-from dwtools.ledger.dimensions import Dimension, Snapshot
+from dwtools.ledger.dimensions import Dimension, SnapshotEntry
 from dwtools.loading.target import Target
 from dwtools.tables.database import locate
 
@@ -36,7 +36,7 @@ def open_store(
     rebuilds, change = redesign(layout, dimension)
     if change and target.rows and not adopts:
         raise ConfigError(
-            f"{target.name} {change}. To restate its history under the new options, which may merge versions for "
+            f"{target.name} {change}. To go on under the new options, which may merge or add versions for "
             "good, pass adopt=True (dry_run=True shows what that would change)."
         )
     patterns = {*[PROFILES, PERIODS] * bool(layout.of("type4")), *[VIEW] * layout.type7}
@@ -60,7 +60,9 @@ def _adopting(store: Store) -> Store:
     return replace(store, dimension=adopted)
 
 
-def after_load(store: Store, observed: sa.FromClause, snapshot: Snapshot | None, mask: str, now: datetime) -> Dimension:
+def after_load(
+    store: Store, observed: sa.FromClause, snapshot: SnapshotEntry | None, mask: str, now: datetime
+) -> Dimension:
     """What the ledger will know of the dimension, but for what the changes themselves decide."""
     layout, before = store.layout, store.dimension
     kinds = [observed.c[MASK], is_live(observed.c[KIND])]
@@ -71,7 +73,9 @@ def after_load(store: Store, observed: sa.FromClause, snapshot: Snapshot | None,
     if snapshot:
         old = snapshots.get(snapshot.taken_at, snapshot)
         carried = layout.mask(layout.carried(old.carried) | layout.carried(snapshot.carried))
-        snapshots[snapshot.taken_at] = Snapshot(snapshot.taken_at, carried, old.is_complete or snapshot.is_complete)
+        snapshots[snapshot.taken_at] = SnapshotEntry(
+            snapshot.taken_at, carried, old.is_complete or snapshot.is_complete
+        )
     steps = [step for step in before.masks if step[0] <= before.last_key]
     return replace(
         before,

@@ -33,7 +33,10 @@ def in_utc(time: datetime, zone: str | None = None) -> datetime:
     """As a time without a zone. One that has none is in `zone`, or else in UTC already."""
     if time.tzinfo is None and zone is not None:
         time = time.replace(tzinfo=ZoneInfo(zone), fold=1)  # of a repeated hour the later, as DuckDB takes it
-    return time.astimezone(UTC).replace(tzinfo=None) if time.tzinfo else time
+    try:
+        return time.astimezone(UTC).replace(tzinfo=None) if time.tzinfo else time
+    except OverflowError:
+        raise ConfigError(f"{time} is outside the years 1 to 9999 in UTC. Give another time.") from None
 
 
 def _zone(name: str) -> str:
@@ -56,7 +59,7 @@ def _bands(given: Any) -> Any:
 def _rising(edges: tuple[Decimal, ...]) -> tuple[Decimal, ...]:
     if any(low >= high for low, high in pairwise(edges)):
         raise ValueError("the edges of its bands should rise")
-    return edges
+    return tuple(edge.normalize() for edge in edges)
 
 
 Time = Annotated[datetime, BeforeValidator(to_time)]

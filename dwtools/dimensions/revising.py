@@ -33,7 +33,7 @@ def write(
     """A change to the versions that meet `where`, unless there are none."""
     stamp = [] if action == "delete" else [cast(load_id, types.INTEGER).label(AUDIT.name)]
     select = sa.select(*(rows.c[column.name] for column in columns), *stamp).where(*where)
-    given = Rows(store.workspace, select, (*columns, *[AUDIT] * len(stamp)))
+    given = Rows(store.workspace, select if stamp else select.distinct(), (*columns, *[AUDIT] * len(stamp)))
     count = store.workspace.count(rows, *where)
     return [Change(action, store.target.name, given, (KEY.name,), count)] if count else []
 
@@ -80,7 +80,9 @@ class Revision:
 
 def revise(store: Store, new: sa.FromClause, stored: sa.FromClause, load_id: int) -> Revision:
     workspace, layout = store.workspace, store.layout
-    period = [TO, CURRENT]
+    period, every = [TO, CURRENT], stored
+    if (twice := workspace.repeated(stored, [KEY])) is not None:  # copies of a version make way for one
+        stored = workspace.view(sa.select(stored).where(~sa.exists().where(same(twice, stored, [KEY]))))
     says_same = same(new, stored, [FROM, *layout.attributes])
     action = sa.case(
         (stored.c[KEY.name].is_(None), "insert"),
@@ -94,11 +96,10 @@ def revise(store: Store, new: sa.FromClause, stored: sa.FromClause, load_id: int
         .select_from(new.outerjoin(stored, new.c[KEY.name] == stored.c[KEY.name]))
         .where(action.is_not(None))
     )
-    merged = workspace.keep(
-        sa.select(stored.c[ID], stored.c[KEY.name]).where(
-            stored.c[KEY.name].is_not(None), ~sa.exists().where(new.c[KEY.name] == stored.c[KEY.name])
-        )
-    )
+    stays: Expression = sa.exists().where(new.c[KEY.name] == every.c[KEY.name])
+    if twice is not None:
+        stays &= ~sa.exists().where(same(twice, every, [KEY]))
+    merged = workspace.keep(sa.select(every.c[ID], every.c[KEY.name]).where(every.c[KEY.name].is_not(None), ~stays))
     does = rows.c[ACTION]
     deleting = write(store, load_id, "delete", merged, [KEY])
     changes = [

@@ -44,7 +44,13 @@ def numbered_keys(store: Store, sources: list[sa.FromClause]) -> sa.FromClause:
 
 
 def rework(
-    store: Store, keys: sa.FromClause, news: sa.FromClause, after: Dimension, load_id: int, ties: History.Ties
+    store: Store,
+    keys: sa.FromClause,
+    news: sa.FromClause,
+    after: Dimension,
+    load_id: int,
+    ties: History.Ties,
+    withdrawn: sa.FromClause | None,
 ) -> Reworked:
     workspace, layout, key, now = store.workspace, store.layout, store.layout.key, after.settled_at
     assert now is not None
@@ -55,6 +61,10 @@ def rework(
 
     stored, seen, news = of_keys(store.versions(near)), of_keys(store.observations(near)), of_keys(news)
     earlier = memory.recall(store, stored, seen, news, after.snapshots)
+    if withdrawn is not None:
+        earlier = workspace.view(
+            sa.select(earlier).where(~sa.exists().where(same(of_keys(withdrawn), earlier, (ID, AT))))
+        )
     if ties.one_row_an_instant:
         is_other_kind = (news.c[KIND] == CORRECTION) != (earlier.c[KIND] == CORRECTION)
         is_replaced = sa.exists().where(same(news, earlier, (ID, AT)), is_live(news.c[KIND]), is_other_kind)
@@ -64,8 +74,7 @@ def rework(
     versions, mini = history.versions(), plan_mini(store, history, keys, near) if layout.of("type4") else None
     if mini:
         joined = versions.outerjoin(mini.present, mini.present.c[ID] == versions.c[ID])
-        own = (column for column in versions.c if column.name != "rowid")
-        versions = workspace.view(sa.select(*own, mini.present.c[MINI.name]).select_from(joined))
+        versions = workspace.view(sa.select(versions, mini.present.c[MINI.name]).select_from(joined))
     versions = with_keys(store, versions, stored, keys, after.last_key, now)
     revision = revise(store, versions, stored, load_id)
     changed = workspace.keep(sa.union(revision.changed, *([mini.changed] if mini else [])))

@@ -56,7 +56,10 @@ def scd(
     given = {"key": key, "as_of": as_of, "effective": effective, "reason": reason, "open_end": open_end}
     given |= {"type0": type0, "type1": type1, "type3": type3, "type6": type6, "time_zone": time_zone}
     more = {"type4": type4, "type5": type5, "type7": type7}
-    checked = ScdOptions.check(getattr(target, "label", "dw.scd"), given | more | options)
+    checked = ScdOptions.check(
+        getattr(target, "label", "dw.scd"),
+        {name: value for name, value in (given | more).items() if value is not None} | options,
+    )
     result = run_load(Versioning, source_of(source, checked), target, checked, journal.run_id())
     assert isinstance(result, ScdResult)
     return result

@@ -11,7 +11,7 @@ from dwtools.capture.feed import SEQUENCE
 from dwtools.core import types
 from dwtools.core.errors import DataError
 from dwtools.core.types import Column
-from dwtools.dialects import Condition, Expression, Rows, Workspace, as_map, cast, from_text
+from dwtools.dialects import Condition, Expression, Rows, Workspace, as_map, cast, from_text, same
 from dwtools.dimensions.layout import CURRENT, FROM, KEY, TO, Layout, covers
 from dwtools.ledger.dimensions import Dimension
 from dwtools.loading.target import Target
@@ -76,23 +76,39 @@ class Store:
         table = self.target.session.clause(self.target.name, [FROM, TO])
         return self.target.session.count(table, covers(table, instant))
 
-    def out_of_date(self, now: datetime, is_thorough: bool) -> list[sa.FromClause]:
-        """The keys whose postdated changes have come due and, if `is_thorough`, those whose flags are wrong."""
+    def come_due(self, now: datetime) -> list[sa.FromClause]:
+        """The keys whose postdated changes have come due."""
         key, since, latest = self.layout.key, self.dimension.settled_at, self.dimension.latest
-        if since is None or not self.target.rows or not (is_thorough or (latest and latest > since)):
+        if since is None or latest is None or latest <= since:
             return []
 
-        def passed(time: Expression) -> Expression:
-            return (time > since) & (time <= now)
-
-        def is_odd(rows: sa.FromClause) -> Expression:
-            flagged, valid = (sa.case((t, 1), else_=0) for t in (rows.c[CURRENT.name] == sa.true(), covers(rows, now)))
-            return (flagged != valid) | passed(rows.c[FROM.name]) | passed(rows.c[TO.name])
+        def passed(*times: Column) -> Condition:
+            return Condition(
+                lambda rows: sa.or_(*((rows.c[t.name] > since) & (rows.c[t.name] <= now) for t in times)), True
+            )
 
         return [
-            self.target.snapshot(self.workspace, [*key, FROM, TO, CURRENT], Condition(is_odd, is_few=True)),
-            self.seen.snapshot(self.workspace, [*key, SEEN_AT], Condition(lambda r: passed(r.c[SEEN_AT.name]), True)),
+            self.target.snapshot(self.workspace, [*key, FROM, TO], passed(FROM, TO)),
+            self.seen.snapshot(self.workspace, [*key, SEEN_AT], passed(SEEN_AT)),
         ]
+
+    def damaged(self) -> sa.FromClause:
+        """The keys with versions that overlap or are flagged wrongly, which only an edit by hand leaves."""
+        key = self.layout.key
+        rows = self.target.snapshot(self.workspace, [*key, KEY, FROM, TO, CURRENT], None)
+        rows = self.workspace.view(sa.select(rows).where(~is_stray(rows), sa.literal(bool(self.dimension.design))))
+        parts = [rows.c[column.name] for column in key]
+        found = [
+            sa.select(*parts).where(
+                rows.c[CURRENT.name].is_distinct_from(covers(rows, self.dimension.settled_at or _DAWN))
+            )
+        ]
+        if (several := self.workspace.repeated(rows, key)) is not None:
+            next_start = func.lead(rows.c[FROM.name]).over(partition_by=parts, order_by=rows.c[FROM.name])
+            overlaps = (next_start < rows.c[TO.name]).label("dw__overlaps")
+            judged = sa.select(*parts, overlaps).where(sa.exists().where(same(several, rows, key))).subquery()
+            found.append(sa.select(*(judged.c[column.name] for column in key)).where(judged.c.dw__overlaps))
+        return self.workspace.keep(sa.select(sa.union_all(*found).subquery()).distinct())
 
     def strays(self) -> sa.FromClause:
         """The keys of the rows that something else wrote, which have no `dw_key`."""
@@ -113,4 +129,4 @@ def overlaid(column: Column, version: sa.FromClause, differs: Expression) -> Exp
 
 def with_map(workspace: Workspace, seen: sa.FromClause) -> sa.FromClause:
     differs = as_map(cast(seen.c[DIFFERS.name], types.TEXT)).label(DIFFERS.name)
-    return workspace.keep(sa.select(*(c for c in seen.c if c.name not in (DIFFERS.name, "rowid")), differs))
+    return workspace.keep(sa.select(*(c for c in seen.c if c.name != DIFFERS.name), differs))

@@ -91,7 +91,7 @@ def timeline(dimension: Table, key: Any) -> Timeline:
         given = key if isinstance(key, Mapping) else {names[0]: key}
         given = {resolve(part, names, "key", f"The key of {name}"): value for part, value in given.items()}
         if len(given) < len(names):
-            raise ConfigError(f"The key of {name} has {len(names)} columns. Give each: {dict.fromkeys(names, ...)}.")
+            raise ConfigError(f"The key of {name} is ({', '.join(names)}). Give a mapping with a value for each.")
         spelled = pa.table({part: pa.array([to_text(given[part])], pa.string()) for part in names})
         staged = stage_arrow(workspace, "the key", spelled.schema, spelled.to_batches())
         typed = convert(staged, declared={column.name: column.type for column in parts}).rows

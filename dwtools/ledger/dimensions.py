@@ -15,7 +15,7 @@ FORMAT = 1  # of `memory`, and of a dimension's table of observations
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class SnapshotEntry:
     """A row of `dw_snapshots`."""
 
     taken_at: datetime
@@ -32,12 +32,13 @@ class Dimension:
     settled_at: datetime | None = None  # the instant that `dw_is_current` and the present values are true of
     latest: datetime | None = None  # of all its observations
     rows: int = 0
+    swept_at: str | None = None  # the instant of the last whole source of dated changes
     key: list[str] = field(default_factory=list)
     design: dict[str, Any] = field(default_factory=dict)  # empty before the first load
     masks: list[tuple[int, str]] = field(default_factory=list)  # what loads carried, from each `dw_key` on
     always: str | None = None  # a mask of the columns that every observation carried
     beside: list[str] = field(default_factory=list)  # patterns of the names of the tables and views made for it
-    snapshots: list[Snapshot] = field(default_factory=list)
+    snapshots: list[SnapshotEntry] = field(default_factory=list)
 
 
 _COLUMNS = ("version", "last_key", "settled_at", "latest")
@@ -49,7 +50,7 @@ def read_dimension(ledger: Ledger, table: str) -> Dimension:
         if memory.pop("format") > FORMAT:
             raise ConfigError(f"{table} was loaded by a later release of dwtools. Upgrade dwtools.")
         taken = [
-            Snapshot(r["taken_at"], r["carried"] or "", bool(r["is_complete"]))
+            SnapshotEntry(r["taken_at"], r["carried"] or "", bool(r["is_complete"]))
             for r in ledger.rows(SNAPSHOTS, table_name=table)
         ]
         memory |= {"masks": list(map(tuple, memory["masks"])), "snapshots": sorted(taken, key=lambda s: s.taken_at)}

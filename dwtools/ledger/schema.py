@@ -94,6 +94,7 @@ SUSPENDED = LedgerTable(
     line=INTEGER,
     row_key=TEXT,
     cursor_value=TEXT,
+    observed_at=TEXT,
     reason=TEXT,
     row_values=TEXT,
     typed_values=TEXT,

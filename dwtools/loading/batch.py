@@ -32,6 +32,10 @@ class Batch:
     identity: tuple[Column, ...]  # the key and, where rows are changes, what tells one change of a key from the next
     extra: tuple[Column, ...] = ()  # those of a feed's events
 
+    @property
+    def is_events(self) -> bool:
+        return bool(self.extra)
+
     @cached_property
     def good(self) -> sa.FromClause:
         """The rows to load. No two are copies."""
@@ -46,18 +50,29 @@ def replacing(rows: sa.FromClause, name: str, value: Expression) -> sa.Select[tu
     return sa.select(*(column for column in rows.c if column.name != name), value.label(name))
 
 
+def carries(rows: sa.FromClause, name: str) -> Expression:
+    """Whether a row gives a value for a column. A delete gives none, and an event may lack some."""
+    if LACKS.name not in rows.c:
+        return ~rows.c[GONE]
+    lacked = func.json_transform(func.lower(rows.c[LACKS.name]), '["VARCHAR"]')
+    return ~rows.c[GONE] & ~func.coalesce(func.list_contains(lacked, func.lower(name)), False)
+
+
 def flag_deletes(workspace: Workspace, rows: sa.FromClause, flag: Column | None, owner: str) -> sa.FromClause:
     """Add GONE, from a feed's events or a column of flags. A date there is the date of deletion."""
     if flag is None:
-        gone = sa.false() if EVENT.name not in rows.c else func.coalesce(rows.c[EVENT.name] == DELETE, False)
-        return workspace.view(sa.select(rows, gone.label(GONE)))
+        is_delete = func.coalesce(rows.c[EVENT.name] == DELETE, False) if EVENT.name in rows.c else sa.false()
+        return workspace.view(sa.select(rows, is_delete.label(GONE)))
     value = rows.c[flag.name]
-    if flag.type.kind in DATES:
-        return workspace.view(sa.select(rows, value.is_not(None).label(GONE)))
-    text = func.coalesce(func.trim(canonical(value, flag.type)), "")
-    unclear = f"Column {flag.name!r} of {owner} says neither yes nor no to deleting the row. Use true or false."
-    reason = func.coalesce(rows.c[REASON], sa.case((~matches(text, f"{_YES}|{_NO}"), unclear)))
-    return workspace.view(replacing(rows, REASON, reason).add_columns(matches(text, _YES).label(GONE)))
+    gone: Expression = value.is_not(None)
+    reason: Expression = rows.c[REASON]
+    if flag.type.kind not in DATES:
+        text = func.coalesce(func.trim(canonical(value, flag.type)), "")
+        unclear = f"Column {flag.name!r} of {owner} says neither yes nor no to deleting the row. Use true or false."
+        gone, reason = matches(text, _YES), func.coalesce(reason, sa.case((~matches(text, f"{_YES}|{_NO}"), unclear)))
+    # A delete needs only its key, whatever its other values are.
+    reason = sa.case((gone & ~rows.c[BAD_KEY], None), else_=reason)
+    return workspace.view(replacing(rows, REASON, reason).add_columns(gone.label(GONE)))
 
 
 def screen(
@@ -93,7 +108,7 @@ def _refusals(rows: sa.FromClause, column: Column, is_key: bool, target: Target)
         size = func.strlen(value) if kind is Kind.TEXT else func.octet_length(value)
         yield size > session.max_key_bytes, f"{holds} a key of over {session.max_key_bytes:,} bytes, {cannot}."
     if column.name in target.columns and not target.columns[column.name].nullable:
-        is_given = ~rows.c[GONE] & (rows.c[LACKS.name].is_(None) if LACKS.name in rows.c else sa.true())
+        is_given = carries(rows, column.name)
         yield (
             value.is_(None) & is_given,
             f"{holds} no value, and {target.name} requires one. Correct it, or allow NULL there.",
@@ -129,7 +144,7 @@ def sort_out(
     # The rest, but for later unusable ones, must agree.
     running = ~dated.c.dw__older & ~dated.c.dw__newer
     rivals = [*(dated.c[name] for name in names), running]
-    twins = [*(dated.c[column.name] for column in columns), dated.c[REASON], running]
+    twins = [*(dated.c[column.name] for column in columns), *(dated.c[name] for name in more), dated.c[REASON], running]
     disputed = running & (func.count().over(partition_by=rivals) > func.count().over(partition_by=twins))
     is_copy = func.row_number().over(partition_by=twins, order_by=[dated.c[EARLY], dated.c[NUMBER]]) > 1
     fates = workspace.keep(
@@ -142,5 +157,4 @@ def sort_out(
     settled = replacing(rows, REASON, func.coalesce(rows.c[REASON], fates.c[REASON]))
     settled = settled.add_columns(func.coalesce(fates.c[SUPERSEDED], False).label(SUPERSEDED))
     joined = rows.outerjoin(fates, rows.c[NUMBER] == fates.c[NUMBER])
-    kept = workspace.keep(settled.select_from(joined))
-    return workspace.view(sa.select(*(column for column in kept.c if column.name != "rowid")))
+    return workspace.keep(settled.select_from(joined))

@@ -1,7 +1,7 @@
 """What a load will read and what its source's silence means, settled before a row is read."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, Literal
 
@@ -44,7 +44,8 @@ class Intent:
     kind: str = "load"
     options: Mapping[str, Any] = field(default_factory=dict)  # its own, to be remembered
     roles: Mapping[str, str] = field(default_factory=dict)  # the columns that it cannot do without, by option
-    as_of: datetime | None = None  # the rows are a snapshot of this instant, so all are read
+    instant: datetime | None = None  # the rows are a snapshot of this
+    reads_all: bool = False
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,10 @@ def settle(
         raise ConfigError(f"{source.label} has no primary key, and this load must know each row again. Name key=.")
     if options.capture and (taken := [c.name for c in EVENT_COLUMNS if find(c.name, own)]):
         raise ConfigError(f"{source.label} has a column {taken[0]}, which is a name that dwtools uses. Rename it.")
-    declared = {target.spelling(name): type for name, type in source.declared(own, options.types).items()}
+    given = options.types
+    if options.capture and not reading.remote:  # a batch of events may not show every column
+        given = {n: t for n, t in given.items() if find(n, own) or not (find(n, target.kept) or len(own) == len(key))}
+    declared = {target.spelling(name): type for name, type in source.declared(own, given).items()}
     source_types = {target.spelling(column.name): str(column.type) for column in columns}
     chosen = (
         source.options.model_dump(mode="json", exclude_defaults=True, exclude={"types"})
@@ -123,7 +127,7 @@ def settle(
     watermark = to_point(position.watermark) if position and position.watermark and continues and target.rows else None
 
     is_table = reading.remote is not None and isinstance(reading.remote[1], TableName)
-    window, is_asked = Window("full", instant=intent.as_of), options.full or intent.as_of is not None
+    window, is_asked = Window("full"), options.full or intent.reads_all
     if options.interval:
         window = Window("interval", *options.interval, floor=options.interval[0])
     elif last and watermark is not None and not is_asked and not verification:
@@ -143,6 +147,8 @@ def settle(
     is_complete = is_table or absent != "keep" or (reading.remote is not None and options.missing != "keep")
     if reading.remote is None and absent == "keep" and options.missing != "delete" and not is_asked:
         window = window.for_news(watermark, now)
+
+    window = replace(window, instant=intent.instant)
 
     if verification and verification.columns is not None:
         wanted = {

@@ -10,20 +10,23 @@ from dwtools.capture.feed import CHANGED_AT, DELETE, EVENT, LACKS, MOVE, SEQUENC
 from dwtools.capture.window import EARLY
 from dwtools.core import types
 from dwtools.core.types import Column
-from dwtools.dialects import Expression, Rows, Workspace, cast, latest, same
-from dwtools.loading.batch import GONE, Batch
-from dwtools.tables.staged import NUMBER
+from dwtools.dialects import Rows, Workspace, cast, latest, same
+from dwtools.loading.batch import GONE, Batch, carries, replacing
+from dwtools.tables.staged import NUMBER, REASON
 
 Truncation = tuple[int, datetime]
 Stored = Callable[[Rows | None], sa.FromClause]  # the target's present rows: at least those with these keys, or all
 
 
-def carries(events: sa.FromClause, name: str) -> Expression:
-    return ~events.c[GONE] & ~func.coalesce(func.list_contains(_lacked(events), func.lower(name)), False)
-
-
-def _lacked(events: sa.FromClause) -> Expression:
-    return func.json_transform(func.lower(events.c[LACKS.name]), '["VARCHAR"]')
+def hold_moves_whole(workspace: Workspace, rows: sa.FromClause) -> sa.FromClause:
+    """While a moved row that lacks values is held, so is the delete of the old key, whose row has them."""
+    is_held = (rows.c[EVENT.name] == MOVE) & rows.c[LACKS.name].is_not(None) & rows.c[REASON].is_not(None)
+    held = workspace.keep(sa.select(rows.c[SEQUENCE.name]).where(is_held))
+    if not workspace.any(held):
+        return rows
+    waits = rows.c[GONE] & sa.exists().where(held.c[SEQUENCE.name] == rows.c[SEQUENCE.name] + 1)
+    reason = sa.case((waits, "This row's key changed, and the row is held under its new key. Correct that."))
+    return workspace.view(replacing(rows, REASON, func.coalesce(rows.c[REASON], reason)))
 
 
 def spell_out(batch: Batch, fresh: Sequence[Truncation], known: Sequence[Truncation], stored: Stored) -> sa.FromClause:
@@ -63,7 +66,17 @@ def _with_moved_values(batch: Batch, stored: Stored) -> sa.FromClause:
         moves = _without(workspace, moves, twice)
     if not workspace.any(moves):
         return events
-    before = stored(Rows(workspace, sa.select(*(moves.c[c.name] for c in key)), key))
+    near = events.c[NUMBER].in_(sa.select(moves.c[NUMBER]))
+    keys = sa.union(*(sa.select(*(t.c[c.name] for c in key)).where(w) for t, w in ((moves, sa.true()), (events, near))))
+    before = stored(Rows(workspace, sa.select(keys.subquery()), key))
+    # A new key that is stored already was put there by a repair, which may also have given the old key to another row.
+    others = events.alias()
+    is_first = ~sa.exists().where(same(others, events, key), others.c[SEQUENCE.name] < events.c[SEQUENCE.name])
+    ahead = workspace.keep(
+        sa.select(events.c[NUMBER], *(func.any_value(before.c[c.name]).label(c.name) for c in values))
+        .where(near, same(before, events, key), is_first)
+        .group_by(events.c[NUMBER])
+    )
     while workspace.any(moves):
         earlier = same(events, moves, key) & (events.c[SEQUENCE.name] < moves.c[SEQUENCE.name])
         others = moves.alias("others")
@@ -92,18 +105,18 @@ def _with_moved_values(batch: Batch, stored: Stored) -> sa.FromClause:
         # If the old key is unknown, as when the events come a second time, the row still lacks those values.
         is_filled = func.coalesce(ready.c.dw__events + ready.c.dw__stored > 0, False)
         filled = {
-            c.name: sa.case((is_filled & ~carries(events, c.name), ready.c[c.name]), else_=events.c[c.name])
+            c.name: sa.case(
+                (is_filled & ~carries(events, c.name), func.coalesce(ahead.c[c.name], ready.c[c.name])),
+                else_=events.c[c.name],
+            )
             for c in values
         }
         filled[LACKS.name] = sa.case((is_filled, cast(sa.null(), types.TEXT)), else_=events.c[LACKS.name])
-        joined = events.outerjoin(ready, events.c[NUMBER] == ready.c[NUMBER])
-        events = workspace.keep(
-            sa.select(*(filled.get(c.name, c).label(c.name) for c in events.c if c.name != "rowid")).select_from(joined)
-        )
+        joined = events.outerjoin(ready, same(events, ready, [NUMBER])).outerjoin(ahead, same(events, ahead, [NUMBER]))
+        events = workspace.keep(sa.select(*(filled.get(c.name, c).label(c.name) for c in events.c)).select_from(joined))
         moves = _without(workspace, moves, ready)
-    return workspace.view(sa.select(*(c for c in events.c if c.name != "rowid")))
+    return events
 
 
 def _without(workspace: Workspace, moves: sa.FromClause, others: sa.FromClause) -> sa.TableClause:
-    own = (column for column in moves.c if column.name != "rowid")
-    return workspace.keep(sa.select(*own).where(moves.c[NUMBER].not_in(sa.select(others.c[NUMBER]))))
+    return workspace.keep(sa.select(moves).where(moves.c[NUMBER].not_in(sa.select(others.c[NUMBER]))))

@@ -14,9 +14,9 @@ from dwtools.capture.window import EARLY
 from dwtools.core import types
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, Rows, as_map, cast, json_of, latest, same
-from dwtools.loading.batch import GONE, SUPERSEDED, Batch
+from dwtools.loading.batch import GONE, SUPERSEDED, Batch, carries
 from dwtools.loading.changes import Change, Need, rewrite
-from dwtools.loading.events import carries, spell_out
+from dwtools.loading.events import spell_out
 from dwtools.loading.intake import Intake
 from dwtools.loading.target import Target
 from dwtools.tables.staged import BAD_KEY, NUMBER, REASON
@@ -57,17 +57,17 @@ def fold(intake: Intake, batch: Batch, target: Target) -> Folded:
             *(func.max(sequence).filter(carries(events, c.name)).label(f"dw__at{i}") for i, c in enumerate(values)),
             *(latest(events.c[name], sequence).label(name) for name in (NUMBER, GONE, EARLY)),
             func.max(sequence).label(SEQUENCE.name),
-            func.max(sequence).filter(events.c[LACKS.name].is_(None)).label("dw__whole"),
         ).group_by(*(events.c[c.name] for c in key))
     )
-    near = Rows(workspace, sa.select(*(last.c[c.name] for c in key)), key)
+    keys = workspace.view(sa.union(*(sa.select(*(rows.c[c.name] for c in key)) for rows in (last, batch.rows))))
+    near = Rows(workspace, sa.select(keys), key)
     snapshot = target.snapshot(workspace, batch.columns, near)
     stored = workspace.keep(
         sa.select(*(snapshot.c[c.name] for c in batch.columns), sa.true().label("dw__found"))
         .where(sa.exists().where(same(snapshot, last, key)))
         .ext(sa.dialects.postgresql.distinct_on(*(snapshot.c[c.name] for c in key)))
     )
-    snapshot = positions.snapshot(workspace, remembered, near)
+    snapshot = earlier = workspace.view(sa.select(positions.snapshot(workspace, remembered, near)))
     known = workspace.keep(
         sa.select(*(snapshot.c[c.name] for c in remembered)).where(sa.exists().where(same(snapshot, last, key)))
     )
@@ -91,7 +91,7 @@ def fold(intake: Intake, batch: Batch, target: Target) -> Folded:
         unknown.append(given.is_(None) & stored.c.dw__found.is_(None))
     rows = workspace.keep(
         sa.select(
-            *(last.c[name] for name in (*(c.name for c in key), NUMBER, EARLY, "dw__whole")),
+            *(last.c[name] for name in (*(c.name for c in key), NUMBER, EARLY)),
             *(value.label(name) for name, value in folded.items()),
             now.label(SEQUENCE.name),
             gone.label(_DELETED.name),
@@ -106,18 +106,23 @@ def fold(intake: Intake, batch: Batch, target: Target) -> Folded:
     if capture.window.mode != "full" and workspace.any(rows):
         changes += rewrite(workspace, positions.name, known, rows, remembered, len(key))
         needs.append(Need(positions, remembered, rows, (key,)))
-    return Folded(_in_place(batch, rows), changes, needs, workspace.count(rows, rows.c[_UNKNOWN]))
+    return Folded(_in_place(batch, rows, earlier), changes, needs, workspace.count(rows, rows.c[_UNKNOWN]))
 
 
-def _in_place(batch: Batch, folded: sa.FromClause) -> Batch:
+def _in_place(batch: Batch, folded: sa.FromClause, positions: sa.FromClause) -> Batch:
     """Each key's row takes the place of its last event. A held event waits no longer once a later one says it all."""
     rows = batch.rows
-    is_outdated = sa.exists().where(same(rows, folded, batch.key), rows.c[SEQUENCE.name] < folded.c.dw__whole)
+    is_outdated = sa.or_(
+        *(
+            sa.exists().where(
+                same(rows, at, batch.key), rows.c[SEQUENCE.name] < at.c[SEQUENCE.name], at.c[_OLDER.name].is_(None)
+            )
+            for at in (folded, positions)
+        )
+    )
     superseded = rows.c[SUPERSEDED] | rows.c[REASON].is_(None) | (~rows.c[BAD_KEY] & is_outdated)
     is_last = sa.exists().where(folded.c[NUMBER] == rows.c[NUMBER])
-    others = sa.select(
-        *((superseded if c.name == SUPERSEDED else c).label(c.name) for c in rows.c if c.name != "rowid")
-    )
+    others = sa.select(*((superseded if c.name == SUPERSEDED else c).label(c.name) for c in rows.c))
     own: dict[str, Expression] = {**dict(folded.c.items()), GONE: folded.c[_DELETED.name], BAD_KEY: sa.false()}
     lasts = sa.select(*(own.get(name, sa.null()).label(name) for name in others.selected_columns.keys()))  # noqa: SIM118
     return replace(batch, rows=batch.workspace.keep(sa.union_all(others.where(~is_last), lasts)))

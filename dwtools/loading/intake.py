@@ -1,23 +1,25 @@
 """The first half of the write path: from a source to a batch of typed rows, each with its fate."""
 
+import json
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
 
-from dwtools.capture.feed import EVENT_COLUMNS, SEQUENCE, Events, Feed, Request, TableFeed
+from dwtools.capture.feed import EVENT, EVENT_COLUMNS, SEQUENCE, Events, Feed, Request, TableFeed
 from dwtools.capture.window import Window
 from dwtools.core import types
 from dwtools.core.types import Column
 from dwtools.dialects import Workspace, cast, same
 from dwtools.ledger.loads import Position
 from dwtools.loading.batch import Batch, flag_deletes, screen, sort_out
-from dwtools.loading.capturing import Capture, settle
+from dwtools.loading.capturing import Capture, Verification, settle
+from dwtools.loading.events import hold_moves_whole
 from dwtools.loading.planner import Planner
-from dwtools.loading.suspense import Suspense, point_of
+from dwtools.loading.suspense import EFFECTIVE, Suspense, point_of
 from dwtools.loading.target import Target
-from dwtools.tables import File
+from dwtools.tables import File, Table
 from dwtools.tables.conversion.rows import Typed, convert
 from dwtools.tables.conversion.text import Habits
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, UNSPLIT, ZEROED, Staged
@@ -63,40 +65,59 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
         if only:
             is_wanted = sa.exists().where(same(only.select.subquery(), rows, key)) & ~rows.c[BAD_KEY]
             rows = workspace.keep(sa.select(rows).where(is_wanted))
-        dating = [SEQUENCE] if events else [by_name[capture.roles["effective"]]] if "effective" in capture.roles else []
+        dating = [SEQUENCE] if events else []
+        if effective := by_name.get(capture.roles.get("effective", "")):
+            rows = workspace.view(sa.select(rows, rows.c[effective.name].label(EFFECTIVE)))
+            dating = [Column(EFFECTIVE, effective.type)]
         columns = tuple(column for column in typed.columns if column not in extra)
         return Batch(workspace, rows, columns, key, (*key, *dating), extra)
 
     def is_read_again(held: dict[str, Any]) -> bool:
         """Whether a held row would be in this batch if its source still had it."""
-        if only or window.is_before(point_of(held)):
+        if only:
             return False
         if window.mode == "interval":
             return capture.is_complete and window.covers(point_of(held))
         return capture.is_complete or options.full
 
+    def is_beyond(held: dict[str, Any]) -> bool:
+        """A snapshot says nothing of a row held from a later one, nor a live table of a dimension's past events."""
+        if verification and options.capture and not events and planner.intent.kind != "load":
+            return EVENT.name in json.loads(held["row_values"])
+        return bool(
+            window.instant and held["observed_at"] and window.instant < datetime.fromisoformat(held["observed_at"])
+        )
+
     batch = in_window(typed)
     if not verification or verification.columns is None:
-        suspense.carry(staged, batch.rows, batch.identity, is_read_again)
-    if not verification and (retried := suspense.to_retry(typed.columns, window.instant)):
+        suspense.carry(staged, batch.rows, batch.identity, is_read_again, is_beyond)
+    if not verification and (retried := suspense.to_retry(typed.columns)):
         typed = _with(workspace, typed, retried, capture)
         batch = in_window(typed)
     by_name = {column.name: column for column in batch.columns}
-    rows = flag_deletes(workspace, batch.rows, by_name.get(capture.roles.get("deleted", "")), source.label)
+    rows = suspense.dated(batch.rows, window.instant) if window.instant else batch.rows
+    rows = flag_deletes(workspace, rows, by_name.get(capture.roles.get("deleted", "")), source.label)
     rows, more = planner.mark(screen(workspace, rows, batch.columns, batch.key, target), batch.columns, capture)
+    rows = hold_moves_whole(workspace, rows) if events else rows
     rows = sort_out(workspace, rows, typed.columns, batch.key, [SEQUENCE.name] if events else more)
     cursor = by_name.get(capture.cursor or "")
     return Intake(capture, staged, replace(batch, rows=rows), cursor, typed.habits, untyped, events)
+
+
+def reads_events(source: Table, verification: Verification | None) -> bool:
+    """A verification reads the live table instead, if there is one."""
+    return isinstance(source, Feed) and not (verification and isinstance(source, TableFeed))
 
 
 def _read(
     planner: Planner, target: Target, position: Position | None, suspense: Suspense
 ) -> tuple[Capture, Staged, Events | None]:
     workspace, source, options, verification = planner.workspace, planner.source, planner.options, planner.verification
+    source = source.expecting(suspense.event_columns) if isinstance(source, Feed) else source
     with source.open(workspace, in_place=isinstance(source, File)) as reading:
         now = planner.turn.entry.started_at
         capture = settle(source, reading, target, position, suspense.points, options, planner.intent, verification, now)
-        if not isinstance(source, Feed) or (verification and isinstance(source, TableFeed)):
+        if not isinstance(source, Feed) or not reads_events(source, verification):
             cursor = next((c for c in reading.columns if capture.names.get(c.name, "") == capture.cursor), None)
             wanted = (verification and verification.keys) or capture.window.range(cursor)
             return capture, reading.stage(capture.names, wanted), None

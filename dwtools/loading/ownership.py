@@ -20,7 +20,7 @@ def describe(
     reading: Reading, target: Target, kind: str, key: Sequence[str], cursor: str | None, capture: str | None
 ) -> dict[str, Any]:
     """What makes a load the same load. A file's name and a database's login are not part of it."""
-    places, rows = [], "a file or frame"
+    places, rows = [], "change events" if capture and not reading.remote else "a file or frame"
     if reading.remote:
         session, relation = reading.remote
         here, there = target.session.address, session.address
@@ -53,6 +53,8 @@ def claim(target: Target, position: Position | None, description: dict[str, Any]
     if AUDIT_KEY not in target.columns:  # the table that the ledger knew has been dropped
         position = None
     difference = _difference(position, description)
+    if position and target.rows and position.description["kind"] == "scd" != description["kind"]:
+        raise ConfigError(f"{target.name} is a dimension, whose history dw.load would destroy. Load it with dw.scd.")
     if difference and target.rows and not adopt:
         raise ConfigError(
             f"{target.name} {difference}. Load into another table, or pass adopt=True to make this load its owner "

@@ -14,7 +14,7 @@ from dwtools.loading.target import Target
 
 class Plain(Planner):
     def plan(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
-        capture, folded = intake.capture, fold(intake, batch, target) if batch.extra else None
+        capture, folded = intake.capture, fold(intake, batch, target) if batch.is_events else None
         known = (capture.last.columns if capture.last else target.columns) if capture.is_complete else ()
         only = self.verification.keys if self.verification else None
         load_id = self.turn.entry.load_id

@@ -10,9 +10,11 @@ import pyarrow as pa
 import sqlalchemy as sa
 from sqlalchemy import func
 
+from dwtools.capture.feed import EVENT, LACKS, SEQUENCE
 from dwtools.capture.points import to_point
 from dwtools.capture.window import POINT
 from dwtools.core import types
+from dwtools.core.names import is_ours
 from dwtools.core.types import Column, Kind
 from dwtools.dialects import Expression, Point, Raw, Rows, Workspace, as_map, as_text, cast, key_of, try_cast
 from dwtools.ledger.book import Ledger
@@ -22,6 +24,8 @@ from dwtools.loading.changes import Change, ChangeSet
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, RECORD, UNSPLIT, ZEROED, Staged
 
 SHOWN_HELD = 10
+OBSERVED = "dw__observed"
+EFFECTIVE = "dw__effective"  # a change's date, beside its key
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,10 @@ class HeldRow:
 
     @classmethod
     def of(cls, row: dict[str, Any]) -> "HeldRow":
-        return cls(row["line"], row["row_key"], row["reason"], row["source_name"])
+        """What dates a change is no part of its key, and is not shown."""
+        key = {n: v for n, v in json.loads(row["row_key"] or "{}").items() if n not in (EFFECTIVE, SEQUENCE.name)}
+        spelled = json.dumps(key, ensure_ascii=False, separators=(",", ":")) if key else None
+        return cls(row["line"], spelled, row["reason"], row["source_name"])
 
     @property
     def place(self) -> str:
@@ -51,7 +58,7 @@ def first_held(ledger: Ledger, table: str) -> list[HeldRow]:
     select = sa.select(held.c.line, held.c.row_key, held.c.reason, held.c.source_name)
     select = select.where(held.c.table_name == table, held.c.released_by.is_(None))
     return [
-        HeldRow(*row)
+        HeldRow.of(dict(zip(select.selected_columns.keys(), row, strict=True)))
         for row in ledger.session.fetch(select.order_by(held.c.line, held.c.fingerprint).limit(SHOWN_HELD))
     ]
 
@@ -75,14 +82,24 @@ class Suspense:
         )
         return self.workspace.receive(schema, pa.Table.from_pylist(list(rows), schema).to_batches())
 
+    @property
+    def event_columns(self) -> list[str]:
+        """The source columns of the held events."""
+        events = (values for row in self.held if EVENT.name in (values := json.loads(row["row_values"])))
+        return list(dict.fromkeys(name for values in events for name in values if not is_ours(name)))
+
     def carry(
         self,
         staged: Staged,
         rows: sa.FromClause,
         key: Sequence[Column],
         is_read_again: Callable[[dict[str, Any]], bool],
+        is_beyond: Callable[[dict[str, Any]], bool],
     ) -> None:
-        """Settle which held rows live on beside the fresh `rows`: not those that came again, or whose key did."""
+        """Settle which held rows live on beside the fresh `rows`: not those that came again, or whose key did.
+
+        The batch says nothing of a row that `is_beyond` it.
+        """
         if not self.held:
             return
         held, raw = self._stage(self.held), staged.raw.table
@@ -96,46 +113,56 @@ class Suspense:
                 *(a.is_not_distinct_from(b) for a, b in pairs), ~rows.c[BAD_KEY], ~func.coalesce(is_later, False)
             )
             is_superseded |= arrived & (held.c.row_key.is_not(None) | sa.and_(*(a.is_not(None) for a, _ in pairs)))
-        self._unsuperseded = left = self.workspace.keep(
-            sa.select(*(held.c[c.name] for c in SUSPENDED.columns)).where(~is_superseded)
-        )
-        carried = self._stage([row for row in self.held if not is_read_again(row)])
+        beyond = self._stage(list(filter(is_beyond, self.held)))
+        is_left = ~is_superseded | held.c.fingerprint.in_(sa.select(beyond.c.fingerprint))
+        self._unsuperseded = left = self.workspace.keep(sa.select(held.c.fingerprint).where(is_left))
+        carried = self._stage([row for row in self.held if is_beyond(row) or not is_read_again(row)])
         alive = carried.c.fingerprint.in_(sa.select(left.c.fingerprint))
-        self._carried = self.workspace.keep(sa.select(*(carried.c[c.name] for c in SUSPENDED.columns)).where(alive))
+        select = sa.select(*(carried.c[c.name] for c in SUSPENDED.columns)).where(alive)
+        self._carried = self.workspace.keep(select, numbered=True)
 
-    def to_retry(self, columns: Sequence[Column], instant: datetime | None) -> Staged | None:
+    def to_retry(self, columns: Sequence[Column]) -> Staged | None:
         """The carried rows that have these columns, but for any added since, numbered below zero.
 
         A value that was read well comes as it was read then, so that another file's date order cannot change it.
-        A snapshot of one `instant` takes no row that was held from a later one.
+        An event needs no such match, since it can say which columns it lacks.
         """
         if (carried := self._carried) is None:
             return None
         raw, typed = as_map(carried.c.row_values), as_map(carried.c.typed_values)
-        names = func.list_value(*(column.name for column in columns))
-        has_columns = func.list_sort(func.map_keys(raw)) == func.list_sort(
-            func.list_intersect(names, func.map_keys(typed))
+        names = [column.name for column in columns]
+        fits: Expression = func.list_sort(func.map_keys(raw)) == func.list_sort(
+            func.list_intersect(func.list_value(*names), func.map_keys(typed))
         )
-        texts = [
-            func.coalesce(
-                *(
-                    func.map_extract_value(values, c.name)
-                    for values in ((raw,) if c.type == types.TEXT else (typed, raw))
-                )
+        texts: dict[str, Expression] = {
+            c.name: func.coalesce(
+                *(func.map_extract_value(v, c.name) for v in ((raw,) if c.type == types.TEXT else (typed, raw)))
             )
             for c in columns
-        ]
+        }
+        if LACKS.name in texts:
+            added = func.list_value(*(sa.case((~func.map_contains(raw, name), name)) for name in names))
+            lacks = func.list_distinct(func.list_concat(func.json_transform(texts[LACKS.name], '["VARCHAR"]'), added))
+            fits, texts[LACKS.name] = (
+                func.map_contains(raw, EVENT.name),
+                func.nullif(cast(func.to_json(lacks), types.TEXT), "[]"),
+            )
         select = sa.select(
-            *(text.label(f"t{i}") for i, text in enumerate(texts)),
+            *(text.label(f"t{i}") for i, text in enumerate(texts.values())),
             carried.c.line.label(LINE),
             (-1 - carried.c.rowid).label("rowid"),
         )
-        is_later = func.coalesce(
-            try_cast(carried.c.cursor_value, types.TIMESTAMP) > cast(instant, types.TIMESTAMP), False
-        )
-        table = self.workspace.keep(select.where(has_columns, carried.c.unreadable.is_(None), ~is_later))
-        untyped = tuple(Column(column.name, types.UNKNOWN) for column in columns)
+        table = self.workspace.keep(select.where(fits, carried.c.unreadable.is_(None)))
+        untyped = tuple(Column(name, types.UNKNOWN) for name in names)
         return Staged(self.workspace, "the held rows", Raw(table, untyped)) if self.workspace.any(table) else None
+
+    def dated(self, rows: sa.FromClause, instant: datetime) -> sa.FromClause:
+        """A snapshot's rows with OBSERVED: its instant, or for a retried row that of its own snapshot."""
+        if (carried := self._carried) is None:
+            return self.workspace.view(sa.select(rows, cast(instant, types.TIMESTAMP).label(OBSERVED)))
+        at = func.coalesce(cast(carried.c.observed_at, types.TIMESTAMP), instant).label(OBSERVED)
+        joined = rows.outerjoin(carried, rows.c[NUMBER] == -1 - carried.c.rowid)
+        return self.workspace.view(sa.select(rows, at).select_from(joined))
 
     def now_held(self, staged: Staged, batch: Batch, stored: Collection[str], resent: bool) -> sa.FromClause | None:
         """The rows that are held after this load, in the ledger's form. None if there are none.
@@ -155,6 +182,7 @@ class Suspense:
             "line": rows.c[LINE],
             "row_key": sa.case((~rows.c[BAD_KEY], key_of(rows, batch.identity))),
             "cursor_value": cast(rows.c[POINT], types.TEXT),
+            "observed_at": cast(rows.c.get(OBSERVED, sa.null()), types.TEXT),
             "reason": rows.c[REASON],
             "row_values": _raw_values(staged),
             "typed_values": cast(func.json_object(*typed), types.TEXT),
@@ -165,12 +193,16 @@ class Suspense:
             .where(raw.c.rowid == rows.c[NUMBER], batch.is_suspended)
             .subquery("found")
         )
-        digest = func.md5(cast(func.json_array(*(c for c in found.c if c.name != "typed_values")), types.TEXT))
+        digest = func.md5(
+            cast(func.json_array(*(c for c in found.c if c.name not in ("typed_values", "observed_at"))), types.TEXT)
+        )
         now = [
             sa.select(found, func.concat(digest, "-", func.row_number().over(partition_by=digest)).label("fingerprint"))
         ]
         if (carried := self._carried) is not None:
-            settled: Expression = (-1 - carried.c.rowid).in_(sa.select(rows.c[NUMBER]).where(~batch.is_suspended))
+            settled: Expression = (-1 - carried.c.rowid).in_(
+                sa.select(rows.c[NUMBER]).where(rows.c[NUMBER] < 0, ~batch.is_suspended)
+            )
             if resent:
                 dates = (
                     func.map_extract_value(as_map(carried.c.row_key), c.name) for c in batch.identity[len(batch.key) :]
@@ -190,7 +222,7 @@ class Suspense:
         if (left := self._unsuperseded) is None or (carried := self._carried) is None:
             return 0
         rows = batch.rows
-        loaded = (-1 - carried.c.rowid).in_(sa.select(rows.c[NUMBER]).where(~batch.is_suspended))
+        loaded = (-1 - carried.c.rowid).in_(sa.select(rows.c[NUMBER]).where(rows.c[NUMBER] < 0, ~batch.is_suspended))
         retried = sa.select(carried.c.fingerprint).where(loaded)
         kept = [retried, *([] if now is None else [sa.select(now.c.fingerprint)])]
         return self.workspace.count(left, *(left.c.fingerprint.not_in(fingerprints) for fingerprints in kept))
@@ -214,7 +246,7 @@ class Suspense:
                 )
         if now is not None:
             is_new = sa.true() if before is None else now.c.fingerprint.not_in(sa.select(before.c.fingerprint))
-            values = ours | {column.name: column for column in now.c if column.name != "rowid"}
+            values = ours | {column.name: column for column in now.c}
             event = ours | {"kind": "suspended", "line": now.c.line, "row_key": now.c.row_key, "message": now.c.reason}
             changes.append(Change("insert", SUSPENDED.name, SUSPENDED.rows(self.workspace, values, is_new)))
             changes.append(Change("insert", EVENTS.name, EVENTS.rows(self.workspace, event, is_new)))

@@ -1,12 +1,13 @@
 """The table that a load writes to."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import sqlalchemy as sa
 
 from dwtools.core.errors import ConfigError
-from dwtools.core.names import AUDIT_KEY, ROW_ID, find
+from dwtools.core.names import AUDIT_KEY, ROW_ID, find, is_ours
 from dwtools.core.types import INTEGER, TEXT, UNKNOWN, Column
 from dwtools.dialects import Range, Rows, Session, TableName, Wanted, Workspace, cast
 from dwtools.ledger.schema import RESERVED
@@ -15,6 +16,7 @@ from dwtools.tables.database import locate
 from dwtools.tables.staged import NUMBER, REASON, Staged
 
 BOOKKEEPING = (AUDIT_KEY, ROW_ID)
+_NAME_BYTES = 63  # the least that an engine allows
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,11 @@ class Target:
 
     def beside(self, pattern: str) -> "Target":
         """A table that goes with this one, and is named after it."""
-        name, exists = locate(self.session, TableName(pattern.format(self.name.name), self.name.schema))
+        spelled = pattern.format(self.name.name)
+        if is_ours(pattern) and len(spelled.encode()) > _NAME_BYTES:
+            digest = hashlib.sha256(self.name.name.lower().encode()).hexdigest()[:8]
+            spelled = f"{spelled.encode()[: _NAME_BYTES - 9].decode(errors='ignore')}_{digest}"
+        name, exists = locate(self.session, TableName(spelled, self.name.schema))
         return Target.open(self.session, name, exists)
 
     def spelling(self, name: str) -> str:

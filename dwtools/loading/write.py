@@ -147,12 +147,18 @@ class Pass:
                 *(note.format(plural(count, "row")) for note, count in notes.items() if count),
                 *(self.intake.events.notes if self.intake.events else ()),
                 *self.planned.notes,
+                *self._abandoned_slot(),
             ),
             dry_run=self.options.dry_run,
             seconds=0.0,
             **self._held_rows(),
         )
         return self.planner.result(loaded, self.planned)
+
+    def _abandoned_slot(self) -> list[str]:
+        if not self.position or self.position.description.get("capture") != "log" or self.options.capture == "log":
+            return []
+        return ["Its log slot is no longer read, and will fill the source's disk. Drop it: see dwtools status."]
 
     @property
     def _source_types(self) -> dict[str, str]:
@@ -242,7 +248,7 @@ class Pass:
         )
         if events := self.intake.events:
             is_ordered = isinstance(feed := self.planner.source, Feed) and feed.is_ordered
-            known = [] if is_ordered else sorted({*capture.truncations, *events.truncations})
+            known = [] if is_ordered and not self.result.held else sorted({*capture.truncations, *events.truncations})
             memory = replace(memory, bookmark=events.bookmark, truncations=[(n, time.isoformat()) for n, time in known])
         elif last and capture.continues:
             memory = replace(memory, bookmark=last.bookmark, truncations=last.truncations)

@@ -9,7 +9,8 @@ import sqlalchemy as sa
 
 from dwtools.core import journal, types
 from dwtools.core.errors import ConfigError
-from dwtools.core.names import is_ours, plural
+from dwtools.core.names import ROW_ID, is_ours, plural
+from dwtools.core.types import Column
 from dwtools.dialects import cast, key_of, workspace_for
 from dwtools.diffing.alignment import Pair, Sides
 from dwtools.diffing.comparing import compare
@@ -25,6 +26,7 @@ from dwtools.loading.counting import Counts, count_fates
 from dwtools.loading.load import source_of
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.plain import Plain
+from dwtools.loading.suspense import EFFECTIVE
 from dwtools.loading.turn import Turn, take_turn
 from dwtools.loading.write import Pass
 from dwtools.reconciling.narrowing import suspects
@@ -112,7 +114,8 @@ def _as_last_loaded(turn: Turn, source: Table, options: LoadOptions, repair: boo
     """What the caller left open is as the table's own load had it. Just to look, one need not own the table."""
     usual: dict[str, Any] = {}
     kind = ScdOptions if isinstance(options, ScdOptions) else LoadOptions
-    if (position := read_position(turn.ledger, turn.entry.table_name)) and not options.adopt:
+    position = read_position(turn.ledger, turn.entry.table_name)
+    if position and (not options.adopt or position.description["kind"] == "scd"):
         bound = position.description
         usual = {"key": bound["key"], "cursor": bound["cursor"] or False, **position.memory["options"]}
         usual["capture"], kind = bound.get("capture"), ScdOptions if bound["kind"] == "scd" else kind
@@ -122,6 +125,8 @@ def _as_last_loaded(turn: Turn, source: Table, options: LoadOptions, repair: boo
         source = File(
             source.path, source.options.model_copy(update={k: v for k, v in reading.items() if k not in stated})
         )
+    if own.capture == "debezium" and isinstance(source, File) and source.format == "jsonl":
+        source = source_of(source, own)
     given = {name: getattr(options, name) for name in options.model_fields_set & kind.model_fields.keys()}
     types = {
         name: type for name, type in own.types.items() if name.lower() not in map(str.lower, source.types)
@@ -145,12 +150,18 @@ def _differing(trip: Pass, counts: Counts, absent: int) -> int:
 def _differences(trip: Pass, equal: int) -> Diff:
     """The change set as a diff, taken before it is applied."""
     batch, planned, workspace = trip.batch, trip.planned, trip.workspace
-    key = [column for column in batch.identity if column in batch.columns]
+    # Where a key may have many changes, the number of a row in its source tells them apart.
+    key = [*batch.key, *[Column(NUMBER, types.INTEGER)] * (EFFECTIVE in batch.rows.c)]
     columns = [*key, *(column for column in batch.columns if column not in key)]
-    pairs = [Pair(c.name, f"s{i}", f"s{i}", (c.type, c.type), c.type) for i, c in enumerate(columns)]
+    pairs = [
+        Pair(ROW_ID if c.name == NUMBER else c.name, f"s{i}", f"s{i}", (c.type, c.type), c.type)
+        for i, c in enumerate(columns)
+    ]
 
     def side(rows: sa.FromClause, line: Any) -> sa.Select[Any]:
-        return sa.select(*(rows.c[p.name].label(p.shown) for p in pairs), cast(line, types.INTEGER).label(LINE))
+        values = (rows.c.get(NUMBER, sa.null()) + 1 if c.name == NUMBER else rows.c[c.name] for c in columns)
+        shown: Any = (value.label(pair.shown) for value, pair in zip(values, pairs, strict=True))
+        return sa.select(*shown, cast(line, types.INTEGER).label(LINE))
 
     new = workspace.keep(side(batch.good, batch.good.c[LINE]).where(batch.good.c[NUMBER].in_(planned.written)))
     stored = [planned.replaced, planned.lacking if trip.capture.absent != "keep" and not trip.unsure else None]

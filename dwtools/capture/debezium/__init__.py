@@ -1,5 +1,6 @@
 """Change events in Debezium's JSON envelope, from a file or any iterable."""
 
+import copy
 import json
 import marshal
 import tempfile
@@ -42,6 +43,12 @@ class DebeziumFeed(Feed):
         self.key = [key] if isinstance(key, str) else list(key)
         self._messages = messages_of(source)
         self.label = self._messages.label
+        self._expected: Sequence[str] = ()
+
+    def expecting(self, columns: Sequence[str]) -> Feed:
+        feed = copy.copy(self)
+        feed._expected = columns
+        return feed
 
     @contextmanager
     def open(self, workspace: Workspace, in_place: bool = False) -> Iterator[Reading]:
@@ -54,7 +61,7 @@ class DebeziumFeed(Feed):
                 except BadEventError as error:
                     gathered.hold(line, str(error), message)
             envelopes.check()
-            columns = gathered.columns(self.key)
+            columns = gathered.columns(self.key, self._expected)
             raw = receive_texts(workspace, self.label, (*columns, *EVENT_COLUMNS), gathered.rows(columns), _DETAILS)
         staged, names = Staged(workspace, self.label, raw), [column.name for column in columns]
         key = tuple(find(name, names) or name for name in self.key)
@@ -98,12 +105,14 @@ class _Gathered:
         data = marshal.dumps(record)
         self.spool.write(len(data).to_bytes(8) + data)
 
-    def columns(self, key: Sequence[str]) -> tuple[Column, ...]:
+    def columns(self, key: Sequence[str], expected: Sequence[str]) -> tuple[Column, ...]:
         found = [
             Column(name, common_type(seen), native="string" if name in self._strings else "")
             for name, seen in self._types.items()
         ]
-        return tuple(found or (Column(name, types.UNKNOWN) for name in key))
+        found = found or [Column(name, types.UNKNOWN) for name in key]
+        names = [column.name for column in found]
+        return (*found, *(Column(name, types.UNKNOWN) for name in expected if not find(name, names)))
 
     def rows(self, columns: Sequence[Column]) -> Iterator[TextRow]:
         names = [column.name for column in columns]

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 from dwtools.core.errors import ConfigError
 from dwtools.core.types import Column
-from dwtools.dialects.logs.contract import UNSENT, Change, GapError, Log, Position, Slot, Slots
+from dwtools.dialects.logs.contract import UNSENT, GapError, Log, LogPosition, RowChange, Slot, Slots
 from dwtools.dialects.logs.texts import TextRow, receive_texts
 from dwtools.dialects.session import Session, TableName
 
 __all__ = [
     "UNSENT",
-    "Change",
     "GapError",
     "Log",
-    "Position",
+    "LogPosition",
+    "RowChange",
     "Slot",
     "Slots",
     "TextRow",

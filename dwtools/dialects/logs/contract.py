@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from dwtools.dialects.session import Session
 
-Position = dict[str, Any]  # a place in the log, as JSON that only the engine interprets. "slot" names the slot.
+LogPosition = dict[str, Any]  # a place in the log, as JSON that only the engine interprets. "slot" names the slot.
 UNSENT: Any = object()  # stands for a value that the log does not hold
 
 
@@ -16,7 +16,7 @@ class GapError(Exception):
     """The log does not tell all that happened since a position. The message says why, as a clause."""
 
 
-class Change(NamedTuple):
+class RowChange(NamedTuple):
     """A row before and after, as text for `receive_texts`. With neither, the table was emptied."""
 
     committed: datetime  # in UTC
@@ -38,7 +38,7 @@ class Slot:
 class Slots(Protocol):
     def all(self) -> list[Slot]: ...
 
-    def advance(self, position: Position) -> None:
+    def advance(self, position: LogPosition) -> None:
         """Let the server forget what came before a position."""
 
     def drop(self, name: str) -> None: ...
@@ -48,8 +48,8 @@ class Log(Protocol):
     def prepare(self, writer: Session | None) -> None:
         """Have the server keep the table's changes from now on. Without a `writer`, only check that it could."""
 
-    def snapshot(self) -> AbstractContextManager[tuple[Position, datetime]]:
+    def snapshot(self) -> AbstractContextManager[tuple[LogPosition, datetime]]:
         """The session reads as of one instant. Gives the position of the changes that it misses, and the time."""
 
-    def since(self, position: Position) -> tuple[Generator[Change, None, None], Position]:
+    def since(self, position: LogPosition) -> tuple[Generator[RowChange, None, None], LogPosition]:
         """What was committed from a position until now, and the position after. Either part may raise GapError."""

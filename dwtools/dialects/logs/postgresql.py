@@ -16,7 +16,7 @@ import sqlalchemy as sa
 from dwtools.core.types import Column
 from dwtools.dialects.logs import pgoutput
 from dwtools.dialects.logs.catalog import ask, examine
-from dwtools.dialects.logs.contract import UNSENT, Change, GapError, Position
+from dwtools.dialects.logs.contract import UNSENT, GapError, LogPosition, RowChange
 from dwtools.dialects.logs.slots import PostgresSlots, spell
 from dwtools.dialects.postgresql import PostgresSession
 from dwtools.dialects.session import Session, TableName
@@ -48,7 +48,7 @@ class PostgresLog:
         self.slot = self.slots.name_for(table.name, reader)
         self._is_kept = False
 
-    def _now(self) -> Position:
+    def _now(self) -> LogPosition:
         ((lsn, timeline),) = ask(self.session, _END)
         return {
             "slot": self.slot,
@@ -67,7 +67,7 @@ class PostgresLog:
         self._is_kept = writer is not None
 
     @contextmanager
-    def snapshot(self) -> Iterator[tuple[Position, datetime]]:
+    def snapshot(self) -> Iterator[tuple[LogPosition, datetime]]:
         position = self._now()
         if self._is_kept:
             self._outlast_writers()
@@ -84,7 +84,7 @@ class PostgresLog:
             f"a transaction that is writing to {self.source.label}",
         )
 
-    def since(self, position: Position) -> tuple[Generator[Change, None, None], Position]:
+    def since(self, position: LogPosition) -> tuple[Generator[RowChange, None, None], LogPosition]:
         now = self._now()
         confirmed = self.slots.confirmed(self.slot)
         if position["slot"] != self.slot or confirmed is None:
@@ -115,7 +115,7 @@ class PostgresLog:
             for batch in result.scalars().partitions(_FETCH_ROWS):
                 yield from batch
 
-    def _changes(self, start: Position, end: int) -> Generator[Change, None, None]:
+    def _changes(self, start: LogPosition, end: int) -> Generator[RowChange, None, None]:
         was_seen, respellings = _seen_by(start.get("snapshot")), self._respellings
         attributes: list[pgoutput.Attribute] = []
         places: list[int | None] | None = None
@@ -135,7 +135,7 @@ class PostgresLog:
                 if isinstance(message, pgoutput.Row):
                     if committed and message.oid == self.source.oid:
                         places = places or self._places(attributes, start)
-                        yield Change(committed, arranged(message.old), arranged(_completed(message)))
+                        yield RowChange(committed, arranged(message.old), arranged(_completed(message)))
                 elif isinstance(message, pgoutput.Begin):
                     is_news = start["lsn"] <= message.lsn < end and not was_seen(message)
                     committed = message.committed if is_news else None
@@ -143,9 +143,9 @@ class PostgresLog:
                     if message.oid == self.source.oid:
                         attributes, places = message.attributes, None
                 elif committed and self.source.oid in message.oids:
-                    yield Change(committed, None, None)
+                    yield RowChange(committed, None, None)
 
-    def _places(self, attributes: Sequence[pgoutput.Attribute], start: Position) -> list[int | None]:
+    def _places(self, attributes: Sequence[pgoutput.Attribute], start: LogPosition) -> list[int | None]:
         """Where each of the table's columns is among those that it had when a row was logged."""
         if not set(self.key) <= {attribute.name for attribute in attributes if attribute.is_identity}:
             raise GapError("its replica identity was changed")

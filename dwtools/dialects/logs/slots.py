@@ -7,7 +7,7 @@ from contextlib import suppress
 from dwtools.core.errors import ConfigError, EngineError
 from dwtools.core.names import suggest
 from dwtools.dialects.logs.catalog import Source, ask
-from dwtools.dialects.logs.contract import Position, Slot
+from dwtools.dialects.logs.contract import LogPosition, Slot
 from dwtools.dialects.session import Session
 from dwtools.dialects.sql import Verbatim
 
@@ -64,7 +64,7 @@ class PostgresSlots:
         """A mark that changes when the publication does, or None unless it publishes every change to the table."""
         return next((mark for (mark,) in ask(self.session, _PUBLICATION, name=name, oid=source.oid)), None)
 
-    def advance(self, position: Position) -> None:
+    def advance(self, position: LogPosition) -> None:
         confirmed = self.confirmed(position["slot"])
         if confirmed is not None and confirmed < position["lsn"]:
             sql = "SELECT 1 FROM pg_replication_slot_advance(:name, CAST(:lsn AS pg_lsn))"
