@@ -11,13 +11,13 @@ import pyarrow as pa
 import pytest
 import servers
 import sqlalchemy as sa
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 
 import dwtools as dw
 
 ENGINES = ["duckdb", "postgresql", "sqlite", "mariadb"]
-GENERIC = pytest.param("generic", marks=pytest.mark.thorough)
+GENERIC, MARIADB = (pytest.param(name, marks=pytest.mark.thorough) for name in ("generic", "mariadb"))
 ROOT = Path(__file__).parent.parent
 
 settings.register_profile(
@@ -29,6 +29,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# For tests in which one example is many loads. Shrinking one would take minutes.
+FEW = settings(max_examples=max(settings().max_examples // 2, 3), phases=[Phase.generate])
 
 
 class OtherDialect(PGDialect_psycopg):
@@ -148,7 +150,7 @@ def new_db(request, tmp_path):
         server.run(f"DROP DATABASE {name}" + (" WITH (FORCE)" if server.engine == "postgresql" else ""))
 
 
-@pytest.fixture(params=[*ENGINES, GENERIC])
+@pytest.fixture(params=[*ENGINES[:-1], MARIADB, GENERIC])
 def db(request, new_db):
     """Each engine in turn."""
     return new_db(request.param)

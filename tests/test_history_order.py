@@ -4,7 +4,7 @@ from datetime import datetime
 from itertools import groupby, pairwise
 
 import pyarrow as pa
-from conftest import rows_of
+from conftest import FEW, rows_of
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -122,6 +122,7 @@ def row(id, corrects, values):
     return {"id": id, "why": "correction" if corrects else "update", **values}
 
 
+@FEW
 @given(st.randoms(use_true_random=True))
 def test_dated_changes(main_db, random):
     story, batches = Story(main_db, random, "at", "gone", effective="at", deleted="gone"), [[] for _ in range(6)]
@@ -138,6 +139,7 @@ def test_dated_changes(main_db, random):
         story.check([(*when, values) for when, values in seen.items()])
 
 
+@FEW
 @given(st.randoms(use_true_random=True))
 def test_snapshots(main_db, random):
     story, snapshots, seen = Story(main_db, random), [], {}

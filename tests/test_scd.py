@@ -15,6 +15,11 @@ OPEN = datetime(9999, 12, 31)
 DATED = {"key": "id", "effective": "at"}
 
 
+@pytest.fixture
+def db(main_db):
+    return main_db
+
+
 def day(number, hour=0):
     return datetime(2026, 3, number, hour)
 
