@@ -41,39 +41,24 @@ def can_append(store: Store, carried: set[str]) -> bool:
 def append(store: Store, news: sa.FromClause, after: Dimension, load_id: int, others: list[sa.FromClause]) -> Appended:
     """`others` have keys whose histories will be worked out anyway."""
     workspace, layout, key, before = store.workspace, store.layout, store.layout.key, store.dimension
-    found = store.versions(Rows(workspace, sa.select(*(news.c[column.name] for column in key)), key))
-    stored = workspace.keep(sa.select(found).where(sa.exists().where(same(found, news, key))))
-    old = workspace.view(sa.select(stored).where(stored.c[TO.name] == layout.open_end))
-    others = [*others, *(keys for rows in (news, old) if (keys := workspace.repeated(rows, key)) is not None)]
-
+    others = [*others, *([] if (twice := workspace.repeated(news, key)) is None else [twice])]
     is_last = [news.c[AT] <= after.settled_at, *(~sa.exists().where(same(rows, news, key)) for rows in others)]
     is_last += [news.c[AT] > before.latest] if before.latest else []
-    is_open, mask = old.c[KEY.name].is_not(None) & old.c[REASON].is_(None), after.masks[-1][1]
-    is_update, always = (news.c[KIND] == UPDATE) & (news.c[MASK] == mask), layout.carried(after.always or "")
-    carried = [column for column in layout.values if column.name in layout.carried(mask)]
-    # A column that some observation lacked may be NULL only because it is unknown.
-    versioning = [c for c in layout.of("type2") if c.name in always]
-    lasting = [*layout.of("type1", "type3", "type6"), *(c for c in layout.of("type0") if c.name not in always)]
-    only_type2 = ~same(news, old, versioning) & same(news, old, [c for c in lasting if c in carried])
-    action = sa.case(
-        (~sa.and_(*is_last), None),
-        (is_update & ~sa.exists().where(same(stored, news, key)), "insert"),
-        (is_open & is_update & only_type2, "update"),
-        (is_open & (news.c[KIND] == DELETE), "delete"),
-    )
-    given: dict[str, Any] = {
-        c.name: news.c[c.name] for c in (*key, *layout.of("type2", PASSIVE)) if c in (*key, *carried)
-    }
+    is_update = (news.c[KIND] == UPDATE) & (news.c[MASK] == after.masks[-1][1])
+
+    given: dict[str, Any] = dict(news.c.items()) | {current_of(c).name: news.c[c.name] for c in layout.of("type6")}
     given |= {FROM.name: news.c[AT], TO.name: layout.open_end, CURRENT.name: True, SEQUENCE.name: news.c[ORDER]}
-    first = dict(news.c.items()) | {current_of(column).name: news.c[column.name] for column in layout.of("type6")}
-    for column in layout.columns:  # the rest are the same in all of a key's versions
-        given.setdefault(column.name, sa.case((is_open, old.c[column.name]), else_=first.get(column.name)))
+    given |= {ACTION: sa.case((is_update, "insert")), _CLOSES: sa.null()}
+    joined = news
+    if store.target.rows:
+        joined, following = _following(store, news, after, is_update, given)
+        given |= following
     select = sa.select(
-        *(cast(given[c.name], c.type).label(f"dw__new{i}") for i, c in enumerate(layout.columns)),
+        *(cast(given.get(c.name), c.type).label(f"dw__new{i}") for i, c in enumerate(layout.columns)),
         news,
-        old.c[KEY.name].label(_CLOSES),
-        action.label(ACTION),
-    ).select_from(news.outerjoin(old, same(news, old, key)))
+        given[_CLOSES].label(_CLOSES),
+        sa.case((sa.and_(*is_last), given[ACTION])).label(ACTION),
+    ).select_from(joined)
     rows = workspace.keep(select) if store.target.rows else workspace.view(select)  # a first load copies nothing
 
     does, issued = rows.c[ACTION], after.last_key + func.row_number().over()
@@ -90,8 +75,36 @@ def append(store: Store, news: sa.FromClause, after: Dimension, load_id: int, ot
             *write(store, load_id, "insert", opening.subquery(), layout.columns),
         ],
         workspace.view(sa.select(rows.c[NUMBER], rows.c[EARLY], does).where(does.is_not(None))),
-        workspace.keep(sa.select(*(rows.c[column.name] for column in news.c)).where(does.is_(None)).distinct()),
+        workspace.keep(sa.select(*(rows.c[column.name] for column in news.c)).where(does.is_(None))),
         inserted + updated,
         inserted,
         deleted,
     )
+
+
+def _following(
+    store: Store, news: sa.FromClause, after: Dimension, is_update: Expression, first: dict[str, Any]
+) -> tuple[sa.FromClause, dict[str, Any]]:
+    """The news beside each key's open version, and what then differs from a key's `first` version."""
+    workspace, layout, key = store.workspace, store.layout, store.layout.key
+    found = store.versions(Rows(workspace, sa.select(*(news.c[column.name] for column in key)), key))
+    stored = workspace.keep(sa.select(found).where(sa.exists().where(same(found, news, key))))
+    old = workspace.view(sa.select(stored).where(stored.c[TO.name] == layout.open_end, stored.c[REASON].is_(None)))
+    if (twice := workspace.repeated(old, key)) is not None:
+        old = workspace.view(sa.select(old).where(~sa.exists().where(same(twice, old, key))))
+
+    carried, always = layout.carried(after.masks[-1][1]), layout.carried(after.always or "")
+    # A column that some observation lacked may be NULL only because it is unknown.
+    versioning = [column for column in layout.of("type2") if column.name in always]
+    lasting = [*layout.of("type1", "type3", "type6"), *(c for c in layout.of("type0") if c.name not in always)]
+    only_type2 = ~same(news, old, versioning) & same(news, old, [c for c in lasting if c.name in carried])
+    is_open = old.c[KEY.name].is_not(None)
+    action = sa.case(
+        (is_update & ~sa.exists().where(same(stored, news, key)), "insert"),
+        (is_open & is_update & only_type2, "update"),
+        (is_open & (news.c[KIND] == DELETE), "delete"),
+    )
+    own = [column for column in layout.of("type2", PASSIVE) if column.name in carried]
+    inherited = [column.name for column in (*layout.attributes, *[DURABLE] * layout.type7) if column not in own]
+    values = {name: sa.case((is_open, old.c[name]), else_=first.get(name)) for name in inherited}
+    return news.outerjoin(old, same(news, old, key)), values | {ACTION: action, _CLOSES: old.c[KEY.name]}
