@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from dwtools.jobs.nightly import start_run
     from dwtools.jobs.plan import plan_table, read_plan, source
     from dwtools.jobs.status import status
+    from dwtools.loading.corrections import export_held
     from dwtools.loading.load import load
     from dwtools.loading.result import LoadResult
     from dwtools.profiling.profile import profile
@@ -46,6 +47,7 @@ __all__ = [
     "connect",
     "diff",
     "drop_slot",
+    "export_held",
     "install_audit",
     "load",
     "plan_table",
@@ -76,6 +78,7 @@ _HOMES = {
     "Profile": "profiling.result",
     "reconcile": "reconciling.reconcile",
     "Reconciliation": "reconciling.result",
+    "export_held": "loading.corrections",
     "load": "loading.load",
     "LoadResult": "loading.result",
     "scd": "dimensions.scd",

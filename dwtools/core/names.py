@@ -10,6 +10,7 @@ from dwtools.core.progress import in_unattended_notebook
 KEY_PREFIX = "cp__"
 CURSOR_NAME = "x__timestamp"
 AUDIT_KEY = "dw_audit_key"
+SOURCE_PREFIX = "dw_source_"  # of a column with what the source had, where a load puts another value
 ROW_ID = "dw_row"  # tells apart the rows of a table that has no key
 
 

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from dwtools.capture.feed import SEQUENCE
 from dwtools.core import types
 from dwtools.core.errors import ConfigError
-from dwtools.core.names import find, is_ours, resolve
+from dwtools.core.names import SOURCE_PREFIX, find, is_ours, resolve
 from dwtools.core.types import Column
 from dwtools.dialects import Expression
 from dwtools.dimensions.options import TYPES, ScdOptions
@@ -135,6 +135,7 @@ def lay_out(
             if name in keys:
                 raise ConfigError(f"{name} is part of the key of {target.name}, so {option}= cannot name it.")
             kinds[name] = option
+    kinds |= {SOURCE_PREFIX + name: kind for name, kind in kinds.items() if SOURCE_PREFIX + name in found and kind != "type4"}
     bands = {str(find(name, names)): edges for name, edges in options.type4.items() if find(name, names)}
     for column in values:
         if column.name in bands and column.name in target.columns:

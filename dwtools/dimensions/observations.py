@@ -16,7 +16,7 @@ from dwtools.dimensions.layout import Layout
 from dwtools.dimensions.options import ScdOptions
 from dwtools.loading.batch import GONE, Batch, carries, replacing
 from dwtools.loading.capturing import Capture
-from dwtools.loading.suspense import EFFECTIVE, OBSERVED
+from dwtools.loading.batch import EFFECTIVE, OBSERVED
 from dwtools.tables.conversion.text import contains, matches
 from dwtools.tables.staged import NUMBER, REASON
 

@@ -13,7 +13,7 @@ from dwtools.capture.window import FUTURE
 from dwtools.core.errors import ConfigError, HaltError
 from dwtools.core.names import plural
 from dwtools.core.types import Column
-from dwtools.dialects import Expression, Rows, TableName
+from dwtools.dialects import Expression, Rows, TableName, same
 from dwtools.dimensions.history import History
 from dwtools.dimensions.layout import CURRENT, KEY, TO, Layout, lay_out, remembered
 from dwtools.dimensions.news import News, Sieve
@@ -26,7 +26,7 @@ from dwtools.dimensions.work import Work
 from dwtools.ledger.book import now
 from dwtools.ledger.dimensions import Dimension, SnapshotEntry, read_dimension, write_dimension
 from dwtools.ledger.schema import DIMENSIONS, SNAPSHOTS
-from dwtools.loading.batch import Batch
+from dwtools.loading.batch import FAILED, STAMP, Batch
 from dwtools.loading.capturing import Capture, Intent
 from dwtools.loading.changes import ACTION, ChangeSet, Need
 from dwtools.loading.events import spell_out
@@ -99,6 +99,7 @@ class Versioning(Planner):
         layout = lay_out(batch, capture, target, dimension, self.options, self._is_unordered)
         store, rebuilds = open_store(workspace, target, layout, dimension, self.options.adopt)
         observed = self._observe(store, intake, batch)
+        store = replace(store, stamps=_stamps(batch, observed))
         sieve, retried = self._sieve(store, intake, batch, observed, deletes)
         news, present = sieve.sift(), self._present(batch, observed)
         self._check(sieve, news, intake.staged.label)
@@ -189,6 +190,14 @@ class Versioning(Planner):
         restated = (f"History was restated. The dimension's version number is now {version}.",) * planned.restated
         facts: dict[str, Any] = vars(loaded) | {"notes": (*loaded.notes, *restated)}
         return ScdResult(**facts, new_versions=added, version=version, restated=planned.restated)
+
+
+def _stamps(batch: Batch, observed: sa.FromClause) -> sa.FromClause | None:
+    if STAMP not in (good := batch.good).c:
+        return None
+    tagged = sa.select(*(good.c[column.name] for column in batch.key)).where(good.c[FAILED].is_not(None)).subquery()
+    select = sa.select(*(good.c[column.name] for column in batch.key), observed.c[AT], good.c[STAMP])
+    return batch.workspace.keep(select.where(same(good, observed, [NUMBER]), sa.exists().where(same(tagged, good, batch.key))))
 
 
 def _is_current(rows: sa.FromClause) -> Expression:

@@ -15,6 +15,7 @@ from dwtools.dimensions.history import AFTER_LIVE, DIFFERENT, PLACE, RUN, Histor
 from dwtools.dimensions.layout import CURRENT, DURABLE, FROM, KEY, TO, covers
 from dwtools.dimensions.observations import AT, DELETE, ID, KIND, NEW, ORDER
 from dwtools.dimensions.store import Store
+from dwtools.loading.batch import STAMP
 from dwtools.loading.changes import ACTION, Change
 from dwtools.loading.mirror import AUDIT
 from dwtools.tables.staged import NUMBER, REASON
@@ -31,9 +32,15 @@ def write(
     *where: Expression,
 ) -> list[Change]:
     """A change to the versions that meet `where`, unless there are none."""
-    stamp = [] if action == "delete" else [cast(load_id, types.INTEGER).label(AUDIT.name)]
+    audit: Any = load_id
+    stamps, is_stamped = store.stamps, action != "delete" and FROM in columns  # a version that only ends keeps its own
+    if stamps is not None and is_stamped:
+        last = sa.select(func.arg_max(stamps.c[STAMP], stamps.c[AT]))
+        last = last.where(same(stamps, rows, store.layout.key), stamps.c[AT] < rows.c[TO.name]).correlate(rows)
+        audit = func.coalesce(last.scalar_subquery(), load_id)
+    stamp = [cast(audit, types.INTEGER).label(AUDIT.name)] * is_stamped
     select = sa.select(*(rows.c[column.name] for column in columns), *stamp).where(*where)
-    given = Rows(store.workspace, select if stamp else select.distinct(), (*columns, *[AUDIT] * len(stamp)))
+    given = Rows(store.workspace, select.distinct() if action == "delete" else select, (*columns, *[AUDIT] * len(stamp)))
     count = store.workspace.count(rows, *where)
     return [Change(action, store.target.name, given, (KEY.name,), count)] if count else []
 

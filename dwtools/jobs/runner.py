@@ -23,7 +23,7 @@ from dwtools.ledger.book import Ledger, now
 from dwtools.ledger.loads import LoadEntry
 from dwtools.ledger.runs import begin_run, end_run, read_flag, read_run
 from dwtools.ledger.schema import IN_FULL, VERIFY
-from dwtools.loading.suspense import HeldRow
+from dwtools.loading.held import HeldRow
 from dwtools.tables import connect
 
 

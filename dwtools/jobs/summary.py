@@ -14,7 +14,7 @@ from dwtools.ledger.book import Ledger
 from dwtools.ledger.loads import LoadEntry, last_verified, loads_since, recent_loads
 from dwtools.ledger.runs import read_flag, read_run
 from dwtools.ledger.schema import VERIFY
-from dwtools.loading.suspense import HeldRow, first_held
+from dwtools.loading.held import HeldRow, first_held
 from dwtools.loading.turn import RECENT
 
 CLEAN, ATTENTION, FAILED = 0, 1, 2

@@ -34,6 +34,8 @@ class LoadEntry:
     rows_superseded: int | None = None
     rows_suspended: int | None = None
     rows_held: int | None = None
+    rows_reprocessed: int | None = None
+    rows_rejected: int | None = None
     target_rows: int | None = None
     watermark: str | None = None
     message: str | None = None

@@ -29,7 +29,7 @@ class LedgerTable:
 
 
 VERIFY, IN_FULL = "verify", "every row and column"  # a verification's `load_mode`, and a full one's `checked`
-COUNTS = ("read", "inserted", "updated", "deleted", "unchanged", "superseded", "suspended", "held")
+COUNTS = ("read", "inserted", "updated", "deleted", "unchanged", "superseded", "suspended", "held", "reprocessed", "rejected")
 
 LOADS = LedgerTable(
     "dw_loads",
@@ -78,6 +78,7 @@ EVENTS = LedgerTable(
     load_id=INTEGER,
     table_name=TEXT,
     kind=TEXT,
+    screen=TEXT,
     line=INTEGER,
     row_key=TEXT,
     message=TEXT,
@@ -99,6 +100,49 @@ SUSPENDED = LedgerTable(
     row_values=TEXT,
     typed_values=TEXT,
     unreadable=TEXT,
+    screens=TEXT,
+    retries=INTEGER,
+    held_since=INTEGER,
+    rejected_by=INTEGER,
+)
+CORRECTIONS = LedgerTable(
+    "dw_corrections",
+    (),
+    ("table_name",),
+    table_name=TEXT,
+    load_id=INTEGER,
+    corrected_by=TEXT,
+    row_key=TEXT,
+    row_values=TEXT,
+    unreadable=TEXT,
+    changes=TEXT,
+)
+AUDITS = LedgerTable(
+    "dw_audit",
+    ("dw_audit_key",),
+    ("table_name",),
+    dw_audit_key=INTEGER,
+    load_id=INTEGER,
+    run_id=TEXT,
+    table_name=TEXT,
+    code_version=TEXT,
+    plan_version=TEXT,
+    screens_failed=TEXT,
+    severity=TEXT,
+)
+SCREENINGS = LedgerTable(
+    "dw_screenings",
+    ("load_id",),
+    ("table_name",),
+    load_id=INTEGER,
+    table_name=TEXT,
+    screen=TEXT,
+    severity=TEXT,
+    action=TEXT,
+    status=TEXT,
+    checked=INTEGER,
+    failed=INTEGER,
+    message=TEXT,
 )
 HASHES = LedgerTable(
     "dw_row_hashes",
@@ -127,5 +171,5 @@ DIMENSIONS = LedgerTable(
 HEAD = LedgerTable("dw_ledger", (), ("flag_run_id",), format=INTEGER, flag_run_id=TEXT)
 FLAG = LedgerTable("dss_completion_flag", (), ("dss_status",), dss_status=TEXT)
 
-TABLES = (LOADS, WATERMARKS, RUNS, EVENTS, SUSPENDED, HASHES, HEAD)
+TABLES = (LOADS, WATERMARKS, RUNS, EVENTS, SUSPENDED, CORRECTIONS, AUDITS, SCREENINGS, HASHES, HEAD)
 RESERVED = frozenset(table.name.name for table in (*TABLES, FLAG, SNAPSHOTS, DIMENSIONS))

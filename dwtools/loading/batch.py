@@ -17,6 +17,13 @@ from dwtools.tables.staged import BAD_KEY, NUMBER, REASON
 
 SUPERSEDED = "dw__superseded"
 GONE = "dw__gone"  # the row asks that its key be deleted
+OBSERVED = "dw__observed"  # the instant of the row's snapshot
+EFFECTIVE = "dw__effective"  # a change's date, beside its key
+# These are there only if some row failed a screen.
+FAILED = "dw__failed"  # as JSON, the message of each screen that the row failed
+RETRIES = "dw__retries"  # how often it may be tried again, if the screens that hold it set a limit
+OUTCOME = "dw__outcome"  # as JSON, the list of those screens
+STAMP = "dw__stamp"  # the audit key of that outcome
 _YES, _NO = "(?i)true|t|yes|y|x|1|d|deleted?", "(?i)false|f|no|n|0|i|insert|u|update|"
 _CONFLICT = "Rows with this key differ, and no cursor value tells which is the latest. Correct the source, or the key."
 
@@ -75,7 +82,7 @@ def flag_deletes(workspace: Workspace, rows: sa.FromClause, flag: Column | None,
     return workspace.view(replacing(rows, REASON, reason).add_columns(gone.label(GONE)))
 
 
-def screen(
+def refuse_misfits(
     workspace: Workspace, rows: sa.FromClause, columns: Sequence[Column], key: Sequence[Column], target: Target
 ) -> sa.FromClause:
     """Hold back rows with a value that the target's engine, or its column, would refuse or change."""

@@ -76,6 +76,12 @@ class Capture:
     continues: bool  # with the last load's cursor or feed
 
     @property
+    def has_new_rules(self) -> bool:
+        """Whether rows are judged otherwise than in the last load."""
+        names = ("types", "screens", "codes", "unresolved_codes", "unresolved_references")
+        return self.last is None or any(self.options.get(name) != self.last.options.get(name) for name in names)
+
+    @property
     def truncations(self) -> list[tuple[int, datetime]]:
         known = self.last.truncations if self.last and self.continues else []
         return [(sequence, datetime.fromisoformat(time)) for sequence, time in known]
@@ -104,7 +110,8 @@ def settle(
         raise ConfigError(f"{source.label} has no primary key, and this load must know each row again. Name key=.")
     if options.capture and (taken := [c.name for c in EVENT_COLUMNS if find(c.name, own)]):
         raise ConfigError(f"{source.label} has a column {taken[0]}, which is a name that dwtools uses. Rename it.")
-    given = options.types
+    # A code is text, even where it has only digits.
+    given = {name: types.TEXT for name in options.codes if find(name, own) and not find(name, options.types)} | options.types
     if options.capture and not reading.remote:  # a batch of events may not show every column
         given = {n: t for n, t in given.items() if find(n, own) or not (find(n, target.kept) or len(own) == len(key))}
     declared = {target.spelling(name): type for name, type in source.declared(own, given).items()}
@@ -115,7 +122,7 @@ def settle(
         else {}
     )
     chosen |= {"types": {name: str(type) for name, type in declared.items()}, "missing": options.missing}
-    chosen |= {**intent.options, **({"deleted": options.deleted} if options.deleted else {})}
+    chosen |= {**intent.options, **options.for_quality, **({"deleted": options.deleted} if options.deleted else {})}
 
     description = ownership.describe(reading, target, intent.kind, key, cursor, options.capture)
     position = ownership.claim(target, position, description, options.adopt)

@@ -67,8 +67,13 @@ class ChangeSet:
         """The NUMBER of each row of the batch that is inserted or updated."""
         return sa.select(self.touched.c[NUMBER]).where(self.touched.c[ACTION].in_(["insert", "update"]))
 
+    @property
+    def stamped(self) -> sa.Select[Any]:
+        """Those, and the rows that only get another audit key."""
+        return sa.select(self.touched.c[NUMBER]).where(self.touched.c[ACTION].in_(["insert", "update", "retag"]))
 
-ACTION = "dw__action"  # insert, update, delete, or stale: a stored row is later than this one
+
+ACTION = "dw__action"  # insert, update, delete, retag, or stale: a stored row is later than this one
 
 
 def rewrite(

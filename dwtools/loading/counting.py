@@ -38,7 +38,7 @@ def count_fates(planned: ChangeSet) -> Counts:
             count.filter(action == "update"),
             count.filter(action == "delete", touched.c[NUMBER].is_not(None)),
             count.filter(action == "stale", ~touched.c[EARLY]),
-            count.filter(~touched.c[EARLY]),
+            count.filter(~touched.c[EARLY], action != "retag"),
         )
     )
     unchanged, superseded = good - differing, superseded + stale

@@ -14,12 +14,12 @@ from dwtools.capture.window import EARLY
 from dwtools.core import types
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, Rows, as_map, cast, json_of, latest, same
-from dwtools.loading.batch import GONE, SUPERSEDED, Batch, carries
+from dwtools.loading.batch import FAILED, GONE, OUTCOME, STAMP, SUPERSEDED, Batch, carries
 from dwtools.loading.changes import Change, Need, rewrite
 from dwtools.loading.events import spell_out
 from dwtools.loading.intake import Intake
 from dwtools.loading.target import Target
-from dwtools.tables.staged import BAD_KEY, NUMBER, REASON
+from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON
 
 _DELETED, _OLDER = Column("dw_deleted", types.BOOLEAN), Column("dw_older", types.TEXT)
 _NEVER = -1  # the sequence number of a value that no event has carried
@@ -49,13 +49,13 @@ def fold(intake: Intake, batch: Batch, target: Target) -> Folded:
     if capture.window.mode == "full" and is_plain and workspace.repeated(batch.rows, key) is None:
         return Folded(batch, changes, [])
 
-    sequence = events.c[SEQUENCE.name]
+    sequence, tags = events.c[SEQUENCE.name], [name for name in (FAILED, STAMP, OUTCOME, LINE) if name in events.c]
     last = workspace.keep(
         sa.select(
             *(events.c[c.name] for c in key),
             *(latest(events.c[c.name], sequence, carries(events, c.name)).label(c.name) for c in values),
             *(func.max(sequence).filter(carries(events, c.name)).label(f"dw__at{i}") for i, c in enumerate(values)),
-            *(latest(events.c[name], sequence).label(name) for name in (NUMBER, GONE, EARLY)),
+            *(latest(events.c[name], sequence).label(name) for name in (NUMBER, GONE, EARLY, *tags)),
             func.max(sequence).label(SEQUENCE.name),
         ).group_by(*(events.c[c.name] for c in key))
     )
@@ -91,7 +91,7 @@ def fold(intake: Intake, batch: Batch, target: Target) -> Folded:
         unknown.append(given.is_(None) & stored.c.dw__found.is_(None))
     rows = workspace.keep(
         sa.select(
-            *(last.c[name] for name in (*(c.name for c in key), NUMBER, EARLY)),
+            *(last.c[name] for name in (*(c.name for c in key), NUMBER, EARLY, *tags)),
             *(value.label(name) for name, value in folded.items()),
             now.label(SEQUENCE.name),
             gone.label(_DELETED.name),

@@ -13,11 +13,16 @@ from dwtools.core import types
 from dwtools.core.types import Column
 from dwtools.dialects import Workspace, cast, same
 from dwtools.ledger.loads import Position
-from dwtools.loading.batch import Batch, flag_deletes, screen, sort_out
+from dwtools.loading.batch import Batch, flag_deletes, refuse_misfits, sort_out
 from dwtools.loading.capturing import Capture, Verification, settle
+from dwtools.loading.auditing import stamp
+from dwtools.loading.corrections import Corrections, comma_columns
+from dwtools.loading.screening import Check, screen_batch
+from dwtools.quality.running import Context
 from dwtools.loading.events import hold_moves_whole
 from dwtools.loading.planner import Planner
-from dwtools.loading.suspense import EFFECTIVE, Suspense, point_of
+from dwtools.loading.batch import EFFECTIVE
+from dwtools.loading.suspense import Suspense, point_of
 from dwtools.loading.target import Target
 from dwtools.tables import File, Table
 from dwtools.tables.conversion.rows import Typed, convert
@@ -34,6 +39,9 @@ class Intake:
     habits: Habits
     untyped: list[str]  # the target's columns that, until now, no value has given a type
     events: Events | None
+    corrections: Corrections
+    checks: tuple[Check, ...]
+    is_whole: bool  # the screens have seen all of the source, each row once
 
     @property
     def truncations(self) -> tuple[tuple[int, datetime], ...]:
@@ -43,7 +51,14 @@ class Intake:
 def take_in(planner: Planner, target: Target, position: Position | None, suspense: Suspense) -> Intake:
     workspace, source, options, verification = planner.workspace, planner.source, planner.options, planner.verification
     only = verification.keys if verification else None
+    ledger, entry = planner.turn.ledger, planner.turn.entry
+    corrections = Corrections.read(ledger, entry.table_name)
+    if options.corrected and not verification:
+        commas = comma_columns(target.kept, position.memory["decimal"] if position else None)
+        corrections = corrections.with_workbook(options.corrected, suspense.held, commas)
+    suspense.review(corrections)
     capture, staged, events = _read(planner, target, position, suspense)
+    suspense.review(corrections, starts_over=capture.has_new_rules and not verification)
     window, last, extra = capture.window, capture.last, EVENT_COLUMNS if events else ()
 
     untyped = [
@@ -51,7 +66,7 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
     ]
     stored = {name: column.type for name, column in target.kept.items() if name not in untyped}
     typed = convert(
-        staged,
+        corrections.apply(staged),
         declared=capture.declared,
         stored=stored | {column.name: column.type for column in extra},
         key=capture.key,
@@ -74,7 +89,7 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
 
     def is_read_again(held: dict[str, Any]) -> bool:
         """Whether a held row would be in this batch if its source still had it."""
-        if only:
+        if only or (held["rejected_by"] and window.mode != "full"):
             return False
         if window.mode == "interval":
             return capture.is_complete and window.covers(point_of(held))
@@ -97,11 +112,17 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
     by_name = {column.name: column for column in batch.columns}
     rows = suspense.dated(batch.rows, window.instant) if window.instant else batch.rows
     rows = flag_deletes(workspace, rows, by_name.get(capture.roles.get("deleted", "")), source.label)
-    rows, more = planner.mark(screen(workspace, rows, batch.columns, batch.key, target), batch.columns, capture)
+    rows, more = planner.mark(refuse_misfits(workspace, rows, batch.columns, batch.key, target), batch.columns, capture)
     rows = hold_moves_whole(workspace, rows) if events else rows
     rows = sort_out(workspace, rows, typed.columns, batch.key, [SEQUENCE.name] if events else more)
     cursor = by_name.get(capture.cursor or "")
-    return Intake(capture, staged, replace(batch, rows=rows), cursor, typed.habits, untyped, events)
+    batch, checks, is_narrow = replace(batch, rows=rows), (), verification and verification.columns is not None
+    is_whole = window.mode == "full" and not (events or only or is_narrow)
+    if (options.screens or options.codes) and not is_narrow:
+        context = Context(ledger.session, entry.table_name, entry.started_at, is_whole, entry.load_id or None)
+        batch, checks = screen_batch(batch, options, context)  # type: ignore[assignment]
+    batch = stamp(suspense.keep_out(staged, batch), entry.load_id)
+    return Intake(capture, staged, batch, cursor, typed.habits, untyped, events, corrections, checks, is_whole)
 
 
 def reads_events(source: Table, verification: Verification | None) -> bool:

@@ -10,9 +10,9 @@ from sqlalchemy import func
 from dwtools.capture.window import EARLY, Window
 from dwtools.core.errors import DataError
 from dwtools.core.names import AUDIT_KEY, ROW_ID
-from dwtools.core.types import INTEGER, Column
+from dwtools.core.types import INTEGER, TEXT, Column
 from dwtools.dialects import Expression, Rows, cast, same
-from dwtools.loading.batch import GONE, Batch
+from dwtools.loading.batch import GONE, OUTCOME, STAMP, Batch
 from dwtools.loading.changes import ACTION, Change, ChangeSet, Need
 from dwtools.loading.target import Target
 from dwtools.tables.staged import BAD_KEY, NUMBER, REASON
@@ -32,6 +32,8 @@ class Mirror:
     known: Collection[str]  # columns by which a row without a key is known again. If none, it must be the same in all.
     audit_key: int
     only: Rows | None = None  # the keys for which the batch is complete, if it is not for all
+    retags: bool = False  # an unchanged row gets another audit key if it now fails other screens
+    outcomes: sa.FromClause | None = None  # the stored audit keys that are not clean
 
     def plan(self) -> ChangeSet:
         if not self.target.rows:
@@ -44,6 +46,14 @@ class Mirror:
             self.target, [*batch.columns, AUDIT, *([] if batch.key else [ROW])], batch.good, [batch.key or [ROW]]
         )
         return ChangeSet(batch, tuple(changes), (need,), *facts)
+
+    def _is_retagged(self, new: sa.FromClause, stored: sa.FromClause) -> Expression:
+        if not self.retags or (self.outcomes is None and OUTCOME not in new.c):
+            return sa.false()
+        was: Expression = sa.null()
+        if (known := self.outcomes) is not None:
+            was = sa.select(func.min(known.c[OUTCOME])).where(same(known, stored, [AUDIT])).correlate(stored).scalar_subquery()
+        return cast(new.c.get(OUTCOME, sa.null()), TEXT).is_distinct_from(was)
 
     def _change(
         self,
@@ -59,7 +69,7 @@ class Mirror:
         if action == "delete":
             given = Rows(workspace, sa.select(*values).where(*where).distinct(), tuple(columns))
         else:
-            stamp = cast(self.audit_key, INTEGER).label(AUDIT_KEY)
+            stamp = cast(rows.c.get(STAMP, self.audit_key), INTEGER).label(AUDIT_KEY)
             given = Rows(workspace, sa.select(*values, stamp).where(*where), (*columns, AUDIT))
         return [Change(action, self.target.name, given, key, count)] if count else []
 
@@ -75,14 +85,14 @@ class Mirror:
         batch, workspace = self.batch, self.batch.workspace
         good, key, whole = batch.good, batch.key, self.window.mode == "full"
         near = self.only if whole else Rows(workspace, sa.select(*(good.c[c.name] for c in key)), key)
-        snapshot = self.target.snapshot(workspace, batch.columns, near)
+        snapshot = self.target.snapshot(workspace, [*batch.columns, AUDIT], near)
         stored = workspace.view(sa.select(snapshot, sa.true().label(_FOUND)))
 
         # Each row of the batch, unless it is stored just as it is.
         values = [column for column in batch.columns if column not in key]
         action = sa.case(
             (stored.c[_FOUND].is_(None), sa.case((~good.c[GONE], "insert"))),
-            (same(good, stored, values) & stored.c[REASON].is_(None) & ~good.c[GONE], None),
+            (same(good, stored, values) & stored.c[REASON].is_(None) & ~good.c[GONE], sa.case((self._is_retagged(good, stored), "retag"))),
             (self.window.is_stale(workspace, good, stored, self.cursor), "stale"),
             (good.c[GONE], "delete"),
             else_="update",
@@ -117,6 +127,7 @@ class Mirror:
             *asked,
             *replacing,
             *self._change("update", pending, batch.columns, pending.c[ACTION] == "update"),
+            *self._change("update", pending, key, pending.c[ACTION] == "retag"),
             *self._change("insert", pending, batch.columns, pending.c[ACTION] == "insert"),
         ]
         if replacing:
@@ -164,6 +175,7 @@ class Mirror:
             (new.c[_COPY].is_(None), "absent"),
             (old.c[_COPY].is_(None), "insert"),
             (~same(new, old, filled_in), "update"),
+            (self._is_retagged(new, old), "retag"),
         )
         fresh_id = last + func.row_number().over(order_by=[old.c[ROW_ID].nulls_first(), new.c[NUMBER]])
         touched = workspace.keep(
@@ -176,6 +188,7 @@ class Mirror:
             *renumbering,
             *(self._change("delete", touched, [ROW], does == "absent") if self.deletes else []),
             *self._change("update", touched, columns, does == "update"),
+            *self._change("update", touched, [ROW], does == "retag"),
             *self._change("insert", touched, columns, does == "insert"),
         ]
         absent = workspace.count(touched, does == "absent") if whole else 0
@@ -190,7 +203,7 @@ class Mirror:
         target, workspace, session = self.target, self.batch.workspace, self.target.session
         table = session.clause(target.name, [ROW])
         last = int(session.scalar(sa.select(func.max(table.c[ROW_ID]))) or 0) if ROW_ID in target.columns else 0
-        stored = target.snapshot(workspace, [*self.batch.columns, *more, ROW], self.window.range(self.cursor))
+        stored = target.snapshot(workspace, [*self.batch.columns, *more, ROW, AUDIT], self.window.range(self.cursor))
         ids = stored.c[ROW_ID]
         if workspace.fetch(sa.select(func.count() - func.count(sa.distinct(ids)))) == [(0,)]:
             return [], stored, last
@@ -198,7 +211,7 @@ class Mirror:
         # Rows that someone else wrote cannot be told apart, so the table is written again with a number on each row.
         ours = {c.name for c in (*self.batch.columns, ROW, AUDIT)}
         columns = [*self.batch.columns, *(c for name, c in target.columns.items() if name not in ours)]
-        stored = target.snapshot(workspace, [*columns, ROW], None)
+        stored = target.snapshot(workspace, [*columns, ROW, AUDIT], None)
         if workspace.any(stored, stored.c[REASON].is_not(None)):
             raise DataError(
                 f"{target.name} holds values that dwtools cannot carry, so it needs a key. Name one with key=."

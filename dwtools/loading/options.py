@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 from decimal import Decimal
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
@@ -10,6 +11,8 @@ from dwtools.capture.points import to_point
 from dwtools.config.options import Names, to_span
 from dwtools.core.errors import ConfigError
 from dwtools.dialects import Point
+from dwtools.quality.codes import Coding
+from dwtools.quality.screens import Screen, read_screens
 from dwtools.tables.files.options import FileOptions
 
 
@@ -36,6 +39,9 @@ class LoadOptions(FileOptions):
     deleted: str | None = None
     missing: Literal["delete", "keep"] | None = None
     max_delete: Annotated[float, BeforeValidator(_fraction), Field(ge=0, le=1)] = 0.5
+    screens: Annotated[tuple[Screen, ...], PlainValidator(read_screens)] = ()
+    codes: dict[str, Coding] = {}  # noqa: RUF012
+    corrected: Path | None = None
     full: bool = False
     interval: Annotated[tuple[Point, Point], PlainValidator(_interval)] | None = None
     adopt: bool = False
@@ -49,6 +55,12 @@ class LoadOptions(FileOptions):
             if getattr(self, name):
                 raise ConfigError(f'With capture="{self.capture}", {name}= does not apply. Leave it out.')
         return self
+
+    @property
+    def for_quality(self) -> dict[str, Any]:
+        """The options that say which rows are good, as they are remembered."""
+        given = self.model_dump(mode="json", include={"codes", "unresolved_codes", "unresolved_references"}, exclude_defaults=True)
+        return given | ({"screens": [screen.spec for screen in self.screens]} if self.screens else {})
 
     @property
     def for_file(self) -> dict[str, Any]:

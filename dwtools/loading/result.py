@@ -8,7 +8,8 @@ from dwtools.core.names import plural
 from dwtools.dialects.values import to_text
 from dwtools.display import Result
 from dwtools.loading.schema import SchemaChange
-from dwtools.loading.suspense import HeldRow
+from dwtools.loading.held import HeldRow
+from dwtools.loading.screening import Check
 from dwtools.tables import Table
 
 
@@ -30,6 +31,10 @@ class LoadResult(Result):
     superseded: int
     suspended: int
     held: int  # suspended by this load or by an earlier one, and still waiting
+    reprocessed: int  # held before, and good now
+    rejected: int  # given up on by this load, after their last try
+    tagged: int  # written although they failed a screen
+    screens: tuple[Check, ...]
     rows: int  # in the table afterwards
     schema_changes: tuple[SchemaChange, ...]
     notes: tuple[str, ...]
@@ -40,7 +45,7 @@ class LoadResult(Result):
 
     @property
     def ok(self) -> bool:
-        return not self.held
+        return not (self.held or self.rejected or any(check.status == "could not run" for check in self.screens))
 
     def to_dict(self) -> dict[str, Any]:
         plain = {name: value for name, value in vars(self).items() if isinstance(value, str | int | float | None)}
@@ -48,13 +53,16 @@ class LoadResult(Result):
             "ok": self.ok,
             "watermark": self.watermark if isinstance(self.watermark, int | float) else to_text(self.watermark),
             "schema_changes": [asdict(change) for change in self.schema_changes],
+            "screens": [asdict(check) for check in self.screens],
             "notes": list(self.notes),
             "first_held": [asdict(row) for row in self.first_held],
         }
 
     def __str__(self) -> str:
-        names = ("inserted", "updated", "deleted", "unchanged", "superseded", "suspended")
+        names = ("inserted", "updated", "deleted", "unchanged", "superseded", "suspended", "tagged", "reprocessed", "rejected")
         counts = [f"{getattr(self, name):,} {name}" for name in names if getattr(self, name)]
         counts += [f"{plural(self.held, 'row')} held in all"] if self.held != self.suspended else []
+        for status in ("failed", "could not run"):
+            counts += [f"{plural(n, 'screen')} {status}"] if (n := sum(c.status == status for c in self.screens)) else []
         what = f"{self.mode} load" + (" (dry run)" if self.dry_run else "")
         return f"{self.table}: {what}, {', '.join([f'{self.read:,} read', *counts])}"

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
@@ -16,71 +16,72 @@ from dwtools.capture.window import POINT
 from dwtools.core import types
 from dwtools.core.names import is_ours
 from dwtools.core.types import Column, Kind
-from dwtools.dialects import Expression, Point, Raw, Rows, Workspace, as_map, as_text, cast, key_of, try_cast
+from dwtools.dialects import Expression, Point, Raw, Rows, Workspace, as_map, as_text, cast, key_of, same, try_cast
 from dwtools.ledger.book import Ledger
-from dwtools.ledger.schema import EVENTS, SUSPENDED
-from dwtools.loading.batch import Batch
+from dwtools.ledger.schema import EVENTS, SUSPENDED, VERIFY
+from dwtools.ledger.loads import LoadEntry, loads_since
+from dwtools.loading.auditing import failure_events
+from dwtools.loading.corrections import Corrections, id_of
+from dwtools.loading.batch import FAILED, OBSERVED, RETRIES, Batch
 from dwtools.loading.changes import Change, ChangeSet
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, RECORD, UNSPLIT, ZEROED, Staged
 
-SHOWN_HELD = 10
-OBSERVED = "dw__observed"
-EFFECTIVE = "dw__effective"  # a change's date, beside its key
-
-
-@dataclass(frozen=True)
-class HeldRow:
-    line: int | None
-    key: str | None  # as JSON
-    reason: str
-    source: str
-
-    @classmethod
-    def of(cls, row: dict[str, Any]) -> "HeldRow":
-        """What dates a change is no part of its key, and is not shown."""
-        key = {n: v for n, v in json.loads(row["row_key"] or "{}").items() if n not in (EFFECTIVE, SEQUENCE.name)}
-        spelled = json.dumps(key, ensure_ascii=False, separators=(",", ":")) if key else None
-        return cls(row["line"], spelled, row["reason"], row["source_name"])
-
-    @property
-    def place(self) -> str:
-        """Where to find the row, without any of its values but the key."""
-        parts = json.loads(self.key or "{}").items()
-        key = ", ".join(f"{name} = {'NULL' if value is None else value}" for name, value in parts)
-        return (
-            ", ".join(filter(None, [key, f"{self.source} line {self.line}" if self.line else ""]))
-            or "a row without a key"
-        )
-
-
-def first_held(ledger: Ledger, table: str) -> list[HeldRow]:
-    held = ledger.table(SUSPENDED)
-    select = sa.select(held.c.line, held.c.row_key, held.c.reason, held.c.source_name)
-    select = select.where(held.c.table_name == table, held.c.released_by.is_(None))
-    return [
-        HeldRow.of(dict(zip(select.selected_columns.keys(), row, strict=True)))
-        for row in ledger.session.fetch(select.order_by(held.c.line, held.c.fingerprint).limit(SHOWN_HELD))
-    ]
+_STANDING = ("reason", "screens", "retries", "held_since", "rejected_by")  # what can change while a row is held
 
 
 class Suspense:
     """One table's held rows. Those that a batch does not bring again are carried, each as its own file had it."""
 
-    def __init__(self, workspace: Workspace, ledger: Ledger, table: str) -> None:
-        self.workspace, self.table = workspace, table
-        self.held = ledger.rows(SUSPENDED, table_name=table, released_by=None)
+    def __init__(self, workspace: Workspace, ledger: Ledger, entry: LoadEntry) -> None:
+        self.workspace, self.ledger, self.entry, self.table = workspace, ledger, entry, entry.table_name
+        self._stored = ledger.rows(SUSPENDED, table_name=self.table, released_by=None)
+        self.held = self._stored  # as this load treats them. Rejected rows are among them, to be known again.
         self._carried: sa.FromClause | None = None
         self._unsuperseded: sa.FromClause | None = None
 
     @property
     def points(self) -> list[Point | None]:
-        return [point_of(row) for row in self.held]
+        return [point_of(row) for row in self.held if not row["rejected_by"]]
+
+    def review(self, corrections: Corrections, starts_over: bool = False) -> None:
+        """Give a row its correction. One that is newly corrected, or all of them, starts its count of tries again."""
+        fresh = {"rejected_by": None, "held_since": self.entry.load_id}
+        self.held = [
+            row
+            | (fresh if starts_over or id_of(row) in corrections.new else {})
+            | ({"changes": json.dumps(changes)} if (changes := corrections.of(row)) else {})
+            for row in self.held
+        ]
 
     def _stage(self, rows: Sequence[dict[str, Any]]) -> sa.TableClause:
-        schema = pa.schema(
-            (c.name, pa.int64() if c.type == types.INTEGER else pa.large_string()) for c in SUSPENDED.columns
-        )
+        kinds = {c.name: pa.int64() if c.type == types.INTEGER else pa.large_string() for c in SUSPENDED.columns}
+        schema = pa.schema(kinds | {"changes": pa.large_string()})
         return self.workspace.receive(schema, pa.Table.from_pylist(list(rows), schema).to_batches())
+
+    def _twins(self, staged: Staged, held: Sequence[dict[str, Any]]) -> sa.FromClause:
+        """The NUMBER of each fresh row that is just as a held one was, and how that one stands."""
+        raw, rows = staged.raw.table, self._stage(held)
+        standing = (func.min(rows.c[name]).label(name) for name in _STANDING)
+        select = sa.select(raw.c.rowid.label(NUMBER), *standing).where(_raw_values(staged) == rows.c.row_values)
+        return self.workspace.keep(select.where(sa.literal(bool(held))).group_by(raw.c.rowid))
+
+    def keep_out(self, staged: Staged, batch: Batch) -> Batch:
+        """A rejected row stays out for as long as its source has it unchanged."""
+        if not (rejected := [row for row in self.held if row["rejected_by"]]):
+            return batch
+        rows, twins = batch.rows, self._twins(staged, rejected)
+        own = {REASON: twins.c.reason, FAILED: twins.c.screens, RETRIES: twins.c.retries}
+        values = (func.coalesce(value, rows.c.get(name, sa.null())).label(name) for name, value in own.items())
+        select = sa.select(*(column for column in rows.c if column.name not in own), *values)
+        joined = rows.outerjoin(twins, twins.c[NUMBER] == rows.c[NUMBER])
+        return replace(batch, rows=self.workspace.view(select.select_from(joined)))
+
+    def reprocessed(self, staged: Staged, batch: Batch) -> int:
+        """How many rows that were held are good now."""
+        if not self.held:
+            return 0
+        good = batch.good
+        return self.workspace.count(good, (good.c[NUMBER] < 0) | good.c[NUMBER].in_(sa.select(self._twins(staged, self.held).c[NUMBER])))
 
     @property
     def event_columns(self) -> list[str]:
@@ -104,7 +105,7 @@ class Suspense:
             return
         held, raw = self._stage(self.held), staged.raw.table
         twin = sa.exists().where(raw.c.rowid == rows.c[NUMBER], _raw_values(staged) == held.c.row_values)
-        is_superseded: Expression = held.c.row_key.is_(None) & twin
+        is_superseded: Expression = twin
         if key:
             parts = as_map(func.coalesce(held.c.row_key, held.c.row_values))
             pairs = [_comparable(func.map_extract_value(parts, c.name), rows.c[c.name], c) for c in key]
@@ -118,7 +119,7 @@ class Suspense:
         self._unsuperseded = left = self.workspace.keep(sa.select(held.c.fingerprint).where(is_left))
         carried = self._stage([row for row in self.held if is_beyond(row) or not is_read_again(row)])
         alive = carried.c.fingerprint.in_(sa.select(left.c.fingerprint))
-        select = sa.select(*(carried.c[c.name] for c in SUSPENDED.columns)).where(alive)
+        select = sa.select(*(carried.c[c.name] for c in SUSPENDED.columns), carried.c.changes).where(alive)
         self._carried = self.workspace.keep(select, numbered=True)
 
     def to_retry(self, columns: Sequence[Column]) -> Staged | None:
@@ -140,6 +141,9 @@ class Suspense:
             )
             for c in columns
         }
+        changes = as_map(carried.c.changes)
+        for name, text in texts.items():
+            texts[name] = sa.case((func.map_contains(changes, name), func.map_extract_value(changes, name)), else_=text)
         if LACKS.name in texts:
             added = func.list_value(*(sa.case((~func.map_contains(raw, name), name)) for name in names))
             lacks = func.list_distinct(func.list_concat(func.json_transform(texts[LACKS.name], '["VARCHAR"]'), added))
@@ -152,7 +156,8 @@ class Suspense:
             carried.c.line.label(LINE),
             (-1 - carried.c.rowid).label("rowid"),
         )
-        table = self.workspace.keep(select.where(fits, carried.c.unreadable.is_(None)))
+        is_readable = carried.c.unreadable.is_(None) | carried.c.changes.is_not(None)
+        table = self.workspace.keep(select.where(fits, is_readable, carried.c.rejected_by.is_(None)))
         untyped = tuple(Column(name, types.UNKNOWN) for name in names)
         return Staged(self.workspace, "the held rows", Raw(table, untyped)) if self.workspace.any(table) else None
 
@@ -176,7 +181,8 @@ class Suspense:
         read: dict[str, Expression] = dict.fromkeys(stored, sa.null())
         read |= {c.name: as_text(rows.c[c.name], c.type) for c in (*batch.columns, *batch.extra)}
         typed = (part for pair in read.items() for part in pair)
-        unreadable = sa.case((rows.c[UNSPLIT], func.coalesce(staged.detail(RECORD, types.TEXT), "")))
+        twins, unsplit = self._twins(staged, self.held), staged.detail(REASON, types.TEXT).is_not(None)
+        unreadable = sa.case((unsplit, func.coalesce(staged.detail(RECORD, types.TEXT), "")))
         values = {
             "source_name": sa.literal(staged.label),
             "line": rows.c[LINE],
@@ -187,22 +193,25 @@ class Suspense:
             "row_values": _raw_values(staged),
             "typed_values": cast(func.json_object(*typed), types.TEXT),
             "unreadable": func.replace(unreadable, "\0", "\\0"),
+            "screens": cast(rows.c.get(FAILED, sa.null()), types.TEXT),
+            "retries": cast(rows.c.get(RETRIES, sa.null()), types.INTEGER),
+            "held_since": func.coalesce(twins.c.held_since, self.entry.load_id),
+            "rejected_by": twins.c.rejected_by,
         }
         found = (
             sa.select(*(value.label(name) for name, value in values.items()))
-            .where(raw.c.rowid == rows.c[NUMBER], batch.is_suspended)
+            .select_from(rows.join(raw, raw.c.rowid == rows.c[NUMBER]).outerjoin(twins, same(twins, rows, [NUMBER])))
+            .where(batch.is_suspended)
             .subquery("found")
         )
         digest = func.md5(
-            cast(func.json_array(*(c for c in found.c if c.name not in ("typed_values", "observed_at"))), types.TEXT)
+            cast(func.json_array(*(c for c in found.c if c.name not in ("typed_values", "observed_at", *_STANDING[1:]))), types.TEXT)
         )
         now = [
             sa.select(found, func.concat(digest, "-", func.row_number().over(partition_by=digest)).label("fingerprint"))
         ]
         if (carried := self._carried) is not None:
-            settled: Expression = (-1 - carried.c.rowid).in_(
-                sa.select(rows.c[NUMBER]).where(rows.c[NUMBER] < 0, ~batch.is_suspended)
-            )
+            settled: Expression = rows.c[NUMBER].is_not(None) & ~batch.is_suspended
             if resent:
                 dates = (
                     func.map_extract_value(as_map(carried.c.row_key), c.name) for c in batch.identity[len(batch.key) :]
@@ -212,10 +221,29 @@ class Suspense:
                     & (carried.c.source_name == staged.label)
                     & carried.c.line.in_(sa.select(batch.good.c[LINE]).where(batch.good.c[NUMBER] >= 0))
                 )
-            now.append(sa.select(*(carried.c[name] for name in (*values, "fingerprint"))).where(~settled))
+            # A row that was tried again is held for what is wrong with it now.
+            is_retried = rows.c[NUMBER].is_not(None)
+            tried = {name: sa.case((is_retried, values[name]), else_=carried.c[name]) for name in _STANDING[:3]}
+            kept = (tried.get(name, carried.c[name]).label(name) for name in (*values, "fingerprint"))
+            again = carried.outerjoin(rows, rows.c[NUMBER] == -1 - carried.c.rowid)
+            now.append(sa.select(*kept).select_from(again).where(~settled))
         both = sa.union_all(*now).subquery("held")
-        held = self.workspace.keep(sa.select(both).order_by(both.c.source_name, both.c.line, both.c.row_key))
+        is_spent = self._tries(both.c.held_since) >= both.c.retries
+        rejected_by = func.coalesce(both.c.rejected_by, sa.case((is_spent, self.entry.load_id))).label("rejected_by")
+        select = sa.select(*(column for column in both.c if column.name != "rejected_by"), rejected_by)
+        held = self.workspace.keep(select.order_by(both.c.source_name, both.c.line, both.c.row_key))
         return held if self.workspace.any(held) else None
+
+    def _tries(self, held_since: Expression) -> Expression:
+        """How many later runs, or loads by hand, have tried a row since it was first held."""
+        starts = {row["held_since"] for row in self.held if row["retries"] is not None and not row["rejected_by"]}
+        if not starts:
+            return sa.literal(0)
+        entries = [*loads_since(self.ledger, min(starts), table_name=self.table), self.entry]
+        runs = {entry.load_id: entry.run_id or entry.load_id for entry in entries}
+        tried = [e.load_id for e in entries if e.load_mode != VERIFY and (e.status == "loaded" or e is self.entry)]
+        counts = {start: len({runs[id] for id in tried if id > start} - {runs.get(start)}) for start in starts}
+        return sa.case(counts, value=held_since, else_=0)
 
     def dropped(self, now: sa.FromClause | None, batch: Batch) -> int:
         """How many rows are released although neither they nor their key arrived."""
@@ -227,30 +255,34 @@ class Suspense:
         kept = [retried, *([] if now is None else [sa.select(now.c.fingerprint)])]
         return self.workspace.count(left, *(left.c.fingerprint.not_in(fingerprints) for fingerprints in kept))
 
-    def changes(self, now: sa.FromClause | None, load_id: int) -> list[Change]:
+    def changes(self, now: sa.FromClause | None) -> list[Change]:
         """The ledger's part of the change set: release what is held no longer, and hold what is new."""
-        changes, ours = [], {"table_name": self.table, "load_id": load_id}
-        before = self._stage(self.held) if self.held else None
-        if before is not None:
-            kept = sa.false() if now is None else before.c.fingerprint.in_(sa.select(now.c.fingerprint))
-            values = {"table_name": self.table, "fingerprint": before.c.fingerprint, "released_by": load_id}
-            if self.workspace.any(before, ~kept):
-                changes.append(
-                    Change(
-                        "update",
-                        SUSPENDED.name,
-                        SUSPENDED.rows(self.workspace, values, ~kept),
-                        ("table_name", "fingerprint"),
-                        only_null=("released_by",),
-                    )
-                )
-        if now is not None:
-            is_new = sa.true() if before is None else now.c.fingerprint.not_in(sa.select(before.c.fingerprint))
-            values = ours | {column.name: column for column in now.c}
-            event = ours | {"kind": "suspended", "line": now.c.line, "row_key": now.c.row_key, "message": now.c.reason}
-            changes.append(Change("insert", SUSPENDED.name, SUSPENDED.rows(self.workspace, values, is_new)))
-            changes.append(Change("insert", EVENTS.name, EVENTS.rows(self.workspace, event, is_new)))
-        return changes
+        workspace, load_id, changes = self.workspace, self.entry.load_id, []
+        if now is None and not self._stored:
+            return []
+        before, ours = self._stage(self._stored), {"table_name": self.table, "load_id": load_id}
+
+        def amend(rows: sa.FromClause, values: dict[str, Any], where: Expression) -> None:
+            if workspace.any(rows, where):
+                given = SUSPENDED.rows(workspace, {"table_name": self.table, "fingerprint": rows.c.fingerprint} | values, where)
+                changes.append(Change("update", SUSPENDED.name, given, ("table_name", "fingerprint"), only_null=("released_by",)))
+
+        kept = sa.false() if now is None else before.c.fingerprint.in_(sa.select(now.c.fingerprint))
+        amend(before, {"released_by": load_id}, ~kept)
+        if now is None:
+            return changes
+        is_new = now.c.fingerprint.not_in(sa.select(before.c.fingerprint))
+        is_as_before = sa.exists().where(same(before, now, ["fingerprint", *_STANDING]))
+        amend(now, {name: now.c[name] for name in _STANDING}, ~is_new & ~is_as_before)
+        changes.append(Change("insert", SUSPENDED.name, SUSPENDED.rows(workspace, ours | dict(now.c.items()), is_new)))
+
+        # A row that has only moved to another line is no news.
+        is_news = ~sa.exists().where(same(before, now, ["row_values", "unreadable", "reason", "screens"]))
+        event = ours | {"line": now.c.line, "row_key": now.c.row_key, "message": now.c.reason}
+        for kind, where in (("suspended", is_news & now.c.screens.is_(None)), ("rejected", now.c.rejected_by == load_id)):
+            changes.append(Change("insert", EVENTS.name, EVENTS.rows(workspace, event | {"kind": kind}, where)))
+        failing = sa.select(now.c.line, now.c.row_key, now.c.screens).where(is_news, now.c.screens.is_not(None))
+        return [*changes, failure_events(workspace, self.entry, failing)]
 
     def zero_dates(self, batch: Batch, planned: ChangeSet, load_id: int) -> Rows:
         """An error event for each row that is written with NULL in place of a zero date."""

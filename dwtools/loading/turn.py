@@ -11,7 +11,7 @@ from dwtools.ledger.book import Ledger, now
 from dwtools.ledger.loads import LoadEntry, begin_load, fail_load, last_verified, recent_loads
 from dwtools.ledger.runs import settle_flag
 from dwtools.ledger.schema import VERIFY
-from dwtools.loading.suspense import HeldRow
+from dwtools.loading.held import HeldRow
 from dwtools.loading.target import Target
 from dwtools.tables import DatabaseTable, Table
 from dwtools.tables.database import locate

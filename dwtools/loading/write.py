@@ -19,9 +19,10 @@ from dwtools.dialects import Rows, cast
 from dwtools.dialects.values import to_text
 from dwtools.ledger.book import now
 from dwtools.ledger.loads import LoadEntry, Position, end_load, move_position, read_position
-from dwtools.ledger.schema import COUNTS, EVENTS
+from dwtools.ledger.schema import AUDITS, CORRECTIONS, COUNTS, EVENTS
 from dwtools.loading import row_hashes, schema
-from dwtools.loading.batch import Batch
+from dwtools.loading.auditing import Audit, is_stamped
+from dwtools.loading.batch import FAILED, Batch
 from dwtools.loading.capturing import Memory
 from dwtools.loading.changes import Change, ChangeSet, apply, guard
 from dwtools.loading.counting import Counts, count_fates
@@ -29,7 +30,8 @@ from dwtools.loading.intake import take_in
 from dwtools.loading.mirror import AUDIT
 from dwtools.loading.planner import Planner
 from dwtools.loading.result import LoadResult
-from dwtools.loading.suspense import SHOWN_HELD, HeldRow, Suspense
+from dwtools.loading.held import SHOWN_HELD, HeldRow
+from dwtools.loading.suspense import Suspense
 from dwtools.loading.target import Target
 from dwtools.tables import Snapshot
 from dwtools.tables.frame import Frame
@@ -49,7 +51,7 @@ class Pass:
         self.options, self.verification = planner.options, planner.verification
         self.target, self.name = planner.target(), self.turn.entry.table_name
         self.position = read_position(self.turn.ledger, self.name)
-        self.suspense = Suspense(self.workspace, self.turn.ledger, self.name)
+        self.suspense = Suspense(self.workspace, self.turn.ledger, self.turn.entry)
         self.intake = take_in(planner, self.target, self.position, self.suspense)
         self.capture = self.intake.capture
 
@@ -82,7 +84,8 @@ class Pass:
         return [schema.alterations(self.workspace, need, self.intake.untyped) for need in self.planned.needs]
 
     def guard(self) -> None:
-        """Halt rather than remove rows without leave."""
+        """Halt if a screen says so, or rather than remove rows without leave."""
+        self._halt_for_screens()
         name, absent = self.target.name, self.planned.absent
         before, gained, lost = self.planned.members or (self.target.rows, self.counts.inserted, self.counts.deleted)
         if absent and self.capture.absent == "ask" and not self.unsure:
@@ -92,6 +95,18 @@ class Pass:
                 'If it holds only the news, set missing="keep".'
             )
         guard(name, before, gained, lost, self.options.max_delete)
+
+    def _halt_for_screens(self) -> None:
+        """The failures are recorded all the same."""
+        if not (halting := [check for check in self.intake.checks if check.halts]):
+            return
+        audit, session = Audit(self.turn.ledger, self.turn.entry, self.intake.batch, self.intake.checks), self.target.session
+        if not self.options.dry_run:
+            with session.transaction():
+                apply(session, audit.events(sa.true()))
+                audit.record_checks()
+        said = " ".join(check.finding for check in halting)
+        raise HaltError(f"{self.target.name} was not changed. {said} Correct the source, or the screen.")
 
     @cached_property
     def _held(self) -> sa.FromClause | None:
@@ -131,9 +146,10 @@ class Pass:
             "Released {} from suspense without loading: the source now lacks them. They remain in "
             "dw_suspended.": self.suspense.dropped(self._held, self.batch),
             "Zero dates in {} were loaded as NULL. See dw_error_events.": zeroed,
+            "Passed over {} of the corrected workbook: not held any more.": self.intake.corrections.unmatched,
             "The cursor is over a day ahead in {}, which did not move the watermark.": ahead,
         }
-        before = capture.last.columns if capture.last else None
+        before, rows = capture.last.columns if capture.last else None, self.batch.rows
         changed = schema.report(self.target, self._alterations[0], self._source_types, before)
         loaded = LoadResult(
             table=self.name,
@@ -149,6 +165,9 @@ class Pass:
                 *self.planned.notes,
                 *self._abandoned_slot(),
             ),
+            reprocessed=self.suspense.reprocessed(self.intake.staged, self.intake.batch),
+            tagged=workspace.count(rows, rows.c[FAILED].is_not(None), is_stamped(rows, self.planned)) if FAILED in rows.c else 0,
+            screens=self.intake.checks,
             dry_run=self.options.dry_run,
             seconds=0.0,
             **self._held_rows(),
@@ -170,9 +189,13 @@ class Pass:
     def _held_rows(self) -> dict[str, Any]:
         label = f"rows held from {self.name}"
         if self._held is None:
-            return {"held": 0, "suspense": Frame(pa.schema(_SUSPENSE).empty_table(), label), "first_held": ()}
-        snapshot = Snapshot(self.workspace, sa.select(*(self._held.c[name] for name in _SUSPENSE)), label)
+            nothing = Frame(pa.schema(_SUSPENSE).empty_table(), label)
+            return {"held": 0, "rejected": 0, "suspense": nothing, "first_held": ()}
+        rejected_by = self._held.c.rejected_by
+        waiting = sa.select(*(self._held.c[name] for name in _SUSPENSE)).where(rejected_by.is_(None))
+        snapshot = Snapshot(self.workspace, waiting, label)
         return {
+            "rejected": self.workspace.count(self._held, rejected_by == self.turn.entry.load_id),
             "held": snapshot.count(),
             "suspense": snapshot,
             "first_held": tuple(map(HeldRow.of, snapshot.head(SHOWN_HELD))),
@@ -184,9 +207,13 @@ class Pass:
         """Alter the table, then commit its rows, `more` changes, the position and the entry, with `recorded` in it."""
         target, session, turn, result = self.target, self.target.session, self.turn, self.result
         memory, load_id = self._memory(), turn.entry.load_id
-        changes = [*self.planned.changes, *self._stamp_adopted(), *self.suspense.changes(self._held, load_id), *more]
+        changes = [*self.planned.changes, *self._stamp_adopted(), *self.suspense.changes(self._held), *more]
+        audit = Audit(turn.ledger, turn.entry, self.batch, self.intake.checks)
+        changes += audit.events(is_stamped(self.batch.rows, self.planned))
+        outcomes = audit.outcomes(self.planned, self.capture, not self.verification or bool(self._stamp_adopted()))
         if memory.hashes:
-            own = [change for change in self.planned.changes if change.table == target.name]
+            hashed = set(memory.hashes["columns"])
+            own = [c for c in self.planned.changes if c.table == target.name and (c.action == "delete" or hashed <= {column.name for column in c.rows.columns})]
             changes += row_hashes.following(own, memory.hashes["columns"])
         if self._zero_dates:
             changes.append(Change("insert", EVENTS.name, self._zero_dates))
@@ -206,6 +233,11 @@ class Pass:
             if not (staged := self.intake.staged).is_unchanged():
                 raise DataError(f"{target.name} was not changed: {staged.label} changed while it was read. Run again.")
             self.planner.record(self.planned)
+            audit.record_checks()
+            for outcome in outcomes:
+                turn.ledger.insert(AUDITS, **outcome)
+            for correction in self.intake.corrections.new.values():
+                turn.ledger.insert(CORRECTIONS, **correction, load_id=load_id)
             after = Position(load_id, to_text(result.watermark), self.capture.description, asdict(memory))
             move_position(turn.ledger, self.name, self.position, after)
             entry = replace(self._entry(), **recorded)

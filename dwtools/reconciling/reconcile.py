@@ -26,7 +26,7 @@ from dwtools.loading.counting import Counts, count_fates
 from dwtools.loading.load import source_of
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.plain import Plain
-from dwtools.loading.suspense import EFFECTIVE
+from dwtools.loading.batch import EFFECTIVE
 from dwtools.loading.turn import Turn, take_turn
 from dwtools.loading.write import Pass
 from dwtools.reconciling.narrowing import suspects

@@ -6,7 +6,7 @@ from typing import Any
 from dwtools.core.names import plural
 from dwtools.diffing.result import Diff
 from dwtools.display import Result
-from dwtools.loading.suspense import HeldRow
+from dwtools.loading.held import HeldRow
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,0 +1,113 @@
+"""The record of a load's quality: the audit dimension, an error event for each failure, and each screen's result."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import func
+
+from dwtools import __version__
+from dwtools.core import types
+from dwtools.core.names import AUDIT_KEY
+from dwtools.dialects import Condition, Expression, Rows, Workspace, as_map, cast, key_of
+from dwtools.ledger.book import Ledger
+from dwtools.ledger.loads import LoadEntry
+from dwtools.ledger.schema import AUDITS, EVENTS, SCREENINGS
+from dwtools.loading.batch import FAILED, OUTCOME, STAMP, Batch
+from dwtools.loading.capturing import Capture
+from dwtools.loading.changes import Change, ChangeSet
+from dwtools.loading.screening import Check
+from dwtools.tables.staged import BAD_KEY, LINE, NUMBER
+
+_OUTCOME_STEP = 10**9  # a load's clean rows have its id as their audit key, and each other outcome so much more
+_SEVERITIES = ("critical", "warning", "info")
+
+
+def stamp(batch: Batch, load_id: int) -> Batch:
+    """Add OUTCOME, the list of the screens that a row failed, and STAMP, the audit key that goes with it."""
+    workspace, rows = batch.workspace, batch.rows
+    if FAILED not in rows.c:
+        return batch
+    outcome = cast(func.to_json(func.map_keys(as_map(rows.c[FAILED]))), types.TEXT)
+    distinct = sa.select(outcome.label(OUTCOME)).where(rows.c[FAILED].is_not(None)).distinct().subquery()
+    key = load_id + cast(_OUTCOME_STEP, types.INTEGER) * func.row_number().over(order_by=distinct.c[OUTCOME])
+    keys = workspace.keep(sa.select(distinct, key.label(STAMP)))
+    select = sa.select(rows, keys.c[OUTCOME], func.coalesce(keys.c[STAMP], load_id).label(STAMP))
+    return replace(batch, rows=workspace.view(select.select_from(rows.outerjoin(keys, keys.c[OUTCOME] == outcome))))
+
+
+def stored_outcomes(workspace: Workspace, ledger: Ledger, table: str) -> sa.FromClause | None:
+    """The audit key and OUTCOME of a table's earlier outcomes that were not clean, if it has any."""
+    tagged = Condition(lambda rows: (rows.c.table_name == table) & rows.c.screens_failed.is_not(None), is_few=True)
+    if not ledger.exists or not ledger.session.any(audits := ledger.table(AUDITS), tagged.test(audits)):
+        return None
+    raw = ledger.session.stored(workspace, AUDITS.name, AUDITS.pick(AUDIT_KEY, "screens_failed", "table_name"), tagged)
+    return workspace.keep(sa.select(raw.table.c.v0.label(AUDIT_KEY), raw.table.c.v1.label(OUTCOME)))
+
+
+def failure_events(workspace: Workspace, entry: LoadEntry, failing: sa.Select[Any]) -> Change:
+    """An event for each row and screen. `failing` gives each row's line, its key and its FAILED."""
+    line, key, failed = failing.subquery().c
+    pairs = func.unnest(func.map_keys(as_map(failed))), func.unnest(func.map_values(as_map(failed)))
+    each = sa.select(line.label("line"), key.label("row_key"), pairs[0].label("screen"), pairs[1].label("message"))
+    values = {"load_id": entry.load_id, "table_name": entry.table_name, "kind": "screen", **dict(each.subquery().c.items())}
+    return Change("insert", EVENTS.name, EVENTS.rows(workspace, values))
+
+
+@dataclass(frozen=True)
+class Audit:
+    ledger: Ledger
+    entry: LoadEntry
+    batch: Batch
+    checks: Sequence[Check]
+
+    def events(self, which: Expression) -> list[Change]:
+        """For the failures of some of the batch's rows."""
+        rows = self.batch.rows
+        if FAILED not in rows.c:
+            return []
+        key = sa.case((~rows.c[BAD_KEY], key_of(rows, self.batch.key)))
+        failing = sa.select(rows.c[LINE], key, rows.c[FAILED]).where(rows.c[FAILED].is_not(None), which)
+        return [failure_events(self.batch.workspace, self.entry, failing)]
+
+    def record_checks(self) -> None:
+        ours = {"load_id": self.entry.load_id, "table_name": self.entry.table_name}
+        for check in self.checks:
+            facts = {name: getattr(check, name) for name in ("screen", "severity", "action", "status", "checked", "failed")}
+            message = check.problem or check.message
+            self.ledger.insert(SCREENINGS, **ours, **facts, message=message)
+            if check.status == "could not run" or (check.status == "failed" and not check.is_per_row):
+                self.ledger.insert(EVENTS, **ours, kind="screen", screen=check.screen, message=message)
+
+    def outcomes(self, planned: ChangeSet, capture: Capture, is_load: bool) -> list[dict[str, Any]]:
+        """The audit dimension's new rows: one for each outcome that a written row points to."""
+        workspace, rows, entry = self.batch.workspace, self.batch.rows, self.entry
+        table = planned.needs[0].table.name
+        stamped = [c.rows for c in planned.changes if c.table == table and AUDIT_KEY in c.rows.select.selected_columns]
+        found: dict[int, str | None] = {entry.load_id: None} if stamped or is_load else {}
+        if STAMP in rows.c and stamped:
+            used = {key for given in stamped for (key,) in workspace.fetch(_keys_in(given))}
+            known = dict(workspace.fetch(sa.select(rows.c[STAMP], rows.c[OUTCOME]).distinct()))
+            found = {key: known.get(key) for key in sorted(used)}
+        plan = json.dumps([capture.description, capture.options], sort_keys=True)
+        ours = {"load_id": entry.load_id, "run_id": entry.run_id, "table_name": entry.table_name}
+        ours |= {"code_version": __version__, "plan_version": hashlib.sha256(plan.encode()).hexdigest()[:12]}
+        return [
+            {AUDIT_KEY: key, **ours, "screens_failed": outcome, "severity": self._worst(outcome)}
+            for key, outcome in found.items()
+        ]
+
+    def _worst(self, outcome: str | None) -> str | None:
+        failed = json.loads(outcome or "[]")
+        return min((c.severity for c in self.checks if c.screen in failed), key=_SEVERITIES.index, default=None)
+
+
+def _keys_in(rows: Rows) -> sa.Select[Any]:
+    return sa.select(rows.select.subquery().c[AUDIT_KEY]).distinct()
+
+
+def is_stamped(rows: sa.FromClause, planned: ChangeSet) -> Expression:
+    return rows.c[NUMBER].in_(planned.stamped)

@@ -1,0 +1,150 @@
+"""A steward's corrections of held rows. Each applies to a source row for as long as that stays just as it was."""
+
+import getpass
+import hashlib
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import sqlalchemy as sa
+from sqlalchemy import func
+
+from dwtools.config.project import project_root
+from dwtools.core import types
+from dwtools.core.errors import ConfigError, DataError
+from dwtools.core.names import find
+from dwtools.core.types import Column
+from dwtools.dialects import Expression, TableName, as_map, workspace_for
+from dwtools.ledger.book import Ledger
+from dwtools.ledger.schema import CORRECTIONS, SUSPENDED
+from dwtools.tables import DatabaseTable, Table, read
+from dwtools.tables.database import locate
+from dwtools.tables.export import export
+from dwtools.tables.staged import REASON, RECORD, Staged
+
+_ID, _WHY, _UNREADABLE = "dw_id", "dw_reason", "dw_unreadable"
+Values = dict[str, str | None]
+
+
+def id_of(row: Mapping[str, Any]) -> str:
+    """What a held or corrected row is known by: what its source had. The letter keeps it from seeming a number."""
+    return "r" + hashlib.sha256(json.dumps([row["row_values"], row["unreadable"]]).encode()).hexdigest()[:20]
+
+
+@dataclass(frozen=True)
+class Corrections:
+    known: dict[str, dict[str, Any]]  # rows of `dw_corrections`, by `id_of`
+    new: dict[str, dict[str, Any]]
+    unmatched: int = 0  # rows of the workbook that are not held any more
+
+    @classmethod
+    def read(cls, ledger: Ledger, table: str) -> "Corrections":
+        rows = sorted(ledger.rows(CORRECTIONS, table_name=table), key=lambda row: row["load_id"])
+        return cls({id_of(row): row for row in rows}, {})
+
+    def of(self, held: Mapping[str, Any]) -> Values:
+        found: Values = json.loads(self.known[id]["changes"]) if self.known and (id := id_of(held)) in self.known else {}
+        return found
+
+    def with_workbook(self, path: Path, held: list[dict[str, Any]], comma_columns: list[str]) -> "Corrections":
+        """`comma_columns` hold numbers that their source spells with a decimal comma, as a workbook does not."""
+        by_id, new, unmatched = {id_of(row): row for row in held}, {}, 0
+        for line, cells in enumerate(_cells(project_root() / path), 2):
+            if not (id := cells.get(_ID)):
+                raise DataError(f"{path.name}, row {line}, has no {_ID}. Correct the rows that dw.export_held wrote.")
+            if (row := by_id.get(id)) is None:
+                unmatched += 1
+                continue
+            original, changes = json.loads(row["row_values"]), {}
+            for name, was in original.items():
+                if (column := find(name, cells)) and _plain(value := cells[column]) != _plain(was):
+                    is_decimal = name in comma_columns and re.fullmatch(r"-?\d+\.\d+", value or "")
+                    changes[name] = value.replace(".", ",") if value and is_decimal else value or None
+            if changes != self.of(row):
+                facts = {name: row[name] for name in ("table_name", "row_key", "row_values", "unreadable")}
+                made = facts | {"changes": json.dumps(changes, ensure_ascii=False), "corrected_by": _user()}
+                if new.setdefault(id, made) != made:
+                    raise DataError(f"{path.name}, row {line}, corrects a row differently from its copy. Keep one.")
+        return Corrections(self.known | new, new, unmatched)
+
+    def apply(self, staged: Staged) -> Staged:
+        """The staged rows, with the corrected values in place of those that the source has."""
+        names = ("row_values", "unreadable", "changes")
+        schema = pa.schema(dict.fromkeys(names, pa.large_string()))
+        wanted = [row for row in self.known.values() if row["changes"] != "{}"]
+        if not wanted:
+            return staged
+        workspace, raw = staged.workspace, staged.raw.table
+        given = workspace.receive(schema, pa.Table.from_pylist(wanted, schema).to_batches())
+        record = func.replace(staged.detail(RECORD, types.TEXT), "\0", "\\0")
+        was = (func.map_extract_value(as_map(given.c.row_values), name) for name in staged.names)
+        is_same = [staged.text(i).is_not_distinct_from(value) for i, value in enumerate(was)]
+        matched = workspace.keep(
+            sa.select(raw.c.rowid.label("dw__row"), as_map(func.arg_max(given.c.changes, given.c.rowid)).label("dw__changes"))
+            .where(*is_same, func.coalesce(record, "") == func.coalesce(given.c.unreadable, ""))
+            .group_by(raw.c.rowid)
+        )
+        parts: dict[str, Expression] = dict(raw.c.items())
+        changed = {name for row in wanted for name in json.loads(row["changes"])}
+        for i, name in enumerate(staged.names):
+            if name in changed:
+                is_changed = func.coalesce(func.map_contains(matched.c.dw__changes, name), False)
+                value = func.map_extract_value(matched.c.dw__changes, name)
+                parts[f"t{i}"] = sa.case((is_changed, value), else_=parts.get(f"t{i}"))
+                if f"v{i}" in parts:
+                    parts[f"v{i}"] = sa.case((~is_changed, parts[f"v{i}"]))
+        if REASON in parts:
+            parts[REASON] = sa.case((matched.c.dw__row.is_(None), parts[REASON]))
+        select = sa.select(*(part.label(name) for name, part in parts.items()))
+        table = workspace.keep(select.select_from(raw.outerjoin(matched, matched.c.dw__row == raw.c.rowid)).order_by(raw.c.rowid))
+        return replace(staged, raw=replace(staged.raw, table=table))
+
+
+def _plain(text: str | None) -> str:
+    """A workbook cannot tell NULL from empty text, or one line end from another."""
+    return (text or "").replace("\r\n", "\n").replace("\r", "\n") if (text or "").strip() else ""
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # an account without a name, as in some containers
+        return f"user {os.getuid()}"
+
+
+def _cells(path: Path) -> list[Values]:
+    with workspace_for() as workspace, read(path).open(workspace) as reading:
+        names = reading.names
+    return list(read(path, types=dict.fromkeys(names, "text")).to_arrow().to_pylist())
+
+
+def export_held(target: Table, path: str | os.PathLike[str]) -> Path:
+    """Write a table's held and rejected rows to a workbook. Correct them there, and load with `corrected=path`."""
+    if not isinstance(target, DatabaseTable) or not isinstance(target.relation, TableName):
+        raise ConfigError('dw.export_held takes the table that a load writes, such as warehouse.table("visits").')
+    if Path(path).suffix.lower() != ".xlsx":
+        raise ConfigError(f"Held rows go to a workbook, in which every value stays text. Name an .xlsx file, not {Path(path).name}.")
+    target.database.must_exist()
+    with target.database.session() as session:
+        ledger, name = Ledger(session), str(locate(session, target.relation)[0])
+        held, corrections = ledger.rows(SUSPENDED, table_name=name, released_by=None), Corrections.read(ledger, name)
+    if not held:
+        raise ConfigError(f"No row is held from {target.label}. Check the table's name.")
+    rows = [
+        {_ID: id_of(row), _WHY: ("Rejected. " if row["rejected_by"] else "") + row["reason"]}
+        | ({_UNREADABLE: row["unreadable"]} if row["unreadable"] else {})
+        | json.loads(row["row_values"])
+        | corrections.of(row)
+        for row in sorted(held, key=lambda row: (row["source_name"], row["line"] or 0, row["row_key"] or ""))
+    ]
+    schema = pa.schema(dict.fromkeys((name for row in rows for name in row), pa.large_string()))
+    return export(Path(path), schema, pa.Table.from_pylist(rows, schema).to_batches())
+
+
+def comma_columns(columns: Mapping[str, Column], decimal: str | None) -> list[str]:
+    return [name for name, column in columns.items() if decimal == "," and column.type.kind in types.NUMBERS]

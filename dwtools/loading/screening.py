@@ -1,0 +1,171 @@
+"""A load's codes and screens: what each row failed, and what becomes of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import sqlalchemy as sa
+from sqlalchemy import func
+
+from dwtools.core import types
+from dwtools.core.errors import ConfigError
+from dwtools.core.names import SOURCE_PREFIX, find, resolve
+from dwtools.core.types import Column
+from dwtools.dialects import Expression, cast
+from dwtools.loading.batch import FAILED, GONE, RETRIES, Batch, carries
+from dwtools.loading.options import LoadOptions
+from dwtools.quality.codes import CODE, PROBLEM, resolve_codes
+from dwtools.quality.running import SCREEN, Context, Outcome, run_screens
+from dwtools.quality.screens import Screen
+from dwtools.tables.staged import NUMBER, REASON
+
+NAV_TEXT, NAV_NUMBER = "NAV", -1
+_MESSAGE = "dw__message"
+
+
+@dataclass(frozen=True)
+class Check:
+    """How a screen, or a column's codes, fared in a load. It holds no values."""
+
+    screen: str
+    message: str
+    severity: str
+    action: str
+    status: str
+    checked: int
+    failed: int
+    problem: str = ""
+    is_per_row: bool = True
+    retries: int | None = None
+
+    @property
+    def finding(self) -> str:
+        if self.status == "could not run":
+            return f"The screen {self.screen} could not run. {self.problem}"
+        return f"The screen {self.screen} failed{f' in {self.failed:,} of {self.checked:,} rows' * self.is_per_row}: {self.message}"
+
+    @property
+    def halts(self) -> bool:
+        """A screen that guards the table must not be passed over because it could not run."""
+        return (self.action, self.status) == ("halt", "failed") or (
+            self.status == "could not run" and self.action != "tag"
+        )
+
+
+def screen_batch(batch: Batch, options: LoadOptions, context: Context) -> tuple[Batch, tuple[Check, ...]]:
+    """The batch with standard codes, with FAILED and RETRIES, and with the rows that a screen suspends held."""
+    checks: list[Check] = []
+    failures: list[sa.Select[tuple[object, ...]]] = []
+    for name in options.codes:
+        batch, check, failing = _standardise(batch, name, options, context)
+        failures.append(sa.select(failing.c[NUMBER], sa.literal(len(checks)).label(SCREEN), failing.c[_MESSAGE]))
+        checks.append(check)
+
+    workspace, first = batch.workspace, len(checks)
+    screened = run_screens(workspace, _candidates(batch), batch.columns, options.screens, context)
+    found = screened.failures
+    if batch.is_events:  # an event says nothing of a column that it lacks
+        lacked = [
+            (found.c[SCREEN] == i) & ~carries(batch.rows, name)
+            for i, screen in enumerate(options.screens)
+            for name in screen.columns
+        ]
+        is_unsaid = sa.exists().where(batch.rows.c[NUMBER] == found.c[NUMBER], sa.or_(sa.false(), *lacked))
+        found = workspace.keep(sa.select(found).where(~is_unsaid))
+    for i, outcome in enumerate(screened.outcomes):
+        check = _check_of(outcome, options)
+        if batch.is_events and check.failed and check.is_per_row:
+            count = workspace.count(found, found.c[SCREEN] == i)
+            check = replace(check, failed=count, status=check.status if count else "passed")
+        checks.append(check)
+    failures.append(sa.select(found.c[NUMBER], (found.c[SCREEN] + first).label(SCREEN), cast(None, types.TEXT)))
+
+    batch = _marked(batch, workspace.keep(sa.union_all(*failures)), checks)
+    for i, screen in enumerate(options.screens):
+        if screen.optional and options.unresolved_references == "nav":
+            batch = _with_nav(batch, screen, sa.select(found.c[NUMBER]).where(found.c[SCREEN] == i))
+    return batch, tuple(checks)
+
+
+def _candidates(batch: Batch) -> sa.FromClause:
+    return batch.workspace.view(sa.select(batch.good).where(~batch.good.c[GONE]))
+
+
+def _check_of(outcome: Outcome, options: LoadOptions) -> Check:
+    screen, action = outcome.screen, outcome.screen.action
+    if screen.optional:
+        action = "tag" if options.unresolved_references == "nav" else "suspend"
+    counts = outcome.checked or 0, outcome.failed or 0
+    facts = outcome.problem or "", screen.is_per_row, screen.retries
+    return Check(screen.id, screen.message, screen.severity, action, outcome.status, *counts, *facts)
+
+
+def _standardise(batch: Batch, given: str, options: LoadOptions, context: Context) -> tuple[Batch, Check, sa.FromClause]:
+    workspace, coding, by_name = batch.workspace, options.codes[given], {c.name: c for c in batch.columns}
+    column = by_name[resolve(given, by_name, "codes", f"The source of {context.table}")]
+    takes_nav = options.unresolved_codes == "nav" and column not in batch.key
+    if coding.map and column in batch.key:
+        raise ConfigError(f"{column.name} is part of the key of {context.table}, so a map cannot change it.")
+    assert context.session is not None
+    resolved = resolve_codes(workspace, context.session, _candidates(batch), batch.columns, column, coding, context.now)
+    problem = func.concat(f"Column {column.name!r}: ", resolved.c[PROBLEM]).label(_MESSAGE)
+    failing = workspace.keep(sa.select(resolved.c[NUMBER], problem).where(resolved.c[PROBLEM].is_not(None)))
+    checked, failed = workspace.count(resolved), workspace.count(failing)
+    status = "failed" if failed else "passed" if checked else "no rows"
+    message = f"{column.name} must {'map to' if coding.map else 'be'} one code of {coding.system}."
+    check = Check(f"codes({column.name})", message, "critical", "tag" if takes_nav else "suspend", status, checked, failed)
+    if coding.map or takes_nav:
+        rows = batch.rows
+        standard = func.coalesce(resolved.c[CODE], rows.c[column.name]) if coding.map else rows.c[column.name]
+        value = sa.case((resolved.c[PROBLEM].is_not(None) & sa.literal(takes_nav), NAV_TEXT), else_=standard)
+        batch = _replaced(batch, {column: value}, rows.outerjoin(resolved, resolved.c[NUMBER] == rows.c[NUMBER]))
+    return batch, check, failing
+
+
+def _with_nav(batch: Batch, screen: Screen, unresolved: sa.Select[tuple[int]]) -> Batch:
+    rows, by_name, values = batch.rows, {column.name: column for column in batch.columns}, {}
+    for column in (by_name[name] for given in screen.columns if (name := find(given, by_name))):
+        kind = column.type.kind
+        if column in batch.key or kind not in {types.Kind.TEXT, types.Kind.UNKNOWN, *types.NUMBERS}:
+            raise ConfigError(
+                f"The screen {screen.id} cannot put NAV in {column.name}, which is part of the key or holds neither "
+                "text nor numbers. Leave out optional."
+            )
+        nav = cast(NAV_NUMBER if kind in types.NUMBERS else NAV_TEXT, column.type)
+        is_nav = rows.c[NUMBER].in_(unresolved) & rows.c[REASON].is_(None)
+        values[column] = sa.case((is_nav, nav), else_=rows.c[column.name])
+    return _replaced(batch, values, rows)
+
+
+def _replaced(batch: Batch, values: dict[Column, Expression], joined: sa.FromClause) -> Batch:
+    """What the source had goes to a second column."""
+    rows, new = batch.rows, {column.name: value for column, value in values.items()}
+    kept = {c: Column(SOURCE_PREFIX + c.name, c.type) for c in values if SOURCE_PREFIX + c.name not in rows.c}
+    select = sa.select(
+        *(new.get(c.name, c).label(c.name) for c in rows.c), *(rows.c[a.name].label(b.name) for a, b in kept.items())
+    )
+    return replace(batch, rows=batch.workspace.view(select.select_from(joined)), columns=(*batch.columns, *kept.values()))
+
+
+def _marked(batch: Batch, failures: sa.FromClause, checks: Sequence[Check]) -> Batch:
+    workspace, rows = batch.workspace, batch.rows
+    number, index, message = failures.c
+    if not workspace.any(failures):
+        return batch
+
+    def each(fact: str, type: types.Type) -> Expression:
+        return sa.case({i: cast(getattr(check, fact), type) for i, check in enumerate(checks)}, value=index)
+
+    holds, retries = each("action", types.TEXT) == "suspend", each("retries", types.INTEGER)
+    said = func.coalesce(message, each("message", types.TEXT))
+    entries = func.list_sort(func.list(func.row(each("screen", types.TEXT), said)))
+    found = workspace.keep(
+        sa.select(
+            number,
+            cast(func.to_json(func.map_from_entries(entries)), types.TEXT).label(FAILED),
+            func.array_to_string(func.list_sort(func.list(said).filter(holds)), " ").label(REASON),
+            sa.case((func.bool_and(retries.is_not(None)).filter(holds), func.min(retries).filter(holds))).label(RETRIES),
+        ).group_by(number)
+    )
+    own = {REASON: func.coalesce(rows.c[REASON], found.c[REASON]), FAILED: found.c[FAILED], RETRIES: found.c[RETRIES]}
+    select = sa.select(*(c for c in rows.c if c.name not in own), *(v.label(name) for name, v in own.items()))
+    return replace(batch, rows=workspace.view(select.select_from(rows.outerjoin(found, found.c[NUMBER] == rows.c[NUMBER]))))
