@@ -27,7 +27,14 @@ snapshot: ehr
 tables:
   clinicians: {from: "ehr:clinicians"}
   patients: {from: "ehr:patients"}
-  visits: {from: "ehr:visits", cursor: updated_at, lookback: 15 minutes}
+  visits:
+    from: "ehr:visits"
+    cursor: updated_at
+    lookback: 15 minutes
+    screens:
+      - {type: expect_column_values_to_not_be_null, column: started, action: halt}
+      - {type: reference, column: patient_id, to: patients.id, action: suspend, retries: 3}
+      - {type: expect_column_values_to_be_between, column: charge, min_value: 1, max_value: 500, severity: warning}
   diagnoses: {from: "ehr:diagnoses", capture: audit}
   payers: {from: incoming/payers.csv, key: payer_id, missing: delete}
   dim_patient:

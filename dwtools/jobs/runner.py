@@ -23,6 +23,7 @@ from dwtools.ledger.book import Ledger, now
 from dwtools.ledger.loads import LoadEntry
 from dwtools.ledger.runs import begin_run, end_run, read_flag, read_run
 from dwtools.ledger.schema import IN_FULL, VERIFY
+from dwtools.ledger.screenings import Screening
 from dwtools.loading.held import HeldRow
 from dwtools.tables import connect
 
@@ -116,6 +117,8 @@ def _judge(summary: RunSummary, events: list[dict[str, Any]], root: Path) -> Run
             outcomes[place] = Outcome(
                 entry.table_name, entry, earlier, held, None, verified and datetime.fromisoformat(verified)
             )
+        if screens := tuple(map(Screening.from_json, event.get("screens", ()))):
+            outcomes[place] = replace(outcomes[place], screens=screens)
     # What the ledger has recorded is in the tables' rows already.
     checks = [
         e

@@ -31,7 +31,7 @@ class Status(Result):
     @property
     def attention(self) -> list[str]:
         return [
-            *(f"{t.name}: {self.state(t)}" for t in self.tables if not t.loaded or t.held),
+            *(f"{t.name}: {self.state(t)}" for t in self.tables if t.needs_attention),
             *(f"The slot {slot.name} is lost" for _, slot in self.slots if slot.is_lost),
             *self.problems,
         ]
@@ -40,7 +40,8 @@ class Status(Result):
     def state(table: Outcome) -> str:
         if table.last is None or table.last.status == "running":
             return "never loaded" if table.last is None else "running, or killed"
-        return table.status + (f", {plural(table.held, 'row')} held" if table.held else "")
+        counts = {"held": table.held, "rejected": table.total("rejected")}
+        return ", ".join([table.status, *(f"{plural(n, 'row')} {what}" for what, n in counts.items() if n)])
 
     @property
     def ok(self) -> bool:

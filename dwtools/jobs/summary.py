@@ -14,6 +14,7 @@ from dwtools.ledger.book import Ledger
 from dwtools.ledger.loads import LoadEntry, last_verified, loads_since, recent_loads
 from dwtools.ledger.runs import read_flag, read_run
 from dwtools.ledger.schema import VERIFY
+from dwtools.ledger.screenings import Screening, read_screenings
 from dwtools.loading.held import HeldRow, first_held
 from dwtools.loading.turn import RECENT
 
@@ -30,6 +31,18 @@ class Outcome:
     first_held: tuple[HeldRow, ...] = ()
     check: LoadEntry | None = None  # its verification
     verified: datetime | None = None  # when it was last verified in full
+    screens: tuple[Screening, ...] = ()
+
+    def total(self, count: str) -> int:
+        return sum(getattr(entry, f"rows_{count}") or 0 for entry in (self.entry, self.check) if entry)
+
+    @property
+    def unscreened(self) -> list[Screening]:
+        return [screen for screen in self.screens if screen.status == "could not run"]
+
+    @property
+    def needs_attention(self) -> bool:
+        return bool(not self.loaded or self.held or self.total("rejected") or self.unscreened)
 
     @property
     def last(self) -> LoadEntry | None:
@@ -98,7 +111,7 @@ class RunSummary(Result):
         if self.problem or not all(table.loaded for table in self.tables):
             return FAILED
         return (
-            ATTENTION if any(table.held for table in self.tables) or not all(ok for ok, _ in self.findings) else CLEAN
+            ATTENTION if any(t.needs_attention for t in self.tables) or not all(ok for ok, _ in self.findings) else CLEAN
         )
 
     @property
@@ -126,14 +139,31 @@ class RunSummary(Result):
         done = f"{f'All {total} tables' if total > 1 else self.tables[0].name} {' and '.join(steps) or 'done'}"
         held, repaired = sum(table.held for table in self.tables), sum(table.repaired for table in self.tables)
         done += f", with {plural(repaired, 'row')} repaired" if repaired else ""
-        if held:
-            return f"{done}, but {plural(held, 'row')} {'is' if held == 1 else 'are'} held"
-        return done if self.ok else f"{done}, but a check needs attention"
+        rejected, unscreened = sum(t.total("rejected") for t in self.tables), sum(len(t.unscreened) for t in self.tables)
+        troubles = {
+            f"{plural(held, 'row')} {'is' if held == 1 else 'are'} held": held,
+            f"{plural(rejected, 'row')} {'was' if rejected == 1 else 'were'} rejected": rejected,
+            f"{plural(unscreened, 'screen')} could not run": unscreened,
+        }
+        said = " and ".join(text for text, count in troubles.items() if count) or ("" if self.ok else "a check needs attention")
+        failed = sum(screen.status == "failed" for _, screen in self.screens)
+        return f"{done}, but {said}" if said else done + (f"; {plural(failed, 'screen')} failed" if failed else "")
+
+    @property
+    def screens(self) -> list[tuple[str, Screening]]:
+        """Worst first, each with its table's name."""
+        return sorted(((t.name, screen) for t in self.tables for screen in t.screens), key=lambda pair: pair[1].rank)
+
+    @property
+    def suspense(self) -> dict[str, int]:
+        """The run's rows that were suspended, reprocessed and rejected."""
+        suspended = sum(max((e.rows_suspended or 0 for e in (t.entry, t.check) if e), default=0) for t in self.tables)
+        return {"suspended": suspended} | {n: sum(t.total(n) for t in self.tables) for n in ("reprocessed", "rejected")}
 
     @property
     def attention(self) -> list[Outcome]:
         """Worst first. Tables that were not reached are named together, apart from these."""
-        found = [table for table in self.tables if table.last and (not table.loaded or table.held)]
+        found = [table for table in self.tables if table.last and table.needs_attention]
         return sorted(found, key=lambda table: table.loaded)
 
     @property
@@ -182,6 +212,7 @@ class RunSummary(Result):
             return {k: v.isoformat() if isinstance(v, datetime) else v for k, v in entry.items()} | {
                 "status": table.status,
                 "repaired": table.repaired,
+                "screens": [asdict(screen) | {"trend": list(screen.trend)} for screen in table.screens],
             }
 
         return {
@@ -193,6 +224,7 @@ class RunSummary(Result):
             "verdict": self.verdict,
             "problem": self.problem,
             "flag": self.flag,
+            **self.suspense,
             "tables": {table.name: plain(table) for table in self.tables},
         }
 
@@ -224,6 +256,8 @@ def summarise(ledger: Ledger, run_id: str, rerun: tuple[str, ...] | None) -> Run
         stored = table.last.table_name if table.last else name
         earlier = recent_loads(ledger, stored, run.first_load_id - 1, RECENT - 1)
         held = first_held(ledger, stored) if table.held else []
+        screens = read_screenings(ledger, stored, run.first_load_id, table.last.load_id) if table.last else []
+        table = replace(table, screens=tuple(screens))
         tables.append(
             replace(table, earlier=tuple(earlier), first_held=tuple(held), verified=last_verified(ledger, stored))
         )

@@ -16,6 +16,7 @@ from dwtools.dialects import Condition, Expression, Rows, Workspace, as_map, cas
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.loads import LoadEntry
 from dwtools.ledger.schema import AUDITS, EVENTS, SCREENINGS
+from dwtools.ledger.screenings import SEVERITIES
 from dwtools.loading.batch import FAILED, OUTCOME, STAMP, Batch
 from dwtools.loading.capturing import Capture
 from dwtools.loading.changes import Change, ChangeSet
@@ -23,7 +24,6 @@ from dwtools.loading.screening import Check
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER
 
 _OUTCOME_STEP = 10**9  # a load's clean rows have its id as their audit key, and each other outcome so much more
-_SEVERITIES = ("critical", "warning", "info")
 
 
 def stamp(batch: Batch, load_id: int) -> Batch:
@@ -102,7 +102,7 @@ class Audit:
 
     def _worst(self, outcome: str | None) -> str | None:
         failed = json.loads(outcome or "[]")
-        return min((c.severity for c in self.checks if c.screen in failed), key=_SEVERITIES.index, default=None)
+        return min((c.severity for c in self.checks if c.screen in failed), key=SEVERITIES.index, default=None)
 
 
 def _keys_in(rows: Rows) -> sa.Select[Any]:

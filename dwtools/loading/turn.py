@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 from dwtools.core import journal
 from dwtools.core.errors import ConfigError, Error, HaltError
@@ -11,6 +12,7 @@ from dwtools.ledger.book import Ledger, now
 from dwtools.ledger.loads import LoadEntry, begin_load, fail_load, last_verified, recent_loads
 from dwtools.ledger.runs import settle_flag
 from dwtools.ledger.schema import VERIFY
+from dwtools.ledger.screenings import read_screenings
 from dwtools.loading.held import HeldRow
 from dwtools.loading.target import Target
 from dwtools.tables import DatabaseTable, Table
@@ -62,7 +64,11 @@ def take_turn(
                         fail_load(ledger, _failed(turn.entry, error))
                     if writes and mode == VERIFY and isinstance(error, HaltError):
                         settle_flag(ledger)
+                    if writes and journal.run_id():
+                        past |= _screenings(turn)
                 raise
+            if writes and journal.run_id():
+                past |= _screenings(turn)
             if writes and settles:
                 settle_flag(ledger)
             entry = turn.entry
@@ -74,6 +80,11 @@ def take_turn(
         if writes:
             held = list(map(asdict, turn.held if turn else ()))
             journal.write("load", warehouse=target.database.label, entry=asdict(entry), held=held, **past)
+
+
+def _screenings(turn: Turn) -> dict[str, Any]:
+    load_id = turn.entry.load_id
+    return {"screens": list(map(asdict, read_screenings(turn.ledger, turn.entry.table_name, load_id, load_id)))}
 
 
 def _failed(entry: LoadEntry, error: BaseException) -> LoadEntry:
