@@ -1,0 +1,223 @@
+"""Screens in loads: actions, error events, the audit dimension, reprocessing and corrections."""
+
+import json
+from collections import Counter
+
+import openpyxl
+import pytest
+from conftest import FEW, counts, dwtools, frame
+from hypothesis import given
+from hypothesis import strategies as st
+from test_debezium import MARK, event
+
+import dwtools as dw
+
+POSITIVE = {"id": "positive", "type": "expect_column_values_to_be_between", "column": "v", "min_value": 0}
+EVEN = {"id": "even", "type": "sql", "condition": "v % 2 = 0", "severity": "info"}
+SMALL = {"id": "small", "type": "sql", "condition": "abs(v) < 100", "message": "Too big."}
+PARENT = {"id": "parent", "type": "reference", "column": "v", "to": "parents.id", "action": "suspend"}
+
+
+def load(db, *rows, run=dw.load, **how):
+    return run(frame(*rows), db.table("t"), **{"key": "id", "missing": "keep"} | how)
+
+
+def tags(db, where=""):
+    rows = db.rows(f"SELECT t.id, a.screens_failed FROM t JOIN dw_audit a USING (dw_audit_key) {where}")
+    assert len(rows) == db.value(f"SELECT count(*) FROM t {where}")
+    return [(id, json.loads(failed or "[]")) for id, failed in rows]
+
+
+def events(db):
+    return db.rows("SELECT row_key, screen FROM dw_error_events WHERE kind = 'screen'")
+
+
+@pytest.mark.parametrize("key", ["id", []])
+def test_tagged_rows_load_and_point_to_their_outcome(db, key):
+    rows, how = [(1, 2), (2, -101), (3, 3), (4, 5)], {"screens": [POSITIVE, EVEN, SMALL], "key": key}
+    result = load(db, *rows, **how)
+    assert (counts(result), result.tagged, result.ok) == ({"inserted": 4}, 3, True)
+    assert tags(db) == [(1, []), (2, ["even", "positive", "small"]), (3, ["even"]), (4, ["even"])]
+    assert Counter(screen for _, screen in events(db)) == {"even": 3, "positive": 1, "small": 1}
+    assert db.rows("SELECT severity, code_version FROM dw_audit") == [(s, dw.__version__) for s in (None, "critical", "info")]
+
+    stored = db.rows("SELECT * FROM t")
+    assert counts(load(db, *rows, **how)) == {"unchanged": 4}
+    assert (db.rows("SELECT * FROM t"), len(events(db))) == (stored, 5)
+    assert db.value("SELECT count(*) FROM dw_audit WHERE load_id = 2") == 1
+    assert counts(load(db, *rows, **how | {"screens": [SMALL, EVEN | {"enabled": False}]})) == {"unchanged": 4}
+    assert tags(db) == [(1, []), (2, ["small"]), (3, []), (4, [])]
+    assert db.value("SELECT count(DISTINCT plan_version) FROM dw_audit") == 2
+
+
+def test_a_halt_writes_no_rows_but_its_events_stay(db):
+    how = {"screens": [POSITIVE | {"action": "halt", "mostly": 0.6}, EVEN]}
+    assert load(db, (1, 2), (2, 4), (3, -2), **how).tagged == 1
+    for dry_run in (True, False):
+        with pytest.raises(dw.HaltError, match="positive failed in 1 of 2 rows"):
+            load(db, (4, 3), (5, -2), dry_run=dry_run, **how)
+    assert len(db.read("t")) == 3
+    assert events(db) == [('{"id":3}', "positive"), ('{"id":4}', "even"), ('{"id":5}', "positive")]
+
+
+def test_a_screen_that_cannot_run_is_never_a_pass(duck):
+    broken = {"type": "expect_column_values_to_not_be_null", "column": "gone"}
+    result = load(duck, (1, 1), screens=broken)
+    assert (result.ok, result.inserted, result.screens[0].status) == (False, 1, "could not run")
+    with pytest.raises(dw.HaltError, match="could not run"):
+        load(duck, (2, 1), screens=broken | {"action": "suspend"})
+
+
+def test_a_screen_of_the_whole_table_waits_for_a_whole_read(duck):
+    duck.run("CREATE TABLE s AS SELECT range AS id, range AS v FROM range(5)")
+    how = {"key": "id", "cursor": "v", "screens": {"type": "expect_table_row_count_to_be_between", "min_value": 5, "action": "halt"}}
+    dw.load(duck.table("s"), duck.table("t"), **how)
+    duck.run("DELETE FROM s WHERE id = 0")
+    assert dw.load(duck.table("s"), duck.table("t"), **how).screens[0].status == "not checked"
+    with pytest.raises(dw.HaltError):
+        dw.reconcile(duck.table("s"), duck.table("t"), repair=True)
+
+
+def test_held_rows_are_retried_past_the_watermark_and_then_rejected(db, new_db):
+    source = new_db("sqlite")
+    source.run("CREATE TABLE s (id INT PRIMARY KEY, v INT, n INT)", "INSERT INTO s VALUES (1, 7, 1), (2, 8, 2), (3, 9, 3), (4, 1, 9)")
+    tables = source.table("s"), db.table("t")
+
+    def night(*parents):
+        dw.load(frame(*((id, 0) for id in parents)), db.table("parents"), key="id")
+        result = dw.load(*tables, cursor="n", screens=PARENT | {"retries": 2})
+        assert dw.reconcile(*tables, repair=True).held == result.held
+        return result.held, result.reprocessed, result.rejected, result.ok
+
+    assert night(1) == (3, 0, 0, False)
+    source.run("UPDATE s SET v = 1, n = 10 WHERE id = 3")  # a newer row supersedes the held one
+    assert night(1, 7) == (1, 1, 0, False)
+    assert night(1, 7) == (0, 0, 1, False)
+    assert night(1, 7, 8) == (0, 0, 0, True)  # too late
+    assert [row[0] for row in db.read("t")] == [1, 3, 4]
+    assert db.rows("SELECT kind, count(*) FROM dw_error_events GROUP BY kind") == [("rejected", 1), ("screen", 3)]
+    source.run("UPDATE s SET n = 11 WHERE id = 2")
+    assert night(1, 7, 8) == (0, 0, 0, True)
+    assert len(db.read("t")) == 4
+
+
+def correct(path, **cells):
+    book = openpyxl.load_workbook(path)
+    header, *rows = book.active.iter_rows()
+    for name, values in cells.items():
+        for row, value in zip(rows, values, strict=True):
+            if value is not ...:
+                row[[cell.value for cell in header].index(name)].value = value
+    book.save(path)
+    return path
+
+
+def test_a_correction_goes_through_the_screens_and_holds_until_the_source_changes(db, new_db):
+    source = new_db("sqlite")
+    source.run("CREATE TABLE s (id INT PRIMARY KEY, v INT, zip TEXT)", "INSERT INTO s VALUES (1, -1, '007'), (2, -2, '=1+1'), (3, 'x', '')")
+    tables, how = (source.table("s"), db.table("t")), {"screens": POSITIVE | {"action": "suspend"}}
+    assert dw.load(*tables, **how).held == 3
+    path = correct(dw.export_held(db.table("t"), "held.xlsx"), v=[1, -5, 3])
+    result = dw.load(*tables, corrected=path, **how)
+    assert (result.reprocessed, result.held, db.read("t")) == (2, 1, [(1, 1, "007"), (3, 3, "")])
+    assert db.rows("SELECT row_key, changes FROM dw_corrections")[0] == ('{"id":1}', '{"v": "1"}')
+
+    assert dw.load(*tables, corrected=correct(dw.export_held(db.table("t"), path), v=[2]), **how).ok
+    assert str(dw.reconcile(*tables, repair=True)) == "t: equal to its source"
+    assert (counts(dw.load(*tables, corrected=path, **how)), db.read("t")[1]) == ({"unchanged": 3}, (2, 2, "=1+1"))
+    source.run("UPDATE s SET v = 10 WHERE id = 1", "UPDATE s SET zip = 'new' WHERE id = 2")
+    assert dw.load(*tables, **how).held == 1
+    assert db.read("t")[0] == (1, 10, "007")
+
+
+def test_rows_whose_file_is_gone_can_be_corrected_too(duck, write):
+    how = {"key": "id", "missing": "keep", "screens": POSITIVE | {"action": "suspend", "retries": 0}}
+    dw.load(write("a.csv", "id;v\n1;1,5\n5;2,5\n"), duck.table("t"), **how)
+    first = dw.load(write("b.csv", "id;v\n2;-1\n3;3;extra\nx;4\n6;1\n7;1\n"), duck.table("t"), **how)
+    assert (first.held, first.rejected) == (2, 1)
+    path = correct(dw.export_held(duck.table("t"), "held.xlsx"), id=[..., 3, 4], v=[1.25, 3, ...])
+    result = dw.load(write("c.csv", "id;v\n1;1,5\n"), duck.table("t"), corrected=path, **how)
+    assert (result.ok, result.reprocessed) == (True, 3)
+    assert [(id, float(v)) for id, v in duck.read("t")][:4] == [(1, 1.5), (2, 1.25), (3, 3), (4, 4)]
+    assert dw.load("b.csv", duck.table("t"), **how).unchanged == 5
+
+
+def test_a_dimensions_versions_keep_their_own_outcomes(duck):
+    for number, v in enumerate([1, 2, -4, 7], 1):
+        load(duck, (1, v), run=dw.scd, as_of=f"2026-03-0{number}", screens=[EVEN, POSITIVE | {"action": "suspend"}])
+    failed = "SELECT v, screens_failed FROM t JOIN dw_audit USING (dw_audit_key)"
+    assert duck.rows(failed) == [(1, '["even"]'), (2, None), (7, '["even"]')]
+
+
+def test_an_event_is_screened_only_for_what_it_carries(duck):
+    how = {"key": "id", "capture": "debezium", "screens": {"id": "given", "type": "expect_column_values_to_not_be_null", "column": "v"}}
+    batch = [event("c", {"id": 1, "v": "a"}), event("u", {"id": 1, "v": MARK}, lsn=2), event("c", {"id": 2, "v": None})]
+    assert dw.load(batch, duck.table("t"), **how).screens[0].failed == 1
+    assert tags(duck) == [(1, []), (2, ["given"])]
+
+
+def test_an_optional_reference_is_rejected_or_not_available(duck):
+    dw.load(frame((1, 0)), duck.table("parents"), key="id")
+    how = {"screens": {"type": "reference", "column": "v", "to": "parents.id", "optional": True}}
+    assert counts(load(duck, (1, 1), (2, 9), (3, None), **how)) == {"inserted": 2, "suspended": 1}
+    assert load(duck, (1, 1), (2, 9), (3, None), unresolved_references="nav", **how).ok
+    assert duck.rows("SELECT id, v, dw_source_v FROM t") == [(1, 1, 1), (2, -1, 9), (3, None, None)]
+
+
+@FEW
+@given(st.randoms(use_true_random=True))
+def test_every_row_is_accounted_for_across_nights(main_db, random):
+    """Promise 2. Files hold only the news, and a key's last row must end up loaded, held or rejected."""
+    name = f"t{random.getrandbits(40)}"
+    parents, last, since, rejected = {0}, {}, {}, set()
+    screens = [PARENT | {"to": f"{name}_parents.id", "retries": 2}, EVEN]
+    loaded = {}
+    for night in range(6):
+        parents |= {random.randrange(1, 9)}
+        dw.load(frame(*((id, 0) for id in parents)), main_db.table(f"{name}_parents"), key="id")
+        rows = {id: random.randrange(9) for id in random.sample(range(8), 3)}
+        result = dw.load(frame(*rows.items()), main_db.table(name), key="id", missing="keep", screens=screens)
+        for id, v in rows.items():
+            if last.get(id) != v or loaded.get(id) == v:
+                last[id], since[id], rejected = v, night, rejected - {id}
+        waiting = {id for id, v in last.items() if loaded.get(id) != v and id not in rejected}
+        loaded |= {id: last[id] for id in waiting if last[id] in parents}
+        spent = {id for id in waiting if last[id] not in parents and night - since[id] >= 2}
+        rejected |= spent
+        assert main_db.read(name) == sorted(loaded.items())
+        assert (result.held, result.rejected) == (sum(last[id] not in parents for id in waiting - spent), len(spent))
+        assert sum(counts(result).values()) == result.read >= len(rows)
+        out = main_db.rows(f"SELECT row_key FROM dw_suspended WHERE table_name = '{name}' AND released_by IS NULL")
+        assert {json.loads(key)["id"] for (key,) in out} == {id for id in last if loaded.get(id) != last[id]}
+
+
+@pytest.mark.thorough
+def test_synthea_loads_under_a_gx_suite_with_all_three_actions(shared, write, tmp_path):
+    import great_expectations as gx
+
+    expect = gx.expectations
+    suite = gx.ExpectationSuite(
+        "encounters",
+        expectations=[
+            expect.ExpectColumnValuesToBeUnique(column="Id", meta={"action": "halt"}),
+            expect.ExpectColumnValuesToBeBetween(column="TOTAL_CLAIM_COST", max_value=20000, meta={"action": "suspend"}),
+            expect.ExpectColumnValuesToNotBeNull(column="REASONCODE", severity="warning"),
+            expect.ExpectColumnValueZScoresToBeLessThan(column="BASE_ENCOUNTER_COST", threshold=9, double_sided=True),
+        ],
+    )
+    write("params/suite.json", json.dumps(suite.to_json_dict()))
+    path = shared / "synthea/encounters.csv"
+    write("params/plan.yml", f"warehouse: w.duckdb\ntables:\n  e: {{from: '{path}', key: Id, screens: params/suite.json}}")
+    rows = dw.read(path).to_arrow().to_pylist()
+    costly = [row for row in rows if row["TOTAL_CLAIM_COST"] > 20000]
+    run = dwtools("run", "nightly")
+    assert (run.returncode, f"{len(costly)} rows are held" in run.stdout) == (1, True)
+    warehouse = dw.connect("w.duckdb")
+    tagged = warehouse.query("SELECT 1 FROM e JOIN dw_audit USING (dw_audit_key) WHERE severity = 'warning'")
+    assert tagged.count() == sum(row["REASONCODE"] is None for row in rows if row not in costly) > 0
+    page = next((tmp_path / "reports").glob("nightly-*.html")).read_text().partition("<h2>Quality")[2]
+    assert page.index("TOTAL_CLAIM_COST") < page.index("REASONCODE") < page.index(">passed")
+
+    twice = [rows[0], rows[0] | {"START": rows[1]["START"]}]
+    with pytest.raises(dw.HaltError):
+        dw.load(frame(*((r["Id"], r["START"]) for r in twice), names="Id START"), warehouse.table("other"), key="START", screens=gx.ExpectationSuite("ids", expectations=suite.expectations[:1]))
