@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from dwtools.loading.result import LoadResult
     from dwtools.profiling.profile import profile
     from dwtools.profiling.result import Profile
+    from dwtools.quality.result import Screening
+    from dwtools.quality.screen import screen
     from dwtools.reconciling.reconcile import reconcile
     from dwtools.reconciling.result import Reconciliation
     from dwtools.tables import Database, Table, connect, read
@@ -39,6 +41,7 @@ __all__ = [
     "Profile",
     "Reconciliation",
     "ScdResult",
+    "Screening",
     "Table",
     "Timeline",
     "as_of",
@@ -56,6 +59,7 @@ __all__ = [
     "remove_audit",
     "row_hash",
     "scd",
+    "screen",
     "slots",
     "source",
     "start_run",
@@ -74,6 +78,8 @@ _HOMES = {
     "row_hash": "hashing.rows",
     "profile": "profiling.profile",
     "Profile": "profiling.result",
+    "screen": "quality.screen",
+    "Screening": "quality.result",
     "reconcile": "reconciling.reconcile",
     "Reconciliation": "reconciling.result",
     "load": "loading.load",

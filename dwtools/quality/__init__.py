@@ -1,0 +1,1 @@
+"""Screens: what rows are expected to be, and which of them are not."""

@@ -1,0 +1,28 @@
+"""A compiled screen: the parts that it adds to the scans that all screens share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from dwtools.dialects import Expression
+from dwtools.quality.outcomes import Outcome
+
+
+@dataclass(frozen=True)
+class RowCheck:
+    """A row fails if it is `checked` and `is_bad`, or else if `find` gives its NUMBER."""
+
+    checked: Expression
+    is_bad: Expression | None = None
+    find: Callable[[], sa.Select[Any] | None] | None = None  # for what takes a join
+
+
+@dataclass(frozen=True)
+class TableCheck:
+    measures: Sequence[Expression]  # aggregates
+    judge: Callable[..., Outcome]  # of their values
+
+
+Check = RowCheck | TableCheck

@@ -1,0 +1,79 @@
+"""Screens that look for each row's parent in another table."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from dwtools.core.errors import ConfigError
+from dwtools.core.names import resolve, suggest
+from dwtools.core.types import Kind
+from dwtools.dialects import Expression, Session, TableName, Workspace, canonical
+from dwtools.quality.checks import RowCheck
+from dwtools.quality.outcomes import Context
+from dwtools.quality.screens import Screen
+from dwtools.quality.subject import Subject, Value, are_comparable
+from dwtools.tables.conversion.rows import Typed, convert
+from dwtools.tables.database import locate
+from dwtools.tables.staged import NUMBER, Staged
+
+
+def reference_check(subject: Subject, screen: Screen, where: Expression, context: Context) -> RowCheck:
+    """A reference with a NULL part points nowhere, and is not checked."""
+    values = [subject.value(name) for name in screen.columns]
+    checked = sa.and_(where, *(value.sql.is_not(None) for value in values))
+    parents = _parents(subject, screen, context)
+
+    def find() -> sa.Select[Any]:
+        lacks = (~sa.exists().where(*map(_equal, values, parent)).correlate(subject.rows) for parent in parents)
+        return sa.select(subject.rows.c[NUMBER]).where(checked, *lacks)
+
+    return RowCheck(checked, find=find)
+
+
+def table_name(text: str) -> TableName:
+    schema, _, name = text.partition(".") if "." in text else ("", "", text)
+    return TableName(name, schema or None)
+
+
+def stored_columns(workspace: Workspace, session: Session, table: TableName, names: Sequence[str]) -> list[Value]:
+    """Some columns of a table that exists, in the workspace."""
+    columns = session.describe(table).columns
+    names = [resolve(name, (column.name for column in columns), "the screen's columns", str(table)) for name in names]
+    raw = session.stored(workspace, table, [column for column in columns if column.name in names], None)
+    return _values(workspace, convert(Staged(workspace, str(table), raw), key=names), names)
+
+
+def _values(workspace: Workspace, typed: Typed, names: Sequence[str]) -> list[Value]:
+    by_name = {column.name: column for column in typed.columns}
+    return [Value(name, *typed.whole(workspace, by_name[name])) for name in names]
+
+
+def _parents(subject: Subject, screen: Screen, context: Context) -> list[list[Value]]:
+    """The parent's columns, in each place where a parent row may be."""
+    workspace, session, names = subject.workspace, context.session, screen.arguments["columns"]
+    if screen.parent is not None:
+        with screen.parent.open(workspace, in_place=True) as reading:
+            names = [resolve(name, reading.names, "columns", screen.parent.label) for name in names]
+            staged = reading.stage({name: name for name in names})
+        return [_values(workspace, screen.parent.examine(staged, key=names), names)]
+    if session is None:
+        raise ConfigError(
+            f"The rows are in no database, so there is no table {screen.arguments['to']!r}. "
+            "Give the table itself, as in 'to': warehouse.table(name)."
+        )
+    table, exists = locate(session, table_name(screen.arguments["to"]))
+    if not exists and not context.is_load:
+        hint = suggest(table.name, session.tables(table.schema))
+        raise ConfigError(f"{session.address.label} has no table {str(table)!r}. {hint}")
+    found = [stored_columns(workspace, session, table, names)] if exists else []
+    if context.is_load and str(table).casefold() == (context.table or "").casefold():  # it may arrive with its child
+        batch = Subject(workspace, subject.rows.alias(), subject.columns)
+        found.append([batch.value(name) for name in names])
+    return found
+
+
+def _equal(child: Value, parent: Value) -> Expression:
+    if are_comparable(child.type, parent.type) and parent.type.kind is not Kind.UNKNOWN:
+        return child.sql == parent.sql
+    return canonical(child.sql, child.type) == canonical(parent.sql, parent.type)

@@ -1,0 +1,98 @@
+"""The expectations of single rows, in SQL."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import func
+
+from dwtools.core import types
+from dwtools.core.errors import ConfigError, EngineError
+from dwtools.core.types import Column, Kind
+from dwtools.dialects import Expression, as_text, same
+from dwtools.quality.checks import RowCheck
+from dwtools.quality.conditions import sql_condition
+from dwtools.quality.screens import Screen
+from dwtools.quality.subject import NotCompiledError, Subject, Value, holds
+from dwtools.tables.staged import NUMBER
+
+_SPELLED_AS_IN_PYTHON = (Kind.TEXT, Kind.UNKNOWN, Kind.INTEGER, Kind.DECIMAL, Kind.DATE)
+
+
+def row_check(subject: Subject, screen: Screen, where: Expression) -> RowCheck:
+    name, arguments = screen.form.name, screen.arguments
+    if name == "sql":
+        return RowCheck(where, holds(sa.not_(sql_condition(subject, arguments["condition"]))))
+    values = [subject.value(column) for column in screen.columns]
+    present = [value.sql.is_not(None) for value in values]
+    if name in ("null", "not_null"):
+        return RowCheck(where, present[0] if name == "null" else ~present[0])
+    match arguments.get("ignore_row_if"):
+        case "neither" | "never":
+            checked = where
+        case "either_value_is_missing" | "any_value_is_missing":
+            checked = sa.and_(where, *present)
+        case _:
+            checked = where & sa.or_(*present)
+    if name == "unique":
+        return RowCheck(checked, find=lambda: _repeated(subject, values, checked))
+    is_good = _of_pair(name, arguments, *values) if len(values) == 2 else _of_value(subject, name, arguments, *values)
+    return RowCheck(checked, ~holds(is_good))
+
+
+def _of_value(subject: Subject, name: str, arguments: dict[str, Any], value: Value) -> Expression:
+    if name == "between":
+        return value.is_within(arguments)
+    if name == "length":
+        return Value(f"The length of {value.name}", func.length(_text(value)), types.INTEGER).is_within(arguments)
+    if "value_set" in arguments:
+        tests = [value.is_in(arguments["value_set"])]
+    elif "like" in name:
+        patterns = arguments.get("like_pattern_list") or [arguments["like_pattern"]]
+        tests = [as_text(value.sql, value.type).like(pattern) for pattern in patterns]
+    else:
+        patterns = arguments.get("regex_list") or [arguments["regex"]]
+        tests = [_matches(subject, _text(value), pattern) for pattern in patterns]
+    found = sa.and_(*tests) if arguments.get("match_on") == "all" else sa.or_(*tests)
+    return ~found if name.startswith("not_") else found
+
+
+def _of_pair(name: str, arguments: dict[str, Any], a: Value, b: Value) -> Expression:
+    if name != "in_set":
+        return a.compare_with("==" if name == "equal" else ">=" if arguments.get("or_equal") else ">", b)
+    partners: dict[Any, list[Any]] = {}
+    for first, second in arguments["value_pairs_set"]:
+        partners.setdefault(first, []).append(second)
+    return sa.or_(sa.false(), *(_among(a, [first]) & _among(b, seconds) for first, seconds in partners.items()))
+
+
+def _among(value: Value, given: Sequence[Any]) -> Expression:
+    return value.is_in(given) | value.sql.is_(None) if None in given else value.is_in(given)
+
+
+def _text(value: Value) -> Expression:
+    if value.type.kind not in _SPELLED_AS_IN_PYTHON:
+        raise NotCompiledError
+    return as_text(value.sql, value.type)
+
+
+def _matches(subject: Subject, text: Expression, pattern: str) -> Expression:
+    try:
+        subject.workspace.fetch(sa.select(func.regexp_matches("", pattern)))
+    except EngineError:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ConfigError(f"The pattern is not a regular expression: {error.msg}. Correct it.") from None
+        raise NotCompiledError from None  # such as a lookahead, which only Python has
+    return func.regexp_matches(text, pattern, type_=sa.Boolean)
+
+
+def _repeated(subject: Subject, values: Sequence[Value], checked: Expression) -> sa.Select[Any] | None:
+    """Every copy of a value that occurs more than once, the first too."""
+    key = [Column(f"k{i}", value.type) for i, value in enumerate(values)]
+    parts = (value.sql.label(column.name) for value, column in zip(values, key, strict=True))
+    rows = sa.select(subject.rows.c[NUMBER], *parts).where(checked).subquery()
+    twins = subject.workspace.repeated(rows, key)
+    return None if twins is None else sa.select(rows.c[NUMBER]).join_from(rows, twins, same(rows, twins, key))

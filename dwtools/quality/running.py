@@ -1,0 +1,158 @@
+"""Running screens over typed rows. Those that compile share one scan for counts and one for failing rows."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import func
+
+from dwtools.core import types
+from dwtools.core.errors import EngineError, Error
+from dwtools.core.types import Column
+from dwtools.dialects import Expression, Workspace, cast
+from dwtools.quality.checks import Check, RowCheck, TableCheck
+from dwtools.quality.conditions import applies
+from dwtools.quality.fallback import run_in_gx
+from dwtools.quality.outcomes import SCREEN, Context, Outcome, Screened, worst_first
+from dwtools.quality.recency import NoHistoryError, freshness_check, volume_check
+from dwtools.quality.references import reference_check
+from dwtools.quality.row_checks import row_check
+from dwtools.quality.screens import Screen
+from dwtools.quality.subject import NotCompiledError, Subject
+from dwtools.quality.table_checks import table_check
+from dwtools.tables.staged import NUMBER
+
+__all__ = ["SCREEN", "Context", "Outcome", "Screened", "run_screens", "worst_first"]
+
+_TOGETHER = 100  # screens in one scan
+
+
+def run_screens(
+    workspace: Workspace, rows: sa.FromClause, columns: Sequence[Column], screens: Sequence[Screen], context: Context
+) -> Screened:
+    """Every screen's outcome, and every failing row. Call it outside a transaction, which an error would end."""
+    with workspace.sweeping() as spare:
+        named = rows if isinstance(rows, sa.TableClause) else workspace.view(sa.select(rows))
+        run = _Run(Subject(workspace, named, columns), screens, context)
+        checks = [(i, check) for i in range(len(screens)) if (check := run.prepare(i))]
+        for start in range(0, len(checks), _TOGETHER):
+            run.scan(dict(checks[start : start + _TOGETHER]))
+        none = sa.select(*(cast(sa.null(), types.INTEGER).label(name) for name in (NUMBER, SCREEN))).where(sa.false())
+        failures = spare(workspace.keep(sa.union_all(none, *(sa.select(found) for found in run.failures))))
+    return Screened(failures, tuple(run.outcomes[i] for i in range(len(screens))))
+
+
+class _Run:
+    def __init__(self, subject: Subject, screens: Sequence[Screen], context: Context) -> None:
+        self.subject, self.screens, self.context = subject, screens, context
+        self.workspace, self.rows = subject.workspace, subject.rows
+        self.outcomes: dict[int, Outcome] = {}
+        self.failures: list[sa.TableClause] = []
+
+    def prepare(self, i: int) -> Check | None:
+        """The screen's check, or None if it has its outcome already."""
+        screen = self.screens[i]
+        if not screen.enabled:
+            self.outcomes[i] = Outcome(screen, "off")
+        elif screen.form.needs_whole and not self.context.is_whole:
+            self.outcomes[i] = Outcome(screen, "not checked", problem="It needs all rows, and only some were read.")
+        else:
+            with self._alone(i):
+                try:
+                    return self._compile(screen)
+                except NotCompiledError:
+                    self.outcomes[i], failing = run_in_gx(self.subject, screen)
+                    self._keep(i, failing)
+        return None
+
+    def _compile(self, screen: Screen) -> Check:
+        subject = self.subject
+        if not screen.form.is_compiled:
+            raise NotCompiledError
+        if screen.type == "freshness":
+            return freshness_check(subject, screen, self.context)
+        if screen.type == "volume":
+            return volume_check(screen, self.context)
+        where = applies(subject, screen.arguments.get("row_condition"))
+        if screen.type == "reference":
+            return reference_check(subject, screen, where, self.context)
+        return row_check(subject, screen, where) if screen.is_per_row else table_check(subject, screen, where)
+
+    def scan(self, checks: dict[int, Check]) -> None:
+        """Run checks together. If that fails, halve them until the one at fault is alone."""
+        try:
+            measured, failed = self._measure(checks), self._flag(checks)
+        except EngineError as error:
+            items = list(checks.items())
+            if len(items) == 1:
+                self._give_up(items[0][0], error)
+            else:
+                self.scan(dict(items[: len(items) // 2]))
+                self.scan(dict(items[len(items) // 2 :]))
+            return
+        for i, check in checks.items():
+            with self._alone(i):
+                if isinstance(check, TableCheck):
+                    self.outcomes[i] = check.judge(*measured[i])
+                else:
+                    count = self._keep(i, check.find()) if check.find else failed.get(i, 0)
+                    self.outcomes[i] = Outcome.of_rows(self.screens[i], measured[i][0], count)
+
+    def _measure(self, checks: dict[int, Check]) -> dict[int, list[Any]]:
+        wanted: dict[int, Sequence[Expression]] = {
+            i: check.measures if isinstance(check, TableCheck) else [func.count().filter(check.checked)]
+            for i, check in checks.items()
+        }
+        labelled = (each.label(f"dw__{i}_{n}") for i, measures in wanted.items() for n, each in enumerate(measures))
+        values = iter(self.workspace.values(sa.select(*labelled).select_from(self.rows))[0])
+        return {i: [next(values) for _ in measures] for i, measures in wanted.items()}
+
+    def _flag(self, checks: dict[int, Check]) -> dict[int, int]:
+        """Keep the rows that fail a test of their own values, and count them by screen."""
+        tests = {  # CASE keeps a condition from being tried on rows that its screen leaves out
+            i: sa.case((check.checked, check.is_bad), else_=False)
+            for i, check in checks.items()
+            if isinstance(check, RowCheck) and check.is_bad is not None
+        }
+        if not tests:
+            return {}
+        flags = [test.label(f"dw__{i}") for i, test in tests.items()]
+        flagged = sa.select(self.rows.c[NUMBER], *flags).subquery()
+        marks = [flagged.c[flag.name] for flag in flags]
+        failed = func.list_value(*(sa.case((mark, i)) for i, mark in zip(tests, marks, strict=True)))
+        spread = sa.select(flagged.c[NUMBER], func.unnest(failed).label(SCREEN)).where(sa.or_(*marks)).subquery()
+        kept = self.workspace.keep(sa.select(spread).where(spread.c[SCREEN].is_not(None)))
+        counts = dict(self.workspace.fetch(sa.select(kept.c[SCREEN], func.count()).group_by(kept.c[SCREEN])))
+        self.failures.append(kept)
+        return counts
+
+    def _keep(self, i: int, failing: sa.Select[Any] | None) -> int:
+        if failing is None:
+            return 0
+        self.failures.append(self.workspace.keep(failing.add_columns(sa.literal(i).label(SCREEN))))
+        return self.workspace.count(self.failures[-1])
+
+    @contextmanager
+    def _alone(self, i: int) -> Iterator[None]:
+        """What goes wrong in this block is one screen's outcome."""
+        try:
+            yield
+        except NoHistoryError:
+            self.outcomes[i] = Outcome(self.screens[i], "not checked", problem="There has been no earlier load.")
+        except Error as error:
+            self._give_up(i, error)
+
+    def _give_up(self, i: int, error: Error) -> None:
+        problem = _discreetly(error) if isinstance(error, EngineError) else str(error)
+        self.outcomes[i] = Outcome(self.screens[i], "could not run", problem=problem)
+
+
+def _discreetly(error: EngineError) -> str:
+    """An error in the SQL itself is told whole. Any other may quote a cell, so only its kind is."""
+    found = re.search(r": ([A-Z][A-Za-z ]*) Error: (.*)", str(error))
+    if found and found[1] in ("Parser", "Binder", "Catalog"):
+        return f"{found[2].rstrip('.!')}. Correct the screen."
+    kind = f" ({found[1].lower()} error)" if found else ""
+    return f"The database could not work it out{kind}. Check that the screen suits every value, as TRY_CAST does."

@@ -1,0 +1,108 @@
+"""`dw.screen`."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import sqlalchemy as sa
+
+from dwtools.config.options import Names, Options
+from dwtools.core import types
+from dwtools.core.errors import ConfigError
+from dwtools.core.names import resolve
+from dwtools.core.types import Column
+from dwtools.dialects import TableName, Workspace, cast
+from dwtools.ledger.book import now
+from dwtools.quality.conditions import leaves
+from dwtools.quality.result import Screening
+from dwtools.quality.running import SCREEN, Context, run_screens
+from dwtools.quality.screens import Screen, read_screens
+from dwtools.tables import DatabaseTable, Snapshot, Table, as_table
+from dwtools.tables.database import workspace_near
+from dwtools.tables.staged import LINE, NUMBER, Staged
+from dwtools.tables.table import PREVIEW_ROWS, check_names
+
+SCREEN_ID = "dw_screen"
+PLACE = "dw_line"
+
+
+class _ScreenOptions(Options):
+    key: Names | None
+
+
+def screen(rows: Any, suite: Any, *, key: str | Sequence[str] | None = None) -> Screening:
+    """Check rows against a GX suite, its JSON file, or a list of screens as a plan has them. Nothing is written.
+
+    `.failures` has a row for each failing row and screen: the key, or else `dw_line`, and `dw_screen`.
+    """
+    table, screens = as_table(rows), read_screens(suite)
+    options = _ScreenOptions.check(table.label, {"key": key})
+    if not screens:
+        raise ConfigError(f"The suite for {table.label} has no screens. To draft some, call dw.profile(rows).suite().")
+    with workspace_near(table) as workspace:
+        with table.open(workspace, in_place=True) as reading:
+            check_names(table.label, reading.names)
+            keys = reading.usual_key
+            if options.key is not None:
+                keys = list(dict.fromkeys(resolve(name, reading.names, "key", table.label) for name in options.key))
+            needed = [*keys, *_needed(screens, reading.names)] or reading.names[:1]
+            staged = _numbered(reading.stage({name: name for name in needed}))
+            relation = reading.remote[1] if reading.remote else None
+        screened_rows, found = _typed(workspace, table, staged, keys)
+        columns = [found.get(column.name, column) for column in reading.columns]
+        with table.database.session() if isinstance(table, DatabaseTable) else nullcontext() as session:
+            name = str(relation) if isinstance(relation, TableName) else None
+            context = Context(session, name, now(), is_whole=True, is_load=False)
+            screened = run_screens(workspace, screened_rows, columns, screens, context)
+        failed = screened.failures
+        shown = [screened_rows.c[name] for name in keys] or [screened_rows.c[LINE].label(PLACE)]
+        id = sa.func.list_extract(sa.func.list_value(*(each.id for each in screens)), failed.c[SCREEN] + 1)
+        select = (
+            sa.select(*shown, cast(id, types.TEXT).label(SCREEN_ID))
+            .join_from(failed, screened_rows, failed.c[NUMBER] == screened_rows.c[NUMBER])
+            .order_by(failed.c[NUMBER], failed.c[SCREEN])
+        )
+        failures = Snapshot(workspace, select, f"failures of {table.label}")
+        return Screening(
+            table.label,
+            workspace.count(screened_rows),
+            workspace.scalar(sa.select(sa.func.count(failed.c[NUMBER].distinct()))),
+            tuple(keys or [PLACE]),
+            screened.outcomes,
+            failures,
+            tuple(failures.head(PREVIEW_ROWS)),
+        )
+
+
+def _needed(screens: Sequence[Screen], names: Sequence[str]) -> Sequence[str]:
+    """The columns that must be read: all, if some screen does not say which it uses."""
+    named: list[str] = []
+    for each in screens:
+        parts = list(leaves(each.arguments.get("row_condition")))
+        is_open = each.form.name in ("sql", "query") or not (each.form.is_compiled or each.columns)
+        if is_open or any("column" not in part for part in parts):
+            return names
+        named += each.columns
+        named += [part[side]["name"] for part in parts for side in ("column", "other_column") if side in part]
+    folded = {name.casefold() for name in named}
+    return [name for name in names if name.casefold() in folded]
+
+
+def _numbered(staged: Staged) -> Staged:
+    """A table that is read in place has no row numbers, so the columns in use are copied."""
+    if staged.part("rowid") is not None:
+        return staged
+    table = staged.workspace.keep(sa.select(staged.raw.table), numbered=True)
+    return replace(staged, raw=replace(staged.raw, table=table))
+
+
+def _typed(
+    workspace: Workspace, table: Table, staged: Staged, keys: Sequence[str]
+) -> tuple[sa.TableClause, dict[str, Column]]:
+    typed = table.examine(staged, key=keys)
+    whole = {column.name: typed.whole(workspace, column) for column in typed.columns}
+    number = typed.rows.c[NUMBER]
+    line = sa.func.coalesce(typed.rows.c[LINE], number + 1).label(LINE)
+    rows = workspace.view(sa.select(*(value.label(name) for name, (value, _) in whole.items()), number, line))
+    return rows, {name: Column(name, type) for name, (_, type) in whole.items()}

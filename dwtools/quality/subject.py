@@ -1,0 +1,117 @@
+"""The rows under a screen, and a screen's values as SQL of their columns' types."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, time
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import func
+
+from dwtools.core import types
+from dwtools.core.errors import ConfigError
+from dwtools.core.names import find, suggest
+from dwtools.core.types import DATES, NUMBERS, Column, Kind, Type
+from dwtools.dialects import Expression, Workspace, cast
+
+OPERATORS = {"==": "=", "!=": "<>", "<": "<", "<=": "<=", ">": ">", ">=": ">="}
+
+
+class NotCompiledError(Exception):
+    """SQL would not give GX's answer for this screen, so GX itself must run it."""
+
+
+@dataclass(frozen=True)
+class Value:
+    """A column, or something worked out from one."""
+
+    name: str
+    sql: Expression
+    type: Type
+
+    def compare(self, operator: str, given: Any) -> Expression:
+        if (other := self._literal(given)) is not None:
+            return self.sql.bool_op(OPERATORS[operator])(other)
+        raise ConfigError(
+            f"{self.name} is {self.type}, and the screen compares it with a value that is not. "
+            "Correct the screen, or declare the column's type with types=."
+        )
+
+    def compare_with(self, operator: str, other: "Value") -> Expression:
+        if not are_comparable(self.type, other.type):
+            raise ConfigError(
+                f"{self.name} is {self.type} and {other.name} is {other.type}, so they cannot be compared. "
+                "Declare their types with types=."
+            )
+        return self.sql.bool_op(OPERATORS[operator])(other.sql)
+
+    def is_in(self, given: Sequence[Any]) -> Expression:
+        """As in GX, a value of another type is equal to none in the column."""
+        found = [literal for literal in map(self._literal, given) if literal is not None]
+        return self.sql.in_(found) if found else sa.false()
+
+    def is_within(self, arguments: dict[str, Any]) -> Expression:
+        ends = [
+            ("==", arguments.get("value")),
+            (">" if arguments.get("strict_min") else ">=", arguments.get("min_value")),
+            ("<" if arguments.get("strict_max") else "<=", arguments.get("max_value")),
+        ]
+        return sa.and_(sa.true(), *(self.compare(operator, end) for operator, end in ends if end is not None))
+
+    def _literal(self, given: Any) -> Expression | None:
+        """A value from JSON as this type. Text may spell any type, since JSON has no dates or decimals."""
+        kind = self.type.kind
+        try:
+            if given is None:
+                return None
+            if kind is Kind.UNKNOWN or (kind is Kind.TEXT and isinstance(given, str)):
+                return sa.literal(given)
+            if kind is Kind.BOOLEAN and given in (True, False):
+                return sa.literal(bool(given))
+            if kind in NUMBERS:
+                number = Decimal(str(int(given) if isinstance(given, bool) else given))
+                if kind is Kind.FLOAT and abs(number) < 1e38:
+                    return cast(sa.literal(float(number)), self.type)
+                return sa.literal(number if number.is_finite() and abs(number.adjusted()) < 38 else float(number))
+            if kind in DATES and isinstance(given, str):
+                moment = datetime.fromisoformat(given)
+                return sa.literal(moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment)
+            if kind is Kind.TIME and isinstance(given, str):
+                return cast(sa.literal(time.fromisoformat(given).isoformat()), types.TIME)
+        except (ValueError, InvalidOperation, OverflowError):
+            pass
+        return None
+
+
+def are_comparable(one: Type, other: Type) -> bool:
+    kinds = {one.kind, other.kind} - {Kind.UNKNOWN}
+    return len(kinds) < 2 or kinds <= NUMBERS or kinds <= DATES
+
+
+def holds(test: Expression) -> Expression:
+    """True or false, and never NULL."""
+    return func.coalesce(test, sa.false(), type_=sa.Boolean)
+
+
+@dataclass(frozen=True)
+class Subject:
+    workspace: Workspace
+    rows: sa.FromClause
+    columns: Sequence[Column]
+
+    def column(self, name: str) -> Column:
+        by_name = {column.name: column for column in self.columns}
+        if (found := find(name, by_name)) is None:  # not listed, since a file without a header has values for names
+            raise ConfigError(f"There is no column {name!r}. {suggest(name, by_name, private=True)}")
+        return by_name[found]
+
+    def value(self, name: str) -> Value:
+        """A column as GX sees it, to which NaN is NULL."""
+        column = self.column(name)
+        sql: Expression = self.rows.c[column.name]
+        if column.type.kind is Kind.UNKNOWN:
+            sql = sa.literal_column("NULL")
+        elif column.type.kind is Kind.FLOAT:
+            sql = sa.case((~func.isnan(sql), sql))
+        return Value(column.name, sql, column.type)

@@ -1,0 +1,71 @@
+"""Suites in every form that users bring, as flat entries. GX is not imported."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from dwtools.config.project import project_root
+from dwtools.core.errors import ConfigError
+
+FIELDS = ("id", "message", "severity", "enabled", "action", "retries")
+_IGNORED = ("notes", "rendered_content", "result_format", "catch_exceptions", "batch_id", "expectation_context")
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+
+def entries(given: Any, parameters: Mapping[str, Any] = {}) -> Iterator[Any]:
+    """Each expectation as one flat dict. Whatever is no suite, file, list or expectation is passed on as it is."""
+    if isinstance(given, str | os.PathLike):
+        yield from entries(_read(os.fspath(given)))
+    elif isinstance(given, list | tuple):
+        for each in given:
+            yield from entries(each, parameters)
+    elif isinstance(given, Mapping) and isinstance(given.get("expectations"), list):
+        yield from entries(given["expectations"], given.get("suite_parameters") or {})
+    elif isinstance(given, Mapping):
+        yield {name: _filled(value, parameters) for name, value in _flat(given).items()}
+    elif hasattr(given, "expectations"):
+        yield from entries(list(given.expectations), getattr(given, "suite_parameters", None) or {})
+    elif hasattr(given, "expectation_type") or hasattr(given, "to_json_dict"):
+        yield from entries(getattr(given, "configuration", given).to_json_dict(), parameters)
+    elif given is not None:
+        yield given
+
+
+def _read(name: str) -> Any:
+    path = project_root() / os.path.expanduser(name)  # noqa: PTH111
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ConfigError(f"The suite {name} cannot be read in {path.parent}: {error.strerror}.") from None
+    except ValueError as error:
+        line = f", line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
+        raise ConfigError(f"The suite {name}{line}: this is not valid JSON. Save it again from GX.") from None
+    if not all(isinstance(each, dict) for each in (content if isinstance(content, list) else [content])):
+        raise ConfigError(f"The suite {name} holds no expectations. Give a GX suite, or a list of screens.")
+    return content
+
+
+def _flat(given: Mapping[str, Any]) -> dict[str, Any]:
+    entry = {str(name): value for name, value in given.items()}
+    nested, meta = entry.pop("kwargs", None) or {}, entry.pop("meta", None) or {}
+    if not isinstance(nested, Mapping) or not isinstance(meta, Mapping):
+        raise ConfigError("A screen's kwargs and meta must each hold names and values.")
+    entry = {**nested, **entry}
+    if _UUID.fullmatch(str(entry.get("id"))):  # GX's own, which changes whenever a suite is saved afresh
+        del entry["id"]
+    entry |= {name: meta[name] for name in FIELDS if name in meta}
+    for theirs, ours in (("expectation_type", "type"), ("description", "message")):
+        value = entry.pop(theirs, None)
+        entry[ours] = entry.get(ours) or value
+    return {name: value for name, value in entry.items() if value is not None and name not in _IGNORED}
+
+
+def _filled(value: Any, parameters: Mapping[str, Any]) -> Any:
+    if not (isinstance(value, Mapping) and "$PARAMETER" in value):
+        return value
+    name = str(value["$PARAMETER"])
+    if name not in parameters:
+        raise ConfigError(f"A screen uses the parameter {name!r}, which has no value. Add it to suite_parameters.")
+    return parameters[name]

@@ -1,0 +1,122 @@
+"""The expectations of a whole table: its columns, its number of rows and its aggregates."""
+
+from collections.abc import Callable
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import func
+
+from dwtools.core import types
+from dwtools.core.errors import ConfigError
+from dwtools.core.names import find, is_ours, plural
+from dwtools.core.types import NUMBERS, Kind
+from dwtools.dialects import Expression, Query, cast
+from dwtools.quality.arguments import plain
+from dwtools.quality.checks import TableCheck
+from dwtools.quality.outcomes import Outcome
+from dwtools.quality.screens import Screen
+from dwtools.quality.subject import Subject, Value, holds
+
+SHAPES = ("exists", "columns", "column_order", "column_count")
+
+
+def table_check(subject: Subject, screen: Screen, where: Expression) -> TableCheck:
+    name, count = screen.form.name, func.count().filter(where)
+    if name in SHAPES:
+        return _shape(subject, screen)
+    if name == "query":
+        return _query(subject, screen, where)
+    if name == "row_count":
+        is_good = Value("The number of rows", count, types.INTEGER).is_within(screen.arguments)
+        return TableCheck([count, is_good], lambda rows, ok: verdict(screen, ok, rows, rows))
+    value = subject.value(screen.columns[0])
+    if "value_set" in screen.arguments:
+        return _distinct(screen, value, where)
+    measure = _measure(name, value, where)
+
+    def judge(rows: int, observed: Any, ok: bool | None) -> Outcome:
+        if not rows:
+            return Outcome(screen, "no rows")
+        return verdict(screen, ok and observed is not None, rows, observed)
+
+    return TableCheck([count, measure.sql, measure.is_within(screen.arguments)], judge)
+
+
+def verdict(screen: Screen, ok: bool | None, rows: int, observed: Any) -> Outcome:
+    observed = observed.hex() if isinstance(observed, bytes) else plain(observed)
+    return Outcome(screen, "passed" if ok else "failed", rows, observed=observed)
+
+
+def _measure(name: str, value: Value, where: Expression) -> Value:
+    def of(aggregate: Callable[..., Any], sql: Expression = value.sql) -> Any:
+        return aggregate(sql).filter(where)
+
+    def share(part: Expression, whole: Expression) -> Expression:
+        return func.coalesce(cast(part, types.FLOAT).op("/")(func.nullif(whole, 0)), 0)
+
+    label, distinct = f"The {name.replace('_', ' ')} of {value.name}", of(func.count, value.sql.distinct())
+    match name:
+        case "min" | "max":
+            return Value(value.name, of(getattr(func, name)), value.type)
+        case "distinct_count":
+            return Value(label, distinct, types.INTEGER)
+        case "distinct_share":
+            return Value(label, share(distinct, of(func.count)), types.FLOAT)
+        case "filled_share":
+            return Value(label, share(of(func.count), func.count().filter(where)), types.FLOAT)
+    if value.type.kind not in (*NUMBERS, Kind.BOOLEAN, Kind.UNKNOWN):
+        raise ConfigError(f"{value.name} is {value.type}, so it has no {name}. Declare its type with types=.")
+    is_exact = value.type.kind in (Kind.INTEGER, Kind.DECIMAL)
+    number = value.sql if is_exact and name in ("sum", "mean") else cast(value.sql, types.FLOAT)
+    if name == "sum":
+        total = func.coalesce(of(func.sum if is_exact else func.fsum, number), 0)
+        return Value(label, total, value.type if is_exact else types.FLOAT)
+    aggregate = {"mean": func.avg if is_exact else func.favg, "median": func.median, "stdev": func.stddev_samp}[name]
+    return Value(label, of(aggregate, number), types.FLOAT)
+
+
+def _distinct(screen: Screen, value: Value, where: Expression) -> TableCheck:
+    name, given = screen.form.name, [each for each in screen.arguments["value_set"] if each is not None]
+    is_listed, distinct = holds(value.is_in(given)), func.count(value.sql.distinct())
+
+    def judge(rows: int, listed: int, others: int) -> Outcome:
+        missing = 0 if name == "distinct_in_set" else len(set(given)) - listed
+        extra = 0 if name == "distinct_contain_set" else others
+        if not rows or not (missing or listed or others):
+            return Outcome(screen, "no rows")
+        return verdict(screen, not missing and not extra, rows, f"{plural(extra, 'other value')}, {missing:,} missing")
+
+    measures = [func.count().filter(where), distinct.filter(where & is_listed), distinct.filter(where & ~is_listed)]
+    return TableCheck(measures, judge)
+
+
+def _shape(subject: Subject, screen: Screen) -> TableCheck:
+    """Columns that dwtools added count only where the screen names them."""
+    name, arguments = screen.form.name, screen.arguments
+    every = [column.name for column in subject.columns]
+    given = arguments.get("column_set") or arguments.get("column_list") or screen.columns
+    wanted = [find(each, every) or each for each in given]
+    names = [each for each in every if each in wanted or not is_ours(each)]
+    if name == "column_count":
+        is_good = Value("The number of columns", sa.literal(len(names)), types.INTEGER).is_within(arguments)
+        return TableCheck([func.count(), is_good], lambda rows, ok: verdict(screen, ok, rows, len(names)))
+    is_exact = name == "column_order" or (name == "columns" and arguments.get("exact_match", True))
+    faults = [f"no {each}" for each in wanted if each not in names]
+    faults += [f"also {each}" for each in names if is_exact and each not in wanted]
+    at = arguments.get("column_index")
+    if not faults and (names != wanted if name == "column_order" else at is not None and names[at : at + 1] != wanted):
+        faults.append("another order")
+    return TableCheck([func.count()], lambda rows: verdict(screen, not faults, rows, ", ".join(faults) or None))
+
+
+def _query(subject: Subject, screen: Screen, where: Expression) -> TableCheck:
+    """GX runs this one only on SQL sources, of which DuckDB is not one."""
+    workspace, rows = subject.workspace, subject.rows
+    batch = workspace.view(sa.select(*(rows.c[column.name] for column in subject.columns)).where(where))
+    query = Query(screen.arguments["unexpected_rows_query"].strip().rstrip(";").replace("{batch}", batch.name))
+    workspace.describe(query)
+    found = sa.select(func.count()).select_from(workspace.clause(query)).scalar_subquery()
+    return TableCheck(
+        [func.count().filter(where), found],
+        lambda count, bad: verdict(screen, not bad, count, bad) if count or bad else Outcome(screen, "no rows"),
+    )
