@@ -40,6 +40,8 @@ class LoadOptions(FileOptions):
     interval: Annotated[tuple[Point, Point], PlainValidator(_interval)] | None = None
     adopt: bool = False
     dry_run: bool = False
+    unresolved_codes: Literal["reject", "nav"] = "reject"
+    unresolved_references: Literal["reject", "nav"] = "reject"
 
     @model_validator(mode="after")
     def _one_mode(self) -> Self:

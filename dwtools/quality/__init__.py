@@ -1,0 +1,1 @@
+"""Screens: what good rows look like, and which rows do not."""
