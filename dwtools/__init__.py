@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from dwtools.reconciling.reconcile import reconcile
     from dwtools.reconciling.result import Reconciliation
     from dwtools.tables import Database, Table, connect, read
+    from dwtools.terminology.repository import code_map, code_system, descendants
 
 __version__ = "0.1.0"
 __all__ = [
@@ -43,7 +44,10 @@ __all__ = [
     "Timeline",
     "as_of",
     "audit_sql",
+    "code_map",
+    "code_system",
     "connect",
+    "descendants",
     "diff",
     "drop_slot",
     "install_audit",
@@ -83,6 +87,9 @@ _HOMES = {
     "as_of": "dimensions.as_of",
     "timeline": "dimensions.timeline",
     "Timeline": "dimensions.timeline",
+    "code_system": "terminology.repository",
+    "code_map": "terminology.repository",
+    "descendants": "terminology.repository",
     "install_audit": "capture.audit_layer",
     "remove_audit": "capture.audit_layer",
     "audit_sql": "capture.audit_layer",

@@ -5,10 +5,12 @@ from datetime import date
 from typing import Any
 
 from dwtools.core import journal
+from dwtools.dimensions.dating import dropped_date
 from dwtools.dimensions.options import OPEN_END, ScdOptions
 from dwtools.dimensions.planner import Versioning
 from dwtools.dimensions.result import ScdResult
-from dwtools.loading.load import run_load, source_of
+from dwtools.loading.load import Prepare, run_loads, source_of
+from dwtools.loading.options import LoadOptions
 from dwtools.tables import Table
 
 Names = str | Sequence[str]
@@ -39,7 +41,7 @@ def scd(
         source: A snapshot or, with `effective`, dated changes: anything that `dw.load` reads.
         target: A database table. It is made if it does not exist.
         key: The columns that identify a member. By default those named `cp__...`, else the source's primary key.
-        as_of: The instant that a snapshot shows. By default, now.
+        as_of: The instant that a snapshot shows. By default now, or in a drop folder the date in a file's name.
         effective: The column that dates each change.
         type0: Columns that keep their first value. Those not named in any type make a new version when they change.
         type1: Columns whose present value overwrites all versions.
@@ -60,6 +62,20 @@ def scd(
         getattr(target, "label", "dw.scd"),
         {name: value for name, value in (given | more).items() if value is not None} | options,
     )
-    result = run_load(Versioning, source_of(source, checked), target, checked, journal.run_id())
-    assert isinstance(result, ScdResult)
-    return result
+    return run_scd(source, target, checked, dated_by_name)
+
+
+def run_scd(source: Any, target: Table, options: ScdOptions, prepare: Prepare) -> ScdResult:
+    result = run_loads(Versioning, source_of(source, options), target, options, journal.run_id(), prepare=prepare)
+    if isinstance(result, ScdResult):
+        return result
+    return ScdResult(**vars(result), new_versions=0, version=0, restated=False)  # no file has made it yet
+
+
+def dated_by_name(source: Table, options: LoadOptions, is_dropped: bool) -> tuple[Table, LoadOptions]:
+    """Rows with dates of their own need the file's only to date the deletes."""
+    assert isinstance(options, ScdOptions)
+    is_snapshot = not options.capture and (not options.effective or options.missing == "delete")
+    if is_dropped and is_snapshot and (as_of := dropped_date(source.label, options)):
+        return source, options.model_copy(update={"as_of": as_of})
+    return source, options

@@ -4,7 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
@@ -16,13 +16,15 @@ from dwtools.config.connections import is_database_name
 from dwtools.config.options import Names, Options
 from dwtools.config.project import project_root, read_yaml
 from dwtools.core import journal
-from dwtools.core.errors import ConfigError
+from dwtools.core.errors import ConfigError, DataError
 from dwtools.core.names import find, suggest
 from dwtools.dimensions.options import ScdOptions
 from dwtools.dimensions.planner import Versioning
+from dwtools.dimensions.scd import dated_by_name
 from dwtools.display import render
 from dwtools.jobs.parameters import refuse_passwords, refuse_unknown_injected
-from dwtools.loading.load import run_load, source_of
+from dwtools.loading.folder import DropFolder
+from dwtools.loading.load import Prepare, as_given, run_loads, source_of
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.plain import Plain
 from dwtools.loading.planner import Planner
@@ -30,13 +32,23 @@ from dwtools.loading.result import LoadResult
 from dwtools.reconciling.options import Narrowing
 from dwtools.reconciling.reconcile import run_reconcile
 from dwtools.reconciling.result import Reconciliation
-from dwtools.tables import Database, DatabaseTable, Table, connect
+from dwtools.tables import Database, DatabaseTable, File, Table, connect
+from dwtools.terminology.options import MapOptions, SystemOptions
+from dwtools.terminology.release import as_release
 
 DEFAULT = "params/plan.yml"
 _IN_DATABASE = re.compile(r"(?i)(.+?\.(?:duckdb|sqlite3?|db)|[\w .-]+):(?![\\/])(.+)", re.DOTALL)
 
 
-class _Document(Options):
+class _Settings(Options):
+    """What holds for every table that does not say otherwise."""
+
+    unresolved_codes: Literal["reject", "nav"] = "reject"
+    unresolved_references: Literal["reject", "nav"] = "reject"
+    changed_records: Literal["version", "overwrite"] = "overwrite"
+
+
+class _Document(_Settings):
     warehouse: str
     snapshot: Names = ()
     tables: dict[str, dict[str, Any]] = Field(min_length=1)
@@ -52,7 +64,8 @@ def _verify(given: Any) -> bool | Narrowing:
 
 class _Entry(LoadOptions):
     planner: ClassVar[type[Planner]] = Plain
-    kind: Literal["load", "scd"] = "load"
+    kind: Literal["load", "scd", "code_system", "code_map"] = "load"
+    changed_records: Literal["version", "overwrite"] | None = None
     source: str = Field(alias="from")
     query: str | None = None
     verify: Annotated[bool | Narrowing, PlainValidator(_verify)] = True
@@ -62,16 +75,38 @@ class _ScdEntry(_Entry, ScdOptions):
     planner = Versioning
 
 
-def _entry(subject: str, fields: Mapping[str, Any]) -> _Entry:
-    if fields.get("kind", "load") == "load" and (
-        own := fields.keys() & _ScdEntry.model_fields.keys() - _Entry.model_fields.keys()
-    ):
+class _SystemEntry(SystemOptions, _ScdEntry):
+    pass
+
+
+class _MapEntry(MapOptions, _ScdEntry):
+    pass
+
+
+_KINDS: dict[str, type[_Entry]] = {"scd": _ScdEntry, "code_system": _SystemEntry, "code_map": _MapEntry}
+_PREPARE: dict[str, Prepare] = {
+    "load": as_given,
+    "scd": dated_by_name,
+    "code_system": as_release,
+    "code_map": as_release,
+}
+
+
+def _entry(subject: str, fields: Mapping[str, Any], settings: _Settings) -> _Entry:
+    inherited = settings.model_fields_set & {"unresolved_codes", "unresolved_references"}
+    fields = {name: getattr(settings, name) for name in inherited} | dict(fields)
+    if "kind" not in fields and (fields.get("changed_records") or settings.changed_records) == "version":
+        fields["kind"] = "scd"
+    kind = str(fields.get("kind", "load"))
+    if kind == "load" and (own := fields.keys() & _ScdEntry.model_fields.keys() - _Entry.model_fields.keys()):
         raise ConfigError(f"{subject}: {min(own)} is an option of a dimension. Add kind: scd, or leave it out.")
-    entry = (_ScdEntry if fields.get("kind") == "scd" else _Entry).check(subject, fields)
+    entry = _KINDS.get(kind, _Entry).check(subject, fields)
+    if entry.changed_records == ("version" if kind == "load" else "overwrite"):
+        raise ConfigError(f"{subject}: changed_records: {entry.changed_records} contradicts kind: {kind}. Keep one.")
     if isinstance(narrowed := entry.verify, Narrowing):
         if entry.capture == "debezium":
             raise ConfigError(f"{subject}: events are verified in full or not at all. Set verify to true or false.")
-        if narrowed.transient and entry.kind == "scd":
+        if narrowed.transient and isinstance(entry, ScdOptions):
             raise ConfigError(f"{subject}: a dimension keeps no snapshot of transient columns. Name them as columns.")
     return entry
 
@@ -84,6 +119,7 @@ class PlanTable:
     source: Table
     target: Table
     options: _Entry
+    _checks: list[Reconciliation] = field(default_factory=list, repr=False, compare=False)  # of a drop folder's files
 
     @property
     def _origin(self) -> DatabaseTable | None:
@@ -108,20 +144,40 @@ class PlanTable:
     def load(self, run_id: str | None = None) -> LoadResult:
         """Load the table. If it is to be verified, only that can complete a nightly run that lacks it."""
         options, run_id = self.options, run_id or journal.run_id()
-        return run_load(options.planner, self.source, self.target, options, run_id, settles=not self.verifies)
+        self._checks.clear()
+
+        def verify_file(file: Table, own: LoadOptions) -> None:
+            self._checks.append(check := self._repair(file, own, run_id))
+            if check.remaining:
+                raise DataError(f"{check.table} still differs from {file.label}, which was not archived. Run again.")
+
+        how = (not self.verifies, _PREPARE[options.kind], verify_file if self.verifies else None)
+        return run_loads(options.planner, self.source, self.target, options, run_id, *how)
 
     def verify(self, run_id: str | None = None) -> Reconciliation | None:
-        """Verify and repair the table as the plan says. None if the plan says not to."""
+        """Verify and repair the table as the plan says. None if the plan says not to.
+
+        A drop folder's files are verified by `load`, before each is archived, and this gives what that found.
+        """
         if not self.verifies:
             return None
+        if isinstance(self.source, DropFolder):
+            return _add_up(self._checks) if self._checks else None
+        return self._repair(*self._prepared(), run_id or journal.run_id())
+
+    def _prepared(self) -> tuple[Table, LoadOptions]:
+        return _PREPARE[self.options.kind](self.source, self.options, False)
+
+    def _repair(self, source: Table, options: LoadOptions, run_id: str | None) -> Reconciliation:
         narrowing = (
             self.options.verify if isinstance(self.options.verify, Narrowing) and not self.options.full else None
         )
-        return run_reconcile(self.source, self.target, self.options, True, run_id or journal.run_id(), narrowing)
+        return run_reconcile(source, self.target, options, True, run_id, narrowing)
 
     def reconcile(self, repair: bool = False) -> Reconciliation:
         """Compare the table with its source in full, whatever the plan says."""
-        return run_reconcile(self.source, self.target, self.options, repair, journal.run_id())
+        source, options = self._prepared()
+        return run_reconcile(source, self.target, options, repair, journal.run_id())
 
     @property
     def settings(self) -> dict[str, str]:
@@ -131,6 +187,13 @@ class PlanTable:
 
     def _repr_html_(self) -> str:
         return render("plan", tables=[self])
+
+
+def _add_up(checks: list[Reconciliation]) -> Reconciliation:
+    """The differences shown are those of the last file that had any."""
+    found = next((check.found for check in reversed(checks) if check.found.differing), checks[-1].found)
+    notes = tuple(dict.fromkeys(note for check in checks for note in check.notes))
+    return replace(checks[-1], found=found, repaired=sum(check.repaired for check in checks), notes=notes)
 
 
 def _shown(value: Any) -> str:
@@ -192,6 +255,7 @@ def plan_table(
             raise ConfigError(f"{problem}. {suggest(str(table or ''), entries)}")
         table, entry = name, entries[name]
     checked = {"warehouse": warehouse or document.get("warehouse"), "tables": {table: entry | given}}
+    checked |= {name: document[name] for name in _Settings.model_fields if name in document}
     return _check("The load", checked, dry_runs=True).tables[0]
 
 
@@ -226,6 +290,19 @@ def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
     return read_yaml(file)
 
 
+def _shared_folders(subject: str, tables: list[PlanTable]) -> list[str]:
+    """A drop folder's table archives its files, so no other can read them."""
+    folders = {t.name: t.source.path for t in tables if isinstance(t.source, DropFolder)}
+    read = folders | {t.name: t.source.path.parent.resolve() for t in tables if isinstance(t.source, File)}
+    owners = {path: name for name, path in reversed(folders.items())}
+    return [
+        f"{subject}: {owners[path]} archives the files of its drop folder, so {name} cannot read them too. "
+        f"Give {name} a folder of its own, or load it from the table {owners[path]}."
+        for name, path in read.items()
+        if owners.get(path, name) != name
+    ]
+
+
 def _check(subject: str, given: Mapping[str, Any], dry_runs: bool = False) -> Plan:
     document, root = _Document.check(subject, given), project_root()
     places = {f"'from' of {name}": entry.get("from") for name, entry in document.tables.items()}
@@ -237,15 +314,17 @@ def _check(subject: str, given: Mapping[str, Any], dry_runs: bool = False) -> Pl
     tables, problems = [], []
     for name, fields in document.tables.items():
         try:
-            entry = _entry(f"{subject}, table {name}", fields)
+            entry = _entry(f"{subject}, table {name}", fields, document)
             if entry.dry_run and not dry_runs:
                 raise ConfigError(f"{subject}, table {name}: a plan cannot hold dry_run. Pass it to dwtools run load.")
             source = database(entry.source).query(entry.query) if entry.query else _named(entry.source, root, database)
+            source = f"{source}/" if isinstance(source, Path) and entry.source.endswith("/") else source
             tables.append(PlanTable(name, source_of(source, entry), warehouse.table(name), entry))
         except ConfigError as error:
             problems.append(str(error))
     twins = [name for name, count in Counter(name.casefold() for name in document.tables).items() if count > 1]
     problems += [f"{subject} has the table {name} twice, in different letter case. Keep one." for name in twins]
+    problems += _shared_folders(subject, tables)
     snapshots = tuple(map(database, document.snapshot))
     for frozen in snapshots if not problems else ():
         readers = [table for table in tables if table.database is frozen]

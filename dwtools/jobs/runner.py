@@ -18,7 +18,7 @@ from dwtools.jobs.execution import execute, keys_log
 from dwtools.jobs.nightly import Run, new_run_id
 from dwtools.jobs.plan import Plan, plan_table, read_plan, warehouse_of
 from dwtools.jobs.project import find_notebook
-from dwtools.jobs.summary import Outcome, RunSummary, summarise
+from dwtools.jobs.summary import Outcome, RunSummary, add_to, summarise
 from dwtools.ledger.book import Ledger, now
 from dwtools.ledger.loads import LoadEntry
 from dwtools.ledger.runs import begin_run, end_run, read_flag, read_run
@@ -103,9 +103,11 @@ def _lower_flag(values: dict[str, Any]) -> None:
 def _judge(summary: RunSummary, events: list[dict[str, Any]], root: Path) -> RunSummary:
     """A plan's tables are judged by the ledger, and other loads by the ledger entries that they journalled."""
     outcomes: dict[tuple[str, str], Outcome] = {}
+    totals: dict[tuple[Any, bool], LoadEntry] = {}
     for event in (event for event in events if event["event"] == "load"):
         entry = LoadEntry.from_json(event["entry"])
         place, held = (event["warehouse"], entry.table_name.casefold()), tuple(HeldRow(**row) for row in event["held"])
+        entry = add_to(totals, place, entry)
         if entry.load_mode == VERIFY:
             table = replace(outcomes.get(place, Outcome(entry.table_name, None)), check=entry, first_held=held)
             outcomes[place] = (
@@ -113,6 +115,7 @@ def _judge(summary: RunSummary, events: list[dict[str, Any]], root: Path) -> Run
             )
         else:
             earlier, verified = tuple(map(LoadEntry.from_json, event.get("earlier", ()))), event.get("verified")
+            earlier = outcomes[place].earlier if place in outcomes and outcomes[place].entry else earlier
             outcomes[place] = Outcome(
                 entry.table_name, entry, earlier, held, None, verified and datetime.fromisoformat(verified)
             )

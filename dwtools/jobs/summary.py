@@ -4,7 +4,7 @@ import shlex
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
 from dwtools.core.names import plural
@@ -13,7 +13,7 @@ from dwtools.display.charts import bar_panels
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.loads import LoadEntry, last_verified, loads_since, recent_loads
 from dwtools.ledger.runs import read_flag, read_run
-from dwtools.ledger.schema import VERIFY
+from dwtools.ledger.schema import COUNTS, VERIFY
 from dwtools.loading.suspense import HeldRow, first_held
 from dwtools.loading.turn import RECENT
 
@@ -201,11 +201,27 @@ class RunSummary(Result):
         return self.verdict + (f" ({', '.join(names)})" if names else "")
 
 
+def add_to(totals: dict[tuple[Any, bool], LoadEntry], table: Any, entry: LoadEntry) -> LoadEntry:
+    """The entry with the counts and notes of the table's earlier ones, as of a drop folder's other files, added in."""
+    place = (table, entry.load_mode == VERIFY)
+    if before := totals.get(place):
+        names = [f"rows_{count}" for count in COUNTS if count != "held"]
+        counted = {name: [n for e in (before, entry) if (n := getattr(e, name)) is not None] for name in names}
+        sums: dict[str, Any] = {name: sum(counts) for name, counts in counted.items() if counts}
+        if {before.status, entry.status} <= {"loaded", "verified"}:
+            sums["message"] = "\n".join(filter(None, [before.message, entry.message])) or None
+        entry = replace(entry, started_at=entry.started_at - timedelta(seconds=before.seconds), **sums)
+    totals[place] = entry
+    return entry
+
+
 def outcomes_of(entries: Iterable[LoadEntry]) -> dict[str, Outcome]:
-    """Each table's last load among `entries`, and the verification that followed it."""
+    """Each table's loads among `entries` as one, and its verifications as one if the last load had any."""
     found: dict[str, Outcome] = {}
+    totals: dict[tuple[str, bool], LoadEntry] = {}
     for entry in entries:
         name, blank = entry.table_name.casefold(), Outcome(entry.table_name, None)
+        entry = add_to(totals, name, entry)
         found[name] = (
             replace(found.get(name, blank), check=entry) if entry.load_mode == VERIFY else replace(blank, entry=entry)
         )

@@ -128,4 +128,4 @@ HEAD = LedgerTable("dw_ledger", (), ("flag_run_id",), format=INTEGER, flag_run_i
 FLAG = LedgerTable("dss_completion_flag", (), ("dss_status",), dss_status=TEXT)
 
 TABLES = (LOADS, WATERMARKS, RUNS, EVENTS, SUSPENDED, HASHES, HEAD)
-RESERVED = frozenset(table.name.name for table in (*TABLES, FLAG, SNAPSHOTS, DIMENSIONS))
+RESERVED = frozenset(table.name.name for table in (*TABLES, FLAG, SNAPSHOTS, DIMENSIONS)) | {"dw_files"}

@@ -1,9 +1,10 @@
 """`dw.load`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, Literal
 
 from dwtools.capture.audit import AuditFeed
@@ -11,15 +12,21 @@ from dwtools.capture.debezium import DebeziumFeed
 from dwtools.capture.log import LogFeed
 from dwtools.core import journal
 from dwtools.core.errors import ConfigError
-from dwtools.dialects import workspace_for
+from dwtools.dialects import TableName, workspace_for
 from dwtools.ledger.book import now
+from dwtools.loading.drop import Drop, OnRead, Verify
+from dwtools.loading.folder import DropFolder
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.plain import Plain
 from dwtools.loading.planner import Planner
 from dwtools.loading.result import LoadResult
 from dwtools.loading.turn import take_turn
 from dwtools.loading.write import Pass
-from dwtools.tables import File, Table, as_table, read
+from dwtools.tables import DatabaseTable, File, Table, as_table, read
+from dwtools.tables.files.options import FileOptions
+
+# What a kind of load makes of a source and its options, given whether the source is a file of a drop folder.
+Prepare = Callable[[Table, LoadOptions, bool], tuple[Table, LoadOptions]]
 
 
 def load(
@@ -43,7 +50,7 @@ def load(
     """Make `target` hold the rows of `source`, writing only what differs, in one transaction.
 
     Args:
-        source: A table, a query, a file path, a pandas DataFrame or an Arrow table.
+        source: A table, a query, a file path, a drop folder, a pandas DataFrame or an Arrow table.
         target: A database table. It is made if it does not exist.
         key: The columns that identify a row. By default those named `cp__...`, else the source's primary key.
         cursor: A column that grows when a row changes, so that later loads read only from the watermark on.
@@ -71,12 +78,14 @@ def load(
     }
     given |= {"types": types or {}, "full": full, "interval": interval, "adopt": adopt, "dry_run": dry_run}
     options = LoadOptions.check(getattr(target, "label", "dw.load"), given | file_options)
-    return run_load(Plain, source_of(source, options), target, options, journal.run_id())
+    return run_loads(Plain, source_of(source, options), target, options, journal.run_id())
 
 
 def source_of(source: Any, options: LoadOptions) -> Table:
     if options.capture and options.for_file:
         raise ConfigError(f'With capture="{options.capture}", {min(options.for_file)}= does not apply. Leave it out.')
+    if options.capture in (None, "debezium") and (folder := _folder(source, options)):
+        return folder
     if options.capture == "debezium":
         return DebeziumFeed(source.path if isinstance(source, File) else source, options.key)
     if options.capture:
@@ -93,15 +102,65 @@ def source_of(source: Any, options: LoadOptions) -> Table:
     return table
 
 
+def _folder(source: Any, options: LoadOptions) -> DropFolder | None:
+    """A name that ends in a slash is a folder even if there is none, so that its load can say so."""
+    if isinstance(source, File) and source.path.is_dir():
+        return DropFolder(source.path, source.options.model_copy(update=options.for_file))
+    if not isinstance(source, str | os.PathLike) or not (spelled := os.fspath(source)) or "://" in spelled:
+        return None
+    if spelled.endswith(("/", os.sep)) or os.path.isdir(Path(spelled).expanduser()):  # noqa: PTH112 (never raises)
+        return DropFolder(Path(spelled), FileOptions.check(spelled, options.for_file))
+    return None
+
+
+def as_given(source: Table, options: LoadOptions, is_dropped: bool) -> tuple[Table, LoadOptions]:
+    return source, options
+
+
+def run_loads(
+    planner: type[Planner],
+    source: Table,
+    target: Table,
+    options: LoadOptions,
+    run_id: str | None,
+    settles: bool = True,
+    prepare: Prepare = as_given,
+    verify: Verify | None = None,
+) -> LoadResult:
+    """One load, or one for each file of a drop folder. Only those are passed to `verify`."""
+    is_table = isinstance(target, DatabaseTable) and isinstance(target.relation, TableName)
+    if not isinstance(source, DropFolder) or not is_table:  # which the load refuses
+        source, options = prepare(source, options, False)
+        return run_load(planner, source, target, options, run_id, settles)
+    assert isinstance(target, DatabaseTable)
+    reading = source.options
+
+    def open_file(path: Path) -> tuple[Table, LoadOptions]:
+        return prepare(source_of(path if options.capture else File(path, reading), options), options, True)
+
+    def load_file(file: Table, own: LoadOptions, on_read: OnRead, is_last: bool) -> LoadResult:
+        is_verified = not settles and file.label != source.label  # a load of nothing has no verification to follow
+        return run_load(planner, file, target, own, run_id, is_last and not is_verified, on_read)
+
+    return Drop(source, target, options, run_id, open_file, load_file, verify).drain()
+
+
 def run_load(
-    planner: type[Planner], source: Table, target: Table, options: LoadOptions, run_id: str | None, settles: bool = True
+    planner: type[Planner],
+    source: Table,
+    target: Table,
+    options: LoadOptions,
+    run_id: str | None,
+    settles: bool = True,
+    on_read: OnRead = lambda _: (),
 ) -> LoadResult:
     with (
         take_turn(target, source.label, run_id, writes=not options.dry_run, settles=settles) as turn,
         workspace_for(turn.ledger.session) as workspace,
     ):
         trip = Pass(planner(workspace, turn, source, options, None))
+        more = on_read(trip)
         trip.guard()
         if not options.dry_run:
-            trip.commit()
+            trip.commit(more)
         return replace(trip.result, seconds=(now() - turn.entry.started_at).total_seconds())

@@ -1,0 +1,30 @@
+"""The date that a file's name gives its snapshot."""
+
+import re
+from contextlib import suppress
+from datetime import datetime
+
+from dwtools.core.errors import ConfigError
+from dwtools.dimensions.options import ScdOptions
+
+_YEAR = r"(?<!\d)(?P<year>(?:19|20)\d\d)"
+_TIME = r"(?:[T_ -](?P<hour>[01]\d|2[0-3])[-_.:]?(?P<minute>[0-5]\d)[-_.:]?(?P<second>[0-5]\d))?"
+_DAY = re.compile(rf"{_YEAR}(?P<gap>[-_.]?)(?P<month>\d\d)(?P=gap)(?P<day>\d\d){_TIME}(?!\d)")
+_ROUGH = re.compile(rf"{_YEAR}(?:[-_.]?(?P<month>0[1-9]|1[0-2]))?(?!\d)")
+
+
+def date_in(name: str, roughly: bool = False) -> datetime | None:
+    """As in 2026-03-01, 20260301 or 20260301T183000. `roughly` also takes a month or a year, as its first day."""
+    found = set()
+    for match in list(_DAY.finditer(name)) or (_ROUGH.finditer(name) if roughly else ()):
+        parts = {part: int(text) for part, text in match.groupdict().items() if text and part != "gap"}
+        with suppress(ValueError):  # some other number
+            found.add(datetime(**{"month": 1, "day": 1} | parts, tzinfo=None))
+    if len(found) > 1:
+        raise ConfigError(f"The name {name} holds {len(found)} dates. Rename it, or load it by its path with as_of=.")
+    return found.pop() if found else None
+
+
+def dropped_date(name: str, options: ScdOptions, roughly: bool = False) -> datetime | None:
+    """`as_of` dates only the files whose names do not. Otherwise a folder's snapshots would replace each other."""
+    return date_in(name, roughly) or options.as_of
