@@ -122,7 +122,7 @@ def settle(
         else {}
     )
     chosen |= {"types": {name: str(type) for name, type in declared.items()}, "missing": options.missing}
-    chosen |= {**intent.options, **options.for_quality, **({"deleted": options.deleted} if options.deleted else {})}
+    chosen |= {**intent.options, **options.for_quality(target.session.address), **({"deleted": options.deleted} if options.deleted else {})}
 
     description = ownership.describe(reading, target, intent.kind, key, cursor, options.capture)
     position = ownership.claim(target, position, description, options.adopt)

@@ -9,10 +9,12 @@ from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from dwtools.capture.points import to_point
 from dwtools.config.options import Names, to_span
+from dwtools.core.address import Address
 from dwtools.core.errors import ConfigError
 from dwtools.dialects import Point
 from dwtools.quality.codes import Coding
 from dwtools.quality.screens import Screen, read_screens
+from dwtools.tables import DatabaseTable
 from dwtools.tables.files.options import FileOptions
 
 
@@ -31,6 +33,15 @@ def _fraction(given: Any) -> Any:
     return given
 
 
+def _spec(screen: Screen, warehouse: Address) -> dict[str, Any]:
+    """A later verification must find a reference's parent by name."""
+    if (parent := screen.parent) is None:
+        return screen.spec
+    if not (isinstance(parent, DatabaseTable) and parent.is_named and parent.database.address.place == warehouse.place):
+        raise ConfigError(f"In a load, the screen {screen.id} can refer only to a table of the warehouse. Load it there.")
+    return screen.spec | {"to": str(parent.relation)}
+
+
 class LoadOptions(FileOptions):
     key: Names | None = None
     cursor: Literal[False] | str | None = None
@@ -46,6 +57,8 @@ class LoadOptions(FileOptions):
     interval: Annotated[tuple[Point, Point], PlainValidator(_interval)] | None = None
     adopt: bool = False
     dry_run: bool = False
+    unresolved_codes: Literal["reject", "nav"] = "reject"
+    unresolved_references: Literal["reject", "nav"] = "reject"
 
     @model_validator(mode="after")
     def _one_mode(self) -> Self:
@@ -56,11 +69,10 @@ class LoadOptions(FileOptions):
                 raise ConfigError(f'With capture="{self.capture}", {name}= does not apply. Leave it out.')
         return self
 
-    @property
-    def for_quality(self) -> dict[str, Any]:
+    def for_quality(self, warehouse: Address) -> dict[str, Any]:
         """The options that say which rows are good, as they are remembered."""
         given = self.model_dump(mode="json", include={"codes", "unresolved_codes", "unresolved_references"}, exclude_defaults=True)
-        return given | ({"screens": [screen.spec for screen in self.screens]} if self.screens else {})
+        return given | ({"screens": [_spec(screen, warehouse) for screen in self.screens]} if self.screens else {})
 
     @property
     def for_file(self) -> dict[str, Any]:
