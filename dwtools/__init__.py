@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from dwtools.core.errors import ConfigError, DataError, EngineError, Error, HaltError
+from dwtools.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from dwtools.capture.audit_layer import audit_sql, install_audit, remove_audit
@@ -30,7 +31,6 @@ if TYPE_CHECKING:
     from dwtools.tables import Database, Table, connect, read
     from dwtools.terminology.repository import code_map, code_system, descendants
 
-__version__ = "0.1.0"
 __all__ = [
     "ConfigError",
     "DataError",

@@ -39,7 +39,9 @@ def test_tagged_rows_load_and_point_to_their_outcome(db, key):
     assert (counts(result), result.tagged, result.ok) == ({"inserted": 4}, 3, True)
     assert tags(db) == [(1, []), (2, ["even", "positive", "small"]), (3, ["even"]), (4, ["even"])]
     assert Counter(screen for _, screen in events(db)) == {"even": 3, "positive": 1, "small": 1}
-    assert db.rows("SELECT severity, code_version FROM dw_audit") == [(s, dw.__version__) for s in (None, "critical", "info")]
+    assert db.rows("SELECT severity, code_version FROM dw_audit") == [
+        (s, dw.__version__) for s in (None, "critical", "info")
+    ]
 
     stored = db.rows("SELECT * FROM t")
     assert counts(load(db, *rows, **how)) == {"unchanged": 4}
@@ -70,7 +72,11 @@ def test_a_screen_that_cannot_run_is_never_a_pass(duck):
 
 def test_a_screen_of_the_whole_table_waits_for_a_whole_read(duck):
     duck.run("CREATE TABLE s AS SELECT range AS id, range AS v FROM range(5)")
-    how = {"key": "id", "cursor": "v", "screens": {"type": "expect_table_row_count_to_be_between", "min_value": 5, "action": "halt"}}
+    how = {
+        "key": "id",
+        "cursor": "v",
+        "screens": {"type": "expect_table_row_count_to_be_between", "min_value": 5, "action": "halt"},
+    }
     dw.load(duck.table("s"), duck.table("t"), **how)
     duck.run("DELETE FROM s WHERE id = 0")
     assert dw.load(duck.table("s"), duck.table("t"), **how).screens[0].status == "not checked"
@@ -80,7 +86,10 @@ def test_a_screen_of_the_whole_table_waits_for_a_whole_read(duck):
 
 def test_held_rows_are_retried_past_the_watermark_and_then_rejected(db, new_db):
     source = new_db("sqlite")
-    source.run("CREATE TABLE s (id INT PRIMARY KEY, v INT, n INT)", "INSERT INTO s VALUES (1, 7, 1), (2, 8, 2), (3, 9, 3), (4, 1, 9)")
+    source.run(
+        "CREATE TABLE s (id INT PRIMARY KEY, v INT, n INT)",
+        "INSERT INTO s VALUES (1, 7, 1), (2, 8, 2), (3, 9, 3), (4, 1, 9)",
+    )
     tables = source.table("s"), db.table("t")
 
     def night(*parents):
@@ -114,7 +123,10 @@ def correct(path, **cells):
 
 def test_a_correction_goes_through_the_screens_and_holds_until_the_source_changes(db, new_db):
     source = new_db("sqlite")
-    source.run("CREATE TABLE s (id INT PRIMARY KEY, v INT, zip TEXT)", "INSERT INTO s VALUES (1, -1, '007'), (2, -2, '=1+1'), (3, 'x', '')")
+    source.run(
+        "CREATE TABLE s (id INT PRIMARY KEY, v INT, zip TEXT)",
+        "INSERT INTO s VALUES (1, -1, '007'), (2, -2, '=1+1'), (3, 'x', '')",
+    )
     tables, how = (source.table("s"), db.table("t")), {"screens": POSITIVE | {"action": "suspend"}}
     assert dw.load(*tables, **how).held == 3
     path = correct(dw.export_held(db.table("t"), "held.xlsx"), v=[1, -5, 3])
@@ -150,7 +162,11 @@ def test_a_dimensions_versions_keep_their_own_outcomes(duck):
 
 
 def test_an_event_is_screened_only_for_what_it_carries(duck):
-    how = {"key": "id", "capture": "debezium", "screens": {"id": "given", "type": "expect_column_values_to_not_be_null", "column": "v"}}
+    how = {
+        "key": "id",
+        "capture": "debezium",
+        "screens": {"id": "given", "type": "expect_column_values_to_not_be_null", "column": "v"},
+    }
     batch = [event("c", {"id": 1, "v": "a"}), event("u", {"id": 1, "v": MARK}, lsn=2), event("c", {"id": 2, "v": None})]
     assert dw.load(batch, duck.table("t"), **how).screens[0].failed == 1
     assert tags(duck) == [(1, []), (2, ["given"])]
@@ -200,14 +216,18 @@ def test_synthea_loads_under_a_gx_suite_with_all_three_actions(shared, write, tm
         "encounters",
         expectations=[
             expect.ExpectColumnValuesToBeUnique(column="Id", meta={"action": "halt"}),
-            expect.ExpectColumnValuesToBeBetween(column="TOTAL_CLAIM_COST", max_value=20000, meta={"action": "suspend"}),
+            expect.ExpectColumnValuesToBeBetween(
+                column="TOTAL_CLAIM_COST", max_value=20000, meta={"action": "suspend"}
+            ),
             expect.ExpectColumnValuesToNotBeNull(column="REASONCODE", severity="warning"),
             expect.ExpectColumnValueZScoresToBeLessThan(column="BASE_ENCOUNTER_COST", threshold=9, double_sided=True),
         ],
     )
     write("params/suite.json", json.dumps(suite.to_json_dict()))
     path = shared / "synthea/encounters.csv"
-    write("params/plan.yml", f"warehouse: w.duckdb\ntables:\n  e: {{from: '{path}', key: Id, screens: params/suite.json}}")
+    write(
+        "params/plan.yml", f"warehouse: w.duckdb\ntables:\n  e: {{from: '{path}', key: Id, screens: params/suite.json}}"
+    )
     rows = dw.read(path).to_arrow().to_pylist()
     costly = [row for row in rows if row["TOTAL_CLAIM_COST"] > 20000]
     run = dwtools("run", "nightly")
@@ -220,4 +240,9 @@ def test_synthea_loads_under_a_gx_suite_with_all_three_actions(shared, write, tm
 
     twice = [rows[0], rows[0] | {"START": rows[1]["START"]}]
     with pytest.raises(dw.HaltError):
-        dw.load(frame(*((r["Id"], r["START"]) for r in twice), names="Id START"), warehouse.table("other"), key="START", screens=gx.ExpectationSuite("ids", expectations=suite.expectations[:1]))
+        dw.load(
+            frame(*((r["Id"], r["START"]) for r in twice), names="Id START"),
+            warehouse.table("other"),
+            key="START",
+            screens=gx.ExpectationSuite("ids", expectations=suite.expectations[:1]),
+        )

@@ -135,7 +135,9 @@ def lay_out(
             if name in keys:
                 raise ConfigError(f"{name} is part of the key of {target.name}, so {option}= cannot name it.")
             kinds[name] = option
-    kinds |= {SOURCE_PREFIX + name: kind for name, kind in kinds.items() if SOURCE_PREFIX + name in found and kind != "type4"}
+    kinds |= {
+        SOURCE_PREFIX + name: kind for name, kind in kinds.items() if SOURCE_PREFIX + name in found and kind != "type4"
+    }
     bands = {str(find(name, names)): edges for name, edges in options.type4.items() if find(name, names)}
     for column in values:
         if column.name in bands and column.name in target.columns:

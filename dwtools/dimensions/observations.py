@@ -14,9 +14,8 @@ from dwtools.core.types import Column, Kind
 from dwtools.dialects import Expression, Workspace, canonical, cast, in_range, try_cast
 from dwtools.dimensions.layout import Layout
 from dwtools.dimensions.options import ScdOptions
-from dwtools.loading.batch import GONE, Batch, carries, replacing
+from dwtools.loading.batch import EFFECTIVE, GONE, OBSERVED, Batch, carries, replacing
 from dwtools.loading.capturing import Capture
-from dwtools.loading.batch import EFFECTIVE, OBSERVED
 from dwtools.tables.conversion.text import contains, matches
 from dwtools.tables.staged import NUMBER, REASON
 

@@ -197,7 +197,9 @@ def _stamps(batch: Batch, observed: sa.FromClause) -> sa.FromClause | None:
         return None
     tagged = sa.select(*(good.c[column.name] for column in batch.key)).where(good.c[FAILED].is_not(None)).subquery()
     select = sa.select(*(good.c[column.name] for column in batch.key), observed.c[AT], good.c[STAMP])
-    return batch.workspace.keep(select.where(same(good, observed, [NUMBER]), sa.exists().where(same(tagged, good, batch.key))))
+    return batch.workspace.keep(
+        select.where(same(good, observed, [NUMBER]), sa.exists().where(same(tagged, good, batch.key)))
+    )
 
 
 def _is_current(rows: sa.FromClause) -> Expression:

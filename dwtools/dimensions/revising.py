@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 import sqlalchemy as sa
 from sqlalchemy import func
@@ -40,7 +40,9 @@ def write(
         audit = func.coalesce(last.scalar_subquery(), load_id)
     stamp = [cast(audit, types.INTEGER).label(AUDIT.name)] * is_stamped
     select = sa.select(*(rows.c[column.name] for column in columns), *stamp).where(*where)
-    given = Rows(store.workspace, select.distinct() if action == "delete" else select, (*columns, *[AUDIT] * len(stamp)))
+    given = Rows(
+        store.workspace, select.distinct() if action == "delete" else select, (*columns, *[AUDIT] * len(stamp))
+    )
     count = store.workspace.count(rows, *where)
     return [Change(action, store.target.name, given, (KEY.name,), count)] if count else []
 

@@ -35,7 +35,9 @@ class Store:
     seen: Target
     layout: Layout
     dimension: Dimension
-    stamps: sa.FromClause | None = None  # key, AT and STAMP of the batch's rows, for keys with a row that failed a screen
+    stamps: sa.FromClause | None = (
+        None  # key, AT and STAMP of the batch's rows, for keys with a row that failed a screen
+    )
 
     @property
     def is_adopting(self) -> bool:

@@ -111,7 +111,9 @@ class RunSummary(Result):
         if self.problem or not all(table.loaded for table in self.tables):
             return FAILED
         return (
-            ATTENTION if any(t.needs_attention for t in self.tables) or not all(ok for ok, _ in self.findings) else CLEAN
+            ATTENTION
+            if any(t.needs_attention for t in self.tables) or not all(ok for ok, _ in self.findings)
+            else CLEAN
         )
 
     @property
@@ -139,13 +141,18 @@ class RunSummary(Result):
         done = f"{f'All {total} tables' if total > 1 else self.tables[0].name} {' and '.join(steps) or 'done'}"
         held, repaired = sum(table.held for table in self.tables), sum(table.repaired for table in self.tables)
         done += f", with {plural(repaired, 'row')} repaired" if repaired else ""
-        rejected, unscreened = sum(t.total("rejected") for t in self.tables), sum(len(t.unscreened) for t in self.tables)
+        rejected, unscreened = (
+            sum(t.total("rejected") for t in self.tables),
+            sum(len(t.unscreened) for t in self.tables),
+        )
         troubles = {
             f"{plural(held, 'row')} {'is' if held == 1 else 'are'} held": held,
             f"{plural(rejected, 'row')} {'was' if rejected == 1 else 'were'} rejected": rejected,
             f"{plural(unscreened, 'screen')} could not run": unscreened,
         }
-        said = " and ".join(text for text, count in troubles.items() if count) or ("" if self.ok else "a check needs attention")
+        said = " and ".join(text for text, count in troubles.items() if count) or (
+            "" if self.ok else "a check needs attention"
+        )
         failed = sum(screen.status == "failed" for _, screen in self.screens)
         return f"{done}, but {said}" if said else done + (f"; {plural(failed, 'screen')} failed" if failed else "")
 

@@ -29,7 +29,18 @@ class LedgerTable:
 
 
 VERIFY, IN_FULL = "verify", "every row and column"  # a verification's `load_mode`, and a full one's `checked`
-COUNTS = ("read", "inserted", "updated", "deleted", "unchanged", "superseded", "suspended", "held", "reprocessed", "rejected")
+COUNTS = (
+    "read",
+    "inserted",
+    "updated",
+    "deleted",
+    "unchanged",
+    "superseded",
+    "suspended",
+    "held",
+    "reprocessed",
+    "rejected",
+)
 
 LOADS = LedgerTable(
     "dw_loads",

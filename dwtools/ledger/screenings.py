@@ -1,6 +1,6 @@
 """How each screen of a table has fared, lately."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sqlalchemy as sa
@@ -33,7 +33,7 @@ class Screening:
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Screening":
-        return cls(**values | {"trend": tuple(values["trend"])})
+        return replace(cls(**values), trend=tuple(values["trend"]))
 
 
 def read_screenings(ledger: Ledger, table: str, since: int, up_to: int) -> list[Screening]:
@@ -48,7 +48,11 @@ def read_screenings(ledger: Ledger, table: str, since: int, up_to: int) -> list[
     rows = {(r["load_id"], r["screen"]): r for r in ledger.rows(SCREENINGS, found.c.load_id.in_(ids), table_name=table)}
 
     def failures(row: dict[str, Any] | None) -> int | None:
-        return max(row["failed"], int(row["status"] == "failed")) if row and row["status"] in ("passed", "failed") else None
+        return (
+            max(row["failed"], int(row["status"] == "failed"))
+            if row and row["status"] in ("passed", "failed")
+            else None
+        )
 
     return [
         Screening(

@@ -9,9 +9,9 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy import func
 
-from dwtools import __version__
 from dwtools.core import types
 from dwtools.core.names import AUDIT_KEY
+from dwtools.core.version import __version__
 from dwtools.dialects import Condition, Expression, Rows, Workspace, as_map, cast, key_of
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.loads import LoadEntry
@@ -53,7 +53,12 @@ def failure_events(workspace: Workspace, entry: LoadEntry, failing: sa.Select[An
     line, key, failed = failing.subquery().c
     pairs = func.unnest(func.map_keys(as_map(failed))), func.unnest(func.map_values(as_map(failed)))
     each = sa.select(line.label("line"), key.label("row_key"), pairs[0].label("screen"), pairs[1].label("message"))
-    values = {"load_id": entry.load_id, "table_name": entry.table_name, "kind": "screen", **dict(each.subquery().c.items())}
+    values = {
+        "load_id": entry.load_id,
+        "table_name": entry.table_name,
+        "kind": "screen",
+        **dict(each.subquery().c.items()),
+    }
     return Change("insert", EVENTS.name, EVENTS.rows(workspace, values))
 
 
@@ -76,7 +81,9 @@ class Audit:
     def record_checks(self) -> None:
         ours = {"load_id": self.entry.load_id, "table_name": self.entry.table_name}
         for check in self.checks:
-            facts = {name: getattr(check, name) for name in ("screen", "severity", "action", "status", "checked", "failed")}
+            facts = {
+                name: getattr(check, name) for name in ("screen", "severity", "action", "status", "checked", "failed")
+            }
             message = check.problem or check.message
             self.ledger.insert(SCREENINGS, **ours, **facts, message=message)
             if check.status == "could not run" or (check.status == "failed" and not check.is_per_row):

@@ -111,7 +111,9 @@ def settle(
     if options.capture and (taken := [c.name for c in EVENT_COLUMNS if find(c.name, own)]):
         raise ConfigError(f"{source.label} has a column {taken[0]}, which is a name that dwtools uses. Rename it.")
     # A code is text, even where it has only digits.
-    given = {name: types.TEXT for name in options.codes if find(name, own) and not find(name, options.types)} | options.types
+    given = {
+        name: types.TEXT for name in options.codes if find(name, own) and not find(name, options.types)
+    } | options.types
     if options.capture and not reading.remote:  # a batch of events may not show every column
         given = {n: t for n, t in given.items() if find(n, own) or not (find(n, target.kept) or len(own) == len(key))}
     declared = {target.spelling(name): type for name, type in source.declared(own, given).items()}
@@ -122,7 +124,11 @@ def settle(
         else {}
     )
     chosen |= {"types": {name: str(type) for name, type in declared.items()}, "missing": options.missing}
-    chosen |= {**intent.options, **options.for_quality(target.session.address), **({"deleted": options.deleted} if options.deleted else {})}
+    chosen |= {
+        **intent.options,
+        **options.for_quality(target.session.address),
+        **({"deleted": options.deleted} if options.deleted else {}),
+    }
 
     description = ownership.describe(reading, target, intent.kind, key, cursor, options.capture)
     position = ownership.claim(target, position, description, options.adopt)

@@ -48,12 +48,14 @@ class Corrections:
         return cls({id_of(row): row for row in rows}, {})
 
     def of(self, held: Mapping[str, Any]) -> Values:
-        found: Values = json.loads(self.known[id]["changes"]) if self.known and (id := id_of(held)) in self.known else {}
+        known = self.known.get(id_of(held)) if self.known else None
+        found: Values = json.loads(known["changes"]) if known else {}
         return found
 
     def with_workbook(self, path: Path, held: list[dict[str, Any]], comma_columns: list[str]) -> "Corrections":
         """`comma_columns` hold numbers that their source spells with a decimal comma, as a workbook does not."""
-        by_id, new, unmatched = {id_of(row): row for row in held}, {}, 0
+        by_id, unmatched = {id_of(row): row for row in held}, 0
+        new: dict[str, dict[str, Any]] = {}
         for line, cells in enumerate(_cells(project_root() / path), 2):
             if not (id := cells.get(_ID)):
                 raise DataError(f"{path.name}, row {line}, has no {_ID}. Correct the rows that dw.export_held wrote.")
@@ -85,7 +87,9 @@ class Corrections:
         was = (func.map_extract_value(as_map(given.c.row_values), name) for name in staged.names)
         is_same = [staged.text(i).is_not_distinct_from(value) for i, value in enumerate(was)]
         matched = workspace.keep(
-            sa.select(raw.c.rowid.label("dw__row"), as_map(func.arg_max(given.c.changes, given.c.rowid)).label("dw__changes"))
+            sa.select(
+                raw.c.rowid.label("dw__row"), as_map(func.arg_max(given.c.changes, given.c.rowid)).label("dw__changes")
+            )
             .where(*is_same, func.coalesce(record, "") == func.coalesce(given.c.unreadable, ""))
             .group_by(raw.c.rowid)
         )
@@ -101,7 +105,9 @@ class Corrections:
         if REASON in parts:
             parts[REASON] = sa.case((matched.c.dw__row.is_(None), parts[REASON]))
         select = sa.select(*(part.label(name) for name, part in parts.items()))
-        table = workspace.keep(select.select_from(raw.outerjoin(matched, matched.c.dw__row == raw.c.rowid)).order_by(raw.c.rowid))
+        table = workspace.keep(
+            select.select_from(raw.outerjoin(matched, matched.c.dw__row == raw.c.rowid)).order_by(raw.c.rowid)
+        )
         return replace(staged, raw=replace(staged.raw, table=table))
 
 
@@ -128,7 +134,9 @@ def export_held(target: Table, path: str | os.PathLike[str]) -> Path:
     if not isinstance(target, DatabaseTable) or not isinstance(target.relation, TableName):
         raise ConfigError('dw.export_held takes the table that a load writes, such as warehouse.table("visits").')
     if Path(path).suffix.lower() != ".xlsx":
-        raise ConfigError(f"Held rows go to a workbook, in which every value stays text. Name an .xlsx file, not {Path(path).name}.")
+        raise ConfigError(
+            f"Held rows go to a workbook, in which every value stays text. Name an .xlsx file, not {Path(path).name}."
+        )
     target.database.must_exist()
     with target.database.session() as session:
         ledger, name = Ledger(session), str(locate(session, target.relation)[0])

@@ -47,5 +47,3 @@ def first_held(ledger: Ledger, table: str) -> list[HeldRow]:
         HeldRow.of(dict(zip(select.selected_columns.keys(), row, strict=True)))
         for row in ledger.session.fetch(select.order_by(held.c.line, held.c.fingerprint).limit(SHOWN_HELD))
     ]
-
-

@@ -13,17 +13,16 @@ from dwtools.core import types
 from dwtools.core.types import Column
 from dwtools.dialects import Workspace, cast, same
 from dwtools.ledger.loads import Position
-from dwtools.loading.batch import Batch, flag_deletes, refuse_misfits, sort_out
-from dwtools.loading.capturing import Capture, Verification, settle
 from dwtools.loading.auditing import stamp
+from dwtools.loading.batch import EFFECTIVE, Batch, flag_deletes, refuse_misfits, sort_out
+from dwtools.loading.capturing import Capture, Verification, settle
 from dwtools.loading.corrections import Corrections, comma_columns
-from dwtools.loading.screening import Check, screen_batch
-from dwtools.quality.running import Context
 from dwtools.loading.events import hold_moves_whole
 from dwtools.loading.planner import Planner
-from dwtools.loading.batch import EFFECTIVE
+from dwtools.loading.screening import Check, screen_batch
 from dwtools.loading.suspense import Suspense, point_of
 from dwtools.loading.target import Target
+from dwtools.quality.running import Context
 from dwtools.tables import File, Table
 from dwtools.tables.conversion.rows import Typed, convert
 from dwtools.tables.conversion.text import Habits

@@ -52,7 +52,12 @@ class Mirror:
             return sa.false()
         was: Expression = sa.null()
         if (known := self.outcomes) is not None:
-            was = sa.select(func.min(known.c[OUTCOME])).where(same(known, stored, [AUDIT])).correlate(stored).scalar_subquery()
+            was = (
+                sa.select(func.min(known.c[OUTCOME]))
+                .where(same(known, stored, [AUDIT]))
+                .correlate(stored)
+                .scalar_subquery()
+            )
         return cast(new.c.get(OUTCOME, sa.null()), TEXT).is_distinct_from(was)
 
     def _change(
@@ -92,7 +97,10 @@ class Mirror:
         values = [column for column in batch.columns if column not in key]
         action = sa.case(
             (stored.c[_FOUND].is_(None), sa.case((~good.c[GONE], "insert"))),
-            (same(good, stored, values) & stored.c[REASON].is_(None) & ~good.c[GONE], sa.case((self._is_retagged(good, stored), "retag"))),
+            (
+                same(good, stored, values) & stored.c[REASON].is_(None) & ~good.c[GONE],
+                sa.case((self._is_retagged(good, stored), "retag")),
+            ),
             (self.window.is_stale(workspace, good, stored, self.cursor), "stale"),
             (good.c[GONE], "delete"),
             else_="update",

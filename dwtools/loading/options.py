@@ -38,7 +38,9 @@ def _spec(screen: Screen, warehouse: Address) -> dict[str, Any]:
     if (parent := screen.parent) is None:
         return screen.spec
     if not (isinstance(parent, DatabaseTable) and parent.is_named and parent.database.address.place == warehouse.place):
-        raise ConfigError(f"In a load, the screen {screen.id} can refer only to a table of the warehouse. Load it there.")
+        raise ConfigError(
+            f"In a load, the screen {screen.id} can refer only to a table of the warehouse. Load it there."
+        )
     return screen.spec | {"to": str(parent.relation)}
 
 
@@ -71,7 +73,9 @@ class LoadOptions(FileOptions):
 
     def for_quality(self, warehouse: Address) -> dict[str, Any]:
         """The options that say which rows are good, as they are remembered."""
-        given = self.model_dump(mode="json", include={"codes", "unresolved_codes", "unresolved_references"}, exclude_defaults=True)
+        given = self.model_dump(
+            mode="json", include={"codes", "unresolved_codes", "unresolved_references"}, exclude_defaults=True
+        )
         return given | ({"screens": [_spec(screen, warehouse) for screen in self.screens]} if self.screens else {})
 
     @property

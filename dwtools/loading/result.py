@@ -7,8 +7,8 @@ from dwtools.capture.window import Mode
 from dwtools.core.names import plural
 from dwtools.dialects.values import to_text
 from dwtools.display import Result
-from dwtools.loading.schema import SchemaChange
 from dwtools.loading.held import HeldRow
+from dwtools.loading.schema import SchemaChange
 from dwtools.loading.screening import Check
 from dwtools.tables import Table
 
@@ -59,10 +59,22 @@ class LoadResult(Result):
         }
 
     def __str__(self) -> str:
-        names = ("inserted", "updated", "deleted", "unchanged", "superseded", "suspended", "tagged", "reprocessed", "rejected")
+        names = (
+            "inserted",
+            "updated",
+            "deleted",
+            "unchanged",
+            "superseded",
+            "suspended",
+            "tagged",
+            "reprocessed",
+            "rejected",
+        )
         counts = [f"{getattr(self, name):,} {name}" for name in names if getattr(self, name)]
         counts += [f"{plural(self.held, 'row')} held in all"] if self.held != self.suspended else []
         for status in ("failed", "could not run"):
-            counts += [f"{plural(n, 'screen')} {status}"] if (n := sum(c.status == status for c in self.screens)) else []
+            counts += (
+                [f"{plural(n, 'screen')} {status}"] if (n := sum(c.status == status for c in self.screens)) else []
+            )
         what = f"{self.mode} load" + (" (dry run)" if self.dry_run else "")
         return f"{self.table}: {what}, {', '.join([f'{self.read:,} read', *counts])}"

@@ -1,7 +1,8 @@
 """A load's codes and screens: what each row failed, and what becomes of it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import func
@@ -41,7 +42,8 @@ class Check:
     def finding(self) -> str:
         if self.status == "could not run":
             return f"The screen {self.screen} could not run. {self.problem}"
-        return f"The screen {self.screen} failed{f' in {self.failed:,} of {self.checked:,} rows' * self.is_per_row}: {self.message}"
+        rows = f" in {self.failed:,} of {self.checked:,} rows" if self.is_per_row else ""
+        return f"The screen {self.screen} failed{rows}: {self.message}"
 
     @property
     def halts(self) -> bool:
@@ -54,7 +56,7 @@ class Check:
 def screen_batch(batch: Batch, options: LoadOptions, context: Context) -> tuple[Batch, tuple[Check, ...]]:
     """The batch with standard codes, with FAILED and RETRIES, and with the rows that a screen suspends held."""
     checks: list[Check] = []
-    failures: list[sa.Select[tuple[object, ...]]] = []
+    failures: list[sa.Select[Any, Any, Any]] = []
     for name in options.codes:
         batch, check, failing = _standardise(batch, name, options, context)
         failures.append(sa.select(failing.c[NUMBER], sa.literal(len(checks)).label(SCREEN), failing.c[_MESSAGE]))
@@ -77,7 +79,9 @@ def screen_batch(batch: Batch, options: LoadOptions, context: Context) -> tuple[
             count = workspace.count(found, found.c[SCREEN] == i)
             check = replace(check, failed=count, status=check.status if count else "passed")
         checks.append(check)
-    failures.append(sa.select(found.c[NUMBER], (found.c[SCREEN] + first).label(SCREEN), cast(None, types.TEXT)))
+    failures.append(
+        sa.select(found.c[NUMBER], (found.c[SCREEN] + first).label(SCREEN), cast(None, types.TEXT).label(_MESSAGE))
+    )
 
     batch = _marked(batch, workspace.keep(sa.union_all(*failures)), checks)
     for i, screen in enumerate(options.screens):
@@ -95,11 +99,13 @@ def _check_of(outcome: Outcome, options: LoadOptions) -> Check:
     if screen.optional:
         action = "tag" if options.unresolved_references == "nav" else "suspend"
     counts = outcome.checked or 0, outcome.failed or 0
-    facts = outcome.problem or "", screen.is_per_row, screen.retries
-    return Check(screen.id, screen.message, screen.severity, action, outcome.status, *counts, *facts)
+    found = Check(screen.id, screen.message, screen.severity, action, outcome.status, *counts)
+    return replace(found, problem=outcome.problem or "", is_per_row=screen.is_per_row, retries=screen.retries)
 
 
-def _standardise(batch: Batch, given: str, options: LoadOptions, context: Context) -> tuple[Batch, Check, sa.FromClause]:
+def _standardise(
+    batch: Batch, given: str, options: LoadOptions, context: Context
+) -> tuple[Batch, Check, sa.FromClause]:
     workspace, coding, by_name = batch.workspace, options.codes[given], {c.name: c for c in batch.columns}
     column = by_name[resolve(given, by_name, "codes", f"The source of {context.table}")]
     takes_nav = options.unresolved_codes == "nav" and column not in batch.key
@@ -112,7 +118,9 @@ def _standardise(batch: Batch, given: str, options: LoadOptions, context: Contex
     checked, failed = workspace.count(resolved), workspace.count(failing)
     status = "failed" if failed else "passed" if checked else "no rows"
     message = f"{column.name} must {'map to' if coding.map else 'be'} one code of {coding.system}."
-    check = Check(f"codes({column.name})", message, "critical", "tag" if takes_nav else "suspend", status, checked, failed)
+    check = Check(
+        f"codes({column.name})", message, "critical", "tag" if takes_nav else "suspend", status, checked, failed
+    )
     if coding.map or takes_nav:
         rows = batch.rows
         standard = func.coalesce(resolved.c[CODE], rows.c[column.name]) if coding.map else rows.c[column.name]
@@ -136,14 +144,16 @@ def _with_nav(batch: Batch, screen: Screen, unresolved: sa.Select[tuple[int]]) -
     return _replaced(batch, values, rows)
 
 
-def _replaced(batch: Batch, values: dict[Column, Expression], joined: sa.FromClause) -> Batch:
+def _replaced(batch: Batch, values: Mapping[Column, Expression], joined: sa.FromClause) -> Batch:
     """What the source had goes to a second column."""
     rows, new = batch.rows, {column.name: value for column, value in values.items()}
     kept = {c: Column(SOURCE_PREFIX + c.name, c.type) for c in values if SOURCE_PREFIX + c.name not in rows.c}
     select = sa.select(
         *(new.get(c.name, c).label(c.name) for c in rows.c), *(rows.c[a.name].label(b.name) for a, b in kept.items())
     )
-    return replace(batch, rows=batch.workspace.view(select.select_from(joined)), columns=(*batch.columns, *kept.values()))
+    return replace(
+        batch, rows=batch.workspace.view(select.select_from(joined)), columns=(*batch.columns, *kept.values())
+    )
 
 
 def _marked(batch: Batch, failures: sa.FromClause, checks: Sequence[Check]) -> Batch:
@@ -163,9 +173,13 @@ def _marked(batch: Batch, failures: sa.FromClause, checks: Sequence[Check]) -> B
             number,
             cast(func.to_json(func.map_from_entries(entries)), types.TEXT).label(FAILED),
             func.array_to_string(func.list_sort(func.list(said).filter(holds)), " ").label(REASON),
-            sa.case((func.bool_and(retries.is_not(None)).filter(holds), func.min(retries).filter(holds))).label(RETRIES),
+            sa.case((func.bool_and(retries.is_not(None)).filter(holds), func.min(retries).filter(holds))).label(
+                RETRIES
+            ),
         ).group_by(number)
     )
     own = {REASON: func.coalesce(rows.c[REASON], found.c[REASON]), FAILED: found.c[FAILED], RETRIES: found.c[RETRIES]}
     select = sa.select(*(c for c in rows.c if c.name not in own), *(v.label(name) for name, v in own.items()))
-    return replace(batch, rows=workspace.view(select.select_from(rows.outerjoin(found, found.c[NUMBER] == rows.c[NUMBER]))))
+    return replace(
+        batch, rows=workspace.view(select.select_from(rows.outerjoin(found, found.c[NUMBER] == rows.c[NUMBER])))
+    )

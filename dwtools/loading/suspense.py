@@ -10,7 +10,7 @@ import pyarrow as pa
 import sqlalchemy as sa
 from sqlalchemy import func
 
-from dwtools.capture.feed import EVENT, LACKS, SEQUENCE
+from dwtools.capture.feed import EVENT, LACKS
 from dwtools.capture.points import to_point
 from dwtools.capture.window import POINT
 from dwtools.core import types
@@ -18,13 +18,13 @@ from dwtools.core.names import is_ours
 from dwtools.core.types import Column, Kind
 from dwtools.dialects import Expression, Point, Raw, Rows, Workspace, as_map, as_text, cast, key_of, same, try_cast
 from dwtools.ledger.book import Ledger
-from dwtools.ledger.schema import EVENTS, SUSPENDED, VERIFY
 from dwtools.ledger.loads import LoadEntry, loads_since
+from dwtools.ledger.schema import EVENTS, SUSPENDED, VERIFY
 from dwtools.loading.auditing import failure_events
-from dwtools.loading.corrections import Corrections, id_of
 from dwtools.loading.batch import FAILED, OBSERVED, RETRIES, Batch
 from dwtools.loading.changes import Change, ChangeSet
-from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, RECORD, UNSPLIT, ZEROED, Staged
+from dwtools.loading.corrections import Corrections, id_of
+from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, RECORD, ZEROED, Staged
 
 _STANDING = ("reason", "screens", "retries", "held_since", "rejected_by")  # what can change while a row is held
 
@@ -81,7 +81,9 @@ class Suspense:
         if not self.held:
             return 0
         good = batch.good
-        return self.workspace.count(good, (good.c[NUMBER] < 0) | good.c[NUMBER].in_(sa.select(self._twins(staged, self.held).c[NUMBER])))
+        return self.workspace.count(
+            good, (good.c[NUMBER] < 0) | good.c[NUMBER].in_(sa.select(self._twins(staged, self.held).c[NUMBER]))
+        )
 
     @property
     def event_columns(self) -> list[str]:
@@ -205,7 +207,10 @@ class Suspense:
             .subquery("found")
         )
         digest = func.md5(
-            cast(func.json_array(*(c for c in found.c if c.name not in ("typed_values", "observed_at", *_STANDING[1:]))), types.TEXT)
+            cast(
+                func.json_array(*(c for c in found.c if c.name not in ("typed_values", "observed_at", *_STANDING[1:]))),
+                types.TEXT,
+            )
         )
         now = [
             sa.select(found, func.concat(digest, "-", func.row_number().over(partition_by=digest)).label("fingerprint"))
@@ -264,8 +269,12 @@ class Suspense:
 
         def amend(rows: sa.FromClause, values: dict[str, Any], where: Expression) -> None:
             if workspace.any(rows, where):
-                given = SUSPENDED.rows(workspace, {"table_name": self.table, "fingerprint": rows.c.fingerprint} | values, where)
-                changes.append(Change("update", SUSPENDED.name, given, ("table_name", "fingerprint"), only_null=("released_by",)))
+                given = SUSPENDED.rows(
+                    workspace, {"table_name": self.table, "fingerprint": rows.c.fingerprint} | values, where
+                )
+                changes.append(
+                    Change("update", SUSPENDED.name, given, ("table_name", "fingerprint"), only_null=("released_by",))
+                )
 
         kept = sa.false() if now is None else before.c.fingerprint.in_(sa.select(now.c.fingerprint))
         amend(before, {"released_by": load_id}, ~kept)
@@ -279,7 +288,10 @@ class Suspense:
         # A row that has only moved to another line is no news.
         is_news = ~sa.exists().where(same(before, now, ["row_values", "unreadable", "reason", "screens"]))
         event = ours | {"line": now.c.line, "row_key": now.c.row_key, "message": now.c.reason}
-        for kind, where in (("suspended", is_news & now.c.screens.is_(None)), ("rejected", now.c.rejected_by == load_id)):
+        for kind, where in (
+            ("suspended", is_news & now.c.screens.is_(None)),
+            ("rejected", now.c.rejected_by == load_id),
+        ):
             changes.append(Change("insert", EVENTS.name, EVENTS.rows(workspace, event | {"kind": kind}, where)))
         failing = sa.select(now.c.line, now.c.row_key, now.c.screens).where(is_news, now.c.screens.is_not(None))
         return [*changes, failure_events(workspace, self.entry, failing)]

@@ -26,11 +26,11 @@ from dwtools.loading.batch import FAILED, Batch
 from dwtools.loading.capturing import Memory
 from dwtools.loading.changes import Change, ChangeSet, apply, guard
 from dwtools.loading.counting import Counts, count_fates
+from dwtools.loading.held import SHOWN_HELD, HeldRow
 from dwtools.loading.intake import take_in
 from dwtools.loading.mirror import AUDIT
 from dwtools.loading.planner import Planner
 from dwtools.loading.result import LoadResult
-from dwtools.loading.held import SHOWN_HELD, HeldRow
 from dwtools.loading.suspense import Suspense
 from dwtools.loading.target import Target
 from dwtools.tables import Snapshot
@@ -100,7 +100,10 @@ class Pass:
         """The failures are recorded all the same."""
         if not (halting := [check for check in self.intake.checks if check.halts]):
             return
-        audit, session = Audit(self.turn.ledger, self.turn.entry, self.intake.batch, self.intake.checks), self.target.session
+        audit, session = (
+            Audit(self.turn.ledger, self.turn.entry, self.intake.batch, self.intake.checks),
+            self.target.session,
+        )
         if not self.options.dry_run:
             with session.transaction():
                 apply(session, audit.events(sa.true()))
@@ -166,7 +169,9 @@ class Pass:
                 *self._abandoned_slot(),
             ),
             reprocessed=self.suspense.reprocessed(self.intake.staged, self.intake.batch),
-            tagged=workspace.count(rows, rows.c[FAILED].is_not(None), is_stamped(rows, self.planned)) if FAILED in rows.c else 0,
+            tagged=workspace.count(rows, rows.c[FAILED].is_not(None), is_stamped(rows, self.planned))
+            if FAILED in rows.c
+            else 0,
             screens=self.intake.checks,
             dry_run=self.options.dry_run,
             seconds=0.0,
@@ -213,7 +218,12 @@ class Pass:
         outcomes = audit.outcomes(self.planned, self.capture, not self.verification or bool(self._stamp_adopted()))
         if memory.hashes:
             hashed = set(memory.hashes["columns"])
-            own = [c for c in self.planned.changes if c.table == target.name and (c.action == "delete" or hashed <= {column.name for column in c.rows.columns})]
+            own = [
+                c
+                for c in self.planned.changes
+                if c.table == target.name
+                and (c.action == "delete" or hashed <= {column.name for column in c.rows.columns})
+            ]
             changes += row_hashes.following(own, memory.hashes["columns"])
         if self._zero_dates:
             changes.append(Change("insert", EVENTS.name, self._zero_dates))

@@ -20,13 +20,13 @@ from dwtools.dimensions.planner import Versioning
 from dwtools.ledger.book import now
 from dwtools.ledger.loads import end_load, read_position
 from dwtools.ledger.schema import EVENTS, IN_FULL, VERIFY
+from dwtools.loading.batch import EFFECTIVE
 from dwtools.loading.capturing import Verification
 from dwtools.loading.changes import ACTION, Change
 from dwtools.loading.counting import Counts, count_fates
 from dwtools.loading.load import source_of
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.plain import Plain
-from dwtools.loading.batch import EFFECTIVE
 from dwtools.loading.turn import Turn, take_turn
 from dwtools.loading.write import Pass
 from dwtools.reconciling.narrowing import suspects
