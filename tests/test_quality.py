@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from pathlib import Path
 
 import openpyxl
 import pytest
@@ -147,7 +148,12 @@ def test_rows_whose_file_is_gone_can_be_corrected_too(duck, write):
     dw.load(write("a.csv", "id;v\n1;1,5\n5;2,5\n"), duck.table("t"), **how)
     first = dw.load(write("b.csv", "id;v\n2;-1\n3;3;extra\nx;4\n6;1\n7;1\n"), duck.table("t"), **how)
     assert (first.held, first.rejected) == (2, 1)
-    path = correct(dw.export_held(duck.table("t"), "held.xlsx"), id=[..., 3, 4], v=[1.25, 3, ...])
+    path = correct(
+        dw.export_held(duck.table("t"), "held.xlsx"),
+        id=[..., ..., 4],
+        v=[1.25, ..., ...],
+        dw_unreadable=[..., None, ...],
+    )
     result = dw.load(write("c.csv", "id;v\n1;1,5\n"), duck.table("t"), corrected=path, **how)
     assert (result.ok, result.reprocessed) == (True, 3)
     assert [(id, float(v)) for id, v in duck.read("t")][:4] == [(1, 1.5), (2, 1.25), (3, 3), (4, 4)]
@@ -246,3 +252,36 @@ def test_synthea_loads_under_a_gx_suite_with_all_three_actions(shared, write, tm
             key="START",
             screens=gx.ExpectationSuite("ids", expectations=suite.expectations[:1]),
         )
+
+
+def test_codes_are_validated_and_standardised_under_the_plans_settings(duck, write):
+    write("codes/2026.csv", "code,text\nA000,Cholera\nE119,Diabetes\n")
+    write("map.csv", "old,new\n0010,A000\n250,E119\n250,A000\n")
+    write("incoming/1.csv", "id,dx,own\n1,0010,e11.9\n2,250,E119\n3,,X\n")
+    coded = "key: id, missing: keep, codes: {own: icd, dx: {system: icd, map: old_to_new}}"
+    some = "type: expect_table_row_count_to_be_between, min_value: 1, action: halt"
+    write("copy.csv", Path("incoming/1.csv").read_text())
+    write(
+        "params/plan.yml",
+        f"""warehouse: {duck.url.database}
+unresolved_codes: nav
+tables:
+  icd: {{kind: code_system, from: codes/, code: code, display: text}}
+  old_to_new: {{kind: code_map, from: map.csv, source_code: old, target_code: new}}
+  lenient: {{from: incoming/, {coded}, screens: {{{some}}}}}
+  strict: {{from: copy.csv, {coded}, unresolved_codes: reject}}
+""",
+    )
+    for _ in range(2):  # the second night's folders are empty
+        run = dw.start_run(dw.read_plan())
+        run.load()
+        summary = run.finish()
+        assert summary.verdict.endswith("but 2 rows are held")
+    assert duck.rows("SELECT id, dx, dw_source_dx, own FROM lenient") == [
+        (1, "A000", "0010", "e11.9"),
+        (2, "NAV", "250", "E119"),
+        (3, None, None, "NAV"),
+    ]
+    assert duck.read("strict") == [(1, "A000", "e11.9")]
+    assert "several codes" in run.results["strict"].first_held[0].reason
+    assert [screen.trend for name, screen in summary.screens if name == "strict"] == [(1, 1), (1, 1)]

@@ -29,6 +29,8 @@ from dwtools.loading.options import LoadOptions
 from dwtools.loading.plain import Plain
 from dwtools.loading.planner import Planner
 from dwtools.loading.result import LoadResult
+from dwtools.quality.codes import Coding
+from dwtools.quality.screens import Screen
 from dwtools.reconciling.options import Narrowing
 from dwtools.reconciling.reconcile import run_reconcile
 from dwtools.reconciling.result import Reconciliation
@@ -197,11 +199,13 @@ def _add_up(checks: list[Reconciliation]) -> Reconciliation:
 
 
 def _shown(value: Any) -> str:
+    if isinstance(value, Screen | Coding):
+        return value.id if isinstance(value, Screen) else " to ".join(filter(None, [value.map, value.system]))
     if isinstance(value, Narrowing):
         return _shown({name: _shown(part) for name, part in value.model_dump(exclude_defaults=True).items()}) or "keys"
     if isinstance(value, dict):
         return ", ".join(f"{name}: {_shown(item)}" for name, item in value.items())
-    return ", ".join(map(str, value)) if isinstance(value, tuple) else str(value)
+    return ", ".join(map(_shown, value)) if isinstance(value, tuple) else str(value)
 
 
 @dataclass(frozen=True)

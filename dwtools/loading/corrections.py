@@ -53,7 +53,7 @@ class Corrections:
         return found
 
     def with_workbook(self, path: Path, held: list[dict[str, Any]], comma_columns: list[str]) -> "Corrections":
-        """`comma_columns` hold numbers that their source spells with a decimal comma, as a workbook does not."""
+        """`comma_columns` hold numbers that their source spells with a comma. Corrections are kept with a point."""
         by_id, unmatched = {id_of(row): row for row in held}, 0
         new: dict[str, dict[str, Any]] = {}
         for line, cells in enumerate(_cells(project_root() / path), 2):
@@ -62,11 +62,13 @@ class Corrections:
             if (row := by_id.get(id)) is None:
                 unmatched += 1
                 continue
-            original, changes = json.loads(row["row_values"]), {}
-            for name, was in original.items():
-                if (column := find(name, cells)) and _plain(value := cells[column]) != _plain(was):
-                    is_decimal = name in comma_columns and re.fullmatch(r"-?\d+\.\d+", value or "")
-                    changes[name] = value.replace(".", ",") if value and is_decimal else value or None
+            # A line that could not be split is accepted as its cells show it once its text is cleared.
+            is_accepted = row["unreadable"] is not None and _UNREADABLE in cells and not cells[_UNREADABLE]
+            changes = {}
+            for name, was in json.loads(row["row_values"]).items():
+                if (column := find(name, cells)) and (_plain(value := cells[column]) != _plain(was) or is_accepted):
+                    has_comma = name in comma_columns and re.fullmatch(r"-?\d+,\d+", value or "")
+                    changes[name] = value.replace(",", ".") if value and has_comma else value or None
             if changes != self.of(row):
                 facts = {name: row[name] for name in ("table_name", "row_key", "row_values", "unreadable")}
                 made = facts | {"changes": json.dumps(changes, ensure_ascii=False), "corrected_by": _user()}
@@ -74,7 +76,7 @@ class Corrections:
                     raise DataError(f"{path.name}, row {line}, corrects a row differently from its copy. Keep one.")
         return Corrections(self.known | new, new, unmatched)
 
-    def apply(self, staged: Staged) -> Staged:
+    def apply(self, staged: Staged, comma_columns: list[str]) -> Staged:
         """The staged rows, with the corrected values in place of those that the source has."""
         names = ("row_values", "unreadable", "changes")
         schema = pa.schema(dict.fromkeys(names, pa.large_string()))
@@ -99,6 +101,8 @@ class Corrections:
             if name in changed:
                 is_changed = func.coalesce(func.map_contains(matched.c.dw__changes, name), False)
                 value = func.map_extract_value(matched.c.dw__changes, name)
+                if name in comma_columns:
+                    value = func.regexp_replace(value, r"^(-?\d+)\.(\d+)$", r"\1,\2")
                 parts[f"t{i}"] = sa.case((is_changed, value), else_=parts.get(f"t{i}"))
                 if f"v{i}" in parts:
                     parts[f"v{i}"] = sa.case((~is_changed, parts[f"v{i}"]))

@@ -19,6 +19,7 @@ from dwtools.loading.folder import DropFolder, fingerprint
 from dwtools.loading.idle import NoRows, keep_memory, record_nothing, without_deletes
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.result import LoadResult
+from dwtools.loading.screening import together
 from dwtools.loading.turn import take_turn
 from dwtools.loading.write import Pass
 from dwtools.tables import DatabaseTable, Table
@@ -165,10 +166,11 @@ def _is_at(path: Path, entry: FileEntry) -> bool:
 def _add_up(results: Sequence[LoadResult], source: str, notes: Sequence[str]) -> LoadResult:
     """What the loads did together, and how the last left the table."""
     last = results[-1]
-    summed = [name for name in (*COUNTS, "seconds", "new_versions") if name != "held" and hasattr(last, name)]
+    summed = [name for name in (*COUNTS, "seconds", "tagged", "new_versions") if name != "held" and hasattr(last, name)]
     totals: dict[str, Any] = {name: sum(getattr(result, name) for result in results) for name in summed}
     if hasattr(last, "restated"):
         totals["restated"] = any(vars(result)["restated"] for result in results)
+    totals["screens"] = tuple(map(together, zip(*(result.screens for result in results), strict=True)))
     own = (f"{result.source}: {note}" if len(results) > 1 else note for result in results for note in result.notes)
     changes = tuple(dict.fromkeys(change for result in results for change in result.schema_changes))
     return replace(last, **totals, source=source, schema_changes=changes, notes=(*own, *notes))

@@ -27,6 +27,8 @@ from dwtools.tables.table import Reading
 class NoRows(Table):
     """Columns of no type, and no rows."""
 
+    is_whole = False
+
     def __init__(self, names: Sequence[str], folder: Table) -> None:
         self.names, self.label = names, folder.label
         self.types = {name: type for name, type in folder.types.items() if find(name, names)}
@@ -81,6 +83,8 @@ def record_nothing(target: Table, source: str, run_id: str | None, dry_run: bool
         mode="full",
         watermark=None,
         **counts,
+        tagged=0,
+        screens=(),
         rows=rows,
         schema_changes=(),
         notes=(note,),

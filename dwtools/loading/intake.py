@@ -52,8 +52,8 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
     only = verification.keys if verification else None
     ledger, entry = planner.turn.ledger, planner.turn.entry
     corrections = Corrections.read(ledger, entry.table_name)
+    commas = comma_columns(target.kept, position.memory["decimal"] if position else None)
     if options.corrected and not verification:
-        commas = comma_columns(target.kept, position.memory["decimal"] if position else None)
         corrections = corrections.with_workbook(options.corrected, suspense.held, commas)
     suspense.review(corrections)
     capture, staged, events = _read(planner, target, position, suspense)
@@ -65,7 +65,7 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
     ]
     stored = {name: column.type for name, column in target.kept.items() if name not in untyped}
     typed = convert(
-        corrections.apply(staged),
+        corrections.apply(staged, commas),
         declared=capture.declared,
         stored=stored | {column.name: column.type for column in extra},
         key=capture.key,
@@ -116,7 +116,7 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
     rows = sort_out(workspace, rows, typed.columns, batch.key, [SEQUENCE.name] if events else more)
     cursor = by_name.get(capture.cursor or "")
     batch, checks, is_narrow = replace(batch, rows=rows), (), verification and verification.columns is not None
-    is_whole = window.mode == "full" and not (events or only or is_narrow)
+    is_whole = window.mode == "full" and source.is_whole and not (events or only or is_narrow)
     if (options.screens or options.codes) and not is_narrow:
         context = Context(ledger.session, entry.table_name, entry.started_at, is_whole, entry.load_id or None)
         batch, checks = screen_batch(batch, options, context)  # type: ignore[assignment]

@@ -41,6 +41,11 @@ def load(
     missing: Literal["delete", "keep"] | None = None,
     max_delete: float = 0.5,
     types: dict[str, str] | None = None,
+    screens: Any = (),
+    codes: dict[str, Any] | None = None,
+    unresolved_codes: Literal["reject", "nav"] = "reject",
+    unresolved_references: Literal["reject", "nav"] = "reject",
+    corrected: str | os.PathLike[str] | None = None,
     full: bool = False,
     interval: tuple[Any, Any] | None = None,
     adopt: bool = False,
@@ -61,6 +66,11 @@ def load(
         missing: Whether a stored row that a complete read lacks is deleted or kept.
         max_delete: The largest fraction of the table that this load may delete.
         types: Column types to use instead of those that the source declares or shows.
+        screens: A GX suite, its JSON file, or a list of screens. Each tags, suspends or halts what fails it.
+        codes: For each column, the code system that it must belong to, and any map that leads there.
+        unresolved_codes: Whether a row with a code that is not found is held, or loads with "NAV".
+        unresolved_references: Likewise for an optional reference.
+        corrected: A workbook from `dw.export_held`, with a steward's corrections.
         full: Compare every row, whatever the watermark.
         interval: Read only cursor values from the start up to, but not including, the end.
         adopt: Take over a table whose rows were written by something else.
@@ -77,6 +87,8 @@ def load(
         "max_delete": max_delete,
     }
     given |= {"types": types or {}, "full": full, "interval": interval, "adopt": adopt, "dry_run": dry_run}
+    given |= {"screens": () if screens is None else screens, "codes": codes or {}, "corrected": corrected}
+    given |= {"unresolved_codes": unresolved_codes, "unresolved_references": unresolved_references}
     options = LoadOptions.check(getattr(target, "label", "dw.load"), given | file_options)
     return run_loads(Plain, source_of(source, options), target, options, journal.run_id())
 

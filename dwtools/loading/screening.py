@@ -12,6 +12,7 @@ from dwtools.core.errors import ConfigError
 from dwtools.core.names import SOURCE_PREFIX, find, resolve
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, cast
+from dwtools.ledger.screenings import STATUSES
 from dwtools.loading.batch import FAILED, GONE, RETRIES, Batch, carries
 from dwtools.loading.options import LoadOptions
 from dwtools.quality.codes import CODE, PROBLEM, resolve_codes
@@ -51,6 +52,12 @@ class Check:
         return (self.action, self.status) == ("halt", "failed") or (
             self.status == "could not run" and self.action != "tag"
         )
+
+
+def together(checks: Sequence[Check]) -> Check:
+    """How one screen fared over several loads."""
+    worst = min(checks, key=lambda check: STATUSES.index(check.status))
+    return replace(worst, checked=sum(check.checked for check in checks), failed=sum(check.failed for check in checks))
 
 
 def screen_batch(batch: Batch, options: LoadOptions, context: Context) -> tuple[Batch, tuple[Check, ...]]:

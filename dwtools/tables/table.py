@@ -67,6 +67,7 @@ class Table(ABC):
 
     label: str
     types: Mapping[str, Type] = {}  # declared by the user
+    is_whole = True  # false if it only stands in for a source that has sent nothing
     instant: datetime | None = None  # in UTC, if its rows are those of one moment however late they are read
 
     @abstractmethod
