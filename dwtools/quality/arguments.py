@@ -80,6 +80,7 @@ _RULES: list[tuple[str, Callable[[Any], bool], str]] = [
     ("value tolerance", lambda value: _is_number(value) and value >= 0, "a number, 0 or more"),
     ("column_index", lambda value: type(value) is int and value >= 0, "a whole number, 0 or more"),
     ("loads", lambda value: type(value) is int and value > 0, "a whole number, 1 or more"),
+    ("escape", lambda value: _is_text(value) and len(value) == 1, "one character"),
     ("match_on", lambda value: value in ("any", "all"), "any or all"),
     ("max_age", _is_duration, "a duration such as '2 days'"),
 ]

@@ -66,15 +66,17 @@ FORMS: dict[str, Form] = {
     f"{_VALUES}not_match_regex_list": _row(
         "not_regexes", "{columns} should match none of the patterns.", "column regex_list"
     ),
-    f"{_VALUES}match_like_pattern": _row("like", "{columns} should match its pattern.", "column like_pattern"),
+    f"{_VALUES}match_like_pattern": _row(
+        "like", "{columns} should match its pattern.", "column like_pattern", "escape"
+    ),
     f"{_VALUES}not_match_like_pattern": _row(
-        "not_like", "{columns} should not match the pattern.", "column like_pattern"
+        "not_like", "{columns} should not match the pattern.", "column like_pattern", "escape"
     ),
     f"{_VALUES}match_like_pattern_list": _row(
-        "likes", "{columns} should match its patterns.", "column like_pattern_list", "match_on"
+        "likes", "{columns} should match its patterns.", "column like_pattern_list", "escape", "match_on"
     ),
     f"{_VALUES}not_match_like_pattern_list": _row(
-        "not_likes", "{columns} should match none of the patterns.", "column like_pattern_list"
+        "not_likes", "{columns} should match none of the patterns.", "column like_pattern_list", "escape"
     ),
     "expect_column_value_lengths_to_be_between": _row(
         "length", "The length of {columns} should be {bounds}.", "column", *BOUNDS

@@ -1,7 +1,7 @@
 """A compiled screen: the parts that it adds to the scans that all screens share."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import sqlalchemy as sa
@@ -12,11 +12,11 @@ from dwtools.quality.outcomes import Outcome
 
 @dataclass(frozen=True)
 class RowCheck:
-    """A row fails if it is `checked` and `is_bad`, or else if `find` gives its NUMBER."""
+    """A row fails if it is `checked` and `is_bad`, or if `find` gives its NUMBER."""
 
     checked: Expression
-    is_bad: Expression | None = None
-    find: Callable[[], sa.Select[Any] | None] | None = None  # for what takes a join
+    is_bad: Expression = field(default_factory=sa.false)  # never NULL
+    find: Callable[[], sa.Select[Any] | None] = lambda: None  # for what takes a join
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,7 @@ def _quietly() -> Iterator[None]:
 
 def _validate(type: str, arguments: dict[str, Any], frame: Any) -> tuple[bool, dict[str, Any]]:
     from great_expectations.core.batch import Batch
-    from great_expectations.execution_engine import PandasExecutionEngine
+    from great_expectations.execution_engine.pandas_execution_engine import PandasExecutionEngine
     from great_expectations.expectations.registry import get_expectation_impl
     from great_expectations.validator.validator import Validator
 

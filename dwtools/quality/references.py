@@ -5,7 +5,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from dwtools.core.errors import ConfigError
+from dwtools.core.errors import ConfigError, DataError, EngineError
 from dwtools.core.names import resolve, suggest
 from dwtools.core.types import Kind
 from dwtools.dialects import Expression, Session, TableName, Workspace, canonical
@@ -22,7 +22,10 @@ def reference_check(subject: Subject, screen: Screen, where: Expression, context
     """A reference with a NULL part points nowhere, and is not checked."""
     values = [subject.value(name) for name in screen.columns]
     checked = sa.and_(where, *(value.sql.is_not(None) for value in values))
-    parents = _parents(subject, screen, context)
+    try:
+        parents = _parents(subject, screen, context)
+    except EngineError:
+        raise DataError(f"{screen.arguments['to']} could not be read. Open it by itself to see why.") from None
 
     def find() -> sa.Select[Any]:
         lacks = (~sa.exists().where(*map(_equal, values, parent)).correlate(subject.rows) for parent in parents)

@@ -50,7 +50,7 @@ def _of_value(subject: Subject, name: str, arguments: dict[str, Any], value: Val
         tests = [value.is_in(arguments["value_set"])]
     elif "like" in name:
         patterns = arguments.get("like_pattern_list") or [arguments["like_pattern"]]
-        tests = [as_text(value.sql, value.type).like(pattern) for pattern in patterns]
+        tests = [as_text(value.sql, value.type).like(pattern, escape=arguments.get("escape")) for pattern in patterns]
     else:
         patterns = arguments.get("regex_list") or [arguments["regex"]]
         tests = [_matches(subject, _text(value), pattern) for pattern in patterns]

@@ -1,4 +1,4 @@
-"""Running screens over typed rows. Those that compile share one scan for counts and one for failing rows."""
+"""Running screens over typed rows. Those that compile share one scan of rows, and one for aggregates."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from sqlalchemy import func
 from dwtools.core import types
 from dwtools.core.errors import EngineError, Error
 from dwtools.core.types import Column
-from dwtools.dialects import Expression, Workspace, cast
+from dwtools.dialects import Workspace, cast
 from dwtools.quality.checks import Check, RowCheck, TableCheck
 from dwtools.quality.conditions import applies
 from dwtools.quality.fallback import run_in_gx
@@ -40,7 +40,7 @@ def run_screens(
         for start in range(0, len(checks), _TOGETHER):
             run.scan(dict(checks[start : start + _TOGETHER]))
         none = sa.select(*(cast(sa.null(), types.INTEGER).label(name) for name in (NUMBER, SCREEN))).where(sa.false())
-        failures = spare(workspace.keep(sa.union_all(none, *(sa.select(found) for found in run.failures))))
+        failures = spare(workspace.keep(sa.union_all(none, *run.failures)))
     return Screened(failures, tuple(run.outcomes[i] for i in range(len(screens))))
 
 
@@ -49,7 +49,7 @@ class _Run:
         self.subject, self.screens, self.context = subject, screens, context
         self.workspace, self.rows = subject.workspace, subject.rows
         self.outcomes: dict[int, Outcome] = {}
-        self.failures: list[sa.TableClause] = []
+        self.failures: list[sa.Select[Any]] = []
 
     def prepare(self, i: int) -> Check | None:
         """The screen's check, or None if it has its outcome already."""
@@ -83,7 +83,7 @@ class _Run:
     def scan(self, checks: dict[int, Check]) -> None:
         """Run checks together. If that fails, halve them until the one at fault is alone."""
         try:
-            measured, failed = self._measure(checks), self._flag(checks)
+            measured, tallies = self._measure(checks), self._flag(checks)
         except EngineError as error:
             items = list(checks.items())
             if len(items) == 1:
@@ -97,42 +97,43 @@ class _Run:
                 if isinstance(check, TableCheck):
                     self.outcomes[i] = check.judge(*measured[i])
                 else:
-                    count = self._keep(i, check.find()) if check.find else failed.get(i, 0)
-                    self.outcomes[i] = Outcome.of_rows(self.screens[i], measured[i][0], count)
+                    (rows,), (left_out, failed) = measured[i], tallies[i]
+                    failed += self._keep(i, check.find())
+                    self.outcomes[i] = Outcome.of_rows(self.screens[i], rows - left_out, failed)
 
     def _measure(self, checks: dict[int, Check]) -> dict[int, list[Any]]:
-        wanted: dict[int, Sequence[Expression]] = {
-            i: check.measures if isinstance(check, TableCheck) else [func.count().filter(check.checked)]
-            for i, check in checks.items()
-        }
+        """Each check's aggregates. A check of rows needs only their number."""
+        wanted = {i: check.measures if isinstance(check, TableCheck) else [func.count()] for i, check in checks.items()}
         labelled = (each.label(f"dw__{i}_{n}") for i, measures in wanted.items() for n, each in enumerate(measures))
         values = iter(self.workspace.values(sa.select(*labelled).select_from(self.rows))[0])
         return {i: [next(values) for _ in measures] for i, measures in wanted.items()}
 
-    def _flag(self, checks: dict[int, Check]) -> dict[int, int]:
-        """Keep the rows that fail a test of their own values, and count them by screen."""
-        tests = {  # CASE keeps a condition from being tried on rows that its screen leaves out
-            i: sa.case((check.checked, check.is_bad), else_=False)
+    def _flag(self, checks: dict[int, Check]) -> dict[int, tuple[int, int]]:
+        """Keep the rows that fail a test of their own values. Returns how many each check left out, and failed."""
+        tests = {  # NULL where a row is left out, so that no condition is tried on it
+            i: sa.case((check.checked, check.is_bad)).label(f"dw__{i}")
             for i, check in checks.items()
-            if isinstance(check, RowCheck) and check.is_bad is not None
+            if isinstance(check, RowCheck)
         }
         if not tests:
             return {}
-        flags = [test.label(f"dw__{i}") for i, test in tests.items()]
-        flagged = sa.select(self.rows.c[NUMBER], *flags).subquery()
-        marks = [flagged.c[flag.name] for flag in flags]
-        failed = func.list_value(*(sa.case((mark, i)) for i, mark in zip(tests, marks, strict=True)))
-        spread = sa.select(flagged.c[NUMBER], func.unnest(failed).label(SCREEN)).where(sa.or_(*marks)).subquery()
-        kept = self.workspace.keep(sa.select(spread).where(spread.c[SCREEN].is_not(None)))
-        counts = dict(self.workspace.fetch(sa.select(kept.c[SCREEN], func.count()).group_by(kept.c[SCREEN])))
-        self.failures.append(kept)
-        return counts
+        flagged = sa.select(self.rows.c[NUMBER], *tests.values()).subquery()
+        is_notable = sa.or_(*(func.coalesce(flagged.c[test.name], True) for test in tests.values()))
+        kept = self.workspace.keep(sa.select(flagged).where(is_notable))
+        marks = {i: kept.c[test.name] for i, test in tests.items()}
+        counts = (func.count().filter(test) for mark in marks.values() for test in (mark.is_(None), mark))
+        (found,) = self.workspace.fetch(sa.select(*counts))
+        tallies = dict(zip(marks, zip(found[::2], found[1::2], strict=True), strict=True))
+        self.failures += [_of_screen(i, sa.select(kept.c[NUMBER]).where(marks[i])) for i in marks if tallies[i][1]]
+        return tallies
 
     def _keep(self, i: int, failing: sa.Select[Any] | None) -> int:
         if failing is None:
             return 0
-        self.failures.append(self.workspace.keep(failing.add_columns(sa.literal(i).label(SCREEN))))
-        return self.workspace.count(self.failures[-1])
+        kept = self.workspace.keep(failing)
+        if count := self.workspace.count(kept):
+            self.failures.append(_of_screen(i, sa.select(kept)))
+        return count
 
     @contextmanager
     def _alone(self, i: int) -> Iterator[None]:
@@ -147,6 +148,10 @@ class _Run:
     def _give_up(self, i: int, error: Error) -> None:
         problem = _discreetly(error) if isinstance(error, EngineError) else str(error)
         self.outcomes[i] = Outcome(self.screens[i], "could not run", problem=problem)
+
+
+def _of_screen(i: int, numbers: sa.Select[Any]) -> sa.Select[Any]:
+    return numbers.add_columns(sa.literal(i).label(SCREEN))
 
 
 def _discreetly(error: EngineError) -> str:

@@ -56,7 +56,7 @@ def screen(rows: Any, suite: Any, *, key: str | Sequence[str] | None = None) -> 
             context = Context(session, name, now(), is_whole=True, is_load=False)
             screened = run_screens(workspace, screened_rows, columns, screens, context)
         failed = screened.failures
-        shown = [screened_rows.c[name] for name in keys] or [screened_rows.c[LINE].label(PLACE)]
+        shown = [screened_rows.c[name].label(name) for name in keys] or [screened_rows.c[LINE].label(PLACE)]
         id = sa.func.list_extract(sa.func.list_value(*(each.id for each in screens)), failed.c[SCREEN] + 1)
         select = (
             sa.select(*shown, cast(id, types.TEXT).label(SCREEN_ID))

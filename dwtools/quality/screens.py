@@ -106,15 +106,8 @@ def _read(entry: Any, number: int) -> Screen:
     except ConfigError as error:
         raise ConfigError(f"{subject}: {error}") from None
     columns = _columns(form, arguments)
-    message = fields.message or default_message(form, columns, arguments)
-    return Screen(
-        **fields.model_dump() | {"message": message},
-        type=type,
-        columns=columns,
-        arguments=arguments,
-        form=form,
-        parent=parent,
-    )
+    fields = fields.model_copy(update={"message": fields.message or default_message(form, columns, arguments)})
+    return Screen(**fields.model_dump(), type=type, columns=columns, arguments=arguments, form=form, parent=parent)
 
 
 def _check_action(type: str, form: Form, fields: _Fields, arguments: dict[str, Any]) -> None:

@@ -15,6 +15,7 @@ from dwtools.core.names import find, suggest
 from dwtools.core.types import DATES, NUMBERS, Column, Kind, Type
 from dwtools.dialects import Expression, Workspace, cast
 
+_LONG_LIST = 50  # beyond this, a hash join is quicker than a comparison with each value
 OPERATORS = {"==": "=", "!=": "<>", "<": "<", "<=": "<=", ">": ">", ">=": ">="}
 
 
@@ -49,6 +50,8 @@ class Value:
     def is_in(self, given: Sequence[Any]) -> Expression:
         """As in GX, a value of another type is equal to none in the column."""
         found = [literal for literal in map(self._literal, given) if literal is not None]
+        if len(found) > _LONG_LIST:
+            return self.sql.in_(sa.select(func.unnest(func.list_value(*found))).correlate(None))
         return self.sql.in_(found) if found else sa.false()
 
     def is_within(self, arguments: dict[str, Any]) -> Expression:
