@@ -10,6 +10,7 @@ from dwtools.core.names import plural
 from dwtools.dialects.values import to_text
 from dwtools.display import Result
 from dwtools.display.charts import histograms
+from dwtools.profiling.draft import draft
 from dwtools.profiling.drift import Drift, drift
 
 
@@ -85,6 +86,10 @@ class Profile(Result):
         if not isinstance(later, Profile) and not (isinstance(later, Mapping) and "columns" in later):
             raise ConfigError("A profile is compared with another profile, as in compare(dw.profile(path)).")
         return drift(self.to_dict(), later.to_dict() if isinstance(later, Profile) else later)
+
+    def suite(self) -> list[dict[str, Any]]:
+        """Screens that these rows pass, to edit and give to `dw.screen` or a plan. Sets hold the cells' own values."""
+        return draft(self)
 
     @cached_property
     def plots(self) -> dict[str, str]:
