@@ -1,0 +1,107 @@
+"""Ten common expectations on the orders, returning all failing keys, beside GX on pandas and hand-written SQL."""
+
+import sys
+from datetime import date
+
+import duckdb
+
+from benchmarks.harness import orders, ready, side_by_side
+
+KEY = "o_orderkey"
+VALUES = "expect_column_values_to_"
+PRIORITIES = ["1-URGENT", "2-HIGH", "3-MEDIUM", "4-NOT SPECIFIED", "5-LOW"]
+# Each expectation, its arguments, and the SQL that finds its failing rows.
+SUITE = [
+    (f"{VALUES}not_be_null", {"column": KEY}, f"{KEY} IS NULL"),
+    (f"{VALUES}be_unique", {"column": KEY}, f"{KEY} IN (SELECT {KEY} FROM orders GROUP BY 1 HAVING count(*) > 1)"),
+    (f"{VALUES}not_be_null", {"column": "o_custkey"}, "o_custkey IS NULL"),
+    (
+        f"{VALUES}be_in_set",
+        {"column": "o_orderstatus", "value_set": ["O", "F"], "mostly": 0.95},
+        "o_orderstatus NOT IN ('O', 'F')",
+    ),
+    (
+        f"{VALUES}be_in_set",
+        {"column": "o_orderpriority", "value_set": PRIORITIES},
+        f"o_orderpriority NOT IN {tuple(PRIORITIES)}",
+    ),
+    (
+        f"{VALUES}be_between",
+        {"column": "o_totalprice", "min_value": 1000, "max_value": 450_000},
+        "o_totalprice NOT BETWEEN 1000 AND 450000",
+    ),
+    (
+        f"{VALUES}be_between",
+        {"column": "o_orderdate", "min_value": date(1992, 1, 2), "max_value": date(1998, 12, 31)},
+        "o_orderdate NOT BETWEEN '1992-01-02' AND '1998-12-31'",
+    ),
+    (
+        f"{VALUES}match_regex",
+        {"column": "o_clerk", "regex": r"^Clerk#000000\d{3}$"},
+        r"NOT regexp_matches(o_clerk, '^Clerk#000000\d{3}$')",
+    ),
+    (
+        "expect_column_value_lengths_to_be_between",
+        {"column": "o_comment", "min_value": 20, "max_value": 79},
+        "length(o_comment) NOT BETWEEN 20 AND 79",
+    ),
+    (
+        "expect_column_pair_values_a_to_be_greater_than_b",
+        {"column_A": "o_custkey", "column_B": "o_shippriority"},
+        "o_custkey <= o_shippriority",
+    ),
+]
+
+
+def in_gx(path):
+    """GX at its quickest: failing rows come by position, which is far faster than by a named key."""
+    import great_expectations as gx
+    import pandas as pd
+    from great_expectations.expectations.registry import get_expectation_impl
+
+    context = gx.get_context(mode="ephemeral")
+    context.variables.progress_bars = {"globally": False}
+    definition = context.data_sources.add_pandas("p").add_dataframe_asset("a").add_batch_definition_whole_dataframe("b")
+    expectations = [get_expectation_impl(type)(**given, meta={"n": n}) for n, (type, given, _) in enumerate(SUITE)]
+    suite = gx.ExpectationSuite("orders", expectations=expectations)
+
+    def work():
+        frame = pd.read_parquet(path)
+        found = definition.get_batch({"dataframe": frame}).validate(suite, result_format="COMPLETE")
+        results = sorted(found.results, key=lambda result: result.expectation_config.meta["n"])
+        return [frame[KEY].take(result.result["unexpected_index_list"]).tolist() for result in results]
+
+    return work
+
+
+def by_hand(path):
+    def work():
+        with duckdb.connect() as connection:
+            connection.execute(f"SET enable_progress_bar = false; CREATE VIEW orders AS FROM '{path}'")
+            lists = ", ".join(f"list({KEY}) FILTER ({fails})" for _, _, fails in SUITE)
+            return [sorted(keys or []) for keys in connection.execute(f"SELECT {lists} FROM orders").fetchone()]
+
+    return work
+
+
+def screen(path):
+    dw = ready("pandas", "pyarrow.parquet", "pyarrow.compute", "dwtools.quality.screen")
+    import pyarrow.compute as pc
+
+    suite = [{"type": type, "id": str(n), **given} for n, (type, given, _) in enumerate(SUITE)]
+
+    def work():
+        failures = dw.screen(path, suite, key=KEY).failures.to_arrow()
+        assert "great_expectations" not in sys.modules
+        return [failures[KEY].filter(pc.equal(failures["dw_screen"], each["id"])).to_pylist() for each in suite]
+
+    return work
+
+
+def run(url=None, rounds=3):
+    path = str(orders()[0])
+    theirs, plain, ours = side_by_side((in_gx, path), (by_hand, path), (screen, path), rounds=rounds)
+    assert theirs.answer == plain.answer == ours.answer
+    print(f"Ten expectations on a Parquet file, with all {sum(map(len, ours.answer)):,} failing keys")
+    print(f"  {'GX on pandas':22}{theirs}\n  {'hand-written SQL':22}{plain}")
+    print(f"  {'dwtools':22}{ours}  {theirs.seconds / ours.seconds:.1f} times GX's speed (target: 20)")
