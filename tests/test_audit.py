@@ -742,7 +742,7 @@ def test_purges(db):
     install_audit(t)
     assert read() == [(4, "a", "put")] and read.is_whole
     db.run("DELETE FROM t_audit" if db.engine == "sqlite" else "TRUNCATE t_audit")
-    with pytest.raises(dw.ConfigError, match="more rows than its audit table"):
+    with pytest.raises(dw.ConfigError, match="other rows than the current ones"):
         Reader(t)()
     install_audit(t)
     assert read() == [(4, "a", "put")]
@@ -861,8 +861,11 @@ def test_loads_in_a_snapshot_and_a_slow_transaction(db, t, duck):
 @on_mariadb
 def test_a_verification_finds_what_the_triggers_missed(db, t, duck):
     db.run("CREATE TABLE p (id INTEGER PRIMARY KEY)", "INSERT INTO p SELECT id FROM t")
-    db.run("ALTER TABLE t ADD FOREIGN KEY (id) REFERENCES p (id) ON DELETE CASCADE", "DELETE FROM p WHERE id = 1")
+    db.run("ALTER TABLE t ADD FOREIGN KEY (id) REFERENCES p (id) ON DELETE CASCADE")
     assert dw.load(t, duck.table("t"), capture="audit").inserted == 3
+    db.run("DELETE FROM p WHERE id = 1")
     assert dw.reconcile(t, duck.table("t"), repair=True).repaired
     dw.load(t, duck.table("t"), capture="audit")
     assert duck.read("t") == db.read("t")
+    with pytest.raises(dw.ConfigError, match="Install it again"):  # or the row would come back
+        dw.load(t, duck.table("t"), capture="audit", full=True)
