@@ -285,3 +285,83 @@ tables:
     assert duck.read("strict") == [(1, "A000", "e11.9")]
     assert "several codes" in run.results["strict"].first_held[0].reason
     assert [screen.trend for name, screen in summary.screens if name == "strict"] == [(1, 1), (1, 1)]
+
+
+def test_a_rejected_row_is_reported_and_does_not_stop_deletes_without_a_key(duck):
+    duck.run("CREATE TABLE s AS FROM (VALUES (1), (2), (-7)) AS rows(v)")
+    tables, how = (duck.table("s"), duck.table("t")), {"screens": POSITIVE | {"action": "suspend", "retries": 0}}
+    assert dw.load(*tables, **how).rejected == 1
+    duck.run("UPDATE s SET v = 3 WHERE v = 2")
+    assert (dw.load(*tables, **how).ok, duck.read("t")) == (True, [(1,), (3,)])
+    assert str(dw.reconcile(*tables)) == "t: equal to its source, apart from 1 rejected row"
+
+
+def test_a_quiet_night_does_not_halt_on_a_share_or_pass_uniqueness(duck):
+    duck.run("CREATE TABLE s AS FROM (VALUES (1, 1), (2, 2), (3, 3), (4, -4)) AS rows(id, v)")
+    screens = [
+        POSITIVE | {"action": "halt", "mostly": 0.7},
+        {"type": "expect_column_values_to_be_unique", "column": "v"},
+    ]
+    for _ in range(2):
+        result = dw.load(duck.table("s"), duck.table("t"), key="id", cursor="id", screens=screens)
+    assert result.screens[1].status == "not checked"
+    duck.run("INSERT INTO s VALUES (5, -5)")
+    with pytest.raises(dw.HaltError):
+        dw.load(duck.table("s"), duck.table("t"), key="id", cursor="id", screens=screens)
+
+
+def test_a_folders_files_are_one_try_and_a_corrected_row_is_not_taken_for_its_stored_twin(duck, write):
+    how = {"missing": "keep", "screens": POSITIVE | {"action": "suspend", "retries": 1}}
+    for name, text in {
+        "1": "26/03/2024,1\n26/03/2024,-1\n26/03/2024,-2",
+        "2": "27/03/2024,2",
+        "3": "28/03/2024,3",
+    }.items():
+        write(f"in/{name}.csv", f"day,v\n{text}")
+    assert dw.load("in/", duck.table("t"), **how).held == 2
+    path = correct(dw.export_held(duck.table("t"), "held.xlsx"), v=[1, 9], day=[..., "04/05/2024"])
+    assert dw.load("in/", duck.table("t"), corrected=path, **how).inserted == 2
+    assert [(str(day)[5:], v) for day, v in duck.read("t")] == [
+        ("03-26", 1),
+        ("03-26", 1),
+        ("03-27", 2),
+        ("03-28", 3),
+        ("05-04", 9),
+    ]
+
+
+def test_a_corrected_cursor_leaves_the_watermark_and_a_renamed_heading_is_refused(duck):
+    duck.run("CREATE TABLE s AS FROM (VALUES (1, 1), (2, -2)) AS rows(id, v)")
+    tables, how = (
+        (duck.table("s"), duck.table("t")),
+        {"key": "id", "cursor": "v", "screens": POSITIVE | {"action": "suspend"}},
+    )
+    dw.load(*tables, **how)
+    book = openpyxl.load_workbook(path := correct(dw.export_held(tables[1], "held.xlsx"), v=[2000]))
+    book.active["D1"] = "value"
+    book.save("renamed.xlsx")
+    with pytest.raises(dw.DataError, match="column 'value'"):
+        dw.load(*tables, corrected="renamed.xlsx", **how)
+    assert dw.load(*tables, corrected=path, **how).watermark == 1
+
+
+def test_a_row_held_from_a_snapshot_has_a_last_try_at_its_own_date(duck):
+    how = {"run": dw.scd, "missing": "delete", "screens": PARENT}
+    load(duck, (1, 7), (2, 9), as_of="2026-01-01", **how)
+    dw.load(frame((7, 0), (8, 0)), duck.table("parents"), key="id")
+    assert load(duck, (1, 8), (2, 8), as_of="2026-02-01", **how).ok
+    assert duck.rows("SELECT id, v, month(dw_valid_from) FROM t") == [(1, 7, 1), (1, 8, 2), (2, 8, 2)]
+
+
+def test_a_keys_changes_are_no_duplicates_and_an_event_keeps_what_it_lacks(duck):
+    dw.code_system(frame(("A",), names="code"), duck.table("codes"))
+    screens = [
+        {"type": "expect_column_values_to_be_unique", "column": "v"},
+        {"type": "sql", "condition": "dx IS NOT NULL"},
+    ]
+    how = {"key": "id", "capture": "debezium", "codes": {"dx": "codes"}, "unresolved_codes": "nav"}
+    how["screens"] = [screen | {"action": "suspend"} for screen in screens]
+    first = [event("c", {"id": 1, "v": 5, "dx": "A"}), event("u", {"id": 1, "v": 5, "dx": "B"}, lsn=2)]
+    for batch in (first, [event("u", {"id": 1, "v": 6, "dx": MARK}, lsn=3)]):
+        assert dw.load(batch, duck.table("t"), **how).ok
+    assert duck.rows("SELECT v, dx, dw_source_dx FROM t") == [(6, "NAV", "B")]

@@ -1,6 +1,5 @@
 """A nightly run, in stages that each hold the warehouse only while they work."""
 
-import secrets
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,17 +11,13 @@ from dwtools.core.progress import say
 from dwtools.dialects import TableName
 from dwtools.jobs.plan import Plan, PlanTable
 from dwtools.jobs.summary import RunSummary, summarise
-from dwtools.ledger.book import Ledger, now
-from dwtools.ledger.runs import begin_run, end_run
+from dwtools.ledger.book import Ledger
+from dwtools.ledger.runs import begin_run, end_run, new_run_id
 from dwtools.loading.result import LoadResult
 from dwtools.loading.turn import take_turn
 from dwtools.reconciling.result import Reconciliation
 from dwtools.tables import Database, DatabaseTable
 from dwtools.tables.database import locate
-
-
-def new_run_id() -> str:
-    return f"{now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
 
 
 class Run:

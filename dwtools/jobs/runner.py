@@ -15,13 +15,13 @@ from dwtools.core.errors import ConfigError, Error
 from dwtools.dimensions.options import ScdOptions
 from dwtools.jobs import parameters, report
 from dwtools.jobs.execution import execute, keys_log
-from dwtools.jobs.nightly import Run, new_run_id
+from dwtools.jobs.nightly import Run
 from dwtools.jobs.plan import Plan, plan_table, read_plan, warehouse_of
 from dwtools.jobs.project import find_notebook
 from dwtools.jobs.summary import Outcome, RunSummary, add_to, summarise
 from dwtools.ledger.book import Ledger, now
 from dwtools.ledger.loads import LoadEntry
-from dwtools.ledger.runs import begin_run, end_run, read_flag, read_run
+from dwtools.ledger.runs import begin_run, end_run, new_run_id, read_flag, read_run
 from dwtools.ledger.schema import IN_FULL, VERIFY
 from dwtools.ledger.screenings import Screening
 from dwtools.loading.held import HeldRow

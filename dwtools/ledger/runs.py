@@ -1,6 +1,7 @@
 """The record of nightly runs, and the completion flag that downstream jobs poll."""
 
 import json
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -22,6 +23,10 @@ class RunEntry:
     ended_at: datetime | None
     first_load_id: int
     table_names: tuple[str, ...]
+
+
+def new_run_id() -> str:
+    return f"{now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
 
 
 def read_run(ledger: Ledger, run_id: str | None) -> RunEntry | None:

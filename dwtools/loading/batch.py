@@ -9,6 +9,7 @@ from sqlalchemy import func
 
 from dwtools.capture.feed import DELETE, EVENT, LACKS
 from dwtools.capture.window import EARLY, POINT
+from dwtools.core.names import SOURCE_PREFIX
 from dwtools.core.types import DATES, Column, Kind
 from dwtools.dialects import Expression, Workspace, canonical, same
 from dwtools.loading.target import Target
@@ -19,6 +20,7 @@ SUPERSEDED = "dw__superseded"
 GONE = "dw__gone"  # the row asks that its key be deleted
 OBSERVED = "dw__observed"  # the instant of the row's snapshot
 EFFECTIVE = "dw__effective"  # a change's date, beside its key
+REJECTED = "dw__rejected"  # the row was given up on. It is there only if the table has such rows.
 # These are there only if some row failed a screen.
 FAILED = "dw__failed"  # as JSON, the message of each screen that the row failed
 RETRIES = "dw__retries"  # how often it may be tried again, if the screens that hold it set a limit
@@ -62,7 +64,9 @@ def carries(rows: sa.FromClause, name: str) -> Expression:
     if LACKS.name not in rows.c:
         return ~rows.c[GONE]
     lacked = func.json_transform(func.lower(rows.c[LACKS.name]), '["VARCHAR"]')
-    return ~rows.c[GONE] & ~func.coalesce(func.list_contains(lacked, func.lower(name)), False)
+    return ~rows.c[GONE] & ~func.coalesce(
+        func.list_contains(lacked, func.lower(name.removeprefix(SOURCE_PREFIX))), False
+    )
 
 
 def flag_deletes(workspace: Workspace, rows: sa.FromClause, flag: Column | None, owner: str) -> sa.FromClause:

@@ -23,11 +23,13 @@ from dwtools.dialects import Expression, TableName, as_map, workspace_for
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.schema import CORRECTIONS, SUSPENDED
 from dwtools.tables import DatabaseTable, Table, read
+from dwtools.tables.conversion.text import Habits
 from dwtools.tables.database import locate
 from dwtools.tables.export import export
 from dwtools.tables.staged import REASON, RECORD, Staged
 
 _ID, _WHY, _UNREADABLE = "dw_id", "dw_reason", "dw_unreadable"
+CORRECTED = "dw__corrected"
 Values = dict[str, str | None]
 
 
@@ -52,11 +54,15 @@ class Corrections:
         found: Values = json.loads(known["changes"]) if known else {}
         return found
 
-    def with_workbook(self, path: Path, held: list[dict[str, Any]], comma_columns: list[str]) -> "Corrections":
-        """`comma_columns` hold numbers that their source spells with a comma. Corrections are kept with a point."""
+    def with_workbook(
+        self, path: Path, held: list[dict[str, Any]], stored: Mapping[str, Column], habits: Habits
+    ) -> "Corrections":
         by_id, unmatched = {id_of(row): row for row in held}, 0
         new: dict[str, dict[str, Any]] = {}
+        columns = {_ID, _WHY, _UNREADABLE, *stored, *(name for row in held for name in json.loads(row["row_values"]))}
         for line, cells in enumerate(_cells(project_root() / path), 2):
+            if held and (unknown := [name for name in cells if not find(name, columns)]):
+                raise DataError(f"{path.name} has a column {unknown[0]!r} that its rows never had. Rename it.")
             if not (id := cells.get(_ID)):
                 raise DataError(f"{path.name}, row {line}, has no {_ID}. Correct the rows that dw.export_held wrote.")
             if (row := by_id.get(id)) is None:
@@ -67,8 +73,7 @@ class Corrections:
             changes = {}
             for name, was in json.loads(row["row_values"]).items():
                 if (column := find(name, cells)) and (_plain(value := cells[column]) != _plain(was) or is_accepted):
-                    has_comma = name in comma_columns and re.fullmatch(r"-?\d+,\d+", value or "")
-                    changes[name] = value.replace(",", ".") if value and has_comma else value or None
+                    changes[name] = _standard(value, stored.get(name), habits) if value else None
             if changes != self.of(row):
                 facts = {name: row[name] for name in ("table_name", "row_key", "row_values", "unreadable")}
                 made = facts | {"changes": json.dumps(changes, ensure_ascii=False), "corrected_by": _user()}
@@ -76,7 +81,7 @@ class Corrections:
                     raise DataError(f"{path.name}, row {line}, corrects a row differently from its copy. Keep one.")
         return Corrections(self.known | new, new, unmatched)
 
-    def apply(self, staged: Staged, comma_columns: list[str]) -> Staged:
+    def apply(self, staged: Staged, stored: Mapping[str, Column], habits: Habits) -> Staged:
         """The staged rows, with the corrected values in place of those that the source has."""
         names = ("row_values", "unreadable", "changes")
         schema = pa.schema(dict.fromkeys(names, pa.large_string()))
@@ -101,11 +106,12 @@ class Corrections:
             if name in changed:
                 is_changed = func.coalesce(func.map_contains(matched.c.dw__changes, name), False)
                 value = func.map_extract_value(matched.c.dw__changes, name)
-                if name in comma_columns:
+                if habits.decimal == "," and name in stored and stored[name].type.kind in types.NUMBERS:
                     value = func.regexp_replace(value, r"^(-?\d+)\.(\d+)$", r"\1,\2")
                 parts[f"t{i}"] = sa.case((is_changed, value), else_=parts.get(f"t{i}"))
                 if f"v{i}" in parts:
                     parts[f"v{i}"] = sa.case((~is_changed, parts[f"v{i}"]))
+        parts[CORRECTED] = matched.c.dw__row.is_not(None)
         if REASON in parts:
             parts[REASON] = sa.case((matched.c.dw__row.is_(None), parts[REASON]))
         select = sa.select(*(part.label(name) for name, part in parts.items()))
@@ -158,5 +164,12 @@ def export_held(target: Table, path: str | os.PathLike[str]) -> Path:
     return export(Path(path), schema, pa.Table.from_pylist(rows, schema).to_batches())
 
 
-def comma_columns(columns: Mapping[str, Column], decimal: str | None) -> list[str]:
-    return [name for name, column in columns.items() if decimal == "," and column.type.kind in types.NUMBERS]
+def _standard(text: str, column: Column | None, habits: Habits) -> str:
+    """A number or date that a steward typed as its file spells them, in the spelling that needs no habits."""
+    kind = column and column.type.kind
+    if kind in types.NUMBERS and habits.decimal == ",":
+        return re.sub(r"^(-?\d+),(\d+)$", r"\1.\2", text)
+    if kind in types.DATES and habits.date_order and (found := re.match(r"(\d\d?)[-/.](\d\d?)[-/.](\d{4})\b", text)):
+        day, month = (found[1], found[2]) if habits.date_order == "dmy" else (found[2], found[1])
+        return f"{found[3]}-{month:0>2}-{day:0>2}{text[found.end() :]}"
+    return text

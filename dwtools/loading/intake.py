@@ -16,7 +16,7 @@ from dwtools.ledger.loads import Position
 from dwtools.loading.auditing import stamp
 from dwtools.loading.batch import EFFECTIVE, Batch, flag_deletes, refuse_misfits, sort_out
 from dwtools.loading.capturing import Capture, Verification, settle
-from dwtools.loading.corrections import Corrections, comma_columns
+from dwtools.loading.corrections import Corrections
 from dwtools.loading.events import hold_moves_whole
 from dwtools.loading.planner import Planner
 from dwtools.loading.screening import Check, screen_batch
@@ -39,6 +39,7 @@ class Intake:
     untyped: list[str]  # the target's columns that, until now, no value has given a type
     events: Events | None
     corrections: Corrections
+    mended: Staged  # with the corrections in place
     checks: tuple[Check, ...]
     is_whole: bool  # the screens have seen all of the source, each row once
 
@@ -52,9 +53,9 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
     only = verification.keys if verification else None
     ledger, entry = planner.turn.ledger, planner.turn.entry
     corrections = Corrections.read(ledger, entry.table_name)
-    commas = comma_columns(target.kept, position.memory["decimal"] if position else None)
+    habits = Habits(position.memory["date_order"], position.memory["decimal"]) if position else Habits()
     if options.corrected and not verification:
-        corrections = corrections.with_workbook(options.corrected, suspense.held, commas)
+        corrections = corrections.with_workbook(options.corrected, suspense.held, target.kept, habits)
     suspense.review(corrections)
     capture, staged, events = _read(planner, target, position, suspense)
     suspense.review(corrections, starts_over=capture.has_new_rules and not verification)
@@ -64,8 +65,9 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
         n for n in (last.untyped if last else ()) if n in target.columns and target.columns[n].type == types.TEXT
     ]
     stored = {name: column.type for name, column in target.kept.items() if name not in untyped}
+    mended = corrections.apply(staged, target.kept, habits)
     typed = convert(
-        corrections.apply(staged, commas),
+        mended,
         declared=capture.declared,
         stored=stored | {column.name: column.type for column in extra},
         key=capture.key,
@@ -104,7 +106,7 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
 
     batch = in_window(typed)
     if not verification or verification.columns is None:
-        suspense.carry(staged, batch.rows, batch.identity, is_read_again, is_beyond)
+        suspense.carry(staged, batch.rows, batch.identity, is_read_again, is_beyond, window.instant)
     if not verification and (retried := suspense.to_retry(typed.columns)):
         typed = _with(workspace, typed, retried, capture)
         batch = in_window(typed)
@@ -120,8 +122,8 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
     if (options.screens or options.codes) and not is_narrow:
         context = Context(ledger.session, entry.table_name, entry.started_at, is_whole, entry.load_id or None)
         batch, checks = screen_batch(batch, options, context)  # type: ignore[assignment]
-    batch = stamp(suspense.keep_out(staged, batch), entry.load_id)
-    return Intake(capture, staged, batch, cursor, typed.habits, untyped, events, corrections, checks, is_whole)
+    batch = stamp(suspense.after_last_tries(suspense.keep_out(staged, batch)), entry.load_id)
+    return Intake(capture, staged, batch, cursor, typed.habits, untyped, events, corrections, mended, checks, is_whole)
 
 
 def reads_events(source: Table, verification: Verification | None) -> bool:

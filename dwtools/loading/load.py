@@ -14,6 +14,7 @@ from dwtools.core import journal
 from dwtools.core.errors import ConfigError
 from dwtools.dialects import TableName, workspace_for
 from dwtools.ledger.book import now
+from dwtools.ledger.runs import new_run_id
 from dwtools.loading.drop import Drop, OnRead, Verify
 from dwtools.loading.folder import DropFolder
 from dwtools.loading.options import LoadOptions
@@ -145,7 +146,7 @@ def run_loads(
         source, options = prepare(source, options, False)
         return run_load(planner, source, target, options, run_id, settles)
     assert isinstance(target, DatabaseTable)
-    reading = source.options
+    reading, run_id = source.options, run_id or new_run_id()  # all its files are one try of a held row
 
     def open_file(path: Path) -> tuple[Table, LoadOptions]:
         return prepare(source_of(path if options.capture else File(path, reading), options), options, True)

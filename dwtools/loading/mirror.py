@@ -171,7 +171,7 @@ class Mirror:
         filled_in = [c for c in batch.columns if c not in paired_on]
 
         def copies(rows: sa.FromClause, name: str, order: str) -> sa.FromClause:
-            alike = [*(rows.c[c.name] for c in paired_on), rows.c[REASON]]
+            alike = [*(rows.c[c.name] for c in paired_on), rows.c[REASON], rows.c[NUMBER] < 0]
             number = func.row_number().over(
                 partition_by=alike, order_by=[*(rows.c[c.name] for c in filled_in), rows.c[order]]
             )
@@ -179,6 +179,7 @@ class Mirror:
 
         new, old = copies(batch.good, "new", NUMBER), copies(stored, "old", ROW_ID)
         on = same(new, old, paired_on) & (new.c[_COPY] == old.c[_COPY]) & old.c[REASON].is_(None)
+        on &= new.c[NUMBER] >= 0  # a row that was held is not stored, though one like it may be
         action = sa.case(
             (new.c[_COPY].is_(None), "absent"),
             (old.c[_COPY].is_(None), "insert"),

@@ -71,7 +71,7 @@ class LoadResult(Result):
             "rejected",
         )
         counts = [f"{getattr(self, name):,} {name}" for name in names if getattr(self, name)]
-        counts += [f"{plural(self.held, 'row')} held in all"] if self.held != self.suspended else []
+        counts += [f"{plural(self.held, 'row')} held in all"] if self.held not in (0, self.suspended) else []
         for status in ("failed", "could not run"):
             counts += (
                 [f"{plural(n, 'screen')} {status}"] if (n := sum(c.status == status for c in self.screens)) else []

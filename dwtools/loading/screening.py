@@ -11,9 +11,9 @@ from dwtools.core import types
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import SOURCE_PREFIX, find, resolve
 from dwtools.core.types import Column
-from dwtools.dialects import Expression, cast
+from dwtools.dialects import Expression, cast, same
 from dwtools.ledger.screenings import STATUSES
-from dwtools.loading.batch import FAILED, GONE, RETRIES, Batch, carries
+from dwtools.loading.batch import FAILED, GONE, OBSERVED, RETRIES, Batch, carries
 from dwtools.loading.options import LoadOptions
 from dwtools.quality.codes import CODE, PROBLEM, resolve_codes
 from dwtools.quality.running import SCREEN, Context, Outcome, run_screens
@@ -37,6 +37,7 @@ class Check:
     failed: int
     problem: str = ""
     is_per_row: bool = True
+    is_share: bool = False  # it allows some rows to fail
     retries: int | None = None
 
     @property
@@ -72,19 +73,17 @@ def screen_batch(batch: Batch, options: LoadOptions, context: Context) -> tuple[
     workspace, first = batch.workspace, len(checks)
     screened = run_screens(workspace, _candidates(batch), batch.columns, options.screens, context)
     found = screened.failures
-    if batch.is_events:  # an event says nothing of a column that it lacks
-        lacked = [
-            (found.c[SCREEN] == i) & ~carries(batch.rows, name)
-            for i, screen in enumerate(options.screens)
-            for name in screen.columns
-        ]
-        is_unsaid = sa.exists().where(batch.rows.c[NUMBER] == found.c[NUMBER], sa.or_(sa.false(), *lacked))
-        found = workspace.keep(sa.select(found).where(~is_unsaid))
+    excuses = {i: excuse for i, screen in enumerate(options.screens) if (excuse := _excuse(batch, screen)) is not None}
+    if excuses:
+        is_excused = sa.or_(*((found.c[SCREEN] == i) & excuse for i, excuse in excuses.items()))
+        found = workspace.keep(sa.select(found).where(found.c[NUMBER] == batch.good.c[NUMBER], ~is_excused))
     for i, outcome in enumerate(screened.outcomes):
         check = _check_of(outcome, options)
-        if batch.is_events and check.failed and check.is_per_row:
+        if i in excuses and check.failed:
             count = workspace.count(found, found.c[SCREEN] == i)
             check = replace(check, failed=count, status=check.status if count else "passed")
+        if check.status == "passed" and outcome.screen.form.name == "unique" and not context.is_whole:
+            check = replace(check, status="not checked", problem="The rows read were compared only with each other.")
         checks.append(check)
     failures.append(
         sa.select(found.c[NUMBER], (found.c[SCREEN] + first).label(SCREEN), cast(None, types.TEXT).label(_MESSAGE))
@@ -97,17 +96,40 @@ def screen_batch(batch: Batch, options: LoadOptions, context: Context) -> tuple[
     return batch, tuple(checks)
 
 
+def _excuse(batch: Batch, screen: Screen) -> Expression | None:
+    """When a failure is none: the event lacks the column, or the value is repeated only among one key's changes."""
+    rows, names = batch.good, [column.name for column in batch.columns]
+    tests: list[Expression] = []
+    if not screen.is_per_row:
+        return None
+    used = [found for name in screen.columns if (found := find(name, names))]
+    if batch.is_events:
+        condition = str(screen.arguments.get("condition", "")).lower()
+        tests += [~carries(rows, name) for name in names if name in used or name.lower() in condition]
+    if screen.form.name == "unique" and (batch.identity != batch.key or OBSERVED in rows.c):
+        other = _candidates(batch)
+        at_once = [OBSERVED] * (OBSERVED in rows.c)
+        tests.append(~sa.exists().where(same(other, rows, [*used, *at_once]), ~same(other, rows, batch.key)))
+    return sa.or_(*tests) if tests else None
+
+
 def _candidates(batch: Batch) -> sa.FromClause:
     return batch.workspace.view(sa.select(batch.good).where(~batch.good.c[GONE]))
 
 
 def _check_of(outcome: Outcome, options: LoadOptions) -> Check:
     screen, action = outcome.screen, outcome.screen.action
-    if screen.optional:
+    if screen.optional and action != "halt":
         action = "tag" if options.unresolved_references == "nav" else "suspend"
     counts = outcome.checked or 0, outcome.failed or 0
     found = Check(screen.id, screen.message, screen.severity, action, outcome.status, *counts)
-    return replace(found, problem=outcome.problem or "", is_per_row=screen.is_per_row, retries=screen.retries)
+    return replace(
+        found,
+        problem=outcome.problem or "",
+        is_per_row=screen.is_per_row,
+        is_share="mostly" in screen.arguments,
+        retries=screen.retries,
+    )
 
 
 def _standardise(

@@ -21,7 +21,7 @@ from dwtools.ledger.book import Ledger
 from dwtools.ledger.loads import LoadEntry, loads_since
 from dwtools.ledger.schema import EVENTS, SUSPENDED, VERIFY
 from dwtools.loading.auditing import failure_events
-from dwtools.loading.batch import FAILED, OBSERVED, RETRIES, Batch
+from dwtools.loading.batch import FAILED, OBSERVED, REJECTED, RETRIES, SUPERSEDED, Batch, replacing
 from dwtools.loading.changes import Change, ChangeSet
 from dwtools.loading.corrections import Corrections, id_of
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, RECORD, ZEROED, Staged
@@ -73,6 +73,7 @@ class Suspense:
         own = {REASON: twins.c.reason, FAILED: twins.c.screens, RETRIES: twins.c.retries}
         values = (func.coalesce(value, rows.c.get(name, sa.null())).label(name) for name, value in own.items())
         select = sa.select(*(column for column in rows.c if column.name not in own), *values)
+        select = select.add_columns(twins.c[NUMBER].is_not(None).label(REJECTED))
         joined = rows.outerjoin(twins, twins.c[NUMBER] == rows.c[NUMBER])
         return replace(batch, rows=self.workspace.view(select.select_from(joined)))
 
@@ -80,10 +81,9 @@ class Suspense:
         """How many rows that were held are good now."""
         if not self.held:
             return 0
-        good = batch.good
-        return self.workspace.count(
-            good, (good.c[NUMBER] < 0) | good.c[NUMBER].in_(sa.select(self._twins(staged, self.held).c[NUMBER]))
-        )
+        good, twins = batch.good, self._twins(staged, self.held)
+        was_held = (good.c[NUMBER] < 0) | good.c[NUMBER].in_(sa.select(twins.c[NUMBER]))
+        return min(self.workspace.count(good, was_held), len(self.held))
 
     @property
     def event_columns(self) -> list[str]:
@@ -98,10 +98,11 @@ class Suspense:
         key: Sequence[Column],
         is_read_again: Callable[[dict[str, Any]], bool],
         is_beyond: Callable[[dict[str, Any]], bool],
+        instant: datetime | None,
     ) -> None:
         """Settle which held rows live on beside the fresh `rows`: not those that came again, or whose key did.
 
-        The batch says nothing of a row that `is_beyond` it.
+        The batch says nothing of a row that `is_beyond` it. One from a snapshot before this `instant` gets a last try.
         """
         if not self.held:
             return
@@ -119,10 +120,21 @@ class Suspense:
         beyond = self._stage(list(filter(is_beyond, self.held)))
         is_left = ~is_superseded | held.c.fingerprint.in_(sa.select(beyond.c.fingerprint))
         self._unsuperseded = left = self.workspace.keep(sa.select(held.c.fingerprint).where(is_left))
-        carried = self._stage([row for row in self.held if is_beyond(row) or not is_read_again(row)])
-        alive = carried.c.fingerprint.in_(sa.select(left.c.fingerprint))
-        select = sa.select(*(carried.c[c.name] for c in SUSPENDED.columns), carried.c.changes).where(alive)
-        self._carried = self.workspace.keep(select, numbered=True)
+        unread = self._stage([row for row in self.held if is_beyond(row) or not is_read_again(row)])
+        alive = sa.and_(*(held.c.fingerprint.in_(sa.select(others.c.fingerprint)) for others in (left, unread)))
+        is_earlier = cast(held.c.observed_at, types.TIMESTAMP) < cast(instant, types.TIMESTAMP)
+        select = sa.select(*(held.c[c.name] for c in SUSPENDED.columns), held.c.changes, alive.label("alive"))
+        self._carried = self.workspace.keep(select.where(alive | is_earlier), numbered=True)
+
+    def after_last_tries(self, batch: Batch) -> Batch:
+        """A row that fails its last try gives way."""
+        if (carried := self._carried) is None or not self.workspace.any(carried, ~carried.c.alive):
+            return batch
+        rows = batch.rows
+        failed = rows.c[REASON].is_not(None) & sa.exists().where(
+            rows.c[NUMBER] == -1 - carried.c.rowid, ~carried.c.alive
+        )
+        return replace(batch, rows=self.workspace.view(replacing(rows, SUPERSEDED, rows.c[SUPERSEDED] | failed)))
 
     def to_retry(self, columns: Sequence[Column]) -> Staged | None:
         """The carried rows that have these columns, but for any added since, numbered below zero.
@@ -231,7 +243,7 @@ class Suspense:
             tried = {name: sa.case((is_retried, values[name]), else_=carried.c[name]) for name in _STANDING[:3]}
             kept = (tried.get(name, carried.c[name]).label(name) for name in (*values, "fingerprint"))
             again = carried.outerjoin(rows, rows.c[NUMBER] == -1 - carried.c.rowid)
-            now.append(sa.select(*kept).select_from(again).where(~settled))
+            now.append(sa.select(*kept).select_from(again).where(~settled, carried.c.alive))
         both = sa.union_all(*now).subquery("held")
         is_spent = self._tries(both.c.held_since) >= both.c.retries
         rejected_by = func.coalesce(both.c.rejected_by, sa.case((is_spent, self.entry.load_id))).label("rejected_by")
@@ -255,7 +267,12 @@ class Suspense:
         if (left := self._unsuperseded) is None or (carried := self._carried) is None:
             return 0
         rows = batch.rows
-        loaded = (-1 - carried.c.rowid).in_(sa.select(rows.c[NUMBER]).where(rows.c[NUMBER] < 0, ~batch.is_suspended))
+        loaded: Expression = (-1 - carried.c.rowid).in_(
+            sa.select(rows.c[NUMBER]).where(rows.c[NUMBER] < 0, ~batch.is_suspended)
+        )
+        loaded &= carried.c.alive | (-1 - carried.c.rowid).in_(
+            sa.select(batch.good.c[NUMBER]).where(batch.good.c[NUMBER] < 0)
+        )
         retried = sa.select(carried.c.fingerprint).where(loaded)
         kept = [retried, *([] if now is None else [sa.select(now.c.fingerprint)])]
         return self.workspace.count(left, *(left.c.fingerprint.not_in(fingerprints) for fingerprints in kept))

@@ -22,15 +22,17 @@ from dwtools.ledger.loads import LoadEntry, Position, end_load, move_position, r
 from dwtools.ledger.schema import AUDITS, CORRECTIONS, COUNTS, EVENTS
 from dwtools.loading import row_hashes, schema
 from dwtools.loading.auditing import Audit, is_stamped
-from dwtools.loading.batch import FAILED, Batch
+from dwtools.loading.batch import FAILED, OUTCOME, REJECTED, Batch
 from dwtools.loading.capturing import Memory
 from dwtools.loading.changes import Change, ChangeSet, apply, guard
+from dwtools.loading.corrections import CORRECTED
 from dwtools.loading.counting import Counts, count_fates
 from dwtools.loading.held import SHOWN_HELD, HeldRow
 from dwtools.loading.intake import take_in
 from dwtools.loading.mirror import AUDIT
 from dwtools.loading.planner import Planner
 from dwtools.loading.result import LoadResult
+from dwtools.loading.screening import Check
 from dwtools.loading.suspense import Suspense
 from dwtools.loading.target import Target
 from dwtools.tables import Snapshot
@@ -62,7 +64,8 @@ class Pass:
         """Whether a stored row that seems absent may be one of those held. Without a key, any may be."""
         batch = self.intake.batch
         unread = batch.is_suspended & batch.rows.c[BAD_KEY] if batch.key else batch.is_suspended
-        return self.capture.absent != "keep" and self.workspace.any(batch.rows, unread)
+        is_given_up = batch.rows.c.get(REJECTED, sa.false())
+        return self.capture.absent != "keep" and self.workspace.any(batch.rows, unread, ~is_given_up)
 
     def plan(self, batch: Batch, target: Target) -> ChangeSet:
         return self.planner.plan(self.intake, batch, target, self.capture.absent == "delete" and not self.unsure)
@@ -96,9 +99,17 @@ class Pass:
             )
         guard(name, before, gained, lost, self.options.max_delete)
 
+    def _is_news(self, check: Check) -> bool:
+        """A share of the few rows that are only read or tried again says nothing, and would halt every quiet night."""
+        if self.intake.is_whole or not check.is_share or check.status != "failed":
+            return True
+        rows = self.batch.rows
+        failed = sa.func.list_contains(sa.func.json_transform(rows.c[OUTCOME], '["VARCHAR"]'), check.screen)
+        return self.workspace.any(rows, failed, rows.c[NUMBER] >= 0, is_stamped(rows, self.planned))
+
     def _halt_for_screens(self) -> None:
         """The failures are recorded all the same."""
-        if not (halting := [check for check in self.intake.checks if check.halts]):
+        if not (halting := [check for check in self.intake.checks if check.halts and self._is_news(check)]):
             return
         audit, session = (
             Audit(self.turn.ledger, self.turn.entry, self.intake.batch, self.intake.checks),
@@ -141,7 +152,7 @@ class Pass:
         capture, cursor, workspace, entry = self.capture, self.intake.cursor, self.workspace, self.turn.entry
         point, ahead = capture.watermark, 0
         if cursor and not (self.verification and capture.last):
-            point, ahead = advance(workspace, self.batch.good, capture.window, capture.watermark, entry.started_at)
+            point, ahead = advance(workspace, self._as_read, capture.window, capture.watermark, entry.started_at)
         zeroed = workspace.count(self._zero_dates.select.subquery()) if self._zero_dates else 0
         notes = {
             "The source seems to lack {} that the table has. None was deleted, because a held row's key could not "
@@ -150,6 +161,7 @@ class Pass:
             "dw_suspended.": self.suspense.dropped(self._held, self.batch),
             "Zero dates in {} were loaded as NULL. See dw_error_events.": zeroed,
             "Passed over {} of the corrected workbook: not held any more.": self.intake.corrections.unmatched,
+            "Rejected, and so not in the table as the source has it: {}. See dw_suspended.": self.kept_out,
             "The cursor is over a day ahead in {}, which did not move the watermark.": ahead,
         }
         before, rows = capture.last.columns if capture.last else None, self.batch.rows
@@ -178,6 +190,20 @@ class Pass:
             **self._held_rows(),
         )
         return self.planner.result(loaded, self.planned)
+
+    @property
+    def _as_read(self) -> sa.FromClause:
+        """The good rows that are as their source has them. A corrected cursor value says nothing of the source."""
+        good, raw = self.batch.good, self.intake.mended.raw.table
+        if not self.intake.corrections.known:
+            return good
+        is_corrected = sa.exists().where(raw.c.rowid == good.c[NUMBER], raw.c.get(CORRECTED, sa.false()))
+        return sa.select(good).where(good.c[NUMBER] >= 0, ~is_corrected).subquery()
+
+    @cached_property
+    def kept_out(self) -> int:
+        """Rows that were rejected, by this load or before it."""
+        return 0 if self._held is None else self.workspace.count(self._held, self._held.c.rejected_by.is_not(None))
 
     def _abandoned_slot(self) -> list[str]:
         if not self.position or self.position.description.get("capture") != "log" or self.options.capture == "log":

@@ -107,6 +107,7 @@ def run_reconcile(
             checked,
             unchecked,
             notes,
+            trip.kept_out,
         )
 
 
@@ -182,6 +183,10 @@ def _coverage(trip: Pass, narrowing: Narrowing | None) -> tuple[str, str | None]
             unchecked.append(f"Changes to {', '.join(others)} that did not move the cursor.")
         if narrowing.transient:
             unchecked.append(f"Edits made in the warehouse to {', '.join(narrowing.transient)} since its snapshot.")
+        if trip.options.screens or trip.options.codes:
+            unchecked.append("Screens, but on the rows that differed.")
+    if trip.kept_out:
+        unchecked.append(f"{plural(trip.kept_out, 'rejected row')}, which the table lacks or has as before.")
     touched = trip.planned.touched
     if later := trip.workspace.count(touched, touched.c[ACTION] == "stale"):
         unchecked.append(f"{plural(later, 'stored row')} with a later cursor value than the source's, and so kept.")

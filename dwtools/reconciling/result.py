@@ -23,6 +23,7 @@ class Reconciliation(Result):
     checked: str
     unchecked: str | None
     notes: tuple[str, ...]
+    rejected: int = 0  # source rows that were given up on. They are no differences either.
 
     @property
     def ok(self) -> bool:
@@ -43,7 +44,8 @@ class Reconciliation(Result):
             "still different" if self.repaired else "different": self.remaining,
             "held": self.held,
         }
-        return ", ".join(f"{plural(n, 'row')} {what}" for what, n in parts.items() if n) or "equal to its source"
+        said = ", ".join(f"{plural(n, 'row')} {what}" for what, n in parts.items() if n) or "equal to its source"
+        return said + (f", apart from {plural(self.rejected, 'rejected row')}" if self.rejected else "")
 
     def __str__(self) -> str:
         return f"{self.table}: {self.verdict}"
