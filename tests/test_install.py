@@ -37,7 +37,7 @@ def test_the_demo_runs_from_a_wheel_built_from_a_git_url(tmp_path):
     assert demo.returncode == 0, demo.stderr
     assert "but 1 row is held" in demo.stdout
     assert (
-        "All 6 tables loaded and verified, with 3 rows repaired</h1>"
+        "All 6 tables loaded and verified, with 3 rows repaired; 1 screen failed</h1>"
         in Path(demo.stdout.split("report: ")[1].splitlines()[0]).read_text()
     )
     with duckdb.connect("demo/warehouse.duckdb") as warehouse:
@@ -63,14 +63,18 @@ def check_history(warehouse):
         "2026-01-12",
         "2026-03-02",
     ]
-    assert (rows["payer_id"], rows["dw_is_current"].index(True), rows["zip"][3]) == ([4, 3, 4, 2, 4], 3, "02139")
+    assert (rows["payer_id"], rows["dw_is_current"].index(True), rows["zip"][2:4]) == (
+        [4, 3, 4, 2, 4],
+        3,
+        ["02139", "02119"],
+    )
     everywhere = {"referred_by": "a friend", "phone": "617-555-0177", "dw_current_payer_id": 2, "dw_durable_key": 7}
     everywhere |= {"clinician_id": 3, "dw_previous_clinician_id": 8}
     assert {name: set(rows[name]) for name in everywhere} == {name: {value} for name, value in everywhere.items()}
     profile = warehouse.query(f"SELECT weight_kg, smoker FROM dim_patient_mini WHERE dw_key = {rows['dw_mini_key'][0]}")
     assert profile.to_arrow().to_pylist() == [{"weight_kg": "60 to < 80", "smoker": False}]
     assert warehouse.table("dim_patient_current").count() == 624
-    assert "02139" in Path("demo/reports/patient-7.html").read_text()
+    assert "02119" in Path("demo/reports/patient-7.html").read_text()
 
 
 def test_importing_is_lazy():

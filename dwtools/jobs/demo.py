@@ -179,7 +179,7 @@ class Clinic:
             "UPDATE patients SET phone = ? WHERE id = ?",
             [(self._phone(), i) for i in self.random.sample(range(1, 600), 9)],
         )
-        self.note(7, "2026-03-02", zip="02193", payer_id=2, clinician_id=3, phone="617-555-0177", smoker=False)
+        self.note(7, "2026-03-02", zip="02191", payer_id=2, clinician_id=3, phone="617-555-0177", smoker=False)
         self.note(8, "2026-03-02", has_left=True)
         self.payers[3][2] = "call us"
         yield "a day's visits, new phone numbers, a patient who moves, and a bad cell in the payers' file"
@@ -192,7 +192,7 @@ class Clinic:
         ehr.execute("ALTER TABLE patients ADD COLUMN language TEXT")
         ehr.execute("UPDATE patients SET language = 'Spanish' WHERE id % 9 = 0")
         self.note(7, "2025-06-01", payer_id=3, weight_kg=82)
-        self.note(7, "2026-03-03", "correction", zip="02139", referred_by="a poster")
+        self.note(7, "2026-03-03", "correction", zip="02119", referred_by="a poster")
         self.note(7, f"{date.today().year + 2}-01-01", payer_id=4)
         self.payers[3][2] = "32.50"
         yield (

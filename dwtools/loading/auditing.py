@@ -20,7 +20,7 @@ from dwtools.ledger.screenings import SEVERITIES
 from dwtools.loading.batch import FAILED, OUTCOME, STAMP, Batch
 from dwtools.loading.capturing import Capture
 from dwtools.loading.changes import Change, ChangeSet
-from dwtools.loading.screening import Check
+from dwtools.loading.screening import ScreenResult
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER
 
 _OUTCOME_STEP = 10**9  # a load's clean rows have its id as their audit key, and each other outcome so much more
@@ -67,7 +67,7 @@ class Audit:
     ledger: Ledger
     entry: LoadEntry
     batch: Batch
-    checks: Sequence[Check]
+    checks: Sequence[ScreenResult]
 
     def events(self, which: Expression) -> list[Change]:
         """For the failures of some of the batch's rows."""

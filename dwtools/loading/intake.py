@@ -19,7 +19,7 @@ from dwtools.loading.capturing import Capture, Verification, settle
 from dwtools.loading.corrections import Corrections
 from dwtools.loading.events import hold_moves_whole
 from dwtools.loading.planner import Planner
-from dwtools.loading.screening import Check, screen_batch
+from dwtools.loading.screening import ScreenResult, screen_batch
 from dwtools.loading.suspense import Suspense, point_of
 from dwtools.loading.target import Target
 from dwtools.quality.running import Context
@@ -40,7 +40,7 @@ class Intake:
     events: Events | None
     corrections: Corrections
     mended: Staged  # with the corrections in place
-    checks: tuple[Check, ...]
+    checks: tuple[ScreenResult, ...]
     is_whole: bool  # the screens have seen all of the source, each row once
 
     @property
@@ -117,11 +117,12 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
     rows = hold_moves_whole(workspace, rows) if events else rows
     rows = sort_out(workspace, rows, typed.columns, batch.key, [SEQUENCE.name] if events else more)
     cursor = by_name.get(capture.cursor or "")
-    batch, checks, is_narrow = replace(batch, rows=rows), (), verification and verification.columns is not None
+    batch, is_narrow = replace(batch, rows=rows), verification and verification.columns is not None
+    checks: tuple[ScreenResult, ...] = ()
     is_whole = window.mode == "full" and source.is_whole and not (events or only or is_narrow)
     if (options.screens or options.codes) and not is_narrow:
         context = Context(ledger.session, entry.table_name, entry.started_at, is_whole, entry.load_id or None)
-        batch, checks = screen_batch(batch, options, context)  # type: ignore[assignment]
+        batch, checks = screen_batch(batch, options, context)
     batch = stamp(suspense.after_last_tries(suspense.keep_out(staged, batch)), entry.load_id)
     return Intake(capture, staged, batch, cursor, typed.habits, untyped, events, corrections, mended, checks, is_whole)
 

@@ -9,7 +9,7 @@ from dwtools.dialects.values import to_text
 from dwtools.display import Result
 from dwtools.loading.held import HeldRow
 from dwtools.loading.schema import SchemaChange
-from dwtools.loading.screening import Check
+from dwtools.loading.screening import ScreenResult
 from dwtools.tables import Table
 
 
@@ -34,7 +34,7 @@ class LoadResult(Result):
     reprocessed: int  # held before, and good now
     rejected: int  # given up on by this load, after their last try
     tagged: int  # written although they failed a screen
-    screens: tuple[Check, ...]
+    screens: tuple[ScreenResult, ...]
     rows: int  # in the table afterwards
     schema_changes: tuple[SchemaChange, ...]
     notes: tuple[str, ...]

@@ -25,7 +25,7 @@ _MESSAGE = "dw__message"
 
 
 @dataclass(frozen=True)
-class Check:
+class ScreenResult:
     """How a screen, or a column's codes, fared in a load. It holds no values."""
 
     screen: str
@@ -55,15 +55,15 @@ class Check:
         )
 
 
-def together(checks: Sequence[Check]) -> Check:
+def together(checks: Sequence[ScreenResult]) -> ScreenResult:
     """How one screen fared over several loads."""
     worst = min(checks, key=lambda check: STATUSES.index(check.status))
     return replace(worst, checked=sum(check.checked for check in checks), failed=sum(check.failed for check in checks))
 
 
-def screen_batch(batch: Batch, options: LoadOptions, context: Context) -> tuple[Batch, tuple[Check, ...]]:
+def screen_batch(batch: Batch, options: LoadOptions, context: Context) -> tuple[Batch, tuple[ScreenResult, ...]]:
     """The batch with standard codes, with FAILED and RETRIES, and with the rows that a screen suspends held."""
-    checks: list[Check] = []
+    checks: list[ScreenResult] = []
     failures: list[sa.Select[Any, Any, Any]] = []
     for name in options.codes:
         batch, check, failing = _standardise(batch, name, options, context)
@@ -117,12 +117,12 @@ def _candidates(batch: Batch) -> sa.FromClause:
     return batch.workspace.view(sa.select(batch.good).where(~batch.good.c[GONE]))
 
 
-def _check_of(outcome: Outcome, options: LoadOptions) -> Check:
+def _check_of(outcome: Outcome, options: LoadOptions) -> ScreenResult:
     screen, action = outcome.screen, outcome.screen.action
     if screen.optional and action != "halt":
         action = "tag" if options.unresolved_references == "nav" else "suspend"
     counts = outcome.checked or 0, outcome.failed or 0
-    found = Check(screen.id, screen.message, screen.severity, action, outcome.status, *counts)
+    found = ScreenResult(screen.id, screen.message, screen.severity, action, outcome.status, *counts)
     return replace(
         found,
         problem=outcome.problem or "",
@@ -134,7 +134,7 @@ def _check_of(outcome: Outcome, options: LoadOptions) -> Check:
 
 def _standardise(
     batch: Batch, given: str, options: LoadOptions, context: Context
-) -> tuple[Batch, Check, sa.FromClause]:
+) -> tuple[Batch, ScreenResult, sa.FromClause]:
     workspace, coding, by_name = batch.workspace, options.codes[given], {c.name: c for c in batch.columns}
     column = by_name[resolve(given, by_name, "codes", f"The source of {context.table}")]
     takes_nav = options.unresolved_codes == "nav" and column not in batch.key
@@ -147,7 +147,7 @@ def _standardise(
     checked, failed = workspace.count(resolved), workspace.count(failing)
     status = "failed" if failed else "passed" if checked else "no rows"
     message = f"{column.name} must {'map to' if coding.map else 'be'} one code of {coding.system}."
-    check = Check(
+    check = ScreenResult(
         f"codes({column.name})", message, "critical", "tag" if takes_nav else "suspend", status, checked, failed
     )
     if coding.map or takes_nav:
@@ -185,7 +185,7 @@ def _replaced(batch: Batch, values: Mapping[Column, Expression], joined: sa.From
     )
 
 
-def _marked(batch: Batch, failures: sa.FromClause, checks: Sequence[Check]) -> Batch:
+def _marked(batch: Batch, failures: sa.FromClause, checks: Sequence[ScreenResult]) -> Batch:
     workspace, rows = batch.workspace, batch.rows
     number, index, message = failures.c
     if not workspace.any(failures):

@@ -1,0 +1,99 @@
+"""What a trial comes to, as a load's result."""
+
+from typing import Any
+
+import pyarrow as pa
+import sqlalchemy as sa
+
+from dwtools.capture.points import from_point
+from dwtools.capture.window import advance
+from dwtools.core.names import plural
+from dwtools.loading import schema
+from dwtools.loading.auditing import is_stamped
+from dwtools.loading.batch import FAILED
+from dwtools.loading.corrections import CORRECTED
+from dwtools.loading.held import SHOWN_HELD, HeldRow
+from dwtools.loading.result import LoadResult
+from dwtools.loading.trial import Trial
+from dwtools.tables import Snapshot
+from dwtools.tables.frame import Frame
+from dwtools.tables.staged import NUMBER
+
+_SUSPENSE = {"source_name": pa.string(), "line": pa.int64()} | dict.fromkeys(
+    ("row_key", "reason", "row_values"), pa.string()
+)
+
+
+def result_of(trial: Trial) -> LoadResult:
+    capture, cursor, workspace, entry = trial.capture, trial.intake.cursor, trial.workspace, trial.turn.entry
+    point, ahead = capture.watermark, 0
+    if cursor and not (trial.verification and capture.last):
+        point, ahead = advance(workspace, _as_read(trial), capture.window, capture.watermark, entry.started_at)
+    zeroed = workspace.count(trial.zero_dates.select.subquery()) if trial.zero_dates else 0
+    notes = {
+        "The source seems to lack {} that the table has. None was deleted, because a held row's key could not "
+        "be read and it may be one of them.": trial.planned.absent if trial.unsure else 0,
+        "Released {} from suspense without loading: the source now lacks them. They remain in "
+        "dw_suspended.": trial.suspense.dropped(trial.held, trial.batch),
+        "Zero dates in {} were loaded as NULL. See dw_error_events.": zeroed,
+        "Passed over {} of the corrected workbook: not held any more.": trial.intake.corrections.unmatched,
+        "Rejected, and so not in the table as the source has it: {}. See dw_suspended.": trial.kept_out,
+        "The cursor is over a day ahead in {}, which did not move the watermark.": ahead,
+    }
+    before, rows = capture.last.columns if capture.last else None, trial.batch.rows
+    changed = schema.report(trial.target, trial.alterations[0], trial.source_types, before)
+    loaded = LoadResult(
+        table=trial.name,
+        source=entry.source_name,
+        mode=capture.window.mode,
+        watermark=from_point(point, cursor) if cursor and point is not None else None,
+        **trial.counts._asdict(),
+        rows=trial.target.rows + trial.planned.growth(trial.target.name),
+        schema_changes=tuple(changed),
+        notes=(
+            *(note.format(plural(count, "row")) for note, count in notes.items() if count),
+            *(trial.intake.events.notes if trial.intake.events else ()),
+            *trial.planned.notes,
+            *_abandoned_slot(trial),
+        ),
+        reprocessed=trial.suspense.reprocessed(trial.intake.staged, trial.intake.batch),
+        tagged=workspace.count(rows, rows.c[FAILED].is_not(None), is_stamped(rows, trial.planned))
+        if FAILED in rows.c
+        else 0,
+        screens=trial.intake.checks,
+        dry_run=trial.options.dry_run,
+        seconds=0.0,
+        **_held_rows(trial),
+    )
+    return trial.planner.result(loaded, trial.planned)
+
+
+def _as_read(trial: Trial) -> sa.FromClause:
+    """The good rows that are as their source has them. A corrected cursor value says nothing of the source."""
+    good, raw = trial.batch.good, trial.intake.mended.raw.table
+    if not trial.intake.corrections.known:
+        return good
+    is_corrected = sa.exists().where(raw.c.rowid == good.c[NUMBER], raw.c.get(CORRECTED, sa.false()))
+    return sa.select(good).where(good.c[NUMBER] >= 0, ~is_corrected).subquery()
+
+
+def _abandoned_slot(trial: Trial) -> list[str]:
+    if not trial.position or trial.position.description.get("capture") != "log" or trial.options.capture == "log":
+        return []
+    return ["Its log slot is no longer read, and will fill the source's disk. Drop it: see dwtools status."]
+
+
+def _held_rows(trial: Trial) -> dict[str, Any]:
+    label = f"rows held from {trial.name}"
+    if trial.held is None:
+        nothing = Frame(pa.schema(_SUSPENSE).empty_table(), label)
+        return {"held": 0, "rejected": 0, "suspense": nothing, "first_held": ()}
+    rejected_by = trial.held.c.rejected_by
+    waiting = sa.select(*(trial.held.c[name] for name in _SUSPENSE)).where(rejected_by.is_(None))
+    snapshot = Snapshot(trial.workspace, waiting, label)
+    return {
+        "rejected": trial.workspace.count(trial.held, rejected_by == trial.turn.entry.load_id),
+        "held": snapshot.count(),
+        "suspense": snapshot,
+        "first_held": tuple(map(HeldRow.of, snapshot.head(SHOWN_HELD))),
+    }
