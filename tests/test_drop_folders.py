@@ -150,7 +150,10 @@ def test_names_date_a_dimensions_snapshots(duck, write):
 
 def test_dates_in_names():
     assert date_in("x_20260301T183000.csv") == datetime(2026, 3, 1, 18, 30)
-    assert date_in("x_2026-03-01_0002.csv") == datetime(2026, 3, 1)
+    assert date_in("x_2026-03-01_0002.csv") == date_in("x20260301000200.csv") == datetime(2026, 3, 1, 0, 2)
+    for name in ("x_12-15-2025.csv", "x_2025Q4.csv", "x_April-2025.csv"):
+        with pytest.raises(dw.ConfigError, match="form that is not read"):
+            date_in(name, roughly=True)
     assert date_in("x_2026.csv") is date_in("x_20261399.csv") is date_in("120260301.csv") is None
     assert date_in("icd10cm_2026.txt", roughly=True) == datetime(2026, 1, 1)
     assert date_in("icd10cm_2026-04.txt", roughly=True) == datetime(2026, 4, 1)
@@ -196,3 +199,13 @@ def test_the_load_notebook_reports_every_file(write):
     write("params/plan.yml", "warehouse: w.duckdb\ntables:\n  t: {from: in, key: id, missing: keep}\n")
     assert "t loaded and verified" in dwtools("run", "load").stdout
     assert ">701<" in next(Path("reports").glob("load-*.html")).read_text()
+
+
+def test_one_folder_does_not_settle_anothers_unarchived_file(duck, write, monkeypatch):
+    write("a/1.csv", "id,v\n1,old\n"), write("b/1.csv", "id,v\n1,new\n")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("dwtools.loading.folder.DropFolder.put_away", crash)
+        dw.load("a/", duck.table("t"), key="id")
+    for folder in ("b/", "a/"):
+        dw.load(folder, duck.table("t"), key="id")
+    assert (duck.read("t"), names("a")) == ([(1, "new")], [])

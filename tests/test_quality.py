@@ -365,3 +365,9 @@ def test_a_keys_changes_are_no_duplicates_and_an_event_keeps_what_it_lacks(duck)
     for batch in (first, [event("u", {"id": 1, "v": 6, "dx": MARK}, lsn=3)]):
         assert dw.load(batch, duck.table("t"), **how).ok
     assert duck.rows("SELECT v, dx, dw_source_dx FROM t") == [(6, "NAV", "B")]
+
+
+def test_a_row_held_for_its_spelling_is_retried_as_it_was_written(duck, write):
+    iso = {"type": "expect_column_values_to_match_regex", "column": "v", "regex": r"^\d{4}-", "action": "suspend"}
+    for name, text in {"a.csv": "1,2024-01-15\n2,01/20/2024", "b.csv": "3,2024-01-16"}.items():
+        assert dw.load(write(name, f"id,v\n{text}"), duck.table("t"), key="id", missing="keep", screens=iso).held == 1

@@ -250,3 +250,29 @@ def test_the_notebook(write):
     assert '103,"price_between"' in Path("failures.csv").read_text()
     page = next(Path("reports").glob("validate-*.html")).read_text()
     assert "price should be at least 0" in page and "canary" not in page
+
+
+@pytest.mark.parametrize(
+    ("cells", "type", "arguments", "lines"),
+    [
+        ("2024-01-15|01/20/2024", "match_regex", {"regex": r"^\d{4}-\d\d-\d\d$"}, [3]),
+        ("1.5|2.25|3", "match_regex", {"regex": r"^\d+\.\d\d$"}, [2, 4]),
+        ("José|a b", "match_regex", {"regex": r"^\w+$"}, [3]),
+        ("a\xa0b|ab", "not_match_regex", {"regex": r"[\s,]"}, [2]),
+        ("1|2|X", "be_in_set", {"value_set": [1, 2]}, [4]),
+        ("true|false", "not_be_in_set", {"value_set": ["false"]}, [3]),
+        ("2024-02-28|2024-02-30", "be_between", {"min_value": "2024-01-01", "max_value": "2025-12-31"}, [3]),
+        pytest.param(
+            "2024-01-15|01/20/2024",
+            "match_strftime_format",
+            {"strftime_format": "%Y-%m-%d"},
+            [3],
+            marks=pytest.mark.thorough,
+        ),
+    ],
+)
+def test_a_file_is_screened_as_it_is_written(write, cells, type, arguments, lines):
+    path = write("t.csv", "id,v\n" + "".join(f"{n},{cell}\n" for n, cell in enumerate(cells.split("|"))))
+    suite = {"type": f"expect_column_values_to_{type}", "column": "v", "meta": {"severity": "high"}, **arguments}
+    assert dw.screen(path, suite).failures.to_arrow()["dw_line"].to_pylist() == lines
+    assert dw.source("t.csv", types={"v": "text"}).to_arrow()["v"].to_pylist() == cells.split("|")

@@ -8,14 +8,18 @@ from dwtools.core.errors import ConfigError
 from dwtools.dimensions.options import ScdOptions
 
 _YEAR = r"(?<!\d)(?P<year>(?:19|20)\d\d)"
-_TIME = r"(?:[T_ -](?P<hour>[01]\d|2[0-3])[-_.:]?(?P<minute>[0-5]\d)[-_.:]?(?P<second>[0-5]\d))?"
+_TIME = r"(?:[T_ -]?(?P<hour>[01]\d|2[0-3])[-_.:]?(?P<minute>[0-5]\d)(?:[-_.:]?(?P<second>[0-5]\d))?)?"
 _DAY = re.compile(rf"{_YEAR}(?P<gap>[-_.]?)(?P<month>\d\d)(?P=gap)(?P<day>\d\d){_TIME}(?!\d)")
 _ROUGH = re.compile(rf"{_YEAR}(?:[-_.]?(?P<month>0[1-9]|1[0-2]))?(?!\d)")
+_MONTHS = "jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?|oct(ober)?|nov(ember)?|dec(ember)?"
+_OTHER = re.compile(rf"(?i)(?<!\d)\d\d?[-_.]\d\d?[-_.]\d{{4}}(?!\d)|(?<![a-z])(q[1-4](?!\d)|({_MONTHS})(?![a-z]))")
 
 
 def date_in(name: str, roughly: bool = False) -> datetime | None:
     """As in 2026-03-01, 20260301 or 20260301T183000. `roughly` also takes a month or a year, as its first day."""
     found = set()
+    if not _DAY.search(name) and re.search(r"(19|20)\d\d", name) and _OTHER.search(name):
+        raise ConfigError(f"The name {name} has its date in a form that is not read. Write it as 2026-03-01.")
     for match in list(_DAY.finditer(name)) or (_ROUGH.finditer(name) if roughly else ()):
         parts = {part: int(text) for part, text in match.groupdict().items() if text and part != "gap"}
         with suppress(ValueError):  # some other number

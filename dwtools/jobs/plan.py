@@ -278,7 +278,17 @@ def source(spelled: str, **file_options: Any) -> Table | Database:
     root = project_root()
     named = _named(spelled, root, lambda name: connect(name, folder=root))
     is_database = isinstance(named, str) or (isinstance(named, Path) and is_database_name(spelled) and not file_options)
-    return connect(spelled, folder=root) if is_database else source_of(named, LoadOptions.check(spelled, file_options))
+    if is_database:
+        return connect(spelled, folder=root)
+    options = LoadOptions.check(spelled, file_options)
+    table = source_of(named, options)
+    if options.types and not isinstance(table, File):
+        raise ConfigError(f"types= tells how to read a file, and {table.label} is not one. Leave it out.")
+    return (
+        File(table.path, table.options.model_copy(update={"types": options.types}))
+        if isinstance(table, File)
+        else table
+    )
 
 
 def warehouse_of(path: str, warehouse: str | None) -> tuple[Database, list[str]]:

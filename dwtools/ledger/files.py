@@ -13,6 +13,7 @@ FILES = LedgerTable(
     ("table_name", "status"),
     load_id=INTEGER,
     table_name=TEXT,
+    folder=TEXT,
     file_name=TEXT,
     file_size=INTEGER,
     sha256=TEXT,
@@ -28,6 +29,7 @@ class FileEntry:
 
     load_id: int
     table_name: str
+    folder: str
     file_name: str
     file_size: int
     sha256: str
@@ -35,9 +37,9 @@ class FileEntry:
     archived_as: str | None  # chosen before the move, so that a move which was never recorded can be recognised
 
 
-def unarchived(ledger: Ledger, table: str) -> list[FileEntry]:
+def unarchived(ledger: Ledger, table: str, folder: str) -> list[FileEntry]:
     rows = ledger.rows(FILES, table_name=table, status=LOADED) if ledger.has(FILES) else []
-    return [FileEntry(**row) for row in rows]
+    return [FileEntry(**row) for row in rows if row["folder"] == folder]
 
 
 def close_file(ledger: Ledger, entry: FileEntry, archived_as: str | None) -> None:

@@ -85,7 +85,11 @@ class Drop:
             if not ledger.has(FILES):
                 with ledger.session.lock("the ledger"):
                     ledger.ensure(FILES)
-            entries.append(FileEntry(trip.turn.entry.load_id, trip.name, path.name, *before, LOADED, archived_as))
+            entries.append(
+                FileEntry(
+                    trip.turn.entry.load_id, trip.name, str(self.folder.path), path.name, *before, LOADED, archived_as
+                )
+            )
             return [Change("insert", FILES.name, FILES.rows(trip.workspace, asdict(entries[0])))]
 
         result = self.load(source, options, record, is_last)
@@ -112,7 +116,7 @@ class Drop:
     def _recover(self) -> list[str]:
         """Finish what a run left between a commit and a move. Gives the names of the files that this archives."""
         with self._ledger() as (ledger, name, exists):
-            entries = unarchived(ledger, name)
+            entries = unarchived(ledger, name, str(self.folder.path))
             later = loads_since(ledger, entries[0].load_id + 1, table_name=name, status="loaded") if entries else []
         finished = []
         for entry in entries:

@@ -34,6 +34,8 @@ class DropFolder(Table):
             raise ConfigError(f"There is no folder {hide_passwords(str(self.path))}. Check the path.")
         with _errors(f"{self.label} cannot be listed"):
             files = [path for path in self.path.iterdir() if path.is_file() and not _PASSED_OVER.fullmatch(path.name)]
+        if odd := [path.name for path in files if re.search("[\ud800-\udfff]", path.name)]:
+            raise DataError(f"{self.label} has a file whose name is not UTF-8: {odd[0]!a}. Rename it.")
         return sorted(files, key=_order)
 
     def free_name(self, name: str) -> str:

@@ -23,6 +23,7 @@ from dwtools.loading.screening import ScreenResult, screen_batch
 from dwtools.loading.suspense import Suspense, point_of
 from dwtools.loading.target import Target
 from dwtools.quality.running import Context
+from dwtools.quality.subject import as_written
 from dwtools.tables import File, Table
 from dwtools.tables.conversion.rows import Typed, convert
 from dwtools.tables.conversion.text import Habits
@@ -122,7 +123,11 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
     is_whole = window.mode == "full" and source.is_whole and not (events or only or is_narrow)
     if (options.screens or options.codes) and not is_narrow:
         context = Context(ledger.session, entry.table_name, entry.started_at, is_whole, entry.load_id or None)
-        batch, checks = screen_batch(batch, options, context)
+        replaced = {name.casefold() for name in options.codes}
+        texts = as_written(
+            mended, (n for screen in options.screens for n in screen.columns if n.casefold() not in replaced)
+        )
+        batch, checks = screen_batch(batch, options, context, suspense.written(mended, texts) if texts else None)
     batch = stamp(suspense.after_last_tries(suspense.keep_out(staged, batch)), entry.load_id)
     return Intake(capture, staged, batch, cursor, typed.habits, untyped, events, corrections, mended, checks, is_whole)
 

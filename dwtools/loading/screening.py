@@ -61,7 +61,9 @@ def together(checks: Sequence[ScreenResult]) -> ScreenResult:
     return replace(worst, checked=sum(check.checked for check in checks), failed=sum(check.failed for check in checks))
 
 
-def screen_batch(batch: Batch, options: LoadOptions, context: Context) -> tuple[Batch, tuple[ScreenResult, ...]]:
+def screen_batch(
+    batch: Batch, options: LoadOptions, context: Context, written: sa.FromClause | None
+) -> tuple[Batch, tuple[ScreenResult, ...]]:
     """The batch with standard codes, with FAILED and RETRIES, and with the rows that a screen suspends held."""
     checks: list[ScreenResult] = []
     failures: list[sa.Select[Any, Any, Any]] = []
@@ -71,7 +73,11 @@ def screen_batch(batch: Batch, options: LoadOptions, context: Context) -> tuple[
         checks.append(check)
 
     workspace, first = batch.workspace, len(checks)
-    screened = run_screens(workspace, _candidates(batch), batch.columns, options.screens, context)
+    rows = _candidates(batch)
+    if written is not None:
+        texts = (column for column in written.c if column.name != NUMBER)
+        rows = workspace.view(sa.select(rows, *texts).where(rows.c[NUMBER] == written.c[NUMBER]))
+    screened = run_screens(workspace, rows, batch.columns, options.screens, context)
     found = screened.failures
     excuses = {i: excuse for i, screen in enumerate(options.screens) if (excuse := _excuse(batch, screen)) is not None}
     if excuses:

@@ -24,6 +24,7 @@ from dwtools.loading.auditing import failure_events
 from dwtools.loading.batch import FAILED, OBSERVED, REJECTED, RETRIES, SUPERSEDED, Batch, replacing
 from dwtools.loading.changes import Change, ChangeSet
 from dwtools.loading.corrections import Corrections, id_of
+from dwtools.quality.subject import WRITTEN
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, RECORD, ZEROED, Staged
 
 _STANDING = ("reason", "screens", "retries", "held_since", "rejected_by")  # what can change while a row is held
@@ -174,6 +175,20 @@ class Suspense:
         table = self.workspace.keep(select.where(fits, is_readable, carried.c.rejected_by.is_(None)))
         untyped = tuple(Column(name, types.UNKNOWN) for name in names)
         return Staged(self.workspace, "the held rows", Raw(table, untyped)) if self.workspace.any(table) else None
+
+    def written(self, staged: Staged, texts: dict[str, Expression]) -> sa.FromClause:
+        """By NUMBER, some columns as their files spell them: the fresh rows' `texts`, and those of retried rows."""
+        labelled = (text.label(WRITTEN + name) for name, text in texts.items())
+        selects = [sa.select(staged.raw.table.c.rowid.label(NUMBER), *labelled)]
+        if (carried := self._carried) is not None:
+            own = (
+                func.coalesce(
+                    *(func.map_extract_value(as_map(v), n) for v in (carried.c.changes, carried.c.row_values))
+                )
+                for n in texts
+            )
+            selects.append(sa.select(-1 - carried.c.rowid, *own))
+        return self.workspace.view(sa.union_all(*selects))
 
     def dated(self, rows: sa.FromClause, instant: datetime) -> sa.FromClause:
         """A snapshot's rows with OBSERVED: its instant, or for a retried row that of its own snapshot."""

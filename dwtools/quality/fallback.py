@@ -15,7 +15,7 @@ import sqlalchemy as sa
 
 from dwtools.core import types
 from dwtools.core.errors import ConfigError, DataError
-from dwtools.core.types import Kind
+from dwtools.core.types import Column, Kind
 from dwtools.dialects import Expression, cast
 from dwtools.quality.arguments import plain
 from dwtools.quality.conditions import applies
@@ -25,6 +25,7 @@ from dwtools.quality.subject import NotCompiledError, Subject
 from dwtools.tables.staged import NUMBER
 
 _ONE_COLUMN = ("column", "column_A", "column_B")
+_OF_TEXT = re.compile("regex|strftime|parseable|json_schema|lengths")
 
 
 def run_in_gx(subject: Subject, screen: Screen) -> tuple[Outcome, sa.Select[Any] | None]:
@@ -38,12 +39,7 @@ def run_in_gx(subject: Subject, screen: Screen) -> tuple[Outcome, sa.Select[Any]
         where = applies(subject, arguments.get("row_condition"))
         arguments.pop("row_condition", None)
     named = [] if "row_condition" in arguments else [subject.column(name) for name in screen.columns]
-    values = [
-        cast(subject.rows.c[c.name], types.FLOAT).label(c.name)
-        if c.type.kind is Kind.DECIMAL
-        else subject.rows.c[c.name]
-        for c in dict.fromkeys(named or subject.columns)
-    ]
+    values = [_value(subject, column, screen).label(column.name) for column in dict.fromkeys(named or subject.columns)]
     number = subject.rows.c[NUMBER]
     data = subject.workspace.arrow(sa.select(number, *values).where(where).order_by(number))
     if not len(data):
@@ -63,6 +59,18 @@ def run_in_gx(subject: Subject, screen: Screen) -> tuple[Outcome, sa.Select[Any]
         return outcome, None
     failing = data.select([NUMBER]).take(pa.array(places, pa.int64()))
     return outcome, sa.select(subject.workspace.receive(failing.schema, failing.to_batches()).c[NUMBER])
+
+
+def _value(subject: Subject, column: Column, screen: Screen) -> Expression:
+    written = subject.value(column.name).written
+    if (
+        written is not None
+        and column.name in (subject.column(name).name for name in screen.columns)
+        and _OF_TEXT.search(screen.type)
+    ):
+        return written
+    value = subject.rows.c[column.name]
+    return cast(value, types.FLOAT) if column.type.kind is Kind.DECIMAL else value
 
 
 def _frame(data: pa.Table) -> Any:

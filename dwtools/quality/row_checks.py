@@ -13,6 +13,7 @@ from dwtools.core.types import Column, Kind
 from dwtools.dialects import Expression, as_text, same
 from dwtools.quality.checks import RowCheck
 from dwtools.quality.conditions import sql_condition
+from dwtools.quality.patterns import for_re2
 from dwtools.quality.screens import Screen
 from dwtools.quality.subject import NotCompiledError, Subject, Value, holds
 from dwtools.tables.staged import NUMBER
@@ -50,7 +51,8 @@ def _of_value(subject: Subject, name: str, arguments: dict[str, Any], value: Val
         tests = [value.is_in(arguments["value_set"])]
     elif "like" in name:
         patterns = arguments.get("like_pattern_list") or [arguments["like_pattern"]]
-        tests = [as_text(value.sql, value.type).like(pattern, escape=arguments.get("escape")) for pattern in patterns]
+        text = as_text(value.sql, value.type) if value.written is None else value.written
+        tests = [text.like(pattern, escape=arguments.get("escape")) for pattern in patterns]
     else:
         patterns = arguments.get("regex_list") or [arguments["regex"]]
         tests = [_matches(subject, _text(value), pattern) for pattern in patterns]
@@ -72,21 +74,25 @@ def _among(value: Value, given: Sequence[Any]) -> Expression:
 
 
 def _text(value: Value) -> Expression:
+    if value.written is not None:
+        return value.written
     if value.type.kind not in _SPELLED_AS_IN_PYTHON:
         raise NotCompiledError
     return as_text(value.sql, value.type)
 
 
 def _matches(subject: Subject, text: Expression, pattern: str) -> Expression:
+    if (translated := for_re2(pattern)) is None:
+        raise NotCompiledError
     try:
-        subject.workspace.fetch(sa.select(func.regexp_matches("", pattern)))
+        subject.workspace.fetch(sa.select(func.regexp_matches("", translated)))
     except EngineError:
         try:
             re.compile(pattern)
         except re.error as error:
             raise ConfigError(f"The pattern is not a regular expression: {error.msg}. Correct it.") from None
         raise NotCompiledError from None  # such as a lookahead, which only Python has
-    return func.regexp_matches(text, pattern, type_=sa.Boolean)
+    return func.regexp_matches(text, translated, type_=sa.Boolean)
 
 
 def _repeated(subject: Subject, values: Sequence[Value], checked: Expression) -> sa.Select[Any] | None:

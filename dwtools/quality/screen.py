@@ -18,6 +18,7 @@ from dwtools.quality.conditions import leaves
 from dwtools.quality.result import Screening
 from dwtools.quality.running import SCREEN, Context, run_screens
 from dwtools.quality.screens import Screen, read_screens
+from dwtools.quality.subject import WRITTEN, as_written
 from dwtools.tables import DatabaseTable, Snapshot, Table, as_table
 from dwtools.tables.database import workspace_near
 from dwtools.tables.staged import LINE, NUMBER, Staged
@@ -49,7 +50,7 @@ def screen(rows: Any, suite: Any, *, key: str | Sequence[str] | None = None) -> 
             needed = [*keys, *_needed(screens, reading.names)] or reading.names[:1]
             staged = _numbered(reading.stage({name: name for name in needed}))
             relation = reading.remote[1] if reading.remote else None
-        screened_rows, found = _typed(workspace, table, staged, keys)
+        screened_rows, found = _typed(workspace, table, staged, keys, screens)
         columns = [found.get(column.name, column) for column in reading.columns]
         with table.database.session() if isinstance(table, DatabaseTable) else nullcontext() as session:
             name = str(relation) if isinstance(relation, TableName) else None
@@ -98,11 +99,15 @@ def _numbered(staged: Staged) -> Staged:
 
 
 def _typed(
-    workspace: Workspace, table: Table, staged: Staged, keys: Sequence[str]
+    workspace: Workspace, table: Table, staged: Staged, keys: Sequence[str], screens: Sequence[Screen]
 ) -> tuple[sa.TableClause, dict[str, Column]]:
     typed = table.examine(staged, key=keys)
     whole = {column.name: typed.whole(workspace, column) for column in typed.columns}
     number = typed.rows.c[NUMBER]
     line = sa.func.coalesce(typed.rows.c[LINE], number + 1).label(LINE)
-    rows = workspace.view(sa.select(*(value.label(name) for name, (value, _) in whole.items()), number, line))
+    select = sa.select(*(value.label(name) for name, (value, _) in whole.items()), number, line)
+    if texts := as_written(staged, (name for each in screens for name in each.columns)):
+        labelled = (text.label(WRITTEN + name) for name, text in texts.items())
+        select = select.add_columns(*labelled).where(staged.raw.table.c.rowid == number)
+    rows = workspace.view(select)
     return rows, {name: Column(name, type) for name, (_, type) in whole.items()}

@@ -1,6 +1,7 @@
 """The rows under a screen, and a screen's values as SQL of their columns' types."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, time
 from decimal import Decimal, InvalidOperation
@@ -13,8 +14,10 @@ from dwtools.core import types
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import find, suggest
 from dwtools.core.types import DATES, NUMBERS, Column, Kind, Type
-from dwtools.dialects import Expression, Workspace, cast
+from dwtools.dialects import Expression, Workspace, cast, try_cast
+from dwtools.tables.staged import Staged
 
+WRITTEN = "dw__written_"  # before a name: the column as its file spells it, where dwtools chose its type
 _LONG_LIST = 50  # beyond this, a hash join is quicker than a comparison with each value
 OPERATORS = {"==": "=", "!=": "<>", "<": "<", "<=": "<=", ">": ">", ">=": ">="}
 
@@ -30,8 +33,12 @@ class Value:
     name: str
     sql: Expression
     type: Type
+    written: Expression | None = None
 
     def compare(self, operator: str, given: Any) -> Expression:
+        if self.type == types.TEXT and self.written is not None and re.match(r"\d{4}-\d\d-\d\d", str(given)):
+            # One impossible date leaves a file's column as text.
+            return Value(self.name, try_cast(self.sql, types.TIMESTAMP), types.TIMESTAMP).compare(operator, given)
         if (other := self._literal(given)) is not None:
             return self.sql.bool_op(OPERATORS[operator])(other)
         raise ConfigError(
@@ -48,8 +55,8 @@ class Value:
         return self.sql.bool_op(OPERATORS[operator])(other.sql)
 
     def is_in(self, given: Sequence[Any]) -> Expression:
-        """As in GX, a value of another type is equal to none in the column."""
-        found = [literal for literal in map(self._literal, given) if literal is not None]
+        """As in GX, a value of another type is equal to none in the column, unless the column is a file's text."""
+        found = [literal for literal in (self._literal(each, True) for each in given) if literal is not None]
         if len(found) > _LONG_LIST:
             return self.sql.in_(sa.select(func.unnest(func.list_value(*found))).correlate(None))
         return self.sql.in_(found) if found else sa.false()
@@ -62,7 +69,7 @@ class Value:
         ]
         return sa.and_(sa.true(), *(self.compare(operator, end) for operator, end in ends if end is not None))
 
-    def _literal(self, given: Any) -> Expression | None:
+    def _literal(self, given: Any, as_member: bool = False) -> Expression | None:
         """A value from JSON as this type. Text may spell any type, since JSON has no dates or decimals."""
         kind = self.type.kind
         try:
@@ -70,8 +77,10 @@ class Value:
                 return None
             if kind is Kind.UNKNOWN or (kind is Kind.TEXT and isinstance(given, str)):
                 return sa.literal(given)
-            if kind is Kind.BOOLEAN and given in (True, False):
-                return sa.literal(bool(given))
+            if kind is Kind.TEXT and self.written is not None and isinstance(given, int) and as_member:
+                return sa.literal(str(given).lower())
+            if kind is Kind.BOOLEAN and (given in (True, False) or str(given).lower() in ("true", "false")):
+                return sa.literal(given == 1 or str(given).lower() == "true")
             if kind in NUMBERS:
                 number = Decimal(str(int(given) if isinstance(given, bool) else given))
                 if kind is Kind.FLOAT and abs(number) < 1e38:
@@ -85,6 +94,13 @@ class Value:
         except (ValueError, InvalidOperation, OverflowError):
             pass
         return None
+
+
+def as_written(staged: Staged, screens_columns: Iterable[str]) -> dict[str, Expression]:
+    """The text of those of the columns that their source gives no type, by name."""
+    wanted = {name.casefold() for name in screens_columns}
+    untyped = ((i, c.name) for i, c in enumerate(staged.raw.columns) if c.type == types.UNKNOWN)
+    return {name: staged.text(i) for i, name in untyped if name.casefold() in wanted}
 
 
 def are_comparable(one: Type, other: Type) -> bool:
@@ -117,4 +133,5 @@ class Subject:
             sql = sa.literal_column("NULL")
         elif column.type.kind is Kind.FLOAT:
             sql = sa.case((~func.isnan(sql), sql))
-        return Value(column.name, sql, column.type)
+        written = self.rows.c.get(WRITTEN + column.name)
+        return Value(column.name, sql, column.type, None if written is None else sa.case((sql.is_not(None), written)))

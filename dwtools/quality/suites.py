@@ -55,7 +55,13 @@ def _flat(given: Mapping[str, Any]) -> dict[str, Any]:
     entry = {**nested, **entry}
     if _UUID.fullmatch(str(entry.get("id"))):  # GX's own, which changes whenever a suite is saved afresh
         del entry["id"]
-    entry |= {name: meta[name] for name in FIELDS if name in meta}
+    # A suite's meta may use these names for something of its own. Only a mistaken action must not pass unnoticed.
+    own = {name: meta[name] for name in FIELDS if isinstance(meta.get(name), str | int)}
+    if str(own.get("severity")).lower() not in ("critical", "warning", "info"):
+        own.pop("severity", None)
+    if own.get("action", "tag") not in ("tag", "suspend", "halt"):
+        raise ConfigError("An expectation's meta has an action that is not tag, suspend or halt. Correct or rename it.")
+    entry |= own | ({"exact_match": False} if entry.get("exact_match", True) is None else {})
     for theirs, ours in (("expectation_type", "type"), ("description", "message")):
         value = entry.pop(theirs, None)
         entry[ours] = entry.get(ours) or value
