@@ -11,7 +11,10 @@ _YEAR = r"(?<!\d)(?P<year>(?:19|20)\d\d)"
 _TIME = r"(?:[T_ -]?(?P<hour>[01]\d|2[0-3])[-_.:]?(?P<minute>[0-5]\d)(?:[-_.:]?(?P<second>[0-5]\d))?)?"
 _DAY = re.compile(rf"{_YEAR}(?P<gap>[-_.]?)(?P<month>\d\d)(?P=gap)(?P<day>\d\d){_TIME}(?!\d)")
 _ROUGH = re.compile(rf"{_YEAR}(?:[-_.]?(?P<month>0[1-9]|1[0-2]))?(?!\d)")
-_MONTHS = "jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?|oct(ober)?|nov(ember)?|dec(ember)?"
+_MONTHS = (
+    "jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?"
+    "|sep(t|tember)?|oct(ober)?|nov(ember)?|dec(ember)?"
+)
 _OTHER = re.compile(rf"(?i)(?<!\d)\d\d?[-_.]\d\d?[-_.]\d{{4}}(?!\d)|(?<![a-z])(q[1-4](?!\d)|({_MONTHS})(?![a-z]))")
 
 
