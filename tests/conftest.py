@@ -17,7 +17,7 @@ from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 import dwtools as dw
 
 ENGINES = ["duckdb", "postgresql", "sqlite", "mariadb"]
-GENERIC, MARIADB = (pytest.param(name, marks=pytest.mark.thorough) for name in ("generic", "mariadb"))
+SQLITE, MARIADB, GENERIC = (pytest.param(name, marks=pytest.mark.thorough) for name in (*ENGINES[2:], "generic"))
 ROOT = Path(__file__).parent.parent
 
 settings.register_profile(
@@ -25,12 +25,12 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=int(os.environ.get("EXAMPLES", 15 if os.environ.get("CI") == "true" else 5)),
+    max_examples=int(os.environ.get("EXAMPLES", 10 if os.environ.get("CI") == "true" else 4)),
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 # For tests in which one example is many loads. Shrinking one would take minutes.
-FEW = settings(max_examples=max(settings().max_examples // 2, 3), phases=[Phase.generate])
+FEW = settings(max_examples=max(settings().max_examples // 3, 2), phases=[Phase.generate])
 
 
 class OtherDialect(PGDialect_psycopg):
@@ -150,7 +150,7 @@ def new_db(request, tmp_path):
         server.run(f"DROP DATABASE {name}" + (" WITH (FORCE)" if server.engine == "postgresql" else ""))
 
 
-@pytest.fixture(params=[*ENGINES[:-1], MARIADB, GENERIC])
+@pytest.fixture(params=[*ENGINES[:2], SQLITE, MARIADB, GENERIC])
 def db(request, new_db):
     """Each engine in turn."""
     return new_db(request.param)

@@ -13,6 +13,7 @@ from conftest import ROOT, dwtools
 import dwtools as dw
 
 
+@pytest.mark.thorough
 def test_the_demo_runs_from_a_wheel_built_from_a_git_url(tmp_path):
     """Only dwtools is installed anew. Its dependencies are this environment's."""
     clone, site = tmp_path / "clone", tmp_path / "site"

@@ -13,6 +13,12 @@ from test_debezium import MARK, event
 
 import dwtools as dw
 
+
+@pytest.fixture
+def db(main_db):
+    return main_db
+
+
 POSITIVE = {"id": "positive", "type": "expect_column_values_to_be_between", "column": "v", "min_value": 0}
 EVEN = {"id": "even", "type": "sql", "condition": "v % 2 = 0", "severity": "info"}
 SMALL = {"id": "small", "type": "sql", "condition": "abs(v) < 100", "message": "Too big."}

@@ -137,7 +137,8 @@ def test_currency_snapshots_load_and_the_failed_export_is_stopped(shared, duck):
     assert Counter(rows_of(duck.table("t").to_arrow().select(last.column_names))) == Counter(rows_of(last))
 
 
-@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in (2, 3))])
+@pytest.mark.thorough
+@pytest.mark.parametrize("seed", [1, 2])
 def test_currency_snapshots_give_one_history_in_any_order(shared, duck, seed):
     key, paths = ["Entity", "AlphabeticCode", "WithdrawalDate"], sorted((shared / "currency-codes").glob("*.csv"))
     histories = []

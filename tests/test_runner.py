@@ -89,6 +89,7 @@ def test_a_failed_table_is_mended_by_the_command_in_the_report(project, new_db, 
         ),
     ],
 )
+@pytest.mark.thorough
 def test_a_run_that_does_not_finish_is_reported_and_is_not_green(project, cell, before, message):
     add_cell(cell, before)
     run = dwtools("run", "nightly")
@@ -98,6 +99,7 @@ def test_a_run_that_does_not_finish_is_reported_and_is_not_green(project, cell, 
 
 
 @pytest.mark.parametrize(("stop", "seconds", "flagged"), [("kill", 1, "I"), ("terminate", 30, "0")])
+@pytest.mark.thorough
 def test_the_kernel_ends_with_its_runner(project, stop, seconds, flagged):
     add_cell("import os, pathlib\npathlib.Path(f'{os.getpid()}.pid').touch()\nsum(range(10**12))", "run.load()")
     with subprocess.Popen([sys.executable, "-m", "dwtools", "run", "nightly"]) as runner:
@@ -128,6 +130,7 @@ def test_the_kernel_ends_with_its_runner(project, stop, seconds, flagged):
         (["nigthly"], "Did you mean 'nightly'"),
     ],
 )
+@pytest.mark.thorough
 def test_a_mistake_is_refused_before_anything_runs(project, arguments, message):
     run = dwtools("run", *arguments)
     assert (run.returncode, message in run.stderr, "canary" in run.stderr) == (2, True, False)
@@ -151,6 +154,7 @@ def test_command_line_values(text, default, value):
     assert repr(from_command_line("p", text, default)) == repr(value)
 
 
+@pytest.mark.thorough
 def test_plain_papermill(project, write):
     def papermill(*arguments):
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -164,6 +168,7 @@ def test_plain_papermill(project, write):
     assert (papermill("-f", ROOT / "params/nightly.yml").returncode, flag(project)) == (1, "0")
 
 
+@pytest.mark.thorough
 def test_the_notebooks_are_stripped_and_pass_nbval(tmp_path):
     for folder in ("notebooks", "params"):
         shutil.copytree(ROOT / folder, tmp_path / folder)

@@ -24,7 +24,7 @@ from dwtools.loading.capturing import Verification
 from dwtools.tables.staged import BAD_KEY, NUMBER, REASON
 
 FOUND = "dw__found"  # a stored version covers the observation's instant
-_SLICE_ROWS, _SLICES = 350_000, 4
+_SLICE_ROWS, _SLICES = 300_000, 5
 
 
 @dataclass(frozen=True)
