@@ -48,6 +48,12 @@ class Ledger:
     def has(self, table: LedgerTable) -> bool:
         return table.name.name in self.session.tables(None, views=False)
 
+    def provide(self, table: LedgerTable) -> None:
+        """Make a table that only some loads need, unless it is there."""
+        if not self.has(table):
+            with self.session.lock("the ledger"):
+                self.ensure(table)
+
     def ensure(self, table: LedgerTable) -> None:
         if not self.has(table):
             self.session.create(table.name, table.columns, table.short)

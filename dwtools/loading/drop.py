@@ -81,10 +81,7 @@ class Drop:
         def record(trip: Pass) -> list[Change]:
             if before is None or fingerprint(path) != before:
                 raise DataError(f"{trip.name} was not changed: {label} changed while it was read. Run again.")
-            ledger = trip.turn.ledger
-            if not ledger.has(FILES):
-                with ledger.session.lock("the ledger"):
-                    ledger.ensure(FILES)
+            trip.turn.ledger.provide(FILES)
             entries.append(
                 FileEntry(
                     trip.turn.entry.load_id, trip.name, str(self.folder.path), path.name, *before, LOADED, archived_as

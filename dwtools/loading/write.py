@@ -56,9 +56,7 @@ class Pass(Trial):
         if self.zero_dates:
             changes.append(Change("insert", EVENTS.name, self.zero_dates))
         for table in self.planner.ledger_tables:
-            if not turn.ledger.has(table):
-                with session.lock("the ledger"):
-                    turn.ledger.ensure(table)
+            turn.ledger.provide(table)
         needs = list(zip(self.planned.needs, self.alterations, strict=True))
         for need, alterations in needs:
             if need.table.columns:
