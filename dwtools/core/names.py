@@ -11,6 +11,8 @@ KEY_PREFIX = "cp__"
 CURSOR_NAME = "x__timestamp"
 AUDIT_KEY = "dw_audit_key"
 SOURCE_PREFIX = "dw_source_"  # of a column with what the source had, where a load puts another value
+RESTATED = "Restated: "  # starts a load's note of what it changed in the past
+PLACEHOLDER = "dw_placeholder"  # set in a dimension's rows that facts needed, and that its source has not sent
 ROW_ID = "dw_row"  # tells apart the rows of a table that has no key
 
 

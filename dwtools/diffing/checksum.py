@@ -11,6 +11,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from dwtools.core.names import PLACEHOLDER
 from dwtools.dialects import Condition, Expression, Session, Workspace
 from dwtools.hashing.encoding import Field, encode
 from dwtools.tables import Table
@@ -49,7 +50,9 @@ class _Side:
 
     def sums(self, buckets: int) -> dict[int, tuple[int, int]]:
         digest = self.session.digest(encode(self.session, self._fields(self.rows)))
-        hashed = sa.select(self._bucket(self.rows, buckets).label("bucket"), digest.label("digest")).subquery("hashed")
+        is_real = [self.rows.c[PLACEHOLDER].is_(None)] if self.staged is None and PLACEHOLDER in self.rows.c else []
+        each = sa.select(self._bucket(self.rows, buckets).label("bucket"), digest.label("digest"))
+        hashed = each.where(*is_real).subquery("hashed")
         select = sa.select(hashed.c.bucket, sa.func.count(), sa.func.sum(hashed.c.digest)).group_by(hashed.c.bucket)
         return {int(bucket): (count, int(total)) for bucket, count, total in self.session.fetch(select)}
 

@@ -68,7 +68,7 @@ def diff(
 
     with workspace_near(*tables) as workspace:
         with tables[0].open(workspace, not by_sums) as first, tables[1].open(workspace, not by_sums) as second:
-            readings = [first, second]
+            readings = [first.real(), second.real()]
             names = _shared_names(tables, readings, options)
             keys, others, unmatched = _choose(tables, readings, names, options)
             needed = [

@@ -7,7 +7,7 @@ from typing import Any
 
 from dwtools.capture.feed import EVENT, SEQUENCE
 from dwtools.core.errors import ConfigError
-from dwtools.core.names import find
+from dwtools.core.names import PLACEHOLDER, find
 from dwtools.core.types import Column
 from dwtools.dialects import Condition, Expression, Relation, Session, Wanted, Workspace
 from dwtools.dimensions.layout import FROM, TO
@@ -57,12 +57,13 @@ class _ValidAt(Table):
                 read = list(dict.fromkeys([*columns, *period]))
                 return Staged(workspace, self.label, session.stage(workspace, relation, read, self._valid(period)))
 
-            yield Reading(tuple(shown), stage)
+            yield Reading(tuple(shown), stage).real()
 
     def count(self) -> int:
-        with self._opened() as (session, relation, _, period):
-            rows = session.clause(relation, period)
-            return session.count(rows, self._valid(period).test(rows))
+        with self._opened() as (session, relation, shown, period):
+            marks = [column for column in shown if column.name == PLACEHOLDER]
+            rows = session.clause(relation, [*period, *marks])
+            return session.count(rows, self._valid(period).test(rows), *(rows.c[c.name].is_(None) for c in marks))
 
 
 def as_of(table: Table, instant: str | date) -> Table:

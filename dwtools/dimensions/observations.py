@@ -14,10 +14,10 @@ from dwtools.core.types import Column, Kind
 from dwtools.dialects import Expression, Workspace, canonical, cast, in_range, try_cast
 from dwtools.dimensions.layout import Layout
 from dwtools.dimensions.options import ScdOptions
-from dwtools.loading.batch import EFFECTIVE, GONE, OBSERVED, Batch, carries, replacing
+from dwtools.loading.batch import EFFECTIVE, GONE, OBSERVED, Batch, carries, holding
 from dwtools.loading.capturing import Capture
 from dwtools.tables.conversion.text import contains, matches
-from dwtools.tables.staged import NUMBER, REASON
+from dwtools.tables.staged import NUMBER
 
 ID = "dw__id"  # stands for the key
 AT = "dw__at"
@@ -57,7 +57,7 @@ def date_rows(
         ),
         (at >= options.open_end, f"Column {name!r} is not before the dimension's open end. Correct it."),
     )
-    dated = replacing(rows, REASON, func.coalesce(rows.c[REASON], reason))
+    dated = holding(rows, reason)
     return workspace.view(dated.add_columns(at.label(AT), corrects.label(_CORRECTS))), [AT, _CORRECTS]
 
 

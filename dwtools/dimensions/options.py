@@ -66,6 +66,8 @@ Time = Annotated[datetime, BeforeValidator(to_time)]
 
 
 class ScdOptions(LoadOptions):
+    function = "scd"
+
     as_of: Time | None = None
     effective: str | None = None
     time_zone: Annotated[str, AfterValidator(_zone)] | None = None
@@ -103,9 +105,3 @@ class ScdOptions(LoadOptions):
     def instant(self) -> datetime | None:
         """`as_of`, in UTC."""
         return self.as_of and in_utc(self.as_of, self.time_zone)
-
-    @property
-    def lasting(self) -> dict[str, Any]:
-        """The options that describe the dimension, and not just one load of it."""
-        own = set(ScdOptions.model_fields) - set(LoadOptions.model_fields) - {"as_of"}
-        return self.model_dump(mode="json", include=own, exclude_defaults=True)

@@ -55,9 +55,8 @@ class Versioning(Planner):
         options = self.options
         roles = {role: name for role in ("effective", "reason") if (name := getattr(options, role))}
         is_dated = options.effective or reads_events(self.source, self.verification)
-        return Intent(
-            "scd", options.lasting, roles, None if is_dated else self._at, bool(options.as_of) and not is_dated
-        )
+        instant, reads_all = None if is_dated else self._at, bool(options.as_of) and not is_dated
+        return replace(super().intent, roles=roles, instant=instant, reads_all=reads_all, has_history=True)
 
     def target(self) -> Target:
         target = super().target()

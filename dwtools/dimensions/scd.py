@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from datetime import date
 from typing import Any
 
-from dwtools.core import journal
 from dwtools.dimensions.dating import dropped_date
 from dwtools.dimensions.options import OPEN_END, ScdOptions
 from dwtools.dimensions.planner import Versioning
 from dwtools.dimensions.result import ScdResult
-from dwtools.loading.load import Prepare, run_loads, source_of
+from dwtools.loading.kind import LoadKind
 from dwtools.loading.options import LoadOptions
+from dwtools.loading.result import LoadResult
 from dwtools.tables import Table
 
 Names = str | Sequence[str]
@@ -58,15 +58,10 @@ def scd(
     given = {"key": key, "as_of": as_of, "effective": effective, "reason": reason, "open_end": open_end}
     given |= {"type0": type0, "type1": type1, "type3": type3, "type6": type6, "time_zone": time_zone}
     more = {"type4": type4, "type5": type5, "type7": type7}
-    checked = ScdOptions.check(
-        getattr(target, "label", "dw.scd"),
-        {name: value for name, value in (given | more).items() if value is not None} | options,
-    )
-    return run_scd(source, target, checked, dated_by_name)
+    return as_scd(SCD.load(source, target, given | more | options))
 
 
-def run_scd(source: Any, target: Table, options: ScdOptions, prepare: Prepare) -> ScdResult:
-    result = run_loads(Versioning, source_of(source, options), target, options, journal.run_id(), prepare=prepare)
+def as_scd(result: LoadResult) -> ScdResult:
     if isinstance(result, ScdResult):
         return result
     return ScdResult(**vars(result), new_versions=0, version=0, restated=False)  # no file has made it yet
@@ -79,3 +74,6 @@ def dated_by_name(source: Table, options: LoadOptions, is_dropped: bool) -> tupl
     if is_dropped and is_snapshot and (as_of := dropped_date(source.label, options)):
         return source, options.model_copy(update={"as_of": as_of})
     return source, options
+
+
+SCD = LoadKind(ScdOptions, Versioning, dated_by_name)

@@ -38,6 +38,8 @@ class Dimension:
     masks: list[tuple[int, str]] = field(default_factory=list)  # what loads carried, from each `dw_key` on
     always: str | None = None  # a mask of the columns that every observation carried
     beside: list[str] = field(default_factory=list)  # patterns of the names of the tables and views made for it
+    form: str = "versions"  # or, of one without history: junk, date, minute, second or bridge
+    is_copy: bool = False  # so its keys are issued elsewhere
     snapshots: list[SnapshotEntry] = field(default_factory=list)
 
 

@@ -2,24 +2,9 @@
 
 from dataclasses import dataclass
 
-from dwtools.core.types import INTEGER, TEXT
 from dwtools.ledger.book import Ledger
-from dwtools.ledger.schema import LedgerTable
+from dwtools.ledger.schema import FILES
 
-# Made with the first such file.
-FILES = LedgerTable(
-    "dw_files",
-    (),
-    ("table_name", "status"),
-    load_id=INTEGER,
-    table_name=TEXT,
-    folder=TEXT,
-    file_name=TEXT,
-    file_size=INTEGER,
-    sha256=TEXT,
-    status=TEXT,
-    archived_as=TEXT,
-)
 LOADED, ARCHIVED, WITHDRAWN = "loaded", "archived", "withdrawn"  # the last: changed or taken away before its move
 
 

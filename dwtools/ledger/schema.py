@@ -163,7 +163,20 @@ HASHES = LedgerTable(
     key_hash=TEXT,
     row_hash=TEXT,
 )
-# These two are made with the first dimension.
+# Each of the next six is made by the first load that needs it.
+FILES = LedgerTable(
+    "dw_files",
+    (),
+    ("table_name", "status"),
+    load_id=INTEGER,
+    table_name=TEXT,
+    folder=TEXT,
+    file_name=TEXT,
+    file_size=INTEGER,
+    sha256=TEXT,
+    status=TEXT,
+    archived_as=TEXT,
+)
 SNAPSHOTS = LedgerTable(
     "dw_snapshots", (), ("table_name",), table_name=TEXT, taken_at=TIMESTAMP, carried=TEXT, is_complete=INTEGER
 )
@@ -178,9 +191,17 @@ DIMENSIONS = LedgerTable(
     latest=TIMESTAMP,
     memory=TEXT,
 )
+LOOKUPS = LedgerTable(
+    "dw_lookups", (), ("table_name", "dimension"), table_name=TEXT, column_name=TEXT, dimension=TEXT, memory=TEXT
+)
+REDIRECTS = LedgerTable(
+    "dw_redirects", (), ("table_name",), table_name=TEXT, old_key=INTEGER, new_key=INTEGER, load_id=INTEGER
+)
+AGGREGATES = LedgerTable("dw_aggregates", (), ("table_name", "base"), table_name=TEXT, base=TEXT, memory=TEXT)
 # Made last, so that its row shows the ledger to be whole.
 HEAD = LedgerTable("dw_ledger", (), ("flag_run_id",), format=INTEGER, flag_run_id=TEXT)
 FLAG = LedgerTable("dss_completion_flag", (), ("dss_status",), dss_status=TEXT)
 
 TABLES = (LOADS, WATERMARKS, RUNS, EVENTS, SUSPENDED, CORRECTIONS, AUDITS, SCREENINGS, HASHES, HEAD)
-RESERVED = frozenset(table.name.name for table in (*TABLES, FLAG, SNAPSHOTS, DIMENSIONS)) | {"dw_files"}
+_OPTIONAL = (FLAG, FILES, SNAPSHOTS, DIMENSIONS, LOOKUPS, REDIRECTS, AGGREGATES)
+RESERVED = frozenset(table.name.name for table in (*TABLES, *_OPTIONAL))

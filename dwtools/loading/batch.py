@@ -10,11 +10,11 @@ from sqlalchemy import func
 from dwtools.capture.feed import DELETE, EVENT, LACKS
 from dwtools.capture.window import EARLY, POINT
 from dwtools.core.names import SOURCE_PREFIX
-from dwtools.core.types import DATES, Column, Kind
-from dwtools.dialects import Expression, Workspace, canonical, same
+from dwtools.core.types import DATES, INTEGER, TEXT, Column, Kind
+from dwtools.dialects import Expression, Workspace, canonical, cast, same
 from dwtools.loading.target import Target
 from dwtools.tables.conversion.text import matches
-from dwtools.tables.staged import BAD_KEY, NUMBER, REASON
+from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON
 
 SUPERSEDED = "dw__superseded"
 GONE = "dw__gone"  # the row asks that its key be deleted
@@ -26,6 +26,7 @@ FAILED = "dw__failed"  # as JSON, the message of each screen that the row failed
 RETRIES = "dw__retries"  # how often it may be tried again, if the screens that hold it set a limit
 OUTCOME = "dw__outcome"  # as JSON, the list of those screens
 STAMP = "dw__stamp"  # the audit key of that outcome
+_MADE = 2**48
 _YES, _NO = "(?i)true|t|yes|y|x|1|d|deleted?", "(?i)false|f|no|n|0|i|insert|u|update|"
 _CONFLICT = "Rows with this key differ, and no cursor value tells which is the latest. Correct the source, or the key."
 
@@ -40,6 +41,18 @@ class Batch:
     key: tuple[Column, ...]
     identity: tuple[Column, ...]  # the key and, where rows are changes, what tells one change of a key from the next
     extra: tuple[Column, ...] = ()  # those of a feed's events
+
+    @classmethod
+    def of(
+        cls, workspace: Workspace, select: sa.SelectBase, columns: Sequence[Column], key: Sequence[Column]
+    ) -> "Batch":
+        """Rows that a planner has made, no two with one key. Their numbers are not those of any source's rows."""
+        made = workspace.keep(select, numbered=True)
+        working: dict[str, Expression] = dict.fromkeys((SUPERSEDED, GONE, EARLY, BAD_KEY), sa.false())
+        working |= {NUMBER: made.c.rowid + _MADE, REASON: cast(None, TEXT), LINE: cast(None, INTEGER), POINT: sa.null()}
+        values = (cast(made.c[c.name], c.type).label(c.name) for c in columns)
+        rows = workspace.view(sa.select(*values, *(value.label(name) for name, value in working.items())))
+        return cls(workspace, rows, tuple(columns), tuple(key), tuple(key))
 
     @property
     def is_events(self) -> bool:
@@ -57,6 +70,11 @@ class Batch:
 
 def replacing(rows: sa.FromClause, name: str, value: Expression) -> sa.Select[tuple[object, ...]]:
     return sa.select(*(column for column in rows.c if column.name != name), value.label(name))
+
+
+def holding(rows: sa.FromClause, reason: Expression) -> sa.Select[tuple[object, ...]]:
+    """The rows, of which those that have a `reason` are held for it, unless they are held already."""
+    return replacing(rows, REASON, func.coalesce(rows.c[REASON], reason))
 
 
 def carries(rows: sa.FromClause, name: str) -> Expression:
@@ -98,7 +116,7 @@ def refuse_misfits(
     )
     if not workspace.any(refused):
         return rows
-    marked = replacing(rows, REASON, func.coalesce(rows.c[REASON], refused.c[REASON]))
+    marked = holding(rows, refused.c[REASON])
     return workspace.view(marked.select_from(rows.outerjoin(refused, rows.c[NUMBER] == refused.c[NUMBER])))
 
 
@@ -165,7 +183,7 @@ def sort_out(
             (dated.c.dw__older | (is_copy & ~disputed & dated.c[REASON].is_(None))).label(SUPERSEDED),
         )
     )
-    settled = replacing(rows, REASON, func.coalesce(rows.c[REASON], fates.c[REASON]))
+    settled = holding(rows, fates.c[REASON])
     settled = settled.add_columns(func.coalesce(fates.c[SUPERSEDED], False).label(SUPERSEDED))
     joined = rows.outerjoin(fates, rows.c[NUMBER] == fates.c[NUMBER])
     return workspace.keep(settled.select_from(joined))

@@ -43,9 +43,14 @@ class Intent:
 
     kind: str = "load"
     options: Mapping[str, Any] = field(default_factory=dict)  # its own, to be remembered
-    roles: Mapping[str, str] = field(default_factory=dict)  # the columns that it cannot do without, by option
+    roles: Mapping[str, str] = field(
+        default_factory=dict
+    )  # the columns that it cannot do without, by option and number
     instant: datetime | None = None  # the rows are a snapshot of this
     reads_all: bool = False
+    has_history: bool = False  # so it must know each row again, and no other kind of load may take its table
+    has_members: bool = False  # likewise, since facts may point to its rows
+    texts: tuple[str, ...] = ()  # columns that are text where the source declares no type, whatever they look like
 
 
 @dataclass(frozen=True)
@@ -105,8 +110,8 @@ def settle(
     check_names(source.label, own)
     key, cursor = _key(source, reading, own, options), _cursor(source, own, options)
     named = {**intent.roles, **({"deleted": options.deleted} if options.deleted else {})}
-    roles = {option: resolve(name, own, option, source.label) for option, name in named.items()}
-    if not key and (roles or options.capture or intent.kind != "load"):
+    roles = {option: resolve(name, own, option.split()[0], source.label) for option, name in named.items()}
+    if not key and (options.deleted or options.capture or intent.has_history):
         raise ConfigError(f"{source.label} has no primary key, and this load must know each row again. Name key=.")
     if options.capture and (taken := [c.name for c in EVENT_COLUMNS if find(c.name, own)]):
         raise ConfigError(f"{source.label} has a column {taken[0]}, which is a name that dwtools uses. Rename it.")
@@ -131,6 +136,7 @@ def settle(
     }
 
     description = ownership.describe(reading, target, intent.kind, key, cursor, options.capture)
+    description["keeps"] = "history" if intent.has_history else "members" if intent.has_members else None
     position = ownership.claim(target, position, description, options.adopt)
     last = Memory(**position.memory) if position else None
     _check_declared(target, declared)

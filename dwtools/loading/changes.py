@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import sqlalchemy as sa
 
@@ -57,6 +57,18 @@ class ChangeSet:
     lacking: sa.Select[Any] | None = None  # likewise those that are absent
     members: tuple[int, int, int] | None = None  # those before, gained and lost, where a row is not one of the source's
     notes: tuple[str, ...] = ()
+    made: Batch | None = None  # the rows that `touched` is about, if they are made from the batch and are not its own
+
+    def then(self, changes: Sequence[Change], needs: Sequence[Need] = (), notes: Sequence[str] = ()) -> Self:
+        """With some changes more."""
+        return replace(
+            self, changes=(*self.changes, *changes), needs=(*self.needs, *needs), notes=(*self.notes, *notes)
+        )
+
+    def netted(self, before: int) -> Self:
+        """For rows that another table can give again: the guard counts only by how many the table shrinks."""
+        shrinks = max(-self.growth(self.needs[0].table.name), 0)
+        return replace(self, members=(before, 0, shrinks))
 
     def growth(self, table: TableName) -> int:
         signs = {"insert": 1, "delete": -1}

@@ -22,7 +22,7 @@ class Counts(NamedTuple):
 
 def count_fates(planned: ChangeSet) -> Counts:
     """A row that was only looked at again, and changed nothing, is not counted as read."""
-    batch = planned.batch
+    batch, source = planned.made or planned.batch, planned.batch
     rows, touched, count = batch.rows, planned.touched, sa.func.count()
     fresh, action = ~rows.c[EARLY], touched.c[ACTION]
     ((suspended, superseded, good),) = batch.workspace.fetch(
@@ -41,6 +41,8 @@ def count_fates(planned: ChangeSet) -> Counts:
             count.filter(~touched.c[EARLY], action != "retag"),
         )
     )
+    if planned.made:
+        suspended = batch.workspace.count(source.rows, source.is_suspended, source.rows.c[NUMBER] >= 0)
     unchanged, superseded = good - differing, superseded + stale
     read = inserted + updated + deleting + unchanged + superseded + suspended
     return Counts(read, inserted, updated, planned.deleted, unchanged, superseded, suspended)

@@ -11,9 +11,9 @@ from dwtools.core.errors import ConfigError, DataError, Error
 from dwtools.core.names import plural
 from dwtools.dialects import TableName
 from dwtools.ledger.book import Ledger
-from dwtools.ledger.files import FILES, LOADED, FileEntry, close_file, unarchived
+from dwtools.ledger.files import LOADED, FileEntry, close_file, unarchived
 from dwtools.ledger.loads import Position, loads_since, read_position
-from dwtools.ledger.schema import COUNTS
+from dwtools.ledger.schema import COUNTS, FILES
 from dwtools.loading.changes import Change
 from dwtools.loading.folder import DropFolder, fingerprint
 from dwtools.loading.idle import NoRows, keep_memory, record_nothing, without_deletes

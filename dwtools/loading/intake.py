@@ -65,7 +65,12 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
     untyped = [
         n for n in (last.untyped if last else ()) if n in target.columns and target.columns[n].type == types.TEXT
     ]
+    untyped = [name for name in untyped if not (target.hidden and name in capture.key)]  # facts have filled those
     stored = {name: column.type for name, column in target.kept.items() if name not in untyped}
+    texts = {name.casefold() for name in planner.intent.texts}
+    stored = {
+        c.name: types.TEXT for c in staged.raw.columns if c.type == types.UNKNOWN and c.name.casefold() in texts
+    } | stored
     mended = corrections.apply(staged, target.kept, habits)
     typed = convert(
         mended,
@@ -99,7 +104,7 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
 
     def is_beyond(held: dict[str, Any]) -> bool:
         """A snapshot says nothing of a row held from a later one, nor a live table of a dimension's past events."""
-        if verification and options.capture and not events and planner.intent.kind != "load":
+        if verification and options.capture and not events and planner.intent.has_history:
             return EVENT.name in json.loads(held["row_values"])
         return bool(
             window.instant and held["observed_at"] and window.instant < datetime.fromisoformat(held["observed_at"])
@@ -124,10 +129,10 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
     if (options.screens or options.codes) and not is_narrow:
         context = Context(ledger.session, entry.table_name, entry.started_at, is_whole, entry.load_id or None)
         replaced = {name.casefold() for name in options.codes}
-        texts = as_written(
+        written = as_written(
             mended, (n for screen in options.screens for n in screen.columns if n.casefold() not in replaced)
         )
-        batch, checks = screen_batch(batch, options, context, suspense.written(mended, texts) if texts else None)
+        batch, checks = screen_batch(batch, options, context, suspense.written(mended, written) if written else None)
     batch = stamp(suspense.after_last_tries(suspense.keep_out(staged, batch)), entry.load_id)
     return Intake(capture, staged, batch, cursor, typed.habits, untyped, events, corrections, mended, checks, is_whole)
 

@@ -3,7 +3,7 @@
 from datetime import timedelta
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
@@ -44,7 +44,14 @@ def _spec(screen: Screen, warehouse: Address) -> dict[str, Any]:
     return screen.spec | {"to": str(parent.relation)}
 
 
+# For a kind of load that works its rows out from the whole source.
+PARTIAL = ("cursor", "lookback", "capture", "deleted", "interval")
+
+
 class LoadOptions(FileOptions):
+    function: ClassVar[str] = "load"  # also its `kind` in a plan, and the owner that the ledger records
+    unsuited: ClassVar[tuple[str, ...]] = ()  # the options that mean nothing to this kind of load
+
     key: Names | None = None
     cursor: Literal[False] | str | None = None
     lookback: Annotated[timedelta | Decimal, PlainValidator(to_span)] | None = None
@@ -64,12 +71,31 @@ class LoadOptions(FileOptions):
 
     @model_validator(mode="after")
     def _one_mode(self) -> Self:
+        for name in self.unsuited:
+            if name in self.model_fields_set and getattr(self, name) not in (
+                None,
+                False,
+                type(self).model_fields[name].default,
+            ):
+                raise ConfigError(f"{name}= does not apply to this kind of table. Leave it out.")
         if self.full and self.interval:
             raise ConfigError("full= and interval= exclude each other. Keep one.")
         for name in ("cursor", "lookback", "interval", "deleted", "missing") if self.capture else ():
             if getattr(self, name):
                 raise ConfigError(f'With capture="{self.capture}", {name}= does not apply. Leave it out.')
         return self
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        """The tables beside its target, other than its source, that must be loaded first."""
+        return tuple(name for coding in self.codes.values() for name in (coding.system, coding.map) if name)
+
+    @property
+    def lasting(self) -> dict[str, Any]:
+        """The options of this kind of load that describe its table, and not just one load of it, as JSON."""
+        kind: Any = next(cls for cls in type(self).__mro__ if "function" in vars(cls))  # a plan's entry adds more
+        own = set(kind.model_fields) - set(LoadOptions.model_fields) - {"as_of"}
+        return self.model_dump(mode="json", include=own, exclude_defaults=True)
 
     def for_quality(self, warehouse: Address) -> dict[str, Any]:
         """The options that say which rows are good, as they are remembered."""

@@ -53,8 +53,12 @@ def claim(target: Target, position: Position | None, description: dict[str, Any]
     if AUDIT_KEY not in target.columns:  # the table that the ledger knew has been dropped
         position = None
     difference = _difference(position, description)
-    if position and target.rows and position.description["kind"] == "scd" != description["kind"]:
-        raise ConfigError(f"{target.name} is a dimension, whose history dw.load would destroy. Load it with dw.scd.")
+    if position and target.rows and (keeps := position.description["keeps"]):
+        was, now = position.description["kind"], description["kind"]
+        if was != now and not keeps == description["keeps"] == "history":
+            raise ConfigError(
+                f"{target.name} is a dimension, whose {keeps} dw.{now} would destroy. Load it with dw.{was}."
+            )
     if difference and target.rows and not adopt:
         raise ConfigError(
             f"{target.name} {difference}. Load into another table, or pass adopt=True to make this load its owner "

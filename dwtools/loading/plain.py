@@ -1,7 +1,5 @@
 """The plain load, whose table holds just what its source does."""
 
-from dataclasses import replace
-
 from dwtools.core.names import plural
 from dwtools.loading.auditing import stored_outcomes
 from dwtools.loading.batch import Batch
@@ -15,19 +13,18 @@ from dwtools.loading.target import Target
 
 class Plain(Planner):
     def plan(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
-        capture, folded = intake.capture, fold(intake, batch, target) if batch.is_events else None
+        if not batch.is_events:
+            return self.mirror(intake, batch, target, deletes)
+        folded = fold(intake, batch, target)
+        planned = self.mirror(intake, folded.batch, target, deletes)
+        note = f"No event has carried every column of {plural(folded.incomplete, 'new row')}. The rest are NULL."
+        return planned.then(folded.changes, folded.needs, [note] * bool(folded.incomplete))
+
+    def mirror(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
+        """Plan for a batch that has one row for each key. A kind of load may first add columns of its own."""
+        capture, entry = intake.capture, self.turn.entry
         known = (capture.last.columns if capture.last else target.columns) if capture.is_complete else ()
         only = self.verification.keys if self.verification else None
-        entry, rows = self.turn.entry, folded.batch if folded else batch
         outcomes = stored_outcomes(self.workspace, self.turn.ledger, entry.table_name) if intake.is_whole else None
         tags = (intake.is_whole, outcomes)
-        planned = Mirror(rows, target, capture.window, intake.cursor, deletes, known, entry.load_id, only, *tags).plan()
-        if folded is None:
-            return planned
-        note = f"No event has carried every column of {plural(folded.incomplete, 'new row')}. The rest are NULL."
-        return replace(
-            planned,
-            changes=(*planned.changes, *folded.changes),
-            needs=(*planned.needs, *folded.needs),
-            notes=(note,) if folded.incomplete else (),
-        )
+        return Mirror(batch, target, capture.window, intake.cursor, deletes, known, entry.load_id, only, *tags).plan()

@@ -33,7 +33,7 @@ class Planner(ABC):
 
     @property
     def intent(self) -> Intent:
-        return Intent()
+        return Intent(self.options.function, self.options.lasting)
 
     def target(self) -> Target:
         """The table as it is now."""

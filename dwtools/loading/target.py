@@ -1,7 +1,7 @@
 """The table that a load writes to."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import sqlalchemy as sa
@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import AUDIT_KEY, ROW_ID, find, is_ours
 from dwtools.core.types import INTEGER, TEXT, UNKNOWN, Column
-from dwtools.dialects import Range, Rows, Session, TableName, Wanted, Workspace, cast
+from dwtools.dialects import Expression, Range, Rows, Session, TableName, Wanted, Workspace, cast
 from dwtools.ledger.schema import RESERVED
 from dwtools.tables.conversion.rows import convert
 from dwtools.tables.database import locate
@@ -26,6 +26,7 @@ class Target:
     columns: dict[str, Column]  # none if the table is still to be made
     rows: int
     elsewhere: dict[str, Column] = field(default_factory=dict)  # source columns that its load keeps in another table
+    hidden: tuple[Column, Callable[[Expression], Expression]] | None = None  # rows that are not its load's own
 
     @classmethod
     def open(cls, session: Session, name: TableName, exists: bool) -> "Target":
@@ -43,6 +44,14 @@ class Target:
     @property
     def kept(self) -> dict[str, Column]:
         return self.elsewhere | self.columns
+
+    def without(self, column: Column, test: Callable[[Expression], Expression]) -> "Target":
+        """The table as if it lacked the rows whose `column` meets a test, which must not give NULL."""
+        if column.name not in self.columns:
+            return self
+        table = self.session.clause(self.name, [column])
+        count = self.session.count(table, test(table.c[column.name]))
+        return replace(self, rows=self.rows - count, hidden=(column, test)) if count else self
 
     def beside(self, pattern: str) -> "Target":
         """A table that goes with this one, and is named after it."""
@@ -65,6 +74,12 @@ class Target:
         if not self.rows:
             nothing = (*columns, Column(REASON, TEXT), Column(NUMBER, INTEGER))
             return sa.select(*(cast(sa.null(), c.type).label(c.name) for c in nothing)).where(sa.false()).subquery()
+        if self.hidden:
+            column, test = self.hidden
+            read = columns if column.name in (c.name for c in columns) else [*columns, column]
+            every = replace(self, hidden=None).snapshot(workspace, read, near)
+            shown = (every.c[name] for name in (*(c.name for c in columns), REASON, NUMBER))
+            return sa.select(*shown).where(~test(every.c[column.name])).subquery("stored")
         present = [self.columns[c.name] for c in columns if c.name in self.columns]
         if isinstance(near, Range):
             near = replace(near, column=self.columns[near.column.name]) if near.column.name in self.columns else None

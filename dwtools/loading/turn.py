@@ -1,9 +1,9 @@
 """A turn at a table: its lock, and the ledger entry that records whatever happens."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal
 
 from dwtools.core import journal
 from dwtools.core.errors import ConfigError, Error, HaltError
@@ -27,7 +27,17 @@ class Turn:
     name: TableName
     exists: bool
     entry: LoadEntry
+    locks: ExitStack | None  # None if the turn only reads
     held: tuple[HeldRow, ...] = ()
+    _locked: set[str] = field(default_factory=set)
+
+    def hold(self, what: Literal["members", "rows"], *tables: TableName | str) -> None:
+        """Lock, until the turn ends, what the loads of other tables may write too. Take members before rows."""
+        names = {f"the {what} of {table}".casefold() for table in tables} - self._locked
+        for name in sorted(names):
+            if self.locks is not None:
+                self.locks.enter_context(self.ledger.session.lock(name))
+        self._locked |= names
 
     def target(self) -> Target:
         """The table as it is now."""
@@ -48,11 +58,12 @@ def take_turn(
         with (
             target.database.session(write=writes) as session,
             session.lock(f"table {target.relation.name}") if writes else nullcontext(),
+            ExitStack() as locks,
         ):
             ledger = Ledger(session)
             name, exists = locate(session, target.relation)
             entry = replace(entry, table_name=str(name), started_at=now())
-            turn = Turn(ledger, name, exists, begin_load(ledger, entry) if writes else entry)
+            turn = Turn(ledger, name, exists, begin_load(ledger, entry) if writes else entry, locks if writes else None)
             if writes and journal.run_id() and mode != VERIFY:
                 earlier = recent_loads(ledger, str(name), turn.entry.load_id - 1, RECENT - 1)
                 past = {"earlier": list(map(asdict, earlier)), "verified": last_verified(ledger, str(name))}

@@ -15,8 +15,8 @@ from dwtools.core.names import find, resolve
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, Session, TableName, Workspace, as_text, cast
 from dwtools.tables.conversion.rows import convert
-from dwtools.tables.database import locate
-from dwtools.tables.staged import NUMBER, Staged
+from dwtools.tables.database import locate, read_real
+from dwtools.tables.staged import NUMBER
 
 CODE, PROBLEM = "dw__code", "dw__problem"
 
@@ -105,8 +105,7 @@ def read_releases(workspace: Workspace, session: Session, table: str, names: Seq
     spelled = {found: wanted for wanted in goals if (found := find(wanted, stored))}
     if len(spelled) < len(goals):
         raise ConfigError(f"{name} is not a {kind.replace('_', ' ')}. Name a table that dw.{kind} loaded.")
-    staged = Staged(workspace, str(name), session.stored(workspace, name, [stored[n] for n in spelled], None))
-    rows = convert(staged.only(spelled), declared=goals).rows
+    rows = convert(read_real(workspace, session, name, spelled), declared=goals).rows
     return workspace.keep(sa.select(*(rows.c[wanted] for wanted in goals)))
 
 

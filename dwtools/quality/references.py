@@ -14,8 +14,8 @@ from dwtools.quality.outcomes import Context
 from dwtools.quality.screens import Screen
 from dwtools.quality.subject import Subject, Value, are_comparable
 from dwtools.tables.conversion.rows import Typed, convert
-from dwtools.tables.database import locate
-from dwtools.tables.staged import NUMBER, Staged
+from dwtools.tables.database import locate, read_real
+from dwtools.tables.staged import NUMBER
 
 
 def reference_check(subject: Subject, screen: Screen, where: Expression, context: Context) -> RowCheck:
@@ -43,8 +43,8 @@ def stored_columns(workspace: Workspace, session: Session, table: TableName, nam
     """Some columns of a table that exists, in the workspace."""
     columns = session.describe(table).columns
     names = [resolve(name, (column.name for column in columns), "the screen's columns", str(table)) for name in names]
-    raw = session.stored(workspace, table, [column for column in columns if column.name in names], None)
-    return _values(workspace, convert(Staged(workspace, str(table), raw), key=names), names)
+    staged = read_real(workspace, session, table, {name: name for name in names})
+    return _values(workspace, convert(staged, key=names), names)
 
 
 def _values(workspace: Workspace, typed: Typed, names: Sequence[str]) -> list[Value]:
@@ -58,7 +58,7 @@ def _parents(subject: Subject, screen: Screen, context: Context) -> list[list[Va
     if screen.parent is not None:
         with screen.parent.open(workspace, in_place=True) as reading:
             names = [resolve(name, reading.names, "columns", screen.parent.label) for name in names]
-            staged = reading.stage({name: name for name in names})
+            staged = reading.real().stage({name: name for name in names})
         return [_values(workspace, screen.parent.examine(staged, key=names), names)]
     if session is None:
         raise ConfigError(

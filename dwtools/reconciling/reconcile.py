@@ -16,7 +16,7 @@ from dwtools.diffing.alignment import Pair, Sides
 from dwtools.diffing.comparing import compare
 from dwtools.diffing.result import COLUMNS, Diff
 from dwtools.dimensions.options import ScdOptions
-from dwtools.dimensions.planner import Versioning
+from dwtools.kinds import KINDS
 from dwtools.ledger.book import now
 from dwtools.ledger.loads import end_load, read_position
 from dwtools.ledger.schema import EVENTS, IN_FULL, VERIFY
@@ -24,9 +24,9 @@ from dwtools.loading.batch import EFFECTIVE
 from dwtools.loading.capturing import Verification
 from dwtools.loading.changes import ACTION, Change
 from dwtools.loading.counting import Counts, count_fates
-from dwtools.loading.load import source_of
+from dwtools.loading.kind import LoadKind
+from dwtools.loading.load import Prepare, as_given, source_of
 from dwtools.loading.options import LoadOptions
-from dwtools.loading.plain import Plain
 from dwtools.loading.turn import Turn, take_turn
 from dwtools.loading.write import Pass
 from dwtools.reconciling.narrowing import suspects
@@ -47,9 +47,26 @@ def reconcile(
     given = options | ({} if key is None else {"key": key})
     if unsuited := {"full", "interval", "dry_run", "lookback"} & given.keys():
         raise ConfigError(f"A reconciliation always reads the whole source, so {min(unsuited)}= does not apply.")
-    is_dimension = given.keys() & (ScdOptions.model_fields.keys() - LoadOptions.model_fields.keys())
-    checked = (ScdOptions if is_dimension else LoadOptions).check(getattr(target, "label", "dw.reconcile"), given)
-    return run_reconcile(source_of(source, checked), target, checked, repair, journal.run_id())
+    kind, lasting = _kind_of(target, given)
+    checked = kind.options.check(getattr(target, "label", "dw.reconcile"), lasting | given)
+    return run_reconcile(kind.source(source, checked), target, checked, repair, journal.run_id(), prepare=kind.prepare)
+
+
+def _kind_of(target: Table, given: dict[str, Any]) -> tuple[LoadKind, dict[str, Any]]:
+    """The kind of load that owns the table, and the options that are that kind's own."""
+    with take_turn(target, "", None, writes=False) as turn:
+        position = read_position(turn.ledger, turn.entry.table_name) if turn.exists else None
+    owner = (
+        position.description["kind"] if position and (position.description["keeps"] or not given.get("adopt")) else None
+    )
+    if position is None or owner in (None, "load"):
+        return KINDS[
+            "scd" if given.keys() & ScdOptions.model_fields.keys() - LoadOptions.model_fields.keys() else "load"
+        ], {}
+    remembered = position.memory["options"].items()
+    return KINDS[str(owner)], {
+        name: value for name, value in remembered if name not in LoadOptions.model_fields or name == "key"
+    }
 
 
 def run_reconcile(
@@ -60,6 +77,7 @@ def run_reconcile(
     run_id: str | None,
     narrowing: Narrowing | None = None,
     today: date | None = None,
+    prepare: Prepare = as_given,
 ) -> Reconciliation:
     with (
         take_turn(target, source.label, run_id, writes=repair, mode=VERIFY) as turn,
@@ -67,8 +85,8 @@ def run_reconcile(
     ):
         if not turn.exists:
             raise ConfigError(f"{target.label} does not exist, so there is nothing to reconcile. Load it first.")
-        source, options = _as_last_loaded(turn, source, options, repair)
-        planner = Versioning if isinstance(options, ScdOptions) else Plain
+        source, options = prepare(*_as_last_loaded(turn, source, options, repair), False)
+        planner = KINDS[options.function].planner
         verification, unchanged = Verification(), 0
         if narrowing:
             narrow = Pass(
@@ -114,13 +132,14 @@ def run_reconcile(
 def _as_last_loaded(turn: Turn, source: Table, options: LoadOptions, repair: bool) -> tuple[Table, LoadOptions]:
     """What the caller left open is as the table's own load had it. Just to look, one need not own the table."""
     usual: dict[str, Any] = {}
-    kind = ScdOptions if isinstance(options, ScdOptions) else LoadOptions
+    kind = KINDS[options.function].options
     position = read_position(turn.ledger, turn.entry.table_name)
-    if position and (not options.adopt or position.description["kind"] == "scd"):
+    if position and (not options.adopt or position.description["keeps"]):
         bound = position.description
-        usual = {"key": bound["key"], "cursor": bound["cursor"] or False, **position.memory["options"]}
-        usual["capture"], kind = bound.get("capture"), ScdOptions if bound["kind"] == "scd" else kind
-    own = kind.check(source.label, usual)
+        usual = {"key": bound["key"], "cursor": bound["cursor"] or False, "capture": bound["capture"]}
+        usual |= position.memory["options"]
+    usual = {name: value for name, value in usual.items() if name in kind.model_fields and name not in kind.unsuited}
+    own = kind.check(source.label, options.lasting | usual)
     if isinstance(source, File) and (reading := own.for_file):
         stated = source.options.model_dump(exclude_defaults=True, exclude={"types"})
         source = File(
@@ -150,7 +169,7 @@ def _differing(trip: Pass, counts: Counts, absent: int) -> int:
 
 def _differences(trip: Pass, equal: int) -> Diff:
     """The change set as a diff, taken before it is applied."""
-    batch, planned, workspace = trip.batch, trip.planned, trip.workspace
+    batch, planned, workspace = trip.planned.made or trip.batch, trip.planned, trip.workspace
     # Where a key may have many changes, the number of a row in its source tells them apart.
     key = [*batch.key, *[Column(NUMBER, types.INTEGER)] * (EFFECTIVE in batch.rows.c)]
     columns = [*key, *(column for column in batch.columns if column not in key)]
@@ -190,7 +209,8 @@ def _coverage(trip: Pass, narrowing: Narrowing | None) -> tuple[str, str | None]
     touched = trip.planned.touched
     if later := trip.workspace.count(touched, touched.c[ACTION] == "stale"):
         unchecked.append(f"{plural(later, 'stored row')} with a later cursor value than the source's, and so kept.")
-    if gone := [name for name in trip.target.kept if name not in trip.capture.source_types and not is_ours(name)]:
+    given = {*trip.capture.source_types, *(column.name for column in (trip.planned.made or trip.batch).columns)}
+    if gone := [name for name in trip.target.kept if name not in given and not is_ours(name)]:
         unchecked.append(f"Columns that the source lacks: {', '.join(gone)}.")
     if trip.capture.absent == "keep" or trip.unsure:
         unchecked.append("Deletes: rows that the source lacks are kept.")
@@ -207,7 +227,7 @@ def _events(trip: Pass, found: Diff) -> list[Change]:
         "load_id": trip.turn.entry.load_id,
         "table_name": trip.name,
         "kind": "repair",
-        "row_key": key_of(rows, trip.batch.key),
+        "row_key": key_of(rows, (trip.planned.made or trip.batch).key),
         "message": sa.func.concat("The row ", sa.case(verbs, value=rows.c.dw_change), rows.c[COLUMNS], "."),
     }
     return [Change("insert", EVENTS.name, EVENTS.rows(trip.workspace, values))]

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import UTC, datetime
 from pathlib import Path
@@ -137,6 +137,15 @@ class DatabaseTable(Table):
             relation = self.existing(session)
             columns = session.describe(relation).columns
             return Preview(columns, session.head(relation, columns, PREVIEW_ROWS))
+
+
+def read_real(workspace: Workspace, session: Session, table: TableName, names: Mapping[str, str]) -> Staged:
+    """Some columns of a table, under new names, where they are. A dimension's placeholders are left out."""
+    columns = session.describe(table).columns
+    reading = Reading(
+        columns, lambda read, _: Staged(workspace, str(table), session.stored(workspace, table, read, None))
+    )
+    return reading.real().stage(names)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import pyarrow as pa
 import sqlalchemy as sa
 
 from dwtools.core.errors import DataError
-from dwtools.core.names import KEY_PREFIX, plural, resolve
+from dwtools.core.names import KEY_PREFIX, PLACEHOLDER, plural, resolve
 from dwtools.core.progress import in_unattended_notebook
 from dwtools.core.types import Column, Type
 from dwtools.dialects import Expression, Relation, Session, Wanted, Workspace, workspace_for
@@ -47,6 +47,23 @@ class Reading:
     @property
     def usual_key(self) -> list[str]:
         return [name for name in self.names if name.lower().startswith(KEY_PREFIX)] or list(self.primary_key)
+
+    def real(self, current: bool = False) -> "Reading":
+        """Of a dimension, the rows that came from its source, or just the `current` ones. Of any other, all."""
+        tests: dict[str, Callable[[Expression], Expression]] = {
+            PLACEHOLDER: lambda text: sa.func.coalesce(text, "") == ""
+        }
+        tests |= {"dw_is_current": lambda text: sa.func.lower(text).in_(["true", "t", "1"])} if current else {}
+        if not (marks := [column for column in self.columns if column.name in tests]):
+            return self
+
+        def stage(columns: Sequence[Column], wanted: Wanted) -> Staged:
+            staged = self._stage([column for column in self.columns if column in (*columns, *marks)], wanted)
+            kept = (tests[column.name](staged.text(staged.names.index(column.name))) for column in marks)
+            table = staged.workspace.view(sa.select(staged.raw.table).where(*kept))
+            return replace(staged, raw=replace(staged.raw, table=table))
+
+        return replace(self, _stage=stage)
 
     def stage(self, names: Mapping[str, str], wanted: Wanted = None) -> Staged:
         """The columns in `names`, under their new names, and at least the rows that are `wanted`."""

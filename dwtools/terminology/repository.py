@@ -9,13 +9,17 @@ import sqlalchemy as sa
 from dwtools.core.errors import ConfigError
 from dwtools.dialects import workspace_for
 from dwtools.dimensions.as_of import as_of as valid_at
+from dwtools.dimensions.planner import Versioning
 from dwtools.dimensions.result import ScdResult
-from dwtools.dimensions.scd import run_scd
+from dwtools.dimensions.scd import as_scd
 from dwtools.ledger.book import now
+from dwtools.loading.kind import LoadKind
 from dwtools.quality.codes import DISPLAY, PARENT, SOURCE_CODE, SYSTEM_CODE, TARGET_CODE
 from dwtools.tables import Snapshot, Table
 from dwtools.terminology.options import MapOptions, SystemOptions
 from dwtools.terminology.release import as_release
+
+CODE_SYSTEM, CODE_MAP = (LoadKind(options, Versioning, as_release) for options in (SystemOptions, MapOptions))
 
 
 def code_system(
@@ -40,7 +44,7 @@ def code_system(
         options: Those of `dw.scd`.
     """
     given = {"code": code, "display": display, "parent": parent, "as_of": as_of} | options
-    return run_scd(source, target, SystemOptions.check(getattr(target, "label", "dw.code_system"), given), as_release)
+    return as_scd(CODE_SYSTEM.load(source, target, given))
 
 
 def code_map(
@@ -65,7 +69,7 @@ def code_map(
         options: Those of `dw.scd`.
     """
     given = {"source_code": source_code, "target_code": target_code, "no_code": no_code, "as_of": as_of} | options
-    return run_scd(source, target, MapOptions.check(getattr(target, "label", "dw.code_map"), given), as_release)
+    return as_scd(CODE_MAP.load(source, target, given))
 
 
 def descendants(system: Table, code: str, *, as_of: str | date | None = None) -> Table:

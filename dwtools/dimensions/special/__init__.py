@@ -1,0 +1,1 @@
+"""Dimensions that are not simply the history of a source."""

@@ -1,0 +1,1 @@
+"""Facts, the tables that are worked out from them, and the bridges that they point to."""

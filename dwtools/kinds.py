@@ -1,0 +1,15 @@
+"""Every kind of load, by the name of its function, which is also its `kind` in a plan."""
+
+from dwtools.dimensions.scd import SCD
+from dwtools.loading.kind import LOAD, LoadKind
+from dwtools.terminology.repository import CODE_MAP, CODE_SYSTEM
+
+KINDS: dict[str, LoadKind] = {
+    kind.options.function: kind
+    for kind in (
+        LOAD,
+        SCD,
+        CODE_SYSTEM,
+        CODE_MAP,
+    )
+}

@@ -1,0 +1,33 @@
+"""A kind of load: what it can be told, and how it plans."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from dwtools.core import journal
+from dwtools.loading.load import Prepare, as_given, run_loads, source_of
+from dwtools.loading.options import LoadOptions
+from dwtools.loading.plain import Plain
+from dwtools.loading.planner import Planner
+from dwtools.tables import Table
+
+
+@dataclass(frozen=True)
+class LoadKind:
+    options: type[LoadOptions]
+    planner: type[Planner]
+    prepare: Prepare = as_given
+    generate: Callable[[Any], Table] | None = None  # makes the rows from the options, if it has no source
+
+    def source(self, given: Any, options: LoadOptions) -> Table:
+        return self.generate(options) if self.generate else source_of(given, options)
+
+    def load(self, source: Any, target: Table, given: dict[str, Any]) -> Any:
+        """What its function does. An option that is None was not given."""
+        stated = {name: value for name, value in given.items() if value is not None}
+        options = self.options.check(getattr(target, "label", f"dw.{self.options.function}"), stated)
+        rows = self.source(source, options)
+        return run_loads(self.planner, rows, target, options, journal.run_id(), prepare=self.prepare)
+
+
+LOAD = LoadKind(LoadOptions, Plain)
