@@ -1,0 +1,92 @@
+"""Measures: what is worked out for each group of rows, such as "sum(charge)"."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import sqlalchemy as sa
+from pydantic import PlainSerializer, PlainValidator
+from sqlalchemy import func
+from sqlalchemy.dialects.postgresql import aggregate_order_by
+
+from dwtools.core.errors import ConfigError
+from dwtools.core.names import distinct, is_ours, resolve
+from dwtools.core.types import FLOAT, INTEGER, MAX_DIGITS, NUMBERS, UNKNOWN, Column, Kind, Type, decimal
+from dwtools.dialects import Expression, cast
+
+FUNCTIONS = ("sum", "count", "min", "max", "avg")
+DISTINCT = "count distinct"
+
+
+@dataclass(frozen=True)
+class Measure:
+    function: str  # in lower case: one of FUNCTIONS, DISTINCT, or one that the parser was told to allow
+    column: str | None  # None in count(*)
+
+    def __str__(self) -> str:
+        if self.function == DISTINCT:
+            return f"count(distinct {self.column})"
+        return f"{self.function}({'*' if self.column is None else self.column})"
+
+
+def parse_measure(text: Any, more: Sequence[str] = ()) -> Measure:
+    """`more` are the functions to allow beside the usual ones. What is in the brackets is a name, never SQL."""
+    allowed = (*FUNCTIONS, *more)
+    found = re.fullmatch(r"\s*(\w+)\s*\(\s*(\S.*?)\s*\)\s*", str(text), re.DOTALL)
+    if not found or found[1].lower() not in allowed:
+        forms = ", ".join(["count(*)", "count(distinct x)", *(f"{name}(x)" for name in allowed)])
+        raise ValueError(f"{str(text)!r} is not a measure. Write one of {forms}, where x is a column")
+    function, column = found[1].lower(), found[2]
+    if function == "count" and (named := re.fullmatch(r"distinct\s+(.+)", column, re.IGNORECASE | re.DOTALL)):
+        function, column = DISTINCT, named[1]
+    if column == "*" and function != "count":
+        raise ValueError(f"{str(text)!r} is not a measure. Name a column in place of *")
+    return Measure(function, None if column == "*" else column)
+
+
+def measures_parser(more: Sequence[str] = ()) -> Callable[[Any], dict[str, Measure]]:
+    def parse(given: Any) -> dict[str, Measure]:
+        if not isinstance(given, Mapping) or not given:
+            raise ValueError('it should give each new column its measure, such as {"charges": "sum(charge)"}')
+        names = [str(name) for name in given]
+        for name, free in zip(names, distinct(names), strict=True):
+            if not name or is_ours(name) or name != free:
+                raise ValueError(f"the name {name!r} is empty, repeats another, or starts with dw_. Choose another")
+        return {str(name): parse_measure(text, more) for name, text in given.items()}
+
+    return parse
+
+
+AS_TEXT = PlainSerializer(lambda measures: {name: str(measure) for name, measure in measures.items()})
+# To allow more functions: Annotated[dict[str, Measure], PlainValidator(measures_parser(more)), AS_TEXT]
+Measures = Annotated[dict[str, Measure], PlainValidator(measures_parser()), AS_TEXT]
+
+
+def compute(measure: Measure, rows: sa.FromClause, columns: Sequence[Column], owner: str) -> tuple[Expression, Type]:
+    """A measure as an aggregate over the rows of `owner`, and its type. No value depends on the order of the rows."""
+    if measure.column is None:
+        return func.count(), INTEGER
+    by_name = {column.name: column for column in columns}
+    column = by_name[resolve(measure.column, by_name, "measures", owner)]
+    value, type, function = rows.c[column.name], column.type, measure.function
+    if function in ("count", DISTINCT):
+        return func.count(sa.distinct(value) if function == DISTINCT else value), INTEGER
+    if function == "max":
+        return func.max(value), type
+    if function == "min" or type == UNKNOWN:  # which has only NULLs
+        return func.min(value), type
+    if type.kind is Kind.BOOLEAN:
+        value = cast(value, INTEGER)
+    elif type.kind not in NUMBERS:
+        raise ConfigError(
+            f"{measure} needs numbers, and column {column.name!r} of {owner} holds {type} values. "
+            "Use count, min or max, or give the column a numeric type with types=."
+        )
+    if type.kind is Kind.FLOAT:  # rounding errors depend on the order of adding
+        ordered: Expression = func.sum(aggregate_order_by(cast(value, FLOAT), value))
+        return (ordered if function == "sum" else ordered.op("/")(func.count(value))), FLOAT
+    if function == "avg":
+        return func.avg(value), FLOAT
+    exact = INTEGER if type.kind is Kind.BOOLEAN else decimal(MAX_DIGITS, type.scale)
+    return cast(func.sum(value), exact), exact
