@@ -102,7 +102,7 @@ def test_a_bad_file_stays_and_stops_the_later_ones(duck, write, name, content):
 def test_a_file_is_verified_before_it_is_archived(duck, write, monkeypatch):
     write("in/1.csv", "id,v\n1,a\n2,a\n"), write("in/2.csv", "id,v\n3,b\n")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("dwtools.jobs.plan.run_reconcile", crash)
+        patch.setattr("dwtools.jobs.step.run_reconcile", crash)
         night(duck)
     assert names("in") == ["1.csv", "2.csv"]
     duck.run("UPDATE t SET v = 'x' WHERE id = 1")

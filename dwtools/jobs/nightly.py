@@ -9,7 +9,8 @@ from dwtools.core import journal
 from dwtools.core.errors import Error
 from dwtools.core.progress import say
 from dwtools.dialects import TableName
-from dwtools.jobs.plan import Plan, PlanTable
+from dwtools.jobs.plan import Plan
+from dwtools.jobs.step import PlanTable
 from dwtools.jobs.summary import RunSummary, summarise
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.runs import begin_run, end_run, new_run_id

@@ -4,208 +4,27 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any
 
-from pydantic import Field, PlainValidator
-
-from dwtools.capture.feed import TableFeed
 from dwtools.config.connections import is_database_name
-from dwtools.config.options import Names, Options
 from dwtools.config.project import project_root, read_yaml
-from dwtools.core import journal
-from dwtools.core.errors import ConfigError, DataError
+from dwtools.core.errors import ConfigError
 from dwtools.core.names import find, suggest
-from dwtools.dimensions.options import ScdOptions
-from dwtools.dimensions.planner import Versioning
-from dwtools.dimensions.scd import dated_by_name
 from dwtools.display import render
+from dwtools.jobs.entries import Document, Entry, Settings, read_entry
 from dwtools.jobs.parameters import refuse_passwords, refuse_unknown_injected
+from dwtools.jobs.step import PlanTable
+from dwtools.kinds import KINDS
 from dwtools.loading.folder import DropFolder
-from dwtools.loading.load import Prepare, as_given, run_loads, source_of
+from dwtools.loading.load import source_of
 from dwtools.loading.options import LoadOptions
-from dwtools.loading.plain import Plain
-from dwtools.loading.planner import Planner
-from dwtools.loading.result import LoadResult
-from dwtools.quality.codes import Coding
-from dwtools.quality.screens import Screen
-from dwtools.reconciling.options import Narrowing
-from dwtools.reconciling.reconcile import run_reconcile
-from dwtools.reconciling.result import Reconciliation
-from dwtools.tables import Database, DatabaseTable, File, Table, connect
-from dwtools.terminology.options import MapOptions, SystemOptions
-from dwtools.terminology.release import as_release
+from dwtools.tables import Database, File, Table, connect
 
 DEFAULT = "params/plan.yml"
 _IN_DATABASE = re.compile(r"(?i)(.+?\.(?:duckdb|sqlite3?|db)|[\w .-]+):(?![\\/])(.+)", re.DOTALL)
-
-
-class _Settings(Options):
-    """What holds for every table that does not say otherwise."""
-
-    unresolved_codes: Literal["reject", "nav"] = "reject"
-    unresolved_references: Literal["reject", "nav"] = "reject"
-    changed_records: Literal["version", "overwrite"] = "overwrite"
-
-
-class _Document(_Settings):
-    warehouse: str
-    snapshot: Names = ()
-    tables: dict[str, dict[str, Any]] = Field(min_length=1)
-
-
-def _verify(given: Any) -> bool | Narrowing:
-    if isinstance(given, dict) or given == "keys":
-        return Narrowing.check("verify", given if isinstance(given, dict) else {})
-    if str(given).lower() not in ("true", "false", "on", "off", "yes", "no"):
-        raise ValueError("it should be true, false, keys, or name columns and transient columns")
-    return str(given).lower() in ("true", "on", "yes")
-
-
-class _Entry(LoadOptions):
-    planner: ClassVar[type[Planner]] = Plain
-    kind: Literal["load", "scd", "code_system", "code_map"] = "load"
-    changed_records: Literal["version", "overwrite"] | None = None
-    source: str = Field(alias="from")
-    query: str | None = None
-    verify: Annotated[bool | Narrowing, PlainValidator(_verify)] = True
-
-
-class _ScdEntry(_Entry, ScdOptions):
-    planner = Versioning
-
-
-class _SystemEntry(SystemOptions, _ScdEntry):
-    pass
-
-
-class _MapEntry(MapOptions, _ScdEntry):
-    pass
-
-
-_KINDS: dict[str, type[_Entry]] = {"scd": _ScdEntry, "code_system": _SystemEntry, "code_map": _MapEntry}
-_PREPARE: dict[str, Prepare] = {
-    "load": as_given,
-    "scd": dated_by_name,
-    "code_system": as_release,
-    "code_map": as_release,
-}
-
-
-def _entry(subject: str, fields: Mapping[str, Any], settings: _Settings) -> _Entry:
-    inherited = settings.model_fields_set & {"unresolved_codes", "unresolved_references"}
-    fields = {name: getattr(settings, name) for name in inherited} | dict(fields)
-    if "kind" not in fields and (fields.get("changed_records") or settings.changed_records) == "version":
-        fields["kind"] = "scd"
-    kind = str(fields.get("kind", "load"))
-    if kind == "load" and (own := fields.keys() & _ScdEntry.model_fields.keys() - _Entry.model_fields.keys()):
-        raise ConfigError(f"{subject}: {min(own)} is an option of a dimension. Add kind: scd, or leave it out.")
-    entry = _KINDS.get(kind, _Entry).check(subject, fields)
-    if entry.changed_records == ("version" if kind == "load" else "overwrite"):
-        raise ConfigError(f"{subject}: changed_records: {entry.changed_records} contradicts kind: {kind}. Keep one.")
-    if isinstance(narrowed := entry.verify, Narrowing):
-        if entry.capture == "debezium":
-            raise ConfigError(f"{subject}: events are verified in full or not at all. Set verify to true or false.")
-        if narrowed.transient and isinstance(entry, ScdOptions):
-            raise ConfigError(f"{subject}: a dimension keeps no snapshot of transient columns. Name them as columns.")
-    return entry
-
-
-@dataclass(frozen=True)
-class PlanTable:
-    """One table's load, checked and ready to run."""
-
-    name: str
-    source: Table
-    target: Table
-    options: _Entry
-    _checks: list[Reconciliation] = field(default_factory=list, repr=False, compare=False)  # of a drop folder's files
-
-    @property
-    def _origin(self) -> DatabaseTable | None:
-        origin = self.source.table if isinstance(self.source, TableFeed) else self.source
-        return origin if isinstance(origin, DatabaseTable) else None
-
-    @property
-    def database(self) -> Database | None:
-        """The one that it reads, if any."""
-        return self._origin.database if self._origin else None
-
-    def reading(self, database: Database) -> "PlanTable":
-        """The same load from a snapshot of its database."""
-        assert self._origin
-        return replace(self, source=source_of(DatabaseTable(database, self._origin.relation), self.options))
-
-    @property
-    def verifies(self) -> bool:
-        """An interval or a dry run asks for less than the whole source, so neither is followed by a repair."""
-        return bool(self.options.verify) and not self.options.interval and not self.options.dry_run
-
-    def load(self, run_id: str | None = None) -> LoadResult:
-        """Load the table. If it is to be verified, only that can complete a nightly run that lacks it."""
-        options, run_id = self.options, run_id or journal.run_id()
-        self._checks.clear()
-
-        def verify_file(file: Table, own: LoadOptions) -> None:
-            self._checks.append(check := self._repair(file, own, run_id))
-            if check.remaining:
-                raise DataError(f"{check.table} still differs from {file.label}, which was not archived. Run again.")
-
-        how = (not self.verifies, _PREPARE[options.kind], verify_file if self.verifies else None)
-        return run_loads(options.planner, self.source, self.target, options, run_id, *how)
-
-    def verify(self, run_id: str | None = None) -> Reconciliation | None:
-        """Verify and repair the table as the plan says. None if the plan says not to.
-
-        A drop folder's files are verified by `load`, before each is archived, and this gives what that found.
-        """
-        if not self.verifies:
-            return None
-        if isinstance(self.source, DropFolder):
-            return _add_up(self._checks) if self._checks else None
-        return self._repair(*self._prepared(), run_id or journal.run_id())
-
-    def _prepared(self) -> tuple[Table, LoadOptions]:
-        return _PREPARE[self.options.kind](self.source, self.options, False)
-
-    def _repair(self, source: Table, options: LoadOptions, run_id: str | None) -> Reconciliation:
-        narrowing = (
-            self.options.verify if isinstance(self.options.verify, Narrowing) and not self.options.full else None
-        )
-        return run_reconcile(source, self.target, options, True, run_id, narrowing)
-
-    def reconcile(self, repair: bool = False) -> Reconciliation:
-        """Compare the table with its source in full, whatever the plan says."""
-        source, options = self._prepared()
-        return run_reconcile(source, self.target, options, repair, journal.run_id())
-
-    @property
-    def settings(self) -> dict[str, str]:
-        given = self.options.model_fields_set - {"source", "query"}
-        names = ["kind", *type(self.options).model_fields]
-        return {name: _shown(getattr(self.options, name)) for name in names if name in given}
-
-    def _repr_html_(self) -> str:
-        return render("plan", tables=[self])
-
-
-def _add_up(checks: list[Reconciliation]) -> Reconciliation:
-    """The differences shown are those of the last file that had any."""
-    found = next((check.found for check in reversed(checks) if check.found.differing), checks[-1].found)
-    notes = tuple(dict.fromkeys(note for check in checks for note in check.notes))
-    return replace(checks[-1], found=found, repaired=sum(check.repaired for check in checks), notes=notes)
-
-
-def _shown(value: Any) -> str:
-    if isinstance(value, Screen | Coding):
-        return value.id if isinstance(value, Screen) else " to ".join(filter(None, [value.map, value.system]))
-    if isinstance(value, Narrowing):
-        return _shown({name: _shown(part) for name, part in value.model_dump(exclude_defaults=True).items()}) or "keys"
-    if isinstance(value, dict):
-        return ", ".join(f"{name}: {_shown(item)}" for name, item in value.items())
-    return ", ".join(map(_shown, value)) if isinstance(value, tuple) else str(value)
 
 
 @dataclass(frozen=True)
@@ -250,7 +69,7 @@ def plan_table(
         table = table or re.sub(r"\..*", "", Path(source.rpartition(":")[2]).name)
         entry = {"from": source}
     else:
-        entries = _Document.check(Path(plan).name, document).tables
+        entries = Document.check(Path(plan).name, document).tables
         name = find(str(table), entries) if table else next(iter(entries)) if len(entries) == 1 else None
         if name is None:
             problem = (
@@ -259,7 +78,7 @@ def plan_table(
             raise ConfigError(f"{problem}. {suggest(str(table or ''), entries)}")
         table, entry = name, entries[name]
     checked = {"warehouse": warehouse or document.get("warehouse"), "tables": {table: entry | given}}
-    checked |= {name: document[name] for name in _Settings.model_fields if name in document}
+    checked |= {name: document[name] for name in Settings.model_fields if name in document}
     return _check("The load", checked, dry_runs=True).tables[0]
 
 
@@ -267,6 +86,13 @@ def _named(spelled: str, folder: Path, database: Callable[[str], Database]) -> T
     if in_database := _IN_DATABASE.fullmatch(spelled):
         return database(in_database[1]).table(in_database[2])
     return spelled if "://" in spelled else folder / Path(spelled).expanduser()
+
+
+def _origin(entry: Entry, home: str, folder: Path, database: Callable[[str], Database]) -> Table | Path | str | None:
+    if entry.query:
+        return database(entry.from_ or home).query(entry.query)
+    named = _named(entry.from_, folder, database) if entry.from_ else None
+    return f"{named}/" if isinstance(named, Path) and str(entry.from_).endswith("/") else named
 
 
 def source(spelled: str, **file_options: Any) -> Table | Database:
@@ -293,7 +119,7 @@ def source(spelled: str, **file_options: Any) -> Table | Database:
 
 def warehouse_of(path: str, warehouse: str | None) -> tuple[Database, list[str]]:
     """A plan's warehouse and table names, even if the rest of the plan is faulty."""
-    document = _Document.check(Path(path).name, _read(path) | ({"warehouse": warehouse} if warehouse else {}))
+    document = Document.check(Path(path).name, _read(path) | ({"warehouse": warehouse} if warehouse else {}))
     return connect(document.warehouse, folder=project_root()), list(document.tables)
 
 
@@ -318,7 +144,7 @@ def _shared_folders(subject: str, tables: list[PlanTable]) -> list[str]:
 
 
 def _check(subject: str, given: Mapping[str, Any], dry_runs: bool = False) -> Plan:
-    document, root = _Document.check(subject, given), project_root()
+    document, root = Document.check(subject, given), project_root()
     places = {f"'from' of {name}": entry.get("from") for name, entry in document.tables.items()}
     refuse_passwords(
         {f"{subject}: {name}": place for name, place in {"warehouse": document.warehouse, **places}.items()}
@@ -328,12 +154,11 @@ def _check(subject: str, given: Mapping[str, Any], dry_runs: bool = False) -> Pl
     tables, problems = [], []
     for name, fields in document.tables.items():
         try:
-            entry = _entry(f"{subject}, table {name}", fields, document)
+            entry = read_entry(f"{subject}, table {name}", fields, document)
             if entry.dry_run and not dry_runs:
                 raise ConfigError(f"{subject}, table {name}: a plan cannot hold dry_run. Pass it to dwtools run load.")
-            source = database(entry.source).query(entry.query) if entry.query else _named(entry.source, root, database)
-            source = f"{source}/" if isinstance(source, Path) and entry.source.endswith("/") else source
-            tables.append(PlanTable(name, source_of(source, entry), warehouse.table(name), entry))
+            rows = KINDS[entry.kind].source(_origin(entry, document.warehouse, root, database), entry)
+            tables.append(PlanTable(name, rows, warehouse.table(name), entry))
         except ConfigError as error:
             problems.append(str(error))
     twins = [name for name, count in Counter(name.casefold() for name in document.tables).items() if count > 1]

@@ -1,0 +1,101 @@
+"""One table of a plan, ready to run."""
+
+from dataclasses import dataclass, field, replace
+
+from dwtools.capture.feed import TableFeed
+from dwtools.core import journal
+from dwtools.core.errors import DataError
+from dwtools.display import render
+from dwtools.jobs.entries import Entry
+from dwtools.kinds import KINDS
+from dwtools.loading.folder import DropFolder
+from dwtools.loading.load import run_loads, source_of
+from dwtools.loading.options import LoadOptions
+from dwtools.loading.result import LoadResult
+from dwtools.reconciling.options import Narrowing
+from dwtools.reconciling.reconcile import run_reconcile
+from dwtools.reconciling.result import Reconciliation
+from dwtools.tables import Database, DatabaseTable, Table
+
+
+@dataclass(frozen=True)
+class PlanTable:
+    """One table's load, checked and ready to run."""
+
+    name: str
+    source: Table
+    target: Table
+    options: Entry
+    _checks: list[Reconciliation] = field(default_factory=list, repr=False, compare=False)  # of a drop folder's files
+
+    @property
+    def _origin(self) -> DatabaseTable | None:
+        origin = self.source.table if isinstance(self.source, TableFeed) else self.source
+        return origin if isinstance(origin, DatabaseTable) else None
+
+    @property
+    def database(self) -> Database | None:
+        """The one that it reads, if any."""
+        return self._origin.database if self._origin else None
+
+    def reading(self, database: Database) -> "PlanTable":
+        """The same load from a snapshot of its database."""
+        assert self._origin
+        return replace(self, source=source_of(DatabaseTable(database, self._origin.relation), self.options))
+
+    @property
+    def verifies(self) -> bool:
+        """An interval or a dry run asks for less than the whole source, so neither is followed by a repair."""
+        return bool(self.options.verify) and not self.options.interval and not self.options.dry_run
+
+    def load(self, run_id: str | None = None) -> LoadResult:
+        """Load the table. If it is to be verified, only that can complete a nightly run that lacks it."""
+        options, run_id = self.options, run_id or journal.run_id()
+        self._checks.clear()
+
+        def verify_file(file: Table, own: LoadOptions) -> None:
+            self._checks.append(check := self._repair(file, own, run_id))
+            if check.remaining:
+                raise DataError(f"{check.table} still differs from {file.label}, which was not archived. Run again.")
+
+        how = (not self.verifies, KINDS[options.kind].prepare, verify_file if self.verifies else None)
+        return run_loads(KINDS[options.kind].planner, self.source, self.target, options, run_id, *how)
+
+    def verify(self, run_id: str | None = None) -> Reconciliation | None:
+        """Verify and repair the table as the plan says. None if the plan says not to.
+
+        A drop folder's files are verified by `load`, before each is archived, and this gives what that found.
+        """
+        if not self.verifies:
+            return None
+        if isinstance(self.source, DropFolder):
+            return _add_up(self._checks) if self._checks else None
+        return self._repair(*self._prepared(), run_id or journal.run_id())
+
+    def _prepared(self) -> tuple[Table, LoadOptions]:
+        return KINDS[self.options.kind].prepare(self.source, self.options, False)
+
+    def _repair(self, source: Table, options: LoadOptions, run_id: str | None) -> Reconciliation:
+        narrowing = (
+            self.options.verify if isinstance(self.options.verify, Narrowing) and not self.options.full else None
+        )
+        return run_reconcile(source, self.target, options, True, run_id, narrowing)
+
+    def reconcile(self, repair: bool = False) -> Reconciliation:
+        """Compare the table with its source in full, whatever the plan says."""
+        source, options = self._prepared()
+        return run_reconcile(source, self.target, options, repair, journal.run_id())
+
+    @property
+    def settings(self) -> dict[str, str]:
+        return self.options.shown
+
+    def _repr_html_(self) -> str:
+        return render("plan", tables=[self])
+
+
+def _add_up(checks: list[Reconciliation]) -> Reconciliation:
+    """The differences shown are those of the last file that had any."""
+    found = next((check.found for check in reversed(checks) if check.found.differing), checks[-1].found)
+    notes = tuple(dict.fromkeys(note for check in checks for note in check.notes))
+    return replace(checks[-1], found=found, repaired=sum(check.repaired for check in checks), notes=notes)
