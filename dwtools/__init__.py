@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from dwtools.diffing.diff import diff
     from dwtools.diffing.result import Diff
     from dwtools.dimensions.as_of import as_of
+    from dwtools.dimensions.hierarchies.hierarchy import hierarchy
     from dwtools.dimensions.result import ScdResult
     from dwtools.dimensions.scd import scd
     from dwtools.dimensions.timeline import Timeline, timeline
@@ -55,6 +56,7 @@ __all__ = [
     "diff",
     "drop_slot",
     "export_held",
+    "hierarchy",
     "install_audit",
     "load",
     "plan_table",
@@ -96,6 +98,7 @@ _HOMES = {
     "as_of": "dimensions.as_of",
     "timeline": "dimensions.timeline",
     "Timeline": "dimensions.timeline",
+    "hierarchy": "dimensions.hierarchies.hierarchy",
     "code_system": "terminology.repository",
     "code_map": "terminology.repository",
     "descendants": "terminology.repository",

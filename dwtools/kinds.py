@@ -1,5 +1,6 @@
 """Every kind of load, by the name of its function, which is also its `kind` in a plan."""
 
+from dwtools.dimensions.hierarchies.hierarchy import HIERARCHY
 from dwtools.dimensions.scd import SCD
 from dwtools.loading.kind import LOAD, LoadKind
 from dwtools.terminology.repository import CODE_MAP, CODE_SYSTEM
@@ -11,5 +12,6 @@ KINDS: dict[str, LoadKind] = {
         SCD,
         CODE_SYSTEM,
         CODE_MAP,
+        HIERARCHY,
     )
 }

@@ -1,0 +1,1 @@
+"""Hierarchies: fixed levels, and ragged ones of parents and children."""

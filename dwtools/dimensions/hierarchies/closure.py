@@ -1,0 +1,122 @@
+"""The closure bridge of a ragged hierarchy: a row for each ancestor and descendant."""
+
+from dataclasses import replace
+
+import sqlalchemy as sa
+from sqlalchemy import func
+
+from dwtools.capture.window import EARLY
+from dwtools.core.errors import ConfigError
+from dwtools.core.names import AUDIT_KEY, plural
+from dwtools.core.types import BOOLEAN, INTEGER, TEXT, Column, widen
+from dwtools.dialects import Expression, cast, same
+from dwtools.ledger.book import Ledger
+from dwtools.ledger.loads import read_position
+from dwtools.loading.batch import Batch, replacing
+from dwtools.loading.changes import ACTION, Change, ChangeSet, Need, rewrite
+from dwtools.loading.target import Target
+from dwtools.tables.staged import BAD_KEY, NUMBER, REASON
+
+_PAIR = ("ancestor", "descendant")
+_FACTS = (Column("distance", INTEGER), Column("is_top", BOOLEAN), Column("is_leaf", BOOLEAN))
+_WRONG = Column("dw_closure", INTEGER)  # only in a verification's diff: how many of a node's closure rows are wrong
+
+
+class Closure:
+    def __init__(self, ledger: Ledger, target: Target, batch: Batch, deletes: bool) -> None:
+        """Each good row of the `batch` has a place in the tree."""
+        self.batch, self.workspace, self.key = batch, batch.workspace, batch.key[0]
+        self.table = _open(ledger, target, self.key)
+        self.columns = [*(Column(name, self.key.type) for name in _PAIR), *_FACTS]
+        stored, rows = self.table.snapshot(self.workspace, self.columns, None), batch.rows
+        is_held = self._has(rows, stored.c.descendant, batch.is_suspended, ~rows.c[BAD_KEY])
+        stays = is_held if deletes else ~self._has(batch.good, stored.c.descendant)
+        marked = sa.select(stored, (stays if target.rows else sa.false()).label("stays"))
+        self.stored = self.workspace.keep(marked)
+
+    def _has(self, rows: sa.FromClause, key: Expression, *where: Expression) -> Expression:
+        return sa.exists().where(rows.c[self.key.name].is_not_distinct_from(key), *where)
+
+    def keeps_child_of(self, key: Expression) -> Expression:
+        stored = self.stored
+        return sa.exists().where(stored.c.stays, stored.c.distance == 1, stored.c.ancestor == key)
+
+    def follow(self, planned: ChangeSet, placed: sa.FromClause, is_verifying: bool) -> ChangeSet:
+        """The flattened table's change set, with what the closure needs too."""
+        workspace, old, new = self.workspace, self._old(), self._new(placed)
+        changes = [_once(change) for change in rewrite(workspace, self.table.name, old, new, self.columns, len(_PAIR))]
+        need = Need(self.table, self.columns, new, [self.columns[:2], self.columns[1:2]])
+        planned = planned.then(changes, [need])
+        if not changes or not workspace.any(others := self._others(planned, changes)):
+            return planned
+        note = f"In {self.table.name} alone, the rows of {plural(workspace.count(others), 'node')} differed."
+        return (self._counting(planned, others) if is_verifying else planned).then([], notes=[note])
+
+    def _old(self) -> sa.FromClause:
+        """The stored rows that may change. A pair that is there twice, or is unreadable, differs from any new row."""
+        stored = self.stored
+        is_sound = stored.c[REASON].is_(None)
+        if (twice := self.workspace.repeated(stored, self.columns[:2])) is not None:
+            is_sound &= ~sa.exists().where(same(twice, stored, _PAIR))
+        sound = replacing(stored, "distance", sa.case((is_sound, stored.c.distance)))
+        return self.workspace.view(sound.where(~stored.c.stays))
+
+    def _new(self, placed: sa.FromClause) -> sa.FromClause:
+        ups = func.unnest(placed.c.path).label("ancestor"), func.generate_subscripts(placed.c.path, 1).label("level")
+        each = sa.select(*ups, placed.c.key, placed.c.depth, placed.c.is_leaf).subquery("each")
+        values = (each.c.ancestor, each.c.key, each.c.depth - each.c.level, each.c.level == 1, each.c.is_leaf)
+        named = (cast(value, c.type).label(c.name) for value, c in zip(values, self.columns, strict=True))
+        return self.workspace.keep(sa.select(*named))
+
+    def _others(self, planned: ChangeSet, changes: list[Change]) -> sa.FromClause:
+        """The descendants whose closure rows change although their flattened rows do not."""
+        given = (change.rows.select.subquery() for change in changes)
+        pairs = sa.union(*(sa.select(rows.c.ancestor, rows.c.descendant) for rows in given)).subquery("pairs")
+        good, node = self.batch.good, pairs.c.descendant
+        found = sa.select(node, func.count().label("wrong")).group_by(node)
+        found = found.where(~self._has(good, node, good.c[NUMBER].in_(planned.written)))
+        if planned.lacking is not None:
+            found = found.where(~self._has(planned.lacking.subquery(), node))
+        return self.workspace.keep(found)
+
+    def _counting(self, planned: ChangeSet, others: sa.FromClause) -> ChangeSet:
+        """Those descendants as differences, in a column that stands for the closure."""
+        batch, good = planned.batch, planned.batch.good
+        joined = others.outerjoin(good, good.c[self.key.name].is_not_distinct_from(others.c.descendant))
+        touched = sa.union_all(
+            sa.select(*(planned.touched.c[name] for name in (NUMBER, EARLY, ACTION))),
+            sa.select(good.c[NUMBER], good.c[NUMBER].is_(None), sa.literal("update")).select_from(joined),
+        )
+        values = ((others.c.descendant if c == self.key else good.c[c.name]).label(c.name) for c in batch.columns)
+        before = [sa.select(*values, others.c.wrong.label(_WRONG.name)).select_from(joined)]
+        right, lacking = cast(0, INTEGER).label(_WRONG.name), planned.lacking
+        if planned.replaced is not None:
+            replaced = planned.replaced.subquery()
+            before.append(sa.select(*(replaced.c[c.name] for c in batch.columns), right))
+        rows = self.workspace.view(sa.select(batch.rows, right))
+        return replace(
+            planned,
+            batch=replace(batch, rows=rows, columns=(*batch.columns, _WRONG)),
+            touched=self.workspace.keep(touched),
+            replaced=sa.select(sa.union_all(*before).subquery()),
+            lacking=lacking if lacking is None else lacking.add_columns(right),
+        )
+
+
+def _once(change: Change) -> Change:
+    """A delete must name a pair once, however many copies of it are stored."""
+    if change.action != "delete":
+        return change
+    return replace(change, rows=replace(change.rows, select=change.rows.select.distinct()))
+
+
+def _open(ledger: Ledger, target: Target, key: Column) -> Target:
+    """The table is ours if it has our columns, and either is empty or follows an earlier load of this hierarchy."""
+    table, position = target.beside("{}_closure"), read_position(ledger, str(target.name))
+    is_alike = set(_PAIR) <= table.columns.keys() and AUDIT_KEY not in table.columns
+    if table.columns and not (is_alike and (not table.rows or (position and "parent" in position.memory["options"]))):
+        raise ConfigError(f"{target.name} needs the name {table.name}, which is taken. Rename that, or the hierarchy.")
+    if table.rows and (stored := table.columns[_PAIR[0]].type).kind is not target.session.stored_as(key.type).kind:
+        if key.type not in (TEXT, widen(stored, key.type)):
+            raise ConfigError(f"{table.name} holds {stored} keys, which are now {key.type}. Drop it, and load again.")
+    return table

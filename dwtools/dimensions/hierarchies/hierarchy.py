@@ -1,0 +1,103 @@
+"""`dw.hierarchy`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import sqlalchemy as sa
+
+from dwtools.core.types import Column
+from dwtools.dialects import Workspace
+from dwtools.dimensions.hierarchies.fixed import hold_disputed, with_former_paths
+from dwtools.dimensions.hierarchies.nodes import Nodes
+from dwtools.dimensions.hierarchies.options import HierarchyOptions
+from dwtools.dimensions.hierarchies.ragged import flatten
+from dwtools.loading.batch import Batch
+from dwtools.loading.capturing import Capture, Intent, Verification
+from dwtools.loading.changes import ChangeSet
+from dwtools.loading.intake import Intake
+from dwtools.loading.kind import LoadKind
+from dwtools.loading.plain import Plain
+from dwtools.loading.result import LoadResult
+from dwtools.loading.suspense import Suspense
+from dwtools.loading.target import Target
+from dwtools.loading.turn import Turn
+from dwtools.tables import File, Table
+from dwtools.tables.selected import Selected
+
+
+class Hierarchy(Plain):
+    options: HierarchyOptions
+
+    def __init__(
+        self, workspace: Workspace, turn: Turn, source: Table, options: HierarchyOptions, check: Verification | None
+    ) -> None:
+        settled = {"key": options.levels or options.key, "cursor": False, "missing": options.missing or "delete"}
+        self._file = source if isinstance(source, File) else None
+        rows = (
+            Nodes(source, options.key, options.parent)
+            if options.parent
+            else Selected(source, {"levels": options.levels})
+        )
+        # A row's place depends on the others, so no verification is narrowed.
+        super().__init__(workspace, turn, rows, options.model_copy(update=settled), check and Verification())
+
+    @property
+    def intent(self) -> Intent:
+        intent, file = super().intent, self._file
+        reading = file.options.model_dump(mode="json", exclude_defaults=True, exclude={"types"}) if file else {}
+        roles = {role: name for role in ("parent", "label") if (name := getattr(self.options, role))}
+        return replace(intent, options={**reading, **intent.options}, roles=roles)
+
+    def mark(self, rows: sa.FromClause, columns: Sequence[Column], capture: Capture) -> tuple[sa.FromClause, list[str]]:
+        if self.options.parent:
+            return rows, []
+        by_name = {column.name: column for column in columns}
+        return hold_disputed(self.workspace, rows, [by_name[name] for name in capture.key]), []
+
+    def mirror(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
+        self._staged = intake.staged
+        if not self.options.parent:
+            return replace(super().mirror(intake, with_former_paths(batch, target), target, deletes), batch=batch)
+        roles, by_name = intake.capture.roles, {column.name: column for column in intake.batch.columns}
+        parent, label = by_name[roles["parent"]], by_name[roles.get("label", batch.key[0].name)]
+        flat, closure, placed = flatten(self.turn.ledger, batch, target, parent, label, deletes)
+        return closure.follow(super().mirror(intake, flat, target, deletes), placed, self.verification is not None)
+
+    def result(self, loaded: LoadResult, planned: ChangeSet) -> LoadResult:
+        """A row that is still an orphan was good until it was planned, but has not left suspense."""
+        if not loaded.reprocessed:
+            return loaded
+        suspense = Suspense(self.workspace, self.turn.ledger, self.turn.entry)
+        return replace(loaded, reprocessed=suspense.reprocessed(self._staged, planned.batch))
+
+
+HIERARCHY = LoadKind(HierarchyOptions, Hierarchy)
+
+
+def hierarchy(
+    source: Any,
+    target: Table,
+    *,
+    levels: Sequence[str] | None = None,
+    key: str | None = None,
+    parent: str | None = None,
+    label: str | None = None,
+    **options: Any,
+) -> LoadResult:
+    """Load a hierarchy of fixed `levels`, or a ragged one in which each row names its `parent`.
+
+    Rows that would break it are held: a child with two parents, a cycle, an orphan, and what is beneath them.
+
+    Args:
+        source: The whole hierarchy: anything that `dw.load` reads. A dimension gives its current members.
+        target: A database table. A ragged hierarchy also gets `TARGET_closure`, of ancestors and descendants.
+        levels: The columns of the levels, top first. The table has a row for each path.
+        key: The column that identifies a node. By default the source's primary key.
+        parent: The column with the key of a node's parent. A root has none, or its own.
+        label: The column that names a node in `dw_level_1`, `dw_level_2` and so on. By default the key.
+        options: Those of `dw.load`, but for the ones that read only part of a source.
+    """
+    given = {"levels": levels, "key": key, "parent": parent, "label": label}
+    loaded: LoadResult = HIERARCHY.load(source, target, given | options)
+    return loaded
