@@ -16,9 +16,12 @@ if TYPE_CHECKING:
     from dwtools.dimensions.result import ScdResult
     from dwtools.dimensions.scd import scd
     from dwtools.dimensions.timeline import Timeline, timeline
+    from dwtools.facts.aggregates.aggregate import aggregate, cube
+    from dwtools.facts.aggregates.pivot import pivot
     from dwtools.hashing.rows import row_hash
     from dwtools.jobs.nightly import start_run
-    from dwtools.jobs.plan import plan_table, read_plan, source
+    from dwtools.jobs.places import source
+    from dwtools.jobs.plan import plan_table, read_plan
     from dwtools.jobs.status import status
     from dwtools.loading.corrections import export_held
     from dwtools.loading.load import load
@@ -47,11 +50,13 @@ __all__ = [
     "Screening",
     "Table",
     "Timeline",
+    "aggregate",
     "as_of",
     "audit_sql",
     "code_map",
     "code_system",
     "connect",
+    "cube",
     "descendants",
     "diff",
     "drop_slot",
@@ -59,6 +64,7 @@ __all__ = [
     "hierarchy",
     "install_audit",
     "load",
+    "pivot",
     "plan_table",
     "profile",
     "read",
@@ -99,6 +105,9 @@ _HOMES = {
     "timeline": "dimensions.timeline",
     "Timeline": "dimensions.timeline",
     "hierarchy": "dimensions.hierarchies.hierarchy",
+    "aggregate": "facts.aggregates.aggregate",
+    "cube": "facts.aggregates.aggregate",
+    "pivot": "facts.aggregates.pivot",
     "code_system": "terminology.repository",
     "code_map": "terminology.repository",
     "descendants": "terminology.repository",
@@ -108,7 +117,7 @@ _HOMES = {
     "slots": "capture.log",
     "drop_slot": "capture.log",
     "plan_table": "jobs.plan",
-    "source": "jobs.plan",
+    "source": "jobs.places",
     "read_plan": "jobs.plan",
     "status": "jobs.status",
     "start_run": "jobs.nightly",

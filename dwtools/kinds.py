@@ -2,6 +2,7 @@
 
 from dwtools.dimensions.hierarchies.hierarchy import HIERARCHY
 from dwtools.dimensions.scd import SCD
+from dwtools.facts.aggregates.aggregate import AGGREGATE, CUBE
 from dwtools.loading.kind import LOAD, LoadKind
 from dwtools.terminology.repository import CODE_MAP, CODE_SYSTEM
 
@@ -13,5 +14,7 @@ KINDS: dict[str, LoadKind] = {
         CODE_SYSTEM,
         CODE_MAP,
         HIERARCHY,
+        AGGREGATE,
+        CUBE,
     )
 }

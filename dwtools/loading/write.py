@@ -25,6 +25,7 @@ from dwtools.loading.mirror import AUDIT
 from dwtools.loading.reporting import result_of
 from dwtools.loading.result import LoadResult
 from dwtools.loading.trial import Trial
+from dwtools.loading.watching import watch
 
 _BULK_ROWS = 10_000
 
@@ -61,11 +62,14 @@ class Pass(Trial):
         for need, alterations in needs:
             if need.table.columns:
                 schema.alter(need, alterations)
+        watches = watch(self.workspace, turn, changes)
         with session.transaction():
             for need, alterations in needs:
                 if not need.table.columns:
                     schema.create(need, alterations)
             apply(session, changes)
+            for watched in watches:
+                watched.record()
             if not (staged := self.intake.staged).is_unchanged():
                 raise DataError(f"{target.name} was not changed: {staged.label} changed while it was read. Run again.")
             self.planner.record(self.planned)
@@ -131,7 +135,9 @@ class Pass(Trial):
         unchecked = {
             "incremental": "Changes that made no event."
             if self.intake.events
-            else "Deletes at the source, and changes that did not move the cursor.",
+            else "Deletes at the source, and changes that did not move the cursor."
+            if self.capture.cursor
+            else "Edits that no load made.",
             "interval": "Rows outside the interval, and deletes at the source.",
             "full": "Rows that the source lacks, which are kept." if self.capture.absent == "keep" else None,
         }

@@ -1,0 +1,1 @@
+"""Aggregates and cubes: tables of measures by group, kept equal to their base."""

@@ -1,0 +1,43 @@
+"""What an aggregate or a cube can be told."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BeforeValidator, model_validator
+
+from dwtools.core.errors import ConfigError
+from dwtools.facts.measures import Measures
+from dwtools.loading.options import PARTIAL, LoadOptions
+
+MOST_CUBED = 8  # each column doubles the levels
+
+
+def _by(given: Any) -> Any:
+    given = [given] if isinstance(given, str | int) else given
+    items = list(given.values()) if isinstance(given, Mapping) else given
+    if not isinstance(items, list | tuple) or not all(isinstance(item, str | int) for item in items):
+        raise ValueError("it should be a list of columns, or a mapping from new names to columns")
+    if not items:
+        raise ValueError("it should name at least one column. A cube holds the grand total too")
+    return given
+
+
+class AggregateOptions(LoadOptions):
+    function: ClassVar[str] = "aggregate"
+    unsuited: ClassVar[tuple[str, ...]] = (*PARTIAL, "key", "missing", "types", "screens", "codes", "corrected")
+
+    by: Annotated[tuple[str, ...] | dict[str, str], BeforeValidator(_by)]
+    measures: Measures
+
+
+class CubeOptions(AggregateOptions):
+    function: ClassVar[str] = "cube"
+
+    @model_validator(mode="after")
+    def _is_small(self) -> Self:
+        if len(self.by) > MOST_CUBED:
+            raise ConfigError(
+                f"by= names {len(self.by)} columns, and a cube takes at most {MOST_CUBED}, since each doubles its "
+                "levels. Name fewer, or use dw.aggregate."
+            )
+        return self

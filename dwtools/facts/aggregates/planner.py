@@ -1,0 +1,170 @@
+"""The planner of an aggregate: work the stale groups out again or, where that may not be enough, all of them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import sqlalchemy as sa
+
+from dwtools.core.names import AUDIT_KEY, RESTATED, is_ours
+from dwtools.core.types import UNKNOWN, Column
+from dwtools.dialects import Raw, Rows, Workspace, cast, same
+from dwtools.facts.aggregates.cells import is_additive, roll_up, scope_of, summarise
+from dwtools.facts.aggregates.facts import Reader
+from dwtools.facts.aggregates.layout import LEVEL, base_of, lay_out, level_of
+from dwtools.facts.aggregates.options import AggregateOptions
+from dwtools.ledger.aggregates import Aggregate, first_load, read_aggregates, write_aggregate
+from dwtools.ledger.dimensions import read_dimension
+from dwtools.ledger.loads import read_position
+from dwtools.ledger.schema import AGGREGATES
+from dwtools.loading.batch import Batch
+from dwtools.loading.changes import Change, ChangeSet, Need
+from dwtools.loading.intake import Intake
+from dwtools.loading.mirror import Mirror
+from dwtools.loading.planner import Planner
+from dwtools.loading.result import LoadResult
+from dwtools.loading.target import Target
+from dwtools.loading.watching import IMAGE, STALE, UNSIZED
+from dwtools.tables import Table
+from dwtools.tables.staged import Staged
+from dwtools.tables.table import Reading
+
+
+class _Heading(Table):
+    """Stands for the base on the way in: it binds the aggregate to it, and names the columns that the plan fills."""
+
+    def __init__(self, label: str, base: Target, names: Sequence[str]) -> None:
+        self.label, self.base, self.columns = label, base, tuple(Column(name, UNKNOWN) for name in names)
+
+    @contextmanager
+    def open(self, workspace: Workspace, in_place: bool = False) -> Iterator[Reading]:
+        nothing = workspace.view(sa.select(sa.literal(0).label("rowid")).where(sa.false()))
+        staged = Staged(workspace, self.label, Raw(nothing, self.columns))
+        yield replace(Reading.of(staged), remote=(self.base.session, self.base.name))
+
+
+@dataclass(frozen=True)
+class _Planned(ChangeSet):
+    is_partial: bool = False
+    rows: int = 0  # in the table afterwards
+
+
+class Aggregating(Planner):
+    ledger_tables = (AGGREGATES,)
+    options: AggregateOptions
+
+    def __init__(self, *given: Any) -> None:
+        super().__init__(*given)
+        ledger, self._target = self.turn.ledger, self.turn.target()
+        name = base_of(self.source, ledger.session, self.turn.name)
+        self.turn.hold("rows", name)
+        self.layout = layout = lay_out(ledger, name, self._target, self.options)
+        self.known = next(iter(read_aggregates(ledger, table_name=self.turn.entry.table_name)), None)
+        names = [*layout.key, *layout.measures]
+        # A column that is no longer asked for is emptied, since its values would go stale unseen.
+        earlier = self.known.columns if self.known and self.known.kind == self.options.function else []
+        self.leftovers = [c for n, c in self._target.columns.items() if n in earlier and n not in names]
+        names += [column.name for column in self.leftovers]
+        self.now = self._as_found(names)  # before any dimension's rows are read, so that it is never the later
+        position = read_position(ledger, str(name))
+        self.reader = Reader(self.workspace, layout, position.memory["untyped"] if position else ())
+        self.source = _Heading(self.source.label, layout.base, names)
+        self.options = self.options.model_copy(update={"key": tuple(layout.key), "cursor": False})
+
+    def _as_found(self, columns: list[str]) -> Aggregate:
+        ledger, layout, base = self.turn.ledger, self.layout, self.layout.base
+        first_loads = {name: first_load(ledger, name) for name in (str(base.name), *layout.dimensions)}
+        is_watched = first_loads[str(base.name)] and AUDIT_KEY in base.columns and not is_ours(base.name.name)
+        return Aggregate(
+            table_name=self.turn.entry.table_name,
+            base=str(base.name),
+            schema=self.turn.name.schema,
+            kind=self.options.function,
+            through=[column.name for column in layout.through],
+            types={column.name: str(column.type) for column in layout.read},
+            design=layout.design,
+            columns=columns,
+            versions={name: read_dimension(ledger, name).version for name in layout.dimensions},
+            first_loads=first_loads,
+            base_rows=base.rows,
+            rows=self._target.rows,
+            rebuild=not is_watched or any(column.type in UNSIZED for column in layout.read),
+        )
+
+    def plan(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
+        workspace, stale = self.workspace, target.beside(STALE)
+        groups = self.reader.stale_groups(stale) if intake.capture.last and self._may_refresh(target, stale) else None
+        made, only = (self._whole, None) if groups is None else self._part(groups, target, bool(stale.rows))
+        mirrored = Mirror(made, target, intake.capture.window, None, True, (), self.turn.entry.load_id, only).plan()
+        planned = _Planned(
+            **vars(mirrored) | {"batch": batch, "made": made},
+            is_partial=only is not None,
+            rows=target.rows + mirrored.growth(target.name),
+        )
+        clearing = [Change.clear(workspace, stale.name)] * bool(stale.rows)
+        need = Need(stale, [IMAGE], made.good, [])
+        return planned.then(clearing, [need], self._notes() if intake.capture.last else ()).netted(target.rows)
+
+    def _may_refresh(self, target: Target, stale: Target) -> bool:
+        """Whether the stale groups are all that can differ, and can be worked out without the other facts."""
+        if self.options.full or self.verification or self.now.rebuild or self.known != self.now:
+            return False
+        is_whole = IMAGE.name in stale.columns and set(self.now.columns) <= target.columns.keys()
+        return is_whole and not (stale.rows and self.layout.is_cube and not is_additive(self.layout))
+
+    @cached_property
+    def _whole(self) -> Batch:
+        select, columns = summarise(self.layout, self.reader.facts(), self._target, self.layout.is_cube)
+        return self._batch(select.subquery(), columns)
+
+    def _part(self, groups: sa.FromClause, target: Target, is_stale: bool) -> tuple[Batch, Rows]:
+        """The rows of the stale groups and of their totals, and the keys for which those are all."""
+        workspace, layout = self.workspace, self.layout
+        select, columns = summarise(layout, self.reader.facts(groups), target, False)
+        key, named = tuple(columns[: len(layout.key)]), scope_of(layout, groups).subquery()
+        scope = workspace.keep(sa.select(*(cast(named.c[c.name], c.type).label(c.name) for c in key)))
+        rows: sa.FromClause = select.subquery()
+        if layout.is_cube and is_stale:
+            stored = target.snapshot(workspace, columns, None)
+            is_finest = stored.c[LEVEL.name] == level_of([group.name for group in layout.groups])
+            others = sa.select(*(stored.c[c.name] for c in columns))
+            others = others.where(is_finest, ~sa.exists().where(same(stored, scope, key)))
+            every = roll_up(layout, sa.union_all(others, select).subquery(), columns).subquery()
+            rows = sa.select(every).where(sa.exists().where(same(every, scope, key))).subquery()
+        return self._batch(rows, columns), Rows(workspace, sa.select(scope), key)
+
+    def _batch(self, rows: sa.FromClause, columns: Sequence[Column]) -> Batch:
+        select = sa.select(rows, *(sa.null().label(column.name) for column in self.leftovers))
+        return Batch.of(self.workspace, select, [*columns, *self.leftovers], columns[: len(self.layout.key)])
+
+    def _notes(self) -> list[str]:
+        """Why it is rebuilt, where its user would not know."""
+        known, now = self.known, self.now
+        if known is None:
+            return []
+        notes = [
+            f"{RESTATED}{name} is now at version {version}, so every group was worked out again."
+            for name, version in now.versions.items()
+            if known.versions.get(name, version) != version
+        ]
+        counts = {now.table_name: known.rows != now.rows}
+        counts[now.base] = not known.rebuild and known.base_rows != now.base_rows
+        notes += [
+            f"Something other than a load added or removed rows of {name}, so every group was worked out again."
+            for name, differs in counts.items()
+            if differs
+        ]
+        filled = [*(group[0] for group in known.design["by"]), *known.design["measures"]]
+        return notes + [
+            f"Column {c.name!r} is no longer asked for, and was emptied." for c in self.leftovers if c.name in filled
+        ]
+
+    def record(self, planned: ChangeSet) -> None:
+        assert isinstance(planned, _Planned)
+        write_aggregate(self.turn.ledger, replace(self.now, rows=planned.rows))
+
+    def result(self, loaded: LoadResult, planned: ChangeSet) -> LoadResult:
+        assert isinstance(planned, _Planned)
+        return replace(loaded, mode="incremental" if planned.is_partial else "full")

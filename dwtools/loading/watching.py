@@ -1,0 +1,171 @@
+"""Noting, for each aggregate of a table that a load changes, the groups that are stale from then on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import sqlalchemy as sa
+
+from dwtools.core.errors import Error
+from dwtools.core.names import is_ours
+from dwtools.core.types import DECIMAL, TEXT, UNKNOWN, Column
+from dwtools.dialects import Expression, Rows, TableName, Workspace, cast, key_of, same
+from dwtools.ledger.aggregates import Aggregate, read_aggregates, write_aggregate
+from dwtools.ledger.loads import read_position
+from dwtools.ledger.schema import RESERVED
+from dwtools.loading.changes import Change
+from dwtools.loading.target import Target
+from dwtools.loading.turn import Turn
+from dwtools.tables.staged import REASON
+
+STALE = "dw_stale_{}"
+IMAGE = Column("group_values", TEXT)  # as JSON, so that the table outlasts any change of columns or types
+UNSIZED = (DECIMAL, UNKNOWN)  # a column of these has another type in each set of rows
+_ALWAYS_NOTED = 10_000  # beyond this, and half the base's rows, a rebuild is quicker
+_SIGN, _GIVEN = "dw__sign", "dw__given"
+
+
+class _DoubtError(Error):
+    """It cannot be told which groups a load changes."""
+
+
+@dataclass(frozen=True)
+class Watch:
+    turn: Turn
+    aggregate: Aggregate
+    base: Target | None  # as it was before the load. None if the aggregate must be rebuilt.
+    stale: tuple[TableName, Rows] | None = None
+
+    def record(self) -> None:
+        """This is called within the load's transaction, after its changes."""
+        ledger, session = self.turn.ledger, self.turn.ledger.session
+        if self.base is None:
+            write_aggregate(ledger, replace(self.aggregate, rebuild=True))
+            return
+        if self.stale:
+            session.insert(*self.stale)
+        if grown := session.count(session.clause(self.base.name)) - self.base.rows:
+            write_aggregate(ledger, replace(self.aggregate, base_rows=self.aggregate.base_rows + grown))
+
+
+def watch(workspace: Workspace, turn: Turn, changes: Sequence[Change]) -> list[Watch]:
+    """Call this when columns have been altered, and before any row is written."""
+    tables = {c.table for c in changes if not is_ours(c.table.name) and str(c.table) not in RESERVED}
+    turn.hold("rows", *tables)
+    watches = []
+    for table in sorted(tables, key=str):
+        if watchers := [a for a in read_aggregates(turn.ledger, base=str(table)) if not a.rebuild]:
+            watches += _watch_table(workspace, turn, table, watchers, [c for c in changes if c.table == table])
+    return watches
+
+
+def _watch_table(
+    workspace: Workspace, turn: Turn, table: TableName, watchers: Sequence[Aggregate], changes: Sequence[Change]
+) -> list[Watch]:
+    base = _open(turn, table)
+    types = {name: str(column.type) for name, column in base.columns.items()}
+    sound = [aggregate for aggregate in watchers if aggregate.types.items() <= types.items()]
+    doubted = [Watch(turn, aggregate, None) for aggregate in watchers if aggregate not in sound]
+    if not sound:
+        return doubted
+    try:
+        old, new = _images(workspace, base, changes, {name for aggregate in sound for name in aggregate.types})
+        return [*doubted, *(_note(workspace, turn, aggregate, base, old, new) for aggregate in sound)]
+    except Error:  # an aggregate never stops its base's load
+        return [Watch(turn, aggregate, None) for aggregate in watchers]
+
+
+def _open(turn: Turn, table: TableName) -> Target:
+    session = turn.ledger.session
+    return Target.open(session, table, table.name in session.tables(table.schema, views=False))
+
+
+def _note(
+    workspace: Workspace, turn: Turn, aggregate: Aggregate, base: Target, old: sa.FromClause | None, new: sa.FromClause
+) -> Watch:
+    session, schema = base.session, aggregate.schema
+    name = TableName(aggregate.table_name.removeprefix(f"{schema}." if schema else ""), schema)
+    stale, position = Target(session, name, {}, 0).beside(STALE), read_position(turn.ledger, aggregate.table_name)
+    is_kept = name.name in session.tables(schema, views=False)
+    if not (is_kept and position and position.description["kind"] == aggregate.kind and IMAGE.name in stale.columns):
+        return Watch(turn, aggregate, None)
+
+    differing = new
+    if old is not None:  # a row that is as it was, in what this aggregate reads, cancels out
+        sides = (
+            sa.select(*(rows.c[n] for n in aggregate.types), sa.literal(sign).label(_SIGN))
+            for rows, sign in ((old, -1), (new, 1))
+        )
+        both = sa.union_all(*sides).subquery()
+        read = [both.c[n] for n in aggregate.types]
+        differing = sa.select(*read).group_by(*read).having(sa.func.sum(both.c[_SIGN]) != 0).subquery()
+    groups = workspace.keep(sa.select(*(differing.c[n] for n in aggregate.through)).distinct())
+    if not (count := workspace.count(groups)):
+        return Watch(turn, aggregate, base)
+    if stale.rows + count > max(_ALWAYS_NOTED, base.rows // 2):
+        return Watch(turn, aggregate, None)
+    images = workspace.keep(sa.select(key_of(groups, [base.columns[n] for n in aggregate.through]).label(IMAGE.name)))
+    return Watch(turn, aggregate, base, (stale.name, Rows(workspace, sa.select(images), (IMAGE,))))
+
+
+def _images(
+    workspace: Workspace, base: Target, changes: Sequence[Change], read: set[str]
+) -> tuple[sa.FromClause | None, sa.FromClause]:
+    """The rows that the changes touch, before and after. One change may touch a row that another has written."""
+    found_by = {name for c in changes if c.action != "insert" for name in (*c.key, *c.only_null)}
+    changes = [c for c in changes if c.action != "update" or (_given(c) - set(c.key)) & (read | found_by)]
+    columns = [column for name, column in base.columns.items() if name in read | found_by]
+    if len(columns) < len(read | found_by) or any(column.type in UNSIZED for column in columns):
+        raise _DoubtError
+    if any(not read <= _given(c) if c.action == "insert" else not c.key or c.action == "clear" for c in changes):
+        raise _DoubtError
+
+    old = _stored(workspace, base, columns, [c for c in changes if c.action != "insert"])
+    before = replace(base, rows=0).snapshot(workspace, columns, None) if old is None else old
+    rows: sa.FromClause = sa.select(*(before.c[c.name] for c in columns)).subquery()
+    for change in changes:
+        rows = workspace.view(_after(rows, change, _typed(change, columns)))
+    return old, rows
+
+
+def _given(change: Change) -> set[str]:
+    return {column.name for column in change.rows.columns}
+
+
+def _typed(change: Change, columns: Sequence[Column]) -> sa.FromClause:
+    given = change.rows.select.subquery()
+    return sa.select(*(cast(given.c.get(c.name, sa.null()), c.type).label(c.name) for c in columns)).subquery()
+
+
+def _stored(
+    workspace: Workspace, base: Target, columns: Sequence[Column], changes: Sequence[Change]
+) -> sa.FromClause | None:
+    """Each stored row that some change may find, once."""
+    selects, earlier = [], list[sa.FromClause]()
+    for names in dict.fromkeys(change.key for change in changes):
+        key = tuple(base.columns[name] for name in names)
+        keys = workspace.keep(sa.union(*(sa.select(_typed(c, key)).distinct() for c in changes if c.key == names)))
+        rows = base.snapshot(workspace, columns, Rows(workspace, sa.select(keys), key))
+        is_in = [sa.exists().where(same(rows, some, some.c.keys())) for some in (keys, *earlier)]
+        select = sa.select(*(rows.c[c.name] for c in columns), rows.c[REASON])
+        selects.append(select.where(is_in[0], *(~test for test in is_in[1:])))
+        earlier.append(keys)
+    if not selects:
+        return None
+    stored = workspace.keep(sa.union_all(*selects))
+    if workspace.any(stored, stored.c[REASON].is_not(None)):
+        raise _DoubtError
+    return stored
+
+
+def _after(rows: sa.FromClause, change: Change, typed: sa.FromClause) -> sa.SelectBase:
+    if change.action == "insert":
+        return sa.union_all(sa.select(rows), sa.select(typed))
+    given = sa.select(typed, sa.true().label(_GIVEN)).subquery()
+    is_found: Expression = sa.and_(same(rows, given, change.key), *(rows.c[n].is_(None) for n in change.only_null))
+    if change.action == "delete":
+        return sa.select(rows).where(~sa.exists().where(is_found))
+    written = _given(change)
+    values = (
+        sa.case((given.c[_GIVEN], given.c[c.name]), else_=c).label(c.name) if c.name in written else c for c in rows.c
+    )
+    return sa.select(*values).select_from(rows.outerjoin(given, is_found))
