@@ -128,7 +128,7 @@ def test_init_drafts_a_plan_that_runs(db, tmp_path, monkeypatch):
     monkeypatch.setenv("SOURCE_PASSWORD", db.url.password or "")
     plan = dw.read_plan()
     drafted = {table.name: (table.options.key, table.options.cursor) for table in plan.tables}
-    assert drafted == {"notes": (None, None), "odd: a_b": (("a", "b"), None), "visits": (("id",), "updated_at")}
+    assert drafted == {"notes": (None, None), "odd_ a_b": (("a", "b"), None), "visits": (("id",), "updated_at")}
     assert night(plan).ok
     assert dw.connect("warehouse").table("notes").count() == 1
 

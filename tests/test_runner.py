@@ -14,7 +14,9 @@ import pytest
 import servers
 from conftest import ROOT, dwtools, flag, wait_for
 
+from dwtools import ConfigError
 from dwtools.jobs.parameters import from_command_line
+from dwtools.jobs.runner import run_notebook
 
 
 @pytest.fixture
@@ -187,3 +189,21 @@ def test_the_demo_leaves_other_folders_alone(write):
     write("mine/params/plan.yml", "mine")
     assert dwtools("demo", "mine").returncode == 2
     assert Path("mine/params/plan.yml").read_text() == "mine"
+
+
+@pytest.mark.thorough
+def test_a_run_covers_its_marts(project, new_db, write):
+    mart = new_db("duckdb")
+    write("params/connections.yml", f"wh: {project.url.database}\nfinance: {mart.url.database}\nlost: lost.duckdb")
+    write("lost.duckdb", "damaged")
+    plan = "warehouse: wh\ntables:\n  'finance:a': {from: 'wh:a'}\n  'lost:a': {from: 'wh:a'}\n  a: {from: a.csv}"
+    write("params/plan.yml", plan)
+    run = dwtools("run", "nightly")
+    assert (run.returncode, flag(project), flag(mart), mart.read("a")) == (2, "1", "1", [(1, 1)])
+    assert "1 of 3 tables did not load (lost could not be reached)" in run.stdout
+    assert "completion flag 1, 1 in finance" in report(run)
+
+    write("params/plan.yml", plan.replace("a.csv", "a.csv, keys: id"))
+    with pytest.raises(ConfigError, match="no option 'keys'"):
+        run_notebook("nightly")
+    assert (flag(project), flag(mart)) == ("0", "0")

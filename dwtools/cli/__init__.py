@@ -157,8 +157,10 @@ def demo(folder: Path, warehouse: str | None) -> None:
 
 def _tell(summary: "RunSummary") -> None:
     click.secho(f"{summary}.", fg=("green", "yellow", "red")[summary.exit_status])
-    if summary.problem:
-        click.echo(summary.problem, err=True)
+    if summary.restated:
+        click.echo(f"Restated: {', '.join(summary.restated)}.")
+    for problem in filter(None, [summary.problem, *(mart.problem for mart in summary.marts)]):
+        click.echo(problem, err=True)
 
 
 def main() -> None:

@@ -11,10 +11,10 @@ import click
 from dwtools.config.connections import is_database_name
 from dwtools.diffing.result import Diff
 from dwtools.display import Result, size, spell
+from dwtools.jobs.outcome import Outcome
 from dwtools.jobs.parameters import from_command_line
-from dwtools.jobs.plan import source
+from dwtools.jobs.places import source
 from dwtools.jobs.status import Status
-from dwtools.jobs.summary import Outcome
 from dwtools.profiling.result import DatabaseProfile, Profile
 from dwtools.tables import connect
 
@@ -84,9 +84,9 @@ def _details(result: Result) -> Iterator[str]:
 
 
 def _standing(table: Outcome) -> tuple[str, ...]:
-    last = table.last
+    last, when = table.last, Status.last_run(table)
     rows = "" if last is None or last.target_rows is None else f"{last.target_rows:,}"
-    return table.name, Status.state(table), f"{last.started_at:%Y-%m-%d %H:%M}" if last else "", rows
+    return table.name, Status.state(table), f"{when:%Y-%m-%d %H:%M}" if when else "", rows
 
 
 def _value(value: Any) -> str:

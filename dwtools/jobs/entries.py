@@ -1,5 +1,6 @@
 """What a plan may say, and the checks of one entry."""
 
+import re
 from collections.abc import Mapping
 from functools import cache
 from typing import Annotated, Any, Literal
@@ -17,6 +18,7 @@ from dwtools.quality.screens import Screen
 from dwtools.reconciling.options import Narrowing
 
 _NARROWABLE = ("load", "scd", "code_system", "code_map", "fact")
+_SQL = re.compile(r"(?is)(?:[\s(]|--[^\n]*\n|/\*.*?\*/)*+(?:select[\s*(].*\b(?:from|as)\b|with\s.*\bas\b.*\()")
 
 
 class Settings(Options):
@@ -48,6 +50,7 @@ class Entry(LoadOptions):
     changed_records: Literal["version", "overwrite"] | None = None
     from_: str | None = Field(None, alias="from")
     query: str | None = None
+    marts: Names = ()
     verify: Annotated[bool | Narrowing, PlainValidator(_verify)] = True
 
     @property
@@ -64,7 +67,7 @@ def _entry_of(options: type[LoadOptions]) -> type[Entry]:
 
 
 def read_entry(subject: str, fields: Mapping[str, Any], settings: Settings) -> Entry:
-    fields = dict(fields)
+    fields = _with_query(subject, dict(fields))
     if "kind" not in fields and (fields.get("changed_records") or settings.changed_records) == "version":
         fields["kind"] = "scd"
     name = str(fields.get("kind", "load"))
@@ -78,6 +81,8 @@ def read_entry(subject: str, fields: Mapping[str, Any], settings: Settings) -> E
         raise ConfigError(f"{subject}: kind: {name} makes its own rows. Leave out from and query.")
     if not (kind.generate or entry.from_ or entry.query):
         raise ConfigError(f"{subject}: it has no source. Add from, with a file or connection:table, or a query.")
+    if entry.marts and name == "load":
+        raise ConfigError(f"{subject}: only a dimension is replicated to marts. Add kind: scd, or leave marts out.")
     if entry.changed_records == ("overwrite" if isinstance(entry, ScdOptions) else "version"):
         raise ConfigError(f"{subject}: changed_records: {entry.changed_records} contradicts kind: {name}. Keep one.")
     if isinstance(narrowed := entry.verify, Narrowing):
@@ -87,6 +92,17 @@ def read_entry(subject: str, fields: Mapping[str, Any], settings: Settings) -> E
         if narrowed.transient and isinstance(entry, ScdOptions):
             raise ConfigError(f"{subject}: a dimension keeps no snapshot of transient columns. Name them as columns.")
     return entry
+
+
+def _with_query(subject: str, fields: dict[str, Any]) -> dict[str, Any]:
+    """A `from` that is SQL, or that holds just a query, is a query."""
+    given = fields.get("from")
+    is_nested = isinstance(given, dict) and given.keys() == {"query"}
+    if is_nested or (isinstance(given, str) and _SQL.match(given)):
+        if "query" in fields:
+            raise ConfigError(f"{subject}: from is a query, and so is query. Keep one.")
+        fields["query"] = fields.pop("from")["query"] if is_nested else fields.pop("from")
+    return fields
 
 
 def _takes(options: type[LoadOptions]) -> set[str]:

@@ -1,24 +1,26 @@
-"""A nightly run, in stages that each hold the warehouse only while they work."""
+"""A nightly run, in stages that each hold the warehouse and its marts only while they work."""
 
 import traceback
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from dwtools.core import journal
-from dwtools.core.errors import Error
+from dwtools.core.errors import DataError, Error
 from dwtools.core.progress import say
-from dwtools.dialects import TableName
+from dwtools.jobs.outcome import SKIPPED
 from dwtools.jobs.plan import Plan
+from dwtools.jobs.sites import conclude, turn_at
 from dwtools.jobs.step import PlanTable
-from dwtools.jobs.summary import RunSummary, summarise
-from dwtools.ledger.book import Ledger
-from dwtools.ledger.runs import begin_run, end_run, new_run_id
+from dwtools.jobs.summary import RunSummary
+from dwtools.ledger.runs import new_run_id
 from dwtools.loading.result import LoadResult
-from dwtools.loading.turn import take_turn
+from dwtools.loading.turn import recording
 from dwtools.reconciling.result import Reconciliation
-from dwtools.tables import Database, DatabaseTable
-from dwtools.tables.database import locate
+from dwtools.tables import Database
 
 
 class Run:
@@ -27,58 +29,55 @@ class Run:
         self.results: dict[str, LoadResult] = {}
         self.checks: dict[str, Reconciliation] = {}
 
-    @contextmanager
-    def turn(self) -> Iterator[None]:
-        """Wait for any other run that is loading, then set the completion flag to `I`."""
-        warehouse = self.plan.warehouse
-        with warehouse.session(write=True) as holder, holder.lock("the nightly run"):
-            with warehouse.session(write=True) as session:
-                names = [t.target.relation for t in self.plan.tables if isinstance(t.target, DatabaseTable)]
-                located = [
-                    locate(session, name)[0] if name.schema else name for name in names if isinstance(name, TableName)
-                ]
-                begin_run(Ledger(session), self.id, list(map(str, located)))
-            yield
+    def begin(self) -> None:
+        """Wait for any other run that is loading, then set each completion flag to `I`."""
+        with turn_at(self.plan.sites, self.id):
+            pass
+
+    @property
+    def event(self) -> dict[str, Any]:
+        """What the runner needs to know to end and judge it."""
+        return {"sites": [site.to_json() for site in self.plan.sites], "rerun": self.plan.rerun}
 
     def load(self) -> None:
-        """Load the plan's tables in order, and verify and repair each. One that fails does not stop the rest.
+        """Load the plan's tables in order, and verify and repair each. One that fails stops only those that need it.
 
         What each load did goes to `results`, and what each verification found goes to `checks`.
         """
         self.results, self.checks = {}, {}
-        with self.turn(), ExitStack() as held:
-            frozen: dict[Database, Database] = {}
-            for table in self.plan.tables:
+        failed: dict[str, list[str]] = {}  # each table that did not load, with those that are the cause
+        with turn_at(self.plan.sites, self.id) as down, ExitStack() as held:
+            for site, reason in down.items():
+                say(site.unreachable(reason)[0].problem)
+                failed |= {name: [name] for name in site.tables}
+            freeze = cache(lambda source: held.enter_context(source.snapshot()))
+            for table in (table for table in self.plan.tables if table.name not in failed):
+                causes = list(dict.fromkeys(cause for name in table.after for cause in failed.get(name, ())))
                 try:
-                    if table.database and table.database in self.plan.snapshots:
-                        if table.database not in frozen:
-                            frozen[table.database] = self._freeze(table, table.database, held)
-                        table = table.reading(frozen[table.database])
-                    self.results[table.name] = table.load(self.id)
-                    say(str(self.results[table.name]))
-                    if check := table.verify(self.id):
-                        self.checks[table.name] = check
-                        say(str(check))
+                    self._load(self._ready(table, causes, freeze))
                 except Exception as error:
-                    what = "could not be verified and repaired" if table.name in self.results else "did not load"
+                    what = "could not be verified and repaired"
+                    if table.name not in self.results:
+                        what, failed[table.name] = "did not load", causes or [table.name]
                     say(f"{table.name} {what}. {error if isinstance(error, Error) else _where(error)}")
 
-    def _freeze(self, table: PlanTable, source: Database, held: ExitStack) -> Database:
-        """If no snapshot can be had, the ledger records that as this table's failure."""
-        try:
-            return held.enter_context(source.snapshot())
-        except Error:
-            with take_turn(table.target, table.source.label, self.id, writes=True):
-                raise
+    def _ready(self, table: PlanTable, causes: list[str], freeze: Callable[[Database], Database]) -> PlanTable:
+        with recording(table.target, table.source.label, self.id):
+            if causes:
+                raise DataError(f"{SKIPPED}{', '.join(causes)} did not load.")
+            is_frozen = table.database in self.plan.snapshots
+            return table.reading(freeze(table.database)) if table.database and is_frozen else table
+
+    def _load(self, table: PlanTable) -> None:
+        self.results[table.name] = table.load(self.id)
+        say(str(self.results[table.name]))
+        if check := table.verify(self.id):
+            self.checks[table.name] = check
+            say(str(check))
 
     def finish(self) -> RunSummary:
-        """Record the run's end, set the completion flag to `1` or `0`, and give the verdict."""
-        with self.plan.warehouse.session(write=True) as session:
-            ledger = Ledger(session)
-            end_run(ledger, self.id, "finished")
-            summary = summarise(ledger, self.id, self.plan.rerun)
-        assert summary is not None
-        return summary
+        """Record the run's end, set each completion flag to `1` or `0`, and give the verdict."""
+        return replace(conclude(self.plan.sites, self.id, finished=True), rerun=self.plan.rerun)
 
     def __repr__(self) -> str:
         return f"<Run {self.id} into {self.plan.warehouse.label}>"
@@ -91,8 +90,8 @@ def _where(error: Exception) -> str:
 
 
 def start_run(plan: Plan) -> Run:
-    """Record the start of a run in the warehouse's ledger, and set the completion flag to `I`."""
+    """Record the start of a run in the warehouse and in each mart, and set their completion flags to `I`."""
     run = Run(plan, journal.run_id() or new_run_id())
-    journal.write("run", warehouse=plan.spelled, rerun=plan.rerun)
-    with run.turn():
-        return run
+    journal.write("run", **run.event)
+    run.begin()
+    return run

@@ -59,7 +59,7 @@ def refuse_passwords(given: Mapping[str, Any]) -> None:
 
     def has_secret(value: Any) -> bool:
         if isinstance(value, dict | list | tuple):
-            return any(map(has_secret, value.values() if isinstance(value, dict) else value))
+            return any(map(has_secret, [*value, *value.values()] if isinstance(value, dict) else value))
         return isinstance(value, str) and holds_password(value)
 
     for name, value in given.items():

@@ -2,37 +2,36 @@
 
 import os
 import re
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-from dwtools.config.connections import is_database_name
 from dwtools.config.project import project_root, read_yaml
+from dwtools.core import journal
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import find, suggest
 from dwtools.display import render
-from dwtools.jobs.entries import Document, Entry, Settings, read_entry
+from dwtools.jobs.entries import Document, Entry, read_entry
+from dwtools.jobs.order import in_order
 from dwtools.jobs.parameters import refuse_passwords, refuse_unknown_injected
+from dwtools.jobs.places import Places, refuse_login, replica_name
+from dwtools.jobs.sites import Site, sites_of
 from dwtools.jobs.step import PlanTable
 from dwtools.kinds import KINDS
 from dwtools.loading.folder import DropFolder
-from dwtools.loading.load import source_of
-from dwtools.loading.options import LoadOptions
-from dwtools.tables import Database, File, Table, connect
+from dwtools.tables import Database, File
 
 DEFAULT = "params/plan.yml"
-_IN_DATABASE = re.compile(r"(?i)(.+?\.(?:duckdb|sqlite3?|db)|[\w .-]+):(?![\\/])(.+)", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Plan:
     warehouse: Database
-    tables: tuple[PlanTable, ...]
+    tables: tuple[PlanTable, ...]  # in the order that they load
     rerun: tuple[str, ...] | None  # the parameters with which `dwtools run load` finds this plan, if it is in a file
-    spelled: str  # the warehouse, as the plan names it
+    sites: tuple[Site, ...]  # the warehouse, and then each mart
     snapshots: tuple[Database, ...] = ()  # the sources whose tables a nightly run reads as of one instant
 
     def __repr__(self) -> str:
@@ -42,15 +41,30 @@ class Plan:
         return render("plan", tables=self.tables)
 
 
+@dataclass(frozen=True)
+class _Written:
+    name: str
+    fields: Mapping[str, Any]
+    master: str | None = None  # the entry whose `marts` asks for this one
+
+
 def read_plan(
     path: str | os.PathLike[str] = DEFAULT, *, warehouse: str | None = None, tables: Mapping[str, Any] | None = None
 ) -> Plan:
-    """Read and check a plan, without connecting to anything. `warehouse` and `tables` replace the file's."""
+    """Read, check and order a plan, without connecting to anything. `warehouse` and `tables` replace the file's."""
     refuse_unknown_injected()
-    given = {name: value for name, value in (("warehouse", warehouse), ("tables", tables)) if value is not None}
-    plan = _check("The plan" if tables else Path(path).name, given if len(given) == 2 else _read(path) | given)
-    rerun = [*(("plan", str(path)) if str(path) != DEFAULT else ()), *(("warehouse", warehouse) if warehouse else ())]
-    return replace(plan, rerun=None if tables else tuple(rerun))
+    subject = "The plan" if tables else Path(path).name
+    document = _document(subject, path, warehouse, tables)
+    places, written = Places(document.warehouse), list(_entries(document))
+    checked = _check(subject, document, places, written)
+    if dry := next((table.name for table in checked if table.options.dry_run), None):
+        raise ConfigError(f"{subject}, table {dry}: a plan cannot hold dry_run. Pass it to dwtools run load.")
+    ordered = in_order(subject, checked)
+    sites = sites_of(places, {table.name: table.target for table in ordered})
+    snapshots = tuple(map(places.database, document.snapshot))
+    _refuse(_wrong_snapshots(subject, snapshots, sites, checked))
+    rerun = (*(("plan", str(path)) if str(path) != DEFAULT else ()), *(("warehouse", warehouse) if warehouse else ()))
+    return Plan(places.warehouse, ordered, None if tables else rerun, sites, snapshots)
 
 
 def plan_table(
@@ -63,71 +77,104 @@ def plan_table(
 ) -> PlanTable:
     """One load: the plan's entry for `table`, or else `source`. Options that are not None replace the entry's."""
     refuse_unknown_injected()
-    given = {name: value for name, value in options.items() if value is not None}
-    document = {} if source and warehouse else _read(plan)
     if source:
         table = table or re.sub(r"\..*", "", Path(source.rpartition(":")[2]).name)
-        entry = {"from": source}
-    else:
-        entries = Document.check(Path(plan).name, document).tables
-        name = find(str(table), entries) if table else next(iter(entries)) if len(entries) == 1 else None
-        if name is None:
-            problem = (
-                f"{Path(plan).name} has no table {table!r}" if table else "The parameter table must name what to load"
-            )
-            raise ConfigError(f"{problem}. {suggest(str(table or ''), entries)}")
-        table, entry = name, entries[name]
-    checked = {"warehouse": warehouse or document.get("warehouse"), "tables": {table: entry | given}}
-    checked |= {name: document[name] for name in Settings.model_fields if name in document}
-    return _check("The load", checked, dry_runs=True).tables[0]
+    document = _document(Path(plan).name, plan, warehouse or None, {table: {"from": source}} if source else None)
+    entries = {entry.name: entry for entry in _entries(document)}
+    name = find(str(table), entries) if table else next(iter(entries)) if len(entries) == 1 else None
+    if name is None:
+        for shown in (str(table), *entries):
+            refuse_login(shown)
+        problem = f"{Path(plan).name} has no table {table!r}" if table else "The parameter table must name what to load"
+        raise ConfigError(f"{problem}. {suggest(str(table or ''), entries)}")
+    fields = {**entries[name].fields, **{name: value for name, value in options.items() if value is not None}}
+    return _check("The load", document, Places(document.warehouse), [replace(entries[name], fields=fields)])[0]
 
 
-def _named(spelled: str, folder: Path, database: Callable[[str], Database]) -> Table | Path | str:
-    if in_database := _IN_DATABASE.fullmatch(spelled):
-        return database(in_database[1]).table(in_database[2])
-    return spelled if "://" in spelled else folder / Path(spelled).expanduser()
+def sites_despite_faults(path: str, warehouse: str | None, tables: Mapping[str, Any] | None) -> tuple[Site, ...]:
+    """The databases that a plan names, even if the rest of it is faulty."""
+    document = _document(Path(path).name, path, warehouse, tables)
+    places, targets = Places(document.warehouse), {}
+    for entry in _entries(document):
+        with suppress(ConfigError):
+            targets[entry.name] = places.target(entry.name)
+    return sites_of(places, targets)
 
 
-def _origin(entry: Entry, home: str, folder: Path, database: Callable[[str], Database]) -> Table | Path | str | None:
-    if entry.query:
-        return database(entry.from_ or home).query(entry.query)
-    named = _named(entry.from_, folder, database) if entry.from_ else None
-    return f"{named}/" if isinstance(named, Path) and str(entry.from_).endswith("/") else named
+def _document(subject: str, path: str | os.PathLike[str], warehouse: str | None, tables: Any) -> Document:
+    given = {name: value for name, value in (("warehouse", warehouse), ("tables", tables)) if value is not None}
+    if len(given) < 2:
+        if not (file := project_root() / path).exists():
+            raise ConfigError(f"There is no plan {path} in {project_root()}. Draft one with: dwtools init --from URL")
+        given = read_yaml(file) | given
+    return Document.check(subject, given)
 
 
-def source(spelled: str, **file_options: Any) -> Table | Database:
-    """What a notebook's parameter, or a command's argument, names: `connection:table`, a file, or a whole database."""
-    refuse_unknown_injected()
-    if not spelled:
-        raise ConfigError("Name a source: a file, connection:table, or a connection.")
-    refuse_passwords({"The source": spelled})
-    root = project_root()
-    named = _named(spelled, root, lambda name: connect(name, folder=root))
-    is_database = isinstance(named, str) or (isinstance(named, Path) and is_database_name(spelled) and not file_options)
-    if is_database:
-        return connect(spelled, folder=root)
-    options = LoadOptions.check(spelled, file_options)
-    table = source_of(named, options)
-    if options.types and not isinstance(table, File):
-        raise ConfigError(f"types= tells how to read a file, and {table.label} is not one. Leave it out.")
-    return (
-        File(table.path, table.options.model_copy(update={"types": options.types}))
-        if isinstance(table, File)
-        else table
-    )
+def _entries(document: Document) -> Iterator[_Written]:
+    for name, fields in document.tables.items():
+        yield _Written(name, fields)
+        marts = fields.get("marts")
+        for mart in marts if isinstance(marts, list | tuple) else [marts]:
+            if isinstance(mart, str | int):  # the entry's own check refuses the rest
+                yield _Written(replica_name(name, str(mart)), {"kind": "replicate", "from": name}, name)
 
 
-def warehouse_of(path: str, warehouse: str | None) -> tuple[Database, list[str]]:
-    """A plan's warehouse and table names, even if the rest of the plan is faulty."""
-    document = Document.check(Path(path).name, _read(path) | ({"warehouse": warehouse} if warehouse else {}))
-    return connect(document.warehouse, folder=project_root()), list(document.tables)
+def _check(subject: str, document: Document, places: Places, written: list[_Written]) -> list[PlanTable]:
+    for entry in written:
+        refuse_login(entry.name)
+        refuse_passwords({f"{subject}: 'from' of {entry.name}": entry.fields.get("from")})
+    refuse_passwords({f"{subject}: warehouse": document.warehouse})
+    warehouse, tables, problems = places.warehouse, [], []
+    for entry in written:
+        try:
+            tables.append(_table(f"{subject}, table {entry.name}", entry, document, places))
+        except ConfigError as error:
+            problems.append(str(error))
+    _refuse([*problems, *_twins(subject, tables), *_shared_folders(subject, tables)])
+    journal.write("marts", labels=[t.target.database.label for t in tables if t.target.database is not warehouse])
+    return tables
 
 
-def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
-    file = project_root() / path
-    if not file.exists():
-        raise ConfigError(f"There is no plan {path} in {project_root()}. Draft one with: dwtools init --from URL")
-    return read_yaml(file)
+def _table(subject: str, written: _Written, document: Document, places: Places) -> PlanTable:
+    try:
+        target = places.target(written.name)
+    except ConfigError as error:
+        hint = " Write a mart that is a schema with a dot at its end." if written.master else ""
+        raise ConfigError(f"{subject}: {error}{hint}") from None
+    entry = read_entry(subject, written.fields, document)
+    origin: Any = None
+    if written.master:
+        origin = places.target(written.master)
+    elif entry.query:
+        database = places.database(entry.from_) if entry.from_ else target.database
+        origin = database.query(entry.query)
+        if database.address.place in (target.database.address.place, places.warehouse.address.place):
+            entry = _as_complete(entry, written.fields, document)
+    elif entry.from_:
+        origin = places.named(entry.from_)
+        origin = f"{origin}/" if isinstance(origin, Path) and entry.from_.endswith("/") else origin
+    return PlanTable(written.name, KINDS[entry.kind].source(origin, entry), target, entry)
+
+
+def _as_complete(entry: Entry, fields: Mapping[str, Any], document: Document) -> Entry:
+    """A query over the warehouse gives all of its table's rows, unless it is read for its news or dated changes."""
+    if not (entry.missing or entry.cursor or getattr(entry, "effective", None)):
+        with suppress(ConfigError):  # its kind may not take the option
+            return read_entry("", {**fields, "missing": "delete"}, document)
+    return entry
+
+
+def _refuse(problems: Iterable[str]) -> None:
+    if lines := dict.fromkeys(problems):
+        raise ConfigError("\n".join(lines))
+
+
+def _twins(subject: str, tables: list[PlanTable]) -> Iterator[str]:
+    first: dict[tuple[str, str, str], PlanTable] = {}
+    for table in tables:
+        if (twin := first.setdefault(table.identity, table)) is not table:
+            how = "counting those that marts asks for" if twin.name == table.name else f"also as {table.name}"
+            yield f"{subject} has the table {twin.name} twice, {how}. Keep one."
 
 
 def _shared_folders(subject: str, tables: list[PlanTable]) -> list[str]:
@@ -143,34 +190,13 @@ def _shared_folders(subject: str, tables: list[PlanTable]) -> list[str]:
     ]
 
 
-def _check(subject: str, given: Mapping[str, Any], dry_runs: bool = False) -> Plan:
-    document, root = Document.check(subject, given), project_root()
-    places = {f"'from' of {name}": entry.get("from") for name, entry in document.tables.items()}
-    refuse_passwords(
-        {f"{subject}: {name}": place for name, place in {"warehouse": document.warehouse, **places}.items()}
-    )
-    database = cache(lambda name: connect(name, folder=root))
-    warehouse = database(document.warehouse)
-    tables, problems = [], []
-    for name, fields in document.tables.items():
-        try:
-            entry = read_entry(f"{subject}, table {name}", fields, document)
-            if entry.dry_run and not dry_runs:
-                raise ConfigError(f"{subject}, table {name}: a plan cannot hold dry_run. Pass it to dwtools run load.")
-            rows = KINDS[entry.kind].source(_origin(entry, document.warehouse, root, database), entry)
-            tables.append(PlanTable(name, rows, warehouse.table(name), entry))
-        except ConfigError as error:
-            problems.append(str(error))
-    twins = [name for name, count in Counter(name.casefold() for name in document.tables).items() if count > 1]
-    problems += [f"{subject} has the table {name} twice, in different letter case. Keep one." for name in twins]
-    problems += _shared_folders(subject, tables)
-    snapshots = tuple(map(database, document.snapshot))
-    for frozen in snapshots if not problems else ():
+def _wrong_snapshots(
+    subject: str, snapshots: Iterable[Database], sites: Iterable[Site], tables: list[PlanTable]
+) -> Iterator[str]:
+    loaded = {site.database.address.place for site in sites}
+    for frozen in snapshots:
         readers = [table for table in tables if table.database is frozen]
-        if frozen.address.place == warehouse.address.place or any(t.options.capture == "log" for t in readers):
-            problems.append(f"{subject}: snapshot cannot name the warehouse, or a source whose log is read.")
+        if frozen.address.place in loaded or any(table.options.capture == "log" for table in readers):
+            yield f"{subject}: snapshot cannot name the warehouse, a mart, or a source whose log is read."
         elif not readers:
-            problems.append(f"{subject}: snapshot names {frozen.label}, from which no table is loaded. Leave it out.")
-    if problems:
-        raise ConfigError("\n".join(dict.fromkeys(problems)))
-    return Plan(warehouse, tuple(tables), None, document.warehouse, snapshots)
+            yield f"{subject}: snapshot names {frozen.label}, from which no table is loaded. Leave it out."

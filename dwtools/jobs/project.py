@@ -73,7 +73,7 @@ def draft(folder: Path, source: str | None, schema: str | None = None) -> list[s
         )
     tables = CommentedMap()
     for name, shape in shapes.items():
-        tables[target := name.name.replace(".", "_")] = entry = CommentedMap(
+        tables[target := name.name.replace(".", "_").replace(":", "_")] = entry = CommentedMap(
             {"from": DoubleQuotedScalarString(f"source:{name}")} | _guess(shape)
         )
         entry.fa.set_flow_style()

@@ -16,16 +16,17 @@ from dwtools.dimensions.options import ScdOptions
 from dwtools.jobs import parameters, report
 from dwtools.jobs.execution import execute, keys_log
 from dwtools.jobs.nightly import Run
-from dwtools.jobs.plan import Plan, plan_table, read_plan, warehouse_of
+from dwtools.jobs.outcome import Outcome, add_to
+from dwtools.jobs.plan import Plan, plan_table, read_plan, sites_despite_faults
 from dwtools.jobs.project import find_notebook
-from dwtools.jobs.summary import Outcome, RunSummary, add_to, summarise
-from dwtools.ledger.book import Ledger, now
+from dwtools.jobs.sites import Site, conclude
+from dwtools.jobs.summary import RunSummary
+from dwtools.ledger.book import now
 from dwtools.ledger.loads import LoadEntry
-from dwtools.ledger.runs import begin_run, end_run, new_run_id, read_flag, read_run
+from dwtools.ledger.runs import new_run_id
 from dwtools.ledger.schema import IN_FULL, VERIFY
 from dwtools.ledger.screenings import Screening
 from dwtools.loading.held import HeldRow
-from dwtools.tables import connect
 
 
 def run_notebook(name: str, file: Path | None = None, given: Mapping[str, str] = {}) -> tuple[RunSummary, Path]:
@@ -47,14 +48,15 @@ def run_notebook(name: str, file: Path | None = None, given: Mapping[str, str] =
     events: list[dict[str, Any]] = []
     try:
         if plan:  # so that the flag falls even if the kernel never starts
-            with Run(plan, pending.run_id).turn():
-                events.append({"event": "run", "warehouse": plan.spelled, "rerun": plan.rerun})
+            run = Run(plan, pending.run_id)
+            run.begin()
+            events.append({"event": "run", **run.event})
     except Error as error:
         problem, executed = str(error), None
     else:
         problem, more = execute(notebook, page.with_suffix(".ipynb"), values, root, pending.run_id)
         events, executed = events + more, nbformat.read(page.with_suffix(".ipynb"), 4)
-    summary = _judge(replace(pending, problem=problem), events, root)
+    summary = _judge(replace(pending, problem=problem), events)
     summary = replace(summary, keys_log=keys_log(page).name if keys_log(page).exists() else None)
     report.write(page, name, summary, executed)
     return summary, page
@@ -80,7 +82,9 @@ def _check(kind: str | None, values: dict[str, Any]) -> Plan | None:
         try:
             return read_plan(values["plan"], warehouse=values.get("warehouse"), tables=values.get("tables"))
         except ConfigError:
-            _lower_flag(values)
+            with suppress(Error):  # the plan may not even name a warehouse
+                for site in sites_despite_faults(values["plan"], values.get("warehouse"), values.get("tables")):
+                    site.lower_flag()
             raise
     if kind in ("load", "reconcile"):
         names = {"table", "source", "warehouse", "plan", "verify", *ScdOptions.model_fields} & values.keys()
@@ -88,21 +92,8 @@ def _check(kind: str | None, values: dict[str, Any]) -> Plan | None:
     return None
 
 
-def _lower_flag(values: dict[str, Any]) -> None:
-    """A night that cannot start must not leave last night's `1` for downstream jobs to find."""
-    with suppress(Error):  # the plan may not even name a warehouse
-        warehouse, tables = warehouse_of(values["plan"], values.get("warehouse"))
-        with warehouse.session() as session:
-            has_flag = read_flag(Ledger(session)) is not None
-        if has_flag:
-            with warehouse.session(write=True) as session:
-                ledger, run_id = Ledger(session), new_run_id()
-                begin_run(ledger, run_id, tables)
-                end_run(ledger, run_id, "stopped")
-
-
-def _judge(summary: RunSummary, events: list[dict[str, Any]], root: Path) -> RunSummary:
-    """A plan's tables are judged by the ledger, and other loads by the ledger entries that they journalled."""
+def _journalled(events: list[dict[str, Any]]) -> dict[tuple[str, str], Outcome]:
+    """The loads that the kernel told of, by their database's label and their table."""
     outcomes: dict[tuple[str, str], Outcome] = {}
     totals: dict[tuple[Any, bool], LoadEntry] = {}
     for event in (event for event in events if event["event"] == "load"):
@@ -122,6 +113,13 @@ def _judge(summary: RunSummary, events: list[dict[str, Any]], root: Path) -> Run
             )
         if screens := tuple(map(Screening.from_json, event.get("screens", ()))):
             outcomes[place] = replace(outcomes[place], screens=screens)
+    marts = {label for event in events if event["event"] == "marts" for label in event["labels"]}
+    return {at: replace(t, name=f"{at[0]}:{t.name}") if at[0] in marts else t for at, t in outcomes.items()}
+
+
+def _judge(summary: RunSummary, events: list[dict[str, Any]]) -> RunSummary:
+    """A plan's tables are judged by the ledgers, and other loads by the ledger entries that they journalled."""
+    outcomes = _journalled(events)
     # What the ledger has recorded is in the tables' rows already.
     checks = [
         e
@@ -131,21 +129,40 @@ def _judge(summary: RunSummary, events: list[dict[str, Any]], root: Path) -> Run
         and not (outcomes and e["kind"] in ("load", "reconciliation"))
     ]
     summary = replace(summary, findings=tuple((event["ok"], event["text"]) for event in checks))
-    for spelled, rerun in {e["warehouse"]: e["rerun"] for e in events if e["event"] == "run"}.items():
-        recorded, problem = None, "The run's start was never recorded."
+    planned: dict[tuple[str, str], Outcome] = {}
+    for event in {json.dumps(e["sites"]): e for e in events if e["event"] == "run"}.values():
         try:
-            warehouse = connect(spelled, folder=root)
-            with warehouse.session(write=True) as session:
-                ledger = Ledger(session)
-                if (run := read_run(ledger, summary.run_id)) and run.status == "running":
-                    end_run(ledger, summary.run_id, "stopped")
-                recorded = summarise(ledger, summary.run_id, None if rerun is None else tuple(rerun))
+            sites = [Site.from_json(*site) for site in event["sites"]]
         except Error as error:
-            problem = f"The ledger could not be read. {error}"
-        if recorded:
-            problem, summary = recorded.problem, replace(summary, flag=recorded.flag, rerun=recorded.rerun)
-            for table in recorded.tables:
-                if table.last or (warehouse.label, table.name.casefold()) not in outcomes:
-                    outcomes[warehouse.label, table.name.casefold()] = table
-        summary = replace(summary, problem=summary.problem or problem)
-    return replace(summary, tables=tuple(outcomes.values()), seconds=(now() - summary.started_at).total_seconds())
+            summary = replace(summary, problem=summary.problem or f"The ledger could not be read. {error}")
+            continue
+        recorded = conclude(sites, summary.run_id, finished=False)
+        planned |= _with_journal(recorded, sites, outcomes)
+        summary = replace(
+            summary,
+            flag=recorded.flag,
+            marts=tuple({mart.name: mart for mart in (*summary.marts, *recorded.marts)}.values()),
+            rerun=None if event["rerun"] is None else tuple(event["rerun"]),
+            problem=summary.problem or recorded.problem,
+        )
+    tables = (*planned.values(), *outcomes.values())
+    return replace(summary, tables=tables, seconds=(now() - summary.started_at).total_seconds())
+
+
+def _with_journal(
+    recorded: RunSummary, sites: list[Site], journalled: dict[tuple[str, str], Outcome]
+) -> dict[tuple[str, str], Outcome]:
+    """A plan's tables, which are taken out of `journalled`. That may know of a failure that no ledger could record."""
+    marts = {
+        name: site for site in sites for mart in recorded.marts if mart.name == site.spelled for name in mart.tables
+    }
+    found = {}
+    for table in recorded.tables:
+        site = marts.get(table.name, sites[0])
+        is_read = table.last and table.last.load_id
+        name = table.last.table_name if table.last and is_read else str(site.tables.get(table.name, table.name))
+        told = journalled.pop((site.database.label, name.casefold()), None)
+        if told and not table.last and (recorded.problem or not told.loaded):
+            table = replace(told, name=table.name)
+        found[site.database.address.place, name.casefold()] = table
+    return found

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from dwtools.capture.feed import TableFeed
 from dwtools.core import journal
 from dwtools.core.errors import DataError
+from dwtools.dialects import TableName
 from dwtools.display import render
 from dwtools.jobs.entries import Entry
 from dwtools.kinds import KINDS
@@ -24,24 +25,32 @@ class PlanTable:
 
     name: str
     source: Table
-    target: Table
+    target: DatabaseTable
     options: Entry
+    after: tuple[str, ...] = ()  # the tables of the plan whose rows or keys it needs
     _checks: list[Reconciliation] = field(default_factory=list, repr=False, compare=False)  # of a drop folder's files
 
     @property
-    def _origin(self) -> DatabaseTable | None:
+    def identity(self) -> tuple[str, str, str]:
+        """Its database, schema and name, however they are spelled."""
+        name = self.target.relation
+        assert isinstance(name, TableName)
+        return self.target.database.address.place, (name.schema or "").casefold(), name.name.casefold()
+
+    @property
+    def origin(self) -> DatabaseTable | None:
         origin = self.source.table if isinstance(self.source, TableFeed) else self.source
         return origin if isinstance(origin, DatabaseTable) else None
 
     @property
     def database(self) -> Database | None:
         """The one that it reads, if any."""
-        return self._origin.database if self._origin else None
+        return self.origin.database if self.origin else None
 
     def reading(self, database: Database) -> "PlanTable":
         """The same load from a snapshot of its database."""
-        assert self._origin
-        return replace(self, source=source_of(DatabaseTable(database, self._origin.relation), self.options))
+        assert self.origin
+        return replace(self, source=source_of(DatabaseTable(database, self.origin.relation), self.options))
 
     @property
     def verifies(self) -> bool:

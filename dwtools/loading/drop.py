@@ -1,13 +1,13 @@
 """Loading a drop folder: each file is loaded, recorded and verified, and only then archived."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from dwtools.core.address import hide_passwords
-from dwtools.core.errors import ConfigError, DataError, Error
+from dwtools.core.errors import ConfigError, DataError
 from dwtools.core.names import plural
 from dwtools.dialects import TableName
 from dwtools.ledger.book import Ledger
@@ -20,7 +20,7 @@ from dwtools.loading.idle import NoRows, keep_memory, record_nothing, without_de
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.result import LoadResult
 from dwtools.loading.screening import together
-from dwtools.loading.turn import take_turn
+from dwtools.loading.turn import recording
 from dwtools.loading.write import Pass
 from dwtools.tables import DatabaseTable, Table
 from dwtools.tables.database import locate
@@ -150,14 +150,8 @@ class Drop:
             name, exists = locate(session, self.target.relation)
             yield Ledger(session), str(name), exists
 
-    @contextmanager
-    def _recording(self, label: str) -> Iterator[None]:
-        """An error between loads goes into the ledger as the table's failure."""
-        try:
-            yield
-        except Error:
-            with take_turn(self.target, label, self.run_id, writes=not self.options.dry_run):
-                raise
+    def _recording(self, label: str) -> AbstractContextManager[None]:
+        return recording(self.target, label, self.run_id, writes=not self.options.dry_run)
 
 
 def _is_at(path: Path, entry: FileEntry) -> bool:

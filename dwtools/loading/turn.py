@@ -93,6 +93,16 @@ def take_turn(
             journal.write("load", warehouse=target.database.label, entry=asdict(entry), held=held, **past)
 
 
+@contextmanager
+def recording(target: Table, source: str, run_id: str | None, *, writes: bool = True) -> Iterator[None]:
+    """An error outside any turn goes into the ledger as the table's failure."""
+    try:
+        yield
+    except Error:
+        with take_turn(target, source, run_id, writes=writes):
+            raise
+
+
 def _screenings(turn: Turn) -> dict[str, Any]:
     load_id = turn.entry.load_id
     return {"screens": list(map(asdict, read_screenings(turn.ledger, turn.entry.table_name, load_id, load_id)))}

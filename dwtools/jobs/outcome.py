@@ -1,0 +1,167 @@
+"""How each table and mart fared, drawn from what the ledgers recorded."""
+
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+from typing import Any
+
+from dwtools.core.names import RESTATED
+from dwtools.ledger.book import Ledger, now
+from dwtools.ledger.loads import LoadEntry, last_verified, loads_since, recent_loads
+from dwtools.ledger.runs import RunEntry
+from dwtools.ledger.schema import COUNTS, VERIFY
+from dwtools.ledger.screenings import Screening, read_screenings
+from dwtools.loading.held import HeldRow, first_held
+from dwtools.loading.turn import RECENT
+
+SKIPPED = "Skipped: "  # starts the failure of a table that needs one that failed
+
+
+@dataclass(frozen=True)
+class Mart:
+    """A database, other than the warehouse, that a plan loads."""
+
+    name: str
+    flag: str | None
+    problem: str  # why it could not be reached
+    tables: tuple[str, ...]
+
+
+def flags_in_words(flag: str | None, marts: Iterable[Mart]) -> str:
+    flags = [*([flag] if flag else []), *(f"{mart.flag} in {mart.name}" for mart in marts if mart.flag)]
+    return f"completion flag {', '.join(flags)}" if flags else ""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How one table fared."""
+
+    name: str
+    entry: LoadEntry | None  # None if the run did not reach it
+    earlier: tuple[LoadEntry, ...] = ()
+    first_held: tuple[HeldRow, ...] = ()
+    check: LoadEntry | None = None  # its verification
+    verified: datetime | None = None  # when it was last verified in full
+    screens: tuple[Screening, ...] = ()
+
+    @classmethod
+    def unrecorded(cls, name: str, message: str) -> "Outcome":
+        """A failure that the table's own ledger cannot tell of."""
+        return cls(name, LoadEntry(0, None, name, "", "failed", now(), message=message))
+
+    def total(self, count: str) -> int:
+        return sum(getattr(entry, f"rows_{count}") or 0 for entry in (self.entry, self.check) if entry)
+
+    @property
+    def unscreened(self) -> list[Screening]:
+        return [screen for screen in self.screens if screen.status == "could not run"]
+
+    @property
+    def needs_attention(self) -> bool:
+        return bool(not self.loaded or self.held or self.total("rejected") or self.unscreened)
+
+    @property
+    def last(self) -> LoadEntry | None:
+        return self.check or self.entry
+
+    @property
+    def loaded(self) -> bool:
+        """Also false if its repair failed."""
+        return self.last is not None and self.last.status in ("loaded", "verified")
+
+    @property
+    def held(self) -> int:
+        return (self.last and self.last.rows_held) or 0
+
+    @property
+    def repaired(self) -> int:
+        return _written(self.check) if self.check and self.loaded else 0
+
+    @property
+    def skipped(self) -> str:
+        """Why, if it was."""
+        message = (self.last and self.last.status == "failed" and self.last.message) or ""
+        return message.removeprefix(SKIPPED) if message.startswith(SKIPPED) else ""
+
+    @property
+    def status(self) -> str:
+        if self.last is None or self.skipped:
+            return "skipped" if self.skipped else "not reached"
+        status = "cut off" if self.last.status in ("running", "killed") else self.last.status
+        return f"repair {status}" if self.check and not self.loaded else "repaired" if self.repaired else status
+
+    @property
+    def _lines(self) -> list[str]:
+        entries = (e for e in (self.entry, self.check) if e and e.status in ("loaded", "verified"))
+        return list(dict.fromkeys(line for entry in entries for line in (entry.message or "").split("\n") if line))
+
+    @property
+    def restated(self) -> list[str]:
+        return [line.removeprefix(RESTATED) for line in self._lines if line.startswith(RESTATED)]
+
+    @property
+    def notes(self) -> list[str]:
+        lines = [line for line in self._lines if not line.startswith(RESTATED)]
+        if self.check and self.repaired:
+            counts = {
+                "missing": self.check.rows_inserted,
+                "different": self.check.rows_updated,
+                "not in the source": self.check.rows_deleted,
+            }
+            lines.append(f"Repaired {', '.join(f'{n:,} {what}' for what, n in counts.items() if n)}.")
+        return lines
+
+    @property
+    def usual_changes(self) -> int | None:
+        """The median of the rows written by its recent loads, first loads aside."""
+        written = [_written(e) for e in self.earlier if e.status == "loaded" and e.load_mode != "initial"]
+        return round(statistics.median(written)) if written else None
+
+
+def _written(entry: LoadEntry) -> int:
+    return (entry.rows_inserted or 0) + (entry.rows_updated or 0) + (entry.rows_deleted or 0)
+
+
+def add_to(totals: dict[tuple[Any, bool], LoadEntry], table: Any, entry: LoadEntry) -> LoadEntry:
+    """The entry with the counts and notes of the table's earlier ones, as of a drop folder's other files, added in."""
+    place = (table, entry.load_mode == VERIFY)
+    if before := totals.get(place):
+        names = [f"rows_{count}" for count in COUNTS if count != "held"]
+        counted = {name: [n for e in (before, entry) if (n := getattr(e, name)) is not None] for name in names}
+        sums: dict[str, Any] = {name: sum(counts) for name, counts in counted.items() if counts}
+        if {before.status, entry.status} <= {"loaded", "verified"}:
+            sums["message"] = "\n".join(filter(None, [before.message, entry.message])) or None
+        entry = replace(entry, started_at=entry.started_at - timedelta(seconds=before.seconds), **sums)
+    totals[place] = entry
+    return entry
+
+
+def outcomes_of(entries: Iterable[LoadEntry]) -> dict[str, Outcome]:
+    """Each table's loads among `entries` as one, and its verifications as one if the last load had any."""
+    found: dict[str, Outcome] = {}
+    totals: dict[tuple[str, bool], LoadEntry] = {}
+    for entry in entries:
+        name, blank = entry.table_name.casefold(), Outcome(entry.table_name, None)
+        entry = add_to(totals, name, entry)
+        found[name] = (
+            replace(found.get(name, blank), check=entry) if entry.load_mode == VERIFY else replace(blank, entry=entry)
+        )
+    return found
+
+
+def outcomes_in(ledger: Ledger, run: RunEntry) -> list[Outcome]:
+    """One for each table that the run was to load."""
+    outcomes = outcomes_of(entry for entry in loads_since(ledger, run.first_load_id) if entry.run_id == run.run_id)
+    tables = []
+    for name in run.table_names:
+        table = replace(outcomes.get(name.casefold(), Outcome(name, None)), name=name)
+        stored = table.last.table_name if table.last else name
+        earlier = recent_loads(ledger, stored, run.first_load_id - 1, RECENT - 1)
+        held = first_held(ledger, stored) if table.held else []
+        screens = read_screenings(ledger, stored, run.first_load_id, table.last.load_id) if table.last else []
+        table = replace(table, screens=tuple(screens))
+        tables.append(
+            replace(table, earlier=tuple(earlier), first_held=tuple(held), verified=last_verified(ledger, stored))
+        )
+    return tables
