@@ -15,9 +15,14 @@ if TYPE_CHECKING:
     from dwtools.dimensions.hierarchies.hierarchy import hierarchy
     from dwtools.dimensions.result import ScdResult
     from dwtools.dimensions.scd import scd
+    from dwtools.dimensions.special.calendar import date_dimension
+    from dwtools.dimensions.special.clock import time_dimension
     from dwtools.dimensions.timeline import Timeline, timeline
     from dwtools.facts.aggregates.aggregate import aggregate, cube
     from dwtools.facts.aggregates.pivot import pivot
+    from dwtools.facts.fact import fact
+    from dwtools.facts.lookup import Lookup
+    from dwtools.facts.result import FactResult
     from dwtools.hashing.rows import row_hash
     from dwtools.jobs.nightly import start_run
     from dwtools.jobs.places import source
@@ -42,8 +47,10 @@ __all__ = [
     "Diff",
     "EngineError",
     "Error",
+    "FactResult",
     "HaltError",
     "LoadResult",
+    "Lookup",
     "Profile",
     "Reconciliation",
     "ScdResult",
@@ -57,10 +64,12 @@ __all__ = [
     "code_system",
     "connect",
     "cube",
+    "date_dimension",
     "descendants",
     "diff",
     "drop_slot",
     "export_held",
+    "fact",
     "hierarchy",
     "install_audit",
     "load",
@@ -78,11 +87,15 @@ __all__ = [
     "source",
     "start_run",
     "status",
+    "time_dimension",
     "timeline",
 ]
 
 # Imported on first use, so that `import dwtools` and the command line start at once.
 _HOMES = {
+    "FactResult": "facts.result",
+    "Lookup": "facts.lookup",
+    "fact": "facts.fact",
     "Database": "tables",
     "Table": "tables",
     "connect": "tables",
@@ -108,6 +121,8 @@ _HOMES = {
     "aggregate": "facts.aggregates.aggregate",
     "cube": "facts.aggregates.aggregate",
     "pivot": "facts.aggregates.pivot",
+    "date_dimension": "dimensions.special.calendar",
+    "time_dimension": "dimensions.special.clock",
     "code_system": "terminology.repository",
     "code_map": "terminology.repository",
     "descendants": "terminology.repository",

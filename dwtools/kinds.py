@@ -2,7 +2,10 @@
 
 from dwtools.dimensions.hierarchies.hierarchy import HIERARCHY
 from dwtools.dimensions.scd import SCD
+from dwtools.dimensions.special.calendar import DATE_DIMENSION
+from dwtools.dimensions.special.clock import TIME_DIMENSION
 from dwtools.facts.aggregates.aggregate import AGGREGATE, CUBE
+from dwtools.facts.fact import FACT
 from dwtools.loading.kind import LOAD, LoadKind
 from dwtools.terminology.repository import CODE_MAP, CODE_SYSTEM
 
@@ -13,6 +16,9 @@ KINDS: dict[str, LoadKind] = {
         SCD,
         CODE_SYSTEM,
         CODE_MAP,
+        TIME_DIMENSION,
+        DATE_DIMENSION,
+        FACT,
         HIERARCHY,
         AGGREGATE,
         CUBE,

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from dwtools.capture.feed import SEQUENCE
 from dwtools.core import types
 from dwtools.core.errors import ConfigError
-from dwtools.core.names import SOURCE_PREFIX, find, is_ours, resolve
+from dwtools.core.names import PLACEHOLDER, SOURCE_PREFIX, find, is_ours, resolve
 from dwtools.core.types import Column
 from dwtools.dialects import Expression
 from dwtools.dimensions.options import TYPES, ScdOptions
@@ -24,6 +24,8 @@ from dwtools.loading.target import Target
 KEY, DURABLE, MINI = (Column(name, types.INTEGER) for name in ("dw_key", "dw_durable_key", "dw_mini_key"))
 FROM, TO = (Column(name, types.TIMESTAMP) for name in ("dw_valid_from", "dw_valid_to"))
 CURRENT = Column("dw_is_current", types.BOOLEAN)
+MARK = Column(PLACEHOLDER, types.TEXT)
+DAWN = datetime(1900, 1, 1)  # since when an adopted table's rows, and placeholders, count as valid
 _DERIVED = ("dw_previous_", "dw_current_")
 PASSIVE = "passive"  # the type of a cursor, date, flag or reason: kept from the change that opened the version
 
@@ -130,11 +132,13 @@ def lay_out(
     kinds |= {name: PASSIVE for name in passive if name and name not in keys}
     for option in TYPES:
         # Before any event has shown its table's columns, no name can be checked.
-        given = getattr(options, option) if values or not batch.is_events else ()
+        given = getattr(options, option) or () if values or not batch.is_events else ()
         for name in (resolve(name, names, option, f"The source of {target.name}") for name in given):
             if name in keys:
                 raise ConfigError(f"{name} is part of the key of {target.name}, so {option}= cannot name it.")
             kinds[name] = option
+    if options.type2 is not None:
+        kinds = {c.name: "type1" for c in values if not c.name.startswith(SOURCE_PREFIX)} | kinds
     kinds |= {
         SOURCE_PREFIX + name: kind for name, kind in kinds.items() if SOURCE_PREFIX + name in found and kind != "type4"
     }
@@ -164,7 +168,7 @@ def lay_out(
 
 
 def _is_reserved(name: str) -> bool:
-    own = [column.name for column in (KEY, DURABLE, MINI, FROM, TO, CURRENT, SEQUENCE)]
+    own = [column.name for column in (KEY, DURABLE, MINI, FROM, TO, CURRENT, SEQUENCE, MARK)]
     return name.lower() in own or name.lower().startswith(_DERIVED)
 
 

@@ -48,7 +48,7 @@ def date_rows(
         dates = [rows.c[OBSERVED].label(AT)] if OBSERVED in rows.c else []  # an event has its own
         return workspace.view(sa.select(rows, *dates, corrects.label(_CORRECTS))), [AT]
 
-    at = _instant(rows.c[name], by_name[name], options.time_zone)
+    at = instant_of(rows.c[name], by_name[name], options.time_zone, "effective")
     reason = sa.case(
         (rows.c[name].is_(None), f"Column {name!r} gives no date for the change. Correct it."),
         (
@@ -61,7 +61,9 @@ def date_rows(
     return workspace.view(dated.add_columns(at.label(AT), corrects.label(_CORRECTS))), [AT, _CORRECTS]
 
 
-def _instant(value: Expression, column: Column, zone: str | None) -> Expression:
+def instant_of(value: Expression, column: Column, zone: str | None, option: str) -> Expression:
+    """In UTC, or NULL if it is no time."""
+
     def local(time: Expression) -> Expression:
         return func.timezone(zone, time) if zone else time
 
@@ -74,10 +76,12 @@ def _instant(value: Expression, column: Column, zone: str | None) -> Expression:
             (matches(value, r"\d{4}-\d\d-\d\d.*") & ~contains(value, r"\.\d{6}\d*[1-9]"), parsed)
         )
     elif column.type.kind in types.DATES:
+        if not zone:  # it is in range already
+            return cast(value, types.TIMESTAMP)
         time = value if column.type == types.TIMESTAMPTZ else local(cast(value, types.TIMESTAMP))
     else:
         raise ConfigError(
-            f"effective= names {column.name!r}, which holds {column.type} values and not dates. Declare its type with "
+            f"{option}= names {column.name!r}, which holds {column.type} values and not dates. Declare its type with "
             "types=, and for a file its spelling with date_format=."
         )
     time = cast(time, types.TIMESTAMP)

@@ -14,7 +14,7 @@ from dwtools.core.errors import ConfigError
 from dwtools.loading.options import LoadOptions
 
 OPEN_END = datetime(9999, 12, 31)
-TYPES = ("type0", "type1", "type3", "type4", "type6")
+TYPES = ("type0", "type1", "type2", "type3", "type4", "type6")
 
 
 def to_time(given: Any) -> datetime:
@@ -62,6 +62,7 @@ def _rising(edges: tuple[Decimal, ...]) -> tuple[Decimal, ...]:
     return tuple(edge.normalize() for edge in edges)
 
 
+Zone = Annotated[str, AfterValidator(_zone)]
 Time = Annotated[datetime, BeforeValidator(to_time)]
 
 
@@ -70,11 +71,12 @@ class ScdOptions(LoadOptions):
 
     as_of: Time | None = None
     effective: str | None = None
-    time_zone: Annotated[str, AfterValidator(_zone)] | None = None
+    time_zone: Zone | None = None
     reason: str | None = None
     corrections: Names = ("correction",)
     type0: Names = ()
     type1: Names = ()
+    type2: Names | None = None  # if it is given, the columns that no type names are type 1
     type3: Names = ()
     type4: Annotated[dict[str, Annotated[tuple[Decimal, ...], AfterValidator(_rising)]], BeforeValidator(_bands)] = {}  # noqa: RUF012
     type5: bool = False
@@ -94,7 +96,7 @@ class ScdOptions(LoadOptions):
         for option, needed in (("type5", "type4"), ("corrections", "reason")):
             if getattr(self, option) != ScdOptions.model_fields[option].default and not getattr(self, needed):
                 raise ConfigError(f"{option}= needs {needed}=. Give both, or neither.")
-        named = Counter(name for option in TYPES for name in {name.casefold() for name in getattr(self, option)})
+        named = Counter(name for option in TYPES for name in {name.casefold() for name in getattr(self, option) or ()})
         if twice := [name for name, count in named.items() if count > 1]:
             raise ConfigError(f"The column {twice[0]!r} is given two types. Keep one.")
         if self.open_end <= max(datetime.now(UTC).replace(tzinfo=None), self.instant or datetime.min):

@@ -1,7 +1,7 @@
 """The planner of a dimension: find the keys that have news, and work their histories out again."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any
@@ -15,39 +15,29 @@ from dwtools.core.names import plural
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, Rows, TableName, same
 from dwtools.dimensions.history import History
-from dwtools.dimensions.layout import CURRENT, KEY, TO, Layout, lay_out, remembered
+from dwtools.dimensions.keeper import Keeper
+from dwtools.dimensions.layout import CURRENT, KEY, MARK, TO, Layout, lay_out, remembered
 from dwtools.dimensions.news import News, Sieve
 from dwtools.dimensions.observations import AT, date_rows, observe
 from dwtools.dimensions.opening import VIEW, after_load, as_found, open_store
 from dwtools.dimensions.options import ScdOptions
-from dwtools.dimensions.result import ScdResult
 from dwtools.dimensions.store import Store
 from dwtools.dimensions.work import Work
 from dwtools.ledger.book import now
-from dwtools.ledger.dimensions import Dimension, SnapshotEntry, read_dimension, write_dimension
-from dwtools.ledger.schema import DIMENSIONS, SNAPSHOTS
+from dwtools.ledger.dimensions import Dimension, SnapshotEntry
 from dwtools.loading.batch import FAILED, STAMP, Batch
 from dwtools.loading.capturing import Capture, Intent
 from dwtools.loading.changes import ACTION, ChangeSet, Need
 from dwtools.loading.events import spell_out
 from dwtools.loading.intake import Intake, reads_events
 from dwtools.loading.mirror import AUDIT
-from dwtools.loading.planner import Planner
-from dwtools.loading.result import LoadResult
 from dwtools.loading.target import Target
 from dwtools.tables.staged import NUMBER
 
 _TICK = timedelta(microseconds=1)
 
 
-@dataclass(frozen=True)
-class _Planned(ChangeSet):
-    dimension: Dimension = field(default_factory=Dimension)  # as it will be
-    restated: bool = False
-
-
-class Versioning(Planner):
-    ledger_tables = (SNAPSHOTS, DIMENSIONS)
+class Versioning(Keeper):
     options: ScdOptions
 
     @property
@@ -60,20 +50,16 @@ class Versioning(Planner):
 
     def target(self) -> Target:
         target = super().target()
-        columns = remembered(as_found(self._known, target)).items()
+        columns = remembered(as_found(self.known, target)).items()
         return replace(target, elsewhere={name: column for name, column in columns if name not in target.columns})
 
     def mark(self, rows: sa.FromClause, columns: Sequence[Column], capture: Capture) -> tuple[sa.FromClause, list[str]]:
         return date_rows(self.workspace, rows, columns, capture, self.options)
 
     @cached_property
-    def _known(self) -> Dimension:
-        return read_dimension(self.turn.ledger, self.turn.entry.table_name)
-
-    @cached_property
     def _started(self) -> datetime:
         """Never before the last load, whatever the clock has done since."""
-        last = self._known.settled_at
+        last = self.known.settled_at
         return max(self.turn.entry.started_at, last + _TICK if last else datetime.min)
 
     @property
@@ -94,7 +80,7 @@ class Versioning(Planner):
 
     def plan(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
         workspace, capture = self.workspace, intake.capture
-        dimension = as_found(self._known, target)
+        dimension = as_found(self.known, target)
         layout = lay_out(batch, capture, target, dimension, self.options, self._is_unordered)
         store, rebuilds = open_store(workspace, target, layout, dimension, self.options.adopt)
         observed = self._observe(store, intake, batch)
@@ -126,19 +112,18 @@ class Versioning(Planner):
         view = (TableName(VIEW.format(target.name.name), target.name.schema), _is_current) if layout.type7 else None
         fated, lost = workspace.view(sa.union_all(*work.touched)), work.lost + strays
         absent = 0 if news.absent is None else workspace.count(news.absent)
-        planned = _Planned(
+        planned = ChangeSet(
             batch,
             tuple(work.changes),
-            (Need(target, [*layout.columns, AUDIT], batch.good, [layout.key, [KEY]], view), *work.needs),
+            (Need(target, [*layout.columns, MARK, AUDIT], batch.good, [layout.key, [KEY]], view), *work.needs),
             fated,
             workspace.count(fated, fated.c[ACTION] == "delete") + strays,
             absent,
             members=(store.live_at(instant) + strays, work.gained, lost) if lost or absent else (0, 0, 0),
             notes=(f"Dated in the future, in UTC, and so waiting: {plural(waiting, 'change')}.",) * bool(waiting),
-            restated=work.restated,
         )
-        planned = replace(planned, dimension=replace(work.after, rows=target.rows + planned.growth(target.name)))
-        return _shown(planned, news) if self.verification else planned
+        after = replace(work.after, rows=target.rows + planned.growth(target.name))
+        return self.conclude(_shown(planned, news) if self.verification else planned, layout.key, after, work.restated)
 
     def _observe(self, store: Store, intake: Intake, batch: Batch) -> sa.FromClause:
         def last_versions(near: Rows | None) -> sa.FromClause:
@@ -177,19 +162,6 @@ class Versioning(Planner):
                 "its rows and close no key, leave out as_of= and missing=."
             )
 
-    def record(self, planned: ChangeSet) -> None:
-        assert isinstance(planned, _Planned)
-        write_dimension(self.turn.ledger, self.turn.entry.table_name, self._known, planned.dimension)
-        self._known = planned.dimension
-
-    def result(self, loaded: LoadResult, planned: ChangeSet) -> LoadResult:
-        assert isinstance(planned, _Planned)
-        name, version = planned.needs[0].table.name, planned.dimension.version
-        added = sum(c.expected or 0 for c in planned.changes if c.table == name and c.action == "insert")
-        restated = (f"History was restated. The dimension's version number is now {version}.",) * planned.restated
-        facts: dict[str, Any] = vars(loaded) | {"notes": (*loaded.notes, *restated)}
-        return ScdResult(**facts, new_versions=added, version=version, restated=planned.restated)
-
 
 def _stamps(batch: Batch, observed: sa.FromClause) -> sa.FromClause | None:
     if STAMP not in (good := batch.good).c:
@@ -214,7 +186,7 @@ def _shows_more(before: Dimension, snapshot: SnapshotEntry | None, layout: Layou
     return not layout.carried(snapshot.carried) <= set().union(*map(layout.carried, known))
 
 
-def _shown(planned: _Planned, news: News) -> _Planned:
+def _shown(planned: ChangeSet, news: News) -> ChangeSet:
     """For a verification to show: what was stored for the rows that change something, and for the absent keys."""
     batch, touched, before = planned.batch, planned.touched, news.before
     if before is None:

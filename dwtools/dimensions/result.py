@@ -12,8 +12,11 @@ class ScdResult(LoadResult):
 
     new_versions: int
     version: int  # of the dimension itself. It rises whenever history is restated.
-    restated: bool
+    restated: bool = False
+    completed: int = 0  # inferred members whose rows arrived
+    rekeyed: int = 0  # keys in other tables that now point to another version
 
     def __str__(self) -> str:
         added = f"; {plural(self.new_versions, 'new version')}" if self.new_versions else ""
+        added += f"; {plural(self.rekeyed, 'fact')} re-keyed" if self.rekeyed else ""
         return super().__str__() + added + ("; history restated" if self.restated else "")

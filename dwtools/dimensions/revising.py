@@ -60,6 +60,13 @@ def with_keys(
         .group_by(versions.c[ID], versions.c[RUN])
         .subquery()
     )
+    if (inferred := store.inferred) is not None:
+        first = sa.select(versions.c[ID], func.min(versions.c[RUN]), func.min(inferred.c[KEY.name])).where(
+            keys.c[ID] == versions.c[ID],
+            same(keys, inferred, layout.key),
+            versions.c[ID].not_in(sa.select(stored.c[ID])),
+        )
+        heirs = sa.union_all(sa.select(heirs), first.group_by(versions.c[ID])).subquery()
     order = [heirs.c[_WAS].is_not(None), versions.c[FROM.name], versions.c[ID]]
     given: dict[str, Expression] = {column.name: keys.c[column.name] for column in layout.key}
     given[KEY.name] = func.coalesce(heirs.c[_WAS], last_key + func.row_number().over(order_by=order))

@@ -25,6 +25,7 @@ def scd(
     effective: str | None = None,
     type0: Names = (),
     type1: Names = (),
+    type2: Names | None = None,
     type3: Names = (),
     type4: Names | Mapping[str, Sequence[float] | None] = (),
     type5: bool = False,
@@ -45,6 +46,7 @@ def scd(
         effective: The column that dates each change.
         type0: Columns that keep their first value. Those not named in any type make a new version when they change.
         type1: Columns whose present value overwrites all versions.
+        type2: Columns that make a new version. If it is given, those not named in any type are type 1 instead.
         type3: As type 1, with the previous value in a second column.
         type4: Columns to keep in a mini-dimension, or a mapping from each to the edges of its bands.
         type5: Put the present mini-dimension key on every version.
@@ -57,14 +59,14 @@ def scd(
     """
     given = {"key": key, "as_of": as_of, "effective": effective, "reason": reason, "open_end": open_end}
     given |= {"type0": type0, "type1": type1, "type3": type3, "type6": type6, "time_zone": time_zone}
-    more = {"type4": type4, "type5": type5, "type7": type7}
+    more = {"type2": type2, "type4": type4, "type5": type5, "type7": type7}
     return as_scd(SCD.load(source, target, given | more | options))
 
 
 def as_scd(result: LoadResult) -> ScdResult:
     if isinstance(result, ScdResult):
         return result
-    return ScdResult(**vars(result), new_versions=0, version=0, restated=False)  # no file has made it yet
+    return ScdResult(**vars(result), new_versions=0, version=0)  # no file has made it yet
 
 
 def dated_by_name(source: Table, options: LoadOptions, is_dropped: bool) -> tuple[Table, LoadOptions]:

@@ -12,7 +12,7 @@ from dwtools.core import types
 from dwtools.core.errors import DataError
 from dwtools.core.types import Column
 from dwtools.dialects import Condition, Expression, Rows, Workspace, as_map, cast, from_text, same
-from dwtools.dimensions.layout import CURRENT, FROM, KEY, TO, Layout, covers
+from dwtools.dimensions.layout import CURRENT, DAWN, FROM, KEY, MARK, TO, Layout, covers
 from dwtools.ledger.dimensions import Dimension
 from dwtools.loading.target import Target
 from dwtools.tables.staged import REASON
@@ -24,7 +24,6 @@ CARRIED = Column("dw_carried", types.TEXT)  # a mask
 DIFFERS = Column("dw_differs", types.TEXT)  # as JSON, the values that are not those of the version valid then
 SEEN = (SEEN_AT, SEEN_KIND, CARRIED, DIFFERS, SEQUENCE)
 
-_DAWN = datetime(1900, 1, 1)  # since when an adopted table's rows count as valid
 Near = Rows | Condition | None
 
 
@@ -35,9 +34,7 @@ class Store:
     seen: Target
     layout: Layout
     dimension: Dimension
-    stamps: sa.FromClause | None = (
-        None  # key, AT and STAMP of the batch's rows, for keys with a row that failed a screen
-    )
+    stamps: sa.FromClause | None = None  # key, AT and STAMP of the batch's rows, for keys that failed a screen
 
     @property
     def is_adopting(self) -> bool:
@@ -57,7 +54,7 @@ class Store:
             return self.workspace.view(sa.select(rows).where(~is_stray(rows)))
         if self.workspace.any(rows, rows.c[REASON].is_not(None)):
             raise DataError(f"{self.target.name} holds values that dwtools cannot carry. Load into a new table.")
-        period = {FROM.name: _DAWN, TO.name: self.open_end}
+        period = {FROM.name: DAWN, TO.name: self.open_end}
         return self.workspace.view(
             sa.select(*(func.coalesce(c, period[c.name]).label(c.name) if c.name in period else c for c in rows.c))
         )
@@ -76,8 +73,19 @@ class Store:
     def live_at(self, instant: datetime) -> int:
         if not self.target.rows or self.is_adopting:
             return self.target.rows
-        table = self.target.session.clause(self.target.name, [FROM, TO])
-        return self.target.session.count(table, covers(table, instant))
+        table = self.target.session.clause(self.target.name, [FROM, TO, MARK])
+        is_real = [table.c[MARK.name].is_(None)] if self.target.hidden else []
+        return self.target.session.count(table, covers(table, instant), *is_real)
+
+    @cached_property
+    def inferred(self) -> sa.FromClause | None:
+        """The natural key and `dw_key` of each inferred member, which its first version takes over."""
+        if not self.target.hidden:
+            return None
+        near = Condition(lambda rows: rows.c[MARK.name].is_not(None))
+        rows = replace(self.target, hidden=None, rows=1).snapshot(self.workspace, [*self.layout.key, KEY, MARK], near)
+        parts, own = [rows.c[column.name] for column in self.layout.key], rows.c[KEY.name]
+        return self.workspace.keep(sa.select(*parts, func.min(own).label(KEY.name)).where(own >= 0).group_by(*parts))
 
     def come_due(self, now: datetime) -> list[sa.FromClause]:
         """The keys whose postdated changes have come due."""
@@ -103,7 +111,7 @@ class Store:
         parts = [rows.c[column.name] for column in key]
         found = [
             sa.select(*parts).where(
-                rows.c[CURRENT.name].is_distinct_from(covers(rows, self.dimension.settled_at or _DAWN))
+                rows.c[CURRENT.name].is_distinct_from(covers(rows, self.dimension.settled_at or DAWN))
             )
         ]
         if (several := self.workspace.repeated(rows, key)) is not None:

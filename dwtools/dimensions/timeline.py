@@ -13,6 +13,7 @@ from dwtools.core.names import is_ours, plural, resolve
 from dwtools.dialects import Rows, TableName, same, workspace_for
 from dwtools.dialects.values import to_text
 from dwtools.dimensions.layout import CURRENT, FROM, KEY, PASSIVE, TO
+from dwtools.dimensions.lookups.members import own_rows
 from dwtools.display import Result
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.dimensions import read_dimension
@@ -85,7 +86,7 @@ def timeline(dimension: Table, key: Any) -> Timeline:
         known = read_dimension(Ledger(session), str(name))
         if not known.settled_at:
             raise ConfigError(f"{dimension.label} has no history. Name a table that dw.scd loads.")
-        target = Target.open(session, name, True)
+        target = own_rows(Target.open(session, name, True), False)
         parts = tuple(c for c in target.columns.values() if c.name.casefold() in known.key)
         names = [column.name for column in parts]
         given = key if isinstance(key, Mapping) else {names[0]: key}

@@ -48,7 +48,8 @@ class Work:
 
     def append(self, load_id: int, carried: set[str]) -> None:
         if can_append(self.store, carried) and self.workspace.any(self.news):
-            added = append(self.store, self.news, self.after, load_id, self.others)
+            inferred = [] if self.store.inferred is None else [self.store.inferred]
+            added = append(self.store, self.news, self.after, load_id, [*self.others, *inferred])
             self._add(added.changes, added.touched, added.gained, added.lost, self.after.last_key + added.opened)
             self.news = added.rest
 

@@ -92,13 +92,12 @@ class Audit:
     def outcomes(self, planned: ChangeSet, capture: Capture, is_load: bool) -> list[dict[str, Any]]:
         """The audit dimension's new rows: one for each outcome that a written row points to."""
         workspace, rows, entry = self.batch.workspace, self.batch.rows, self.entry
-        table = planned.needs[0].table.name
-        stamped = [c.rows for c in planned.changes if c.table == table and AUDIT_KEY in c.rows.select.selected_columns]
+        stamped = [c.rows for c in planned.changes if AUDIT_KEY in c.rows.select.selected_columns]
         found: dict[int, str | None] = {entry.load_id: None} if stamped or is_load else {}
         if STAMP in rows.c and stamped:
             used = {key for given in stamped for (key,) in workspace.fetch(_keys_in(given))}
             known = dict(workspace.fetch(sa.select(rows.c[STAMP], rows.c[OUTCOME]).distinct()))
-            found = {key: known.get(key) for key in sorted(used)}
+            found = {key: known.get(key) for key in sorted(used) if key and key % _OUTCOME_STEP == entry.load_id}
         plan = json.dumps([capture.description, capture.options], sort_keys=True)
         ours = {"load_id": entry.load_id, "run_id": entry.run_id, "table_name": entry.table_name}
         ours |= {"code_version": __version__, "plan_version": hashlib.sha256(plan.encode()).hexdigest()[:12]}

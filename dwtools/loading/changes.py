@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 
 import sqlalchemy as sa
 
+from dwtools.capture.window import EARLY
 from dwtools.core.errors import EngineError, HaltError
 from dwtools.core.names import plural
 from dwtools.core.types import Column
@@ -64,6 +65,12 @@ class ChangeSet:
         return replace(
             self, changes=(*self.changes, *changes), needs=(*self.needs, *needs), notes=(*self.notes, *notes)
         )
+
+    def differing(self, count: int) -> Self:
+        """With some updates counted that no row of the batch stands for."""
+        own = sa.select(*(self.touched.c[name] for name in (NUMBER, EARLY, ACTION)))
+        more = sa.select(sa.null(), sa.true(), sa.literal("update")).select_from(sa.func.range(count).table_valued())
+        return replace(self, touched=sa.union_all(own, more).subquery())
 
     def netted(self, before: int) -> Self:
         """For rows that another table can give again: the guard counts only by how many the table shrinks."""

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 import sqlalchemy as sa
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class Planner(ABC):
-    ledger_tables: ClassVar[Sequence[LedgerTable]] = ()  # made when first needed
+    ledger_tables: Sequence[LedgerTable] = ()  # made when first needed
 
     def __init__(
         self, workspace: Workspace, turn: Turn, source: Table, options: LoadOptions, verification: Verification | None

@@ -17,11 +17,11 @@ from dwtools.ledger.book import Ledger
 from dwtools.ledger.schema import LOADS
 from dwtools.quality.checks import TableCheck
 from dwtools.quality.outcomes import Context, Outcome
-from dwtools.quality.references import stored_columns, table_name
+from dwtools.quality.references import stored_columns
 from dwtools.quality.screens import Screen
 from dwtools.quality.subject import Subject, Value
 from dwtools.quality.table_checks import verdict
-from dwtools.tables.database import locate
+from dwtools.tables.database import locate, table_name
 
 _FEWEST_LOADS = 3
 _CLOCK_SKEW = timedelta(days=1)  # as for a watermark: a value further ahead is a mistake, not news

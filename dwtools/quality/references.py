@@ -14,7 +14,7 @@ from dwtools.quality.outcomes import Context
 from dwtools.quality.screens import Screen
 from dwtools.quality.subject import Subject, Value, are_comparable
 from dwtools.tables.conversion.rows import Typed, convert
-from dwtools.tables.database import locate, read_real
+from dwtools.tables.database import locate, read_real, table_name
 from dwtools.tables.staged import NUMBER
 
 
@@ -32,11 +32,6 @@ def reference_check(subject: Subject, screen: Screen, where: Expression, context
         return sa.select(subject.rows.c[NUMBER]).where(checked, *lacks)
 
     return RowCheck(checked, find=find)
-
-
-def table_name(text: str) -> TableName:
-    schema, _, name = text.partition(".") if "." in text else ("", "", text)
-    return TableName(name, schema or None)
 
 
 def stored_columns(workspace: Workspace, session: Session, table: TableName, names: Sequence[str]) -> list[Value]:

@@ -161,6 +161,11 @@ def workspace_near(*tables: Table) -> Iterator[Workspace]:
         yield workspace
 
 
+def table_name(text: str) -> TableName:
+    schema, _, name = text.partition(".") if "." in text else ("", "", text)
+    return TableName(name, schema or None)
+
+
 def locate(session: Session, table: TableName) -> tuple[TableName, bool]:
     """A table's name as the database spells it, without the default schema, and whether it exists."""
     schema = table.schema

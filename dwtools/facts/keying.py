@@ -1,0 +1,107 @@
+"""The planner of a fact: a plain load, whose rows also get their dimensions' keys."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import sqlalchemy as sa
+
+from dwtools.core.names import plural
+from dwtools.core.types import Column
+from dwtools.dimensions.lookups.asking import Misses
+from dwtools.dimensions.lookups.rekeying import rekey
+from dwtools.facts.lookup import KeyedOptions
+from dwtools.facts.pipeline import Pipeline
+from dwtools.facts.result import FactResult, notes_on
+from dwtools.ledger.lookups import Reference
+from dwtools.ledger.schema import LOOKUPS
+from dwtools.loading.batch import GONE, SUPERSEDED, Batch
+from dwtools.loading.capturing import Capture, Intent
+from dwtools.loading.changes import ChangeSet
+from dwtools.loading.intake import Intake
+from dwtools.loading.plain import Plain
+from dwtools.loading.result import LoadResult
+from dwtools.loading.target import Target
+from dwtools.tables.staged import REASON
+
+
+class FactOptions(KeyedOptions):
+    function = "fact"
+
+    at: str | None = None
+
+
+@dataclass(frozen=True)
+class Keyed(ChangeSet):
+    references: Sequence[Reference] = ()
+    misses: dict[str, Misses] = field(default_factory=dict)
+
+
+class Keying(Plain):
+    ledger_tables = (LOOKUPS,)
+    options: FactOptions
+
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        return Pipeline(self.workspace, self.turn, self.options, self.options.at)
+
+    @property
+    def intent(self) -> Intent:
+        return replace(super().intent, roles=self.pipeline.needed, texts=self.pipeline.texts)
+
+    def target(self) -> Target:
+        if "pipeline" in vars(self):  # a repair looks again
+            self.pipeline.read()
+        self.pipeline  # noqa: B018 (takes the locks)
+        return super().target()
+
+    def mark(self, rows: sa.FromClause, columns: Sequence[Column], capture: Capture) -> tuple[sa.FromClause, list[str]]:
+        return self.pipeline.hold(rows, columns), []
+
+    def mirror(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
+        keyed, references, misses = self.with_keys(batch)
+        planned = super().mirror(intake, keyed, target, deletes)
+        if not target.rows and not self.verification:  # so that counting the rows does not look them up again
+            touched = super().mirror(intake, batch, target, deletes).touched
+            planned = replace(planned, batch=batch, touched=touched)
+        is_all_read = deletes and intake.is_whole and not self.workspace.any(batch.rows, batch.is_suspended)
+        return self.settled(planned, target, references, misses, is_all_read)
+
+    def with_keys(self, batch: Batch) -> tuple[Batch, list[Reference], dict[str, Misses]]:
+        rows, references = batch.rows, self.pipeline.references(batch.columns, batch.key)
+        is_written = rows.c[REASON].is_(None), ~rows.c[SUPERSEDED], ~rows.c[GONE]
+        joined, misses = self.pipeline.join(references, rows, batch.columns, *is_written)
+        return replace(batch, rows=joined, columns=(*batch.columns, *self.pipeline.columns)), references, misses
+
+    def settled(
+        self,
+        planned: ChangeSet,
+        target: Target,
+        references: Sequence[Reference],
+        misses: dict[str, Misses],
+        is_all_read: bool,
+    ) -> Keyed:
+        """With the dimensions' placeholders, and with the keys of the stored rows that were not read."""
+        pipeline, notes = self.pipeline, [*notes_on(misses)]
+        is_checked = self.verification is not None and self.verification.columns is None and not self.verification.keys
+        stale = [] if is_all_read else [r for r in references if is_checked or r not in pipeline.registered]
+        first = [change for r in stale for change in rekey(pipeline.members[r.column_name], r, target, None)]
+        rekeyed = sum(change.expected or 0 for change in first)
+        notes += [f"Set {plural(rekeyed, 'key')} in rows that were stored already."] * bool(rekeyed)
+        notes += [f"{r.column_name} is still looked up. To stop that, drop the column." for r in pipeline.leftovers]
+        planned = replace(planned, changes=(*first, *planned.changes))
+        if is_checked and rekeyed and not self.workspace.any(planned.touched):
+            planned = planned.differing(rekeyed)
+        for members in pipeline.dimensions.values():
+            planned = planned.then(members.changes(self.turn.entry.load_id), members.needs())
+        own: dict[str, Any] = vars(planned.then([], notes=notes))
+        return Keyed(**own, references=references, misses=misses)
+
+    def record(self, planned: ChangeSet) -> None:
+        assert isinstance(planned, Keyed)
+        self.pipeline.record(planned.references)
+
+    def result(self, loaded: LoadResult, planned: ChangeSet) -> LoadResult:
+        assert isinstance(planned, Keyed)
+        return FactResult(**vars(loaded), lookups=planned.misses)

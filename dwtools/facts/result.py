@@ -1,0 +1,41 @@
+"""What a fact's load did."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from dwtools.core.names import plural
+from dwtools.dimensions.lookups.asking import Misses
+from dwtools.loading.result import LoadResult
+
+
+@dataclass(frozen=True, repr=False)
+class FactResult(LoadResult):
+    lookups: Mapping[str, Misses]  # by the name of the key's column
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"lookups": {name: asdict(misses) for name, misses in self.lookups.items()}}
+
+    def __str__(self) -> str:
+        totals = {
+            what: sum(getattr(misses, what.replace(" ", "_")) for misses in self.lookups.values())
+            for what in ("inferred", "unknown", "not available")
+        }
+        said = ", ".join(f"{count:,} {what}" for what, count in totals.items() if count)
+        return super().__str__() + (f"; lookups: {said}" if said else "")
+
+
+def as_fact(result: LoadResult) -> FactResult:
+    """Before a drop folder's first file, nothing has been looked up."""
+    return result if isinstance(result, FactResult) else FactResult(**vars(result), lookups={})
+
+
+def notes_on(lookups: Mapping[str, Misses]) -> Iterator[str]:
+    for name, misses in lookups.items():
+        if misses.inferred:
+            new = f" ({misses.new_members:,} new)" * bool(misses.new_members)
+            yield f"{name}: inferred members of {misses.dimension}{new} stand in for {plural(misses.inferred, 'row')}."
+        if misses.unknown:
+            yield f"{name}: the unknown member of {misses.dimension} stands in for {plural(misses.unknown, 'row')}."
+        if misses.undated:
+            yield f"{name}: {plural(misses.undated, 'row')} without a time took the current version."
