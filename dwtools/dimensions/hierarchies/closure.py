@@ -55,7 +55,7 @@ class Closure:
     def _old(self) -> sa.FromClause:
         """The stored rows that may change. A pair that is there twice, or is unreadable, differs from any new row."""
         stored = self.stored
-        is_sound = stored.c[REASON].is_(None)
+        is_sound: Expression = stored.c[REASON].is_(None)
         if (twice := self.workspace.repeated(stored, self.columns[:2])) is not None:
             is_sound &= ~sa.exists().where(same(twice, stored, _PAIR))
         sound = replacing(stored, "distance", sa.case((is_sound, stored.c.distance)))
@@ -83,7 +83,7 @@ class Closure:
         """Those descendants as differences, in a column that stands for the closure."""
         batch, good = planned.batch, planned.batch.good
         joined = others.outerjoin(good, good.c[self.key.name].is_not_distinct_from(others.c.descendant))
-        touched = sa.union_all(
+        touched: sa.SelectBase = sa.union_all(
             sa.select(*(planned.touched.c[name] for name in (NUMBER, EARLY, ACTION))),
             sa.select(good.c[NUMBER], good.c[NUMBER].is_(None), sa.literal("update")).select_from(joined),
         )
@@ -116,7 +116,7 @@ def _open(ledger: Ledger, target: Target, key: Column) -> Target:
     is_alike = set(_PAIR) <= table.columns.keys() and AUDIT_KEY not in table.columns
     if table.columns and not (is_alike and (not table.rows or (position and "parent" in position.memory["options"]))):
         raise ConfigError(f"{target.name} needs the name {table.name}, which is taken. Rename that, or the hierarchy.")
-    if table.rows and (stored := table.columns[_PAIR[0]].type).kind is not target.session.stored_as(key.type).kind:
-        if key.type not in (TEXT, widen(stored, key.type)):
-            raise ConfigError(f"{table.name} holds {stored} keys, which are now {key.type}. Drop it, and load again.")
+    stored = table.columns[_PAIR[0]].type if table.rows else key.type
+    if stored.kind is not target.session.stored_as(key.type).kind and key.type not in (TEXT, widen(stored, key.type)):
+        raise ConfigError(f"{table.name} holds {stored} keys, which are now {key.type}. Drop it, and load again.")
     return table

@@ -53,7 +53,7 @@ def with_former_paths(batch: Batch, target: Target) -> Batch:
         is_lowest = sa.and_(_is_named(stored, level), *(~_is_named(stored, below) for below in levels[depth:]))
         is_held = sa.exists().where(rows.c[level.name] == own, batch.is_suspended)
         tests.append(is_lowest & is_held & ~sa.exists().where(batch.good.c[level.name] == own))
-    values = {level.name: stored.c[level.name] for level in levels}
+    values: dict[str, Expression] = {level.name: stored.c[level.name] for level in levels}
     values |= {REASON: cast("held", TEXT), SUPERSEDED: sa.true(), BAD_KEY: sa.false()}
     former = sa.select(*(values.get(c.name, sa.null()).label(c.name) for c in rows.c)).where(sa.or_(*tests))
     return replace(batch, rows=workspace.keep(sa.union_all(sa.select(rows), former)))

@@ -39,8 +39,7 @@ class Hierarchy(Plain):
             if options.parent
             else Selected(source, {"levels": options.levels})
         )
-        # A row's place depends on the others, so no verification is narrowed.
-        super().__init__(workspace, turn, rows, options.model_copy(update=settled), check and Verification())
+        super().__init__(workspace, turn, rows, options.model_copy(update=settled), check)
 
     @property
     def intent(self) -> Intent:
@@ -59,7 +58,7 @@ class Hierarchy(Plain):
         self._staged = intake.staged
         if not self.options.parent:
             return replace(super().mirror(intake, with_former_paths(batch, target), target, deletes), batch=batch)
-        roles, by_name = intake.capture.roles, {column.name: column for column in intake.batch.columns}
+        roles, by_name = intake.capture.roles, {column.name: column for column in batch.columns}
         parent, label = by_name[roles["parent"]], by_name[roles.get("label", batch.key[0].name)]
         flat, closure, placed = flatten(self.turn.ledger, batch, target, parent, label, deletes)
         return closure.follow(super().mirror(intake, flat, target, deletes), placed, self.verification is not None)

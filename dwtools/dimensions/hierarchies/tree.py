@@ -47,7 +47,7 @@ def _spelled(rows: sa.FromClause, column: Column, other: Column) -> Expression:
 
 
 def descend(workspace: Workspace, nodes: sa.FromClause) -> sa.FromClause:
-    """The nodes that a root leads to, with their `depth`, and the `path` of keys and `labels` from the root down to them."""
+    """The nodes that have a root, with their `depth`, and the `path` of keys and `labels` from the root down."""
     paths = sa.select(
         nodes.c[NUMBER],
         nodes.c.id,
