@@ -69,7 +69,8 @@ def compute(measure: Measure, rows: sa.FromClause, columns: Sequence[Column], ow
         return func.count(), INTEGER
     by_name = {column.name: column for column in columns}
     column = by_name[resolve(measure.column, by_name, "measures", owner)]
-    value, type, function = rows.c[column.name], column.type, measure.function
+    value: Expression = rows.c[column.name]
+    type, function = column.type, measure.function
     if function in ("count", DISTINCT):
         return func.count(sa.distinct(value) if function == DISTINCT else value), INTEGER
     if function == "max":

@@ -85,8 +85,8 @@ def _note(
     session, schema = base.session, aggregate.schema
     name = TableName(aggregate.table_name.removeprefix(f"{schema}." if schema else ""), schema)
     stale, position = Target(session, name, {}, 0).beside(STALE), read_position(turn.ledger, aggregate.table_name)
-    is_kept = name.name in session.tables(schema, views=False)
-    if not (is_kept and position and position.description["kind"] == aggregate.kind and IMAGE.name in stale.columns):
+    is_ours_still = position is not None and position.description["kind"] == aggregate.kind
+    if not (is_ours_still and name.name in session.tables(schema, views=False) and IMAGE.name in stale.columns):
         return Watch(turn, aggregate, None)
 
     differing = new

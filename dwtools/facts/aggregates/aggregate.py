@@ -30,6 +30,6 @@ def aggregate(base: Table, target: Table, *, by: By, measures: Mapping[str, str]
 
 
 def cube(base: Table, target: Table, *, by: By, measures: Mapping[str, str], **options: Any) -> LoadResult:
-    """As `dw.aggregate`, with the totals for every subset of `by` too. `dw_level` names the columns that a row is by."""
+    """As `dw.aggregate`, with the totals for every subset of `by` too. `dw_level` names the subset of each row."""
     result: LoadResult = CUBE.load(base, target, {"by": by, "measures": measures, **options})
     return result

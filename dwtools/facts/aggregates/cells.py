@@ -20,6 +20,7 @@ Select = sa.Select[Any]
 def summarise(layout: Layout, facts: Facts, target: Target, rolled_up: bool) -> tuple[Select, list[Column]]:
     """The groups of some facts, at the finest level or at all, under the types that the table is to have."""
     owner = str(layout.base.name)
+    values: dict[str, tuple[Expression, Type]]
     values = {group.name: (facts.rows.c[c.name], c.type) for group, c in zip(layout.groups, facts.groups, strict=True)}
     values |= {name: compute(m, facts.rows, facts.measured, owner) for name, m in layout.measures.items()}
     types = {name: _settled(target, name, type, name in layout.measures) for name, (_, type) in values.items()}

@@ -9,7 +9,7 @@ from sqlalchemy import func
 
 from dwtools.core.errors import DataError
 from dwtools.core.types import TEXT, UNKNOWN, Column
-from dwtools.dialects import Expression, Rows, Workspace, as_map, from_text, same
+from dwtools.dialects import Condition, Expression, Rows, Wanted, Workspace, as_map, from_text, same
 from dwtools.dimensions.layout import KEY
 from dwtools.facts.aggregates.layout import Group, Layout
 from dwtools.loading.target import Target
@@ -72,7 +72,7 @@ class Reader:
     def _parts(self) -> list[tuple[int, Group]]:
         return list(enumerate(self.layout.groups))
 
-    def _read(self, table: Target, columns: Sequence[Column], near: Rows | None) -> Typed:
+    def _read(self, table: Target, columns: Sequence[Column], near: Wanted) -> Typed:
         """As `Target.snapshot`, but with the types that the values show where a column declares none."""
         raw = table.session.stored(self.workspace, table.name, columns, near)
         declared = {column.name: column.type for column in columns if column.type not in UNSIZED}
@@ -107,8 +107,10 @@ class Reader:
         )
         return sa.select(*values).select_from(joined)
 
-    def _near(self, groups: sa.FromClause) -> Rows | None:
+    def _near(self, groups: sa.FromClause) -> Wanted:
         """Values of some of the base's columns, of which every row of these groups has one."""
+        if not self.workspace.any(groups):
+            return Condition(lambda _: sa.false(), is_few=True)
         own = {g.through: groups.c[part(i)].label(g.through.name) for i, g in self._parts if not g.attribute}
         choices: list[dict[Column, Expression]] = [dict(own)] if own else []
         selects = [sa.select(*own.values())] if own else []

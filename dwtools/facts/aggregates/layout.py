@@ -9,6 +9,7 @@ from dwtools.core.names import AUDIT_KEY, ROW_ID, distinct, find, resolve, sugge
 from dwtools.core.types import TEXT, Column
 from dwtools.dialects import Session, TableName
 from dwtools.dimensions.layout import CURRENT, TO
+from dwtools.dimensions.lookups.members import BRIDGE
 from dwtools.facts.aggregates.options import AggregateOptions, CubeOptions
 from dwtools.facts.measures import Measure
 from dwtools.ledger.book import Ledger
@@ -20,7 +21,7 @@ from dwtools.tables.database import locate
 
 LEVEL = Column("dw_level", TEXT)
 TOTAL = "all"
-_UNSTEADY = (CURRENT.name, TO.name, AUDIT_KEY)  # they change while a dimension's version number does not
+_UNSTEADY = (CURRENT.name, TO.name, AUDIT_KEY)  # they change while the version number does not
 
 
 @dataclass(frozen=True)
@@ -143,7 +144,7 @@ def _lookup(item: str, base: Target, references: Sequence[Reference]) -> tuple[R
 
 
 def _dimension(ledger: Ledger, reference: Reference, item: str) -> Target:
-    if read_dimension(ledger, reference.dimension).form == "bridge":
+    if read_dimension(ledger, reference.dimension).form == BRIDGE:
         raise ConfigError(
             f"{item!r} in by= goes through the bridge {reference.dimension}, which would count a fact once for each "
             "member. Load a query that applies the weights instead."

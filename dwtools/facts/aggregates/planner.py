@@ -96,13 +96,10 @@ class Aggregating(Planner):
     def plan(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
         workspace, stale = self.workspace, target.beside(STALE)
         groups = self.reader.stale_groups(stale) if intake.capture.last and self._may_refresh(target, stale) else None
-        made, only = (self._whole, None) if groups is None else self._part(groups, target, bool(stale.rows))
+        made, only = (self._whole, None) if groups is None else self._part(groups, target)
         mirrored = Mirror(made, target, intake.capture.window, None, True, (), self.turn.entry.load_id, only).plan()
-        planned = _Planned(
-            **vars(mirrored) | {"batch": batch, "made": made},
-            is_partial=only is not None,
-            rows=target.rows + mirrored.growth(target.name),
-        )
+        parts: dict[str, Any] = vars(mirrored) | {"batch": batch, "made": made}
+        planned = _Planned(**parts, is_partial=only is not None, rows=target.rows + mirrored.growth(target.name))
         clearing = [Change.clear(workspace, stale.name)] * bool(stale.rows)
         need = Need(stale, [IMAGE], made.good, [])
         return planned.then(clearing, [need], self._notes() if intake.capture.last else ()).netted(target.rows)
@@ -119,14 +116,14 @@ class Aggregating(Planner):
         select, columns = summarise(self.layout, self.reader.facts(), self._target, self.layout.is_cube)
         return self._batch(select.subquery(), columns)
 
-    def _part(self, groups: sa.FromClause, target: Target, is_stale: bool) -> tuple[Batch, Rows]:
+    def _part(self, groups: sa.FromClause, target: Target) -> tuple[Batch, Rows]:
         """The rows of the stale groups and of their totals, and the keys for which those are all."""
         workspace, layout = self.workspace, self.layout
         select, columns = summarise(layout, self.reader.facts(groups), target, False)
         key, named = tuple(columns[: len(layout.key)]), scope_of(layout, groups).subquery()
         scope = workspace.keep(sa.select(*(cast(named.c[c.name], c.type).label(c.name) for c in key)))
         rows: sa.FromClause = select.subquery()
-        if layout.is_cube and is_stale:
+        if layout.is_cube and workspace.any(groups):
             stored = target.snapshot(workspace, columns, None)
             is_finest = stored.c[LEVEL.name] == level_of([group.name for group in layout.groups])
             others = sa.select(*(stored.c[c.name] for c in columns))
