@@ -18,6 +18,7 @@ from dwtools.quality.screens import Screen
 from dwtools.reconciling.options import Narrowing
 
 _NARROWABLE = ("load", "scd", "code_system", "code_map", "fact")
+_QUALIFIES = {"unresolved_codes": "codes", "unresolved_references": "screens"}  # the option that a setting is about
 _SQL = re.compile(r"(?is)(?:[\s(]|--[^\n]*\n|/\*.*?\*/)*+(?:select[\s*(].*\b(?:from|as)\b|with\s.*\bas\b.*\()")
 
 
@@ -73,9 +74,9 @@ def read_entry(subject: str, fields: Mapping[str, Any], settings: Settings) -> E
     name = str(fields.get("kind", "load"))
     if name not in KINDS:
         raise ConfigError(f"{subject}: there is no kind {name!r}. {suggest(name, KINDS)}")
-    kind = KINDS[name]
+    kind, takes = KINDS[name], _takes(KINDS[name].options)
     _refuse_foreign(subject, name, fields)
-    inherited = settings.model_fields_set & _takes(kind.options) - {"changed_records"}
+    inherited = [own for own in settings.model_fields_set & _QUALIFIES.keys() if {own, _QUALIFIES[own]} <= takes]
     entry = _entry_of(kind.options).check(subject, {own: getattr(settings, own) for own in inherited} | fields)
     if kind.generate and (entry.from_ or entry.query):
         raise ConfigError(f"{subject}: kind: {name} makes its own rows. Leave out from and query.")

@@ -69,11 +69,12 @@ class Run:
             return table.reading(freeze(table.database)) if table.database and is_frozen else table
 
     def _load(self, table: PlanTable) -> None:
+        mart = "" if table.target.database is self.plan.warehouse else f"{table.target.database.label}:"
         self.results[table.name] = table.load(self.id)
-        say(str(self.results[table.name]))
+        say(f"{mart}{self.results[table.name]}")
         if check := table.verify(self.id):
             self.checks[table.name] = check
-            say(str(check))
+            say(f"{mart}{check}")
 
     def finish(self) -> RunSummary:
         """Record the run's end, set each completion flag to `1` or `0`, and give the verdict."""

@@ -1,5 +1,6 @@
 """One table of a plan, ready to run."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
 from dwtools.capture.feed import TableFeed
@@ -13,6 +14,7 @@ from dwtools.loading.folder import DropFolder
 from dwtools.loading.load import run_loads, source_of
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.result import LoadResult
+from dwtools.loading.turn import recording
 from dwtools.reconciling.options import Narrowing
 from dwtools.reconciling.reconcile import run_reconcile
 from dwtools.reconciling.result import Reconciliation
@@ -67,7 +69,12 @@ class PlanTable:
             if check.remaining:
                 raise DataError(f"{check.table} still differs from {file.label}, which was not archived. Run again.")
 
-        how = (not self.verifies, KINDS[options.kind].prepare, verify_file if self.verifies else None)
+        def prepare(source: Table, own: LoadOptions, is_dropped: bool) -> tuple[Table, LoadOptions]:
+            # A drop folder records its own failures.
+            with nullcontext() if is_dropped else recording(self.target, source.label, run_id, writes=not own.dry_run):
+                return KINDS[options.kind].prepare(source, own, is_dropped)
+
+        how = (not self.verifies, prepare, verify_file if self.verifies else None)
         return run_loads(KINDS[options.kind].planner, self.source, self.target, options, run_id, *how)
 
     def verify(self, run_id: str | None = None) -> Reconciliation | None:

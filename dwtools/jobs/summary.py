@@ -98,9 +98,13 @@ class RunSummary(Result):
         return {"suspended": suspended} | {n: sum(t.total(n) for t in self.tables) for n in ("reprocessed", "rejected")}
 
     @property
+    def _out_of_reach(self) -> set[str]:
+        return {name for mart in self.marts if mart.problem for name in mart.tables}
+
+    @property
     def attention(self) -> list[Outcome]:
         """Worst first. Tables that were skipped, or not reached, or whose mart was not, are named apart from these."""
-        apart = {name for mart in self.marts if mart.problem for name in mart.tables}
+        apart = self._out_of_reach
         found = [t for t in self.tables if t.last and t.needs_attention and not t.skipped and t.name not in apart]
         return sorted(found, key=lambda table: table.loaded)
 
@@ -125,7 +129,7 @@ class RunSummary(Result):
         for table in self.tables:
             checked = table.check.checked if table.check and table.loaded else None
             unchecked = table.last.unchecked if table.last and table.loaded else "Everything."
-            when = "never"
+            when = "unknown" if table.name in self._out_of_reach else "never"
             if table.verified:
                 when = "in this run" if table.verified >= self.started_at else f"{table.verified:%d %b %Y}"
             row = (checked or "nothing", unchecked or ("" if checked else "It was not verified."), when)
