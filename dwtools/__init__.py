@@ -17,11 +17,17 @@ if TYPE_CHECKING:
     from dwtools.dimensions.scd import scd
     from dwtools.dimensions.special.calendar import date_dimension
     from dwtools.dimensions.special.clock import time_dimension
+    from dwtools.dimensions.special.copying import replicate, subset
+    from dwtools.dimensions.special.derived import junk_dimension, rollup
+    from dwtools.dimensions.special.written import export_sheet, sheet_dimension, static_dimension
     from dwtools.dimensions.timeline import Timeline, timeline
+    from dwtools.facts.accumulating import accumulating_snapshot
     from dwtools.facts.aggregates.aggregate import aggregate, cube
     from dwtools.facts.aggregates.pivot import pivot
+    from dwtools.facts.bridge import bridge
     from dwtools.facts.fact import fact
     from dwtools.facts.lookup import Lookup
+    from dwtools.facts.periodic import periodic_snapshot
     from dwtools.facts.result import FactResult
     from dwtools.hashing.rows import row_hash
     from dwtools.jobs.nightly import start_run
@@ -57,9 +63,11 @@ __all__ = [
     "Screening",
     "Table",
     "Timeline",
+    "accumulating_snapshot",
     "aggregate",
     "as_of",
     "audit_sql",
+    "bridge",
     "code_map",
     "code_system",
     "connect",
@@ -69,10 +77,13 @@ __all__ = [
     "diff",
     "drop_slot",
     "export_held",
+    "export_sheet",
     "fact",
     "hierarchy",
     "install_audit",
+    "junk_dimension",
     "load",
+    "periodic_snapshot",
     "pivot",
     "plan_table",
     "profile",
@@ -80,19 +91,34 @@ __all__ = [
     "read_plan",
     "reconcile",
     "remove_audit",
+    "replicate",
+    "rollup",
     "row_hash",
     "scd",
     "screen",
+    "sheet_dimension",
     "slots",
     "source",
     "start_run",
+    "static_dimension",
     "status",
+    "subset",
     "time_dimension",
     "timeline",
 ]
 
 # Imported on first use, so that `import dwtools` and the command line start at once.
 _HOMES = {
+    "bridge": "facts.bridge",
+    "export_sheet": "dimensions.special.written",
+    "sheet_dimension": "dimensions.special.written",
+    "static_dimension": "dimensions.special.written",
+    "rollup": "dimensions.special.derived",
+    "junk_dimension": "dimensions.special.derived",
+    "subset": "dimensions.special.copying",
+    "replicate": "dimensions.special.copying",
+    "accumulating_snapshot": "facts.accumulating",
+    "periodic_snapshot": "facts.periodic",
     "FactResult": "facts.result",
     "Lookup": "facts.lookup",
     "fact": "facts.fact",

@@ -4,8 +4,14 @@ from dwtools.dimensions.hierarchies.hierarchy import HIERARCHY
 from dwtools.dimensions.scd import SCD
 from dwtools.dimensions.special.calendar import DATE_DIMENSION
 from dwtools.dimensions.special.clock import TIME_DIMENSION
+from dwtools.dimensions.special.copying import REPLICATE, SUBSET
+from dwtools.dimensions.special.derived import JUNK, ROLLUP
+from dwtools.dimensions.special.written import SHEET, STATIC
+from dwtools.facts.accumulating import ACCUMULATING
 from dwtools.facts.aggregates.aggregate import AGGREGATE, CUBE
+from dwtools.facts.bridge import BRIDGE
 from dwtools.facts.fact import FACT
+from dwtools.facts.periodic import PERIODIC
 from dwtools.loading.kind import LOAD, LoadKind
 from dwtools.terminology.repository import CODE_MAP, CODE_SYSTEM
 
@@ -16,6 +22,15 @@ KINDS: dict[str, LoadKind] = {
         SCD,
         CODE_SYSTEM,
         CODE_MAP,
+        BRIDGE,
+        STATIC,
+        SHEET,
+        ROLLUP,
+        JUNK,
+        SUBSET,
+        REPLICATE,
+        ACCUMULATING,
+        PERIODIC,
         TIME_DIMENSION,
         DATE_DIMENSION,
         FACT,

@@ -285,5 +285,5 @@ def test_mistakes_are_named(duck, new_db):
         with pytest.raises(dw.ConfigError, match=message):
             dw.fact(data, duck.table("fact"), key="id", dimensions=lookups, **more)
     assert "fact" not in duck.dw.tables()
-    with pytest.raises(dw.ConfigError, match="whose history dw.fact would destroy"):
+    with pytest.raises(dw.ConfigError, match=r"whose history dw\.fact would destroy"):
         dw.fact(data, duck.table("dim"), key="id", adopt=True)

@@ -38,12 +38,13 @@ def test_the_demo_runs_from_a_wheel_built_from_a_git_url(tmp_path):
     assert demo.returncode == 0, demo.stderr
     assert "but 1 row is held" in demo.stdout
     assert (
-        "All 6 tables loaded and verified, with 3 rows repaired; 1 screen failed</h1>"
+        "All 15 tables loaded and verified, with 3 rows repaired; 1 screen failed</h1>"
         in Path(demo.stdout.split("report: ")[1].splitlines()[0]).read_text()
     )
     with duckdb.connect("demo/warehouse.duckdb") as warehouse:
         assert warehouse.sql("SELECT count(*), count(language) FROM patients").fetchall() == [(625, 69)]
     check_history(dw.connect("demo/warehouse.duckdb"))
+    check_star(dw.connect("demo/warehouse.duckdb"))
 
 
 @pytest.mark.thorough
@@ -51,6 +52,7 @@ def test_the_demo_runs_on_postgresql(new_db, tmp_path):
     warehouse = new_db("postgresql")
     assert dwtools("demo", "--warehouse", warehouse.spelled).returncode == 0
     check_history(warehouse.dw)
+    check_star(warehouse.dw)
     assert not any(b"canary" in path.read_bytes() for path in (tmp_path / "demo").rglob("*") if path.is_file())
     assert "has tables already" in dwtools("demo", "--warehouse", warehouse.spelled).stderr
 
@@ -76,6 +78,21 @@ def check_history(warehouse):
     assert profile.to_arrow().to_pylist() == [{"weight_kg": "60 to < 80", "smoker": False}]
     assert warehouse.table("dim_patient_current").count() == 624
     assert "02119" in Path("demo/reports/patient-7.html").read_text()
+
+
+def check_star(warehouse):
+    """Every way through the star gives the clinic's own total."""
+    total = "round(sum({}), 2) AS total".format
+    weighted = """fact_visit f JOIN bridge_diagnosis b ON b.dw_group_key = diagnosis_group_key
+        AND started >= b.dw_valid_from AND started < b.dw_valid_to JOIN dim_diagnosis d ON d.dw_key = diagnosis_key"""
+    expected = dw.connect("demo/clinic.sqlite").query("SELECT sum(round(charge * 100)) FROM visits").to_arrow()[0][0]
+    for sql in (
+        f"SELECT {total('charge')} FROM fact_visit JOIN dim_patient ON dw_key = patient_key AND name IS NOT NULL",
+        f"SELECT {total('charge * dw_weight')} FROM {weighted}",
+        f"SELECT {total('charged')} FROM finance.weekly_billing JOIN finance.dim_patient ON dw_key = patient_key",
+    ):
+        assert warehouse.query(sql).to_arrow()[0][0].as_py() * 100 == expected.as_py()
+    assert dw.pivot(warehouse.table("cube_charges"), rows="specialty").loc["All", "charges"] * 100 == expected.as_py()
 
 
 def test_importing_is_lazy():

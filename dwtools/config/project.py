@@ -1,10 +1,11 @@
 """The project folder and its YAML files."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
-from ruamel.yaml.constructor import DuplicateKeyError
+from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
 from ruamel.yaml.error import YAMLError
 
 from dwtools.core.errors import ConfigError
@@ -19,10 +20,39 @@ def project_root() -> Path:
     return here
 
 
+class _Number(float):
+    """One that prints as it was written, since 1.10 may be a code, or have more digits than a float."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class _Constructor(SafeConstructor):
+    def integer(self, node: Any) -> int | str:
+        """007 is a code, and not seven."""
+        return int(node.value) if re.fullmatch(r"[-+]?(0|[1-9][\d_]*)", node.value) else str(node.value)
+
+    def number(self, node: Any) -> float:
+        value = self.construct_yaml_float(node)
+        if str(value) == node.value or not re.fullmatch(r"-?\d+\.\d+", node.value):
+            return float(value)
+        number = _Number(value)
+        number.text = node.value
+        return number
+
+
+_Constructor.add_constructor("tag:yaml.org,2002:int", _Constructor.integer)
+_Constructor.add_constructor("tag:yaml.org,2002:float", _Constructor.number)
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
     """A YAML file of names and values. Errors cite a line but never quote it, since it may hold a password."""
+    reader = YAML(typ="safe", pure=True)
+    reader.Constructor = _Constructor
     try:
-        content = YAML(typ="safe", pure=True).load(path.read_bytes())
+        content = reader.load(path.read_bytes())
     except OSError as error:
         raise ConfigError(f"{path.name} cannot be read in {path.parent}: {error.strerror}.") from None
     except (YAMLError, ValueError) as error:

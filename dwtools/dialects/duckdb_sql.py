@@ -113,6 +113,12 @@ def as_map(json: Expression) -> Expression:
     return func.json_transform(json, '"MAP(VARCHAR, VARCHAR)"')
 
 
+def filled_keys(json: Expression) -> Expression:
+    """The list of the names in a JSON object of texts whose values are neither NULL nor blank."""
+    filled = func.list_filter(func.map_entries(as_map(json)), sa.literal_column("lambda e: trim(e.value) <> ''"))
+    return func.list_transform(filled, sa.literal_column("lambda e: e.key"))
+
+
 def latest(value: Expression, order: Expression, *where: Expression) -> Any:
     """The aggregate that gives the value, even a NULL, of the last row that meets `where`."""
     found = func.arg_max_null(value, order)

@@ -88,6 +88,13 @@ def instant_of(value: Expression, column: Column, zone: str | None, option: str)
     return sa.case((in_range(time, Kind.TIMESTAMP), time))
 
 
+def local_time(value: Expression, column: Column, zone: str | None, option: str) -> Expression:
+    """What the clocks of the zone showed."""
+    if column.type in (types.DATE, types.TIMESTAMP):
+        return value
+    return func.timezone(zone or "UTC", cast(instant_of(value, column, zone, option), types.TIMESTAMPTZ))
+
+
 def observe(batch: Batch, rows: sa.FromClause, layout: Layout, cursor: Column | None) -> sa.FromClause:
     """Good rows, or a feed's events, as observations."""
     names = [column.name for column in batch.columns]

@@ -15,7 +15,7 @@ from dwtools.facts.lookup import KeyedOptions
 from dwtools.facts.pipeline import Pipeline
 from dwtools.facts.result import FactResult, notes_on
 from dwtools.ledger.lookups import Reference
-from dwtools.ledger.schema import LOOKUPS
+from dwtools.ledger.schema import LOOKUPS, LedgerTable
 from dwtools.loading.batch import GONE, SUPERSEDED, Batch
 from dwtools.loading.capturing import Capture, Intent
 from dwtools.loading.changes import ChangeSet
@@ -39,12 +39,15 @@ class Keyed(ChangeSet):
 
 
 class Keying(Plain):
-    ledger_tables = (LOOKUPS,)
+    ledger_tables: Sequence[LedgerTable] = (LOOKUPS,)
     options: FactOptions
 
     @cached_property
     def pipeline(self) -> Pipeline:
-        return Pipeline(self.workspace, self.turn, self.options, self.options.at)
+        return Pipeline(self.workspace, self.turn, self.options, self.time_of_lookups())
+
+    def time_of_lookups(self) -> str | None:
+        return self.options.at
 
     @property
     def intent(self) -> Intent:

@@ -17,7 +17,7 @@ from dwtools.ledger.loads import Position
 from dwtools.loading import ownership
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.target import BOOKKEEPING, Target
-from dwtools.tables import File, Table
+from dwtools.tables import Table
 from dwtools.tables.table import Reading, check_names
 
 
@@ -33,6 +33,7 @@ class Memory:
     date_order: str | None = None
     decimal: str | None = None
     hashes: dict[str, Any] | None = None  # the columns and date of the table's part of `dw_row_hashes`
+    unstored: dict[str, str] = field(default_factory=dict)  # the types of the columns that only go into others
     bookmark: Bookmark | None = None  # of its feed
     truncations: list[tuple[int, str]] = field(default_factory=list)  # those that late events may yet come before
 
@@ -50,6 +51,9 @@ class Intent:
     reads_all: bool = False
     has_history: bool = False  # so it must know each row again, and no other kind of load may take its table
     has_members: bool = False  # likewise, since facts may point to its rows
+    is_partial: bool = False  # a row may give only some of its key's values, so a later one need not replace it
+    picks_interval: bool = False  # by itself, and so without a cursor
+    keys: tuple[str, ...] | None = None  # the columns that are typed as keys are, if they are not just the key
     texts: tuple[str, ...] = ()  # columns that are text where the source declares no type, whatever they look like
 
 
@@ -108,7 +112,7 @@ def settle(
     columns = [column for column in reading.columns if column.name.lower() not in BOOKKEEPING]
     own = [column.name for column in columns]
     check_names(source.label, own)
-    key, cursor = _key(source, reading, own, options), _cursor(source, own, options)
+    key, cursor = _key(source, reading, own, options), _cursor(source, own, options, intent)
     named = {**intent.roles, **({"deleted": options.deleted} if options.deleted else {})}
     roles = {option: resolve(name, own, option.split()[0], source.label) for option, name in named.items()}
     if not key and (options.deleted or options.capture or intent.has_history):
@@ -123,11 +127,7 @@ def settle(
         given = {n: t for n, t in given.items() if find(n, own) or not (find(n, target.kept) or len(own) == len(key))}
     declared = {target.spelling(name): type for name, type in source.declared(own, given).items()}
     source_types = {target.spelling(column.name): str(column.type) for column in columns}
-    chosen = (
-        source.options.model_dump(mode="json", exclude_defaults=True, exclude={"types"})
-        if isinstance(source, File)
-        else {}
-    )
+    chosen = dict(source.file_options)
     chosen |= {"types": {name: str(type) for name, type in declared.items()}, "missing": options.missing}
     chosen |= {
         **intent.options,
@@ -190,11 +190,11 @@ def _key(source: Table, reading: Reading, names: list[str], options: LoadOptions
     return [name for name in reading.usual_key if name in names]
 
 
-def _cursor(source: Table, names: list[str], options: LoadOptions) -> str | None:
+def _cursor(source: Table, names: list[str], options: LoadOptions, intent: Intent) -> str | None:
     cursor = find(CURSOR_NAME, names) if options.cursor is None and not options.capture else None
     if options.cursor:
         cursor = resolve(options.cursor, names, "cursor", source.label)
-    if cursor is None and (options.interval or options.lookback):
+    if cursor is None and (options.interval or options.lookback) and not intent.picks_interval:
         raise ConfigError(f"{source.label} has no cursor, which interval= and lookback= need. Name one with cursor=.")
     return cursor
 

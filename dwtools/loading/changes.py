@@ -105,6 +105,7 @@ def rewrite(
         found = workspace.keep(sa.select(*(rows.c[c.name] for c in given)).where(lacked))
         if count := workspace.count(found):
             select = sa.select(*(found.c[c.name] for c in given))
+            select = select.distinct() if action == "delete" else select
             names = tuple(c.name for c in columns[:key])
             changes.append(Change(action, table, Rows(workspace, select, tuple(given)), names, count))  # type: ignore[arg-type]
     return changes

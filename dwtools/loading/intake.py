@@ -10,12 +10,13 @@ import sqlalchemy as sa
 from dwtools.capture.feed import EVENT, EVENT_COLUMNS, SEQUENCE, Events, Feed, Request, TableFeed
 from dwtools.capture.window import Window
 from dwtools.core import types
-from dwtools.core.types import Column
+from dwtools.core.names import find
+from dwtools.core.types import Column, Type
 from dwtools.dialects import Workspace, cast, same
 from dwtools.ledger.loads import Position
 from dwtools.loading.auditing import stamp
 from dwtools.loading.batch import EFFECTIVE, Batch, flag_deletes, refuse_misfits, sort_out
-from dwtools.loading.capturing import Capture, Verification, settle
+from dwtools.loading.capturing import Capture, Intent, Memory, Verification, settle
 from dwtools.loading.corrections import Corrections
 from dwtools.loading.events import hold_moves_whole
 from dwtools.loading.planner import Planner
@@ -66,17 +67,14 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
         n for n in (last.untyped if last else ()) if n in target.columns and target.columns[n].type == types.TEXT
     ]
     untyped = [name for name in untyped if not (target.hidden and name in capture.key)]  # facts have filled those
-    stored = {name: column.type for name, column in target.kept.items() if name not in untyped}
-    texts = {name.casefold() for name in planner.intent.texts}
-    stored = {
-        c.name: types.TEXT for c in staged.raw.columns if c.type == types.UNKNOWN and c.name.casefold() in texts
-    } | stored
+    stored = _goals(staged, planner.intent, last) | {n: c.type for n, c in target.kept.items() if n not in untyped}
     mended = corrections.apply(staged, target.kept, habits)
+    keys = planner.intent.keys
     typed = convert(
         mended,
         declared=capture.declared,
         stored=stored | {column.name: column.type for column in extra},
-        key=capture.key,
+        key=capture.key if keys is None else [found for name in keys if (found := find(name, mended.names))],
         remembered=Habits(last.date_order, last.decimal) if last else Habits(),
     )
 
@@ -112,7 +110,8 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
 
     batch = in_window(typed)
     if not verification or verification.columns is None:
-        suspense.carry(staged, batch.rows, batch.identity, is_read_again, is_beyond, window.instant)
+        parts = batch.columns if planner.intent.is_partial else None
+        suspense.carry(staged, batch.rows, batch.identity, is_read_again, is_beyond, window.instant, parts)
     if not verification and (retried := suspense.to_retry(typed.columns)):
         typed = _with(workspace, typed, retried, capture)
         batch = in_window(typed)
@@ -135,6 +134,13 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
         batch, checks = screen_batch(batch, options, context, suspense.written(mended, written) if written else None)
     batch = stamp(suspense.after_last_tries(suspense.keep_out(staged, batch)), entry.load_id)
     return Intake(capture, staged, batch, cursor, typed.habits, untyped, events, corrections, mended, checks, is_whole)
+
+
+def _goals(staged: Staged, intent: Intent, last: Memory | None) -> dict[str, Type]:
+    """The types of the columns for which neither the source nor the table has one."""
+    known = {name: types.parse_type(type) for name, type in last.unstored.items()} if last else {}
+    known |= {found: types.TEXT for name in intent.texts if (found := find(name, staged.names))}
+    return {c.name: known[c.name] for c in staged.raw.columns if c.type == types.UNKNOWN and c.name in known}
 
 
 def reads_events(source: Table, verification: Verification | None) -> bool:

@@ -56,7 +56,9 @@ def result_of(trial: Trial) -> LoadResult:
             *trial.planned.notes,
             *_abandoned_slot(trial),
         ),
-        reprocessed=trial.suspense.reprocessed(trial.intake.staged, trial.intake.batch),
+        reprocessed=trial.suspense.reprocessed(
+            trial.intake.staged, trial.intake.batch if trial.batch.is_events else trial.batch
+        ),
         tagged=workspace.count(rows, rows.c[FAILED].is_not(None), is_stamped(rows, trial.planned))
         if FAILED in rows.c
         else 0,

@@ -143,6 +143,7 @@ def report(
         elif (
             last
             and name in now
+            and name in target.columns
             and name not in altered
             and "unknown" not in (now[name], last[name])
             and now[name] != last[name]

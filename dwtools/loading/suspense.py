@@ -16,7 +16,20 @@ from dwtools.capture.window import POINT
 from dwtools.core import types
 from dwtools.core.names import is_ours
 from dwtools.core.types import Column, Kind
-from dwtools.dialects import Expression, Point, Raw, Rows, Workspace, as_map, as_text, cast, key_of, same, try_cast
+from dwtools.dialects import (
+    Expression,
+    Point,
+    Raw,
+    Rows,
+    Workspace,
+    as_map,
+    as_text,
+    cast,
+    filled_keys,
+    key_of,
+    same,
+    try_cast,
+)
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.loads import LoadEntry, loads_since
 from dwtools.ledger.schema import EVENTS, SUSPENDED, VERIFY
@@ -100,10 +113,12 @@ class Suspense:
         is_read_again: Callable[[dict[str, Any]], bool],
         is_beyond: Callable[[dict[str, Any]], bool],
         instant: datetime | None,
+        parts: Sequence[Column] | None,
     ) -> None:
         """Settle which held rows live on beside the fresh `rows`: not those that came again, or whose key did.
 
         The batch says nothing of a row that `is_beyond` it. One from a snapshot before this `instant` gets a last try.
+        If rows are partial, one gives way only to a row that has a value in each of the `parts` in which it has.
         """
         if not self.held:
             return
@@ -111,12 +126,15 @@ class Suspense:
         twin = sa.exists().where(raw.c.rowid == rows.c[NUMBER], _raw_values(staged) == held.c.row_values)
         is_superseded: Expression = twin
         if key:
-            parts = as_map(func.coalesce(held.c.row_key, held.c.row_values))
-            pairs = [_comparable(func.map_extract_value(parts, c.name), rows.c[c.name], c) for c in key]
+            spelled = as_map(func.coalesce(held.c.row_key, held.c.row_values))
+            pairs = [_comparable(func.map_extract_value(spelled, c.name), rows.c[c.name], c) for c in key]
             is_later = getattr(func, "try")(func.cast_to_type(held.c.cursor_value, rows.c[POINT]) > rows.c[POINT])
             arrived = sa.exists().where(
                 *(a.is_not_distinct_from(b) for a, b in pairs), ~rows.c[BAD_KEY], ~func.coalesce(is_later, False)
             )
+            if parts is not None:
+                given = func.list_value(*(sa.case((rows.c[c.name].is_not(None), c.name)) for c in parts))
+                arrived = arrived.where(func.list_has_all(given, filled_keys(held.c.row_values)))
             is_superseded |= arrived & (held.c.row_key.is_not(None) | sa.and_(*(a.is_not(None) for a, _ in pairs)))
         beyond = self._stage(list(filter(is_beyond, self.held)))
         is_left = ~is_superseded | held.c.fingerprint.in_(sa.select(beyond.c.fingerprint))

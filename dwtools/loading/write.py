@@ -103,6 +103,7 @@ class Pass(Trial):
         capture, last = self.capture, self.capture.last
         read = {column.name: column.type for column in self.batch.columns}
         untyped = [n for n in read if read[n] == types.UNKNOWN] + [n for n in self.intake.untyped if n not in read]
+        kept = {column.name for need in self.planned.needs for column in need.columns} if self.planned.made else read
         hashes = last.hashes if last and self.target.rows else None
         if hashes and (
             not set(hashes["columns"]) <= read.keys() or any(a.column.type == types.TEXT for a in self.alterations[0])
@@ -117,6 +118,7 @@ class Pass(Trial):
             self.result.rows,
             **asdict(self.intake.habits),
             hashes=hashes,
+            unstored={name: str(type) for name, type in read.items() if name not in kept and type != types.UNKNOWN},
         )
         if events := self.intake.events:
             is_ordered = isinstance(feed := self.planner.source, Feed) and feed.is_ordered

@@ -13,9 +13,9 @@ from dwtools.core import types
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import find, resolve
 from dwtools.core.types import Column
-from dwtools.dialects import Expression, Session, TableName, Workspace, as_text, cast
+from dwtools.dialects import Expression, Session, Workspace, as_text, cast
 from dwtools.tables.conversion.rows import convert
-from dwtools.tables.database import locate, read_real
+from dwtools.tables.database import locate, read_real, table_name
 from dwtools.tables.staged import NUMBER
 
 CODE, PROBLEM = "dw__code", "dw__problem"
@@ -93,12 +93,11 @@ def resolve_codes(
 
 def read_releases(workspace: Workspace, session: Session, table: str, names: Sequence[str], kind: str) -> sa.FromClause:
     """These text columns of all the versions of a code system or map, with their periods."""
-    schema, dot, bare = table.partition(".")
-    name, exists = locate(session, TableName(bare, schema) if dot else TableName(table))
+    name, exists = locate(session, table_name(table))
     if not exists:
         raise ConfigError(
             f"{session.address.label} has no {kind.replace('_', ' ')} {table!r}. Load it first, with dw.{kind} or "
-            f"with kind: {kind} earlier in the plan."
+            f"with kind: {kind} in the plan."
         )
     stored = {column.name: column for column in session.describe(name).columns}
     goals = dict.fromkeys(names, types.TEXT) | dict.fromkeys((_FROM, _TO), types.TIMESTAMP)

@@ -10,16 +10,16 @@ from dwtools.core.names import find, resolve
 from dwtools.core.types import Column
 from dwtools.dialects import Wanted, Workspace
 from dwtools.tables.staged import LINE, Staged
-from dwtools.tables.table import Reading, Table
+from dwtools.tables.table import Reading, Reshaped, Table
 
 
-class Selected(Table):
+class Selected(Reshaped):
     """Each combination of values comes once, from the first line that has it. A dimension gives its current members."""
 
     def __init__(self, source: Table, names: Mapping[str, Sequence[str]], current: bool = True) -> None:
         """`names` are listed by the option that names them."""
-        self.source, self.names, self.current = source, names, current
-        self.label, self.instant, self.is_whole = source.label, source.instant, source.is_whole
+        super().__init__(source)
+        self.names, self.current = names, current
         wanted = [name for given in names.values() for name in given]
         self.types = {name: type for name, type in source.types.items() if find(name, wanted)}
 

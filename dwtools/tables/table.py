@@ -91,6 +91,11 @@ class Table(ABC):
     def open(self, workspace: Workspace, in_place: bool = False) -> AbstractContextManager[Reading]:
         """Where it can, `in_place` leaves rows uncopied, to be read at each use."""
 
+    @property
+    def file_options(self) -> dict[str, Any]:
+        """As JSON, those that a later read of its file must have again."""
+        return {}
+
     def count(self) -> int:
         with workspace_for() as workspace:
             return workspace.count(self.typed(workspace).rows)
@@ -152,6 +157,18 @@ class Table(ABC):
 
     def _repr_html_(self) -> str:
         return render("table", label=self.label, preview=self.preview(), show_values=not in_unattended_notebook())
+
+
+class Reshaped(Table):
+    """A source that is made from another, and goes by its name."""
+
+    def __init__(self, source: Table) -> None:
+        self.source, self.label, self.types = source, source.label, source.types
+        self.instant, self.is_whole = source.instant, source.is_whole
+
+    @property
+    def file_options(self) -> dict[str, Any]:
+        return self.source.file_options
 
 
 def problem_in(workspace: Workspace, label: str, rows: sa.FromClause, *where: Expression) -> str:

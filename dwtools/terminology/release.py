@@ -17,7 +17,7 @@ from dwtools.loading.options import LoadOptions
 from dwtools.quality.codes import DISPLAY, PARENT, SOURCE_CODE, SYSTEM_CODE, TARGET_CODE
 from dwtools.tables import File, Table
 from dwtools.tables.staged import REASON, Staged
-from dwtools.tables.table import Reading, check_names
+from dwtools.tables.table import Reading, Reshaped, check_names
 from dwtools.terminology.options import PREFIX, MapOptions, SystemOptions
 
 
@@ -33,9 +33,9 @@ def as_release(source: Table, options: LoadOptions, is_dropped: bool) -> tuple[T
     return release, options.model_copy(update={"as_of": as_of, "types": {}})
 
 
-class _Release(Table):
+class _Release(Reshaped):
     def __init__(self, source: Table, options: LoadOptions) -> None:
-        self.source, self.label, self.instant = source, source.label, source.instant
+        super().__init__(source)
         self._given = options.types
 
     @abstractmethod

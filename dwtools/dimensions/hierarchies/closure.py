@@ -44,7 +44,7 @@ class Closure:
     def follow(self, planned: ChangeSet, placed: sa.FromClause, is_verifying: bool) -> ChangeSet:
         """The flattened table's change set, with what the closure needs too."""
         workspace, old, new = self.workspace, self._old(), self._new(placed)
-        changes = [_once(change) for change in rewrite(workspace, self.table.name, old, new, self.columns, len(_PAIR))]
+        changes = rewrite(workspace, self.table.name, old, new, self.columns, len(_PAIR))
         need = Need(self.table, self.columns, new, [self.columns[:2], self.columns[1:2]])
         planned = planned.then(changes, [need])
         if not changes or not workspace.any(others := self._others(planned, changes)):
@@ -101,13 +101,6 @@ class Closure:
             replaced=sa.select(sa.union_all(*before).subquery()),
             lacking=lacking if lacking is None else lacking.add_columns(right),
         )
-
-
-def _once(change: Change) -> Change:
-    """A delete must name a pair once, however many copies of it are stored."""
-    if change.action != "delete":
-        return change
-    return replace(change, rows=replace(change.rows, select=change.rows.select.distinct()))
 
 
 def _open(ledger: Ledger, target: Target, key: Column) -> Target:

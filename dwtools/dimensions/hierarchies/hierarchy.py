@@ -19,10 +19,9 @@ from dwtools.loading.intake import Intake
 from dwtools.loading.kind import LoadKind
 from dwtools.loading.plain import Plain
 from dwtools.loading.result import LoadResult
-from dwtools.loading.suspense import Suspense
 from dwtools.loading.target import Target
 from dwtools.loading.turn import Turn
-from dwtools.tables import File, Table
+from dwtools.tables import Table
 from dwtools.tables.selected import Selected
 
 
@@ -33,7 +32,6 @@ class Hierarchy(Plain):
         self, workspace: Workspace, turn: Turn, source: Table, options: HierarchyOptions, check: Verification | None
     ) -> None:
         settled = {"key": options.levels or options.key, "cursor": False, "missing": options.missing or "delete"}
-        self._file = source if isinstance(source, File) else None
         rows = (
             Nodes(source, options.key, options.parent)
             if options.parent
@@ -43,10 +41,8 @@ class Hierarchy(Plain):
 
     @property
     def intent(self) -> Intent:
-        intent, file = super().intent, self._file
-        reading = file.options.model_dump(mode="json", exclude_defaults=True, exclude={"types"}) if file else {}
         roles = {role: name for role in ("parent", "label") if (name := getattr(self.options, role))}
-        return replace(intent, options={**reading, **intent.options}, roles=roles)
+        return replace(super().intent, roles=roles)
 
     def mark(self, rows: sa.FromClause, columns: Sequence[Column], capture: Capture) -> tuple[sa.FromClause, list[str]]:
         if self.options.parent:
@@ -55,20 +51,12 @@ class Hierarchy(Plain):
         return hold_disputed(self.workspace, rows, [by_name[name] for name in capture.key]), []
 
     def mirror(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
-        self._staged = intake.staged
         if not self.options.parent:
             return replace(super().mirror(intake, with_former_paths(batch, target), target, deletes), batch=batch)
         roles, by_name = intake.capture.roles, {column.name: column for column in batch.columns}
         parent, label = by_name[roles["parent"]], by_name[roles.get("label", batch.key[0].name)]
         flat, closure, placed = flatten(self.turn.ledger, batch, target, parent, label, deletes)
         return closure.follow(super().mirror(intake, flat, target, deletes), placed, self.verification is not None)
-
-    def result(self, loaded: LoadResult, planned: ChangeSet) -> LoadResult:
-        """A row that is still an orphan was good until it was planned, but has not left suspense."""
-        if not loaded.reprocessed:
-            return loaded
-        suspense = Suspense(self.workspace, self.turn.ledger, self.turn.entry)
-        return replace(loaded, reprocessed=suspense.reprocessed(self._staged, planned.batch))
 
 
 HIERARCHY = LoadKind(HierarchyOptions, Hierarchy)

@@ -11,16 +11,15 @@ from dwtools.dialects import Wanted, Workspace
 from dwtools.tables import Table
 from dwtools.tables.conversion.rows import convert
 from dwtools.tables.staged import Staged
-from dwtools.tables.table import Reading, check_names
+from dwtools.tables.table import Reading, Reshaped, check_names
 
 
-class Nodes(Table):
+class Nodes(Reshaped):
     """A source without the columns that dwtools added. A dimension gives its current members."""
 
     def __init__(self, source: Table, key: Sequence[str] | None, parent: str) -> None:
-        self.source, self.key, self.parent = source, key, parent
-        self.label, self.instant, self.is_whole = source.label, source.instant, source.is_whole
-        self.types = source.types
+        super().__init__(source)
+        self.key, self.parent = key, parent
 
     @contextmanager
     def open(self, workspace: Workspace, in_place: bool = False) -> Iterator[Reading]:

@@ -14,7 +14,7 @@ from dwtools.core.types import Column, Kind
 from dwtools.dialects import AsOf, Expression, Rows, Workspace, canonical, cast, from_text, same, try_cast
 from dwtools.dimensions.layout import FROM, KEY, MARK
 from dwtools.dimensions.lookups.members import BRIDGE, CALENDARS, JUNK, NOT_AVAILABLE, UNKNOWN, Members
-from dwtools.dimensions.observations import instant_of
+from dwtools.dimensions.observations import instant_of, local_time
 from dwtools.ledger.lookups import Reference
 
 SINCE, UNTIL = "dw__since", "dw__until"
@@ -69,8 +69,8 @@ def _on_calendar(value: Expression, column: Column, form: str, zone: str | None)
     """A time's date, minute or second, as the clocks of its zone showed it."""
     if column.type.kind is Kind.TIME and form != "date":
         value = cast("2000-01-01", types.DATE) + value
-    elif column.type not in (types.DATE, types.TIMESTAMP):
-        value = func.timezone(zone or "UTC", cast(instant_of(value, column, zone, "on"), types.TIMESTAMPTZ))
+    else:
+        value = local_time(value, column, zone, "on")
     return cast(value, types.DATE) if form == "date" else cast(func.date_trunc(form, value), types.TIME)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import func
@@ -10,7 +11,7 @@ from dwtools.core import types
 from dwtools.core.types import Column
 from dwtools.dialects import Rows, cast
 from dwtools.dimensions.layout import CURRENT, FROM, TO, covers
-from dwtools.dimensions.lookups.asking import SINCE, UNTIL, Asking
+from dwtools.dimensions.lookups.asking import SINCE, UNTIL, Asking, Misses
 from dwtools.dimensions.lookups.members import BRIDGE, Members
 from dwtools.ledger.lookups import Reference
 from dwtools.loading.changes import Change, rewrite
@@ -52,10 +53,10 @@ def rekey(members: Members, reference: Reference, table: Target, keys: sa.FromCl
 
 def spread(
     members: Members, reference: Reference, rows: sa.FromClause, columns: Sequence[Column]
-) -> sa.Select[tuple[object]]:
+) -> tuple[sa.Select[Any], Misses]:
     """A bridge's rows, once for each version of their member. The periods of each cover all time."""
     asking = Asking(members, reference, rows, {column.name: column for column in columns})
-    asking.settle()
+    misses = asking.settle()
     found, present = asking.spans, cast(members.dimension.settled_at or datetime.min, types.TIMESTAMP)
     first, last = (cast(edge, types.TIMESTAMP) for edge in (datetime.min, datetime.max))
     select = sa.select(
@@ -65,7 +66,7 @@ def spread(
         func.least(found.c[UNTIL], last).label(TO.name),
     )
     dated = select.select_from(rows.outerjoin(found, asking.matches(found) & ~asking.is_null & asking.fits)).subquery()
-    return sa.select(dated, covers(dated, present).label(CURRENT.name))
+    return sa.select(dated, covers(dated, present).label(CURRENT.name)), misses
 
 
 def _respread(
@@ -76,6 +77,6 @@ def _respread(
     own = [column for column in columns if column.name not in derived]
     parts = [stored.c[column.name] for column in own]
     pairs = workspace.keep(sa.select(*parts, func.min(stored.c[AUDIT.name]).label(AUDIT.name)).group_by(*parts))
-    new = workspace.keep(spread(members, reference, pairs, [*own, AUDIT]))
+    new = workspace.keep(spread(members, reference, pairs, [*own, AUDIT])[0])
     ordered = [by_name[name] for name in dict.fromkeys([*reference.key, *by_name])]
     return rewrite(workspace, table.name, stored, new, ordered, len(reference.key))

@@ -38,7 +38,7 @@ class Generated(Table):
 
 
 class GeneratedOptions(ListingOptions):
-    unsuited = (*ListingOptions.unsuited, "key", "corrected", *FileOptions.model_fields)  # type: ignore[assignment]
+    unsuited = (*ListingOptions.unsuited, "key", "corrected", *FileOptions.model_fields)
 
 
 def counting(stop: int, step: int = 1) -> sa.FromClause:

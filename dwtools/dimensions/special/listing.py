@@ -1,7 +1,7 @@
 """The planner of a dimension that has no history: it gives each member a key, and never removes one."""
 
 from dataclasses import replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 import sqlalchemy as sa
 from sqlalchemy import func
@@ -22,7 +22,7 @@ from dwtools.tables.staged import NUMBER
 
 
 class ListingOptions(LoadOptions):
-    unsuited = (*PARTIAL, "missing")
+    unsuited: ClassVar[tuple[str, ...]] = (*PARTIAL, "missing")
 
     missing: Literal["delete", "keep"] | None = "keep"
 

@@ -17,7 +17,7 @@ from dwtools.ledger.dimensions import read_dimension
 from dwtools.ledger.lookups import Reference, read_references
 from dwtools.loading.target import Target
 from dwtools.tables import DatabaseTable, Table
-from dwtools.tables.database import locate
+from dwtools.tables.database import locate, table_name
 
 LEVEL = Column("dw_level", TEXT)
 TOTAL = "all"
@@ -149,8 +149,7 @@ def _dimension(ledger: Ledger, reference: Reference, item: str) -> Target:
             f"{item!r} in by= goes through the bridge {reference.dimension}, which would count a fact once for each "
             "member. Load a query that applies the weights instead."
         )
-    schema, dot, rest = reference.dimension.partition(".")
-    name, exists = locate(ledger.session, TableName(rest, schema) if dot else TableName(schema))
+    name, exists = locate(ledger.session, table_name(reference.dimension))
     if not exists:
         raise ConfigError(f"{reference.dimension}, which {item!r} in by= needs, does not exist. Load it first.")
     return _open(ledger.session, name)

@@ -66,6 +66,10 @@ class File(Table):
             reason = getattr(error, "strerror", None) or str(error).split("\n")[0]
             raise DataError(f"{self.label} cannot be read as {self.format}: {reason}") from None
 
+    @property
+    def file_options(self) -> dict[str, Any]:
+        return self.options.model_dump(mode="json", exclude_defaults=True, exclude={"types"})
+
     @contextmanager
     def open(self, workspace: Workspace, in_place: bool = False) -> Iterator[Reading]:
         with self._errors():

@@ -1,58 +1,17 @@
-"""A made-up clinic, and three nights in its life."""
+"""A made-up clinic's records, and how they change from night to night."""
 
 import csv
-import os
 import random
-import shutil
 import sqlite3
 from collections.abc import Iterator
-from contextlib import chdir, closing
 from datetime import date, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
 from dwtools.capture.audit_layer import install_audit
-from dwtools.core.errors import ConfigError
-from dwtools.dimensions.timeline import timeline
-from dwtools.jobs import project
-from dwtools.jobs.runner import run_notebook
-from dwtools.jobs.summary import RunSummary
 from dwtools.tables import connect
 
-HISTORY = "patient-7.html"
-_MARK = ".dwtools-demo"
 _FIRST_NIGHT = datetime(2026, 3, 2)
-_PLAN = """warehouse: warehouse
-snapshot: ehr
-tables:
-  clinicians: {from: "ehr:clinicians"}
-  patients: {from: "ehr:patients"}
-  visits:
-    from: "ehr:visits"
-    cursor: updated_at
-    lookback: 15 minutes
-    screens:
-      - {type: expect_column_values_to_not_be_null, column: started, action: halt}
-      - {type: reference, column: patient_id, to: patients.id, action: suspend, retries: 3}
-      - {type: expect_column_values_to_be_between, column: charge, min_value: 1, max_value: 500, severity: warning}
-  diagnoses: {from: "ehr:diagnoses", capture: audit}
-  payers: {from: incoming/payers.csv, key: payer_id, missing: delete}
-  dim_patient:
-    kind: scd
-    from: "ehr:registrations"
-    key: patient_id
-    cursor: entry
-    effective: applies_from
-    reason: reason
-    deleted: has_left
-    type0: referred_by  # as first told
-    type1: phone  # the present value everywhere
-    type3: clinician_id  # the present value and the one before
-    type6: payer_id  # history, and the present value beside it
-    type4: {weight_kg: [60, 80, 100], smoker: null}  # in dim_patient_mini
-    type5: true
-    type7: true
-"""
 _SCHEMA = """
 CREATE TABLE clinicians (id INTEGER PRIMARY KEY, name TEXT, specialty TEXT);
 CREATE TABLE patients (id INTEGER PRIMARY KEY, name TEXT, born DATE, zip TEXT, phone TEXT, payer_id INTEGER);
@@ -182,8 +141,14 @@ class Clinic:
         self.note(7, "2026-03-02", zip="02191", payer_id=2, clinician_id=3, phone="617-555-0177", smoker=False)
         self.note(8, "2026-03-02", has_left=True)
         self.payers[3][2] = "call us"
-        yield "a day's visits, new phone numbers, a patient who moves, and a bad cell in the payers' file"
+        (late,) = ehr.execute("DELETE FROM registrations WHERE patient_id = ? RETURNING *", (self.patients,))
+        ehr.execute("UPDATE visits SET patient_id = ? WHERE id = ?", (self.patients, self.visits))
+        yield (
+            "a day's visits, new phone numbers, a patient who moves, one who is seen before being registered, "
+            "and a bad cell in the payers' file"
+        )
 
+        ehr.execute(f"INSERT INTO registrations VALUES (NULL{', ?' * len(late[1:])})", late[1:])
         self.register(11, _FIRST_NIGHT + timedelta(days=1))
         self.work(_FIRST_NIGHT + timedelta(days=1))
         ehr.execute("DELETE FROM diagnoses WHERE rank = 3 AND visit_id % 97 = 0")
@@ -205,39 +170,3 @@ class Clinic:
         (self.folder / "incoming").mkdir(exist_ok=True)
         with (self.folder / "incoming" / "payers.csv").open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows([["payer_id", "name", "copay", "contract_start"], *self.payers])
-
-
-def play(folder: Path, warehouse: str | None = None) -> Iterator[str | tuple[RunSummary, Path]]:
-    """Make the project afresh. For each night, yield what happened at the clinic and then how the run went."""
-    folder = folder.absolute()
-    if warehouse:
-        if (database := connect(warehouse)).address.path is None and database.tables():
-            raise ConfigError(f"{database.label} has tables already. Give the demo an empty database.")
-        if database.address.path:
-            raise ConfigError("The demo makes its own database file. Give --warehouse the URL of a server.")
-        os.environ["DEMO_WAREHOUSE"] = database.address.url.render_as_string(hide_password=False)
-    if (folder / _MARK).exists():
-        for name in (
-            "clinic.sqlite",
-            "warehouse.duckdb",
-            "warehouse.duckdb.wal",
-            "params/plan.yml",
-            "params/connections.yml",
-        ):
-            (folder / name).unlink(missing_ok=True)
-        shutil.rmtree(folder / "reports", ignore_errors=True)
-    elif folder.is_file() or (folder.exists() and any(folder.iterdir())):
-        raise ConfigError(f"{folder} is not empty, and is not an earlier demo. Name a new folder.")
-    place = "${DEMO_WAREHOUSE}" if warehouse else "warehouse.duckdb"
-    project.create(folder, f"ehr: clinic.sqlite\nwarehouse: {place}\n", _PLAN)
-    (folder / _MARK).write_text("Running the demo again replaces this folder's databases, plan and reports.\n")
-    with closing(sqlite3.connect(folder / "clinic.sqlite")) as ehr:
-        clinic = Clinic(ehr, folder)
-        for night, story in enumerate(clinic.nights(), 1):
-            clinic.publish()
-            yield f"Night {night}: {story}"
-            with chdir(folder):
-                outcome = run_notebook("nightly")
-            yield outcome
-    with chdir(folder):
-        timeline(connect("warehouse").table("dim_patient"), 7).to_html(folder / "reports" / HISTORY, values=True)

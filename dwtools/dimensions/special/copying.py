@@ -1,0 +1,134 @@
+"""`dw.replicate` and `dw.subset`: dimensions whose keys, periods and version number are another's."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import sqlalchemy as sa
+
+from dwtools.config.options import Names
+from dwtools.core.errors import ConfigError
+from dwtools.core.names import is_ours, resolve
+from dwtools.dialects import TableName, Workspace, same
+from dwtools.dimensions.keeper import Keeper
+from dwtools.dimensions.layout import KEY, MARK
+from dwtools.dimensions.lookups.members import BRIDGE, LABELS
+from dwtools.dimensions.result import ScdResult
+from dwtools.ledger.book import Ledger
+from dwtools.ledger.dimensions import Dimension, read_dimension
+from dwtools.loading.batch import Batch
+from dwtools.loading.changes import ChangeSet
+from dwtools.loading.intake import Intake
+from dwtools.loading.kind import LoadKind
+from dwtools.loading.options import PARTIAL, LoadOptions
+from dwtools.loading.plain import Plain
+from dwtools.loading.target import Target
+from dwtools.quality.conditions import sql_condition
+from dwtools.quality.subject import Subject
+from dwtools.tables import DatabaseTable, Table
+from dwtools.tables.table import Reading
+
+
+class ReplicaOptions(LoadOptions):
+    function = "replicate"
+    unsuited = (*PARTIAL, "key", "missing", "screens", "codes", "corrected")
+
+
+class SubsetOptions(ReplicaOptions):
+    function = "subset"
+
+    columns: Names | None = None
+    where: str | None = None
+
+
+class _Original(Table):
+    """A dimension, with what its ledger said of it just before its rows were read."""
+
+    def __init__(self, table: Table) -> None:
+        if not isinstance(table, DatabaseTable) or not table.is_named:
+            raise ConfigError(f'{table.label} is no dimension. Name one, such as warehouse.table("dim_patient").')
+        self.table, self.label, self.dimension = table, table.label, Dimension()
+
+    @contextmanager
+    def open(self, workspace: Workspace, in_place: bool = False) -> Iterator[Reading]:
+        with self.table.open(workspace) as reading:
+            assert reading.remote
+            session, name = reading.remote
+            assert isinstance(name, TableName)
+            self.dimension = read_dimension(Ledger(session), str(name))
+            if not self.dimension.key or self.dimension.form == BRIDGE or KEY.name not in reading.names:
+                raise ConfigError(f"{self.label} is no dimension, so it has no keys to copy. Use dw.load.")
+            yield reading
+
+
+def _by_key(source: Table, options: LoadOptions, is_dropped: bool) -> tuple[Table, LoadOptions]:
+    original = source if isinstance(source, _Original) else _Original(source)
+    return original, options.model_copy(update={"key": (KEY.name,), "cursor": False})
+
+
+class Copying(Keeper, Plain):
+    is_copy = True
+    source: _Original
+
+    def mirror(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
+        workspace, original, known, rows = self.workspace, self.source.dimension, self.known, batch.rows
+        key, number = [c for c in batch.columns if c.name.casefold() in original.key], rows.c[KEY.name]
+        special = [found for (found,) in workspace.fetch(sa.select(number).where(number.in_(LABELS)))]
+        select, columns = sa.select(rows).where(number >= 0), batch.columns
+        if isinstance(options := self.options, SubsetOptions) and options.where:
+            # A member comes with all its versions, so that a fact gets the same key here as there.
+            test = sql_condition(Subject(workspace, rows, batch.columns), options.where)
+            chosen = workspace.keep(sa.select(*(rows.c[c.name] for c in key)).where(test, number >= 0).distinct())
+            select = select.where(sa.exists().where(same(chosen, rows, key)))
+        if isinstance(options, SubsetOptions) and options.columns is not None:
+            named = [resolve(name, (c.name for c in columns), "columns", self.source.label) for name in options.columns]
+            derived = ("dw_previous_", "dw_current_", "dw_source_")
+            is_kept = [is_ours(c.name) and not c.name.startswith(derived) for c in columns]
+            columns = tuple(c for c, own in zip(columns, is_kept, strict=True) if own or c in key or c.name in named)
+        if stale := [name for name in target.columns if name not in (c.name for c in columns) and not is_ours(name)]:
+            raise ConfigError(f"{target.name}.{stale[0]} would no longer be kept conformed. Drop that column.")
+
+        planned = super().mirror(intake, replace(batch, rows=workspace.view(select), columns=columns), target, deletes)
+        need = replace(planned.needs[0], indexes=[key, [KEY]])
+        need = need if MARK in columns else replace(need, columns=[*need.columns, MARK])
+        planned = replace(planned, needs=(need,)).netted(target.rows)
+        after = replace(original, last_key=known.last_key, is_copy=True, beside=[], snapshots=[])
+        restated = bool(known.key) and known.version != original.version
+        return self.conclude(planned, key, after, restated, special)
+
+
+REPLICATE, SUBSET = (LoadKind(options, Copying, _by_key) for options in (ReplicaOptions, SubsetOptions))
+
+
+def replicate(source: Table, target: Table, **options: Any) -> ScdResult:
+    """Copy a dimension to a mart, with its keys and version number, and re-key the mart's facts as its history moves.
+
+    Args:
+        source: A dimension.
+        target: A table in any database. It is made if it does not exist.
+        options: `max_delete`, `adopt` and `dry_run`, as for `dw.load`.
+    """
+    result: ScdResult = REPLICATE.load(source, target, options)
+    return result
+
+
+def subset(
+    source: Table,
+    target: Table,
+    *,
+    columns: str | Sequence[str] | None = None,
+    where: str | None = None,
+    **options: Any,
+) -> ScdResult:
+    """As `dw.replicate`, for some of a dimension's attributes or members.
+
+    Args:
+        source: A dimension.
+        target: A table in any database. It is made if it does not exist.
+        columns: The attributes to keep.
+        where: A condition in DuckDB's SQL. A member is kept, with all its versions, if any of them meets it.
+        options: Those of `dw.replicate`.
+    """
+    result: ScdResult = SUBSET.load(source, target, {"columns": columns, "where": where} | options)
+    return result

@@ -1,0 +1,177 @@
+"""`dw.accumulating_snapshot`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from difflib import get_close_matches
+from itertools import pairwise
+from typing import Any, Literal, Self
+
+import sqlalchemy as sa
+from pydantic import model_validator
+from sqlalchemy import func
+
+from dwtools.config.options import Names
+from dwtools.core import types
+from dwtools.core.errors import ConfigError
+from dwtools.core.names import find, resolve
+from dwtools.core.types import Column
+from dwtools.dialects import Expression, Rows, cast
+from dwtools.dimensions.observations import instant_of
+from dwtools.facts.filling import PATTERN, fill_in, with_pattern
+from dwtools.facts.keying import FactOptions, Keying
+from dwtools.facts.lookup import Lookup
+from dwtools.facts.result import FactResult, as_fact
+from dwtools.loading.batch import Batch, holding
+from dwtools.loading.capturing import Capture, Intent
+from dwtools.loading.changes import Change, ChangeSet
+from dwtools.loading.intake import Intake
+from dwtools.loading.kind import LoadKind
+from dwtools.loading.target import Target
+from dwtools.tables import DatabaseTable, Table
+
+_SECONDS = {"days": 86_400, "hours": 3600, "minutes": 60, "seconds": 1}
+
+
+class AccumulatingOptions(FactOptions):
+    function = "accumulating_snapshot"
+
+    milestones: Names
+    lags: dict[str, tuple[str, str]] | None = None
+    lag_unit: Literal["days", "hours", "minutes", "seconds"] = "days"
+
+    @model_validator(mode="after")
+    def _of_milestones(self) -> Self:
+        if len({name.casefold() for name in self.milestones}) < max(len(self.milestones), 2):
+            raise ConfigError("milestones= needs two or more different columns, in their usual order.")
+        for name in (name for pair in (self.lags or {}).values() for name in pair):
+            resolve(name, self.milestones, "lags", "milestones=")
+        return self
+
+    @property
+    def lag_columns(self) -> dict[str, tuple[str, str]]:
+        if self.lags is not None:
+            return self.lags
+        pairs = [*pairwise(self.milestones), (self.milestones[0], self.milestones[-1])]
+        return {f"dw_{self.lag_unit}_{first}_to_{second}": (first, second) for first, second in pairs}
+
+
+class Accumulating(Keying):
+    options: AccumulatingOptions
+
+    def time_of_lookups(self) -> str:
+        return self.options.at or self.options.milestones[0]
+
+    @property
+    def intent(self) -> Intent:
+        return replace(super().intent, roles={}, is_partial=True)
+
+    def mark(self, rows: sa.FromClause, columns: Sequence[Column], capture: Capture) -> tuple[sa.FromClause, list[str]]:
+        if not capture.key:
+            raise ConfigError(f"{self.source.label} has no primary key, and milestones must find their row. Name key=.")
+        texts = (c for c in columns if c.type == types.TEXT and find(c.name, self.options.milestones))
+        unread = [
+            (
+                rows.c[c.name].is_not(None) & self._time(rows, c).is_(None),
+                f"Column {c.name!r} holds no date. Correct it.",
+            )
+            for c in texts
+        ]
+        rows = self.workspace.view(holding(rows, sa.case(*unread))) if unread else rows
+        return with_pattern(self.workspace, self.pipeline.hold(rows, columns), columns), [PATTERN]
+
+    def _time(self, rows: sa.FromClause, column: Column) -> Expression:
+        return instant_of(rows.c[column.name], column, self.options.time_zone, "milestones")
+
+    def _lacking(self, batch: Batch, target: Target, untyped: Sequence[str]) -> list[Column]:
+        """The milestones, and the columns that lookups read, which this source does not have."""
+        names, needed = [column.name for column in batch.columns], self.pipeline.needed
+        wanted = dict.fromkeys(self.options.milestones, "milestones") | {v: k.split()[0] for k, v in needed.items()}
+        others = [name.casefold() for name in names if not find(name, wanted) and not find(name, target.columns)]
+        lacking = {}
+        for name in (name for name in wanted if not find(name, names)):
+            stored = target.columns.get(target.spelling(name))
+            is_misspelt = isinstance(self.source, DatabaseTable) or get_close_matches(
+                name.casefold(), others, cutoff=0.8
+            )
+            if stored is None and is_misspelt:
+                resolve(name, names, wanted[name], self.source.label)
+            type = types.UNKNOWN if stored is None or stored.name in untyped else stored.type
+            lacking[name.casefold()] = Column(target.spelling(name), type)
+        return list(lacking.values())
+
+    def _lags(self, rows: sa.FromClause, columns: Sequence[Column], target: Target) -> dict[Column, Expression]:
+        by_name = {column.name: column for column in columns}
+        lags: dict[Column, Expression] = {}
+        for name, pair in self.options.lag_columns.items():
+            if find(name, [*by_name, *self.pipeline.lookups]):
+                raise ConfigError(f"{target.name} has another column {name}. Give the lag another name.")
+            first, second = (func.epoch_us(self._time(rows, by_name[str(find(n, by_name))])) for n in pair)
+            lag = cast(second - first, types.FLOAT).op("/")(_SECONDS[self.options.lag_unit] * 10**6)
+            lags[Column(target.spelling(name), types.FLOAT)] = lag.label(target.spelling(name))
+        return lags
+
+    def mirror(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
+        lacking = self._lacking(batch, target, intake.untyped)
+        is_whole = intake.capture.absent == "delete"
+        batch = fill_in(batch, lacking, target, intake.capture.window, intake.cursor, is_whole or batch.is_events)
+        lags = self._lags(batch.rows, batch.columns, target)
+        rows = self.workspace.view(sa.select(batch.rows, *lags.values()))
+        lagged = replace(batch, rows=rows, columns=(*batch.columns, *lags))
+        planned = super().mirror(replace(intake, cursor=None), lagged, target, deletes)
+        unseen = [column.name for column in lacking if column.type == types.UNKNOWN]
+        notes = [f"No row has had a value for {', '.join(unseen)} yet."] * bool(unseen)
+        return replace(planned, changes=(*self._new_lags(intake, batch, target), *planned.changes)).then(
+            [], notes=notes
+        )
+
+    def _new_lags(self, intake: Intake, batch: Batch, target: Target) -> list[Change]:
+        """The stored rows get the lags that other options give, whether or not they are read."""
+        remembered = intake.capture.last.options if intake.capture.last else {}
+        own: dict[str, Any] = {
+            name: remembered[name] for name in ("milestones", "lags", "lag_unit", "time_zone") if name in remembered
+        }
+        before = AccumulatingOptions.check(str(target.name), own) if "milestones" in own else None
+        for name in before.lag_columns if before else ():
+            if find(name, target.columns) and not find(name, self.options.lag_columns):
+                raise ConfigError(
+                    f"{target.name}.{name} would not be kept right. Drop that column, or name it in lags=."
+                )
+        shape = ("lag_columns", "lag_unit", "time_zone")
+        if not target.rows or (before and all(getattr(before, n) == getattr(self.options, n) for n in shape)):
+            return []
+        stored = target.snapshot(self.workspace, batch.columns, None)
+        if not (lags := self._lags(stored, batch.columns, target)):
+            return []
+        rows = self.workspace.keep(sa.select(*(stored.c[column.name] for column in batch.key), *lags.values()))
+        given = Rows(self.workspace, sa.select(rows), (*batch.key, *lags))
+        return [Change("update", target.name, given, tuple(column.name for column in batch.key))]
+
+
+ACCUMULATING = LoadKind(AccumulatingOptions, Accumulating)
+
+
+def accumulating_snapshot(
+    source: Any,
+    target: Table,
+    *,
+    key: str | Sequence[str] | None = None,
+    milestones: Sequence[str],
+    lags: Mapping[str, tuple[str, str]] | None = None,
+    lag_unit: Literal["days", "hours", "minutes", "seconds"] | None = None,
+    dimensions: Mapping[str, Lookup | Table] | None = None,
+    **options: Any,
+) -> FactResult:
+    """Keep a row for each case, whose milestones fill in as they come, in any order.
+
+    Args:
+        source: Anything that `dw.load` reads. A row may give only some of its case's values.
+        target: A table in the database of its dimensions. It is made if it does not exist.
+        key: The columns that identify a case. By default those named `cp__...`, else the source's primary key.
+        milestones: The columns of times, in their usual order.
+        lags: For each new column, the two milestones that it lies between. By default each step, and the whole way.
+        lag_unit: By default days.
+        dimensions: A `dw.Lookup` for each column of keys to add.
+        options: Those of `dw.fact`. `at` is by default the first milestone.
+    """
+    given = {"key": key, "milestones": milestones, "lags": lags, "lag_unit": lag_unit, "dimensions": dimensions}
+    return as_fact(ACCUMULATING.load(source, target, given | options))

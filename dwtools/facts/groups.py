@@ -1,0 +1,104 @@
+"""From memberships to groups: who is in each owner's at each time, with what share, and which groups are alike."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from decimal import Decimal
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import func
+from sqlalchemy.dialects.postgresql import aggregate_order_by
+
+from dwtools.core import types
+from dwtools.core.types import Column
+from dwtools.dialects import Expression, Workspace, cast, key_of, same
+from dwtools.dimensions.layout import FROM, KEY, TO
+from dwtools.dimensions.lookups.members import NOT_AVAILABLE
+
+GROUP, SHARE = Column("dw_group_key", types.INTEGER), Column("dw_weight", types.decimal(18, 12))
+WEIGHT = "dw__weight"
+FIRST, LAST = (cast(edge, types.TIMESTAMP) for edge in (datetime.min, datetime.max))
+_SIGNATURE = "dw__signature"
+
+
+@dataclass(frozen=True)
+class Grouping:
+    workspace: Workspace
+    owner: tuple[Column, ...]
+    member: tuple[Column, ...]
+
+    def edges(self, memberships: sa.FromClause) -> sa.FromClause:
+        """When each owner's group may change. `memberships` have an owner, a member, FROM, TO and WEIGHT."""
+        owner = [memberships.c[column.name] for column in self.owner]
+        starts = sa.select(*owner, memberships.c[FROM.name])
+        return self.workspace.keep(
+            sa.union(starts, sa.select(*owner, memberships.c[TO.name]).where(memberships.c[TO.name] < LAST))
+        )
+
+    def shares(self, memberships: sa.FromClause, edges: sa.FromClause, is_weighted: bool) -> sa.FromClause:
+        """Each member's SHARE from each edge on. It is NULL where all the weights are zero."""
+        at, weight = edges.c[FROM.name], memberships.c[WEIGHT]
+        parts = [*edges.c, *(memberships.c[column.name] for column in self.member)]
+        total = func.sum(aggregate_order_by(weight, weight)) if is_weighted else func.min(weight)
+        is_in = same(edges, memberships, self.owner), memberships.c[FROM.name] <= at, at < memberships.c[TO.name]
+        rows: sa.FromClause = sa.select(*parts, total.label(WEIGHT)).where(*is_in).group_by(*parts).subquery()
+
+        # Weights are scaled to whole numbers, whose sum no order of adding can change.
+        unit = 10**SHARE.type.scale
+        scaled = rows.c[WEIGHT].op("/")(func.nullif(func.max(rows.c[WEIGHT]).over(partition_by=self._period(rows)), 0))
+        rows = self._with(rows, cast(func.round(scaled * unit * 1000), types.INTEGER))
+        whole = func.sum(rows.c[WEIGHT]).over(partition_by=self._period(rows))
+        rows = self._with(
+            rows, cast(func.round(cast(rows.c[WEIGHT], types.FLOAT).op("/")(whole) * unit), types.INTEGER)
+        )
+        order = [rows.c[WEIGHT].desc(), *(rows.c[column.name] for column in self.member)]
+        is_largest = func.row_number().over(partition_by=self._period(rows), order_by=order) == 1
+        rest = sa.case((is_largest, unit - func.sum(rows.c[WEIGHT]).over(partition_by=self._period(rows))), else_=0)
+        share = cast(rows.c[WEIGHT] + rest, types.decimal(18, 0)) * Decimal(1).scaleb(-SHARE.type.scale)
+        return self.workspace.keep(sa.select(*self._rest(rows), cast(share, SHARE.type).label(SHARE.name)))
+
+    def _period(self, rows: sa.FromClause) -> list[Any]:
+        return [rows.c[column.name] for column in (*self.owner, FROM)]
+
+    def _rest(self, rows: sa.FromClause) -> list[Expression]:
+        return [column for column in rows.c if column.name != WEIGHT]
+
+    def _with(self, rows: sa.FromClause, weight: Expression) -> sa.FromClause:
+        return sa.select(*self._rest(rows), weight.label(WEIGHT)).subquery()
+
+    def _signed(self, rows: sa.FromClause, by: Sequence[Column]) -> sa.FromClause:
+        """Text that two groups share only if they have the same members with the same shares."""
+        parts = [rows.c[column.name] for column in by]
+        signature = func.array_to_string(func.list_sort(func.list(key_of(rows, [*self.member, SHARE]))), "")
+        return self.workspace.keep(sa.select(*parts, signature.label(_SIGNATURE)).group_by(*parts))
+
+    def assign(
+        self, edges: sa.FromClause, shares: sa.FromClause, stored: sa.FromClause, last_key: int
+    ) -> tuple[sa.Select[Any], sa.Select[Any]]:
+        """Each owner's periods with the KEY of their groups, and the rows of the groups that are not `stored` yet."""
+        workspace, period = self.workspace, (*self.owner, FROM)
+        wanted, known = self._signed(shares, period), self._signed(stored, [GROUP])
+        signature = wanted.c[_SIGNATURE]
+        had = sa.select(known.c[_SIGNATURE], func.min(known.c[GROUP.name]).label(GROUP.name))
+        had = had.where(known.c[GROUP.name] >= 0).group_by(known.c[_SIGNATURE])
+        lacking = (
+            sa.select(signature).where(signature.not_in(sa.select(had.subquery().c[_SIGNATURE]))).distinct().subquery()
+        )
+        issued = workspace.keep(
+            sa.select(lacking, (last_key + func.row_number().over(order_by=lacking.c[0])).label(GROUP.name))
+        )
+        keys = sa.union_all(had, sa.select(issued)).subquery()
+        groups = workspace.keep(sa.select(wanted, keys.c[GROUP.name]).where(signature == keys.c[_SIGNATURE]))
+
+        group = func.coalesce(groups.c[GROUP.name], NOT_AVAILABLE)
+        along: Any = {"partition_by": [edges.c[c.name] for c in self.owner], "order_by": edges.c[FROM.name]}
+        turns = sa.select(edges, group.label(KEY.name), func.lag(group).over(**along).label("dw__before"))
+        rows = turns.select_from(edges.outerjoin(groups, same(edges, groups, period))).subquery()
+        along = {"partition_by": [rows.c[c.name] for c in self.owner], "order_by": rows.c[FROM.name]}
+        until = func.coalesce(func.lead(rows.c[FROM.name]).over(**along), LAST).label(TO.name)
+        periods = sa.select(*(rows.c[c.name] for c in (*period, KEY)), until)
+        new = sa.select(groups.c[GROUP.name], *(shares.c[c.name] for c in (*self.member, SHARE))).where(
+            same(groups, shares, period), groups.c[GROUP.name] > last_key
+        )
+        return periods.where(rows.c[KEY.name].is_distinct_from(rows.c.dw__before)), new.distinct()

@@ -1,0 +1,208 @@
+"""`dw.periodic_snapshot`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from datetime import date, datetime, timedelta
+from typing import Annotated, Any, Literal, Self
+from zoneinfo import ZoneInfo
+
+import sqlalchemy as sa
+from pydantic import PlainValidator, model_validator
+from sqlalchemy import func
+
+from dwtools.capture.window import Window
+from dwtools.config.options import Names
+from dwtools.core.errors import ConfigError, DataError, HaltError
+from dwtools.core.names import distinct, plural, resolve
+from dwtools.core.types import Column
+from dwtools.dialects import Expression, same
+from dwtools.dimensions.options import to_time
+from dwtools.facts.keying import FactOptions, Keying
+from dwtools.facts.lookup import Lookup
+from dwtools.facts.measures import AS_TEXT, Measure, measures_parser
+from dwtools.facts.periods import AS_OF, CARRIED, END, ROWS, START, Cells, Period, start_of
+from dwtools.facts.result import FactResult, as_fact
+from dwtools.loading.batch import REJECTED, Batch, holding
+from dwtools.loading.capturing import Capture, Intent
+from dwtools.loading.changes import ChangeSet
+from dwtools.loading.intake import Intake
+from dwtools.loading.kind import LoadKind
+from dwtools.loading.mirror import Mirror
+from dwtools.loading.options import LoadOptions
+from dwtools.loading.target import Target
+from dwtools.tables import Table
+from dwtools.tables.staged import NUMBER
+from dwtools.tables.table import problem_in
+
+_SHAPE = ("by", "at", "period", "measures", "time_zone")  # the options on which what is stored for a period depends
+
+
+def _through(given: Any) -> date | str:
+    return "today" if given == "today" else to_time(given).date()
+
+
+class PeriodicOptions(FactOptions):
+    function = "periodic_snapshot"
+    unsuited = ("key", "cursor", "lookback", "capture", "deleted")
+
+    by: Names
+    at: str
+    period: Period
+    measures: Annotated[dict[str, Measure], PlainValidator(measures_parser(CARRIED)), AS_TEXT]
+    through: Annotated[date | Literal["today"], PlainValidator(_through)] | None = None
+
+    @property
+    def rebuilt(self) -> list[date]:
+        """The start of the first period of the `interval`, and of the one after its last."""
+        return [edge.date() for edge in self.interval or () if isinstance(edge, datetime)]
+
+    @model_validator(mode="after")
+    def _whole_periods(self) -> Self:
+        names = [*self.by, START.name, END.name, *self.measures]
+        if twice := [name for name, free in zip(names, distinct(names), strict=True) if name != free]:
+            raise ConfigError(f"The snapshot would have two columns named {twice[0]}. Rename one.")
+        for edge in self.interval or ():
+            if not isinstance(edge, datetime) or edge != datetime.combine(
+                start_of(edge, self.period), datetime.min.time()
+            ):
+                raise ConfigError(f"interval= must run from the first day of one {self.period} to that of another.")
+        return self
+
+
+def _keyless(source: Table, options: LoadOptions, is_dropped: bool) -> tuple[Table, LoadOptions]:
+    """Transactions need no key, and identical ones all count."""
+    return source, options.model_copy(update={"key": (), "cursor": False})
+
+
+class Periodic(Keying):
+    options: PeriodicOptions
+
+    def time_of_lookups(self) -> str:
+        return AS_OF.name
+
+    @property
+    def intent(self) -> Intent:
+        roles = {"at": self.options.at} | {f"by {i}": name for i, name in enumerate(self.options.by)}
+        return replace(super().intent, roles=roles, keys=self.options.by, picks_interval=True)
+
+    @property
+    def _today(self) -> date:
+        now = self.turn.entry.started_at.replace(tzinfo=ZoneInfo("UTC"))
+        return now.astimezone(ZoneInfo(self.options.time_zone or "UTC")).date()
+
+    @property
+    def _through(self) -> date | None:
+        through = self.options.through
+        return self._today if isinstance(through, str) else through
+
+    def _cells(self, columns: Sequence[Column], capture: Capture) -> Cells:
+        options, by_name = self.options, {column.name: column for column in columns}
+        by = [by_name[resolve(name, by_name, "by", self.source.label)] for name in options.by]
+        return Cells(self.workspace, by, by_name[capture.roles["at"]], options.period, options.time_zone)
+
+    def mark(self, rows: sa.FromClause, columns: Sequence[Column], capture: Capture) -> tuple[sa.FromClause, list[str]]:
+        """A mistyped year would otherwise give every member a row for each period until then."""
+        cells, last = self._cells(columns, capture), max(self._today + timedelta(days=1), self._through or date.min)
+        if rebuilt := self.options.rebuilt:
+            rows = self.workspace.view(sa.select(rows).where(func.coalesce(_within(cells.start(rows), rebuilt), True)))
+        if capture.absent == "keep":  # rows that an earlier load held wait for the next whole one
+            rows = self.workspace.view(sa.select(rows).where(rows.c[NUMBER] >= 0))
+        start, at = cells.start(rows), cells.at.name
+        reason = sa.case(
+            (start.is_(None), f"Column {at!r} holds no date such as 2026-03-01. Correct it."),
+            (start > last, f"Column {at!r} is in a {self.options.period} still to come. Correct it, or set through=."),
+        )
+        return self.pipeline.hold(self.workspace.view(holding(rows, reason)), cells.by), []
+
+    def mirror(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
+        workspace, options, rebuilt = self.workspace, self.options, self.options.rebuilt
+        is_partial, deletes = intake.capture.absent == "keep", bool(rebuilt) or intake.capture.absent == "delete"
+        if is_partial and (problem := problem_in(workspace, self.source.label, batch.rows)):
+            raise DataError(f"{target.name} was not changed, since a total cannot be mended row by row. {problem}")
+        cells = self._cells(batch.columns, intake.capture)
+        fresh = cells.add_up(batch, options.measures, target, self.source.label)
+        stored, key = cells.stored(target), [*cells.by, START]
+        is_new = sa.exists().where(same(fresh, stored, key))
+        in_scope = _within(stored.c[START.name], rebuilt) if rebuilt else sa.true()
+        # A held row must not pass for a deleted one, so its member's periods stay as they are.
+        waiting = sa.select(*(batch.rows.c[c.name] for c in cells.by))
+        held = workspace.keep(waiting.where(batch.is_suspended, ~batch.rows.c.get(REJECTED, sa.false())).distinct())
+        is_held = sa.exists().where(same(held, stored, cells.by))
+        kept = workspace.keep(sa.select(stored).where(is_held | ~in_scope | (~is_new & sa.literal(not deletes))))
+        absent = workspace.count(stored, in_scope, ~is_new, ~is_held)
+        if is_partial and not rebuilt:
+            self._check_untouched(fresh, stored, cells)
+        if workspace.any(kept) and is_partial:
+            self._check_shape(intake.capture)
+
+        taken = sa.select(fresh).where(~sa.exists().where(same(kept, fresh, key)))
+        last = max(filter(None, [self._through, cells.last(target) if rebuilt else None]), default=None)
+        made = cells.carry(workspace.view(sa.union_all(sa.select(kept), taken)), last)
+        keyed, references, misses = self.with_keys(made)
+        mirror = Mirror(keyed, target, Window("full"), None, True, (), self.turn.entry.load_id)
+        before, gained = workspace.count(stored), workspace.count(fresh, ~sa.exists().where(same(stored, fresh, key)))
+        if absent and intake.capture.absent == "ask":
+            raise HaltError(
+                f"{target.name} was not changed: {self.source.label} has no transactions for {absent:,} of its "
+                f'{plural(before, "total")}. If the source is complete, set missing="delete". If it has only some '
+                'periods, name them with interval=, or set missing="keep".'
+            )
+        planned = replace(
+            mirror.plan(), batch=batch, made=keyed, absent=absent, members=(before, gained, absent * deletes)
+        )
+        return self.settled(planned, target, references, misses, True)
+
+    def _check_untouched(self, fresh: sa.FromClause, stored: sa.FromClause, cells: Cells) -> None:
+        """Only totals are stored, so more news of a period cannot be told from the whole of it, sent again."""
+        differs = sa.exists().where(same(fresh, stored, [*cells.by, START]), ~same(fresh, stored, [ROWS, *cells.own]))
+        first, count = self.workspace.fetch(sa.select(func.min(stored.c[START.name]), func.count()).where(differs))[0]
+        if count:
+            raise HaltError(
+                f"{self.turn.name} was not changed: {self.source.label} would replace {plural(count, 'stored total')}, "
+                f"from {first} on. If it has all of their transactions, name those periods with interval=. Otherwise "
+                "load the transactions into a table with dw.fact, and take the snapshot from that."
+            )
+
+    def _check_shape(self, capture: Capture) -> None:
+        last = capture.last.options if capture.last else {}
+        if changed := [name for name in _SHAPE if last.get(name) != capture.options.get(name)]:
+            raise ConfigError(
+                f"{self.turn.name} has periods that were worked out with another {changed[0]}=. Load all the "
+                'transactions once, with missing="delete" and no interval=.'
+            )
+
+
+def _within(start: Expression, edges: Sequence[date]) -> Expression:
+    return (start >= edges[0]) & (start < edges[1])
+
+
+PERIODIC = LoadKind(PeriodicOptions, Periodic, _keyless)
+
+
+def periodic_snapshot(
+    source: Any,
+    target: Table,
+    *,
+    by: str | Sequence[str],
+    at: str,
+    period: Period,
+    measures: Mapping[str, str],
+    through: str | date | None = None,
+    dimensions: Mapping[str, Lookup | Table] | None = None,
+    **options: Any,
+) -> FactResult:
+    """Keep a row for each member and period, quiet ones included, from the member's first transaction on.
+
+    Args:
+        source: Transactions: anything that `dw.load` reads.
+        target: A table in the database of its dimensions. It is made if it does not exist.
+        by: The columns that identify a member, such as an account.
+        at: The column with each transaction's time.
+        period: "day", "week", "month", "quarter" or "year".
+        measures: For each new column, a total such as "sum(amount)", or a balance: "running(amount)" or "last(level)".
+        through: A date in the last period, or "today". By default that of the last transaction.
+        dimensions: A `dw.Lookup` for each column of keys to add. Each takes the version of the period's end.
+        options: Those of `dw.fact`. `interval` rebuilds just some periods, and the balances that follow from them.
+    """
+    given = {"by": by, "at": at, "period": period, "measures": measures, "through": through, "dimensions": dimensions}
+    return as_fact(PERIODIC.load(source, target, given | options))

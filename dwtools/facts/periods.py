@@ -1,0 +1,132 @@
+"""From transactions to cells, which hold one member's own totals for one period, and from cells to a snapshot."""
+
+from collections.abc import Mapping, Sequence
+from datetime import date, datetime, timedelta
+from typing import Any, Literal
+
+import sqlalchemy as sa
+from sqlalchemy import func
+
+from dwtools.core import types
+from dwtools.core.errors import ConfigError
+from dwtools.core.names import resolve
+from dwtools.core.types import Column, Type
+from dwtools.dialects import AsOf, Expression, Workspace, cast, same
+from dwtools.dimensions.observations import instant_of, local_time
+from dwtools.facts.measures import Measure, compute
+from dwtools.loading.batch import Batch
+from dwtools.loading.target import Target
+
+Period = Literal["day", "week", "month", "quarter", "year"]
+RUNNING, LAST = CARRIED = ("running", "last")
+START, END = Column("period_start", types.DATE), Column("period_end", types.DATE)  # its first and last days
+AS_OF = Column("dw_as_of", types.TIMESTAMP)  # its last instant, in the fact's own zone
+ROWS = Column("dw_transactions", types.INTEGER)
+_OWN = "dw_own_{}"  # what a period itself gives to a balance
+
+
+def start_of(time: datetime, period: Period) -> date:
+    day = time.date()
+    if period in ("day", "week"):
+        return day - timedelta(days=day.weekday() * (period == "week"))
+    months = {"month": 1, "quarter": 3, "year": 12}[period]
+    return date(day.year, (day.month - 1) // months * months + 1, 1)
+
+
+class Cells:
+    def __init__(
+        self, workspace: Workspace, by: Sequence[Column], at: Column, period: Period, zone: str | None
+    ) -> None:
+        self.workspace, self.by, self.at, self.period, self.zone = workspace, tuple(by), at, period, zone
+        self._length: Expression = sa.literal_column(f"INTERVAL 1 {period}")
+        self._measures: list[tuple[str, Measure, Column]] = []  # each with the column of its cells
+
+    def start(self, rows: sa.FromClause) -> Expression:
+        return cast(
+            func.date_trunc(self.period, local_time(rows.c[self.at.name], self.at, self.zone, "at")), types.DATE
+        )
+
+    @property
+    def own(self) -> list[Column]:
+        return [column for _, _, column in self._measures]
+
+    def add_up(self, batch: Batch, measures: Mapping[str, Measure], target: Target, owner: str) -> sa.FromClause:
+        """The cells of a batch's good rows."""
+        rows, values = batch.good, []
+        for given, measure in measures.items():
+            value, type = self._compute(measure, batch, owner)
+            name = target.spelling(given)
+            stored = target.columns.get(name)
+            wider = types.widen(stored.type, type) if stored and stored.type != types.TEXT else type
+            if wider is None and stored and stored.type.kind is type.kind:  # sums, whose digits all are in use
+                wider = max(stored.type, type, key=lambda decimal: decimal.scale)
+            if wider is None:
+                raise ConfigError(f"{target.name}.{name} holds other values than {measure} gives. Use a new name.")
+            column = Column(_OWN.format(name) if measure.function in CARRIED else name, wider)
+            self._measures.append((name, measure, column))
+            values.append(cast(value, wider).label(column.name))
+        group = [*(rows.c[column.name] for column in self.by), self.start(rows).label(START.name)]
+        places: list[Any] = [sa.literal_column(str(n + 1)) for n in range(len(group))]
+        return self.workspace.keep(sa.select(*group, func.count().label(ROWS.name), *values).group_by(*places))
+
+    def _compute(self, measure: Measure, batch: Batch, owner: str) -> tuple[Expression, Type]:
+        rows, by_name = batch.good, {column.name: column for column in batch.columns}
+        if measure.function != LAST:
+            own = Measure("sum", measure.column) if measure.function == RUNNING else measure
+            value, type = compute(own, rows, batch.columns, owner)
+            return (
+                (value, types.decimal(types.MAX_DIGITS, 0))
+                if (own.function, type) == ("sum", types.UNKNOWN)
+                else (value, type)
+            )
+        column = by_name[resolve(str(measure.column), by_name, "measures", owner)]
+        value, at = rows.c[column.name], instant_of(rows.c[self.at.name], self.at, self.zone, "at")
+        return func.arg_max(value, func.row(at, value)).filter(value.is_not(None)), column.type
+
+    def stored(self, target: Target) -> sa.FromClause:
+        """The table's cells: its rows for the periods that had transactions."""
+        columns = [*self.by, START, ROWS, *self.own]
+        rows = target.snapshot(self.workspace, columns, None)
+        select = sa.select(*(rows.c[column.name] for column in columns)).where(rows.c[ROWS.name] > 0)
+        return self.workspace.keep(
+            select.ext(sa.dialects.postgresql.distinct_on(*(rows.c[c.name] for c in (*self.by, START))))
+        )
+
+    def last(self, target: Target) -> date | None:
+        if not target.rows:
+            return None
+        found: date | None = target.session.scalar(
+            sa.select(func.max(target.session.clause(target.name, [START]).c[0]))
+        )
+        return found
+
+    def carry(self, cells: sa.FromClause, through: date | None) -> Batch:
+        """A row for each member and period, up to the last cell's or that of `through`, whichever is later."""
+        workspace, by = self.workspace, [cells.c[column.name] for column in self.by]
+        last = max(filter(None, [through, workspace.scalar(sa.select(func.max(cells.c[START.name])))]), default=None)
+        starts = func.generate_series(func.min(cells.c[START.name]), cast(last, types.DATE), self._length)
+        grid = sa.select(*by, cast(func.unnest(starts), types.DATE).label(START.name)).group_by(*by).subquery("grid")
+
+        along: Any = {"partition_by": by, "order_by": cells.c[START.name]}
+        balances = {
+            name: func.sum(cells.c[own.name]).over(**along)
+            if measure.function == RUNNING
+            else func.arg_max(cells.c[own.name], cells.c[START.name]).over(**along)
+            for name, measure, own in self._measures
+            if measure.function in CARRIED
+        }
+        known = workspace.keep(sa.select(cells, *(value.label(name) for name, value in balances.items())))
+        start = grid.c[START.name]
+        is_own, following = known.c[START.name] == start, start + self._length
+        values: dict[Column, Any] = {column: grid.c[column.name] for column in (*self.by, START)}
+        values[END] = func.least(following - sa.literal_column("INTERVAL 1 day"), date.max)
+        for name, measure, own in self._measures:
+            value = known.c[name] if name in balances else sa.case((is_own, known.c[name]))
+            is_total = measure.function in (RUNNING, "sum") or measure.function.startswith("count")
+            values[Column(name, own.type)] = func.coalesce(value, 0) if is_total else value
+        values[ROWS] = sa.case((is_own, known.c[ROWS.name]), else_=0)
+        values |= {own: sa.case((is_own, known.c[own.name])) for name, _, own in self._measures if name in balances}
+        values[AS_OF] = func.least(following - sa.literal_column("INTERVAL 1 microsecond"), datetime.max)
+        joined = AsOf(grid, known, same(grid, known, self.by) & (start >= known.c[START.name]))
+        select = sa.select(*(cast(value, c.type).label(c.name) for c, value in values.items())).select_from(joined)
+        return Batch.of(workspace, select, list(values), [*self.by, START])
