@@ -45,16 +45,19 @@ def ready(*only):
     return dw
 
 
-def orders():
-    """TPC-H `orders` at scale 1, as Parquet and as CSV."""
-    parquet, csv = WORK / "orders.parquet", WORK / "orders.csv"
-    if not csv.exists():
+def generate(table):
+    """A TPC-H table at scale 1, as Parquet."""
+    if not (path := WORK / f"{table}.parquet").exists():
         generator = Path(sys.executable).with_name("tpchgen-cli")
-        subprocess.run(
-            [generator, "parquet", "-s", "1", "--tables=orders", f"--output-dir={WORK}"],
-            check=True,
-            capture_output=True,
-        )
+        command = [generator, "parquet", "-s", "1", f"--tables={table}", f"--output-dir={WORK}"]
+        subprocess.run(command, check=True, capture_output=True)
+    return path
+
+
+def orders():
+    """As Parquet and as CSV."""
+    parquet, csv = generate("orders"), WORK / "orders.csv"
+    if not csv.exists():
         duckdb.read_parquet(str(parquet)).write_csv(str(csv))
     return parquet, csv
 

@@ -12,6 +12,7 @@ REQUIREMENTS = {
     "datacompy": ["datacompy==1.1.0", "polars"],
     "dbt": ["dbt-core<1.11", "dbt-duckdb"],
     "dlt": ["dlt[duckdb,parquet]", "numpy"],
+    "pygrametl": ["pygrametl", "pyarrow"],
     "reladiff": ["reladiff[postgresql,duckdb]==0.6.0"],
     "skrub": ["skrub==0.11.0", "pyarrow"],
 }
@@ -41,6 +42,33 @@ def reladiff(url, path, columns):
         for sign, row in rows:
             signs[row[0]] = "".join(sorted(signs.get(row[0], "") + sign))
         return [Counter(signs.values())[kind] for kind in ("+", "-", "+-")]
+
+    return work
+
+
+def pygrametl(source, path):
+    import sqlite3
+
+    import pyarrow.parquet
+    from pygrametl import ConnectionWrapper
+    from pygrametl.tables import BatchFactTable, SlowlyChangingDimension
+
+    def work():
+        table, connection = pyarrow.parquet.read_table(source), ConnectionWrapper(sqlite3.connect(path))
+        table = table.cast(
+            pyarrow.schema(f if pyarrow.types.is_integer(f.type) else (f.name, "string") for f in table.schema)
+        )
+        periods = {"fromatt": "since", "toatt": "until", "orderingatt": "since", "prefill": False}
+        dimensions = {
+            f"{name}_key": SlowlyChangingDimension(name, "dw_key", [on, "since", "until"], [on], **periods)
+            for name, on in (("orders", "l_orderkey"), ("part", "l_partkey"), ("supplier", "l_suppkey"))
+        }
+        connection.execute(f"CREATE TABLE fact ({', '.join([*dimensions, *table.column_names])})")
+        facts = BatchFactTable("fact", list(dimensions), table.column_names)
+        for row in table.to_pylist():
+            keys = {name: d.lookupasof(row, row["l_shipdate"], (True, False)) for name, d in dimensions.items()}
+            facts.insert(row | keys)
+        connection.commit()
 
     return work
 

@@ -7,7 +7,7 @@ import shlex
 import pytest
 from conftest import ROOT, dwtools
 
-from dwtools.dimensions.options import ScdOptions
+from dwtools.kinds import KINDS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
@@ -40,4 +40,4 @@ def test_links():
 
 def test_every_option_is_in_the_manual():
     rows = "".join(re.findall(r"^\| (`.*?) \|", "".join(page.read_text() for page in PAGES), re.MULTILINE))
-    assert [name for name in ScdOptions.model_fields if f"`{name}`" not in rows] == []
+    assert {name for kind in KINDS.values() for name in kind.options.model_fields if f"`{name}`" not in rows} == set()

@@ -86,7 +86,7 @@ def values(db, name):
     rows = db.table(name).to_arrow()
     if "dw_placeholder" in rows.column_names:
         rows = dw.as_of(db.table(name), "2999-01-01").to_arrow() if "dw_valid_to" in rows.column_names else rows
-    said = [n for n in rows.column_names if not n.endswith("_key") and not n.startswith(("dw_valid", "dw_row"))]
+    said = [n for n in rows.column_names if not n.endswith("_key") and not n.startswith(("dw_valid", "dw_level_3"))]
     return in_order(rows_of(rows.select(said)))
 
 

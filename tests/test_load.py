@@ -484,3 +484,13 @@ def test_a_widened_mariadb_column_keeps_its_default_and_takes_any_character(new_
     db.run("INSERT INTO t (id) VALUES (2)")
     assert db.read("t") == [(1, "急"), (2, "x")]
     assert "COMMENT '5%, hi'" in db.run("SHOW CREATE TABLE t")[0][1]
+
+
+def test_a_copy_is_found_among_many_rows_with_a_key_of_two_integers(duck):
+    rows = [(n // 3, n % 3, n) for n in range(70_000)]
+    data = frame(*rows, (5, 1, -1), (6, None, 0), names="a b v")
+    assert counts(dw.load(data.slice(0, 70_001), duck.table("t"), key=["a", "b"])) == {
+        "inserted": 69_999,
+        "suspended": 2,
+    }
+    assert counts(dw.load(data.slice(17), duck.table("u"), key=["a", "b"])) == {"inserted": 69_985}

@@ -237,15 +237,20 @@ class Workspace(Session):
 
     def is_plainly_unique(self, rows: sa.FromClause, key: Sequence[Column], *where: Expression) -> bool:
         """True if a bitmap, which is ten times as quick as grouping, shows a key of close integers to be unique."""
-        if [column.type for column in key] != [INTEGER]:
+        if {column.type for column in key} != {INTEGER}:
             return False
-        value = rows.c[key[0].name]
-        ((low, high, total),) = self.fetch(
-            sa.select(sa.func.min(value), sa.func.max(value), sa.func.count()).where(*where)
-        )
-        if low is None or not _BATCH_ROWS < total <= high - low + 1 < min(total * 64, 10**9):
+        parts = [cast(rows.c[column.name], INTEGER) for column in key]
+        ends = (end(part) for part in parts for end in (sa.func.min, sa.func.max))
+        ((total, *edges),) = self.fetch(sa.select(sa.func.count(), *ends).where(*where))
+        if None in edges or total <= _BATCH_ROWS:
             return False
-        marked = sa.func.bitstring_agg(cast(value, INTEGER), cast(low, INTEGER), cast(high, INTEGER))
+        place: Any = 0
+        places = 1
+        for part, low, high in zip(parts, edges[::2], edges[1::2], strict=True):
+            place, places = place * (high - low + 1) + (part - low), places * (high - low + 1)
+        if not total <= places < min(total * 64, 10**9):
+            return False
+        marked = sa.func.bitstring_agg(cast(place, INTEGER), cast(0, INTEGER), cast(places - 1, INTEGER))
         return bool(self.scalar(sa.select(sa.func.bit_count(marked)).where(*where)) == total)
 
     def repeated(self, rows: sa.FromClause, key: Sequence[Column], *where: Expression) -> sa.TableClause | None:

@@ -16,7 +16,10 @@ from dwtools.dialects import Expression, Workspace, cast, key_of, same
 from dwtools.dimensions.layout import FROM, KEY, TO
 from dwtools.dimensions.lookups.members import NOT_AVAILABLE
 
-GROUP, SHARE = Column("dw_group_key", types.INTEGER), Column("dw_weight", types.decimal(18, 12))
+GROUP, SHARE = (
+    Column("dw_group_key", types.INTEGER),
+    Column("dw_weight", types.decimal(20, 12)),
+)  # with 18 digits, products would overflow
 WEIGHT = "dw__weight"
 FIRST, LAST = (cast(edge, types.TIMESTAMP) for edge in (datetime.min, datetime.max))
 _SIGNATURE = "dw__signature"

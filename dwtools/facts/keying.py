@@ -20,6 +20,7 @@ from dwtools.loading.batch import GONE, SUPERSEDED, Batch
 from dwtools.loading.capturing import Capture, Intent
 from dwtools.loading.changes import ChangeSet
 from dwtools.loading.intake import Intake
+from dwtools.loading.mirror import Mirror
 from dwtools.loading.plain import Plain
 from dwtools.loading.result import LoadResult
 from dwtools.loading.target import Target
@@ -64,10 +65,10 @@ class Keying(Plain):
 
     def mirror(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
         keyed, references, misses = self.with_keys(batch)
-        planned = super().mirror(intake, keyed, target, deletes)
-        if not target.rows and not self.verification:  # so that counting the rows does not look them up again
-            touched = super().mirror(intake, batch, target, deletes).touched
-            planned = replace(planned, batch=batch, touched=touched)
+        if target.rows or self.verification:
+            planned = super().mirror(intake, keyed, target, deletes)
+        else:
+            planned = Mirror(batch, target, intake.capture.window, None, False, (), self.turn.entry.load_id).fill(keyed)
         is_all_read = deletes and intake.is_whole and not self.workspace.any(batch.rows, batch.is_suspended)
         return self.settled(planned, target, references, misses, is_all_read)
 

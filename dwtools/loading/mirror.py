@@ -1,7 +1,7 @@
 """The fewest changes that make the table hold the batch."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import sqlalchemy as sa
@@ -37,7 +37,7 @@ class Mirror:
 
     def plan(self) -> ChangeSet:
         if not self.target.rows:
-            return self._fill()
+            return self.fill(self.batch)
         return self._by_key() if self.batch.key else self._by_value()
 
     def _set(self, changes: Sequence[Change], *facts: Any) -> ChangeSet:
@@ -66,10 +66,11 @@ class Mirror:
         rows: sa.FromClause,
         columns: Sequence[Column],
         *where: Expression,
+        count: int | None = None,
     ) -> list[Change]:
         """A change to the rows that meet `where`, unless there are none."""
         workspace = self.batch.workspace
-        count = workspace.count(rows, *where)
+        count = workspace.count(rows, *where) if count is None else count
         values, key = [rows.c[c.name] for c in columns], tuple(c.name for c in self.batch.key or [ROW])
         if action == "delete":
             given = Rows(workspace, sa.select(*values).where(*where).distinct(), tuple(columns))
@@ -78,13 +79,15 @@ class Mirror:
             given = Rows(workspace, sa.select(*values, stamp).where(*where), (*columns, AUDIT))
         return [Change(action, self.target.name, given, key, count)] if count else []
 
-    def _fill(self) -> ChangeSet:
-        good, columns = self.batch.good, self.batch.columns
-        good = sa.select(good).where(~good.c[GONE]).subquery()
-        touched = sa.select(good.c[NUMBER], good.c[EARLY], sa.literal("insert").label(ACTION)).subquery()
+    def fill(self, wider: Batch) -> ChangeSet:
+        """Of an empty table. `wider` is the batch with any columns that are worth working out only once."""
+        own, good = (sa.select(b.good).where(~b.good.c[GONE]).subquery() for b in (self.batch, wider))
+        touched = sa.select(own.c[NUMBER], own.c[EARLY], sa.literal("insert").label(ACTION)).subquery()
+        columns = wider.columns
         if not self.batch.key:
             good, columns = sa.select(good, func.row_number().over().label(ROW_ID)).subquery(), (*columns, ROW)
-        return self._set(self._change("insert", good, columns), touched, 0, 0)
+        changes = self._change("insert", good, columns, count=self.batch.workspace.count(own))
+        return replace(replace(self, batch=wider)._set(changes, touched, 0, 0), batch=self.batch)
 
     def _by_key(self) -> ChangeSet:
         batch, workspace = self.batch, self.batch.workspace

@@ -18,7 +18,7 @@ from dwtools.dimensions.observations import instant_of, local_time
 from dwtools.ledger.lookups import Reference
 
 SINCE, UNTIL = "dw__since", "dw__until"
-_NULL, _FITS, _COUNT = "dw__null", "dw__fits", "dw__count"
+_NULL, _FITS, _FOUND, _COUNT = "dw__null", "dw__fits", "dw__found", "dw__count"
 _FIRST, _NEVER = (cast(edge, types.TIMESTAMP) for edge in ("-infinity", "infinity"))
 _MANY_VERSIONS = 30  # of one member. Beyond this, sorting beats trying each of them for each of its facts.
 
@@ -112,7 +112,8 @@ class Asking:
 
     def is_in(self, others: sa.FromClause) -> Expression:
         """Whether a row's natural key is that of one of the `others`."""
-        return sa.and_(~self.is_null, self.fits, sa.exists().where(self.matches(others)).correlate(self.rows))
+        found = sa.exists().where(self.matches(others)).correlate(self.rows)
+        return found if len(self.parts) == 1 else sa.and_(~self.is_null, self.fits, found)
 
     def matches(self, others: sa.FromClause) -> Expression:
         pairs = zip(self.parts, self.members.key, strict=True)
@@ -145,7 +146,9 @@ class Asking:
         """Give the dimension the placeholders that the rows need."""
         workspace, members, key = self.workspace, self.members, self.members.key
         facts = [*self._named, self.is_null.label(_NULL), self.fits.label(_FITS)]
-        lacking = sa.select(*facts).where(*self.where, ~self.is_in(self._real)).subquery()
+        # As a value, the test builds its hash table from the dimension. As a filter, it may do so from the facts.
+        marked = sa.select(*facts, self.is_in(self._real).label(_FOUND)).where(*self.where).subquery()
+        lacking = sa.select(*list(marked.c)[:-1]).where(marked.c[_FOUND].is_distinct_from(True)).subquery()
         missed = workspace.keep(sa.select(lacking, func.count().label(_COUNT)).group_by(*lacking.c))
         is_new = ~missed.c[_NULL] & missed.c[_FITS] & sa.literal(self.infers)
         kinds = (missed.c[_NULL], is_new, ~missed.c[_NULL] & ~is_new)
