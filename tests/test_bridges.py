@@ -103,6 +103,16 @@ def test_memberships_that_vary_over_time(duck):
     assert duck.value("SELECT count(*) FROM bridge_owners") == 5
 
 
+def test_no_member_comes_early_or_goes_for_a_row_that_cannot_be_read(duck, write):
+    codes(duck, ("a", 1, "A"), ("b", 1, "B"))
+    how = {"owner": "visit", "dimensions": CODES, "valid": ("joined", "left"), "missing": "delete"}
+    head = "visit,code,joined,left\n1,a,2026-03-10,\n2,a,,\n"
+    dw.bridge(write("a.csv", head + "1,b,2026-03-10,\n"), duck.table("bridge"), **how)
+    visits(duck, (1, 1, 5), (2, 1, 15), (3, 2, 15))
+    assert dw.bridge(write("a.csv", head + "1x,b,2026-03-10,\n2,b,,\n"), duck.table("bridge"), **how).held == 2
+    assert shares(duck) == {1: {"not available": 1}, 2: {"A": 0.5, "B": 0.5}, 3: {"A": 0.5, "B": 0.5}}
+
+
 def test_hand_edits_are_repaired_and_names_are_not_taken_over(duck):
     codes(duck, ("a", 1, "A"), ("b", 1, "B"))
     source = frame((1, "a"), (1, "b"), names="visit code")

@@ -268,3 +268,12 @@ tables:
     duck.run("DELETE FROM org_closure WHERE descendant = 3", "UPDATE org SET dw_depth = 1")
     assert [check.repaired for table in tables if (check := table.verify())] == [2, 0]
     assert duck.rows(PAIRS) == duck.rows(PAIRS.replace("org", "dropped")) == [(1, 2), (1, 3), (2, 3)]
+
+
+def test_a_stored_path_that_stays_is_not_contradicted(duck):
+    def load(*rows):
+        return dw.hierarchy(frame(*rows, names="state city ward"), duck.table("h"), levels=["state", "city", "ward"])
+
+    load(("A", "x", 1), ("A", "x", 2), ("B", "z", 9))
+    assert load(("B", "x", 1), ("B", "x", 2), ("B", "y", 2), ("B", "z", 9), ("B", "z", 8)).held == 3
+    assert duck.read("h") == [("A", "x", 1), ("A", "x", 2), ("B", "z", 8), ("B", "z", 9)]

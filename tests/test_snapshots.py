@@ -64,7 +64,7 @@ def test_files_of_new_periods_add_up_and_never_replace_a_total(duck):
     monthly(duck, march, missing="keep")
     assert counts(monthly(duck, march, missing="keep")) == {"unchanged": 3}
     with pytest.raises(dw.HaltError, match="would replace 1 stored total"):
-        monthly(duck, postings((1, 3, 6, "2")), missing="keep")
+        monthly(duck, postings((1, 3, 6, "1")), missing="keep")
     with pytest.raises(dw.ConfigError, match="another measures="):
         monthly(duck, march, missing="keep", measures={"balance": "running(amount)"})
     with pytest.raises(dw.DataError, match="cannot be mended row by row"):
@@ -72,6 +72,9 @@ def test_files_of_new_periods_add_up_and_never_replace_a_total(duck):
     with pytest.raises(dw.ConfigError, match="first day of one month"):
         monthly(duck, march, interval=("2026-03-02", "2026-04-01"))
     monthly(duck, march, missing="keep", through="2026-04-15")
+    monthly(duck, march, missing="keep")
+    with pytest.raises(dw.ConfigError, match="moved would not be kept right"):
+        monthly(duck, march, missing="delete", measures={"balance": "running(amount)"})
     assert balances(duck) == {(1, 1): (10,), (1, 2): (10,), (1, 3): (11,), (1, 4): (11,)}
 
 
@@ -81,6 +84,13 @@ def test_a_held_transaction_does_not_pass_for_a_deleted_one(duck, write):
     result = monthly(duck, write("a.csv", head + "007,2026-01-06,five\n8,2026-02-01,1\n8,2926-02-01,1\n"))
     assert (result.held, result.ok) == (2, False)
     assert balances(duck) == {("007", 1): (15,), ("007", 2): (15,), ("8", 1): (3,), ("8", 2): (4,)}
+
+
+def test_a_transaction_whose_member_cannot_be_read_may_be_any_one_s(duck, write):
+    monthly(duck, write("a.csv", "account,posted,amount\n1,2026-01-05,10\n1,2026-01-06,5\n"))
+    rows = "1,2026-01-05,10\n1x,2026-01-06,5\n2,2026-01-06,1\n3,0026-01-06,1\n"
+    assert monthly(duck, write("a.csv", "account,posted,amount\n" + rows), missing="delete").held == 2
+    assert repr(balances(duck)) == "{(1, 1): (15,), (2, 1): (1,)}"
 
 
 def test_levels_weeks_and_zones(duck):
@@ -158,6 +168,20 @@ def test_a_cursor_settles_what_rows_disagree_on(duck):
         pipeline(duck, together(row), cursor="n")
     for table in ("orders", "at_once"):
         assert duck.rows(f"SELECT status, n, dw_days_ordered_to_shipped FROM {table}") == [("sent", 2, 2.5)]
+
+
+@pytest.mark.parametrize("order", [(0, 2, 1), (2, 1, 0)])
+def test_each_value_is_that_of_the_latest_row_that_gave_one(duck, order):
+    rows = [
+        {"id": 1, "shipped": datetime(2026, 3, 5), "note": "a", "n": 1},
+        {"id": 1, "shipped": datetime(2026, 3, 9), "note": "b", "n": 2},
+        {"id": 1, "paid": datetime(2026, 3, 20), "n": 3},
+    ]
+    pipeline(duck, together(*rows), "at_once", cursor="n")
+    for n in order:
+        pipeline(duck, together(rows[n]), cursor="n", full=True)
+    sql = "SELECT note, n, dw_days_shipped_to_paid, dw_older FROM {}".format
+    assert duck.rows(sql("orders")) == duck.rows(sql("at_once")) == [("b", 3, 11, '{"note":"2","shipped":"2"}')]
 
 
 def test_a_held_milestone_waits_for_its_own_correction(duck, write):

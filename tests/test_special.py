@@ -28,6 +28,13 @@ def test_a_junk_dimension_gets_the_combinations_that_facts_bring(main_db):
     assert (db.rows(sql), db.rows("SELECT count(*), count(DISTINCT dw_key) FROM junk")) == (expected, [(5, 5)])
 
 
+def test_a_fact_may_fill_a_junk_column_that_was_empty(duck, write):
+    dw.junk_dimension(write("a.csv", "id,u,w\n1,Y,\n"), duck.table("junk"), columns=["u", "w"])
+    later = write("a.csv", "id,u,w\n1,Y,\n2,Y,3\n")
+    dw.fact(later, duck.table("fact"), key="id", dimensions={"k": duck.table("junk")})
+    assert counts(dw.junk_dimension(later, duck.table("junk"), columns=["u", "w"])) == {"unchanged": 2}
+
+
 def test_a_static_dimension_is_as_the_plan_spells_it(duck, write):
     plan = f"""warehouse: {duck.url.database}
 tables:
@@ -56,7 +63,9 @@ def test_users_complete_their_sheet(duck, write, tmp_path):
     dim, sheet = duck.table("dim"), write("wards.csv", "Our wards\n\nward,team,owner\n01,red,Ada\n02,blue,Ben\n")
     dw.sheet_dimension(sheet, dim, key="ward", type2="owner")
     dw.fact(write("f.csv", "id,ward\n1,01\n2,3\n3,\n"), duck.table("fact"), key="id", dimensions={"ward_key": dim})
-    assert "lacks 1 member that facts use" in dw.sheet_dimension(sheet, dim, key="ward", type2="owner").notes[0]
+    assert (
+        "lacks 1 member that facts have inferred" in dw.sheet_dimension(sheet, dim, key="ward", type2="owner").notes[0]
+    )
 
     path = dw.export_sheet(dim, tmp_path / "wards.xlsx")
     book = openpyxl.load_workbook(path)
@@ -134,3 +143,20 @@ def test_shrunken_dimensions_stay_conformed(duck):
     assert duck.rows("SELECT unit, site FROM units WHERE dw_is_current") == [("a", "x"), ("c", "y")]
     with pytest.raises(dw.ConfigError, match="unit would no longer be kept conformed"):
         dw.subset(dim, duck.table("few"), columns="site")
+
+
+def test_a_mart_s_aggregate_follows_an_original_that_was_made_again(new_db):
+    mart, how = new_db("duckdb"), {"by": "doctor_key.unit", "measures": {"n": "count(*)"}}
+    for unit in "az":
+        doctors(warehouse := new_db("duckdb"), (1, 1, unit, "x"))
+        dw.replicate(warehouse.table("dim"), mart.table("dim"), adopt=True)
+        rounds(mart, "fact", "dim", (1, 1, 5))
+        dw.aggregate(mart.table("fact"), mart.table("units"), **how)
+        assert mart.read("units") == [(unit, 1)]
+
+
+def test_a_fact_in_a_schema_looks_there_first(duck):
+    doctors(duck, (1, 1, "a", "x"))
+    dw.replicate(duck.table("dim"), duck.table("sales.dim"))
+    rounds(duck, "sales.fact", "dim", (1, 2, 5))
+    assert duck.rows("SELECT id FROM sales.dim WHERE dw_key = (SELECT doctor_key FROM sales.fact)") == [(2,)]

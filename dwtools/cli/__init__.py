@@ -1,22 +1,19 @@
 """The command line. Exit status: 0 clean, 1 the data needs attention, 2 it could not run or a table failed."""
 
-import signal
 import sys
 import traceback
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from dwtools import __version__
 from dwtools.cli.audit import audit
+from dwtools.cli.run import Pairs, run, tell
+from dwtools.cli.status import status
 from dwtools.core.errors import Error
 
-if TYPE_CHECKING:
-    from dwtools.jobs.summary import RunSummary
-
 _COULD_NOT_RUN = 2
-Pairs = tuple[tuple[str, str], ...]
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -26,23 +23,6 @@ def commands() -> None:
 
     Exit status: 0 clean, 1 the data needs attention, 2 it could not run or a table failed.
     """
-
-
-@commands.command()
-@click.argument("name")
-@click.option(
-    "-f", "--file", type=Path, metavar="FILE", help="Parameters in YAML. By default params/NAME.yml, if there is one."
-)
-@click.option("-p", "--parameter", "given", nargs=2, multiple=True, metavar="KEY VALUE", help="Set one parameter.")
-def run(name: str, file: Path | None, given: Pairs) -> None:
-    """Run notebooks/NAME.ipynb, and write its report under reports/."""
-    from dwtools.jobs.runner import run_notebook
-
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's time-out still leaves a report
-    summary, page = run_notebook(name, file, dict(given))
-    _tell(summary)
-    click.echo(f"Report: {page}")
-    sys.exit(summary.exit_status)
 
 
 def _outputs(command: Any) -> Any:
@@ -107,20 +87,9 @@ def diff(
     present(found, as_json, html)
 
 
-@commands.command()
-@click.option("--plan", default="params/plan.yml", metavar="FILE", help="By default params/plan.yml.")
-@click.option("--html", type=Path, metavar="FILE", help="Also write the result as a page.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a summary.")
-def status(plan: str, as_json: bool, html: Path | None) -> None:
-    """Show each table's last load, and the backlog of each log slot."""
-    from dwtools.cli.terminal import present
-    from dwtools.jobs.plan import read_plan
-    from dwtools.jobs.status import status
-
-    present(status(read_plan(plan)), as_json, html)
-
-
 commands.add_command(audit)
+commands.add_command(run)
+commands.add_command(status)
 
 
 @commands.command()
@@ -148,19 +117,11 @@ def demo(folder: Path, warehouse: str | None) -> None:
             click.secho(step, bold=True)
         else:
             summary, page = step
-            _tell(summary)
+            tell(summary)
             click.echo()
     click.echo(f"Last night's report: {page}\nAll three nights: {page.with_name('index.html')}")
     click.echo(f"One patient's history: {page.with_name(HISTORY)}")
     sys.exit(summary.exit_status)
-
-
-def _tell(summary: "RunSummary") -> None:
-    click.secho(f"{summary}.", fg=("green", "yellow", "red")[summary.exit_status])
-    if summary.restated:
-        click.echo(f"Restated: {', '.join(summary.restated)}.")
-    for problem in filter(None, [summary.problem, *(mart.problem for mart in summary.marts)]):
-        click.echo(problem, err=True)
 
 
 def main() -> None:

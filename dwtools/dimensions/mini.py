@@ -15,7 +15,6 @@ from dwtools.dimensions.layout import FROM, KEY, MINI, TO
 from dwtools.dimensions.observations import ID, KIND, is_live
 from dwtools.dimensions.store import Near, Store
 from dwtools.loading.changes import Change, Need, rewrite
-from dwtools.loading.target import Target
 
 PROFILES, PERIODS = "{}_mini", "{}_mini_history"
 
@@ -37,18 +36,13 @@ def band(value: Expression, edges: tuple[Decimal, ...]) -> Expression:
     return sa.case(*bands, (is_number, f">= {spelled[-1]}"))
 
 
-def _has_values(table: Target, column: Column) -> bool:
-    (values,) = (rows := table.session.clause(table.name, [column])).c
-    return table.session.any(rows, values.is_not(None))
-
-
 def plan_mini(store: Store, history: History, keys: sa.FromClause, near: Near) -> Mini:
     workspace, layout, states = store.workspace, store.layout, history.states
     profiles, link = store.target.beside(PROFILES), store.target.beside(PERIODS)
     columns, values, is_fresh = [], {}, not store.dimension.design
     for column in layout.of("type4"):
         value, stored = states.c[column.name], profiles.columns.get(column.name)
-        is_text = stored is not None and stored.type == types.TEXT and _has_values(profiles, stored)
+        is_text = stored is not None and stored.type == types.TEXT and profiles.has_values(stored.name)
         if (edges := layout.bands[column.name]) or is_text:
             banded = cast(value, types.FLOAT) if column.type == types.UNKNOWN else value
             values[column.name] = band(banded, edges) if edges else as_text(value, column.type)

@@ -51,14 +51,16 @@ def date_rows(
     at = instant_of(rows.c[name], by_name[name], options.time_zone, "effective")
     reason = sa.case(
         (rows.c[name].is_(None), f"Column {name!r} gives no date for the change. Correct it."),
-        (
-            at.is_(None),
-            f"Column {name!r} holds no date such as 2026-03-01. Correct it, or declare types={{{name!r}: 'date'}}.",
-        ),
+        (at.is_(None), no_date(name)),
         (at >= options.open_end, f"Column {name!r} is not before the dimension's open end. Correct it."),
     )
     dated = holding(rows, reason)
     return workspace.view(dated.add_columns(at.label(AT), corrects.label(_CORRECTS))), [AT, _CORRECTS]
+
+
+def no_date(name: str) -> str:
+    """One stray word leaves a file's column as text, in which only this spelling is read."""
+    return f"Column {name!r} holds no date such as 2026-03-01. Correct it, or declare types={{{name!r}: 'date'}}."
 
 
 def instant_of(value: Expression, column: Column, zone: str | None, option: str) -> Expression:

@@ -13,10 +13,10 @@ from sqlalchemy import func
 from dwtools.config.options import Names
 from dwtools.core import types
 from dwtools.core.errors import ConfigError
-from dwtools.core.names import find, resolve
+from dwtools.core.names import find, is_ours, resolve
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, Rows, cast
-from dwtools.dimensions.observations import instant_of
+from dwtools.dimensions.observations import instant_of, no_date
 from dwtools.facts.filling import PATTERN, fill_in, with_pattern
 from dwtools.facts.keying import FactOptions, Keying
 from dwtools.facts.lookup import Lookup
@@ -72,7 +72,7 @@ class Accumulating(Keying):
         unread = [
             (
                 rows.c[c.name].is_not(None) & self._time(rows, c).is_(None),
-                f"Column {c.name!r} holds no date. Correct it.",
+                no_date(c.name),
             )
             for c in texts
         ]
@@ -83,15 +83,17 @@ class Accumulating(Keying):
         return instant_of(rows.c[column.name], column, self.options.time_zone, "milestones")
 
     def _lacking(self, batch: Batch, target: Target, untyped: Sequence[str]) -> list[Column]:
-        """The milestones, and the columns that lookups read, which this source does not have."""
+        """The milestones, the columns that lookups read and those of earlier sources, which this one lacks."""
         names, needed = [column.name for column in batch.columns], self.pipeline.needed
         wanted = dict.fromkeys(self.options.milestones, "milestones") | {v: k.split()[0] for k, v in needed.items()}
+        own = [*self.pipeline.lookups, *self.options.lag_columns]
+        wanted |= {name: "" for name in target.columns if not (is_ours(name) or find(name, [*own, *wanted]))}
         others = [name.casefold() for name in names if not find(name, wanted) and not find(name, target.columns)]
         lacking = {}
         for name in (name for name in wanted if not find(name, names)):
             stored = target.columns.get(target.spelling(name))
             is_misspelt = isinstance(self.source, DatabaseTable) or get_close_matches(
-                name.casefold(), others, cutoff=0.8
+                name.casefold(), [other for other in others if not other.startswith(name.casefold() + "_")], cutoff=0.8
             )
             if stored is None and is_misspelt:
                 resolve(name, names, wanted[name], self.source.label)
@@ -111,6 +113,7 @@ class Accumulating(Keying):
         return lags
 
     def mirror(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
+        relagged = self._has_other_lags(intake, target)
         lacking = self._lacking(batch, target, intake.untyped)
         is_whole = intake.capture.absent == "delete"
         batch = fill_in(batch, lacking, target, intake.capture.window, intake.cursor, is_whole or batch.is_events)
@@ -118,14 +121,14 @@ class Accumulating(Keying):
         rows = self.workspace.view(sa.select(batch.rows, *lags.values()))
         lagged = replace(batch, rows=rows, columns=(*batch.columns, *lags))
         planned = super().mirror(replace(intake, cursor=None), lagged, target, deletes)
-        unseen = [column.name for column in lacking if column.type == types.UNKNOWN]
+        unseen = [c.name for c in lacking if c.type == types.UNKNOWN and c.name not in target.columns]
         notes = [f"No row has had a value for {', '.join(unseen)} yet."] * bool(unseen)
-        return replace(planned, changes=(*self._new_lags(intake, batch, target), *planned.changes)).then(
+        return replace(planned, changes=(*(self._new_lags(batch, target) if relagged else ()), *planned.changes)).then(
             [], notes=notes
         )
 
-    def _new_lags(self, intake: Intake, batch: Batch, target: Target) -> list[Change]:
-        """The stored rows get the lags that other options give, whether or not they are read."""
+    def _has_other_lags(self, intake: Intake, target: Target) -> bool:
+        """Whether the stored lags are those of other options."""
         remembered = intake.capture.last.options if intake.capture.last else {}
         own: dict[str, Any] = {
             name: remembered[name] for name in ("milestones", "lags", "lag_unit", "time_zone") if name in remembered
@@ -137,8 +140,10 @@ class Accumulating(Keying):
                     f"{target.name}.{name} would not be kept right. Drop that column, or name it in lags=."
                 )
         shape = ("lag_columns", "lag_unit", "time_zone")
-        if not target.rows or (before and all(getattr(before, n) == getattr(self.options, n) for n in shape)):
-            return []
+        return bool(target.rows) and not (before and all(getattr(before, n) == getattr(self.options, n) for n in shape))
+
+    def _new_lags(self, batch: Batch, target: Target) -> list[Change]:
+        """For all the stored rows, whether or not they are read."""
         stored = target.snapshot(self.workspace, batch.columns, None)
         if not (lags := self._lags(stored, batch.columns, target)):
             return []

@@ -22,9 +22,10 @@ from dwtools.facts.groups import FIRST, GROUP, LAST, SHARE, WEIGHT, Grouping
 from dwtools.facts.keying import Keying
 from dwtools.facts.lookup import KeyedOptions
 from dwtools.facts.owners import Owners
+from dwtools.facts.waiting import has_unread, waiting
 from dwtools.ledger.dimensions import read_dimension, write_dimension
 from dwtools.ledger.schema import DIMENSIONS, LOOKUPS, SNAPSHOTS
-from dwtools.loading.batch import REJECTED, Batch, holding
+from dwtools.loading.batch import Batch, holding
 from dwtools.loading.capturing import Capture, Intent
 from dwtools.loading.changes import ChangeSet
 from dwtools.loading.intake import Intake
@@ -122,20 +123,30 @@ class Bridging(Keying):
         )
         return super().mark(self.workspace.view(holding(rows, reason)), columns, capture)
 
-    def _shares(self, grouping: Grouping, batch: Batch, capture: Capture) -> tuple[Batch, sa.FromClause, sa.FromClause]:
+    def _shares(
+        self, grouping: Grouping, batch: Batch, capture: Capture, stored: sa.FromClause
+    ) -> tuple[Batch, sa.FromClause, sa.FromClause]:
         """A group loads whole or not at all, so all of an owner's rows are held if one is."""
         workspace, rows, good, owner = self.workspace, batch.rows, batch.good, grouping.owner
         terms = (value.label(name) for name, value in self._terms(good, batch.columns, capture).items())
         memberships = workspace.keep(sa.select(*(good.c[c.name] for c in (*owner, *grouping.member)), *terms))
         edges = grouping.edges(memberships)
         shares = grouping.shares(memberships, edges, bool(self.options.weight))
-        is_waiting = batch.is_suspended, ~rows.c.get(REJECTED, sa.false())
-        blocked = workspace.keep(sa.select(*(rows.c[c.name] for c in owner)).where(*is_waiting).distinct())
+        blocked = waiting(batch, owner)
+        if has_unread(batch, owner):  # it may belong to any owner that would lose a member
+            had = self.owners.snapshot(workspace, [*owner, KEY], None)
+            is_lost = ~sa.exists().where(same(memberships, had, owner), same(memberships, stored, grouping.member))
+            is_of_owner = had.c[KEY.name] == stored.c[GROUP.name], stored.c[GROUP.name] >= 0
+            losing = sa.select(*(had.c[c.name] for c in owner)).where(*is_of_owner, is_lost)
+            blocked = workspace.keep(sa.union(sa.select(blocked), losing))
         weightless = workspace.keep(sa.select(*(shares.c[c.name] for c in owner)).where(shares.c[SHARE.name].is_(None)))
         if not (workspace.any(blocked) or workspace.any(weightless)):
             return batch, edges, shares
         reason = sa.case(
-            (sa.exists().where(same(blocked, rows, owner)), "Another row of its group is held. Correct that one."),
+            (
+                sa.exists().where(same(blocked, rows, owner)),
+                "A held row is, or may be, in its group. Correct that one.",
+            ),
             (sa.exists().where(same(weightless, rows, owner)), "The weights of its group are all 0. Correct them."),
         )
         batch = replace(batch, rows=workspace.keep(holding(rows, reason)))
@@ -156,10 +167,10 @@ class Bridging(Keying):
 
     def mirror(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
         workspace, load_id, grouping = self.workspace, self.turn.entry.load_id, self._grouping(batch, intake.capture)
-        batch, edges, shares = self._shares(grouping, batch, intake.capture)
         grouped, key = [GROUP, *grouping.member, SHARE], [GROUP, *grouping.member, FROM]
         stored = target.snapshot(workspace, grouped, None)
         stored = workspace.keep(sa.select(*(stored.c[column.name] for column in grouped)).distinct())
+        batch, edges, shares = self._shares(grouping, batch, intake.capture, stored)
         last_key = max(self.known.last_key, workspace.scalar(sa.select(func.max(stored.c[GROUP.name]))) or 0)
         periods, new_groups = grouping.assign(edges, shares, stored, last_key)
         owners = Owners(self.owners, batch, grouping.owner, periods, deletes or not target.columns)

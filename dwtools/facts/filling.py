@@ -2,19 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import func
 
+from dwtools.capture.points import points, to_point
 from dwtools.capture.window import EARLY, POINT, Window
-from dwtools.core.types import Column
-from dwtools.dialects import Expression, Rows, Workspace, same
+from dwtools.core.types import TEXT, Column
+from dwtools.dialects import Expression, Rows, Workspace, as_map, cast, json_of, same
 from dwtools.loading.batch import GONE, SUPERSEDED, Batch, holding
 from dwtools.loading.target import Target
 from dwtools.tables.staged import BAD_KEY, NUMBER
 
 PATTERN = "dw__pattern"  # which values a row gives. Only rows that give the same ones are copies.
+_OLDER = Column(
+    "dw_older", TEXT
+)  # as JSON, the cursor of each value that an earlier row gave. This is a stored format.
 _CONFLICT = "Rows with this key differ in {!r}, and no cursor value tells which is the latest. Correct the source."
 
 
@@ -27,9 +32,11 @@ def fill_in(
     batch: Batch, lacking: Sequence[Column], target: Target, window: Window, cursor: Column | None, is_whole: bool
 ) -> Batch:
     """A source that `is_whole` has the last word, NULLs included, in the columns that it has."""
-    batch = _joined_up(batch)
+    names = [column.name for column in batch.columns if column not in batch.key]
+    times = (batch.rows.c[POINT].label(_time_of(i)) for i in range(len(names)))
+    batch = _joined_up(replace(batch, rows=batch.workspace.view(sa.select(batch.rows, *times))))
     workspace, rows, key, good = batch.workspace, batch.rows, batch.key, batch.good
-    columns = (*batch.columns, *lacking)
+    columns = (*batch.columns, *lacking, *[_OLDER] * bool(cursor))
     near = Rows(workspace, sa.select(*(good.c[column.name] for column in key)), key)
     snapshot = target.snapshot(workspace, columns, None if is_whole else near)
     one_each = sa.dialects.postgresql.distinct_on(*(snapshot.c[column.name] for column in key))
@@ -37,22 +44,43 @@ def fill_in(
     is_wanted = sa.exists().where(same(held if is_whole and not lacking else good, snapshot, key))
     stored = workspace.keep(sa.select(snapshot).where(is_wanted).ext(one_each))
 
-    is_stale = func.coalesce(window.is_stale(workspace, rows, stored, cursor), False)
     fills: Expression = sa.exists().where(same(held, rows, key)) if is_whole else sa.true()
-    values: dict[str, Any] = {column.name: stored.c[column.name] for column in lacking}
-    for name in (column.name for column in batch.columns if column not in key):
-        new, old = rows.c[name], stored.c[name]
-        values[name] = sa.case((is_stale, func.coalesce(old, new)), (fills, func.coalesce(new, old)), else_=new)
-    values[GONE] = rows.c[GONE] & ~is_stale
-    # A held row is kept as it came.
-    values |= {
-        c.name: sa.case((batch.is_suspended, rows.c[c.name]), else_=values[c.name])
-        for c in batch.columns
-        if c not in key
-    }
+    was = _stored_point(workspace, rows, stored, cursor, window)
+    older = as_map(cast(stored.c.get(_OLDER.name, sa.null()), TEXT))
+    values: dict[str, Any] = {GONE: rows.c[GONE] & ~func.coalesce(fills & (rows.c[POINT] < was), False)}
+    since: dict[str, Expression] = {}
+    given = {name: (rows.c[name], rows.c[_time_of(i)]) for i, name in enumerate(names)}
+    for name in (*names, *(column.name for column in lacking)):
+        noted = getattr(func, "try")(func.cast_to_type(func.map_extract_value(older, name), rows.c[POINT]))
+        old, had = stored.c[name], sa.case((func.map_contains(older, name), noted), else_=was)
+        values[name], since[name] = old, sa.case((old.is_not(None), had))
+        if name in given:
+            new, at = given[name]
+            stays = fills & old.is_not(None) & (new.is_(None) | func.coalesce(at < had, False))
+            values[name] = sa.case((stays & ~batch.is_suspended, old), else_=new)
+            since[name] = sa.case((stays, had), (new.is_not(None), at))
+    if cursor:
+        latest = since.get(cursor.name, rows.c[POINT])
+        values[_OLDER.name] = json_of({name: (since[name] < latest, cast(since[name], TEXT)) for name in sorted(since)})
     select = sa.select(*(c for c in rows.c if c.name not in values), *(value.label(n) for n, value in values.items()))
     filled = workspace.keep(select.select_from(rows.outerjoin(stored, same(rows, stored, key))))
     return replace(batch, rows=filled, columns=columns)
+
+
+def _time_of(index: int) -> str:
+    """The working column with the cursor value of the row that gave a column its value."""
+    return f"dw__given{index}"
+
+
+def _stored_point(
+    workspace: Workspace, rows: sa.FromClause, stored: sa.FromClause, cursor: Column | None, window: Window
+) -> Expression:
+    """A time far in the future is a mistyped year, and gives way to any other."""
+    like = workspace.scalar(sa.select(func.max(rows.c[POINT]))) if cursor else None
+    if cursor is None or like is None:
+        return func.cast_to_type(sa.null(), rows.c[POINT])
+    point = points(workspace, stored, cursor, to_point(like), "the target")
+    return sa.case((point <= window.settled, point)) if isinstance(window.settled, datetime) else point
 
 
 def _joined_up(batch: Batch) -> Batch:
@@ -77,6 +105,7 @@ def _joined_up(batch: Batch) -> Batch:
         sa.select(
             *(own.c[column.name] for column in key),
             *(ends(name)[0].label(name) for name in (*names, GONE)),
+            *(func.max(own.c[POINT]).filter(own.c[n].is_not(None)).label(_time_of(i)) for i, n in enumerate(names)),
             func.bool_and(own.c[EARLY]).label(EARLY),
             func.arg_max(own.c[NUMBER], func.row(own.c.dw__turn, own.c[NUMBER])).label(NUMBER),
             sa.case(*conflicts).label("dw__conflict"),
@@ -87,7 +116,8 @@ def _joined_up(batch: Batch) -> Batch:
     is_joined = is_part & merged.c.dw__conflict.is_(None)
     is_last = is_joined & (rows.c[NUMBER] == merged.c[NUMBER])
     values: dict[str, Any] = {
-        name: sa.case((is_last, merged.c[name]), else_=rows.c[name]) for name in (*names, GONE, EARLY)
+        name: sa.case((is_last, merged.c[name]), else_=rows.c[name])
+        for name in (*names, *map(_time_of, range(len(names))), GONE, EARLY)
     }
     values[SUPERSEDED] = rows.c[SUPERSEDED] | (is_joined & ~is_last)
     marked = holding(rows, sa.case((is_part, merged.c.dw__conflict)))

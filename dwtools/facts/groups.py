@@ -12,7 +12,7 @@ from sqlalchemy.dialects.postgresql import aggregate_order_by
 
 from dwtools.core import types
 from dwtools.core.types import Column
-from dwtools.dialects import Expression, Workspace, cast, key_of, same
+from dwtools.dialects import AsOf, Expression, Workspace, cast, key_of, same
 from dwtools.dimensions.layout import FROM, KEY, TO
 from dwtools.dimensions.lookups.members import NOT_AVAILABLE
 
@@ -22,7 +22,7 @@ GROUP, SHARE = (
 )  # with 18 digits, products would overflow
 WEIGHT = "dw__weight"
 FIRST, LAST = (cast(edge, types.TIMESTAMP) for edge in (datetime.min, datetime.max))
-_SIGNATURE = "dw__signature"
+_SIGNATURE, _PLACE = "dw__signature", "dw__place"
 
 
 @dataclass(frozen=True)
@@ -34,18 +34,22 @@ class Grouping:
     def edges(self, memberships: sa.FromClause) -> sa.FromClause:
         """When each owner's group may change. `memberships` have an owner, a member, FROM, TO and WEIGHT."""
         owner = [memberships.c[column.name] for column in self.owner]
-        starts = sa.select(*owner, memberships.c[FROM.name])
-        return self.workspace.keep(
-            sa.union(starts, sa.select(*owner, memberships.c[TO.name]).where(memberships.c[TO.name] < LAST))
-        )
+        ends = sa.select(*owner, memberships.c[TO.name]).where(memberships.c[TO.name] < LAST)
+        times = sa.union(sa.select(*owner, memberships.c[FROM.name]), ends, sa.select(*owner, FIRST)).subquery()
+        return self.workspace.keep(sa.select(times, func.row_number().over(order_by=list(times.c)).label(_PLACE)))
 
     def shares(self, memberships: sa.FromClause, edges: sa.FromClause, is_weighted: bool) -> sa.FromClause:
         """Each member's SHARE from each edge on. It is NULL where all the weights are zero."""
-        at, weight = edges.c[FROM.name], memberships.c[WEIGHT]
-        parts = [*edges.c, *(memberships.c[column.name] for column in self.member)]
+        first, last, since, until = edges.alias(), edges.alias(), memberships.c[FROM.name], memberships.c[TO.name]
+        ends: sa.FromClause = AsOf(memberships, last, same(memberships, last, self.owner) & (until > last.c[FROM.name]))
+        ends = ends.join(first, same(memberships, first, [*self.owner, FROM]))
+        place = func.unnest(func.generate_series(first.c[_PLACE], last.c[_PLACE])).label(_PLACE)
+        own = (memberships.c[name] for name in (*(column.name for column in self.member), WEIGHT))
+        covered = sa.select(*own, place).select_from(ends).where(since < until).subquery()
+        weight, parts = covered.c[WEIGHT], [*self._period(edges), *(covered.c[c.name] for c in self.member)]
         total = func.sum(aggregate_order_by(weight, weight)) if is_weighted else func.min(weight)
-        is_in = same(edges, memberships, self.owner), memberships.c[FROM.name] <= at, at < memberships.c[TO.name]
-        rows: sa.FromClause = sa.select(*parts, total.label(WEIGHT)).where(*is_in).group_by(*parts).subquery()
+        is_in = covered.c[_PLACE] == edges.c[_PLACE]
+        rows: sa.FromClause = sa.select(*parts, total.label(WEIGHT)).where(is_in).group_by(*parts).subquery()
 
         # Weights are scaled to whole numbers, whose sum no order of adding can change.
         unit = 10**SHARE.type.scale

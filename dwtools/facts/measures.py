@@ -13,10 +13,11 @@ from sqlalchemy.dialects.postgresql import aggregate_order_by
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import distinct, is_ours, resolve
 from dwtools.core.types import FLOAT, INTEGER, MAX_DIGITS, NUMBERS, UNKNOWN, Column, Kind, Type, decimal
-from dwtools.dialects import Expression, cast
+from dwtools.dialects import Expression, Workspace, cast
 
 FUNCTIONS = ("sum", "count", "min", "max", "avg")
 DISTINCT = "count distinct"
+_SMALL = 2**53  # a thousand such sums still add up to an integer
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,9 @@ AS_TEXT = PlainSerializer(lambda measures: {name: str(measure) for name, measure
 Measures = Annotated[dict[str, Measure], PlainValidator(measures_parser()), AS_TEXT]
 
 
-def compute(measure: Measure, rows: sa.FromClause, columns: Sequence[Column], owner: str) -> tuple[Expression, Type]:
+def compute(
+    workspace: Workspace, measure: Measure, rows: sa.FromClause, columns: Sequence[Column], owner: str
+) -> tuple[Expression, Type]:
     """A measure as an aggregate over the rows of `owner`, and its type. No value depends on the order of the rows."""
     if measure.column is None:
         return func.count(), INTEGER
@@ -89,5 +92,7 @@ def compute(measure: Measure, rows: sa.FromClause, columns: Sequence[Column], ow
         return (ordered if function == "sum" else ordered.op("/")(func.count(value))), FLOAT
     if function == "avg":
         return func.avg(value), FLOAT
-    exact = INTEGER if type.kind is Kind.BOOLEAN else decimal(MAX_DIGITS, type.scale)
+    size = sa.select(func.sum(func.abs(cast(value, FLOAT))))
+    is_small = type.kind is not Kind.DECIMAL and (workspace.scalar(size) or 0) < _SMALL
+    exact = INTEGER if is_small else decimal(MAX_DIGITS, type.scale)
     return cast(func.sum(value), exact), exact

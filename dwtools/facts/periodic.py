@@ -7,22 +7,24 @@ from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
 
 import sqlalchemy as sa
-from pydantic import PlainValidator, model_validator
+from pydantic import PlainSerializer, PlainValidator, model_validator
 from sqlalchemy import func
 
 from dwtools.capture.window import Window
 from dwtools.config.options import Names
 from dwtools.core.errors import ConfigError, DataError, HaltError
-from dwtools.core.names import distinct, plural, resolve
+from dwtools.core.names import distinct, is_ours, plural, resolve
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, same
+from dwtools.dimensions.observations import no_date
 from dwtools.dimensions.options import to_time
 from dwtools.facts.keying import FactOptions, Keying
 from dwtools.facts.lookup import Lookup
 from dwtools.facts.measures import AS_TEXT, Measure, measures_parser
 from dwtools.facts.periods import AS_OF, CARRIED, END, ROWS, START, Cells, Period, start_of
 from dwtools.facts.result import FactResult, as_fact
-from dwtools.loading.batch import REJECTED, Batch, holding
+from dwtools.facts.waiting import has_unread, waiting
+from dwtools.loading.batch import Batch, holding
 from dwtools.loading.capturing import Capture, Intent
 from dwtools.loading.changes import ChangeSet
 from dwtools.loading.intake import Intake
@@ -34,6 +36,7 @@ from dwtools.tables import Table
 from dwtools.tables.staged import NUMBER
 from dwtools.tables.table import problem_in
 
+_EARLIEST = date(1800, 1, 1)
 _SHAPE = ("by", "at", "period", "measures", "time_zone")  # the options on which what is stored for a period depends
 
 
@@ -49,7 +52,7 @@ class PeriodicOptions(FactOptions):
     at: str
     period: Period
     measures: Annotated[dict[str, Measure], PlainValidator(measures_parser(CARRIED)), AS_TEXT]
-    through: Annotated[date | Literal["today"], PlainValidator(_through)] | None = None
+    through: Annotated[date | Literal["today"], PlainValidator(_through), PlainSerializer(str)] | None = None
 
     @property
     def rebuilt(self) -> list[date]:
@@ -101,7 +104,7 @@ class Periodic(Keying):
         return Cells(self.workspace, by, by_name[capture.roles["at"]], options.period, options.time_zone)
 
     def mark(self, rows: sa.FromClause, columns: Sequence[Column], capture: Capture) -> tuple[sa.FromClause, list[str]]:
-        """A mistyped year would otherwise give every member a row for each period until then."""
+        """A mistyped year would otherwise make a row for each period from, or until, then."""
         cells, last = self._cells(columns, capture), max(self._today + timedelta(days=1), self._through or date.min)
         if rebuilt := self.options.rebuilt:
             rows = self.workspace.view(sa.select(rows).where(func.coalesce(_within(cells.start(rows), rebuilt), True)))
@@ -109,7 +112,8 @@ class Periodic(Keying):
             rows = self.workspace.view(sa.select(rows).where(rows.c[NUMBER] >= 0))
         start, at = cells.start(rows), cells.at.name
         reason = sa.case(
-            (start.is_(None), f"Column {at!r} holds no date such as 2026-03-01. Correct it."),
+            (start.is_(None), no_date(at)),
+            (start < _EARLIEST, f"Column {at!r} is before {_EARLIEST.year}. Correct its year."),
             (start > last, f"Column {at!r} is in a {self.options.period} still to come. Correct it, or set through=."),
         )
         return self.pipeline.hold(self.workspace.view(holding(rows, reason)), cells.by), []
@@ -120,14 +124,15 @@ class Periodic(Keying):
         if is_partial and (problem := problem_in(workspace, self.source.label, batch.rows)):
             raise DataError(f"{target.name} was not changed, since a total cannot be mended row by row. {problem}")
         cells = self._cells(batch.columns, intake.capture)
-        fresh = cells.add_up(batch, options.measures, target, self.source.label)
+        fresh = cells.add_up(batch, options.measures, target, self.source.label, is_partial and not rebuilt)
         stored, key = cells.stored(target), [*cells.by, START]
         is_new = sa.exists().where(same(fresh, stored, key))
         in_scope = _within(stored.c[START.name], rebuilt) if rebuilt else sa.true()
         # A held row must not pass for a deleted one, so its member's periods stay as they are.
-        waiting = sa.select(*(batch.rows.c[c.name] for c in cells.by))
-        held = workspace.keep(waiting.where(batch.is_suspended, ~batch.rows.c.get(REJECTED, sa.false())).distinct())
-        is_held = sa.exists().where(same(held, stored, cells.by))
+        held = waiting(batch, cells.by)
+        is_held: Expression = sa.exists().where(same(held, stored, cells.by))
+        if has_unread(batch, cells.by):  # it may be any member's
+            is_held |= ~sa.exists().where(same(fresh, stored, key), fresh.c[ROWS.name] >= stored.c[ROWS.name])
         kept = workspace.keep(sa.select(stored).where(is_held | ~in_scope | (~is_new & sa.literal(not deletes))))
         absent = workspace.count(stored, in_scope, ~is_new, ~is_held)
         if is_partial and not rebuilt:
@@ -136,9 +141,13 @@ class Periodic(Keying):
             self._check_shape(intake.capture)
 
         taken = sa.select(fresh).where(~sa.exists().where(same(kept, fresh, key)))
-        last = max(filter(None, [self._through, cells.last(target) if rebuilt else None]), default=None)
+        last = max(filter(None, [self._through, cells.last(target) if is_partial else None]), default=None)
         made = cells.carry(workspace.view(sa.union_all(sa.select(kept), taken)), last)
         keyed, references, misses = self.with_keys(made)
+        if stale := [n for n in target.columns if not (is_ours(n) or n in (c.name for c in keyed.columns))]:
+            raise ConfigError(
+                f"{target.name}.{stale[0]} would not be kept right. Drop that column, or keep its measure."
+            )
         mirror = Mirror(keyed, target, Window("full"), None, True, (), self.turn.entry.load_id)
         before, gained = workspace.count(stored), workspace.count(fresh, ~sa.exists().where(same(stored, fresh, key)))
         if absent and intake.capture.absent == "ask":

@@ -14,6 +14,7 @@ from dwtools.core.types import Column, Type
 from dwtools.dialects import AsOf, Expression, Workspace, cast, same
 from dwtools.dimensions.observations import instant_of, local_time
 from dwtools.facts.measures import Measure, compute
+from dwtools.hashing.encoding import encode, fields_of
 from dwtools.loading.batch import Batch
 from dwtools.loading.target import Target
 
@@ -22,6 +23,7 @@ RUNNING, LAST = CARRIED = ("running", "last")
 START, END = Column("period_start", types.DATE), Column("period_end", types.DATE)  # its first and last days
 AS_OF = Column("dw_as_of", types.TIMESTAMP)  # its last instant, in the fact's own zone
 ROWS = Column("dw_transactions", types.INTEGER)
+_DIGEST = Column("dw_digest", types.INTEGER)
 _OWN = "dw_own_{}"  # what a period itself gives to a balance
 
 
@@ -50,21 +52,29 @@ class Cells:
     def own(self) -> list[Column]:
         return [column for _, _, column in self._measures]
 
-    def add_up(self, batch: Batch, measures: Mapping[str, Measure], target: Target, owner: str) -> sa.FromClause:
-        """The cells of a batch's good rows."""
+    def add_up(
+        self, batch: Batch, measures: Mapping[str, Measure], target: Target, owner: str, signed: bool
+    ) -> sa.FromClause:
+        """The cells of a batch's good rows. If they are `signed`, other transactions give other cells."""
         rows, values = batch.good, []
         for given, measure in measures.items():
             value, type = self._compute(measure, batch, owner)
             name = target.spelling(given)
             stored = target.columns.get(name)
             wider = types.widen(stored.type, type) if stored and stored.type != types.TEXT else type
-            if wider is None and stored and stored.type.kind is type.kind:  # sums, whose digits all are in use
-                wider = max(stored.type, type, key=lambda decimal: decimal.scale)
+            if (
+                wider is None and stored and {stored.type.kind, type.kind} <= {types.Kind.INTEGER, types.Kind.DECIMAL}
+            ):  # sums, whose digits all are in use
+                wider = types.decimal(types.MAX_DIGITS, max(stored.type.scale, type.scale))
             if wider is None:
                 raise ConfigError(f"{target.name}.{name} holds other values than {measure} gives. Use a new name.")
             column = Column(_OWN.format(name) if measure.function in CARRIED else name, wider)
             self._measures.append((name, measure, column))
             values.append(cast(value, wider).label(column.name))
+        if signed:
+            digest = self.workspace.digest(encode(self.workspace, fields_of(rows, batch.columns)))
+            values.append(cast(func.sum(digest) % 2**60, _DIGEST.type).label(_DIGEST.name))
+            self._measures.append((_DIGEST.name, Measure("min", None), _DIGEST))
         group = [*(rows.c[column.name] for column in self.by), self.start(rows).label(START.name)]
         places: list[Any] = [sa.literal_column(str(n + 1)) for n in range(len(group))]
         return self.workspace.keep(sa.select(*group, func.count().label(ROWS.name), *values).group_by(*places))
@@ -73,12 +83,8 @@ class Cells:
         rows, by_name = batch.good, {column.name: column for column in batch.columns}
         if measure.function != LAST:
             own = Measure("sum", measure.column) if measure.function == RUNNING else measure
-            value, type = compute(own, rows, batch.columns, owner)
-            return (
-                (value, types.decimal(types.MAX_DIGITS, 0))
-                if (own.function, type) == ("sum", types.UNKNOWN)
-                else (value, type)
-            )
+            value, type = compute(self.workspace, own, rows, batch.columns, owner)
+            return (value, types.INTEGER) if (own.function, type) == ("sum", types.UNKNOWN) else (value, type)
         column = by_name[resolve(str(measure.column), by_name, "measures", owner)]
         value, at = rows.c[column.name], instant_of(rows.c[self.at.name], self.at, self.zone, "at")
         return func.arg_max(value, func.row(at, value)).filter(value.is_not(None)), column.type

@@ -13,6 +13,7 @@ from dwtools.dialects import Expression, TableName, Workspace
 from dwtools.dimensions.layout import KEY
 from dwtools.dimensions.lookups.asking import Asking, Misses
 from dwtools.dimensions.lookups.members import BRIDGE, CALENDARS, Members
+from dwtools.dimensions.observations import no_date
 from dwtools.facts.lookup import KeyedOptions, Lookup
 from dwtools.ledger.lookups import Reference, read_references, write_references
 from dwtools.loading.batch import GONE, carries, holding
@@ -21,10 +22,15 @@ from dwtools.tables import DatabaseTable
 from dwtools.tables.database import locate, table_name
 
 
-def _place_of(lookup: Lookup, turn: Turn) -> TableName:
+def _place_of(lookup: Lookup, turn: Turn, registered: str | None) -> TableName:
+    """A bare name means the dimension in the fact's own schema, if there is one and it has not meant another."""
     session, table = turn.ledger.session, lookup.table
     if not isinstance(table, DatabaseTable):
-        return locate(session, table_name(lookup.name))[0]
+        named = locate(session, table_name(lookup.name))[0]
+        if turn.name.schema and "." not in lookup.name and str(named) != registered:
+            own, exists = locate(session, TableName(lookup.name, turn.name.schema))
+            return own if exists else named
+        return named
     if table.database.address.place != session.address.place:
         raise ConfigError(f"{table.label} is not in {session.address.label}. Copy it there with dw.replicate first.")
     assert isinstance(table.relation, TableName)
@@ -42,7 +48,8 @@ class Pipeline:
         # A key that is in the table must be kept right, so a lookup lasts as long as its column.
         self.leftovers = [r for r in self.registered if r.column_name in columns and r.column_name not in self.lookups]
         self.lookups |= {r.column_name: Lookup(r.dimension, r.on, r.at, r.unknown) for r in self.leftovers}  # type: ignore[arg-type]
-        self.places = {name: _place_of(lookup, turn) for name, lookup in self.lookups.items()}
+        before = {reference.column_name: reference.dimension for reference in self.registered}
+        self.places = {name: _place_of(lookup, turn, before.get(name)) for name, lookup in self.lookups.items()}
         if self.name.casefold() in (str(place).casefold() for place in self.places.values()):
             raise ConfigError(f"{self.name} cannot look its keys up in itself. Name a dimension.")
         turn.hold("members", *self.places.values(), *[self.name] * (options.function == BRIDGE))
@@ -123,7 +130,7 @@ class Pipeline:
         on, rows = ", ".join(reference.on), asking.rows
         if reference.at and columns[reference.at].type == types.TEXT:
             is_unread = rows.c[reference.at].is_not(None) & asking.at.is_(None)
-            reasons.append((is_unread, f"Column {reference.at!r} holds no date such as 2026-03-01. Correct it."))
+            reasons.append((is_unread, no_date(reference.at)))
         if reference.unknown == "suspend":
             reasons.append((asking.is_missing, f"{members.name} has no member for its {on}. Load that, or correct it."))
         elif asking.infers and asking.may_misfit:

@@ -33,6 +33,7 @@ class Settings(Options):
 class Document(Settings):
     warehouse: str
     snapshot: Names = ()
+    sensitive: Names = ()  # in every table
     tables: dict[str, dict[str, Any]] = Field(min_length=1)
 
 

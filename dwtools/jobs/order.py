@@ -10,6 +10,7 @@ from dwtools.core.errors import ConfigError
 from dwtools.dialects import Query, TableName
 from dwtools.jobs.step import PlanTable
 from dwtools.tables import Database
+from dwtools.tables.database import table_name
 
 _BESIDE = re.compile(r"_(current|mini|mini_history|closure|owners)$")  # what a table's load makes beside it
 _DEFAULT_SCHEMAS = ("", "main", "public", "dbo")  # a plan is ordered without connecting
@@ -22,18 +23,24 @@ def in_order(subject: str, tables: Sequence[PlanTable]) -> tuple[PlanTable, ...]
     known = _Known(tables)
     needs: dict[str, set[str]] = {}
     prefers: dict[str, set[str]] = {}  # these give way in a cycle, and their failure skips nothing
+    unsure = []  # they read something that the plan does not know, such as a view of any of its tables
     for table in tables:
-        written_before = set(needs)
         needs[table.name], prefers[table.name] = set(), set()
         if table.origin and known.has(database := table.origin.database):
             relation = table.origin.relation
             names = tables_in(relation.sql, database) if isinstance(relation, Query) else [relation]
             found = [known.find(database, name, table) if name else None for name in names]
             needs[table.name] |= set(filter(None, found))
-            prefers[table.name] |= written_before if None in found else set()
+            unsure += [table.name] * (None in found)
+    looked_up = {table.name: known.beside(table, table.options.reads) for table in tables}
+    for table in tables:
+        name = table.name
         parents = [str(s.arguments["to"]) for s in table.options.screens if s.type == "reference" and s.enabled]
-        needs[table.name] |= known.beside(table, table.options.reads)
-        prefers[table.name] |= known.beside(table, parents)
+        prefers[name] |= known.beside(table, parents)
+        prefers[name] |= needs.keys() - unsure[unsure.index(name) :] if name in unsure else set()
+        # Facts add members to their dimensions, and whatever copies those should have them.
+        prefers[name] |= {other for other, read in looked_up.items() if read & needs[name] and other != name}
+        needs[name] |= looked_up[name]
     _refuse_cycle(subject, needs)
     order, by_name = _sort(needs, prefers), {table.name: table for table in tables}
     return tuple(replace(by_name[name], after=tuple(n for n in order if n in needs[name])) for name in order)
@@ -50,7 +57,8 @@ class _Known:
 
     def find(self, database: Database, table: TableName, reader: PlanTable) -> str | None:
         place, schema, name = database.address.place, (table.schema or "").casefold(), table.name.casefold()
-        defaults = (*_DEFAULT_SCHEMAS, (database.address.url.database or "").casefold())
+        path = database.address.path
+        defaults = (*_DEFAULT_SCHEMAS, (path.stem if path else database.address.url.database or "").casefold())
         if exact := self._names.get((place, schema, name)):
             return exact
         schemas = (schema, *defaults) if schema in defaults else (schema,)
@@ -58,10 +66,14 @@ class _Known:
         return next((name for name in found if name and name != reader.name), None)
 
     def beside(self, reader: PlanTable, names: Iterable[str]) -> set[str]:
-        """The others that its options name, which are in its own database."""
+        """The others that its options name, which are in its own database, and may be in its own schema."""
         database = reader.target.database
-        tables = (database.table(name).relation for name in names if name)
-        found = {self.find(database, table, reader) for table in tables if isinstance(table, TableName)}
+        schema, tables = reader.identity[1], (table_name(name) for name in names if name)
+        found = {
+            self.find(database, place, reader)
+            for table in tables
+            for place in (table, TableName(table.name, table.schema or schema))
+        }
         return {name for name in found if name and name != reader.name}
 
 
@@ -101,21 +113,19 @@ def _sort(needs: Graph, prefers: Graph) -> list[str]:
     waiting = {name: needs[name] | prefers[name] for name in needs}
     order: list[str] = []
     while waiting:
-        name = next((name for name, others in waiting.items() if not others), None) or next(
-            name
-            for name, others in waiting.items()
-            if not needs[name] & others and all(name in _awaited(other, waiting) for other in others)
-        )
+        if (name := next((name for name, others in waiting.items() if not others), None)) is None:
+            cycle = _cycle_in(waiting)
+            yielding = next(name for name in waiting if name in cycle and cycle[name] not in needs[name])
+            waiting[yielding] -= cycle.keys() - needs[yielding]
+            continue
         order.append(name)
         waiting = {other: others - {name} for other, others in waiting.items() if other != name}
     return order
 
 
-def _awaited(name: str, waiting: Graph) -> set[str]:
-    """All that a table waits for, directly or not."""
-    found: set[str] = set()
-    new = waiting[name]
-    while new:
-        found |= new
-        new = {further for other in new for further in waiting[other]} - found
-    return found
+def _cycle_in(waiting: Graph) -> dict[str, str]:
+    """Each table of some cycle, with the one that it waits for. Every table must wait for one."""
+    name, path = next(iter(waiting)), dict[str, str]()
+    while name not in path:
+        path[name] = name = min(waiting[name])
+    return dict(list(path.items())[list(path).index(name) :])

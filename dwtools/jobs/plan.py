@@ -151,6 +151,10 @@ def _table(subject: str, written: _Written, document: Document, places: Places) 
         if database.address.place in (target.database.address.place, places.warehouse.address.place):
             entry = _as_complete(entry, written.fields, document)
     elif entry.from_:
+        if ":" not in entry.from_ and find(entry.from_, document.tables) and not (places.root / entry.from_).exists():
+            raise ConfigError(
+                f'{subject}: to read a table of the plan, write from: "{document.warehouse}:{entry.from_}".'
+            )
         origin = places.named(entry.from_)
         origin = f"{origin}/" if isinstance(origin, Path) and entry.from_.endswith("/") else origin
     return PlanTable(written.name, KINDS[entry.kind].source(origin, entry), target, entry)

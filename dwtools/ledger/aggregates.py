@@ -26,6 +26,7 @@ class Aggregate:
     design: dict[str, Any]  # its groups and measures
     columns: list[str]  # that it has ever filled
     versions: dict[str, int]  # of the dimensions that it groups by
+    revisions: dict[str, int]
     first_loads: dict[str, int | None]  # of those and of the base
     base_rows: int  # as loads have left it
     rows: int

@@ -1,5 +1,7 @@
 """Opening the ledger, and reading and writing its rows."""
 
+import getpass
+import os
 from datetime import UTC, datetime
 from typing import Any
 
@@ -13,6 +15,14 @@ from dwtools.ledger.schema import FORMAT, HEAD, TABLES, LedgerTable
 def now() -> datetime:
     """The ledger's times are in UTC."""
     return datetime.now(UTC).replace(tzinfo=None)
+
+
+def user_name() -> str:
+    """The account that this process runs under."""
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return f"uid {os.getuid()}"
 
 
 class Ledger:

@@ -40,6 +40,7 @@ class Dimension:
     beside: list[str] = field(default_factory=list)  # patterns of the names of the tables and views made for it
     form: str = "versions"  # or, of one without history: junk, date, minute, second or bridge
     is_copy: bool = False  # so its keys are issued elsewhere
+    revision: int = 0  # of a copy: it rises when attributes change although its original's version number has not
     snapshots: list[SnapshotEntry] = field(default_factory=list)
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import sqlalchemy as sa
 
 from dwtools.core.errors import EngineError
-from dwtools.ledger.book import Ledger, now
+from dwtools.ledger.book import Ledger, now, user_name
 from dwtools.ledger.schema import EVENTS, IN_FULL, LOADS, VERIFY, WATERMARKS
 
 Status = Literal["running", "loaded", "verified", "halted", "failed", "killed"]
@@ -41,11 +41,14 @@ class LoadEntry:
     message: str | None = None
     unchecked: str | None = None
     checked: str | None = None
+    user_name: str | None = None
+    read_at: datetime | None = None  # when its source had been read, typed and screened
+    planned_at: datetime | None = None  # when its changes were known, and writing began
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "LoadEntry":
         times: dict[str, Any] = {
-            name: values[name] and datetime.fromisoformat(values[name]) for name in ("started_at", "ended_at")
+            name: value and datetime.fromisoformat(value) for name, value in values.items() if name.endswith("_at")
         }
         return cls(**values | times)
 
@@ -72,7 +75,7 @@ def begin_load(ledger: Ledger, entry: LoadEntry) -> LoadEntry:
     """Number a load and record its start. The caller holds the table's lock, so any earlier one is dead."""
     with ledger.session.lock("the ledger"), ledger.session.transaction():
         ledger.update(LOADS, {"status": "killed"}, table_name=entry.table_name, status="running")
-        entry = replace(entry, load_id=next_load_id(ledger))
+        entry = replace(entry, load_id=next_load_id(ledger), user_name=user_name())
         ledger.insert(LOADS, **asdict(entry))
     return entry
 

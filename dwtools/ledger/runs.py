@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from dwtools.ledger.book import Ledger, now
+from dwtools.core.version import __version__
+from dwtools.ledger.book import Ledger, now, user_name
 from dwtools.ledger.loads import loads_since, next_load_id
 from dwtools.ledger.schema import FLAG, HEAD, RUNS, VERIFY
 
@@ -23,6 +24,11 @@ class RunEntry:
     ended_at: datetime | None
     first_load_id: int
     table_names: tuple[str, ...]
+    user_name: str
+    environment: str | None
+    code_version: str
+    git_commit: str | None  # of the project, ending in "+" if it had changes that were not committed
+    plan: str | None  # as JSON
 
 
 def new_run_id() -> str:
@@ -36,8 +42,8 @@ def read_run(ledger: Ledger, run_id: str | None) -> RunEntry | None:
     return None
 
 
-def begin_run(ledger: Ledger, run_id: str, tables: Sequence[str]) -> None:
-    """Record the run, if it is new, and hand it the flag."""
+def begin_run(ledger: Ledger, run_id: str, tables: Sequence[str], **origin: str | None) -> None:
+    """Record the run, if it is new, with its `environment`, `git_commit` and `plan`, and hand it the flag."""
     with ledger.session.lock("the ledger"):
         ledger.ensure(FLAG)
         with ledger.session.transaction():
@@ -47,9 +53,8 @@ def begin_run(ledger: Ledger, run_id: str, tables: Sequence[str]) -> None:
                 ledger.update(RUNS, {"status": "running", "ended_at": None, "table_names": names}, run_id=run_id)
             else:
                 first = next_load_id(ledger)
-                ledger.insert(
-                    RUNS, run_id=run_id, status="running", started_at=now(), first_load_id=first, table_names=names
-                )
+                own = {"run_id": run_id, "status": "running", "user_name": user_name(), "code_version": __version__}
+                ledger.insert(RUNS, **own, **origin, started_at=now(), first_load_id=first, table_names=names)
             ledger.update(HEAD, {"flag_run_id": run_id})
             _set_flag(ledger, IN_PROGRESS)
 

@@ -60,6 +60,9 @@ LOADS = LedgerTable(
     message=TEXT,
     unchecked=TEXT,
     checked=TEXT,
+    user_name=TEXT,
+    read_at=TIMESTAMP,
+    planned_at=TIMESTAMP,
 )
 WATERMARKS = LedgerTable(
     "dw_watermarks",
@@ -81,6 +84,11 @@ RUNS = LedgerTable(
     ended_at=TIMESTAMP,
     first_load_id=INTEGER,
     table_names=TEXT,
+    user_name=TEXT,
+    environment=TEXT,
+    code_version=TEXT,
+    git_commit=TEXT,
+    plan=TEXT,
 )
 EVENTS = LedgerTable(
     "dw_error_events",

@@ -66,7 +66,8 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
     untyped = [
         n for n in (last.untyped if last else ()) if n in target.columns and target.columns[n].type == types.TEXT
     ]
-    untyped = [name for name in untyped if not (target.hidden and name in capture.key)]  # facts have filled those
+    if planner.intent.has_members:  # facts may have filled its key
+        untyped = [name for name in untyped if name not in capture.key or not target.has_values(name)]
     stored = _goals(staged, planner.intent, last) | {n: c.type for n, c in target.kept.items() if n not in untyped}
     mended = corrections.apply(staged, target.kept, habits)
     keys = planner.intent.keys

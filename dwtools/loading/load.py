@@ -47,6 +47,9 @@ def load(
     unresolved_codes: Literal["reject", "nav"] = "reject",
     unresolved_references: Literal["reject", "nav"] = "reject",
     corrected: str | os.PathLike[str] | None = None,
+    split: int = 1,
+    sensitive: str | Sequence[str] = (),
+    hashed: str | Sequence[str] = (),
     full: bool = False,
     interval: tuple[Any, Any] | None = None,
     adopt: bool = False,
@@ -72,6 +75,9 @@ def load(
         unresolved_codes: Whether a row with a code that is not found is held, or loads with "NAV".
         unresolved_references: Likewise for an optional reference.
         corrected: A workbook from `dw.export_held`, with a steward's corrections.
+        split: Into how many ranges of its key the reading of a database table is split.
+        sensitive: Columns whose values are masked wherever dwtools shows or sends them.
+        hashed: Sensitive columns that are stored only as keyed hashes.
         full: Compare every row, whatever the watermark.
         interval: Read only cursor values from the start up to, but not including, the end.
         adopt: Take over a table whose rows were written by something else.
@@ -90,6 +96,7 @@ def load(
     given |= {"types": types or {}, "full": full, "interval": interval, "adopt": adopt, "dry_run": dry_run}
     given |= {"screens": () if screens is None else screens, "codes": codes or {}, "corrected": corrected}
     given |= {"unresolved_codes": unresolved_codes, "unresolved_references": unresolved_references}
+    given |= {"split": split, "sensitive": sensitive, "hashed": hashed}
     options = LoadOptions.check(getattr(target, "label", "dw.load"), given | file_options)
     return run_loads(Plain, source_of(source, options), target, options, journal.run_id())
 

@@ -62,6 +62,9 @@ class LoadOptions(FileOptions):
     screens: Annotated[tuple[Screen, ...], PlainValidator(read_screens)] = ()
     codes: dict[str, Coding] = {}  # noqa: RUF012
     corrected: Path | None = None
+    split: Annotated[int, Field(ge=1, le=1000)] = 1
+    sensitive: Names = ()
+    hashed: Names = ()
     full: bool = False
     interval: Annotated[tuple[Point, Point], PlainValidator(_interval)] | None = None
     adopt: bool = False

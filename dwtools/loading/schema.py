@@ -59,12 +59,8 @@ def alterations(workspace: Workspace, need: Need, untyped: Collection[str]) -> l
             needed.append(Alteration(Column(column.name, type)))
             continue
         holds = type in (stored.type, types.UNKNOWN) or (stored.type == types.DECIMAL and type.kind is Kind.DECIMAL)
-        if not holds and column.name in untyped:
-            (values,) = (table := session.clause(target.name, [stored])).c
-            if session.any(table, values.is_not(None)):
-                raise ConfigError(
-                    f"{target.name}.{column.name} was given text by hand. Declare it as text with types=."
-                )
+        if not holds and column.name in untyped and target.has_values(column.name):
+            raise ConfigError(f"{target.name}.{column.name} was given text by hand. Declare it as text with types=.")
         if not holds or (
             stored.limit
             and column.name in rows.c

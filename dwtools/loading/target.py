@@ -62,6 +62,10 @@ class Target:
         name, exists = locate(self.session, TableName(spelled, self.name.schema))
         return Target.open(self.session, name, exists)
 
+    def has_values(self, name: str) -> bool:
+        (values,) = (table := self.session.clause(self.name, [self.columns[name]])).c
+        return self.session.any(table, values.is_not(None))
+
     def spelling(self, name: str) -> str:
         """A source column's name as the table has it, which may be in another letter case."""
         return find(name, self.kept) or name

@@ -1,5 +1,6 @@
 """The middle of the write path: from a batch to a change set that has passed the guards."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import sqlalchemy as sa
@@ -8,6 +9,7 @@ from dwtools.capture.feed import TableFeed
 from dwtools.core.errors import HaltError
 from dwtools.core.names import plural
 from dwtools.dialects import Rows
+from dwtools.ledger.book import now
 from dwtools.ledger.loads import read_position
 from dwtools.loading import schema
 from dwtools.loading.auditing import Audit, is_stamped
@@ -33,6 +35,7 @@ class Trial:
         self.suspense = Suspense(self.workspace, self.turn.ledger, self.turn.entry)
         self.intake = take_in(planner, self.target, self.position, self.suspense)
         self.capture = self.intake.capture
+        self.turn.entry = replace(self.turn.entry, read_at=now())
 
     @cached_property
     def unsure(self) -> bool:

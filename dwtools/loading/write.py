@@ -56,6 +56,7 @@ class Pass(Trial):
             changes += row_hashes.following(own, memory.hashes["columns"])
         if self.zero_dates:
             changes.append(Change("insert", EVENTS.name, self.zero_dates))
+        turn.entry = replace(turn.entry, planned_at=now())
         for table in self.planner.ledger_tables:
             turn.ledger.provide(table)
         needs = list(zip(self.planned.needs, self.alterations, strict=True))

@@ -209,7 +209,10 @@ def _coverage(trip: Pass, narrowing: Narrowing | None) -> tuple[str, str | None]
     touched = trip.planned.touched
     if later := trip.workspace.count(touched, touched.c[ACTION] == "stale"):
         unchecked.append(f"{plural(later, 'stored row')} with a later cursor value than the source's, and so kept.")
-    given = {*trip.capture.source_types, *(column.name for column in (trip.planned.made or trip.batch).columns)}
+    given = {
+        *trip.capture.source_types,
+        *(column.name for column in (trip.planned.needs[0] if trip.planned.made else trip.batch).columns),
+    }
     if gone := [name for name in trip.target.kept if name not in given and not is_ours(name)]:
         unchecked.append(f"Columns that the source lacks: {', '.join(gone)}.")
     if trip.capture.absent == "keep" or trip.unsure:

@@ -10,7 +10,7 @@ from dwtools.core.types import TEXT, Column
 from dwtools.dialects import Expression, Workspace, as_text, cast
 from dwtools.loading.batch import SUPERSEDED, Batch, holding
 from dwtools.loading.target import Target
-from dwtools.tables.staged import BAD_KEY, REASON
+from dwtools.tables.staged import BAD_KEY, NUMBER, REASON
 
 
 def hold_disputed(workspace: Workspace, rows: sa.FromClause, levels: Sequence[Column]) -> sa.FromClause:
@@ -42,7 +42,19 @@ def _is_named(rows: sa.FromClause, level: Column) -> Expression:
     return func.coalesce(func.trim(as_text(rows.c[level.name], level.type)), "") != ""
 
 
-def with_former_paths(batch: Batch, target: Target) -> Batch:
+def settle_with_stored(batch: Batch, target: Target) -> tuple[Batch, Batch]:
+    """The batch, holding also what contradicts the stored paths that stay, and the same with those paths."""
+    workspace = batch.workspace
+    while (both := _with_former_paths(batch, target)) is not batch:
+        rows = hold_disputed(workspace, both.rows, batch.key)
+        stricter = replace(batch, rows=workspace.keep(sa.select(rows).where(rows.c[NUMBER].is_not(None))))
+        if workspace.count(stricter.good) == workspace.count(batch.good):
+            break
+        batch = stricter
+    return batch, both
+
+
+def _with_former_paths(batch: Batch, target: Target) -> Batch:
     """The batch as if it also had the stored paths to its held members, which then do not count as absent."""
     workspace, rows, levels = batch.workspace, batch.rows, batch.key
     if not target.rows or not workspace.any(rows, batch.is_suspended):

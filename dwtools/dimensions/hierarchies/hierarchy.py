@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from dwtools.core.types import Column
 from dwtools.dialects import Workspace
-from dwtools.dimensions.hierarchies.fixed import hold_disputed, with_former_paths
+from dwtools.dimensions.hierarchies.fixed import hold_disputed, settle_with_stored
 from dwtools.dimensions.hierarchies.nodes import Nodes
 from dwtools.dimensions.hierarchies.options import HierarchyOptions
 from dwtools.dimensions.hierarchies.ragged import flatten
@@ -52,7 +52,8 @@ class Hierarchy(Plain):
 
     def mirror(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
         if not self.options.parent:
-            return replace(super().mirror(intake, with_former_paths(batch, target), target, deletes), batch=batch)
+            batch, both = settle_with_stored(batch, target)
+            return replace(super().mirror(intake, both, target, deletes), batch=batch)
         roles, by_name = intake.capture.roles, {column.name: column for column in batch.columns}
         parent, label = by_name[roles["parent"]], by_name[roles.get("label", batch.key[0].name)]
         flat, closure, placed = flatten(self.turn.ledger, batch, target, parent, label, deletes)

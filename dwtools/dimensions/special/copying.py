@@ -10,9 +10,10 @@ import sqlalchemy as sa
 from dwtools.config.options import Names
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import is_ours, resolve
+from dwtools.core.types import Column
 from dwtools.dialects import TableName, Workspace, same
 from dwtools.dimensions.keeper import Keeper
-from dwtools.dimensions.layout import KEY, MARK
+from dwtools.dimensions.layout import CURRENT, KEY, MARK, TO
 from dwtools.dimensions.lookups.members import BRIDGE, LABELS
 from dwtools.dimensions.result import ScdResult
 from dwtools.ledger.book import Ledger
@@ -94,8 +95,20 @@ class Copying(Keeper, Plain):
         need = need if MARK in columns else replace(need, columns=[*need.columns, MARK])
         planned = replace(planned, needs=(need,)).netted(target.rows)
         after = replace(original, last_key=known.last_key, is_copy=True, beside=[], snapshots=[])
-        restated = bool(known.key) and known.version != original.version
-        return self.conclude(planned, key, after, restated, special)
+        is_revised = self._rewrites(planned, columns)
+        after = replace(after, revision=known.revision + (is_revised and known.version == original.version))
+        return self.conclude(
+            planned, key, after, is_revised or (bool(known.key) and known.version != original.version), special
+        )
+
+    def _rewrites(self, planned: ChangeSet, columns: Sequence[Column]) -> bool:
+        """Whether a stored row is to say something else, and not just to end."""
+        if planned.replaced is None:
+            return False
+        old, new = planned.replaced.subquery(), planned.batch.good
+        return self.workspace.any(
+            old, same(old, new, [KEY]), ~same(old, new, (c for c in columns if c not in (TO, CURRENT)))
+        )
 
 
 REPLICATE, SUBSET = (LoadKind(options, Copying, _by_key) for options in (ReplicaOptions, SubsetOptions))

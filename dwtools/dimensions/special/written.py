@@ -15,7 +15,7 @@ from dwtools.core.names import find, is_ours, plural, suggest
 from dwtools.dialects import workspace_for
 from dwtools.dialects.values import to_text
 from dwtools.dimensions.layout import CURRENT, KEY
-from dwtools.dimensions.lookups.members import Members
+from dwtools.dimensions.lookups.members import BRIDGE, LABELS, Members
 from dwtools.dimensions.options import ScdOptions
 from dwtools.dimensions.planner import Versioning
 from dwtools.dimensions.result import ScdResult
@@ -75,7 +75,8 @@ class Awaiting(Versioning):
         rows = self.whole.session.clause(self.whole.name, [KEY])
         special = self.whole.session.count(rows, rows.c[KEY.name] < 0) if target.hidden else 0
         waiting = self.whole.rows - target.rows - special - planned.completed
-        note = f"{self.source.label} lacks {plural(waiting, 'member')} that facts use. dw.export_sheet lists them."
+        lacks = f"{self.source.label} lacks {plural(waiting, 'member')}"
+        note = f"{lacks} that facts have inferred. dw.export_sheet lists them."
         found: ChangeSet = planned.then([], notes=[note] * (waiting > 0))
         return found
 
@@ -118,8 +119,10 @@ def export_sheet(dimension: Table, path: str | os.PathLike[str]) -> Path:
         raise ConfigError(f"{Path(path).name} exists, and may hold edits that are not loaded yet. Name a new file.")
     with dimension.database.session() as session, workspace_for(session) as workspace:
         members = Members.open(workspace, Ledger(session), dimension.existing(session))  # type: ignore[arg-type]
+        if members.dimension.form == BRIDGE:
+            raise ConfigError(f"{dimension.label} is a bridge. Name a dimension.")
         rows = members.table.snapshot(workspace, list(members.table.columns.values()), None)
         order = [rows.c.dw_placeholder.nulls_first(), *(rows.c[column.name] for column in members.key)]
         select = sa.select(*(rows.c[name] for name in members.table.columns if not is_ours(name)))
-        is_member = rows.c.get(CURRENT.name, sa.true()), rows.c[KEY.name].not_in([-1, -2])
+        is_member = rows.c.get(CURRENT.name, sa.true()), rows.c[KEY.name].not_in(LABELS)
         return Snapshot(workspace, select.where(*is_member).order_by(*order), dimension.label).export(path)

@@ -8,7 +8,7 @@ from sqlalchemy import func
 
 from dwtools.core.errors import ConfigError
 from dwtools.core.types import MAX_DIGITS, NUMBERS, TEXT, Column, Kind, Type, decimal, widen
-from dwtools.dialects import Expression, as_text, cast
+from dwtools.dialects import Expression, Workspace, as_text, cast
 from dwtools.facts.aggregates.facts import Facts, part
 from dwtools.facts.aggregates.layout import LEVEL, Layout, levels
 from dwtools.facts.measures import compute
@@ -17,12 +17,14 @@ from dwtools.loading.target import Target
 Select = sa.Select[Any]
 
 
-def summarise(layout: Layout, facts: Facts, target: Target, rolled_up: bool) -> tuple[Select, list[Column]]:
+def summarise(
+    workspace: Workspace, layout: Layout, facts: Facts, target: Target, rolled_up: bool
+) -> tuple[Select, list[Column]]:
     """The groups of some facts, at the finest level or at all, under the types that the table is to have."""
     owner = str(layout.base.name)
     values: dict[str, tuple[Expression, Type]]
     values = {group.name: (facts.rows.c[c.name], c.type) for group, c in zip(layout.groups, facts.groups, strict=True)}
-    values |= {name: compute(m, facts.rows, facts.measured, owner) for name, m in layout.measures.items()}
+    values |= {name: compute(workspace, m, facts.rows, facts.measured, owner) for name, m in layout.measures.items()}
     types = {name: _settled(target, name, type, name in layout.measures) for name, (_, type) in values.items()}
     shown = {
         name: as_text(value, type) if types[name] == TEXT else cast(value, types[name])
@@ -79,9 +81,8 @@ def _settled(target: Target, name: str, type: Type, is_measure: bool) -> Type:
         return wider
     if is_measure and stored.type.kind is type.kind is Kind.DECIMAL:  # a sum has every digit, so only its point moves
         return decimal(MAX_DIGITS, max(stored.type.scale, type.scale))
-    (values,) = (table := target.session.clause(target.name, [stored])).c
     is_number = is_measure and {stored.type.kind, type.kind} <= NUMBERS
-    if type == TEXT or is_number or not target.session.any(table, values.is_not(None)):
+    if type == TEXT or is_number or not target.has_values(name):
         return type
     raise ConfigError(
         f"{target.name}.{name} holds {stored.type} values, and would now get {type} ones. Give the column another "

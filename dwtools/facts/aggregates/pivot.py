@@ -62,7 +62,7 @@ def pivot(cube: Table, *, rows: Names = (), columns: Names = (), values: Names |
 
 def _named(given: Names, known: Sequence[str], option: str, owner: str) -> list[str]:
     found = []
-    for name in map(str, [given] if isinstance(given, str) else given):
+    for name in map(str, [given] if isinstance(given, str) else given or ()):
         if (spelled := find(name, known)) is None:
             what = "measure" if option == "values" else "by= column"
             raise ConfigError(f"{owner} has no {what} {name!r}, which {option}= names. {suggest(name, known)}")

@@ -76,6 +76,7 @@ class Aggregating(Planner):
     def _as_found(self, columns: list[str]) -> Aggregate:
         ledger, layout, base = self.turn.ledger, self.layout, self.layout.base
         first_loads = {name: first_load(ledger, name) for name in (str(base.name), *layout.dimensions)}
+        dimensions = {name: read_dimension(ledger, name) for name in layout.dimensions}
         is_watched = first_loads[str(base.name)] and AUDIT_KEY in base.columns and not is_ours(base.name.name)
         return Aggregate(
             table_name=self.turn.entry.table_name,
@@ -86,7 +87,8 @@ class Aggregating(Planner):
             types={column.name: str(column.type) for column in layout.read},
             design=layout.design,
             columns=columns,
-            versions={name: read_dimension(ledger, name).version for name in layout.dimensions},
+            versions={name: dimension.version for name, dimension in dimensions.items()},
+            revisions={name: dimension.revision for name, dimension in dimensions.items()},
             first_loads=first_loads,
             base_rows=base.rows,
             rows=self._target.rows,
@@ -113,13 +115,13 @@ class Aggregating(Planner):
 
     @cached_property
     def _whole(self) -> Batch:
-        select, columns = summarise(self.layout, self.reader.facts(), self._target, self.layout.is_cube)
+        select, columns = summarise(self.workspace, self.layout, self.reader.facts(), self._target, self.layout.is_cube)
         return self._batch(select.subquery(), columns)
 
     def _part(self, groups: sa.FromClause, target: Target) -> tuple[Batch, Rows]:
         """The rows of the stale groups and of their totals, and the keys for which those are all."""
         workspace, layout = self.workspace, self.layout
-        select, columns = summarise(layout, self.reader.facts(groups), target, False)
+        select, columns = summarise(self.workspace, layout, self.reader.facts(groups), target, False)
         key, named = tuple(columns[: len(layout.key)]), scope_of(layout, groups).subquery()
         scope = workspace.keep(sa.select(*(cast(named.c[c.name], c.type).label(c.name) for c in key)))
         rows: sa.FromClause = select.subquery()
