@@ -79,6 +79,9 @@ class MySQLSession(GenericSession):
             self.execute(Verbatim("START TRANSACTION WITH CONSISTENT SNAPSHOT"))
             yield
 
+    def is_locked(self, name: str) -> bool:
+        return not self._can_lock(name)
+
     def _lock(self, digest: str) -> tuple[Callable[[], bool], Callable[[], object]]:
         name = hashlib.sha256(f"{self.default_schema()}/{digest}".encode()).hexdigest()  # names are server-wide
 

@@ -92,6 +92,9 @@ class PostgresSession(GenericSession):
         with super()._using() as connection, connection.begin_nested() if self._exported else nullcontext():
             yield connection
 
+    def is_locked(self, name: str) -> bool:
+        return not self._can_lock(name)
+
     def _lock(self, digest: str) -> tuple[Callable[[], bool], Callable[[], object]]:
         key = sa.literal(int(digest[:15], 16), sa.BigInteger)
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import hashlib
 import os
 import re
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
@@ -110,6 +111,10 @@ class Match:
 
     equal: tuple[str, ...]
     null: tuple[str, ...] = ()
+
+
+def _digest(name: str) -> str:
+    return hashlib.sha256(name.casefold().encode()).hexdigest()[:32]
 
 
 class Session(ABC):
@@ -284,22 +289,51 @@ class Session(ABC):
     @contextmanager
     def lock(self, name: str) -> Iterator[None]:
         """Hold a named lock on this database. It dies with the process."""
-        digest = hashlib.sha256(name.casefold().encode()).hexdigest()[:32]
-        acquire, release = self._lock(digest)
+        acquire, release = self._lock(_digest(name))
         self._patiently(acquire, f"{name} in {self.address.label}, which another run is using")
         try:
             yield
         finally:
             release()
 
-    def _lock(self, digest: str) -> tuple[Callable[[], bool], Callable[[], object]]:
-        """How to try a lock and how to release it. Without the engine's help, runs take turns on one machine."""
+    def is_locked(self, name: str) -> bool:
+        """Whether another session holds a lock. Asking writes nothing."""
+        try:
+            with self._lock_file(_digest(name)).open("rb") as file:
+                if sys.platform != "win32":
+                    import fcntl
+
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    return False
+            return not self._can_lock(name)
+        except FileNotFoundError:
+            return False
+        except OSError:  # it is held, or we may not look
+            return True
+
+    def _can_lock(self, name: str) -> bool:
+        acquire, release = self._lock(_digest(name))
+        if is_free := acquire():
+            release()
+        return is_free
+
+    def forget_lock(self, name: str) -> None:
+        """Clear away a lock that nobody will take again."""
+        with suppress(OSError):
+            self._lock_file(_digest(name)).unlink()
+
+    def _lock_file(self, digest: str) -> Path:
         if path := self.address.path:
             folder = path.with_name(f".{path.name}.locks")
         else:
             cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
             folder = cache / "dwtools" / hashlib.sha256(self.address.place.encode()).hexdigest()[:32]
-        lock = FileLock(folder / digest, blocking=False)
+        return folder / digest
+
+    def _lock(self, digest: str) -> tuple[Callable[[], bool], Callable[[], object]]:
+        """How to try a lock and how to release it. Without the engine's help, runs take turns on one machine."""
+        file = self._lock_file(digest)
+        folder, lock = file.parent, FileLock(file, blocking=False, thread_local=False)
 
         def acquire() -> bool:
             try:

@@ -28,12 +28,12 @@ class Settings(Options):
     unresolved_codes: Literal["reject", "nav"] = "reject"
     unresolved_references: Literal["reject", "nav"] = "reject"
     changed_records: Literal["version", "overwrite"] = "overwrite"
+    sensitive: Names = ()  # beside each table's own
 
 
 class Document(Settings):
     warehouse: str
     snapshot: Names = ()
-    sensitive: Names = ()  # in every table
     tables: dict[str, dict[str, Any]] = Field(min_length=1)
 
 
@@ -79,6 +79,8 @@ def read_entry(subject: str, fields: Mapping[str, Any], settings: Settings) -> E
     _refuse_foreign(subject, name, fields)
     inherited = [own for own in settings.model_fields_set & _QUALIFIES.keys() if {own, _QUALIFIES[own]} <= takes]
     entry = _entry_of(kind.options).check(subject, {own: getattr(settings, own) for own in inherited} | fields)
+    if settings.sensitive:
+        entry = entry.model_copy(update={"sensitive": tuple(dict.fromkeys((*entry.sensitive, *settings.sensitive)))})
     if kind.generate and (entry.from_ or entry.query):
         raise ConfigError(f"{subject}: kind: {name} makes its own rows. Leave out from and query.")
     if not (kind.generate or entry.from_ or entry.query):

@@ -16,6 +16,7 @@ from dwtools.jobs.plan import Plan
 from dwtools.jobs.sites import conclude, turn_at
 from dwtools.jobs.step import PlanTable
 from dwtools.jobs.summary import RunSummary
+from dwtools.jobs.versions import origin_of
 from dwtools.ledger.runs import new_run_id
 from dwtools.loading.result import LoadResult
 from dwtools.loading.turn import recording
@@ -31,7 +32,7 @@ class Run:
 
     def begin(self) -> None:
         """Wait for any other run that is loading, then set each completion flag to `I`."""
-        with turn_at(self.plan.sites, self.id):
+        with turn_at(self.plan.sites, self.id, **origin_of(self.plan.document)):
             pass
 
     @property

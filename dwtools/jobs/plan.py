@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from dwtools.jobs.parameters import refuse_passwords, refuse_unknown_injected
 from dwtools.jobs.places import Places, refuse_login, replica_name
 from dwtools.jobs.sites import Site, sites_of
 from dwtools.jobs.step import PlanTable
+from dwtools.jobs.versions import as_data
 from dwtools.kinds import KINDS
 from dwtools.loading.folder import DropFolder
 from dwtools.tables import Database, File
@@ -33,6 +34,7 @@ class Plan:
     rerun: tuple[str, ...] | None  # the parameters with which `dwtools run load` finds this plan, if it is in a file
     sites: tuple[Site, ...]  # the warehouse, and then each mart
     snapshots: tuple[Database, ...] = ()  # the sources whose tables a nightly run reads as of one instant
+    document: dict[str, Any] = field(default_factory=dict)  # what it says, as JSON data
 
     def __repr__(self) -> str:
         return f"<Plan: {', '.join(table.name for table in self.tables)} into {self.warehouse.label}>"
@@ -64,7 +66,7 @@ def read_plan(
     snapshots = tuple(map(places.database, document.snapshot))
     _refuse(_wrong_snapshots(subject, snapshots, sites, checked))
     rerun = (*(("plan", str(path)) if str(path) != DEFAULT else ()), *(("warehouse", warehouse) if warehouse else ()))
-    return Plan(places.warehouse, ordered, None if tables else rerun, sites, snapshots)
+    return Plan(places.warehouse, ordered, None if tables else rerun, sites, snapshots, as_data(document))
 
 
 def plan_table(

@@ -42,9 +42,9 @@ class Site:
     def _recorded_names(self, session: Session) -> dict[str, str]:
         return {name: str(locate(session, t)[0] if t.schema else t) for name, t in self.tables.items()}
 
-    def begin(self, run_id: str) -> None:
+    def begin(self, run_id: str, **origin: str | None) -> None:
         with self.ledger(write=True) as ledger:
-            begin_run(ledger, run_id, list(self._recorded_names(ledger.session).values()))
+            begin_run(ledger, run_id, list(self._recorded_names(ledger.session).values()), **origin)
 
     def lower_flag(self) -> None:
         """A night that cannot start must not leave last night's `1` for downstream jobs to find."""
@@ -93,7 +93,7 @@ def sites_of(places: Places, targets: Mapping[str, DatabaseTable]) -> tuple[Site
 
 
 @contextmanager
-def turn_at(sites: Sequence[Site], run_id: str) -> Iterator[dict[Site, Error]]:
+def turn_at(sites: Sequence[Site], run_id: str, **origin: str | None) -> Iterator[dict[Site, Error]]:
     """Wait for any other run that is loading them, then begin in each. Gives the marts that cannot be reached."""
     down: dict[Site, Error] = {}
 
@@ -115,7 +115,7 @@ def turn_at(sites: Sequence[Site], run_id: str) -> Iterator[dict[Site, Error]]:
         for site in sites:
             if site not in down:
                 with reaching(site):
-                    site.begin(run_id)
+                    site.begin(run_id, **origin)
         yield down
 
 

@@ -30,6 +30,7 @@ class PlanTable:
     target: DatabaseTable
     options: Entry
     after: tuple[str, ...] = ()  # the tables of the plan whose rows or keys it needs
+    behind: tuple[str, ...] = ()  # those that it waits for too, though their failure does not skip it
     _checks: list[Reconciliation] = field(default_factory=list, repr=False, compare=False)  # of a drop folder's files
 
     @property

@@ -19,7 +19,7 @@ class RunEntry:
     """A row of `dw_runs`."""
 
     run_id: str
-    status: str  # running, finished, or stopped: it ended without reaching its last step
+    status: str  # running, finished, stopped (before its last step), or dead (its process went without a word)
     started_at: datetime
     ended_at: datetime | None
     first_load_id: int
@@ -40,6 +40,16 @@ def read_run(ledger: Ledger, run_id: str | None) -> RunEntry | None:
         row["table_names"] = tuple(json.loads(row["table_names"]))
         return RunEntry(**row)
     return None
+
+
+def sign_of_life(run_id: str) -> str:
+    """The name of the lock that a run's process holds."""
+    return f"the life of run {run_id}"
+
+
+def is_alive(ledger: Ledger, run: RunEntry) -> bool:
+    """Whether the run is still going. A session that only reads can ask."""
+    return run.status == "running" and ledger.session.is_locked(sign_of_life(run.run_id))
 
 
 def begin_run(ledger: Ledger, run_id: str, tables: Sequence[str], **origin: str | None) -> None:
