@@ -266,6 +266,42 @@ def test_loads_that_overlap_infer_a_member_once(db):
     assert db.rows("SELECT count(*), count(DISTINCT dw_key) FROM dim") == [(4, 4)]
 
 
+def test_a_composite_key_pairs_up_as_it_was_declared(duck):
+    duck.run("CREATE TABLE dim (ward BIGINT, site BIGINT, city TEXT)", "INSERT INTO dim VALUES (2, 1, 'old')")
+    wards, stay = frame((1, 2, "A"), (2, 1, "B"), names="ward site city"), frame((1, 2, 1), names="id s w")
+    dw.scd(wards, duck.table("dim"), key=["site", "ward"], adopt=True)
+    dw.fact(stay, duck.table("fact"), key="id", dimensions={"patient_key": dw.Lookup("dim", on=["s", "w"])})
+    assert star(duck) == {1: "A"}
+    duck.run("DROP TABLE dim")
+    with pytest.raises(dw.ConfigError, match=r"fact points to dim by the key \(site, ward\)"):
+        dw.scd(wards, duck.table("dim"), key="city")
+    dw.scd(wards, duck.table("dim"), key=["ward", "site"])
+    assert star(duck) == {1: "A"}
+
+
+def test_no_column_is_overwritten_or_left_to_dangle(duck):
+    patients(duck, (1, 1, "A"))
+    dw.fact(frame((1, 700), names="id patient_key"), duck.table("other"), key="id")
+    with pytest.raises(dw.ConfigError, match="patient_key has values that no lookup gave"):
+        visits(duck, (2, 1, 5), table="other")
+    visits(duck, (1, 1, 5))
+    duck.run("ALTER TABLE fact DROP COLUMN patient")
+    with pytest.raises(dw.ConfigError, match="fact lacks its column patient"):
+        patients(duck, (1, 3, "B"))
+
+
+def test_a_foreign_key_is_never_violated(new_db):
+    db = new_db("postgresql")
+    patients(db, (1, 1, "A"), (1, 5, "B"))
+    visits(db, (1, 1, 9))
+    db.run(
+        "ALTER TABLE dim ADD UNIQUE (dw_key)", "ALTER TABLE fact ADD FOREIGN KEY (patient_key) REFERENCES dim (dw_key)"
+    )
+    visits(db, (2, 2, 9), (3, None, 9))
+    patients(db, (1, 5, "A"), (2, 1, "C"))
+    assert star(db) == {1: "A", 2: "C", 3: "not available"}
+
+
 def test_mistakes_are_named(duck, new_db):
     patients(duck, (1, 1, "A"))
     dw.load(frame((1, 1)), duck.table("plain"), key="id")

@@ -59,7 +59,12 @@ def test_a_table_loads_after_what_it_reads(plan, entry, after):
     tables = plan(f"x: {{{entry}}}", *(f"'{name}': {{from: a.csv}}" for name in others)).tables
     names = [table.name for table in tables]
     assert tables[names.index("x")].after == tuple(after.split())
-    assert names.index("x") == max((others.index(name) + 1 for name in after.split()), default=0)
+    is_unknown = entry == "from: 'wh:b'"  # so it may be a view of any of them
+    assert (
+        names.index("x") == 4
+        if is_unknown
+        else names.index("x") == max((others.index(name) + 1 for name in after.split()), default=0)
+    )
     assert [name for name in names if name != "x"] == others
 
 

@@ -141,6 +141,12 @@ def test_shrunken_dimensions_stay_conformed(duck):
     result = dw.rollup(dim, duck.table("units"), key="unit", columns="site")
     assert (result.held, result.first_held[0].place) == (2, "unit = c")
     assert duck.rows("SELECT unit, site FROM units WHERE dw_is_current") == [("a", "x"), ("c", "y")]
+    assert dw.reconcile(dim, duck.table("units")).held == 2
+    for site in "xz":  # a member leaves the subset, and comes back
+        doctors(duck, (2, 1, "c", site))
+        dw.subset(dim, duck.table("few"), max_delete=1, **how)
+    redirected = "SELECT count(*), count(DISTINCT old_key) FROM dw_redirects WHERE old_key IN (SELECT dw_key FROM few)"
+    assert (duck.rows(redirected), found()[1][2]) == ([(0, 0)], "c")
     with pytest.raises(dw.ConfigError, match="unit would no longer be kept conformed"):
         dw.subset(dim, duck.table("few"), columns="site")
 

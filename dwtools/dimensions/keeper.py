@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 from dwtools.core.names import RESTATED, plural
 from dwtools.core.types import Column
 from dwtools.dimensions.layout import FROM, KEY
-from dwtools.dimensions.lookups.following import follow, foresee, redirects
+from dwtools.dimensions.lookups.following import Followed, with_followers
 from dwtools.dimensions.lookups.members import Members, own_rows
 from dwtools.dimensions.result import ScdResult
-from dwtools.ledger.dimensions import Dimension, read_dimension, write_dimension
+from dwtools.ledger.dimensions import Dimension, in_order, read_dimension, write_dimension
 from dwtools.ledger.lookups import read_references
 from dwtools.ledger.schema import DIMENSIONS, REDIRECTS, SNAPSHOTS, LedgerTable
 from dwtools.loading.capturing import Intent
@@ -52,48 +51,37 @@ class Keeper(Planner):
     ) -> Kept:
         """The change set with all that follows from it. `after` has the new version number if it is `restated`."""
         name, need = self.turn.entry.table_name, planned.needs[0]
-        members = Members(self.workspace, name, self.whole, after, key)
+        members = Members(self.workspace, name, self.whole, in_order(after, [column.name for column in key]), key)
         members.need(*special)
         own = [change for change in planned.changes if change.table == need.table.name]
+        rewritten = (c for c in own if c.action == "update" and (FROM in c.rows.columns or c.key != (KEY.name,)))
         is_partial = self.verification is not None and self.verification.columns is not None
         references = read_references(self.turn.ledger, dimension=name) if not is_partial else []
-        changes, facts, completed = list(planned.changes), {}, 0
-        rewritten = (c for c in own if c.action == "update" and (FROM in c.rows.columns or c.key != (KEY.name,)))
-        facts["{} rewritten"] = ("row", sum(change.expected or 0 for change in rewritten) * restated)
-        rekeyed: dict[Any, int] = {}
         is_felt = references or need.table.hidden or any(change.action == "delete" for change in own)
+        followed = Followed(list(planned.changes))
         if is_felt and (own or not need.table.rows):
-            outlook = foresee(members, changes)
-            # A table that starts afresh has lost the rows that its facts pointed to.
-            if not need.table.rows and references:
-                outlook = replace(outlook, versions=members.besides(outlook.keys, outlook.versions))
-            members.expected = outlook.versions
-            following, rekeyed = follow(self.turn, members, references, outlook.keys if need.table.rows else None)
-            changes, completed = (
-                [*outlook.changes, *following, *redirects(self.turn, members, outlook)],
-                outlook.completed,
+            followed = with_followers(self.turn, members, references, planned.changes, not need.table.rows)
+        added = members.changes(self.turn.entry.load_id, [column.name for column in need.columns])
+
+        after, completed, rekeyed = members.dimension, followed.completed, followed.rekeyed
+        said = [
+            f"{plural(count, noun)} {what}"
+            for count, noun, what in (
+                (sum(change.expected or 0 for change in rewritten) * restated, "row", "rewritten"),
+                (followed.removed, "version", "merged or removed"),
+                (completed, "inferred member", "completed"),
+                *((count, "row", f"of {table} re-keyed") for table, count in rekeyed.items()),
             )
-            facts["{} merged or removed"] = (
-                "version",
-                self.workspace.count(outlook.removed, outlook.removed.c[KEY.name] >= 0),
-            )
-            facts["{} completed"] = ("inferred member", completed)
-        changes += members.changes(self.turn.entry.load_id, [column.name for column in need.columns])
-        after = members.dimension
+            if count
+        ]
         if completed and not restated:
             after, restated = replace(after, version=after.version + (not self.is_copy)), True
-        said = [text.format(plural(count, noun)) for text, (noun, count) in facts.items() if count]
-        said += [f"{plural(count, 'row')} of {table} re-keyed" for table, count in rekeyed.items()]
         number = f" The version number is now {after.version}." * restated
         note = f"{RESTATED}{', '.join(said) or 'a late change was put in its place'}.{number}"
-        planned = replace(planned, changes=tuple(changes)).then([], notes=[note] * bool(restated or rekeyed))
-        ours: dict[str, Any] = {
-            "dimension": after,
-            "restated": restated,
-            "completed": completed,
-            "rekeyed": sum(rekeyed.values()),
-        }
-        return Kept(**vars(planned) | ours)
+        planned = replace(planned, changes=(*added, *followed.changes)).then(
+            [], notes=[note] * bool(restated or rekeyed)
+        )
+        return Kept(**vars(planned), dimension=after, restated=restated, completed=completed, rekeyed=rekeyed.total())
 
     def record(self, planned: ChangeSet) -> None:
         assert isinstance(planned, Kept)

@@ -23,7 +23,7 @@ from dwtools.facts.keying import Keying
 from dwtools.facts.lookup import KeyedOptions
 from dwtools.facts.owners import Owners
 from dwtools.facts.waiting import has_unread, waiting
-from dwtools.ledger.dimensions import read_dimension, write_dimension
+from dwtools.ledger.dimensions import in_order, read_dimension, write_dimension
 from dwtools.ledger.schema import DIMENSIONS, LOOKUPS, SNAPSHOTS
 from dwtools.loading.batch import Batch, holding
 from dwtools.loading.capturing import Capture, Intent
@@ -160,7 +160,8 @@ class Bridging(Keying):
         owner, member = (tuple(by_name[c] for role, c in roles if role.startswith(n)) for n in ("owner ", "on "))
         if {*owner} & {*member}:
             raise ConfigError(f"The owner and the member of {self.name} share a column. Select it twice, in a query.")
-        self.after = replace(self.known, key=sorted(column.name.casefold() for column in owner), form=BRIDGE)
+        names = [column.name.casefold() for column in owner]
+        self.after = in_order(replace(self.known, key=sorted(names), form=BRIDGE), names)
         if self.owners.rows and self.known.key != self.after.key:
             raise ConfigError(f"{self.name} has groups by ({', '.join(self.known.key)}). Load into a new table.")
         return Grouping(self.workspace, owner, member)

@@ -98,7 +98,8 @@ class Keying(Plain):
         if is_checked and rekeyed and not self.workspace.any(planned.touched):
             planned = planned.differing(rekeyed)
         for members in pipeline.dimensions.values():
-            planned = planned.then(members.changes(self.turn.entry.load_id), members.needs())
+            added = members.changes(self.turn.entry.load_id)  # first, in case there is a foreign key
+            planned = replace(planned, changes=(*added, *planned.changes)).then([], members.needs())
         own: dict[str, Any] = vars(planned.then([], notes=notes))
         return Keyed(**own, references=references, misses=misses)
 

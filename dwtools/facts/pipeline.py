@@ -42,13 +42,21 @@ class Pipeline:
 
     def __init__(self, workspace: Workspace, turn: Turn, options: KeyedOptions, at: str | None) -> None:
         self.workspace, self.turn, self.options, self.at = workspace, turn, options, at
-        self.name, columns = turn.entry.table_name, turn.target().columns
+        self.name, columns = turn.entry.table_name, (target := turn.target()).columns
         self.registered = read_references(turn.ledger, table_name=self.name)
         self.lookups = {find(name, columns) or name: lookup for name, lookup in options.dimensions.items()}
         # A key that is in the table must be kept right, so a lookup lasts as long as its column.
         self.leftovers = [r for r in self.registered if r.column_name in columns and r.column_name not in self.lookups]
-        self.lookups |= {r.column_name: Lookup(r.dimension, r.on, r.at, r.unknown) for r in self.leftovers}  # type: ignore[arg-type]
+        self.lookups |= {
+            r.column_name: Lookup(r.dimension, {own: part for part, own in r.on.items()}, r.at, r.unknown)
+            for r in self.leftovers
+        }
         before = {reference.column_name: reference.dimension for reference in self.registered}
+        for name in self.lookups.keys() & columns.keys() - before.keys():
+            if not options.adopt and target.has_values(name):
+                raise ConfigError(
+                    f"{self.name}.{name} has values that no lookup gave. Use another name, or adopt=True."
+                )
         self.places = {name: _place_of(lookup, turn, before.get(name)) for name, lookup in self.lookups.items()}
         if self.name.casefold() in (str(place).casefold() for place in self.places.values()):
             raise ConfigError(f"{self.name} cannot look its keys up in itself. Name a dimension.")
@@ -88,8 +96,11 @@ class Pipeline:
             self.name,
             name,
             self.members[name].name,
-            [resolve(column, columns, "on", owner) for column in self.on[name]],
-            at and resolve(at, columns, "at", owner),
+            {
+                p.name.casefold(): resolve(own, columns, "on", owner)
+                for p, own in zip(self.members[name].key, self.on[name], strict=True)
+            },
+            at and find(at, columns),
             self.options.time_zone,
             self.lookups[name].unknown,
             [column.name for column in key] or [ROW_ID],
@@ -103,6 +114,8 @@ class Pipeline:
                 f"The source of {self.name} has a column {taken[0]}, and keeps it. Give the lookup another name, "
                 f"such as {taken[0].removesuffix('_id')}_dw_key."
             )
+        for at in filter(None, map(self.time_of, self.lookups)):
+            resolve(at, names, "at", f"The source of {self.name}")
         return [self.reference(name, names, key) for name in self.lookups]
 
     def hold(self, rows: sa.FromClause, columns: Sequence[Column]) -> sa.FromClause:
@@ -111,13 +124,8 @@ class Pipeline:
         for name, members in self.members.items():
             if not all(find(column, by_name) for column in self.on[name]):
                 continue
-            time = self.time_of(name)
-            has_time = bool(time and find(time, by_name))
-            on = [resolve(column, by_name, "on", self.name) for column in self.on[name]]
-            at = resolve(str(time), by_name, "at", self.name) if has_time else None
-            policy, zone = self.lookups[name].unknown, self.options.time_zone
-            reference = Reference(self.name, name, members.name, on, at, zone, policy, [], "")
-            given = sa.and_(~rows.c[GONE], *(carries(rows, column) for column in on))
+            reference = self.reference(name, list(by_name), ())
+            given = sa.and_(~rows.c[GONE], *(carries(rows, column) for column in reference.on.values()))
             reasons = self._reasons(Asking(members, reference, rows, by_name, given), by_name)
             reason = sa.case((given, sa.case(*reasons))) if reasons else None
             if reason is not None and (count := self.workspace.count(rows, reason.is_not(None))):
@@ -127,7 +135,7 @@ class Pipeline:
     def _reasons(self, asking: Asking, columns: Mapping[str, Column]) -> list[tuple[Expression, str]]:
         reference, members = asking.reference, asking.members
         reasons: list[tuple[Expression, str]] = []
-        on, rows = ", ".join(reference.on), asking.rows
+        on, rows = ", ".join(reference.on.values()), asking.rows
         if reference.at and columns[reference.at].type == types.TEXT:
             is_unread = rows.c[reference.at].is_not(None) & asking.at.is_(None)
             reasons.append((is_unread, no_date(reference.at)))

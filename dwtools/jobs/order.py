@@ -19,7 +19,7 @@ Graph = Mapping[str, set[str]]
 
 
 def in_order(subject: str, tables: Sequence[PlanTable]) -> tuple[PlanTable, ...]:
-    """Each with its `after` set."""
+    """Each with its `after` and `behind` set."""
     known = _Known(tables)
     needs: dict[str, set[str]] = {}
     prefers: dict[str, set[str]] = {}  # these give way in a cycle, and their failure skips nothing
@@ -43,7 +43,14 @@ def in_order(subject: str, tables: Sequence[PlanTable]) -> tuple[PlanTable, ...]
         needs[name] |= looked_up[name]
     _refuse_cycle(subject, needs)
     order, by_name = _sort(needs, prefers), {table.name: table for table in tables}
-    return tuple(replace(by_name[name], after=tuple(n for n in order if n in needs[name])) for name in order)
+    return tuple(
+        replace(
+            by_name[name],
+            after=tuple(n for n in order if n in needs[name]),
+            behind=tuple(n for n in order[:place] if n in prefers[name] and n not in needs[name]),
+        )
+        for place, name in enumerate(order)
+    )
 
 
 class _Known:

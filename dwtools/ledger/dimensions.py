@@ -1,7 +1,8 @@
 """The record of each dimension: its version number, its design and the snapshots that it has seen."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
@@ -33,7 +34,8 @@ class Dimension:
     latest: datetime | None = None  # of all its observations
     rows: int = 0
     swept_at: str | None = None  # the instant of the last whole source of dated changes
-    key: list[str] = field(default_factory=list)
+    key: list[str] = field(default_factory=list)  # sorted, in lower case
+    parts: list[str] = field(default_factory=list)  # the same, in the order in which it was first given
     design: dict[str, Any] = field(default_factory=dict)  # empty before the first load
     masks: list[tuple[int, str]] = field(default_factory=list)  # what loads carried, from each `dw_key` on
     always: str | None = None  # a mask of the columns that every observation carried
@@ -42,6 +44,13 @@ class Dimension:
     is_copy: bool = False  # so its keys are issued elsewhere
     revision: int = 0  # of a copy: it rises when attributes change although its original's version number has not
     snapshots: list[SnapshotEntry] = field(default_factory=list)
+
+
+def in_order(dimension: Dimension, key: Sequence[str]) -> Dimension:
+    """With its `parts`, unless it has them."""
+    return (
+        dimension if sorted(dimension.parts) == dimension.key else replace(dimension, parts=[n.casefold() for n in key])
+    )
 
 
 _COLUMNS = ("version", "last_key", "settled_at", "latest")

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from typing import Literal
 
 import sqlalchemy as sa
 
@@ -21,10 +22,10 @@ class Reference:
     table_name: str
     column_name: str  # holds the `dw_key`
     dimension: str
-    on: list[str]  # the natural key's columns, in the order of the dimension's own
+    on: dict[str, str]  # the table's column for each of the dimension's key, which is in lower case
     at: str | None  # the column whose time picks the version
     time_zone: str | None
-    unknown: str  # what a natural key that the dimension lacks gets
+    unknown: Literal["infer", "unknown", "suspend"]  # what a natural key that the dimension lacks gets
     key: list[str]  # the columns that identify a row of the table
     kind: str  # of the table's load
 

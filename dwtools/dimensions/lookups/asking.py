@@ -88,7 +88,7 @@ class Asking:
         self.members, self.reference, self.rows, self.where = members, reference, rows, where
         self.workspace, self.form = members.workspace, members.dimension.form
         self.infers = reference.unknown == "infer" and self.form != BRIDGE
-        given = [(rows.c[name], columns[name]) for name in reference.on]
+        given = [(rows.c[name], columns[name]) for name in members.columns_in(reference)]
         self.parts = [
             _on_calendar(*own, self.form, reference.time_zone) if self.form in CALENDARS else _as_key(*own, part.type)
             for own, part in zip(given, members.key, strict=True)
@@ -127,9 +127,10 @@ class Asking:
 
     @cached_property
     def _versions(self) -> sa.FromClause:
+        """A copy, since the table gains its placeholders before the keys are read from here."""
         workspace, members = self.workspace, self.members
         if workspace.count(self.rows, *self.where) * 2 > members.table.rows:
-            return members.versions(None)
+            return workspace.keep(sa.select(members.versions(None)))
         asked = workspace.keep(sa.select(*self._named).where(*self.where).distinct())
         found = members.versions(Rows(workspace, sa.select(asked), members.key))
         return workspace.keep(sa.select(found).where(sa.exists().where(same(asked, found, members.key))))

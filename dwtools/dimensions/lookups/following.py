@@ -2,14 +2,15 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 
-from dwtools.dialects import Rows, TableName, cast, same
-from dwtools.dimensions.layout import FROM, KEY, MARK
+from dwtools.dialects import TableName, same
+from dwtools.dimensions.layout import FROM, KEY
 from dwtools.dimensions.lookups.asking import SINCE, UNTIL, spans
-from dwtools.dimensions.lookups.members import Members, is_inferred
+from dwtools.dimensions.lookups.members import Members
+from dwtools.dimensions.lookups.outlook import Outlook, foresee
 from dwtools.dimensions.lookups.rekeying import rekey
 from dwtools.ledger.lookups import Reference
 from dwtools.ledger.schema import REDIRECTS
@@ -17,54 +18,6 @@ from dwtools.loading.changes import Change
 from dwtools.loading.target import Target
 from dwtools.loading.turn import Turn
 from dwtools.tables.database import locate, table_name
-
-
-@dataclass(frozen=True)
-class Outlook:
-    """The members that some changes touch."""
-
-    changes: list[Change]  # those same changes, after any that make way for them
-    keys: sa.FromClause  # natural ones
-    versions: sa.FromClause  # all of theirs, afterwards
-    removed: sa.FromClause  # the versions whose `dw_key` is then no more
-    completed: int  # inferred members whose rows have arrived
-
-
-def foresee(members: Members, changes: Sequence[Change]) -> Outlook:
-    workspace, table, key = members.workspace, members.table, members.key
-
-    def shaped(rows: sa.FromClause) -> sa.Select[tuple[object]]:
-        return sa.select(*(cast(rows.c.get(c.name, sa.null()), c.type).label(c.name) for c in members.columns))
-
-    nothing = shaped(sa.select(sa.null()).subquery()).where(sa.false())
-    pinned, written, named, replaced = [], [nothing], [nothing], [nothing]
-    for change in changes:
-        if change.table == table.name and (change.action == "insert" or change.key == (KEY.name,)):
-            rows = workspace.keep(change.rows.select)  # so that the keys which it issues are those that it writes
-            change = replace(change, rows=replace(change.rows, select=sa.select(rows)))
-            is_whole = all(column.name in rows.c for column in key)
-            written += [shaped(rows)] if is_whole else []
-            named += [shaped(rows)] if change.action != "insert" else []
-            replaced += [shaped(rows)] if change.action == "delete" or (change.action == "update" and is_whole) else []
-        pinned.append(change)
-    new, old, gone = (workspace.view(sa.union_all(*selects)) for selects in (written, named, replaced))
-
-    by_key = members.versions(Rows(workspace, sa.select(old.c[KEY.name]), (KEY,)))
-    sides = (new, sa.select(by_key).where(by_key.c[KEY.name].in_(sa.select(old.c[KEY.name]))).subquery())
-    keys = workspace.keep(sa.union(*(sa.select(*(rows.c[c.name] for c in key)) for rows in sides)))
-    near = members.versions(Rows(workspace, sa.select(keys), key))
-    stored = workspace.keep(sa.select(near).where(sa.exists().where(same(keys, near, key))))
-
-    is_complete = is_inferred(stored, members.dimension.is_copy) & sa.exists().where(same(new, stored, key))
-    making_way = workspace.keep(sa.select(stored.c[KEY.name]).where(is_complete))
-    stays = [~sa.exists().where(same(rows, stored, [KEY])) for rows in (gone, making_way)]
-    versions = workspace.keep(sa.union_all(sa.select(stored).where(*stays), sa.select(new)))
-    removed = workspace.keep(sa.select(stored).where(~sa.exists().where(same(versions, stored, [KEY]))))
-    if workspace.any(making_way):
-        pinned.insert(0, Change("delete", table.name, Rows(workspace, sa.select(making_way), (KEY,)), (KEY.name,)))
-    is_real = sa.exists().where(same(new, stored, key), new.c[MARK.name].is_(None))
-    completed = workspace.count(stored, stored.c[MARK.name].is_not(None), is_real)
-    return Outlook(pinned, keys, versions, removed, completed)
 
 
 def redirects(turn: Turn, members: Members, outlook: Outlook) -> list[Change]:
@@ -87,7 +40,10 @@ def redirects(turn: Turn, members: Members, outlook: Outlook) -> list[Change]:
             raw.c.v0 == members.name, raw.c.v2 == moves.c.old_key
         )
         rows = REDIRECTS.rows(workspace, ours | dict(workspace.keep(onward).c.items()))
-        changes.insert(0, Change("update", REDIRECTS.name, rows, ("table_name", "old_key")))
+        # A key that left a subset may have come back.
+        back = REDIRECTS.rows(workspace, {"table_name": members.name, "old_key": outlook.versions.c[KEY.name]})
+        by = ("table_name", "old_key")
+        changes[:0] = [Change("update", REDIRECTS.name, rows, by), Change("delete", REDIRECTS.name, back, by)]
     return changes
 
 
@@ -104,3 +60,23 @@ def follow(
             counts[table.name] += max((change.expected or 0 for change in own), default=0)
             changes += own
     return changes, +counts
+
+
+@dataclass(frozen=True)
+class Followed:
+    changes: list[Change]
+    completed: int = 0
+    removed: int = 0
+    rekeyed: Counter[TableName] = field(default_factory=Counter)
+
+
+def with_followers(
+    turn: Turn, members: Members, references: Sequence[Reference], changes: Sequence[Change], is_afresh: bool
+) -> Followed:
+    """A table that starts afresh has lost the rows that its facts pointed to, so all of those are looked up."""
+    outlook = foresee(members, changes)
+    members.expected = members.besides(outlook.keys, outlook.versions) if is_afresh else outlook.versions
+    following, rekeyed = follow(turn, members, references, None if is_afresh else outlook.keys)
+    removed = members.workspace.count(outlook.removed, outlook.removed.c[KEY.name] >= 0)
+    every = [*outlook.changes, *following, *outlook.last, *redirects(turn, members, outlook)]
+    return Followed(every, outlook.completed, removed, rekeyed)

@@ -17,6 +17,7 @@ from dwtools.dimensions.layout import CURRENT, DAWN, DURABLE, FROM, KEY, MARK, T
 from dwtools.dimensions.options import OPEN_END
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.dimensions import Dimension, read_dimension, write_dimension
+from dwtools.ledger.lookups import Reference
 from dwtools.loading.changes import Change, Need
 from dwtools.loading.mirror import AUDIT
 from dwtools.loading.target import Target
@@ -70,13 +71,26 @@ class Members:
             raise ConfigError(f"{session.address.label} has no dimension {str(name)!r}. Load it first. {hint}")
         table, dimension = Target.open(session, name, True), read_dimension(ledger, str(name))
         table = table.beside(OWNERS) if dimension.form == BRIDGE else table
-        key = [Column(c.name, c.type) for c in table.columns.values() if c.name.casefold() in dimension.key]
+        key = [
+            Column(c.name, c.type) for n in dimension.parts for c in table.columns.values() if c.name.casefold() == n
+        ]
+        if not key and str(name).endswith(("_mini", "_mini_history")):
+            raise ConfigError(f"{name} cannot be looked up. Join its _mini_history on time, or use type5=True.")
         if not key or len(key) < len(dimension.key) or KEY.name not in table.columns:
             raise ConfigError(
                 f"{name} is no dimension, so it has no dw_key to look up. Load it with dw.scd or kind: scd, "
                 "and adopt=True if it has rows."
             )
         return cls(workspace, str(name), table, dimension, key)
+
+    def columns_in(self, reference: Reference) -> list[str]:
+        """The columns of a table that hold the parts of the key."""
+        if reference.on.keys() != {column.name.casefold() for column in self.key}:
+            raise ConfigError(
+                f"{reference.table_name} points to {self.name} by the key ({', '.join(reference.on)}). Keep that key, "
+                f"or first drop the column {reference.table_name}.{reference.column_name}."
+            )
+        return [reference.on[column.name.casefold()] for column in self.key]
 
     def versions(self, near: Rows | None) -> sa.FromClause:
         """At least the rows of the members `near`, inferred ones included."""

@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from sqlalchemy import func
 
 from dwtools.core import types
+from dwtools.core.errors import ConfigError
 from dwtools.core.types import Column
 from dwtools.dialects import Rows, cast
 from dwtools.dimensions.layout import CURRENT, FROM, TO, covers
@@ -21,15 +22,21 @@ from dwtools.loading.target import Target
 
 def rekey(members: Members, reference: Reference, table: Target, keys: sa.FromClause | None) -> list[Change]:
     """The changes to the rows that have some natural `keys`, or to all."""
-    workspace, names = members.workspace, [*reference.key, *reference.on, *filter(None, [reference.at])]
-    if not table.rows or not set(names) <= table.columns.keys():  # it was dropped, and another has its name
+    workspace, on = members.workspace, members.columns_in(reference)
+    names = [*reference.key, *on, *filter(None, [reference.at])]
+    if not table.rows:
         return []
+    if lacking := [name for name in names if name not in table.columns]:
+        raise ConfigError(
+            f"{table.name} lacks its column {lacking[0]}, without which its keys to {members.name} cannot be kept "
+            f"right. Load it again in full, or drop its column {reference.column_name} too."
+        )
     surrogate = Column(reference.column_name, types.INTEGER)
     read = table.columns if reference.kind == BRIDGE else names
     columns = {name: Column(name, table.columns[name].type) for name in read} | {surrogate.name: surrogate}
     near = None
-    if keys is not None and len(set(reference.on)) == len(reference.on):
-        pairs = list(zip(members.key, reference.on, strict=True))
+    if keys is not None and len(set(on)) == len(on):
+        pairs = list(zip(members.key, on, strict=True))
         select = sa.select(*(keys.c[part.name].label(name) for part, name in pairs))
         near = Rows(workspace, select, tuple(Column(name, part.type) for part, name in pairs))
     stored = workspace.view(sa.select(table.snapshot(workspace, list(columns.values()), near)))

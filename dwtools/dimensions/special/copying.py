@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from dwtools.config.options import Names
 from dwtools.core.errors import ConfigError
-from dwtools.core.names import is_ours, resolve
+from dwtools.core.names import AUDIT_KEY, is_ours, resolve
 from dwtools.core.types import Column
 from dwtools.dialects import TableName, Workspace, same
 from dwtools.dimensions.keeper import Keeper
@@ -87,7 +87,7 @@ class Copying(Keeper, Plain):
             derived = ("dw_previous_", "dw_current_", "dw_source_")
             is_kept = [is_ours(c.name) and not c.name.startswith(derived) for c in columns]
             columns = tuple(c for c, own in zip(columns, is_kept, strict=True) if own or c in key or c.name in named)
-        if stale := [name for name in target.columns if name not in (c.name for c in columns) and not is_ours(name)]:
+        if stale := [name for name in target.columns if name not in (AUDIT_KEY, *(c.name for c in columns))]:
             raise ConfigError(f"{target.name}.{stale[0]} would no longer be kept conformed. Drop that column.")
 
         planned = super().mirror(intake, replace(batch, rows=workspace.view(select), columns=columns), target, deletes)

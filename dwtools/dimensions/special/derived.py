@@ -33,6 +33,10 @@ class RollupOptions(ScdOptions):
     missing: Literal["delete", "keep"] | None = "delete"
     type2: Names | None = ()
 
+    @property
+    def lasting(self) -> dict[str, Any]:
+        return super().lasting | {"key": list(self.key)}
+
 
 def _combinations(source: Table, options: LoadOptions, is_dropped: bool) -> tuple[Table, LoadOptions]:
     assert isinstance(options, JunkOptions)
