@@ -7,6 +7,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from dwtools.core.files import open_private
+
 VARIABLE = "DWTOOLS_JOURNAL"  # a file named after the run
 KEYS_VARIABLE = "DWTOOLS_KEYS_LOG"
 
@@ -19,14 +21,14 @@ def run_id() -> str | None:
 
 def write(event: str, **facts: Any) -> None:
     if path := os.environ.get(VARIABLE):
-        with Path(path).open("a", encoding="utf-8") as file:
+        with open_private(Path(path)) as file:
             file.write(json.dumps({"event": event, **facts}, default=str) + "\n")
 
 
 def log_keys(table: str, rows: Iterable[dict[str, Any]]) -> None:
     """Add any rows that differed to the log beside the run's report, as a line of JSON each."""
     if (path := os.environ.get(KEYS_VARIABLE)) and (first := next(rows := iter(rows), None)):
-        with Path(path).open("a", encoding="utf-8") as file:
+        with open_private(Path(path)) as file:
             file.writelines(
                 json.dumps({"table": table, **row}, ensure_ascii=False) + "\n" for row in chain([first], rows)
             )

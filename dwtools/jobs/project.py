@@ -13,6 +13,7 @@ from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 from dwtools.capture.feed import SEQUENCE
 from dwtools.core.address import SECRET_OPTION, Address
 from dwtools.core.errors import ConfigError
+from dwtools.core.files import private_folder
 from dwtools.core.names import CURSOR_NAME, KEY_PREFIX, is_ours, suggest
 from dwtools.dialects import Shape, TableName
 from dwtools.ledger.schema import RESERVED
@@ -50,6 +51,7 @@ def create(folder: Path, connections: str, plan: str) -> None:
         ".gitignore": "reports/\n*.duckdb\n*.duckdb.wal\n.*.locks/\n.ipynb_checkpoints/\n",
         **{f"notebooks/{path.name}": path.read_text(encoding="utf-8") for path in PACKAGED.glob("*.ipynb")},
     }
+    private_folder(folder / "reports")
     for name, text in files.items():
         if not (path := folder / name).exists():
             path.parent.mkdir(parents=True, exist_ok=True)

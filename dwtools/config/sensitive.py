@@ -1,0 +1,84 @@
+"""The columns that a project declares sensitive, wherever in its plans it does so."""
+
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from dwtools.config.project import project_root, read_yaml
+from dwtools.core.errors import ConfigError
+from dwtools.core.sensitive import Sensitive
+
+_PLAN = "plan.yml"
+
+
+def declared(root: Path | None = None) -> Sensitive:
+    """What the files in `params/` declare. If the plan cannot be read, every column is sensitive."""
+    found, documents = Sensitive(), _documents(root)
+    entries = [entry for document in documents for entry in _entries(document or {}).values()]
+    for fields in (*filter(None, documents), *entries):
+        found |= [*_names(fields.get("sensitive")), *_names(fields.get("hashed"))]
+    for document in filter(None, documents):
+        found |= list(_followers(_entries(document), found))
+    return Sensitive(found.names, None in documents)
+
+
+def declared_for_all(root: Path | None = None) -> Sensitive:
+    """Just the names at the top of a plan, which no table need have."""
+    plans = (document for document in _documents(root) if document and "tables" in document)
+    return Sensitive() | [name for plan in plans for name in _names(plan.get("sensitive"))]
+
+
+def _documents(root: Path | None) -> list[dict[str, Any] | None]:
+    paths = sorted(((root or project_root()) / "params").glob("*.y*ml"))
+    return [_read(path, _content(path)) for path in paths if path.name != "connections.yml"]
+
+
+def _content(path: Path) -> bytes | None:
+    try:
+        return path.read_bytes()
+    except OSError:
+        return None
+
+
+@lru_cache(maxsize=64)
+def _read(path: Path, content: bytes | None) -> dict[str, Any] | None:
+    """A file is parsed again only when its `content` has changed."""
+    if content is not None and b"sensitive" not in content and b"hashed" not in content and b"\0" not in content:
+        return {}
+    try:
+        return read_yaml(path)
+    except ConfigError:
+        return None if path.name == _PLAN or content is not None else {}
+
+
+def _entries(document: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
+    tables = document.get("tables")
+    pairs = tables.items() if isinstance(tables, Mapping) else ()
+    return {str(name).casefold(): entry for name, entry in pairs if isinstance(entry, Mapping)}
+
+
+def _names(given: Any) -> list[str]:
+    if isinstance(given, list | tuple | Mapping):
+        return list(map(str, given))
+    return [] if given is None else [str(given)]
+
+
+def _followers(entries: Mapping[str, Mapping[str, Any]], found: Sensitive) -> Iterator[str]:
+    """The columns that hold a sensitive key under another name: a lookup's `on`, and a hierarchy's `parent`."""
+
+    def has_sensitive_key(entry: Mapping[str, Any]) -> bool:
+        if "key" in entry:
+            return any(name in found for name in _names(entry["key"]))
+        return bool(entry.get("sensitive") or entry.get("hashed"))  # its primary key may be among those
+
+    for entry in entries.values():
+        if has_sensitive_key(entry):
+            yield from _names(entry.get("parent"))
+        lookups = entry.get("dimensions")
+        for lookup in lookups.values() if isinstance(lookups, Mapping) else ():
+            on = lookup.get("on") if isinstance(lookup, Mapping) else None
+            if isinstance(on, Mapping):
+                yield from (str(own) for own, part in on.items() if part in found)
+            elif on and has_sensitive_key(entries.get(str(lookup.get("table")).casefold(), {})):
+                yield from _names(on)
