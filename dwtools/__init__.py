@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from dwtools.facts.periodic import periodic_snapshot
     from dwtools.facts.result import FactResult
     from dwtools.hashing.rows import row_hash
+    from dwtools.jobs.mail.notifying import send_mail
     from dwtools.jobs.nightly import start_run
     from dwtools.jobs.places import source
     from dwtools.jobs.plan import plan_table, read_plan
@@ -96,6 +97,7 @@ __all__ = [
     "row_hash",
     "scd",
     "screen",
+    "send_mail",
     "sheet_dimension",
     "slots",
     "source",
@@ -162,6 +164,7 @@ _HOMES = {
     "read_plan": "jobs.plan",
     "status": "jobs.status",
     "start_run": "jobs.nightly",
+    "send_mail": "jobs.mail.notifying",
 }
 
 

@@ -9,7 +9,9 @@ import click
 
 from dwtools import __version__
 from dwtools.cli.audit import audit
+from dwtools.cli.mail import mail, watch
 from dwtools.cli.run import Pairs, run, tell
+from dwtools.cli.schedule import schedule
 from dwtools.cli.status import status
 from dwtools.core.errors import Error
 
@@ -88,8 +90,11 @@ def diff(
 
 
 commands.add_command(audit)
+commands.add_command(mail)
 commands.add_command(run)
+commands.add_command(schedule)
 commands.add_command(status)
+commands.add_command(watch)
 
 
 @commands.command()

@@ -2,8 +2,10 @@
 
 import base64
 import json
+import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from filelock import FileLock
 from markupsafe import Markup
 
 from dwtools.core.address import hide_passwords
+from dwtools.core.files import replacing
 from dwtools.display import write_page
 from dwtools.jobs.execution import UNREPORTED
 from dwtools.jobs.summary import RunSummary
@@ -25,6 +28,8 @@ _FACTS = re.compile(r'<meta name="dwtools-run" content="([^"]*)">')
 def write(page: Path, name: str, summary: RunSummary, notebook: Any | None) -> None:
     facts = {"name": name, "verdict": summary.verdict, "status": summary.exit_status, "seconds": summary.seconds}
     facts["started"] = summary.started_at.isoformat(" ")
+    facts |= {"run_id": summary.run_id, "environment": os.environ.get("DWTOOLS_ENV") or None}
+    facts |= {"finished": not summary.problem, "pending": bool(summary.problem) and not summary.seconds}
     blocks = [block for cell in notebook.cells for block in _blocks(cell)] if notebook else []
     grouped = groupby(blocks, key=lambda block: block[0] == "code")
     blocks = [
@@ -37,15 +42,24 @@ def write(page: Path, name: str, summary: RunSummary, notebook: Any | None) -> N
             page.with_name("index.html"),
             "Runs",
             "index",
-            runs=sorted(_runs(page.parent), key=lambda r: r["started"])[::-1],
+            runs=sorted(runs(page.parent), key=lambda r: r["started"])[::-1],
         )
 
 
-def _runs(folder: Path) -> Iterator[dict[str, Any]]:
+def add_warnings(page: Path, warnings: list[str]) -> None:
+    """Put under the verdict what went wrong after the page was written."""
+    box = Markup('\n<div class="box warn">{}</div>').format(Markup().join(map(Markup("<p>{}</p>").format, warnings)))
+    html = page.read_text(encoding="utf-8").replace("</header>", f"</header>{box}", 1)
+    with replacing(page) as draft:
+        draft.write_text(html, encoding="utf-8")
+
+
+def runs(folder: Path) -> Iterator[dict[str, Any]]:
     """Each page carries its own facts, so deleting old reports needs no other care."""
     for page in folder.glob("*.html"):
-        with page.open(encoding="utf-8", errors="replace") as file:
-            if found := _FACTS.search(file.read(2048)):
+        # It may be another account's, or damaged, or deleted just now.
+        with suppress(OSError, ValueError), page.open(encoding="utf-8", errors="replace") as file:
+            if found := _FACTS.search(file.read(2048) + file.readline()):
                 yield json.loads(base64.b64decode(found[1])) | {"page": page.name}
 
 

@@ -1,0 +1,80 @@
+"""What escalation remembers of a notebook's runs. It lies beside the reports, and outlasts them."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
+
+from filelock import FileLock
+from pydantic import AwareDatetime, BaseModel
+
+from dwtools.config.project import project_root
+from dwtools.core.files import private_folder, replacing
+from dwtools.jobs import report
+from dwtools.jobs.mail.settings import environment, in_environment
+
+_LOCK_SECONDS = 300
+
+
+class Problem(BaseModel):
+    title: str
+    since: AwareDatetime
+    seen: AwareDatetime
+    text: str = ""
+    runs: int = 0
+    run_id: str = ""  # the last that had it
+    told: int = 0  # `runs`, when the escalation list last heard of it
+
+
+class History(BaseModel):
+    counted: AwareDatetime | None = None  # the start of the latest run that `problems` takes in
+    problems: dict[str, Problem] = {}
+    over: dict[str, str] = {}  # what the escalation list has yet to hear the end of
+    finishes: list[AwareDatetime] = []  # of recent runs that reached their end
+    missed: AwareDatetime | None = None  # the last deadline that was escalated
+
+    def finished(self, now: datetime) -> None:
+        self.finishes = [*(end for end in self.finishes if now - end < timedelta(days=3)), now]
+
+
+class Page(NamedTuple):
+    """A run, as its report tells of it."""
+
+    run_id: str
+    started: datetime
+    ended: datetime | None
+    finished: bool
+
+
+def pages_of(name: str) -> list[Page]:
+    """Oldest first."""
+    found = []
+    for facts in report.runs(project_root() / "reports"):
+        if facts["name"] == name and "run_id" in facts and facts["environment"] == environment():
+            started = datetime.fromisoformat(facts["started"]).replace(tzinfo=UTC)
+            ended = None if facts["pending"] else started + timedelta(seconds=facts["seconds"])
+            found.append(Page(facts["run_id"], started, ended, facts["finished"]))
+    return sorted(found, key=lambda page: page.started)
+
+
+@contextmanager
+def history_of(name: str, problems: list[str]) -> Iterator[History]:
+    """The history, to change. A full disk or a damaged file goes to `problems`, and stops no mail."""
+    file = project_root() / "reports" / in_environment(f".escalation-{name.replace('/', '_')}", "json")
+    with ExitStack() as held:
+        with suppress(OSError):
+            private_folder(file.parent)
+            held.enter_context(FileLock(file.with_suffix(".lock"), timeout=_LOCK_SECONDS))
+        history = History()
+        try:
+            history = History.model_validate_json(file.read_bytes())
+        except FileNotFoundError:
+            pass
+        except (OSError, ValueError):
+            problems.append(f"{file} could not be read, so problems are counted afresh from this run.")
+        yield history
+        try:
+            with replacing(file) as draft:
+                draft.write_text(history.model_dump_json(indent=1), encoding="utf-8")
+        except OSError as error:
+            problems.append(f"{file} could not be written, so escalation may be late or repeated: {error.strerror}.")

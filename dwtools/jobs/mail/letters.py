@@ -1,0 +1,51 @@
+"""What the mail about one run says."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from dwtools.core.names import plural
+from dwtools.display import duration
+from dwtools.jobs.mail.post import Letter
+from dwtools.jobs.outcome import Outcome
+from dwtools.jobs.summary import RunSummary
+
+_HELD_ROWS = 5
+
+
+def about_run(name: str, summary: RunSummary, page: Path | None) -> Letter:
+    """A run without a page was refused."""
+    if page is None:
+        verdict = "The run was refused before it started"
+        return Letter(f"{name}: {verdict}", f"{verdict}.\n\n{summary.problem}\n\nNothing was loaded.")
+    facts = [f"Started {summary.started_at:%d %b %Y, %H:%M} UTC", f"took {duration(summary.seconds)}", summary.flags]
+    parts = [f"{summary}.\n{'; '.join(filter(None, facts))}."]
+    if not summary.ok:
+        parts += ["NEEDS ATTENTION", *_attention(summary)]
+    if summary.restated:
+        parts += ["RESTATED", "\n".join(f"{table}: {' '.join(lines)}" for table, lines in summary.restated.items())]
+    keys = [page.with_name(summary.keys_log)] if summary.keys_log else []
+    parts.append("\n".join([f"Report: {page}", *(f"Keys that failed comparison: {file}" for file in keys)]))
+    return Letter(f"{name}: {summary.verdict}", "\n\n".join(parts), (page, *keys))
+
+
+def _attention(summary: RunSummary) -> Iterator[str]:
+    yield from filter(None, [summary.problem])
+    yield from (f"{', '.join(mart.tables)}: failed. {mart.problem}" for mart in summary.marts if mart.problem)
+    yield from (text for ok, text in summary.findings if not ok)
+    for table in summary.attention:
+        held = [f"  {row.place}: {row.reason}" for row in table.first_held[:_HELD_ROWS] if table.loaded]
+        mend = [f"Once that is mended, run: {command}"] if (command := summary.command(table)) else []
+        yield "\n".join([f"{table.name}: {trouble(table)}", *held, *mend])
+    yield from (f"{', '.join(names)}: skipped because {why}" for why, names in summary.skipped.items())
+    if unreached := [table.name for table in summary.tables if table.needs_attention and not table.last]:
+        yield f"Not reached: {', '.join(unreached)}. Run the notebook again."
+
+
+def trouble(table: Outcome) -> str:
+    """Why a table needs attention."""
+    if not table.loaded:
+        return f"{table.status}. {(table.last and table.last.message) or ''}".strip()
+    counts = {"held": table.held, "rejected": table.total("rejected")}
+    found = [f"{plural(count, 'row')} {what}." for what, count in counts.items() if count]
+    found += [f"The screen {screen.screen} could not run. {screen.message}" for screen in table.unscreened]
+    return " ".join(found)
