@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from dwtools.core.errors import ConfigError, DataError, EngineError, Error, HaltError
+from dwtools.core.errors import ConfigError, DataError, EngineError, Error, HaltError, TransientError
 from dwtools.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -63,6 +63,7 @@ __all__ = [
     "ScdResult",
     "Screening",
     "Table",
+    "TransientError",
     "Timeline",
     "accumulating_snapshot",
     "aggregate",

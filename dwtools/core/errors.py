@@ -1,5 +1,9 @@
 """The errors dwtools raises. Each names the object, what was found and the next step."""
 
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class Error(Exception):
     """Base of every error that dwtools raises."""
@@ -19,3 +23,20 @@ class HaltError(DataError):
 
 class EngineError(Error):
     """A database could not be reached, or refused a statement."""
+
+
+class TransientError(EngineError):
+    """The same work may succeed later: a connection broke, a transaction lost a race, or a disk is full."""
+
+
+@contextmanager
+def needing_room(subject: str) -> Iterator[None]:
+    """A full disk is as transient when Python meets it as when a database does."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise TransientError(
+            f"{subject}: a disk is full. Make room in the project's folder and in the temporary one."
+        ) from None
