@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-_DERIVED = re.compile(r"^(dw_(source|previous|current)_)+")
+_DERIVED = re.compile(r"^(dw_(source|previous|current)_)+|(?<=^dw_level)_\d+$")
 
 
 class _Mask(str):

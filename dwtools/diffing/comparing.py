@@ -7,8 +7,10 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy import func
 
+from dwtools.config.sensitive import declared
 from dwtools.core import types
 from dwtools.core.names import distinct, plural
+from dwtools.core.sensitive import Sensitive
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, Workspace, as_text, cast, key_of
 from dwtools.diffing.alignment import Pair, Sides
@@ -16,6 +18,7 @@ from dwtools.diffing.explaining import explain
 from dwtools.diffing.matching import CHANGE, Matches, match
 from dwtools.diffing.result import COLUMNS, PLACE, ColumnDiff, Diff, RowDiff, SchemaDiff
 from dwtools.tables import Snapshot
+from dwtools.tables.sensitive import marked
 from dwtools.tables.staged import LINE
 
 _SHOWN = {"changed": 20, "added": 10, "removed": 10}
@@ -23,17 +26,23 @@ _SHOWN_KEYS = 10
 
 
 def compare(
-    workspace: Workspace, sides: Sides, labels: Sequence[str], schema: Sequence[SchemaDiff] = (), equal: int = 0
+    workspace: Workspace,
+    sides: Sides,
+    labels: Sequence[str],
+    schema: Sequence[SchemaDiff] = (),
+    equal: int = 0,
+    sensitive: Sensitive | None = None,
 ) -> Diff:
     """The diff of two sides, beside which `equal` more rows are known to be unchanged."""
-    matches = match(workspace, sides)
+    matches, sensitive = match(workspace, sides), declared() if sensitive is None else sensitive
+    keys, names = [pair.name for pair in sides.key], [pair.name for pair in sides.others]
     found, count = matches.rows, func.count()
     kinds = (count.filter(found.c[CHANGE] == change) for change in ("added", "removed", "changed"))
     ((added, removed, changed, *by_column),) = workspace.fetch(
         sa.select(*kinds, *(count.filter(matches.differs(p)) for p in sides.others))
     )
     columns = {
-        pair.name: ColumnDiff(n, explain(workspace, matches, pair, n) if n else None)
+        pair.name: ColumnDiff(n, explain(workspace, matches, pair, n) if n and pair.name not in sensitive else None)
         for pair, n in zip(sides.others, by_column, strict=True)
     }
 
@@ -43,7 +52,7 @@ def compare(
         return rows, nulls
 
     (rows, old_nulls), (_, new_nulls) = totals(sides.old), totals(sides.new)
-    duplicates, notes = _duplicates(workspace, sides, matches)
+    duplicates, notes = _duplicates(workspace, sides, matches, sensitive)
     if not (rows or added or equal):
         notes.append("Neither side has a row to compare.")
     if old_nulls or new_nulls:
@@ -56,12 +65,16 @@ def compare(
     for change, total in (("changed", changed), ("added", added), ("removed", removed)):
         for row in workspace.values(table.where(found.c[CHANGE] == change).limit(_SHOWN[change])) if total else ():
             key, line = (row[1:width], None) if sides.key else ((), row[1])
-            marked = tuple(json.loads(row[width] or "[]"))
-            first.append(RowDiff(change, key, line, row[width + 1 :: 2], row[width + 2 :: 2], marked))
+            old, new = (sensitive.row(names, row[width + side :: 2]) for side in (1, 2))
+            first.append(
+                RowDiff(change, sensitive.row(keys, key), line, old, new, tuple(json.loads(row[width] or "[]")))
+            )
+    labelled = table.selected_columns.keys()[width + 1 :]
+    hidden = [label for i, label in enumerate(labelled) if names[i // 2] in sensitive]
     return Diff(
         old=labels[0],
         new=labels[1],
-        key=tuple(pair.name for pair in sides.key),
+        key=tuple(keys),
         added=added,
         removed=removed,
         changed=changed,
@@ -71,12 +84,13 @@ def compare(
         duplicate_keys=duplicates,
         null_keys=max(old_nulls, new_nulls),
         notes=tuple(notes),
-        rows=Snapshot(workspace, table, f"differences of {labels[0]} and {labels[1]}"),
+        rows=marked(Snapshot(workspace, table, f"differences of {labels[0]} and {labels[1]}"), sensitive | hidden),
         first_rows=tuple(first),
+        sensitive=sensitive,
     )
 
 
-def _duplicates(workspace: Workspace, sides: Sides, matches: Matches) -> tuple[int, list[str]]:
+def _duplicates(workspace: Workspace, sides: Sides, matches: Matches, sensitive: Sensitive) -> tuple[int, list[str]]:
     if matches.repeated is None:
         return 0, []
     count, keys = workspace.count(matches.repeated), matches.repeated
@@ -87,7 +101,7 @@ def _duplicates(workspace: Workspace, sides: Sides, matches: Matches) -> tuple[i
         .subquery()
     )
     first = [key for (key,) in workspace.fetch(sa.select(key_of(named, [Column(p.name, p.common) for p in sides.key])))]
-    listed = ", ".join(first) + (", ..." if count > len(first) else "")
+    listed = ", ".join(str(sensitive.key(key)) for key in first) + (", ..." if count > len(first) else "")
     return count, [
         f"The key is not unique: {plural(count, 'key')} found more than once on a side: {listed}. "
         "Identical copies pair off."

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import find, is_ours, resolve
+from dwtools.core.sensitive import Sensitive
 from dwtools.core.types import UNKNOWN
 from dwtools.dialects import Workspace
 from dwtools.dialects.sql import Verbatim
@@ -20,6 +21,7 @@ from dwtools.diffing.result import Diff, SchemaDiff
 from dwtools.tables import Table, as_table
 from dwtools.tables.conversion.rows import Typed
 from dwtools.tables.database import workspace_near
+from dwtools.tables.sensitive import sensitive_in, with_given
 from dwtools.tables.staged import NUMBER
 from dwtools.tables.table import Reading, check_names
 
@@ -37,6 +39,7 @@ def diff(
     ignore_case: bool | str | Sequence[str] = False,
     ignore_whitespace: bool | str | Sequence[str] = False,
     method: Literal["rows", "checksum"] = "rows",
+    sensitive: str | Sequence[str] = (),
 ) -> Diff:
     """Compare two tables, queries, files or frames, value for value.
 
@@ -50,6 +53,7 @@ def diff(
         ignore_case: True, or the text columns in which letter case is no difference.
         ignore_whitespace: Likewise for whitespace at the ends of text, and the length of its runs inside.
         method: "checksum" compares sums on the servers, and fetches only the rows near a difference.
+        sensitive: Columns whose values are masked wherever the result is shown.
     """
     given: dict[str, Any] = {
         "key": key,
@@ -58,6 +62,7 @@ def diff(
         "where": where,
         "rename": rename,
         "method": method,
+        "sensitive": sensitive,
     }
     given |= {"tolerance": tolerance, "ignore_case": ignore_case, "ignore_whitespace": ignore_whitespace}
     options = DiffOptions.check("The diff", {name: value for name, value in given.items() if value is not None})
@@ -70,6 +75,7 @@ def diff(
         with tables[0].open(workspace, not by_sums) as first, tables[1].open(workspace, not by_sums) as second:
             readings = [first.real(), second.real()]
             names = _shared_names(tables, readings, options)
+            hidden = _sensitive(tables, readings, names, options)
             keys, others, unmatched = _choose(tables, readings, names, options)
             needed = [
                 {own: name for own, name in side.items() if options.where or name in (*keys, *others)} for side in names
@@ -93,7 +99,7 @@ def diff(
             for pair in (*sides.key, *sides.others)
             if pair.types[0].kind is not pair.types[1].kind and UNKNOWN not in pair.types
         ]
-        return compare(workspace, sides, [table.label for table in tables], [*unmatched, *retyped], equal)
+        return compare(workspace, sides, [table.label for table in tables], [*unmatched, *retyped], equal, hidden)
 
 
 def _shared_names(tables: Sequence[Table], readings: Sequence[Reading], options: DiffOptions) -> list[dict[str, str]]:
@@ -112,6 +118,18 @@ def _shared_names(tables: Sequence[Table], readings: Sequence[Reading], options:
         for name in new
     }
     return [{name: name for name in old}, mapped]
+
+
+def _sensitive(
+    tables: Sequence[Table], readings: Sequence[Reading], names: Sequence[Mapping[str, str]], options: DiffOptions
+) -> Sensitive:
+    """A column that is renamed is sensitive if it is under either name."""
+    found = with_given(
+        Sensitive(), options.sensitive, list({n.casefold(): n for side in names for n in side}.values()), "The diff"
+    )
+    for table, reading in zip(tables, readings, strict=True):
+        found |= sensitive_in(table, reading.remote[0] if reading.remote else None)
+    return found | [shared for side in names for own, shared in side.items() if own in found]
 
 
 def _choose(

@@ -22,4 +22,5 @@ class DiffOptions(Options):
     tolerance: Annotated[dict[str, Any] | timedelta | Decimal, PlainValidator(_tolerance)] = Field(default_factory=dict)
     ignore_case: bool | Names = False
     ignore_whitespace: bool | Names = False
+    sensitive: Names = ()
     method: Literal["rows", "checksum"] = "rows"

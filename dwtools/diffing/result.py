@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dwtools.core.names import plural
+from dwtools.core.sensitive import Sensitive
 from dwtools.dialects.values import rows_of, to_text
 from dwtools.display import Result
 from dwtools.tables import Snapshot
@@ -73,6 +74,7 @@ class Diff(Result):
     notes: tuple[str, ...]
     rows: Snapshot  # dw_change, the key or dw_line, dw_columns, and each column's _old and _new
     first_rows: tuple[RowDiff, ...]
+    sensitive: Sensitive  # the columns that are masked, everywhere but in `rows`
 
     @property
     def differing(self) -> int:
@@ -94,7 +96,7 @@ class Diff(Result):
         """Each differing row's change, key or line, and changed columns, with no other value."""
         for batch in self.rows.batches():
             for change, *key, columns in rows_of(batch.select(range(2 + max(len(self.key), 1)))):
-                plain = [part if isinstance(part, int) else to_text(part) for part in key]
+                plain = [part if isinstance(part, int) else to_text(part) for part in self.sensitive.row(self.key, key)]
                 place = {"key": dict(zip(self.key, plain, strict=True))} if self.key else {"line": key[0]}
                 yield {"change": change, **place, **({"columns": json.loads(columns)} if columns else {})}
 

@@ -21,6 +21,7 @@ from dwtools.loading.target import Target
 from dwtools.tables import DatabaseTable, Snapshot, Table
 from dwtools.tables.conversion.rows import convert
 from dwtools.tables.frame import stage_arrow
+from dwtools.tables.sensitive import marked, sensitive_at
 from dwtools.tables.staged import REASON
 
 _SHOWN = 50
@@ -87,6 +88,7 @@ def timeline(dimension: Table, key: Any) -> Timeline:
         if not known.settled_at:
             raise ConfigError(f"{dimension.label} has no history. Name a table that dw.scd loads.")
         target = own_rows(Target.open(session, name, True), False)
+        sensitive = sensitive_at(session)
         parts = tuple(c for c in target.columns.values() if c.name.casefold() in known.key)
         names = [column.name for column in parts]
         given = key if isinstance(key, Mapping) else {names[0]: key}
@@ -112,8 +114,9 @@ def timeline(dimension: Table, key: Any) -> Timeline:
     )
     changing = {column for period in periods for column in period.changed}
     columns.sort(key=lambda column: (column not in changing, column in passive))
-    values = {row[KEY.name]: tuple(row[column] for column in columns) for row in versions[-_SHOWN:]}
-    return Timeline(str(name), given, tuple(periods), rows, tuple(columns), values, known.settled_at)
+    values = {row[KEY.name]: sensitive.row(columns, (row[c] for c in columns)) for row in versions[-_SHOWN:]}
+    shown = {part: sensitive.value(part, value) for part, value in given.items()}
+    return Timeline(str(name), shown, tuple(periods), marked(rows, sensitive), tuple(columns), values, known.settled_at)
 
 
 def _periods(versions: list[dict[str, Any]], columns: list[str], open_end: datetime) -> list[Period]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from sqlalchemy import func
 
 from dwtools.core import types
 from dwtools.core.names import AUDIT_KEY
+from dwtools.core.sensitive import MASK
 from dwtools.core.version import __version__
 from dwtools.dialects import Condition, Expression, Rows, Workspace, as_map, cast, key_of
 from dwtools.ledger.book import Ledger
@@ -21,6 +22,7 @@ from dwtools.loading.batch import FAILED, OUTCOME, STAMP, Batch
 from dwtools.loading.capturing import Capture
 from dwtools.loading.changes import Change, ChangeSet
 from dwtools.loading.screening import ScreenResult
+from dwtools.tables.sensitive import sensitive_at
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER
 
 _OUTCOME_STEP = 10**9  # a load's clean rows have its id as their audit key, and each other outcome so much more
@@ -46,6 +48,13 @@ def stored_outcomes(workspace: Workspace, ledger: Ledger, table: str) -> sa.From
         return None
     raw = ledger.session.stored(workspace, AUDITS.name, AUDITS.pick(AUDIT_KEY, "screens_failed", "table_name"), tagged)
     return workspace.keep(sa.select(raw.table.c.v0.label(AUDIT_KEY), raw.table.c.v1.label(OUTCOME)))
+
+
+def masked_key(key: Expression, parts: Iterable[str]) -> Expression:
+    """A key that is spelled as JSON, with the mask in place of some of its parts."""
+    if not (hidden := dict.fromkeys(parts, MASK)):
+        return key
+    return sa.case((key.is_not(None), cast(func.json_merge_patch(key, json.dumps(hidden)), types.TEXT)))
 
 
 def failure_events(workspace: Workspace, entry: LoadEntry, failing: sa.Select[Any]) -> Change:
@@ -74,7 +83,9 @@ class Audit:
         rows = self.batch.rows
         if FAILED not in rows.c:
             return []
-        key = sa.case((~rows.c[BAD_KEY], key_of(rows, self.batch.key)))
+        key: Expression = sa.case((~rows.c[BAD_KEY], key_of(rows, self.batch.key)))
+        sensitive = sensitive_at(self.ledger.session)
+        key = masked_key(key, (column.name for column in self.batch.key if column.name in sensitive))
         failing = sa.select(rows.c[LINE], key, rows.c[FAILED]).where(rows.c[FAILED].is_not(None), which)
         return [failure_events(self.batch.workspace, self.entry, failing)]
 

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,10 @@ from dwtools.core.errors import ConfigError, DataError
 from dwtools.core.names import find
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, TableName, as_map, workspace_for
+from dwtools.hashing.keyed import Secret
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.schema import CORRECTIONS, SUSPENDED
+from dwtools.loading.held import in_order
 from dwtools.tables import DatabaseTable, Table, read
 from dwtools.tables.conversion.text import Habits
 from dwtools.tables.database import locate
@@ -30,6 +32,7 @@ from dwtools.tables.staged import REASON, RECORD, Staged
 
 _ID, _WHY, _UNREADABLE = "dw_id", "dw_reason", "dw_unreadable"
 CORRECTED = "dw__corrected"
+_HASH = re.compile("[0-9a-f]{64}")
 Values = dict[str, str | None]
 
 
@@ -55,7 +58,12 @@ class Corrections:
         return found
 
     def with_workbook(
-        self, path: Path, held: list[dict[str, Any]], stored: Mapping[str, Column], habits: Habits
+        self,
+        path: Path,
+        held: list[dict[str, Any]],
+        stored: Mapping[str, Column],
+        habits: Habits,
+        hashed: Sequence[str],
     ) -> "Corrections":
         by_id, unmatched = {id_of(row): row for row in held}, 0
         new: dict[str, dict[str, Any]] = {}
@@ -74,6 +82,8 @@ class Corrections:
             for name, was in json.loads(row["row_values"]).items():
                 if (column := find(name, cells)) and (_plain(value := cells[column]) != _plain(was) or is_accepted):
                     changes[name] = _standard(value, stored.get(name), habits) if value else None
+                    if value and find(name, hashed) and not _HASH.fullmatch(value):
+                        changes[name] = Secret.read(f"The correction of {name!r}").hash(value)
             if changes != self.of(row):
                 facts = {name: row[name] for name in ("table_name", "row_key", "row_values", "unreadable")}
                 made = facts | {"changes": json.dumps(changes, ensure_ascii=False), "corrected_by": _user()}
@@ -158,7 +168,7 @@ def export_held(target: Table, path: str | os.PathLike[str]) -> Path:
         | ({_UNREADABLE: row["unreadable"]} if row["unreadable"] else {})
         | json.loads(row["row_values"])
         | corrections.of(row)
-        for row in sorted(held, key=lambda row: (row["source_name"], row["line"] or 0, row["row_key"] or ""))
+        for row in in_order(held)
     ]
     schema = pa.schema(dict.fromkeys((name for row in rows for name in row), pa.large_string()))
     return export(Path(path), schema, pa.Table.from_pylist(rows, schema).to_batches())

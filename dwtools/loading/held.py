@@ -1,15 +1,18 @@
 """What may be shown of a held row: where it is, and why."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sqlalchemy as sa
 
 from dwtools.capture.feed import SEQUENCE
+from dwtools.core.sensitive import Sensitive
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.schema import SUSPENDED
 from dwtools.loading.batch import EFFECTIVE
+from dwtools.tables.sensitive import sensitive_at
 
 SHOWN_HELD = 10
 
@@ -20,6 +23,7 @@ class HeldRow:
     key: str | None  # as JSON
     reason: str
     source: str
+    exported_at: int | None = None  # its row in the workbook of `dw.export_held`, if its key is masked
 
     @classmethod
     def of(cls, row: dict[str, Any]) -> "HeldRow":
@@ -33,17 +37,36 @@ class HeldRow:
         """Where to find the row, without any of its values but the key."""
         parts = json.loads(self.key or "{}").items()
         key = ", ".join(f"{name} = {'NULL' if value is None else value}" for name, value in parts)
+        exported = f"row {self.exported_at} of dw.export_held" if self.exported_at else ""
         return (
-            ", ".join(filter(None, [key, f"{self.source} line {self.line}" if self.line else ""]))
+            ", ".join(filter(None, [key, f"{self.source} line {self.line}" if self.line else exported]))
             or "a row without a key"
         )
+
+
+def masked(rows: Iterable[HeldRow], sensitive: Sensitive) -> tuple[HeldRow, ...]:
+    """A table's first held rows, given `in_order`, without their sensitive key parts."""
+    return tuple(
+        row if (key := sensitive.key(row.key)) == row.key else replace(row, key=key, exported_at=number)
+        for number, row in enumerate(rows, 2)
+    )
+
+
+def in_order(rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Rows of `dw_suspended` as a load lists them, and then the rejected ones."""
+
+    def place(row: dict[str, Any]) -> tuple[Any, ...]:
+        line, key = row["line"], row["row_key"]
+        return bool(row.get("rejected_by")), row["source_name"], line is None, line or 0, key is None, key or ""
+
+    return sorted(rows, key=place)
 
 
 def first_held(ledger: Ledger, table: str) -> list[HeldRow]:
     held = ledger.table(SUSPENDED)
     select = sa.select(held.c.line, held.c.row_key, held.c.reason, held.c.source_name)
     select = select.where(held.c.table_name == table, held.c.released_by.is_(None), held.c.rejected_by.is_(None))
-    return [
-        HeldRow.of(dict(zip(select.selected_columns.keys(), row, strict=True)))
-        for row in ledger.session.fetch(select.order_by(held.c.line, held.c.fingerprint).limit(SHOWN_HELD))
-    ]
+    sensitive = sensitive_at(ledger.session)
+    first = select if sensitive else select.order_by(held.c.line, held.c.fingerprint).limit(SHOWN_HELD)
+    rows = [dict(zip(select.selected_columns.keys(), row, strict=True)) for row in ledger.session.fetch(first)]
+    return list(masked(map(HeldRow.of, in_order(rows)[:SHOWN_HELD] if sensitive else rows), sensitive))

@@ -11,8 +11,10 @@ from dwtools.capture.feed import EVENT, EVENT_COLUMNS, SEQUENCE, Events, Feed, R
 from dwtools.capture.window import Window
 from dwtools.core import types
 from dwtools.core.names import find
+from dwtools.core.sensitive import Sensitive
 from dwtools.core.types import Column, Type
 from dwtools.dialects import Workspace, cast, same
+from dwtools.hashing.keyed import hash_columns
 from dwtools.ledger.loads import Position
 from dwtools.loading.auditing import stamp
 from dwtools.loading.batch import EFFECTIVE, Batch, flag_deletes, refuse_misfits, sort_out
@@ -20,6 +22,7 @@ from dwtools.loading.capturing import Capture, Intent, Memory, Verification, set
 from dwtools.loading.corrections import Corrections
 from dwtools.loading.events import hold_moves_whole
 from dwtools.loading.planner import Planner
+from dwtools.loading.protection import Protection, protect
 from dwtools.loading.screening import ScreenResult, screen_batch
 from dwtools.loading.suspense import Suspense, point_of
 from dwtools.loading.target import Target
@@ -44,6 +47,7 @@ class Intake:
     mended: Staged  # with the corrections in place
     checks: tuple[ScreenResult, ...]
     is_whole: bool  # the screens have seen all of the source, each row once
+    sensitive: Sensitive
 
     @property
     def truncations(self) -> tuple[tuple[int, datetime], ...]:
@@ -57,9 +61,15 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
     corrections = Corrections.read(ledger, entry.table_name)
     habits = Habits(position.memory["date_order"], position.memory["decimal"]) if position else Habits()
     if options.corrected and not verification:
-        corrections = corrections.with_workbook(options.corrected, suspense.held, target.kept, habits)
+        corrections = corrections.with_workbook(options.corrected, suspense.held, target.kept, habits, options.hashed)
     suspense.review(corrections)
-    capture, staged, events = _read(planner, target, position, suspense)
+    capture, protection, staged, events = _read(planner, target, position, suspense)
+    if protection.secret:
+        staged = hash_columns(staged, protection.hashed, capture.declared, habits, protection.secret)
+        texts = {name: types.TEXT for name in protection.hashed if name in staged.names}
+        capture = replace(capture, declared=capture.declared | texts)
+    parts = {name: name for name in capture.key} | {EFFECTIVE: capture.roles.get("effective", "")}
+    suspense.hidden = [part for part, name in parts.items() if name and name in protection.sensitive]
     suspense.review(corrections, starts_over=capture.has_new_rules and not verification)
     window, last, extra = capture.window, capture.last, EVENT_COLUMNS if events else ()
 
@@ -111,8 +121,8 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
 
     batch = in_window(typed)
     if not verification or verification.columns is None:
-        parts = batch.columns if planner.intent.is_partial else None
-        suspense.carry(staged, batch.rows, batch.identity, is_read_again, is_beyond, window.instant, parts)
+        given = batch.columns if planner.intent.is_partial else None
+        suspense.carry(staged, batch.rows, batch.identity, is_read_again, is_beyond, window.instant, given)
     if not verification and (retried := suspense.to_retry(typed.columns)):
         typed = _with(workspace, typed, retried, capture)
         batch = in_window(typed)
@@ -134,7 +144,8 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
         )
         batch, checks = screen_batch(batch, options, context, suspense.written(mended, written) if written else None)
     batch = stamp(suspense.after_last_tries(suspense.keep_out(staged, batch)), entry.load_id)
-    return Intake(capture, staged, batch, cursor, typed.habits, untyped, events, corrections, mended, checks, is_whole)
+    judged = (corrections, mended, checks, is_whole, protection.sensitive)
+    return Intake(capture, staged, batch, cursor, typed.habits, untyped, events, *judged)
 
 
 def _goals(staged: Staged, intent: Intent, last: Memory | None) -> dict[str, Type]:
@@ -151,16 +162,18 @@ def reads_events(source: Table, verification: Verification | None) -> bool:
 
 def _read(
     planner: Planner, target: Target, position: Position | None, suspense: Suspense
-) -> tuple[Capture, Staged, Events | None]:
+) -> tuple[Capture, Protection, Staged, Events | None]:
     workspace, source, options, verification = planner.workspace, planner.source, planner.options, planner.verification
     source = source.expecting(suspense.event_columns) if isinstance(source, Feed) else source
     with source.open(workspace, in_place=isinstance(source, File)) as reading:
         now = planner.turn.entry.started_at
         capture = settle(source, reading, target, position, suspense.points, options, planner.intent, verification, now)
+        protection = protect(planner, target, capture, reading, suspense.columns)
         if not isinstance(source, Feed) or not reads_events(source, verification):
             cursor = next((c for c in reading.columns if capture.names.get(c.name, "") == capture.cursor), None)
-            wanted = (verification and verification.keys) or capture.window.range(cursor)
-            return capture, reading.stage(capture.names, wanted), None
+            keys = verification.keys if verification and not set(protection.hashed) & set(capture.key) else None
+            wanted = keys or capture.window.range(cursor)  # the source cannot find its rows by their hashes
+            return capture, protection, reading.stage(capture.names, wanted), None
 
         last = capture.last if capture.continues and not options.full else None
         bookmark = last.bookmark if last and (target.rows or not last.rows) else None
@@ -169,8 +182,8 @@ def _read(
         events = source.read(workspace, reading, Request(key, bookmark, reader, not options.dry_run))
     staged = events.staged.only(capture.names | {column.name: column.name for column in EVENT_COLUMNS})
     if events.is_whole:
-        return replace(capture, window=Window("full"), absent="delete", is_complete=True), staged, events
-    return replace(capture, window=Window("incremental"), absent="keep", is_complete=False), staged, events
+        return replace(capture, window=Window("full"), absent="delete", is_complete=True), protection, staged, events
+    return replace(capture, window=Window("incremental"), absent="keep", is_complete=False), protection, staged, events
 
 
 def _with(workspace: Workspace, fresh: Typed, retried: Staged, capture: Capture) -> Typed:

@@ -1,16 +1,18 @@
 """What a load did."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from dwtools.capture.window import Mode
 from dwtools.core.names import plural
+from dwtools.core.sensitive import MASK, Sensitive
 from dwtools.dialects.values import to_text
 from dwtools.display import Result
-from dwtools.loading.held import HeldRow
+from dwtools.loading.held import HeldRow, masked
 from dwtools.loading.schema import SchemaChange
 from dwtools.loading.screening import ScreenResult
 from dwtools.tables import Table
+from dwtools.tables.sensitive import SPELLED, marked
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,6 +44,20 @@ class LoadResult(Result):
     seconds: float
     suspense: Table  # the held rows: source_name, line, row_key, reason and row_values
     first_held: tuple[HeldRow, ...]
+    _hides_watermark: bool = field(default=False, kw_only=True)
+
+    def masked(self, sensitive: Sensitive, cursor: str | None) -> "LoadResult":
+        return replace(
+            self,
+            first_held=masked(self.first_held, sensitive),
+            suspense=marked(self.suspense, sensitive | SPELLED) if sensitive else self.suspense,
+            _hides_watermark=cursor is not None and cursor in sensitive,
+        )
+
+    @property
+    def shown_watermark(self) -> Any:
+        """The watermark or, for a sensitive cursor, the mask."""
+        return MASK if self._hides_watermark and self.watermark is not None else self.watermark
 
     @property
     def ok(self) -> bool:
@@ -49,9 +65,11 @@ class LoadResult(Result):
 
     def to_dict(self) -> dict[str, Any]:
         plain = {name: value for name, value in vars(self).items() if isinstance(value, str | int | float | None)}
+        del plain["_hides_watermark"]
+        watermark = self.shown_watermark
         return plain | {
             "ok": self.ok,
-            "watermark": self.watermark if isinstance(self.watermark, int | float) else to_text(self.watermark),
+            "watermark": watermark if isinstance(watermark, int | float) else to_text(watermark),
             "schema_changes": [asdict(change) for change in self.schema_changes],
             "screens": [asdict(check) for check in self.screens],
             "notes": list(self.notes),

@@ -33,7 +33,7 @@ from dwtools.dialects import (
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.loads import LoadEntry, loads_since
 from dwtools.ledger.schema import EVENTS, SUSPENDED, VERIFY
-from dwtools.loading.auditing import failure_events
+from dwtools.loading.auditing import failure_events, masked_key
 from dwtools.loading.batch import FAILED, OBSERVED, REJECTED, RETRIES, SUPERSEDED, Batch, replacing
 from dwtools.loading.changes import Change, ChangeSet
 from dwtools.loading.corrections import Corrections, id_of
@@ -50,8 +50,13 @@ class Suspense:
         self.workspace, self.ledger, self.entry, self.table = workspace, ledger, entry, entry.table_name
         self._stored = ledger.rows(SUSPENDED, table_name=self.table, released_by=None)
         self.held = self._stored  # as this load treats them. Rejected rows are among them, to be known again.
+        self.hidden: Sequence[str] = ()  # the parts of a key that error events must not show
         self._carried: sa.FromClause | None = None
         self._unsuperseded: sa.FromClause | None = None
+
+    @property
+    def columns(self) -> set[str]:
+        return {name for row in self.held for name in json.loads(row["row_values"])}
 
     @property
     def points(self) -> list[Point | None]:
@@ -337,13 +342,14 @@ class Suspense:
 
         # A row that has only moved to another line is no news.
         is_news = ~sa.exists().where(same(before, now, ["row_values", "unreadable", "reason", "screens"]))
-        event = ours | {"line": now.c.line, "row_key": now.c.row_key, "message": now.c.reason}
+        key = masked_key(now.c.row_key, self.hidden)
+        event = ours | {"line": now.c.line, "row_key": key, "message": now.c.reason}
         for kind, where in (
             ("suspended", is_news & now.c.screens.is_(None)),
             ("rejected", now.c.rejected_by == load_id),
         ):
             changes.append(Change("insert", EVENTS.name, EVENTS.rows(workspace, event | {"kind": kind}, where)))
-        failing = sa.select(now.c.line, now.c.row_key, now.c.screens).where(is_news, now.c.screens.is_not(None))
+        failing = sa.select(now.c.line, key, now.c.screens).where(is_news, now.c.screens.is_not(None))
         return [*changes, failure_events(workspace, self.entry, failing)]
 
     def zero_dates(self, batch: Batch, planned: ChangeSet, load_id: int) -> Rows:
@@ -354,7 +360,7 @@ class Suspense:
             "load_id": load_id,
             "table_name": self.table,
             "kind": "zero date",
-            "row_key": key_of(rows, batch.key),
+            "row_key": masked_key(key_of(rows, batch.key), self.hidden),
             "message": func.concat("A zero date was loaded as NULL in ", rows.c[ZEROED], "."),
         }
         return EVENTS.rows(self.workspace, event, rows.c[ZEROED].is_not(None) & written)

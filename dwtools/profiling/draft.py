@@ -34,6 +34,8 @@ def _of_column(column: "ColumnProfile", rows: int) -> Iterator[tuple[str, dict[s
         yield f"{_VALUES}not_be_null", {}
     elif filled >= rows * 0.95:
         yield f"{_VALUES}not_be_null", {"mostly": 0.9}
+    if column.sensitive:
+        return
     is_code = column.distinct == len(column.top) and filled >= column.distinct * _REPEATS
     if column.type == "text" and is_code:
         yield f"{_VALUES}be_in_set", {"value_set": sorted(value for value, _ in column.top)}

@@ -62,6 +62,8 @@ def _column(old: Mapping[str, Any], new: Mapping[str, Any], old_rows: int, new_r
             yield Shift(name, f"is {what} in {plural(new[count], 'row')} ({now:.1%}), against {was:.1%} before.")
     if old["distinct"] == old_rows > 1 and new["distinct"] + new["nulls"] < new_rows:
         yield Shift(name, "was unique, and now has repeated values.")
+    if old.get("sensitive") or new.get("sensitive"):  # the other may have been saved before it was declared
+        return
     if (old["mean"] is not None and new["mean"] is not None and old["distinct"] < old_rows) or "decimal" in kinds[
         0
     ] == kinds[1]:

@@ -1,12 +1,14 @@
 """`dw.profile`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, overload
 
 import sqlalchemy as sa
 
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import is_ours, plural, resolve
+from dwtools.core.sensitive import Sensitive
 from dwtools.core.types import Column, Kind
 from dwtools.dialects import TableName, Workspace
 from dwtools.ledger.schema import RESERVED
@@ -16,40 +18,57 @@ from dwtools.profiling.keys import Studied, candidate_keys, foreign_keys, likely
 from dwtools.profiling.result import Alert, DatabaseProfile, Profile
 from dwtools.tables import Database, Table, as_table
 from dwtools.tables.database import workspace_near
+from dwtools.tables.sensitive import sensitive_in, with_given
 from dwtools.tables.table import check_names
 
 
 @overload
-def profile(rows: Database, *, schema: str | None = None) -> DatabaseProfile: ...
+def profile(rows: Database, *, schema: str | None = None, sensitive: str | Sequence[str] = ()) -> DatabaseProfile: ...
 @overload
-def profile(rows: Any, *, columns: str | Sequence[str] | None = None) -> Profile: ...
+def profile(
+    rows: Any, *, columns: str | Sequence[str] | None = None, sensitive: str | Sequence[str] = ()
+) -> Profile: ...
 
 
 def profile(
-    rows: Any, *, columns: str | Sequence[str] | None = None, schema: str | None = None
+    rows: Any,
+    *,
+    columns: str | Sequence[str] | None = None,
+    schema: str | None = None,
+    sensitive: str | Sequence[str] = (),
 ) -> Profile | DatabaseProfile:
-    """Describe a table, query, file or frame, or just some `columns` of it; or every table in a database's `schema`."""
+    """Describe a table, query, file or frame, or just some `columns` of it; or every table in a database's `schema`.
+
+    Of a `sensitive` column, only counts are given.
+    """
+    given = [sensitive] if isinstance(sensitive, str) else list(sensitive or ())
     if columns if isinstance(rows, Database) else schema:
         raise ConfigError("columns= applies to one table, and schema= to a whole database. Leave it out.")
     if not isinstance(rows, Database):
         table = as_table(rows)
         with workspace_near(table) as workspace:
-            return _study(workspace, table, [columns] if isinstance(columns, str) else columns).profile
+            return _study(workspace, table, [columns] if isinstance(columns, str) else columns, given).profile
     rows.must_exist()
     with rows.session() as session:
         names = [name for name in session.tables(schema, views=False) if name not in RESERVED]
+        every = (c.name for name in names if given for c in session.describe(TableName(name, schema)).columns)
+        with_given(Sensitive(), given, list({name.casefold(): name for name in every}.values()), rows.label)
     tables = [rows.table(name, schema=schema or "") for name in names]
     with workspace_near(*tables[:1]) as workspace:
-        studied = [_study(workspace, table, None, among_others=True) for table in tables]
+        studied = [_study(workspace, table, None, given, among_others=True) for table in tables]
         return DatabaseProfile(rows.label, {s.name: s.profile for s in studied}, list(foreign_keys(workspace, studied)))
 
 
-def _study(workspace: Workspace, table: Table, wanted: Sequence[str] | None, among_others: bool = False) -> Studied:
+def _study(
+    workspace: Workspace, table: Table, wanted: Sequence[str] | None, given: Sequence[str], among_others: bool = False
+) -> Studied:
     with workspace.sweeping() as spare:
         with table.open(workspace, in_place=True) as reading:
             check_names(table.label, reading.names)
             names = [resolve(name, reading.names, "columns", table.label) for name in wanted or ()]
             names = names or [name for name in reading.names if not is_ours(name)] or reading.names
+            sensitive = sensitive_in(table, reading.remote[0] if reading.remote else None) | given
+            with_given(sensitive, () if among_others else given, reading.names, table.label)
             staged = reading.stage({name: name for name in names})
             name, references = table.label, []
             if among_others and reading.remote and isinstance(relation := reading.remote[1], TableName):
@@ -75,7 +94,11 @@ def _study(workspace: Workspace, table: Table, wanted: Sequence[str] | None, amo
                             f"is {declared.type}, but not in {plural(odd, 'row')}. It is described as text.",
                         )
                     )
-                alerts += alerts_for(workspace, counts, column, found[column.name], count)
+                if column.name in sensitive:
+                    noted = alerts_for(workspace, counts, column, found[column.name].masked(), count)
+                    alerts += (replace(alert, examples=()) for alert in noted)
+                else:
+                    alerts += alerts_for(workspace, counts, column, found[column.name], count)
                 if (
                     among_others
                     and column.type.kind in (Kind.INTEGER, Kind.TEXT, Kind.DECIMAL)
@@ -93,5 +116,6 @@ def _study(workspace: Workspace, table: Table, wanted: Sequence[str] | None, amo
         )
     if not count:
         alerts.append(Alert(None, "There are no rows."))
+    found = {name: column.masked() if name in sensitive else column for name, column in found.items()}
     result = Profile(table.label, count, found, keys, duplicates, likely_cursors(typed.columns), alerts, notes)
     return Studied(name, result, kept, reading.primary_key, references)

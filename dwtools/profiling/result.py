@@ -7,6 +7,7 @@ from typing import Any
 
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import plural
+from dwtools.core.sensitive import MASK
 from dwtools.dialects.values import to_text
 from dwtools.display import Result
 from dwtools.display.charts import histograms
@@ -41,6 +42,12 @@ class ColumnProfile:
     histogram: tuple[int, ...] = ()  # equal steps from min to max
     holds: str | None = None  # the type that all of a text column's values have
     approximate: str | None = None  # what was sampled or left out
+    sensitive: bool = False
+
+    def masked(self) -> "ColumnProfile":
+        """Only its counts. Lengths, patterns and a histogram all say something of the values."""
+        end = None if self.min is None else MASK
+        return ColumnProfile(self.name, self.type, self.nulls, self.distinct, end, end, self.blanks, sensitive=True)
 
 
 @dataclass(frozen=True)

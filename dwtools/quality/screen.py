@@ -11,16 +11,18 @@ from dwtools.config.options import Names, Options
 from dwtools.core import types
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import resolve
+from dwtools.core.sensitive import MASK, Sensitive
 from dwtools.core.types import Column
 from dwtools.dialects import TableName, Workspace, cast
 from dwtools.ledger.book import now
 from dwtools.quality.conditions import leaves
 from dwtools.quality.result import Screening
-from dwtools.quality.running import SCREEN, Context, run_screens
+from dwtools.quality.running import SCREEN, Context, Outcome, run_screens
 from dwtools.quality.screens import Screen, read_screens
 from dwtools.quality.subject import WRITTEN, as_written
 from dwtools.tables import DatabaseTable, Snapshot, Table, as_table
 from dwtools.tables.database import workspace_near
+from dwtools.tables.sensitive import marked, sensitive_in, with_given
 from dwtools.tables.staged import LINE, NUMBER, Staged
 from dwtools.tables.table import PREVIEW_ROWS, check_names
 
@@ -30,20 +32,26 @@ PLACE = "dw_line"
 
 class _ScreenOptions(Options):
     key: Names | None
+    sensitive: Names
 
 
-def screen(rows: Any, suite: Any, *, key: str | Sequence[str] | None = None) -> Screening:
+def screen(
+    rows: Any, suite: Any, *, key: str | Sequence[str] | None = None, sensitive: str | Sequence[str] = ()
+) -> Screening:
     """Check rows against a GX suite, its JSON file, or a list of screens as a plan has them. Nothing is written.
 
     `.failures` has a row for each failing row and screen: the key, or else `dw_line`, and `dw_screen`.
+    The values of `sensitive` columns are masked wherever the result is shown.
     """
     table, screens = as_table(rows), read_screens(suite)
-    options = _ScreenOptions.check(table.label, {"key": key})
+    options = _ScreenOptions.check(table.label, {"key": key, "sensitive": sensitive or ()})
     if not screens:
         raise ConfigError(f"The suite for {table.label} has no screens. To draft some, call dw.profile(rows).suite().")
     with workspace_near(table) as workspace:
         with table.open(workspace, in_place=True) as reading:
             check_names(table.label, reading.names)
+            hidden = sensitive_in(table, reading.remote[0] if reading.remote else None)
+            hidden = with_given(hidden, options.sensitive, reading.names, table.label)
             keys = reading.usual_key
             if options.key is not None:
                 keys = list(dict.fromkeys(resolve(name, reading.names, "key", table.label) for name in options.key))
@@ -70,10 +78,20 @@ def screen(rows: Any, suite: Any, *, key: str | Sequence[str] | None = None) -> 
             workspace.count(screened_rows),
             workspace.scalar(sa.select(sa.func.count(failed.c[NUMBER].distinct()))),
             tuple(keys or [PLACE]),
-            screened.outcomes,
-            failures,
-            tuple(failures.head(PREVIEW_ROWS)),
+            tuple(_masked(outcome, reading.names, hidden) for outcome in screened.outcomes),
+            marked(failures, hidden),
+            tuple(
+                {n: hidden.value(n, v) if n in keys else v for n, v in row.items()}
+                for row in failures.head(PREVIEW_ROWS)
+            ),
         )
+
+
+def _masked(outcome: Outcome, names: Sequence[str], hidden: Sensitive) -> Outcome:
+    """What a screen observed may be a value of any column that it reads."""
+    if outcome.observed is None or not any(name in hidden for name in _needed([outcome.screen], names)):
+        return outcome
+    return replace(outcome, observed=MASK)
 
 
 def _needed(screens: Sequence[Screen], names: Sequence[str]) -> Sequence[str]:

@@ -20,6 +20,7 @@ from dwtools.kinds import KINDS
 from dwtools.ledger.book import now
 from dwtools.ledger.loads import end_load, read_position
 from dwtools.ledger.schema import EVENTS, IN_FULL, VERIFY
+from dwtools.loading.auditing import masked_key
 from dwtools.loading.batch import EFFECTIVE
 from dwtools.loading.capturing import Verification
 from dwtools.loading.changes import ACTION, Change
@@ -188,7 +189,8 @@ def _differences(trip: Pass, equal: int) -> Diff:
     before = [side(rows.subquery(), None) for rows in stored if rows is not None]
     old = workspace.keep(sa.union_all(side(batch.good, None).where(sa.false()), *before))
     sides = Sides(old, new, tuple(pairs[: len(key)]), tuple(pairs[len(key) :]))
-    return compare(workspace, sides, [trip.name, trip.intake.staged.label], equal=equal + trip.counts.unchanged)
+    labels = [trip.name, trip.intake.staged.label]
+    return compare(workspace, sides, labels, equal=equal + trip.counts.unchanged, sensitive=trip.intake.sensitive)
 
 
 def _coverage(trip: Pass, narrowing: Narrowing | None) -> tuple[str, str | None]:
@@ -226,11 +228,12 @@ def _events(trip: Pass, found: Diff) -> list[Change]:
         return []
     verbs = {"added": "was missing", "removed": "is not in the source", "changed": "differed in "}
     rows = trip.workspace.receive(found.rows.schema, found.rows.batches())
+    key = (trip.planned.made or trip.batch).key
     values = {
         "load_id": trip.turn.entry.load_id,
         "table_name": trip.name,
         "kind": "repair",
-        "row_key": key_of(rows, (trip.planned.made or trip.batch).key),
+        "row_key": masked_key(key_of(rows, key), (c.name for c in key if c.name in found.sensitive)),
         "message": sa.func.concat("The row ", sa.case(verbs, value=rows.c.dw_change), rows.c[COLUMNS], "."),
     }
     return [Change("insert", EVENTS.name, EVENTS.rows(trip.workspace, values))]

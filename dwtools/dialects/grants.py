@@ -1,0 +1,127 @@
+"""Who may read or change each table of a PostgreSQL database, from its catalog."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from dwtools.core.errors import ConfigError
+from dwtools.dialects.session import Session, TableName
+from dwtools.dialects.sql import Verbatim
+
+PUBLIC = "PUBLIC"
+Action = Literal["read", "change"]
+
+_ACTIONS: dict[str, Action] = {"SELECT": "read"}
+_ACTIONS |= dict.fromkeys(("INSERT", "UPDATE", "DELETE", "TRUNCATE"), "change")
+_TABLES = """WITH tables AS (
+    SELECT c.oid, relname, relowner, relacl, relnamespace, nspname, nspowner
+    FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+    WHERE relkind IN ('r', 'p', 'v', 'm', 'f') AND nspname <> 'information_schema' AND left(nspname, 3) <> 'pg_') """
+_COLUMNS = f"""{_TABLES} SELECT oid, nspname, relname, relnamespace, relowner, nspowner,
+    ARRAY(SELECT attname::text FROM pg_attribute
+        WHERE attrelid = oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum)
+    FROM tables ORDER BY nspname, relname"""
+_GRANTS = f"""{_TABLES} SELECT oid, grantee, privilege_type, NULL
+    FROM tables, aclexplode(relacl) WHERE grantee <> relowner
+    UNION ALL SELECT oid, grantee, privilege_type, attname::text
+    FROM tables JOIN pg_attribute ON attrelid = oid AND NOT attisdropped, aclexplode(attacl)"""
+_ROLES = """SELECT oid, rolname, rolsuper, rolcanlogin AND has_database_privilege(oid, current_database(), 'CONNECT')
+    FROM pg_roles ORDER BY rolname"""
+# Before version 16, every member of a role may SET ROLE to it.
+_MEMBERS = """SELECT m.oid, r.oid, pg_has_role(m.oid, r.oid, 'USAGE'),
+    pg_has_role(m.oid, r.oid,
+        CASE WHEN current_setting('server_version_num')::int < 160000 THEN 'MEMBER' ELSE 'SET' END)
+    FROM pg_roles m, pg_roles r WHERE m.oid <> r.oid AND NOT m.rolsuper AND pg_has_role(m.oid, r.oid, 'MEMBER')"""
+_USAGE = """SELECT r.oid, n.oid FROM pg_roles r, pg_namespace n WHERE has_schema_privilege(r.oid, n.oid, 'USAGE')
+    UNION ALL SELECT 0, oid FROM pg_namespace WHERE has_schema_privilege('public', oid, 'USAGE')"""
+
+
+@dataclass(frozen=True)
+class Right:
+    """One way in which a role can read or change a table."""
+
+    role: str
+    action: Action
+    how: str  # such as "owner", "grant to analysts" or "superuser, after SET ROLE admin"
+    columns: tuple[str, ...] = ()  # if it covers only these
+    can_log_in: bool = True
+
+
+@dataclass(frozen=True)
+class Guarded:
+    name: TableName
+    columns: tuple[str, ...]
+    rights: tuple[Right, ...]
+
+
+_Way = tuple[Action, str, tuple[str, ...]]
+
+
+def rights_in(session: Session) -> list[Guarded]:
+    if session.address.url.get_backend_name() != "postgresql":
+        others = "whoever can open its file can read it" if session.address.path else "ask its own catalog"
+        raise ConfigError(
+            f"{session.address.label} is not a PostgreSQL database, and dwtools lists no other's roles: {others}."
+        )
+    roles, home = _Roles(session), session.default_schema()
+    grants: dict[int, dict[tuple[int, Action], set[str | None]]] = defaultdict(lambda: defaultdict(set))
+    for table, grantee, privilege, column in session.fetch(Verbatim(_GRANTS)):
+        if privilege in _ACTIONS:
+            grants[table][grantee, _ACTIONS[privilege]].add(column)
+    found = []
+    for table, schema, name, namespace, owner, schema_owner, columns in session.fetch(Verbatim(_COLUMNS)):
+        held: dict[int, list[_Way]] = defaultdict(list)
+        held[owner] += [("read", "owner", ()), ("change", "owner", ())]
+        held[schema_owner] += [("change", "schema owner", ())] * (schema_owner != owner)  # it may drop the table
+        for (grantee, action), some in sorted(grants[table].items()):
+            held[grantee].append((action, "grant", () if None in some else tuple(c for c in columns if c in some)))
+        rights = tuple(roles.rights(held, namespace))
+        found.append(Guarded(TableName(name, None if schema == home else schema), tuple(columns), rights))
+    return found
+
+
+class _Roles:
+    """By their numbers. PUBLIC is 0."""
+
+    def __init__(self, session: Session) -> None:
+        rows = [(0, PUBLIC, False, True), *session.fetch(Verbatim(_ROLES))]
+        self.names = {role: name for role, name, _, _ in rows}
+        self.superusers = {role for role, _, is_super, _ in rows if is_super}
+        self.logins = {role for role, _, _, can_log_in in rows if can_log_in}
+        self.usage = {(role, schema) for role, schema in session.fetch(Verbatim(_USAGE))}
+        self.inherited = {role: dict.fromkeys([role, 0]) for role in self.names}
+        self.settable: dict[int, list[int]] = {role: [] for role in self.names}
+        for member, role, inherits, may_set in session.fetch(Verbatim(_MEMBERS)):
+            self.inherited[member] |= {role: None} if inherits else {}
+            self.settable[member] += [role] if may_set else []
+
+    def rights(self, held: dict[int, list[_Way]], schema: int) -> Iterator[Right]:
+        ways = {role: list(self._ways(role, held, schema)) for role in self.names}
+        for role, name in self.names.items():
+            found = list(ways[role])
+            for other in self.settable[role]:
+                had = {(action, columns) for action, _, columns in found}
+                found += [
+                    (action, f"{how}, after SET ROLE {self.names[other]}", columns)
+                    for action, how, columns in ways[other]
+                    if not {(action, columns), (action, ())} & had
+                ]
+            if not name.startswith("pg_"):  # those that are built in matter only through their members
+                yield from (Right(name, *way, role in self.logins) for way in found)
+
+    def _ways(self, role: int, held: dict[int, list[_Way]], schema: int) -> Iterator[_Way]:
+        """What a role can do as itself."""
+        if role in self.superusers:
+            yield from (("read", "superuser", ()), ("change", "superuser", ()))
+        elif (role, schema) in self.usage:
+            for other in self.inherited[role]:
+                name = self.names[other]
+                if name in ("pg_read_all_data", "pg_write_all_data"):
+                    yield "read" if "read" in name else "change", name, ()
+                for action, how, columns in held.get(other, ()):
+                    yield (
+                        action,
+                        how if other == role else f"{how} {'to' if how == 'grant' else 'through'} {name}",
+                        columns,
+                    )

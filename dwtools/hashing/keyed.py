@@ -1,0 +1,113 @@
+"""Keyed hashes of single values: HMAC-SHA-256 of their canonical text. Users store these, so it cannot change."""
+
+import hashlib
+import hmac
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import pyarrow as pa
+import sqlalchemy as sa
+from sqlalchemy import func
+
+from dwtools.core.errors import ConfigError
+from dwtools.core.names import is_ours
+from dwtools.core.types import DATES, NUMBERS, TEXT, UNKNOWN, Column, Type
+from dwtools.dialects import Expression, canonical, long_number, workspace_for
+from dwtools.tables.conversion.rows import Typed, convert
+from dwtools.tables.conversion.text import Habits
+from dwtools.tables.frame import Frame, from_pandas
+from dwtools.tables.staged import NUMBER, REASON, RECORD, Staged
+
+VARIABLE = "DWTOOLS_HASH_KEY"
+_SHORTEST, _BLOCK = 32, 64
+
+
+@dataclass(frozen=True)
+class Secret:
+    key: bytes = field(repr=False)
+
+    @classmethod
+    def read(cls, subject: str) -> "Secret":
+        if len(key := os.environ.get(VARIABLE, "")) < _SHORTEST:
+            raise ConfigError(
+                f"{subject} needs a secret of at least {_SHORTEST} characters in the environment variable {VARIABLE}, "
+                f"which is {'shorter' if key else 'not set'}. Set it to the warehouse's secret or, for a new "
+                "warehouse, to the output of: openssl rand -hex 32"
+            )
+        return cls(key.encode(errors="surrogateescape"))
+
+    def hash(self, text: str) -> str:
+        return hmac.digest(self.key, text.encode(), "sha256").hex()
+
+    @property
+    def fingerprint(self) -> str:
+        """Tells one secret from another. Its message is no text, so it is no value's hash."""
+        return hmac.digest(self.key, b"\xfffingerprint", "sha256").hex()[:16]
+
+    @property
+    def pads(self) -> pa.Table:
+        """The padded keys, as data: SQL may be quoted in an error, or kept in a view."""
+        key = (hashlib.sha256(self.key).digest() if len(self.key) > _BLOCK else self.key).ljust(_BLOCK, b"\0")
+        return pa.table({name: [bytes(b ^ pad for b in key)] for name, pad in (("dw__in", 0x36), ("dw__out", 0x5C))})
+
+
+def hash_value(value: Any) -> str | None:
+    """What a load with `hashed=` stores for a value, so that whoever has the secret can look a person up."""
+    import pandas as pd
+
+    secret = Secret.read("dw.hash_value")
+    frame = Frame(from_pandas(pd.DataFrame({"value": pd.Series([value], dtype=object)})))
+    with workspace_for() as workspace, frame.open(workspace) as reading:
+        hashed = hash_columns(reading.stage({"value": "value"}), ["value"], {}, Habits(), secret)
+        found: str | None = workspace.scalar(sa.select(hashed.text(0)))
+        return found
+
+
+def hash_columns(
+    staged: Staged, names: Sequence[str], declared: Mapping[str, Type], habits: Habits, secret: Secret
+) -> Staged:
+    """The rows with hashes in place of these columns' values.
+
+    A line that could not be split may have one of those values anywhere, so only a hash of the whole line is left.
+    """
+    workspace, raw = staged.workspace, staged.raw.table
+    chosen = staged.only({name: name for name in names})
+    # No type is inferred, since another batch might show another.
+    own = {column.name: TEXT if column.type == UNKNOWN else column.type for column in chosen.raw.columns}
+    given = {name: type for name, type in declared.items() if name in own}
+    with workspace.sweeping() as spare:
+        pads = workspace.receive(secret.pads.schema, secret.pads.to_batches())
+
+        def keyed(text: Expression) -> Expression:
+            inner = func.unhex(func.sha256(pads.c.dw__in.op("||")(func.encode(text))))
+            return func.sha256(pads.c.dw__out.op("||")(inner))
+
+        parts: dict[str, Expression] = dict(raw.c.items())
+        joined: sa.FromClause = raw.join(pads, sa.true())
+        if own:
+            stored = {name: type for name, type in own.items() if name not in given}
+            typed = convert(chosen, declared=given, stored=stored, remembered=habits)
+            joined = joined.join(typed.rows, typed.rows.c[NUMBER] == raw.c.rowid)
+            for column in typed.columns:
+                parts.pop(f"t{(i := staged.names.index(column.name))}", None)
+                parts[f"v{i}"] = keyed(_text(typed, column))
+        if REASON in parts:
+            values = (f"{part}{i}" for i, name in enumerate(staged.names) if not is_ours(name) for part in "vt")
+            parts |= {name: sa.case((raw.c[REASON].is_(None), parts[name])) for name in values if name in parts}
+            parts |= {RECORD: keyed(raw.c[RECORD])} if RECORD in parts else {}
+        select = sa.select(*(part.label(name) for name, part in parts.items())).select_from(joined)
+        table = spare(workspace.keep(select.order_by(raw.c.rowid)))
+    columns = tuple(Column(c.name, TEXT) if c.name in own else c for c in staged.raw.columns)
+    return replace(staged, raw=replace(staged.raw, table=table, columns=columns))
+
+
+def _text(typed: Typed, column: Column) -> Expression:
+    """A value that does not fit its type is taken as it is spelled."""
+    text = canonical(typed.rows.c[column.name], column.type)
+    if column.type.kind in DATES:  # so that a date in a file's text hashes as one in a database does
+        text = func.regexp_replace(text, " 00:00:00$", "")
+    if (misfit := typed.misfits.get(column.name)) is None:
+        return text
+    return func.coalesce(long_number(misfit) if column.type.kind in NUMBERS else None, misfit, text)

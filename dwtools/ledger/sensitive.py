@@ -1,0 +1,24 @@
+"""The record of which columns loads have declared sensitive, and which of those are stored as hashes."""
+
+from collections.abc import Iterable
+from dataclasses import asdict
+
+import sqlalchemy as sa
+
+from dwtools.core.types import TEXT
+from dwtools.ledger.book import Ledger
+from dwtools.ledger.schema import LedgerTable
+from dwtools.tables.sensitive import DECLARATIONS, Declaration
+
+SENSITIVE = LedgerTable(
+    DECLARATIONS.name, (), ("table_name",), table_name=TEXT, column_name=TEXT, stored_as=TEXT, key_fingerprint=TEXT
+)
+
+
+def write_declarations(ledger: Ledger, table: str, declarations: Iterable[Declaration]) -> None:
+    ledger.provide(SENSITIVE)
+    stored = ledger.table(SENSITIVE)
+    with ledger.session.transaction():
+        ledger.session.execute(sa.delete(stored).where(stored.c.table_name == table))
+        for declaration in declarations:
+            ledger.insert(SENSITIVE, **asdict(declaration))

@@ -1,0 +1,149 @@
+"""Which of a load's columns are masked and which are hashed, settled and recorded before a row is read."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from dwtools.config.sensitive import declared_for_all
+from dwtools.core.errors import ConfigError, EngineError
+from dwtools.core.names import find, resolve
+from dwtools.core.sensitive import Anywhere, Sensitive
+from dwtools.dialects import Session
+from dwtools.hashing.keyed import VARIABLE, Secret
+from dwtools.ledger.sensitive import write_declarations
+from dwtools.loading.capturing import Capture
+from dwtools.loading.planner import Planner
+from dwtools.loading.target import Target
+from dwtools.tables.database import locate, table_name
+from dwtools.tables.sensitive import Declaration, declarations, sensitive_at, sensitive_in
+from dwtools.tables.table import Reading
+
+_READ_AS_VALUES = ("effective", "at", "deleted", "reason")  # the roles that a hash cannot play
+
+
+@dataclass(frozen=True)
+class Protection:
+    sensitive: Sensitive
+    hashed: tuple[str, ...]  # the columns that this load must hash, as the target spells them
+    secret: Secret | None
+
+
+def protect(planner: Planner, target: Target, capture: Capture, reading: Reading, held: set[str]) -> Protection:
+    """`held` are the columns of the table's held rows."""
+    options, turn, table = planner.options, planner.turn, planner.turn.entry.table_name
+    known = declarations(target.session)
+    before = {each.column_name.casefold(): each for each in known if each.table_name == table}
+    columns = list(dict.fromkeys([*capture.source_types, *target.kept]))
+    asked = _named(planner, capture, reading, "hashed", options.hashed, columns)
+    if planner.verification and not asked:
+        asked = [each.column_name for each in before.values() if each.stored_as == "hashed"]
+    copied = _hashed_at_source(reading, capture.source_types, asked)
+    if twice := [name for name in asked if name.casefold() in copied]:
+        raise ConfigError(f"{planner.source.label} has {twice[0]!r} as hashes already. Take it out of hashed=.")
+    hashed = tuple(asked)
+    secret = Secret.read(f"hashed= of {table}") if hashed else None
+
+    remote = reading.remote[0] if reading.remote else None
+    sensitive = sensitive_at(target.session) | sensitive_in(planner.source, remote) | options.sensitive | asked
+    common = declared_for_all()
+    own = [name for name in options.sensitive if not isinstance(name, Anywhere) and name not in common]
+    made = [name for given in options.lasting.values() if isinstance(given, dict) for name in given]
+    named = _named(planner, capture, reading, "sensitive", own, [*columns, *made])
+    links = planner.links(capture) if hasattr(planner, "links") else {}
+    followers = [column for column, (_, leader) in links.items() if leader in Sensitive(sensitive.names)]
+    sensitive |= followers
+
+    now = {name.casefold(): Declaration(table, name) for name in columns if name.casefold() in sensitive.names}
+    now |= {name.casefold(): Declaration(table, name) for name in (*named, *followers)}
+    now |= {name: Declaration(table, name, "copied hash", fingerprint) for name, fingerprint in copied.items()}
+    now |= {n.casefold(): Declaration(table, n, "hashed", secret.fingerprint) for n in hashed if secret}
+    read = {name.casefold() for name in (*capture.source_types, *hashed)}
+    now |= {name: each for name, each in before.items() if name not in read}
+
+    _refuse_roles(table, capture, hashed, options.codes)
+    stored = {name.casefold() for name in (*(target.kept if target.rows else ()), *held)}
+    _refuse_changes(table, before, now, stored)
+    others = [each for each in known if each.table_name != table]
+    if secret:
+        _refuse_other_secret(target.session, table, secret, others)
+    _refuse_mismatches(table, {c: link for c, link in links.items() if c.casefold() in read}, [*others, *now.values()])
+    if now != before and turn.locks is not None:
+        write_declarations(turn.ledger, table, now.values())
+    return Protection(sensitive, hashed, secret)
+
+
+def _named(
+    planner: Planner, capture: Capture, reading: Reading, option: str, given: Iterable[str], columns: list[str]
+) -> list[str]:
+    """The columns that an option names. A source that has sent nothing, or only keys, shows too few to tell a typo."""
+    is_bare = planner.options.capture and not reading.remote and len(capture.source_types) <= len(capture.key)
+    if is_bare or not planner.source.is_whole:
+        return [find(name, columns) or name for name in given]
+    return [resolve(name, columns, option, planner.source.label) for name in given]
+
+
+def _hashed_at_source(reading: Reading, columns: Iterable[str], asked: list[str]) -> dict[str, str | None]:
+    """The columns that another load has hashed already, each with the fingerprint of its secret.
+
+    Of a query or a view that can only be guessed from names, so there a column that is `asked` for is hashed anyway.
+    """
+    found: list[Declaration] = []
+    if reading.remote:
+        with suppress(EngineError):  # this login may not read it
+            found = declarations(reading.remote[0])
+        own = [each for each in found if each.table_name == str(reading.remote[1])]
+        found = own or [each for each in found if not find(each.column_name, asked)]
+    hashes = (each for each in found if each.stored_as != "clear" and find(each.column_name, columns))
+    return {each.column_name.casefold(): each.key_fingerprint for each in hashes}
+
+
+def _refuse_roles(table: str, capture: Capture, hashed: Iterable[str], codes: Iterable[str]) -> None:
+    roles = [(option.split()[0], name) for option, name in capture.roles.items()]
+    needed = [("cursor", capture.cursor), *(role for role in roles if role[0] in _READ_AS_VALUES)]
+    for option, name in (*needed, *(("codes", name) for name in codes)):
+        if name and find(name, hashed):
+            raise ConfigError(
+                f"{table}: {option}= needs the values of {name!r}, so that cannot be hashed. Declare it sensitive."
+            )
+
+
+def _refuse_changes(
+    table: str, before: Mapping[str, Declaration], now: Mapping[str, Declaration], stored: set[str]
+) -> None:
+    """Every stored value would differ from the one read, and every key would seem to be new."""
+    for name in sorted(stored & now.keys()):
+        was, column = before.get(name, Declaration(table, name)), now[name].column_name
+        if (was.stored_as, now[name].stored_as) == ("hashed", "clear"):
+            raise ConfigError(f"{table} has {column!r} as hashes. Name it in hashed=, or load into a new table.")
+        if was.stored_as == "clear" and now[name].stored_as == "hashed":
+            raise ConfigError(
+                f"{table} has rows, or held rows, with {column!r} in the clear, so that cannot be hashed now. "
+                "Load into a new table, or declare it sensitive instead."
+            )
+        if was.key_fingerprint and now[name].stored_as == "hashed" and was.key_fingerprint != now[name].key_fingerprint:
+            raise _wrong_secret(table, table)
+
+
+def _refuse_other_secret(session: Session, table: str, secret: Secret, others: Iterable[Declaration]) -> None:
+    for each in others:
+        is_other = each.stored_as == "hashed" and each.key_fingerprint != secret.fingerprint
+        if is_other and locate(session, table_name(each.table_name))[1]:
+            raise _wrong_secret(table, each.table_name)
+
+
+def _wrong_secret(table: str, hashed: str) -> ConfigError:
+    return ConfigError(
+        f"{table} was not changed: {VARIABLE} is not the secret that {hashed} was hashed with, so no hash would match. "
+        "Set it to that secret. A new secret needs a new warehouse."
+    )
+
+
+def _refuse_mismatches(table: str, links: Mapping[str, tuple[str, str]], known: Iterable[Declaration]) -> None:
+    """A hash never equals a clear value, so each would be stored as a member that the other table lacks."""
+    keys = {(each.table_name, each.column_name.casefold()): each.key_fingerprint for each in known}
+    for column, (other, leader) in links.items():
+        ours, theirs = keys.get((table, column.casefold())), keys.get((other, leader.casefold()))
+        if ours != theirs:
+            how = "hashed with another secret" if ours and theirs else "hashed" if theirs else "not hashed"
+            step = "Use one secret" if ours and theirs else f"{'Add it to' if theirs else 'Take it out of'} hashed="
+            raise ConfigError(f"{table}.{column} would match nothing in {other}.{leader}, which is {how}. {step}.")

@@ -1,0 +1,88 @@
+"""What is known to be sensitive about a table: by its project, by its database's ledger, or by its maker."""
+
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, fields, replace
+from typing import Literal, TypeVar
+
+import sqlalchemy as sa
+
+from dwtools.config.sensitive import declared
+from dwtools.core.errors import EngineError
+from dwtools.core.names import resolve
+from dwtools.core.sensitive import Sensitive
+from dwtools.core.types import TEXT, Column
+from dwtools.dialects import Session, TableName
+from dwtools.tables.database import DatabaseTable
+from dwtools.tables.table import Preview, Table
+
+DECLARATIONS = TableName("dw_sensitive")
+# The columns of dwtools' own tables that spell the values of other columns, whichever those are.
+SPELLED = (
+    "row_key",
+    "row_values",
+    "typed_values",
+    "unreadable",
+    "changes",
+    "cursor_value",
+    "watermark",
+    "group_values",
+    "dw_differs",
+    "dw_older",
+)
+_OURS = re.compile("(?i)dw_(suspended|corrections|watermarks|observed_|positions_|stale_)")
+Marked = TypeVar("Marked", bound=Table)
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """A row of `dw_sensitive`."""
+
+    table_name: str
+    column_name: str
+    stored_as: Literal["clear", "hashed", "copied hash"] = "clear"
+    key_fingerprint: str | None = None
+
+
+def declarations(session: Session) -> list[Declaration]:
+    if DECLARATIONS.name not in session.tables(None, views=False):
+        return []
+    table = session.clause(DECLARATIONS, [Column(field.name, TEXT) for field in fields(Declaration)])
+    return [Declaration(*row) for row in session.fetch(sa.select(table))]
+
+
+def sensitive_at(session: Session) -> Sensitive:
+    """What the project declares, and any load into this database has. All, to a login that may not read that."""
+    try:
+        return declared() | [each.column_name for each in declarations(session)]
+    except EngineError:
+        return Sensitive(is_all=True)
+
+
+def sensitive_in(table: Table, session: Session | None = None) -> Sensitive:
+    """`session` is one of its database, if that is open."""
+    found: Sensitive = getattr(table, "sensitive", Sensitive())
+    if isinstance(table, DatabaseTable):
+        with nullcontext(session) if session else table.database.session() as opened:
+            found |= sensitive_at(opened)
+        return found | SPELLED if found and _OURS.search(str(table.relation)) else found
+    inner = next((each for each in vars(table).values() if isinstance(each, Table)), None)  # what it is made from
+    return found | (sensitive_in(inner, session) if inner else declared())
+
+
+def with_given(known: Sensitive, given: Iterable[str], columns: Sequence[str], owner: str) -> Sensitive:
+    """Add the names of a `sensitive=` option. One that is misspelt would hide nothing, so it is refused."""
+    return known | [resolve(name, columns, "sensitive", owner) for name in given]
+
+
+def marked(table: Marked, sensitive: Sensitive) -> Marked:
+    """A result's own table, made to mask these columns when it is shown."""
+    table.sensitive = sensitive
+    return table
+
+
+def masked_preview(table: Table) -> Preview:
+    preview = table.preview()
+    sensitive, names = sensitive_in(table), [column.name for column in preview.columns]
+    return replace(preview, rows=[sensitive.row(names, row) for row in preview.rows])
