@@ -9,8 +9,9 @@ import click
 
 from dwtools import __version__
 from dwtools.cli.audit import audit
+from dwtools.cli.backup import backup, restore, trail, verify
 from dwtools.cli.mail import mail, watch
-from dwtools.cli.run import Pairs, run, tell
+from dwtools.cli.run import Pairs, load, run, tell
 from dwtools.cli.schedule import schedule
 from dwtools.cli.status import status
 from dwtools.core.errors import Error
@@ -90,7 +91,12 @@ def diff(
 
 
 commands.add_command(audit)
+commands.add_command(backup)
+commands.add_command(restore)
+commands.add_command(trail)
+commands.add_command(verify)
 commands.add_command(mail)
+commands.add_command(load)
 commands.add_command(run)
 commands.add_command(schedule)
 commands.add_command(status)

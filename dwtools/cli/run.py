@@ -1,9 +1,9 @@
-"""`dwtools run`."""
+"""`dwtools run` and `dwtools load`."""
 
 import signal
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -19,12 +19,34 @@ Pairs = tuple[tuple[str, str], ...]
     "-f", "--file", type=Path, metavar="FILE", help="Parameters in YAML. By default params/NAME.yml, if there is one."
 )
 @click.option("-p", "--parameter", "given", nargs=2, multiple=True, metavar="KEY VALUE", help="Set one parameter.")
-def run(name: str, file: Path | None, given: Pairs) -> None:
+@click.option("--select", multiple=True, metavar="NAME", help="Load only this table or group. It can be repeated.")
+@click.option("--skip", multiple=True, metavar="NAME", help="Leave out this table or group. It can be repeated.")
+@click.option("--resume", is_flag=True, help="Continue the latest run, if it failed or was killed.")
+def run(name: str, file: Path | None, given: Pairs, **typed: Any) -> None:
     """Run notebooks/NAME.ipynb, and write its report under reports/."""
+    _run(name, file, given, typed)
+
+
+@click.command()
+@click.argument("table")
+@click.option("--full", is_flag=True, help="Compare every row, whatever the watermark.")
+@click.option("--interval", nargs=2, metavar="START END", help="Read only cursor values from START up to END.")
+@click.option("-p", "--parameter", "given", nargs=2, multiple=True, metavar="KEY VALUE", help="Set one parameter.")
+def load(given: Pairs, **typed: Any) -> None:
+    """Load one TABLE of the plan, as dwtools run load does."""
+    _run("load", None, given, typed)
+
+
+def _run(name: str, file: Path | None, given: Pairs, typed: dict[str, Any]) -> None:
+    from dwtools.jobs.resuming import NothingToResumeError
     from dwtools.jobs.runner import run_notebook
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's time-out still leaves a report
-    summary, page = run_notebook(name, file, dict(given))
+    try:
+        summary, page = run_notebook(name, file, dict(given), **{key: value for key, value in typed.items() if value})
+    except NothingToResumeError as nothing:
+        click.echo(f"{nothing}.")
+        return
     tell(summary)
     click.echo(f"Report: {page}")
     sys.exit(summary.exit_status)
