@@ -2,7 +2,6 @@
 
 import base64
 import json
-import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,6 +14,7 @@ import nh3
 from filelock import FileLock
 from markupsafe import Markup
 
+from dwtools.config.connections import environment
 from dwtools.core.address import hide_passwords
 from dwtools.core.files import replacing
 from dwtools.display import write_page
@@ -28,7 +28,7 @@ _FACTS = re.compile(r'<meta name="dwtools-run" content="([^"]*)">')
 def write(page: Path, name: str, summary: RunSummary, notebook: Any | None) -> None:
     facts = {"name": name, "verdict": summary.verdict, "status": summary.exit_status, "seconds": summary.seconds}
     facts["started"] = summary.started_at.isoformat(" ")
-    facts |= {"run_id": summary.run_id, "environment": os.environ.get("DWTOOLS_ENV") or None}
+    facts |= {"run_id": summary.run_id, "environment": environment()}
     facts |= {"finished": not summary.problem, "pending": bool(summary.problem) and not summary.seconds}
     blocks = [block for cell in notebook.cells for block in _blocks(cell)] if notebook else []
     grouped = groupby(blocks, key=lambda block: block[0] == "code")

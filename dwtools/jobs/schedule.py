@@ -15,7 +15,7 @@ from dwtools.jobs.mail.settings import (
     Deadline,
     Settings,
     environment,
-    in_environment,
+    file_name,
     read_settings,
     settings_file,
     time_of_day,
@@ -48,7 +48,7 @@ class Schedule:
         if settings and deadline:
             _check_window(settings, deadline, start, today)
         # Outside the project, so that neither git nor a backup takes it.
-        secrets = secrets or Path.home() / ".config" / "dwtools" / in_environment(_slug(root.name), "env")
+        secrets = secrets or Path.home() / ".config" / "dwtools" / file_name(_slug(root.name), "env")
         return cls(name, start, deadline, root, secrets.expanduser().absolute())
 
     def crontab(self, today: date) -> str:
@@ -76,7 +76,7 @@ class Schedule:
 
     @property
     def _log(self) -> str:
-        return f"reports/{in_environment('schedule', 'log')}"
+        return f"reports/{file_name('schedule', 'log')}"
 
     @property
     def _notes(self) -> list[str]:

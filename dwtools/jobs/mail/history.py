@@ -8,10 +8,11 @@ from typing import NamedTuple
 from filelock import FileLock
 from pydantic import AwareDatetime, BaseModel
 
+from dwtools.config.connections import environment
 from dwtools.config.project import project_root
 from dwtools.core.files import private_folder, replacing
 from dwtools.jobs import report
-from dwtools.jobs.mail.settings import environment, in_environment
+from dwtools.jobs.mail.settings import file_name
 
 _LOCK_SECONDS = 300
 
@@ -60,7 +61,7 @@ def pages_of(name: str) -> list[Page]:
 @contextmanager
 def history_of(name: str, problems: list[str]) -> Iterator[History]:
     """The history, to change. A full disk or a damaged file goes to `problems`, and stops no mail."""
-    file = project_root() / "reports" / in_environment(f".escalation-{name.replace('/', '_')}", "json")
+    file = project_root() / "reports" / file_name(f".escalation-{name.replace('/', '_')}", "json")
     with ExitStack() as held:
         with suppress(OSError):
             private_folder(file.parent)

@@ -12,11 +12,7 @@ from dwtools.jobs.summary import RunSummary
 _HELD_ROWS = 5
 
 
-def about_run(name: str, summary: RunSummary, page: Path | None) -> Letter:
-    """A run without a page was refused."""
-    if page is None:
-        verdict = "The run was refused before it started"
-        return Letter(f"{name}: {verdict}", f"{verdict}.\n\n{summary.problem}\n\nNothing was loaded.")
+def about_run(name: str, summary: RunSummary, page: Path) -> Letter:
     facts = [f"Started {summary.started_at:%d %b %Y, %H:%M} UTC", f"took {duration(summary.seconds)}", summary.flags]
     parts = [f"{summary}.\n{'; '.join(filter(None, facts))}."]
     if not summary.ok:
@@ -26,6 +22,11 @@ def about_run(name: str, summary: RunSummary, page: Path | None) -> Letter:
     keys = [page.with_name(summary.keys_log)] if summary.keys_log else []
     parts.append("\n".join([f"Report: {page}", *(f"Keys that failed comparison: {file}" for file in keys)]))
     return Letter(f"{name}: {summary.verdict}", "\n\n".join(parts), (page, *keys))
+
+
+def about_error(name: str, problem: str, is_refusal: bool) -> Letter:
+    verdict = "The run was refused before it started" if is_refusal else "The run did not finish"
+    return Letter(f"{name}: {verdict}", f"{verdict}.\n\n{problem}\n\nOnce that is mended, run it again.")
 
 
 def _attention(summary: RunSummary) -> Iterator[str]:

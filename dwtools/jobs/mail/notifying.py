@@ -9,14 +9,14 @@ from pathlib import Path
 
 from dwtools.config.project import project_root
 from dwtools.core import journal
-from dwtools.core.errors import Error
+from dwtools.core.errors import ConfigError, Error
 from dwtools.core.progress import say
 from dwtools.jobs import report
 from dwtools.jobs.mail.deadline import in_utc, judge_end
 from dwtools.jobs.mail.escalation import count_killed, count_run, escalate
 from dwtools.jobs.mail.history import history_of, pages_of
-from dwtools.jobs.mail.letters import about_run
-from dwtools.jobs.mail.post import Post
+from dwtools.jobs.mail.letters import about_error, about_run
+from dwtools.jobs.mail.post import Letter, Post
 from dwtools.jobs.mail.settings import read_settings
 from dwtools.jobs.summary import RunSummary
 from dwtools.ledger import book
@@ -25,13 +25,21 @@ from dwtools.ledger.runs import new_run_id
 
 def notify(name: str, summary: RunSummary, page: Path, *, now: datetime | None = None) -> list[str]:
     """Send the mail for a run that ended at `now`. The problems also go on its page."""
-    return _shown(page, _mailing(name, now, lambda name, post: _ended(name, summary, page, post)))
+
+    def ended(name: str, post: Post) -> None:
+        _ended(name, summary, about_run(name, summary, page), post)
+
+    return _shown(page, _mailing(name, now, ended))
 
 
 def notify_refused(name: str, error: Exception, *, now: datetime | None = None) -> list[str]:
-    """Send the mail for a run that `error` stopped before it had a summary or a page."""
+    """Send the mail for a run that `error` left without a summary: a refusal, or a full disk."""
     summary = RunSummary(new_run_id(), book.now(), 0, (), problem=_describe(error))
-    return _mailing(name, now, lambda name, post: _ended(name, summary, None, post))
+
+    def ended(name: str, post: Post) -> None:
+        _ended(name, summary, about_error(name, summary.problem, isinstance(error, ConfigError)), post)
+
+    return _mailing(name, now, ended)
 
 
 def notify_starting(name: str, *, now: datetime | None = None) -> list[str]:
@@ -59,7 +67,7 @@ def send_mail(summary: RunSummary, name: str = "nightly") -> list[str]:
     def ended(name: str, post: Post) -> None:
         with suppress(OSError):  # the mail then says that it is left out
             report.write(page, name, summary, None)
-        _ended(name, summary, page, post)
+        _ended(name, summary, about_run(name, summary, page), post)
 
     problems = _shown(page, _mailing(name, None, ended))
     for problem in problems:
@@ -79,8 +87,7 @@ def _mailing(name: str, now: datetime | None, work: Callable[[str, Post], None])
     return problems
 
 
-def _ended(name: str, summary: RunSummary, page: Path | None, post: Post) -> None:
-    letter = about_run(name, summary, page)
+def _ended(name: str, summary: RunSummary, letter: Letter, post: Post) -> None:
     if not summary.ok:
         post.send("errors", replace(letter, subject=f"Error report: {letter.subject}"))
     post.send("completion", letter)

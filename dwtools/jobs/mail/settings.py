@@ -1,6 +1,5 @@
 """What params/mail.yml says."""
 
-import os
 import re
 from datetime import UTC, date, datetime, time, timedelta
 from email.utils import parseaddr
@@ -10,6 +9,7 @@ from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, Field, PlainValidator, model_validator
 
+from dwtools.config import connections
 from dwtools.config.options import Names, Options, to_span
 from dwtools.config.project import project_root, read_yaml
 from dwtools.core.errors import ConfigError
@@ -108,20 +108,22 @@ class Settings(Options):
 
 
 def environment() -> str | None:
-    name = os.environ.get("DWTOOLS_ENV") or None
-    if name and not re.fullmatch(r"[\w-]+", name):
+    """None for the default one."""
+    if (name := connections.environment()) == connections.DEFAULT_ENVIRONMENT:
+        return None
+    if not re.fullmatch(r"[\w-]+", name):
         raise ConfigError("DWTOOLS_ENV should be a plain name, such as test. Change it.")
     return name
 
 
-def in_environment(stem: str, suffix: str) -> str:
+def file_name(stem: str, suffix: str) -> str:
     """A file's name, such as mail.yml, or mail.test.yml where DWTOOLS_ENV is test."""
     return ".".join(filter(None, [stem, environment(), suffix]))
 
 
 def settings_file() -> Path:
     """An environment never falls back to the plain file, so that a test cannot mail production's lists."""
-    return project_root() / "params" / in_environment("mail", "yml")
+    return project_root() / "params" / file_name("mail", "yml")
 
 
 def read_settings() -> Settings | None:
