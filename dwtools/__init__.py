@@ -29,11 +29,20 @@ if TYPE_CHECKING:
     from dwtools.facts.lookup import Lookup
     from dwtools.facts.periodic import periodic_snapshot
     from dwtools.facts.result import FactResult
+    from dwtools.governance.backup.restore import restore
+    from dwtools.governance.backup.verify import verify_backup
+    from dwtools.governance.trace import Trace, trace
+    from dwtools.governance.trail import trail
     from dwtools.hashing.rows import row_hash
+    from dwtools.jobs.backup import backup
+    from dwtools.jobs.forecast import Promotion
+    from dwtools.jobs.lineage.build import lineage
+    from dwtools.jobs.lineage.result import Lineage
     from dwtools.jobs.mail.notifying import send_mail
     from dwtools.jobs.nightly import start_run
     from dwtools.jobs.places import source
     from dwtools.jobs.plan import plan_table, read_plan
+    from dwtools.jobs.promotion import promotion
     from dwtools.jobs.status import status
     from dwtools.loading.corrections import export_held
     from dwtools.loading.load import load
@@ -56,19 +65,23 @@ __all__ = [
     "Error",
     "FactResult",
     "HaltError",
+    "Lineage",
     "LoadResult",
     "Lookup",
     "Profile",
+    "Promotion",
     "Reconciliation",
     "ScdResult",
     "Screening",
     "Table",
-    "TransientError",
     "Timeline",
+    "Trace",
+    "TransientError",
     "accumulating_snapshot",
     "aggregate",
     "as_of",
     "audit_sql",
+    "backup",
     "bridge",
     "code_map",
     "code_system",
@@ -84,16 +97,19 @@ __all__ = [
     "hierarchy",
     "install_audit",
     "junk_dimension",
+    "lineage",
     "load",
     "periodic_snapshot",
     "pivot",
     "plan_table",
     "profile",
+    "promotion",
     "read",
     "read_plan",
     "reconcile",
     "remove_audit",
     "replicate",
+    "restore",
     "rollup",
     "row_hash",
     "scd",
@@ -108,10 +124,17 @@ __all__ = [
     "subset",
     "time_dimension",
     "timeline",
+    "trace",
+    "trail",
+    "verify_backup",
 ]
 
 # Imported on first use, so that `import dwtools` and the command line start at once.
 _HOMES = {
+    "backup": "jobs.backup",
+    "restore": "governance.backup.restore",
+    "verify_backup": "governance.backup.verify",
+    "trail": "governance.trail",
     "bridge": "facts.bridge",
     "export_sheet": "dimensions.special.written",
     "sheet_dimension": "dimensions.special.written",
@@ -160,6 +183,12 @@ _HOMES = {
     "audit_sql": "capture.audit_layer",
     "slots": "capture.log",
     "drop_slot": "capture.log",
+    "lineage": "jobs.lineage.build",
+    "Lineage": "jobs.lineage.result",
+    "promotion": "jobs.promotion",
+    "Promotion": "jobs.forecast",
+    "trace": "governance.trace",
+    "Trace": "governance.trace",
     "plan_table": "jobs.plan",
     "source": "jobs.places",
     "read_plan": "jobs.plan",

@@ -10,7 +10,9 @@ import click
 from dwtools import __version__
 from dwtools.cli.audit import audit
 from dwtools.cli.backup import backup, restore, trail, verify
+from dwtools.cli.lineage import lineage, trace
 from dwtools.cli.mail import mail, watch
+from dwtools.cli.promote import environment_option, promote
 from dwtools.cli.run import Pairs, load, run, tell
 from dwtools.cli.schedule import schedule
 from dwtools.cli.status import status
@@ -21,6 +23,7 @@ _COULD_NOT_RUN = 2
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="dwtools")
+@environment_option
 def commands() -> None:
     """Keep a data warehouse provably equal to its sources.
 
@@ -97,9 +100,12 @@ commands.add_command(trail)
 commands.add_command(verify)
 commands.add_command(mail)
 commands.add_command(load)
+commands.add_command(lineage)
+commands.add_command(promote)
 commands.add_command(run)
 commands.add_command(schedule)
 commands.add_command(status)
+commands.add_command(trace)
 commands.add_command(watch)
 
 

@@ -1,7 +1,10 @@
-"""From what `dw.connect` is given to an address."""
+"""From what `dw.connect` is given to an address, in the environment that is selected."""
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from urllib.parse import quote
 
@@ -13,6 +16,9 @@ from dwtools.core.address import Address
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import suggest
 
+ENVIRONMENT_VARIABLE = "DWTOOLS_ENV"
+DEFAULT_ENVIRONMENT = "default"  # that of params/connections.yml
+_chosen: ContextVar[str | None] = ContextVar("environment", default=None)
 _FILE_ENGINES = {".duckdb": "duckdb", ".sqlite": "sqlite", ".sqlite3": "sqlite", ".db": "sqlite"}
 _ALIASES = {"postgres": "postgresql", "mariadb": "mysql"}
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
@@ -25,22 +31,62 @@ def is_database_name(spelled: str) -> bool:
     return Path(spelled).suffix.lower() in _FILE_ENGINES or bool(re.fullmatch(r"[\w -]+", spelled))
 
 
+def environment() -> str:
+    return _chosen.get() or os.environ.get(ENVIRONMENT_VARIABLE) or DEFAULT_ENVIRONMENT
+
+
+@contextmanager
+def in_environment(name: str) -> Iterator[None]:
+    """Within the block, names resolve there."""
+    connections_file(name)
+    token = _chosen.set(name)
+    try:
+        yield
+    finally:
+        _chosen.reset(token)
+
+
+def connections_file(name: str) -> str:
+    """An environment's file, relative to the project. The name is matched to the files, and is never made a path."""
+    if name == DEFAULT_ENVIRONMENT:
+        return "params/connections.yml"
+    files = (project_root() / "params").glob("connections.*.yml")
+    known = sorted(found[1] for file in files if (found := re.fullmatch(r"connections\.([\w-]+)\.yml", file.name)))
+    if name in known:
+        return f"params/connections.{name}.yml"
+    listed = f"This project has: {', '.join(known)}." if known else "This project has none."
+    if not re.fullmatch(r"[\w-]+", name):  # not quoted: it may be a URL
+        raise ConfigError(f"An environment's name has only letters, digits, _ and -. {listed}")
+    raise ConfigError(f"There is no environment {name!r}. {listed} To add it, write params/connections.{name}.yml.")
+
+
+def refuse_shared(spelled: str) -> None:
+    """A database that a plan writes to must be named, or every environment would write to the same one."""
+    if (name := environment()) != DEFAULT_ENVIRONMENT and not _is_name(spelled):
+        raise ConfigError(
+            f"The plan gives its warehouse or a mart as {'a URL' if '://' in spelled else repr(spelled)}, which every "
+            f"environment would share. Name that database in {connections_file(name)}, and use the name in the plan."
+        )
+
+
+def _is_name(spelled: str) -> bool:
+    return bool(re.fullmatch(r"[\w .-]+", spelled)) and Path(spelled).suffix.lower() not in _FILE_ENGINES
+
+
 def resolve(target: str | os.PathLike[str] | URL, folder: Path | None = None) -> Address:
     """The address of a connection name, a URL or a database file. A relative path starts at `folder`."""
     spelled = target.render_as_string(hide_password=False) if isinstance(target, URL) else os.fspath(target)
-    if not re.fullmatch(r"[\w .-]+", spelled) or Path(spelled).suffix.lower() in _FILE_ENGINES:
+    if not _is_name(spelled):
         return _address(spelled, None, folder or Path.cwd())
-    root = project_root()
-    file = root / "params" / "connections.yml"
-    named = read_yaml(file) if file.exists() else {}
+    root, file = project_root(), connections_file(environment())
+    named = read_yaml(root / file) if (root / file).exists() else {}
     if spelled not in named:
         found = suggest(spelled, named) if named else "No connection is named there."
-        raise ConfigError(
-            f"There is no connection {spelled!r} in params/connections.yml. {found} "
-            "A URL, or the path of a .duckdb, .sqlite or .db file, will also do."
-        )
+        step = "A URL, or the path of a .duckdb, .sqlite or .db file, will also do."
+        step = step if environment() == DEFAULT_ENVIRONMENT else "An environment has only its own file's connections."
+        raise ConfigError(f"There is no connection {spelled!r} in {file}. {found} {step}")
     if not isinstance(named[spelled], str):
-        raise ConfigError(f"Connection {spelled!r} in params/connections.yml must be one URL or one file path.")
+        raise ConfigError(f"Connection {spelled!r} in {file} must be one URL or one file path.")
     return _address(named[spelled], spelled, root)
 
 

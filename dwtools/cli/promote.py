@@ -1,0 +1,37 @@
+"""`dwtools --env` and `dwtools promote`."""
+
+import os
+from pathlib import Path
+
+import click
+
+from dwtools.cli.lineage import of_plan, show
+
+
+def _select(context: click.Context, option: click.Parameter, name: str | None) -> None:
+    """It goes into the variable, which a notebook's kernel inherits."""
+    if name is not None:
+        from dwtools.config.connections import ENVIRONMENT_VARIABLE, connections_file
+
+        connections_file(name)
+        os.environ[ENVIRONMENT_VARIABLE] = name
+
+
+environment_option = click.option(
+    "--env",
+    metavar="NAME",
+    callback=_select,
+    expose_value=False,
+    help="Use params/connections.NAME.yml. By default the variable DWTOOLS_ENV names it.",
+)
+
+
+@click.command()
+@click.option("--to", required=True, metavar="NAME", help="The environment, such as production.")
+@of_plan
+def promote(to: str, plan: str, html: Path | None, as_json: bool) -> None:
+    """Show what running the plan in another environment would change. It writes nothing there."""
+    from dwtools.jobs.promotion import promotion
+
+    found = promotion(plan, to=to)
+    show(found, found.lines(), as_json, html)

@@ -1,0 +1,77 @@
+"""A private DuckDB file that stands in for another database, so that loads can be tried on it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from dwtools.core.address import Address
+from dwtools.core.errors import EngineError
+from dwtools.core.types import Column
+from dwtools.dialects.duckdb import Workspace
+from dwtools.dialects.duckdb_sql import quote, to_sql
+from dwtools.dialects.session import Query, Relation, Session, Shape
+
+
+@dataclass(frozen=True)
+class StandInAddress(Address):
+    """It gives the original's place, since that is how a ledger knows a source."""
+
+    original_place: str = ""
+    engine: str = "duckdb"
+    schema: str | None = "main"
+
+    @property
+    def place(self) -> str:
+        return self.original_place
+
+    @classmethod
+    def of(cls, original: Address, schema: str | None, folder: Path) -> "StandInAddress":
+        path = folder / f"{original.path.stem if original.path else 'dw_copy'}.duckdb"  # queries may use its name
+        url = sa.URL.create("duckdb", database=str(path))
+        return cls(original.label, url, path, original.place, original.url.get_backend_name(), schema)
+
+
+class StandIn(Workspace):
+    """It has the original's default schema, and takes queries in the original's SQL."""
+
+    address: StandInAddress
+
+    def default_schema(self) -> str:
+        return self.address.schema or ""
+
+    def clause(self, relation: Relation, columns: Sequence[Column] = ()) -> sa.FromClause:
+        return super().clause(self._translated(relation), columns)
+
+    def describe(self, relation: Relation) -> Shape:
+        return super().describe(self._translated(relation))
+
+    def _translated(self, relation: Relation) -> Relation:
+        if not isinstance(relation, Query) or self.address.engine == "duckdb":
+            return relation
+        import sqlglot
+        from sqlglot import exp
+
+        dialect = next((d.value for d in sqlglot.Dialects if d.value and self.address.engine.startswith(d.value)), None)
+        try:
+            query = sqlglot.parse_one(relation.sql, dialect=dialect)
+            for named in query.find_all(exp.Table, exp.Column):
+                if named.text("db").casefold() == self.default_schema().casefold():
+                    named.set("db", None)
+            return Query(query.sql("duckdb", unsupported_level=sqlglot.ErrorLevel.RAISE))
+        except sqlglot.errors.SqlglotError:
+            raise EngineError(f"A query on {self.address.label} cannot be run on a copy of it.") from None
+
+
+def copy_whole(original: Session, copy: StandInAddress) -> bool:
+    """Copy tables, views and macros, if the engine can. False if they must go one by one."""
+    if not isinstance(original, Workspace):
+        return False
+    name = original.scalar(sa.select(sa.func.current_database()))
+    original._run(f"ATTACH {to_sql(sa.literal(str(copy.path)))} AS dw__copy (READ_WRITE)")
+    try:
+        original._run(f"COPY FROM DATABASE {quote(name)} TO dw__copy")
+    finally:
+        original._run("DETACH dw__copy")
+    return True

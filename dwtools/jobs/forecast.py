@@ -1,0 +1,111 @@
+"""What promoting a plan would do."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, get_args
+
+from dwtools.core.names import plural
+from dwtools.display import Result
+
+Status = Literal["new", "changed", "unchanged", "unrepaired", "needs adopt", "halts", "fails", "skipped", "unknown"]
+_STOPPED = ("needs adopt", "halts", "fails", "skipped", "unknown")
+_COUNTS = ("inserted", "updated", "deleted", "held")
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """One table's load and verification together. Its counts are None where they are not known."""
+
+    name: str
+    status: Status
+    inserted: int | None = None
+    updated: int | None = None
+    deleted: int | None = None
+    held: int | None = None
+    columns: tuple[str, ...] = ()  # what would be added or widened
+    entry: tuple[str, ...] = ()  # how its entry differs from the last run's
+    notes: tuple[str, ...] = ()
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.status in _STOPPED
+
+    @property
+    def needs_attention(self) -> bool:
+        return self.is_stopped or self.status == "unrepaired" or bool(self.held)
+
+    @property
+    def details(self) -> tuple[str, ...]:
+        return (*self.entry, *self.columns, *self.notes)
+
+    def __str__(self) -> str:
+        counts = [f"{n:,} {name}" for name in _COUNTS if (n := getattr(self, name))]
+        return f"{self.name}: {', '.join([self.status, *counts])}"
+
+
+@dataclass(frozen=True, repr=False)
+class Promotion(Result):
+    template = "promotion"
+
+    environment: str
+    forecasts: tuple[Forecast, ...]
+    dropped: tuple[str, ...]  # in the last run's plan, and not in this one
+    settings: tuple[str, ...]  # how those differ from the last run's
+    last_run: str | None  # which that was, in words
+    problems: tuple[str, ...]  # why the run would be refused
+    notes: tuple[str, ...]
+
+    @property
+    def tables(self) -> dict[str, Forecast]:
+        return {table.name: table for table in self.forecasts}
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems and not any(table.needs_attention for table in self.forecasts)
+
+    @property
+    def remarks(self) -> Iterator[str]:
+        yield from self.settings
+        yield from (f"{name} is no longer in the plan. Its table would stay, and go stale." for name in self.dropped)
+        yield f"Compared with the plan of {self.last_run}." if self.last_run else "No plan has run there yet."
+        yield from self.notes
+
+    def lines(self) -> Iterator[str]:
+        """For a terminal."""
+        yield from (f"! {problem}" for problem in self.problems)
+        for table in self.forecasts:
+            yield f"  {table}"
+            yield from (f"    {line}" for line in table.details)
+        yield from self.remarks
+
+    def to_dict(self) -> dict[str, Any]:
+        data: dict[str, Any] = json.loads(json.dumps(asdict(self)))
+        return {"ok": self.ok, "tables": data.pop("forecasts"), **data}
+
+    def __str__(self) -> str:
+        statuses = [table.status for table in self.forecasts]
+        said = [f"{statuses.count(status)} {status}" for status in get_args(Status) if status in statuses]
+        said += [f"{plural(held, 'row')} held"] if (held := sum(t.held or 0 for t in self.forecasts)) else []
+        said += [f"{len(self.dropped)} no longer in the plan"] * bool(self.dropped)
+        refused = "the run would be refused; otherwise " * bool(self.problems)
+        return f"Dry run in {self.environment}: {refused}{', '.join(said)}"
+
+
+def differences(before: Mapping[str, Any], after: Mapping[str, Any], path: str = "") -> Iterator[str]:
+    """Between two entries, or two plans' settings."""
+    for name in {**before, **after}:
+        old, new = before.get(name), after.get(name)
+        if isinstance(old, dict) and isinstance(new, dict):
+            yield from differences(old, new, f"{path}{name}.")
+        elif name not in before:
+            yield f"The plan adds {path}{name}: {_shown(new)}"
+        elif name not in after:
+            yield f"The plan drops {path}{name}: {_shown(old)}"
+        elif old != new:
+            how = "" if (path, name) == ("", "rows") else f" from {_shown(old)} to {_shown(new)}"
+            yield f"The plan changes {path}{name}{how}"
+
+
+def _shown(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

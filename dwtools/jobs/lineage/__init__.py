@@ -1,0 +1,1 @@
+"""Where each column of a plan comes from, and what it feeds."""

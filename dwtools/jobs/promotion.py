@@ -1,0 +1,170 @@
+"""`dw.promotion`: what a plan would do in another environment, found by running it on a private copy."""
+
+import json
+import os
+from dataclasses import replace
+from typing import Any
+
+from dwtools.config.connections import in_environment, refuse_shared
+from dwtools.core.errors import ConfigError, EngineError, Error, HaltError
+from dwtools.core.names import RESTATED, find, is_ours
+from dwtools.dialects import Query
+from dwtools.jobs.forecast import Forecast, Promotion, Status, differences
+from dwtools.jobs.order import tables_in
+from dwtools.jobs.origin import last_run, refuse_other_environment
+from dwtools.jobs.plan import DEFAULT, Plan, read_plan
+from dwtools.jobs.rehearsal import Rehearsal, rehearsal_of
+from dwtools.jobs.step import PlanTable
+from dwtools.ledger.runs import RunEntry
+from dwtools.loading.folder import DropFolder
+from dwtools.loading.result import LoadResult
+from dwtools.tables.database import locate
+
+
+def promotion(plan: Plan | str | os.PathLike[str] = DEFAULT, *, to: str) -> Promotion:
+    """What running a plan in the environment `to` would change. It writes nothing there, nor in any source."""
+    with in_environment(to):
+        plan = _read_again(plan) if isinstance(plan, Plan) else read_plan(plan)
+        for site in plan.sites:
+            refuse_shared(site.spelled)
+        with rehearsal_of(plan) as rehearsal:
+            last, problems, done = _prepare(plan, rehearsal)
+            for table in (table for table in plan.tables if table.name not in done):
+                done[table.name] = _forecast(table, rehearsal, done)
+    before, after = json.loads(last.plan or "") if last else {"tables": {}}, dict(plan.document)
+    old, new = before.pop("tables"), after.pop("tables")
+    forecasts = (replace(done[t.name], entry=_entry_changes(t.name, old, new) if last else ()) for t in plan.tables)
+    return Promotion(
+        to,
+        tuple(forecasts),
+        tuple(name for name in old if not find(name, new)),
+        tuple(differences(before, after)) if last else (),
+        last and f"run {last.run_id}" + (f", at commit {last.git_commit}" if last.git_commit else ""),
+        tuple(problems),
+        _notes(plan, rehearsal),
+    )
+
+
+def _read_again(plan: Plan) -> Plan:
+    """Its connections are those of the environment that it was read in."""
+    if plan.rerun is None:
+        raise ConfigError("Only a plan in a file can be promoted. Write it to one, and give its path.")
+    given = dict(zip(plan.rerun[::2], plan.rerun[1::2], strict=True))
+    return read_plan(given.get("plan", DEFAULT), warehouse=given.get("warehouse"))
+
+
+def _prepare(plan: Plan, rehearsal: Rehearsal) -> tuple[RunEntry | None, list[str], dict[str, Forecast]]:
+    """Copy each database. Gives the last run, why this one would be refused, and the tables of unreachable marts."""
+    last, problems, failed = None, [], dict[str, Forecast]()
+    for site in plan.sites:
+        if (path := site.database.address.path) and not path.exists():
+            rehearsal.copy(site, None)
+            continue
+        try:
+            with site.ledger() as ledger:
+                rehearsal.copy(site, ledger)
+                last = last if site.is_mart else last_run(ledger)
+                try:
+                    refuse_other_environment(ledger)
+                except ConfigError as error:
+                    problems.append(str(error))
+        except Error as error:
+            if not site.is_mart:
+                raise
+            failed |= {n: Forecast(n, "fails", notes=(f"Its mart could not be read. {error}",)) for n in site.tables}
+    return last, problems, failed
+
+
+def _forecast(table: PlanTable, rehearsal: Rehearsal, done: dict[str, Forecast]) -> Forecast:
+    needed = [done[name] for name in table.after]
+    if causes := [other.name for other in needed if other.is_stopped and other.status != "unknown"]:
+        return Forecast(table.name, "skipped", notes=(f"{', '.join(causes)} would not load.",))
+    if causes := [other.name for other in needed if other.is_stopped]:
+        return Forecast(table.name, "unknown", notes=(f"It needs {', '.join(causes)}, which could not be tried.",))
+    tried = rehearsal.table(table)
+    try:
+        return _run(tried, _views_read(table, rehearsal))
+    except Error as error:
+        status: Status = "halts" if isinstance(error, HaltError) else "fails"
+        failed = Forecast(table.name, status, notes=(str(error),))
+        if isinstance(error, ConfigError) and "adopt=True" in str(error):
+            return _dry(tried, replace(failed, status="needs adopt"), "The counts are with adopt.", adopt=True)
+        place = table.origin and isinstance(table.origin.relation, Query) and table.origin.database.address.place
+        if isinstance(error, EngineError) and place in rehearsal.foreign:  # the copy's engine may be what is at fault
+            said = "Its query did not run on the copy. The counts are against today's inputs, and without a repair."
+            return _dry(table, Forecast(table.name, "unknown"), said)
+        return failed
+
+
+def _run(table: PlanTable, notes: list[str]) -> Forecast:
+    is_new = _columns(table) is None
+    result = table.load()
+    counts = _counts(result)
+    said = [note for note in result.notes if note.startswith(RESTATED) or not isinstance(table.source, DropFolder)]
+    said += [check.finding for check in result.screens if check.status in ("failed", "could not run")]
+    status: Status | None = None
+    try:
+        # A drop folder's files are verified one by one, as they load.
+        if (check := table.verify()) and check.repaired:
+            found = {"inserted": check.found.added, "updated": check.found.changed, "deleted": check.found.removed}
+            counts |= {name: counts[name] + count for name, count in found.items()}
+            said += [f"Its verification would repair {check.repaired:,} of these.", *check.notes]
+        counts["held"] = max(counts["held"], check.held if check else 0)
+    except Error as error:
+        said.append(f"It would load, but its verification would stop. {error}")
+        status = "unrepaired"
+    columns = [str(change) for change in result.schema_changes if change.change in ("added", "widened")]
+    said += [str(change) for change in result.schema_changes if change.change not in ("added", "widened")]
+    columns = [f"Columns: {', '.join(made)}"] if is_new and (made := _columns(table)) else columns
+    is_changed = columns or counts["inserted"] or counts["updated"] or counts["deleted"]
+    status = status or ("new" if is_new else "changed" if is_changed else "unchanged")
+    return Forecast(table.name, status, **counts, columns=tuple(columns), notes=tuple(dict.fromkeys(said + notes)))
+
+
+def _dry(table: PlanTable, forecast: Forecast, note: str, **options: Any) -> Forecast:
+    """With the counts of a dry run, if that gives any."""
+    try:
+        result = replace(table, options=table.options.model_copy(update={"dry_run": True, **options})).load()
+    except Error as error:
+        return replace(forecast, notes=(*forecast.notes, f"A dry run gave no counts. {error}"))
+    columns = tuple(map(str, result.schema_changes))
+    return replace(forecast, **_counts(result), columns=columns, notes=(*forecast.notes, note))
+
+
+def _counts(result: LoadResult) -> dict[str, Any]:
+    counts = {name: getattr(result, name) for name in ("inserted", "updated", "deleted")}
+    return counts | {"held": result.held + result.rejected}
+
+
+def _columns(table: PlanTable) -> list[str] | None:
+    """None if the table does not exist."""
+    with table.target.database.session() as session:
+        assert not isinstance(table.target.relation, Query)
+        name, exists = locate(session, table.target.relation)
+        return [f"{c.name} {c.type}" for c in session.describe(name).columns if not is_ours(c.name)] if exists else None
+
+
+def _views_read(table: PlanTable, rehearsal: Rehearsal) -> list[str]:
+    if not table.origin or not (views := rehearsal.views.get(table.origin.database.address.place)):
+        return []
+    relation = table.origin.relation
+    read = tables_in(relation.sql, table.origin.database) if isinstance(relation, Query) else [relation]
+    stale = (name for name in read if name and name.name.casefold() in views)
+    return [f"The counts are against the view {name} as it is today." for name in stale]
+
+
+def _entry_changes(name: str, old: dict[str, Any], new: dict[str, Any]) -> tuple[str, ...]:
+    if name not in new:  # a replica, whose original's entry says so
+        return ()
+    known = find(name, old)
+    return tuple(differences(old[known], new[name])) if known else ("It is new to the plan.",)
+
+
+def _notes(plan: Plan, rehearsal: Rehearsal) -> tuple[str, ...]:
+    notes = [
+        f"{site.spelled} was tried as a copy in another engine, so its own constraints and limits were not."
+        for site in plan.sites
+        if site.database.address.place in rehearsal.foreign
+    ]
+    folders = dict.fromkeys(table.source.label for table in plan.tables if isinstance(table.source, DropFolder))
+    return (*notes, *(f"Whichever environment runs first in this project takes the files of {f}." for f in folders))

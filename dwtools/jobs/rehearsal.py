@@ -1,0 +1,128 @@
+"""Private copies of a plan's databases, and its tables as loads into those, which leave their sources as they are."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from dwtools.capture.feed import Bookmark, Events, Request
+from dwtools.capture.log import LogFeed
+from dwtools.core import journal
+from dwtools.core.errors import ConfigError
+from dwtools.core.names import is_ours
+from dwtools.core.types import TEXT, UNKNOWN, Column
+from dwtools.dialects import Rows, Session, TableName, Workspace, cast
+from dwtools.dialects.stand_in import StandIn, StandInAddress, copy_whole
+from dwtools.jobs.plan import Plan
+from dwtools.jobs.sites import Site
+from dwtools.jobs.step import PlanTable
+from dwtools.ledger.book import Ledger
+from dwtools.ledger.schema import WATERMARKS
+from dwtools.loading.folder import DropFolder
+from dwtools.loading.load import source_of
+from dwtools.tables import Database, DatabaseTable, Table
+from dwtools.tables.conversion.rows import convert
+from dwtools.tables.database import table_name
+from dwtools.tables.staged import Staged
+from dwtools.tables.table import Reading
+
+
+class _Copy(Database):
+    def session(self, *, write: bool = False) -> AbstractContextManager[Session]:
+        return closing(StandIn(self.address, write=write, wait=self.wait))
+
+
+class _KeptFolder(DropFolder):
+    def put_away(self, path: Path) -> str:
+        return self.free_name(path.name)
+
+
+class _KeptLog(LogFeed):
+    def read(self, workspace: Workspace, reading: Reading, request: Request) -> Events:
+        return super().read(workspace, reading, replace(request, writes=False))
+
+    def confirm(self, bookmark: Bookmark) -> None:
+        """Its slot stays where it is."""
+
+
+class Rehearsal:
+    def __init__(self, plan: Plan, folder: Path) -> None:
+        self._said, self._folder = json.dumps(plan.document, ensure_ascii=False).casefold(), folder
+        self.copies: dict[str, Database] = {}  # by place
+        self.foreign: set[str] = set()  # the places whose engine is not the copy's
+        self.views: dict[str, set[str]] = {}  # by place, those that were copied as tables, in lower case
+
+    def copy(self, site: Site, ledger: Ledger | None) -> None:
+        """Without a ledger, the database does not exist yet."""
+        original, folder = site.database.address, Path(tempfile.mkdtemp(dir=self._folder))
+        address = StandInAddress.of(original, ledger.session.default_schema() if ledger else "main", folder)
+        copy = _Copy(address)
+        if address.engine != address.url.get_backend_name():
+            self.foreign.add(original.place)
+        if ledger and not copy_whole(ledger.session, address):
+            with closing(StandIn(address, write=True, wait=0)) as workspace, ExitStack() as held:
+                with suppress(ConfigError):  # not every engine can
+                    held.enter_context(ledger.session.snapshot())
+                for table in list(self._concerned(site, ledger)):
+                    _copy_table(ledger.session, workspace, table)
+        self.copies[original.place] = copy
+
+    def _concerned(self, site: Site, ledger: Ledger) -> Iterator[TableName]:
+        """The ledger, the tables that it knows, those beside them, and any whose name is somewhere in the plan."""
+        session = ledger.session
+        loaded = [table_name(row["table_name"]) for row in ledger.rows(WATERMARKS)] + list(site.tables.values())
+        starts, default = tuple(table.name.casefold() for table in loaded), session.default_schema()
+        used = {(table.schema or "").casefold() for table in loaded}
+        others = [s for s in session.schemas() if s != default and (s.casefold() in used or self._names(s))]
+        views = self.views[site.database.address.place] = set()
+        for schema in (None, *others):
+            real = session.tables(schema, views=False)
+            for name in session.tables(schema):
+                folded = name.casefold()
+                if name in real and (is_ours(name) or folded.startswith(starts) or self._names(name)):
+                    yield TableName(name, schema)
+                elif folded.removesuffix("_current") not in starts and self._names(name):  # its load makes that again
+                    views.add(folded)
+                    yield TableName(name, schema)
+
+    def _names(self, name: str) -> bool:
+        return name.casefold() in self._said
+
+    def table(self, table: PlanTable) -> PlanTable:
+        target = DatabaseTable(self.copies[table.target.database.address.place], table.target.relation)
+        source: Table = table.source
+        if isinstance(source, DropFolder):
+            source = _KeptFolder(source.path, source.options)
+        elif isinstance(source, LogFeed):
+            source = _KeptLog(source.table)
+        elif table.origin and (copy := self.copies.get(table.origin.database.address.place)):
+            source = source_of(DatabaseTable(copy, table.origin.relation), table.options)
+        return replace(table, source=source, target=target)
+
+
+def _copy_table(original: Session, copy: Workspace, table: TableName) -> None:
+    with copy.sweeping():
+        columns = original.describe(table).columns
+        staged = Staged(copy, str(table), original.stage(copy, table, columns))
+        typed = convert(staged, stored={c.name: c.type for c in columns if c.type != UNKNOWN}, keep_all=True)
+        made = tuple(Column(c.name, TEXT if c.type == UNKNOWN else c.type) for c in typed.columns)
+        copy.create(table, made)
+        copy.insert(
+            table, Rows(copy, sa.select(*(cast(typed.rows.c[c.name], c.type).label(c.name) for c in made)), made)
+        )
+
+
+@contextmanager
+def rehearsal_of(plan: Plan) -> Iterator[Rehearsal]:
+    """Under `dwtools run`, its loads are no part of the run's verdict or logs."""
+    hidden = {name: os.environ.pop(name) for name in (journal.VARIABLE, journal.KEYS_VARIABLE) if name in os.environ}
+    try:
+        with tempfile.TemporaryDirectory(prefix="dwtools-") as folder:
+            yield Rehearsal(plan, Path(folder).resolve())
+    finally:
+        os.environ.update(hidden)
