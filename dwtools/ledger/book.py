@@ -1,35 +1,21 @@
 """Opening the ledger, and reading and writing its rows."""
 
-import getpass
-import os
-from datetime import UTC, datetime
 from typing import Any
 
 import sqlalchemy as sa
 
 from dwtools.core.errors import ConfigError
 from dwtools.dialects import Expression, Session
-from dwtools.ledger.schema import FORMAT, HEAD, TABLES, LedgerTable
-
-
-def now() -> datetime:
-    """The ledger's times are in UTC."""
-    return datetime.now(UTC).replace(tzinfo=None)
-
-
-def user_name() -> str:
-    """The account that this process runs under."""
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # a container's user may have no name
-        return f"uid {os.getuid()}"
+from dwtools.ledger.schema import FORMAT, HEAD, RESTORING, TABLES, LedgerTable
+from dwtools.tables.log import now as now
+from dwtools.tables.log import user_name as user_name
 
 
 class Ledger:
     """The `dw_` tables of one warehouse. A session that may write makes them if they are missing."""
 
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    def __init__(self, session: Session, restoring: bool = False) -> None:
+        self.session, self._restoring = session, restoring
         self._clauses: dict[LedgerTable, Any] = {}
         self.exists = self._is_whole()
         if session.write and not self.exists:
@@ -38,7 +24,12 @@ class Ledger:
             self.exists = True
 
     def _is_whole(self) -> bool:
-        if not self.has(HEAD):
+        names = self.session.tables(None, views=False)
+        if RESTORING.name.name in names and not self._restoring:
+            raise ConfigError(
+                f"A restore into {self.session.address.label} has not finished. Let it end, or run it again."
+            )
+        if HEAD.name.name not in names:
             return False
         found = self.session.scalar(sa.select(self.table(HEAD).c.format))
         if found not in (None, FORMAT):

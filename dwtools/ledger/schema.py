@@ -6,6 +6,7 @@ import sqlalchemy as sa
 
 from dwtools.core.types import INTEGER, TEXT, TIMESTAMP, Column, Type
 from dwtools.dialects import Expression, Rows, TableName, Workspace, cast
+from dwtools.tables import log
 
 FORMAT = 1
 
@@ -171,6 +172,7 @@ HASHES = LedgerTable(
     key_hash=TEXT,
     row_hash=TEXT,
 )
+LOG = LedgerTable(log.NAME.name, ("entry_id",), ("action", "run_id"), **log.TYPES)
 # Each of the next six is made by the first load that needs it.
 FILES = LedgerTable(
     "dw_files",
@@ -209,7 +211,10 @@ AGGREGATES = LedgerTable("dw_aggregates", (), ("table_name", "base"), table_name
 # Made last, so that its row shows the ledger to be whole.
 HEAD = LedgerTable("dw_ledger", (), ("flag_run_id",), format=INTEGER, flag_run_id=TEXT)
 FLAG = LedgerTable("dss_completion_flag", (), ("dss_status",), dss_status=TEXT)
+# It is there only while a restore is unfinished, and lists the tables that the restore makes.
+RESTORING = LedgerTable("dw_restoring", (), (), schema_name=TEXT, table_name=TEXT)
 
-TABLES = (LOADS, WATERMARKS, RUNS, EVENTS, SUSPENDED, CORRECTIONS, AUDITS, SCREENINGS, HASHES, HEAD)
-_OPTIONAL = (FLAG, FILES, SNAPSHOTS, DIMENSIONS, LOOKUPS, REDIRECTS, AGGREGATES)
-RESERVED = frozenset(table.name.name for table in (*TABLES, *_OPTIONAL))
+TABLES = (LOADS, WATERMARKS, RUNS, EVENTS, SUSPENDED, CORRECTIONS, AUDITS, SCREENINGS, HASHES, LOG, HEAD)
+_OPTIONAL = (FLAG, FILES, SNAPSHOTS, DIMENSIONS, LOOKUPS, REDIRECTS, AGGREGATES, RESTORING)
+BY_NAME = {table.name.name: table for table in (*TABLES, *_OPTIONAL)}
+RESERVED = frozenset(BY_NAME)

@@ -14,6 +14,7 @@ from dwtools.loading.target import Target
 from dwtools.tables.table import Reading
 
 VERSION = 1
+HOME = "the warehouse"  # the place of a source that is in its target's database
 
 
 def describe(
@@ -28,13 +29,13 @@ def describe(
         if there.place == here.place:
             if relation == target.name:
                 raise ConfigError(f"{relation} cannot be loaded from itself. Name another table.")
-            places.append("the warehouse")
+            places.append(HOME)
         elif there.path and here.path and there.path.anchor == here.path.anchor:  # so the project can be moved
             places.append(os.path.relpath(there.path, here.path.parent))
         schema = session.default_schema()
         if isinstance(relation, Query):  # a digest, since SQL may hold values. Its layout is no part of it.
             sql = re.sub(r"""('[^']*'|"[^"]*"|--.*\n)|\s+""", lambda found: found[1] or " ", relation.sql)
-            rows = "the query " + hashlib.sha256(f"{schema} {sql}".encode()).hexdigest()[:16]
+            rows = f"the query {hashlib.sha256(sql.encode()).hexdigest()[:16]} (schema {schema})"
         else:
             rows = f"the table {relation.schema or schema}.{relation.name}"
     return {
@@ -46,6 +47,15 @@ def describe(
         "cursor": cursor and cursor.casefold(),
         "capture": capture,
     }
+
+
+def in_schema(rows: str, old: str | None, new: str | None) -> str:
+    """A description's `rows`, once their database has been restored under another default schema."""
+    if rows.startswith(table := f"the table {old}."):
+        return f"the table {new}.{rows.removeprefix(table)}"
+    if rows.startswith("the query ") and rows.endswith(schema := f" (schema {old})"):
+        return f"{rows.removesuffix(schema)} (schema {new})"
+    return rows
 
 
 def claim(target: Target, position: Position | None, description: dict[str, Any], adopt: bool) -> Position | None:

@@ -9,6 +9,7 @@ from dwtools.core import journal
 from dwtools.core.errors import ConfigError, Error, HaltError
 from dwtools.dialects import TableName
 from dwtools.ledger.book import Ledger, now
+from dwtools.ledger.chain import log_loads
 from dwtools.ledger.loads import LoadEntry, begin_load, fail_load, last_verified, recent_loads
 from dwtools.ledger.runs import settle_flag
 from dwtools.ledger.schema import VERIFY
@@ -73,11 +74,14 @@ def take_turn(
                 with suppress(Error):  # the warehouse may be what failed
                     if writes:
                         fail_load(ledger, _failed(turn.entry, error))
+                        log_loads(ledger)
                     if writes and mode == VERIFY and isinstance(error, HaltError):
                         settle_flag(ledger)
                     if writes and journal.run_id():
                         past |= _screenings(turn)
                 raise
+            if writes:
+                log_loads(ledger)
             if writes and journal.run_id():
                 past |= _screenings(turn)
             if writes and settles:

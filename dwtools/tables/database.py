@@ -6,19 +6,23 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 import sqlalchemy as sa
 
 from dwtools.config.connections import resolve
 from dwtools.core.address import Address
-from dwtools.core.errors import ConfigError
+from dwtools.core.errors import ConfigError, Error
 from dwtools.core.names import find, suggest
+from dwtools.core.progress import say
 from dwtools.core.types import Column
 from dwtools.dialects import Query, Relation, Session, TableName, Wanted, Workspace, open_session, workspace_for
+from dwtools.tables.log import Entry, digest, event, has_log, record
 from dwtools.tables.staged import Staged
 from dwtools.tables.table import PREVIEW_ROWS, Preview, Reading, Table
 
 _WAIT = 3600.0
+_LOG_WAIT = 60.0
 
 
 class Database:
@@ -37,12 +41,30 @@ class Database:
     def snapshot(self) -> Iterator["Database"]:
         """The database as it is now. Within the block, all its tables and queries are read as of this one instant."""
         self.must_exist()
-        with open_session(self.address, write=False, wait=self.wait) as session, session.snapshot():
-            frozen = _Frozen(self, session)
-            try:
-                yield frozen
-            finally:
-                frozen.held = None
+        unlogged: list[Entry] = []
+        try:
+            with open_session(self.address, write=False, wait=self.wait) as session, session.snapshot():
+                frozen = _Frozen(self, session, unlogged)
+                try:
+                    yield frozen
+                finally:
+                    frozen.held = None
+        finally:
+            for entry in unlogged:
+                self.log(entry)
+
+    def log(self, entry: Entry) -> bool:
+        """Add to the ledger's log, if there is one. False if that failed, as it does for a user who may only read."""
+        try:
+            with self.session() as session:
+                if not has_log(session):
+                    return True
+            with open_session(self.address, write=True, wait=min(self.wait, _LOG_WAIT)) as session:
+                record(session, entry)
+        except Error as error:
+            say(f"This {entry.action} is not in the log of {self.label}. {error}")
+            return False
+        return True
 
     def table(self, name: str, *, schema: str | None = None) -> "DatabaseTable":
         """A table or view, which need not exist yet. If its name has a dot, pass `schema` ("" for the default)."""
@@ -71,15 +93,21 @@ class Database:
 
 
 class _Frozen(Database):
-    def __init__(self, database: Database, held: Session) -> None:
+    def __init__(self, database: Database, held: Session, unlogged: list[Entry]) -> None:
         super().__init__(database.address, database.wait)
         self.held: Session | None = held
+        self._unlogged = unlogged
         self.instant = datetime.now(UTC).replace(tzinfo=None)
 
     def session(self, *, write: bool = False) -> AbstractContextManager[Session]:
         if write or self.held is None:
             raise ConfigError(f"A snapshot of {self.label} can only be read, and only inside its with block.")
         return nullcontext(self.held)
+
+    def log(self, entry: Entry) -> bool:
+        """Once the snapshot ends, since a file that is being read cannot be written."""
+        self._unlogged.append(entry)
+        return True
 
 
 def connect(target: str | os.PathLike[str] | sa.URL, *, wait: float = _WAIT, folder: Path | None = None) -> Database:
@@ -124,6 +152,13 @@ class DatabaseTable(Table):
                 return Staged(workspace, self.label, session.stage(workspace, relation, columns, wanted))
 
             yield Reading(shape.columns, stage, shape.primary_key, (session, relation))
+
+    def log_export(self, path: Path, **detail: Any) -> Path:
+        """A query is logged as a digest, since SQL may hold values."""
+        query = digest(self.relation.sql) if isinstance(self.relation, Query) else None
+        table = None if query else str(self.relation)
+        self.database.log(event("export", table, file=str(path.absolute()), query=query, **detail))
+        return path
 
     def count(self) -> int:
         with self.database.session() as session:

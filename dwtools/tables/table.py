@@ -141,7 +141,11 @@ class Table(ABC):
     def export(self, path: str | os.PathLike[str]) -> Path:
         """Write all rows to a .csv, .parquet or .xlsx file."""
         table = self.to_arrow()
-        return export(Path(path), table.schema, table.to_batches())
+        return self.log_export(export(Path(path), table.schema, table.to_batches()), rows=table.num_rows)
+
+    def log_export(self, path: Path, **detail: Any) -> Path:
+        """Record that rows of this table were written to `path`, if it is in a warehouse."""
+        return path
 
     def preview(self) -> Preview:
         with workspace_for() as workspace:

@@ -1,0 +1,54 @@
+"""A private folder that appears whole, or not at all."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from dwtools.core.errors import ConfigError
+
+
+def must_be_free(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise ConfigError(f"{folder} exists, and is not an empty folder. Name a new one.")
+
+
+@contextmanager
+def drafting(folder: Path) -> Iterator[Path]:
+    """A draft to fill, which becomes `folder` once the block has ended well and all of it is on disk."""
+    must_be_free(folder)
+    folder, draft = folder.resolve(), None
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", suffix=".partial", dir=folder.parent))
+        yield draft
+        for path in (*draft.rglob("*"), draft):
+            path.chmod(0o700 if path.is_dir() else 0o600)
+            _flush(path)
+        with suppress(FileNotFoundError):
+            folder.rmdir()
+        draft.rename(folder)
+        _flush(folder.parent)
+    except OSError as error:
+        at = f" ({error.filename})" if error.filename else ""
+        raise ConfigError(
+            f"{folder} was not written: {error.strerror or error}{at}. Mend that, and run again."
+        ) from None
+    finally:
+        if draft:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def _flush(path: Path) -> None:
+    if path.is_file():
+        with path.open("ab") as file:
+            os.fsync(file.fileno())
+        return
+    with suppress(OSError):  # not every system can flush a folder
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,111 @@
+"""Logging loads and runs once they have committed, along with any that a crash kept out of the log."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import sqlalchemy as sa
+
+from dwtools.core.errors import Error
+from dwtools.core.progress import say
+from dwtools.ledger.book import Ledger
+from dwtools.ledger.schema import CORRECTIONS, LOADS, RUNS, VERIFY
+from dwtools.tables.log import Entry, Log, canonical, digest, now, user_name
+
+Row = dict[str, Any]
+
+RUN = "run"
+RUN_STATE = ("status", "ended_at", "table_names")  # what changes in a run's row, when it ends or is resumed
+_CHANGES = ("rows_inserted", "rows_updated", "rows_deleted")
+
+
+def log_loads(ledger: Ledger) -> None:
+    """Call it outside any transaction, and without the ledger's lock."""
+    with _appending(ledger):
+        pass
+
+
+def log_run(ledger: Ledger, run_id: str | None = None) -> None:
+    """Call it, likewise, after a run has begun or ended."""
+    with _appending(ledger) as entries:
+        entries += _unlogged_runs(ledger, run_id)
+
+
+@contextmanager
+def _appending(ledger: Ledger) -> Iterator[list[Entry]]:
+    try:
+        with ledger.session.lock("the ledger"), ledger.session.transaction():
+            log = Log(ledger.session)
+            last, loads = log.last.last_load_id or 0, ledger.table(LOADS)
+            rows = ledger.rows(LOADS, loads.c.load_id > last)
+            if waiting := open_loads(log.last):
+                rows += ledger.rows(LOADS, loads.c.load_id.in_(waiting))
+            running = sorted(row["load_id"] for row in rows if row["status"] == "running")
+            last = max([last, *(row["load_id"] for row in rows)])
+            entries = list(_load_entries(ledger, [row for row in rows if row["status"] != "running"]))
+            yield entries
+            for entry in entries:
+                log.append(replace(entry, last_load_id=last, open_loads=",".join(map(str, running)) or None))
+    except Error as error:  # what was committed stands
+        say(f"dw_log was not written, and the next load or run will catch up. {error}")
+
+
+def open_loads(entry: Entry) -> list[int]:
+    return [int(number) for number in re.findall(r"\d{1,18}", entry.open_loads or "")]
+
+
+def by_load(rows: Sequence[Row]) -> dict[int, list[Row]]:
+    found = defaultdict(list)
+    for row in rows:
+        found[row["load_id"]].append(row)
+    return found
+
+
+def load_hash(loads: Sequence[Row], corrections: Sequence[Row]) -> str:
+    return digest(*map(canonical, loads), *sorted(map(canonical, corrections)))
+
+
+def run_hash(run: Row) -> str:
+    return digest(canonical({name: value for name, value in run.items() if name not in RUN_STATE}))
+
+
+def run_state(run: Row) -> str:
+    return canonical({name: run[name] for name in RUN_STATE})
+
+
+def is_running(state: str | None) -> bool:
+    return '"status":"running"' in (state or "")
+
+
+def _load_entries(ledger: Ledger, loads: Sequence[Row]) -> Iterator[Entry]:
+    if not loads:
+        return
+    first = min(row["load_id"] for row in loads)
+    corrections = by_load(ledger.rows(CORRECTIONS, ledger.table(CORRECTIONS).c.load_id >= first))
+    for row in sorted(loads, key=lambda row: row["load_id"]):
+        own, changes = corrections[row["load_id"]], {name: row[name] or None for name in _CHANGES}
+        action = "load" if row["load_mode"] != VERIFY else "repair" if any(changes.values()) else "verification"
+        place = (row["table_name"], row["load_id"], row["run_id"])
+        entry = Entry(0, row["ended_at"] or row["started_at"], row["user_name"], action, *place)
+        for who, count in Counter(correction["corrected_by"] for correction in own).items():
+            yield replace(entry, action="correction", user_name=who, detail=canonical({"rows": count}))
+        detail = canonical({"status": row["status"], **changes})
+        yield replace(entry, detail=detail, content_hash=load_hash([row], own))
+
+
+def _unlogged_runs(ledger: Ledger, run_id: str | None) -> Iterator[Entry]:
+    """A run that the log has as ended is logged again only if it is named or resumed, so no edit gets in unseen."""
+    log, runs = Log(ledger.session).table, ledger.table(RUNS)
+    select = sa.select(log.c.run_id, log.c.detail).where(log.c.action == RUN).order_by(log.c.entry_id)
+    logged = dict(ledger.session.fetch(select))
+    select = sa.select(runs.c.run_id, *(runs.c[name] for name in RUN_STATE)).order_by(runs.c.started_at)
+    for found, *values in ledger.session.fetch(select):
+        was, state = logged.get(found), run_state(dict(zip(RUN_STATE, values, strict=True)))
+        if was != state and (was is None or found == run_id or is_running(was) or is_running(state)):
+            for row in ledger.rows(RUNS, run_id=found):
+                when = row["ended_at"] or (now() if was else row["started_at"])
+                who = user_name() if found == run_id else row["user_name"]
+                yield Entry(0, when, who, RUN, run_id=found, detail=state, content_hash=run_hash(row))
