@@ -358,9 +358,10 @@ def test_the_deadline(serve):
         page.unlink()
     assert watch(at(23, 7)).met and watch(at(24, 6, 59)).met and missed() == []
 
+    night(at(24), FINE, left_out=(("visits", "not selected"),))
     assert not watch(at(24, 7)).met and not watch(at(24, 8)).met
     assert missed() == [
-        "24 Mar 2026, 07:00 GMT. No run has finished since 23 Mar 2026, 19:00 GMT. Check the scheduler."
+        "24 Mar 2026, 07:00 GMT. No whole run has finished since 23 Mar 2026, 19:00 GMT. Check the scheduler."
     ]
 
     summary, page = written(at(25), seconds=0, problem="Going.")
@@ -375,7 +376,7 @@ def test_the_deadline(serve):
     watch(at(26, 7))
     assert missed() == ["26 Mar 2026, 07:00 GMT. The run did not finish. The warehouse is down."]
 
-    night(at(27, 22), FINE)  # an evening run is early, and not late
+    night(at(27, 22), FINE, left_out=(("a", "disabled"),))  # an evening run is early, and not late
     assert watch(at(28, 7)).met and missed() == []
 
     night(at(29), FINE, seconds=4.5 * 3600)  # the clocks have gone forward

@@ -29,7 +29,7 @@ def write(page: Path, name: str, summary: RunSummary, notebook: Any | None) -> N
     facts = {"name": name, "verdict": summary.verdict, "status": summary.exit_status, "seconds": summary.seconds}
     facts["started"] = summary.started_at.isoformat(" ")
     facts |= {"run_id": summary.run_id, "environment": environment()}
-    facts |= {"finished": not summary.problem, "pending": bool(summary.problem) and not summary.seconds}
+    facts |= {"finished": is_whole(summary), "pending": bool(summary.problem) and not summary.seconds}
     blocks = [block for cell in notebook.cells for block in _blocks(cell)] if notebook else []
     grouped = groupby(blocks, key=lambda block: block[0] == "code")
     blocks = [
@@ -44,6 +44,11 @@ def write(page: Path, name: str, summary: RunSummary, notebook: Any | None) -> N
             "index",
             runs=sorted(runs(page.parent), key=lambda r: r["started"])[::-1],
         )
+
+
+def is_whole(summary: RunSummary) -> bool:
+    """Whether the run reached its end, and left out no table but those that the plan disables."""
+    return not summary.problem and all(why == "disabled" for _, why in summary.left_out)
 
 
 def add_warnings(page: Path, warnings: list[str]) -> None:

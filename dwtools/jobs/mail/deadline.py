@@ -35,7 +35,7 @@ def watch(now: datetime | None = None) -> Watched:
         elif (stopped := history.problems.get(RUN)) and stopped.seen > due - settings.window:
             why = f"The run did not finish. {stopped.text}"
         else:
-            why = f"No run has finished since {_local(due - settings.window, deadline)}. Check the scheduler."
+            why = f"No whole run has finished since {_local(due - settings.window, deadline)}. Check the scheduler."
         return Watched(False, _missed(name, history, post, deadline, why), post.problems)
 
 

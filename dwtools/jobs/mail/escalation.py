@@ -30,7 +30,7 @@ def count_run(history: History, summary: RunSummary, now: datetime) -> None:
         found[_CHECKS] = (_CHECKS, failed)
     tables = {f"table {table.name.casefold()}": table for table in summary.tables}
     for key, table in tables.items():
-        if table.last and not table.skipped:
+        if table.last and not table.skipped and not table.kept_from:
             text = trouble(table) if table.needs_attention else ""
             command = text and summary.command(table)
             found[key] = (table.name, f"{text}\nOnce that is mended, run: {command}" if command else text)

@@ -17,6 +17,8 @@ def about_run(name: str, summary: RunSummary, page: Path) -> Letter:
     parts = [f"{summary}.\n{'; '.join(filter(None, facts))}."]
     if not summary.ok:
         parts += ["NEEDS ATTENTION", *_attention(summary)]
+    if summary.not_loaded:
+        parts += ["NOT LOADED IN THIS RUN", *(f"{', '.join(n)}: {why}" for why, n in summary.not_loaded.items())]
     if summary.restated:
         parts += ["RESTATED", "\n".join(f"{table}: {' '.join(lines)}" for table, lines in summary.restated.items())]
     keys = [page.with_name(summary.keys_log)] if summary.keys_log else []
@@ -39,7 +41,7 @@ def _attention(summary: RunSummary) -> Iterator[str]:
         yield "\n".join([f"{table.name}: {trouble(table)}", *held, *mend])
     yield from (f"{', '.join(names)}: skipped because {why}" for why, names in summary.skipped.items())
     if unreached := [table.name for table in summary.tables if table.needs_attention and not table.last]:
-        yield f"Not reached: {', '.join(unreached)}. Run the notebook again."
+        yield f"Not reached: {', '.join(unreached)}. Run the notebook again, with --resume to keep what has loaded."
 
 
 def trouble(table: Outcome) -> str:

@@ -97,7 +97,7 @@ def _ended(name: str, summary: RunSummary, letter: Letter, post: Post) -> None:
         judge_end(name, history, earlier, post, post.now - timedelta(seconds=summary.seconds))
         count_killed(history, earlier)
         count_run(history, summary, post.now)
-        if not summary.problem:
+        if report.is_whole(summary):
             history.finished(post.now)
         escalate(name, history, post)
 
