@@ -29,10 +29,12 @@ if TYPE_CHECKING:
     from dwtools.facts.lookup import Lookup
     from dwtools.facts.periodic import periodic_snapshot
     from dwtools.facts.result import FactResult
+    from dwtools.governance.access import access
     from dwtools.governance.backup.restore import restore
     from dwtools.governance.backup.verify import verify_backup
     from dwtools.governance.trace import Trace, trace
     from dwtools.governance.trail import trail
+    from dwtools.hashing.keyed import hash_value
     from dwtools.hashing.rows import row_hash
     from dwtools.jobs.backup import backup
     from dwtools.jobs.forecast import Promotion
@@ -77,6 +79,7 @@ __all__ = [
     "Timeline",
     "Trace",
     "TransientError",
+    "access",
     "accumulating_snapshot",
     "aggregate",
     "as_of",
@@ -94,6 +97,7 @@ __all__ = [
     "export_held",
     "export_sheet",
     "fact",
+    "hash_value",
     "hierarchy",
     "install_audit",
     "junk_dimension",
@@ -154,6 +158,8 @@ _HOMES = {
     "read": "tables",
     "diff": "diffing.diff",
     "Diff": "diffing.result",
+    "access": "governance.access",
+    "hash_value": "hashing.keyed",
     "row_hash": "hashing.rows",
     "profile": "profiling.profile",
     "Profile": "profiling.result",

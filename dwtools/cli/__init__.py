@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from dwtools import __version__
+from dwtools.cli.access import access
 from dwtools.cli.audit import audit
 from dwtools.cli.backup import backup, restore, trail, verify
 from dwtools.cli.lineage import lineage, trace
@@ -93,6 +94,7 @@ def diff(
     present(found, as_json, html)
 
 
+commands.add_command(access)
 commands.add_command(audit)
 commands.add_command(backup)
 commands.add_command(restore)
