@@ -20,6 +20,7 @@ from dwtools.core.files import replacing
 from dwtools.display import write_page
 from dwtools.jobs.execution import UNREPORTED
 from dwtools.jobs.summary import RunSummary
+from dwtools.ledger.parts import DISABLED
 
 _markdown = mistune.create_markdown(escape=False, plugins=["table", "strikethrough"])
 _FACTS = re.compile(r'<meta name="dwtools-run" content="([^"]*)">')
@@ -48,7 +49,7 @@ def write(page: Path, name: str, summary: RunSummary, notebook: Any | None) -> N
 
 def is_whole(summary: RunSummary) -> bool:
     """Whether the run reached its end, and left out no table but those that the plan disables."""
-    return not summary.problem and all(why == "disabled" for _, why in summary.left_out)
+    return not summary.problem and all(why == DISABLED for _, why in summary.left_out)
 
 
 def add_warnings(page: Path, warnings: list[str]) -> None:
