@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -67,9 +67,29 @@ def _serving(command, folder, how, url, stop):
             server.send_signal(stop)
 
 
+class Server:
+    """One that can be stopped, as in a crash, and started again."""
+
+    def __init__(self, url, serve):
+        self.url, self._serve, self._running = url, serve, ExitStack()
+
+    def start(self):
+        self._running.enter_context(self._serve())
+
+    def stop(self):
+        self._running.close()
+
+
 @contextmanager
 def postgresql(durable=False, logical=False):
-    """The URL of a new server. Its time zone and date style are ones that nobody should have to depend on."""
+    """The URL of a new server."""
+    with postgresql_server(durable, logical) as server:
+        yield server.url
+
+
+@contextmanager
+def postgresql_server(durable=False, logical=False):
+    """Its time zone and date style are ones that nobody should have to depend on."""
     initdb, postgres = _program("initdb", "postgresql"), _program("postgres", "postgresql")
     with _home() as (folder, how):
         (folder / "password").write_text(PASSWORD)
@@ -81,8 +101,12 @@ def postgresql(durable=False, logical=False):
         settings += [] if durable else ["fsync=off", "datestyle=German"]
         command = [postgres, "-D", "data", "-p", str(port), *(f"-c{setting}" for setting in settings)]
         url = sa.make_url(f"postgresql+psycopg://etl:{PASSWORD}@127.0.0.1:{port}/postgres")
-        with _serving(command, folder, how, url, signal.SIGQUIT):
-            yield url
+        server = Server(url, lambda: _serving(command, folder, how, url, signal.SIGQUIT))
+        server.start()
+        try:
+            yield server
+        finally:
+            server.stop()
 
 
 @contextmanager

@@ -4,9 +4,12 @@ import logging
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sized
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from dwtools.core import journal
+from dwtools.core.files import open_private
+from dwtools.core.task import Task, task
 
 Batch = TypeVar("Batch", bound=Sized)
 
@@ -36,31 +39,47 @@ def watched() -> bool:
 
 def say(message: str) -> None:
     """Write a log line: through `logging` if the program has set that up, else to standard error."""
+    _say(message, task())
+
+
+def record(message: str, during: Task | None = None) -> None:
+    """Write a line only to the log file of the table that is being worked on."""
+    if path := (during or task()).log:
+        with suppress(OSError), open_private(path) as file:  # a full disk must not hide the error that it caused
+            file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S %z')} {message}\n")
+
+
+def _say(message: str, during: Task) -> None:
+    record(message, during)
     if _log.hasHandlers():
         _log.info(message)
     else:
-        print(f"{time.strftime('%H:%M:%S')} {message}", file=sys.stderr, flush=True)
+        with suppress(OSError):
+            print(f"{time.strftime('%H:%M:%S')} {message}\n", end="", file=sys.stderr, flush=True)
 
 
 def track(batches: Iterable[Batch], doing: str) -> Iterator[Batch]:
     """Pass batches of rows through. If that takes long, show a bar when watched and log lines when not."""
-    return _with_bar(batches, doing) if watched() else _with_lines(batches, doing)
+    # An engine may pull them on a thread of its own, which knows no task.
+    return (_with_bar if watched() else _with_lines)(batches, doing, task())
 
 
-def _with_bar(batches: Iterable[Batch], doing: str) -> Iterator[Batch]:
+def _with_bar(batches: Iterable[Batch], doing: str, during: Task) -> Iterator[Batch]:
     from tqdm import tqdm
 
     with tqdm(desc=doing, unit=" rows", unit_scale=True, delay=_BAR_AFTER, leave=False) as bar:
         for batch in batches:
+            during.heed()
             bar.update(len(batch))
             yield batch
 
 
-def _with_lines(batches: Iterable[Batch], doing: str) -> Iterator[Batch]:
+def _with_lines(batches: Iterable[Batch], doing: str, during: Task) -> Iterator[Batch]:
     rows, last = 0, time.monotonic()
     for batch in batches:
+        during.heed()
         rows += len(batch)
         if time.monotonic() - last >= _LINE_EVERY:
-            say(f"{doing}: {rows:,} rows so far")
+            _say(f"{doing}: {rows:,} rows so far", during)
             last = time.monotonic()
         yield batch

@@ -6,8 +6,9 @@ import glob
 import itertools
 import re
 import tempfile
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,10 @@ _WIDE = 40
 _SETTINGS = """SET autoinstall_known_extensions = false; SET python_enable_replacements = false;
 SET TimeZone = 'UTC'; SET Calendar = 'gregorian'; SELECT current_setting('enable_progress_bar')"""
 _WITHOUT_VALUES = (duckdb.CatalogException, duckdb.BinderException, duckdb.ParserException, duckdb.IOException)
+_TRANSIENT = re.compile(
+    r"^TransactionContext Error.*[Cc]onflict|No space left on device|Disk quota exceeded|enough space"
+)
+_OPENING = threading.RLock()  # a file that one thread is closing cannot be opened by another
 
 
 class Workspace(Session):
@@ -62,7 +67,7 @@ class Workspace(Session):
         return connection
 
     def _disconnect(self, connection: duckdb.DuckDBPyConnection) -> None:
-        with self._errors():
+        with self._errors(), _OPENING if self.address.path else nullcontext():
             connection.close()
 
     def _open_file(self, path: Path) -> duckdb.DuckDBPyConnection:
@@ -72,7 +77,8 @@ class Workspace(Session):
             # One process must open a file in one mode, so a reader joins a writer that is already here.
             for read_only in (False,) if self.write else (True, False):
                 try:
-                    opened.append(duckdb.connect(path, read_only=read_only))
+                    with _OPENING:
+                        opened.append(duckdb.connect(path, read_only=read_only))
                     return True
                 except duckdb.ConnectionException:
                     continue
@@ -94,7 +100,8 @@ class Workspace(Session):
             if files := named or (self._files if re.search("(?i)TProtocol|parquet|decompress", str(error)) else []):
                 names = " or ".join(dict.fromkeys(path.name for path in files))
                 raise DataError(f"{names} cannot be read as parquet: it is damaged. Export it again.") from None
-            raise self._failure(str(error), quotes_values=not isinstance(error, _WITHOUT_VALUES)) from None
+            quotes_values = not isinstance(error, _WITHOUT_VALUES)
+            raise self._failure(str(error), quotes_values=quotes_values, is_transient=_is_transient(error)) from None
 
     def _run(self, sql: str) -> Any:
         with self._errors():
@@ -269,7 +276,7 @@ class Workspace(Session):
             try:
                 yield from self._connection.sql(to_sql(select)).to_arrow_reader(_BATCH_ROWS)
             except (OSError, pa.ArrowException) as error:  # how an error in mid-stream arrives
-                raise self._failure(str(error), quotes_values=True) from None
+                raise self._failure(str(error), quotes_values=True, is_transient=_is_transient(error)) from None
 
     # The catalog
 
@@ -340,15 +347,25 @@ class Workspace(Session):
 
     def stage(self, workspace: Workspace, relation: Relation, columns: Sequence[Column], wanted: Wanted = None) -> Raw:
         source = self.clause(relation, columns)
-        select = sa.select(*raw_parts(source, tuple(columns))).where(*self._where(source, wanted))
+        select = sa.select(*raw_parts(source, tuple(columns))).where(*self.where(source, wanted))
         batches = track(self.batches(select), f"Reading {self.address.label}")
         return Raw(workspace.receive(self.schema(select), batches), tuple(columns))
+
+    def _edge(self, value: Expression, column: Column) -> Expression:
+        return cast(value, TEXT)
+
+    def _dividing(self, value: Expression, column: Column) -> list[Expression]:
+        return [value.is_not(None)]
+
+    def edge(self, value: Any, column: Column) -> Any:
+        """A literal of text takes the column's type."""
+        return Verbatim(_text(value))
 
     def stored(self, workspace: Workspace, table: TableName, columns: Sequence[Column], wanted: Wanted) -> Raw:
         if workspace.address.path != self.address.path:
             return self.stage(workspace, table, columns, wanted)
         source = self.clause(table, columns)
-        select = sa.select(*raw_parts(source, tuple(columns))).where(*self._where(source, wanted))
+        select = sa.select(*raw_parts(source, tuple(columns))).where(*self.where(source, wanted))
         return Raw(workspace.view(select), tuple(columns))
 
     def canonical(self, value: Expression, column: Column) -> Expression:
@@ -376,6 +393,10 @@ class Workspace(Session):
                 on.append(f"{to_sql(stored)} = given.{quote(column.name)}")
         using = f"USING ({to_sql(rows.select)}) AS given ON {' AND '.join(on)}"
         return self.execute(Verbatim(f"MERGE INTO {_name(table)} AS stored {using} WHEN MATCHED THEN {action}"))
+
+
+def _is_transient(error: Exception) -> bool:
+    return bool(_TRANSIENT.search(str(error)))
 
 
 def _name(table: TableName) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property
@@ -12,7 +13,7 @@ import pyarrow as pa
 import sqlalchemy as sa
 
 from dwtools.core import types
-from dwtools.core.errors import ConfigError
+from dwtools.core.errors import ConfigError, needing_room
 from dwtools.core.progress import track
 from dwtools.core.types import Column, Kind, Limit, Type, integer_limit
 from dwtools.dialects.session import Match, Query, Raw, Relation, Rows, Session, Shape, TableName, Wanted
@@ -36,7 +37,6 @@ class GenericSession(Session):
     max_key_bytes: ClassVar[int | None] = 400
     driver: ClassVar[str | None] = None
     extra: ClassVar[str | None] = None
-    zero_dates: ClassVar[bool] = False
     retypes_text: ClassVar[bool] = False
     replaces_views: ClassVar[bool] = False  # in place, so that their grants stay
     add_sql: ClassVar[str] = "ALTER TABLE {table} ADD {column} {type}"
@@ -98,9 +98,17 @@ class GenericSession(Session):
         except expected as error:
             cause = getattr(error, "orig", None) or error
             numbered = len(cause.args) == 2 and isinstance(cause.args[0], int)  # a code, then the message
+            is_cut = getattr(error, "connection_invalidated", False) or isinstance(error, sa.exc.PendingRollbackError)
             raise self._failure(
-                str(cause.args[1] if numbered else cause), quotes_values=self._quotes_values(cause)
+                str(cause.args[1] if numbered else cause),
+                quotes_values=self._quotes_values(cause),
+                is_transient=is_cut or self._is_transient(cause),
             ) from None
+
+    def _is_transient(self, error: BaseException) -> bool:
+        """In the SQL standard, class 08 is a failed connection and 40001 a lost race. ODBC gives the state first."""
+        state = getattr(error, "sqlstate", None) or next(iter(error.args), "")
+        return bool(re.fullmatch("08[0-9A-Z]{3}|40001", str(state)))
 
     def _quotes_values(self, error: BaseException) -> bool:
         return any(kind.__name__ in ("DataError", "IntegrityError") for kind in type(error).__mro__)
@@ -331,7 +339,12 @@ class GenericSession(Session):
         # Batches are pulled here and not by the workspace's threads, since a driver's connection has one owner.
         schema = raw_schema(columns)
         spool = workspace.folder / "rows.arrow"
-        with closing(batches), pa.OSFile(str(spool), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
+        with (
+            needing_room(self.address.label),
+            closing(batches),
+            pa.OSFile(str(spool), "wb") as file,
+            pa.ipc.new_stream(file, schema) as writer,
+        ):
             for rows in track(batches, f"Reading {self.address.label}"):
                 writer.write_batch(raw_batch(rows, columns, schema))
         with pa.OSFile(str(spool)) as file:
@@ -345,12 +358,15 @@ class GenericSession(Session):
 
     def _scan(self, workspace: Workspace, relation: Relation, columns: Sequence[Column], wanted: Wanted) -> Raw:
         source = self.clause(relation, columns)
-        where = self._where(source, wanted)
+        where = self.where(source, wanted)
         statement = self._select(source, columns).where(*where)
         if isinstance(relation, Query) and not where and not any(c.native for c in columns):
             # Some engines drop, or refuse, the ORDER BY of a subquery.
             return self._receive(workspace, columns, self._row_batches(Verbatim(relation.sql), columns))
         return self._receive(workspace, columns, self._row_batches(statement))
+
+    def _edge(self, value: Expression, column: Column) -> Expression:
+        return sa.type_coerce(self._readable(value, column), self._read_type(column))
 
     def _can_look_up(self, column: Column) -> bool:
         return not column.native and column.type.kind is not Kind.FLOAT

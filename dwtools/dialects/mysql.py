@@ -36,6 +36,8 @@ _FIELD_TYPES = {  # the protocol's codes for the columns of a result
     16: "bit",
 }
 _INDEX_CHARACTERS = 700  # InnoDB indexes 3,072 bytes, at four to a character
+# Too many connections, a shutdown, a lock wait, a deadlock, a full disk or table, and a connection refused or lost.
+_TRANSIENT = {1040, 1053, 1205, 1213, 1021, 1114, 1927, 2002, 2003, 2006, 2013}
 
 
 class _Instant(Declared):
@@ -49,7 +51,7 @@ class MySQLSession(GenericSession):
     max_key_bytes = None
     driver = "mysql+pymysql"
     extra = "mysql"
-    checksums = zero_dates = True
+    checksums = zero_dates = server_locks = True
     retypes_text = replaces_views = True
     widen_sql = "ALTER TABLE {table} MODIFY {column} {type} {kept}"
     sql_types: ClassVar[dict[Kind, SQLType]] = GenericSession.sql_types | {
@@ -71,6 +73,9 @@ class MySQLSession(GenericSession):
 
     def _quotes_values(self, error: BaseException) -> bool:
         return bool(re.search("(?i)incorrect .*value|duplicate entry", str(error)))
+
+    def _is_transient(self, error: BaseException) -> bool:
+        return bool(error.args) and error.args[0] in _TRANSIENT and "CERTIFICATE" not in str(error)
 
     @contextmanager
     def snapshot(self) -> Iterator[None]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import pyarrow as pa
@@ -18,7 +18,7 @@ from dwtools.core.progress import track
 from dwtools.core.types import Column, Kind, Limit, Type, integer_limit
 from dwtools.dialects.duckdb_sql import as_text, has_range, in_range, try_cast
 from dwtools.dialects.generic import GenericSession, SQLType
-from dwtools.dialects.session import Condition, Match, Query, Raw, Relation, Rows, Shape, TableName, Wanted
+from dwtools.dialects.session import Condition, Match, Query, Raw, Relation, Rows, Session, Shape, TableName, Wanted
 from dwtools.dialects.sql import Declared, Expression, Verbatim
 
 if TYPE_CHECKING:
@@ -38,10 +38,21 @@ _TYPES: dict[int, tuple[Type, Limit | None]] = {  # by the built-in types' fixed
 _TIMES = {1083: types.TIME, 1114: types.TIMESTAMP, 1184: types.TIMESTAMPTZ}
 _MONEY, _INET, _CHAR, _VARCHAR, _NUMERIC = 790, 869, 1042, 1043, 1700
 _HEADER = 4  # bytes that a type modifier counts beside the declared size
+_TRANSIENT_STATES = re.compile("08...|40001|40P01|53...|55P03|57P0.")
+# A connection that fails, or breaks in mid-stream, has only libpq's words. A refused login is not among these.
+_TRANSIENT_WORDS = re.compile(
+    "Connection (refused|reset|timed out)|timeout expired|No route to host|Network is unreachable|Temporary failure"
+    "|server closed the connection|connection (is|was|has been) (lost|closed)|no connection to the server"
+    "|could not (send|receive) data|consuming input failed|SSL SYSCALL|SSL error: unexpected eof|Is the server running"
+    "|the database system is|terminating connection|too many (clients|connections)|remaining connection slots"
+    "|No space left on device|conflict with recovery|deadlock detected|lock timeout",
+    re.IGNORECASE,
+)
 
 
 class PostgresSession(GenericSession):
     checksums = holds_nan = holds_infinity = True
+    server_locks = True
     holds_nul = False
     max_key_bytes = 2000  # an index entry holds about 2,700
     max_name_bytes = 63  # longer names are cut without an error
@@ -71,6 +82,22 @@ class PostgresSession(GenericSession):
     def _quotes_values(self, error: BaseException) -> bool:
         state = str(getattr(error, "sqlstate", None) or "")
         return state.startswith(("22", "P0")) or "invalid input" in str(error)  # others quote rows only in DETAIL
+
+    def _is_transient(self, error: BaseException) -> bool:
+        state = getattr(error, "sqlstate", None)
+        return bool(_TRANSIENT_STATES.fullmatch(state) if state else _TRANSIENT_WORDS.search(str(error)))
+
+    def join(self) -> AbstractContextManager[Session]:
+        @contextmanager
+        def joined() -> Iterator[Session]:
+            with closing(PostgresSession(self.address, write=False, wait=self.wait)) as other, other.transaction():
+                other.execute(Verbatim("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"))
+                other.execute(Verbatim(f"SET TRANSACTION SNAPSHOT '{self._exported}'"))
+                other.execute(Verbatim("SET LOCAL idle_in_transaction_session_timeout = 0"))
+                other._exported = other.scalar(sa.select(sa.func.pg_export_snapshot()))
+                yield other
+
+        return joined()
 
     @contextmanager
     def snapshot(self) -> Iterator[None]:
@@ -166,6 +193,16 @@ class PostgresSession(GenericSession):
         is_plain = column.type.kind not in (Kind.TEXT, Kind.DECIMAL) and not has_range(column.type.kind)
         return value if is_plain else sa.cast(value, sa.Text)
 
+    def _edge(self, value: Expression, column: Column) -> Expression:
+        return sa.cast(value, sa.Text)
+
+    def edge(self, value: Any, column: Column) -> Any:
+        """A literal of no type takes the column's, be that a UUID or an enum."""
+        return Verbatim("E'" + value.replace("\\", "\\\\").replace("'", "''") + "'")
+
+    def _dividing(self, value: Expression, column: Column) -> list[Expression]:
+        return [value.is_not(None)]
+
     def _scan(self, workspace: Workspace, relation: Relation, columns: Sequence[Column], wanted: Wanted) -> Raw:
         if isinstance(wanted, Condition) and wanted.is_few:
             return super()._scan(workspace, relation, columns, wanted)
@@ -198,7 +235,7 @@ class PostgresSession(GenericSession):
             elif column.type == types.TEXT:
                 value = self._readable(value, column)
             sent.append(value.label(f"{'t' if column.type.kind is Kind.DECIMAL else 'v'}{i}"))  # ADBC spells numerics
-        select = sa.select(*sent).where(*self._where(source, wanted))
+        select = sa.select(*sent).where(*self.where(source, wanted))
 
         def received(stream: sa.FromClause) -> list[Expression]:
             parts: dict[str, Expression] = dict(stream.c.items())
@@ -243,7 +280,7 @@ class PostgresSession(GenericSession):
                     yield stream
         except (dbapi.Error, OSError, pa.ArrowException) as error:
             message = re.sub(r"^.*?(ERROR|FATAL): +", "", str(error), flags=re.DOTALL)
-            raise self._failure(message, quotes_values=True) from None
+            raise self._failure(message, quotes_values=True, is_transient=self._is_transient(error)) from None
 
     def canonical(self, value: Expression, column: Column) -> Expression:
         kind = column.type.kind

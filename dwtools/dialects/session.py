@@ -20,8 +20,9 @@ import sqlalchemy as sa
 from filelock import FileLock, Timeout
 
 from dwtools.core.address import Address
-from dwtools.core.errors import ConfigError, EngineError
+from dwtools.core.errors import ConfigError, EngineError, TransientError, needing_room
 from dwtools.core.progress import say, watched
+from dwtools.core.task import task
 from dwtools.core.types import DATES, Column, Kind, Type
 from dwtools.dialects.sql import Expression, Verbatim
 
@@ -121,6 +122,8 @@ class Session(ABC):
     """One connection to one database, open only for the length of a call."""
 
     checksums: ClassVar[bool] = False
+    server_locks: ClassVar[bool] = False  # so they go when its connection does
+    zero_dates: ClassVar[bool] = False
     holds_nan: ClassVar[bool] = True
     holds_infinity: ClassVar[bool] = True
     holds_nul: ClassVar[bool] = True  # the character U+0000, in text
@@ -139,6 +142,7 @@ class Session(ABC):
     @property
     def _connection(self) -> Any:
         """Made on first use, so that a lock can be waited for without holding a file."""
+        task().heed()
         if self._open is None:  # cached_property, in Python 3.11, would make other threads' sessions wait too
             self._open = self._connect()
         return self._open
@@ -162,6 +166,14 @@ class Session(ABC):
     def snapshot(self) -> AbstractContextManager[None]:
         """Within this block, every read sees the database as it is now."""
         raise ConfigError(f"dwtools cannot hold a snapshot of {self.address.label}. Read its tables one by one.")
+
+    def join(self) -> AbstractContextManager[Session] | None:
+        """Another session within this one's snapshot, if the engine can give one."""
+        return None
+
+    def ping(self) -> None:
+        """Raise an error if the connection has been lost."""
+        self.fetch(sa.select(sa.literal_column("1")))
 
     def scalar(self, statement: sa.ClauseElement) -> Any:
         rows = self.fetch(statement)
@@ -250,7 +262,37 @@ class Session(ABC):
     @abstractmethod
     def delete(self, table: TableName, rows: Rows, match: Match) -> int | None: ...
 
-    def _where(self, source: sa.FromClause, wanted: Wanted) -> list[Expression]:
+    def edges(self, relation: Relation, column: Column, wanted: Wanted, parts: int) -> list[Any]:
+        """Values, in the engine's own order, that divide the wanted rows into ranges of about one size."""
+        columns = [column, *([wanted.column] if isinstance(wanted, Range) and wanted.column != column else [])]
+        source = self.clause(relation, columns)
+        value = source.c[column.name]
+        where = [*self._dividing(value, column), *self.where(source, wanted)]
+        if (step := -(-self.count(source, *where) // parts)) == 0:
+            return []
+        place = sa.func.row_number().over(order_by=value)
+        ranked = sa.select(self._edge(value, column).label("edge"), place.label("place")).where(*where).subquery()
+        picked = sa.select(ranked.c.edge).where(ranked.c.place.in_([n * step + 1 for n in range(1, parts)]))
+        return list(dict.fromkeys(edge for (edge,) in self.fetch(picked.order_by(ranked.c.place))))
+
+    def _dividing(self, value: Expression, column: Column) -> list[Expression]:
+        """Which of a column's values can be an edge: those that Python can hold, and hand back."""
+        tests: list[Expression] = [value.is_not(None)]
+        if column.type.kind in DATES:
+            ends: Any = [datetime(1000, 1, 1), datetime(9999, 1, 1)]
+            ends = [end.date() if column.type.kind is Kind.DATE else end for end in ends]
+            ends = [end.replace(tzinfo=UTC) if column.type.kind is Kind.TIMESTAMPTZ else end for end in ends]
+            tests.append(value.between(*ends))
+        return tests + ([value.between(-(10**37), 10**37)] if column.type.kind in (Kind.FLOAT, Kind.DECIMAL) else [])
+
+    def _edge(self, value: Expression, column: Column) -> Expression:
+        return value
+
+    def edge(self, value: Any, column: Column) -> Any:
+        """One of `edges`, as something to compare the column with."""
+        return value
+
+    def where(self, source: sa.FromClause, wanted: Wanted) -> list[Expression]:
         if isinstance(wanted, Range):
             return [self.within(source.c[wanted.column.name], wanted)]
         return [wanted.test(source)] if isinstance(wanted, Condition) else []
@@ -337,7 +379,8 @@ class Session(ABC):
 
         def acquire() -> bool:
             try:
-                lock.acquire()
+                with needing_room(self.address.label):
+                    lock.acquire()
             except Timeout:
                 return False
             except OSError as error:
@@ -349,6 +392,7 @@ class Session(ABC):
     def _patiently(self, attempt: Callable[[], bool], what: str) -> None:
         started, told = time.monotonic(), False
         while not attempt():
+            task().heed()
             waited = time.monotonic() - started
             if waited >= self.wait:
                 raise EngineError(f"Waited {self.wait:g} seconds for {what}. Let it end or close it, then try again.")
@@ -357,9 +401,9 @@ class Session(ABC):
                 told = True
             time.sleep(0.05)
 
-    def _failure(self, message: str, *, quotes_values: bool) -> EngineError:
+    def _failure(self, message: str, *, quotes_values: bool, is_transient: bool = False) -> EngineError:
         """A driver's error, less passwords and, unless a person is watching, less the data that it quotes."""
         line = self.address.scrub(message).strip().split("\n")[0]
         if quotes_values and not watched():
             line = re.sub(r"""'.*'(?= for (column|key) )|['"].*['"]|['"].*|(?<=value )[-\d.e+]+""", "(a value)", line)
-        return EngineError(f"{self.address.label}: {line}")
+        return (TransientError if is_transient else EngineError)(f"{self.address.label}: {line}")

@@ -68,10 +68,14 @@ class SQLiteSession(GenericSession):
         assert path is not None
         # Even a reader may have to write: it rolls back the journal that a killed writer left.
         uri = f"{path.as_uri()}?mode=rwc" if self.write or path.exists() else ":memory:"
-        return sqlite3.connect(uri, uri=True, timeout=self.wait, isolation_level=None)
+        return sqlite3.connect(uri, uri=True, timeout=self.wait, isolation_level=None, check_same_thread=False)
 
     def _quotes_values(self, error: BaseException) -> bool:
         return bool(re.search("Could not decode|JSON", str(error)))
+
+    def _is_transient(self, error: BaseException) -> bool:
+        """An extended code has its primary one in its low byte."""
+        return getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL)
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -150,6 +154,14 @@ class SQLiteSession(GenericSession):
         earliest = max(wanted.low, datetime.min + timedelta(days=2)) - timedelta(days=2)
         is_iso = value.op("GLOB", is_comparison=True)("[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]*")
         return sa.or_(value >= earliest.date().isoformat(), value.is_(None), ~is_iso)
+
+    def _dividing(self, value: Expression, column: Column) -> list[Expression]:
+        """Any column may hold any value, and the edges are of one kind."""
+        kinds = {Kind.INTEGER: "integer", Kind.BOOLEAN: "integer", Kind.FLOAT: "real", Kind.BINARY: "blob"}
+        return [sa.func.typeof(value) == kinds.get(column.type.kind, "text")]
+
+    def edge(self, value: Any, column: Column) -> Any:
+        return sa.literal(value)
 
     def _can_look_up(self, column: Column) -> bool:
         return column.type.kind in (Kind.INTEGER, Kind.TEXT, Kind.BINARY)  # others have many spellings

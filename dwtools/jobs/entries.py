@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Mapping
+from datetime import timedelta
+from decimal import Decimal
 from functools import cache
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, PlainValidator
 
-from dwtools.config.options import Names, Options
+from dwtools.config.options import Names, Options, to_span
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import plural, suggest
 from dwtools.dimensions.options import ScdOptions
@@ -31,9 +33,18 @@ class Settings(Options):
     sensitive: Names = ()  # beside each table's own
 
 
+def _seconds(given: Any) -> float:
+    return float(span) if isinstance(span := to_span(given), Decimal) else span / timedelta(seconds=1)
+
+
 class Document(Settings):
     warehouse: str
     snapshot: Names = ()
+    workers: int = Field(2, ge=1, le=64)
+    comparisons: int = Field(5, ge=1)
+    retries: int = Field(3, ge=0)
+    retry_wait: Annotated[float, PlainValidator(_seconds)] = 60.0
+    disabled: Names = ()
     tables: dict[str, dict[str, Any]] = Field(min_length=1)
 
 
@@ -53,6 +64,8 @@ class Entry(LoadOptions):
     from_: str | None = Field(None, alias="from")
     query: str | None = None
     marts: Names = ()
+    group: Names = ()
+    enabled: bool = True
     verify: Annotated[bool | Narrowing, PlainValidator(_verify)] = True
 
     @property

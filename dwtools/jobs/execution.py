@@ -17,9 +17,10 @@ from nbclient.exceptions import DeadKernelError
 
 from dwtools.core import journal
 from dwtools.core.address import hide_passwords
-from dwtools.jobs import kernel
+from dwtools.jobs import kernel, logs
 
 UNREPORTED = "not-in-report"  # a cell tag
+INTERRUPTED = "The run was interrupted, by hand or by its scheduler."
 _LAST_CELL = """# Added by dwtools run, to record that every cell above has run.
 __import__("dwtools.core.journal").core.journal.write("end")"""
 
@@ -53,6 +54,7 @@ def execute(
                 self.kernel_spec_manager, self.transport_encryption = _ThisInterpreter(), "auto"
                 # What a killed kernel leaves among its temporary files goes with this folder.
                 own = {journal.VARIABLE: str(record), journal.KEYS_VARIABLE: str(keys_log(output)), "TMPDIR": private}
+                own |= {logs.VARIABLE: str(logs.logs_of(output))}
                 await super().start_kernel(**options | {"env": os.environ | own})
 
         path = str(output).replace("{", "{{").replace("}", "}}")  # papermill formats it
@@ -75,7 +77,7 @@ def execute(
         except DeadKernelError:
             problem = "The kernel died. It may have run out of memory, or been killed."
         except KeyboardInterrupt:
-            problem = "The run was interrupted, by hand or by its scheduler."
+            problem = INTERRUPTED
         except Exception as error:
             problem = f"The notebook was stopped by {type(error).__name__}."
         events = journal.read(record)

@@ -1,99 +1,129 @@
 """A nightly run, in stages that each hold the warehouse and its marts only while they work."""
 
-import traceback
-from collections.abc import Callable
-from contextlib import ExitStack
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
-from pathlib import Path
 from typing import Any
 
+from dwtools.capture.shelf import sweep
 from dwtools.core import journal
-from dwtools.core.errors import DataError, Error
+from dwtools.core.errors import ConfigError
 from dwtools.core.progress import say
-from dwtools.jobs.outcome import SKIPPED
 from dwtools.jobs.plan import Plan
-from dwtools.jobs.sites import conclude, turn_at
-from dwtools.jobs.step import PlanTable
+from dwtools.jobs.queue import Queue
+from dwtools.jobs.resuming import NOTHING, NothingToResumeError, passed_on, run_to_resume
+from dwtools.jobs.retrying import ONCE, Retries
+from dwtools.jobs.sites import Site, conclude
 from dwtools.jobs.summary import RunSummary
+from dwtools.jobs.turns import Life, Turns, turn_at
 from dwtools.jobs.versions import origin_of
+from dwtools.ledger.book import now
+from dwtools.ledger.parts import UNSELECTED, Passed
 from dwtools.ledger.runs import new_run_id
 from dwtools.loading.result import LoadResult
-from dwtools.loading.turn import recording
 from dwtools.reconciling.result import Reconciliation
-from dwtools.tables import Database
 
 
 class Run:
-    def __init__(self, plan: Plan, run_id: str) -> None:
-        self.plan, self.id = plan, run_id
-        self.results: dict[str, LoadResult] = {}
-        self.checks: dict[str, Reconciliation] = {}
+    def __init__(self, plan: Plan, run_id: str, resumes: str | None = None) -> None:
+        self.plan, self.id, self.resumes = plan, run_id, resumes
+        passed = plan.retries("The resume", lambda: passed_on(plan, resumes)) if resumes else {}
+        passed |= {name: Passed(reason) for name, reason in plan.left_out.items()}
+        self._sites = tuple(site.passing(passed) for site in plan.sites)
+        self._queue = Queue(plan, tuple(filter(None, [run_id, resumes])), passed)
+        self._life, self._down = Life(run_id), set[Site]()
+        weakref.finalize(self, self._life.close)
+
+    @property
+    def results(self) -> dict[str, LoadResult]:
+        return {t.name: self._queue.results[t.name] for t in self.plan.tables if t.name in self._queue.results}
+
+    @property
+    def checks(self) -> dict[str, Reconciliation]:
+        return {t.name: self._queue.checks[t.name] for t in self.plan.tables if t.name in self._queue.checks}
 
     def begin(self) -> None:
         """Wait for any other run that is loading, then set each completion flag to `I`."""
-        with turn_at(self.plan.sites, self.id, **origin_of(self.plan.document)):
+        with self._turn(ONCE):  # a mart that is down has its retries when there is work for it
             pass
+
+    @contextmanager
+    def _turn(self, for_marts: Retries) -> Iterator[Turns]:
+        origin = origin_of(self.plan.document)
+        with turn_at(self._sites, self._life, origin, self.plan.retries, for_marts) as turns:
+            yield turns
 
     @property
     def event(self) -> dict[str, Any]:
         """What the runner needs to know to end and judge it."""
-        return {"sites": [site.to_json() for site in self.plan.sites], "rerun": self.plan.rerun}
+        return {"sites": [site.to_json() for site in self._sites], "rerun": self.plan.rerun}
 
     def load(self) -> None:
-        """Load the plan's tables in order, and verify and repair each. One that fails stops only those that need it.
+        """Load the plan's tables, and verify and repair each. One that fails stops only those that need it.
 
         What each load did goes to `results`, and what each verification found goes to `checks`.
         """
-        self.results, self.checks = {}, {}
-        failed: dict[str, list[str]] = {}  # each table that did not load, with those that are the cause
-        with turn_at(self.plan.sites, self.id) as down, ExitStack() as held:
-            for site, reason in down.items():
+        self._queue = Queue(self.plan, self._queue.runs, self._queue.passed)
+        with self._turn(self.plan.retries) as turns:
+            self._down = set(turns.down)
+            for site, reason in turns.down.items():
                 say(site.unreachable(reason)[0].problem)
-                failed |= {name: [name] for name in site.tables}
-            freeze = cache(lambda source: held.enter_context(source.snapshot()))
-            for table in (table for table in self.plan.tables if table.name not in failed):
-                causes = list(dict.fromkeys(cause for name in table.after for cause in failed.get(name, ())))
-                try:
-                    self._load(self._ready(table, causes, freeze))
-                except Exception as error:
-                    what = "could not be verified and repaired"
-                    if table.name not in self.results:
-                        what, failed[table.name] = "did not load", causes or [table.name]
-                    say(f"{table.name} {what}. {error if isinstance(error, Error) else _where(error)}")
-
-    def _ready(self, table: PlanTable, causes: list[str], freeze: Callable[[Database], Database]) -> PlanTable:
-        with recording(table.target, table.source.label, self.id):
-            if causes:
-                raise DataError(f"{SKIPPED}{', '.join(causes)} did not load.")
-            is_frozen = table.database in self.plan.snapshots
-            return table.reading(freeze(table.database)) if table.database and is_frozen else table
-
-    def _load(self, table: PlanTable) -> None:
-        mart = "" if table.target.database is self.plan.warehouse else f"{table.target.database.label}:"
-        self.results[table.name] = table.load(self.id)
-        say(f"{mart}{self.results[table.name]}")
-        if check := table.verify(self.id):
-            self.checks[table.name] = check
-            say(f"{mart}{check}")
+            sweep()
+            self._queue.drain(turns.held, [name for site in turns.down for name in site.to_load])
 
     def finish(self) -> RunSummary:
         """Record the run's end, set each completion flag to `1` or `0`, and give the verdict."""
-        return replace(conclude(self.plan.sites, self.id, finished=True), rerun=self.plan.rerun)
+
+        def end(site: Site) -> RunSummary | None:
+            for table in self.plan.tables:
+                if table.name in site.tables and table.name in self._queue.errors:
+                    self._queue.put_on_record(table)
+            return site.end(self.id, finished=True)
+
+        def persist(site: Site) -> RunSummary | None:
+            return (ONCE if site in self._down else self.plan.retries)("The run's end", lambda: end(site))
+
+        try:
+            return replace(conclude(self._sites, self.id, persist), rerun=self.plan.rerun)
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        """From now on, unless its end has been recorded, it counts as dead."""
+        self._life.close()
 
     def __repr__(self) -> str:
         return f"<Run {self.id} into {self.plan.warehouse.label}>"
 
 
-def _where(error: Exception) -> str:
-    """An unforeseen error's place. Its message is left out, since it may quote a password or a value."""
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{type(error).__name__} at {Path(frame.filename).name}, line {frame.lineno}. Load it by hand to see more."
+class _Needless(Run):
+    """A resume when nothing was left undone. It leaves the ledger and the flag alone."""
+
+    def load(self) -> None:
+        say(f"{NOTHING}.")
+
+    def finish(self) -> RunSummary:
+        return RunSummary(self.id, now(), 0, (), findings=((True, NOTHING),))
 
 
-def start_run(plan: Plan) -> Run:
-    """Record the start of a run in the warehouse and in each mart, and set their completion flags to `I`."""
-    run = Run(plan, journal.run_id() or new_run_id())
+def resumed(plan: Plan, resume: bool | str | None) -> str | None:
+    """The id of the run to continue."""
+    if resume and UNSELECTED in plan.left_out.values():
+        raise ConfigError("A resume continues with the tables that its run selected. Leave out select and skip.")
+    return plan.retries("The resume", lambda: run_to_resume(plan)) if resume is True else resume or None
+
+
+def start_run(plan: Plan, *, resume: bool | str = False) -> Run:
+    """Record the start of a run in the warehouse and in each mart, and set their completion flags to `I`.
+
+    With `resume`, it continues the latest run, or the one of that id, and keeps what that loaded and verified.
+    """
+    run_id = journal.run_id() or new_run_id()
+    try:
+        run = Run(plan, run_id, resumed(plan, resume))
+    except NothingToResumeError:
+        return _Needless(plan, run_id)
     journal.write("run", **run.event)
     run.begin()
     return run

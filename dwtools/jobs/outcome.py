@@ -9,7 +9,8 @@ from typing import Any
 from dwtools.core.names import RESTATED
 from dwtools.ledger.book import Ledger, now
 from dwtools.ledger.loads import LoadEntry, last_verified, loads_since, recent_loads
-from dwtools.ledger.runs import RunEntry
+from dwtools.ledger.parts import KEPT, read_passed
+from dwtools.ledger.runs import RunEntry, read_run
 from dwtools.ledger.schema import COUNTS, VERIFY
 from dwtools.ledger.screenings import Screening, read_screenings
 from dwtools.loading.held import HeldRow, first_held
@@ -44,6 +45,7 @@ class Outcome:
     check: LoadEntry | None = None  # its verification
     verified: datetime | None = None  # when it was last verified in full
     screens: tuple[Screening, ...] = ()
+    kept_from: str | None = None  # the run that loaded it, if this one resumed that
 
     @classmethod
     def unrecorded(cls, name: str, message: str) -> "Outcome":
@@ -152,14 +154,17 @@ def outcomes_of(entries: Iterable[LoadEntry]) -> dict[str, Outcome]:
 
 def outcomes_in(ledger: Ledger, run: RunEntry) -> list[Outcome]:
     """One for each table that the run was to load."""
-    outcomes = outcomes_of(entry for entry in loads_since(ledger, run.first_load_id) if entry.run_id == run.run_id)
+    kept = {name: passed.loaded_by for name, passed in read_passed(ledger, run.run_id, KEPT).items()}
+    runs = {None: run} | {name: read_run(ledger, name) or run for name in set(kept.values())}
+    outcomes = {k: outcomes_of(loads_since(ledger, r.first_load_id, run_id=r.run_id)) for k, r in runs.items()}
     tables = []
     for name in run.table_names:
-        table = replace(outcomes.get(name.casefold(), Outcome(name, None)), name=name)
+        first = runs[kept_from := kept.get(name.casefold())].first_load_id
+        table = replace(outcomes[kept_from].get(name.casefold(), Outcome(name, None)), name=name, kept_from=kept_from)
         stored = table.last.table_name if table.last else name
-        earlier = recent_loads(ledger, stored, run.first_load_id - 1, RECENT - 1)
+        earlier = recent_loads(ledger, stored, first - 1, RECENT - 1)
         held = first_held(ledger, stored) if table.held else []
-        screens = read_screenings(ledger, stored, run.first_load_id, table.last.load_id) if table.last else []
+        screens = read_screenings(ledger, stored, first, table.last.load_id) if table.last else []
         table = replace(table, screens=tuple(screens))
         tables.append(
             replace(table, earlier=tuple(earlier), first_held=tuple(held), verified=last_verified(ledger, stored))

@@ -17,11 +17,14 @@ from dwtools.jobs.entries import Document, Entry, read_entry
 from dwtools.jobs.order import in_order
 from dwtools.jobs.parameters import refuse_passwords, refuse_unknown_injected
 from dwtools.jobs.places import Places, refuse_login, replica_name
+from dwtools.jobs.retrying import ONCE, Retries
+from dwtools.jobs.selection import Given, disabled_in, left_out
 from dwtools.jobs.sites import Site, sites_of
 from dwtools.jobs.step import PlanTable
 from dwtools.jobs.versions import as_data
 from dwtools.kinds import KINDS
 from dwtools.loading.folder import DropFolder
+from dwtools.loading.load import check_split
 from dwtools.tables import Database, File
 
 DEFAULT = "params/plan.yml"
@@ -35,12 +38,20 @@ class Plan:
     sites: tuple[Site, ...]  # the warehouse, and then each mart
     snapshots: tuple[Database, ...] = ()  # the sources whose tables a nightly run reads as of one instant
     document: dict[str, Any] = field(default_factory=dict)  # what it says, as JSON data
+    workers: int = 1
+    comparisons: int = 1
+    retries: Retries = ONCE
+    left_out: dict[str, str] = field(default_factory=dict)  # the tables that a run of it does not load, and why
+
+    def part(self, select: Given = None, skip: Given = None) -> "Plan":
+        """The plan for a run of just some tables or groups, or of all but some."""
+        return replace(self, left_out=left_out(self.tables, self.left_out, select, skip))
 
     def __repr__(self) -> str:
         return f"<Plan: {', '.join(table.name for table in self.tables)} into {self.warehouse.label}>"
 
     def _repr_html_(self) -> str:
-        return render("plan", tables=self.tables)
+        return render("plan", tables=[table for table in self.tables if table.name not in self.left_out])
 
 
 @dataclass(frozen=True)
@@ -66,7 +77,17 @@ def read_plan(
     snapshots = tuple(map(places.database, document.snapshot))
     _refuse(_wrong_snapshots(subject, snapshots, sites, checked))
     rerun = (*(("plan", str(path)) if str(path) != DEFAULT else ()), *(("warehouse", warehouse) if warehouse else ()))
-    return Plan(places.warehouse, ordered, None if tables else rerun, sites, snapshots, as_data(document))
+    queue = (
+        document.workers,
+        document.comparisons,
+        _retries(document),
+        disabled_in(subject, ordered, document.disabled),
+    )
+    return Plan(places.warehouse, ordered, None if tables else rerun, sites, snapshots, as_data(document), *queue)
+
+
+def _retries(document: Document) -> Retries:
+    return Retries(document.retries, document.retry_wait)
 
 
 def plan_table(
@@ -109,6 +130,8 @@ def _document(subject: str, path: str | os.PathLike[str], warehouse: str | None,
         if not (file := project_root() / path).exists():
             raise ConfigError(f"There is no plan {path} in {project_root()}. Draft one with: dwtools init --from URL")
         given = read_yaml(file) | given
+        if tables is not None:  # it names the file's tables
+            given.pop("disabled", None)
     return Document.check(subject, given)
 
 
@@ -159,7 +182,12 @@ def _table(subject: str, written: _Written, document: Document, places: Places) 
             )
         origin = places.named(entry.from_)
         origin = f"{origin}/" if isinstance(origin, Path) and entry.from_.endswith("/") else origin
-    return PlanTable(written.name, KINDS[entry.kind].source(origin, entry), target, entry)
+    source = KINDS[entry.kind].source(origin, entry)
+    try:
+        check_split(source, entry)
+    except ConfigError as error:
+        raise ConfigError(f"{subject}: {error}") from None
+    return PlanTable(written.name, source, target, entry, master=written.master, retries=_retries(document))
 
 
 def _as_complete(entry: Entry, fields: Mapping[str, Any], document: Document) -> Entry:

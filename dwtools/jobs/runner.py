@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -14,11 +14,13 @@ from dwtools.config.project import project_root, read_yaml
 from dwtools.core.errors import ConfigError, Error
 from dwtools.dimensions.options import ScdOptions
 from dwtools.jobs import parameters, report
-from dwtools.jobs.execution import execute, keys_log
-from dwtools.jobs.nightly import Run
+from dwtools.jobs.execution import INTERRUPTED, execute, keys_log
+from dwtools.jobs.logs import logs_of
+from dwtools.jobs.nightly import Run, resumed
 from dwtools.jobs.outcome import Outcome, add_to
 from dwtools.jobs.plan import Plan, plan_table, read_plan, sites_despite_faults
 from dwtools.jobs.project import find_notebook
+from dwtools.jobs.retrying import ONCE, Retries
 from dwtools.jobs.sites import Site, conclude
 from dwtools.jobs.summary import RunSummary
 from dwtools.ledger.book import now
@@ -29,34 +31,41 @@ from dwtools.ledger.screenings import Screening
 from dwtools.loading.held import HeldRow
 
 
-def run_notebook(name: str, file: Path | None = None, given: Mapping[str, str] = {}) -> tuple[RunSummary, Path]:
-    """Run a notebook with its parameter file and `-p` values. Returns the verdict and the report's path."""
+def run_notebook(
+    name: str, file: Path | None = None, given: Mapping[str, str] = {}, **typed: Any
+) -> tuple[RunSummary, Path]:
+    """Run a notebook with its parameter file, `-p` values and `typed` ones. Gives the verdict and the report's path."""
     root, name = project_root(), name.removesuffix(".ipynb")
     notebook = _read(find_notebook(root, name))
     cell = next((c.source for c in notebook.cells if "parameters" in c.metadata.get("tags", ())), "")
     declared, usual = parameters.declared_in(cell), root / "params" / f"{name}.yml"
     values = read_yaml(file or usual) if file or usual.exists() else {}
-    parameters.refuse_unknown([*values, *given], declared)
+    parameters.refuse_unknown([*values, *given, *typed], declared)
     values |= {key: parameters.from_command_line(key, text, declared[key]) for key, text in given.items()}
-    values = json.loads(json.dumps(values, default=str))  # papermill knows no dates
+    values = json.loads(json.dumps(values | typed, default=str))  # papermill knows no dates
     parameters.refuse_passwords(values)
     plan = _check(notebook.metadata.get("dwtools", {}).get("kind"), declared | values)
+    if resumes := plan and resumed(plan, (declared | values).get("resume")):
+        values["resume"] = resumes  # by the time the kernel looks, the latest run is this one
 
     pending = RunSummary(new_run_id(), now(), 0, (), problem="The run is still going, or was killed.")
     page = root / "reports" / f"{Path(name).name}-{pending.run_id}.html"
     report.write(page, name, pending, None)
     events: list[dict[str, Any]] = []
-    try:
-        if plan:  # so that the flag falls even if the kernel never starts
-            run = Run(plan, pending.run_id)
-            run.begin()
-            events.append({"event": "run", **run.event})
-    except Error as error:
-        problem, executed = str(error), None
-    else:
-        problem, more = execute(notebook, page.with_suffix(".ipynb"), values, root, pending.run_id)
-        events, executed = events + more, nbformat.read(page.with_suffix(".ipynb"), 4)
-    summary = _judge(replace(pending, problem=problem), events)
+    with ExitStack() as alive:
+        try:
+            if plan:  # so that the flag falls even if the kernel never starts
+                run = alive.enter_context(closing(Run(plan, pending.run_id, resumes or None)))
+                run.begin()
+                events.append({"event": "run", **run.event})
+        except (Error, KeyboardInterrupt) as error:
+            problem, executed = str(error) or INTERRUPTED, None
+        else:
+            problem, more = execute(notebook, page.with_suffix(".ipynb"), values, root, pending.run_id)
+            events, executed = events + more, nbformat.read(page.with_suffix(".ipynb"), 4)
+        # After a problem, the retries have been spent or nobody wants to wait.
+        summary = _judge(replace(pending, problem=problem), events, plan.retries if plan and not problem else ONCE)
+    summary = replace(summary, logs=logs_of(page).name if logs_of(page).exists() else None)
     summary = replace(summary, keys_log=keys_log(page).name if keys_log(page).exists() else None)
     report.write(page, name, summary, executed)
     return summary, page
@@ -80,12 +89,15 @@ def _check(kind: str | None, values: dict[str, Any]) -> Plan | None:
     """Do what the notebook's first step will, so that a mistake in the plan stops it before it starts."""
     if kind == "nightly":
         try:
-            return read_plan(values["plan"], warehouse=values.get("warehouse"), tables=values.get("tables"))
+            plan = read_plan(values["plan"], warehouse=values.get("warehouse"), tables=values.get("tables"))
         except ConfigError:
+            if any(values.get(name) for name in ("select", "skip", "resume")):  # it is not a new night
+                raise
             with suppress(Error):  # the plan may not even name a warehouse
                 for site in sites_despite_faults(values["plan"], values.get("warehouse"), values.get("tables")):
                     site.lower_flag()
             raise
+        return plan.part(values.get("select"), values.get("skip"))
     if kind in ("load", "reconcile"):
         names = {"table", "source", "warehouse", "plan", "verify", *ScdOptions.model_fields} & values.keys()
         plan_table(**{name: values[name] for name in names}, **values.get("file_options") or {})
@@ -117,7 +129,7 @@ def _journalled(events: list[dict[str, Any]]) -> dict[tuple[str, str], Outcome]:
     return {at: replace(t, name=f"{at[0]}:{t.name}") if at[0] in marts else t for at, t in outcomes.items()}
 
 
-def _judge(summary: RunSummary, events: list[dict[str, Any]]) -> RunSummary:
+def _judge(summary: RunSummary, events: list[dict[str, Any]], retries: Retries = ONCE) -> RunSummary:
     """A plan's tables are judged by the ledgers, and other loads by the ledger entries that they journalled."""
     outcomes = _journalled(events)
     # What the ledger has recorded is in the tables' rows already.
@@ -130,17 +142,22 @@ def _judge(summary: RunSummary, events: list[dict[str, Any]]) -> RunSummary:
     ]
     summary = replace(summary, findings=tuple((event["ok"], event["text"]) for event in checks))
     planned: dict[tuple[str, str], Outcome] = {}
+
+    def end(site: Site) -> RunSummary | None:
+        return (ONCE if site.is_mart else retries)("The run's end", lambda: site.end(summary.run_id, finished=False))
+
     for event in {json.dumps(e["sites"]): e for e in events if e["event"] == "run"}.values():
         try:
             sites = [Site.from_json(*site) for site in event["sites"]]
         except Error as error:
             summary = replace(summary, problem=summary.problem or f"The ledger could not be read. {error}")
             continue
-        recorded = conclude(sites, summary.run_id, finished=False)
+        recorded = conclude(sites, summary.run_id, end)
         planned |= _with_journal(recorded, sites, outcomes)
         summary = replace(
             summary,
             flag=recorded.flag,
+            left_out=tuple(dict((*summary.left_out, *recorded.left_out)).items()),
             marts=tuple({mart.name: mart for mart in (*summary.marts, *recorded.marts)}.values()),
             rerun=None if event["rerun"] is None else tuple(event["rerun"]),
             problem=summary.problem or recorded.problem,

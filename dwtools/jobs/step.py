@@ -1,15 +1,22 @@
 """One table of a plan, ready to run."""
 
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 from dwtools.capture.feed import TableFeed
 from dwtools.core import journal
 from dwtools.core.errors import DataError
+from dwtools.core.progress import record
+from dwtools.core.task import task_with
 from dwtools.dialects import TableName
 from dwtools.display import render
 from dwtools.jobs.entries import Entry
+from dwtools.jobs.logs import logging_for, safely
+from dwtools.jobs.retrying import ONCE, Retries
 from dwtools.kinds import KINDS
+from dwtools.ledger.runs import new_run_id
 from dwtools.loading.folder import DropFolder
 from dwtools.loading.load import run_loads, source_of
 from dwtools.loading.options import LoadOptions
@@ -19,6 +26,8 @@ from dwtools.reconciling.options import Narrowing
 from dwtools.reconciling.reconcile import run_reconcile
 from dwtools.reconciling.result import Reconciliation
 from dwtools.tables import Database, DatabaseTable, Table
+
+Done = TypeVar("Done")
 
 
 @dataclass(frozen=True)
@@ -31,6 +40,10 @@ class PlanTable:
     options: Entry
     after: tuple[str, ...] = ()  # the tables of the plan whose rows or keys it needs
     behind: tuple[str, ...] = ()  # those that it waits for too, though their failure does not skip it
+    master: str | None = None  # the entry whose `marts` asks for it
+    retries: Retries = ONCE
+    comparing: AbstractContextManager[Any] = field(default=nullcontext(), repr=False, compare=False)  # a slot
+    _token: str = field(default_factory=new_run_id, repr=False, compare=False)  # stands for a run outside any
     _checks: list[Reconciliation] = field(default_factory=list, repr=False, compare=False)  # of a drop folder's files
 
     @property
@@ -62,6 +75,22 @@ class PlanTable:
 
     def load(self, run_id: str | None = None) -> LoadResult:
         """Load the table. If it is to be verified, only that can complete a nightly run that lacks it."""
+        return self._persist(self.try_load, run_id)
+
+    def _persist(self, step: Callable[[str | None], Done], run_id: str | None) -> Done:
+        if self.options.dry_run:
+            return step(run_id)
+        run = run_id or journal.run_id() or self._token
+        with logging_for(self.name, run), task_with(runs=(run,)):
+            try:
+                done = self.retries(self.name, lambda: step(run_id))
+            except Exception as error:
+                record(f"{self.name} failed. {safely(error)}")
+                raise
+            record(str(done or f"{self.name} had nothing to verify"))
+            return done
+
+    def try_load(self, run_id: str | None) -> LoadResult:
         options, run_id = self.options, run_id or journal.run_id()
         self._checks.clear()
 
@@ -83,8 +112,9 @@ class PlanTable:
 
         A drop folder's files are verified by `load`, before each is archived, and this gives what that found.
         """
-        if not self.verifies:
-            return None
+        return self._persist(self.try_verify, run_id) if self.verifies else None
+
+    def try_verify(self, run_id: str | None) -> Reconciliation | None:
         if isinstance(self.source, DropFolder):
             return _add_up(self._checks) if self._checks else None
         return self._repair(*self._prepared(), run_id or journal.run_id())
@@ -96,7 +126,8 @@ class PlanTable:
         narrowing = (
             self.options.verify if isinstance(self.options.verify, Narrowing) and not self.options.full else None
         )
-        return run_reconcile(source, self.target, options, True, run_id, narrowing)
+        with self.comparing:
+            return run_reconcile(source, self.target, options, True, run_id, narrowing)
 
     def reconcile(self, repair: bool = False) -> Reconciliation:
         """Compare the table with its source in full, whatever the plan says."""

@@ -1,6 +1,7 @@
 """The verdict on a run, drawn from what the ledger recorded."""
 
 import shlex
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from datetime import datetime
@@ -31,6 +32,8 @@ class RunSummary(Result):
     findings: tuple[tuple[bool, str], ...] = ()  # the notebook's other results, and whether each is ok
     keys_log: str | None = None  # the file, beside the report, of the keys that differed
     marts: tuple[Mart, ...] = ()
+    left_out: tuple[tuple[str, str], ...] = ()  # the plan's other tables, each disabled or not selected
+    logs: str | None = None  # the folder, beside the report, of each table's log
 
     @property
     def exit_status(self) -> int:
@@ -64,7 +67,8 @@ class RunSummary(Result):
             )
             if done
         ]
-        done = f"{f'All {total} tables' if total > 1 else self.tables[0].name} {' and '.join(steps) or 'done'}"
+        which = f"{total} of {total + len(self.left_out)} tables" if self.left_out else f"All {total} tables"
+        done = f"{which if total > 1 else self.tables[0].name} {' and '.join(steps) or 'done'}"
         held, repaired = sum(table.held for table in self.tables), sum(table.repaired for table in self.tables)
         done += f", with {plural(repaired, 'row')} repaired" if repaired else ""
         rejected, unscreened = (
@@ -115,6 +119,15 @@ class RunSummary(Result):
         for table in self.tables:
             if table.skipped:
                 found.setdefault(table.skipped, []).append(table.name)
+        return found
+
+    @property
+    def not_loaded(self) -> dict[str, list[str]]:
+        """The tables that the run did not set out to load, grouped by why."""
+        kept = ((table.name, f"kept from the run {table.kept_from}") for table in self.tables if table.kept_from)
+        found: dict[str, list[str]] = {}
+        for name, why in (*self.left_out, *kept):
+            found.setdefault(why, []).append(name)
         return found
 
     @property
@@ -182,6 +195,7 @@ class RunSummary(Result):
             "flag": self.flag,
             "marts": {mart.name: {"flag": mart.flag, "problem": mart.problem} for mart in self.marts},
             "restated": self.restated,
+            "not_loaded": self.not_loaded,
             **self.suspense,
             "tables": {table.name: plain(table) for table in self.tables},
         }
@@ -190,5 +204,7 @@ class RunSummary(Result):
         names = [table.name for table in self.attention] if len(self.tables) > 1 else []
         skipped = sum(map(len, self.skipped.values()))
         down = [f"{mart.name} could not be reached" for mart in self.marts if mart.problem]
-        details = "; ".join(filter(None, [", ".join(names), *down, f"{skipped:,} skipped" if skipped else ""]))
+        apart = Counter(skipped=skipped, kept=sum(bool(table.kept_from) for table in self.tables))
+        apart.update(why for _, why in self.left_out)
+        details = "; ".join(filter(None, [", ".join(names), *down, *(f"{n:,} {why}" for why, n in apart.items() if n)]))
         return self.verdict + (f" ({details})" if details else "")

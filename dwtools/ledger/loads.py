@@ -113,6 +113,15 @@ def loads_since(ledger: Ledger, load_id: int, **where: Any) -> list[LoadEntry]:
     return sorted((LoadEntry(**row) for row in rows), key=lambda entry: entry.load_id)
 
 
+def last_of_run(ledger: Ledger, table: str, run_id: str) -> LoadEntry | None:
+    return next(reversed(loads_since(ledger, 0, table_name=table, run_id=run_id)), None)
+
+
+def cut_off(ledger: Ledger, run_id: str) -> None:
+    """Mark the loads that a run left open."""
+    ledger.update(LOADS, {"status": "killed"}, run_id=run_id, status="running")
+
+
 def last_verified(ledger: Ledger, table: str) -> datetime | None:
     """When the table was last found, or made, equal to its source in every row and column."""
     loads = ledger.table(LOADS)

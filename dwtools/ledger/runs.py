@@ -2,13 +2,16 @@
 
 import json
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
+import sqlalchemy as sa
+
 from dwtools.core.version import __version__
 from dwtools.ledger.book import Ledger, now, user_name
-from dwtools.ledger.loads import loads_since, next_load_id
+from dwtools.ledger.loads import cut_off, loads_since, next_load_id
+from dwtools.ledger.parts import KEPT, PASSED, UNSELECTED, Passed, read_passed, write_passed
 from dwtools.ledger.schema import FLAG, HEAD, RUNS, VERIFY
 
 IN_PROGRESS, COMPLETE, INCOMPLETE = "I", "1", "0"
@@ -52,10 +55,24 @@ def is_alive(ledger: Ledger, run: RunEntry) -> bool:
     return run.status == "running" and ledger.session.is_locked(sign_of_life(run.run_id))
 
 
-def begin_run(ledger: Ledger, run_id: str, tables: Sequence[str], **origin: str | None) -> None:
-    """Record the run, if it is new, with its `environment`, `git_commit` and `plan`, and hand it the flag."""
+def latest_run(ledger: Ledger) -> RunEntry | None:
+    if not ledger.exists:
+        return None
+    runs = ledger.table(RUNS)
+    return read_run(ledger, ledger.session.scalar(sa.select(runs.c.run_id).order_by(runs.c.started_at.desc()).limit(1)))
+
+
+def begin_run(
+    ledger: Ledger, run_id: str, tables: Sequence[str], passed: Mapping[str, Passed] = {}, **origin: str | None
+) -> None:
+    """Record the run, if it is new, with its `environment`, `git_commit` and `plan`, and hand it the flag.
+
+    A run of only some tables leaves the flag with the last whole run, and counts as reruns of that one's tables.
+    """
     with ledger.session.lock("the ledger"):
-        ledger.ensure(FLAG)
+        for table in (FLAG, *[PASSED] * bool(passed)):
+            ledger.ensure(table)
+        _bury(ledger, run_id)
         with ledger.session.transaction():
             run = read_run(ledger, run_id)
             names = json.dumps(list(dict.fromkeys([*(run.table_names if run else ()), *tables])))
@@ -65,24 +82,42 @@ def begin_run(ledger: Ledger, run_id: str, tables: Sequence[str], **origin: str 
                 first = next_load_id(ledger)
                 own = {"run_id": run_id, "status": "running", "user_name": user_name(), "code_version": __version__}
                 ledger.insert(RUNS, **own, **origin, started_at=now(), first_load_id=first, table_names=names)
-            ledger.update(HEAD, {"flag_run_id": run_id})
-            _set_flag(ledger, IN_PROGRESS)
+                write_passed(ledger, run_id, passed)
+            holder = flag_holder(ledger)
+            if holder is None or holder.run_id == run_id or all(p.reason != UNSELECTED for p in passed.values()):
+                ledger.update(HEAD, {"flag_run_id": run_id})
+                _set_flag(ledger, IN_PROGRESS)
+            elif holder.status == "dead" and read_flag(ledger) == IN_PROGRESS:
+                _set_flag(ledger, INCOMPLETE)
+
+
+def _bury(ledger: Ledger, own: str) -> None:
+    """Mark the runs whose processes have gone."""
+    for name in (row["run_id"] for row in ledger.rows(RUNS, status="running") if row["run_id"] != own):
+        if not ledger.session.is_locked(sign_of_life(name)):
+            with ledger.session.transaction():
+                ledger.update(RUNS, {"status": "dead"}, run_id=name)
+                cut_off(ledger, name)
+            ledger.session.forget_lock(sign_of_life(name))
 
 
 def end_run(ledger: Ledger, run_id: str, status: str) -> None:
     """Record the run's end, and settle the flag unless a later run has taken it."""
     with ledger.session.lock("the ledger"), ledger.session.transaction():
-        run = _flag_holder(ledger)
+        run = flag_holder(ledger)
         ledger.update(RUNS, {"status": status, "ended_at": now()}, run_id=run_id)
+        cut_off(ledger, run_id)
         if run and run.run_id == run_id:
             _set_flag(ledger, COMPLETE if status == "finished" and _all_loaded(ledger, run) else INCOMPLETE)
+        elif run and read_flag(ledger) == COMPLETE and not _all_loaded(ledger, run):
+            _set_flag(ledger, INCOMPLETE)
 
 
 def settle_flag(ledger: Ledger) -> None:
     """After work on one table: it may be the last that the latest run lacked, or its repair may have failed."""
     if read_flag(ledger) in (COMPLETE, INCOMPLETE):
         with ledger.session.lock("the ledger"), ledger.session.transaction():
-            run = _flag_holder(ledger)
+            run = flag_holder(ledger)
             if run and run.status != "running":
                 _set_flag(ledger, COMPLETE if _all_loaded(ledger, run) else INCOMPLETE)
 
@@ -93,16 +128,21 @@ def read_flag(ledger: Ledger) -> str | None:
     return next((row["dss_status"] for row in ledger.rows(FLAG)), None)
 
 
-def _flag_holder(ledger: Ledger) -> RunEntry | None:
-    return read_run(ledger, ledger.rows(HEAD)[0]["flag_run_id"])
+def flag_holder(ledger: Ledger) -> RunEntry | None:
+    return next((read_run(ledger, head["flag_run_id"]) for head in ledger.rows(HEAD)), None)
 
 
 def _all_loaded(ledger: Ledger, run: RunEntry) -> bool:
     """Whether each of the run's tables has loaded, in the run or since, and has no failed repair outstanding."""
-    loaded: set[str] = set()
+    loaded = set(read_passed(ledger, run.run_id, KEPT))
+    needed = {*map(str.casefold, run.table_names), *read_passed(ledger, run.run_id, UNSELECTED)}
+    runs = ledger.table(RUNS)
+    own = {
+        name for (name,) in ledger.session.fetch(sa.select(runs.c.run_id).where(runs.c.started_at >= run.started_at))
+    }
     unmended: set[str] = set()
     for entry in loads_since(ledger, run.first_load_id):
-        table, is_own = entry.table_name.casefold(), entry.run_id == run.run_id
+        table, is_own = entry.table_name.casefold(), entry.run_id in own
         if entry.status == "verified" or (entry.status == "loaded" and entry.load_mode in ("initial", "full")):
             unmended.discard(table)
         elif entry.load_mode == VERIFY and entry.status in ("failed", "halted"):
@@ -112,9 +152,9 @@ def _all_loaded(ledger: Ledger, run: RunEntry) -> bool:
             continue
         if entry.status == "loaded" and (is_own or entry.load_mode != "interval"):  # that is not the whole night's load
             loaded.add(table)
-        elif is_own:
+        elif is_own and entry.status != "running":
             loaded.discard(table)
-    return loaded - unmended >= {name.casefold() for name in run.table_names}
+    return loaded - unmended >= needed
 
 
 def _set_flag(ledger: Ledger, status: str) -> None:

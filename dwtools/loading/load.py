@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
@@ -10,10 +11,14 @@ from typing import Any, Literal
 from dwtools.capture.audit import AuditFeed
 from dwtools.capture.debezium import DebeziumFeed
 from dwtools.capture.log import LogFeed
+from dwtools.capture.ranges import Split
+from dwtools.capture.shelf import Shelf
 from dwtools.core import journal
-from dwtools.core.errors import ConfigError
+from dwtools.core.errors import ConfigError, needing_room
+from dwtools.core.names import CURSOR_NAME, find
 from dwtools.dialects import TableName, workspace_for
 from dwtools.ledger.book import now
+from dwtools.ledger.loads import read_position
 from dwtools.ledger.runs import new_run_id
 from dwtools.loading.drop import Drop, OnRead, Verify
 from dwtools.loading.folder import DropFolder
@@ -21,13 +26,15 @@ from dwtools.loading.options import LoadOptions
 from dwtools.loading.plain import Plain
 from dwtools.loading.planner import Planner
 from dwtools.loading.result import LoadResult
-from dwtools.loading.turn import take_turn
+from dwtools.loading.turn import Turn, take_turn
 from dwtools.loading.write import Pass
 from dwtools.tables import DatabaseTable, File, Table, as_table, read
 from dwtools.tables.files.options import FileOptions
 
 # What a kind of load makes of a source and its options, given whether the source is a file of a drop folder.
 Prepare = Callable[[Table, LoadOptions, bool], tuple[Table, LoadOptions]]
+
+_SPLITTABLE = ("load", "scd", "fact")
 
 
 def load(
@@ -133,6 +140,16 @@ def _folder(source: Any, options: LoadOptions) -> DropFolder | None:
     return None
 
 
+def check_split(source: Table, options: LoadOptions) -> None:
+    if options.split == 1:
+        return
+    if options.function not in _SPLITTABLE:
+        raise ConfigError(f"split= does not apply to kind: {options.function}. Leave it out.")
+    if options.capture or not (isinstance(source, DatabaseTable) and source.is_named):
+        what = "its events are read in order" if options.capture else f"{source.label} is not one"
+        raise ConfigError(f"split= reads a database's table or view in ranges, and {what}. Leave it out.")
+
+
 def as_given(source: Table, options: LoadOptions, is_dropped: bool) -> tuple[Table, LoadOptions]:
     return source, options
 
@@ -148,6 +165,7 @@ def run_loads(
     verify: Verify | None = None,
 ) -> LoadResult:
     """One load, or one for each file of a drop folder. Only those are passed to `verify`."""
+    check_split(source, options)
     is_table = isinstance(target, DatabaseTable) and isinstance(target.relation, TableName)
     if not isinstance(source, DropFolder) or not is_table:  # which the load refuses
         source, options = prepare(source, options, False)
@@ -176,11 +194,31 @@ def run_load(
 ) -> LoadResult:
     with (
         take_turn(target, source.label, run_id, writes=not options.dry_run, settles=settles) as turn,
+        needing_room(target.label),
         workspace_for(turn.ledger.session) as workspace,
     ):
+        _hold_new_schema(turn)
+        position = read_position(turn.ledger, turn.entry.table_name) if options.split > 1 else None
+        place = f"{turn.ledger.session.address.place} {turn.name}"
+        shelf = Shelf(place, position.load_id if position else 0, lambda: workspace.folder)
+        if options.split > 1 and not options.dry_run and isinstance(source, DatabaseTable):
+            cursor = CURSOR_NAME if options.cursor is None else options.cursor or None
+            source = Split(source, options.split, options.key, cursor, shelf)
         trip = Pass(planner(workspace, turn, source, options, None))
         more = on_read(trip)
         trip.guard()
         if not options.dry_run:
             trip.commit(more)
+            shelf.clear()
         return replace(trip.result, seconds=(now() - turn.entry.started_at).total_seconds())
+
+
+def _hold_new_schema(turn: Turn) -> None:
+    """Two transactions that each make the same schema would clash, so the first load into one goes alone."""
+    session, schema = turn.ledger.session, turn.name.schema
+    if turn.locks is None or turn.exists or not schema or find(schema, session.schemas()):
+        return
+    with ExitStack() as held:
+        held.enter_context(session.lock(f"the schema {schema}"))
+        if not find(schema, session.schemas()):
+            turn.locks.enter_context(held.pop_all())

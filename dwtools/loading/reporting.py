@@ -6,8 +6,11 @@ import pyarrow as pa
 import sqlalchemy as sa
 
 from dwtools.capture.points import from_point
+from dwtools.capture.ranges import Split
 from dwtools.capture.window import advance
 from dwtools.core.names import plural
+from dwtools.core.task import task
+from dwtools.dialects import Point
 from dwtools.loading import schema
 from dwtools.loading.auditing import is_stamped
 from dwtools.loading.batch import FAILED
@@ -29,6 +32,7 @@ def result_of(trial: Trial) -> LoadResult:
     point, ahead = capture.watermark, 0
     if cursor and not (trial.verification and capture.last):
         point, ahead = advance(workspace, _as_read(trial), capture.window, capture.watermark, entry.started_at)
+        point = _capped(trial, point)
     zeroed = workspace.count(trial.zero_dates.select.subquery()) if trial.zero_dates else 0
     notes = {
         "The source seems to lack {} that the table has. None was deleted, because a held row's key could not "
@@ -55,6 +59,8 @@ def result_of(trial: Trial) -> LoadResult:
             *(trial.intake.events.notes if trial.intake.events else ()),
             *trial.planned.notes,
             *_abandoned_slot(trial),
+            *(source.notes if isinstance(source := trial.planner.source, Split) else ()),
+            *task().notes,
         ),
         reprocessed=trial.suspense.reprocessed(
             trial.intake.staged, trial.intake.batch if trial.batch.is_events else trial.batch
@@ -68,6 +74,19 @@ def result_of(trial: Trial) -> LoadResult:
         **_held_rows(trial),
     )
     return trial.planner.result(loaded, trial.planned)
+
+
+def _capped(trial: Trial, point: Point | None) -> Point | None:
+    """A row of an early range may have changed before a later range was read."""
+    source, capture = trial.planner.source, trial.capture
+    if not isinstance(source, Split) or source.instant or point is None:
+        return point
+    before: Any = capture.watermark if capture.window.mode != "full" else None
+    ceiling: Any = source.ceiling
+    if type(ceiling) is not type(point):
+        return capture.watermark if capture.window.mode != "full" else None
+    capped: Point = min(point, ceiling) if before is None else max(min(point, ceiling), before)
+    return capped
 
 
 def _as_read(trial: Trial) -> sa.FromClause:

@@ -1,0 +1,44 @@
+"""The work on one table that this thread is part of: its log, its earlier tries, and whether it should stop."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Task:
+    log: Path | None = None
+    runs: tuple[str, ...] = ()  # whose staged ranges it may use: its own, and then the one that it resumes
+    notes: tuple[str, ...] = ()  # for its entry in the ledger
+    stops: tuple[threading.Event, ...] = ()
+    heeded: threading.Event = field(default_factory=threading.Event)
+
+    @property
+    def is_stopped(self) -> bool:
+        return any(stop.is_set() for stop in self.stops)
+
+    def heed(self) -> None:
+        """Only the main thread hears an interrupt. This passes it on, once, so that the work can still tidy up."""
+        if self.is_stopped and not self.heeded.is_set():
+            self.heeded.set()
+            raise KeyboardInterrupt
+
+
+_current = ContextVar("task", default=Task())  # noqa: B039 (it is frozen)
+
+
+def task() -> Task:
+    return _current.get()
+
+
+@contextmanager
+def task_with(**changes: Any) -> Iterator[None]:
+    token = _current.set(replace(task(), **changes))
+    try:
+        yield
+    finally:
+        _current.reset(token)

@@ -1,0 +1,58 @@
+"""A lock that is held for long, and taken again if a server's restart drops it."""
+
+import threading
+from contextlib import ExitStack, suppress
+
+from dwtools.core.errors import EngineError, Error
+from dwtools.dialects import Session
+from dwtools.tables import Database
+
+_EVERY = 2.0  # seconds
+
+
+class Lease:
+    """It dies with the process, and holds no database file open."""
+
+    def __init__(self, database: Database, name: str, is_single_use: bool = False) -> None:
+        self._address, self._wait, self._name, self._is_single_use = (
+            database.address,
+            database.wait,
+            name,
+            is_single_use,
+        )
+        self._held, self._mutex, self._closed = ExitStack(), threading.RLock(), threading.Event()
+        self._session: Session | None = None
+        self.renew()
+        if self._session and self._session.server_locks:
+            threading.Thread(target=self._keep, daemon=True).start()
+
+    def renew(self, waits: bool = True) -> None:
+        with self._mutex:
+            try:
+                if self._session and self._session.server_locks:
+                    self._session.ping()
+            except EngineError:
+                self._drop()
+            if self._session is None and not self._closed.is_set():
+                with ExitStack() as held:
+                    session = held.enter_context(Database(self._address, self._wait * waits).session(write=True))
+                    held.enter_context(session.lock(self._name))
+                    self._session, self._held = session, held.pop_all()
+
+    def _keep(self) -> None:
+        while not self._closed.wait(_EVERY):
+            with suppress(Error):
+                self.renew(waits=False)
+
+    def _drop(self) -> None:
+        self._session = None
+        with suppress(Error):  # a database that has gone took its lock with it
+            self._held.close()
+
+    def close(self) -> None:
+        self._closed.set()
+        with self._mutex:
+            session = self._session
+            self._drop()
+            if session and self._is_single_use:
+                session.forget_lock(self._name)

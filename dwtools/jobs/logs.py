@@ -1,0 +1,45 @@
+"""Each table's log file."""
+
+import hashlib
+import os
+import re
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from dwtools.config.project import project_root
+from dwtools.core.errors import Error
+from dwtools.core.files import private_folder
+from dwtools.core.task import task_with
+
+VARIABLE = "DWTOOLS_LOGS"  # the folder, under `dwtools run`
+
+
+def logs_of(report: Path) -> Path:
+    return report.with_suffix(".logs")
+
+
+def log_name(table: str) -> str:
+    """A name that had to be changed gains a digest, so that no two tables share a file."""
+    safe = re.sub(r"(?i)[^\w.-]|^[.-]|^(?=(con|prn|aux|nul|com\d|lpt\d)\b)", "_", table[:50])
+    return f"{safe}.log" if safe == table else f"{safe}~{hashlib.sha256(table.encode()).hexdigest()[:8]}.log"
+
+
+@contextmanager
+def logging_for(table: str, run_id: str) -> Iterator[None]:
+    """Within this block, what is said also goes to the table's file, if the project has a reports/ folder."""
+    folder, log = Path(os.environ.get(VARIABLE) or project_root() / "reports" / f"run-{run_id}.logs"), None
+    with suppress(OSError):
+        if folder.parent.is_dir():
+            log = (folder if folder.is_dir() else private_folder(folder)) / log_name(table)
+    with task_with(log=log):
+        yield
+
+
+def safely(error: Exception) -> str:
+    """Of an unforeseen error, only its place. Its message may quote a password or a value."""
+    if isinstance(error, Error):
+        return str(error)
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} at {Path(frame.filename).name}, line {frame.lineno}. Load it by hand to see more."

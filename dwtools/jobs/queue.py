@@ -1,0 +1,124 @@
+"""Loading a plan's tables on its workers."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from dwtools.core.errors import DataError, Error
+from dwtools.core.progress import record, say
+from dwtools.core.task import task_with
+from dwtools.core.workers import Workers
+from dwtools.jobs.instants import Instant
+from dwtools.jobs.lease import Lease
+from dwtools.jobs.logs import logging_for, safely
+from dwtools.jobs.outcome import SKIPPED
+from dwtools.jobs.plan import Plan
+from dwtools.jobs.step import PlanTable
+from dwtools.kinds import KINDS
+from dwtools.ledger.loads import last_of_run
+from dwtools.ledger.parts import KEPT, Passed
+from dwtools.ledger.schema import VERIFY
+from dwtools.loading.result import LoadResult
+from dwtools.loading.turn import take_turn
+from dwtools.reconciling.result import Reconciliation
+from dwtools.tables import Database
+
+Done = TypeVar("Done")
+
+
+@dataclass
+class Queue:
+    plan: Plan
+    runs: tuple[str, ...]  # this one, and any that it resumes
+    passed: Mapping[str, Passed]
+    results: dict[str, LoadResult] = field(default_factory=dict)
+    checks: dict[str, Reconciliation] = field(default_factory=dict)
+    errors: dict[str, Error] = field(default_factory=dict)
+    _causes: dict[str, list[str]] = field(default_factory=dict)  # of each table that did not load
+
+    def drain(self, turns: Mapping[Database, Lease], unreachable: Sequence[str]) -> None:
+        plan, self._turns = self.plan, turns
+        self._causes |= {name: [name] for name in unreachable}
+        self._workers, self._comparing = Workers(plan.workers), threading.BoundedSemaphore(plan.comparisons)
+        tables = {table.name: table for table in plan.tables}
+        kept = [tables[name].database for name, passed in self.passed.items() if passed.reason == KEPT]
+        for table in plan.tables:  # pydantic builds a model at its first use, which two threads must not share
+            KINDS[table.options.kind].options.model_rebuild()
+        with ExitStack() as held, task_with(runs=self.runs):
+            self._instants = {s: held.enter_context(closing(Instant(s, s in kept))) for s in plan.snapshots}
+            self._workers.run(waits_of(plan.tables), lambda name: self._work(tables[name]))
+
+    def _work(self, table: PlanTable) -> None:
+        if table.name in self._causes or table.name in self.passed:
+            return
+        causes = list(dict.fromkeys(cause for name in table.after for cause in self._causes.get(name, ())))
+        with logging_for(table.name, self.runs[0]):
+            try:
+                if causes:
+                    raise DataError(f"{SKIPPED}{', '.join(causes)} did not load.")
+                self._load(replace(table, comparing=self._comparing))
+            except Exception as error:
+                what = "could not be verified and repaired"
+                if table.name not in self.results:
+                    what, self._causes[table.name] = "did not load", causes or [table.name]
+                self.errors[table.name] = error if isinstance(error, Error) else Error(safely(error))
+                say(f"{table.name} {what}. {self.errors[table.name]}")
+                self.put_on_record(table, quietly=True)
+
+    def _load(self, table: PlanTable) -> None:
+        mart, run_id = (
+            "" if table.target.database is self.plan.warehouse else f"{table.target.database.label}:",
+            self.runs[0],
+        )
+        record(f"Loading {table.name} from {table.source.label}")
+        self.results[table.name] = self._persist(table, lambda ready: ready.try_load(run_id))
+        say(f"{mart}{self.results[table.name]}")
+        if table.verifies and (check := self._persist(table, lambda ready: ready.try_verify(run_id))):
+            self.checks[table.name] = check
+            say(f"{mart}{check}")
+
+    def _persist(self, table: PlanTable, step: Callable[[PlanTable], Done]) -> Done:
+        def attempt() -> Done:
+            self._turns[table.target.database].renew()
+            with self._reading(table) as ready:
+                return step(ready)
+
+        return replace(table.retries, waiting=self._workers.aside)(table.name, attempt)
+
+    @contextmanager
+    def _reading(self, table: PlanTable) -> Iterator[PlanTable]:
+        if table.database in self._instants:
+            with self._instants[table.database].shared() as frozen:
+                yield table.reading(frozen)
+        else:
+            yield table
+
+    def put_on_record(self, table: PlanTable, quietly: bool = False) -> None:
+        """See that the ledger has a table's failure. It may have come before a turn, or while the ledger was down."""
+        error, mode = self.errors[table.name], VERIFY if table.name in self.results else None
+        try:
+            with take_turn(table.target, "", None, writes=False) as turn:
+                last = last_of_run(turn.ledger, turn.entry.table_name, self.runs[0])
+            is_told = last and last.status in ("failed", "halted") and (last.load_mode == VERIFY or not mode)
+            if not is_told:
+                with take_turn(table.target, table.source.label, self.runs[0], writes=True, mode=mode):
+                    raise error
+        except Error as raised:
+            if raised is not error and not quietly:
+                raise
+
+
+def waits_of(tables: Sequence[PlanTable]) -> dict[str, set[str]]:
+    """Facts add members to their dimensions, so those that share one go in the plan's order, and get the same keys."""
+    waits: dict[str, set[str]] = {}
+    users: dict[tuple[str, str], set[str]] = {}
+    by_name = {table.name: table for table in tables}
+    for table in tables:
+        place, codes = table.identity[0], {n for c in table.options.codes.values() for n in (c.system, c.map)}
+        written = {(place, name.rpartition(".")[2].casefold()) for name in table.options.reads if name not in codes}
+        waits[table.name] = {*table.after, *table.behind}.union(*(users.get(shared, ()) for shared in written))
+        for shared in written | {by_name[name].identity[::2] for name in table.after}:
+            users.setdefault(shared, set()).add(table.name)
+    return waits

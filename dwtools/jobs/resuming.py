@@ -1,0 +1,98 @@
+"""Which run a resume continues, and which of its loads are kept."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from dwtools.core.errors import ConfigError, Error
+from dwtools.jobs.entries import Settings
+from dwtools.jobs.outcome import Outcome, outcomes_in, outcomes_of
+from dwtools.jobs.plan import Plan
+from dwtools.jobs.sites import Site
+from dwtools.jobs.step import PlanTable
+from dwtools.ledger.book import Ledger
+from dwtools.ledger.loads import loads_since
+from dwtools.ledger.parts import KEPT, UNSELECTED, Passed, read_passed
+from dwtools.ledger.runs import COMPLETE, RunEntry, flag_holder, is_alive, latest_run, read_flag, read_run
+from dwtools.loading.folder import DropFolder
+
+NOTHING = "There is nothing to resume"
+_HOW = ("group", "enabled", "split", "marts")  # fields that do not bear on a table's rows
+
+
+class NothingToResumeError(Error):
+    """The latest run, if there is one, left nothing undone."""
+
+
+def run_to_resume(plan: Plan) -> str:
+    """The latest whole run if it left something undone, or else a later run of some tables that did."""
+    with plan.sites[0].ledger() as ledger:
+        runs = [run for run in (flag_holder(ledger), latest_run(ledger)) if run]
+        if going := next((run for run in runs if is_alive(ledger, run)), None):
+            raise ConfigError(f"The run {going.run_id} is still going. Let it end, or stop it, before you resume it.")
+    for run in runs:
+        if any(_is_undone(site, run.run_id) for site in plan.sites):
+            return run.run_id
+    raise NothingToResumeError(NOTHING)
+
+
+def _is_undone(site: Site, run_id: str) -> bool:
+    try:
+        with site.ledger() as ledger:
+            if (run := read_run(ledger, run_id)) is None:
+                return True
+            if run == flag_holder(ledger) and read_flag(ledger) == COMPLETE:  # reruns of its tables have mended it
+                return False
+            return run.status != "finished" or not all(table.loaded for table in outcomes_in(ledger, run))
+    except Error:
+        if site.is_mart:
+            return True
+        raise
+
+
+def passed_on(plan: Plan, run_id: str) -> dict[str, Passed]:
+    """The tables that the run loaded and verified, as the plan still has them, and those that it did not select."""
+    found: dict[str, Passed] = {}
+    for site in plan.sites:
+        with suppress(*[Error] * site.is_mart), site.ledger() as ledger:  # the run will tell of a mart that is down
+            if run := read_run(ledger, run_id):
+                names = {name: stored.casefold() for name, stored in site.recorded_names(ledger.session).items()}
+                found |= _passed_at(ledger, run, names, plan)
+            elif not site.is_mart:
+                raise ConfigError(f"{site.database.label} has no run {run_id!r} to resume. Set resume to true.")
+    again: set[str] = set()
+    for table in plan.tables:
+        is_kept = table.name in found and found[table.name].reason == KEPT
+        if is_kept and again.intersection((*table.after, *table.behind)):
+            del found[table.name]
+        if table.name not in found and table.name not in plan.left_out:
+            again.add(table.name)
+    return found
+
+
+def _passed_at(ledger: Ledger, run: RunEntry, names: Mapping[str, str], plan: Plan) -> dict[str, Passed]:
+    unselected, before = read_passed(ledger, run.run_id, UNSELECTED), json.loads(run.plan or "{}")
+    outcomes = {table.name.casefold(): table for table in outcomes_in(ledger, run)}
+    since = outcomes_of(loads_since(ledger, run.first_load_id))
+    found = {}
+    for table in (table for table in plan.tables if table.name in names):
+        outcome = outcomes.get(stored := names[table.name])
+        if stored in unselected:
+            found[table.name] = unselected[stored]
+        elif outcome and _is_done(table, outcome, run) and since.get(stored, outcome).loaded:  # noqa: SIM102
+            if _entry(before, table) == _entry(plan.document, table):
+                found[table.name] = Passed(KEPT, outcome.kept_from or run.run_id)
+    return found
+
+
+def _is_done(table: PlanTable, outcome: Outcome, run: RunEntry) -> bool:
+    if isinstance(table.source, DropFolder):  # one that was cut off between two files looks done
+        return outcome.loaded and bool(outcome.kept_from or run.status == "finished")
+    return outcome.loaded and (outcome.check is not None or not table.verifies)
+
+
+def _entry(document: Mapping[str, Any], table: PlanTable) -> Any:
+    fields = document.get("tables", {}).get(table.master or table.name)
+    own = fields and {name: value for name, value in fields.items() if name not in _HOW}
+    return own, [document.get(name) for name in Settings.model_fields]

@@ -1,0 +1,59 @@
+"""Trying work again after a transient error."""
+
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import TypeVar
+
+from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt, wait_fixed
+
+from dwtools.core.errors import TransientError, needing_room
+from dwtools.core.progress import say
+from dwtools.core.task import task, task_with
+
+Done = TypeVar("Done")
+
+
+@dataclass(frozen=True)
+class Retries:
+    count: int = 0
+    seconds: float = 0
+    waiting: Callable[[], AbstractContextManager[None]] = nullcontext  # around each wait
+
+    def __call__(self, subject: str, work: Callable[[], Done]) -> Done:
+        """What a later try commits has a note of the error."""
+        notes: list[str] = []
+
+        def attempt() -> Done:
+            with task_with(notes=(*task().notes, *notes)), needing_room(subject):
+                return work()
+
+        def tell(state: RetryCallState) -> None:
+            error, number = str(state.outcome and state.outcome.exception()).rstrip(". "), state.attempt_number
+            notes[:] = [f"It took {number + 1} tries. The last error was: {error}."]
+            say(f"{subject}: try {number} of {self.count + 1} failed, and the next is in {self.seconds:g} s. {error}.")
+
+        return Retrying(
+            retry=retry_if_exception_type(TransientError),
+            stop=stop_after_attempt(self.count + 1),
+            wait=wait_fixed(self.seconds),
+            sleep=self._wait,
+            before_sleep=tell,
+            reraise=True,
+        )(attempt)
+
+    def _wait(self, seconds: float) -> None:
+        with self.waiting():
+            pause(seconds)
+        task().heed()
+
+
+def pause(seconds: float) -> None:
+    end = time.monotonic() + seconds
+    while (left := end - time.monotonic()) > 0:
+        task().heed()
+        time.sleep(min(left, 0.1))
+
+
+ONCE = Retries()

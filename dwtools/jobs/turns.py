@@ -1,0 +1,70 @@
+"""The locks that a run holds in its databases: its turn to load, and its sign of life."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+
+from dwtools.core import journal
+from dwtools.core.errors import Error
+from dwtools.jobs.lease import Lease
+from dwtools.jobs.retrying import Retries
+from dwtools.jobs.sites import Site
+from dwtools.ledger.runs import sign_of_life
+from dwtools.tables import Database
+
+
+@dataclass
+class Life:
+    run_id: str
+    _held: dict[Site, Lease] = field(default_factory=dict)
+
+    def show(self, site: Site) -> None:
+        name = sign_of_life(self.run_id)
+        if site in self._held:
+            self._held[site].renew()
+            return
+        with site.database.session() as session:
+            is_runners = journal.run_id() == self.run_id and session.is_locked(name)
+        if not is_runners:
+            self._held[site] = Lease(site.database, name, is_single_use=True)
+
+    def close(self) -> None:
+        while self._held:
+            self._held.popitem()[1].close()
+
+
+@dataclass
+class Turns:
+    held: dict[Database, Lease] = field(default_factory=dict)
+    down: dict[Site, Error] = field(default_factory=dict)  # the marts that cannot be reached
+
+
+@contextmanager
+def turn_at(
+    sites: Sequence[Site], life: Life, origin: Mapping[str, str | None], retries: Retries, for_marts: Retries
+) -> Iterator[Turns]:
+    """Wait for any other run that is loading them, then begin in each."""
+    turns = Turns()
+
+    def lock(site: Site) -> None:
+        turns.held[site.database] = held.enter_context(closing(Lease(site.database, "the nightly run")))
+
+    def begin(site: Site) -> None:
+        turns.held[site.database].renew()
+        life.show(site)
+        site.begin(life.run_id, **origin)
+
+    in_order = sorted(sites, key=lambda site: site.database.address.place)  # so two plans cannot deadlock
+    with ExitStack() as held:
+        for step, site in [*((lock, site) for site in in_order), *((begin, site) for site in sites)]:
+            try:
+                if site not in turns.down:
+                    (for_marts if site.is_mart else retries)("The run's start", partial(step, site))
+            except Error as error:
+                if not site.is_mart:
+                    for mart in sites[1:]:
+                        mart.lower_flag()
+                    raise
+                turns.down[site] = error
+        yield turns

@@ -1,0 +1,30 @@
+"""The tables of a run's plan that it does not load itself."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from dwtools.core.types import TEXT
+from dwtools.ledger.book import Ledger
+from dwtools.ledger.schema import LedgerTable
+
+DISABLED, UNSELECTED, KEPT = "disabled", "not selected", "kept"
+PASSED = LedgerTable(
+    "dw_passed_over", (), ("run_id", "reason"), run_id=TEXT, table_name=TEXT, reason=TEXT, loaded_by=TEXT
+)
+
+
+@dataclass(frozen=True)
+class Passed:
+    reason: str
+    loaded_by: str | None = None  # the run whose load is kept
+
+
+def write_passed(ledger: Ledger, run_id: str, tables: Mapping[str, Passed]) -> None:
+    for name, passed in tables.items():
+        ledger.insert(PASSED, run_id=run_id, table_name=name, **vars(passed))
+
+
+def read_passed(ledger: Ledger, run_id: str, reason: str) -> dict[str, Passed]:
+    """By table name, in lower case."""
+    rows = ledger.rows(PASSED, run_id=run_id, reason=reason) if ledger.has(PASSED) else []
+    return {row["table_name"].casefold(): Passed(reason, row["loaded_by"]) for row in rows}
