@@ -2,8 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,18 +23,16 @@ _CHANGES = ("rows_inserted", "rows_updated", "rows_deleted")
 
 def log_loads(ledger: Ledger) -> None:
     """Call it outside any transaction, and without the ledger's lock."""
-    with _appending(ledger):
-        pass
+    _catch_up(ledger, ())
 
 
 def log_run(ledger: Ledger, run_id: str | None = None) -> None:
     """Call it, likewise, after a run has begun or ended."""
-    with _appending(ledger) as entries:
-        entries += _unlogged_runs(ledger, run_id)
+    _catch_up(ledger, _unlogged_runs(ledger, run_id))
 
 
-@contextmanager
-def _appending(ledger: Ledger) -> Iterator[list[Entry]]:
+def _catch_up(ledger: Ledger, runs: Iterable[Entry]) -> None:
+    """`runs` are read lazily, under the lock."""
     try:
         with ledger.session.lock("the ledger"), ledger.session.transaction():
             log = Log(ledger.session)
@@ -45,9 +42,7 @@ def _appending(ledger: Ledger) -> Iterator[list[Entry]]:
                 rows += ledger.rows(LOADS, loads.c.load_id.in_(waiting))
             running = sorted(row["load_id"] for row in rows if row["status"] == "running")
             last = max([last, *(row["load_id"] for row in rows)])
-            entries = list(_load_entries(ledger, [row for row in rows if row["status"] != "running"]))
-            yield entries
-            for entry in entries:
+            for entry in [*_load_entries(ledger, [row for row in rows if row["status"] != "running"]), *runs]:
                 log.append(replace(entry, last_load_id=last, open_loads=",".join(map(str, running)) or None))
     except Error as error:  # what was committed stands
         say(f"dw_log was not written, and the next load or run will catch up. {error}")
