@@ -101,11 +101,11 @@ class _Roles:
         for role, name in self.names.items():
             found = list(ways[role])
             for other in self.settable[role]:
-                had = {(action, columns) for action, _, columns in found}
+                had = {(action, columns) for action, how, columns in found if not how.endswith(PUBLIC)}
                 found += [
                     (action, f"{how}, after SET ROLE {self.names[other]}", columns)
                     for action, how, columns in ways[other]
-                    if not {(action, columns), (action, ())} & had
+                    if not {(action, columns), (action, ())} & had and (action, how, columns) not in ways[role]
                 ]
             if not name.startswith("pg_"):  # those that are built in matter only through their members
                 yield from (Right(name, *way, role in self.logins) for way in found)
