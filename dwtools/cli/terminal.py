@@ -10,11 +10,11 @@ import click
 
 from dwtools.config.connections import is_database_name
 from dwtools.diffing.result import Diff
-from dwtools.display import Result, size, spell
-from dwtools.jobs.outcome import Outcome
+from dwtools.display import Result, spell
+from dwtools.jobs.monitor.result import Status
+from dwtools.jobs.monitor.text import BARS, blocks
 from dwtools.jobs.parameters import from_command_line
 from dwtools.jobs.places import source
-from dwtools.jobs.status import Status
 from dwtools.profiling.result import DatabaseProfile, Profile
 from dwtools.tables import connect
 
@@ -71,10 +71,11 @@ def _details(result: Result) -> Iterator[str]:
         yield f"Candidate keys: {', '.join(' + '.join(key) for key in result.keys) or 'none'}"
         yield from (f"! {alert}" for alert in result.alerts)
     elif isinstance(result, Status):
-        yield from _table([("table", "status", "last run, UTC", "rows"), *map(_standing, result.tables)], True)
-        for database, slot in result.slots:
-            kept = "lost" if slot.is_lost else f"backlog {size(slot.backlog)}, {size(slot.retained)} kept on disk"
-            yield f"Slot {slot.name} for {database}:{slot.table or 'a dropped table'}: {kept}"
+        plainer = {} if _can_print(BARS) else str.maketrans(BARS, "_.-:=+*#")
+        for block in blocks(result):
+            yield from (
+                line.translate(plainer) for line in ([block] if isinstance(block, str) else _table(block, True))
+            )
     elif isinstance(result, DatabaseProfile):
         yield from (f"  {table}" for table in result.tables.values())
         yield from (
@@ -83,10 +84,8 @@ def _details(result: Result) -> Iterator[str]:
         )
 
 
-def _standing(table: Outcome) -> tuple[str, ...]:
-    last, when = table.last, Status.last_run(table)
-    rows = "" if last is None or last.target_rows is None else f"{last.target_rows:,}"
-    return table.name, Status.state(table), f"{when:%Y-%m-%d %H:%M}" if when else "", rows
+def _can_print(text: str) -> bool:
+    return b"?" not in text.encode(sys.stdout.encoding or "utf-8", "replace")
 
 
 def _value(value: Any) -> str:

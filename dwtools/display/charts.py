@@ -3,11 +3,13 @@
 import base64
 import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+_SLOTS = 14  # the fewest in a small chart, so that a short history has narrow bars too
 _INK = "#7d8590"
 _COLOURS = ["#3b82c4", "#8e6fc9", "#7d8590", "#d9822b"]
+_NAMED = dict(zip(("blue", "purple", "grey", "orange", "green", "red"), [*_COLOURS, "#2a9150", "#dc4446"], strict=True))
 
 
 def bar_panels(labels: Sequence[str], panels: Mapping[str, Mapping[str, Sequence[float]]]) -> list[str]:
@@ -37,6 +39,47 @@ def histograms(heights: Mapping[str, Sequence[int]]) -> dict[str, str]:
         svg = re.sub(rb"(?s)^.*?<svg ", b'<svg preserveAspectRatio="none" ', image.getvalue())
         images[name] = _data_url(re.sub(rb"(\.\d)\d+", rb"\1", re.sub(rb"\s+", b" ", svg)))
     return images
+
+
+def spark_bars(values: Sequence[float | None], colour: str = "blue", alarming: Sequence[bool] = ()) -> str:
+    """Bars from zero, from left to right. A page may hold thousands, so they are written without a figure."""
+    slots, tallest = max(len(values), _SLOTS), max(filter(None, values), default=1)
+    paths = dict.fromkeys(("grey", colour, "red"), "")
+    for i, value in enumerate(values):
+        x = i * 10 + 5
+        if alarming and alarming[i]:
+            paths["red"] += f"M{x} 100V0"
+        elif value is not None:
+            paths[colour if value else "grey"] += f"M{x} 100v-{max(round(value / tallest * 100), 10) if value else 3}"
+    return _drawing(slots * 10, (f'd="{d}" stroke="{_NAMED[name]}" stroke-width="8"' for name, d in paths.items() if d))
+
+
+def spark_line(values: Sequence[float | None]) -> str:
+    """A line from the least value to the greatest, placed as `spark_bars` are."""
+    slots = max(len(values), _SLOTS)
+    known = {i * 10 + 5: value for i, value in enumerate(values) if value is not None}
+    low, high = min(known.values(), default=0), max(known.values(), default=0)
+    points = " ".join(
+        f"{x} {round(90 - (v - low) / (high - low) * 80) if high > low else 50}" for x, v in known.items()
+    )
+    pen = (
+        f'fill="none" stroke="{_COLOURS[0]}" stroke-width="2" stroke-linecap="round" vector-effect="non-scaling-stroke"'
+    )
+    return _drawing(slots * 10, [f'd="M{points}h1" {pen}'] if known else [])
+
+
+def strip(spans: Sequence[tuple[str, float, float]]) -> str:
+    """Stretches of named colours, between fractions of the width. The briefest stay visible, and red lies on top."""
+    paths = []
+    for colour, start, end in sorted(spans, key=lambda span: span[0] == "red"):
+        width = max(round((end - start) * 1000), 8 if colour == "red" else 2)
+        paths.append(f'd="M{min(round(start * 1000), 1000 - width)} 0h{width}v100h-{width}" fill="{_NAMED[colour]}"')
+    return _drawing(1000, paths)
+
+
+def _drawing(width: int, paths: Iterable[str]) -> str:
+    frame = f'xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} 100" preserveAspectRatio="none"'
+    return _data_url(f"<svg {frame}>{''.join(f'<path {path}/>' for path in paths)}</svg>".encode())
 
 
 def _data_url(svg: bytes) -> str:

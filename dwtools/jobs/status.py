@@ -1,114 +1,85 @@
-"""`dwtools status`: how a plan's tables stand, and what its sources are keeping for it."""
+"""`dwtools status`: how a plan's tables stand and have fared, and what its sources are keeping for it."""
 
-from dataclasses import asdict, dataclass, replace
 from datetime import datetime
-from typing import Any
 
 from dwtools.capture.log import slots
-from dwtools.core.errors import Error
-from dwtools.core.names import plural
+from dwtools.core.errors import ConfigError, Error
 from dwtools.dialects.logs import Slot
-from dwtools.display import Result
-from dwtools.jobs.outcome import Mart, Outcome, flags_in_words, outcomes_of
+from dwtools.jobs.monitor.reading import Records, read_records, table_lock
+from dwtools.jobs.monitor.result import Status
+from dwtools.jobs.monitor.standing import Standing, standing_of
+from dwtools.jobs.monitor.timeline import steps_of
+from dwtools.jobs.outcome import Mart
 from dwtools.jobs.plan import Plan
 from dwtools.jobs.sites import Site
-from dwtools.ledger.loads import loads_since, recent_loads
-from dwtools.ledger.runs import read_flag
-from dwtools.tables.database import locate
+from dwtools.jobs.step import PlanTable
+from dwtools.ledger.book import now
+from dwtools.ledger.parts import DISABLED
+from dwtools.tables import Database
+
+_WAIT = 5.0  # seconds, for a file that another process has open
 
 
-@dataclass(frozen=True, repr=False)
-class Status(Result):
-    template = "status"
-
-    warehouse: str
-    flag: str | None
-    tables: tuple[Outcome, ...]  # each as its last load left it
-    slots: tuple[tuple[str, Slot], ...]  # with the name of each one's database
-    problems: tuple[str, ...]  # sources that could not be asked
-    marts: tuple[Mart, ...] = ()
-
-    @property
-    def attention(self) -> list[str]:
-        down = [mart for mart in self.marts if mart.problem]
-        apart = {name for mart in down for name in mart.tables}
-        return [
-            *(f"{t.name}: {self.state(t)}" for t in self.tables if t.needs_attention and t.name not in apart),
-            *(mart.problem for mart in down),
-            *(f"The slot {slot.name} is lost" for _, slot in self.slots if slot.is_lost),
-            *self.problems,
-        ]
-
-    @staticmethod
-    def last_run(table: Outcome) -> datetime | None:
-        return table.last.started_at if table.last and table.last.load_id else None
-
-    @staticmethod
-    def state(table: Outcome) -> str:
-        if table.last and not table.last.load_id:
-            return "unknown"
-        if table.last is None or table.last.status == "running":
-            return "never loaded" if table.last is None else "running, or killed"
-        counts = {"held": table.held, "rejected": table.total("rejected")}
-        return ", ".join([table.status, *(f"{plural(n, 'row')} {what}" for what, n in counts.items() if n)])
-
-    @property
-    def ok(self) -> bool:
-        return not self.attention
-
-    def to_dict(self) -> dict[str, Any]:
-        def plain(table: Outcome) -> dict[str, Any]:
-            last = table.last
-            facts = (
-                {"started_at": last.started_at.isoformat(), "rows": last.target_rows} if last and last.load_id else {}
-            )
-            return {"status": self.state(table), "held": table.held, **facts}
-
-        return {
-            "ok": self.ok,
-            "warehouse": self.warehouse,
-            "flag": self.flag,
-            "marts": {mart.name: {"flag": mart.flag, "problem": mart.problem} for mart in self.marts},
-            "tables": {table.name: plain(table) for table in self.tables},
-            "slots": [{"database": database, **asdict(slot)} for database, slot in self.slots],
-            "problems": list(self.problems),
-        }
-
-    def __str__(self) -> str:
-        verdict = "; ".join(self.attention) or f"{plural(len(self.tables), 'table')} loaded"
-        flags = flags_in_words(self.flag, self.marts)
-        return f"{self.warehouse}: {verdict}" + (f" ({flags})" if flags else "")
-
-
-def status(plan: Plan) -> Status:
-    """The last load of each of a plan's tables, and the backlog of each log slot in its sources. Nothing is written."""
-    flag, tables = _standing(plan.sites[0])
-    marts, down = [], set()
-    for site in plan.sites[1:]:
+def status(plan: Plan, runs: int = 30) -> Status:
+    """Each table's freshness and last `runs` runs, the last run's timeline, and what is unusual. Nothing is written."""
+    if isinstance(runs, bool) or not isinstance(runs, int) or runs < 1:
+        raise ConfigError(f"runs= is how many runs to show, and cannot be {runs!r}. Give a whole number from 1.")
+    at, (home, *others) = now(), plan.sites
+    read: dict[Site, Records] = {}
+    down: dict[Site, str] = {}
+    for site in plan.sites:
         try:
-            own_flag, own = _standing(site)
-            mart = Mart(site.spelled, own_flag, "", tuple(site.tables))
+            read[site] = _read(site, runs, at)
         except Error as error:
-            mart, own = site.unreachable(error)
-            down.add(site.database.address.place)
-        marts.append(mart)
-        tables += own
+            if _is_being_loaded(site):
+                down[site] = f"A run has {site.database.label} open, and no other process can read it until that ends"
+            elif site.is_mart:
+                down[site] = site.unreachable(error)[0].problem
+            else:
+                raise
+    records = {name: own for own in read.values() for name in own.tables}
+    run = read[home].run if home in read else None
+    entries = {name: own.tables[name].entries for name, own in records.items()}
+    found, problems = _slots(plan, {site.database.address.place for site in down})
+
+    def standing(table: PlanTable) -> Standing:
+        is_enabled = plan.left_out.get(table.name) != DISABLED
+        own = records.get(table.name)
+        return standing_of(table, is_enabled, own, runs, at) if own else Standing(table.name)
+
+    return Status(
+        warehouse=plan.warehouse.label,
+        at=at,
+        flag=read[home].flag if home in read else None,
+        run=run,
+        tables=tuple(map(standing, plan.tables)),
+        timeline=steps_of(entries, run.run_id, at) if run else (),
+        slots=tuple(found),
+        problems=(*([down[home]] if home in down else []), *problems),
+        marts=tuple(
+            Mart(s.spelled, read[s].flag if s in read else None, down.get(s, ""), tuple(s.tables)) for s in others
+        ),
+    )
+
+
+def _read(site: Site, runs: int, at: datetime) -> Records:
+    with Database(site.database.address, _WAIT).session() as session:
+        return read_records(session, site, runs, at)
+
+
+def _is_being_loaded(site: Site) -> bool:
+    """A file's locks can be asked without opening it."""
+    if not site.database.address.path:
+        return False
+    with site.database.session() as session:
+        return any(map(session.is_locked, ["the nightly run", *map(table_lock, site.tables.values())]))
+
+
+def _slots(plan: Plan, down: set[str]) -> tuple[list[tuple[str, Slot]], list[str]]:
     found, problems = [], []
     for label, database in {t.database.label: t.database for t in plan.tables if t.database}.items():
         try:
             found += [(label, slot) for slot in slots(database)] if database.address.place not in down else []
         except Error as error:
             problems.append(f"Slots could not be listed. {error}")
-    return Status(plan.warehouse.label, flag, tables, tuple(found), tuple(problems), tuple(marts))
-
-
-def _standing(site: Site) -> tuple[str | None, tuple[Outcome, ...]]:
-    """Its completion flag and its tables."""
-    tables = []
-    with site.ledger() as ledger:
-        for shown, relation in site.tables.items():
-            name = str(locate(ledger.session, relation)[0])
-            last = recent_loads(ledger, name, 2**62, 1) if ledger.exists else []
-            since = outcomes_of(loads_since(ledger, last[0].load_id, table_name=name) if last else ())
-            tables.append(replace(since.get(name.casefold(), Outcome(name, None)), name=shown))
-        return read_flag(ledger), tuple(tables)
+    return found, problems

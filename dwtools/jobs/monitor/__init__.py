@@ -1,0 +1,1 @@
+"""What `dw.status` makes of the ledgers: history, freshness, a timeline, and what is unusual."""

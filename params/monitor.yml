@@ -1,0 +1,3 @@
+# Parameters of notebooks/monitor.ipynb.
+plan: params/plan.yml
+runs: 30
