@@ -79,13 +79,15 @@ def outputs_of_loads(db, monkeypatch, **declaration):
     }
 
 
-def test_no_output_of_a_load_shows_a_sensitive_value(main_db, monkeypatch):
-    outputs = outputs_of_loads(main_db, monkeypatch, sensitive=[name.upper() for name in NAMES])
+@pytest.mark.parametrize("engine", ["duckdb", pytest.param("postgresql", marks=thorough)])
+def test_no_output_of_a_load_shows_a_sensitive_value(new_db, engine, monkeypatch):
+    db = new_db(engine)
+    outputs = outputs_of_loads(db, monkeypatch, sensitive=[name.upper() for name in NAMES])
     assert {name for name, text in outputs.items() if found_in(text)} == set()
     assert "ssn = ***, a frame line 2" in outputs["load"]
     assert json.loads(outputs["keys log"])["key"] == {"ssn": "***"}
-    assert found_in(repr(main_db.read("people"))) == set(CANARIES)
-    assert found_in(repr(dw.read(dw.export_held(main_db.table("people"), "held.xlsx")).to_arrow())) == set(CANARIES)
+    assert found_in(repr(db.read("people"))) == set(CANARIES)
+    assert found_in(repr(dw.read(dw.export_held(db.table("people"), "held.xlsx")).to_arrow())) == set(CANARIES)
     assert mode("held.xlsx") == mode("page.html") == mode("keys.log") == 0o600
 
 
@@ -209,6 +211,7 @@ def test_a_nightly_run_shows_nothing_and_closes_its_reports(write, tmp_path):
 # Keyed hashes
 
 
+@thorough
 def test_equal_values_have_equal_hashes(duck, write):
     values = {
         "text": ("Zoë 007", "Zoë 007"),
@@ -255,6 +258,7 @@ def test_the_clear_value_is_stored_nowhere(duck, write):
     assert SECRET.encode() not in stored
 
 
+@thorough
 def test_what_would_make_every_hash_differ_is_refused(duck, monkeypatch):
     def refused(table, words, **options):
         with pytest.raises(dw.ConfigError, match=words):
