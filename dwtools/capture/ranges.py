@@ -21,6 +21,7 @@ from dwtools.dialects import (
     Condition,
     Expression,
     Point,
+    Range,
     Raw,
     Relation,
     Rows,
@@ -55,7 +56,8 @@ class Split(DatabaseTable):
     def _stage(self, workspace: Workspace, reading: Reading, columns: Sequence[Column], wanted: Wanted) -> Staged:
         assert reading.remote
         (session, relation), by_name = reading.remote, {column.name: column for column in columns}
-        key = [by_name[resolve(name, by_name, "key", self.label)] for name in self.key or reading.usual_key]
+        names = (resolve(name, by_name, "key", self.label) for name in self.key or reading.usual_key)
+        key = [by_name[name] for name in dict.fromkeys(names)]
         if not key:
             raise ConfigError(f"{self.label} has no primary key, and split= divides it by its key. Name key=.")
         cursor = by_name.get(find(self.cursor or "", by_name) or "")
@@ -99,7 +101,9 @@ class Split(DatabaseTable):
     ) -> Staged:
         """Just the rows whose keys the source has now. One that moved between ranges was read twice, or not at all."""
         workspace, columns = staged.workspace, staged.raw.columns
-        present = replace(staged, raw=session.stage(workspace, relation, key, wanted))
+        read = dict.fromkeys([*key, *([wanted.column] if isinstance(wanted, Range) else [])])
+        present = replace(staged, raw=session.stage(workspace, relation, list(read), wanted))
+        present = present.only({column.name: column.name for column in key})
         is_there = _key_of(staged, key).in_(sa.select(_key_of(present, key)))
         is_unread = _key_of(present, key).not_in(sa.select(_key_of(staged, key)))
         unread = replace(present.raw, table=workspace.keep(_without_rowid(present.raw.table).where(is_unread)))
@@ -151,8 +155,8 @@ def _between(value: Expression, edges: Sequence[Any], n: int) -> Expression:
     if not edges:
         return sa.true()
     if n == 0:
-        return (value < edges[0]) | value.is_(None)
-    return (value >= edges[n - 1]) & (value < edges[n]) if n < len(edges) else value >= edges[-1]
+        return sa.or_(value < edges[0], value.is_(None))
+    return sa.and_(value >= edges[n - 1], *(value < edge for edge in edges[n : n + 1]))
 
 
 def _start(

@@ -283,7 +283,7 @@ class Session(ABC):
             ends = [end.date() if column.type.kind is Kind.DATE else end for end in ends]
             ends = [end.replace(tzinfo=UTC) if column.type.kind is Kind.TIMESTAMPTZ else end for end in ends]
             tests.append(value.between(*ends))
-        return tests + ([value.between(-(10**37), 10**37)] if column.type.kind in (Kind.FLOAT, Kind.DECIMAL) else [])
+        return tests + ([value.between(-1e37, 1e37)] if column.type.kind in (Kind.FLOAT, Kind.DECIMAL) else [])
 
     def _edge(self, value: Expression, column: Column) -> Expression:
         return value

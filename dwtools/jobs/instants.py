@@ -32,7 +32,8 @@ class Instant:
     @contextmanager
     def shared(self) -> Iterator[Database]:
         """Where the engine cannot let another session join, workers take turns at the one."""
-        with ExitStack() as held:
+        held = ExitStack()
+        try:
             with ExitStack() as turn:
                 turn.enter_context(self._turn)
                 frozen = self._alive()
@@ -44,6 +45,9 @@ class Instant:
             note = f"It was read from a later snapshot of {frozen.label} than the run began with."
             with task_with(notes=(*task().notes, *[note] * self._is_later)):
                 yield _Within(self._source, session, frozen.instant)
+        finally:
+            with suppress(Error):  # a load that has committed stands, whatever became of its source
+                held.close()
 
     def _alive(self) -> Database:
         if self._frozen:

@@ -11,6 +11,7 @@ from dwtools.jobs.outcome import Mart, Outcome, outcomes_in
 from dwtools.jobs.places import Places
 from dwtools.jobs.summary import RunSummary
 from dwtools.ledger.book import Ledger, now
+from dwtools.ledger.chain import log_run
 from dwtools.ledger.parts import KEPT, Passed
 from dwtools.ledger.runs import begin_run, end_run, new_run_id, read_flag, read_run
 from dwtools.tables import Database, DatabaseTable
@@ -67,6 +68,7 @@ class Site:
             names = self.recorded_names(ledger.session)
             passed = {names[name]: why for name, why in self.passed.items()}
             begin_run(ledger, run_id, [names[name] for name in self.judged], passed, **origin)
+            log_run(ledger, run_id)
 
     def lower_flag(self) -> None:
         """A night that cannot start must not leave last night's `1` for downstream jobs to find."""
@@ -77,12 +79,14 @@ class Site:
                 self.begin(run_id := new_run_id())
                 with self.ledger(write=True) as ledger:
                     end_run(ledger, run_id, "stopped")
+                    log_run(ledger, run_id)
 
     def end(self, run_id: str, finished: bool) -> RunSummary | None:
         """How its own tables fared. None if the run never began here."""
         with self.ledger(write=True) as ledger:
             if (run := read_run(ledger, run_id)) and (finished or run.status in ("running", "dead")):
                 end_run(ledger, run_id, "finished" if finished else "stopped")
+                log_run(ledger, run_id)
                 run = read_run(ledger, run_id)
             if run is None:
                 return None

@@ -1,7 +1,7 @@
 """The locks that a run holds in its databases: its turn to load, and its sign of life."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -20,14 +20,12 @@ class Life:
     _held: dict[Site, Lease] = field(default_factory=dict)
 
     def show(self, site: Site) -> None:
-        name = sign_of_life(self.run_id)
-        if site in self._held:
-            self._held[site].renew()
+        if site in self._held:  # its lease looks after itself
             return
-        with site.database.session() as session:
-            is_runners = journal.run_id() == self.run_id and session.is_locked(name)
-        if not is_runners:
-            self._held[site] = Lease(site.database, name, is_single_use=True)
+        is_in_kernel = journal.run_id() == self.run_id  # where the runner has it, unless the notebook is its own
+        database = Database(site.database.address, 0) if is_in_kernel else site.database
+        with suppress(*[Error] * is_in_kernel):
+            self._held[site] = Lease(database, sign_of_life(self.run_id), is_single_use=True)
 
     def close(self) -> None:
         while self._held:
