@@ -17,7 +17,7 @@ from dwtools.core.names import plural
 from dwtools.display import Result
 from dwtools.governance.backup.manifest import read_manifest
 from dwtools.ledger.book import Ledger
-from dwtools.ledger.chain import RUN, by_load, is_running, load_hash, open_loads, run_hash, run_state
+from dwtools.ledger.chain import RUN, by_load, is_killed, is_running, load_hash, open_loads, run_hash, run_state
 from dwtools.ledger.schema import CORRECTIONS, LOADS, LOG, RUNS
 from dwtools.tables import Database, connect
 from dwtools.tables.log import Entry, Log
@@ -115,6 +115,7 @@ class _Check:
         self.count = self.waiting = 0
         self._loads: set[int | None] = set()
         self._runs: list[Entry] = []
+        self._doubts: dict[int, _Fault] = {}  # loads that were logged as killed, and may yet have ended
 
     def faults(self) -> Iterator[_Fault]:
         before, is_whole = Entry(), True
@@ -135,6 +136,7 @@ class _Check:
             yield before.entry_id + 1, cut
         if self.ledger.session.any(self.log.table, sa.func.coalesce(self.log.table.c.entry_id, 0) < 1):
             yield None, "It has an entry that dwtools did not number."
+        yield from self._doubts.values()
         yield from self._vouched_runs()
         yield from self._added_rows()
 
@@ -170,10 +172,14 @@ class _Check:
             for table in (LOADS, CORRECTIONS)
         )
         for entry, n in zip(entries, numbers, strict=True):
+            self._doubts.pop(n, None)
             if entry.content_hash != load_hash(loads[n], corrections[n]):
                 how = "or its corrections were edited" if loads[n] else "was deleted"
-                yield entry.entry_id, f"Entry {entry.entry_id} vouches for load {n}, whose row in dw_loads {how}."
-                return
+                fault = entry.entry_id, f"Entry {entry.entry_id} vouches for load {n}, whose row in dw_loads {how}."
+                if is_killed(entry.detail):
+                    self._doubts[n] = fault
+                else:
+                    yield fault
 
     def _vouched_runs(self) -> Iterator[_Fault]:
         rows, latest = self.ledger.rows(RUNS), {entry.run_id: entry for entry in self._runs}

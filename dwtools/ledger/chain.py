@@ -18,12 +18,13 @@ Row = dict[str, Any]
 
 RUN = "run"
 RUN_STATE = ("status", "ended_at", "table_names")  # what changes in a run's row, when it ends or is resumed
+_NEAR = 10_000  # entries
 _CHANGES = ("rows_inserted", "rows_updated", "rows_deleted")
 
 
-def log_loads(ledger: Ledger) -> None:
-    """Call it outside any transaction, and without the ledger's lock."""
-    _catch_up(ledger, ())
+def log_loads(ledger: Ledger, own: int | None = None) -> None:
+    """Call it outside any transaction, and without the ledger's lock. `own` is the load that has just ended."""
+    _catch_up(ledger, (), own)
 
 
 def log_run(ledger: Ledger, run_id: str | None = None) -> None:
@@ -31,7 +32,7 @@ def log_run(ledger: Ledger, run_id: str | None = None) -> None:
     _catch_up(ledger, _unlogged_runs(ledger, run_id))
 
 
-def _catch_up(ledger: Ledger, runs: Iterable[Entry]) -> None:
+def _catch_up(ledger: Ledger, runs: Iterable[Entry], own: int | None = None) -> None:
     """`runs` are read lazily, under the lock."""
     try:
         with ledger.session.lock("the ledger"), ledger.session.transaction():
@@ -40,12 +41,20 @@ def _catch_up(ledger: Ledger, runs: Iterable[Entry]) -> None:
             rows = ledger.rows(LOADS, loads.c.load_id > last)
             if waiting := open_loads(log.last):
                 rows += ledger.rows(LOADS, loads.c.load_id.in_(waiting))
+            if own and own <= last and own not in waiting and _was_taken_for_dead(log, own):
+                rows += ledger.rows(LOADS, loads.c.status != "killed", load_id=own)
             running = sorted(row["load_id"] for row in rows if row["status"] == "running")
             last = max([last, *(row["load_id"] for row in rows)])
             for entry in [*_load_entries(ledger, [row for row in rows if row["status"] != "running"]), *runs]:
                 log.append(replace(entry, last_load_id=last, open_loads=",".join(map(str, running)) or None))
     except Error as error:  # what was committed stands
         say(f"dw_log was not written, and the next load or run will catch up. {error}")
+
+
+def _was_taken_for_dead(log: Log, load_id: int) -> bool:
+    entries = log.table.c
+    select = sa.select(entries.detail).where(entries.entry_id > log.last.entry_id - _NEAR, entries.load_id == load_id)
+    return is_killed(log.session.scalar(select.order_by(entries.entry_id.desc()).limit(1)))
 
 
 def open_loads(entry: Entry) -> list[int]:
@@ -73,6 +82,10 @@ def run_state(run: Row) -> str:
 
 def is_running(state: str | None) -> bool:
     return '"status":"running"' in (state or "")
+
+
+def is_killed(detail: str | None) -> bool:
+    return '"status":"killed"' in (detail or "")
 
 
 def _load_entries(ledger: Ledger, loads: Sequence[Row]) -> Iterator[Entry]:

@@ -81,7 +81,7 @@ def take_turn(
                         past |= _screenings(turn)
                 raise
             if writes:
-                log_loads(ledger)
+                log_loads(ledger, turn.entry.load_id)
             if writes and journal.run_id():
                 past |= _screenings(turn)
             if writes and settles:

@@ -26,7 +26,7 @@ _ANYWHERE = [
     rf"""(\b{_NAME}["']?\]?\s*[=:]\s*(["']))(?!(?:{_REFERENCE}|text)\2)(?:\\.|(?!\2).)+(?=\2)""",
 ]
 _SETTING = rf"""(?m)(^(?:export )?{_NAME} *= *)(?!{_REFERENCE}\s*$|["'])\S[^\r\n]*"""
-_IN_YAML = rf"""(\b\w*(?:password|passwd|pwd): +)(?!["'#]|(?:{_REFERENCE}|text) *[,}}#\r\n])[^\s][^\r\n}}]*"""
+_IN_YAML = rf"""(\b\w*(?:password|passwd|pwd): +)(?!["'#]|(?:{_REFERENCE}|text) *(?:[,}}#\r\n]|$))[^\s][^\r\n}}]*"""
 
 
 def copy_project(root: Path, more: Sequence[Path], into: Path) -> tuple[list[str], list[str]]:
@@ -64,7 +64,7 @@ def _mask(path: Path) -> bool:
     before = path.read_bytes()
     if b"\0" not in before:
         path.write_bytes(_masked_file(before.decode(errors="surrogateescape"), path).encode(errors="surrogateescape"))
-    if path.name == "connections.yml":
+    if path.match("connections*.yml"):
         _mask_connections(path)
     return path.read_bytes() != before
 
