@@ -148,5 +148,5 @@ def _rows(workspace: Workspace, target: Target, given: dict[str, Any], key: list
 
 def _version(row: dict[str, Any]) -> str:
     """Its dates are left out, since they may be a source's values."""
-    said = [f"dw_key {row[KEY.name]}"] if row.get(KEY.name) is not None else []
+    said = [f"Version with dw_key {row[KEY.name]}"] if row.get(KEY.name) is not None else []
     return ", ".join(said + [f"the placeholder {row.get(PLACEHOLDER)!r}"] * bool(row.get(PLACEHOLDER)))

@@ -8,7 +8,9 @@ from typing import Any, Literal, get_args
 from dwtools.core.names import plural
 from dwtools.display import Result
 
-Status = Literal["new", "changed", "unchanged", "unrepaired", "needs adopt", "halts", "fails", "skipped", "unknown"]
+Status = Literal[
+    "new", "changed", "unchanged", "disabled", "unrepaired", "needs adopt", "halts", "fails", "skipped", "unknown"
+]
 _STOPPED = ("needs adopt", "halts", "fails", "skipped", "unknown")
 _COUNTS = ("inserted", "updated", "deleted", "held")
 

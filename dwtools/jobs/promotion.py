@@ -29,6 +29,7 @@ def promotion(plan: Plan | str | os.PathLike[str] = DEFAULT, *, to: str) -> Prom
             refuse_shared(site.spelled)
         with rehearsal_of(plan) as rehearsal:
             last, problems, done = _prepare(plan, rehearsal)
+            done |= {name: Forecast(name, "disabled") for name in plan.left_out}
             for table in (table for table in plan.tables if table.name not in done):
                 done[table.name] = _forecast(table, rehearsal, done)
     before, after = json.loads(last.plan or "") if last else {"tables": {}}, dict(plan.document)
@@ -39,7 +40,7 @@ def promotion(plan: Plan | str | os.PathLike[str] = DEFAULT, *, to: str) -> Prom
         tuple(forecasts),
         tuple(name for name in old if not find(name, new)),
         tuple(differences(before, after)) if last else (),
-        last and f"run {last.run_id}" + (f", at commit {last.git_commit}" if last.git_commit else ""),
+        f"run {last.run_id}" + f", at commit {last.git_commit}" * bool(last.git_commit) if last else None,
         tuple(problems),
         _notes(plan, rehearsal),
     )
@@ -98,14 +99,14 @@ def _forecast(table: PlanTable, rehearsal: Rehearsal, done: dict[str, Forecast])
 
 def _run(table: PlanTable, notes: list[str]) -> Forecast:
     is_new = _columns(table) is None
-    result = table.load()
+    result = table.try_load(None)  # which writes no log file
     counts = _counts(result)
     said = [note for note in result.notes if note.startswith(RESTATED) or not isinstance(table.source, DropFolder)]
     said += [check.finding for check in result.screens if check.status in ("failed", "could not run")]
     status: Status | None = None
     try:
         # A drop folder's files are verified one by one, as they load.
-        if (check := table.verify()) and check.repaired:
+        if (check := table.try_verify(None) if table.verifies else None) and check.repaired:
             found = {"inserted": check.found.added, "updated": check.found.changed, "deleted": check.found.removed}
             counts |= {name: counts[name] + count for name, count in found.items()}
             said += [f"Its verification would repair {check.repaired:,} of these.", *check.notes]
@@ -124,7 +125,7 @@ def _run(table: PlanTable, notes: list[str]) -> Forecast:
 def _dry(table: PlanTable, forecast: Forecast, note: str, **options: Any) -> Forecast:
     """With the counts of a dry run, if that gives any."""
     try:
-        result = replace(table, options=table.options.model_copy(update={"dry_run": True, **options})).load()
+        result = replace(table, options=table.options.model_copy(update={"dry_run": True, **options})).try_load(None)
     except Error as error:
         return replace(forecast, notes=(*forecast.notes, f"A dry run gave no counts. {error}"))
     columns = tuple(map(str, result.schema_changes))

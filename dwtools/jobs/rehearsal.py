@@ -22,7 +22,7 @@ from dwtools.jobs.plan import Plan
 from dwtools.jobs.sites import Site
 from dwtools.jobs.step import PlanTable
 from dwtools.ledger.book import Ledger
-from dwtools.ledger.schema import WATERMARKS
+from dwtools.ledger.schema import RESERVED, WATERMARKS
 from dwtools.loading.folder import DropFolder
 from dwtools.loading.load import source_of
 from dwtools.tables import Database, DatabaseTable, Table
@@ -84,7 +84,8 @@ class Rehearsal:
             real = session.tables(schema, views=False)
             for name in session.tables(schema):
                 folded = name.casefold()
-                if name in real and (is_ours(name) or folded.startswith(starts) or self._names(name)):
+                is_ledger = is_ours(name) or folded in RESERVED
+                if name in real and (is_ledger or folded.startswith(starts) or self._names(name)):
                     yield TableName(name, schema)
                 elif folded.removesuffix("_current") not in starts and self._names(name):  # its load makes that again
                     views.add(folded)
@@ -102,7 +103,8 @@ class Rehearsal:
             source = _KeptLog(source.table)
         elif table.origin and (copy := self.copies.get(table.origin.database.address.place)):
             source = source_of(DatabaseTable(copy, table.origin.relation), table.options)
-        return replace(table, source=source, target=target)
+        whole = table.options.model_copy(update={"split": 1})  # ranges that a real run has staged are not ours
+        return replace(table, source=source, target=target, options=whole)
 
 
 def _copy_table(original: Session, copy: Workspace, table: TableName) -> None:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 
 from dwtools.jobs.lineage.catalog import Catalog
-from dwtools.jobs.lineage.graph import MADE, WRITTEN, Edge, Node
+from dwtools.jobs.lineage.graph import MADE, WRITTEN, Edge, Node, Origin
 from dwtools.jobs.lineage.inputs import Input, input_of
 from dwtools.jobs.lineage.making import Making
 from dwtools.jobs.lineage.result import Gap, Lineage
@@ -17,7 +17,7 @@ def lineage(plan: Plan | str | os.PathLike[str] = DEFAULT) -> Lineage:
     """Where each column of a plan's tables comes from. It reads catalogs and ledgers, and no rows."""
     plan = plan if isinstance(plan, Plan) else read_plan(plan)
     catalog = Catalog(plan)
-    edges, gaps, kinds = [], [], {}
+    edges, gaps, kinds = [], [], dict[str, str]()
     for table in plan.tables:
         given = input_of(table, catalog)
         stored = catalog.stored.get(table.name)
@@ -63,7 +63,8 @@ def _edges(making: Making) -> Iterator[Edge]:
             for node, role, how in making.origins(columns, column):
                 is_renamed = how == "copied" and (node.column or column).casefold() != column.casefold()
                 yield Edge(node, Node(name + end, column), role, "renamed" if is_renamed else how)
-        yield from (Edge(node, Node(name + end), role, how) for node, role, how in making.rows)
+        rows = making.rows if end != "_current" else [Origin(Node(name, "dw_is_current"), "influence", "where")]
+        yield from (Edge(node, Node(name + end), role, how) for node, role, how in rows)
     yield from making.others
 
 

@@ -69,9 +69,10 @@ def walk(
         for edge in (*leaving[node], *shared):
             taken.add(edge)
             far, weakest = edge.source if upstream else edge.target, max(role, edge.role, key=_WEAKER.index)
-            reached[far] = min(reached.get(far, weakest), weakest, key=_WEAKER.index)
             is_whole = far.column is None and (edge.role == "unknown" or not upstream)
-            steps = [(n, weakest) for n in (whole(far.table) if is_whole else [far]) if (n, weakest) not in seen]
+            nodes = whole(far.table) if is_whole else [far]
+            reached |= {n: min(reached.get(n, weakest), weakest, key=_WEAKER.index) for n in nodes}
+            steps = [(n, weakest) for n in nodes if (n, weakest) not in seen]
             seen.update(steps)
             waiting.extend(steps)
     return [edge for edge in edges if edge in taken], reached

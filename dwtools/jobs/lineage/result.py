@@ -3,6 +3,7 @@
 from base64 import b64encode
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -78,7 +79,8 @@ class Lineage(Result):
                 return Node(table, found)
             # Of a table that is known only as a whole, any column may be asked about.
             vague = {node for edge in self.links if edge.role == "unknown" for node in edge[:2]}
-            if Node(table) in vague and column and not self.tables[table]:
+            is_open = not self.tables[table] or table not in self.kinds
+            if Node(table) in vague and column and is_open and not get_close_matches(column, self.tables[table]):
                 return Node(table, column)
             raise ConfigError(f"The lineage has no column {column!r} of {table}. {suggest(column, self.tables[table])}")
         known = [t for t in self.tables if t not in (MADE, WRITTEN)]
@@ -107,6 +109,8 @@ class Lineage(Result):
         edges, vague = self._drawn, {gap.name for gap in self.gaps}
         if self.start is None:
             edges = [Edge(Node(e.source.table), Node(e.target.table), e.role, "") for e in edges]
+        else:
+            edges = [edge._replace(role=self.bearing(edge)) for edge in edges]
         nodes = {self.start, *(node for edge in edges for node in edge[:2])}
         names = {*self.kinds, *(node.table for node in nodes if node)}
         boxes = [
@@ -115,6 +119,15 @@ class Lineage(Result):
             if name in names
         ]
         return draw(boxes, edges, self.start)
+
+    def bearing(self, edge: Edge) -> Role:
+        """An edge's role as seen from the start: a value on its way to a filter is only an influence there."""
+        return edge.role if edge in self._direct else "influence"
+
+    @cached_property
+    def _direct(self) -> set[Edge]:
+        values = [edge for edge in self.links if edge.role != "influence"]
+        return set(walk(values, self.tables, self.start, self.is_upstream)[0] if self.start else values)
 
     @property
     def image(self) -> str:
@@ -127,12 +140,12 @@ class Lineage(Result):
                 yield f"  {table} <- {', '.join(read) or 'the plan'}"
         for edge in self.ordered if self.start else ():
             target = str(edge.target) if edge.target.column or edge.role == "unknown" else f"rows of {edge.target}"
-            yield f"  {edge.source} -> {target} ({'influence: ' * (edge.role == 'influence')}{edge.how})"
+            yield f"  {edge.source} -> {target} ({'influence: ' * (self.bearing(edge) == 'influence')}{edge.how})"
         yield from (f"! {gap.name}: {gap.reason}" for gap in self.gaps)
 
     @property
     def ordered(self) -> list[Edge]:
-        return sorted(self.links, key=lambda edge: edge.role == "influence")
+        return sorted(self.links, key=lambda edge: self.bearing(edge) == "influence")
 
     def to_dict(self) -> dict[str, Any]:
         return {

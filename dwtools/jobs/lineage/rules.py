@@ -35,7 +35,8 @@ def _history(m: Making) -> None:
     m.set("dw_mini_key", mini_key)
     m.beside["_mini"] = {n.casefold(): used(m.of(n), "banded") if design["bands"].get(n) else m.of(n) for n in minis}
     m.beside["_mini"]["dw_key"] = used(m.of(*minis), "surrogate key")
-    periods = dict.fromkeys(_PERIOD, [*dated, *m.steer("starts a period", *minis)])  # noqa: RUF024 (never changed)
+    spans = [*dated, *m.steer("starts a period", *minis)]
+    periods = dict.fromkeys(_PERIOD, spans)
     m.beside["_mini_history"] = {name: m.of(name) for name in key} | periods | {"dw_mini_key": mini_key}
     m.beside["_current"] = {name.casefold(): [Origin(Node(m.table.name, name))] for name in m.stored.columns}
 
@@ -71,7 +72,7 @@ def _hierarchy(m: Making) -> None:
     levels = [name for name in m.stored.columns if name.startswith("dw_level_")]
     m.set(levels, [*used(m.of(m.options.label) or m.of(*key), "ancestor's label"), *steers])
     m.set(("dw_depth", "dw_is_leaf", "dw_root"), shape)
-    m.beside["_closure"] = {name: shape for name in ("ancestor", "descendant", "distance", "is_top", "is_leaf")}
+    m.beside["_closure"] = dict.fromkeys(("ancestor", "descendant", "distance", "is_top", "is_leaf"), shape)
 
 
 def _accumulating(m: Making) -> None:
@@ -116,12 +117,12 @@ def _aggregate(m: Making) -> None:
 
 
 def _bridge(m: Making) -> None:
-    options, (reference, *_) = m.options, m.stored.references or [None]
+    options, reference = m.options, next(iter(m.stored.references), None)
     members = [*reference.on.values()] if reference else []
     group = [*used(m.of(*members, options.weight), "group key"), *m.steer("groups", *options.owner)]
     valid = used(m.of(*options.valid or ()), "dates the membership") or [Origin(Node(MADE), how="always")]
     m.beside["_owners"] = {name.casefold(): m.of(name) for name in options.owner} | {"dw_key": group}
-    m.beside["_owners"] |= {name: valid for name in _PERIOD}
+    m.beside["_owners"] |= dict.fromkeys(_PERIOD, valid)
     m.set("dw_weight", [*used(m.of(options.weight) or m.given.count, "share"), *m.steer("groups", *options.owner)])
     m.set("dw_group_key", group)
     if reference:

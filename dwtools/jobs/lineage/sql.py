@@ -59,7 +59,7 @@ def flow_of(sql: str, engine: str, catalog: Catalog) -> Flow:
         known = {name: catalog(table, needed) for name, table in tables.items()}
         types: Any = {name: {c.casefold(): "unknown" for c in columns} for name, columns in known.items() if columns}
         schema = MappingSchema(types, normalize=False)
-        query = qualify(query, dialect=dialect, schema=schema, infer_schema=True, validate_qualify_columns=False)
+        query = qualify(query, dialect=dialect, schema=schema, validate_qualify_columns=False)
         flows = {
             name: Flow(tuple((c, frozenset({(t, c, COPIED)})) for c in types.get(name, ())), _NONE, (t,), True)
             for name, t in tables.items()
@@ -196,14 +196,22 @@ class _Select:
     def _counted(self) -> tuple[TableName, ...]:
         return tuple(dict.fromkeys(table for source in self.sources for table in source.tables))
 
+    def _source(self, column: exp.Column) -> Flow:
+        """A bare name is an output's, or else that of the only table whose columns are not known."""
+        if column.table:
+            return self.visible.get(column.table, Flow())
+        unknown = [flow for flow in self.visible.values() if flow.is_table and not flow.columns]
+        return (
+            unknown[0] if len(unknown) == 1 and column.name not in self.outputs else Flow(tuple(self.outputs.items()))
+        )
+
     def links(self, part: Any, level: int) -> Links:
         if isinstance(part, exp.Alias | exp.Paren):
             return self.links(part.this, level)
         if isinstance(part, exp.Star | exp.TableColumn) or (isinstance(part, exp.Column) and part.is_star):
             raise UnresolvedError("the columns of a * or of a whole row are not known")
         if isinstance(part, exp.Column):
-            source = self.visible.get(part.table) if part.table else Flow(tuple(self.outputs.items()))
-            return _at_least(level, (source or Flow()).of(part.name))
+            return _at_least(level, self._source(part).of(part.name))
         level = max(level, DERIVED)
         if isinstance(part, exp.Count) and not part.find(exp.Column):
             return frozenset((table, None, level) for table in self._counted)
