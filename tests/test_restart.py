@@ -289,6 +289,7 @@ Pass.commit = lambda self, *a, **k: (pathlib.Path("stalled").touch(), time.sleep
     assert loads(duck) == [("a", "loaded"), ("b", "killed"), ("b", "loaded"), ("c", "loaded")]
     assert duck.run("SELECT status FROM dw_runs ORDER BY started_at") == [("dead",), ("finished",)]
     assert sorted(path.name for path in max(Path("reports").glob("nightly-*.logs")).iterdir()) == ["b.log", "c.log"]
+    assert {path.stat().st_mode & 0o7 for path in Path("reports").glob("nightly-*")} == {0}
     again = dwtools("run", "nightly", "--resume")
     assert (again.returncode, again.stdout) == (0, "There is nothing to resume.\n")
 

@@ -17,6 +17,7 @@ from nbclient.exceptions import DeadKernelError
 
 from dwtools.core import journal
 from dwtools.core.address import hide_passwords
+from dwtools.core.files import open_private
 from dwtools.jobs import kernel, logs
 
 UNREPORTED = "not-in-report"  # a cell tag
@@ -43,6 +44,7 @@ def execute(
     """Run `notebook`, saving it as `output`. Returns why it stopped early, if it did, and the journal's events."""
     last = nbformat.v4.new_code_cell(_LAST_CELL, metadata={"tags": [UNREPORTED]})
     notebook.cells.append(last)
+    open_private(output).close()  # writing it again keeps its mode
     nbformat.write(notebook, output)
     logging.getLogger("papermill").setLevel(logging.CRITICAL)  # what it would say is in the report
     with tempfile.TemporaryDirectory(prefix="dwtools-") as private:
