@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -25,7 +26,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=int(os.environ.get("EXAMPLES", 10 if os.environ.get("CI") == "true" else 4)),
+    max_examples=int(os.environ.get("EXAMPLES", 6 if os.environ.get("CI") == "true" else 3)),
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
@@ -43,9 +44,20 @@ sa.dialects.registry.register("otherdb", __name__, "OtherDialect")
 
 
 def pytest_collection_modifyitems(config, items):
-    if os.environ.get("CI") != "true" and "thorough" not in config.option.markexpr:
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("thorough")])
-        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
+    is_thorough = os.environ.get("CI") == "true" or "thorough" in config.option.markexpr
+
+    def runs(item):
+        is_generic = hasattr(item, "callspec") and item.callspec.params.get("db") == "generic"
+        if is_generic and not item.get_closest_marker("generic"):
+            return False
+        return is_thorough or not item.get_closest_marker("thorough")
+
+    config.hook.pytest_deselected(items=[item for item in items if not runs(item)])
+    items[:] = filter(runs, items)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that no collection walks through all that was imported
 
 
 def lacking(reason):

@@ -18,6 +18,8 @@ from dwtools.core import types
 from dwtools.core.address import Address
 from dwtools.dialects.untested import OracleSession, SQLServerSession
 
+pytestmark = pytest.mark.generic
+
 PASSWORDS = st.text(
     st.characters(exclude_categories=["Cs"], exclude_characters="\0") | st.sampled_from("@:/?#%&$ {}'\"\\"), min_size=1
 )

@@ -8,6 +8,8 @@ from conftest import counts, frame
 
 import dwtools as dw
 
+pytestmark = pytest.mark.generic
+
 
 @pytest.fixture
 def source(db):

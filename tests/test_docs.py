@@ -13,7 +13,14 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "```pycon" in page.read_text()], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[] if page.name == "README.md" else pytest.mark.thorough)
+        for page in PAGES
+        if "```pycon" in page.read_text()
+    ],
+)
 def test_examples(page, write):
     """A block with a title is a file, `pycon` is Python with its output, and `console` is a command with its output."""
     names, runner = {}, doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)

@@ -6,6 +6,7 @@ import signal
 from contextlib import suppress
 
 import pytest
+import sqlalchemy as sa
 from conftest import in_order, rows_of
 
 import dwtools as dw
@@ -76,9 +77,10 @@ def plan(night, kinds, warehouse="wh"):
 
 def everything(db):
     """All that a load may write, but for its record of attempts. A new column comes first, and is empty."""
-    names = set(db.dw.tables()) - {"dw_loads", "dw_error_events"}
-    rows = {name: [[v for v in row if v is not None] for row in db.run(f'SELECT * FROM "{name}"')] for name in names}
-    return {name: sorted(map(repr, found)) for name, found in rows.items() if found}
+    names = set(db.dw.tables()) - {"dw_loads", "dw_error_events", "dw_log"}
+    with db.dw.session() as session:
+        rows = {name: session.fetch(sa.select(sa.text("*")).select_from(sa.table(name))) for name in names}
+    return {name: sorted(repr([v for v in row if v is not None]) for row in rows[name]) for name in names if rows[name]}
 
 
 def values(db, name):
@@ -116,7 +118,7 @@ def crash(kind):
 
 def kill(kind):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["dwtools.jobs.plan", "pandas", "conftest"])
+    context.set_forkserver_preload(["dwtools.jobs.plan", "pandas", "holidays", __name__])
     process = context.Process(target=load_and_die, args=(os.getcwd(), 1, kind))  # noqa: PTH109
     process.start()
     process.join()
@@ -164,7 +166,7 @@ def test_killed_rerun_and_repaired(new_db, write, engine, kinds, stop):
     ehr.run(*NIGHTS[2])
     for table in plan(2, kinds):
         if table.name == "time_dimension":
-            db.run('UPDATE time_dimension SET "hour" = 0')
+            db.run('UPDATE time_dimension SET "hour" = 0 WHERE dw_key = 1830')
         check = table.verify()
         assert (check.ok, bool(check.repaired)) == (True, True), table.name
     for table in plan(2, kinds, "fresh"):

@@ -14,6 +14,8 @@ from test_types import EXTREMES
 
 import dwtools as dw
 
+pytestmark = pytest.mark.generic
+
 MANUAL = (ROOT / "docs/hashing.md").read_text(encoding="utf-8")
 
 

@@ -12,6 +12,8 @@ from conftest import counts, frame
 
 import dwtools as dw
 
+pytestmark = pytest.mark.generic
+
 
 def test_a_table_is_mirrored_and_only_differences_are_written(db):
     db.run("CREATE TABLE s (id INT PRIMARY KEY, v VARCHAR(9))", "INSERT INTO s VALUES (1, 'a'), (2, 'b'), (3, NULL)")

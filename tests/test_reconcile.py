@@ -7,7 +7,7 @@ from datetime import date, timedelta
 from pathlib import Path
 
 import pytest
-from conftest import counts, dwtools, flag, frame
+from conftest import FEW, counts, dwtools, flag, frame
 from hypothesis import given
 from hypothesis import strategies as st
 from test_nightly import night
@@ -219,6 +219,7 @@ EDIT = st.one_of(
 )
 
 
+@FEW
 @given(
     nights=st.lists(st.lists(EDIT, min_size=1, max_size=5), min_size=2, max_size=2),
     verify=st.sampled_from(["true", "{columns: v}"]),

@@ -11,6 +11,8 @@ from conftest import ENGINES, GENERIC, counts, frame, rows_of
 
 import dwtools as dw
 
+pytestmark = pytest.mark.generic
+
 EXTREMES = pa.table(
     {
         "id": [1, 2, 3, 4],
