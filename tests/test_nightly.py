@@ -140,7 +140,7 @@ def test_a_plan_keeps_a_dimension_and_reads_its_source_as_of_one_instant(new_db,
     entries = "{a: {from: 'ehr:a', key: id}, b: {kind: scd, from: 'ehr:b', key: id, verify: {columns: v}}}"
     write("params/plan.yml", f"warehouse: wh\nsnapshot: ehr\ntables: {entries}")
     with monkeypatch.context() as patch:  # the source changes between the two tables
-        patch.setattr("dwtools.jobs.nightly.say", lambda _: source.run("UPDATE b SET v = 'later'"))
+        patch.setattr("dwtools.jobs.queue.say", lambda _: source.run("UPDATE b SET v = 'later'"))
         assert night(dw.read_plan()).ok
     assert duck.rows("SELECT v FROM b") == [("a",)]
     assert night(dw.read_plan()).ok

@@ -74,7 +74,9 @@ def test_a_failed_table_is_mended_by_the_command_in_the_report(project, new_db, 
     assert held.returncode == 1
     assert "people loaded and verified, but 1 row is held" in report(held)
     assert Path("reports/index.html").read_text().count('.html">') == 3
-    everything = run.stdout + run.stderr + "".join(path.read_text() for path in Path("reports").iterdir())
+    everything = (
+        run.stdout + run.stderr + "".join(path.read_text() for path in Path("reports").rglob("*") if path.is_file())
+    )
     assert not re.search(f"{servers.PASSWORD}|Patient", everything)
 
 

@@ -81,8 +81,7 @@ def test_a_column_without_a_type_can_be_screened():
     assert statuses(dw.screen(frame((1, None), (2, None)), suite)) == ["no rows"] * 4 + ["failed"] * 4
 
 
-def test_a_screen_that_cannot_run_disturbs_no_other_and_quotes_no_value(monkeypatch):
-    monkeypatch.setattr("dwtools.dialects.session.watched", lambda: True)
+def test_a_screen_that_cannot_run_disturbs_no_other_and_quotes_no_value():
     conditions = ["v::INT > 0", "nope > 0", "id >", "true) OR (true", "true; DROP TABLE t", "id", "max(id) > 0"]
     broken = [*map(sql, conditions), sql("error(v)"), expect("not_be_null", "vv"), expect("be_between", min_value=1)]
     broken += [expect("match_regex", regex="("), {"type": "expect_column_mean_to_be_between", "column": "v"}]

@@ -34,6 +34,7 @@ def commands() -> None:
 
 def _outputs(command: Any) -> Any:
     for option in (
+        click.option("--sensitive", multiple=True, metavar="COLUMN", help="A column whose values are masked."),
         click.option(
             "-o",
             "--file-option",
@@ -53,12 +54,12 @@ def _outputs(command: Any) -> Any:
 @commands.command()
 @click.argument("source")
 @_outputs
-def profile(source: str, as_json: bool, html: Path | None, file_options: Pairs) -> None:
+def profile(source: str, as_json: bool, html: Path | None, file_options: Pairs, sensitive: tuple[str, ...]) -> None:
     """Describe SOURCE: a file, connection:table, or a whole database."""
     from dwtools.cli.terminal import open_source, present
     from dwtools.profiling.profile import profile
 
-    present(profile(open_source(source, file_options)), as_json, html)
+    present(profile(open_source(source, file_options), sensitive=sensitive), as_json, html)
 
 
 @commands.command()
@@ -84,7 +85,7 @@ def diff(
     from dwtools.cli.terminal import open_source, present
     from dwtools.diffing.diff import diff
 
-    for option in ("key", "columns", "exclude"):
+    for option in ("key", "columns", "exclude", "sensitive"):
         given[option] = [name for names in given[option] for name in names.split(",")] or None
     given |= {"rename": dict(given["rename"]), "tolerance": dict(given["tolerance"])}
     method: Any = "checksum" if given.pop("checksum") else "rows"

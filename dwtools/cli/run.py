@@ -38,12 +38,14 @@ def load(given: Pairs, **typed: Any) -> None:
 
 
 def _run(name: str, file: Path | None, given: Pairs, typed: dict[str, Any]) -> None:
+    from dwtools.jobs.mail.notifying import run_and_notify
     from dwtools.jobs.resuming import NothingToResumeError
     from dwtools.jobs.runner import run_notebook
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's time-out still leaves a report
+    chosen = {key: value for key, value in typed.items() if value}
     try:
-        summary, page = run_notebook(name, file, dict(given), **{key: value for key, value in typed.items() if value})
+        summary, page = run_and_notify(name, lambda: run_notebook(name, file, dict(given), **chosen))
     except NothingToResumeError as nothing:
         click.echo(f"{nothing}.")
         return

@@ -209,8 +209,11 @@ class GenericSession(Session):
 
     def describe(self, relation: Relation) -> Shape:
         if isinstance(relation, Query):
-            with self._using() as connection, connection.execute(Verbatim(relation.sql)) as result:
-                names = list(result.keys())
+            with self._using() as connection:
+                with connection.execute(Verbatim(relation.sql)) as result:
+                    names = list(result.keys())
+                if not self._in_transaction:
+                    connection.rollback()  # it may not have been a SELECT
             return Shape(self._sampled(relation, [Column(name, types.UNKNOWN) for name in names]))
         with self._using() as connection:
             inspector = sa.inspect(connection)

@@ -21,7 +21,7 @@ from filelock import FileLock, Timeout
 
 from dwtools.core.address import Address
 from dwtools.core.errors import ConfigError, EngineError, TransientError, needing_room
-from dwtools.core.progress import say, watched
+from dwtools.core.progress import say
 from dwtools.core.task import task
 from dwtools.core.types import DATES, Column, Kind, Type
 from dwtools.dialects.sql import Expression, Verbatim
@@ -402,8 +402,8 @@ class Session(ABC):
             time.sleep(0.05)
 
     def _failure(self, message: str, *, quotes_values: bool, is_transient: bool = False) -> EngineError:
-        """A driver's error, less passwords and, unless a person is watching, less the data that it quotes."""
+        """A driver's error, less passwords and the data that it quotes, which may be sensitive."""
         line = self.address.scrub(message).strip().split("\n")[0]
-        if quotes_values and not watched():
+        if quotes_values:
             line = re.sub(r"""'.*'(?= for (column|key) )|['"].*['"]|['"].*|(?<=value )[-\d.e+]+""", "(a value)", line)
         return (TransientError if is_transient else EngineError)(f"{self.address.label}: {line}")

@@ -3,7 +3,7 @@
 import re
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from datetime import date, datetime, time, timedelta
 from decimal import Context, Decimal, InvalidOperation
 from typing import Any
@@ -66,8 +66,11 @@ class SQLiteSession(GenericSession):
     def _open_file(self) -> sqlite3.Connection:
         path = self.address.path
         assert path is not None
-        # Even a reader may have to write: it rolls back the journal that a killed writer left.
-        uri = f"{path.as_uri()}?mode=rwc" if self.write or path.exists() else ":memory:"
+        uri = f"{path.as_uri()}?mode={'rwc' if self.write else 'ro'}" if self.write or path.exists() else ":memory:"
+        if not self.write and path.exists() and path.with_name(f"{path.name}-journal").exists():
+            # Nothing can be read until the journal that a killed writer left is rolled back, which is a write.
+            with closing(sqlite3.connect(f"{path.as_uri()}?mode=rw", uri=True, timeout=self.wait)) as writer:
+                writer.execute("PRAGMA schema_version")
         return sqlite3.connect(uri, uri=True, timeout=self.wait, isolation_level=None, check_same_thread=False)
 
     def _quotes_values(self, error: BaseException) -> bool:

@@ -54,6 +54,13 @@ class Keying(Plain):
     def intent(self) -> Intent:
         return replace(super().intent, roles=self.pipeline.needed, texts=self.pipeline.texts)
 
+    def links(self, capture: Capture) -> dict[str, tuple[str, str]]:
+        return {
+            column: (members.name, part.name)
+            for name, members in self.pipeline.members.items()
+            for column, part in zip(self.pipeline.on[name], members.key, strict=True)
+        }
+
     def target(self) -> Target:
         if "pipeline" in vars(self):  # a repair looks again
             self.pipeline.read()

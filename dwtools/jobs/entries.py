@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field, PlainValidator
 from dwtools.config.options import Names, Options, to_span
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import plural, suggest
+from dwtools.core.sensitive import Anywhere
 from dwtools.dimensions.options import ScdOptions
 from dwtools.kinds import KINDS
 from dwtools.loading.options import LoadOptions
@@ -93,7 +94,9 @@ def read_entry(subject: str, fields: Mapping[str, Any], settings: Settings) -> E
     inherited = [own for own in settings.model_fields_set & _QUALIFIES.keys() if {own, _QUALIFIES[own]} <= takes]
     entry = _entry_of(kind.options).check(subject, {own: getattr(settings, own) for own in inherited} | fields)
     if settings.sensitive:
-        entry = entry.model_copy(update={"sensitive": tuple(dict.fromkeys((*entry.sensitive, *settings.sensitive)))})
+        entry = entry.model_copy(
+            update={"sensitive": tuple(dict.fromkeys((*entry.sensitive, *map(Anywhere, settings.sensitive))))}
+        )
     if kind.generate and (entry.from_ or entry.query):
         raise ConfigError(f"{subject}: kind: {name} makes its own rows. Leave out from and query.")
     if not (kind.generate or entry.from_ or entry.query):

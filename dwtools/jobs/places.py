@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dwtools.config.connections import is_database_name
+from dwtools.config.connections import is_database_name, refuse_shared
 from dwtools.config.project import project_root
 from dwtools.core.errors import ConfigError
 from dwtools.jobs.parameters import refuse_passwords, refuse_unknown_injected
@@ -29,10 +29,12 @@ class Places:
 
     @property
     def warehouse(self) -> Database:
+        refuse_shared(self.home)
         return self.database(self.home)
 
     def mart(self, spelled: str) -> Database:
         """One for each database, however it is named. Its label is its first name, since files may be called alike."""
+        refuse_shared(spelled)
         address = self.database(spelled).address
         return self._marts.setdefault(address.place, Database(replace(address, label=spelled)))
 

@@ -38,7 +38,7 @@ def write(page: Path, name: str, summary: RunSummary, notebook: Any | None) -> N
     ]
     encoded = base64.b64encode(json.dumps(facts).encode()).decode()
     write_page(page, f"{name}: {summary.verdict}", "report", name=name, result=summary, blocks=blocks, facts=encoded)
-    with FileLock(page.with_name(".index.lock")):
+    with FileLock(page.with_name(".index.lock"), mode=0o660):
         write_page(
             page.with_name("index.html"),
             "Runs",

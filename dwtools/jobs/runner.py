@@ -12,6 +12,7 @@ import nbformat
 
 from dwtools.config.project import project_root, read_yaml
 from dwtools.core.errors import ConfigError, Error
+from dwtools.core.files import private_folder
 from dwtools.dimensions.options import ScdOptions
 from dwtools.jobs import parameters, report
 from dwtools.jobs.execution import INTERRUPTED, execute, keys_log
@@ -49,7 +50,7 @@ def run_notebook(
         values["resume"] = resumes  # by the time the kernel looks, the latest run is this one
 
     pending = RunSummary(new_run_id(), now(), 0, (), problem="The run is still going, or was killed.")
-    page = root / "reports" / f"{Path(name).name}-{pending.run_id}.html"
+    page = private_folder(root / "reports") / f"{Path(name).name}-{pending.run_id}.html"
     report.write(page, name, pending, None)
     events: list[dict[str, Any]] = []
     with ExitStack() as alive:

@@ -7,6 +7,7 @@ from typing import Any
 
 from dwtools.core.errors import Error
 from dwtools.dialects import Session, TableName
+from dwtools.jobs.origin import refuse_other_environment
 from dwtools.jobs.outcome import Mart, Outcome, outcomes_in
 from dwtools.jobs.places import Places
 from dwtools.jobs.summary import RunSummary
@@ -65,6 +66,7 @@ class Site:
 
     def begin(self, run_id: str, **origin: str | None) -> None:
         with self.ledger(write=True) as ledger:
+            refuse_other_environment(ledger)
             names = self.recorded_names(ledger.session)
             passed = {names[name]: why for name, why in self.passed.items()}
             begin_run(ledger, run_id, [names[name] for name in self.judged], passed, **origin)

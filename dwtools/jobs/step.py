@@ -14,8 +14,10 @@ from dwtools.dialects import TableName
 from dwtools.display import render
 from dwtools.jobs.entries import Entry
 from dwtools.jobs.logs import logging_for, safely
+from dwtools.jobs.origin import refuse_other_environment
 from dwtools.jobs.retrying import ONCE, Retries
 from dwtools.kinds import KINDS
+from dwtools.ledger.book import Ledger
 from dwtools.ledger.runs import new_run_id
 from dwtools.loading.folder import DropFolder
 from dwtools.loading.load import run_loads, source_of
@@ -81,9 +83,15 @@ class PlanTable:
         if self.options.dry_run:
             return step(run_id)
         run = run_id or journal.run_id() or self._token
+
+        def attempt() -> Done:
+            with self.target.database.session(write=True) as session:
+                refuse_other_environment(Ledger(session))
+            return step(run_id)
+
         with logging_for(self.name, run), task_with(runs=(run,)):
             try:
-                done = self.retries(self.name, lambda: step(run_id))
+                done = self.retries(self.name, attempt)
             except Exception as error:
                 record(f"{self.name} failed. {safely(error)}")
                 raise

@@ -3,14 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from dwtools.core.types import TEXT
 from dwtools.ledger.book import Ledger
-from dwtools.ledger.schema import LedgerTable
+from dwtools.ledger.schema import PASSED
 
 DISABLED, UNSELECTED, KEPT = "disabled", "not selected", "kept"
-PASSED = LedgerTable(
-    "dw_passed_over", (), ("run_id", "reason"), run_id=TEXT, table_name=TEXT, reason=TEXT, loaded_by=TEXT
-)
 
 
 @dataclass(frozen=True)

@@ -173,7 +173,7 @@ HASHES = LedgerTable(
     row_hash=TEXT,
 )
 LOG = LedgerTable(log.NAME.name, ("entry_id",), ("action", "run_id"), **log.TYPES)
-# Each of the next six is made by the first load that needs it.
+# Each table from here on that is not in TABLES is made by the first load that needs it.
 FILES = LedgerTable(
     "dw_files",
     (),
@@ -214,7 +214,13 @@ FLAG = LedgerTable("dss_completion_flag", (), ("dss_status",), dss_status=TEXT)
 # It is there only while a restore is unfinished, and lists the tables that the restore makes.
 RESTORING = LedgerTable("dw_restoring", (), (), schema_name=TEXT, table_name=TEXT)
 
+PASSED = LedgerTable(
+    "dw_passed_over", (), ("run_id", "reason"), run_id=TEXT, table_name=TEXT, reason=TEXT, loaded_by=TEXT
+)
+SENSITIVE = LedgerTable(
+    "dw_sensitive", (), ("table_name",), table_name=TEXT, column_name=TEXT, stored_as=TEXT, key_fingerprint=TEXT
+)
 TABLES = (LOADS, WATERMARKS, RUNS, EVENTS, SUSPENDED, CORRECTIONS, AUDITS, SCREENINGS, HASHES, LOG, HEAD)
-_OPTIONAL = (FLAG, FILES, SNAPSHOTS, DIMENSIONS, LOOKUPS, REDIRECTS, AGGREGATES, RESTORING)
+_OPTIONAL = (SENSITIVE, PASSED, FLAG, FILES, SNAPSHOTS, DIMENSIONS, LOOKUPS, REDIRECTS, AGGREGATES, RESTORING)
 BY_NAME = {table.name.name: table for table in (*TABLES, *_OPTIONAL)}
 RESERVED = frozenset(BY_NAME)

@@ -5,14 +5,9 @@ from dataclasses import asdict
 
 import sqlalchemy as sa
 
-from dwtools.core.types import TEXT
 from dwtools.ledger.book import Ledger
-from dwtools.ledger.schema import LedgerTable
-from dwtools.tables.sensitive import DECLARATIONS, Declaration
-
-SENSITIVE = LedgerTable(
-    DECLARATIONS.name, (), ("table_name",), table_name=TEXT, column_name=TEXT, stored_as=TEXT, key_fingerprint=TEXT
-)
+from dwtools.ledger.schema import SENSITIVE
+from dwtools.tables.sensitive import Declaration
 
 
 def write_declarations(ledger: Ledger, table: str, declarations: Iterable[Declaration]) -> None:

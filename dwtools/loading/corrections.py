@@ -171,7 +171,8 @@ def export_held(target: Table, path: str | os.PathLike[str]) -> Path:
         for row in in_order(held)
     ]
     schema = pa.schema(dict.fromkeys((name for row in rows for name in row), pa.large_string()))
-    return export(Path(path), schema, pa.Table.from_pylist(rows, schema).to_batches())
+    written = export(Path(path), schema, pa.Table.from_pylist(rows, schema).to_batches())
+    return target.log_export(written, held_rows=len(rows))
 
 
 def _standard(text: str, column: Column | None, habits: Habits) -> str:

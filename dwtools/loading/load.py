@@ -199,7 +199,8 @@ def run_load(
     ):
         _hold_new_schema(turn)
         position = read_position(turn.ledger, turn.entry.table_name) if options.split > 1 else None
-        place = f"{turn.ledger.session.address.place} {turn.name}"
+        address = turn.ledger.session.address
+        place = f"{address.path or address.place} {turn.name}"
         shelf = Shelf(place, position.load_id if position else 0, lambda: workspace.folder)
         if options.split > 1 and not options.dry_run and isinstance(source, DatabaseTable):
             cursor = CURSOR_NAME if options.cursor is None else options.cursor or None

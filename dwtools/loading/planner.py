@@ -39,6 +39,10 @@ class Planner(ABC):
         """The table as it is now."""
         return self.turn.target()
 
+    def links(self, capture: Capture) -> dict[str, tuple[str, str]]:
+        """Its columns that hold the values of another column, each with that one's table and name."""
+        return {}
+
     def mark(self, rows: sa.FromClause, columns: Sequence[Column], capture: Capture) -> tuple[sa.FromClause, list[str]]:
         """The rows with any working columns of its own, and those of them in which copies of a key must agree too."""
         return rows, []

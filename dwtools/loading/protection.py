@@ -49,7 +49,8 @@ def protect(planner: Planner, target: Target, capture: Capture, reading: Reading
     own = [name for name in options.sensitive if not isinstance(name, Anywhere) and name not in common]
     made = [name for given in options.lasting.values() if isinstance(given, dict) for name in given]
     named = _named(planner, capture, reading, "sensitive", own, [*columns, *made])
-    links = planner.links(capture) if hasattr(planner, "links") else {}
+    links = planner.links(capture)
+
     followers = [column for column, (_, leader) in links.items() if leader in Sensitive(sensitive.names)]
     sensitive |= followers
 

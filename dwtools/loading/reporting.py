@@ -73,7 +73,7 @@ def result_of(trial: Trial) -> LoadResult:
         seconds=0.0,
         **_held_rows(trial),
     )
-    return trial.planner.result(loaded, trial.planned)
+    return trial.planner.result(loaded.masked(trial.intake.sensitive, capture.cursor), trial.planned)
 
 
 def _capped(trial: Trial, point: Point | None) -> Point | None:

@@ -151,7 +151,7 @@ class Pass(Trial):
             ended_at=now(),
             **{f"rows_{count}": getattr(result, count) for count in COUNTS},
             target_rows=result.rows,
-            watermark=to_text(result.watermark),
+            watermark=to_text(result.shown_watermark),
             message="\n".join(map(str, [*result.schema_changes, *result.notes])) or None,
             unchecked=unchecked[result.mode],
         )

@@ -5,6 +5,7 @@ No data context is made. So nothing is sent or written anywhere, and the user's 
 
 import logging
 import re
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -84,17 +85,20 @@ def _frame(data: pa.Table) -> Any:
     )
 
 
+_ONE_AT_A_TIME = threading.RLock()  # since warnings and logs are silenced for the whole process
+
+
 @contextmanager
 def _quietly() -> Iterator[None]:
     """GX's warnings and logs can quote cell values."""
     logger = logging.getLogger("great_expectations")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL + 1)
-    try:
-        with warnings.catch_warnings(action="ignore"):
+    with _ONE_AT_A_TIME, warnings.catch_warnings(action="ignore"):
+        level = logger.level
+        logger.setLevel(logging.CRITICAL + 1)
+        try:
             yield
-    finally:
-        logger.setLevel(level)
+        finally:
+            logger.setLevel(level)
 
 
 def _validate(type: str, arguments: dict[str, Any], frame: Any) -> tuple[bool, dict[str, Any]]:

@@ -62,7 +62,7 @@ def sensitive_at(session: Session) -> Sensitive:
 
 def sensitive_in(table: Table, session: Session | None = None) -> Sensitive:
     """`session` is one of its database, if that is open."""
-    found: Sensitive = getattr(table, "sensitive", Sensitive())
+    found = table.sensitive
     if isinstance(table, DatabaseTable):
         with nullcontext(session) if session else table.database.session() as opened:
             found |= sensitive_at(opened)

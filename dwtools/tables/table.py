@@ -16,6 +16,7 @@ import sqlalchemy as sa
 from dwtools.core.errors import DataError
 from dwtools.core.names import KEY_PREFIX, PLACEHOLDER, plural, resolve
 from dwtools.core.progress import in_unattended_notebook
+from dwtools.core.sensitive import Sensitive
 from dwtools.core.types import Column, Type
 from dwtools.dialects import Expression, Relation, Session, Wanted, Workspace, workspace_for
 from dwtools.display import render
@@ -84,6 +85,7 @@ class Table(ABC):
 
     label: str
     types: Mapping[str, Type] = {}  # declared by the user
+    sensitive = Sensitive()  # beside what its project and its database declare
     is_whole = True  # false if it only stands in for a source that has sent nothing
     instant: datetime | None = None  # in UTC, if its rows are those of one moment however late they are read
 
@@ -160,7 +162,9 @@ class Table(ABC):
         return f"<Table {self.label}>"
 
     def _repr_html_(self) -> str:
-        return render("table", label=self.label, preview=self.preview(), show_values=not in_unattended_notebook())
+        from dwtools.tables.sensitive import masked_preview
+
+        return render("table", label=self.label, preview=masked_preview(self), show_values=not in_unattended_notebook())
 
 
 class Reshaped(Table):

@@ -44,6 +44,13 @@ class Hierarchy(Plain):
         roles = {role: name for role in ("parent", "label") if (name := getattr(self.options, role))}
         return replace(super().intent, roles=roles)
 
+    def links(self, capture: Capture) -> dict[str, tuple[str, str]]:
+        if not self.options.parent:
+            return {}
+        table, key = self.turn.entry.table_name, capture.key[0]
+        keys = dict.fromkeys((capture.roles["parent"], "dw_root", "ancestor", "descendant"), (table, key))
+        return keys | {"dw_level": (table, capture.roles.get("label", key))}
+
     def mark(self, rows: sa.FromClause, columns: Sequence[Column], capture: Capture) -> tuple[sa.FromClause, list[str]]:
         if self.options.parent:
             return rows, []
@@ -56,7 +63,8 @@ class Hierarchy(Plain):
             return replace(super().mirror(intake, both, target, deletes), batch=batch)
         roles, by_name = intake.capture.roles, {column.name: column for column in batch.columns}
         parent, label = by_name[roles["parent"]], by_name[roles.get("label", batch.key[0].name)]
-        flat, closure, placed = flatten(self.turn.ledger, batch, target, parent, label, deletes)
+        hides = parent.name in intake.sensitive
+        flat, closure, placed = flatten(self.turn.ledger, batch, target, parent, label, deletes, hides)
         return closure.follow(super().mirror(intake, flat, target, deletes), placed, self.verification is not None)
 
 

@@ -19,13 +19,13 @@ _LEVEL = "dw_level_"
 
 
 def flatten(
-    ledger: Ledger, batch: Batch, target: Target, parent: Column, label: Column, deletes: bool
+    ledger: Ledger, batch: Batch, target: Target, parent: Column, label: Column, deletes: bool, hides: bool
 ) -> tuple[Batch, Closure, sa.FromClause]:
     """The batch with the hierarchy's columns, and with the rows held that have no root; its closure; and the tree."""
     workspace, (key,) = batch.workspace, batch.key
     nodes = link(batch, parent, batch.good.c[label.name])
     placed = descend(workspace, nodes)
-    if (lost := faults(batch, parent, nodes, placed)) is not None:
+    if (lost := faults(batch, parent, nodes, placed, hides)) is not None:
         joined = batch.rows.outerjoin(lost, lost.c[NUMBER] == batch.rows.c[NUMBER])
         batch = replace(batch, rows=workspace.view(holding(batch.rows, lost.c[REASON]).select_from(joined)))
     closure, children = Closure(ledger, target, batch, deletes), placed.alias("children")

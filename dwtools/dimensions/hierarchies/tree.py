@@ -5,6 +5,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy import func
 
+from dwtools.core.sensitive import MASK
 from dwtools.core.types import DATES, NUMBERS, TEXT, Column, Kind
 from dwtools.dialects import Expression, Workspace, as_text, canonical, cast, long_number
 from dwtools.loading.batch import Batch
@@ -62,8 +63,10 @@ def descend(workspace: Workspace, nodes: sa.FromClause) -> sa.FromClause:
     return workspace.keep(sa.select(above.union_all(below.where(nodes.c.up == above.c.id, above.c.depth < MAX_DEPTH))))
 
 
-def faults(batch: Batch, parent: Column, nodes: sa.FromClause, placed: sa.FromClause) -> sa.FromClause | None:
-    """The NUMBER of each node that is not `placed`, and the REASON. None if all are."""
+def faults(
+    batch: Batch, parent: Column, nodes: sa.FromClause, placed: sa.FromClause, hides: bool
+) -> sa.FromClause | None:
+    """The NUMBER of each node that is not `placed`, and the REASON, in which it `hides` keys. None if all are."""
     workspace = batch.workspace
     lost = workspace.keep(sa.select(nodes).where(~sa.exists().where(placed.c.id == nodes.c.id)))
     if not (count := workspace.count(lost)):
@@ -75,13 +78,14 @@ def faults(batch: Batch, parent: Column, nodes: sa.FromClause, placed: sa.FromCl
     def within(is_itself: Expression, itself: str, *beneath: Any) -> Expression:
         return sa.case((is_itself, itself), else_=func.concat(*beneath))
 
+    name, above, said = (MASK if hides else key for key in (top.c.name, top.c.parent, cycles.c.said))
     in_cycle = within(lost.c.id.in_(sa.select(ends.c.end)), "This row is in", "This row is beneath")
-    orphan = within(lost.c.id == top.c.id, "This row's", "This row is beneath ", top.c.name, ", whose")
+    orphan = within(lost.c.id == top.c.id, "This row's", "This row is beneath ", name, ", whose")
     reason = sa.case(
-        (cycles.c.id.is_not(None), func.concat(in_cycle, " a cycle: ", cycles.c.said, ". Correct one of the parents.")),
+        (cycles.c.id.is_not(None), func.concat(in_cycle, " a cycle: ", said, ". Correct one of the parents.")),
         (top.c.up.is_not(None), f"This row is over {MAX_DEPTH} levels deep, which is the limit. Check its ancestors."),
-        (top.c.parent.in_(held), func.concat("This row is beneath ", top.c.parent, ", which is held. Correct that.")),
-        else_=func.concat(orphan, " parent, ", top.c.parent, ", is not in the source. Add it, or correct the parent."),
+        (top.c.parent.in_(held), func.concat("This row is beneath ", above, ", which is held. Correct that.")),
+        else_=func.concat(orphan, " parent, ", above, ", is not in the source. Add it, or correct the parent."),
     )
     joined = lost.join(ends, ends.c.id == lost.c.id).join(top, top.c.id == ends.c.top)
     joined = joined.outerjoin(cycles, cycles.c.id == top.c.id)

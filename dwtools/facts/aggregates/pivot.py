@@ -8,12 +8,14 @@ import sqlalchemy as sa
 
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import find, suggest
+from dwtools.core.sensitive import Sensitive
 from dwtools.dialects import Condition, Expression, TableName, Workspace, workspace_for
 from dwtools.facts.aggregates.layout import LEVEL, level_of
 from dwtools.ledger.aggregates import read_aggregates
 from dwtools.ledger.book import Ledger
 from dwtools.loading.target import Target
 from dwtools.tables import DatabaseTable, Table
+from dwtools.tables.sensitive import sensitive_at
 
 Names = str | Sequence[str]
 _ROW, _COLUMN = "dw__row", "dw__column"
@@ -44,8 +46,9 @@ def pivot(cube: Table, *, rows: Names = (), columns: Names = (), values: Names |
         if twice := [name for name in down if name in across]:
             raise ConfigError(f"{cube.label}: rows= and columns= both name {twice[0]!r}. Keep it in one.")
         cells = _read(workspace, table, by, down, across, shown)
+        sensitive = sensitive_at(session)
 
-    index, heads = _labels(cells, _ROW, down), _labels(cells, _COLUMN, across)
+    index, heads = _labels(cells, _ROW, down, sensitive), _labels(cells, _COLUMN, across, sensitive)
     places = {place: i for i, place in enumerate(zip(cells[_ROW].to_pylist(), cells[_COLUMN].to_pylist(), strict=True))}
     taken = [pa.array([places.get((r, c)) for r in range(len(index))], pa.int64()) for c in range(len(heads))]
     arrays = (pd.arrays.ArrowExtensionArray(cells[name].take(some)) for name in shown for some in taken)
@@ -94,10 +97,10 @@ def _read(
     return workspace.arrow(sa.select(*(rows.c[c.name] for c in columns), *places))
 
 
-def _labels(cells: pa.Table, place: str, names: Sequence[str]) -> list[tuple[Any, ...]]:
+def _labels(cells: pa.Table, place: str, names: Sequence[str], sensitive: Sensitive) -> list[tuple[Any, ...]]:
     """Those of the rows, or of the columns, in order."""
     parts = [cells[name].to_pylist() for name in (place, f"{place}_is_total", *names)]
-    found = {number: (is_total, values) for number, is_total, *values in zip(*parts, strict=True)}
+    found = {number: (is_total, sensitive.row(names, values)) for number, is_total, *values in zip(*parts, strict=True)}
     real = {value for _, values in found.values() for value in values if isinstance(value, str)}
     total, null = _unlike("All", real), _unlike("(none)", real)
     return [

@@ -1,4 +1,4 @@
-"""Who hears what when a run starts and ends. Nothing here raises: each function returns the problems in sending."""
+"""Who hears what when a run starts and ends. A problem in sending is returned, and never raised."""
 
 import traceback
 from collections.abc import Callable
@@ -18,9 +18,27 @@ from dwtools.jobs.mail.history import history_of, pages_of
 from dwtools.jobs.mail.letters import about_error, about_run
 from dwtools.jobs.mail.post import Letter, Post
 from dwtools.jobs.mail.settings import read_settings
+from dwtools.jobs.resuming import NothingToResumeError
 from dwtools.jobs.summary import RunSummary
 from dwtools.ledger import book
 from dwtools.ledger.runs import new_run_id
+
+
+def run_and_notify(
+    name: str, run: Callable[[], tuple[RunSummary, Path]], *, now: datetime | None = None
+) -> tuple[RunSummary, Path]:
+    """Whatever `run` gives or raises, once its mail is sent. What could not be sent is only said."""
+    problems = notify_starting(name, now=now)
+    try:
+        summary, page = run()
+        problems += notify(name, summary, page, now=now)
+        return summary, page
+    except Exception as error:
+        problems += [] if isinstance(error, NothingToResumeError) else notify_refused(name, error, now=now)
+        raise
+    finally:
+        for problem in dict.fromkeys(problems):
+            say(problem)
 
 
 def notify(name: str, summary: RunSummary, page: Path, *, now: datetime | None = None) -> list[str]:
