@@ -11,8 +11,8 @@ import sqlalchemy as sa
 from dwtools.core.version import __version__
 from dwtools.ledger.book import Ledger, now, user_name
 from dwtools.ledger.loads import cut_off, loads_since, next_load_id
-from dwtools.ledger.parts import KEPT, PASSED, UNSELECTED, Passed, read_passed, write_passed
-from dwtools.ledger.schema import FLAG, HEAD, RUNS, VERIFY
+from dwtools.ledger.parts import KEPT, UNSELECTED, Passed, read_passed, write_passed
+from dwtools.ledger.schema import FLAG, HEAD, PASSED, RUNS, VERIFY
 
 IN_PROGRESS, COMPLETE, INCOMPLETE = "I", "1", "0"
 
