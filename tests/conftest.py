@@ -47,8 +47,8 @@ def pytest_collection_modifyitems(config, items):
     is_thorough = os.environ.get("CI") == "true" or "thorough" in config.option.markexpr
 
     def runs(item):
-        is_generic = hasattr(item, "callspec") and item.callspec.params.get("db") == "generic"
-        if is_generic and not item.get_closest_marker("generic"):
+        engine = item.callspec.params.get("db") if hasattr(item, "callspec") else None
+        if not item.get_closest_marker("engines") and engine in ("generic", *["postgresql"] * (not is_thorough)):
             return False
         return is_thorough or not item.get_closest_marker("thorough")
 

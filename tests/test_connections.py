@@ -18,7 +18,7 @@ from dwtools.core import types
 from dwtools.core.address import Address
 from dwtools.dialects.untested import OracleSession, SQLServerSession
 
-pytestmark = pytest.mark.generic
+pytestmark = pytest.mark.engines
 
 PASSWORDS = st.text(
     st.characters(exclude_categories=["Cs"], exclude_characters="\0") | st.sampled_from("@:/?#%&$ {}'\"\\"), min_size=1

@@ -8,7 +8,7 @@ from conftest import counts, frame
 
 import dwtools as dw
 
-pytestmark = pytest.mark.generic
+pytestmark = pytest.mark.engines
 
 
 @pytest.fixture

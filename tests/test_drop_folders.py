@@ -209,3 +209,15 @@ def test_one_folder_does_not_settle_anothers_unarchived_file(duck, write, monkey
     for folder in ("b/", "a/"):
         dw.load(folder, duck.table("t"), key="id")
     assert (duck.read("t"), names("a")) == ([(1, "new")], [])
+
+
+def test_another_environment_does_not_take_a_folder_s_files(duck, new_db, write, monkeypatch):
+    write("in/a.csv", "id\n1\n")
+    monkeypatch.setenv("DWTOOLS_ENV", "production")
+    write("params/connections.production.yml", "")
+    dw.load("in/", duck.table("t"), key="id")
+    waiting = write("in/b.csv", "id\n2\n")
+    monkeypatch.delenv("DWTOOLS_ENV")
+    with pytest.raises(dw.ConfigError, match="drop folder of the environment 'production'"):
+        dw.load("in/", new_db("duckdb").table("t"), key="id")
+    assert waiting.exists()

@@ -14,7 +14,7 @@ from test_types import EXTREMES
 
 import dwtools as dw
 
-pytestmark = pytest.mark.generic
+pytestmark = pytest.mark.engines
 
 MANUAL = (ROOT / "docs/hashing.md").read_text(encoding="utf-8")
 

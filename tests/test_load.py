@@ -12,7 +12,7 @@ from conftest import counts, frame
 
 import dwtools as dw
 
-pytestmark = pytest.mark.generic
+pytestmark = pytest.mark.engines
 
 
 def test_a_table_is_mirrored_and_only_differences_are_written(db):

@@ -156,9 +156,9 @@ def test_rows_whose_file_is_gone_can_be_corrected_too(duck, write):
     assert (first.held, first.rejected) == (2, 1)
     path = correct(
         dw.export_held(duck.table("t"), "held.xlsx"),
-        id=[..., ..., 4],
-        v=[1.25, ..., ...],
-        dw_unreadable=[..., None, ...],
+        id=[..., 4, ...],
+        v=[..., ..., 1.25],
+        dw_unreadable=[None, ..., ...],
     )
     result = dw.load(write("c.csv", "id;v\n1;1,5\n"), duck.table("t"), corrected=path, **how)
     assert (result.ok, result.reprocessed) == (True, 3)

@@ -11,7 +11,7 @@ from conftest import ENGINES, GENERIC, counts, frame, rows_of
 
 import dwtools as dw
 
-pytestmark = pytest.mark.generic
+pytestmark = pytest.mark.engines
 
 EXTREMES = pa.table(
     {

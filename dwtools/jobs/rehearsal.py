@@ -38,6 +38,9 @@ class _Copy(Database):
 
 
 class _KeptFolder(DropFolder):
+    def claim(self, environment: str) -> None:
+        """It takes no file away, so any environment may look."""
+
     def put_away(self, path: Path) -> str:
         return self.free_name(path.name)
 

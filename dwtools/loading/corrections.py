@@ -1,6 +1,5 @@
 """A steward's corrections of held rows. Each applies to a source row for as long as that stays just as it was."""
 
-import getpass
 import hashlib
 import json
 import os
@@ -28,6 +27,7 @@ from dwtools.tables import DatabaseTable, Table, read
 from dwtools.tables.conversion.text import Habits
 from dwtools.tables.database import locate
 from dwtools.tables.export import export
+from dwtools.tables.log import user_name
 from dwtools.tables.staged import REASON, RECORD, Staged
 
 _ID, _WHY, _UNREADABLE = "dw_id", "dw_reason", "dw_unreadable"
@@ -86,7 +86,7 @@ class Corrections:
                         changes[name] = Secret.read(f"The correction of {name!r}").hash(value)
             if changes != self.of(row):
                 facts = {name: row[name] for name in ("table_name", "row_key", "row_values", "unreadable")}
-                made = facts | {"changes": json.dumps(changes, ensure_ascii=False), "corrected_by": _user()}
+                made = facts | {"changes": json.dumps(changes, ensure_ascii=False), "corrected_by": user_name()}
                 if new.setdefault(id, made) != made:
                     raise DataError(f"{path.name}, row {line}, corrects a row differently from its copy. Keep one.")
         return Corrections(self.known | new, new, unmatched)
@@ -134,13 +134,6 @@ class Corrections:
 def _plain(text: str | None) -> str:
     """A workbook cannot tell NULL from empty text, or one line end from another."""
     return (text or "").replace("\r\n", "\n").replace("\r", "\n") if (text or "").strip() else ""
-
-
-def _user() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # an account without a name, as in some containers
-        return f"user {os.getuid()}"
 
 
 def _cells(path: Path) -> list[Values]:

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from dwtools.config.connections import environment
 from dwtools.core.address import hide_passwords
 from dwtools.core.errors import ConfigError, DataError
 from dwtools.core.names import plural
@@ -52,6 +53,8 @@ class Drop:
         with self._recording(folder.label):
             self._check()
             waiting = folder.waiting()
+            if not dry_run:
+                folder.claim(environment())
         finished = self._recover()
         files = [path for path in waiting if path.name not in finished]
         results = [self._take(path, path == files[-1]) for path in files] or [self._idle()]

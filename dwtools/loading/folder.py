@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
+from dwtools.config.connections import DEFAULT_ENVIRONMENT
 from dwtools.core.address import hide_passwords
 from dwtools.core.errors import ConfigError, DataError
 from dwtools.dialects import Workspace
@@ -18,6 +19,9 @@ _PASSED_OVER = re.compile(
     r"[.~#].*|.*~|.*\.(tmp|temp|part|partial|filepart|crdownload|swp|lock|lck)|_success|thumbs\.db|desktop\.ini",
     re.IGNORECASE | re.DOTALL,
 )
+
+
+_MARK = ".environment"
 
 
 class DropFolder(Table):
@@ -37,6 +41,20 @@ class DropFolder(Table):
         if odd := [path.name for path in files if re.search("[\ud800-\udfff]", path.name)]:
             raise DataError(f"{self.label} has a file whose name is not UTF-8: {odd[0]!a}. Rename it.")
         return sorted(files, key=_order)
+
+    def claim(self, environment: str) -> None:
+        """One environment's load archives the files, so another's would never see them."""
+        mark = self.path / _MARK
+        with _errors(f"{self.label}{_MARK} cannot be read or written"):
+            usual = DEFAULT_ENVIRONMENT if self.archive.exists() else environment
+            owner = mark.read_text(encoding="utf-8").strip() if mark.exists() else usual
+            if owner == environment != DEFAULT_ENVIRONMENT:
+                mark.write_text(environment, encoding="utf-8")
+        if owner != environment:
+            raise ConfigError(
+                f"{self.label} is the drop folder of the environment {owner!r}. Give {environment!r} a copy of the "
+                f"project or, to hand the folder over, write its name in {self.label}{_MARK}."
+            )
 
     def free_name(self, name: str) -> str:
         """The first of visits.csv, visits~2.csv and so on that the archive lacks."""
