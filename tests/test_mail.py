@@ -404,3 +404,11 @@ def test_the_manual(write):
     settings, shown = re.findall(r"```(?:yaml|console).*?\n(.*?)```", (ROOT / "docs/mail.md").read_text(), re.DOTALL)
     write("params/mail.yml", settings)
     assert shown == "$ dwtools mail\n" + CliRunner().invoke(commands, ["mail"]).output
+
+
+def test_a_run_of_some_tables_does_not_end_the_trouble_of_whole_runs(serve):
+    inbox = serve(LISTS + "escalate_after: 2\n")
+    for day in (1, 2):
+        notify("nightly", *written(at(day), problem="The kernel died."), now=at(day, 3))
+        notify("nightly", *written(at(day, 9), FINE, left_out=(("visits", "not selected"),)), now=at(day, 10))
+    assert ["Escalation after 2 runs: the run" in mail["Subject"] for mail in inbox.take("head")] == [True]

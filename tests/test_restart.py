@@ -19,6 +19,7 @@ import dwtools as dw
 from dwtools.capture.shelf import Shelf
 from dwtools.dialects import postgresql
 from dwtools.dialects.sql import Verbatim
+from dwtools.jobs.runner import run_notebook
 from dwtools.jobs.step import PlanTable
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.runs import is_alive, read_run
@@ -346,3 +347,49 @@ def test_a_full_disk(suffix, write):
     run = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert run.returncode == 0, run.stderr
     assert json.loads(run.stdout) == [True, [1], 30_000], run.stderr
+
+
+def part(**which):
+    run = dw.start_run(dw.read_plan().part(**which))
+    run.load()
+    return run.finish()
+
+
+def test_a_table_is_not_complete_until_it_is_verified(plan, duck):
+    plan("tables: {a: {from: a.csv, key: id}, b: {from: b.csv, key: id}}")
+    with closing(dw.start_run(dw.read_plan())) as run:
+        run.plan.tables[0].load(run.id)
+    assert (part(select="b").flag, dw.status(dw.read_plan()).ok) == ("0", False)
+    assert (night(resume=True).flag, dw.status(dw.read_plan()).ok) == ("1", True)
+
+
+def test_a_table_that_read_yesterday_s_rows_is_not_complete(plan, duck, write):
+    plan("tables: {a: {from: a.csv, key: id}, b: {query: FROM a, key: id}}")
+    night()
+    Path("a.csv").unlink()
+    night()
+    part(select="b")
+    write("a.csv", "id,v\n1,1\n2,2\n")
+    assert part(select="a").flag == "0"
+    other = dw.start_run(dw.read_plan(tables={"c": {"from": "c.csv"}}))  # another plan hides nothing from a resume
+    other.load()
+    other.finish()
+    assert (night(resume=True).flag, duck.table("b").count()) == ("1", 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("plan", "warehouse: wh\nworkers: 0\ntables: {a: {from: a.csv}}"),
+        ("plan", "warehouse: wh  # here\ntables: {a: {from"),
+        ("nightly", "plna: params/plan.yml"),
+    ],
+)
+def test_any_refused_night_lowers_the_flag(plan, duck, write, name, text):
+    plan("tables: {a: {from: a.csv, verify: false}}")
+    night()
+    write(f"params/{name}.yml", text)
+    with pytest.raises(dw.ConfigError):
+        run_notebook("nightly")
+    dw.load("b.csv", duck.table("b"))
+    assert flag(duck) == "0"

@@ -19,7 +19,7 @@ from dwtools.jobs.parameters import refuse_passwords, refuse_unknown_injected
 from dwtools.jobs.places import Places, refuse_login, replica_name
 from dwtools.jobs.retrying import ONCE, Retries
 from dwtools.jobs.selection import Given, disabled_in, left_out
-from dwtools.jobs.sites import Site, sites_of
+from dwtools.jobs.sites import Site, sites_of, with_terms
 from dwtools.jobs.step import PlanTable
 from dwtools.jobs.versions import as_data
 from dwtools.kinds import KINDS
@@ -73,7 +73,9 @@ def read_plan(
     if dry := next((table.name for table in checked if table.options.dry_run), None):
         raise ConfigError(f"{subject}, table {dry}: a plan cannot hold dry_run. Pass it to dwtools run load.")
     ordered = in_order(subject, checked)
-    sites = sites_of(places, {table.name: table.target for table in ordered})
+    sites = tuple(
+        with_terms(site, ordered) for site in sites_of(places, {table.name: table.target for table in ordered})
+    )
     snapshots = tuple(map(places.database, document.snapshot))
     _refuse(_wrong_snapshots(subject, snapshots, sites, checked))
     rerun = (*(("plan", str(path)) if str(path) != DEFAULT else ()), *(("warehouse", warehouse) if warehouse else ()))
@@ -116,7 +118,17 @@ def plan_table(
 
 def sites_despite_faults(path: str, warehouse: str | None, tables: Mapping[str, Any] | None) -> tuple[Site, ...]:
     """The databases that a plan names, even if the rest of it is faulty."""
-    document = _document(Path(path).name, path, warehouse, tables)
+    file = project_root() / path
+    try:
+        given = read_yaml(file)
+    except ConfigError:
+        text = file.read_text(errors="replace") if file.is_file() else ""
+        given = dict(re.findall(r"""(?m)^(warehouse): *["']?([^"'#\n]*[^"'#\s])""", text))
+    written = given.get("tables") if tables is None else tables
+    entries = (
+        {str(n): e if isinstance(e, dict) else {} for n, e in written.items()} if isinstance(written, dict) else {}
+    )
+    document = Document.model_construct(warehouse=str(warehouse or given.get("warehouse")), tables=entries)
     places, targets = Places(document.warehouse), {}
     for entry in _entries(document):
         with suppress(ConfigError):

@@ -14,7 +14,7 @@ from dwtools.jobs.step import PlanTable
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.loads import loads_since
 from dwtools.ledger.parts import KEPT, UNSELECTED, Passed, read_passed
-from dwtools.ledger.runs import COMPLETE, RunEntry, flag_holder, is_alive, latest_run, read_flag, read_run
+from dwtools.ledger.runs import COMPLETE, RunEntry, flag_holder, is_alive, lacking, open_runs, read_flag, read_run
 from dwtools.loading.folder import DropFolder
 
 NOTHING = "There is nothing to resume"
@@ -28,7 +28,8 @@ class NothingToResumeError(Error):
 def run_to_resume(plan: Plan) -> str:
     """The latest whole run if it left something undone, or else a later run of some tables that did."""
     with plan.sites[0].ledger() as ledger:
-        runs = [run for run in (flag_holder(ledger), latest_run(ledger)) if run]
+        names = plan.sites[0].recorded_names(ledger.session).values()
+        runs = open_runs(ledger, {name.casefold() for name in names})
         if going := next((run for run in runs if is_alive(ledger, run)), None):
             raise ConfigError(f"The run {going.run_id} is still going. Let it end, or stop it, before you resume it.")
     for run in runs:
@@ -42,9 +43,7 @@ def _is_undone(site: Site, run_id: str) -> bool:
         with site.ledger() as ledger:
             if (run := read_run(ledger, run_id)) is None:
                 return True
-            if run == flag_holder(ledger) and read_flag(ledger) == COMPLETE:  # reruns of its tables have mended it
-                return False
-            return run.status != "finished" or not all(table.loaded for table in outcomes_in(ledger, run))
+            return bool(lacking(ledger, run)) or (run == flag_holder(ledger) and read_flag(ledger) != COMPLETE)
     except Error:
         if site.is_mart:
             return True

@@ -40,12 +40,20 @@ def run_notebook(
     notebook = _read(find_notebook(root, name))
     cell = next((c.source for c in notebook.cells if "parameters" in c.metadata.get("tags", ())), "")
     declared, usual = parameters.declared_in(cell), root / "params" / f"{name}.yml"
-    values = read_yaml(file or usual) if file or usual.exists() else {}
-    parameters.refuse_unknown([*values, *given, *typed], declared)
-    values |= {key: parameters.from_command_line(key, text, declared[key]) for key, text in given.items()}
-    values = json.loads(json.dumps(values | typed, default=str))  # papermill knows no dates
-    parameters.refuse_passwords(values)
-    plan = _check(notebook.metadata.get("dwtools", {}).get("kind"), declared | values)
+    parameters.refuse_unknown([*given, *typed], declared)
+    typed = {key: parameters.from_command_line(key, text, declared[key]) for key, text in given.items()} | typed
+    parameters.refuse_passwords(typed)
+    kind, values = notebook.metadata.get("dwtools", {}).get("kind"), typed
+    try:
+        values = (read_yaml(file or usual) if file or usual.exists() else {}) | typed
+        parameters.refuse_unknown(values, declared)
+        values = json.loads(json.dumps(values, default=str))  # papermill knows no dates
+        parameters.refuse_passwords(values)
+        plan = _check(kind, declared | values)
+    except ConfigError:
+        if kind == "nightly":
+            _lower_flags(declared | values)
+        raise
     if resumes := plan and resumed(plan, (declared | values).get("resume")):
         values["resume"] = resumes  # by the time the kernel looks, the latest run is this one
 
@@ -86,18 +94,18 @@ def _read(path: Path) -> Any:
     return notebook
 
 
+def _lower_flags(values: dict[str, Any]) -> None:
+    """After a refusal, unless the run was no new night. The plan may not even name a warehouse."""
+    if not any(values.get(name) for name in ("select", "skip", "resume")):
+        with suppress(Error, OSError):
+            for site in sites_despite_faults(str(values["plan"]), values.get("warehouse"), values.get("tables")):
+                site.lower_flag()
+
+
 def _check(kind: str | None, values: dict[str, Any]) -> Plan | None:
     """Do what the notebook's first step will, so that a mistake in the plan stops it before it starts."""
     if kind == "nightly":
-        try:
-            plan = read_plan(values["plan"], warehouse=values.get("warehouse"), tables=values.get("tables"))
-        except ConfigError:
-            if any(values.get(name) for name in ("select", "skip", "resume")):  # it is not a new night
-                raise
-            with suppress(Error):  # the plan may not even name a warehouse
-                for site in sites_despite_faults(values["plan"], values.get("warehouse"), values.get("tables")):
-                    site.lower_flag()
-            raise
+        plan = read_plan(values["plan"], warehouse=values.get("warehouse"), tables=values.get("tables"))
         return plan.part(values.get("select"), values.get("skip"))
     if kind in ("load", "reconcile"):
         names = {"table", "source", "warehouse", "plan", "verify", *ScdOptions.model_fields} & values.keys()

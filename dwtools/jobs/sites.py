@@ -10,13 +10,15 @@ from dwtools.dialects import Session, TableName
 from dwtools.jobs.origin import refuse_other_environment
 from dwtools.jobs.outcome import Mart, Outcome, outcomes_in
 from dwtools.jobs.places import Places
+from dwtools.jobs.step import PlanTable
 from dwtools.jobs.summary import RunSummary
 from dwtools.ledger.book import Ledger, now
 from dwtools.ledger.chain import log_run
-from dwtools.ledger.parts import KEPT, Passed
-from dwtools.ledger.runs import begin_run, end_run, new_run_id, read_flag, read_run
+from dwtools.ledger.parts import KEPT, UNSELECTED, Passed
+from dwtools.ledger.runs import Terms, begin_run, end_run, flag_holder, new_run_id, read_flag, read_run
+from dwtools.loading.folder import DropFolder
 from dwtools.tables import Database, DatabaseTable
-from dwtools.tables.database import locate
+from dwtools.tables.database import locate, table_name
 
 _MART_WAIT = 120.0  # seconds. A mart's file that a reader has left open must not hold up the night.
 
@@ -28,9 +30,11 @@ class Site:
     is_mart: bool
     tables: Mapping[str, TableName]  # by their names in the plan
     passed: Mapping[str, Passed] = field(default_factory=dict)  # those that one run does not load
+    terms: Terms = field(default_factory=Terms)  # by the tables' names in the plan
 
     def passing(self, passed: Mapping[str, Passed]) -> "Site":
-        return replace(self, passed={name: passed[name] for name in self.tables if name in passed})
+        terms = replace(self.terms, is_part=any(why.reason == UNSELECTED for why in passed.values()))
+        return replace(self, passed={name: passed[name] for name in self.tables if name in passed}, terms=terms)
 
     @property
     def to_load(self) -> list[str]:
@@ -69,16 +73,21 @@ class Site:
             refuse_other_environment(ledger)
             names = self.recorded_names(ledger.session)
             passed = {names[name]: why for name, why in self.passed.items()}
-            begin_run(ledger, run_id, [names[name] for name in self.judged], passed, **origin)
+            folded = {name: recorded.casefold() for name, recorded in names.items()}
+            verified = [folded[name] for name in self.terms.verified]
+            after = {folded[name]: [folded[other] for other in others] for name, others in self.terms.after.items()}
+            terms = replace(self.terms, verified=verified, after=after)
+            begin_run(ledger, run_id, [names[name] for name in self.judged], passed, terms, **origin)
             log_run(ledger, run_id)
 
     def lower_flag(self) -> None:
         """A night that cannot start must not leave last night's `1` for downstream jobs to find."""
         with suppress(Error):
             with self.ledger() as ledger:
-                has_flag = read_flag(ledger) is not None
-            if has_flag:
-                self.begin(run_id := new_run_id())
+                last = flag_holder(ledger)
+            if last:
+                site = self if self.tables else replace(self, tables={n: table_name(n) for n in last.table_names})
+                site.begin(run_id := new_run_id())
                 with self.ledger(write=True) as ledger:
                     end_run(ledger, run_id, "stopped")
                     log_run(ledger, run_id)
@@ -118,6 +127,14 @@ def sites_of(places: Places, targets: Mapping[str, DatabaseTable]) -> tuple[Site
         Site(database.label if i else places.home, database, i > 0, own)
         for i, (database, own) in enumerate(tables.items())
     )
+
+
+def with_terms(site: Site, tables: Sequence[PlanTable]) -> Site:
+    """A drop folder's files are verified as they load."""
+    own = [table for table in tables if table.name in site.tables]
+    verified = [table.name for table in own if table.verifies and not isinstance(table.source, DropFolder)]
+    after = {table.name: needs for table in own if (needs := [name for name in table.after if name in site.tables])}
+    return replace(site, terms=Terms(False, verified, after))
 
 
 def conclude(sites: Sequence[Site], run_id: str, end: Callable[[Site], RunSummary | None]) -> RunSummary:

@@ -2,8 +2,8 @@
 
 import json
 import secrets
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from datetime import datetime
 
 import sqlalchemy as sa
@@ -15,6 +15,7 @@ from dwtools.ledger.parts import KEPT, UNSELECTED, Passed, read_passed, write_pa
 from dwtools.ledger.schema import FLAG, HEAD, PASSED, RUNS, VERIFY
 
 IN_PROGRESS, COMPLETE, INCOMPLETE = "I", "1", "0"
+_MOST = 5000  # runs to look back over
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,20 @@ class RunEntry:
     code_version: str
     git_commit: str | None  # of the project, ending in "+" if it had changes that were not committed
     plan: str | None  # as JSON
+    terms: str | None = None  # as JSON: `Terms`
+
+
+@dataclass(frozen=True)
+class Terms:
+    """When a run's tables, which are named in lower case, count as complete."""
+
+    is_part: bool = False  # it left out some of its plan, here or in another database
+    verified: list[str] = field(default_factory=list)  # those whose loads a verification must follow
+    after: dict[str, list[str]] = field(default_factory=dict)  # those that each needs loaded first
+
+    @classmethod
+    def of(cls, run: RunEntry) -> "Terms":
+        return cls(**json.loads(run.terms or "{}"))
 
 
 def new_run_id() -> str:
@@ -55,15 +70,29 @@ def is_alive(ledger: Ledger, run: RunEntry) -> bool:
     return run.status == "running" and ledger.session.is_locked(sign_of_life(run.run_id))
 
 
-def latest_run(ledger: Ledger) -> RunEntry | None:
-    if not ledger.exists:
-        return None
-    runs = ledger.table(RUNS)
-    return read_run(ledger, ledger.session.scalar(sa.select(runs.c.run_id).order_by(runs.c.started_at.desc()).limit(1)))
+def open_runs(ledger: Ledger, tables: Collection[str]) -> list[RunEntry]:
+    """The last whole run of any of some tables, and then the runs of parts since, latest first.
+
+    Other plans may load into the same database.
+    """
+    runs, found = ledger.table(RUNS), list[RunEntry]()
+    latest = sa.select(runs.c.run_id, runs.c.table_names).order_by(runs.c.started_at.desc()).limit(_MOST)
+    for run_id, names in ledger.session.fetch(latest) if ledger.exists else ():
+        planned = {name.casefold() for name in json.loads(names)}
+        if (planned.intersection(tables) or not (planned or tables)) and (run := read_run(ledger, run_id)):
+            if not Terms.of(run).is_part:
+                return [run, *found]
+            found.append(run)
+    return found
 
 
 def begin_run(
-    ledger: Ledger, run_id: str, tables: Sequence[str], passed: Mapping[str, Passed] = {}, **origin: str | None
+    ledger: Ledger,
+    run_id: str,
+    tables: Sequence[str],
+    passed: Mapping[str, Passed] = {},
+    terms: Terms = Terms(),
+    **origin: str | None,
 ) -> None:
     """Record the run, if it is new, with its `environment`, `git_commit` and `plan`, and hand it the flag.
 
@@ -81,10 +110,11 @@ def begin_run(
             else:
                 first = next_load_id(ledger)
                 own = {"run_id": run_id, "status": "running", "user_name": user_name(), "code_version": __version__}
+                own["terms"] = json.dumps(asdict(terms))
                 ledger.insert(RUNS, **own, **origin, started_at=now(), first_load_id=first, table_names=names)
                 write_passed(ledger, run_id, passed)
             holder = flag_holder(ledger)
-            if holder is None or holder.run_id == run_id or all(p.reason != UNSELECTED for p in passed.values()):
+            if holder is None or holder.run_id == run_id or not terms.is_part:
                 ledger.update(HEAD, {"flag_run_id": run_id})
                 _set_flag(ledger, IN_PROGRESS)
             elif holder.status == "dead" and read_flag(ledger) == IN_PROGRESS:
@@ -108,8 +138,8 @@ def end_run(ledger: Ledger, run_id: str, status: str) -> None:
         ledger.update(RUNS, {"status": status, "ended_at": now()}, run_id=run_id)
         cut_off(ledger, run_id)
         if run and run.run_id == run_id:
-            _set_flag(ledger, COMPLETE if status == "finished" and _all_loaded(ledger, run) else INCOMPLETE)
-        elif run and read_flag(ledger) == COMPLETE and not _all_loaded(ledger, run):
+            _set_flag(ledger, COMPLETE if status == "finished" and not lacking(ledger, run) else INCOMPLETE)
+        elif run and run.status != "running" and read_flag(ledger) == COMPLETE and lacking(ledger, run):
             _set_flag(ledger, INCOMPLETE)
 
 
@@ -119,7 +149,7 @@ def settle_flag(ledger: Ledger) -> None:
         with ledger.session.lock("the ledger"), ledger.session.transaction():
             run = flag_holder(ledger)
             if run and run.status != "running":
-                _set_flag(ledger, COMPLETE if _all_loaded(ledger, run) else INCOMPLETE)
+                _set_flag(ledger, INCOMPLETE if lacking(ledger, run) else COMPLETE)
 
 
 def read_flag(ledger: Ledger) -> str | None:
@@ -132,29 +162,36 @@ def flag_holder(ledger: Ledger) -> RunEntry | None:
     return next((read_run(ledger, head["flag_run_id"]) for head in ledger.rows(HEAD)), None)
 
 
-def _all_loaded(ledger: Ledger, run: RunEntry) -> bool:
-    """Whether each of the run's tables has loaded, in the run or since, and has no failed repair outstanding."""
-    loaded = set(read_passed(ledger, run.run_id, KEPT))
-    needed = {*map(str.casefold, run.table_names), *read_passed(ledger, run.run_id, UNSELECTED)}
-    runs = ledger.table(RUNS)
-    own = {
-        name for (name,) in ledger.session.fetch(sa.select(runs.c.run_id).where(runs.c.started_at >= run.started_at))
-    }
-    unmended: set[str] = set()
+def lacking(ledger: Ledger, run: RunEntry) -> set[str]:
+    """The run's tables, in lower case, that neither it nor any load since has completed.
+
+    The flag, a resume and the monitor all go by this.
+    """
+    terms, loaded, runs = Terms.of(run), set(read_passed(ledger, run.run_id, KEPT)), ledger.table(RUNS)
+    needed = {name.casefold() for name in run.table_names}
+    if (holder := flag_holder(ledger)) and holder.run_id == run.run_id:  # the first run of all may have been of a part
+        needed |= read_passed(ledger, run.run_id, UNSELECTED).keys()
+    own = dict(ledger.session.fetch(sa.select(runs.c.run_id, runs.c.status).where(runs.c.started_at >= run.started_at)))
+    unverified: set[str] = set()
     for entry in loads_since(ledger, run.first_load_id):
         table, is_own = entry.table_name.casefold(), entry.run_id in own
-        if entry.status == "verified" or (entry.status == "loaded" and entry.load_mode in ("initial", "full")):
-            unmended.discard(table)
-        elif entry.load_mode == VERIFY and entry.status in ("failed", "halted"):
-            # A reconciliation by hand that never got as far as comparing, say for a misspelt key, shows nothing.
-            unmended |= {table} if is_own or entry.checked or entry.status == "halted" else set()
         if entry.load_mode == VERIFY:
-            continue
-        if entry.status == "loaded" and (is_own or entry.load_mode != "interval"):  # that is not the whole night's load
-            loaded.add(table)
+            # A reconciliation by hand that never got as far as comparing, say for a misspelt key, shows nothing.
+            if entry.status == "halted" or (entry.status == "failed" and (is_own or entry.checked)):
+                unverified.add(table)
+            elif entry.status == "verified":
+                unverified.discard(table)
+        elif entry.status == "loaded" and (is_own or entry.load_mode != "interval"):  # that is not the night's load
+            # While a later run is going, a table that was complete stays so until its verification says otherwise.
+            if is_own and table in terms.verified and (own[entry.run_id] != "running" or table not in loaded):
+                unverified.add(table)
+            elif entry.load_mode in ("initial", "full"):
+                unverified.discard(table)
+            if needed.intersection(terms.after.get(table, ())) <= loaded:  # or else it has read yesterday's rows
+                loaded.add(table)
         elif is_own and entry.status != "running":
             loaded.discard(table)
-    return loaded - unmended >= needed
+    return needed - (loaded - unverified)
 
 
 def _set_flag(ledger: Ledger, status: str) -> None:

@@ -90,6 +90,7 @@ RUNS = LedgerTable(
     code_version=TEXT,
     git_commit=TEXT,
     plan=TEXT,
+    terms=TEXT,
 )
 EVENTS = LedgerTable(
     "dw_error_events",

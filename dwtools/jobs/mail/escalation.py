@@ -8,6 +8,7 @@ from dwtools.core.names import plural
 from dwtools.jobs.mail.history import History, Page, Problem
 from dwtools.jobs.mail.letters import trouble
 from dwtools.jobs.mail.post import Letter, Post
+from dwtools.jobs.report import is_whole
 from dwtools.jobs.summary import RunSummary
 
 RUN, _CHECKS = "the run", "the notebook's checks"
@@ -24,7 +25,7 @@ def count_killed(history: History, pages: list[Page]) -> None:
 
 def count_run(history: History, summary: RunSummary, now: datetime) -> None:
     """Take in a run that ended at `now`. What it did not get to, it neither adds to nor ends."""
-    found = {RUN: (RUN, summary.problem)}
+    found = {RUN: (RUN, summary.problem)} if summary.problem or is_whole(summary) else {}
     failed = "; ".join(text for ok, text in summary.findings if not ok)
     if failed or not summary.problem:
         found[_CHECKS] = (_CHECKS, failed)
@@ -40,7 +41,13 @@ def count_run(history: History, summary: RunSummary, now: datetime) -> None:
         else:
             _end(history, key, "is well again")
     for key, problem in list(history.problems.items()):
-        if key not in found and key not in tables and not summary.problem and now - problem.seen > _FORGOTTEN:
+        if (
+            key != RUN
+            and key not in found
+            and key not in tables
+            and not summary.problem
+            and now - problem.seen > _FORGOTTEN
+        ):
             _end(history, key, "is no longer among the tables that run")
     started = summary.started_at.replace(tzinfo=UTC)
     history.counted = max(history.counted or started, started)

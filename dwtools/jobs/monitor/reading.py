@@ -12,8 +12,7 @@ from dwtools.dialects import Expression, Session, TableName
 from dwtools.jobs.sites import Site
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.loads import LoadEntry
-from dwtools.ledger.parts import KEPT, read_passed
-from dwtools.ledger.runs import COMPLETE, RunEntry, flag_holder, is_alive, read_flag, read_run
+from dwtools.ledger.runs import RunEntry, is_alive, lacking, open_runs, read_flag, read_run
 from dwtools.ledger.schema import IN_FULL, LOADS, RUNS, SCREENINGS, VERIFY, WATERMARKS
 from dwtools.tables.sensitive import sensitive_at
 
@@ -70,11 +69,14 @@ def read_records(session: Session, site: Site, runs: int, now: datetime) -> Reco
         is_killed = entry.status == "running" and entry.load_id in killed
         pasts[entry.table_name.casefold()].entries.append(replace(entry, status="killed") if is_killed else entry)
     _add_positions(ledger, pasts)
-    if (flag := read_flag(ledger)) != COMPLETE:
-        for each in filter(None, [run, flag_holder(ledger)]):  # a later run of some tables must not hide the rest
-            _add_unreached(ledger, pasts, run if run and each.run_id == run.run_id else each)
+    for each in open_runs(ledger, keys.values()):  # a later run of some tables must not hide the rest
+        if each.status != "finished" and not is_alive(ledger, each):
+            for name in lacking(ledger, each):
+                pasts[name].is_unreached |= _is_cut_short(pasts[name], each)
     screens = _screens(ledger, entries[0].load_id) if entries else {}
-    return Records(flag, run, {name: pasts[key] for name, key in keys.items()}, sensitive_at(session), screens)
+    return Records(
+        read_flag(ledger), run, {name: pasts[key] for name, key in keys.items()}, sensitive_at(session), screens
+    )
 
 
 def _last_run(ledger: Ledger, keys: set[str]) -> RunEntry | None:
@@ -153,10 +155,9 @@ def _add_positions(ledger: Ledger, pasts: dict[str, Past]) -> None:
         past.watermark, past.cursor = row["watermark"], json.loads(row["description"]).get("cursor")
 
 
-def _add_unreached(ledger: Ledger, pasts: dict[str, Past], run: RunEntry) -> None:
-    if run.status != "running":
-        for name in {name.casefold() for name in run.table_names} - read_passed(ledger, run.run_id, KEPT).keys():
-            pasts[name].is_unreached |= all(entry.load_id < run.first_load_id for entry in pasts[name].entries)
+def _is_cut_short(past: Past, run: RunEntry) -> bool:
+    """Whether the run never got to the table, or to its verification. Any failure speaks for itself."""
+    return all(entry.status == "loaded" for entry in past.entries if entry.load_id >= run.first_load_id)
 
 
 def _screens(ledger: Ledger, since: int) -> dict[tuple[int, str], int]:
