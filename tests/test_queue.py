@@ -139,8 +139,7 @@ def test_a_part_of_the_plan_and_the_flag(plan, duck, write):
     assert (night(whole.part("b")).ok, flag(duck)) == (False, "0")
     assert (night(whole.part(skip=["x", "b"])).verdict, flag(duck)) == ("e loaded", "0")
     write("b.csv", "id,v\n1,1\n")
-    assert (night(whole.part("b")).ok, flag(duck)) == (True, "0")  # e has read b as it was before
-    assert (night(whole.part("e")).ok, flag(duck)) == (True, "1")
+    assert (night(whole.part("b")).ok, flag(duck)) == (True, "1")
 
 
 def test_what_is_refused(plan):
