@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import re
 import sys
 import time
 from abc import ABC, abstractmethod
@@ -24,6 +23,7 @@ from dwtools.core.errors import ConfigError, EngineError, TransientError, needin
 from dwtools.core.progress import say
 from dwtools.core.task import task
 from dwtools.core.types import DATES, Column, Kind, Type
+from dwtools.dialects.discretion import told
 from dwtools.dialects.sql import Expression, Verbatim
 
 if TYPE_CHECKING:
@@ -403,7 +403,5 @@ class Session(ABC):
 
     def _failure(self, message: str, *, quotes_values: bool, is_transient: bool = False) -> EngineError:
         """A driver's error, less passwords and the data that it quotes, which may be sensitive."""
-        line = self.address.scrub(message).strip().split("\n")[0]
-        if quotes_values:
-            line = re.sub(r"""'.*'(?= for (column|key) )|['"].*['"]|['"].*|(?<=value )[-\d.e+]+""", "(a value)", line)
+        line = told(self.address.scrub(message), sys.exc_info()[1], quotes_values, is_transient)
         return (TransientError if is_transient else EngineError)(f"{self.address.label}: {line}")

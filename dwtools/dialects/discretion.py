@@ -1,0 +1,40 @@
+"""What may be told of an engine's error. It can quote a cell, with quotes or without."""
+
+import re
+
+_CUT = "(a value)"
+_CLASS = re.compile(r"[A-Z][A-Za-z ]* Error: ")
+_WORDS = re.compile(r"(?:[A-Za-z_]+(?:['/-][a-z]+)?(?:,? +|[.!]?$|(?=: )))*")
+_ENDING = re.compile(
+    r" (for (column|key) ['`][\w.`']+( at row \d+)?|which is attached in read-only mode!|in a read-only transaction)$"
+)
+_QUOTED = re.compile(r"""(?<![A-Za-z])['"].*['"]|(?<![A-Za-z])['"].*""")
+# DuckDB's error() has the class of many of its own errors, so those are known by how they start.
+_UNKNOWN_INPUT = re.compile(r"Invalid Input Error: (?!(?i:could not|can ?not|can't|failed to|malformed|attempting) )")
+_SIGNAL, _TRIGGER = 1644, 1811  # MySQL's and SQLite's codes for a message that a user wrote
+
+
+def told(message: str, error: BaseException | None, quotes_values: bool, is_transient: bool) -> str:
+    """The first line or, if that may hold a value, its words up to the first that is not plain."""
+    line, cause = message.strip().split("\n")[0], getattr(error, "orig", None) or error
+    if code := _raised(message, cause):
+        return f"A trigger or function raised an error ({code}). Its text may hold a value, so it is left out."
+    if not quotes_values:
+        return line
+    if is_transient:  # it is about a connection or a disk
+        return _QUOTED.sub(_CUT, line)
+    start = found.end() if (found := _CLASS.match(line)) else 0
+    end = words.end() if (words := _WORDS.match(line, start)) and not _UNKNOWN_INPUT.match(line) else start
+    if end == len(line):
+        return line
+    return f"{line[:end].rstrip()} {_CUT}{ending[0] if (ending := _ENDING.search(line, end)) else ''}".lstrip()
+
+
+def _raised(message: str, cause: BaseException | None) -> str | None:
+    """The code of an error whose text is a user's."""
+    state = str(getattr(cause, "sqlstate", None) or "")
+    if state.startswith("P0") or re.search(r"PL/pgSQL function .* at (RAISE|ASSERT)", message):
+        return f"SQLSTATE {state or 'unknown'}"
+    if cause and cause.args[:1] == (_SIGNAL,):
+        return f"SQLSTATE {state}" if state else f"error {_SIGNAL}"
+    return f"error {_TRIGGER}" if getattr(cause, "sqlite_errorcode", None) == _TRIGGER else None
