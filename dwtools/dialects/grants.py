@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from dwtools.core.errors import ConfigError
@@ -35,6 +35,19 @@ _MEMBERS = """SELECT m.oid, r.oid, pg_has_role(m.oid, r.oid, 'USAGE'),
     FROM pg_roles m, pg_roles r WHERE m.oid <> r.oid AND NOT m.rolsuper AND pg_has_role(m.oid, r.oid, 'MEMBER')"""
 _USAGE = """SELECT r.oid, n.oid FROM pg_roles r, pg_namespace n WHERE has_schema_privilege(r.oid, n.oid, 'USAGE')
     UNION ALL SELECT 0, oid FROM pg_namespace WHERE has_schema_privilege('public', oid, 'USAGE')"""
+# Each table, a parent or view that shows its rows, the columns shown, and whether it passes changes on.
+# The catalog does not say which table a view's whole-row reference is to, so there all columns count.
+_OUTER = """SELECT inhrelid, inhparent, 'parent', ARRAY(SELECT attname::text FROM pg_attribute
+        WHERE attrelid = inhparent AND attnum > 0 AND NOT attisdropped), true FROM pg_inherits
+    UNION ALL SELECT refobjid, v.oid, 'view', array_remove(array_agg(DISTINCT attname::text), NULL),
+        pg_relation_is_updatable(v.oid, false) <> 0
+    FROM pg_class v JOIN pg_rewrite r ON ev_class = v.oid AND ev_type = '1'
+    JOIN pg_depend ON classid = 'pg_rewrite'::regclass AND objid = r.oid AND refclassid = 'pg_class'::regclass
+    LEFT JOIN pg_attribute ON attrelid = refobjid AND attnum > 0 AND NOT attisdropped
+        AND (attnum = refobjsubid OR strpos(ev_action::text, 'varattno 0 ') > 0)
+    WHERE refobjid <> v.oid AND v.oid >= 16384 AND NOT EXISTS (SELECT FROM pg_options_to_table(v.reloptions)
+        WHERE CASE WHEN option_name = 'security_invoker' THEN option_value::boolean END)
+    GROUP BY refobjid, v.oid ORDER BY 1, 2"""
 
 
 @dataclass(frozen=True)
@@ -46,6 +59,7 @@ class Right:
     how: str  # such as "owner", "grant to analysts" or "superuser, after SET ROLE admin"
     columns: tuple[str, ...] = ()  # if it covers only these
     can_log_in: bool = True
+    through: str = ""  # the parent or view on which it is held, if not on the table itself
 
 
 @dataclass(frozen=True)
@@ -56,6 +70,7 @@ class Guarded:
 
 
 _Way = tuple[Action, str, tuple[str, ...]]
+_Outer = tuple[int, str, list[str], bool]
 
 
 def rights_in(session: Session) -> list[Guarded]:
@@ -69,7 +84,7 @@ def rights_in(session: Session) -> list[Guarded]:
     for table, grantee, privilege, column in session.fetch(Verbatim(_GRANTS)):
         if privilege in _ACTIONS:
             grants[table][grantee, _ACTIONS[privilege]].add(column)
-    found = []
+    found = {}
     for table, schema, name, namespace, owner, schema_owner, columns in session.fetch(Verbatim(_COLUMNS)):
         held: dict[int, list[_Way]] = defaultdict(list)
         held[owner] += [("read", "owner", ()), ("change", "owner", ())]
@@ -77,8 +92,27 @@ def rights_in(session: Session) -> list[Guarded]:
         for (grantee, action), some in sorted(grants[table].items()):
             held[grantee].append((action, "grant", () if None in some else tuple(c for c in columns if c in some)))
         rights = tuple(roles.rights(held, namespace))
-        found.append(Guarded(TableName(name, None if schema == home else schema), tuple(columns), rights))
-    return found
+        found[table] = Guarded(TableName(name, None if schema == home else schema), tuple(columns), rights)
+    outer: dict[int, list[_Outer]] = defaultdict(list)
+    for table, other, kind, columns, changes in session.fetch(Verbatim(_OUTER)):
+        outer[table] += [(other, kind, columns, changes)] * (other in found)
+    return [replace(each, rights=_with_outer(table, found, outer, ())) for table, each in found.items()]
+
+
+def _with_outer(
+    table: int, found: dict[int, Guarded], outer: dict[int, list[_Outer]], seen: tuple[int, ...]
+) -> tuple[Right, ...]:
+    """A table's own rights, and those that its parents and views add."""
+    own, rights = found[table], list(found[table].rights)
+    for other, kind, shown, changes in (each for each in outer[table] if each[0] not in seen):
+        whole = {(right.role, right.action) for right in rights if not right.columns}
+        for right in _with_outer(other, found, outer, (*seen, table)):
+            only = right.columns if kind == "parent" and right.columns else shown
+            columns = tuple(name for name in own.columns if name in shown and name in only)
+            if columns and (right.role, right.action) not in whole and (changes or right.action == "read"):
+                through = right.through or f"the {kind} {found[other].name}"
+                rights.append(replace(right, columns=() if columns == own.columns else columns, through=through))
+    return tuple(dict.fromkeys(rights))
 
 
 class _Roles:

@@ -32,6 +32,7 @@ class TableAccess:
         said: dict[str, list[str]] = {}
         for right in (right for right in rights if not (is_open and f" to {PUBLIC}" in right.how)):
             only = f" of {', '.join(right.columns)}" if right.columns else ""
+            only += f", through {right.through}" if right.through else ""
             said.setdefault(right.role, [] if right.can_log_in else ["no login"]).append(right.how + only)
         return {role: "; ".join(ways) for role, ways in said.items()}
 
@@ -42,12 +43,17 @@ class TableAccess:
 
     @property
     def problems(self) -> Iterator[str]:
-        if PUBLIC in self.roles("change"):
-            yield f"Every role can change {self.name}. Revoke that from PUBLIC."
+        public = [right for right in self.rights if right.role == PUBLIC]
+        if changes := [right for right in public if right.action == "change"]:
+            yield f"Every role can change {self.name}{_where(changes)}. Revoke that from PUBLIC."
         guarded = {*self.sensitive, *(SPELLED if self.holds_values else ())}
-        reads = (right for right in self.rights if (right.role, right.action) == (PUBLIC, "read"))
-        if guarded and any(not right.columns or guarded & set(right.columns) for right in reads):
-            yield f"Every role can read {self.name} ({self.mark}). Revoke that from PUBLIC."
+        if reads := [r for r in public if r.action == "read" and guarded & set(r.columns or guarded)]:
+            yield f"Every role can read {self.name} ({self.mark}){_where(reads)}. Revoke that from PUBLIC."
+
+
+def _where(rights: list[Right]) -> str:
+    outer = dict.fromkeys(right.through for right in rights if right.through)
+    return f" through {' and '.join(outer)}" if outer else ""
 
 
 @dataclass(frozen=True, repr=False)
