@@ -62,6 +62,11 @@ def spelled(sql, asked):
         ("SELECT sum(a) OVER w s FROM t WINDOW w AS (PARTITION BY b)", "s: ?t.b ~t.a", False),
         ("SELECT sum(a) FILTER (WHERE b) s FROM t", "s: ?t.b ~t.a", False),
         ("SELECT a FROM t ORDER BY b LIMIT 1", "a: t.a; rows: ?t.b", False),
+        ("SELECT a FROM t ORDER BY b OFFSET 1", "a: t.a; rows: ?t.b", False),
+        ("(SELECT a FROM t ORDER BY b) LIMIT 1", "a: t.a; rows: ?t.b", False),
+        ("SELECT t.a FROM t ORDER BY ALL LIMIT 1", "a: t.a; rows: ?t.a", False),
+        ("SELECT t.a FROM t UNION ALL SELECT u.c FROM u ORDER BY 1 LIMIT 1", "a: t.a u.c; rows: ?t.a ?u.c", False),
+        ("SELECT a, sum(b) s FROM t GROUP BY ALL", "a: t.a; s: ~t.b; rows: ?t.a", False),
         ("SELECT v.x FROM t, unnest(t.a) v(x)", "x: ~t.a", True),
         ("SELECT t.a, v.y FROM t JOIN (VALUES (1, 2)) v(x, y) ON v.x = t.id", "a: t.a; rows: ?t.id", True),
         (
@@ -85,6 +90,7 @@ def test_queries(sql, expected, asks):
         "SELECT 'secret' FROM FROM (",
         "SELECT a FROM read_csv('secret.csv')",
         "SELECT COLUMNS('a.*') FROM t",
+        "SELECT #2 AS k FROM t",
     ],
 )
 def test_queries_that_cannot_be_resolved(sql):

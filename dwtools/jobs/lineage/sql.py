@@ -54,6 +54,8 @@ def flow_of(sql: str, engine: str, catalog: Catalog) -> Flow:
             raise UnresolvedError("it is not a SELECT")
         if query.find(exp.Pivot, exp.Columns):
             raise UnresolvedError("it has a PIVOT or COLUMNS")
+        if query.find(exp.PositionalColumn):
+            raise UnresolvedError("it names a column by its position")
         tables = _simplify(query)
         needed = _needs_catalog(query, len(tables))
         known = {name: catalog(table, needed) for name, table in tables.items()}
@@ -129,14 +131,37 @@ def _flow(query: Any, tables: Mapping[str, Flow], outer: Mapping[str, Flow]) -> 
         else:
             tables[name] = _flow(cte.this, tables, outer).named(names)
     if isinstance(query, exp.Subquery):
-        return _flow(query.this, tables, outer)
+        return _limited(query, _flow(query.this, tables, outer))
     if isinstance(query, exp.SetOperation):
-        return _combined(query, _flow(query.left, tables, outer), _flow(query.right, tables, outer))
+        return _limited(query, _combined(query, _flow(query.left, tables, outer), _flow(query.right, tables, outer)))
     if isinstance(query, exp.Select):
         return _Select(query, tables, outer).flow()
     if isinstance(query, exp.Values) and not query.find(exp.Column):
         return Flow(tuple(("", _NONE) for _ in query.expressions[0].expressions))
     raise UnresolvedError(f"it reads from a {query.key}")
+
+
+def _is_cut(query: exp.Query) -> bool:
+    """Whether it, or brackets around it, keep only some rows, so that its order matters."""
+    is_own = query.args.get("limit") or query.args.get("offset")
+    return bool(is_own or (isinstance(query.parent, exp.Subquery) and _is_cut(query.parent)))
+
+
+def _is_all(part: Any) -> bool:
+    return isinstance(part, exp.Var) and part.name.upper() == "ALL"
+
+
+def _limited(query: exp.Query, flow: Flow) -> Flow:
+    """With the influence of an ORDER BY that follows a UNION or brackets."""
+    if not (order := query.args.get("order")) or not _is_cut(query):
+        return flow
+    found = [flow.of(column.name) for column in order.find_all(exp.Column)]
+    for part in (ordered.this for ordered in order.expressions):
+        if _is_all(part):
+            found.append(flow.values)
+        elif part.is_int:
+            found += [links for _, links in flow.columns[int(part.name) - 1 : int(part.name)]]
+    return Flow(flow.columns, flow.rows | _at_least(INFLUENCE, _all(found)), flow.tables)
 
 
 def _combined(query: exp.SetOperation, left: Flow, right: Flow) -> Flow:
@@ -159,7 +184,11 @@ class _Select:
         self.sources: list[Flow] = []
         self.outputs: dict[str, Links] = {}
         self.conditions = [select.args.get(part) for part in ("where", "group", "having", "qualify", "distinct")]
-        self.conditions += [select.args.get("order")] * bool(select.args.get("limit") or select.args.get("distinct"))
+        self.conditions += [select.args.get("order")] * bool(_is_cut(select) or select.args.get("distinct"))
+        if any(isinstance(c, exp.Order) and _is_all(c.expressions[0].this) for c in self.conditions):
+            self.conditions += select.expressions
+        if (group := select.args.get("group")) and group.args.get("all"):
+            self.conditions += [part for part in select.expressions if not part.find(exp.AggFunc, exp.Window)]
         if start := select.args.get("from_"):
             self._add(start.this)
         self._join(select)
