@@ -22,6 +22,8 @@ from dwtools.cli import commands
 from dwtools.config.sensitive import declared
 from dwtools.core import journal
 from dwtools.core.files import private_folder
+from dwtools.dialects.discretion import told
+from dwtools.tables.sensitive import unmatched_names
 
 SECRET = "a secret that is long enough to be one"
 KEY, CURSOR, ATTRIBUTE = CANARIES = ("canary-key", "8675309", "canary-name")
@@ -187,6 +189,61 @@ def test_an_engine_quotes_no_value_even_at_the_keyboard(new_db, engine, monkeypa
     assert not found_in(str(error.value))
 
 
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ("Range Error: Overflow in multiplication of INT64 (7 * 9)!", "Range Error: Overflow in multiplication of @"),
+        ("date field value out of range: 7654321-13-01", "date field value out of range @"),
+        ("Conversion Error: It can't be cast: 'x'", "Conversion Error: It can't be cast @"),
+        ("Duplicate entry 'a' for key 'PRIMARY'", "Duplicate entry @ for key 'PRIMARY'"),
+        ("Invalid Input Error: bad name Smith", "Invalid Input Error: @"),
+        ("division by zero", "division by zero"),
+    ],
+)
+def test_what_is_told_of_an_error(message, expected):
+    assert told(message, None, quotes_values=True, is_transient=False) == expected.replace("@", "(a value)")
+
+
+@thorough
+@pytest.mark.parametrize("code", ["P0001", "23514"])
+def test_a_triggers_message_is_left_out(new_db, code):
+    db = new_db("postgresql")
+    dw.load(people(1), db.table("t"), key="ssn")
+    db.run(
+        "CREATE FUNCTION bad() RETURNS trigger LANGUAGE plpgsql AS "
+        f"$$BEGIN RAISE USING MESSAGE = new.ssn, ERRCODE = '{code}'; END$$",
+        "CREATE TRIGGER b BEFORE INSERT ON t FOR EACH ROW EXECUTE FUNCTION bad()",
+    )
+    with pytest.raises(dw.EngineError, match=f"SQLSTATE {code}") as error:
+        dw.load(people(1, 2), db.table("t"), key="ssn")
+    assert "canary" not in str(error.value) + repr(db.run("SELECT * FROM dw_loads"))
+
+
+def test_a_first_row_is_not_listed_as_columns_and_hashes_mask_their_key(duck, write):
+    file = write("t.csv", f"{KEY},1\nb,2\n")
+    write("params/plan.yml", "sensitive: [ssn, sssn]\ntables: {}")
+    for call in (
+        lambda: dw.load(file, duck.table("t"), key="id"),
+        lambda: dw.diff(file, file, key="id"),
+        lambda: dw.screen(file, SCREENS, key="id"),
+    ):
+        with pytest.raises(dw.ConfigError, match="has a header"):
+            call()
+    dw.load(people(1), duck.table("t"), key="ssn", sensitive="name")
+    assert not found_in(shown(dw.row_hash(duck.table("t"), key="name")))
+    with duck.dw.session() as session:
+        assert unmatched_names([session]) == ["sssn"]
+
+
+@thorough
+def test_a_rehearsal_lists_no_columns(write):
+    write("t.csv", f"{KEY},1\nb,2\n")
+    write("params/plan.yml", "warehouse: w\ntables:\n  t: {from: t.csv, key: id}")
+    write("params/connections.live.yml", "w: live.duckdb")
+    said = repr(dw.promotion(to="live").to_dict())
+    assert ("has a header" in said, found_in(said)) == (True, set())
+
+
 @thorough
 def test_a_nightly_run_shows_nothing_and_closes_its_reports(write, tmp_path):
     write(
@@ -313,6 +370,57 @@ def test_a_verification_agrees_with_a_load_of_hashed_keys(duck, new_db, entry):
     assert not found_in(everything_in(duck))
 
 
+@pytest.mark.parametrize("engine", [pytest.param(e, marks=thorough) for e in ("duckdb", "postgresql", "sqlite")])
+def test_a_querys_values_tell_whether_it_is_hashed(new_db, engine):
+    db = new_db(engine)
+    dw.scd(people(1), db.table("dim"), key="ssn", hashed="ssn", as_of="2026-01-01")
+    db.run("CREATE TABLE raw (id INTEGER, ssn TEXT)", f"INSERT INTO raw VALUES (1, '{KEY}0')")
+    renamed = db.query("SELECT age AS id, ssn AS who FROM dim WHERE age = 1")
+
+    def fact(source, on, **how):
+        return dw.fact(source, db.table("f"), key="id", dimensions={"k": dw.Lookup(db.table("dim"), on=on)}, **how)
+
+    with pytest.raises(dw.ConfigError, match="Add it to hashed="):
+        fact(db.query("SELECT id, ssn FROM raw"), "ssn")
+    with pytest.raises(dw.ConfigError, match="as hashes already"):
+        fact(renamed, "who", hashed="who")
+    fact(renamed, "who")
+    assert db.rows("SELECT age FROM f JOIN dim ON k = dw_key") == [(1,)]
+    db.run(f"UPDATE raw SET ssn = '{'a' * 64}'")
+    dw.load(db.table("raw"), db.table("hex"), hashed="ssn")
+    assert db.run("SELECT ssn FROM hex") == [(keyed("a" * 64),)]
+
+
+def test_hashed_columns_are_read_as_strictly_as_others(duck, write):
+    def load(text):
+        how = {"key": "born", "hashed": "born", "types": {"born": "date"}, "missing": "delete"}
+        return dw.load(write("t.csv", text), duck.table("t"), **how)
+
+    load("born,n\n25/03/1980,1\n04/03/1980,2\n")
+    assert counts(load(f"born,n\n{KEY},1\n04/03/1980,2\n")) == {"unchanged": 1, "suspended": 1}
+    for text in (f"birth,n\n{KEY},1\n", f"{KEY},1\nb,2\n"):
+        with pytest.raises(dw.Error):
+            load(text)
+    assert dw.trace(duck.table("t"), "04/03/1980").ok
+    assert duck.table("t").count() == 2
+    assert not found_in(everything_in(duck))
+
+
+def test_a_hash_is_never_taken_for_a_clear_value(duck):
+    rows, table = frame(("a" * 64, f"{KEY}0"), names="id ssn"), duck.table("t")
+    dw.load(rows, table, key="id", hashed=["id", "ssn"])
+    assert dw.trace(table, "a" * 64).ok
+    with pytest.raises(dw.HaltError, match="lacks the hashed column 'ssn' and has 1 new column"):
+        dw.load(rows.rename_columns(["id", "number"]), table, key="id", hashed=["id", "ssn"])
+    with pytest.raises(dw.ConfigError, match=r"dw\.reconcile"):
+        dw.diff(rows, table)
+    screen = {"type": "reference", "column": "ssn", "to": "t.ssn"}
+    with pytest.raises(dw.ConfigError, match="Add it to hashed="):
+        dw.load(rows, duck.table("u"), screens=[screen])
+    duck.run("CREATE TABLE raw AS SELECT 'x' AS ssn")
+    assert "is hashed" in dw.screen(duck.table("raw"), [screen]).outcomes[0].problem
+
+
 # Sources, files and roles
 
 
@@ -407,3 +515,21 @@ def test_access_is_what_real_logins_find(new_db):
     assert "holds source values" in Path("access.html").read_text()
     with pytest.raises(dw.ConfigError, match="not a PostgreSQL database"):
         dw.access(dw.connect("w.duckdb"))
+
+
+@thorough
+def test_access_follows_parents_and_views(new_db):
+    db = new_db("postgresql")
+    dw.load(people(1), db.table("people"), key="ssn", sensitive="ssn")
+    db.run("CREATE TABLE parent (ssn text)", "ALTER TABLE people INHERIT parent")
+    db.run("CREATE VIEW ages AS SELECT age FROM people", "CREATE VIEW renamed AS SELECT ssn AS s FROM people")
+    db.run("CREATE VIEW nested AS SELECT s FROM renamed", "CREATE VIEW whole AS SELECT age, p::text FROM people p")
+    db.run(
+        "CREATE VIEW own WITH (security_invoker) AS SELECT ssn AS s FROM people", "GRANT SELECT ON ages, own TO PUBLIC"
+    )
+    assert dw.access(db.dw).ok
+    for right, name in (("SELECT", "nested"), ("SELECT", "whole"), ("SELECT", "parent"), ("UPDATE", "parent")):
+        db.run(f"GRANT {right} ON {name} TO PUBLIC")
+        (problem,) = dw.access(db.dw).tables["people"].problems
+        assert f"{name}. Revoke" in problem
+        db.run(f"REVOKE {right} ON {name} FROM PUBLIC")

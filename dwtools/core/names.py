@@ -2,7 +2,9 @@
 
 import difflib
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from dwtools.core.errors import ConfigError
 from dwtools.core.progress import in_unattended_notebook
@@ -14,6 +16,17 @@ SOURCE_PREFIX = "dw_source_"  # of a column with what the source had, where a lo
 RESTATED = "Restated: "  # starts a load's note of what it changed in the past
 PLACEHOLDER = "dw_placeholder"  # set in a dimension's rows that facts needed, and that its source has not sent
 ROW_ID = "dw_row"  # tells apart the rows of a table that has no key
+_unlisted = ContextVar("unlisted", default=False)
+
+
+@contextmanager
+def unlisted(when: bool = True) -> Iterator[None]:
+    """Within the block, errors list no columns: a file without a header has values for names."""
+    token = _unlisted.set(when or _unlisted.get())
+    try:
+        yield
+    finally:
+        _unlisted.reset(token)
 
 
 def suggest(name: str, known: Iterable[str], private: bool = False) -> str:
@@ -42,7 +55,7 @@ def resolve(name: str, columns: Iterable[str], option: str, owner: str) -> str:
     known = list(columns)
     found = find(name, known)
     if found is None:
-        hint = suggest(name, known, private=in_unattended_notebook())  # a file without a header has values for names
+        hint = suggest(name, known, private=_unlisted.get() or in_unattended_notebook())
         raise ConfigError(f"{owner} has no column {name!r}, which {option}= names. {hint}")
     return found
 

@@ -18,10 +18,11 @@ from dwtools.diffing.checksum import Fetched, differing_buckets
 from dwtools.diffing.comparing import compare
 from dwtools.diffing.options import DiffOptions
 from dwtools.diffing.result import Diff, SchemaDiff
+from dwtools.hashing.copies import are_mismatched, hashed_names, tally
 from dwtools.tables import Table, as_table
 from dwtools.tables.conversion.rows import Typed
 from dwtools.tables.database import workspace_near
-from dwtools.tables.sensitive import sensitive_in, with_given
+from dwtools.tables.sensitive import naming, sensitive_in, with_given
 from dwtools.tables.staged import NUMBER
 from dwtools.tables.table import Reading, check_names
 
@@ -71,12 +72,18 @@ def diff(
         raise ConfigError("where= is applied here, after reading. With method='checksum', filter each side in a query.")
     tables = [as_table(old), as_table(new)]
 
-    with workspace_near(*tables) as workspace:
+    with naming(tables, options.sensitive), workspace_near(*tables) as workspace:
         with tables[0].open(workspace, not by_sums) as first, tables[1].open(workspace, not by_sums) as second:
             readings = [first.real(), second.real()]
             names = _shared_names(tables, readings, options)
             hidden = _sensitive(tables, readings, names, options)
             keys, others, unmatched = _choose(tables, readings, names, options)
+            hashed = [
+                [side[own] for own in side if own.casefold() in known and side[own] in (*keys, *others)]
+                for side, known in zip(
+                    names, (hashed_names(r.remote[0] if r.remote else None) for r in readings), strict=True
+                )
+            ]
             needed = [
                 {own: name for own, name in side.items() if options.where or name in (*keys, *others)} for side in names
             ]
@@ -89,6 +96,7 @@ def diff(
                     0,
                 )
         typed = type_together(tables, [staged for staged, _ in fetched], keys)
+        _refuse_mismatches(workspace, tables, typed, hashed)
         typed = [
             _filtered(workspace, side, numbers, options.where)
             for side, (_, numbers) in zip(typed, fetched, strict=True)
@@ -165,6 +173,22 @@ def _choose(
         for side, reading in zip(names, readings, strict=True)
     ]
     return key, others, [SchemaDiff(n, declared[0].get(n), declared[1].get(n)) for n in wanted if n not in others]
+
+
+def _refuse_mismatches(
+    workspace: Workspace, tables: Sequence[Table], typed: Sequence[Typed], hashed: Sequence[Sequence[str]]
+) -> None:
+    """`hashed` are each side's columns that may be. No hash equals a clear value, so every row would differ."""
+    for i, name in ((i, name) for i, names in enumerate(hashed) for name in names):
+        counts = [
+            tally(workspace, side.rows, [side.whole(workspace, c) for c in side.columns if c.name == name])[0]
+            for side in typed
+        ]
+        if are_mismatched(counts[i], counts[1 - i]):
+            raise ConfigError(
+                f"{tables[i].label} has {name!r} as hashes, and {tables[1 - i].label} has it in the clear. "
+                "Compare them with dw.reconcile, which hashes the source, or leave the column out."
+            )
 
 
 def _filtered(workspace: Workspace, side: Typed, numbers: sa.FromClause | None, where: str | None) -> Typed:

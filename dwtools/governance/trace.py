@@ -1,7 +1,9 @@
 """`dw.trace`: from a row of the warehouse to the load that wrote it."""
 
+import itertools
+import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,19 +12,20 @@ import sqlalchemy as sa
 
 from dwtools.core.errors import ConfigError, DataError
 from dwtools.core.names import AUDIT_KEY, PLACEHOLDER, ROW_ID, find, plural, resolve
-from dwtools.core.types import Column
+from dwtools.core.types import Column, parse_type
 from dwtools.dialects import Rows, Session, TableName, Workspace, key_of, same, workspace_for
 from dwtools.dialects.values import to_text
 from dwtools.dimensions.layout import FROM, KEY
 from dwtools.display import Result
 from dwtools.governance.provenance import Mending, Writing, mendings, writing_of
-from dwtools.hashing.keyed import hash_value
+from dwtools.hashing.keyed import VARIABLE, hash_as
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.dimensions import read_dimension
 from dwtools.ledger.loads import read_position
 from dwtools.loading.target import Target
 from dwtools.tables import DatabaseTable, Table
 from dwtools.tables.conversion.rows import convert
+from dwtools.tables.conversion.text import Habits
 from dwtools.tables.frame import stage_arrow
 from dwtools.tables.sensitive import declarations, sensitive_at
 from dwtools.tables.staged import REASON
@@ -84,7 +87,8 @@ def trace(table: Table, key: Any) -> Trace:
             raise ConfigError(f"{table.label} is not a table that dwtools loads. Trace the one that it is made from.")
         usual = _key_of(target, read_dimension(ledger, str(name)).key, position.description["key"])
         given = _given(target, usual, key)
-        rows = _rows(workspace, target, _as_stored(session, str(name), given), usual)
+        readings = _as_stored(session, str(name), given, position.memory)
+        rows = next(filter(None, (_rows(workspace, target, reading, usual) for reading in readings)), None)
         if not rows:
             raise DataError(
                 f"{table.label} has no row with that {', '.join(given)}. Check its value and its letter case, and "
@@ -124,11 +128,24 @@ def _given(target: Target, usual: list[Column], key: Any) -> dict[str, Any]:
     return given
 
 
-def _as_stored(session: Session, table: str, given: dict[str, Any]) -> dict[str, Any]:
-    """Of a part that is hashed, either the value or its hash will do."""
+def _as_stored(
+    session: Session, table: str, given: dict[str, Any], memory: Mapping[str, Any]
+) -> Iterator[dict[str, Any]]:
+    """Each way to read a key. A part that is hashed may be its hash, or a value of the type that was declared."""
     hashed = [d.column_name for d in declarations(session) if d.table_name == table and d.stored_as != "clear"]
-    clear = [n for n in given if find(n, hashed) and not re.fullmatch("[0-9a-f]{64}", str(given[n]))]
-    return given | {name: hash_value(given[name]) for name in clear}
+    types, habits = memory["options"].get("types", {}), Habits(memory["date_order"], memory["decimal"])
+
+    def readings(name: str, value: Any) -> list[Any]:
+        if not find(name, hashed):
+            return [value]
+        found = [value] if re.fullmatch("[0-9a-f]{64}", str(value)) else []
+        if found and VARIABLE not in os.environ:
+            return found
+        found += [hash_as(value, parse_type(types[name]), habits)] if name in types else []
+        return [*found, hash_as(value, None, Habits())]
+
+    for values in itertools.product(*itertools.starmap(readings, given.items())):
+        yield dict(zip(given, values, strict=True))
 
 
 def _rows(workspace: Workspace, target: Target, given: dict[str, Any], key: list[Column]) -> list[dict[str, Any]]:

@@ -14,13 +14,14 @@ from sqlalchemy import func
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import is_ours
 from dwtools.core.types import DATES, NUMBERS, TEXT, UNKNOWN, Column, Type
-from dwtools.dialects import Expression, canonical, long_number, workspace_for
+from dwtools.dialects import Expression, Raw, Workspace, canonical, long_number, workspace_for
 from dwtools.tables.conversion.rows import Typed, convert
-from dwtools.tables.conversion.text import Habits
+from dwtools.tables.conversion.text import Habits, Spelling
 from dwtools.tables.frame import Frame, from_pandas
-from dwtools.tables.staged import NUMBER, REASON, RECORD, Staged
+from dwtools.tables.staged import BAD_KEY, NUMBER, REASON, RECORD, Staged
 
 VARIABLE = "DWTOOLS_HASH_KEY"
+_MISFIT = "unreadable:"  # starts the hash of a value that does not fit its declared type
 _SHORTEST, _BLOCK = 32, 64
 
 
@@ -55,20 +56,30 @@ class Secret:
 
 def hash_value(value: Any) -> str | None:
     """What a load with `hashed=` stores for a value, so that whoever has the secret can look a person up."""
+    return hash_as(value, None, Habits())
+
+
+def hash_as(value: Any, type: Type | None, habits: Habits) -> str | None:
+    """Likewise, in a column with a declared type."""
     import pandas as pd
 
     secret = Secret.read("dw.hash_value")
     frame = Frame(from_pandas(pd.DataFrame({"value": pd.Series([value], dtype=object)})))
     with workspace_for() as workspace, frame.open(workspace) as reading:
-        hashed = hash_columns(reading.stage({"value": "value"}), ["value"], {}, Habits(), secret)
+        staged = reading.stage({"value": "value"})
+        if type and isinstance(value, str):  # as a file's field is read
+            table = workspace.keep(sa.select(staged.text(0).label("t0")), numbered=True)
+            raw = Raw(table, (Column("value", UNKNOWN),))
+            staged = replace(staged, raw=raw, spelling=Spelling(typed_by_people=True, given=habits))
+        hashed, _ = hash_columns(staged, ["value"], {"value": type} if type else {}, habits, secret)
         found: str | None = workspace.scalar(sa.select(hashed.text(0)))
         return found
 
 
 def hash_columns(
     staged: Staged, names: Sequence[str], declared: Mapping[str, Type], habits: Habits, secret: Secret
-) -> Staged:
-    """The rows with hashes in place of these columns' values.
+) -> tuple[Staged, Habits]:
+    """The rows with hashes in place of these columns' values, and the habits that those showed.
 
     A line that could not be split may have one of those values anywhere, so only a hash of the whole line is left.
     """
@@ -90,9 +101,13 @@ def hash_columns(
             stored = {name: type for name, type in own.items() if name not in given}
             typed = convert(chosen, declared=given, stored=stored, remembered=habits)
             joined = joined.join(typed.rows, typed.rows.c[NUMBER] == raw.c.rowid)
+            habits = typed.habits
             for column in typed.columns:
                 parts.pop(f"t{(i := staged.names.index(column.name))}", None)
                 parts[f"v{i}"] = keyed(_text(typed, column))
+                if column.name in given and (misfit := typed.misfits.get(column.name)) is not None:
+                    marked = sa.literal(_MISFIT).op("||")(keyed(misfit))
+                    parts[f"v{i}"] = func.coalesce(marked, parts[f"v{i}"])
         if REASON in parts:
             values = (f"{part}{i}" for i, name in enumerate(staged.names) if not is_ours(name) for part in "vt")
             parts |= {name: sa.case((raw.c[REASON].is_(None), parts[name])) for name in values if name in parts}
@@ -100,11 +115,24 @@ def hash_columns(
         select = sa.select(*(part.label(name) for name, part in parts.items())).select_from(joined)
         table = spare(workspace.keep(select.order_by(raw.c.rowid)))
     columns = tuple(Column(c.name, TEXT) if c.name in own else c for c in staged.raw.columns)
-    return replace(staged, raw=replace(staged.raw, table=table, columns=columns))
+    return replace(staged, raw=replace(staged.raw, table=table, columns=columns)), habits
+
+
+def hold_misfits(workspace: Workspace, typed: Typed, names: Sequence[str], key: Sequence[str]) -> sa.FromClause:
+    """The rows, of which those are held that had a value that did not fit before it was hashed."""
+    rows = typed.rows
+    tests = {name: func.coalesce(func.starts_with(rows.c[name], _MISFIT), False) for name in names if name in rows.c}
+    if not tests:
+        return rows
+    said = "The value in column {!r} does not fit its declared type. Correct it, or declare another type."
+    reason = func.coalesce(rows.c[REASON], sa.case(*((test, said.format(name)) for name, test in tests.items())))
+    is_bad = sa.or_(rows.c[BAD_KEY], *(test for name, test in tests.items() if name in key or not key))
+    others = (column for column in rows.c if column.name not in (REASON, BAD_KEY))
+    return workspace.view(sa.select(*others, reason.label(REASON), is_bad.label(BAD_KEY)))
 
 
 def _text(typed: Typed, column: Column) -> Expression:
-    """A value that does not fit its type is taken as it is spelled."""
+    """A value that does not fit the type that its source gives is taken as it is spelled."""
     text = canonical(typed.rows.c[column.name], column.type)
     if column.type.kind in DATES:  # so that a date in a file's text hashes as one in a database does
         text = func.regexp_replace(text, " 00:00:00$", "")

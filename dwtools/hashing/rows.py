@@ -10,6 +10,7 @@ from dwtools.core.names import is_ours, resolve
 from dwtools.hashing.encoding import encode
 from dwtools.tables import Snapshot, Table, as_table
 from dwtools.tables.database import workspace_near
+from dwtools.tables.sensitive import marked, naming, sensitive_in
 from dwtools.tables.table import check_names
 
 HASH = "dw_hash"
@@ -34,9 +35,10 @@ def row_hash(
     """
     table = as_table(rows)
     options = _HashOptions.check(table.label, {"key": key, "columns": columns, "algorithm": algorithm})
-    with workspace_near(table) as workspace:
+    with naming([table]), workspace_near(table) as workspace:
         with table.open(workspace, in_place=True) as reading:
             check_names(table.label, reading.names)
+            sensitive = sensitive_in(table, reading.remote[0] if reading.remote else None)
             keys = (
                 reading.usual_key
                 if options.key is None
@@ -50,4 +52,4 @@ def row_hash(
         text = encode(workspace, [(by_name[n], typed.rows.c[n], typed.misfits.get(n)) for n in dict.fromkeys(hashed)])
         shown = (typed.whole(workspace, by_name[name])[0].label(name) for name in dict.fromkeys(keys))
         select = sa.select(*shown, getattr(sa.func, options.algorithm)(text).label(HASH)).select_from(typed.rows)
-        return Snapshot(workspace, select, f"hashes of {table.label}")
+        return marked(Snapshot(workspace, select, f"hashes of {table.label}"), sensitive)

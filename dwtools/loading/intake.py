@@ -10,11 +10,12 @@ import sqlalchemy as sa
 from dwtools.capture.feed import EVENT, EVENT_COLUMNS, SEQUENCE, Events, Feed, Request, TableFeed
 from dwtools.capture.window import Window
 from dwtools.core import types
-from dwtools.core.names import find
+from dwtools.core.names import find, unlisted
 from dwtools.core.sensitive import Sensitive
 from dwtools.core.types import Column, Type
 from dwtools.dialects import Workspace, cast, same
-from dwtools.hashing.keyed import hash_columns
+from dwtools.dialects.stand_in import StandIn
+from dwtools.hashing.keyed import hash_columns, hold_misfits
 from dwtools.ledger.loads import Position
 from dwtools.loading.auditing import stamp
 from dwtools.loading.batch import EFFECTIVE, Batch, flag_deletes, refuse_misfits, sort_out
@@ -31,6 +32,7 @@ from dwtools.quality.subject import as_written
 from dwtools.tables import File, Table
 from dwtools.tables.conversion.rows import Typed, convert
 from dwtools.tables.conversion.text import Habits
+from dwtools.tables.sensitive import naming
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, UNSPLIT, ZEROED, Staged
 
 
@@ -55,6 +57,12 @@ class Intake:
 
 
 def take_in(planner: Planner, target: Target, position: Position | None, suspense: Suspense) -> Intake:
+    given, is_rehearsal = (*planner.options.sensitive, *planner.options.hashed), isinstance(target.session, StandIn)
+    with unlisted(is_rehearsal), naming([planner.source], given):
+        return _take_in(planner, target, position, suspense)
+
+
+def _take_in(planner: Planner, target: Target, position: Position | None, suspense: Suspense) -> Intake:
     workspace, source, options, verification = planner.workspace, planner.source, planner.options, planner.verification
     only = verification.keys if verification else None
     ledger, entry = planner.turn.ledger, planner.turn.entry
@@ -64,8 +72,9 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
         corrections = corrections.with_workbook(options.corrected, suspense.held, target.kept, habits, options.hashed)
     suspense.review(corrections)
     capture, protection, staged, events = _read(planner, target, position, suspense)
+    remembered = shown = Habits(capture.last.date_order, capture.last.decimal) if capture.last else Habits()
     if protection.secret:
-        staged = hash_columns(staged, protection.hashed, capture.declared, habits, protection.secret)
+        staged, shown = hash_columns(staged, protection.hashed, capture.declared, remembered, protection.secret)
         texts = {name: types.TEXT for name in protection.hashed if name in staged.names}
         capture = replace(capture, declared=capture.declared | texts)
     parts = {name: name for name in capture.key} | {EFFECTIVE: capture.roles.get("effective", "")}
@@ -81,18 +90,20 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
     stored = _goals(staged, planner.intent, last) | {n: c.type for n, c in target.kept.items() if n not in untyped}
     mended = corrections.apply(staged, target.kept, habits)
     keys = planner.intent.keys
+    typed_keys = capture.key if keys is None else [found for name in keys if (found := find(name, mended.names))]
     typed = convert(
         mended,
         declared=capture.declared,
         stored=stored | {column.name: column.type for column in extra},
-        key=capture.key if keys is None else [found for name in keys if (found := find(name, mended.names))],
-        remembered=Habits(last.date_order, last.decimal) if last else Habits(),
+        key=typed_keys,
+        remembered=remembered,
     )
 
     def in_window(typed: Typed) -> Batch:
         by_name = {column.name: column for column in typed.columns}
         key = tuple(by_name[name] for name in capture.key)
-        rows = window.select(workspace, typed.rows, by_name.get(capture.cursor or ""), source.label)
+        rows = hold_misfits(workspace, typed, protection.hashed, typed_keys)
+        rows = window.select(workspace, rows, by_name.get(capture.cursor or ""), source.label)
         if only:
             is_wanted = sa.exists().where(same(only.select.subquery(), rows, key)) & ~rows.c[BAD_KEY]
             rows = workspace.keep(sa.select(rows).where(is_wanted))
@@ -145,7 +156,16 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
         batch, checks = screen_batch(batch, options, context, suspense.written(mended, written) if written else None)
     batch = stamp(suspense.after_last_tries(suspense.keep_out(staged, batch)), entry.load_id)
     judged = (corrections, mended, checks, is_whole, protection.sensitive)
-    return Intake(capture, staged, batch, cursor, typed.habits, untyped, events, *judged)
+    return Intake(capture, staged, batch, cursor, _agreed(typed.habits, shown), untyped, events, *judged)
+
+
+def _agreed(clear: Habits, hashed: Habits) -> Habits:
+    """What the clear and the hashed columns showed, where they do not differ."""
+
+    def one(first: Any, second: Any) -> Any:
+        return None if first and second and first != second else first or second
+
+    return Habits(one(clear.date_order, hashed.date_order), one(clear.decimal, hashed.decimal))
 
 
 def _goals(staged: Staged, intent: Intent, last: Memory | None) -> dict[str, Type]:

@@ -1,17 +1,17 @@
 """Which of a load's columns are masked and which are hashed, settled and recorded before a row is read."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 
 from dwtools.config.sensitive import declared_for_all
-from dwtools.core.errors import ConfigError, EngineError
-from dwtools.core.names import find, resolve
+from dwtools.core.errors import ConfigError, HaltError
+from dwtools.core.names import find, plural, resolve
 from dwtools.core.sensitive import Anywhere, Sensitive
 from dwtools.dialects import Session
 from dwtools.hashing.keyed import VARIABLE, Secret
 from dwtools.ledger.sensitive import write_declarations
 from dwtools.loading.capturing import Capture
+from dwtools.loading.copied import hashed_at_source
 from dwtools.loading.planner import Planner
 from dwtools.loading.target import Target
 from dwtools.tables.database import locate, table_name
@@ -19,6 +19,7 @@ from dwtools.tables.sensitive import Declaration, declarations, sensitive_at, se
 from dwtools.tables.table import Reading
 
 _READ_AS_VALUES = ("effective", "at", "deleted", "reason")  # the roles that a hash cannot play
+_Link = tuple[str, tuple[str, str]]  # a column, and the table and column whose values it holds
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,12 @@ def protect(planner: Planner, target: Target, capture: Capture, reading: Reading
     asked = _named(planner, capture, reading, "hashed", options.hashed, columns)
     if planner.verification and not asked:
         asked = [each.column_name for each in before.values() if each.stored_as == "hashed"]
-    copied = _hashed_at_source(reading, capture.source_types, asked)
+    _halt_if_renamed(planner, target, capture, asked)
+    links, references = planner.links(capture), _references(planner, target)
+    keys = {(each.table_name, each.column_name.casefold()): each.key_fingerprint for each in known}
+    expected = {name: each.key_fingerprint for name, each in before.items()}
+    expected |= {c.casefold(): keys.get((t, leader.casefold())) for c, (t, leader) in (*references, *links.items())}
+    copied = hashed_at_source(reading, asked, expected)
     if twice := [name for name in asked if name.casefold() in copied]:
         raise ConfigError(f"{planner.source.label} has {twice[0]!r} as hashes already. Take it out of hashed=.")
     hashed = tuple(asked)
@@ -49,7 +55,6 @@ def protect(planner: Planner, target: Target, capture: Capture, reading: Reading
     own = [name for name in options.sensitive if not isinstance(name, Anywhere) and name not in common]
     made = [name for given in options.lasting.values() if isinstance(given, dict) for name in given]
     named = _named(planner, capture, reading, "sensitive", own, [*columns, *made])
-    links = planner.links(capture)
 
     followers = [column for column, (_, leader) in links.items() if leader in Sensitive(sensitive.names)]
     sensitive |= followers
@@ -67,7 +72,8 @@ def protect(planner: Planner, target: Target, capture: Capture, reading: Reading
     others = [each for each in known if each.table_name != table]
     if secret:
         _refuse_other_secret(target.session, table, secret, others)
-    _refuse_mismatches(table, {c: link for c, link in links.items() if c.casefold() in read}, [*others, *now.values()])
+    pairs = [pair for pair in (*links.items(), *references) if pair[0].casefold() in read]
+    _refuse_mismatches(table, pairs, [*others, *now.values()])
     if now != before and turn.locks is not None:
         write_declarations(turn.ledger, table, now.values())
     return Protection(sensitive, hashed, secret)
@@ -83,19 +89,28 @@ def _named(
     return [resolve(name, columns, option, planner.source.label) for name in given]
 
 
-def _hashed_at_source(reading: Reading, columns: Iterable[str], asked: list[str]) -> dict[str, str | None]:
-    """The columns that another load has hashed already, each with the fingerprint of its secret.
+def _halt_if_renamed(planner: Planner, target: Target, capture: Capture, hashed: list[str]) -> None:
+    """The new columns are not named: a file that has lost its header has values for names."""
+    had = [*target.kept, *(capture.last.columns if capture.last else ())]
+    gone = [name for name in hashed if find(name, had) and not find(name, capture.source_types)]
+    if gone and (new := [name for name in capture.source_types if not find(name, {*had, *hashed})]):
+        raise HaltError(
+            f"{target.name} was not changed: {planner.source.label} lacks the hashed column {gone[0]!r} and has "
+            f"{plural(len(new), 'new column')}, which may hold its values in the clear. Check the header. If it was "
+            "renamed, put the new name in hashed=. If it is gone for good, take it out of hashed=."
+        )
 
-    Of a query or a view that can only be guessed from names, so there a column that is `asked` for is hashed anyway.
-    """
-    found: list[Declaration] = []
-    if reading.remote:
-        with suppress(EngineError):  # this login may not read it
-            found = declarations(reading.remote[0])
-        own = [each for each in found if each.table_name == str(reading.remote[1])]
-        found = own or [each for each in found if not find(each.column_name, asked)]
-    hashes = (each for each in found if each.stored_as != "clear" and find(each.column_name, columns))
-    return {each.column_name.casefold(): each.key_fingerprint for each in hashes}
+
+def _references(planner: Planner, target: Target) -> list[_Link]:
+    """The columns that a screen looks for in a table of the warehouse."""
+    found: list[_Link] = []
+    for screen in planner.options.screens:
+        if screen.type == "reference" and screen.enabled and screen.parent is None:
+            parent, exists = locate(target.session, table_name(screen.arguments["to"]))
+            if exists or parent == target.name:
+                theirs = ((str(parent), name) for name in screen.arguments["columns"])
+                found += zip(screen.columns, theirs, strict=False)
+    return found
 
 
 def _refuse_roles(table: str, capture: Capture, hashed: Iterable[str], codes: Iterable[str]) -> None:
@@ -139,10 +154,10 @@ def _wrong_secret(table: str, hashed: str) -> ConfigError:
     )
 
 
-def _refuse_mismatches(table: str, links: Mapping[str, tuple[str, str]], known: Iterable[Declaration]) -> None:
+def _refuse_mismatches(table: str, links: Iterable[_Link], known: Iterable[Declaration]) -> None:
     """A hash never equals a clear value, so each would be stored as a member that the other table lacks."""
     keys = {(each.table_name, each.column_name.casefold()): each.key_fingerprint for each in known}
-    for column, (other, leader) in links.items():
+    for column, (other, leader) in links:
         ours, theirs = keys.get((table, column.casefold())), keys.get((other, leader.casefold()))
         if ours != theirs:
             how = "hashed with another secret" if ours and theirs else "hashed" if theirs else "not hashed"

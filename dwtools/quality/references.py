@@ -9,6 +9,7 @@ from dwtools.core.errors import ConfigError, DataError, EngineError
 from dwtools.core.names import resolve, suggest
 from dwtools.core.types import Kind
 from dwtools.dialects import Expression, Session, TableName, Workspace, canonical
+from dwtools.hashing.copies import are_mismatched, hashed_names, tally
 from dwtools.quality.checks import RowCheck
 from dwtools.quality.outcomes import Context
 from dwtools.quality.screens import Screen
@@ -26,12 +27,25 @@ def reference_check(subject: Subject, screen: Screen, where: Expression, context
         parents = _parents(subject, screen, context)
     except EngineError:
         raise DataError(f"{screen.arguments['to']} could not be read. Open it by itself to see why.") from None
+    if hashed := hashed_names(context.session):
+        _refuse_mismatches(subject, hashed, [pair for parent in parents for pair in zip(values, parent, strict=False)])
 
     def find() -> sa.Select[Any]:
         lacks = (~sa.exists().where(*map(_equal, values, parent)).correlate(subject.rows) for parent in parents)
         return sa.select(subject.rows.c[NUMBER]).where(checked, *lacks)
 
     return RowCheck(checked, find=find)
+
+
+def _refuse_mismatches(subject: Subject, hashed: set[str], pairs: Sequence[tuple[Value, Value]]) -> None:
+    for pair in (pair for pair in pairs if any(value.name.casefold() in hashed for value in pair)):
+        rows = (sa.select(value.sql.label("value")).subquery() for value in pair)
+        counts = [tally(subject.workspace, r, [(r.c.value, v.type)])[0] for r, v in zip(rows, pair, strict=True)]
+        if any(pair[i].name.casefold() in hashed and are_mismatched(counts[i], counts[1 - i]) for i in (0, 1)):
+            raise ConfigError(
+                f"Only one of {pair[0].name!r} and its parent's {pair[1].name!r} is hashed, so nothing would match. "
+                "Load both with hashed=."
+            )
 
 
 def stored_columns(workspace: Workspace, session: Session, table: TableName, names: Sequence[str]) -> list[Value]:

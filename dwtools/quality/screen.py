@@ -22,7 +22,7 @@ from dwtools.quality.screens import Screen, read_screens
 from dwtools.quality.subject import WRITTEN, as_written
 from dwtools.tables import DatabaseTable, Snapshot, Table, as_table
 from dwtools.tables.database import workspace_near
-from dwtools.tables.sensitive import marked, sensitive_in, with_given
+from dwtools.tables.sensitive import marked, naming, sensitive_in, with_given
 from dwtools.tables.staged import LINE, NUMBER, Staged
 from dwtools.tables.table import PREVIEW_ROWS, check_names
 
@@ -47,7 +47,7 @@ def screen(
     options = _ScreenOptions.check(table.label, {"key": key, "sensitive": sensitive or ()})
     if not screens:
         raise ConfigError(f"The suite for {table.label} has no screens. To draft some, call dw.profile(rows).suite().")
-    with workspace_near(table) as workspace:
+    with naming([table], options.sensitive), workspace_near(table) as workspace:
         with table.open(workspace, in_place=True) as reading:
             check_names(table.label, reading.names)
             hidden = sensitive_in(table, reading.remote[0] if reading.remote else None)

@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, fields, replace
 from typing import Literal, TypeVar
 
 import sqlalchemy as sa
 
-from dwtools.config.sensitive import declared
+from dwtools.config.sensitive import declared, declared_for_all
 from dwtools.core.errors import EngineError
-from dwtools.core.names import resolve
+from dwtools.core.names import resolve, unlisted
 from dwtools.core.sensitive import Sensitive
 from dwtools.core.types import TEXT, Column
 from dwtools.dialects import Session, TableName
@@ -69,6 +69,17 @@ def sensitive_in(table: Table, session: Session | None = None) -> Sensitive:
         return found | SPELLED if found and _OURS.search(str(table.relation)) else found
     inner = next((each for each in vars(table).values() if isinstance(each, Table)), None)  # what it is made from
     return found | (sensitive_in(inner, session) if inner else declared())
+
+
+def naming(tables: Iterable[Table], given: Sequence[str] = ()) -> AbstractContextManager[None]:
+    """A block in which errors do not list a file's columns, if anything is sensitive."""
+    return unlisted(not all(isinstance(table, DatabaseTable) for table in tables) and bool(given or declared()))
+
+
+def unmatched_names(sessions: Iterable[Session]) -> list[str]:
+    """The names at the top of a plan that no table loaded into these databases has. They may be misspelt."""
+    found = {each.column_name.casefold() for session in sessions for each in declarations(session)}
+    return sorted(declared_for_all().names - found)
 
 
 def with_given(known: Sensitive, given: Iterable[str], columns: Sequence[str], owner: str) -> Sensitive:
