@@ -191,6 +191,10 @@ def test_a_plan_with_a_mart_comes_back_in_another_folder(write, new_db, monkeypa
     server = new_db("postgresql")
     restored = command("restore", "b", "--into", server.spelled, "--mart", "mart", "m.sqlite", "--project", "new")
     assert restored.exit_code == 0 and "canary" not in restored.output
+    assert dw.trail("m.sqlite", head="b/manifest.json").ok and dw.trail(server.dw, head="b/manifest.json").ok
+    dw.load(frame((1, "a")), dw.connect("other.sqlite").table("t"))
+    with pytest.raises(dw.ConfigError, match="none of the heads"):
+        dw.trail("other.sqlite", head="b/manifest.json")
     assert Path("new/params/plan.yml").read_text() == plan
     shutil.move("old/ehr.sqlite", "new")
     monkeypatch.chdir("new")
@@ -224,14 +228,21 @@ def test_a_backup_is_private_and_never_replaces_anything(small, duck):
 
 def test_passwords_are_masked_and_nothing_else_is(write, tmp_path):
     kept = "ok: postgresql://etl:${PW}@db:5432/x?password=${PW}  # ask bob@x.org\n"
-    code = ["dw.connect('mysql://u:canary@h/d')\n", "f(password='canary', pwd=os.environ['A'])\n"]
-    plan = write("params/plan.yml", "tables: {t: {from: 'a:b', types: {password: text}}}\n")
+    code = ["dw.connect('mysql://u:canary@h/d')\n", "f(pwd=os.environ['A'], token='N')\n"]
+    plan = """tables:
+  t: {from: 'a:b', types: {has_password: boolean, n: integer}}
+  q: {query: "SELECT id FROM t WHERE is_secret = 'N'"}
+"""
+    rows = "".join(f"1,https://lab.example.org:8443{rest}ann@example.org\n" for rest in ("/x,", ",", ";", "?to="))
+    others = {"params/plan.yml": plan, "params/sites.csv": rows, "notebooks/a.py": "f'x://u:{c.pw}@h'\nsecret = 1"}
+    for name, text in others.items():
+        write(name, text)
     write("params/connections.yml", kept + "a: 'postgresql://u:x@ #canary@h/d'\nb: mssql://h/d?PWD=canary&x=1\n")
     write("params/mail.yml", kept + "password: a canary\nurl: smtp://me:canary@h\n")
-    write("params/.env", "DB_PASSWORD=canary\n")
-    write("notebooks/n.ipynb", json.dumps({"cells": [{"source": code}]}))
+    write("params/.env", "DB=postgresql://u:canary@h/d\n")
+    notebook = write("notebooks/n.ipynb", json.dumps({"cells": [{"source": code}]}))
     masked, _ = copy_project(tmp_path, [], out := tmp_path / "out")
-    assert len(masked) == 4 and (out / "params/plan.yml").read_text() == plan.read_text()
+    assert len(masked) == 4 and {name: (out / name).read_text() for name in others} == others
     assert not any("canary" in (out / name).read_text() for name in masked)
     assert read_yaml(out / "params/connections.yml") == {
         "ok": kept.split()[1],
@@ -239,7 +250,42 @@ def test_passwords_are_masked_and_nothing_else_is(write, tmp_path):
         "b": "mssql://h/d?PWD=***&x=1",
     }
     assert (out / "params/mail.yml").read_text() == kept + 'password: "***"\nurl: smtp://me:***@h\n'
-    assert "os.environ['A']" in json.loads((out / "notebooks/n.ipynb").read_text())["cells"][0]["source"][1]
+    assert (out / "notebooks/n.ipynb").read_text() == notebook.read_text().replace("canary", "***")
+
+
+@pytest.mark.parametrize("engine", ["duckdb", POSTGRESQL, SQLITE, MARIADB])
+def test_primary_keys_come_back_and_columns_that_become_text_are_named(duck, new_db, engine):
+    duck.run("""CREATE TABLE "r %:a" (id INT, "a %b" TEXT, u UUID, l INT[], PRIMARY KEY (id, "a %b"))""")
+    duck.run("""INSERT INTO "r %:a" VALUES (1, 'a', NULL, [1])""")
+    made, other = dw.backup(warehouse=duck.dw), new_db(engine)
+    assert made.notes[0].endswith("come back as text: u, l.")
+    dw.restore(made.folder, other.dw)
+    with other.dw.session() as session:
+        assert session.describe(other.table("r %:a").relation).primary_key == ("id", "a %b")
+
+
+@pytest.mark.thorough
+def test_a_primary_key_that_the_engine_refuses_is_named(new_db, duck):
+    db = new_db("sqlite")
+    db.run("CREATE TABLE t (k TEXT PRIMARY KEY)", "INSERT INTO t VALUES (NULL)")
+    assert "refused the primary key (k) of t" in " ".join(dw.restore(dw.backup(warehouse=db.dw).folder, duck.dw).notes)
+    assert duck.rows("SELECT k FROM t") == [(None,)]
+
+
+@pytest.mark.thorough
+def test_partitions_are_in_it_and_a_table_of_no_columns_is_named(new_db):
+    db = new_db("postgresql")
+    db.run("CREATE TABLE bare ()", "CREATE TABLE p (n INT) PARTITION BY LIST (n)")
+    db.run("CREATE TABLE p1 PARTITION OF p DEFAULT", "INSERT INTO p VALUES (1)")
+    made = dw.backup(warehouse=db.dw)
+    assert (made.contents[0].rows, len(made.notes)) == (1, 2) and made.notes[0].endswith("left out: bare.")
+
+
+def test_the_working_folder_is_refused(small, duck, monkeypatch):
+    Path("empty").mkdir()
+    monkeypatch.chdir("empty")
+    with pytest.raises(dw.ConfigError, match="is the working folder"):
+        dw.backup(".", warehouse=duck.dw)
 
 
 def test_any_altered_missing_or_extra_byte_shows(small):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from dwtools.core.names import ROW_ID
 from dwtools.dialects import Shape, TableName
-from dwtools.dialects.archiving import has_schemas, own_schemas
+from dwtools.dialects.archiving import bare_tables, has_schemas, own_schemas, partitions
 from dwtools.dimensions.layout import KEY
 from dwtools.dimensions.mini import PERIODS, PROFILES
 from dwtools.dimensions.opening import VIEW
@@ -25,6 +25,9 @@ class Catalog:
         schemas = [None, *sorted({*own_schemas(session), *named} - {session.default_schema()})]
         self.tables = [TableName(name, s) for s in schemas for name in session.tables(s, views=False)]
         self.others = {TableName(name, s) for s in schemas for name in session.tables(s)} - set(self.tables)
+        self.others -= partitions(session, self.tables)
+        self.bare = [table for table in bare_tables(session) if table in self.tables]
+        self.tables = [table for table in self.tables if table not in self.bare]
         self.views: dict[TableName, str] = {}
         self._keys: dict[TableName, list[list[str]]] = {}
         dimensions = ledger.rows(DIMENSIONS) if ledger.has(DIMENSIONS) else []

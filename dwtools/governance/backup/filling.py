@@ -6,10 +6,10 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from dwtools.core.errors import ConfigError, DataError
+from dwtools.core.errors import ConfigError, DataError, EngineError, TransientError
 from dwtools.core.types import TEXT, Column
 from dwtools.dialects import Rows, Session, TableName, Workspace, cast
-from dwtools.dialects.archiving import drop_table, has_schemas
+from dwtools.dialects.archiving import add_primary_key, create_table, drop_table, has_schemas
 from dwtools.dimensions.layout import CURRENT
 from dwtools.dimensions.opening import VIEW
 from dwtools.governance.backup.manifest import SavedDatabase, SavedTable
@@ -89,13 +89,16 @@ class Filling:
                     values = {"schema_name": table.schema_name, "table_name": table.name}
                     self.session.execute(sa.insert(self._marker).values(values))  # type: ignore[arg-type]
 
-    def fill(self) -> None:
+    def fill(self) -> list[str]:
+        """Returns what the operator should know."""
+        notes: list[str] = []
         for table in self.saved.tables:
             self._create(table)
             if table.rows and table.table != FLAG.name:
                 with_room(self.workspace, partial(self._insert, table))
                 with_room(self.workspace, partial(self._compare, table))
                 self.session.analyze(table.table)
+            notes += self._key(table)
             if table.indexes or table.view:
                 columns = {column.name: column for column in self.session.describe(table.table).columns}
                 for index in table.indexes:
@@ -103,13 +106,26 @@ class Filling:
                 if table.view:
                     rows = self.session.clause(table.table, list(columns.values()))
                     self.session.define_view(table.view, sa.select(rows).where(rows.c[CURRENT.name] == sa.true()))
+        return notes
+
+    def _key(self, table: SavedTable) -> list[str]:
+        columns = {column.name: column for column in self._stored(table)}
+        try:
+            add_primary_key(self.session, table.table, [columns[name] for name in table.primary_key])
+        except TransientError:
+            raise
+        except EngineError:  # as for a NULL in it, which some engines allow
+            key = ", ".join(table.primary_key)
+            return [f"{self.label} refused the primary key ({key}) of {table.table}. Give key= to loads that read it."]
+        return []
 
     def _stored(self, table: SavedTable) -> tuple[Column, ...]:
         return tuple(Column(column.name, self.session.stored_as(column.type)) for column in table.columns)
 
     def _create(self, table: SavedTable) -> None:
         short = BY_NAME[table.name].short if table.schema_name is None and table.name in BY_NAME else ()
-        self.session.create(table.table, self._stored(table), [*short, *(n for index in table.indexes for n in index)])
+        keyed = [*short, *(name for index in table.indexes for name in index)]
+        create_table(self.session, table.table, self._stored(table), keyed, table.primary_key)
 
     def _insert(self, table: SavedTable) -> None:
         given, columns = read_parquet(self.workspace, self.folder, table).select.subquery(), self._stored(table)

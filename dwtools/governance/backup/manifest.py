@@ -46,6 +46,7 @@ class SavedTable(_Part):
     rows: int
     types: Annotated[dict[str, Annotated[str, AfterValidator(_type)]], Field(min_length=1)]  # by column, in order
     indexes: list[list[str]]
+    primary_key: list[str] = []
     current_view: str | None  # of a type 7 dimension
 
     @property
@@ -88,6 +89,8 @@ class Manifest(_Part):
                 raise ValueError("a table's file has no hash")
             if not all(index and set(index) <= table.types.keys() for index in table.indexes):
                 raise ValueError("an index names no column of its table")
+            if not set(table.primary_key) <= table.types.keys():
+                raise ValueError("a primary key names no column of its table")
         return self
 
     def to_bytes(self) -> bytes:

@@ -1,12 +1,10 @@
-"""The project's parameters and notebooks, less any password that is written in them."""
+"""The project's parameters and notebooks, less the passwords of its connections, its mail and any URL."""
 
 import json
 import re
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from dwtools.config.project import read_yaml
 from dwtools.core.errors import ConfigError
@@ -20,12 +18,13 @@ _TEXT_BYTES = 2**26
 _REFERENCE = r"(?:\$?\{\w+\}|\*\*\*)"
 _NAME = r"\w*(?:password|passwd|pwd|secret|token)"
 _LOGIN = rf"(://[^\s:/]*:)(?!{_REFERENCE}@)"
-_ANYWHERE = [
+# In any file: nothing that could be a port and what follows it, the next field of a row, or code.
+_URL_PASSWORD = rf"""(\w://[^\s:/,"']*:)(?!{_REFERENCE}@|\$?\{{|(?:\$\w+|%s|%\(\w+\)s)@|\d+[;|?#\\])[^\s/,"']+(?=@)"""
+_IN_SETTINGS = [
     rf"""{_LOGIN}(?!\d+/[^\s@]*[\s"'])\S+(?=@)""",
     rf"""((?:[?&;]|%3B){_NAME}(?:=|%3D))(?!{_REFERENCE}(?![^\s;&"',}}]))(?:\{{.*?\}}|[^\s;&"']+)""",
     rf"""(\b{_NAME}["']?\]?\s*[=:]\s*(["']))(?!(?:{_REFERENCE}|text)\2)(?:\\.|(?!\2).)+(?=\2)""",
 ]
-_SETTING = rf"""(?m)(^(?:export )?{_NAME} *= *)(?!{_REFERENCE}\s*$|["'])\S[^\r\n]*"""
 _IN_YAML = rf"""(\b\w*(?:password|passwd|pwd): +)(?!["'#]|(?:{_REFERENCE}|text) *(?:[,}}#\r\n]|$))[^\s][^\r\n}}]*"""
 
 
@@ -62,38 +61,29 @@ def _mask(path: Path) -> bool:
     if path.stat().st_size > _TEXT_BYTES:
         return False
     before = path.read_bytes()
-    if b"\0" not in before:
-        path.write_bytes(_masked_file(before.decode(errors="surrogateescape"), path).encode(errors="surrogateescape"))
-    if path.match("connections*.yml"):
+    text = before.decode(errors="surrogateescape")
+    is_connections = path.match("params/connections*.yml")
+    if is_connections or path.match("params/mail.yml") or path.match("params/mail.*.yml"):
+        text = re.sub(_IN_YAML, r'\1"***"', _masked(text), flags=re.I)
+    elif b"\0" not in before:
+        text = re.sub(_URL_PASSWORD, r"\1***", text)
+    path.write_bytes(text.encode(errors="surrogateescape"))
+    if is_connections:
         _mask_connections(path)
     return path.read_bytes() != before
 
 
-def _masked_file(text: str, path: Path) -> str:
-    if path.suffix == ".ipynb":
-        with suppress(ValueError):
-            masked = _masked(notebook := json.loads(text))
-            return text if masked == notebook else json.dumps(masked, indent=1) + "\n"
-    if path.suffix in (".yml", ".yaml"):
-        return re.sub(_IN_YAML, r'\1"***"', _masked(text), flags=re.I)
-    return str(_masked(text if path.suffix == ".py" else re.sub(_SETTING, r"\1***", text, flags=re.I)))
-
-
-def _masked(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _masked(part) for name, part in value.items()}
-    if isinstance(value, list):
-        return list(map(_masked, value))
-    for pattern in _ANYWHERE if isinstance(value, str) else ():
-        value = re.sub(pattern, r"\1***", value, flags=re.I)
-    return value
+def _masked(text: str) -> str:
+    for pattern in _IN_SETTINGS:
+        text = re.sub(pattern, r"\1***", text, flags=re.I)
+    return text
 
 
 def _mask_connections(path: Path) -> None:
     """There a password may hold spaces or be folded over lines, which shows only once the file is parsed."""
 
     def masked(text: str) -> str:
-        return str(_masked(re.sub(rf"(://[^\s:/]*:)(?!{_REFERENCE}@[^@]*$).+(?=@)", r"\1***", text, flags=re.S)))
+        return _masked(re.sub(rf"(://[^\s:/]*:)(?!{_REFERENCE}@[^@]*$).+(?=@)", r"\1***", text, flags=re.S))
 
     try:
         named = read_yaml(path)

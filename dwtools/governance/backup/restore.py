@@ -59,7 +59,7 @@ def restore(
             notes += [f"A password in {name} is masked. Write ${{A_VARIABLE}} there." for name in saved.masked]
         notes += _fill(folder, targets, Path(saved.project_root), (home or project_root()).resolve(), entry)
     contents = tuple(Contents.of(each) for each, _ in targets)
-    notes += [note for note in saved.notes if targets and not note.startswith("A password")]
+    notes += saved.notes if targets else []
     return Restore(folder, check.manifest_hash, contents, tuple(notes), (), tuple(d.label for _, d in targets), home)
 
 
@@ -104,7 +104,7 @@ def _fill(folder: Path, targets: Sequence[_Target], old_root: Path, new_root: Pa
             for filling in fillings:
                 filling.begin()
             for filling in fillings:
-                filling.fill()
+                notes += filling.fill()
                 if filling.has_ledger:
                     ledger = Ledger(filling.session, restoring=True)
                     notes += rebind(ledger, filling.saved, moves)

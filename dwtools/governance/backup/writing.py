@@ -10,7 +10,7 @@ from dwtools.core.files import replacing
 from dwtools.core.types import TEXT, UNKNOWN
 from dwtools.core.version import __version__
 from dwtools.dialects import TableName, Workspace
-from dwtools.dialects.archiving import was_rewritten
+from dwtools.dialects.archiving import is_read_as_text, was_rewritten
 from dwtools.governance.backup.catalog import Catalog
 from dwtools.governance.backup.folders import drafting
 from dwtools.governance.backup.manifest import (
@@ -32,7 +32,7 @@ from dwtools.ledger.book import Ledger, now, user_name
 from dwtools.tables import Database
 from dwtools.tables.log import Log, event, has_log
 
-_LEFT_OUT = "No backup holds grants, constraints, defaults, triggers, or indexes other than those on keys."
+_LEFT_OUT = "No backup holds grants, defaults, triggers, constraints but primary keys, or indexes but those on keys."
 
 
 def write_backup(
@@ -50,7 +50,6 @@ def write_backup(
     _check_places(root, folder, copy)
     with drafting(folder) as draft:
         masked, said = copy_project(root, plans, draft / PROJECT)
-        said += [f"A password in {name} is masked in the backup. Write ${{A_VARIABLE}} there." for name in masked]
         # Marts come first, so that no copy of a dimension is ahead of its original.
         numbered = reversed(list(enumerate(databases.items())))
         saved = [
@@ -76,7 +75,9 @@ def write_backup(
                 kept.write_bytes(content)
     entry = event("backup", folder=str(folder.absolute()), manifest=sha256(content))
     unlogged = [f"The backup is not in the log of {name}." for name, each in databases.items() if not each.log(entry)]
-    return Backup(folder, sha256(content), tuple(map(Contents.of, manifest.databases)), (*manifest.notes, *unlogged))
+    hidden = [f"A password in {name} is masked in the backup. Write ${{A_VARIABLE}} there." for name in masked]
+    contents = tuple(map(Contents.of, manifest.databases))
+    return Backup(folder, sha256(content), contents, (*hidden, *manifest.notes, *unlogged))
 
 
 def _new_folder(root: Path) -> Path:
@@ -91,6 +92,8 @@ def _new_folder(root: Path) -> Path:
 
 
 def _check_places(root: Path, folder: Path, copy: Path | None) -> None:
+    if folder.resolve() == Path.cwd().resolve():
+        raise ConfigError(f"{folder} is the working folder, which a backup would replace. Name a new folder.")
     if inside := [name for name in FOLDERS if folder.resolve().is_relative_to((root / name).resolve())]:
         raise ConfigError(f"{folder} is inside {inside[0]}/, which is backed up. Name a folder outside it.")
     if copy and copy.resolve().is_relative_to(folder.resolve()):
@@ -109,6 +112,8 @@ def _save(name: str, database: Database, draft: Path, part: str, notes: list[str
         for number, table in enumerate(catalog.tables, 1):
             file = f"{part}/{number:03}-{re.sub(r'[^a-z0-9]+', '_', str(table).lower())[:60]}.parquet"
             tables.append(with_room(workspace, partial(_save_table, workspace, catalog, table, draft, file, notes)))
+        if catalog.bare:
+            notes.append(f"Tables of {name} that have no columns are left out: {', '.join(map(str, catalog.bare))}.")
         if catalog.others:
             notes.append(f"Views of {name} that are left out: {', '.join(sorted(map(str, catalog.others)))}.")
         return SavedDatabase(
@@ -140,6 +145,8 @@ def _save_table(
         for own, kept in zip(shape.columns, rows.columns, strict=True)
         if kept.type == TEXT and own.type not in (TEXT, UNKNOWN)
     ]
+    if spelled := [column.name for column in shape.columns if is_read_as_text(column)]:
+        notes.append(f"Columns of {table} of other types, which come back as text: {', '.join(spelled)}.")
     return SavedTable(
         name=table.name,
         schema=table.schema,
@@ -147,5 +154,6 @@ def _save_table(
         rows=count,
         types={column.name: str(column.type) for column in rows.columns},
         indexes=catalog.indexes(table, shape),
+        primary_key=list(shape.primary_key),
         current_view=catalog.views.get(table),
     )
