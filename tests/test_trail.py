@@ -16,8 +16,8 @@ from dwtools.cli import commands
 from dwtools.ledger.book import Ledger, now, user_name
 from dwtools.ledger.chain import log_loads, log_run
 from dwtools.ledger.loads import LoadEntry, begin_load, end_load
-from dwtools.ledger.runs import begin_run, end_run
-from dwtools.ledger.schema import CORRECTIONS
+from dwtools.ledger.runs import begin_run, end_run, sign_of_life
+from dwtools.ledger.schema import AUDITS, CORRECTIONS
 from dwtools.tables.log import Entry
 
 
@@ -46,6 +46,7 @@ def original(tmp_path_factory):
         begin_run(ledger, "r1", ["a", "b"], environment="test")
         log_run(ledger, "r1")
         end(ledger, begin(ledger, "a"))
+        ledger.insert(AUDITS, dw_audit_key=1, load_id=1, plan_version="p")
         ledger.insert(CORRECTIONS, table_name="b", load_id=2, corrected_by="sam", changes='{"v": "1"}')
         end(ledger, begin(ledger, "b"))
         end_run(ledger, "r1", "finished")
@@ -116,6 +117,10 @@ def test_the_hash_is_as_the_manual_says(logged):
         ("UPDATE dw_corrections SET changes = '{}'", 4, "corrections were edited"),
         pytest.param("UPDATE dw_runs SET environment = 'production'", 1, "run r1.*edited", marks=pytest.mark.thorough),
         ("UPDATE dw_runs SET status = 'stopped'", 5, "run r1.*edited"),
+        ("UPDATE dw_runs SET status = 'running', table_names = '[]'", 5, "run r1.*edited"),
+        ("UPDATE dw_audit SET plan_version = 'x'", 2, "load 1.*audit rows"),
+        pytest.param("INSERT INTO dw_audit (dw_audit_key) VALUES (2)", None, "to dw_audit", marks=pytest.mark.thorough),
+        pytest.param("UPDATE dw_log SET format = 2 WHERE entry_id = 3", 3, "its hash", marks=pytest.mark.thorough),
         pytest.param(
             "INSERT INTO dw_corrections (load_id) VALUES (99)",
             None,
@@ -139,6 +144,19 @@ def test_an_edit_shows_even_after_the_next_run(logged, edit, broken, says):
     assert (found.ok, found.broken) == (False, broken)
     with pytest.raises(dw.DataError, match=says):
         found.check()
+
+
+def test_a_ledger_without_its_row_is_broken(logged):
+    logged.run("DELETE FROM dw_ledger")
+    assert dw.trail(logged.dw).problem == "The row of dw_ledger is gone."
+
+
+@pytest.mark.thorough
+def test_a_run_that_is_being_resumed_is_no_edit(logged):
+    with logged.dw.session(write=True) as session, session.lock(sign_of_life("r1")):
+        begin_run(Ledger(session), "r1", ["c"])
+        found = dw.trail(logged.dw)
+    assert (found.ok, found.waiting) == (True, 1)
 
 
 def test_a_kept_head_shows_a_log_that_was_cut_short_or_rewritten(logged):

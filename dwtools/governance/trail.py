@@ -14,13 +14,15 @@ import sqlalchemy as sa
 
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import plural
+from dwtools.dialects import Session
 from dwtools.display import Result
-from dwtools.governance.backup.manifest import read_manifest
+from dwtools.governance.backup.manifest import SavedDatabase, read_manifest
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.chain import RUN, by_load, is_killed, is_running, load_hash, open_loads, run_hash, run_state
-from dwtools.ledger.schema import CORRECTIONS, LOADS, LOG, RUNS
+from dwtools.ledger.runs import sign_of_life
+from dwtools.ledger.schema import AUDITS, CORRECTIONS, LOADS, LOG, RUNS
 from dwtools.tables import Database, connect
-from dwtools.tables.log import Entry, Log
+from dwtools.tables.log import Entry, Log, has_log
 
 _PAGE = 20_000
 _Fault = tuple[int | None, str]  # the entry, if it is one entry's, and what is wrong
@@ -82,12 +84,14 @@ def trail(
     """
     database = warehouse if isinstance(warehouse, Database) else connect(warehouse)
     database.must_exist()
-    kept = None if head is None else _kept_head(head, database)
     with database.session() as session:
         ledger = Ledger(session)
-        if not ledger.exists:
+        if not ledger.exists and not (has_log(session) and Log(session).last.entry_id):
             raise ConfigError(f"{database.label} has no ledger, so nothing was loaded there. Name a warehouse.")
-        if lost := [table.name.name for table in (LOG, LOADS, RUNS, CORRECTIONS) if not ledger.has(table)]:
+        kept = None if head is None else _kept_head(head, session)
+        if not ledger.exists:
+            return Trail(database.label, 0, (), None, kept, 0, None, "The row of dw_ledger is gone.")
+        if lost := [table.name.name for table in (LOG, LOADS, RUNS, CORRECTIONS, AUDITS) if not ledger.has(table)]:
             return Trail(database.label, 0, (), None, kept, 0, None, f"The table {lost[0]} is gone.")
         check = _Check(ledger, kept, last)
         faults = list(check.faults())
@@ -96,16 +100,30 @@ def trail(
     return Trail(database.label, *found, broken, problem)
 
 
-def _kept_head(head: str | os.PathLike[str], database: Database) -> str:
+def _kept_head(head: str | os.PathLike[str], session: Session) -> str:
     if re.fullmatch(r"[1-9]\d*:[0-9a-f]{64}", spelled := os.fspath(head).strip()):
         return spelled
     if not os.path.exists(spelled):  # noqa: PTH110 (never raises)
         raise ConfigError("head= takes a head, such as 17:9f2c... in full, or the path of a backup's manifest.")
     saved = read_manifest(Path(spelled)).databases
-    own = next((each for each in saved if each.place == database.address.place), saved[0])
+    known = [each for each in saved if each.place == session.address.place]
+    known = known or [each for each in saved if len(saved) == 1 or _continues(session, each)]
+    if not known:
+        raise ConfigError(
+            f"The log of {session.address.label} holds none of the heads in {spelled}: it was restored from another "
+            "backup, or was cut short or rewritten. To check it, give its own log_head from the manifest."
+        )
+    own = known[0]
     if own.log_head is None:
         raise ConfigError(f"The backup of {own.name} has no log. Name another manifest.")
     return own.log_head
+
+
+def _continues(session: Session, saved: SavedDatabase) -> bool:
+    if not saved.log_head or not has_log(session):
+        return False
+    log = Log(session).table
+    return session.any(log, log.c.entry_hash == saved.log_head.partition(":")[2])
 
 
 class _Check:
@@ -122,7 +140,6 @@ class _Check:
         number = int(self.kept.partition(":")[0]) if self.kept else 0
         for page in self._pages():
             for entry in page:
-                entry.check_format(self.ledger.session.address.label)
                 if is_whole and (fault := self._link(before, entry, number)):
                     is_whole = False
                     yield fault
@@ -167,14 +184,14 @@ class _Check:
         if not (numbers := [entry.load_id or 0 for entry in entries]):
             return
         self._loads.update(numbers)
-        loads, corrections = (
+        loads, corrections, audits = (
             by_load(self.ledger.rows(table, self.ledger.table(table).c.load_id.between(min(numbers), max(numbers))))
-            for table in (LOADS, CORRECTIONS)
+            for table in (LOADS, CORRECTIONS, AUDITS)
         )
         for entry, n in zip(entries, numbers, strict=True):
             self._doubts.pop(n, None)
-            if entry.content_hash != load_hash(loads[n], corrections[n]):
-                how = "or its corrections were edited" if loads[n] else "was deleted"
+            if entry.content_hash != load_hash(loads[n], corrections[n], audits[n]):
+                how = "or its audit rows or corrections were edited" if loads[n] else "was deleted"
                 fault = entry.entry_id, f"Entry {entry.entry_id} vouches for load {n}, whose row in dw_loads {how}."
                 if is_killed(entry.detail):
                     self._doubts[n] = fault
@@ -191,15 +208,20 @@ class _Check:
             own = found.get(entry.run_id, [])
             is_sound = [content for content, _ in own] == [entry.content_hash]
             if is_sound and entry is latest[entry.run_id] and (state := own[0][1]) != entry.detail:
-                is_sound = is_running(entry.detail) or is_running(state)  # it has since ended, or been resumed
+                is_sound = is_running(entry.detail) or (
+                    is_running(state) and self._is_alive(entry)
+                )  # ended, or resumed
                 self.waiting += is_sound
             if not is_sound:
                 row_was = f"whose row in dw_runs was {'edited' if own else 'deleted'}"
                 yield entry.entry_id, f"Entry {entry.entry_id} vouches for run {entry.run_id}, {row_was}."
 
+    def _is_alive(self, run: Entry) -> bool:
+        return self.ledger.session.is_locked(sign_of_life(run.run_id or ""))
+
     def _added_rows(self) -> Iterator[_Fault]:
         session, loads, end = self.ledger.session, self.ledger.table(LOADS), self.log.last
-        corrected = session.fetch(sa.select(self.ledger.table(CORRECTIONS).c.load_id).distinct())
+        owners = {t: session.fetch(sa.select(self.ledger.table(t).c.load_id).distinct()) for t in (CORRECTIONS, AUDITS)}
         statuses = dict(session.fetch(sa.select(loads.c.load_id, loads.c.status)))
         running = open_loads(end)
         for number in statuses.keys() - self._loads:
@@ -209,5 +231,6 @@ class _Check:
                 self.waiting += statuses[number] != "running"
         for number in set(running) - statuses.keys():
             yield None, f"Load {number} was deleted from dw_loads before it was logged."
-        if any(number not in statuses for (number,) in corrected):
-            yield None, "A row that belongs to no load was added to dw_corrections."
+        for table, numbers in owners.items():
+            if any(number not in statuses for (number,) in numbers):
+                yield None, f"A row that belongs to no load was added to {table.name}."

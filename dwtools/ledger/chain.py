@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from dwtools.core.errors import Error
 from dwtools.core.progress import say
 from dwtools.ledger.book import Ledger
-from dwtools.ledger.schema import CORRECTIONS, LOADS, RUNS, VERIFY
+from dwtools.ledger.schema import AUDITS, CORRECTIONS, LOADS, RUNS, VERIFY
 from dwtools.tables.log import Entry, Log, canonical, digest, now, user_name
 
 Row = dict[str, Any]
@@ -68,8 +68,8 @@ def by_load(rows: Sequence[Row]) -> dict[int, list[Row]]:
     return found
 
 
-def load_hash(loads: Sequence[Row], corrections: Sequence[Row]) -> str:
-    return digest(*map(canonical, loads), *sorted(map(canonical, corrections)))
+def load_hash(loads: Sequence[Row], corrections: Sequence[Row], audits: Sequence[Row]) -> str:
+    return digest(*map(canonical, loads), *sorted(map(canonical, corrections)), *sorted(map(canonical, audits)))
 
 
 def run_hash(run: Row) -> str:
@@ -92,7 +92,7 @@ def _load_entries(ledger: Ledger, loads: Sequence[Row]) -> Iterator[Entry]:
     if not loads:
         return
     first = min(row["load_id"] for row in loads)
-    corrections = by_load(ledger.rows(CORRECTIONS, ledger.table(CORRECTIONS).c.load_id >= first))
+    corrections, audits = (by_load(ledger.rows(t, ledger.table(t).c.load_id >= first)) for t in (CORRECTIONS, AUDITS))
     for row in sorted(loads, key=lambda row: row["load_id"]):
         own, changes = corrections[row["load_id"]], {name: row[name] or None for name in _CHANGES}
         action = "load" if row["load_mode"] != VERIFY else "repair" if any(changes.values()) else "verification"
@@ -101,18 +101,18 @@ def _load_entries(ledger: Ledger, loads: Sequence[Row]) -> Iterator[Entry]:
         for who, count in Counter(correction["corrected_by"] for correction in own).items():
             yield replace(entry, action="correction", user_name=who, detail=canonical({"rows": count}))
         detail = canonical({"status": row["status"], **changes})
-        yield replace(entry, detail=detail, content_hash=load_hash([row], own))
+        yield replace(entry, detail=detail, content_hash=load_hash([row], own, audits[row["load_id"]]))
 
 
 def _unlogged_runs(ledger: Ledger, run_id: str | None) -> Iterator[Entry]:
-    """A run that the log has as ended is logged again only if it is named or resumed, so no edit gets in unseen."""
+    """A run that the log has as ended is logged again only if a resume names it, so no edit gets in unseen."""
     log, runs = Log(ledger.session).table, ledger.table(RUNS)
     select = sa.select(log.c.run_id, log.c.detail).where(log.c.action == RUN).order_by(log.c.entry_id)
     logged = dict(ledger.session.fetch(select))
     select = sa.select(runs.c.run_id, *(runs.c[name] for name in RUN_STATE)).order_by(runs.c.started_at)
     for found, *values in ledger.session.fetch(select):
         was, state = logged.get(found), run_state(dict(zip(RUN_STATE, values, strict=True)))
-        if was != state and (was is None or found == run_id or is_running(was) or is_running(state)):
+        if was != state and (was is None or found == run_id or is_running(was)):
             for row in ledger.rows(RUNS, run_id=found):
                 when = row["ended_at"] or (now() if was else row["started_at"])
                 who = user_name() if found == run_id else row["user_name"]
