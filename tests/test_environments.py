@@ -149,6 +149,34 @@ def test_what_would_stop(ehr, duck, write):
     assert duck.dw.tables() == ["theirs"]
 
 
+QUERIES = """
+warehouse: wh
+tables:
+  a: {from: a.csv, key: id, verify: false}
+  q: {query: "SELECT id, id / 2 AS half, CAST(id * 0.9 AS INTEGER) AS n FROM a WHERE g LIKE 'x%'", key: id}
+"""
+REFUSED = """  all: {query: "SELECT g, count(*) AS n FROM a GROUP BY ALL", key: g}
+  first: {query: "SELECT id FROM a QUALIFY row_number() OVER (PARTITION BY g ORDER BY id) = 1", key: id}
+  cased: {query: "SELECT id, Name FROM a", key: id}
+"""
+
+
+@pytest.mark.thorough
+def test_queries_are_judged_by_the_real_engine(new_db, write):
+    db = new_db("postgresql")
+    write("params/connections.production.yml", f"wh: {db.spelled}\n")
+    write("a.csv", "id,g,Name\n1,x,a\n3,X,b\n")
+    write("params/plan.yml", QUERIES + REFUSED)
+    found = dw.promotion(to="production")  # before its input exists there
+    assert [found.tables[name].status for name in ("q", "all", "first", "cased")] == ["new", *["fails"] * 3]
+    assert found.tables["q"].approximate
+    write("params/plan.yml", QUERIES)
+    run_in("production")
+    write("params/plan.yml", QUERIES + REFUSED)
+    found = dw.promotion(to="production")
+    assert [str(found.tables[name]) for name in ("q", "all")] == ["q: unchanged", "all: fails"]
+
+
 STAR = """
 warehouse: wh
 tables:

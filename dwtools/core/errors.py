@@ -13,6 +13,10 @@ class ConfigError(Error):
     """An argument, a plan or a connection is wrong."""
 
 
+class OwnershipError(ConfigError):
+    """A table was loaded in another way, and `adopt` would let this load go on."""
+
+
 class DataError(Error):
     """The data cannot be read or kept as it is."""
 

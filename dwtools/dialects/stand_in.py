@@ -1,7 +1,7 @@
 """A private DuckDB file that stands in for another database, so that loads can be tried on it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -11,6 +11,7 @@ from dwtools.core.errors import EngineError
 from dwtools.core.types import Column
 from dwtools.dialects.duckdb import Workspace
 from dwtools.dialects.duckdb_sql import quote, to_sql
+from dwtools.dialects.generic import GenericSession
 from dwtools.dialects.session import Query, Relation, Session, Shape
 
 
@@ -62,6 +63,32 @@ class StandIn(Workspace):
             return Query(query.sql("duckdb", unsupported_level=sqlglot.ErrorLevel.RAISE))
         except sqlglot.errors.SqlglotError:
             raise EngineError(f"A query on {self.address.label} cannot be run on a copy of it.") from None
+
+
+def empty_like(original: Address, folder: Path) -> Address:
+    """A file of the same engine, for one that does not exist yet."""
+    path = folder / "dw_empty"
+    return replace(original, url=original.url.set(database=str(path)), path=path)
+
+
+def try_query(session: Session, query: Query, supposed: Mapping[str, Sequence[Column]]) -> bool:
+    """Have an engine describe a query as if it had the `supposed` tables, and raise its refusal. False if it cannot."""
+    engine = session.address.url.get_backend_name()
+    if not supposed:
+        session.describe(query)
+        return True
+    if not isinstance(session, GenericSession) or engine not in ("postgresql", "sqlite", "mysql", "mariadb"):
+        return False
+
+    def null(column: Column) -> str:
+        type = session.sql_type(column.type).compile(session._engine.dialect) if engine == "postgresql" else None
+        return f"{f'CAST(NULL AS {type})' if type else 'NULL'} AS {session._quote(column.name)}"
+
+    tables = (
+        f"{session._quote(name)} AS (SELECT {', '.join(map(null, own))} LIMIT 0)" for name, own in supposed.items()
+    )
+    session.describe(Query(f"WITH {', '.join(tables)} SELECT * FROM (\n{query.sql}\n) AS dw_tried"))
+    return True
 
 
 def copy_whole(original: Session, copy: StandInAddress) -> bool:

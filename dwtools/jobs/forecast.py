@@ -28,6 +28,7 @@ class Forecast:
     columns: tuple[str, ...] = ()  # what would be added or widened
     entry: tuple[str, ...] = ()  # how its entry differs from the last run's
     notes: tuple[str, ...] = ()
+    approximate: bool = False  # its query, or one that it needs, ran in another engine than its own
 
     @property
     def is_stopped(self) -> bool:
@@ -43,7 +44,7 @@ class Forecast:
 
     def __str__(self) -> str:
         counts = [f"{n:,} {name}" for name in _COUNTS if (n := getattr(self, name))]
-        return f"{self.name}: {', '.join([self.status, *counts])}"
+        return f"{self.name}: {', '.join([self.status, *counts])}" + " (approximate)" * self.approximate
 
 
 @dataclass(frozen=True, repr=False)
@@ -90,6 +91,7 @@ class Promotion(Result):
         said = [f"{statuses.count(status)} {status}" for status in get_args(Status) if status in statuses]
         said += [f"{plural(held, 'row')} held"] if (held := sum(t.held or 0 for t in self.forecasts)) else []
         said += [f"{len(self.dropped)} no longer in the plan"] * bool(self.dropped)
+        said += [f"{n} only approximate"] if (n := sum(t.approximate for t in self.forecasts)) else []
         refused = "the run would be refused; otherwise " * bool(self.problems)
         return f"Dry run in {self.environment}: {refused}{', '.join(said)}"
 

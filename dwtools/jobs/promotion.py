@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from dwtools.config.connections import in_environment, refuse_shared
-from dwtools.core.errors import ConfigError, EngineError, Error, HaltError
+from dwtools.core.errors import ConfigError, EngineError, Error, HaltError, OwnershipError
 from dwtools.core.names import RESTATED, find, is_ours
 from dwtools.dialects import Query
 from dwtools.jobs.forecast import Forecast, Promotion, Status, differences
@@ -18,7 +18,7 @@ from dwtools.jobs.step import PlanTable
 from dwtools.ledger.runs import RunEntry
 from dwtools.loading.folder import DropFolder
 from dwtools.loading.result import LoadResult
-from dwtools.tables.database import locate
+from dwtools.tables.database import Database, locate
 
 
 def promotion(plan: Plan | str | os.PathLike[str] = DEFAULT, *, to: str) -> Promotion:
@@ -82,16 +82,43 @@ def _forecast(table: PlanTable, rehearsal: Rehearsal, done: dict[str, Forecast])
         return Forecast(table.name, "skipped", notes=(f"{', '.join(causes)} would not load.",))
     if causes := [other.name for other in needed if other.is_stopped]:
         return Forecast(table.name, "unknown", notes=(f"It needs {', '.join(causes)}, which could not be tried.",))
-    tried = rehearsal.table(table)
+    origin = table.origin
+    if origin and isinstance(origin.relation, Query) and origin.database.address.place in rehearsal.foreign:
+        found = _of_query(table, origin.database, origin.relation, rehearsal)
+    else:
+        found = _try(table, rehearsal.table(table), rehearsal)
+    if causes := [other.name for other in needed if other.approximate]:
+        return _approximate(found, f"Its counts are approximate, like those of {', '.join(causes)}.")
+    return found
+
+
+def _of_query(table: PlanTable, database: Database, query: Query, rehearsal: Rehearsal) -> Forecast:
+    """Its engine is not the copy's, and the two differ in what they accept and in what they compute."""
+    try:
+        is_real = rehearsal.is_as_copied(database, query)
+        is_checked = is_real or rehearsal.check_sql(database, query)
+    except Error as error:
+        return Forecast(table.name, "fails", notes=(str(error),))
+    found = _try(table, rehearsal.table(table, is_real), rehearsal, is_translated=not is_real)
+    if not is_real and found.status != "unknown":
+        found = _approximate(found, "Its counts are approximate: its inputs would change, so it ran in another engine.")
+    unchecked = (f"Its SQL was not checked by {database.label}, which lacks some of its inputs.",) * (not is_checked)
+    return replace(found, notes=(*found.notes, *unchecked))
+
+
+def _approximate(forecast: Forecast, note: str) -> Forecast:
+    return forecast if forecast.approximate else replace(forecast, approximate=True, notes=(*forecast.notes, note))
+
+
+def _try(table: PlanTable, tried: PlanTable, rehearsal: Rehearsal, is_translated: bool = False) -> Forecast:
     try:
         return _run(tried, _views_read(table, rehearsal))
     except Error as error:
         status: Status = "halts" if isinstance(error, HaltError) else "fails"
         failed = Forecast(table.name, status, notes=(str(error),))
-        if isinstance(error, ConfigError) and "adopt=True" in str(error):
+        if isinstance(error, OwnershipError):
             return _dry(tried, replace(failed, status="needs adopt"), "The counts are with adopt.", adopt=True)
-        place = table.origin and isinstance(table.origin.relation, Query) and table.origin.database.address.place
-        if isinstance(error, EngineError) and place in rehearsal.foreign:  # the copy's engine may be what is at fault
+        if isinstance(error, EngineError) and is_translated:  # the copy's engine may be what is at fault
             said = "Its query did not run on the copy. The counts are against today's inputs, and without a repair."
             return _dry(table, Forecast(table.name, "unknown"), said)
         return failed

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -16,8 +17,9 @@ from dwtools.core import journal
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import is_ours
 from dwtools.core.types import TEXT, UNKNOWN, Column
-from dwtools.dialects import Rows, Session, TableName, Workspace, cast
-from dwtools.dialects.stand_in import StandIn, StandInAddress, copy_whole
+from dwtools.dialects import Query, Rows, Session, TableName, Workspace, cast
+from dwtools.dialects.stand_in import StandIn, StandInAddress, copy_whole, empty_like, try_query
+from dwtools.jobs.order import tables_in
 from dwtools.jobs.plan import Plan
 from dwtools.jobs.sites import Site
 from dwtools.jobs.step import PlanTable
@@ -27,9 +29,11 @@ from dwtools.loading.folder import DropFolder
 from dwtools.loading.load import source_of
 from dwtools.tables import Database, DatabaseTable, Table
 from dwtools.tables.conversion.rows import convert
-from dwtools.tables.database import table_name
+from dwtools.tables.database import locate, table_name
 from dwtools.tables.staged import Staged
 from dwtools.tables.table import Reading
+
+_State = tuple[tuple[Column, ...], Any]  # a table's columns, and a digest of its rows
 
 
 class _Copy(Database):
@@ -59,6 +63,7 @@ class Rehearsal:
         self.copies: dict[str, Database] = {}  # by place
         self.foreign: set[str] = set()  # the places whose engine is not the copy's
         self.views: dict[str, set[str]] = {}  # by place, those that were copied as tables, in lower case
+        self._copied: dict[tuple[str, TableName], _State] = {}  # tables that a query may read, as they were copied
 
     def copy(self, site: Site, ledger: Ledger | None) -> None:
         """Without a ledger, the database does not exist yet."""
@@ -73,6 +78,8 @@ class Rehearsal:
                     held.enter_context(ledger.session.snapshot())
                 for table in list(self._concerned(site, ledger)):
                     _copy_table(ledger.session, workspace, table)
+                    if self._names(table.name):
+                        self._copied[original.place, table] = _state(workspace, table)
         self.copies[original.place] = copy
 
     def _concerned(self, site: Site, ledger: Ledger) -> Iterator[TableName]:
@@ -97,17 +104,64 @@ class Rehearsal:
     def _names(self, name: str) -> bool:
         return name.casefold() in self._said
 
-    def table(self, table: PlanTable) -> PlanTable:
+    def is_as_copied(self, database: Database, query: Query) -> bool:
+        """Whether no load has made or changed what a query reads, so that the real database can answer it."""
+        place, path = database.address.place, database.address.path
+        with self.copies[place].session() as copy:
+            inputs = self._inputs(copy, database, query)
+            same = all(self._copied.get((place, base)) == _state(copy, base) for base in inputs.values())
+        if not same or (path and not path.exists()):
+            return False
+        with database.session() as real:
+            return all(locate(real, name)[1] for name in inputs)
+
+    def check_sql(self, database: Database, query: Query) -> bool:
+        """Raise the real engine's refusal of a query, given its inputs' columns as they would be. False if unknown."""
+        place, path = database.address.place, database.address.path
+        is_new = bool(path and not path.exists())
+        engine = Database(empty_like(database.address, self._folder)) if is_new else database
+        with self.copies[place].session() as copy, engine.session(write=is_new) as real:
+            supposed = {
+                name: copy.describe(name).columns
+                for name, base in self._inputs(copy, database, query).items()
+                if self._copied.get((place, base), [None])[0] != copy.describe(base).columns
+                or not locate(real, name)[1]
+            }
+            read = tables_in(query.sql, database)
+            qualified = {locate(copy, name)[0] for name in read if name and name.schema}
+            if any(name.schema or name in qualified for name in supposed):  # only a bare name can be supposed
+                return False
+            return try_query(real, query, {name.name: columns for name, columns in supposed.items()})
+
+    def _inputs(self, copy: Session, database: Database, query: Query) -> dict[TableName, TableName]:
+        """What a query reads of the copy, each with the table that holds its rows."""
+        read = tables_in(query.sql, database)
+        if None in read:
+            every = (TableName(name, schema) for schema in copy.schemas() for name in copy.tables(schema))
+            read += [table for table in every if table.name.casefold() in query.sql.casefold()]
+        found = {}
+        for name, exists in (locate(copy, name) for name in read if name):
+            if exists:
+                is_view = name.name not in copy.tables(name.schema, views=False)
+                found[name] = replace(name, name=name.name.removesuffix("_current")) if is_view else name
+        return found
+
+    def table(self, table: PlanTable, real_source: bool = False) -> PlanTable:
         target = DatabaseTable(self.copies[table.target.database.address.place], table.target.relation)
         source: Table = table.source
         if isinstance(source, DropFolder):
             source = _KeptFolder(source.path, source.options)
         elif isinstance(source, LogFeed):
             source = _KeptLog(source.table)
-        elif table.origin and (copy := self.copies.get(table.origin.database.address.place)):
+        elif table.origin and not real_source and (copy := self.copies.get(table.origin.database.address.place)):
             source = source_of(DatabaseTable(copy, table.origin.relation), table.options)
         whole = table.options.model_copy(update={"split": 1})  # ranges that a real run has staged are not ours
         return replace(table, source=source, target=target, options=whole)
+
+
+def _state(copy: Session, table: TableName) -> _State:
+    columns = copy.describe(table).columns
+    return columns, copy.fetch(sa.select(sa.func.count(), sa.func.sum(sa.func.hash(*copy.clause(table, columns).c))))
 
 
 def _copy_table(original: Session, copy: Workspace, table: TableName) -> None:

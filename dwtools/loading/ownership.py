@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from dwtools.core.errors import ConfigError
+from dwtools.core.errors import ConfigError, OwnershipError
 from dwtools.core.names import AUDIT_KEY
 from dwtools.dialects import Query
 from dwtools.ledger.loads import Position
@@ -70,7 +70,7 @@ def claim(target: Target, position: Position | None, description: dict[str, Any]
                 f"{target.name} is a dimension, whose {keeps} dw.{now} would destroy. Load it with dw.{was}."
             )
     if difference and target.rows and not adopt:
-        raise ConfigError(
+        raise OwnershipError(
             f"{target.name} {difference}. Load into another table, or pass adopt=True to make this load its owner "
             "(dry_run=True shows what that would change)."
         )
