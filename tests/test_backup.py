@@ -239,9 +239,11 @@ def test_passwords_are_masked_and_nothing_else_is(write, tmp_path):
         write(name, text)
     write("params/connections.yml", kept + "a: 'postgresql://u:x@ #canary@h/d'\nb: mssql://h/d?PWD=canary&x=1\n")
     write("params/mail.yml", kept + "password: a canary\nurl: smtp://me:canary@h\n")
-    write("params/.env", "DB=postgresql://u:canary@h/d\n")
+    write("params/urls.txt", "DB=postgresql://u:canary@h/d\n")
+    write("params/.env", "DB_PASSWORD=canary\n")
     notebook = write("notebooks/n.ipynb", json.dumps({"cells": [{"source": code}]}))
-    masked, _ = copy_project(tmp_path, [], out := tmp_path / "out")
+    masked, left_out = copy_project(tmp_path, [], out := tmp_path / "out")
+    assert "params/.env" in left_out[0] and not (out / "params/.env").exists()
     assert len(masked) == 4 and {name: (out / name).read_text() for name in others} == others
     assert not any("canary" in (out / name).read_text() for name in masked)
     assert read_yaml(out / "params/connections.yml") == {

@@ -23,7 +23,6 @@ from dwtools.config.sensitive import declared
 from dwtools.core import journal
 from dwtools.core.files import private_folder
 from dwtools.dialects.discretion import told
-from dwtools.tables.sensitive import unmatched_names
 
 SECRET = "a secret that is long enough to be one"
 KEY, CURSOR, ATTRIBUTE = CANARIES = ("canary-key", "8675309", "canary-name")
@@ -231,8 +230,6 @@ def test_a_first_row_is_not_listed_as_columns_and_hashes_mask_their_key(duck, wr
             call()
     dw.load(people(1), duck.table("t"), key="ssn", sensitive="name")
     assert not found_in(shown(dw.row_hash(duck.table("t"), key="name")))
-    with duck.dw.session() as session:
-        assert unmatched_names([session]) == ["sssn"]
 
 
 @thorough
@@ -533,3 +530,19 @@ def test_access_follows_parents_and_views(new_db):
         (problem,) = dw.access(db.dw).tables["people"].problems
         assert f"{name}. Revoke" in problem
         db.run(f"REVOKE {right} ON {name} FROM PUBLIC")
+
+
+def test_a_correction_is_hashed_as_its_declared_type(duck, write):
+    table, how = duck.table("t"), {"key": "id", "hashed": "born", "missing": "keep", "types": {"born": "date"}}
+    dw.load(write("a.csv", "id,born\n1,31.01.1980\n2,soon\n"), table, **how)
+    book = openpyxl.load_workbook(dw.export_held(table, "held.xlsx"))
+    book.active["D2"] = "01.02.1975"
+    book.save("held.xlsx")
+    dw.load("a.csv", table, **how, corrected="held.xlsx")
+    assert duck.read("t") == [(1, keyed("1980-01-31")), (2, keyed("1975-02-01"))]
+
+
+def test_a_second_column_of_a_hashed_name_is_not_stored(duck, write):
+    with pytest.raises(dw.HaltError, match="again, as 'SSN_2'"):
+        dw.load(write("a.csv", f"id,ssn,SSN\n1,{KEY},{KEY}\n"), duck.table("t"), key="id", hashed="ssn")
+    assert KEY not in everything_in(duck)

@@ -6,7 +6,7 @@ from datetime import datetime
 import sqlalchemy as sa
 from sqlalchemy import func
 
-from dwtools.core.errors import ConfigError, DataError
+from dwtools.core.errors import ConfigError, DataError, OwnershipError
 from dwtools.dialects import TableName, Workspace
 from dwtools.dimensions.layout import FROM, KEY, Layout, redesign
 from dwtools.dimensions.mini import PERIODS, PROFILES
@@ -35,7 +35,7 @@ def open_store(
         raise ConfigError(f"{target.name} has history by the key ({', '.join(dimension.key)}). Load into a new table.")
     rebuilds, change = redesign(layout, dimension)
     if change and target.rows and not adopts:
-        raise ConfigError(
+        raise OwnershipError(
             f"{target.name} {change}. To go on under the new options, which may merge or add versions for "
             "good, pass adopt=True (dry_run=True shows what that would change)."
         )

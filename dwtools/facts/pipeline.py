@@ -6,7 +6,7 @@ from dataclasses import replace
 import sqlalchemy as sa
 
 from dwtools.core import types
-from dwtools.core.errors import ConfigError
+from dwtools.core.errors import ConfigError, OwnershipError
 from dwtools.core.names import ROW_ID, find, resolve
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, TableName, Workspace
@@ -54,7 +54,7 @@ class Pipeline:
         before = {reference.column_name: reference.dimension for reference in self.registered}
         for name in self.lookups.keys() & columns.keys() - before.keys():
             if not options.adopt and target.has_values(name):
-                raise ConfigError(
+                raise OwnershipError(
                     f"{self.name}.{name} has values that no lookup gave. Use another name, or adopt=True."
                 )
         self.places = {name: _place_of(lookup, turn, before.get(name)) for name, lookup in self.lookups.items()}

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,9 @@ from dwtools.config.project import project_root
 from dwtools.core import types
 from dwtools.core.errors import ConfigError, DataError
 from dwtools.core.names import find
-from dwtools.core.types import Column
+from dwtools.core.types import Column, Type
 from dwtools.dialects import Expression, TableName, as_map, workspace_for
-from dwtools.hashing.keyed import Secret
+from dwtools.hashing.keyed import Secret, hash_as
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.schema import CORRECTIONS, SUSPENDED
 from dwtools.loading.held import in_order
@@ -63,7 +63,7 @@ class Corrections:
         held: list[dict[str, Any]],
         stored: Mapping[str, Column],
         habits: Habits,
-        hashed: Sequence[str],
+        hashed: Mapping[str, Type | None],
     ) -> "Corrections":
         by_id, unmatched = {id_of(row): row for row in held}, 0
         new: dict[str, dict[str, Any]] = {}
@@ -83,7 +83,8 @@ class Corrections:
                 if (column := find(name, cells)) and (_plain(value := cells[column]) != _plain(was) or is_accepted):
                     changes[name] = _standard(value, stored.get(name), habits) if value else None
                     if value and find(name, hashed) and not _HASH.fullmatch(value):
-                        changes[name] = Secret.read(f"The correction of {name!r}").hash(value)
+                        Secret.read(f"The correction of {name!r}")
+                        changes[name] = hash_as(value, hashed[find(name, hashed) or name], habits)
             if changes != self.of(row):
                 facts = {name: row[name] for name in ("table_name", "row_key", "row_values", "unreadable")}
                 made = facts | {"changes": json.dumps(changes, ensure_ascii=False), "corrected_by": user_name()}

@@ -69,7 +69,9 @@ def _take_in(planner: Planner, target: Target, position: Position | None, suspen
     corrections = Corrections.read(ledger, entry.table_name)
     habits = Habits(position.memory["date_order"], position.memory["decimal"]) if position else Habits()
     if options.corrected and not verification:
-        corrections = corrections.with_workbook(options.corrected, suspense.held, target.kept, habits, options.hashed)
+        declared = {**source.types, **options.types}
+        hashed = {name: declared.get(find(name, declared) or "") for name in options.hashed}
+        corrections = corrections.with_workbook(options.corrected, suspense.held, target.kept, habits, hashed)
     suspense.review(corrections)
     capture, protection, staged, events = _read(planner, target, position, suspense)
     remembered = shown = Habits(capture.last.date_order, capture.last.decimal) if capture.last else Habits()

@@ -14,6 +14,7 @@ from dwtools.loading.capturing import Capture
 from dwtools.loading.copied import hashed_at_source
 from dwtools.loading.planner import Planner
 from dwtools.loading.target import Target
+from dwtools.tables import File
 from dwtools.tables.database import locate, table_name
 from dwtools.tables.sensitive import Declaration, declarations, sensitive_at, sensitive_in
 from dwtools.tables.table import Reading
@@ -39,6 +40,7 @@ def protect(planner: Planner, target: Target, capture: Capture, reading: Reading
     if planner.verification and not asked:
         asked = [each.column_name for each in before.values() if each.stored_as == "hashed"]
     _halt_if_renamed(planner, target, capture, asked)
+    _halt_if_repeated(planner, capture, asked)
     links, references = planner.links(capture), _references(planner, target)
     keys = {(each.table_name, each.column_name.casefold()): each.key_fingerprint for each in known}
     expected = {name: each.key_fingerprint for name, each in before.items()}
@@ -99,6 +101,16 @@ def _halt_if_renamed(planner: Planner, target: Target, capture: Capture, hashed:
             f"{plural(len(new), 'new column')}, which may hold its values in the clear. Check the header. If it was "
             "renamed, put the new name in hashed=. If it is gone for good, take it out of hashed=."
         )
+
+
+def _halt_if_repeated(planner: Planner, capture: Capture, hashed: list[str]) -> None:
+    """A file's second column of one name is read as name_2."""
+    for name in hashed if isinstance(planner.source, File) else ():
+        if (twin := find(f"{name}_2", capture.source_types)) and not find(twin, hashed):
+            raise HaltError(
+                f"{planner.source.label} has the hashed column {name!r} again, as {twin!r}, which would be stored in "
+                "the clear. Add that to hashed=, or rename it."
+            )
 
 
 def _references(planner: Planner, target: Target) -> list[_Link]:

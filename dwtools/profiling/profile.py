@@ -18,7 +18,7 @@ from dwtools.profiling.keys import Studied, candidate_keys, foreign_keys, likely
 from dwtools.profiling.result import Alert, DatabaseProfile, Profile
 from dwtools.tables import Database, Table, as_table
 from dwtools.tables.database import workspace_near
-from dwtools.tables.sensitive import sensitive_in, with_given
+from dwtools.tables.sensitive import naming, sensitive_in, with_given
 from dwtools.tables.table import check_names
 
 
@@ -46,7 +46,7 @@ def profile(
         raise ConfigError("columns= applies to one table, and schema= to a whole database. Leave it out.")
     if not isinstance(rows, Database):
         table = as_table(rows)
-        with workspace_near(table) as workspace:
+        with workspace_near(table) as workspace, naming([table], given):
             return _study(workspace, table, [columns] if isinstance(columns, str) else columns, given).profile
     rows.must_exist()
     with rows.session() as session:

@@ -8,7 +8,7 @@ from typing import Literal, TypeVar
 
 import sqlalchemy as sa
 
-from dwtools.config.sensitive import declared, declared_for_all
+from dwtools.config.sensitive import declared
 from dwtools.core.errors import EngineError
 from dwtools.core.names import resolve, unlisted
 from dwtools.core.sensitive import Sensitive
@@ -74,12 +74,6 @@ def sensitive_in(table: Table, session: Session | None = None) -> Sensitive:
 def naming(tables: Iterable[Table], given: Sequence[str] = ()) -> AbstractContextManager[None]:
     """A block in which errors do not list a file's columns, if anything is sensitive."""
     return unlisted(not all(isinstance(table, DatabaseTable) for table in tables) and bool(given or declared()))
-
-
-def unmatched_names(sessions: Iterable[Session]) -> list[str]:
-    """The names at the top of a plan that no table loaded into these databases has. They may be misspelt."""
-    found = {each.column_name.casefold() for session in sessions for each in declarations(session)}
-    return sorted(declared_for_all().names - found)
 
 
 def with_given(known: Sensitive, given: Iterable[str], columns: Sequence[str], owner: str) -> Sensitive:

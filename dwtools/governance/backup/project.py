@@ -36,6 +36,9 @@ def copy_project(root: Path, more: Sequence[Path], into: Path) -> tuple[list[str
             left_out.append(f"Left out, since it is not a file within the project: {path}.")
             continue
         name = path.relative_to(root).as_posix()
+        if path.match(".env*") or path.suffix == ".env":
+            left_out.append(f"Left out, since it is for secrets: {name}.")
+            continue
         (into / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, into / name)
         if _mask(into / name):
