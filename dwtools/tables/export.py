@@ -1,9 +1,12 @@
-"""Writing rows to a file that a person will open. It appears whole, or not at all."""
+"""Writing rows to a file that a person will open, whole or not at all. `dw.propagate` shares two of the writers."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 from datetime import date, datetime
 from decimal import Decimal
+from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import pyarrow as pa
@@ -14,15 +17,25 @@ from dwtools.dialects.values import to_text
 
 Marks = Callable[[dict[str, Any]], Collection[str]]  # the columns of a row to highlight
 
-_SHEET_ROWS = 1_048_576
-_CELL_CHARACTERS = 32_767
-_EXCEL_DIGITS = 15
-# What a spreadsheet would run. A sign before nothing but digits and their punctuation runs nothing.
-_FORMULA = r"^(\s*(?:[=@]|[-+][\s\S]*[^\d\s.,()/+-]))"
+SHEET_ROWS = 1_048_576
+CELL_CHARACTERS = 32_767
+EXCEL_DIGITS = 15
+_SHEET_COLUMNS = 16_384
+_CREATED = datetime(1980, 1, 1)  # and not now, so that the same rows give the same bytes
+# A spreadsheet would run text that starts like a formula, unless it is only a number, a phone number or signs.
+FORMULA = r"^\s*[-+=@]"
+HARMLESS = r"^\s*(?:[-+][\d\s.,()/-]*(?:\d[\s,]*(?i:x|ext\.?|e[-+]?)\s*\d+|\d ?%)?|[-+/\s]*)\s*$"
+
+
+@dataclass(frozen=True)
+class Sheet:
+    name: str | None = None
+    has_header: bool = True
+    shapes: Sequence[str] = ()  # each column's number format, from a caller who has checked that its values fit
 
 
 def export(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch], marks: Marks | None = None) -> Path:
-    writers = {".csv": _csv, ".parquet": _parquet, ".xlsx": _workbook}
+    writers: dict[str, Callable[..., None]] = {".csv": _csv, ".parquet": write_parquet, ".xlsx": write_workbook}
     if path.suffix.lower() not in writers:
         raise ConfigError(f"Rows cannot be written to {path.name}. Name a .csv, .parquet or .xlsx file.")
     with replacing(path) as draft:
@@ -30,7 +43,7 @@ def export(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch], mar
     return path
 
 
-def _parquet(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch], _: Marks | None) -> None:
+def write_parquet(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch], _: Marks | None = None) -> None:
     from pyarrow.parquet import ParquetWriter
 
     with ParquetWriter(path, schema) as writer:
@@ -45,8 +58,10 @@ def _csv(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch], _: Ma
     def inert(values: pa.Array) -> pa.Array:
         if pa.types.is_binary(values.type) or pa.types.is_large_binary(values.type) or pa.types.is_nested(values.type):
             values = pa.array(map(to_text, values.to_pylist()), pa.string(), size=len(values))
-        is_text = values.type in (pa.string(), pa.large_string())
-        return compute.replace_substring_regex(values, _FORMULA, r"'\1") if is_text else values
+        if values.type not in (pa.string(), pa.large_string()):
+            return values
+        escaped = compute.replace_substring_regex(values, f"({FORMULA})", r"'\1")
+        return compute.if_else(compute.match_substring_regex(values, HARMLESS), values, escaped)
 
     names = inert(pa.array(schema.names)).to_pylist()
     written = pa.schema(zip(names, (inert(pa.array([], type)).type for type in schema.types), strict=True))
@@ -57,36 +72,65 @@ def _csv(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch], _: Ma
                 writer.write_batch(pa.record_batch(list(map(inert, batch.columns)), written))
 
 
-def _workbook(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch], marks: Marks | None) -> None:
+def write_workbook(
+    path: Path,
+    schema: pa.Schema,
+    batches: Iterable[pa.RecordBatch],
+    marks: Marks | None = None,
+    sheet: Sheet = Sheet(),
+) -> None:
+    """Text is always a text cell. Rows that a sheet has no room for go on in another."""
     from xlsxwriter import Workbook
+    from xlsxwriter.exceptions import FileCreateError
 
-    with Workbook(path, {"constant_memory": True}) as book:
-        bold = book.add_format({"bold": True})
-        shapes = {date: "yyyy-mm-dd", datetime: "yyyy-mm-dd hh:mm:ss", None: "General"}
-        formats = {
-            (kind, marked): book.add_format({"num_format": shape} | ({"bg_color": "#FFE699"} if marked else {}))
-            for kind, shape in shapes.items()
-            for marked in (False, True)
-        }
+    if len(schema) > _SHEET_COLUMNS:
+        raise DataError(
+            f"A sheet holds {_SHEET_COLUMNS:,} columns, and there are {len(schema):,}. Use .csv or .parquet."
+        )
+    try:
+        with (
+            TemporaryDirectory(prefix="dwtools-") as scratch,
+            Workbook(path, {"constant_memory": True, "use_zip64": True, "tmpdir": scratch}) as book,
+        ):
+            book.set_properties({"created": _CREATED})
+            _fill(book, schema.names, (row for batch in batches for row in batch.to_pylist()), marks, sheet)
+    except FileCreateError as error:
+        raise error.args[0] from None  # the system's own, which may say that the disk is full
 
-        def new_sheet() -> Any:
-            sheet = book.add_worksheet()
-            sheet.freeze_panes(1, 0)
-            sheet.set_column(0, len(schema) - 1, 19)
-            for i, name in enumerate(schema.names):
-                sheet.write_string(0, i, name, bold)
-            return sheet
 
-        sheet, line = new_sheet(), 0
-        for row in (row for batch in batches for row in batch.to_pylist()):
-            sheet, line = (sheet, line + 1) if line + 1 < _SHEET_ROWS else (new_sheet(), 1)
-            marked = marks(row) if marks else ()
-            for i, (name, value) in enumerate(row.items()):
-                cell = value if _excel_holds(value) else to_text(value)
-                style = formats[type(cell) if isinstance(cell, date) else None, name in marked]
-                if isinstance(cell, str) and len(cell) > _CELL_CHARACTERS:
-                    raise DataError(f"Column {name!r} holds text too long for a workbook's cell. Use .csv or .parquet.")
-                (sheet.write_string if isinstance(cell, str) else sheet.write)(line, i, cell, style)
+def _fill(book: Any, names: Sequence[str], rows: Iterable[dict[str, Any]], marks: Marks | None, sheet: Sheet) -> None:
+    bold = book.add_format({"bold": True})
+    usual: dict[type, str] = {date: "yyyy-mm-dd", datetime: "yyyy-mm-dd hh:mm:ss"}
+
+    @cache
+    def style(shape: str, is_marked: bool) -> Any:
+        return book.add_format({"num_format": shape} | ({"bg_color": "#FFE699"} if is_marked else {}))
+
+    def put(page: Any, line: int, i: int, cell: Any, format: Any) -> None:
+        if (page.write_string if isinstance(cell, str) else page.write)(line, i, cell, format):  # it was cut
+            raise DataError(
+                f"Column {names[i][:80]!r} holds text too long for a workbook's cell. Use .csv or .parquet."
+            )
+
+    def new_page() -> tuple[Any, int]:
+        page = book.add_worksheet(None if book.worksheets() else sheet.name)
+        page.set_column(0, len(names) - 1, 19)
+        if sheet.has_header:
+            page.freeze_panes(1, 0)
+            for i, name in enumerate(names):
+                put(page, 0, i, name, bold)
+        return page, int(sheet.has_header)
+
+    page, line = new_page()
+    for row in rows:
+        if line == SHEET_ROWS:
+            page, line = new_page()
+        marked = marks(row) if marks else ()
+        for i, (name, value) in enumerate(row.items()):
+            cell = value if sheet.shapes or _excel_holds(value) else to_text(value)
+            shape = sheet.shapes[i] if sheet.shapes else usual.get(type(cell), "General")
+            put(page, line, i, cell, style(shape, name in marked))
+        line += 1
 
 
 def _excel_holds(value: Any) -> bool:
@@ -95,5 +139,5 @@ def _excel_holds(value: Any) -> bool:
         return value.year > 1900 and not getattr(value, "tzinfo", None) and not getattr(value, "microsecond", 0)
     if isinstance(value, int | float | Decimal) and not isinstance(value, bool):
         number = Decimal(str(value))
-        return number.is_finite() and len("".join(map(str, number.as_tuple().digits)).strip("0")) <= _EXCEL_DIGITS
+        return number.is_finite() and len("".join(map(str, number.as_tuple().digits)).strip("0")) <= EXCEL_DIGITS
     return value is None or isinstance(value, bool)

@@ -1,0 +1,1 @@
+"""Writing files in the layout that a receiver demands."""

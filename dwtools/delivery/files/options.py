@@ -1,0 +1,171 @@
+"""What a receiver asks of a file. An option that `dw.read` has too means the same there."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from dwtools.config.options import Names, Options
+from dwtools.core.errors import ConfigError
+from dwtools.core.types import INTEGER, MAX_DIGITS, TIMESTAMP, parse_type
+from dwtools.tables.files.options import _encoding
+
+Format = Literal["csv", "fixed", "jsonl", "excel", "parquet"]
+Character = Annotated[str, Field(min_length=1, max_length=1)]
+
+NARROW = {"int16": INTEGER, "int32": INTEGER, "timestamp_ms": TIMESTAMP}  # Parquet's own, and what each narrows
+DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t", ".psv": "|", ".txt": ",", ".dat": ","}
+_SUFFIXES: dict[str, Format] = {".jsonl": "jsonl", ".ndjson": "jsonl", ".xlsx": "excel"}
+_SUFFIXES |= {".parquet": "parquet", ".pq": "parquet"}
+
+_ALWAYS = {"format", "columns", "order", "control", "totals", "source", "value", "type"}
+_SPELLED = {"date_format", "timestamp_format", "booleans", "decimals"}
+_TEXT = {*_SPELLED, "encoding", "bom", "line_end"}
+_FLAT = {*_TEXT, "header", "null_text", "decimal", "width", "align", "pad", "sign", "implied"}
+_APPLY = {  # the options of a file, and of its columns
+    "csv": {*_FLAT, "delimiter", "quote", "quoting", "escape", "formulas"},
+    "fixed": _FLAT,
+    "jsonl": _TEXT,
+    "excel": {*_SPELLED, "header", "sheet"},
+    "parquet": _SPELLED,
+}
+
+
+def _type(given: Any) -> str:
+    name = getattr(given, "__name__", None) or str(given)
+    return name if name in NARROW else str(parse_type(name))
+
+
+def _different(pair: tuple[str, str]) -> tuple[str, str]:
+    if pair[0].strip() == pair[1].strip():
+        raise ValueError("give one text for true and another for false")
+    return pair
+
+
+Booleans = Annotated[tuple[str, str], AfterValidator(_different)]
+
+
+class ColumnOptions(Options):
+    source: Annotated[str | None, Field(alias="from")] = None
+    value: str | None = None
+    type: Annotated[str, BeforeValidator(_type)] | None = None
+    width: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
+    align: Literal["left", "right"] | None = None
+    pad: Character | None = None
+    decimals: Annotated[int, Field(ge=0, le=MAX_DIGITS)] | None = None
+    implied: bool = False
+    sign: Literal["leading", "trailing", "none"] | None = None
+    date_format: str | None = None
+    booleans: Booleans | None = None
+    null_text: str | None = None
+
+    @property
+    def is_constant(self) -> bool:
+        return "value" in self.model_fields_set
+
+    @property
+    def is_formatted(self) -> bool:
+        return self.decimals is not None or bool(self.sign or self.date_format or self.booleans)
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.is_constant and (self.source or self.type not in (None, "text") or self.is_formatted):
+            raise ConfigError("value= is text that is written as it is. Leave out from=, type= and any format.")
+        if self.implied and self.decimals is None:
+            raise ConfigError("implied= leaves out the decimal mark. Say where it would be, with decimals=.")
+        if (self.pad or self.align) and not self.width:
+            raise ConfigError("pad= and align= fill a width. Give width= too.")
+        return self
+
+
+def _columns(given: Any) -> Any:
+    """A list of names, or each name with its source's name or its options."""
+    if isinstance(given, str):
+        given = [given]
+    if isinstance(given, list | tuple) and all(isinstance(name, str) for name in given):
+        if twice := [name for name, count in Counter(given).items() if count > 1]:
+            raise ValueError(f"it names {twice[0]!r} twice")
+        given = dict.fromkeys(given)
+    if not isinstance(given, dict) or not given:
+        raise ValueError("give a list of names, or a mapping from each name in the file to its source or its options")
+    specs = {str(name): {"from": spec} if isinstance(spec, str) else spec for name, spec in given.items()}
+    return {name: ColumnOptions.check(f"column {name!r}", {} if spec is None else spec) for name, spec in specs.items()}
+
+
+class Layout(Options):
+    format: Format | None = None
+    columns: Annotated[dict[str, ColumnOptions], BeforeValidator(_columns)] | None = None
+    order: Names = ()
+    header: bool | None = None
+    encoding: Annotated[str, AfterValidator(_encoding)] = "utf-8"
+    bom: bool | None = None
+    line_end: Literal["\n", "\r\n", "\r", ""] = "\n"
+    delimiter: Character = ","
+    quote: Annotated[str, Field(max_length=1)] = '"'
+    quoting: Literal["minimal", "text", "all"] = "minimal"
+    escape: Character | None = None
+    formulas: Literal["refuse", "escape", "keep"] = "refuse"
+    null_text: str = ""
+    decimal: Literal[".", ","] = "."
+    date_format: str | None = None
+    timestamp_format: str | None = None
+    booleans: Booleans | None = None
+    sheet: str | None = None
+    control: bool = True
+    totals: Names = ()
+
+    @classmethod
+    def of(cls, path: Path, given: dict[str, Any]) -> "Layout":
+        """Checked, with the format, delimiter and header that the file's name and columns imply."""
+        layout = cls.check(path.name, given)
+        suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+        format = layout.format or _SUFFIXES.get(suffix) or layout._text_format(suffix)
+        if format is None:
+            raise ConfigError(
+                f"The name {path.name} does not tell its format. Set format= to one of {', '.join(_APPLY)}."
+            )
+        header = format in ("csv", "excel") if layout.header is None else layout.header
+        implied: dict[str, Any] = {"format": format, "header": header}
+        if "delimiter" not in given and format == "csv":
+            implied["delimiter"] = DELIMITERS.get(suffix, ",")
+        layout = layout.model_copy(update=implied)
+        if problem := layout._misplaced(set(given)) or layout._conflict(path):
+            raise ConfigError(f"{path.name}: {problem}")
+        return layout
+
+    def _text_format(self, suffix: str) -> Format | None:
+        if "delimiter" in self.model_fields_set or suffix in DELIMITERS.keys() - {".txt", ".dat"}:
+            return "csv"
+        if any(column.width for column in (self.columns or {}).values()):
+            return "fixed"
+        return "csv" if suffix in DELIMITERS else None
+
+    def _misplaced(self, given: set[str]) -> str | None:
+        allowed = _ALWAYS | _APPLY[str(self.format)]
+        if unused := given - allowed:
+            return f"{min(unused)}= does not apply to the format {self.format}. Leave it out."
+        if self.format == "fixed" and not self.columns:
+            return "fixed width needs columns=, such as columns={'code': {'width': 7}}."
+        for name, column in (self.columns or {}).items():
+            if unused := column.model_fields_set - allowed:
+                return f"{min(unused)}=, of column {name!r}, does not apply to the format {self.format}. Leave it out."
+            if self.format == "fixed" and not column.width:
+                return f"column {name!r} has no width=, which each column of a fixed-width file needs."
+            if column.type in NARROW and self.format != "parquet":
+                return f"column {name!r} has the type {column.type}, which only Parquet has. Use {NARROW[column.type]}."
+        return None
+
+    def _conflict(self, path: Path) -> str | None:
+        marks = [self.delimiter, self.quote, "" if self.escape == self.quote else self.escape or ""]
+        if len(set(marks := [*filter(None, marks), "\r", "\n"])) < len(marks):
+            return "delimiter=, quote= and escape= must differ from each other, and from a line break."
+        if not self.quote and self.quoting != "minimal":
+            return f'quoting="{self.quoting}" needs a quote, and quote="" says that there is none. Leave one out.'
+        if not self.line_end and self.format != "fixed":
+            return 'only fixed width can do without a line end. Set line_end= to "\\n" or "\\r\\n".'
+        if self.totals and not self.control:
+            return "totals= go in the control file, which control=False leaves out. Leave one out."
+        if path.suffix.lower() == ".gz" and self.format in ("excel", "parquet"):
+            return f"the format {self.format} is compressed already. Leave .gz out of the name."
+        return None

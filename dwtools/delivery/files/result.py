@@ -1,0 +1,72 @@
+"""What writing one file, or several, comes to."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from dwtools.core.names import plural
+from dwtools.display import Result, size
+
+
+@dataclass(frozen=True)
+class Written:
+    """A column of the file."""
+
+    name: str
+    source: str | None  # none for a constant
+    type: str
+    format: str
+    position: tuple[int, int] | None  # in fixed width: the first and the last, counting from 1
+
+
+@dataclass(frozen=True, repr=False)
+class Propagation(Result):
+    template = "propagation"
+
+    source: str
+    path: Path
+    format: str
+    rows: int
+    bytes: int
+    sha256: str
+    control: Path | None
+    columns: tuple[Written, ...]
+    totals: Mapping[str, str]  # masked for a sensitive column
+
+    @property
+    def ok(self) -> bool:
+        """A file that could not be written is an error."""
+        return True
+
+    def to_dict(self) -> dict[str, Any]:
+        paths = {"path": str(self.path), "control": self.control and str(self.control)}
+        return (
+            vars(self) | paths | {"ok": True, "columns": list(map(asdict, self.columns)), "totals": dict(self.totals)}
+        )
+
+    def __str__(self) -> str:
+        return f"{self.path.name}: wrote {plural(self.rows, 'row')} from {self.source}, {size(self.bytes)}"
+
+
+@dataclass(frozen=True, repr=False)
+class Propagations(Result):
+    template = "propagations"
+
+    written: Mapping[str, Propagation]  # by their declared names
+    failed: Mapping[str, str]  # each with the reason
+
+    @property
+    def ok(self) -> bool:
+        return not self.failed
+
+    def to_dict(self) -> dict[str, Any]:
+        written = {name: each.to_dict() for name, each in self.written.items()}
+        return {"ok": self.ok, "written": written, "failed": dict(self.failed)}
+
+    def __str__(self) -> str:
+        if not self.failed:
+            rows = sum(each.rows for each in self.written.values())
+            return f"Wrote {plural(len(self.written), 'file')}, with {plural(rows, 'row')}"
+        total = plural(len(self.written) + len(self.failed), "file")
+        return f"{len(self.failed)} of {total} could not be written: {', '.join(self.failed)}"
