@@ -1,5 +1,7 @@
 """Every kind of load, by the name of its function, which is also its `kind` in a plan."""
 
+from dwtools.conforming.matching.dedupe import DEDUPE
+from dwtools.conforming.mapping.steps import CONSOLIDATE
 from dwtools.dimensions.hierarchies.hierarchy import HIERARCHY
 from dwtools.dimensions.scd import SCD
 from dwtools.dimensions.special.calendar import DATE_DIMENSION
@@ -37,5 +39,7 @@ KINDS: dict[str, LoadKind] = {
         HIERARCHY,
         AGGREGATE,
         CUBE,
+        CONSOLIDATE,
+        DEDUPE,
     )
 }

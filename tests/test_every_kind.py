@@ -16,6 +16,10 @@ from dwtools.loading import write
 PEOPLE = {"person_key": {"table": "scd", "on": "person"}}
 VISITS = {"from": "ehr:visits", "at": "came", "dimensions": PEOPLE}
 TOTALS = {"from": "wh:fact", "by": ["ward", "person_key.city"], "measures": {"paid": "sum(paid)"}}
+MAPPING = """source,table,column,target table,target column,type,key
+ehr,visits,id,consolidate,visit_key,,x
+ehr,visits,paid,consolidate,paid,"decimal(9,2)",
+"""
 
 
 def entries(night):
@@ -40,6 +44,8 @@ def entries(night):
         "static_dimension": {"key": "id", "rows": [{"id": n, "night": night} for n in range(night + 2)]},
         "date_dimension": {"start": "2026-03-01", "end": f"2026-03-0{night + 2}"},
         "time_dimension": {},
+        "consolidate": {"from": "mapping.csv"},
+        "dedupe": {"from": "ehr:visits", "exact": "came", "survive": {"paid": "latest"}, "updated": "stamp"},
     }
 
 
@@ -144,6 +150,7 @@ def test_every_kind_is_here():
 def test_killed_rerun_and_repaired(new_db, write, engine, kinds, stop):
     ehr, db, fresh = new_db("duckdb"), new_db(engine), new_db("duckdb")
     write("params/connections.yml", f"ehr: {ehr.spelled}\nwh: {db.spelled}\nfresh: {fresh.spelled}\n")
+    write("mapping.csv", MAPPING)
     ehr.run(*NIGHTS[0])
     for table in plan(0, kinds):
         assert table.load().inserted

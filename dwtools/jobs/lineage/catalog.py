@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from dwtools.conforming.matching.planner import BESIDE
 from dwtools.core.errors import Error
 from dwtools.dialects import TableName
 from dwtools.jobs.plan import Plan
@@ -13,7 +14,11 @@ from dwtools.ledger.lookups import Reference, read_references
 from dwtools.tables import Database
 from dwtools.tables.database import locate, table_name
 
-_BESIDE = {"bridge": ("{}_owners",), "hierarchy": ("{}_closure",)}  # a dimension records its own
+_BESIDE = {
+    "bridge": ("{}_owners",),
+    "hierarchy": ("{}_closure",),
+    "dedupe": tuple(BESIDE),
+}  # a dimension records its own
 _DEFAULT_SCHEMAS = ("main", "public", "dbo")
 
 

@@ -1,7 +1,9 @@
 """What each kind of load makes of its input's columns. A column that no rule names is copied, if the input has it."""
 
 from collections.abc import Callable
+from typing import Any
 
+from dwtools.core.names import is_ours
 from dwtools.jobs.lineage.graph import MADE, Node, Origin, used
 from dwtools.jobs.lineage.making import Columns, Making
 from dwtools.jobs.lineage.sql import columns_in
@@ -131,6 +133,34 @@ def _bridge(m: Making) -> None:
         m.set(_PERIOD, [o for o in periods if o.node.column in known] or [Origin(Node(MADE), how="always")])
 
 
+def _dedupe(m: Making) -> None:
+    options, key = m.options, m.stored.key
+    names = [name for name in m.stored.read if not is_ours(name) and name.casefold() not in key]
+    roles = options.match or {}
+    matched = [] if options.match is False else [*names, *roles]  # any column may be found to have a role
+    ignored = {name.casefold() for name, role in roles.items() if role == "ignore"}
+    steering = [*(n for rule in options.exact for n in rule), *(n for n in matched if n.casefold() not in ignored)]
+    matches = m.steer("matches rows", *steering)
+    id, keys = [*used(m.of(*key), "cluster id"), *matches], {name: m.of(name) for name in key}
+    source = options.source_column or ("dw_source" if "dw_source" in m.stored.read else None)
+    picks = m.steer("picks the survivor", options.updated, source if options.priority else None)
+    m.rows += matches
+    m.columns |= {name.casefold(): [*used(m.of(name), "surviving value"), *picks] for name in names}
+    m.set(options.cluster, id)
+    m.beside["_clusters"] = keys | {"dw_cluster": id}
+    m.beside["_retired"] = keys | {"dw_cluster": id, "dw_retired": id}
+    m.beside["_origins"] = keys | {"dw_cluster": id} | ({"dw_source": m.of(source)} if source else {})
+    m.beside["_decisions"] = {name + side: origins for name, origins in keys.items() for side in ("_1", "_2")}
+
+
+def _consolidated(m: Making) -> None:
+    source: Any = m.table.source
+    m.set("dw_record", m.of(source.goal.key.name))
+    for field in source.goal.references:
+        parent = m.other(field.parent, source.stage.mapping.goals[field.parent].key.name, "crosswalk", "value")
+        m.set(field.name, [*m.steer("crosswalk", field.name), parent])
+
+
 RULES: dict[str, Callable[[Making], None]] = {
     **dict.fromkeys(("load", "fact", "replicate", "date_dimension", "time_dimension"), _copy),
     **dict.fromkeys(("scd", "static_dimension", "sheet_dimension", "rollup"), _history),
@@ -143,4 +173,6 @@ RULES: dict[str, Callable[[Making], None]] = {
     "accumulating_snapshot": _accumulating,
     "periodic_snapshot": _periodic,
     "bridge": _bridge,
+    "consolidate": _consolidated,
+    "dedupe": _dedupe,
 }

@@ -1,0 +1,1 @@
+"""Making many sources into one: mappings, and matching the rows that stand for one entity."""

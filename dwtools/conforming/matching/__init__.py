@@ -1,0 +1,1 @@
+"""Finding the rows that stand for one entity, and the record that survives them."""

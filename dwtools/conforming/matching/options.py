@@ -1,0 +1,87 @@
+"""What `dw.dedupe` can be told, in Python and in the plan alike."""
+
+import os
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import BeforeValidator, Field, PlainValidator, model_validator
+
+from dwtools.config.options import Names
+from dwtools.core.errors import ConfigError
+from dwtools.core.names import suggest
+from dwtools.loading.options import PARTIAL, LoadOptions
+from dwtools.tables import as_table
+
+CLUSTER = "dw_cluster"
+SOURCE = "dw_source"
+
+Role = Literal[
+    "name",
+    "given_name",
+    "middle_name",
+    "surname",
+    "suffix",
+    "birth_date",
+    "sex",
+    "company",
+    "address",
+    "city",
+    "postcode",
+    "email",
+    "phone",
+    "identifier",
+    "ignore",
+]
+Rule = Literal["priority", "latest", "frequent", "complete"]
+
+
+def _rules(given: Any) -> Any:
+    """A flat list is one rule: the reading under which fewer rows merge."""
+    if isinstance(given, str) or (given and isinstance(given, list | tuple) and all(isinstance(n, str) for n in given)):
+        return (given,)
+    return given
+
+
+def _each_of(known: tuple[str, ...], noun: str, given: Any) -> Any:
+    for word in given.values() if isinstance(given, dict) else ():
+        if word not in known:
+            raise ConfigError(f"There is no {noun} {word!r}. {suggest(str(word), known)}")
+    return given
+
+
+def _match(given: Any) -> Any:
+    if not isinstance(given, bool | dict):
+        raise ValueError("it should be False, or give columns their roles, as in {'col1': 'surname'}")
+    return _each_of(get_args(Role), "role", {} if given is True else given)
+
+
+def _sheet(given: Any) -> Any:
+    return given if given is None else os.fspath(given) if isinstance(given, str | os.PathLike) else as_table(given)
+
+
+class DedupeOptions(LoadOptions):
+    function = "dedupe"
+    unsuited = (*PARTIAL, "missing")
+
+    missing: Literal["delete", "keep"] | None = "delete"
+    cluster: Annotated[str, Field(min_length=1)] = CLUSTER
+    exact: Annotated[tuple[Annotated[Names, Field(min_length=1)], ...], BeforeValidator(_rules)] = ()
+    match: Annotated[Literal[False] | dict[str, Role], BeforeValidator(_match)] = {}  # noqa: RUF012
+    threshold: Annotated[float, Field(ge=0.5, lt=1)] = 0.95
+    survive: Annotated[dict[str, Rule], BeforeValidator(lambda given: _each_of(get_args(Rule), "rule", given))] = {}  # noqa: RUF012
+    priority: Names = ()
+    source_column: str | None = None
+    updated: str | None = None
+    reviewed: Annotated[Any, PlainValidator(_sheet)] = None
+
+    @model_validator(mode="after")
+    def _rules_have_their_columns(self) -> Self:
+        if "latest" in self.survive.values() and not self.updated:
+            raise ConfigError("The rule 'latest' needs to know when each row changed. Name that column with updated=.")
+        if "priority" in self.survive.values() and not self.priority:
+            raise ConfigError("The rule 'priority' needs the sources, best first. List them in priority=.")
+        return self
+
+    @property
+    def lasting(self) -> dict[str, Any]:
+        """The sheet is not among them: its decisions are kept instead."""
+        return super(DedupeOptions, self.model_copy(update={"reviewed": None})).lasting

@@ -1,0 +1,46 @@
+"""The rows to be matched, numbered in the order of their keys, so that no result depends on their own order."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from dwtools.core.errors import ConfigError
+from dwtools.core.names import is_ours, resolve
+from dwtools.core.types import Column
+from dwtools.dialects import Expression, Workspace, canonical
+
+N = "dw__n"  # from 1
+
+
+@dataclass(frozen=True)
+class Records:
+    workspace: Workspace
+    label: str
+    rows: sa.FromClause
+    columns: tuple[Column, ...]
+    key: tuple[Column, ...]
+    count: int
+
+    @classmethod
+    def of(
+        cls, workspace: Workspace, label: str, rows: sa.FromClause, columns: Sequence[Column], key: Sequence[Column]
+    ) -> "Records":
+        """No two of the `rows` have one key."""
+        if not key:
+            raise ConfigError(f"{label} has no primary key, and dw.dedupe must tell its rows apart. Name key=.")
+        number = sa.func.row_number().over(order_by=[rows.c[column.name] for column in key])
+        kept = workspace.keep(sa.select(*(rows.c[column.name] for column in columns), number.label(N)))
+        return cls(workspace, label, kept, tuple(columns), tuple(key), workspace.count(kept))
+
+    @property
+    def attributes(self) -> list[Column]:
+        """The columns that describe the entity. Only they are matched by default, and only they survive."""
+        return [column for column in self.columns if column not in self.key and not is_ours(column.name)]
+
+    def column(self, name: str, option: str) -> Column:
+        by_name = {column.name: column for column in self.columns}
+        return by_name[resolve(name, by_name, option, self.label)]
+
+    def text(self, column: Column) -> Expression:
+        return canonical(self.rows.c[column.name], column.type)
