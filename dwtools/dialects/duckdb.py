@@ -8,17 +8,17 @@ import re
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import duckdb
 import pyarrow as pa
 import sqlalchemy as sa
 
 from dwtools.core.address import Address
-from dwtools.core.errors import ConfigError, DataError
+from dwtools.core.errors import ConfigError, DataError, EngineError
 from dwtools.core.progress import track
 from dwtools.core.types import INTEGER, TEXT, Column, Type
 from dwtools.dialects.duckdb_sql import as_text, canonical, cast, column_of, exactly, quote, raw_parts, spell, to_sql
@@ -28,6 +28,7 @@ from dwtools.dialects.values import rows_of
 
 _BATCH_ROWS = 65_536
 _WIDE = 40
+_FRUGAL_THREADS, _FRUGAL_MEGABYTES = 4, 256  # for each thread
 # No extension is fetched from the network, and no Python variable is mistaken for a table.
 _SETTINGS = """SET autoinstall_known_extensions = false; SET python_enable_replacements = false;
 SET TimeZone = 'UTC'; SET Calendar = 'gregorian'; SELECT current_setting('enable_progress_bar')"""
@@ -36,6 +37,7 @@ _TRANSIENT = re.compile(
     r"^TransactionContext Error.*[Cc]onflict|No space left on device|Disk quota exceeded|enough space"
 )
 _OPENING = threading.RLock()  # a file that one thread is closing cannot be opened by another
+Done = TypeVar("Done")
 
 
 class Workspace(Session):
@@ -48,6 +50,20 @@ class Workspace(Session):
     @classmethod
     def in_memory(cls) -> Workspace:
         return cls(Address("local work", sa.URL.create("duckdb")), write=True, wait=0)
+
+    @classmethod
+    def frugally(cls, work: Callable[[Workspace], Done]) -> Done:
+        """Work in little memory, with the rest on disk. If rows are too wide for that, it starts again with all."""
+        try:
+            with closing(cls.in_memory()) as workspace:
+                threads = min(workspace.scalar(sa.select(sa.func.current_setting("threads"))), _FRUGAL_THREADS)
+                workspace._run(f"SET threads = {threads}; SET memory_limit = '{threads * _FRUGAL_MEGABYTES}MB'")
+                return work(workspace)
+        except EngineError as error:
+            if "Out of Memory" not in str(error):
+                raise
+        with closing(cls.in_memory()) as workspace:
+            return work(workspace)
 
     @cached_property
     def folder(self) -> Path:
@@ -102,6 +118,12 @@ class Workspace(Session):
                 raise DataError(f"{names} cannot be read as parquet: it is damaged. Export it again.") from None
             quotes_values = not isinstance(error, _WITHOUT_VALUES)
             raise self._failure(str(error), quotes_values=quotes_values, is_transient=_is_transient(error)) from None
+
+    @contextmanager
+    def lent(self) -> Iterator[duckdb.DuckDBPyConnection]:
+        """The connection itself, for a library that writes its own SQL. Its errors are scrubbed as ours are."""
+        with self._errors():
+            yield self._connection
 
     def _run(self, sql: str) -> Any:
         with self._errors():

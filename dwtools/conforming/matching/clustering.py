@@ -29,6 +29,8 @@ class Evidence:
     pairs: Sequence[Scored] = ()  # the weightiest first
     filled: Sequence[int] = ()  # by a record's number, the fields that it has, as bits
     judge: Judge = lambda levels, shared: None
+    compared: int = 0  # pairs, with those that weighed too little to be kept
+    settled: Sequence[str] = ()  # the doubts that are no question for a steward
 
 
 @dataclass
@@ -103,7 +105,7 @@ def cluster(
         roots = frozenset((clusters.root(pair.one), clusters.root(pair.other)))
         if pair.weight >= shows and len(roots) == 2 and roots not in doubtful and not clusters.is_barred(*roots):
             doubtful[roots] = pair, clusters.doubt(*roots) or (TORN if pair.weight >= merges else UNSURE)
-    return clusters, list(doubtful.values())
+    return clusters, [(pair, why) for pair, why in doubtful.values() if why not in evidence.settled]
 
 
 def _grow(evidence: Evidence, sure: Sequence[Link], apart: Sequence[Link], waiting: Sequence[Scored]) -> Clusters:

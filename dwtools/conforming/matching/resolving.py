@@ -11,6 +11,8 @@ from dwtools.conforming.matching.decisions import DECISION, ONE, OTHER, SAME, De
 from dwtools.conforming.matching.exact import exact_links
 from dwtools.conforming.matching.options import DedupeOptions, Role
 from dwtools.conforming.matching.records import N, Records
+from dwtools.conforming.matching.roles import find_roles
+from dwtools.conforming.matching.scoring import gather
 from dwtools.core.names import plural
 
 GROUP = "dw__group"  # the number of a cluster's first record
@@ -37,9 +39,8 @@ def resolve_records(records: Records, options: DedupeOptions, decisions: Decisio
     known = [(one, other, word) for one, other, word in said if one and other]
     same, apart = ([(a, b) for a, b, word in known if (word == SAME) == wanted] for wanted in (True, False))
 
-    roles: dict[str, Role] = {}
-    evidence, compared = Evidence(), 0
-    # MATCHING
+    roles = find_roles(records, options)
+    evidence = gather(records, roles) if roles and records.count > 1 else Evidence()
     clusters, doubts = cluster(evidence, [*same, *links], apart, _bits(options.threshold), _bits(_SHOWN))
 
     firsts, rows = clusters.firsts(), records.rows
@@ -62,7 +63,7 @@ def resolve_records(records: Records, options: DedupeOptions, decisions: Decisio
         f"{plural(len(said) - len(known), 'decision')} named a key that the source lacks.": len(said) - len(known),
     }
     told = tuple(note for note, applies in notes.items() if applies)
-    return Resolution(records, workspace.keep(groups), doubtful, decisions, decided, roles, compared, told)
+    return Resolution(records, workspace.keep(groups), doubtful, decisions, decided, roles, evidence.compared, told)
 
 
 def _bits(probability: float) -> float:

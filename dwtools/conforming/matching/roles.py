@@ -1,0 +1,88 @@
+"""Each column's role in matching: as the user gives it, else as its name says, else as its values show."""
+
+from collections.abc import Mapping, Sequence
+
+import sqlalchemy as sa
+
+from dwtools.conforming.matching.exact import folded
+from dwtools.conforming.matching.headings import heading_words, role_by_heading
+from dwtools.conforming.matching.options import DedupeOptions, Role
+from dwtools.conforming.matching.records import N, Records
+from dwtools.conforming.matching.sniffing import Sample, roles_by_values
+from dwtools.core.errors import ConfigError
+from dwtools.core.names import find
+from dwtools.core.types import Column, Kind
+
+_SAMPLED = 1000
+_MANY = ("address", "email", "phone", "identifier", "surname", "ignore")  # the roles that several columns can share
+_PERSONAL = ("name", "given_name", "middle_name", "surname", "suffix", "birth_date", "sex")
+_UNMATCHED = (Kind.BOOLEAN, Kind.BINARY, Kind.TIME)
+
+
+def find_roles(records: Records, options: DedupeOptions) -> dict[str, Role]:
+    """The columns to match on, in the table's order."""
+    if options.match is False:
+        return {}
+    given = {records.column(name, "match").name: role for name, role in options.match.items()}
+    for role in dict.fromkeys(given.values()):
+        if role not in _MANY and len(names := [name for name in given if given[name] == role]) > 1:
+            raise ConfigError(f"match= gives the role {role!r} to both {names[0]!r} and {names[1]!r}. Keep one.")
+    spoken_for = [*given, *filter(None, (options.updated, options.source_column))]
+    free = [c for c in records.attributes if not find(c.name, spoken_for) and c.type.kind not in _UNMATCHED]
+    samples = _samples(records, free)
+
+    found, unnamed = dict(given), {}
+    for name, sample in sorted(samples.items(), key=lambda each: -each[1].filled):
+        if (role := role_by_heading(name)) is None:
+            unnamed[name] = sample
+        elif sample.filled and (role in _MANY or role not in found.values()):
+            found[name] = role
+    _settle_name(found, given, samples)
+    order = [column.name for column in records.columns]
+    found |= roles_by_values({n: samples[n] for n in samples if n in unnamed}, found, order)
+    dropped = _of_another_entity(found, samples)
+    return {n: found[n] for n in order if found.get(n, "ignore") != "ignore" and (n in given or n not in dropped)}
+
+
+def _samples(records: Records, columns: Sequence[Column]) -> dict[str, Sample]:
+    if not columns:
+        return {}
+    texts, workspace = [records.text(column) for column in columns], records.workspace
+    (counts,) = workspace.fetch(sa.select(*(sa.func.count(v) for text in texts for v in (text, text.distinct()))))
+    # Runs of rows from all through the table, since sources may alternate or follow one another.
+    is_sampled = sa.func.hash(records.rows.c[N]).op("%")(records.count // _SAMPLED + 1) == 0
+    some = workspace.keep(sa.select(*(t.label(f"c{i}") for i, t in enumerate(texts))).where(is_sampled))
+    rows = workspace.fetch(sa.select(*map(folded, some.c)))
+    return {
+        column.name: Sample([row[i] for row in rows if row[i]], counts[2 * i], counts[2 * i + 1])
+        for i, column in enumerate(columns)
+    }
+
+
+def _settle_name(found: dict[str, Role], given: Mapping[str, Role], samples: Mapping[str, Sample]) -> None:
+    """A column called just "name" may be a firm's, or the half of a person's that no other column has."""
+    for name in [name for name, role in found.items() if role == "name" and name not in given]:
+        halves, sample = {"given_name", "surname"} & set(found.values()), samples[name]
+        if sample.is_firms and "company" not in found.values():
+            found[name] = "company"
+        elif len(halves) == 2:
+            found[name] = "ignore"
+        elif sample.phrases < 0.5:
+            is_given = halves == {"surname"} or (not halves and sample.among("given_names") > 0.3)
+            found[name] = "given_name" if is_given else "surname"
+        elif halves and sample.full_names and heading_words(name) in ("nombre", "nome"):
+            found[name] = "surname" if "given_name" in halves else "given_name"
+
+
+def _of_another_entity(found: Mapping[str, Role], samples: Mapping[str, Sample]) -> set[str]:
+    """A table with both is of firms if its people are only their contacts, and otherwise of people."""
+    firms = {name for name, role in found.items() if role == "company"}
+    people = {name for name, role in found.items() if role in _PERSONAL}
+    if not (firms and people):
+        return set()
+    if not firms <= samples.keys():  # the user named it
+        return people
+    is_filled = all(
+        samples[firm].filled >= 0.8 * samples[name].filled for firm in firms for name in people & samples.keys()
+    )
+    return people if is_filled and all("contact" in heading_words(name) for name in people) else firms

@@ -1,0 +1,44 @@
+"""Common names and words. They tell what a column holds, and a misspelt name from another name."""
+
+import re
+import unicodedata
+from functools import cache
+from importlib.resources import files
+
+TITLES = "mr|mrs|ms|miss|mx|dr|prof|sir|rev|herr|frau|mme|mlle|sra"
+SUFFIXES = "jr|jnr|junior|sr|snr|senior|ii|iii|iv"
+LEGAL_FORMS = (
+    "inc|incorporated|ltd|limited|llc|llp|plc|corp|corporation|co|company|gmbh|ag|kg|sa|sarl|sas|srl|spa|bv|nv|ab|oy|"
+    "pty|ltda"
+)
+STREET_WORDS = (
+    "street|st|road|rd|avenue|ave|av|lane|ln|drive|dr|place|pl|court|ct|crescent|cres|circuit|close|way|terrace|"
+    "boulevard|blvd|square|sq|highway|hwy|apartment|apt|flat|unit|suite|rue|calle|avenida|avda|via|rua|strasse|str|"
+    "weg|straat"
+)
+
+
+def _text(name: str) -> str:
+    return (files(__package__) / "words" / f"{name}.txt").read_text(encoding="utf-8")
+
+
+@cache
+def listed(name: str) -> frozenset[str]:
+    """The given_names, surnames or cities."""
+    return frozenset(_text(name).split())
+
+
+@cache
+def nicknames() -> dict[str, list[str]]:
+    """For each short form or other spelling, the names that it may stand for."""
+    found: dict[str, list[str]] = {}
+    for name, *forms in map(str.split, _text("nicknames").splitlines()):
+        for form in forms:
+            found.setdefault(form, []).append(name)
+    return found
+
+
+def words_of(text: str) -> list[str]:
+    """In lower case, without accents."""
+    bare = "".join(each for each in unicodedata.normalize("NFKD", text) if not unicodedata.combining(each))
+    return re.findall(r"[^\W_]+", bare.casefold())
