@@ -214,6 +214,7 @@ def test_json_lines_keep_every_digit_and_gzip_repeats():
 def test_a_workbook_has_typed_cells_and_no_formula():
     tricks = ["=1+1", "{=1+1}", "<r><t>x</t></r>", "http://example.org", "007"]
     rows = frame(*((text, Decimal("2.50"), date(2024, 3, 5), time(9), 2**60) for text in tricks), names="=t n d at big")
+    rows = rows.append_column("real", pa.array([0.1] * len(rows), pa.float32()))
     columns = dict.fromkeys(rows.column_names) | {"big": {"type": "text"}}
     book = openpyxl.load_workbook(
         dw.propagate(rows, "o.xlsx", columns=columns, sheet="In", date_format="%d.%m.%Y").path
@@ -224,6 +225,7 @@ def test_a_workbook_has_typed_cells_and_no_formula():
         (datetime(2024, 3, 5), r"dd\.mm\.yyyy"),
         (time(9), "hh:mm:ss"),
         (str(2**60), "@"),
+        (0.1, "General"),
     ]
     assert book.properties.created.year == 1980  # so a rerun has the same bytes
 
@@ -337,6 +339,8 @@ def test_each_engine_gives_the_same_file(db):
     )
     if db.engine == "duckdb":
         assert written(db.query("SELECT n FROM t ORDER BY n DESC"), header=False) == b"9007199254740993\n1\n"
+        ranked = db.query("SELECT row_number() OVER (ORDER BY n DESC) AS place, n FROM t")
+        assert written(ranked, columns="n", header=False) == b"1\n9007199254740993\n"
 
 
 def test_a_failure_leaves_the_earlier_pair_and_no_control_file_outlives_its_file(monkeypatch):
@@ -358,6 +362,12 @@ def test_a_failure_leaves_the_earlier_pair_and_no_control_file_outlives_its_file
     assert folder() == before
     dw.propagate(frame((2, "b")), "out.csv", control=False)
     assert folder().keys() == {"out.csv", ".out.csv.lock"}
+
+
+@thorough
+def test_rows_too_wide_for_little_memory_are_still_written(monkeypatch):
+    monkeypatch.setattr("dwtools.dialects.duckdb._FRUGAL_MEGABYTES", 1)
+    assert written(pa.table({"t": ["a" * 5_000_000]})) == b"t\n" + b"a" * 5_000_000 + b"\n"
 
 
 KILLED = """
@@ -445,7 +455,12 @@ def test_mistakes_are_named(name, options, message):
 
 def test_one_failing_file_does_not_stop_the_others(write):
     write("in.csv", "id\n1\n")
-    files = {"a.csv": {"from": "gone.csv"}, "in.csv": {"from": "in.csv"}, "b.csv": {}, "c.jsonl": {"from": "in.csv"}}
+    files = {
+        "a.csv": {"from": "gone.csv"},
+        "in.csv": {"from": "in.csv"},
+        "b.csv": {"from": "in.csv", "path": "c"},
+        "c.jsonl": {"from": "in.csv"},
+    }
     result = dw.propagate_all(files | {"./c.jsonl": {"from": "in.csv"}})
     assert (result.ok, Path("c.jsonl").read_text(), Path("in.csv").read_text()) == (False, '{"id":1}\n', "id\n1\n")
     assert str(result) == "4 of 5 files could not be written: a.csv, in.csv, b.csv, ./c.jsonl"

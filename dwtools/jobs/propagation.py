@@ -7,6 +7,7 @@ from typing import Any
 
 from dwtools.config.project import project_root, read_yaml
 from dwtools.core.errors import ConfigError, Error
+from dwtools.delivery.files.options import Layout
 from dwtools.delivery.files.propagate import propagate
 from dwtools.delivery.files.result import Propagations
 from dwtools.jobs.parameters import refuse_passwords, refuse_unknown, refuse_unknown_injected
@@ -42,6 +43,7 @@ def propagate_all(files: Mapping[str, Mapping[str, Any]] | None = None) -> Propa
                 raise ConfigError(f"The entry does not say where its rows are from. Write it as in {_EXAMPLE}.")
             options = {str(option): value for option, value in entry.items()}
             rows = _rows(options.pop("from"), options.pop("query", None), options.pop("file_options", None) or {})
+            Layout.check(path.name, options)  # here, since one called source or path could not even be passed
             written[name] = propagate(rows, path, **options)
         except Error as error:
             failed[name] = str(error)

@@ -8,12 +8,12 @@ import pyarrow as pa
 from sqlalchemy import func
 
 from dwtools.core.errors import ConfigError, DataError
-from dwtools.core.types import NUMBERS, Kind
+from dwtools.core.types import FLOAT, NUMBERS, REAL, TEXT, Kind
 from dwtools.delivery.files.charset import utf16_size
 from dwtools.delivery.files.options import Layout
 from dwtools.delivery.files.rows import Field, Rows
 from dwtools.delivery.files.spelling import DIRECTIVE, TIMES, booleans_of, digits, format_of, moment, spell
-from dwtools.dialects import Expression
+from dwtools.dialects import Expression, cast
 from dwtools.tables import export
 
 _NARROW = {"int16": pa.int16(), "int32": pa.int32(), "timestamp_ms": pa.timestamp("ms")}
@@ -74,7 +74,8 @@ def _cell(rows: Rows, field: Field, layout: Layout) -> tuple[Expression, str]:
             rows.refuse(field, is_beyond, f"the value is beyond a cell's range. Correct it, {_AS_TEXT}")
         places = field.type.scale if field.options.decimals is None else field.options.decimals
         is_free = kind is Kind.FLOAT and field.options.decimals is None
-        return field.value, "General" if is_free else f"0.{'0' * min(places, 30)}".rstrip(".")
+        value = cast(cast(field.value, TEXT), FLOAT) if field.type == REAL else field.value  # or 0.1 gains digits
+        return value, "General" if is_free else f"0.{'0' * min(places, 30)}".rstrip(".")
     text = spell(rows, field, layout)  # of a date, for the rules of its format
     if kind in TIMES and not is_text:
         value = moment(field)

@@ -140,7 +140,7 @@ class _Line:
         if field.type.kind is Kind.TEXT and field.source:
             touches = (func.starts_with if is_right else func.ends_with)(text, pad) & (fill != "")
             problem = f"the text {'starts' if is_right else 'ends'} with its padding, and could not be told from it."
-            self.rows.refuse(field, touches & (func.trim(text) != ""), f"{problem} Trim it in a query, or change pad=.")
+            self.rows.refuse(field, touches, f"{problem} Trim it in a query, or change pad=.")
         if not is_right:
             return self.rows.let(joined(text, fill))
         if is_number and pad == "0":

@@ -90,6 +90,8 @@ def _columns(given: Any) -> Any:
     if not isinstance(given, dict) or not given:
         raise ValueError("give a list of names, or a mapping from each name in the file to its source or its options")
     specs = {str(name): {"from": spec} if isinstance(spec, str) else spec for name, spec in given.items()}
+    if odd := [name for name, spec in specs.items() if not isinstance(spec, dict | None)]:
+        raise ValueError(f"give {odd[0]!r} its source's name, or options such as {{'width': 5}}")
     return {name: ColumnOptions.check(f"column {name!r}", {} if spec is None else spec) for name, spec in specs.items()}
 
 

@@ -1,6 +1,7 @@
 """Writing a file for a receiver whose format is not negotiable."""
 
 import os
+import re
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -18,7 +19,7 @@ from dwtools.delivery.files.reading import read_rows
 from dwtools.delivery.files.result import Propagation, Written
 from dwtools.delivery.files.rows import Field, Rows
 from dwtools.delivery.files.spelling import TIMES, booleans_of, check_options, digits, format_of
-from dwtools.dialects import Expression, as_text, cast, workspace_for
+from dwtools.dialects import Expression, Workspace, as_text, cast
 from dwtools.tables import DatabaseTable, File, Table, as_table
 from dwtools.tables.sensitive import naming, sensitive_in
 
@@ -33,22 +34,27 @@ def propagate(source: Any, path: str | os.PathLike[str], **options: Any) -> Prop
     table = as_table(source)
     target = _target(path, table)
     layout = Layout.of(target, options)
-    with turn_at(target), naming([table]), workspace_for() as workspace:  # so the later writer has the later rows
-        rows = read_rows(workspace, table, layout, target.name)
-        for field in rows.fields:
-            check_options(rows, field)
-        by_name = {field.name: field for field in rows.fields}
-        summed = [by_name[resolve(name, by_name, "totals", target.name)] for name in layout.totals]
-        sums = [_sum(rows, field) for field in summed]
-        sensitive = sensitive_in(table) if summed else None
+    with turn_at(target), naming([table]):  # before reading, so that the later writer has the later rows
+        done = Workspace.frugally(lambda workspace: _write(workspace, table, target, layout))
+        table.log_export(target, rows=done.rows, bytes=done.bytes, sha256=done.sha256)
+    return done
 
-        def write(draft: Path) -> tuple[int, dict[str, str]]:
-            _WRITERS.get(str(layout.format), lines.write_lines)(draft, rows, layout)
-            ((count, *totals),) = workspace.fetch(sa.select(sa.func.count(), *sums).select_from(rows.view()))
-            return count, {field.name: total for field, total in zip(summed, totals, strict=True)}
 
-        control = publish(target, write, layout.control)
-        table.log_export(target, rows=control.rows, bytes=control.bytes, sha256=control.sha256)
+def _write(workspace: Workspace, table: Table, target: Path, layout: Layout) -> Propagation:
+    rows = read_rows(workspace, table, layout, target.name)
+    for field in rows.fields:
+        check_options(rows, field)
+    by_name = {field.name: field for field in rows.fields}
+    summed = [by_name[resolve(name, by_name, "totals", target.name)] for name in layout.totals]
+    sums = [_sum(rows, field) for field in summed]
+    sensitive = sensitive_in(table) if summed else None
+
+    def write(draft: Path) -> tuple[int, dict[str, str]]:
+        _WRITERS.get(str(layout.format), lines.write_lines)(draft, rows, layout)
+        ((count, *totals),) = workspace.fetch(sa.select(sa.func.count(), *sums).select_from(rows.view()))
+        return count, {field.name: total for field, total in zip(summed, totals, strict=True)}
+
+    control = publish(target, write, layout.control)
     hidden = {f.name: MASK for f in summed if sensitive and (f.source in sensitive or f.name in sensitive)}
     return Propagation(
         table.label,
@@ -64,7 +70,7 @@ def propagate(source: Any, path: str | os.PathLike[str], **options: Any) -> Prop
 
 
 def _target(path: str | os.PathLike[str], table: Table) -> Path:
-    if not isinstance(path, str | os.PathLike) or "://" in os.fspath(path):
+    if not isinstance(path, str | os.PathLike) or re.search("://|\0", os.fspath(path)):
         raise ConfigError("dw.propagate writes a file on this machine. Give its path, and not a URL or a table.")
     target = Path(path).expanduser().absolute()
     if os.fspath(path).endswith(("/", os.sep)) or os.path.isdir(target):  # noqa: PTH112  # which never raises

@@ -96,7 +96,12 @@ def _is_unordered(table: Table) -> bool:
     """Whether the same rows could come in another order next time."""
     if not isinstance(table, DatabaseTable):
         return False
-    return not (isinstance(table.relation, Query) and re.search(r"(?i)\border\s+by\b", table.relation.sql))
+    if not isinstance(table.relation, Query):
+        return True
+    sql, nested = re.sub(r"""(?s)'[^']*'|"[^"]*"|--[^\n]*|/\*.*?\*/""", " ", table.relation.sql), 1
+    while nested:  # the ORDER BY of a window or a subquery does not order the result
+        sql, nested = re.subn(r"\([^()]*\)", " ", sql)
+    return not re.search(r"(?i)\border\s+by\b", sql)
 
 
 def _copies(staged: Staged, uses: Sequence[_Use]) -> tuple[Staged, dict[_Use, str]]:
