@@ -20,7 +20,7 @@ _RULES = [
     ("given birth", "surname, left(birth, 4)"),
     ("given birth", "given, left(birth, 6)"),
     ("given birth", "left(given, 2), left(surname, 2), right(birth, 4)"),
-    ("given city", "surname, left(given, 1), city"),
+    ("given city", "surname, city"),
     ("given city", "given, left(surname, 2), city"),
     ("given city", "surname, postcode"),
     ("given address", "left(surname, 3), left(street, 4)"),

@@ -57,6 +57,7 @@ def _of_people(g: _Grades, rows: int) -> str | None:
     return _first(
         {
             "The given names differ, as twins' or spouses' do.": other_name
+            or (g["given"] == APART and not (by_email and g.agrees("birth") and not g.agrees("address", "phone")))
             or (g["given"] == ALIKE and not by_email and g.agrees("address", "phone"))
             or (g["given"] in (ALIKE, NEAR) and g["email"] == UNLIKE)
             or (g["middle"] == UNLIKE and not (is_one_name and by_email)),
@@ -65,7 +66,7 @@ def _of_people(g: _Grades, rows: int) -> str | None:
             or (other_birth and not (by_email and g.agrees("given"))),
             "The sexes differ.": g["sex"] == UNLIKE and not (is_one_name and g["birth"] == SAME and by_email),
             "The identifiers differ.": g.differs("identifier")
-            and not (is_one_name and g["birth"] == SAME and g.agrees("address", "email", "phone")),
+            and not (is_one_name and g.agrees("birth") and (g.agrees("email", "phone") or g["address"] >= ALIKE)),
             "The surnames differ.": g["surname"] == UNLIKE and not by_email,
             "A household may share all that agrees.": not g.agrees("given", "birth")
             and ALIKE not in (g["given"], g["birth"])
@@ -76,8 +77,8 @@ def _of_people(g: _Grades, rows: int) -> str | None:
                 or g.differs("email", "phone", "address")
                 or not (g.agrees("city") or g["birth"] == ALIKE)
             ),
-            "The email addresses differ, and the birth dates are only alike.": g["email"] == UNLIKE
-            and g["birth"] == NEAR
+            "The email addresses differ, and the birth dates or the cities do too.": g["email"] == UNLIKE
+            and (g["birth"] == NEAR or g["city"] == UNLIKE)
             and not g.agrees("address", "phone"),
         }
     )

@@ -2,29 +2,19 @@
 
 from collections.abc import Iterator, Mapping
 
-import pyarrow as pa
 import sqlalchemy as sa
 
 from dwtools.conforming.matching.exact import folded
+from dwtools.conforming.matching.names import with_names
 from dwtools.conforming.matching.options import Role
 from dwtools.conforming.matching.records import N, Records
-from dwtools.conforming.matching.vocabulary import LEGAL_FORMS, STREET_WORDS, SUFFIXES, TITLES, listed, nicknames
+from dwtools.conforming.matching.spelling import Sql, adding, joined, plain, spaced, words
+from dwtools.conforming.matching.vocabulary import LEGAL_FORMS, STREET_WORDS
 from dwtools.dialects import Workspace
 
 ID = "unique_id"
-Sql = dict[str, str]  # expressions by name, in DuckDB's SQL
-_NOTHING = "CAST(NULL AS VARCHAR)"
 _DAY_FIRST, _MONTH_FIRST = "'%d-%m-%Y'", "'%m-%d-%Y'"
 _WORDED = "'%d-%b-%Y', '%d-%B-%Y', '%b-%d-%Y', '%B-%d-%Y'"
-
-
-def adding(workspace: Workspace, rows: sa.FromClause, *steps: Sql) -> sa.TableClause:
-    """The rows with more columns, or with some replaced. Each step can use those of the last."""
-    for step in steps:
-        kept = (column for column in rows.c if column.name not in (*step, "rowid"))
-        select = sa.select(*kept, *(sa.literal_column(sql).label(name) for name, sql in step.items())).select_from(rows)
-        rows = select.subquery()
-    return workspace.keep(sa.select(rows))
 
 
 def features(workspace: Workspace, records: Records, roles: Mapping[str, Role]) -> sa.TableClause:
@@ -36,70 +26,16 @@ def features(workspace: Workspace, records: Records, roles: Mapping[str, Role]) 
     columns: dict[str, list[str]] = {}
     for i, role in enumerate(roles.values()):
         columns.setdefault(role, []).append(f"c{i}")
-    steps = [*_names(columns), *_birth(columns), *_places(columns), *_contacts(columns), *_company(columns)]
+    steps = [*_sex(columns), *_birth(columns), *_places(columns), *_contacts(columns), *_company(columns)]
     rows = adding(workspace, rows, *steps)
-    return _with_nicknames(workspace, rows) if "given" in rows.c else rows
+    return with_names(workspace, rows, columns) if columns.keys() & {"name", "given_name", "surname"} else rows
 
 
-def _plain(text: str) -> str:
-    for letter, spelled in {"ß": "ss", "ø": "o", "æ": "ae", "ł": "l", "đ": "d", "ı": "i"}.items():
-        text = f"replace({text}, '{letter}', '{spelled}')"
-    return f"strip_accents({text})"
-
-
-def _words(text: str, without: str = "") -> str:
-    found = rf"regexp_extract_all(regexp_replace({_plain(text)}, '[''’]', '', 'g'), '[\pL\pM\pN]+')"
-    return f"list_filter({found}, lambda w: NOT regexp_full_match(w, '{without}'))" if without else found
-
-
-def _joined(words: str) -> str:
-    return f"nullif(array_to_string({words}, ''), '')"
-
-
-def _all(columns: list[str]) -> str:
-    return f"nullif(concat_ws(' ', {', '.join(columns)}), '')" if columns else _NOTHING
-
-
-def _names(columns: Mapping[str, list[str]]) -> Iterator[Sql]:
-    full, given, middle, family, suffix = (
-        _all(columns.get(role, [])) for role in ("name", "given_name", "middle_name", "surname", "suffix")
-    )
-    if "sex" in columns:
-        sexes = {"m": "m|male|man|h|homme|mannlich|masculin\\w*|1", "f": "f|female|woman|w|femme|weiblich|femen\\w*|2"}
-        cases = (f"WHEN regexp_full_match({_plain(columns['sex'][0])}, '{p}') THEN '{s}'" for s, p in sexes.items())
+def _sex(columns: Mapping[str, list[str]]) -> Iterator[Sql]:
+    sexes = {"m": r"m|male|man|h|homme|mannlich|masculin\w*|1", "f": r"f|female|woman|w|femme|weiblich|fem[ei]n\w*|2"}
+    for column in columns.get("sex", []):
+        cases = (f"WHEN regexp_full_match({plain(column)}, '{spelled}') THEN '{sex}'" for sex, spelled in sexes.items())
         yield {"sex": f"CASE {' '.join(cases)} END"}
-    if full == given == family:
-        return
-    extras, common = f"{TITLES}|{SUFFIXES}", sorted(listed("given_names"))
-    turned = rf"regexp_replace(regexp_replace({full}, ',\s*({SUFFIXES})\.?$', ''), '^([^,]+),(.+)$', '\2 \1')"
-    unhyphenated = f"replace({turned}, '-', '')"
-    yield {
-        "parts": _words(unhyphenated, extras),
-        "givens": _words(given, extras),
-        "suffix": rf"regexp_extract(concat_ws(' ', {full}, {given}, {family}, {suffix}), ' ({SUFFIXES})\b', 1)",
-    }
-    is_turned = f"len(parts) = 2 AND parts[2] IN {tuple(common)} AND parts[1] NOT IN {tuple(common)}"
-    yield {"parts": f"CASE WHEN {is_turned} THEN list_reverse(parts) ELSE parts END"} if "name" in columns else {}
-    yield {
-        "given": f"coalesce({_joined('givens')}, CASE WHEN len(parts) > 1 THEN parts[1] END)",
-        "first_given": "coalesce(givens[1], CASE WHEN len(parts) > 1 THEN parts[1] END)",
-        "middle": f"left(coalesce({_plain(middle)}, CASE WHEN len(parts) > 2 THEN parts[2] END), 1)",
-        "surname": f"coalesce({_joined(_words(family, SUFFIXES))}, parts[-1])",
-        "surnames": f"coalesce(parts[2:], {_words(family, SUFFIXES)})",
-        "suffix": "CASE WHEN suffix IN ('jr', 'jnr', 'junior', 'ii') THEN 'jr' WHEN suffix LIKE 's%' THEN 'sr' "
-        "ELSE nullif(suffix, '') END",
-    }
-    yield {
-        "whole": f"coalesce({_joined('parts')}, given || surname)",
-        "surnames": "list_filter(surnames, lambda w: length(w) > 3)",
-        "is_listed": f"coalesce(given IN {tuple(common)}, false)",
-    }
-
-
-def _with_nicknames(workspace: Workspace, rows: sa.FromClause) -> sa.TableClause:
-    known = pa.table({"form": list(nicknames()), "stands_for": list(nicknames().values())})
-    forms = workspace.receive(known.schema, known.to_batches())
-    return workspace.keep(sa.select(rows, forms.c.stands_for).outerjoin_from(rows, forms, forms.c.form == rows.c.given))
 
 
 def _birth(columns: Mapping[str, list[str]]) -> Iterator[Sql]:
@@ -128,16 +64,16 @@ def _birth(columns: Mapping[str, list[str]]) -> Iterator[Sql]:
 
 def _places(columns: Mapping[str, list[str]]) -> Iterator[Sql]:
     if "address" in columns:
-        yield {"lines": _words(f"replace({_all(columns['address'])}, 'straße', 'str')", STREET_WORDS)}
+        yield {"lines": words(f"replace({spaced(columns['address'])}, 'straße', 'str')", STREET_WORDS)}
         is_number = r"regexp_matches(w, '\d') OR length(w) = 1"
         yield {
-            "address": _joined("lines"),
+            "address": joined("lines"),
             "house": f"nullif(array_to_string(list_filter(lines, lambda w: {is_number}), ' '), '')",
-            "street": _joined(f"list_filter(lines, lambda w: NOT ({is_number}))"),
+            "street": joined(f"list_filter(lines, lambda w: NOT ({is_number}))"),
             "street_words": f"list_filter(lines, lambda w: length(w) > 4 AND NOT ({is_number}))",
         }
     if {"city", "postcode"} & columns.keys():
-        city, postcode = (_joined(_words(_all(columns.get(role, [])))) for role in ("city", "postcode"))
+        city, postcode = (joined(words(spaced(columns.get(role, [])))) for role in ("city", "postcode"))
         yield {"city": city, "postcode": f"ltrim({postcode}, '0')"}  # a column of numbers has lost its zeros
 
 
@@ -164,6 +100,6 @@ def _contacts(columns: Mapping[str, list[str]]) -> Iterator[Sql]:
 def _company(columns: Mapping[str, list[str]]) -> Iterator[Sql]:
     if "company" in columns:
         undotted = f"replace({columns['company'][0]}, '.', '')"
-        yield {"title": _words(undotted, f"{LEGAL_FORMS}|the|and|und|et")}
+        yield {"title": words(undotted, f"{LEGAL_FORMS}|the|and|und|et")}
         marks = r"list_filter(title, lambda w: length(w) < 4 OR regexp_matches(w, '\d'))"  # as in "Store 12"
-        yield {"company": _joined("title"), "marks": f"array_to_string({marks}, '')"}
+        yield {"company": joined("title"), "marks": f"array_to_string({marks}, '')"}

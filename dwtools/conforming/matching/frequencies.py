@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 from sqlalchemy import func
 
-from dwtools.conforming.matching.features import adding
+from dwtools.conforming.matching.spelling import adding
 from dwtools.dialects import Expression, Workspace
 
 # Among how many equally likely values each is believed to be drawn, before the table is seen.

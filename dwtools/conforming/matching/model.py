@@ -81,7 +81,7 @@ def _given() -> Comparison:
     established = (
         "least(bearers_l, bearers_r) >= 3 AND greatest(bearers_l, bearers_r) < 6 * least(bearers_l, bearers_r)"
     )
-    ending = _either("given_{a} IN (given_{b} || 'a', given_{b} || 'e') AND (is_listed_{a} OR NOT is_listed_{b})")
+    ending = _either("given_{a} IN (given_{b} || 'a', given_{b} || 'e') AND is_listed_{b}")
     gendered = f"{ending} OR regexp_replace(given_l, 'o$', 'a') = regexp_replace(given_r, 'o$', 'a')"
     short = _either("list_contains(stands_for_{a}, given_{b}) OR given_{a} = first_given_{b} AND length(given_{a}) > 2")
     initial = _either("length(given_{a}) = 1 AND starts_with(given_{b}, given_{a})")
@@ -100,9 +100,11 @@ def _given() -> Comparison:
             Level(NEAR, f"{short} OR {_crossed()}", 0.3, by="given"),
             Level(SILENT, "given_l IS NULL OR given_r IS NULL", 1),
             Level(RIVAL, f"is_listed_l AND is_listed_r OR {established} OR {gendered}", 0.03),
+            Level(SAME, f"{reordered} AND length(given_l) > 4 AND {_edits('given_l', 'given_r', 1)}", 0.4, by="given"),
             Level(ALIKE, f"{typo} AND NOT ({reordered}) AND ({plausible})", 0.3, by="given"),
             Level(NEAR, typo, 0.4, by="given"),
             Level(ALIKE, _garbled("given_l", "given_r"), 0.1, by="given"),
+            Level(APART, "jaccard(given_l, given_r) >= 0.5 AND NOT (is_listed_l AND is_listed_r)", 0.04, 0.05),
             Level(UNLIKE, "ELSE", 0.05),
         ],
     )
@@ -114,7 +116,8 @@ def _surname() -> Comparison:
         [
             Level(SILENT, _either("length(surname_{a}) = 1 AND starts_with(surname_{b}, surname_{a})"), 0.1, 0.02),
             Level(SAME, f"{_same('surname')} OR {_same('whole')}", 0.7, by="surname"),
-            Level(NEAR, _crossed(), 0.4, by="surname"),
+            Level(NEAR, f"whole_l IS NOT NULL AND whole_r IS NOT NULL AND {_crossed()}", 0.4, by="surname"),
+            Level(APART, _crossed(), 0.1, 0.1),  # a lone name, which has been weighed as the given one
             Level(SILENT, "surname_l IS NULL OR surname_r IS NULL", 1),
             Level(NEAR, _typo("surname_l", "surname_r"), 0.25, by="surname"),
             Level(
@@ -181,6 +184,8 @@ def comparisons(fields: Collection[str]) -> dict[str, Comparison]:
     firm_typo = (
         f"{_same('marks')} AND least(length(company_l), length(company_r)) > 5 AND {_typo('company_l', 'company_r')}"
     )
+    gap = "abs(serial_l - serial_r)"  # a last digit may be a check digit, and two may have changed places
+    issued_together = f"{gap} < 20 OR {gap} < 100 AND right(identifier_l, 2) <> reverse(right(identifier_r, 2))"
     every = {
         "given": _given(),
         "surname": _surname(),
@@ -196,7 +201,7 @@ def comparisons(fields: Collection[str]) -> dict[str, Comparison]:
         "identifier": _plain(
             "identifier",
             Level(SAME, _shared("identifier", fields), 0.85, by="identifier"),
-            Level(ALIKE, "abs(serial_l - serial_r) < 100", 0.02, 0.01),  # as if issued together
+            Level(ALIKE, issued_together, 0.02, 0.01),
             Level(NEAR, f"length(identifier_l) > 5 AND {_edits('identifier_l', 'identifier_r', 1)}", 0.07, 0.0002),
             Level(UNLIKE, "ELSE", 0.06),
         ),

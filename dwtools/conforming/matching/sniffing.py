@@ -124,7 +124,7 @@ def _names_and_city(left: dict[str, Sample], known: Mapping[str, Role], order: S
             del left[name]
 
     take("city", {n: s.among("cities") for n, s in left.items() if s.among("cities") > s.among("given_names")}, 0.25)
-    take("name", {n: s.full_names for n, s in left.items() if s.phrases >= 0.6}, 0.2)
+    take("name", {n: s.full_names for n, s in left.items() if s.phrases >= 0.4}, 0.15)
     take(
         "given_name",
         {n: s.among("given_names") for n, s in left.items() if s.among("given_names") > s.among("surnames")},
@@ -133,7 +133,7 @@ def _names_and_city(left: dict[str, Sample], known: Mapping[str, Role], order: S
     take("surname", {n: s.among("surnames") for n, s in left.items()}, 0.2)
     if not roles.keys() & {"birth_date", "email", "phone", "given_name", "name"} or "company" in roles:
         return found
-    take("name", {n: s.distinct / s.filled for n, s in left.items() if s.phrases >= 0.7}, 0.1)
+    take("name", {n: s.distinct / s.filled for n, s in left.items() if s.phrases >= 0.5}, 0.1)
     varied = [name for name, s in left.items() if s.distinct >= min(s.filled / 4, 30) and s.phrases < 0.3]
     if not roles.keys() & {"given_name", "surname"} and len(varied) > 1:
         pair = sorted(varied, key=lambda name: -left[name].distinct)[:2]
