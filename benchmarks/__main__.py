@@ -14,5 +14,5 @@ if __name__ == "__main__":
     with servers.postgresql(durable=True) as server:
         url = server.set(drivername="postgresql").render_as_string(hide_password=False)
         serve_orders(url)
-        for name in sys.argv[1:] or ["loads", "comparisons", "history", "screens", "facts"]:
+        for name in sys.argv[1:] or ["loads", "comparisons", "history", "screens", "facts", "dedupe", "distribution"]:
             import_module(f"benchmarks.{name}").run(url)

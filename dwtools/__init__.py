@@ -9,6 +9,11 @@ from dwtools.core.version import __version__ as __version__
 if TYPE_CHECKING:
     from dwtools.capture.audit_layer import audit_sql, install_audit, remove_audit
     from dwtools.capture.log import drop_slot, slots
+    from dwtools.conforming.mapping.check import check_mapping
+    from dwtools.conforming.mapping.draft import draft_mapping
+    from dwtools.conforming.matching.dedupe import dedupe
+    from dwtools.delivery.files.propagate import propagate
+    from dwtools.delivery.workspaces.distribute import distribute
     from dwtools.diffing.diff import diff
     from dwtools.diffing.result import Diff
     from dwtools.dimensions.as_of import as_of
@@ -37,6 +42,7 @@ if TYPE_CHECKING:
     from dwtools.hashing.keyed import hash_value
     from dwtools.hashing.rows import row_hash
     from dwtools.jobs.backup import backup
+    from dwtools.conforming.mapping.consolidate import consolidate
     from dwtools.jobs.forecast import Promotion
     from dwtools.jobs.lineage.build import lineage
     from dwtools.jobs.lineage.result import Lineage
@@ -45,6 +51,7 @@ if TYPE_CHECKING:
     from dwtools.jobs.places import source
     from dwtools.jobs.plan import plan_table, read_plan
     from dwtools.jobs.promotion import promotion
+    from dwtools.jobs.propagation import propagate_all
     from dwtools.jobs.status import status
     from dwtools.loading.corrections import export_held
     from dwtools.loading.load import load
@@ -86,13 +93,18 @@ __all__ = [
     "audit_sql",
     "backup",
     "bridge",
+    "check_mapping",
     "code_map",
     "code_system",
     "connect",
+    "consolidate",
     "cube",
     "date_dimension",
+    "dedupe",
     "descendants",
     "diff",
+    "distribute",
+    "draft_mapping",
     "drop_slot",
     "export_held",
     "export_sheet",
@@ -108,6 +120,8 @@ __all__ = [
     "plan_table",
     "profile",
     "promotion",
+    "propagate",
+    "propagate_all",
     "read",
     "read_plan",
     "reconcile",
@@ -135,6 +149,13 @@ __all__ = [
 
 # Imported on first use, so that `import dwtools` and the command line start at once.
 _HOMES = {
+    "dedupe": "conforming.matching.dedupe",
+    "distribute": "delivery.workspaces.distribute",
+    "propagate": "delivery.files.propagate",
+    "propagate_all": "jobs.propagation",
+    "consolidate": "conforming.mapping.consolidate",
+    "check_mapping": "conforming.mapping.check",
+    "draft_mapping": "conforming.mapping.draft",
     "backup": "jobs.backup",
     "restore": "governance.backup.restore",
     "verify_backup": "governance.backup.verify",

@@ -32,7 +32,7 @@ def in_order(subject: str, tables: Sequence[PlanTable]) -> tuple[PlanTable, ...]
             found = [known.find(database, name, table) if name else None for name in names]
             needs[table.name] |= set(filter(None, found))
             unsure += [table.name] * (None in found)
-    looked_up = {table.name: known.beside(table, table.options.reads) for table in tables}
+    looked_up = {table.name: known.beside(table, (*table.options.reads, *table.source.needs)) for table in tables}
     for table in tables:
         name = table.name
         parents = [str(s.arguments["to"]) for s in table.options.screens if s.type == "reference" and s.enabled]

@@ -9,6 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from dwtools.config.project import project_root, read_yaml
+from dwtools.conforming.mapping.model import RECORDS
+from dwtools.conforming.mapping.options import ConsolidateOptions
+from dwtools.conforming.mapping.steps import Step, steps_of
 from dwtools.core import journal
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import find, suggest
@@ -59,6 +62,7 @@ class _Written:
     name: str
     fields: Mapping[str, Any]
     master: str | None = None  # the entry whose `marts` asks for this one
+    step: Step | None = None  # of a mapping
 
 
 def read_plan(
@@ -68,7 +72,7 @@ def read_plan(
     refuse_unknown_injected()
     subject = "The plan" if tables else Path(path).name
     document = _document(subject, path, warehouse, tables)
-    places, written = Places(document.warehouse), list(_entries(document))
+    places, written = Places(document.warehouse), list(_entries(document, subject))
     checked = _check(subject, document, places, written)
     if dry := next((table.name for table in checked if table.options.dry_run), None):
         raise ConfigError(f"{subject}, table {dry}: a plan cannot hold dry_run. Pass it to dwtools run load.")
@@ -105,7 +109,7 @@ def plan_table(
     if source:
         table = table or re.sub(r"\..*", "", Path(source.rpartition(":")[2]).name)
     document = _document(Path(plan).name, plan, warehouse or None, {table: {"from": source}} if source else None)
-    entries = {entry.name: entry for entry in _entries(document)}
+    entries = {entry.name: entry for entry in _entries(document, Path(plan).name)}
     name = find(str(table), entries) if table else next(iter(entries)) if len(entries) == 1 else None
     if name is None:
         for shown in (str(table), *entries):
@@ -147,13 +151,27 @@ def _document(subject: str, path: str | os.PathLike[str], warehouse: str | None,
     return Document.check(subject, given)
 
 
-def _entries(document: Document) -> Iterator[_Written]:
+def _entries(document: Document, subject: str = "") -> Iterator[_Written]:
+    """Without a `subject` to complain of, mappings are left out."""
     for name, fields in document.tables.items():
+        if fields.get("kind") == ConsolidateOptions.function:
+            yield from _mapped(subject, name, fields, document) if subject else ()
+            continue
         yield _Written(name, fields)
         marts = fields.get("marts")
         for mart in marts if isinstance(marts, list | tuple) else [marts]:
             if isinstance(mart, str | int):  # the entry's own check refuses the rest
                 yield _Written(replica_name(name, str(mart)), {"kind": "replicate", "from": name}, name)
+
+
+def _mapped(subject: str, name: str, fields: Mapping[str, Any], document: Document) -> Iterator[_Written]:
+    """An entry for each table that a mapping makes. Its own name is their group."""
+    refuse_passwords({f"{subject}: sources of {name}": [fields.get("from"), fields.get("sources")]})
+    entry = read_entry(f"{subject}, table {name}", fields, document)
+    assert isinstance(entry, ConsolidateOptions)
+    for step in steps_of(project_root() / Path(entry.from_ or "").expanduser(), entry, fields):
+        own = {"kind": step.kind, "from": entry.from_, "group": (*entry.group, name)}
+        yield _Written(step.name, step.given | own, step=step)
 
 
 def _check(subject: str, document: Document, places: Places, written: list[_Written]) -> list[PlanTable]:
@@ -180,7 +198,9 @@ def _table(subject: str, written: _Written, document: Document, places: Places) 
         raise ConfigError(f"{subject}: {error}{hint}") from None
     entry = read_entry(subject, written.fields, document)
     origin: Any = None
-    if written.master:
+    if step := written.step:
+        origin = step.rows or places.target(RECORDS.format(step.name))
+    elif written.master:
         origin = places.target(written.master)
     elif entry.query:
         database = places.database(entry.from_) if entry.from_ else target.database

@@ -48,6 +48,8 @@ class Queue:
             KINDS[table.options.kind].options.model_rebuild()
         with ExitStack() as held, task_with(runs=self.runs):
             self._instants = {s: held.enter_context(closing(Instant(s, s in kept))) for s in plan.snapshots}
+            for table in (table for table in plan.tables if table.name not in self.passed):
+                held.enter_context(table.source.sharing())
             self._workers.run(waits_of(plan.tables), lambda name: self._work(tables[name]))
 
     def _work(self, table: PlanTable) -> None:

@@ -67,6 +67,11 @@ class Batch:
     def is_suspended(self) -> Expression:
         return self.rows.c[REASON].is_not(None) & ~self.rows.c[SUPERSEDED]
 
+    @cached_property
+    def has_unread_keys(self) -> bool:
+        unread = self.is_suspended & self.rows.c[BAD_KEY] if self.key else self.is_suspended
+        return self.workspace.any(self.rows, unread, ~self.rows.c.get(REJECTED, sa.false()))
+
 
 def replacing(rows: sa.FromClause, name: str, value: Expression) -> sa.Select[tuple[object, ...]]:
     return sa.select(*(column for column in rows.c if column.name != name), value.label(name))

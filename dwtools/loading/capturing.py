@@ -36,6 +36,7 @@ class Memory:
     unstored: dict[str, str] = field(default_factory=dict)  # the types of the columns that only go into others
     bookmark: Bookmark | None = None  # of its feed
     truncations: list[tuple[int, str]] = field(default_factory=list)  # those that late events may yet come before
+    own: dict[str, Any] = field(default_factory=dict)  # its planner's
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
 
@@ -50,6 +50,14 @@ class Planner(ABC):
     @abstractmethod
     def plan(self, intake: "Intake", batch: Batch, target: Target, deletes: bool) -> ChangeSet:
         """`deletes` says whether a stored row that the batch lacks is to go."""
+
+    def guard(self, planned: ChangeSet) -> None:  # noqa: B027
+        """Halt for any reason of its own. This is called after the guards that all loads share."""
+
+    @property
+    def memory(self) -> dict[str, Any]:
+        """As JSON, what it leaves for its next load."""
+        return {}
 
     def record(self, planned: ChangeSet) -> None:  # noqa: B027
         """Write what it keeps in its `ledger_tables`. This is called within the load's transaction."""

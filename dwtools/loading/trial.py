@@ -13,7 +13,7 @@ from dwtools.ledger.book import now
 from dwtools.ledger.loads import read_position
 from dwtools.loading import schema
 from dwtools.loading.auditing import Audit, is_stamped
-from dwtools.loading.batch import OUTCOME, REJECTED, Batch
+from dwtools.loading.batch import OUTCOME, Batch
 from dwtools.loading.changes import ChangeSet, apply, guard
 from dwtools.loading.counting import Counts, count_fates
 from dwtools.loading.intake import take_in
@@ -21,7 +21,7 @@ from dwtools.loading.planner import Planner
 from dwtools.loading.screening import ScreenResult
 from dwtools.loading.suspense import Suspense
 from dwtools.loading.target import Target
-from dwtools.tables.staged import BAD_KEY, LINE, NUMBER
+from dwtools.tables.staged import LINE, NUMBER
 
 
 class Trial:
@@ -40,10 +40,7 @@ class Trial:
     @cached_property
     def unsure(self) -> bool:
         """Whether a stored row that seems absent may be one of those held. Without a key, any may be."""
-        batch = self.intake.batch
-        unread = batch.is_suspended & batch.rows.c[BAD_KEY] if batch.key else batch.is_suspended
-        is_given_up = batch.rows.c.get(REJECTED, sa.false())
-        return self.capture.absent != "keep" and self.workspace.any(batch.rows, unread, ~is_given_up)
+        return self.capture.absent != "keep" and self.intake.batch.has_unread_keys
 
     def plan(self, batch: Batch, target: Target) -> ChangeSet:
         return self.planner.plan(self.intake, batch, target, self.capture.absent == "delete" and not self.unsure)
@@ -76,6 +73,7 @@ class Trial:
                 'If it holds only the news, set missing="keep".'
             )
         guard(name, before, gained, lost, self.options.max_delete)
+        self.planner.guard(self.planned)
 
     def _is_news(self, check: ScreenResult) -> bool:
         """A share of the few rows that are only read or tried again says nothing, and would halt every quiet night."""

@@ -119,6 +119,7 @@ class Pass(Trial):
             self.result.rows,
             **asdict(self.intake.habits),
             hashes=hashes,
+            own=self.planner.memory,
             unstored={name: str(type) for name, type in read.items() if name not in kept and type != types.UNKNOWN},
         )
         if events := self.intake.events:

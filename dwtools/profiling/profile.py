@@ -1,6 +1,6 @@
 """`dw.profile`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, overload
 
@@ -15,7 +15,7 @@ from dwtools.ledger.schema import RESERVED
 from dwtools.profiling.alerts import alerts_for
 from dwtools.profiling.columns import count_values, describe
 from dwtools.profiling.keys import Studied, candidate_keys, foreign_keys, likely_cursors
-from dwtools.profiling.result import Alert, DatabaseProfile, Profile
+from dwtools.profiling.result import Alert, DatabaseProfile, ForeignKey, Profile
 from dwtools.tables import Database, Table, as_table
 from dwtools.tables.database import workspace_near
 from dwtools.tables.sensitive import naming, sensitive_in, with_given
@@ -53,10 +53,15 @@ def profile(
         names = [name for name in session.tables(schema, views=False) if name not in RESERVED]
         every = (c.name for name in names if given for c in session.describe(TableName(name, schema)).columns)
         with_given(Sensitive(), given, list({name.casefold(): name for name in every}.values()), rows.label)
-    tables = [rows.table(name, schema=schema or "") for name in names]
-    with workspace_near(*tables[:1]) as workspace:
-        studied = [_study(workspace, table, None, given, among_others=True) for table in tables]
-        return DatabaseProfile(rows.label, {s.name: s.profile for s in studied}, list(foreign_keys(workspace, studied)))
+    studied, references = study_together({name: rows.table(name, schema=schema or "") for name in names}, given)
+    return DatabaseProfile(rows.label, {s.name: s.profile for s in studied}, references)
+
+
+def study_together(tables: Mapping[str, Table], given: Sequence[str] = ()) -> tuple[list[Studied], list[ForeignKey]]:
+    """Some tables' profiles, by these names, and the foreign keys between them."""
+    with workspace_near(*list(tables.values())[:1]) as workspace:
+        studied = [replace(_study(workspace, t, None, given, among_others=True), name=n) for n, t in tables.items()]
+        return studied, list(foreign_keys(workspace, studied))
 
 
 def _study(

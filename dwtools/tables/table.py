@@ -4,7 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
@@ -97,6 +97,15 @@ class Table(ABC):
     def file_options(self) -> dict[str, Any]:
         """As JSON, those that a later read of its file must have again."""
         return {}
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        """The tables of the warehouse that must be loaded before it is."""
+        return ()
+
+    def sharing(self) -> AbstractContextManager[None]:
+        """A block in which it may be read together with related tables, and only once."""
+        return nullcontext()
 
     def count(self) -> int:
         with workspace_for() as workspace:

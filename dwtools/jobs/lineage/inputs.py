@@ -4,17 +4,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dwtools.config.project import project_root
+from dwtools.conforming.mapping.mapped import Mapped
+from dwtools.conforming.mapping.model import OWN_KEY, SOURCE, TABLE
 from dwtools.core.address import hide_passwords
 from dwtools.core.errors import Error
 from dwtools.dialects import Query, TableName
 from dwtools.jobs.lineage.catalog import Catalog
-from dwtools.jobs.lineage.graph import MADE, WRITTEN, Node, Origin
-from dwtools.jobs.lineage.sql import COPIED, INFLUENCE, Links, UnresolvedError, flow_of
+from dwtools.jobs.lineage.graph import MADE, WRITTEN, Node, Origin, used
+from dwtools.jobs.lineage.sql import COPIED, INFLUENCE, Links, UnresolvedError, columns_in, flow_of
 from dwtools.jobs.order import tables_in
 from dwtools.jobs.step import PlanTable
 from dwtools.kinds import KINDS
 from dwtools.loading.target import BOOKKEEPING
 from dwtools.tables import Database
+from dwtools.tables.database import table_name
 
 _CONSTANT = Origin(Node(WRITTEN), how="constant")
 
@@ -46,6 +49,8 @@ class Input:
 def input_of(table: PlanTable, catalog: Catalog) -> Input:
     if KINDS[table.options.kind].generate:
         return Input([WRITTEN if hasattr(table.options, "rows") else MADE])
+    if isinstance(table.source, Mapped):
+        return _mapped(table.source, catalog)
     if (origin := table.origin) is None:
         path = Path(table.options.from_ or table.source.label)
         path = path.relative_to(project_root()) if path.is_relative_to(project_root()) else path
@@ -54,6 +59,23 @@ def input_of(table: PlanTable, catalog: Catalog) -> Input:
         stored = catalog.stored.get(table.name)
         return _query(table.name, origin.database, origin.relation.sql, catalog, stored.read if stored else [])
     return Input([catalog.name(origin.database, origin.relation)])
+
+
+def _mapped(source: Mapped, catalog: Catalog) -> Input:
+    goal, tables = source.goal, []
+    columns: dict[str, list[Origin]] = {field.name.casefold(): [] for field in goal.fields}
+    for feed in goal.feeds:
+        home = getattr(source.stage.sources.get(feed.source), "home", None)
+        tables.append(catalog.name(home, table_name(feed.table)) if isinstance(home, Database) else feed.label)
+        for own in (own for own in goal.fields if own.name in feed.rules):
+            rule = feed.rules[own.name]
+            names = [name.strip() for name in rule.column.split(",")] if own.is_link else [rule.column]
+            names = (columns_in(rule.expression) or []) if rule.expression else names
+            how = "derived" if rule.expression else "value map" if rule.pairs else "copied"
+            how = "crosswalk" if own.is_link else how
+            columns[own.name.casefold()] += [Origin(Node(tables[-1], name), how=how) for name in names if name]
+    columns |= {SOURCE.name: [], TABLE.name: [], OWN_KEY.name: used(columns[goal.key.name.casefold()], "its key there")}
+    return Input(tables, {name: origins or [_CONSTANT] for name, origins in columns.items()})
 
 
 def _query(name: str, database: Database, sql: str, catalog: Catalog, read: list[str]) -> Input:

@@ -1,5 +1,7 @@
 """Workbooks."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
@@ -16,14 +18,37 @@ from dwtools.tables.files.options import FileOptions
 from dwtools.tables.staged import Staged
 
 
-def stage(workspace: Workspace, path: Path, options: FileOptions) -> Staged:
+@contextmanager
+def _opened(path: Path) -> Iterator[calamine.CalamineWorkbook]:
     try:
         with path.open("rb") as file, calamine.CalamineWorkbook.from_filelike(file) as workbook:
-            name, cells, unread = _sheet(workbook, path.name, options.sheet)
+            yield workbook
     except calamine.PasswordError:
         raise DataError(f"{path.name} is protected by a password. Save a copy without one.") from None
     except calamine.CalamineError as error:
         raise DataError(f"{path.name} is not a readable workbook ({error}). If it is text, set format='csv'.") from None
+
+
+def sheets_with(path: Path, is_header: Callable[[list[str]], bool]) -> dict[str, int]:
+    """The sheets that have such a header, each with the number of its row."""
+    found: dict[str, int] = {}
+    with _opened(path) as workbook:
+        for name in (s.name for s in workbook.sheets_metadata if s.typ == calamine.SheetTypeEnum.WorkSheet):
+            sheet = workbook.get_sheet_by_name(name, load_merged_cells=path.suffix.lower() != ".ods")
+            rows = sheet.to_python(skip_empty_area=False, nrows=grid.SAMPLE_ROWS)
+            if header := next((n for n, row in enumerate(rows, 1) if is_header(list(map(str, row)))), None):
+                found[name], spans = header, sheet.merged_cell_ranges or ()
+                if tall := [top + 1 for (top, _), (bottom, _) in spans if bottom > top >= header]:
+                    raise DataError(
+                        f"{path.name}, sheet {name!r}, row {min(tall)}: a cell is merged with those below it, which "
+                        "would be read as empty. Unmerge it, and fill each row."
+                    )
+    return found
+
+
+def stage(workspace: Workspace, path: Path, options: FileOptions) -> Staged:
+    with _opened(path) as workbook:
+        name, cells, unread = _sheet(workbook, path.name, options.sheet)
     mark = options.decimal or "."
     records = [grid.Record(number, [_text(cell, mark) for cell in row]) for number, row in enumerate(cells, 1)]
     layout = grid.find_layout(path.name, records[: (options.header or 0) + grid.SAMPLE_ROWS], options)

@@ -1,0 +1,1 @@
+"""Running a source-to-target mapping that experts keep in a workbook."""

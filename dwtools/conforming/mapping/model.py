@@ -1,0 +1,133 @@
+"""A mapping, as plain data."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from dwtools.core.errors import ConfigError
+from dwtools.core.types import INTEGER, TEXT, Column, Type
+
+SOURCE, TABLE, OWN_KEY = IDENTITY = tuple(Column(f"dw_source{end}", TEXT) for end in ("", "_table", "_key"))
+RECORD_KEY = Column("dw_record", INTEGER)  # of a row that is still to be merged with its duplicates
+RECORDS = "{}_records"
+OTHERS = "*"  # in a value map: any other value, or the value as it is
+_SHOWN = 25
+
+
+@dataclass(frozen=True)
+class Pair:
+    """An entry of a value map. None is an empty cell."""
+
+    place: str
+    old: str | None
+    new: str | None
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A row of a mapping sheet. Its cells are trimmed, and "" if they are empty."""
+
+    place: str  # its sheet and row
+    source: str = ""
+    table: str = ""
+    column: str = ""
+    target_table: str = ""
+    target_column: str = ""
+    type: str = ""
+    key: str = ""
+    references: str = ""
+    expression: str = ""
+    value_map: str = ""
+    default: str = ""
+    pairs: tuple[Pair, ...] = ()
+
+    @property
+    def has_input(self) -> bool:
+        return bool(self.column or self.expression)
+
+
+@dataclass(frozen=True)
+class Field:
+    """A target column."""
+
+    name: str
+    type: Type
+    place: str
+    is_key: bool = False
+    parent: str | None = None  # the target table that it refers to
+    default: Rule | None = None  # for the feeds that say nothing of it
+
+    @property
+    def is_link(self) -> bool:
+        """Whether its sources give their own keys, for which the target has others."""
+        return self.is_key or self.parent is not None
+
+
+@dataclass(frozen=True)
+class Feed:
+    """What one source table gives to one target table."""
+
+    source: str
+    table: str
+    rules: dict[str, Rule]  # by target column
+    parents: dict[str, str] = field(default_factory=dict)  # by reference, the table of this source that it points to
+
+    @property
+    def identity(self) -> tuple[str, str]:
+        """As `dw_source` and `dw_source_table` spell it."""
+        return self.source.lower(), self.table.lower()
+
+    @property
+    def label(self) -> str:
+        return f"{self.source}:{self.table}"
+
+    @property
+    def place(self) -> str:
+        return next(iter(self.rules.values())).place
+
+
+@dataclass(frozen=True)
+class Goal:
+    """A target table."""
+
+    name: str
+    fields: tuple[Field, ...]
+    feeds: tuple[Feed, ...]
+
+    @property
+    def key(self) -> Field:
+        return next(field for field in self.fields if field.is_key)
+
+    @property
+    def references(self) -> list[Field]:
+        return [field for field in self.fields if field.parent]
+
+    @property
+    def parents(self) -> list[str]:
+        return list(dict.fromkeys(f.parent for f in self.fields if f.parent and f.parent != self.name))
+
+    @property
+    def given(self) -> tuple[Column, ...]:
+        """The columns of its conformed rows, in which a reference is still the source's own key."""
+        own = (Column(f.name, TEXT if f.parent else f.type) for f in self.fields if not f.is_key)
+        return (*IDENTITY, *own)
+
+
+@dataclass(frozen=True)
+class Mapping:
+    label: str
+    goals: dict[str, Goal]  # each after those that it refers to
+    left_out: tuple[Rule, ...]  # the rows that name a source column and no target
+
+    @property
+    def sources(self) -> list[str]:
+        named = [feed.source for goal in self.goals.values() for feed in goal.feeds]
+        return list(dict.fromkeys(named))
+
+
+class MappingError(ConfigError):
+    """All that is wrong with a mapping, a line for each."""
+
+    def __init__(self, label: str, problems: Iterable[str]) -> None:
+        self.problems = tuple(dict.fromkeys(problems))
+        more = [f"There are {len(self.problems) - _SHOWN} more. See dw.check_mapping."] * (len(self.problems) > _SHOWN)
+        super().__init__("\n".join([*(f"{label}, {problem}" for problem in self.problems[:_SHOWN]), *more]))

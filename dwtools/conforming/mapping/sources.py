@@ -1,0 +1,113 @@
+"""A mapping's sources: databases, and folders of files."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from dwtools.config.connections import is_database_name
+from dwtools.config.project import project_root
+from dwtools.core.errors import ConfigError, TransientError
+from dwtools.core.names import find, is_ours, suggest
+from dwtools.dialects import Workspace
+from dwtools.ledger.schema import RESERVED
+from dwtools.tables import Database, Table, connect, read
+from dwtools.tables.files.options import FileOptions
+from dwtools.tables.staged import Staged
+from dwtools.tables.table import check_names
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    home: Database | Path
+    reading: dict[str, Any] = field(default_factory=dict)  # how to read its files
+
+    @classmethod
+    def of(cls, name: str, given: Any) -> "Source":
+        """`given` is a database, a connection's name, a folder, or `from` such a folder with options for its files."""
+        reading = dict(given) if isinstance(given, Mapping) else {"from": given}
+        home = reading.pop("from", name)
+        if not isinstance(home, Database | str | os.PathLike):
+            raise ConfigError(f"The source {name} should be a database, a connection's name or a folder.")
+        if not isinstance(home, Database):
+            spelled, root = os.fspath(home), project_root()
+            is_database = "://" in spelled or is_database_name(spelled)
+            is_folder = not is_database or (isinstance(home, Path) and home.is_dir())
+            home = root / Path(spelled).expanduser() if is_folder else connect(spelled, folder=root)
+        if reading and isinstance(home, Database):
+            raise ConfigError(f"{min(reading)}= tells how to read files, and the source {name} is a database.")
+        if "types" in reading:
+            raise ConfigError(f"The source {name} takes no types=. The mapping's own rows give them.")
+        FileOptions.check(f"The source {name}", reading)
+        return cls(name, home, reading)
+
+    @property
+    def place(self) -> str:
+        """What makes it the same source. The project may move, and files are any files."""
+        if isinstance(self.home, Path):
+            return "files"
+        return self.home.address.path.name if self.home.address.path else self.home.address.place
+
+    def _files(self) -> dict[str, list[Path]]:
+        assert isinstance(self.home, Path)
+        if not self.home.is_dir():
+            raise ConfigError(f"There is no folder {self.home}, which the source {self.name} names. Check the path.")
+        found: dict[str, list[Path]] = {}
+        for path in sorted(self.home.iterdir()):
+            if path.is_file() and not path.name.startswith((".", "~$")):
+                with suppress(ConfigError):  # its name tells no format
+                    read(path, format=self.reading.get("format"))
+                    found.setdefault(Path(path.name.removesuffix(".gz")).stem.lower(), []).append(path)
+        return found
+
+    def names(self) -> list[str]:
+        if isinstance(self.home, Path):
+            return list(self._files())
+        self.home.must_exist()
+        with self.home.session() as session:
+            return [n for n in session.tables(None, views=False) if n not in RESERVED and not is_ours(n)]
+
+    def table(self, name: str) -> Table:
+        """A file is named without its ending."""
+        if isinstance(self.home, Database):
+            return self.home.table(name)
+        files = self._files()
+        paths = files.get(name.lower()) or [p for own in files.values() for p in own if p.name.lower() == name.lower()]
+        if not paths:
+            raise ConfigError(f"{self.name} has no file {name!r}. {suggest(name, files)}")
+        if len(paths) > 1:
+            raise ConfigError(f"{self.name} has both {paths[0].name} and {paths[1].name}. Remove one.")
+        return read(paths[0], **self.reading)
+
+    @contextmanager
+    def frozen(self) -> Iterator["Source"]:
+        """All that is read within the block is of one instant."""
+        if isinstance(self.home, Database):
+            with self.home.snapshot() as snapshot:
+                yield replace(self, home=snapshot)
+            return
+        before = self._stamps()
+        yield self
+        if self._stamps() != before:
+            raise TransientError(f"The files of {self.name} changed while they were read. Run again.")
+
+    def _stamps(self) -> list[tuple[Path, int, int]]:
+        return [(p, p.stat().st_size, p.stat().st_mtime_ns) for paths in self._files().values() for p in paths]
+
+    def stage(self, workspace: Workspace, table: str, wanted: set[str]) -> tuple[list[str], Staged]:
+        """All of a table's column names, and the rows of those columns whose lower-case names are `wanted`."""
+        with (rows := self.table(table)).open(workspace) as reading:
+            check_names(rows.label, reading.names)
+            names = [name for name in reading.names if name.lower() in wanted] or reading.names[:1]
+            return reading.names, replace(reading.stage({name: name for name in names}), label=f"{self.name}:{table}")
+
+
+def sources_of(named: list[str], given: Mapping[str, Any], retired: tuple[str, ...]) -> dict[str, Source]:
+    """The sources that a mapping has `named`, but for the `retired`. One that is not `given` is a connection."""
+    if stranger := next((name for name in given if not find(name, {*named}) and not find(name, retired)), None):
+        raise ConfigError(f"sources= has {stranger!r}, which the mapping does not. {suggest(stranger, named)}")
+    active = (name for name in named if not find(name, retired))
+    return {name: Source.of(name, given.get(find(name, given) or name, name)) for name in active}

@@ -1,0 +1,106 @@
+"""One target column's values, as text. One that cannot be conformed is marked, as a spreadsheet marks an error."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+import sqlalchemy as sa
+from sqlalchemy import func
+
+from dwtools.conforming.mapping.model import OTHERS, Field, Pair, Rule
+from dwtools.core.errors import ConfigError, DataError
+from dwtools.core.types import DATES, TEXT, UNKNOWN, Column
+from dwtools.dialects import Expression, Raw, Workspace, as_text, canonical, cast
+from dwtools.tables.conversion.rows import Typed, convert
+from dwtools.tables.conversion.text import SPACES, Spelling
+from dwtools.tables.staged import NUMBER, Staged
+
+FAILED, UNMAPPED, UNREADABLE = MARKS = ("#FAILED", "#UNMAPPED: ", "#UNREADABLE: ")
+
+
+class RuleError(ConfigError):
+    """It starts with its rule's place."""
+
+
+@contextmanager
+def citing(place: str) -> Iterator[None]:
+    try:
+        yield
+    except RuleError:
+        raise
+    except (ConfigError, DataError) as error:
+        raise RuleError(f"{place}: {error}") from None
+
+
+@dataclass(frozen=True)
+class Value:
+    text: Expression
+    mark: Expression  # NULL unless something is wrong
+
+
+def is_typed(field: Field) -> bool:
+    return not field.is_link and field.type != TEXT
+
+
+def passes(rule: Rule) -> bool:
+    return any(pair.new == OTHERS for pair in rule.pairs)
+
+
+def through_map(
+    workspace: Workspace, rows: sa.FromClause, field: Field, rule: Rule, code: Expression, value: Value
+) -> tuple[sa.FromClause, Value]:
+    """The rows joined to a value map, and what it makes of their `code`. `value` is that as it would be kept."""
+    pairs = [pair for pair in rule.pairs if pair.new != OTHERS]
+    results = dict(zip((pair.old for pair in pairs), literals(workspace, field, pairs), strict=True))
+    listed = {old: new for old, new in results.items() if old != OTHERS}
+    schema = pa.schema({"old": pa.string(), "new": pa.string()})
+    given = pa.table([[old or "" for old in listed], list(listed.values())], schema=schema)
+    entries = workspace.receive(schema, given.to_batches())
+    spelled = func.coalesce(func.trim(code, SPACES), "")
+    rows = rows.outerjoin(entries, entries.c.old == spelled)
+    is_settled = entries.c.old.is_not(None) | (spelled == "")
+    other = Value(cast(results.get(OTHERS), TEXT), cast(None, TEXT))
+    if OTHERS not in results:
+        other = value if passes(rule) else replace(other, mark=sa.literal(UNMAPPED).op("||")(code))
+    mark = sa.case((value.mark == FAILED, FAILED), (~is_settled, other.mark))
+    return rows, Value(sa.case((is_settled, entries.c.new), else_=other.text), mark)
+
+
+def literals(workspace: Workspace, field: Field, pairs: Sequence[Pair]) -> list[str | None]:
+    """Values that people have typed into the mapping, as the target's type spells them."""
+    texts = [pair.new for pair in pairs]
+    if not is_typed(field) or not pairs:
+        return texts
+    given = pa.table({"t0": pa.array(texts, pa.string())})
+    raw = Raw(workspace.receive(given.schema, given.to_batches()), (Column(field.name, UNKNOWN),))
+    staged = Staged(workspace, "The mapping", raw, Spelling(typed_by_people=True))
+    try:
+        typed = convert(staged, declared={field.name: field.type})
+    except DataError:
+        raise RuleError(f"{pairs[0].place}: a value is ambiguous. Write 2026-01-31 and 1234.5.") from None
+    value = converted(typed, field.name)
+    found = workspace.fetch(sa.select(value.text, value.mark).order_by(typed.rows.c[NUMBER]))
+    if bad := next((pair for pair, (_, mark) in zip(pairs, found, strict=True) if mark), None):
+        raise RuleError(f"{bad.place}: {bad.new!r} cannot be kept as {field.type}, the type of {field.name}.")
+    return [text for text, _ in found]
+
+
+def converted(typed: Typed, name: str) -> Value:
+    type = next(column.type for column in typed.columns if column.name == name)
+    misfit = typed.misfits.get(name, cast(None, TEXT))
+    return Value(as_text(typed.rows.c[name], type), sa.literal(UNREADABLE).op("||")(misfit))
+
+
+def code_of(staged: Staged, index: int) -> Expression:
+    """A value as keys and value maps see it: 7.0 is 7, and text is as it is."""
+    value, type = staged.part(f"v{index}"), staged.raw.columns[index].type
+    if value is None:
+        return staged.text(index)
+    text = canonical(value, type)
+    text = func.regexp_replace(text, " 00:00:00$", "") if type.kind in DATES else text
+    return func.coalesce(text, staged.text(index))
+
+
+def joined_code(parts: Sequence[Expression]) -> Expression:
+    return sa.case((func.coalesce(*parts).is_not(None), cast(func.json_array(*parts), TEXT)))

@@ -1,0 +1,1 @@
+"""Handing data on: to workspaces, and as files."""
