@@ -200,6 +200,43 @@ def test_a_header_and_an_empty_line_are_checked_too():
     assert "just as NULL" in faults(pa.table({"t": ["N,A", "NA"]}), "out.csv", null_text="NA")["t"]
 
 
+def test_a_blank_flag_a_rounded_zero_and_an_escaped_formula_fit_their_widths():
+    rows = frame((True, -0.0, "=a"), (False, -0.5, "b"), names="flag f t")
+    columns = {"flag": {"width": 1, "booleans": ("X", "")}, "f": {"decimals": 2}, "t": {"width": 4, "pad": " "}}
+    assert written(rows, columns=columns, formulas="escape", quote="", header=False) == b"X,0.00,'=a \n,-0.50,b   \n"
+
+
+@thorough
+def test_a_blank_flag_refuses_null():
+    refuses("out.dat", {"flag": (False, None, {"width": 1, "booleans": ("X", " ")}, "just as true or false")})
+
+
+@thorough
+def test_a_format_never_passes_by_a_column_that_only_looks_typed(write):
+    days = pa.table({"d": ["2024-03-05"]})
+    with pytest.raises(dw.ConfigError, match="'d' is text that looks like dates"):
+        written(days, date_format="%d.%m.%Y")
+    columns = {"d": {"type": "date"}, "t": {"from": "d", "type": "text"}}
+    assert written(days, columns=columns, date_format="%d.%m.%Y") == b"d,t\n05.03.2024,2024-03-05\n"
+    with pytest.raises(dw.ConfigError, match="'n' is text that looks like numbers"):
+        written(write("in.csv", "n\n1.5\n2.5\nunknown\n"), decimal=",")
+    assert written(pa.table({"code": ["250.0"]}), decimal=",") == b"code\n250.0\n"
+
+
+@thorough
+@pytest.mark.parametrize("value", [Decimal("9" * 38), 1e300])
+def test_a_total_that_is_too_long_is_named(value):
+    with pytest.raises(dw.DataError, match="the total of 'n' may need over 38 digits"):
+        written(pa.table({"n": [value] * 2}), columns={"n": {"decimals": 0}}, totals="n")
+
+
+@thorough
+@pytest.mark.parametrize("text", ["_x0041_x0042_", "_x0041\r"])
+def test_text_that_a_workbook_would_change_is_refused(text):
+    with pytest.raises(dw.DataError, match="Column 't', sheet row 3: the text has a code"):
+        written(pa.table({"t": ["_x0041_", text]}), "out.xlsx")
+
+
 def test_json_lines_keep_every_digit_and_gzip_repeats():
     at = datetime(2024, 1, 1, 12, 0, 0, 5, timezone(timedelta(hours=2)))
     rows = frame((9007199254740993, BIG, 'é"\n\u2028\0', at, True), (None,) * 5, names='n d "t at ok')
@@ -337,8 +374,11 @@ def test_each_engine_gives_the_same_file(db):
         written(db.table("t"), date_format="%d.%m.%y %T")
         == b'n,d,ts,t\n1,,,""\n9007199254740993,0.25,02.01.24 03:04:05,a\n'
     )
+    falling = "SELECT n FROM t ORDER BY n DESC"
+    assert written(db.query(falling), header=False) == b"9007199254740993\n1\n"
     if db.engine == "duckdb":
-        assert written(db.query("SELECT n FROM t ORDER BY n DESC"), header=False) == b"9007199254740993\n1\n"
+        for query in (f"({falling})", f"SELECT * FROM ({falling}) LIMIT 2", f"WITH x AS ({falling}) SELECT * FROM x"):
+            assert written(db.query(query), header=False) == b"9007199254740993\n1\n"
         ranked = db.query("SELECT row_number() OVER (ORDER BY n DESC) AS place, n FROM t")
         assert written(ranked, columns="n", header=False) == b"1\n9007199254740993\n"
 
@@ -433,6 +473,10 @@ def test_writers_take_turns(monkeypatch):
         ("o.xlsx", {"encoding": "ascii"}, "encoding= does not apply"),
         ("o.dat", {"columns": {"id": {"width": 1}, "v": {}}}, "'v' has no width="),
         ("o.dat", {"columns": {"id": {"width": 1, "implied": True}}}, "with decimals="),
+        ("o.csv", {"columns": {"v": {"null_text": None}}}, "null_text= is wrong: give text"),
+        ("o.csv", {"columns": {"v": {"value": 1.10}}}, "value= is wrong: give text"),
+        ("o.csv", {"columns": {1.10: "v"}}, "in quotes"),
+        ("o.csv.zip", {"delimiter": ";"}, "a .zip file cannot be written"),
         ("folder/", {}, "is a folder"),
         ("s3://bucket/o.csv", {}, "not a URL"),
         *(
@@ -465,6 +509,23 @@ def test_one_failing_file_does_not_stop_the_others(write):
     assert (result.ok, Path("c.jsonl").read_text(), Path("in.csv").read_text()) == (False, '{"id":1}\n', "id\n1\n")
     assert str(result) == "4 of 5 files could not be written: a.csv, in.csv, b.csv, ./c.jsonl"
     assert "is the source itself" in result._repr_html_()
+
+
+@thorough
+def test_entries_neither_spoil_each_other_nor_ignore_an_option(write):
+    write("in.csv", "id\n1\n")
+    write("stale.csv", "id\n0\n")
+    files = {
+        "~nobody-here.csv": {"from": "in.csv"},
+        "a.csv": {"from": "in.csv"},
+        "a.csv.control.json": {"from": "in.csv", "format": "jsonl"},
+        "stale.csv": {"from": "in.csv", "file_options": {"hashed": "id"}},
+        "b.csv": {"from": "stale.csv"},
+        "nul\0.csv": {"from": "in.csv"},
+    }
+    result = dw.propagate_all(files)
+    assert list(result.written) == ["~nobody-here.csv", "a.csv"] and vouches("a.csv")
+    assert "no option 'hashed'" in result.failed["stale.csv"] and "Its source, stale.csv" in result.failed["b.csv"]
 
 
 @thorough

@@ -6,13 +6,15 @@ from types import MappingProxyType
 from typing import Any
 
 from dwtools.config.project import project_root, read_yaml
-from dwtools.core.errors import ConfigError, Error
+from dwtools.core.errors import ConfigError, DataError, Error
 from dwtools.delivery.files.options import Layout
-from dwtools.delivery.files.propagate import propagate
+from dwtools.delivery.files.propagate import local, propagate
+from dwtools.delivery.files.publishing import control_of
 from dwtools.delivery.files.result import Propagations
 from dwtools.jobs.parameters import refuse_passwords, refuse_unknown, refuse_unknown_injected
 from dwtools.jobs.places import source
-from dwtools.tables import Database, Table
+from dwtools.tables import Database, File, Table
+from dwtools.tables.files.options import FileOptions
 
 _EXAMPLE = 'files: {outgoing/visits.csv: {from: "warehouse:visits"}}'
 
@@ -31,18 +33,22 @@ def propagate_all(files: Mapping[str, Mapping[str, Any]] | None = None) -> Propa
     if not files or not isinstance(files, Mapping):
         raise ConfigError(f"No files are declared. List them in params/propagate.yml, as in {_EXAMPLE}.")
     refuse_passwords({"A file's name": list(files)})
-    written, failed, taken = {}, {}, dict[Path, str]()
+    written, failed, taken = {}, dict[str, str](), dict[Path, str]()
     for name, entry in ((str(name), entry) for name, entry in files.items()):
         try:
-            if "://" in name:
-                raise ConfigError("A URL is not a file. Give a path on this machine.")
-            path = root / Path(name).expanduser()
-            if (first := taken.setdefault(path.resolve(), name)) != name:
-                raise ConfigError(f"This is the same file as {first}. Give each entry its own.")
+            path = root / local(name)
+            for each in (path, control_of(path)):
+                if (first := taken.setdefault(each.resolve(), name)) != name:
+                    raise ConfigError(f"{each.name} is written for {first} too. Give each entry its own file.")
             if not isinstance(entry, Mapping) or not isinstance(entry.get("from"), str):
                 raise ConfigError(f"The entry does not say where its rows are from. Write it as in {_EXAMPLE}.")
             options = {str(option): value for option, value in entry.items()}
             rows = _rows(options.pop("from"), options.pop("query", None), options.pop("file_options", None) or {})
+            maker = taken.get(rows.path.resolve()) if isinstance(rows, File) else None
+            if maker == name:  # which is refused below, and leaves the file good for other entries
+                del taken[path.resolve()]
+            elif maker in failed:
+                raise DataError(f"Its source, {maker}, could not be written, and may be an earlier one. Mend that.")
             Layout.check(path.name, options)  # here, since one called source or path could not even be passed
             written[name] = propagate(rows, path, **options)
         except Error as error:
@@ -51,9 +57,10 @@ def propagate_all(files: Mapping[str, Mapping[str, Any]] | None = None) -> Propa
 
 
 def _rows(spelled: str, query: object, file_options: object) -> Table:
-    if not isinstance(file_options, Mapping) or "spelled" in file_options:
+    if not isinstance(file_options, Mapping):
         raise ConfigError("file_options holds the options of dw.read, as in file_options: {date_order: dmy}.")
-    found = source(spelled, **{str(option): value for option, value in file_options.items()})
+    FileOptions.check("file_options", file_options)  # since `source` would take a load's options too, and ignore them
+    found = source(spelled, **file_options)
     if isinstance(found, Database) != bool(query):
         raise ConfigError("from names a file or connection:table. Beside a query, it names only the connection.")
     return found.query(str(query)) if isinstance(found, Database) else found

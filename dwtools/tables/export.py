@@ -1,5 +1,6 @@
 """Writing rows to a file that a person will open, whole or not at all. `dw.propagate` shares two of the writers."""
 
+import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime
@@ -22,6 +23,8 @@ CELL_CHARACTERS = 32_767
 EXCEL_DIGITS = 15
 _SHEET_COLUMNS = 16_384
 _CREATED = datetime(1980, 1, 1)  # and not now, so that the same rows give the same bytes
+# A workbook spells control characters as _xHHHH_. XlsxWriter misses such text where its end is the start of another.
+_MISREAD = re.compile(r"_x[0-9a-fA-F]{4}(?:_x[0-9a-fA-F]{4}_|[\x00-\x08\x0b-\x1f\ufffe\uffff])")
 # A spreadsheet would run text that starts like a formula, unless it is only a number, a phone number or signs.
 FORMULA = r"^\s*[-+=@]"
 HARMLESS = r"^\s*(?:[-+][\d\s.,()/-]*(?:\d[\s,]*(?i:x|ext\.?|e[-+]?)\s*\d+|\d ?%)?|[-+/\s]*)\s*$"
@@ -107,6 +110,11 @@ def _fill(book: Any, names: Sequence[str], rows: Iterable[dict[str, Any]], marks
         return book.add_format({"num_format": shape} | ({"bg_color": "#FFE699"} if is_marked else {}))
 
     def put(page: Any, line: int, i: int, cell: Any, format: Any) -> None:
+        if isinstance(cell, str) and _MISREAD.search(cell):
+            raise DataError(
+                f"Column {names[i][:80]!r}, sheet row {line + 1:,}: the text has a code of the form _xHHHH_, "
+                "which a workbook would give back as another character. Use .csv or .parquet."
+            )
         if (page.write_string if isinstance(cell, str) else page.write)(line, i, cell, format):  # it was cut
             raise DataError(
                 f"Column {names[i][:80]!r} holds text too long for a workbook's cell. Use .csv or .parquet."

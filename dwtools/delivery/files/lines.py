@@ -22,7 +22,6 @@ from dwtools.dialects import Expression, cast
 from dwtools.tables.export import FORMULA, HARMLESS
 
 _BREAKS = "\r\n\v\f\x85\u2028\u2029"  # at each of which some reader ends a line
-_AS_NULL = "the value would be written just as NULL is. Change null_text=, or the value in a query."
 
 
 def write_lines(path: Path, rows: Rows, layout: Layout) -> None:
@@ -71,10 +70,14 @@ class _Line:
         quote, escape = layout.quote, None if layout.escape == layout.quote else layout.escape
         if set(null) & {layout.delimiter, "\r", "\n"} or (quote and quote in null and null != quote * 2):
             raise rows.mistake(field, "has a null_text= with the delimiter, a quote or a line break. Choose another.")
+        may_run = field.type.kind is Kind.TEXT and not field.options.is_constant and layout.formulas != "keep"
+        if may_run and layout.formulas == "escape":
+            text = rows.let(sa.case((self._is_formula(text), joined("'", text)), else_=text))
         if field.options.width:
             text = self._padded(field, text) if field.options.pad or field.options.align else self._within(field, text)
-        if field.type.kind is Kind.TEXT and not field.options.is_constant and layout.formulas != "keep":
-            text = self._inert(field, text)
+        if may_run:
+            advice = 'Set formulas="keep" if only a program reads the file, or formulas="escape" to put \' before it.'
+            rows.refuse(field, self._is_formula(text), f"a spreadsheet would run the text as a formula. {advice}")
         special = layout.delimiter + "\r\n"
         if quote:
             is_text = field.type.kind not in NUMBERS or field.options.type == "text"
@@ -91,21 +94,12 @@ class _Line:
             rows.refuse(field, _has(text, "\r\n"), f"the value holds a line break. {advice}")
         written = rows.let(written)
         if field.source and (null or not quote):  # few readers tell a quoted marker from a bare one
-            rows.refuse(field, (text == null) | (written == null), _AS_NULL)
+            self._tell_from_null(field, (text == null) | (written == null))
         return func.coalesce(written, null)
 
-    def _inert(self, field: Field, text: Expression) -> Expression:
+    def _is_formula(self, text: Expression) -> Expression:
         seen = text if self.layout.quote == '"' else func.ltrim(text, '"')  # a spreadsheet would take those for quotes
-        is_formula = func.regexp_matches(seen, FORMULA) & ~func.regexp_matches(seen, HARMLESS)
-        if self.layout.formulas == "escape":
-            escaped = self.rows.let(sa.case((is_formula, joined("'", text)), else_=text))
-            if width := field.options.width:
-                is_over = (self.charset.size(escaped) > width) & (self.charset.size(text) <= width)
-                self.rows.refuse(field, is_over, "with its apostrophe, the value is too wide. Raise width=.")
-            return escaped
-        advice = 'Set formulas="keep" if only a program reads the file, or formulas="escape" to put \' before it.'
-        self.rows.refuse(field, is_formula, f"a spreadsheet would run the text as a formula. {advice}")
-        return text
+        return func.regexp_matches(seen, FORMULA) & ~func.regexp_matches(seen, HARMLESS)
 
     def _fixed(self, field: Field, text: Expression) -> Expression:
         null, width = self._null_text(field), field.options.width or 0
@@ -121,8 +115,16 @@ class _Line:
             too_wide = "the value is NULL, and null_text= is wider than the column. Give it a null_text= of its own."
             self.rows.refuse(field, text.is_(None) & (room < 0), too_wide)
         if field.source:
-            self.rows.refuse(field, written == marker, _AS_NULL)
+            self._tell_from_null(field, written == marker)
         return func.coalesce(written, marker)
+
+    def _tell_from_null(self, field: Field, is_alike: Expression) -> None:
+        """A flag that is declared as a mark or a blank gets its blank, and then it is NULL that has no spelling."""
+        null = self._null_text(field).strip()
+        where, problem = is_alike, "the value would be written just as NULL is."
+        if any(text.strip() == null for text in booleans_of(field, self.layout) or ()):
+            where, problem = field.value.is_(None), "NULL would be written just as true or false is."
+        self.rows.refuse(field, where, f"{problem} Change null_text=, or the value in a query.")
 
     def _within(self, field: Field, text: Expression) -> Expression:
         width = field.options.width or 0

@@ -19,6 +19,8 @@ DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t", ".psv": "|", ".txt": ",",
 _SUFFIXES: dict[str, Format] = {".jsonl": "jsonl", ".ndjson": "jsonl", ".xlsx": "excel"}
 _SUFFIXES |= {".parquet": "parquet", ".pq": "parquet"}
 
+_PACKED = {".zip", ".7z", ".bz2", ".xz", ".zst", ".tar", ".tgz", ".xls", ".xlsb", ".xlsm", ".ods"}  # never plain text
+
 _ALWAYS = {"format", "columns", "order", "control", "totals", "source", "value", "type"}
 _SPELLED = {"date_format", "timestamp_format", "booleans", "decimals"}
 _TEXT = {*_SPELLED, "encoding", "bom", "line_end"}
@@ -43,12 +45,20 @@ def _different(pair: tuple[str, str]) -> tuple[str, str]:
     return pair
 
 
+def _text(given: Any) -> str:
+    """YAML reads NULL as nothing, +1 as 1 and 1.10 as 1.1, so only text says what to write."""
+    if not isinstance(given, str):
+        raise ValueError('give text, in quotes, such as "NULL" or "0.00"')
+    return given
+
+
 Booleans = Annotated[tuple[str, str], AfterValidator(_different)]
+Text = Annotated[str, BeforeValidator(_text)]
 
 
 class ColumnOptions(Options):
     source: Annotated[str | None, Field(alias="from")] = None
-    value: str | None = None
+    value: Text | None = None
     type: Annotated[str, BeforeValidator(_type)] | None = None
     width: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
     align: Literal["left", "right"] | None = None
@@ -58,7 +68,7 @@ class ColumnOptions(Options):
     sign: Literal["leading", "trailing", "none"] | None = None
     date_format: str | None = None
     booleans: Booleans | None = None
-    null_text: str | None = None
+    null_text: Annotated[str | None, BeforeValidator(_text)] = None
 
     @property
     def is_constant(self) -> bool:
@@ -89,6 +99,8 @@ def _columns(given: Any) -> Any:
         given = dict.fromkeys(given)
     if not isinstance(given, dict) or not given:
         raise ValueError("give a list of names, or a mapping from each name in the file to its source or its options")
+    if any(type(name) is not int and not isinstance(name, str) for name in given):
+        raise ValueError('put a name such as "1.10", "true" or "null" in quotes')
     specs = {str(name): {"from": spec} if isinstance(spec, str) else spec for name, spec in given.items()}
     if odd := [name for name, spec in specs.items() if not isinstance(spec, dict | None)]:
         raise ValueError(f"give {odd[0]!r} its source's name, or options such as {{'width': 5}}")
@@ -108,7 +120,7 @@ class Layout(Options):
     quoting: Literal["minimal", "text", "all"] = "minimal"
     escape: Character | None = None
     formulas: Literal["refuse", "escape", "keep"] = "refuse"
-    null_text: str = ""
+    null_text: Text = ""
     decimal: Literal[".", ","] = "."
     date_format: str | None = None
     timestamp_format: str | None = None
@@ -122,6 +134,8 @@ class Layout(Options):
         """Checked, with the format, delimiter and header that the file's name and columns imply."""
         layout = cls.check(path.name, given)
         suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+        if suffix in _PACKED and not layout.format:
+            raise ConfigError(f"{path.name}: a {suffix} file cannot be written. Name a .xlsx, text or .gz file.")
         format = layout.format or _SUFFIXES.get(suffix) or layout._text_format(suffix)
         if format is None:
             raise ConfigError(

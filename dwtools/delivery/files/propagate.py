@@ -8,10 +8,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from dwtools.core.errors import ConfigError
+from dwtools.core.errors import ConfigError, DataError
 from dwtools.core.names import resolve
 from dwtools.core.sensitive import MASK
-from dwtools.core.types import MAX_DIGITS, NUMBERS, Kind, decimal
+from dwtools.core.types import FLOAT, MAX_DIGITS, NUMBERS, Kind, decimal
 from dwtools.delivery.files import cells, lines
 from dwtools.delivery.files.options import Layout
 from dwtools.delivery.files.publishing import control_of, publish, turn_at
@@ -69,11 +69,17 @@ def _write(workspace: Workspace, table: Table, target: Path, layout: Layout) -> 
     )
 
 
-def _target(path: str | os.PathLike[str], table: Table) -> Path:
+def local(path: str | os.PathLike[str]) -> Path:
     if not isinstance(path, str | os.PathLike) or re.search("://|\0", os.fspath(path)):
         raise ConfigError("dw.propagate writes a file on this machine. Give its path, and not a URL or a table.")
-    target = Path(path).expanduser().absolute()
-    if os.fspath(path).endswith(("/", os.sep)) or os.path.isdir(target):  # noqa: PTH112  # which never raises
+    if os.fspath(path).endswith(("/", os.sep)):
+        raise ConfigError(f"{path} is a folder. Name a file in it.")
+    return Path(os.path.expanduser(path))  # noqa: PTH111  # which never raises
+
+
+def _target(path: str | os.PathLike[str], table: Table) -> Path:
+    target = local(path).absolute()
+    if os.path.isdir(target):  # noqa: PTH112  # which never raises
         raise ConfigError(f"{target} is a folder. Name a file in it.")
     origin = table.database.address.path if isinstance(table, DatabaseTable) else None
     origin = table.path if isinstance(table, File) else origin
@@ -90,6 +96,12 @@ def _sum(rows: Rows, field: Field) -> Expression:
     if kind not in NUMBERS or (kind is Kind.FLOAT and places is None):
         raise rows.mistake(field, f"is {field.type}, which has no exact total. Declare an integer or decimal type.")
     type = decimal(MAX_DIGITS, field.type.scale if places is None else places)
+    size = sa.select(sa.func.sum(sa.func.abs(cast(field.value, FLOAT)))).where(sa.func.isfinite(field.value))
+    if (rows.workspace.fetch(size.select_from(rows.table))[0][0] or 0) >= 10.0 ** (MAX_DIGITS - type.scale):
+        raise DataError(
+            f"{rows.file} was not written, since the total of {field.name!r} may need over {MAX_DIGITS} digits. "
+            "Leave it out of totals=, or declare fewer decimals."
+        )
     value = cast(digits(rows, field) if kind is Kind.FLOAT else field.value, type)
     return as_text(cast(sa.func.coalesce(sa.func.sum(value), 0), type), type)
 

@@ -32,7 +32,7 @@ class Control:
 
 
 def control_of(path: Path) -> Path:
-    return path.with_name(f"{path.name}.control.json")
+    return path.parent / f"{path.name}.control.json"
 
 
 @contextmanager

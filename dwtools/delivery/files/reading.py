@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from dwtools.core.errors import DataError
 from dwtools.core.names import AUDIT_KEY, distinct, find, resolve
-from dwtools.core.types import DATES, NUMBERS, TEXT, UNKNOWN, Column, Kind, Type, parse_type
+from dwtools.core.types import DATES, INTEGER, NUMBERS, TEXT, UNKNOWN, Column, Kind, Type, parse_type
 from dwtools.delivery.files.options import NARROW, ColumnOptions, Layout
 from dwtools.delivery.files.rows import Field, Rows
 from dwtools.dialects import Expression, Query, Workspace, cast
@@ -18,6 +18,8 @@ from dwtools.tables.staged import LINE, NUMBER, UNSPLIT, ZEROED, Staged
 from dwtools.tables.table import check_names, problem_in
 
 _Use = tuple[str, Type | None]  # a source's column, and the type that it is wanted in
+_DATE = r"\s*(\d{4}[-./]\d\d?[-./]\d\d?|\d\d?[-./]\d\d?[-./]\d{4})([ T]\d.*)?\s*"
+_FRACTION = r"\s*[-+]?[\d,]*\.\d+\s*"
 
 
 def read_rows(workspace: Workspace, table: Table, layout: Layout, file: str) -> Rows:
@@ -67,10 +69,28 @@ def read_rows(workspace: Workspace, table: Table, layout: Layout, file: str) -> 
             rows.refuse(each, misfit, f"the value cannot be kept as {each.type}. {advice}")
         if each.type == TEXT and arrived[name] not in (TEXT, UNKNOWN) and name not in staged.declared:  # none fitted
             rows.refuse(each, each.value.is_not(None), f"the value cannot be kept as {arrived[name]}. {advice}")
+        if each.type == TEXT and name not in staged.declared:
+            _check_formats_reach(rows, each, layout, is_inferred=arrived[name] == UNKNOWN)
         if staged.raw.zero_dates and each.type.kind in DATES:
             is_zero = sa.func.contains(sa.func.concat(", ", sa.column(ZEROED), ", "), f", {name}, ")
             rows.refuse(each, is_zero, f"the value is a zero date, which is neither a date nor NULL. {advice}")
     return rows
+
+
+def _check_formats_reach(rows: Rows, field: Field, layout: Layout, *, is_inferred: bool) -> None:
+    """The file's formats would pass by dates that are stored as text, or a column that one stray word made text."""
+    formats = [
+        (layout.date_format or layout.timestamp_format, _DATE, "dates", "date or timestamp"),
+        (layout.decimal != "." and is_inferred, _FRACTION, "numbers", "such as decimal(9,2)"),
+    ]
+    for is_asked, pattern, what, types in formats:
+        share = sa.func.avg(cast(sa.func.regexp_full_match(field.value, pattern), INTEGER))
+        if is_asked and (rows.workspace.fetch(sa.select(share).select_from(rows.table))[0][0] or 0) >= 0.5:
+            raise rows.mistake(
+                field,
+                f"is text that looks like {what}, which would not get the file's format. "
+                f"Give it a type=, {types}, or text to write it as it is.",
+            )
 
 
 def _use(columns: Sequence[Column], name: str, options: ColumnOptions, layout: Layout) -> _Use:
@@ -98,10 +118,18 @@ def _is_unordered(table: Table) -> bool:
         return False
     if not isinstance(table.relation, Query):
         return True
-    sql, nested = re.sub(r"""(?s)'[^']*'|"[^"]*"|--[^\n]*|/\*.*?\*/""", " ", table.relation.sql), 1
-    while nested:  # the ORDER BY of a window or a subquery does not order the result
-        sql, nested = re.subn(r"\([^()]*\)", " ", sql)
-    return not re.search(r"(?i)\border\s+by\b", sql)
+    sql = re.sub(r"""(?s)'[^']*'|"[^"]*"|`[^`]*`|\$\$.*?\$\$|--[^\n]*|/\*.*?\*/""", " ", table.relation.sql).lower()
+    # An ORDER BY counts in the query and in those that it selects from, and not in a window, a call or a condition.
+    counts, before = [True], "("
+    for word in re.findall(r"[()]|\border\s+by\b|\w+|\S", sql):
+        if word == "(":
+            counts.append(counts[-1] and before in ("(", "from", "as", "materialized", "union", "all"))
+        elif word == ")":
+            counts = counts[:-1] or counts
+        elif word.split() == ["order", "by"] and counts[-1]:
+            return False
+        before = word
+    return True
 
 
 def _copies(staged: Staged, uses: Sequence[_Use]) -> tuple[Staged, dict[_Use, str]]:

@@ -53,6 +53,8 @@ def digits(rows: Rows, field: Field) -> Expression:
         mantissa, power = func.split_part(text, "e", 1), try_cast(func.split_part(text, "e", 2), INTEGER)
         plain = func.concat(sa.case((field.value < 0, "-")), shifted(func.ltrim(mantissa, "-"), power))
         text = rows.let(sa.case((func.contains(text, "e"), plain), else_=text))
+        if wanted is not None:  # as when -0.001 was rounded
+            text = rows.let(sa.case((field.value == 0, "0"), else_=text))
     if wanted is None or (wanted == field.type.scale and not is_float):
         return text
     whole, fraction = func.split_part(text, ".", 1), rows.let(func.rtrim(func.split_part(text, ".", 2), "0"))
