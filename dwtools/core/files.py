@@ -21,6 +21,20 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
+def flush(path: Path) -> None:
+    """See that a file, or a folder's list of names, is on the disk."""
+    if path.is_file():
+        with path.open("ab") as file:
+            os.fsync(file.fileno())
+        return
+    with suppress(OSError):  # not every system can flush a folder
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 def open_private(path: Path) -> TextIO:
     """Open a file to add to. It is its owner's alone, unless its folder is shared with a group by the setgid bit."""
     file = open(path, "a", encoding="utf-8", opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115

@@ -13,7 +13,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from dwtools.core.errors import ConfigError, EngineError, needing_room
-from dwtools.core.files import replacing
+from dwtools.core.files import flush, replacing
 from dwtools.core.progress import say
 from dwtools.core.task import task
 
@@ -94,21 +94,12 @@ def publish(path: Path, write: Callable[[Path], tuple[int, dict[str, str]]], wit
                     raise ConfigError(f"{note} is a folder, where the control file must go. Move it away.")
                 with suppress(FileNotFoundError):
                     note.replace(aside)
-                _settle(path.parent)
+                flush(path.parent)
         except OSError:  # the earlier file is still there, as when a reader on Windows has it open
             with suppress(OSError):
                 aside.replace(note)
             raise
         aside.unlink(missing_ok=True)
-        _settle(path.parent)
-    _settle(path.parent)
+        flush(path.parent)
+    flush(path.parent)
     return control
-
-
-def _settle(folder: Path) -> None:
-    with suppress(OSError):  # not every system can open or flush a folder
-        handle = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(handle)
-        finally:
-            os.close(handle)

@@ -1,6 +1,5 @@
 """A private folder that appears whole, or not at all."""
 
-import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -8,6 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dwtools.core.errors import ConfigError
+from dwtools.core.files import flush
 
 
 def must_be_free(folder: Path) -> None:
@@ -26,11 +26,11 @@ def drafting(folder: Path) -> Iterator[Path]:
         yield draft
         for path in (*draft.rglob("*"), draft):
             path.chmod(0o700 if path.is_dir() else 0o600)
-            _flush(path)
+            flush(path)
         with suppress(FileNotFoundError):
             folder.rmdir()
         draft.rename(folder)
-        _flush(folder.parent)
+        flush(folder.parent)
     except OSError as error:
         at = f" ({error.filename})" if error.filename else ""
         raise ConfigError(
@@ -39,16 +39,3 @@ def drafting(folder: Path) -> Iterator[Path]:
     finally:
         if draft:
             shutil.rmtree(draft, ignore_errors=True)
-
-
-def _flush(path: Path) -> None:
-    if path.is_file():
-        with path.open("ab") as file:
-            os.fsync(file.fileno())
-        return
-    with suppress(OSError):  # not every system can flush a folder
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
