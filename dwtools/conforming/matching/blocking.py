@@ -4,13 +4,15 @@ import sqlalchemy as sa
 from sqlalchemy import func
 
 from dwtools.conforming.matching.features import ID
+from dwtools.conforming.matching.spelling import written
 from dwtools.dialects import Workspace
 
 # Records that agree in all of a rule's parts form a block. A rule applies if the table has its first word's fields.
 _RULES = [
     ("identifier", "identifier"),
     ("email", "email"),
-    ("email", "mailbox"),
+    ("email", "left(email, 8)"),
+    ("email", "right(mailbox, 5), left(domain, 2)"),
     ("email", "domain, left(mailbox, 2)"),
     ("phone", "phone"),
     ("address", "address"),
@@ -21,10 +23,11 @@ _RULES = [
     ("given birth", "given, left(birth, 6)"),
     ("given birth", "left(given, 2), left(surname, 2), right(birth, 4)"),
     ("given city", "surname, city"),
-    ("given city", "given, left(surname, 2), city"),
+    ("given city", "given, city"),
     ("given city", "surname, postcode"),
     ("given address", "left(surname, 3), left(street, 4)"),
     ("birth city", "birth, city"),
+    ("birth city", "left(birth, 6), city"),
     ("address city", "house, postcode"),
     ("company city", "left(company, 4), city"),
 ]
@@ -36,8 +39,8 @@ _NEIGHBOURS = 4  # in a larger one, each record is compared with the next few, i
 def candidates(workspace: Workspace, rows: sa.FromClause) -> sa.TableClause:
     """The pairs, as Splink takes them."""
     rules = [f"[{parts}]" for needs, parts in _RULES if all(field in rows.c for field in needs.split())]
-    keys = [sa.literal_column(f"CASE WHEN list_count({rule}) = len({rule}) THEN hash({rule}) END") for rule in rules]
-    keys += [sa.literal_column(f"hash(unnest(list_distinct({c.name})))") for c in rows.c if c.name.endswith("_list")]
+    keys = [written(f"CASE WHEN list_count({rule}) = len({rule}) THEN hash({rule}) END") for rule in rules]
+    keys += [written(f"hash(unnest(list_distinct({c.name})))") for c in rows.c if c.name.endswith("_list")]
     order = [*(rows.c[name] for name in _SORTED_BY if name in rows.c), rows.c[ID]]
     ranked = workspace.keep(sa.select(rows.c[ID], func.row_number().over(order_by=order).label("place")))
     found = []
@@ -48,8 +51,8 @@ def candidates(workspace: Workspace, rows: sa.FromClause) -> sa.TableClause:
         found.append(blocks)
     reach = f"CASE WHEN len(members) <= {_WHOLE} THEN {_WHOLE} ELSE {_NEIGHBOURS} END"
     windows = f"list_transform(members, lambda one, i: {{'one': one, 'others': members[i + 1 : i + {reach}]}})"
-    each = sa.select(sa.literal_column(f"unnest({windows})").label("near")).select_from(sa.union(*found).subquery())
-    ends = sa.literal_column("near.one").label("one"), sa.literal_column("unnest(near.others)").label("other")
+    each = sa.select(written(f"unnest({windows})").label("near")).select_from(sa.union(*found).subquery())
+    ends = written("near.one").label("one"), written("unnest(near.others)").label("other")
     pairs = sa.select(*ends).select_from(each.subquery()).subquery()
     low, high = func.least(*pairs.c).label("join_key_l"), func.greatest(*pairs.c).label("join_key_r")
     return workspace.keep(sa.select(sa.literal("0").label("match_key"), low, high).distinct())

@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 
 from dwtools.conforming.matching.clustering import Judge, Levels
-from dwtools.conforming.matching.model import ALIKE, APART, NEAR, RIVAL, SAME, SILENT, UNLIKE, Grade
+from dwtools.conforming.matching.levels import ALIKE, APART, NEAR, RIVAL, SAME, SILENT, UNLIKE, Grade
 
 STRANGERS = "The given names and the birth dates differ."  # so plainly that no steward need look
+_ONLY_NUMBER = "Little but the identifier agrees."
+_ONLY_NAME = "The names agree, but nothing that namesakes would not share."
 _TELLING_ROWS = 200  # fewer cannot show that a name is rare
 
 
@@ -40,43 +42,50 @@ def _first(reasons: Mapping[str, bool]) -> str | None:
 
 def _of_people(g: _Grades, rows: int) -> str | None:
     other_name, other_birth = g["given"] in (UNLIKE, RIVAL), g["birth"] in (UNLIKE, APART)
-    if other_name and other_birth and g["identifier"] != SAME:
-        return STRANGERS
-    if g.agrees("identifier"):  # which settles any one doubt, but may itself be miskeyed or shared
-        return _first(
-            {
-                "Little but the identifier agrees.": (other_name and other_birth)
-                or (g.differs("given", "surname", "birth") and not g.agrees("given", "surname", "birth", "address")),
-                "The given names differ, and the identifiers are only alike, as twins' may be.": g["identifier"] == NEAR
-                and (g["given"] == RIVAL or g["sex"] == UNLIKE),
-                "The suffixes differ, as a parent's and a child's do.": g["suffix"] == UNLIKE,
-            }
-        )
-    by_email, is_one_name = g.agrees("email"), g["given"] == SAME
-    is_bare = not g.agrees("birth", "email", "phone", "address")
+    if other_name and other_birth:
+        return _ONLY_NUMBER if g["identifier"] == SAME else STRANGERS
+    if g["suffix"] == RIVAL or (g["suffix"] == APART and not g.agrees("birth", "identifier")):
+        return "The suffixes differ, as a parent's and a child's do."
+    is_miskeyed = g["identifier"] == NEAR and not (other_name or other_birth or UNLIKE in (g["sex"], g["middle"]))
+    if g["identifier"] == SAME or is_miskeyed:  # which settles any one doubt
+        is_alone = g.differs("given", "surname", "birth") and not g.agrees("given", "surname", "birth", "address")
+        return _ONLY_NUMBER if is_alone else None
+    return _of_kin(g) or _of_namesakes(g, rows >= _TELLING_ROWS)
+
+
+def _of_kin(g: _Grades) -> str | None:
+    by_email, by_home, is_one_name = g.agrees("email"), g.agrees("address", "phone"), g["given"] == SAME
+    # The less alike two given names are, the more must speak for a typo.
+    may_be_twins = {
+        NEAR: g["email"] == UNLIKE,
+        ALIKE: g["email"] == UNLIKE or (by_home and not by_email),
+        APART: by_home or not (by_email and g.agrees("birth")),
+        RIVAL: True,
+        UNLIKE: True,
+    }.get(g["given"], False)
+    is_hidden = g["given"] == SILENT and g["surname"] in (ALIKE, NEAR) and by_home  # in a name written as one word
     return _first(
         {
-            "The given names differ, as twins' or spouses' do.": other_name
-            or (g["given"] == APART and not (by_email and g.agrees("birth") and not g.agrees("address", "phone")))
-            or (g["given"] == ALIKE and not by_email and g.agrees("address", "phone"))
-            or (g["given"] in (ALIKE, NEAR) and g["email"] == UNLIKE)
-            or (g["middle"] == UNLIKE and not (is_one_name and by_email)),
-            "The suffixes differ, as a parent's and a child's do.": g["suffix"] == UNLIKE,
+            "The given names differ, as twins' or spouses' do.": may_be_twins,
+            "The middle names differ.": g["middle"] == UNLIKE and not (is_one_name and by_email),
             "The birth dates differ, as a parent's and a child's, or namesakes', do.": g["birth"] == UNLIKE
-            or (other_birth and not (by_email and g.agrees("given"))),
+            or (g["birth"] == APART and not (by_email and g.agrees("given"))),
             "The sexes differ.": g["sex"] == UNLIKE and not (is_one_name and g["birth"] == SAME and by_email),
-            "The identifiers differ.": g.differs("identifier")
-            and not (is_one_name and g.agrees("birth") and (g.agrees("email", "phone") or g["address"] >= ALIKE)),
-            "The surnames differ.": g["surname"] == UNLIKE and not by_email,
-            "A household may share all that agrees.": not g.agrees("given", "birth")
-            and ALIKE not in (g["given"], g["birth"])
-            and not (by_email and rows >= _TELLING_ROWS),
-            "The names agree, but nothing that namesakes would not share.": is_bare
-            and (
-                rows < _TELLING_ROWS
-                or g.differs("email", "phone", "address")
-                or not (g.agrees("city") or g["birth"] == ALIKE)
-            ),
+            "The identifiers differ.": g["identifier"] != SILENT
+            and not (is_one_name and g.agrees("birth") and (by_email or by_home or g["address"] == ALIKE)),
+            "The surnames differ.": (g["surname"] == UNLIKE or is_hidden) and not by_email,
+        }
+    )
+
+
+def _of_namesakes(g: _Grades, is_telling: bool) -> str | None:
+    """`is_telling` says whether the table is large enough to show how rare a value is."""
+    is_personal = g.agrees("given", "birth") or ALIKE in (g["given"], g["birth"])
+    is_placed = (g.agrees("city") or g["birth"] == ALIKE) and not g.differs("email", "phone", "address")
+    return _first(
+        {
+            "A household may share all that agrees.": not is_personal and not (g.agrees("email") and is_telling),
+            _ONLY_NAME: not g.agrees("birth", "email", "phone", "address") and not (is_telling and is_placed),
             "The email addresses differ, and the birth dates or the cities do too.": g["email"] == UNLIKE
             and (g["birth"] == NEAR or g["city"] == UNLIKE)
             and not g.agrees("address", "phone"),
@@ -86,15 +95,13 @@ def _of_people(g: _Grades, rows: int) -> str | None:
 
 def _of_firms(g: _Grades) -> str | None:
     if g["identifier"] == SAME:
-        return _first(
-            {"Little but the identifier agrees.": g["company"] == UNLIKE and not g.agrees("address", "phone")}
-        )
+        return _first({_ONLY_NUMBER: g["company"] == UNLIKE and not g.agrees("address", "phone")})
     return _first(
         {
             "The identifiers differ.": g["identifier"] != SILENT,
             "The names differ, as those of firms in one building do.": not g.agrees("company"),
             "The addresses differ, as those of branches do.": g.differs("address")
             or (g["city"] == UNLIKE and not g.agrees("phone")),
-            "The names agree, but nothing that namesakes would not share.": not g.agrees("address", "phone", "email"),
+            _ONLY_NAME: not g.agrees("address", "phone", "email"),
         }
     )

@@ -52,9 +52,8 @@ def _birth(columns: Mapping[str, list[str]]) -> Iterator[Sql]:
     usual = f"CASE WHEN {fits[0]} > {fits[1]} THEN try_strptime(day, {_MONTH_FIRST}) END"
     others = f"try_strptime(day, [{_DAY_FIRST}, {_MONTH_FIRST}, {_WORDED}])"
     iso = "try_strptime(day, ['%Y-%m-%d', '%Y%m%d'])"
-    yield {
-        "born": rf"CAST(CASE WHEN regexp_matches(day, '^\d{{4}}') THEN {iso} ELSE coalesce({usual}, {others}) END AS DATE)"
-    }
+    is_iso = r"regexp_matches(day, '^\d{4}')"
+    yield {"born": f"CAST(CASE WHEN {is_iso} THEN {iso} ELSE coalesce({usual}, {others}) END AS DATE)"}
     digits = r"nullif(regexp_replace(regexp_replace(day, '^(\w\w)-(\w\w)-(\w{4})$', '\3\2\1'), '-', '', 'g'), '')"
     yield {
         "birth": f"coalesce(strftime(born, '%Y%m%d'), CASE WHEN length({digits}) > 5 THEN {digits} END)",
@@ -83,7 +82,7 @@ def _contacts(columns: Mapping[str, list[str]]) -> Iterator[Sql]:
     cleaned = {
         "email": "CASE WHEN length({0}) > 4 THEN replace({0}, ' ', '') END",
         "phone": f"CASE WHEN length({number.format('{0}')}) > 6 THEN right({number.format('{0}')}, 9) END",
-        "identifier": rf"nullif(ltrim(regexp_replace({{0}}, '[^\pL\pN]', '', 'g'), '0'), '')",
+        "identifier": r"nullif(ltrim(regexp_replace({0}, '[^\pL\pN]', '', 'g'), '0'), '')",
     }
     for role, clean in cleaned.items():
         if values := [clean.replace("{0}", column) for column in columns.get(role, [])]:

@@ -16,19 +16,18 @@ _VARIETY = {
     "city": 20,
     "postcode": 200,
     "email": 1_000_000,
-    "domain": 5,
     "phone": 1_000_000,
     "identifier": 10_000_000,
 }
 # Fields that tell a value's owners apart, and the fields that each would only repeat.
-_TELLING = {"whole": ("given", "surname"), "birth": (), "email": ("domain",), "identifier": (), "company": ()}
+_TELLING = {"whole": ("given", "surname"), "birth": (), "email": (), "identifier": (), "company": ()}
 _PERSONAL = {"email": ("mailbox", "domain", "email_list"), "phone": ("phone_list",), "identifier": ("identifier_list",)}
 _MOST_OWNERS = 8  # of a personal value. With more it is a switchboard's, or a placeholder.
 _SPIKE = 20  # times the usual number of people with one birth date
 _ENOUGH = 50  # birth dates, to show their range
 
 
-def _owners(rows: sa.FromClause, field: str) -> sa.Select[tuple[object, ...]]:
+def _owners(rows: sa.FromClause, field: str) -> sa.SelectBase:
     """Each value, and about how many entities have it. Copies of a record must not make its own values seem common."""
     telling = [rows.c[name] for name, repeats in _TELLING.items() if name in rows.c and field not in (name, *repeats)]
     estimates = (func.count(each.distinct()) * func.count() / func.nullif(func.count(each), 0) for each in telling)
@@ -42,7 +41,7 @@ def weigh(workspace: Workspace, rows: sa.FromClause) -> tuple[sa.TableClause, di
     totals = {field: int(workspace.scalar(sa.select(func.sum(table.c.owners))) or 0) for field, table in owners.items()}
     variety = _VARIETY | ({"birth": _days(workspace, rows)} if "birth" in rows.c else {})
 
-    cleared = {}
+    cleared: dict[str, str] = {}
     limits = dict.fromkeys(_PERSONAL, _MOST_OWNERS)
     limits["birth"] = _SPIKE * (1 + totals.get("birth", 0) // variety["birth"])
     for field in limits.keys() & owners.keys():

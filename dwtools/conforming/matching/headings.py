@@ -28,7 +28,7 @@ _HEADINGS: list[tuple[Role, str]] = [
     (
         "identifier",
         r"ssn|sin|nino|nhs|bsn|cpf|dni|nif|pesel|mrn|npi|ein|vat ?(id|no|number)|siren|siret|duns|passport|"
-        r"soc(ial)? ?sec\w*|drivers|driv\w+ licen[cs]e|(national|tax|insurance) ?(id|no|number)|personnummer",
+        r"soc(ial)? ?sec\w*|drivers|driv\w+ licen[cs]e|(national|tax) ?(id|no|number|insurance)|personnummer",
     ),
     ("postcode", r"zip\w*|post(al)? ?code|postal|plz|postleitzahl|cep|^cap$|^cp$"),
     (

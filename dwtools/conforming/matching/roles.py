@@ -32,11 +32,13 @@ def find_roles(records: Records, options: DedupeOptions) -> dict[str, Role]:
     samples = _samples(records, free)
 
     found, unnamed = dict(given), {}
-    for name, sample in sorted(samples.items(), key=lambda each: -each[1].filled):
-        if (role := role_by_heading(name)) is None:
+    for name, sample in sorted(
+        samples.items(), key=lambda each: ("contact" in heading_words(each[0]), -each[1].filled)
+    ):
+        if (named := role_by_heading(name)) is None:
             unnamed[name] = sample
-        elif sample.filled and (role in _MANY or role not in found.values()):
-            found[name] = role
+        elif sample.filled and (named in _MANY or named not in found.values()):
+            found[name] = named
     _settle_name(found, given, samples)
     order = [column.name for column in records.columns]
     found |= roles_by_values({n: samples[n] for n in samples if n in unnamed}, found, order)
@@ -49,7 +51,7 @@ def _samples(records: Records, columns: Sequence[Column]) -> dict[str, Sample]:
         return {}
     texts, workspace = [records.text(column) for column in columns], records.workspace
     (counts,) = workspace.fetch(sa.select(*(sa.func.count(v) for text in texts for v in (text, text.distinct()))))
-    # Runs of rows from all through the table, since sources may alternate or follow one another.
+    # By a hash, since sources may alternate or follow one another.
     is_sampled = sa.func.hash(records.rows.c[N]).op("%")(records.count // _SAMPLED + 1) == 0
     some = workspace.keep(sa.select(*(t.label(f"c{i}") for i, t in enumerate(texts))).where(is_sampled))
     rows = workspace.fetch(sa.select(*map(folded, some.c)))
@@ -63,14 +65,16 @@ def _settle_name(found: dict[str, Role], given: Mapping[str, Role], samples: Map
     """A column called just "name" may be a firm's, or the half of a person's that no other column has."""
     for name in [name for name, role in found.items() if role == "name" and name not in given]:
         halves, sample = {"given_name", "surname"} & set(found.values()), samples[name]
-        if sample.is_firms and "company" not in found.values():
+        has_contact = any("contact" in heading_words(other) for other in samples if role_by_heading(other) == "name")
+        is_firms = sample.is_firms or (has_contact and "contact" not in heading_words(name))
+        if is_firms and "company" not in found.values():
             found[name] = "company"
         elif len(halves) == 2:
             found[name] = "ignore"
         elif sample.phrases < 0.5:
             is_given = halves == {"surname"} or (not halves and sample.among("given_names") > 0.3)
             found[name] = "given_name" if is_given else "surname"
-        elif halves and sample.full_names and heading_words(name) in ("nombre", "nome"):
+        elif halves and heading_words(name) != "name" and " " not in heading_words(name):  # as "nombre" is
             found[name] = "surname" if "given_name" in halves else "given_name"
 
 

@@ -13,9 +13,11 @@ from dwtools.conforming.matching.clustering import Evidence, Scored
 from dwtools.conforming.matching.doubts import STRANGERS, judge_of
 from dwtools.conforming.matching.features import ID, features
 from dwtools.conforming.matching.frequencies import weigh
-from dwtools.conforming.matching.model import Comparison, Level, comparisons
+from dwtools.conforming.matching.levels import Comparison, Level
+from dwtools.conforming.matching.model import comparisons
 from dwtools.conforming.matching.options import Role
 from dwtools.conforming.matching.records import Records
+from dwtools.conforming.matching.spelling import written
 from dwtools.core.errors import ConfigError
 from dwtools.dialects import Workspace
 
@@ -32,8 +34,8 @@ def gather(records: Records, roles: Mapping[str, Role]) -> Evidence:
         if not (compared := workspace.count(pairs)):
             return Evidence()
         scored = _score(splink, workspace, rows, pairs, frequencies, model)
-        bits = (f"CASE WHEN {each.has.format('')} THEN {1 << i} ELSE 0 END" for i, each in enumerate(model.values()))
-        by_record = sa.select(sa.literal_column(" + ".join(bits))).select_from(rows).order_by(rows.c[ID])
+        bits = (f"CASE WHEN {each.has} THEN {1 << i} ELSE 0 END" for i, each in enumerate(model.values()))
+        by_record = sa.select(written(" + ".join(bits))).select_from(rows).order_by(rows.c[ID])
         filled = [0, *workspace.arrow(by_record).column(0).to_pylist()]
     judge = judge_of(list(model), records.count)
     weights = Counter(p.weight for p in scored if not judge(p.levels, filled[p.one] & filled[p.other]))
@@ -80,7 +82,7 @@ def _score(
         predicted = linker.inference.predict(threshold_match_weight=_LEAST_WEIGHT, warning_mode="never").physical_name
     grades = (_grade(field, comparison) for field, comparison in model.items())
     values = (f"{ID}_l", f"{ID}_r", "round(match_weight, 2)", *grades)
-    one, other, weight, *levels = (sa.literal_column(sql).label(f"c{i}") for i, sql in enumerate(values))
+    one, other, weight, *levels = (written(sql).label(f"c{i}") for i, sql in enumerate(values))
     select = sa.select(one, other, weight, *levels).select_from(sa.table(predicted)).order_by(weight.desc(), one, other)
     known: dict[tuple[int, ...], tuple[int, ...]] = {}  # so that equal ones share their memory
     return [Scored(row[0], row[1], row[2], known.setdefault(row[3:], row[3:])) for row in workspace.fetch(select)]
@@ -88,7 +90,7 @@ def _score(
 
 def _grade(field: str, comparison: Comparison) -> str:
     """Splink numbers the null level -1, and the others from 0, starting at the last."""
-    numbered = sorted(reversed(comparison.levels), key=lambda level: not level.is_null)
+    numbered = sorted(comparison.levels[::-1], key=lambda level: not level.is_null)
     return f"{[int(level.grade) for level in numbered]}[gamma_{field} + 2]"
 
 

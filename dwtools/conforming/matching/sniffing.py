@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from statistics import median
 
 from dwtools.conforming.matching.options import Role
@@ -94,7 +95,7 @@ def roles_by_values(samples: Mapping[str, Sample], known: Mapping[str, Role], or
             and (role in ("address", "email", "phone") or role not in found.values())
         ):
             found[name] = role
-    for before, name in zip(order, order[1:], strict=False):
+    for before, name in pairwise(order):
         if (
             found.get(name) == "address"
             and shapes.get(before, "") is None

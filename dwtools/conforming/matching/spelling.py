@@ -2,17 +2,21 @@
 
 import sqlalchemy as sa
 
-from dwtools.dialects import Workspace
+from dwtools.dialects import Expression, Workspace
 
 Sql = dict[str, str]  # expressions by name
 _LETTERS = {"ß": "ss", "ø": "o", "æ": "ae", "ł": "l", "đ": "d", "ı": "i"}  # which have no accent to strip
+
+
+def written(sql: str) -> Expression:
+    return sa.literal_column(sql)
 
 
 def adding(workspace: Workspace, rows: sa.FromClause, *steps: Sql) -> sa.TableClause:
     """The rows with more columns, or with some replaced. Each step can use those of the last."""
     for step in filter(None, steps):
         kept = (column for column in rows.c if column.name not in (*step, "rowid"))
-        select = sa.select(*kept, *(sa.literal_column(sql).label(name) for name, sql in step.items())).select_from(rows)
+        select = sa.select(*kept, *(written(sql).label(name) for name, sql in step.items())).select_from(rows)
         rows = select.subquery()
     return workspace.keep(sa.select(rows))
 

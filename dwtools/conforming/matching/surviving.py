@@ -94,7 +94,7 @@ def _source(records: Records, options: DedupeOptions) -> Column | None:
     name = options.source_column or find(SOURCE, [column.name for column in records.columns])
     if options.priority and not name:
         raise ConfigError(
-            f"priority= needs the column that gives the source of a row of {records.label}. Name it with source_column=."
+            f"priority= needs to know the source of each row of {records.label}. Name that column with source_column=."
         )
     return records.column(name, "source_column") if name else None
 
@@ -126,7 +126,7 @@ def _merit(records: Records, column: Column, rule: Rule, id: Expression) -> Expr
 
 
 def _origins(records: Records, best: sa.FromClause, id: str, rules: dict[str, Rule], source: Column | None) -> Made:
-    lists = {
+    lists: dict[str, list[Any]] = {
         NAME.name: [cast(name, TEXT) for name in rules] or [cast(None, TEXT)],
         RULE.name: [cast(rule, TEXT) for rule in rules.values()] or [cast(None, TEXT)],
         N: [best.c[f"dw__giver{i}"] for i in range(len(rules))] or [cast(None, INTEGER)],
