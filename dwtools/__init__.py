@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from dwtools.conforming.matching.dedupe import dedupe
     from dwtools.delivery.files.propagate import propagate
     from dwtools.delivery.workspaces.distribute import distribute
+    from dwtools.delivery.workspaces.status import distribution_status
     from dwtools.diffing.diff import diff
     from dwtools.diffing.result import Diff
     from dwtools.dimensions.as_of import as_of
@@ -104,6 +105,7 @@ __all__ = [
     "descendants",
     "diff",
     "distribute",
+    "distribution_status",
     "draft_mapping",
     "drop_slot",
     "export_held",
@@ -151,6 +153,7 @@ __all__ = [
 _HOMES = {
     "dedupe": "conforming.matching.dedupe",
     "distribute": "delivery.workspaces.distribute",
+    "distribution_status": "delivery.workspaces.status",
     "propagate": "delivery.files.propagate",
     "propagate_all": "jobs.propagation",
     "consolidate": "conforming.mapping.consolidate",

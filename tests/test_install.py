@@ -2,8 +2,10 @@
 
 import os
 import shutil
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import duckdb
@@ -45,6 +47,8 @@ def test_the_demo_runs_from_a_wheel_built_from_a_git_url(tmp_path):
         assert warehouse.sql("SELECT count(*), count(language) FROM patients").fetchall() == [(625, 69)]
     check_history(dw.connect("demo/warehouse.duckdb"))
     check_star(dw.connect("demo/warehouse.duckdb"))
+    assert "2 datasets to 3 workspaces" in demo.stdout
+    check_clinics()
 
 
 @pytest.mark.thorough
@@ -53,6 +57,7 @@ def test_the_demo_runs_on_postgresql(new_db, tmp_path):
     assert dwtools("demo", "--warehouse", warehouse.spelled).returncode == 0
     check_history(warehouse.dw)
     check_star(warehouse.dw)
+    check_clinics()
     assert not any(b"canary" in path.read_bytes() for path in (tmp_path / "demo").rglob("*") if path.is_file())
     assert "has tables already" in dwtools("demo", "--warehouse", warehouse.spelled).stderr
 
@@ -93,6 +98,15 @@ def check_star(warehouse):
     ):
         assert warehouse.query(sql).to_arrow()[0][0].as_py() * 100 == expected.as_py()
     assert dw.pivot(warehouse.table("cube_charges"), rows="specialty").loc["All", "charges"] * 100 == expected.as_py()
+
+
+def check_clinics():
+    """Each has the visits of its own four clinicians, and all the payers."""
+    for name, first in (("harbor", 1), ("hillside", 5), ("midtown", 9)):
+        own = f"SELECT id FROM visits WHERE clinician_id BETWEEN {first} AND {first + 3} ORDER BY id"
+        with duckdb.connect(f"demo/{name}.duckdb") as clinic, closing(sqlite3.connect("demo/clinic.sqlite")) as ehr:
+            assert clinic.sql("SELECT cp__visit_id FROM out_visits ORDER BY 1").fetchall() == list(ehr.execute(own))
+            assert clinic.sql("SELECT count(*) FROM out_payers").fetchall() == [(6,)]
 
 
 def test_importing_is_lazy():

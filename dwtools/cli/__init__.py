@@ -129,19 +129,21 @@ def init(folder: Path, source: str | None, schema: str | None) -> None:
 @click.argument("folder", type=Path, default="demo", metavar="[DIR]")
 @click.option("--warehouse", metavar="URL", help="An empty database to load, instead of a DuckDB file.")
 def demo(folder: Path, warehouse: str | None) -> None:
-    """Play three nights at a made-up clinic."""
+    """Play three nights at a made-up clinic, and distribute to its three sites."""
     from dwtools.jobs.demo import HISTORY, play
 
+    runs = []
     for step in play(folder, warehouse):
         if isinstance(step, str):
             click.secho(step, bold=True)
         else:
-            summary, page = step
-            tell(summary)
+            runs.append(step)
+            tell(step[0])
             click.echo()
+    (night, page), (delivery, delivered) = runs[-2:]
     click.echo(f"Last night's report: {page}\nAll three nights: {page.with_name('index.html')}")
-    click.echo(f"One patient's history: {page.with_name(HISTORY)}")
-    sys.exit(summary.exit_status)
+    click.echo(f"One patient's history: {page.with_name(HISTORY)}\nWhat the clinics got: {delivered}")
+    sys.exit(max(night.exit_status, delivery.exit_status))
 
 
 def main() -> None:

@@ -58,5 +58,5 @@ def tell(summary: "RunSummary") -> None:
     click.secho(f"{summary}.", fg=("green", "yellow", "red")[summary.exit_status])
     if summary.restated:
         click.echo(f"Restated: {', '.join(summary.restated)}.")
-    for problem in filter(None, [summary.problem, *(mart.problem for mart in summary.marts)]):
+    for problem in filter(None, [summary.problem, *(mart.problem for mart in summary.marts), *summary.failures]):
         click.echo(problem, err=True)

@@ -107,6 +107,8 @@ def _check(kind: str | None, values: dict[str, Any]) -> Plan | None:
     if kind == "nightly":
         plan = read_plan(values["plan"], warehouse=values.get("warehouse"), tables=values.get("tables"))
         return plan.part(values.get("select"), values.get("skip"))
+    if kind == "distribute" and not values.get("workspaces"):
+        raise ConfigError("Name the workspaces, each with its client id, in params/distribute.yml.")
     if kind in ("load", "reconcile"):
         names = {"table", "source", "warehouse", "plan", "verify", *ScdOptions.model_fields} & values.keys()
         plan_table(**{name: values[name] for name in names}, **values.get("file_options") or {})
@@ -138,18 +140,34 @@ def _journalled(events: list[dict[str, Any]]) -> dict[tuple[str, str], Outcome]:
     return {at: replace(t, name=f"{at[0]}:{t.name}") if at[0] in marts else t for at, t in outcomes.items()}
 
 
+def _without_deliveries(events: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A distribution that ended speaks for its loads, of which there may be hundreds."""
+    kept: list[dict[str, Any]] = []
+    start = 0
+    for event in events:
+        if event["event"] == "distributing":
+            start = len(kept)
+        elif event["event"] == "distributed":
+            del kept[start:]
+        else:
+            kept.append(event)
+    return kept
+
+
 def _judge(summary: RunSummary, events: list[dict[str, Any]], retries: Retries = ONCE) -> RunSummary:
     """A plan's tables are judged by the ledgers, and other loads by the ledger entries that they journalled."""
+    events, distributions = _without_deliveries(events), [e for e in events if e["event"] == "distributed"]
     outcomes = _journalled(events)
     # What the ledger has recorded is in the tables' rows already.
     checks = [
         e
         for e in events
         if e["event"] == "check"
-        and e["kind"] != "summary"
+        and e["kind"] not in ("summary", "distribution")
         and not (outcomes and e["kind"] in ("load", "reconciliation"))
     ]
-    summary = replace(summary, findings=tuple((event["ok"], event["text"]) for event in checks))
+    summary = replace(summary, findings=tuple((event["ok"], event["text"]) for event in (*distributions, *checks)))
+    summary = replace(summary, failures=tuple(text for event in distributions for text in event["failures"]))
     planned: dict[tuple[str, str], Outcome] = {}
 
     def end(site: Site) -> RunSummary | None:

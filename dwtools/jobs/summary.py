@@ -34,10 +34,11 @@ class RunSummary(Result):
     marts: tuple[Mart, ...] = ()
     left_out: tuple[tuple[str, str], ...] = ()  # the plan's other tables, each disabled or not selected
     logs: str | None = None  # the folder, beside the report, of each table's log
+    failures: tuple[str, ...] = ()  # what its distributions could not deliver
 
     @property
     def exit_status(self) -> int:
-        if self.problem or not all(table.loaded for table in self.tables):
+        if self.problem or self.failures or not all(table.loaded for table in self.tables):
             return FAILED
         return (
             ATTENTION
@@ -79,6 +80,7 @@ class RunSummary(Result):
             f"{plural(held, 'row')} {'is' if held == 1 else 'are'} held": held,
             f"{plural(rejected, 'row')} {'was' if rejected == 1 else 'were'} rejected": rejected,
             f"{plural(unscreened, 'screen')} could not run": unscreened,
+            "not everything was distributed": len(self.failures),
         }
         said = " and ".join(text for text, count in troubles.items() if count) or (
             "" if self.ok else "a check needs attention"
@@ -192,6 +194,7 @@ class RunSummary(Result):
             "exit_status": self.exit_status,
             "verdict": self.verdict,
             "problem": self.problem,
+            "failures": list(self.failures),
             "flag": self.flag,
             "marts": {mart.name: {"flag": mart.flag, "problem": mart.problem} for mart in self.marts},
             "restated": self.restated,

@@ -221,7 +221,17 @@ PASSED = LedgerTable(
 SENSITIVE = LedgerTable(
     "dw_sensitive", (), ("table_name",), table_name=TEXT, column_name=TEXT, stored_as=TEXT, key_fingerprint=TEXT
 )
+SHARED_KEYS = LedgerTable(
+    "dw_shared_keys",
+    ("table_name", "key_hash"),
+    ("table_name", "key_hash", "client_id"),
+    table_name=TEXT,
+    key_hash=TEXT,
+    client_id=TEXT,
+    copies=INTEGER,
+    state=TEXT,
+)
 TABLES = (LOADS, WATERMARKS, RUNS, EVENTS, SUSPENDED, CORRECTIONS, AUDITS, SCREENINGS, HASHES, LOG, HEAD)
 _OPTIONAL = (SENSITIVE, PASSED, FLAG, FILES, SNAPSHOTS, DIMENSIONS, LOOKUPS, REDIRECTS, AGGREGATES, RESTORING)
-BY_NAME = {table.name.name: table for table in (*TABLES, *_OPTIONAL)}
+BY_NAME = {table.name.name: table for table in (*TABLES, *_OPTIONAL, SHARED_KEYS)}
 RESERVED = frozenset(BY_NAME)

@@ -190,6 +190,7 @@ def _read(
     with source.open(workspace, in_place=isinstance(source, File)) as reading:
         now = planner.turn.entry.started_at
         capture = settle(source, reading, target, position, suspense.points, options, planner.intent, verification, now)
+        capture = planner.settle(capture, target)
         protection = protect(planner, target, capture, reading, suspense.columns)
         if not isinstance(source, Feed) or not reads_events(source, verification):
             cursor = next((c for c in reading.columns if capture.names.get(c.name, "") == capture.cursor), None)

@@ -39,6 +39,10 @@ class Planner(ABC):
         """The table as it is now."""
         return self.turn.target()
 
+    def settle(self, capture: Capture, target: Target) -> Capture:
+        """What is to be read, if it knows more of its source than the usual rules do."""
+        return capture
+
     def links(self, capture: Capture) -> dict[str, tuple[str, str]]:
         """Its columns that hold the values of another column, each with that one's table and name."""
         return {}

@@ -57,6 +57,11 @@ def _kind_of(target: Table, given: dict[str, Any]) -> tuple[LoadKind, dict[str, 
     """The kind of load that owns the table, and the options that are that kind's own."""
     with take_turn(target, "", None, writes=False) as turn:
         position = read_position(turn.ledger, turn.entry.table_name) if turn.exists else None
+    if position and position.description["kind"] == "distribute":  # its source has other clients' rows too
+        raise ConfigError(
+            f"{target.label} is delivered by dw.distribute, which alone knows whose rows it may have. "
+            "That verifies and repairs it in each run, and with dry_run=True only compares."
+        )
     owner = (
         position.description["kind"] if position and (position.description["keeps"] or not given.get("adopt")) else None
     )

@@ -1,4 +1,4 @@
-"""`dwtools demo`: a project for a made-up clinic, and three nights in its life."""
+"""`dwtools demo`: a project for a made-up clinic, three nights in its life, and a delivery to its three sites."""
 
 import os
 import shutil
@@ -12,6 +12,7 @@ from dwtools.core.errors import ConfigError
 from dwtools.dimensions.timeline import timeline
 from dwtools.jobs import project
 from dwtools.jobs.demo.clinic import Clinic
+from dwtools.jobs.demo.output import CLINICS, open_output
 from dwtools.jobs.runner import run_notebook
 from dwtools.jobs.summary import RunSummary
 from dwtools.tables import connect
@@ -21,7 +22,7 @@ _MARK = ".dwtools-demo"
 
 
 def play(folder: Path, warehouse: str | None = None) -> Iterator[str | tuple[RunSummary, Path]]:
-    """Make the project afresh. For each night, yield what happened at the clinic and then how the run went."""
+    """Make the project afresh. For each night, and then the distribution, yield its story and how the run went."""
     folder = folder.absolute()
     if warehouse:
         if (database := connect(warehouse)).address.path is None and database.tables():
@@ -34,6 +35,7 @@ def play(folder: Path, warehouse: str | None = None) -> Iterator[str | tuple[Run
             "clinic.sqlite",
             "warehouse.duckdb",
             "warehouse.duckdb.wal",
+            *(f"{clinic}.duckdb{ending}" for clinic in CLINICS for ending in ("", ".wal")),
             "params/plan.yml",
             "params/connections.yml",
         ):
@@ -44,7 +46,7 @@ def play(folder: Path, warehouse: str | None = None) -> Iterator[str | tuple[Run
     place = "${DEMO_WAREHOUSE}" if warehouse else "warehouse.duckdb"
     project.create(
         folder,
-        f"ehr: clinic.sqlite\nwarehouse: {place}\n",
+        f"ehr: clinic.sqlite\nwarehouse: {place}\n" + "".join(f"{name}: {name}.duckdb\n" for name in CLINICS),
         files(__name__).joinpath("plan.yml").read_text(encoding="utf-8"),
     )
     (folder / _MARK).write_text("Running the demo again replaces this folder's databases, plan and reports.\n")
@@ -58,3 +60,8 @@ def play(folder: Path, warehouse: str | None = None) -> Iterator[str | tuple[Run
             yield outcome
     with chdir(folder):
         timeline(connect("warehouse").table("dim_patient"), 7).to_html(folder / "reports" / HISTORY, values=True)
+        open_output(connect("warehouse"), folder)
+    yield "Next morning: each of three clinics gets its own visits, and all get the payers"
+    with chdir(folder):
+        outcome = run_notebook("distribute")
+    yield outcome

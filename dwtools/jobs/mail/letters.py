@@ -35,6 +35,7 @@ def _attention(summary: RunSummary) -> Iterator[str]:
     yield from filter(None, [summary.problem])
     yield from (f"{', '.join(mart.tables)}: failed. {mart.problem}" for mart in summary.marts if mart.problem)
     yield from (text for ok, text in summary.findings if not ok)
+    yield from summary.failures
     for table in summary.attention:
         held = [f"  {row.place}: {row.reason}" for row in table.first_held[:_HELD_ROWS] if table.loaded]
         mend = [f"Once that is mended, run: {command}"] if (command := summary.command(table)) else []

@@ -1,0 +1,1 @@
+"""Distributing datasets to the workspaces of clients."""

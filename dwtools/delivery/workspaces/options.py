@@ -1,0 +1,74 @@
+"""What a distribution can be told, and the column names that carry its model."""
+
+from collections.abc import Collection, Iterable
+from datetime import timedelta
+from decimal import Decimal
+from typing import Annotated, Any
+
+from pydantic import Field, PlainValidator
+
+from dwtools.config.options import Names, Options, to_span
+from dwtools.core.errors import ConfigError
+from dwtools.core.names import KEY_PREFIX, find, is_ours, suggest
+from dwtools.dialects import Session, TableName
+from dwtools.ledger.schema import RESERVED
+from dwtools.loading.options import LoadOptions
+
+CLIENT_NAME, DELETED_NAME = "x__client_id", "x__deleted"
+ROLES = {KEY_PREFIX: "key", "f__": "measures", "a__": "attributes", "d__": "dates", "r__": "references"}
+
+
+class DeliveryOptions(LoadOptions):
+    """Of one dataset's load into one workspace."""
+
+    function = "distribute"
+
+
+class DistributionOptions(Options):
+    prefix: Annotated[str, Field(min_length=1)] = "out_"
+    datasets: Names | None = None
+    shared: Names = ()
+    full: bool | Names = False
+    interval: dict[str, Any] = {}  # noqa: RUF012
+    lookback: Annotated[timedelta | Decimal, PlainValidator(to_span)] | None = None
+    verify: bool = True
+    max_delete: Any = 0.5  # which the delivery's options check
+    adopt: bool = False
+    dry_run: bool = False
+    wait: Annotated[float, Field(ge=0)] = 120
+
+    def delivery(self, dataset: str, **more: Any) -> DeliveryOptions:
+        interval = self.interval.get(find(dataset, self.interval) or "")
+        is_full = self.full and not interval if isinstance(self.full, bool) else bool(find(dataset, self.full))
+        given = {"full": is_full, "interval": interval, "missing": "delete", "max_delete": self.max_delete}
+        return DeliveryOptions.check(dataset, given | {"adopt": self.adopt, "dry_run": self.dry_run} | more)
+
+
+def list_datasets(session: Session, prefix: str) -> dict[str, TableName]:
+    """The tables and views with the prefix, which may start with a schema."""
+    schema, _, start = prefix.rpartition(".")
+    schema = schema and (find(schema, session.schemas()) or schema)
+    names = (name for name in session.tables(schema or None) if not is_ours(name) and name not in RESERVED)
+    found = {name: TableName(name, schema or None) for name in names if name.casefold().startswith(start.casefold())}
+    if not found:
+        raise ConfigError(
+            f"{session.address.label} has no table or view whose name starts with {prefix!r}. "
+            "Make the output stage first, or give its prefix=."
+        )
+    return found
+
+
+def named(option: str, names: Iterable[str], known: Collection[str]) -> list[str]:
+    """The datasets that an option names, as the warehouse spells them."""
+    found = []
+    for name in names:
+        if (spelled := find(name, known)) is None:
+            raise ConfigError(f"There is no dataset {name!r}, which {option}= names. {suggest(name, known)}")
+        found.append(spelled)
+    return found
+
+
+def model_of(columns: Collection[str], key: Iterable[str]) -> dict[str, tuple[str, ...]]:
+    """The columns in each role."""
+    found = {role: tuple(n for n in columns if n.lower().startswith(prefix)) for prefix, role in ROLES.items()}
+    return found | {"key": tuple(key)}

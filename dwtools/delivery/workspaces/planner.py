@@ -1,0 +1,127 @@
+"""One dataset's load into one workspace."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+import sqlalchemy as sa
+
+from dwtools.capture.window import EARLY, Window
+from dwtools.core import journal
+from dwtools.core.errors import needing_room
+from dwtools.core.names import is_ours
+from dwtools.delivery.workspaces.bindings import Binding, Bound
+from dwtools.delivery.workspaces.dataset import Share
+from dwtools.dialects import workspace_for
+from dwtools.ledger.book import Ledger, now
+from dwtools.ledger.loads import read_position
+from dwtools.ledger.schema import IN_FULL, SUSPENDED
+from dwtools.loading.batch import Batch
+from dwtools.loading.capturing import Capture
+from dwtools.loading.changes import ACTION, ChangeSet
+from dwtools.loading.intake import Intake
+from dwtools.loading.load import _hold_new_schema
+from dwtools.loading.options import LoadOptions
+from dwtools.loading.plain import Plain
+from dwtools.loading.result import LoadResult
+from dwtools.loading.target import Target
+from dwtools.loading.turn import take_turn
+from dwtools.loading.write import Pass
+from dwtools.tables import DatabaseTable
+
+_UNCHECKED = {
+    "incremental": "Rows deleted or edited without a new x__timestamp, here or in the warehouse.",
+    "interval": "Rows outside the interval, and rows deleted without x__deleted.",
+}
+
+
+class Delivering(Plain):
+    """An upsert that, given all of its client's rows, also repairs what their timestamps do not show."""
+
+    binding: Binding
+    verifies = True
+    leaving = 0  # the rows that would be gone by now, were this not a dry run
+    repaired = 0
+
+    def target(self) -> Target:
+        target = super().target()
+        return replace(target, rows=0) if self.leaving == target.rows else target
+
+    def settle(self, capture: Capture, target: Target) -> Capture:
+        capture, last = replace(capture, is_complete=True), capture.last
+        if last and capture.window.mode == "interval":  # the next upsert goes on from the last one
+            before = Binding(**last.own)
+            self.binding = replace(self.binding, read_at=before.read_at, held=before.held)
+        if not last or capture.window.mode != "incremental":
+            return capture
+        read, before = capture.source_types, Binding(**last.own)
+        is_alike = read.items() <= last.columns.items() and read.keys() <= target.kept.keys()
+        if not (is_alike and set(before.origin) & set(self.binding.origin)):
+            return replace(capture, window=Window("full"), absent="delete")
+        if not self.verifies and target.rows == last.rows:
+            position = read_position(self.turn.ledger, self.turn.entry.table_name)
+            if position and (window := Bound("", before, position).window(self.options.lookback)):
+                return replace(capture, window=window)
+        return replace(capture, absent="delete")  # its window has no floor
+
+    def mirror(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
+        capture = intake.capture
+        whole = replace(capture, window=Window("full")) if capture.absent == "delete" else capture
+        planned = super().mirror(replace(intake, capture=whole), batch, target, deletes)
+        if capture.window.mode == "incremental" and capture.absent == "delete":
+            touched = planned.touched
+            unshown = self.workspace.count(touched, touched.c[EARLY], touched.c[ACTION] != "retag")
+            self.repaired = unshown + max(planned.absent * deletes - self.leaving, 0)
+        if self.leaving and target.rows:
+            lost = max(planned.deleted - self.leaving * deletes, 0)
+            gained = planned.growth(target.name) + planned.deleted
+            planned = replace(planned, deleted=lost, members=(target.rows - self.leaving, gained, lost))
+        return planned
+
+    @property
+    def memory(self) -> dict[str, Any]:
+        return asdict(self.binding)
+
+    def record(self, planned: ChangeSet) -> None:
+        """A row that was held is not kept once released, since it may become another client's."""
+        ledger = self.turn.ledger
+        forget_held(ledger, self.turn.entry.table_name, ledger.table(SUSPENDED).c.released_by.is_not(None))
+
+    def result(self, loaded: LoadResult, planned: ChangeSet) -> LoadResult:
+        self.binding = replace(self.binding, held=max(self.binding.held, loaded.held))
+        return replace(loaded, notes=tuple(n.removesuffix(" They remain in dw_suspended.") for n in loaded.notes))
+
+
+def forget_held(ledger: Ledger, table: str, *where: Any) -> None:
+    held = ledger.table(SUSPENDED)
+    ledger.session.execute(sa.delete(held).where(held.c.table_name == table, *where))
+
+
+def load_share(
+    share: Share, target: DatabaseTable, options: LoadOptions, binding: Binding, verifies: bool, leaving: int
+) -> tuple[LoadResult, int, str | None]:
+    """The load's result, how many rows it repaired, and what it did not check."""
+    with (
+        take_turn(target, share.label, journal.run_id(), writes=not options.dry_run, settles=False) as turn,
+        needing_room(target.label),
+        workspace_for(turn.ledger.session) as workspace,
+    ):
+        _hold_new_schema(turn)
+        planner = Delivering(workspace, turn, share, options, None)
+        planner.binding, planner.verifies, planner.leaving = binding, verifies, leaving
+        trip = Pass(planner)
+        trip.guard()
+        unchecked = _unchecked(trip)
+        if not options.dry_run:
+            trip.commit(checked=None if unchecked else IN_FULL, unchecked=unchecked)
+        result = replace(trip.result, seconds=(now() - turn.entry.started_at).total_seconds())
+        return result, planner.repaired, unchecked
+
+
+def _unchecked(trip: Pass) -> str | None:
+    capture = trip.capture
+    found = [] if capture.absent == "delete" else [_UNCHECKED[capture.window.mode]]
+    if trip.unsure:
+        found.append("Deletes, while a row whose key cannot be read is held.")
+    if gone := [name for name in trip.target.kept if name not in capture.source_types and not is_ours(name)]:
+        found.append(f"Columns that the dataset lacks: {', '.join(gone)}.")
+    return " ".join(found) or None

@@ -1,0 +1,154 @@
+"""What a distribution did."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from dwtools.core.errors import ConfigError
+from dwtools.core.names import find, plural, suggest
+from dwtools.display import Result
+from dwtools.loading.result import LoadResult
+
+_NAMED = 5
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """Of one dataset to one workspace."""
+
+    workspace: str
+    dataset: str
+    load: LoadResult | None = None  # None if it failed, or if rows were only withdrawn
+    withdrawn: int = 0  # rows that left because they are not this client's, even if the load then failed
+    repaired: int = 0  # of the load's changes, those that x__timestamp did not show
+    unchecked: str | None = None
+    problem: str = ""
+    is_busy: bool = field(default=False, repr=False)
+
+    @property
+    def ok(self) -> bool:
+        return not self.problem and (self.load is None or self.load.ok)
+
+    @property
+    def status(self) -> str:
+        if self.load is None:
+            return "failed" if self.problem else "withdrawn"
+        return "delivered" if self.ok else f"{plural(self.load.held, 'row')} held"
+
+    def count(self, name: str) -> int:
+        return int(getattr(self, name) if name in ("withdrawn", "repaired") else getattr(self.load, name, 0))
+
+    def to_dict(self) -> dict[str, Any]:
+        names = ("workspace", "dataset", "ok", "status", "withdrawn", "repaired", "unchecked", "problem")
+        return {name: getattr(self, name) for name in names} | {"load": self.load and self.load.to_dict()}
+
+    def __repr__(self) -> str:
+        counts = [f"{n:,} {name}" for name in ("withdrawn", "repaired") if (n := self.count(name))]
+        what = str(self.load).removeprefix(f"{self.load.table}: ") if self.load else self.problem and "failed"
+        return f"<{self.dataset} to {self.workspace}: {', '.join(filter(None, [what, *counts]))}>"
+
+
+@dataclass(frozen=True)
+class DatasetFacts:
+    name: str
+    mode: str  # "upsert" or "rewrite"
+    audience: str  # "per client", "shared" or "one client"
+    model: dict[str, tuple[str, ...]]  # the key, measures, attributes, dates and references
+    rows: int | None  # None if they were not all read
+    no_client: int  # rows whose client id is NULL
+    no_workspace: int  # rows of clients that have no workspace for this dataset
+    problem: str = ""
+
+
+@dataclass(frozen=True, repr=False)
+class Distribution(Result):
+    """`result["north", "out_visits"]` is one delivery."""
+
+    template = "distribution"
+
+    warehouse: str
+    workspaces: tuple[str, ...]
+    datasets: dict[str, DatasetFacts]
+    deliveries: tuple[Delivery, ...]
+    notes: tuple[str, ...]
+    dry_run: bool
+    seconds: float
+
+    def __getitem__(self, which: tuple[str, str]) -> Delivery:
+        workspace, dataset = which
+        if workspace not in self.workspaces:
+            raise ConfigError(f"There is no workspace {workspace!r}. {suggest(workspace, self.workspaces)}")
+        own = {each.dataset: each for each in self.deliveries if each.workspace == workspace}
+        if (name := find(dataset, own)) is None:
+            raise ConfigError(f"Nothing of {dataset!r} was delivered to {workspace}. {suggest(dataset, own)}")
+        return own[name]
+
+    @property
+    def ok(self) -> bool:
+        return not self.refused and all(delivery.ok for delivery in self.deliveries)
+
+    @property
+    def failed(self) -> list[str]:
+        """The workspaces in which some delivery failed or halted."""
+        return list(dict.fromkeys(each.workspace for each in self.deliveries if each.problem))
+
+    @property
+    def refused(self) -> list[str]:
+        """The datasets that went nowhere."""
+        return [name for name, dataset in self.datasets.items() if dataset.problem]
+
+    @property
+    def failures(self) -> list[str]:
+        """In words. Workspaces that failed alike are named together, with the message of the first."""
+        alike: dict[str, list[Delivery]] = {}
+        for each in self.deliveries:
+            if each.problem:
+                own = "|".join(map(re.escape, filter(None, re.split(r"[:]|\.$", each.workspace))))
+                alike.setdefault(re.sub(rf"{own}|[\d.,]+", "", each.problem), []).append(each)
+        return [
+            *(self.datasets[name].problem for name in self.refused),
+            *(f"{_whose(group)}: {group[0].problem}" for group in alike.values()),
+        ]
+
+    def total(self, count: str, dataset: str | None = None) -> int:
+        """Of one of a load's counts, or of `withdrawn` or `repaired`."""
+        return sum(each.count(count) for each in self.deliveries if dataset in (None, each.dataset))
+
+    def told(self, what: str) -> dict[str, str]:
+        """Each distinct `unchecked` text, or note of a load, with the deliveries that it is true of."""
+        found: dict[str, list[Delivery]] = {}
+        for each in self.deliveries:
+            notes = [*map(str, each.load.schema_changes), *each.load.notes] if each.load else []
+            for text in filter(None, [each.unchecked] if what == "unchecked" else notes):
+                found.setdefault(text, []).append(each)
+        return {text: _whose(group) for text, group in found.items()}
+
+    def to_dict(self) -> dict[str, Any]:
+        plain = {name: getattr(self, name) for name in ("warehouse", "ok", "dry_run", "seconds", "failed", "refused")}
+        return plain | {
+            "datasets": {name: asdict(dataset) for name, dataset in self.datasets.items()},
+            "deliveries": [delivery.to_dict() for delivery in self.deliveries],
+            "notes": list(self.notes),
+        }
+
+    def __str__(self) -> str:
+        def part(good: int, total: int, noun: str) -> str:
+            return plural(total, noun) if good == total else f"{good:,} of {plural(total, noun)}"
+
+        what = part(len(self.datasets) - len(self.refused), len(self.datasets), "dataset")
+        where = part(len(self.workspaces) - len(self.failed), len(self.workspaces), "workspace")
+        names = ("inserted", "updated", "deleted", "withdrawn", "held")
+        said = [", ".join(f"{n:,} {name}" for name in names if (n := self.total(name))) or "no change"]
+        said += [f"{listed(self.refused)} refused"] if self.refused else []
+        said += [f"{listed(self.failed)} failed"] if self.failed else []
+        return f"{what} to {where}{' (dry run)' * self.dry_run}: {'; '.join(said)}"
+
+
+def listed(names: Iterable[str]) -> str:
+    found = list(dict.fromkeys(filter(None, names)))
+    return ", ".join(found[:_NAMED]) + (f" and {len(found) - _NAMED:,} more" if len(found) > _NAMED else "")
+
+
+def _whose(group: Sequence[Delivery]) -> str:
+    return " to ".join(filter(None, [listed(d.dataset for d in group), listed(d.workspace for d in group)]))
