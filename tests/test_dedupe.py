@@ -68,6 +68,8 @@ TOWN = table(
     "name2|John|Smith|||London|||",
     "name3|Mary|Jones|1970-02-03||London|mary1@x.org||",
     "name4|Mary|Jones|1974-09-21||London|mary2@x.org||",
+    "name5|Ann|Park|1975-08-31||Exeter|ann.park36@x.org||",
+    "name6|Ann|Park|1975-11-12||Exeter|ann.park30@x.org||",
     "blank1|Mia|Lund|1900-01-01|unknown|Oslo|unknown@x.org|999-999-9999|000-00-0000",
     "blank2|Mia|Lund|1900-01-01|unknown|Oslo|unknown@x.org|999-999-9999|000-00-0000",
     "bob1|Robert|Quill|1970-05-06|3 Bay Rd|Cork|||",
@@ -159,6 +161,7 @@ def test_exact_rules_need_no_splink_and_pass_over_placeholders(monkeypatch):
     assert groups(dw.dedupe(rows, exact=["a", "b"], **exactly)) == ["2 3"]
     parted = dw.dedupe(rows, exact=["email", ["a", "b"]], reviewed=decided((3, 1, "different")), **exactly)
     assert groups(parted) == ["1 2"]
+    assert parted.notes[0] == "The exact rule on email passed over 2 rows with a placeholder."
     assert groups(dw.dedupe(frame((1, 7), (2, 7), (3, 8)), key="id", exact="v")) == ["1 2"]
     with pytest.raises(dw.ConfigError, match=r'pip install "dwtools\[dedupe\]"'):
         dw.dedupe(rows, key="id")
@@ -222,13 +225,13 @@ def night(db, codes, **options):
     return result, clusters
 
 
-def test_ids_last(main_db):
-    assert night(main_db, "bc d e")[1] == {"b": 1, "c": 1, "d": 2, "e": 3}
-    result, clusters = night(main_db, "abcd f")  # a joins, d is merged in, e goes, f is new
+def test_ids_last(duck):
+    assert night(duck, "bc d e")[1] == {"b": 1, "c": 1, "d": 2, "e": 3}
+    result, clusters = night(duck, "abcd f")  # a joins, d is merged in, e goes, f is new
     assert clusters == {"a": 1, "b": 1, "c": 1, "d": 1, "f": 4}
     assert counts(result) == {"inserted": 1, "updated": 1, "deleted": 2}
-    assert main_db.rows("SELECT dw_retired, id, dw_cluster FROM person_retired") == [(2, "d", 1), (3, "e", None)]
-    assert night(main_db, "a bc d f")[1] == {"a": 5, "b": 1, "c": 1, "d": 2, "f": 4}
+    assert duck.rows("SELECT dw_retired, id, dw_cluster FROM person_retired") == [(2, "d", 1), (3, "e", None)]
+    assert night(duck, "a bc d f")[1] == {"a": 5, "b": 1, "c": 1, "d": 2, "f": 4}
 
 
 def test_decisions_stick_and_a_rerun_changes_nothing(main_db, write):
@@ -270,10 +273,9 @@ def test_in_a_plan(duck, write):
     plan = dw.read_plan(warehouse="wh", tables={"person": {"kind": "dedupe", "from": "wh:town", "key": "id"}})
     (person,) = plan.tables
     assert person.load().export_review("review.xlsx").exists()
-    assert dw.reconcile(duck.table("town"), duck.table("person")).found.ok
+    assert person.verify().found.ok
     duck.run("UPDATE person_clusters SET dw_cluster = 1 WHERE id = 'bob2'")
-    assert not dw.reconcile(duck.table("town"), duck.table("person")).ok
-    assert person.verify().repaired == 1
+    assert dw.reconcile(duck.table("town"), duck.table("person"), repair=True).repaired == 1
     assert duck.value("SELECT count(DISTINCT dw_cluster) FROM person_clusters WHERE id LIKE 'bob%'") == 1
     assert dw.lineage(plan).upstream("person_clusters.dw_cluster").reached["wh:town.dob"] == "influence"
 
@@ -284,7 +286,8 @@ def test_a_table_of_its_name_is_spared(duck):
         night(duck, "a")
 
 
-@pytest.mark.parametrize("name", ["dataset1", pytest.param("dataset2", marks=pytest.mark.thorough)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["dataset1", "dataset2"])
 def test_febrl(shared, name):
     rows, truth = febrl(shared / "febrl" / f"{name}.csv")
     precision, _, f1 = accuracy(dw.dedupe(rows, key="id"), truth)

@@ -57,8 +57,8 @@ def _of_kin(g: _Grades) -> str | None:
     by_email, by_home, is_one_name = g.agrees("email"), g.agrees("address", "phone"), g["given"] == SAME
     # The less alike two given names are, the more must speak for a typo.
     may_be_twins = {
-        NEAR: g["email"] == UNLIKE,
-        ALIKE: g["email"] == UNLIKE or (by_home and not by_email),
+        NEAR: g.differs("email"),
+        ALIKE: g.differs("email") or (by_home and not by_email),
         APART: by_home or not (by_email and g.agrees("birth")),
         RIVAL: True,
         UNLIKE: True,
@@ -81,12 +81,13 @@ def _of_kin(g: _Grades) -> str | None:
 def _of_namesakes(g: _Grades, is_telling: bool) -> str | None:
     """`is_telling` says whether the table is large enough to show how rare a value is."""
     is_personal = g.agrees("given", "birth") or ALIKE in (g["given"], g["birth"])
-    is_placed = (g.agrees("city") or g["birth"] == ALIKE) and not g.differs("email", "phone", "address")
+    is_placed = g.agrees("city") or g["birth"] == ALIKE
+    is_enough = is_telling and is_placed and not g.differs("given", "surname", "city", "email", "phone", "address")
     return _first(
         {
             "A household may share all that agrees.": not is_personal and not (g.agrees("email") and is_telling),
-            _ONLY_NAME: not g.agrees("birth", "email", "phone", "address") and not (is_telling and is_placed),
-            "The email addresses differ, and the birth dates or the cities do too.": g["email"] == UNLIKE
+            _ONLY_NAME: not g.agrees("birth", "email", "phone", "address") and not is_enough,
+            "The email addresses differ, and the birth dates or the cities do too.": g.differs("email")
             and (g["birth"] == NEAR or g["city"] == UNLIKE)
             and not g.agrees("address", "phone"),
         }

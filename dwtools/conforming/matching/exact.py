@@ -1,12 +1,12 @@
 """Exact rules, and the values that only stand in for a missing one and so prove nothing."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import func
 
 from dwtools.conforming.matching.records import N, Records
+from dwtools.core.names import plural
 from dwtools.dialects import Expression
 
 _WORDS = (
@@ -22,6 +22,7 @@ _DATES = (
 _PLACEHOLDER = rf"{_WORDS}|({_MAILBOXES})@.*|({_DATES})([ t]00:00:00)?"
 _REPEATS = "|".join(f"1?{digit}{{5,}}" for digit in range(10))
 _FILLER = rf"0*|x{{2,}}|{_REPEATS}|0?12345678?9?0?|9876543210?"  # once its punctuation is gone
+_CROWD = 20
 
 
 def folded(text: Expression) -> Expression:
@@ -31,15 +32,26 @@ def folded(text: Expression) -> Expression:
     return sa.case((~func.regexp_full_match(plain, _PLACEHOLDER) & ~func.regexp_full_match(bare, _FILLER), plain))
 
 
-def exact_links(records: Records, rules: Sequence[Sequence[str]]) -> list[tuple[int, int]]:
-    """Each record that agrees with earlier ones in all of a rule's columns, with the first and the last of those."""
-    links: list[Any] = []
-    for rule in rules:
-        values = (folded(records.text(records.column(name, "exact"))).label(f"v{i}") for i, name in enumerate(rule))
-        rows = sa.select(records.rows.c[N], *values).subquery("folded")
-        number, *parts = rows.c
-        first, last = (f(number).over(partition_by=parts, order_by=number) for f in (func.first_value, func.lag))
-        found = sa.select(func.unnest(func.list_value(first, last)).label("l"), number.label("r"))
-        pairs = found.where(*(part.is_not(None) for part in parts)).subquery("pairs")
-        links += records.workspace.fetch(sa.select(pairs).where(pairs.c.l < pairs.c.r).distinct().order_by(*pairs.c))
-    return links
+def exact_links(records: Records, rule: Sequence[str]) -> tuple[list[tuple[int, int]], list[str]]:
+    """Each record that agrees with earlier ones in all of a rule's columns, with the first and the last of those.
+
+    The notes say what might surprise the rule's author.
+    """
+    workspace, texts = records.workspace, [records.text(records.column(name, "exact")) for name in rule]
+    values = (folded(text).label(f"v{i}") for i, text in enumerate(texts))
+    rows = workspace.keep(sa.select(records.rows.c[N], *values).where(*(func.trim(text) != "" for text in texts)))
+    number, *parts = rows.c
+    is_real = sa.and_(*(part.is_not(None) for part in parts))
+    first, last = (f(number).over(partition_by=parts, order_by=number) for f in (func.first_value, func.lag))
+    found = sa.select(func.unnest(func.list_value(first, last)).label("l"), number.label("r")).where(is_real)
+    pairs = found.subquery("pairs")
+    links = workspace.fetch(sa.select(pairs).where(pairs.c.l < pairs.c.r).distinct().order_by(*pairs.c))
+
+    sizes = sa.select(func.count().label("rows")).where(is_real).group_by(*parts).subquery("sizes")
+    most, passed = workspace.scalar(sa.select(func.max(sizes.c.rows))) or 0, workspace.count(rows, ~is_real)
+    named = f"The exact rule on {', '.join(rule)}"
+    notes = {
+        f"{named} passed over {plural(passed, 'row')} with a placeholder.": passed,
+        f"{named} joins {most:,} rows by one value. If that is a placeholder, clear it in a query.": most > _CROWD,
+    }
+    return links, [note for note, applies in notes.items() if applies]

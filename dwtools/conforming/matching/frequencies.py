@@ -20,7 +20,7 @@ _VARIETY = {
     "identifier": 10_000_000,
 }
 # Fields that tell a value's owners apart, and the fields that each would only repeat.
-_TELLING = {"whole": ("given", "surname"), "birth": (), "email": (), "identifier": (), "company": ()}
+_TELLING = {"whole": ("given", "surname"), "birth": (), "email": ("domain",), "identifier": (), "company": ()}
 _PERSONAL = {"email": ("mailbox", "domain", "email_list"), "phone": ("phone_list",), "identifier": ("identifier_list",)}
 _MOST_OWNERS = 8  # of a personal value. With more it is a switchboard's, or a placeholder.
 _SPIKE = 20  # times the usual number of people with one birth date
@@ -37,7 +37,7 @@ def _owners(rows: sa.FromClause, field: str) -> sa.SelectBase:
 
 def weigh(workspace: Workspace, rows: sa.FromClause) -> tuple[sa.TableClause, dict[str, sa.TableClause]]:
     """The rows without the values that too many share, and for each field its values' frequencies, in tf_FIELD."""
-    owners = {field: workspace.keep(_owners(rows, field)) for field in _VARIETY if field in rows.c}
+    owners = {field: workspace.keep(_owners(rows, field)) for field in (*_VARIETY, "domain") if field in rows.c}
     totals = {field: int(workspace.scalar(sa.select(func.sum(table.c.owners))) or 0) for field, table in owners.items()}
     variety = _VARIETY | ({"birth": _days(workspace, rows)} if "birth" in rows.c else {})
 
@@ -48,8 +48,10 @@ def weigh(workspace: Workspace, rows: sa.FromClause) -> tuple[sa.TableClause, di
         shared = f"{field} IN (SELECT value FROM {owners[field].name} WHERE owners > {limits[field]})"
         names = (field, *_PERSONAL.get(field, ("born",)))
         cleared |= {name: f"CASE WHEN NOT {shared} THEN {name} END" for name in names if name in rows.c}
+    for field in (field for field in ("given", "surname", "domain") if field in rows.c):
+        cleared[f"{field}_owners"] = f"coalesce((SELECT owners FROM {owners[field].name} WHERE value = {field}), 0)"
+    owners.pop("domain", None)
     if "given" in rows.c:
-        cleared["bearers"] = f"coalesce((SELECT owners FROM {owners['given'].name} WHERE value = given), 0)"
         both = sa.union_all(sa.select(owners["given"]), sa.select(owners["surname"])).subquery()  # they get swapped
         pooled = sa.select(both.c.value, func.max(both.c.owners).label("owners")).group_by(both.c.value)
         owners["given"] = owners["surname"] = workspace.keep(pooled)

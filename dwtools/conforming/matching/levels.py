@@ -63,13 +63,19 @@ def typo_of(one: str, other: str) -> str:
 
 
 def garbled(one: str, other: str) -> str:
-    """Much the same letters, in whatever order."""
-    lengths = f"least(length({one}), length({other})) > 2 AND abs(length({one}) - length({other})) <= 2"
+    """Much the same letters, in whatever order. Any two long texts, such as hashes, have those."""
+    lengths = f"least(length({one}), length({other})) BETWEEN 3 AND 24 AND abs(length({one}) - length({other})) <= 2"
     return f"({lengths} AND (jaccard({one}, {other}) >= 0.7 OR jaro_winkler_similarity({one}, {other}) >= 0.86))"
 
 
 def close(one: str, other: str) -> str:
     return f"({garbled(one, other)} OR {typo_of(one, other)})"
+
+
+def established(field: str) -> str:
+    """Several entities have each of the two values, and neither is so much rarer as to be the other's usual typo."""
+    fewer, more = (f"{pick}({field}_owners_l, {field}_owners_r)" for pick in ("least", "greatest"))
+    return f"({fewer} >= 3 AND {more} < 6 * {fewer})"
 
 
 def simple(field: str, *levels: Level) -> Comparison:

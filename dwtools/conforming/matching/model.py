@@ -13,6 +13,8 @@ from dwtools.conforming.matching.levels import (
     Comparison,
     Level,
     edits,
+    either,
+    established,
     garbled,
     same,
     simple,
@@ -35,31 +37,37 @@ def _birth() -> Comparison:
             ALIKE, f"{days} <= 100 OR {days} <= 3653 AND right(birth_l, 4) = right(birth_r, 4)", 0.08, 160, by="birth"
         ),
         Level(ALIKE, f"{days} <= 400 OR {days} IS NULL AND {edits('birth_l', 'birth_r', 2)}", 0.03, 500, by="birth"),
-        Level(APART, f"{days} < {_GENERATION}", 0.015, 0.35),
-        Level(UNLIKE, "ELSE", 0.015, 0.6),
+        Level(UNLIKE, "ELSE", 0.03),
     )
 
 
 def _email(fields: Collection[str]) -> Comparison:
     most = "least(4, greatest(length(mailbox_l), length(mailbox_r)) // 3)"  # short ones at one host are all alike
-    near = (
-        f"(CASE WHEN jaro_similarity(email_l, email_r) > 0.7 THEN {edits('email_l', 'email_r', most)} ELSE false END)"
-    )
-    own = "contains(mailbox_{a}, given_{a}) AND length(given_{a}) > 2"
-    rivals = f"given_l <> given_r AND {own.format(a='l')} AND {own.format(a='r')} AND mailbox_l <> mailbox_r"
+    is_alike = "jaro_similarity(email_l, email_r) > 0.7"
+    near = f"(CASE WHEN {is_alike} THEN {edits('email_l', 'email_r', most)} ELSE false END)"
     # Namesakes' addresses differ in their numbers or their hosts.
-    like_namesakes = (
-        "email_digits_l <> email_digits_r AND regexp_replace(email_l, '[0-9._-]', '', 'g') = "
-        "regexp_replace(email_r, '[0-9._-]', '', 'g')"
-    )
+    renumbered = "email_digits_l <> email_digits_r AND least(length(email_digits_l), length(email_digits_r)) > 0"
+    renumbered += " OR mailbox_l <> mailbox_r AND rtrim(mailbox_l, '0123456789') = rtrim(mailbox_r, '0123456789')"
+    rehosted = f"domain_l <> domain_r AND ({established('domain')} OR NOT {edits('domain_l', 'domain_r', 2)})"
+    like_namesakes = f"{is_alike} AND ({renumbered}) OR {same('mailbox')} AND {rehosted}"
+    # An address that spells the name says less, since the name has been weighed already.
+    spelt = rivals = "false"
+    if "given" in fields:
+        spelt = either("contains(mailbox_{a}, surname_{a}) AND given_{a} || given_{b} || surname_{b} IS NOT NULL")
+        own = "contains(mailbox_{0}, given_{0}) AND length(given_{0}) > 2"
+        rivals = f"given_l <> given_r AND {own.format('l')} AND {own.format('r')} AND NOT ({same('email')})"
+        rivals += " AND NOT (contains(mailbox_l, given_r) AND contains(mailbox_r, given_l))"
     return simple(
         "email",
+        Level(SAME, f"{same('email')} AND {spelt} AND email_digits_l = ''", 0.7, 0.005),
+        Level(SAME, f"{same('email')} AND {spelt}", 0.7, 0.0005),
         Level(SAME, _shared("email", fields), 0.7, by="email"),
-        *[Level(UNLIKE, rivals, 0.1)] * ("given" in fields),
-        Level(ALIKE, like_namesakes, 0.02, 0.02),
+        Level(UNLIKE, rivals, 0.1),
+        Level(ALIKE, like_namesakes, 0.03, 0.1),
+        Level(NEAR, f"{spelt} AND {near}", 0.15, 0.004),
         Level(NEAR, f"{near} AND {edits('email_l', 'email_r', 2)}", 0.12, 30, by="email"),
         Level(NEAR, near, 0.05, 0.0003),
-        Level(ALIKE, f"{same('mailbox')} OR jaro_similarity(email_l, email_r) > 0.85", 0.03, 0.01),
+        Level(ALIKE, "jaro_similarity(email_l, email_r) > 0.85", 0.03, 0.03),
         Level(UNLIKE, "ELSE", 0.1),
     )
 

@@ -13,6 +13,7 @@ from dwtools.conforming.matching.levels import (
     close,
     edits,
     either,
+    established,
     garbled,
     same,
     typo_of,
@@ -28,9 +29,6 @@ def _crossed(exactly: bool = True) -> str:
 
 
 def given_names() -> Comparison:
-    established = (
-        "least(bearers_l, bearers_r) >= 3 AND greatest(bearers_l, bearers_r) < 6 * least(bearers_l, bearers_r)"
-    )
     ending = either("given_{a} IN (given_{b} || 'a', given_{b} || 'e') AND is_listed_{b}")
     gendered = f"{ending} OR regexp_replace(given_l, 'o$', 'a') = regexp_replace(given_r, 'o$', 'a')"
     short = either("list_contains(stands_for_{a}, given_{b}) OR given_{a} = first_given_{b} AND length(given_{a}) > 2")
@@ -38,7 +36,7 @@ def given_names() -> Comparison:
     typo, consonants = typo_of("given_l", "given_r"), "regexp_replace(given_{}, '[aeiouy]', '', 'g')"
     reordered = "length(given_l) = length(given_r) AND jaccard(given_l, given_r) = 1"
     plausible = (  # as a name of its own
-        "NOT (is_listed_l OR is_listed_r OR greatest(bearers_l, bearers_r) > 2) OR given_l[1] <> given_r[1] "
+        "NOT (is_listed_l OR is_listed_r OR greatest(given_owners_l, given_owners_r) > 2) OR given_l[1] <> given_r[1] "
         f"OR least(length(given_l), length(given_r)) <= 5 AND {consonants.format('l')} = {consonants.format('r')}"
     )
     return Comparison(
@@ -49,13 +47,13 @@ def given_names() -> Comparison:
             Level(SAME, either("given_{a} = surname_{b} AND surname_{a} = given_{b}"), 0.4, by="given"),
             Level(NEAR, f"{short} OR {_crossed()}", 0.3, by="given"),
             Level(SILENT, "given_l IS NULL OR given_r IS NULL", 1),
-            Level(RIVAL, f"is_listed_l AND is_listed_r OR {established} OR {gendered}", 0.03),
+            Level(RIVAL, f"is_listed_l AND is_listed_r OR {established('given')} OR {gendered}", 0.03),
             Level(SAME, f"{reordered} AND length(given_l) > 4 AND {edits('given_l', 'given_r', 1)}", 0.4, by="given"),
             Level(ALIKE, f"{typo} AND NOT ({reordered}) AND ({plausible})", 0.3, by="given"),
             Level(NEAR, typo, 0.4, by="given"),
             Level(ALIKE, garbled("given_l", "given_r"), 0.1, by="given"),
             Level(ALIKE, _crossed(exactly=False), 0.1, 0.002),
-            Level(APART, "jaccard(given_l, given_r) >= 0.5 AND NOT (is_listed_l AND is_listed_r)", 0.04, 0.05),
+            Level(APART, "jaccard(given_l, given_r) >= 0.5 AND length(given_l) <= 24", 0.04, 0.05),
             Level(UNLIKE, "ELSE", 0.05),
         ],
     )
@@ -70,6 +68,7 @@ def surnames() -> Comparison:
             Level(NEAR, f"whole_l IS NOT NULL AND whole_r IS NOT NULL AND {_crossed()}", 0.4, by="surname"),
             Level(APART, _crossed(), 0.1, 0.1),  # a lone name, which has been weighed as the given one
             Level(SILENT, "surname_l IS NULL OR surname_r IS NULL", 1),
+            Level(UNLIKE, established("surname"), 0.05),
             Level(NEAR, typo_of("surname_l", "surname_r"), 0.25, by="surname"),
             Level(
                 ALIKE,

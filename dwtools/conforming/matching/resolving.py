@@ -34,7 +34,9 @@ class Resolution:
 
 
 def resolve_records(records: Records, options: DedupeOptions, decisions: Decisions) -> Resolution:
-    workspace, links, decided = records.workspace, exact_links(records, options.exact), located(records, decisions)
+    workspace, decided = records.workspace, located(records, decisions)
+    exact = [exact_links(records, rule) for rule in options.exact]
+    links = [link for found, _ in exact for link in found]
     said = workspace.fetch(sa.select(decided.c[ONE], decided.c[OTHER], decided.c[DECISION]).order_by(ONE, OTHER))
     known = [(one, other, word) for one, other, word in said if one and other]
     same, apart = ([(a, b) for a, b, word in known if (word == SAME) == wanted] for wanted in (True, False))
@@ -62,7 +64,7 @@ def resolve_records(records: Records, options: DedupeOptions, decisions: Decisio
         "apply. Correct one of them.": overruled,
         f"{plural(len(said) - len(known), 'decision')} named a key that the source lacks.": len(said) - len(known),
     }
-    told = tuple(note for note, applies in notes.items() if applies)
+    told = (*(note for _, each in exact for note in each), *(note for note, applies in notes.items() if applies))
     return Resolution(records, workspace.keep(groups), doubtful, decisions, decided, roles, evidence.compared, told)
 
 

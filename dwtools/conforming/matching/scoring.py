@@ -13,7 +13,7 @@ from dwtools.conforming.matching.clustering import Evidence, Scored
 from dwtools.conforming.matching.doubts import STRANGERS, judge_of
 from dwtools.conforming.matching.features import ID, features
 from dwtools.conforming.matching.frequencies import weigh
-from dwtools.conforming.matching.levels import Comparison, Level
+from dwtools.conforming.matching.levels import SILENT, Comparison, Level
 from dwtools.conforming.matching.model import comparisons
 from dwtools.conforming.matching.options import Role
 from dwtools.conforming.matching.records import Records
@@ -90,8 +90,8 @@ def _score(
 
 def _grade(field: str, comparison: Comparison) -> str:
     """Splink numbers the null level -1, and the others from 0, starting at the last."""
-    numbered = sorted(comparison.levels[::-1], key=lambda level: not level.is_null)
-    return f"{[int(level.grade) for level in numbered]}[gamma_{field} + 2]"
+    grades = [int(level.grade) for level in reversed(comparison.levels) if not level.is_null]
+    return f"{[int(SILENT), *grades]}[gamma_{field} + 2]"
 
 
 def _setting(level: Level) -> dict[str, Any]:
