@@ -102,7 +102,8 @@ def test_a_wide_table_feeds_several(duck, write):
     write("x/flat.csv", "order,buyer,name,qty,price\n1,a,Ann,2,1.25\n2,a,Ann,n/a,1\n3,,,1,3\n4,b,Bo,1,1\n5,b,Bob,1,1\n")
     workbook(
         "x|flat|buyer|buyer|id||x\nx|flat|name|buyer|name|text\nx|flat|order|sale|id||x\n"
-        "x|flat|buyer|sale|buyer|||buyer\nx|flat||sale|total|decimal(9,2)|||qty * price\n|||sale|vat|integer|||||19"
+        "x|flat|buyer|sale|buyer|||buyer\nx|flat||sale|total|decimal(9,2)|||qty * price\n|||sale|vat|integer|||||19\n"
+        "x|flat|qty|||integer\nx|flat|price|||decimal"
     )
     buyers, sales = run(duck, sources={"x": "x/"}).tables.values()
     assert counts(buyers) == {"inserted": 1, "superseded": 1, "suspended": 2}
@@ -208,6 +209,8 @@ def test_keys_survive_the_loss_of_the_table_or_of_its_crosswalk(duck, east):
         ("east|people||person|n|text|||(SELECT content FROM read_text('a'))", "cannot have a subquery"),
         ("east|people||person|n|integer|||length(nmae)", "cannot be worked out for east:people"),
         ("east|people||person|n|integer|||sum(id)", "cannot be worked out"),
+        ("west|calls||visit|n|integer|||Client * 2", "gives Client no type, so it is text"),
+        ("west|calls||visit|n|boolean|||Client BETWEEN '1' AND '9'", "compares Client by order"),
         ("east|people|sex|person|n|integer||||M=one", "'one' cannot be kept as integer"),
         ("east|people|sex|person|n|integer||||M=1; M=2", "two results for one value"),
         ("east|people|sex|person|n|integer||||sexes", "no value map 'sexes'"),
@@ -313,3 +316,68 @@ def test_references_follow_merges_and_splits_even_of_a_retired_source(main_db, e
     east.run("UPDATE people SET name = 'Bo' WHERE id = 2")
     assert run(main_db, **how, retired="west").ok
     assert main_db.rows(paid) == [("Bo", 1), ("Cy Ray", 1), ("Di Lee", 1)]
+
+
+def test_one_row_does_not_change_what_an_expression_makes_of_another(duck, write):
+    rows = [
+        "x|t|id|t|id||x\nx|t|a|t|a|integer\nx|t|b|||integer\nx|t||t|is_over|boolean|||a > b",
+        "x|t||t|zip|text|||trim(zip)\nx|t||t|fee|decimal|||substr(fee, 5)\nx|t||t|half|decimal|||b / 2",
+        "x|t|flag|t|flag|text||||TRUE=y; *=other",
+    ]
+    workbook("\n".join(rows))
+    how = {"sources": {"x": {"from": "x/", "decimal": ",", "missing": "delete"}}}
+    write("x/t.csv", head := "id;a;b;zip;fee;flag\n")
+    assert run(duck, **how).ok
+    good = "1;9;10;0123;EUR 1.234,5;True\n2;100;21;99;EUR 2.5;no\n"
+    bad = "3;n/a;n/a;1234A;EUR 1;no\n4;1;1;1;EUR 1.234;no\n5;1;9007199254740993;1;EUR 1;no\n"
+    for text, held in ((good, 0), (good + bad, 3)):
+        write("x/t.csv", head + text)
+        assert run(duck, **how).tables["t"].held == held
+        assert duck.read("t") == [(1, 9, False, "0123", 1234.5, 5, "y"), (2, 100, True, "99", 2.5, 10.5, "other")]
+
+
+def test_a_change_of_identity_needs_adopting(duck, east):
+    workbook(PEOPLE + VISITS)
+    run(duck)
+    before = duck.rows(NAMED)
+    for old, new, said in (
+        ("east|people|id|", "east|people|boss|", "another key of east:people"),
+        ("|visit_id", "|id", "visit_id as its key"),
+        ("|person|person_id||x", "|human|id||x\neast|people|id|person|person_id||x", "another table"),
+    ):
+        workbook(
+            (PEOPLE + VISITS)
+            .replace(old, new)
+            .replace("|||person\n", "|||human\n" if "human" in new else "|||person\n")
+            + "west|clients|No|human|id" * ("human" in new)
+        )
+        with pytest.raises(dw.ConfigError, match=said):
+            run(duck)
+        assert duck.rows(NAMED) == before
+
+
+def test_no_load_orphans_a_row(duck, east, write):
+    workbook(PEOPLE + VISITS)
+    run(duck)
+    east.run("DELETE FROM people WHERE id = 2", "DELETE FROM visits WHERE id = 1")
+    entry = {"kind": "consolidate", "from": "mapping.xlsx", "sources": {"west": {"from": "west/", "missing": "keep"}}}
+    with pytest.raises(dw.HaltError, match="1 row of visit"):
+        dw.read_plan(warehouse=duck.url.database, tables={"all": entry}).tables[0].load()
+    write("west/calls.csv", "Client;Day;Fee\n1;31.03.2026;1\n1;2;3;4\n9;31.03.2026;1\n")
+    check = dw.check_mapping("mapping.xlsx", sources=entry["sources"])
+    assert check.flows[-1].unconformed.keys() >= {"visit_id", "person_id"}
+    visits = run(duck, sources=entry["sources"]).tables["visit"]
+    assert counts(visits) == {"inserted": 1, "unchanged": 1, "suspended": 2, "deleted": 1}
+    assert duck.value("SELECT count(person_id) FROM visit") == len(duck.rows(NAMED)) == 3
+
+
+def test_a_reference_with_a_null_part(duck, write):
+    write("x/p.csv", "a,b\n1,1\n2,\n")
+    write("x/c.csv", "id,a,b\n1,1,1\n2,2,\n3,1,\n4,1,2\n")
+    workbook("x|p|a, b|p|id||x\nx|c|id|c|id||x\nx|c|a, b|c|p|||p")
+    assert run(duck, sources={"x": "x/"}).tables["c"].held == 1
+    assert duck.rows("SELECT c.id, p.dw_source_key FROM c LEFT JOIN p ON p.id = c.p") == [
+        (1, '["1","1"]'),
+        (2, '["2",null]'),
+        (3, None),
+    ]

@@ -120,6 +120,8 @@ def _take_in(planner: Planner, target: Target, position: Position | None, suspen
         """Whether a held row would be in this batch if its source still had it."""
         if only or (held["rejected_by"] and window.mode != "full"):
             return False
+        if (answer := planner.reads_again(held)) is not None:
+            return answer
         if window.mode == "interval":
             return capture.is_complete and window.covers(point_of(held))
         return capture.is_complete or options.full

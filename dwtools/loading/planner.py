@@ -43,6 +43,10 @@ class Planner(ABC):
         """What is to be read, if it knows more of its source than the usual rules do."""
         return capture
 
+    def reads_again(self, held: dict[str, Any]) -> bool | None:
+        """Whether a held row would be in this batch if its source still had it. None leaves that to the usual rules."""
+        return None
+
     def links(self, capture: Capture) -> dict[str, tuple[str, str]]:
         """Its columns that hold the values of another column, each with that one's table and name."""
         return {}

@@ -6,16 +6,20 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import sqlalchemy as sa
+
 from dwtools.conforming.mapping.conform import named_by
 from dwtools.conforming.mapping.mapped import mapped_tables
 from dwtools.conforming.mapping.model import Goal, MappingError
 from dwtools.conforming.mapping.options import ConsolidateOptions
 from dwtools.conforming.mapping.stage import Reading, Stage, read_sources
+from dwtools.conforming.mapping.values import MARKS, is_marked, is_whole_key
 from dwtools.core.names import find, is_ours, plural
-from dwtools.dialects import workspace_for
+from dwtools.dialects import Expression, same, workspace_for
 from dwtools.display import Result
 from dwtools.tables.conversion.text import Habits
 from dwtools.tables.sensitive import naming
+from dwtools.tables.staged import REASON
 
 
 @dataclass(frozen=True)
@@ -79,10 +83,31 @@ def check_mapping(
         found = read_sources(stage.sources, goals, lambda goal, feed: Habits())
     if found.problems:
         return MappingCheck(label, tuple(dict.fromkeys(found.problems)))
-    flows = (Flow(p.feed.label, name, p.rows.count(), p.marked) for name, parts in found.rows.items() for p in parts)
+    flows = _flows(goals, found)
     unfed = {name: lacking for name, lacking, _ in _unfed(goals) if lacking}
     sourceless = tuple(name for name, _, is_fed in _unfed(goals) if not is_fed)
     return MappingCheck(label, (), tuple(flows), tuple(_unread(stage, found)), _unused(goals, found), unfed, sourceless)
+
+
+def _flows(goals: Sequence[Goal], found: Reading) -> Iterator[Flow]:
+    with workspace_for() as workspace:
+        parts = [(goal, part) for goal in goals for part in found.rows[goal.name]]
+        read = {(g.name, *p.feed.identity): workspace.receive(p.rows.schema, p.rows.batches()) for g, p in parts}
+        for goal, part in parts:
+            rows, source = read[(goal.name, *part.feed.identity)], part.feed.identity[0]
+            texts = {column.name: rows.c[f"t{i}"] for i, column in enumerate(goal.given)}
+            versions = sa.select(*texts.values()).where(rows.c[REASON].is_(None)).distinct().subquery()
+            twice = sa.select(versions.c.t2).group_by(versions.c.t2).having(sa.func.count() > 1).subquery()
+            is_disputed = sa.exists().where(same(twice, rows, ["t2"]))
+            tests: dict[str, Expression] = {goal.key.name: rows.c[REASON].is_not(None) | is_disputed}
+            for field in (field for field in goal.fields if not field.is_key):
+                text = texts[field.name]
+                tests[field.name] = sa.or_(*(is_marked(text, mark) for mark in MARKS))
+                if table := part.feed.parents.get(field.name):
+                    parents = read[str(field.parent), source, table].alias()
+                    tests[field.name] |= is_whole_key(text) & ~sa.exists().where(parents.c.t2 == text)
+            counts = {name: count for name, test in tests.items() if (count := workspace.count(rows, test))}
+            yield Flow(part.feed.label, goal.name, part.rows.count(), counts)
 
 
 def _unread(stage: Stage, found: Reading) -> Iterator[str]:

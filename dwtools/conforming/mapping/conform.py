@@ -1,14 +1,14 @@
 """One source table's rows as a target table wants them: in its columns, types and codes, and spelled as text."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import func
 
-from dwtools.conforming.mapping.expressions import attempt, inputs_of, refusal
+from dwtools.conforming.mapping.expressions import attempt, inputs_of, ordered_in, refusal
 from dwtools.conforming.mapping.model import Feed, Field, Goal, Pair, Rule
 from dwtools.conforming.mapping.values import (
     FAILED,
@@ -20,11 +20,12 @@ from dwtools.conforming.mapping.values import (
     is_typed,
     joined_code,
     literals,
+    of_result,
     passes,
     through_map,
 )
 from dwtools.core import types
-from dwtools.core.errors import ConfigError, DataError
+from dwtools.core.errors import ConfigError
 from dwtools.core.names import distinct, find, suggest
 from dwtools.core.types import TEXT, UNKNOWN, Type
 from dwtools.dialects import Expression, Raw, TableName, Workspace, cast
@@ -70,7 +71,7 @@ class Conforming:
         copied = [field for field, rule in rules if is_typed(field) and rule.column and not rule.expression]
         copied = [field for field in copied if not feed.rules[field.name].pairs or passes(feed.rules[field.name])]
         with self._noting(rules[0][1]):
-            self._read({field.name: field.type for field in copied}, sorted(used), computed, habits)
+            self._read({field.name: field.type for field in copied}, sorted(used), habits)
         values = {}
         for field in goal.fields if not self.problems else ():
             with self._noting(rule := feed.rules.get(field.name, Rule(field.place))):
@@ -86,31 +87,21 @@ class Conforming:
         except RuleError as error:
             self.problems.append(str(error))
 
-    def _read(self, copied: Mapping[str, Type], used: list[str], computed: list[Any], habits: Habits) -> None:
-        """Type the copied columns and the expressions' inputs together, so that each tells of the file's habits."""
-        sources = [*used, *(self.columns[name][0] for name in copied)]
+    def _read(self, copied: Mapping[str, Type], used: list[str], habits: Habits) -> None:
+        """Type the copied columns and the expressions' inputs together, so that each tells of the file's habits.
+
+        No type is inferred, since one row could then change what an expression makes of the others.
+        """
+        sources, feed = [*used, *(self.columns[name][0] for name in copied)], self.feed
         labels = distinct(sources)
         self.labels = dict(zip(copied, labels[len(used) :], strict=True))
-        declared = {self.labels[name]: type for name, type in copied.items()}
-        self.habits, self.inputs = habits, used
-        self.seen: sa.FromClause = self.raw
-        if not sources:
-            self.seen = self.workspace.view(sa.select(self.raw.c.rowid.label(NUMBER)))
-            return
-        staged = _picked(self.staged, sources, labels)
-        self._type(staged, declared, habits)
-        if any(refusal(self.workspace, self.seen, rule.expression) for _, rule in computed):
-            # One stray word makes a file's column text, and that must not stop the other rows.
-            texts = [c.name for c in self.typed.columns if c.name in used and c.type == TEXT]
-            odd = [n for n in texts if staged.raw.columns[labels.index(n)].type == UNKNOWN]
-            self._type(staged, declared | {n: t for n in odd if (t := _mostly(staged.only({n: n}), habits))}, habits)
-        self.joined = self.joined.join(self.typed.rows, self.typed.rows.c[NUMBER] == self.raw.c.rowid)
-
-    def _type(self, staged: Staged, declared: Mapping[str, Type], habits: Habits) -> None:
-        self.typed = typed = convert(staged, declared=declared, remembered=habits)
-        own = [column for column in typed.columns if column.name in self.inputs]
-        values = ((sa.null() if c.type == UNKNOWN else typed.rows.c[c.name]).label(c.name) for c in own)
-        self.habits, self.seen = typed.habits, self.workspace.view(sa.select(*values, typed.rows.c[NUMBER]))
+        own = {column.name: column.type for column in self.staged.raw.columns if column.type != UNKNOWN}
+        known = {n: feed.declared.get(n.lower()) or own.get(n) or feed.implied.get(n.lower()) for n in used}
+        declared = {n: t or TEXT for n, t in known.items()} | {self.labels[n]: t for n, t in copied.items()}
+        self.untyped, self.inputs = [name for name, type in known.items() if type is None], used
+        self.typed = typed = convert(_picked(self.staged, sources, labels), declared=declared, remembered=habits)
+        self.seen = self.workspace.view(sa.select(*(typed.rows.c[name] for name in (*used, NUMBER))))
+        self.joined = self.joined.join(typed.rows, typed.rows.c[NUMBER] == self.raw.c.rowid)
 
     def _value(self, field: Field, rule: Rule) -> Value:
         nothing = cast(None, TEXT)
@@ -134,8 +125,14 @@ class Conforming:
 
     def _computed(self, field: Field, rule: Rule) -> tuple[Expression, Value]:
         workspace, seen = self.workspace, self.seen
+        read = [name for name in self.inputs if name.lower() in named_by(workspace, rule)]
+        untyped = [name for name in read if name in self.untyped]
+        hint = "The source gives {0} no type, so it is text. Give it one in a row that has {0} and no target."
         if reason := refusal(workspace, seen, rule.expression):
-            raise ConfigError(f"Its expression cannot be worked out for {self.feed.label}. {reason}")
+            hints = (hint.format(name) for name in untyped[:1])
+            raise ConfigError(" ".join([f"Its expression cannot be worked out for {self.feed.label}.", reason, *hints]))
+        if ordered := [name for name in untyped if name.lower() in ordered_in(workspace, rule.expression)]:
+            raise ConfigError(f"Its expression compares {ordered[0]} by order. {hint.format(ordered[0])}")
         tried = sa.select(attempt(rule.expression).label("tried"), seen.c[NUMBER]).subquery()
         parts = (func.list_extract(tried.c.tried, 1).label("result"), tried.c.tried.is_(None).label("failed"))
         kept = workspace.keep(sa.select(*parts, tried.c[NUMBER]))
@@ -147,10 +144,7 @@ class Conforming:
         self.joined = self.joined.join(table, table.c.rowid == self.raw.c.rowid)
         value = Value(code_of(staged, 0) if field.is_link else staged.text(0), cast(None, TEXT))
         if is_typed(field) and (not rule.pairs or passes(rule)):
-            typed = convert(staged, declared={field.name: field.type})
-            self.joined = self.joined.join(typed.rows, typed.rows.c[NUMBER] == self.raw.c.rowid)
-            value = converted(typed, field.name)
-        read = [name for name in self.inputs if name.lower() in named_by(workspace, rule)]
+            self.joined, value = of_result(self.joined, staged, field, self.staged.spelling, self.typed.habits)
         misfits = (self.typed.misfits[name].is_not(None) for name in read if name in self.typed.misfits)
         has_failed = sa.or_(table.c.v1, *misfits)
         return sa.case((~has_failed, code_of(staged, 0))), replace(
@@ -180,15 +174,3 @@ def _picked(staged: Staged, names: Sequence[str], labels: Sequence[str]) -> Stag
     rows = staged.workspace.view(sa.select(*kept, *(c for c in table.c if c.name[0] not in "vt")))
     columns = tuple(replace(staged.raw.columns[i], name=label) for i, label in zip(indexes, labels, strict=True))
     return replace(staged, raw=replace(staged.raw, table=rows, columns=columns))
-
-
-def _mostly(staged: Staged, habits: Habits) -> Type | None:
-    """The type that at least half of one column's values have."""
-    (name,), count = staged.names, staged.workspace.count
-    for type in (types.INTEGER, types.DECIMAL, types.DATE, types.TIMESTAMP):
-        with suppress(DataError):
-            typed = convert(staged, declared={name: type}, remembered=habits)
-            fits = count(typed.rows, typed.rows.c[name].is_not(None))
-            if fits and fits * 2 >= count(staged.raw.table, staged.text(0).is_not(None)):
-                return type
-    return None

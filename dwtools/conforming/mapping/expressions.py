@@ -12,6 +12,7 @@ from dwtools.core.types import TEXT
 from dwtools.dialects import Expression, Workspace, cast
 
 _BEYOND_A_ROW = {"SUBQUERY": "a subquery", "WINDOW": "a window function", "STAR": "*", "PARAMETER": "a parameter"}
+_EXTREMES = ("greatest", "least")
 
 
 def inputs_of(workspace: Workspace, text: str) -> list[str]:
@@ -26,15 +27,31 @@ def inputs_of(workspace: Workspace, text: str) -> list[str]:
     return list(dict.fromkeys(node["column_names"][0] for node in nodes if node["class"] == "COLUMN_REF"))
 
 
+def ordered_in(workspace: Workspace, text: str) -> set[str]:
+    """In lower case, the names that an expression compares by order, just as they are."""
+    found = set()
+    for node in _nodes(_parsed(workspace, f"SELECT (\n{text}\n)")):
+        if re.search("LESSTHAN|GREATERTHAN|BETWEEN", node["type"]) or node.get("function_name") in _EXTREMES:
+            found |= {own["column_names"][0].lower() for own in _operands(node) if own["class"] == "COLUMN_REF"}
+    return found
+
+
+def _operands(tree: Any, is_top: bool = True) -> Iterator[dict[str, Any]]:
+    if isinstance(tree, dict) and "class" in tree and not is_top:
+        yield tree
+        return
+    for part in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list) else ():
+        yield from _operands(part, False)
+
+
 def _parsed(workspace: Workspace, sql: str) -> Any:
     return json.loads(workspace.scalar(sa.select(cast(sa.func.json_serialize_sql(sql), TEXT))))
 
 
 def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(tree, dict) and "class" in tree:
-        yield tree
-    for part in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list) else ():
-        yield from _nodes(part)
+    for node in _operands(tree):
+        yield node
+        yield from _nodes(node)
 
 
 def refusal(workspace: Workspace, rows: sa.FromClause, text: str) -> str | None:

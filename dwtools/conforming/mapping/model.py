@@ -10,6 +10,7 @@ SOURCE, TABLE, OWN_KEY = IDENTITY = tuple(Column(f"dw_source{end}", TEXT) for en
 RECORD_KEY = Column("dw_record", INTEGER)  # of a row that is still to be merged with its duplicates
 RECORDS = "{}_records"
 OTHERS = "*"  # in a value map: any other value, or the value as it is
+BOOLEANS = ("true", "false")  # which a value map knows in any letter case, since a workbook's cell has none
 _SHOWN = 25
 
 
@@ -70,6 +71,8 @@ class Feed:
     table: str
     rules: dict[str, Rule]  # by target column
     parents: dict[str, str] = field(default_factory=dict)  # by reference, the table of this source that it points to
+    declared: dict[str, Type] = field(default_factory=dict)  # by source column in lower case, as expressions read it
+    implied: dict[str, Type] = field(default_factory=dict)  # likewise, if neither that nor its source gives a type
 
     @property
     def identity(self) -> tuple[str, str]:
@@ -116,7 +119,6 @@ class Goal:
 class Mapping:
     label: str
     goals: dict[str, Goal]  # each after those that it refers to
-    left_out: tuple[Rule, ...]  # the rows that name a source column and no target
 
     @property
     def sources(self) -> list[str]:

@@ -1,27 +1,27 @@
 """Loading one of a mapping's tables. Its rows are known by their source and their key there."""
 
+import json
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy import func
 
+from dwtools.conforming.mapping.absences import Absences
+from dwtools.conforming.mapping.binding import Binding
 from dwtools.conforming.mapping.crosswalk import TARGET_KEY, Crosswalk
 from dwtools.conforming.mapping.mapped import Mapped, for_table
-from dwtools.conforming.mapping.model import IDENTITY, SOURCE, TABLE, Feed, Goal
+from dwtools.conforming.mapping.model import IDENTITY, SOURCE, Feed, Goal
 from dwtools.conforming.mapping.options import ConsolidateOptions
 from dwtools.conforming.mapping.references import following, hold_descendants, keys_of, look_up, record_column
-from dwtools.conforming.mapping.values import FAILED, UNMAPPED, UNREADABLE
-from dwtools.core.errors import OwnershipError
+from dwtools.conforming.mapping.values import FAILED, UNMAPPED, UNREADABLE, is_marked
 from dwtools.core.names import plural
 from dwtools.core.sensitive import Anywhere
 from dwtools.core.types import INTEGER, TEXT, Column
-from dwtools.dialects import Expression, Rows, Workspace, same
-from dwtools.ledger.loads import read_position
+from dwtools.dialects import Rows, Workspace, same
 from dwtools.loading.batch import Batch, replacing
 from dwtools.loading.capturing import Capture, Verification
-from dwtools.loading.changes import Change, ChangeSet, guard
+from dwtools.loading.changes import Change, ChangeSet
 from dwtools.loading.intake import Intake
 from dwtools.loading.plain import Plain
 from dwtools.loading.result import LoadResult
@@ -29,7 +29,6 @@ from dwtools.loading.target import Target
 from dwtools.loading.turn import Turn
 from dwtools.tables import Table
 from dwtools.tables.conversion.text import Habits
-from dwtools.tables.database import locate, table_name
 from dwtools.tables.sensitive import sensitive_at
 from dwtools.tables.staged import NUMBER, REASON, UNSPLIT
 
@@ -54,25 +53,17 @@ class Consolidating(Plain):
         settled |= {"sensitive": (*options.sensitive, *map(Anywhere, followers))}
         super().__init__(workspace, turn, mapped, options.model_copy(update=settled), check)
         self.goal, self.retired = mapped.goal, [name.lower() for name in options.retired]
-        self._remembered: dict[str, dict[str, Any]] = {}
-
-    def _last(self, goal: Goal) -> dict[str, Any]:
-        if goal.name not in self._remembered:
-            name, exists = locate(self.turn.ledger.session, table_name(self.source.table_of(goal.name)))
-            position = read_position(self.turn.ledger, str(name)) if exists else None
-            is_ours = position and position.description["kind"] == self.options.function
-            self._remembered[goal.name] = position.memory["own"] if position and is_ours else {}
-        return self._remembered[goal.name]
+        self.binding, self.absences = Binding(turn.ledger, mapped), Absences(workspace, mapped, options)
 
     def _habits(self, goal: Goal, feed: Feed) -> Habits:
-        return Habits(**self._last(goal).get("habits", {}).get(feed.label.lower(), {}))
+        return self.binding.habits(goal, feed)
 
     @property
     def memory(self) -> dict[str, Any]:
-        sources, parts, last = self.source.stage.sources, self.source.parts, self._last(self.goal)
-        places = {part.feed.identity[0]: sources[part.feed.source].place for part in parts}
-        habits = {part.feed.label.lower(): asdict(part.habits) for part in parts}
-        return {"places": last.get("places", {}) | places, "habits": last.get("habits", {}) | habits}
+        return self.binding.memory
+
+    def reads_again(self, held: dict[str, Any]) -> bool:
+        return self.absences.policy(json.loads(held["row_values"]).get(SOURCE.name)) != "keep"
 
     def target(self) -> Target:
         self.whole = super().target()
@@ -89,8 +80,7 @@ class Consolidating(Plain):
             text = value if is_text else sa.case((value.is_(None) & rows.c[REASON].is_not(None), raw.c[f"t{i}"]))
             if given.name in made or not is_text:
                 faults += [
-                    (func.starts_with(text, m), why.format(name=column.name, type=given.type))
-                    for m, why in _WHY.items()
+                    (is_marked(text, m), why.format(name=column.name, type=given.type)) for m, why in _WHY.items()
                 ]
         if not faults:
             return rows, []
@@ -99,44 +89,20 @@ class Consolidating(Plain):
         return self.workspace.keep(replacing(rows, REASON, reason).select_from(joined)), []
 
     def mirror(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
-        workspace, goal, absent = self.workspace, self.goal, intake.capture.absent
-        self._before = self._stored_by_feed(target)
-        deletes = absent != "keep" and not batch.has_unread_keys
+        workspace, goal, absences = self.workspace, self.goal, self.absences
+        absences.survey(batch, target)
+        if not self.options.adopt or self.verification:
+            self.binding.claim(self.whole, absences.stored)
         key = self.source.key_of(goal.name)
         crosswalk = Crosswalk(workspace, self.whole, replace(key, name=target.spelling(key.name)), batch.good)
         keys = {name: keys_of(workspace, target.session, self.source, name) for name in goal.parents}
-        keyed = self._keyed(batch, target, crosswalk, keys, deletes)
-        planned = super().mirror(intake, keyed, target, deletes)
-        self._lacking = _by_feed(workspace, planned.lacking.subquery()) if planned.lacking is not None else {}
-        if absent == "ask" and deletes:  # a database's table is complete, but a file may hold only the news
-            files = {name.lower() for name, source in self.source.stage.sources.items() if source.place == "files"}
-            unasked = sum(count for (name, _), count in self._lacking.items() if name in files)
-            planned = replace(planned, absent=unasked, deleted=planned.deleted - unasked)
-        self._lacking = self._lacking if deletes else {}
+        keyed = self._keyed(batch, target, crosswalk, keys)
+        planned = absences.deleting(super().mirror(intake, keyed, target, False), target)
         added, need = crosswalk.additions(keyed.good)
         own = replace(planned.needs[0], indexes=[IDENTITY, keyed.columns[:1]])
-        return self._followed(replace(planned, needs=(own,)).then(added, [need]), keys, deletes)
+        return self._followed(replace(planned, needs=(own,)).then(added, [need]), keys)
 
-    def _stored_by_feed(self, target: Target) -> dict[tuple[str, str], int]:
-        """Rows of a source that is no longer named, or whose name now means another, are not ours to change."""
-        stored = _by_feed(self.workspace, target.snapshot(self.workspace, [SOURCE, TABLE], None))
-        was, now = self._last(self.goal).get("places", {}), self.memory["places"]
-        for name, table in stored if not self.options.adopt or self.verification else ():
-            if name and (name, table) not in (part.feed.identity for part in self.source.parts):
-                raise OwnershipError(
-                    f"{target.name} has rows from {name}:{table}, which {self.source.label} does not map to it. To "
-                    "keep them, name the source in retired=. To delete them, load with adopt=True and max_delete=1.0."
-                )
-            if was.get(name, now.get(name)) != now.get(name):
-                raise OwnershipError(
-                    f"{target.name} was loaded with {was[name]} as the source {name}, not with {now[name]}. If that "
-                    "is the same data in a new place, load with adopt=True."
-                )
-        return stored
-
-    def _keyed(
-        self, batch: Batch, target: Target, crosswalk: Crosswalk, keys: dict[str, sa.FromClause], deletes: bool
-    ) -> Batch:
+    def _keyed(self, batch: Batch, target: Target, crosswalk: Crosswalk, keys: dict[str, sa.FromClause]) -> Batch:
         """The batch with target keys, for its rows and in their references."""
         workspace, goal, key = self.workspace, self.goal, self.source.key_of(self.goal.name)
         known, spelled = crosswalk.keys, {c.name: target.spelling(c.name) for c in goal.given}
@@ -148,8 +114,7 @@ class Consolidating(Plain):
         )
         if is_recursive := any(field.parent == goal.name for field in goal.references):
             stored = target.snapshot(workspace, IDENTITY, None)
-            stays = sa.exists().where(same(batch.rows, stored, IDENTITY)) if deletes else sa.true()
-            staying = workspace.keep(sa.select(stored).where(stays))
+            staying = workspace.keep(sa.select(stored).where(self.absences.stays(stored)))
             is_there = sa.or_(*(sa.exists().where(same(each, known, IDENTITY)) for each in (staying, batch.good)))
             keys = keys | {goal.name: workspace.keep(sa.select(known).where(is_there))}
         rows = workspace.keep(look_up(self.source, rows, keys))
@@ -162,7 +127,7 @@ class Consolidating(Plain):
         rows = workspace.view(sa.select(*(c.label(target.spelling(c.name)) for c in rows.c)))
         return replace(batch, rows=rows, columns=columns)
 
-    def _followed(self, planned: ChangeSet, keys: dict[str, sa.FromClause], deletes: bool) -> ChangeSet:
+    def _followed(self, planned: ChangeSet, keys: dict[str, sa.FromClause]) -> ChangeSet:
         """Rows that are retired, held or kept still follow their parents from cluster to cluster."""
         workspace, batch = self.workspace, planned.batch
         fields = [field for field in self.goal.references if field.parent in self.source.merged]
@@ -172,8 +137,7 @@ class Consolidating(Plain):
         stored = self.whole.snapshot(
             workspace, [*IDENTITY, *(replace(c, name=self.whole.spelling(c.name)) for c in links)], None
         )
-        stays: Expression = stored.c[SOURCE.name].in_(self.retired or [""]) | sa.literal(not deletes)
-        stays |= sa.exists().where(same(batch.rows, stored, IDENTITY))
+        stays = self.absences.stays(stored)
         values = (stored.c[self.whole.spelling(c.name)].label(c.name) for c in (*IDENTITY, *links))
         left = workspace.keep(sa.select(*values).where(stays, ~sa.exists().where(same(batch.good, stored, IDENTITY))))
         for name, select in following(self.source, left, keys).items():
@@ -187,18 +151,7 @@ class Consolidating(Plain):
         return planned
 
     def guard(self, planned: ChangeSet) -> None:
-        """Each source's rows are guarded apart, since one that came empty may be a small share of all."""
-        good = planned.batch.good
-        given = _by_feed(self.workspace, good) if self._lacking else {}
-        for feed, lost in self._lacking.items():
-            label: Any = f"{self.whole.name}, as it is filled from {':'.join(map(str, feed))},"
-            guard(label, self._before[feed], given.get(feed, 0), lost, self.options.max_delete)
+        self.absences.guard(self.whole)
 
     def result(self, loaded: LoadResult, planned: ChangeSet) -> LoadResult:
         return replace(loaded, rows=self.whole.rows + planned.growth(self.whole.name))
-
-
-def _by_feed(workspace: Workspace, rows: sa.FromClause) -> dict[tuple[str, str], int]:
-    parts = rows.c[SOURCE.name], rows.c[TABLE.name]
-    counted = workspace.fetch(sa.select(*parts, func.count()).group_by(*parts).order_by(*parts))
-    return {(source, table): count for source, table, count in counted}

@@ -9,6 +9,7 @@ from sqlalchemy import func
 from dwtools.conforming.mapping.crosswalk import TARGET_KEY
 from dwtools.conforming.mapping.mapped import Mapped
 from dwtools.conforming.mapping.model import IDENTITY, OWN_KEY, RECORD_KEY, SOURCE, TABLE, Field, Goal
+from dwtools.conforming.mapping.values import is_whole_key
 from dwtools.core.errors import ConfigError
 from dwtools.core.types import INTEGER, TEXT, Column
 from dwtools.dialects import Expression, Session, Workspace, cast, same
@@ -57,7 +58,7 @@ def look_up(source: Mapped, rows: sa.FromClause, keys: Mapping[str, sa.FromClaus
         found[field.name] = parent.c[TARGET_KEY.name]
         if field.parent in source.merged:
             found[record_column(field).name] = parent.c[RECORD_KEY.name]
-        faults.append((given.is_not(None) & found[field.name].is_(None), _orphan(field)))
+        faults.append((is_whole_key(given) & found[field.name].is_(None), _orphan(field)))
     found |= {REASON: func.coalesce(rows.c[REASON], sa.case(*faults))} if faults else {}
     others = (column for column in rows.c if column.name not in found)
     return sa.select(*others, *(value.label(name) for name, value in found.items())).select_from(joined)

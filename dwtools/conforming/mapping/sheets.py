@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from dwtools.conforming.mapping.model import OTHERS, MappingError, Pair, Rule
+from dwtools.conforming.mapping.model import BOOLEANS, OTHERS, MappingError, Pair, Rule
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import suggest
 from dwtools.core.types import TEXT
@@ -20,6 +20,7 @@ from dwtools.tables.staged import LINE, REASON
 HEADINGS = ("source", "table", "column", "target table", "target column", "type")
 OPTIONAL = ("key", "references", "expression", "value map", "default")
 _PAIRS = ("value map", "from", "to")
+_TELLING = 4  # so many headings make a sheet part of the mapping, whatever its others are
 _SYNONYMS = {"source table": "table", "source column": "column", "sql expression": "expression", "map": "value map"}
 _Cells = tuple[str, dict[str, str]]  # a row's place, and its cells by heading
 
@@ -32,7 +33,7 @@ def read_rules(path: Path) -> list[Rule]:
     names: Mapping[Any, int | None] = {None: None}
     maps: dict[str, int] = {}
     if file.format == "excel":
-        names = sheets_with(path, lambda cells: "target column" in map(_heading, cells))
+        names = sheets_with(path, lambda cells: len({*HEADINGS, *OPTIONAL} & set(map(_heading, cells))) >= _TELLING)
         maps = sheets_with(path, lambda cells: set(_PAIRS) <= set(map(_heading, cells)))
     if not names:
         raise ConfigError(f"No sheet of {file.label} has the headings of a mapping: {', '.join(HEADINGS)}.")
@@ -108,7 +109,7 @@ def _pairs(rule: Rule, entries: Sequence[_Cells], problems: list[str]) -> tuple[
     found: dict[str | None, Pair] = {}
     for layer in layers:
         own: dict[str | None, Pair] = {}
-        for pair in layer:
+        for pair in (replace(p, old=p.old.lower()) if p.old and p.old.lower() in BOOLEANS else p for p in layer):
             if (first := own.setdefault(pair.old, pair)).new != pair.new:
                 also = f", here and in {first.place}" * (first.place != pair.place)
                 problems.append(f"{pair.place}: the value map has two results for one value{also}. Keep one.")

@@ -24,12 +24,15 @@ class Source:
     name: str
     home: Database | Path
     reading: dict[str, Any] = field(default_factory=dict)  # how to read its files
+    missing: str | None = None
 
     @classmethod
     def of(cls, name: str, given: Any) -> "Source":
-        """`given` is a database, a connection's name, a folder, or `from` such a folder with options for its files."""
+        """`given` is a database, a connection's name or a folder, perhaps as `from` beside options."""
         reading = dict(given) if isinstance(given, Mapping) else {"from": given}
-        home = reading.pop("from", name)
+        home, missing = reading.pop("from", name), reading.pop("missing", None)
+        if missing not in (None, "delete", "keep"):
+            raise ConfigError(f"missing= of the source {name} should be 'delete' or 'keep'.")
         if not isinstance(home, Database | str | os.PathLike):
             raise ConfigError(f"The source {name} should be a database, a connection's name or a folder.")
         if not isinstance(home, Database):
@@ -42,14 +45,18 @@ class Source:
         if "types" in reading:
             raise ConfigError(f"The source {name} takes no types=. The mapping's own rows give them.")
         FileOptions.check(f"The source {name}", reading)
-        return cls(name, home, reading)
+        return cls(name, home, reading, missing)
 
     @property
-    def place(self) -> str:
-        """What makes it the same source. The project may move, and files are any files."""
+    def places(self) -> list[str]:
+        """It is the same source if one of these is the same. The project may move, and files are any files."""
         if isinstance(self.home, Path):
-            return "files"
-        return self.home.address.path.name if self.home.address.path else self.home.address.place
+            return ["files"]
+        path, root = self.home.address.path, project_root()
+        return [
+            self.home.address.place,
+            *([os.path.relpath(path, root)] if path and path.anchor == root.anchor else []),
+        ]
 
     def _files(self) -> dict[str, list[Path]]:
         assert isinstance(self.home, Path)

@@ -6,12 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-import sqlalchemy as sa
-
 from dwtools.conforming.mapping.conform import Conforming, named_by
 from dwtools.conforming.mapping.model import Feed, Goal, Mapping, MappingError
 from dwtools.conforming.mapping.sources import Source
-from dwtools.conforming.mapping.values import MARKS, RuleError, citing
+from dwtools.conforming.mapping.values import RuleError, citing
 from dwtools.core.errors import ConfigError
 from dwtools.dialects import Workspace, workspace_for
 from dwtools.tables import Snapshot
@@ -26,7 +24,6 @@ class Conformed:
     feed: Feed
     rows: Snapshot
     habits: Habits
-    marked: dict[str, int]  # by target column, how many values could not be conformed
 
 
 @dataclass
@@ -77,14 +74,7 @@ def _conform(staged: Staged, goal: Goal, feed: Feed, habits: Habits, found: Read
         found.problems += made.problems
         if made.problems:
             return
-        rows = workspace.keep(made.rows)
-        names = [goal.key.name, *(column.name for column in goal.given[3:])]
-        tests = (sa.or_(*(sa.func.starts_with(rows.c[f"t{i + 2}"], m) for m in MARKS)) for i in range(len(names)))
-        (counts,) = workspace.fetch(sa.select(*(sa.func.count().filter(test) for test in tests)))
-        marked = {name: count for name, count in zip(names, counts, strict=True) if count}
-        found.rows[goal.name].append(
-            Conformed(feed, Snapshot(workspace, sa.select(rows), feed.label), made.habits, marked)
-        )
+        found.rows[goal.name].append(Conformed(feed, Snapshot(workspace, made.rows, feed.label), made.typed.habits))
 
 
 class Stage:
@@ -103,6 +93,9 @@ class Stage:
         finally:
             self._sharing -= Counter([goal.name])
             self._read = self._read if self._sharing else None
+
+    def is_shared_by(self, goal: Goal) -> bool:
+        return goal.name in self._sharing
 
     def rows(self, goal: Goal, recall: Recall) -> list[Conformed]:
         with self._turn:

@@ -17,7 +17,7 @@ from dwtools.loading.kind import LoadKind
 CONSOLIDATE = LoadKind(ConsolidateOptions, Consolidating)
 _SHARED = ("max_delete", "adopt", "enabled", "verify")  # the options that a deduplication takes over
 _ONE_TABLE = ("screens", "codes", "corrected")
-_ALL_TABLES = ("sources", "retired", "dedupe", "from", "kind", "tables")
+_ALL_TABLES = ("sources", "retired", "dedupe", "missing", "from", "kind", "tables")
 
 
 @dataclass(frozen=True)

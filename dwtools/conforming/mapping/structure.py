@@ -32,6 +32,7 @@ def read_mapping(path: str | os.PathLike[str]) -> Mapping:
         problems.append("its rows: none names a target table and column.")
     if not problems:
         goals = {name: _linked(goal, goals, problems) for name, goal in goals.items()}
+        goals = _with_input_types(goals, [rule for rule in rules if rule.column and not rule.target_column], problems)
     try:
         order = list(TopologicalSorter({name: goal.parents for name, goal in goals.items()}).static_order())
     except CycleError as error:
@@ -43,8 +44,7 @@ def read_mapping(path: str | os.PathLike[str]) -> Mapping:
         )
     if problems:
         raise MappingError(label, problems)
-    left_out = tuple(rule for rule in rules if rule.column and not rule.target_column)
-    return Mapping(label, {name: goals[name] for name in order}, left_out)
+    return Mapping(label, {name: goals[name] for name in order})
 
 
 def _spelled_alike(rules: list[Rule]) -> list[Rule]:
@@ -152,6 +152,23 @@ def _goal(name: str, rules: list[Rule], tables: list[str], problems: list[str]) 
         if len(keys) == 1 and not feed.rules.get(keys[0].name, Rule("")).has_input:
             problems.append(f"{feed.place}: no row says which columns of {feed.label} give the key, {keys[0].name}.")
     return Goal(name, tuple(fields), tuple(feeds))
+
+
+def _with_input_types(goals: dict[str, Goal], untargeted: list[Rule], problems: list[str]) -> dict[str, Goal]:
+    """A source column has the type of its row without a target, or else the one that all its plain copies have."""
+    stated = _grouped(untargeted, lambda rule: (rule.source, rule.table, rule.column.lower()))
+    declared = {column: type for column, own in stated.items() if (type := _agreed(own, "type", _type, problems))}
+    copies: dict[tuple[str, str, str], set[Type]] = {}
+    for feed, field in ((feed, field) for goal in goals.values() for feed in goal.feeds for field in goal.fields):
+        if (rule := feed.rules.get(field.name)) and not (field.is_link or rule.expression or rule.pairs):
+            copies.setdefault((feed.source, feed.table, rule.column.lower()), set()).add(field.type)
+    implied = {column: types.pop() for column, types in copies.items() if len(types) == 1}
+
+    def typed(feed: Feed) -> Feed:
+        own = ({c[2]: t for c, t in each.items() if c[:2] == (feed.source, feed.table)} for each in (declared, implied))
+        return replace(feed, declared=next(own), implied=next(own))
+
+    return {name: replace(goal, feeds=tuple(map(typed, goal.feeds))) for name, goal in goals.items()}
 
 
 def _linked(goal: Goal, goals: dict[str, Goal], problems: list[str]) -> Goal:

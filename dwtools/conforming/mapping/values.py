@@ -1,22 +1,23 @@
 """One target column's values, as text. One that cannot be conformed is marked, as a spreadsheet marks an error."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
 import pyarrow as pa
 import sqlalchemy as sa
 from sqlalchemy import func
 
-from dwtools.conforming.mapping.model import OTHERS, Field, Pair, Rule
+from dwtools.conforming.mapping.model import BOOLEANS, OTHERS, Field, Pair, Rule
 from dwtools.core.errors import ConfigError, DataError
-from dwtools.core.types import DATES, TEXT, UNKNOWN, Column
+from dwtools.core.types import DATES, TEXT, UNKNOWN, Column, Kind
 from dwtools.dialects import Expression, Raw, Workspace, as_text, canonical, cast
 from dwtools.tables.conversion.rows import Typed, convert
-from dwtools.tables.conversion.text import SPACES, Spelling
+from dwtools.tables.conversion.text import SPACES, Habits, Spelling
 from dwtools.tables.staged import NUMBER, Staged
 
 FAILED, UNMAPPED, UNREADABLE = MARKS = ("#FAILED", "#UNMAPPED: ", "#UNREADABLE: ")
+_FLOAT_DIGITS = 15
 
 
 class RuleError(ConfigError):
@@ -58,7 +59,8 @@ def through_map(
     given = pa.table([[old or "" for old in listed], list(listed.values())], schema=schema)
     entries = workspace.receive(schema, given.to_batches())
     spelled = func.coalesce(func.trim(code, SPACES), "")
-    rows = rows.outerjoin(entries, entries.c.old == spelled)
+    is_boolean = func.lower(spelled).in_(BOOLEANS)
+    rows = rows.outerjoin(entries, entries.c.old == sa.case((is_boolean, func.lower(spelled)), else_=spelled))
     is_settled = entries.c.old.is_not(None) | (spelled == "")
     other = Value(cast(results.get(OTHERS), TEXT), cast(None, TEXT))
     if OTHERS not in results:
@@ -86,6 +88,37 @@ def literals(workspace: Workspace, field: Field, pairs: Sequence[Pair]) -> list[
     return [text for text, _ in found]
 
 
+def of_result(
+    rows: sa.FromClause, result: Staged, field: Field, spelling: Spelling, habits: Habits
+) -> tuple[sa.FromClause, Value]:
+    """The rows joined to an expression's results, and those as the target's type.
+
+    Text may be spelled as its file does or as SQL does, and is not taken if those disagree. A float is not taken for an
+    exact number if it has more digits than a float keeps.
+    """
+    number, kind, declared = result.raw.table.c.rowid, result.raw.columns[0].type.kind, {field.name: field.type}
+    readings = [convert(result, declared=declared)]
+    if spelling.typed_by_people and kind is Kind.TEXT:
+        table = result.workspace.view(sa.select(result.text(0).label("t0"), number))
+        spelled = replace(result, raw=Raw(table, (Column(field.name, UNKNOWN),)), spelling=spelling)
+        with suppress(DataError):  # it is ambiguous
+            readings.append(convert(spelled, declared=declared, remembered=habits))
+    for typed in readings:
+        rows = rows.join(typed.rows, typed.rows.c[NUMBER] == number)
+    values = [converted(typed, field.name) for typed in readings]
+    is_wrong = sa.and_(*(value.mark.is_not(None) for value in values))
+    is_wrong |= readings[0].rows.c[field.name] != readings[-1].rows.c[field.name]
+    if kind is Kind.FLOAT and field.type.kind in (Kind.INTEGER, Kind.DECIMAL):
+        digits = func.ltrim(func.regexp_replace(code_of(result, 0), r"\D", "", "g"), "0")
+        is_wrong |= func.length(digits) > _FLOAT_DIGITS
+    mark = sa.case((is_wrong, sa.literal(UNREADABLE).op("||")(result.text(0))))
+    return rows, Value(func.coalesce(values[0].text, values[-1].text), mark)
+
+
+def is_marked(text: Expression, mark: str) -> Expression:
+    return text == mark if mark == FAILED else func.starts_with(text, mark)
+
+
 def converted(typed: Typed, name: str) -> Value:
     type = next(column.type for column in typed.columns if column.name == name)
     misfit = typed.misfits.get(name, cast(None, TEXT))
@@ -104,3 +137,11 @@ def code_of(staged: Staged, index: int) -> Expression:
 
 def joined_code(parts: Sequence[Expression]) -> Expression:
     return sa.case((func.coalesce(*parts).is_not(None), cast(func.json_array(*parts), TEXT)))
+
+
+def is_whole_key(code: Expression) -> Expression:
+    """As in SQL, a reference with a NULL part need not point to anything."""
+    parts: Expression = sa.Function(
+        "try", func.json_transform(sa.case((func.starts_with(code, "["), code)), '["VARCHAR"]')
+    )
+    return code.is_not(None) & ~func.coalesce(func.list_count(parts) < func.len(parts), False)
