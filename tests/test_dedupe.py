@@ -280,6 +280,15 @@ def test_in_a_plan(duck, write):
     assert dw.lineage(plan).upstream("person_clusters.dw_cluster").reached["wh:town.dob"] == "influence"
 
 
+@pytest.mark.thorough
+def test_a_key_of_several_columns(duck):
+    rows = frame(("a", 2, "x", "p"), (None, 1, "x", "q"), ("a", 3, "y", "r"), names="source no code v")
+    said = frame(("a", 3, None, 1, "same"), names="source_1 no_1 source_2 no_2 dw_decision")
+    result = dw.dedupe(rows, duck.table("thing"), key=["source", "no"], exact="code", match=False, reviewed=said)
+    assert result.found.entities == 1
+    assert dw.reconcile(rows, duck.table("thing")).ok
+
+
 def test_a_table_of_its_name_is_spared(duck):
     duck.run("CREATE TABLE person_clusters AS SELECT 1 AS dw_cluster")
     with pytest.raises(dw.ConfigError, match="person_clusters, which is taken"):

@@ -45,7 +45,7 @@ def entries(night):
         "date_dimension": {"start": "2026-03-01", "end": f"2026-03-0{night + 2}"},
         "time_dimension": {},
         "consolidate": {"from": "mapping.csv"},
-        "dedupe": {"from": "ehr:visits", "exact": "came", "survive": {"paid": "latest"}, "updated": "stamp"},
+        "dedupe": {"from": "ehr:visits", "exact": "came", "match": False, "updated": "stamp", "cluster": "day_key"},
     }
 
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import sqlalchemy as sa
 
 from dwtools.config.project import project_root
-from dwtools.conforming.matching.records import N, Records
+from dwtools.conforming.matching.records import N, Records, by_name
 from dwtools.core.errors import DataError
 from dwtools.core.names import find
 from dwtools.core.types import TEXT, UNKNOWN, Column
@@ -29,10 +29,10 @@ def pair_columns(key: Sequence[Column]) -> list[Column]:
     return [Column(column.name + side, TEXT) for side in SIDES for column in key]
 
 
-def pair_of(parts: Sequence[str | None]) -> Pair:
+def pair_of(parts: Sequence[str | None], key: Sequence[Column]) -> Pair:
     """The same whichever record comes first."""
-    half = len(parts) // 2
-    one, other = sorted((parts[:half], parts[half:]), key=lambda key: [(len(p or ""), p or "") for p in key])
+    halves = parts[: len(key)], parts[len(key) :]
+    one, other = sorted(halves, key=lambda half: [(len(half[i] or ""), half[i] or "") for i in by_name(key)])
     return (*one, *other)
 
 
@@ -63,7 +63,7 @@ def read_sheet(sheet: Table | str, key: Sequence[Column]) -> dict[Pair, str]:
             raise DataError(f"{place}: its {DECISION} is not understood. Write {SAME} or {DIFFERENT}, or nothing.")
         if parts[: len(key)] == parts[len(key) :]:
             raise DataError(f"{place} names one record twice. Give the keys of two.")
-        if found.setdefault(pair_of(parts), _WORDS[word]) != _WORDS[word]:
+        if found.setdefault(pair_of(parts, key), _WORDS[word]) != _WORDS[word]:
             raise DataError(f"{place} contradicts an earlier row about the same two records. Keep one.")
     return found
 

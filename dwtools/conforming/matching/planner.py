@@ -115,7 +115,9 @@ class Deduplicating(Planner):
     def _resolve(self, batch: Batch, table: Target) -> Resolution:
         records = Records.of(self.workspace, self.source.label, batch.good, batch.columns, batch.key)
         stored, sheet = self._stored(table, [*pair_columns(batch.key), Column(DECISION, TEXT)]), self.options.reviewed
-        said: Decisions = {decisions.pair_of(pair): word for *pair, word in self.workspace.fetch(sa.select(stored))}
+        said: Decisions = {
+            decisions.pair_of(pair, batch.key): word for *pair, word in self.workspace.fetch(sa.select(stored))
+        }
         if sheet is not None and not self.verification and not decisions.is_gone(sheet):
             said = decisions.updated(said, decisions.read_sheet(sheet, batch.key))
         return resolve_records(records, self.options, said)

@@ -13,6 +13,11 @@ from dwtools.dialects import Expression, Workspace, canonical
 N = "dw__n"  # from 1
 
 
+def by_name(key: Sequence[Column]) -> list[int]:
+    """The places of a key's columns in the order of their names. The ledger does not keep the order that was given."""
+    return sorted(range(len(key)), key=lambda i: key[i].name.casefold())
+
+
 @dataclass(frozen=True)
 class Records:
     workspace: Workspace
@@ -29,7 +34,7 @@ class Records:
         """No two of the `rows` have one key."""
         if not key:
             raise ConfigError(f"{label} has no primary key, and dw.dedupe must tell its rows apart. Name key=.")
-        number = sa.func.row_number().over(order_by=[rows.c[column.name] for column in key])
+        number = sa.func.row_number().over(order_by=[rows.c[key[i].name] for i in by_name(key)])
         kept = workspace.keep(sa.select(*(rows.c[column.name] for column in columns), number.label(N)))
         return cls(workspace, label, kept, tuple(columns), tuple(key), workspace.count(kept))
 
@@ -39,8 +44,8 @@ class Records:
         return [column for column in self.columns if column not in self.key and not is_ours(column.name)]
 
     def column(self, name: str, option: str) -> Column:
-        by_name = {column.name: column for column in self.columns}
-        return by_name[resolve(name, by_name, option, self.label)]
+        named = {column.name: column for column in self.columns}
+        return named[resolve(name, named, option, self.label)]
 
     def text(self, column: Column) -> Expression:
         return canonical(self.rows.c[column.name], column.type)
