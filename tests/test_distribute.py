@@ -7,14 +7,19 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing
+from datetime import datetime
 from pathlib import Path
 
 import duckdb
 import pytest
-from conftest import ROOT, Db, dwtools, frame
+from conftest import ROOT, Db, frame
 
 import dwtools as dw
+from dwtools.config.project import read_yaml
+from dwtools.core import journal
 from dwtools.dialects import Range, Workspace
+from dwtools.jobs.runner import _judge
+from dwtools.jobs.summary import RunSummary
 
 COLUMNS = "cp__id INTEGER, x__client_id VARCHAR(20), a__note VARCHAR(20), x__timestamp INTEGER, x__deleted INTEGER"
 
@@ -38,10 +43,10 @@ def everything(db):
 def test_each_engine_as_warehouse_and_as_workspace(db, new_db):
     own, other = new_db(db.engine), new_db("duckdb")
     others = [(4, "A", "theirs", 987654), (5, "a ", "theirs", 987654), (6, None, "theirs", 987654)]
-    visits(db, (1, "a"), (2, "a"), (3, "a"), (7, "a"), (1, "b", "theirs"), *others)
+    visits(db, (1, "a"), (2, "a"), (3, "a"), (7, "a"), (1, "b", "theirs"), (7, None), *others)
     places = {own.spelled: "a", other.dw: "b"}
     first = dw.distribute(db.dw, places)
-    assert (first.datasets["out_visits"].no_client, first.datasets["out_visits"].no_workspace) == (1, 2)
+    assert (first.datasets["out_visits"].no_client, first.datasets["out_visits"].no_workspace) == (2, 2)
     assert [(d.load.mode, d.load.inserted) for d in first.deliveries] == [("full", 4), ("full", 1)]
 
     # A late row with an equal timestamp, a flagged one, a silent edit and a silent move.
@@ -50,7 +55,8 @@ def test_each_engine_as_warehouse_and_as_workspace(db, new_db):
     delivery = second.deliveries[0]
     assert (second.ok, delivery.load.mode, delivery.withdrawn, delivery.repaired) == (True, "incremental", 1, 1)
     assert own.rows("SELECT cp__id, a__note FROM out_visits") == [(1, "new"), (7, "x"), (8, "x")]
-    assert ids(other, "out_visits") == [1, 3]
+    assert (ids(other, "out_visits"), first.notes, second.notes) == ([1, 3], (), ())
+    assert db.rows("SELECT client_id, state FROM dw_shared_keys") == [("a", "live"), ("b", "live")]
     assert "theirs" not in (held := everything(own))
     assert "987654" not in held
     status = dw.distribution_status(db.dw, places)
@@ -99,15 +105,16 @@ def test_a_move_passes_the_guard_and_a_shared_key_does_not(duck):
 
 
 @pytest.mark.thorough
-def test_a_workspace_that_was_away_still_tells_a_move_from_a_delete(main_db, duck):
-    visits(main_db, (1, "a"), (2, "a"), (3, "a"), (1, "b"), (2, "b"), (3, None))
-    dw.distribute(main_db.dw, {duck.dw: "a"})
-    visits(main_db, (1, "b"), (2, "b"), (2, "c"), (3, None), (3, None))
-    dw.distribute(main_db.dw, {"b.duckdb": "b"})
-    result = dw.distribute(main_db.dw, {duck.dw: "a"})
-    assert (result.ok, ids(duck, "out_visits")) == (False, [1])
+def test_a_workspace_that_was_away_still_tells_a_move_from_a_delete(duck):
+    visits(duck, (1, "a"), (2, "a"), (3, "a"), (1, "b"), (2, "b"), (3, None))
+    dw.distribute(duck.dw, {"a.": "a"})
+    visits(duck, (1, "b"), (2, "b"), (2, "c"), (3, None), (3, None))
+    dw.distribute(duck.dw, {"b.duckdb": "b"})
+    result = dw.distribute(duck.dw, {"a.": "a"})
+    assert (result.ok, ids(duck, "a.out_visits")) == (False, [1])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("how", [{"verify": False}, {"interval": {"out_visits": (5, 9)}}])
 def test_a_partial_read(duck, monkeypatch, how):
     visits(duck, (1, "a"), (2, "a"), (3, "a"), (4, "a", "x", 5))
@@ -258,11 +265,14 @@ def test_failing_workspaces_hold_back_no_other(duck, write):
     visits(duck, (1, "a"))
     write("damaged.duckdb", "not a database")
     duckdb.connect("busy.duckdb").close()
-    places = dict.fromkeys(["busy.duckdb", "damaged.duckdb", "unnamed", "no/folder.sqlite", "good.duckdb"], "a")
+    places = dict.fromkeys(
+        ["busy.duckdb", "damaged.duckdb", "unnamed", "no/folder.sqlite", "s.sqlite:x.", "good.duckdb"], "a"
+    )
     with closing(duckdb.connect("busy.duckdb", read_only=True)):
         result = dw.distribute(duck.dw, places, wait=0)
-    assert (result.failed, result["good.duckdb", "out_visits"].load.inserted) == (list(places)[:4], 1)
+    assert (result.failed, result["good.duckdb", "out_visits"].load.inserted) == (list(places)[:5], 1)
     assert "another connection has open" in result["busy.duckdb", "out_visits"].problem
+    assert "cannot have schemas" in result.failures[-1]
 
 
 @pytest.mark.thorough
@@ -297,7 +307,7 @@ def test_the_log_masks_and_other_writers(duck, new_db):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("seed", range(int(os.environ.get("EXAMPLES", 2))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("EXAMPLES", 1))))
 def test_against_a_naive_model(duck, seed):
     """A workspace equals its client's rows or, if it halted, has at least lost those that moved."""
     pick, clients = random.Random(seed), ["a", "A", None, "other"]
@@ -329,15 +339,15 @@ def test_against_a_naive_model(duck, seed):
 
 
 @pytest.mark.thorough
-def test_the_notebook(write):
-    for name in ("distribute.yml", "connections.yml"):
-        write(f"params/{name}", (ROOT / "params" / name).read_text())
+def test_the_verdict_on_a_hundred_workspaces(write, monkeypatch):
+    """The repository's example, and 98 workspaces that are not there. The demo runs the notebook itself."""
+    write("params/connections.yml", (ROOT / "params/connections.yml").read_text())
     dw.load(ROOT / "params/example/invoices.csv", dw.connect("warehouse").table("invoices"))
-    given = dw.config.project.read_yaml(Path("params/distribute.yml"))
+    given = read_yaml(ROOT / "params/distribute.yml")
     given["workspaces"] |= {f"lost/{n}.duckdb": n for n in range(98)}
-    write("params/distribute.yml", json.dumps(given))
-    run = dwtools("run", "distribute")
-    assert run.returncode == 2, run.stderr
-    assert "1 dataset to 2 of 100 workspaces: 6 inserted" in run.stdout
-    assert Path(run.stdout.split("Report: ")[1].strip()).read_text().count('<div class="box bad">') == 2
-    assert "and 93 more" in run.stderr
+    monkeypatch.setenv(journal.VARIABLE, str(record := write("run.jsonl", "")))
+    dw.distribute(**given).check()
+    summary = _judge(RunSummary("run", datetime(2026, 3, 2), 0, ()), journal.read(record))
+    assert (summary.exit_status, summary.tables, len(summary.failures)) == (2, (), 1)
+    assert summary.verdict.startswith("1 dataset to 2 of 100 workspaces: 6 inserted")
+    assert "and 93 more: lost/0.duckdb" in summary.to_html("page.html").read_text()

@@ -123,6 +123,7 @@ class Session(ABC):
 
     checksums: ClassVar[bool] = False
     server_locks: ClassVar[bool] = False  # so they go when its connection does
+    has_schemas: ClassVar[bool] = True
     zero_dates: ClassVar[bool] = False
     holds_nan: ClassVar[bool] = True
     holds_infinity: ClassVar[bool] = True

@@ -56,6 +56,7 @@ class _Stored(Declared):
 
 
 class SQLiteSession(GenericSession):
+    has_schemas = False
     holds_infinity = True
     max_key_bytes = None
     driver = "sqlite+pysqlite"

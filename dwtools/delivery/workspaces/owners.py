@@ -88,7 +88,7 @@ class Owners:
         by_key = {"entries": func.count(), "rows_left": func.sum(judged.c.copies)}
         telling = (
             sa.select(judged, *(value.over(partition_by=judged.c[HASH]).label(name) for name, value in by_key.items()))
-            .where((judged.c.copies > 0) | (judged.c.state == _DELETED))
+            .where((judged.c.copies > 0) | ((judged.c.state == _DELETED) & judged.c[CLIENT].is_not(None)))
             .subquery("telling")
         )
         kept = SHARED_KEYS.rows(hub, {name: telling.c[name] for name in judged.c.keys()})  # noqa: SIM118

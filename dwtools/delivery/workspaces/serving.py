@@ -3,8 +3,8 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from dwtools.core.errors import DataError, Error, OwnershipError
-from dwtools.core.names import find
+from dwtools.core.errors import ConfigError, DataError, Error, OwnershipError
+from dwtools.core.names import find, plural
 from dwtools.delivery.workspaces.bindings import Binding, Bound, Survey, is_busy, origin_of
 from dwtools.delivery.workspaces.dataset import Dataset, Share
 from dwtools.delivery.workspaces.leaving import rebind, withdraw_all, withdraw_moved
@@ -43,6 +43,10 @@ class Serving:
                 with recipient.database.session(write=not self.options.dry_run) as session:
                     if (path := session.address.path) and (path.exists() or session.write):
                         session.ping()
+                        if recipient.schema and not session.has_schemas:
+                            raise ConfigError(
+                                f"{session.address.label} cannot have schemas. Give each workspace a file."
+                            )
                     emptied = self._hand_over(survey)
                     for dataset in datasets:
                         bound = survey.tables.get(dataset.name.casefold())
@@ -106,7 +110,10 @@ class Serving:
             load, repaired, unchecked = load_share(share, target, own, binding, options.verify, leaving)
             return [replace(delivery, load=load, repaired=repaired, unchecked=unchecked)]
         except (Error, OSError) as error:
-            return [replace(delivery, problem=_told(error), is_busy=is_busy(error))]
+            before = (
+                f" Before that, it gave up {plural(n, 'row')} of other clients." if (n := delivery.withdrawn) else ""
+            )
+            return [replace(delivery, problem=_told(error) + before * (not options.dry_run), is_busy=is_busy(error))]
 
     def _withdraw(self, session: Session, recipient: Recipient, dataset: Dataset, bound: Bound) -> int:
         if not dataset.owners:

@@ -1,6 +1,7 @@
 """The demo's output stage: what each of the practice's three clinics is given."""
 
 from pathlib import Path
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -24,7 +25,7 @@ _PAYERS = {"payer_id": "cp__payer_id", "name": "a__name", "copay": "f__copay"}
 def open_output(warehouse: Database, folder: Path) -> None:
     """Make the datasets, as views, and say where they go."""
 
-    def renamed(table: str, names: dict[str, str]) -> sa.Select[tuple[object, ...]]:
+    def renamed(table: str, names: dict[str, str]) -> Any:
         return sa.select(*(sa.column(old).label(new) for old, new in names.items())).select_from(sa.table(table))
 
     clinic = sa.case(*((sa.column("clinician_id").in_(list(ids)), name) for name, ids in CLINICS.items()))
