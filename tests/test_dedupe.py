@@ -287,6 +287,7 @@ def test_a_key_of_several_columns(duck):
     result = dw.dedupe(rows, duck.table("thing"), key=["source", "no"], exact="code", match=False, reviewed=said)
     assert result.found.entities == 1
     assert dw.reconcile(rows, duck.table("thing")).ok
+    assert dw.trace(duck.table("thing"), 1).ok
 
 
 def test_a_table_of_its_name_is_spared(duck):
@@ -323,8 +324,9 @@ def test_row_order_does_not_matter():
 @pytest.mark.thorough
 def test_no_copies_and_common_values():
     made, _ = people(3000, seed=9, copies={1: 1})
-    crowded = made.set_column(4, "city", pa.array(["London"] * len(made)))
-    result = dw.dedupe(crowded, key="id")
+    unlisted = {"email": "desk@example.org", "dob": "1950-01-01"}  # placeholders, known only by their numbers
+    rows = [row | {"city": "London"} | (unlisted if row["id"] % 2 else {}) for row in made.to_pylist()]
+    result = dw.dedupe(pa.Table.from_pylist(rows), key="id")
     assert result.entities == len(made)
     assert result.compared < 20 * len(made)
 

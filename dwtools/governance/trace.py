@@ -85,7 +85,8 @@ def trace(table: Table, key: Any) -> Trace:
         position = read_position(ledger, str(name))
         if position is None or AUDIT_KEY not in (target := Target.open(session, name, True)).columns:
             raise ConfigError(f"{table.label} is not a table that dwtools loads. Trace the one that it is made from.")
-        usual = _key_of(target, read_dimension(ledger, str(name)).key, position.description["key"])
+        cluster = [position.memory["options"].get("cluster", "dw_cluster").casefold()]  # of a deduplicated table
+        usual = _key_of(target, read_dimension(ledger, str(name)).key, position.description["key"], cluster)
         given = _given(target, usual, key)
         readings = _as_stored(session, str(name), given, position.memory)
         rows = next(filter(None, (_rows(workspace, target, reading, usual) for reading in readings)), None)

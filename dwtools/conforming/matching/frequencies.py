@@ -1,10 +1,12 @@
 """How likely two different entities are to share a value. A small table says little, so a prior belief is mixed in."""
 
+from collections.abc import Sequence
+
 import sqlalchemy as sa
 from sqlalchemy import func
 
 from dwtools.conforming.matching.spelling import adding
-from dwtools.dialects import Expression, Workspace
+from dwtools.dialects import Workspace
 
 # Among how many equally likely values each is believed to be drawn, before the table is seen.
 _VARIETY = {
@@ -22,48 +24,66 @@ _VARIETY = {
 # Fields that tell a value's owners apart, and the fields that each would only repeat.
 _TELLING = {"whole": ("given", "surname"), "birth": (), "email": ("domain",), "identifier": (), "company": ()}
 _PERSONAL = {"email": ("mailbox", "domain", "email_list"), "phone": ("phone_list",), "identifier": ("identifier_list",)}
+_DULLER = 5  # a field with this many times fewer values than another tells nothing apart
+_SPELLINGS = 4  # of one value, the most that an entity is taken to have
 _MOST_OWNERS = 8  # of a personal value. With more it is a switchboard's, or a placeholder.
 _SPIKE = 20  # times the usual number of people with one birth date
 _ENOUGH = 50  # birth dates, to show their range
 
 
-def _owners(rows: sa.FromClause, field: str) -> sa.SelectBase:
-    """Each value, and about how many entities have it. Copies of a record must not make its own values seem common."""
-    telling = [rows.c[name] for name, repeats in _TELLING.items() if name in rows.c and field not in (name, *repeats)]
-    estimates = (func.count(each.distinct()) * func.count() / func.nullif(func.count(each), 0) for each in telling)
-    owners = sa.cast(func.floor(func.least(func.count(), *estimates)), sa.BigInteger).label("owners")
-    return sa.select(rows.c[field].label("value"), owners).where(rows.c[field].is_not(None)).group_by(rows.c[field])
-
-
 def weigh(workspace: Workspace, rows: sa.FromClause) -> tuple[sa.TableClause, dict[str, sa.TableClause]]:
     """The rows without the values that too many share, and for each field its values' frequencies, in tf_FIELD."""
-    owners = {field: workspace.keep(_owners(rows, field)) for field in (*_VARIETY, "domain") if field in rows.c}
-    totals = {field: int(workspace.scalar(sa.select(func.sum(table.c.owners))) or 0) for field, table in owners.items()}
     variety = _VARIETY | ({"birth": _days(workspace, rows)} if "birth" in rows.c else {})
-
-    cleared: dict[str, str] = {}
-    limits = dict.fromkeys(_PERSONAL, _MOST_OWNERS)
-    limits["birth"] = _SPIKE * (1 + totals.get("birth", 0) // variety["birth"])
-    for field in limits.keys() & owners.keys():
-        shared = f"{field} IN (SELECT value FROM {owners[field].name} WHERE owners > {limits[field]})"
-        names = (field, *_PERSONAL.get(field, ("born",)))
-        cleared |= {name: f"CASE WHEN NOT {shared} THEN {name} END" for name in names if name in rows.c}
-    for field in (field for field in ("given", "surname", "domain") if field in rows.c):
-        cleared[f"{field}_owners"] = f"coalesce((SELECT owners FROM {owners[field].name} WHERE value = {field}), 0)"
-    owners.pop("domain", None)
-    if "given" in rows.c:
+    rows = adding(workspace, rows, _clearing(workspace, rows, variety["birth"]))
+    owners = _owners(workspace, rows, [*_VARIETY, "domain"])
+    totals = {field: _total(workspace, table) for field, table in owners.items()}
+    counts = {
+        f"{field}_owners": f"coalesce((SELECT owners FROM {owners[field].name} WHERE value = {field}), 0)"
+        for field in ("given", "surname", "domain")
+        if field in owners
+    }
+    if "given" in owners:
         both = sa.union_all(sa.select(owners["given"]), sa.select(owners["surname"])).subquery()  # they get swapped
         pooled = sa.select(both.c.value, func.max(both.c.owners).label("owners")).group_by(both.c.value)
         owners["given"] = owners["surname"] = workspace.keep(pooled)
 
-    def share(field: str) -> Expression:
-        return func.least(owners[field].c.owners / float(totals[field] + variety[field]), 1.0)
+    def shares(field: str) -> sa.TableClause:
+        table = owners[field]
+        share = func.least(table.c.owners / float(totals[field] + variety[field]), 1.0)
+        return workspace.keep(sa.select(table.c.value.label(field), share.label(f"tf_{field}")))
 
-    tables = {
-        field: workspace.keep(sa.select(table.c.value.label(field), share(field).label(f"tf_{field}")))
-        for field, table in owners.items()
-    }
-    return adding(workspace, rows, cleared), tables
+    return adding(workspace, rows, counts), {field: shares(field) for field in owners if field in variety}
+
+
+def _clearing(workspace: Workspace, rows: sa.FromClause, days: int) -> dict[str, str]:
+    cleared = {}
+    for field, table in _owners(workspace, rows, [*_PERSONAL, "birth"]).items():
+        most = _SPIKE * (1 + _total(workspace, table) // days) if field == "birth" else _MOST_OWNERS
+        shared = f"{field} IN (SELECT value FROM {table.name} WHERE owners > {most})"
+        for name in (field, *_PERSONAL.get(field, ("born",))):
+            if name in rows.c:
+                cleared[name] = f"CASE WHEN NOT {shared} THEN {name} END"
+    return cleared
+
+
+def _owners(workspace: Workspace, rows: sa.FromClause, fields: Sequence[str]) -> dict[str, sa.TableClause]:
+    """Each value, and about how many entities have it. Copies of a record must not make its own values seem common."""
+    distinct = {n: workspace.scalar(sa.select(func.count(rows.c[n].distinct()))) for n in _TELLING if n in rows.c}
+    varied = [name for name, count in distinct.items() if count * _DULLER >= max(distinct.values())]
+    found = {}
+    for field in (field for field in fields if field in rows.c):
+        value, telling = rows.c[field], [rows.c[name] for name in varied if field not in (name, *_TELLING[name])]
+        estimates = (func.count(each.distinct()) * func.count() / func.nullif(func.count(each), 0) for each in telling)
+        # Placeholders come together, so that each would show the other to have one owner.
+        floors = (func.count(each.distinct()) / _SPELLINGS for each in telling)
+        estimate = func.greatest(func.least(func.count(), *estimates), *floors)
+        owners = sa.cast(func.floor(estimate), sa.BigInteger).label("owners")
+        found[field] = workspace.keep(sa.select(value.label("value"), owners).where(value.is_not(None)).group_by(value))
+    return found
+
+
+def _total(workspace: Workspace, owners: sa.FromClause) -> int:
+    return int(workspace.scalar(sa.select(func.sum(owners.c.owners))) or 0)
 
 
 def _days(workspace: Workspace, rows: sa.FromClause) -> int:
