@@ -535,7 +535,7 @@ def test_the_notebook_reports_a_failed_file_without_its_values(write):
     invoices.write_text(invoices.read_text().replace("Harbor Mutual", "=canary"))
     run = dwtools("run", "propagate")
     (page,) = Path("reports").glob("propagate-*.html")
-    assert (run.returncode, "1 of 2 files could not be written" in run.stdout) == (1, True), run.stderr
+    assert (run.returncode, "1 of 2 files could not be written" in run.stdout) == (2, True), run.stderr
     assert "row 1 (line 2 of invoices.csv) and 1 more row" in page.read_text()
     assert "canary" not in page.read_text() + page.with_suffix(".ipynb").read_text()
     assert vouches("reports/outgoing/invoices.dat") and not Path("reports/outgoing/invoices.csv").exists()

@@ -261,7 +261,7 @@ def test_the_notebooks_report_repairs_log_keys_and_keep_values_private(duck, wri
     (log,) = Path("reports").glob("nightly-*.keys.log")
     assert json.loads(log.read_text()) == {"table": "t", "change": "changed", "key": {"id": 0}, "columns": ["name"]}
     assert log.name in next(Path("reports").glob("nightly-*.html")).read_text()
-    assert not any("Patient" in path.read_text() for path in Path("reports").iterdir())
+    assert not any("Patient" in path.read_text() for path in Path("reports").rglob("*") if path.is_file())
 
     write("params/plan.yml", "warehouse: wh\ntables:\n  t: {from: 'typo:s'}")
     assert (dwtools("run", "nightly").returncode, flag(duck)) == (2, "0")

@@ -147,6 +147,8 @@ def demo(folder: Path, warehouse: str | None) -> None:
 
 
 def main() -> None:
+    # jsonschema imports this if it can, which takes over a second, for a format that no notebook has.
+    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     try:
         commands(standalone_mode=False, prog_name="dwtools")
         return

@@ -107,6 +107,11 @@ class Result(ABC):
     def __repr__(self) -> str:
         return f"<{' '.join(str(self).split())}>"
 
+    @property
+    def undone(self) -> tuple[str, ...]:
+        """What could not be done at all, and is in no ledger. It fails a run, as a table that did not load does."""
+        return ()
+
     def check(self) -> None:
         """Raise an error unless `ok`, so that a script, or a notebook under plain papermill, does not end green.
 
@@ -114,7 +119,7 @@ class Result(ABC):
         """
         if not self.ok and journal.run_id() is None:
             raise DataError(str(self))
-        journal.write("check", ok=self.ok, kind=self.template, text=str(self))
+        journal.write("check", ok=self.ok, kind=self.template, text=str(self), undone=self.undone)
 
     def to_html(self, path: str | os.PathLike[str], *, values: bool | None = None) -> Path:
         """Write the result as one page. In an unattended notebook, it holds cell values only if `values` says so."""

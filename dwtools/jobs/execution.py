@@ -45,7 +45,6 @@ def execute(
     last = nbformat.v4.new_code_cell(_LAST_CELL, metadata={"tags": [UNREPORTED]})
     notebook.cells.append(last)
     open_private(output).close()  # writing it again keeps its mode
-    open_private(output).close()  # papermill keeps its mode
     nbformat.write(notebook, output)
     logging.getLogger("papermill").setLevel(logging.CRITICAL)  # what it would say is in the report
     with tempfile.TemporaryDirectory(prefix="dwtools-") as private:

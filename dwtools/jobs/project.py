@@ -48,7 +48,7 @@ def create(folder: Path, connections: str, plan: str) -> None:
         + plan,
         "params/nightly.yml": "# Parameters of notebooks/nightly.ipynb.\nplan: params/plan.yml\n",
         "reports/.gitignore": "*\n!.gitignore\n",
-        ".gitignore": "reports/\n.dwtools/\n*.duckdb\n*.duckdb.wal\n.*.locks/\n.ipynb_checkpoints/\n",
+        ".gitignore": "reports/\n.dwtools/\n*.duckdb\n*.duckdb.wal\n.*.locks/\n.*.lock\n.ipynb_checkpoints/\n",
         **{f"notebooks/{path.name}": path.read_text(encoding="utf-8") for path in PACKAGED.glob("*.ipynb")},
     }
     private_folder(folder / "reports")

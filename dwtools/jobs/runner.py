@@ -167,7 +167,8 @@ def _judge(summary: RunSummary, events: list[dict[str, Any]], retries: Retries =
         and not (outcomes and e["kind"] in ("load", "reconciliation"))
     ]
     summary = replace(summary, findings=tuple((event["ok"], event["text"]) for event in (*distributions, *checks)))
-    summary = replace(summary, failures=tuple(text for event in distributions for text in event["failures"]))
+    failures = (*(event["failures"] for event in distributions), *(event["undone"] for event in checks))
+    summary = replace(summary, failures=tuple(text for texts in failures for text in texts))
     planned: dict[tuple[str, str], Outcome] = {}
 
     def end(site: Site) -> RunSummary | None:

@@ -34,7 +34,7 @@ class RunSummary(Result):
     marts: tuple[Mart, ...] = ()
     left_out: tuple[tuple[str, str], ...] = ()  # the plan's other tables, each disabled or not selected
     logs: str | None = None  # the folder, beside the report, of each table's log
-    failures: tuple[str, ...] = ()  # what its distributions could not deliver
+    failures: tuple[str, ...] = ()  # what it could not deliver, to workspaces or as files
 
     @property
     def exit_status(self) -> int:
@@ -80,7 +80,7 @@ class RunSummary(Result):
             f"{plural(held, 'row')} {'is' if held == 1 else 'are'} held": held,
             f"{plural(rejected, 'row')} {'was' if rejected == 1 else 'were'} rejected": rejected,
             f"{plural(unscreened, 'screen')} could not run": unscreened,
-            "not everything was distributed": len(self.failures),
+            "not everything was delivered": len(self.failures),
         }
         said = " and ".join(text for text, count in troubles.items() if count) or (
             "" if self.ok else "a check needs attention"

@@ -60,6 +60,10 @@ class Propagations(Result):
     def ok(self) -> bool:
         return not self.failed
 
+    @property
+    def undone(self) -> tuple[str, ...]:
+        return tuple(f"{name}: {reason}" for name, reason in self.failed.items())
+
     def to_dict(self) -> dict[str, Any]:
         written = {name: each.to_dict() for name, each in self.written.items()}
         return {"ok": self.ok, "written": written, "failed": dict(self.failed)}
