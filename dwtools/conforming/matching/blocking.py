@@ -5,7 +5,7 @@ from sqlalchemy import func
 
 from dwtools.conforming.matching.features import ID
 from dwtools.conforming.matching.spelling import written
-from dwtools.dialects import Workspace
+from dwtools.dialects import Expression, Workspace
 
 # Records that agree in all of a rule's parts form a block. A rule applies if the table has its first word's fields.
 _RULES = [
@@ -42,17 +42,21 @@ def candidates(workspace: Workspace, rows: sa.FromClause) -> sa.TableClause:
     keys = [written(f"CASE WHEN list_count({rule}) = len({rule}) THEN hash({rule}) END") for rule in rules]
     keys += [written(f"hash(unnest(list_distinct({c.name})))") for c in rows.c if c.name.endswith("_list")]
     order = [*(rows.c[name] for name in _SORTED_BY if name in rows.c), rows.c[ID]]
-    ranked = workspace.keep(sa.select(rows.c[ID], func.row_number().over(order_by=order).label("place")))
-    found = []
-    for key in keys or [sa.null()]:
-        keyed = sa.select(rows.c[ID], key.label("block"), ranked.c.place).where(rows.c[ID] == ranked.c[ID]).subquery()
-        members = func.list(keyed.c[ID]).aggregate_order_by(keyed.c.place).label("members")
-        blocks = sa.select(members).where(keyed.c.block.is_not(None)).group_by(keyed.c.block).having(func.count() > 1)
-        found.append(blocks)
-    reach = f"CASE WHEN len(members) <= {_WHOLE} THEN {_WHOLE} ELSE {_NEIGHBOURS} END"
-    windows = f"list_transform(members, lambda one, i: {{'one': one, 'others': members[i + 1 : i + {reach}]}})"
-    each = sa.select(written(f"unnest({windows})").label("near")).select_from(sa.union(*found).subquery())
-    ends = written("near.one").label("one"), written("unnest(near.others)").label("other")
-    pairs = sa.select(*ends).select_from(each.subquery()).subquery()
-    low, high = func.least(*pairs.c).label("join_key_l"), func.greatest(*pairs.c).label("join_key_r")
-    return workspace.keep(sa.select(sa.literal("0").label("match_key"), low, high).distinct())
+    ranked = workspace.keep(sa.select(rows, func.row_number().over(order_by=order).label("place")))
+    found = (_pairs(workspace, ranked, key) for key in keys or [sa.null()])
+    pairs = sa.union_all(*map(sa.select, found)).subquery()
+    return workspace.keep(sa.select(sa.literal("0").label("match_key"), *pairs.c).distinct())
+
+
+def _pairs(workspace: Workspace, rows: sa.FromClause, key: Expression) -> sa.TableClause:
+    """With the blocks laid end to end, each record is paired with those in the next few seats."""
+    keyed = sa.select(rows.c[ID], rows.c.place, key.label("block")).subquery()
+    seat = func.row_number().over(order_by=[keyed.c.block, keyed.c.place]).label("seat")
+    size = func.count().over(partition_by=keyed.c.block).label("size")
+    seated = workspace.keep(sa.select(keyed.c[ID], keyed.c.block, seat, size).where(keyed.c.block.is_not(None)))
+    reach = sa.case((seated.c.size <= _WHOLE, seated.c.size - 1), else_=_NEIGHBOURS)
+    ahead = func.unnest(func.generate_series(seated.c.seat + 1, seated.c.seat + reach)).label("seat")
+    near = sa.select(seated.c[ID], seated.c.block, ahead).subquery()
+    ends = near.c[ID], seated.c[ID]
+    select = sa.select(func.least(*ends).label("join_key_l"), func.greatest(*ends).label("join_key_r"))
+    return workspace.keep(select.where(near.c.seat == seated.c.seat, near.c.block == seated.c.block))
