@@ -11,6 +11,7 @@ from datetime import datetime
 from pathlib import Path
 
 import duckdb
+import numpy as np
 import pytest
 from conftest import ROOT, Db, frame
 
@@ -181,6 +182,47 @@ def test_without_a_key_or_a_timestamp(duck):
     duck.run("UPDATE output.t SET x__client_id = 'b'")
     assert dw.distribute(duck.dw, places, prefix="output.").failed == []
     assert (duck.read("a.t"), duck.read("b.t")) == ([], [("b", 1), ("b", 1), ("b", 2)])
+
+
+def test_a_rewrite_without_a_key_is_guarded_only_as_it_shrinks(duck):
+    duck.run("CREATE TABLE out_t AS SELECT 'a' AS x__client_id, range AS f__n FROM range(20)")
+    dw.distribute(duck.dw, {"a.": "a"})
+    duck.run("UPDATE out_t SET f__n = f__n + 100")
+    assert dw.distribute(duck.dw, {"a.": "a"}).ok
+    duck.run("DELETE FROM out_t WHERE f__n > 108", "UPDATE out_t SET f__n = 0")
+    assert "would delete 11 of its 20 rows" in dw.distribute(duck.dw, {"a.": "a"}).failures[0]
+    assert duck.read("a.out_t") == [("a", n) for n in range(100, 120)]
+
+
+@pytest.mark.thorough
+def test_a_dataset_changes_shape(duck):
+    def deliver(columns, **options):
+        given = f"SELECT 1 AS x__client_id, range AS x__timestamp, {columns} FROM range(20)"
+        duck.run(f"CREATE OR REPLACE VIEW out_t AS {given}")
+        result = dw.distribute(duck.dw, {"a.": np.int64(1)}, **options)
+        assert result.ok
+        return result
+
+    deliver("range AS cp__id, 7 AS a__code, 'private' AS a__gone")
+    duck.run("ALTER TABLE a.out_t ADD COLUMN own INT DEFAULT 5")
+    result = deliver("range AS cp__id, '007' AS a__code", verify=False)
+    assert duck.rows("SELECT DISTINCT a__code, a__gone, own FROM a.out_t") == [("007", None, 5)]
+    assert "Column 'a__gone' is no longer in the dataset, and is set to NULL." in result.told("notes")
+    assert result.deliveries[0].unchecked == "Columns that the dataset lacks: own."
+    deliver("-range AS cp__other", datasets="OUT_T", interval=(1, 2))
+    assert duck.rows("SELECT cp__other, cp__id, a__code FROM a.out_t") == [(n, None, None) for n in range(-19, 1)]
+
+
+def test_an_unreadable_dataset_fails_alone_and_a_prefix_hides_no_sensitive_name(duck, new_db):
+    dw.load(frame(("canary", "a"), names="ssn x__client_id"), duck.table("t"), sensitive="ssn")
+    duck.run(
+        "CREATE VIEW out_bad AS SELECT x__client_id, ssn::INT AS f__n FROM t",
+        "CREATE VIEW out_good AS SELECT x__client_id, ssn AS cp__ssn, 'nan'::DOUBLE AS f__n FROM t",
+    )
+    result = dw.distribute(duck.dw, {new_db("sqlite").dw: "a"})
+    assert (result.refused, result.total("held")) == (["out_bad"], 1)
+    assert result.failures[0].startswith("out_bad could not be read.")
+    assert "canary" not in json.dumps(result.to_dict()) + result._repr_html_()
 
 
 def test_a_changed_client_id(duck, new_db, write):

@@ -11,7 +11,7 @@ from sqlalchemy import func
 from dwtools.core import types
 from dwtools.core.names import CURSOR_NAME, find
 from dwtools.core.types import Column, Kind
-from dwtools.delivery.workspaces.options import CLIENT_NAME, DELETED_NAME
+from dwtools.delivery.workspaces.options import CLIENT_NAME, DELETED_NAME, without_role
 from dwtools.delivery.workspaces.owners import CLIENT, SLOT, Owners, key_hash
 from dwtools.dialects import Expression, Point, Range, TableName, Wanted, Workspace, canonical, long_number
 from dwtools.ledger.book import now
@@ -66,7 +66,8 @@ class Dataset:
         table = DatabaseTable(frozen, self.relation)
         with table.open(self.hub) as reading:
             self.describe(reading)
-            self.sensitive = sensitive_in(table, reading.remote[0] if reading.remote else None)
+            declared = sensitive_in(table, reading.remote[0] if reading.remote else None)
+            self.sensitive = declared | [name for name in self.names if without_role(name) in declared]
             if span and self.cursor:
                 self.range = Range(self.columns[self.names.index(self.cursor)], *span)
             with self.hub.sweeping() as spare:
@@ -117,9 +118,11 @@ class Share(Table):
     def __init__(self, dataset: Dataset, client: str | None) -> None:
         self.dataset, self.client = dataset, client
         self.label, self.sensitive = dataset.label, dataset.sensitive
+        # Declared, so that a column which has become text does so in the workspace too, and holds no row back.
+        self.types = {c.name: c.type for c in dataset.columns if c.type == types.TEXT and c.name != dataset.cursor}
         column = next((each for each in dataset.columns if each.name == dataset.client), None)
         if column and column.type in (types.INTEGER, types.UNKNOWN) and not _is_plain_integer(client):
-            self.types = {column.name: types.TEXT}  # a column that takes any value: 007 must not arrive as 7
+            self.types |= {column.name: types.TEXT}  # a column that takes any value: 007 must not arrive as 7
 
     @contextmanager
     def open(self, workspace: Workspace, in_place: bool = False) -> Iterator[Reading]:

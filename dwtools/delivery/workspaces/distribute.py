@@ -34,7 +34,7 @@ def distribute(
     datasets: str | Sequence[str] | None = None,
     shared: str | Sequence[str] | None = None,
     full: bool | str | Sequence[str] | None = None,
-    interval: Mapping[str, tuple[Any, Any]] | None = None,
+    interval: Mapping[str, tuple[Any, Any]] | tuple[Any, Any] | None = None,
     lookback: timedelta | str | float | None = None,
     verify: bool = True,
     max_delete: float = 0.5,
@@ -51,7 +51,7 @@ def distribute(
         datasets: Deliver only these.
         shared: The datasets without `x__client_id` that every workspace may have.
         full: The datasets to load in full, or True for all.
-        interval: For some datasets, the start and the end of the `x__timestamp` values to deliver again.
+        interval: The start and the end of the `x__timestamp` values to deliver again, or such a pair for some datasets.
         lookback: How far before each last timestamp to start, as for `dw.load`.
         verify: Read all rows, and repair what their timestamps do not show. False reads from the last timestamps on.
         max_delete: The largest fraction of a workspace's table that may be deleted. Rows that change client always go.
@@ -61,13 +61,16 @@ def distribute(
     """
     started = time.monotonic()
     given: dict[str, Any] = {"prefix": prefix, "datasets": datasets, "shared": shared, "full": full}
-    given |= {"interval": interval, "lookback": lookback, "verify": verify, "max_delete": max_delete}
-    given |= {"adopt": adopt, "dry_run": dry_run, "wait": wait}
+    is_for_all = isinstance(interval, tuple | list)
+    given |= {"interval": None if is_for_all else interval, "lookback": lookback, "verify": verify}
+    given |= {"max_delete": max_delete, "adopt": adopt, "dry_run": dry_run, "wait": wait}
     options = DistributionOptions.check("dw.distribute", {n: value for n, value in given.items() if value is not None})
     source = open_warehouse(warehouse)
     recipients = [each.waiting(min(options.wait, _GLANCE)) for each in read_recipients(source, workspaces)]
     with source.session() as session:
         known, default = list_datasets(session, options.prefix), session.default_schema()
+    if is_for_all:
+        options = options.model_copy(update={"interval": dict.fromkeys(options.datasets or known, interval)})
     chosen = _chosen(options, recipients, list(known))
     schema = next(iter(known.values())).schema
     stage = Recipient(source.label, source, None if schema == default else schema, None, default_schema=default)

@@ -68,6 +68,11 @@ def named(option: str, names: Iterable[str], known: Collection[str]) -> list[str
     return found
 
 
+def without_role(name: str) -> str:
+    """`ssn` for `a__ssn`."""
+    return next((name[len(prefix) :] for prefix in ROLES if name.lower().startswith(prefix)), name)
+
+
 def model_of(columns: Collection[str], key: Iterable[str]) -> dict[str, tuple[str, ...]]:
     """The columns in each role."""
     found = {role: tuple(n for n in columns if n.lower().startswith(prefix)) for prefix, role in ROLES.items()}

@@ -1,5 +1,6 @@
 """One dataset's load into one workspace."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -9,11 +10,12 @@ from dwtools.capture.window import EARLY, Window
 from dwtools.core import journal
 from dwtools.core.errors import needing_room
 from dwtools.core.names import is_ours
+from dwtools.core.types import Column
 from dwtools.delivery.workspaces.bindings import Binding, Bound
 from dwtools.delivery.workspaces.dataset import Share
-from dwtools.dialects import workspace_for
+from dwtools.dialects import cast, workspace_for
 from dwtools.ledger.book import Ledger, now
-from dwtools.ledger.loads import read_position
+from dwtools.ledger.loads import Position, read_position
 from dwtools.ledger.schema import IN_FULL, SUSPENDED
 from dwtools.loading.batch import Batch
 from dwtools.loading.capturing import Capture
@@ -41,6 +43,8 @@ class Delivering(Plain):
     verifies = True
     leaving = 0  # the rows that would be gone by now, were this not a dry run
     repaired = 0
+    before: Position | None = None  # as the last delivery left it, even under another key
+    dropped: Sequence[Column] = ()  # the columns of that delivery which the dataset has lost
 
     def target(self) -> Target:
         target = super().target()
@@ -48,6 +52,9 @@ class Delivering(Plain):
 
     def settle(self, capture: Capture, target: Target) -> Capture:
         capture, last = replace(capture, is_complete=True), capture.last
+        self.before = read_position(self.turn.ledger, self.turn.entry.table_name)
+        lost = self.before.memory["columns"].keys() - capture.source_types.keys() if self.before else set()
+        self.dropped = [column for name, column in target.columns.items() if name in lost]
         if last and capture.window.mode == "interval":  # the next upsert goes on from the last one
             before = Binding(**last.own)
             self.binding = replace(self.binding, read_at=before.read_at, held=before.held)
@@ -55,27 +62,32 @@ class Delivering(Plain):
             return capture
         read, before = capture.source_types, Binding(**last.own)
         is_alike = read.items() <= last.columns.items() and read.keys() <= target.kept.keys()
-        if not (is_alike and set(before.origin) & set(self.binding.origin)):
+        if self.dropped or not (is_alike and set(before.origin) & set(self.binding.origin)):
             return replace(capture, window=Window("full"), absent="delete")
-        if not self.verifies and target.rows == last.rows:
-            position = read_position(self.turn.ledger, self.turn.entry.table_name)
-            if position and (window := Bound("", before, position).window(self.options.lookback)):
-                return replace(capture, window=window)
+        position = self.before if not self.verifies and target.rows == last.rows else None
+        if position and (window := Bound("", before, position).window(self.options.lookback)):
+            return replace(capture, window=window)
         return replace(capture, absent="delete")  # its window has no floor
 
     def mirror(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
         capture = intake.capture
         whole = replace(capture, window=Window("full")) if capture.absent == "delete" else capture
+        if self.dropped:  # their values would go stale, and may be what the client is no longer to see
+            nulls = (cast(sa.null(), column.type).label(column.name) for column in self.dropped)
+            rows = self.workspace.view(sa.select(batch.rows, *nulls))
+            batch = replace(batch, rows=rows, columns=(*batch.columns, *self.dropped))
         planned = super().mirror(replace(intake, capture=whole), batch, target, deletes)
         if capture.window.mode == "incremental" and capture.absent == "delete":
             touched = planned.touched
             unshown = self.workspace.count(touched, touched.c[EARLY], touched.c[ACTION] != "retag")
             self.repaired = unshown + max(planned.absent * deletes - self.leaving, 0)
-        if self.leaving and target.rows:
-            lost = max(planned.deleted - self.leaving * deletes, 0)
-            gained = planned.growth(target.name) + planned.deleted
-            planned = replace(planned, deleted=lost, members=(target.rows - self.leaving, gained, lost))
-        return planned
+        if not target.rows:
+            return planned
+        deleted = lost = max(planned.deleted - self.leaving * deletes, 0)
+        gained = planned.growth(target.name) + planned.deleted
+        if not batch.key or (self.before and not capture.last):  # an edit, or a new key, replaces a row and loses none
+            gained, lost = 0, max(lost - gained, 0)
+        return replace(planned, deleted=deleted, members=(target.rows - self.leaving, gained, lost))
 
     @property
     def memory(self) -> dict[str, Any]:
@@ -88,7 +100,10 @@ class Delivering(Plain):
 
     def result(self, loaded: LoadResult, planned: ChangeSet) -> LoadResult:
         self.binding = replace(self.binding, held=max(self.binding.held, loaded.held))
-        return replace(loaded, notes=tuple(n.removesuffix(" They remain in dw_suspended.") for n in loaded.notes))
+        notes = [note.removesuffix(" They remain in dw_suspended.") for note in loaded.notes]
+        notes += (f"Column {column.name!r} is no longer in the dataset, and is set to NULL." for column in self.dropped)
+        changes = tuple(each for each in loaded.schema_changes if each.change != "vanished")
+        return replace(loaded, notes=tuple(notes), schema_changes=changes)
 
 
 def forget_held(ledger: Ledger, table: str, *where: Any) -> None:
@@ -122,6 +137,9 @@ def _unchecked(trip: Pass) -> str | None:
     found = [] if capture.absent == "delete" else [_UNCHECKED[capture.window.mode]]
     if trip.unsure:
         found.append("Deletes, while a row whose key cannot be read is held.")
-    if gone := [name for name in trip.target.kept if name not in capture.source_types and not is_ours(name)]:
+    target, written = trip.target, {column.name for column in trip.batch.columns}
+    if gone := [
+        name for name in target.columns if name not in written and not is_ours(name) and target.has_values(name)
+    ]:
         found.append(f"Columns that the dataset lacks: {', '.join(gone)}.")
     return " ".join(found) or None

@@ -1,6 +1,6 @@
 """Reading the datasets at one instant, and judging which of them may go out."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -26,13 +26,8 @@ def read_datasets(
     """The `chosen` datasets, and whether there are any clients at all."""
     datasets = [Dataset(warehouse, known[name], hub) for name in chosen]
     clients = {each.recipient.client for each in surveys} - {None}
-    with _at_one_instant(warehouse) as frozen:
-        for dataset in datasets:
-            try:
-                dataset.read(frozen, _span(dataset.name, surveys, options))
-                clients |= dataset.owners.counts.keys() - {None} if dataset.owners else set()
-            except Error as error:
-                dataset.problem, dataset.owners = str(error), None
+    with _reading(warehouse, datasets, lambda name: _span(name, surveys, options)) as frozen:
+        clients |= {client for each in datasets if each.owners for client in each.owners.counts} - {None}
         is_known = True
         if any(not (each.problem or each.client or find(each.name, options.shared)) for each in datasets):
             for name in sorted(known.keys() - {each.name for each in datasets if not each.problem}):
@@ -46,11 +41,29 @@ def read_datasets(
 
 
 @contextmanager
-def _at_one_instant(warehouse: Database) -> Iterator[Database]:
-    with ExitStack() as held:
-        with suppress(ConfigError):  # from an engine that has no snapshots
-            warehouse = warehouse if warehouse.instant else held.enter_context(warehouse.snapshot())
-        yield warehouse
+def _reading(
+    warehouse: Database, datasets: Sequence[Dataset], span_of: Callable[[str], Span | None]
+) -> Iterator[Database]:
+    """Read them at one instant, and give the warehouse as it was then.
+
+    An error may abort the snapshot's transaction, so the other datasets then start again in a new one.
+    """
+    pending = list(datasets)
+    while True:
+        with ExitStack() as held:
+            frozen = warehouse
+            with suppress(ConfigError):  # from an engine that has no snapshots
+                frozen = warehouse if warehouse.instant else held.enter_context(warehouse.snapshot())
+            for number, dataset in enumerate(pending):
+                try:
+                    dataset.read(frozen, span_of(dataset.name))
+                except Error as error:
+                    dataset.problem, dataset.owners = f"{dataset.name} could not be read. {error}", None
+                    pending = pending[number + 1 :] + pending[:number]  # any others that fail are met first
+                    break
+            else:
+                yield frozen
+                return
 
 
 def _span(name: str, surveys: Sequence[Survey], options: DistributionOptions) -> Span | None:

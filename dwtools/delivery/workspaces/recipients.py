@@ -1,5 +1,6 @@
 """The workspaces that datasets go to: how they are spelled, and that no two are one place."""
 
+import numbers
 import os
 import uuid
 from collections import defaultdict
@@ -67,7 +68,8 @@ def read_recipients(warehouse: Database, given: Any) -> list[Recipient]:
             recipient = replace(recipient, name=place.address.place)  # files may be called alike
         subject = f"The workspace {recipient.name}"
         own = _Terms.check(subject, terms if isinstance(terms, Mapping) else {"client": terms})
-        if own.client == "" or isinstance(own.client, bool) or not isinstance(own.client, str | int | uuid.UUID | None):
+        is_id = isinstance(own.client, str | numbers.Integral | uuid.UUID | None) and not isinstance(own.client, bool)
+        if not is_id or own.client == "":
             raise ConfigError(f"{subject} needs a client id that is text or an integer. Put it in quotes.")
         found.append(replace(recipient, client=None if own.client is None else str(own.client), datasets=own.datasets))
     return found
