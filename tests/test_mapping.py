@@ -368,6 +368,7 @@ def test_no_load_orphans_a_row(duck, east, write):
     assert check.flows[-1].unconformed.keys() >= {"visit_id", "person_id"}
     visits = run(duck, sources=entry["sources"]).tables["visit"]
     assert counts(visits) == {"inserted": 1, "unchanged": 1, "suspended": 2, "deleted": 1}
+    assert reasons(visits)[-1].startswith("west:calls, line 3: ")
     assert duck.value("SELECT count(person_id) FROM visit") == len(duck.rows(NAMED)) == 3
 
 

@@ -1,8 +1,8 @@
 """`dw.load`."""
 
 import os
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
@@ -16,7 +16,7 @@ from dwtools.capture.shelf import Shelf
 from dwtools.core import journal
 from dwtools.core.errors import ConfigError, needing_room
 from dwtools.core.names import CURSOR_NAME, find
-from dwtools.dialects import TableName, workspace_for
+from dwtools.dialects import TableName, Workspace, workspace_for
 from dwtools.ledger.book import now
 from dwtools.ledger.loads import read_position
 from dwtools.ledger.runs import new_run_id
@@ -192,12 +192,7 @@ def run_load(
     settles: bool = True,
     on_read: OnRead = lambda _: (),
 ) -> LoadResult:
-    with (
-        take_turn(target, source.label, run_id, writes=not options.dry_run, settles=settles) as turn,
-        needing_room(target.label),
-        workspace_for(turn.ledger.session) as workspace,
-    ):
-        _hold_new_schema(turn)
+    with ready_to_load(target, source.label, run_id, options.dry_run, settles) as (turn, workspace):
         position = read_position(turn.ledger, turn.entry.table_name) if options.split > 1 else None
         address = turn.ledger.session.address
         place = f"{address.path or address.place} {turn.name}"
@@ -212,6 +207,19 @@ def run_load(
             trip.commit(more)
             shelf.clear()
         return replace(trip.result, seconds=(now() - turn.entry.started_at).total_seconds())
+
+
+@contextmanager
+def ready_to_load(
+    target: Table, source: str, run_id: str | None, dry_run: bool, settles: bool
+) -> Iterator[tuple[Turn, Workspace]]:
+    with (
+        take_turn(target, source, run_id, writes=not dry_run, settles=settles) as turn,
+        needing_room(target.label),
+        workspace_for(turn.ledger.session) as workspace,
+    ):
+        _hold_new_schema(turn)
+        yield turn, workspace
 
 
 def _hold_new_schema(turn: Turn) -> None:

@@ -156,7 +156,11 @@ class Conforming:
         ordered = [key, *(values[field.name] for field in goal.fields if not field.is_key)]
         texts = [*map(sa.literal, self.feed.identity), *(func.coalesce(v.mark, v.text) for v in ordered)]
         reason = func.coalesce(staged.detail(REASON, TEXT), sa.case((key.mark.is_not(None), _NO_KEY)))
-        working = {LINE: staged.detail(LINE, types.INTEGER), REASON: reason, RECORD: staged.detail(RECORD, TEXT)}
+        line = func.coalesce(sa.literal(", line ").op("||")(cast(staged.detail(LINE, types.INTEGER), TEXT)), "")
+        working = {
+            REASON: func.concat(self.feed.label, line, ": ").op("||")(reason),
+            RECORD: staged.detail(RECORD, TEXT),
+        }
         select = sa.select(*(cast(text, TEXT).label(f"t{i}") for i, text in enumerate(texts)))
         select = select.add_columns(*(value.label(name) for name, value in working.items()))
         # A wide table's row may have nothing at all for this target.

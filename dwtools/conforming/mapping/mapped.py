@@ -20,7 +20,7 @@ from dwtools.core.types import INTEGER, TEXT, Column
 from dwtools.dialects import Raw, Workspace, cast
 from dwtools.tables import File, Table
 from dwtools.tables.conversion.text import Habits
-from dwtools.tables.staged import LINE, REASON, RECORD, Staged
+from dwtools.tables.staged import REASON, RECORD, Staged
 from dwtools.tables.table import Reading
 
 
@@ -68,7 +68,7 @@ class Mapped(Table):
     @contextmanager
     def open(self, workspace: Workspace, in_place: bool = False) -> Iterator[Reading]:
         self.parts, columns = self.stage.rows(self.goal, self._recall), self.goal.given
-        parts = {f"t{i}": TEXT for i in range(len(columns))} | {LINE: INTEGER, REASON: TEXT, RECORD: TEXT}
+        parts = {f"t{i}": TEXT for i in range(len(columns))} | {REASON: TEXT, RECORD: TEXT}
         schema = workspace.schema(sa.select(*(cast(None, type).label(name) for name, type in parts.items())))
         self.raw = workspace.receive(schema, (batch for part in self.parts for batch in part.rows.batches()))
         staged = Staged(workspace, self.label, Raw(self.raw, columns))

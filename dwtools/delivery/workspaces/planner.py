@@ -8,12 +8,11 @@ import sqlalchemy as sa
 
 from dwtools.capture.window import EARLY, Window
 from dwtools.core import journal
-from dwtools.core.errors import needing_room
 from dwtools.core.names import is_ours
 from dwtools.core.types import Column
 from dwtools.delivery.workspaces.bindings import Binding, Bound
 from dwtools.delivery.workspaces.dataset import Share
-from dwtools.dialects import cast, workspace_for
+from dwtools.dialects import cast
 from dwtools.ledger.book import Ledger, now
 from dwtools.ledger.loads import Position, read_position
 from dwtools.ledger.schema import IN_FULL, SUSPENDED
@@ -21,12 +20,11 @@ from dwtools.loading.batch import Batch
 from dwtools.loading.capturing import Capture
 from dwtools.loading.changes import ACTION, ChangeSet
 from dwtools.loading.intake import Intake
-from dwtools.loading.load import _hold_new_schema
+from dwtools.loading.load import ready_to_load
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.plain import Plain
 from dwtools.loading.result import LoadResult
 from dwtools.loading.target import Target
-from dwtools.loading.turn import take_turn
 from dwtools.loading.write import Pass
 from dwtools.tables import DatabaseTable
 
@@ -115,12 +113,7 @@ def load_share(
     share: Share, target: DatabaseTable, options: LoadOptions, binding: Binding, verifies: bool, leaving: int
 ) -> tuple[LoadResult, int, str | None]:
     """The load's result, how many rows it repaired, and what it did not check."""
-    with (
-        take_turn(target, share.label, journal.run_id(), writes=not options.dry_run, settles=False) as turn,
-        needing_room(target.label),
-        workspace_for(turn.ledger.session) as workspace,
-    ):
-        _hold_new_schema(turn)
+    with ready_to_load(target, share.label, journal.run_id(), options.dry_run, False) as (turn, workspace):
         planner = Delivering(workspace, turn, share, options, None)
         planner.binding, planner.verifies, planner.leaving = binding, verifies, leaving
         trip = Pass(planner)
