@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 import uuid
+import zlib
 from contextlib import closing
 from pathlib import Path
 
@@ -47,9 +48,12 @@ def pytest_collection_modifyitems(config, items):
     is_thorough = os.environ.get("CI") == "true" or "thorough" in config.option.markexpr
 
     def runs(item):
-        engine = item.callspec.params.get("db") if hasattr(item, "callspec") else None
-        if not item.get_closest_marker("engines") and engine in ("generic", *["postgresql"] * (not is_thorough)):
-            return False
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        if not item.get_closest_marker("engines") and os.environ.get("ENGINES") != "all":
+            # SQLite and MariaDB share the generic path, so each takes half of the tests that are not about engines.
+            resting = ENGINES[2 + zlib.crc32(item.originalname.encode()) % 2]
+            if params.get("db", params.get("main_db")) in ("generic", resting, *["postgresql"] * (not is_thorough)):
+                return False
         return is_thorough or not item.get_closest_marker("thorough")
 
     config.hook.pytest_deselected(items=[item for item in items if not runs(item)])
@@ -58,6 +62,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # so that no collection walks through all that was imported
+    gc.set_threshold(50_000)
 
 
 def lacking(reason):
