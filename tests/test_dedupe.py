@@ -72,6 +72,26 @@ TOWN = table(
     "name6|Ann|Park|1975-11-12||Exeter|ann.park30@x.org||",
     "blank1|Mia|Lund|1900-01-01|unknown|Oslo|unknown@x.org|999-999-9999|000-00-0000",
     "blank2|Mia|Lund|1900-01-01|unknown|Oslo|unknown@x.org|999-999-9999|000-00-0000",
+    "year1|Hal|Ford|1950-08-14|4 Vale Road|Bath|hal@x.org||",
+    "year2|Hal|Ford|1980-08-14|4 Vale Road|Bath|hal@x.org||",
+    "bare1|Ivo|Kemp|1948|14 Dock Road|Poole|||",
+    "bare2|Ivo|Kemp|1977|14 Dock Road|Poole|||",
+    "half1|Ian|Roe|1953-05-16|15 Glen Road|Perth|theroes@x.org||",
+    "half2|Ian|Roe||15 Glen Road|Perth|theroes@x.org||",
+    "mrs1|Mr David|Knox||16 Lea Road|Bury|knox@x.org||",
+    "mrs2|Mrs David|Knox||16 Lea Road|Bury|knox@x.org||",
+    "said1|Tavin|Iyer|2011-03-17||Luton|nest@x.org||412-77-1234",
+    "said2|Tarin|Iyer|2011-03-17||Luton|nest@x.org||412-77-1534",
+    f"hash1|Lucy|Oxley|1993-10-23||Rhyl|||{'ab' * 32}",
+    f"hash2|Kate|Oxley|1993-10-23||Rhyl|||{'ab' * 32}",
+    "desk1|Sue|Nash||||sue@x.org||",
+    "desk2|Sue|Pike||||sue@x.org||",
+    "spelt1|Lisa|Chen||||lisa.chen@corp.org||",
+    "spelt2|Lisa|Cheng||||lisa.cheng@corp.org||",
+    "host1|Joy|Kim||||joy.kim@a.org||",
+    "host2|Joy|Kim||||joy.kim@b.org||",
+    "line1|Dan|Lee|||||555-222-1002|",
+    "line2|Dan|Lee|||||555-222-1003|",
     "bob1|Robert|Quill|1970-05-06|3 Bay Rd|Cork|||",
     "bob2|Bob|Quill|06/05/1970|3 Bay Road|Cork|||",
     "bob3|Quill|Robret|19700506|3 Bay Rd|Cork|||",
@@ -86,6 +106,7 @@ def test_copies_merge_and_kin_do_not(capfd, caplog):
     assert (capfd.readouterr(), caplog.text) == (("", ""), "")
     assert groups(result) == ["bob1 bob2 bob3", "moved1 moved2"]
     pairs = {f"{name}1 {name}2" for name in ("twin", "alike", "mixed", "rare", "kin", "digit", "jr", "name", "blank")}
+    pairs |= {f"{name}1 {name}2" for name in ("year", "bare", "half", "mrs", "said", "hash", "desk")}
     assert doubtful(result).keys() >= pairs | {"twin1 twinx", "twin2 twinx", "kin1 kinx", "kin2 kinx"}
     assert "twins" in doubtful(result)["twin1 twin2"]
     assert "wed1 wed2" not in doubtful(result)
@@ -134,6 +155,26 @@ def test_roles_can_be_given_and_displays_hide_values(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("names", "line", "roles"),
+    [
+        ("name company made", "Bolt M6|Acme|2001-03-04", "company - -"),
+        ("name sku", "Green Tea|12345678", "company -"),
+        ("name address", "Costa Coffee|4 Mill Rd", "company address"),
+        ("name company", "Chidi Okafor|Acme", "name -"),
+        ("title name yob", "Mrs|Chidi Okafor|1950", "sex name age"),
+    ],
+)
+def test_things_are_not_people(names, line, roles):
+    found = dw.dedupe(table(names, f"1|{line}"), key="id").roles
+    assert [found.get(name, "-") for name in names.split()] == roles.split()
+
+
+def test_a_few_people_do_not_hide_the_firms():
+    rows = table("company first_name last_name", "1|Acme|Ann|Lee", "2|Globex||", "3|Initech||")
+    assert dw.dedupe(rows, key="id").roles == {"company": "company"}
+
+
+@pytest.mark.parametrize(
     ("role", "names"),
     [
         ("given_name", "FirstName fname Vorname prénom a__given_name"),
@@ -157,9 +198,9 @@ def test_exact_rules_need_no_splink_and_pass_over_placeholders(monkeypatch):
         *("6|unknown@x.org|000-00-0000|1900-01-01", "7|unknown@x.org|000-00-0000|1900-01-01"),
     )
     exactly = {"key": "id", "match": False}
-    assert groups(dw.dedupe(rows, exact=["email", ["a", "b"]], **exactly)) == ["1 2 3"]
-    assert groups(dw.dedupe(rows, exact=["a", "b"], **exactly)) == ["2 3"]
-    parted = dw.dedupe(rows, exact=["email", ["a", "b"]], reviewed=decided((3, 1, "different")), **exactly)
+    assert groups(dw.dedupe(rows, exact=[["email"], ["a", "b"]], **exactly)) == ["1 2 3"]
+    assert groups(dw.dedupe(rows, exact={"a", "b"}, **exactly)) == ["2 3"]
+    parted = dw.dedupe(rows, exact=[["email"], ["a", "b"]], reviewed=decided((3, 1, "different")), **exactly)
     assert groups(parted) == ["1 2"]
     assert parted.notes[0] == "The exact rule on email passed over 2 rows with a placeholder."
     assert groups(dw.dedupe(frame((1, 7), (2, 7), (3, 8)), key="id", exact="v")) == ["1 2"]
@@ -172,6 +213,20 @@ def test_different_outranks_a_chain_of_same():
     result = dw.dedupe(frame((1, 1), (2, 2), (3, 3)), key="id", match=False, reviewed=said)
     assert groups(result) == ["1 2"]
     assert ["did not apply" in result.notes[0], "the source lacks" in result.notes[1]] == [True, True]
+
+
+def test_keys_as_a_steward_types_them(write):
+    rows = frame(("007", date(2026, 1, 2), 1), ("010", date(2026, 1, 3), 2), names="id day no")
+    sheet = write("sheet.csv", "id_1,day_1,no_1,id_2,day_2,no_2,dw_decision\n7,2026-01-02,01,10,2026-01-03,2.0,Y\n")
+    assert dw.dedupe(rows, key=["id", "day", "no"], match=False, reviewed=sheet).entities == 1
+
+
+def test_times_in_text_are_ordered_as_times():
+    rows = frame(
+        (1, "x", "2026-01-02T09:00+09:00"), (2, "x", "2026-01-02 01:00"), (3, "x", "9/1/2020"), names="id v at"
+    )
+    result = dw.dedupe(rows, key="id", exact="v", match=False, updated="at")
+    assert (set(result.origins.to_arrow()["id"].to_pylist()), "In 1 row" in result.notes[0]) == ({2}, True)
 
 
 def test_survivorship():
@@ -199,6 +254,7 @@ def test_survivorship():
         ({"key": None}, "Name key="),
         ({"key": "v"}, "rows that differ share 1 key"),
         ({"exact": "w"}, "no column 'w', which exact= names"),
+        ({"exact": ["v", ["id", "v"]]}, r"make each a list: \[\['v'\], \['id', 'v'\]\]"),
         ({"match": {"v": "surnme"}}, "Did you mean 'surname'"),
         ({"match": {"v": "city", "id": "city"}}, "to both"),
         ({"survive": {"v": "latest"}}, "updated="),
@@ -243,6 +299,15 @@ def test_decisions_stick_and_a_rerun_changes_nothing(main_db, write):
     result, _ = night(main_db, "ab d e", reviewed=sheet)
     assert [main_db.rows(f"SELECT * FROM {name}") for name in names] == before
     assert (counts(result), "only earlier decisions" in result._repr_html_()) == ({"unchanged": 3}, True)
+
+
+@pytest.mark.thorough
+def test_a_tagged_row_has_one_event(duck):
+    screens = [{"id": "known", "type": "expect_column_values_to_be_in_set", "column": "id", "value_set": ["a"]}]
+    assert [night(duck, "ab", screens=screens)[0].tagged for _ in range(2)] == [1, 0]
+    assert duck.rows("SELECT row_key FROM dw_error_events") == [('{"id":"b"}',)]
+    tags = "SELECT id, screens_failed FROM person_clusters JOIN dw_audit USING (dw_audit_key)"
+    assert duck.rows(tags) == [("a", None), ("b", '["known"]')]
 
 
 @pytest.mark.thorough
@@ -361,6 +426,8 @@ def test_firms():
         *("a1|Acme Widgets Ltd|4 Mill Rd|Leeds|0113 555 1000", "a2|ACME Widgets Limited|4 Mill Road|Leeds|"),
         *("b1|Store 12|9 Arcade|York|01904 55 5000", "b2|Store 13|9 Arcade|York|01904 55 5000"),
         *("c1|Bright Bakery|1 High St|Bath|01225 555 000", "c2|Bright Bakery|80 Canal Side|Bath|01225 555 000"),
+        *("d1|Baker Imports Ltd|3 Dock St|Poole|", "d2|Baker Exports Ltd|3 Dock St|Poole|"),
+        *("e1|Siemer GmbH|5 Hauptstrasse|Bonn|", "e2|Siemer AG|5 Hauptstrasse|Bonn|"),
     )
     result = dw.dedupe(rows, key="id")
-    assert (groups(result), doubtful(result).keys()) == (["a1 a2"], {"b1 b2", "c1 c2"})
+    assert (groups(result), doubtful(result).keys()) == (["a1 a2"], {"b1 b2", "c1 c2", "d1 d2", "e1 e2"})

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 Link = tuple[int, int]
 Levels = tuple[int, ...]  # how well each field agrees. Higher is better, and -1 says nothing.
-Judge = Callable[[Levels, int], str | None]  # why not to merge, given also the fields that both sides have, as bits
+Judge = Callable[[Levels, int, int], str | None]  # why not to merge, given also the fields that each side has, as bits
 
 UNSURE = "The evidence is too weak."
 TORN = "One of them matches two records that differ from each other."
@@ -28,7 +28,7 @@ class Scored(NamedTuple):
 class Evidence:
     pairs: Sequence[Scored] = ()  # the weightiest first
     filled: Sequence[int] = ()  # by a record's number, the fields that it has, as bits
-    judge: Judge = lambda levels, shared: None
+    judge: Judge = lambda levels, ours, theirs: None
     compared: int = 0  # pairs, with those that weighed too little to be kept
     settled: Sequence[str] = ()  # the doubts that are no question for a steward
 
@@ -66,7 +66,7 @@ class Clusters:
     def doubt(self, one: int, other: int) -> str | None:
         """Of two records in different clusters, which have been compared."""
         ours, theirs = self._of(one), self._of(other)
-        return self._evidence.judge(ours.levels[self.root(other)], ours.filled & theirs.filled)
+        return self._evidence.judge(ours.levels[self.root(other)], ours.filled, theirs.filled)
 
     def join(self, one: int, other: int) -> None:
         """Unless a steward has parted any two of their members."""
@@ -130,7 +130,7 @@ def _torn(evidence: Evidence, clusters: Clusters, strong: Sequence[Scored]) -> d
     """The records that fit another cluster about as well as their own, each with those clusters."""
     fits: dict[int, dict[int, float]] = defaultdict(dict)
     rivals: dict[int, set[int]] = defaultdict(set)
-    clean = [p for p in strong if not evidence.judge(p.levels, evidence.filled[p.one] & evidence.filled[p.other])]
+    clean = [p for p in strong if not evidence.judge(p.levels, evidence.filled[p.one], evidence.filled[p.other])]
     for one, other, _, _ in clean:
         if clusters.root(one) != clusters.root(other):
             rivals[one].add(clusters.root(other))

@@ -1,5 +1,6 @@
 """A steward's decisions on pairs of records, and the sheet that they come back in."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -10,7 +11,7 @@ from dwtools.config.project import project_root
 from dwtools.conforming.matching.records import N, Records, by_name
 from dwtools.core.errors import DataError
 from dwtools.core.names import find
-from dwtools.core.types import TEXT, UNKNOWN, Column
+from dwtools.core.types import DATES, NUMBERS, TEXT, UNKNOWN, Column
 from dwtools.dialects import Workspace, canonical, workspace_for
 from dwtools.tables import Table, read
 from dwtools.tables.staged import LINE, NUMBER
@@ -19,7 +20,8 @@ DECISION = "dw_decision"
 SAME, DIFFERENT, UNDECIDED = "same", "different", "undecided"
 SIDES = ("_1", "_2")
 ONE, OTHER = "dw__one", "dw__other"  # the numbers of a pair's records
-_WORDS = {SAME: SAME, "yes": SAME, DIFFERENT: DIFFERENT, "no": DIFFERENT, UNDECIDED: UNDECIDED}
+_WORDS = {SAME: SAME, "yes": SAME, "y": SAME, DIFFERENT: DIFFERENT, "no": DIFFERENT, "n": DIFFERENT}
+_WORDS[UNDECIDED] = UNDECIDED
 
 Pair = tuple[str | None, ...]  # one record's key and then the other's, as text
 Decisions = Mapping[Pair, str]
@@ -40,7 +42,17 @@ def is_gone(sheet: Table | str) -> bool:
     return isinstance(sheet, str) and not (project_root() / sheet).exists()
 
 
-def read_sheet(sheet: Table | str, key: Sequence[Column]) -> dict[Pair, str]:
+def _as_key(cell: str | None, column: Column, width: int) -> str | None:
+    """A key as the source spells it, where a steward or a spreadsheet has spelled it otherwise."""
+    text = (cell or "").strip()
+    if column.type.kind in DATES and re.fullmatch(r"\d{4}-\d\d-\d\d", text):
+        return f"{text} 00:00:00"
+    if column.type.kind in NUMBERS and (number := re.fullmatch(r"(-?)0*(\d+)(?:\.(\d*?)0*)?", text)):
+        return f"{number[1]}{number[2]}.{number[3] or ''}".rstrip(".")
+    return text.zfill(width) if width and text.isdecimal() else cell
+
+
+def read_sheet(sheet: Table | str, key: Sequence[Column], widths: Sequence[int]) -> dict[Pair, str]:
     """The rows that have a decision. A steward may add rows, which need only that and the two keys."""
     wanted = [*(column.name for column in pair_columns(key)), DECISION]
     table = read(project_root() / sheet) if isinstance(sheet, str) else sheet
@@ -55,7 +67,8 @@ def read_sheet(sheet: Table | str, key: Sequence[Column]) -> dict[Pair, str]:
         line = sa.func.coalesce(typed.rows.c[LINE], typed.rows.c[NUMBER] + 1)
         rows = workspace.fetch(sa.select(line, *cells).order_by(typed.rows.c[NUMBER]))
     found: dict[Pair, str] = {}
-    for number, *parts, said in rows:
+    for number, *typed_in, said in rows:
+        parts = list(map(_as_key, typed_in, [*key, *key], [*widths, *widths]))
         place, word = f"{table.label}, row {number}", (said or "").strip().lower()
         if not word:
             continue

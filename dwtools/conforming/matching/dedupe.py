@@ -35,7 +35,7 @@ def dedupe(
     target: Table | None = None,
     *,
     key: str | Sequence[str] | None = None,
-    exact: str | Sequence[str | Sequence[str]] | None = None,
+    exact: str | Sequence[str] | Sequence[Sequence[str]] | None = None,
     match: Mapping[str, str] | Literal[False] | None = None,
     threshold: float | None = None,
     survive: Mapping[str, str] | None = None,
@@ -86,7 +86,9 @@ def _look(table: Table, options: DedupeOptions) -> Deduplication:
             staged = reading.stage({name: name for name in names})
         staged = replace(staged, declared=table.declared(names, options.types))
         records = _records(workspace, table, staged, list(dict.fromkeys(key)))
-        said = {} if options.reviewed is None else updated({}, read_sheet(options.reviewed, records.key))
+        said = (
+            {} if options.reviewed is None else updated({}, read_sheet(options.reviewed, records.key, records.widths))
+        )
         found = resolve_records(records, options, said)
         id = sa.func.dense_rank().over(order_by=found.groups.c[GROUP])
         ids = workspace.keep(sa.select(found.groups.c[N], id.label(CLUSTER)))

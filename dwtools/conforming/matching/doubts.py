@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 
 from dwtools.conforming.matching.clustering import Judge, Levels
-from dwtools.conforming.matching.levels import ALIKE, APART, NEAR, RIVAL, SAME, SILENT, UNLIKE, Grade
+from dwtools.conforming.matching.levels import ALIKE, APART, NEAR, RIVAL, SAME, SHARED, SILENT, UNLIKE, Grade
 
 STRANGERS = "The given names and the birth dates differ."  # so plainly that no steward need look
 _ONLY_NUMBER = "Little but the identifier agrees."
@@ -20,18 +20,24 @@ class _Grades(dict[str, Grade]):
         return any(self[field] in (NEAR, SAME) for field in fields)
 
     def differs(self, *fields: str) -> bool:
-        return any(self[field] not in (SILENT, NEAR, SAME) for field in fields)
+        return any(self[field] not in (SILENT, SHARED, NEAR, SAME) for field in fields)
+
+    @property
+    def by_home(self) -> bool:
+        return self.agrees("address", "phone") or self["email"] == SHARED
 
 
 def judge_of(fields: Sequence[str], rows: int) -> Judge:
     @cache
-    def judge(levels: Levels, shared: int) -> str | None:
+    def judge(levels: Levels, ours: int, theirs: int) -> str | None:
         """A field that both sides have, and in which no pair was seen to agree, differs."""
         grades = _Grades(
-            (field, Grade(max(level, UNLIKE) if shared >> i & 1 else level))
+            (field, Grade(max(level, UNLIKE) if (ours & theirs) >> i & 1 else level))
             for i, (field, level) in enumerate(zip(fields, levels, strict=True))
         )
-        return _of_firms(grades) if "company" in fields and "given" not in fields else _of_people(grades, rows)
+        if "company" in fields and "given" not in fields:
+            return _of_firms(grades)
+        return _of_people(grades, rows, "birth" in fields and bool((ours ^ theirs) >> fields.index("birth") & 1))
 
     return judge
 
@@ -40,21 +46,22 @@ def _first(reasons: Mapping[str, bool]) -> str | None:
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def _of_people(g: _Grades, rows: int) -> str | None:
+def _of_people(g: _Grades, rows: int, has_one_birth: bool) -> str | None:
     other_name, other_birth = g["given"] in (UNLIKE, RIVAL), g["birth"] in (UNLIKE, APART)
     if other_name and other_birth:
         return _ONLY_NUMBER if g["identifier"] == SAME else STRANGERS
     if g["suffix"] == RIVAL or (g["suffix"] == APART and not g.agrees("birth", "identifier")):
         return "The suffixes differ, as a parent's and a child's do."
-    is_miskeyed = g["identifier"] == NEAR and not (other_name or other_birth or UNLIKE in (g["sex"], g["middle"]))
+    is_other = other_name or other_birth or UNLIKE in (g["sex"], g["middle"], g["age"])
+    is_miskeyed = g["identifier"] == NEAR and not is_other
     if g["identifier"] == SAME or is_miskeyed:  # which settles any one doubt
         is_alone = g.differs("given", "surname", "birth") and not g.agrees("given", "surname", "birth", "address")
         return _ONLY_NUMBER if is_alone else None
-    return _of_kin(g) or _of_namesakes(g, rows >= _TELLING_ROWS)
+    return _of_kin(g, has_one_birth) or _of_namesakes(g, rows >= _TELLING_ROWS)
 
 
-def _of_kin(g: _Grades) -> str | None:
-    by_email, by_home, is_one_name = g.agrees("email"), g.agrees("address", "phone"), g["given"] == SAME
+def _of_kin(g: _Grades, has_one_birth: bool) -> str | None:
+    by_email, by_home, is_one_name = g.agrees("email"), g.by_home, g["given"] == SAME
     # The less alike two given names are, the more must speak for a typo.
     may_be_twins = {
         NEAR: g.differs("email"),
@@ -68,12 +75,14 @@ def _of_kin(g: _Grades) -> str | None:
         {
             "The given names differ, as twins' or spouses' do.": may_be_twins,
             "The middle names differ.": g["middle"] == UNLIKE and not (is_one_name and by_email),
-            "The birth dates differ, as a parent's and a child's, or namesakes', do.": g["birth"] == UNLIKE
-            or (g["birth"] == APART and not (by_email and g.agrees("given"))),
+            "The birth dates differ, as a parent's and a child's, or namesakes', do.": g["birth"] in (UNLIKE, APART),
+            "The ages differ, as a parent's and a child's do.": g["age"] == UNLIKE,
+            "Only one has a birth date, so they may be parent and child.": has_one_birth and by_home and not by_email,
             "The sexes differ.": g["sex"] == UNLIKE and not (is_one_name and g["birth"] == SAME and by_email),
             "The identifiers differ.": g["identifier"] != SILENT
             and not (is_one_name and g.agrees("birth") and (by_email or by_home or g["address"] == ALIKE)),
-            "The surnames differ.": (g["surname"] == UNLIKE or is_hidden) and not by_email,
+            "The surnames differ.": (is_hidden and not by_email)
+            or (g["surname"] == UNLIKE and not (by_email and g["birth"] >= ALIKE)),
         }
     )
 
@@ -86,10 +95,13 @@ def _of_namesakes(g: _Grades, is_telling: bool) -> str | None:
     return _first(
         {
             "A household may share all that agrees.": not is_personal and not (g.agrees("email") and is_telling),
-            _ONLY_NAME: not g.agrees("birth", "email", "phone", "address") and not is_enough,
+            _ONLY_NAME: not (g.agrees("birth", "email") or g.by_home or is_enough),
+            "Only a birth date and a place agree.": max(g["given"], g["surname"]) == SILENT
+            and not (g.agrees("email") or g.by_home or is_enough),
+            "The email addresses differ, and a given name is missing.": g.differs("email") and g["given"] == SILENT,
             "The email addresses differ, and the birth dates or the cities do too.": g.differs("email")
             and (g["birth"] == NEAR or g["city"] == UNLIKE)
-            and not g.agrees("address", "phone"),
+            and not g.by_home,
         }
     )
 

@@ -9,7 +9,7 @@ from dwtools.conforming.matching.names import with_names
 from dwtools.conforming.matching.options import Role
 from dwtools.conforming.matching.records import N, Records
 from dwtools.conforming.matching.spelling import Sql, adding, joined, plain, spaced, words
-from dwtools.conforming.matching.vocabulary import LEGAL_FORMS, STREET_WORDS
+from dwtools.conforming.matching.vocabulary import LEGAL_FORMS, SEXES, STREET_WORDS
 from dwtools.dialects import Workspace
 
 ID = "unique_id"
@@ -26,16 +26,25 @@ def features(workspace: Workspace, records: Records, roles: Mapping[str, Role]) 
     columns: dict[str, list[str]] = {}
     for i, role in enumerate(roles.values()):
         columns.setdefault(role, []).append(f"c{i}")
-    steps = [*_sex(columns), *_birth(columns), *_places(columns), *_contacts(columns), *_company(columns)]
+    steps = [step for make in (_sex, _birth, _age, _places, _contacts, _company) for step in make(columns)]
     rows = adding(workspace, rows, *steps)
     return with_names(workspace, rows, columns) if columns.keys() & {"name", "given_name", "surname"} else rows
 
 
 def _sex(columns: Mapping[str, list[str]]) -> Iterator[Sql]:
+    """From its own column, or else from a title."""
     sexes = {"m": r"m|male|man|h|homme|mannlich|masculin\w*|1", "f": r"f|female|woman|w|femme|weiblich|fem[ei]n\w*|2"}
-    for column in columns.get("sex", []):
-        cases = (f"WHEN regexp_full_match({plain(column)}, '{spelled}') THEN '{sex}'" for sex, spelled in sexes.items())
-        yield {"sex": f"CASE {' '.join(cases)} END"}
+    cases = [
+        f"WHEN regexp_full_match({plain(column)}, '({spelled}|{SEXES[sex]})\\.?') THEN '{sex}'"
+        for column in columns.get("sex", [])
+        for sex, spelled in sexes.items()
+    ]
+    cases += [
+        rf"WHEN regexp_matches({column}, '(^|, ?)({titles})[. ]') THEN '{sex}'"
+        for column in (*columns.get("name", []), *columns.get("given_name", []))
+        for sex, titles in SEXES.items()
+    ]
+    yield {"sex": f"CASE {' '.join(cases)} END"} if cases else {}
 
 
 def _birth(columns: Mapping[str, list[str]]) -> Iterator[Sql]:
@@ -59,6 +68,14 @@ def _birth(columns: Mapping[str, list[str]]) -> Iterator[Sql]:
         "birth": f"coalesce(strftime(born, '%Y%m%d'), CASE WHEN length({digits}) > 5 THEN {digits} END)",
         "born": "CASE WHEN year(born) BETWEEN 1850 AND 2100 THEN born END",
     }
+
+
+def _age(columns: Mapping[str, list[str]]) -> Iterator[Sql]:
+    """An age or a year of birth, since only the gap between two counts."""
+    if "age" in columns:
+        yield {"age": f"TRY_CAST({columns['age'][0]} AS DOUBLE)"}
+    elif "birth_date" in columns:  # which may hold bare years
+        yield {"age": r"CASE WHEN regexp_full_match(day, '\d{4}') THEN CAST(day AS INTEGER) ELSE year(born) END"}
 
 
 def _places(columns: Mapping[str, list[str]]) -> Iterator[Sql]:
@@ -100,5 +117,8 @@ def _company(columns: Mapping[str, list[str]]) -> Iterator[Sql]:
     if "company" in columns:
         undotted = f"replace({columns['company'][0]}, '.', '')"
         yield {"title": words(undotted, f"{LEGAL_FORMS}|the|and|und|et")}
-        marks = r"list_filter(title, lambda w: length(w) < 4 OR regexp_matches(w, '\d'))"  # as in "Store 12"
+        marks = r"list_filter(title, lambda w: length(w) < 5 OR regexp_matches(w, '\d'))"  # as in "Store 12"
         yield {"company": joined("title"), "marks": f"array_to_string({marks}, '')"}
+        yield {"form": rf"nullif(regexp_extract({undotted}, '\b({LEGAL_FORMS})$', 1), '')"}
+        spellings = "WHEN form LIKE 'co%' THEN NULL WHEN form = 'limited' THEN 'ltd'"
+        yield {"form": f"CASE {spellings} ELSE left(form, 3) END"}

@@ -11,15 +11,18 @@ _OTHER_PEOPLE = (
 _OTHER_THINGS = (
     "birth ?place|(place|city|country|town) of birth|birth (city|town|country)|geburtsort|death\\w*|died|created?|"
     "updated?|modified|changed|regist\\w+ (date|at|on)|registered|sign ?up|joined|hired?|orders?|visits?|admi\\w+|"
+    "releas\\w+|launch\\w*|founded|opened|published|built|established|"
     "start\\w*|end|expir\\w+|since|status|type|verified|consent|opt|policy|account|household|family (id|no|number)|"
     "user ?name|login|password|ip|url|web\\w*|file|products?|items?|category|department|notes?|comments?|description"
 )
+_GOODS = "sku|ean|upc|gtin|isbn|barcode|brand|stock|manufacturer|capacity"
 _WIDER_PLACES = "state|province|region|county|country|land|pays|pais"
 # The first that is found among a name's words. Those that start with ^ must be all of it.
 _HEADINGS: list[tuple[Role, str]] = [
     ("ignore", f"{_OTHER_PEOPLE}|{_OTHER_THINGS}|fax|title|prefix|salutation|lat|latitude|lon|lng|longitude"),
     ("email", r"e ?mail\w*|^mail$|courriel|correo"),
     ("phone", r"\w*phone\w*|tel|telefon\w*|telefoon|mobile?|cell|handy|movil"),
+    ("age", r"^(age|alter|edad|leeftijd|yob)$|birth ?year|year ?of ?birth|geburtsjahr|jahrgang"),
     (
         "birth_date",
         r"dob|d o b|birth ?(date|day|dt)|date ?of ?birth|^birth$|born|bday|geburts(datum|tag)|geb ?dat\w*|geboren|"
@@ -66,6 +69,10 @@ _HEADINGS: list[tuple[Role, str]] = [
 def heading_words(name: str) -> str:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Za-z])(?=\d)", " ", re.sub(r"^[a-z]{1,2}__", "", name))
     return " ".join(words_of(spaced))
+
+
+def is_of_goods(name: str) -> bool:
+    return bool(re.search(rf"\b({_GOODS})\b", heading_words(name)))
 
 
 def role_by_heading(name: str) -> Role | None:

@@ -16,9 +16,10 @@ class Grade(IntEnum):
     UNLIKE = 0
     APART = 1
     ALIKE = 2  # as different entities often are
-    NEAR = 3  # a typo, or a short form
-    RIVAL = 4  # two values in their own right, which no third that is near both can reconcile
-    SAME = 5
+    SHARED = 3  # the same, but a household's or an office's
+    NEAR = 4  # a typo, or a short form
+    RIVAL = 5  # two values in their own right, which no third that is near both can reconcile
+    SAME = 6
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Comparison:
     levels: list[Level]
 
 
-SILENT, UNLIKE, APART, ALIKE, NEAR, RIVAL, SAME = Grade
+SILENT, UNLIKE, APART, ALIKE, SHARED, NEAR, RIVAL, SAME = Grade
 
 
 def same(field: str) -> str:

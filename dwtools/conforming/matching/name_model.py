@@ -1,5 +1,7 @@
 """How names are compared. A typo must be told from another name, such as a twin's."""
 
+from collections.abc import Collection
+
 from dwtools.conforming.matching.levels import (
     ALIKE,
     APART,
@@ -28,17 +30,23 @@ def _crossed(exactly: bool = True) -> str:
     )
 
 
-def given_names() -> Comparison:
+def given_names(fields: Collection[str]) -> Comparison:
     ending = either("given_{a} IN (given_{b} || 'a', given_{b} || 'e') AND is_listed_{b}")
     gendered = f"{ending} OR regexp_replace(given_l, 'o$', 'a') = regexp_replace(given_r, 'o$', 'a')"
     short = either("list_contains(stands_for_{a}, given_{b}) OR given_{a} = first_given_{b} AND length(given_{a}) > 2")
     initial = either("length(given_{a}) = 1 AND starts_with(given_{b}, given_{a})")
     typo, consonants = typo_of("given_l", "given_r"), "regexp_replace(given_{}, '[aeiouy]', '', 'g')"
     reordered = "length(given_l) = length(given_r) AND jaccard(given_l, given_r) = 1"
+    is_usual = "is_listed_l OR is_listed_r OR greatest(given_owners_l, given_owners_r) > 2"
     plausible = (  # as a name of its own
-        "NOT (is_listed_l OR is_listed_r OR greatest(given_owners_l, given_owners_r) > 2) OR given_l[1] <> given_r[1] "
+        f"NOT ({is_usual}) OR is_sayable_l AND is_sayable_r OR given_l[1] <> given_r[1] "
         f"OR least(length(given_l), length(given_r)) <= 5 AND {consonants.format('l')} = {consonants.format('r')}"
     )
+    # Either could be a name, and nothing shows one of them to be the usual spelling.
+    unusual = f"is_sayable_l AND is_sayable_r AND {typo} AND NOT (({is_usual}) AND {edits('given_l', 'given_r', 1)})"
+    if "email" in fields:
+        signed = either("contains(mailbox_{a}, given_{a}) OR contains(mailbox_{a}, given_{b})")
+        unusual += f" AND NOT coalesce({same('email')} AND {signed}, false)"
     return Comparison(
         "length(given) > 1 AND coalesce(len(stands_for), 0) < 2",
         [
@@ -48,6 +56,7 @@ def given_names() -> Comparison:
             Level(NEAR, f"{short} OR {_crossed()}", 0.3, by="given"),
             Level(SILENT, "given_l IS NULL OR given_r IS NULL", 1),
             Level(RIVAL, f"is_listed_l AND is_listed_r OR {established('given')} OR {gendered}", 0.03),
+            Level(RIVAL, unusual, 0.3, by="given"),
             Level(SAME, f"{reordered} AND length(given_l) > 4 AND {edits('given_l', 'given_r', 1)}", 0.4, by="given"),
             Level(ALIKE, f"{typo} AND NOT ({reordered}) AND ({plausible})", 0.3, by="given"),
             Level(NEAR, typo, 0.4, by="given"),

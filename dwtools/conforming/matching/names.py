@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from sqlalchemy import func
 
 from dwtools.conforming.matching.spelling import Sql, adding, joined, plain, spaced, words
-from dwtools.conforming.matching.vocabulary import SUFFIXES, TITLES, listed, nicknames
+from dwtools.conforming.matching.vocabulary import SAYABLE, SUFFIXES, TITLES, listed, nicknames
 from dwtools.dialects import Expression, Workspace
 
 _LISTED = 5  # the records that a name's being listed is worth, as a sign of which part it is
@@ -34,7 +34,8 @@ def with_names(workspace: Workspace, rows: sa.FromClause, columns: Mapping[str, 
         "surnames": "CASE WHEN NOT is_turned THEN list_filter(surnames, lambda w: length(w) > 3) END",
     }
     whole = {"whole": f"CASE WHEN len(parts) > 2 THEN {joined('parts')} ELSE given || surname END"}
-    rows = adding(workspace, judged.subquery(), turned, whole)
+    sayable = {"is_sayable": f"regexp_full_match(given, '{SAYABLE}')"}
+    rows = adding(workspace, judged.subquery(), turned, whole, sayable)
     select = sa.select(rows, known.c.stands_for, func.coalesce(known.c.is_given, False).label("is_listed"))
     return workspace.keep(select.outerjoin_from(rows, known, known.c.name == rows.c.given))
 

@@ -1,6 +1,7 @@
 """What `dw.dedupe` can be told, in Python and in the plan alike."""
 
 import os
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
@@ -21,6 +22,7 @@ Role = Literal[
     "surname",
     "suffix",
     "birth_date",
+    "age",
     "sex",
     "company",
     "address",
@@ -35,10 +37,13 @@ Rule = Literal["priority", "latest", "frequent", "complete"]
 
 
 def _rules(given: Any) -> Any:
-    """A flat list is one rule: the reading under which fewer rows merge."""
-    if isinstance(given, str) or (given and isinstance(given, list | tuple) and all(isinstance(n, str) for n in given)):
-        return (given,)
-    return given
+    """Names side by side must always agree together, so that no spelling merges more than it seems to."""
+    parts = [given] if isinstance(given, str) else list(given) if isinstance(given, Iterable) else given
+    names = [part for part in parts if isinstance(part, str)] if isinstance(parts, list) else []
+    if names and len(names) < len(parts):
+        rules = [[part] if isinstance(part, str) else part for part in parts]
+        raise ConfigError(f"exact= mixes names with lists. For several rules, make each a list: {rules}.")
+    return [names] if names else parts
 
 
 def _each_of(known: tuple[str, ...], noun: str, given: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from dwtools.capture.window import Window
+from dwtools.capture.window import EARLY, Window
 from dwtools.conforming.matching import decisions
 from dwtools.conforming.matching.decisions import DECISION, SIDES, Decisions, pair_columns
 from dwtools.conforming.matching.ids import RETIRED, assign, retire
@@ -20,15 +20,16 @@ from dwtools.core.names import is_ours, plural
 from dwtools.core.types import INTEGER, TEXT, Column
 from dwtools.dialects import Expression, cast, same
 from dwtools.ledger.loads import read_position
-from dwtools.loading.batch import Batch
+from dwtools.loading.auditing import stored_outcomes
+from dwtools.loading.batch import FAILED, OUTCOME, STAMP, Batch
 from dwtools.loading.capturing import Capture
-from dwtools.loading.changes import ChangeSet
+from dwtools.loading.changes import ACTION, ChangeSet
 from dwtools.loading.intake import Intake
 from dwtools.loading.mirror import Mirror
 from dwtools.loading.planner import Planner
 from dwtools.loading.result import LoadResult
 from dwtools.loading.target import Target
-from dwtools.tables.staged import BAD_KEY
+from dwtools.tables.staged import BAD_KEY, NUMBER
 
 # Each table beside the target, and a column that shows it to be ours.
 BESIDE = {"{}_clusters": CLUSTER, "{}_origins": NAME.name, "{}_retired": RETIRED.name, "{}_decisions": DECISION}
@@ -38,6 +39,17 @@ _CLUSTERS, _ORIGINS, _RETIRED, _DECISIONS = BESIDE
 @dataclass(frozen=True)
 class _Planned(ChangeSet):
     found: Deduplication | None = None
+
+
+def _with_tags(planned: _Planned, members: ChangeSet) -> _Planned:
+    """The source's rows that failed a screen count as stamped where their `members` are, and so get their events."""
+    good, rows = planned.batch.good, members.batch.rows
+    if FAILED not in good.c:
+        return planned
+    is_stamped = sa.exists().where(same(rows, good, planned.batch.key), rows.c[NUMBER].in_(members.stamped))
+    tagged = sa.select(good.c[NUMBER], sa.true(), sa.literal("retag")).where(good.c[FAILED].is_not(None), is_stamped)
+    own = sa.select(*(planned.touched.c[name] for name in (NUMBER, EARLY, ACTION)))
+    return replace(planned, touched=planned.batch.workspace.keep(sa.union_all(own, tagged)))
 
 
 class Deduplicating(Planner):
@@ -105,8 +117,10 @@ class Deduplicating(Planner):
         parts["members"] = (tables[_CLUSTERS].rows, gained, absent * deletes)  # so that a merge is no loss
         planned = _Planned(**vars(own) | parts, found=result)
         for pattern, rows_wanted in wanted.items():
-            beside = self._mirror(rows_wanted, tables[pattern])
+            is_members = pattern == _CLUSTERS
+            beside = self._mirror(rows_wanted, tables[pattern], batch if is_members else None)
             planned = planned.then(beside.changes, beside.needs)
+            planned = _with_tags(planned, beside) if is_members else planned
             if self.verification and (count := sum(change.expected or 0 for change in beside.changes)):
                 planned = planned.then([], notes=[f"In {tables[pattern].name}, {plural(count, 'row')} differed."])
                 planned = planned if own.changes else planned.differing(count)
@@ -119,7 +133,7 @@ class Deduplicating(Planner):
             decisions.pair_of(pair, batch.key): word for *pair, word in self.workspace.fetch(sa.select(stored))
         }
         if sheet is not None and not self.verification and not decisions.is_gone(sheet):
-            said = decisions.updated(said, decisions.read_sheet(sheet, batch.key))
+            said = decisions.updated(said, decisions.read_sheet(sheet, batch.key, records.widths))
         return resolve_records(records, self.options, said)
 
     def _notes(self, result: Deduplication) -> tuple[str, ...]:
@@ -145,9 +159,21 @@ class Deduplicating(Planner):
         once = sa.select(*(kept.c[c.name] for c in made.columns)).where(kept.c.dw__copy == 1)
         return replace(made, rows=self.workspace.keep(sa.union_all(new, once)))
 
-    def _mirror(self, made: Made, table: Target) -> ChangeSet:
-        batch = Batch.of(self.workspace, made.in_order, made.columns, made.columns[: made.key])
-        return Mirror(batch, table, Window("full"), None, True, (), self.turn.entry.load_id).plan()
+    def _mirror(self, made: Made, table: Target, source: Batch | None = None) -> ChangeSet:
+        """Rows that each stand for one of the `source`'s take its audit key, which names the screens that it failed."""
+        workspace, entry = self.workspace, self.turn.entry
+        batch = Batch.of(workspace, made.in_order, made.columns, made.columns[: made.key])
+        if source and STAMP in (good := source.good).c:
+            stamp = sa.func.coalesce(good.c[STAMP], entry.load_id).label(STAMP)
+            joined = batch.rows.outerjoin(good, same(batch.rows, good, batch.key))
+            batch = replace(
+                batch, rows=workspace.keep(sa.select(batch.rows, good.c[OUTCOME], stamp).select_from(joined))
+            )
+        mirror = Mirror(batch, table, Window("full"), None, True, (), entry.load_id)
+        if source and not self.verification:
+            outcomes = stored_outcomes(workspace, self.turn.ledger, entry.table_name)
+            mirror = replace(mirror, retags=True, outcomes=outcomes)
+        return mirror.plan()
 
     def result(self, loaded: LoadResult, planned: ChangeSet) -> LoadResult:
         assert isinstance(planned, _Planned)

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import is_ours, resolve
-from dwtools.core.types import Column
+from dwtools.core.types import Column, Kind
 from dwtools.dialects import Expression, Workspace, canonical
 
 N = "dw__n"  # from 1
@@ -42,6 +42,17 @@ class Records:
     def attributes(self) -> list[Column]:
         """The columns that describe the entity. Only they are matched by default, and only they survive."""
         return [column for column in self.columns if column not in self.key and not is_ours(column.name)]
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """For each part of the key, its length if it is text of always so many digits, and otherwise 0."""
+        found = []
+        for column in self.key:
+            text = self.text(column)
+            width = sa.case((sa.func.regexp_full_match(text, r"\d+"), sa.func.length(text)), else_=0)
+            some = self.workspace.fetch(sa.select(width).where(text.is_not(None)).distinct().limit(2))
+            found.append(some[0][0] if len(some) == 1 and column.type.kind is Kind.TEXT else 0)
+        return tuple(found)
 
     def column(self, name: str, option: str) -> Column:
         named = {column.name: column for column in self.columns}

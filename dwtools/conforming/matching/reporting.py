@@ -40,5 +40,7 @@ def report(
         doubtful=doubtful,
         first_doubtful=tuple({n: hidden.value(n, v) for n, v in row.items()} for row in doubtful.head(PREVIEW_ROWS)),
         notes=(*found.notes, *made.notes),
-        _sheet=Sheet(snapshot(side_by_side(found, True), "review"), records.key, found.decisions, source),
+        _sheet=Sheet(
+            snapshot(side_by_side(found, True), "review"), records.key, records.widths, found.decisions, source
+        ),
     )

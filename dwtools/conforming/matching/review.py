@@ -57,6 +57,7 @@ def side_by_side(found: Resolution, for_sheet: bool) -> sa.Select[Any]:
 class Sheet:
     rows: Snapshot
     key: tuple[Column, ...]
+    widths: tuple[int, ...]
     decisions: Decisions
     source: Table  # whose warehouse, if it has one, logs the export
 
@@ -68,7 +69,7 @@ class Sheet:
 
     def _spare_unread(self, path: Path) -> None:
         try:
-            written = read_sheet(str(path.absolute()), self.key) if path.exists() else {}
+            written = read_sheet(str(path.absolute()), self.key, self.widths) if path.exists() else {}
         except DataError as error:
             raise DataError(f"{path.name} was not replaced, since it may hold a steward's work. {error}") from None
         if unread := sum(self.decisions.get(pair, UNDECIDED) != word for pair, word in written.items()):

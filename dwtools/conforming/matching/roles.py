@@ -5,17 +5,27 @@ from collections.abc import Mapping, Sequence
 import sqlalchemy as sa
 
 from dwtools.conforming.matching.exact import folded
-from dwtools.conforming.matching.headings import heading_words, role_by_heading
+from dwtools.conforming.matching.headings import heading_words, is_of_goods, role_by_heading
 from dwtools.conforming.matching.options import DedupeOptions, Role
 from dwtools.conforming.matching.records import N, Records
 from dwtools.conforming.matching.sniffing import Sample, roles_by_values
+from dwtools.conforming.matching.vocabulary import TITLES
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import find
 from dwtools.core.types import Column, Kind
 
 _SAMPLED = 1000
-_MANY = ("address", "email", "phone", "identifier", "surname", "ignore")  # the roles that several columns can share
-_PERSONAL = ("name", "given_name", "middle_name", "surname", "suffix", "birth_date", "sex")
+_MANY = (
+    "address",
+    "email",
+    "phone",
+    "identifier",
+    "surname",
+    "sex",
+    "ignore",
+)  # the roles that several columns can share
+_PERSONAL = ("name", "given_name", "middle_name", "surname", "suffix", "birth_date", "age", "sex")
+_PLAIN = ("name", "display name", "nom", "nombre", "nome", "naam", "namn")  # which anything may have
 _UNMATCHED = (Kind.BOOLEAN, Kind.BINARY, Kind.TIME)
 
 
@@ -35,13 +45,22 @@ def find_roles(records: Records, options: DedupeOptions) -> dict[str, Role]:
     for name, sample in sorted(
         samples.items(), key=lambda each: ("contact" in heading_words(each[0]), -each[1].filled)
     ):
-        if (named := role_by_heading(name)) is None:
+        if sample.share(rf"({TITLES})\.?") >= 0.8:
+            found[name] = "sex"
+        elif (named := role_by_heading(name)) is None:
             unnamed[name] = sample
         elif sample.filled and (named in _MANY or named not in found.values()):
             found[name] = named
+    is_told = bool(set(found.values()) & set(_PERSONAL) - {"name"} or {"name", "company"} & set(given.values()))
+    labels = [name for name, role in found.items() if role == "name" and heading_words(name) in _PLAIN]
     _settle_name(found, given, samples)
     order = [column.name for column in records.columns]
-    found |= roles_by_values({n: samples[n] for n in samples if n in unnamed}, found, order)
+    sniffed = roles_by_values({n: samples[n] for n in samples if n in unnamed}, found, order)
+    found |= sniffed
+    labels = [name for name in (*labels, *sniffed) if name not in given and found[name] in ("name", "surname")]
+    if not is_told and len(labels) == 1 and _names_things(samples[labels[0]], found, order):
+        found = {name: role for name, role in found.items() if role not in (*_PERSONAL, "company")}
+        found[labels[0]] = "company"
     dropped = _of_another_entity(found, samples)
     return {n: found[n] for n in order if found.get(n, "ignore") != "ignore" and (n in given or n not in dropped)}
 
@@ -78,15 +97,23 @@ def _settle_name(found: dict[str, Role], given: Mapping[str, Role], samples: Map
             found[name] = "surname" if "given_name" in halves else "given_name"
 
 
+def _names_things(names: Sample, found: Mapping[str, Role], columns: Sequence[str]) -> bool:
+    """Such as products or places, whose names must agree as a whole, as those of firms must."""
+    is_personal = bool({"given_name", "birth_date", "age", "sex", "company"} & set(found.values()))
+    return names.share(r".*\d.*") >= 0.2 or any(map(is_of_goods, columns)) or (names.is_foreign and not is_personal)
+
+
 def _of_another_entity(found: Mapping[str, Role], samples: Mapping[str, Sample]) -> set[str]:
-    """A table with both is of firms if its people are only their contacts, and otherwise of people."""
+    """A table with both is of firms if its people are only their contacts or are few, and otherwise of people."""
     firms = {name for name, role in found.items() if role == "company"}
     people = {name for name, role in found.items() if role in _PERSONAL}
     if not (firms and people):
         return set()
     if not firms <= samples.keys():  # the user named it
         return people
-    is_filled = all(
-        samples[firm].filled >= 0.8 * samples[name].filled for firm in firms for name in people & samples.keys()
+    filled = min(samples[firm].filled for firm in firms)
+    is_lesser = (
+        name in samples and filled >= (0.8 if "contact" in heading_words(name) else 2) * samples[name].filled
+        for name in people
     )
-    return people if is_filled and all("contact" in heading_words(name) for name in people) else firms
+    return people if all(is_lesser) else firms

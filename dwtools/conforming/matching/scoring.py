@@ -38,7 +38,7 @@ def gather(records: Records, roles: Mapping[str, Role]) -> Evidence:
         by_record = sa.select(written(" + ".join(bits))).select_from(rows).order_by(rows.c[ID])
         filled = [0, *workspace.arrow(by_record).column(0).to_pylist()]
     judge = judge_of(list(model), records.count)
-    weights = Counter(p.weight for p in scored if not judge(p.levels, filled[p.one] & filled[p.other]))
+    weights = Counter(p.weight for p in scored if not judge(p.levels, filled[p.one], filled[p.other]))
     prior = _prior(weights, records.count)
     weighed = [pair._replace(weight=pair.weight + prior) for pair in scored]
     return Evidence(weighed, filled, judge, compared, (STRANGERS,))

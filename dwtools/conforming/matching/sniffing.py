@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from statistics import median
 
 from dwtools.conforming.matching.options import Role
 from dwtools.conforming.matching.vocabulary import LEGAL_FORMS, STREET_WORDS, listed, words_of
@@ -19,7 +18,7 @@ _SSN = r"\d{3}-\d\d-\d{4}"
 _PHONE = r"(?=(\D*\d){7})([+(0][-+()\d ./]+|\d+([- ]\d+)+|\d+(\.\d+){2,})( ?(x|ext)\.? ?\d+)?"
 _POSTCODE = r"\d{4,5}(-\d{4})?|[a-z]{1,2}\d[a-z\d]? ?\d[a-z]{2}|[a-z]\d[a-z] ?\d[a-z]\d|\d{4} ?[a-z]{2}"
 _STREET = rf".+\b({STREET_WORDS})\b.*|({STREET_WORDS}) .+|.*(strasse|straße|str\.|weg|straat) \d.*|\d+\w?,? [^\W\d]+ .+"
-_YOUNGEST = 2010  # a column whose dates are mostly later is one of events
+_YOUNGEST = 2008  # a column whose dates are nearly all later is one of events
 
 
 @dataclass(frozen=True)
@@ -54,8 +53,16 @@ class Sample:
         return self.share(rf".+\b({LEGAL_FORMS})\.?") >= 0.3
 
     @property
-    def year(self) -> float:
-        return median([int(found[0]) for value in self.values if (found := re.search(_YEAR, value))] or [9999])
+    def is_foreign(self) -> bool:
+        """To the lists of names, although it is written in their letters."""
+        known = max(self.full_names, self.among("given_names"), self.among("surnames"))
+        return known < 0.15 and self.share("[a-z].*") > 0.5
+
+    @property
+    def year(self) -> int:
+        """One of the earliest."""
+        years = sorted(int(found[0]) for value in self.values if (found := re.search(_YEAR, value))) or [9999]
+        return years[len(years) // 10]
 
 
 def _by_shape(sample: Sample) -> Role | None:
@@ -71,16 +78,13 @@ def _by_shape(sample: Sample) -> Role | None:
         return "identifier"
     if sample.share(_PHONE) >= 0.6:
         return "phone"
+    if sample.share(_YEAR) >= 0.9 and sample.share(r"19\d\d") >= 0.5:
+        return "age"
     if sample.share(_POSTCODE) >= 0.8:
         return "postcode"
     if sample.is_firms:
         return "company"
-    if sample.share(_STREET) >= 0.5:
-        return "address"
-    # A code that never repeats numbers the rows, and one that often does is a class.
-    if sample.share(r"(?=(\D*\d){6})[-\w]{6,20}") >= 0.9 and sample.filled / 8 <= sample.distinct < sample.filled:
-        return "identifier"
-    return None
+    return "address" if sample.share(_STREET) >= 0.5 else None  # any other code may be a family's, or a class
 
 
 def roles_by_values(samples: Mapping[str, Sample], known: Mapping[str, Role], order: Sequence[str]) -> dict[str, Role]:

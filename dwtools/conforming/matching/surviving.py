@@ -11,9 +11,9 @@ from dwtools.conforming.matching.options import CLUSTER, SOURCE, DedupeOptions, 
 from dwtools.conforming.matching.records import N, Records
 from dwtools.conforming.matching.resolving import Resolution
 from dwtools.core.errors import ConfigError
-from dwtools.core.names import find, resolve
-from dwtools.core.types import INTEGER, TEXT, Column
-from dwtools.dialects import Expression, cast, latest
+from dwtools.core.names import find, plural, resolve
+from dwtools.core.types import INTEGER, TEXT, TIMESTAMPTZ, Column, decimal
+from dwtools.dialects import Expression, cast, latest, try_cast
 
 ID = Column(CLUSTER, INTEGER)
 NAME, RULE = Column("dw_column", TEXT), Column("dw_rule", TEXT)
@@ -51,7 +51,7 @@ def survive(found: Resolution, ids: sa.FromClause, options: DedupeOptions) -> Su
     # Where a rule cannot choose, all columns turn to the same record.
     worth = [_worth(records, column, column.name in found.roles) for column in columns]
     rank = [_rank(records.text(source), options.priority)] if source and options.priority else []
-    newest = [rows.c[records.column(options.updated, "updated").name].desc().nulls_last()] if options.updated else []
+    newest, unread = _newest(records, options.updated)
     fullest = [sum(worth[1:], worth[0]).desc()] if worth else []
     places = {_TIE: [*rank, *newest, *fullest], _AGE: [*newest, *rank, *fullest]}
     ranked = sa.select(
@@ -75,7 +75,7 @@ def survive(found: Resolution, ids: sa.FromClause, options: DedupeOptions) -> Su
         Made(workspace.view(clusters), [*records.key, ID], len(records.key)),
         Made(best, [Column(options.cluster, INTEGER), *columns], 1),
         _origins(records, best, options.cluster, rules, source),
-        _unknown_sources(records, source, options.priority),
+        (*_unknown_sources(records, source, options.priority), *unread),
     )
 
 
@@ -97,6 +97,20 @@ def _source(records: Records, options: DedupeOptions) -> Column | None:
             f"priority= needs to know the source of each row of {records.label}. Name that column with source_column=."
         )
     return records.column(name, "source_column") if name else None
+
+
+def _newest(records: Records, updated: str | None) -> tuple[list[Expression], list[str]]:
+    """The order that puts the latest row first, and any note. As text, 9/1/2020 would be later than 10/1/2020."""
+    if not updated:
+        return [], []
+    column = records.column(updated, "updated")
+    value = records.rows.c[column.name]
+    if column.type != TEXT:
+        return [value.desc().nulls_last()], []
+    readings = [try_cast(value, TIMESTAMPTZ), try_cast(value, decimal(38, 9))]
+    unread = records.workspace.count(records.rows, func.trim(value) != "", *(each.is_(None) for each in readings))
+    note = f"In {plural(unread, 'row')}, {column.name} is no ISO time or number, and counts as oldest. See types=."
+    return [each.desc().nulls_last() for each in readings], [note] * bool(unread)
 
 
 def _rank(source: Expression, priority: tuple[str, ...]) -> Expression:

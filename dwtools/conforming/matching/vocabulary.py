@@ -6,6 +6,10 @@ from functools import cache
 from importlib.resources import files
 
 TITLES = "mr|mrs|ms|miss|mx|dr|prof|sir|rev|herr|frau|mme|mlle|sra"
+SEXES = {"m": "mr|sir|herr", "f": "mrs|ms|miss|frau|mme|mlle|sra"}  # the titles that tell one
+SHARED_MAILBOXES = (
+    ".*family.*|.*familie.*|home|info|office|admin|sales|contact|reception|hello|enquiries|accounts|support|team|mail"
+)
 SUFFIXES = "jr|jnr|junior|sr|snr|senior|ii|iii|iv"
 LEGAL_FORMS = (
     "inc|incorporated|ltd|limited|llc|llp|plc|corp|corporation|co|company|gmbh|ag|kg|sa|sarl|sas|srl|spa|bv|nv|ab|oy|"
@@ -16,6 +20,11 @@ STREET_WORDS = (
     "boulevard|blvd|square|sq|highway|hwy|apartment|apt|flat|unit|suite|rue|calle|avenida|avda|via|rua|strasse|str|"
     "weg|straat"
 )
+_ONSET = "[b-df-hj-np-tv-z]|[bcdfgkpt]r|[bcfg]l|[bcdkpstwz]h|chr|s[ckptv]"
+_VOWEL = "[aeiouy]|a[aeiuy]|e[aeioy]|i[aeo]|o[aeouy]|u[aei]"
+_CODA = "[bdfhklmnprstvxz]|[cst]h|ck|ff|ll|nn|ss|tt|n[dgkt]|l[df]|r[dklnt]"
+_BETWEEN = f"([lmnrs]|sh)?({_ONSET})|bb|cc|ck|dd|ff|gg|pp|tt|[dht][lmnw]"
+SAYABLE = f"({_ONSET})?({_VOWEL})(({_BETWEEN})({_VOWEL}))*({_CODA})?"  # as a name is, and many a typo is not
 
 
 def _text(name: str) -> str:
