@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from dwtools.capture.audit_layer import audit_sql, install_audit, remove_audit
     from dwtools.capture.log import drop_slot, slots
     from dwtools.conforming.mapping.check import check_mapping
+    from dwtools.conforming.mapping.consolidate import consolidate
     from dwtools.conforming.mapping.draft import draft_mapping
     from dwtools.conforming.matching.dedupe import dedupe
     from dwtools.delivery.files.propagate import propagate
@@ -43,7 +44,6 @@ if TYPE_CHECKING:
     from dwtools.hashing.keyed import hash_value
     from dwtools.hashing.rows import row_hash
     from dwtools.jobs.backup import backup
-    from dwtools.conforming.mapping.consolidate import consolidate
     from dwtools.jobs.forecast import Promotion
     from dwtools.jobs.lineage.build import lineage
     from dwtools.jobs.lineage.result import Lineage

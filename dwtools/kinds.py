@@ -1,7 +1,7 @@
 """Every kind of load, by the name of its function, which is also its `kind` in a plan."""
 
-from dwtools.conforming.matching.dedupe import DEDUPE
 from dwtools.conforming.mapping.steps import CONSOLIDATE
+from dwtools.conforming.matching.dedupe import DEDUPE
 from dwtools.dimensions.hierarchies.hierarchy import HIERARCHY
 from dwtools.dimensions.scd import SCD
 from dwtools.dimensions.special.calendar import DATE_DIMENSION
