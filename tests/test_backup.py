@@ -77,6 +77,7 @@ class Star:
         )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("engine", ["postgresql", SQLITE, MARIADB])
 def test_a_star_moves_to_another_engine_and_loads_on(new_db, engine):
     star, first, second = Star(new_db("duckdb")), new_db("duckdb"), new_db(engine)

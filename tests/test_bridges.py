@@ -113,6 +113,7 @@ def test_no_member_comes_early_or_goes_for_a_row_that_cannot_be_read(duck, write
     assert shares(duck) == {1: {"not available": 1}, 2: {"A": 0.5, "B": 0.5}, 3: {"A": 0.5, "B": 0.5}}
 
 
+@pytest.mark.thorough
 def test_hand_edits_are_repaired_and_names_are_not_taken_over(duck):
     codes(duck, ("a", 1, "A"), ("b", 1, "B"))
     source = frame((1, "a"), (1, "b"), names="visit code")

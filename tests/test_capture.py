@@ -215,6 +215,7 @@ def test_a_held_event_is_released_by_its_rows_delete_and_a_null_holds_only_its_r
     assert dw.reconcile(path, duck.table("t")).ok
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("load", [dw.load, dw.scd])
 def test_a_moved_row_keeps_its_long_value_through_a_repair_and_through_suspense(pg, duck, load):  # noqa: F811
     def current():

@@ -139,6 +139,7 @@ def test_dated_changes(main_db, random):
         story.check([(*when, values) for when, values in seen.items()])
 
 
+@pytest.mark.thorough
 @FEW
 @given(st.randoms(use_true_random=True))
 def test_snapshots(main_db, random):

@@ -364,6 +364,7 @@ def test_columns_that_come_empty_or_go(pg):
     assert reader.column("dw_lacks") == ['["new"]', None]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "change",
     [

@@ -10,7 +10,6 @@ from conftest import counts
 import dwtools as dw
 from dwtools.conforming.mapping.sources import Source
 
-thorough = pytest.mark.thorough
 HEAD = "source|table|column|target table|target column|type|key|references|expression|value map|default"
 PEOPLE = """
 east|people|id|person|person_id||x
@@ -303,6 +302,7 @@ tables:
     assert not lineage.gaps
 
 
+@pytest.mark.thorough
 def test_references_follow_merges_and_splits_even_of_a_retired_source(main_db, east, write):
     workbook(PEOPLE + VISITS)
     how = {"dedupe": {"person": {"exact": "name"}}, "missing": "delete"}
@@ -336,6 +336,7 @@ def test_one_row_does_not_change_what_an_expression_makes_of_another(duck, write
         assert duck.read("t") == [(1, 9, False, "0123", 1234.5, 5, "y"), (2, 100, True, "99", 2.5, 10.5, "other")]
 
 
+@pytest.mark.thorough
 def test_a_change_of_identity_needs_adopting(duck, east):
     workbook(PEOPLE + VISITS)
     run(duck)

@@ -155,6 +155,7 @@ def test_foreign_keys_and_their_orphans(db):
     assert keys == [("patient_id", "patients", 2, False), ("seen_by", "patients", 0, True)]
 
 
+@pytest.mark.thorough
 def test_chinooks_foreign_keys_are_found_without_their_declarations(shared, duck):
     chinook = dw.connect(shared / "chinook/chinook.sqlite")
     for name in chinook.tables():

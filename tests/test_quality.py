@@ -192,6 +192,7 @@ def test_an_optional_reference_is_rejected_or_not_available(duck):
     assert duck.rows("SELECT id, v, dw_source_v FROM t") == [(1, 1, 1), (2, -1, 9), (3, None, None)]
 
 
+@pytest.mark.thorough
 @FEW
 @given(st.randoms(use_true_random=True))
 def test_every_row_is_accounted_for_across_nights(main_db, random):

@@ -41,6 +41,7 @@ def report(run):
     return Path(re.search("Report: (.*)", run.stdout)[1]).read_text()
 
 
+@pytest.mark.thorough
 def test_a_failed_table_is_mended_by_the_command_in_the_report(project, new_db, write, monkeypatch):
     ehr = new_db("postgresql")
     ehr.run("CREATE TABLE people (id INT PRIMARY KEY, name TEXT, born DATE)")

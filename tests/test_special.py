@@ -125,6 +125,7 @@ def test_a_mart_follows_its_replica(duck, main_db):
         dw.scd(frame((1, 1)), mart.table(name), key="id", adopt=True)
 
 
+@pytest.mark.thorough
 def test_shrunken_dimensions_stay_conformed(duck):
     doctors(duck, (1, 1, "a", "x"), (1, 10, "b", "x"), (2, 1, "c", "y"), (3, 1, "c", "y"))
     dim, how = duck.table("dim"), {"columns": "UNIT", "where": "unit = 'b' OR site = 'z'"}

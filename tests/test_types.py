@@ -124,6 +124,7 @@ def test_an_engines_own_types(new_db, duck, origin):
     assert counts(dw.load(source.table("s"), duck.table("t"))) == {"unchanged": 1}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("origin", "type", "good", "odd"),
     [
