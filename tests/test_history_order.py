@@ -4,6 +4,7 @@ from datetime import datetime
 from itertools import groupby, pairwise
 
 import pyarrow as pa
+import pytest
 from conftest import FEW, rows_of
 from hypothesis import given
 from hypothesis import strategies as st
