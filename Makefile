@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench lock
+.PHONY: install demo test test-trino lint bench lock
 
 install: .venv/installed
 
@@ -18,6 +18,17 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest -n auto --dist worksteal
+
+# Needs Java 17 and micromamba. TRINO_TESTS=trino_short runs only the few that CI does.
+TRINO_TESTS ?= trino
+test-trino: install .trino
+	$(BIN)/python -m pytest -m $(TRINO_TESTS)
+
+# The package is all Java, so its build for x86 serves every machine.
+.trino:
+	rm -rf $@.part
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$@.part" --channel conda-forge --platform linux-64 --no-deps trino-server=434
+	mv $@.part $@
 
 lint: install
 	$(BIN)/ruff check .

@@ -6,8 +6,10 @@ import time
 import uuid
 import zlib
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
+import cluster
 import duckdb
 import pyarrow as pa
 import pytest
@@ -20,6 +22,7 @@ import dwtools as dw
 
 ENGINES = ["duckdb", "postgresql", "sqlite", "mariadb"]
 SQLITE, MARIADB, GENERIC = (pytest.param(name, marks=pytest.mark.thorough) for name in (*ENGINES[2:], "generic"))
+TRINO = pytest.param("trino", marks=pytest.mark.trino)
 ROOT = Path(__file__).parent.parent
 
 settings.register_profile(
@@ -48,6 +51,8 @@ def pytest_collection_modifyitems(config, items):
     is_thorough = os.environ.get("CI") == "true" or "thorough" in config.option.markexpr
 
     def runs(item):
+        if item.get_closest_marker("trino") or item.get_closest_marker("trino_short"):
+            return "trino" in config.option.markexpr
         params = item.callspec.params if hasattr(item, "callspec") else {}
         if not item.get_closest_marker("engines") and os.environ.get("ENGINES") != "all":
             # SQLite and MariaDB share the generic path, so each takes half of the tests that are not about engines.
@@ -85,6 +90,11 @@ def postgresql_server():
 @pytest.fixture(scope="session")
 def mariadb_server():
     yield from _server(servers.mariadb)
+
+
+@pytest.fixture(scope="session")
+def trino_cluster():
+    yield from _server(cluster.shared)
 
 
 @pytest.fixture(scope="session")
@@ -137,6 +147,47 @@ class Db:
         return in_order(rows_of(found.select([n for n in found.column_names if not n.startswith("dw_")])))
 
 
+class TrinoDb(Db):
+    """A schema of an Iceberg catalog. Iceberg declares no keys, so those of the tests' own tables are kept here."""
+
+    def __init__(self, url, keys):
+        super().__init__("trino", url)
+        self._keys = keys
+
+    def run(self, *statements):
+        for statement in statements:
+            self._keys |= {(self.url.database, table): key for table, key in cluster.declared_keys(statement)}
+        return cluster.run(self.url, *map(cluster.translated, statements))
+
+
+@pytest.fixture
+def new_trino(trino_cluster, monkeypatch):
+    """Makes an empty schema, in the warehouse's catalog or in `cluster.SOURCES`."""
+    from dwtools.dialects.trino.reading import TrinoReader
+
+    made, keys, describe = [], {}, TrinoReader.describe
+
+    def with_key(session, relation):
+        key = keys.get((session.address.url.database, getattr(relation, "name", None)), ())
+        return replace(describe(session, relation), primary_key=key)
+
+    def new(catalog=cluster.WAREHOUSE):
+        name = f"db_{uuid.uuid4().hex[:12]}"
+        trino_cluster.run(f"CREATE SCHEMA {catalog}.{name}")
+        made.append(f"{catalog}.{name}")
+        return TrinoDb(trino_cluster.url.set(database=f"{catalog}/{name}"), keys)
+
+    monkeypatch.setattr(TrinoReader, "describe", with_key)
+    yield new
+    if not trino_cluster.workers:  # it will outlive the tests
+        trino_cluster.run(*(f"DROP SCHEMA {name} CASCADE" for name in made))
+
+
+def not_on_trino(db, reason):
+    if db.engine == "trino":
+        pytest.skip(reason)
+
+
 def rows_of(table):
     return list(zip(*(column.to_pylist() for column in table.columns), strict=True))
 
@@ -153,6 +204,8 @@ def new_db(request, tmp_path):
         name = f"db_{uuid.uuid4().hex[:12]}"
         if engine in ("duckdb", "sqlite"):
             return Db(engine, sa.URL.create(engine, database=str(tmp_path / f"{name}.{engine}")))
+        if engine == "trino":
+            return request.getfixturevalue("new_trino")()
         kind = "postgresql" if engine == "generic" else engine
         server = Db(kind, request.getfixturevalue(f"{kind}_server"))
         server.run(f"CREATE DATABASE {name}")
@@ -167,13 +220,13 @@ def new_db(request, tmp_path):
         server.run(f"DROP DATABASE {name}" + (" WITH (FORCE)" if server.engine == "postgresql" else ""))
 
 
-@pytest.fixture(params=[*ENGINES[:2], SQLITE, MARIADB, GENERIC])
+@pytest.fixture(params=[*ENGINES[:2], SQLITE, MARIADB, GENERIC, TRINO])
 def db(request, new_db):
     """Each engine in turn."""
     return new_db(request.param)
 
 
-@pytest.fixture(params=["duckdb", *(pytest.param(engine, marks=pytest.mark.thorough) for engine in ENGINES[1:])])
+@pytest.fixture(params=["duckdb", pytest.param("postgresql", marks=pytest.mark.thorough), SQLITE, MARIADB, TRINO])
 def main_db(request, new_db):
     """As `db`, for slow tests: an everyday run takes only the default warehouse."""
     return new_db(request.param)

@@ -77,6 +77,7 @@ _SESSIONS = {
     "postgresql": ("postgresql", "PostgresSession"),
     "sqlite": ("sqlite", "SQLiteSession"),
     "mysql": ("mysql", "MySQLSession"),
+    "trino": ("trino.session", "TrinoSession"),
     "mssql": ("untested", "SQLServerSession"),
     "oracle": ("untested", "OracleSession"),
 }

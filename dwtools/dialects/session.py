@@ -210,6 +210,10 @@ class Session(ABC):
     @abstractmethod
     def describe(self, relation: Relation) -> Shape: ...
 
+    def folded(self, name: str) -> str:
+        """The name that this engine gives a table or column which is made under `name`."""
+        return name
+
     def references(self, table: TableName) -> list[tuple[str, str, str]]:
         """The declared foreign keys of one column: that column, and the table and column that it points to."""
         return []

@@ -68,7 +68,7 @@ class Target:
 
     def spelling(self, name: str) -> str:
         """A source column's name as the table has it, which may be in another letter case."""
-        return find(name, self.kept) or name
+        return find(name, self.kept) or self.session.folded(name)
 
     def snapshot(self, workspace: Workspace, columns: Sequence[Column], near: Wanted) -> sa.FromClause:
         """Stored rows under the types of `columns`, as if the table had them all already.

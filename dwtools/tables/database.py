@@ -207,10 +207,10 @@ def locate(session: Session, table: TableName) -> tuple[TableName, bool]:
     if schema and schema.casefold() == (session.default_schema() or "").casefold():
         schema = None
     elif schema:
-        schema = find(schema, session.schemas()) or schema
+        schema = find(schema, session.schemas()) or session.folded(schema)
     if table.name in session.tables(schema, views=False):  # listing views too takes some engines far longer
         return TableName(table.name, schema), True
     name = find(table.name, session.tables(schema))
     if name is None and table.schema and (dotted := find(str(table), session.tables(None))):
         return TableName(dotted), True
-    return TableName(name or table.name, schema), name is not None
+    return TableName(name or session.folded(table.name), schema), name is not None

@@ -1,0 +1,159 @@
+"""Several tables' statements committed as one, although Iceberg commits each by itself.
+
+The statements are first stored in `dw_intent`, with each table's snapshot. Whoever finds that table left behind asks
+the snapshots which statements committed. If none did, the intent is dropped, and otherwise the rest are run. This is a
+stored format. One lock covers every commit, so nothing else of dwtools' writes between a crash and its mending.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING
+
+from dwtools.core.errors import ConfigError, EngineError, Error, TransientError
+from dwtools.dialects.session import Session, TableName
+from dwtools.dialects.trino.scratch import Scratch
+from dwtools.dialects.trino.types import literal
+
+if TYPE_CHECKING:
+    from dwtools.dialects.trino.reading import TrinoReader
+
+FORMAT = 1
+INTENT = TableName("dw_intent")
+_WAY_OUT = f"To give it up, drop the table {INTENT}, and load the tables of that run with full=True."
+
+
+@dataclass(frozen=True)
+class Step:
+    sql: str
+    name: str | None = None  # of the table that it writes. A step without one can be repeated.
+    schema: str | None = None
+    written: int = 0  # the rows that its snapshot adds
+    is_new: bool = False
+    snapshot: int | None = None  # the table's, before it
+
+
+class Commits:
+    def __init__(self, session: TrinoReader) -> None:
+        self._session = session
+        self._intent = session.qualified(INTENT)
+        self._tag = f"/* dwtools commit {hashlib.sha256(self._intent.encode()).hexdigest()[:16]} */"
+        # A statement runs on when its client dies. By FINISHING it has committed, and only waits to say so.
+        self._running = (
+            f"SELECT query_id FROM system.runtime.queries WHERE starts_with(query, {literal(self._tag)}) "
+            "AND state NOT IN ('FINISHING', 'FINISHED', 'FAILED')"
+        )
+        self.is_in_doubt = False  # this session may have left an intent
+
+    def catch_up(self) -> None:
+        """Finish or discard what a dead writer left, and drop its scratch tables."""
+        session, scratch = self._session, Scratch(self._session)
+        hidden = (
+            f"SELECT table_name FROM {session.qualified(TableName('tables', 'information_schema'))} "
+            f"WHERE table_schema = {literal(session.default_schema())}"
+        )
+        names = [name for (name,) in session.run(f"{hidden} UNION ALL SELECT '' FROM ({self._running})")]
+        dead = scratch.dead(names)  # found first: a writer that is dead now can leave no intent later
+        if dead or self.is_in_doubt or {"", INTENT.name}.intersection(names):
+            with self.alone():
+                for table in dead:
+                    scratch.drop(table)
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Within the block, no other commit is under way or unfinished."""
+        with Session.lock(self._session, "the commit"):
+            self._settle()
+            yield
+
+    def commit(self, steps: Sequence[Step]) -> None:
+        """The first step decides: once it has committed, the others will."""
+        with self.alone():
+            if len(steps) == 1:
+                self.send(steps[0].sql)
+                return
+            steps = self._with_snapshots(steps)
+            record = json.dumps([asdict(step) for step in steps], ensure_ascii=False)
+            self.is_in_doubt, done = True, 0
+            try:
+                # It holds every statement, so one that is too long for the cluster fails here, before any has run.
+                self.send(f"CREATE TABLE {self._intent} AS SELECT {FORMAT} AS format, {literal(record)} AS steps")
+                for step in steps:
+                    self.send(step.sql)
+                    done += 1
+                self.send(f"DROP TABLE {self._intent}")
+                self.is_in_doubt = False
+            except EngineError:
+                is_finished = False
+                with suppress(Error):  # then the next writer will
+                    is_finished = self._settle(record)
+                if not is_finished and done < len(steps):
+                    raise
+
+    def send(self, sql: str) -> None:
+        """It is never cancelled: Trino would call it failed at once, while its commit might still land."""
+        with self._session.cursor(f"{self._tag} {sql}", cancels=False) as cursor:
+            cursor.fetchall()
+
+    def _metadata(self, step: Step, part: str) -> str:
+        return self._session.qualified(TableName(f"{step.name}${part}", step.schema))
+
+    def _head(self, step: Step) -> str:
+        return f"SELECT snapshot_id FROM {self._metadata(step, 'refs')} WHERE name = 'main'"
+
+    def _with_snapshots(self, steps: Sequence[Step]) -> list[Step]:
+        heads = [f"SELECT {i}, * FROM ({self._head(s)})" for i, s in enumerate(steps) if s.name and not s.is_new]
+        found = dict(self._session.run(" UNION ALL ".join(heads))) if heads else {}
+        return [replace(step, snapshot=found.get(i)) for i, step in enumerate(steps)]
+
+    def _settle(self, own: str | None = None) -> bool:
+        """Whether it found the intent `own`, and finished it."""
+        session = self._session
+        session._patiently(lambda: not session.run(self._running), f"a commit still running in {session.address.label}")
+        record, is_begun = None, False
+        if INTENT.name in session.listed(None):
+            ((format, record),) = session.run(f"SELECT format, steps FROM {self._intent}")
+            if format > FORMAT:
+                raise ConfigError(f"A later release of dwtools left a commit in {session.address.label}. Upgrade.")
+            steps = [Step(**step) for step in json.loads(record)]
+            steps = [s for s in steps if not s.name or s.is_new or s.name in session.listed(s.schema)]  # else dropped
+            left = [step for step in steps if not self._has_committed(step)]
+            if is_begun := len(left) < len(steps):
+                self._finish(left)
+            self.send(f"DROP TABLE {self._intent}")
+        self.is_in_doubt = False
+        return is_begun and record == own
+
+    def _finish(self, steps: Sequence[Step]) -> None:
+        try:
+            for step in steps:
+                self.send(step.sql)
+        except TransientError:
+            raise
+        except EngineError as error:
+            raise EngineError(f"An interrupted commit cannot be finished. {error}. Mend that. {_WAY_OUT}") from None
+
+    def _has_committed(self, step: Step) -> bool:
+        """Whether the table has gained a snapshot of the step's size. Compaction's are called `replace`."""
+        if not step.name or (step.is_new and step.name not in self._session.listed(step.schema)):
+            return False
+        added = "CAST(coalesce(element_at(summary, 'added-records'), '0') AS bigint)"
+        rows = self._session.run(
+            f"SELECT snapshot_id, parent_id, operation <> 'replace' AND {added} = {step.written} "
+            f"FROM {self._metadata(step, 'snapshots')}"
+        )
+        snapshots = {id: (parent, fits) for id, parent, fits in rows}
+        at = next((id for (id,) in self._session.run(self._head(step))), None)
+        while at != step.snapshot:
+            if at not in snapshots:
+                raise EngineError(
+                    f"{step.name} has lost the snapshots that show whether an interrupted commit reached it. {_WAY_OUT}"
+                )
+            at, fits = snapshots[at]
+            if fits:
+                return True
+        return False
