@@ -62,7 +62,7 @@ def pytest_collection_modifyitems(config, items):
         return is_thorough or not item.get_closest_marker("thorough")
 
     config.hook.pytest_deselected(items=[item for item in items if not runs(item)])
-    items[:] = filter(runs, items)
+    items[:] = sorted(filter(runs, items), key=lambda item: "doomed_cluster" in getattr(item, "fixturenames", ()))
 
 
 def pytest_collection_finish():

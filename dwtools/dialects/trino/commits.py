@@ -72,6 +72,9 @@ class Commits:
 
     def commit(self, steps: Sequence[Step]) -> None:
         """The first step decides: once it has committed, the others will."""
+        if len(steps) == 1 and (steps[0].is_new or not steps[0].name):  # it adds no snapshot to a table of an intent
+            self.send(steps[0].sql)
+            return
         with self.alone():
             if len(steps) == 1:
                 self.send(steps[0].sql)

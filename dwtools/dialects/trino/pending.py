@@ -4,7 +4,7 @@ Each edit is a query over the state before it. A state has the table's columns a
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from dwtools.dialects.trino.types import quote
 
@@ -30,7 +30,7 @@ class Insert:
 
 @dataclass(frozen=True)
 class Alter:
-    """An update, or without `values` a delete. Its SQL calls the table's row `stored`, and the source's `given`."""
+    """An update, or without `values` a delete. With a `source`, its SQL calls the two rows `stored` and `given`."""
 
     values: Mapping[str, str] | None
     condition: str
@@ -43,7 +43,7 @@ class Pending:
     table: str  # in full, and quoted
     types: Mapping[str, str]  # of its columns, as Trino spells them
     is_new: bool = False
-    edits: tuple[Insert | Alter, ...] = field(default=())
+    edits: tuple[Insert | Alter, ...] = ()
     written: int = 0  # how many rows the statement will write: those inserted, and those updated
 
     def then(self, edit: Insert | Alter, written: int) -> "Pending":
@@ -59,6 +59,8 @@ class Pending:
 
     def tally(self, edit: Alter) -> str:
         """A query for how many rows an edit would find, and for `written` after it."""
+        if not self.edits and not self.is_new and not edit.source:
+            return f"SELECT count(*), {'count(*)' if edit.values else 0} FROM {self.table} WHERE {edit.condition}"
         counts = f"count_if({_HIT}), count_if({_ALIVE} AND {_TOUCHED})"
         return f"SELECT {counts} FROM ({self._state((*self.edits, edit))})"
 
@@ -68,7 +70,13 @@ class Pending:
         inserts = [edit for edit in self.edits if isinstance(edit, Insert)]
         if len(inserts) == len(self.edits):
             return f"INSERT INTO {self.table} ({_listed(self.types)}) {' UNION ALL '.join(map(self._given, inserts))}"
-        return self._merge()
+        first, *others = self.edits
+        if others or isinstance(first, Insert) or first.source:
+            return self._merge()
+        if first.values is None:
+            return f"DELETE FROM {self.table} WHERE {first.condition}"
+        values = ", ".join(f"{quote(name)} = {self._cast(value, name)}" for name, value in first.values.items())
+        return f"UPDATE {self.table} SET {values} WHERE {first.condition}"
 
     def _merge(self) -> str:
         """Iceberg's rows have no number, but those alike in every column that a condition reads share one fate."""

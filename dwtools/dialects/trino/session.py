@@ -13,7 +13,8 @@ from sqlalchemy.sql import visitors
 
 from dwtools.core.errors import EngineError
 from dwtools.core.types import Column, Type
-from dwtools.dialects.session import Match, Relation, Rows, Shape, TableName
+from dwtools.dialects.duckdb import Workspace
+from dwtools.dialects.session import Match, Raw, Relation, Rows, Shape, TableName, Wanted
 from dwtools.dialects.trino.commits import INTENT, Commits, Step
 from dwtools.dialects.trino.pending import Alter, Insert, Pending
 from dwtools.dialects.trino.reading import TrinoReader
@@ -22,6 +23,7 @@ from dwtools.dialects.trino.statements import to_sql
 from dwtools.dialects.trino.types import column_of, literal, quote, spell
 from dwtools.dialects.trino.upload import upload
 from dwtools.dialects.trino.widening import widening
+from dwtools.dialects.trino.workspace import ClusterWorkspace
 
 
 @dataclass
@@ -43,7 +45,19 @@ class TrinoSession(TrinoReader):
 
     def _in_cluster(self, rows: Rows, scratch: Scratch) -> str:
         """A query for the rows. It reads only tables of `scratch`, since it may be run again after a crash."""
+        if isinstance(rows.workspace, ClusterWorkspace):
+            return f"SELECT * FROM {self.qualified(scratch.keep(rows.workspace.written(rows)))}"
         return upload(self, scratch, rows)
+
+    def stage(self, workspace: Workspace, relation: Relation, columns: Sequence[Column], wanted: Wanted = None) -> Raw:
+        if isinstance(workspace, ClusterWorkspace):
+            return workspace.take(self, relation, columns, wanted, copies=True)
+        return super().stage(workspace, relation, columns, wanted)
+
+    def stored(self, workspace: Workspace, table: TableName, columns: Sequence[Column], wanted: Wanted) -> Raw:
+        if isinstance(workspace, ClusterWorkspace):
+            return workspace.take(self, table, columns, wanted, copies=False)
+        return super().stored(workspace, table, columns, wanted)
 
     # Transactions
 
