@@ -1,6 +1,6 @@
 """What differs between engines: facts and small primitives, never an algorithm."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from importlib import import_module
 
@@ -25,6 +25,7 @@ from dwtools.dialects.duckdb_sql import (
 from dwtools.dialects.session import (
     Condition,
     Match,
+    NotPortableError,
     Point,
     Query,
     Range,
@@ -43,6 +44,7 @@ __all__ = [
     "Condition",
     "Expression",
     "Match",
+    "NotPortableError",
     "Point",
     "Query",
     "Range",
@@ -58,9 +60,11 @@ __all__ = [
     "as_text",
     "canonical",
     "cast",
+    "cluster_workspace",
     "filled_keys",
     "from_text",
     "in_range",
+    "is_cluster",
     "json_of",
     "key_of",
     "latest",
@@ -87,6 +91,15 @@ def open_session(address: Address, *, write: bool, wait: float) -> closing[Sessi
     """A session that connects on first use. Leaving the block gives up its connection and its locks."""
     module, name = _SESSIONS.get(address.url.get_backend_name(), ("generic", "GenericSession"))
     return closing(getattr(import_module(f"{__name__}.{module}"), name)(address, write=write, wait=wait))
+
+
+def is_cluster(address: Address) -> bool:
+    """Whether work on this database's tables can be done where they are, by `cluster_workspace`."""
+    return address.url.get_backend_name() == "trino"
+
+
+def cluster_workspace(addresses: Sequence[Address]) -> closing[Workspace]:
+    return closing(import_module(f"{__name__}.trino.workspace").ClusterWorkspace(addresses))
 
 
 @contextmanager

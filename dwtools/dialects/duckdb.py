@@ -41,6 +41,9 @@ Done = TypeVar("Done")
 
 
 class Workspace(Session):
+    is_remote = False  # its rows are in a cluster
+    notes: tuple[str, ...] = ()  # for the result of the work that is done in it
+
     def __init__(self, address: Address, *, write: bool, wait: float) -> None:
         super().__init__(address, write=write, wait=wait)
         self._numbers = itertools.count()
@@ -179,7 +182,19 @@ class Workspace(Session):
         made, self._kept = self._kept[first:], self._kept[:first]
         self._kept += [name for name in made if name in spared]
         for name in set(made) - spared:
-            self._run(f"DROP TABLE {name}")
+            self._drop(name)
+
+    def _drop(self, name: str) -> None:
+        self._run(f"DROP TABLE {name}")
+
+    @property
+    def local(self) -> Workspace:
+        """A workspace in this process: itself, unless it is remote."""
+        return self
+
+    def fetched(self, rows: sa.FromClause) -> sa.FromClause:
+        """Some rows, in the `local` workspace."""
+        return rows
 
     def view(self, select: sa.SelectBase) -> sa.TableClause:
         """Name a query, so that the statements built on it stay short."""

@@ -34,6 +34,10 @@ if TYPE_CHECKING:
 Point = datetime | Decimal  # a cursor value: a number, or an instant as a timestamp without zone in UTC
 
 
+class NotPortableError(Exception):
+    """Why a cluster cannot do some work exactly. It is no `Error`, so that it reaches whoever chose the workspace."""
+
+
 @dataclass(frozen=True)
 class TableName:
     name: str

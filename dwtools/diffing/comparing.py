@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import sqlalchemy as sa
@@ -32,17 +33,20 @@ def compare(
     schema: Sequence[SchemaDiff] = (),
     equal: int = 0,
     sensitive: Sensitive | None = None,
+    matches: Matches | None = None,
 ) -> Diff:
     """The diff of two sides, beside which `equal` more rows are known to be unchanged."""
-    matches, sensitive = match(workspace, sides), declared() if sensitive is None else sensitive
+    matches, sensitive = matches or match(workspace, sides), declared() if sensitive is None else sensitive
+    # The result will hold the rows that differ, so they are described where it will be.
+    local, matches = workspace.local, replace(matches, rows=workspace.fetched(matches.rows))
     keys, names = [pair.name for pair in sides.key], [pair.name for pair in sides.others]
     found, count = matches.rows, func.count()
     kinds = (count.filter(found.c[CHANGE] == change) for change in ("added", "removed", "changed"))
-    ((added, removed, changed, *by_column),) = workspace.fetch(
+    ((added, removed, changed, *by_column),) = local.fetch(
         sa.select(*kinds, *(count.filter(matches.differs(p)) for p in sides.others))
     )
     columns = {
-        pair.name: ColumnDiff(n, explain(workspace, matches, pair, n) if n and pair.name not in sensitive else None)
+        pair.name: ColumnDiff(n, explain(local, matches, pair, n) if n and pair.name not in sensitive else None)
         for pair, n in zip(sides.others, by_column, strict=True)
     }
 
@@ -60,10 +64,10 @@ def compare(
             f"The key has a NULL part in {plural(old_nulls, 'old row')} and {new_nulls:,} new. NULL matches NULL."
         )
 
-    table = _table(sides, matches)
+    table = differences(sides, matches)
     width, first = 1 + max(len(sides.key), 1), []
     for change, total in (("changed", changed), ("added", added), ("removed", removed)):
-        for row in workspace.values(table.where(found.c[CHANGE] == change).limit(_SHOWN[change])) if total else ():
+        for row in local.values(table.where(found.c[CHANGE] == change).limit(_SHOWN[change])) if total else ():
             key, line = (row[1:width], None) if sides.key else ((), row[1])
             old, new = (sensitive.row(names, row[width + side :: 2]) for side in (1, 2))
             first.append(
@@ -84,7 +88,7 @@ def compare(
         duplicate_keys=duplicates,
         null_keys=max(old_nulls, new_nulls),
         notes=tuple(notes),
-        rows=marked(Snapshot(workspace, table, f"differences of {labels[0]} and {labels[1]}"), sensitive | hidden),
+        rows=marked(Snapshot(local, table, f"differences of {labels[0]} and {labels[1]}"), sensitive | hidden),
         first_rows=tuple(first),
         sensitive=sensitive,
     )
@@ -108,7 +112,8 @@ def _duplicates(workspace: Workspace, sides: Sides, matches: Matches, sensitive:
     ]
 
 
-def _table(sides: Sides, matches: Matches) -> sa.Select[Any]:
+def differences(sides: Sides, matches: Matches) -> sa.Select[Any]:
+    """The rows of a `Diff`."""
     found = matches.rows
 
     def key_part(pair: Pair) -> Expression:

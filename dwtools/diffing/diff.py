@@ -21,7 +21,7 @@ from dwtools.diffing.result import Diff, SchemaDiff
 from dwtools.hashing.copies import are_mismatched, hashed_names, tally
 from dwtools.tables import Table, as_table
 from dwtools.tables.conversion.rows import Typed
-from dwtools.tables.database import workspace_near
+from dwtools.tables.placing import look_at
 from dwtools.tables.sensitive import naming, sensitive_in, with_given
 from dwtools.tables.staged import NUMBER
 from dwtools.tables.table import Reading, check_names
@@ -67,12 +67,15 @@ def diff(
     }
     given |= {"tolerance": tolerance, "ignore_case": ignore_case, "ignore_whitespace": ignore_whitespace}
     options = DiffOptions.check("The diff", {name: value for name, value in given.items() if value is not None})
-    by_sums = options.method == "checksum"
-    if by_sums and options.where:
+    if options.method == "checksum" and options.where:
         raise ConfigError("where= is applied here, after reading. With method='checksum', filter each side in a query.")
     tables = [as_table(old), as_table(new)]
+    return look_at(tables, lambda workspace: _diff(workspace, tables, options))
 
-    with naming(tables, options.sensitive), workspace_near(*tables) as workspace:
+
+def _diff(workspace: Workspace, tables: Sequence[Table], options: DiffOptions) -> Diff:
+    by_sums = options.method == "checksum" and not workspace.is_remote  # there, no row would be spared a journey
+    with naming(tables, options.sensitive):
         with tables[0].open(workspace, not by_sums) as first, tables[1].open(workspace, not by_sums) as second:
             readings = [first.real(), second.real()]
             names = _shared_names(tables, readings, options)
@@ -107,7 +110,8 @@ def diff(
             for pair in (*sides.key, *sides.others)
             if pair.types[0].kind is not pair.types[1].kind and UNKNOWN not in pair.types
         ]
-        return compare(workspace, sides, [table.label for table in tables], [*unmatched, *retyped], equal, hidden)
+        found = compare(workspace, sides, [table.label for table in tables], [*unmatched, *retyped], equal, hidden)
+        return replace(found, notes=(*found.notes, *workspace.notes))
 
 
 def _shared_names(tables: Sequence[Table], readings: Sequence[Reading], options: DiffOptions) -> list[dict[str, str]]:

@@ -168,7 +168,7 @@ class Sieve:
         """A big table with a key of integers is compared a range at a time, which takes that much less memory."""
         first, count = self.batch.key[0], min(self.store.target.rows // _SLICE_ROWS, _SLICES)
         low = high = None
-        if self._is_whole and count > 1 and first.type == types.INTEGER:
+        if self._is_whole and count > 1 and first.type == types.INTEGER and not self.store.workspace.is_remote:
             value = rows.c[first.name]
             ((low, high),) = self.store.workspace.fetch(sa.select(func.min(value), func.max(value)))
         if low is None or high is None:

@@ -13,7 +13,7 @@ from dwtools.core import types
 from dwtools.core.names import find, unlisted
 from dwtools.core.sensitive import Sensitive
 from dwtools.core.types import Column, Type
-from dwtools.dialects import Workspace, cast, same
+from dwtools.dialects import NotPortableError, Workspace, cast, same
 from dwtools.dialects.stand_in import StandIn
 from dwtools.hashing.keyed import hash_columns, hold_misfits
 from dwtools.ledger.loads import Position
@@ -75,6 +75,8 @@ def _take_in(planner: Planner, target: Target, position: Position | None, suspen
     suspense.review(corrections)
     capture, protection, staged, events = _read(planner, target, position, suspense)
     remembered = shown = Habits(capture.last.date_order, capture.last.decimal) if capture.last else Habits()
+    if protection.secret and workspace.is_remote:
+        raise NotPortableError("the secret of hashed= must not be sent to it")
     if protection.secret:
         staged, shown = hash_columns(staged, protection.hashed, capture.declared, remembered, protection.secret)
         texts = {name: types.TEXT for name in protection.hashed if name in staged.names}

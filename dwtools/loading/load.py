@@ -20,9 +20,11 @@ from dwtools.dialects import TableName, Workspace, workspace_for
 from dwtools.ledger.book import now
 from dwtools.ledger.loads import read_position
 from dwtools.ledger.runs import new_run_id
+from dwtools.loading.changes import Change
 from dwtools.loading.drop import Drop, OnRead, Verify
 from dwtools.loading.folder import DropFolder
 from dwtools.loading.options import LoadOptions
+from dwtools.loading.placing import planning, rehearsed
 from dwtools.loading.plain import Plain
 from dwtools.loading.planner import Planner
 from dwtools.loading.result import LoadResult
@@ -192,17 +194,24 @@ def run_load(
     settles: bool = True,
     on_read: OnRead = lambda _: (),
 ) -> LoadResult:
-    with ready_to_load(target, source.label, run_id, options.dry_run, settles) as (turn, workspace):
+    def prepare(workspace: Workspace) -> tuple[Pass, Sequence[Change], Shelf]:
         position = read_position(turn.ledger, turn.entry.table_name) if options.split > 1 else None
         address = turn.ledger.session.address
         place = f"{address.path or address.place} {turn.name}"
         shelf = Shelf(place, position.load_id if position else 0, lambda: workspace.folder)
-        if options.split > 1 and not options.dry_run and isinstance(source, DatabaseTable):
+        rows = source
+        if options.split > 1 and not (options.dry_run or workspace.is_remote) and isinstance(source, DatabaseTable):
             cursor = CURSOR_NAME if options.cursor is None else options.cursor or None
-            source = Split(source, options.split, options.key, cursor, shelf)
-        trip = Pass(planner(workspace, turn, source, options, None))
+            rows = Split(source, options.split, options.key, cursor, shelf)
+        trip = Pass(planner(workspace, turn, rows, options, None))
         more = on_read(trip)
         trip.guard()
+        return rehearsed(trip), more, shelf
+
+    with (
+        _turn_to_load(target, source.label, run_id, options.dry_run, settles) as turn,
+        planning(prepare, turn, source, target, options) as (trip, more, shelf),
+    ):
         if not options.dry_run:
             trip.commit(more)
             shelf.clear()
@@ -214,12 +223,17 @@ def ready_to_load(
     target: Table, source: str, run_id: str | None, dry_run: bool, settles: bool
 ) -> Iterator[tuple[Turn, Workspace]]:
     with (
-        take_turn(target, source, run_id, writes=not dry_run, settles=settles) as turn,
-        needing_room(target.label),
+        _turn_to_load(target, source, run_id, dry_run, settles) as turn,
         workspace_for(turn.ledger.session) as workspace,
     ):
-        _hold_new_schema(turn)
         yield turn, workspace
+
+
+@contextmanager
+def _turn_to_load(target: Table, source: str, run_id: str | None, dry_run: bool, settles: bool) -> Iterator[Turn]:
+    with take_turn(target, source, run_id, writes=not dry_run, settles=settles) as turn, needing_room(target.label):
+        _hold_new_schema(turn)
+        yield turn
 
 
 def _hold_new_schema(turn: Turn) -> None:

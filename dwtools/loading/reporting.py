@@ -60,6 +60,7 @@ def result_of(trial: Trial) -> LoadResult:
             *trial.planned.notes,
             *_abandoned_slot(trial),
             *(source.notes if isinstance(source := trial.planner.source, Split) else ()),
+            *workspace.notes,
             *task().notes,
         ),
         reprocessed=trial.suspense.reprocessed(
@@ -111,6 +112,8 @@ def _held_rows(trial: Trial) -> dict[str, Any]:
         return {"held": 0, "rejected": 0, "suspense": nothing, "first_held": ()}
     rejected_by = trial.held.c.rejected_by
     waiting = sa.select(*(trial.held.c[name] for name in _SUSPENSE)).where(rejected_by.is_(None))
+    if trial.workspace.is_remote:  # where a table has no order of its own
+        waiting = waiting.order_by(trial.held.c.source_name, trial.held.c.line, trial.held.c.row_key)
     snapshot = Snapshot(trial.workspace, waiting, label)
     return {
         "rejected": trial.workspace.count(trial.held, rejected_by == trial.turn.entry.load_id),

@@ -10,7 +10,7 @@ from sqlalchemy import func
 from dwtools.core import types
 from dwtools.core.errors import DataError
 from dwtools.core.types import DATES, NUMBERS, Column, Kind
-from dwtools.dialects import Expression, Raw, Workspace, cast
+from dwtools.dialects import Expression, NotPortableError, Raw, Workspace, cast
 from dwtools.profiling.result import ColumnProfile
 from dwtools.tables.conversion import dates, numbers
 from dwtools.tables.conversion.rows import convert
@@ -73,7 +73,8 @@ def _spread(
     if not total:
         return found
     # A quantile is the least value with at least that share of the values at or below it.
-    if found.distinct * 4 < total:  # sorting the few counts is quicker than selecting among the rows
+    # Sorting the few counts is quicker than selecting among the rows, which a cluster can do only roughly.
+    if found.distinct * 4 < total or workspace.is_remote:
         running = sa.select(value, func.sum(n).over(order_by=value).label("upto")).where(finite).subquery()
         reached = (running.c.upto * 100 >= round(share * 100) * total for share in QUANTILES)
         (at,) = workspace.values(sa.select(*(func.min(running.c.value).filter(test) for test in reached)))
@@ -136,15 +137,18 @@ def _text(workspace: Workspace, counts: sa.FromClause, found: ColumnProfile, fil
     patterns = workspace.fetch(
         sa.select(shapes.c.shape, share).order_by(shapes.c.n.desc(), shapes.c.shape).limit(_PATTERNS)
     )
+    many = "Patterns and variants"
+    try:
+        holds = _holds(workspace, counts, found.name) if _may_be_typed(found.max) else None
+    except NotPortableError:  # such as dates with the month's name
+        holds, many = _holds(workspace.local, workspace.fetched(some), found.name), "Patterns, variants and its type"
     return replace(
         found,
         blanks=int(blanks or 0),
         lengths=(shortest, letters / filled, longest),
         patterns=tuple(patterns),
-        holds=_holds(workspace, counts, found.name) if _may_be_typed(found.max) else None,
-        approximate=f"Patterns and variants are from about {_SAMPLE:,} of its values."
-        if found.distinct > MANY
-        else None,
+        holds=holds,
+        approximate=f"{many} are from about {_SAMPLE:,} of its values." if found.distinct > MANY else None,
     )
 
 

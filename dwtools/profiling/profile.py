@@ -17,7 +17,7 @@ from dwtools.profiling.columns import count_values, describe
 from dwtools.profiling.keys import Studied, candidate_keys, foreign_keys, likely_cursors
 from dwtools.profiling.result import Alert, DatabaseProfile, ForeignKey, Profile
 from dwtools.tables import Database, Table, as_table
-from dwtools.tables.database import workspace_near
+from dwtools.tables.placing import look_at
 from dwtools.tables.sensitive import naming, sensitive_in, with_given
 from dwtools.tables.table import check_names
 
@@ -45,9 +45,9 @@ def profile(
     if columns if isinstance(rows, Database) else schema:
         raise ConfigError("columns= applies to one table, and schema= to a whole database. Leave it out.")
     if not isinstance(rows, Database):
-        table = as_table(rows)
-        with workspace_near(table) as workspace, naming([table], given):
-            return _study(workspace, table, [columns] if isinstance(columns, str) else columns, given).profile
+        table, wanted = as_table(rows), [columns] if isinstance(columns, str) else columns
+        with naming([table], given):
+            return look_at([table], lambda workspace: _study(workspace, table, wanted, given).profile)
     rows.must_exist()
     with rows.session() as session:
         names = [name for name in session.tables(schema, views=False) if name not in RESERVED]
@@ -59,9 +59,13 @@ def profile(
 
 def study_together(tables: Mapping[str, Table], given: Sequence[str] = ()) -> tuple[list[Studied], list[ForeignKey]]:
     """Some tables' profiles, by these names, and the foreign keys between them."""
-    with workspace_near(*list(tables.values())[:1]) as workspace:
+
+    def study(workspace: Workspace) -> tuple[list[Studied], list[ForeignKey]]:
         studied = [replace(_study(workspace, t, None, given, among_others=True), name=n) for n, t in tables.items()]
         return studied, list(foreign_keys(workspace, studied))
+
+    every = list(tables.values())
+    return look_at(every[:1], study, every[1:])
 
 
 def _study(
@@ -115,6 +119,7 @@ def _study(
         duplicates = (
             0 if keys else count - workspace.count(sa.select(*(rows.c[c.name] for c in columns)).distinct().subquery())
         )
+    notes += workspace.notes
     if duplicates:
         alerts.insert(
             0, Alert(None, f"{plural(duplicates, 'row')} repeat{'s' * (duplicates == 1)} another row exactly.")

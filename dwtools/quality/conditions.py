@@ -90,8 +90,8 @@ def applies(subject: Subject, condition: dict[str, Any] | None) -> Expression:
 
 def sql_condition(subject: Subject, text: str) -> Expression:
     """A user's condition. It is parsed alone first, so that it cannot reach out of its brackets."""
-    workspace = subject.workspace
-    parsed = json.loads(workspace.scalar(sa.select(cast(sa.func.json_serialize_sql(f"SELECT {text}\n"), types.TEXT))))
+    workspace, serialised = subject.workspace, sa.func.json_serialize_sql(f"SELECT {text}\n")
+    parsed = json.loads(workspace.local.scalar(sa.select(cast(serialised, types.TEXT))))
     if parsed["error"] or len(parsed["statements"]) != 1:
         reason = f" ({parsed['error_message']})" if parsed.get("error_type") == "parser" else ""
         raise ConfigError(f"The condition is not one SQL expression{reason}. Write it as in a WHERE clause.")

@@ -24,6 +24,7 @@ class Screening(Result):
     outcomes: tuple[Outcome, ...]
     failures: Table  # a row for each failing row and screen
     first_failures: tuple[dict[str, Any], ...]
+    notes: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:

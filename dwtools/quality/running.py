@@ -11,7 +11,7 @@ from sqlalchemy import func
 from dwtools.core import types
 from dwtools.core.errors import EngineError, Error
 from dwtools.core.types import Column
-from dwtools.dialects import Workspace, cast
+from dwtools.dialects import NotPortableError, Workspace, cast
 from dwtools.quality.checks import Check, RowCheck, TableCheck
 from dwtools.quality.conditions import applies
 from dwtools.quality.fallback import run_in_gx
@@ -63,6 +63,8 @@ class _Run:
                 try:
                     return self._compile(screen)
                 except NotCompiledError:
+                    if self.workspace.is_remote:
+                        raise NotPortableError(f"only Great Expectations can run the screen {screen.id}") from None
                     self.outcomes[i], failing = run_in_gx(self.subject, screen)
                     self._keep(i, failing)
         return None

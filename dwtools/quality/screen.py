@@ -21,7 +21,7 @@ from dwtools.quality.running import SCREEN, Context, Outcome, run_screens
 from dwtools.quality.screens import Screen, read_screens
 from dwtools.quality.subject import WRITTEN, as_written
 from dwtools.tables import DatabaseTable, Snapshot, Table, as_table
-from dwtools.tables.database import workspace_near
+from dwtools.tables.placing import look_at
 from dwtools.tables.sensitive import marked, naming, sensitive_in, with_given
 from dwtools.tables.staged import LINE, NUMBER, Staged
 from dwtools.tables.table import PREVIEW_ROWS, check_names
@@ -47,7 +47,12 @@ def screen(
     options = _ScreenOptions.check(table.label, {"key": key, "sensitive": sensitive or ()})
     if not screens:
         raise ConfigError(f"The suite for {table.label} has no screens. To draft some, call dw.profile(rows).suite().")
-    with naming([table], options.sensitive), workspace_near(table) as workspace:
+    parents = [each.parent for each in screens if each.parent is not None and each.enabled]
+    return look_at([table], lambda workspace: _screen(workspace, table, screens, options), parents)
+
+
+def _screen(workspace: Workspace, table: Table, screens: Sequence[Screen], options: _ScreenOptions) -> Screening:
+    with naming([table], options.sensitive):
         with table.open(workspace, in_place=True) as reading:
             check_names(table.label, reading.names)
             hidden = sensitive_in(table, reading.remote[0] if reading.remote else None)
@@ -84,6 +89,7 @@ def screen(
                 {n: hidden.value(n, v) if n in keys else v for n, v in row.items()}
                 for row in failures.head(PREVIEW_ROWS)
             ),
+            workspace.notes,
         )
 
 

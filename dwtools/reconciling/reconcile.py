@@ -1,6 +1,7 @@
 """`dw.reconcile`: a dry run of the table's own load over the whole source and, to repair, its change set."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from datetime import date
 from typing import Any
@@ -11,9 +12,10 @@ from dwtools.core import journal, types
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import ROW_ID, is_ours, plural
 from dwtools.core.types import Column
-from dwtools.dialects import cast, key_of, workspace_for
+from dwtools.dialects import Workspace, cast, key_of
 from dwtools.diffing.alignment import Pair, Sides
-from dwtools.diffing.comparing import compare
+from dwtools.diffing.comparing import compare, differences
+from dwtools.diffing.matching import match
 from dwtools.diffing.result import COLUMNS, Diff
 from dwtools.dimensions.options import ScdOptions
 from dwtools.kinds import KINDS
@@ -28,6 +30,7 @@ from dwtools.loading.counting import Counts, count_fates
 from dwtools.loading.kind import LoadKind
 from dwtools.loading.load import Prepare, as_given, source_of
 from dwtools.loading.options import LoadOptions
+from dwtools.loading.placing import planning, rehearsed
 from dwtools.loading.turn import Turn, take_turn
 from dwtools.loading.write import Pass
 from dwtools.reconciling.narrowing import suspects
@@ -85,13 +88,7 @@ def run_reconcile(
     today: date | None = None,
     prepare: Prepare = as_given,
 ) -> Reconciliation:
-    with (
-        take_turn(target, source.label, run_id, writes=repair, mode=VERIFY) as turn,
-        workspace_for(turn.ledger.session) as workspace,
-    ):
-        if not turn.exists:
-            raise ConfigError(f"{target.label} does not exist, so there is nothing to reconcile. Load it first.")
-        source, options = prepare(*_as_last_loaded(turn, source, options, repair), False)
+    def verify(workspace: Workspace) -> tuple[Pass, Narrowing | None, Diff, list[Change]]:
         planner = KINDS[options.function].planner
         verification, unchanged = Verification(), 0
         if narrowing:
@@ -99,18 +96,24 @@ def run_reconcile(
                 planner(workspace, turn, source, options, Verification((*narrowing.columns, *narrowing.transient)))
             )
             verification = Verification(keys=suspects(narrow, narrowing, today or date.today()))
-            narrowing = narrowing if verification.keys else None
             unchanged = workspace.count(narrow.intake.batch.good)
-        trip = Pass(planner(workspace, turn, source, options, verification))
-        found = _differences(trip, unchanged - workspace.count(trip.batch.good) if narrowing else 0)
+        trip = rehearsed(Pass(planner(workspace, turn, source, options, verification)))
+        found, rows = _differences(trip, unchanged - workspace.count(trip.batch.good) if verification.keys else 0)
+        return trip, narrowing if verification.keys else None, found, _events(trip, found, rows) if repair else []
+
+    with take_turn(target, source.label, run_id, writes=repair, mode=VERIFY) as turn, ExitStack() as working:
+        if not turn.exists:
+            raise ConfigError(f"{target.label} does not exist, so there is nothing to reconcile. Load it first.")
+        source, options = prepare(*_as_last_loaded(turn, source, options, repair), False)
+        trip, narrowed, found, events = working.enter_context(planning(verify, turn, source, target, options))
         journal.log_keys(trip.name, found.keys())
         differing = found.differing or _differing(trip, trip.counts, trip.planned.absent)
-        checked, unchecked = _coverage(trip, narrowing)
+        checked, unchecked = _coverage(trip, narrowed)
         remaining = differing
         if repair:
             trip.guard()
             trip.commit(
-                _events(trip, found),
+                events,
                 load_mode=VERIFY,
                 checked=checked,
                 unchecked=unchecked,
@@ -173,8 +176,8 @@ def _differing(trip: Pass, counts: Counts, absent: int) -> int:
     return counts.inserted + counts.updated + counts.deleted + unasked
 
 
-def _differences(trip: Pass, equal: int) -> Diff:
-    """The change set as a diff, taken before it is applied."""
+def _differences(trip: Pass, equal: int) -> tuple[Diff, sa.FromClause]:
+    """The change set as a diff, taken before it is applied, and that diff's rows in the workspace."""
     batch, planned, workspace = trip.planned.made or trip.batch, trip.planned, trip.workspace
     # Where a key may have many changes, the number of a row in its source tells them apart.
     key = [*batch.key, *[Column(NUMBER, types.INTEGER)] * (EFFECTIVE in batch.rows.c)]
@@ -195,7 +198,9 @@ def _differences(trip: Pass, equal: int) -> Diff:
     old = workspace.keep(sa.union_all(side(batch.good, None).where(sa.false()), *before))
     sides = Sides(old, new, tuple(pairs[: len(key)]), tuple(pairs[len(key) :]))
     labels = [trip.name, trip.intake.staged.label]
-    return compare(workspace, sides, labels, equal=equal + trip.counts.unchanged, sensitive=trip.intake.sensitive)
+    matches = match(workspace, sides)
+    found = compare(workspace, sides, labels, (), equal + trip.counts.unchanged, trip.intake.sensitive, matches)
+    return found, differences(sides, matches).subquery()
 
 
 def _coverage(trip: Pass, narrowing: Narrowing | None) -> tuple[str, str | None]:
@@ -227,12 +232,11 @@ def _coverage(trip: Pass, narrowing: Narrowing | None) -> tuple[str, str | None]
     return checked, " ".join(unchecked) or None
 
 
-def _events(trip: Pass, found: Diff) -> list[Change]:
+def _events(trip: Pass, found: Diff, rows: sa.FromClause) -> list[Change]:
     """An error event for each row that differed: its key, and the columns, but no values."""
     if not found.differing:
         return []
     verbs = {"added": "was missing", "removed": "is not in the source", "changed": "differed in "}
-    rows = trip.workspace.receive(found.rows.schema, found.rows.batches())
     key = (trip.planned.made or trip.batch).key
     values = {
         "load_id": trip.turn.entry.load_id,

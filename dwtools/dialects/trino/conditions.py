@@ -1,0 +1,94 @@
+"""A user's condition, which is in the embedded workspace's SQL, as Core. Only its plainest forms are understood."""
+
+import operator
+import re
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+from typing import Any
+
+import sqlalchemy as sa
+import sqlglot
+from sqlglot import exp
+
+from dwtools.core import types
+from dwtools.dialects.duckdb_sql import cast
+from dwtools.dialects.session import NotPortableError
+from dwtools.dialects.sql import Expression
+
+_REFUSAL = "a condition in SQL may mean something else there"
+_OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
+    exp.EQ: operator.eq,
+    exp.NEQ: operator.ne,
+    exp.LT: operator.lt,
+    exp.LTE: operator.le,
+    exp.GT: operator.gt,
+    exp.GTE: operator.ge,
+    exp.Add: operator.add,
+    exp.Sub: operator.sub,
+    exp.Mul: operator.mul,
+    exp.Mod: operator.mod,
+    exp.And: sa.and_,
+    exp.Or: sa.or_,
+    exp.Div: lambda left, right: left.op("/")(right),
+    exp.NullSafeEQ: lambda left, right: left.is_not_distinct_from(right),
+    exp.NullSafeNEQ: lambda left, right: left.is_distinct_from(right),
+    exp.Like: lambda left, right: left.like(right),
+    exp.Is: lambda left, right: left.is_not_distinct_from(right),
+}
+_FUNCTIONS: dict[type, str] = {exp.Abs: "abs", exp.Length: "length", exp.Lower: "lower", exp.Trim: "trim"}
+_FUNCTIONS |= {exp.Year: "year", exp.Month: "month", exp.Day: "day"}
+_DATES = {"DATE": types.DATE, "TIMESTAMP": types.TIMESTAMP}
+
+
+def parsed(text: str, columns: Sequence[Expression]) -> Expression:
+    try:
+        (tree,) = sqlglot.parse(text, dialect="duckdb")
+    except (sqlglot.errors.SqlglotError, ValueError):
+        raise NotPortableError(_REFUSAL) from None
+    return _core(tree, columns)
+
+
+def _core(node: Any, columns: Sequence[Expression]) -> Expression:
+    def part(child: Any) -> Any:
+        # Parsers differ on how a test binds within another, as in a = b IS NULL.
+        if isinstance(node, exp.Predicate) and isinstance(child, exp.Predicate | exp.Not):
+            raise NotPortableError(_REFUSAL)
+        return _core(child, columns)
+
+    given = {name for name, value in node.args.items() if value} if node else set()
+    if given >= {"negate"}:
+        plain = node.copy()
+        plain.set("negate", None)
+        return ~_core(plain, columns)
+    match node:
+        case exp.Paren():
+            return part(node.this)  # type: ignore[no-any-return]
+        case exp.Column() if given == {"this"}:
+            if len(found := [column for column in columns if column.name.lower() == node.name.lower()]) == 1:
+                return found[0]
+        case exp.Null():
+            return sa.null()
+        case exp.Boolean():
+            return sa.literal(bool(node.this))
+        case exp.Literal() if node.is_string:
+            return sa.literal(node.this, sa.types.NullType())
+        case exp.Literal() if re.fullmatch(r"\d{1,18}(\.\d{1,18})?", node.this):
+            return sa.literal((Decimal if "." in node.this else int)(node.this), sa.types.NullType())
+        case exp.Cast() if type(node) is exp.Cast and node.to.sql("duckdb") in _DATES:
+            return cast(part(node.this), _DATES[node.to.sql("duckdb")])
+        case exp.Not():
+            return sa.not_(part(node.this))  # type: ignore[no-any-return]
+        case exp.Neg():
+            return -part(node.this)  # type: ignore[no-any-return]
+        case exp.Between() if given == {"this", "low", "high"}:
+            return sa.between(part(node.this), part(node.args["low"]), part(node.args["high"]))
+        case exp.In() if given == {"this", "expressions"}:
+            return sa.or_(*(part(node.this).op("=")(part(item)) for item in node.expressions))
+        case exp.Coalesce():
+            return sa.func.coalesce(*map(part, (node.this, *node.expressions)))
+        case _ if type(node) in _FUNCTIONS and given == {"this"}:
+            return getattr(sa.func, _FUNCTIONS[type(node)])(part(node.this))  # type: ignore[no-any-return]
+        case _ if type(node) in _OPERATORS and given == {"this", "expression"}:
+            left, right = (sa.type_coerce(part(side), sa.types.NullType()) for side in (node.this, node.expression))
+            return _OPERATORS[type(node)](left, right)  # type: ignore[no-any-return]
+    raise NotPortableError(_REFUSAL)

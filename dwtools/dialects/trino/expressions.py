@@ -1,0 +1,311 @@
+"""Core expressions as Trino SQL that means what they do in the embedded workspace. Any other is refused."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from functools import partial, reduce
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.sql import elements, functions, operators, visitors
+
+from dwtools.core import types
+from dwtools.core.types import BOOLEAN, DATES, FLOAT, INTEGER, NUMBERS, TEXT, Kind, Type
+from dwtools.dialects.duckdb_sql import column_of
+from dwtools.dialects.session import NotPortableError
+from dwtools.dialects.sql import Declared
+from dwtools.dialects.trino.casts import cast, mixed
+from dwtools.dialects.trino.floats import every_digit
+from dwtools.dialects.trino.functions import AGGREGATES, aggregate, call
+from dwtools.dialects.trino.terms import NULL, Term, common, constant, let, spelled
+from dwtools.dialects.trino.types import literal
+
+_SIGNS: dict[Any, str] = {
+    operators.eq: "=",
+    operators.ne: "<>",
+    operators.lt: "<",
+    operators.le: "<=",
+    operators.gt: ">",
+    operators.ge: ">=",
+    operators.add: "+",
+    operators.sub: "-",
+    operators.mul: "*",
+    operators.mod: "%",
+    operators.concat_op: "||",
+    operators.and_: "AND",
+    operators.or_: "OR",
+    operators.like_op: "LIKE",
+    operators.is_: "IS",
+    operators.is_not_distinct_from: "IS",
+    operators.in_op: "IN",
+    operators.between_op: "BETWEEN",
+}
+_NEGATED: dict[Any, str] = {
+    operators.is_not: "IS",
+    operators.is_distinct_from: "IS",
+    operators.not_in_op: "IN",
+    operators.not_like_op: "LIKE",
+    operators.not_between_op: "BETWEEN",
+}
+_ZEROS = {Kind.BOOLEAN: "FALSE", Kind.TEXT: "''", Kind.BINARY: "X''", Kind.TIME: "TIME '00:00:00'"}
+_ZEROS |= dict.fromkeys(DATES, "DATE '2000-01-01'") | dict.fromkeys(NUMBERS, "0")
+
+
+def sign_of(element: Any) -> str | None:
+    operator = getattr(element, "operator", None)
+    return _SIGNS.get(operator) or getattr(operator, "opstring", None)
+
+
+def hashable(term: Term) -> Term:
+    """Something that is equal, to Trino, where the values are equal: NaN to NaN, and -0 to 0."""
+    if term.type.kind is not Kind.FLOAT:
+        return term
+    return Term(f"to_ieee754_64(IF(is_nan({term}), nan(), {term} + 0e0))", types.BINARY)
+
+
+def join_keys(left: Term, right: Term, sign: str) -> list[tuple[str, str]]:
+    """Pairs that are all equal where two values are. Trino runs IS NOT DISTINCT FROM as a cross join."""
+    a, b = map(hashable, mixed([left, right]))
+    if sign == "=":
+        return [(a.sql, b.sql)]
+    nulls = (f"({a} IS NULL)", f"({b} IS NULL)")
+    if not isinstance(a.type, Type):
+        raise NotPortableError(f"it cannot join on {spelled(a.type)}")
+    if a.type == types.UNKNOWN:
+        return [nulls]
+    zero = f"CAST({_ZEROS[a.type.kind]} AS {spelled(a.type)})"
+    return [(f"coalesce({a}, {zero})", f"coalesce({b}, {zero})"), nulls]
+
+
+def compare(left: Term, sign: str, right: Term) -> Term:
+    """NaN equals itself, and is greater than any other number."""
+    a, b = mixed([left, right])
+    sql = f"({a} {sign} {b})"
+    if a.type.kind is Kind.FLOAT:
+        sql = f"IF(is_nan({a}) OR is_nan({b}), is_nan({a}) {sign} is_nan({b}), {sql})"
+    return Term(sql, BOOLEAN)
+
+
+def _arithmetic(left: Term, sign: str, right: Term) -> Term:
+    type = common([left.type, right.type])
+    if not isinstance(type, Type) or type.kind not in NUMBERS or (sign, type) == ("/", types.REAL):
+        raise NotPortableError(f"it has no exact {sign} for {spelled(type)}")
+    if sign == "%" and type != INTEGER:
+        raise NotPortableError(f"it has no exact {sign} for {spelled(type)}")
+    if sign == "/":
+        return Term(f"({cast(left, FLOAT)} / {cast(right, FLOAT)})", FLOAT)
+    if type.kind is not Kind.DECIMAL:
+        second = f"nullif({right}, 0)" if sign == "%" else cast(right, type)
+        return Term(f"({cast(left, type)} {sign} {second})", type)
+    scale = sum(getattr(term.type, "scale", 0) for term in (left, right)) if sign == "*" else type.scale
+    wide = types.decimal(types.MAX_DIGITS, scale)
+    return Term(f"CAST({left} {sign} {right} AS {spelled(wide)})", wide)
+
+
+def _logic(sign: str, terms: list[Term]) -> Term:
+    if any(term.constant is (sign == "OR") for term in terms):
+        return constant(sign == "OR")
+    return Term(f"({f' {sign} '.join(str(cast(term, BOOLEAN)) for term in terms)})", BOOLEAN)
+
+
+def _written(text: str) -> Term | None:
+    """One of the few pieces of SQL that the algorithms spell themselves."""
+    if text.startswith("lambda "):
+        return Term("", types.UNKNOWN, text)
+    if text == "NULL":
+        return NULL
+    if text.isascii() and text.isdigit():
+        return constant(int(text))
+    if re.fullmatch(r"'\d{4}-\d\d-\d\d[\d :.+]*'", text):
+        return constant(datetime.fromisoformat(text[1:-1]))
+    if re.fullmatch(r"'[\d:.]+'", text):
+        return Term(f"CAST(TIME {text} AS time(6))", types.TIME)
+    return None
+
+
+class Expressions(ABC):
+    """Those of one SELECT."""
+
+    own: set[Any]  # the tables of its FROM
+    columns: Mapping[Any, Term]
+    is_aggregate = False
+    _floats: list[str] | None = None  # the texts of floats within the CASE that is being spelled
+
+    @abstractmethod
+    def exists(self, select: Any) -> Term: ...
+
+    @abstractmethod
+    def subquery(self, select: Any, each: Callable[[Term], Term] = lambda term: term) -> Term:
+        """A query of one column, to which `each` is applied."""
+
+    @abstractmethod
+    def unnest(self, items: Term) -> Term: ...
+
+    def term(self, element: Any) -> Term:
+        match element:
+            case sa.ColumnClause() if element.is_literal:
+                return self._verbatim(element.name)
+            case sa.ColumnClause() if element in self.columns:
+                return self.columns[element]
+            case sa.BindParameter():
+                return constant(element.effective_value)
+            case sa.Null() | sa.True_() | sa.False_():
+                return NULL if isinstance(element, sa.Null) else constant(isinstance(element, sa.True_))
+            case sa.TextClause():
+                return self._verbatim(element.text)
+            case sa.Label() | sa.Grouping() | elements._label_reference():
+                return self.term(element.element)
+            case sa.TypeCoerce():
+                return self.term(element.clause)
+            case sa.Cast():
+                return self._cast(element)
+            case sa.Case():
+                return self._case(element) if self._floats is not None else self._whole_case(element)
+            case sa.Exists():
+                return self.exists(element.element)
+            case sa.ScalarSelect():
+                return self.subquery(element.element)
+            case sa.UnaryExpression():
+                return self._unary(element)
+            case sa.BinaryExpression() if element.operator in _NEGATED:
+                return Term(f"(NOT {self._binary(element, _NEGATED[element.operator])})", BOOLEAN)
+            case sa.BinaryExpression() if sign := sign_of(element):
+                return self._binary(element, sign)
+            case elements.ExpressionClauseList() if sign := sign_of(element):
+                return self._chain(sign, [self.term(part) for part in element.clauses])
+            case sa.Over() | sa.FunctionFilter() | functions.Function():
+                return self._function(element)
+        raise NotPortableError(f"it has no exact form of a {type(element).__name__}")
+
+    def ordering(self, element: Any, spell: Callable[[Term], str] = str) -> str:
+        """Both engines put NULL last, and NaN after every other number."""
+        words: dict[Any, str] = {operators.asc_op: "ASC", operators.desc_op: "DESC"}
+        words |= {operators.nulls_first_op: "NULLS FIRST", operators.nulls_last_op: "NULLS LAST"}
+        if isinstance(element, elements._label_reference):
+            return self.ordering(element.element, spell)
+        if word := words.get(getattr(element, "modifier", None)):
+            return f"{self.ordering(element.element, spell)} {word}"
+        return spell(self.term(element))
+
+    def _verbatim(self, text: str) -> Term:
+        if found := _written(text):
+            return found
+        from dwtools.dialects.trino.conditions import parsed  # its parser is slow to import
+
+        return self.term(parsed(text, [column for table in self.own for column in table.c]))
+
+    def _cast(self, element: sa.Cast[Any]) -> Term:
+        term, to = self.term(element.clause), element.type
+        if not isinstance(to, Declared | sa.Integer | sa.Text):
+            raise NotPortableError(f"it has no exact cast to {to}")
+        spelling = to.spelling if isinstance(to, Declared) else "BIGINT" if isinstance(to, sa.Integer) else "VARCHAR"
+        if spelling == "BIGNUM":
+            return Term(every_digit(cast(term, FLOAT).sql), TEXT)
+        found = cast(term, column_of("", spelling).type, isinstance(element, sa.TryCast))
+        if self._floats is not None and term.type.kind is Kind.FLOAT and found.type == TEXT:
+            self._floats.append(found.sql)
+        return Term(found.sql, found.type)
+
+    def _whole_case(self, element: sa.Case[Any]) -> Term:
+        """A float's text takes Trino long to plan, so one that is used again and again is named."""
+        self._floats = floats = list[str]()
+        term, self._floats = self._case(element), None
+        nested = (sa.Over, sa.ScalarSelect, sa.FunctionFilter)  # which a lambda cannot hold
+        if floats and not self.is_aggregate and not any(isinstance(e, nested) for e in visitors.iterate(element)):
+            for text in dict.fromkeys(floats):
+                if term.sql.count(text) > 1:
+                    term = Term(let(text, partial(term.sql.replace, text)), term.type)
+        return term
+
+    def _case(self, element: sa.Case[Any]) -> Term:
+        tests = [self.term(test) for test, _ in element.whens]
+        if element.value is not None:
+            tests = [compare(self.term(element.value), "=", test) for test in tests]
+        last = NULL if element.else_ is None else self.term(element.else_)
+        *results, other = mixed([*(self.term(result) for _, result in element.whens), last])
+        whens = (f"WHEN {cast(test, BOOLEAN)} THEN {result}" for test, result in zip(tests, results, strict=True))
+        return Term(f"CASE {' '.join(whens)} ELSE {other} END", other.type)
+
+    def _unary(self, element: sa.UnaryExpression[Any]) -> Term:
+        term = self.term(element.element)
+        if element.operator is operators.is_true:
+            return term
+        if element.operator in (operators.inv, operators.is_false):
+            return constant(not term.constant) if isinstance(term.constant, bool) else Term(f"(NOT {term})", BOOLEAN)
+        if element.operator is operators.neg:
+            return Term(f"(-{term})", term.type)
+        raise NotPortableError("it has no exact form of an operator")
+
+    def _binary(self, element: Any, sign: str) -> Term:
+        left = self.term(element.left)
+        if sign == "IN":
+            return self._among(left, element.right)
+        if sign == "BETWEEN":
+            low, high = map(self.term, element.right.clauses)
+            return _logic("AND", [compare(left, ">=", low), compare(left, "<=", high)])
+        right = self.term(element.right)
+        if sign == "IS":
+            a, b = mixed([left, right])
+            return Term(f"({left} IS NULL)" if right is NULL else f"({a} IS NOT DISTINCT FROM {b})", BOOLEAN)
+        if sign == "LIKE":
+            escape = element.modifiers.get("escape")
+            return Term(f"({cast(left, TEXT)} LIKE {right}{f' ESCAPE {literal(escape)}' if escape else ''})", BOOLEAN)
+        return self._chain(sign, [left, right])
+
+    def _chain(self, sign: str, terms: list[Term]) -> Term:
+        if sign in ("AND", "OR"):
+            return _logic(sign, terms)
+        if sign == "||" and {term.type for term in terms} <= {TEXT, types.UNKNOWN}:
+            return Term(f"({' || '.join(str(cast(term, TEXT)) for term in terms)})", TEXT)
+        if sign in ("+", "-", "*", "/", "%"):
+            return reduce(lambda left, right: _arithmetic(left, sign, right), terms)
+        if sign in ("=", "<>", "<", "<=", ">", ">="):
+            return compare(terms[0], sign, terms[1])
+        raise NotPortableError(f"it has no exact form of {sign}")
+
+    def _among(self, left: Term, among: Any) -> Term:
+        while isinstance(among, sa.Grouping):
+            among = among.element
+        if isinstance(among, sa.ScalarSelect):
+            sides: list[Term] = []
+
+            def each(item: Term) -> Term:
+                sides[:] = map(hashable, mixed([left, item]))
+                return sides[1]
+
+            listed = self.subquery(among.element, each)
+            return Term(f"({sides[0]} IN {listed})", BOOLEAN)
+        is_bound = isinstance(among, sa.BindParameter)
+        value, *items = mixed([left, *(map(constant, among.value) if is_bound else map(self.term, among.clauses))])
+        if not items:
+            return constant(False)
+        return Term(f"({hashable(value)} IN ({', '.join(str(hashable(item)) for item in items)}))", BOOLEAN)
+
+    def _function(self, element: Any) -> Term:
+        over, where = "", None
+        if isinstance(element, sa.Over):
+            over, element = self._window(element), element.element
+        if isinstance(element, sa.FunctionFilter):
+            where, element = None if element.criterion is None else self.term(element.criterion), element.func
+        name, given = element.name, list(element.clauses)
+        if name == "count" and getattr(given[0], "name", None) == "*":
+            given = []
+        while given and isinstance(given[0], sa.Grouping):
+            given[0] = given[0].element
+        if is_distinct := bool(given) and getattr(given[0], "operator", None) is operators.distinct_op:
+            given[0] = given[0].element
+        arguments = [self.term(argument) for argument in given]
+        if name in AGGREGATES:
+            self.is_aggregate |= not over
+            return aggregate(name, arguments, is_distinct, where, over)
+        return self.unnest(*arguments) if name == "unnest" else call(name, arguments)
+
+    def _window(self, element: Any) -> str:
+        if any(getattr(element, frame, None) is not None for frame in ("rows", "range_", "groups")):
+            raise NotPortableError("it has no exact form of a window's frame")
+        parts, order = (() if each is None else each.clauses for each in (element.partition_by, element.order_by))
+        partition = f"PARTITION BY {', '.join(str(self.term(part)) for part in parts)}" if parts else ""
+        return f" OVER ({partition}{' ORDER BY ' * bool(order)}{', '.join(map(self.ordering, order))})"

@@ -1,0 +1,61 @@
+"""A table or query of the cluster as the two parts of `Raw`, without leaving the cluster."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+
+from dwtools.core import types
+from dwtools.core.errors import EngineError, TransientError
+from dwtools.core.types import DATES, Column, Kind, Type
+from dwtools.dialects.session import Relation, TableName, Wanted
+from dwtools.dialects.trino.compiler import Compiled
+from dwtools.dialects.trino.reading import TrinoReader
+from dwtools.dialects.trino.statements import to_sql
+from dwtools.dialects.trino.terms import spelled
+
+
+def pinned(session: TrinoReader, table: TableName) -> str | None:
+    """An Iceberg table as it is now, however late it is read. None for any other.
+
+    A snapshot keeps the columns that it was written with, so its statistics must show them to be today's.
+    """
+    name, refs = session.qualified(table), session.qualified(TableName(f"{table.name}$refs", table.schema))
+    try:
+        for (snapshot,) in session.run(f"SELECT snapshot_id FROM {refs} WHERE name = 'main'"):
+            version = f"{name} FOR VERSION AS OF {int(snapshot)}"
+            now, then = (session.run(f"SHOW STATS FOR (SELECT * FROM {each})") for each in (name, version))
+            return version if repr(now) == repr(then) else None
+    except TransientError:
+        raise
+    except EngineError:
+        pass
+    return None
+
+
+def raw_rows(
+    session: TrinoReader, relation: Relation, columns: Sequence[Column], wanted: Wanted, version: str | None = None
+) -> Compiled:
+    """`version` stands for the table. A query has the names of its own session, so only that can run it."""
+    source = session.clause(relation, columns)
+    select = sa.select(*(source.c[column.name] for column in columns)).where(*session.where(source, wanted))
+    rows = to_sql(select, lambda table: f"SELECT * FROM {version or session.qualified(table)}")
+    parts = {f"{kind}{i}": part for i, c in enumerate(columns) for kind, part in _parts(session, f"r{i}", c).items()}
+    values = ", ".join(f"{sql} AS c{i}" for i, (sql, _) in enumerate(parts.values()))
+    sql = f"SELECT {values} FROM ({rows}) AS given({', '.join(f'r{i}' for i in range(len(columns)))})"
+    return Compiled(sql, tuple(type for _, type in parts.values()), names=tuple(parts))
+
+
+def _parts(session: TrinoReader, value: str, column: Column) -> dict[str, tuple[str, Type]]:
+    """A time is text if it is outside the years 1 to 9999, or finer than a microsecond."""
+    type, readable = column.type, to_sql(session._readable(sa.literal_column(value), column))
+    if type.kind not in (*DATES, Kind.TIME):
+        return {"v": (f"CAST({readable} AS {spelled(type)})", type)}
+    value = f"at_timezone({value}, 'UTC')" if type == types.TIMESTAMPTZ else value
+    typed = f"CAST({value} AS {spelled(type)})"
+    tests = [f"year({value}) BETWEEN 1 AND 9999"] * (type.kind in DATES)
+    tests += [rf"NOT regexp_like(CAST({value} AS varchar), '\.[0-9]{{6}}0*[1-9]')"] * bool(column.native)
+    if not (fits := " AND ".join(tests)):
+        return {"v": (typed, type)}
+    return {"v": (f"IF({fits}, {typed})", type), "t": (f"IF(NOT ({fits}), {readable})", types.TEXT)}
