@@ -19,7 +19,7 @@ WAREHOUSE, SOURCES = "lake", "sources"  # the catalogs
 INSTALLED = Path(__file__).parent.parent / ".trino" / "opt" / "trino-server"
 
 _JVM = [
-    "-Xmx1500m",
+    "-Xmx3g",
     "-XX:+UseSerialGC",
     "-XX:TieredStopAtLevel=1",
     "-XX:ReservedCodeCacheSize=256m",
@@ -35,11 +35,16 @@ _EVERY_NODE = {
     "node.bind-ip": "127.0.0.1",
     "node.internal-address": "127.0.0.1",
     "http-server.log.enabled": "false",
+    "task.info.max-age": "20s",
     "task.concurrency": 1,
     "task.max-writer-count": 1,
     "query.remote-task.max-error-duration": "5s",  # so that a lost worker is soon given up
 }
-_COORDINATOR = {"node-scheduler.include-coordinator": "false", "web-ui.enabled": "false"}
+_COORDINATOR = {
+    "node-scheduler.include-coordinator": "false",
+    "web-ui.enabled": "false",
+    "query.min-expire-age": "30s",  # or finished queries fill the heap
+}
 
 
 class Cluster:

@@ -8,7 +8,7 @@ from decimal import Decimal
 import pandas as pd
 import pyarrow as pa
 import pytest
-from conftest import counts, frame
+from conftest import counts, frame, not_on_trino
 
 import dwtools as dw
 
@@ -190,6 +190,7 @@ def test_a_dry_run_writes_nothing(db):
 
 
 def test_a_failure_while_writing_leaves_the_table_as_it_was(db):
+    not_on_trino(db, "Iceberg has no CHECK; test_trino.py fails a commit in other ways")
     db.run("CREATE TABLE t (id BIGINT, v BIGINT CHECK (v < 100))")
     dw.load(frame((1, 1), (2, 2), (3, 3)), db.table("t"), key="id")
     with pytest.raises(dw.EngineError):
@@ -354,7 +355,8 @@ def test_odd_names_work_as_keys_and_attributes(db):
         rows = pa.table({name: [value if i > 3 else 0] for i, name in enumerate(ODD_NAMES)})
         result = dw.load(rows, t, key=ODD_NAMES[:4], cursor="%s")
     assert counts(result) == {"updated": 1}
-    assert t.to_arrow().select(ODD_NAMES) == rows
+    names = [name.lower() if db.engine == "trino" else name for name in ODD_NAMES]
+    assert t.to_arrow().select(names) == rows.rename_columns(names)
     assert counts(dw.load(t, db.table("copy"))) == {"inserted": 1}
 
 

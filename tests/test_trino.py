@@ -128,12 +128,17 @@ def test_rows_and_values_longer_than_a_statement(lake):
     assert (snapshots(lake), leftovers(lake)) == (1, [])
 
 
-def test_a_wide_table(lake):
-    for value in (1, 2):
-        rows = pa.table({"id": [1, value + 1]} | {f"c{n}": [n * value, None] for n in range(300)})
-        result = dw.load(rows, lake.table("t"), **HOW)
-    assert counts(result) == {"inserted": 1, "updated": 1, "deleted": 1}
-    assert lake.read("t") == rows_of(rows)
+def test_a_wide_table_is_merged_or_left_as_it_was(lake):
+    def wide(columns, value):
+        return pa.table({"id": [1, value + 1]} | {f"c{n}": [n * value, None] for n in range(columns)})
+
+    dw.load(wide(150, 1), lake.table("t"), **HOW)
+    assert counts(dw.load(wide(150, 2), lake.table("t"), **HOW)) == {"inserted": 1, "updated": 1, "deleted": 1}
+    assert lake.read("t") == rows_of(wide(150, 2))
+    dw.load(wide(300, 1), lake.table("u"), **HOW)
+    with pytest.raises(dw.EngineError, match="too many columns"):
+        dw.load(wide(300, 2), lake.table("u"), **HOW)
+    assert (lake.read("u"), statuses(lake)[-1], leftovers(lake)) == (rows_of(wide(300, 1)), "failed", [])
 
 
 def test_a_table_that_is_written_again_to_widen_keeps_its_properties_or_refuses(lake):

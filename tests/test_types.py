@@ -7,7 +7,7 @@ from decimal import Decimal
 import pandas as pd
 import pyarrow as pa
 import pytest
-from conftest import ENGINES, GENERIC, counts, frame, rows_of
+from conftest import ENGINES, GENERIC, TRINO, counts, frame, rows_of
 
 import dwtools as dw
 
@@ -38,7 +38,7 @@ EXTREMES = pa.table(
 )
 
 
-@pytest.mark.parametrize("origin", [*ENGINES, GENERIC])
+@pytest.mark.parametrize("origin", [*ENGINES, GENERIC, TRINO])
 def test_the_type_matrix(new_db, origin, db):
     source = new_db(origin)
     dw.load(EXTREMES, source.table("s"), key="id")
@@ -156,9 +156,8 @@ def test_a_value_that_the_engine_cannot_hold_is_held(db):
     rows = frame((1, math.nan, "a"), (2, math.inf, "a"), (3, 1.0, "a\0b"), (4, 1.0, "a"), names="id f s")
     if db.engine == "generic":
         rows = rows.take([0, 1, 3])
-    stored = {"duckdb": [1, 2, 3, 4], "postgresql": [1, 2, 4], "sqlite": [2, 3, 4], "mariadb": [3, 4], "generic": [4]}[
-        db.engine
-    ]
+    stored = {"duckdb": [1, 2, 3, 4], "postgresql": [1, 2, 4], "sqlite": [2, 3, 4], "mariadb": [3, 4], "generic": [4]}
+    stored = stored["duckdb" if db.engine == "trino" else db.engine]
     dw.load(rows, db.table("t"), key="id")
     again = dw.load(rows, db.table("t"), key="id")
     assert (again.unchanged, again.suspended) == (len(stored), len(rows) - len(stored))
@@ -241,9 +240,10 @@ def test_pandas_frames_are_read_exactly(duck):
     assert counts(dw.load(back[::-1], duck.table("t"), key="id")) == {"unchanged": 2}
 
 
-@pytest.mark.parametrize("db", ENGINES, indirect=True)  # an unknown engine casts to text in its own way
+@pytest.mark.parametrize("db", [*ENGINES, TRINO], indirect=True)  # an unknown engine casts to text in its own way
 def test_a_column_that_becomes_text_is_spelled_as_a_load_spells_it(db):
     rows = EXTREMES.drop_columns(["real", "float"]).append_column("float", [[1.0, 0.25, -3.5, None]])
+    rows = rows.drop_columns(["float"] * (db.engine == "trino"))  # which refuses to turn floats into text
     how = {"key": ["id", "stamp"], "missing": "keep"}
     dw.load(rows, db.table("t"), **how)
     as_text = dict.fromkeys(rows.column_names, "text")

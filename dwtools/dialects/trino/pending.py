@@ -83,10 +83,10 @@ class Pending:
         alters = [edit for edit in self.edits if isinstance(edit, Alter)]
         deciding = [name for name in self.types if any(name in edit.reads for edit in alters)]
         on = " AND ".join([f"fate.{_STORED}", *map(self._same_as_before, deciding)])
-        changed = ", ".join(
-            f"{quote(name)} = IF(fate.{_is_set(name)}, fate.{quote(name)}, stored.{quote(name)})"
-            for name in self._updated(alters)
-        )
+        values = {name: f"fate.{quote(name)}" for edit in alters for name in edit.values or ()}
+        for name in _partly_updated(alters):
+            values[name] = f"IF(fate.{_is_set(name)}, {values[name]}, stored.{quote(name)})"
+        changed = ", ".join(f"{quote(name)} = {value}" for name, value in values.items())
         new = ", ".join(f"fate.{quote(name)}" for name in self.types)
         return (
             f"MERGE INTO {self.table} AS stored USING (SELECT * FROM ({self._state(self.edits, deciding)}) "
@@ -96,14 +96,10 @@ class Pending:
             f"WHEN NOT MATCHED AND NOT fate.{_STORED} THEN INSERT ({_listed(self.types)}) VALUES ({new})"
         )
 
-    def _updated(self, edits: Iterable[Insert | Alter]) -> list[str]:
-        updated = {name for edit in edits if isinstance(edit, Alter) for name in edit.values or ()}
-        return [name for name in self.types if name in updated]
-
     def _state(self, edits: tuple[Insert | Alter, ...], deciding: list[str] | None = None) -> str:
         """With `deciding`, one row stands for all the stored rows that are alike in those columns."""
         known = list(self.types) if deciding is None else deciding
-        is_set = [_is_set(name) for name in ([] if deciding is None else self._updated(edits))]
+        is_set = [_is_set(name) for name in ([] if deciding is None else _partly_updated(edits))]
         own = {quote(n): quote(n) if n in known and not self.is_new else self._cast("NULL", n) for n in self.types}
         marks = {_before(name): quote(name) for name in deciding or ()} | dict.fromkeys(is_set, "FALSE")
         first = own | marks | {_STORED: "TRUE", _ALIVE: "TRUE", _TOUCHED: "FALSE", _HIT: "FALSE"}
@@ -150,6 +146,12 @@ class Pending:
         zero = _ZEROS.get(self.types[name].partition("(")[0])
         filled = [f"coalesce({side}, {zero})" if zero else f"coalesce(CAST({side} AS varchar), '')" for side in sides]
         return f"{' = '.join(filled)} AND {' = '.join(f'({side} IS NULL)' for side in sides)}"
+
+
+def _partly_updated(edits: Iterable[Insert | Alter]) -> list[str]:
+    """The columns that some updates set and others do not. Trino compiles only so much of a MERGE."""
+    updates = [edit.values for edit in edits if isinstance(edit, Alter) and edit.values]
+    return sorted({name for own in updates for name in own if not all(name in other for other in updates)})
 
 
 def _before(name: str) -> str:

@@ -33,6 +33,7 @@ _TRANSIENT = re.compile(
 )
 _WITHOUT_VALUES = re.compile(
     r"\w+_(NOT_FOUND|ALREADY_EXISTS)|MISSING_\w+|PERMISSION_DENIED|TYPE_MISMATCH|AMBIGUOUS_NAME|QUERY_TEXT_TOO_LARGE"
+    "|COMPILER_ERROR"
 )
 _CUT_OFF = (exceptions.TrinoConnectionError, exceptions.Http502Error, exceptions.Http503Error, exceptions.Http504Error)
 
