@@ -127,7 +127,7 @@ class TrinoSession(TrinoReader):
             return -1
         target: Any = statement.table
         table = TableName(target.name, target.schema)
-        given = {} if isinstance(statement, sa.Delete) else statement._values or {}
+        given: Any = {} if isinstance(statement, sa.Delete) else statement._values or {}
         values = {str(getattr(name, "name", name)).lower(): to_sql(value) for name, value in given.items()}
         with self._working() as work:
             if isinstance(statement, sa.Insert):

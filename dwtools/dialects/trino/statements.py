@@ -35,7 +35,7 @@ class Compiler(TrinoSQLCompiler):
         is_aliased = getattr(kw.get("enclosing_alias"), "element", None) is table
         return f"({query})" if is_aliased else f"({query}) AS {quote(table.name)}"
 
-    def visit_column(self, column: Any, *arguments: Any, **kw: Any) -> str:  # type: ignore[override]
+    def visit_column(self, column: Any, *arguments: Any, **kw: Any) -> str:
         spelled: str = super().visit_column(column, *arguments, **kw)
         if getattr(column.table, "schema", None) and self._instead(column.table):
             return spelled.removeprefix(f"{quote(column.table.schema)}.")
