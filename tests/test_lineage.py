@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 from click.testing import CliRunner
 from conftest import ROOT, frame
-from test_every_kind import NIGHTS, entries
+from test_every_kind import MAPPING, NIGHTS, entries
 
 import dwtools as dw
 from dwtools.cli import commands
@@ -19,7 +19,7 @@ from dwtools.kinds import KINDS
 
 COLUMNS = {"t": ["id", "a", "B"], "u": ["id", "c"]}
 # The columns that dwtools makes from nothing that a source has.
-OWN = r"dw_(audit_key|row|placeholder|sequence|older|digest|level|valid_from|valid_to|is_current)"
+OWN = r"dw_(audit_key|row|column|rule|decision|placeholder|sequence|older|digest|level|valid_from|valid_to|is_current)"
 
 
 def into(found, name, role="value"):
@@ -189,7 +189,8 @@ def test_every_kind_has_a_rule():
 
 
 @pytest.mark.thorough
-def test_every_kind(ehr, duck, monkeypatch):
+def test_every_kind(ehr, duck, monkeypatch, write):
+    write("mapping.csv", MAPPING)
     monkeypatch.setenv("DWTOOLS_HASH_KEY", "k" * 32)
     tables = {kind: {"kind": kind} | entry for kind, entry in entries(0).items()}
     tables["scd"] |= {"type3": "city", "marts": "mart"}

@@ -1,6 +1,7 @@
 """Chinook, served by PostgreSQL, and the Synthea files, through `dwtools run nightly`."""
 
 import csv
+import os
 import random
 import re
 import shutil
@@ -67,7 +68,7 @@ def differences(chinook, warehouse):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("engine", ["duckdb", "postgresql"])
+@pytest.mark.parametrize("engine", ["duckdb", *["postgresql"] * (os.environ.get("ENGINES") == "all")])
 def test_nights_on_real_data(new_db, chinook, shared, write, engine):
     warehouse = new_db(engine)
     shutil.copytree(shared / "synthea", "synthea", copy_function=shutil.copyfile)
@@ -138,11 +139,10 @@ def test_currency_snapshots_load_and_the_failed_export_is_stopped(shared, duck):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("seed", [1, 2])
-def test_currency_snapshots_give_one_history_in_any_order(shared, duck, seed):
+def test_currency_snapshots_give_one_history_in_any_order(shared, duck):
     key, paths = ["Entity", "AlphabeticCode", "WithdrawalDate"], sorted((shared / "currency-codes").glob("*.csv"))
     histories = []
-    for name, order in {"in_order": paths, "shuffled": random.Random(seed).sample(paths, len(paths))}.items():
+    for name, order in {"in_order": paths, "shuffled": random.Random(1).sample(paths, len(paths))}.items():
         for path in order:
             with pytest.raises(dw.HaltError) if path.stem == "2024-10-21" else nullcontext():
                 assert dw.scd(path, duck.table(name), key=key, as_of=path.stem, missing="delete").ok

@@ -165,12 +165,14 @@ def _entries(document: Document, subject: str = "") -> Iterator[_Written]:
 
 
 def _mapped(subject: str, name: str, fields: Mapping[str, Any], document: Document) -> Iterator[_Written]:
-    """An entry for each table that a mapping makes. Its own name is their group."""
+    """An entry for each table that a mapping makes. Its own name is their group, unless one of them has it."""
     refuse_passwords({f"{subject}: sources of {name}": [fields.get("from"), fields.get("sources")]})
     entry = read_entry(f"{subject}, table {name}", fields, document)
     assert isinstance(entry, ConsolidateOptions)
-    for step in steps_of(project_root() / Path(entry.from_ or "").expanduser(), entry, fields):
-        own = {"kind": step.kind, "from": entry.from_, "group": (*entry.group, name)}
+    steps = list(steps_of(project_root() / Path(entry.from_ or "").expanduser(), entry, fields))
+    group = entry.group if name.casefold() in (step.name.casefold() for step in steps) else (*entry.group, name)
+    for step in steps:
+        own = {"kind": step.kind, "from": entry.from_, "group": group}
         yield _Written(step.name, step.given | own, step=step)
 
 
