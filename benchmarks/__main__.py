@@ -5,14 +5,17 @@ import platform
 import sys
 from importlib import import_module
 
-from benchmarks.harness import WORK, serve_orders
+from benchmarks.harness import RESULTS, WORK
 from tests import servers
+
+PARTS = ["loads", "history", "comparisons", "screens", "facts", "fixed", "growth", "dedupe", "distribution"]
 
 if __name__ == "__main__":
     WORK.mkdir(exist_ok=True)
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")
     with servers.postgresql(durable=True) as server:
-        url = server.set(drivername="postgresql").render_as_string(hide_password=False)
-        serve_orders(url)
-        for name in sys.argv[1:] or ["loads", "comparisons", "history", "screens", "facts", "dedupe", "distribution"]:
-            import_module(f"benchmarks.{name}").run(url)
+        for name in sys.argv[1:] or PARTS:
+            import_module(f"benchmarks.{name}").run(server.set(drivername="postgresql").render_as_string(False))
+    if RESULTS:
+        print("\n| Job | dwtools | Hand-written SQL | Fastest peer | Times its speed | Target |\n" + "|---" * 6 + "|")
+        print("\n".join(RESULTS))

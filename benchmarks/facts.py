@@ -6,9 +6,9 @@ from contextlib import closing
 
 import duckdb
 
-from benchmarks.harness import WORK, fresh, generate, median, once, ready
+from benchmarks.harness import ROUNDS, WORK, fresh, generate, median, once, ready, report
 
-ROUNDS, SLICE = 3, 100_000
+SLICE = 100_000
 DIMENSIONS = {
     "orders": ("o_orderkey", "o_clerk"),
     "part": ("p_partkey", "p_brand"),
@@ -87,8 +87,6 @@ def run(url):
     warehouse, lines, few = dimensions(), generate("lineitem"), WORK / "lineitem_slice.parquet"
     duckdb.sql(f"FROM '{lines}' LIMIT {SLICE}").write_parquet(str(few))
     own, bare = compare(lines, [(ours, warehouse), (by_hand, warehouse)])
-    print("Facts in DuckDB, 6M rows through three as-of lookups (target: within 1.5 times the hand-written statement)")
-    print(f"  dwtools           {own}  {own.seconds / bare.seconds:.2f} times as long\n  hand-written SQL  {bare}")
-    own, peer = compare(few, [(ours, warehouse), ("pygrametl", for_pygrametl(warehouse))])
-    print(f"The first {SLICE:,} rows\n  dwtools           {own}  {peer.seconds / own.seconds:.1f} times as fast")
-    print(f"  pygrametl         {peer}")
+    report("6M facts through three lookups", own, by_hand=bare)
+    own, bare, peer = compare(few, [(ours, warehouse), (by_hand, warehouse), ("pygrametl", for_pygrametl(warehouse))])
+    report(f"the first {SLICE:,} of those", own, "pygrametl", peer, bare)

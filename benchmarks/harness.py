@@ -3,11 +3,13 @@
 import json
 import multiprocessing
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 
@@ -17,9 +19,12 @@ import psycopg
 from benchmarks import peers
 
 WORK = Path(__file__).parent / ".work"
-ROUNDS = 5
-COLUMNS = """o_orderkey bigint PRIMARY KEY, o_custkey bigint, o_orderstatus char(1), o_totalprice numeric(15,2),
+ROUNDS = 3
+KEY = "o_orderkey"
+RESULTS = []  # the rows of the closing table
+COLUMNS = """o_orderkey bigint, o_custkey bigint, o_orderstatus char(1), o_totalprice numeric(15,2),
     o_orderdate date, o_orderpriority varchar(15), o_clerk varchar(15), o_shippriority int, o_comment varchar(79)"""
+VALUES = "o_custkey, o_orderstatus, o_totalprice, o_orderdate, o_orderpriority, o_clerk, o_shippriority, o_comment"
 
 
 def fresh(name):
@@ -45,19 +50,20 @@ def ready(*only):
     return dw
 
 
-def generate(table):
-    """A TPC-H table at scale 1, as Parquet."""
-    if not (path := WORK / f"{table}.parquet").exists():
+def generate(table, scale=1):
+    """A TPC-H table as Parquet."""
+    folder = WORK / f"scale_{scale}"
+    if not (path := folder / f"{table}.parquet").exists():
         generator = Path(sys.executable).with_name("tpchgen-cli")
-        command = [generator, "parquet", "-s", "1", f"--tables={table}", f"--output-dir={WORK}"]
+        command = [generator, "parquet", "-s", str(scale), f"--tables={table}", f"--output-dir={folder}"]
         subprocess.run(command, check=True, capture_output=True)
     return path
 
 
-def orders():
+def orders(scale=1):
     """As Parquet and as CSV."""
-    parquet, csv = generate("orders"), WORK / "orders.csv"
-    if not csv.exists():
+    parquet = generate("orders", scale)
+    if not (csv := parquet.with_suffix(".csv")).exists():
         duckdb.read_parquet(str(parquet)).write_csv(str(csv))
     return parquet, csv
 
@@ -68,11 +74,33 @@ def sql(url, *statements):
             connection.execute(statement)
 
 
-def serve_orders(url):
-    sql(url, f"CREATE TABLE orders ({COLUMNS})")
-    with psycopg.connect(url) as connection, connection.cursor().copy("COPY orders FROM STDIN CSV HEADER") as copy:
-        copy.write(orders()[1].read_bytes())
-    sql(url, "VACUUM ANALYZE orders", "CHECKPOINT")
+def new_database(url, name):
+    sql(url, f"DROP DATABASE IF EXISTS {name}", f"CREATE DATABASE {name}", "CHECKPOINT")
+    return f"{url.rpartition('/')[0]}/{name}"
+
+
+@cache
+def served(url, scale=1):
+    """The URL of a database with the orders."""
+    url = new_database(url, f"scale_{scale}")
+    with psycopg.connect(url) as connection, orders(scale)[1].open("rb") as file:
+        connection.execute(f"CREATE TABLE orders ({COLUMNS})")
+        with connection.cursor().copy("COPY orders FROM STDIN (FORMAT csv, HEADER, FREEZE)") as copy:
+            shutil.copyfileobj(file, copy, 2**20)
+    sql(url, f"ALTER TABLE orders ADD PRIMARY KEY ({KEY})", "VACUUM ANALYZE orders", "CHECKPOINT")
+    return url
+
+
+def fingerprint(place, table="orders"):
+    """The count and a sum of hashes of the orders in a DuckDB file or a PostgreSQL database."""
+    text = f"concat_ws('|', {KEY}, {VALUES})"
+    if "://" not in str(place):
+        with duckdb.connect(place, read_only=True) as connection:
+            digest = f"('0x' || left(md5({text}), 15))::BIGINT"
+            return connection.sql(f"SELECT count(*), sum({digest}) FROM {table}").fetchone()
+    with psycopg.connect(place) as connection:
+        digest = f"('x' || left(md5({text}), 15))::bit(60)::bigint"
+        return connection.execute(f"SELECT count(*), sum({digest}) FROM {table}").fetchone()
 
 
 @dataclass
@@ -82,7 +110,7 @@ class Timing:
     answer: object
 
     def __str__(self):
-        return f"{self.seconds:6.2f} s {self.megabytes:6.0f} MB"
+        return f"{self.seconds:.2f} s, {self.megabytes:,.0f} MB"
 
 
 def _measure(job, arguments):
@@ -95,18 +123,19 @@ def _measure(job, arguments):
 
 
 def _peer(name, arguments):
-    python, uv = WORK / name / "bin" / "python", Path(sys.executable).with_name("uv")
+    tool = name.partition("_")[0]
+    python, uv = WORK / tool / "bin" / "python", Path(sys.executable).with_name("uv")
     if not python.exists():
-        subprocess.run([uv, "venv", "--quiet", "--python", sys.executable, WORK / name], check=True)
+        subprocess.run([uv, "venv", "--quiet", "--python", sys.executable, WORK / tool], check=True)
         subprocess.run(
-            [uv, "pip", "install", "--quiet", "--compile-bytecode", "--python", python, *peers.REQUIREMENTS[name]],
+            [uv, "pip", "install", "--quiet", "--compile-bytecode", "--python", python, *peers.REQUIREMENTS[tool]],
             check=True,
         )
     run = subprocess.run(
-        [python, "-P", peers.__file__, name, *arguments],
+        [python, "-P", peers.__file__, name, *map(str, arguments)],
         check=True,
         stdout=subprocess.PIPE,
-        env=os.environ | {"DO_NOT_TRACK": "1"},
+        env=os.environ | {"DO_NOT_TRACK": "1", "GX_ANALYTICS_ENABLED": "false"},
     )
     return Timing(*json.loads(run.stdout.splitlines()[-1]))
 
@@ -126,3 +155,12 @@ def median(timings):
 def side_by_side(*jobs, rounds=ROUNDS):
     """The jobs take turns, so that a slow spell of the machine falls on all alike."""
     return [median(timings) for timings in zip(*([once(*job) for job in jobs] for _ in range(rounds)), strict=True)]
+
+
+def report(job, ours, peer=None, theirs=None, by_hand=None, target=None):
+    """Add a row to the closing table, and show it now."""
+    speed = theirs and theirs.seconds / ours.seconds
+    verdict = f"{target:g}{', missed' * (speed < target)}" if target else ""
+    cells = [job, ours, by_hand, theirs and f"{peer}: {theirs}", speed and f"{speed:.2f}", verdict]
+    RESULTS.append("| " + " | ".join(str(cell or "") for cell in cells) + " |")
+    print(RESULTS[-1], flush=True)

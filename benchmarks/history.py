@@ -4,10 +4,8 @@ import shutil
 
 import duckdb
 
-from benchmarks.comparisons import KEY, day_two
-from benchmarks.harness import ROUNDS, WORK, fresh, median, once, orders, ready
-
-VALUES = "o_custkey, o_orderstatus, o_totalprice, o_orderdate, o_orderpriority, o_clerk, o_shippriority, o_comment"
+from benchmarks.comparisons import day_two
+from benchmarks.harness import KEY, ROUNDS, VALUES, WORK, fresh, median, once, orders, ready, report
 
 
 def ours(source, path):
@@ -36,15 +34,15 @@ TOOLS = {  # the job, its table, and the test of a current version
     "dwtools": (ours, "dim", "dw_is_current"),
     "hand-written SQL": (by_hand, "dim", "until IS NULL"),
     "dbt snapshot": ("dbt", "dim", "dbt_valid_to IS NULL"),
-    "dlt": ("dlt", "history.dim", "_dlt_valid_to IS NULL"),
+    "dlt": ("dlt_scd2", "history.dim", "_dlt_valid_to IS NULL"),
 }
 
 
 def run(url):
-    days, first, timings = (str(orders()[0]), day_two()[0]), {}, {name: [] for name in TOOLS}
-    for number, (name, (job, _, _)) in enumerate(TOOLS.items()):
+    days, timings = (str(orders()[0]), day_two()[0]), {name: [] for name in TOOLS}
+    for number, (job, _, _) in enumerate(TOOLS.values()):
         shutil.rmtree(WORK / "state", ignore_errors=True)
-        first[name] = once(job, days[0], str(fresh("dimension")))
+        once(job, days[0], str(fresh("dimension")))
         (WORK / "dimension.duckdb").rename(WORK / f"day_one_{number}.duckdb")
     answers = set()
     for _ in range(ROUNDS):
@@ -55,10 +53,7 @@ def run(url):
             with duckdb.connect(path) as connection:
                 digest = f"sum(hash(concat_ws('|', {KEY}, {VALUES}, {is_current})))"
                 answers |= set(connection.sql(f"SELECT count(*), {digest} FROM {table}").fetchall())
-    ((versions, _),) = answers
-    print(f"Type 2 in DuckDB, {versions:,} versions after day 2 (target: 2.2 times the speed of each peer)")
-    own = median(timings["dwtools"])
-    for name, (job, _, _) in TOOLS.items():
-        day = median(timings[name])
-        speed = f"  dwtools is {day.seconds / own.seconds:.1f} times as fast" if isinstance(job, str) else ""
-        print(f"  {name:17} day 1 {first[name]}   day 2 {day}{speed}")
+    assert len(answers) == 1
+    own, bare = (median(timings.pop(name)) for name in ("dwtools", "hand-written SQL"))
+    fastest = min(timings, key=lambda name: median(timings[name]).seconds)
+    report("type 2, 1% changed", own, fastest, median(timings[fastest]), bare, 2.5)

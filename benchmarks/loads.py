@@ -1,76 +1,169 @@
-"""First and incremental loads."""
+"""First loads and upserts from PostgreSQL, beside dlt with ConnectorX and hand-written SQL."""
+
+import shutil
 
 import duckdb
+import psycopg
 
-from benchmarks.harness import ROUNDS, WORK, fresh, median, once, orders, ready, side_by_side, sql
+from benchmarks.harness import (
+    COLUMNS,
+    KEY,
+    ROUNDS,
+    VALUES,
+    WORK,
+    fingerprint,
+    fresh,
+    median,
+    new_database,
+    once,
+    orders,
+    ready,
+    report,
+    served,
+    sql,
+)
+
+STATE = WORK / "state"
 
 
-def bare_stream(url):
+def streamed(url, warehouse, table, where="true", source="orders"):
     from adbc_driver_postgresql import dbapi
 
+    with dbapi.connect(url) as connection, connection.cursor() as cursor:
+        cursor.execute(f"SELECT * FROM {source} WHERE {where}")
+        warehouse.register("stream", cursor.fetch_record_batch())
+        warehouse.execute(
+            f"CREATE {table} AS SELECT * REPLACE (o_totalprice::DECIMAL(15,2) AS o_totalprice) FROM stream"
+        )
+
+
+def piped(url, warehouse, table, select):
+    with (
+        psycopg.connect(url) as source,
+        source.cursor().copy(f"COPY ({select}) TO STDOUT (FORMAT binary)") as rows,
+        warehouse.cursor().copy(f"COPY {table} FROM STDIN (FORMAT binary)") as copy,
+    ):
+        waiting = bytearray()
+        for row in rows:
+            waiting += row
+            if len(waiting) > 2**17:
+                copy.write(bytes(waiting))
+                waiting.clear()
+        copy.write(bytes(waiting))
+
+
+def by_hand(url, table, target, since=None):
+    """A stream into DuckDB, or one COPY into another. Only the rows changed `since` are upserted."""
     ready()
-    path = fresh("bare")
+    news = "true" if since is None else f"changed > {since}"
+    values = ", ".join(f"{name} = news.{name}" for name in [*VALUES.split(", "), "changed"])
+    merge = f"MERGE INTO {table} USING news ON {table}.{KEY} = news.{KEY} WHEN MATCHED THEN UPDATE SET {values} "
+
+    def into_duckdb():
+        with duckdb.connect(target) as warehouse:
+            warehouse.execute("SET enable_progress_bar = false")
+            if "://" not in url:
+                warehouse.execute(f"CREATE TABLE {table} ({COLUMNS}); COPY {table} FROM '{url}'")
+            elif since is None:
+                streamed(url, warehouse, f"TABLE {table}", source=table)
+            else:
+                streamed(url, warehouse, "TEMPORARY TABLE news", news, table)
+                warehouse.execute(merge + "WHEN NOT MATCHED THEN INSERT")
+
+    def into_postgresql():
+        with psycopg.connect(target) as warehouse:
+            if since is None:
+                warehouse.execute(f"CREATE TABLE {table} ({COLUMNS}{', changed bigint' * (table == 'live')})")
+                piped(url, warehouse, table, f"SELECT * FROM {table}")
+                warehouse.execute(f"CREATE INDEX ON {table} ({KEY}); ANALYZE {table}")
+            else:
+                warehouse.execute(f"CREATE TEMPORARY TABLE news (LIKE {table})")
+                piped(url, warehouse, "news", f"SELECT * FROM {table} WHERE {news}")
+                warehouse.execute(f"ANALYZE news; {merge} WHEN NOT MATCHED THEN INSERT VALUES (news.*)")
+
+    return into_postgresql if "://" in str(target) else into_duckdb
+
+
+def ours(source, table, target, cursor=None):
+    dw = ready()
 
     def work():
-        with dbapi.connect(url) as source, source.cursor() as cursor, duckdb.connect(path) as warehouse:
-            warehouse.execute("SET enable_progress_bar = false")
-            cursor.execute("SELECT * FROM orders")
-            warehouse.register("stream", cursor.fetch_record_batch())
-            warehouse.execute(
-                "CREATE TABLE orders AS SELECT * REPLACE (o_totalprice::DECIMAL(15,2) AS o_totalprice) FROM stream"
-            )
+        rows = dw.connect(source).table(table) if "://" in source else source
+        found = dw.load(rows, dw.connect(target).table(table), key=KEY, cursor=cursor)
+        return found.inserted, found.updated
 
     return work
 
 
-def first_load(source, name):
-    dw, path = ready(), fresh(name)
-    rows = dw.connect(source).table("orders") if "://" in source else source
-    return lambda: dw.load(rows, dw.connect(path).table("orders"), key="o_orderkey").inserted
+def empty(url, engine, tool):
+    if tool == "dlt":
+        shutil.rmtree(STATE, ignore_errors=True)
+    return str(fresh(f"by_{tool}")) if engine == "DuckDB" else new_database(url, f"by_{tool}")
 
 
-def cursor_load(url, table, warehouse):
-    dw = ready()
-    return lambda: (
-        dw.load(dw.connect(url).table(table), dw.connect(warehouse).table(f"{table}_copy"), cursor="changed").updated
+def make_live(url):
+    """A copy of the orders with an indexed cursor."""
+    sql(
+        url,
+        "DROP TABLE IF EXISTS live",
+        f"CREATE TABLE live AS SELECT *, -{KEY} AS changed FROM orders",
+        f"ALTER TABLE live ADD PRIMARY KEY ({KEY})",
+        "CREATE INDEX ON live (changed)",
+        "VACUUM ANALYZE live",
     )
 
 
-def fingerprint(name):
-    with duckdb.connect(WORK / f"{name}.duckdb") as connection:
-        text = "concat_ws('|', *COLUMNS('^o_'))"
-        return connection.sql(f"SELECT count(*), sum(hash({text})) FROM orders").fetchall()
+def edit(url, day):
+    """Change about 1% of the live orders, all over the table. Returns the cursor value before that."""
+    since = day * 10**9
+    change = f"o_totalprice = o_totalprice + 0.01, changed = {since} + {KEY}"
+    sql(url, f"UPDATE live SET {change} WHERE abs(hashint8({KEY})) % 100 = {day % 100}", "ANALYZE live", "CHECKPOINT")
+    return since
+
+
+def _check(url, table, places):
+    tables = [table, f"loaded.{table}", table]
+    assert {fingerprint(*each) for each in zip(places, tables, strict=True)} == {fingerprint(url, table)}
+
+
+def first_loads(url, engine, target):
+    timings, places = ([], [], []), [None] * 3
+    for _ in range(ROUNDS):
+        for i, (tool, job, *more) in enumerate((("ours", ours), ("dlt", "dlt_load", STATE), ("hand", by_hand))):
+            places[i] = empty(url, engine, tool)
+            timings[i].append(once(job, url, "orders", places[i], *more))
+    _check(url, "orders", places)
+    own, theirs, bare = map(median, timings)
+    report(f"first load, PostgreSQL to {engine}", own, "dlt", theirs, bare, target)
+
+
+def upserts(url, engine, days, target):
+    places = [empty(url, engine, tool) for tool in ("ours", "dlt", "hand")]
+
+    def load(since):
+        return (
+            once(ours, url, "live", places[0], "changed"),
+            once("dlt_load", url, "live", places[1], STATE, "changed"),
+            once(by_hand, url, "live", places[2], since),
+        )
+
+    load(None)
+    for place in places if engine == "PostgreSQL" else ():
+        sql(place, "VACUUM ANALYZE")
+    own, theirs, bare = map(median, zip(*(load(edit(url, day)) for day in days), strict=True))
+    _check(url, "live", places)
+    report(f"1% upsert, PostgreSQL to {engine}", own, "dlt", theirs, bare, target)
 
 
 def run(url):
-    bare, ours, csv = side_by_side((bare_stream, url), (first_load, url, "ours"), (first_load, str(orders()[1]), "csv"))
-    assert fingerprint("bare") == fingerprint("ours") == fingerprint("csv")
-    print(f"First load into DuckDB, {ours.answer:,} rows")
-    print(f"  bare ADBC stream      {bare}")
-    print(f"  from PostgreSQL       {ours}  {ours.seconds / bare.seconds:.2f} times the bare stream (target: 1.3)")
-    print(f"  from CSV              {csv}")
-
-    print("Incremental load from PostgreSQL, with the cursor indexed")
-    for engine, warehouse in (("DuckDB", fresh("incremental")), ("PostgreSQL", url)):
-        for size, changes in ((150_000, [1_500]), (1_500_000, [1_500, 15_000])):
-            table = f"{engine}_{size}".lower()
-            sql(
-                url,
-                f"CREATE TABLE {table} AS SELECT *, -o_orderkey AS changed FROM orders ORDER BY 1 LIMIT {size}",
-                f"ALTER TABLE {table} ADD PRIMARY KEY (o_orderkey)",
-                f"CREATE INDEX ON {table} (changed)",
-                f"VACUUM ANALYZE {table}",
-            )
-            first = once(cursor_load, url, table, warehouse)
-            print(f"  into {engine}, {size:,} rows\n    first load          {first}")
-            stamp = 0
-            for changed in changes:
-                timings = []
-                for _ in range(ROUNDS):
-                    stamp += 10**7
-                    picked = f"SELECT o_orderkey FROM {table} ORDER BY md5(o_orderkey::text) LIMIT {changed}"
-                    edit = f"o_totalprice = o_totalprice + 0.01, changed = {stamp} + o_orderkey"
-                    sql(url, f"UPDATE {table} SET {edit} WHERE o_orderkey IN ({picked})")
-                    timings.append(once(cursor_load, url, table, warehouse))
-                    assert timings[-1].answer == changed
-                print(f"    {changed:6,} changed      {median(timings)}")
+    url, csv = served(url), str(orders()[1])
+    first_loads(url, "DuckDB", 1.6)
+    first_loads(url, "PostgreSQL", 2)
+    make_live(url)
+    upserts(url, "DuckDB", range(1, ROUNDS + 1), None)
+    upserts(url, "PostgreSQL", range(ROUNDS + 1, 2 * ROUNDS + 1), 2)
+    own, bare = (
+        median([once(job, csv, "orders", fresh(job.__name__)) for _ in range(ROUNDS)]) for job in (ours, by_hand)
+    )
+    assert fingerprint(WORK / "ours.duckdb") == fingerprint(WORK / "by_hand.duckdb") == fingerprint(url)
+    report("first load, CSV to DuckDB", own, by_hand=bare)

@@ -11,11 +11,13 @@ from pathlib import Path
 REQUIREMENTS = {
     "datacompy": ["datacompy==1.1.0", "polars"],
     "dbt": ["dbt-core<1.11", "dbt-duckdb"],
-    "dlt": ["dlt[duckdb,parquet]", "numpy"],
+    "dlt": ["dlt[duckdb,parquet,postgres,sql_database]==1.31.0", "connectorx", "adbc-driver-postgresql", "numpy"],
+    "gx": ["great-expectations", "pyarrow"],
     "pygrametl": ["pygrametl", "pyarrow"],
     "reladiff": ["reladiff[postgresql,duckdb]==0.6.0"],
     "skrub": ["skrub==0.11.0", "pyarrow"],
 }
+QUIET_DLT = {"RUNTIME__DLTHUB_TELEMETRY": "false", "RUNTIME__LOG_LEVEL": "ERROR"}
 
 
 def datacompy(old, new):
@@ -118,9 +120,9 @@ def dbt(source, path):
     return work
 
 
-def dlt(source, path):
+def dlt_scd2(source, path):
     """The scd2 strategy, from Arrow. For that dlt needs a hash of each row, which DuckDB computes fastest."""
-    os.environ |= {"RUNTIME__DLTHUB_TELEMETRY": "false", "RUNTIME__LOG_LEVEL": "ERROR"}
+    os.environ |= QUIET_DLT
     import dlt
     import duckdb
     import pyarrow.parquet  # noqa: F401
@@ -136,6 +138,71 @@ def dlt(source, path):
         rows = duckdb.sql(f"SELECT *, hash(*COLUMNS(*)) >> 1 AS row_hash FROM '{source}'")
         batches = rows.project("* REPLACE (row_hash::BIGINT AS row_hash)").to_arrow_reader(500_000)
         pipeline.run(dlt.resource(iter(batches), name="dim", write_disposition=how), loader_file_format="parquet")
+
+    return work
+
+
+def dlt_load(url, table, target, state, cursor=""):
+    """Through ConnectorX. With a `cursor`, it upserts by a key that has a unique index."""
+    tuning = json.loads(os.environ.get("TUNING", "{}"))
+    os.environ |= QUIET_DLT | {"DATA_WRITER__DISABLE_COMPRESSION": "true"} | tuning.get("env", {})
+    import adbc_driver_postgresql.dbapi  # noqa: F401
+    import connectorx  # noqa: F401
+    import dlt
+    import duckdb  # noqa: F401
+    import psycopg2  # noqa: F401
+    import pyarrow.parquet  # noqa: F401
+    from dlt.sources.sql_database import sql_table
+
+    is_server = "://" in target
+    destination = dlt.destinations.postgres(target) if is_server else dlt.destinations.duckdb(target)
+    pipeline = dlt.pipeline("bench", state, destination=destination, dataset_name="loaded")
+
+    def work():
+        reading = {"conn": url, **tuning.get("cx", {})}
+        following = dlt.sources.incremental(cursor, range_start="open", primary_key=()) if cursor else None
+        rows = sql_table(
+            url.replace("://", "+psycopg2://"),
+            table,
+            backend="connectorx",
+            backend_kwargs=reading,
+            chunk_size=200_000,
+            reflection_level="full_with_precision",
+            incremental=following,
+        )
+        if cursor:
+            how = {"disposition": "merge", "strategy": tuning.get("strategy", "upsert")}
+            rows.apply_hints(write_disposition=how, columns={"o_orderkey": {"unique": True}})
+        pipeline.run(rows, loader_file_format=tuning.get("format", "parquet"))
+
+    return work
+
+
+def gx(path, suite):
+    """GX at its quickest: on pandas, with failing rows by position, which is far faster than by a named key."""
+    from datetime import date
+
+    import great_expectations as gx
+    import pandas as pd
+    from great_expectations.expectations.registry import get_expectation_impl
+
+    def typed(given):
+        ends = ("min_value", "max_value")
+        return given | {end: date.fromisoformat(given[end]) for end in ends if isinstance(given.get(end), str)}
+
+    context = gx.get_context(mode="ephemeral")
+    context.variables.progress_bars = {"globally": False}
+    definition = context.data_sources.add_pandas("p").add_dataframe_asset("a").add_batch_definition_whole_dataframe("b")
+    each = [
+        get_expectation_impl(type)(**typed(given), meta={"n": n}) for n, (type, given) in enumerate(json.loads(suite))
+    ]
+    expectations = gx.ExpectationSuite("orders", expectations=each)
+
+    def work():
+        frame = pd.read_parquet(path)
+        found = definition.get_batch({"dataframe": frame}).validate(expectations, result_format="COMPLETE")
+        results = sorted(found.results, key=lambda result: result.expectation_config.meta["n"])
+        return [frame["o_orderkey"].take(result.result["unexpected_index_list"]).tolist() for result in results]
 
     return work
 

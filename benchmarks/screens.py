@@ -1,13 +1,13 @@
 """Ten common expectations on the orders, returning all failing keys, beside GX on pandas and hand-written SQL."""
 
+import json
 import sys
 from datetime import date
 
 import duckdb
 
-from benchmarks.harness import orders, ready, side_by_side
+from benchmarks.harness import KEY, orders, ready, report, side_by_side
 
-KEY = "o_orderkey"
 VALUES = "expect_column_values_to_"
 PRIORITIES = ["1-URGENT", "2-HIGH", "3-MEDIUM", "4-NOT SPECIFIED", "5-LOW"]
 # Each expectation, its arguments, and the SQL that finds its failing rows.
@@ -53,27 +53,6 @@ SUITE = [
 ]
 
 
-def in_gx(path):
-    """GX at its quickest: failing rows come by position, which is far faster than by a named key."""
-    import great_expectations as gx
-    import pandas as pd
-    from great_expectations.expectations.registry import get_expectation_impl
-
-    context = gx.get_context(mode="ephemeral")
-    context.variables.progress_bars = {"globally": False}
-    definition = context.data_sources.add_pandas("p").add_dataframe_asset("a").add_batch_definition_whole_dataframe("b")
-    expectations = [get_expectation_impl(type)(**given, meta={"n": n}) for n, (type, given, _) in enumerate(SUITE)]
-    suite = gx.ExpectationSuite("orders", expectations=expectations)
-
-    def work():
-        frame = pd.read_parquet(path)
-        found = definition.get_batch({"dataframe": frame}).validate(suite, result_format="COMPLETE")
-        results = sorted(found.results, key=lambda result: result.expectation_config.meta["n"])
-        return [frame[KEY].take(result.result["unexpected_index_list"]).tolist() for result in results]
-
-    return work
-
-
 def by_hand(path):
     def work():
         with duckdb.connect() as connection:
@@ -98,10 +77,8 @@ def screen(path):
     return work
 
 
-def run(url=None, rounds=3):
-    path = str(orders()[0])
-    theirs, plain, ours = side_by_side((in_gx, path), (by_hand, path), (screen, path), rounds=rounds)
+def run(url):
+    path, suite = str(orders()[0]), json.dumps([each[:2] for each in SUITE], default=str)
+    theirs, plain, ours = side_by_side(("gx", path, suite), (by_hand, path), (screen, path))
     assert theirs.answer == plain.answer == ours.answer
-    print(f"Ten expectations on a Parquet file, with all {sum(map(len, ours.answer)):,} failing keys")
-    print(f"  {'GX on pandas':22}{theirs}\n  {'hand-written SQL':22}{plain}")
-    print(f"  {'dwtools':22}{ours}  {theirs.seconds / ours.seconds:.1f} times GX's speed (target: 20)")
+    report("ten screens", ours, "GX", theirs, plain, 25)
