@@ -98,9 +98,3 @@ def add_primary_key(session: Session, table: TableName, key: Sequence[Column]) -
 
 def drop_table(session: Session, table: TableName) -> None:
     session.execute(sa.schema.DropTable(sa.Table(table.name, sa.MetaData(), schema=table.schema)))
-
-
-def limit_memory(workspace: Session, megabytes: int | None) -> None:
-    """Make a workspace of its own spill to disk early, or with None as late as usual."""
-    limit = f"SET memory_limit = '{megabytes}MB'; SET threads = 2" if megabytes else "RESET memory_limit"
-    workspace.execute(sa.text(limit))

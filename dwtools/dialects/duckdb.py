@@ -21,26 +21,41 @@ from dwtools.core.address import Address
 from dwtools.core.errors import ConfigError, DataError, EngineError
 from dwtools.core.progress import track
 from dwtools.core.types import INTEGER, TEXT, Column, Type
-from dwtools.dialects.duckdb_sql import as_text, canonical, cast, column_of, exactly, quote, raw_parts, spell, to_sql
+from dwtools.dialects import memory
+from dwtools.dialects.duckdb_sql import (
+    as_text,
+    canonical,
+    cast,
+    column_of,
+    declared,
+    exactly,
+    quote,
+    raw_parts,
+    spell,
+    to_sql,
+)
 from dwtools.dialects.session import Match, Query, Raw, Relation, Rows, Session, Shape, TableName, Wanted
-from dwtools.dialects.sql import Declared, Expression, Verbatim
+from dwtools.dialects.sql import Expression, Verbatim
 from dwtools.dialects.values import rows_of
 
 _BATCH_ROWS = 65_536
 _WIDE = 40
-_FRUGAL_THREADS, _FRUGAL_MEGABYTES = 4, 256  # for each thread
+_FRUGAL_THREADS = 4
 # No extension is fetched from the network, and no Python variable is mistaken for a table.
 _SETTINGS = """SET autoinstall_known_extensions = false; SET python_enable_replacements = false;
-SET TimeZone = 'UTC'; SET Calendar = 'gregorian'; SELECT current_setting('enable_progress_bar')"""
+SET TimeZone = 'UTC'; SET Calendar = 'gregorian';
+SELECT current_setting('enable_progress_bar'), current_setting('threads')"""
 _WITHOUT_VALUES = (duckdb.CatalogException, duckdb.BinderException, duckdb.ParserException, duckdb.IOException)
 _TRANSIENT = re.compile(
     r"^TransactionContext Error.*[Cc]onflict|No space left on device|Disk quota exceeded|enough space"
 )
+_ALTERS = re.compile(r"\s*(CREATE (?!TEMPORARY)|DROP (?!TABLE dw_work_)|ALTER|COPY FROM)", re.IGNORECASE)
 _OPENING = threading.RLock()  # a file that one thread is closing cannot be opened by another
 Done = TypeVar("Done")
 
 
 class Workspace(Session):
+    _epoch = object()  # a new one whenever this process, which alone can write to its open files, alters a catalog
     is_remote = False  # its rows are in a cluster
     notes: tuple[str, ...] = ()  # for the result of the work that is done in it
 
@@ -48,7 +63,12 @@ class Workspace(Session):
         super().__init__(address, write=write, wait=wait)
         self._numbers = itertools.count()
         self._kept: list[str] = []
+        self._counts: dict[sa.FromClause, int] = {}  # of the kept tables' rows
         self._files: list[Path] = []  # that views read
+        self._listings: dict[tuple[str | None, bool], tuple[object, list[str]]] = {}
+        self._in_transaction = self._has_altered = False
+        self._ceiling: int | None = None
+        self._limit = 0
 
     @classmethod
     def in_memory(cls) -> Workspace:
@@ -60,7 +80,7 @@ class Workspace(Session):
         try:
             with closing(cls.in_memory()) as workspace:
                 threads = min(workspace.scalar(sa.select(sa.func.current_setting("threads"))), _FRUGAL_THREADS)
-                workspace._run(f"SET threads = {threads}; SET memory_limit = '{threads * _FRUGAL_MEGABYTES}MB'")
+                workspace.keep_within(threads * memory.PER_THREAD, threads)
                 return work(workspace)
         except EngineError as error:
             if "Out of Memory" not in str(error):
@@ -81,8 +101,12 @@ class Workspace(Session):
             else:
                 connection = self._open_file(path)
             self._resources.callback(self._disconnect, connection)
-            if connection.execute(_SETTINGS).fetchall() == [(True,)]:  # in Jupyter, setting it needlessly can fail
+            self._resources.enter_context(memory.sharing(path or object()))
+            ((shows_progress, threads),) = connection.execute(_SETTINGS).fetchall()
+            if shows_progress:  # in Jupyter, setting it needlessly can fail
                 connection.execute("SET enable_progress_bar = false")
+            if threads > (most := memory.budget() // memory.PER_THREAD):
+                connection.execute(f"SET threads = {most}")
         return connection
 
     def _disconnect(self, connection: duckdb.DuckDBPyConnection) -> None:
@@ -130,7 +154,22 @@ class Workspace(Session):
 
     def _run(self, sql: str) -> Any:
         with self._errors():
-            return self._connection.execute(sql)
+            connection = self._connection
+            limit = min(memory.share(), self._ceiling or memory.budget())
+            if limit != self._limit and not self._in_transaction:
+                with suppress(duckdb.OutOfMemoryException):  # another thread's statement holds more than that just now
+                    connection.execute(f"SET memory_limit = '{limit}B'")
+                    self._limit = limit
+            result = connection.execute(sql)
+        if _ALTERS.match(sql):
+            Workspace._epoch, self._has_altered = object(), True
+        return result
+
+    def keep_within(self, size: int | None, threads: int | None = None) -> None:
+        """Spill beyond this many bytes, even if there is more memory."""
+        self._ceiling = size
+        if threads:
+            self._run(f"SET threads = {threads}")
 
     def execute(self, statement: sa.ClauseElement) -> int:
         return int(self._run(to_sql(statement)).rowcount)
@@ -142,6 +181,7 @@ class Workspace(Session):
     @contextmanager
     def transaction(self) -> Iterator[None]:
         self._run("BEGIN")
+        self._in_transaction, self._has_altered = True, False
         try:
             yield
             self._run("COMMIT")
@@ -149,25 +189,42 @@ class Workspace(Session):
             with suppress(duckdb.Error):
                 self._connection.execute("ROLLBACK")
             raise
+        finally:
+            self._in_transaction = False
+            if self._has_altered:
+                Workspace._epoch = object()
 
     @contextmanager
     def snapshot(self) -> Iterator[None]:
         with self.transaction():
             self._run("SET current_transaction_invalidation_policy = 'SYNTACTIC_ERRORS_DO_NOT_INVALIDATE'")
+            self._listings.clear()
             self.tables(None)  # a transaction starts in a database when it first reads there
             yield
 
     def bind_type(self, column: Column) -> sa.types.TypeEngine[Any]:
-        return Declared(spell(column.type))
+        return declared(column.type)
 
     # Work in progress: temporary tables, which spill to disk and go with the connection
 
     def keep(self, select: sa.SelectBase, numbered: bool = False) -> sa.TableClause:
         """Evaluate a query once. If `numbered`, the table's `rowid` numbers its rows in order."""
         name = f"dw_work_{next(self._numbers)}"
-        self._run(f"CREATE TEMPORARY TABLE {name} AS {to_sql(select)}")
+        table = sa.table(name, *map(sa.column, dict.fromkeys([*select.selected_columns.keys(), *["rowid"] * numbered])))
+        self._counts[table] = self._run(f"CREATE TEMPORARY TABLE {name} AS {to_sql(select)}").fetchall()[0][0]
         self._kept.append(name)
-        return sa.table(name, *map(sa.column, dict.fromkeys([*select.selected_columns.keys(), *["rowid"] * numbered])))
+        return table
+
+    def is_known_empty(self, rows: sa.FromClause) -> bool:
+        return self._counts.get(rows) == 0
+
+    def count(self, rows: sa.FromClause, *where: Expression) -> int:
+        known = self._counts.get(rows)
+        return known if known == 0 or (known and not where) else super().count(rows, *where)
+
+    def any(self, rows: sa.FromClause, *where: Expression) -> bool:
+        known = self._counts.get(rows)
+        return bool(known) if known == 0 or (known and not where) else super().any(rows, *where)
 
     @contextmanager
     def sweeping(self) -> Iterator[Callable[[Any], Any]]:
@@ -194,6 +251,10 @@ class Workspace(Session):
 
     def fetched(self, rows: sa.FromClause) -> sa.FromClause:
         """Some rows, in the `local` workspace."""
+        return rows
+
+    def sent(self, rows: sa.FromClause) -> sa.FromClause:
+        """A few rows of the `local` workspace, in this one."""
         return rows
 
     def view(self, select: sa.SelectBase) -> sa.TableClause:
@@ -299,7 +360,7 @@ class Workspace(Session):
 
     def repeated(self, rows: sa.FromClause, key: Sequence[Column], *where: Expression) -> sa.TableClause | None:
         """The keys that occur more than once, or None if none does."""
-        if self.is_plainly_unique(rows, key, *where):
+        if self.is_known_empty(rows) or self.is_plainly_unique(rows, key, *where):
             return None
         parts = [rows.c[column.name] for column in key]
         found = self.keep(sa.select(*parts).where(*where).group_by(*parts).having(sa.func.count() > 1))
@@ -325,6 +386,15 @@ class Workspace(Session):
         return [name for (name,) in self._run(sql).fetchall()]
 
     def tables(self, schema: str | None, *, views: bool = True) -> list[str]:
+        """A load asks often, and each answer takes the longer the more tables there are."""
+        epoch, names = self._listings.get((schema, views), (None, []))
+        if epoch is not Workspace._epoch:
+            epoch, names = Workspace._epoch, self._list(schema, views)
+            if not self._in_transaction:  # which may see an older catalog
+                self._listings[schema, views] = epoch, names
+        return list(names)
+
+    def _list(self, schema: str | None, views: bool) -> list[str]:
         where = f"database_name = current_database() AND lower(schema_name) = lower({_text(schema or 'main')})"
         sql = f"SELECT table_name FROM duckdb_tables() WHERE {where}"
         if views:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from datetime import date, datetime
 from decimal import Decimal
+from functools import cache
 from typing import Any
 
 import sqlalchemy as sa
@@ -66,12 +67,18 @@ def column_of(name: str, spelling: str, nullable: bool = True) -> Column:
     return Column(name, type, nullable, limit, spelling)
 
 
+@cache
+def declared(type: Type) -> Declared:
+    """One object for each type, since SQLAlchemy adapts each object that it meets."""
+    return Declared(spell(type))
+
+
 def cast(value: Any, type: Type) -> Expression:
-    return sa.cast(value, Declared(spell(type)))
+    return sa.cast(value, declared(type))
 
 
 def try_cast(value: Any, type: Type) -> Expression:
-    return sa.try_cast(value, Declared(spell(type)))
+    return sa.try_cast(value, declared(type))
 
 
 def in_range(value: Expression, kind: Kind) -> Expression:

@@ -42,8 +42,10 @@ def compare(
     keys, names = [pair.name for pair in sides.key], [pair.name for pair in sides.others]
     found, count = matches.rows, func.count()
     kinds = (count.filter(found.c[CHANGE] == change) for change in ("added", "removed", "changed"))
-    ((added, removed, changed, *by_column),) = local.fetch(
-        sa.select(*kinds, *(count.filter(matches.differs(p)) for p in sides.others))
+    added, removed, changed, *by_column = (
+        local.fetch(sa.select(*kinds, *(count.filter(matches.differs(p)) for p in sides.others)))[0]
+        if local.any(found)
+        else [0] * (3 + len(names))
     )
     columns = {
         pair.name: ColumnDiff(n, explain(local, matches, pair, n) if n and pair.name not in sensitive else None)
@@ -51,6 +53,8 @@ def compare(
     }
 
     def totals(side: sa.FromClause) -> tuple[int, int]:
+        if workspace.is_known_empty(side):
+            return 0, 0
         has_null = sa.or_(sa.false(), *(side.c[pair.compared].is_(None) for pair in sides.key))
         ((rows, nulls),) = workspace.fetch(sa.select(count, count.filter(has_null)).select_from(side))
         return rows, nulls

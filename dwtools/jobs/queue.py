@@ -75,9 +75,10 @@ class Queue:
             self.runs[0],
         )
         record(f"Loading {table.name} from {table.source.label}")
-        self.results[table.name] = self._persist(table, lambda ready: ready.try_load(run_id))
+        self.results[table.name] = self._persist(table, lambda ready: ready.try_load(run_id, self.checks))
         say(f"{mart}{self.results[table.name]}")
-        if table.verifies and (check := self._persist(table, lambda ready: ready.try_verify(run_id))):
+        check = self.checks.get(table.name)
+        if table.verifies and (check := check or self._persist(table, lambda ready: ready.try_verify(run_id))):
             self.checks[table.name] = check
             say(f"{mart}{check}")
 

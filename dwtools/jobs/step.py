@@ -1,6 +1,6 @@
 """One table of a plan, ready to run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -19,13 +19,15 @@ from dwtools.jobs.retrying import ONCE, Retries
 from dwtools.kinds import KINDS
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.runs import new_run_id
+from dwtools.loading.changes import Change
 from dwtools.loading.folder import DropFolder
 from dwtools.loading.load import run_loads, source_of
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.result import LoadResult
 from dwtools.loading.turn import recording
+from dwtools.loading.write import Pass
 from dwtools.reconciling.options import Narrowing
-from dwtools.reconciling.reconcile import run_reconcile
+from dwtools.reconciling.reconcile import implied, run_reconcile
 from dwtools.reconciling.result import Reconciliation
 from dwtools.tables import Database, DatabaseTable, Table
 
@@ -98,9 +100,15 @@ class PlanTable:
             record(str(done or f"{self.name} had nothing to verify"))
             return done
 
-    def try_load(self, run_id: str | None) -> LoadResult:
-        options, run_id = self.options, run_id or journal.run_id()
+    def try_load(self, run_id: str | None, checks: dict[str, Reconciliation] | None = None) -> LoadResult:
+        """If the load is as good as a verification, that goes to `checks`."""
+        options, run_id, seen = self.options, run_id or journal.run_id(), list[Reconciliation | None]()
         self._checks.clear()
+
+        def on_read(trip: Pass) -> Sequence[Change]:
+            if checks is not None and self.verifies and options.verify is True:
+                seen.append(implied(trip))
+            return ()
 
         def verify_file(file: Table, own: LoadOptions) -> None:
             self._checks.append(check := self._repair(file, own, run_id))
@@ -113,7 +121,10 @@ class PlanTable:
                 return KINDS[options.kind].prepare(source, own, is_dropped)
 
         how = (not self.verifies, prepare, verify_file if self.verifies else None)
-        return run_loads(KINDS[options.kind].planner, self.source, self.target, options, run_id, *how)
+        result = run_loads(KINDS[options.kind].planner, self.source, self.target, options, run_id, *how, on_read)
+        if checks is not None and seen and seen[-1]:
+            checks[self.name] = seen[-1]
+        return result
 
     def verify(self, run_id: str | None = None) -> Reconciliation | None:
         """Verify and repair the table as the plan says. None if the plan says not to.

@@ -68,7 +68,13 @@ class Batch:
         return self.rows.c[REASON].is_not(None) & ~self.rows.c[SUPERSEDED]
 
     @cached_property
+    def has_suspended(self) -> bool:
+        return self.workspace.any(self.rows, self.is_suspended)
+
+    @cached_property
     def has_unread_keys(self) -> bool:
+        if not self.has_suspended:
+            return False
         unread = self.is_suspended & self.rows.c[BAD_KEY] if self.key else self.is_suspended
         return self.workspace.any(self.rows, unread, ~self.rows.c.get(REJECTED, sa.false()))
 

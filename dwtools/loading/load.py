@@ -165,13 +165,14 @@ def run_loads(
     settles: bool = True,
     prepare: Prepare = as_given,
     verify: Verify | None = None,
+    on_read: OnRead = lambda _: (),
 ) -> LoadResult:
-    """One load, or one for each file of a drop folder. Only those are passed to `verify`."""
+    """One load, which `on_read` sees, or one for each file of a drop folder, which `verify` does."""
     check_split(source, options)
     is_table = isinstance(target, DatabaseTable) and isinstance(target.relation, TableName)
     if not isinstance(source, DropFolder) or not is_table:  # which the load refuses
         source, options = prepare(source, options, False)
-        return run_load(planner, source, target, options, run_id, settles)
+        return run_load(planner, source, target, options, run_id, settles, on_read)
     assert isinstance(target, DatabaseTable)
     reading, run_id = source.options, run_id or new_run_id()  # all its files are one try of a held row
 

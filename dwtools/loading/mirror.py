@@ -71,13 +71,15 @@ class Mirror:
         """A change to the rows that meet `where`, unless there are none."""
         workspace = self.batch.workspace
         count = workspace.count(rows, *where) if count is None else count
+        if not count:
+            return []
         values, key = [rows.c[c.name] for c in columns], tuple(c.name for c in self.batch.key or [ROW])
         if action == "delete":
             given = Rows(workspace, sa.select(*values).where(*where).distinct(), tuple(columns))
         else:
             stamp = cast(rows.c.get(STAMP, self.audit_key), INTEGER).label(AUDIT_KEY)
             given = Rows(workspace, sa.select(*values, stamp).where(*where), (*columns, AUDIT))
-        return [Change(action, self.target.name, given, key, count)] if count else []
+        return [Change(action, self.target.name, given, key, count)]
 
     def fill(self, wider: Batch) -> ChangeSet:
         """Of an empty table. `wider` is the batch with any columns that are worth working out only once."""
@@ -132,14 +134,20 @@ class Mirror:
             absent = absent.where(sa.exists().where(same(self.only.select.subquery(), stored, key)))
         gone = workspace.keep(absent if whole else absent.where(sa.false()))
         pending = others if replacing else touched
-        asked = self._change("delete", pending, key, pending.c[ACTION] == "delete")
+        does = pending.c[ACTION]
+        counts = dict(workspace.fetch(sa.select(does, func.count()).group_by(does)) if workspace.any(pending) else ())
+
+        def change(verb: Literal["insert", "update", "delete"], columns: Sequence[Column], fate: str) -> list[Change]:
+            return self._change(verb, pending, columns, does == fate, count=counts.get(fate, 0))
+
+        asked = change("delete", key, "delete")
         changes = [
             *(self._change("delete", gone, key) if self.deletes else []),
             *asked,
             *replacing,
-            *self._change("update", pending, batch.columns, pending.c[ACTION] == "update"),
-            *self._change("update", pending, key, pending.c[ACTION] == "retag"),
-            *self._change("insert", pending, batch.columns, pending.c[ACTION] == "insert"),
+            *change("update", batch.columns, "update"),
+            *change("update", key, "retag"),
+            *change("insert", batch.columns, "insert"),
         ]
         if replacing:
             touched = sa.union_all(

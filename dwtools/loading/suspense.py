@@ -197,7 +197,9 @@ class Suspense:
         is_readable = carried.c.unreadable.is_(None) | carried.c.changes.is_not(None)
         table = self.workspace.keep(select.where(fits, is_readable, carried.c.rejected_by.is_(None)))
         untyped = tuple(Column(name, types.UNKNOWN) for name in names)
-        return Staged(self.workspace, "the held rows", Raw(table, untyped)) if self.workspace.any(table) else None
+        if not self.workspace.any(table):
+            return None
+        return Staged(self.workspace.local, "the held rows", Raw(self.workspace.fetched(table), untyped))
 
     def written(self, staged: Staged, texts: dict[str, Expression]) -> sa.FromClause:
         """By NUMBER, some columns as their files spell them: the fresh rows' `texts`, and those of retried rows."""
@@ -227,7 +229,7 @@ class Suspense:
         `resent` says that the batch is a corrected copy of an earlier file, and settles rows without a key or date.
         """
         rows, raw = batch.rows, staged.raw.table
-        if self._carried is None and not self.workspace.any(rows, batch.is_suspended):
+        if self._carried is None and not batch.has_suspended:
             return None
         # The `stored` columns that the row did not carry are named too, so that a retry never empties them.
         read: dict[str, Expression] = dict.fromkeys(stored, sa.null())

@@ -30,6 +30,7 @@ class Turn:
     entry: LoadEntry
     locks: ExitStack | None  # None if the turn only reads
     held: tuple[HeldRow, ...] = ()
+    verified: dict[str, Any] | None = None  # if its load is a verification too, what that one's entry says
     _locked: set[str] = field(default_factory=set)
 
     def hold(self, what: Literal["members", "rows"], *tables: TableName | str) -> None:
@@ -55,6 +56,7 @@ def take_turn(
             'The target must be a database table, such as dw.connect("warehouse.duckdb").table("visits").'
         )
     entry, turn, past = LoadEntry(0, run_id, str(target.relation), source, "running", now(), load_mode=mode), None, {}
+    check = None
     try:
         with (
             target.database.session(write=writes) as session,
@@ -80,11 +82,19 @@ def take_turn(
                     if writes and journal.run_id():
                         past |= _screenings(turn)
                 raise
+            if writes and turn.verified and turn.entry.status == "loaded":
+                again = turn.verified | {
+                    "load_mode": VERIFY,
+                    "status": "verified",
+                    "started_at": now(),
+                    "ended_at": now(),
+                }
+                check = begin_load(ledger, replace(turn.entry, read_at=None, planned_at=None, **again))
             if writes:
                 log_loads(ledger, turn.entry.load_id)
             if writes and journal.run_id():
                 past |= _screenings(turn)
-            if writes and settles:
+            if writes and (settles or check):
                 settle_flag(ledger)
             entry = turn.entry
     except BaseException as error:
@@ -95,6 +105,8 @@ def take_turn(
         if writes:
             held = list(map(asdict, turn.held if turn else ()))
             journal.write("load", warehouse=target.database.label, entry=asdict(entry), held=held, **past)
+        if check:
+            journal.write("load", warehouse=target.database.label, entry=asdict(check), held=[])
 
 
 @contextmanager

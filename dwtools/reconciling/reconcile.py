@@ -138,6 +138,20 @@ def run_reconcile(
         )
 
 
+def implied(trip: Pass) -> Reconciliation | None:
+    """A plain load that compares every row and finds nothing to do is its own verification. This has it recorded so."""
+    options, capture, trip.turn.verified = trip.options, trip.capture, None
+    is_plain = options.function == "load" and not (capture.cursor or options.capture or options.split > 1)
+    if not (is_plain and capture.last and trip.intake.is_whole) or options.screens or options.codes:
+        return None
+    if trip.planned.changes or trip.suspense.held or trip.held is not None or any(trip.alterations):
+        return None
+    checked, unchecked = _coverage(trip, None)
+    trip.turn.verified = {"checked": checked, "unchecked": unchecked, "message": None}
+    found = _differences(trip, 0)[0]
+    return Reconciliation(trip.name, trip.planner.source.label, found, 0, 0, 0, (), checked, unchecked, ())
+
+
 def _as_last_loaded(turn: Turn, source: Table, options: LoadOptions, repair: bool) -> tuple[Table, LoadOptions]:
     """What the caller left open is as the table's own load had it. Just to look, one need not own the table."""
     usual: dict[str, Any] = {}
@@ -192,10 +206,14 @@ def _differences(trip: Pass, equal: int) -> tuple[Diff, sa.FromClause]:
         shown: Any = (value.label(pair.shown) for value, pair in zip(values, pairs, strict=True))
         return sa.select(*shown, cast(line, types.INTEGER).label(LINE))
 
-    new = workspace.keep(side(batch.good, batch.good.c[LINE]).where(batch.good.c[NUMBER].in_(planned.written)))
-    stored = [planned.replaced, planned.lacking if trip.capture.absent != "keep" and not trip.unsure else None]
-    before = [side(rows.subquery(), None) for rows in stored if rows is not None]
-    old = workspace.keep(sa.union_all(side(batch.good, None).where(sa.false()), *before))
+    nothing = side(batch.good, None).where(sa.false())
+    if planned.changes or planned.absent or planned.made or workspace.any(planned.touched):
+        new = workspace.keep(side(batch.good, batch.good.c[LINE]).where(batch.good.c[NUMBER].in_(planned.written)))
+        stored = [planned.replaced, planned.lacking if trip.capture.absent != "keep" and not trip.unsure else None]
+        before = [side(rows.subquery(), None) for rows in stored if rows is not None]
+        old = workspace.keep(sa.union_all(nothing, *before))
+    else:
+        old = new = workspace.keep(nothing)
     sides = Sides(old, new, tuple(pairs[: len(key)]), tuple(pairs[len(key) :]))
     labels = [trip.name, trip.intake.staged.label]
     matches = match(workspace, sides)

@@ -13,7 +13,6 @@ from dwtools.core.names import distinct
 from dwtools.core.progress import track
 from dwtools.core.types import INTEGER, TEXT, UNKNOWN, Column
 from dwtools.dialects import Rows, Session, TableName, Workspace, cast, workspace_for
-from dwtools.dialects.archiving import limit_memory
 from dwtools.governance.backup.manifest import SavedTable
 from dwtools.tables.conversion.rows import convert
 from dwtools.tables.conversion.text import matches
@@ -21,14 +20,14 @@ from dwtools.tables.staged import Staged
 
 Outcome = TypeVar("Outcome")
 
-_MEGABYTES = 256
+_LEAN = 256 * 10**6  # bytes
 
 
 @contextmanager
 def lean_workspace(session: Session) -> Iterator[Workspace]:
     with workspace_for(session) as workspace:
         if workspace is not session:
-            limit_memory(workspace, _MEGABYTES)
+            workspace.keep_within(_LEAN, threads=2)
         yield workspace
 
 
@@ -40,7 +39,7 @@ def with_room(workspace: Workspace, work: Callable[[], Outcome]) -> Outcome:
     except EngineError as error:
         if "out of memory" not in str(error).lower() or workspace.address.path:
             raise
-    limit_memory(workspace, None)
+    workspace.keep_within(None)
     with workspace.sweeping():
         return work()
 

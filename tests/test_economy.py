@@ -1,0 +1,70 @@
+"""What dwtools saves itself, in reads and in memory, changes no result."""
+
+import threading
+
+import duckdb
+import pytest
+from conftest import flag, frame
+
+import dwtools as dw
+from dwtools.core.types import INTEGER, Column
+from dwtools.dialects import TableName, memory, workspace_for
+from dwtools.tables import DatabaseTable
+
+
+def test_a_quiet_night_reads_a_table_once_and_still_finds_an_edit(new_db, main_db, monkeypatch):
+    ehr, reads, read = new_db("duckdb"), [], DatabaseTable.open
+    ehr.run("CREATE TABLE t (id INTEGER PRIMARY KEY, v TEXT)", "INSERT INTO t VALUES (1, 'a'), (2, 'b')")
+    monkeypatch.setenv("WH", main_db.spelled)
+    monkeypatch.setattr(DatabaseTable, "open", lambda *given, **how: (reads.append(1), read(*given, **how))[1])
+
+    def night():
+        reads.clear()
+        run = dw.start_run(dw.read_plan(warehouse="wh", tables={"t": {"from": f"{ehr.url.database}:t"}}))
+        run.load()
+        assert (str(run.finish()), flag(main_db)) == ("t loaded and verified", "1")
+        check = run.checks["t"]
+        assert (check.found.unchanged, check.checked, check.found.rows.count()) == (2, "every row and column", 0)
+        return len(reads)
+
+    (params := ehr.dw.address.path.parent / "params").mkdir()
+    (params / "connections.yml").write_text("wh: ${WH}")
+    assert (night(), night()) == (2, 1)
+    main_db.run("UPDATE t SET v = 'edited' WHERE id = 1")
+    assert (night(), main_db.read("t")) == (2, [(1, "a"), (2, "b")])
+    assert main_db.value("SELECT count(*) FROM dw_loads WHERE status = 'verified'") == 3
+    assert dw.trail(main_db.dw).ok
+
+
+def test_a_session_sees_a_table_that_another_thread_has_made(duck):
+    def make():
+        with duck.dw.session(write=True) as other, other.transaction():
+            other.create(TableName("later"), [Column("id", INTEGER)])
+            assert session.tables(None) == []
+
+    with duck.dw.session(write=True) as session:
+        assert session.tables(None) == []
+        (thread := threading.Thread(target=make)).start()
+        thread.join()
+        assert session.tables(None) == ["later"]
+
+
+def test_open_databases_share_the_memory(monkeypatch):
+    def limit(workspace):
+        return workspace._run("SELECT parse_formatted_bytes(current_setting('memory_limit'))").fetchall()[0][0]
+
+    monkeypatch.setenv("DWTOOLS_MEMORY", "2GB")
+    monkeypatch.setattr(memory, "_open", type(memory._open)())
+    with workspace_for() as first:
+        alone = limit(first)
+        with workspace_for() as second:
+            assert limit(second) + limit(first) == pytest.approx(alone, rel=0.1)
+        assert 10**9 <= limit(first) == alone < 1.5 * 10**9
+
+
+@pytest.mark.parametrize("size", ["lots", "100MB", "2"])
+def test_a_memory_size_that_cannot_serve_is_refused(monkeypatch, duck, size):
+    monkeypatch.setenv("DWTOOLS_MEMORY", size)
+    with pytest.raises(dw.ConfigError, match=r"DWTOOLS_MEMORY.*at least 1GB"):
+        dw.load(frame((1, "a")), duck.table("t"), key="id")
+    duckdb.connect(duck.url.database, read_only=True).close()  # the file was let go
