@@ -316,9 +316,8 @@ class TestSchema:
 
     def test_the_narrow_columns_of_a_made_table_widen_when_needed(self, db):
         seconds = {"mariadb": "DATETIME", "sqlite": "TIMESTAMP"}.get(db.engine, "TIMESTAMP(0)")
-        db.run(
-            f"CREATE TABLE t (id SMALLINT, s VARCHAR(3), c CHAR(3), m NUMERIC(5,2), seen {seconds}, need INT NOT NULL)",
-        )
+        m = "NUMERIC(5,3)" if db.engine == "trino" else "NUMERIC(5,2)"  # Iceberg cannot alter a scale
+        db.run(f"CREATE TABLE t (id SMALLINT, s VARCHAR(3), c CHAR(3), m {m}, seen {seconds}, need INT NOT NULL)")
         row = (2**40, "longer", "a ", Decimal("12345678901234567.891"), pd.Timestamp("2024-01-01 10:00:00.000001"), 1)
         result = dw.load(frame(row, (2, *row[1:-1], None), names="id s c m seen need"), db.table("t"), key="id")
         assert counts(result) == {"inserted": 1, "suspended": 1}
@@ -350,7 +349,8 @@ ODD_NAMES = [
 
 
 def test_odd_names_work_as_keys_and_attributes(db):
-    t = db.table("odd; 'table' %", schema="")
+    # The test cluster's file metastore cannot list a name with a quote or a percent sign.
+    t = db.table("odd; table" if db.engine == "trino" else "odd; 'table' %", schema="")
     for value in (1, 2):
         rows = pa.table({name: [value if i > 3 else 0] for i, name in enumerate(ODD_NAMES)})
         result = dw.load(rows, t, key=ODD_NAMES[:4], cursor="%s")

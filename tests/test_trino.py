@@ -257,8 +257,8 @@ def test_the_ledger_catches_up_once_although_its_mending_dies_too(lake, dying):
     assert (lake.read("t"), statuses(lake), len(leftovers(lake))) == (rows, ["running"], 2)
     assert not set(leftovers(lake)) & set(lake.dw.tables())
     lake.run("ALTER TABLE t EXECUTE optimize")
-    for table in ("dw_loads", "dw_intent"):
-        with dying(lambda sql, table=table: table in sql.split()[2]):
+    for verb in ("UPDATE", "DROP"):  # of the load's entry, and of the intent
+        with dying(lambda sql, verb=verb: sql.startswith(verb)):
             dw.load(frame((1, 1)), lake.table("other"))
     dw.load(frame((1, 1)), lake.table("other"))
     assert (statuses(lake), leftovers(lake), lake.read("t")) == (["loaded"] * 2, [], rows)
