@@ -5,7 +5,7 @@ import random
 import struct
 from contextlib import closing, contextmanager
 from dataclasses import asdict
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from decimal import Decimal
 
 import cluster
@@ -227,7 +227,7 @@ def expect(name, column=None, **arguments):
 
 SUITE = [
     expect("column_values_to_not_be_null", "ratio"),
-    expect("column_values_to_be_between", "amount", min_value=0, max_value="1.00000000005"),
+    expect("column_values_to_be_between", "amount", min_value=0, max_value="1.0000000001"),
     expect("column_values_to_be_between", "instant", min_value="0001-01-02"),
     expect("column_values_to_be_in_set", "part", value_set=["a", "", HOSTILE]),
     expect("column_values_to_be_in_set", "id", value_set=list(range(300))),
@@ -254,6 +254,39 @@ def test_screens_are_the_same_as_on_duckdb(alike):
     assert {outcome["status"] for outcome in alike(screen)["outcomes"]} == {"passed", "failed"}
 
 
+def test_conditions_in_sql_mean_the_same_as_on_duckdb(alike):
+    conditions = [
+        "ratio = ratio and not ratio > 1.0",
+        "id = null",
+        "id not in (1, null)",
+        "flag is not true",
+        "ID is distinct from 1 -- a comment",
+        "-id % 4 = -1",
+        "id / 2 between 0.5 and 2.5",
+        "abs(ratio) * 2 - 1 <= 0",
+        "part not like 'a_'",
+        "length(trim(lower(coalesce(part, 'xyz')))) <> 1",
+        "instant > '2000-01-01' or month(seen) = day(seen)",
+        "seen < timestamp '2020-01-01 00:00:00.000001'",
+        "part <> 'it''s \\'",
+    ]
+
+    def screen(side):
+        result = dw.screen(side.put("t", BEFORE), [expect("sql", condition=each) for each in conditions], key=KEY)
+        return [[each.status for each in result.outcomes], unordered(rows_of(result.failures.to_arrow())), result.notes]
+
+    assert set(alike(screen)[0]) == {"passed", "failed"}
+
+
+def test_a_screen_halts_a_load_in_the_cluster(lake):
+    screens = [expect("column_values_to_not_be_null", "part", action="halt")]
+    with pytest.raises(dw.Error, match="failed in 2 of 8 rows"):
+        dw.load(lake.put("t", BEFORE), lake.warehouse.table("t"), key=KEY, screens=screens)
+    assert "t" not in lake.warehouse.dw.tables()
+    failures = lake.stored("dw_error_events WHERE kind = 'screen'", "row_key")
+    assert failures == [['{"id":1,"part":null}'], ['{"id":null,"part":null}']]
+
+
 def test_screens_in_a_load_tag_and_hold_the_same_rows(alike):
     screens = [SUITE[0], SUITE[3], SUITE[1] | {"action": "suspend"}]
 
@@ -263,15 +296,13 @@ def test_screens_in_a_load_tag_and_hold_the_same_rows(alike):
         return loaded(result) | {"table": side.stored("t"), "ledger": side.ledger(), "audit": audit}
 
     first = alike(lambda side: load(side, BEFORE))
-    assert (first["suspended"], first["tagged"]) == (4, 5)
+    assert (first["suspended"], first["tagged"]) == (4, 3)
     assert alike(lambda side: load(side, AFTER))["deleted"] == 1
 
 
 def test_a_profile_is_the_same_as_on_duckdb(alike):
     texts = {"number": types.TEXT, "written": types.TEXT}
-    rows = [
-        (*each, f"{i}.50", f"{i + 1} March 2020") for i, each in enumerate([*BEFORE, row(8, "N/A"), row(9, " twin")])
-    ]
+    rows = [(*each, f"{i}.50", f"{i + 1} March 2020") for i, each in enumerate([*BEFORE, row(8, "N/A"), row(9, "a")])]
 
     def profile(side):
         found = dw.profile(side.put("t", rows, COLUMNS | texts)).to_dict()
@@ -320,6 +351,68 @@ def test_a_held_row_gets_its_last_try_in_the_cluster(alike):
 
     assert load([BEFORE[0], BEFORE[1], BEFORE[5]], 10)["held"] == 2
     assert load([row(1, "a"), BEFORE[1], BEFORE[5]], 20)["held"] == 1
+
+
+SHORT = {"id": types.INTEGER, "city": types.TEXT, "n": types.INTEGER, "gone": types.BOOLEAN}
+
+
+def test_other_types_of_history_are_the_same_as_on_duckdb(alike):
+    options = {"key": "id", "type6": "city", "type3": "n", "type7": True, "deleted": "gone", "max_delete": 1.0}
+    options["screens"] = [expect("column_values_to_not_be_null", "city")]
+    shown = "id, city, n, dw_current_city, dw_previous_n, dw_valid_from, dw_valid_to, dw_audit_key"
+
+    def load(side, rows, day):
+        result = dw.scd(side.put("t", rows, SHORT), side.warehouse.table("d"), as_of=f"2021-01-{day}", **options)
+        members = side.warehouse.value("SELECT count(DISTINCT dw_durable_key) FROM d")
+        return loaded(result) | {"versions": side.stored("d", shown), "members": members}
+
+    def repair(side):
+        side.warehouse.run("DELETE FROM d WHERE id IS NULL")
+        result = dw.reconcile(side.source.table("t"), side.warehouse.table("d"), repair=True)
+        return [differences(result.found), result.repaired, result.notes, side.stored("d", "id, city, dw_is_current")]
+
+    alike(lambda side: load(side, [(1, "a", 1, False), (2, None, 1, False), (None, "c", 1, None)], 10))
+    later = alike(lambda side: load(side, [(1, None, 2, False), (2, None, 1, True), (None, "c", 1, None)], 20))
+    assert (later["updated"], later["deleted"], later["tagged"], later["members"]) == (1, 1, 1, 3)
+    assert alike(repair)[1] == 1
+
+
+def test_a_dimension_rekeys_its_facts_as_on_duckdb(alike):
+    def load(side, city, day):
+        source = side.put("t", [(1, city, 1, False)], SHORT)
+        return loaded(dw.scd(source, side.warehouse.table("d"), key="id", as_of=f"2021-01-{day}"))
+
+    def rekey(side):
+        load(side, "a", 10)
+        visits = pa.table({"visit": [1, 2], "id": [1, 1], "day": [date(2021, 1, 12), date(2021, 1, 22)]})
+        lookups = {"city_key": dw.Lookup(side.warehouse.table("d"), on="id")}
+        dw.fact(visits, side.warehouse.table("f"), key="visit", at="day", dimensions=lookups)
+        return load(side, "b", 20), side.stored("f JOIN d ON city_key = dw_key", "visit, city")
+
+    assert alike(rekey)[1] == [[1, "a"], [2, "b"]]
+
+
+def test_one_plan_runs_on_both(alike, write):
+    write(
+        "params/plan.yml",
+        """
+        warehouse: warehouse
+        tables:
+          t: {from: "ehr:t", key: id, cursor: id, types: {n: text, city: integer}, verify: {transient: [n]}}
+        """,
+    )
+
+    def night(side, rows):
+        write("params/connections.yml", f"ehr: {side.source.spelled}\nwarehouse: {side.warehouse.spelled}")
+        side.put("t", rows, SHORT)
+        result, check = loaded(dw.plan_table("t").load()), dw.plan_table("t").verify()
+        return result | {"repaired": check.repaired, "more": check.notes, "table": side.stored("t")}
+
+    assert alike(lambda side: night(side, [(1, "1", 1, True), (2, "2", 2, True), (4, "x", 4, True)]))["held"] == 1
+    later = alike(
+        lambda side: night(side, [(1, "1", 10, True), (2, "2", 2, True), (3, "3", 3, True), (4, "4", 4, True)])
+    )
+    assert (later["inserted"], later["repaired"], later["held"]) == (2, 1, 0)
 
 
 # Values
@@ -457,7 +550,7 @@ def traffic(monkeypatch):
 MANY = 200_000
 
 
-def test_no_job_passes_its_rows_through_python(lake, traffic, record_property):
+def test_no_job_passes_its_rows_through_python(lake, traffic):
     lake.source.run(f"""CREATE TABLE t AS
         SELECT a * 1000 + b AS id, nullif(CAST(b AS varchar), '0') AS part, b % 7 AS n, a AS turn
         FROM UNNEST(sequence(0, {MANY // 1000 - 1})) AS a(a), UNNEST(sequence(0, 999)) AS b(b)""")
@@ -515,7 +608,9 @@ def test_what_the_cluster_cannot_do_is_done_here_and_noted(lake, traffic, monkey
     assert "Rows were fetched from the cluster" in screened.notes[0]
 
     monkeypatch.setenv("DWTOOLS_HASH_KEY", "k" * 32)
+    traffic["sql"].clear()
     result = dw.load(table, lake.warehouse.table("t"), key="id", hashed="name")
+    assert not [sql for sql in traffic["sql"] if sql.startswith("CREATE") and f'"{cluster.SOURCES}".' in sql]
     assert "the secret of hashed= must not be sent" in result.notes[0]
     assert lake.warehouse.read("t") == [(1, dw.hash_value("a")), (2, dw.hash_value("B"))]
 

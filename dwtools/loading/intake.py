@@ -75,8 +75,6 @@ def _take_in(planner: Planner, target: Target, position: Position | None, suspen
     suspense.review(corrections)
     capture, protection, staged, events = _read(planner, target, position, suspense)
     remembered = shown = Habits(capture.last.date_order, capture.last.decimal) if capture.last else Habits()
-    if protection.secret and workspace.is_remote:
-        raise NotPortableError("the secret of hashed= must not be sent to it")
     if protection.secret:
         staged, shown = hash_columns(staged, protection.hashed, capture.declared, remembered, protection.secret)
         texts = {name: types.TEXT for name in protection.hashed if name in staged.names}
@@ -196,6 +194,8 @@ def _read(
         capture = settle(source, reading, target, position, suspense.points, options, planner.intent, verification, now)
         capture = planner.settle(capture, target)
         protection = protect(planner, target, capture, reading, suspense.columns)
+        if protection.secret and workspace.is_remote:  # before any clear value is copied to the warehouse
+            raise NotPortableError("the secret of hashed= must not be sent to it")
         if not isinstance(source, Feed) or not reads_events(source, verification):
             cursor = next((c for c in reading.columns if capture.names.get(c.name, "") == capture.cursor), None)
             keys = verification.keys if verification and not set(protection.hashed) & set(capture.key) else None
@@ -219,9 +219,9 @@ def _with(workspace: Workspace, fresh: Typed, retried: Staged, capture: Capture)
     again = convert(retried, declared=capture.declared, stored=stored, key=capture.key)
     selects = [
         sa.select(
-            *(cast(typed.rows.c[c.name], c.type).label(c.name) for c in again.columns),
-            *(typed.rows.c[name] for name in (NUMBER, LINE, REASON, BAD_KEY, UNSPLIT, ZEROED)),
+            *(cast(rows.c[c.name], c.type).label(c.name) for c in again.columns),
+            *(rows.c[name] for name in (NUMBER, LINE, REASON, BAD_KEY, UNSPLIT, ZEROED)),
         )
-        for typed in (fresh, again)
+        for rows in (fresh.rows, workspace.sent(again.rows))
     ]
     return replace(fresh, rows=workspace.view(sa.union_all(*selects)), columns=again.columns, misfits={})

@@ -11,6 +11,7 @@ from dwtools.dialects.trino.terms import Sort, Term, common, let, spelled
 # Where only a value shows that the engines might differ, the statement fails, and the job is planned locally.
 GIVE_UP = "fail('dwtools cannot read a value here exactly')"
 
+_ENDS = {"-infinity": "0000", "infinity": "10000"}  # years beyond those of any value
 _DAY = r"(?!0000)[0-9]{4}-[0-9]{2}-[0-9]{2}"
 _CLOCK = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]{1,6})?"
 _MOMENT = rf"{_DAY}([ T]{_CLOCK}(Z|\+00(:00)?)?)?"
@@ -18,9 +19,8 @@ _ANY_NUMBER = r"(?i)\s*[-+]?([0-9_]*\.?[0-9_]*(e[-+]?[0-9_.]*)?|0[xb]\w*|nan.*|i
 _ANY_TIME = r"(?is).*([0-9]|epoch|inf).*"
 # The spellings that both engines read alike, and those that either might read at all.
 _READ = {
-    Kind.INTEGER: ("-?[0-9]+", _ANY_NUMBER),
-    Kind.DECIMAL: (r"-?[0-9]+(\.[0-9]+)?", _ANY_NUMBER),
-    Kind.FLOAT: (r"-?[0-9]{1,20}(\.[0-9]+)?(e[-+]?[0-9]{1,3})?|nan|-?inf", _ANY_NUMBER),
+    **dict.fromkeys((Kind.INTEGER, Kind.DECIMAL), (r"-?[0-9]+(\.[0-9]+)?", _ANY_NUMBER)),
+    Kind.FLOAT: (r"-?[0-9]+(\.[0-9]+)?(e[-+]?[0-9]{1,3})?|nan|-?inf", _ANY_NUMBER),
     Kind.BOOLEAN: ("true|false", "(?s).*"),
     Kind.TIME: (_CLOCK, _ANY_TIME),
     **dict.fromkeys(DATES, (_MOMENT, _ANY_TIME)),
@@ -39,6 +39,8 @@ def cast(term: Term, to: Sort, tries: bool = False) -> Term:
         return term
     if term.type == types.UNKNOWN:
         return Term(f"CAST(NULL AS {spelled(to)})", to)
+    if to == types.TIMESTAMP and term.constant in _ENDS:
+        return Term(f"TIMESTAMP '{_ENDS[term.constant]}-01-01 00:00:00.000000'", to)
     if isinstance(term.type, Type) and isinstance(to, Type):
         if to == types.TEXT:
             return Term(_text(term.sql, term.type), to)
@@ -58,6 +60,8 @@ def cast(term: Term, to: Sort, tries: bool = False) -> Term:
 def _read(text: str, to: Type, tries: bool) -> str:
     plain, possible = (rf"regexp_like({text}, '\A(?:{pattern})\z')" for pattern in _READ[to.kind])
     value = f"TRY_CAST({text} AS {spelled(to)})"
+    if to == types.INTEGER:
+        value = f"TRY_CAST(TRY_CAST({text} AS decimal(38, 0)) AS bigint)"
     if to.kind in DATES:
         bare = rf"regexp_replace(replace({text}, 'T', ' '), '(Z|\+00(:00)?)\z')"
         value = f"CAST(TRY_CAST({bare} AS timestamp(6)) AS {spelled(to)})"

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy.sql.elements import _textual_label_reference
 from sqlalchemy.sql.selectable import FromGrouping, SelectStatementGrouping
 
 from dwtools.core import types
@@ -134,6 +135,10 @@ class _Select(Expressions):
         is_plain = is_plain and not (self.is_aggregate or self._lists or select._distinct)
         return Compiled(sql, tuple(v.type for v in values), 0 if is_empty else self._froms[0][1] if is_plain else None)
 
+    def term(self, element: Any) -> Term:
+        is_name = isinstance(element, _textual_label_reference)
+        return super().term(self.select.selected_columns[element.element] if is_name else element)
+
     def _source(self) -> str:
         sql = " CROSS JOIN ".join(sql for sql, _ in self._froms) or "(VALUES 0)"
         if lists := self._lists:
@@ -207,6 +212,8 @@ class _Select(Expressions):
         """One that is tied to this query only by equalities becomes a join to its distinct keys."""
         while not isinstance(select, sa.Select):
             select = select.element
+        if select._group_by_clauses or select._having_criteria or select._limit is not None:
+            raise NotPortableError("it has no exact form of EXISTS over groups")
         inner = _Select(self.compiler, select, self)
         if any(count == 0 for _, count in inner._froms):
             return constant(False)

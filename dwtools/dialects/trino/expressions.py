@@ -19,7 +19,7 @@ from dwtools.dialects.session import NotPortableError
 from dwtools.dialects.sql import Declared
 from dwtools.dialects.trino.casts import cast, mixed
 from dwtools.dialects.trino.floats import every_digit
-from dwtools.dialects.trino.functions import AGGREGATES, aggregate, call
+from dwtools.dialects.trino.functions import AGGREGATES, aggregate, call, number
 from dwtools.dialects.trino.terms import NULL, Term, common, constant, let, spelled
 from dwtools.dialects.trino.types import literal
 
@@ -98,8 +98,7 @@ def _arithmetic(left: Term, sign: str, right: Term) -> Term:
     if sign == "/":
         return Term(f"({cast(left, FLOAT)} / {cast(right, FLOAT)})", FLOAT)
     if type.kind is not Kind.DECIMAL:
-        second = f"nullif({right}, 0)" if sign == "%" else cast(right, type)
-        return Term(f"({cast(left, type)} {sign} {second})", type)
+        return Term(f"({cast(left, type)} {sign} {cast(right, type)})", type)
     scale = sum(getattr(term.type, "scale", 0) for term in (left, right)) if sign == "*" else type.scale
     wide = types.decimal(types.MAX_DIGITS, scale)
     return Term(f"CAST({left} {sign} {right} AS {spelled(wide)})", wide)
@@ -234,9 +233,10 @@ class Expressions(ABC):
         if element.operator is operators.is_true:
             return term
         if element.operator in (operators.inv, operators.is_false):
-            return constant(not term.constant) if isinstance(term.constant, bool) else Term(f"(NOT {term})", BOOLEAN)
+            is_known = isinstance(term.constant, bool)
+            return constant(not term.constant) if is_known else Term(f"(NOT {cast(term, BOOLEAN)})", BOOLEAN)
         if element.operator is operators.neg:
-            return Term(f"(-{term})", term.type)
+            return Term(f"(-{number(term)})", term.type)
         raise NotPortableError("it has no exact form of an operator")
 
     def _binary(self, element: Any, sign: str) -> Term:
@@ -250,9 +250,9 @@ class Expressions(ABC):
         if sign == "IS":
             a, b = mixed([left, right])
             return Term(f"({left} IS NULL)" if right is NULL else f"({a} IS NOT DISTINCT FROM {b})", BOOLEAN)
-        if sign == "LIKE":
+        if sign == "LIKE" and {left.type, right.type} == {TEXT}:
             escape = element.modifiers.get("escape")
-            return Term(f"({cast(left, TEXT)} LIKE {right}{f' ESCAPE {literal(escape)}' if escape else ''})", BOOLEAN)
+            return Term(f"({left} LIKE {right}{f' ESCAPE {literal(escape)}' if escape else ''})", BOOLEAN)
         return self._chain(sign, [left, right])
 
     def _chain(self, sign: str, terms: list[Term]) -> Term:

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 
 from dwtools.core import types
-from dwtools.core.types import BINARY, BOOLEAN, DATE, FLOAT, INTEGER, TEXT, TIMESTAMP, Kind
+from dwtools.core.types import BINARY, BOOLEAN, DATE, FLOAT, INTEGER, NUMBERS, TEXT, TIMESTAMP, Kind
 from dwtools.dialects.session import NotPortableError
-from dwtools.dialects.trino.casts import cast, mixed
+from dwtools.dialects.trino.casts import GIVE_UP, cast, mixed
 from dwtools.dialects.trino.documents import DOCUMENTS, array
 from dwtools.dialects.trino.patterns import translated
 from dwtools.dialects.trino.terms import HUGE, MAP, TEXTS, Nested, Sort, Term, let, spelled
@@ -38,6 +38,8 @@ _TEMPLATES: dict[tuple[str, int], tuple[Sequence[Sort], str, Sort]] = {
             ("sha1", [TEXT], "lower(to_hex(sha1(to_utf8({0}))))", TEXT),
             # Another hash than the embedded workspace's: it serves only to pick a sample.
             ("hash", [TEXT], "bitwise_right_shift(from_big_endian_64(xxhash64(to_utf8({0}))), 1)", INTEGER),
+            # Java has only a float's first digits. The algorithms ask for more only where those were not enough.
+            ("printf", [TEXT, FLOAT], f"CAST(IF({{1}} IS NOT NULL, {GIVE_UP}) AS varchar)", TEXT),
             ("isnan", [FLOAT], "is_nan({0})", BOOLEAN),
             ("isinf", [FLOAT], "is_infinite({0})", BOOLEAN),
             ("isfinite", [FLOAT], "is_finite({0})", BOOLEAN),
@@ -66,6 +68,12 @@ def call(name: str, arguments: Sequence[Term]) -> Term:
 
 def _suits(given: Sort, wanted: Sort) -> bool:
     return given in (wanted, types.UNKNOWN) or (given, wanted) == (types.REAL, FLOAT)
+
+
+def number(term: Term) -> Term:
+    if term.type.kind not in NUMBERS:
+        raise NotPortableError(f"{spelled(term.type)} is no number")
+    return term
 
 
 def _positive(term: Term) -> int:
@@ -142,7 +150,7 @@ _FUNCTIONS: dict[str, Callable[..., Term]] = {
     "concat_ws": _concat_ws,
     "least": lambda *terms: _extreme("array_min", terms),
     "greatest": lambda *terms: _extreme("array_max", terms),
-    "abs": lambda term: Term(f"abs({term})", term.type),
+    "abs": lambda term: Term(f"abs({number(term)})", term.type),
     "try": lambda term: Term(f"try({term})", term.type),
     "cast_to_type": lambda term, like: term if like.type == types.UNKNOWN else cast(term, like.type, tries=True),
     "substr": lambda text, start, size: Term(f"substr({text}, {_positive(start)}, {_positive(size)})", TEXT),

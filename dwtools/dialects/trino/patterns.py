@@ -10,7 +10,7 @@ _FOLDED = {"k": "\u212a", "s": "\u017f"}  # the Kelvin sign, and the long s
 _ESCAPE = r"\\p\{[LMNPSZ][a-z]?\}|\\p[LMNPSZ]|\\x[0-9a-fA-F]{2}|\\x\{[0-9a-fA-F]{1,4}\}|\\."
 _MEMBER = re.compile(rf"({_ESCAPE}|.)(?:-({_ESCAPE}|.))?", re.DOTALL)
 _REPEAT = re.compile(r"(?:[*+?]|\{\d{1,3}(?:,\d{0,3})?\})\??")
-_TOKEN = re.compile(rf"\[\^?\]?(?:\\.|[^\]\\])*\]|{_ESCAPE}|\(\?:|{_REPEAT.pattern}|.", re.DOTALL)
+_TOKEN = re.compile(rf"\[\^?\]?(?:\\.|[^\]\\])*\]|{_ESCAPE}|\(\?:|\(\?i\)|{_REPEAT.pattern}|.", re.DOTALL)
 _PLAIN = {"^": r"\A", "$": r"\z", ".": r"[^\n]"} | {same: same for same in (r"\A", r"\z", "(", "(?:", ")", "|")}
 
 
@@ -19,6 +19,9 @@ def translated(pattern: str, whole: bool = False) -> str:
     ignores_case = pattern.startswith("(?i)")
     parts, may_repeat = [], False
     for token in _TOKEN.findall(pattern.removeprefix("(?i)")):
+        if token == "(?i)":  # it may be said again
+            _require(ignores_case and not may_repeat)
+            continue
         if is_repeat := bool(_REPEAT.fullmatch(token)):
             _require(may_repeat)
             parts.append(token)

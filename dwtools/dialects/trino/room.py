@@ -15,7 +15,7 @@ from dwtools.dialects.trino.reading import TrinoReader
 from dwtools.dialects.trino.scratch import Scratch
 
 _REASONS = {
-    "GENERIC_USER_ERROR|INVALID_CAST_ARGUMENT|INVALID_FUNCTION_ARGUMENT|NUMERIC_VALUE_OUT_OF_RANGE": (
+    "GENERIC_USER_ERROR|INVALID_(CAST|FUNCTION)_ARGUMENT|NUMERIC_VALUE_OUT_OF_RANGE|DIVISION_BY_ZERO": (
         "it cannot treat some value exactly"
     ),
     "QUERY_TEXT_TOO_LARGE|QUERY_HAS_TOO_MANY_STAGES|COMPILER_ERROR|TOO_MANY_ARGUMENTS": "a statement is too big for it",

@@ -19,14 +19,14 @@ from dwtools.dialects.trino.terms import spelled
 def pinned(session: TrinoReader, table: TableName) -> str | None:
     """An Iceberg table as it is now, however late it is read. None for any other.
 
-    A snapshot keeps the columns that it was written with, so its statistics must show them to be today's.
+    A snapshot keeps the columns that it was written with, so its plan, which names their ids, must be the table's.
     """
     name, refs = session.qualified(table), session.qualified(TableName(f"{table.name}$refs", table.schema))
     try:
         for (snapshot,) in session.run(f"SELECT snapshot_id FROM {refs} WHERE name = 'main'"):
             version = f"{name} FOR VERSION AS OF {int(snapshot)}"
-            now, then = (session.run(f"SHOW STATS FOR (SELECT * FROM {each})") for each in (name, version))
-            return version if repr(now) == repr(then) else None
+            now, then = (session.run(f"EXPLAIN SELECT * FROM {each}") for each in (name, version))
+            return version if now == then else None
     except TransientError:
         raise
     except EngineError:

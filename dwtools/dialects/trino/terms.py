@@ -6,7 +6,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from functools import reduce
 from typing import Any
@@ -79,9 +79,11 @@ def arrow_type(type: Sort) -> pa.DataType:
 
 
 def sort_of(type: pa.DataType) -> Type:
-    """Of a column that is sent to the cluster. Binary values are not, since one may be a secret."""
-    for sort in (types.BOOLEAN, types.INTEGER, types.TEXT, types.TIMESTAMP):
-        if _ARROW[sort] == (pa.string() if type == pa.large_string() else type):
+    """Of a column that is sent to the cluster."""
+    if pa.types.is_decimal(type):
+        return types.decimal(type.precision, type.scale)
+    for sort, own in _ARROW.items():
+        if own == {pa.large_string(): pa.string(), pa.int32(): pa.int64()}.get(type, type):
             return sort
     raise NotPortableError(f"values of {type} cannot be sent to it")
 
@@ -104,6 +106,8 @@ def constant(value: Any) -> Term:
             return Term(literal(value.astimezone(UTC).replace(tzinfo=None)), types.TIMESTAMPTZ, value)
         case date():
             return Term(literal(value), types.TIMESTAMP if isinstance(value, datetime) else types.DATE, value)
+        case time() | bytes():
+            return Term(literal(value), types.TIME if isinstance(value, time) else types.BINARY, value)
         case str():
             return Term(f"VARCHAR {literal(value)}", types.TEXT, value)
     raise NotPortableError(f"it has no literal for this {value.__class__.__name__}")

@@ -134,7 +134,7 @@ class ClusterWorkspace(Workspace):
         batches: Iterable[pa.RecordBatch],
         parts: Callable[[sa.FromClause], Sequence[Expression]] | None = None,
     ) -> sa.TableClause:
-        """A few rows of the ledger's, sent within the SQL."""
+        """A few rows, such as the ledger's, sent within the SQL."""
         if parts is not None:
             raise NotPortableError("some rows are not in it")
         sorts, names = (*map(sort_of, schema.types), types.INTEGER), (*schema.names, "rowid")
@@ -150,6 +150,9 @@ class ClusterWorkspace(Workspace):
                 first = f"SELECT * FROM {name}"
             self._received[known] = self._name(Compiled(first, sorts, len(rows), names=names))
         return sa.table(self._received[known].name, *map(sa.column, names))
+
+    def sent(self, rows: sa.FromClause) -> sa.FromClause:
+        return self.receive(self.local.schema(sa.select(rows)), self.local.batches(sa.select(rows)))
 
     # Rows out
 
@@ -196,6 +199,9 @@ class ClusterWorkspace(Workspace):
 
     def _known_count(self, rows: sa.FromClause, where: Sequence[Expression]) -> int | None:
         return self._compile(sa.select(sa.true()).select_from(rows).where(*where)).count
+
+    def is_known_empty(self, rows: sa.FromClause) -> bool:
+        return self._known_count(rows, ()) == 0
 
     def count(self, rows: sa.FromClause, *where: Expression) -> int:
         return super().count(rows, *where) if (known := self._known_count(rows, where)) is None else known
