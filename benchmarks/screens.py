@@ -10,6 +10,7 @@ from benchmarks.harness import KEY, orders, ready, report, side_by_side
 
 VALUES = "expect_column_values_to_"
 PRIORITIES = ["1-URGENT", "2-HIGH", "3-MEDIUM", "4-NOT SPECIFIED", "5-LOW"]
+CLERK = r"^Clerk#\d{6}(\d\d[1-9]|\d[1-9]0|[1-9]00)$"  # one in a thousand fails, at any scale
 # Each expectation, its arguments, and the SQL that finds its failing rows.
 SUITE = [
     (f"{VALUES}not_be_null", {"column": KEY}, f"{KEY} IS NULL"),
@@ -37,8 +38,8 @@ SUITE = [
     ),
     (
         f"{VALUES}match_regex",
-        {"column": "o_clerk", "regex": r"^Clerk#000000\d{3}$"},
-        r"NOT regexp_matches(o_clerk, '^Clerk#000000\d{3}$')",
+        {"column": "o_clerk", "regex": CLERK},
+        f"NOT regexp_matches(o_clerk, '{CLERK}')",
     ),
     (
         "expect_column_value_lengths_to_be_between",

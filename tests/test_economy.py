@@ -4,12 +4,12 @@ import threading
 
 import duckdb
 import pytest
-from conftest import flag, frame
+from conftest import counts, flag, frame, in_order, rows_of
 
 import dwtools as dw
 from dwtools.core.types import INTEGER, Column
 from dwtools.dialects import TableName, memory, workspace_for
-from dwtools.tables import DatabaseTable
+from dwtools.tables import DatabaseTable, slicing
 
 
 def test_a_quiet_night_reads_a_table_once_and_still_finds_an_edit(new_db, main_db, monkeypatch):
@@ -68,3 +68,19 @@ def test_a_memory_size_that_cannot_serve_is_refused(monkeypatch, duck, size):
     with pytest.raises(dw.ConfigError, match=r"DWTOOLS_MEMORY.*at least 1GB"):
         dw.load(frame((1, "a")), duck.table("t"), key="id")
     duckdb.connect(duck.url.database, read_only=True).close()  # the file was let go
+
+
+def test_slices_miss_no_key(duck, monkeypatch):
+    made, real = [], slicing.pairwise
+    monkeypatch.setattr(slicing, "_ROWS", 10)
+    monkeypatch.setattr(slicing, "pairwise", lambda edges: made.append(edges) or real(edges))
+    old = frame(*((id, "a") for id in range(-3, 40)), (None, "a"))
+    new = frame(*((id, "ab"[id % 2]) for id in range(44)), (None, "b"))
+    for before, after, expected in ((old, new, (4, 3, 21)), (new, old, (3, 4, 21))):
+        found = dw.diff(before, after, key="id")
+        assert (found.added, found.removed, found.changed, found.rows.count()) == (*expected, 28)
+    dw.load(old, duck.table("t"), key="id")
+    duck.run("INSERT INTO t (id, v) VALUES (2, 'a')")
+    result = dw.load(new, duck.table("t"), key="id", missing="delete")
+    assert counts(result) == {"inserted": 4, "updated": 22, "unchanged": 19, "deleted": 4}
+    assert (duck.read("t"), len(made)) == (in_order(rows_of(new)), 3)

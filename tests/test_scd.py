@@ -390,7 +390,7 @@ def test_a_timeline_shows_what_changed_and_when(db, tmp_path):
 
 
 def test_a_big_snapshot_is_compared_in_slices_that_miss_no_key(duck, monkeypatch):
-    monkeypatch.setattr("dwtools.dimensions.news._SLICE_ROWS", 5)
+    monkeypatch.setattr("dwtools.tables.slicing._ROWS", 10)
     snapshot(duck, 1, (None, "a"), *((id, "a") for id in range(-3, 30)))
     result = snapshot(duck, 2, (None, "b"), *((id, "b") for id in range(25)))
     assert counts(result) == {"updated": 26, "deleted": 8}

@@ -44,7 +44,8 @@ _FRUGAL_THREADS = 4
 # No extension is fetched from the network, and no Python variable is mistaken for a table.
 _SETTINGS = """SET autoinstall_known_extensions = false; SET python_enable_replacements = false;
 SET TimeZone = 'UTC'; SET Calendar = 'gregorian';
-SELECT current_setting('enable_progress_bar'), current_setting('threads')"""
+SELECT current_setting('enable_progress_bar'), current_setting('threads'),
+parse_formatted_bytes(current_setting('memory_limit'))"""
 _WITHOUT_VALUES = (duckdb.CatalogException, duckdb.BinderException, duckdb.ParserException, duckdb.IOException)
 _TRANSIENT = re.compile(
     r"^TransactionContext Error.*[Cc]onflict|No space left on device|Disk quota exceeded|enough space"
@@ -102,7 +103,8 @@ class Workspace(Session):
                 connection = self._open_file(path)
             self._resources.callback(self._disconnect, connection)
             self._resources.enter_context(memory.sharing(path or object()))
-            ((shows_progress, threads),) = connection.execute(_SETTINGS).fetchall()
+            ((shows_progress, threads, limit),) = connection.execute(_SETTINGS).fetchall()
+            memory.learn(limit)
             if shows_progress:  # in Jupyter, setting it needlessly can fail
                 connection.execute("SET enable_progress_bar = false")
             if threads > (most := memory.budget() // memory.PER_THREAD):

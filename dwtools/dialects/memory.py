@@ -7,7 +7,6 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
-import duckdb
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from dwtools.core.errors import ConfigError
@@ -18,19 +17,20 @@ _LEAST = 10**9
 _PYTHON = 400 * 10**6  # the interpreter, its libraries, and batches on their way
 _COUNTED = 0.7  # DuckDB's limit covers only about this much of what it takes
 
+_available = 0
 _open: Counter[Hashable] = Counter()
 _changing = threading.Lock()
 
 
 def budget() -> int:
     """The bytes that all DuckDB databases may count together."""
-    return _budget(os.environ.get(VARIABLE))
+    return _budget(os.environ.get(VARIABLE), _available)
 
 
 @cache
-def _budget(given: str | None) -> int:
+def _budget(given: str | None, available: int) -> int:
     try:
-        total = int(TypeAdapter(ByteSize).validate_python(given)) if given else max(_available(), _LEAST)
+        total = int(TypeAdapter(ByteSize).validate_python(given)) if given else max(available, _LEAST)
     except ValidationError:
         total = 0
     if total < _LEAST:
@@ -38,11 +38,10 @@ def _budget(given: str | None) -> int:
     return int((total - _PYTHON) * _COUNTED)
 
 
-def _available() -> int:
-    """DuckDB's own default is 80% of the machine's memory, or of the container's."""
-    with duckdb.connect(config={"threads": 1}) as connection:
-        ((limit,),) = connection.execute("SELECT parse_formatted_bytes(current_setting('memory_limit'))").fetchall()
-    return int(limit / 0.8)
+def learn(default_limit: int) -> None:
+    """The first database to open shows the machine's memory, or the container's: its limit is 80% of that."""
+    global _available
+    _available = _available or int(default_limit / 0.8)
 
 
 @contextmanager

@@ -312,13 +312,17 @@ class PostgresSession(GenericSession):
             as_text(v, c.type) if c.type == types.BINARY else v for v, c in zip(given.c, rows.columns, strict=True)
         ]
         names = ", ".join(self._quote(c.name) for c in rows.columns)
+        sql = f"COPY {table} ({names}) FROM STDIN (FORMAT csv)"
         with self._using() as connection:
+            from psycopg.copy import QueuedLibpqWriter  # so the server parses one batch while the next is made
+
             driver: Any = connection.connection.driver_connection
-            with driver.cursor() as cursor, cursor.copy(f"COPY {table} ({names}) FROM STDIN (FORMAT csv)") as copy:
+            with driver.cursor() as cursor, cursor.copy(sql, writer=QueuedLibpqWriter(cursor)) as copy:
                 for batch in track(rows.workspace.batches(sa.select(*values)), doing):
                     sink = pa.BufferOutputStream()
                     pyarrow.csv.write_csv(batch, sink, pyarrow.csv.WriteOptions(include_header=False))
-                    copy.write(memoryview(sink.getvalue()).cast("B"))
+                    if text := memoryview(sink.getvalue()).cast("B"):  # an empty one would end the writer
+                        copy.write(text)
 
     def update(self, table: TableName, rows: Rows, match: Match) -> int:
         names = [self._quote(c.name) for c in rows.columns if c.name not in match.equal]

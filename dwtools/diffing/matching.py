@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import func
@@ -9,6 +10,7 @@ from sqlalchemy import func
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, Workspace, same
 from dwtools.diffing.alignment import Pair, Sides
+from dwtools.tables.slicing import slices
 from dwtools.tables.staged import LINE
 
 CHANGE = "dw_change"
@@ -35,13 +37,19 @@ class Matches:
 def match(workspace: Workspace, sides: Sides) -> Matches:
     key = [pair.compared for pair in sides.key]
     repeated = _repeated(workspace, sides) if key else None
-    if key and repeated is None:
-        old, new = (sa.select(side, sa.literal(0).label(_SLOT)).subquery(name) for side, name in _named(sides))
-        on = same(old, new, key)
-    else:
+    if not key or repeated is not None:
         old, new = _pair_off(workspace, sides, repeated)
         on = same(old, new, key) & (old.c[_SLOT] == new.c[_SLOT])
+        return Matches(workspace.keep(_differing(sides, old, new, on)), repeated)
 
+    first, parts = Column(key[0], sides.key[0].common), []
+    for test in slices(workspace, [sides.old, sides.new], first, workspace.count(sides.old)):
+        old, new = (sa.select(s, sa.literal(0).label(_SLOT)).where(test(s)).subquery(n) for s, n in _named(sides))
+        parts.append(workspace.keep(_differing(sides, old, new, same(old, new, key))))
+    return Matches(workspace.view(sa.union_all(*map(sa.select, parts))) if parts[1:] else parts[0], None)
+
+
+def _differing(sides: Sides, old: sa.Subquery, new: sa.Subquery, on: Expression) -> sa.Select[Any]:
     is_paired = old.c[_SLOT].is_not(None) & new.c[_SLOT].is_not(None)
     differs = {pair: ~pair.equal(old.c[pair.compared], new.c[pair.compared]) for pair in sides.others}
     change = sa.case((old.c[_SLOT].is_(None), "added"), (new.c[_SLOT].is_(None), "removed"), else_="changed")
@@ -54,7 +62,7 @@ def match(workspace: Workspace, sides: Sides) -> Matches:
     flags = [(is_paired & test).label(f"differs_{pair.shown}") for pair, test in differs.items()]
     select = sa.select(change.label(CHANGE), func.coalesce(new.c[LINE], old.c[LINE]).label(LINE), *values, *flags)
     differing = sa.or_(~is_paired, *differs.values())
-    return Matches(workspace.keep(select.select_from(old.join(new, on, full=True)).where(differing)), repeated)
+    return select.select_from(old.join(new, on, full=True)).where(differing)
 
 
 def _named(sides: Sides) -> list[tuple[sa.FromClause, str]]:

@@ -1,10 +1,8 @@
 """Picking out the observations that say something new. Only their keys' histories are worked out again."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property, partial
-from itertools import pairwise
+from functools import cached_property
 from typing import Any
 
 import sqlalchemy as sa
@@ -21,10 +19,10 @@ from dwtools.dimensions.store import CARRIED, DIFFERS, SEEN_AT, SEEN_KIND, Near,
 from dwtools.ledger.dimensions import SnapshotEntry
 from dwtools.loading.batch import Batch
 from dwtools.loading.capturing import Verification
+from dwtools.tables.slicing import slices
 from dwtools.tables.staged import BAD_KEY, NUMBER, REASON
 
 FOUND = "dw__found"  # a stored version covers the observation's instant
-_SLICE_ROWS, _SLICES = 300_000, 5
 
 
 @dataclass(frozen=True)
@@ -152,7 +150,7 @@ class Sieve:
         if not self.is_dated:
             versions = workspace.view(sa.select(versions).where(covers(versions, self.at)))
         parts = []
-        for test in self._slices(rows):
+        for test in slices(workspace, [rows, versions], key[0], self.store.target.rows * self._is_whole):
             new, old = (sa.select(side).where(test(side)).subquery() for side in (rows, versions))
             parts.append(workspace.keep(self._compared(new, old, values, forgets, forgets_deletes)))
         kept = sa.union_all(*map(sa.select, parts)).subquery()
@@ -163,25 +161,6 @@ class Sieve:
             workspace.view(sa.select(kept.c[NUMBER], *was).where(is_read, kept.c[FOUND])),
             workspace.view(sa.select(*was).where(~is_read)) if self._is_whole and not self.is_dated else None,
         )
-
-    def _slices(self, rows: sa.FromClause) -> list[Callable[[sa.FromClause], Expression]]:
-        """A big table with a key of integers is compared a range at a time, which takes that much less memory."""
-        first, count = self.batch.key[0], min(self.store.target.rows // _SLICE_ROWS, _SLICES)
-        low = high = None
-        if self._is_whole and count > 1 and first.type == types.INTEGER and not self.store.workspace.is_remote:
-            value = rows.c[first.name]
-            ((low, high),) = self.store.workspace.fetch(sa.select(func.min(value), func.max(value)))
-        if low is None or high is None:
-            return [lambda _: sa.true()]
-        edges = [low + (high - low) * n // count for n in range(1, count)]
-
-        def within(start: int | None, end: int | None, side: sa.FromClause) -> Expression:
-            value = side.c[first.name]
-            if start is None:
-                return value.is_(None) | (value < end)
-            return (value >= start) & (sa.true() if end is None else value < end)
-
-        return [partial(within, *bounds) for bounds in pairwise([None, *edges, None])]
 
     def _compared(
         self, rows: sa.FromClause, versions: sa.FromClause, values: list[Column], forgets: bool, forgets_deletes: bool

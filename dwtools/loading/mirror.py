@@ -15,6 +15,7 @@ from dwtools.dialects import Expression, Rows, cast, same
 from dwtools.loading.batch import GONE, OUTCOME, STAMP, Batch
 from dwtools.loading.changes import ACTION, Change, ChangeSet, Need
 from dwtools.loading.target import Target
+from dwtools.tables.slicing import slices
 from dwtools.tables.staged import BAD_KEY, NUMBER, REASON
 
 AUDIT = Column(AUDIT_KEY, INTEGER)
@@ -98,26 +99,18 @@ class Mirror:
         snapshot = self.target.snapshot(workspace, [*batch.columns, AUDIT], near)
         stored = workspace.view(sa.select(snapshot, sa.true().label(_FOUND)))
 
-        # Each row of the batch, unless it is stored just as it is.
-        values = [column for column in batch.columns if column not in key]
-        action = sa.case(
-            (stored.c[_FOUND].is_(None), sa.case((~good.c[GONE], "insert"))),
-            (
-                same(good, stored, values) & stored.c[REASON].is_(None) & ~good.c[GONE],
-                sa.case((self._is_retagged(good, stored), "retag")),
-            ),
-            (self.window.is_stale(workspace, good, stored, self.cursor), "stale"),
-            (good.c[GONE], "delete"),
-            else_="update",
-        )
-        joined = good.outerjoin(stored, same(good, stored, key))
-        touched: sa.FromClause = workspace.keep(
-            sa.select(good, action.label(ACTION)).select_from(joined).where(action.is_not(None))
-        )
+        if len(tests := slices(workspace, [good, stored], key[0], self.target.rows * (whole and not self.only))) > 1:
+            sides = ([sa.select(side).where(test(side)).subquery() for side in (good, stored)] for test in tests)
+            kept = [workspace.keep(self._touched(*pair)) for pair in sides]
+            touched: sa.FromClause = workspace.keep(sa.union_all(*map(sa.select, kept)))
+        else:
+            touched = workspace.keep(self._touched(good, stored))
 
         # A table that was adopted, or edited by hand, may hold a key twice. Its copies make way for the source's row.
         parts = [stored.c[c.name] for c in key]
-        in_batch = sa.exists().where(same(good, stored, key), ~good.c[GONE])
+        in_batch: Expression = sa.exists().where(same(good, stored, key), ~good.c[GONE])
+        if len(tests) > 1 and workspace.is_plainly_unique(stored, key):
+            in_batch = sa.false()
         twice = workspace.keep(sa.select(*parts).where(in_batch).group_by(*parts).having(func.count() > 1))
         replacing, surplus = [], 0
         if workspace.any(twice):
@@ -164,6 +157,23 @@ class Mirror:
         )
         deleted = surplus + sum(change.expected or 0 for change in asked) + (count if self.deletes else 0)
         return self._set(changes, touched, deleted, count, replaced, lacking)
+
+    def _touched(self, good: sa.FromClause, stored: sa.FromClause) -> sa.Select[Any]:
+        """Each row of the batch, unless it is stored just as it is."""
+        batch = self.batch
+        values = [column for column in batch.columns if column not in batch.key]
+        action = sa.case(
+            (stored.c[_FOUND].is_(None), sa.case((~good.c[GONE], "insert"))),
+            (
+                same(good, stored, values) & stored.c[REASON].is_(None) & ~good.c[GONE],
+                sa.case((self._is_retagged(good, stored), "retag")),
+            ),
+            (self.window.is_stale(batch.workspace, good, stored, self.cursor), "stale"),
+            (good.c[GONE], "delete"),
+            else_="update",
+        )
+        joined = good.outerjoin(stored, same(good, stored, batch.key))
+        return sa.select(good, action.label(ACTION)).select_from(joined).where(action.is_not(None))
 
     def _by_value(self) -> ChangeSet:
         """Without a key, identical rows pair off, and a surplus copy on either side is inserted or absent."""

@@ -187,7 +187,7 @@ def trim(
     has_text = f"[^{SPACES}]" + ("|^$" if len(fields) == 1 else "")
     is_filled = [sa.func.coalesce(contains(field, has_text), False) for field in fields]
     is_row = sa.case((reason.is_not(None), True), *((test, True) for test in is_filled), else_=False)
-    empty = workspace.count(table, ~is_row)
+    empty = workspace.count(table, ~is_row) if workspace.any(table, ~is_filled[0]) else 0  # that reads one column
     where: list[Expression] = [is_row] if empty else []
     last = workspace.fetch(sa.select(line).where(*where).order_by(line.desc()).limit(options.footer or 3))
     marks = []
@@ -196,7 +196,7 @@ def trim(
     elif options.footer is None and len(last) > 2 and len(fields) > 1:
         is_total = matches(sa.func.coalesce(*(sa.func.nullif(sa.func.trim(f), "") for f in fields)), _TOTAL)
         is_last = line == last[0][0]
-        if workspace.any(table, sa.case((is_last, is_total))) and not workspace.any(table, ~is_last, is_total):
+        if workspace.any(table, is_last, sa.case((is_last, is_total))) and not workspace.any(table, ~is_last, is_total):
             marks.append((is_last, _TOTALS_ROW))
     if at := layout.units_line:
         marks.append((line == at, _UNITS_ROW.format(at + 1, at)))
