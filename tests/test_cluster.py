@@ -18,6 +18,7 @@ from sqlalchemy import func
 
 import dwtools as dw
 from dwtools.core import types
+from dwtools.core.errors import TransientError
 from dwtools.dialects import (
     NotPortableError,
     as_text,
@@ -591,11 +592,12 @@ def test_keys_of_every_type_are_joined_by_hash(lake, traffic):
     assert "CrossJoin" not in plan
 
 
-def test_a_table_is_read_as_it_was_when_the_job_began(lake):
+def test_a_table_is_read_as_it_was_when_the_job_began(lake, traffic):
     table = lake.put("t", [(1, 1), (2, 2)], {"id": types.INTEGER, "n": types.INTEGER})
     with opened(table) as (workspace, rows):
         lake.source.run("DELETE FROM t WHERE id = 1")
         assert workspace.count(rows) == 2
+        assert "FOR VERSION AS OF" in traffic["sql"][-1]
     lake.source.run("ALTER TABLE t DROP COLUMN n", "ALTER TABLE t ADD COLUMN n bigint")  # which makes no snapshot
     with opened(table) as (workspace, rows):
         assert workspace.fetch(sa.select(rows.c.id, rows.c.n)) == [(2, None)]
@@ -613,6 +615,19 @@ def test_what_the_cluster_cannot_do_is_done_here_and_noted(lake, traffic, monkey
     assert not [sql for sql in traffic["sql"] if sql.startswith("CREATE") and f'"{cluster.SOURCES}".' in sql]
     assert "the secret of hashed= must not be sent" in result.notes[0]
     assert lake.warehouse.read("t") == [(1, dw.hash_value("a")), (2, dw.hash_value("B"))]
+
+
+def test_a_lost_node_is_not_blamed_on_a_screen(lake, monkeypatch):
+    table, cursor = lake.put("t", [(1,)], {"id": types.INTEGER}), TrinoReader.cursor
+
+    def failing(session, sql, *more, **options):
+        if "max(" in sql:
+            raise TransientError("A worker was lost.")
+        return cursor(session, sql, *more, **options)
+
+    monkeypatch.setattr(TrinoReader, "cursor", failing)
+    with pytest.raises(TransientError):
+        dw.screen(table, [expect("column_max_to_be_between", "id", max_value=1)])
 
 
 def test_scratch_tables_go_where_the_url_says(lake, traffic):

@@ -5,7 +5,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from dwtools.core.errors import ConfigError, DataError, EngineError
+from dwtools.core.errors import ConfigError, DataError, EngineError, TransientError
 from dwtools.core.names import resolve, suggest
 from dwtools.core.types import Kind
 from dwtools.dialects import Expression, Session, TableName, Workspace, canonical
@@ -25,7 +25,9 @@ def reference_check(subject: Subject, screen: Screen, where: Expression, context
     checked = sa.and_(where, *(value.sql.is_not(None) for value in values))
     try:
         parents = _parents(subject, screen, context)
-    except EngineError:
+    except EngineError as error:
+        if isinstance(error, TransientError) and subject.workspace.is_remote:
+            raise
         raise DataError(f"{screen.arguments['to']} could not be read. Open it by itself to see why.") from None
     if hashed := hashed_names(context.session):
         _refuse_mismatches(subject, hashed, [pair for parent in parents for pair in zip(values, parent, strict=False)])

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from sqlalchemy import func
 
 from dwtools.core import types
-from dwtools.core.errors import EngineError, Error
+from dwtools.core.errors import EngineError, Error, TransientError
 from dwtools.core.types import Column
 from dwtools.dialects import NotPortableError, Workspace, cast
 from dwtools.quality.checks import Check, RowCheck, TableCheck
@@ -148,6 +148,8 @@ class _Run:
             self._give_up(i, error)
 
     def _give_up(self, i: int, error: Error) -> None:
+        if isinstance(error, TransientError) and self.workspace.is_remote:  # a lost node is no fault of the screen's
+            raise error
         problem = _discreetly(error) if isinstance(error, EngineError) else str(error)
         self.outcomes[i] = Outcome(self.screens[i], "could not run", problem=problem)
 

@@ -16,7 +16,8 @@ from dwtools.dialects.duckdb_sql import AsOf
 from dwtools.dialects.session import NotPortableError
 from dwtools.dialects.trino.casts import cast
 from dwtools.dialects.trino.documents import item_of
-from dwtools.dialects.trino.expressions import Expressions, join_keys, sign_of
+from dwtools.dialects.trino.expressions import Expressions
+from dwtools.dialects.trino.operators import join_keys, sign_of
 from dwtools.dialects.trino.terms import NULL, Sort, Term, common, constant
 
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}

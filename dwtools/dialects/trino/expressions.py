@@ -13,101 +13,16 @@ import sqlalchemy as sa
 from sqlalchemy.sql import elements, functions, operators, visitors
 
 from dwtools.core import types
-from dwtools.core.types import BOOLEAN, DATES, FLOAT, INTEGER, NUMBERS, TEXT, Kind, Type
+from dwtools.core.types import BOOLEAN, FLOAT, TEXT, Kind
 from dwtools.dialects.duckdb_sql import column_of
 from dwtools.dialects.session import NotPortableError
 from dwtools.dialects.sql import Declared
 from dwtools.dialects.trino.casts import cast, mixed
 from dwtools.dialects.trino.floats import every_digit
 from dwtools.dialects.trino.functions import AGGREGATES, aggregate, call, number
-from dwtools.dialects.trino.terms import NULL, Term, common, constant, let, spelled
+from dwtools.dialects.trino.operators import NEGATED, arithmetic, compare, hashable, logic, sign_of
+from dwtools.dialects.trino.terms import NULL, Term, constant, let
 from dwtools.dialects.trino.types import literal
-
-_SIGNS: dict[Any, str] = {
-    operators.eq: "=",
-    operators.ne: "<>",
-    operators.lt: "<",
-    operators.le: "<=",
-    operators.gt: ">",
-    operators.ge: ">=",
-    operators.add: "+",
-    operators.sub: "-",
-    operators.mul: "*",
-    operators.mod: "%",
-    operators.concat_op: "||",
-    operators.and_: "AND",
-    operators.or_: "OR",
-    operators.like_op: "LIKE",
-    operators.is_: "IS",
-    operators.is_not_distinct_from: "IS",
-    operators.in_op: "IN",
-    operators.between_op: "BETWEEN",
-}
-_NEGATED: dict[Any, str] = {
-    operators.is_not: "IS",
-    operators.is_distinct_from: "IS",
-    operators.not_in_op: "IN",
-    operators.not_like_op: "LIKE",
-    operators.not_between_op: "BETWEEN",
-}
-_ZEROS = {Kind.BOOLEAN: "FALSE", Kind.TEXT: "''", Kind.BINARY: "X''", Kind.TIME: "TIME '00:00:00'"}
-_ZEROS |= dict.fromkeys(DATES, "DATE '2000-01-01'") | dict.fromkeys(NUMBERS, "0")
-
-
-def sign_of(element: Any) -> str | None:
-    operator = getattr(element, "operator", None)
-    return _SIGNS.get(operator) or getattr(operator, "opstring", None)
-
-
-def hashable(term: Term) -> Term:
-    """Something that is equal, to Trino, where the values are equal: NaN to NaN, and -0 to 0."""
-    if term.type.kind is not Kind.FLOAT:
-        return term
-    return Term(f"to_ieee754_64(IF(is_nan({term}), nan(), {term} + 0e0))", types.BINARY)
-
-
-def join_keys(left: Term, right: Term, sign: str) -> list[tuple[str, str]]:
-    """Pairs that are all equal where two values are. Trino runs IS NOT DISTINCT FROM as a cross join."""
-    a, b = map(hashable, mixed([left, right]))
-    if sign == "=":
-        return [(a.sql, b.sql)]
-    nulls = (f"({a} IS NULL)", f"({b} IS NULL)")
-    if not isinstance(a.type, Type):
-        raise NotPortableError(f"it cannot join on {spelled(a.type)}")
-    if a.type == types.UNKNOWN:
-        return [nulls]
-    zero = f"CAST({_ZEROS[a.type.kind]} AS {spelled(a.type)})"
-    return [(f"coalesce({a}, {zero})", f"coalesce({b}, {zero})"), nulls]
-
-
-def compare(left: Term, sign: str, right: Term) -> Term:
-    """NaN equals itself, and is greater than any other number."""
-    a, b = mixed([left, right])
-    sql = f"({a} {sign} {b})"
-    if a.type.kind is Kind.FLOAT:
-        sql = f"IF(is_nan({a}) OR is_nan({b}), is_nan({a}) {sign} is_nan({b}), {sql})"
-    return Term(sql, BOOLEAN)
-
-
-def _arithmetic(left: Term, sign: str, right: Term) -> Term:
-    type = common([left.type, right.type])
-    if not isinstance(type, Type) or type.kind not in NUMBERS or (sign, type) == ("/", types.REAL):
-        raise NotPortableError(f"it has no exact {sign} for {spelled(type)}")
-    if sign == "%" and type != INTEGER:
-        raise NotPortableError(f"it has no exact {sign} for {spelled(type)}")
-    if sign == "/":
-        return Term(f"({cast(left, FLOAT)} / {cast(right, FLOAT)})", FLOAT)
-    if type.kind is not Kind.DECIMAL:
-        return Term(f"({cast(left, type)} {sign} {cast(right, type)})", type)
-    scale = sum(getattr(term.type, "scale", 0) for term in (left, right)) if sign == "*" else type.scale
-    wide = types.decimal(types.MAX_DIGITS, scale)
-    return Term(f"CAST({left} {sign} {right} AS {spelled(wide)})", wide)
-
-
-def _logic(sign: str, terms: list[Term]) -> Term:
-    if any(term.constant is (sign == "OR") for term in terms):
-        return constant(sign == "OR")
-    return Term(f"({f' {sign} '.join(str(cast(term, BOOLEAN)) for term in terms)})", BOOLEAN)
 
 
 def _written(text: str) -> Term | None:
@@ -169,8 +84,8 @@ class Expressions(ABC):
                 return self.subquery(element.element)
             case sa.UnaryExpression():
                 return self._unary(element)
-            case sa.BinaryExpression() if element.operator in _NEGATED:
-                return Term(f"(NOT {self._binary(element, _NEGATED[element.operator])})", BOOLEAN)
+            case sa.BinaryExpression() if element.operator in NEGATED:
+                return Term(f"(NOT {self._binary(element, NEGATED[element.operator])})", BOOLEAN)
             case sa.BinaryExpression() if sign := sign_of(element):
                 return self._binary(element, sign)
             case elements.ExpressionClauseList() if sign := sign_of(element):
@@ -245,7 +160,7 @@ class Expressions(ABC):
             return self._among(left, element.right)
         if sign == "BETWEEN":
             low, high = map(self.term, element.right.clauses)
-            return _logic("AND", [compare(left, ">=", low), compare(left, "<=", high)])
+            return logic("AND", [compare(left, ">=", low), compare(left, "<=", high)])
         right = self.term(element.right)
         if sign == "IS":
             a, b = mixed([left, right])
@@ -257,11 +172,11 @@ class Expressions(ABC):
 
     def _chain(self, sign: str, terms: list[Term]) -> Term:
         if sign in ("AND", "OR"):
-            return _logic(sign, terms)
+            return logic(sign, terms)
         if sign == "||" and {term.type for term in terms} <= {TEXT, types.UNKNOWN}:
             return Term(f"({' || '.join(str(cast(term, TEXT)) for term in terms)})", TEXT)
         if sign in ("+", "-", "*", "/", "%"):
-            return reduce(lambda left, right: _arithmetic(left, sign, right), terms)
+            return reduce(lambda left, right: arithmetic(left, sign, right), terms)
         if sign in ("=", "<>", "<", "<=", ">", ">="):
             return compare(terms[0], sign, terms[1])
         raise NotPortableError(f"it has no exact form of {sign}")
