@@ -262,6 +262,11 @@ def counts(result):
     return {name: getattr(result, name) for name in (*names, "deleted") if getattr(result, name)}
 
 
+def notes(result):
+    """A load's notes, but for the one that says where a cluster's rows were worked on."""
+    return tuple(note for note in result.notes if not note.startswith("Rows were fetched from the cluster"))
+
+
 def frame(*rows, names="id v"):
     return pa.table({name: [row[i] for row in rows] for i, name in enumerate(names.split())})
 

@@ -4,7 +4,7 @@ from datetime import datetime
 from decimal import Decimal
 
 import pytest
-from conftest import counts, frame
+from conftest import counts, frame, notes
 
 import dwtools as dw
 
@@ -66,7 +66,7 @@ def test_groups_are_reused_and_follow_their_members(main_db):
     with pytest.raises(dw.HaltError, match="lacks 2 of its 3"):
         bridge(db, (3, "b"), (4, "a"), (4, "b"))
     news = bridge(db, (3, "b"), (4, "a"), (4, "b"), missing="keep")
-    assert (counts(news), news.notes) == (
+    assert (counts(news), notes(news)) == (
         {"inserted": 1, "updated": 1},
         ("Restated: 2 rows of fact got another group.",),
     )

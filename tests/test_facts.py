@@ -8,7 +8,7 @@ from decimal import Decimal
 import pandas as pd
 import pyarrow as pa
 import pytest
-from conftest import counts, frame
+from conftest import counts, frame, notes
 
 import dwtools as dw
 
@@ -59,7 +59,7 @@ def test_a_fact_takes_the_version_of_its_own_time(db):
     assert (late.completed, late.rekeyed, late.restated, counts(late)) == (1, 2, True, {"inserted": 1, "updated": 2})
     assert star(db) == {1: "A", 2: "A2", 3: "B", 4: "C", 5: "not available", 6: "Q", 7: "P", 8: "C"}
     assert db.rows(f"SELECT city, dw_placeholder FROM dim WHERE dw_key = {inferred}") == [("P", None)]
-    assert "2 rows of fact re-keyed" in late.notes[-1]
+    assert "2 rows of fact re-keyed" in notes(late)[-1]
     assert db.value("SELECT count(*) FROM dim WHERE dw_audit_key NOT IN (SELECT dw_audit_key FROM dw_audit)") == 0
 
 

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 import dwtools as dw
 from dwtools.dialects import Workspace
 from dwtools.dialects.generic import GenericSession
+from dwtools.dialects.trino.session import TrinoSession
 
 _numbers = itertools.count()
 
@@ -149,7 +150,7 @@ def test_atomic_and_repeatable(db, at):
         return write
 
     with pytest.MonkeyPatch.context() as patch, suppress(Crash):
-        for session in (Workspace, GenericSession):
+        for session in (Workspace, GenericSession, TrinoSession):
             for method in ("execute", "insert"):
                 patch.setattr(session, method, crashing(getattr(session, method)))
         dw.load(source, db.table(name), **how)

@@ -5,7 +5,7 @@ from decimal import Decimal
 
 import openpyxl
 import pytest
-from conftest import counts, frame
+from conftest import counts, frame, notes
 
 import dwtools as dw
 
@@ -118,7 +118,7 @@ def test_a_mart_follows_its_replica(duck, main_db):
         assert dw.diff(duck.table("dim"), mart.table(name), key="dw_key").ok
         assert mart.table(name).count() == duck.table("dim").count()
     assert [unit for _, _, unit in there()] == ["c", "c", "d", "not available"]
-    assert "1 version merged or removed, 1 row of mart_fact re-keyed" in result.notes[-1]
+    assert "1 version merged or removed, 1 row of mart_fact re-keyed" in notes(result)[-1]
     with pytest.raises(dw.ConfigError, match="is no dimension"):
         dw.replicate(duck.table("fact"), mart.table("other"))
     with pytest.raises(dw.ConfigError, match=r"Load it with dw\.replicate"):
