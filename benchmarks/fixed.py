@@ -57,8 +57,8 @@ def make_project():
 def age():
     """Copy the last night's rows of the ledger to each of the nights before it. Their hashes then no longer chain."""
     with duckdb.connect(PROJECT / "warehouse.duckdb") as ledger:
-        (last,) = ledger.sql("SELECT run_id FROM dw_runs ORDER BY started_at DESC").fetchone()
-        (step,) = ledger.sql("SELECT max(entry_id) FROM dw_log").fetchone()
+        (last,) = ledger.execute("SELECT run_id FROM dw_runs ORDER BY started_at DESC").fetchone()
+        (step,) = ledger.execute("SELECT max(entry_id) FROM dw_log").fetchone()
         for table in ("dw_loads", "dw_runs", "dw_audit", "dw_log"):
             names = ledger.table(table).columns
             numbers = [name for name in names if name.endswith(("load_id", "entry_id", "audit_key"))]
@@ -66,7 +66,7 @@ def age():
             moved += [f"{name} - n * INTERVAL 1 DAY AS {name}" for name in names if name.endswith("_at")]
             copies = f"SELECT own.* REPLACE ({', '.join(moved)}) FROM {table} own, range(1, {NIGHTS}) AS t(n)"
             ledger.execute(f"INSERT INTO {table} {copies} WHERE run_id = '{last}' ORDER BY n DESC")
-        return ledger.sql("SELECT count(*) FROM dw_loads").fetchone()[0]
+        return ledger.execute("SELECT count(*) FROM dw_loads").fetchone()[0]
 
 
 def wide_file(name, changed):

@@ -97,7 +97,7 @@ def fingerprint(place, table="orders"):
     if "://" not in str(place):
         with duckdb.connect(place, read_only=True) as connection:
             digest = f"('0x' || left(md5({text}), 15))::BIGINT"
-            return connection.sql(f"SELECT count(*), sum({digest}) FROM {table}").fetchone()
+            return connection.execute(f"SELECT count(*), sum({digest}) FROM {table}").fetchone()
     with psycopg.connect(place) as connection:
         digest = f"('x' || left(md5({text}), 15))::bit(60)::bigint"
         return connection.execute(f"SELECT count(*), sum({digest}) FROM {table}").fetchone()

@@ -83,13 +83,7 @@ def take_turn(
                         past |= _screenings(turn)
                 raise
             if writes and turn.verified and turn.entry.status == "loaded":
-                again = turn.verified | {
-                    "load_mode": VERIFY,
-                    "status": "verified",
-                    "started_at": now(),
-                    "ended_at": now(),
-                }
-                check = begin_load(ledger, replace(turn.entry, read_at=None, planned_at=None, **again))
+                check = begin_load(ledger, _as_verification(turn.entry, turn.verified))
             if writes:
                 log_loads(ledger, turn.entry.load_id)
             if writes and journal.run_id():
@@ -117,6 +111,11 @@ def recording(target: Table, source: str, run_id: str | None, *, writes: bool = 
     except Error:
         with take_turn(target, source, run_id, writes=writes):
             raise
+
+
+def _as_verification(load: LoadEntry, said: dict[str, Any]) -> LoadEntry:
+    times: dict[str, Any] = {"started_at": now(), "ended_at": now(), "read_at": None, "planned_at": None}
+    return replace(load, load_mode=VERIFY, status="verified", **times, **said)
 
 
 def _screenings(turn: Turn) -> dict[str, Any]:
