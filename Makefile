@@ -19,10 +19,10 @@ demo: install
 test: install
 	$(BIN)/python -m pytest -n auto --dist worksteal
 
-# Needs Java 17 and micromamba. TRINO_TESTS=trino_short runs only the few that CI does.
-TRINO_TESTS ?= trino
+# Needs Java 17 and micromamba. TRINO_TESTS holds pytest's arguments.
+TRINO_TESTS ?= -m trino
 test-trino: install .trino
-	$(BIN)/python -m pytest -m $(TRINO_TESTS)
+	$(BIN)/python -m pytest $(TRINO_TESTS)
 
 # The package is all Java, so its build for x86 serves every machine.
 .trino:

@@ -275,6 +275,18 @@ def test_an_edit_by_hand_is_not_taken_for_the_lost_commit(lake, dying):
     assert (statuses(lake), lake.read("t")) == (["loaded", "killed", "loaded"], AFTER)
 
 
+def test_another_machines_commit_is_finished_only_after_a_silence(lake, dying, monkeypatch):
+    with dying(lambda sql: sql.startswith("UPDATE")):
+        dw.load(frame(*BEFORE), lake.table("t"), **HOW)
+    monkeypatch.setattr("socket.gethostname", lambda: "elsewhere")
+    with pytest.raises(dw.EngineError, match="another run's commit"):
+        dw.load(frame(*BEFORE), dw.connect(lake.url, wait=1).table("t"), **HOW)
+    assert statuses(lake) == ["running"]
+    monkeypatch.setattr("dwtools.dialects.trino.commits._QUIET_SECONDS", 1)
+    assert dw.load(frame(*BEFORE), lake.table("t"), **HOW).unchanged == 3
+    assert statuses(lake) == ["loaded"] * 2
+
+
 def test_a_reply_that_is_lost_after_the_commit(lake, monkeypatch):
     dw.load(frame(*BEFORE), lake.table("t"), **HOW)
     send = Commits.send

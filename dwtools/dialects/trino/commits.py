@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import hashlib
 import json
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from dwtools.core.errors import ConfigError, EngineError, Error, TransientError
 from dwtools.dialects.session import Session, TableName
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 INTENT = TableName("dw_intent")
+_QUIET_SECONDS = 60  # without a statement, after which a writer on another machine is taken for dead
 _WAY_OUT = f"To give it up, drop the table {INTENT}, and load the tables of that run with full=True."
 
 
@@ -47,6 +49,7 @@ class Commits:
             f"SELECT query_id FROM system.runtime.queries WHERE starts_with(query, {literal(self._tag)}) "
             "AND state NOT IN ('FINISHING', 'FINISHED', 'FAILED')"
         )
+        self._machine = Scratch(session).machine
         self.is_in_doubt = False  # this session may have left an intent
 
     def catch_up(self) -> None:
@@ -84,7 +87,8 @@ class Commits:
             self.is_in_doubt, done = True, 0
             try:
                 # It holds every statement, so one that is too long for the cluster fails here, before any has run.
-                self.send(f"CREATE TABLE {self._intent} AS SELECT {FORMAT} AS format, {literal(record)} AS steps")
+                row = f"{FORMAT} AS format, {literal(self._machine)} AS machine, {literal(record)} AS steps"
+                self.send(f"CREATE TABLE {self._intent} AS SELECT {row}")
                 for step in steps:
                     self.send(step.sql)
                     done += 1
@@ -113,15 +117,28 @@ class Commits:
         found = dict(self._session.run(" UNION ALL ".join(heads))) if heads else {}
         return [replace(step, snapshot=found.get(i)) for i, step in enumerate(steps)]
 
+    def _abandoned(self) -> str | None:
+        """The steps of an intent whose writer has gone, once no statement is running. Locks bind only one machine."""
+        session, heard = self._session, time.monotonic()
+        found: list[Any] = []
+
+        def is_quiet() -> bool:
+            nonlocal heard, found
+            if session.run(self._running):
+                heard = time.monotonic()
+                return False
+            found = session.run(f"SELECT * FROM {self._intent}") if INTENT.name in session.listed(None) else []
+            if found and found[0][0] > FORMAT:
+                raise ConfigError(f"A later release of dwtools left a commit in {session.address.label}. Upgrade.")
+            return not found or found[0][1] == self._machine or time.monotonic() - heard >= _QUIET_SECONDS
+
+        session._patiently(is_quiet, f"another run's commit in {session.address.label}")
+        return str(found[0][2]) if found else None
+
     def _settle(self, own: str | None = None) -> bool:
         """Whether it found the intent `own`, and finished it."""
-        session = self._session
-        session._patiently(lambda: not session.run(self._running), f"a commit still running in {session.address.label}")
-        record, is_begun = None, False
-        if INTENT.name in session.listed(None):
-            ((format, record),) = session.run(f"SELECT format, steps FROM {self._intent}")
-            if format > FORMAT:
-                raise ConfigError(f"A later release of dwtools left a commit in {session.address.label}. Upgrade.")
+        session, record, is_begun = self._session, self._abandoned(), False
+        if record:
             steps = [Step(**step) for step in json.loads(record)]
             steps = [s for s in steps if not s.name or s.is_new or s.name in session.listed(s.schema)]  # else dropped
             left = [step for step in steps if not self._has_committed(step)]

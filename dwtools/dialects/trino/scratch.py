@@ -36,7 +36,7 @@ class Scratch:
     def __init__(self, session: TrinoReader) -> None:
         self._session, self._numbers, self._lock = session, itertools.count(), ExitStack()
         place = f"{socket.gethostname()} {session._lock_file('')}"
-        self._machine = hashlib.sha256(place.encode()).hexdigest()[:8]
+        self.machine = hashlib.sha256(place.encode()).hexdigest()[:8]
         self._owner = ""
         self._made: list[str] = []
 
@@ -44,7 +44,7 @@ class Scratch:
         """A name for the caller to make a table under."""
         if not self._owner:
             self._session.make_schema(None)
-            self._owner = f"{_today()}_{self._machine}_{secrets.token_hex(4)}"
+            self._owner = f"{_today()}_{self.machine}_{secrets.token_hex(4)}"
             self._lock.callback(self._session.forget_lock, f"scratch {self._owner}")
             self._lock.enter_context(Session.lock(self._session, f"scratch {self._owner}"))
         self._made.append(f"dw_scratch_{self._owner}_{next(self._numbers)}")
@@ -79,6 +79,6 @@ class Scratch:
         return [
             TableName(found[0])
             for found in filter(None, map(_NAME.fullmatch, names))
-            if (found["machine"] == self._machine or int(found["day"]) + _DAYS < _today())
+            if (found["machine"] == self.machine or int(found["day"]) + _DAYS < _today())
             and not self._session.is_locked(f"scratch {found['owner']}")
         ]
