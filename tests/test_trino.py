@@ -227,7 +227,7 @@ def test_a_death_at_each_statement_of_a_commit(lake, dying):
         sent.clear()
 
         def is_last(sql, survived=survived):
-            if sent or sql.startswith("CREATE TABLE") and "dw_intent" in sql:
+            if sent or (sql.startswith("CREATE TABLE") and "dw_intent" in sql):
                 sent.append(sql)
             return len(sent) > survived
 
