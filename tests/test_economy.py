@@ -54,12 +54,30 @@ def test_open_databases_share_the_memory(monkeypatch):
         return workspace._run("SELECT parse_formatted_bytes(current_setting('memory_limit'))").fetchall()[0][0]
 
     monkeypatch.setenv("DWTOOLS_MEMORY", "2GB")
-    monkeypatch.setattr(memory, "_open", type(memory._open)())
+    monkeypatch.setattr(memory, "_open", {})
     with workspace_for() as first:
         alone = limit(first)
         with workspace_for() as second:
             assert limit(second) + limit(first) == pytest.approx(alone, rel=0.1)
         assert 10**9 <= limit(first) == alone < 1.5 * 10**9
+
+
+@pytest.mark.parametrize("own", ["SET memory_limit = '200MB'", "SELECT 1"])
+def test_a_connection_of_the_users_keeps_its_settings(monkeypatch, duck, own):
+    monkeypatch.setenv("DWTOOLS_MEMORY", "1GB")
+    monkeypatch.setattr(memory, "_usual", [])
+    with duckdb.connect(duck.url.database) as theirs:
+        before = theirs.execute(f"{own}; {memory._ASK}").fetchall()
+        dw.load(frame((1, "a")), duck.table("t"), key="id")
+        assert theirs.execute(memory._ASK).fetchall() == before
+    assert memory._usual == duckdb.connect().execute(memory._ASK).fetchall()
+
+
+def test_running_out_of_memory_names_the_setting(monkeypatch, duck):
+    monkeypatch.setenv("DWTOOLS_MEMORY", "1GB")
+    duck.run("SELECT 1")
+    with pytest.raises(dw.Error, match=r"Out of Memory.*DWTOOLS_MEMORY"):
+        dw.load(duck.query("SELECT len(list(i)) AS n FROM range(200000000) AS t(i)"), dw.connect("w.duckdb").table("t"))
 
 
 @pytest.mark.parametrize("size", ["lots", "100MB", "2"])

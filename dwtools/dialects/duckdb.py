@@ -43,9 +43,7 @@ _WIDE = 40
 _FRUGAL_THREADS = 4
 # No extension is fetched from the network, and no Python variable is mistaken for a table.
 _SETTINGS = """SET autoinstall_known_extensions = false; SET python_enable_replacements = false;
-SET TimeZone = 'UTC'; SET Calendar = 'gregorian';
-SELECT current_setting('enable_progress_bar'), current_setting('threads'),
-parse_formatted_bytes(current_setting('memory_limit'))"""
+SET TimeZone = 'UTC'; SET Calendar = 'gregorian'; SELECT current_setting('enable_progress_bar')"""
 _WITHOUT_VALUES = (duckdb.CatalogException, duckdb.BinderException, duckdb.ParserException, duckdb.IOException)
 _TRANSIENT = re.compile(
     r"^TransactionContext Error.*[Cc]onflict|No space left on device|Disk quota exceeded|enough space"
@@ -68,8 +66,6 @@ class Workspace(Session):
         self._files: list[Path] = []  # that views read
         self._listings: dict[tuple[str | None, bool], tuple[object, list[str]]] = {}
         self._in_transaction = self._has_altered = False
-        self._ceiling: int | None = None
-        self._limit = 0
 
     @classmethod
     def in_memory(cls) -> Workspace:
@@ -81,7 +77,7 @@ class Workspace(Session):
         try:
             with closing(cls.in_memory()) as workspace:
                 threads = min(workspace.scalar(sa.select(sa.func.current_setting("threads"))), _FRUGAL_THREADS)
-                workspace.keep_within(threads * memory.PER_THREAD, threads)
+                workspace.keep_within((threads * memory.PER_THREAD, threads))
                 return work(workspace)
         except EngineError as error:
             if "Out of Memory" not in str(error):
@@ -102,13 +98,9 @@ class Workspace(Session):
             else:
                 connection = self._open_file(path)
             self._resources.callback(self._disconnect, connection)
-            self._resources.enter_context(memory.sharing(path or object()))
-            ((shows_progress, threads, limit),) = connection.execute(_SETTINGS).fetchall()
-            memory.learn(limit)
-            if shows_progress:  # in Jupyter, setting it needlessly can fail
+            self._share = self._resources.enter_context(memory.sharing(connection, path))
+            if connection.execute(_SETTINGS).fetchall() == [(True,)]:  # in Jupyter, setting it needlessly can fail
                 connection.execute("SET enable_progress_bar = false")
-            if threads > (most := memory.budget() // memory.PER_THREAD):
-                connection.execute(f"SET threads = {most}")
         return connection
 
     def _disconnect(self, connection: duckdb.DuckDBPyConnection) -> None:
@@ -145,6 +137,8 @@ class Workspace(Session):
             if files := named or (self._files if re.search("(?i)TProtocol|parquet|decompress", str(error)) else []):
                 names = " or ".join(dict.fromkeys(path.name for path in files))
                 raise DataError(f"{names} cannot be read as parquet: it is damaged. Export it again.") from None
+            if isinstance(error, duckdb.OutOfMemoryException) and "max_temp_directory_size" not in str(error):
+                raise EngineError(f"{self.address.label}: Out of Memory. {memory.ADVICE}") from None
             quotes_values = not isinstance(error, _WITHOUT_VALUES)
             raise self._failure(str(error), quotes_values=quotes_values, is_transient=_is_transient(error)) from None
 
@@ -157,21 +151,17 @@ class Workspace(Session):
     def _run(self, sql: str) -> Any:
         with self._errors():
             connection = self._connection
-            limit = min(memory.share(), self._ceiling or memory.budget())
-            if limit != self._limit and not self._in_transaction:
-                with suppress(duckdb.OutOfMemoryException):  # another thread's statement holds more than that just now
-                    connection.execute(f"SET memory_limit = '{limit}B'")
-                    self._limit = limit
+            if not self._in_transaction:
+                self._share.adjust(connection)
             result = connection.execute(sql)
         if _ALTERS.match(sql):
             Workspace._epoch, self._has_altered = object(), True
         return result
 
-    def keep_within(self, size: int | None, threads: int | None = None) -> None:
-        """Spill beyond this many bytes, even if there is more memory."""
-        self._ceiling = size
-        if threads:
-            self._run(f"SET threads = {threads}")
+    def keep_within(self, ceiling: memory.Settings | None) -> None:
+        """Use no more than so many bytes and threads, even if there are more."""
+        self._connection  # noqa: B018
+        self._share.ceiling = ceiling
 
     def execute(self, statement: sa.ClauseElement) -> int:
         return int(self._run(to_sql(statement)).rowcount)

@@ -2,35 +2,62 @@
 
 import os
 import threading
-from collections import Counter
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import cache
 
+import duckdb
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from dwtools.core.errors import ConfigError
 
 VARIABLE = "DWTOOLS_MEMORY"
+ADVICE = (
+    f"Its rows may be too wide to spill. Give it more memory, with {VARIABLE} if that is set, or use fewer workers."
+)
 PER_THREAD = 256 * 10**6  # with less, a join can fail rather than spill
 _LEAST = 10**9
 _PYTHON = 400 * 10**6  # the interpreter, its libraries, and batches on their way
 _COUNTED = 0.7  # DuckDB's limit covers only about this much of what it takes
+_ASK = "SELECT parse_formatted_bytes(current_setting('memory_limit')), current_setting('threads')"
 
-_available = 0
-_open: Counter[Hashable] = Counter()
+Settings = tuple[int, int]  # bytes and threads
+
+
+@dataclass
+class Share:
+    """One database's, however many sessions it has."""
+
+    usual: Settings  # DuckDB's defaults: 80% of the machine's memory or the container's, and its cores
+    now: Settings
+    is_ours: bool  # false if a connection of the user's has chosen its settings
+    ceiling: Settings | None = None
+    sessions: int = 0
+
+    def adjust(self, connection: duckdb.DuckDBPyConnection) -> None:
+        size = max(_budget(os.environ.get(VARIABLE), self.usual[0]) // len(_open), PER_THREAD)
+        most, cores = self.ceiling or self.usual
+        self._set(connection, (min(size, most), min(size // PER_THREAD, cores, self.usual[1])))
+
+    def _set(self, connection: duckdb.DuckDBPyConnection, wanted: Settings) -> None:
+        if self.is_ours and wanted != self.now:
+            with suppress(duckdb.OutOfMemoryException):  # another thread's statement holds more than that just now
+                threads = f"; SET threads = {wanted[1]}" * (wanted[1] != self.now[1])
+                connection.execute(f"SET memory_limit = '{wanted[0]}B'{threads}")
+                self.now = wanted
+
+
+_open: dict[Hashable, Share] = {}
+_usual: list[Settings] = []
 _changing = threading.Lock()
 
 
-def budget() -> int:
-    """The bytes that all DuckDB databases may count together."""
-    return _budget(os.environ.get(VARIABLE), _available)
-
-
 @cache
-def _budget(given: str | None, available: int) -> int:
+def _budget(given: str | None, usual: int) -> int:
+    """The bytes that all the databases may count together."""
     try:
-        total = int(TypeAdapter(ByteSize).validate_python(given)) if given else max(available, _LEAST)
+        total = int(TypeAdapter(ByteSize).validate_python(given)) if given else max(int(usual / 0.8), _LEAST)
     except ValidationError:
         total = 0
     if total < _LEAST:
@@ -38,24 +65,27 @@ def _budget(given: str | None, available: int) -> int:
     return int((total - _PYTHON) * _COUNTED)
 
 
-def learn(default_limit: int) -> None:
-    """The first database to open shows the machine's memory, or the container's: its limit is 80% of that."""
-    global _available
-    _available = _available or int(default_limit / 0.8)
-
-
 @contextmanager
-def sharing(database: Hashable) -> Iterator[None]:
+def sharing(connection: duckdb.DuckDBPyConnection, file: Hashable | None) -> Iterator[Share]:
+    """A file's settings are put back afterwards, since the user may have it open too."""
     with _changing:
-        _open[database] += 1
+        if (name := file or object()) not in _open:
+            (found,) = connection.execute(_ASK).fetchall()
+            if not _usual:
+                _usual.append(_defaults() if file else found)
+            _open[name] = Share(_usual[0], found, is_ours=found == _usual[0])
+        (share := _open[name]).sessions += 1
     try:
-        yield
+        yield share
     finally:
         with _changing:
-            _open[database] -= 1
-            if not _open[database]:
-                del _open[database]
+            share.sessions -= 1
+            if not share.sessions and _open.pop(name) and file and share.now != share.usual and share.is_ours:
+                with suppress(duckdb.Error):
+                    connection.execute("RESET memory_limit" + "; RESET threads" * (share.now[1] != share.usual[1]))
 
 
-def share() -> int:
-    return max(budget() // max(len(_open), 1), PER_THREAD)
+def _defaults() -> Settings:
+    with duckdb.connect() as connection:
+        found: Settings = connection.execute(_ASK).fetchall()[0]
+    return found

@@ -37,6 +37,7 @@ _TYPES: dict[int, tuple[Type, Limit | None]] = {  # by the built-in types' fixed
 }
 _TIMES = {1083: types.TIME, 1114: types.TIMESTAMP, 1184: types.TIMESTAMPTZ}
 _MONEY, _INET, _CHAR, _VARCHAR, _NUMERIC = 790, 869, 1042, 1043, 1700
+_COPY_ROWS = 4096  # they fit in the socket, so the server parses them while the next are spelled
 _HEADER = 4  # bytes that a type modifier counts beside the declared size
 _TRANSIENT_STATES = re.compile("08...|40001|40P01|53...|55P03|57P0.")
 # A connection that fails, or breaks in mid-stream, has only libpq's words. A refused login is not among these.
@@ -312,17 +313,14 @@ class PostgresSession(GenericSession):
             as_text(v, c.type) if c.type == types.BINARY else v for v, c in zip(given.c, rows.columns, strict=True)
         ]
         names = ", ".join(self._quote(c.name) for c in rows.columns)
-        sql = f"COPY {table} ({names}) FROM STDIN (FORMAT csv)"
         with self._using() as connection:
-            from psycopg.copy import QueuedLibpqWriter  # so the server parses one batch while the next is made
-
             driver: Any = connection.connection.driver_connection
-            with driver.cursor() as cursor, cursor.copy(sql, writer=QueuedLibpqWriter(cursor)) as copy:
+            with driver.cursor() as cursor, cursor.copy(f"COPY {table} ({names}) FROM STDIN (FORMAT csv)") as copy:
                 for batch in track(rows.workspace.batches(sa.select(*values)), doing):
-                    sink = pa.BufferOutputStream()
-                    pyarrow.csv.write_csv(batch, sink, pyarrow.csv.WriteOptions(include_header=False))
-                    if text := memoryview(sink.getvalue()).cast("B"):  # an empty one would end the writer
-                        copy.write(text)
+                    for start in range(0, len(batch), _COPY_ROWS):
+                        sink, some = pa.BufferOutputStream(), batch.slice(start, _COPY_ROWS)
+                        pyarrow.csv.write_csv(some, sink, pyarrow.csv.WriteOptions(include_header=False))
+                        copy.write(memoryview(sink.getvalue()).cast("B"))
 
     def update(self, table: TableName, rows: Rows, match: Match) -> int:
         names = [self._quote(c.name) for c in rows.columns if c.name not in match.equal]

@@ -20,14 +20,14 @@ from dwtools.tables.staged import Staged
 
 Outcome = TypeVar("Outcome")
 
-_LEAN = 256 * 10**6  # bytes
+_LEAN = (256 * 10**6, 2)  # bytes and threads
 
 
 @contextmanager
 def lean_workspace(session: Session) -> Iterator[Workspace]:
     with workspace_for(session) as workspace:
         if workspace is not session:
-            workspace.keep_within(_LEAN, threads=2)
+            workspace.keep_within(_LEAN)
         yield workspace
 
 
