@@ -24,7 +24,7 @@ def day_two(scale=1):
             CREATE TABLE orders AS
             SELECT * EXCLUDE n REPLACE ((o_totalprice + (n < 10)::INT * 0.01)::DECIMAL(15,2) AS o_totalprice)
             FROM {numbered} WHERE n <> 10;
-            INSERT INTO orders SELECT * EXCLUDE n REPLACE (6000000 * {scale} + row_number() OVER () AS {KEY})
+            INSERT INTO orders SELECT * EXCLUDE n REPLACE ({int(6_000_000 * scale)} + row_number() OVER () AS {KEY})
             FROM {numbered} WHERE n = 11;
             COPY orders TO '{parquet}'"""
         )

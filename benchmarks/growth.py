@@ -1,19 +1,29 @@
 """Each job at 1.5 and at 15 million rows, in a process that is told it has 2 GB."""
 
 import os
+from pathlib import Path
 from unittest.mock import patch
 
+import duckdb
+
 from benchmarks import comparisons, history, loads, screens
-from benchmarks.harness import WORK, fingerprint, fresh, new_database, once, orders, served
+from benchmarks.harness import KEY, WORK, fingerprint, fresh, new_database, once, orders, served
 
 CAP = 2 * 10**9  # bytes
 TIMES = 10
 
 
+def shuffled(parquet):
+    if not (path := Path(parquet).with_name("shuffled.parquet")).exists():
+        duckdb.sql(f"FROM '{parquet}' ORDER BY hash({KEY})").write_parquet(str(path))
+    return str(path)
+
+
 def jobs(url, scale):
     """Each job's name and timing, once its result has been checked."""
-    source, (parquet, csv), rows = served(url, scale), map(str, orders(scale)), 1_500_000 * scale
+    source, (parquet, csv) = served(url, scale), map(str, orders(scale))
     (changed, warehouse), whole = comparisons.day_two(scale), fingerprint(source)
+    rows = whole[0]
     for name, origin in (("CSV", csv), ("PostgreSQL", source)):
         timing = once(loads.ours, origin, "orders", fresh("grown"))
         assert fingerprint(WORK / "grown.duckdb") == whole
@@ -33,6 +43,9 @@ def jobs(url, scale):
     added, _, edited = files.answer
     assert files.answer == once(comparisons.diff_by_hand, parquet, changed).answer
     yield "diff of two files", files
+    timing = once(comparisons.diff, shuffled(parquet), changed)
+    assert timing.answer == files.answer
+    yield "the same, with one file shuffled", timing
     timing = once(comparisons.diff, (source, "orders"), (warehouse, "orders"))
     assert timing.answer == files.answer
     yield "diff across engines", timing
