@@ -23,6 +23,7 @@ import dwtools as dw
 ENGINES = ["duckdb", "postgresql", "sqlite", "mariadb"]
 SQLITE, MARIADB, GENERIC = (pytest.param(name, marks=pytest.mark.thorough) for name in (*ENGINES[2:], "generic"))
 TRINO = pytest.param("trino", marks=pytest.mark.trino)
+ALL_ENGINES = os.environ.get("ENGINES") == "all"  # what CI has no time for
 ROOT = Path(__file__).parent.parent
 
 settings.register_profile(
@@ -54,7 +55,7 @@ def pytest_collection_modifyitems(config, items):
         if item.get_closest_marker("trino") or item.get_closest_marker("trino_short"):
             return "trino" in config.option.markexpr
         params = item.callspec.params if hasattr(item, "callspec") else {}
-        if not item.get_closest_marker("engines") and os.environ.get("ENGINES") != "all":
+        if not item.get_closest_marker("engines") and not ALL_ENGINES:
             # SQLite and MariaDB share the generic path, so each takes half of the tests that are not about engines.
             resting = ENGINES[2 + zlib.crc32(item.originalname.encode()) % 2]
             if params.get("db", params.get("main_db")) in ("generic", resting, *["postgresql"] * (not is_thorough)):

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pytest
 import sqlalchemy as sa
-from conftest import in_order, rows_of
+from conftest import ALL_ENGINES, in_order, rows_of
 
 import dwtools as dw
 from dwtools.kinds import KINDS
@@ -139,11 +139,13 @@ def test_every_kind_is_here():
     ("engine", "kinds", "stop"),
     [
         pytest.param("duckdb", ["scd", "fact"], crash, id="duckdb-fact"),
+        pytest.param("duckdb", list(KINDS), kill, marks=pytest.mark.thorough, id="duckdb"),
+        pytest.param("postgresql", list(KINDS), crash, marks=pytest.mark.thorough, id="postgresql"),
         *(
             pytest.param(
-                engine, list(KINDS), kill if engine == "duckdb" else crash, marks=pytest.mark.thorough, id=engine
+                name, list(KINDS) if ALL_ENGINES else ["scd", "fact"], crash, marks=pytest.mark.thorough, id=name
             )
-            for engine in ("duckdb", "postgresql", "sqlite", "mariadb")
+            for name in ("sqlite", "mariadb")
         ),
     ],
 )

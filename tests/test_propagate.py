@@ -406,7 +406,7 @@ def test_a_failure_leaves_the_earlier_pair_and_no_control_file_outlives_its_file
 
 @thorough
 def test_rows_too_wide_for_little_memory_are_still_written(monkeypatch):
-    monkeypatch.setattr("dwtools.dialects.duckdb._FRUGAL_MEGABYTES", 1)
+    monkeypatch.setattr("dwtools.dialects.memory.PER_THREAD", 10**6)
     assert written(pa.table({"t": ["a" * 5_000_000]})) == b"t\n" + b"a" * 5_000_000 + b"\n"
 
 

@@ -1,7 +1,6 @@
 """Chinook, served by PostgreSQL, and the Synthea files, through `dwtools run nightly`."""
 
 import csv
-import os
 import random
 import re
 import shutil
@@ -17,7 +16,7 @@ from pathlib import Path
 
 import psycopg
 import pytest
-from conftest import dwtools, rows_of
+from conftest import ALL_ENGINES, dwtools, rows_of
 
 import dwtools as dw
 
@@ -68,7 +67,7 @@ def differences(chinook, warehouse):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("engine", ["duckdb", *["postgresql"] * (os.environ.get("ENGINES") == "all")])
+@pytest.mark.parametrize("engine", ["duckdb", *["postgresql"] * ALL_ENGINES])
 def test_nights_on_real_data(new_db, chinook, shared, write, engine):
     warehouse = new_db(engine)
     shutil.copytree(shared / "synthea", "synthea", copy_function=shutil.copyfile)
