@@ -143,9 +143,10 @@ def dlt_scd2(source, path):
 
 
 def dlt_load(url, table, target, state, cursor=""):
-    """Through ConnectorX. With a `cursor`, it upserts by a key that has a unique index."""
-    tuning = json.loads(os.environ.get("TUNING", "{}"))
-    os.environ |= QUIET_DLT | {"DATA_WRITER__DISABLE_COMPRESSION": "true"} | tuning.get("env", {})
+    """Streamed through ConnectorX as Parquet, the quickest of the ways tried. With a `cursor`, it upserts by a key that has a unique index."""
+    os.environ |= QUIET_DLT | {"DATA_WRITER__DISABLE_COMPRESSION": "true"}
+    if "://" in target:  # so that it loads over several connections
+        os.environ["DATA_WRITER__FILE_MAX_ITEMS"] = "400000"
     import adbc_driver_postgresql.dbapi  # noqa: F401
     import connectorx  # noqa: F401
     import dlt
@@ -159,7 +160,8 @@ def dlt_load(url, table, target, state, cursor=""):
     pipeline = dlt.pipeline("bench", state, destination=destination, dataset_name="loaded")
 
     def work():
-        reading = {"conn": url, **tuning.get("cx", {})}
+        halves = {} if cursor else {"partition_on": "o_orderkey", "partition_num": 2}
+        reading = {"conn": url, "return_type": "arrow_stream", **halves}
         following = dlt.sources.incremental(cursor, range_start="open", primary_key=()) if cursor else None
         rows = sql_table(
             url.replace("://", "+psycopg2://"),
@@ -171,9 +173,9 @@ def dlt_load(url, table, target, state, cursor=""):
             incremental=following,
         )
         if cursor:
-            how = {"disposition": "merge", "strategy": tuning.get("strategy", "upsert")}
+            how = {"disposition": "merge", "strategy": "upsert"}
             rows.apply_hints(write_disposition=how, columns={"o_orderkey": {"unique": True}})
-        pipeline.run(rows, loader_file_format=tuning.get("format", "parquet"))
+        pipeline.run(rows, loader_file_format="parquet")
 
     return work
 

@@ -150,7 +150,7 @@ class Sieve:
         if not self.is_dated:
             versions = workspace.view(sa.select(versions).where(covers(versions, self.at)))
         parts = []
-        for test in slices(workspace, [rows, versions], key[0], self.store.target.rows * self._is_whole):
+        for test in slices(workspace, [rows, versions], key[0], self.store.target.rows * self._is_whole, finer=3):
             new, old = (sa.select(side).where(test(side)).subquery() for side in (rows, versions))
             parts.append(workspace.keep(self._compared(new, old, values, forgets, forgets_deletes)))
         kept = sa.union_all(*map(sa.select, parts)).subquery()

@@ -9,17 +9,17 @@ import sqlalchemy as sa
 from dwtools.core.types import INTEGER, Column
 from dwtools.dialects import Expression, Workspace
 
-_ROWS, _MOST = 350_000, 64
+_ROWS, _MOST = 1_000_000, 64
 
 
 def slices(
-    workspace: Workspace, sides: Sequence[sa.FromClause], part: Column, rows: int
+    workspace: Workspace, sides: Sequence[sa.FromClause], part: Column, rows: int, finer: int = 1
 ) -> list[Callable[[sa.FromClause], Expression]]:
     """Tests of a key's `part`, of which every row meets one.
 
     There are several only if the sides start in its order, for then each range is read without the rest.
     """
-    count = min(rows // _ROWS, _MOST)
+    count = min(rows * finer // _ROWS, _MOST)
     if count < 2 or part.type != INTEGER or workspace.is_remote:
         return [lambda _: sa.true()]
 
