@@ -267,12 +267,49 @@ def test_the_ledger_catches_up_once_although_its_mending_dies_too(lake, dying):
 
 
 def test_an_edit_by_hand_is_not_taken_for_the_lost_commit(lake, dying):
+    """It writes two rows, as the load would have."""
     dw.load(frame(*BEFORE), lake.table("t"), **HOW)
     with dying(is_merge):
         dw.load(frame(*AFTER), lake.table("t"), **HOW)
-    lake.run("UPDATE t SET v = 'edited' WHERE id = 1")
+    lake.run("UPDATE t SET v = 'edited' WHERE id < 3")
     dw.load(frame(*AFTER), lake.table("t"), **HOW)
     assert (statuses(lake), lake.read("t")) == (["loaded", "killed", "loaded"], AFTER)
+
+
+def test_a_commit_that_also_added_a_column_is_finished(lake, dying):
+    dw.load(frame(*BEFORE), lake.table("t"), **HOW)
+    rows = [(*row, math.inf if row[0] > 1 else None) for row in AFTER]
+    with dying(lambda sql: "dw_audit" in sql.split()[2] and sql.startswith("INSERT")):
+        dw.load(frame(*rows, names="id v w"), lake.table("t"), **HOW)
+    assert counts(dw.load(frame(*rows, names="id v w"), lake.table("t"), **HOW)) == {"unchanged": 3}
+    assert statuses(lake) == ["loaded"] * 3
+
+
+def test_a_dimension_is_left_alone_if_its_facts_are_too_wide_to_follow(lake, monkeypatch):
+    def snapshot(city, day):
+        return dw.scd(frame((1, city)), lake.table("d"), key="id", as_of=day)
+
+    snapshot("a", "2021-01-10")
+    visits = frame((1, 1, datetime(2021, 1, 12)), (2, 1, datetime(2021, 1, 22)), names="visit id day")
+    dw.fact(visits, lake.table("f"), key="visit", at="day", dimensions={"d_key": dw.Lookup("d", on="id")})
+    with monkeypatch.context() as patch, pytest.raises(dw.EngineError, match="must also update f"):
+        patch.setattr("dwtools.dialects.trino.commits._WIDEST", 3)
+        snapshot("b", "2021-01-20")
+    assert (lake.rows("SELECT v FROM d"), leftovers(lake)) == ([("a",)], [])
+    snapshot("b", "2021-01-20")
+    assert lake.rows("SELECT visit, v FROM f JOIN d ON dw_key = d_key") == [(1, "a"), (2, "b")]
+
+
+def test_every_spelling_of_a_warehouse_has_the_same_locks(lake):
+    shouted = dw.connect(lake.url.set(database=lake.url.database.upper()))
+    with lake.dw.session() as session, session.lock("table t"), shouted.session() as other:
+        assert other.is_locked("table t")
+
+
+def test_an_error_that_a_query_raises_is_not_quoted(lake):
+    with pytest.raises(dw.EngineError, match="GENERIC_USER_ERROR") as raised:
+        lake.query("SELECT fail('bad patient ' || who) AS x FROM (VALUES 'Smithers', 'Smithers') t(who)").to_arrow()
+    assert "Smithers" not in str(raised.value)
 
 
 def test_another_machines_commit_is_finished_only_after_a_silence(lake, dying, monkeypatch):

@@ -373,12 +373,16 @@ class Session(ABC):
         with suppress(OSError):
             self._lock_file(_digest(name)).unlink()
 
+    def _lock_place(self) -> str:
+        """The same for every spelling of the database."""
+        return self.address.place
+
     def _lock_file(self, digest: str) -> Path:
         if path := self.address.path:
             folder = path.with_name(f".{path.name}.locks")
         else:
             cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-            folder = cache / "dwtools" / hashlib.sha256(self.address.place.encode()).hexdigest()[:32]
+            folder = cache / "dwtools" / hashlib.sha256(self._lock_place().encode()).hexdigest()[:32]
         return folder / digest
 
     def _lock(self, digest: str) -> tuple[Callable[[], bool], Callable[[], object]]:

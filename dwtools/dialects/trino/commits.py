@@ -12,13 +12,13 @@ import json
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from dwtools.core.errors import ConfigError, EngineError, Error, TransientError
 from dwtools.dialects.session import Session, TableName
 from dwtools.dialects.trino.scratch import Scratch
-from dwtools.dialects.trino.types import literal
+from dwtools.dialects.trino.types import literal, quote
 
 if TYPE_CHECKING:
     from dwtools.dialects.trino.reading import TrinoReader
@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 FORMAT = 1
 INTENT = TableName("dw_intent")
 _QUIET_SECONDS = 60  # without a statement, after which a writer on another machine is taken for dead
-_WAY_OUT = f"To give it up, drop the table {INTENT}, and load the tables of that run with full=True."
+_WIDEST = 150  # columns. Trino 434 can compile a MERGE of so many, and not one of 300.
+_WAY_OUT = f"To give it up, drop the table {INTENT}, and reconcile every table of that run with repair=True."
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,9 @@ class Step:
     written: int = 0  # the rows that its snapshot adds
     is_new: bool = False
     snapshot: int | None = None  # the table's, before it
+    # Of a user's table, which may be edited by hand: its rows after the step, given `dw_before`, and their types.
+    outcome: str | None = None
+    types: dict[str, str] = field(default_factory=dict)
 
 
 class Commits:
@@ -82,6 +86,7 @@ class Commits:
             if len(steps) == 1:
                 self.send(steps[0].sql)
                 return
+            self._check(steps[1:])
             steps = self._with_snapshots(steps)
             record = json.dumps([asdict(step) for step in steps], ensure_ascii=False)
             self.is_in_doubt, done = True, 0
@@ -100,6 +105,16 @@ class Commits:
                     is_finished = self._settle(record)
                 if not is_finished and done < len(steps):
                     raise
+
+    def _check(self, later: Sequence[Step]) -> None:
+        """A step that can never succeed would hold up every load, once the first had committed."""
+        for step in (step for step in later if step.outcome):
+            if step.sql.startswith("MERGE") and len(step.types) > _WIDEST:
+                raise EngineError(
+                    f"Nothing was changed: this load must also update {step.name}, and Trino may fail to do that in "
+                    f"a table of over {_WIDEST} columns. Divide its columns among narrower tables."
+                )
+            self._session.run(f"EXPLAIN (TYPE VALIDATE) {step.sql}")
 
     def send(self, sql: str) -> None:
         """It is never cancelled: Trino would call it failed at once, while its commit might still land."""
@@ -155,10 +170,11 @@ class Commits:
         except TransientError:
             raise
         except EngineError as error:
-            raise EngineError(f"An interrupted commit cannot be finished. {error}. Mend that. {_WAY_OUT}") from None
+            what = f"An interrupted commit of {', '.join(step.name for step in steps if step.name)} cannot be finished"
+            raise EngineError(f"{what}. {error}. Mend that. {_WAY_OUT}") from None
 
     def _has_committed(self, step: Step) -> bool:
-        """Whether the table has gained a snapshot of the step's size. Compaction's are called `replace`."""
+        """Whether the table has gained a snapshot of the step's size and effect. Compaction's are called `replace`."""
         if not step.name or (step.is_new and step.name not in self._session.listed(step.schema)):
             return False
         added = "CAST(coalesce(element_at(summary, 'added-records'), '0') AS bigint)"
@@ -173,7 +189,23 @@ class Commits:
                 raise EngineError(
                     f"{step.name} has lost the snapshots that show whether an interrupted commit reached it. {_WAY_OUT}"
                 )
-            at, fits = snapshots[at]
-            if fits:
+            parent, fits = snapshots[at]
+            if fits and (not step.outcome or self._leads_to(step, parent, at)):
                 return True
+            at = parent
         return False
+
+    def _leads_to(self, step: Step, before: int | None, after: Any) -> bool:
+        """Whether the step makes one snapshot of the other."""
+        table = self._session.qualified(TableName(step.name or "", step.schema))
+
+        def rows(snapshot: int) -> str:
+            source = f"{table} FOR VERSION AS OF {snapshot}"
+            had = dict(self._session.output(source))  # a column may have been added since
+            values = (f"CAST({quote(n) if n in had else 'NULL'} AS {t}) AS {quote(n)}" for n, t in step.types.items())
+            return f"SELECT {', '.join(values)} FROM {source}"
+
+        summary = f"SELECT count(*), checksum(ROW({', '.join(map(quote, step.types))}))"
+        start = f"{rows(after)} WHERE FALSE" if before is None else rows(before)
+        expected = self._session.run(f"WITH dw_before AS ({start}) {summary} FROM ({step.outcome})")
+        return expected == self._session.run(f"{summary} FROM ({rows(after)})")

@@ -45,6 +45,8 @@ def parsed(text: str, columns: Sequence[Expression]) -> Expression:
         (tree,) = sqlglot.parse(text, dialect="duckdb")
     except (sqlglot.errors.SqlglotError, ValueError):
         raise NotPortableError(_REFUSAL) from None
+    if re.search("!(?!=)", re.sub("'[^']*'", "", text)):  # sqlglot takes it for NOT
+        raise NotPortableError(_REFUSAL)
     return _core(tree, columns)
 
 
@@ -83,8 +85,8 @@ def _core(node: Any, columns: Sequence[Expression]) -> Expression:
         case exp.Between() if given == {"this", "low", "high"}:
             return sa.between(part(node.this), part(node.args["low"]), part(node.args["high"]))
         case exp.In() if given == {"this", "expressions"}:
-            return sa.or_(*(part(node.this).op("=")(part(item)) for item in node.expressions))
-        case exp.Coalesce():
+            return part(node.this).in_([part(item) for item in node.expressions])  # type: ignore[no-any-return]
+        case exp.Coalesce() if given <= {"this", "expressions"}:
             return sa.func.coalesce(*map(part, (node.this, *node.expressions)))
         case _ if type(node) in _FUNCTIONS and given == {"this"}:
             return getattr(sa.func, _FUNCTIONS[type(node)])(part(node.this))  # type: ignore[no-any-return]

@@ -159,7 +159,7 @@ class Expressions(ABC):
         if sign == "IN":
             return self._among(left, element.right)
         if sign == "BETWEEN":
-            low, high = map(self.term, element.right.clauses)
+            left, low, high = mixed([left, *map(self.term, element.right.clauses)])
             return logic("AND", [compare(left, ">=", low), compare(left, "<=", high)])
         right = self.term(element.right)
         if sign == "IS":

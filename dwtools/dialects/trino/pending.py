@@ -57,6 +57,10 @@ class Pending:
     def as_it_will_be(self) -> str:
         return f"SELECT {_listed(self.types)} FROM ({self._state(self.edits)}) WHERE {_ALIVE}"
 
+    def outcome(self) -> str:
+        """As `as_it_will_be`, if it starts as the table or query `dw_before`."""
+        return replace(self, table="dw_before").as_it_will_be()
+
     def tally(self, edit: Alter) -> str:
         """A query for how many rows an edit would find, and for `written` after it."""
         if not self.edits and not self.is_new and not edit.source:

@@ -33,7 +33,7 @@ _TRANSIENT = re.compile(
 )
 _WITHOUT_VALUES = re.compile(
     r"\w+_(NOT_FOUND|ALREADY_EXISTS)|MISSING_\w+|PERMISSION_DENIED|TYPE_MISMATCH|AMBIGUOUS_NAME|QUERY_TEXT_TOO_LARGE"
-    "|COMPILER_ERROR"
+    "|COMPILER_ERROR|GENERIC_USER_ERROR"
 )
 _CUT_OFF = (exceptions.TrinoConnectionError, exceptions.Http502Error, exceptions.Http503Error, exceptions.Http504Error)
 
@@ -58,6 +58,9 @@ class TrinoReader(GenericSession):
 
     def default_schema(self) -> str:
         return self._place[1]
+
+    def _lock_place(self) -> str:
+        return self.address.place.lower()
 
     def folded(self, name: str) -> str:
         return name.lower()
@@ -96,6 +99,8 @@ class TrinoReader(GenericSession):
         except exceptions.TrinoQueryError as error:
             name = error.error_name or ""
             message = re.sub(r"^line \d+:\d+: ", "", error.message)
+            if name == "GENERIC_USER_ERROR":  # of fail()
+                message = "The query raised an error. Its text may hold a value, so it is left out."
             if name == "INVALID_SESSION_PROPERTY" and self._statistics in message:
                 raise ConfigError(f"{self.address.label} is not an Iceberg catalog, so it can only be read.") from None
             is_transient = bool(_TRANSIENT.fullmatch(name))
@@ -168,18 +173,18 @@ class TrinoReader(GenericSession):
         )
         return dict(rows)
 
-    def _output(self, source: str) -> list[tuple[str, str]]:
+    def output(self, source: str) -> list[tuple[str, str]]:
         with self.cursor(f"SELECT * FROM {source} LIMIT 0") as cursor:
             cursor.fetchall()
             return [(column.name, column.type_code) for column in cursor.description]
 
     def types_of(self, table: TableName) -> dict[str, str]:
         """Each column's type, as Trino spells it."""
-        return dict(self._output(self.qualified(table)))
+        return dict(self.output(self.qualified(table)))
 
     def describe(self, relation: Relation) -> Shape:
         if isinstance(relation, Query):  # as a subquery, nothing but a query can run
-            columns = tuple(column_of(*found) for found in self._output(f"(\n{relation.sql}\n)"))
+            columns = tuple(column_of(*found) for found in self.output(f"(\n{relation.sql}\n)"))
             self._query_names[relation] = [column.name for column in columns]
             return Shape(columns)
         schema, name = (relation.schema or self.default_schema()).lower(), relation.name.lower()

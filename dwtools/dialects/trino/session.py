@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ import sqlalchemy as sa
 from sqlalchemy.sql import visitors
 
 from dwtools.core.errors import EngineError
+from dwtools.core.names import is_ours
 from dwtools.core.types import Column, Type
 from dwtools.dialects.duckdb import Workspace
 from dwtools.dialects.session import Match, Raw, Relation, Rows, Shape, TableName, Wanted
@@ -33,10 +34,12 @@ class _Transaction:
     views: list[Step] = field(default_factory=list)
 
     def steps(self) -> list[Step]:
-        tables = [
-            Step(pending.statement(), name.name, name.schema, pending.written, pending.is_new)
-            for name, pending in self.tables.items()
-        ]
+        tables = []
+        for name, pending in self.tables.items():
+            step = Step(pending.statement(), name.name, name.schema, pending.written, pending.is_new)
+            if not (pending.is_new or is_ours(name.name)):
+                step = replace(step, outcome=pending.outcome(), types=dict(pending.types))
+            tables.append(step)
         return [*tables[:-1], *self.views, *tables[-1:]] if len(tables) > 1 else [*tables, *self.views]
 
 
