@@ -1,5 +1,6 @@
 """Run every benchmark, or those named: python -m benchmarks loads"""
 
+import compileall
 import os
 import platform
 import sys
@@ -12,6 +13,7 @@ PARTS = ["loads", "history", "comparisons", "screens", "facts", "fixed", "growth
 
 if __name__ == "__main__":
     WORK.mkdir(exist_ok=True)
+    compileall.compile_dir(WORK.parents[1] / "dwtools", quiet=1)  # as an installed package is
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")
     with servers.postgresql(durable=True) as server:
         for name in sys.argv[1:] or PARTS:

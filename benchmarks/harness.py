@@ -43,6 +43,7 @@ def ready(*only):
         "adbc_driver_postgresql.dbapi",
         "dwtools.dialects.postgresql",
         "dwtools.cli.terminal",
+        "dwtools.loading.load",
         "dwtools.diffing.diff",
         "dwtools.profiling.profile",
     ):

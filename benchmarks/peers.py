@@ -143,7 +143,7 @@ def dlt_scd2(source, path):
 
 
 def dlt_load(url, table, target, state, cursor=""):
-    """Streamed through ConnectorX as Parquet, the quickest of the ways tried. With a `cursor`, it upserts by a key that has a unique index."""
+    """Streamed through ConnectorX as Parquet, the quickest way tried. With a `cursor`, it upserts by an index."""
     os.environ |= QUIET_DLT | {"DATA_WRITER__DISABLE_COMPRESSION": "true"}
     if "://" in target:  # so that it loads over several connections
         os.environ["DATA_WRITER__FILE_MAX_ITEMS"] = "400000"
