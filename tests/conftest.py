@@ -5,7 +5,6 @@ import subprocess
 import sys
 import time
 import uuid
-import zlib
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -56,12 +55,8 @@ def pytest_collection_modifyitems(config, items):
         if item.get_closest_marker("trino") or item.get_closest_marker("trino_short"):
             return "trino" in config.option.markexpr
         params = item.callspec.params if hasattr(item, "callspec") else {}
-        if not item.get_closest_marker("engines") and not ALL_ENGINES:
-            # SQLite and MariaDB share the generic path, so each takes a third of the tests that are not about engines.
-            turn = zlib.crc32(item.originalname.encode()) % 3
-            resting = [name for number, name in enumerate(ENGINES[2:]) if number != turn]
-            if params.get("db", params.get("main_db")) in ("generic", *resting, *["postgresql"] * (not is_thorough)):
-                return False
+        if params.get("db") == "postgresql" and not item.get_closest_marker("engines"):
+            return is_thorough
         return is_thorough or not item.get_closest_marker("thorough")
 
     config.hook.pytest_deselected(items=[item for item in items if not runs(item)])
