@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from dwtools.conforming.matching.result import TO_REVIEW
+from dwtools.core.attention import NEEDS_ATTENTION, attention_in
 from dwtools.core.names import RESTATED
 from dwtools.ledger.book import Ledger, now
 from dwtools.ledger.loads import LoadEntry, last_verified, loads_since, recent_loads
@@ -64,7 +65,13 @@ class Outcome:
 
     @property
     def needs_attention(self) -> bool:
-        return bool(not self.loaded or self.held or self.total("rejected") or self.unscreened or self.to_review)
+        troubles = (self.held, self.total("rejected"), self.unscreened, self.to_review, self.attention)
+        return not self.loaded or any(troubles)
+
+    @property
+    def attention(self) -> list[str]:
+        """What its load or verification knows to be wrong with it, apart from held rows and screens."""
+        return attention_in(self._lines)
 
     @property
     def last(self) -> LoadEntry | None:
@@ -120,9 +127,8 @@ class Outcome:
 
     @property
     def notes(self) -> list[str]:
-        lines = [
-            line for line in self._lines if not line.startswith((RESTATED, TO_REVIEW)) and line not in self.vanished
-        ]
+        told_apart = (RESTATED, TO_REVIEW, NEEDS_ATTENTION)
+        lines = [line for line in self._lines if not line.startswith(told_apart) and line not in self.vanished]
         if self.check and self.repaired:
             counts = {
                 "missing": self.check.rows_inserted,

@@ -86,7 +86,7 @@ def _passed_at(ledger: Ledger, run: RunEntry, names: Mapping[str, str], plan: Pl
 
 
 def _is_done(table: PlanTable, outcome: Outcome, run: RunEntry) -> bool:
-    if outcome.held:  # its source may have been mended too
+    if outcome.held or outcome.attention:  # its source may have been mended too
         return False
     if isinstance(table.source, DropFolder):  # one that was cut off between two files looks done
         return outcome.loaded and bool(outcome.kept_from or run.status == "finished")

@@ -84,11 +84,14 @@ class RunSummary(Result):
             sum(t.total("rejected") for t in self.tables),
             sum(len(t.unscreened) for t in self.tables),
         )
+        doubted = sum(bool(table.attention) for table in self.tables)
+        subject = "it" if total == 1 else plural(doubted, "table")
         troubles = {
             f"{plural(held, 'row')} {'is' if held == 1 else 'are'} held": held,
             f"{plural(rejected, 'row')} {'was' if rejected == 1 else 'were'} rejected": rejected,
             f"{plural(unscreened, 'screen')} could not run": unscreened,
             "doubtful pairs wait for review": any(table.to_review for table in self.tables),
+            f"{subject} {'needs' if doubted == 1 else 'need'} attention": doubted,
             "not everything was delivered": len(self.failures),
         }
         said = " and ".join(text for text, count in troubles.items() if count) or (
@@ -229,6 +232,7 @@ class RunSummary(Result):
             return {k: v.isoformat() if isinstance(v, datetime) else v for k, v in entry.items()} | {
                 "status": table.status,
                 "repaired": table.repaired,
+                "attention": table.attention,
                 "screens": [asdict(screen) | {"trend": list(screen.trend)} for screen in table.screens],
             }
 

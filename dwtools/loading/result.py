@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from dwtools.capture.window import Mode
+from dwtools.core.attention import attention_in
 from dwtools.core.names import plural
 from dwtools.core.sensitive import MASK, Sensitive
 from dwtools.dialects.values import to_text
@@ -64,8 +65,14 @@ class LoadResult(Result):
         return MASK if self._hides_watermark and self.watermark is not None else self.watermark
 
     @property
+    def attention(self) -> list[str]:
+        """What is wrong with the table, apart from held rows and screens."""
+        return attention_in(self.notes)
+
+    @property
     def ok(self) -> bool:
-        return not (self.held or self.rejected or any(check.status == "could not run" for check in self.screens))
+        is_unscreened = any(check.status == "could not run" for check in self.screens)
+        return not (self.held or self.rejected or self.attention or is_unscreened)
 
     def to_dict(self) -> dict[str, Any]:
         plain = {name: value for name, value in vars(self).items() if isinstance(value, str | int | float | None)}
@@ -98,5 +105,7 @@ class LoadResult(Result):
             counts += (
                 [f"{plural(n, 'screen')} {status}"] if (n := sum(c.status == status for c in self.screens)) else []
             )
+        if self.attention:
+            counts.append("needs attention")
         what = f"{self.mode} load" + (" (dry run)" if self.dry_run else "")
         return f"{self.table}: {what}, {', '.join([f'{self.read:,} read', *counts])}"

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from dwtools.core.attention import attention_in
 from dwtools.core.names import plural
 from dwtools.diffing.result import Diff
 from dwtools.display import Result
@@ -31,8 +32,13 @@ class Reconciliation(Result):
         return self._is_recorded
 
     @property
+    def attention(self) -> list[str]:
+        """What is wrong with the table, apart from rows that differ or are held."""
+        return attention_in(self.notes)
+
+    @property
     def ok(self) -> bool:
-        return not self.remaining and not self.held
+        return not (self.remaining or self.held or self.attention)
 
     def to_dict(self) -> dict[str, Any]:
         plain = {name: value for name, value in vars(self).items() if isinstance(value, str | int | None)}
@@ -50,7 +56,10 @@ class Reconciliation(Result):
             "still different" if self.repaired else "different": self.remaining,
             "held": self.held,
         }
-        said = ", ".join(f"{plural(n, 'row')} {what}" for what, n in parts.items() if n) or "equal to its source"
+        said = ", ".join(f"{plural(n, 'row')} {what}" for what, n in parts.items() if n)
+        if self.attention:
+            said = f"{said}, and it needs attention" if said else "needs attention"
+        said = said or "equal to its source"
         return said + (f", apart from {plural(self.rejected, 'rejected row')}" if self.rejected else "")
 
     def __str__(self) -> str:

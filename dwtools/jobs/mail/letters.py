@@ -61,4 +61,4 @@ def trouble(table: Outcome) -> str:
     counts = {"held": table.held, "rejected": table.total("rejected")}
     found = [f"{plural(count, 'row')} {what}." for what, count in counts.items() if count]
     found += [f"The screen {screen.screen} could not run. {screen.message}" for screen in table.unscreened]
-    return " ".join(filter(None, [*found, table.to_review]))
+    return " ".join(filter(None, [*found, table.to_review, *table.attention]))

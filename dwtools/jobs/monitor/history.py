@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
+from dwtools.core.attention import attention_in
 from dwtools.jobs.outcome import Outcome
 from dwtools.ledger.loads import LoadEntry
 from dwtools.ledger.schema import VERIFY
@@ -32,6 +33,7 @@ class TableRun:
     failed_screens: int
     unrun_screens: int  # among those
     message: str | None  # of its failure
+    attention: tuple[str, ...] = ()  # what its load or verification knew to be wrong with the table
 
     @property
     def exceptions(self) -> int:
@@ -77,6 +79,7 @@ def _add_up(entries: list[LoadEntry], screens: Mapping[tuple[int, str], int]) ->
         failed_screens=unrun + max(screens.get((entry.load_id, "failed"), 0) for entry in entries),
         unrun_screens=unrun,
         message=last.message if failures else None,
+        attention=tuple(attention_in(line for entry in good for line in (entry.message or "").split("\n"))),
     )
 
 

@@ -24,7 +24,7 @@ class Standing:
     name: str
     state: str = UNKNOWN  # of its last load
     troubles: tuple[str, ...] = ()  # all that needs attention
-    message: str | None = None  # of its last load, if that failed
+    message: str | None = None  # why its last load failed, or why it needs attention
     loaded_at: datetime | None = None
     verified_at: datetime | None = None  # in full
     watermark: datetime | Decimal | None = None
@@ -80,13 +80,17 @@ def standing_of(table: PlanTable, is_enabled: bool, records: Records, runs: int,
     troubles += [f"{plural(count, 'row')} {what}" for what, count in counts.items() if count]
     if good and good.unrun_screens:
         troubles.append(f"{plural(good.unrun_screens, 'screen')} could not run")
+    attention = " ".join(good.attention) if good else ""
+    if attention:
+        troubles.append("needs attention")
+    failure = whole[-1].message if whole else None
     if stale and past.loaded_at:
         troubles.append(f"stale for {in_words(now - past.loaded_at)}")
     return Standing(
         name=table.name,
         state=state if is_enabled else "disabled",
         troubles=tuple(troubles) if is_enabled else (),
-        message=whole[-1].message if whole else None,
+        message=failure or attention or None,
         loaded_at=past.loaded_at,
         verified_at=past.verified_at,
         watermark=_watermark(past, records.sensitive | table.options.sensitive | table.options.hashed),
