@@ -48,6 +48,11 @@ class Versioning(Keeper):
         instant, reads_all = None if is_dated else self._at, bool(options.as_of) and not is_dated
         return replace(super().intent, roles=roles, instant=instant, reads_all=reads_all, has_history=True)
 
+    @property
+    def is_backfill(self) -> bool:
+        instant = self.options.instant
+        return instant is not None and self.known.latest is not None and instant < self.known.latest
+
     def target(self) -> Target:
         target = super().target()
         columns = remembered(as_found(self.known, target)).items()

@@ -16,7 +16,6 @@ from dwtools.ledger.runs import RunEntry, read_run
 from dwtools.ledger.schema import COUNTS, VERIFY
 from dwtools.ledger.screenings import Screening, read_screenings
 from dwtools.loading.held import HeldRow, first_held
-from dwtools.loading.schema import VANISHED
 from dwtools.loading.turn import RECENT
 
 SKIPPED = "Skipped: "  # starts the failure of a table that needs one that failed
@@ -122,13 +121,9 @@ class Outcome:
         return next((line for line in reversed(self._lines) if line.startswith(TO_REVIEW)), "")
 
     @property
-    def vanished(self) -> list[str]:
-        return [line for line in self._lines if line.startswith("Column ") and VANISHED in line]
-
-    @property
     def notes(self) -> list[str]:
         told_apart = (RESTATED, TO_REVIEW, NEEDS_ATTENTION)
-        lines = [line for line in self._lines if not line.startswith(told_apart) and line not in self.vanished]
+        lines = [line for line in self._lines if not line.startswith(told_apart)]
         if self.check and self.repaired:
             counts = {
                 "missing": self.check.rows_inserted,

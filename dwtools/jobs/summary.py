@@ -98,9 +98,7 @@ class RunSummary(Result):
             "" if self.ok else "a check needs attention"
         )
         failed = sum(screen.status == "failed" for _, screen in self.screens)
-        gone = sum(map(len, self.vanished.values()))
         asides = [f"{plural(failed, 'screen')} failed"] * bool(failed and not said)
-        asides += [f"{plural(gone, 'source column')} {'is' if gone == 1 else 'are'} gone"] * bool(gone)
         return "; ".join([f"{done}, but {said}" if said else done, *asides])
 
     @property
@@ -159,11 +157,6 @@ class RunSummary(Result):
     def restated(self) -> dict[str, list[str]]:
         """What the run changed in the past, by table."""
         return {table.name: table.restated for table in self.tables if table.restated}
-
-    @property
-    def vanished(self) -> dict[str, list[str]]:
-        """The columns that sources have lost since their last load, by table."""
-        return {table.name: table.vanished for table in self.tables if table.vanished}
 
     @property
     def coverage(self) -> dict[tuple[str, str, str], list[str]]:

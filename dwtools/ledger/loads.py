@@ -11,7 +11,7 @@ from dwtools.core.errors import EngineError
 from dwtools.ledger.book import Ledger, now, understood, user_name
 from dwtools.ledger.schema import EVENTS, IN_FULL, LOADS, VERIFY, WATERMARKS
 
-FORMAT = 1  # of a position, and of the tables that a load keeps beside its target
+FORMAT = 2  # of a position, and of the tables that a load keeps beside its target
 Status = Literal["running", "loaded", "verified", "halted", "failed", "killed"]
 
 

@@ -16,7 +16,9 @@ from dwtools.dialects import Point, Rows, TableName
 from dwtools.ledger.loads import Position
 from dwtools.loading import ownership
 from dwtools.loading.options import LoadOptions
+from dwtools.loading.renaming import new_names
 from dwtools.loading.target import BOOKKEEPING, Target
+from dwtools.loading.vanished import State
 from dwtools.tables import Table
 from dwtools.tables.conversion.text import Habits
 from dwtools.tables.table import Reading, check_names
@@ -39,6 +41,8 @@ class Memory:
     truncations: list[tuple[int, str]] = field(default_factory=list)  # those that late events may yet come before
     own: dict[str, Any] = field(default_factory=dict)  # its planner's
     batches: list[str] = field(default_factory=list)  # the digests of those whose rows may repeat
+    filled: list[str] = field(default_factory=list)  # the stored columns that the source has ever had
+    vanished: dict[str, State] = field(default_factory=dict)  # the stored columns whose values are stale
 
 
 @dataclass(frozen=True)
@@ -87,6 +91,8 @@ class Capture:
     roles: dict[str, str]
     continues: bool  # with the last load's cursor or feed
     may_repeat: bool  # its rows may be only the news, and have no key or cursor to tell them from stored ones
+    copies: dict[str, str]  # renamed columns that the table also has under the source's name, each with its new name
+    stale: dict[str, State] = field(default_factory=dict)  # columns that are stale in the source, by its own names
 
     @property
     def habits(self) -> Habits:
@@ -117,10 +123,16 @@ def settle(
 ) -> Capture:
     if find(ROW_ID, reading.names) and not find(AUDIT_KEY, reading.names):
         raise ConfigError(f"{source.label} has a column {ROW_ID}, which is a name that dwtools uses. Rename it.")
-    columns = [column for column in reading.columns if column.name.lower() not in BOOKKEEPING]
+    sent = [column for column in reading.columns if column.name.lower() not in BOOKKEEPING]
+    check_names(source.label, [column.name for column in sent])
+    rename = options.rename if source.is_whole else {}
+    shows_all = not options.capture or reading.remote is not None
+    renamed = new_names(source.label, [column.name for column in sent], rename, shows_all)
+    columns = [replace(column, name=renamed[column.name]) for column in sent]
     own = [column.name for column in columns]
     check_names(source.label, own)
-    key, cursor = _key(source, reading, own, options), _cursor(source, own, options, intent)
+    key = _key(source, reading, renamed, options)
+    cursor = _cursor(source, own, options, intent)
     named = {**intent.roles, **({"deleted": options.deleted} if options.deleted else {})}
     roles = {option: resolve(name, own, option.split()[0], source.label) for option, name in named.items()}
     if not key and (options.deleted or options.capture or intent.has_history):
@@ -133,14 +145,19 @@ def settle(
     } | options.types
     if options.capture and not reading.remote:  # a batch of events may not show every column
         given = {n: t for n, t in given.items() if find(n, own) or not (find(n, target.kept) or len(own) == len(key))}
-    declared = {target.spelling(name): type for name, type in source.declared(own, given).items()}
+    declared = {target.spelling(renamed[name]): type for name, type in source.declared(list(renamed)).items()}
+    declared |= {target.spelling(resolve(name, own, "types", source.label)): type for name, type in given.items()}
     source_types = {target.spelling(column.name): str(column.type) for column in columns}
+    copies = _copies(renamed, target)
+    source_types |= {name: source_types[original] for name, original in copies.items()}
+    declared |= {name: declared[original] for name, original in copies.items() if original in declared}
     chosen = dict(source.file_options)
     chosen |= {"types": {name: str(type) for name, type in declared.items()}, "missing": options.missing}
     chosen |= {
         **intent.options,
         **options.for_quality(target.session.address),
         **options.model_dump(include={"deleted", "repeats"}, exclude_none=True),
+        **options.model_dump(mode="json", include={"rename", "gone"}, exclude_defaults=True),
     }
 
     description = ownership.describe(reading, target, intent.kind, key, cursor, options.capture)
@@ -191,17 +208,30 @@ def settle(
             *(resolve(name, own, "verify", source.label) for name in verification.columns),
         }
         own = [name for name in own if name in wanted]
-    names = {name: target.spelling(name) for name in own}
-    key, cursor = [names[name] for name in key], cursor and names[cursor]
-    roles = {option: names[name] for option, name in roles.items()}
-    read = (window, absent, is_complete, roles, continues, may_repeat)
+        copies = {}
+    names = {old: target.spelling(new) for old, new in renamed.items() if new in own}
+    key = [target.spelling(name) for name in key]
+    cursor = cursor and target.spelling(cursor)
+    roles = {option: target.spelling(name) for option, name in roles.items()}
+    read = (window, absent, is_complete, roles, continues, may_repeat, copies)
     return Capture(names, key, cursor, declared, source_types, chosen, description, last, watermark, *read)
 
 
-def _key(source: Table, reading: Reading, names: list[str], options: LoadOptions) -> list[str]:
+def _copies(renamed: Mapping[str, str], target: Target) -> dict[str, str]:
+    """Return the columns that a load added before it was told of their renaming. They are kept up to date too."""
+    stored_names = list(renamed.values())
+    return {
+        target.spelling(old): target.spelling(new)
+        for old, new in renamed.items()
+        if find(old, target.kept) and find(new, target.kept) and not find(old, stored_names)
+    }
+
+
+def _key(source: Table, reading: Reading, renamed: Mapping[str, str], options: LoadOptions) -> list[str]:
     if options.key is not None:
+        names = list(renamed.values())
         return list(dict.fromkeys(resolve(name, names, "key", source.label) for name in options.key))
-    return [name for name in reading.usual_key if name in names]
+    return [renamed[name] for name in reading.usual_key if name in renamed]
 
 
 def _cursor(source: Table, names: list[str], options: LoadOptions, intent: Intent) -> str | None:

@@ -50,6 +50,8 @@ def load(
     deleted: str | None = None,
     missing: Literal["delete", "keep"] | None = None,
     repeats: Literal["new", "same"] | None = None,
+    rename: dict[str, str] | None = None,
+    gone: str | Sequence[str] = (),
     max_delete: float = 0.5,
     types: dict[str, str] | None = None,
     screens: Any = (),
@@ -79,6 +81,8 @@ def load(
         deleted: A column that flags the rows to delete.
         missing: Whether a stored row that a complete read lacks is deleted or kept.
         repeats: Without a key, whether a later batch's row that is just like a stored one is new, or the same row.
+        rename: For a column of the source, the name to store it under. The other options use that name.
+        gone: Stored columns that have left the source for good. They keep their values, and need no attention.
         max_delete: The largest fraction of the table that this load may delete.
         types: Column types to use instead of those that the source declares or shows.
         screens: A GX suite, its JSON file, or a list of screens. Each tags, suspends or halts what fails it.
@@ -108,6 +112,7 @@ def load(
     given |= {"types": types or {}, "full": full, "interval": interval, "adopt": adopt, "dry_run": dry_run}
     given |= {"screens": () if screens is None else screens, "codes": codes or {}, "corrected": corrected}
     given |= {"unresolved_codes": unresolved_codes, "unresolved_references": unresolved_references}
+    given |= {"rename": rename or {}, "gone": gone}
     given |= {"split": split, "sensitive": sensitive, "hashed": hashed}
     options = LoadOptions.check(getattr(target, "label", "dw.load"), given | file_options)
     return run_loads(Plain, source_of(source, options), target, options, journal.run_id())
@@ -206,7 +211,8 @@ def run_load(
         rows = source
         if options.split > 1 and not (options.dry_run or workspace.is_remote) and isinstance(source, DatabaseTable):
             cursor = CURSOR_NAME if options.cursor is None else options.cursor or None
-            rows = Split(source, options.split, options.key, cursor, shelf)
+            key = options.key and tuple(map(options.source_name, options.key))
+            rows = Split(source, options.split, key, cursor and options.source_name(cursor), shelf)
         trip = Pass(planner(workspace, turn, rows, options, None))
         more = on_read(trip)
         trip.guard()

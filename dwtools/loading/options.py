@@ -59,6 +59,8 @@ class LoadOptions(FileOptions):
     deleted: str | None = None
     missing: Literal["delete", "keep"] | None = None
     repeats: Literal["new", "same"] | None = None
+    rename: dict[str, str] = {}  # noqa: RUF012
+    gone: Names = ()
     max_delete: Annotated[float, BeforeValidator(_fraction), Field(ge=0, le=1)] = 0.5
     screens: Annotated[tuple[Screen, ...], PlainValidator(read_screens)] = ()
     codes: dict[str, Coding] = {}  # noqa: RUF012
@@ -98,6 +100,10 @@ class LoadOptions(FileOptions):
     def made_from(self) -> dict[str, tuple[str, ...]]:
         """The columns that it works out, each with those whose values it may give away."""
         return {}
+
+    def source_name(self, name: str) -> str:
+        """Return what the source calls a column, given the name under which it is stored."""
+        return next((old for old, new in self.rename.items() if new.casefold() == name.casefold()), name)
 
     @property
     def lasting(self) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from dwtools.tables import Table
 
 class Planner(ABC):
     ledger_tables: Sequence[LedgerTable] = ()  # made when first needed
+    empties_vanished = False  # it sets a column that the source has lost to NULL, so that none goes stale
 
     def __init__(
         self, workspace: Workspace, turn: Turn, source: Table, options: LoadOptions, verification: Verification | None
@@ -40,6 +41,20 @@ class Planner(ABC):
     def settle(self, capture: Capture, target: Target) -> Capture:
         """What is to be read, if it knows more of its source than the usual rules do."""
         return capture
+
+    @property
+    def is_backfill(self) -> bool:
+        """Whether its rows are older than those loaded before, and so do not show which columns the source has now."""
+        return False
+
+    def columns_used(self, capture: Capture, source: str) -> dict[str, list[str]]:
+        """Return the columns that it works something out from, and does not just copy, by table."""
+        used = [*capture.key, *capture.roles.values()]
+        if capture.cursor:
+            used.append(capture.cursor)
+        for inputs in self.options.made_from.values():
+            used.extend(inputs)
+        return {source: [self.options.source_name(name) for name in used]}
 
     def reads_again(self, held: dict[str, Any]) -> bool | None:
         """Whether a held row would be in this batch if its source still had it. None leaves that to the usual rules."""

@@ -12,6 +12,7 @@ from dwtools.hashing.keyed import VARIABLE, Secret
 from dwtools.ledger.sensitive import write_declarations
 from dwtools.loading.capturing import Capture
 from dwtools.loading.copied import hashed_at_source
+from dwtools.loading.options import LoadOptions
 from dwtools.loading.planner import Planner
 from dwtools.loading.target import Target
 from dwtools.tables import File
@@ -41,11 +42,12 @@ def protect(planner: Planner, target: Target, capture: Capture, reading: Reading
         asked = [each.column_name for each in before.values() if each.stored_as == "hashed"]
     _halt_if_renamed(planner, target, capture, asked)
     _halt_if_repeated(planner, capture, asked)
+    _refuse_clear_copies(table, capture, asked)
     links, references = planner.links(capture), _references(planner, target)
     keys = {(each.table_name, each.column_name.casefold()): each.key_fingerprint for each in known}
     expected = {name: each.key_fingerprint for name, each in before.items()}
     expected |= {c.casefold(): keys.get((t, leader.casefold())) for c, (t, leader) in (*references, *links.items())}
-    copied = hashed_at_source(reading, asked, expected)
+    copied = _copied_hashes(reading, options, capture, asked, expected)
     if twice := [name for name in asked if name.casefold() in copied]:
         raise ConfigError(f"{planner.source.label} has {twice[0]!r} as hashes already. Take it out of hashed=.")
     hashed = tuple(asked)
@@ -59,6 +61,8 @@ def protect(planner: Planner, target: Target, capture: Capture, reading: Reading
     named = _named(planner, capture, reading, "sensitive", own, [*columns, *made])
 
     leaders = {column: (leader,) for column, (_, leader) in links.items()} | options.made_from
+    leaders |= {new: (old,) for old, new in options.rename.items()}
+    leaders |= {copy: (original,) for copy, original in capture.copies.items()}
     followers = [column for column, read in leaders.items() if any(name in Sensitive(sensitive.names) for name in read)]
     sensitive |= followers
 
@@ -82,6 +86,17 @@ def protect(planner: Planner, target: Target, capture: Capture, reading: Reading
     return Protection(sensitive, hashed, secret)
 
 
+def _copied_hashes(
+    reading: Reading, options: LoadOptions, capture: Capture, asked: list[str], expected: Mapping[str, str | None]
+) -> dict[str, str | None]:
+    """Return the columns that the source has as hashes already, by their stored names in lower case."""
+    expected_there = {options.source_name(name).casefold(): fingerprint for name, fingerprint in expected.items()}
+    found = hashed_at_source(reading, map(options.source_name, asked), expected_there)
+    stored = {old.casefold(): new.casefold() for old, new in options.rename.items()}
+    copied = {stored.get(name, name): fingerprint for name, fingerprint in found.items()}
+    return copied | {name.casefold(): found[name.casefold()] for name in capture.copies if name.casefold() in found}
+
+
 def _named(
     planner: Planner, capture: Capture, reading: Reading, option: str, given: Iterable[str], columns: list[str]
 ) -> list[str]:
@@ -100,7 +115,7 @@ def _halt_if_renamed(planner: Planner, target: Target, capture: Capture, hashed:
         raise HaltError(
             f"{target.name} was not changed: {planner.source.label} lacks the hashed column {gone[0]!r} and has "
             f"{plural(len(new), 'new column')}, which may hold its values in the clear. Check the header. If it was "
-            "renamed, put the new name in hashed=. If it is gone for good, take it out of hashed=."
+            f"renamed, set rename={{'NEW NAME': {gone[0]!r}}}. If it is gone for good, move it from hashed= to gone=."
         )
 
 
@@ -112,6 +127,12 @@ def _halt_if_repeated(planner: Planner, capture: Capture, hashed: list[str]) -> 
                 f"{planner.source.label} has the hashed column {name!r} again, as {twin!r}, which would be stored in "
                 "the clear. Add that to hashed=, or rename it."
             )
+
+
+def _refuse_clear_copies(table: str, capture: Capture, hashed: list[str]) -> None:
+    for copy, original in capture.copies.items():
+        if find(original, hashed) and not find(copy, hashed):
+            raise ConfigError(f"{table}.{copy} has the values of the hashed column {original!r} in the clear. Drop it.")
 
 
 def _references(planner: Planner, target: Target) -> list[_Link]:

@@ -8,7 +8,8 @@ import sqlalchemy as sa
 from dwtools.capture.points import from_point
 from dwtools.capture.ranges import Split
 from dwtools.capture.window import advance
-from dwtools.core.names import plural
+from dwtools.core.attention import attention_note
+from dwtools.core.names import find, plural
 from dwtools.core.task import task
 from dwtools.dialects import Point
 from dwtools.loading import schema
@@ -18,6 +19,7 @@ from dwtools.loading.corrections import CORRECTED
 from dwtools.loading.held import SHOWN_HELD, HeldRow
 from dwtools.loading.result import LoadResult
 from dwtools.loading.trial import Trial
+from dwtools.loading.vanished import vanished_notes
 from dwtools.tables import Snapshot
 from dwtools.tables.frame import Frame
 from dwtools.tables.staged import NUMBER
@@ -58,6 +60,7 @@ def result_of(trial: Trial) -> LoadResult:
             *(note.format(plural(count, "row")) for note, count in notes.items() if count),
             *(trial.intake.events.notes if trial.intake.events else ()),
             *trial.planned.notes,
+            *_vanished(trial),
             *_abandoned_slot(trial),
             *(source.notes if isinstance(source := trial.planner.source, Split) else ()),
             *workspace.notes,
@@ -97,6 +100,20 @@ def _as_read(trial: Trial) -> sa.FromClause:
         return good
     is_corrected = sa.exists().where(raw.c.rowid == good.c[NUMBER], raw.c.get(CORRECTED, sa.false()))
     return sa.select(good).where(good.c[NUMBER] >= 0, ~is_corrected).subquery()
+
+
+def _vanished(trial: Trial) -> list[str]:
+    """A column that is only copied from a stale one is its origin's to deal with."""
+    vanished = trial.source_columns.vanished
+    copied = [new for old, new in trial.capture.names.items() if find(old, trial.capture.stale)]
+    own = {name: state for name, state in vanished.items() if name not in copied}
+    notes = vanished_notes(own, trial.intake.staged.label, "rename" not in trial.options.unsuited)
+    for name in copied:
+        if vanished.get(name, "gone") != "gone":
+            notes.append(
+                attention_note(f"Column {name!r} is copied from a stale one. Mend {trial.intake.staged.label}.")
+            )
+    return notes
 
 
 def _abandoned_slot(trial: Trial) -> list[str]:

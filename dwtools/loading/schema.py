@@ -14,8 +14,6 @@ from dwtools.dialects import Expression, Workspace, cast
 from dwtools.loading.changes import Need
 from dwtools.loading.target import Target
 
-VANISHED = " is not in the source."  # a report finds such notes by it
-
 
 @dataclass(frozen=True)
 class SchemaChange:
@@ -28,7 +26,7 @@ class SchemaChange:
         return {
             "added": f"Column {self.column!r} was added, as {self.after}.",
             "widened": f"Column {self.column!r} was widened from {self.before} to {self.after}.",
-            "vanished": f"Column {self.column!r}{VANISHED} Its stored values are kept.",
+            "vanished": f"Column {self.column!r} is not in the source. Its stored values are kept.",
             "kept": f"Column {self.column!r} is now {self.after} in the source. The table keeps it as {self.before}.",
         }[self.change]
 

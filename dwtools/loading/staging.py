@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from dwtools.capture.feed import EVENT_COLUMNS, Events, Feed, Request
 from dwtools.capture.window import Window
 from dwtools.core import types
+from dwtools.core.names import find
 from dwtools.dialects import NotPortableError
 from dwtools.hashing.keyed import hash_columns
 from dwtools.ledger.loads import Position
@@ -14,6 +15,8 @@ from dwtools.loading.intake import reads_events
 from dwtools.loading.ownership import refuse_stale_keys
 from dwtools.loading.planner import Planner
 from dwtools.loading.protection import Protection, protect
+from dwtools.loading.renaming import rename_lacked, with_copies
+from dwtools.loading.stale_reads import check_stale_reads
 from dwtools.loading.suspense import Suspense
 from dwtools.loading.target import Target
 from dwtools.tables import File
@@ -32,6 +35,7 @@ class Staging:
 
 def stage(planner: Planner, target: Target, position: Position | None, suspense: Suspense) -> Staging:
     capture, protection, staged, events = _read(planner, target, position, suspense)
+    staged = with_copies(staged, capture.copies)
     shown = capture.habits
     if protection.secret:
         staged, shown = hash_columns(staged, protection.hashed, capture.declared, shown, protection.secret)
@@ -51,13 +55,20 @@ def _read(
         capture = planner.settle(capture, target)
         if position and target.rows and not capture.last and LOOKUPS not in planner.ledger_tables:
             refuse_stale_keys(planner.turn.ledger, target, capture.source_types, planner.intent.kind)
+        if reading.remote:
+            session, relation = reading.remote
+            used = planner.columns_used(capture, str(relation))
+            stale = check_stale_reads(session, relation, str(target.name), used, options.gone)
+            capture = replace(capture, stale=stale)
         protection = protect(planner, target, capture, reading, suspense.columns)
         if protection.secret and workspace.is_remote:  # before any clear value is copied to the warehouse
             raise NotPortableError("the secret of hashed= must not be sent to it")
         if not isinstance(source, Feed) or not reads_events(source, verification):
             cursor = next((c for c in reading.columns if capture.names.get(c.name, "") == capture.cursor), None)
-            keys = verification.keys if verification and not set(protection.hashed) & set(capture.key) else None
-            wanted = keys or capture.window.range(cursor)  # the source cannot find its rows by their hashes
+            # The source cannot find its rows by their hashes, nor by names that it does not have.
+            is_findable = not any(find(name, [*protection.hashed, *options.rename.values()]) for name in capture.key)
+            keys = verification.keys if verification and is_findable else None
+            wanted = keys or capture.window.range(cursor)
             return capture, protection, reading.stage(capture.names, wanted), None
 
         last = capture.last if capture.continues and not options.full else None
@@ -66,6 +77,7 @@ def _read(
         reader = f"{target.session.address.place} {target.name}"
         events = source.read(workspace, reading, Request(key, bookmark, reader, not options.dry_run))
     staged = events.staged.only(capture.names | {column.name: column.name for column in EVENT_COLUMNS})
+    staged = rename_lacked(staged, capture.names)
     if events.is_whole:
         return replace(capture, window=Window("full"), absent="delete", is_complete=True), protection, staged, events
     return replace(capture, window=Window("incremental"), absent="keep", is_complete=False), protection, staged, events

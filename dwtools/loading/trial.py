@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from dwtools.capture.feed import TableFeed
 from dwtools.core.errors import HaltError
-from dwtools.core.names import plural
+from dwtools.core.names import AUDIT_KEY, find, plural
 from dwtools.core.types import TEXT
 from dwtools.dialects import Expression, Rows, key_of
 from dwtools.ledger.book import now
@@ -24,6 +24,7 @@ from dwtools.loading.screening import ScreenResult
 from dwtools.loading.suspense import Suspense
 from dwtools.loading.taking import take_in
 from dwtools.loading.target import Target
+from dwtools.loading.vanished import SourceColumns, halt_if_renamed, read_source_columns, track_source_columns
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER
 
 _EXAMPLES = 5
@@ -75,6 +76,7 @@ class Trial:
     def guard(self) -> None:
         """Halt if a screen says so, or rather than remove rows without leave."""
         self._halt_for_screens()
+        self._halt_for_renamed_column()
         name, absent = self.target.name, self.planned.absent
         before, gained, lost = self.planned.members or (self.target.rows, self.counts.inserted, self.counts.deleted)
         if absent and self.capture.absent != "keep":
@@ -87,6 +89,12 @@ class Trial:
             )
         guard(name, before, gained, lost, self.options.max_delete)
         self.planner.guard(self.planned)
+
+    def _halt_for_renamed_column(self) -> None:
+        has_new_column = not self.source_types.keys() <= self.target.kept.keys()
+        if self.planner.intent.has_history and has_new_column and not self.planner.is_backfill:
+            label = self.intake.staged.label
+            halt_if_renamed(self.name, label, self.source_columns.vanished, "rename" not in self.options.unsuited)
 
     def _halt_for_rows_left_out(self) -> None:
         """A stored row must not go because it has moved to where a file has its totals or notes."""
@@ -154,6 +162,28 @@ class Trial:
     def kept_out(self) -> int:
         """Rows that were rejected, by this load or before it."""
         return 0 if self.held is None else self.workspace.count(self.held, self.held.c.rejected_by.is_not(None))
+
+    @cached_property
+    def source_columns(self) -> SourceColumns:
+        """The columns that the source has filled, and those that have vanished from it, once this load is done."""
+        capture = self.capture
+        position = self.position if AUDIT_KEY in self.target.columns else None  # or else the table was dropped
+        before = read_source_columns(self.turn.ledger, self.name, position)
+        sent = list(self.source_types)
+        if self.planner.empties_vanished or (self.planner.intent.is_partial and not capture.is_complete):
+            return SourceColumns(sent)
+        if self.planner.is_backfill:
+            older = [name for name in sent if name not in before.filled]
+            after = track_source_columns(before, self.target.kept, [], self.options.gone, is_refilled=False)
+            vanished = {name: state for name, state in after.vanished.items() if name in before.vanished}
+            return SourceColumns([*after.filled, *older], vanished)
+        reads_all = capture.is_complete or self.options.full or isinstance(self.planner.source, TableFeed)
+        is_refilled = reads_all and capture.window.mode != "interval"
+        after = track_source_columns(before, self.target.kept, sent, self.options.gone, is_refilled)
+        copied = {
+            new: capture.stale[stale] for old, new in capture.names.items() if (stale := find(old, capture.stale))
+        }
+        return replace(after, vanished=after.vanished | copied)
 
     @property
     def source_types(self) -> dict[str, str]:

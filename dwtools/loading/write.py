@@ -121,6 +121,8 @@ class Pass(Trial):
             **asdict(self.intake.habits),
             hashes=hashes,
             own=self.planner.memory,
+            filled=self.source_columns.filled,
+            vanished=self.source_columns.vanished,
             batches=remembered(last.batches if last and self.target.rows else (), self.intake.digest),
             unstored={name: str(type) for name, type in read.items() if name not in kept and type != types.UNKNOWN},
         )

@@ -38,6 +38,7 @@ class Delivering(Plain):
     """An upsert that, given all of its client's rows, also repairs what their timestamps do not show."""
 
     binding: Binding
+    empties_vanished = True
     verifies = True
     leaving = 0  # the rows that would be gone by now, were this not a dry run
     repaired = 0

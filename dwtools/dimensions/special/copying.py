@@ -33,7 +33,7 @@ from dwtools.tables.table import Reading
 
 class ReplicaOptions(LoadOptions):
     function = "replicate"
-    unsuited = (*PARTIAL, "key", "missing", "screens", "codes", "corrected")
+    unsuited = (*PARTIAL, "key", "rename", "missing", "screens", "codes", "corrected")
 
 
 class SubsetOptions(ReplicaOptions):

@@ -26,7 +26,7 @@ class JunkOptions(ListingOptions):
 
 class RollupOptions(ScdOptions):
     function = "rollup"
-    unsuited = (*PARTIAL, "effective", "reason")
+    unsuited = (*PARTIAL, "rename", "effective", "reason")
 
     key: Annotated[Names, Field(min_length=1)]
     columns: Names = ()

@@ -22,7 +22,7 @@ from dwtools.tables.staged import NUMBER
 
 
 class ListingOptions(LoadOptions):
-    unsuited: ClassVar[tuple[str, ...]] = (*PARTIAL, "missing")
+    unsuited: ClassVar[tuple[str, ...]] = (*PARTIAL, "missing", "rename")
 
     missing: Literal["delete", "keep"] | None = "keep"
 

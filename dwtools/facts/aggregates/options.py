@@ -25,7 +25,16 @@ def _by(given: Any) -> Any:
 
 class AggregateOptions(LoadOptions):
     function: ClassVar[str] = "aggregate"
-    unsuited: ClassVar[tuple[str, ...]] = (*PARTIAL, "key", "missing", "types", "screens", "codes", "corrected")
+    unsuited: ClassVar[tuple[str, ...]] = (
+        *PARTIAL,
+        "key",
+        "rename",
+        "missing",
+        "types",
+        "screens",
+        "codes",
+        "corrected",
+    )
 
     by: Annotated[tuple[str, ...] | dict[str, str], BeforeValidator(_by)]
     measures: Measures

@@ -20,6 +20,7 @@ from dwtools.ledger.dimensions import read_dimension
 from dwtools.ledger.loads import read_position
 from dwtools.ledger.schema import AGGREGATES
 from dwtools.loading.batch import Batch
+from dwtools.loading.capturing import Capture
 from dwtools.loading.changes import Change, ChangeSet, Need
 from dwtools.loading.intake import Intake
 from dwtools.loading.mirror import Mirror
@@ -94,6 +95,13 @@ class Aggregating(Planner):
             rows=self._target.rows,
             rebuild=not is_watched or any(column.type in UNSIZED for column in layout.read),
         )
+
+    def columns_used(self, capture: Capture, source: str) -> dict[str, list[str]]:
+        used = {source: [column.name for column in self.layout.read]}
+        for group in self.layout.groups:
+            if group.dimension and group.attribute:
+                used.setdefault(group.dimension, []).append(group.attribute.name)
+        return used
 
     def plan(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
         workspace, stale = self.workspace, target.beside(STALE)

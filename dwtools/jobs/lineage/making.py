@@ -26,6 +26,9 @@ class Making:
         self.others: list[Edge] = []  # into other tables
         known = self.stored.read if given.columns is None else given.columns
         self.columns: Columns = {name.casefold(): given.of(name) for name in known}
+        for old, new in self.options.rename.items():
+            self.columns.pop(old.casefold(), None)
+            self.set(new, given.of(old))
         for name in self.options.hashed:
             self.set(name, used(self.of(name), "hashed"))
         self._codes()

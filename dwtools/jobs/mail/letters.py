@@ -21,8 +21,6 @@ def about_run(name: str, summary: RunSummary, page: Path) -> Letter:
         parts += ["NOT LOADED IN THIS RUN", *(f"{', '.join(n)}: {why}" for why, n in summary.not_loaded.items())]
     if summary.restated:
         parts += ["RESTATED", "\n".join(f"{table}: {' '.join(lines)}" for table, lines in summary.restated.items())]
-    if summary.vanished:
-        parts += ["GONE FROM THE SOURCE", "\n".join(f"{t}: {' '.join(lines)}" for t, lines in summary.vanished.items())]
     keys = [page.with_name(summary.keys_log)] if summary.keys_log else []
     parts.append("\n".join([f"Report: {page}", *(f"Keys that failed comparison: {file}" for file in keys)]))
     return Letter(f"{name}: {summary.verdict}", "\n\n".join(parts), (page, *keys))

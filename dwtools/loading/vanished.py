@@ -1,0 +1,108 @@
+"""Stored columns that their source has stopped sending, and whose values are therefore stale."""
+
+import ast
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from dwtools.core.attention import attention_note
+from dwtools.core.errors import HaltError
+from dwtools.core.names import find, is_ours
+from dwtools.ledger.book import Ledger
+from dwtools.ledger.loads import Position
+from dwtools.ledger.schema import LOADS
+
+# missing: the source lacks the column, and nobody has said why.
+# gone: the source lacks it, and the user has said so.
+# incomplete: it is back, but the rows that came without it have not been read again.
+# These words are stored in a table's position.
+State = Literal["missing", "gone", "incomplete"]
+
+_FORMAT_1_NOTE = re.compile(r"""^Column ('.*'|".*") is not in the source\.""", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class SourceColumns:
+    """The columns that a table's source has ever filled, spelled as the table has them."""
+
+    filled: list[str] = field(default_factory=list)
+    vanished: dict[str, State] = field(default_factory=dict)
+
+
+def read_source_columns(ledger: Ledger, table: str, position: Position | None) -> SourceColumns:
+    """Return what the table's last load recorded of its source's columns."""
+    if position is None:
+        return SourceColumns()
+    memory = position.memory
+    if "filled" in memory:
+        return SourceColumns(memory["filled"], memory["vanished"])
+    return SourceColumns([*memory["columns"], *_vanished_under_format_1(ledger, table)])
+
+
+def _vanished_under_format_1(ledger: Ledger, table: str) -> list[str]:
+    """Return the columns that vanished before positions listed them. Only the note of that night's load names them."""
+    loads = ledger.table(LOADS)
+    has_note = loads.c.message.like("%is not in the source.%")
+    is_later_load = loads.c.load_mode != "initial"  # an adopted table's own columns were noted too
+    entries = ledger.rows(LOADS, has_note, is_later_load, table_name=table)
+    return [ast.literal_eval(name) for entry in entries for name in _FORMAT_1_NOTE.findall(entry["message"])]
+
+
+def track_source_columns(
+    before: SourceColumns, stored: Collection[str], sent: Collection[str], gone: Iterable[str], is_refilled: bool
+) -> SourceColumns:
+    """Return the record after a load whose source `sent` these columns.
+
+    `is_refilled` says that the load reads all rows again, which mends a column that has come back.
+    """
+    filled = [name for name in before.filled if name in stored]
+    declared_gone = list(gone)
+    vanished: dict[str, State] = {}
+    for name in filled:
+        if is_ours(name):
+            continue
+        was = before.vanished.get(name)
+        is_explained = was == "gone" or find(name, declared_gone) is not None
+        if name not in sent:
+            vanished[name] = "gone" if is_explained else "missing"
+        elif was and not is_explained and not is_refilled:
+            vanished[name] = "incomplete"
+    return SourceColumns(list(dict.fromkeys([*filled, *sent])), vanished)
+
+
+def vanished_notes(vanished: Mapping[str, State], source: str, can_rename: bool) -> list[str]:
+    """Return a note that needs attention for each column that nobody has dealt with."""
+    notes = []
+    for name, state in vanished.items():
+        if state == "missing":
+            found = f"{source} has no column {name!r} any more, so the table's values there are stale."
+            notes.append(attention_note(f"{found} {_next_step(name, can_rename)}"))
+        elif state == "incomplete":
+            notes.append(
+                attention_note(
+                    f"Column {name!r} is back in {source}, but some rows were loaded without it. "
+                    f"Load those rows again with full=True, or accept them with gone={name!r}."
+                )
+            )
+    return notes
+
+
+def halt_if_renamed(table: str, source: str, vanished: Mapping[str, State], can_rename: bool) -> None:
+    """Halt a dimension that has gained a column while another is missing.
+
+    If the two are one column, the load would write versions that pair its old value with its new one, for good.
+    """
+    for name, state in vanished.items():
+        if state == "missing":
+            raise HaltError(
+                f"{table} was not changed: {source} has lost the column {name!r} and gained another, and a guess "
+                f"could make its history false. {_next_step(name, can_rename)}"
+            )
+
+
+def _next_step(name: str, can_rename: bool) -> str:
+    if_gone = f"If it is gone for good, set gone={name!r}."
+    if not can_rename:
+        return if_gone
+    return f"If it was renamed, set rename={{'NEW NAME': {name!r}}}. {if_gone}"
