@@ -171,7 +171,7 @@ def test_postgresql_is_read_at_one_instant_in_every_schema(new_db, duck, monkeyp
     during.append("ALTER TABLE s.b ALTER n TYPE text")  # after which the snapshot would see no rows
     with pytest.raises(dw.EngineError, match="altered while"):
         dw.backup("failed", warehouse=db.dw)
-    assert not list(Path().glob("*failed*"))
+    assert not list(Path().glob("*failed*")) and not list(Path().glob(".dwtools-*"))
 
 
 @pytest.mark.thorough

@@ -7,13 +7,13 @@ from datetime import date, datetime
 from decimal import Decimal
 from functools import cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import pyarrow as pa
 
 from dwtools.core.errors import ConfigError, DataError
 from dwtools.core.files import replacing
+from dwtools.core.temporary import TemporaryFolder
 from dwtools.dialects.values import to_text
 
 Marks = Callable[[dict[str, Any]], Collection[str]]  # the columns of a row to highlight
@@ -92,8 +92,8 @@ def write_workbook(
         )
     try:
         with (
-            TemporaryDirectory(prefix="dwtools-") as scratch,
-            Workbook(path, {"constant_memory": True, "use_zip64": True, "tmpdir": scratch}) as book,
+            TemporaryFolder() as scratch,
+            Workbook(path, {"constant_memory": True, "use_zip64": True, "tmpdir": str(scratch)}) as book,
         ):
             book.set_properties({"created": _CREATED})
             _fill(book, schema.names, (row for batch in batches for row in batch.to_pylist()), marks, sheet)

@@ -1,13 +1,12 @@
 """A private folder that appears whole, or not at all."""
 
-import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dwtools.core.errors import ConfigError
 from dwtools.core.files import flush
+from dwtools.core.temporary import TemporaryFolder
 
 
 def must_be_free(folder: Path) -> None:
@@ -19,23 +18,20 @@ def must_be_free(folder: Path) -> None:
 def drafting(folder: Path) -> Iterator[Path]:
     """A draft to fill, which becomes `folder` once the block has ended well and all of it is on disk."""
     must_be_free(folder)
-    folder, draft = folder.resolve(), None
+    folder = folder.resolve()
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", suffix=".partial", dir=folder.parent))
-        yield draft
-        for path in (*draft.rglob("*"), draft):
-            path.chmod(0o700 if path.is_dir() else 0o600)
-            flush(path)
-        with suppress(FileNotFoundError):
-            folder.rmdir()
-        draft.rename(folder)
+        folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+        with TemporaryFolder(folder.parent) as draft:
+            yield draft
+            for path in (*draft.rglob("*"), draft):
+                path.chmod(0o700 if path.is_dir() else 0o600)
+                flush(path)
+            with suppress(FileNotFoundError):
+                folder.rmdir()
+            draft.rename(folder)
         flush(folder.parent)
     except OSError as error:
         at = f" ({error.filename})" if error.filename else ""
         raise ConfigError(
             f"{folder} was not written: {error.strerror or error}{at}. Mend that, and run again."
         ) from None
-    finally:
-        if draft:
-            shutil.rmtree(draft, ignore_errors=True)
