@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -18,6 +17,7 @@ import sqlalchemy as sa
 from dwtools.core.address import Address
 from dwtools.core.errors import ConfigError, DataError, EngineError
 from dwtools.core.progress import track
+from dwtools.core.temporary import TemporaryFolder
 from dwtools.core.types import INTEGER, TEXT, Column, Type
 from dwtools.dialects import memory
 from dwtools.dialects.duckdb_sql import (
@@ -33,6 +33,7 @@ from dwtools.dialects.duckdb_sql import (
     to_sql,
 )
 from dwtools.dialects.session import Match, Query, Raw, Relation, Rows, Session, Shape, TableName, Wanted
+from dwtools.dialects.spilling import close_database, spill_privately
 from dwtools.dialects.sql import Expression, Verbatim, quote
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ class DuckDBSession(Session):
     @cached_property
     def folder(self) -> Path:
         """A private folder that goes with the session."""
-        return Path(self._resources.enter_context(tempfile.TemporaryDirectory(prefix="dwtools-")))
+        return self._resources.enter_context(TemporaryFolder())
 
     def _connect(self) -> duckdb.DuckDBPyConnection:
         path = self.address.path
@@ -79,7 +80,7 @@ class DuckDBSession(Session):
 
     def _disconnect(self, connection: duckdb.DuckDBPyConnection) -> None:
         with self._errors(), _OPENING if self.address.path else nullcontext():
-            connection.close()
+            close_database(connection, self.address.path)
 
     def _open_file(self, path: Path) -> duckdb.DuckDBPyConnection:
         opened = []
@@ -90,6 +91,7 @@ class DuckDBSession(Session):
                 try:
                     with _OPENING:
                         opened.append(duckdb.connect(path, read_only=read_only))
+                        spill_privately(opened[0], path, self.write)
                     return True
                 except duckdb.ConnectionException:
                     continue

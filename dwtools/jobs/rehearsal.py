@@ -16,6 +16,7 @@ from dwtools.capture.log import LogFeed
 from dwtools.core import journal
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import is_ours, unlisted
+from dwtools.core.temporary import TemporaryFolder
 from dwtools.core.types import TEXT, UNKNOWN, Column
 from dwtools.dialects import Query, Rows, Session, TableName, Workspace, cast
 from dwtools.dialects.stand_in import StandIn, StandInAddress, copy_whole, empty_like, try_query
@@ -181,7 +182,7 @@ def rehearsal_of(plan: Plan) -> Iterator[Rehearsal]:
     """Under `dwtools run`, its loads are no part of the run's verdict or logs."""
     hidden = {name: os.environ.pop(name) for name in (journal.VARIABLE, journal.KEYS_VARIABLE) if name in os.environ}
     try:
-        with tempfile.TemporaryDirectory(prefix="dwtools-") as folder, unlisted():
-            yield Rehearsal(plan, Path(folder).resolve())
+        with TemporaryFolder() as folder, unlisted():
+            yield Rehearsal(plan, folder.resolve())
     finally:
         os.environ.update(hidden)

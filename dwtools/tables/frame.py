@@ -1,9 +1,6 @@
 """Rows that are already here: pandas frames, Arrow tables, and the snapshots that results keep."""
 
 import os
-import shutil
-import tempfile
-import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -16,6 +13,7 @@ import sqlalchemy as sa
 
 from dwtools.core import types
 from dwtools.core.errors import DataError
+from dwtools.core.temporary import folder_for
 from dwtools.core.types import Column
 from dwtools.dialects import Rows, Workspace
 from dwtools.dialects.values import to_text, type_of
@@ -142,9 +140,7 @@ class Snapshot(Table):
 
     def __init__(self, workspace: Workspace, select: sa.Select[Any], label: str) -> None:
         self.label = label
-        folder = tempfile.mkdtemp(prefix="dwtools-")
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        self._path, self._count = str(Path(folder) / "rows.arrow"), 0
+        self._path, self._count = str(folder_for(self) / "rows.arrow"), 0
         self.schema = workspace.schema(select)
         with pa.OSFile(self._path, "wb") as file, pa.ipc.new_stream(file, self.schema) as writer:
             for batch in workspace.batches(select):
