@@ -15,7 +15,7 @@ import pyarrow as pa
 import pytest
 import servers
 import sqlalchemy as sa
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import HealthCheck, Phase, is_hypothesis_test, settings
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 
 import dwtools as dw
@@ -23,7 +23,7 @@ import dwtools as dw
 ENGINES = ["duckdb", "postgresql", "sqlite", "mariadb"]
 SQLITE, MARIADB, GENERIC = (pytest.param(name, marks=pytest.mark.thorough) for name in (*ENGINES[2:], "generic"))
 TRINO = pytest.param("trino", marks=pytest.mark.trino)
-ALL_ENGINES = os.environ.get("ENGINES") == "all"  # what CI has no time for
+IS_CI = os.environ.get("CI") == "true"
 ROOT = Path(__file__).parent.parent
 
 settings.register_profile(
@@ -31,12 +31,13 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=int(os.environ.get("EXAMPLES", 6 if os.environ.get("CI") == "true" else 3)),
+    max_examples=int(os.environ.get("EXAMPLES", 50)),
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 # For tests in which one example is many loads. Shrinking one would take minutes.
-FEW = settings(max_examples=max(settings().max_examples // 3, 2), phases=[Phase.generate])
+UNSHRUNK = settings(phases=[Phase.explicit, Phase.generate])
+FEW_EXAMPLES = 3
 
 
 class OtherDialect(PGDialect_psycopg):
@@ -49,7 +50,7 @@ sa.dialects.registry.register("otherdb", __name__, "OtherDialect")
 
 
 def pytest_collection_modifyitems(config, items):
-    is_thorough = os.environ.get("CI") == "true" or "thorough" in config.option.markexpr
+    is_thorough = IS_CI or "thorough" in config.option.markexpr
 
     def runs(item):
         if item.get_closest_marker("trino") or item.get_closest_marker("trino_short"):
@@ -63,6 +64,20 @@ def pytest_collection_modifyitems(config, items):
     items[:] = sorted(filter(runs, items), key=lambda item: "doomed_cluster" in getattr(item, "fixturenames", ()))
 
 
+def pytest_runtest_setup(item):
+    """A property that loads tables tries all its examples on DuckDB in CI, where the algorithms run for every engine.
+
+    Elsewhere it tries its explicit examples, which take each branch, and a few more.
+    """
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    engine = params.get("db", params.get("main_db"))
+    if engine and is_hypothesis_test(item.obj) and "EXAMPLES" not in os.environ:
+        count = settings().max_examples if IS_CI and engine == "duckdb" else FEW_EXAMPLES
+        # Hypothesis has no public way to vary settings by parameter.
+        own = item.obj._hypothesis_internal_use_settings
+        item.obj._hypothesis_internal_use_settings = settings(own, max_examples=count)
+
+
 def pytest_collection_finish():
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
     gc.freeze()  # so that no collection walks through all that was imported
@@ -70,7 +85,7 @@ def pytest_collection_finish():
 
 
 def lacking(reason):
-    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+    (pytest.fail if IS_CI else pytest.skip)(reason)
 
 
 def _server(start):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
-from conftest import ALL_ENGINES, MARIADB, SQLITE, counts, flag, frame, in_order, rows_of
+from conftest import MARIADB, SQLITE, counts, flag, frame, in_order, rows_of
 
 import dwtools as dw
 from dwtools.cli import commands
@@ -79,7 +79,7 @@ class Star:
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("engine", ["postgresql", *[SQLITE, MARIADB] * ALL_ENGINES])
+@pytest.mark.parametrize("engine", ["postgresql", SQLITE, MARIADB])
 def test_a_star_moves_to_another_engine_and_loads_on(new_db, engine):
     star, first, second = Star(new_db("duckdb")), new_db("duckdb"), new_db(engine)
     star.night(first)

@@ -7,7 +7,7 @@ from datetime import date, datetime, timedelta
 import pyarrow.parquet
 import pytest
 from click.testing import CliRunner
-from conftest import FEW, counts, frame, in_order, rows_of
+from conftest import UNSHRUNK, counts, frame, in_order, rows_of
 from hypothesis import given
 from hypothesis import strategies as st
 from test_debezium import MARK, NOON, event
@@ -77,7 +77,7 @@ def stories(draw):
 tables = iter(f"t{n}" for n in range(10**6))
 
 
-@FEW
+@UNSHRUNK
 @given(stories().filter(lambda story: any(rows for _, rows in story[1])))
 def test_redelivered_and_reordered_events_do_no_harm(main_db, story):
     db = main_db

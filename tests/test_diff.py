@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from conftest import ENGINES, frame
-from hypothesis import given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 from servers import counting_proxy
 from test_types import EXTREMES
@@ -53,8 +53,11 @@ def test_a_column_on_one_side_only_needs_attention_unless_excluded():
 ROWS = st.lists(st.tuples(st.sampled_from([None, "a", "A", "b"]), st.sampled_from([None, 1, 2])), max_size=7)
 
 
-@settings(max_examples=40)
 @given(old=ROWS, new=ROWS, key=st.sampled_from([["k"], []]), method=st.sampled_from(["rows", "checksum"]))
+@example(old=[("a", 1), ("b", 1), (None, 1)], new=[("a", 2), ("A", 1), (None, 1)], key=["k"], method="rows")
+@example(old=[("a", 1), ("a", 1), ("a", 2)], new=[("a", 1), ("a", None)], key=["k"], method="checksum")
+@example(old=[("a", 1), ("a", 1)], new=[("a", 1), ("a", 2)], key=[], method="rows")
+@example(old=[], new=[], key=["k"], method="checksum")
 def test_totals_add_up_with_any_keys(old, new, key, method):
     schema = pa.schema({"k": pa.string(), "v": pa.int64()})
     found = dw.diff(

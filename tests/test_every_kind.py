@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pytest
 import sqlalchemy as sa
-from conftest import ALL_ENGINES, in_order, rows_of
+from conftest import in_order, rows_of
 
 import dwtools as dw
 from dwtools.kinds import KINDS
@@ -141,9 +141,7 @@ def test_every_kind_is_here():
         pytest.param("duckdb", ["scd", "fact"], crash, id="duckdb-fact"),
         pytest.param("duckdb", list(KINDS), kill, marks=pytest.mark.thorough, id="duckdb"),
         *(
-            pytest.param(
-                name, list(KINDS) if ALL_ENGINES else ["scd", "fact"], crash, marks=pytest.mark.thorough, id=name
-            )
+            pytest.param(name, list(KINDS), crash, marks=pytest.mark.thorough, id=name)
             for name in ("postgresql", "sqlite", "mariadb")
         ),
     ],

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 import xlsxwriter
 from conftest import counts, rows_of
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import dwtools as dw
@@ -151,6 +151,8 @@ FIELD = st.none() | st.text('ax ,"\n\r\0é', max_size=4)
 
 @settings(max_examples=60)
 @given(st.lists(st.tuples(FIELD, FIELD), max_size=4), st.sampled_from(["\n", "\r\n", "\r"]), st.booleans())
+@example(rows=[(None, ""), ('a"b,', "c\r\nd")], end="\r", always_quote=False)
+@example(rows=[(None, ""), ("a", "b")], end="\r\n", always_quote=True)
 def test_any_text_survives_a_csv_file(write, rows, end, always_quote):
     def spell(value):
         quoted = value is not None and (always_quote or not value or any(c in value for c in ',"\r\n'))

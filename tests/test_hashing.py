@@ -7,9 +7,9 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 from conftest import ROOT, frame
-from hypothesis import given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
-from test_promises import VALUES
+from test_promises import GREATEST, LEAST, VALUES
 from test_types import EXTREMES
 
 import dwtools as dw
@@ -22,8 +22,8 @@ MANUAL = (ROOT / "docs/hashing.md").read_text(encoding="utf-8")
 def reference(row, algorithm="sha1"):
     """By the manual's own few lines of Python."""
     names = {}
-    for example in doctest.DocTestParser().get_examples(MANUAL)[:3]:
-        exec(example.source, names)
+    for shown in doctest.DocTestParser().get_examples(MANUAL)[:3]:
+        exec(shown.source, names)
     return hashlib.new(algorithm, names["encode"](row).encode()).hexdigest()
 
 
@@ -45,7 +45,6 @@ def test_the_fixed_vectors():
     assert [hashes(pa.Table.from_pylist([row]))[0] for row in rows] == re.findall(r"`(\w{40})` \|", MANUAL)
 
 
-@settings(max_examples=15)
 @given(
     st.lists(
         st.tuples(*(st.none() | s for s in {**VALUES, pa.float64(): st.floats(), pa.string(): st.text()}.values())),
@@ -53,6 +52,7 @@ def test_the_fixed_vectors():
         max_size=30,
     )
 )
+@example([LEAST, GREATEST, (None,) * len(VALUES)])
 def test_the_reference_agrees(rows):
     data = pa.table({f"C{i}": pa.array([row[i] for row in rows], type) for i, type in enumerate(VALUES)})
     assert hashes(data) == list(map(reference, data.to_pylist()))

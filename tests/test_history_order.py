@@ -1,20 +1,24 @@
 """Promise 6: a dimension is what a naive model makes of its observations, however they are ordered and batched."""
 
+from collections import namedtuple
 from datetime import datetime
 from itertools import groupby, pairwise
+from random import Random
 
 import pyarrow as pa
 import pytest
-from conftest import FEW, rows_of
-from hypothesis import given
+from conftest import UNSHRUNK, rows_of
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import dwtools as dw
 
 OPEN = datetime(9999, 12, 31)
 COLUMNS = ("two", "extra", "zero", "one", "three", "six", "four")
-HOW = {"key": "id", "reason": "why", "max_delete": 1.0}
+HOW = {"key": "id", "reason": "why", "max_delete": 1.0, "gone": COLUMNS}  # a batch may lack any column
 HOW |= {"type0": "zero", "type1": "one", "type3": "three", "type6": "six", "type7": True}
+Sort = namedtuple("Sort", "has_mini is_patchy is_shuffled")
+SORTS = st.builds(Sort, st.booleans(), st.booleans(), st.booleans())
 names = iter(f"dim{n}" for n in range(10**6))
 
 
@@ -86,9 +90,9 @@ def stored(db, name, has_mini):
 class Story:
     """Eight keys whose values drift over six days, in a dimension that is of one of several sorts."""
 
-    def __init__(self, db, random, *more, **how):
+    def __init__(self, db, random, sort, *more, **how):
         self.db, self.random, self.more, self.name = db, random, more, next(names)
-        self.has_mini, self.is_patchy, self.is_shuffled = (random.random() < share for share in (0.3, 0.5, 0.7))
+        self.has_mini, self.is_patchy, self.is_shuffled = sort
         self.how = HOW | how | ({"type4": "four", "type5": True} if self.has_mini else {"type1": ["one", "four"]})
         self.load([], COLUMNS)
 
@@ -123,10 +127,13 @@ def row(id, corrects, values):
     return {"id": id, "why": "correction" if corrects else "update", **values}
 
 
-@FEW
-@given(st.randoms(use_true_random=True))
-def test_dated_changes(main_db, random):
-    story, batches = Story(main_db, random, "at", "gone", effective="at", deleted="gone"), [[] for _ in range(6)]
+@UNSHRUNK
+@given(seed=st.integers(0), sort=SORTS)
+@example(seed=1, sort=Sort(has_mini=False, is_patchy=False, is_shuffled=False))
+@example(seed=2, sort=Sort(has_mini=True, is_patchy=True, is_shuffled=True))
+def test_dated_changes(main_db, seed, sort):
+    random = Random(seed)
+    story, batches = Story(main_db, random, sort, "at", "gone", effective="at", deleted="gone"), [[] for _ in range(6)]
     for time, rows in story.days():
         for id, (corrects, values) in rows.items():
             changes = [(id, time, corrects, values)] if random.random() < 0.8 or corrects else [(id, time, False, None)]
@@ -141,10 +148,13 @@ def test_dated_changes(main_db, random):
 
 
 @pytest.mark.thorough
-@FEW
-@given(st.randoms(use_true_random=True))
-def test_snapshots(main_db, random):
-    story, snapshots, seen = Story(main_db, random), [], {}
+@UNSHRUNK
+@given(seed=st.integers(0), sort=SORTS)
+@example(seed=1, sort=Sort(has_mini=False, is_patchy=False, is_shuffled=False))
+@example(seed=2, sort=Sort(has_mini=True, is_patchy=True, is_shuffled=True))
+def test_snapshots(main_db, seed, sort):
+    random = Random(seed)
+    story, snapshots, seen = Story(main_db, random, sort), [], {}
     for time, rows in story.days():
         missing = random.choice(["delete", "delete", "keep"])
         share = random.choice([0.3, 0.8]) if missing == "keep" else 0.85

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import duckdb
 import pytest
-from conftest import ALL_ENGINES, ROOT, dwtools
+from conftest import ROOT, dwtools
 
 import dwtools as dw
 
@@ -52,7 +52,6 @@ def test_the_demo_runs_from_a_wheel_built_from_a_git_url(tmp_path):
 
 
 @pytest.mark.thorough
-@pytest.mark.skipif(not ALL_ENGINES, reason="it takes a minute, so it needs ENGINES=all")
 def test_the_demo_runs_on_postgresql(new_db, tmp_path):
     warehouse = new_db("postgresql")
     assert dwtools("demo", "--warehouse", warehouse.spelled).returncode == 0

@@ -9,7 +9,7 @@ from importlib.resources import files
 from pathlib import Path
 
 import pytest
-from conftest import ALL_ENGINES, Db, dwtools, flag, in_order
+from conftest import Db, dwtools, flag, in_order
 from test_mail import LISTS, serve  # noqa: F401
 
 import dwtools as dw
@@ -78,7 +78,6 @@ def work(clinic, night):
 
 
 @pytest.mark.thorough
-@pytest.mark.skipif(not ALL_ENGINES, reason="it takes over a minute, so it needs ENGINES=all")
 def test_a_month_of_nights(new_db, write, serve, monkeypatch, tmp_path):  # noqa: F811
     inbox, warehouse = serve(LISTS + "deadline: 07:00 UTC\n"), Db("duckdb", dw.connect("w.duckdb").address.url)
     write("params/plan.yml", f"warehouse: warehouse\nretry_wait: 0 seconds\ntables: {TABLES}\n")

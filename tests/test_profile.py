@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 from click.testing import CliRunner
 from conftest import frame
-from hypothesis import given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 from test_types import EXTREMES
 
@@ -20,11 +20,12 @@ def of(values):
     return dw.profile(pa.table({"v": values}))
 
 
-@settings(max_examples=20)
 @given(
     st.lists(st.none() | st.integers(-5, 5) | st.integers(-(2**63), 2**63 - 1), min_size=1, max_size=40),
     st.sampled_from([1, 7]),
 )
+@example([None], 1)
+@example([-(2**63), 2**63 - 1, None], 7)
 def test_numbers_agree_with_plain_python(values, copies):
     values = values * copies
     column, filled = of(pa.array(values, pa.int64())).columns["v"], sorted(v for v in values if v is not None)

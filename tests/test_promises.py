@@ -1,16 +1,17 @@
 """The promises, as properties: random nights against a model that is simple enough to be plainly right."""
 
 import itertools
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
-from datetime import UTC
+from datetime import UTC, date, datetime, time
 from decimal import Decimal
 
 import pyarrow as pa
 import pytest
 from conftest import counts, frame, in_order, rows_of
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import dwtools as dw
@@ -37,8 +38,15 @@ VALUES = {
     pa.timestamp("us", "UTC"): st.datetimes().map(lambda moment: moment.replace(tzinfo=UTC)),
 }
 
+LEAST = (-(2**63), Decimal(f"{1 - 10**38}e-9"), 5e-324, "", b"", date.min, time.min, datetime.min)
+LEAST += (datetime.min.replace(tzinfo=UTC),)
+GREATEST = (2**63 - 1, Decimal(f"{10**38 - 1}e-9"), sys.float_info.max, "\U0010ffff ", b"\0\xff", date.max, time.max)
+GREATEST += (datetime.max, datetime.max.replace(tzinfo=UTC))
+
 
 @given(rows=st.lists(st.tuples(*(st.none() | values for values in VALUES.values())), min_size=1, max_size=20))
+@example(rows=[(None,) * len(VALUES)])
+@example(rows=[LEAST, GREATEST, (None,) * len(VALUES)])
 def test_exact(db, rows):
     columns = {f"c{i}": pa.array([row[i] for row in rows], type) for i, type in enumerate(VALUES)}
     data, name = pa.table({"id": range(len(rows)), **columns}), new_name()
@@ -65,7 +73,24 @@ def winner(copies, by_cursor):
     return None, later + len(running)
 
 
+EVERY_FATE = [
+    [(("a", 1), "1", 1), (("A", 1), "1", 1), ((None, None), "1", 1), (("a ", 1), "1", 1)],
+    [
+        *[(("a", 1), "1", 1)] * 2,  # copies of an unchanged row
+        (("A", 1), "1", 1),  # rivals, which only a cursor orders
+        (("A", 1), "2", 2),
+        ((None, None), "bad", 2),  # a bad row, whose stored one stays
+        (("a", None), "1", 1),  # a new row, with a later copy that is bad
+        (("a", None), "bad", 2),
+        ((None, 1), "1", None),  # rivals that nothing orders
+        ((None, 1), "2", None),
+    ],
+]
+
+
 @given(nights=st.lists(COPIES, min_size=2, max_size=3), by_cursor=st.booleans())
+@example(nights=EVERY_FATE, by_cursor=True)
+@example(nights=EVERY_FATE, by_cursor=False)
 def test_accounted_for_and_keys_are_values(db, nights, by_cursor):
     name, stored = new_name(), {}
     for night in nights:
@@ -91,6 +116,7 @@ def test_accounted_for_and_keys_are_values(db, nights, by_cursor):
 
 
 @given(nights=st.lists(st.lists(KEYS, max_size=8), min_size=2, max_size=3))
+@example(nights=[[("a", 1), ("a", 1), (None, None)], [("a", 1), (None, None), (None, None), ("A", 1)], []])
 def test_without_a_key_the_table_is_the_same_bag_of_rows(db, nights):
     name, before = new_name(), []
     for night in nights:
@@ -107,6 +133,13 @@ def test_without_a_key_the_table_is_the_same_bag_of_rows(db, nights):
     new=st.integers(0, 2),
     missing=st.sampled_from([None, "keep", "delete", "delete"]),
 )
+@example(before=3, kept=3, new=1, missing=None)  # nothing is missing
+@example(before=3, kept=2, new=0, missing=None)  # it halts to ask
+@example(before=3, kept=0, new=0, missing="keep")
+@example(before=3, kept=0, new=0, missing="delete")  # it halts rather than empty the table
+@example(before=19, kept=0, new=1, missing="delete")  # too small for a share to count
+@example(before=20, kept=10, new=0, missing="delete")  # just half
+@example(before=20, kept=9, new=2, missing="delete")  # over half
 def test_no_surprise_loss(db, before, kept, new, missing):
     name, kept = new_name(), min(kept, before)
     old, fresh = list(range(before)), [*range(kept), *range(100, 100 + new)]
@@ -123,23 +156,14 @@ class Crash(BaseException):
     pass
 
 
-@given(at=st.integers(0, 11))
+@pytest.mark.parametrize("at", range(12))
 def test_atomic_and_repeatable(db, at):
     """The load stops dead at its nth write. The real kills are in test_real_data.py."""
     name, how = new_name(), {"key": "id", "cursor": "v", "full": True, "missing": "delete"}
     before, after = [(1, 1), (2, 2), (3, 3)], [(1, 1), (2, 5), (4, 6)]
     dw.load(frame(*before), db.table(name), **how)
-    source, writes = (
-        frame(
-            *after,
-            (
-                9,
-                0,
-            ),
-            (9, None),
-        ),
-        itertools.count(),
-    )
+    source = frame(*after, (9, 0), (9, None))
+    writes = itertools.count()
 
     def crashing(method):
         def write(*arguments):
@@ -184,6 +208,10 @@ def test_overlapping_loads_take_turns(db):
     secret=st.text("bcdfg", min_size=8, max_size=8),
     bad=st.sampled_from(["2,{0},{0}", "2,2,{0},x", "1,1,{0}x", '2,2,"{0}"x']),
 )
+@example(secret="bcdfgbcd", bad="2,{0},{0}")  # a value that does not fit
+@example(secret="bcdfgbcd", bad="2,2,{0},x")  # an extra field
+@example(secret="bcdfgbcd", bad="1,1,{0}x")  # rivals
+@example(secret="bcdfgbcd", bad='2,2,"{0}"x')  # a stray quote
 def test_private(db, write, capsys, monkeypatch, secret, bad):
     """Unattended, nothing that a load shows, logs or records as a message holds a value other than a key."""
     monkeypatch.setenv("DWTOOLS_JOURNAL", "run.jsonl")

@@ -1,13 +1,14 @@
 """Screens in loads: actions, error events, the audit dimension, reprocessing and corrections."""
 
 import json
+import uuid
 from collections import Counter
 from pathlib import Path
 
 import openpyxl
 import pytest
-from conftest import FEW, counts, dwtools, frame
-from hypothesis import given
+from conftest import UNSHRUNK, counts, dwtools, frame
+from hypothesis import example, given
 from hypothesis import strategies as st
 from test_debezium import MARK, event
 
@@ -192,19 +193,25 @@ def test_an_optional_reference_is_rejected_or_not_available(duck):
     assert duck.rows("SELECT id, v, dw_source_v FROM t") == [(1, 1, 1), (2, -1, 9), (3, None, None)]
 
 
+# A new parent, and the night's rows, each with the parent that it refers to.
+NIGHT = st.tuples(st.integers(1, 8), st.dictionaries(st.integers(0, 7), st.integers(0, 8), min_size=1, max_size=3))
+
+
 @pytest.mark.thorough
-@FEW
-@given(st.randoms(use_true_random=True))
-def test_every_row_is_accounted_for_across_nights(main_db, random):
+@UNSHRUNK
+@given(nights=st.lists(NIGHT, min_size=4, max_size=6))
+@example(  # row 0 loads, 1 gets its parent, 2 is superseded, and 3 is rejected, comes again, and is mended
+    nights=[(1, {0: 1, 1: 2, 2: 7, 3: 8}), (2, {2: 1}), (2, {0: 1}), (8, {3: 8}), (8, {3: 2})]
+)
+def test_every_row_is_accounted_for_across_nights(main_db, nights):
     """Promise 2. Files hold only the news, and a key's last row must end up loaded, held or rejected."""
-    name = f"t{random.getrandbits(40)}"
+    name = f"t{uuid.uuid4().hex[:8]}"
     parents, last, since, rejected = {0}, {}, {}, set()
     screens = [PARENT | {"to": f"{name}_parents.id", "retries": 2}, EVEN]
     loaded = {}
-    for night in range(6):
-        parents |= {random.randrange(1, 9)}
+    for night, (parent, rows) in enumerate(nights):
+        parents |= {parent}
         dw.load(frame(*((id, 0) for id in parents)), main_db.table(f"{name}_parents"), key="id")
-        rows = {id: random.randrange(9) for id in random.sample(range(8), 3)}
         result = dw.load(frame(*rows.items()), main_db.table(name), key="id", missing="keep", screens=screens)
         for id, v in rows.items():
             if last.get(id) != v or loaded.get(id) == v:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psycopg
 import pytest
-from conftest import ALL_ENGINES, dwtools, rows_of
+from conftest import dwtools, rows_of
 
 import dwtools as dw
 
@@ -67,7 +67,7 @@ def differences(chinook, warehouse):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("engine", ["duckdb", *["postgresql"] * ALL_ENGINES])
+@pytest.mark.parametrize("engine", ["duckdb", "postgresql"])
 def test_nights_on_real_data(new_db, chinook, shared, write, engine):
     warehouse = new_db(engine)
     shutil.copytree(shared / "synthea", "synthea", copy_function=shutil.copyfile)

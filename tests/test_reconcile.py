@@ -7,8 +7,8 @@ from datetime import date, timedelta
 from pathlib import Path
 
 import pytest
-from conftest import FEW, counts, dwtools, flag, frame
-from hypothesis import given
+from conftest import UNSHRUNK, counts, dwtools, flag, frame
+from hypothesis import example, given
 from hypothesis import strategies as st
 from test_nightly import night
 
@@ -218,12 +218,23 @@ EDIT = st.one_of(
     st.builds("INSERT INTO {{t}} (id, v, n) VALUES ({}, {}, 99)".format, ID, VALUE),
 )
 
+BYPASSES = [
+    ["UPDATE {s} SET v = 'b' WHERE id = 1", "DELETE FROM {s} WHERE id = 2", "INSERT INTO {s} VALUES (4, 'a', 0)"],
+    [
+        "UPDATE {t} SET v = 'x' WHERE id = 1",
+        "INSERT INTO {t} (id, v, n) VALUES (5, 'a', 99)",
+        "INSERT INTO {s} VALUES (3, 'b', 7)",
+    ],
+]
 
-@FEW
+
+@UNSHRUNK
 @given(
     nights=st.lists(st.lists(EDIT, min_size=1, max_size=5), min_size=2, max_size=2),
     verify=st.sampled_from(["true", "{columns: v}"]),
 )
+@example(nights=BYPASSES, verify="true")
+@example(nights=BYPASSES, verify="{columns: v}")
 def test_convergent(db, write, nights, verify):
     """Whatever bypasses the cursor, a night leaves each key as its latest source row, or says that it is held."""
     s, t = (f"{side}{next(_numbers)}" for side in "st")

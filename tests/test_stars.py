@@ -10,7 +10,7 @@ from decimal import Decimal
 
 import pyarrow as pa
 import pytest
-from conftest import FEW
+from conftest import UNSHRUNK
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -69,7 +69,7 @@ def valid_city(changes, id, at):
     return ([city for since, city in live if since <= at][-1:] or [city for _, city in live] or [None])[0]
 
 
-@FEW
+@UNSHRUNK
 @given(batches=arrivals(), unknown=st.sampled_from(["infer", "unknown"]))
 @example(
     batches=[
@@ -78,6 +78,14 @@ def valid_city(changes, id, at):
         ("change", [(1, day(1), "A", False), (1, day(3), "B", False)]),
     ],
     unknown="infer",
+)
+@example(  # a member that is unknown at first, has a gap, and never arrives
+    batches=[
+        ("fact", [(0, 1, day(3)), (1, 4, day(3))]),
+        ("change", [(1, day(1), "A", False), (1, day(4), "B", False)]),
+        ("change", [(1, day(2), None, True)]),
+    ],
+    unknown="unknown",
 )
 def test_any_order_of_arrival_gives_the_same_star(main_db, batches, unknown):
     changes, facts = ([row for k, rows in batches if k == kind for row in rows] for kind in SCHEMAS)

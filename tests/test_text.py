@@ -16,7 +16,7 @@ import openpyxl
 import pyarrow as pa
 import pytest
 from click.testing import CliRunner
-from conftest import ALL_ENGINES, ENGINES, dwtools, in_order, rows_of
+from conftest import ENGINES, dwtools, in_order, rows_of
 from test_mail import serve  # noqa: F401
 
 import dwtools as dw
@@ -157,7 +157,7 @@ def test_every_kind_that_takes_names_is_here():
     assert KINDS.keys() - entries().keys() == {"date_dimension", "time_dimension"}
 
 
-@pytest.mark.parametrize("engine", ENGINES if ALL_ENGINES else ["postgresql", "mariadb"])
+@pytest.mark.parametrize("engine", ENGINES)
 def test_loads(new_db, write, engine):
     ehr, wh = new_db(engine), new_db(engine)
     project(write, ehr, wh, ["load"])
@@ -169,14 +169,14 @@ def test_loads(new_db, write, engine):
     assert own(table.target) == own(visits(1))
 
 
-@pytest.mark.parametrize("engine", ENGINES if ALL_ENGINES else ENGINES[:1])
+@pytest.mark.parametrize("engine", ENGINES)
 def test_loads_of_every_kind(new_db, write, engine):
     ehr, wh = new_db(engine), new_db(engine)
     project(write, ehr, wh, entries())
-    for night in (0, 1) if ALL_ENGINES else (1,):
+    for night in (0, 1):
         fill(ehr, night)
         for table in dw.read_plan().tables:
-            for result in [table.load(), *([table.verify()] if night and ALL_ENGINES else [])]:
+            for result in [table.load(), *([table.verify()] if night else [])]:
                 assert result.ok, table.name
                 assert "<q>" in shown(result)
     assert own(wh.table(name_of("fact")).to_arrow().select(visits(1).column_names)) == own(visits(1))
@@ -192,7 +192,7 @@ def test_loads_of_every_kind(new_db, write, engine):
         assert "<q>" in shown(result)
 
 
-@pytest.mark.parametrize("engine", ENGINES if ALL_ENGINES else ENGINES[1:2])
+@pytest.mark.parametrize("engine", ENGINES)
 def test_looking_capturing_and_backing_up(new_db, duck, engine):
     db = new_db(engine)
     table, copy = db.table("visits" + ODD), duck.table(ODD)
@@ -285,7 +285,7 @@ def test_a_drafted_plan_loads_every_table_and_no_name_becomes_a_path(write, tmp_
     assert (dropped.parent / "archive" / dropped.name).exists()
 
 
-@pytest.mark.parametrize("engine", ENGINES if ALL_ENGINES else ENGINES[:1])
+@pytest.mark.parametrize("engine", ENGINES)
 def test_each_client_gets_its_own_rows(new_db, engine):
     db = new_db(engine)
     dw.load(pa.table({"cp__" + ODD: VALUES, "x__client_id": VALUES}), db.table("out_" + ODD))
