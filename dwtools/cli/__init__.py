@@ -53,6 +53,9 @@ def main() -> None:
         click.echo(printable(f"Error: {error}", keep="\n"), err=True)
     except click.Abort:
         click.echo("Stopped.", err=True)
-    except Exception:  # Python would exit with 1, which means something milder here
-        traceback.print_exc()
+    except Exception as error:  # Python would exit with 1, which means something milder here
+        from dwtools.core.progress import watched
+        from dwtools.core.tracebacks import safe_traceback
+
+        click.echo(traceback.format_exc() if watched() else "\n".join(safe_traceback(error)), err=True)
     sys.exit(_COULD_NOT_RUN)

@@ -37,6 +37,13 @@ _FIELD_TYPES = {  # the protocol's codes for the columns of a result
     245: "json",
 }
 _INDEX_CHARACTERS = 700  # InnoDB indexes 3,072 bytes, at four to a character
+_WITHOUT_VALUES = {  # errors that quote only names
+    *(1044, 1045, 1142, 1143, 1227, 1290, 1345, 1370, 1419, 1449, 1792),  # rights
+    *(1046, 1049, 1050, 1051, 1052, 1054, 1060, 1061, 1066, 1091, 1109, 1146, 1305, 1347, 1356, 1359, 1360),  # objects
+    *(1055, 1064, 1111, 1140, 1222, 1235, 1241, 1242, 1248, 1267, 1271, 1442, 1582, 1630),  # statements
+    *(1059, 1071, 1074, 1103, 1117, 1118, 1153, 1166, 1170, 1173, 1286, 1317, 1412, 1969, 3024, 3750),  # limits
+    *(1048, 1264, 1265, 1364, 1406, 1451, 1452, 1832, 1833, 3105, 3819, 4025),  # columns and constraints
+}
 # Too many connections, a shutdown, a lock wait, a deadlock, a full disk or table, and a connection refused or lost.
 _TRANSIENT = {1040, 1053, 1205, 1213, 1021, 1114, 1927, 2002, 2003, 2006, 2013}
 
@@ -75,7 +82,7 @@ class MySQLSession(GenericSession):
         return [f"SET time_zone = '+00:00', sql_select_limit = {2**64 - 1}", strict if self.write else reading]
 
     def _quotes_values(self, error: BaseException) -> bool:
-        return bool(re.search("(?i)incorrect .*value|duplicate entry", str(error)))
+        return next(iter(error.args), None) not in _WITHOUT_VALUES
 
     def _is_transient(self, error: BaseException) -> bool:
         return bool(error.args) and error.args[0] in _TRANSIENT and "CERTIFICATE" not in str(error)

@@ -44,6 +44,8 @@ _TEXT, _MONEY, _INET, _CHAR, _VARCHAR, _NUMERIC = 25, 790, 869, 1042, 1043, 1700
 _COPY_ROWS = 4096  # they fit in the socket, so the server parses them while the next are spelled
 _LISTED_KEYS = range(2000, 1_000_000)  # fewer do not repay a bulk read's connection, and more make too long a statement
 _HEADER = 4  # bytes that a type modifier counts beside the declared size
+# Of constraints, dependencies, resources, limits, objects' states and the system. They quote rows only in DETAIL.
+_CLASSES_WITHOUT_VALUES = ("21", "23", "2B", "53", "54", "55", "57", "58")
 _TRANSIENT_STATES = re.compile("08...|40001|40P01|53...|55P03|57P0.")
 # A connection that fails, or breaks in mid-stream, has only libpq's words. A refused login is not among these.
 _TRANSIENT_WORDS = re.compile(
@@ -89,7 +91,8 @@ class PostgresSession(GenericSession):
 
     def _quotes_values(self, error: BaseException) -> bool:
         state = str(getattr(error, "sqlstate", None) or "")
-        return state.startswith(("22", "P0")) or "invalid input" in str(error)  # others quote rows only in DETAIL
+        is_about_the_sql = state == "42601" and getattr(getattr(error, "diag", None), "statement_position", None)
+        return not (is_about_the_sql or state.startswith(_CLASSES_WITHOUT_VALUES)) and super()._quotes_values(error)
 
     def _is_transient(self, error: BaseException) -> bool:
         state = getattr(error, "sqlstate", None)
@@ -311,7 +314,8 @@ class PostgresSession(GenericSession):
                     yield stream
         except (dbapi.Error, OSError, pa.ArrowException) as error:
             message = re.sub(r"^.*?(ERROR|FATAL): +", "", str(error), flags=re.DOTALL)
-            raise self._failure(message, quotes_values=True, is_transient=self._is_transient(error)) from None
+            quotes_values = self._quotes_values(error)
+            raise self._failure(message, quotes_values=quotes_values, is_transient=self._is_transient(error)) from None
 
     def canonical(self, value: Expression, column: Column) -> Expression:
         kind = column.type.kind

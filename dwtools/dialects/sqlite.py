@@ -29,6 +29,12 @@ _DECLARATIONS = [
     ("BLOB|BINARY", types.BINARY),
     ("REAL|FLOA|DOUB", types.FLOAT),
 ]
+_WITHOUT_VALUES = re.compile(
+    r"no such (table|column|function|collation sequence|module|index|view|trigger): "
+    r'|(ambiguous|duplicate) column name: |near ".*": syntax error$|error in (view|trigger) '
+    r"|(table|view|index|trigger) .+ (already exists$|has no column named )"
+    r"|wrong number of arguments to function |misuse of (aggregate|window)|cannot (modify|INSERT into|UPDATE) "
+)
 
 
 class _Stored(Declared):
@@ -75,7 +81,10 @@ class SQLiteSession(GenericSession):
         return sqlite3.connect(uri, uri=True, timeout=self.wait, isolation_level=None, check_same_thread=False)
 
     def _quotes_values(self, error: BaseException) -> bool:
-        return bool(re.search("Could not decode|JSON", str(error)))
+        """Only the catch-all code is given to what a function says of its argument. Python's own errors have none."""
+        if getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF != sqlite3.SQLITE_ERROR:
+            return False
+        return not _WITHOUT_VALUES.match(str(error))
 
     def _is_transient(self, error: BaseException) -> bool:
         """An extended code has its primary one in its low byte."""

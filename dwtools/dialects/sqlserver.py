@@ -101,7 +101,8 @@ class SQLServerSession(GenericSession):
         return _numbered(error)[0] in _TRANSIENT or error.args[:1] == ("HYT00",) or super()._is_transient(error)
 
     def _quotes_values(self, error: BaseException) -> bool:
-        return _numbered(error)[0] not in _WITHOUT_VALUES
+        is_missing_name = getattr(error, "driver_error", None) in ("Base table or view not found", "Column not found")
+        return _numbered(error)[0] not in _WITHOUT_VALUES and not is_missing_name
 
     def bind_type(self, column: Column) -> SQLType:
         """Text that is declared short cannot be sent once it is over 4,000 characters."""
@@ -157,15 +158,20 @@ class SQLServerSession(GenericSession):
         self._alter(self.widen_sql, table, stored.name, type, kept, short=bool(ours))
 
 
-def _numbered(error: BaseException) -> tuple[int, str]:
-    """The server's number for an error, or 0, and its words. ODBC has the number last, and FreeTDS first."""
+def _numbered(error: BaseException) -> tuple[int | None, str]:
+    """The server's number for an error, and its words. ODBC has the number last, and FreeTDS first.
+
+    The number is 0 for an error of the ODBC driver itself, and None if it is not known.
+    """
+    if words := getattr(error, "ddbc_error", None):  # mssql-python, whose older releases give no number
+        return getattr(error, "native_error", None), re.sub(r"^(\[[^]]*\] ?)*", "", words)
     code, text = error.args if len(error.args) == 2 else (None, error)
     if isinstance(code, int):
         return code, text.decode(errors="replace").partition("DB-Lib error")[0] if isinstance(text, bytes) else str(
             text
         )
     found = re.fullmatch(r"(?s)(?:\[[^]]*\] ?)*(.*?) \((\d+)\) \(SQL\w+\).*", str(text))
-    return (int(found[2]), found[1]) if found else (-isinstance(code, str), str(text))
+    return (int(found[2]), found[1]) if found else (None, str(text))
 
 
 def _column(field: Any) -> Column:

@@ -28,4 +28,4 @@ if __name__ == "__main__":
 
     from ipykernel.kernelapp import launch_new_instance
 
-    launch_new_instance()
+    launch_new_instance([*sys.argv[1:], "--ext=dwtools.core.tracebacks"])

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import sqlalchemy as sa
 
 from dwtools.core.errors import ConfigError
+from dwtools.dialects.discretion import has_harmless_state, sqlstate_of
 from dwtools.dialects.session import Session
 from dwtools.dialects.sql import Verbatim
 
@@ -77,11 +78,13 @@ class Connected(Session):
                 )
             raise self._failure(
                 message,
-                quotes_values=self._quotes_values(cause),
+                quotes_values=self._open is not None and self._quotes_values(cause),  # a login has met no rows
                 is_transient=is_cut or self._is_transient(cause),
             ) from None
 
     def _message(self, error: BaseException) -> str:
+        if len(error.args) == 2 and error.args[0] == sqlstate_of(error):  # ODBC, which names its layers first
+            return re.sub(r"^(\[[^]]*\] ?)*", "", str(error.args[1]))
         is_numbered = len(error.args) == 2 and isinstance(error.args[0], int)  # a code, then the message
         return str(error.args[1] if is_numbered else error)
 
@@ -91,7 +94,8 @@ class Connected(Session):
         return bool(re.fullmatch("08[0-9A-Z]{3}|40001", str(state)))
 
     def _quotes_values(self, error: BaseException) -> bool:
-        return any(kind.__name__ in ("DataError", "IntegrityError") for kind in type(error).__mro__)
+        """Whether an error may quote a cell. It may, unless it is known not to."""
+        return not has_harmless_state(error)
 
     @contextmanager
     def _using(self) -> Iterator[sa.Connection]:

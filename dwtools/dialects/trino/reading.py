@@ -115,7 +115,8 @@ class TrinoReader(GenericSession):
             # A coordinator that has restarted no longer knows the query.
             is_cut = isinstance(error, (*_CUT_OFF, RequestException)) or bool(re.match("error 4(04|10|29)", text))
             text = "The coordinator did not answer. Check that it is running." if is_cut else text
-            quotes_values = isinstance(error, exceptions.TrinoDataError)
+            is_refused = isinstance(error, exceptions.TrinoAuthError) or bool(re.match("error 40[13]", text))
+            quotes_values = not (is_cut or is_refused)
             raise self._failure(text, quotes_values=quotes_values, is_transient=is_cut) from None
 
     @contextmanager
