@@ -19,15 +19,14 @@ demo: install
 test: install
 	$(BIN)/python -m pytest -n auto --dist worksteal
 
-# Needs Java 17 and micromamba. TRINO_TESTS holds pytest's arguments.
+# Needs Java 17. TRINO_TESTS holds pytest's arguments.
 TRINO_TESTS ?= -m trino
 test-trino: install .trino
 	$(BIN)/python -m pytest $(TRINO_TESTS)
 
-# The package is all Java, so its build for x86 serves every machine.
-.trino:
+.trino: | install
 	rm -rf $@.part
-	micromamba create --quiet --yes --prefix "$(CURDIR)/$@.part" --channel conda-forge --platform linux-64 --no-deps trino-server=434
+	$(BIN)/python tests/install_trino.py "$(CURDIR)/$@.part"
 	mv $@.part $@
 
 lint: install

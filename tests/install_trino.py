@@ -1,0 +1,18 @@
+"""Installs conda-forge's Trino server in a folder, with no conda needed: python tests/install_trino.py FOLDER"""
+
+import asyncio
+import sys
+
+import rattler
+
+PACKAGE = "trino-server==434"
+
+
+async def install(folder):
+    (records,) = await rattler.Gateway().query(["conda-forge"], ["noarch"], [PACKAGE], recursive=False)
+    newest = max(records, key=lambda record: record.build_number)
+    await rattler.install([newest], folder, show_progress=False)
+
+
+if __name__ == "__main__":
+    asyncio.run(install(sys.argv[1]))
