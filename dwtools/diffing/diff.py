@@ -22,7 +22,7 @@ from dwtools.hashing.copies import are_mismatched, hashed_names, tally
 from dwtools.tables import Table, as_table
 from dwtools.tables.conversion.rows import Typed
 from dwtools.tables.placing import look_at
-from dwtools.tables.sensitive import naming, sensitive_in, with_given
+from dwtools.tables.sensitive import naming, refuse_unknown, sensitive_of
 from dwtools.tables.staged import NUMBER
 from dwtools.tables.table import Reading, check_names
 
@@ -148,11 +148,11 @@ def _sensitive(
     tables: Sequence[Table], readings: Sequence[Reading], names: Sequence[Mapping[str, str]], options: DiffOptions
 ) -> Sensitive:
     """A column that is renamed is sensitive if it is under either name."""
-    found = with_given(
-        Sensitive(), options.sensitive, list({n.casefold(): n for side in names for n in side}.values()), "The diff"
-    )
+    columns = list({name.casefold(): name for side in names for name in side}.values())
+    refuse_unknown(options.sensitive, readings, columns, "The diff")
+    found = Sensitive()
     for table, reading in zip(tables, readings, strict=True):
-        found |= sensitive_in(table, reading.remote[0] if reading.remote else None)
+        found |= sensitive_of(table, reading, options.sensitive)
     return found | [shared for side in names for own, shared in side.items() if own in found]
 
 

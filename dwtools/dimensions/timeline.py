@@ -1,7 +1,7 @@
 """`dw.timeline`."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from typing import Any
 
@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from dwtools.core.errors import ConfigError, DataError
 from dwtools.core.names import is_ours, plural, resolve, spell_key
+from dwtools.core.sensitive import MASK
 from dwtools.dialects import TableName, same, workspace_for
 from dwtools.dialects.values import to_text
 from dwtools.dimensions.layout import CURRENT, FROM, KEY, PASSIVE, TO
@@ -19,15 +20,15 @@ from dwtools.ledger.dimensions import read_dimension
 from dwtools.loading.target import Target
 from dwtools.tables import DatabaseTable, Snapshot, Table
 from dwtools.tables.frame import typed_key
-from dwtools.tables.sensitive import marked, sensitive_at
+from dwtools.tables.sensitive import marked, sensitive_in
 
 _SHOWN = 50
 
 
 @dataclass(frozen=True)
 class Period:
-    start: datetime
-    end: datetime | None  # None while it is open
+    start: datetime | str  # the mask, like `end`, if the dates come from a sensitive column
+    end: datetime | str | None  # None while it is open
     key: int | None  # the version's `dw_key`, or None while the member was deleted
     is_current: bool = False
     changed: tuple[str, ...] = ()  # the columns that differ from the version before
@@ -53,17 +54,23 @@ class Timeline(Result):
     def shown(self) -> list[tuple[Period, float, float]]:
         """The last periods, each with where its bar starts and ends on a line from 0 to 1."""
         periods = self.periods[-_SHOWN:]
-        first, last = periods[0].start, periods[-1].start
+        first = periods[0].start
+        last = periods[-1].start
+        if isinstance(first, str) or isinstance(last, str):  # the bars' lengths would give masked dates away
+            return [(period, i / len(periods), (i + 1) / len(periods)) for i, period in enumerate(periods)]
         span = max((last - first).total_seconds(), 1) * 1.25
 
-        def place(time: datetime | None) -> float:
-            return 1.0 if time is None else (time - first).total_seconds() / span
+        def place(time: datetime | str | None) -> float:
+            return (time - first).total_seconds() / span if isinstance(time, datetime) else 1.0
 
         return [(period, place(period.start), place(period.end)) for period in periods]
 
     def to_dict(self) -> dict[str, Any]:
+        def spelled(time: datetime | str | None) -> str | None:
+            return time.isoformat() if isinstance(time, datetime) else time
+
         def plain(period: Period) -> dict[str, Any]:
-            times = {"start": period.start.isoformat(), "end": period.end and period.end.isoformat()}
+            times = {"start": spelled(period.start), "end": spelled(period.end)}
             return asdict(period) | times | {"changed": list(period.changed)}
 
         key = {name: value if isinstance(value, int) else to_text(value) for name, value in self.key.items()}
@@ -85,7 +92,10 @@ def timeline(dimension: Table, key: Any) -> Timeline:
         if not known.settled_at:
             raise ConfigError(f"{dimension.label} has no history. Name a table that dw.scd loads.")
         target = own_rows(Target.open(session, name, True), False)
-        sensitive = sensitive_at(session)
+        sensitive = sensitive_in(dimension, session)
+        dating = known.design.get("dating")
+        if dating and dating[0] in sensitive:  # it may have been declared since the last load
+            sensitive |= (FROM.name, TO.name)
         parts = tuple(c for c in target.columns.values() if c.name.casefold() in known.key)
         names = [column.name for column in parts]
         given = key if isinstance(key, Mapping) else {names[0]: key}
@@ -106,6 +116,8 @@ def timeline(dimension: Table, key: Any) -> Timeline:
     periods = _periods(
         versions, [c for c in columns if c not in passive], datetime.fromisoformat(known.design["open_end"])
     )
+    if FROM.name in sensitive or TO.name in sensitive:
+        periods = [replace(period, start=MASK, end=period.end and MASK) for period in periods]
     changing = {column for period in periods for column in period.changed}
     columns.sort(key=lambda column: (column not in changing, column in passive))
     values = {row[KEY.name]: sensitive.row(columns, (row[c] for c in columns)) for row in versions[-_SHOWN:]}

@@ -8,12 +8,14 @@ from contextlib import suppress
 
 from dwtools.config.spelling import names_in
 from dwtools.core.errors import ConfigError, Error
+from dwtools.core.sensitive import Sensitive
 from dwtools.dialects import workspace_for
 from dwtools.jobs.plan import Plan
 from dwtools.jobs.step import PlanTable
 from dwtools.loading.folder import DropFolder
 from dwtools.loading.load import source_of
-from dwtools.tables import Table
+from dwtools.tables import DatabaseTable, Table
+from dwtools.tables.derived import derivation_of
 from dwtools.tables.sensitive import declarations
 
 _NEAR = 0.75  # how like a column a name must be to count as misspelt, while some table's columns are unknown
@@ -58,6 +60,21 @@ def _coming(table: PlanTable) -> Iterator[list[str] | None]:
     else:
         found = None if table.options.capture == "debezium" else _names(source)
         yield [] if found is None and table.after and table.origin else found
+        if found is not None and table.origin:
+            yield from _names_below(table.origin)
+
+
+def _names_below(table: DatabaseTable) -> Iterator[list[str] | None]:
+    """Give the columns of the tables that a view or a query reads, and then None if there may be more."""
+    try:
+        with table.database.session() as session:
+            found = derivation_of(session, table.relation, Sensitive())
+    except Error:
+        yield None
+        return
+    yield sorted(found.names_read)
+    if not found.is_complete:
+        yield None
 
 
 def _names(table: Table) -> list[str] | None:

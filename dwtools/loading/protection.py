@@ -17,7 +17,7 @@ from dwtools.loading.planner import Planner
 from dwtools.loading.target import Target
 from dwtools.tables import File
 from dwtools.tables.database import locate, table_name
-from dwtools.tables.sensitive import Declaration, declarations, sensitive_at, sensitive_in
+from dwtools.tables.sensitive import Declaration, declarations, is_behind, sensitive_at, sensitive_of
 from dwtools.tables.table import Reading
 
 _READ_AS_VALUES = ("effective", "at", "deleted", "reason")  # the roles that a hash cannot play
@@ -53,14 +53,14 @@ def protect(planner: Planner, target: Target, capture: Capture, reading: Reading
     hashed = tuple(asked)
     secret = Secret.read(f"hashed= of {table}") if hashed else None
 
-    remote = reading.remote[0] if reading.remote else None
-    sensitive = sensitive_in(planner.source, remote, sensitive_at(target.session) | options.sensitive | asked)
+    sensitive = sensitive_of(planner.source, reading, sensitive_at(target.session) | options.sensitive | asked)
     common = declared_for_all()
     own = [name for name in options.sensitive if not isinstance(name, Anywhere) and name not in common]
     made = [name for given in options.lasting.values() if isinstance(given, dict) for name in given]
-    named = _named(planner, capture, reading, "sensitive", own, [*columns, *made])
+    behind = [name for name in own if not find(name, [*columns, *made]) and is_behind(name, reading)]
+    named = _named(planner, capture, reading, "sensitive", own, [*columns, *made, *behind])
 
-    leaders = {column: (leader,) for column, (_, leader) in links.items()} | options.made_from
+    leaders = {column: (leader,) for column, (_, leader) in links.items()} | planner.made_from
     leaders |= {new: (old,) for old, new in options.rename.items()}
     leaders |= {copy: (original,) for copy, original in capture.copies.items()}
     followers = [column for column, read in leaders.items() if any(name in Sensitive(sensitive.names) for name in read)]

@@ -8,7 +8,6 @@ import sqlalchemy as sa
 
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import is_ours, plural, resolve
-from dwtools.core.sensitive import Sensitive
 from dwtools.core.types import Column, Kind
 from dwtools.dialects import TableName, Workspace
 from dwtools.ledger.schema import RESERVED
@@ -18,7 +17,7 @@ from dwtools.profiling.keys import Studied, candidate_keys, foreign_keys, likely
 from dwtools.profiling.result import Alert, DatabaseProfile, ForeignKey, Profile
 from dwtools.tables import Database, Table, as_table
 from dwtools.tables.placing import look_at
-from dwtools.tables.sensitive import naming, sensitive_in, with_given
+from dwtools.tables.sensitive import naming, refuse_unknown, sensitive_of
 from dwtools.tables.table import check_names
 
 
@@ -52,7 +51,7 @@ def profile(
     with source.session() as session:
         names = [name for name in session.tables(schema, views=False) if name not in RESERVED]
         every = (c.name for name in names if given for c in session.describe(TableName(name, schema)).columns)
-        with_given(Sensitive(), given, list({name.casefold(): name for name in every}.values()), source.label)
+        refuse_unknown(given, [], list({name.casefold(): name for name in every}.values()), source.label)
     studied, references = study_together({name: source.table(name, schema=schema or "") for name in names}, given)
     return DatabaseProfile(source.label, {s.name: s.profile for s in studied}, references)
 
@@ -76,8 +75,8 @@ def _study(
             check_names(table.label, reading.names)
             names = [resolve(name, reading.names, "columns", table.label) for name in wanted or ()]
             names = names or [name for name in reading.names if not is_ours(name)] or reading.names
-            sensitive = sensitive_in(table, reading.remote[0] if reading.remote else None) | given
-            with_given(sensitive, () if among_others else given, reading.names, table.label)
+            refuse_unknown(() if among_others else given, [reading], reading.names, table.label)
+            sensitive = sensitive_of(table, reading, given)
             staged = reading.stage({name: name for name in names})
             name, references = table.label, []
             if among_others and reading.remote and isinstance(relation := reading.remote[1], TableName):

@@ -22,6 +22,10 @@ class UnresolvedError(Exception):
     """The message says why, as a clause. It never quotes the SQL, which may hold values."""
 
 
+class UnparsedError(UnresolvedError):
+    """Not even the tables that a query reads are known."""
+
+
 @dataclass(frozen=True)
 class Flow:
     columns: tuple[tuple[str, Links], ...] = ()
@@ -47,23 +51,42 @@ class Flow:
 
 def dialect_of(engine: str) -> str | None:
     """sqlglot's name for an engine."""
+    if engine == "mssql":
+        return "tsql"
     return next((d.value for d in sqlglot.Dialects if d.value and engine.startswith(d.value)), None)
 
 
 def flow_of(sql: str, engine: str, catalog: Catalog) -> Flow:
     """Names are in lower case."""
+    return flow_in(parse_query(sql, engine), engine, catalog)
+
+
+def parse_query(sql: str, engine: str) -> exp.Query:
+    """Parse a query, or the query of a CREATE VIEW statement."""
+    try:
+        statement = sqlglot.parse_one(sql, dialect=dialect_of(engine))
+    except (sqlglot.errors.SqlglotError, RecursionError):
+        raise UnparsedError("it cannot be parsed") from None
+    query = statement.expression if isinstance(statement, exp.Create) else statement
+    if not isinstance(query, exp.Query):
+        raise UnparsedError("it is not a SELECT")
+    return query
+
+
+def flow_in(query: exp.Query, engine: str, catalog: Catalog) -> Flow:
+    """As `flow_of`, for a parsed query, which it alters. The catalog is asked about every table first."""
     dialect = dialect_of(engine)
     try:
-        query = sqlglot.parse_one(sql, dialect=dialect)
-        if not isinstance(query, exp.Query):
-            raise UnresolvedError("it is not a SELECT")
+        tables = _simplify(query)
+    except (sqlglot.errors.SqlglotError, RecursionError):
+        raise UnparsedError("its tables cannot be told apart") from None
+    try:
+        needed = _needs_catalog(query, len(tables))
+        known = {name: catalog(table, needed) for name, table in tables.items()}
         if query.find(exp.Pivot, exp.Columns):
             raise UnresolvedError("it has a PIVOT or COLUMNS")
         if query.find(exp.PositionalColumn):
             raise UnresolvedError("it names a column by its position")
-        tables = _simplify(query)
-        needed = _needs_catalog(query, len(tables))
-        known = {name: catalog(table, needed) for name, table in tables.items()}
         types: Any = {name: {c.casefold(): "unknown" for c in columns} for name, columns in known.items() if columns}
         schema = MappingSchema(types, normalize=False)
         query = qualify(query, dialect=dialect, schema=schema, validate_qualify_columns=False)
@@ -72,8 +95,6 @@ def flow_of(sql: str, engine: str, catalog: Catalog) -> Flow:
             for name, t in tables.items()
         }
         return _flow(query, flows, {})
-    except sqlglot.errors.ParseError:
-        raise UnresolvedError("it cannot be parsed") from None
     except (sqlglot.errors.SqlglotError, RecursionError):
         raise UnresolvedError("its columns cannot be matched to its tables") from None
 

@@ -1,6 +1,5 @@
 """What is known to be sensitive about a table: by its project, by its database's ledger, or by its maker."""
 
-import re
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, fields, replace
@@ -10,28 +9,16 @@ import sqlalchemy as sa
 
 from dwtools.config.sensitive import declared
 from dwtools.core.errors import EngineError
-from dwtools.core.names import resolve, unlisted
+from dwtools.core.names import find, resolve, unlisted
 from dwtools.core.sensitive import Sensitive
 from dwtools.core.types import TEXT, Column
-from dwtools.dialects import Query, Session, TableName
-from dwtools.tables.database import DatabaseTable, locate
-from dwtools.tables.table import Preview, Table
+from dwtools.dialects import Relation, Session, TableName
+from dwtools.tables.database import DatabaseTable
+from dwtools.tables.derived import SPELLED as SPELLED
+from dwtools.tables.derived import SPELLING_TABLES, derivation_of
+from dwtools.tables.table import Preview, Reading, Table
 
 DECLARATIONS = TableName("dw_sensitive")
-# The columns of dwtools' own tables that spell the values of other columns, whichever those are.
-SPELLED = (
-    "row_key",
-    "row_values",
-    "typed_values",
-    "unreadable",
-    "changes",
-    "cursor_value",
-    "watermark",
-    "group_values",
-    "dw_differs",
-    "dw_older",
-)
-_OURS = re.compile("(?i)dw_(suspended|corrections|watermarks|observed_|positions_|stale_)")
 Marked = TypeVar("Marked", bound=Table)
 
 
@@ -61,56 +48,66 @@ def sensitive_at(session: Session) -> Sensitive:
 
 
 def sensitive_in(table: Table, session: Session | None = None, known: Sensitive | None = None) -> Sensitive:
-    """`session` is one of its database, if that is open. `known` is what is declared elsewhere."""
+    """Return what is sensitive in a table: what is declared, and what its database makes from that.
+
+    `session` is one of its database, if that is open. `known` is what is declared elsewhere.
+    """
     found = table.sensitive | (known or ())
     if not isinstance(table, DatabaseTable):
-        inner = next((each for each in vars(table).values() if isinstance(each, Table)), None)  # what it is made from
+        inner = _inner(table)
         return sensitive_in(inner, session, found) if inner else found | declared()
     with nullcontext(session) if session else table.database.session() as opened:
         found |= sensitive_at(opened)
-        found |= SPELLED if found and _OURS.search(str(table.relation)) else ()
-        if isinstance(table.relation, Query) and found and not found.is_all:
-            found |= _made_from(opened, table.relation, found)
-    return found
+        found |= SPELLED if found and SPELLING_TABLES.search(str(table.relation)) else ()
+        return with_derived(found, opened, table.relation)
 
 
-def _made_from(session: Session, query: Query, sensitive: Sensitive) -> list[str]:
-    """The columns that a query renames or computes from sensitive ones. All, if it reads one and cannot be followed."""
-    from dwtools.tables.flow import INFLUENCE, UnresolvedError, flow_of
+def _inner(table: Table) -> Table | None:
+    """Return the table that this one is made from, if there is one."""
+    return next((each for each in vars(table).values() if isinstance(each, Table)), None)
 
-    read = [name for name in sensitive.names if re.search(rf"(?<!\w){re.escape(name)}(?!\w)", query.sql.casefold())]
 
-    def catalog(table: TableName, _: bool) -> list[str]:
-        name, exists = locate(session, table)
-        names = [column.name for column in session.describe(name).columns] if exists else []
-        read.extend(names)
-        return names
+def with_derived(known: Sensitive, session: Session, relation: Relation) -> Sensitive:
+    """Add the columns that a query, a view or a generated column renames or computes from `known` ones."""
+    if not known or known.is_all:
+        return known
+    return known | derivation_of(session, relation, known).sensitive_columns
 
-    try:
-        made = flow_of(query.sql, session.address.url.get_backend_name(), catalog).columns
-    except UnresolvedError:
-        made = ()
-    if not any(name in sensitive for name in read):
-        return []
-    names = [column.name for column in session.describe(query).columns]
-    if len(made) != len(names):
-        return names
-    by_name = dict(made)  # the engine has its own names for the columns that the query does not name
-    return [
-        name
-        for name, (_, links) in zip(names, made, strict=True)
-        if any(c and c in sensitive and how != INFLUENCE for _, c, how in by_name.get(name.casefold(), links))
-    ]
+
+def sensitive_of(table: Table, reading: Reading, known: Sensitive | Iterable[str] = ()) -> Sensitive:
+    """As `sensitive_in`, for a table that is open. `known` is what is declared elsewhere."""
+    if not reading.remote:
+        return sensitive_in(table, None, Sensitive() | known)
+    session, relation = reading.remote
+    found = sensitive_in(table, session, Sensitive() | known)
+    return found if _is_in_database(table) else with_derived(found, session, relation)  # as an aggregate's base is
+
+
+def _is_in_database(table: Table | None) -> bool:
+    return table is not None and (isinstance(table, DatabaseTable) or _is_in_database(_inner(table)))
+
+
+def is_behind(name: str, reading: Reading) -> bool:
+    """Whether a name that a view or a query lacks is that of a column below it, and so is no typo.
+
+    Where nothing below can be seen, any name may be. It can hide no more, since all the columns are masked.
+    """
+    if not reading.remote:
+        return False
+    found = derivation_of(*reading.remote, Sensitive() | [name])
+    return name.casefold() in found.names_read or set(found.sensitive_columns) == set(found.columns)
+
+
+def refuse_unknown(given: Iterable[str], readings: Sequence[Reading], columns: Sequence[str], owner: str) -> None:
+    """Refuse a name of a `sensitive=` option that is misspelt, since it would hide nothing."""
+    for name in given:
+        if find(name, columns) or not any(is_behind(name, reading) for reading in readings):
+            resolve(name, columns, "sensitive", owner)
 
 
 def naming(tables: Iterable[Table], given: Sequence[str] = ()) -> AbstractContextManager[None]:
     """A block in which errors do not list a file's columns, if anything is sensitive."""
     return unlisted(not all(isinstance(table, DatabaseTable) for table in tables) and bool(given or declared()))
-
-
-def with_given(known: Sensitive, given: Iterable[str], columns: Sequence[str], owner: str) -> Sensitive:
-    """Add the names of a `sensitive=` option. One that is misspelt would hide nothing, so it is refused."""
-    return known | [resolve(name, columns, "sensitive", owner) for name in given]
 
 
 def marked(table: Marked, sensitive: Sensitive) -> Marked:

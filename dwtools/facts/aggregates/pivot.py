@@ -8,9 +8,10 @@ import sqlalchemy as sa
 
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import find, suggest
-from dwtools.core.sensitive import Sensitive
+from dwtools.core.sensitive import MASK, Sensitive
 from dwtools.dialects import Condition, Expression, TableName, Workspace, workspace_for
 from dwtools.facts.aggregates.layout import LEVEL, level_of
+from dwtools.facts.measures import measured, parse_measure
 from dwtools.ledger.aggregates import read_aggregates
 from dwtools.ledger.book import Ledger
 from dwtools.loading.target import Target
@@ -46,8 +47,11 @@ def pivot(cube: Table, *, rows: Names = (), columns: Names = (), values: Names |
         if twice := [name for name in down if name in across]:
             raise ConfigError(f"{cube.label}: rows= and columns= both name {twice[0]!r}. Keep it in one.")
         cells = _read(workspace, table, by, down, across, shown)
-        sensitive = sensitive_at(session)
+        sensitive = _with_followers(sensitive_at(session), known[0].design)
 
+    for measure in shown:
+        if measure in sensitive:
+            cells = cells.set_column(cells.column_names.index(measure), measure, pa.repeat(str(MASK), len(cells)))
     index, heads = _labels(cells, _ROW, down, sensitive), _labels(cells, _COLUMN, across, sensitive)
     places = {place: i for i, place in enumerate(zip(cells[_ROW].to_pylist(), cells[_COLUMN].to_pylist(), strict=True))}
     taken = [pa.array([places.get((r, c)) for r in range(len(index))], pa.int64()) for c in range(len(heads))]
@@ -61,6 +65,13 @@ def pivot(cube: Table, *, rows: Names = (), columns: Names = (), values: Names |
     else:
         frame.columns = _index([(name, *head) for name in shown for head in heads], [None, *across])
     return frame
+
+
+def _with_followers(sensitive: Sensitive, design: dict[str, Any]) -> Sensitive:
+    """Add the cube's columns that are made from sensitive ones, which may have been declared since its last load."""
+    made_from = measured({name: parse_measure(text) for name, text in design["measures"].items()})
+    made_from |= {name: (attribute or through,) for name, through, _, attribute, _ in design["by"]}
+    return sensitive | [name for name, read in made_from.items() if any(column in sensitive for column in read)]
 
 
 def _named(given: Names, known: Sequence[str], option: str, owner: str) -> list[str]:
