@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from dwtools.core.names import plural
 from dwtools.core.types import Column
 from dwtools.dimensions.lookups.asking import Misses
+from dwtools.dimensions.lookups.members import CALENDARS
 from dwtools.dimensions.lookups.rekeying import rekey
 from dwtools.facts.lookup import KeyedOptions
 from dwtools.facts.pipeline import Pipeline
@@ -53,6 +54,12 @@ class Keying(Plain):
     @property
     def intent(self) -> Intent:
         return replace(super().intent, roles=self.pipeline.needed, texts=self.pipeline.texts)
+
+    @property
+    def made_from(self) -> dict[str, tuple[str, ...]]:
+        """A calendar's key spells its date, and a clock's its time."""
+        dated = [name for name, members in self.pipeline.members.items() if members.dimension.form in CALENDARS]
+        return super().made_from | {name: tuple(self.pipeline.on[name]) for name in dated}
 
     def links(self, capture: Capture) -> dict[str, tuple[str, str]]:
         return {

@@ -64,6 +64,11 @@ class Planner(ABC):
         """Whether a held row can never come again, and so is rejected."""
         return False
 
+    @property
+    def made_from(self) -> dict[str, tuple[str, ...]]:
+        """The columns that it works out, each with those whose values it may give away."""
+        return self.options.made_from
+
     def links(self, capture: Capture) -> dict[str, tuple[str, str]]:
         """Its columns that hold the values of another column, each with that one's table and name."""
         return {}

@@ -22,7 +22,7 @@ from dwtools.quality.screens import Screen, read_screens
 from dwtools.quality.subject import WRITTEN, as_written
 from dwtools.tables import DatabaseTable, Snapshot, Table, as_table
 from dwtools.tables.placing import look_at
-from dwtools.tables.sensitive import marked, naming, sensitive_in, with_given
+from dwtools.tables.sensitive import marked, naming, refuse_unknown, sensitive_of
 from dwtools.tables.staged import LINE, NUMBER, Staged
 from dwtools.tables.table import PREVIEW_ROWS, check_names
 
@@ -57,8 +57,8 @@ def _screen(workspace: Workspace, table: Table, screens: Sequence[Screen], optio
     with naming([table], options.sensitive):
         with table.open(workspace, in_place=True) as reading:
             check_names(table.label, reading.names)
-            hidden = sensitive_in(table, reading.remote[0] if reading.remote else None)
-            hidden = with_given(hidden, options.sensitive, reading.names, table.label)
+            refuse_unknown(options.sensitive, [reading], reading.names, table.label)
+            hidden = sensitive_of(table, reading, options.sensitive)
             keys = reading.usual_key
             if options.key is not None:
                 keys = list(dict.fromkeys(resolve(name, reading.names, "key", table.label) for name in options.key))

@@ -18,8 +18,9 @@ from dwtools.core.names import find, suggest
 from dwtools.core.sensitive import Sensitive
 from dwtools.core.types import INTEGER, TEXT, Column
 from dwtools.dialects import Raw, Workspace, cast
-from dwtools.tables import File, Table
+from dwtools.tables import Database, File, Table
 from dwtools.tables.conversion.text import Habits
+from dwtools.tables.sensitive import with_derived
 from dwtools.tables.staged import REASON, RECORD, Staged
 from dwtools.tables.table import Reading
 
@@ -59,6 +60,9 @@ class Mapped(Table):
             alike = [own for goal in goals for own in goal.feeds if own.identity == feed.identity]
             twins = (rule.column for own in alike for name, rule in own.rules.items() if name in sensitive)
             hidden = sensitive | filter(None, twins)
+            if (source := self.stage.sources.get(feed.source)) and isinstance(source.home, Database):
+                with source.home.session() as session:
+                    hidden = with_derived(hidden, session, source.home.table(feed.table).relation)
             for name, rule in feed.rules.items():
                 read = [rule.column, *(part.strip() for part in rule.column.split(","))]
                 in_sql = (re.search(rf"(?<!\w){re.escape(own)}(?!\w)", rule.expression, re.I) for own in hidden.names)

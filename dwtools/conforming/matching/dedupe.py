@@ -22,7 +22,7 @@ from dwtools.loading.kind import LoadKind
 from dwtools.loading.options import LoadOptions
 from dwtools.tables import Table
 from dwtools.tables.files.options import FileOptions
-from dwtools.tables.sensitive import naming, sensitive_in, with_given
+from dwtools.tables.sensitive import naming, refuse_unknown, sensitive_of
 from dwtools.tables.staged import Staged
 from dwtools.tables.table import check_names
 
@@ -80,8 +80,8 @@ def _look(table: Table, options: DedupeOptions) -> Deduplication:
     with naming([table], options.sensitive), workspace_for() as workspace:
         with table.open(workspace) as reading:
             check_names(table.label, names := reading.names)
-            hidden = sensitive_in(table, reading.remote[0] if reading.remote else None)
-            hidden = with_given(hidden, options.sensitive, names, table.label)
+            refuse_unknown(options.sensitive, [reading], names, table.label)
+            hidden = sensitive_of(table, reading, options.sensitive)
             key = [resolve(name, names, "key", table.label) for name in options.key or reading.usual_key]
             staged = reading.stage({name: name for name in names})
         staged = replace(staged, declared=table.declared(names, options.types))
