@@ -205,3 +205,18 @@ def test_a_column_that_vanished_under_format_1_needs_attention(duck, orders):
     del memory["filled"], memory["vanished"]
     duck.run(f"UPDATE dw_watermarks SET memory = '{json.dumps(memory)}'")
     assert "'amount'" in dw.load(frame((1, "York"), names="id city"), orders, key="id").attention[0]
+
+
+def test_a_stale_column_is_followed_through_views(db, duck):
+    dw.load(frame((1, 10, "Leeds"), names="id amount city"), db.table("orders"), key="id")
+    db.run(
+        "CREATE VIEW plain (id, paid, city) AS SELECT id, amount, city FROM orders",
+        "CREATE VIEW doubled AS SELECT id, city, paid * 2 AS twice FROM plain",
+        "CREATE VIEW large AS SELECT id FROM plain WHERE paid > 5",
+    )
+    dw.load(frame((1, "York"), names="id city"), db.table("orders"), key="id")
+    for source in (db.table("doubled"), db.table("large"), db.query("SELECT id, paid FROM plain")):
+        with pytest.raises(dw.HaltError, match=r"orders\.amount"):
+            dw.load(source, duck.table("t"), key="id")
+    assert "'paid'" in dw.load(db.table("plain"), duck.table("copy"), key="id").attention[0]
+    assert dw.load(db.query("SELECT id, city FROM doubled"), duck.table("t"), key="id").ok

@@ -52,7 +52,7 @@ class Planner(ABC):
         used = [*capture.key, *capture.roles.values()]
         if capture.cursor:
             used.append(capture.cursor)
-        for inputs in self.options.made_from.values():
+        for inputs in self.made_from.values():
             used.extend(inputs)
         return {source: [self.options.source_name(name) for name in used]}
 

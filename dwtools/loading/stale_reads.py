@@ -2,14 +2,15 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 
 from dwtools.core.errors import EngineError, HaltError
 from dwtools.core.names import find
 from dwtools.dialects import Query, Relation, Session, TableName
+from dwtools.dialects.definitions import definition_of
 from dwtools.ledger.schema import WATERMARKS
 from dwtools.loading.vanished import State
 from dwtools.tables.database import locate, table_name
@@ -51,57 +52,77 @@ def check_stale_reads(
     stale = [column for column in stale_columns(session) if not find(column.name, gone)]
     if not stale:
         return {}
-    copied, computed = _reads(session, relation, stale)
-    used_here = used.get(str(relation), ())
-    computed += [column for name, column in copied.items() if find(name, used_here)]
-    computed += [column for column in stale if find(column.name, used.get(column.table, ()))]
-    if computed:
-        column = computed[0]
+    reads = _reads_of(session, relation, stale)
+    needed = [*reads.rows, *reads.computed.values()]
+    needed += [column for name, column in reads.copied.items() if find(name, used.get(str(relation), ()))]
+    needed += [column for column in stale if find(column.name, used.get(column.table, ()))]
+    if isinstance(relation, Query):  # it asks for a column by name, and does not just pass it on with a *
+        needed += [column for name, column in reads.copied.items() if _mentions(relation.sql, name, column.name)]
+    if needed:
+        column = needed[0]
         raise HaltError(
             f"{target} was not changed: it reads {column.table}.{column.name}, whose values are stale because that "
             f"column left the source of {column.table}. Mend that table, or read another column. To use the stored "
             f"values all the same, set gone={column.name!r} for {target}."
         )
-    return {name: column.state for name, column in copied.items()}
+    return {name: column.state for name, column in reads.copied.items()}
 
 
-def _reads(
-    session: Session, relation: Relation, stale: list[StaleColumn]
-) -> tuple[dict[str, StaleColumn], list[StaleColumn]]:
-    """Return the stale columns that a table or query passes on, by their names in it, and those that it names."""
-    if isinstance(relation, TableName):
-        return {column.name: column for column in stale if column.table == str(relation)}, []
-    return _query_reads(session, relation, stale)
+@dataclass
+class _Reads:
+    """The stale columns behind a table, a view or a query. Its own columns are in lower case."""
+
+    copied: dict[str, StaleColumn] = field(default_factory=dict)
+    computed: dict[str, StaleColumn] = field(default_factory=dict)
+    rows: list[StaleColumn] = field(default_factory=list)  # those that filter, join or group its rows
 
 
-def _query_reads(
-    session: Session, query: Query, stale: list[StaleColumn]
-) -> tuple[dict[str, StaleColumn], list[StaleColumn]]:
-    from dwtools.tables.flow import COPIED, Links, UnresolvedError, flow_of
+def _reads_of(session: Session, relation: Relation, stale: list[StaleColumn]) -> _Reads:
+    if isinstance(relation, Query):
+        return _reads_of_sql(session, relation.sql, (), stale)
+    table, exists = locate(session, relation)
+    if not exists:
+        return _Reads()
+    definition = definition_of(session, table)
+    if definition.view_sql is not None:
+        return _reads_of_sql(session, definition.view_sql, definition.columns, stale)
+    return _Reads(copied={column.name.casefold(): column for column in stale if column.table == str(table)})
+
+
+def _reads_of_sql(session: Session, sql: str, names: Sequence[str], stale: list[StaleColumn]) -> _Reads:
+    """Follow a query, or a view that gives its columns these `names`."""
+    from dwtools.tables.flow import COPIED, UnresolvedError, flow_of
+
+    below: dict[TableName, _Reads] = {}
 
     def catalog(table: TableName, _: bool) -> list[str]:
         name, exists = locate(session, table)
+        below[table] = _reads_of(session, table, stale)
         return [column.name for column in session.describe(name).columns] if exists else []
 
-    def stale_in(links: Links) -> Iterable[tuple[StaleColumn, int]]:
-        for table, name, how in links:
-            located = str(locate(session, table)[0])
-            yield from ((column, how) for column in stale if (column.table, column.name.casefold()) == (located, name))
-
     try:
-        flow = flow_of(query.sql, session.address.url.get_backend_name(), catalog)
-    except UnresolvedError:  # so any stale column of a table that it names may be read
-        return {}, [column for column in stale if _mentions(query, table_name(column.table).name)]
-    copied = {}
-    computed = [column for column, _ in stale_in(flow.rows)]
-    for name, links in flow.columns:
-        for column, how in stale_in(links):
-            if how == COPIED and not _mentions(query, column.name):  # it comes with a *
-                copied[name] = column
-            else:
-                computed.append(column)
-    return copied, computed
+        flow = flow_of(sql, session.address.url.get_backend_name(), catalog)
+    except UnresolvedError:  # so it may use any stale column of the tables that it names
+        named = [column for column in stale if _mentions(sql, table_name(column.table).name)]
+        return _Reads(rows=[*named, *(column for reads in below.values() for column in _all_of(reads))])
+
+    found = _Reads(rows=[column for reads in below.values() for column in reads.rows])
+    for table, source, _ in flow.rows:
+        if column := (below[table].copied | below[table].computed).get(source or ""):
+            found.rows.append(column)
+    for name, links in flow.named([name.casefold() for name in names]).columns:
+        for table, source, how in links:
+            if source in below[table].computed:
+                found.computed[name] = below[table].computed[source]
+            elif source in below[table].copied:
+                made = found.copied if how == COPIED else found.computed
+                made[name] = below[table].copied[source]
+    return found
 
 
-def _mentions(query: Query, name: str) -> bool:
-    return re.search(rf"(?<!\w){re.escape(name.casefold())}(?!\w)", query.sql.casefold()) is not None
+def _all_of(reads: _Reads) -> list[StaleColumn]:
+    return [*reads.copied.values(), *reads.computed.values(), *reads.rows]
+
+
+def _mentions(sql: str, *names: str) -> bool:
+    return any(re.search(rf"(?<!\w){re.escape(name.casefold())}(?!\w)", sql.casefold()) for name in names)
