@@ -4,8 +4,9 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,10 @@ from dwtools.core import types
 from dwtools.core.errors import ConfigError, DataError
 from dwtools.core.names import find
 from dwtools.core.types import Column, Type
-from dwtools.dialects import Expression, TableName, as_map, workspace_for
+from dwtools.dialects import Expression, TableName, Workspace, as_map, cast, same, workspace_for
 from dwtools.hashing.keyed import Secret, hash_as
 from dwtools.ledger.book import Ledger
+from dwtools.ledger.fetching import fetch_into
 from dwtools.ledger.schema import CORRECTIONS, SUSPENDED
 from dwtools.loading.held import in_order
 from dwtools.tables import DatabaseTable, Table, read
@@ -28,12 +30,15 @@ from dwtools.tables.conversion.text import Habits
 from dwtools.tables.database import locate
 from dwtools.tables.export import export
 from dwtools.tables.log import user_name
-from dwtools.tables.staged import REASON, RECORD, Staged
+from dwtools.tables.staged import NUMBER, REASON, RECORD, Staged
 
 _ID, _WHY, _UNREADABLE = "dw_id", "dw_reason", "dw_unreadable"
 CORRECTED = "dw__corrected"
 _HASH = re.compile("[0-9a-f]{64}")
+_AT_ONCE = 500  # rows that are Python objects at one time
+IDENTITY = ("row_values", "unreadable")  # what a held or corrected row is known by
 Values = dict[str, str | None]
+Row = dict[str, Any]
 
 
 def id_of(row: Mapping[str, Any]) -> str:
@@ -43,64 +48,80 @@ def id_of(row: Mapping[str, Any]) -> str:
 
 @dataclass(frozen=True)
 class Corrections:
-    known: dict[str, dict[str, Any]]  # rows of `dw_corrections`, by `id_of`
-    new: dict[str, dict[str, Any]]
+    workspace: Workspace
+    rows: sa.FromClause | None  # for each corrected row: its IDENTITY, its latest `changes`, and whether that `is_new`
+    new: dict[str, Row] = field(default_factory=dict)  # rows for `dw_corrections`, by `id_of`
     unmatched: int = 0  # rows of the workbook that are not held any more
 
     @classmethod
-    def read(cls, ledger: Ledger, table: str) -> "Corrections":
-        rows = sorted(ledger.rows(CORRECTIONS, table_name=table), key=lambda row: row["load_id"])
-        return cls({id_of(row): row for row in rows}, {})
+    def read(cls, workspace: Workspace, ledger: Ledger, table: str) -> "Corrections":
+        stored = fetch_into(workspace, ledger, CORRECTIONS, table_name=table)
+        if stored is None:
+            return cls(workspace, None)
+        identity = [stored.c[name] for name in IDENTITY]
+        changes = func.arg_max(stored.c.changes, stored.c.load_id).label("changes")
+        return cls(
+            workspace, workspace.keep(sa.select(*identity, changes, sa.false().label("is_new")).group_by(*identity))
+        )
 
-    def of(self, held: Mapping[str, Any]) -> Values:
-        known = self.known.get(id_of(held)) if self.known else None
-        found: Values = json.loads(known["changes"]) if known else {}
-        return found
+    @property
+    def known(self) -> bool:
+        """Whether any row has been corrected."""
+        return self.rows is not None
+
+    def beside(self, held: sa.FromClause) -> sa.FromClause:
+        """Return held rows with the `changes` that are known for each, as JSON."""
+        if self.rows is None:
+            return sa.select(held, cast("{}", types.TEXT).label("changes")).subquery()
+        joined = held.outerjoin(self.rows, same(held, self.rows, IDENTITY))
+        return sa.select(held, func.coalesce(self.rows.c.changes, "{}").label("changes")).select_from(joined).subquery()
 
     def with_workbook(
         self,
         path: Path,
-        held: list[dict[str, Any]],
+        held: sa.FromClause,
+        held_columns: Collection[str],
         stored: Mapping[str, Column],
         habits: Habits,
         hashed: Mapping[str, Type | None],
     ) -> "Corrections":
-        by_id, unmatched = {id_of(row): row for row in held}, 0
-        new: dict[str, dict[str, Any]] = {}
-        columns = {_ID, _WHY, _UNREADABLE, *stored, *(name for row in held for name in json.loads(row["row_values"]))}
-        for line, cells in enumerate(_cells(project_root() / path), 2):
-            if held and (unknown := [name for name in cells if not find(name, columns)]):
+        """Return these corrections and those of a workbook. Only the rows that it changes are kept in memory."""
+        columns = {_ID, _WHY, _UNREADABLE, *stored, *held_columns}
+        new: dict[str, Row] = {}
+        unmatched = 0
+        for line, cells, row in _matched(self.workspace, self.beside(held), project_root() / path):
+            if held_columns and (unknown := [name for name in cells if not find(name, columns)]):
                 raise DataError(f"{path.name} has a column {unknown[0]!r} that its rows never had. Rename it.")
             if not (id := cells.get(_ID)):
                 raise DataError(f"{path.name}, row {line}, has no {_ID}. Correct the rows that dw.export_held wrote.")
-            if (row := by_id.get(id)) is None:
+            if row is None:
                 unmatched += 1
                 continue
-            # A line that could not be split is accepted as its cells show it once its text is cleared.
-            is_accepted = row["unreadable"] is not None and _UNREADABLE in cells and not cells[_UNREADABLE]
-            changes = {}
-            for name, was in json.loads(row["row_values"]).items():
-                if (column := find(name, cells)) and (_plain(value := cells[column]) != _plain(was) or is_accepted):
-                    changes[name] = _standard(value, stored.get(name), habits) if value else None
-                    if value and find(name, hashed) and not _HASH.fullmatch(value):
-                        Secret.read(f"The correction of {name!r}")
-                        changes[name] = hash_as(value, hashed[find(name, hashed) or name], habits)
-            if changes != self.of(row):
-                facts = {name: row[name] for name in ("table_name", "row_key", "row_values", "unreadable")}
+            changes = _changes(row, cells, stored, habits, hashed)
+            if changes != json.loads(row["changes"]):
+                facts = {name: row[name] for name in ("table_name", "row_key", *IDENTITY)}
                 made = facts | {"changes": json.dumps(changes, ensure_ascii=False), "corrected_by": user_name()}
                 if new.setdefault(id, made) != made:
                     raise DataError(f"{path.name}, row {line}, corrects a row differently from its copy. Keep one.")
-        return Corrections(self.known | new, new, unmatched)
+        return Corrections(self.workspace, self._with(new.values()) if new else self.rows, new, unmatched)
+
+    def _with(self, new: Iterable[Row]) -> sa.FromClause:
+        schema = _texts([*IDENTITY, "changes"])
+        given = self.workspace.receive(schema, _batches(new, schema))
+        selects = [sa.select(*(given.c[name] for name in schema.names), sa.true().label("is_new"))]
+        if self.rows is not None:
+            selects.append(sa.select(self.rows).where(~sa.exists().where(same(self.rows, given, IDENTITY))))
+        return self.workspace.keep(sa.union_all(*selects))
 
     def apply(self, staged: Staged, stored: Mapping[str, Column], habits: Habits) -> Staged:
         """The staged rows, with the corrected values in place of those that the source has."""
-        names = ("row_values", "unreadable", "changes")
-        schema = pa.schema(dict.fromkeys(names, pa.large_string()))
-        wanted = [row for row in self.known.values() if row["changes"] != "{}"]
-        if not wanted:
+        if self.rows is None:
             return staged
-        workspace, raw = staged.workspace, staged.raw.table
-        given = workspace.receive(schema, pa.Table.from_pylist(wanted, schema).to_batches())
+        workspace = staged.workspace
+        raw = staged.raw.table
+        given = workspace.keep(sa.select(self.rows).where(self.rows.c.changes != "{}"), numbered=True)
+        if not workspace.any(given):
+            return staged
         record = func.replace(staged.detail(RECORD, types.TEXT), "\0", "\\0")
         was = (func.map_extract_value(as_map(given.c.row_values), name) for name in staged.names)
         is_same = [staged.text(i).is_not_distinct_from(value) for i, value in enumerate(was)]
@@ -112,7 +133,9 @@ class Corrections:
             .group_by(raw.c.rowid)
         )
         parts: dict[str, Expression] = dict(raw.c.items())
-        changed = {name for row in wanted for name in json.loads(row["changes"])}
+        near = workspace.fetched(sa.select(given.c.changes).subquery())
+        layouts = workspace.local.fetch(sa.select(func.json_keys(near.c.changes)).distinct())
+        changed = {name for (names,) in layouts for name in names}
         for i, name in enumerate(staged.names):
             if name in changed:
                 is_changed = func.coalesce(func.map_contains(matched.c.dw__changes, name), False)
@@ -137,10 +160,69 @@ def _plain(text: str | None) -> str:
     return (text or "").replace("\r\n", "\n").replace("\r", "\n") if (text or "").strip() else ""
 
 
-def _cells(path: Path) -> list[Values]:
-    with workspace_for() as workspace, read(path).open(workspace) as reading:
-        names = reading.names
-    return list(read(path, types=dict.fromkeys(names, "text")).to_arrow().to_pylist())
+def _changes(
+    row: Row, cells: Values, stored: Mapping[str, Column], habits: Habits, hashed: Mapping[str, Type | None]
+) -> Values:
+    """Return the cells of a workbook's row that differ from its held row."""
+    # A line that could not be split is accepted as its cells show it once its text is cleared.
+    is_accepted = row["unreadable"] is not None and _UNREADABLE in cells and not cells[_UNREADABLE]
+    changes: Values = {}
+    for name, was in json.loads(row["row_values"]).items():
+        column = find(name, cells)
+        if not column:
+            continue
+        value = cells[column]
+        if _plain(value) == _plain(was) and not is_accepted:
+            continue
+        changes[name] = _standard(value, stored.get(name), habits) if value else None
+        if value and (own := find(name, hashed)) and not _HASH.fullmatch(value):
+            Secret.read(f"The correction of {name!r}")
+            changes[name] = hash_as(value, hashed[own], habits)
+    return changes
+
+
+def _matched(near: Workspace, held: sa.FromClause, path: Path) -> Iterator[tuple[int, Values, Row | None]]:
+    """Yield each row of a workbook: its number, its cells, and the held row that it stands for, if there is one."""
+    facts = ["table_name", "row_key", *IDENTITY, "changes"]
+    schema = _texts([_ID, *facts])
+    with workspace_for() as workspace:
+        identified = ({_ID: id_of(row)} | row for row in _each(near, sa.select(*(held.c[name] for name in facts))))
+        copies = workspace.receive(schema, _batches(identified, schema))
+        first = sa.select(func.min(copies.c.rowid)).group_by(copies.c[_ID])
+        known = workspace.keep(sa.select(copies).where(copies.c.rowid.in_(first.correlate(None))))
+
+        with read(path).open(workspace) as reading:
+            names = reading.names
+        sheet = read(path, types=dict.fromkeys(names, "text")).typed(workspace).rows
+        joined = sheet.outerjoin(known, known.c[_ID] == sheet.c.get(_ID, sa.null()))
+        cells = [sheet.c[name] for name in names]
+        select = sa.select(*cells, *(known.c[name].label(f"dw__{name}") for name in facts)).select_from(joined)
+        for line, both in enumerate(_each(workspace, select.order_by(sheet.c[NUMBER])), 2):
+            row = {name: both.pop(f"dw__{name}") for name in facts}
+            yield line, both, None if row["row_values"] is None else row
+
+
+def _texts(names: Iterable[str]) -> pa.Schema:
+    return pa.schema(dict.fromkeys(names, pa.large_string()))
+
+
+def _each(workspace: Workspace, select: sa.Select[Any]) -> Iterator[Row]:
+    for batch in workspace.batches(select):
+        for start in range(0, len(batch), _AT_ONCE):
+            yield from batch.slice(start, _AT_ONCE).to_pylist()
+
+
+def _batches(rows: Iterable[Row], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+    remaining = iter(rows)
+    while some := list(islice(remaining, _AT_ONCE)):
+        yield pa.RecordBatch.from_pylist(some, schema)
+
+
+def _as_exported(row: Row) -> Values:
+    cells = {_ID: id_of(row), _WHY: ("Rejected. " if row["rejected_by"] else "") + row["reason"]}
+    if row["unreadable"]:
+        cells[_UNREADABLE] = row["unreadable"]
+    return {**cells, **json.loads(row["row_values"]), **json.loads(row["changes"])}
 
 
 def export_held(target: Table, path: str | os.PathLike[str]) -> Path:
@@ -152,21 +234,18 @@ def export_held(target: Table, path: str | os.PathLike[str]) -> Path:
             f"Held rows go to a workbook, in which every value stays text. Name an .xlsx file, not {Path(path).name}."
         )
     target.database.must_exist()
-    with target.database.session() as session:
-        ledger, name = Ledger(session), str(locate(session, target.relation)[0])
-        held, corrections = ledger.rows(SUSPENDED, table_name=name, released_by=None), Corrections.read(ledger, name)
-    if not held:
-        raise ConfigError(f"No row is held from {target.label}. Check the table's name.")
-    rows = [
-        {_ID: id_of(row), _WHY: ("Rejected. " if row["rejected_by"] else "") + row["reason"]}
-        | ({_UNREADABLE: row["unreadable"]} if row["unreadable"] else {})
-        | json.loads(row["row_values"])
-        | corrections.of(row)
-        for row in in_order(held)
-    ]
-    schema = pa.schema(dict.fromkeys((name for row in rows for name in row), pa.large_string()))
-    written = export(Path(path), schema, pa.Table.from_pylist(rows, schema).to_batches())
-    return target.log_export(written, held_rows=len(rows))
+    with target.database.session() as session, workspace_for(session) as workspace:
+        ledger = Ledger(session)
+        name = str(locate(session, target.relation)[0])
+        held = fetch_into(workspace, ledger, SUSPENDED, table_name=name, released_by=None)
+        if held is None:
+            raise ConfigError(f"No row is held from {target.label}. Check the table's name.")
+        select = in_order(Corrections.read(workspace, ledger, name).beside(held))
+        # The rows are read twice, since the header must name the columns of them all.
+        schema = _texts(column for row in _each(workspace, select) for column in _as_exported(row))
+        written = export(Path(path), schema, _batches(map(_as_exported, _each(workspace, select)), schema))
+        count = workspace.count(held)
+    return target.log_export(written, held_rows=count)
 
 
 def _standard(text: str, column: Column | None, habits: Habits) -> str:

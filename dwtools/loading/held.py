@@ -10,7 +10,9 @@ import sqlalchemy as sa
 from dwtools.capture.feed import SEQUENCE
 from dwtools.core.names import spell_key
 from dwtools.core.sensitive import Sensitive
+from dwtools.dialects import workspace_for
 from dwtools.ledger.book import Ledger
+from dwtools.ledger.fetching import fetch_into
 from dwtools.ledger.schema import SUSPENDED
 from dwtools.loading.batch import EFFECTIVE
 from dwtools.tables.sensitive import sensitive_at
@@ -52,21 +54,23 @@ def masked(rows: Iterable[HeldRow], sensitive: Sensitive) -> tuple[HeldRow, ...]
     )
 
 
-def in_order(rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Rows of `dw_suspended` as a load lists them, and then the rejected ones."""
-
-    def place(row: dict[str, Any]) -> tuple[Any, ...]:
-        line, key = row["line"], row["row_key"]
-        return bool(row.get("rejected_by")), row["source_name"], line is None, line or 0, key is None, key or ""
-
-    return sorted(rows, key=place)
+def in_order(held: sa.FromClause) -> sa.Select[Any]:
+    """Select a workspace's rows of `dw_suspended` as a load lists them, and then the rejected ones."""
+    places = [held.c.source_name, held.c.line, held.c.row_key, held.c.fingerprint]
+    return sa.select(held).order_by(held.c.rejected_by.is_not(None), *(place.nulls_last() for place in places))
 
 
 def first_held(ledger: Ledger, table: str) -> list[HeldRow]:
-    held = ledger.table(SUSPENDED)
-    select = sa.select(held.c.line, held.c.row_key, held.c.reason, held.c.source_name)
-    select = select.where(held.c.table_name == table, held.c.released_by.is_(None), held.c.rejected_by.is_(None))
+    """Return the first rows that wait. Where keys are masked, they are in the order of `dw.export_held`."""
     sensitive = sensitive_at(ledger.session)
-    first = select if sensitive else select.order_by(held.c.line, held.c.fingerprint).limit(SHOWN_HELD)
-    rows = [dict(zip(select.selected_columns.keys(), row, strict=True)) for row in ledger.session.fetch(first)]
-    return list(masked(map(HeldRow.of, in_order(rows)[:SHOWN_HELD] if sensitive else rows), sensitive))
+    if sensitive:
+        with workspace_for(ledger.session) as workspace:
+            copy = fetch_into(workspace, ledger, SUSPENDED, table_name=table, released_by=None, rejected_by=None)
+            rows = [] if copy is None else workspace.arrow(in_order(copy).limit(SHOWN_HELD)).to_pylist()
+    else:
+        held = ledger.table(SUSPENDED)
+        select = sa.select(held.c.line, held.c.row_key, held.c.reason, held.c.source_name)
+        select = select.where(held.c.table_name == table, held.c.released_by.is_(None), held.c.rejected_by.is_(None))
+        first = ledger.session.fetch(select.order_by(held.c.line, held.c.fingerprint).limit(SHOWN_HELD))
+        rows = [dict(zip(select.selected_columns.keys(), row, strict=True)) for row in first]
+    return list(masked(map(HeldRow.of, rows), sensitive))

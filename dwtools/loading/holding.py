@@ -38,7 +38,8 @@ class Holding:
         read: dict[str, Expression] = dict.fromkeys(stored, sa.null())
         read |= {c.name: as_text(rows.c[c.name], c.type) for c in (*batch.columns, *batch.extra)}
         typed = (part for pair in read.items() for part in pair)
-        twins, unsplit = self.suspense.twins(staged, self.suspense.held), staged.detail(REASON, types.TEXT).is_not(None)
+        twins = self.suspense.twins(staged)
+        unsplit = staged.detail(REASON, types.TEXT).is_not(None)
         unreadable = sa.case((unsplit, func.coalesce(staged.detail(RECORD, types.TEXT), "")))
         values = {
             "source_name": sa.literal(staged.label),
@@ -88,9 +89,13 @@ class Holding:
 
     def _tries(self, held_since: Expression) -> Expression:
         """How many later runs, or loads by hand, have tried a row since it was first held."""
-        starts = {
-            row["held_since"] for row in self.suspense.held if row["retries"] is not None and not row["rejected_by"]
-        }
+        if not self.suspense.held:
+            return sa.literal(0)
+        held = self.suspense.rows
+        limited = (
+            sa.select(held.c.held_since).distinct().where(held.c.retries.is_not(None), held.c.rejected_by.is_(None))
+        )
+        starts = [start for (start,) in self.workspace.fetch(limited)]
         if not starts:
             return sa.literal(0)
         entries = [*loads_since(self.ledger, min(starts), table_name=self.table), self.entry]
@@ -102,9 +107,10 @@ class Holding:
     def changes(self, now: sa.FromClause | None, hidden: Sequence[str]) -> list[Change]:
         """The ledger's part of the change set: release what is held no longer, and hold what is new."""
         workspace, load_id, changes = self.workspace, self.entry.load_id, []
-        if now is None and not self.suspense.stored:
+        if now is None and not self.suspense.held:
             return []
-        before, ours = self.suspense.stage(self.suspense.stored), {"table_name": self.table, "load_id": load_id}
+        before = self.suspense.stored
+        ours = {"table_name": self.table, "load_id": load_id}
 
         def amend(rows: sa.FromClause, values: dict[str, Any], where: Expression) -> None:
             if workspace.any(rows, where):

@@ -1,10 +1,10 @@
 """The rows that earlier loads held back, which are tried again until they load or their source drops them."""
 
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import datetime
-from typing import Any
+from functools import cached_property
+from math import ceil
 
 import pyarrow as pa
 import sqlalchemy as sa
@@ -12,7 +12,7 @@ from sqlalchemy import func
 
 from dwtools.capture.feed import EVENT, LACKS
 from dwtools.capture.points import to_point
-from dwtools.capture.window import POINT
+from dwtools.capture.window import POINT, Window
 from dwtools.core import types
 from dwtools.core.names import is_ours
 from dwtools.core.types import Column, Kind
@@ -25,73 +25,142 @@ from dwtools.dialects import (
     as_text,
     cast,
     filled_keys,
+    same,
     try_cast,
 )
 from dwtools.ledger.book import Ledger
+from dwtools.ledger.fetching import fetch_into
 from dwtools.ledger.loads import LoadEntry
 from dwtools.ledger.schema import SUSPENDED
 from dwtools.loading.batch import FAILED, OBSERVED, REJECTED, RETRIES, SUPERSEDED, Batch, replacing
-from dwtools.loading.corrections import Corrections, id_of
+from dwtools.loading.corrections import IDENTITY, Corrections
 from dwtools.quality.subject import WRITTEN
+from dwtools.tables.conversion.text import matches
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, Staged
 
 STANDING = ("reason", "screens", "retries", "held_since", "rejected_by")  # what can change while a row is held
+_TIME = r"\d{4}-\d\d-\d\d.*"  # how a cursor value that is no number is spelled
+
+RowTest = Callable[[sa.FromClause], Expression]  # of held rows. It never gives NULL.
 
 
 class Suspense:
-    """One table's held rows. Those that a batch does not bring again are carried, each as its own file had it."""
+    """One table's held rows. Those that a batch does not bring again are carried, each as its own file had it.
+
+    There may be millions, so they stay in the workspace.
+    """
 
     def __init__(self, workspace: Workspace, ledger: Ledger, entry: LoadEntry) -> None:
-        self.workspace, self.load_id = workspace, entry.load_id
-        self.stored = ledger.rows(SUSPENDED, table_name=entry.table_name, released_by=None)
-        self.held = self.stored  # as this load treats them. Rejected rows are among them, to be known again.
+        self.workspace = workspace
+        self.load_id = entry.load_id
+        self._stored = fetch_into(workspace, ledger, SUSPENDED, table_name=entry.table_name, released_by=None)
+        self.held = 0 if self._stored is None else workspace.count(self._stored)  # how many, with the rejected
         self.carried: sa.FromClause | None = None  # those that live on, or get a last try
+        self._reviewed: sa.FromClause | None = None
         self._unsuperseded: sa.FromClause | None = None
+
+    @cached_property
+    def stored(self) -> sa.FromClause:
+        """The rows as the ledger has them."""
+        if self._stored is not None:
+            return self._stored
+        kinds = {c.name: pa.int64() if c.type == types.INTEGER else pa.large_string() for c in SUSPENDED.columns}
+        return self.workspace.receive(pa.schema(kinds), [])
+
+    @property
+    def rows(self) -> sa.FromClause:
+        """The rows as this load treats them. Rejected rows are among them, to be known again."""
+        return self.stored if self._reviewed is None else self._reviewed
+
+    @cached_property
+    def _layouts(self) -> list[list[str]]:
+        """Each list of columns that some held row has."""
+        if not self.held:
+            return []
+        rows = self.workspace.fetched(sa.select(self.stored.c.row_values).subquery())
+        layouts = self.workspace.local.fetch(sa.select(func.json_keys(rows.c.row_values)).distinct())
+        return sorted(names for (names,) in layouts)
 
     @property
     def columns(self) -> set[str]:
-        return {name for row in self.held for name in json.loads(row["row_values"])}
+        return {name for names in self._layouts for name in names}
+
+    @property
+    def event_columns(self) -> list[str]:
+        """The source columns of the held events."""
+        events = [names for names in self._layouts if EVENT.name in names]
+        return list(dict.fromkeys(name for names in events for name in names if not is_ours(name)))
 
     @property
     def points(self) -> list[Point | None]:
-        return [point_of(row) for row in self.held if not row["rejected_by"]]
+        """The waiting rows' earliest time and lowest number among cursor values, and None if some row has neither."""
+        if not self.held:
+            return []
+        waiting = sa.select(self.rows.c.cursor_value).where(self.rows.c.rejected_by.is_(None))
+        rows = self.workspace.fetched(waiting.subquery())
+        local = self.workspace.local
+        value = rows.c.cursor_value
+        number = try_cast(value, types.FLOAT)  # several numbers may round to the lowest of these
+        lowest = sa.select(func.min(number)).correlate(None).scalar_subquery()
+        earliest = sa.select(func.min(value)).where(matches(value, _TIME)).correlate(None).scalar_subquery()
+        found = local.fetch(
+            sa.select(value).distinct().where(value.is_(None) | (number == lowest) | (value == earliest))
+        )
+        return [None if text is None else to_point(text) for (text,) in found]
+
+    def lines_in(self, source: str) -> sa.FromClause | None:
+        """The `line` of each row that is held from a source of this name, or None if there is no such row."""
+        if not self.held:
+            return None
+        lines = self.workspace.keep(sa.select(self.stored.c.line).distinct().where(self.stored.c.source_name == source))
+        return lines if self.workspace.any(lines) else None
 
     def review(self, corrections: Corrections, starts_over: bool = False) -> None:
         """Give a row its correction. One that is newly corrected, or all of them, starts its count of tries again."""
-        fresh = {"rejected_by": None, "held_since": self.load_id}
-        self.held = [
-            row
-            | (fresh if starts_over or id_of(row) in corrections.new else {})
-            | ({"changes": json.dumps(changes)} if (changes := corrections.of(row)) else {})
-            for row in self.held
-        ]
+        if not self.held:
+            return
+        stored = self.stored
+        joined: sa.FromClause = stored
+        changes: Expression = cast(sa.null(), types.TEXT)
+        is_new: Expression = sa.false()
+        if (known := corrections.rows) is not None:
+            joined = stored.outerjoin(known, same(stored, known, IDENTITY))
+            changes = func.nullif(known.c.changes, "{}")
+            is_new = func.coalesce(known.c.is_new, False)
+        is_fresh = sa.true() if starts_over else is_new
+        values: dict[str, Expression] = dict(stored.c.items())
+        values["rejected_by"] = sa.case((~is_fresh, stored.c.rejected_by))
+        values["held_since"] = sa.case((is_fresh, self.load_id), else_=stored.c.held_since)
+        values["changes"] = changes
+        values["is_newly_corrected"] = is_new
+        select = sa.select(*(value.label(name) for name, value in values.items()))
+        self._reviewed = self.workspace.view(select.select_from(joined))
 
-    def give_up(self, is_hopeless: Callable[[dict[str, Any]], bool], corrections: Corrections) -> None:
+    def give_up(self, is_hopeless: RowTest) -> None:
         """Reject these rows, but for any that a steward has just corrected."""
-        self.held = [
-            row | {"rejected_by": self.load_id}
-            if not row["rejected_by"] and is_hopeless(row) and id_of(row) not in corrections.new
-            else row
-            for row in self.held
-        ]
+        if not self.held:
+            return
+        rows = self.rows
+        now = sa.case((is_hopeless(rows) & ~rows.c.is_newly_corrected, self.load_id))
+        self._reviewed = self.workspace.view(replacing(rows, "rejected_by", func.coalesce(rows.c.rejected_by, now)))
 
-    def stage(self, rows: Sequence[dict[str, Any]]) -> sa.TableClause:
-        kinds = {c.name: pa.int64() if c.type == types.INTEGER else pa.large_string() for c in SUSPENDED.columns}
-        schema = pa.schema(kinds | {"changes": pa.large_string()})
-        return self.workspace.receive(schema, pa.Table.from_pylist(list(rows), schema).to_batches())
-
-    def twins(self, staged: Staged, held: Sequence[dict[str, Any]]) -> sa.FromClause:
+    def twins(self, staged: Staged, *where: Expression) -> sa.FromClause:
         """The NUMBER of each fresh row that is just as a held one was, and how that one stands."""
-        raw, rows = staged.raw.table, self.stage(held)
+        raw = staged.raw.table
+        rows = self.rows
         standing = (func.min(rows.c[name]).label(name) for name in STANDING)
-        select = sa.select(raw.c.rowid.label(NUMBER), *standing).where(raw_values(staged) == rows.c.row_values)
-        return self.workspace.keep(select.where(sa.literal(bool(held))).group_by(raw.c.rowid))
+        select = sa.select(raw.c.rowid.label(NUMBER), *standing).where(raw_values(staged) == rows.c.row_values, *where)
+        return self.workspace.keep(select.where(sa.literal(bool(self.held))).group_by(raw.c.rowid))
 
     def keep_out(self, staged: Staged, batch: Batch) -> Batch:
         """A rejected row stays out for as long as its source has it unchanged."""
-        if not (rejected := [row for row in self.held if row["rejected_by"]]):
+        if not self.held:
             return batch
-        rows, twins = batch.rows, self.twins(staged, rejected)
+        is_rejected = self.rows.c.rejected_by.is_not(None)
+        if not self.workspace.any(self.rows, is_rejected):
+            return batch
+        rows = batch.rows
+        twins = self.twins(staged, is_rejected)
         own = {REASON: twins.c.reason, FAILED: twins.c.screens, RETRIES: twins.c.retries}
         values = (func.coalesce(value, rows.c.get(name, sa.null())).label(name) for name, value in own.items())
         select = sa.select(*(column for column in rows.c if column.name not in own), *values)
@@ -103,23 +172,17 @@ class Suspense:
         """How many rows that were held are good now."""
         if not self.held:
             return 0
-        good, twins = batch.good, self.twins(staged, self.held)
+        good, twins = batch.good, self.twins(staged)
         was_held = (good.c[NUMBER] < 0) | good.c[NUMBER].in_(sa.select(twins.c[NUMBER]))
-        return min(self.workspace.count(good, was_held), len(self.held))
-
-    @property
-    def event_columns(self) -> list[str]:
-        """The source columns of the held events."""
-        events = (values for row in self.held if EVENT.name in (values := json.loads(row["row_values"])))
-        return list(dict.fromkeys(name for values in events for name in values if not is_ours(name)))
+        return min(self.workspace.count(good, was_held), self.held)
 
     def carry(
         self,
         staged: Staged,
         rows: sa.FromClause,
         key: Sequence[Column],
-        is_read_again: Callable[[dict[str, Any]], bool],
-        is_beyond: Callable[[dict[str, Any]], bool],
+        is_read_again: RowTest,
+        is_beyond: RowTest,
         instant: datetime | None,
         parts: Sequence[Column] | None,
     ) -> None:
@@ -130,7 +193,8 @@ class Suspense:
         """
         if not self.held:
             return
-        held, raw = self.stage(self.held), staged.raw.table
+        held = self.rows
+        raw = staged.raw.table
         twin = sa.exists().where(raw.c.rowid == rows.c[NUMBER], raw_values(staged) == held.c.row_values)
         is_superseded: Expression = twin
         if key:
@@ -144,11 +208,9 @@ class Suspense:
                 given = func.list_value(*(sa.case((rows.c[c.name].is_not(None), c.name)) for c in parts))
                 arrived = arrived.where(func.list_has_all(given, filled_keys(held.c.row_values)))
             is_superseded |= arrived & (held.c.row_key.is_not(None) | sa.and_(*(a.is_not(None) for a, _ in pairs)))
-        beyond = self.stage(list(filter(is_beyond, self.held)))
-        is_left = ~is_superseded | held.c.fingerprint.in_(sa.select(beyond.c.fingerprint))
-        self._unsuperseded = left = self.workspace.keep(sa.select(held.c.fingerprint).where(is_left))
-        unread = self.stage([row for row in self.held if is_beyond(row) or not is_read_again(row)])
-        alive = sa.and_(*(held.c.fingerprint.in_(sa.select(others.c.fingerprint)) for others in (left, unread)))
+        self._unsuperseded = self.workspace.keep(sa.select(held.c.fingerprint).where(~is_superseded | is_beyond(held)))
+        is_left = held.c.fingerprint.in_(sa.select(self._unsuperseded.c.fingerprint))
+        alive = is_left & (is_beyond(held) | ~is_read_again(held))
         is_earlier = cast(held.c.observed_at, types.TIMESTAMP) < cast(instant, types.TIMESTAMP)
         select = sa.select(*(held.c[c.name] for c in SUSPENDED.columns), held.c.changes, alive.label("alive"))
         self.carried = self.workspace.keep(select.where(alive | is_earlier), numbered=True)
@@ -255,5 +317,29 @@ def _comparable(held: Expression, fresh: Expression, column: Column) -> tuple[Ex
     return func.coalesce(as_text(try_cast(held, column.type), column.type), held), as_text(fresh, column.type)
 
 
-def point_of(held: dict[str, Any]) -> Point | None:
-    return None if held["cursor_value"] is None else to_point(held["cursor_value"])
+def value_in(held: sa.FromClause, name: str) -> Expression:
+    """Return the text that a held row's source had in a column."""
+    return func.map_extract_value(as_map(held.c.row_values), name)
+
+
+def is_event(held: sa.FromClause) -> Expression:
+    return func.map_contains(as_map(held.c.row_values), EVENT.name, type_=sa.Boolean)
+
+
+def is_in_interval(held: sa.FromClause, window: Window) -> Expression:
+    """Whether an interval reads a held row. It reads the bad rows that have no cursor value."""
+    value = held.c.cursor_value
+    start = window.start
+    end = window.end
+    is_inside: Expression
+    if isinstance(start, datetime):
+        time = cast(sa.case((matches(value, _TIME), value)), types.TIMESTAMP)
+        is_inside = (time >= start) & (time < end)
+    else:
+        assert start is not None and end is not None and not isinstance(end, datetime)
+        whole = try_cast(sa.case((matches(value, r"-?\d+"), value)), types.decimal(38, 0))
+        number = try_cast(sa.case((~matches(value, _TIME), value)), types.FLOAT)
+        is_inside = func.coalesce(
+            (whole >= ceil(start)) & (whole < ceil(end)), (number >= float(start)) & (number < float(end))
+        )
+    return value.is_(None) | func.coalesce(is_inside, False)

@@ -1,17 +1,15 @@
 """The first half of the write path: stage, conform and screen, from a source to a batch whose rows have their fates."""
 
-import json
 from dataclasses import dataclass, replace
-from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
 
-from dwtools.capture.feed import EVENT, EVENT_COLUMNS, SEQUENCE
+from dwtools.capture.feed import EVENT_COLUMNS, SEQUENCE
 from dwtools.core import types
 from dwtools.core.names import find, unlisted
 from dwtools.core.types import Column, Type
-from dwtools.dialects import Workspace, cast, same
+from dwtools.dialects import Expression, Workspace, cast, same
 from dwtools.dialects.stand_in import StandIn
 from dwtools.hashing.keyed import hold_misfits
 from dwtools.ledger.loads import Position
@@ -25,7 +23,7 @@ from dwtools.loading.planner import Planner
 from dwtools.loading.repeats import digest_of
 from dwtools.loading.screening import ScreenResult, screen_batch
 from dwtools.loading.staging import Staging, stage
-from dwtools.loading.suspense import Suspense, point_of
+from dwtools.loading.suspense import Suspense, is_event, is_in_interval
 from dwtools.loading.target import Target
 from dwtools.quality.running import Context
 from dwtools.quality.subject import as_written
@@ -45,7 +43,7 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
         capture, staged = staging.capture, staging.staged
         suspense.review(corrections, starts_over=capture.has_new_rules and not verification)
         if not verification:
-            suspense.give_up(planner.gives_up, corrections)
+            suspense.give_up(planner.gives_up)
 
         steps = _Steps(planner, target, suspense, staging)
         mended, untyped = corrections.apply(staged, target.kept, habits), steps.untyped()
@@ -66,18 +64,19 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
             checks=checks,
             is_whole=steps.is_whole,
             sensitive=staging.protection.sensitive,
-            held_lines={row["line"] for row in suspense.held if row["source_name"] == staged.label},
+            held_lines=suspense.lines_in(staged.label),
             digest=digest_of(staged) if capture.may_repeat and not verification else None,
         )
 
 
 def _corrections(planner: Planner, target: Target, suspense: Suspense, habits: Habits) -> Corrections:
-    options, known = planner.options, Corrections.read(planner.turn.ledger, planner.turn.entry.table_name)
+    options = planner.options
+    known = Corrections.read(planner.workspace, planner.turn.ledger, planner.turn.entry.table_name)
     if not options.corrected or planner.verification:
         return known
     declared = {**planner.source.types, **options.types}
     hashed = {name: declared.get(find(name, declared) or "") for name in options.hashed}
-    return known.with_workbook(options.corrected, suspense.held, target.kept, habits, hashed)
+    return known.with_workbook(options.corrected, suspense.stored, suspense.columns, target.kept, habits, hashed)
 
 
 @dataclass
@@ -134,22 +133,27 @@ class _Steps:
         columns = tuple(column for column in typed.columns if column not in extra)
         return Batch(workspace, rows, columns, key, (*key, *dating), extra)
 
-    def _is_read_again(self, held: dict[str, Any]) -> bool:
+    def _is_read_again(self, held: sa.FromClause) -> Expression:
         """Whether a held row would be in this batch if its source still had it."""
-        if self.only or (held["rejected_by"] and self.window.mode != "full"):
-            return False
-        if (answer := self.planner.reads_again(held)) is not None:
-            return answer
-        if self.window.mode == "interval":
-            return self.capture.is_complete and self.window.covers(point_of(held))
-        return self.capture.is_complete or self.planner.options.full
+        if self.only:
+            return sa.false()
+        is_read = self.planner.reads_again(held)
+        if is_read is None and self.window.mode == "interval":
+            is_read = is_in_interval(held, self.window) if self.capture.is_complete else sa.false()
+        elif is_read is None:
+            is_read = sa.true() if self.capture.is_complete or self.planner.options.full else sa.false()
+        if self.window.mode == "full":
+            return is_read
+        return is_read & held.c.rejected_by.is_(None)
 
-    def _is_beyond(self, held: dict[str, Any]) -> bool:
+    def _is_beyond(self, held: sa.FromClause) -> Expression:
         """A snapshot says nothing of a row held from a later one, nor a live table of a dimension's past events."""
-        planner, instant = self.planner, self.window.instant
+        planner = self.planner
         if planner.verification and planner.options.capture and not self.events and planner.intent.has_history:
-            return EVENT.name in json.loads(held["row_values"])
-        return bool(instant and held["observed_at"] and instant < datetime.fromisoformat(held["observed_at"]))
+            return is_event(held)
+        if self.window.instant is None:
+            return sa.false()
+        return held.c.observed_at.is_not(None) & (cast(held.c.observed_at, types.TIMESTAMP) > self.window.instant)
 
     def sort(self, batch: Batch) -> Batch:
         """Mark the rows that ask for a delete, those that cannot be stored, and the copies of a key."""

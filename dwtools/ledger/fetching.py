@@ -1,0 +1,30 @@
+"""Bringing one table's part of a ledger table into a workspace, however many rows that is."""
+
+from typing import Any
+
+import sqlalchemy as sa
+
+from dwtools.dialects import Condition, Expression, Workspace, cast
+from dwtools.ledger.book import Ledger
+from dwtools.ledger.schema import LedgerTable
+from dwtools.tables.staged import Staged
+
+_FEW_ROWS = 1000  # they do not repay a bulk read's connection
+
+
+def fetch_into(workspace: Workspace, ledger: Ledger, table: LedgerTable, **where: Any) -> sa.TableClause | None:
+    """Return a workspace's copy of the rows that have the values in `where`, or None if there are none."""
+    if not ledger.exists:
+        return None
+
+    def is_wanted(rows: sa.FromClause) -> Expression:
+        return sa.and_(*(rows.c[name] == value for name, value in where.items()))
+
+    stored = ledger.table(table)
+    count = ledger.session.count(stored, is_wanted(stored))
+    if not count:
+        return None
+    wanted = Condition(is_wanted, is_few=count <= _FEW_ROWS)
+    staged = Staged(workspace, str(table.name), ledger.session.stored(workspace, table.name, table.columns, wanted))
+    values = (cast(staged.text(i), column.type).label(column.name) for i, column in enumerate(table.columns))
+    return workspace.keep(sa.select(*values))
