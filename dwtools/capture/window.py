@@ -41,11 +41,6 @@ class Window:
     def range(self, cursor: Column | None) -> Range | None:
         return Range(cursor, self.floor, self.end) if cursor and self.floor is not None else None
 
-    def covers(self, point: Point | None) -> bool:
-        """Whether an interval reads the rows that have this cursor value. It reads the bad rows that have none."""
-        bounds: Any = (self.start, self.end)
-        return point is None or (type(point) is type(self.start) and bounds[0] <= point < bounds[1])
-
     def is_stale(
         self, workspace: Workspace, read: sa.FromClause, stored: sa.FromClause, cursor: Column | None
     ) -> Expression:

@@ -32,7 +32,7 @@ class Intake:
     checks: tuple[ScreenResult, ...]
     is_whole: bool  # the screens have seen all of the source, each row once
     sensitive: Sensitive
-    held_lines: set[int | None]  # on which an earlier file of this name had rows that are still held
+    held_lines: sa.FromClause | None  # each `line` on which an earlier file of this name had rows that are still held
     digest: str | None  # by which its rows will be known again, if nothing else tells them from others like them
 
     @property
@@ -47,15 +47,15 @@ class Intake:
 
     def is_resent(self, planned: ChangeSet) -> bool:
         """Whether a file is an earlier one again: mostly stored already, and new only on lines that were held."""
-        if not (lines := self.held_lines) or self.capture.is_complete:
+        if (lines := self.held_lines) is None or self.capture.is_complete:
             return False
         good, workspace, touched = planned.batch.good, self.batch.workspace, planned.touched.c[NUMBER]
         is_fresh, is_new = good.c[NUMBER] >= 0, good.c[NUMBER].in_(sa.select(touched).where(touched.is_not(None)))
-        changed = workspace.fetch(sa.select(good.c[LINE]).where(is_fresh, is_new).limit(len(lines) + 1))
+        was_held = sa.exists().where(lines.c.line.is_not_distinct_from(good.c[LINE]))
         return (
-            bool(changed)
-            and {line for (line,) in changed} <= lines
-            and workspace.count(good, is_fresh, ~is_new) >= len(lines)
+            workspace.any(good, is_fresh, is_new)
+            and not workspace.any(good, is_fresh, is_new, ~was_held)
+            and workspace.count(good, is_fresh, ~is_new) >= workspace.count(lines)
         )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from dwtools.core.types import Column
-from dwtools.dialects import Workspace
+from dwtools.dialects import Expression, Workspace
 from dwtools.ledger.schema import LedgerTable
 from dwtools.loading.batch import Batch
 from dwtools.loading.capturing import Capture, Intent, Verification
@@ -56,13 +56,13 @@ class Planner(ABC):
             used.extend(inputs)
         return {source: [self.options.source_name(name) for name in used]}
 
-    def reads_again(self, held: dict[str, Any]) -> bool | None:
+    def reads_again(self, held: sa.FromClause) -> Expression | None:
         """Whether a held row would be in this batch if its source still had it. None leaves that to the usual rules."""
         return None
 
-    def gives_up(self, held: dict[str, Any]) -> bool:
+    def gives_up(self, held: sa.FromClause) -> Expression:
         """Whether a held row can never come again, and so is rejected."""
-        return False
+        return sa.false()
 
     @property
     def made_from(self) -> dict[str, tuple[str, ...]]:

@@ -1,6 +1,5 @@
 """Loading one of a mapping's tables. Its rows are known by their source and their key there."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,12 +17,13 @@ from dwtools.conforming.mapping.values import FAILED, UNMAPPED, UNREADABLE, is_m
 from dwtools.core.names import plural
 from dwtools.core.sensitive import Anywhere
 from dwtools.core.types import INTEGER, TEXT, Column
-from dwtools.dialects import Rows, Workspace, same
+from dwtools.dialects import Expression, Rows, Workspace, same
 from dwtools.loading.batch import Batch, replacing
 from dwtools.loading.capturing import Capture, Verification
 from dwtools.loading.changes import Change, ChangeSet
 from dwtools.loading.intake import Intake
 from dwtools.loading.plain import Plain
+from dwtools.loading.suspense import value_in
 from dwtools.loading.target import Target
 from dwtools.loading.turn import Turn
 from dwtools.tables import Table
@@ -61,11 +61,14 @@ class Consolidating(Plain):
     def memory(self) -> dict[str, Any]:
         return self.binding.memory
 
-    def reads_again(self, held: dict[str, Any]) -> bool:
-        return self.absences.policy(json.loads(held["row_values"]).get(SOURCE.name)) != "keep"
+    def reads_again(self, held: sa.FromClause) -> Expression:
+        source = value_in(held, SOURCE.name)
+        names = [name for (name,) in self.workspace.fetch(sa.select(source).distinct())]
+        kept = [name for name in names if self.absences.policy(name) == "keep"]
+        return sa.func.coalesce(source, "").not_in(kept)
 
-    def gives_up(self, held: dict[str, Any]) -> bool:
-        return json.loads(held["row_values"]).get(SOURCE.name) in self.retired
+    def gives_up(self, held: sa.FromClause) -> Expression:
+        return sa.func.coalesce(value_in(held, SOURCE.name), "").in_(self.retired)
 
     def mark(self, rows: sa.FromClause, columns: Sequence[Column], capture: Capture) -> tuple[sa.FromClause, list[str]]:
         """A marked value is never stored, unless a steward has corrected it."""
