@@ -7,14 +7,9 @@ from urllib.parse import quote, quote_plus
 
 from sqlalchemy import URL
 
+from dwtools.core.passwords import hide_passwords as hide_passwords
+
 SECRET_OPTION = re.compile(r"pass|pwd|secret|token|credential|odbc_connect", re.IGNORECASE)
-_PASSWORD_IN_URL = re.compile(r"(:/+[^\s:/]*:)\S+@")
-_PASSWORD_AS_OPTION = re.compile(r"(\b\w*(?:password|passwd|pwd)(?:=|%3D))(?:\{.*?\}|'.*?'|[^\s;&]+)", re.IGNORECASE)
-
-
-def hide_passwords(text: str) -> str:
-    """`text` without anything that is spelled as a password in a connection string."""
-    return _PASSWORD_AS_OPTION.sub(r"\1***", _PASSWORD_IN_URL.sub(r"\1***@", text))
 
 
 def holds_password(text: str) -> bool:

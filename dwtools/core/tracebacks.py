@@ -10,8 +10,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from dwtools.core.address import hide_passwords
 from dwtools.core.errors import Error
+from dwtools.core.passwords import hide_passwords
 from dwtools.core.redaction import CUT, redacted
 
 # Their messages are about code.

@@ -1,4 +1,4 @@
-"""The project's parameters and notebooks, less the passwords in them."""
+"""The project's parameters and notebooks, less the passwords that can be recognised in them."""
 
 import json
 import os
@@ -13,6 +13,10 @@ from dwtools.config.reading import read_yaml
 from dwtools.core.errors import ConfigError
 from dwtools.governance.backup.manifest import PROJECT, Manifest
 
+UNSURE = (
+    "A password that nothing marks as one may still be in the project's files, and the rows are as stored. "
+    "Keep the backup as private as both."
+)
 FOLDERS = ("params", "notebooks")
 _SCRATCH = {".ipynb_checkpoints", "__pycache__"}
 _TEXT_BYTES = 2**26
@@ -21,8 +25,16 @@ _TEXT_BYTES = 2**26
 _REFERENCE = r"(?:\$?\{\w+\}|\*\*\*)"
 _NAME = r"\w*(?:password|passwd|pwd|secret|token)"
 _LOGIN = rf"(://[^\s:/]*:)(?!{_REFERENCE}@)"
-# In any file: nothing that could be a port and what follows it, the next field of a row, or code.
-_URL_PASSWORD = rf"""(\w://[^\s:/,"']*:)(?!{_REFERENCE}@|\$?\{{|(?:\$\w+|%s|%\(\w+\)s)@|\d+[;|?#\\])[^\s/,"']+(?=@)"""
+# A URL up to its password, in any file. What follows the colon must not be a placeholder of code, nor a port.
+_PLACEHOLDER = r"\*\*\*@|\$?\{[^}\n]*\}|(?:\$\w+|%[sd]|%\(\w+\)[sd])@|(?-i:\$[A-Z_]+|%[sd])/"
+_PORT = r"""\d+(?:[\s;|?#\\,"']|/[^\s@]*[\s?,;"'])"""
+_URL_START = rf"""(?!https?://[^\s:/]*:\d+/)[\w+]+://[^\s:/,"'\[]*:(?!{_PLACEHOLDER}|{_PORT})"""
+# The password ends at the last @ before the URL's options. Only where the URL's end is known may it hold spaces.
+_URL_PASSWORDS = [
+    rf"""((["']){_URL_START})(?:\\.|(?!\2)[^\n@\\])+(?:@(?:(?!\2)[^\n@?])*)*(?=@)""",  # all of a quoted text
+    rf"""(?m)(^ *[\w-]+: +{_URL_START})[^\n@]+(?:@[^\n@?#]*)*(?=@)""",  # a value in YAML
+    rf"""((?<![\w+"']){_URL_START})(?!["'])[^\s@]+(?:@[^\s@?,"']*)*(?=@)""",
+]
 _IN_SETTINGS = [
     rf"""{_LOGIN}(?!\d+/[^\s@]*[\s"'])\S+(?=@)""",
     rf"""((?:[?&;]|%3B){_NAME}(?:=|%3D))(?!{_REFERENCE}(?![^\s;&"',}}]))(?:\{{.*?\}}|[^\s;&"']+)""",
@@ -37,7 +49,13 @@ _IN_CODE = [
     rf"""(\b{_NAME}{_ASSIGNED}(["']))(?!{_REFERENCE}\2)(?:(?!\2)\S){{12,}}(?=\2)""",
     rf"""((?:%env +|%set_env +|export +|! *)(?:{_SURELY}|{_NAME})=|%env +{_SURELY} +)(?![$"'{{*])\S+""",
     rf"""((?:\b(?:host|dbname|user|port)=[^\s,()]+ +|[?&;]){_SURELY}=)(?![$"'{{*%])[^\s;&"']+""",  # a connection string
+    rf"""((?:\.login|BasicAuth|\bauth *= *)\([^,()\n]+, *(["']))(?!{_REFERENCE}\2)(?:\\.|(?!\2).)+(?=\2)""",
+    r"""(["']Bearer )[\w.~+/=-]{12,}""",
 ]
+_IN_PROPERTIES = r"""(?m)(^[ \t]*[\w.-]*(?:password|passwd|pwd) *[=:] *)(?![$"' ]|\*\*\*)[^\r\n]+"""
+_CODE_FILES = (".py", ".sh", ".json", ".toml")
+_PROPERTY_FILES = (".properties", ".ini", ".cfg", ".cnf", ".conf")
+_SECRET_FILES = (".env*", "*.env", ".pgpass", "pgpass.conf", ".netrc", "*.key", "id_rsa", "id_ecdsa", "id_ed25519")
 _JSON_TEXT = r'"(?:[^"\\]|\\.)*"'
 
 
@@ -49,7 +67,7 @@ def copy_project(root: Path, more: Sequence[Path], into: Path) -> tuple[list[str
             left_out.append(f"Left out, since it is not a file within the project: {path}.")
             continue
         name = path.relative_to(root).as_posix()
-        if path.match(".env*") or path.suffix == ".env":
+        if any(path.match(pattern) for pattern in _SECRET_FILES):
             left_out.append(f"Left out, since it is for secrets: {name}.")
             continue
         (into / name).parent.mkdir(parents=True, exist_ok=True)
@@ -84,11 +102,19 @@ def _mask(path: Path) -> bool:
     elif path.suffix == ".ipynb":
         text = re.sub(_JSON_TEXT, partial(_masked_json, _in_code()), text)
     elif b"\0" not in before:
-        text = _masked(text, _in_code() if path.suffix in (".py", ".sh") else [_URL_PASSWORD])
+        text = _masked(text, _patterns_for(path))
     path.write_bytes(text.encode(errors="surrogateescape"))
     if is_connections:
         _mask_connections(path)
     return path.read_bytes() != before
+
+
+def _patterns_for(path: Path) -> list[str]:
+    if path.suffix in _CODE_FILES:
+        return _in_code()
+    if path.suffix in _PROPERTY_FILES:
+        return [*_in_code(), _IN_PROPERTIES]
+    return _URL_PASSWORDS
 
 
 def _masked(text: str, patterns: Sequence[str] = _IN_SETTINGS) -> str:
@@ -100,7 +126,7 @@ def _masked(text: str, patterns: Sequence[str] = _IN_SETTINGS) -> str:
 def _in_code() -> list[str]:
     """A secret that this process has in its environment is known in any shape, unless it is as short as a word."""
     known = (value for name, value in os.environ.items() if re.fullmatch(_VARIABLE, name, re.I) and len(value) > 8)
-    return [*(rf"()(?<!\w)(?-i:{re.escape(value)})(?!\w)" for value in known), _URL_PASSWORD, *_IN_CODE]
+    return [*(rf"()(?<!\w)(?-i:{re.escape(value)})(?!\w)" for value in known), *_URL_PASSWORDS, *_IN_CODE]
 
 
 def _masked_json(patterns: Sequence[str], found: re.Match[str]) -> str:

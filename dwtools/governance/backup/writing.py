@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from dwtools.core.errors import ConfigError, EngineError
-from dwtools.core.files import replacing
+from dwtools.core.files import private_folder, replacing
 from dwtools.core.types import TEXT, UNKNOWN
 from dwtools.core.version import __version__
 from dwtools.dialects import TableName, Workspace
@@ -25,7 +25,7 @@ from dwtools.governance.backup.manifest import (
     seal_of,
     sha256,
 )
-from dwtools.governance.backup.project import FOLDERS, copy_project
+from dwtools.governance.backup.project import FOLDERS, UNSURE, copy_project
 from dwtools.governance.backup.results import Backup, Contents
 from dwtools.governance.backup.rows import lean_workspace, read_rows, with_room, write_parquet
 from dwtools.ledger.book import Ledger, now, user_name
@@ -76,13 +76,15 @@ def write_backup(
     entry = event("backup", folder=str(folder.absolute()), manifest=sha256(content))
     unlogged = [f"The backup is not in the log of {name}." for name, each in databases.items() if not each.log(entry)]
     hidden = [f"A password in {name} is masked in the backup. Write ${{A_VARIABLE}} there." for name in masked]
+    told = [*hidden, *manifest.notes, *unlogged]
+    if any(name.startswith(f"{PROJECT}/") for name in files):
+        told.append(UNSURE)
     contents = tuple(map(Contents.of, manifest.databases))
-    return Backup(folder, sha256(content), contents, (*hidden, *manifest.notes, *unlogged))
+    return Backup(folder, sha256(content), contents, tuple(told))
 
 
 def _new_folder(root: Path) -> Path:
-    home = root / "backups"
-    home.mkdir(mode=0o700, exist_ok=True)
+    home = private_folder(root / "backups")
     if not (home / ".gitignore").exists():
         (home / ".gitignore").write_text("*\n")
     folder, number = home / (stamp := f"{now():%Y%m%d-%H%M%S}"), 1
