@@ -4,9 +4,15 @@ import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from dwtools.core.passwords import hide_url_passwords
+
 
 class Error(Exception):
     """Base of every error that dwtools raises."""
+
+    def __str__(self) -> str:
+        """A message may quote what it was given, and that may be a URL where a path or a name belongs."""
+        return hide_url_passwords(super().__str__())
 
     def _render_traceback_(self) -> list[str]:
         """What a notebook shows. The message says what to do, and dwtools' own frames would bury it."""
