@@ -1,4 +1,4 @@
-"""Real PostgreSQL and MariaDB servers on loopback, for the tests and the benchmarks."""
+"""Real PostgreSQL, PgBouncer and MariaDB servers on loopback, for the tests and the benchmarks."""
 
 import os
 import pwd
@@ -107,6 +107,29 @@ def postgresql_server(durable=False, logical=False):
             yield server
         finally:
             server.stop()
+
+
+@contextmanager
+def pgbouncer(url):
+    """The URL of a new pooler in transaction mode, which leads to every database of the server at `url`."""
+    program = _program("pgbouncer", "pgbouncer")
+    with _home() as (folder, how):
+        port = free_port()
+        settings = [
+            "[databases]",
+            f"* = host=127.0.0.1 port={url.port}",
+            "[pgbouncer]",
+            "listen_addr = 127.0.0.1",
+            f"listen_port = {port}",
+            "unix_socket_dir =",
+            "auth_type = md5",
+            "auth_file = users.txt",
+            "pool_mode = transaction",
+        ]
+        (folder / "pgbouncer.ini").write_text("\n".join(settings) + "\n")
+        (folder / "users.txt").write_text(f'"{url.username}" "{PASSWORD}"\n')
+        with _serving([program, "pgbouncer.ini"], folder, how, url.set(port=port), signal.SIGKILL) as pooled:
+            yield pooled
 
 
 @contextmanager

@@ -21,6 +21,8 @@ from dwtools.dialects.duckdb_sql import (
     shifted,
     try_cast,
 )
+from dwtools.dialects.encodings import UNDECODED, holds_undecoded, is_undecoded, unescaped
+from dwtools.dialects.row_security import accepting_row_security
 from dwtools.dialects.session import (
     Condition,
     Match,
@@ -37,12 +39,15 @@ from dwtools.dialects.session import (
     Wanted,
 )
 from dwtools.dialects.sql import Expression, same
+from dwtools.dialects.waiting import LockTimeoutError
 from dwtools.dialects.workspace import Workspace
 
 __all__ = [
+    "UNDECODED",
     "AsOf",
     "Condition",
     "Expression",
+    "LockTimeoutError",
     "Match",
     "NotPortableError",
     "Point",
@@ -56,6 +61,7 @@ __all__ = [
     "TableName",
     "Wanted",
     "Workspace",
+    "accepting_row_security",
     "as_map",
     "as_text",
     "canonical",
@@ -63,8 +69,10 @@ __all__ = [
     "cluster_workspace",
     "filled_keys",
     "from_text",
+    "holds_undecoded",
     "in_range",
     "is_cluster",
+    "is_undecoded",
     "json_of",
     "key_of",
     "latest",
@@ -73,6 +81,7 @@ __all__ = [
     "same",
     "shifted",
     "try_cast",
+    "unescaped",
     "workspace_for",
 ]
 

@@ -19,7 +19,7 @@ from dwtools.core.errors import ConfigError, DataError, EngineError
 from dwtools.core.progress import track
 from dwtools.core.temporary import TemporaryFolder
 from dwtools.core.types import INTEGER, TEXT, Column, Type
-from dwtools.dialects import memory
+from dwtools.dialects import file_modes, memory
 from dwtools.dialects.duckdb_sql import (
     as_text,
     canonical,
@@ -48,6 +48,7 @@ _TRANSIENT = re.compile(
     r"^TransactionContext Error.*[Cc]onflict|No space left on device|Disk quota exceeded|enough space"
 )
 _ALTERS = re.compile(r"\s*(CREATE (?!TEMPORARY)|DROP (?!TABLE dw_work_)|ALTER|COPY FROM)", re.IGNORECASE)
+_WRITES_NOTHING = re.compile(r"\s*(SELECT|DESCRIBE|BEGIN|CREATE TEMPORARY|DROP TABLE dw_work_)", re.IGNORECASE)
 _OPENING = threading.RLock()  # a file that one thread is closing cannot be opened by another
 
 
@@ -80,9 +81,12 @@ class DuckDBSession(Session):
 
     def _disconnect(self, connection: duckdb.DuckDBPyConnection) -> None:
         with self._errors(), _OPENING if self.address.path else nullcontext():
+            self._remove_unused_wal(connection)
             close_database(connection, self.address.path)
 
     def _open_file(self, path: Path) -> duckdb.DuckDBPyConnection:
+        if self.write:
+            file_modes.make_with(path, lambda draft: duckdb.connect(draft).close())
         opened = []
 
         def attempt() -> bool:
@@ -129,10 +133,37 @@ class DuckDBSession(Session):
             connection = self._connection
             if not self._in_transaction:
                 self._share.adjust(connection)
-            result = connection.execute(sql)
+            with self._guarding_wal(sql):
+                result = connection.execute(sql)
         if _ALTERS.match(sql):
             DuckDBSession._epoch, self._has_altered = object(), True
         return result
+
+    @contextmanager
+    def _guarding_wal(self, sql: str) -> Iterator[None]:
+        """Keep the write-ahead log as private as its database.
+
+        DuckDB deletes it at each checkpoint, and makes it anew with the umask's mode, unless it finds one.
+        """
+        path = self.address.path
+        may_commit = sql == "COMMIT" or not (self._in_transaction or _WRITES_NOTHING.match(sql))
+        if not (path and self.write and may_commit):
+            yield
+            return
+        wal = _wal_of(path)
+        file_modes.file_beside(path, wal)
+        yield
+        if wal.exists():  # another thread's checkpoint may have come in between
+            file_modes.file_beside(path, wal)
+
+    def _remove_unused_wal(self, connection: duckdb.DuckDBPyConnection) -> None:
+        """DuckDB removes a write-ahead log when it closes a file, but only one that it has written to."""
+        if not (self.address.path and self.write):
+            return
+        wal = _wal_of(self.address.path)
+        with suppress(OSError, duckdb.Error):
+            if not wal.stat().st_size and connection.execute("FROM duckdb_connection_count()").fetchall() == [(1,)]:
+                wal.unlink()
 
     def keep_within(self, ceiling: memory.Settings | None) -> None:
         """Use no more than so many bytes and threads, even if there are more."""
@@ -313,6 +344,10 @@ class DuckDBSession(Session):
                 on.append(f"{to_sql(stored)} = given.{quote(column.name)}")
         using = f"USING ({to_sql(rows.select)}) AS given ON {' AND '.join(on)}"
         return self.execute(Verbatim(f"MERGE INTO {_name(table)} AS stored {using} WHEN MATCHED THEN {action}"))
+
+
+def _wal_of(database: Path) -> Path:
+    return database.with_name(f"{database.name}.wal")
 
 
 def _is_transient(error: Exception) -> bool:

@@ -1,6 +1,7 @@
 """MariaDB and MySQL: the generic path, with overrides where their defaults would change a value."""
 
 import hashlib
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -14,6 +15,7 @@ from sqlalchemy.dialects import mysql
 from dwtools.core import types
 from dwtools.core.errors import ConfigError, EngineError
 from dwtools.core.types import Column, Kind, Limit, Type, integer_limit
+from dwtools.dialects.encodings import UNDECODED
 from dwtools.dialects.generic import GenericSession, SQLType
 from dwtools.dialects.session import Query, Relation, Shape, TableName
 from dwtools.dialects.sql import Declared, Expression, Verbatim
@@ -46,6 +48,14 @@ _WITHOUT_VALUES = {  # errors that quote only names
 }
 # Too many connections, a shutdown, a lock wait, a deadlock, a full disk or table, and a connection refused or lost.
 _TRANSIENT = {1040, 1053, 1205, 1213, 1021, 1114, 1927, 2002, 2003, 2006, 2013}
+_LOCK_TIMEOUT = 1205
+_LONGEST_WAIT = 31_536_000  # seconds, the most that lock_wait_timeout takes
+_WAITS_FOR_TABLE = "SELECT 1 FROM information_schema.processlist WHERE id = :id AND state LIKE 'Waiting for%lock'"
+# This one takes the PROCESS privilege.
+_WAITS_FOR_ROW = (
+    "SELECT 1 FROM information_schema.innodb_trx WHERE trx_mysql_thread_id = :id AND trx_state = 'LOCK WAIT'"
+)
+_WHOLLY_ASSIGNED = (None, "latin1", "utf8", "utf8mb3")  # character sets in which all that is stored has a meaning
 
 
 class _Instant(Declared):
@@ -71,6 +81,8 @@ class MySQLSession(GenericSession):
         Kind.TIMESTAMPTZ: _Instant("DATETIME(6) COMMENT 'dwtools: UTC'"),
     }
 
+    _thread_id = 0  # the server's number for the connection
+
     def _engine_options(self) -> dict[str, Any]:
         password = (self.address.url.password or "").encode()  # given text, PyMySQL would send it as Latin-1
         return {"connect_args": {"charset": "utf8mb4", **({"password": password} if password else {})}}
@@ -78,8 +90,25 @@ class MySQLSession(GenericSession):
     def _settings(self) -> list[str]:
         strict = "SET sql_mode = 'STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,NO_ENGINE_SUBSTITUTION'"
         reading = "SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
-        # A server's own default may limit the rows of every SELECT.
-        return [f"SET time_zone = '+00:00', sql_select_limit = {2**64 - 1}", strict if self.write else reading]
+        seconds = max(math.ceil(min(self.wait, _LONGEST_WAIT)), 1)
+        return [
+            f"SET time_zone = '+00:00', sql_select_limit = {2**64 - 1}",  # a server's default may limit every SELECT
+            f"SET lock_wait_timeout = {seconds}, innodb_lock_wait_timeout = {seconds}",
+            strict if self.write else reading,
+        ]
+
+    def _prepare(self, connection: sa.Connection) -> None:
+        driver: Any = connection.connection.driver_connection
+        self._thread_id = driver.thread_id()
+
+    def _is_lock_timeout(self, error: BaseException) -> bool:
+        return error.args[:1] == (_LOCK_TIMEOUT,)
+
+    def _lock_in_the_way(self) -> str | None:
+        for sql in (_WAITS_FOR_TABLE, _WAITS_FOR_ROW):
+            if self._ask_aside(sa.text(sql).bindparams(id=self._thread_id)):
+                return self._a_lock()
+        return None
 
     def _quotes_values(self, error: BaseException) -> bool:
         return next(iter(error.args), None) not in _WITHOUT_VALUES
@@ -178,6 +207,25 @@ class MySQLSession(GenericSession):
         zero = {"float": "0e0", "bit": "0"}.get(column.native)
         return value.op("+")(sa.literal_column(zero)) if zero else value
 
+    def _sent(self, value: Expression, column: Column) -> Expression:
+        """Text that has no spelling in UTF-8 is sent as marked bytes.
+
+        The server would send a question mark for a byte that stands for no character. It also stores and sends the
+        halves of surrogate pairs, which the driver cannot decode.
+        """
+        if column.type != types.TEXT:
+            return super()._sent(value, column)
+        text = _converted(value, "utf8mb4")
+        charset = column.limit.charset if column.limit else None
+        if charset in _WHOLLY_ASSIGNED:
+            # In latin1 each byte is one character. A surrogate starts with ED, which is í, and then A0 to BF.
+            is_faulty: Expression = _converted(_converted(text, "binary"), "latin1").op("REGEXP")("(?-i)í[\xa0-¿]")
+        else:
+            is_changed = sa.func.hex(_converted(text, str(charset))) != sa.func.hex(value)
+            is_faulty = (sa.func.locate("?", text) > 0) & is_changed
+        marked = sa.func.concat(UNDECODED, sa.func.lower(sa.func.hex(value)))
+        return sa.case((is_faulty, _converted(marked, "utf8mb4")), else_=text)
+
     def _read_type(self, column: Column) -> SQLType:
         return sa.types.NullType()
 
@@ -266,6 +314,10 @@ class MySQLSession(GenericSession):
 
     def analyze(self, table: TableName) -> None:
         self.fetch(Verbatim(f"ANALYZE TABLE {self._quote(table.schema, table.name)}"))
+
+
+def _converted(value: Expression, charset: str) -> Expression:
+    return sa.func.convert(value.op("USING")(sa.literal_column(charset)))
 
 
 def _trimmed(text: Expression) -> Expression:

@@ -1,8 +1,9 @@
 """Oracle, from 12.2. It follows the documentation of Oracle and its driver, and has not been run against a server."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -14,7 +15,7 @@ from dwtools.core import types
 from dwtools.core.errors import ConfigError
 from dwtools.core.types import Column, Kind, Limit, Type
 from dwtools.dialects.generic import LOB, GenericSession, SQLType
-from dwtools.dialects.session import Relation, TableName
+from dwtools.dialects.session import Relation, Rows, TableName
 from dwtools.dialects.sql import Declared, Expression, Verbatim
 
 # DATE has a time of day, and BOOLEAN is new in 23, so a comment says what such a column of ours holds.
@@ -38,6 +39,9 @@ _TRANSIENT = re.compile(
     r"ORA-(00054|00060|08177|01555|0165[234]|0103[34]|01089|00018|00020|0311[34]|03135|12170|125(16|19|20|28|37|41))"
     r"|DPY-(4011|6005)"
 )
+_LOCK_TIMEOUT = re.compile("ORA-00054|DPY-4024")
+_LONGEST_WAIT = 1_000_000  # seconds, the most that DDL_LOCK_TIMEOUT takes
+_BATCH_SECONDS = 60  # that a batch of rows may take, however short the `wait`
 _WITHOUT_VALUES = re.compile(r"ORA-(009|010|01439|12|28)|DP[IY]-[1-36]")  # of syntax, rights, DDL and connections
 
 
@@ -71,7 +75,13 @@ class OracleSession(GenericSession):
 
     def _settings(self) -> list[str]:
         """The driver sends no time zone, so the instants that it is given, which are in UTC, take the session's."""
-        return ["ALTER SESSION SET TIME_ZONE = '+00:00' NLS_COMP = BINARY NLS_SORT = BINARY NLS_CALENDAR = GREGORIAN"]
+        return [
+            "ALTER SESSION SET TIME_ZONE = '+00:00' NLS_COMP = BINARY NLS_SORT = BINARY NLS_CALENDAR = GREGORIAN",
+            f"ALTER SESSION SET DDL_LOCK_TIMEOUT = {math.ceil(min(self.wait, _LONGEST_WAIT))}",
+        ]
+
+    def _is_lock_timeout(self, error: BaseException) -> bool:
+        return bool(_LOCK_TIMEOUT.match(str(error)))
 
     def _prepare(self, connection: sa.Connection) -> None:
         sql = "SELECT value FROM nls_database_parameters WHERE parameter = 'NLS_CHARACTERSET'"
@@ -155,6 +165,16 @@ class OracleSession(GenericSession):
         return super()._index_sql(self._quote(table.schema, name), table, parts)
 
     # Rows in bulk
+
+    def _for_each(self, statement: Any, table: TableName, rows: Rows) -> int | None:
+        """No setting limits a write's wait for a row, so the driver limits each call. Reads never wait."""
+        driver: Any = self._connection.connection.driver_connection
+        driver.call_timeout = math.ceil(min(max(self.wait, _BATCH_SECONDS), _LONGEST_WAIT) * 1000)
+        try:
+            return super()._for_each(statement, table, rows)
+        finally:
+            with suppress(self._engine.dialect.loaded_dbapi.Error):  # the connection may be lost
+                driver.call_timeout = 0
 
     def _readable(self, value: Expression, column: Column) -> Expression:
         if column.native in _UNREADABLE:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import re
+import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import replace
+from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -14,13 +17,16 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql.base import PGDialect
 
 from dwtools.core import types
-from dwtools.core.errors import DataError, EngineError
+from dwtools.core.errors import DataError, Error
 from dwtools.core.names import plural
 from dwtools.core.progress import track
 from dwtools.core.types import Column, Kind, Limit, Type, integer_limit
+from dwtools.dialects import postgresql_encodings, row_security
 from dwtools.dialects.duckdb_sql import as_text, has_range, in_range, try_cast
+from dwtools.dialects.encodings import escaped, is_undecoded
 from dwtools.dialects.generic import GenericSession, SQLType
 from dwtools.dialects.postgresql_copy import BINARY_END, BINARY_START, as_binary, as_csv, takes_binary
+from dwtools.dialects.postgresql_locks import Locks, PooledLocks, SessionLocks
 from dwtools.dialects.session import Condition, Match, Query, Raw, Relation, Rows, Session, Shape, TableName, Wanted
 from dwtools.dialects.sql import Declared, Expression, Verbatim
 
@@ -56,6 +62,23 @@ _TRANSIENT_WORDS = re.compile(
     "|No space left on device|conflict with recovery|deadlock detected|lock timeout",
     re.IGNORECASE,
 )
+_SETTINGS = {
+    "TimeZone": "UTC",
+    "DateStyle": "ISO",
+    "IntervalStyle": "postgres",
+    "extra_float_digits": "3",
+    "standard_conforming_strings": "on",
+    "bytea_output": "hex",
+}
+_SERVER = """SELECT pg_backend_pid(), current_setting('server_encoding'),
+    CAST(extract(epoch FROM CAST(current_setting('lock_timeout') AS interval)) AS float8)"""
+_LOCK_IN_THE_WAY = """SELECT CAST(CAST(relation AS regclass) AS text), (pg_blocking_pids(pid))[1]
+    FROM pg_stat_activity JOIN pg_locks USING (pid) WHERE strpos(application_name, :mark) > 0 AND NOT granted"""
+# The ledger must keep a row that was held for the database's encoding. It has the values as JSON, which can be escaped.
+_QUOTING_HELD_ROWS = ("dw_suspended", "dw_error_events", "dw_corrections")
+_SHORTEST_WAIT = 0.1  # seconds. The server takes 0 for no limit, and holds locks of its own for moments.
+_LOCK_TIMEOUT = "55P03"
+_ROW_SECURITY = re.compile(r'affected by row-level security policy for table "(.*)"')
 
 
 class PostgresSession(GenericSession):
@@ -71,23 +94,68 @@ class PostgresSession(GenericSession):
     sql_types: ClassVar[dict[Kind, SQLType]] = GenericSession.sql_types | {Kind.TEXT: sa.Text()}
 
     _exported: str | None = None  # the name by which other connections join this one's snapshot
+    _is_pooled = False
+    _own_lock_timeout = math.inf  # seconds, as the server has it for this login
+
+    def _url(self) -> sa.URL:
+        return super()._url().difference_update_query([row_security.URL_OPTION])
 
     def _engine_options(self) -> dict[str, Any]:
         patience = {} if "connect_timeout" in self.address.url.query else {"connect_timeout": 30}
         options = {"client_encoding": "UTF8", "prepare_threshold": None, **patience}
         return {"connect_args": options, "use_native_hstore": False}
 
-    def _settings(self) -> list[str]:
-        settings = {
-            "TimeZone": "UTC",
-            "DateStyle": "ISO",
-            "IntervalStyle": "postgres",
-            "extra_float_digits": "3",
-            "standard_conforming_strings": "on",
-            "bytea_output": "hex",
-            **({} if self.write else {"default_transaction_read_only": "on"}),
+    def _prepare(self, connection: sa.Connection) -> None:
+        process, self._server_encoding, lock_timeout = connection.execute(Verbatim(_SERVER)).one()
+        self._own_lock_timeout = lock_timeout or math.inf
+        # A client needs a process id to cancel with. A pooler makes one up, since it will lend many processes.
+        driver: Any = connection.connection.driver_connection
+        self._is_pooled = driver.info.backend_pid != process
+
+    @property
+    def _encoding(self) -> str:
+        self._connection  # noqa: B018
+        return str(self._server_encoding)
+
+    @cached_property
+    def _mark(self) -> str:
+        """What tells this session's transactions from others in pg_stat_activity."""
+        return f"dwtools-{uuid.uuid4().hex[:12]}"
+
+    def _transaction_settings(self) -> list[str]:
+        """Every setting is local to its transaction, since a pooler hands the server's process on to other clients.
+
+        None of these takes a snapshot, so an isolation level can still be chosen after them.
+        """
+        application = re.sub(r"[^\w .-]", "_", str(self.address.url.query.get("application_name", "")), flags=re.ASCII)
+        seconds = min(max(self.wait, _SHORTEST_WAIT), self._own_lock_timeout)
+        settings = _SETTINGS | {
+            "application_name": f"{application[:40]} {self._mark}".lstrip(),
+            "lock_timeout": str(math.ceil(min(seconds * 1000, 2**31 - 1))),
+            "row_security": "on" if row_security.is_accepted_by(self.address) else "off",  # off refuses to filter
         }
-        return ["SELECT " + ", ".join(f"set_config('{name}', '{value}', false)" for name, value in settings.items())]
+        if not self.write:
+            settings["transaction_read_only"] = "on"
+        return [f"SET LOCAL {name} = '{value}'" for name, value in settings.items()]
+
+    def _start(self, connection: sa.Connection) -> None:
+        connection.execute(Verbatim("; ".join(self._transaction_settings())))
+
+    def _explained(self, error: BaseException) -> Error | None:
+        found = _ROW_SECURITY.search(str(error))
+        function = getattr(getattr(error, "diag", None), "source_function", None)  # the same in every language
+        if found or function == "check_enable_rls":
+            return row_security.refusal(self.address.label, found[1] if found else None)
+        return super()._explained(error)
+
+    def _is_lock_timeout(self, error: BaseException) -> bool:
+        state = getattr(error, "sqlstate", None)
+        return state == _LOCK_TIMEOUT if state else "due to lock timeout" in str(error)
+
+    def _lock_in_the_way(self) -> str | None:
+        for table, holder in self._ask_aside(sa.text(_LOCK_IN_THE_WAY).bindparams(mark=self._mark)):
+            return self._a_lock(table, f"server process {holder}" if holder else "another session")
+        return None
 
     def _quotes_values(self, error: BaseException) -> bool:
         state = str(getattr(error, "sqlstate", None) or "")
@@ -128,19 +196,41 @@ class PostgresSession(GenericSession):
     def _using(self) -> Iterator[sa.Connection]:
         # Without a savepoint, one table's error would end a snapshot for all the rest.
         with super()._using() as connection, connection.begin_nested() if self._exported else nullcontext():
+            if not row_security.is_accepted_now() or row_security.is_accepted_by(self.address):
+                yield connection
+                return
+            connection.execute(Verbatim("SET LOCAL row_security = on"))
             yield connection
+            if self._in_transaction:
+                connection.execute(Verbatim("SET LOCAL row_security = off"))
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        with super().transaction():
+            yield
+            self._locks.check()
+
+    def ping(self) -> None:
+        super().ping()
+        self._locks.check()
+
+    @cached_property
+    def _locks(self) -> Locks:
+        self._connection  # noqa: B018
+        if not self._is_pooled:
+            return SessionLocks(self)
+        holder = self._resources.enter_context(closing(PostgresSession(self.address, write=False, wait=self.wait)))
+        return self._resources.enter_context(closing(PooledLocks(holder)))
 
     def is_locked(self, name: str) -> bool:
         return not self._can_lock(name)
 
     def _lock(self, digest: str) -> tuple[Callable[[], bool], Callable[[], object]]:
-        key = sa.literal(int(digest[:15], 16), sa.BigInteger)
+        key = int(digest[:15], 16)
+        return lambda: self._locks.acquire(key), lambda: self._locks.release(key)
 
-        def release() -> None:
-            with suppress(EngineError):  # a lost connection has released it
-                self.scalar(sa.select(sa.func.pg_advisory_unlock(key)))
-
-        return lambda: bool(self.scalar(sa.select(sa.func.pg_try_advisory_lock(key)))), release
+    def lacked_characters(self) -> str | None:
+        return postgresql_encodings.lacked_characters(self._encoding)
 
     def sql_type(self, type: Type, short: bool = False) -> SQLType:
         return sa.REAL() if type == types.REAL else super().sql_type(type)
@@ -160,7 +250,7 @@ class PostgresSession(GenericSession):
 
     def _fields(self, select: sa.Select[Any]) -> list[tuple[str, int, int]]:
         """Each column's name, and its type's object id and modifier."""
-        with self._using() as connection:
+        with row_security.accepting_row_security(), self._using() as connection:  # no row is read
             result = connection.execute(select.limit(0))
             fields: Any = result.cursor.pgresult
             return [(name, fields.ftype(i), fields.fmod(i)) for i, name in enumerate(result.keys())]
@@ -206,7 +296,13 @@ class PostgresSession(GenericSession):
         if column.native == "inet":  # its cast would add /32 to a plain address
             return sa.case((value.is_not(None), sa.func.concat(value)))
         is_plain = column.type.kind not in (Kind.TEXT, Kind.DECIMAL) and not has_range(column.type.kind)
+        if column.type.kind is Kind.TEXT:
+            return postgresql_encodings.sendable(sa.cast(value, sa.Text), self._encoding)
         return value if is_plain else sa.cast(value, sa.Text)
+
+    def head(self, relation: Relation, columns: Sequence[Column], rows: int) -> list[Any]:
+        with row_security.accepting_row_security():  # nobody takes these for all the rows
+            return super().head(relation, columns, rows)
 
     def _edge(self, value: Expression, column: Column) -> Expression:
         return sa.cast(value, sa.Text)
@@ -216,9 +312,12 @@ class PostgresSession(GenericSession):
         return Verbatim("E'" + value.replace("\\", "\\\\").replace("'", "''") + "'")
 
     def _dividing(self, value: Expression, column: Column) -> list[Expression]:
-        return [value.is_not(None)]
+        is_sendable = postgresql_encodings.is_sendable(sa.cast(value, sa.Text), self._encoding)
+        return [value.is_not(None)] if is_sendable is None else [is_sendable]
 
     def stage(self, workspace: Workspace, relation: Relation, columns: Sequence[Column], wanted: Wanted = None) -> Raw:
+        if isinstance(wanted, Rows):
+            wanted = postgresql_encodings.storable_keys(wanted, self._encoding)
         listed = self._listed(columns, wanted) if isinstance(wanted, Rows) else None
         return super().stage(workspace, relation, columns, listed or wanted)
 
@@ -279,15 +378,18 @@ class PostgresSession(GenericSession):
                 if column.type.kind is Kind.DECIMAL and column.type.precision:  # all but NaN fit the declared size
                     text = parts[f"t{i}"]
                     parts[f"t{i}"], parts[f"v{i}"] = sa.case((text == "NaN", text)), try_cast(text, column.type)
+                elif column.type.kind is Kind.TEXT and postgresql_encodings.may_hold_undecodable(self._encoding):
+                    text = parts[f"v{i}"]
+                    parts[f"t{i}"] = sa.case((is_undecoded(text), text))
+                    parts[f"v{i}"] = sa.case((~is_undecoded(text), text))
             return [part.label(name) for name, part in parts.items()]
 
-        sql = str(select.compile(dialect=PGDialect(paramstyle="named"), compile_kwargs={"literal_binds": True}))
-        with self._arrow_stream(sql) as stream:
+        with self._arrow_stream(select) as stream:
             batches = track(stream, f"Reading {self.address.label}")
             return Raw(workspace.receive(stream.schema, batches, received), tuple(columns))
 
     @contextmanager
-    def _arrow_stream(self, sql: str) -> Iterator[pa.RecordBatchReader]:
+    def _arrow_stream(self, select: sa.Select[Any]) -> Iterator[pa.RecordBatchReader]:
         try:
             from adbc_driver_postgresql import dbapi
         except ImportError:
@@ -296,26 +398,39 @@ class PostgresSession(GenericSession):
 
         _, given = self._engine.dialect.create_connect_args(self._engine.url)
         login: Any = {"connect_timeout": 30} | {k: v for k, v in given.items() if isinstance(v, str | int)}
+        sql = str(select.compile(dialect=PGDialect(paramstyle="named"), compile_kwargs={"literal_binds": True}))
+        opening = self._stream_opening()
+        self._statement = select
         try:
             with (
+                self._watch.statement(),
                 dbapi.connect(make_conninfo(**login | {"client_encoding": "UTF8"}), autocommit=True) as connection,
-                connection.cursor() as cursor,
+                connection.cursor() as control,
             ):
-                for setting in self._settings():
-                    cursor.execute(setting)
-                    cursor.fetchall()
-                if self._exported:
-                    cursor.executescript(
-                        f"BEGIN ISOLATION LEVEL REPEATABLE READ; SET TRANSACTION SNAPSHOT '{self._exported}'"
-                    )
-                cursor.adbc_statement.set_options(**{"adbc.postgresql.batch_size_hint_bytes": str(2**22)})
-                cursor.execute(sql)
-                with cursor.fetch_record_batch() as stream:
-                    yield stream
+                control.executescript("; ".join(opening))
+                with connection.cursor() as cursor:
+                    cursor.adbc_statement.set_options(**{"adbc.postgresql.batch_size_hint_bytes": str(2**22)})
+                    cursor.execute(sql)
+                    with cursor.fetch_record_batch() as stream:
+                        yield stream
+                control.executescript("ROLLBACK")  # after an error, the end of the connection does this
         except (dbapi.Error, OSError, pa.ArrowException) as error:
             message = re.sub(r"^.*?(ERROR|FATAL): +", "", str(error), flags=re.DOTALL)
+            if explained := self._explained(error):
+                raise explained from None
             quotes_values = self._quotes_values(error)
             raise self._failure(message, quotes_values=quotes_values, is_transient=self._is_transient(error)) from None
+
+    def _stream_opening(self) -> list[str]:
+        """The statements that start a bulk read's transaction, which keeps all of the read on one server process."""
+        self._connection  # noqa: B018
+        statements = ["BEGIN", *self._transaction_settings()]
+        if row_security.is_accepted_now():
+            statements.append("SET LOCAL row_security = on")
+        if self._exported:
+            statements.append("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+            statements.append(f"SET TRANSACTION SNAPSHOT '{self._exported}'")
+        return statements
 
     def canonical(self, value: Expression, column: Column) -> Expression:
         kind = column.type.kind
@@ -339,7 +454,7 @@ class PostgresSession(GenericSession):
 
     def insert(self, table: TableName, rows: Rows) -> None:
         stored = self._refuse_respelling(table, rows)
-        self._copy(self._quote(table.schema, table.name), rows, stored, f"Writing {table}")
+        self._copy(self._quote(table.schema, table.name), rows, stored, table)
 
     def _refuse_respelling(self, table: TableName, rows: Rows) -> list[int]:
         """A type such as jsonb keeps text in a spelling of its own. Gives the object ids of the columns' types."""
@@ -352,7 +467,7 @@ class PostgresSession(GenericSession):
             pairs = sa.select(value.label("kept"), value.label("given")).distinct().where(value.is_not(None))
             select = f"SELECT {self._quote(column.name)} AS kept, text '' AS given"
             with self._temporary(f"{select} FROM {self._quote(table.schema, table.name)}"):
-                self._copy(_GIVEN, Rows(rows.workspace, pairs, twice), [field[1], _TEXT], f"Checking {table}")
+                self._copy(_GIVEN, Rows(rows.workspace, pairs, twice), [field[1], _TEXT], table, "Checking")
                 both = self.clause(TableName("dw_given", "pg_temp"), twice)
                 changed = self.count(both, self._readable(both.c.kept, column).collate("C") != both.c.given)
             if changed:
@@ -365,21 +480,25 @@ class PostgresSession(GenericSession):
     @contextmanager
     def _temporary(self, select: str) -> Iterator[None]:
         """An empty table with a query's columns. After an error, it goes with the transaction."""
-        self.execute(Verbatim(f"CREATE TEMPORARY TABLE {_GIVEN} AS {select} WITH NO DATA"))
-        yield
-        self.execute(Verbatim(f"DROP TABLE {_GIVEN}"))
+        with nullcontext() if self._in_transaction else self.transaction():
+            self.execute(Verbatim(f"CREATE TEMPORARY TABLE {_GIVEN} AS {select} WITH NO DATA"))
+            yield
+            self.execute(Verbatim(f"DROP TABLE {_GIVEN}"))
 
-    def _copy(self, table: str, rows: Rows, oids: Sequence[int], doing: str) -> None:
+    def _copy(self, into: str, rows: Rows, oids: Sequence[int], table: TableName, doing: str = "Writing") -> None:
+        """Copy rows that are meant for `table` into it, or into a temporary table."""
         given = rows.select.subquery()
         values = [
             as_text(v, c.type) if c.type == types.BINARY else v for v, c in zip(given.c, rows.columns, strict=True)
         ]
         names = ", ".join(self._quote(c.name) for c in rows.columns)
-        batches = iter(track(rows.workspace.batches(sa.select(*values)), doing))
+        batches = iter(track(rows.workspace.batches(sa.select(*values)), f"{doing} {table}"))
+        if table.name in _QUOTING_HELD_ROWS and (lacked := self.lacked_characters()):
+            batches = (escaped(batch, lacked) for batch in batches)
         if (first := next(batches, None)) is None:
             return
         is_binary = len(first) >= _COPY_ROWS and all(map(takes_binary, oids, first.schema.types))
-        statement = f"COPY {table} ({names}) FROM STDIN (FORMAT {'binary' if is_binary else 'csv'})"
+        statement = f"COPY {into} ({names}) FROM STDIN (FORMAT {'binary' if is_binary else 'csv'})"
         with self._using() as connection:
             driver: Any = connection.connection.driver_connection
             with driver.cursor() as cursor, cursor.copy(statement) as copy:
@@ -405,7 +524,7 @@ class PostgresSession(GenericSession):
         matched = ", ".join(self._quote(c.name) for c in rows.columns if c.name in match.equal)
         stored = self._refuse_respelling(table, rows)
         with self._temporary(f"SELECT {names} FROM {target}"):
-            self._copy(_GIVEN, rows, stored, f"Writing {table}")
+            self._copy(_GIVEN, rows, stored, table)
             self.execute(Verbatim(f"ANALYZE {_GIVEN}" + (f" ({matched})" if matched else "")))
             return self.execute(Verbatim(f"{verb(target)} {_GIVEN} AS given WHERE {' AND '.join(on)}"))
 

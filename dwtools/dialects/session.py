@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import os
 import sys
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -20,11 +19,12 @@ from filelock import FileLock, Timeout
 
 from dwtools.core.address import Address
 from dwtools.core.errors import ConfigError, EngineError, TransientError, needing_room
-from dwtools.core.progress import say
 from dwtools.core.task import task
 from dwtools.core.types import DATES, Column, Kind, Type
+from dwtools.dialects import file_modes
 from dwtools.dialects.discretion import told
 from dwtools.dialects.sql import Expression, Verbatim
+from dwtools.dialects.waiting import patiently
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -230,6 +230,10 @@ class Session(ABC):
         """The declared foreign keys of one column: that column, and the table and column that it points to."""
         return []
 
+    def lacked_characters(self) -> str | None:
+        """A regular expression for one character that the database's encoding lacks, or None if it has all."""
+        return None
+
     def stored_as(self, type: Type) -> Type:
         """The type of the column that this engine makes for values of `type`."""
         return type
@@ -396,7 +400,8 @@ class Session(ABC):
     def _lock(self, digest: str) -> tuple[Callable[[], bool], Callable[[], object]]:
         """How to try a lock and how to release it. Without the engine's help, runs take turns on one machine."""
         file = self._lock_file(digest)
-        folder, lock = file.parent, FileLock(file, blocking=False, thread_local=False)
+        folder = file.parent
+        lock = FileLock(file, blocking=False, thread_local=False, mode=self._make_lock_folder(folder))
 
         def acquire() -> bool:
             try:
@@ -410,17 +415,18 @@ class Session(ABC):
 
         return acquire, lock.release
 
+    def _make_lock_folder(self, folder: Path) -> int:
+        """Make the folder of lock files, and return the mode for them. If that fails, taking a lock will say why."""
+        with suppress(OSError):
+            if database := self.address.path:
+                database.parent.mkdir(parents=True, exist_ok=True)
+                file_modes.folder_beside(database, folder)
+                return file_modes.mode_beside(database)
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+        return 0o600
+
     def _patiently(self, attempt: Callable[[], bool], what: str) -> None:
-        started, told = time.monotonic(), False
-        while not attempt():
-            task().heed()
-            waited = time.monotonic() - started
-            if waited >= self.wait:
-                raise EngineError(f"Waited {self.wait:g} seconds for {what}. Let it end or close it, then try again.")
-            if waited > 2 and not told:
-                say(f"Waiting for {what}")
-                told = True
-            time.sleep(0.05)
+        patiently(attempt, what, self.wait)
 
     def _failure(self, message: str, *, quotes_values: bool, is_transient: bool = False) -> EngineError:
         """A driver's error, less passwords and the data that it quotes, which may be sensitive."""

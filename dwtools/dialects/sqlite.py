@@ -3,7 +3,7 @@
 import re
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from datetime import date, datetime, time, timedelta
 from decimal import Context, Decimal, InvalidOperation
 from typing import Any
@@ -12,9 +12,11 @@ import sqlalchemy as sa
 
 from dwtools.core import types
 from dwtools.core.types import DATES, Column, Kind, Limit, Type
+from dwtools.dialects import file_modes
 from dwtools.dialects.generic import GenericSession, SQLType
 from dwtools.dialects.session import Query, Range, Relation, Shape, TableName
 from dwtools.dialects.sql import Declared, Expression, Verbatim
+from dwtools.dialects.sqlite_driver import Connection
 from dwtools.dialects.values import to_text
 
 _FLOAT_DIGITS = 15  # what survives in a column of NUMERIC affinity
@@ -73,12 +75,9 @@ class SQLiteSession(GenericSession):
     def _open_file(self) -> sqlite3.Connection:
         path = self.address.path
         assert path is not None
-        uri = f"{path.as_uri()}?mode={'rwc' if self.write else 'ro'}" if self.write or path.exists() else ":memory:"
-        if not self.write and path.exists() and path.with_name(f"{path.name}-journal").exists():
-            # Nothing can be read until the journal that a killed writer left is rolled back, which is a write.
-            with closing(sqlite3.connect(f"{path.as_uri()}?mode=rw", uri=True, timeout=self.wait)) as writer:
-                writer.execute("PRAGMA schema_version")
-        return sqlite3.connect(uri, uri=True, timeout=self.wait, isolation_level=None, check_same_thread=False)
+        if self.write:
+            file_modes.make_empty(path)  # SQLite gives its journals the same mode
+        return Connection.open(path, self.address.label, write=self.write, wait=self.wait)
 
     def _quotes_values(self, error: BaseException) -> bool:
         """Only the catch-all code is given to what a function says of its argument. Python's own errors have none."""

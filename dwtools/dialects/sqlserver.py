@@ -1,5 +1,6 @@
 """SQL Server, from 2016. It follows Microsoft's documentation, and has not been run against a server."""
 
+import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from dwtools.dialects.sql import Declared, Expression, Verbatim
 from dwtools.dialects.values import to_text
 
 _EXACT = "Latin1_General_100_BIN2"
+_LOCK_TIMEOUT = 1222
 _CLR = 240  # the system type of geography, hierarchyid and the like
 _VERSIONING = Verbatim(
     "SELECT is_read_committed_snapshot_on, snapshot_isolation_state FROM sys.databases WHERE name = DB_NAME()"
@@ -70,7 +72,15 @@ class SQLServerSession(GenericSession):
 
     def _settings(self) -> list[str]:
         """A server or a driver may have defaults that hide row counts, or cut values on their way in or out."""
-        return ["SET NOCOUNT OFF", "SET ANSI_WARNINGS, ANSI_PADDING ON", "SET TEXTSIZE 2147483647"]
+        return [
+            "SET NOCOUNT OFF",
+            "SET ANSI_WARNINGS, ANSI_PADDING ON",
+            "SET TEXTSIZE 2147483647",
+            f"SET LOCK_TIMEOUT {math.ceil(min(self.wait * 1000, 2**31 - 1))}",  # by default it waits for ever
+        ]
+
+    def _is_lock_timeout(self, error: BaseException) -> bool:
+        return _numbered(error)[0] == _LOCK_TIMEOUT
 
     def _prepare(self, connection: sa.Connection) -> None:
         """Under the default isolation, a scan can miss a row that is updated meanwhile, which would seem deleted."""

@@ -9,9 +9,11 @@ from types import NoneType
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dwtools.core import types
 from dwtools.core.types import Column, Kind, Type
+from dwtools.dialects.encodings import UNDECODED
 
 _CARRIERS: dict[Kind, tuple[type, pa.DataType]] = {
     Kind.BOOLEAN: (bool, pa.bool_()),
@@ -57,7 +59,9 @@ def _split(values: Sequence[Any], logical: Type) -> tuple[pa.Array, pa.Array]:
     python, arrow = _carrier(logical)
     if set(map(type, values)) <= {python, NoneType}:
         with suppress(OverflowError, pa.ArrowInvalid, pa.ArrowTypeError):
-            return pa.array(values, arrow), pa.nulls(len(values), pa.large_string())
+            typed = pa.array(values, arrow)
+            if python is not str or not pc.any(pc.starts_with(typed, UNDECODED)).as_py():
+                return typed, pa.nulls(len(values), pa.large_string())
     if python is datetime and logical.kind is Kind.TIMESTAMPTZ:
         values = [f"{v}+00:00" if type(v) is datetime and v.tzinfo is None else v for v in values]
     return pa.nulls(len(values), arrow), pa.array(map(to_text, values), pa.large_string(), size=len(values))

@@ -6,7 +6,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from dwtools.core.errors import ConfigError
-from dwtools.dialects import Expression, Session
+from dwtools.dialects import Expression, Session, unescaped
 from dwtools.ledger.schema import FORMAT, HEAD, RESTORING, TABLES, LedgerTable
 from dwtools.tables.log import now as now
 from dwtools.tables.log import user_name as user_name
@@ -82,7 +82,10 @@ class Ledger:
         if not self.exists:
             return []
         select = sa.select(self.table(table)).where(*conditions, *self._matching(table, where))
-        return [dict(zip((c.name for c in table.columns), row, strict=True)) for row in self.session.fetch(select)]
+        rows = self.session.fetch(select)
+        if lacked := self.session.lacked_characters():  # held rows may have them, escaped
+            rows = [[unescaped(value, lacked) if isinstance(value, str) else value for value in row] for row in rows]
+        return [dict(zip((c.name for c in table.columns), row, strict=True)) for row in rows]
 
     def insert(self, table: LedgerTable, **values: Any) -> None:
         self.session.execute(sa.insert(self.table(table)).values(values))

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from typing import Any, ClassVar
 
 import sqlalchemy as sa
+from sqlalchemy.sql import visitors
 
-from dwtools.core.errors import ConfigError
+from dwtools.core.errors import ConfigError, Error
 from dwtools.dialects.discretion import has_harmless_state, sqlstate_of
 from dwtools.dialects.session import Session
 from dwtools.dialects.sql import Verbatim
+from dwtools.dialects.waiting import BusyError, Watch
 
 _REFUSED_LOGIN = re.compile("authentication failed|no password supplied|Access denied|Login failed|ORA-01017")
 
@@ -23,6 +25,7 @@ class Connected(Session):
     extra: ClassVar[str | None] = None
 
     _in_transaction = False
+    _statement: Any = None  # the latest
 
     def _engine_options(self) -> dict[str, Any]:
         return {}
@@ -33,9 +36,15 @@ class Connected(Session):
     def _prepare(self, connection: sa.Connection) -> None:
         """Settings and checks that depend on what the server says."""
 
+    def _start(self, connection: sa.Connection) -> None:
+        """Settings that last for one transaction."""
+
+    def _url(self) -> sa.URL:
+        return self.address.url.set(drivername=self.driver) if self.driver else self.address.url
+
     @cached_property
     def _engine(self) -> sa.Engine:
-        url = self.address.url.set(drivername=self.driver) if self.driver else self.address.url
+        url = self._url()
         try:
             return sa.create_engine(url, poolclass=sa.NullPool, hide_parameters=True, **self._engine_options())
         except (ImportError, sa.exc.NoSuchModuleError) as error:
@@ -53,6 +62,7 @@ class Connected(Session):
         with self._errors(TypeError, ValueError):  # what drivers raise for an option they do not know
             connection = engine.connect()
             self._resources.callback(self._disconnect, connection)
+            sa.event.listen(connection, "before_execute", self._remember)
             for setting in self._settings():
                 connection.execute(Verbatim(setting))
             self._prepare(connection)
@@ -70,6 +80,8 @@ class Connected(Session):
             yield
         except expected as error:
             cause = getattr(error, "orig", None) or error
+            if explained := self._explained(cause):
+                raise explained from None
             is_cut = getattr(error, "connection_invalidated", False) or isinstance(error, sa.exc.PendingRollbackError)
             message = self._message(cause)
             if self._open is None and _REFUSED_LOGIN.search(line := message.strip().partition("\n")[0]):
@@ -81,6 +93,15 @@ class Connected(Session):
                 quotes_values=self._open is not None and self._quotes_values(cause),  # a login has met no rows
                 is_transient=is_cut or self._is_transient(cause),
             ) from None
+
+    def _explained(self, error: BaseException) -> Error | None:
+        """Our own error, where the driver's would not say what happened."""
+        if not self._is_lock_timeout(error):
+            return None
+        statement = self._watch.latest
+        if statement.seconds < 0.9 * self.wait:  # the limit was not `wait`, but a shorter one of the server's
+            return None
+        return BusyError.after(self.wait, statement.lock or self._a_lock())
 
     def _message(self, error: BaseException) -> str:
         if len(error.args) == 2 and error.args[0] == sqlstate_of(error):  # ODBC, which names its layers first
@@ -97,25 +118,65 @@ class Connected(Session):
         """Whether an error may quote a cell. It may, unless it is known not to."""
         return not has_harmless_state(error)
 
+    # Waiting for other sessions
+
+    def _is_lock_timeout(self, error: BaseException) -> bool:
+        return False
+
+    def _lock_in_the_way(self) -> str | None:
+        """The lock that this session is waiting for, if the server shows one. Another thread calls this."""
+        return None
+
+    def _ask_aside(self, statement: sa.Executable) -> list[Any]:
+        """A query's rows over a connection of its own, or none if the server will not give them."""
+        try:
+            with self._engine.connect() as aside:
+                return list(aside.execute(statement))
+        except sa.exc.SQLAlchemyError:
+            return []
+
+    def _remember(self, connection: sa.Connection, statement: Any, *_: Any) -> None:
+        self._statement = statement
+
+    def _a_lock(self, table: str | None = None, holder: str = "another session") -> str:
+        """A lock in words. By default it is on the latest statement's tables."""
+        parts = visitors.iterate(self._statement) if isinstance(self._statement, sa.ClauseElement) else ()
+        table = table or " or ".join(sorted({part.name for part in parts if isinstance(part, sa.TableClause)}))
+        return f"a lock {f'on {table} ' if table else ''}in {self.address.label}, which {holder} holds"
+
+    @cached_property
+    def _watch(self) -> Watch:
+        return self._resources.enter_context(closing(Watch(self.address.label, self.wait, self._lock_in_the_way)))
+
+    # Transactions and statements
+
     @contextmanager
-    def _using(self) -> Iterator[sa.Connection]:
-        """The connection. Outside `transaction()`, each use commits by itself."""
+    def _begun(self) -> Iterator[sa.Connection]:
+        """The connection, in the open transaction or else in one that lasts for this block."""
         connection = self._connection
         with self._errors():
             if self._in_transaction:
                 yield connection
             else:
                 with connection.begin():
+                    self._start(connection)
                     yield connection
 
     @contextmanager
+    def _using(self) -> Iterator[sa.Connection]:
+        """The connection, for a statement. Outside `transaction()`, each use commits by itself."""
+        with self._watch.statement(), self._begun() as connection:
+            yield connection
+
+    @contextmanager
     def transaction(self) -> Iterator[None]:
-        with self._using():
+        was_in_transaction = self._in_transaction
+        with self._begun():
             self._in_transaction = True
             try:
                 yield
             finally:
-                self._in_transaction = False
+                self._in_transaction = was_in_transaction
 
     def execute(self, statement: Any) -> int:
         with self._using() as connection:

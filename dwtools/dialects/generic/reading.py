@@ -33,8 +33,12 @@ class Reading(Catalog):
         """What to select so that the driver gives the whole value."""
         return value
 
+    def _sent(self, value: Expression, column: Column) -> Expression:
+        """As `_readable`, with whatever else it takes to get each value past the driver."""
+        return self._readable(value, column)
+
     def _select(self, source: sa.FromClause, columns: Sequence[Column]) -> sa.Select[Any]:
-        values = (self._readable(source.c[c.name], c) for c in columns)
+        values = (self._sent(source.c[c.name], c) for c in columns)
         return sa.select(*(sa.type_coerce(v, self._read_type(c)) for v, c in zip(values, columns, strict=True)))
 
     def _read_type(self, column: Column) -> SQLType:

@@ -10,6 +10,7 @@ from dwtools.dialects.logs.catalog import Source, ask
 from dwtools.dialects.logs.contract import LogPosition, Slot
 from dwtools.dialects.session import Session
 from dwtools.dialects.sql import Verbatim
+from dwtools.dialects.waiting import LockTimeoutError
 
 _HASH_DIGITS = 16
 _OURS = f"^dw_[a-z0-9_]*_[0-9a-f]{{{_HASH_DIGITS}}}$"
@@ -107,16 +108,11 @@ class PostgresSlots:
             raise
 
     def _promptly(self, sql: str, purpose: str) -> None:
-        wait = self.session.wait
         try:
-            with self.session.transaction():
-                self.session.execute(Verbatim(f"SET LOCAL lock_timeout = {int(min(max(wait * 1000, 1), 2**31 - 1))}"))
-                self.session.execute(Verbatim(sql))
-        except EngineError as error:
-            if "lock timeout" not in str(error):
-                raise
-            raise EngineError(
-                f"Waited {wait:g} seconds to {purpose}, for transactions that are open on the server. "
+            self.session.execute(Verbatim(sql))
+        except LockTimeoutError:
+            raise LockTimeoutError(
+                f"Waited {self.session.wait:g} seconds to {purpose}, for transactions that are open on the server. "
                 "Let them end, then try again."
             ) from None
 

@@ -9,7 +9,7 @@ from sqlalchemy import func
 
 from dwtools.core import types
 from dwtools.core.types import DATES, NUMBERS, UNKNOWN, Column, Kind, Type, widen
-from dwtools.dialects import Expression, Workspace, as_text, cast, try_cast
+from dwtools.dialects import UNDECODED, Expression, Workspace, as_text, cast, holds_undecoded, is_undecoded, try_cast
 from dwtools.tables.conversion import dates, numbers
 from dwtools.tables.conversion.text import SPACES, STRINGS, Habits, Text, matches
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, UNSPLIT, ZEROED, Staged
@@ -119,6 +119,7 @@ class _Converter:
         self.workspace, self.table = staged.workspace, staged.raw.table
         self.zeroed: list[Expression] = []
         self.reads_text = False
+        self.undecoded: dict[str, Expression] = {}  # for each column that has any, the values that are no text
 
     def arrived(self) -> list[_Parts]:
         """The raw columns, less the text parts that hold nothing, as most from a database do."""
@@ -132,8 +133,13 @@ class _Converter:
             low, high = spans.get(i, (None, None))
             if low is None:
                 parts.append(_Parts(column.type, value, None))
-            else:
-                parts.append(_Parts(column.type, value, texts[i], may_be_blank=low <= " " or high >= max(SPACES)))
+                continue
+            text = texts[i]
+            if low <= UNDECODED[0] <= high and self.workspace.any(self.table, is_undecoded(text)):
+                self.undecoded[column.name] = sa.case((is_undecoded(text), text))
+                text = sa.case((~is_undecoded(text), text))
+            may_be_blank = low <= " " or high >= max(SPACES)
+            parts.append(_Parts(column.type, value, text, self.undecoded.get(column.name), may_be_blank))
         return parts
 
     def convert(self, arrived: Sequence[_Parts], goals: Sequence[Type], declared: Sequence[bool]) -> list[_Parts]:
@@ -292,6 +298,8 @@ class _Converter:
         kept = self.workspace.keep(read) if self.reads_text else read.subquery()
         is_file = staged.spelling.typed_by_people
         reasons = [why for c in columns if c.name in flags for why in _reasons(c, kept.c[flags[c.name]], is_file)]
+        undecoded = [(is_undecoded(kept.c[flags[name]]), holds_undecoded(name)) for name in self.undecoded]
+        reasons = undecoded + reasons
         in_key = [kept.c[flag].is_not(None) for name, flag in flags.items() if name in self.key or not self.key]
         rows = self.workspace.view(
             sa.select(
