@@ -50,6 +50,7 @@ class AuditFeed(TableFeed):
         layer = layer_of(session, table, reading.columns)
         if fault := fault_in(session, layer):
             raise self._needs_installing(fault)
+        session.any(session.clause(table), sa.false())  # refused under row security, which the audit table lacks
         key = [field.name for field in layer.key]
         if set(request.key) != set(key):
             raise ConfigError(

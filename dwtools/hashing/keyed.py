@@ -14,7 +14,7 @@ from sqlalchemy import func
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import is_ours
 from dwtools.core.types import DATES, NUMBERS, TEXT, UNKNOWN, Column, Type
-from dwtools.dialects import Expression, Raw, Workspace, canonical, long_number, workspace_for
+from dwtools.dialects import Expression, Raw, Workspace, canonical, is_undecoded, long_number, workspace_for
 from dwtools.tables.conversion.rows import Typed, convert
 from dwtools.tables.conversion.text import Habits, Spelling
 from dwtools.tables.frame import Frame, from_pandas
@@ -105,7 +105,9 @@ def hash_columns(
             for column in typed.columns:
                 parts.pop(f"t{(i := staged.names.index(column.name))}", None)
                 parts[f"v{i}"] = keyed(_text(typed, column))
-                if column.name in given and (misfit := typed.misfits.get(column.name)) is not None:
+                if (misfit := typed.misfits.get(column.name)) is not None:
+                    if column.name not in given:
+                        misfit = sa.case((is_undecoded(misfit), misfit))
                     marked = sa.literal(_MISFIT).op("||")(keyed(misfit))
                     parts[f"v{i}"] = func.coalesce(marked, parts[f"v{i}"])
         if REASON in parts:
@@ -124,7 +126,7 @@ def hold_misfits(workspace: Workspace, typed: Typed, names: Sequence[str], key: 
     tests = {name: func.coalesce(func.starts_with(rows.c[name], _MISFIT), False) for name in names if name in rows.c}
     if not tests:
         return rows
-    said = "The value in column {!r} does not fit its declared type. Correct it, or declare another type."
+    said = "The value in column {!r} does not fit its type or encoding. Correct it, or declare another type."
     reason = func.coalesce(rows.c[REASON], sa.case(*((test, said.format(name)) for name, test in tests.items())))
     is_bad = sa.or_(rows.c[BAD_KEY], *(test for name, test in tests.items() if name in key or not key))
     others = (column for column in rows.c if column.name not in (REASON, BAD_KEY))

@@ -142,6 +142,8 @@ def _refusals(rows: sa.FromClause, column: Column, is_key: bool, target: Target)
         yield func.isinf(value), f"{holds} infinity, {cannot}{as_text}"
     if kind is Kind.TEXT and not session.holds_nul:
         yield func.contains(value, "\0"), f"{holds} a NUL character, {cannot}: no choice of types= can keep it."
+    if kind is Kind.TEXT and (lacked := session.lacked_characters()):
+        yield func.regexp_matches(value, lacked), f"{holds} a character outside the warehouse's encoding, {cannot}."
     if kind is Kind.TEXT and not session.holds_empty_text:
         yield value == "", f"{holds} empty text, {cannot}."
     if kind is Kind.BINARY and not session.holds_empty_text:

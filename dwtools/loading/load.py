@@ -59,6 +59,7 @@ def load(
     unresolved_codes: Literal["reject", "nav"] = "reject",
     unresolved_references: Literal["reject", "nav"] = "reject",
     corrected: str | os.PathLike[str] | None = None,
+    row_security: Literal["accept"] | None = None,
     split: int = 1,
     sensitive: str | Sequence[str] = (),
     hashed: str | Sequence[str] = (),
@@ -90,6 +91,7 @@ def load(
         unresolved_codes: Whether a row with a code that is not found is held, or loads with "NAV".
         unresolved_references: Likewise for an optional reference.
         corrected: A workbook from `dw.export_held`, with a steward's corrections.
+        row_security: "accept" if the rows that a row security policy shows this login are the whole table.
         split: Into how many ranges of its key the reading of a database table is split.
         sensitive: Columns whose values are masked wherever dwtools shows or sends them.
         hashed: Sensitive columns that are stored only as keyed hashes.
@@ -113,7 +115,7 @@ def load(
     given |= {"screens": () if screens is None else screens, "codes": codes or {}, "corrected": corrected}
     given |= {"unresolved_codes": unresolved_codes, "unresolved_references": unresolved_references}
     given |= {"rename": rename or {}, "gone": gone}
-    given |= {"split": split, "sensitive": sensitive, "hashed": hashed}
+    given |= {"row_security": row_security, "split": split, "sensitive": sensitive, "hashed": hashed}
     options = LoadOptions.check(getattr(target, "label", "dw.load"), given | file_options)
     return run_loads(Plain, source_of(source, options), target, options, journal.run_id())
 

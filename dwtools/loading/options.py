@@ -64,6 +64,7 @@ class LoadOptions(FileOptions):
     max_delete: Annotated[float, BeforeValidator(_fraction), Field(ge=0, le=1)] = 0.5
     screens: Annotated[tuple[Screen, ...], PlainValidator(read_screens)] = ()
     codes: dict[str, Coding] = {}  # noqa: RUF012
+    row_security: Literal["accept"] | None = None
     corrected: Path | None = None
     split: Annotated[int, Field(ge=1, le=1000)] = 1
     sensitive: Names = ()
@@ -86,7 +87,7 @@ class LoadOptions(FileOptions):
                 raise ConfigError(f"{name}= does not apply to this kind of table. Leave it out.")
         if self.full and self.interval:
             raise ConfigError("full= and interval= exclude each other. Keep one.")
-        for name in ("cursor", "lookback", "interval", "deleted", "missing") if self.capture else ():
+        for name in ("cursor", "lookback", "interval", "deleted", "missing", "row_security") if self.capture else ():
             if getattr(self, name):
                 raise ConfigError(f'With capture="{self.capture}", {name}= does not apply. Leave it out.')
         return self

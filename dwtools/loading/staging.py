@@ -6,7 +6,7 @@ from dwtools.capture.feed import EVENT_COLUMNS, Events, Feed, Request
 from dwtools.capture.window import Window
 from dwtools.core import types
 from dwtools.core.names import find
-from dwtools.dialects import NotPortableError
+from dwtools.dialects import NotPortableError, accepting_row_security
 from dwtools.hashing.keyed import hash_columns
 from dwtools.ledger.loads import Position
 from dwtools.ledger.schema import LOOKUPS
@@ -34,7 +34,8 @@ class Staging:
 
 
 def stage(planner: Planner, target: Target, position: Position | None, suspense: Suspense) -> Staging:
-    capture, protection, staged, events = _read(planner, target, position, suspense)
+    with accepting_row_security(planner.options.row_security == "accept"):
+        capture, protection, staged, events = _read(planner, target, position, suspense)
     staged = with_copies(staged, capture.copies)
     shown = capture.habits
     if protection.secret:

@@ -18,7 +18,7 @@ def _by_table(given: Any) -> Any:
 
 class ConsolidateOptions(LoadOptions):
     function = "consolidate"
-    unsuited = (*PARTIAL, *FileOptions.model_fields, "key", "rename", "hashed", "split")
+    unsuited = (*PARTIAL, *FileOptions.model_fields, "key", "rename", "hashed", "split", "row_security")
 
     sources: dict[str, Any] = Field(default_factory=dict, exclude=True)
     retired: Names = ()

@@ -8,10 +8,10 @@ from decimal import Decimal
 
 from dwtools.capture.points import to_point
 from dwtools.capture.window import Window, from_watermark
-from dwtools.core.errors import EngineError, Error, TransientError
+from dwtools.core.errors import Error, TransientError
 from dwtools.delivery.workspaces.options import DeliveryOptions
 from dwtools.delivery.workspaces.recipients import Recipient
-from dwtools.dialects import TableName
+from dwtools.dialects import LockTimeoutError, TableName
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.loads import Position, read_position
 from dwtools.ledger.schema import WATERMARKS
@@ -65,7 +65,7 @@ def origin_of(warehouse: Database, dataset: TableName, recipient: Recipient) -> 
 
 
 def is_busy(error: BaseException) -> bool:
-    return isinstance(error, TransientError) or (isinstance(error, EngineError) and str(error).startswith("Waited "))
+    return isinstance(error, TransientError | LockTimeoutError)
 
 
 def survey(recipients: Iterable[Recipient]) -> list[Survey]:

@@ -12,7 +12,7 @@ from dwtools.core.errors import DataError, EngineError
 from dwtools.core.names import distinct
 from dwtools.core.progress import track
 from dwtools.core.types import INTEGER, TEXT, UNKNOWN, Column
-from dwtools.dialects import Rows, Session, TableName, Workspace, cast, workspace_for
+from dwtools.dialects import Rows, Session, TableName, Workspace, cast, holds_undecoded, is_undecoded, workspace_for
 from dwtools.governance.backup.manifest import SavedTable
 from dwtools.tables.conversion.rows import convert
 from dwtools.tables.conversion.text import matches
@@ -49,6 +49,9 @@ def read_rows(workspace: Workspace, session: Session, table: TableName, columns:
     raw = replace(session.stored(workspace, table, columns, None), zero_dates=False)
     # By number, since an engine may tell apart names that the workspace does not.
     staged = Staged(workspace, str(table), raw).only({c.name: f"c{i}" for i, c in enumerate(columns)})
+    for i, column in enumerate(columns):
+        if (text := staged.part(f"t{i}")) is not None and workspace.any(staged.raw.table, is_undecoded(text)):
+            raise DataError(f"{table} cannot be copied exactly. {holds_undecoded(column.name)}")
     odd = {c.name for i, c in enumerate(staged.raw.columns) if c.type == UNKNOWN or _is_padded(staged, i)}
     while True:
         staged = _as_text(staged, odd)
