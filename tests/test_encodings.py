@@ -4,6 +4,7 @@ import json
 
 import pytest
 from conftest import Db, counts, frame
+from test_mapping import workbook
 
 import dwtools as dw
 
@@ -87,6 +88,16 @@ def test_no_kind_of_read_or_retry_lets_it_in(request, duck, monkeypatch, engine,
     for _ in range(2):
         assert dw.load(db.table("s"), duck.table("t"), **options).held == 1
         assert duck.rows("SELECT id FROM t") == [(1,), (3,)]
+
+
+@pytest.mark.parametrize("rule", ["", "|||upper(name)", "||||a=b|other"], ids=["copied", "expression", "value map"])
+def test_a_mapping_holds_it(request, duck, rule):
+    db = source_with(request, *SOURCES[0])
+    db.run("UPDATE s SET name = 'a' WHERE id = 1")
+    mapping = workbook(f"ehr|s|id|person|person_id||x\nehr|s|name|person|name|text{rule}")
+    dw.consolidate(mapping, duck.dw, sources={"ehr": db.dw})
+    assert duck.value("SELECT count(*) FROM dw_suspended") == 1
+    assert duck.value("SELECT count(*) FROM person WHERE dw_source = 'ehr'") == 2
 
 
 def test_a_backup_does_not_respell_it(request, tmp_path):

@@ -3,6 +3,7 @@
 import pytest
 import servers
 from conftest import counts, frame
+from test_mapping import workbook
 
 import dwtools as dw
 
@@ -104,6 +105,15 @@ def test_other_readers_refuse_unless_the_connection_accepts(owner, ehr, duck, tm
         dw.connect(ehr.address.url.update_query_dict({"row_security": "off"})).tables()
 
 
+def test_a_mappings_source_is_refused(owner, ehr, duck):
+    mapping = workbook("ehr|s|id|person|person_id||x\nehr|s|v|person|v|text")
+    dw.consolidate(mapping, duck.dw, sources={"ehr": ehr})
+    hide(owner)
+    with pytest.raises(dw.Error, match=HALT):
+        dw.consolidate(mapping, duck.dw, sources={"ehr": ehr})
+    assert duck.value("SELECT count(*) FROM person WHERE v = 'a'") == 40
+
+
 def test_a_targets_hidden_rows_are_not_loaded_twice(owner, ehr):
     rows = frame((1, "a"), (31, "b"))
     dw.load(rows, ehr.table("t"), key="id")
@@ -120,6 +130,7 @@ def test_an_audit_layer_is_not_read_past_a_policy(owner, ehr, duck):
     dw.load(ehr.table("s"), duck.table("t"), capture="audit")
     hide(owner)
     owner.run("UPDATE s SET v = 'hidden' WHERE id = 40")
-    with pytest.raises(dw.HaltError, match=HALT):
-        dw.load(ehr.table("s"), duck.table("t"), capture="audit")
+    for login in (ehr, dw.connect(ehr.address.url.update_query_dict({"row_security": "accept"}))):
+        with pytest.raises(dw.HaltError, match="row security for this login"):
+            dw.load(login.table("s"), duck.table("t"), capture="audit")
     assert duck.rows("SELECT count(*), max(v) FROM t") == [(40, "a")]

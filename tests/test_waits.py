@@ -53,9 +53,9 @@ def the_lock(db):
 def test_a_locked_source_is_given_up_on(busy, duck):
     impatient = dw.connect(busy.spelled, wait=0.1)
     with holding(busy, TABLE_LOCKS[busy.engine]):
-        with pytest.raises(dw.TransientError, match=rf"Waited 0\.1 seconds for {the_lock(busy)}"):
+        with pytest.raises(dw.EngineError, match=rf"Waited 0\.1 seconds for {the_lock(busy)}"):
             dw.load(impatient.table("s"), duck.table("t"))
-        with pytest.raises(dw.TransientError, match=r"Waited 0\.1 seconds for a lock"):
+        with pytest.raises(dw.EngineError, match=r"Waited 0\.1 seconds for a lock"):
             impatient.query("SELECT id FROM s").count()
     assert counts(dw.load(impatient.table("s"), duck.table("t"))) == {"inserted": 2}
 
@@ -64,7 +64,7 @@ def test_a_locked_target_is_given_up_on(busy):
     impatient = dw.connect(busy.spelled, wait=0.1)
     with (
         holding(busy, ROW_LOCKS[busy.engine]),
-        pytest.raises(dw.TransientError, match=r"Waited 0\.1 seconds for a lock"),
+        pytest.raises(dw.EngineError, match=r"Waited 0\.1 seconds for a lock"),
     ):
         dw.load(frame((1, "c"), (2, "b")), impatient.table("s"), key="id")
     assert busy.read("s") == [(1, "a"), (2, "b")]
@@ -90,7 +90,7 @@ def test_a_lock_that_comes_before_the_bulk_read_is_given_up_on(new_db):
         closing(dw.dialects.Workspace.in_memory()) as workspace,
         table.open(workspace) as reading,
         holding(db, TABLE_LOCKS["postgresql"]),
-        pytest.raises(dw.TransientError, match=rf"Waited 0\.1 seconds for {the_lock(db)}"),
+        pytest.raises(dw.EngineError, match=rf"Waited 0\.1 seconds for {the_lock(db)}"),
     ):
         reading.stage({"id": "id"})
 
@@ -115,7 +115,7 @@ def test_sql_server_and_oracle_are_given_the_limit(monkeypatch, connect, setting
     driver.answer("DROP", drivers.Error(*error), ["none"])
     with (
         dw.connect(driver.dw.address.url, wait=0).session(write=True) as session,
-        pytest.raises(dw.TransientError, match="Waited 0 seconds for a lock"),
+        pytest.raises(dw.EngineError, match="Waited 0 seconds for a lock"),
     ):
         session.execute(Verbatim("DROP TABLE t"))
     assert driver.said(setting)

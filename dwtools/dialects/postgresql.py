@@ -6,7 +6,7 @@ import math
 import re
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
@@ -413,7 +413,9 @@ class PostgresSession(GenericSession):
                     cursor.execute(sql)
                     with cursor.fetch_record_batch() as stream:
                         yield stream
-                control.executescript("ROLLBACK")  # after an error, the end of the connection does this
+                # A pooler closes a server process that is left in a transaction.
+                with suppress(dbapi.Error):  # all rows have arrived
+                    control.executescript("ROLLBACK")
         except (dbapi.Error, OSError, pa.ArrowException) as error:
             message = re.sub(r"^.*?(ERROR|FATAL): +", "", str(error), flags=re.DOTALL)
             if explained := self._explained(error):

@@ -24,7 +24,7 @@ class LockTimeoutError(EngineError):
 
 
 class BusyError(LockTimeoutError, TransientError):
-    """The lock was the engine's own, on a table, a row or a SQLite file. A plan tries such work again."""
+    """A SQLite file stayed busy. A plan tries such work again."""
 
 
 def _quiet_seconds(wait: float) -> float:

@@ -15,7 +15,7 @@ from dwtools.core.errors import ConfigError, Error
 from dwtools.dialects.discretion import has_harmless_state, sqlstate_of
 from dwtools.dialects.session import Session
 from dwtools.dialects.sql import Verbatim
-from dwtools.dialects.waiting import BusyError, Watch
+from dwtools.dialects.waiting import LockTimeoutError, Watch
 
 _REFUSED_LOGIN = re.compile("authentication failed|no password supplied|Access denied|Login failed|ORA-01017")
 
@@ -101,7 +101,7 @@ class Connected(Session):
         statement = self._watch.latest
         if statement.seconds < 0.9 * self.wait:  # the limit was not `wait`, but a shorter one of the server's
             return None
-        return BusyError.after(self.wait, statement.lock or self._a_lock())
+        return LockTimeoutError.after(self.wait, statement.lock or self._a_lock())
 
     def _message(self, error: BaseException) -> str:
         if len(error.args) == 2 and error.args[0] == sqlstate_of(error):  # ODBC, which names its layers first

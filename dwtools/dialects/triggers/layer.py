@@ -141,6 +141,10 @@ class Layer(ABC):
         """Why triggers could not follow the table, and what to do about it."""
         return ""
 
+    def hides_rows(self, session: Session) -> bool:
+        """Whether row security applies to this login on the table. It does not apply on the audit table."""
+        return False
+
     @abstractmethod
     def found_triggers(self, session: Session) -> dict[tuple[str, str], bool] | None:
         """Our triggers, wherever they are, and whether each is enabled. None if this user may not see them."""

@@ -71,6 +71,9 @@ class PostgresLayer(Layer):
         (found,) = session.fetch(sa.text(sql).bindparams(name=self.live))
         return next(itertools.compress(_OBSTACLES.values(), found), "")
 
+    def hides_rows(self, session: Session) -> bool:
+        return bool(session.scalar(sa.select(sa.func.row_security_active(sa.cast(self.live, sa.Text)))))
+
     def found_triggers(self, session: Session) -> dict[tuple[str, str], bool]:
         sql = """SELECT tgname, relname, tgenabled IN ('O', 'A') FROM pg_trigger JOIN pg_class c ON c.oid = tgrelid
             JOIN pg_namespace n ON n.oid = relnamespace
