@@ -461,12 +461,12 @@ def test_a_failure_half_way_leaves_nothing(db, monkeypatch):
 @on_servers
 def test_installing_gives_up_on_a_busy_table(db):
     make(db)
-    with connected(db, "BEGIN", "UPDATE t SET v = 'b'"), pytest.raises(dw.EngineError, match=r"(?i)lock.*timeout"):
+    with connected(db, "BEGIN", "UPDATE t SET v = 'b'"), pytest.raises(dw.EngineError, match="seconds for a lock"):
         install_audit(dw.connect(db.spelled, wait=1).table("t"))
     assert objects(db) == {"t"}
     install_audit(db.table("t"))
     db.run("ALTER TABLE t ADD w INTEGER")
-    with connected(db, "BEGIN", "UPDATE t SET v = 'b'"), pytest.raises(dw.EngineError, match=r"(?i)lock.*timeout"):
+    with connected(db, "BEGIN", "UPDATE t SET v = 'b'"), pytest.raises(dw.EngineError, match="seconds for a lock"):
         install_audit(dw.connect(db.spelled, wait=1).table("t"))
     db.run("DELETE FROM t")
     assert db.rows("SELECT * FROM t_view") == []  # the old triggers go on recording

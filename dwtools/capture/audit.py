@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from dwtools.capture.audit_layer import fault_in, layer_of
 from dwtools.capture.feed import DELETE, EVENT_COLUMNS, Bookmark, Events, Request, TableFeed
 from dwtools.core import types
-from dwtools.core.errors import ConfigError
+from dwtools.core.errors import ConfigError, HaltError
 from dwtools.core.types import Column
 from dwtools.dialects import Condition, Expression, Session, TableName, Workspace, cast
 from dwtools.dialects.triggers import EVENT, SEQUENCE, START, Layer, State
@@ -50,7 +50,11 @@ class AuditFeed(TableFeed):
         layer = layer_of(session, table, reading.columns)
         if fault := fault_in(session, layer):
             raise self._needs_installing(fault)
-        session.any(session.clause(table), sa.false())  # refused under row security, which the audit table lacks
+        if layer.hides_rows(session):
+            raise HaltError(
+                f"{self.label} has row security for this login, which its audit layer would bypass. "
+                'Use a login that bypasses it, or load the table without capture= and with row_security="accept".'
+            )
         key = [field.name for field in layer.key]
         if set(request.key) != set(key):
             raise ConfigError(
