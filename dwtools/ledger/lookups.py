@@ -39,7 +39,8 @@ def read_references(ledger: Ledger, **where: str) -> list[Reference]:
         memory = understood(row["memory"], FORMAT, row["table_name"])
         position = read_position(ledger, row["table_name"])
         if position and position.description["kind"] == memory["kind"]:
-            found.append(Reference(**{name: row[name] for name in _COLUMNS}, **memory))
+            column = ledger.session.folded(row["column_name"])  # release 0.1.0 recorded it as it was given
+            found.append(Reference(row["table_name"], column, row["dimension"], **memory))
     return sorted(found, key=lambda reference: (reference.table_name, reference.column_name))
 
 
