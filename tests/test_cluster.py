@@ -338,6 +338,20 @@ def test_snapshots_give_the_same_history_as_on_duckdb(alike):
     assert load([row(0, HOSTILE, HOSTILE, ratio=0.1, moment=LAST), *AFTER[:4]], 15)["restated"]
 
 
+@pytest.mark.trino_short
+def test_a_late_change_re_keys_a_fact_whose_lookup_has_capital_letters(new_trino):
+    def change(table, day, name, **how):
+        rows = pa.table({"id": [1], "since": [at(day)], "name": [name]})
+        return dw.scd(rows, db.table(table), key="id", effective="since", **how)
+
+    db = new_trino()
+    change("dim_w", 1, "early")
+    stays = pa.table({"id": [1], "came": [at(9)]})
+    dw.fact(stays, db.table("stay"), key="id", at="came", dimensions={"Ward_Key": dw.Lookup("dim_w")})
+    assert change("ward", 5, "late", renamed_from="dim_w").rekeyed == 1
+    assert db.rows("SELECT name FROM stay JOIN ward ON dw_key = ward_key") == [("late",)]
+
+
 def test_dated_changes_give_the_same_history_as_on_duckdb(alike):
     def load(*rows):
         options = {"key": KEY, "effective": "seen"}

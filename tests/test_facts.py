@@ -69,9 +69,9 @@ def test_merged_versions_redirect_to_the_survivor(main_db):
     visits(db, (1, 1, 2), (2, 1, 12), (3, 1, 22))
     visits(db, (1, 1, 25), table="other")
     a, b, c = (key for _, key in db.rows("SELECT city, dw_key FROM dim"))
-    patients(db, (1, 20, "B"))
+    patients(db, (1, 20, "B"), full=True)
     assert db.rows("SELECT table_name, old_key, new_key FROM dw_redirects") == [("dim", c, b)]
-    patients(db, (1, 10, "A"), (1, 20, "A"))
+    patients(db, (1, 10, "A"), (1, 20, "A"), full=True)
     assert db.rows("SELECT old_key, new_key FROM dw_redirects") == [(b, a), (c, a)]
     assert (star(db), star(db, "other")) == ({1: "A", 2: "A", 3: "A"}, {1: "A"})
 
@@ -221,7 +221,7 @@ def test_a_dimension_that_is_made_again_leaves_no_fact_dangling(duck):
     visits(duck, (1, 1, 2), (2, 2, 2), (3, None, 2))
     visits(duck, (1, 1, 2), table="dropped")
     duck.run("DROP TABLE dim", "DROP TABLE dropped")
-    patients(duck, (1, 1, "A2"))
+    patients(duck, (1, 1, "A2"), adopt=True)
     assert star(duck) == {1: "A2", 2: "inferred", 3: "not available"}
 
 
@@ -275,7 +275,7 @@ def test_a_composite_key_pairs_up_as_it_was_declared(duck):
     duck.run("DROP TABLE dim")
     with pytest.raises(dw.ConfigError, match=r"fact points to dim by the key \(site, ward\)"):
         dw.scd(wards, duck.table("dim"), key="city")
-    dw.scd(wards, duck.table("dim"), key=["ward", "site"])
+    dw.scd(wards, duck.table("dim"), key=["ward", "site"], adopt=True)
     assert star(duck) == {1: "A"}
 
 

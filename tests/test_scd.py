@@ -78,7 +78,7 @@ def test_late_changes_are_spliced_in_and_keys_stay_with_their_versions(db):
         *[(5, "A", 1, 10), (5, "B", 10, 20), (5, "A", 20, None)],
         *[(6, "A", 1, 10), (6, "B", 10, 20), (6, "C", 20, None)],
     ]
-    changes(db, (6, 15, "C"), (5, 10, "A"))  # one version starts earlier, and three merge
+    changes(db, (6, 15, "C"), (5, 10, "A"), full=True)  # one version starts earlier, and three merge
     changes(db, (5, 25, "D"))
     assert read(db, "id v dw_key") == [(5, "A", 1), (5, "D", 7), (6, "A", 2), (6, "B", 5), (6, "C", 3)]
 

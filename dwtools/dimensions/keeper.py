@@ -8,6 +8,7 @@ from dwtools.core.names import RESTATED, plural
 from dwtools.core.types import Column
 from dwtools.dimensions.layout import FROM, KEY
 from dwtools.dimensions.lookups.following import Followed, with_followers
+from dwtools.dimensions.lookups.guarding import has_history, refuse_new_history
 from dwtools.dimensions.lookups.members import Members, own_rows
 from dwtools.dimensions.result import ScdResult
 from dwtools.ledger.dimensions import Dimension, in_order, read_dimension, write_dimension
@@ -82,6 +83,16 @@ class Keeper(Planner):
             [], notes=[note] * bool(restated or rekeyed)
         )
         return Kept(**vars(planned), dimension=after, restated=restated, completed=completed, rekeyed=rekeyed.total())
+
+    def lost_history(self, planned: ChangeSet) -> str | None:
+        """Return why none of the versions that the dimension had is left after this load, if that is so."""
+        return None
+
+    def guard(self, planned: ChangeSet) -> None:
+        cause = self.lost_history(planned)
+        if cause and has_history(self.known) and not self.options.adopt:
+            name = self.turn.entry.table_name
+            refuse_new_history(self.turn.ledger, name, read_references(self.turn.ledger, dimension=name), cause)
 
     def record(self, planned: ChangeSet) -> None:
         assert isinstance(planned, Kept)

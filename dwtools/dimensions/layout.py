@@ -54,6 +54,7 @@ class Layout:
     open_end: datetime
     dating: list[str | None] | None  # the column and the zone that have dated changes
     leftovers: tuple[Column, ...]  # of types that a column no longer has. They are kept empty.
+    turned: dict[str, tuple[str, int]]  # columns turned to text, each with its former type and the last `dw_key` then
 
     def of(self, *kinds: str) -> list[Column]:
         return [column for column in self.values if self.types.get(column.name, "type2") in kinds]
@@ -101,6 +102,7 @@ class Layout:
             "keeps_sequence": self.keeps_sequence,
             "dating": self.dating,
             "open_end": self.open_end.isoformat(),
+            "turned": {name: list(former) for name, former in self.turned.items()},
         }
 
 
@@ -164,7 +166,23 @@ def lay_out(
     )
     # A column that is there must be kept right, so these two cannot be turned off.
     type5, type7 = options.type5 or MINI.name in target.columns, options.type7 or design.get("type7", False)
-    return Layout(batch.key, values, kinds, bands, type5, type7, keeps_sequence, options.open_end, dating, leftovers)
+    turned = _turned_to_text(values, target, dimension)
+    return Layout(
+        batch.key, values, kinds, bands, type5, type7, keeps_sequence, options.open_end, dating, leftovers, turned
+    )
+
+
+def _turned_to_text(values: Collection[Column], target: Target, dimension: Dimension) -> dict[str, tuple[str, int]]:
+    """Return the columns that this load or an earlier one turns to text, after they held values of another type."""
+    turned = {name: (type, last_key) for name, (type, last_key) in dimension.design.get("turned", {}).items()}
+    # The ledger comes first, since a load that failed may have altered the table.
+    before = target.columns | remembered(dimension)
+    last_key = dimension.last_key if dimension.design else dimension.last_key + target.rows
+    for column in values:
+        former = before.get(column.name, column).type
+        if target.rows and column.type == types.TEXT and former not in (types.TEXT, types.UNKNOWN):
+            turned[column.name] = (str(former), last_key)
+    return turned
 
 
 def _is_reserved(name: str) -> bool:

@@ -13,7 +13,7 @@ from dwtools.capture.window import EARLY, Window
 from dwtools.core import types
 from dwtools.core.types import Column
 from dwtools.dialects import AsOf, Condition, Expression, Rows, cast, same
-from dwtools.dimensions.layout import FROM, KEY, TO, covers
+from dwtools.dimensions.layout import FROM, KEY, PASSIVE, TO, covers
 from dwtools.dimensions.observations import AT, DELETE, KIND, MASK, ORDER, SILENT, UPDATE, bare
 from dwtools.dimensions.store import CARRIED, DIFFERS, SEEN_AT, SEEN_KIND, Near, Store, overlaid, with_map
 from dwtools.ledger.dimensions import SnapshotEntry
@@ -101,7 +101,8 @@ class Sieve:
                 bare(held, rows, store.layout, self.at, SILENT).where(self.batch.is_suspended, ~held.c[BAD_KEY])
             )
         if self.is_dated and self.deletes and store.target.rows:
-            more.append(self._overtaken())
+            overtaken, _ = self._overtaken()  # a whole source has the last word
+            more.append(sa.select(overtaken))
         return News(workspace.view(sa.union_all(sa.select(rows), *more)), before, stale, absent, snapshot)
 
     def _snapshot(self) -> SnapshotEntry | None:
@@ -221,8 +222,16 @@ class Sieve:
         is_lacked = ~sa.exists().where(same(rows, times, [*self.batch.key, AT]))
         return self.store.workspace.keep(sa.select(times).where(*is_waiting, is_lacked).distinct())
 
-    def _overtaken(self) -> sa.Select[tuple[object]]:
-        """A whole source has the last word. A key's latest row counts as seen now, if history has gone past it."""
+    def count_overtaken(self) -> int:
+        """Return how many keys' latest rows history has gone past, and left with other values than those rows have."""
+        layout = self.store.layout
+        rows, before = self._overtaken()
+        compared = [c for c in self.batch.columns if c not in (*layout.key, *layout.of(PASSIVE, "type0"))]
+        says_same = sa.exists().where(same(rows, before, [NUMBER, *compared]))
+        return self.store.workspace.count(rows, (rows.c[KIND] == DELETE) | ~says_same)
+
+    def _overtaken(self) -> tuple[sa.FromClause, sa.FromClause]:
+        """Return each key's latest row as if seen now, if history has gone past it, and what is stored for now."""
         workspace, key, rows, times = self.store.workspace, self.batch.key, self.observed, self._times
         place = func.row_number().over(
             partition_by=[rows.c[c.name] for c in key],
@@ -237,4 +246,5 @@ class Sieve:
             sa.exists().where(same(times, last, key), times.c[AT] > last.c[AT], times.c[AT] <= self.at),
             ~sa.exists().where(same(held, last, key), self.batch.is_suspended),
         )
-        return sa.select(self._differing(workspace.view(passed), True, True)[0])
+        differing, before, _ = self._differing(workspace.view(passed), True, True)
+        return differing, before

@@ -12,6 +12,7 @@ from dwtools.core import types
 from dwtools.core.errors import ConfigError
 from dwtools.core.types import Column, Kind
 from dwtools.dialects import Expression, Workspace, canonical, cast, in_range, try_cast
+from dwtools.dimensions.clocks import is_local, was_skipped
 from dwtools.dimensions.layout import Layout
 from dwtools.dimensions.options import ScdOptions
 from dwtools.loading.batch import EFFECTIVE, GONE, OBSERVED, Batch, carries, holding
@@ -49,12 +50,15 @@ def date_rows(
         return workspace.view(sa.select(rows, *dates, corrects.label(_CORRECTS))), [AT]
 
     at = instant_of(rows.c[name], by_name[name], options.time_zone, "effective")
-    reason = sa.case(
+    reasons: list[tuple[Expression, str]] = [
         (rows.c[name].is_(None), f"Column {name!r} gives no date for the change. Correct it."),
         (at.is_(None), no_date(name)),
         (at >= options.open_end, f"Column {name!r} is not before the dimension's open end. Correct it."),
-    )
-    dated = holding(rows, reason)
+    ]
+    if zone := options.time_zone:
+        skipped = f"Column {name!r} holds a time that the clocks of {zone} skipped. Correct it, or the time zone."
+        reasons.append((was_skipped(rows.c[name], by_name[name], at, zone), skipped))
+    dated = holding(rows, sa.case(*reasons))
     return workspace.view(dated.add_columns(at.label(AT), corrects.label(_CORRECTS))), [AT, _CORRECTS]
 
 
@@ -71,7 +75,7 @@ def instant_of(value: Expression, column: Column, zone: str | None, option: str)
 
     if column.type.kind in (Kind.TEXT, Kind.UNKNOWN):
         # Times with and without offsets in one file leave its column as text.
-        is_zoned = contains(value, r"^.{11}.*[-+Z]")
+        is_zoned = ~is_local(value, column)
         zoneless = cast(local(try_cast(value, types.TIMESTAMP)), types.TIMESTAMPTZ)
         parsed = sa.case((is_zoned, try_cast(value, types.TIMESTAMPTZ)), else_=zoneless)
         time: Expression = sa.case(

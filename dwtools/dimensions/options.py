@@ -1,7 +1,7 @@
 """What a dimension's load can be told, in Python and in the plan alike."""
 
 from collections import Counter
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from itertools import pairwise
 from typing import Annotated, Any, Self
@@ -33,7 +33,9 @@ def to_time(given: Any) -> datetime:
 def in_utc(time: datetime, zone: str | None = None) -> datetime:
     """As a time without a zone. One that has none is in `zone`, or else in UTC already."""
     if time.tzinfo is None and zone is not None:
-        time = time.replace(tzinfo=ZoneInfo(zone), fold=1)  # of a repeated hour the later, as DuckDB takes it
+        # In a repeated or skipped hour it has two readings. DuckDB takes the later, which has the lesser offset.
+        readings = [time.replace(tzinfo=ZoneInfo(zone), fold=fold) for fold in (0, 1)]
+        time = min(readings, key=lambda reading: reading.utcoffset() or timedelta(0))
     try:
         return time.astimezone(UTC).replace(tzinfo=None) if time.tzinfo else time
     except OverflowError:
@@ -80,6 +82,7 @@ class ScdOptions(LoadOptions):
     type6: Names = ()
     type7: bool = False
     open_end: Annotated[Time, AfterValidator(in_utc)] = OPEN_END
+    renamed_from: str | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -99,6 +102,10 @@ class ScdOptions(LoadOptions):
         if self.open_end <= max(datetime.now(UTC).replace(tzinfo=None), self.instant or datetime.min):
             raise ConfigError("open_end= must be later than today and than as_of=. Leave it out for 9999-12-31.")
         return self
+
+    @property
+    def lasting(self) -> dict[str, Any]:
+        return {name: value for name, value in super().lasting.items() if name != "renamed_from"}
 
     @property
     def made_from(self) -> dict[str, tuple[str, ...]]:

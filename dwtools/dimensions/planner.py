@@ -1,7 +1,7 @@
 """The planner of a dimension: find the keys that have news, and work their histories out again."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any
@@ -10,10 +10,12 @@ import sqlalchemy as sa
 
 from dwtools.capture.feed import Feed
 from dwtools.capture.window import FUTURE
+from dwtools.core.attention import attention_note
 from dwtools.core.errors import ConfigError, HaltError
 from dwtools.core.names import plural
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, Rows, TableName, same
+from dwtools.dimensions.conflicts import hold_conflicts, without_authority
 from dwtools.dimensions.history import History
 from dwtools.dimensions.keeper import Keeper
 from dwtools.dimensions.layout import CURRENT, KEY, MARK, TO, Layout, lay_out, remembered
@@ -21,10 +23,13 @@ from dwtools.dimensions.news import News, Sieve
 from dwtools.dimensions.observations import AT, date_rows, observe
 from dwtools.dimensions.opening import VIEW, after_load, as_found, open_store
 from dwtools.dimensions.options import ScdOptions
+from dwtools.dimensions.renaming import rename_dimension
+from dwtools.dimensions.respelling import keys_to_respell, spellings_in
 from dwtools.dimensions.store import Store
 from dwtools.dimensions.work import Work
 from dwtools.ledger.book import now
 from dwtools.ledger.dimensions import Dimension, SnapshotEntry
+from dwtools.ledger.loads import read_position
 from dwtools.loading.batch import FAILED, STAMP, Batch
 from dwtools.loading.capturing import Capture, Intent
 from dwtools.loading.changes import ACTION, ChangeSet, Need
@@ -37,8 +42,19 @@ from dwtools.tables.staged import NUMBER
 _TICK = timedelta(microseconds=1)
 
 
+@dataclass(frozen=True)
+class _Sifted:
+    store: Store
+    observed: sa.FromClause  # all the batch's good rows
+    sieve: Sieve
+    news: News
+    with_retried: sa.FromClause  # the news, and the rows that were held from other snapshots
+    suspects: sa.FromClause  # the observations that may differ from what is stored
+
+
 class Versioning(Keeper):
     options: ScdOptions
+    _overtaken = 0  # keys whose current version is not their latest row in the source
 
     @property
     def intent(self) -> Intent:
@@ -46,6 +62,8 @@ class Versioning(Keeper):
         roles = {role: name for role in ("effective", "reason") if (name := getattr(options, role))}
         is_dated = options.effective or reads_events(self.source, self.verification)
         instant, reads_all = None if is_dated else self._at, bool(options.as_of) and not is_dated
+        if self._was_overtaken and options.effective:
+            reads_all = True  # only a whole read shows whether that is still so
         return replace(super().intent, roles=roles, instant=instant, reads_all=reads_all, has_history=True)
 
     @property
@@ -53,7 +71,18 @@ class Versioning(Keeper):
         instant = self.options.instant
         return instant is not None and self.known.latest is not None and instant < self.known.latest
 
+    @cached_property
+    def _was_overtaken(self) -> int:
+        position = read_position(self.turn.ledger, self.turn.entry.table_name)
+        return int(position.memory.get("own", {}).get("overtaken", 0)) if position else 0
+
+    @property
+    def memory(self) -> dict[str, Any]:
+        return {"overtaken": self._overtaken} if self._overtaken else {}
+
     def target(self) -> Target:
+        if self.options.renamed_from:
+            rename_dimension(self.turn, self.options.renamed_from)
         target = super().target()
         columns = remembered(as_found(self.known, target)).items()
         return replace(target, elsewhere={name: column for name, column in columns if name not in target.columns})
@@ -88,16 +117,22 @@ class Versioning(Keeper):
         dimension = as_found(self.known, target)
         layout = lay_out(batch, capture, target, dimension, self.options, self._is_unordered)
         store, rebuilds = open_store(workspace, target, layout, dimension, self.options.adopt)
-        observed = self._observe(store, intake, batch)
-        store = replace(store, stamps=_stamps(batch, observed))
-        sieve, retried = self._sieve(store, intake, batch, observed, deletes)
-        news, present = sieve.sift(), self._present(batch, observed)
+        sifted = self._sift(store, intake, batch, deletes)
+        if settled := self._hold_conflicts(sifted, intake, batch):
+            batch = settled
+            sifted = self._sift(store, intake, batch, deletes)
+        store = sifted.store
+        observed = sifted.observed
+        sieve = sifted.sieve
+        news = sifted.news
+        present = self._present(batch, observed)
         self._check(sieve, news, intake.staged.label)
         mask = layout.mask([column.name for column in batch.columns])
         after = after_load(store, observed, news.snapshot, mask, present)
         after = replace(after, swept_at=self._at.isoformat()) if sieve.is_dated and deletes else after
 
-        work = Work(store, after, workspace.view(sa.union_all(sa.select(news.observations), retried)), news.stale)
+        work = Work(store, after, sifted.with_retried, news.stale)
+        work.others += keys_to_respell(store, work.news)
         waiting = workspace.count(work.news, work.news.c[AT] > present)
         strays = work.tidy(capture.window.mode == "full" and not sieve.only)
         withdrawn = sieve.withdrawn(present)
@@ -127,8 +162,57 @@ class Versioning(Keeper):
             members=(store.live_at(instant) + strays, work.gained, lost) if lost or absent else (0, 0, 0),
             notes=(f"Dated in the future, in UTC, and so waiting: {plural(waiting, 'change')}.",) * bool(waiting),
         )
+        self._overtaken = self._count_overtaken(sieve, intake)
+        if self._overtaken:
+            planned = planned.then([], notes=[_overtaken_note(self._overtaken, capture.roles["effective"])])
         after = replace(work.after, rows=target.rows + planned.growth(target.name))
         return self.conclude(_shown(planned, news) if self.verification else planned, layout.key, after, work.restated)
+
+    def lost_history(self, planned: ChangeSet) -> str | None:
+        is_afresh = self.known.rows and not planned.needs[0].table.rows
+        return "its table was dropped or emptied" if is_afresh else None
+
+    def _sift(self, store: Store, intake: Intake, batch: Batch, deletes: bool) -> _Sifted:
+        """Turn the batch's good rows into observations, and pick out those that say something new."""
+        observed = self._observe(store, intake, batch)
+        store = replace(store, stamps=_stamps(batch, observed))
+        sieve, retried = self._sieve(store, intake, batch, observed, deletes)
+        news = sieve.sift()
+        with_retried = self.workspace.view(sa.union_all(sa.select(news.observations), retried))
+        suspects = observed if store.layout.of("type0") else with_retried  # the sieve does not compare those columns
+        store = replace(store, spellings=tuple(spellings_in(store, suspects, intake)))
+        return _Sifted(store, observed, sieve, news, with_retried, suspects)
+
+    def _hold_conflicts(self, sifted: _Sifted, intake: Intake, batch: Batch) -> Batch | None:
+        """Return the batch with the rows held that contradict an earlier batch, or None if there are none."""
+        latest = sifted.store.dimension.latest
+        if batch.is_events or latest is None or sifted.store.is_adopting:
+            return None
+        not_later = self.workspace.view(sa.select(sifted.suspects).where(sifted.suspects.c[AT] <= latest))
+        if not self.workspace.any(not_later):
+            return None
+        rows = without_authority(self.turn, intake, batch, self.options.full, self.verification is not None)
+        return hold_conflicts(sifted.store, batch, not_later, rows)
+
+    def _count_overtaken(self, sieve: Sieve, intake: Intake) -> int:
+        """Return how many keys have a date that went backwards in a source which may hold their present rows.
+
+        Such a row is either a late change or the present state. With `missing="delete"` it is taken as the latter.
+        """
+        capture = intake.capture
+        if "effective" not in capture.roles or not capture.is_complete or self.options.missing == "delete":
+            return 0
+        if capture.window.mode != "full":
+            return self._was_overtaken
+        count = sieve.count_overtaken() if sieve.store.target.rows else 0
+        if count and self.options.missing == "keep" and not self._has_one_row_a_key(capture):
+            return 0
+        return max(count, self._was_overtaken) if sieve.only else count
+
+    def _has_one_row_a_key(self, capture: Capture) -> bool:
+        """Return whether the source's own primary key is the dimension's key."""
+        with self.source.open(self.workspace) as reading:
+            return {capture.names.get(name) for name in reading.primary_key} == set(capture.key)
 
     def _observe(self, store: Store, intake: Intake, batch: Batch) -> sa.FromClause:
         def last_versions(near: Rows | None) -> sa.FromClause:
@@ -167,6 +251,14 @@ class Versioning(Keeper):
                 f"{name} has seen a later whole source, and one of dated rows cannot be spliced in before it. To add "
                 "its rows and close no key, leave out as_of= and missing=."
             )
+
+
+def _overtaken_note(count: int, column: str) -> str:
+    return attention_note(
+        f"For {plural(count, 'key')}, {column!r} has gone backwards in the source, whose latest row is not the current "
+        "version. If the source has the present row of every key, set missing to delete. If it holds only changes, "
+        "which may come late, set missing to keep and, if its primary key is the dimension's, load it by a query."
+    )
 
 
 def _stamps(batch: Batch, observed: sa.FromClause) -> sa.FromClause | None:

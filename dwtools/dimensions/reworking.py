@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy import func
 
-from dwtools.dialects import Rows, same
+from dwtools.dialects import same
 from dwtools.dimensions import memory
 from dwtools.dimensions.history import History, together
 from dwtools.dimensions.layout import MINI, covers
 from dwtools.dimensions.mini import plan_mini
 from dwtools.dimensions.observations import AT, CORRECTION, ID, KIND, is_live
+from dwtools.dimensions.recalling import recall_keys
 from dwtools.dimensions.revising import fates, is_spliced, revise, with_keys
 from dwtools.dimensions.store import SEEN, Store
 from dwtools.ledger.dimensions import Dimension
@@ -37,12 +37,6 @@ class Reworked:
         return only_in(self.versions, self.stored), only_in(self.stored, self.versions)
 
 
-def numbered_keys(store: Store, sources: list[sa.FromClause]) -> sa.FromClause:
-    selects = (sa.select(*(rows.c[column.name] for column in store.layout.key)) for rows in sources)
-    keys = sa.select(sa.union_all(*selects).subquery()).distinct().subquery()
-    return store.workspace.keep(sa.select(keys, func.row_number().over(order_by=list(keys.c)).label(ID)))
-
-
 def rework(
     store: Store,
     keys: sa.FromClause,
@@ -54,17 +48,15 @@ def rework(
 ) -> Reworked:
     workspace, layout, key, now = store.workspace, store.layout, store.layout.key, after.settled_at
     assert now is not None
-    near = Rows(workspace, sa.select(*(keys.c[column.name] for column in key)), key)
-
-    def of_keys(rows: sa.FromClause) -> sa.FromClause:
-        return workspace.keep(sa.select(rows, keys.c[ID]).where(same(rows, keys, key)))
-
-    stored, seen, news = of_keys(store.versions(near)), of_keys(store.observations(near)), of_keys(news)
-    earlier = memory.recall(store, stored, seen, news, after.snapshots)
+    recalled = recall_keys(store, keys, news, after.snapshots)
+    near = recalled.near
+    stored = recalled.versions
+    seen = recalled.seen
+    news = recalled.news
+    earlier = recalled.earlier
     if withdrawn is not None:
-        earlier = workspace.view(
-            sa.select(earlier).where(~sa.exists().where(same(of_keys(withdrawn), earlier, (ID, AT))))
-        )
+        gone = workspace.keep(sa.select(withdrawn, keys.c[ID]).where(same(withdrawn, keys, key)))
+        earlier = workspace.view(sa.select(earlier).where(~sa.exists().where(same(gone, earlier, (ID, AT)))))
     if ties.one_row_an_instant:
         is_other_kind = (news.c[KIND] == CORRECTION) != (earlier.c[KIND] == CORRECTION)
         is_replaced = sa.exists().where(same(news, earlier, (ID, AT)), is_live(news.c[KIND]), is_other_kind)

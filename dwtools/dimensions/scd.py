@@ -35,6 +35,7 @@ def scd(
     corrections: Names = ("correction",),
     open_end: str | date = OPEN_END,
     time_zone: str | None = None,
+    renamed_from: str | None = None,
     **options: Any,
 ) -> ScdResult:
     """Keep the history of `source` in `target`, a row for each version of each key. Late rows are spliced into place.
@@ -57,11 +58,13 @@ def scd(
         corrections: The values of `reason`, in any letter case, that mean a correction.
         open_end: The end of the versions that have not ended.
         time_zone: That of the dates and times that have none. By default UTC.
+        renamed_from: The dimension's former name. If it still has that, it is renamed first, with its history.
         options: Those of `dw.load`.
     """
     given = {"key": key, "as_of": as_of, "effective": effective, "reason": reason, "open_end": open_end}
     given |= {"type0": type0, "type1": type1, "type3": type3, "type6": type6, "time_zone": time_zone}
     more = {"type2": type2, "type4": type4, "type5": type5, "type7": type7, "corrections": corrections}
+    more |= {"renamed_from": renamed_from}
     return as_scd(SCD.load(source, target, given | more | options))
 
 

@@ -28,6 +28,15 @@ Near = Rows | Condition | None
 
 
 @dataclass(frozen=True)
+class Spellings:
+    """How a batch spells the values of a column that was turned to text, and how that column spelled them."""
+
+    column: str
+    last_key: int  # of the versions that were stored before it was turned
+    texts: sa.FromClause
+
+
+@dataclass(frozen=True)
 class Store:
     workspace: Workspace
     target: Target
@@ -35,6 +44,7 @@ class Store:
     layout: Layout
     dimension: Dimension
     stamps: sa.FromClause | None = None  # key, AT and STAMP of the batch's rows, for keys that failed a screen
+    spellings: tuple[Spellings, ...] = ()
 
     @property
     def is_adopting(self) -> bool:

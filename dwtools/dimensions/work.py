@@ -11,7 +11,8 @@ from dwtools.dialects import Expression, Rows
 from dwtools.dimensions.appending import append, can_append
 from dwtools.dimensions.history import History
 from dwtools.dimensions.layout import KEY
-from dwtools.dimensions.reworking import numbered_keys, rework
+from dwtools.dimensions.recalling import numbered_keys
+from dwtools.dimensions.reworking import rework
 from dwtools.dimensions.store import Store
 from dwtools.ledger.dimensions import Dimension
 from dwtools.loading.changes import ACTION, Change, Need

@@ -12,6 +12,7 @@ from dwtools.core.types import Column
 from dwtools.dialects import Expression, TableName, Workspace
 from dwtools.dimensions.layout import KEY
 from dwtools.dimensions.lookups.asking import Asking, Misses
+from dwtools.dimensions.lookups.guarding import refuse_moved_lookup
 from dwtools.dimensions.lookups.members import BRIDGE, CALENDARS, Members
 from dwtools.dimensions.observations import no_date
 from dwtools.facts.lookup import KeyedOptions, Lookup
@@ -44,7 +45,7 @@ class Pipeline:
         self.workspace, self.turn, self.options, self.at = workspace, turn, options, at
         self.name, columns = turn.entry.table_name, (target := turn.target()).columns
         self.registered = read_references(turn.ledger, table_name=self.name)
-        self.lookups = {find(name, columns) or name: lookup for name, lookup in options.dimensions.items()}
+        self.lookups = {target.spelling(name): lookup for name, lookup in options.dimensions.items()}
         # A key that is in the table must be kept right, so a lookup lasts as long as its column.
         self.leftovers = [r for r in self.registered if r.column_name in columns and r.column_name not in self.lookups]
         self.lookups |= {
@@ -64,6 +65,11 @@ class Pipeline:
         turn.hold("rows", self.name)
         self.held: dict[str, int] = {}
         self.read()
+        for reference in self.registered:
+            name = reference.column_name
+            is_moved = name in columns and str(self.places[name]) != reference.dimension
+            if is_moved and not options.adopt and target.has_values(name):
+                refuse_moved_lookup(turn.ledger, reference, str(self.places[name]))
 
     def read(self) -> None:
         """See the dimensions as they are now."""

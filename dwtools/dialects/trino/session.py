@@ -170,6 +170,10 @@ class TrinoSession(TrinoReader):
     def add_column(self, table: TableName, column: Column) -> None:
         self._define(f"ALTER TABLE {self.qualified(table)} ADD COLUMN {quote(column.name)} {spell(column.type)}")
 
+    def rename(self, table: TableName, new: TableName) -> None:
+        with self._commits.alone():
+            self._define(f"ALTER TABLE {self.qualified(table)} RENAME TO {self.qualified(new)}")
+
     def widen(self, table: TableName, stored: Column, type: Type) -> None:
         with self._commits.alone():
             self._define(widening(self, table, stored, type))

@@ -101,6 +101,10 @@ class Copying(Keeper, Plain):
             planned, key, after, is_revised or (bool(known.key) and known.version != original.version), special
         )
 
+    def lost_history(self, planned: ChangeSet) -> str | None:
+        stored = planned.needs[0].table.rows
+        return "its original has none of the versions that it has" if stored and planned.deleted == stored else None
+
     def _rewrites(self, planned: ChangeSet, columns: Sequence[Column]) -> bool:
         """Whether a stored row is to say something else, and not just to end."""
         if planned.replaced is None:

@@ -1,0 +1,148 @@
+"""Holding the rows that contradict what an earlier batch said, where nothing tells which of the two is right."""
+
+from dataclasses import replace
+
+import sqlalchemy as sa
+from sqlalchemy import func
+
+from dwtools.core import types
+from dwtools.core.types import Column
+from dwtools.dialects import Expression, key_of
+from dwtools.dimensions.clocks import in_one_repeated_hour, is_local
+from dwtools.dimensions.layout import PASSIVE
+from dwtools.dimensions.observations import AT, CORRECTION, ID, KIND, MASK, ORDER, SILENT, is_live
+from dwtools.dimensions.recalling import numbered_keys, recall_keys
+from dwtools.dimensions.store import Store
+from dwtools.ledger.fetching import fetch_into
+from dwtools.ledger.schema import SUSPENDED
+from dwtools.loading.batch import Batch, holding
+from dwtools.loading.corrections import CORRECTED
+from dwtools.loading.intake import Intake
+from dwtools.loading.turn import Turn
+from dwtools.tables.staged import NUMBER, REASON
+
+_TWO_VALUES = (
+    "An earlier batch gave other values for this key and date, and no cursor value tells which is the latest. "
+    "Load the row that is right with the option full, or correct this one."
+)
+_REPEATED_HOUR = (
+    "Its time is in an hour that the clocks repeated, and an earlier batch gave this key a later time in that hour, "
+    "so either change may be the latest. Give the time with its UTC offset or, if this change came first, load it "
+    "with the option full."
+)
+
+
+def without_authority(turn: Turn, intake: Intake, batch: Batch, is_full: bool, is_repair: bool) -> sa.FromClause:
+    """Return the good rows that may not replace what an earlier batch said.
+
+    A row may if its source holds all its rows, if the load was told to be full, or if a steward has corrected it.
+    In a repair any may, unless a load has held its key and date.
+    """
+    workspace = batch.workspace
+    rows = batch.good
+    is_retried = rows.c[NUMBER] < 0
+    select = sa.select(rows)
+    if intake.capture.is_complete or is_full:
+        select = select.where(is_retried)
+
+    raw = intake.mended.raw.table
+    if CORRECTED in raw.c:
+        select = select.where(rows.c[NUMBER].not_in(sa.select(raw.c.rowid).where(raw.c[CORRECTED])))
+
+    held = None
+    if is_repair or intake.corrections.known:
+        held = fetch_into(workspace, turn.ledger, SUSPENDED, table_name=turn.entry.table_name, released_by=None)
+    if held is None:
+        return workspace.view(select.where(sa.false()) if is_repair else select)
+    held = workspace.view(sa.select(intake.corrections.beside(held)))
+    is_held = sa.exists().where(held.c.row_key == key_of(rows, batch.identity))
+    if is_repair:
+        return workspace.view(select.where(is_held))
+    is_corrected = is_retried & is_held.where(held.c.changes != "{}")
+    return workspace.view(select.where(~is_corrected))
+
+
+def hold_conflicts(store: Store, batch: Batch, news: sa.FromClause, rows: sa.FromClause) -> Batch | None:
+    """Return the batch with those of its `rows` held that contradict the stored history, or None if none does.
+
+    `news` are the batch's observations that may differ from what is stored.
+    """
+    workspace = store.workspace
+    suspects = workspace.keep(sa.select(news).where(news.c[NUMBER].in_(sa.select(rows.c[NUMBER]))))
+    if not workspace.any(suspects):
+        return None
+    recalled = recall_keys(store, numbered_keys(store, [suspects]), suspects, store.dimension.snapshots)
+    earlier = workspace.keep(sa.select(recalled.earlier).where(recalled.earlier.c[KIND] != SILENT))
+    found = [
+        _at_the_same_instant(store, recalled.news, earlier),
+        *_in_the_same_hour(store, batch, recalled.news, earlier),
+    ]
+    reasons = sa.union_all(*found).subquery()
+    conflicts = workspace.keep(
+        sa.select(reasons.c[NUMBER], func.min(reasons.c[REASON]).label(REASON)).group_by(reasons.c[NUMBER])
+    )
+    if not workspace.any(conflicts):
+        return None
+    joined = batch.rows.outerjoin(conflicts, batch.rows.c[NUMBER] == conflicts.c[NUMBER])
+    return replace(batch, rows=workspace.view(holding(batch.rows, conflicts.c[REASON]).select_from(joined)))
+
+
+def _at_the_same_instant(store: Store, news: sa.FromClause, earlier: sa.FromClause) -> sa.Select[tuple[int, str]]:
+    """Select the news that would take the place of an observation which says something else."""
+    layout = store.layout
+    columns = [column for column in layout.values if column not in layout.of(PASSIVE)]
+    flags = {column: f"dw__kept{i}" for i, column in enumerate(columns)}
+    is_kept = (_is_kept(store, earlier, column).label(flag) for column, flag in flags.items())
+    old = store.workspace.view(sa.select(earlier, *is_kept))
+
+    differences = [is_live(news.c[KIND]) != is_live(old.c[KIND])]
+    for column, flag in flags.items():
+        is_in_both = old.c[flag] & layout.carries(news.c[MASK], column)
+        differences.append(is_in_both & news.c[column.name].is_distinct_from(old.c[column.name]))
+    return sa.select(news.c[NUMBER], sa.literal(_TWO_VALUES).label(REASON)).where(
+        news.c[ID] == old.c[ID],
+        news.c[AT] == old.c[AT],
+        (news.c[KIND] == CORRECTION) == (old.c[KIND] == CORRECTION),
+        news.c[ORDER].is_not_distinct_from(old.c[ORDER]),
+        sa.or_(*differences),
+    )
+
+
+def _is_kept(store: Store, earlier: sa.FromClause, column: Column) -> Expression:
+    """Return whether the dimension still has the value that an observation gave.
+
+    Of a type 0 column it has only the first value, and of a type 1 column only the present and postdated ones.
+    """
+    layout = store.layout
+    carries = layout.carries(earlier.c[MASK], column)
+    is_correction = earlier.c[KIND] == CORRECTION
+    if column in layout.of("type0"):
+        so_far = func.count().filter(carries).over(partition_by=earlier.c[ID], order_by=[earlier.c[AT], is_correction])
+        return carries & (so_far == 1)
+    if column in layout.of("type1"):
+        is_due = earlier.c[AT] <= store.dimension.settled_at
+        latest_first = [earlier.c[AT].desc(), is_correction.desc()]
+        from_here = func.count().filter(carries & is_due).over(partition_by=earlier.c[ID], order_by=latest_first)
+        return carries & (from_here <= 1)
+    return carries
+
+
+def _in_the_same_hour(
+    store: Store, batch: Batch, news: sa.FromClause, earlier: sa.FromClause
+) -> list[sa.Select[tuple[int, str]]]:
+    """Select the news whose local time has gone backwards within an hour that the clocks repeated."""
+    name, zone = store.layout.dating or (None, None)
+    column = next((column for column in batch.columns if column.name == name), None)
+    if column is None or zone is None or column.type in (types.DATE, types.TIMESTAMPTZ):
+        return []
+    local = sa.select(batch.rows.c[NUMBER]).where(is_local(batch.rows.c[column.name], column))
+    twin = earlier.alias()
+    is_known = sa.exists().where(twin.c[ID] == news.c[ID], twin.c[AT] == news.c[AT])
+    select = sa.select(news.c[NUMBER], sa.literal(_REPEATED_HOUR).label(REASON)).where(
+        news.c[ID] == earlier.c[ID],
+        news.c[AT] < earlier.c[AT],
+        in_one_repeated_hour(news.c[AT], earlier.c[AT], zone),
+        news.c[NUMBER].in_(local),
+        ~is_known,
+    )
+    return [select]
