@@ -274,6 +274,9 @@ class DuckDBSession(Session):
     def add_column(self, table: TableName, column: Column) -> None:
         self._run(f"ALTER TABLE {_name(table)} ADD COLUMN {quote(column.name)} {spell(column.type)}")
 
+    def rename(self, table: TableName, new: TableName) -> None:
+        self._run(f"ALTER TABLE {_name(table)} RENAME TO {quote(new.name)}")
+
     def widen(self, table: TableName, stored: Column, type: Type) -> None:
         value: Expression = sa.column(stored.name)
         using = to_sql(as_text(value, stored.type) if type == TEXT else cast(value, type))

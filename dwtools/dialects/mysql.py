@@ -253,6 +253,11 @@ class MySQLSession(GenericSession):
         # Text longer than the server allows becomes NULL. Such a row must never seem equal to another.
         return sa.func.coalesce(bits, sa.cast(sa.func.rand() * 10**15, mysql.INTEGER(unsigned=True)))
 
+    def rename(self, table: TableName, new: TableName) -> None:
+        """A bare new name would move the table to the default database."""
+        names = [self._quote(name.schema, name.name) for name in (table, new)]
+        self.execute(Verbatim(f"RENAME TABLE {names[0]} TO {names[1]}"))
+
     def widen(self, table: TableName, stored: Column, type: Type) -> None:
         if type == types.TEXT:  # long text is indexed by a prefix, so our index is made again afterwards
             indexes = [index for index, parts in self._indexes(table).items() if stored.name in parts]

@@ -245,6 +245,10 @@ class Session(ABC):
     def add_column(self, table: TableName, column: Column) -> None: ...
 
     @abstractmethod
+    def rename(self, table: TableName, new: TableName) -> None:
+        """Give a table another name in its own schema."""
+
+    @abstractmethod
     def widen(self, table: TableName, stored: Column, type: Type) -> None: ...
 
     @abstractmethod

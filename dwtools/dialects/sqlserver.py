@@ -118,6 +118,10 @@ class SQLServerSession(GenericSession):
         """Text that is declared short cannot be sent once it is over 4,000 characters."""
         return self.sql_types.get(column.type.kind, sa.types.NullType())
 
+    def rename(self, table: TableName, new: TableName) -> None:
+        statement = sa.text("EXEC sp_rename :table, :new")
+        self.execute(statement.bindparams(table=self._quote(table.schema, table.name), new=new.name))
+
     def _described(self, relation: Relation) -> tuple[Column, ...]:
         """The server describes a query without running it. SQLAlchemy's reflection would drop a time's digits."""
         if isinstance(relation, TableName):

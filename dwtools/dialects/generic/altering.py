@@ -46,6 +46,9 @@ class Altering(Catalog):
     def add_column(self, table: TableName, column: Column) -> None:
         self._alter(self.add_sql, table, column.name, column.type)
 
+    def rename(self, table: TableName, new: TableName) -> None:
+        self.execute(Verbatim(f"ALTER TABLE {self._quote(table.schema, table.name)} RENAME TO {self._quote(new.name)}"))
+
     def widen(self, table: TableName, stored: Column, type: Type) -> None:
         if stored.type == types.DECIMAL and type.kind is Kind.DECIMAL:
             raise ConfigError(
