@@ -20,7 +20,7 @@ def day(n):
 
 def codes(db, *rows):
     data = frame(*((code, day(n), name) for code, n, name in rows), names="code since name")
-    return dw.scd(data, db.table("dim"), key="code", effective="since")
+    return dw.scd(data, db.table("dim"), key="code", effective="since", full=True)
 
 
 def bridge(db, *rows, names="visit code", **how):

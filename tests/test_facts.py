@@ -298,7 +298,7 @@ def test_a_foreign_key_is_never_violated(new_db):
         "ALTER TABLE dim ADD UNIQUE (dw_key)", "ALTER TABLE fact ADD FOREIGN KEY (patient_key) REFERENCES dim (dw_key)"
     )
     visits(db, (2, 2, 9), (3, None, 9))
-    patients(db, (1, 5, "A"), (2, 1, "C"))
+    patients(db, (1, 5, "A"), (2, 1, "C"), full=True)
     assert star(db) == {1: "A", 2: "C", 3: "not available"}
 
 

@@ -90,7 +90,7 @@ def test_users_complete_their_sheet(duck, write, tmp_path):
 
 def doctors(db, *rows):
     data = frame(*((id, datetime(2026, 3, n), *rest) for id, n, *rest in rows), names="id since unit site")
-    return dw.scd(data, db.table("dim"), key="id", effective="since", type1="site")
+    return dw.scd(data, db.table("dim"), key="id", effective="since", type1="site", full=True)
 
 
 def rounds(db, table, dimension, *rows):
