@@ -75,7 +75,9 @@ def _measure(name: str, value: Value, where: Expression) -> Value:
 
 
 def _distinct(screen: Screen, value: Value, where: Expression) -> TableCheck:
-    name, given = screen.form.name, [each for each in screen.arguments["value_set"] if each is not None]
+    """As in GX, NULL is never one of a column's distinct values, so a set that lists it is never contained."""
+    name = screen.form.name
+    given = screen.arguments["value_set"]
     is_listed, distinct = holds(value.is_in(given)), func.count(value.sql.distinct())
 
     def judge(rows: int, listed: int, others: int) -> Outcome:
