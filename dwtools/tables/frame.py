@@ -17,6 +17,7 @@ from dwtools.core.temporary import folder_for
 from dwtools.core.types import Column
 from dwtools.dialects import Rows, Workspace
 from dwtools.dialects.values import to_text, type_of
+from dwtools.tables.arrow_layouts import plain_type, unpacked
 from dwtools.tables.conversion.rows import convert
 from dwtools.tables.database import DatabaseTable
 from dwtools.tables.export import Marks, export
@@ -49,6 +50,11 @@ def stage_arrow(workspace: Workspace, label: str, schema: pa.Schema, batches: It
     return Staged(workspace, label, replace(raw, table=table, columns=columns))
 
 
+def untyped_field(name: str) -> pa.Field:
+    """Return a field of text whose values are to show their own type, as those of a CSV file do."""
+    return pa.field(name, pa.string(), metadata={_HOLDS: b"unknown"})
+
+
 def typed_key(workspace: Workspace, given: Mapping[Column, Any]) -> Rows:
     """One key that a user has given, in its columns' types. It has no row if a part does not fit."""
     spelled = pa.table({column.name: pa.array([to_text(value)], pa.string()) for column, value in given.items()})
@@ -59,9 +65,7 @@ def typed_key(workspace: Workspace, given: Mapping[Column, Any]) -> Rows:
 
 def _carried(field: pa.Field, index: int) -> pa.Field:
     """The field as DuckDB can take it whole."""
-    type = field.type
-    if pa.types.is_dictionary(type):
-        type = type.value_type
+    type = plain_type(field.type)
     metadata = {_HOLDS: field.metadata[_HOLDS]} if _HOLDS in (field.metadata or {}) else None
     if pa.types.is_decimal(type) and (
         pa.types.is_decimal256(type) or not types.decimal(type.precision, type.scale).precision
@@ -77,6 +81,7 @@ def _carried(field: pa.Field, index: int) -> pa.Field:
 
 
 def _carry(values: pa.Array, type: pa.DataType) -> pa.Array:
+    values = unpacked(values)
     if pa.types.is_duration(values.type):
         return pa.array([None if value is None else str(value) for value in values.to_pylist()], type)
     return values if values.type == type else values.cast(type)
@@ -98,7 +103,7 @@ def _from_series(series: Any) -> tuple[pa.Array, dict[bytes, bytes] | None]:
     if series.dtype.name.startswith("Sparse"):
         series = series.sparse.to_dense()
     if series.dtype.name == "category":
-        series = series.astype(object)
+        series = _uncategorised(series)
     if series.dtype.name.startswith(("period", "interval", "complex")):
         series = series.astype("str")
     if series.dtype != object:
@@ -117,6 +122,14 @@ def _from_series(series: Any) -> tuple[pa.Array, dict[bytes, bytes] | None]:
     return text, None if kind is types.Kind.BINARY or any(isinstance(v, str) for v in values) else {_HOLDS: b"unknown"}
 
 
+def _uncategorised(series: Any) -> Any:
+    """Return a categorical's values as objects. A direct conversion may turn integers beside a NULL into floats."""
+    import pandas as pd
+
+    categories = series.cat.categories.astype(object).to_numpy()
+    return pd.Series(pd.api.extensions.take(categories, series.cat.codes.to_numpy(), allow_fill=True), dtype=object)
+
+
 def _is_zoned_time(value: object) -> bool:
     return not isinstance(value, datetime) and getattr(value, "tzinfo", None) is not None
 
@@ -129,7 +142,12 @@ class Frame(Table):
     def open(self, workspace: Workspace, in_place: bool = False) -> Iterator[Reading]:
         if not self._data.num_columns:
             raise DataError(f"{self.label} has no columns.")
-        staged = stage_arrow(workspace, self.label, self._data.schema, self._data.to_batches())
+        try:
+            staged = stage_arrow(workspace, self.label, self._data.schema, self._data.to_batches())
+        except pa.ArrowException as error:  # whose message may quote a value
+            raise DataError(
+                f"{self.label} holds values that cannot be read ({type(error).__name__}). Check its columns' types."
+            ) from None
         yield Reading.of(staged)
 
 
