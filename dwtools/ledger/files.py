@@ -1,9 +1,12 @@
 """The record of the files that were loaded from drop folders."""
 
 from dataclasses import dataclass
+from datetime import datetime
+
+import sqlalchemy as sa
 
 from dwtools.ledger.book import Ledger
-from dwtools.ledger.schema import FILES
+from dwtools.ledger.schema import FILES, LOADS
 
 LOADED, ARCHIVED, WITHDRAWN = "loaded", "archived", "withdrawn"  # the last: changed or taken away before its move
 
@@ -25,6 +28,25 @@ class FileEntry:
 def unarchived(ledger: Ledger, table: str, folder: str) -> list[FileEntry]:
     rows = ledger.rows(FILES, table_name=table, status=LOADED) if ledger.has(FILES) else []
     return [FileEntry(**row) for row in rows if row["folder"] == folder]
+
+
+def archived(ledger: Ledger, folder: str) -> list[tuple[FileEntry, datetime]]:
+    """Return the files that were put in a folder's archive, oldest first, each with the start of its load."""
+    if not ledger.has(FILES):
+        return []
+    files = ledger.table(FILES)
+    loads = ledger.table(LOADS)
+    select = sa.select(loads.c.started_at, files).join_from(files, loads, files.c.load_id == loads.c.load_id)
+    rows = ledger.session.fetch(select.where(files.c.status == ARCHIVED).order_by(files.c.load_id))
+    found = [(FileEntry(*values), started_at) for started_at, *values in rows]
+    return [(entry, started_at) for entry, started_at in found if entry.folder == folder]
+
+
+def knows_folder(ledger: Ledger, folder: str) -> bool:
+    """Whether any file has been loaded from a folder."""
+    if not ledger.has(FILES):
+        return False
+    return any(row["folder"] == folder for row in ledger.rows(FILES))
 
 
 def close_file(ledger: Ledger, entry: FileEntry, archived_as: str | None) -> None:

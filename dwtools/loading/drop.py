@@ -1,34 +1,57 @@
 """Loading a drop folder: each file is loaded, recorded and verified, and only then archived."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from dwtools.config.connections import environment
 from dwtools.core.address import hide_passwords
+from dwtools.core.attention import attention_in, attention_note
 from dwtools.core.errors import ConfigError, DataError
 from dwtools.core.names import plural
+from dwtools.core.task import task, task_with
 from dwtools.dialects import TableName
 from dwtools.ledger.book import Ledger
-from dwtools.ledger.files import LOADED, FileEntry, close_file, unarchived
+from dwtools.ledger.files import ARCHIVED, LOADED, FileEntry, archived, close_file, knows_folder, unarchived
 from dwtools.ledger.loads import Position, loads_since, read_position
 from dwtools.ledger.schema import COUNTS, FILES
 from dwtools.loading.changes import Change
-from dwtools.loading.folder import DropFolder, fingerprint
+from dwtools.loading.folder import DropFolder, fingerprint, folder_errors
 from dwtools.loading.idle import NoRows, keep_memory, record_nothing, without_deletes
+from dwtools.loading.late_writes import (
+    LateWrite,
+    advice,
+    find_late_writes,
+    is_outdated,
+    options_to_mend,
+    starts_as_loaded,
+)
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.result import LoadResult
 from dwtools.loading.screening import together
 from dwtools.loading.turn import recording
+from dwtools.loading.unfinished import is_rest_of
 from dwtools.loading.write import Pass
-from dwtools.tables import DatabaseTable, Table
+from dwtools.tables import DatabaseTable, File, Table
 from dwtools.tables.database import locate
+from dwtools.tables.files.writers import open_for_writing
 
 # Called once the source has been read. It gives more changes for the load's transaction.
 OnRead = Callable[[Pass], Sequence[Change]]
 Verify = Callable[[Table, LoadOptions], None]  # raises an error if the table is not as the source says
+
+
+@dataclass(frozen=True)
+class _Work:
+    """What a run is to do with a drop folder."""
+
+    again: list[tuple[LateWrite, Table, LoadOptions]]  # archived files to load again, each as it is to be loaded
+    files: list[Path]  # new files to load
+    troubles: list[str]  # what will still need attention
 
 
 @dataclass(frozen=True)
@@ -53,17 +76,64 @@ class Drop:
         with self._recording(folder.label):
             self._check()
             waiting = folder.waiting()
+            with self._ledger() as (ledger, _, _):
+                is_known = folder.archive.exists() or knows_folder(ledger, str(folder.path))
+            folder.refuse_one_table(waiting, is_known, self.options.missing)
             if not dry_run:
                 folder.claim(environment())
         finished = self._recover()
-        files = [path for path in waiting if path.name not in finished]
-        results = [self._take(path, path == files[-1]) for path in files] or [self._idle()]
-        notes = [f"{hide_passwords(name)} had been loaded already, and was not loaded again." for name in finished]
-        if files and not dry_run:
-            notes.append(f"Loaded {plural(len(files), 'file')}, now in {folder.label}archive.")
-        elif len(files) > 1:
-            notes.append(f"Each of {len(files)} files was compared with the table as it is, without those before it.")
+        with self._recording(folder.label):
+            work = self._survey([path for path in waiting if path.name not in finished])
+        with task_with(notes=(*task().notes, *map(attention_note, work.troubles))):
+            results = [self._load_again(*each, is_last=not work.files) for each in work.again]
+            results += [self._take(path, path == work.files[-1]) for path in work.files]
+            results = results or [self._idle()]
+        notes = [f"{hide_passwords(name)} had been loaded already, but not archived." for name in finished]
+        if work.files and not dry_run:
+            notes.append(f"Loaded {plural(len(work.files), 'file')}, now in {folder.label}archive.")
+        elif dry_run and len(results) > 1:
+            notes.append(f"Each of {len(results)} files was compared with the table as it is, without those before it.")
         return _add_up(results, folder.label, notes)
+
+    def _survey(self, waiting: list[Path]) -> _Work:
+        """Decide what to load. A file that is open for writing waits, and so do the later ones."""
+        with self._ledger() as (ledger, name, exists):
+            position = read_position(ledger, name) if exists else None
+            changed = find_late_writes(ledger, name, self.folder) if position else []
+        changed = [late for late in changed if not is_outdated(late, self.options)]
+        key = position.description["key"] if position else []
+        paths = [*(late.path for late in changed), *waiting]
+        unfinished = open_for_writing(paths)
+        ready = list(takewhile(lambda path: path not in unfinished, paths))
+
+        troubles = self._unread_subfolders()
+        if left := paths[len(ready) :]:
+            others = f", with {plural(len(left) - 1, 'later file')}" if len(left) > 1 else ""
+            troubles.append(
+                f"{hide_passwords(left[0].name)} is still open for writing, and was left waiting{others}. "
+                "Run again when its sender has closed it."
+            )
+        again = []
+        for late in changed:
+            if late.path not in ready:
+                break
+            source, options = self.open(late.path)
+            if mending := options_to_mend(late, source, options, key):
+                again.append((late, source, mending))
+            else:
+                troubles.append(advice(late, options, bool(key)))
+        return _Work(again, ready[len(changed) :], troubles)
+
+    def _unread_subfolders(self) -> list[str]:
+        names = self.folder.unread_subfolders()
+        if not names:
+            return []
+        first = hide_passwords(re.sub("=.*", "=...", names[0]))  # a partition's value may be sensitive
+        return [
+            f"{self.folder.label} has files in {plural(len(names), 'subfolder')}, such as {first}, which a drop folder "
+            "does not load. Move them up into the folder or, if they are not this table's, start the subfolder's "
+            "name with _."
+        ]
 
     def _check(self) -> None:
         label, warehouse = self.folder.label, self.target.database.address.path
@@ -73,28 +143,67 @@ class Drop:
             raise ConfigError(f"{label} holds the warehouse, so it cannot be a drop folder. Use a folder of its own.")
 
     def _take(self, path: Path, is_last: bool) -> LoadResult:
-        label = hide_passwords(path.name)
-        with self._recording(label):
+        """Load a new file, then verify and archive it."""
+        with self._recording(hide_passwords(path.name)):
             source, options = self.open(path)
-            before, archived_as = fingerprint(path), self.folder.free_name(path.name)
+            self._refuse_rest(source)
+            archived_as = self.folder.free_name(path.name)
+        result, entry = self._load_file(path, source, options, is_last, (path.name, LOADED, archived_as))
+        if entry:
+            self._finish(entry, self.verify)
+        return result
+
+    def _load_again(self, late: LateWrite, source: Table, options: LoadOptions, is_last: bool) -> LoadResult:
+        """Load an archived file where it lies."""
+        note = f"{late.label} had changed since load {late.entry.load_id} read it, and was loaded again."
+        recorded = (late.entry.file_name, ARCHIVED, late.path.name)
+        with task_with(notes=(*task().notes, note)):
+            result, entry = self._load_file(late.path, source, options, is_last, recorded)
+        if entry and self.verify and late.is_last:  # a repair from it would undo any later load
+            self.verify(source, options)
+        return result
+
+    def _load_file(
+        self, path: Path, source: Table, options: LoadOptions, is_last: bool, recorded: tuple[str, str, str]
+    ) -> tuple[LoadResult, FileEntry | None]:
+        """Load a file, and record its name, status and name in the archive. A dry run has no entry."""
         if options.dry_run:
-            return self.load(source, options, lambda _: (), False)
+            return self.load(source, options, lambda _: (), False), None
+        label = hide_passwords(path.name)
+        file_name, status, archived_as = recorded
+        with self._recording(label):
+            before = fingerprint(path)
         entries = []
 
         def record(trip: Pass) -> list[Change]:
             if before is None or fingerprint(path) != before:
                 raise DataError(f"{trip.name} was not changed: {label} changed while it was read. Run again.")
             trip.turn.ledger.provide(FILES)
-            entries.append(
-                FileEntry(
-                    trip.turn.entry.load_id, trip.name, str(self.folder.path), path.name, *before, LOADED, archived_as
-                )
-            )
-            return [Change("insert", FILES.name, FILES.rows(trip.workspace, asdict(entries[0])))]
+            load_id = trip.turn.entry.load_id
+            entry = FileEntry(load_id, trip.name, str(self.folder.path), file_name, *before, status, archived_as)
+            entries.append(entry)
+            return [Change("insert", FILES.name, FILES.rows(trip.workspace, asdict(entry)))]
 
-        result = self.load(source, options, record, is_last)
-        self._finish(entries[0], self.verify)
-        return result
+        return self.load(source, options, record, is_last), entries[0]
+
+    def _refuse_rest(self, source: Table) -> None:
+        """Refuse a file that continues the last one of its name."""
+        if not isinstance(source, File) or not (self.folder.archive / source.path.name).exists():
+            return
+        with self._ledger() as (ledger, name, exists):
+            position = read_position(ledger, name) if exists else None
+            entries = [entry for entry, _ in archived(ledger, str(self.folder.path)) if entry.table_name == name]
+        names = [entry.archived_as or "" for entry in entries if entry.file_name == source.path.name]
+        if not position or not names:
+            return
+        with folder_errors(f"{source.label} cannot be read"):
+            is_rest = is_rest_of(source, self.folder.archive / names[-1], position.memory["columns"])
+        if is_rest:
+            raise DataError(
+                f"{source.label} does not start as a file of this table does, and may be the rest of "
+                f"{self.folder.label}archive/{hide_passwords(names[-1])}. If so, append it to that file and remove it. "
+                "If not, give it another name."
+            )
 
     def _finish(self, entry: FileEntry, verify: Verify | None) -> None:
         """Verify and archive a file whose load has committed."""
@@ -121,12 +230,18 @@ class Drop:
         finished = []
         for entry in entries:
             with self._recording(hide_passwords(entry.file_name)):
-                is_moved = _is_at(self.folder.archive / (entry.archived_as or ""), entry)
-                is_waiting = exists and not is_moved and _is_at(self.folder.path / entry.file_name, entry)
-            finished += [entry.file_name] * is_waiting
+                is_moved = starts_as_loaded(self.folder.archive / (entry.archived_as or ""), entry)
+                path = self.folder.path / entry.file_name
+                is_waiting = exists and not is_moved and starts_as_loaded(path, entry)
+                has_grown = is_waiting and not _is_at(path, entry)
+            if is_waiting:
+                finished.append(entry.file_name)
             if self.options.dry_run:
                 continue
-            if is_waiting:  # a repair from it would undo any later load
+            if has_grown:  # it is no new delivery, and is then treated as any file that has grown in the archive
+                with self._recording(hide_passwords(entry.file_name)):
+                    self._close(entry, self.folder.put_away(path))
+            elif is_waiting:  # a repair from it would undo any later load
                 self._finish(entry, None if any(load.rows_read for load in later) else self.verify)
             else:
                 self._close(entry, entry.archived_as if is_moved else None)
@@ -169,6 +284,10 @@ def _add_up(results: Sequence[LoadResult], source: str, notes: Sequence[str]) ->
     if hasattr(last, "restated"):
         totals["restated"] = any(vars(result)["restated"] for result in results)
     totals["screens"] = tuple(map(together, zip(*(result.screens for result in results), strict=True)))
-    own = (f"{result.source}: {note}" if len(results) > 1 else note for result in results for note in result.notes)
+    own = []
+    for result in results:
+        for note in result.notes:
+            is_of_table = len(results) == 1 or attention_in([note])
+            own.append(note if is_of_table else f"{result.source}: {note}")
     changes = tuple(dict.fromkeys(change for result in results for change in result.schema_changes))
-    return replace(last, **totals, source=source, schema_changes=changes, notes=(*own, *notes))
+    return replace(last, **totals, source=source, schema_changes=changes, notes=(*dict.fromkeys(own), *notes))

@@ -4,7 +4,8 @@ import hashlib
 import itertools
 import os
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from dwtools.core.address import hide_passwords
 from dwtools.core.errors import ConfigError, DataError
 from dwtools.dialects import Workspace
 from dwtools.tables import Table
+from dwtools.tables.files import parts
 from dwtools.tables.files.options import FileOptions
 from dwtools.tables.table import Reading
 
@@ -23,31 +25,64 @@ _PASSED_OVER = re.compile(
 
 
 _MARK = ".environment"
+_CHUNK = 1 << 20  # bytes
 
 
 class DropFolder(Table):
     def __init__(self, path: Path, options: FileOptions) -> None:
         self.path = Path(os.path.expanduser(path)).resolve()  # noqa: PTH111 (never raises)
         self.options, self.types = options, options.types
-        self.label, self.archive = hide_passwords(self.path.name) + "/", self.path / "archive"
+        self.label, self.archive = hide_passwords(self.path.name) + "/", self.path / parts.ARCHIVE
 
     def open(self, workspace: Workspace, in_place: bool = False) -> AbstractContextManager[Reading]:
-        raise ConfigError(f"{self.label} is a drop folder, which only a load can read. Name one of its files.")
+        raise ConfigError(
+            f"{self.label} is a drop folder, which only a load can read. Name one of its files or, if it holds the "
+            f"parts of one Parquet table, {self.label}*.parquet."
+        )
 
     def waiting(self) -> list[Path]:
         """In name order, with 2 before 10."""
         if not self.path.is_dir():
             raise ConfigError(f"There is no folder {hide_passwords(str(self.path))}. Check the path.")
-        with _errors(f"{self.label} cannot be listed"):
+        with folder_errors(f"{self.label} cannot be listed"):
             files = [path for path in self.path.iterdir() if path.is_file() and not _PASSED_OVER.fullmatch(path.name)]
         if odd := [path.name for path in files if re.search("[\ud800-\udfff]", path.name)]:
             raise DataError(f"{self.label} has a file whose name is not UTF-8: {odd[0]!a}. Rename it.")
         return sorted(files, key=_order)
 
+    def unread_subfolders(self) -> list[str]:
+        """Return the names of the subfolders that hold files, but for the archive and other tables' drop folders."""
+        names = []
+        with folder_errors(f"{self.label} cannot be listed"):
+            for path in sorted(self.path.iterdir()):
+                is_hidden = _PASSED_OVER.fullmatch(path.name) or path.name.startswith("_")
+                if is_hidden or path == self.archive or not os.path.isdir(path):  # noqa: PTH112 (never raises)
+                    continue
+                if not os.path.isdir(path / parts.ARCHIVE) and _has_files(path):  # noqa: PTH112
+                    names.append(path.name)
+        return names
+
+    def refuse_one_table(self, files: Sequence[Path], is_known: bool, missing: str | None) -> None:
+        """Refuse files that may be the parts of one table. `is_known` says that some were loaded from here before."""
+        is_drop_folder = is_known or self.archive.exists()
+        if not is_drop_folder and any(map(parts.is_parquet, files)):
+            raise ConfigError(
+                f"{self.label} holds Parquet files, which may be the parts of one table or one delivery each. "
+                f"For one table, name the source {self.label}*.parquet. For a drop folder, whose files are loaded in "
+                f"turn and then moved, make the subfolder {self.label}{parts.ARCHIVE}."
+            )
+        if missing == "delete" and len(pieces := list(filter(parts.is_named_as_part, files))) > 1:
+            raise ConfigError(
+                f"{self.label} has {len(pieces)} files that are named as parts of one table, such as "
+                f"{hide_passwords(pieces[0].name)}. In a drop folder each would delete the others' rows. "
+                "Join them, or rename them if each is the whole table. Parquet parts are one table in a folder "
+                f"without {parts.ARCHIVE}."
+            )
+
     def claim(self, environment: str) -> None:
         """One environment's load archives the files, so another's would never see them."""
         mark = self.path / _MARK
-        with _errors(f"{self.label}{_MARK} cannot be read or written"):
+        with folder_errors(f"{self.label}{_MARK} cannot be read or written"):
             usual = DEFAULT_ENVIRONMENT if self.archive.exists() else environment
             owner = mark.read_text(encoding="utf-8").strip() if mark.exists() else usual
             if owner == environment != DEFAULT_ENVIRONMENT:
@@ -63,25 +98,31 @@ class DropFolder(Table):
         suffix = re.search(r"(?i)(\.[^.]*)?(\.gz)?$", name)
         assert suffix
         others = (f"{name[: suffix.start()]}~{n}{suffix[0]}" for n in itertools.count(2))
-        with _errors(f"The archive of {self.label} cannot be listed"):
+        with folder_errors(f"The archive of {self.label} cannot be listed"):
             paths = (self.archive / free for free in itertools.chain([name], others))
             return next(path.name for path in paths if not (path.exists() or path.is_symlink()))
 
     def put_away(self, path: Path) -> str:
         """Move a file to the archive, and give its name there."""
-        with _errors(f"{hide_passwords(path.name)} was loaded, but cannot be moved to {self.label}archive"):
+        with folder_errors(f"{hide_passwords(path.name)} was loaded, but cannot be moved to {self.label}archive"):
             self.archive.mkdir(exist_ok=True)
             return path.rename(self.archive / self.free_name(path.name)).name
 
 
-def fingerprint(path: Path) -> tuple[int, str] | None:
-    """A file's size and SHA-256. None if there is no such file."""
-    with _errors(f"{hide_passwords(path.name)} cannot be read"):
+def _has_files(folder: Path) -> bool:
+    return any(not _PASSED_OVER.fullmatch(name) for _, _, names in os.walk(folder) for name in names)
+
+
+def fingerprint(path: Path, limit: int = sys.maxsize) -> tuple[int, str] | None:
+    """Return the size and SHA-256 of a file, or of its first `limit` bytes. None if there is no such file."""
+    with folder_errors(f"{hide_passwords(path.name)} cannot be read"):
         if not path.is_file():
             return None
         with path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-            return file.tell(), digest
+            digest = hashlib.sha256()
+            while chunk := file.read(min(_CHUNK, limit - file.tell())):
+                digest.update(chunk)
+            return file.tell(), digest.hexdigest()
 
 
 def _order(path: Path) -> tuple[list[list[str | int]], str]:
@@ -91,7 +132,7 @@ def _order(path: Path) -> tuple[list[list[str | int]], str]:
 
 
 @contextmanager
-def _errors(what: str) -> Iterator[None]:
+def folder_errors(what: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

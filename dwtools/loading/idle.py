@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from dwtools.capture.debezium import DebeziumFeed
 from dwtools.core.names import find
+from dwtools.core.task import task
 from dwtools.core.types import UNKNOWN, Column
 from dwtools.dialects import Workspace
 from dwtools.ledger.book import now
@@ -68,7 +69,10 @@ def keep_memory(trip: Pass) -> list[Change]:
 def record_nothing(target: Table, source: str, run_id: str | None, dry_run: bool) -> LoadResult:
     """Before the first file there are no columns to make a table of, so there is only the ledger's entry."""
     with take_turn(target, source, run_id, writes=not dry_run) as turn:
-        name, rows, note = turn.entry.table_name, turn.target().rows, f"No file has been loaded from {source} yet."
+        name = turn.entry.table_name
+        rows = turn.target().rows
+        notes = (f"No file has been loaded from {source} yet.", *task().notes)
+        note = "\n".join(notes)
         counts: dict[str, Any] = dict.fromkeys(COUNTS, 0)
         counts["held"] = len(turn.ledger.rows(SUSPENDED, table_name=name, released_by=None))
         recorded: dict[str, Any] = {f"rows_{count}": n for count, n in counts.items()}
@@ -87,7 +91,7 @@ def record_nothing(target: Table, source: str, run_id: str | None, dry_run: bool
         screens=(),
         rows=rows,
         schema_changes=(),
-        notes=(note,),
+        notes=notes,
         dry_run=dry_run,
         seconds=turn.entry.seconds,
         suspense=Frame(pa.table({"reason": pa.array([], pa.string())}), f"rows held from {name}"),

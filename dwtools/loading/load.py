@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
@@ -31,6 +31,7 @@ from dwtools.loading.result import LoadResult
 from dwtools.loading.turn import Turn, take_turn
 from dwtools.loading.write import Pass
 from dwtools.tables import DatabaseTable, File, Table, as_table, read
+from dwtools.tables.files import parts
 from dwtools.tables.files.options import FileOptions
 
 # What a kind of load makes of a source and its options, given whether the source is a file of a drop folder.
@@ -72,7 +73,7 @@ def load(
     """Make `target` hold the rows of `source`, writing only what differs, in one transaction.
 
     Args:
-        source: A table, a query, a file path, a drop folder, a pandas DataFrame or an Arrow table.
+        source: A table, a query, a file path, a drop folder, a Parquet folder, a pandas DataFrame or an Arrow table.
         target: A database table. It is made if it does not exist.
         key: The columns that identify a row. By default those named `cp__...`, else the source's primary key.
         cursor: A column that grows when a row changes, so that later loads read only from the watermark on.
@@ -133,7 +134,7 @@ def source_of(source: Any, options: LoadOptions) -> Table:
         return read(source, **options.for_file)
     table = as_table(source)
     if isinstance(table, File):
-        return File(table.path, table.options.model_copy(update=options.for_file))
+        return File(table.path, table.options.model_copy(update=options.for_file), table.is_arrival)
     if options.for_file:
         raise ConfigError(
             f"{min(options.for_file)}= tells how to read a file, and {table.label} is not one. Leave it out."
@@ -142,13 +143,22 @@ def source_of(source: Any, options: LoadOptions) -> Table:
 
 
 def _folder(source: Any, options: LoadOptions) -> DropFolder | None:
-    """A name that ends in a slash is a folder even if there is none, so that its load can say so."""
+    """Return the drop folder that a source names, unless it is a file or one table of Parquet parts.
+
+    A name that ends in a slash is a folder even if there is none, so that its load can say so.
+    """
     if isinstance(source, File) and source.path.is_dir():
+        if source.format == "parquet" and not (source.path / parts.ARCHIVE).exists():
+            return None  # `dw.read` has made it one table
         return DropFolder(source.path, source.options.model_copy(update=options.for_file))
     if not isinstance(source, str | os.PathLike) or not (spelled := os.fspath(source)) or "://" in spelled:
         return None
     if spelled.endswith(("/", os.sep)) or os.path.isdir(os.path.expanduser(spelled)):  # noqa: PTH111, PTH112 (never raise)
-        return DropFolder(Path(spelled), FileOptions.check(spelled, options.for_file))
+        folder = DropFolder(Path(spelled), FileOptions.check(spelled, options.for_file))
+        with suppress(OSError):  # its load says why it cannot be listed
+            if parts.is_one_table(folder.path):
+                return None
+        return folder
     return None
 
 
@@ -187,7 +197,9 @@ def run_loads(
     reading, run_id = source.options, run_id or new_run_id()  # all its files are one try of a held row
 
     def open_file(path: Path) -> tuple[Table, LoadOptions]:
-        return prepare(source_of(path if options.capture else File(path, reading), options), options, True)
+        return prepare(
+            source_of(path if options.capture else File(path, reading, is_arrival=True), options), options, True
+        )
 
     def load_file(file: Table, own: LoadOptions, on_read: OnRead, is_last: bool) -> LoadResult:
         is_verified = not settles and file.label != source.label  # a load of nothing has no verification to follow

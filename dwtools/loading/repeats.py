@@ -28,17 +28,20 @@ def remembered(digests: Sequence[str], digest: str | None) -> list[str]:
 def are_new(intake: Intake, paired: ChangeSet, repeats: str | None) -> bool:
     """Whether the rows that have `paired` off with stored ones are to be added all the same. In doubt, it halts."""
     last, digest = intake.capture.last, intake.digest
-    if not (last and digest) or intake.capture.is_complete or repeats == "same" or digest in last.batches:
+    if not (last and digest) or intake.capture.is_complete or repeats == "same":
+        return False
+    may_be_read_again = not intake.staged.is_arrival  # a drop folder reads each of its files once
+    if may_be_read_again and digest in last.batches:
         return False
     good, (rows, name) = paired.batch.good, digest.split()
     alike = intake.batch.workspace.count(good, good.c[NUMBER] >= 0, good.c[NUMBER].not_in(paired.written))
-    if not alike or intake.is_resent(paired):
+    if not alike:
         return False
     if repeats == "new":
         return True
     is_renamed = any(other.startswith(rows) for other in last.batches)
     has_grown = not paired.absent and all(other.endswith(name) for other in last.batches)
-    if is_renamed or has_grown:
+    if may_be_read_again and (is_renamed or has_grown):
         return False
     raise HaltError(
         f"{paired.needs[0].table.name} was not changed: {intake.staged.label} has {plural(alike, 'row')} just like "

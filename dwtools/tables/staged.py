@@ -29,6 +29,7 @@ class Staged:
     left_out: tuple[str, ...] = ()  # the first cells of a file's rows that were taken for no data
     declared: Mapping[str, types.Type] = field(default_factory=dict)  # by the `types=` that a file was read with
     is_unchanged: Callable[[], bool] = lambda: True  # false once a source that is read in place has been written to
+    is_arrival: bool = False  # a drop folder knows it to be a new delivery, whatever earlier files it is like
 
     @property
     def names(self) -> list[str]:

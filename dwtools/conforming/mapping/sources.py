@@ -13,6 +13,7 @@ from dwtools.core.errors import ConfigError, TransientError
 from dwtools.core.names import find, is_ours, suggest
 from dwtools.dialects import Workspace
 from dwtools.ledger.schema import RESERVED
+from dwtools.loading.unfinished import refuse_open_file
 from dwtools.tables import Database, Table, connect, read
 from dwtools.tables.files.options import FileOptions
 from dwtools.tables.staged import Staged
@@ -106,7 +107,9 @@ class Source:
 
     def stage(self, workspace: Workspace, table: str, wanted: set[str]) -> tuple[list[str], Staged]:
         """All of a table's column names, and the rows of those columns whose lower-case names are `wanted`."""
-        with (rows := self.table(table)).open(workspace) as reading:
+        rows = self.table(table)
+        refuse_open_file(rows, self.missing)
+        with rows.open(workspace) as reading:
             check_names(rows.label, reading.names)
             names = [name for name in reading.names if name.lower() in wanted] or reading.names[:1]
             return reading.names, replace(reading.stage({name: name for name in names}), label=f"{self.name}:{table}")

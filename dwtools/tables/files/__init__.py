@@ -14,8 +14,9 @@ import pyarrow as pa
 from dwtools.core.address import hide_passwords
 from dwtools.core.errors import ConfigError, DataError
 from dwtools.dialects import Workspace
-from dwtools.tables.files import delimited, excel, fixed, jsonl, parquet
+from dwtools.tables.files import delimited, excel, fixed, jsonl, parquet, parts
 from dwtools.tables.files.options import FileOptions
+from dwtools.tables.files.writers import stamp
 from dwtools.tables.staged import Staged
 from dwtools.tables.table import Reading, Table
 
@@ -49,14 +50,25 @@ def reading_file(path: Path, label: str, format: str) -> Iterator[None]:
 
 
 class File(Table):
-    def __init__(self, path: str | os.PathLike[str], options: FileOptions) -> None:
+    """One file, or a folder of Parquet files that are one table."""
+
+    def __init__(self, path: str | os.PathLike[str], options: FileOptions, is_arrival: bool = False) -> None:
+        """`is_arrival` says that a drop folder knows the file to be a new delivery."""
         if "://" in os.fspath(path):
             raise ConfigError("A URL is not a file. For a database, use dw.connect(name).table(...).")
         self.path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (never raises)
         self.label, self.options, self.types = hide_passwords(self.path.name), options, options.types
+        self.is_arrival = is_arrival
         suffix = Path(self.path.name.lower().removesuffix(".gz")).suffix
         by_suffix = next((name for name, (_, suffixes, _) in _FORMATS.items() if suffix in suffixes), None)
+        with reading_file(self.path, self.label, "a file"):
+            self.folder = parts.folder_of(self.path)
+            if self.folder:
+                self.label = hide_passwords(self.folder.name) + "/"
+                by_suffix = by_suffix or ("parquet" if parts.has_parquet(self.folder) else None)
         format = options.format or ("fixed" if options.positions else by_suffix)
+        if format is None and self.folder:
+            raise ConfigError(f"{self.label} is a folder without Parquet files. Name one of its files.")
         if format is None:
             raise ConfigError(
                 f"The name {self.label} does not tell its format. Set format= to one of {', '.join(_FORMATS)}. "
@@ -76,7 +88,7 @@ class File(Table):
     @contextmanager
     def _errors(self) -> Iterator[None]:
         with reading_file(self.path, self.label, self.format):
-            if not self.path.stat().st_size:
+            if not self.folder and not self.path.stat().st_size:
                 raise DataError(f"{self.label} is empty, as a failed export would leave it. Export it again.")
             yield
 
@@ -95,12 +107,29 @@ class File(Table):
     @contextmanager
     def open(self, workspace: Workspace, in_place: bool = False) -> Iterator[Reading]:
         with self._errors():
-            staged = parquet.view(workspace, self.path) if in_place and self.format == "parquet" else None
-            staged = staged or _FORMATS[self.format][0](workspace, self.path, self.options)
-        yield Reading.of(replace(staged, declared=self.declared(staged.names)))
+            before = self._stamps()
+            staged = self._stage(workspace, in_place)
+            if self._stamps() != before:
+                raise DataError(f"{self.label} changed while it was read. Run again when it has been written.")
+        yield Reading.of(replace(staged, declared=self.declared(staged.names), is_arrival=self.is_arrival))
+
+    def _stamps(self) -> dict[Path, tuple[int, ...]]:
+        paths = [part.path for part in self._parts()] if self.folder else [self.path]
+        return {path: stamp(path) for path in paths}
+
+    def _parts(self) -> list[parts.Part]:
+        if self.format != "parquet":
+            raise ConfigError(f"{self.label} is a folder, and only one of Parquet files is a table. Name one file.")
+        return parts.list_parts(self.path, self.label)
+
+    def _stage(self, workspace: Workspace, in_place: bool) -> Staged:
+        if self.folder:
+            return parts.stage(workspace, self._parts(), self.label)
+        staged = parquet.view(workspace, self.path) if in_place and self.format == "parquet" else None
+        return staged or _FORMATS[self.format][0](workspace, self.path, self.options)
 
     def to_arrow(self) -> pa.Table:
-        if self.format != "parquet" or self.types:
+        if self.format != "parquet" or self.types or self.folder:
             return super().to_arrow()
         with self._errors():
             return parquet.read_whole(self.path)
@@ -110,7 +139,7 @@ def read(path: str | os.PathLike[str], **options: Any) -> File:
     """A CSV, TSV, fixed-width, JSON Lines, Excel or Parquet file as a table.
 
     Args:
-        path: The file. Text formats may be gzipped.
+        path: The file, or a folder of Parquet parts. Text formats may be gzipped.
         types: The types of some columns, such as {"zip": "text"}. A value is never rounded to fit.
         format: "csv", "fixed", "jsonl", "excel" or "parquet", if the file's name does not tell.
         encoding: Any that Python knows. UTF-8, UTF-16 and Windows-1252 need not be named.

@@ -10,11 +10,12 @@ import sqlalchemy as sa
 from dwtools.core.progress import track
 from dwtools.dialects import Workspace
 from dwtools.tables.files.options import FileOptions
+from dwtools.tables.files.writers import stamp
 from dwtools.tables.frame import stage_arrow
 from dwtools.tables.staged import LINE, Staged
 
 
-def _open(path: Path) -> Any:
+def open_file(path: Path) -> Any:
     from pyarrow.parquet import ParquetFile
 
     with ParquetFile(path) as file:
@@ -34,27 +35,27 @@ def _same_times(fine: Any, coarse: Any, columns: list[str]) -> bool:
 
 
 def read_whole(path: Path) -> pa.Table:
-    with _open(path) as file:
+    with open_file(path) as file:
         return file.read()
 
 
 def view(workspace: Workspace, path: Path) -> Staged | None:
     """The file where it lies, if it has only types that the workspace reads just as Arrow does."""
-    stamp = _stamp(path)
-    with _open(path) as file:
+    before = stamp(path)
+    with open_file(path) as file:
         schema, is_old = file.schema_arrow, any(c.physical_type == "INT96" for c in file.schema)
-    is_own = [name in ("", "file_row_number") or name.startswith("__index_level_") for name in schema.names]
+    is_own = [name in ("", "file_row_number") or is_unnamed_index(name) for name in schema.names]
     if is_old or any(is_own) or not all(map(_is_plain, schema.types)):
         return None
     raw = workspace.read_parquet(path, schema.names)
     numbered = workspace.view(sa.select(raw.table, (raw.table.c.rowid + 1).label(LINE)))
     staged = Staged(workspace, path.name, replace(raw, table=numbered), facts={"format": "Parquet"})
-    return replace(staged, is_unchanged=lambda: path.exists() and _stamp(path) == stamp)
+    return replace(staged, is_unchanged=lambda: path.exists() and stamp(path) == before)
 
 
-def _stamp(path: Path) -> tuple[int, ...]:
-    found = path.stat()
-    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+def is_unnamed_index(name: str) -> bool:
+    """Whether a column is only the position that a row had in a pandas frame."""
+    return name.startswith("__index_level_")
 
 
 def _is_plain(type: pa.DataType) -> bool:
@@ -66,9 +67,9 @@ def _is_plain(type: pa.DataType) -> bool:
 
 
 def stage(workspace: Workspace, path: Path, options: FileOptions) -> Staged:
-    with _open(path) as file:
+    with open_file(path) as file:
         schema = file.schema_arrow
-        names = [name for name in schema.names if not name.startswith("__index_level_")]  # pandas' unnamed index
+        names = [name for name in schema.names if not is_unnamed_index(name)]
         batches = track(file.iter_batches(), f"Reading {path.name}")
         if len(names) < len(schema):
             schema, batches = pa.schema(map(schema.field, names)), (batch.select(names) for batch in batches)
