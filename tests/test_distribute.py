@@ -52,7 +52,7 @@ def test_each_engine_as_warehouse_and_as_workspace(db, new_db):
 
     # A late row with an equal timestamp, a flagged one, a silent edit and a silent move.
     visits(db, (1, "a", "new", 0), (2, "a", "x", 2, 1), (3, "b"), (7, "a"), (8, "a"), (1, "b", "theirs"), *others)
-    second = dw.distribute(db.dw, places)
+    second = dw.distribute(db.dw, places, unserved=["A", "a ", None])
     delivery = second.deliveries[0]
     assert (second.ok, delivery.load.mode, delivery.withdrawn, delivery.repaired) == (True, "incremental", 1, 1)
     assert own.rows("SELECT cp__id, a__note FROM out_visits") == [(1, "new"), (7, "x"), (8, "x")]
@@ -249,7 +249,7 @@ def test_a_held_row_leaves_with_its_client(duck, new_db):
     dw.distribute(duck.dw, {own.dw: "a"}, interval={"out_t": (8, 10)})
     assert ("moves" in everything(own), "stays" in everything(own)) == (False, True)
     duck.run("DELETE FROM out_t WHERE cp__id = 3")
-    assert dw.distribute(duck.dw, {own.dw: "a"}, verify=False).ok
+    assert dw.distribute(duck.dw, {own.dw: "a"}, verify=False, unserved="b").ok
     assert "stays" not in everything(own)
 
 

@@ -61,6 +61,14 @@ class Dataset:
         self.client, self.deleted = find(CLIENT_NAME, self.names), find(DELETED_NAME, self.names)
         self.cursor = find(CURSOR_NAME, self.names) if self.key else None  # an upsert needs a key
 
+    def count_by_client(self, reading: Reading) -> dict[str | None, int]:
+        """Return how many rows each client has. Only the column of client ids is read."""
+        if not self.client:
+            return {}
+        with self.hub.sweeping():
+            clients = sa.select(client_of(reading.stage({self.client: self.client})).label(CLIENT)).subquery()
+            return dict(self.hub.fetch(sa.select(clients.c[CLIENT], func.count()).group_by(clients.c[CLIENT])))
+
     def read(self, frozen: Database, span: Span | None) -> None:
         """All rows, or at least those in a `span` and the keys of the others."""
         table = DatabaseTable(frozen, self.relation)

@@ -18,6 +18,7 @@ from dwtools.delivery.workspaces.recipients import Recipient, open_warehouse, re
 from dwtools.delivery.workspaces.result import Delivery, Distribution
 from dwtools.delivery.workspaces.serving import Serving
 from dwtools.delivery.workspaces.summary import summarise
+from dwtools.delivery.workspaces.unserved import Unserved
 from dwtools.dialects import Workspace
 from dwtools.tables import Database
 from dwtools.tables.log import event
@@ -33,6 +34,7 @@ def distribute(
     prefix: str = "out_",
     datasets: str | Sequence[str] | None = None,
     shared: str | Sequence[str] | None = None,
+    unserved: bool | str | int | Sequence[Any] | None = None,
     full: bool | str | Sequence[str] | None = None,
     interval: Mapping[str, tuple[Any, Any]] | tuple[Any, Any] | None = None,
     lookback: timedelta | str | float | None = None,
@@ -50,6 +52,7 @@ def distribute(
         prefix: What the names of the datasets start with.
         datasets: Deliver only these.
         shared: The datasets without `x__client_id` that every workspace may have.
+        unserved: The ids of the clients that are to get nothing, with None for rows without one. True for any.
         full: The datasets to load in full, or True for all.
         interval: The start and the end of the `x__timestamp` values to deliver again, or such a pair for some datasets.
         lookback: How far before each last timestamp to start, as for `dw.load`.
@@ -65,6 +68,7 @@ def distribute(
     given |= {"interval": None if is_for_all else interval, "lookback": lookback, "verify": verify}
     given |= {"max_delete": max_delete, "adopt": adopt, "dry_run": dry_run, "wait": wait}
     options = DistributionOptions.check("dw.distribute", {n: value for n, value in given.items() if value is not None})
+    left_out = Unserved.read(unserved)
     source = open_warehouse(warehouse)
     recipients = [each.waiting(min(options.wait, _GLANCE)) for each in read_recipients(source, workspaces)]
     with source.session() as session:
@@ -90,8 +94,9 @@ def distribute(
         notes = [] if options.dry_run else _before(serving, surveys)
         deliveries = _serve_all(serving, surveys)
         notes += [] if options.dry_run else _after(serving, deliveries)
-        result = summarise(serving, surveys, deliveries, notes, time.monotonic() - started)
-    journal.write("distributed", ok=result.ok, text=str(result), failures=result.failures)
+        result = summarise(serving, surveys, deliveries, left_out, notes, time.monotonic() - started)
+    text = ". ".join([str(result), " ".join(result.attention)]) if result.attention else str(result)
+    journal.write("distributed", ok=result.ok, text=text.removesuffix("."), failures=result.failures)
     return result
 
 

@@ -69,11 +69,14 @@ def read_recipients(warehouse: Database, given: Any) -> list[Recipient]:
             recipient = replace(recipient, name=place.address.place)  # files may be called alike
         subject = f"The workspace {recipient.name}"
         own = _Terms.check(subject, terms if isinstance(terms, Mapping) else {"client": terms})
-        is_id = isinstance(own.client, str | numbers.Integral | uuid.UUID | None) and not isinstance(own.client, bool)
-        if not is_id or own.client == "":
+        if not is_client_id(own.client) or own.client == "":
             raise ConfigError(f"{subject} needs a client id that is text or an integer. Put it in quotes.")
         found.append(replace(recipient, client=None if own.client is None else str(own.client), datasets=own.datasets))
     return found
+
+
+def is_client_id(given: Any) -> bool:
+    return isinstance(given, str | numbers.Integral | uuid.UUID | None) and not isinstance(given, bool)
 
 
 def _place(warehouse: Database, place: Any) -> Recipient:

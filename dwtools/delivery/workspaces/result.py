@@ -35,7 +35,7 @@ class Delivery:
         if self.load is None:
             return "failed" if self.problem else "withdrawn"
         if not self.ok:
-            return f"{plural(self.load.held, 'row')} held"
+            return f"{plural(self.load.held, 'row')} held" if self.load.held else "needs attention"
         return "dry run" if self.load.dry_run else "delivered"
 
     def count(self, name: str) -> int:
@@ -76,6 +76,7 @@ class Distribution(Result):
     notes: tuple[str, ...]
     dry_run: bool
     seconds: float
+    attention: tuple[str, ...] = ()  # the rows that went nowhere although `unserved` does not say so, in words
 
     def __getitem__(self, which: tuple[str, str]) -> Delivery:
         workspace, dataset = which
@@ -88,7 +89,7 @@ class Distribution(Result):
 
     @property
     def ok(self) -> bool:
-        return not self.refused and all(delivery.ok for delivery in self.deliveries)
+        return not self.refused and not self.attention and all(delivery.ok for delivery in self.deliveries)
 
     @property
     def failed(self) -> list[str]:
@@ -132,6 +133,7 @@ class Distribution(Result):
             "datasets": {name: asdict(dataset) for name, dataset in self.datasets.items()},
             "deliveries": [delivery.to_dict() for delivery in self.deliveries],
             "notes": list(self.notes),
+            "attention": list(self.attention),
         }
 
     def __str__(self) -> str:
@@ -144,6 +146,8 @@ class Distribution(Result):
         said = [", ".join(f"{n:,} {name}" for name in names if (n := self.total(name))) or "no change"]
         said += [f"{listed(self.refused)} refused"] if self.refused else []
         said += [f"{listed(self.failed)} failed"] if self.failed else []
+        if self.attention:
+            said.append("some rows go nowhere")
         return f"{what} to {where}{' (dry run)' * self.dry_run}: {'; '.join(said)}"
 
 

@@ -14,6 +14,7 @@ from dwtools.delivery.workspaces.bindings import Survey, survey
 from dwtools.delivery.workspaces.dataset import Dataset
 from dwtools.delivery.workspaces.options import list_datasets
 from dwtools.delivery.workspaces.recipients import open_warehouse, read_recipients
+from dwtools.delivery.workspaces.unserved import Unserved, describe_forgotten
 from dwtools.dialects import Workspace
 from dwtools.display import Result
 from dwtools.ledger.book import Ledger
@@ -49,28 +50,37 @@ class DistributionStatus(Result):
     template = "distribution_status"
 
     standings: tuple[Standing, ...]
+    attention: tuple[str, ...] = ()  # the rows that go nowhere although `unserved` does not say so, in words
 
     @property
     def ok(self) -> bool:
-        return all(each.ok for each in self.standings)
+        return not self.attention and all(each.ok for each in self.standings)
 
     def to_dict(self) -> dict[str, Any]:
         times = (each.delivered_at and each.delivered_at.isoformat() for each in self.standings)
         rows = [asdict(each) | {"delivered_at": time} for each, time in zip(self.standings, times, strict=True)]
-        return {"ok": self.ok, "standings": rows}
+        return {"ok": self.ok, "standings": rows, "attention": list(self.attention)}
 
     def __str__(self) -> str:
         count, never = len(self.standings), sum(each.status == "never" for each in self.standings)
         said = [f"{plural(count, 'table')} in {plural(len({each.workspace for each in self.standings}), 'workspace')}"]
         said += [f"{never:,} not delivered yet"] if never else []
         said += [f"{bad:,} in need of attention"] if (bad := sum(not each.ok for each in self.standings)) else []
+        if self.attention:
+            said.append("some rows go nowhere")
         return ", ".join(said)
 
 
 def distribution_status(
-    warehouse: Database | str | os.PathLike[str], workspaces: Mapping[Any, Any] | Sequence[Any], *, prefix: str = "out_"
+    warehouse: Database | str | os.PathLike[str],
+    workspaces: Mapping[Any, Any] | Sequence[Any],
+    *,
+    prefix: str = "out_",
+    unserved: bool | str | int | Sequence[Any] | None = None,
 ) -> DistributionStatus:
     """Each dataset's mode and last timestamp in each workspace. The arguments are those of `dw.distribute`."""
+    left_out = Unserved.read(unserved)
+    attention = []
     source = open_warehouse(warehouse)
     recipients = [each.waiting(_WAIT) for each in read_recipients(source, workspaces)]
     with source.session() as session, closing(Workspace.in_memory()) as hub:
@@ -80,9 +90,12 @@ def distribution_status(
             try:
                 with DatabaseTable(source, dataset.relation).open(hub) as reading:
                     dataset.describe(reading)
+                    counts = {} if left_out.is_everyone else dataset.count_by_client(reading)
+                attention += describe_forgotten(dataset.name, left_out.forgotten(counts, recipients), sensitive)
             except Error as error:
                 dataset.problem = str(error)
-    return DistributionStatus(tuple(row for each in survey(recipients) for row in _of(each, datasets, sensitive)))
+    standings = tuple(row for each in survey(recipients) for row in _of(each, datasets, sensitive))
+    return DistributionStatus(standings, tuple(attention))
 
 
 def _of(found: Survey, datasets: Sequence[Dataset], sensitive: Sensitive) -> list[Standing]:

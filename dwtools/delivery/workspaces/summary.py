@@ -9,12 +9,23 @@ from dwtools.delivery.workspaces.options import CLIENT_NAME, model_of
 from dwtools.delivery.workspaces.recipients import Recipient
 from dwtools.delivery.workspaces.result import DatasetFacts, Delivery, Distribution, listed
 from dwtools.delivery.workspaces.serving import Serving
+from dwtools.delivery.workspaces.unserved import Unserved, describe_forgotten
 
 
 def summarise(
-    serving: Serving, surveys: Sequence[Survey], deliveries: Sequence[Delivery], notes: Sequence[str], seconds: float
+    serving: Serving,
+    surveys: Sequence[Survey],
+    deliveries: Sequence[Delivery],
+    unserved: Unserved,
+    notes: Sequence[str],
+    seconds: float,
 ) -> Distribution:
     recipients = [each.recipient for each in surveys]
+    attention = []
+    for dataset in serving.datasets:
+        if dataset.owners and not dataset.problem:
+            forgotten = unserved.forgotten(dataset.owners.counts, recipients)
+            attention += describe_forgotten(dataset.name, forgotten, dataset.sensitive)
     return Distribution(
         serving.warehouse.label,
         tuple(each.name for each in recipients),
@@ -23,6 +34,7 @@ def summarise(
         (*notes, *_notes(serving, surveys)),
         serving.options.dry_run,
         seconds,
+        tuple(attention),
     )
 
 
