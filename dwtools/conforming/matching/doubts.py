@@ -38,7 +38,7 @@ def judge_of(fields: Sequence[str], rows: int) -> Judge:
         if "company" in fields and "given" not in fields:
             return _of_firms(grades)
         dating = sum(1 << i for i, field in enumerate(fields) if field in ("birth", "age"))
-        return _of_people(grades, rows, bool(dating) and not ours & theirs & dating)
+        return _of_people(grades, rows, lacks_birth=not ours & theirs & dating)
 
     return judge
 
