@@ -64,6 +64,7 @@ if TYPE_CHECKING:
     from dwtools.jobs.propagation import propagate_all as propagate_all
     from dwtools.jobs.status import status as status
     from dwtools.loading.corrections import export_held as export_held
+    from dwtools.loading.dropping_held import drop_held as drop_held
     from dwtools.loading.load import load as load
     from dwtools.profiling.profile import profile as profile
     from dwtools.quality.screen import screen as screen
@@ -122,6 +123,7 @@ _NAMES = {
     "jobs.propagation": "propagate_all",
     "jobs.status": "status",
     "loading.corrections": "export_held",
+    "loading.dropping_held": "drop_held",
     "loading.load": "load",
     "profiling.profile": "profile",
     "quality.screen": "screen",

@@ -290,7 +290,7 @@ def test_each_client_gets_its_own_rows(new_db, engine):
     db = new_db(engine)
     dw.load(pa.table({"cp__" + ODD: VALUES, "x__client_id": VALUES}), db.table("out_" + ODD))
     homes = {new_db(engine).dw: value for value in VALUES[:3:2]}
-    result = dw.distribute(db.dw, homes)
+    result = dw.distribute(db.dw, homes, unserved=True)
     assert result.ok
     for home, value in homes.items():
         assert own(home.table("out_" + ODD))[1] == [(value, value)]

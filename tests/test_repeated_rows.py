@@ -1,0 +1,62 @@
+"""Whether a file without a key corrects or repeats an earlier one is never guessed."""
+
+import pytest
+
+import dwtools as dw
+
+MONDAY = "item,n\na,1\nb,1\nc,1\nd,many\n"
+TUESDAY = "item,n\na,1\nb,1\nc,1\ne,1\n"
+
+
+def load(db, source, **options):
+    return dw.load(source, db.table("t"), missing="keep", types={"n": "integer"}, **options)
+
+
+def items(db):
+    return "".join(item for item, _ in db.read("t"))
+
+
+@pytest.mark.parametrize(("source", "path"), [("sales.csv", "sales.csv"), ("in/", "in/sales.csv")])
+def test_the_next_days_file_corrects_nothing(main_db, write, source, path):
+    for text in (MONDAY, TUESDAY):
+        write(path, text)
+        result = load(main_db, source, repeats="new")
+    assert (items(main_db), result.held) == ("aabbcce", 1)
+
+
+def test_a_new_arrival_is_new_although_it_is_just_like_the_last(duck, write):
+    for _ in range(2):
+        write("in/sales.csv", TUESDAY)
+        load(duck, "in/", repeats="new")
+    assert items(duck) == "aabbccee"
+
+
+@pytest.mark.parametrize("second", [TUESDAY, TUESDAY + "f,1\n"])
+def test_a_new_arrival_is_not_taken_for_the_last_one_again(duck, write, second):
+    write("in/sales.csv", TUESDAY)
+    load(duck, "in/")
+    write("in/sales.csv", second)
+    with pytest.raises(dw.HaltError, match="just like stored ones"):
+        load(duck, "in/")
+
+
+def test_a_held_line_stays_until_it_is_dropped(db, write):
+    load(db, write("sales.csv", MONDAY))
+    corrected = write("sales.csv", MONDAY.replace("many", "9"))
+    load(db, corrected, repeats="same")
+    with pytest.raises(dw.ConfigError, match="No row is held"):
+        dw.drop_held(db.table("t"), "sales.csv", 4)
+    assert load(db, corrected, repeats="same").held == 1
+    dw.drop_held(db.table("t"), "sales.csv", 5)
+    assert load(db, corrected, repeats="same").ok
+    assert items(db) == "abcd"
+    assert db.rows("SELECT line FROM dw_error_events WHERE kind = 'dropped'") == [(5,)]
+
+
+def test_dropping_one_days_line_leaves_anothers(duck, write):
+    for text in ("item,n\na,many\n", "item,n\nb,few\n"):
+        load(duck, write("sales.csv", text), repeats="new")
+    with pytest.raises(dw.ConfigError, match=r"loads 1, 2 .* load_id="):
+        dw.drop_held(duck.table("t"), "sales.csv", 2)
+    dw.drop_held(duck.table("t"), "sales.csv", 2, load_id=1)
+    assert duck.rows("SELECT load_id FROM dw_suspended WHERE released_by IS NULL") == [(2,)]
