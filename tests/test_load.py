@@ -428,13 +428,13 @@ class TestHeldRowsOfEarlierFiles:
         assert load("id,price,note\n4,1,y").ok
         assert duck.read("t")[1] == (2, "free", "important")
 
-    def test_are_released_by_a_corrected_file_but_not_by_the_next_days(self, load):
+    def test_are_released_by_no_later_file_but_by_being_dropped(self, duck, load):
         load("id,v\n1,a\n2,b\nx,3,c")
         assert load("id,v\n4,d\n5,e").held == 1
         assert load("id,v\n1,a\n2,b\nx,3,c").held == 1
-        corrected = load("id,v\n1,a\n2,b\n3,c")
-        assert corrected.ok
-        assert "Released 1 row" in corrected.notes[0]
+        assert load("id,v\n1,a\n2,b\n3,c").held == 1
+        dw.drop_held(duck.table("t"), "daily.csv", 4)
+        assert load("id,v\n1,a\n2,b\n3,c").ok
 
     def test_are_not_released_by_a_file_that_shares_a_row(self, load):
         how = {"key": [], "types": {"x": "integer"}, "repeats": "same"}
@@ -489,9 +489,9 @@ class TestRepeatsWithoutAKey:
         assert [load(*day, repeats="new") for day in days] == ["ab", "aabc", "aabc", "aabc", "aaabcc"]
         assert dw.reconcile("wednesday.csv", duck.table("t"), repair=True).found.differing == 0
 
-    def test_are_not_made_by_a_corrected_file(self, load):
+    def test_are_new_in_a_file_that_only_seems_corrected(self, load):
         days = [("monday", "az"), ("tuesday", "ab?"), ("tuesday", "abc")]
-        assert [load(*day, repeats="new") for day in days] == ["az", "aabz?", "aabcz"]
+        assert [load(*day, repeats="new") for day in days] == ["az", "aabz?", "aaabbcz?"]
 
     def test_in_a_drop_folder_are_verified_file_by_file(self, duck, write):
         write("in/1.csv", "item\na\nb\n")

@@ -8,7 +8,7 @@ from sqlalchemy import func
 
 from dwtools.capture.window import POINT
 from dwtools.core import types
-from dwtools.dialects import Expression, as_map, as_text, cast, key_of, same
+from dwtools.dialects import Expression, as_text, cast, key_of, same
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.loads import LoadEntry, loads_since
 from dwtools.ledger.schema import EVENTS, SUSPENDED, VERIFY
@@ -26,11 +26,8 @@ class Holding:
         self.suspense, self.workspace = suspense, suspense.workspace
         self.ledger, self.entry, self.table = ledger, entry, entry.table_name
 
-    def after(self, staged: Staged, batch: Batch, stored: Collection[str], resent: bool) -> sa.FromClause | None:
-        """The rows that are held after this load, in the ledger's form. None if there are none.
-
-        `resent` says that the batch is a corrected copy of an earlier file, and settles rows without a key or date.
-        """
+    def after(self, staged: Staged, batch: Batch, stored: Collection[str]) -> sa.FromClause | None:
+        """The rows that are held after this load, in the ledger's form. None if there are none."""
         rows, raw = batch.rows, staged.raw.table
         if self.suspense.carried is None and not batch.has_suspended:
             return None
@@ -65,15 +62,6 @@ class Holding:
         now = [_fingerprinted(found, is_dated=OBSERVED in rows.c)]
         if (carried := self.suspense.carried) is not None:
             settled: Expression = rows.c[NUMBER].is_not(None) & ~batch.is_suspended
-            if resent:
-                dates = (
-                    func.map_extract_value(as_map(carried.c.row_key), c.name) for c in batch.identity[len(batch.key) :]
-                )
-                settled |= (
-                    sa.or_(carried.c.row_key.is_(None), *(date.is_(None) for date in dates))
-                    & (carried.c.source_name == staged.label)
-                    & carried.c.line.in_(sa.select(batch.good.c[LINE]).where(batch.good.c[NUMBER] >= 0))
-                )
             # A row that was tried again is held for what is wrong with it now.
             is_retried = rows.c[NUMBER].is_not(None)
             tried = {name: sa.case((is_retried, values[name]), else_=carried.c[name]) for name in STANDING[:3]}

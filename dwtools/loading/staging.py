@@ -19,6 +19,7 @@ from dwtools.loading.renaming import rename_lacked, with_copies
 from dwtools.loading.stale_reads import check_stale_reads
 from dwtools.loading.suspense import Suspense
 from dwtools.loading.target import Target
+from dwtools.loading.unfinished import refuse_open_file
 from dwtools.tables import File
 from dwtools.tables.conversion.text import Habits
 from dwtools.tables.staged import Staged
@@ -50,6 +51,7 @@ def _read(
 ) -> tuple[Capture, Protection, Staged, Events | None]:
     workspace, source, options, verification = planner.workspace, planner.source, planner.options, planner.verification
     source = source.expecting(suspense.event_columns) if isinstance(source, Feed) else source
+    refuse_open_file(source, options.missing)
     with source.open(workspace, in_place=isinstance(source, File)) as reading:
         now = planner.turn.entry.started_at
         capture = settle(source, reading, target, position, suspense.points, options, planner.intent, verification, now)

@@ -108,13 +108,6 @@ class Suspense:
         )
         return [None if text is None else to_point(text) for (text,) in found]
 
-    def lines_in(self, source: str) -> sa.FromClause | None:
-        """The `line` of each row that is held from a source of this name, or None if there is no such row."""
-        if not self.held:
-            return None
-        lines = self.workspace.keep(sa.select(self.stored.c.line).distinct().where(self.stored.c.source_name == source))
-        return lines if self.workspace.any(lines) else None
-
     def review(self, corrections: Corrections, starts_over: bool = False) -> None:
         """Give a row its correction. One that is newly corrected, or all of them, starts its count of tries again."""
         if not self.held:

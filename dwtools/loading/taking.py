@@ -64,7 +64,6 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
             checks=checks,
             is_whole=steps.is_whole,
             sensitive=staging.protection.sensitive,
-            held_lines=suspense.lines_in(staged.label),
             digest=digest_of(staged) if capture.may_repeat and not verification else None,
         )
 

@@ -144,8 +144,7 @@ class Trial:
 
     @cached_property
     def held(self) -> sa.FromClause | None:
-        is_resent = not self.verification and self.intake.is_resent(self.planned)
-        return self._holding.after(self.intake.staged, self.batch, self.target.kept, is_resent)
+        return self._holding.after(self.intake.staged, self.batch, self.target.kept)
 
     @cached_property
     def held_changes(self) -> list[Change]:

@@ -1,0 +1,151 @@
+"""Archived files that were written to after their load, by a sender that could not be seen to have them open."""
+
+import tempfile
+from collections.abc import Collection
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from dwtools.core.address import hide_passwords
+from dwtools.core.errors import Error
+from dwtools.core.names import find
+from dwtools.dialects import Workspace, workspace_for
+from dwtools.ledger.book import Ledger
+from dwtools.ledger.files import FileEntry, archived
+from dwtools.ledger.loads import loads_since
+from dwtools.ledger.schema import SNAPSHOTS, VERIFY
+from dwtools.loading.folder import DropFolder, fingerprint, folder_errors
+from dwtools.loading.options import LoadOptions
+from dwtools.tables import File, Table
+from dwtools.tables.files.writers import ends_with_line
+
+_CHUNK = 1 << 20  # bytes
+
+
+@dataclass(frozen=True)
+class LateWrite:
+    entry: FileEntry  # the file as it was loaded
+    path: Path  # in the archive
+    snapshot_at: datetime | None  # in UTC, if a dimension dated it by the start of its load
+    is_last: bool  # no load since has read any row
+
+    @property
+    def label(self) -> str:
+        return hide_passwords(f"{self.path.parent.parent.name}/archive/{self.path.name}")
+
+
+def find_late_writes(ledger: Ledger, table: str, folder: DropFolder) -> list[LateWrite]:
+    """Return a table's archived files that are not as they were loaded, in the order of their loads."""
+    # A name has several loads if its file was loaded again, or was taken away and the name used for another.
+    loads: dict[str, list[tuple[FileEntry, datetime]]] = {}
+    for entry, started_at in archived(ledger, str(folder.path)):
+        loads.setdefault(entry.archived_as or "", []).append((entry, started_at))
+    found = []
+    for name, own in loads.items():
+        entry, started_at = own[-1]
+        path = folder.archive / name
+        if entry.table_name == table and _has_changed(path, entry, started_at):
+            later = loads_since(ledger, entry.load_id + 1, table_name=table, status="loaded")
+            is_last = not any(load.rows_read and load.load_mode != VERIFY for load in later)
+            snapshot_at = _last_snapshot(ledger, table, {start for _, start in own})
+            found.append(LateWrite(entry, path, snapshot_at, is_last))
+    return sorted(found, key=lambda late: late.entry.load_id)
+
+
+def _last_snapshot(ledger: Ledger, table: str, among: set[datetime]) -> datetime | None:
+    rows = ledger.rows(SNAPSHOTS, table_name=table) if ledger.has(SNAPSHOTS) else []
+    instants = among & {row["taken_at"] for row in rows}
+    return max(instants).replace(tzinfo=UTC) if instants else None
+
+
+def _has_changed(path: Path, entry: FileEntry, loaded_at: datetime) -> bool:
+    """Only a file that has its old size and a new time is read. One that has been taken away has not changed."""
+    with folder_errors(f"{hide_passwords(path.name)} cannot be read"):
+        if not path.is_file():
+            return False
+        found = path.stat()
+    if found.st_size != entry.file_size:
+        return True
+    if found.st_mtime < loaded_at.replace(tzinfo=UTC).timestamp():
+        return False
+    return fingerprint(path) != (entry.file_size, entry.sha256)
+
+
+def starts_as_loaded(path: Path, entry: FileEntry) -> bool:
+    """Whether a file still starts with all that was loaded from it."""
+    return fingerprint(path, entry.file_size) == (entry.file_size, entry.sha256)
+
+
+def is_outdated(late: LateWrite, options: LoadOptions) -> bool:
+    """Whether a later file has replaced the whole table, so that this one does not matter."""
+    return options.function in ("load", "fact") and options.missing == "delete" and not late.is_last
+
+
+def options_to_mend(late: LateWrite, source: Table, options: LoadOptions, key: Collection[str]) -> LoadOptions | None:
+    """Return the options under which loading the file again leaves no trace of its first load, or None if none do."""
+    if options.capture:  # events have their own order, and one that was cut short was held
+        return options if starts_as_loaded(late.path, late.entry) else None
+    if options.function in ("load", "fact"):
+        return options if late.is_last and _replaces_its_rows(late, source, options, key) else None
+    if options.function != "scd":
+        return None
+    if getattr(options, "effective", None):
+        has_only_more_rows = starts_as_loaded(late.path, late.entry) and ends_with_line(late.path, late.entry.file_size)
+        return options if has_only_more_rows and options.missing != "delete" else None
+    as_of = getattr(options, "as_of", None) or late.snapshot_at
+    if not as_of or not _replaces_its_rows(late, source, options, key):
+        return None
+    return options.model_copy(update={"as_of": as_of})  # a snapshot replaces the one of the same instant
+
+
+def _replaces_its_rows(late: LateWrite, source: Table, options: LoadOptions, key: Collection[str]) -> bool:
+    """Whether the file is the whole table, or has every key that it had when it was loaded."""
+    if options.missing == "delete":
+        return True
+    if not key or not isinstance(source, File) or not starts_as_loaded(late.path, late.entry):
+        return False
+    try:
+        # The copy lies beside the file, so that nobody else can read it.
+        with tempfile.TemporaryDirectory(prefix=".", dir=late.path.parent) as folder, workspace_for() as workspace:
+            as_loaded = Path(folder) / late.path.name
+            _copy_start(late.path, as_loaded, late.entry.file_size)
+            before = _keys(workspace, File(as_loaded, source.options), key)
+            now = _keys(workspace, source, key)
+            return not workspace.any(sa.except_(before, now).subquery())
+    except (Error, OSError):
+        return False
+
+
+def _copy_start(path: Path, copy: Path, size: int) -> None:
+    with path.open("rb") as original, copy.open("wb") as written:
+        while chunk := original.read(min(_CHUNK, size - written.tell())):
+            written.write(chunk)
+
+
+def _keys(workspace: Workspace, file: File, key: Collection[str]) -> sa.Select[tuple[str, ...]]:
+    with file.open(workspace) as reading:
+        staged = reading.stage({name: name for name in reading.names if find(name, key)})
+    return sa.select(*(staged.text(i) for i in range(len(staged.names))))
+
+
+def advice(late: LateWrite, options: LoadOptions, has_key: bool) -> str:
+    """Say what is wrong with a table that cannot be mended by loading the file again, and how to mend it."""
+    load_id = late.entry.load_id
+    if options.function == "scd":
+        step = "Correct the versions that it made, then take it out of the archive."
+    elif has_key:
+        step = (
+            "Delete any row that it gave under a key which it no longer has. Then move it, and any files that were "
+            "loaded after it, back into the folder."
+        )
+    else:
+        step = (
+            f"Delete the rows that it gave, whose dw_audit_key has load_id {load_id} in dw_audit. "
+            "Then move it back into the folder."
+        )
+    return (
+        f"{late.label} has changed since load {load_id} read it, so the table may lack rows or have one cut short. "
+        f"{step} If the change does not matter, move the file elsewhere."
+    )
