@@ -4,13 +4,15 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any, ClassVar
 
+from dwtools.capture.snapshots import live
 from dwtools.core import types
 from dwtools.core.errors import ConfigError
 from dwtools.core.types import Column
 from dwtools.dialects import Workspace
+from dwtools.dialects.triggers import layer_for
 from dwtools.tables import DatabaseTable, Table
 from dwtools.tables.staged import Staged
 from dwtools.tables.table import Reading
@@ -67,6 +69,13 @@ class TableFeed(Feed):
         if not isinstance(source, DatabaseTable) or not source.is_named:
             raise ConfigError(f'capture="{capture}" follows a database table, not a query, a file or a frame.')
         self.table, self.label, self.instant = source, source.label, source.instant
+        self.is_read_ahead = False  # it had to be read as it is, and not as of its snapshot
+
+    def clock_offset(self) -> timedelta:
+        """Return how far the source's clock, which dates its events, is ahead of ours."""
+        with live(self.table.database).session() as session:
+            theirs = layer_for(session).read_clock(session)
+            return theirs - datetime.now(UTC).replace(tzinfo=None)
 
     def open(self, workspace: Workspace, in_place: bool = False) -> AbstractContextManager[Reading]:
         return self.table.open(workspace, in_place)

@@ -10,7 +10,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from dwtools.capture.feed import DELETE, EVENT_COLUMNS, MOVE, PUT, SEQUENCE, Bookmark, Events, Request, TableFeed
-from dwtools.core.errors import ConfigError
+from dwtools.capture.snapshots import SharedSnapshot, live
+from dwtools.core.errors import ConfigError, TransientError
 from dwtools.dialects import Raw, TableName, Workspace, cast
 from dwtools.dialects.logs import (
     UNSENT,
@@ -25,7 +26,7 @@ from dwtools.dialects.logs import (
     receive_texts,
     slots_of,
 )
-from dwtools.tables import Database
+from dwtools.tables import Database, DatabaseTable
 from dwtools.tables.staged import Staged
 from dwtools.tables.table import Reading
 
@@ -36,32 +37,44 @@ _NUMBERS_PER_TICK = 10**12
 class LogFeed(TableFeed):
     def __init__(self, source: Any) -> None:
         super().__init__(source, "log")
-        if self.instant:
+        self._live = live(self.table.database)
+        if self._live.instant:
             raise ConfigError(
                 f'{self.label} is in a snapshot, but capture="log" reads up to the present. '
                 "Take the table from the database itself."
             )
-        with self.table.database.session() as session:
+        with self._live.session() as session:
             slots_of(session)  # refuses an engine without a log
 
     def read(self, workspace: Workspace, reading: Reading, request: Request) -> Events:
         assert reading.remote
-        session, table = reading.remote
-        assert isinstance(table, TableName)
-        log = log_of(session, table, reading.columns, request.key, request.reader)
+        session = reading.remote[0]
+        log = _log_for(reading, request)
         notes: tuple[str, ...] = ()
         if bookmark := request.bookmark:
             try:
-                changes, position = log.since(bookmark["position"])
+                changes, position = log.since(bookmark["position"], in_snapshot=bool(self.instant))
                 if request.writes:  # in case the last load ended between its commit and its confirmation
                     slots_of(session).advance(bookmark["position"])
                 with closing(changes):
                     return self._changed(workspace, reading, _Numbering(reading.names, request), changes, position)
             except GapError as gap:
                 notes = (f"All of {self.label} was read again, since {gap}.",)
-        with self.table.database.session(write=True) if request.writes else nullcontext() as writer:
-            log.prepare(writer)
-        return replace(self._whole(workspace, reading, log, request.bookmark), notes=notes)
+        if self.instant:
+            return replace(self._ahead(workspace, reading, request), notes=notes)
+        return replace(self._whole(workspace, reading, request), notes=notes)
+
+    def _ahead(self, workspace: Workspace, reading: Reading, request: Request) -> Events:
+        """Read the whole table as it is now. A new slot cannot tell what has happened since the run's snapshot."""
+        snapshot = self.table.database
+        assert isinstance(snapshot, SharedSnapshot)
+        snapshot.is_lost = True
+        self.is_read_ahead = True
+        self.instant = None
+        with DatabaseTable(self._live, self.table.relation).open(workspace) as present:
+            if present.columns != reading.columns:
+                raise TransientError(f"The columns of {self.label} changed while it was read. Run again.")
+            return self._whole(workspace, present, request)
 
     def _changed(
         self,
@@ -75,7 +88,11 @@ class LogFeed(TableFeed):
         bookmark = _bookmark(position, numbering.number, numbering.time)
         return Events(Staged(workspace, self.label, raw), bookmark, truncations=tuple(numbering.truncations))
 
-    def _whole(self, workspace: Workspace, reading: Reading, log: Log, earlier: Bookmark | None) -> Events:
+    def _whole(self, workspace: Workspace, reading: Reading, request: Request) -> Events:
+        log = _log_for(reading, request)
+        earlier = request.bookmark
+        with self._live.session(write=True) if request.writes else nullcontext() as writer:
+            log.prepare(writer)
         with log.snapshot() as (position, time):
             staged = reading.stage({name: name for name in reading.names})
         # Numbers start from the clock, so that they pass those of earlier loads even where no bookmark is left.
@@ -91,8 +108,15 @@ class LogFeed(TableFeed):
         return Events(replace(staged, raw=raw), bookmark, is_whole=True)
 
     def confirm(self, bookmark: Bookmark) -> None:
-        with self.table.database.session() as session:
+        with self._live.session() as session:
             slots_of(session).advance(bookmark["position"])
+
+
+def _log_for(reading: Reading, request: Request) -> Log:
+    assert reading.remote
+    session, table = reading.remote
+    assert isinstance(table, TableName)
+    return log_of(session, table, reading.columns, request.key, request.reader)
 
 
 class _Numbering:

@@ -15,6 +15,7 @@ from dwtools.capture.window import FUTURE
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import find, plural, resolve
 from dwtools.core.progress import say
+from dwtools.core.task import task
 from dwtools.core.types import DATES, Column, Kind
 from dwtools.core.workers import Workers
 from dwtools.dialects import (
@@ -47,6 +48,7 @@ class Split(DatabaseTable):
         self.parts, self.key, self.cursor, self.shelf = count, key, cursor, shelf
         self.ceiling: Point | None = None  # the watermark must not pass this, and without one must not move
         self.notes: list[str] = []
+        self.is_of_one_instant = False  # all its ranges were read in one snapshot
 
     @contextmanager
     def open(self, workspace: Workspace, in_place: bool = False) -> Iterator[Reading]:
@@ -61,11 +63,13 @@ class Split(DatabaseTable):
         if not key:
             raise ConfigError(f"{self.label} has no primary key, and split= divides it by its key. Name key=.")
         cursor = by_name.get(find(self.cursor or "", by_name) or "")
-        what = (self.database.address.place, relation, columns, wanted, key, cursor, self.parts, self.instant)
+        instant = None if task().mixes_instants else self.instant
+        what = (self.database.address.place, relation, columns, wanted, key, cursor, self.parts, instant)
         start = self.shelf.open(
             hashlib.sha256(repr(what).encode()).hexdigest(),
-            lambda: _start(session, relation, key[0], cursor, wanted, self.parts),
+            lambda: _start(session, relation, key[0], cursor, wanted, self.parts, self.instant),
         )
+        self.is_of_one_instant = start["at"] == self.instant
         edges, self.ceiling = start["edges"], start["ceiling"]
         edges = [session.edge(edge, key[0]) for edge in edges]
         numbers = range(len(edges) + 1)
@@ -83,10 +87,11 @@ class Split(DatabaseTable):
             say(f"Read range {n + 1} of {len(numbers)} of {self.label}")
 
         def read_apart(name: str) -> None:
-            with self.database.session() as reader:
+            joining = session.join() if self.instant else None
+            with joining or self.database.session() as reader:
                 read(reader, int(name))
 
-        if self.instant:  # a snapshot has one session
+        if self.instant and not session.join():  # the snapshot has only one session
             for n in unread:
                 read(session, n)
         else:
@@ -94,7 +99,9 @@ class Split(DatabaseTable):
         staged = Staged(
             workspace, self.label, Raw(self.shelf.take(workspace, numbers), tuple(columns), session.zero_dates)
         )
-        return staged if self.instant or not edges else self._caught_up(staged, session, relation, key, wanted)
+        if self.is_of_one_instant or not edges:
+            return staged
+        return self._caught_up(staged, session, relation, key, wanted)
 
     def _caught_up(
         self, staged: Staged, session: Session, relation: Relation, key: Sequence[Column], wanted: Wanted
@@ -160,9 +167,15 @@ def _between(value: Expression, edges: Sequence[Any], n: int) -> Expression:
 
 
 def _start(
-    session: Session, relation: Relation, first: Column, cursor: Column | None, wanted: Wanted, parts: int
+    session: Session,
+    relation: Relation,
+    first: Column,
+    cursor: Column | None,
+    wanted: Wanted,
+    parts: int,
+    instant: datetime | None,
 ) -> dict[str, Any]:
-    at = datetime.now(UTC).replace(tzinfo=None)
+    at = instant or datetime.now(UTC).replace(tzinfo=None)
     ceiling = _latest(session, relation, cursor, at + FUTURE) if cursor else None
     return {"at": at, "ceiling": ceiling, "edges": session.edges(relation, first, wanted, parts)}
 

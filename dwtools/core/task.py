@@ -13,6 +13,7 @@ from typing import Any
 class Task:
     log: Path | None = None
     runs: tuple[str, ...] = ()  # whose staged ranges it may use: its own, and then the one that it resumes
+    mixes_instants: bool = False  # it may use ranges that were staged from an earlier snapshot
     notes: tuple[str, ...] = ()  # for its entry in the ledger
     stops: tuple[threading.Event, ...] = ()
     heeded: threading.Event = field(default_factory=threading.Event)

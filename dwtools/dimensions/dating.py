@@ -1,11 +1,18 @@
-"""The date that a file's name gives its snapshot."""
+"""The date of a snapshot: the one in its file's name, or else the moment at which it was read."""
 
 import re
 from contextlib import suppress
-from datetime import datetime
+from datetime import datetime, timedelta
 
+from dwtools.capture.feed import TableFeed
+from dwtools.capture.window import FUTURE
 from dwtools.core.errors import ConfigError
 from dwtools.dimensions.options import ScdOptions
+from dwtools.ledger.book import now
+from dwtools.ledger.dimensions import Dimension
+from dwtools.tables import Table
+
+_TICK = timedelta(microseconds=1)
 
 _YEAR = r"(?<!\d)(?P<year>(?:19|20)\d\d)"
 _TIME = r"(?:[T_ -]?(?P<hour>[01]\d|2[0-3])[-_.:]?(?P<minute>[0-5]\d)(?:[-_.:]?(?P<second>[0-5]\d))?)?"
@@ -35,3 +42,26 @@ def date_in(name: str, roughly: bool = False) -> datetime | None:
 def dropped_date(name: str, options: ScdOptions, roughly: bool = False) -> datetime | None:
     """`as_of` dates only the files whose names do not. Otherwise a folder's snapshots would replace each other."""
     return date_in(name, roughly) or options.as_of
+
+
+def seen_at(source: Table, options: ScdOptions, known: Dimension, load_start: datetime) -> datetime:
+    """Return the date of what a load sees without a date of its own: a snapshot's rows, and the absence of keys."""
+    if options.instant:
+        return options.instant
+    if options.capture in ("audit", "log"):
+        return _among_events(source, known, source.instant or load_start)
+    if known.settled_at is None:
+        return source.instant or load_start
+    after_last_load = known.settled_at + _TICK
+    if source.instant and now() >= after_last_load:  # or else our clock has been set back
+        return source.instant
+    return max(load_start, after_last_load)
+
+
+def _among_events(source: Table, known: Dimension, read_at: datetime) -> datetime:
+    """Return a date after the events that have been loaded, and before those to come, which the source will date."""
+    if isinstance(source, TableFeed):
+        read_at += source.clock_offset()
+    if known.latest and read_at <= known.latest < read_at + FUTURE:
+        return known.latest + _TICK
+    return read_at

@@ -1,72 +1,163 @@
-"""The snapshot of a source, shared by a run's workers."""
+"""Reading all of a run's tables from one state of their source."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from datetime import datetime
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
-from dwtools.core.errors import EngineError, Error
-from dwtools.core.task import task, task_with
-from dwtools.dialects import Session
-from dwtools.tables import Database
-
-
-class _Within(Database):
-    def __init__(self, source: Database, session: Session, instant: datetime | None) -> None:
-        super().__init__(source.address, source.wait)
-        self._session, self.instant = session, instant
-
-    def session(self, *, write: bool = False) -> AbstractContextManager[Session]:
-        return nullcontext(self._session)
+from dwtools.capture.snapshots import SharedSnapshot, has_free_snapshots
+from dwtools.core.attention import attention_note
+from dwtools.core.names import is_ours
+from dwtools.tables import Database, DatabaseTable
 
 
 class Instant:
-    """It is taken at its first use, and again if its connection is lost."""
+    """The state of one source that a run reads.
 
-    def __init__(self, source: Database, is_later: bool) -> None:
-        """`is_later` if some of the source's tables were read at an earlier one."""
-        self._source, self._is_later = source, is_later
-        self._held, self._turn = ExitStack(), threading.Lock()
-        self._frozen: Database | None = None
+    That is a snapshot, which is taken at the first read, and again if it is lost. Where a snapshot would make writers
+    wait, and the plan has not asked for one, the database itself is read, and a database file is watched for changes.
+    """
+
+    def __init__(
+        self, source: Database, *, is_asked: bool = False, is_home: bool = False, has_many_tables: bool = False
+    ) -> None:
+        self.source = source
+        self.is_asked = is_asked  # the plan's `snapshot` names the source
+        self.is_home = is_home  # the run loads into the source too
+        self.has_many_tables = has_many_tables  # of the run, which must agree with each other
+        self.latest: SharedSnapshot | None = None
+        self._is_held: bool | None = True if is_asked else None
+        self._first_stamp: Hashable = None
+        self._is_last_round = False
+        self._was_retaken_too_late = False
+        self._readers: Counter[SharedSnapshot] = Counter()
+        self._lock = threading.Lock()
 
     @contextmanager
-    def shared(self) -> Iterator[Database]:
-        """Where the engine cannot let another session join, workers take turns at the one."""
-        held = ExitStack()
+    def reading(self) -> Iterator[Database]:
+        """Give the snapshot, or else the database itself."""
+        with self._lock:
+            snapshot = self._snapshot()
+            if snapshot:
+                self._readers[snapshot] += 1
+        if snapshot is None:
+            yield self.source
+            return
         try:
-            with ExitStack() as turn:
-                turn.enter_context(self._turn)
-                frozen = self._alive()
-                session = held.enter_context(frozen.session())
-                if joined := session.join():
-                    session = held.enter_context(joined)
-                else:
-                    held.enter_context(turn.pop_all())
-            note = f"It was read from a later snapshot of {frozen.label} than the run began with."
-            with task_with(notes=(*task().notes, *[note] * self._is_later)):
-                yield _Within(self._source, session, frozen.instant)
+            yield snapshot
         finally:
-            with suppress(Error):  # a load that has committed stands, whatever became of its source
-                held.close()
+            with self._lock:
+                self._readers[snapshot] -= 1
+                self._close_unused()
 
-    def _alive(self) -> Database:
-        if self._frozen:
-            try:
-                with self._frozen.session() as session:
-                    session.ping()
-                return self._frozen
-            except EngineError:
-                self._is_later = True
-                self._drop()
-        self._frozen = self._held.enter_context(self._source.snapshot())
-        return self._frozen
+    def _snapshot(self) -> SharedSnapshot | None:
+        if self._is_held is None:
+            self._is_held = has_free_snapshots(self.source)
+            self._first_stamp = self.stamp()
+        if not self._is_held:
+            return None
+        if self.latest:
+            self.latest.check()
+        if self.latest is None or self.latest.is_lost:
+            is_retaken = self.latest is not None
+            self.latest = SharedSnapshot(self.source)
+            self._readers[self.latest] = 0
+            self._close_unused()
+            if is_retaken and self._is_last_round:
+                self._was_retaken_too_late = True
+        return self.latest
 
-    def _drop(self) -> None:
-        self._frozen = None
-        with suppress(Error):
-            self._held.close()
+    def _close_unused(self) -> None:
+        for snapshot, readers in list(self._readers.items()):
+            if snapshot is not self.latest and not readers:
+                del self._readers[snapshot]
+                snapshot.close()
+
+    def stamp(self) -> Hashable:
+        """Return a value that changes when a watched file does, or None if the source is not watched."""
+        if self._is_held or self.is_home:
+            return None
+        with self.source.session() as session:
+            return session.file_stamp()
+
+    def begin_last_round(self) -> None:
+        """From here on, no table is loaded again because the snapshot that it was read from was lost."""
+        self._is_last_round = True
+
+    def disagreement(self, is_read_ahead: bool) -> str | None:
+        """Return why a table that has just been read may not agree with the source's other tables, if it may not."""
+        if not self.has_many_tables:
+            return None
+        label = self.source.label
+        if self._was_retaken_too_late or (is_read_ahead and self._is_last_round):
+            return (
+                f"The snapshot of {label} was lost again and again, so this table may not agree with the others from "
+                "there. Find what ends long transactions on that server, or rebuilds its tables, and run again."
+            )
+        if self.stamp() != self._first_stamp:
+            return (
+                f"{label} changed while its tables were read, so this one may not agree with the others. Run again, "
+                f"or add snapshot: {label} to the plan, which makes its writers wait for the run."
+            )
+        return None
 
     def close(self) -> None:
-        if self._turn.acquire(timeout=1):  # after an interrupt, a worker may be stuck in it
-            self._drop()
-            self._turn.release()
+        for snapshot in list(self._readers):
+            snapshot.close()
+
+
+@dataclass
+class Visit:
+    """One table's load and verification, which must both see one state of the source."""
+
+    instant: Instant
+    loaded_from: Database | None = None  # a snapshot, or the database itself
+    is_read_ahead: bool = False  # its rows are of a later state than that snapshot
+    is_read_in_parts: bool = False  # some of its rows are those that an earlier try had read
+    _stamp: Hashable = None
+
+    @contextmanager
+    def reading(self, table: DatabaseTable) -> Iterator[Database]:
+        """Give the database to read the table from."""
+        if self.instant.is_home and _may_change_with_the_run(table):
+            yield table.database
+        else:
+            with self.instant.reading() as database:
+                yield database
+
+    def begin_load(self) -> None:
+        self._stamp = self.instant.stamp()
+
+    def notes(self, database: Database) -> list[str]:
+        """Return the notes for a load that has just read from `database`."""
+        if self.loaded_from in (None, database):
+            return self.doubts()
+        return [f"It was brought up to a later snapshot of {database.label}.", *self.doubts()]
+
+    def doubts(self) -> list[str]:
+        """Return a note that needs attention, if what has just been read may not agree with the other tables."""
+        problem = self.instant.disagreement(self.is_read_ahead)
+        return [attention_note(problem)] if problem else []
+
+    def is_loaded_from(self, database: Database | None) -> bool:
+        return self.loaded_from is database and not self.is_read_ahead
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the table must be loaded again to agree with the others."""
+        if not self.instant.has_many_tables or not isinstance(self.loaded_from, SharedSnapshot):
+            return False
+        return not self.is_loaded_from(self.instant.latest)
+
+    def is_overtaken(self) -> bool:
+        """Return whether a verification, with no snapshot to prevent it, may have seen writes that its load did not."""
+        return self.is_read_in_parts or self.instant.stamp() != self._stamp
+
+
+def _may_change_with_the_run(table: DatabaseTable) -> bool:
+    """Return whether a table of the warehouse is a view, or was written by dwtools, and so must be read as it is."""
+    with table.database.session() as session:
+        shape = session.describe(table.existing(session))
+    names = [str(table.relation), *(column.name for column in shape.columns)]
+    return bool(shape.unwritable) or any(map(is_ours, names))

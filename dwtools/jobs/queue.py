@@ -1,8 +1,8 @@
 """Loading a plan's tables on its workers."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -10,15 +10,16 @@ from dwtools.core.errors import DataError, Error
 from dwtools.core.progress import record, say
 from dwtools.core.task import task_with
 from dwtools.core.workers import Workers
-from dwtools.jobs.instants import Instant
+from dwtools.jobs.instants import Instant, Visit
 from dwtools.jobs.lease import Lease
 from dwtools.jobs.logs import logging_for, safely
 from dwtools.jobs.outcome import SKIPPED
 from dwtools.jobs.plan import Plan
+from dwtools.jobs.sources import is_home, tables_by_source
 from dwtools.jobs.step import PlanTable
 from dwtools.kinds import KINDS
 from dwtools.ledger.loads import last_of_run
-from dwtools.ledger.parts import KEPT, Passed
+from dwtools.ledger.parts import Passed
 from dwtools.ledger.schema import VERIFY
 from dwtools.loading.result import LoadResult
 from dwtools.loading.turn import take_turn
@@ -26,6 +27,7 @@ from dwtools.reconciling.result import Reconciliation
 from dwtools.tables import Database
 
 Done = TypeVar("Done")
+_ROUNDS = 3  # of loading tables again, after snapshots were lost
 
 
 @dataclass
@@ -37,33 +39,75 @@ class Queue:
     checks: dict[str, Reconciliation] = field(default_factory=dict)
     errors: dict[str, Error] = field(default_factory=dict)
     _causes: dict[str, list[str]] = field(default_factory=dict)  # of each table that did not load
+    _loaded: set[str] = field(default_factory=set)  # the tables whose latest load has committed
 
     def drain(self, turns: Mapping[Database, Lease], unreachable: Sequence[str]) -> None:
         plan, self._turns = self.plan, turns
         self._causes |= {name: [name] for name in unreachable}
         self._workers, self._comparing = Workers(plan.workers), threading.BoundedSemaphore(plan.comparisons)
         tables = {table.name: table for table in plan.tables}
-        kept = [tables[name].database for name, passed in self.passed.items() if passed.reason == KEPT]
         for table in plan.tables:  # pydantic builds a model at its first use, which two threads must not share
             KINDS[table.options.kind].options.model_rebuild()
         with ExitStack() as held, task_with(runs=self.runs):
-            self._instants = {s: held.enter_context(closing(Instant(s, s in kept))) for s in plan.snapshots}
+            self._visits = self._visits_to_sources(held)
             for table in (table for table in plan.tables if table.name not in self.passed):
                 held.enter_context(table.source.sharing())
             self._workers.run(waits_of(plan.tables), lambda name: self._work(tables[name]))
+            self._bring_to_one_instant()
+
+    def _visits_to_sources(self, held: ExitStack) -> dict[str, Visit]:
+        visits = {}
+        for source, tables in tables_by_source(self.plan).items():
+            names = [table.name for table in tables if table.name not in self.passed]
+            instant = Instant(
+                source,
+                is_asked=source in self.plan.snapshots,
+                is_home=is_home(self.plan, source),
+                has_many_tables=len(names) > 1,
+            )
+            held.callback(instant.close)
+            visits |= {name: Visit(instant) for name in names}
+        return visits
+
+    def _bring_to_one_instant(self) -> None:
+        """Load again the tables that were read from a snapshot that was then lost, and those that come after them."""
+        for rounds_left in reversed(range(_ROUNDS)):
+            again = self._outdated()
+            if not again:
+                return
+            if not rounds_left:
+                for visit in self._visits.values():
+                    visit.instant.begin_last_round()
+            self._load_again(again)
+
+    def _outdated(self) -> dict[str, PlanTable]:
+        found: dict[str, PlanTable] = {}
+        for table in self.plan.tables:
+            if table.name in self.results and table.name not in self.errors:
+                visit = self._visits.get(table.name)
+                if (visit and visit.is_outdated) or found.keys() & {*table.after, *table.behind}:
+                    found[table.name] = table
+        return found
+
+    def _load_again(self, tables: Mapping[str, PlanTable]) -> None:
+        waits = waits_of(self.plan.tables)
+        own_waits = {name: waits[name] & tables.keys() for name in tables}
+        self._workers = Workers(self.plan.workers)
+        self._workers.run(own_waits, lambda name: self._work(tables[name]))
 
     def _work(self, table: PlanTable) -> None:
         if table.name in self._causes or table.name in self.passed:
             return
         causes = list(dict.fromkeys(cause for name in table.after for cause in self._causes.get(name, ())))
+        self._loaded.discard(table.name)
         with logging_for(table.name, self.runs[0]):
             try:
                 if causes:
                     raise DataError(f"{SKIPPED}{', '.join(causes)} did not load.")
-                self._load(replace(table, comparing=self._comparing))
+                self._load(replace(table, comparing=self._comparing, visit=self._visits.get(table.name)))
             except Exception as error:
                 what = "could not be verified and repaired"
-                if table.name not in self.results:
+                if table.name not in self._loaded:
                     what, self._causes[table.name] = "did not load", causes or [table.name]
                 self.errors[table.name] = error if isinstance(error, Error) else Error(safely(error))
                 say(f"{table.name} {what}. {self.errors[table.name]}")
@@ -75,8 +119,11 @@ class Queue:
             self.runs[0],
         )
         record(f"Loading {table.name} from {table.source.label}")
-        self.results[table.name] = self._persist(table, lambda ready: ready.try_load(run_id, self.checks))
-        say(f"{mart}{self.results[table.name]}")
+        self.checks.pop(table.name, None)
+        result = self._persist(table, lambda ready: ready.try_load(run_id, self.checks))
+        self.results.setdefault(table.name, result)
+        self._loaded.add(table.name)
+        say(f"{mart}{result}")
         check = self.checks.get(table.name)
         if table.verifies and (check := check or self._persist(table, lambda ready: ready.try_verify(run_id))):
             self.checks[table.name] = check
@@ -85,22 +132,13 @@ class Queue:
     def _persist(self, table: PlanTable, step: Callable[[PlanTable], Done]) -> Done:
         def attempt() -> Done:
             self._turns[table.target.database].renew()
-            with self._reading(table) as ready:
-                return step(ready)
+            return step(table)
 
         return replace(table.retries, waiting=self._workers.aside)(table.name, attempt)
 
-    @contextmanager
-    def _reading(self, table: PlanTable) -> Iterator[PlanTable]:
-        if table.database in self._instants:
-            with self._instants[table.database].shared() as frozen:
-                yield table.reading(frozen)
-        else:
-            yield table
-
     def put_on_record(self, table: PlanTable, quietly: bool = False) -> None:
         """See that the ledger has a table's failure. It may have come before a turn, or while the ledger was down."""
-        error, mode = self.errors[table.name], VERIFY if table.name in self.results else None
+        error, mode = self.errors[table.name], VERIFY if table.name in self._loaded else None
         try:
             with take_turn(table.target, "", None, writes=False) as turn:
                 last = last_of_run(turn.ledger, turn.entry.table_name, self.runs[0])

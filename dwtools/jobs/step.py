@@ -1,12 +1,14 @@
 """One table of a plan, ready to run."""
 
 import re
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from dwtools.capture.feed import TableFeed
+from dwtools.capture.ranges import Split
 from dwtools.config.connections import with_line
 from dwtools.config.spots import Spot, citing
 from dwtools.core import journal
@@ -16,6 +18,7 @@ from dwtools.core.task import task_with
 from dwtools.dialects import Query, TableName
 from dwtools.display import render
 from dwtools.jobs.entries import Entry
+from dwtools.jobs.instants import Instant, Visit
 from dwtools.jobs.logs import logging_for, safely
 from dwtools.jobs.origin import refuse_other_environment
 from dwtools.jobs.outcome import ADOPT
@@ -23,12 +26,13 @@ from dwtools.jobs.retrying import ONCE, Retries
 from dwtools.kinds import KINDS
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.runs import new_run_id
+from dwtools.ledger.schema import VERIFY
 from dwtools.loading.changes import Change
 from dwtools.loading.folder import DropFolder
 from dwtools.loading.load import run_loads, source_of
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.result import LoadResult
-from dwtools.loading.turn import recording
+from dwtools.loading.turn import recording, take_turn
 from dwtools.loading.write import Pass
 from dwtools.reconciling.options import Narrowing
 from dwtools.reconciling.reconcile import implied, run_reconcile
@@ -36,6 +40,7 @@ from dwtools.reconciling.result import Reconciliation
 from dwtools.tables import Database, DatabaseTable, Table
 
 Done = TypeVar("Done")
+_LOADS = 3  # the most that a table gets, one snapshot after another, before it is verified
 _BY_OPTION = re.compile(r"\w=|screen .* could not run")  # a halt that a change of the plan may mend
 
 
@@ -53,6 +58,8 @@ class PlanTable:
     master: str | None = None  # the entry whose `marts` asks for it
     retries: Retries = ONCE
     comparing: AbstractContextManager[Any] = field(default=nullcontext(), repr=False, compare=False)  # a slot
+    visit: Visit | None = field(default=None, repr=False, compare=False)  # to its source, as part of a run
+    _waiting: list[Visit] = field(default_factory=list, repr=False, compare=False)  # that of `load`, for `verify`
     _token: str = field(default_factory=new_run_id, repr=False, compare=False)  # stands for a run outside any
     _checks: list[Reconciliation] = field(default_factory=list, repr=False, compare=False)  # of a drop folder's files
 
@@ -73,10 +80,23 @@ class PlanTable:
         """The one that it reads, if any."""
         return self.origin.database if self.origin else None
 
-    def reading(self, database: Database) -> "PlanTable":
-        """The same load from a snapshot of its database."""
+    @contextmanager
+    def _visiting(self, run_id: str | None, mode: str | None = None) -> Iterator[tuple[Table, Database | None]]:
+        """Give its source as the run sees it, and the database or snapshot that this is in."""
+        if self.visit is None:
+            yield self.source, self.database
+            return
         assert self.origin
-        return replace(self, source=source_of(DatabaseTable(database, self.origin.relation), self.options))
+        with ExitStack() as held:
+            try:
+                database = held.enter_context(self.visit.reading(self.origin))
+            except Error:  # which the ledger must have, like any other failed try
+                with take_turn(self.target, self.source.label, run_id, writes=True, mode=mode):
+                    raise
+            if database is self.database:
+                yield self.source, database
+            else:
+                yield source_of(DatabaseTable(database, self.origin.relation), self.options), database
 
     @property
     def verifies(self) -> bool:
@@ -85,7 +105,25 @@ class PlanTable:
 
     def load(self, run_id: str | None = None) -> LoadResult:
         """Load the table. If it is to be verified, only that can complete a nightly run that lacks it."""
-        return self._persist(self.try_load, run_id)
+        self._end_visit()
+        # A snapshot can wait for `verify` only where nobody may leave the notebook idle in between.
+        if not (journal.run_id() and self.verifies and self.origin):
+            return self._persist(self.try_load, run_id)
+        is_home = self.origin.database.address.place == self.target.database.address.place
+        if is_home and not self.origin.is_named:
+            return self._persist(self.try_load, run_id)
+        visit = Visit(Instant(self.origin.database, is_home=is_home))
+        self._waiting.append(visit)
+        weakref.finalize(self, visit.instant.close)
+        try:
+            return self._persist(replace(self, visit=visit).try_load, run_id)
+        except BaseException:
+            self._end_visit()
+            raise
+
+    def _end_visit(self) -> None:
+        while self._waiting:
+            self._waiting.pop().instant.close()
 
     def _persist(self, step: Callable[[str | None], Done], run_id: str | None) -> Done:
         if self.options.dry_run:
@@ -112,6 +150,8 @@ class PlanTable:
         self._checks.clear()
 
         def on_read(trip: Pass) -> Sequence[Change]:
+            if self.visit and database:
+                _tell_of_read(self.visit, trip, source, database)
             if checks is not None and self.verifies and options.verify is True:
                 seen.append(implied(trip))
             return ()
@@ -127,24 +167,45 @@ class PlanTable:
                 return KINDS[options.kind].prepare(source, own, is_dropped)
 
         how = (not self.verifies, prepare, verify_file if self.verifies else None)
-        with citing(self._cite):
-            result = run_loads(KINDS[options.kind].planner, self.source, self.target, options, run_id, *how, on_read)
+        with citing(self._cite), self._visiting(run_id) as (source, database), self._using_ranges():
+            if self.visit:
+                self.visit.begin_load()
+            result = run_loads(KINDS[options.kind].planner, source, self.target, options, run_id, *how, on_read)
+        if self.visit:
+            self.visit.loaded_from = database
         if checks is not None and seen and seen[-1]:
             checks[self.name] = seen[-1]
         return result
+
+    def _using_ranges(self) -> AbstractContextManager[None]:
+        """Allow ranges from an earlier snapshot if a full verification follows, or no other table need agree."""
+        if self.visit is None or self.visit.instant.is_asked:
+            return nullcontext()
+        is_verified = self.verifies and self.options.verify is True
+        return task_with(mixes_instants=is_verified or not self.visit.instant.has_many_tables)
 
     def verify(self, run_id: str | None = None) -> Reconciliation | None:
         """Verify and repair the table as the plan says. None if the plan says not to.
 
         A drop folder's files are verified by `load`, before each is archived, and this gives what that found.
         """
-        return self._persist(self.try_verify, run_id) if self.verifies else None
+        table = replace(self, visit=self._waiting[-1]) if self._waiting else self
+        try:
+            return self._persist(table.try_verify, run_id) if self.verifies else None
+        finally:
+            self._end_visit()
 
     def try_verify(self, run_id: str | None) -> Reconciliation | None:
         if isinstance(self.source, DropFolder):
             return _add_up(self._checks) if self._checks else None
-        with citing(self._cite):
-            return self._repair(*self._prepared(), run_id or journal.run_id())
+        run_id = run_id or journal.run_id()
+        for loads_left in reversed(range(_LOADS)):
+            with citing(self._cite), self._visiting(run_id, VERIFY) as (source, database):
+                if self.visit is None or self.visit.is_loaded_from(database):
+                    return self._repair(*self._prepared(source), run_id)
+            if loads_left:
+                self.try_load(run_id)  # or what was written since its snapshot would count as a repair
+        raise TransientError(f"The snapshot of {self.source.label} was lost each time that it was taken. Run again.")
 
     def _cite(self, error: Error) -> str:
         """With the line to mend, unless the data or a database is at fault."""
@@ -162,20 +223,23 @@ class PlanTable:
             return message
         return (spot.at("from") if re.match("There is no (file|folder) ", message) else spot).cite(message)
 
-    def _prepared(self) -> tuple[Table, LoadOptions]:
-        return KINDS[self.options.kind].prepare(self.source, self.options, False)
+    def _prepared(self, source: Table) -> tuple[Table, LoadOptions]:
+        return KINDS[self.options.kind].prepare(source, self.options, False)
 
     def _repair(self, source: Table, options: LoadOptions, run_id: str | None) -> Reconciliation:
         narrowing = (
             self.options.verify if isinstance(self.options.verify, Narrowing) and not self.options.full else None
         )
         with self.comparing:
-            return run_reconcile(source, self.target, options, True, run_id, narrowing)
+            asked: dict[str, Any] = {}
+            if self.visit:
+                asked = {"is_overtaken": self.visit.is_overtaken, "doubts": self.visit.doubts}
+            return run_reconcile(source, self.target, options, True, run_id, narrowing, **asked)
 
     def reconcile(self, repair: bool = False) -> Reconciliation:
         """Compare the table with its source in full, whatever the plan says."""
         with citing(self._cite):
-            source, options = self._prepared()
+            source, options = self._prepared(self.source)
             return run_reconcile(source, self.target, options, repair, journal.run_id())
 
     @property
@@ -184,6 +248,15 @@ class PlanTable:
 
     def _repr_html_(self) -> str:
         return render("plan", tables=[self])
+
+
+def _tell_of_read(visit: Visit, trip: Pass, source: Table, database: Database) -> None:
+    """Tell the visit how a load has read its source, and add to the load the notes that follow from that."""
+    rows = trip.planner.source
+    visit.is_read_ahead = isinstance(source, TableFeed) and source.is_read_ahead
+    visit.is_read_in_parts = isinstance(rows, Split) and bool(rows.instant) and not rows.is_of_one_instant
+    if notes := visit.notes(database):
+        trip.planned = trip.planned.then([], notes=notes)
 
 
 def _add_up(checks: list[Reconciliation]) -> Reconciliation:

@@ -1,13 +1,15 @@
 """`dw.reconcile`: a dry run of the table's own load over the whole source and, to repair, its change set."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from datetime import date
 from typing import Any
 
 import sqlalchemy as sa
 
+from dwtools.capture.feed import TableFeed
+from dwtools.capture.snapshots import SharedSnapshot
 from dwtools.core import journal, types
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import ROW_ID, is_ours, plural
@@ -20,7 +22,7 @@ from dwtools.diffing.result import COLUMNS, Diff
 from dwtools.dimensions.options import ScdOptions
 from dwtools.kinds import KINDS
 from dwtools.ledger.book import now
-from dwtools.ledger.loads import end_load, read_position
+from dwtools.ledger.loads import Status, end_load, read_position
 from dwtools.ledger.schema import EVENTS, IN_FULL, VERIFY
 from dwtools.loading.auditing import masked_key
 from dwtools.loading.batch import EFFECTIVE
@@ -33,10 +35,11 @@ from dwtools.loading.options import LoadOptions
 from dwtools.loading.placing import planning, rehearsed
 from dwtools.loading.turn import Turn, take_turn
 from dwtools.loading.write import Pass
+from dwtools.reconciling.catching_up import caught_up
 from dwtools.reconciling.narrowing import suspects
 from dwtools.reconciling.options import Narrowing
 from dwtools.reconciling.result import Reconciliation
-from dwtools.tables import File, Table
+from dwtools.tables import DatabaseTable, File, Table
 from dwtools.tables.staged import LINE, NUMBER
 
 
@@ -87,7 +90,15 @@ def run_reconcile(
     narrowing: Narrowing | None = None,
     today: date | None = None,
     prepare: Prepare = as_given,
+    is_overtaken: Callable[[], bool] = lambda: False,
+    doubts: Callable[[], list[str]] = list,
 ) -> Reconciliation:
+    """Compare a table with its source, and perhaps repair it.
+
+    Once the source has been read, `is_overtaken` says whether it may have changed since the table's load. If such
+    changes are then loaded, `doubts` gives any notes on what follows from that.
+    """
+
     def verify(workspace: Workspace) -> tuple[Pass, Narrowing | None, Diff, list[Change]]:
         planner = KINDS[options.function].planner
         verification, unchanged = Verification(), 0
@@ -101,17 +112,27 @@ def run_reconcile(
         found, rows = _differences(trip, unchanged - workspace.count(trip.batch.good) if verification.keys else 0)
         return trip, narrowing if verification.keys else None, found, _events(trip, found, rows) if repair else []
 
-    with take_turn(target, source.label, run_id, writes=repair, mode=VERIFY) as turn, ExitStack() as working:
+    with ExitStack() as working:
+        if repair:
+            source = working.enter_context(_level_with_feed(source, target, options, run_id, prepare))
+        turn = working.enter_context(take_turn(target, source.label, run_id, writes=repair, mode=VERIFY))
         if not turn.exists:
             raise ConfigError(f"{target.label} does not exist, so there is nothing to reconcile. Load it first.")
         source, options = prepare(*_as_last_loaded(turn, source, options, repair), False)
         trip, narrowed, found, events = working.enter_context(planning(verify, turn, source, target, options))
         found.rows.taken_from(source, target)
-        journal.log_keys(trip.name, found.keys())
         differing = found.differing or _differing(trip, trip.counts, trip.planned.absent)
         checked, unchecked = _coverage(trip, narrowed)
         remaining = differing
-        if repair:
+        follows_feed = options.capture in ("audit", "log")  # which has just been caught up with
+        is_news = bool(repair and differing and not follows_feed and is_overtaken())
+        if (is_news or follows_feed) and (notes_of_doubt := doubts()):
+            trip.planned = trip.planned.then([], notes=notes_of_doubt)
+        if not is_news:
+            journal.log_keys(trip.name, found.keys())
+        if is_news:
+            remaining = _load_news(trip, checked, unchecked)
+        elif repair:
             trip.guard()
             trip.commit(
                 events,
@@ -128,7 +149,7 @@ def run_reconcile(
             trip.name,
             source.label,
             found,
-            max(differing - remaining, 0),
+            0 if is_news else max(differing - remaining, 0),
             remaining,
             loaded.held,
             loaded.first_held,
@@ -138,6 +159,36 @@ def run_reconcile(
             trip.kept_out,
             _is_recorded=repair,
         )
+
+
+def _level_with_feed(
+    source: Table, target: Table, options: LoadOptions, run_id: str | None, prepare: Prepare
+) -> AbstractContextManager[Table]:
+    """If the table follows a feed, load that first, with the options that it was last loaded with."""
+    if not isinstance(source, DatabaseTable | TableFeed) or not isinstance(target, DatabaseTable):
+        return nullcontext(source)
+    table = source.table if isinstance(source, TableFeed) else source
+    if isinstance(table.database, SharedSnapshot):  # a run has just loaded the table from it
+        return nullcontext(source)
+    with take_turn(target, source.label, run_id, writes=False) as turn:
+        if not turn.exists:
+            return nullcontext(source)
+        _, own = _as_last_loaded(turn, source, options, True)
+    if own.capture not in ("audit", "log"):
+        return nullcontext(source)
+    return caught_up(table, target, own, run_id, prepare)
+
+
+def _load_news(trip: Pass, checked: str, unchecked: str | None) -> int:
+    """Commit what a verification found as a load, since it may be new writes. Return the rows that still differ."""
+    note = "Its source changed after its load, so its verification loaded the difference."
+    trip.planned = trip.planned.then([], notes=[note])
+    trip.guard()
+    trip.commit(status="running")
+    remaining = _check_again(trip, "loaded")
+    nothing_written = dict.fromkeys(("rows_inserted", "rows_updated", "rows_deleted", "rows_rejected"), 0)
+    trip.turn.verified = {"checked": checked, "unchecked": unchecked, "message": None, **nothing_written}
+    return remaining
 
 
 def implied(trip: Pass) -> Reconciliation | None:
@@ -268,12 +319,12 @@ def _events(trip: Pass, found: Diff, rows: sa.FromClause) -> list[Change]:
     return [Change("insert", EVENTS.name, EVENTS.rows(trip.workspace, values))]
 
 
-def _check_again(trip: Pass) -> int:
+def _check_again(trip: Pass, status: Status = "verified") -> int:
     """Plan once more, from the rows already read: what changes at the source meanwhile is for the next run."""
     turn = trip.turn
     again = trip.plan(trip.intake.batch, trip.planner.target())
     remaining = _differing(trip, count_fates(again), again.absent)
-    turn.entry = replace(turn.entry, status="failed" if remaining else "verified", ended_at=now())
+    turn.entry = replace(turn.entry, status="failed" if remaining else status, ended_at=now())
     if remaining:
         message = (
             f"After the repair, {plural(remaining, 'row')} still differed. "

@@ -1,0 +1,102 @@
+"""A snapshot of a source that several loads read, each for as short a time as it can."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from dwtools.core.errors import EngineError, Error, TransientError
+from dwtools.core.task import task
+from dwtools.dialects import Session
+from dwtools.tables import Database
+
+_POLL = 0.1  # seconds between a waiting worker's looks at whether it should stop
+
+
+class SharedSnapshot(Database):
+    """A database as it was at one instant, which any thread may read.
+
+    It locks a table only while that is being read, so that it does not hold up a change of the table's columns.
+    """
+
+    def __init__(self, source: Database) -> None:
+        super().__init__(source.address, source.wait)
+        self.source = source
+        self.is_lost = False  # it cannot show every table as it was, so later reads need a new snapshot
+        self._turn = threading.RLock()
+        self._held = ExitStack()
+        frozen = self._held.enter_context(source.snapshot())
+        self._session = self._held.enter_context(frozen.session())
+        self.instant = frozen.instant
+
+    def check(self) -> None:
+        """Find out whether its connection is still there. A connection that another worker is using is."""
+        if self._turn.acquire(blocking=False):
+            try:
+                with suppress(EngineError), self._at_its_session():
+                    self._session.ping()
+            finally:
+                self._turn.release()
+
+    @contextmanager
+    def session(self, *, write: bool = False) -> Iterator[Session]:
+        """Give a session that sees the snapshot. Where the engine lets no other session join, readers take turns."""
+        assert not write
+        if joining := self._session.join():
+            with ExitStack() as held:
+                with self._at_its_session():
+                    self._session.ping()
+                    joined = held.enter_context(joining)
+                with self._refusing_stale_rows(joined):
+                    yield joined
+            return
+        with self._at_its_session():
+            try:
+                yield self._session
+            finally:
+                self._release_tables()
+
+    @contextmanager
+    def _at_its_session(self) -> Iterator[None]:
+        """Take the turn at the session that holds the snapshot. A transient error may have ended its transaction."""
+        while not self._turn.acquire(timeout=_POLL):
+            task().heed()
+        try:
+            yield
+        except TransientError:
+            self.is_lost = True
+            raise
+        finally:
+            self._turn.release()
+
+    def _release_tables(self) -> None:
+        try:
+            self._session.release_tables()
+        except EngineError as error:
+            raise TransientError(f"The snapshot of {self.label} has ended. {error}") from None
+
+    @contextmanager
+    def _refusing_stale_rows(self, session: Session) -> Iterator[None]:
+        """A table that was emptied or rebuilt since the snapshot began seems to have no rows in it."""
+        yield
+        if rebuilt := session.rebuilt_tables():
+            self.is_lost = True
+            raise TransientError(
+                f"{self.label}: {rebuilt[0]} was truncated or rebuilt while the run's snapshot was held. Run again."
+            )
+
+    def close(self) -> None:
+        if self._turn.acquire(timeout=1):  # after an interrupt, a worker may be stuck in it
+            with suppress(Error):  # a load that has committed stands, whatever became of its source
+                self._held.close()
+            self._turn.release()
+
+
+def live(database: Database) -> Database:
+    """Return the database itself, given that or a shared snapshot of it."""
+    return database.source if isinstance(database, SharedSnapshot) else database
+
+
+def has_free_snapshots(database: Database) -> bool:
+    """Return whether a snapshot of the database can be held without making any of its writers wait."""
+    with database.session() as session:
+        return session.has_free_snapshots()

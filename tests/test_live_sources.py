@@ -1,0 +1,361 @@
+"""Sources that are written while they are read.
+
+Each write happens at a fixed point of the run: when it says that a load or a verification has ended.
+"""
+
+from contextlib import closing, contextmanager
+
+import pytest
+import sqlalchemy as sa
+from conftest import MARIADB
+
+import dwtools as dw
+from dwtools.jobs import queue
+
+POSTGRESQL = pytest.param("postgresql", marks=pytest.mark.thorough)
+HELD = ["sqlite", POSTGRESQL, MARIADB]  # SQLite in WAL mode
+FEEDS = [
+    ("sqlite", "audit"),
+    pytest.param("postgresql", "audit", marks=pytest.mark.thorough),
+    pytest.param("postgresql", "log", marks=pytest.mark.thorough),
+    pytest.param("mariadb", "audit", marks=pytest.mark.thorough),
+]
+
+
+class Shop:
+    """A source in which each sale, in one transaction, adds an order and its line and raises a counter."""
+
+    def __init__(self, db, wal=True):
+        self.db = db
+        self.sales = 0
+        if db.engine == "sqlite" and wal:
+            db.run("PRAGMA journal_mode = WAL")
+        db.run(
+            "CREATE TABLE orders (id INTEGER PRIMARY KEY)",
+            "CREATE TABLE items (id INTEGER PRIMARY KEY)",
+            "CREATE TABLE counter (id INTEGER PRIMARY KEY, n INTEGER)",
+            "INSERT INTO counter VALUES (1, 0)",
+        )
+        self.sell()
+
+    def sale(self):
+        self.sales += 1
+        return [
+            f"INSERT INTO orders VALUES ({self.sales})",
+            f"INSERT INTO items VALUES ({self.sales})",
+            "UPDATE counter SET n = n + 1",
+        ]
+
+    def sell(self):
+        self.db.run("BEGIN", *self.sale(), "COMMIT")
+
+    def capture(self, how):
+        if how == "audit":
+            dw.install_audit([self.db.table(name) for name in ("orders", "items", "counter")])
+
+
+@pytest.fixture
+def new_shop(new_db):
+    shops = []
+
+    def new(engine, **how):
+        shops.append(Shop(new_db(engine), **how))
+        return shops[-1]
+
+    yield new
+    for shop in shops:
+        for slot in dw.slots(shop.db.dw):
+            dw.drop_slot(shop.db.dw, slot.name)
+
+
+@pytest.fixture
+def plan(write, duck):
+    def plan(shop, orders="", items="", counter=None, settings="", warehouse=duck):
+        write("params/connections.yml", f"shop: '{shop.db.spelled}'\nwh: '{warehouse.spelled}'")
+        entries = {"orders": orders, "items": items, "counter": counter}
+        lines = [f"  our_{n}: {{from: 'shop:{n}', {more}}}" for n, more in entries.items() if more is not None]
+        write("params/plan.yml", f"warehouse: wh\nworkers: 1\n{settings}\ntables:\n" + "\n".join(lines))
+
+    return plan
+
+
+@pytest.fixture
+def meanwhile(monkeypatch):
+    """Calls a function whenever a run says that a load or a verification has ended, with what it says."""
+
+    @contextmanager
+    def meanwhile(act):
+        with monkeypatch.context() as patch:
+            patch.setattr(queue, "say", act)
+            yield
+
+    return meanwhile
+
+
+def night(**how):
+    run = dw.start_run(dw.read_plan(), **how)
+    run.load()
+    return run.finish()
+
+
+def history(warehouse):
+    return [n for (n,) in warehouse.run("SELECT n FROM our_counter ORDER BY dw_valid_from")]
+
+
+def repairs(summary):
+    return sum(table.repaired for table in summary.tables)
+
+
+@contextmanager
+def connected(db):
+    with closing(sa.create_engine(db.url, poolclass=sa.NullPool).raw_connection()) as connection:
+        yield connection
+
+
+def once(act, when):
+    done = []
+
+    def maybe(said):
+        if said.startswith(when) and not done:
+            done.append(act())
+
+    return maybe
+
+
+# One instant
+
+
+@pytest.mark.parametrize("engine", HELD)
+def test_a_run_reads_its_source_at_one_instant(engine, new_shop, plan, duck, meanwhile):
+    shop = new_shop(engine)
+    plan(shop, orders="cursor: id", items="split: 2", counter="kind: scd")
+    with meanwhile(lambda _: shop.sell()):
+        summary = night()
+    assert (summary.ok, repairs(summary)) == (True, 0)
+    assert (duck.read("our_orders"), duck.read("our_items"), history(duck)) == ([(1,)], [(1,)], [1])
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("engine", HELD)
+def test_a_source_that_is_the_warehouse_too(engine, new_shop, plan, write, meanwhile):
+    shop = new_shop(engine)
+    plan(shop, warehouse=shop.db)
+    with open("params/plan.yml", "a") as file:  # noqa: PTH123
+        file.write("\n  total: {query: 'SELECT count(*) AS n FROM our_items'}\n  twin: {from: 'wh:our_items', key: id}")
+    with meanwhile(lambda _: shop.sell()):
+        summary = night()
+    assert (summary.ok, repairs(summary)) == (True, 0)
+    assert [shop.db.read(name) for name in ("our_orders", "our_items", "total", "twin")] == [[(1,)]] * 4
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("engine", "capture"), FEEDS)
+def test_feeds_are_read_at_the_same_instant(engine, capture, new_shop, plan, duck, meanwhile):
+    shop = new_shop(engine)
+    shop.capture(capture)
+    plan(shop, orders=f"capture: {capture}", counter=f"kind: scd, capture: {capture}")
+    for _ in range(2):
+        with meanwhile(lambda _: shop.sell()):
+            summary = night()
+        assert (summary.ok, repairs(summary)) == (True, 0)
+        assert duck.read("our_orders") == duck.read("our_items")
+        assert history(duck)[-1] == len(duck.read("our_orders"))
+    assert night().ok
+    assert history(duck) == list(range(history(duck)[0], shop.sales + 1))
+
+
+@pytest.mark.thorough
+def test_a_log_keeps_for_the_next_run_what_its_snapshot_did_not_see(new_shop, plan, duck, meanwhile):
+    shop = new_shop("postgresql")
+    plan(shop, items="capture: log")
+    assert night().ok
+    with connected(shop.db) as slow:
+        slow.cursor().execute("INSERT INTO orders VALUES (100); INSERT INTO items VALUES (100)")
+        shop.db.run("SET synchronous_commit = off", "BEGIN", *shop.sale(), "COMMIT")
+        with meanwhile(once(slow.commit, "our_orders")):
+            summary = night()
+    assert (summary.ok, repairs(summary), duck.read("our_items")) == (True, 0, [(1,), (2,)])
+    summary = night()
+    assert (summary.tables[1].entry.rows_read, repairs(summary)) == (1, 0)
+    assert duck.read("our_items") == duck.read("our_orders") == [(1,), (2,), (100,)]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("engine", ["postgresql", "mariadb"])
+def test_a_snapshot_does_not_hold_up_a_change_of_columns(engine, new_shop, plan, duck, meanwhile):
+    shop = new_shop(engine)
+    plan(shop)
+    patience = "SET lock_timeout = '20s'" if engine == "postgresql" else "SET lock_wait_timeout = 20"
+    alterations = [f"ALTER TABLE {table} ADD COLUMN v INTEGER" for table in ("orders", "items")]
+    with meanwhile(once(lambda: shop.db.run(patience, *alterations), "our_orders")):
+        assert night().ok
+    assert duck.read("our_items") == [(1, None)]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("engine", ["postgresql", "mariadb"])
+def test_a_table_that_is_truncated_and_filled_during_a_run_does_not_seem_empty(engine, new_shop, plan, duck, meanwhile):
+    shop = new_shop(engine)
+    plan(shop)
+
+    def refill():
+        shop.sell()
+        shop.db.run("TRUNCATE TABLE items", "INSERT INTO items SELECT id FROM orders")
+
+    with meanwhile(once(refill, "our_orders: equal")):
+        summary = night()
+    assert (summary.ok, repairs(summary)) == (True, 0)
+    assert duck.read("our_orders") == duck.read("our_items") == [(1,), (2,)]
+
+
+@pytest.mark.parametrize("engine", HELD)
+def test_one_failed_read_leaves_the_instant_to_the_others(engine, new_shop, plan, write, duck, meanwhile):
+    shop = new_shop(engine)
+    plan(shop)
+    tables = "{a: {from: 'shop:orders'}, b: {from: shop, query: 'SELECT no FROM orders'}, c: {from: 'shop:items'}}"
+    write("params/plan.yml", f"warehouse: wh\nworkers: 1\ntables: {tables}")
+    with meanwhile(lambda _: shop.sell()):
+        assert [table.loaded for table in night().tables] == [True, False, True]
+    assert duck.read("a") == duck.read("c") == [(1,)]
+
+
+def cut_off(shop):
+    """End the connections that dwtools has to the test's own database."""
+    others = "datname = current_database() AND usename = user AND pid <> pg_backend_pid()"
+    shop.db.run(f"SELECT pg_terminate_backend(pid, 20000) FROM pg_stat_activity WHERE {others}")
+
+
+@pytest.mark.thorough
+def test_tables_are_loaded_again_when_their_snapshot_is_lost(new_shop, plan, duck, meanwhile):
+    shop = new_shop("postgresql")
+    plan(shop)
+    with open("params/plan.yml", "a") as file:  # noqa: PTH123
+        file.write("\n  total: {query: 'SELECT count(*) AS n FROM our_orders'}")
+    with meanwhile(once(lambda: (cut_off(shop), shop.sell()), "our_orders: equal")):
+        summary = night()
+    assert (summary.ok, repairs(summary), summary.flag) == (True, 0, "1")
+    assert (duck.read("our_orders"), duck.read("our_items"), duck.read("total")) == ([(1,), (2,)], [(1,), (2,)], [(2,)])
+
+
+@pytest.mark.thorough
+def test_a_snapshot_that_is_always_lost_needs_attention(new_shop, plan, meanwhile):
+    shop = new_shop("postgresql")
+    plan(shop, orders="verify: false", items="verify: false")
+    with meanwhile(lambda _: (cut_off(shop), shop.sell())):
+        summary = night()
+    assert summary.exit_status == 1
+    assert any("lost again and again" in text for table in summary.tables for text in table.attention)
+
+
+@pytest.mark.parametrize("engine", HELD)
+def test_a_resume_does_not_keep_parents_whose_children_it_reads_later(engine, new_shop, plan, duck):
+    shop = new_shop(engine)
+    plan(shop)
+    shop.db.run("ALTER TABLE items RENAME TO away")
+    assert night().exit_status == 2
+    shop.db.run("ALTER TABLE away RENAME TO items")
+    shop.sell()
+    assert night(resume=True).ok
+    assert duck.read("our_orders") == duck.read("our_items") == [(1,), (2,)]
+
+
+@pytest.mark.parametrize("engine", HELD)
+def test_one_table_is_loaded_and_verified_at_one_instant(engine, new_shop, plan, duck, monkeypatch, tmp_path):
+    shop = new_shop(engine)
+    plan(shop, orders="cursor: id")
+    monkeypatch.setenv("DWTOOLS_JOURNAL", str(tmp_path / "run.jsonl"))  # as under `dwtools load`
+    step = dw.plan_table("our_orders")
+    step.load()
+    shop.sell()
+    assert (step.verify().repaired, duck.read("our_orders")) == (0, [(1,)])
+
+
+# Files, whose writers a snapshot would hold up
+
+
+@pytest.mark.parametrize("engine", ["sqlite", "duckdb"])
+def test_a_file_that_changes_during_a_run_needs_attention(engine, new_shop, plan, duck, meanwhile):
+    shop = new_shop(engine, wal=False)
+    plan(shop)
+    with meanwhile(once(shop.sell, "our_orders: equal")):
+        summary = night()
+    assert (summary.exit_status, repairs(summary)) == (1, 0)
+    assert "may not agree" in summary.tables[1].attention[0]
+    assert "verified" not in str(summary)
+    assert night().ok
+    assert duck.read("our_orders") == duck.read("our_items")
+
+
+@pytest.mark.parametrize("engine", ["sqlite", "duckdb"])
+def test_a_write_to_a_file_after_its_load_is_no_repair(engine, new_shop, plan, duck, meanwhile):
+    shop = new_shop(engine, wal=False)
+    plan(shop, orders="cursor: id", items=None)
+    with meanwhile(once(shop.sell, "our_orders")):
+        summary = night()
+    assert (summary.ok, repairs(summary), summary.flag) == (True, 0, "1")
+    assert summary.tables[0].total("inserted") == 2
+    assert duck.rows("SELECT * FROM dw_error_events") == []
+
+
+def test_a_verification_that_loads_later_writes_needs_attention(new_shop, plan, meanwhile):
+    shop = new_shop("sqlite", wal=False)
+    plan(shop)
+    with meanwhile(once(shop.sell, "our_items")):
+        summary = night()
+    assert (summary.exit_status, repairs(summary)) == (1, 0)
+
+
+# Repairs, and the order of history
+
+
+@pytest.mark.parametrize(("engine", "capture"), [*FEEDS, ("sqlite without WAL", "audit")])
+def test_a_repair_by_hand_is_not_ahead_of_the_feed(engine, capture, new_shop, duck):
+    shop = new_shop(engine.split()[0], wal=engine == "sqlite")
+    shop.capture(capture)
+    source = shop.db.table("counter")
+    dimension = duck.table("our_counter")
+    dw.scd(source, dimension, capture=capture)
+    shop.sell()
+    shop.sell()
+    assert dw.reconcile(source, dimension, repair=True).repaired == 0
+    shop.sell()
+    dw.scd(source, dimension, capture=capture)
+    assert history(duck) == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("minutes", [-10, 10])
+def test_a_repair_is_dated_by_the_clock_that_dates_the_events(minutes, new_shop, plan, duck, monkeypatch):
+    shop = new_shop("sqlite")
+    clock = f"(strftime('%Y-%m-%d %H:%M:%f', 'now', '{minutes} minutes') || '000')"
+    monkeypatch.setattr("dwtools.dialects.triggers.SQLiteLayer.clock", clock)  # a source whose clock is wrong
+    shop.capture("audit")
+    plan(shop, orders=None, items=None, counter="kind: scd, capture: audit")
+    assert night().ok
+    shop.sell()
+    assert repairs(night()) == 0
+
+    triggers = shop.db.run("SELECT name, sql FROM sqlite_master WHERE type = 'trigger' AND tbl_name = 'counter'")
+    shop.db.run(*(f"DROP TRIGGER {name}" for name, _ in triggers))
+    shop.sell()
+    shop.db.run(*(sql for _, sql in triggers))
+    assert repairs(night()) == 1
+    assert duck.rows("SELECT n FROM our_counter WHERE dw_is_current") == [(3,)]
+
+    shop.sell()
+    assert repairs(night()) == 0
+    assert history(duck) == [1, 2, 3, 4]
+
+
+def test_history_keeps_its_order_when_our_clock_is_set_back(new_shop, plan, duck):
+    shop = new_shop("sqlite")
+    plan(shop, orders=None, items=None, counter="kind: scd")
+    assert night().ok
+    earlier = "+ INTERVAL 1 HOUR"  # as if that night's clock had been an hour ahead
+    duck.run(
+        f"UPDATE our_counter SET dw_valid_from = dw_valid_from {earlier}",
+        f"UPDATE dw_snapshots SET taken_at = taken_at {earlier}",
+        "UPDATE dw_dimensions SET " + ", ".join(f"{n} = {n} {earlier}" for n in ("settled_at", "latest")),
+    )
+    shop.sell()
+    assert night().ok
+    assert history(duck) == [1, 2]
