@@ -124,7 +124,7 @@ def test_promotion_writes_nothing_and_tells_the_truth(ehr, new_db, engine, write
         "wards": ("new", 1, 0, 0, 1),
         "busy": ("new", 4, 0, 0, 0),  # from the other two as they would be
     }
-    assert found.tables["visits"].columns == ("Column 'note' was added, as text.",)
+    assert found.tables["visits"].columns == ("Column 'note' would be added, as text.",)
     assert found.tables["visits"].entry == ("The plan adds max_delete: 0.9",)
     assert (found.dropped, found.ok) == (("old",), False)
     assert "canary" not in f"{found.to_dict()}{found._repr_html_()}"

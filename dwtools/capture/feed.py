@@ -65,6 +65,8 @@ class Feed(Table):
 class TableFeed(Feed):
     """The changes to a database table. Opening it gives the table itself, which is what a verification reads."""
 
+    is_rehearsed: ClassVar[bool] = False  # it is read for a preview, and leaves its source as it is
+
     def __init__(self, source: Any, capture: str) -> None:
         if not isinstance(source, DatabaseTable) or not source.is_named:
             raise ConfigError(f'capture="{capture}" follows a database table, not a query, a file or a frame.')

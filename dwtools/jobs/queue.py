@@ -56,7 +56,7 @@ class Queue:
             self._bring_to_one_instant()
 
     def _visits_to_sources(self, held: ExitStack) -> dict[str, Visit]:
-        visits = {}
+        visits: dict[str, Visit] = {}
         for source, tables in tables_by_source(self.plan).items():
             names = [table.name for table in tables if table.name not in self.passed]
             instant = Instant(

@@ -13,6 +13,7 @@ from dwtools.capture.snapshots import SharedSnapshot
 from dwtools.core import journal, types
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import ROW_ID, is_ours, plural
+from dwtools.core.tense import work_note
 from dwtools.core.types import Column
 from dwtools.dialects import Workspace, cast, key_of
 from dwtools.diffing.alignment import Pair, Sides
@@ -33,6 +34,7 @@ from dwtools.loading.kind import LoadKind
 from dwtools.loading.load import Prepare, as_given, source_of
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.placing import planning, rehearsed
+from dwtools.loading.schema import SchemaChange
 from dwtools.loading.turn import Turn, take_turn
 from dwtools.loading.write import Pass
 from dwtools.reconciling.catching_up import caught_up
@@ -144,7 +146,7 @@ def run_reconcile(
             if differing:
                 remaining = _check_again(trip)
         loaded = trip.result
-        notes = (*map(str, loaded.schema_changes), *loaded.notes)
+        notes = (*map(_note_of, loaded.schema_changes), *loaded.notes)
         return Reconciliation(
             trip.name,
             source.label,
@@ -161,11 +163,17 @@ def run_reconcile(
         )
 
 
+def _note_of(change: SchemaChange) -> str:
+    return work_note(str(change), str(replace(change, is_made=False)))
+
+
 def _level_with_feed(
     source: Table, target: Table, options: LoadOptions, run_id: str | None, prepare: Prepare
 ) -> AbstractContextManager[Table]:
     """If the table follows a feed, load that first, with the options that it was last loaded with."""
     if not isinstance(source, DatabaseTable | TableFeed) or not isinstance(target, DatabaseTable):
+        return nullcontext(source)
+    if isinstance(source, TableFeed) and source.is_rehearsed:
         return nullcontext(source)
     table = source.table if isinstance(source, TableFeed) else source
     if isinstance(table.database, SharedSnapshot):  # a run has just loaded the table from it
