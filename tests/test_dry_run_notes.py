@@ -40,12 +40,15 @@ def test_a_dry_run_restates_nothing(duck):
 
 
 @pytest.mark.thorough
-def test_a_promotion_says_what_a_run_would_do(write):
-    write("params/plan.yml", "warehouse: w.duckdb\ntables: {t: {kind: scd, from: t.csv, key: id, type1: v}}")
+def test_a_promotion_says_what_a_run_would_do(write, monkeypatch):
+    write("params/plan.yml", "warehouse: wh\ntables: {t: {kind: scd, from: t.csv, key: id, type1: v}}")
+    for environment in ("", ".prod"):
+        write(f"params/connections{environment}.yml", "wh: w.duckdb")
     write("t.csv", "id,v\n1,a\n")
-    dw.plan_table("t").load()
+    with monkeypatch.context() as patch:
+        patch.setenv("DWTOOLS_ENV", "prod")
+        dw.plan_table("t").load()
     write("t.csv", "id,v,w\n1,b,c\n")
-    write("params/connections.prod.yml", "{}")
     details = " ".join(dw.promotion(to="prod").tables["t"].details)
     assert "'w' would be added" in details
     assert "It would restate history" in details

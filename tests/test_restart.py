@@ -266,7 +266,12 @@ def test_a_lost_snapshot_is_taken_again(server, plan, duck, monkeypatch):
     ehr, load = Db("postgresql", server.url), PlanTable.try_load
     ehr.run("CREATE TABLE small AS SELECT 1 AS id")
     plan("workers: 1\nsnapshot: ehr\ntables: {a: {from: 'ehr:small'}}", ehr=ehr)
-    monkeypatch.setattr(PlanTable, "try_load", lambda *given: (load(*given), server.stop())[0])
+
+    def load_and_stop(*given):
+        monkeypatch.setattr(PlanTable, "try_load", load)
+        return (load(*given), server.stop())[0]
+
+    monkeypatch.setattr(PlanTable, "try_load", load_and_stop)
     monkeypatch.setattr("dwtools.jobs.retrying.pause", lambda _: server.start())
     summary = night()
     assert (summary.ok, "later snapshot of ehr" in " ".join(summary.tables[0].notes)) == (True, True)

@@ -1,8 +1,9 @@
 """A table's changes, read from its audit layer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
+from itertools import product
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -12,6 +13,7 @@ from dwtools.capture.audit_layer import fault_in, layer_of
 from dwtools.capture.feed import DELETE, EVENT_COLUMNS, Bookmark, Events, Request, TableFeed
 from dwtools.core import types
 from dwtools.core.errors import ConfigError, HaltError
+from dwtools.core.names import find
 from dwtools.core.types import Column
 from dwtools.dialects import Condition, Expression, Session, TableName, Workspace, cast
 from dwtools.dialects.triggers import EVENT, SEQUENCE, START, Layer, State
@@ -69,8 +71,10 @@ class AuditFeed(TableFeed):
 
         own = (Column(EVENT, types.TEXT), _NUMBER, _START, Column(layer.flag_name, types.TEXT))
         wanted = None if place is None else Condition(lambda rows: _at_least_unread(rows.c[SEQUENCE], place))
-        raw = session.stage(workspace, layer.audit_table, (*reading.columns, *own), wanted)
-        rows = _named(Staged(workspace, self.label, raw), len(reading.columns))
+        former = _former_columns(session, layer, reading, request)
+        raw = session.stage(workspace, layer.audit_table, (*reading.columns, *own, *former.values()), wanted)
+        places = {index: place for place, index in enumerate(former, len(reading.columns) + len(own))}
+        rows = _named(Staged(workspace, self.label, raw), len(reading.columns), places)
         if place is not None:
             rows = _unread(workspace, rows, place)
         reached = _advanced(place or _Place(), _runs(workspace, rows), state)
@@ -116,6 +120,20 @@ def _resumed(session: Session, layer: Layer, state: State, bookmark: Bookmark | 
     return place if is_intact else None
 
 
+def _former_columns(session: Session, layer: Layer, reading: Reading, request: Request) -> dict[int, Column]:
+    """Return, by the index of each renamed column, the audit table's column that has its values from before that."""
+    found = {}
+    for index, column in enumerate(reading.columns):
+        stored_name = request.stored_names.get(column.name, column.name)
+        if find(stored_name, reading.names):
+            continue
+        recorded = {each.name: each for each in session.describe(layer.audit_table).columns}
+        name = find(stored_name, recorded)
+        if name and recorded[name].type == column.type:
+            found[index] = recorded[name]
+    return found
+
+
 def _is_out_of_step(session: Session, layer: Layer) -> bool:
     """Whether a whole read would delete rows that exist, or bring back some that do not."""
     audit = session.clause(layer.audit_table, [Column(layer.flag_name, types.TEXT)])
@@ -138,9 +156,18 @@ def _at_least_unread(number: Expression, place: _Place) -> Expression:
 # The workspace
 
 
-def _named(staged: Staged, width: int) -> sa.FromClause:
-    """The parts of the source's columns, then the layer's own columns, typed."""
-    theirs = [part for i in range(width) for name in "vt" if (part := staged.part(f"{name}{i}")) is not None]
+def _named(staged: Staged, width: int, former: Mapping[int, int]) -> sa.FromClause:
+    """The parts of the source's columns, then the layer's own columns, typed.
+
+    `former` gives, for each renamed column, the place of the one that has its earlier values.
+    """
+    theirs = []
+    for index, name in product(range(width), "vt"):
+        places = [index, former[index]] if index in former else [index]
+        parts = [part for place in places if (part := staged.part(f"{name}{place}")) is not None]
+        if parts:
+            value = sa.func.coalesce(*parts) if len(parts) > 1 else parts[0]
+            theirs.append(value.label(f"{name}{index}"))
 
     def own(name: str, index: int) -> Expression:
         type = staged.raw.columns[index].type

@@ -1,9 +1,9 @@
 """Sources that report their own changes, as rows with four more columns that say what happened to each."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any, ClassVar
 
@@ -36,6 +36,7 @@ class Request:
     bookmark: Bookmark | None  # None to start afresh
     reader: str  # differs between any two target tables, and is the same at each load of one
     writes: bool  # false in a dry run, which must leave the source as it is
+    stored_names: Mapping[str, str] = field(default_factory=dict)  # of the columns, by the source's own
 
 
 @dataclass(frozen=True)
