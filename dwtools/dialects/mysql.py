@@ -46,8 +46,9 @@ _WITHOUT_VALUES = {  # errors that quote only names
     *(1059, 1071, 1074, 1103, 1117, 1118, 1153, 1166, 1170, 1173, 1286, 1317, 1412, 1969, 3024, 3750),  # limits
     *(1048, 1264, 1265, 1364, 1406, 1451, 1452, 1832, 1833, 3105, 3819, 4025),  # columns and constraints
 }
-# Too many connections, a shutdown, a lock wait, a deadlock, a full disk or table, and a connection refused or lost.
-_TRANSIENT = {1040, 1053, 1205, 1213, 1021, 1114, 1927, 2002, 2003, 2006, 2013}
+# Too many connections, a shutdown, a lock wait, a deadlock, a full disk or table, a table rebuilt during a snapshot,
+# and a connection refused or lost.
+_TRANSIENT = {1040, 1053, 1205, 1213, 1021, 1114, 1412, 1927, 2002, 2003, 2006, 2013}
 _LOCK_TIMEOUT = 1205
 _LONGEST_WAIT = 31_536_000  # seconds, the most that lock_wait_timeout takes
 _WAITS_FOR_TABLE = "SELECT 1 FROM information_schema.processlist WHERE id = :id AND state LIKE 'Waiting for%lock'"
@@ -116,10 +117,17 @@ class MySQLSession(GenericSession):
     def _is_transient(self, error: BaseException) -> bool:
         return bool(error.args) and error.args[0] in _TRANSIENT and "CERTIFICATE" not in str(error)
 
+    def release_tables(self) -> None:
+        self.execute(Verbatim("ROLLBACK TO SAVEPOINT dw_snapshot"))  # as mysqldump does
+
+    def has_free_snapshots(self) -> bool:
+        return True
+
     @contextmanager
     def snapshot(self) -> Iterator[None]:
         with self.transaction():
             self.execute(Verbatim("START TRANSACTION WITH CONSISTENT SNAPSHOT"))
+            self.execute(Verbatim("SAVEPOINT dw_snapshot"))
             yield
 
     def is_locked(self, name: str) -> bool:

@@ -36,7 +36,7 @@ _RESERVED = (
 # A lock wait, a deadlock, a lost race, an old snapshot, a full tablespace, a server that is starting, stopping or
 # full, and a connection refused or lost.
 _TRANSIENT = re.compile(
-    r"ORA-(00054|00060|08177|01555|0165[234]|0103[34]|01089|00018|00020|0311[34]|03135|12170|125(16|19|20|28|37|41))"
+    r"ORA-(00054|00060|08177|01466|01555|0165[234]|0103[34]|01089|00018|00020|0311[34]|03135|12170|125(16|19|20|28|37|41))"
     r"|DPY-(4011|6005)"
 )
 _LOCK_TIMEOUT = re.compile("ORA-00054|DPY-4024")
@@ -90,6 +90,9 @@ class OracleSession(GenericSession):
                 f"{self.address.label} has the character set {charset}, and would replace the characters that it "
                 "lacks. Load into a database in AL32UTF8."
             )
+
+    def has_free_snapshots(self) -> bool:
+        return True
 
     @contextmanager
     def snapshot(self) -> Iterator[None]:

@@ -178,6 +178,18 @@ class PostgresSession(GenericSession):
 
         return joined()
 
+    def rebuilt_tables(self) -> list[str]:
+        """The catalog's rows are those of the snapshot, but pg_relation_filenode gives a table's present file."""
+        sql = """SELECT CAST(CAST(relation AS regclass) AS text)
+            FROM pg_locks LEFT JOIN pg_class c ON c.oid = relation
+            WHERE pid = pg_backend_pid() AND locktype = 'relation' AND pg_relation_filenode(relation) IS NOT NULL
+            AND relation >= 16384 AND pg_index_has_property(relation, 'index_scan') IS NULL
+            AND c.relfilenode IS DISTINCT FROM pg_relation_filenode(relation)"""
+        return [name for (name,) in self.fetch(Verbatim(sql))]
+
+    def has_free_snapshots(self) -> bool:
+        return True
+
     @contextmanager
     def snapshot(self) -> Iterator[None]:
         if self._exported:
@@ -264,8 +276,9 @@ class PostgresSession(GenericSession):
             LEFT JOIN pg_index ON indrelid = attrelid AND indisprimary
             WHERE attrelid = CAST(:name AS regclass) AND attnum > 0 AND NOT attisdropped ORDER BY attnum"""
         rows = self.fetch(sa.text(sql).bindparams(name=self._quote(relation.schema, relation.name)))
+        required = {row[0] for row in rows if row[1]}  # in a snapshot, the rows may be older than the fields
         return Shape(
-            tuple(_column(*field, nullable=not row[1]) for field, row in zip(described, rows, strict=True)),
+            tuple(_column(*field, nullable=field[0] not in required) for field in described),
             tuple(row[0] for row in rows if row[2]),
             "" if all(row[3] in "rp" for row in rows) else "a view",
         )

@@ -176,6 +176,28 @@ class Session(ABC):
         """Another session within this one's snapshot, if the engine can give one."""
         return None
 
+    def has_free_snapshots(self) -> bool:
+        """Return whether `snapshot` works, and makes no writer wait."""
+        return False
+
+    def release_tables(self) -> None:  # noqa: B027
+        """Within a snapshot, give up the locks on the tables that have been read."""
+
+    def rebuilt_tables(self) -> list[str]:
+        """Return the tables that were read within a snapshot, but seem empty to it since they have been rebuilt."""
+        return []
+
+    def file_stamp(self) -> tuple[tuple[int, int], ...] | None:
+        """Return a value that changes with each commit to a database file. It is None for a server."""
+        if (path := self.address.path) is None:
+            return None
+        found = []
+        for file in (path, path.with_name(f"{path.name}.wal")):
+            with suppress(FileNotFoundError):
+                status = file.stat()
+                found.append((status.st_mtime_ns, status.st_size))
+        return tuple(found)
+
     def ping(self) -> None:
         """Raise an error if the connection has been lost."""
         self.fetch(sa.select(sa.literal_column("1")))

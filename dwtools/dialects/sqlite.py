@@ -95,6 +95,9 @@ class SQLiteSession(GenericSession):
             self.execute(Verbatim("BEGIN IMMEDIATE"))
             yield
 
+    def has_free_snapshots(self) -> bool:
+        return bool(self.scalar(Verbatim("PRAGMA journal_mode")) == "wal")
+
     @contextmanager
     def snapshot(self) -> Iterator[None]:
         with super().transaction():

@@ -37,8 +37,8 @@ _PLAIN: dict[str, tuple[Type, Limit | None]] = {
     "timestamp": (types.BINARY, None),  # a row version, not a time
 }
 _TIMES = {"time": types.TIME, "datetime2": types.TIMESTAMP, "datetimeoffset": types.TIMESTAMPTZ}
-# A deadlock, a lock wait, a full file or log, and an Azure database that is busy or moving.
-_TRANSIENT = {1205, 1222, 1105, 9002, 40197, 40501, 40613, 49918}
+# A deadlock, a lock wait, an outdated snapshot, a full file or log, and an Azure database that is busy or moving.
+_TRANSIENT = {1205, 1222, 3961, 1105, 9002, 40197, 40501, 40613, 49918}
 # Errors that quote only names: the driver's own, and those of syntax, objects, rights, logins and dependencies.
 _WITHOUT_VALUES = {0, 102, 156, 207, 208, 229, 230, 262, 1033, 4060, 4922, 5074, 8155, 18456}
 
@@ -91,6 +91,9 @@ class SQLServerSession(GenericSession):
         level = "READ COMMITTED" if has_versions else "SNAPSHOT" if snapshots == 1 else "SERIALIZABLE"
         connection.execute(Verbatim(f"SET TRANSACTION ISOLATION LEVEL {level}"))
         connection.execute(Verbatim("SET DEADLOCK_PRIORITY LOW"))
+
+    def has_free_snapshots(self) -> bool:
+        return bool(self.fetch(_VERSIONING)[0][1] == 1)
 
     @contextmanager
     def snapshot(self) -> Iterator[None]:

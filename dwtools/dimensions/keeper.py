@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from dwtools.core.names import RESTATED, plural
+from dwtools.core.tense import work_note
 from dwtools.core.types import Column
 from dwtools.dimensions.layout import FROM, KEY
 from dwtools.dimensions.lookups.following import Followed, with_followers
@@ -78,7 +79,10 @@ class Keeper(Planner):
         if completed and not restated:
             after, restated = replace(after, version=after.version + (not self.is_copy)), True
         number = f" The version number is now {after.version}." * restated
-        note = f"{RESTATED}{', '.join(said) or 'a late change was put in its place'}.{number}"
+        note = work_note(
+            f"{RESTATED}{', '.join(said) or 'a late change was put in its place'}.{number}",
+            f"It would restate history: {', '.join(said) or 'a late change would be put in its place'}.",
+        )
         planned = replace(planned, changes=(*added, *followed.changes)).then(
             [], notes=[note] * bool(restated or rekeyed)
         )

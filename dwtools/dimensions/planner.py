@@ -16,6 +16,7 @@ from dwtools.core.names import plural
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, Rows, TableName, same
 from dwtools.dimensions.conflicts import hold_conflicts, without_authority
+from dwtools.dimensions.dating import seen_at
 from dwtools.dimensions.history import History
 from dwtools.dimensions.keeper import Keeper
 from dwtools.dimensions.layout import CURRENT, KEY, MARK, TO, Layout, lay_out, remembered
@@ -61,7 +62,8 @@ class Versioning(Keeper):
         options = self.options
         roles = {role: name for role in ("effective", "reason") if (name := getattr(options, role))}
         is_dated = options.effective or reads_events(self.source, self.verification)
-        instant, reads_all = None if is_dated else self._at, bool(options.as_of) and not is_dated
+        at = self._at  # which is settled before a row is read
+        instant, reads_all = None if is_dated else at, bool(options.as_of) and not is_dated
         if self._was_overtaken and options.effective:
             reads_all = True  # only a whole read shows whether that is still so
         return replace(super().intent, roles=roles, instant=instant, reads_all=reads_all, has_history=True)
@@ -96,14 +98,16 @@ class Versioning(Keeper):
         last = self.known.settled_at
         return max(self.turn.entry.started_at, last + _TICK if last else datetime.min)
 
-    @property
+    @cached_property
     def _at(self) -> datetime:
         """The instant of a snapshot, and of a key's absence."""
-        return self.options.instant or self.source.instant or self._started
+        return seen_at(self.source, self.options, self.known, self.turn.entry.started_at)
 
     def _present(self, batch: Batch, observed: sa.FromClause) -> datetime:
         """What is dated later is postdated. A feed's events have happened, even if its source's clock is ahead."""
         present, at = max(self._started, now()), observed.c[AT]
+        if self.options.capture and not self.options.instant:
+            present = max(present, self._at)
         if not batch.is_events:
             return present
         return max(present, self.workspace.scalar(sa.select(sa.func.max(at)).where(at < present + FUTURE)) or present)

@@ -8,6 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from dwtools.core.names import plural
+from dwtools.core.tense import work_note
 from dwtools.core.types import Column
 from dwtools.dimensions.lookups.asking import Misses
 from dwtools.dimensions.lookups.members import CALENDARS
@@ -106,7 +107,9 @@ class Keying(Plain):
         stale = [] if is_all_read else [r for r in references if is_checked or r not in pipeline.registered]
         first = [change for r in stale for change in rekey(pipeline.members[r.column_name], r, target, None)]
         rekeyed = sum(change.expected or 0 for change in first)
-        notes += [f"Set {plural(rekeyed, 'key')} in rows that were stored already."] * bool(rekeyed)
+        if rekeyed:
+            keys = f"{plural(rekeyed, 'key')} in rows that were stored already."
+            notes.append(work_note(f"Set {keys}", f"It would set {keys}"))
         notes += [f"{r.column_name} is still looked up. To stop that, drop the column." for r in pipeline.leftovers]
         planned = replace(planned, changes=(*first, *planned.changes))
         if is_checked and rekeyed and not self.workspace.any(planned.touched):

@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from dwtools.capture.window import Window
 from dwtools.core.names import RESTATED, plural
+from dwtools.core.tense import work_note
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, Rows, cast, same
 from dwtools.dimensions.layout import FROM, KEY, MARK, TO
@@ -67,4 +68,5 @@ class Owners:
         keys = self.workspace.keep(sa.union(*moved)) if self.table.rows else None
         changes, counts = follow(turn, members, references, keys)
         said = ", ".join(f"{plural(count, 'row')} of {table}" for table, count in counts.items())
-        return planned.then(changes, notes=[f"{RESTATED}{said} got another group."] * bool(said))
+        note = work_note(f"{RESTATED}{said} got another group.", f"It would give {said} another group.")
+        return planned.then(changes, notes=[note] if said else [])

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from dwtools.core.names import plural
+from dwtools.core.tense import work_note
 from dwtools.dimensions.lookups.asking import Misses
 from dwtools.loading.result import LoadResult
 
@@ -35,8 +36,10 @@ def notes_on(lookups: Mapping[str, Misses]) -> Iterator[str]:
         if misses.inferred:
             yield f"{name}: inferred members of {misses.dimension} stand in for {plural(misses.inferred, 'row')}."
         if misses.inferred and misses.new_members:
-            yield f"{name}: {misses.dimension} has {plural(misses.new_members, 'new inferred member')}."
+            new = plural(misses.new_members, "new inferred member")
+            yield work_note(f"{name}: {misses.dimension} has {new}.", f"{name}: {misses.dimension} would have {new}.")
         if misses.unknown:
             yield f"{name}: the unknown member of {misses.dimension} stands in for {plural(misses.unknown, 'row')}."
         if misses.undated:
-            yield f"{name}: {plural(misses.undated, 'row')} without a time took the current version."
+            rows = f"{name}: {plural(misses.undated, 'row')} without a time"
+            yield work_note(f"{rows} took the current version.", f"{rows} would take the current version.")

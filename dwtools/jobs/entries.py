@@ -45,7 +45,7 @@ def _seconds(given: Any) -> float:
 class Document(Settings):
     warehouse: str = Field(description="The database to load: a name in connections.yml, or a database file.")
     tables: dict[str, dict[str, Any]] = Field(description="An entry for each table, under its name.", min_length=1)
-    snapshot: Names = Field((), description="Sources whose tables are all read as of one instant.")
+    snapshot: Names = Field((), description="Sources to read as of one instant, even if their writers must wait.")
     workers: int = Field(2, ge=1, le=64, description="How many tables are worked on at once.")
     comparisons: int = Field(5, ge=1, description="How many of the workers may be verifying at once.")
     retries: int = Field(3, ge=0, description="How often work is tried again after a transient error.")

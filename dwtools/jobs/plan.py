@@ -42,7 +42,7 @@ class Plan:
     rerun: tuple[str, ...] | None  # the parameters with which `dwtools run load` finds this plan, if it is in a file
     sites: tuple[Site, ...]  # the warehouse, and then each mart
     spot: Spot  # where it is written
-    snapshots: tuple[Database, ...] = ()  # the sources whose tables a nightly run reads as of one instant
+    snapshots: tuple[Database, ...] = ()  # the sources that a run holds a snapshot of, even if their writers must wait
     document: dict[str, Any] = field(default_factory=dict)  # what it says, as JSON data
     workers: int = 1
     comparisons: int = 1
@@ -302,7 +302,7 @@ def _wrong_snapshots(snapshots: Iterable[Database], sites: Iterable[Site], table
     loaded = {site.database.address.place for site in sites}
     for frozen in snapshots:
         readers = [table for table in tables if table.database is frozen]
-        if frozen.address.place in loaded or any(table.options.capture == "log" for table in readers):
-            yield "snapshot cannot name the warehouse, a mart, or a source whose log is read."
+        if frozen.address.place in loaded:
+            yield "snapshot cannot name the warehouse or a mart."
         elif not readers:
             yield f"snapshot names {frozen.label}, from which no table is loaded. Leave it out."

@@ -9,6 +9,7 @@ from dwtools.config.connections import in_environment, refuse_shared
 from dwtools.config.project import DEFAULT_PLAN
 from dwtools.core.errors import ConfigError, EngineError, Error, HaltError, OwnershipError
 from dwtools.core.names import RESTATED, find, is_ours
+from dwtools.core.tense import as_planned
 from dwtools.dialects import Query
 from dwtools.jobs.forecast import Forecast, Promotion, Status, differences
 from dwtools.jobs.order import tables_in
@@ -132,6 +133,8 @@ def _run(table: PlanTable, notes: list[str]) -> Forecast:
     result = table.try_load(None)  # which writes no log file
     counts = _counts(result)
     said = [note for note in result.notes if note.startswith(RESTATED) or not isinstance(table.source, DropFolder)]
+    said = list(map(as_planned, said))
+    result = result.as_planned()
     said += [check.finding for check in result.screens if check.status in ("failed", "could not run")]
     status: Status | None = None
     try:
@@ -139,7 +142,7 @@ def _run(table: PlanTable, notes: list[str]) -> Forecast:
         if (check := table.try_verify(None) if table.verifies else None) and check.repaired:
             found = {"inserted": check.found.added, "updated": check.found.changed, "deleted": check.found.removed}
             counts |= {name: counts[name] + count for name, count in found.items()}
-            said += [f"Its verification would repair {check.repaired:,} of these.", *check.notes]
+            said += [f"Its verification would repair {check.repaired:,} of these.", *map(as_planned, check.notes)]
         counts["held"] = max(counts["held"], check.held if check else 0)
     except Error as error:
         said.append(f"It would load, but its verification would stop. {error}")

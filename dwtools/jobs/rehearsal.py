@@ -51,6 +51,8 @@ class _KeptFolder(DropFolder):
 
 
 class _KeptLog(LogFeed):
+    is_rehearsed = True
+
     def read(self, workspace: Workspace, reading: Reading, request: Request) -> Events:
         return super().read(workspace, reading, replace(request, writes=False))
 

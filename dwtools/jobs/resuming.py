@@ -10,6 +10,7 @@ from dwtools.jobs.entries import Settings
 from dwtools.jobs.outcome import Outcome, outcomes_in, outcomes_of
 from dwtools.jobs.plan import Plan
 from dwtools.jobs.sites import Site
+from dwtools.jobs.sources import not_of_one_instant
 from dwtools.jobs.step import PlanTable
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.loads import loads_since
@@ -60,6 +61,15 @@ def passed_on(plan: Plan, run_id: str) -> dict[str, Passed]:
                 found |= _passed_at(ledger, run, names, plan)
             elif not site.is_mart:
                 raise ConfigError(f"{site.database.label} has no run {run_id!r} to resume. Set resume to true.")
+    _drop_dependants(plan, found)
+    while mixed := not_of_one_instant(plan, [name for name in found if found[name].reason == KEPT], found):
+        found = {name: passed for name, passed in found.items() if name not in mixed}
+        _drop_dependants(plan, found)
+    return found
+
+
+def _drop_dependants(plan: Plan, found: dict[str, Passed]) -> None:
+    """Keep no table that comes after one that will load."""
     again: set[str] = set()
     for table in plan.tables:
         is_kept = table.name in found and found[table.name].reason == KEPT
@@ -67,7 +77,6 @@ def passed_on(plan: Plan, run_id: str) -> dict[str, Passed]:
             del found[table.name]
         if table.name not in found and table.name not in plan.left_out:
             again.add(table.name)
-    return found
 
 
 def _passed_at(ledger: Ledger, run: RunEntry, names: Mapping[str, str], plan: Plan) -> dict[str, Passed]:

@@ -72,7 +72,7 @@ class RunSummary(Result):
             step
             for step, done in (
                 ("loaded", all(t.entry for t in self.tables)),
-                ("verified", all(t.check for t in self.tables)),
+                ("verified", all(t.check and not t.attention for t in self.tables)),
             )
             if done
         ]

@@ -1,5 +1,6 @@
 """What a trial comes to, as a load's result."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -11,6 +12,7 @@ from dwtools.capture.window import advance
 from dwtools.core.attention import attention_note
 from dwtools.core.names import find, plural
 from dwtools.core.task import task
+from dwtools.core.tense import work_note
 from dwtools.dialects import Point
 from dwtools.loading import schema
 from dwtools.loading.auditing import is_stamped
@@ -35,15 +37,10 @@ def result_of(trial: Trial) -> LoadResult:
     if cursor and not (trial.verification and capture.last):
         point, ahead = advance(workspace, _as_read(trial), capture.window, capture.watermark, entry.started_at)
         point = _capped(trial, point)
-    zeroed = workspace.count(trial.zero_dates.select.subquery()) if trial.zero_dates else 0
     notes = {
         "The source seems to lack {} that the table has. None was deleted, because a held row's key could not "
         "be read and it may be one of them.": trial.planned.absent if trial.unsure else 0,
-        "Released {} from suspense without loading: the source now lacks them. They remain in "
-        "dw_suspended.": trial.suspense.dropped(trial.held, trial.batch),
-        "Zero dates in {} were loaded as NULL. See dw_error_events.": zeroed,
         "Passed over {} of the corrected workbook: not held any more.": trial.intake.corrections.unmatched,
-        "Rejected, and so not in the table as the source has it: {}. See dw_suspended.": trial.kept_out,
         "The cursor is far ahead in {}, which did not move the watermark.": ahead,
     }
     before, rows = capture.last.columns if capture.last else None, trial.batch.rows
@@ -58,6 +55,7 @@ def result_of(trial: Trial) -> LoadResult:
         schema_changes=tuple(changed),
         notes=(
             *(note.format(plural(count, "row")) for note, count in notes.items() if count),
+            *_work_on_rows(trial),
             *(trial.intake.events.notes if trial.intake.events else ()),
             *trial.planned.notes,
             *_vanished(trial),
@@ -77,13 +75,32 @@ def result_of(trial: Trial) -> LoadResult:
         seconds=0.0,
         **_held_rows(trial),
     )
-    return trial.planner.result(loaded.masked(trial.intake.sensitive, capture.cursor), trial.planned)
+    result = trial.planner.result(loaded.masked(trial.intake.sensitive, capture.cursor), trial.planned)
+    return result.as_planned() if result.dry_run else result
+
+
+def _work_on_rows(trial: Trial) -> Iterator[str]:
+    if released := trial.suspense.dropped(trial.held, trial.batch):
+        what = f"{plural(released, 'row')} from suspense without loading: the source now lacks them."
+        yield work_note(f"Released {what} They remain in dw_suspended.", f"It would release {what}")
+    if trial.zero_dates:
+        rows = plural(trial.workspace.count(trial.zero_dates.select.subquery()), "row")
+        yield work_note(
+            f"Zero dates in {rows} were loaded as NULL. See dw_error_events.",
+            f"Zero dates in {rows} would be loaded as NULL.",
+        )
+    if trial.kept_out:
+        rows = plural(trial.kept_out, "row")
+        yield work_note(
+            f"Rejected, and so not in the table as the source has it: {rows}. See dw_suspended.",
+            f"It would leave {rows} rejected, and so not in the table as the source has it.",
+        )
 
 
 def _capped(trial: Trial, point: Point | None) -> Point | None:
     """A row of an early range may have changed before a later range was read."""
     source, capture = trial.planner.source, trial.capture
-    if not isinstance(source, Split) or source.instant or point is None:
+    if not isinstance(source, Split) or source.is_of_one_instant or point is None:
         return point
     before: Any = capture.watermark if capture.window.mode != "full" else None
     ceiling: Any = source.ceiling

@@ -7,6 +7,7 @@ from dwtools.capture.window import Mode
 from dwtools.core.attention import attention_in
 from dwtools.core.names import plural
 from dwtools.core.sensitive import MASK, Sensitive
+from dwtools.core.tense import as_planned
 from dwtools.dialects.values import to_text
 from dwtools.display import Result
 from dwtools.loading.held import HeldRow, masked
@@ -54,6 +55,11 @@ class LoadResult(Result):
             suspense=marked(self.suspense, sensitive | SPELLED) if sensitive else self.suspense,
             _hides_watermark=cursor is not None and cursor in sensitive,
         )
+
+    def as_planned(self) -> "LoadResult":
+        """Return the result with its notes and schema changes told as what a load would do."""
+        changes = tuple(replace(change, is_made=False) for change in self.schema_changes)
+        return replace(self, schema_changes=changes, notes=tuple(map(as_planned, self.notes)))
 
     @property
     def _is_told(self) -> bool:

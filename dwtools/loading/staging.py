@@ -78,7 +78,7 @@ def _read(
         bookmark = last.bookmark if last and (target.rows or not last.rows) else None
         key = [own for own, name in capture.names.items() if name in capture.key]
         reader = f"{target.session.address.place} {target.name}"
-        events = source.read(workspace, reading, Request(key, bookmark, reader, not options.dry_run))
+        events = source.read(workspace, reading, Request(key, bookmark, reader, not options.dry_run, capture.names))
     staged = events.staged.only(capture.names | {column.name: column.name for column in EVENT_COLUMNS})
     staged = rename_lacked(staged, capture.names)
     if events.is_whole:

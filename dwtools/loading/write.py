@@ -111,7 +111,7 @@ class Pass(Trial):
             not set(hashes["columns"]) <= read.keys() or any(a.column.type == types.TEXT for a in self.alterations[0])
         ):
             hashes = None  # to be rebuilt
-        read_at = self.turn.entry.started_at.isoformat()
+        read_at = (self.planner.source.instant or self.turn.entry.started_at).isoformat()
         memory = Memory(
             self.source_types,
             untyped,

@@ -99,8 +99,10 @@ class Delivering(Plain):
 
     def result(self, loaded: LoadResult, planned: ChangeSet) -> LoadResult:
         self.binding = replace(self.binding, held=max(self.binding.held, loaded.held))
+        loaded = loaded.as_planned() if loaded.dry_run else loaded
         notes = [note.removesuffix(" They remain in dw_suspended.") for note in loaded.notes]
-        notes += (f"Column {column.name!r} is no longer in the dataset, and is set to NULL." for column in self.dropped)
+        verb = "would be" if loaded.dry_run else "is"
+        notes += (f"Column {c.name!r} is no longer in the dataset, and {verb} set to NULL." for c in self.dropped)
         changes = tuple(each for each in loaded.schema_changes if each.change != "vanished")
         return replace(loaded, notes=tuple(notes), schema_changes=changes)
 

@@ -51,5 +51,11 @@ class Log(Protocol):
     def snapshot(self) -> AbstractContextManager[tuple[LogPosition, datetime]]:
         """The session reads as of one instant. Gives the position of the changes that it misses, and the time."""
 
-    def since(self, position: LogPosition) -> tuple[Generator[RowChange, None, None], LogPosition]:
-        """What was committed from a position until now, and the position after. Either part may raise GapError."""
+    def since(
+        self, position: LogPosition, in_snapshot: bool = False
+    ) -> tuple[Generator[RowChange, None, None], LogPosition]:
+        """What was committed from a position until now, and the position after. Either part may raise GapError.
+
+        With `in_snapshot`, that is only what the session's snapshot sees. The position is then final once all the
+        changes have been taken.
+        """

@@ -4,6 +4,7 @@ A position's `lsn` divides transactions as a slot does: those whose commit recor
 """
 
 import re
+import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from datetime import datetime
@@ -29,6 +30,9 @@ _XIDS = 2**32
 _END = "SELECT lsn - '0/0', left(pg_walfile_name(lsn), 8) FROM pg_current_wal_flush_lsn() AS lsn"
 _SEEN = """SELECT CAST(pg_current_snapshot() AS text), pg_current_wal_insert_lsn() - '0/0',
     clock_timestamp() AT TIME ZONE 'UTC'"""
+# The manual gives three times wal_writer_delay as the longest that an asynchronous commit waits for the disk.
+_UNFLUSHED = """SELECT pg_current_wal_insert_lsn() - '0/0',
+    3 * extract(epoch FROM CAST(current_setting('wal_writer_delay') AS interval))"""
 _WRITERS = """SELECT virtualtransaction FROM pg_locks
     WHERE relation = ANY (CAST(:oids AS oid[])) AND granted AND mode IN ('RowExclusiveLock', 'AccessExclusiveLock')
     AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"""
@@ -72,8 +76,8 @@ class PostgresLog:
         if self._is_kept:
             self._outlast_writers()
         with self.session.snapshot():
-            ((seen, until, time),) = ask(self.session, _SEEN)
-            yield position | {"snapshot": {"sees": seen, "until": int(until)}}, time
+            ((seen, until, clock),) = ask(self.session, _SEEN)
+            yield position | {"snapshot": {"sees": seen, "until": int(until)}}, clock
 
     def _outlast_writers(self) -> None:
         """A commit is logged before others can see it. One that was in between would be in neither read."""
@@ -84,7 +88,18 @@ class PostgresLog:
             f"a transaction that is writing to {self.source.label}",
         )
 
-    def since(self, position: LogPosition) -> tuple[Generator[RowChange, None, None], LogPosition]:
+    def _await_flush(self) -> None:
+        """With synchronous_commit off, a snapshot sees commits that are not on disk, and so cannot be decoded yet."""
+        ((written, seconds),) = ask(self.session, _UNFLUSHED)
+        deadline = time.monotonic() + float(seconds)
+        while ask(self.session, _END)[0][0] < written and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+    def since(
+        self, position: LogPosition, in_snapshot: bool = False
+    ) -> tuple[Generator[RowChange, None, None], LogPosition]:
+        if in_snapshot:
+            self._await_flush()
         now = self._now()
         confirmed = self.slots.confirmed(self.slot)
         if position["slot"] != self.slot or confirmed is None:
@@ -102,9 +117,9 @@ class PostgresLog:
             is_empty = name not in known and field.number not in numbers and not field.may_be_filled
             if not is_empty and known.get(name) != now["columns"][name]:
                 raise GapError(f"its column {name!r} was altered, or added with values")
-        if "snapshot" in position and now["lsn"] < position["snapshot"]["until"]:
-            now["snapshot"] = position["snapshot"]
-        return self._changes(position, now["lsn"]), now
+        seen = {"sees": ask(self.session, _SEEN)[0][0], "until": now["lsn"]} if in_snapshot else None
+        _stop_at(now, now["lsn"], position.get("snapshot"))
+        return self._changes(position, now, seen), now
 
     def _messages(self, end: int) -> Generator[bytes, None, None]:
         peek = sa.text(_PEEK).bindparams(name=self.slot, lsn=spell(end))
@@ -115,8 +130,13 @@ class PostgresLog:
             for batch in result.scalars().partitions(_FETCH_ROWS):
                 yield from batch
 
-    def _changes(self, start: LogPosition, end: int) -> Generator[RowChange, None, None]:
+    def _changes(
+        self, start: LogPosition, after: LogPosition, seen: dict[str, Any] | None
+    ) -> Generator[RowChange, None, None]:
+        """The changes up to `after`, which is moved back to the first transaction that is not `seen`, if any."""
+        end = after["lsn"]
         was_seen, respellings = _seen_by(start.get("snapshot")), self._respellings
+        is_seen = _seen_by(seen)
         attributes: list[pgoutput.Attribute] = []
         places: list[int | None] | None = None
         committed: datetime | None = None  # None in a transaction that is passed over
@@ -138,6 +158,10 @@ class PostgresLog:
                         yield RowChange(committed, arranged(message.old), arranged(_completed(message)))
                 elif isinstance(message, pgoutput.Begin):
                     is_news = start["lsn"] <= message.lsn < end and not was_seen(message)
+                    if is_news and seen and not is_seen(message):
+                        is_news = False
+                        if message.lsn < after["lsn"]:
+                            _stop_at(after, message.lsn, seen | {"earlier": start.get("snapshot")})
                     committed = message.committed if is_news else None
                 elif isinstance(message, pgoutput.Relation):
                     if message.oid == self.source.oid:
@@ -176,16 +200,32 @@ def _completed(row: pgoutput.Row) -> list[Any] | None:
     return [old if new is UNSENT and old is not None else new for old, new in zip(row.old, row.new, strict=True)]
 
 
+def _stop_at(position: LogPosition, lsn: int, snapshot: dict[str, Any] | None) -> None:
+    """Set a position's place, and the snapshots that have seen some of the transactions after it."""
+    position["lsn"] = lsn
+    position.pop("snapshot", None)
+    if ahead := _reaching_past(lsn, snapshot):
+        position["snapshot"] = ahead
+
+
+def _reaching_past(lsn: int, snapshot: dict[str, Any] | None) -> dict[str, Any] | None:
+    if snapshot is None:
+        return None
+    earlier = _reaching_past(lsn, snapshot.get("earlier"))
+    return snapshot | {"earlier": earlier} if lsn < snapshot["until"] else earlier
+
+
 def _seen_by(snapshot: dict[str, Any] | None) -> Callable[[pgoutput.Begin], bool]:
-    """Whether a transaction's work was in the rows that a snapshot read."""
+    """Whether a transaction's work was in the rows that a snapshot, or an earlier one, read."""
     if snapshot is None:
         return lambda _: False
     _, next_xid, listed = snapshot["sees"].split(":")
     running = {int(xid) % _XIDS for xid in listed.split(",") if xid}
+    was_seen_earlier = _seen_by(snapshot.get("earlier"))
 
     def was_seen(begin: pgoutput.Begin) -> bool:
         had_begun = (begin.xid - int(next_xid)) % _XIDS >= _XIDS // 2  # ids go round in a circle
-        return begin.lsn < snapshot["until"] and had_begun and begin.xid not in running
+        return (begin.lsn < snapshot["until"] and had_begun and begin.xid not in running) or was_seen_earlier(begin)
 
     return was_seen
 

@@ -153,6 +153,10 @@ class Layer(ABC):
     def definition(self, session: Session, name: str) -> str | None:
         """The SQL of a view, "" for any other object, and None if the name is free."""
 
+    @classmethod
+    def read_clock(cls, session: Session) -> datetime:
+        return datetime.fromisoformat(str(session.scalar(Verbatim(f"SELECT {cls.clock}"))))
+
     def read_state(self, session: Session) -> State | None:
         columns = f"created_at, key_digest, signature, purged_rows, purged_through, {self.clock}"
         for created, key, signature, rows, through, now in session.fetch(

@@ -9,6 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from dwtools.core.names import AUDIT_KEY, RESTATED, is_ours
+from dwtools.core.tense import work_note
 from dwtools.core.types import UNKNOWN, Column
 from dwtools.dialects import Raw, Rows, Workspace, cast, same
 from dwtools.facts.aggregates.cells import is_additive, roll_up, scope_of, summarise
@@ -152,7 +153,10 @@ class Aggregating(Planner):
         if known is None:
             return []
         notes = [
-            f"{RESTATED}{name} is now at version {version}, so every group was worked out again."
+            work_note(
+                f"{RESTATED}{name} is now at version {version}, so every group was worked out again.",
+                f"It would work out every group again, since {name} is at version {version}.",
+            )
             for name, version in now.versions.items()
             if known.versions.get(name, version) != version
         ]
