@@ -132,7 +132,7 @@ def test_the_verdict_comes_first_and_users_text_stays_text(visit, night):
     assert page.locator("u, script, link, img[src]:not([src^='data:'])").count() == 0
     assert page.requested == [night.page.as_uri()]
     assert page.evaluate("[...document.images].filter(image => image.naturalWidth).length") >= 2
-    assert "Column 'note' is not in the source" in page.locator("h2:text('Gone from the source') + div").inner_text()
+    assert "has no column 'note' any more" in page.locator(".box.warn").first.inner_text()
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
@@ -175,16 +175,17 @@ def test_its_commands_mend_the_night(visit, night, monkeypatch):
     assert not (night.folder / "trial.duckdb").exists()
 
 
-def test_a_green_night_names_a_column_that_left_its_source(write):
+def test_the_verdict_tells_of_a_column_that_left_its_source(write):
     write("params/plan.yml", "warehouse: wh.duckdb\ntables:\n  a: {from: a.csv, key: id, missing: delete}")
     verdicts, notes = [], []
     for rows in ("id,note\n1,x\n", "id\n1\n2\n", "id,note\n1,x\n2,y\n"):
         write("a.csv", rows)
         run = dw.start_run(dw.read_plan())
         run.load()
-        verdicts.append(run.finish().verdict.removeprefix("a loaded and verified"))
+        verdicts.append(run.finish().verdict)
         notes.append(dw.connect("wh.duckdb").query("SELECT note FROM a ORDER BY id").to_arrow()[0].to_pylist())
-    assert (verdicts, notes) == (["", "; 1 source column is gone", ""], [["x"], ["x", None], ["x", "y"]])
+    assert verdicts == ["a loaded and verified", "a loaded, but it needs attention", "a loaded and verified"]
+    assert notes == [["x"], ["x", None], ["x", "y"]]
 
 
 def test_a_table_that_becomes_a_dimension_is_offered_adoption(write):

@@ -425,7 +425,7 @@ class TestHeldRowsOfEarlierFiles:
         load("id,price,note\n1,5,x")
         load("id,price,note\n2,free,important")
         assert (load("id,note\n3,z").held, load("id,price\n3,4", types={"price": "text"}).held) == (1, 1)
-        assert load("id,price,note\n4,1,y").ok
+        assert load("id,price,note\n4,1,y", gone=["price", "note"]).ok
         assert duck.read("t")[1] == (2, "free", "important")
 
     def test_are_released_by_no_later_file_but_by_being_dropped(self, duck, load):

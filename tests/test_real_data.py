@@ -132,7 +132,9 @@ def test_currency_snapshots_load_and_the_failed_export_is_stopped(shared, duck):
             result = dw.load(path, duck.table("t"), **how)
         except dw.HaltError:
             halted.append(path.stem)
-    assert (halted, result.ok) == (["2024-10-21"], True)
+    assert halted == ["2024-10-21"]
+    assert ["'Remark'" in text for text in result.attention] == [True]  # the publisher dropped that column
+    assert dw.load(path, duck.table("t"), gone="Remark", **how).ok
     last = dw.read(path).to_arrow()
     assert Counter(rows_of(duck.table("t").to_arrow().select(last.column_names))) == Counter(rows_of(last))
 
@@ -144,7 +146,7 @@ def test_currency_snapshots_give_one_history_in_any_order(shared, duck):
     for name, order in {"in_order": paths, "shuffled": random.Random(1).sample(paths, len(paths))}.items():
         for path in order:
             with pytest.raises(dw.HaltError) if path.stem == "2024-10-21" else nullcontext():
-                assert dw.scd(path, duck.table(name), key=key, as_of=path.stem, missing="delete").ok
+                assert dw.scd(path, duck.table(name), key=key, as_of=path.stem, missing="delete", gone="Remark").ok
         stored = duck.table(name).to_arrow().drop_columns(["dw_key", "dw_audit_key"])
         histories.append(Counter(rows_of(stored.select(sorted(stored.column_names)))))
     assert histories[0] == histories[1]
