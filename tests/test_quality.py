@@ -359,12 +359,16 @@ def test_a_corrected_cursor_leaves_the_watermark_and_a_renamed_heading_is_refuse
     assert dw.load(*tables, corrected=path, **how).watermark == 1
 
 
-def test_a_row_held_from_a_snapshot_has_a_last_try_at_its_own_date(duck):
+def test_a_row_held_from_an_undated_read_has_a_last_try_at_its_own_time(duck):
     how = {"run": dw.scd, "missing": "delete", "screens": PARENT}
-    load(duck, (1, 7), (2, 9), as_of="2026-01-01", **how)
+    load(duck, (1, 7), (2, 9), **how)
     dw.load(frame((7, 0), (8, 0)), duck.table("parents"), key="id")
-    assert load(duck, (1, 8), (2, 8), as_of="2026-02-01", **how).ok
-    assert duck.rows("SELECT id, v, month(dw_valid_from) FROM t") == [(1, 7, 1), (1, 8, 2), (2, 8, 2)]
+    assert load(duck, (1, 8), (2, 8), **how).ok
+    assert duck.rows("SELECT id, v, dense_rank() OVER (ORDER BY dw_valid_from) FROM t") == [
+        (1, 7, 1),
+        (1, 8, 2),
+        (2, 8, 2),
+    ]
 
 
 def test_a_keys_changes_are_no_duplicates_and_an_event_keeps_what_it_lacks(duck):

@@ -1,7 +1,7 @@
 """Sorting the rows that were read into those that load, those that a later copy supersedes, and those held back."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import sqlalchemy as sa
@@ -21,6 +21,7 @@ GONE = "dw__gone"  # the row asks that its key be deleted
 OBSERVED = "dw__observed"  # the instant of the row's snapshot
 EFFECTIVE = "dw__effective"  # a change's date, beside its key
 REJECTED = "dw__rejected"  # the row was given up on. It is there only if the table has such rows.
+REFUSED = "dw__refused"  # a constraint of the table holds the row. It is there only if that is so of some row.
 # These are there only if some row failed a screen.
 FAILED = "dw__failed"  # as JSON, the message of each screen that the row failed
 RETRIES = "dw__retries"  # how often it may be tried again, if the screens that hold it set a limit
@@ -86,6 +87,20 @@ def replacing(rows: sa.FromClause, name: str, value: Expression) -> sa.Select[tu
 def holding(rows: sa.FromClause, reason: Expression) -> sa.Select[tuple[object, ...]]:
     """The rows, of which those that have a `reason` are held for it, unless they are held already."""
     return replacing(rows, REASON, func.coalesce(rows.c[REASON], reason))
+
+
+def with_refused(batch: Batch, reasons: sa.FromClause) -> Batch:
+    """Return the batch with some more rows held for the table's constraints. `reasons` has their NUMBER and REASON."""
+    rows = batch.rows
+    is_new = rows.c[REASON].is_(None) & reasons.c[REASON].is_not(None)
+    marks = {
+        REASON: func.coalesce(rows.c[REASON], reasons.c[REASON]),
+        REFUSED: is_new | rows.c.get(REFUSED, sa.false()),
+    }
+    others = (column for column in rows.c if column.name not in marks)
+    select = sa.select(*others, *(mark.label(name) for name, mark in marks.items()))
+    joined = rows.outerjoin(reasons, reasons.c[NUMBER] == rows.c[NUMBER])
+    return replace(batch, rows=batch.workspace.view(select.select_from(joined)))
 
 
 def carries(rows: sa.FromClause, name: str) -> Expression:

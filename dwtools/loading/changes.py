@@ -1,6 +1,5 @@
 """Change sets: what a planner hands to the write path, and how one is applied."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
@@ -8,10 +7,12 @@ from typing import Any, Literal, Self
 import sqlalchemy as sa
 
 from dwtools.capture.window import EARLY
-from dwtools.core.errors import EngineError, HaltError, TransientError
-from dwtools.core.names import plural
+from dwtools.core.errors import EngineError, HaltError
+from dwtools.core.names import is_ours, plural
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, Match, Rows, Session, TableName, Workspace, same
+from dwtools.dialects.constraints import refusal_in
+from dwtools.ledger.schema import RESERVED
 from dwtools.loading.batch import Batch
 from dwtools.loading.target import Target
 from dwtools.tables.staged import NUMBER
@@ -61,6 +62,7 @@ class ChangeSet:
     members: tuple[int, int, int] | None = None  # those before, gained and lost, where a row is not one of the source's
     notes: tuple[str, ...] = ()
     made: Batch | None = None  # the rows that `touched` is about, if they are made from the batch and are not its own
+    spared: int = 0  # absent rows that were to be deleted, and stay because the engine refuses that
 
     def then(self, changes: Sequence[Change], needs: Sequence[Need] = (), notes: Sequence[str] = ()) -> Self:
         """With some changes more."""
@@ -125,33 +127,41 @@ def guard(table: TableName, before: int, inserted: int, deleted: int, max_delete
         )
 
 
+def is_users(table: TableName) -> bool:
+    """Whether users may have built on a table, which is so of all but the ledger's and dwtools' other own."""
+    return not is_ours(table.name) and str(table) not in RESERVED
+
+
 def apply(session: Session, changes: Sequence[Change]) -> None:
     for change in changes:
         try:
-            _apply(session, change)
+            found = write_rows(session, change)
         except EngineError as error:
-            if isinstance(error, TransientError) or not re.search("(?i)constraint|duplicate entry", str(error)):
+            if refusal_in(error) is None:
                 raise
             raise EngineError(
-                f"A constraint refused to {change.action} a row of {change.table}, so nothing was changed. {error}. "
-                "Correct the source, or put a screen in the constraint's place, which holds such rows back."
+                f"{change.table} refused to {change.action} a row that cannot be held, so nothing was changed. "
+                f"{error}. Remove what is in the way, or change the constraint."
             ) from None
-
-
-def _apply(session: Session, change: Change) -> None:
-    if change.action == "insert":
-        session.insert(change.table, change.rows)
-    elif change.action == "clear":
-        session.execute(sa.delete(session.clause(change.table)))  # type: ignore[arg-type]
-    else:
-        write = session.update if change.action == "update" else session.delete
-        counts = [write(change.table, rows, match) for rows, match in _by_null_parts(change)]
-        if None not in counts and change.expected not in (None, found := sum(filter(None, counts))):
+        if found is not None and change.expected not in (None, found):
             raise EngineError(
                 f"{change.table} was not changed: {plural(change.expected or 0, 'row')} were to be {change.action}d, "
                 f"but their keys matched {found:,}. Either something else writes to the table, or it stores keys in "
                 "a spelling of its own. Run again, or load into a new table."
             )
+
+
+def write_rows(session: Session, change: Change) -> int | None:
+    """Make one change. Return how many stored rows an update or delete found, if the driver can tell."""
+    if change.action == "insert":
+        session.insert(change.table, change.rows)
+        return None
+    if change.action == "clear":
+        session.execute(sa.delete(session.clause(change.table)))  # type: ignore[arg-type]
+        return None
+    write = session.update if change.action == "update" else session.delete
+    counts = [write(change.table, rows, match) for rows, match in _by_null_parts(change)]
+    return None if None in counts else sum(filter(None, counts))
 
 
 def _by_null_parts(change: Change) -> list[tuple[Rows, Match]]:

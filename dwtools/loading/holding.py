@@ -13,9 +13,9 @@ from dwtools.ledger.book import Ledger
 from dwtools.ledger.loads import LoadEntry, loads_since
 from dwtools.ledger.schema import EVENTS, SUSPENDED, VERIFY
 from dwtools.loading.auditing import failure_events, masked_key
-from dwtools.loading.batch import FAILED, OBSERVED, RETRIES, Batch
+from dwtools.loading.batch import FAILED, OBSERVED, REFUSED, RETRIES, Batch, replacing
 from dwtools.loading.changes import Change
-from dwtools.loading.suspense import STANDING, Suspense, raw_values
+from dwtools.loading.suspense import AS_OF, BY_CONSTRAINT, STANDING, Suspense, raw_values
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, RECORD, Staged
 
 
@@ -34,10 +34,15 @@ class Holding:
         # The `stored` columns that the row did not carry are named too, so that a retry never empties them.
         read: dict[str, Expression] = dict.fromkeys(stored, sa.null())
         read |= {c.name: as_text(rows.c[c.name], c.type) for c in (*batch.columns, *batch.extra)}
+        if self.suspense.is_dated:
+            read[AS_OF] = sa.null()
         typed = (part for pair in read.items() for part in pair)
         twins = self.suspense.twins(staged)
         unsplit = staged.detail(REASON, types.TEXT).is_not(None)
         unreadable = sa.case((unsplit, func.coalesce(staged.detail(RECORD, types.TEXT), "")))
+        screens = cast(rows.c.get(FAILED, sa.null()), types.TEXT)
+        if REFUSED in rows.c:
+            screens = sa.case((rows.c[REFUSED], BY_CONSTRAINT), else_=screens)
         values = {
             "source_name": sa.literal(staged.label),
             "line": rows.c[LINE],
@@ -48,7 +53,7 @@ class Holding:
             "row_values": raw_values(staged),
             "typed_values": cast(func.json_object(*typed), types.TEXT),
             "unreadable": func.replace(unreadable, "\0", "\\0"),
-            "screens": cast(rows.c.get(FAILED, sa.null()), types.TEXT),
+            "screens": screens,
             "retries": cast(rows.c.get(RETRIES, sa.null()), types.INTEGER),
             "held_since": func.coalesce(twins.c.held_since, self.entry.load_id),
             "rejected_by": twins.c.rejected_by,
@@ -61,6 +66,8 @@ class Holding:
         )
         now = [_fingerprinted(found, is_dated=OBSERVED in rows.c)]
         if (carried := self.suspense.carried) is not None:
+            if OBSERVED in rows.c:
+                now = [_apart_from(now[0].subquery(), carried)]
             settled: Expression = rows.c[NUMBER].is_not(None) & ~batch.is_suspended
             # A row that was tried again is held for what is wrong with it now.
             is_retried = rows.c[NUMBER].is_not(None)
@@ -122,12 +129,13 @@ class Holding:
         is_news = ~sa.exists().where(same(before, now, ["row_values", "unreadable", "reason", "screens"]))
         key = masked_key(now.c.row_key, hidden)
         event = ours | {"line": now.c.line, "row_key": key, "message": now.c.reason}
+        failed_screens = func.nullif(now.c.screens, BY_CONSTRAINT).is_not(None)
         for kind, where in (
-            ("suspended", is_news & now.c.screens.is_(None)),
+            ("suspended", is_news & ~failed_screens),
             ("rejected", now.c.rejected_by == load_id),
         ):
             changes.append(Change("insert", EVENTS.name, EVENTS.rows(workspace, event | {"kind": kind}, where)))
-        failing = sa.select(now.c.line, key, now.c.screens).where(is_news, now.c.screens.is_not(None))
+        failing = sa.select(now.c.line, key, now.c.screens).where(is_news, failed_screens)
         return [*changes, failure_events(workspace, self.entry, failing)]
 
 
@@ -146,3 +154,10 @@ def _fingerprinted(found: sa.FromClause, is_dated: bool) -> sa.Select[Any]:
         digest = sa.case((copies.c.together.is_(None), digest), else_=func.md5(func.concat(digest, copies.c.together)))
     fingerprint = func.concat(digest, "-", func.row_number().over(partition_by=digest)).label("fingerprint")
     return sa.select(found, fingerprint).select_from(rows)
+
+
+def _apart_from(fresh: sa.FromClause, carried: sa.FromClause) -> sa.Select[Any]:
+    """A row that is still held from another snapshot is held for each date, and so needs another fingerprint."""
+    is_taken = fresh.c.fingerprint.in_(sa.select(carried.c.fingerprint).where(carried.c.alive))
+    dated = func.concat(fresh.c.fingerprint, "-", func.md5(fresh.c.observed_at))
+    return replacing(fresh, "fingerprint", sa.case((is_taken, dated), else_=fresh.c.fingerprint))

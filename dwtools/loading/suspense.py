@@ -32,13 +32,15 @@ from dwtools.ledger.book import Ledger
 from dwtools.ledger.fetching import fetch_into
 from dwtools.ledger.loads import LoadEntry
 from dwtools.ledger.schema import SUSPENDED
-from dwtools.loading.batch import FAILED, OBSERVED, REJECTED, RETRIES, SUPERSEDED, Batch, replacing
+from dwtools.loading.batch import FAILED, OBSERVED, REJECTED, RETRIES, SUPERSEDED, Batch, replacing, with_refused
 from dwtools.loading.corrections import IDENTITY, Corrections
 from dwtools.quality.subject import WRITTEN
 from dwtools.tables.conversion.text import matches
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, Staged
 
 STANDING = ("reason", "screens", "retries", "held_since", "rejected_by")  # what can change while a row is held
+BY_CONSTRAINT = '{"dw_constraint":null}'  # the `screens` of a row that the table's own constraints hold
+AS_OF = "dw__as_of"  # a name in the `typed_values` of a row whose snapshot had a date of its own
 _TIME = r"\d{4}-\d\d-\d\d.*"  # how a cursor value that is no number is spelled
 
 RowTest = Callable[[sa.FromClause], Expression]  # of held rows. It never gives NULL.
@@ -56,6 +58,7 @@ class Suspense:
         self._stored = fetch_into(workspace, ledger, SUSPENDED, table_name=entry.table_name, released_by=None)
         self.held = 0 if self._stored is None else workspace.count(self._stored)  # how many, with the rejected
         self.carried: sa.FromClause | None = None  # those that live on, or get a last try
+        self.is_dated = False  # the batch is a snapshot with a date of its own, and not just what its source has now
         self._reviewed: sa.FromClause | None = None
         self._unsuperseded: sa.FromClause | None = None
 
@@ -161,6 +164,30 @@ class Suspense:
         joined = rows.outerjoin(twins, twins.c[NUMBER] == rows.c[NUMBER])
         return replace(batch, rows=self.workspace.view(select.select_from(joined)))
 
+    @cached_property
+    def has_refused(self) -> bool:
+        """Whether the table's own constraints hold any row."""
+        return bool(self.held) and self.workspace.any(self.stored, self.stored.c.screens == BY_CONSTRAINT)
+
+    def as_last_refused(self, staged: Staged, batch: Batch) -> Batch:
+        """A dry run cannot ask the engine, so it takes a row that was refused to be refused again."""
+        if not self.has_refused:
+            return batch
+        held = self.rows
+        raw = staged.raw.table
+        is_refused = (held.c.screens == BY_CONSTRAINT) & ~held.c.is_newly_corrected
+        reason = func.min(held.c.reason).label(REASON)
+        alike = sa.select(held.c.row_values, reason, func.count().label("copies")).where(is_refused)
+        refused = alike.group_by(held.c.row_values).subquery()
+        from_last = func.row_number().over(partition_by=refused.c.row_values, order_by=raw.c.rowid.desc())
+        is_meant = sa.true() if batch.key else from_last <= refused.c.copies  # the other copies are stored
+        select = sa.select(raw.c.rowid.label(NUMBER), sa.case((is_meant, refused.c[REASON])).label(REASON))
+        selects = [select.where(raw_values(staged) == refused.c.row_values)]
+        if (carried := self.carried) is not None:
+            still = carried.c.fingerprint.in_(sa.select(held.c.fingerprint).where(is_refused))
+            selects.append(sa.select(-1 - carried.c.rowid, carried.c.reason).where(still))
+        return with_refused(batch, self.workspace.keep(sa.union_all(*selects)))
+
     def reprocessed(self, staged: Staged, batch: Batch) -> int:
         """How many rows that were held are good now."""
         if not self.held:
@@ -178,10 +205,12 @@ class Suspense:
         is_beyond: RowTest,
         instant: datetime | None,
         parts: Sequence[Column] | None,
+        lets_go: bool,
     ) -> None:
         """Settle which held rows live on beside the fresh `rows`: not those that came again, or whose key did.
 
-        The batch says nothing of a row that `is_beyond` it. One from a snapshot before this `instant` gets a last try.
+        The batch says nothing of a row that `is_beyond` it. Nor does it of one from a dated snapshot before this
+        `instant`, since history would lack that, unless the load `lets_go` of it. Other earlier rows get a last try.
         If rows are partial, one gives way only to a row that has a value in each of the `parts` in which it has.
         """
         if not self.held:
@@ -201,10 +230,13 @@ class Suspense:
                 given = func.list_value(*(sa.case((rows.c[c.name].is_not(None), c.name)) for c in parts))
                 arrived = arrived.where(func.list_has_all(given, filled_keys(held.c.row_values)))
             is_superseded |= arrived & (held.c.row_key.is_not(None) | sa.and_(*(a.is_not(None) for a, _ in pairs)))
-        self._unsuperseded = self.workspace.keep(sa.select(held.c.fingerprint).where(~is_superseded | is_beyond(held)))
-        is_left = held.c.fingerprint.in_(sa.select(self._unsuperseded.c.fingerprint))
-        alive = is_left & (is_beyond(held) | ~is_read_again(held))
         is_earlier = cast(held.c.observed_at, types.TIMESTAMP) < cast(instant, types.TIMESTAMP)
+        stays = is_beyond(held)
+        if instant and not lets_go:
+            stays |= func.coalesce(is_earlier & self._was_dated(held), False)
+        self._unsuperseded = self.workspace.keep(sa.select(held.c.fingerprint).where(~is_superseded | stays))
+        is_left = held.c.fingerprint.in_(sa.select(self._unsuperseded.c.fingerprint))
+        alive = is_left & (stays | ~is_read_again(held))
         select = sa.select(*(held.c[c.name] for c in SUSPENDED.columns), held.c.changes, alive.label("alive"))
         self.carried = self.workspace.keep(select.where(alive | is_earlier), numbered=True)
 
@@ -280,6 +312,17 @@ class Suspense:
         at = func.coalesce(cast(carried.c.observed_at, types.TIMESTAMP), instant).label(OBSERVED)
         joined = rows.outerjoin(carried, rows.c[NUMBER] == -1 - carried.c.rowid)
         return self.workspace.view(sa.select(rows, at).select_from(joined))
+
+    def from_earlier(self, now: sa.FromClause | None, instant: datetime | None) -> int:
+        """How many of the rows that are held `now` wait to load at the date of a snapshot before this one."""
+        if now is None or instant is None:
+            return 0
+        is_earlier = cast(now.c.observed_at, types.TIMESTAMP) < instant
+        return self.workspace.count(now, is_earlier, self._was_dated(now), now.c.rejected_by.is_(None))
+
+    def _was_dated(self, held: sa.FromClause) -> Expression:
+        """Beside a dated snapshot, every held row is taken to be from one."""
+        return sa.true() if self.is_dated else func.map_contains(as_map(held.c.typed_values), AS_OF)
 
     def dropped(self, now: sa.FromClause | None, batch: Batch) -> int:
         """How many rows are released although neither they nor their key arrived."""

@@ -50,7 +50,10 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
         batch, shown = steps.conform(mended, untyped)
         cursor = next((column for column in batch.columns if column.name == capture.cursor), None)
         batch, checks = steps.screen(steps.sort(batch), mended)
-        batch = stamp(suspense.after_last_tries(suspense.keep_out(staged, batch)), planner.turn.entry.load_id)
+        batch = suspense.keep_out(staged, batch)
+        if options.dry_run:
+            batch = suspense.as_last_refused(staged, batch)
+        batch = stamp(suspense.after_last_tries(batch), planner.turn.entry.load_id)
         return Intake(
             capture=capture,
             staged=staged,
@@ -110,9 +113,18 @@ class _Steps:
         key = capture.key if intent.keys is None else [own for name in intent.keys if (own := find(name, mended.names))]
         typed = convert(mended, declared=capture.declared, stored=stored, key=key, remembered=capture.habits)
         batch = self._in_window(typed, key)
+        suspense.is_dated = intent.instant is not None and intent.reads_all
         if not self.is_narrow:
-            tests, parts = (self._is_read_again, self._is_beyond), batch.columns if intent.is_partial else None
-            suspense.carry(self.staging.staged, batch.rows, batch.identity, *tests, self.window.instant, parts)
+            suspense.carry(
+                self.staging.staged,
+                batch.rows,
+                batch.identity,
+                self._is_read_again,
+                self._is_beyond,
+                self.window.instant,
+                parts=batch.columns if intent.is_partial else None,
+                lets_go=self.planner.options.full,
+            )
         if not self.planner.verification and (retried := suspense.to_retry(typed.columns)):
             batch = self._in_window(_with(self.workspace, typed, retried, capture), key)
         return batch, typed.habits
@@ -137,13 +149,23 @@ class _Steps:
         if self.only:
             return sa.false()
         is_read = self.planner.reads_again(held)
-        if is_read is None and self.window.mode == "interval":
-            is_read = is_in_interval(held, self.window) if self.capture.is_complete else sa.false()
-        elif is_read is None:
-            is_read = sa.true() if self.capture.is_complete or self.planner.options.full else sa.false()
+        if is_read is None:
+            is_read = self._is_usually_read_again(held)
         if self.window.mode == "full":
             return is_read
         return is_read & held.c.rejected_by.is_(None)
+
+    def _is_usually_read_again(self, held: sa.FromClause) -> Expression:
+        options = self.planner.options
+        if options.full and self.window.mode != "interval":
+            return sa.true()
+        if not self.capture.is_complete:
+            return sa.false()
+        is_read = is_in_interval(held, self.window) if self.window.mode == "interval" else sa.true()
+        if options.missing == "keep" and self.capture.absent == "keep":
+            # The table is to keep what its source drops. Only a row without a key may have been corrected unseen.
+            return is_read & held.c.row_key.is_(None)
+        return is_read
 
     def _is_beyond(self, held: sa.FromClause) -> Expression:
         """A snapshot says nothing of a row held from a later one, nor a live table of a dimension's past events."""
