@@ -363,13 +363,13 @@ def test_dated_changes_give_the_same_history_as_on_duckdb(alike):
     assert (len(late["versions"]), late["restated"], late["held"]) == (5, True, 1)
 
 
-def test_a_held_row_gets_its_last_try_in_the_cluster(alike):
+def test_a_held_row_is_tried_at_its_own_date_in_the_cluster(alike):
     def load(rows, day):
         options = {"key": KEY, "as_of": f"2021-01-{day}", "screens": [SUITE[1] | {"action": "suspend"}]}
         return alike(lambda side: history(side, dw.scd(side.put("t", rows), side.warehouse.table("d"), **options)))
 
     assert load([BEFORE[0], BEFORE[1], BEFORE[5]], 10)["held"] == 2
-    assert load([row(1, "a"), BEFORE[1], BEFORE[5]], 20)["held"] == 1
+    assert load([row(1, "a"), BEFORE[1], BEFORE[5]], 20)["held"] == 3
 
 
 SHORT = {"id": types.INTEGER, "city": types.TEXT, "n": types.INTEGER, "gone": types.BOOLEAN}

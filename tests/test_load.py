@@ -190,11 +190,10 @@ def test_a_dry_run_writes_nothing(db):
 
 
 def test_a_failure_while_writing_leaves_the_table_as_it_was(db):
-    not_on_trino(db, "Iceberg has no CHECK; test_trino.py fails a commit in other ways")
-    db.run("CREATE TABLE t (id BIGINT, v BIGINT, CONSTRAINT small CHECK (v < 100))")
+    not_on_trino(db, "Iceberg has no UNIQUE; test_trino.py fails a commit in other ways")
     dw.load(frame((1, 1), (2, 2), (3, 3)), db.table("t"), key="id")
-    named = "" if db.engine == "generic" else "(small|v < 100)"  # an unknown engine's words may hold a value
-    with pytest.raises(dw.EngineError, match=f"refused to insert a row of t, so nothing.*{named}.*a screen"):
+    db.run("CREATE UNIQUE INDEX once ON dw_audit (table_name)")  # which is written after the table's rows
+    with pytest.raises(dw.EngineError):
         dw.load(frame((1, 9), (2, 2), (4, 100)), db.table("t"), key="id", missing="delete")
     assert db.read("t") == [(1, 1), (2, 2), (3, 3)]
     assert db.rows("SELECT load_id, status FROM dw_loads") == [(1, "loaded"), (2, "failed")]

@@ -85,7 +85,7 @@ def test_a_databases_own_settings_change_no_value(new_db):
     assert db.read("t") == [("a\\b", "\\x615c00")]
 
 
-def test_a_column_that_would_respell_a_value_refuses_it(new_db):
+def test_a_column_that_would_respell_a_value_holds_its_row(new_db):
     db = new_db("postgresql")
     db.run("CREATE TABLE t (id uuid, j jsonb, n name, i interval, a inet)")
     kept = {"id": "a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11", "j": '{"a": 1}', "n": "x", "i": "01:30:00", "a": "10.0.0.1"}
@@ -95,7 +95,7 @@ def test_a_column_that_would_respell_a_value_refuses_it(new_db):
 
     assert load() == {"inserted": 1}
     for name, value in {"id": "B" * 32, "j": '{"a":1,"a":2}', "n": "x" * 70, "i": "90 minutes"}.items():
-        with pytest.raises(dw.DataError, match=rf"t\.{name} has a type that would spell 1 value in another way"):
-            load(**{name: value})
+        assert load(**{name: value}) == {"suspended": 1}
+        assert db.value(f"SELECT count(*) FROM dw_suspended WHERE reason LIKE '%''{name}'', which would spell%'") == 1
     assert db.read("t") == [tuple(kept.values())]
     assert load(j='{"a": 2}') == {"updated": 1}

@@ -84,7 +84,7 @@ def test_no_output_has_the_password_or_the_name(new_db, write, serve, monkeypatc
     assert ran.returncode == 2
     assert wh.value("SELECT name FROM patients WHERE id = 2") == NAME
     assert {name for (name,) in wh.run("SELECT table_name FROM dw_loads WHERE status IN ('failed', 'halted')")} == {
-        *("constrained", "cast", "hashed", "headless", "locked_out"),
+        *("cast", "hashed", "headless", "locked_out"),
     }
 
     outputs = {"run": ran.stdout + ran.stderr}

@@ -476,7 +476,7 @@ def test_copies_of_a_key_that_disagree_never_load_one_by_one(duck, lasting):
     how = {"key": "id", "types": {"v": "integer"}, "missing": "delete"}
     for n, values in enumerate([["0"], [lasting, "2"], [lasting, "3"], [lasting, "3"], [lasting, "3"]], 1):
         result = dw.scd(frame(*((1, v) for v in values)), duck.table("dim"), as_of=f"2026-03-0{n}", **how)
-    assert (duck.read("dim"), result.held) == ([(1, 0)], 2)
+    assert (duck.read("dim"), result.held) == ([(1, 0)], 8)  # both copies, for each date
 
 
 def test_a_dimension_may_start_from_an_empty_table(duck):

@@ -246,9 +246,12 @@ def test_a_triggers_message_is_left_out(new_db, code):
         f"$$BEGIN RAISE USING MESSAGE = new.ssn, ERRCODE = '{code}'; END$$",
         "CREATE TRIGGER b BEFORE INSERT ON t FOR EACH ROW EXECUTE FUNCTION bad()",
     )
-    with pytest.raises(dw.EngineError, match=f"SQLSTATE {code}") as error:
-        dw.load(people(1, 2), db.table("t"), key="ssn")
-    assert "canary" not in str(error.value) + repr(db.run("SELECT * FROM dw_loads"))
+    result = dw.load(people(1, 2), db.table("t"), key="ssn")
+    assert "a trigger" in result.first_held[0].reason
+    assert "canary" not in result.first_held[0].reason + repr(db.run("SELECT * FROM dw_loads"))
+    with pytest.raises(dw.EngineError, match=f"SQLSTATE {code}") as error, db.dw.session(write=True) as session:
+        session.execute(sa.text("INSERT INTO t SELECT * FROM t"))
+    assert "canary" not in str(error.value)
 
 
 def test_a_first_row_is_not_listed_as_columns_and_hashes_mask_their_key(duck, write):

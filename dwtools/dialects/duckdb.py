@@ -334,19 +334,32 @@ class DuckDBSession(Session):
 
     def update(self, table: TableName, rows: Rows, match: Match) -> int:
         names = [quote(c.name) for c in rows.columns if c.name not in match.equal]
-        return self._merge(table, rows, match, "UPDATE SET " + ", ".join(f"{name} = given.{name}" for name in names))
+        return self._merge(table, rows, match, ", ".join(f"{name} = given.{name}" for name in names))
 
     def delete(self, table: TableName, rows: Rows, match: Match) -> int:
-        return self._merge(table, rows, match, "DELETE")
+        return self._merge(table, rows, match, None)
 
-    def _merge(self, table: TableName, rows: Rows, match: Match, action: str) -> int:
+    @cached_property
+    def _triggered(self) -> set[str]:
+        """The names of the tables that have triggers, which MERGE refuses."""
+        return {name for (name,) in self._run("SELECT table_name FROM duckdb_triggers()").fetchall()}
+
+    def _merge(self, table: TableName, rows: Rows, match: Match, assignments: str | None) -> int:
+        """Update the matching rows or, without `assignments`, delete them."""
         on = [f"stored.{quote(name)} IS NULL" for name in match.null]
         for column in rows.columns:
             if column.name in match.equal:
                 stored = exactly(sa.literal_column(f"stored.{quote(column.name)}"), column)
                 on.append(f"{to_sql(stored)} = given.{quote(column.name)}")
-        using = f"USING ({to_sql(rows.select)}) AS given ON {' AND '.join(on)}"
-        return self.execute(Verbatim(f"MERGE INTO {_name(table)} AS stored {using} WHEN MATCHED THEN {action}"))
+        target = f"{_name(table)} AS stored"
+        given = f"({to_sql(rows.select)}) AS given"
+        if table.name in self._triggered:
+            verb = f"DELETE FROM {target} USING" if assignments is None else f"UPDATE {target} SET {assignments} FROM"
+            return self.execute(Verbatim(f"{verb} {given} WHERE {' AND '.join(on)}"))
+        action = "DELETE" if assignments is None else f"UPDATE SET {assignments}"
+        return self.execute(
+            Verbatim(f"MERGE INTO {target} USING {given} ON {' AND '.join(on)} WHEN MATCHED THEN {action}")
+        )
 
 
 def _wal_of(database: Path) -> Path:

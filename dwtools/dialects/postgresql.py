@@ -7,7 +7,6 @@ import re
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
-from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -17,11 +16,12 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql.base import PGDialect
 
 from dwtools.core import types
-from dwtools.core.errors import DataError, Error
+from dwtools.core.errors import Error
 from dwtools.core.names import plural
 from dwtools.core.progress import track
 from dwtools.core.types import Column, Kind, Limit, Type, integer_limit
 from dwtools.dialects import postgresql_encodings, row_security
+from dwtools.dialects.constraints import RespellingError
 from dwtools.dialects.duckdb_sql import as_text, has_range, in_range, try_cast
 from dwtools.dialects.encodings import escaped, is_undecoded
 from dwtools.dialects.generic import GenericSession, SQLType
@@ -477,18 +477,19 @@ class PostgresSession(GenericSession):
         for i, field in enumerate(fields):
             if (column := _column(*field, nullable=True)).type != types.TEXT or not column.native:
                 continue
-            twice = (replace(column, name="kept"), Column("given", types.TEXT))
+            twice = (column, Column("dw__given", types.TEXT))
             value = rows.select.subquery().c[i]
             pairs = sa.select(value.label("kept"), value.label("given")).distinct().where(value.is_not(None))
-            select = f"SELECT {self._quote(column.name)} AS kept, text '' AS given"
+            select = f"SELECT {self._quote(column.name)}, text '' AS dw__given"
             with self._temporary(f"{select} FROM {self._quote(table.schema, table.name)}"):
                 self._copy(_GIVEN, Rows(rows.workspace, pairs, twice), [field[1], _TEXT], table, "Checking")
                 both = self.clause(TableName("dw_given", "pg_temp"), twice)
-                changed = self.count(both, self._readable(both.c.kept, column).collate("C") != both.c.given)
+                changed = self.count(both, self._readable(both.c[0], column).collate("C") != both.c.dw__given)
             if changed:
-                raise DataError(
+                raise RespellingError(
                     f"{table}.{column.name} has a type that would spell {plural(changed, 'value')} in another way. "
-                    "Give values as PostgreSQL spells them, or alter the column to text."
+                    "Give values as PostgreSQL spells them, or alter the column to text.",
+                    column.name,
                 )
         return [oid for _, oid, _ in fields]
 

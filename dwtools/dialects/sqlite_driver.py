@@ -36,7 +36,12 @@ class Connection(sqlite3.Connection):
         return super().cursor(_Cursor)
 
     def commit(self) -> None:
-        self.persist(super().commit)
+        """A COMMIT that fails leaves its transaction open, and the next one would commit that too."""
+        try:
+            self.persist(super().commit)
+        except BaseException:
+            self.rollback()
+            raise
 
     def persist(self, statement: Callable[[], object]) -> None:
         """Run a statement as soon as the file allows it."""

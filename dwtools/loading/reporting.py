@@ -40,11 +40,13 @@ def result_of(trial: Trial) -> LoadResult:
     notes = {
         "The source seems to lack {} that the table has. None was deleted, because a held row's key could not "
         "be read and it may be one of them.": trial.planned.absent if trial.unsure else 0,
+        "History lacks {} held from earlier snapshots. Correct them, load those snapshots again, or give them up "
+        "with full=True.": trial.suspense.from_earlier(trial.held, capture.window.instant),
         "Passed over {} of the corrected workbook: not held any more.": trial.intake.corrections.unmatched,
         "The cursor is far ahead in {}, which did not move the watermark.": ahead,
     }
     before, rows = capture.last.columns if capture.last else None, trial.batch.rows
-    changed = schema.report(trial.target, trial.alterations[0], trial.source_types, before)
+    changed = schema.report(trial.target, trial.target_alterations, trial.source_types, before)
     loaded = LoadResult(
         table=trial.name,
         source=entry.source_name,

@@ -20,6 +20,7 @@ from dwtools.loading.counting import Counts, count_fates
 from dwtools.loading.held import HeldRow
 from dwtools.loading.holding import Holding
 from dwtools.loading.planner import Planner
+from dwtools.loading.refusals import RefusedRows, without_deletes
 from dwtools.loading.screening import ScreenResult
 from dwtools.loading.suspense import Suspense
 from dwtools.loading.taking import take_in
@@ -46,6 +47,27 @@ class Trial:
         self.intake = take_in(planner, self.target, self.position, self.suspense)
         self.capture, self._holding = self.intake.capture, Holding(self.suspense, self.turn.ledger, self.turn.entry)
         self.turn.entry = replace(self.turn.entry, read_at=now())
+        self.setbacks = 0  # how often it has left out rows that the engine refused
+        self.staying: list[RefusedRows] = []  # absent rows that the engine will not delete
+        self._altered: list[schema.Alteration] = []  # by a commit that was then refused
+
+    def plan_again(self, batch: Batch) -> None:
+        """Forget all that was worked out from the rows, and go on with these."""
+        for name in list(vars(self)):
+            if isinstance(getattr(type(self), name, None), cached_property):
+                delattr(self, name)
+        self.intake = replace(self.intake, batch=batch)
+        self.target = self.planner.target()
+
+    def note_alterations(self) -> None:
+        """A commit that fails has altered its tables all the same, so the next must not."""
+        if any(self.alterations):
+            self._altered = self.target_alterations
+            self.plan_again(self.intake.batch)
+
+    @property
+    def target_alterations(self) -> list[schema.Alteration]:
+        return [*self._altered, *self.alterations[0]]
 
     @cached_property
     def unsure(self) -> bool:
@@ -53,7 +75,10 @@ class Trial:
         return self.capture.absent != "keep" and self.intake.batch.has_unread_keys
 
     def plan(self, batch: Batch, target: Target) -> ChangeSet:
-        return self.planner.plan(self.intake, batch, target, self.capture.absent == "delete" and not self.unsure)
+        planned = self.planner.plan(self.intake, batch, target, self.capture.absent == "delete" and not self.unsure)
+        for rows in self.staying:
+            planned = without_deletes(planned, rows)
+        return planned
 
     @cached_property
     def planned(self) -> ChangeSet:

@@ -1,6 +1,6 @@
 """The end of the write path: one transaction that holds a load's rows, its watermark and its record."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -13,6 +13,7 @@ from dwtools.core import types
 from dwtools.core.errors import DataError, EngineError
 from dwtools.core.names import AUDIT_KEY
 from dwtools.dialects import Rows, cast
+from dwtools.dialects.constraints import enforcing_foreign_keys
 from dwtools.dialects.values import to_text
 from dwtools.ledger.book import now
 from dwtools.ledger.loads import LoadEntry, Position, end_load, move_position
@@ -20,8 +21,10 @@ from dwtools.ledger.schema import AUDITS, CORRECTIONS, COUNTS, EVENTS
 from dwtools.loading import row_hashes, schema
 from dwtools.loading.auditing import Audit, is_stamped
 from dwtools.loading.capturing import Memory
-from dwtools.loading.changes import Change, apply
+from dwtools.loading.changes import Change, apply, is_users
+from dwtools.loading.giving_way import commit_giving_way, hold_refused_again
 from dwtools.loading.mirror import AUDIT
+from dwtools.loading.planner import Planner
 from dwtools.loading.repeats import remembered
 from dwtools.loading.reporting import result_of
 from dwtools.loading.result import LoadResult
@@ -34,15 +37,29 @@ _BULK_ROWS = 10_000
 class Pass(Trial):
     """One trip along the write path. No row is written until `commit`."""
 
+    def __init__(self, planner: Planner) -> None:
+        super().__init__(planner)
+        is_repair = self.verification is not None and self.verification.columns is None and not self.options.dry_run
+        if is_repair and self.suspense.has_refused:
+            hold_refused_again(self)
+
     @cached_property
     def result(self) -> LoadResult:
         return result_of(self)
 
-    def commit(self, more: Sequence[Change] = (), **recorded: Any) -> None:
-        """Alter the table, then commit its rows, `more` changes, the position and the entry, with `recorded` in it."""
+    def commit(self, more: Sequence[Change] | Callable[[], Sequence[Change]] = (), **recorded: Any) -> None:
+        """Alter the table, then commit its rows, `more` changes, the position and the entry, with `recorded` in it.
+
+        If the engine refuses some rows, they are held and the rest are planned again. So changes that follow from the
+        plan must be given as a function.
+        """
+        commit_giving_way(self, lambda steps: self._commit(steps, more() if callable(more) else more, recorded))
+
+    def _commit(self, steps: Sequence[Change], more: Sequence[Change], recorded: dict[str, Any]) -> None:
+        """`steps` are the planned changes, in the order of applying."""
         target, session, turn, result = self.target, self.target.session, self.turn, self.result
         memory, load_id = self._memory(), turn.entry.load_id
-        changes = [*self.planned.changes, *self._stamp_adopted(), *self.held_changes, *more]
+        changes = [*self._stamp_adopted(), *self.held_changes, *more]
         audit = Audit(turn.ledger, turn.entry, self.batch, self.intake.checks)
         changes += audit.events(is_stamped(self.batch.rows, self.planned))
         outcomes = audit.outcomes(self.planned, self.capture, not self.verification or bool(self._stamp_adopted()))
@@ -64,12 +81,13 @@ class Pass(Trial):
         for need, alterations in needs:
             if need.table.columns:
                 schema.alter(need, alterations)
-        watches = watch(self.workspace, turn, changes)
-        with session.transaction():
+        watches = watch(self.workspace, turn, [*self.planned.changes, *changes])
+        tables = {change.table for change in steps if is_users(change.table)}
+        with enforcing_foreign_keys(session, tables), session.transaction():
             for need, alterations in needs:
                 if not need.table.columns:
                     schema.create(need, alterations)
-            apply(session, changes)
+            apply(session, [*steps, *changes])
             for watched in watches:
                 watched.record()
             if not (staged := self.intake.staged).is_unchanged():
@@ -108,7 +126,8 @@ class Pass(Trial):
         kept = {column.name for need in self.planned.needs for column in need.columns} if self.planned.made else read
         hashes = last.hashes if last and self.target.rows else None
         if hashes and (
-            not set(hashes["columns"]) <= read.keys() or any(a.column.type == types.TEXT for a in self.alterations[0])
+            not set(hashes["columns"]) <= read.keys()
+            or any(a.column.type == types.TEXT for a in self.target_alterations)
         ):
             hashes = None  # to be rebuilt
         read_at = (self.planner.source.instant or self.turn.entry.started_at).isoformat()
@@ -117,7 +136,7 @@ class Pass(Trial):
             untyped,
             capture.options,
             read_at,
-            self.result.rows,
+            self.result.rows - self.planned.spared,  # a count that differs has the next load compare every row
             **asdict(self.intake.habits),
             hashes=hashes,
             own=self.planner.memory,

@@ -137,7 +137,7 @@ def run_reconcile(
         elif repair:
             trip.guard()
             trip.commit(
-                events,
+                lambda: _events(trip, *_differences(trip, 0)) if trip.setbacks else events,
                 load_mode=VERIFY,
                 checked=checked,
                 unchecked=unchecked,
@@ -145,6 +145,8 @@ def run_reconcile(
             )
             if differing:
                 remaining = _check_again(trip)
+            if trip.setbacks:  # what the engine refused was not repaired
+                differing = _differing(trip, trip.counts, trip.planned.absent)
         loaded = trip.result
         notes = (*map(_note_of, loaded.schema_changes), *loaded.notes)
         return Reconciliation(
