@@ -83,8 +83,14 @@ def test_redelivered_and_reordered_events_do_no_harm(main_db, story):
     db = main_db
     (batches, states), table, dimension = story, next(tables), next(tables)
     for batch in batches:
-        assert dw.load(iter(batch), db.table(table), **EVENTS).ok
-        assert dw.scd(iter(batch), db.table(dimension), **EVENTS).ok
+        results = [
+            load(iter(batch), db.table(name), **EVENTS) for load, name in ((dw.load, table), (dw.scd, dimension))
+        ]
+        # An update that lacks the long value waits for its row, and never leaves a NULL.
+        assert all("builds on an earlier row" in row.reason for result in results for row in result.first_held)
+        for name, result in zip((table, dimension), results, strict=True):
+            assert not result.rows or (None,) not in read(db, name, "long")
+    assert all(result.ok for result in results)
     assert read(db, table, "id v long") == states[-1][1]
     versions = read(db, dimension, "id v long dw_valid_from dw_valid_to")
     for time, rows in states:

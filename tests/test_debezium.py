@@ -58,7 +58,6 @@ def read(source, key="id"):
         typed, raw = convert(events.staged), events.staged.raw.table
         found = workspace.arrow(sa.select(typed.rows).order_by(typed.rows.c[NUMBER]))
         records = [record for (record,) in workspace.fetch(sa.select(raw.c[RECORD]).order_by(raw.c.rowid))]
-    assert events.bookmark == {}
     columns = found.to_pydict()
     return SimpleNamespace(
         **columns,
@@ -289,10 +288,11 @@ def test_values_that_the_log_did_not_hold():
         ({"type": "array", "items": {"type": "int32"}}, list(MARK.encode())),
         ({"type": "array", "items": decimal(1)}, [b64(byte * 10) for byte in MARK.encode()]),
         ({"type": "map"}, {MARK: MARK}),
+        (logical("data.geometry.Geometry", "struct") | {"fields": []}, {"wkb": b64(MARK.encode()), "srid": None}),
     ]
     schemas, values = ({f"c{i}": form[part] for i, form in enumerate(forms)} for part in range(2))
     found = read([wrapped(event("u", {"id": 1} | values), **schemas)])
-    assert found.rows == [("put", 1, *[None] * len(forms))]
+    assert found.rows == [("patch", 1, *[None] * len(forms))]
     assert json.loads(found.dw_lacks[0]) == list(values)
 
 
@@ -325,7 +325,7 @@ POSITIONS = {  # a snapshot's, then those of changes in order
         {"scn": "999", "rs_id": "0x00001a.000035c7.0008"},
         {"scn": str(2**48)},
     ],
-    "other": [{"connector": "other"}, {"connector": "other"}, {"connector": "other", "ts_us": NOON * 1000 + 1}],
+    "other": [{"name": "other"}, {"name": "other"}, {"name": "other", "ts_us": NOON * 1000 + 1}],
 }
 
 
@@ -352,5 +352,5 @@ def test_events_without_a_position():
     reads = [event("r", {"id": 1}, lsn=None), event("r", {"id": 1}, lsn=None, sequence='["6","7"]')]
     early, placed, before, after = read([*reads, *(event("u", {"id": 1}, lsn=lsn) for lsn in (6, 8))]).numbers
     assert early < before < placed < after
-    tied = read([event("c", {"id": 1}, connector="other"), event("d", before={"id": 1}, connector="other")])
+    tied = read([event("c", {"id": 1}, name="other"), event("d", before={"id": 1}, name="other")])
     assert len(set(tied.numbers)) == 1

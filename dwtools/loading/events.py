@@ -1,21 +1,67 @@
 """A feed's events, made to stand each on its own: a truncation becomes deletes, and a moved row gets its values."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from datetime import datetime
 
 import sqlalchemy as sa
 from sqlalchemy import func
 
-from dwtools.capture.feed import CHANGED_AT, DELETE, EVENT, LACKS, MOVE, SEQUENCE
+from dwtools.capture.feed import CHANGED_AT, DELETE, EVENT, LACKS, MOVE, PATCH, SEQUENCE
 from dwtools.capture.window import EARLY
 from dwtools.core import types
 from dwtools.core.types import Column
-from dwtools.dialects import Rows, Workspace, cast, latest, same
-from dwtools.loading.batch import GONE, Batch, carries, replacing
+from dwtools.dialects import Expression, Rows, Workspace, cast, latest, same
+from dwtools.loading.batch import GONE, Batch, carries, holding, replacing
 from dwtools.tables.staged import NUMBER, REASON
 
 Truncation = tuple[int, datetime]
 Stored = Callable[[Rows | None], sa.FromClause]  # the target's present rows: at least those with these keys, or all
+
+Knows = Callable[[Rows, sa.FromClause], Expression]  # whether the target has had the row of an event with these keys
+
+_NO_EARLIER_ROW = (
+    "The event builds on an earlier row of its key, which has not come, so it may lack values or have had another "
+    "key. It waits for that row. If that will not come, load a snapshot of the row, with full=True."
+)
+
+
+def hold_without_earlier_row(batch: Batch, stored: Stored, knows: Knows) -> Batch:
+    """Hold each event that builds on an earlier row which neither the batch nor the target has."""
+    workspace, key, events = batch.workspace, batch.key, batch.good
+    kind = events.c[EVENT.name]
+    builds = (kind == PATCH) | ((kind == MOVE) & events.c[LACKS.name].is_not(None))
+    if not workspace.any(events, builds):
+        return batch
+    keys = workspace.view(sa.select(*(events.c[c.name] for c in key)).where(builds | events.c[GONE]).distinct())
+    near = Rows(workspace, sa.select(keys), key)
+    names = [*(c.name for c in key), NUMBER, EVENT.name, SEQUENCE.name, CHANGED_AT.name]
+    doubted = workspace.keep(sa.select(*(events.c[name] for name in names)).where(builds))
+    doubted = workspace.keep(sa.select(doubted).where(~knows(near, doubted)))
+    if not workspace.any(doubted):
+        return batch
+
+    present = stored(near)
+    stored_keys = workspace.keep(sa.select(*(present.c[c.name] for c in key)))
+    deletes = workspace.keep(sa.select(*(events.c[name] for name in names)).where(events.c[GONE]))
+    starts = workspace.keep(sa.select(*(events.c[name] for name in names)).where(~events.c[GONE], kind != PATCH))
+
+    def has_earlier_start(rows: sa.FromClause) -> Expression:
+        is_earlier = starts.c[SEQUENCE.name] < rows.c[SEQUENCE.name]
+        return sa.exists().where(same(starts, rows, key), is_earlier).correlate(rows)
+
+    # A move that is held is no start for the events after it, so each round follows one more change of key.
+    while True:
+        had_row = has_earlier_start(deletes) | sa.exists().where(same(stored_keys, deletes, key))
+        arrivals = sa.select(deletes.c[SEQUENCE.name] + 1).where(had_row)
+        is_move = doubted.c[EVENT.name] == MOVE
+        is_founded = sa.case((is_move, doubted.c[SEQUENCE.name].in_(arrivals)), else_=has_earlier_start(doubted))
+        held = workspace.keep(sa.select(doubted.c[NUMBER]).where(~is_founded))
+        if not workspace.any(starts, starts.c[NUMBER].in_(sa.select(held))):
+            break
+        starts = _without(workspace, starts, held)
+    reason = sa.case((batch.rows.c[NUMBER].in_(sa.select(held)), _NO_EARLIER_ROW))
+    return replace(batch, rows=workspace.keep(holding(batch.rows, reason)))
 
 
 def hold_moves_whole(workspace: Workspace, rows: sa.FromClause) -> sa.FromClause:

@@ -16,14 +16,13 @@ from dwtools.core.types import Column
 from dwtools.dialects import Expression, Rows, as_map, cast, json_of, latest, same
 from dwtools.loading.batch import FAILED, GONE, OUTCOME, STAMP, SUPERSEDED, Batch, carries
 from dwtools.loading.changes import Change, Need, rewrite
-from dwtools.loading.events import spell_out
+from dwtools.loading.events import hold_without_earlier_row, spell_out
 from dwtools.loading.intake import Intake
 from dwtools.loading.target import Target
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON
 
 _DELETED, _OLDER = Column("dw_deleted", types.BOOLEAN), Column("dw_older", types.TEXT)
 _NEVER = -1  # the sequence number of a value that no event has carried
-_UNKNOWN = "dw__unknown"
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,6 @@ class Folded:
     batch: Batch  # a key's last event holds its row, and the others are superseded
     changes: list[Change]
     needs: list[Need]
-    incomplete: int = 0  # rows that no event has yet given all their values
 
 
 def fold(intake: Intake, batch: Batch, target: Target) -> Folded:
@@ -42,9 +40,18 @@ def fold(intake: Intake, batch: Batch, target: Target) -> Folded:
     changes = [Change.clear(workspace, positions.name)] if is_fresh and positions.rows else []
     if is_fresh:
         positions = replace(positions, rows=0)
-    events = spell_out(
-        batch, intake.truncations, capture.truncations, lambda near: target.snapshot(workspace, batch.columns, near)
-    )
+
+    def stored_rows(near: Rows | None) -> sa.FromClause:
+        return target.snapshot(workspace, batch.columns, near)
+
+    def knows(near: Rows, events: sa.FromClause) -> Expression:
+        rows = workspace.keep(sa.select(target.snapshot(workspace, key, near)))
+        applied = workspace.keep(sa.select(positions.snapshot(workspace, (*key, SEQUENCE), near)))
+        is_past = applied.c[SEQUENCE.name] >= events.c[SEQUENCE.name]
+        return sa.exists().where(same(rows, events, key)) | sa.exists().where(same(applied, events, key), is_past)
+
+    batch = hold_without_earlier_row(batch, stored_rows, knows)
+    events = spell_out(batch, intake.truncations, capture.truncations, stored_rows)
     is_plain = not intake.truncations and not workspace.any(events, events.c[LACKS.name].is_not(None))
     if capture.window.mode == "full" and is_plain and workspace.repeated(batch.rows, key) is None:
         return Folded(batch, changes, [])
@@ -78,7 +85,6 @@ def fold(intake: Intake, batch: Batch, target: Target) -> Folded:
     gone = sa.case((is_late, known.c[_DELETED.name] | stored.c.dw__found.is_(None)), else_=last.c[GONE])
     folded: dict[str, Expression] = {}
     older: dict[str, tuple[Expression, Expression]] = {}
-    unknown = []
     for i, column in enumerate(values):
         given = last.c[f"dw__at{i}"]
         kept = func.coalesce(
@@ -88,7 +94,6 @@ def fold(intake: Intake, batch: Batch, target: Target) -> Folded:
         folded[column.name] = sa.case((is_new, last.c[column.name]), else_=stored.c[column.name])
         at = func.coalesce(func.greatest(given, kept), _NEVER)
         older[column.name] = (~gone & (at < now), cast(at, types.TEXT))
-        unknown.append(given.is_(None) & stored.c.dw__found.is_(None))
     rows = workspace.keep(
         sa.select(
             *(last.c[name] for name in (*(c.name for c in key), NUMBER, EARLY, *tags)),
@@ -96,7 +101,6 @@ def fold(intake: Intake, batch: Batch, target: Target) -> Folded:
             now.label(SEQUENCE.name),
             gone.label(_DELETED.name),
             json_of(older).label(_OLDER.name),
-            (~gone & sa.or_(sa.false(), *unknown)).label(_UNKNOWN),
             (is_late & sa.and_(sa.true(), *(v.is_not_distinct_from(stored.c[n]) for n, v in folded.items()))).label(
                 SUPERSEDED
             ),
@@ -106,7 +110,7 @@ def fold(intake: Intake, batch: Batch, target: Target) -> Folded:
     if capture.window.mode != "full" and workspace.any(rows):
         changes += rewrite(workspace, positions.name, known, rows, remembered, len(key))
         needs.append(Need(positions, remembered, rows, (key,)))
-    return Folded(_in_place(batch, rows, earlier), changes, needs, workspace.count(rows, rows.c[_UNKNOWN]))
+    return Folded(_in_place(batch, rows, earlier), changes, needs)
 
 
 def _in_place(batch: Batch, folded: sa.FromClause, positions: sa.FromClause) -> Batch:

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from dwtools.core.names import plural
 from dwtools.loading.auditing import stored_outcomes
 from dwtools.loading.batch import Batch
 from dwtools.loading.changes import ChangeSet
@@ -20,8 +19,7 @@ class Plain(Planner):
             return self.mirror(intake, batch, target, deletes)
         folded = fold(intake, batch, target)
         planned = self.mirror(intake, folded.batch, target, deletes)
-        note = f"No event has carried every column of {plural(folded.incomplete, 'new row')}. The rest are NULL."
-        return planned.then(folded.changes, folded.needs, [note] * bool(folded.incomplete))
+        return planned.then(folded.changes, folded.needs)
 
     def mirror(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
         """Plan for a batch that has one row for each key. A kind of load may first add columns of its own."""

@@ -18,7 +18,10 @@ from dwtools.dialects.values import to_text
 Decode = Callable[[Any], Any]  # from JSON to a value that `text_of` spells exactly. Never given NULL.
 
 EPOCH = datetime(1970, 1, 1)
+# The numbers that stand for infinity. They are milliseconds, which a snapshot and the stream each pass on in their way.
 _INFINITIES = {9223372036825200000: "infinity", -9223372036832400000: "-infinity"}
+_INFINITIES |= {ticks // 1000: text for ticks, text in _INFINITIES.items()}
+_INFINITE_DAYS = {-622191234: "infinity", -2147472692: "infinity", -625821272: "-infinity", -2147472691: "-infinity"}
 _PLAIN = {
     **dict.fromkeys(("int8", "int16", "int32", "int64"), types.INTEGER),
     **dict.fromkeys(("float", "float32"), types.REAL),
@@ -35,7 +38,11 @@ _NESTED_MARKS = [*([mark] for mark in (*_MARKS, _UUID)), list(_BYTES), {_MARK: _
 
 
 def is_unavailable(value: Any) -> bool:
-    return value in _MARKS if type(value) is str else isinstance(value, list | dict) and value in _NESTED_MARKS
+    if type(value) is str:
+        return value in _MARKS
+    if isinstance(value, dict) and "wkb" in value:  # a geometry
+        return is_unavailable(value["wkb"])
+    return isinstance(value, list | dict) and value in _NESTED_MARKS
 
 
 def to_json(value: Any) -> str:
@@ -115,6 +122,8 @@ def _decimal(value: Any, scale: int) -> Any:
 
 
 def _date(days: int) -> str:
+    if days in _INFINITE_DAYS:
+        return _INFINITE_DAYS[days]
     try:
         return (date(1970, 1, 1) + timedelta(_checked(days, int))).isoformat()
     except OverflowError:
@@ -125,7 +134,7 @@ def _fraction(ticks: int, digits: int) -> str:
     return f".{ticks:0{digits}}".rstrip("0").rstrip(".")
 
 
-def _time(ticks: int, digits: int) -> str:
+def clock_of(ticks: int, digits: int) -> str:
     seconds, rest = divmod(abs(_checked(ticks, int)), 10**digits)
     clock = f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"
     return f"{'-' if ticks < 0 else ''}{clock}{_fraction(rest, digits)}"
@@ -147,13 +156,13 @@ def _without_zone(text: str) -> str:
 
 _LOGICAL: dict[Any, tuple[Type, Decode]] = {
     "org.apache.kafka.connect.data.Date": (types.DATE, _date),
-    "org.apache.kafka.connect.data.Time": (types.TIME, partial(_time, digits=3)),
+    "org.apache.kafka.connect.data.Time": (types.TIME, partial(clock_of, digits=3)),
     "org.apache.kafka.connect.data.Timestamp": (types.TIMESTAMP, partial(_timestamp, digits=3)),
     "io.debezium.data.VariableScaleDecimal": (types.DECIMAL, lambda v: _decimal(v["value"], _checked(v["scale"], int))),
     "io.debezium.time.Date": (types.DATE, _date),
-    "io.debezium.time.Time": (types.TIME, partial(_time, digits=3)),
-    "io.debezium.time.MicroTime": (types.TIME, partial(_time, digits=6)),
-    "io.debezium.time.NanoTime": (types.TIME, partial(_time, digits=9)),
+    "io.debezium.time.Time": (types.TIME, partial(clock_of, digits=3)),
+    "io.debezium.time.MicroTime": (types.TIME, partial(clock_of, digits=6)),
+    "io.debezium.time.NanoTime": (types.TIME, partial(clock_of, digits=9)),
     "io.debezium.time.Timestamp": (types.TIMESTAMP, partial(_timestamp, digits=3)),
     "io.debezium.time.MicroTimestamp": (types.TIMESTAMP, partial(_timestamp, digits=6)),
     "io.debezium.time.NanoTimestamp": (types.TIMESTAMP, partial(_timestamp, digits=9)),

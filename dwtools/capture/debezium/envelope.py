@@ -2,13 +2,17 @@
 
 import json
 from collections.abc import Collection, Mapping, Sequence
-from datetime import datetime, timedelta
+from datetime import timedelta
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from dwtools.capture.debezium.connect import EPOCH, Decode, as_it_is, is_unavailable, reader_of, text_of, to_json
-from dwtools.capture.debezium.positions import position_of
-from dwtools.capture.feed import DELETE, MOVE, PUT
+from dwtools.capture.debezium.connect import EPOCH, Decode, as_it_is, is_unavailable, text_of, to_json
+from dwtools.capture.debezium.identity import Identity
+from dwtools.capture.debezium.positions import commit_of, is_ordered_by_clock, position_of
+from dwtools.capture.debezium.settings import POSTGRESQL, RELATIONAL, connector_of, lacking_settings
+from dwtools.capture.debezium.spelling import LostValueError, column_reader, lossy_setting, part_lost
+from dwtools.capture.debezium.stream import ARRIVE, LEAVE, READ, Place
+from dwtools.capture.feed import DELETE, MOVE, PATCH, PUT
 from dwtools.core import types
 from dwtools.core.errors import ConfigError, DataError
 from dwtools.core.names import find, resolve
@@ -16,10 +20,8 @@ from dwtools.core.types import Type
 from dwtools.dialects.logs import UNSENT
 
 TRUNCATE = "truncate"
+UPDATE = "update"  # a PUT if it has all the columns of its batch, and otherwise a PATCH
 
-# The steps at one position. A change of key is a delete and a create there, and so gets numbers in a row.
-_READ, _LEAVE, _ARRIVE = _STEPS = range(3)
-_PAST_ALL_TIMES = 10**18  # so that a snapshot's row that has only a time never hides a change that has a position
 _FAULTS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 _FLATTENED = {"__op", "__deleted", "__table", "__source_ts_ms"}
 _UNDECLARED: tuple[Type, Decode] = (types.UNKNOWN, as_it_is)
@@ -37,8 +39,8 @@ class Row(NamedTuple):
 
 class Event(NamedTuple):
     kind: str
-    number: int
-    time: datetime
+    place: Place
+    step: int
     row: Row
 
 
@@ -54,12 +56,17 @@ _DECODER = json.JSONDecoder(parse_float=Decimal, parse_constant=Decimal, object_
 class Envelopes:
     """Reads the messages of one input."""
 
-    def __init__(self, label: str, key: Sequence[str]) -> None:
-        self.label, self.key = label, key
+    def __init__(self, label: str, key: Sequence[str], settings: Mapping[str, str] | None) -> None:
+        self.label = label
+        self.key = key
+        self.settings = settings
+        self.parts_lost: dict[str, str] = {}  # by column
+        self.filled: list[str] = []  # in the last event's schema, the columns that have a default or are NOT NULL
+        self._identity: Identity | None = None  # only where the log may lack the key
         self._tables: set[str] = set()
         self._has_envelope = self._has_flattened = self._has_key = False
         self._keyless: list[str] = []  # the columns of a row that lacked the key
-        self._schema: Any = None
+        self._adopted: Any = None
         self._readers: dict[str, tuple[Type, Decode]] = {}
 
     def events(self, message: bytes) -> list[Event]:
@@ -77,24 +84,32 @@ class Envelopes:
             raise BadEventError("The event's op is not c, r, u, d or t. Correct it, or remove it.")
         if source.get("table"):
             self._tables.add(".".join(str(source[part]) for part in ("db", "schema", "table") if source.get(part)))
-        self._adopt(schema)
-        time, first, has_position = _place(source, op == "r")
+        self._adopt(schema, source)
+        place = _place(payload)
         if op == "t":
-            return [Event(TRUNCATE, first + _LEAVE, time, Row({}, {}, set()))]
-        old = self._old_key(payload.get("before")) if op in "ud" else None
+            return [Event(TRUNCATE, place, LEAVE, Row({}, {}, set()))]
+        old = self._old_key(payload.get("before"), source) if op in "ud" else None
         if op == "d":
             if old is None:
                 raise BadEventError(
                     "The delete has no key in its before. Use the key by which the source's log identifies rows."
                 )
-            return [Event(DELETE, first + _LEAVE, time, old)]
+            return [Event(DELETE, place, LEAVE, old)]
         new = self._new_row(payload.get("after"), old)
+        if op == "r":
+            return [Event(PUT, place, READ, new)]
         if old and any(new.texts.get(name) != text for name, text in old.texts.items()):
-            return [Event(DELETE, first + _LEAVE, time, old), Event(MOVE, first + _ARRIVE, time, new)]
+            return [Event(DELETE, place, LEAVE, old), Event(MOVE, place, ARRIVE, new)]
         if op == "c" and UNSENT in new.texts.values():
-            return [Event(MOVE, first + _ARRIVE, time, new)]
+            return [Event(MOVE, place, ARRIVE, new)]
         # A time cannot tell whether a delete or a create came first. With one number, both are held.
-        return [Event(PUT, first + (_READ if op == "r" else _ARRIVE if has_position else _LEAVE), time, new)]
+        can_tie = place.position is None or (place.commit is not None and is_ordered_by_clock(source))
+        step = LEAVE if can_tie else ARRIVE
+        if op == "c":
+            return [Event(PUT, place, step, new)]
+        # Unless the key is the replica identity, an update can change it without a sign.
+        may_have_moved = old is None and self._identity is not None and not self._identity.is_key
+        return [Event(PATCH if may_have_moved else UPDATE, place, step, new)]
 
     def check(self) -> None:
         """Refuse an input that is wrong as a whole."""
@@ -113,24 +128,67 @@ class Envelopes:
             for name in self.key:
                 resolve(name, self._keyless, "key", self.label)
 
-    def _adopt(self, schema: Any) -> None:
-        if schema == self._schema:
+    def _adopt(self, schema: Any, source: Mapping[str, Any]) -> None:
+        """Take the schema by which the next values are read."""
+        connector = source.get("connector")
+        if (schema, connector) == self._adopted:
             return
+        self._check_origin(schema, connector)
         try:
             rows = [part for part in schema["fields"] if part["field"] in ("before", "after")] if schema else []
-            self._readers = {column["field"]: reader_of(column) for row in rows for column in row["fields"]}
+            columns = list({column["field"]: column for row in rows for column in row["fields"]}.values())
+            readers = {column["field"]: column_reader(column, connector) for column in columns}
+            lossy = {lossy_setting(column, connector) for column in columns} if connector in RELATIONAL else set()
         except _FAULTS:
             raise BadEventError("The event's schema is not one of Kafka Connect's. Correct it.") from None
-        self._schema = schema
+        if proven := sorted(filter(None, lossy)):
+            raise self._written_before(proven)
+        self._readers = readers
+        self.parts_lost |= {column["field"]: part for column in columns if (part := part_lost(column, connector))}
+        self.filled = [column["field"] for column in columns if "default" in column or column.get("optional") is False]
+        self._identity = None
+        if connector == POSTGRESQL:
+            self._identity = Identity(columns, self.key, self.settings or {}, _table_of(source))
+        self._adopted = (schema, connector)
+
+    def _check_origin(self, schema: Any, connector: Any) -> None:
+        """Refuse a connector's events unless its settings are known. Events that name none are some program's own."""
+        if self.settings is None:
+            if connector:
+                raise lacking_settings(str(connector), self.label)
+            return
+        expected = connector_of(self.settings)
+        if connector != expected and (connector in RELATIONAL or expected in RELATIONAL):
+            raise ConfigError(
+                f"Nothing was loaded from {self.label}: it has events that are not from the {expected} connector. "
+                "Set connector= to the settings of the connector that wrote them."
+            )
+        if not schema:
+            raise self._written_before(["value.converter.schemas.enable"])
+
+    def _written_before(self, settings: list[str]) -> DataError:
+        return DataError(
+            f"Nothing was loaded from {self.label}: it has events that were written without the connector's present "
+            f"{' and '.join(settings)}, so they may lack values and changes. Restart the connector with its present "
+            "settings, have it take a new snapshot, and load only the events from that on."
+        )
 
     def _key_in(self, values: Collection[str]) -> list[str] | None:
         names = [name if name in values else find(name, values) for name in self.key]
         return None if None in names else [name for name in names if name is not None]
 
-    def _old_key(self, before: Any) -> Row | None:
+    def _old_key(self, before: Any, source: Mapping[str, Any]) -> Row | None:
         """A source that logs only its own key gives NULL for every other column."""
         if not isinstance(before, dict) or not (key := self._key_in(before)):
             return None
+        if self._identity and not self._identity.tells_key(before):
+            table = _table_of(source)
+            raise BadEventError(
+                "The key in the event's before may be only a filler, since the log has just the table's replica "
+                "identity. Use that as key=. If it is already, give the connector "
+                f"message.key.columns={table}:{','.join(key)}, or else replica.identity.autoset.values={table}:FULL "
+                "if whole rows are logged. Then load the event again with full=True."
+            )
         row = self._row({name: before[name] for name in key})
         is_told = UNSENT not in row.texts.values() and any(text is not None for text in row.texts.values())
         return row if is_told else None
@@ -160,6 +218,8 @@ class Envelopes:
             try:
                 decoded = decode(value)
                 row.texts[name] = UNSENT if type(decoded) is list and is_unavailable(decoded) else text_of(decoded)
+            except LostValueError as error:
+                raise BadEventError(f"The value in column {name!r} {error}. Correct it in the source.") from None
             except _FAULTS:
                 raise BadEventError(f"The value in column {name!r} is not what its schema says. Correct it.") from None
         return row
@@ -191,16 +251,31 @@ def _is_aside(payload: Any) -> bool:
     )
 
 
-def _place(source: Mapping[str, Any], is_snapshot: bool) -> tuple[datetime, int, bool]:
-    """An event's time, the first number at its position, and whether that is more than the time."""
+def _table_of(source: Mapping[str, Any]) -> str:
+    return f"{source.get('schema')}.{source.get('table')}"
+
+
+def _microseconds(part: Mapping[str, Any]) -> int:
+    microseconds = int(str(part.get("ts_us") or part["ts_ms"] * 1000))
+    EPOCH + timedelta(microseconds=microseconds)  # raises if it is out of range
+    return microseconds
+
+
+def _place(payload: Mapping[str, Any]) -> Place:
+    source = payload["source"]
+    is_snapshot = payload["op"] == "r"
     try:
-        microseconds = source.get("ts_us") or source["ts_ms"] * 1000
-        time = EPOCH + timedelta(microseconds=int(str(microseconds)))
+        time = _microseconds(source)
+        is_sent = source.get("connector") and (payload.get("ts_us") or payload.get("ts_ms"))
+        sent = _microseconds(payload) if is_sent else 0
     except _FAULTS:
         raise BadEventError("The event's source has no time in ts_us or ts_ms. Correct it.") from None
     try:
         position = position_of(source, is_snapshot)
+        commit = commit_of(source, is_snapshot, sent) if is_sent and position is not None else None
     except _FAULTS:
         raise BadEventError("The event's source has no usable position in the log. Correct it.") from None
-    place = int(microseconds) if position is None else _PAST_ALL_TIMES + position
-    return time, len(_STEPS) * place, position is not None
+    snapshot = None
+    if is_snapshot:
+        snapshot = "incremental" if source.get("snapshot") == "incremental" else "whole"
+    return Place(time, sent, position, commit, snapshot)

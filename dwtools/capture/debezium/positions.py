@@ -1,4 +1,4 @@
-"""An event's place in its source's log, as one number that depends on nothing but the event."""
+"""An event's place in its source's log, in numbers that depend on nothing but the event."""
 
 import json
 import re
@@ -32,6 +32,43 @@ def position_of(source: Mapping[str, Any], is_snapshot: bool) -> int | None:
     if "commit_lsn" in source and "event_serial_no" in source:
         return _by_commit_and_change(source["commit_lsn"], source.get("change_lsn"), is_snapshot)
     return None
+
+
+def commit_of(source: Mapping[str, Any], is_snapshot: bool, sent: int) -> tuple[int, int] | None:
+    """Return where an event that has a position stands among the commits, and what orders it there.
+
+    The first is shifted past the second, so that their sum orders all events. None if the event does not tell.
+    """
+    if "lsn" in source:
+        if not source.get("sequence"):
+            return None
+        # The sequence has the last commit before the event's own. A change that was written before that commit, such
+        # as an insert that waited for a delete, still comes after it.
+        marks = [int(mark) for mark in (*json.loads(source["sequence"]), source["lsn"]) if mark]
+        within = 0 if is_snapshot else source["lsn"]
+        return _packed((max(marks), 61), (0, 61)), _packed((within, 61))
+    if "file" in source and "pos" in source:
+        # All the statements of a compressed transaction have one pos, and each counts its rows from 0.
+        within = 0 if is_snapshot else sent
+        return _packed((source["file"].rpartition(".")[2], 30), (source["pos"], 40), (0, 52)), _packed((within, 52))
+    if "scn" in source:
+        if not is_snapshot and not source.get("commit_scn"):
+            return None
+        if is_snapshot:
+            return _packed((source["scn"], 50), (0, 72)), 0
+        address = _REDO_ADDRESS.fullmatch(source.get("rs_id") or "")
+        within = _packed(*zip(_numbers(address), (24, 32, 16), strict=True)) if address else int(source["scn"])
+        return _packed((source["commit_scn"], 50), (0, 72)), within
+    position = position_of(source, is_snapshot)  # it starts with the commit
+    if position is None:
+        return None
+    within = position % 2**60
+    return position - within, within
+
+
+def is_ordered_by_clock(source: Mapping[str, Any]) -> bool:
+    """Return whether `commit_of` goes by the connector's clock, on which two events can tie."""
+    return "file" in source and "pos" in source
 
 
 def _by_commit_and_change(commit: str | None, change: str | None, is_snapshot: bool) -> int | None:
