@@ -244,7 +244,7 @@ def test_facts_follow_a_feed(duck, write):
     patients(duck, (1, 1, "A"), (2, 1, "B"))
 
     def event(lsn, op, **row):
-        source = {"connector": "postgresql", "lsn": lsn, "ts_ms": lsn, "table": "v", "schema": "s"}
+        source = {"lsn": lsn, "ts_ms": lsn, "table": "v", "schema": "s"}
         return json.dumps(
             {"op": op, "before": row if op == "d" else None, "after": None if op == "d" else row, "source": source}
         )

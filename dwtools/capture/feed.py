@@ -18,7 +18,7 @@ from dwtools.tables.staged import Staged
 from dwtools.tables.table import Reading
 
 # They are ordinary columns until a change set is planned, so that a held event is kept, and retried, whole.
-EVENT = Column("dw_event", types.TEXT)  # PUT, DELETE or MOVE
+EVENT = Column("dw_event", types.TEXT)  # PUT, PATCH, DELETE or MOVE
 SEQUENCE = Column("dw_sequence", types.decimal(38, 0))  # orders the events of a table, and names each
 CHANGED_AT = Column("dw_changed_at", types.TIMESTAMP)  # in UTC
 LACKS = Column("dw_lacks", types.TEXT)  # a JSON list of the columns that the event did not carry, or NULL
@@ -26,6 +26,7 @@ EVENT_COLUMNS = (EVENT, SEQUENCE, CHANGED_AT, LACKS)
 
 # A key's change is a DELETE, then a MOVE with the next sequence number. That takes what it lacks from the deleted row.
 PUT, DELETE, MOVE = "put", "delete", "move"
+PATCH = "patch"  # an update that is right only on top of its key's earlier row, as when it lacks some of its values
 
 Bookmark = dict[str, Any]  # where a feed's next read starts. It is stored as JSON, with the rows that were read.
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from dwtools.capture.feed import DELETE, EVENT_COLUMNS, MOVE, PUT, SEQUENCE, Bookmark, Events, Request, TableFeed
+from dwtools.capture.feed import DELETE, EVENT_COLUMNS, MOVE, PATCH, PUT, SEQUENCE, Bookmark, Events, Request, TableFeed
 from dwtools.capture.snapshots import SharedSnapshot, live
 from dwtools.core.errors import ConfigError, TransientError
 from dwtools.dialects import Raw, TableName, Workspace, cast
@@ -151,6 +151,7 @@ class _Numbering:
         if UNSENT in values:
             lacks = json.dumps([name for name, value in zip(self.names, values, strict=True) if value is UNSENT])
             values = [None if value is UNSENT else value for value in values]
+            event = PATCH if event == PUT else event
         return ([*values, event, str(self.number), time, lacks],)
 
 

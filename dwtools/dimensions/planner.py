@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from dwtools.capture.feed import Feed
+from dwtools.capture.feed import CHANGED_AT, SEQUENCE, Feed
 from dwtools.capture.window import FUTURE
 from dwtools.core.attention import attention_note
 from dwtools.core.errors import ConfigError, HaltError
@@ -19,7 +19,7 @@ from dwtools.dimensions.conflicts import hold_conflicts, without_authority
 from dwtools.dimensions.dating import seen_at
 from dwtools.dimensions.history import History
 from dwtools.dimensions.keeper import Keeper
-from dwtools.dimensions.layout import CURRENT, KEY, MARK, TO, Layout, lay_out, remembered
+from dwtools.dimensions.layout import CURRENT, FROM, KEY, MARK, TO, Layout, lay_out, remembered
 from dwtools.dimensions.news import News, Sieve
 from dwtools.dimensions.observations import AT, date_rows, observe
 from dwtools.dimensions.opening import VIEW, after_load, as_found, open_store
@@ -34,7 +34,7 @@ from dwtools.ledger.loads import read_position
 from dwtools.loading.batch import FAILED, STAMP, Batch
 from dwtools.loading.capturing import Capture, Intent
 from dwtools.loading.changes import ACTION, ChangeSet, Need
-from dwtools.loading.events import spell_out
+from dwtools.loading.events import hold_without_earlier_row, spell_out
 from dwtools.loading.intake import Intake, reads_events
 from dwtools.loading.mirror import AUDIT
 from dwtools.loading.target import Target
@@ -121,6 +121,8 @@ class Versioning(Keeper):
         dimension = as_found(self.known, target)
         layout = lay_out(batch, capture, target, dimension, self.options, self._is_unordered)
         store, rebuilds = open_store(workspace, target, layout, dimension, self.options.adopt)
+        if batch.is_events:
+            batch = _hold_without_earlier_version(store, batch)
         sifted = self._sift(store, intake, batch, deletes)
         if settled := self._hold_conflicts(sifted, intake, batch):
             batch = settled
@@ -263,6 +265,24 @@ def _overtaken_note(count: int, column: str) -> str:
         "version. If the source has the present row of every key, set missing to delete. If it holds only changes, "
         "which may come late, set missing to keep and, if its primary key is the dimension's, load it by a query."
     )
+
+
+def _hold_without_earlier_version(store: Store, batch: Batch) -> Batch:
+    """Hold the events that lack values which no version of their time has."""
+
+    def open_versions(near: Rows | None) -> sa.FromClause:
+        versions = store.versions(near)
+        return store.workspace.view(sa.select(versions).where(versions.c[TO.name] >= store.open_end))
+
+    def knows(near: Rows, events: sa.FromClause) -> Expression:
+        versions = store.versions(near)
+        time = events.c[CHANGED_AT.name]
+        has_begun = versions.c[FROM.name] <= time
+        if SEQUENCE.name in versions.c:  # a snapshot's clock may be ahead
+            has_begun |= versions.c[SEQUENCE.name] <= events.c[SEQUENCE.name]
+        return sa.exists().where(same(versions, events, batch.key), has_begun, versions.c[TO.name] >= time)
+
+    return hold_without_earlier_row(batch, open_versions, knows)
 
 
 def _stamps(batch: Batch, observed: sa.FromClause) -> sa.FromClause | None:

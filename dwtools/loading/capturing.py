@@ -156,7 +156,7 @@ def settle(
     chosen |= {
         **intent.options,
         **options.for_quality(target.session.address),
-        **options.model_dump(include={"deleted", "repeats", "row_security"}, exclude_none=True),
+        **options.model_dump(include={"connector", "deleted", "repeats", "row_security"}, exclude_none=True),
         **options.model_dump(mode="json", include={"rename", "gone"}, exclude_defaults=True),
     }
 

@@ -48,6 +48,7 @@ def load(
     cursor: str | Literal[False] | None = None,
     lookback: timedelta | str | float | None = None,
     capture: Literal["audit", "log", "debezium"] | None = None,
+    connector: str | os.PathLike[str] | dict[str, Any] | None = None,
     deleted: str | None = None,
     missing: Literal["delete", "keep"] | None = None,
     repeats: Literal["new", "same"] | None = None,
@@ -80,6 +81,7 @@ def load(
             By default `x__timestamp` if there is one. False for none.
         lookback: How far before the watermark to start, such as "15 minutes", to catch slow commits.
         capture: Follow the source's changes: in its audit layer, in its log, or as Debezium's events.
+        connector: The settings of the Debezium connector that wrote the events, or the path of their file.
         deleted: A column that flags the rows to delete.
         missing: Whether a stored row that a complete read lacks is deleted or kept.
         repeats: Without a key, whether a later batch's row that is just like a stored one is new, or the same row.
@@ -107,6 +109,7 @@ def load(
         "cursor": cursor,
         "lookback": lookback,
         "capture": capture,
+        "connector": connector,
         "deleted": deleted,
         "missing": missing,
         "repeats": repeats,
@@ -127,7 +130,8 @@ def source_of(source: Any, options: LoadOptions) -> Table:
     if options.capture in (None, "debezium") and (folder := _folder(source, options)):
         return folder
     if options.capture == "debezium":
-        return DebeziumFeed(source.path if isinstance(source, File) else source, options.key)
+        events = source.path if isinstance(source, File) else source
+        return DebeziumFeed(events, options.key, options.connector, options.types)
     if options.capture:
         return AuditFeed(source) if options.capture == "audit" else LogFeed(source)
     if isinstance(source, str | os.PathLike):

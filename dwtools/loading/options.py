@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
+from dwtools.capture.debezium.settings import read_settings
 from dwtools.capture.points import to_point
 from dwtools.config.options import Names, to_span
 from dwtools.core.address import Address
@@ -45,7 +46,7 @@ def _spec(screen: Screen, warehouse: Address) -> dict[str, Any]:
 
 
 # For a kind of load that works its rows out from the whole source.
-PARTIAL = ("cursor", "lookback", "capture", "deleted", "interval")
+PARTIAL = ("cursor", "lookback", "capture", "connector", "deleted", "interval")
 
 
 class LoadOptions(FileOptions):
@@ -56,6 +57,9 @@ class LoadOptions(FileOptions):
     cursor: Literal[False] | str | None = None
     lookback: Annotated[timedelta | Decimal, PlainValidator(to_span)] | None = None
     capture: Literal["audit", "log", "debezium"] | None = None
+    connector: (
+        Annotated[dict[str, str], BeforeValidator(read_settings, json_schema_input_type=str | dict[str, Any])] | None
+    ) = None
     deleted: str | None = None
     missing: Literal["delete", "keep"] | None = None
     repeats: Literal["new", "same"] | None = None
@@ -85,6 +89,8 @@ class LoadOptions(FileOptions):
                 type(self).model_fields[name].default,
             ):
                 raise ConfigError(f"{name}= does not apply to this kind of table. Leave it out.")
+        if self.connector and self.capture != "debezium":
+            raise ConfigError('connector= is for capture="debezium". Set that, or leave it out.')
         if self.full and self.interval:
             raise ConfigError("full= and interval= exclude each other. Keep one.")
         for name in ("cursor", "lookback", "interval", "deleted", "missing", "row_security") if self.capture else ():

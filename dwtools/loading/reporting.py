@@ -1,6 +1,7 @@
 """What a trial comes to, as a load's result."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -16,7 +17,7 @@ from dwtools.core.tense import work_note
 from dwtools.dialects import Point
 from dwtools.loading import schema
 from dwtools.loading.auditing import is_stamped
-from dwtools.loading.batch import FAILED
+from dwtools.loading.batch import FAILED, Batch
 from dwtools.loading.corrections import CORRECTED
 from dwtools.loading.held import SHOWN_HELD, HeldRow
 from dwtools.loading.result import LoadResult
@@ -66,9 +67,7 @@ def result_of(trial: Trial) -> LoadResult:
             *workspace.notes,
             *task().notes,
         ),
-        reprocessed=trial.suspense.reprocessed(
-            trial.intake.staged, trial.intake.batch if trial.batch.is_events else trial.batch
-        ),
+        reprocessed=trial.suspense.reprocessed(trial.intake.staged, _unfolded(trial)),
         tagged=workspace.count(rows, rows.c[FAILED].is_not(None), is_stamped(rows, trial.planned))
         if FAILED in rows.c
         else 0,
@@ -97,6 +96,15 @@ def _work_on_rows(trial: Trial) -> Iterator[str]:
             f"Rejected, and so not in the table as the source has it: {rows}. See dw_suspended.",
             f"It would leave {rows} rejected, and so not in the table as the source has it.",
         )
+
+
+def _unfolded(trial: Trial) -> Batch:
+    """Return the batch with each event on its own, but for those that the planner has held."""
+    if not trial.batch.is_events:
+        return trial.batch
+    rows = trial.intake.batch.rows
+    held = sa.select(trial.batch.rows.c[NUMBER]).where(trial.batch.is_suspended).correlate(None)
+    return replace(trial.intake.batch, rows=trial.workspace.view(sa.select(rows).where(rows.c[NUMBER].not_in(held))))
 
 
 def _capped(trial: Trial, point: Point | None) -> Point | None:

@@ -74,7 +74,8 @@ def _read(
             wanted = keys or capture.window.range(cursor)
             return capture, protection, reading.stage(capture.names, wanted), None
 
-        last = capture.last if capture.continues and not options.full else None
+        starts_afresh = options.full and source.is_ordered  # other feeds need their bookmark to order the events
+        last = capture.last if capture.continues and not starts_afresh else None
         bookmark = last.bookmark if last and (target.rows or not last.rows) else None
         key = [own for own, name in capture.names.items() if name in capture.key]
         reader = f"{target.session.address.place} {target.name}"
