@@ -196,6 +196,16 @@ def test_postgresqls_own_types_hold_what_they_refuse(new_db):
     assert SECRET not in repr(found)
 
 
+def test_duckdbs_own_types_hold_what_they_would_refuse_or_change(duck):
+    duck.run("CREATE TABLE t (id BIGINT, m ENUM ('glad'), u UUID, l INTEGER[], j JSON)")
+    good = {"id": 0, "m": "glad", "u": "a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11", "l": "[1,2]", "j": "{ }"}
+    bad = {"m": "sad", "u": "B" * 32, "l": "[1.5,2]", "j": "{"}
+    rows = [good, *(good | {"id": id, name: value} for id, (name, value) in enumerate(bad.items(), 1))]
+    result = dw.load(pa.Table.from_pylist(rows), duck.table("t"), key="id")
+    assert [row.reason.split()[1] for row in result.first_held] == [repr(name) for name in bad]
+    assert duck.read("t") == [tuple(good.values())]
+
+
 @pytest.mark.thorough
 def test_sqlite_checks_a_deferred_foreign_key_and_passes_over_one_that_it_cannot_check(new_db):
     db = new_db("sqlite")

@@ -11,11 +11,12 @@ import duckdb
 import sqlalchemy as sa
 
 from dwtools.core.errors import DataError, EngineError, Error, TransientError
+from dwtools.core.types import TEXT, Column
 from dwtools.dialects.duckdb import DuckDBSession
-from dwtools.dialects.duckdb_sql import literal
+from dwtools.dialects.duckdb_sql import exactly, literal
 from dwtools.dialects.generic.connection import Connected
 from dwtools.dialects.session import Session, TableName
-from dwtools.dialects.sql import Verbatim, quote
+from dwtools.dialects.sql import Declared, Expression, Verbatim, quote
 
 Rule = Literal["CHECK", "NOT NULL", "UNIQUE", "FOREIGN KEY", "type", "spelling", "trigger", "other"]
 
@@ -183,6 +184,13 @@ def _standard_refusal(error: BaseException, columns: Collection[str]) -> Refusal
     if rule == "type":
         return _bad_value(_found(r", line \d+, column ([^:]*):", getattr(details, "context", None) or ""), columns)
     return Refusal(rule, getattr(details, "column_name" if rule == "NOT NULL" else "constraint_name", None))
+
+
+def is_not_kept(session: Session, text: Expression, stored: Column) -> Expression | None:
+    """Return the test for text that a column of DuckDB's, such as a UUID or a list, would refuse or change."""
+    if not isinstance(session, DuckDBSession) or stored.type != TEXT or stored.native in ("", "VARCHAR"):
+        return None
+    return exactly(sa.try_cast(text, Declared(stored.native)), stored).is_distinct_from(text)
 
 
 def foreign_keys(session: Session, table: TableName) -> list[ForeignKey]:

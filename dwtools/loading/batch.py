@@ -12,6 +12,7 @@ from dwtools.capture.window import EARLY, POINT
 from dwtools.core.names import SOURCE_PREFIX
 from dwtools.core.types import DATES, INTEGER, TEXT, Column, Kind
 from dwtools.dialects import Expression, Workspace, canonical, cast, same
+from dwtools.dialects.constraints import is_not_kept
 from dwtools.loading.target import Target
 from dwtools.tables.conversion.text import matches
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON
@@ -166,7 +167,14 @@ def _refusals(rows: sa.FromClause, column: Column, is_key: bool, target: Target)
     if is_key and session.max_key_bytes and kind in (Kind.TEXT, Kind.BINARY):
         size = func.strlen(value) if kind is Kind.TEXT else func.octet_length(value)
         yield size > session.max_key_bytes, f"{holds} a key of over {session.max_key_bytes:,} bytes, {cannot}."
-    if column.name in target.columns and not target.columns[column.name].nullable:
+    stored = target.columns.get(column.name)
+    if stored and kind is Kind.TEXT and (is_changed := is_not_kept(session, value, stored)) is not None:
+        yield (
+            is_changed & carries(rows, column.name),
+            f"{holds} a value that its type in {target.name} would refuse, or spell in another way. "
+            "Correct it, or alter the column to text.",
+        )
+    if stored and not stored.nullable:
         is_given = carries(rows, column.name)
         yield (
             value.is_(None) & is_given,
