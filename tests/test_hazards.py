@@ -242,7 +242,7 @@ def test_postgresql_is_sent_no_join_that_it_cannot_hash(new_db, monkeypatch):
 
 def test_a_statement_that_fails_does_not_print_the_values_bound_to_it(new_db):
     db, rows = new_db("sqlite"), frame((1, "Ann Canary"))
-    db.run("CREATE TABLE t (id BIGINT CHECK (id < 0), v TEXT)")
+    db.run("CREATE TABLE t (id BIGINT, v TEXT)", "CREATE TRIGGER b AFTER INSERT ON t BEGIN DELETE FROM nowhere; END")
     with pytest.raises(dw.EngineError) as error:
         dw.load(rows, db.table("t"), key="id")
     assert "Canary" not in told(error)
@@ -251,8 +251,8 @@ def test_a_statement_that_fails_does_not_print_the_values_bound_to_it(new_db):
 @pytest.mark.thorough
 def test_a_column_that_mariadb_commits_at_once_commits_no_rows_with_it(new_db):
     db = new_db("mariadb")
-    db.run("CREATE TABLE t (id BIGINT, v BIGINT CHECK (v < 100))")
     dw.load(frame((1, 1), (2, 2)), db.table("t"), key="id")
+    db.run("CREATE UNIQUE INDEX once ON dw_audit (table_name)")  # which is written after the table's rows
     with pytest.raises(dw.EngineError):
         dw.load(frame((1, 9, "x"), (3, 100, "x"), names="id v new"), db.table("t"), key="id", missing="delete")
     assert db.rows("SELECT id, v FROM t") == [(1, 1), (2, 2)]
