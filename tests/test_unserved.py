@@ -29,6 +29,20 @@ def test_it_recurs_when_no_row_is_read_but_not_for_a_workspace_of_some_datasets(
         assert "('west')" in text
 
 
+def test_a_table_whose_dataset_is_gone_needs_attention_until_it_goes_too(duck):
+    for name in ("out_visits", "out_bills", "more_claims"):
+        visits(duck, (1, "a"), name=name)
+    places = {"a.": "a"}
+    assert dw.distribute(duck.dw, places, prefix="more_").ok
+    assert dw.distribute(duck.dw, places).ok
+    duck.run("DROP TABLE main.out_bills")
+    for result in (dw.distribute(duck.dw, places), dw.distribution_status(duck.dw, places)):
+        assert not result.ok
+        assert result.attention[0].startswith("out_bills is no longer a dataset")
+    duck.run("DROP TABLE a.out_bills")
+    assert dw.distribute(duck.dw, places).ok
+
+
 @pytest.mark.thorough
 def test_the_run_exits_with_1(duck, write):
     visits(duck, (1, "a"), (2, "west"), (3, None))

@@ -11,6 +11,7 @@ from typing import Any
 from dwtools.core import journal
 from dwtools.core.errors import Error
 from dwtools.core.progress import say
+from dwtools.delivery.workspaces.abandoned import describe_abandoned
 from dwtools.delivery.workspaces.bindings import Survey, survey
 from dwtools.delivery.workspaces.options import DistributionOptions, list_datasets, named
 from dwtools.delivery.workspaces.reading import read_datasets
@@ -95,6 +96,8 @@ def distribute(
         deliveries = _serve_all(serving, surveys)
         notes += [] if options.dry_run else _after(serving, deliveries)
         result = summarise(serving, surveys, deliveries, left_out, notes, time.monotonic() - started)
+        abandoned = describe_abandoned(source, options.prefix, known, surveys)
+        result = replace(result, attention=(*result.attention, *abandoned))
     text = ". ".join([str(result), " ".join(result.attention)]) if result.attention else str(result)
     journal.write("distributed", ok=result.ok, text=text.removesuffix("."), failures=result.failures)
     return result

@@ -76,7 +76,7 @@ class Distribution(Result):
     notes: tuple[str, ...]
     dry_run: bool
     seconds: float
-    attention: tuple[str, ...] = ()  # the rows that went nowhere although `unserved` does not say so, in words
+    attention: tuple[str, ...] = ()  # in words: rows that went nowhere, and tables whose dataset is gone
 
     def __getitem__(self, which: tuple[str, str]) -> Delivery:
         workspace, dataset = which
@@ -147,7 +147,7 @@ class Distribution(Result):
         said += [f"{listed(self.refused)} refused"] if self.refused else []
         said += [f"{listed(self.failed)} failed"] if self.failed else []
         if self.attention:
-            said.append("some rows go nowhere")
+            said.append("needs attention")
         return f"{what} to {where}{' (dry run)' * self.dry_run}: {'; '.join(said)}"
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from dwtools.core.errors import Error
 from dwtools.core.names import CURSOR_NAME, find, plural
 from dwtools.core.sensitive import MASK, Sensitive
+from dwtools.delivery.workspaces.abandoned import describe_abandoned
 from dwtools.delivery.workspaces.bindings import Survey, survey
 from dwtools.delivery.workspaces.dataset import Dataset
 from dwtools.delivery.workspaces.options import list_datasets
@@ -50,7 +51,7 @@ class DistributionStatus(Result):
     template = "distribution_status"
 
     standings: tuple[Standing, ...]
-    attention: tuple[str, ...] = ()  # the rows that go nowhere although `unserved` does not say so, in words
+    attention: tuple[str, ...] = ()  # in words: rows that go nowhere, and tables whose dataset is gone
 
     @property
     def ok(self) -> bool:
@@ -67,7 +68,7 @@ class DistributionStatus(Result):
         said += [f"{never:,} not delivered yet"] if never else []
         said += [f"{bad:,} in need of attention"] if (bad := sum(not each.ok for each in self.standings)) else []
         if self.attention:
-            said.append("some rows go nowhere")
+            said.append("needs attention")
         return ", ".join(said)
 
 
@@ -84,7 +85,8 @@ def distribution_status(
     source = open_warehouse(warehouse)
     recipients = [each.waiting(_WAIT) for each in read_recipients(source, workspaces)]
     with source.session() as session, closing(Workspace.in_memory()) as hub:
-        datasets = [Dataset(source, relation, hub) for relation in list_datasets(session, prefix).values()]
+        known = list_datasets(session, prefix)
+        datasets = [Dataset(source, relation, hub) for relation in known.values()]
         sensitive = sensitive_at(session)
         for dataset in datasets:
             try:
@@ -94,7 +96,9 @@ def distribution_status(
                 attention += describe_forgotten(dataset.name, left_out.forgotten(counts, recipients), sensitive)
             except Error as error:
                 dataset.problem = str(error)
-    standings = tuple(row for each in survey(recipients) for row in _of(each, datasets, sensitive))
+    surveys = survey(recipients)
+    attention += describe_abandoned(source, prefix, known, surveys)
+    standings = tuple(row for each in surveys for row in _of(each, datasets, sensitive))
     return DistributionStatus(standings, tuple(attention))
 
 

@@ -56,7 +56,6 @@ def _facts(serving: Serving, dataset: Dataset, recipients: Sequence[Recipient]) 
 def _notes(serving: Serving, surveys: Sequence[Survey]) -> list[str]:
     datasets, recipients = [each for each in serving.datasets if not each.problem], [s.recipient for s in surveys]
     clients = [dataset.owners.counts for dataset in datasets if dataset.owners]
-    is_whole, known = serving.options.datasets is None, {dataset.name.casefold() for dataset in serving.datasets}
     notes = {
         f"No row has the client id of {{}}. Ids are compared exactly with {CLIENT_NAME}.": [
             each.name for each in recipients if each.client and clients and not any(each.client in c for c in clients)
@@ -68,9 +67,6 @@ def _notes(serving: Serving, surveys: Sequence[Survey]) -> list[str]:
             each.name
             for each in datasets
             if not (each.client or serving.is_anyones(each)) and any(r.client is None for r in recipients)
-        ],
-        "Delivered before, and no longer a dataset: {}. Its tables are left as they are.": [
-            bound.binding.dataset for s in surveys for name, bound in s.tables.items() if is_whole and name not in known
         ],
     }
     return [note.format(listed(names)) for note, names in notes.items() if names]
