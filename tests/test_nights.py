@@ -1,18 +1,14 @@
 """Whole nightly runs, with random edits, changes of schema, bad rows and real kills, against a simple model.
 
-EXAMPLES lengthens the campaign, by one history of ten days for each six, and SEED picks another.
-With `-s`, it prints what it did.
+The sources stand still during these nights. See `nights.py` for NIGHTS and SEED.
 """
 
 import csv
 import itertools
 import json
-import multiprocessing
 import os
-import signal
 import tempfile
 from collections import Counter
-from contextlib import contextmanager
 from copy import deepcopy
 from datetime import UTC, date, datetime
 from decimal import Decimal
@@ -20,15 +16,9 @@ from pathlib import Path
 from random import Random
 
 import pytest
-from conftest import wait_for
-from hypothesis import note, seed, settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
+import yaml
+from nights import MOMENTS, NIGHTS, SEED, killed_night, night, prepare_kills, wait_for_the_dead
 
-import dwtools as dw
-from dwtools.dialects import TableName
-
-SEED = int(os.environ.get("SEED", 0))
 PLAN = """
 warehouse: wh
 retries: 0
@@ -78,6 +68,8 @@ class Source:
     def __init__(self, random, instants, **more):
         self.random, self.instants, self.stamp, self.rows = random, instants, 100, []
         self.columns = {"site": "TEXT", "id": "INTEGER", "n": "TEXT", "name": "TEXT", **more}
+        self.renamed = {}  # what the source calls a column, by the name under which it is stored
+        self.dropped = set()
         for _ in range(random.choice([0, *[12] * 9])):
             self.insert()
 
@@ -101,7 +93,7 @@ class Source:
     def edit(self, is_file):
         """Make one random edit, and name it."""
         odds = {"insert": 10, "update": 8, "delete": 4, "move": 1, "copy": 1, "rival": 2, "spoil": 2, "mend": 2}
-        odds |= {"spoil key": is_file / 2}
+        odds |= {"spoil key": is_file / 2, "rename column": 0.5}
         odds["alter"] = 0.8 if "stamp" in self.columns else 2.5  # most of which make a cursor's load a full one
         (what,) = self.random.choices(list(odds), list(odds.values())) if self.rows else ["insert"]
         row = self.random.choice(self.rows or [{}])
@@ -126,6 +118,8 @@ class Source:
             case "mend":  # without a new stamp
                 self.rows = list({key_of(row): row for row in self.rows if row["id"] != BAD}.values())
                 self.rows = [row | {"n": "4"} if row["n"] == BAD else row for row in self.rows]
+            case "rename column":
+                self.renamed = {"name": self.random.choice(["name", "label", "title"])}
             case "alter":
                 return self.alter(self.random.choice(list(OPTIONAL)))
         return what
@@ -133,6 +127,7 @@ class Source:
     def alter(self, name):
         if name in self.columns and (self.columns[name] not in WIDER or self.random.random() < 0.3):
             del self.columns[name]
+            self.dropped.add(name)
             self.rows = [{other: row[other] for other in self.columns} for row in self.rows]
             return "drop column"
         what = "widen column" if name in self.columns else "add column"
@@ -141,12 +136,21 @@ class Source:
             row[name] = self.value(name)
         return what
 
+    @property
+    def names(self):
+        return [self.renamed.get(name, name) for name in self.columns]
+
+    @property
+    def explained(self):
+        """What its entries say of the columns that have vanished."""
+        return {"gone": sorted(self.dropped), "rename": {new: old for old, new in self.renamed.items() if new != old}}
+
     def statements(self, table):
         def spelled(value):
             return "NULL" if value is None else "'" + str(value).replace("'", "''") + "'"
 
         yield f"DROP TABLE IF EXISTS {table}"
-        yield f"CREATE TABLE {table} ({', '.join(map(' '.join, self.columns.items()))})"
+        yield f"CREATE TABLE {table} ({', '.join(map(' '.join, zip(self.names, self.columns.values(), strict=True)))})"
         for row in self.rows:
             yield f"INSERT INTO {table} VALUES ({', '.join(spelled(row[name]) for name in self.columns)})"
 
@@ -154,7 +158,7 @@ class Source:
         self.rows = [row for row in self.rows if filled(row)]  # a line of empty fields is no row
         with path.open("w", newline="") as file:
             writer = csv.DictWriter(file, self.columns)
-            writer.writeheader()
+            writer.writerow(dict(zip(self.columns, self.names, strict=True)))
             writer.writerows(self.rows)
 
 
@@ -209,70 +213,15 @@ def live(table, state):
     return [key for key in state if table != "dim_patient" or "dw_until" not in state[key][-1]]
 
 
-# The night, and its death
-
-
-def night(resume=False):
-    run = dw.start_run(dw.read_plan(), resume=resume)
-    run.load()
-    return run.finish()
-
-
-# Where to die, and about how many such moments a night has. A "commit" is one that holds rows of the plan's tables.
-MOMENTS = {"statement": 120, "alteration": 1, "write": 8, "before commit": 4, "after commit": 4, "any commit": 20}
-
-
-def doomed_night(moment, number):
-    """In a process of its own: a night that gets SIGKILL the `number`th time that it comes to such a moment."""
-    seen, writing = itertools.count(), set()
-
-    def reach(this):
-        if this == moment and next(seen) == number:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    def after(this, method):
-        def call(session, subject, *rest, **named):
-            done = method(session, subject, *rest, **named)
-            if not isinstance(subject, TableName) or subject.name in SOURCE_OF:
-                writing.update([session] * (this == "write"))
-                reach(this)
-            return done
-
-        return call
-
-    def around(method):
-        @contextmanager
-        def transaction(session):
-            with method(session):
-                yield
-                reach("before commit" if session in writing else None)
-            reach("after commit" if session in writing else None)
-            writing.discard(session)
-            reach("any commit")
-
-        return transaction
-
-    moments = {"execute": "statement"} | dict.fromkeys(("insert", "update", "delete"), "write")
-    moments |= dict.fromkeys(("create", "add_column", "widen"), "alteration")
-    with dw.connect("wh").session(write=True) as session:
-        kind = type(session)
-    for name, this in moments.items():
-        setattr(kind, name, after(this, getattr(kind, name)))
-    kind.transaction = around(kind.transaction)
-    night()
-
-
-class Nights(RuleBasedStateMachine):
-    """Hypothesis picks the steps and a seed. The edits come from that seed, so even the simplest night has many."""
+class Nights:
+    """One project's history."""
 
     def __init__(self, wh, ehr, tally):
-        super().__init__()
         self.wh, self.ehr, self.tally = wh, ehr, tally
         self.model = {table: {} for table in SOURCE_OF}
         self.instants = [None, datetime(1999, 1, 1), datetime(2999, 1, 1)]  # and one between each two nights
         self.stored, self.last_run = self.read(), None
 
-    @initialize(start=st.integers(0, 2**32))
     def project(self, start):
         self.random = random = Random(f"{SEED} {self.wh.engine} {start}")
         self.moments = itertools.cycle(random.sample(list(MOMENTS), len(MOMENTS)))
@@ -281,32 +230,25 @@ class Nights(RuleBasedStateMachine):
         os.chdir(tempfile.mkdtemp(dir=Path.cwd()))
         Path("params").mkdir()
         Path("params/connections.yml").write_text(f"wh: '{self.wh.spelled}'\nehr: '{self.ehr.spelled}'")
-        Path("params/plan.yml").write_text(PLAN.format(workers=random.choice([1, 2])))
-        self.tally["examples"] += 1
+        self.plan = yaml.safe_load(PLAN.format(workers=random.choice([1, 2])).replace(" on:", " 'on':"))
+        self.tally["projects"] += 1
         if random.random() < 0.7:
             self.whole_night()
 
-    @rule()
     def killed_night(self):
         self.day()
         moment = next(self.moments)
         number = self.random.randrange(MOMENTS[moment])
-        note(f"SIGKILL at {moment} {number}")
-        child = multiprocessing.get_context("forkserver").Process(target=doomed_night, args=(moment, number))
+        print(f"SIGKILL at {moment} {number}")
         began, runs = now(), len(self.stored["dw_runs"])
-        child.start()
-        child.join()
-        assert child.exitcode in (0, -signal.SIGKILL)
-        if self.wh.engine == "postgresql":  # another worker's commit may still be on its way
-            others = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND usename = user"
-            wait_for(lambda: self.wh.value(others) == 1)
-        self.tally.update(["nights", *(["kills", f"kills at {moment}"] if child.exitcode else [])])
-        self.judge(began, is_whole=not child.exitcode)
-        if child.exitcode and (then := self.random.choice([None, "resume", "rerun", "rerun"])):
+        was_killed = killed_night(SOURCE_OF, moment, number)
+        wait_for_the_dead(self.wh)
+        self.tally.update(["nights", *(["kills", f"kills at {moment}"] if was_killed else [])])
+        self.judge(began, is_whole=not was_killed)
+        if was_killed and (then := self.random.choice([None, "resume", "rerun", "rerun"])):
             # Of a night that died before it was recorded, a resume would keep the tables of an earlier day's run.
             self.finish(resume=then == "resume" and len(self.stored["dw_runs"]) > runs)
 
-    @rule()
     def whole_night(self):
         self.day()
         self.finish()
@@ -327,12 +269,15 @@ class Nights(RuleBasedStateMachine):
             if self.random.random() < 0.04:  # an extract that went wrong, which the guard must stop
                 source.rows, edits = [], ["empty"]
             self.tally.update(edits)
-            note(f"{name}: {edits} gave {source.columns} {[tuple(row.values()) for row in source.rows]}")
+            print(f"{name}: {edits} gave {source.columns} {[tuple(row.values()) for row in source.rows]}")
+        for table, entry in self.plan["tables"].items():
+            entry |= self.sources[SOURCE_OF[table]].explained
+        Path("params/plan.yml").write_text(yaml.safe_dump(self.plan, sort_keys=False))
         self.sources["payers"].save(Path("payers.csv"))
         self.ehr.run(*(sql for name in ("patients", "visits") for sql in self.sources[name].statements(name)))
 
     def run(self, resume=False):
-        note(f"night(resume={resume})")
+        print(f"night(resume={resume})")
         began, summary = now(), night(resume)
         self.tally.update(["nights", *["resumes"] * resume, f"exit {summary.exit_status}"])
         stopped = self.judge(began, is_whole=not resume)
@@ -454,14 +399,13 @@ class Nights(RuleBasedStateMachine):
 @pytest.mark.thorough
 @pytest.mark.parametrize(("warehouse", "source"), [("duckdb", "postgresql"), ("postgresql", "duckdb")])
 def test_nights(warehouse, source, new_db, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
-    multiprocessing.set_forkserver_preload([__name__, "pandas", "dwtools.jobs.nightly", "dwtools.dialects.postgresql"])
+    prepare_kills(monkeypatch)
     tally = Counter()
-    examples = max(settings().max_examples // 6, 1)
-    how = settings(max_examples=examples, stateful_step_count=6 if examples == 1 else 10, phases=["generate"])
-    try:
-        run_state_machine_as_test(seed(SEED)(lambda: Nights(new_db(warehouse), new_db(source), tally)), settings=how)
-    finally:
-        print(dict(sorted(tally.items())))
-    assert tally["kills"]
-    assert tally["nights"] > tally["kills"]
+    while tally["nights"] < NIGHTS / 2 or not tally["kills"]:
+        nights = Nights(new_db(warehouse), new_db(source), tally)
+        nights.project(tally["projects"])
+        for _ in range(10):
+            nights.random.choice([nights.killed_night, nights.whole_night])()
+            if tally["nights"] >= NIGHTS / 2 and tally["kills"]:
+                break
+    print(dict(sorted(tally.items())))
