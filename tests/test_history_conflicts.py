@@ -214,3 +214,26 @@ def test_dated_changes_that_are_read_again_as_text_keep_their_history(duck, writ
         (2, "1", "0.25", None),
     ]
     assert str(dw.reconcile("p.csv", duck.table("dim"))) == "dim: equal to its source"
+
+
+def test_a_late_snapshots_key_that_the_next_one_lacks_does_not_stay_current_unasked(duck):
+    def load(number, *ids, **how):
+        return dw.scd(frame(*((id, "a") for id in ids)), duck.table("dim"), key="id", as_of=day(number), **how)
+
+    load(20, 1)
+    assert load(15, 1).ok
+    with pytest.raises(dw.HaltError, match="has 1 key that the later snapshot of 2026-03-15 00:00:00 UTC lacks"):
+        load(10, 1, 2)
+    load(15, 1, missing="delete")
+    assert load(10, 1, 2).ok
+    assert (versions(duck), current(duck)) == ([(1, "a"), (2, "a")], [(1, "a")])
+
+
+def test_a_calendar_never_has_two_fiscal_years(duck):
+    dates = duck.table("dim_date")
+    dw.date_dimension(dates, start="2026-01-01", end="2026-01-09")
+    with pytest.raises(dw.ConfigError, match="has days from 2026-01-01 to 2026-01-09"):
+        dw.date_dimension(dates, start="2026-01-05", end="2026-01-20", fiscal_year_start=10)
+    dw.date_dimension(dates, start="2026-01-01", end="2026-01-20", fiscal_year_start=10)
+    assert dw.date_dimension(dates, start="2026-01-05", end="2026-01-20", fiscal_year_start=10).ok
+    assert duck.rows("SELECT DISTINCT fiscal_month FROM dim_date") == [(4,)]

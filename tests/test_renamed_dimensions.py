@@ -155,7 +155,7 @@ def test_an_entry_is_renamed_in_the_plan(duck, write):
     dw.fact("visits.csv", duck.table("fact"), key="id", at="started", dimensions={"patient_key": duck.table("dim_p")})
     write("patients.csv", "id,since,city\n1,2026-03-10,York\n")
     halted = night("dim_patient")
-    assert halted.returncode == 1
+    assert halted.returncode == 2
     assert "renamed_from" in halted.stdout + halted.stderr
     duck.run("DROP TABLE dim_patient")
     assert night("dim_patient", ", renamed_from: dim_p").returncode == 0

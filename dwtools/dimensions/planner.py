@@ -21,7 +21,7 @@ from dwtools.dimensions.history import History
 from dwtools.dimensions.keeper import Keeper
 from dwtools.dimensions.layout import CURRENT, FROM, KEY, MARK, TO, Layout, lay_out, remembered
 from dwtools.dimensions.news import News, Sieve
-from dwtools.dimensions.observations import AT, date_rows, observe
+from dwtools.dimensions.observations import AT, KIND, date_rows, is_live, observe
 from dwtools.dimensions.opening import VIEW, after_load, as_found, open_store
 from dwtools.dimensions.options import ScdOptions
 from dwtools.dimensions.renaming import rename_dimension
@@ -133,6 +133,8 @@ class Versioning(Keeper):
         news = sifted.news
         present = self._present(batch, observed)
         self._check(sieve, news, intake.staged.label)
+        if capture.absent == "ask" and not sieve.is_dated and not self.verification:
+            self._check_late_keys(store, news, intake.staged.label)
         mask = layout.mask([column.name for column in batch.columns])
         after = after_load(store, observed, news.snapshot, mask, present)
         after = replace(after, swept_at=self._at.isoformat()) if sieve.is_dated and deletes else after
@@ -256,6 +258,22 @@ class Versioning(Keeper):
             raise ConfigError(
                 f"{name} has seen a later whole source, and one of dated rows cannot be spliced in before it. To add "
                 "its rows and close no key, leave out as_of= and missing=."
+            )
+
+    def _check_late_keys(self, store: Store, news: News, source: str) -> None:
+        """Halt if a late snapshot has keys that the next one lacked, and nothing says whether that means a delete."""
+        following = next((taken for taken in store.dimension.snapshots if taken.taken_at > self._at), None)
+        if following is None or following.is_complete:
+            return
+        key = store.layout.key
+        rows = news.observations
+        versions = store.versions(Rows(self.workspace, sa.select(*(rows.c[column.name] for column in key)), key))
+        was_there = sa.exists().where(same(versions, rows, key), versions.c[FROM.name] <= following.taken_at)
+        if count := self.workspace.count(rows, is_live(rows.c[KIND]), ~was_there):
+            raise HaltError(
+                f"{store.target.name} was not changed: {source} has {plural(count, 'key')} that the later snapshot of "
+                f"{following.taken_at} UTC lacks. If that one is complete, first load it again with "
+                'missing="delete". If it holds only the news, set missing="keep".'
             )
 
 

@@ -33,7 +33,8 @@ def refuse_moved_lookup(ledger: Ledger, reference: Reference, new: str) -> None:
         )
     raise HaltError(
         f"{found} To rename the dimension and keep its history, drop the table {new}, give that dimension the option "
-        f"renamed_from with the value {old}, and run again. {move}"
+        f"renamed_from with the value {old}, and run again. Put back any files that {new} took from a drop folder. "
+        f"{move}"
     )
 
 

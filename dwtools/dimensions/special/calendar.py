@@ -12,7 +12,7 @@ from sqlalchemy import func
 from dwtools.config.options import Names
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import plural
-from dwtools.core.types import BOOLEAN, DATE, INTEGER, TEXT
+from dwtools.core.types import BOOLEAN, DATE, INTEGER, TEXT, Column
 from dwtools.dialects import Expression, Workspace, cast
 from dwtools.dimensions.special.clock import Generated, GeneratedOptions, Values, counting, whole
 from dwtools.dimensions.special.days_off import days_off, place_of
@@ -113,6 +113,7 @@ class Calendar(Listing):
     options: DateOptions
 
     def mirror(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
+        self._refuse_mixed_rules(intake, target)
         planned, good = super().mirror(intake, batch, target, deletes), batch.good
         day, is_holiday = (good.c[target.spelling(name)] for name in ("date", "is_holiday"))
         known = (end(func.year(day)).filter(is_holiday.is_not(None)) for end in (func.min, func.max))
@@ -123,6 +124,24 @@ class Calendar(Listing):
             f"so is_holiday and is_working_day are NULL on {plural(unknown, 'day')}."
         )
         return planned.then([], notes=[note] * bool(unknown))
+
+    def _refuse_mixed_rules(self, intake: Intake, target: Target) -> None:
+        """Stop a load that would give its range another fiscal year or country than the stored days outside it have."""
+        options = self.options
+        if intake.capture.last is None or not target.rows:
+            return
+        last = intake.capture.last.options
+        was = (last.get("fiscal_year_start", 1), (last.get("holidays") or "").upper())
+        if was == (options.fiscal_year_start, (options.holidays or "").upper()):
+            return
+        name = target.spelling("date")
+        day = target.snapshot(self.workspace, [Column(name, DATE)], None).c[name]
+        ((start, end),) = self.workspace.fetch(sa.select(func.min(day), func.max(day)))
+        if start < options.start or end > options.end:
+            raise ConfigError(
+                f"{target.name} has days from {start} to {end}, and those outside this range would keep the old "
+                "fiscal year or holidays. Load it once with a start= and an end= that cover them all."
+            )
 
 
 def calendar(options: DateOptions) -> Table:

@@ -71,6 +71,7 @@ def _by_key(source: Table, options: LoadOptions, is_dropped: bool) -> tuple[Tabl
 class Copying(Keeper, Plain):
     is_copy = True
     source: _Original
+    _is_remade = False  # its original has started its history afresh
 
     def mirror(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
         workspace, original, known, rows = self.workspace, self.source.dimension, self.known, batch.rows
@@ -91,6 +92,7 @@ class Copying(Keeper, Plain):
             raise ConfigError(f"{target.name}.{stale[0]} would no longer be kept conformed. Drop that column.")
 
         planned = super().mirror(intake, replace(batch, rows=workspace.view(select), columns=columns), target, deletes)
+        self._is_remade = 0 < planned.deleted == target.rows and not self._shares_a_key(rows, target)
         need = replace(planned.needs[0], indexes=[key, [KEY]])
         need = need if MARK in columns else replace(need, columns=[*need.columns, MARK])
         planned = replace(planned, needs=(need,)).netted(target.rows)
@@ -102,8 +104,11 @@ class Copying(Keeper, Plain):
         )
 
     def lost_history(self, planned: ChangeSet) -> str | None:
-        stored = planned.needs[0].table.rows
-        return "its original has none of the versions that it has" if stored and planned.deleted == stored else None
+        return "its original has none of the versions that it has" if self._is_remade else None
+
+    def _shares_a_key(self, original: sa.FromClause, target: Target) -> bool:
+        stored = target.snapshot(self.workspace, [KEY], None)
+        return self.workspace.any(stored, sa.exists().where(same(original, stored, [KEY])))
 
     def _rewrites(self, planned: ChangeSet, columns: Sequence[Column]) -> bool:
         """Whether a stored row is to say something else, and not just to end."""
