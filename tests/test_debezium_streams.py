@@ -302,6 +302,34 @@ def test_a_column_added_with_a_default_needs_attention_until_a_snapshot(duck, lo
     assert current(duck, "id n") == [(1, 5), (2, 5)]
 
 
+@both_kinds
+def test_a_column_that_leaves_the_schema_needs_attention_until_it_is_gone(duck, load):
+    options = how()
+    load([INSERT], duck.table("t"), **options)
+    for batch in ([change("c", {"id": 2}, at=2, columns={"id": ID})], [], [INSERT]):
+        result = load(batch, duck.table("t"), **options)
+        assert not result.ok
+        assert any("has no column 'v' any more" in note for note in result.notes)
+    assert load([], duck.table("t"), **options, gone="v").ok
+    assert load([INSERT], duck.table("t"), **options).ok
+
+
+@both_kinds
+def test_a_column_that_is_renamed_in_mid_batch(duck, load):
+    options = how()
+    load([INSERT], duck.table("t"), **options)
+    renamed = {"id": ID, "w": column("TEXT", default="x")}
+    batch = [change("c", {"id": 2, "v": "a"}, at=2), change("u", {"id": 1, "w": "b"}, at=3, columns=renamed)]
+    if load is dw.scd:
+        with pytest.raises(dw.HaltError, match="has lost the column 'v'"):
+            load(batch, duck.table("t"), **options)
+    else:
+        assert not load(batch, duck.table("t"), **options).ok
+    for events in (batch, []):
+        assert load(events, duck.table("t"), **options, rename={"w": "v"}, full=bool(events)).ok
+    assert current(duck, "id v") == [(1, "b"), (2, "a")]
+
+
 # Order
 
 

@@ -45,27 +45,32 @@ class DebeziumFeed(Feed):
         key: Sequence[str] | None,
         settings: Mapping[str, str] | None = None,
         declared: Collection[str] = (),
+        rename: Mapping[str, str] = {},
     ) -> None:
-        """`declared` are the columns that the load was given a type for."""
+        """`key` and `declared`, the columns that were given a type, have their stored names, as `rename` gives them."""
         if not key:
             raise ConfigError('capture="debezium" needs key=, since an event does not say which columns are its key.')
-        self.key = [key] if isinstance(key, str) else list(key)
+        self._source_names = {stored.casefold(): name for name, stored in rename.items()}
+        self.key = self._in_source([key] if isinstance(key, str) else key)
         self._settings = settings
-        self._declared = declared
+        self._declared = self._in_source(declared)
         self._messages = messages_of(source)
         self.label = self._messages.label
         self._expected: Sequence[str] = ()
 
+    def _in_source(self, names: Iterable[str]) -> list[str]:
+        return list(dict.fromkeys(self._source_names.get(name.casefold(), name) for name in names))
+
     def expecting(self, columns: Sequence[str]) -> Feed:
         feed = copy.copy(self)
-        feed._expected = columns
+        feed._expected = self._in_source(columns)
         return feed
 
     @contextmanager
     def open(self, workspace: Workspace, in_place: bool = False) -> Iterator[Reading]:
         if self._settings is not None:
             refuse_lossy(self._settings, self.label)
-        envelopes = Envelopes(self.label, self.key, self._settings)
+        envelopes = Envelopes(self.label, self.key, self._settings, self._source_names)
         with tempfile.TemporaryFile(dir=workspace.folder) as spool:
             gathered = _Gathered(self.label, spool)
             for line, message in self._messages:
@@ -85,7 +90,9 @@ class DebeziumFeed(Feed):
                 raw = receive_texts(workspace, self.label, (*columns, *EVENT_COLUMNS), rows, _DETAILS)
                 truncations = tuple(sorted(gathered.truncations.items()))
                 staged = Staged(workspace, self.label, raw)
-                return Events(staged, stream.bookmark, truncations=truncations, notes=stream.notes)
+                return Events(
+                    staged, stream.bookmark, truncations=truncations, notes=stream.notes, present=tuple(stream.columns)
+                )
 
             names = [column.name for column in columns]
             key = tuple(find(name, names) or name for name in self.key)
@@ -115,7 +122,7 @@ class _Gathered:
         self._strings: set[str] = set()
         self._last: object = None
 
-    def add(self, line: int, events: Iterable[Event], filled: list[str]) -> None:
+    def add(self, line: int, events: Iterable[Event], filled: list[str] | None) -> None:
         for kind, place, step, row in events:
             if row.types != self._last:
                 self._last = row.types
@@ -161,7 +168,8 @@ class _Gathered:
                 continue
             lacks = None
             if kind != DELETE:
-                stream.see_columns(number, own_names, filled, place.snapshot is not None)
+                if filled is not None:
+                    stream.see_columns(number, own_names, filled, place.snapshot is not None)
                 if len(sent) < len(names):
                     lacks = json.dumps([name for name in names if name not in sent])
             if kind == UPDATE:

@@ -56,12 +56,17 @@ _DECODER = json.JSONDecoder(parse_float=Decimal, parse_constant=Decimal, object_
 class Envelopes:
     """Reads the messages of one input."""
 
-    def __init__(self, label: str, key: Sequence[str], settings: Mapping[str, str] | None) -> None:
+    def __init__(
+        self, label: str, key: Sequence[str], settings: Mapping[str, str] | None, source_names: Mapping[str, str]
+    ) -> None:
+        """`source_names` gives a renamed column's present name, by its former one in lower case."""
+        self.source_names = source_names
         self.label = label
         self.key = key
         self.settings = settings
         self.parts_lost: dict[str, str] = {}  # by column
-        self.filled: list[str] = []  # in the last event's schema, the columns that have a default or are NOT NULL
+        # In the last event's schema, if it had one: the columns that have a default or are NOT NULL.
+        self.filled: list[str] | None = None
         self._identity: Identity | None = None  # only where the log may lack the key
         self._tables: set[str] = set()
         self._has_envelope = self._has_flattened = self._has_key = False
@@ -88,14 +93,14 @@ class Envelopes:
         place = _place(payload)
         if op == "t":
             return [Event(TRUNCATE, place, LEAVE, Row({}, {}, set()))]
-        old = self._old_key(payload.get("before"), source) if op in "ud" else None
+        old = self._old_key(self._renamed(payload.get("before")), source) if op in "ud" else None
         if op == "d":
             if old is None:
                 raise BadEventError(
                     "The delete has no key in its before. Use the key by which the source's log identifies rows."
                 )
             return [Event(DELETE, place, LEAVE, old)]
-        new = self._new_row(payload.get("after"), old)
+        new = self._new_row(self._renamed(payload.get("after")), old)
         if op == "r":
             return [Event(PUT, place, READ, new)]
         if old and any(new.texts.get(name) != text for name, text in old.texts.items()):
@@ -136,7 +141,8 @@ class Envelopes:
         self._check_origin(schema, connector)
         try:
             rows = [part for part in schema["fields"] if part["field"] in ("before", "after")] if schema else []
-            columns = list({column["field"]: column for row in rows for column in row["fields"]}.values())
+            by_name = self._renamed({column["field"]: column for row in rows for column in row["fields"]})
+            columns = [column | {"field": name} for name, column in by_name.items()]
             readers = {column["field"]: column_reader(column, connector) for column in columns}
             lossy = {lossy_setting(column, connector) for column in columns} if connector in RELATIONAL else set()
         except _FAULTS:
@@ -145,11 +151,22 @@ class Envelopes:
             raise self._written_before(proven)
         self._readers = readers
         self.parts_lost |= {column["field"]: part for column in columns if (part := part_lost(column, connector))}
-        self.filled = [column["field"] for column in columns if "default" in column or column.get("optional") is False]
+        filled = [column["field"] for column in columns if "default" in column or column.get("optional") is False]
+        self.filled = filled if columns else None
         self._identity = None
         if connector == POSTGRESQL:
             self._identity = Identity(columns, self.key, self.settings or {}, _table_of(source))
         self._adopted = (schema, connector)
+
+    def _renamed(self, row: Any) -> Any:
+        """Return a row from before a column was renamed under the present name, so that one batch can span that."""
+        if not self.source_names or not isinstance(row, dict):
+            return row
+        renamed = {}
+        for name, value in row.items():
+            present = self.source_names.get(name.casefold(), name)
+            renamed[name if find(present, row) else present] = value
+        return renamed
 
     def _check_origin(self, schema: Any, connector: Any) -> None:
         """Refuse a connector's events unless its settings are known. Events that name none are some program's own."""

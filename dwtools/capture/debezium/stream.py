@@ -36,7 +36,7 @@ class Stream:
     latest: int = 0  # the time of any change
     last_sent: int = 0
     snapshot: list[int] = field(default_factory=lambda: [0, 0])  # when the last was sent, and where it stands
-    columns: list[str] = field(default_factory=list)  # those of the row that has the highest number
+    columns: list[str] = field(default_factory=list)  # those of the last row that had a schema
     columns_at: int = 0  # that number
     unfilled: list[str] = field(default_factory=list)  # the added columns in which older rows may have a value
 
