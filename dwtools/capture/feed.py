@@ -47,6 +47,9 @@ class Events:
     is_whole: bool = False  # every row that the source has is among them, so a key that they lack is gone
     truncations: tuple[tuple[int, datetime], ...] = ()  # the sequence number and time of each emptying of the table
     notes: tuple[str, ...] = ()
+    present: tuple[
+        str, ...
+    ] = ()  # the columns that the source has now, if events may have others and their schemas tell
 
 
 class Feed(Table):

@@ -38,7 +38,7 @@ class NoRows(Table):
     def like(cls, position: Position, folder: Table, options: LoadOptions) -> Table:
         """With the columns of the table's last load."""
         if options.capture:
-            feed = DebeziumFeed([], options.key, options.connector)
+            feed = DebeziumFeed([], options.key, options.connector, rename=options.rename)
             feed.label = folder.label
             return feed
         return cls(list(position.memory["columns"]), folder)

@@ -131,7 +131,7 @@ def source_of(source: Any, options: LoadOptions) -> Table:
         return folder
     if options.capture == "debezium":
         events = source.path if isinstance(source, File) else source
-        return DebeziumFeed(events, options.key, options.connector, options.types)
+        return DebeziumFeed(events, options.key, options.connector, options.types, options.rename)
     if options.capture:
         return AuditFeed(source) if options.capture == "audit" else LogFeed(source)
     if isinstance(source, str | os.PathLike):

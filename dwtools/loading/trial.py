@@ -203,7 +203,12 @@ class Trial:
             return SourceColumns([*after.filled, *older], vanished)
         reads_all = capture.is_complete or self.options.full or isinstance(self.planner.source, TableFeed)
         is_refilled = reads_all and capture.window.mode != "interval"
-        after = track_source_columns(before, self.target.kept, sent, self.options.gone, is_refilled)
+        stored = list(self.target.kept)
+        if self.intake.events and (present := self.intake.events.present):  # a column may leave in mid-batch
+            before = replace(before, filled=list(dict.fromkeys([*before.filled, *sent])))
+            stored += sent
+            sent = [name for name in sent if find(name, present) or find(self.options.source_name(name), present)]
+        after = track_source_columns(before, stored, sent, self.options.gone, is_refilled)
         copied = {
             new: capture.stale[stale] for old, new in capture.names.items() if (stale := find(old, capture.stale))
         }
