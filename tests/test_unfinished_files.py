@@ -111,6 +111,16 @@ def test_a_dimension_is_mended_after_later_snapshots_too(duck, write):
     assert duck.rows("SELECT id, v FROM t WHERE NOT dw_is_current") == [(5, 50)]
 
 
+def test_mending_a_dimension_releases_no_row_of_another_file(duck, write):
+    write("in/1.csv", "id,v\n7,70\n8,many\n")
+    write("in/2.csv", START)
+    options = {"key": "id", "missing": "keep", "types": {"v": "integer"}}
+    dw.scd("in/", duck.table("t"), **options)
+    append("in/archive/2.csv", REST)
+    held = dw.scd("in/", duck.table("t"), **options).first_held
+    assert sorted(row.place for row in held) == ["id = 3, 2.csv line 4", "id = 8, 1.csv line 3"]
+
+
 def test_a_change_of_the_same_size_is_noticed_and_a_touch_is_none(duck, write):
     path = Path("in/archive/t.csv")
     write("in/t.csv", "id,v\n1,00\n")
