@@ -15,7 +15,7 @@ from dwtools.dialects import Workspace, workspace_for
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.files import FileEntry, archived
 from dwtools.ledger.loads import loads_since
-from dwtools.ledger.schema import SNAPSHOTS, VERIFY
+from dwtools.ledger.schema import SNAPSHOTS, SUSPENDED, VERIFY
 from dwtools.loading.folder import DropFolder, fingerprint, folder_errors
 from dwtools.loading.options import LoadOptions
 from dwtools.tables import File, Table
@@ -30,6 +30,7 @@ class LateWrite:
     path: Path  # in the archive
     snapshot_at: datetime | None  # in UTC, if a dimension dated it by the start of its load
     is_last: bool  # no load since has read any row
+    has_other_held: bool  # rows of other files are held from the table
 
     @property
     def label(self) -> str:
@@ -50,8 +51,14 @@ def find_late_writes(ledger: Ledger, table: str, folder: DropFolder) -> list[Lat
             later = loads_since(ledger, entry.load_id + 1, table_name=table, status="loaded")
             is_last = not any(load.rows_read and load.load_mode != VERIFY for load in later)
             snapshot_at = _last_snapshot(ledger, table, {start for _, start in own})
-            found.append(LateWrite(entry, path, snapshot_at, is_last))
+            found.append(LateWrite(entry, path, snapshot_at, is_last, _has_other_held(ledger, table, name)))
     return sorted(found, key=lambda late: late.entry.load_id)
+
+
+def _has_other_held(ledger: Ledger, table: str, name: str) -> bool:
+    held = ledger.table(SUSPENDED)
+    select = sa.select(held.c.source_name).where(held.c.table_name == table, held.c.released_by.is_(None))
+    return any(source != hide_passwords(name) for (source,) in ledger.session.fetch(select.distinct()))
 
 
 def _last_snapshot(ledger: Ledger, table: str, among: set[datetime]) -> datetime | None:
@@ -97,7 +104,9 @@ def options_to_mend(late: LateWrite, source: Table, options: LoadOptions, key: C
     as_of = getattr(options, "as_of", None) or late.snapshot_at
     if not as_of or not _replaces_its_rows(late, source, options, key):
         return None
-    return options.model_copy(update={"as_of": as_of})  # a snapshot replaces the one of the same instant
+    # A full snapshot replaces the one of the same instant. But it would release the held rows of other files, so
+    # where there are any, the row that was cut short is held as a conflict instead.
+    return options.model_copy(update={"as_of": as_of, "full": options.full or not late.has_other_held})
 
 
 def _replaces_its_rows(late: LateWrite, source: Table, options: LoadOptions, key: Collection[str]) -> bool:
