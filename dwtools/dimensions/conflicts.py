@@ -87,7 +87,7 @@ def hold_conflicts(store: Store, batch: Batch, news: sa.FromClause, rows: sa.Fro
     return replace(batch, rows=workspace.view(holding(batch.rows, conflicts.c[REASON]).select_from(joined)))
 
 
-def _at_the_same_instant(store: Store, news: sa.FromClause, earlier: sa.FromClause) -> sa.Select[tuple[int, str]]:
+def _at_the_same_instant(store: Store, news: sa.FromClause, earlier: sa.FromClause) -> sa.Select[int, str]:
     """Select the news that would take the place of an observation which says something else."""
     layout = store.layout
     columns = [column for column in layout.values if column not in layout.of(PASSIVE)]
@@ -129,7 +129,7 @@ def _is_kept(store: Store, earlier: sa.FromClause, column: Column) -> Expression
 
 def _in_the_same_hour(
     store: Store, batch: Batch, news: sa.FromClause, earlier: sa.FromClause
-) -> list[sa.Select[tuple[int, str]]]:
+) -> list[sa.Select[int, str]]:
     """Select the news whose local time has gone backwards within an hour that the clocks repeated."""
     name, zone = store.layout.dating or (None, None)
     column = next((column for column in batch.columns if column.name == name), None)
