@@ -65,7 +65,7 @@ def _run(name: str, file: Path | None, given: Pairs, typed: dict[str, Any]) -> N
     from dwtools.jobs.runner import run_notebook
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's time-out still leaves a report
-    chosen = {key: value for key, value in typed.items() if value}
+    chosen = {key: list(value) if isinstance(value, tuple) else value for key, value in typed.items() if value}
     try:
         summary, page = run_and_notify(name, lambda: run_notebook(name, file, dict(given), **chosen))
     except NothingToResumeError as nothing:

@@ -11,6 +11,7 @@ from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.scanner import Scanner
 
+from dwtools.config.aliases import MOST_DEPTH, ExpansionError, check_expansion
 from dwtools.config.project import shown
 from dwtools.config.spelling import TRUTHS, spelled
 from dwtools.core.errors import ConfigError
@@ -86,6 +87,12 @@ def _parse(content: bytes) -> Parsed:
     reader.composer.warn_double_anchors = False
     try:
         documents = [node for node in reader.compose_all(text) if node.tag != _TAG + "null"]
+        for document in documents:
+            check_expansion(document)
+    except ExpansionError as error:
+        raise _RefusedError(error.node, error.why) from None
+    except RecursionError:
+        raise _RefusedError(0, f"values are nested more than {MOST_DEPTH} deep. Nest fewer") from None
     except YAMLError as error:
         raise _explained(error, text) from None
     if documents[1:]:
@@ -93,7 +100,7 @@ def _parse(content: bytes) -> Parsed:
     if documents and not isinstance(documents[0], MappingNode):
         raise _RefusedError(documents[0], "the file must hold lines of the form 'name: value'")
     lines: dict[Keys, int] = {(): documents[0].start_mark.line + 1 if documents else 1}
-    return Parsed(_value(documents[0], (), lines, ()) if documents else {}, lines)
+    return Parsed(_value(documents[0], (), lines) if documents else {}, lines)
 
 
 def _explained(error: YAMLError, text: str) -> _RefusedError:
@@ -116,31 +123,29 @@ def _explained(error: YAMLError, text: str) -> _RefusedError:
     )
 
 
-def _value(node: Node, keys: Keys, lines: dict[Keys, int], around: tuple[Node, ...]) -> Any:
+def _value(node: Node, keys: Keys, lines: dict[Keys, int]) -> Any:
     if not str(node.tag).startswith(_TAG):
         raise _RefusedError(node, "a value that starts with ! is a tag, and there is none. If it is text, quote it")
     if isinstance(node, ScalarNode):
         return _scalar(node, may_list=not isinstance(keys[-1], int))
-    if any(node is outer for outer in around):
-        raise _RefusedError(node, "this anchor is used inside itself. Take that out")
     items = dict(enumerate(zip(node.value, node.value, strict=True))) if isinstance(node, SequenceNode) else None
     found = {}
-    for key, (first, value) in (_pairs(node, around) if items is None else items).items():
+    for key, (first, value) in (_pairs(node) if items is None else items).items():
         lines[(*keys, key)] = first.start_mark.line + 1
-        found[key] = _value(value, (*keys, key), lines, (*around, node))
+        found[key] = _value(value, (*keys, key), lines)
     return found if items is None else list(found.values())
 
 
-def _pairs(node: Node, around: tuple[Node, ...]) -> dict[Any, tuple[Node, Node]]:
+def _pairs(node: Node) -> dict[Any, tuple[Node, Node]]:
     """By name, with those that `<<` merges in."""
     own: dict[str, tuple[Node, Node]] = {}
     merged: dict[str, tuple[Node, Node]] = {}
     for key, value in node.value:
         if key.tag == _TAG + "merge":
             for other in value.value if isinstance(value, SequenceNode) else [value]:
-                if not isinstance(other, MappingNode) or any(other is outer for outer in (*around, node)):
+                if not isinstance(other, MappingNode):
                     raise _RefusedError(key, "<< takes the anchor of other names and values, as in <<: *usual")
-                merged |= {name: pair for name, pair in _pairs(other, (*around, node)).items() if name not in merged}
+                merged |= {name: pair for name, pair in _pairs(other).items() if name not in merged}
         elif not isinstance(key, ScalarNode):
             raise _RefusedError(key, "a name is in brackets. Quote it")
         elif getattr(node, "flow_style", False) and not value.value and re.match(r"\w+ ?=", key.value):

@@ -19,6 +19,9 @@ class Spelled:
 class _Float(Spelled, float):
     """1.10 may be a code, and a decimal may have more digits than a float."""
 
+    def __repr__(self) -> str:
+        return self.text
+
 
 class Listed(Spelled, str):
     """Text with commas and no quotes. Where names are wanted, it is a list of them."""

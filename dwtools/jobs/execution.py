@@ -4,7 +4,6 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,7 @@ import papermill
 from jupyter_client.kernelspec import KernelSpec, KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
-from papermill.translators import PythonTranslator, papermill_translators
 
-from dwtools.config.spelling import Spelled
 from dwtools.core import journal
 from dwtools.core.address import hide_passwords
 from dwtools.core.files import open_private
@@ -37,26 +34,11 @@ class _ThisInterpreter(KernelSpecManager):
         )
 
 
-class _AsWritten(PythonTranslator):
-    """The kernel gets what the file's reader gave, so 1.10 is a number that still prints as 1.10."""
-
-    @classmethod
-    def translate(cls, val: Any) -> str:
-        if isinstance(val, Spelled):
-            return f'__import__("dwtools.config.spelling").config.spelling.spelled({val.text!r})'
-        return str(super().translate(val))
-
-
-papermill_translators.register("python3", _AsWritten)
-
-
 def keys_log(report: Path) -> Path:
     return report.with_suffix(".keys.log")
 
 
-def execute(
-    notebook: Any, output: Path, parameters: Mapping[str, Any], folder: Path, run_id: str
-) -> tuple[str, list[dict[str, Any]]]:
+def execute(notebook: Any, output: Path, folder: Path, run_id: str) -> tuple[str, list[dict[str, Any]]]:
     """Run `notebook`, saving it as `output`. Returns why it stopped early, if it did, and the journal's events."""
     last = nbformat.v4.new_code_cell(_LAST_CELL, metadata={"tags": [UNREPORTED]})
     notebook.cells.append(last)
@@ -81,7 +63,6 @@ def execute(
             papermill.execute_notebook(
                 path,
                 path,
-                dict(parameters),
                 kernel_name="python3",
                 language="python",
                 cwd=folder,

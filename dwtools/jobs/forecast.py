@@ -29,6 +29,7 @@ class Forecast:
     entry: tuple[str, ...] = ()  # how its entry differs from the last run's
     notes: tuple[str, ...] = ()
     approximate: bool = False  # its query, or one that it needs, ran in another engine than its own
+    attention: tuple[str, ...] = ()  # why the table would need attention, though it loads
 
     @property
     def is_stopped(self) -> bool:
@@ -36,14 +37,16 @@ class Forecast:
 
     @property
     def needs_attention(self) -> bool:
-        return self.is_stopped or self.status == "unrepaired" or bool(self.held)
+        return self.is_stopped or self.status == "unrepaired" or bool(self.held or self.attention)
 
     @property
     def details(self) -> tuple[str, ...]:
-        return (*self.entry, *self.columns, *self.notes)
+        return (*self.attention, *self.entry, *self.columns, *self.notes)
 
     def __str__(self) -> str:
         counts = [f"{n:,} {name}" for name in _COUNTS if (n := getattr(self, name))]
+        if self.attention:
+            counts.append("would need attention")
         return f"{self.name}: {', '.join([self.status, *counts])}" + " (approximate)" * self.approximate
 
 
@@ -90,6 +93,8 @@ class Promotion(Result):
         statuses = [table.status for table in self.forecasts]
         said = [f"{statuses.count(status)} {status}" for status in get_args(Status) if status in statuses]
         said += [f"{plural(held, 'row')} held"] if (held := sum(t.held or 0 for t in self.forecasts)) else []
+        if doubted := sum(bool(table.attention) for table in self.forecasts):
+            said.append(f"{doubted} would need attention")
         said += [f"{len(self.dropped)} no longer in the plan"] * bool(self.dropped)
         said += [f"{n} only approximate"] if (n := sum(t.approximate for t in self.forecasts)) else []
         refused = "the run would be refused; otherwise " * bool(self.problems)

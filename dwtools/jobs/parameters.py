@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from dwtools.config.reading import read_yaml
-from dwtools.config.spelling import TRUTHS
+from dwtools.config.spelling import TRUTHS, Listed, Spelled, spelled
 from dwtools.config.spots import Spot
 from dwtools.core.address import SECRET_OPTION, holds_password
 from dwtools.core.errors import ConfigError
@@ -45,9 +45,27 @@ def from_command_line(name: str, text: str, default: Any) -> Any:
         return text
     value: Any = {"true": True, "false": False, "none": None, "null": None}.get(text.lower(), text)
     with suppress(ValueError):
-        parsed = json.loads(text)
+        parsed = json.loads(text, parse_float=_number, parse_constant=str)
         if isinstance(parsed, list | dict) or isinstance(default, int | float) or json.dumps(parsed) == text:
             value = parsed
+    if isinstance(value, Spelled):
+        value = float(text)
+    return like_default(name, value, default)
+
+
+def _number(text: str) -> Any:
+    """Return a number that prints as it was written."""
+    return float(text) if str(float(text)) == text else spelled(text)
+
+
+def as_written(name: str, value: Any, default: Any) -> Any:
+    """Return a value of a parameters file as `-p` gives the same text.
+
+    Quotes make a value text, unless the default is a number or a truth. Text with commas may still be a list of names.
+    """
+    is_unquoted = isinstance(value, Spelled) and not isinstance(value, Listed)
+    if is_unquoted or (isinstance(value, str) and isinstance(default, int | float)):
+        return from_command_line(name, str(value), default)
     return like_default(name, value, default)
 
 
@@ -55,6 +73,8 @@ def like_default(name: str, value: Any, default: Any) -> Any:
     """The word no would be true in Python, and 1.10 would not be the text that a notebook expects."""
     if isinstance(default, str) and isinstance(value, int | float) and not isinstance(value, bool):
         return str(value)
+    if isinstance(value, list) and isinstance(default, list | tuple) and {type(item) for item in default} == {str}:
+        return [like_default(name, item, "") for item in value]
     if isinstance(default, bool) and isinstance(value, str):
         value = TRUTHS.get(value.lower(), value)
     elif isinstance(default, int | float) and isinstance(value, str):
@@ -103,7 +123,7 @@ def from_file(spot: Spot, declared: Mapping[str, Any]) -> dict[str, Any]:
             if not name.startswith(OWN):
                 refuse_unknown([name], declared)
                 refuse_passwords({name: value})
-                values[name] = like_default(name, value, declared[name])
+                values[name] = as_written(name, value, declared[name])
     return values
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 from dwtools.config.connections import in_environment, refuse_shared
 from dwtools.config.project import DEFAULT_PLAN
+from dwtools.conforming.matching.result import TO_REVIEW
+from dwtools.core.attention import NEEDS_ATTENTION
 from dwtools.core.errors import ConfigError, EngineError, Error, HaltError, OwnershipError
 from dwtools.core.names import RESTATED, find, is_ours
 from dwtools.core.tense import as_planned
@@ -135,7 +137,11 @@ def _run(table: PlanTable, notes: list[str]) -> Forecast:
     said = [note for note in result.notes if note.startswith(RESTATED) or not isinstance(table.source, DropFolder)]
     said = list(map(as_planned, said))
     result = result.as_planned()
-    said += [check.finding for check in result.screens if check.status in ("failed", "could not run")]
+    said += [screen.finding for screen in result.screens if screen.status in ("failed", "could not run")]
+    attention = list(result.attention)
+    attention += [note for note in result.notes if note.startswith(TO_REVIEW)]
+    if any(screen.status == "could not run" for screen in result.screens):
+        attention.append("A screen could not run.")
     status: Status | None = None
     try:
         # A drop folder's files are verified one by one, as they load.
@@ -144,6 +150,7 @@ def _run(table: PlanTable, notes: list[str]) -> Forecast:
             counts |= {name: counts[name] + count for name, count in found.items()}
             said += [f"Its verification would repair {check.repaired:,} of these.", *map(as_planned, check.notes)]
         counts["held"] = max(counts["held"], check.held if check else 0)
+        attention += check.attention if check else []
     except Error as error:
         said.append(f"It would load, but its verification would stop. {error}")
         status = "unrepaired"
@@ -152,7 +159,15 @@ def _run(table: PlanTable, notes: list[str]) -> Forecast:
     columns = [f"Columns: {', '.join(made)}"] if is_new and (made := _columns(table)) else columns
     is_changed = columns or counts["inserted"] or counts["updated"] or counts["deleted"]
     status = status or ("new" if is_new else "changed" if is_changed else "unchanged")
-    return Forecast(table.name, status, **counts, columns=tuple(columns), notes=tuple(dict.fromkeys(said + notes)))
+    said = [note for note in said if not note.startswith((NEEDS_ATTENTION, TO_REVIEW))]
+    return Forecast(
+        table.name,
+        status,
+        **counts,
+        columns=tuple(columns),
+        notes=tuple(dict.fromkeys(said + notes)),
+        attention=tuple(dict.fromkeys(attention)),
+    )
 
 
 def _dry(table: PlanTable, forecast: Forecast, note: str, **options: Any) -> Forecast:

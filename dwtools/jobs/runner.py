@@ -18,6 +18,7 @@ from dwtools.dimensions.options import ScdOptions
 from dwtools.jobs import parameters, report
 from dwtools.jobs.execution import INTERRUPTED, execute, keys_log
 from dwtools.jobs.finding import find_notebook
+from dwtools.jobs.injection import INJECTED, inject
 from dwtools.jobs.judging import judge
 from dwtools.jobs.logs import logs_of
 from dwtools.jobs.masking import refuse_misspelt
@@ -55,6 +56,7 @@ def run_notebook(
         raise
     if resumes := plan and resumed(plan, (declared | values).get("resume")):
         values["resume"] = resumes  # by the time the kernel looks, the latest run is this one
+    inject(notebook, values)
 
     pending = RunSummary(new_run_id(), now(), 0, (), problem="The run is still going, or was killed.")
     pending = replace(pending, notebook=name, rerun=plan.rerun) if plan else pending
@@ -71,7 +73,7 @@ def run_notebook(
             problem, executed = str(error) or INTERRUPTED, None
         else:
             with parameters.given_from(spot):
-                problem, more = execute(notebook, page.with_suffix(".ipynb"), values, root, pending.run_id)
+                problem, more = execute(notebook, page.with_suffix(".ipynb"), root, pending.run_id)
             events, executed = events + more, nbformat.read(page.with_suffix(".ipynb"), 4)
         # After a problem, the retries have been spent or nobody wants to wait.
         summary = judge(replace(pending, problem=problem), events, plan.retries if plan and not problem else ONCE)
@@ -87,7 +89,7 @@ def _read(path: Path) -> Any:
     except (OSError, ValueError, AttributeError, nbformat.ValidationError):
         raise ConfigError(f"{path} is not a readable notebook. Open and save it in JupyterLab.") from None
     # Outputs saved from a session at the keyboard may show values, and would pass for this run's.
-    notebook.cells = [c for c in notebook.cells if "injected-parameters" not in c.metadata.get("tags", ())]
+    notebook.cells = [c for c in notebook.cells if INJECTED not in c.metadata.get("tags", ())]
     notebook.metadata.pop("widgets", None)
     for cell in notebook.cells:
         if cell.cell_type == "code":
