@@ -291,7 +291,7 @@ def test_another_warehouse_stands_for_the_plans_everywhere(write):
 
 
 @pytest.mark.thorough
-def test_a_second_plan_leaves_the_flag_with_the_first(duck, write):
+def test_the_flag_answers_for_a_second_plan_too(duck, write):
     head = f"warehouse: {duck.url.database}\ntables:\n"
     write("params/plan.yml", head + "  a: {from: a.csv, verify: false}")
     write("params/hourly.yml", head + "  c: {from: c.csv, verify: false}")
@@ -300,10 +300,14 @@ def test_a_second_plan_leaves_the_flag_with_the_first(duck, write):
     assert (night().ok, night(path="params/hourly.yml").ok, flag(duck)) == (False, True, "0")
     write("a.csv", "id\n1\n")
     write("c.csv", "")
-    assert (night().ok, night(path="params/hourly.yml").ok, flag(duck)) == (True, False, "1")
+    assert (night().ok, night(path="params/hourly.yml").ok, flag(duck)) == (True, False, "0")
+    write("c.csv", "id\n1\n")
+    assert (night(path="params/hourly.yml").ok, flag(duck)) == (True, "1")
     write("params/hourly.yml", head + "  c: {form: c.csv}")
     refusal(lambda: run_notebook("nightly", plan="params/hourly.yml"))
-    assert flag(duck) == "1"
+    assert (flag(duck), night().ok, flag(duck)) == ("0", True, "0")
+    write("params/hourly.yml", head + "  c: {from: c.csv, verify: false}")
+    assert (night(path="params/hourly.yml").ok, flag(duck)) == (True, "1")
     write("params/plan.yml", head + "  a: {form: a.csv}")
     Path("reports").mkdir()
     refusal(lambda: run_notebook("nightly"))

@@ -14,7 +14,8 @@ from dwtools.cli.looking import diff, profile, status
 from dwtools.cli.mail import mail, watch
 from dwtools.cli.project import demo, init, schema
 from dwtools.cli.promote import environment_option, promote
-from dwtools.cli.run import load, run, schedule
+from dwtools.cli.run import load, retire, run, schedule
+from dwtools.cli.shared import check_environment
 from dwtools.core.errors import Error
 from dwtools.core.text import printable
 
@@ -24,15 +25,19 @@ _COULD_NOT_RUN = 2
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="dwtools")
 @environment_option
-def commands() -> None:
+@click.pass_context
+def commands(context: click.Context) -> None:
     """Keep a data warehouse provably equal to its sources.
 
     Exit status: 0 clean, 1 the data needs attention, 2 it could not run or a table failed.
     """
+    command = commands.commands[str(context.invoked_subcommand)]
+    if not {"plan", "given"} & {parameter.name for parameter in command.params}:  # the others follow their plan
+        check_environment()
 
 
 for _command in (
-    *(init, schema, demo, run, load, schedule, mail, watch, promote),
+    *(init, schema, demo, run, load, retire, schedule, mail, watch, promote),
     *(profile, diff, status, lineage, trace),
     *(audit, access, trail, backup, verify_backup, restore),
 ):

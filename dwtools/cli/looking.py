@@ -32,9 +32,12 @@ def _of_files(command: Any) -> Any:
 def profile(source: str, as_json: bool, html: Path | None, file_options: Pairs, sensitive: tuple[str, ...]) -> None:
     """Describe a file, connection:table, or a whole database."""
     from dwtools.cli.terminal import open_source, present
+    from dwtools.jobs.advice import advised, advising, in_command
     from dwtools.profiling.profile import profile
 
-    present(profile(open_source(source, file_options), sensitive=sensitive), as_json, html)
+    with advising(in_command):
+        found = profile(open_source(source, file_options), sensitive=sensitive)
+    present(advised(found, in_command), as_json, html)
 
 
 @click.command()
@@ -59,15 +62,17 @@ def diff(
     """Compare OLD with NEW, each a file or connection:table."""
     from dwtools.cli.terminal import open_source, present
     from dwtools.diffing.diff import diff
+    from dwtools.jobs.advice import advised, advising, in_command
 
     for option in ("key", "columns", "exclude", "sensitive"):
         given[option] = [name for names in given[option] for name in names.split(",")] or None
     given |= {"rename": dict(given["rename"]), "tolerance": dict(given["tolerance"])}
     method: Any = "checksum" if given.pop("checksum") else "rows"
-    found = diff(open_source(old, file_options), open_source(new, file_options), method=method, **given)
+    with advising(in_command):
+        found = diff(open_source(old, file_options), open_source(new, file_options), method=method, **given)
     if export:
         found.export(export)
-    present(found, as_json, html)
+    present(advised(found, in_command), as_json, html)
 
 
 @click.command()

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import click
 
-from dwtools.cli.shared import outputs, plan_option, show
+from dwtools.cli.shared import ENVIRONMENT, outputs, plan_option, show
 
 
 def _select(context: click.Context, option: click.Parameter, name: str | None) -> None:
     """It goes into the variable, which a notebook's kernel inherits."""
     if name is not None:
-        from dwtools.config.connections import ENVIRONMENT_VARIABLE, connections_file
+        from dwtools.config.connections import ENVIRONMENT_VARIABLE
 
-        connections_file(name)
+        context.meta[ENVIRONMENT] = name
         os.environ[ENVIRONMENT_VARIABLE] = name
 
 

@@ -1,4 +1,4 @@
-"""`dwtools run`, `load` and `schedule`."""
+"""`dwtools run`, `load`, `retire` and `schedule`."""
 
 import signal
 import sys
@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from dwtools.cli.shared import Pairs
+from dwtools.cli.shared import Pairs, check_environment, plan_option
+from dwtools.config.project import project_root, within
 from dwtools.core.text import printable
 
 if TYPE_CHECKING:
@@ -45,6 +46,21 @@ def load(given: Pairs, **typed: Any) -> None:
 
 
 @click.command()
+@click.argument("run_id", metavar="RUN")
+@plan_option
+@click.option("--warehouse", metavar="CONNECTION", help="A database to use instead of the plan's warehouse.")
+def retire(run_id: str, plan: str, warehouse: str | None) -> None:
+    """Take a plan that will not run again out of the completion flag.
+
+    RUN is its latest run, which reports and dwtools status name. --plan is a plan that stays.
+    """
+    from dwtools.jobs.retiring import retire
+
+    for line in retire(run_id, plan, warehouse):
+        click.echo(printable(line))
+
+
+@click.command()
 @click.argument("name", default="nightly")
 @click.option("--at", default="02:00", metavar="HH:MM", help="When, by this machine's clock. By default 02:00.")
 @click.option("--systemd", is_flag=True, help="Print services and timers instead.")
@@ -60,24 +76,40 @@ def schedule(name: str, at: str, systemd: bool, env_file: Path | None) -> None:
 
 
 def _run(name: str, file: Path | None, given: Pairs, typed: dict[str, Any]) -> None:
+    from dwtools.jobs.locating import locate
+    from dwtools.jobs.mail.history import plan_label
     from dwtools.jobs.mail.notifying import run_and_notify
     from dwtools.jobs.resuming import NothingToResumeError
     from dwtools.jobs.runner import run_notebook
+    from dwtools.jobs.summary import ATTENTION
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's time-out still leaves a report
     chosen = {key: list(value) if isinstance(value, tuple) else value for key, value in typed.items() if value}
+    name = name.removesuffix(".ipynb")
+    located = locate(name, file, {**dict(given), **chosen})
+    here = project_root()
+
+    def run() -> tuple["RunSummary", Path]:
+        with within(here):  # where the paths of the command line start
+            return run_notebook(name, file, dict(given), **chosen)
+
     try:
-        summary, page = run_and_notify(name, lambda: run_notebook(name, file, dict(given), **chosen))
+        with within(located.folder):
+            check_environment()
+            summary, page, unsent = run_and_notify(name, plan_label(name, located), run)
     except NothingToResumeError as nothing:
         click.echo(f"{nothing}.")
         return
     tell(summary)
     click.echo(f"Report: {page}")
-    sys.exit(summary.exit_status)
+    # Mail that was not sent may be all that tells of a later night's failure, and only the scheduler can be told.
+    sys.exit(max(summary.exit_status, ATTENTION) if unsent else summary.exit_status)
 
 
 def tell(summary: "RunSummary") -> None:
     click.secho(printable(f"{summary}."), fg=("green", "yellow", "red")[summary.exit_status])
+    for line in summary.beyond:
+        click.echo(printable(line))
     if summary.restated:
         click.echo(printable(f"Restated: {', '.join(summary.restated)}."))
     for problem in filter(None, [summary.problem, *(mart.problem for mart in summary.marts), *summary.failures]):

@@ -2,20 +2,91 @@
 
 import os
 import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import wraps
 from pathlib import Path
+from typing import Any, NamedTuple, TypeVar, cast
 
 from dwtools.core.errors import ConfigError
 
 DEFAULT_PLAN = "params/plan.yml"
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+_entered: ContextVar[Path | None] = ContextVar("project", default=None)  # worker threads inherit it
+_used: Path | None = None  # by the whole process
+
+
+class Project(NamedTuple):
+    folder: Path
+    plan: Path
 
 
 def project_root() -> Path:
+    """Return the project of the plan in hand, or else that of `use_project`, or else the working directory's."""
+    return _entered.get() or _used or _around_here()
+
+
+def _around_here() -> Path:
     """The working directory or, within `notebooks/`, `params/` or `reports/`, the project around it."""
     here = Path.cwd()
     for folder in (here, *here.parents):
         if folder.name in ("notebooks", "params", "reports") and (folder.parent / "params").is_dir():
             return folder.parent
     return here
+
+
+def project_of(plan: str | os.PathLike[str]) -> Project:
+    """Return a plan's file and its project, which is the nearest folder around it that has a `params/`.
+
+    A plan in no such folder belongs to the current project or, if there is none, to its own folder.
+    """
+    current = project_root()
+    file = Path(os.path.normpath(in_project(os.fspath(plan), current)))
+    for folder in file.parents:
+        if (folder / "params").is_dir() or (folder == current and not Path(plan).is_absolute()):
+            break
+    else:
+        if (current / "params").is_dir():
+            return Project(current, file)
+        folder = file.parent
+    return Project(folder.resolve(), folder.resolve() / file.relative_to(folder))
+
+
+def use_project(plan: str | os.PathLike[str] = DEFAULT_PLAN) -> Project:
+    """Make a plan's project the one in which this process finds connections, parameters and sensitive columns.
+
+    The working directory stays as it is. Returns the project's `folder` and the `plan`, as absolute paths.
+    """
+    global _used
+    with within(_around_here()):
+        project = project_of(plan)
+    if not project.folder.is_dir():
+        raise ConfigError(f"There is no plan {plan}, and no project around it. Check its path.")
+    _used = None if project.folder == _around_here() else project.folder
+    return project
+
+
+@contextmanager
+def within(folder: Path) -> Iterator[None]:
+    """Within the block, this is the project."""
+    token = _entered.set(folder)
+    try:
+        yield
+    finally:
+        _entered.reset(token)
+
+
+def in_own_project(method: Method) -> Method:
+    """Make a method work within the folder that is its object's `project`, wherever it is called from."""
+
+    @wraps(method)
+    def within_it(self: Any, *arguments: Any, **options: Any) -> Any:
+        with within(self.project):
+            return method(self, *arguments, **options)
+
+    return cast(Method, within_it)
 
 
 def in_project(spelled: str, root: Path | None = None) -> Path:

@@ -121,7 +121,7 @@ def read_entry(spot: Spot, fields: Mapping[str, Any], settings: Settings) -> Ent
     if entry.marts and name == "load":
         raise ConfigError("only a dimension is replicated to marts. Add kind: scd, or leave marts= out.")
     if entry.changed_records == ("overwrite" if isinstance(entry, ScdOptions) else "version"):
-        raise ConfigError(f"changed_records={entry.changed_records} contradicts kind: {name}. Keep one.")
+        raise ConfigError(f"changed_records: {entry.changed_records} contradicts kind: {name}. Keep one.")
     if isinstance(narrowed := entry.verify, Narrowing):
         if entry.capture == "debezium" or name not in _NARROWABLE:
             what = "events are" if entry.capture == "debezium" else f"kind: {name} is"

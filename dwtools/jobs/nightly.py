@@ -8,10 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 from dwtools.capture.shelf import sweep
-from dwtools.config.project import DEFAULT_PLAN
+from dwtools.config.project import DEFAULT_PLAN, in_own_project, within
 from dwtools.core import journal
 from dwtools.core.errors import ConfigError
 from dwtools.core.progress import say
+from dwtools.jobs.concluding import with_plan
 from dwtools.jobs.masking import refuse_misspelt
 from dwtools.jobs.plan import Plan, as_plan
 from dwtools.jobs.queue import Queue
@@ -31,6 +32,7 @@ from dwtools.reconciling.result import Reconciliation
 class Run:
     def __init__(self, plan: Plan, run_id: str, resumes: str | None = None) -> None:
         self.plan, self.id, self.resumes = plan, run_id, resumes
+        self.project = plan.project
         passed = plan.retries("The resume", lambda: passed_on(plan, resumes)) if resumes else {}
         passed |= {name: Passed(reason) for name, reason in plan.left_out.items()}
         self._sites = tuple(site.passing(passed) for site in plan.sites)
@@ -46,6 +48,7 @@ class Run:
     def checks(self) -> dict[str, Reconciliation]:
         return {t.name: self._queue.checks[t.name] for t in self.plan.tables if t.name in self._queue.checks}
 
+    @in_own_project
     def begin(self) -> None:
         """Wait for any other run that is loading, then set each completion flag to `I`."""
         with self._turn(ONCE):  # a mart that is down has its retries when there is work for it
@@ -62,6 +65,7 @@ class Run:
         """What the runner needs to know to end and judge it."""
         return {"sites": [site.to_json() for site in self._sites], "rerun": self.plan.rerun}
 
+    @in_own_project
     def load(self) -> None:
         """Load the plan's tables, and verify and repair each. One that fails stops only those that need it.
 
@@ -75,6 +79,7 @@ class Run:
             sweep()
             self._queue.drain(turns.held, [name for site in turns.down for name in site.to_load])
 
+    @in_own_project
     def finish(self) -> RunSummary:
         """Record the run's end, set each completion flag to `1` or `0`, and give the verdict."""
 
@@ -88,7 +93,8 @@ class Run:
             return (ONCE if site in self._down else self.plan.retries)("The run's end", lambda: end(site))
 
         try:
-            return replace(conclude(self._sites, self.id, persist), rerun=self.plan.rerun)
+            summary = conclude(self._sites, self.id, persist)
+            return with_plan(replace(summary, rerun=self.plan.rerun, plan=self.plan.file), self.plan)
         finally:
             self.close()
 
@@ -107,7 +113,7 @@ class _Needless(Run):
         say(f"{NOTHING}.")
 
     def finish(self) -> RunSummary:
-        return RunSummary(self.id, now(), 0, (), findings=((True, NOTHING),))
+        return RunSummary(self.id, now(), 0, (), findings=((True, NOTHING),), plan=self.plan.file, project=self.project)
 
 
 def resumed(plan: Plan, resume: bool | str | None) -> str | None:
@@ -124,7 +130,8 @@ def start_run(plan: Plan | str | os.PathLike[str] = DEFAULT_PLAN, *, resume: boo
     """
     plan, run_id = as_plan(plan), journal.run_id() or new_run_id()
     try:
-        run = Run(plan, run_id, resumed(plan, resume))
+        with within(plan.project):
+            run = Run(plan, run_id, resumed(plan, resume))
     except NothingToResumeError:
         return _Needless(plan, run_id)
     journal.write("run", **run.event)

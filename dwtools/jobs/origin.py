@@ -7,20 +7,20 @@ import sqlalchemy as sa
 from dwtools.config.connections import DEFAULT_ENVIRONMENT, connections_file, environment
 from dwtools.core.errors import ConfigError
 from dwtools.ledger.book import Ledger
-from dwtools.ledger.runs import RunEntry, Terms, read_run
+from dwtools.ledger.runs import RunEntry, plan_of, read_run
 from dwtools.ledger.schema import RUNS
 
 TAKE_OVER = "DWTOOLS_TAKE_OVER"  # names the environment from which a run may take a database
 
 
-def last_run(ledger: Ledger, whole: bool = False) -> RunEntry | None:
-    """The latest that got as far as recording its plan. A `whole` one took the completion flag."""
+def last_run(ledger: Ledger, file: str | None = None) -> RunEntry | None:
+    """Return the latest run that got as far as recording its plan, or the latest such of the plan in `file`."""
     if not ledger.exists:
         return None
     runs = ledger.table(RUNS)
     latest = sa.select(runs.c.run_id).where(runs.c.plan.is_not(None)).order_by(runs.c.started_at.desc())
-    found = (read_run(ledger, run_id) for (run_id,) in ledger.session.fetch(latest if whole else latest.limit(1)))
-    return next((run for run in found if run and not (whole and Terms.of(run).is_part)), None)
+    found = (read_run(ledger, run_id) for (run_id,) in ledger.session.fetch(latest if file else latest.limit(1)))
+    return next((run for run in found if run and file in (None, plan_of(run))), None)
 
 
 def refuse_other_environment(ledger: Ledger) -> None:

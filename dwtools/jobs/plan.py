@@ -3,13 +3,22 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from dwtools.config.options import folded
-from dwtools.config.project import DEFAULT_PLAN, in_project, is_there, project_root, shown
+from dwtools.config.project import (
+    DEFAULT_PLAN,
+    in_own_project,
+    in_project,
+    is_there,
+    project_of,
+    project_root,
+    shown,
+    within,
+)
 from dwtools.config.reading import decoded, read_yaml
 from dwtools.config.spelling import names_in
 from dwtools.config.spots import Spot
@@ -20,6 +29,7 @@ from dwtools.core import journal
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import find, suggest
 from dwtools.display import render
+from dwtools.jobs.advice import advising, in_plan
 from dwtools.jobs.entries import Document, Entry, read_entry
 from dwtools.jobs.order import in_order
 from dwtools.jobs.parameters import OWN, given_at, refuse_passwords, refuse_unknown_injected
@@ -30,6 +40,7 @@ from dwtools.jobs.sites import Site, sites_of, with_terms
 from dwtools.jobs.step import PlanTable
 from dwtools.jobs.versions import as_data
 from dwtools.kinds import KINDS
+from dwtools.ledger.parts import DISABLED
 from dwtools.loading.folder import DropFolder
 from dwtools.loading.load import check_split
 from dwtools.tables import Database, DatabaseTable, File
@@ -48,12 +59,14 @@ class Plan:
     comparisons: int = 1
     retries: Retries = ONCE
     left_out: dict[str, str] = field(default_factory=dict)  # the tables that a run of it does not load, and why
+    file: str = ""  # which plan it is: the file that lists its tables, if any does
+    project: Path = field(default_factory=project_root)
 
     @property
-    def file(self) -> str:
-        """Which plan it is. Tables that were given as a parameter are in no file."""
-        return "" if self.rerun is None or not self.spot.file else shown(self.spot.file)
+    def disabled(self) -> list[str]:
+        return [name for name, why in self.left_out.items() if why == DISABLED]
 
+    @in_own_project
     def part(self, select: Given = None, skip: Given = None) -> "Plan":
         """The plan for a run of just some tables or groups, or of all but some."""
         return replace(self, left_out=left_out(self.tables, self.left_out, select, skip))
@@ -82,24 +95,41 @@ def read_plan(
 ) -> Plan:
     """Read, check and order a plan, without connecting to anything. `warehouse` and `tables` replace the file's."""
     refuse_unknown_injected()
+    project = project_of(path)
+    with within(project.folder):
+        file = _listing(project.plan, tables)
+        with advising(in_plan) if file else nullcontext():
+            return _read_plan(shown(project.plan), warehouse, tables, file)
+
+
+def _listing(plan: Path, tables: Mapping[str, Any] | None) -> str:
+    """Return the file that lists the tables: the plan's, or that of the notebook's parameters, or none."""
+    if tables is None:
+        return shown(plan)
+    file = given_at().at("tables").file
+    return shown(file) if file else ""
+
+
+def _read_plan(path: str, warehouse: str | None, tables: Mapping[str, Any] | None, file: str) -> Plan:
     document, spot, places = _document(path, warehouse, tables)
     checked = _check(document, places, list(_entries(document, spot)))
     if dry := next((table for table in checked if table.options.dry_run), None):
         raise ConfigError(f"{dry.spot.at('dry_run')}: a plan cannot hold dry_run. Use dwtools load --dry-run.")
     ordered = in_order(checked)
     sites = tuple(
-        with_terms(site, ordered) for site in sites_of(places, {table.name: table.target for table in ordered})
+        with_terms(site, ordered) for site in sites_of(places, {table.name: table.target for table in ordered}, file)
     )
     with spot.at("snapshot").blamed():
         refuse_passwords({"snapshot": document.snapshot})
         snapshots = tuple(map(places.database, document.snapshot))
         _refuse(_wrong_snapshots(snapshots, sites, checked))
     rerun = (
-        *(("plan", str(path)) if str(path) != DEFAULT_PLAN else ()),
+        *(("plan", path) if path != DEFAULT_PLAN else ()),
         *(("warehouse", warehouse) if warehouse else ()),
     )
     queue = (document.workers, document.comparisons, _retries(document), disabled_in(spot, ordered, document.disabled))
-    return Plan(places.warehouse, ordered, None if tables else rerun, sites, spot, snapshots, as_data(document), *queue)
+    said = as_data(document)
+    return Plan(places.warehouse, ordered, None if tables else rerun, sites, spot, snapshots, said, *queue, file=file)
 
 
 def as_plan(given: Plan | str | os.PathLike[str]) -> Plan:
@@ -120,6 +150,14 @@ def plan_table(
 ) -> PlanTable:
     """One load: the plan's entry for `table`, or else `source`. Options that are not None replace the entry's."""
     refuse_unknown_injected()
+    project = project_of(plan)
+    with within(project.folder), nullcontext() if source else advising(in_plan):
+        return _plan_table(table, source, warehouse, shown(project.plan), options)
+
+
+def _plan_table(
+    table: str | None, source: str | None, warehouse: str | None, plan: str, options: Mapping[str, Any]
+) -> PlanTable:
     if source:
         table = table or re.sub(r"\..*", "", Path(source.rpartition(":")[2]).name)
     document, spot, places = _document(plan, warehouse or None, {table: {"from": source}} if source else None)
@@ -137,7 +175,12 @@ def plan_table(
 
 def sites_despite_faults(path: str, warehouse: str | None, tables: Mapping[str, Any] | None) -> tuple[Site, ...]:
     """The databases that a plan names, even if the rest of it is faulty."""
-    file = in_project(path)
+    project = project_of(path)
+    with within(project.folder):
+        return _named_sites(project.plan, warehouse, tables)
+
+
+def _named_sites(file: Path, warehouse: str | None, tables: Mapping[str, Any] | None) -> tuple[Site, ...]:
     try:
         given = folded(read_yaml(file))
     except ConfigError:
@@ -156,7 +199,7 @@ def sites_despite_faults(path: str, warehouse: str | None, tables: Mapping[str, 
             for entry in _with_replicas(name, folded(fields), Spot(None)):
                 with suppress(ConfigError):
                     targets |= {} if _is_mapping(entry.fields) else {entry.name: places.target(entry.name)}
-    return sites_of(places, targets)
+    return sites_of(places, targets, _listing(file, tables))
 
 
 def _document(path: str | os.PathLike[str], warehouse: str | None, tables: Any) -> tuple[Document, Spot, Places]:

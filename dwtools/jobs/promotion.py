@@ -3,10 +3,11 @@
 import json
 import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from dwtools.config.connections import in_environment, refuse_shared
-from dwtools.config.project import DEFAULT_PLAN
+from dwtools.config.project import DEFAULT_PLAN, project_of, within
 from dwtools.conforming.matching.result import TO_REVIEW
 from dwtools.core.attention import NEEDS_ATTENTION
 from dwtools.core.errors import ConfigError, EngineError, Error, HaltError, OwnershipError
@@ -19,8 +20,7 @@ from dwtools.jobs.origin import last_run, refuse_other_environment
 from dwtools.jobs.plan import Plan, read_plan
 from dwtools.jobs.rehearsal import Rehearsal, rehearsal_of
 from dwtools.jobs.step import PlanTable
-from dwtools.jobs.versions import FILE
-from dwtools.ledger.runs import RunEntry
+from dwtools.ledger.runs import FILE, RunEntry
 from dwtools.loading.folder import DropFolder
 from dwtools.loading.result import LoadResult
 from dwtools.tables.database import Database, locate
@@ -28,6 +28,15 @@ from dwtools.tables.database import Database, locate
 
 def promotion(plan: Plan | str | os.PathLike[str] = DEFAULT_PLAN, *, to: str) -> Promotion:
     """What running a plan in the environment `to` would change. It writes nothing there, nor in any source."""
+    if isinstance(plan, Plan):
+        with within(plan.project):
+            return _promotion(plan, to)
+    project = project_of(plan)
+    with within(project.folder):
+        return _promotion(project.plan, to)
+
+
+def _promotion(plan: Plan | Path, to: str) -> Promotion:
     with in_environment(to):
         plan = _read_again(plan) if isinstance(plan, Plan) else read_plan(plan)
         for site in plan.sites:
@@ -70,7 +79,7 @@ def _prepare(plan: Plan, rehearsal: Rehearsal) -> tuple[RunEntry | None, list[st
         try:
             with site.ledger() as ledger:
                 rehearsal.copy(site, ledger)
-                last = last if site.is_mart else last_run(ledger)
+                last = last if site.is_mart else last_run(ledger, plan.file) or last_run(ledger)
                 try:
                     refuse_other_environment(ledger)
                 except ConfigError as error:

@@ -13,6 +13,7 @@ from dwtools.delivery.files.options import Layout
 from dwtools.delivery.files.propagate import local, propagate
 from dwtools.delivery.files.publishing import control_of
 from dwtools.delivery.files.result import Propagations
+from dwtools.jobs.advice import in_parameters, respelled
 from dwtools.jobs.parameters import given_at, refuse_passwords, refuse_unknown, refuse_unknown_injected
 from dwtools.jobs.places import source
 from dwtools.tables import Database, File, Table
@@ -56,7 +57,14 @@ def propagate_all(files: Mapping[str, Mapping[str, Any]] | None = None) -> Propa
             written[name] = propagate(rows, path, **options)
         except Error as error:
             failed[name] = spot.at("files", name).cite(str(error)) if isinstance(error, ConfigError) else str(error)
+            if spot.file:
+                failed[name] = respelled(failed[name], _in_entry)
     return Propagations(MappingProxyType(written), MappingProxyType(failed))
+
+
+def _in_entry(option: str, value: Any) -> str:
+    """Spell an option as a field of a file's entry. How its source is read goes under `file_options`."""
+    return in_parameters([*Layout.model_fields, "file_options"], is_file=True)(option, value)
 
 
 def _rows(spelled: str, query: object, file_options: object) -> Table:

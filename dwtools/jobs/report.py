@@ -31,6 +31,7 @@ def write(page: Path, name: str, summary: RunSummary, notebook: Any | None) -> N
     facts = {"name": name, "verdict": summary.verdict, "status": summary.exit_status, "seconds": summary.seconds}
     facts["started"] = summary.started_at.isoformat(" ")
     facts |= {"run_id": summary.run_id, "environment": summary.environment, "finished": is_whole(summary)}
+    facts["plan"] = summary.plan
     facts["pending"] = bool(summary.problem) and not summary.seconds and not summary.is_refused
     blocks = [block for cell in notebook.cells for block in _blocks(cell)] if notebook else []
     grouped = groupby(blocks, key=lambda block: block[0] == "code")
@@ -48,9 +49,9 @@ def write(page: Path, name: str, summary: RunSummary, notebook: Any | None) -> N
         )
 
 
-def refused(folder: Path, name: str, error: Exception) -> None:
+def refused(folder: Path, name: str, error: Exception, plan: str) -> None:
     """A night that could not start gets a page too, or the latest would be an earlier night's."""
-    summary = RunSummary(new_run_id(), now(), 0, (), problem=hide_passwords(str(error)), is_refused=True)
+    summary = RunSummary(new_run_id(), now(), 0, (), problem=hide_passwords(str(error)), is_refused=True, plan=plan)
     with suppress(OSError):  # the refusal matters more
         write(private_folder(folder) / f"{Path(name).name}-{summary.run_id}.html", name, summary, None)
 

@@ -12,10 +12,11 @@ from dwtools.jobs.plan import Plan
 from dwtools.jobs.sites import Site
 from dwtools.jobs.sources import not_of_one_instant
 from dwtools.jobs.step import PlanTable
+from dwtools.jobs.waiting import stale_across
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.loads import loads_since
 from dwtools.ledger.parts import KEPT, UNSELECTED, Passed, read_passed
-from dwtools.ledger.runs import COMPLETE, RunEntry, flag_holder, is_alive, lacking, open_runs, read_flag, read_run
+from dwtools.ledger.runs import RunEntry, Terms, is_alive, is_complete, lacking, open_runs, read_run
 from dwtools.loading.folder import DropFolder
 
 NOTHING = "There is nothing to resume"
@@ -27,15 +28,21 @@ class NothingToResumeError(Error):
 
 
 def run_to_resume(plan: Plan) -> str:
-    """The latest whole run if it left something undone, or else a later run of some tables that did."""
+    """The plan's latest whole run if it left something undone, or else a later run of some tables that did.
+
+    A plan that has never run under its name, as after a rename, continues the latest run of its tables.
+    """
     with plan.sites[0].ledger() as ledger:
         names = plan.sites[0].recorded_names(ledger.session).values()
-        runs = open_runs(ledger, {name.casefold() for name in names})
+        tables = {name.casefold() for name in names}
+        runs = open_runs(ledger, tables, plan.sites[0].terms) or open_runs(ledger, tables)
         if going := next((run for run in runs if is_alive(ledger, run)), None):
             raise ConfigError(f"The run {going.run_id} is still going. Let it end, or stop it, before you resume it.")
     for run in runs:
         if any(_is_undone(site, run.run_id) for site in plan.sites):
             return run.run_id
+    if runs and stale_across(plan.sites, plan.tables).difference(plan.disabled):
+        return runs[0].run_id
     raise NothingToResumeError(NOTHING)
 
 
@@ -44,7 +51,7 @@ def _is_undone(site: Site, run_id: str) -> bool:
         with site.ledger() as ledger:
             if (run := read_run(ledger, run_id)) is None:
                 return True
-            return bool(lacking(ledger, run)) or (run == flag_holder(ledger) and read_flag(ledger) != COMPLETE)
+            return bool(lacking(ledger, run)) if Terms.of(run).is_part else not is_complete(ledger, run)
     except Error:
         if site.is_mart:
             return True
@@ -71,16 +78,19 @@ def passed_on(plan: Plan, run_id: str) -> dict[str, Passed]:
 def _drop_dependants(plan: Plan, found: dict[str, Passed]) -> None:
     """Keep no table that comes after one that will load."""
     again: set[str] = set()
+    stale = stale_across(plan.sites, plan.tables)
     for table in plan.tables:
         is_kept = table.name in found and found[table.name].reason == KEPT
-        if is_kept and again.intersection((*table.after, *table.behind)):
+        if is_kept and (table.name in stale or again.intersection((*table.after, *table.behind))):
             del found[table.name]
         if table.name not in found and table.name not in plan.left_out:
             again.add(table.name)
 
 
 def _passed_at(ledger: Ledger, run: RunEntry, names: Mapping[str, str], plan: Plan) -> dict[str, Passed]:
-    unselected, before = read_passed(ledger, run.run_id, UNSELECTED), json.loads(run.plan or "{}")
+    unselected = read_passed(ledger, run.run_id, UNSELECTED) if Terms.of(run).is_part else {}
+    before = json.loads(run.plan or "{}")
+    lacked = lacking(ledger, run)
     outcomes = {table.name.casefold(): table for table in outcomes_in(ledger, run)}
     since = outcomes_of(loads_since(ledger, run.first_load_id))
     found = {}
@@ -89,7 +99,7 @@ def _passed_at(ledger: Ledger, run: RunEntry, names: Mapping[str, str], plan: Pl
         if stored in unselected:
             found[table.name] = unselected[stored]
         elif outcome and _is_done(table, outcome, run) and since.get(stored, outcome).loaded:  # noqa: SIM102
-            if _entry(before, table) == _entry(plan.document, table):
+            if stored not in lacked and _entry(before, table) == _entry(plan.document, table):
                 found[table.name] = Passed(KEPT, outcome.kept_from or run.run_id)
     return found
 

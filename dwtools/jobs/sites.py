@@ -1,23 +1,23 @@
 """The databases that a plan loads: the warehouse and its marts. A run begins and ends in the ledger of each."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
-from dwtools.config.project import DEFAULT_PLAN
+from dwtools.config.project import within
 from dwtools.core.errors import Error
 from dwtools.dialects import Session, TableName
-from dwtools.jobs.origin import last_run, refuse_other_environment
+from dwtools.jobs.origin import refuse_other_environment
 from dwtools.jobs.outcome import Mart, Outcome, outcomes_in
 from dwtools.jobs.places import Places
 from dwtools.jobs.step import PlanTable
 from dwtools.jobs.summary import RunSummary
-from dwtools.jobs.versions import file_of
 from dwtools.ledger.book import Ledger, now
 from dwtools.ledger.chain import log_run
 from dwtools.ledger.parts import KEPT, UNSELECTED, Passed
-from dwtools.ledger.runs import Terms, begin_run, end_run, flag_holder, new_run_id, read_flag, read_run
+from dwtools.ledger.runs import Terms, begin_run, end_run, flag_holder, new_run_id, read_flag, read_run, standing_run
 from dwtools.loading.folder import DropFolder
 from dwtools.tables import Database, DatabaseTable
 from dwtools.tables.database import locate, table_name
@@ -53,12 +53,17 @@ class Site:
 
     def to_json(self) -> list[Any]:
         tables = {name: [t.name, t.schema] for name, t in self.tables.items()}
-        return [self.spelled, self.is_mart, tables, {name: vars(passed) for name, passed in self.passed.items()}]
+        passed = {name: vars(passed) for name, passed in self.passed.items()}
+        return [self.spelled, self.is_mart, tables, passed, self.terms.file, self.terms.project]
 
     @classmethod
-    def from_json(cls, spelled: str, is_mart: bool, tables: Mapping[str, Any], passed: Mapping[str, Any]) -> "Site":
-        database = Places().mart(spelled) if is_mart else Places(spelled).warehouse
-        site = cls(spelled, database, is_mart, {name: TableName(*table) for name, table in tables.items()})
+    def from_json(
+        cls, spelled: str, is_mart: bool, tables: Mapping[str, Any], passed: Mapping[str, Any], file: str, project: str
+    ) -> "Site":
+        with within(Path(project)):
+            database = Places().mart(spelled) if is_mart else Places(spelled).warehouse
+        names = {name: TableName(*table) for name, table in tables.items()}
+        site = cls(spelled, database, is_mart, names, terms=Terms(file=file, project=project))
         return site.passing({name: Passed(**fields) for name, fields in passed.items()})
 
     @contextmanager
@@ -70,7 +75,7 @@ class Site:
     def recorded_names(self, session: Session) -> dict[str, str]:
         return {name: str(locate(session, t)[0] if t.schema else t) for name, t in self.tables.items()}
 
-    def begin(self, run_id: str, file: str, **origin: str | None) -> None:
+    def begin(self, run_id: str, **origin: str | None) -> None:
         with self.ledger(write=True) as ledger:
             refuse_other_environment(ledger)
             names = self.recorded_names(ledger.session)
@@ -78,22 +83,21 @@ class Site:
             folded = {name: recorded.casefold() for name, recorded in names.items()}
             verified = [folded[name] for name in self.terms.verified]
             after = {folded[name]: [folded[other] for other in others] for name, others in self.terms.after.items()}
-            is_part = self.terms.is_part or _is_aside(ledger, file, folded.values())
-            terms = Terms(is_part, verified, after)
+            terms = replace(self.terms, verified=verified, after=after)
             begin_run(ledger, run_id, [names[name] for name in self.judged], passed, terms, **origin)
             log_run(ledger, run_id)
 
-    def lower_flag(self, file: str | None = None) -> None:
-        """A night that cannot start must not leave last night's `1` for downstream jobs to find.
-
-        The plan in another `file` lowers only a flag of its own.
-        """
+    def lower_flag(self) -> None:
+        """A night that cannot start must not leave last night's `1` for downstream jobs to find."""
         with suppress(Error):
             with self.ledger() as ledger:
-                last, owner = flag_holder(ledger), _owner(ledger)
-            if last and file in (None, DEFAULT_PLAN, owner):
-                site = self if self.tables else replace(self, tables={n: table_name(n) for n in last.table_names})
-                site.begin(run_id := new_run_id(), DEFAULT_PLAN)
+                has_flag = flag_holder(ledger) is not None
+                last = standing_run(ledger, self.terms, [str(table).casefold() for table in self.tables.values()])
+            site = self
+            if last and not self.tables:  # the plan is too faulty to tell them
+                site = replace(self, tables={name: table_name(name) for name in last.table_names})
+            if has_flag and (last or site.tables):
+                site.begin(run_id := new_run_id())
                 with self.ledger(write=True) as ledger:
                     end_run(ledger, run_id, "stopped")
                     log_run(ledger, run_id)
@@ -123,29 +127,15 @@ class Site:
         return mart, tuple(Outcome.unrecorded(name, mart.problem) for name in self.judged)
 
 
-def _owner(ledger: Ledger) -> str | None:
-    """The file of the plan whose tables the flag is about."""
-    if (holder := flag_holder(ledger)) is None:
-        return None
-    run = holder if holder.plan else last_run(ledger, whole=True)  # one that only lowered it records no plan
-    return file_of(run.plan) if run else None
-
-
-def _is_aside(ledger: Ledger, file: str, tables: Iterable[str]) -> bool:
-    """A second plan leaves the flag with the first, since it says nothing of the tables that it does not load."""
-    if file == DEFAULT_PLAN or _owner(ledger) in (None, file) or (holder := flag_holder(ledger)) is None:
-        return False
-    return not {name.casefold() for name in holder.table_names} <= set(tables)
-
-
-def sites_of(places: Places, targets: Mapping[str, DatabaseTable]) -> tuple[Site, ...]:
-    """The warehouse comes first."""
+def sites_of(places: Places, targets: Mapping[str, DatabaseTable], file: str) -> tuple[Site, ...]:
+    """Return the databases of the plan in `file`. The warehouse comes first."""
+    terms = Terms(file=file, project=str(places.root))
     tables: dict[Database, dict[str, TableName]] = {places.warehouse: {}}
     for name, target in targets.items():
         assert isinstance(target.relation, TableName)
         tables.setdefault(target.database, {})[name] = target.relation
     return tuple(
-        Site(database.label if i else places.home, database, i > 0, own)
+        Site(database.label if i else places.home, database, i > 0, own, terms=terms)
         for i, (database, own) in enumerate(tables.items())
     )
 
@@ -155,7 +145,7 @@ def with_terms(site: Site, tables: Sequence[PlanTable]) -> Site:
     own = [table for table in tables if table.name in site.tables]
     verified = [table.name for table in own if table.verifies and not isinstance(table.source, DropFolder)]
     after = {table.name: needs for table in own if (needs := [name for name in table.after if name in site.tables])}
-    return replace(site, terms=Terms(False, verified, after))
+    return replace(site, terms=replace(site.terms, verified=verified, after=after))
 
 
 def conclude(sites: Sequence[Site], run_id: str, end: Callable[[Site], RunSummary | None]) -> RunSummary:

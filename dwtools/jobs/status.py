@@ -1,12 +1,15 @@
 """`dwtools status`: how a plan's tables stand and have fared, and what its sources are keeping for it."""
 
 import os
+from dataclasses import replace
 from datetime import datetime
 
 from dwtools.capture.log import slots
-from dwtools.config.project import DEFAULT_PLAN
+from dwtools.config.connections import environment
+from dwtools.config.project import DEFAULT_PLAN, within
 from dwtools.core.errors import ConfigError, Error
 from dwtools.dialects.logs import Slot
+from dwtools.jobs.advice import advised, in_plan
 from dwtools.jobs.monitor.reading import Records, read_records, table_lock
 from dwtools.jobs.monitor.result import Status
 from dwtools.jobs.monitor.standing import Standing, standing_of
@@ -15,6 +18,7 @@ from dwtools.jobs.outcome import Mart
 from dwtools.jobs.plan import Plan, as_plan
 from dwtools.jobs.sites import Site
 from dwtools.jobs.step import PlanTable
+from dwtools.jobs.waiting import waiting_in
 from dwtools.ledger.book import now
 from dwtools.ledger.parts import DISABLED
 from dwtools.tables import Database
@@ -27,6 +31,11 @@ def status(plan: Plan | str | os.PathLike[str] = DEFAULT_PLAN, runs: int = 30) -
     if isinstance(runs, bool) or not isinstance(runs, int) or runs < 1:
         raise ConfigError(f"runs= is how many runs to show, and cannot be {runs!r}. Give a whole number from 1.")
     plan = as_plan(plan)
+    with within(plan.project):
+        return _status(plan, runs)
+
+
+def _status(plan: Plan, runs: int) -> Status:
     at, (home, *others) = now(), plan.sites
     read: dict[Site, Records] = {}
     down: dict[Site, str] = {}
@@ -44,11 +53,17 @@ def status(plan: Plan | str | os.PathLike[str] = DEFAULT_PLAN, runs: int = 30) -
     run = read[home].run if home in read else None
     entries = {name: own.tables[name].entries for name, own in records.items()}
     found, problems = _slots(plan, {site.database.address.place for site in down})
+    waiting = waiting_in(list(read), plan.tables, plan.disabled)
 
     def standing(table: PlanTable) -> Standing:
         is_enabled = plan.left_out.get(table.name) != DISABLED
         own = records.get(table.name)
-        return standing_of(table, is_enabled, own, runs, at) if own else Standing(table.name)
+        if own is None:
+            return Standing(table.name)
+        found = standing_of(table, is_enabled, own, runs, at)
+        if table.name in waiting.tables and not found.troubles:
+            found = replace(found, troubles=("waits for a resume",))
+        return advised(found, in_plan) if table.spot.file else found
 
     return Status(
         warehouse=plan.warehouse.label,
@@ -61,6 +76,10 @@ def status(plan: Plan | str | os.PathLike[str] = DEFAULT_PLAN, runs: int = 30) -
         problems=(*([down[home]] if home in down else []), *problems),
         marts=tuple(
             Mart(s.spelled, read[s].flag if s in read else None, down.get(s, ""), tuple(s.tables)) for s in others
+        ),
+        other_plans=tuple(
+            f"{other}. Resume it or, if it will not run again, run: {other.retiring(plan.rerun, environment())}"
+            for other in waiting.other_plans
         ),
     )
 

@@ -4,14 +4,16 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 from dwtools.config.connections import DEFAULT_ENVIRONMENT, environment
+from dwtools.config.project import DEFAULT_PLAN, project_root
 from dwtools.core.names import plural
 from dwtools.core.text import command_line
 from dwtools.display import Result
 from dwtools.display.charts import bar_panels
-from dwtools.jobs.outcome import ADOPT, Mart, Outcome, flags_in_words
+from dwtools.jobs.outcome import ADOPT, Mart, OtherPlan, Outcome, flags_in_words
 from dwtools.ledger.loads import LoadEntry
 from dwtools.ledger.runs import COMPLETE
 from dwtools.ledger.screenings import Screening
@@ -41,16 +43,18 @@ class RunSummary(Result):
     is_refused: bool = False  # before it started
     notebook: str | None = "nightly"  # the one that can resume it
     environment: str = field(default_factory=environment)
+    waiting: tuple[str, ...] = ()  # the plan's other tables that have yet to load, or are older than what they read
+    other_plans: tuple[OtherPlan, ...] = ()  # those that keep a flag from being 1
+    plan: str = DEFAULT_PLAN  # whose run it is, for the deadline and escalation
+    project: Path = field(default_factory=project_root)
 
     @property
     def exit_status(self) -> int:
         if self.problem or self.failures or not all(table.loaded for table in self.tables):
             return FAILED
-        return (
-            ATTENTION
-            if any(t.needs_attention for t in self.tables) or not all(ok for ok, _ in self.findings)
-            else CLEAN
-        )
+        if self.waiting or any(t.needs_attention for t in self.tables) or not all(ok for ok, _ in self.findings):
+            return ATTENTION
+        return CLEAN
 
     @property
     def ok(self) -> bool:
@@ -58,6 +62,15 @@ class RunSummary(Result):
 
     @property
     def verdict(self) -> str:
+        parts = [self._own_verdict]
+        if self.waiting:
+            parts.append(f"{plural(len(self.waiting), 'table')} still {'waits' if len(self.waiting) == 1 else 'wait'}")
+        if self.other_plans:
+            parts.append("another plan is incomplete" if len(self.other_plans) == 1 else "other plans are incomplete")
+        return "; ".join(parts)
+
+    @property
+    def _own_verdict(self) -> str:
         total, loaded = len(self.tables), sum(table.loaded for table in self.tables)
         if self.is_refused:
             return "The run was refused before it started"
@@ -95,7 +108,7 @@ class RunSummary(Result):
             "not everything was delivered": len(self.failures),
         }
         said = " and ".join(text for text, count in troubles.items() if count) or (
-            "" if self.ok else "a check needs attention"
+            "" if all(ok for ok, _ in self.findings) else "a check needs attention"
         )
         failed = sum(screen.status == "failed" for _, screen in self.screens)
         asides = [f"{plural(failed, 'screen')} failed"] * bool(failed and not said)
@@ -179,8 +192,9 @@ class RunSummary(Result):
 
     def leave_to_delete(self, table: Outcome) -> str | None:
         """What takes a table past the delete guard once, if that halted it. In the plan, the guard would stay off."""
-        is_guarded = table.status.endswith("halted") and UNGUARDED in table.failure
-        return self.command(table, "-p", *UNGUARDED.split("=")) if is_guarded else None
+        option, value = UNGUARDED.split("=")
+        is_guarded = table.status.endswith("halted") and option in table.failure
+        return self.command(table, "-p", option, value) if is_guarded else None
 
     def leave_to_adopt(self, table: Outcome) -> str | None:
         return self.command(table, "-p", "adopt", "true") if ADOPT in table.failure else None
@@ -189,7 +203,23 @@ class RunSummary(Result):
     def resume(self) -> str | None:
         """What loads all that the run left undone, if it left anything."""
         is_undone = not all(table.loaded for table in self.tables) or (self.problem and self.flag != COMPLETE)
+        if self.waiting:
+            return self._command("run", self.notebook or "nightly", "--resume")
         return self._command("run", self.notebook, "--resume") if self.notebook and is_undone else None
+
+    @property
+    def beyond(self) -> list[str]:
+        """Return what the run leaves incomplete beyond its own tables, as lines of text with their commands."""
+        lines = []
+        if self.waiting:
+            step = f"To load them, run in the project's folder: {self.resume}" if self.resume else "Resume the plan."
+            lines.append(f"Not loaded yet, or older than what they read: {', '.join(self.waiting)}. {step}")
+        for other in self.other_plans:
+            lines.append(f"{other}. Resume it or, if it will not run again, run: {self.retiring(other)}")
+        return lines
+
+    def retiring(self, other: OtherPlan) -> str:
+        return other.retiring(self.rerun, self.environment)
 
     def _command(self, *words: str) -> str | None:
         """It names the run's own environment, plan and warehouse."""
@@ -242,6 +272,8 @@ class RunSummary(Result):
             "marts": {mart.name: {"flag": mart.flag, "problem": mart.problem} for mart in self.marts},
             "restated": self.restated,
             "not_loaded": self.not_loaded,
+            "waiting": list(self.waiting),
+            "other_plans": [asdict(other) for other in self.other_plans],
             **self.suspense,
             "tables": {table.name: plain(table) for table in self.tables},
         }

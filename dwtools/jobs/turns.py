@@ -11,7 +11,6 @@ from dwtools.core.errors import Error
 from dwtools.jobs.lease import Lease
 from dwtools.jobs.retrying import Retries
 from dwtools.jobs.sites import Site
-from dwtools.jobs.versions import file_of
 from dwtools.ledger.runs import sign_of_life
 from dwtools.tables import Database
 
@@ -53,7 +52,7 @@ def turn_at(
     def begin(site: Site) -> None:
         turns.held[site.database].renew()
         life.show(site)
-        site.begin(life.run_id, file_of(origin["plan"]), **origin)
+        site.begin(life.run_id, **origin)
 
     in_order = sorted(sites, key=lambda site: site.database.address.place)  # so two plans cannot deadlock
     with ExitStack() as held:
@@ -65,7 +64,7 @@ def turn_at(
                 error.args = (with_line(site.database.address, str(error)),)
                 if not site.is_mart:
                     for mart in sites[1:]:
-                        mart.lower_flag(file_of(origin["plan"]))
+                        mart.lower_flag()
                     raise
                 turns.down[site] = error
         yield turns

@@ -10,8 +10,7 @@ from typing import Any
 
 from dwtools.config.project import DEFAULT_PLAN, project_root
 from dwtools.jobs.entries import Document
-
-FILE = "file"  # in the record of any plan but the usual one
+from dwtools.ledger.runs import FILE
 
 
 def as_data(document: Document) -> dict[str, Any]:
@@ -37,11 +36,6 @@ def origin_of(document: Mapping[str, Any], file: str) -> dict[str, str | None]:
     environment = os.environ.get("DWTOOLS_ENV") or None
     plan = json.dumps({**document, **({} if file == DEFAULT_PLAN else {FILE: file})})
     return {"plan": plan, "environment": environment, "git_commit": git_commit(project_root())}
-
-
-def file_of(recorded: str | None) -> str:
-    """Which plan a run recorded."""
-    return str(json.loads(recorded or "{}").get(FILE, DEFAULT_PLAN))
 
 
 def git_commit(folder: Path) -> str | None:

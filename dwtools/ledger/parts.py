@@ -7,6 +7,7 @@ from dwtools.ledger.book import Ledger
 from dwtools.ledger.schema import PASSED
 
 DISABLED, UNSELECTED, KEPT = "disabled", "not selected", "kept"
+RETIRED = "retired"  # said later of all of a run's tables, when its plan will not run again
 
 
 @dataclass(frozen=True)

@@ -3,18 +3,21 @@
 import json
 import secrets
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
+from functools import cache, partial
 
 import sqlalchemy as sa
 
+from dwtools.config.project import DEFAULT_PLAN
 from dwtools.core.version import __version__
 from dwtools.ledger.book import Ledger, now, user_name
-from dwtools.ledger.loads import cut_off, loads_since, next_load_id
-from dwtools.ledger.parts import KEPT, UNSELECTED, Passed, read_passed, write_passed
+from dwtools.ledger.loads import LoadEntry, cut_off, loads_since, next_load_id
+from dwtools.ledger.parts import KEPT, RETIRED, UNSELECTED, Passed, read_passed, write_passed
 from dwtools.ledger.schema import FLAG, HEAD, PASSED, RUNS, VERIFY
 
 IN_PROGRESS, COMPLETE, INCOMPLETE = "I", "1", "0"
+FILE = "file"  # in `dw_runs.plan`, of any plan but the usual one
 _MOST = 5000  # runs to look back over
 
 
@@ -38,11 +41,14 @@ class RunEntry:
 
 @dataclass(frozen=True)
 class Terms:
-    """When a run's tables, which are named in lower case, count as complete."""
+    """Which plan a run is of, and when its tables, which are named in lower case, count as complete."""
 
     is_part: bool = False  # it left out some of its plan, here or in another database
     verified: list[str] = field(default_factory=list)  # those whose loads a verification must follow
     after: dict[str, list[str]] = field(default_factory=dict)  # those that each needs loaded first
+    file: str | None = None  # that lists the plan's tables: "" if none does, and None if it was not recorded
+    project: str | None = None  # its folder
+    beside: list[str] = field(default_factory=list)  # the standing runs of other plans, when it began
 
     @classmethod
     def of(cls, run: RunEntry) -> "Terms":
@@ -70,16 +76,68 @@ def is_alive(ledger: Ledger, run: RunEntry) -> bool:
     return run.status == "running" and ledger.session.is_locked(sign_of_life(run.run_id))
 
 
-def open_runs(ledger: Ledger, tables: Collection[str]) -> list[RunEntry]:
+def plan_of(run: RunEntry) -> str:
+    """Return the file of the run's plan, or "" if its tables were in none."""
+    file = Terms.of(run).file
+    return str(json.loads(run.plan or "{}").get(FILE, DEFAULT_PLAN)) if file is None else file
+
+
+def is_of_plan(run: RunEntry, terms: Terms, tables: Collection[str]) -> bool:
+    """Return whether a run was of the plan that has these terms and tables.
+
+    A file's name tells plans apart only within a project. Two projects may load one database, and one may move.
+    """
+    if plan_of(run) != terms.file:
+        return False
+    if terms.file and Terms.of(run).project in (None, terms.project):
+        return True
+    return not _tables(run).isdisjoint(tables)
+
+
+def _tables(run: RunEntry) -> set[str]:
+    return {name.casefold() for name in run.table_names}
+
+
+def standing_runs(ledger: Ledger) -> list[RunEntry]:
+    """Return the latest whole run of each plan that loads this database. The flag is about all of them.
+
+    A plan is left out once it is retired, or once a later run of another has had all of its tables.
+    """
+    if (holder := flag_holder(ledger)) is None:
+        return []
+    runs = ledger.table(RUNS)
+    since = sa.select(runs.c.run_id, runs.c.terms).where(runs.c.started_at > holder.started_at)
+    rows = ledger.session.fetch(since.order_by(runs.c.started_at.desc()))
+    later = [run_id for run_id, terms in rows if not json.loads(terms or "{}").get("is_part")]
+    found = [holder]
+    for run in filter(None, (read_run(ledger, run_id) for run_id in (*later, *Terms.of(holder).beside))):
+        if not any(_replaces(ledger, newer, run) for newer in found):
+            found.append(run)
+    return [run for run in found if not read_passed(ledger, run.run_id, RETIRED)]
+
+
+def _replaces(ledger: Ledger, newer: RunEntry, older: RunEntry) -> bool:
+    terms = replace(Terms.of(newer), file=plan_of(newer))
+    return is_of_plan(older, terms, _tables(newer)) or _needed(ledger, older) <= _tables(newer)
+
+
+def standing_run(ledger: Ledger, terms: Terms, tables: Collection[str]) -> RunEntry | None:
+    """Return the latest whole run of one plan."""
+    return next((run for run in standing_runs(ledger) if is_of_plan(run, terms, tables)), None)
+
+
+def open_runs(ledger: Ledger, tables: Collection[str], terms: Terms | None = None) -> list[RunEntry]:
     """The last whole run of any of some tables, and then the runs of parts since, latest first.
 
-    Other plans may load into the same database.
+    Other plans may load into the same database. With `terms`, only that plan's runs count.
     """
     runs, found = ledger.table(RUNS), list[RunEntry]()
     latest = sa.select(runs.c.run_id, runs.c.table_names).order_by(runs.c.started_at.desc()).limit(_MOST)
     for run_id, names in ledger.session.fetch(latest) if ledger.exists else ():
         planned = {name.casefold() for name in json.loads(names)}
         if (planned.intersection(tables) or not (planned or tables)) and (run := read_run(ledger, run_id)):
+            if terms and not is_of_plan(run, terms, tables):
+                continue
             if not Terms.of(run).is_part:
                 return [run, *found]
             found.append(run)
@@ -96,7 +154,7 @@ def begin_run(
 ) -> None:
     """Record the run, if it is new, with its `environment`, `git_commit` and `plan`, and hand it the flag.
 
-    A run of only some tables leaves the flag with the last whole run, and counts as reruns of that one's tables.
+    A run of only some tables leaves the flag with its plan's last whole run, and counts as reruns of that one's tables.
     """
     with ledger.session.lock("the ledger"):
         for table in (FLAG, *[PASSED] * bool(passed)):
@@ -106,19 +164,28 @@ def begin_run(
             run = read_run(ledger, run_id)
             names = json.dumps(list(dict.fromkeys([*(run.table_names if run else ()), *tables])))
             if run:
+                terms = Terms.of(run)
                 ledger.update(RUNS, {"status": "running", "ended_at": None, "table_names": names}, run_id=run_id)
             else:
+                terms = _among_others(ledger, terms, {name.casefold() for name in (*tables, *passed)})
                 first = next_load_id(ledger)
                 own = {"run_id": run_id, "status": "running", "user_name": user_name(), "code_version": __version__}
                 own["terms"] = json.dumps(asdict(terms))
                 ledger.insert(RUNS, **own, **origin, started_at=now(), first_load_id=first, table_names=names)
                 write_passed(ledger, run_id, passed)
-            holder = flag_holder(ledger)
-            if holder is None or holder.run_id == run_id or not terms.is_part:
+            if not terms.is_part:
                 ledger.update(HEAD, {"flag_run_id": run_id})
                 _set_flag(ledger, IN_PROGRESS)
-            elif holder.status == "dead" and read_flag(ledger) == IN_PROGRESS:
-                _set_flag(ledger, INCOMPLETE)
+            elif read_flag(ledger) == IN_PROGRESS:  # the run that set it may have died
+                _set_flag(ledger, _due_flag(ledger))
+
+
+def _among_others(ledger: Ledger, terms: Terms, tables: Collection[str]) -> Terms:
+    """A plan's first run counts as whole, however few tables it selected. It then lacks the rest."""
+    standing = standing_runs(ledger)
+    others = [run.run_id for run in standing if not is_of_plan(run, terms, tables)]
+    has_run_before = len(others) < len(standing)
+    return replace(terms, is_part=terms.is_part and has_run_before, beside=others)
 
 
 def _bury(ledger: Ledger, own: str) -> None:
@@ -132,24 +199,45 @@ def _bury(ledger: Ledger, own: str) -> None:
 
 
 def end_run(ledger: Ledger, run_id: str, status: str) -> None:
-    """Record the run's end, and settle the flag unless a later run has taken it."""
+    """Record the run's end, and settle the flag."""
     with ledger.session.lock("the ledger"), ledger.session.transaction():
-        run = flag_holder(ledger)
         ledger.update(RUNS, {"status": status, "ended_at": now()}, run_id=run_id)
         cut_off(ledger, run_id)
-        if run and run.run_id == run_id:
-            _set_flag(ledger, COMPLETE if status == "finished" and not lacking(ledger, run) else INCOMPLETE)
-        elif run and run.status != "running" and read_flag(ledger) == COMPLETE and lacking(ledger, run):
-            _set_flag(ledger, INCOMPLETE)
+        _set_flag(ledger, _due_flag(ledger))
 
 
 def settle_flag(ledger: Ledger) -> None:
-    """After work on one table: it may be the last that the latest run lacked, or its repair may have failed."""
+    """After work on one table: it may be the last that a plan lacked, or have left others stale."""
     if read_flag(ledger) in (COMPLETE, INCOMPLETE):
         with ledger.session.lock("the ledger"), ledger.session.transaction():
-            run = flag_holder(ledger)
-            if run and run.status != "running":
-                _set_flag(ledger, INCOMPLETE if lacking(ledger, run) else COMPLETE)
+            _set_flag(ledger, _due_flag(ledger))
+
+
+def retire_run(ledger: Ledger, run: RunEntry) -> None:
+    """Take a standing run's plan out of the flag, until it runs again."""
+    with ledger.session.lock("the ledger"):
+        ledger.ensure(PASSED)
+        with ledger.session.transaction():
+            write_passed(ledger, run.run_id, dict.fromkeys(sorted(_needed(ledger, run)), Passed(RETIRED)))
+            _set_flag(ledger, _due_flag(ledger))
+
+
+def _due_flag(ledger: Ledger) -> str:
+    runs = standing_runs(ledger)
+    if any(run.status == "running" for run in runs):
+        return IN_PROGRESS
+    return COMPLETE if runs and all(is_complete(ledger, run) for run in runs) else INCOMPLETE
+
+
+def is_complete(ledger: Ledger, run: RunEntry) -> bool:
+    """Return whether a run lacks no table. One that did not finish must also have had a table rerun since."""
+    if lacking(ledger, run):
+        return False
+    if run.status == "finished":
+        return True
+    own = _tables(run)
+    entries = loads_since(ledger, run.first_load_id, status="loaded")
+    return any(entry.run_id != run.run_id and entry.table_name.casefold() in own for entry in entries)
 
 
 def read_flag(ledger: Ledger) -> str | None:
@@ -162,19 +250,29 @@ def flag_holder(ledger: Ledger) -> RunEntry | None:
     return next((read_run(ledger, head["flag_run_id"]) for head in ledger.rows(HEAD)), None)
 
 
+def _needed(ledger: Ledger, run: RunEntry) -> set[str]:
+    """Return the tables that a run answers for. A plan's first run may have been of a part, and answers for all."""
+    if Terms.of(run).is_part and run != flag_holder(ledger):
+        return _tables(run)
+    return _tables(run) | read_passed(ledger, run.run_id, UNSELECTED).keys()
+
+
 def lacking(ledger: Ledger, run: RunEntry) -> set[str]:
-    """The run's tables, in lower case, that neither it nor any load since has completed.
+    """The run's tables, in lower case, that neither it nor any load since has completed, or that have gone stale.
 
     The flag, a resume and the monitor all go by this.
     """
-    terms, loaded, runs = Terms.of(run), set(read_passed(ledger, run.run_id, KEPT)), ledger.table(RUNS)
-    needed = {name.casefold() for name in run.table_names}
-    if (holder := flag_holder(ledger)) and holder.run_id == run.run_id:  # the first run of all may have been of a part
-        needed |= read_passed(ledger, run.run_id, UNSELECTED).keys()
+    terms = Terms.of(run)
+    needed = _needed(ledger, run)
+    loaded = set(read_passed(ledger, run.run_id, KEPT))
+    runs = ledger.table(RUNS)
     own = dict(ledger.session.fetch(sa.select(runs.c.run_id, runs.c.status).where(runs.c.started_at >= run.started_at)))
+    is_rerun = cache(partial(_is_rerun, ledger, run))
     unverified: set[str] = set()
     for entry in loads_since(ledger, run.first_load_id):
         table, is_own = entry.table_name.casefold(), entry.run_id in own
+        if _wrote(entry) and (stale := _dependants(terms, table) & loaded) and is_rerun(entry.run_id):
+            loaded -= stale
         if entry.load_mode == VERIFY:
             # A reconciliation by hand that never got as far as comparing, say for a misspelt key, shows nothing.
             if entry.status == "halted" or (entry.status == "failed" and (is_own or entry.checked)):
@@ -192,6 +290,26 @@ def lacking(ledger: Ledger, run: RunEntry) -> set[str]:
         elif is_own and entry.status != "running":
             loaded.discard(table)
     return needed - (loaded - unverified)
+
+
+def _wrote(entry: LoadEntry) -> bool:
+    counts = (entry.rows_inserted, entry.rows_updated, entry.rows_deleted)
+    return entry.status in ("loaded", "verified") and any(counts)
+
+
+def _dependants(terms: Terms, table: str) -> set[str]:
+    """Return the tables that need this one, directly or through others."""
+    found: set[str] = set()
+    reached = {table}
+    while reached := {name for name, needs in terms.after.items() if reached.intersection(needs)} - found:
+        found |= reached
+    return found
+
+
+def _is_rerun(ledger: Ledger, run: RunEntry, run_id: str | None) -> bool:
+    """Return whether a load was by hand or by the run's own plan. Another plan refreshes tables at its own pace."""
+    other = read_run(ledger, run_id) if run_id else None
+    return other is None or plan_of(other) == plan_of(run)
 
 
 def _set_flag(ledger: Ledger, status: str) -> None:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 
-from dwtools.config.project import DEFAULT_PLAN
+from dwtools.config.project import DEFAULT_PLAN, within
 from dwtools.jobs.lineage.catalog import Catalog
 from dwtools.jobs.lineage.graph import MADE, WRITTEN, Edge, Node, Origin
 from dwtools.jobs.lineage.inputs import Input, input_of
@@ -17,6 +17,11 @@ from dwtools.jobs.step import PlanTable
 def lineage(plan: Plan | str | os.PathLike[str] = DEFAULT_PLAN) -> Lineage:
     """Where each column of a plan's tables comes from. It reads catalogs and ledgers, and no rows."""
     plan = as_plan(plan)
+    with within(plan.project):
+        return _lineage(plan)
+
+
+def _lineage(plan: Plan) -> Lineage:
     catalog = Catalog(plan)
     edges, gaps, kinds = [], [], dict[str, str]()
     for table in plan.tables:

@@ -1,14 +1,16 @@
 """The daily deadline, by which a run must have reached its end."""
 
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from dwtools.config.project import project_root
+from dwtools.config.project import project_of, project_root, shown
 from dwtools.core.errors import ConfigError
+from dwtools.jobs.locating import locate
 from dwtools.jobs.mail.escalation import RUN
-from dwtools.jobs.mail.history import History, Page, history_of, pages_of
+from dwtools.jobs.mail.history import History, Page, history_of, pages_of, title_of
 from dwtools.jobs.mail.post import Letter, Post
-from dwtools.jobs.mail.settings import Deadline, required_settings, settings_file
+from dwtools.jobs.mail.settings import Deadline, Settings, required_settings, settings_file
 
 
 class Watched(NamedTuple):
@@ -22,27 +24,57 @@ def watch(now: datetime | None = None) -> Watched:
     settings, now = required_settings(), in_utc(now)
     if not (deadline := settings.deadline):
         raise ConfigError(f"params/{settings_file().name} has no deadline to watch. Add one, as in 07:00 UTC.")
-    name, post, due = settings.notebooks[0], Post(settings, now), deadline.last(now)
-    with history_of(name, post.problems) as history:
-        pages = pages_of(name)
-        finishes = [end for end in _finishes(history, pages) if due - settings.window < end <= now]
+    name = settings.notebooks[0]
+    post = Post(settings, now)
+    with history_of(name, locate(name).plan, post.problems) as usual:
+        known = [*usual.others, *(page.plan for page in pages_of(name))]
+    judged = [_judge(name, plan, post, deadline) for plan in plans_due(name, settings, known)]
+    return Watched(all(met for met, _ in judged), "\n".join(verdict for _, verdict in judged), post.problems)
+
+
+def plans_due(name: str, settings: Settings, known: Iterable[str]) -> list[str]:
+    """Return the plans that must each meet the deadline, given those that have run.
+
+    The settings may name them. If not, it is the notebook's usual plan or, without that, each whose file is there.
+    """
+    if settings.plans:
+        return [shown(project_of(plan).plan) for plan in settings.plans]
+    usual = locate(name).plan
+    if (project_root() / usual).exists():
+        return [usual]
+    return sorted({plan for plan in known if (project_root() / plan).is_file()}) or [usual]
+
+
+def _judge(name: str, plan: str, post: Post, deadline: Deadline) -> tuple[bool, str]:
+    """Return whether a plan met the last deadline, and the verdict."""
+    now = post.now
+    due = deadline.last(now)
+    opens = due - post.settings.window
+    title = title_of(name, plan)
+    with history_of(name, plan, post.problems) as history:
+        pages = pages_of(name, plan)
+        finishes = [end for end in _finishes(history, pages) if opens < end <= now]
         if any(end <= due for end in finishes):
-            return Watched(True, f"{name} met the deadline of {_local(due, deadline)}.", post.problems)
+            return True, f"{title} met the deadline of {_local(due, deadline)}."
         if finishes:
             why = f"The run ended at {_local(min(finishes), deadline)}."
         elif pages and pages[-1].ended is None:
             why = f"The last run, of {_local(pages[-1].started, deadline)}, is still going, or was killed."
-        elif (stopped := history.problems.get(RUN)) and stopped.seen > due - settings.window:
+        elif (stopped := history.problems.get(RUN)) and stopped.seen > opens:
             why = f"The run did not finish. {stopped.text}"
         else:
-            why = f"No whole run has finished since {_local(due - settings.window, deadline)}. Check the scheduler."
-        return Watched(False, _missed(name, history, post, deadline, why), post.problems)
+            why = f"No whole run has finished since {_local(opens, deadline)}. Check the scheduler."
+            if any(page.plan != plan and page.started > opens for page in pages_of(name)):
+                why += f" Only a run of {plan} counts. To watch others, list them as plans in {settings_file().name}."
+        return False, _missed(title, history, post, deadline, why)
 
 
-def judge_end(name: str, history: History, pages: list[Page], post: Post, started: datetime) -> None:
+def judge_end(name: str, plan: str, history: History, pages: list[Page], post: Post, started: datetime) -> None:
     """Escalate if a run that ends now was needed for the last deadline. `history` and `pages` are of earlier runs."""
     settings, now = post.settings, post.now
     if not (deadline := settings.deadline) or name != settings.notebooks[0]:
+        return
+    if plan not in plans_due(name, settings, [plan]):
         return
     due = deadline.last(now)
     known = [*filter(None, [history.counted]), *history.finishes, *(page.started for page in pages)]
@@ -51,7 +83,7 @@ def judge_end(name: str, history: History, pages: list[Page], post: Post, starte
     if now == due or (started > due and (is_first or is_for_next)):
         return
     if not any(due - settings.window < end <= due for end in _finishes(history, pages)):
-        _missed(name, history, post, deadline, f"The run ended at {_local(now, deadline)}.")
+        _missed(title_of(name, plan), history, post, deadline, f"The run ended at {_local(now, deadline)}.")
 
 
 def _finishes(history: History, pages: list[Page]) -> list[datetime]:

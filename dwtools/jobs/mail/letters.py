@@ -12,23 +12,24 @@ from dwtools.jobs.summary import RunSummary
 _HELD_ROWS = 5
 
 
-def about_run(name: str, summary: RunSummary, page: Path) -> Letter:
+def about_run(summary: RunSummary, page: Path) -> Letter:
     facts = [f"Started {summary.started_at:%d %b %Y, %H:%M} UTC", f"took {duration(summary.seconds)}", summary.flags]
     parts = [f"{summary}.\n{'; '.join(filter(None, facts))}."]
     if not summary.ok:
         parts += ["NEEDS ATTENTION", *_attention(summary)]
+    parts += summary.beyond
     if summary.not_loaded:
         parts += ["NOT LOADED IN THIS RUN", *(f"{', '.join(n)}: {why}" for why, n in summary.not_loaded.items())]
     if summary.restated:
         parts += ["RESTATED", "\n".join(f"{table}: {' '.join(lines)}" for table, lines in summary.restated.items())]
     keys = [page.with_name(summary.keys_log)] if summary.keys_log else []
     parts.append("\n".join([f"Report: {page}", *(f"Keys that failed comparison: {file}" for file in keys)]))
-    return Letter(f"{name}: {summary.verdict}", "\n\n".join(parts), (page, *keys))
+    return Letter(summary.verdict, "\n\n".join(parts), (page, *keys))
 
 
-def about_error(name: str, problem: str, is_refusal: bool) -> Letter:
+def about_error(problem: str, is_refusal: bool) -> Letter:
     verdict = "The run was refused before it started" if is_refusal else "The run did not finish"
-    return Letter(f"{name}: {verdict}", f"{verdict}.\n\n{problem}\n\nOnce that is mended, run it again.")
+    return Letter(verdict, f"{verdict}.\n\n{problem}\n\nOnce that is mended, run it again.")
 
 
 def _attention(summary: RunSummary) -> Iterator[str]:

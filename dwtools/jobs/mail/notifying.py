@@ -7,14 +7,15 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 from pathlib import Path
 
-from dwtools.config.project import project_root
+from dwtools.config.project import DEFAULT_PLAN, project_root, within
 from dwtools.core import journal
 from dwtools.core.errors import ConfigError, Error
 from dwtools.core.progress import say
 from dwtools.jobs import report
+from dwtools.jobs.locating import locate
 from dwtools.jobs.mail.deadline import in_utc, judge_end
 from dwtools.jobs.mail.escalation import count_killed, count_run, escalate
-from dwtools.jobs.mail.history import history_of, pages_of
+from dwtools.jobs.mail.history import history_of, pages_of, plan_label, title_of
 from dwtools.jobs.mail.letters import about_error, about_run
 from dwtools.jobs.mail.post import Letter, Post
 from dwtools.jobs.mail.settings import read_settings
@@ -25,16 +26,16 @@ from dwtools.ledger.runs import new_run_id
 
 
 def run_and_notify(
-    name: str, run: Callable[[], tuple[RunSummary, Path]], *, now: datetime | None = None
-) -> tuple[RunSummary, Path]:
-    """Whatever `run` gives or raises, once its mail is sent. What could not be sent is only said."""
-    problems = notify_starting(name, now=now)
+    name: str, plan: str, run: Callable[[], tuple[RunSummary, Path]]
+) -> tuple[RunSummary, Path, list[str]]:
+    """Return what `run` gives, and what went wrong in sending its mail. If it raises an error, that is mailed."""
+    problems = notify_starting(name, plan)
     try:
         summary, page = run()
-        problems += notify(name, summary, page, now=now)
-        return summary, page
+        problems += notify(name, summary, page)
+        return summary, page, problems
     except Exception as error:
-        problems += [] if isinstance(error, NothingToResumeError) else notify_refused(name, error, now=now)
+        problems += [] if isinstance(error, NothingToResumeError) else notify_refused(name, error, plan)
         raise
     finally:
         for problem in dict.fromkeys(problems):
@@ -45,30 +46,30 @@ def notify(name: str, summary: RunSummary, page: Path, *, now: datetime | None =
     """Send the mail for a run that ended at `now`. The problems also go on its page."""
 
     def ended(name: str, post: Post) -> None:
-        _ended(name, summary, about_run(name, summary, page), post)
+        _ended(name, summary, about_run(summary, page), post)
 
     return _shown(page, _mailing(name, now, ended))
 
 
-def notify_refused(name: str, error: Exception, *, now: datetime | None = None) -> list[str]:
+def notify_refused(name: str, error: Exception, plan: str = DEFAULT_PLAN, *, now: datetime | None = None) -> list[str]:
     """Send the mail for a run that `error` left without a summary: a refusal, or a full disk."""
-    summary = RunSummary(new_run_id(), book.now(), 0, (), problem=_describe(error))
+    summary = RunSummary(new_run_id(), book.now(), 0, (), problem=_describe(error), plan=plan)
 
     def ended(name: str, post: Post) -> None:
-        _ended(name, summary, about_error(name, summary.problem, isinstance(error, ConfigError)), post)
+        _ended(name, summary, about_error(summary.problem, isinstance(error, ConfigError)), post)
 
     return _mailing(name, now, ended)
 
 
-def notify_starting(name: str, *, now: datetime | None = None) -> list[str]:
+def notify_starting(name: str, plan: str = DEFAULT_PLAN, *, now: datetime | None = None) -> list[str]:
     """Escalate if the last runs were all killed, since none of them could. Call it before the page is written."""
 
     def starting(name: str, post: Post) -> None:
-        with history_of(name, post.problems) as history:
+        with history_of(name, plan, post.problems) as history:
             counted = history.counted
-            count_killed(history, pages_of(name))
+            count_killed(history, pages_of(name, plan))
             if history.counted != counted:
-                escalate(name, history, post)
+                escalate(title_of(name, plan), history, post)
 
     return _mailing(name, now, starting)
 
@@ -80,12 +81,22 @@ def send_mail(summary: RunSummary, *, name: str = "nightly") -> list[str]:
     """
     if journal.run_id():
         return []
+    with within(summary.project):
+        return _send_mail(summary, name)
+
+
+def _send_mail(summary: RunSummary, name: str) -> list[str]:
     page = project_root() / "reports" / f"{Path(name).name}-{summary.run_id}.html"
+    usual = locate(name)
+    given = dict(zip((summary.rerun or ())[::2], (summary.rerun or ())[1::2], strict=True))
+    # Plain papermill does not say which file listed the tables, so those count as the notebook's usual ones.
+    located = usual._replace(plan=summary.plan or usual.plan, warehouse=given.get("warehouse"))
+    summary = replace(summary, plan=plan_label(name, located))
 
     def ended(name: str, post: Post) -> None:
         with suppress(OSError):  # the mail then says that it is left out
             report.write(page, name, summary, None)
-        _ended(name, summary, about_run(name, summary, page), post)
+        _ended(name, summary, about_run(summary, page), post)
 
     problems = _shown(page, _mailing(name, None, ended))
     for problem in problems:
@@ -106,18 +117,21 @@ def _mailing(name: str, now: datetime | None, work: Callable[[str, Post], None])
 
 
 def _ended(name: str, summary: RunSummary, letter: Letter, post: Post) -> None:
+    title = title_of(name, summary.plan)
+    letter = replace(letter, subject=f"{title}: {letter.subject}")
     if not summary.ok:
         post.send("errors", replace(letter, subject=f"Error report: {letter.subject}"))
     post.send("completion", letter)
-    with history_of(name, post.problems) as history:
+    with history_of(name, summary.plan, post.problems) as history:
         started = in_utc(summary.started_at)
-        earlier = [p for p in pages_of(name) if p.run_id != summary.run_id and (p.ended or p.started < started)]
-        judge_end(name, history, earlier, post, post.now - timedelta(seconds=summary.seconds))
+        pages = pages_of(name, summary.plan)
+        earlier = [p for p in pages if p.run_id != summary.run_id and (p.ended or p.started < started)]
+        judge_end(name, summary.plan, history, earlier, post, post.now - timedelta(seconds=summary.seconds))
         count_killed(history, earlier)
         count_run(history, summary, post.now)
         if report.is_whole(summary):
             history.finished(post.now)
-        escalate(name, history, post)
+        escalate(title, history, post)
 
 
 def _shown(page: Path, problems: list[str]) -> list[str]:

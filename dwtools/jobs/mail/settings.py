@@ -98,6 +98,7 @@ class Settings(Options):
     deadline: Annotated[Deadline | None, PlainValidator(_deadline)] = None
     window: Annotated[timedelta, PlainValidator(_window)] = timedelta(hours=12)
     notebooks: Names = Field(("nightly",), min_length=1)
+    plans: Names = ()
 
     @model_validator(mode="after")
     def _agrees(self) -> Self:

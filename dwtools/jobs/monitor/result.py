@@ -45,6 +45,7 @@ class Status(Result):
     slots: tuple[tuple[str, Slot], ...]  # with the name of each one's database
     problems: tuple[str, ...]  # databases that could not be asked
     marts: tuple[Mart, ...] = ()
+    other_plans: tuple[str, ...] = ()  # of each that keeps a flag from being 1, what to do about it
 
     @property
     def alarms(self) -> list[str]:
@@ -149,6 +150,7 @@ class Status(Result):
             "flag": self.flag,
             "attention": self.attention,
             "unusual": self.unusual,
+            "other_plans": list(self.other_plans),
             "run": _plain(self.run, _RUN) if self.run else None,
             "marts": {mart.name: {"flag": mart.flag, "problem": mart.problem} for mart in self.marts},
             "tables": {table.name: plain(table) for table in self.tables},

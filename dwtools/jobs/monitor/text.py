@@ -25,6 +25,8 @@ def blocks(status: Status) -> Iterator[Block]:
         *((table.name, table.status, *status.freshness(table)) for table in status.tables),
     ]
     yield from (f"! {t.name}: {' '.join(t.message.split())}" for t in status.tables if t.message and t.troubles)
+    if status.other_plans:
+        yield from ("", "Other plans", *(f"  {line}" for line in status.other_plans))
     if status.unusual:
         yield from ("", "Slow or unusual", *(f"  {line}" for line in status.unusual))
     if tables := [table for table in status.tables if table.history]:

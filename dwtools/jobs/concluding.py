@@ -1,0 +1,35 @@
+"""What a run's verdict takes from its plan: what still waits, and the syntax of its advice."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from dwtools.jobs.advice import advised, in_plan
+from dwtools.jobs.plan import Plan
+from dwtools.jobs.sites import Site
+from dwtools.jobs.step import PlanTable
+from dwtools.jobs.summary import RunSummary
+from dwtools.jobs.waiting import waiting_in
+from dwtools.ledger.parts import DISABLED
+
+
+def with_plan(summary: RunSummary, plan: Plan) -> RunSummary:
+    """Return the verdict on a run of a plan, or of a part of it."""
+    written = {table.name for table in plan.tables if table.spot.file}
+    tables = tuple(advised(table, in_plan) if table.name in written else table for table in summary.tables)
+    return with_waiting(replace(summary, tables=tables), plan.sites, plan.tables, plan.disabled)
+
+
+def with_waiting(
+    summary: RunSummary, sites: Sequence[Site], tables: Sequence[PlanTable] = (), disabled: Collection[str] = ()
+) -> RunSummary:
+    """Return the verdict with the tables that wait, apart from those of which it says that they did not load."""
+    if summary.problem:  # it is not green, and the warehouse may be down
+        return summary
+    unreachable = {mart.name for mart in summary.marts if mart.problem}
+    found = waiting_in([site for site in sites if site.spelled not in unreachable], tables, disabled)
+    is_whole_run = summary.flag and all(why == DISABLED for _, why in summary.left_out)
+    if is_whole_run and found.run_id != summary.run_id:  # a later one has begun, and answers for the plan
+        return replace(summary, other_plans=found.other_plans)
+    told = {table.name.casefold() for table in summary.tables if not table.loaded}
+    waiting = tuple(name for name in found.tables if name.casefold() not in told)
+    return replace(summary, waiting=waiting, other_plans=found.other_plans)

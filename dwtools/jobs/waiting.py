@@ -1,0 +1,108 @@
+"""What keeps a plan's databases from being complete, beyond the tables that a run worked on."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import datetime
+
+import sqlalchemy as sa
+
+from dwtools.core.errors import Error
+from dwtools.jobs.outcome import OtherPlan
+from dwtools.jobs.sites import Site
+from dwtools.jobs.step import PlanTable
+from dwtools.ledger.book import Ledger
+from dwtools.ledger.runs import RunEntry, is_alive, is_complete, lacking, plan_of, read_run, standing_run, standing_runs
+from dwtools.ledger.schema import LOADS
+from dwtools.tables import Database
+
+_WAIT = 5.0  # seconds, for a file that another process has open
+
+
+@dataclass(frozen=True)
+class Waiting:
+    tables: tuple[str, ...]  # the plan's own that its latest whole run lacks, or that are older than what they read
+    other_plans: tuple[OtherPlan, ...]  # those that are incomplete
+    run_id: str | None = None  # of the plan's latest whole run
+
+
+def waiting_in(sites: Sequence[Site], tables: Sequence[PlanTable], disabled: Collection[str] = ()) -> Waiting:
+    """Find what waits in those of the databases that can be read. While a whole run is going, nothing does."""
+    found: set[str] = set()
+    others: dict[str, OtherPlan] = {}
+    latest: RunEntry | None = None  # in the warehouse
+    for site in sites:
+        with suppress(Error), _ledger(site) as ledger:
+            names = _stored_names(ledger, site)
+            own = standing_run(ledger, site.terms, names.values())
+            if own and is_alive(ledger, own):
+                return Waiting((), ())
+            for run in standing_runs(ledger):
+                if run != own and not is_alive(ledger, run) and not is_complete(ledger, run):
+                    others[run.run_id] = OtherPlan(plan_of(run), run.run_id)
+            lacked = lacking(ledger, own) if own else set()
+            found |= {name for name, stored in names.items() if stored in lacked}
+            if not site.is_mart:
+                latest = own
+            elif latest and read_run(ledger, latest.run_id) is None:  # the mart could not be reached that night
+                loaded = _last_loads(ledger, site)
+                found |= {name for name in names if loaded.get(name, datetime.min) < latest.started_at}
+    if latest:
+        found |= stale_across(sites, tables)
+    found -= set(disabled)
+    for table in tables:  # each comes after those that it needs
+        if found.intersection(table.after) and table.name not in disabled:
+            found.add(table.name)
+    in_order = dict.fromkeys([*(table.name for table in tables), *(name for site in sites for name in site.tables)])
+    return Waiting(
+        tuple(name for name in in_order if name in found), tuple(others.values()), latest.run_id if latest else None
+    )
+
+
+def stale_across(sites: Sequence[Site], tables: Sequence[PlanTable]) -> set[str]:
+    """Return the tables that read one in another database, which has changed since. No one ledger can tell that."""
+    home = {name: site for site in sites for name in site.tables}
+    pairs = [(table.name, read) for table in tables for read in table.after if home.get(read) != home.get(table.name)]
+    loaded: dict[str, datetime] = {}
+    changed: dict[str, datetime] = {}
+    for site in sites if pairs else ():
+        with suppress(Error), _ledger(site) as ledger:
+            loaded |= _last_loads(ledger, site)
+            changed |= _last_changes(ledger, site)
+    return {name for name, read in pairs if name in loaded and read in changed and loaded[name] < changed[read]}
+
+
+@contextmanager
+def _ledger(site: Site) -> Iterator[Ledger]:
+    database = Database(site.database.address, _WAIT) if site.is_mart else site.database
+    with database.session() as session:
+        yield Ledger(session)
+
+
+def _stored_names(ledger: Ledger, site: Site) -> dict[str, str]:
+    return {name: stored.casefold() for name, stored in site.recorded_names(ledger.session).items()}
+
+
+def _last_loads(ledger: Ledger, site: Site) -> dict[str, datetime]:
+    """Return when each table last set out to read its source, with success."""
+    loads = ledger.table(LOADS)
+    return _latest(ledger, site, loads.c.started_at, loads.c.status == "loaded", loads.c.load_mode != "interval")
+
+
+def _last_changes(ledger: Ledger, site: Site) -> dict[str, datetime]:
+    """Return when a load or a repair last wrote to each table."""
+    loads = ledger.table(LOADS)
+    wrote = sa.or_(loads.c.rows_inserted > 0, loads.c.rows_updated > 0, loads.c.rows_deleted > 0)
+    return _latest(ledger, site, loads.c.ended_at, loads.c.status.in_(["loaded", "verified"]), wrote)
+
+
+def _latest(
+    ledger: Ledger, site: Site, instant: sa.ColumnElement[datetime], *conditions: sa.ColumnElement[bool]
+) -> dict[str, datetime]:
+    if not ledger.exists:
+        return {}
+    table_name = ledger.table(LOADS).c.table_name
+    select = sa.select(table_name, sa.func.max(instant)).where(*conditions).group_by(table_name)
+    in_time = sorted(ledger.session.fetch(select), key=lambda row: row[1])
+    found = {name.casefold(): at for name, at in in_time}
+    return {name: found[stored] for name, stored in _stored_names(ledger, site).items() if stored in found}
