@@ -15,7 +15,6 @@ DEFAULT_PLAN = "params/plan.yml"
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 _entered: ContextVar[Path | None] = ContextVar("project", default=None)  # worker threads inherit it
-_used: Path | None = None  # by the whole process
 
 
 class Project(NamedTuple):
@@ -23,9 +22,12 @@ class Project(NamedTuple):
     plan: Path
 
 
+_used: Project | None = None  # by the whole process
+
+
 def project_root() -> Path:
     """Return the project of the plan in hand, or else that of `use_project`, or else the working directory's."""
-    return _entered.get() or _used or _around_here()
+    return _entered.get() or (_used.folder if _used else _around_here())
 
 
 def _around_here() -> Path:
@@ -44,6 +46,8 @@ def project_of(plan: str | os.PathLike[str]) -> Project:
     """
     current = project_root()
     file = Path(os.path.normpath(in_project(os.fspath(plan), current)))
+    if _used and file == _used.plan:
+        return _used
     for folder in file.parents:
         if (folder / "params").is_dir() or (folder == current and not Path(plan).is_absolute()):
             break
@@ -64,7 +68,7 @@ def use_project(plan: str | os.PathLike[str] = DEFAULT_PLAN) -> Project:
         project = project_of(plan)
     if not project.folder.is_dir():
         raise ConfigError(f"There is no plan {plan}, and no project around it. Check its path.")
-    _used = None if project.folder == _around_here() else project.folder
+    _used = project
     return project
 
 

@@ -3,11 +3,10 @@
 import json
 import os
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from dwtools.config.connections import in_environment, refuse_shared
-from dwtools.config.project import DEFAULT_PLAN, project_of, within
+from dwtools.config.project import DEFAULT_PLAN, project_of, shown, within
 from dwtools.conforming.matching.result import TO_REVIEW
 from dwtools.core.attention import NEEDS_ATTENTION
 from dwtools.core.errors import ConfigError, EngineError, Error, HaltError, OwnershipError
@@ -33,10 +32,10 @@ def promotion(plan: Plan | str | os.PathLike[str] = DEFAULT_PLAN, *, to: str) ->
             return _promotion(plan, to)
     project = project_of(plan)
     with within(project.folder):
-        return _promotion(project.plan, to)
+        return _promotion(shown(project.plan), to)
 
 
-def _promotion(plan: Plan | Path, to: str) -> Promotion:
+def _promotion(plan: Plan | str, to: str) -> Promotion:
     with in_environment(to):
         plan = _read_again(plan) if isinstance(plan, Plan) else read_plan(plan)
         for site in plan.sites:
