@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from dwtools.capture.audit_layer import remove_audit as remove_audit
     from dwtools.capture.log import drop_slot as drop_slot
     from dwtools.capture.log import slots as slots
+    from dwtools.config.project import use_project as use_project
     from dwtools.conforming.mapping.check import check_mapping as check_mapping
     from dwtools.conforming.mapping.consolidate import consolidate as consolidate
     from dwtools.conforming.mapping.draft import draft_mapping as draft_mapping
@@ -81,6 +82,7 @@ if TYPE_CHECKING:
 _NAMES = {
     "capture.audit_layer": "audit_sql install_audit remove_audit",
     "capture.log": "drop_slot slots",
+    "config.project": "use_project",
     "conforming.mapping.check": "check_mapping",
     "conforming.mapping.consolidate": "consolidate",
     "conforming.mapping.draft": "draft_mapping",

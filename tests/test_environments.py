@@ -217,3 +217,14 @@ def test_servers_slots_and_marts(new_db, write):
     finally:
         for slot in dw.slots(source.dw):
             dw.drop_slot(source.dw, slot.name)
+
+
+def test_a_promotion_is_not_ok_if_a_table_would_need_attention(write):
+    write("params/connections.production.yml", "wh: production.duckdb\n")
+    write("params/plan.yml", "warehouse: wh\ntables: {t: {from: t.csv, key: id}}\n")
+    write("t.csv", "id,amount,city\n1,5,York\n")
+    run_in("production")
+    write("t.csv", "id,city\n1,York\n")
+    found = dw.promotion(to="production")
+    assert (found.ok, str(found)) == (False, "Dry run in production: 1 unchanged, 1 would need attention")
+    assert "amount" in found.tables["t"].attention[0]

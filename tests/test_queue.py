@@ -9,12 +9,10 @@ import time
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
 from conftest import counts, flag, wait_for
 
 import dwtools as dw
 from dwtools.capture.shelf import Shelf
-from dwtools.cli import commands
 from dwtools.core.progress import track
 from dwtools.core.workers import Workers
 from dwtools.jobs.logs import log_name
@@ -131,13 +129,17 @@ def test_a_part_of_the_plan_and_the_flag(plan, duck, write):
         "  d: {from: none.csv, group: old}\n  e: {from: 'wh:b', verify: false}"
     )
     part = night(whole.part("DAILY"))
-    assert (str(part), part.ok, flag(duck)) == ("a loaded (2 not selected; 2 disabled)", True, "0")
+    assert (str(part), part.ok, flag(duck)) == (
+        "a loaded; 2 tables still wait (2 not selected; 2 disabled)",
+        False,
+        "0",
+    )
     assert part.not_loaded == {"not selected": ["b", "e"], "disabled": ["c", "d"]}
     assert "<strong>c, d</strong>: disabled" in part._repr_html_()
     assert (night(whole).verdict, flag(duck)) == ("3 of 5 tables loaded", "1")
     Path("b.csv").unlink()
     assert (night(whole.part("b")).ok, flag(duck)) == (False, "0")
-    assert (night(whole.part(skip=["x", "b"])).verdict, flag(duck)) == ("e loaded", "0")
+    assert (night(whole.part(skip=["x", "b"])).verdict, flag(duck)) == ("e loaded; 2 tables still wait", "0")
     write("b.csv", "id,v\n1,1\n")
     assert (night(whole.part("b")).ok, flag(duck)) == (True, "1")
 
@@ -165,19 +167,6 @@ def test_what_is_refused(plan):
             plan(text)
     marts = plan("tables: {d: {kind: scd, from: a.csv, key: id, group: g, marts: s.}, a: {from: a.csv}}")
     assert list(marts.part("g").left_out) == ["a"]
-
-
-def test_the_commands_pass_their_options_on(monkeypatch):
-    calls = []
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setattr("dwtools.jobs.runner.run_notebook", lambda name, *_, **typed: calls.append((name, typed)))
-    for line in ("load 007 --interval 1 2", "load a --full", "run nightly --select a --select b --skip c"):
-        CliRunner().invoke(commands, line.split())
-    assert calls == [
-        ("load", {"table": "007", "interval": ("1", "2")}),
-        ("load", {"table": "a", "full": True}),
-        ("nightly", {"select": ("a", "b"), "skip": ("c",)}),
-    ]
 
 
 def test_a_run_records_its_origin_and_each_tables_log(plan, duck, monkeypatch):

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from dwtools.config.project import DEFAULT_PLAN, project_root
+from dwtools.config.project import DEFAULT_PLAN, Project, project_of, shown, within
 from dwtools.governance.backup.results import Backup
 from dwtools.governance.backup.writing import write_backup
 from dwtools.jobs.plan import read_plan
@@ -26,10 +26,22 @@ def backup(
         plan: The plan's file.
         manifest: A new file for a copy of the manifest, to be kept elsewhere.
     """
-    root, notes = project_root(), []
-    plans = [path for path in [Path(os.path.normpath(root / plan))] if path.exists()]
+    project = project_of(plan)
+    with within(project.folder):
+        return _backup(project, folder, warehouse, manifest)
+
+
+def _backup(
+    project: Project,
+    folder: str | os.PathLike[str] | None,
+    warehouse: Database | str | os.PathLike[str] | None,
+    manifest: str | os.PathLike[str] | None,
+) -> Backup:
+    root = project.folder
+    plans = [project.plan] if project.plan.exists() else []
+    notes = []
     if warehouse is None:
-        sites = read_plan(plan).sites
+        sites = read_plan(shown(project.plan)).sites
         databases = {site.spelled if site.is_mart else site.database.label: site.database for site in sites}
     else:
         database = as_database(warehouse)

@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import Any
 
+from dwtools.config.connections import DEFAULT_ENVIRONMENT
 from dwtools.conforming.matching.result import TO_REVIEW
 from dwtools.core.attention import NEEDS_ATTENTION, attention_in
 from dwtools.core.names import RESTATED
+from dwtools.core.text import command_line
 from dwtools.ledger.book import Ledger, now
 from dwtools.ledger.loads import LoadEntry, last_verified, loads_since, recent_loads
 from dwtools.ledger.parts import KEPT, read_passed
@@ -30,6 +32,27 @@ class Mart:
     flag: str | None
     problem: str  # why it could not be reached
     tables: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class OtherPlan:
+    """Another plan that loads one of the same databases, and is incomplete."""
+
+    file: str  # "" if its tables are in none
+    run_id: str  # its latest whole run
+
+    def __str__(self) -> str:
+        return f"{self.file or 'A plan without a file'} is incomplete since its run {self.run_id}, so the flag is not 1"
+
+    def retiring(self, rerun: tuple[str, ...] | None, environment: str) -> str:
+        """Return the command that retires it, given the parameters that lead to a plan that stays."""
+        words = ["dwtools"]
+        if environment != DEFAULT_ENVIRONMENT:
+            words += ["--env", environment]
+        words += ["retire", self.run_id]
+        for name, value in zip((rerun or ())[::2], (rerun or ())[1::2], strict=True):
+            words += [f"--{name}", value]
+        return command_line(words)
 
 
 def flags_in_words(flag: str | None, marts: Iterable[Mart]) -> str:

@@ -5,11 +5,13 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from dwtools.capture.feed import TableFeed
 from dwtools.capture.ranges import Split
 from dwtools.config.connections import with_line
+from dwtools.config.project import project_root
 from dwtools.config.spots import Spot, citing
 from dwtools.core import journal
 from dwtools.core.errors import ConfigError, DataError, EngineError, Error, HaltError, OwnershipError, TransientError
@@ -18,6 +20,7 @@ from dwtools.core.task import task_with
 from dwtools.dialects import Query, TableName
 from dwtools.display import render
 from dwtools.jobs.entries import Entry
+from dwtools.jobs.entry_work import of_entry
 from dwtools.jobs.instants import Instant, Visit
 from dwtools.jobs.logs import logging_for, safely
 from dwtools.jobs.origin import refuse_other_environment
@@ -57,6 +60,7 @@ class PlanTable:
     behind: tuple[str, ...] = ()  # those that it waits for too, though their failure does not skip it
     master: str | None = None  # the entry whose `marts` asks for it
     retries: Retries = ONCE
+    project: Path = field(default_factory=project_root, repr=False, compare=False)
     comparing: AbstractContextManager[Any] = field(default=nullcontext(), repr=False, compare=False)  # a slot
     visit: Visit | None = field(default=None, repr=False, compare=False)  # to its source, as part of a run
     _waiting: list[Visit] = field(default_factory=list, repr=False, compare=False)  # that of `load`, for `verify`
@@ -125,6 +129,7 @@ class PlanTable:
         while self._waiting:
             self._waiting.pop().instant.close()
 
+    @of_entry
     def _persist(self, step: Callable[[str | None], Done], run_id: str | None) -> Done:
         if self.options.dry_run:
             return step(run_id)
@@ -144,6 +149,7 @@ class PlanTable:
             record(str(done or f"{self.name} had nothing to verify"))
             return done
 
+    @of_entry
     def try_load(self, run_id: str | None, checks: dict[str, Reconciliation] | None = None) -> LoadResult:
         """If the load is as good as a verification, that goes to `checks`."""
         options, run_id, seen = self.options, run_id or journal.run_id(), list[Reconciliation | None]()
@@ -195,6 +201,7 @@ class PlanTable:
         finally:
             self._end_visit()
 
+    @of_entry
     def try_verify(self, run_id: str | None) -> Reconciliation | None:
         if isinstance(self.source, DropFolder):
             return _add_up(self._checks) if self._checks else None
@@ -236,6 +243,7 @@ class PlanTable:
                 asked = {"is_overtaken": self.visit.is_overtaken, "doubts": self.visit.doubts}
             return run_reconcile(source, self.target, options, True, run_id, narrowing, **asked)
 
+    @of_entry
     def reconcile(self, repair: bool = False) -> Reconciliation:
         """Compare the table with its source in full, whatever the plan says."""
         with citing(self._cite):

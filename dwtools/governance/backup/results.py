@@ -67,6 +67,9 @@ class Restore(_Outcome):
     into: tuple[str, ...] = ()
     project: Path | None = None
 
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"project": str(self.project) if self.project else None}
+
     def __str__(self) -> str:
         parts = [f"{self._amount} into {', '.join(self.into)}"] * bool(self.into)
         parts += [f"the project into {self.project}"] * bool(self.project)
