@@ -7,18 +7,18 @@ from contextlib import closing, contextmanager
 
 import pytest
 import sqlalchemy as sa
-from conftest import MARIADB
 
 import dwtools as dw
 from dwtools.jobs import queue
 
-POSTGRESQL = pytest.param("postgresql", marks=pytest.mark.thorough)
-HELD = ["sqlite", POSTGRESQL, MARIADB]  # SQLite in WAL mode
+pytestmark = pytest.mark.thorough
+
+HELD = ["sqlite", "postgresql", "mariadb"]  # SQLite in WAL mode
 FEEDS = [
     ("sqlite", "audit"),
-    pytest.param("postgresql", "audit", marks=pytest.mark.thorough),
-    pytest.param("postgresql", "log", marks=pytest.mark.thorough),
-    pytest.param("mariadb", "audit", marks=pytest.mark.thorough),
+    ("postgresql", "audit"),
+    ("postgresql", "log"),
+    ("mariadb", "audit"),
 ]
 
 
@@ -135,7 +135,6 @@ def test_a_run_reads_its_source_at_one_instant(engine, new_shop, plan, duck, mea
     assert (duck.read("our_orders"), duck.read("our_items"), history(duck)) == ([(1,)], [(1,)], [1])
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("engine", HELD)
 def test_a_source_that_is_the_warehouse_too(engine, new_shop, plan, write, meanwhile):
     shop = new_shop(engine)
@@ -148,7 +147,16 @@ def test_a_source_that_is_the_warehouse_too(engine, new_shop, plan, write, meanw
     assert [shop.db.read(name) for name in ("our_orders", "our_items", "total", "twin")] == [[(1,)]] * 4
 
 
-@pytest.mark.thorough
+def test_a_source_in_another_schema_of_the_warehouse(new_shop, plan, write, meanwhile):
+    shop = new_shop("postgresql")
+    plan(shop, warehouse=shop.db)
+    tables = "{ours.orders: {from: 'wh:orders'}, ours.items: {from: 'wh:items'}}"
+    write("params/plan.yml", f"warehouse: wh\nworkers: 1\ntables: {tables}")
+    with meanwhile(lambda _: shop.sell()):
+        assert night().ok
+    assert shop.db.read("ours.orders") == shop.db.read("ours.items") == [(1,)]
+
+
 @pytest.mark.parametrize(("engine", "capture"), FEEDS)
 def test_feeds_are_read_at_the_same_instant(engine, capture, new_shop, plan, duck, meanwhile):
     shop = new_shop(engine)
@@ -164,7 +172,6 @@ def test_feeds_are_read_at_the_same_instant(engine, capture, new_shop, plan, duc
     assert history(duck) == list(range(history(duck)[0], shop.sales + 1))
 
 
-@pytest.mark.thorough
 def test_a_log_keeps_for_the_next_run_what_its_snapshot_did_not_see(new_shop, plan, duck, meanwhile):
     shop = new_shop("postgresql")
     plan(shop, items="capture: log")
@@ -180,7 +187,6 @@ def test_a_log_keeps_for_the_next_run_what_its_snapshot_did_not_see(new_shop, pl
     assert duck.read("our_items") == duck.read("our_orders") == [(1,), (2,), (100,)]
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("engine", ["postgresql", "mariadb"])
 def test_a_snapshot_does_not_hold_up_a_change_of_columns(engine, new_shop, plan, duck, meanwhile):
     shop = new_shop(engine)
@@ -192,7 +198,6 @@ def test_a_snapshot_does_not_hold_up_a_change_of_columns(engine, new_shop, plan,
     assert duck.read("our_items") == [(1, None)]
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("engine", ["postgresql", "mariadb"])
 def test_a_table_that_is_truncated_and_filled_during_a_run_does_not_seem_empty(engine, new_shop, plan, duck, meanwhile):
     shop = new_shop(engine)
@@ -225,7 +230,6 @@ def cut_off(shop):
     shop.db.run(f"SELECT pg_terminate_backend(pid, 20000) FROM pg_stat_activity WHERE {others}")
 
 
-@pytest.mark.thorough
 def test_tables_are_loaded_again_when_their_snapshot_is_lost(new_shop, plan, duck, meanwhile):
     shop = new_shop("postgresql")
     plan(shop)
@@ -237,7 +241,6 @@ def test_tables_are_loaded_again_when_their_snapshot_is_lost(new_shop, plan, duc
     assert (duck.read("our_orders"), duck.read("our_items"), duck.read("total")) == ([(1,), (2,)], [(1,), (2,)], [(2,)])
 
 
-@pytest.mark.thorough
 def test_a_snapshot_that_is_always_lost_needs_attention(new_shop, plan, meanwhile):
     shop = new_shop("postgresql")
     plan(shop, orders="verify: false", items="verify: false")

@@ -93,7 +93,7 @@ class Source:
     def edit(self, is_file):
         """Make one random edit, and name it."""
         odds = {"insert": 10, "update": 8, "delete": 4, "move": 1, "copy": 1, "rival": 2, "spoil": 2, "mend": 2}
-        odds |= {"spoil key": is_file / 2, "rename column": 0.5}
+        odds |= {"spoil key": is_file / 2, "rename column": 2}
         odds["alter"] = 0.8 if "stamp" in self.columns else 2.5  # most of which make a cursor's load a full one
         (what,) = self.random.choices(list(odds), list(odds.values())) if self.rows else ["insert"]
         row = self.random.choice(self.rows or [{}])

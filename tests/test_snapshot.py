@@ -35,3 +35,15 @@ def test_tables_read_in_a_snapshot_agree_whatever_is_written_meanwhile(engine, n
 def test_an_engine_without_snapshots_says_so(new_db):
     with pytest.raises(dw.ConfigError, match="cannot hold a snapshot"), new_db("generic").dw.snapshot():
         pass
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("engine", ["postgresql", "mariadb"])
+def test_a_table_that_was_truncated_and_filled_meanwhile_is_not_read_as_empty(engine, new_db, duck):
+    source = new_db(engine)
+    source.run("CREATE TABLE t (id INT PRIMARY KEY)", "INSERT INTO t VALUES (1)")
+    with source.dw.snapshot() as frozen:
+        source.run("TRUNCATE TABLE t", "INSERT INTO t VALUES (1)")
+        with pytest.raises(dw.TransientError):
+            dw.load(frozen.table("t"), duck.table("t"))
+    assert "t" not in duck.dw.tables()

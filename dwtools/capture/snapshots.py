@@ -8,6 +8,7 @@ from dwtools.core.errors import EngineError, Error, TransientError
 from dwtools.core.task import task
 from dwtools.dialects import Session
 from dwtools.tables import Database
+from dwtools.tables.database import whole_tables
 
 _POLL = 0.1  # seconds between a waiting worker's looks at whether it should stop
 
@@ -76,13 +77,16 @@ class SharedSnapshot(Database):
 
     @contextmanager
     def _refusing_stale_rows(self, session: Session) -> Iterator[None]:
-        """A table that was emptied or rebuilt since the snapshot began seems to have no rows in it."""
-        yield
-        if rebuilt := session.rebuilt_tables():
-            self.is_lost = True
-            raise TransientError(
-                f"{self.label}: {rebuilt[0]} was truncated or rebuilt while the run's snapshot was held. Run again."
-            )
+        """Only the check's own error means that the snapshot is lost. A reader's is of its own connection."""
+        has_read = False
+        try:
+            with whole_tables(session):
+                yield
+                has_read = True
+        except TransientError:
+            if has_read:
+                self.is_lost = True
+            raise
 
     def close(self) -> None:
         if self._turn.acquire(timeout=1):  # after an interrupt, a worker may be stuck in it
