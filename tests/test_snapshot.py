@@ -1,7 +1,9 @@
 """Reading one source's tables as of one instant."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
-from conftest import ENGINES
+from conftest import ENGINES, wait_for
 
 import dwtools as dw
 
@@ -47,3 +49,18 @@ def test_a_table_that_was_truncated_and_filled_meanwhile_is_not_read_as_empty(en
         with pytest.raises(dw.TransientError):
             dw.load(frozen.table("t"), duck.table("t"))
     assert "t" not in duck.dw.tables()
+
+
+@pytest.mark.thorough
+def test_a_read_gives_way_to_an_alteration_that_waits_for_its_snapshot(new_db, duck):
+    source = new_db("postgresql")
+    source.run("CREATE TABLE t (id INT PRIMARY KEY)")
+    with ThreadPoolExecutor(1) as pool:
+        with source.dw.snapshot() as frozen:
+            frozen.table("t").count()
+            altering = pool.submit(source.run, "ALTER TABLE t ADD COLUMN v INT")
+            waiting = "SELECT count(*) FROM pg_locks WHERE NOT granted AND relation = 't'::regclass"
+            wait_for(lambda: source.value(waiting))
+            with pytest.raises(dw.TransientError, match="gave way"):
+                dw.load(frozen.table("t"), duck.table("t"))
+        altering.result()
