@@ -16,7 +16,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql.base import PGDialect
 
 from dwtools.core import types
-from dwtools.core.errors import Error
+from dwtools.core.errors import Error, TransientError
 from dwtools.core.names import plural
 from dwtools.core.progress import track
 from dwtools.core.types import Column, Kind, Limit, Type, integer_limit
@@ -431,6 +431,11 @@ class PostgresSession(GenericSession):
                     control.executescript("ROLLBACK")
         except (dbapi.Error, OSError, pa.ArrowException) as error:
             message = re.sub(r"^.*?(ERROR|FATAL): +", "", str(error), flags=re.DOTALL)
+            if self._exported and self._is_lock_timeout(error):
+                raise TransientError(
+                    f"{self.address.label}: another session is waiting to alter a table that was being read, "
+                    "so the read gave way. Run again."
+                ) from None
             if explained := self._explained(error):
                 raise explained from None
             quotes_values = self._quotes_values(error)
@@ -445,6 +450,9 @@ class PostgresSession(GenericSession):
         if self._exported:
             statements.append("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
             statements.append(f"SET TRANSACTION SNAPSHOT '{self._exported}'")
+            # The snapshot's session has the tables' locks already. Whoever is in the way is waiting for that
+            # session, in a circle that the server cannot see.
+            statements.append("SET LOCAL lock_timeout = '2s'")
         return statements
 
     def canonical(self, value: Expression, column: Column) -> Expression:

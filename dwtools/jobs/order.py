@@ -53,6 +53,12 @@ def in_order(tables: Sequence[PlanTable]) -> tuple[PlanTable, ...]:
     )
 
 
+def default_schemas(database: Database) -> tuple[str, ...]:
+    """Return, in lower case, the names that may stand for a database's default schema."""
+    path = database.address.path
+    return (*_DEFAULT_SCHEMAS, (path.stem if path else database.address.url.database or "").casefold())
+
+
 class _Known:
     """The plan's tables, by any name that they go by."""
 
@@ -64,8 +70,7 @@ class _Known:
 
     def find(self, database: Database, table: TableName, reader: PlanTable) -> str | None:
         place, schema, name = database.address.place, (table.schema or "").casefold(), table.name.casefold()
-        path = database.address.path
-        defaults = (*_DEFAULT_SCHEMAS, (path.stem if path else database.address.url.database or "").casefold())
+        defaults = default_schemas(database)
         if exact := self._names.get((place, schema, name)):
             return exact
         schemas = (schema, *defaults) if schema in defaults else (schema,)

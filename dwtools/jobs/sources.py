@@ -4,6 +4,7 @@ from collections.abc import Collection
 from datetime import datetime
 
 from dwtools.dialects import TableName
+from dwtools.jobs.order import default_schemas
 from dwtools.jobs.plan import Plan
 from dwtools.jobs.step import PlanTable
 from dwtools.ledger.loads import read_position
@@ -21,18 +22,28 @@ def tables_by_source(plan: Plan) -> dict[Database, list[PlanTable]]:
 
     In the warehouse and its marts, those are only the tables of others. Queries there may read what the run loads.
     """
-    loaded = {(table.identity[0], table.identity[2]) for table in plan.tables}
     found: dict[Database, list[PlanTable]] = {}
     for table in plan.tables:
         if table.origin is None or table.name in plan.left_out:
             continue
         database = table.origin.database
-        if is_home(plan, database):
-            relation = table.origin.relation
-            if not isinstance(relation, TableName) or (database.address.place, relation.name.casefold()) in loaded:
-                continue
+        relation = table.origin.relation
+        if is_home(plan, database) and (not isinstance(relation, TableName) or _is_loaded(plan, database, relation)):
+            continue
         found.setdefault(database, []).append(table)
     return found
+
+
+def _is_loaded(plan: Plan, database: Database, table: TableName) -> bool:
+    """Return whether a table is one of the plan's, or is named like those that a load keeps beside its own."""
+    defaults = default_schemas(database)
+    schema = (table.schema or "").casefold()
+    schemas = defaults if schema in defaults else (schema,)
+    for place, its_schema, name in (each.identity for each in plan.tables):
+        is_alike = f"{table.name.casefold()}_".startswith(f"{name}_")
+        if is_alike and place == database.address.place and its_schema in schemas:
+            return True
+    return False
 
 
 def not_of_one_instant(plan: Plan, kept: Collection[str], passed: Collection[str]) -> set[str]:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from dwtools.config.connections import resolve
 from dwtools.core.address import Address
-from dwtools.core.errors import ConfigError, Error
+from dwtools.core.errors import ConfigError, Error, TransientError
 from dwtools.core.names import find, suggest
 from dwtools.core.progress import say
 from dwtools.core.types import Column
@@ -91,6 +91,16 @@ class Database:
         return f"<Database {self.label}>"
 
 
+@contextmanager
+def whole_tables(session: Session) -> Iterator[Session]:
+    """Give a session that is in a snapshot, and fail afterwards if a table that it read only seemed to be empty."""
+    yield session
+    if rebuilt := session.rebuilt_tables():
+        raise TransientError(
+            f"{session.address.label}: {rebuilt[0]} was truncated or rebuilt while a snapshot was held. Run again."
+        )
+
+
 class _Frozen(Database):
     def __init__(self, database: Database, held: Session, unlogged: list[Entry]) -> None:
         super().__init__(database.address, database.wait)
@@ -101,7 +111,7 @@ class _Frozen(Database):
     def session(self, *, write: bool = False) -> AbstractContextManager[Session]:
         if write or self.held is None:
             raise ConfigError(f"A snapshot of {self.label} can only be read, and only inside its with block.")
-        return nullcontext(self.held)
+        return whole_tables(self.held)
 
     def log(self, entry: Entry) -> bool:
         """Once the snapshot ends, since a file that is being read cannot be written."""
