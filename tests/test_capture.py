@@ -8,7 +8,7 @@ import pyarrow.parquet
 import pytest
 from click.testing import CliRunner
 from conftest import UNSHRUNK, counts, frame, in_order, rows_of
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from test_debezium import MARK, NOON, event
 from test_log import LONG, pg  # noqa: F401
@@ -46,13 +46,16 @@ def test_a_date_of_deletion_is_a_flag_and_a_verification_honours_it(duck):
     assert (check.found.removed, check.repaired, duck.read("t")) == (1, 1, [(1, None)])
 
 
-@st.composite
-def stories(draw):
+STEP = st.tuples(
+    st.sampled_from("uuuuuddt"), st.integers(1, 3), st.sampled_from(["a", "b", None]), st.sampled_from("xy")
+)
+
+
+def play(steps):
     """What happens to a table, as events, and its rows after each."""
     rows, events, states = {}, [], []
-    for lsn in range(10, 10 + draw(st.integers(8, 16))):
-        id, action = draw(st.integers(1, 3)), draw(st.sampled_from("uuuuuddt"))
-        row = {"id": id, "v": draw(st.sampled_from(["a", "b", None])), "long": draw(st.sampled_from("xy"))}
+    for lsn, (action, id, v, long) in enumerate(steps, 10):
+        row = {"id": id, "v": v, "long": long}
         place = {"lsn": lsn, "ts_ms": NOON + lsn * 1000}
         if action == "t":
             rows = {}
@@ -69,6 +72,20 @@ def stories(draw):
         states.append(
             (datetime(2026, 1, 1, 12) + timedelta(seconds=lsn), in_order(tuple(r.values()) for r in rows.values()))
         )
+    return events, states
+
+
+def every_event_backwards():
+    """Inserts, updates with and without the long value, a delete and a truncation, the last first, and one twice."""
+    steps = ["u1ax", "u2ax", "u1bx", "u1by", "d2ax", "t1ax", "u1ax", "u3by"]
+    events, states = play([(action, int(id), v, long) for action, id, v, long in steps])
+    return [events[6:], events[4:6], events[2:4], events[:3]], states
+
+
+@st.composite
+def stories(draw):
+    """Events in batches, in any order and some twice, and the table's rows after each event."""
+    events, states = play(draw(st.lists(STEP, min_size=8, max_size=16)))
     delivered = draw(st.permutations(events + draw(st.lists(st.sampled_from(events), max_size=4))))
     cuts = sorted(draw(st.lists(st.integers(1, len(delivered)), min_size=3, max_size=3)))
     return [delivered[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)], states
@@ -79,6 +96,7 @@ tables = iter(f"t{n}" for n in range(10**6))
 
 @UNSHRUNK
 @given(stories().filter(lambda story: any(rows for _, rows in story[1])))
+@example(every_event_backwards())
 def test_redelivered_and_reordered_events_do_no_harm(main_db, story):
     db = main_db
     (batches, states), table, dimension = story, next(tables), next(tables)

@@ -9,7 +9,7 @@ import duckdb
 import pytest
 import servers
 from conftest import counts, frame
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import dwtools as dw
@@ -27,6 +27,7 @@ def told(error):
 
 @settings(max_examples=100)
 @given(password=PASSWORDS)
+@example(password="p@ss/w:rd?#%41 ${X}&")
 def test_a_password_may_hold_any_character(write, monkeypatch, password):
     write("params/connections.yml", "ehr: postgresql://etl:${PW}@${HOST}:${PORT}/ehr?sslpassword=${PW}")
     for name, value in {"PW": password, "HOST": "127.0.0.1", "PORT": "5"}.items():

@@ -20,7 +20,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from conftest import ROOT, dwtools, frame
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import dwtools as dw
@@ -324,9 +324,16 @@ def test_a_file_as_source_is_cited_by_line_and_may_have_no_rows(write):
 
 
 @thorough
-@given(st.data())
-def test_whatever_is_written_reads_back(data):
-    chance = random.Random(data.draw(st.integers()))
+@given(
+    seed=st.integers(),
+    encoding=st.sampled_from(["utf-8", "utf-16", "utf-8-sig"]),
+    escape=st.sampled_from([None, "\\"]),
+    quoting=st.sampled_from(["minimal", "all"]),
+)
+@example(seed=0, encoding="utf-16", escape=None, quoting="minimal")
+@example(seed=1, encoding="utf-8-sig", escape="\\", quoting="all")
+def test_whatever_is_written_reads_back(seed, encoding, escape, quoting):
+    chance = random.Random(seed)
     kinds = {
         "t": lambda: "".join(chance.choices("a é😀,;|\t\"'\\\r\n=-0\ufeff", k=chance.randrange(5))),
         "n": lambda: chance.randrange(-(2**63), 2**63),
@@ -340,9 +347,9 @@ def test_whatever_is_written_reads_back(data):
     def typed(texts, null):
         return {name: None if text == null else read[name](text) for name, text in zip(read, texts, strict=True)}
 
-    table, encoding = pa.Table.from_pylist(rows), chance.choice(["utf-8", "utf-16", "utf-8-sig"])
-    delimiter, quote, escape = chance.choice(",;|\t -."), chance.choice("\"'"), chance.choice([None, "\\"])
-    dialect = {"delimiter": delimiter, "quote": quote, "escape": escape, "quoting": chance.choice(["minimal", "all"])}
+    table = pa.Table.from_pylist(rows)
+    delimiter, quote = chance.choice(",;|\t -."), chance.choice("\"'")
+    dialect = {"delimiter": delimiter, "quote": quote, "escape": escape, "quoting": quoting}
     dw.propagate(table, "p.csv", formulas="keep", null_text="NULL", encoding=encoding, header=False, **dialect)
     with Path("p.csv").open(encoding=encoding, newline="") as file:
         records = csv.reader(file, delimiter=delimiter, quotechar=quote, escapechar=escape, doublequote=not escape)
