@@ -33,8 +33,10 @@ def night():
         ("key: id", MANY, "id,v\n1,1\n", "missing: delete", None),
         ("key: id, missing: delete", MANY, "id,v\n1,1\n", "max_delete: 1.0", 1),
         ("key: id", None, "id,day\n1,01/02/2024\n", "date_order: dmy", 1),
+        ("key: id", "id,v,fax\n1,1,f\n", "id,v\n1,1\n", "gone: fax", 1),
+        ("key: id", "id,amount\n1,5\n", "id,usd\n1,7\n", "rename: {NEW NAME: amount}", 1),
     ],
-    ids=["types", "missing", "max_delete", "date_order"],
+    ids=["types", "missing", "max_delete", "date_order", "gone", "rename"],
 )
 @pytest.mark.thorough
 def test_advice_is_pasted_into_the_plan(duck, write, options, first, second, advice, rows):
@@ -51,7 +53,7 @@ def test_advice_is_pasted_into_the_plan(duck, write, options, first, second, adv
     assert not summary.ok
     for text in (summary._repr_html_(), about_run(summary, Path("page.html")).text):
         assert advice in advice_in(text)
-    plan(advice)
+    plan(advice.replace("NEW NAME", "usd"))
     assert night().ok
     assert len(duck.read("t")) == (rows or 199)
 

@@ -156,6 +156,15 @@ def test_loading_a_source_with_options(wh, write):
 
 
 @thorough
+def test_saying_what_became_of_columns(wh, write):
+    write("t.csv", "id,amount,fax\n1,5,f\n")
+    dw.load("t.csv", wh.table("t"), key="id")
+    write("t.csv", "id,usd\n1,7\n")
+    cli("""load t -p source t.csv -p warehouse wh -p key id -p rename '{"usd": "amount"}' -p gone fax""")
+    assert wh.read("t") == [(1, 7, "f")]
+
+
+@thorough
 def test_a_dated_snapshot_with_a_correction(wh, write):
     write("params/plan.yml", "warehouse: wh\ntables: {d: {kind: scd, from: d.csv, key: id, types: {v: integer}}}")
     write("d.csv", "id,v\n1,1\n2,two\n")
