@@ -163,7 +163,7 @@ def test_its_commands_mend_the_night(visit, night, monkeypatch):
     (delete,), resume = [line for line in commands if "max_delete" in line], commands[-1]
     (night.folder / "ehr.duckdb").unlink()
     dw.load(night.folder / "wiped.csv", dw.connect(night.folder / "ehr.duckdb").table("people"), key="id")
-    (night.folder / "held.csv").write_text("id,fee\na,1\n")
+    (night.folder / "held.csv").write_text("id,fee,note\na,1,\n")
     monkeypatch.chdir(night.folder)
     monkeypatch.setattr("signal.signal", lambda *arguments: None)
     for line, verdict in ((delete, "wiped loaded and verified"), (resume, "All 5 tables loaded and verified")):

@@ -41,12 +41,19 @@ class Ledger:
         if HEAD.name.name not in names:
             return False
         found = self.session.scalar(sa.select(self.table(HEAD).c.format))
-        if found not in (None, FORMAT):
+        if found is not None and found > FORMAT:
             raise ConfigError(
                 f"The ledger in {self.session.address.label} has format {found}, and this dwtools knows format "
                 f"{FORMAT}. Upgrade dwtools."
             )
+        if found is not None and found < FORMAT and self.session.write:
+            self._upgrade()
         return found is not None
+
+    def _upgrade(self) -> None:
+        """Raise the ledger's format, so that an earlier release refuses it. Format 2 only adds optional JSON keys."""
+        with self.session.lock("the ledger"):
+            self.update(HEAD, {"format": FORMAT})
 
     def _create(self) -> None:
         if self._is_whole():  # another run was quicker

@@ -8,7 +8,7 @@ from dwtools.core.types import INTEGER, TEXT, TIMESTAMP, Column, Type
 from dwtools.dialects import Expression, Rows, TableName, Workspace, cast
 from dwtools.tables import log
 
-FORMAT = 1
+FORMAT = 2
 
 
 class LedgerTable:
