@@ -160,3 +160,20 @@ def test_an_entry_is_renamed_in_the_plan(duck, write):
     duck.run("DROP TABLE dim_patient")
     assert night("dim_patient", ", renamed_from: dim_p").returncode == 0
     assert cities(duck, "dim_patient") == ["Leeds"]
+
+
+def test_a_renamed_entry_halts_even_if_no_fact_points_to_it(duck, write):
+    def night(name, more=""):
+        entry = f"{{kind: scd, from: patients.csv, key: id, effective: since{more}}}"
+        write("params/plan.yml", f"warehouse: {duck.url.database}\ntables:\n  {name}: {entry}")
+        run = dw.start_run()
+        run.load()
+        return run.finish()
+
+    write("patients.csv", "id,since,city\n1,2026-03-01,Leeds\n")
+    night("dim_p")
+    write("patients.csv", "id,since,city\n1,2026-03-10,York\n")
+    for _ in range(2):
+        assert "`renamed_from: dim_p`" in night("dim_patient").tables[0].failure
+    assert night("dim_patient", ", renamed_from: dim_p").ok
+    assert duck.rows("SELECT city FROM dim_patient") == [("Leeds",), ("York",)]

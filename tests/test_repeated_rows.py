@@ -60,3 +60,16 @@ def test_dropping_one_days_line_leaves_anothers(duck, write):
         dw.drop_held(duck.table("t"), "sales.csv", 2)
     dw.drop_held(duck.table("t"), "sales.csv", 2, load_id=1)
     assert duck.rows("SELECT load_id FROM dw_suspended WHERE released_by IS NULL") == [(2,)]
+
+
+def test_a_bad_line_that_is_delivered_again_is_held_again(duck, write):
+    entry = "{from: in/, missing: keep, repeats: new, types: {n: %s}}"
+    for day in (1, 2, 3):
+        write("in/sales.csv", MONDAY)
+        write("params/plan.yml", f"warehouse: {duck.url.database}\ntables:\n  t: {entry % 'integer'}")
+        assert dw.plan_table("t").load().held == day
+        assert duck.value("SELECT count(*) FROM dw_suspended WHERE released_by IS NULL") == day
+    write("params/plan.yml", f"warehouse: {duck.url.database}\ntables:\n  t: {entry % 'text'}")
+    write("in/sales.csv", "item,n\ne,1\n")
+    assert dw.plan_table("t").load().ok
+    assert items(duck) == "aaabbbcccddde"

@@ -286,8 +286,16 @@ def _table(written: _Written, document: Document, places: Places) -> PlanTable:
         entry = _as_complete(entry, written.fields, document)
     source = KINDS[entry.kind].source(origin, entry)
     check_split(source, entry)
+    planned = frozenset(re.split("[:.]", name)[-1].casefold() for name in document.tables)
     return PlanTable(
-        written.name, source, target, entry, written.spot, master=written.master, retries=_retries(document)
+        written.name,
+        source,
+        target,
+        entry,
+        written.spot,
+        master=written.master,
+        retries=_retries(document),
+        planned=planned,
     )
 
 

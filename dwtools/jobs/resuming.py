@@ -12,7 +12,7 @@ from dwtools.jobs.plan import Plan
 from dwtools.jobs.sites import Site
 from dwtools.jobs.sources import not_of_one_instant
 from dwtools.jobs.step import PlanTable
-from dwtools.jobs.waiting import stale_across
+from dwtools.jobs.waiting import stale_tables
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.loads import loads_since
 from dwtools.ledger.parts import KEPT, UNSELECTED, Passed, read_passed
@@ -41,7 +41,7 @@ def run_to_resume(plan: Plan) -> str:
     for run in runs:
         if any(_is_undone(site, run.run_id) for site in plan.sites):
             return run.run_id
-    if runs and stale_across(plan.sites, plan.tables).difference(plan.disabled):
+    if runs and stale_tables(plan.sites, plan.tables, plan.disabled):
         return runs[0].run_id
     raise NothingToResumeError(NOTHING)
 
@@ -78,7 +78,7 @@ def passed_on(plan: Plan, run_id: str) -> dict[str, Passed]:
 def _drop_dependants(plan: Plan, found: dict[str, Passed]) -> None:
     """Keep no table that comes after one that will load."""
     again: set[str] = set()
-    stale = stale_across(plan.sites, plan.tables)
+    stale = stale_tables(plan.sites, plan.tables, plan.disabled)
     for table in plan.tables:
         is_kept = table.name in found and found[table.name].reason == KEPT
         if is_kept and (table.name in stale or again.intersection((*table.after, *table.behind))):

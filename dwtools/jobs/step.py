@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from dwtools.capture.feed import TableFeed
 from dwtools.capture.ranges import Split
 from dwtools.config.connections import with_line
-from dwtools.config.project import project_root
+from dwtools.config.project import project_root, shown
 from dwtools.config.spots import Spot, citing
 from dwtools.core import journal
 from dwtools.core.errors import ConfigError, DataError, EngineError, Error, HaltError, OwnershipError, TransientError
@@ -25,6 +25,7 @@ from dwtools.jobs.instants import Instant, Visit
 from dwtools.jobs.logs import logging_for, safely
 from dwtools.jobs.origin import refuse_other_environment
 from dwtools.jobs.outcome import ADOPT
+from dwtools.jobs.renamed_entries import halt_if_entry_renamed
 from dwtools.jobs.retrying import ONCE, Retries
 from dwtools.kinds import KINDS
 from dwtools.ledger.book import Ledger
@@ -60,6 +61,7 @@ class PlanTable:
     behind: tuple[str, ...] = ()  # those that it waits for too, though their failure does not skip it
     master: str | None = None  # the entry whose `marts` asks for it
     retries: Retries = ONCE
+    planned: frozenset[str] = field(default=frozenset(), repr=False, compare=False)  # all the plan's bare names, folded
     project: Path = field(default_factory=project_root, repr=False, compare=False)
     comparing: AbstractContextManager[Any] = field(default=nullcontext(), repr=False, compare=False)  # a slot
     visit: Visit | None = field(default=None, repr=False, compare=False)  # to its source, as part of a run
@@ -156,6 +158,8 @@ class PlanTable:
         self._checks.clear()
 
         def on_read(trip: Pass) -> Sequence[Change]:
+            if self.spot.file:
+                halt_if_entry_renamed(trip, shown(self.spot.file), self.planned)
             if self.visit and database:
                 _tell_of_read(self.visit, trip, source, database)
             if checks is not None and self.verifies and options.verify is True:

@@ -8,6 +8,7 @@ from datetime import datetime
 import sqlalchemy as sa
 
 from dwtools.core.errors import Error
+from dwtools.jobs.orphans import behind_their_relatives
 from dwtools.jobs.outcome import OtherPlan
 from dwtools.jobs.sites import Site
 from dwtools.jobs.step import PlanTable
@@ -48,7 +49,7 @@ def waiting_in(sites: Sequence[Site], tables: Sequence[PlanTable], disabled: Col
                 loaded = _last_loads(ledger, site)
                 found |= {name for name in names if loaded.get(name, datetime.min) < latest.started_at}
     if latest:
-        found |= stale_across(sites, tables)
+        found |= stale_tables(sites, tables, disabled)
     found -= set(disabled)
     for table in tables:  # each comes after those that it needs
         if found.intersection(table.after) and table.name not in disabled:
@@ -59,7 +60,13 @@ def waiting_in(sites: Sequence[Site], tables: Sequence[PlanTable], disabled: Col
     )
 
 
-def stale_across(sites: Sequence[Site], tables: Sequence[PlanTable]) -> set[str]:
+def stale_tables(sites: Sequence[Site], tables: Sequence[PlanTable], disabled: Collection[str]) -> set[str]:
+    """Return the tables that have loaded, and yet must load again, for a reason that their own ledger does not show."""
+    enabled = [table for table in tables if table.name not in disabled]
+    return (_stale_across(sites, tables) | behind_their_relatives(enabled)).difference(disabled)
+
+
+def _stale_across(sites: Sequence[Site], tables: Sequence[PlanTable]) -> set[str]:
     """Return the tables that read one in another database, which has changed since. No one ledger can tell that."""
     home = {name: site for site in sites for name in site.tables}
     pairs = [(table.name, read) for table in tables for read in table.after if home.get(read) != home.get(table.name)]

@@ -67,7 +67,10 @@ class Holding:
         now = [_fingerprinted(found, is_dated=OBSERVED in rows.c)]
         if (carried := self.suspense.carried) is not None:
             if OBSERVED in rows.c:
-                now = [_apart_from(now[0].subquery(), carried)]
+                fresh = now[0].subquery()
+                now = [_apart_from(fresh, carried, func.md5(fresh.c.observed_at))]
+            elif self.suspense.delivery is not None:
+                now = [_apart_from(now[0].subquery(), carried, sa.literal(str(self.suspense.delivery)))]
             settled: Expression = rows.c[NUMBER].is_not(None) & ~batch.is_suspended
             # A row that was tried again is held for what is wrong with it now.
             is_retried = rows.c[NUMBER].is_not(None)
@@ -156,8 +159,8 @@ def _fingerprinted(found: sa.FromClause, is_dated: bool) -> sa.Select[Any]:
     return sa.select(found, fingerprint).select_from(rows)
 
 
-def _apart_from(fresh: sa.FromClause, carried: sa.FromClause) -> sa.Select[Any]:
-    """A row that is still held from another snapshot is held for each date, and so needs another fingerprint."""
+def _apart_from(fresh: sa.FromClause, carried: sa.FromClause, mark: Expression) -> sa.Select[Any]:
+    """A row that is still held from another snapshot or delivery is held for each, and so needs another fingerprint."""
     is_taken = fresh.c.fingerprint.in_(sa.select(carried.c.fingerprint).where(carried.c.alive))
-    dated = func.concat(fresh.c.fingerprint, "-", func.md5(fresh.c.observed_at))
-    return replacing(fresh, "fingerprint", sa.case((is_taken, dated), else_=fresh.c.fingerprint))
+    marked = func.concat(fresh.c.fingerprint, "-", mark)
+    return replacing(fresh, "fingerprint", sa.case((is_taken, marked), else_=fresh.c.fingerprint))

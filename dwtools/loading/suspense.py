@@ -59,6 +59,7 @@ class Suspense:
         self.held = 0 if self._stored is None else workspace.count(self._stored)  # how many, with the rejected
         self.carried: sa.FromClause | None = None  # those that live on, or get a last try
         self.is_dated = False  # the batch is a snapshot with a date of its own, and not just what its source has now
+        self.delivery: int | None = None  # the load that brings the batch, if all of its rows are new ones
         self._reviewed: sa.FromClause | None = None
         self._unsuperseded: sa.FromClause | None = None
 

@@ -1,0 +1,49 @@
+"""A dimension's entry that has been given another name in the plan, and would start its history afresh."""
+
+from collections.abc import Collection
+from typing import Any
+
+from dwtools.core.errors import HaltError
+from dwtools.ledger.book import Ledger
+from dwtools.ledger.loads import read_position, recent_loads
+from dwtools.ledger.runs import plan_of, read_run
+from dwtools.ledger.schema import DIMENSIONS
+from dwtools.loading.trial import Trial
+from dwtools.tables.database import locate, table_name
+
+
+def halt_if_entry_renamed(trial: Trial, plan_file: str, planned: Collection[str]) -> None:
+    """Halt a dimension's first load, if one that has left the plan was loaded from the same source by the same key.
+
+    `planned` has the names of the plan's tables, in lower case and without their schemas.
+    """
+    ledger = trial.turn.ledger
+    is_first_load = not trial.target.columns and trial.planner.intent.has_history
+    if not is_first_load or trial.options.adopt or not ledger.has(DIMENSIONS):
+        return
+    for row in ledger.rows(DIMENSIONS):
+        former, exists = locate(ledger.session, table_name(row["table_name"]))
+        has_left = exists and former.name.casefold() not in planned
+        if has_left and _is_same_load(ledger, str(former), trial, plan_file):
+            raise HaltError(
+                f"{trial.name} was not made: {former} has left the plan, and has the history of the same source. "
+                f"If it was renamed, set renamed_from={str(former)!r}. "
+                "To start a new history, load it once with adopt=True."
+            )
+
+
+def _is_same_load(ledger: Ledger, former: str, trial: Trial, plan_file: str) -> bool:
+    position = read_position(ledger, former)
+    if position is None:
+        return False
+    was: dict[str, Any] = position.description
+    now = trial.capture.description
+    if any(was[name] != now[name] for name in ("kind", "rows", "key")):
+        return False
+    loads = recent_loads(ledger, former, position.load_id, 1)
+    run = read_run(ledger, loads[0].run_id) if loads else None
+    if run is None or plan_of(run) != plan_file:
+        return False
+    if was["places"]:
+        return bool(set(was["places"]) & set(now["places"]))
+    return loads[0].source_name == trial.turn.entry.source_name
