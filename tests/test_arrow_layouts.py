@@ -78,3 +78,10 @@ def test_pandas_categoricals_keep_their_values_beside_a_null(duck, value):
     rows = pd.DataFrame({"id": [1, 2], "v": pd.Categorical.from_codes([0, -1], [value])})
     dw.load(rows, duck.table("t"), key="id")
     assert duck.read("t") == [(1, value), (2, None)]
+
+
+def test_a_polars_column_of_objects_is_refused(duck):
+    import polars as pl
+
+    with pytest.raises(dw.DataError, match="'u' holds Python objects"):
+        dw.load(pl.DataFrame({"id": [1], "u": pl.Series([object()], dtype=pl.Object)}), duck.table("t"), key="id")

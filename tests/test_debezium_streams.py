@@ -439,3 +439,26 @@ def test_a_binlogs_values_are_those_of_a_plain_read(duck):
     event = in_binlog("c", {"id": 1} | sent, columns={"id": ID} | columns)
     assert dw.load([event], duck.table("t"), **how("mysql")).ok
     assert repr(current(duck, " ".join(values))) == repr([tuple(expected.values())])
+
+
+def test_debezium_server_gets_its_advice_with_its_prefixes(duck, write):
+    def load(settings):
+        path = write("server.properties", settings)
+        return dw.load([], duck.table("t"), key="id", capture="debezium", connector=path)
+
+    settings = "debezium.source.connector.class=io.debezium.connector.postgresql.PostgresConnector\n"
+    with pytest.raises(dw.ConfigError) as refusal:
+        load(settings)
+    lines = str(refusal.value).split("\n", 1)[1]
+    assert load(settings + lines).ok
+    with pytest.raises(dw.ConfigError, match=r"debezium\.source\.skipped\.operations=none"):
+        load(settings + lines.replace("debezium.source.skipped", "skipped"))
+
+
+def test_a_plan_may_not_hold_a_connectors_settings(write):
+    settings = "{connector.class: PostgresConnector, database.password: canary}"
+    entry = f"{{from: e.jsonl, key: id, capture: debezium, connector: {settings}}}"
+    write("params/plan.yml", f"warehouse: wh.duckdb\ntables:\n  t: {entry}")
+    with pytest.raises(dw.ConfigError, match="path of their file") as refusal:
+        dw.read_plan()
+    assert "canary" not in str(refusal.value)

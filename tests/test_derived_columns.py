@@ -228,3 +228,10 @@ def test_a_calendars_key_is_as_sensitive_as_its_date(duck):
     dw.fact(births, duck.table("births"), key="id", dimensions=lookups, sensitive="born")
     assert duck.value("SELECT born_key FROM births") == 19870304
     assert "1987" not in duck.table("births")._repr_html_()
+
+
+def test_an_aggregate_of_what_it_is_ordered_by_is_made_from_that(duck, declared):
+    with_people(duck)
+    sql = """SELECT mode() WITHIN GROUP (ORDER BY ssn) AS usual, list(age ORDER BY ssn)[1] AS youngest,
+        percentile_disc(0.5) WITHIN GROUP (ORDER BY ssn) AS middle FROM people"""
+    assert masked(duck.query(sql)) == ["usual", "middle"]

@@ -115,3 +115,32 @@ def test_files_in_a_drop_folders_subfolder_need_attention(duck, write):
     assert len(dw.load("in/", duck.table("t"), key="id", missing="keep").attention) == 1
     Path("in/march").rename("in/_march")
     assert dw.load("in/", duck.table("t"), key="id", missing="keep").ok
+
+
+@pytest.mark.parametrize("source", ["sales/", "sales/*.parquet"])
+def test_a_copy_in_a_subfolder_is_not_read_as_more_parts(source):
+    part("sales/part-0.parquet", id=[1])
+    part("sales/old/part-0.parquet", id=[1])
+    with pytest.raises(dw.DataError, match="subfolder old"):
+        dw.read(source).count()
+
+
+def test_parts_that_are_read_whole_each_time_are_not_all_new(duck):
+    part("sales/data_1.parquet", id=[1])
+    with pytest.raises(dw.ConfigError, match="earlier parts"):
+        dw.load("sales/", duck.table("t"), missing="keep", repeats="new")
+
+
+@pytest.mark.parametrize("name", ["{}022024", "data_{}-02-2024"])
+def test_a_date_is_not_a_parts_name(duck, name):
+    Path("sales/archive").mkdir(parents=True)
+    part(f"sales/{name.format('01')}.parquet", id=[1, 2])
+    part(f"sales/{name.format('02')}.parquet", id=[2, 3])
+    dw.load("sales/", duck.table("t"), key="id", missing="delete")
+    assert duck.read("t") == [(2,), (3,)]
+
+
+def test_a_partition_is_matched_in_any_letter_case():
+    part("sales/Site=a/part-0.parquet", id=[1])
+    part("sales/Site=b/part-1.parquet", id=[2], site=["b"])
+    assert in_order(rows_of(dw.read("sales/").to_arrow())) == [(1, "a"), (2, "b")]

@@ -15,7 +15,7 @@ from dwtools.core.address import hide_passwords, holds_password
 from dwtools.governance.backup.project import copy_project
 
 ODD = [f"canary{mark}canary" for mark in ("/", ",", " ", "'", "@", "?", "#", ":", ";", "%2F", "{", "@/ ")]
-ODD += ["/canary", "12/canary", "$canary/x", "{canary"]
+ODD += ["/canary", "12/canary", "12#canary", "1;canary", "12?canary", "$canary/x", "{canary"]
 
 
 def notebook(*lines):

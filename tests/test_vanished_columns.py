@@ -220,3 +220,10 @@ def test_a_stale_column_is_followed_through_views(db, duck):
             dw.load(source, duck.table("t"), key="id")
     assert "'paid'" in dw.load(db.table("plain"), duck.table("copy"), key="id").attention[0]
     assert dw.load(db.query("SELECT id, city FROM doubled"), duck.table("t"), key="id").ok
+
+
+def test_a_drop_folders_files_may_have_every_column_renamed(duck, write):
+    for id in (1, 2):
+        write("in/sales.csv", f"Nr,Kunde\n{id},a\n")
+        dw.load("in/", duck.table("t"), key="id", missing="keep", rename={"Nr": "id", "Kunde": "customer"})
+    assert duck.rows("SELECT id, customer FROM t") == [(1, "a"), (2, "a")]

@@ -259,6 +259,8 @@ def _check(document: Document, places: Places, written: list[_Written]) -> list[
         with entry.spot.blamed():
             refuse_login(entry.name)
             refuse_passwords({"from=": entry.fields.get("from")})
+            if isinstance(entry.fields.get("connector"), dict):  # a plan is kept in the ledger and in backups
+                raise ConfigError("A connector's settings hold passwords. Set connector= to the path of their file.")
     tables, problems = [], []
     for entry in written:
         try:

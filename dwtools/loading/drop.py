@@ -197,7 +197,9 @@ class Drop:
         if not position or not names:
             return
         with folder_errors(f"{source.label} cannot be read"):
-            is_rest = is_rest_of(source, self.folder.archive / names[-1], position.memory["columns"])
+            stored = position.memory["columns"]
+            spellings = (stored, [self.options.source_name(name) for name in stored])
+            is_rest = all(is_rest_of(source, self.folder.archive / names[-1], columns) for columns in spellings)
         if is_rest:
             raise DataError(
                 f"{source.label} does not start as a file of this table does, and may be the rest of "

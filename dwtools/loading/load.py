@@ -193,6 +193,11 @@ def run_loads(
 ) -> LoadResult:
     """One load, which `on_read` sees, or one for each file of a drop folder, which `verify` does."""
     check_split(source, options)
+    if options.repeats == "new" and isinstance(source, File) and source.folder:
+        raise ConfigError(
+            f'{source.label} is one table, which is read whole each time, so repeats="new" would add its earlier parts '
+            f"again. Leave it out or, if each file is a delivery, make the subfolder {source.label}{parts.ARCHIVE}."
+        )
     is_table = isinstance(target, DatabaseTable) and isinstance(target.relation, TableName)
     if not isinstance(source, DropFolder) or not is_table:  # which the load refuses
         source, options = prepare(source, options, False)

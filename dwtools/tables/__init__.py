@@ -24,6 +24,8 @@ def as_table(rows: Any) -> Table:
     try:
         if "pandas" in sys.modules and isinstance(rows, sys.modules["pandas"].DataFrame):
             return Frame(from_pandas(rows))
+        if "polars" in sys.modules and isinstance(rows, sys.modules["polars"].DataFrame):
+            _refuse_objects(rows)
         if hasattr(rows, "__arrow_c_stream__") and type(rows).__name__ not in ("Series", "ChunkedArray"):
             return Frame(rows if isinstance(rows, pa.Table) else pa.table(rows))  # which would cut a name at a NUL
     except (pa.ArrowException, UnicodeError) as error:
@@ -34,3 +36,10 @@ def as_table(rows: Any) -> Table:
         f"Rows cannot be read from a {type(rows).__name__}. "
         "Pass a table, a file path, a pandas DataFrame or an Arrow table."
     )
+
+
+def _refuse_objects(polars_frame: Any) -> None:
+    """Refuse a column of Python objects, of which Arrow would be given the addresses in memory."""
+    for name, type in polars_frame.schema.items():
+        if type.is_object():
+            raise DataError(f"The frame's column {name!r} holds Python objects. Convert it, as to text.")

@@ -173,6 +173,14 @@ def _is_cut(query: exp.Query) -> bool:
     return bool(is_own or (isinstance(query.parent, exp.Subquery) and _is_cut(query.parent)))
 
 
+def _orders_its_values(order: exp.Order) -> bool:
+    """Whether an aggregate works on what it is ordered by, as a median WITHIN GROUP does, having no other column."""
+    call = order.parent
+    if isinstance(call, exp.WithinGroup):
+        return not call.this.find(exp.Column)
+    return isinstance(call, exp.Func) and not (order.this and order.this.find(exp.Column))
+
+
 def _is_all(part: Any) -> bool:
     return isinstance(part, exp.Var) and part.name.upper() == "ALL"
 
@@ -276,6 +284,8 @@ class _Select:
             own = counted if isinstance(part, exp.Exists) else inner.values
             return _at_least(level, own) | inner.rows
         steers = isinstance(part, exp.Window | exp.Filter | exp.Order)  # all but what they work on
+        if isinstance(part, exp.Order) and _orders_its_values(part):
+            steers = False
         parts = list(part.iter_expressions())
         if isinstance(part, exp.Window) and part.alias:
             parts += self.select.args.get("windows") or [] if part.arg_key != "windows" else []

@@ -73,10 +73,11 @@ _SNAPSHOT = "snapshot.mode"
 _SIGNALS = "signal.data.collection"
 _READ_ONLY = "read.only"
 _NO_ROWS = ("never", "no_data", "schema_only")
+_SERVER = "debezium.source."  # Debezium Server's prefix. As a name among the kept settings, it marks them as Server's.
 # Only these are kept. The others hold passwords.
-_KEPT = {_CLASS, _KEYS, _IDENTITIES, _SNAPSHOT, _SIGNALS, _READ_ONLY, *(rule.name for rule in RULES)}
+_KEPT = {_CLASS, _KEYS, _IDENTITIES, _SNAPSHOT, _SIGNALS, _READ_ONLY, _SERVER, *(rule.name for rule in RULES)}
 # Debezium Server's prefixes, from the weakest to the strongest.
-_PREFIXES = {"": "", "debezium.source.": "", "debezium.format.": "value.converter."}
+_PREFIXES = {"": "", _SERVER: "", "debezium.format.": "value.converter."}
 _PREFIXES |= {"debezium.format.value.": "value.converter."}
 _PROPERTY = re.compile(r"^[ \t]*([^\s=:#!][^\s=:]*)[ \t]*[=:]?[ \t]*((?:\\\n|\\.|[^\\\n])*)", re.MULTILINE)
 
@@ -90,7 +91,13 @@ def read_settings(given: Any) -> dict[str, str]:
     if not isinstance(given, Mapping):
         raise ValueError("it should be the connector's settings, or the path of their .properties or .json file")
     settings = {}
+    is_server = _SERVER + _CLASS in given  # which passes over a line without its prefix
+    if is_server:
+        settings[_SERVER] = "true"
+        settings["value.converter"] = _JSON if given.get("debezium.format.value", "json") == "json" else ""
     for prefix, replacement in _PREFIXES.items():
+        if is_server and not prefix:
+            continue
         for name, value in given.items():
             own = replacement + str(name).removeprefix(prefix)
             if str(name).startswith(prefix) and own in _KEPT:
@@ -126,16 +133,27 @@ def connector_of(settings: Mapping[str, str]) -> str:
     return POSTGRESQL if name == "postgres" else name
 
 
+def _line(settings: Mapping[str, str], name: str, value: str) -> str:
+    """Return a setting as its file must spell it."""
+    if _SERVER not in settings:
+        return f"{name}={value}"
+    if name == "value.converter":
+        return "debezium.format.value=json"
+    if name.startswith("value.converter."):
+        return f"debezium.format.value.{name.removeprefix('value.converter.')}={value}"
+    return f"{_SERVER}{name}={value}"
+
+
 def _lines_to_set(settings: Mapping[str, str], connector: str) -> str:
     """Return the lines that the settings lack, each under a comment that says why. They can be pasted as they are."""
     lines = []
     for rule in RULES:
         applies = not rule.connectors or connector in rule.connectors
         if applies and not re.fullmatch(rule.accepted, settings.get(rule.name, rule.default), re.IGNORECASE):
-            lines.append(f"# Otherwise {rule.loss}.\n{rule.name}={rule.wanted}")
+            lines.append(f"# Otherwise {rule.loss}.\n{_line(settings, rule.name, rule.wanted)}")
     can_snapshot_later = _SIGNALS in settings or settings.get(_READ_ONLY) == "true"
     if settings.get(_SNAPSHOT, "").lower() in _NO_ROWS and not can_snapshot_later:
-        lines.append(f"# Otherwise the rows that never change make no event.\n{_SNAPSHOT}=initial")
+        lines.append(f"# Otherwise the rows that never change make no event.\n{_line(settings, _SNAPSHOT, 'initial')}")
     return "\n".join(lines)
 
 

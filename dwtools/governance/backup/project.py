@@ -27,7 +27,7 @@ _NAME = r"\w*(?:password|passwd|pwd|secret|token)"
 _LOGIN = rf"(://[^\s:/]*:)(?!{_REFERENCE}@)"
 # A URL up to its password, in any file. What follows the colon must not be a placeholder of code, nor a port.
 _PLACEHOLDER = r"\*\*\*@|\$?\{[^}\n]*\}|(?:\$\w+|%[sd]|%\(\w+\)[sd])@|(?-i:\$[A-Z_]+|%[sd])/"
-_PORT = r"""\d+(?:[\s;|?#\\,"']|/[^\s@]*[\s?,;"'])"""
+_PORT = r"""\d+(?![;|?#][^\s@="']*@)(?:[\s;|?#\\,"']|/[^\s@]*[\s?,;"'])"""
 _URL_START = rf"""(?!https?://[^\s:/]*:\d+/)[\w+]+://[^\s:/,"'\[]*:(?!{_PLACEHOLDER}|{_PORT})"""
 # The password ends at the last @ before the URL's options. Only where the URL's end is known may it hold spaces.
 _URL_PASSWORDS = [

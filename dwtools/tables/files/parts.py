@@ -24,7 +24,11 @@ _SUFFIXES = (".parquet", ".pq", ".parq")
 _NULLS = ("__HIVE_DEFAULT_PARTITION__", "NULL")  # as a partition's value
 _TABLE_LOGS = ("_delta_log", ".hoodie", "metadata/*.metadata.json")  # of Delta Lake, Hudi and Iceberg
 # The names that Spark, Arrow, Dask, DuckDB, pandas and polars give to parts. None of them is a date.
-_PART_NAME = re.compile(r"(part[-._]?|data_)(\d{1,3}|\d{5})(?!\d).*|[0-9a-f]{32}-\d+\..*|0\d{7}\..*", re.IGNORECASE)
+_PART_NAME = re.compile(
+    r"(part[-._]?|data_)(?!\d\d?[-._](\d\d?[-._])?\d\d(\d\d)?\.)(\d{1,3}|\d{5})(?!\d).*"
+    r"|[0-9a-f]{32}-\d+\..*|0000\d{4}\..*",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,7 @@ def list_parts(path: Path, label: str) -> list[Part]:
     files = list(_files_in(folder))
     if path.name in PATTERNS:
         files = [file for file in files if file.match(path.name)]
+    _refuse_strays([file.relative_to(folder) for file in files], label)
     parts = []
     for file in files:
         within = file.relative_to(folder)
@@ -85,6 +90,16 @@ def list_parts(path: Path, label: str) -> list[Part]:
     if not parts:
         raise DataError(f"{label} holds no Parquet file, as a failed export would leave it. Export it again.")
     return parts
+
+
+def _refuse_strays(files: list[Path], label: str) -> None:
+    """Refuse a subfolder that is no partition, such as `old`, unless every part lies in one."""
+    plain = [[name for name in file.parent.parts if "=" not in name] for file in files]
+    if len(set(map(len, plain))) > 1:
+        raise DataError(
+            f"{label} has Parquet files both in its subfolder {hide_passwords(max(plain, key=len)[-1])} and outside "
+            "it. If they are parts of the table, move them up. If not, start the subfolder's name with _."
+        )
 
 
 def _refuse_other_folders(folder: Path, label: str) -> None:
@@ -189,7 +204,7 @@ def _column(part: Part, batch: pa.RecordBatch, field: pa.Field, label: str) -> p
     """Return a column's values: those that the part stores, or else its partition's value, or else NULL."""
     if field.name in batch.schema.names:
         values = unpacked(batch.column(field.name))
-    elif (value := part.partition.get(field.name)) is not None:
+    elif (value := part.partition.get(find(field.name, part.partition) or "")) is not None:
         values = pa.repeat(value, len(batch))
     else:
         return pa.nulls(len(batch), field.type)
