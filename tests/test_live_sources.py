@@ -3,10 +3,12 @@
 Each write happens at a fixed point of the run: when it says that a load or a verification has ended.
 """
 
+import threading
 from contextlib import closing, contextmanager
 
 import pytest
 import sqlalchemy as sa
+from conftest import wait_for
 
 import dwtools as dw
 from dwtools.jobs import queue
@@ -362,3 +364,70 @@ def test_history_keeps_its_order_when_our_clock_is_set_back(new_shop, plan, duck
     shop.sell()
     assert night().ok
     assert history(duck) == [1, 2]
+
+
+# Changes that the snapshot cannot show
+
+
+@pytest.mark.parametrize("engine", HELD[1:])
+@pytest.mark.parametrize(
+    "migration",
+    [
+        [
+            "ALTER TABLE counter ADD m INTEGER",
+            "UPDATE counter SET m = n",
+            "ALTER TABLE counter DROP n",
+            "ALTER TABLE counter RENAME COLUMN m TO n",
+        ],
+        [
+            "INSERT INTO spare SELECT * FROM counter",
+            "ALTER TABLE counter RENAME TO former",
+            "ALTER TABLE spare RENAME TO counter",
+        ],
+    ],
+    ids=["column", "table"],
+)
+def test_a_migration_during_the_run_invents_no_history(engine, migration, new_shop, plan, duck, meanwhile):
+    def migrate():
+        began = shop.db.value("SELECT CURRENT_TIMESTAMP(0)")
+        wait_for(lambda: shop.db.value("SELECT CURRENT_TIMESTAMP(0)") > began)  # MariaDB dates it to the second
+        shop.db.run(*migration)
+
+    shop = new_shop(engine)
+    shop.db.run("CREATE TABLE spare (id INTEGER PRIMARY KEY, n INTEGER)")
+    plan(shop, items=None, counter="kind: scd", settings="retry_wait: 0")
+    night()
+    with meanwhile(once(migrate, "our_orders")):
+        assert night().ok
+    assert history(duck) == [1]
+
+
+def test_a_run_does_not_take_a_table_back_behind_a_load_by_hand(new_shop, plan, duck, meanwhile):
+    def load_by_hand():
+        shop.sell()
+        by_hand = threading.Thread(target=lambda: dw.scd(shop.db.table("counter"), duck.table("our_counter")))
+        by_hand.start()
+        by_hand.join()
+
+    shop = new_shop("sqlite")
+    plan(shop, items=None, counter="kind: scd", settings="retry_wait: 0")
+    night()
+    shop.sell()
+    with meanwhile(once(load_by_hand, "our_orders")):
+        assert night().ok
+    assert history(duck) == [1, 3]
+
+
+@pytest.mark.parametrize("is_warehouse", [False, True])
+def test_one_database_has_one_instant_under_any_names(is_warehouse, new_shop, write, duck, meanwhile):
+    shop = new_shop("postgresql")
+    warehouse = shop.db if is_warehouse else duck
+    write("params/connections.yml", f"x: '{shop.db.spelled}'\ny: '{shop.db.spelled}'\nwh: '{warehouse.spelled}'")
+    shop.db.run("CREATE TABLE head_raw AS TABLE orders", "CREATE TABLE line_raw AS TABLE items")
+    tables = "{head: {from: 'x:head_raw', key: id}, line: {from: 'y:line_raw', key: id}}"
+    write("params/plan.yml", f"warehouse: wh\nworkers: 1\ntables: {tables}")
+    with meanwhile(
+        once(lambda: shop.db.run("INSERT INTO head_raw VALUES (2); INSERT INTO line_raw VALUES (2)"), "head")
+    ):
+        assert night().ok
+    assert warehouse.read("head") == warehouse.read("line") == [(1,)]

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
 from dwtools.core import types
-from dwtools.core.errors import ConfigError, EngineError
+from dwtools.core.errors import ConfigError, EngineError, TransientError
 from dwtools.core.types import Column, Kind, Limit, Type, integer_limit
 from dwtools.dialects.encodings import UNDECODED
 from dwtools.dialects.generic import GenericSession, SQLType
@@ -83,6 +83,7 @@ class MySQLSession(GenericSession):
     }
 
     _thread_id = 0  # the server's number for the connection
+    _snapshot_at: Any = None  # by the server's clock
 
     def _engine_options(self) -> dict[str, Any]:
         password = (self.address.url.password or "").encode()  # given text, PyMySQL would send it as Latin-1
@@ -128,7 +129,11 @@ class MySQLSession(GenericSession):
         with self.transaction():
             self.execute(Verbatim("START TRANSACTION WITH CONSISTENT SNAPSHOT"))
             self.execute(Verbatim("SAVEPOINT dw_snapshot"))
-            yield
+            self._snapshot_at = self.scalar(Verbatim("SELECT NOW()"))
+            try:
+                yield
+            finally:
+                self._snapshot_at = None
 
     def is_locked(self, name: str) -> bool:
         return not self._can_lock(name)
@@ -175,7 +180,11 @@ class MySQLSession(GenericSession):
             "FROM information_schema.columns {where} ORDER BY ordinal_position",
             relation,
         )
-        ((engine,),) = self._catalog("SELECT engine FROM information_schema.tables {where}", relation)
+        ((engine, altered_at, now),) = self._catalog(
+            "SELECT engine, create_time, NOW() FROM information_schema.tables {where}", relation
+        )
+        if self._snapshot_at and altered_at and self._snapshot_at < altered_at <= now:
+            raise TransientError(f"{self.address.label}: {relation} was altered while a snapshot was held. Run again.")
         columns = []
         for name, spelling, null, comment, _, charset in rows:
             column = _column(name, spelling, null == "YES", comment)

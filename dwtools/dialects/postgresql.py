@@ -179,12 +179,27 @@ class PostgresSession(GenericSession):
         return joined()
 
     def rebuilt_tables(self) -> list[str]:
-        """The catalog's rows are those of the snapshot, but pg_relation_filenode gives a table's present file."""
+        """The catalog's rows are those of the snapshot, but these functions give a table as it is now.
+
+        The second query finds a new column, a new name, and a partition that was attached or detached.
+        """
         sql = """SELECT CAST(CAST(relation AS regclass) AS text)
             FROM pg_locks LEFT JOIN pg_class c ON c.oid = relation
             WHERE pid = pg_backend_pid() AND locktype = 'relation' AND pg_relation_filenode(relation) IS NOT NULL
             AND relation >= 16384 AND pg_index_has_property(relation, 'index_scan') IS NULL
-            AND c.relfilenode IS DISTINCT FROM pg_relation_filenode(relation)"""
+            AND c.relfilenode IS DISTINCT FROM pg_relation_filenode(relation)
+            UNION ALL SELECT CAST(CAST(c.oid AS regclass) AS text)
+            FROM pg_locks JOIN pg_class c ON c.oid = relation JOIN pg_namespace n ON n.oid = relnamespace
+            WHERE pid = pg_backend_pid() AND locktype = 'relation' AND relation >= 16384 AND relkind IN ('r', 'p', 'm')
+            AND (
+                EXISTS (SELECT FROM generate_series(relnatts + 1, relnatts + 8) AS added
+                    WHERE has_column_privilege(c.oid, CAST(added AS smallint), 'SELECT') IS NOT NULL)
+                OR EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped
+                    AND (pg_identify_object_as_address(c.tableoid, c.oid, attnum)).object_names
+                    IS DISTINCT FROM CAST(ARRAY[nspname, relname, attname] AS text[]))
+                OR (NOT relispartition AND pg_partition_root(c.oid) <> c.oid)
+                OR (relkind = 'p' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid
+                    AND NOT EXISTS (SELECT FROM pg_partition_ancestors(inhrelid) WHERE relid = c.oid))))"""
         return [name for (name,) in self.fetch(Verbatim(sql))]
 
     def has_free_snapshots(self) -> bool:

@@ -21,6 +21,7 @@ from dwtools.loading.options import LoadOptions
 from dwtools.quality.codes import Coding
 from dwtools.quality.screens import Screen
 from dwtools.reconciling.options import Narrowing
+from dwtools.tables.database import WAIT
 
 _NARROWABLE = ("load", "scd", "code_system", "code_map", "fact")
 _QUALIFIES = {"unresolved_codes": "codes", "unresolved_references": "screens"}  # the option that a setting is about
@@ -51,6 +52,9 @@ class Document(Settings):
     retries: int = Field(3, ge=0, description="How often work is tried again after a transient error.")
     retry_wait: Annotated[float, PlainValidator(_seconds, json_schema_input_type=str | float)] = Field(
         60.0, description="The time between tries: seconds, or a duration such as 2 minutes."
+    )
+    wait: Annotated[float, PlainValidator(_seconds, json_schema_input_type=str | float)] = Field(
+        WAIT, description="How long to wait for a lock or a file in use: seconds, or a duration such as 10 minutes."
     )
     disabled: Names = Field((), description="Tables or groups that no nightly run loads.")
 

@@ -12,7 +12,7 @@ from dwtools.jobs.step import PlanTable
 from dwtools.tables import Database
 from dwtools.tables.database import table_name
 
-_BESIDE = re.compile(r"_(current|mini|mini_history|closure|owners)$")  # what a table's load makes beside it
+BESIDE = re.compile(r"_(current|mini|mini_history|closure|owners)$")  # what a table's load makes beside it
 _DEFAULT_SCHEMAS = ("", "main", "public", "dbo")  # a plan is ordered without connecting
 
 Graph = Mapping[str, set[str]]
@@ -74,7 +74,7 @@ class _Known:
         if exact := self._names.get((place, schema, name)):
             return exact
         schemas = (schema, *defaults) if schema in defaults else (schema,)
-        found = (self._names.get((place, s, n)) for n in (name, _BESIDE.sub("", name)) for s in schemas)
+        found = (self._names.get((place, s, n)) for n in (name, BESIDE.sub("", name)) for s in schemas)
         return next((name for name in found if name and name != reader.name), None)
 
     def beside(self, reader: PlanTable, names: Iterable[str]) -> set[str]:

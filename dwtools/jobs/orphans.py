@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import permutations
 
 import sqlalchemy as sa
 
@@ -11,6 +12,7 @@ from dwtools.dialects import Session, TableName
 from dwtools.jobs.step import PlanTable
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.loads import LoadEntry, loads_since, read_position
+from dwtools.profiling.keys import is_named_after
 from dwtools.tables import Database
 from dwtools.tables.database import locate
 
@@ -18,7 +20,7 @@ _CURRENT = "dw_is_current"
 
 
 def behind_their_relatives(tables: Sequence[PlanTable]) -> set[str]:
-    """Return the tables that must be loaded again for a foreign key of their source to hold in the warehouse.
+    """Return the tables that must be loaded again for their foreign keys to hold in the warehouse.
 
     Of a parent and a child that different runs loaded, and that leave an orphan, that is the one loaded earlier.
     """
@@ -65,23 +67,34 @@ def _last_load(ledger: Ledger, table: PlanTable) -> LoadEntry | None:
 
 
 def _foreign_keys(source: Database, tables: Sequence[PlanTable]) -> Iterator[tuple[PlanTable, str, PlanTable, str]]:
-    """Yield the child, its column, the parent and its column, for each key that the source declares among them."""
+    """Yield the child, its column, the parent and its column, for each key that is declared or that names suggest."""
     with source.session() as session:
-        origins = {table.name: table.origin.existing(session) for table in tables if table.origin}
-        for child in tables:
-            name = origins[child.name]
-            assert isinstance(name, TableName)
-            for column, referred, parent_column in session.references(name):
-                parent_name = locate(session, TableName(referred, name.schema))[0]
-                for parent in tables:
-                    if parent is not child and origins[parent.name] == parent_name:
-                        yield child, column, parent, parent_column
+        origins = [(table, table.origin.existing(session)) for table in tables if table.origin]
+        named = {table.name: name for table, name in origins if isinstance(name, TableName)}
+        shapes = {table: session.describe(name) for table, name in named.items()}
+        declared = {table: session.references(name) for table, name in named.items()}
+    for child, parent in permutations(tables, 2):
+        parent_name = named[parent.name].name
+        pairs = {
+            (column, key) for column, table, key in declared[child.name] if table.casefold() == parent_name.casefold()
+        }
+        parent_key = shapes[parent.name].primary_key or tuple(map(parent.options.source_name, parent.options.key or ()))
+        if not pairs and len(parent_key) == 1:
+            columns = [column.name for column in shapes[child.name].columns]
+            pairs = {(column, parent_key[0]) for column in columns if _may_refer(column, parent_name, parent_key[0])}
+        for column, key in sorted(pairs):
+            yield child, column, parent, key
+
+
+def _may_refer(column: str, table: str, key: str) -> bool:
+    """A column that has just the table's name is as likely to hold a count or a label."""
+    return column.casefold() != table.casefold() and is_named_after(column, table, key)
 
 
 def _has_orphans(session: Session, child: PlanTable, column: str, parent: PlanTable, parent_column: str) -> bool:
     references = _present_values(session, child, column)
     keys = _present_values(session, parent, parent_column)
-    if references is None or keys is None:
+    if references is None or keys is None or type(references.c.value.type) is not type(keys.c.value.type):
         return False
     return session.any(references, ~sa.exists().where(keys.c.value == references.c.value))
 

@@ -12,18 +12,20 @@ from dwtools.jobs.parameters import refuse_passwords, refuse_unknown_injected
 from dwtools.loading.load import source_of
 from dwtools.loading.options import LoadOptions
 from dwtools.tables import Database, DatabaseTable, File, Table, connect
+from dwtools.tables.database import WAIT
 
 # Only a single letter is a drive, and a connection's name comes before a database file's.
 _IN_DATABASE = re.compile(r"(?i)((?![a-z]:[\\/])[\w .-]+(?=:)|.+?\.(?:duckdb|sqlite3?|db)):(?!//)(.+)", re.DOTALL)
 
 
 class Places:
-    def __init__(self, warehouse: str = "", instead_of: str | None = None) -> None:
+    def __init__(self, warehouse: str = "", instead_of: str | None = None, wait: float = WAIT) -> None:
         """Whatever names the database `instead_of` means the warehouse."""
         self.home, self.root = warehouse, project_root()
         self._databases: dict[str, Database] = {}
         self._marts: dict[str, Database] = {}
         self._replaced = instead_of
+        self._wait = wait
         self.is_moved = bool(instead_of) and self._place(str(instead_of)) != self._place(warehouse)
 
     def _place(self, spelled: str) -> str:
@@ -37,7 +39,7 @@ class Places:
         """One for each connection, in whatever letter case it is named."""
         if spelled not in self._databases:
             is_home = self.is_moved and self._place(spelled) == self._place(str(self._replaced))
-            new = connect(self.home if is_home else spelled, folder=self.root)
+            new = connect(self.home if is_home else spelled, wait=self._wait, folder=self.root)
             self._databases[spelled] = next((d for d in self._databases.values() if d.address == new.address), new)
         return self._databases[spelled]
 
@@ -55,7 +57,7 @@ class Places:
                 "warehouse's rows. Name all the databases in params/connections.NAME.yml, and run with --env NAME."
             )
         address = self.database(spelled).address
-        return self._marts.setdefault(address.place, Database(replace(address, label=spelled)))
+        return self._marts.setdefault(address.place, Database(replace(address, label=spelled), self._wait))
 
     def target(self, name: str) -> DatabaseTable:
         """`table` is in the warehouse, and `connection:table` in a mart."""

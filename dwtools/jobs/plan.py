@@ -216,7 +216,7 @@ def _document(path: str | os.PathLike[str], warehouse: str | None, tables: Any) 
     document = Document.check(spot, written | given)
     with spot.at("warehouse").blamed():
         refuse_passwords({"warehouse": document.warehouse})
-        places = Places(document.warehouse, warehouse and str(written.get("warehouse") or ""))
+        places = Places(document.warehouse, warehouse and str(written.get("warehouse") or ""), document.wait)
         places.warehouse  # noqa: B018 (it is checked)
     return document, spot, places
 

@@ -61,7 +61,7 @@ class Queue:
             names = [table.name for table in tables if table.name not in self.passed]
             instant = Instant(
                 source,
-                is_asked=source in self.plan.snapshots,
+                is_asked=any(table.database in self.plan.snapshots for table in tables),
                 is_home=is_home(self.plan, source),
                 has_many_tables=len(names) > 1,
             )

@@ -140,11 +140,17 @@ def sites_of(places: Places, targets: Mapping[str, DatabaseTable], file: str) ->
     )
 
 
+def _reads(table: PlanTable) -> tuple[str, ...]:
+    """Return the tables whose rows it may be made from. A view of its own database may read any that it waits for."""
+    is_from_home = table.database is not None and table.database.address.place == table.identity[0]
+    return (*table.after, *table.behind) if is_from_home else table.after
+
+
 def with_terms(site: Site, tables: Sequence[PlanTable]) -> Site:
     """A drop folder's files are verified as they load."""
     own = [table for table in tables if table.name in site.tables]
     verified = [table.name for table in own if table.verifies and not isinstance(table.source, DropFolder)]
-    after = {table.name: needs for table in own if (needs := [name for name in table.after if name in site.tables])}
+    after = {table.name: needs for table in own if (needs := [name for name in _reads(table) if name in site.tables])}
     return replace(site, terms=replace(site.terms, verified=verified, after=after))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from datetime import datetime
 
 from dwtools.dialects import TableName
-from dwtools.jobs.order import default_schemas
+from dwtools.jobs.order import BESIDE, default_schemas
 from dwtools.jobs.plan import Plan
 from dwtools.jobs.step import PlanTable
 from dwtools.ledger.loads import read_position
@@ -30,7 +30,9 @@ def tables_by_source(plan: Plan) -> dict[Database, list[PlanTable]]:
         relation = table.origin.relation
         if is_home(plan, database) and (not isinstance(relation, TableName) or _is_loaded(plan, database, relation)):
             continue
-        found.setdefault(database, []).append(table)
+        # Two connections may have one URL.
+        source = next((other for other in found if other.address.url == database.address.url), database)
+        found.setdefault(source, []).append(table)
     return found
 
 
@@ -40,7 +42,7 @@ def _is_loaded(plan: Plan, database: Database, table: TableName) -> bool:
     schema = (table.schema or "").casefold()
     schemas = defaults if schema in defaults else (schema,)
     for place, its_schema, name in (each.identity for each in plan.tables):
-        is_alike = f"{table.name.casefold()}_".startswith(f"{name}_")
+        is_alike = name in (table.name.casefold(), BESIDE.sub("", table.name.casefold()))
         if is_alike and place == database.address.place and its_schema in schemas:
             return True
     return False

@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass, replace
 
-from dwtools.capture.feed import EVENT_COLUMNS, Events, Feed, Request
+from dwtools.capture.feed import EVENT_COLUMNS, Events, Feed, Request, TableFeed
+from dwtools.capture.snapshots import SharedSnapshot
 from dwtools.capture.window import Window
 from dwtools.core import types
+from dwtools.core.errors import TransientError
 from dwtools.core.names import find
 from dwtools.dialects import NotPortableError, accepting_row_security
 from dwtools.hashing.keyed import hash_columns
-from dwtools.ledger.loads import Position
+from dwtools.ledger.book import now
+from dwtools.ledger.loads import Position, loads_since
 from dwtools.ledger.schema import LOOKUPS
 from dwtools.loading.capturing import Capture, settle
 from dwtools.loading.intake import reads_events
@@ -20,7 +23,7 @@ from dwtools.loading.stale_reads import check_stale_reads
 from dwtools.loading.suspense import Suspense
 from dwtools.loading.target import Target
 from dwtools.loading.unfinished import refuse_open_file
-from dwtools.tables import File
+from dwtools.tables import DatabaseTable, File
 from dwtools.tables.conversion.text import Habits
 from dwtools.tables.staged import Staged
 
@@ -35,6 +38,7 @@ class Staging:
 
 
 def stage(planner: Planner, target: Target, position: Position | None, suspense: Suspense) -> Staging:
+    _refuse_older_snapshot(planner, position)
     with accepting_row_security(planner.options.row_security == "accept"):
         capture, protection, staged, events = _read(planner, target, position, suspense)
     staged = with_copies(staged, capture.copies)
@@ -44,6 +48,20 @@ def stage(planner: Planner, target: Target, position: Position | None, suspense:
         texts = {name: types.TEXT for name in protection.hashed if name in staged.names}
         capture = replace(capture, declared=capture.declared | texts)
     return Staging(capture, protection, staged, events, shown)
+
+
+def _refuse_older_snapshot(planner: Planner, position: Position | None) -> None:
+    """Another load may have brought the table past a run's snapshot, which would then take it back."""
+    source = planner.source.table if isinstance(planner.source, TableFeed) else planner.source
+    snapshot = source.database if isinstance(source, DatabaseTable) else None
+    own = planner.turn.entry
+    if not position or not isinstance(snapshot, SharedSnapshot) or not snapshot.instant:
+        return
+    for entry in loads_since(planner.turn.ledger, position.load_id, table_name=own.table_name):
+        is_others = entry.run_id != own.run_id and entry.status in ("loaded", "verified")
+        if is_others and entry.ended_at and snapshot.instant < entry.ended_at <= now():
+            snapshot.is_lost = True
+            raise TransientError(f"{own.table_name} was loaded after the snapshot of {snapshot.label}. Run again.")
 
 
 def _read(

@@ -87,6 +87,13 @@ def _stem(name: str) -> str:
     return re.sub(r"(ies|es|e|s|y)$", "", re.sub(r"^(dim|tbl)_|[\W_]", "", name.lower()))
 
 
+def is_named_after(column: str, table: str, key: str) -> bool:
+    """Return whether a column's name suggests that it refers to a table's key, as `order_id` does to `orders.id`."""
+    ours = re.sub(r"[\W_]", "", column.lower())
+    theirs = re.sub(r"[\W_]", "", key.lower())
+    return re.search(rf"{re.escape(_stem(table))}(e|y)?s?(id|key|code|no|{re.escape(theirs)})?$", ours) is not None
+
+
 def foreign_keys(workspace: Workspace, tables: Sequence[Studied]) -> Iterator[ForeignKey]:
     """Those declared, those that names suggest and most values bear out, and those that long codes alone show."""
     for child in tables:
@@ -121,12 +128,7 @@ def _parents(child: Studied, column: ColumnProfile, tables: Sequence[Studied]) -
             elif (name,) in keys and column.distinct and not declared and (parent is not child or name != column.name):
                 ours, theirs = re.sub(r"[\W_]", "", column.name.lower()), re.sub(r"[\W_]", "", name.lower())
                 is_alike = ours == theirs and theirs not in ("id", "key", "code", "no") and not is_own_key
-                if is_alike or (
-                    parent is not child
-                    and re.search(
-                        rf"{re.escape(_stem(parent.name))}(e|y)?s?(id|key|code|no|{re.escape(theirs)})?$", ours
-                    )
-                ):
+                if is_alike or (parent is not child and is_named_after(column.name, parent.name, name)):
                     yield parent, name, "named"
                 elif column.lengths and other.lengths and other.lengths[0] >= 8 and not is_own_key:
                     yield parent, name, "coded"  # small numbers and short codes would match by chance

@@ -21,7 +21,7 @@ from dwtools.tables.log import Entry, digest, event, has_log, record
 from dwtools.tables.staged import Staged
 from dwtools.tables.table import PREVIEW_ROWS, Preview, Reading, Table
 
-_WAIT = 3600.0
+WAIT = 3600.0
 _LOG_WAIT = 60.0
 
 
@@ -30,7 +30,7 @@ class Database:
 
     instant: datetime | None = None
 
-    def __init__(self, address: Address, wait: float = _WAIT) -> None:
+    def __init__(self, address: Address, wait: float = WAIT) -> None:
         self.address, self.wait = address, wait
         self.label = address.label
 
@@ -97,7 +97,7 @@ def whole_tables(session: Session) -> Iterator[Session]:
     yield session
     if rebuilt := session.rebuilt_tables():
         raise TransientError(
-            f"{session.address.label}: {rebuilt[0]} was truncated or rebuilt while a snapshot was held. Run again."
+            f"{session.address.label}: {rebuilt[0]} was truncated or altered while a snapshot was held. Run again."
         )
 
 
@@ -119,7 +119,7 @@ class _Frozen(Database):
         return True
 
 
-def connect(target: str | os.PathLike[str] | sa.URL, *, wait: float = _WAIT, folder: Path | None = None) -> Database:
+def connect(target: str | os.PathLike[str] | sa.URL, *, wait: float = WAIT, folder: Path | None = None) -> Database:
     """A database, by its name in `params/connections.yml`, its SQLAlchemy URL, or its .duckdb, .sqlite or .db path.
 
     Calls wait up to `wait` seconds for a file or table that another run is using.
