@@ -291,3 +291,29 @@ def test_a_table_that_refuses_too_many_rows_halts_its_load(duck, monkeypatch):
     with pytest.raises(dw.HaltError, match=r"too many.*CHECK constraint.*v < 0"):
         load(duck, (1, 1), (2, 2), (3, 3), (4, -4))
     assert duck.read("t") == []
+
+
+@pytest.mark.parametrize("action", ["IGNORE", "REPLACE"])
+def test_a_tables_own_answer_to_a_conflict_loses_no_row(new_db, action):
+    db = new_db("sqlite")
+    db.run(f"CREATE TABLE t (id INTEGER PRIMARY KEY, v TEXT UNIQUE ON CONFLICT {action})")
+    dw.load(frame((1, "a")), db.table("t"), key="id")
+    result = dw.load(frame((1, "a"), (2, "a"), (3, "b")), db.table("t"), key="id")
+    assert (db.read("t"), result.held) == ([(1, "a"), (3, "b")], 1)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("engine", ["sqlite", "postgresql", "mariadb"])
+def test_an_edit_without_a_key_does_not_cascade(new_db, engine):
+    db = new_db(engine)
+    db.run(
+        "CREATE TABLE t (id INTEGER PRIMARY KEY, v TEXT)",
+        "CREATE TABLE child (p INTEGER, FOREIGN KEY (p) REFERENCES t (id) ON DELETE CASCADE)",
+    )
+    dw.load(frame((1, "a"), (2, "b")), db.table("t"))
+    db.run("INSERT INTO child VALUES (1)")
+    edited = frame((1, "z"), (2, "b"))
+    with pytest.raises(dw.HaltError, match="on to child"):
+        dw.load(edited, db.table("t"), missing="delete")
+    assert dw.load(edited, db.table("t"), key="id", adopt=True).updated == 1
+    assert db.rows("SELECT p FROM child") == [(1,)]

@@ -77,3 +77,13 @@ def test_a_table_that_keeps_what_its_source_drops_keeps_its_held_rows_too(duck, 
     assert load().held == 1
     assert load(full=True).ok
     assert duck.read("t") == [(1, 1), (2, 8)]
+
+
+def test_settling_a_conflict_gives_up_no_other_held_row(duck, write):
+    def scd(rows, **how):
+        return dw.scd(write("a.csv", f"id,at,v\n{rows}"), duck.table("dim"), key="id", effective="at", **how)
+
+    scd("1,2026-03-01,5\n")
+    assert scd("1,2026-03-01,7\n2,2026-03-05,oops\n").held == 2
+    assert scd("1,2026-03-01,7\n", full=True).held == 1
+    assert duck.rows("SELECT id, v FROM dim") == [(1, 7)]

@@ -127,6 +127,7 @@ def test_gone_is_remembered_and_dropping_the_column_does_as_well(duck, orders):
 def test_a_column_that_comes_back_in_news_leaves_earlier_rows_incomplete(duck, orders):
     news = frame((2, 20, "Hull"), names="id amount city")
     assert "loaded without it" in dw.load(news, orders, key="id", missing="keep").attention[0]
+    assert not dw.load(news, orders, key="id", missing="keep", full=True).ok
     whole = frame((1, 11, "York"), (2, 20, "Hull"), names="id amount city")
     assert dw.load(whole, orders, key="id", missing="delete").ok
     assert duck.read("orders") == [(1, 11, "York"), (2, 20, "Hull")]
@@ -227,3 +228,39 @@ def test_a_drop_folders_files_may_have_every_column_renamed(duck, write):
         write("in/sales.csv", f"Nr,Kunde\n{id},a\n")
         dw.load("in/", duck.table("t"), key="id", missing="keep", rename={"Nr": "id", "Kunde": "customer"})
     assert duck.rows("SELECT id, customer FROM t") == [(1, "a"), (2, "a")]
+
+
+def test_a_copy_by_cursor_is_refilled_when_its_stale_column_is_mended(duck):
+    def night(rows, **how):
+        dw.load(rows, duck.table("staged"), key="id", **how)
+        return dw.load(duck.table("staged"), duck.table("copy"), key="id", cursor="n")
+
+    night(frame((1, 10, 1), (2, 20, 2), names="id amount n"))
+    renamed = frame((1, 11, 3), (2, 20, 4), names="id usd n")
+    assert not night(renamed).ok
+    assert night(renamed, rename={"usd": "amount"}).ok
+    assert duck.rows("SELECT amount FROM copy") == [(11,), (20,)]
+
+
+def test_versions_that_were_written_while_a_column_was_missing_need_attention(duck):
+    def scd(rows, day, **how):
+        return dw.scd(rows, duck.table("dim"), key="id", as_of=f"2026-03-0{day}", **how)
+
+    scd(frame((1, "Leeds", "Leeds"), names="id city town"), 2)
+    moved = frame((1, "York"), names="id town")
+    assert not scd(moved, 3).ok
+    assert "loaded without it" in scd(moved, 4, rename={"town": "city"}).attention[0]
+    assert scd(moved, 5, rename={"town": "city"}, gone="city").ok
+    with pytest.raises(dw.HaltError, match="gained another"):  # an older snapshot, with an older name
+        scd(frame((1, "Bath"), names="id place"), 1)
+
+
+def test_a_dimension_of_a_stale_copy_is_told_to_mend_that(duck):
+    dw.load(frame((1, 10), names="id amount"), duck.table("staged"), key="id")
+    dw.scd(duck.table("staged"), duck.table("dim"), key="id")
+    dw.load(frame((1, 11), names="id usd"), duck.table("staged"), key="id")
+    with pytest.raises(dw.HaltError, match=r"stale in .*staged"):
+        dw.scd(duck.table("staged"), duck.table("dim"), key="id")
+    dw.load(frame((1, 11), names="id usd"), duck.table("staged"), key="id", rename={"usd": "amount"})
+    assert dw.scd(duck.table("staged"), duck.table("dim"), key="id").ok
+    assert duck.rows("SELECT amount FROM dim") == [(10,), (11,)]

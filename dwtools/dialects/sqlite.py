@@ -95,6 +95,11 @@ class SQLiteSession(GenericSession):
             self.execute(Verbatim("BEGIN IMMEDIATE"))
             yield
 
+    def _write_prefixes(self, table: TableName) -> tuple[str, ...]:
+        """A table's own ON CONFLICT IGNORE or REPLACE would lose a row in silence. OR ABORT overrides it."""
+        declares = sa.text("SELECT 1 FROM sqlite_master WHERE name = :name AND sql LIKE '%ON%CONFLICT%'")
+        return ("OR ABORT",) if self.fetch(declares.bindparams(name=table.name)) else ()
+
     def has_free_snapshots(self) -> bool:
         return bool(self.scalar(Verbatim("PRAGMA journal_mode")) == "wal")
 

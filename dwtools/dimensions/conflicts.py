@@ -32,6 +32,11 @@ _REPEATED_HOUR = (
 )
 
 
+def is_conflict(held: sa.FromClause) -> sa.ColumnElement[bool]:
+    """Return the test for a held row that contradicts an earlier batch."""
+    return held.c.reason.in_([_TWO_VALUES, _REPEATED_HOUR])
+
+
 def without_authority(turn: Turn, intake: Intake, batch: Batch, is_full: bool, is_repair: bool) -> sa.FromClause:
     """Return the good rows that may not replace what an earlier batch said.
 

@@ -15,7 +15,7 @@ from dwtools.core.errors import ConfigError, HaltError
 from dwtools.core.names import plural
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, Rows, TableName, same
-from dwtools.dimensions.conflicts import hold_conflicts, without_authority
+from dwtools.dimensions.conflicts import hold_conflicts, is_conflict, without_authority
 from dwtools.dimensions.dating import seen_at
 from dwtools.dimensions.history import History
 from dwtools.dimensions.keeper import Keeper
@@ -81,6 +81,12 @@ class Versioning(Keeper):
     @property
     def memory(self) -> dict[str, Any]:
         return {"overtaken": self._overtaken} if self._overtaken else {}
+
+    def reads_again(self, held: sa.FromClause) -> Expression | None:
+        """While a conflict is held, `full` is there to settle that, and gives up no other row."""
+        if self.options.full and self.workspace.any(held, is_conflict(held)):
+            return sa.false()
+        return super().reads_again(held)
 
     def target(self) -> Target:
         if self.options.renamed_from:

@@ -178,6 +178,9 @@ def settle(
         # New columns, types or options must reach the old rows, as must a table that was changed behind our back.
         # A file is always read whole, so there they do anyway.
         is_same = source_types.items() <= last.columns.items() and source_types.keys() <= target.kept.keys()
+        # So must the values of a column that was copied while it was stale: mending it need not move the cursor.
+        if any(state != "gone" and name in source_types for name, state in last.vanished.items()):
+            is_same = False
         if reading.remote is None or (is_same and chosen == last.options and target.rows == last.rows):
             again, read_at = held if reading.remote else [None], datetime.fromisoformat(last.read_at)
             window = from_watermark(watermark, options.lookback, read_at, again, source.label)

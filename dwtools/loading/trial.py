@@ -10,6 +10,7 @@ from dwtools.core.errors import HaltError
 from dwtools.core.names import AUDIT_KEY, find, plural
 from dwtools.core.types import TEXT
 from dwtools.dialects import Expression, Rows, key_of
+from dwtools.dialects.constraints import tables_that_follow_deletes
 from dwtools.ledger.book import now
 from dwtools.ledger.loads import read_position
 from dwtools.loading import schema
@@ -25,7 +26,7 @@ from dwtools.loading.screening import ScreenResult
 from dwtools.loading.suspense import Suspense
 from dwtools.loading.taking import take_in
 from dwtools.loading.target import Target
-from dwtools.loading.vanished import SourceColumns, halt_if_renamed, read_source_columns, track_source_columns
+from dwtools.loading.vanished import SourceColumns, read_source_columns, renaming_halt, track_source_columns
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER
 
 _EXAMPLES = 5
@@ -102,6 +103,7 @@ class Trial:
         """Halt if a screen says so, or rather than remove rows without leave."""
         self._halt_for_screens()
         self._halt_for_renamed_column()
+        self._halt_for_cascade()
         name, absent = self.target.name, self.planned.absent
         before, gained, lost = self.planned.members or (self.target.rows, self.counts.inserted, self.counts.deleted)
         if absent and self.capture.absent != "keep":
@@ -116,10 +118,32 @@ class Trial:
         self.planner.guard(self.planned)
 
     def _halt_for_renamed_column(self) -> None:
+        """Halt a dimension whose source has a new column and lacks another, since the two may be one."""
         has_new_column = not self.source_types.keys() <= self.target.kept.keys()
-        if self.planner.intent.has_history and has_new_column and not self.planner.is_backfill:
-            label = self.intake.staged.label
-            halt_if_renamed(self.name, label, self.source_columns.vanished, "rename" not in self.options.unsuited)
+        if not self.planner.intent.has_history or not has_new_column or not self.target.columns:
+            return
+        label = self.intake.staged.label
+        for name, state in self.capture.stale.items():
+            if state != "gone":
+                raise HaltError(f"{self.name} was not changed: its column {name!r} is stale in {label}. Mend that.")
+        columns = self.source_columns
+        lacked = [name for name, state in columns.vanished.items() if state == "missing"]
+        if self.planner.is_backfill:
+            unsent = [name for name in columns.filled if name not in self.source_types]
+            lacked = [name for name in unsent if name not in columns.vanished and not find(name, self.options.gone)]
+        if lacked:
+            raise renaming_halt(self.name, label, lacked[0], "rename" not in self.options.unsuited)
+
+    def _halt_for_cascade(self) -> None:
+        """Without a key, an edit is a delete and an insert, and a foreign key may pass that delete on."""
+        actions = {change.action for change in self.planned.changes if change.table == self.target.name}
+        if self.batch.key or not {"delete", "insert"} <= actions:
+            return
+        if children := tables_that_follow_deletes(self.target.session, self.target.name):
+            raise HaltError(
+                f"{self.name} was not changed: without a key, an edited row is deleted and inserted again, and a "
+                f"foreign key would pass that delete on to {children[0]}. Name key=, and load once with adopt=True."
+            )
 
     def _halt_for_rows_left_out(self) -> None:
         """A stored row must not go because it has moved to where a file has its totals or notes."""
@@ -201,8 +225,11 @@ class Trial:
             after = track_source_columns(before, self.target.kept, [], self.options.gone, is_refilled=False)
             vanished = {name: state for name, state in after.vanished.items() if name in before.vanished}
             return SourceColumns([*after.filled, *older], vanished)
-        reads_all = capture.is_complete or self.options.full or isinstance(self.planner.source, TableFeed)
-        is_refilled = reads_all and capture.window.mode != "interval"
+        reads_all = capture.is_complete or isinstance(self.planner.source, TableFeed)
+        # No read refills the versions that a dimension wrote meanwhile.
+        is_refilled = reads_all and capture.window.mode != "interval" and not self.planner.intent.has_history
+        if not self.planner.source.is_whole:  # an empty drop folder, whose next file will have these
+            sent += [name for name in self.options.rename.values() if name in before.vanished]
         stored = list(self.target.kept)
         if self.intake.events and (present := self.intake.events.present):  # a column may leave in mid-batch
             before = replace(before, filled=list(dict.fromkeys([*before.filled, *sent])))

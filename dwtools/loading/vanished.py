@@ -81,24 +81,22 @@ def vanished_notes(vanished: Mapping[str, State], source: str, can_rename: bool)
         elif state == "incomplete":
             notes.append(
                 attention_note(
-                    f"Column {name!r} is back in {source}, but some rows were loaded without it. "
-                    f"Load those rows again with full=True, or accept them with gone={name!r}."
+                    f"Column {name!r} is back in {source}, but some rows were loaded without it, and may be stale "
+                    f"there. Correct or accept them, and then load once with gone={name!r}."
                 )
             )
     return notes
 
 
-def halt_if_renamed(table: str, source: str, vanished: Mapping[str, State], can_rename: bool) -> None:
-    """Halt a dimension that has gained a column while another is missing.
+def renaming_halt(table: str, source: str, lacked: str, can_rename: bool) -> HaltError:
+    """Return the halt of a dimension whose source has gained a column, and lacks another.
 
     If the two are one column, the load would write versions that pair its old value with its new one, for good.
     """
-    for name, state in vanished.items():
-        if state == "missing":
-            raise HaltError(
-                f"{table} was not changed: {source} has lost the column {name!r} and gained another, and a guess "
-                f"could make its history false. {_next_step(name, can_rename)}"
-            )
+    return HaltError(
+        f"{table} was not changed: {source} has lost the column {lacked!r} and gained another, and a guess "
+        f"could make its history false. {_next_step(lacked, can_rename)}"
+    )
 
 
 def _next_step(name: str, can_rename: bool) -> str:

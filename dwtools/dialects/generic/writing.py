@@ -15,6 +15,10 @@ from dwtools.dialects.sql import Expression
 
 
 class Writing(Catalog):
+    def _write_prefixes(self, table: TableName) -> tuple[str, ...]:
+        """Return the words that follow INSERT and UPDATE."""
+        return ()
+
     def _equal(self, stored: Expression, given: Expression, column: Column) -> Expression:
         return stored == given
 
@@ -37,11 +41,12 @@ class Writing(Catalog):
 
     def insert(self, table: TableName, rows: Rows) -> None:
         target, given, _ = self._bound(table, rows, Match(()))
-        self._for_each(sa.insert(target).values(given), table, rows)
+        self._for_each(sa.insert(target).prefix_with(*self._write_prefixes(table)).values(given), table, rows)
 
     def update(self, table: TableName, rows: Rows, match: Match) -> int | None:
         target, given, where = self._bound(table, rows, match)
-        return self._for_each(sa.update(target).where(*where).values(given), table, rows)
+        update = sa.update(target).prefix_with(*self._write_prefixes(table))
+        return self._for_each(update.where(*where).values(given), table, rows)
 
     def delete(self, table: TableName, rows: Rows, match: Match) -> int | None:
         target, _, where = self._bound(table, rows, match)
