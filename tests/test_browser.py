@@ -199,7 +199,9 @@ def test_a_table_that_becomes_a_dimension_is_offered_adoption(write):
 
 
 def test_a_refused_night_heads_the_index(visit, tmp_path):
-    report.refused(tmp_path, "nightly", dw.ConfigError("postgresql://etl:canary-123@db/ehr is <u>wrong"))
+    report.refused(
+        tmp_path, "nightly", dw.ConfigError("postgresql://etl:canary-123@db/ehr is <u>wrong"), "params/plan.yml"
+    )
     page = visit(tmp_path / "index.html")
     assert "The run was refused before it started" in page.locator("tbody tr").first.inner_text()
     page.locator("tbody a").first.click()

@@ -63,6 +63,7 @@ def test_a_country_has_its_own_working_days(duck, monkeypatch):
     _, china = days(duck, "2024-02-01", "2024-02-29", holidays="CN")
     assert (china[20240204]["is_weekend"], china[20240204]["is_working_day"]) == (True, True)
     assert china[20240210]["holiday"] == "Chinese New Year (Spring Festival)"
+    duck.run("DROP TABLE dim_date")
     _, emirates = days(duck, "2021-12-24", "2022-01-09", holidays="AE")
     weekend = [key for key, row in sorted(emirates.items()) if row["is_weekend"] and key < 20230000]
     assert weekend == [20211224, 20211225, 20211231, 20220101, 20220102, 20220108, 20220109]

@@ -82,6 +82,13 @@ def every_event_backwards():
     return [events[6:], events[4:6], events[2:4], events[:3]], states
 
 
+def an_update_before_its_row_came_back():
+    """The update lacks the long value, and comes with the insert of the row that was deleted since."""
+    steps = [("u", 1, "a", "y"), ("d", 1, "a", "y"), ("u", 1, "b", "x"), ("u", 1, "a", "x")]
+    (insert, delete, again, update), states = play(steps)
+    return [[insert, delete], [insert, update], [again]], states
+
+
 @st.composite
 def stories(draw):
     """Events in batches, in any order and some twice, and the table's rows after each event."""
@@ -97,6 +104,7 @@ tables = iter(f"t{n}" for n in range(10**6))
 @UNSHRUNK
 @given(stories().filter(lambda story: any(rows for _, rows in story[1])))
 @example(every_event_backwards())
+@example(an_update_before_its_row_came_back())
 def test_redelivered_and_reordered_events_do_no_harm(main_db, story):
     db = main_db
     (batches, states), table, dimension = story, next(tables), next(tables)

@@ -299,7 +299,7 @@ def test_one_server_under_two_names(new_db, engine):
         with pytest.raises(dw.ConfigError, match="are one place"):
             dw.distribute(home.dw, {own.dw: "a", schema: "b"})
     for _ in range(2):
-        assert dw.distribute(home.dw, {schema: "b"}).ok
+        assert dw.distribute(home.dw, {schema: "b"}, unserved=["a"]).ok
     assert ids(home, f"{schema}out_visits") == [2]
 
 

@@ -165,8 +165,8 @@ def test_unchanged_long_values(pg, identity):
         f"INSERT INTO t VALUES (1, 'a', {LONG})",
     )
     pg.run("UPDATE t SET v = 'b'", "UPDATE t SET id = 2")
-    assert [event[0] for event in reader.read()] == ["put", "delete", "move"]
     lacks = '["long"]' if identity == "DEFAULT" else None
+    assert [event[0] for event in reader.read()] == ["patch" if lacks else "put", "delete", "move"]
     assert reader.column("dw_lacks") == [lacks, None, lacks]
     assert reader.table == pg.read("t")
 
@@ -360,7 +360,7 @@ def test_an_open_transaction_is_not_waited_for_without_end(pg):
 def test_columns_that_come_empty_or_go(pg):
     reader = started(pg, "CREATE TABLE t (old text, id int PRIMARY KEY)")
     pg.run("INSERT INTO t VALUES ('a', 1)", "ALTER TABLE t DROP old, ADD new int", "INSERT INTO t VALUES (2, 20)")
-    assert reader.read() == [("put", 1, None), ("put", 2, 20)]
+    assert reader.read() == [("patch", 1, None), ("put", 2, 20)]
     assert reader.column("dw_lacks") == ['["new"]', None]
 
 

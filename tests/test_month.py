@@ -50,7 +50,7 @@ def play(night, resume=False):
         report.write(page, "nightly", summary, None)
         return replace(summary, seconds=60), page
 
-    return run_and_notify("nightly", run, now=day(night, 3).replace(tzinfo=UTC))[0]
+    return run_and_notify("nightly", "params/plan.yml", run, now=day(night, 3).replace(tzinfo=UTC))[0]
 
 
 def fail_once(patch, table, error):

@@ -13,6 +13,7 @@ from dwtools.config.reading import Keys, parsed
 from dwtools.config.spelling import names_in
 from dwtools.core.address import hide_passwords
 from dwtools.core.errors import ConfigError, Error
+from dwtools.core.passwords import hide_url_passwords
 
 _CITED = re.compile(r"(?i)[^\n]*?\.ya?ml, line \d+[:,] ")
 _citing: ContextVar[Callable[[Error], str]] = ContextVar("citing", default=str)
@@ -89,7 +90,7 @@ class Spot:
         for keys, value in waiting:
             texts = names_in(value) if in_values and isinstance(value, str | int | float) else []
             words = [*keys[-1:], *texts, *(part for text in texts for part in _tails(str(text)))]
-            if keys and word.casefold() in (str(each).casefold() for each in words):
+            if keys and word.casefold() in (hide_url_passwords(str(each)).casefold() for each in words):
                 return self.at(*keys)
             waiting += [((*keys, name), part) for name, part in _parts(value)]
         return self

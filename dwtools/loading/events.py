@@ -45,17 +45,20 @@ def hold_without_earlier_row(batch: Batch, stored: Stored, knows: Knows) -> Batc
     stored_keys = workspace.keep(sa.select(*(present.c[c.name] for c in key)))
     deletes = workspace.keep(sa.select(*(events.c[name] for name in names)).where(events.c[GONE]))
     starts = workspace.keep(sa.select(*(events.c[name] for name in names)).where(~events.c[GONE], kind != PATCH))
+    # If the target has had a start but not the event's row, the key was deleted in between.
+    ended = workspace.keep(sa.select(starts.c[NUMBER]).where(knows(near, starts)))
 
-    def has_earlier_start(rows: sa.FromClause) -> Expression:
+    def has_earlier_start(rows: sa.FromClause, *conditions: Expression) -> Expression:
         is_earlier = starts.c[SEQUENCE.name] < rows.c[SEQUENCE.name]
-        return sa.exists().where(same(starts, rows, key), is_earlier).correlate(rows)
+        return sa.exists().where(same(starts, rows, key), is_earlier, *conditions).correlate(rows)
 
     # A move that is held is no start for the events after it, so each round follows one more change of key.
     while True:
         had_row = has_earlier_start(deletes) | sa.exists().where(same(stored_keys, deletes, key))
         arrivals = sa.select(deletes.c[SEQUENCE.name] + 1).where(had_row)
         is_move = doubted.c[EVENT.name] == MOVE
-        is_founded = sa.case((is_move, doubted.c[SEQUENCE.name].in_(arrivals)), else_=has_earlier_start(doubted))
+        has_row = has_earlier_start(doubted, starts.c[NUMBER].not_in(sa.select(ended)))
+        is_founded = sa.case((is_move, doubted.c[SEQUENCE.name].in_(arrivals)), else_=has_row)
         held = workspace.keep(sa.select(doubted.c[NUMBER]).where(~is_founded))
         if not workspace.any(starts, starts.c[NUMBER].in_(sa.select(held))):
             break

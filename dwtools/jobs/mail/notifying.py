@@ -26,16 +26,16 @@ from dwtools.ledger.runs import new_run_id
 
 
 def run_and_notify(
-    name: str, plan: str, run: Callable[[], tuple[RunSummary, Path]]
+    name: str, plan: str, run: Callable[[], tuple[RunSummary, Path]], *, now: datetime | None = None
 ) -> tuple[RunSummary, Path, list[str]]:
     """Return what `run` gives, and what went wrong in sending its mail. If it raises an error, that is mailed."""
-    problems = notify_starting(name, plan)
+    problems = notify_starting(name, plan, now=now)
     try:
         summary, page = run()
-        problems += notify(name, summary, page)
+        problems += notify(name, summary, page, now=now)
         return summary, page, problems
     except Exception as error:
-        problems += [] if isinstance(error, NothingToResumeError) else notify_refused(name, error, plan)
+        problems += [] if isinstance(error, NothingToResumeError) else notify_refused(name, error, plan, now=now)
         raise
     finally:
         for problem in dict.fromkeys(problems):
