@@ -114,3 +114,7 @@ def test_advice_is_pasted_into_a_command_line(duck, write):
         assert refused.returncode == 2
         assert dwtools(*command, *shlex.split(advice_in(refused.stderr)[-1])).returncode == 0
     assert str(duck.read("t")[0][1]) == "2024-01-02"
+
+
+def test_advice_for_one_load_is_no_field_of_the_plan():
+    assert respelled("Then load once with gone='city'.", in_plan) == "Then load once with `-p gone city`."

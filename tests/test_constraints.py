@@ -304,11 +304,12 @@ def test_a_tables_own_answer_to_a_conflict_loses_no_row(new_db, action):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("engine", ["sqlite", "postgresql", "mariadb"])
-def test_an_edit_without_a_key_does_not_cascade(new_db, engine):
+@pytest.mark.parametrize("rule", ["PRIMARY KEY", "UNIQUE"])
+def test_an_edit_without_a_key_does_not_cascade(new_db, engine, rule):
     db = new_db(engine)
     db.run(
-        "CREATE TABLE t (id INTEGER PRIMARY KEY, v TEXT)",
-        "CREATE TABLE child (p INTEGER, FOREIGN KEY (p) REFERENCES t (id) ON DELETE CASCADE)",
+        f"CREATE TABLE t (id INTEGER {rule}, v TEXT)",
+        "CREATE TABLE child (p INTEGER REFERENCES t (id) ON DELETE CASCADE)",
     )
     dw.load(frame((1, "a"), (2, "b")), db.table("t"))
     db.run("INSERT INTO child VALUES (1)")
@@ -317,3 +318,14 @@ def test_an_edit_without_a_key_does_not_cascade(new_db, engine):
         dw.load(edited, db.table("t"), missing="delete")
     assert dw.load(edited, db.table("t"), key="id", adopt=True).updated == 1
     assert db.rows("SELECT p FROM child") == [(1,)]
+
+
+def test_a_sqlite_trigger_keeps_its_own_way_with_conflicts(new_db):
+    db = new_db("sqlite")
+    db.run(
+        "CREATE TABLE t (id INTEGER PRIMARY KEY, region TEXT, has_conflict INTEGER)",
+        "CREATE TABLE seen (region TEXT PRIMARY KEY)",
+        "CREATE TRIGGER g AFTER INSERT ON t BEGIN INSERT OR IGNORE INTO seen VALUES (new.region); END",
+    )
+    rows = frame((1, "a", 0), (2, "a", 0), names="id region has_conflict")
+    assert dw.load(rows, db.table("t"), key="id").inserted == 2

@@ -1,6 +1,7 @@
 """Loading one table of a source by itself must not leave its parents or children behind in a green run."""
 
 import pytest
+from conftest import flag
 
 import dwtools as dw
 
@@ -34,8 +35,8 @@ def test_the_older_of_a_parent_and_a_child_waits_if_they_disagree(main_db, new_d
 
     shop.run("INSERT INTO orders VALUES (2)", "INSERT INTO items VALUES (3, 2)")
     part = night("items")
-    assert (part.ok, part.waiting) == (False, ("orders",))
-    assert night(resume=True).ok
+    assert (part.ok, part.waiting, flag(main_db)) == (False, ("orders",), "0")
+    assert (night(resume=True).ok, flag(main_db)) == (True, "1")
     assert main_db.rows("SELECT id FROM orders") == [(1,), (2,)]
 
     shop.run("DELETE FROM items WHERE id = 3", "DELETE FROM orders WHERE id = 2")
@@ -59,3 +60,58 @@ def test_a_plan_sets_how_long_to_wait(write):
     plan = dw.read_plan()
     (table,) = plan.tables
     assert {plan.warehouse.wait, table.database.wait, table.target.database.wait} == {120}
+
+
+def plan(write, warehouse, shop, items=""):
+    write("params/connections.yml", f"wh: '{warehouse.spelled}'\nshop: '{shop.spelled}'")
+    entries = f"orders: {{from: 'shop:orders'}}, items: {{from: 'shop:items'{items}}}"
+    write("params/plan.yml", f"warehouse: wh\ntables: {{{entries}}}")
+
+
+def test_a_foreign_key_of_two_columns(db, new_db, write):
+    shop = db
+    shop.run(
+        "CREATE TABLE orders (site INTEGER, n INTEGER, PRIMARY KEY (site, n))",
+        "CREATE TABLE items (id INTEGER PRIMARY KEY, s INTEGER, o INTEGER, "
+        "FOREIGN KEY (s, o) REFERENCES orders (site, n))",
+        "INSERT INTO orders VALUES (1, 2), (2, 1)",
+        "INSERT INTO items VALUES (1, 1, 2)",
+    )
+    plan(write, new_db("duckdb"), shop)
+    assert night().ok
+    shop.run("INSERT INTO items VALUES (2, 2, 1)")
+    assert night("items").ok
+    shop.run("INSERT INTO orders VALUES (1, 1)", "INSERT INTO items VALUES (3, 1, 1)")
+    assert night("items").waiting == ("orders",)
+
+
+@pytest.mark.parametrize("option", ["", ", missing: keep"])
+def test_an_orphan_that_no_load_would_mend_holds_nothing_up(duck, new_db, write, option):
+    shop = new_db("sqlite")
+    shop.run(
+        "CREATE TABLE orders (id INTEGER PRIMARY KEY)",
+        "CREATE TABLE items (id INTEGER PRIMARY KEY, order_id INTEGER)",
+        "INSERT INTO orders VALUES (1), (2)",
+        "INSERT INTO items VALUES (1, 1), (2, 2), (3, 0)",
+    )
+    plan(write, duck, shop, option)
+    night()
+    shop.run("DELETE FROM items WHERE id = 2", "DELETE FROM orders WHERE id = 2")
+    assert night().ok
+    assert night("orders").ok
+    assert night("items").ok
+    shop.run("INSERT INTO orders VALUES (4)", "INSERT INTO items VALUES (4, 4)")
+    assert night("items").waiting == ("orders",)
+
+
+@pytest.mark.parametrize("reader", ["t", "'mart.duckdb:t'"])
+@pytest.mark.parametrize(("made_as", "waits"), [("VIEW", True), ("TABLE", False)])
+def test_the_reader_of_a_view_waits_for_what_the_view_may_read(duck, write, reader, made_as, waits):
+    dw.load(write("a.csv", "id,n\n1,1\n"), duck.table("a"), key="id")
+    duck.run(f"CREATE {made_as} v AS SELECT id, n FROM a")
+    write("params/connections.yml", f"wh: '{duck.spelled}'")
+    entries = f"a: {{from: a.csv, key: id}}, {reader}: {{from: 'wh:v', key: id}}"
+    write("params/plan.yml", f"warehouse: wh\ntables: {{{entries}}}")
+    assert night().ok
+    write("a.csv", "id,n\n1,7\n")
+    assert night("a").waiting == (reader.strip("'"),) * waits

@@ -117,9 +117,10 @@ def test_files_in_a_drop_folders_subfolder_need_attention(duck, write):
     assert dw.load("in/", duck.table("t"), key="id", missing="keep").ok
 
 
+@pytest.mark.parametrize("current", ["", "current/"])
 @pytest.mark.parametrize("source", ["sales/", "sales/*.parquet"])
-def test_a_copy_in_a_subfolder_is_not_read_as_more_parts(source):
-    part("sales/part-0.parquet", id=[1])
+def test_a_copy_in_a_subfolder_is_not_read_as_more_parts(source, current):
+    part(f"sales/{current}part-0.parquet", id=[1])
     part("sales/old/part-0.parquet", id=[1])
     with pytest.raises(dw.DataError, match="subfolder old"):
         dw.read(source).count()
@@ -131,7 +132,7 @@ def test_parts_that_are_read_whole_each_time_are_not_all_new(duck):
         dw.load("sales/", duck.table("t"), missing="keep", repeats="new")
 
 
-@pytest.mark.parametrize("name", ["{}022024", "data_{}-02-2024"])
+@pytest.mark.parametrize("name", ["{}022024", "data_{}-02-2024", "data_{}-02-2024_0600", "data_{}Feb2024"])
 def test_a_date_is_not_a_parts_name(duck, name):
     Path("sales/archive").mkdir(parents=True)
     part(f"sales/{name.format('01')}.parquet", id=[1, 2])

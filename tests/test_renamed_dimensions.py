@@ -177,3 +177,26 @@ def test_a_renamed_entry_halts_even_if_no_fact_points_to_it(duck, write):
         assert "`renamed_from: dim_p`" in night("dim_patient").tables[0].failure
     assert night("dim_patient", ", renamed_from: dim_p").ok
     assert duck.rows("SELECT city FROM dim_patient") == [("Leeds",), ("York",)]
+
+
+def first_failure(duck, write, entry):
+    write("params/plan.yml", f"warehouse: {duck.url.database}\ntables:\n  {entry}")
+    run = dw.start_run()
+    run.load()
+    return run.finish().tables[0].failure
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("name", "advice"), [("dim_q", "`renamed_from: dim_p`"), ("other.dim_p", "in its schema")])
+def test_a_drop_folders_entry_that_is_renamed_or_moved_halts(duck, write, name, advice):
+    entry = "{kind: scd, from: in/, key: id, effective: since}"
+    write("in/first.csv", "id,since,city\n1,2026-03-01,Leeds\n")
+    assert not first_failure(duck, write, f"dim_p: {entry}")
+    write("in/second.csv", "id,since,city\n1,2026-03-10,York\n")
+    assert advice in first_failure(duck, write, f"{name}: {entry}")
+
+
+def test_another_static_dimension_is_no_renamed_one(duck, write):
+    for name in ("colour", "size"):
+        entry = f"{name}: {{kind: static_dimension, key: code, rows: [{{code: A, label: {name}}}]}}"
+        assert not first_failure(duck, write, entry)

@@ -73,3 +73,16 @@ def test_a_bad_line_that_is_delivered_again_is_held_again(duck, write):
     write("in/sales.csv", "item,n\ne,1\n")
     assert dw.plan_table("t").load().ok
     assert items(duck) == "aaabbbcccddde"
+
+
+def test_a_bad_line_in_two_named_files_is_held_for_each(duck, write):
+    def load(name, rows, type="integer"):
+        path = write(name, "item,n\n" + rows)
+        return dw.load(path, duck.table("t"), missing="keep", repeats="new", types={"n": type})
+
+    assert load("monday.csv", "a,1\nb,x\n").held == 1
+    assert load("tuesday.csv", "c,1\nb,x\n").held == 2
+    assert load("tuesday.csv", "c,1\nb,x\n").held == 2
+    assert load("monday.csv", "a,1\nb,x\n").held == 2
+    assert load("wednesday.csv", "d,1\n", "text").ok
+    assert items(duck) == "abbcd"

@@ -264,3 +264,14 @@ def test_a_dimension_of_a_stale_copy_is_told_to_mend_that(duck):
     dw.load(frame((1, 11), names="id usd"), duck.table("staged"), key="id", rename={"usd": "amount"})
     assert dw.scd(duck.table("staged"), duck.table("dim"), key="id").ok
     assert duck.rows("SELECT amount FROM dim") == [(10,), (11,)]
+
+
+def test_a_column_that_comes_back_before_any_row_changed_is_whole(duck):
+    def scd(day, *row, names):
+        return dw.scd(frame(row, names=names), duck.table("dim"), key="id", as_of=f"2026-03-0{day}")
+
+    scd(1, 1, "Leeds", 1, names="id city n")
+    assert not scd(2, 1, 1, names="id n").ok
+    assert not scd(3, 1, 1, names="id n").ok
+    assert scd(4, 1, "York", 1, names="id city n").ok
+    assert duck.rows("SELECT city FROM dim") == [("Leeds",), ("York",)]

@@ -217,21 +217,6 @@ def foreign_keys(session: Session, table: TableName) -> list[ForeignKey]:
     ]
 
 
-def tables_that_follow_deletes(session: Session, table: TableName) -> list[str]:
-    """Return the tables of its schema whose rows an ON DELETE action removes or changes when one of a table's goes."""
-    if not isinstance(session, Connected) or not session.describe(table).primary_key:
-        return []
-    with session._using() as connection:
-        keys = sa.inspect(connection).get_multi_foreign_keys(table.schema)
-    found = []
-    for (_, child), own in keys.items():
-        for key in own:
-            action = key.get("options", {}).get("ondelete", "").upper()
-            if key["referred_table"].casefold() == table.name.casefold() and action.startswith(("CASCADE", "SET")):
-                found.append(child)
-    return found
-
-
 def unique_rules(session: Session, table: TableName) -> list[str]:
     """Return a DuckDB table's unique indexes, and its unique constraints' columns. Other engines' errors name them."""
     if not isinstance(session, DuckDBSession):

@@ -32,7 +32,7 @@ from dwtools.dialects.duckdb_sql import (
     spell,
     to_sql,
 )
-from dwtools.dialects.session import Match, Query, Raw, Relation, Rows, Session, Shape, TableName, Wanted
+from dwtools.dialects.session import Match, Query, Raw, Reference, Relation, Rows, Session, Shape, TableName, Wanted
 from dwtools.dialects.spilling import close_database, spill_privately
 from dwtools.dialects.sql import Expression, Verbatim, quote
 
@@ -260,11 +260,11 @@ class DuckDBSession(Session):
             "" if relation.name in self.tables(relation.schema, views=False) else "a view",
         )
 
-    def references(self, table: TableName) -> list[tuple[str, str, str]]:
-        sql = f"""SELECT constraint_column_names[1], referenced_table, referenced_column_names[1]
-            FROM duckdb_constraints() WHERE constraint_type = 'FOREIGN KEY' AND len(constraint_column_names) = 1
+    def references(self, table: TableName) -> list[Reference]:
+        sql = f"""SELECT constraint_column_names, referenced_table, referenced_column_names
+            FROM duckdb_constraints() WHERE constraint_type = 'FOREIGN KEY'
             AND schema_name = {literal(table.schema or "main")} AND table_name = {literal(table.name)}"""
-        return list(self._run(sql).fetchall())
+        return [Reference(tuple(ours), parent, tuple(theirs)) for ours, parent, theirs in self._run(sql).fetchall()]
 
     def create(self, table: TableName, columns: Sequence[Column], key: Sequence[str] = ()) -> None:
         if table.schema:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from itertools import groupby
 from typing import Any, ClassVar
 
 import sqlalchemy as sa
@@ -17,7 +18,7 @@ from dwtools.core.errors import ConfigError, EngineError, TransientError
 from dwtools.core.types import Column, Kind, Limit, Type, integer_limit
 from dwtools.dialects.encodings import UNDECODED
 from dwtools.dialects.generic import GenericSession, SQLType
-from dwtools.dialects.session import Query, Relation, Shape, TableName
+from dwtools.dialects.session import Query, Reference, Relation, Shape, TableName
 from dwtools.dialects.sql import Declared, Expression, Verbatim
 
 # TIMESTAMP ends in 2038 and BOOLEAN is only a small integer, so a comment says what such a column of ours holds.
@@ -197,14 +198,26 @@ class MySQLSession(GenericSession):
         )
         return Shape(tuple(columns), tuple(row[0] for row in rows if row[4] == "PRI"), unwritable)
 
-    def references(self, table: TableName) -> list[tuple[str, str, str]]:
+    def references(self, table: TableName) -> list[Reference]:
         """SQLAlchemy would parse the table's definition line by line, and a name may hold a line break."""
-        return self._catalog(
-            "SELECT max(column_name), max(referenced_table_name), max(referenced_column_name) "
+        rows = self._catalog(
+            "SELECT constraint_name, column_name, referenced_table_name, referenced_column_name "
             "FROM information_schema.key_column_usage {where} AND referenced_table_name IS NOT NULL "
-            "GROUP BY constraint_name HAVING count(*) = 1 ORDER BY constraint_name",
+            "ORDER BY constraint_name, ordinal_position",
             table,
         )
+        found = []
+        for _, parts in groupby(rows, key=lambda row: row[0]):
+            _, columns, parents, parent_columns = zip(*parts, strict=True)
+            found.append(Reference(columns, parents[0], parent_columns))
+        return found
+
+    def tables_that_follow_deletes(self, table: TableName) -> list[str]:
+        sql = """SELECT table_name FROM information_schema.referential_constraints
+            WHERE unique_constraint_schema = :schema AND referenced_table_name = :name
+            AND delete_rule IN ('CASCADE', 'SET NULL', 'SET DEFAULT')"""
+        schema = table.schema or self.default_schema()
+        return [child for (child,) in self.fetch(sa.text(sql).bindparams(schema=schema, name=table.name))]
 
     def _describe_query(self, query: Query) -> Shape:
         with self._using() as connection:

@@ -282,6 +282,11 @@ class PostgresSession(GenericSession):
             fields: Any = result.cursor.pgresult
             return [(name, fields.ftype(i), fields.fmod(i)) for i, name in enumerate(result.keys())]
 
+    def tables_that_follow_deletes(self, table: TableName) -> list[str]:
+        sql = """SELECT CAST(CAST(conrelid AS regclass) AS text) FROM pg_constraint
+            WHERE confrelid = CAST(:name AS regclass) AND confdeltype IN ('c', 'n', 'd')"""
+        return [child for (child,) in self.fetch(sa.text(sql).bindparams(name=self._quote(table.schema, table.name)))]
+
     def describe(self, relation: Relation) -> Shape:
         described = self._fields(sa.select(sa.text("*")).select_from(self.clause(relation)))
         if isinstance(relation, Query):

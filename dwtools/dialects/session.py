@@ -48,6 +48,15 @@ class TableName:
 
 
 @dataclass(frozen=True)
+class Reference:
+    """A foreign key: its columns, and the table and columns that they point to."""
+
+    columns: tuple[str, ...]
+    parent: str
+    parent_columns: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Query:
     sql: str
 
@@ -248,8 +257,12 @@ class Session(ABC):
         """As `folded`, for a table or a schema."""
         return self.folded(name)
 
-    def references(self, table: TableName) -> list[tuple[str, str, str]]:
-        """The declared foreign keys of one column: that column, and the table and column that it points to."""
+    def references(self, table: TableName) -> list[Reference]:
+        """The foreign keys that a table declares."""
+        return []
+
+    def tables_that_follow_deletes(self, table: TableName) -> list[str]:
+        """The tables whose rows an ON DELETE action removes or changes when a row of this one goes."""
         return []
 
     def lacked_characters(self) -> str | None:

@@ -97,8 +97,15 @@ class SQLiteSession(GenericSession):
 
     def _write_prefixes(self, table: TableName) -> tuple[str, ...]:
         """A table's own ON CONFLICT IGNORE or REPLACE would lose a row in silence. OR ABORT overrides it."""
-        declares = sa.text("SELECT 1 FROM sqlite_master WHERE name = :name AND sql LIKE '%ON%CONFLICT%'")
-        return ("OR ABORT",) if self.fetch(declares.bindparams(name=table.name)) else ()
+        found = self.fetch(sa.text("SELECT sql FROM sqlite_master WHERE name = :name").bindparams(name=table.name))
+        return ("OR ABORT",) if any(re.search(r"(?i)\bON\s+CONFLICT\b", sql) for (sql,) in found) else ()
+
+    def tables_that_follow_deletes(self, table: TableName) -> list[str]:
+        """SQLAlchemy finds an ON DELETE action in only some of the ways to write one."""
+        sql = """SELECT child.name FROM sqlite_master AS child, pragma_foreign_key_list(child.name) AS k
+            WHERE child.type = 'table' AND k."table" = :name COLLATE NOCASE
+            AND k.on_delete IN ('CASCADE', 'SET NULL', 'SET DEFAULT')"""
+        return [child for (child,) in self.fetch(sa.text(sql).bindparams(name=table.name))]
 
     def has_free_snapshots(self) -> bool:
         return bool(self.scalar(Verbatim("PRAGMA journal_mode")) == "wal")

@@ -18,6 +18,7 @@ from ruamel.yaml import YAML
 
 from dwtools.config.options import Options
 from dwtools.core.errors import Error
+from dwtools.core.tense import WorkNote, work_note
 from dwtools.core.text import command_line
 from dwtools.tables.files.options import FileOptions
 
@@ -68,7 +69,9 @@ def respelled(message: str, syntax: Syntax) -> str:
             continue
         if found := _literal_at(message, option.end()):
             value, end = found
-            parts += [message[done : option.start()], f"`{syntax(option[1], value)}`"]
+            before = message[done : option.start()]
+            spell = _as_parameter if syntax is in_plan and before.endswith(" once with ") else syntax
+            parts += [before, f"`{spell(option[1], value)}`"]
             done = end
     return "".join([*parts, message[done:]])
 
@@ -76,7 +79,9 @@ def respelled(message: str, syntax: Syntax) -> str:
 def advised(result: Told, syntax: Syntax) -> Told:
     """Return a result, or a part of one, with all of its messages respelled. No key or cell value is touched."""
     given: Any = result
-    if isinstance(given, str):
+    if isinstance(given, WorkNote):
+        given = work_note(respelled(given, syntax), respelled(given.planned, syntax))
+    elif isinstance(given, str):
         given = respelled(given, syntax)
     elif isinstance(given, tuple):
         given = tuple(advised(item, syntax) for item in given)

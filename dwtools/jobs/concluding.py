@@ -1,8 +1,10 @@
 """What a run's verdict takes from its plan: what still waits, and the syntax of its advice."""
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
+from dwtools.core.errors import Error
 from dwtools.jobs.advice import advised, in_plan
 from dwtools.jobs.plan import Plan
 from dwtools.jobs.sites import Site
@@ -10,6 +12,7 @@ from dwtools.jobs.step import PlanTable
 from dwtools.jobs.summary import RunSummary
 from dwtools.jobs.waiting import waiting_in
 from dwtools.ledger.parts import DISABLED
+from dwtools.ledger.runs import COMPLETE, INCOMPLETE, read_flag, withhold_flag
 
 
 def with_plan(summary: RunSummary, plan: Plan) -> RunSummary:
@@ -32,4 +35,22 @@ def with_waiting(
         return replace(summary, other_plans=found.other_plans)
     told = {table.name.casefold() for table in summary.tables if not table.loaded}
     waiting = tuple(name for name in found.tables if name.casefold() not in told)
+    for site in sites:
+        if site.tables.keys() & set(waiting):
+            summary = _without_flag(summary, site)
     return replace(summary, waiting=waiting, other_plans=found.other_plans)
+
+
+def _without_flag(summary: RunSummary, site: Site) -> RunSummary:
+    """Lower the flag of a database in which a table waits. Its own ledger shows no orphan, and no other database."""
+    with suppress(Error):  # the verdict says that tables wait
+        with site.ledger() as ledger:
+            if read_flag(ledger) != COMPLETE:
+                return summary
+        with site.ledger(write=True) as ledger:
+            withhold_flag(ledger)
+        if site.is_mart:
+            marts = (replace(mart, flag=INCOMPLETE) if mart.name == site.spelled else mart for mart in summary.marts)
+            return replace(summary, marts=tuple(marts))
+        return replace(summary, flag=summary.flag and INCOMPLETE)
+    return summary

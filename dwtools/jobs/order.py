@@ -19,11 +19,11 @@ Graph = Mapping[str, set[str]]
 
 
 def in_order(tables: Sequence[PlanTable]) -> tuple[PlanTable, ...]:
-    """Each with its `after` and `behind` set."""
+    """Each with its `after`, `behind` and `unplanned` set."""
     known = _Known(tables)
     needs: dict[str, set[str]] = {}
     prefers: dict[str, set[str]] = {}  # these give way in a cycle, and their failure skips nothing
-    unsure = []  # they read something that the plan does not know, such as a view of any of its tables
+    unplanned: dict[str, list[TableName | None]] = {}  # such as a view, which may be of any of the plan's tables
     for table in tables:
         needs[table.name], prefers[table.name] = set(), set()
         if table.origin and known.has(database := table.origin.database):
@@ -31,7 +31,8 @@ def in_order(tables: Sequence[PlanTable]) -> tuple[PlanTable, ...]:
             names = tables_in(relation.sql, database) if isinstance(relation, Query) else [relation]
             found = [known.find(database, name, table) if name else None for name in names]
             needs[table.name] |= set(filter(None, found))
-            unsure += [table.name] * (None in found)
+            unplanned[table.name] = [name for name, planned in zip(names, found, strict=True) if planned is None]
+    unsure = [name for name, relations in unplanned.items() if relations]
     looked_up = {table.name: known.beside(table, (*table.options.reads, *table.source.needs)) for table in tables}
     for table in tables:
         name = table.name
@@ -48,6 +49,7 @@ def in_order(tables: Sequence[PlanTable]) -> tuple[PlanTable, ...]:
             by_name[name],
             after=tuple(n for n in order if n in needs[name]),
             behind=tuple(n for n in order[:place] if n in prefers[name] and n not in needs[name]),
+            unplanned=tuple(unplanned.get(name, ())),
         )
         for place, name in enumerate(order)
     )

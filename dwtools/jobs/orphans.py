@@ -2,7 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from decimal import Decimal
 from itertools import permutations
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -17,12 +20,25 @@ from dwtools.tables import Database
 from dwtools.tables.database import locate
 
 _CURRENT = "dw_is_current"
+_ASKED_AT_ONCE = 200  # keys
+
+Key = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class _Side:
+    """A parent or a child, and its columns of the foreign key as the source names them."""
+
+    table: PlanTable
+    origin: TableName
+    columns: tuple[str, ...]
 
 
 def behind_their_relatives(tables: Sequence[PlanTable]) -> set[str]:
     """Return the tables that must be loaded again for their foreign keys to hold in the warehouse.
 
-    Of a parent and a child that different runs loaded, and that leave an orphan, that is the one loaded earlier.
+    Of a parent and a child that different runs loaded, and that leave an orphan which their source does not have,
+    that is the one loaded earlier.
     """
     groups: dict[tuple[Database, Database], list[PlanTable]] = {}
     for table in tables:
@@ -42,14 +58,12 @@ def _behind(source: Database, warehouse: Database, tables: Sequence[PlanTable]) 
         loads = {table.name: load for table in tables if (load := _last_load(ledger, table))}
     if len({load.run_id or load.load_id for load in loads.values()}) < 2:
         return
-    keys = list(_foreign_keys(source, [table for table in tables if table.name in loads]))
-    with warehouse.session() as session:
-        for child, column, parent, parent_column in keys:
-            ours = loads[child.name]
-            theirs = loads[parent.name]
-            is_one_run = ours.run_id is not None and ours.run_id == theirs.run_id
-            if not is_one_run and _has_orphans(session, child, column, parent, parent_column):
-                yield parent.name if theirs.load_id < ours.load_id else child.name
+    for child, parent in list(_foreign_keys(source, [table for table in tables if table.name in loads])):
+        ours = loads[child.table.name]
+        theirs = loads[parent.table.name]
+        is_one_run = ours.run_id is not None and ours.run_id == theirs.run_id
+        if not is_one_run and _has_own_orphans(source, warehouse, child, parent):
+            yield parent.table.name if theirs.load_id < ours.load_id else child.table.name
 
 
 def _stored_name(session: Session, table: PlanTable) -> TableName:
@@ -66,8 +80,8 @@ def _last_load(ledger: Ledger, table: PlanTable) -> LoadEntry | None:
     return entries[0] if entries else None
 
 
-def _foreign_keys(source: Database, tables: Sequence[PlanTable]) -> Iterator[tuple[PlanTable, str, PlanTable, str]]:
-    """Yield the child, its column, the parent and its column, for each key that is declared or that names suggest."""
+def _foreign_keys(source: Database, tables: Sequence[PlanTable]) -> Iterator[tuple[_Side, _Side]]:
+    """Yield the child and the parent of each key that is declared, or that names suggest."""
     with source.session() as session:
         origins = [(table, table.origin.existing(session)) for table in tables if table.origin]
         named = {table.name: name for table, name in origins if isinstance(name, TableName)}
@@ -75,15 +89,17 @@ def _foreign_keys(source: Database, tables: Sequence[PlanTable]) -> Iterator[tup
         declared = {table: session.references(name) for table, name in named.items()}
     for child, parent in permutations(tables, 2):
         parent_name = named[parent.name].name
-        pairs = {
-            (column, key) for column, table, key in declared[child.name] if table.casefold() == parent_name.casefold()
-        }
         parent_key = shapes[parent.name].primary_key or tuple(map(parent.options.source_name, parent.options.key or ()))
+        pairs = [
+            (key.columns, key.parent_columns or parent_key)
+            for key in declared[child.name]
+            if key.parent.casefold() == parent_name.casefold()
+        ]
         if not pairs and len(parent_key) == 1:
-            columns = [column.name for column in shapes[child.name].columns]
-            pairs = {(column, parent_key[0]) for column in columns if _may_refer(column, parent_name, parent_key[0])}
-        for column, key in sorted(pairs):
-            yield child, column, parent, key
+            names = [column.name for column in shapes[child.name].columns]
+            pairs = [((name,), parent_key) for name in names if _may_refer(name, parent_name, parent_key[0])]
+        for ours, theirs in pairs:
+            yield _Side(child, named[child.name], ours), _Side(parent, named[parent.name], theirs)
 
 
 def _may_refer(column: str, table: str, key: str) -> bool:
@@ -91,24 +107,59 @@ def _may_refer(column: str, table: str, key: str) -> bool:
     return column.casefold() != table.casefold() and is_named_after(column, table, key)
 
 
-def _has_orphans(session: Session, child: PlanTable, column: str, parent: PlanTable, parent_column: str) -> bool:
-    references = _present_values(session, child, column)
-    keys = _present_values(session, parent, parent_column)
-    if references is None or keys is None or type(references.c.value.type) is not type(keys.c.value.type):
+def _has_own_orphans(source: Database, warehouse: Database, child: _Side, parent: _Side) -> bool:
+    """Return whether the warehouse has an orphan that loading both tables again would mend."""
+    with warehouse.session() as session:
+        orphans = _orphans(session, _stored_keys(session, child), _stored_keys(session, parent))
+    if not orphans:
         return False
-    return session.any(references, ~sa.exists().where(keys.c.value == references.c.value))
+    with source.session() as session:
+        parents = _keys(session, parent.origin, parent.columns)
+        if child.table.options.missing == "keep":  # so it outlives its parent on purpose
+            return parents is not None and _has_any(session, parents, orphans)
+        standing = _orphans(session, _keys(session, child.origin, child.columns), parents)
+    return not set(map(_comparable, orphans)) <= set(map(_comparable, standing))
 
 
-def _present_values(session: Session, table: PlanTable, source_name: str) -> sa.FromClause | None:
-    """Return the values that a source's column has in the table, or in a dimension's current versions."""
-    name = _stored_name(session, table)
-    columns = session.describe(name).columns
-    rename = table.options.rename
-    stored = find(rename.get(find(source_name, rename) or "", source_name), [column.name for column in columns])
-    if stored is None:
+def _orphans(session: Session, children: sa.FromClause | None, parents: sa.FromClause | None) -> list[Key]:
+    """Return the children's keys that no parent has. Keys of different types cannot be compared."""
+    if children is None or parents is None:
+        return []
+    if [type(column.type) for column in children.c] != [type(column.type) for column in parents.c]:
+        return []
+    has_parent = sa.exists().where(*(ours == theirs for ours, theirs in zip(children.c, parents.c, strict=True)))
+    return session.fetch(sa.select(children).where(~has_parent).distinct())
+
+
+def _has_any(session: Session, rows: sa.FromClause, keys: list[Key]) -> bool:
+    for start in range(0, len(keys), _ASKED_AT_ONCE):
+        asked = keys[start : start + _ASKED_AT_ONCE]
+        matches = (sa.and_(*(column == value for column, value in zip(rows.c, key, strict=True))) for key in asked)
+        if session.any(rows, sa.or_(*matches)):
+            return True
+    return False
+
+
+def _comparable(key: Key) -> Key:
+    """Two engines may give one value as two types, such as a UUID and its text."""
+    return tuple(value if isinstance(value, int | float | Decimal) else str(value) for value in key)
+
+
+def _stored_keys(session: Session, side: _Side) -> sa.FromClause | None:
+    rename = side.table.options.rename
+    names = [rename.get(find(name, rename) or "", name) for name in side.columns]
+    return _keys(session, _stored_name(session, side.table), names)
+
+
+def _keys(session: Session, table: TableName, names: Sequence[str]) -> sa.FromClause | None:
+    """Return the values without a NULL that these columns have in a table, or in a dimension's current versions."""
+    columns = session.describe(table).columns
+    found = [spelled for name in names if (spelled := find(name, [column.name for column in columns]))]
+    if len(found) < len(names):
         return None
-    rows = session.clause(name, columns)
-    select = sa.select(rows.c[stored].label("value")).where(rows.c[stored].is_not(None))
+    rows = session.clause(table, columns)
+    select = sa.select(*(rows.c[name].label(f"part{i}") for i, name in enumerate(found)))
+    select = select.where(*(rows.c[name].is_not(None) for name in found))
     if _CURRENT in rows.c:
         select = select.where(rows.c[_CURRENT] == sa.true())
     return select.subquery()

@@ -288,7 +288,7 @@ def _table(written: _Written, document: Document, places: Places) -> PlanTable:
         entry = _as_complete(entry, written.fields, document)
     source = KINDS[entry.kind].source(origin, entry)
     check_split(source, entry)
-    planned = frozenset(re.split("[:.]", name)[-1].casefold() for name in document.tables)
+    planned = frozenset(re.split("[:.]", name)[-1].casefold() for name in document.tables if name != written.name)
     return PlanTable(
         written.name,
         source,

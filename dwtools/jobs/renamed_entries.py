@@ -7,15 +7,18 @@ from dwtools.core.errors import HaltError
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.loads import read_position, recent_loads
 from dwtools.ledger.runs import plan_of, read_run
-from dwtools.ledger.schema import DIMENSIONS
+from dwtools.ledger.schema import DIMENSIONS, FILES
+from dwtools.loading.folder import DropFolder
 from dwtools.loading.trial import Trial
+from dwtools.tables import Table
 from dwtools.tables.database import locate, table_name
+from dwtools.tables.files import File
 
 
-def halt_if_entry_renamed(trial: Trial, plan_file: str, planned: Collection[str]) -> None:
+def halt_if_entry_renamed(trial: Trial, plan_file: str, planned: Collection[str], source: Table) -> None:
     """Halt a dimension's first load, if one that has left the plan was loaded from the same source by the same key.
 
-    `planned` has the names of the plan's tables, in lower case and without their schemas.
+    `planned` has the names of the plan's other tables, in lower case and without their schemas.
     """
     ledger = trial.turn.ledger
     is_first_load = not trial.target.columns and trial.planner.intent.has_history
@@ -24,15 +27,18 @@ def halt_if_entry_renamed(trial: Trial, plan_file: str, planned: Collection[str]
     for row in ledger.rows(DIMENSIONS):
         former, exists = locate(ledger.session, table_name(row["table_name"]))
         has_left = exists and former.name.casefold() not in planned
-        if has_left and _is_same_load(ledger, str(former), trial, plan_file):
+        if has_left and _is_same_load(ledger, str(former), trial, plan_file, source):
+            if former.schema == trial.turn.name.schema:
+                advice = f"If it was renamed, set renamed_from={str(former)!r}."
+            else:
+                advice = "To keep that history, leave the entry in its schema."
             raise HaltError(
                 f"{trial.name} was not made: {former} has left the plan, and has the history of the same source. "
-                f"If it was renamed, set renamed_from={str(former)!r}. "
-                "To start a new history, load it once with adopt=True."
+                f"{advice} To start a new history, load it once with adopt=True."
             )
 
 
-def _is_same_load(ledger: Ledger, former: str, trial: Trial, plan_file: str) -> bool:
+def _is_same_load(ledger: Ledger, former: str, trial: Trial, plan_file: str, source: Table) -> bool:
     position = read_position(ledger, former)
     if position is None:
         return False
@@ -46,4 +52,6 @@ def _is_same_load(ledger: Ledger, former: str, trial: Trial, plan_file: str) -> 
         return False
     if was["places"]:
         return bool(set(was["places"]) & set(now["places"]))
-    return loads[0].source_name == trial.turn.entry.source_name
+    if isinstance(source, DropFolder):
+        return any(file["folder"] == str(source.path) for file in ledger.rows(FILES, table_name=former))
+    return isinstance(source, File) and loads[0].source_name == trial.turn.entry.source_name

@@ -33,6 +33,7 @@ class Site:
     tables: Mapping[str, TableName]  # by their names in the plan
     passed: Mapping[str, Passed] = field(default_factory=dict)  # those that one run does not load
     terms: Terms = field(default_factory=Terms)  # by the tables' names in the plan
+    readers: tuple[PlanTable, ...] = ()  # those that read something in it which the plan does not load
 
     def passing(self, passed: Mapping[str, Passed]) -> "Site":
         terms = replace(self.terms, is_part=any(why.reason == UNSELECTED for why in passed.values()))
@@ -82,7 +83,11 @@ class Site:
             passed = {names[name]: why for name, why in self.passed.items()}
             folded = {name: recorded.casefold() for name, recorded in names.items()}
             verified = [folded[name] for name in self.terms.verified]
-            after = {folded[name]: [folded[other] for other in others] for name, others in self.terms.after.items()}
+            needs = dict(self.terms.after)
+            for table in self.readers:
+                if table.reads_a_view(ledger.session):
+                    needs[table.name] = [name for name in (*table.after, *table.behind) if name in self.tables]
+            after = {folded[name]: [folded[other] for other in others] for name, others in needs.items()}
             terms = replace(self.terms, verified=verified, after=after)
             begin_run(ledger, run_id, [names[name] for name in self.judged], passed, terms, **origin)
             log_run(ledger, run_id)
@@ -140,18 +145,13 @@ def sites_of(places: Places, targets: Mapping[str, DatabaseTable], file: str) ->
     )
 
 
-def _reads(table: PlanTable) -> tuple[str, ...]:
-    """Return the tables whose rows it may be made from. A view of its own database may read any that it waits for."""
-    is_from_home = table.database is not None and table.database.address.place == table.identity[0]
-    return (*table.after, *table.behind) if is_from_home else table.after
-
-
 def with_terms(site: Site, tables: Sequence[PlanTable]) -> Site:
     """A drop folder's files are verified as they load."""
     own = [table for table in tables if table.name in site.tables]
     verified = [table.name for table in own if table.verifies and not isinstance(table.source, DropFolder)]
-    after = {table.name: needs for table in own if (needs := [name for name in _reads(table) if name in site.tables])}
-    return replace(site, terms=replace(site.terms, verified=verified, after=after))
+    after = {table.name: needs for table in own if (needs := [name for name in table.after if name in site.tables])}
+    readers = tuple(table for table in own if table.unplanned and table.reads_its_own_database)
+    return replace(site, terms=replace(site.terms, verified=verified, after=after), readers=readers)
 
 
 def conclude(sites: Sequence[Site], run_id: str, end: Callable[[Site], RunSummary | None]) -> RunSummary:

@@ -17,7 +17,7 @@ from dwtools.core import journal
 from dwtools.core.errors import ConfigError, DataError, EngineError, Error, HaltError, OwnershipError, TransientError
 from dwtools.core.progress import record
 from dwtools.core.task import task_with
-from dwtools.dialects import Query, TableName
+from dwtools.dialects import Query, Session, TableName
 from dwtools.display import render
 from dwtools.jobs.entries import Entry
 from dwtools.jobs.entry_work import of_entry
@@ -42,6 +42,7 @@ from dwtools.reconciling.options import Narrowing
 from dwtools.reconciling.reconcile import implied, run_reconcile
 from dwtools.reconciling.result import Reconciliation
 from dwtools.tables import Database, DatabaseTable, Table
+from dwtools.tables.database import locate
 
 Done = TypeVar("Done")
 _LOADS = 3  # the most that a table gets, one snapshot after another, before it is verified
@@ -59,9 +60,10 @@ class PlanTable:
     spot: Spot = field(repr=False, compare=False)  # where its entry is written
     after: tuple[str, ...] = ()  # the tables of the plan whose rows or keys it needs
     behind: tuple[str, ...] = ()  # those that it waits for too, though their failure does not skip it
+    unplanned: tuple[TableName | None, ...] = ()  # what else it reads in the plan's databases. None cannot be told.
     master: str | None = None  # the entry whose `marts` asks for it
     retries: Retries = ONCE
-    planned: frozenset[str] = field(default=frozenset(), repr=False, compare=False)  # all the plan's bare names, folded
+    planned: frozenset[str] = field(default=frozenset(), repr=False, compare=False)  # the other tables' bare names
     project: Path = field(default_factory=project_root, repr=False, compare=False)
     comparing: AbstractContextManager[Any] = field(default=nullcontext(), repr=False, compare=False)  # a slot
     visit: Visit | None = field(default=None, repr=False, compare=False)  # to its source, as part of a run
@@ -85,6 +87,20 @@ class PlanTable:
     def database(self) -> Database | None:
         """The one that it reads, if any."""
         return self.origin.database if self.origin else None
+
+    @property
+    def reads_its_own_database(self) -> bool:
+        return self.database is not None and self.database.address.place == self.identity[0]
+
+    def reads_a_view(self, session: Session) -> bool:
+        """Whether it reads what may be made from any of the tables that it waits for. `session` is on its source."""
+        for name in self.unplanned:
+            if name is None:
+                return True
+            found, _ = locate(session, name)
+            if found.name not in session.tables(found.schema, views=False):
+                return True
+        return False
 
     @contextmanager
     def _visiting(self, run_id: str | None, mode: str | None = None) -> Iterator[tuple[Table, Database | None]]:
@@ -159,10 +175,15 @@ class PlanTable:
 
         def on_read(trip: Pass) -> Sequence[Change]:
             if self.spot.file:
-                halt_if_entry_renamed(trip, shown(self.spot.file), self.planned)
+                halt_if_entry_renamed(trip, shown(self.spot.file), self.planned, self.source)
             if self.visit and database:
                 _tell_of_read(self.visit, trip, source, database)
-            if checks is not None and self.verifies and options.verify is True:
+            if (
+                checks is not None
+                and self.verifies
+                and options.verify is True
+                and not isinstance(self.source, DropFolder)
+            ):
                 seen.append(implied(trip))
             return ()
 

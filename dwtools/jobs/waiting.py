@@ -69,7 +69,7 @@ def stale_tables(sites: Sequence[Site], tables: Sequence[PlanTable], disabled: C
 def _stale_across(sites: Sequence[Site], tables: Sequence[PlanTable]) -> set[str]:
     """Return the tables that read one in another database, which has changed since. No one ledger can tell that."""
     home = {name: site for site in sites for name in site.tables}
-    pairs = [(table.name, read) for table in tables for read in table.after if home.get(read) != home.get(table.name)]
+    pairs = [(table.name, read) for table in tables for read in _reads(table) if home.get(read) != home.get(table.name)]
     loaded: dict[str, datetime] = {}
     changed: dict[str, datetime] = {}
     for site in sites if pairs else ():
@@ -77,6 +77,15 @@ def _stale_across(sites: Sequence[Site], tables: Sequence[PlanTable]) -> set[str
             loaded |= _last_loads(ledger, site)
             changed |= _last_changes(ledger, site)
     return {name for name, read in pairs if name in loaded and read in changed and loaded[name] < changed[read]}
+
+
+def _reads(table: PlanTable) -> tuple[str, ...]:
+    """Return the tables that it needs, and those that a view which it reads in another database may be made from."""
+    if table.unplanned and table.database and not table.reads_its_own_database:
+        with suppress(Error), Database(table.database.address, _WAIT).session() as session:
+            if table.reads_a_view(session):
+                return (*table.after, *table.behind)
+    return table.after
 
 
 @contextmanager

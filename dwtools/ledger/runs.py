@@ -213,6 +213,13 @@ def settle_flag(ledger: Ledger) -> None:
             _set_flag(ledger, _due_flag(ledger))
 
 
+def withhold_flag(ledger: Ledger) -> None:
+    """Turn a `1` into `0`, for a reason that this ledger does not show. The next load or run settles it anew."""
+    with ledger.session.lock("the ledger"), ledger.session.transaction():
+        if read_flag(ledger) == COMPLETE:
+            _set_flag(ledger, INCOMPLETE)
+
+
 def retire_run(ledger: Ledger, run: RunEntry) -> None:
     """Take a standing run's plan out of the flag, until it runs again."""
     with ledger.session.lock("the ledger"):

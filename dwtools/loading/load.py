@@ -191,7 +191,7 @@ def run_loads(
     verify: Verify | None = None,
     on_read: OnRead = lambda _: (),
 ) -> LoadResult:
-    """One load, which `on_read` sees, or one for each file of a drop folder, which `verify` does."""
+    """Run one load, or one for each file of a drop folder, which `verify` then gets. `on_read` sees every load."""
     check_split(source, options)
     if options.repeats == "new" and isinstance(source, File) and source.folder:
         raise ConfigError(
@@ -210,9 +210,12 @@ def run_loads(
             source_of(path if options.capture else File(path, reading, is_arrival=True), options), options, True
         )
 
-    def load_file(file: Table, own: LoadOptions, on_read: OnRead, is_last: bool) -> LoadResult:
+    def load_file(file: Table, own: LoadOptions, on_file: OnRead, is_last: bool) -> LoadResult:
+        def on_both(trip: Pass) -> Sequence[Change]:
+            return [*on_read(trip), *on_file(trip)]
+
         is_verified = not settles and file.label != source.label  # a load of nothing has no verification to follow
-        return run_load(planner, file, target, own, run_id, is_last and not is_verified, on_read)
+        return run_load(planner, file, target, own, run_id, is_last and not is_verified, on_both)
 
     return Drop(source, target, options, run_id, open_file, load_file, verify).drain()
 

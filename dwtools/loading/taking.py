@@ -114,7 +114,7 @@ class _Steps:
         typed = convert(mended, declared=capture.declared, stored=stored, key=key, remembered=capture.habits)
         batch = self._in_window(typed, key)
         suspense.is_dated = intent.instant is not None and intent.reads_all
-        if suspense.held and mended.is_arrival and self.planner.options.repeats == "new":
+        if suspense.held and self.planner.options.repeats == "new":
             suspense.delivery = self._delivery()
         if not self.is_narrow:
             suspense.carry(
@@ -131,13 +131,18 @@ class _Steps:
             batch = self._in_window(_with(self.workspace, typed, retried, capture), key)
         return batch, typed.habits
 
-    def _delivery(self) -> int:
-        """Return the id of the load that brings these rows. A verification reads those of the load before it."""
+    def _delivery(self) -> int | None:
+        """Return the id of the load that brings these rows, or that first brought them if they are read again."""
         ledger = self.planner.turn.ledger
         entry = self.planner.turn.entry
-        if not self.planner.verification:
-            return entry.load_id or next_load_id(ledger)  # a dry run has no id
-        return recent_loads(ledger, entry.table_name, next_load_id(ledger), 1)[0].load_id
+        staged, last = self.staging.staged, self.capture.last
+        if staged.is_arrival and self.planner.verification:
+            return recent_loads(ledger, entry.table_name, next_load_id(ledger), 1)[0].load_id
+        if not staged.is_arrival and self.planner.options.full:
+            return None
+        if not staged.is_arrival and last and (digest := digest_of(staged)) in last.batches:
+            return last.deliveries.get(digest)
+        return entry.load_id or next_load_id(ledger)  # a dry run has no id
 
     def _in_window(self, typed: Typed, typed_as_keys: list[str]) -> Batch:
         workspace, capture, by_name = self.workspace, self.capture, {column.name: column for column in typed.columns}
@@ -180,13 +185,13 @@ class _Steps:
     def _is_beyond(self, held: sa.FromClause) -> Expression:
         """A snapshot says nothing of a row held from a later one, nor a live table of a dimension's past events.
 
-        Nor does a delivery of new rows say anything of those that earlier ones brought, however alike they are.
+        Nor does a delivery of new rows say anything of those that others brought, however alike they are.
         """
         planner = self.planner
         if planner.verification and planner.options.capture and not self.events and planner.intent.has_history:
             return is_event(held)
         if self.suspense.delivery is not None:
-            return held.c.load_id < self.suspense.delivery
+            return held.c.load_id != self.suspense.delivery
         if self.window.instant is None:
             return sa.false()
         return held.c.observed_at.is_not(None) & (cast(held.c.observed_at, types.TIMESTAMP) > self.window.instant)

@@ -10,7 +10,6 @@ from dwtools.core.errors import HaltError
 from dwtools.core.names import AUDIT_KEY, find, plural
 from dwtools.core.types import TEXT
 from dwtools.dialects import Expression, Rows, key_of
-from dwtools.dialects.constraints import tables_that_follow_deletes
 from dwtools.ledger.book import now
 from dwtools.ledger.loads import read_position
 from dwtools.loading import schema
@@ -26,7 +25,13 @@ from dwtools.loading.screening import ScreenResult
 from dwtools.loading.suspense import Suspense
 from dwtools.loading.taking import take_in
 from dwtools.loading.target import Target
-from dwtools.loading.vanished import SourceColumns, read_source_columns, renaming_halt, track_source_columns
+from dwtools.loading.vanished import (
+    SourceColumns,
+    read_source_columns,
+    renaming_halt,
+    track_source_columns,
+    with_unmissed,
+)
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER
 
 _EXAMPLES = 5
@@ -139,7 +144,7 @@ class Trial:
         actions = {change.action for change in self.planned.changes if change.table == self.target.name}
         if self.batch.key or not {"delete", "insert"} <= actions:
             return
-        if children := tables_that_follow_deletes(self.target.session, self.target.name):
+        if children := self.target.session.tables_that_follow_deletes(self.target.name):
             raise HaltError(
                 f"{self.name} was not changed: without a key, an edited row is deleted and inserted again, and a "
                 f"foreign key would pass that delete on to {children[0]}. Name key=, and load once with adopt=True."
@@ -226,8 +231,9 @@ class Trial:
             vanished = {name: state for name, state in after.vanished.items() if name in before.vanished}
             return SourceColumns([*after.filled, *older], vanished)
         reads_all = capture.is_complete or isinstance(self.planner.source, TableFeed)
+        is_whole = reads_all and capture.window.mode != "interval"
         # No read refills the versions that a dimension wrote meanwhile.
-        is_refilled = reads_all and capture.window.mode != "interval" and not self.planner.intent.has_history
+        is_refilled = is_whole and not self.planner.intent.has_history
         if not self.planner.source.is_whole:  # an empty drop folder, whose next file will have these
             sent += [name for name in self.options.rename.values() if name in before.vanished]
         stored = list(self.target.kept)
@@ -239,7 +245,10 @@ class Trial:
         copied = {
             new: capture.stale[stale] for old, new in capture.names.items() if (stale := find(old, capture.stale))
         }
-        return replace(after, vanished=after.vanished | copied)
+        after = replace(after, vanished=after.vanished | copied)
+        # A row that came unchanged may have changed in the vanished column, and only reading it again shows that.
+        changes_rows = not is_whole or bool(self.counts.inserted or self.counts.updated or self.counts.suspended)
+        return with_unmissed(before, after, changes_rows)
 
     @property
     def source_types(self) -> dict[str, str]:

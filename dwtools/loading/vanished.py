@@ -3,7 +3,7 @@
 import ast
 import re
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from dwtools.core.attention import attention_note
@@ -28,6 +28,7 @@ class SourceColumns:
 
     filled: list[str] = field(default_factory=list)
     vanished: dict[str, State] = field(default_factory=dict)
+    unmissed: list[str] = field(default_factory=list)  # vanished, but no row has changed or been held since
 
 
 def read_source_columns(ledger: Ledger, table: str, position: Position | None) -> SourceColumns:
@@ -36,7 +37,7 @@ def read_source_columns(ledger: Ledger, table: str, position: Position | None) -
         return SourceColumns()
     memory = position.memory
     if "filled" in memory:
-        return SourceColumns(memory["filled"], memory["vanished"])
+        return SourceColumns(memory["filled"], memory["vanished"], memory["unmissed"])
     return SourceColumns([*memory["columns"], *_vanished_under_format_1(ledger, table)])
 
 
@@ -66,9 +67,17 @@ def track_source_columns(
         is_explained = was == "gone" or find(name, declared_gone) is not None
         if name not in sent:
             vanished[name] = "gone" if is_explained else "missing"
-        elif was and not is_explained and not is_refilled:
+        elif was and not is_explained and not is_refilled and name not in before.unmissed:
             vanished[name] = "incomplete"
     return SourceColumns(list(dict.fromkeys([*filled, *sent])), vanished)
+
+
+def with_unmissed(before: SourceColumns, after: SourceColumns, changes_rows: bool) -> SourceColumns:
+    """Add the vanished columns that no load has needed yet. If such a column comes back, nothing is stale."""
+    if changes_rows:
+        return after
+    unmissed = [name for name in after.vanished if name in before.unmissed or name not in before.vanished]
+    return replace(after, unmissed=unmissed)
 
 
 def vanished_notes(vanished: Mapping[str, State], source: str, can_rename: bool) -> list[str]:

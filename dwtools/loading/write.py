@@ -131,6 +131,10 @@ class Pass(Trial):
         ):
             hashes = None  # to be rebuilt
         read_at = (self.planner.source.instant or self.turn.entry.started_at).isoformat()
+        batches = remembered(last.batches if last and self.target.rows else (), self.intake.digest)
+        deliveries = dict(last.deliveries) if last else {}
+        if self.intake.digest and self.options.repeats == "new":
+            deliveries.setdefault(self.intake.digest, self.turn.entry.load_id)
         memory = Memory(
             self.source_types,
             untyped,
@@ -142,7 +146,9 @@ class Pass(Trial):
             own=self.planner.memory,
             filled=self.source_columns.filled,
             vanished=self.source_columns.vanished,
-            batches=remembered(last.batches if last and self.target.rows else (), self.intake.digest),
+            unmissed=self.source_columns.unmissed,
+            batches=batches,
+            deliveries={digest: deliveries[digest] for digest in batches if digest in deliveries},
             unstored={name: str(type) for name, type in read.items() if name not in kept and type != types.UNKNOWN},
         )
         if events := self.intake.events:

@@ -12,6 +12,7 @@ from dwtools.core import types
 from dwtools.core.names import CURSOR_NAME
 from dwtools.core.types import Column, Kind
 from dwtools.dialects import Workspace, cast
+from dwtools.dialects.session import Reference
 from dwtools.profiling.result import ColumnProfile, ForeignKey, Profile
 
 _PAIRED_COLUMNS, _PAIRS, _TRIAL_ROWS = 10, 5, 100_000
@@ -80,7 +81,7 @@ class Studied:
     profile: Profile
     counts: dict[str, sa.FromClause]  # of the columns that could be a key or point to one
     primary_key: tuple[str, ...]
-    references: Sequence[tuple[str, str, str]] = ()
+    references: Sequence[Reference] = ()
 
 
 def _stem(name: str) -> str:
@@ -117,7 +118,11 @@ def foreign_keys(workspace: Workspace, tables: Sequence[Studied]) -> Iterator[Fo
 
 
 def _parents(child: Studied, column: ColumnProfile, tables: Sequence[Studied]) -> Iterator[tuple[Studied, str, str]]:
-    declared = {(table.lower(), key.lower()) for name, table, key in child.references if name == column.name}
+    declared = {
+        (key.parent.lower(), key.parent_columns[0].lower())
+        for key in child.references
+        if key.columns == (column.name,) and key.parent_columns
+    }
     is_own_key = (child.primary_key or next(iter(child.profile.keys), ())) == (column.name,)
     for parent in tables:
         keys = [parent.primary_key] if len(parent.primary_key) == 1 else parent.profile.keys[:1]

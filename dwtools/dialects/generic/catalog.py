@@ -11,7 +11,7 @@ from dwtools.core import types
 from dwtools.core.errors import ConfigError
 from dwtools.core.types import Column, Kind, Limit, Type, integer_limit
 from dwtools.dialects.generic.connection import Connected
-from dwtools.dialects.session import Query, Relation, Shape, TableName
+from dwtools.dialects.session import Query, Reference, Relation, Shape, TableName
 from dwtools.dialects.sql import Verbatim
 from dwtools.dialects.values import type_of
 
@@ -123,11 +123,24 @@ class Catalog(Connected):
         with self._using() as connection:
             return sa.inspect(connection).get_pk_constraint(table.name, table.schema)["constrained_columns"]
 
-    def references(self, table: TableName) -> list[tuple[str, str, str]]:
+    def references(self, table: TableName) -> list[Reference]:
         with self._using() as connection:
             keys = sa.inspect(connection).get_foreign_keys(table.name, table.schema)
-        single = (key for key in keys if len(key["constrained_columns"]) == len(key["referred_columns"]) == 1)
-        return [(key["constrained_columns"][0], key["referred_table"], key["referred_columns"][0]) for key in single]
+        return [
+            Reference(tuple(key["constrained_columns"]), key["referred_table"], tuple(key["referred_columns"]))
+            for key in keys
+        ]
+
+    def tables_that_follow_deletes(self, table: TableName) -> list[str]:
+        with self._using() as connection:
+            keys = sa.inspect(connection).get_multi_foreign_keys(table.schema)
+        found = []
+        for (_, child), own in keys.items():
+            for key in own:
+                action = key.get("options", {}).get("ondelete", "").upper()
+                if key["referred_table"].casefold() == table.name.casefold() and action.startswith(("CASCADE", "SET")):
+                    found.append(child)
+        return found
 
     def _sampled(self, relation: Relation, columns: Sequence[Column]) -> tuple[Column, ...]:
         """Give columns that declare no type the type of their first values. Others still arrive whole, as text."""

@@ -16,7 +16,7 @@ from dwtools.core import types
 from dwtools.core.errors import ConfigError
 from dwtools.core.types import DATES, Column, Kind, Type
 from dwtools.dialects.generic import Batches, GenericSession, SQLType
-from dwtools.dialects.session import Query, Raw, Relation, Shape, TableName, Wanted
+from dwtools.dialects.session import Query, Raw, Reference, Relation, Shape, TableName, Wanted
 from dwtools.dialects.sql import Declared, Expression, quote
 from dwtools.dialects.trino.statements import to_sql
 from dwtools.dialects.trino.types import column_of, literal, spell
@@ -205,7 +205,10 @@ class TrinoReader(GenericSession):
             relation = Query(f"SELECT * FROM (\n{relation.sql}\n) AS dw_named({', '.join(map(quote, names))})")
         return super().clause(relation, columns)
 
-    def references(self, table: TableName) -> list[tuple[str, str, str]]:
+    def references(self, table: TableName) -> list[Reference]:
+        return []
+
+    def tables_that_follow_deletes(self, table: TableName) -> list[str]:
         return []
 
     # Rows in bulk

@@ -23,10 +23,11 @@ PATTERNS = ("*.parquet", "*.pq")  # after a folder's name, each says that the fo
 _SUFFIXES = (".parquet", ".pq", ".parq")
 _NULLS = ("__HIVE_DEFAULT_PARTITION__", "NULL")  # as a partition's value
 _TABLE_LOGS = ("_delta_log", ".hoodie", "metadata/*.metadata.json")  # of Delta Lake, Hudi and Iceberg
+_MONTH = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
+_DATE = rf"(0?[1-9]|[1-3]\d)([-._]\d\d?[-._]\d\d|[-._]\d\d(\d\d)?\.|[-._]?({_MONTH}))"
 # The names that Spark, Arrow, Dask, DuckDB, pandas and polars give to parts. None of them is a date.
 _PART_NAME = re.compile(
-    r"(part[-._]?|data_)(?!\d\d?[-._](\d\d?[-._])?\d\d(\d\d)?\.)(\d{1,3}|\d{5})(?!\d).*"
-    r"|[0-9a-f]{32}-\d+\..*|0000\d{4}\..*",
+    rf"(part[-._]?|data_)(?!{_DATE})(\d{{1,3}}|\d{{5}})(?!\d).*|[0-9a-f]{{32}}-\d+\..*|0000\d{{4}}\..*",
     re.IGNORECASE,
 )
 
@@ -93,12 +94,12 @@ def list_parts(path: Path, label: str) -> list[Part]:
 
 
 def _refuse_strays(files: list[Path], label: str) -> None:
-    """Refuse a subfolder that is no partition, such as `old`, unless every part lies in one."""
-    plain = [[name for name in file.parent.parts if "=" not in name] for file in files]
-    if len(set(map(len, plain))) > 1:
+    """Refuse a subfolder that is no partition, such as `old`, unless every part lies in that one."""
+    plain = sorted({tuple(name for name in file.parent.parts if "=" not in name) for file in files})
+    if len(plain) > 1:
         raise DataError(
-            f"{label} has Parquet files both in its subfolder {hide_passwords(max(plain, key=len)[-1])} and outside "
-            "it. If they are parts of the table, move them up. If not, start the subfolder's name with _."
+            f"{label} has Parquet files both in its subfolder {hide_passwords(plain[-1][-1])} and outside "
+            "it. If it is a partition, name it as column=value. If it is no part of the table, start its name with _."
         )
 
 
