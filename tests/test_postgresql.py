@@ -9,7 +9,7 @@ import pytest
 from conftest import counts, in_order, rows_of
 
 import dwtools as dw
-from dwtools.dialects import postgresql
+from dwtools.dialects.postgresql import session as postgresql
 
 ROWS = 4500
 

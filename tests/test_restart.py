@@ -221,7 +221,7 @@ def test_the_source_restarts_in_mid_extraction(server, plan, duck, monkeypatch):
     monkeypatch.setattr("dwtools.capture.ranges._READERS", 1)
     monkeypatch.setattr(Shelf, "put", lambda self, name, *rest: (put(self, name, *rest), read.append(name)))
     monkeypatch.setattr(
-        postgresql,
+        postgresql.reading,
         "track",
         lambda rows, doing: crashing(rows, server) if 1 in read and not waits else track(rows, doing),
     )
@@ -250,7 +250,7 @@ def test_the_warehouse_restarts_in_mid_apply_and_before_the_end(server, plan, wr
     monkeypatch.setattr("dwtools.jobs.lease._EVERY", 0.1)
     monkeypatch.setattr("dwtools.jobs.retrying.pause", restart)
     monkeypatch.setattr(
-        postgresql,
+        postgresql.session,
         "track",
         lambda rows, doing: crashing(rows, server) if doing == "Writing b" and not seen else track(rows, doing),
     )
