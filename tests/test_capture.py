@@ -123,6 +123,17 @@ def test_redelivered_and_reordered_events_do_no_harm(main_db, story):
         assert [version[:3] for version in versions if version[3] <= time < version[4]] == rows
 
 
+@pytest.mark.parametrize("load", [dw.load, dw.scd])
+def test_a_row_that_comes_back_in_the_instant_of_its_delete_founds_an_update(duck, load):
+    def change(action, lsn, second, **row):
+        after, before = (None, {"id": 1}) if action == "d" else ({"id": 1, **row}, None)
+        return event(action, after, before, lsn=lsn, ts_ms=NOON + second * 1000)
+
+    load([change("c", 1, 0, v="a", long="x"), change("d", 2, 1)], duck.table("t"), **EVENTS)
+    assert load([change("c", 3, 1, v="b", long="y"), change("u", 4, 2, v="c", long=MARK)], duck.table("t"), **EVENTS).ok
+    assert ("c", "y") in read(duck, "t", "v long")
+
+
 def test_positions_outrank_a_clock_that_steps_back(duck):
     first, second = event("c", {"id": 1, "v": "a"}, lsn=1), event("u", {"id": 1, "v": "b"}, lsn=2, ts_ms=NOON - 5)
     for one in (second, first):

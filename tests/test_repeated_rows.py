@@ -13,7 +13,7 @@ def load(db, source, **options):
 
 
 def items(db):
-    return "".join(item for item, _ in db.read("t"))
+    return "".join(row[0] for row in db.read("t"))
 
 
 @pytest.mark.parametrize(("source", "path"), [("sales.csv", "sales.csv"), ("in/", "in/sales.csv")])
@@ -86,3 +86,24 @@ def test_a_bad_line_in_two_named_files_is_held_for_each(duck, write):
     assert load("monday.csv", "a,1\nb,x\n").held == 2
     assert load("wednesday.csv", "d,1\n", "text").ok
     assert items(duck) == "abbcd"
+
+
+def test_a_file_that_is_read_again_holds_its_bad_line_once(duck, write):
+    def load(rows, **types):
+        path = write("monday.csv", "item,n,m\n" + rows)
+        return dw.load(path, duck.table("t"), missing="keep", repeats="new", types=types)
+
+    assert load("a,1,1\nb,x,y\n", n="integer", m="integer").held == 1
+    for _ in range(2):  # on another line, and for another reason
+        assert load("b,x,y\na,1,1\n", n="text", m="integer").held == 1
+    assert load("b,x,y\na,1,1\n", n="text", m="text").ok
+    assert items(duck) == "ab"
+
+
+def test_files_are_known_again_while_all_their_rows_are_held(duck, write):
+    how = {"missing": "keep", "repeats": "new"}
+    monday, tuesday = write("monday.csv", "item,n\nb,x\n"), write("tuesday.csv", "item,n\nc,y\n")
+    for path in (monday, tuesday):
+        dw.load(path, duck.table("t"), types={"n": "integer"}, **how)
+    assert dw.load(monday, duck.table("t"), types={"n": "text"}, **how).ok
+    assert items(duck) == "bc"

@@ -275,3 +275,11 @@ def test_a_column_that_comes_back_before_any_row_changed_is_whole(duck):
     assert not scd(3, 1, 1, names="id n").ok
     assert scd(4, 1, "York", 1, names="id city n").ok
     assert duck.rows("SELECT city FROM dim") == [("Leeds",), ("York",)]
+
+
+@pytest.mark.parametrize("load", [dw.load, dw.scd])
+def test_the_news_do_not_fill_in_a_column_that_comes_back(duck, load):
+    load(frame((1, "Leeds"), (2, "York"), names="id city"), duck.table("t"), key="id", missing="delete")
+    load(frame((1,), (2,), names="id"), duck.table("t"), key="id", missing="delete")
+    result = load(frame((2, "Hull"), names="id city"), duck.table("t"), key="id", missing="keep")
+    assert "'city' is back" in result.attention[0]

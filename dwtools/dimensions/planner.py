@@ -306,7 +306,14 @@ def _hold_without_earlier_version(store: Store, batch: Batch) -> Batch:
             has_begun |= versions.c[SEQUENCE.name] <= events.c[SEQUENCE.name]
         return sa.exists().where(same(versions, events, batch.key), has_begun, versions.c[TO.name] >= time)
 
-    return hold_without_earlier_row(batch, open_versions, knows)
+    def has_ended(near: Rows, events: sa.FromClause) -> Expression:
+        """Only events that no version covers are doubted, so the versions from this one on ended in a delete."""
+        versions = store.versions(near)
+        time = events.c[CHANGED_AT.name]
+        covers = (versions.c[FROM.name] <= time) & (time < versions.c[TO.name])
+        return sa.exists().where(same(versions, events, batch.key), covers)
+
+    return hold_without_earlier_row(batch, open_versions, knows, has_ended)
 
 
 def _stamps(batch: Batch, observed: sa.FromClause) -> sa.FromClause | None:

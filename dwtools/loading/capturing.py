@@ -44,7 +44,7 @@ class Memory:
     filled: list[str] = field(default_factory=list)  # the stored columns that the source has ever had
     vanished: dict[str, State] = field(default_factory=dict)  # the stored columns whose values are stale
     unmissed: list[str] = field(default_factory=list)  # those of them without which no row has changed
-    deliveries: dict[str, int] = field(default_factory=dict)  # the load that first brought each batch of new rows
+    deliveries: dict[str, int] = field(default_factory=dict)  # the load that first brought each of the batches
 
 
 @dataclass(frozen=True)

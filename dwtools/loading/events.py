@@ -26,8 +26,11 @@ _NO_EARLIER_ROW = (
 )
 
 
-def hold_without_earlier_row(batch: Batch, stored: Stored, knows: Knows) -> Batch:
-    """Hold each event that builds on an earlier row which neither the batch nor the target has."""
+def hold_without_earlier_row(batch: Batch, stored: Stored, knows: Knows, has_ended: Knows) -> Batch:
+    """Hold each event that builds on an earlier row which neither the batch nor the target has.
+
+    `has_ended` tells whether the target has had a delete of an event's key, later than the event.
+    """
     workspace, key, events = batch.workspace, batch.key, batch.good
     kind = events.c[EVENT.name]
     builds = (kind == PATCH) | ((kind == MOVE) & events.c[LACKS.name].is_not(None))
@@ -45,8 +48,7 @@ def hold_without_earlier_row(batch: Batch, stored: Stored, knows: Knows) -> Batc
     stored_keys = workspace.keep(sa.select(*(present.c[c.name] for c in key)))
     deletes = workspace.keep(sa.select(*(events.c[name] for name in names)).where(events.c[GONE]))
     starts = workspace.keep(sa.select(*(events.c[name] for name in names)).where(~events.c[GONE], kind != PATCH))
-    # If the target has had a start but not the event's row, the key was deleted in between.
-    ended = workspace.keep(sa.select(starts.c[NUMBER]).where(knows(near, starts)))
+    ended = workspace.keep(sa.select(starts.c[NUMBER]).where(has_ended(near, starts)))
 
     def has_earlier_start(rows: sa.FromClause, *conditions: Expression) -> Expression:
         is_earlier = starts.c[SEQUENCE.name] < rows.c[SEQUENCE.name]

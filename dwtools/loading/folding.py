@@ -50,7 +50,12 @@ def fold(intake: Intake, batch: Batch, target: Target) -> Folded:
         is_past = applied.c[SEQUENCE.name] >= events.c[SEQUENCE.name]
         return sa.exists().where(same(rows, events, key)) | sa.exists().where(same(applied, events, key), is_past)
 
-    batch = hold_without_earlier_row(batch, stored_rows, knows)
+    def has_ended(near: Rows, events: sa.FromClause) -> Expression:
+        applied = workspace.keep(sa.select(positions.snapshot(workspace, (*key, SEQUENCE, _DELETED), near)))
+        is_later = applied.c[SEQUENCE.name] > events.c[SEQUENCE.name]
+        return sa.exists().where(same(applied, events, key), applied.c[_DELETED.name], is_later)
+
+    batch = hold_without_earlier_row(batch, stored_rows, knows, has_ended)
     events = spell_out(batch, intake.truncations, capture.truncations, stored_rows)
     is_plain = not intake.truncations and not workspace.any(events, events.c[LACKS.name].is_not(None))
     if capture.window.mode == "full" and is_plain and workspace.repeated(batch.rows, key) is None:

@@ -126,7 +126,8 @@ class Holding:
         is_new = now.c.fingerprint.not_in(sa.select(before.c.fingerprint))
         is_as_before = sa.exists().where(same(before, now, ["fingerprint", *STANDING]))
         amend(now, {name: now.c[name] for name in STANDING}, ~is_new & ~is_as_before)
-        changes.append(Change("insert", SUSPENDED.name, SUSPENDED.rows(workspace, ours | dict(now.c.items()), is_new)))
+        new = ours | dict(now.c.items()) | {"load_id": self.suspense.delivery or load_id}
+        changes.append(Change("insert", SUSPENDED.name, SUSPENDED.rows(workspace, new, is_new)))
 
         # A row that has only moved to another line is no news.
         is_news = ~sa.exists().where(same(before, now, ["row_values", "unreadable", "reason", "screens"]))

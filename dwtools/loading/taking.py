@@ -190,8 +190,11 @@ class _Steps:
         planner = self.planner
         if planner.verification and planner.options.capture and not self.events and planner.intent.has_history:
             return is_event(held)
-        if self.suspense.delivery is not None:
-            return held.c.load_id != self.suspense.delivery
+        if (delivery := self.suspense.delivery) is not None:
+            if self.staging.staged.is_arrival:
+                return held.c.load_id < delivery
+            known = self.capture.last.deliveries.values() if self.capture.last else ()
+            return held.c.load_id.in_([other for other in known if other != delivery])
         if self.window.instant is None:
             return sa.false()
         return held.c.observed_at.is_not(None) & (cast(held.c.observed_at, types.TIMESTAMP) > self.window.instant)

@@ -227,13 +227,13 @@ class Trial:
             return SourceColumns(sent)
         if self.planner.is_backfill:
             older = [name for name in sent if name not in before.filled]
-            after = track_source_columns(before, self.target.kept, [], self.options.gone, is_refilled=False)
+            after = track_source_columns(before, self.target.kept, [], self.options.gone, refilled=())
             vanished = {name: state for name, state in after.vanished.items() if name in before.vanished}
             return SourceColumns([*after.filled, *older], vanished)
         reads_all = capture.is_complete or isinstance(self.planner.source, TableFeed)
         is_whole = reads_all and capture.window.mode != "interval"
         # No read refills the versions that a dimension wrote meanwhile.
-        is_refilled = is_whole and not self.planner.intent.has_history
+        refillable = before.unmissed if self.planner.intent.has_history else before.vanished
         if not self.planner.source.is_whole:  # an empty drop folder, whose next file will have these
             sent += [name for name in self.options.rename.values() if name in before.vanished]
         stored = list(self.target.kept)
@@ -241,13 +241,12 @@ class Trial:
             before = replace(before, filled=list(dict.fromkeys([*before.filled, *sent])))
             stored += sent
             sent = [name for name in sent if find(name, present) or find(self.options.source_name(name), present)]
-        after = track_source_columns(before, stored, sent, self.options.gone, is_refilled)
+        after = track_source_columns(before, stored, sent, self.options.gone, refillable if is_whole else ())
         copied = {
             new: capture.stale[stale] for old, new in capture.names.items() if (stale := find(old, capture.stale))
         }
         after = replace(after, vanished=after.vanished | copied)
-        # A row that came unchanged may have changed in the vanished column, and only reading it again shows that.
-        changes_rows = not is_whole or bool(self.counts.inserted or self.counts.updated or self.counts.suspended)
+        changes_rows = bool(self.counts.inserted or self.counts.updated or self.counts.suspended)
         return with_unmissed(before, after, changes_rows)
 
     @property

@@ -51,11 +51,15 @@ def _vanished_under_format_1(ledger: Ledger, table: str) -> list[str]:
 
 
 def track_source_columns(
-    before: SourceColumns, stored: Collection[str], sent: Collection[str], gone: Iterable[str], is_refilled: bool
+    before: SourceColumns,
+    stored: Collection[str],
+    sent: Collection[str],
+    gone: Iterable[str],
+    refilled: Collection[str],
 ) -> SourceColumns:
     """Return the record after a load whose source `sent` these columns.
 
-    `is_refilled` says that the load reads all rows again, which mends a column that has come back.
+    A column that has come back is mended if it is among those that the load has `refilled` in all rows.
     """
     filled = [name for name in before.filled if name in stored]
     declared_gone = list(gone)
@@ -67,13 +71,13 @@ def track_source_columns(
         is_explained = was == "gone" or find(name, declared_gone) is not None
         if name not in sent:
             vanished[name] = "gone" if is_explained else "missing"
-        elif was and not is_explained and not is_refilled and name not in before.unmissed:
+        elif was and not is_explained and name not in refilled:
             vanished[name] = "incomplete"
     return SourceColumns(list(dict.fromkeys([*filled, *sent])), vanished)
 
 
 def with_unmissed(before: SourceColumns, after: SourceColumns, changes_rows: bool) -> SourceColumns:
-    """Add the vanished columns that no load has needed yet. If such a column comes back, nothing is stale."""
+    """Add the vanished columns that no load has needed yet. Reading all rows again mends even a dimension then."""
     if changes_rows:
         return after
     unmissed = [name for name in after.vanished if name in before.unmissed or name not in before.vanished]

@@ -131,10 +131,11 @@ class Pass(Trial):
         ):
             hashes = None  # to be rebuilt
         read_at = (self.planner.source.instant or self.turn.entry.started_at).isoformat()
-        batches = remembered(last.batches if last and self.target.rows else (), self.intake.digest)
+        earlier = last.batches if last and (self.target.rows or self.suspense.held) else []
+        batches = remembered(earlier, self.intake.digest)
         deliveries = dict(last.deliveries) if last else {}
-        if self.intake.digest and self.options.repeats == "new":
-            deliveries.setdefault(self.intake.digest, self.turn.entry.load_id)
+        if self.intake.digest and self.intake.digest not in earlier:
+            deliveries[self.intake.digest] = self.turn.entry.load_id
         memory = Memory(
             self.source_types,
             untyped,
