@@ -75,6 +75,7 @@ def test_only_the_changed_groups_are_worked_out(main_db):
 
 
 @pytest.mark.parametrize("key", ["id", pytest.param((), marks=pytest.mark.thorough)], ids=["keyed", "keyless"])
+@pytest.mark.thorough
 def test_random_changes_end_as_plain_sql(duck, key):
     db, rng, rows = duck, random.Random(7), {}
     every = {"s": "sum(charge)", "n": "count(charge)", "low": "min(kind)", "high": "max(charge)"}
@@ -237,6 +238,7 @@ def facts(db, *rows):
 
 
 @pytest.mark.parametrize("engine", ["duckdb", pytest.param("postgresql", marks=pytest.mark.thorough)])
+@pytest.mark.thorough
 def test_a_star_follows_its_facts_and_its_dimension(new_db, engine):
     db, by = new_db(engine), {"home": "PATIENT_KEY.City", "away": "carer_key.city"}
     joined = """(SELECT p.city home, c.city away, charge FROM visits

@@ -775,6 +775,7 @@ def apart(db, *statements):
         db.run(statement)
 
 
+@pytest.mark.thorough
 def test_a_load_follows_the_layer(db, t, duck):
     def load(**how):
         result = dw.load(t, duck.table("t"), capture="audit", **how)

@@ -40,6 +40,7 @@ def shares(db):
     return {id: {name: round(float(w), 2) for name, w in weights.items()} for id, weights in found.items()}
 
 
+@pytest.mark.thorough
 def test_groups_are_reused_and_follow_their_members(main_db):
     db = main_db
     codes(db, ("a", 1, "A"), ("b", 1, "B"))

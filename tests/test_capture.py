@@ -105,6 +105,7 @@ tables = iter(f"t{n}" for n in range(10**6))
 @given(stories().filter(lambda story: any(rows for _, rows in story[1])))
 @example(every_event_backwards())
 @example(an_update_before_its_row_came_back())
+@pytest.mark.thorough
 def test_redelivered_and_reordered_events_do_no_harm(main_db, story):
     db = main_db
     (batches, states), table, dimension = story, next(tables), next(tables)
@@ -142,6 +143,7 @@ def test_positions_outrank_a_clock_that_steps_back(duck):
 
 
 @pytest.mark.parametrize("load", [dw.load, dw.scd])
+@pytest.mark.thorough
 def test_a_bad_event_is_held_and_never_overwrites_a_later_one(duck, load):
     load([event("c", {"id": 1, "v": 1}), event("c", {"id": 2, "v": 1})], duck.table("t"), **EVENTS)
     bad = [event("u", {"id": id, "v": "many"}, lsn=2, ts_ms=NOON + 1) for id in (1, 2)]
@@ -153,6 +155,7 @@ def test_a_bad_event_is_held_and_never_overwrites_a_later_one(duck, load):
     assert duck.rows(f"SELECT id, v FROM t {where}") == [(1, "3"), (2, "many"), (3, "1")]
 
 
+@pytest.mark.thorough
 def test_the_log_feeds_a_table_and_a_dimension_and_moves_only_with_the_commit(pg, duck, monkeypatch):  # noqa: F811
     def load(**how):
         source = pg.table("t")
@@ -232,6 +235,7 @@ def test_a_snapshot_event_without_a_position_leaves_history_alone(duck):
 
 
 @pytest.mark.parametrize("load", [dw.load, dw.scd])
+@pytest.mark.thorough
 def test_a_held_event_outlasts_batches_that_are_empty_or_only_repeat_a_truncation(duck, load):
     def run(*events, **how):
         return load(events, duck.table("t"), **EVENTS, **how)
@@ -283,6 +287,7 @@ def test_a_moved_row_keeps_its_long_value_through_a_repair_and_through_suspense(
     assert "will fill the source's disk" in load(*tables, types={"d": "text"}).notes[-1]
 
 
+@pytest.mark.thorough
 def test_a_dimensions_held_event_survives_verification_and_ends_at_a_truncation(pg, duck):  # noqa: F811
     tables, how = (pg.table("t"), duck.table("t")), {"capture": "log", "max_delete": 1.0}
     pg.run("CREATE TABLE t (id int PRIMARY KEY, d date)", "INSERT INTO t VALUES (1, '2026-01-01')")

@@ -46,6 +46,7 @@ def test_the_worked_example(db, write, kind):
 
 
 @pytest.mark.parametrize("key", ["id", []])
+@pytest.mark.thorough
 def test_tied_and_undated_rows_load_once(db, source, key):
     assert source.load(key).watermark is None
     source.add((0, "z", "09:00"), (1, "a", "10:00"))
@@ -57,6 +58,7 @@ def test_tied_and_undated_rows_load_once(db, source, key):
     assert db.rows("SELECT id FROM t") == [(0,), (1,), (2,), (3,)]
 
 
+@pytest.mark.thorough
 def test_lookback_covers_a_slow_commit(source):
     source.add((1, "a", "10:00"))
     source.load()
@@ -67,6 +69,7 @@ def test_lookback_covers_a_slow_commit(source):
     assert counts(source.load(full=True)) == {"unchanged": 2, "inserted": 1}
 
 
+@pytest.mark.thorough
 def test_only_a_full_load_deletes(db, source):
     source.add((1, "a", "10:00"), (2, "b", "11:00"), (3, "c", "12:00"))
     source.load()
@@ -77,6 +80,7 @@ def test_only_a_full_load_deletes(db, source):
     assert (result.deleted, result.watermark) == (1, datetime(2025, 3, 1, 11))
 
 
+@pytest.mark.thorough
 def test_an_interval_leaves_the_watermark_and_later_rows_alone(db, source):
     source.add((1, "old", "08:00"), (1, "new", "12:00"), (2, "b", "09:00"))
     source.load()
@@ -88,6 +92,7 @@ def test_an_interval_leaves_the_watermark_and_later_rows_alone(db, source):
     assert db.rows("SELECT id, v FROM t") == [(1, "new"), (2, "fixed"), (4, "late")]
 
 
+@pytest.mark.thorough
 def test_a_stamp_in_the_future_hides_no_rows(source):
     now = datetime.now(UTC).replace(tzinfo=None, microsecond=0)
     source.add((1, "a", now + timedelta(hours=5)), (2, "typo", datetime(2999, 1, 1)))
@@ -125,6 +130,7 @@ def test_the_night_brings_what_a_huge_first_number_hides(duck):
     assert (night().tables[0].notes, duck.read("t")) == (["Repaired 2 missing."], [(1,), (2,), (999999999,)])
 
 
+@pytest.mark.thorough
 def test_a_held_row_is_retried_after_the_watermark_has_passed_it(db, source):
     source.add((1, "x", "09:00"), (1, "y", "09:00"), (2, "b", "09:30"), (3, "c", "10:00"))
     assert source.load().held == 2
@@ -148,6 +154,7 @@ def test_a_new_column_is_filled_for_old_rows(db, source):
 
 
 @pytest.mark.parametrize("wipe", ["DROP TABLE t", "DELETE FROM t"])
+@pytest.mark.thorough
 def test_an_emptied_target_is_loaded_in_full(db, source, wipe):
     source.add((1, "a", "09:00"), (2, "b", "10:00"))
     source.load()
@@ -178,6 +185,7 @@ def test_many_keys_are_looked_up(db):
     ("engine", "type"),
     [("sqlite", "TEXT"), ("sqlite", "DATETIME"), ("postgresql", "TEXT"), ("postgresql", "TIMESTAMPTZ")],
 )
+@pytest.mark.thorough
 def test_stamps_with_offsets_are_compared_as_instants(new_db, duck, engine, type):
     db = new_db(engine)
     db.run(f"CREATE TABLE s (id INT PRIMARY KEY, seen {type})", "INSERT INTO s VALUES (1, '2025-03-01 12:00:00+02:00')")

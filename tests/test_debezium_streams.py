@@ -104,6 +104,7 @@ LOSSES = {
 
 @both_kinds
 @pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.thorough
 def test_events_written_under_the_default_settings_are_refused(duck, shared, load, name):
     path = shared / "debezium" / f"{name}.jsonl"
     connector = name.partition("-")[0]
@@ -165,6 +166,7 @@ def test_the_settings_of_another_connector_are_refused(duck):
         "snapshot.mode=no_data",
     ],
 )
+@pytest.mark.thorough
 def test_only_the_setting_that_loses_is_asked_for(duck, lossy):
     name, value = lossy.split("=")
     with pytest.raises(dw.ConfigError) as refusal:
@@ -252,6 +254,7 @@ ARRIVE = change("c", {"id": 2, "v": MARK}, at=2)
 
 
 @both_kinds
+@pytest.mark.thorough
 def test_a_key_change_whose_halves_come_apart_has_its_value_or_is_held(main_db, load):
     options = how()
     assert [load([one], main_db.table("t"), **options).held for one in (INSERT, ARRIVE, LEAVE)] == [0, 1, 0]
@@ -289,6 +292,7 @@ def test_the_logs_update_of_a_row_that_the_table_lacks_is_held(pg, duck, load): 
 
 
 @both_kinds
+@pytest.mark.thorough
 def test_a_column_added_with_a_default_needs_attention_until_a_snapshot(duck, load):
     options = how()
     wider = COLUMNS | {"n": column("INT4", "int32", default=5), "plain": column("TEXT")}
@@ -303,6 +307,7 @@ def test_a_column_added_with_a_default_needs_attention_until_a_snapshot(duck, lo
 
 
 @both_kinds
+@pytest.mark.thorough
 def test_a_column_that_leaves_the_schema_needs_attention_until_it_is_gone(duck, load):
     options = how()
     load([INSERT], duck.table("t"), **options)
@@ -315,6 +320,7 @@ def test_a_column_that_leaves_the_schema_needs_attention_until_it_is_gone(duck, 
 
 
 @both_kinds
+@pytest.mark.thorough
 def test_a_column_that_is_renamed_in_mid_batch(duck, load):
     options = how()
     load([INSERT], duck.table("t"), **options)
@@ -325,8 +331,11 @@ def test_a_column_that_is_renamed_in_mid_batch(duck, load):
             load(batch, duck.table("t"), **options)
     else:
         assert not load(batch, duck.table("t"), **options).ok
-    for events in (batch, []):
-        assert load(events, duck.table("t"), **options, rename={"w": "v"}, full=bool(events)).ok
+    options["rename"] = {"w": "v"}
+    # The table took rows without the column, and no batch of events shows that it has them all again.
+    assert load(batch, duck.table("t"), **options, full=True).ok == (load is dw.scd)
+    assert load([], duck.table("t"), **options, gone="v").ok
+    assert load([], duck.table("t"), **options).ok
     assert current(duck, "id v") == [(1, "b"), (2, "a")]
 
 
@@ -339,6 +348,7 @@ def in_binlog(op, after=None, before=None, *, at=1, file=1, pos=500, row=0, **mo
 
 @both_kinds
 @pytest.mark.parametrize("delivery", ["together", "backwards, one at a time"])
+@pytest.mark.thorough
 def test_a_compressed_transaction(duck, shared, load, delivery):
     events = with_source_types(shared / "debezium" / "mysql-comp.jsonl")
     options = how("mysql")
@@ -360,6 +370,7 @@ def test_the_rows_of_a_compressed_transaction_are_counted_by_statement(duck):
 
 
 @both_kinds
+@pytest.mark.thorough
 def test_changes_go_by_their_commits(duck, load):
     events = [
         change("r", {"id": 1, "v": "snapshot"}, at=1, lsn=100),
@@ -399,6 +410,7 @@ def test_a_log_that_is_numbered_afresh_is_refused(duck, load):
 
 
 @both_kinds
+@pytest.mark.thorough
 def test_positions_stored_under_format_1_still_order_the_events(duck, load):
     first, second, third = (change("c" if n == 1 else "u", {"id": 1, "v": str(n)}, at=n) for n in (1, 2, 3))
     for event in (first, second):  # an event that names no connector gets the number that format 1 gave

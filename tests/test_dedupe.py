@@ -102,6 +102,7 @@ TOWN = table(
 )
 
 
+@pytest.mark.thorough
 def test_copies_merge_and_kin_do_not(capfd, caplog):
     with caplog.at_level(logging.WARNING):
         result = dw.dedupe(TOWN, key="id")

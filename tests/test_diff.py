@@ -58,6 +58,7 @@ ROWS = st.lists(st.tuples(st.sampled_from([None, "a", "A", "b"]), st.sampled_fro
 @example(old=[("a", 1), ("a", 1), ("a", 2)], new=[("a", 1), ("a", None)], key=["k"], method="checksum")
 @example(old=[("a", 1), ("a", 1)], new=[("a", 1), ("a", 2)], key=[], method="rows")
 @example(old=[], new=[], key=["k"], method="checksum")
+@pytest.mark.thorough
 def test_totals_add_up_with_any_keys(old, new, key, method):
     schema = pa.schema({"k": pa.string(), "v": pa.int64()})
     found = dw.diff(
@@ -144,6 +145,7 @@ def test_padding_case_and_collation(db, new_db, method):
         ([None, None], [None, 1], 1),
     ],
 )
+@pytest.mark.thorough
 def test_values_of_different_types(old, new, changed):
     assert one_column(old, new).changed == one_column(new, old).changed == changed
 
@@ -310,6 +312,7 @@ def test_the_display_marks_changes_and_is_private_when_unattended(monkeypatch, t
 
 
 @pytest.mark.parametrize("engine", ["postgresql", "mariadb"])
+@pytest.mark.thorough
 def test_checksums_fetch_only_the_rows_near_a_difference(new_db, duck, monkeypatch, engine):
     remote = new_db(engine)
     duck.run(

@@ -87,6 +87,7 @@ def test_a_collation_or_a_scale_does_not_decide(duck):
     assert "No row has the client id of z." in result.notes[0]
 
 
+@pytest.mark.thorough
 def test_a_move_passes_the_guard_and_a_shared_key_does_not(duck):
     twins = [(i, "b") for i in range(1, 4)]
     visits(duck, *((i, "a") for i in range(1, 7)), *twins)

@@ -146,6 +146,7 @@ def test_every_kind_is_here():
         ),
     ],
 )
+@pytest.mark.thorough
 def test_killed_rerun_and_repaired(new_db, write, engine, kinds, stop):
     ehr, db, fresh = new_db("duckdb"), new_db(engine), new_db("duckdb")
     write("params/connections.yml", f"ehr: {ehr.spelled}\nwh: {db.spelled}\nfresh: {fresh.spelled}\n")

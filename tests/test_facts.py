@@ -76,6 +76,7 @@ def test_merged_versions_redirect_to_the_survivor(main_db):
     assert (star(db), star(db, "other")) == ({1: "A", 2: "A", 3: "A"}, {1: "A"})
 
 
+@pytest.mark.thorough
 def test_placeholders_are_no_differences(duck):
     source, dim = frame((1, "A"), (2, "B"), names="id city"), duck.table("dim")
     dw.scd(source, dim, key="id", missing="delete", type7=True)

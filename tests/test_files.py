@@ -153,6 +153,7 @@ FIELD = st.none() | st.text('ax ,"\n\r\0é', max_size=4)
 @given(st.lists(st.tuples(FIELD, FIELD), max_size=4), st.sampled_from(["\n", "\r\n", "\r"]), st.booleans())
 @example(rows=[(None, ""), ('a"b,', "c\r\nd")], end="\r", always_quote=False)
 @example(rows=[(None, ""), ("a", "b")], end="\r\n", always_quote=True)
+@pytest.mark.thorough
 def test_any_text_survives_a_csv_file(write, rows, end, always_quote):
     def spell(value):
         quoted = value is not None and (always_quote or not value or any(c in value for c in ',"\r\n'))
@@ -330,6 +331,7 @@ def test_csv_spectrum(shared):
         ("currency-codes/2012-12-04.csv", None, "NumericCode", "971"),
     ],
 )
+@pytest.mark.thorough
 def test_files_as_their_publishers_saved_them(shared, name, rows, column_name, first):
     """The counts leave out rows of bare separators, totals and notes."""
     table = dw.read(shared / name).to_arrow()

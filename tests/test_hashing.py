@@ -53,6 +53,7 @@ def test_the_fixed_vectors():
     )
 )
 @example([LEAST, GREATEST, (None,) * len(VALUES)])
+@pytest.mark.thorough
 def test_the_reference_agrees(rows):
     data = pa.table({f"C{i}": pa.array([row[i] for row in rows], type) for i, type in enumerate(VALUES)})
     assert hashes(data) == list(map(reference, data.to_pylist()))

@@ -35,6 +35,7 @@ def current(db):
 
 
 @pytest.mark.parametrize(("first", "second"), ["ab", "ba"])
+@pytest.mark.thorough
 def test_two_values_for_one_key_and_date_are_a_conflict_until_it_is_settled(main_db, first, second):
     db = main_db
     changes(db, (1, day(1), first))
@@ -62,6 +63,7 @@ def test_two_values_for_one_key_and_date_are_a_conflict_until_it_is_settled(main
     ],
     ids=["type0", "type1", "type3", "type4", "delete", "undelete", "corrections", "equal cursors"],
 )
+@pytest.mark.thorough
 def test_every_kind_of_contradiction_is_held(duck, first, second, how):
     how = {"names": "id at v extra", **how}
     changes(duck, (1, day(1), *first), (2, day(1), "x", None), **how)
@@ -95,6 +97,7 @@ def test_a_repair_mends_an_edit_by_hand_and_leaves_a_conflict_held(duck, write):
 
 
 @pytest.mark.parametrize("next_file", ["b.csv", "a_later_one.csv"])
+@pytest.mark.thorough
 def test_a_stewards_correction_settles_a_conflict(duck, write, next_file):
     dim = duck.table("dim")
     dw.scd(write("a.csv", "id,at,v\n1,2026-03-01,a\n"), dim, **DATED)
@@ -128,6 +131,7 @@ def live_table(db, key="PRIMARY KEY"):
 
 
 @pytest.mark.parametrize("how", [{}, {"cursor": "at"}, {"missing": "keep"}], ids=["whole", "cursor", "keep"])
+@pytest.mark.thorough
 def test_a_date_that_goes_backwards_needs_attention_until_the_current_version_is_right(main_db, new_db, how):
     source = new_db("duckdb")
     tables = (live_table(source), main_db.table("dim"))
@@ -183,6 +187,7 @@ def test_facts_and_snapshots_take_the_later_reading_of_a_repeated_or_skipped_tim
     assert duck.rows("SELECT v FROM fact JOIN dim ON dw_key = k") == [("b",), ("c",)]
 
 
+@pytest.mark.thorough
 def test_a_column_that_is_turned_to_text_starts_no_version(main_db, write):
     def load(number, *lines, **how):
         path = write("p.csv", "\n".join(["id,price,born,active", *lines]))

@@ -131,6 +131,7 @@ def row(id, corrects, values):
 @given(seed=st.integers(0), sort=SORTS)
 @example(seed=1, sort=Sort(has_mini=False, is_patchy=False, is_shuffled=False))
 @example(seed=2, sort=Sort(has_mini=True, is_patchy=True, is_shuffled=True))
+@pytest.mark.thorough
 def test_dated_changes(main_db, seed, sort):
     random = Random(seed)
     story, batches = Story(main_db, random, sort, "at", "gone", effective="at", deleted="gone"), [[] for _ in range(6)]

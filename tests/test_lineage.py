@@ -229,7 +229,7 @@ def test_every_kind(ehr, duck, monkeypatch, write):
 
 def test_the_demo_before_its_first_night(write):
     write("params/connections.yml", "ehr: clinic.sqlite\nwarehouse: warehouse.duckdb\n")
-    found = dw.lineage(ROOT / "dwtools/jobs/demo/plan.yml")
+    found = dw.lineage(write("params/plan.yml", (ROOT / "dwtools/jobs/demo/plan.yml").read_text()))
     assert len(found.gaps) == len(found.kinds) == 15
     assert {"ehr:visits", "ehr:registrations", "dim_date"} <= found.upstream("cube_charges").tables.keys()
     boxes = [

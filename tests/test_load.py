@@ -124,6 +124,7 @@ def test_nothing_is_deleted_while_a_key_cannot_be_read(duck, write, bad):
     assert duck.value("SELECT count(*) FROM t") == 3
 
 
+@pytest.mark.thorough
 def test_a_held_row_outlives_the_file_that_brought_it(db, write):
     t, how = db.table("t"), {"key": "id", "missing": "keep"}
     dw.load(write("mon.csv", "id,n\n1,10\n"), t, **how)
@@ -138,6 +139,7 @@ def test_a_held_row_outlives_the_file_that_brought_it(db, write):
     assert db.rows("SELECT id, n FROM t") == [(1, "10"), (2, "two"), (3, "3"), (4, "4")]
 
 
+@pytest.mark.thorough
 def test_absent_rows_of_a_file_need_an_answer(db):
     t = db.table("t")
     dw.load(frame((1, "a"), (2, "b")), t, key="id")
@@ -526,6 +528,7 @@ def test_another_search_path_is_another_source(new_db, duck):
             dw.load(source, duck.table(name))
 
 
+@pytest.mark.thorough
 def test_a_widened_mariadb_column_keeps_its_default_and_takes_any_character(new_db):
     db = new_db("mariadb")
     db.run("CREATE TABLE t (id INT, v VARCHAR(3) NOT NULL DEFAULT 'x' COMMENT '5%, hi')")

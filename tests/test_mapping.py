@@ -70,6 +70,7 @@ def reasons(result):
     return sorted(result.suspense.to_arrow()["reason"].to_pylist())
 
 
+@pytest.mark.thorough
 def test_colliding_keys_stay_apart_and_references_follow(db, east, write):
     workbook(VISITS + PEOPLE)
     first = run(db)
@@ -113,6 +114,7 @@ def test_a_wide_table_feeds_several(duck, write):
     ]
 
 
+@pytest.mark.thorough
 def test_rows_that_cannot_be_conformed_wait_for_the_steward(main_db, east):
     workbook(PEOPLE + VISITS)
     east.run("INSERT INTO people VALUES (3, 'Cat', 'X', NULL)", "INSERT INTO visits VALUES (3, 3, 3), (4, 1, 0.125)")
@@ -154,6 +156,7 @@ def test_a_table_that_refers_to_itself(duck, east):
     assert run(duck).ok and duck.rows(bosses)[1:4] == [("Cat", "Bo"), ("Dan", "Cat"), ("Eli", "Dan")]
 
 
+@pytest.mark.thorough
 def test_each_source_deletes_only_its_own_rows(duck, east, write, new_db):
     workbook(PEOPLE)
     run(duck)
@@ -219,6 +222,7 @@ def test_keys_survive_the_loss_of_the_table_or_of_its_crosswalk(duck, east):
         ("east|people|id|visit|dw_n|integer", "dwtools' own"),
     ],
 )
+@pytest.mark.thorough
 def test_a_fault_is_cited_before_any_write(duck, east, row, said):
     workbook(PEOPLE + VISITS + row)
     (problem,) = dw.check_mapping("mapping.xlsx", sources={"west": "west/"}).problems
@@ -266,6 +270,7 @@ def test_what_is_sensitive_stays_so_under_another_name(duck, east, write):
         run(duck, sensitive="Frist")
 
 
+@pytest.mark.thorough
 def test_a_plan_reads_each_source_once_and_at_one_instant(duck, east, write, monkeypatch):
     workbook(VISITS + PEOPLE, "params/mapping.xlsx")
     write(
@@ -359,6 +364,7 @@ def test_a_change_of_identity_needs_adopting(duck, east):
         assert duck.rows(NAMED) == before
 
 
+@pytest.mark.thorough
 def test_no_load_orphans_a_row(duck, east, write):
     workbook(PEOPLE + VISITS)
     run(duck)

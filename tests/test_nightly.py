@@ -56,6 +56,7 @@ def test_the_flag(db, plan, write, tmp_path):
     assert flag(db) == "1"
 
 
+@pytest.mark.thorough
 def test_a_run_that_loads_nothing_is_not_green(db, plan):
     night(plan)
     summary = dw.start_run(plan).finish()
@@ -144,6 +145,7 @@ def test_init_can_keep_history_and_names_what_it_leaves_out(duck):
     assert {table.name: table.options.kind for table in dw.read_plan().tables} == {"a": "scd", "b": "load"}
 
 
+@pytest.mark.thorough
 def test_a_plan_keeps_a_dimension_and_reads_its_source_as_of_one_instant(new_db, duck, write, monkeypatch):
     source = new_db("postgresql")
     source.run(*(f"CREATE TABLE {name} AS SELECT 1 AS id, 'a' AS v" for name in "ab"))

@@ -133,6 +133,7 @@ def test_parts_that_are_read_whole_each_time_are_not_all_new(duck):
 
 
 @pytest.mark.parametrize("name", ["{}022024", "data_{}-02-2024", "data_{}-02-2024_0600", "data_{}Feb2024"])
+@pytest.mark.thorough
 def test_a_date_is_not_a_parts_name(duck, name):
     Path("sales/archive").mkdir(parents=True)
     part(f"sales/{name.format('01')}.parquet", id=[1, 2])

@@ -129,6 +129,7 @@ def test_a_query_over_the_warehouse_is_complete(plan, main_db, write):
     assert [table.options.missing for table in news.tables] == [None, None]
 
 
+@pytest.mark.thorough
 def test_a_failure_skips_what_needs_it(plan, duck, marts, write):
     entries = [
         "'finance:c': {from: 'wh:b'}",
@@ -161,6 +162,7 @@ def test_a_failed_repair_skips_nothing(plan, monkeypatch):
     assert run.results["b"].inserted == 2
 
 
+@pytest.mark.thorough
 def test_a_mart_that_cannot_be_reached_fails_only_its_own(plan, duck, marts):
     tonight = plan("'finance:a': {from: a.csv, verify: false}", "b: {from: a.csv, verify: false}")
     assert night(tonight).ok
@@ -190,6 +192,7 @@ def test_a_warehouse_that_cannot_be_reached_lowers_the_flags_of_its_marts(plan, 
     assert flag(marts[0]) == "0"
 
 
+@pytest.mark.thorough
 def test_a_dimension_reaches_its_marts_and_the_report_says_what_was_restated(plan, duck, marts, write):
     tonight = plan("dim: {kind: scd, from: a.csv, key: id, type1: v, marts: [finance, sales.], verify: false}")
     assert "Restated" not in night(tonight)._repr_html_()

@@ -62,6 +62,7 @@ def test_many_rows_fit_a_table_of_other_types(new_db):
 
 
 @pytest.mark.parametrize("spell", [lambda i: i - 5, lambda i: f"{i}\\ '%s\" $1 é\n"], ids=["integer", "text"])
+@pytest.mark.thorough
 def test_an_upsert_of_many_keys_finds_each_stored_row(new_db, spell):
     db, keys = new_db("postgresql"), [None, *map(spell, range(6000))]
 
@@ -85,6 +86,7 @@ def test_a_databases_own_settings_change_no_value(new_db):
     assert db.read("t") == [("a\\b", "\\x615c00")]
 
 
+@pytest.mark.thorough
 def test_a_column_that_would_respell_a_value_holds_its_row(new_db):
     db = new_db("postgresql")
     db.run("CREATE TABLE t (id uuid, j jsonb, n name, i interval, a inet)")

@@ -26,6 +26,7 @@ def of(values):
 )
 @example([None], 1)
 @example([-(2**63), 2**63 - 1, None], 7)
+@pytest.mark.thorough
 def test_numbers_agree_with_plain_python(values, copies):
     values = values * copies
     column, filled = of(pa.array(values, pa.int64())).columns["v"], sorted(v for v in values if v is not None)

@@ -92,6 +92,7 @@ def test_a_screen_of_the_whole_table_waits_for_a_whole_read(duck):
         dw.reconcile(duck.table("s"), duck.table("t"), repair=True)
 
 
+@pytest.mark.thorough
 def test_held_rows_are_retried_past_the_watermark_and_then_rejected(db, new_db):
     source = new_db("sqlite")
     source.run(
@@ -129,6 +130,7 @@ def correct(path, **cells):
     return path
 
 
+@pytest.mark.thorough
 def test_a_correction_goes_through_the_screens_and_holds_until_the_source_changes(db, new_db):
     source = new_db("sqlite")
     source.run(
@@ -268,6 +270,7 @@ def test_synthea_loads_under_a_gx_suite_with_all_three_actions(shared, write, tm
         )
 
 
+@pytest.mark.thorough
 def test_codes_are_validated_and_standardised_under_the_plans_settings(duck, write):
     write("codes/2026.csv", "code,text\nA000,Cholera\nE119,Diabetes\n")
     write("map.csv", "old,new\n0010,A000\n250,E119\n250,A000\n")

@@ -122,6 +122,7 @@ def test_workers_share_a_snapshot_and_a_new_schema(engine, new_db, duck, write, 
     assert [duck.read(f"s.{name}") for name in "abc"] == [[(1, "a")]] * 3
 
 
+@pytest.mark.thorough
 def test_a_part_of_the_plan_and_the_flag(plan, duck, write):
     whole = plan(
         "disabled: old\ntables:\n  a: {from: a.csv, group: [daily, x], verify: false}\n"

@@ -124,6 +124,7 @@ def test_chinook_from_sqlite_equals_chinook_from_postgresql(chinook, shared, db)
         assert db.read(name) == chinook.rows(f'SELECT * FROM "{name}"')
 
 
+@pytest.mark.thorough
 def test_currency_snapshots_load_and_the_failed_export_is_stopped(shared, duck):
     how = {"key": ["Entity", "AlphabeticCode", "WithdrawalDate"], "missing": "delete"}
     halted = []

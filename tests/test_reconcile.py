@@ -146,6 +146,7 @@ def test_switched_off_it_says_that_deletes_were_not_checked(loaded, write):
     assert (checked, unchecked.startswith("Deletes"), verified) == ("nothing", True, "never")
 
 
+@pytest.mark.thorough
 def test_a_narrowed_verification(loaded, write):
     db = loaded
     assert dw.reconcile(db.table("s"), db.table("t"), repair=True).ok
@@ -182,6 +183,7 @@ def test_a_narrowed_verification(loaded, write):
 
 
 @pytest.mark.parametrize("edit", ["UPDATE s SET x = 'bad' WHERE id = 1", "INSERT INTO s VALUES ('bad', 0, 0)"])
+@pytest.mark.thorough
 def test_a_narrowed_verification_holds_what_cannot_load(new_db, write, edit):
     db = new_db("sqlite")
     db.run("CREATE TABLE s (id INT, x INT, n INT)", "INSERT INTO s VALUES (1, 1, 1), (2, 2, 2)")
@@ -235,6 +237,7 @@ BYPASSES = [
 )
 @example(nights=BYPASSES, verify="true")
 @example(nights=BYPASSES, verify="{columns: v}")
+@pytest.mark.thorough
 def test_convergent(db, write, nights, verify):
     """Whatever bypasses the cursor, a night leaves each key as its latest source row, or says that it is held."""
     s, t = (f"{side}{next(_numbers)}" for side in "st")

@@ -30,6 +30,7 @@ def star(db, **how):
     visits(db, "dim_p")
 
 
+@pytest.mark.thorough
 def test_a_lookup_of_another_dimension_halts_and_its_advice_renames_the_dimension(db):
     how = {"type4": "kg", "type7": True}
     star(db, **how)
@@ -96,6 +97,7 @@ def test_a_lookup_moves_by_adoption(duck):
     ],
     ids=["bridge", "periodic", "accumulating"],
 )
+@pytest.mark.thorough
 def test_bridges_and_snapshots_halt_too(duck, load, how):
     patients(duck, "dim_p", 1, "Leeds")
     patients(duck, "dim_patient", 1, "Leeds")
@@ -105,6 +107,7 @@ def test_bridges_and_snapshots_halt_too(duck, load, how):
 
 
 @pytest.mark.parametrize("loss", ["DROP TABLE dim_p", "DELETE FROM dim_p"])
+@pytest.mark.thorough
 def test_a_dimension_that_facts_point_to_starts_afresh_only_by_leave(duck, loss):
     star(duck)
     keys = duck.rows("SELECT patient_key FROM fact")
@@ -116,6 +119,7 @@ def test_a_dimension_that_facts_point_to_starts_afresh_only_by_leave(duck, loss)
     assert cities(duck, "dim_p") == ["York", "York"]
 
 
+@pytest.mark.thorough
 def test_a_marts_facts_keep_their_history_too(duck, new_db):
     mart = new_db("duckdb")
     patients(duck, "dim_p", 1, "Leeds")
@@ -162,6 +166,7 @@ def test_an_entry_is_renamed_in_the_plan(duck, write):
     assert cities(duck, "dim_patient") == ["Leeds"]
 
 
+@pytest.mark.thorough
 def test_a_renamed_entry_halts_even_if_no_fact_points_to_it(duck, write):
     def night(name, more=""):
         entry = f"{{kind: scd, from: patients.csv, key: id, effective: since{more}}}"

@@ -62,6 +62,7 @@ def test_dropping_one_days_line_leaves_anothers(duck, write):
     assert duck.rows("SELECT load_id FROM dw_suspended WHERE released_by IS NULL") == [(2,)]
 
 
+@pytest.mark.thorough
 def test_a_bad_line_that_is_delivered_again_is_held_again(duck, write):
     entry = "{from: in/, missing: keep, repeats: new, types: {n: %s}}"
     for day in (1, 2, 3):

@@ -102,6 +102,7 @@ def test_a_failure_that_the_ledger_missed_is_not_green(plan, duck, monkeypatch):
     assert (night().verdict, flag(duck)) == ("a could not be repaired", "0")
 
 
+@pytest.mark.thorough
 def test_a_resume_keeps_what_has_loaded_and_not_changed(plan, duck, write):
     entries = "workers: 1\ntables:\n  a: {from: a.csv}\n  b: {from: b.csv, verify: false}\n  late: {from: late.csv}\n"
     entries += "  of_b: {from: 'wh:b', verify: false}"
@@ -376,6 +377,7 @@ def test_a_table_is_not_complete_until_it_is_verified(plan, duck):
     assert (night(resume=True).flag, dw.status(dw.read_plan()).ok) == ("1", True)
 
 
+@pytest.mark.thorough
 def test_a_table_that_read_yesterday_s_rows_is_not_complete(plan, duck, write):
     plan("tables: {a: {from: a.csv, key: id}, b: {query: FROM a, key: id}}")
     night()
@@ -398,6 +400,7 @@ def test_a_table_that_read_yesterday_s_rows_is_not_complete(plan, duck, write):
         ("nightly", "plna: params/plan.yml"),
     ],
 )
+@pytest.mark.thorough
 def test_any_refused_night_lowers_the_flag(plan, duck, write, name, text):
     plan("tables: {a: {from: a.csv, verify: false}}")
     night()

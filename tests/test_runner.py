@@ -209,6 +209,7 @@ def test_the_notebooks_are_stripped_and_pass_nbval(tmp_path):
     assert (tmp_path / "warehouse.duckdb").exists()
 
 
+@pytest.mark.thorough
 def test_the_demo_leaves_other_folders_alone(write):
     write("mine/params/plan.yml", "mine")
     assert dwtools("demo", "mine").returncode == 2

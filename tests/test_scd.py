@@ -258,6 +258,7 @@ def test_a_held_change_keeps_its_date_and_is_not_superseded_by_a_later_one(duck,
 
 
 @pytest.mark.parametrize("how", [{}, {"effective": "at", "missing": "delete"}], ids=["snapshots", "dated"])
+@pytest.mark.thorough
 def test_a_cursor_brings_changes_and_a_repair_what_it_missed(db, new_db, how):
     source = new_db("sqlite")
     source.run("CREATE TABLE t (id INT PRIMARY KEY, v TEXT, phone TEXT, at TIMESTAMP)")
@@ -300,6 +301,7 @@ def test_a_plain_table_becomes_a_dimension_only_by_adoption(db):
     ]
 
 
+@pytest.mark.thorough
 def test_another_type_restates_history_only_by_leave_and_a_dropped_table_starts_afresh(duck):
     for number, value in enumerate("aab", 1):
         changes(duck, (1, number, value))
@@ -405,6 +407,7 @@ def test_old_changes_that_are_read_again_count_as_unchanged(duck):
     assert counts(changes(duck, *rows, (1, 3, "b", "2", 1), full=True, **how)) == {"updated": 1, "unchanged": 2}
 
 
+@pytest.mark.thorough
 def test_a_row_held_from_a_snapshot_keeps_that_snapshots_date(duck, write):
     def load(text, **how):
         return dw.scd(write("p.csv", f"id,v\n{text}"), duck.table("dim"), key="id", missing="keep", **how)
@@ -442,6 +445,7 @@ def test_a_whole_source_of_dated_rows_withdraws_postdated_ones_and_cannot_come_l
 
 
 @pytest.mark.parametrize("key", ["dw_key", "99"])
+@pytest.mark.thorough
 def test_a_repair_removes_a_copy_of_a_version(db, key):
     snapshot(db, 1, (1, "a"), (2, "a"))
     columns = "id, v, dw_valid_from, dw_valid_to, dw_is_current"
@@ -461,6 +465,7 @@ def test_awkward_names_and_a_held_changes_date_stays_private(db):
     assert "03-17" not in str(held.to_dict()) + held._repr_html_()
 
 
+@pytest.mark.thorough
 def test_an_empty_type_4_column_takes_its_type_later_and_leftovers_are_emptied(duck, write):
     how = {"key": "id", "type4": "kg", "missing": "delete"}
     for number, text in enumerate(["1,a,", "1,b,5", "1,b,5\n2,a,5.5"], 1):

@@ -9,6 +9,7 @@ import dwtools as dw
 
 
 @pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.thorough
 def test_tables_read_in_a_snapshot_agree_whatever_is_written_meanwhile(engine, new_db, duck):
     source = new_db(engine)
     source.run(

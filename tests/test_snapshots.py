@@ -28,6 +28,7 @@ def balances(db, *more):
     return {(r["account"], r["period_start"].month): (*(r[n] for n in more), r["balance"]) for r in rows}
 
 
+@pytest.mark.thorough
 def test_balances_carry_through_quiet_periods(main_db):
     db, rows = main_db, [(1, 1, 5, "10.00"), (1, 1, 5, "10.00"), (1, 4, 30, "-0.01"), (2, 3, 1, "7.00")]
     dw.scd(frame((1, datetime(2025, 1, 1), "a"), (1, datetime(2026, 2, 28, 23), "b"), names="account since kind"),
@@ -126,6 +127,7 @@ def together(*rows):
     "order",
     [[0, 1, 2], [2, 1, 0], *(pytest.param(p, marks=pytest.mark.thorough) for p in permutations(range(3)) if p[1] != 1)],
 )
+@pytest.mark.thorough
 def test_milestones_fill_in_in_any_order(duck, order):
     dw.scd(frame((7, datetime(2026, 1, 1), "old"), (7, datetime(2026, 3, 2), "new"), names="id since name"),
            duck.table("dim"), key="id", effective="since")  # fmt: skip
@@ -171,6 +173,7 @@ def test_a_cursor_settles_what_rows_disagree_on(duck):
 
 
 @pytest.mark.parametrize("order", [(0, 2, 1), (2, 1, 0)])
+@pytest.mark.thorough
 def test_each_value_is_that_of_the_latest_row_that_gave_one(duck, order):
     rows = [
         {"id": 1, "shipped": datetime(2026, 3, 5), "note": "a", "n": 1},

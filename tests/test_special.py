@@ -101,6 +101,7 @@ def rounds(db, table, dimension, *rows):
     return lambda: db.rows(f"SELECT f.id, dw_key, coalesce(unit, dw_placeholder) FROM {joined}")
 
 
+@pytest.mark.thorough
 def test_a_mart_follows_its_replica(duck, main_db):
     mart, facts = main_db if main_db.engine != "duckdb" else None, [(1, 1, 5), (2, 1, 15), (3, 2, 5), (4, None, 5)]
     mart, name = (mart, "dim") if mart else (duck, "mart.dim")

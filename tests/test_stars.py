@@ -87,6 +87,7 @@ def valid_city(changes, id, at):
     ],
     unknown="unknown",
 )
+@pytest.mark.thorough
 def test_any_order_of_arrival_gives_the_same_star(main_db, batches, unknown):
     changes, facts = ([row for k, rows in batches if k == kind for row in rows] for kind in SCHEMAS)
     star = build(main_db, batches, unknown, marts=1)

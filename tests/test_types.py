@@ -39,6 +39,7 @@ EXTREMES = pa.table(
 
 
 @pytest.mark.parametrize("origin", [*ENGINES, GENERIC, TRINO])
+@pytest.mark.thorough
 def test_the_type_matrix(new_db, origin, db):
     source = new_db(origin)
     dw.load(EXTREMES, source.table("s"), key="id")
@@ -58,6 +59,7 @@ def test_the_engine_itself_sees_the_values(db):
     assert set(found) == set(rows_of(EXTREMES.select(["int", "money", "text", "bytes", "float", "date", "stamp"])))
 
 
+@pytest.mark.thorough
 def test_every_type_can_be_a_key_and_be_updated(db):
     key = [name for name in EXTREMES.column_names if name != "id"]
     dw.load(EXTREMES, db.table("t"), key=key)
@@ -110,6 +112,7 @@ NATIVE = [
 
 
 @pytest.mark.parametrize("origin", ENGINES)
+@pytest.mark.thorough
 def test_an_engines_own_types(new_db, duck, origin):
     cases = [case for case in NATIVE if case[0] == origin]
     source = new_db(origin)
@@ -191,6 +194,7 @@ def test_postgresql_cuts_no_name_and_holds_a_key_too_long_to_index(new_db):
         (True, 2, None),
     ],
 )
+@pytest.mark.thorough
 def test_a_later_value_of_another_type_arrives_whole_or_not_at_all(duck, first, later, arrives):
     dw.load(frame((1, first)), duck.table("t"), key="id")
     result = dw.load(frame((2, later)), duck.table("t"), key="id", missing="keep")
@@ -241,6 +245,7 @@ def test_pandas_frames_are_read_exactly(duck):
 
 
 @pytest.mark.parametrize("db", [*ENGINES, TRINO], indirect=True)  # an unknown engine casts to text in its own way
+@pytest.mark.thorough
 def test_a_column_that_becomes_text_is_spelled_as_a_load_spells_it(db):
     rows = EXTREMES.drop_columns(["real", "float"]).append_column("float", [[1.0, 0.25, -3.5, None]])
     rows = rows.drop_columns(["float"] * (db.engine == "trino"))  # which refuses to turn floats into text

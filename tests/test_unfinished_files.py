@@ -66,6 +66,7 @@ def test_a_reader_does_not_keep_a_file_waiting(duck, write):
 
 
 @pytest.mark.parametrize(("key", "missing"), [("id", "keep"), ("id", "delete"), (None, "delete")])
+@pytest.mark.thorough
 def test_a_file_that_grew_in_the_archive_is_loaded_again(main_db, write, key, missing):
     write("in/t.csv", START)
     dw.load("in/", main_db.table("t"), key=key, missing=missing)
@@ -111,6 +112,7 @@ def test_a_dimension_is_mended_after_later_snapshots_too(duck, write):
     assert duck.rows("SELECT id, v FROM t WHERE NOT dw_is_current") == [(5, 50)]
 
 
+@pytest.mark.thorough
 def test_mending_a_dimension_releases_no_row_of_another_file(duck, write):
     write("in/1.csv", "id,v\n7,70\n8,many\n")
     write("in/2.csv", START)

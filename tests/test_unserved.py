@@ -20,6 +20,7 @@ def test_until_each_client_is_listed(db, duck):
     assert dw.distribution_status(db.dw, places, unserved=True).ok
 
 
+@pytest.mark.thorough
 def test_it_recurs_when_no_row_is_read_but_not_for_a_workspace_of_some_datasets(duck):
     visits(duck, (1, "a", "x", 9), (2, "b"), (3, "west"))
     visits(duck, (1, "b"), name="out_bills")
@@ -29,6 +30,7 @@ def test_it_recurs_when_no_row_is_read_but_not_for_a_workspace_of_some_datasets(
         assert "('west')" in text
 
 
+@pytest.mark.thorough
 def test_a_table_whose_dataset_is_gone_needs_attention_until_it_goes_too(duck):
     for name in ("out_visits", "out_bills", "more_claims"):
         visits(duck, (1, "a"), name=name)

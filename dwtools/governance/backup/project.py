@@ -28,7 +28,8 @@ _LOGIN = rf"(://[^\s:/]*:)(?!{_REFERENCE}@)"
 # A URL up to its password, in any file. What follows the colon must not be a placeholder of code, nor a port.
 _PLACEHOLDER = r"\*\*\*@|\$?\{[^}\n]*\}|(?:\$\w+|%[sd]|%\(\w+\)[sd])@|(?-i:\$[A-Z_]+|%[sd])/"
 _PORT = r"""\d+(?![;|?#][^\s@="']*@)(?:[\s;|?#\\,"']|/[^\s@]*[\s?,;"'])"""
-_URL_START = rf"""(?!https?://[^\s:/]*:\d+/)[\w+]+://[^\s:/,"'\[]*:(?!{_PLACEHOLDER}|{_PORT})"""
+_WEB_ADDRESS = r"https?://(?:[^\s:/]*:\d+/|[^\s:/]*\.[^\s:/]*:\d+[;|?#])"  # a host and its port
+_URL_START = rf"""(?!{_WEB_ADDRESS})[\w+]+://[^\s:/,"'\[]*:(?!{_PLACEHOLDER}|{_PORT})"""
 # The password ends at the last @ before the URL's options. Only where the URL's end is known may it hold spaces.
 _URL_PASSWORDS = [
     rf"""((["']){_URL_START})(?:\\.|(?!\2)[^\n@\\])+(?:@(?:(?!\2)[^\n@?])*)*(?=@)""",  # all of a quoted text
