@@ -7,6 +7,7 @@ import time
 import uuid
 from contextlib import closing
 from dataclasses import replace
+from functools import wraps
 from pathlib import Path
 
 import cluster
@@ -76,6 +77,27 @@ def pytest_runtest_setup(item):
         # Hypothesis has no public way to vary settings by parameter.
         own = item.obj._hypothesis_internal_use_settings
         item.obj._hypothesis_internal_use_settings = settings(own, max_examples=count)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Each example on DuckDB gets an empty file that stays open, which spares every load the opening and closing."""
+    db = item.funcargs.get("db", item.funcargs.get("main_db")) if hasattr(item, "funcargs") else None
+    if not (db and db.engine == "duckdb" and is_hypothesis_test(item.obj)):
+        return (yield)
+    one_example = item.obj.hypothesis.inner_test
+
+    @wraps(one_example)
+    def in_an_empty_file(*arguments, **named):
+        Path(db.url.database).unlink(missing_ok=True)
+        with closing(duckdb.connect(db.url.database)):
+            one_example(*arguments, **named)
+
+    item.obj.hypothesis.inner_test = in_an_empty_file
+    try:
+        return (yield)
+    finally:
+        item.obj.hypothesis.inner_test = one_example
 
 
 def pytest_collection_finish():
