@@ -213,7 +213,7 @@ def crashing(rows, server):
 
 @pytest.mark.thorough
 def test_the_source_restarts_in_mid_extraction(server, plan, duck, monkeypatch):
-    ehr, read, put, track = Db("postgresql", server.url), [], Shelf.put, postgresql.track
+    ehr, read, put, track = Db("postgresql", server.url), [], Shelf.put, postgresql.reading.track
     # The third range is wide, so that it cannot all be on its way when the server stops.
     wide = "repeat('x', CASE WHEN n BETWEEN 201 AND 300 THEN 400000 ELSE 1 END)"
     ehr.run(f"CREATE TABLE big AS SELECT n AS id, {wide} AS v FROM generate_series(1, 400) n")
@@ -235,7 +235,7 @@ def test_the_source_restarts_in_mid_extraction(server, plan, duck, monkeypatch):
 
 @pytest.mark.thorough
 def test_the_warehouse_restarts_in_mid_apply_and_before_the_end(server, plan, write, monkeypatch):
-    wh, track, seen = Db("postgresql", server.url), postgresql.track, []
+    wh, track, seen = Db("postgresql", server.url), postgresql.reading.track, []
     plan("workers: 1\ntables: {a: {from: a.csv, key: id}, b: {from: b.csv, key: id}}", wh=wh)
     assert night().ok
     write("b.csv", "id,v\n1,2\n2,2\n")
