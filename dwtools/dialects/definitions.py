@@ -87,9 +87,7 @@ def _postgresql(session: Session, table: TableName) -> Definition:
         LEFT JOIN pg_attrdef ON adrelid = attrelid AND adnum = attnum
         {where} AND attnum > 0 AND NOT attisdropped ORDER BY attnum"""
     view = f"SELECT pg_get_viewdef(c.oid) FROM pg_class c {where} AND relkind IN ('v', 'm')"
-    names = {"schema": table.schema or session.default_schema(), "name": table.name}
-    view_sql = session.scalar(sa.text(view).bindparams(**names))
-    return _from_rows(session.fetch(sa.text(columns).bindparams(**names)), view_sql)
+    return _from_catalog(session, table, columns, view)
 
 
 def _mysql(session: Session, table: TableName) -> Definition:
@@ -98,6 +96,11 @@ def _mysql(session: Session, table: TableName) -> Definition:
     columns = f"""SELECT column_name, NULLIF(generation_expression, '') FROM information_schema.columns
         {where} ORDER BY ordinal_position"""
     view = f"SELECT COALESCE(view_definition, '') FROM information_schema.views {where}"
+    return _from_catalog(session, table, columns, view)
+
+
+def _from_catalog(session: Session, table: TableName, columns: str, view: str) -> Definition:
+    """Run the queries for a table's columns and a view's SQL, which both take :schema and :name."""
     names = {"schema": table.schema or session.default_schema(), "name": table.name}
     view_sql = session.scalar(sa.text(view).bindparams(**names))
     return _from_rows(session.fetch(sa.text(columns).bindparams(**names)), view_sql)

@@ -4,7 +4,7 @@ Rows that are refused together are offered again in parts, down to single rows, 
 statements. A refused row is offered again after the others, since it may only have been waiting for one of them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
@@ -169,12 +169,7 @@ class _Sifting:
         self._accepted.clear()
         if refusal is None or not self._is_final(step.queue, refusal):
             return
-        if len(step.places) == 1:
-            self._count(step, refusal)
-            yield step.places.start, refusal
-            return
-        for part in step.parts():
-            yield from self._alone(part)
+        yield from self._narrow(step, refusal, self._alone)
 
     def _is_final(self, queue: Queue, refusal: Refusal) -> bool:
         if refusal.rule == "FOREIGN KEY":
@@ -201,12 +196,18 @@ class _Sifting:
         refusal = self._offer(step)
         if refusal is None:
             return
+        yield from self._narrow(step, refusal, self._in_turn)
+
+    def _narrow(
+        self, step: Step, refusal: Refusal, search: Callable[[Step], Iterator[tuple[int, Refusal]]]
+    ) -> Iterator[tuple[int, Refusal]]:
+        """Yield a refused step's only row, or else the rows that `search` finds in its parts."""
         if len(step.places) == 1:
             self._count(step, refusal)
             yield step.places.start, refusal
             return
         for part in step.parts():
-            yield from self._in_turn(part)
+            yield from search(part)
 
     def _only_final(self, refused: Refused) -> Refused:
         final: Refused = {}
