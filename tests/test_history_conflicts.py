@@ -145,7 +145,28 @@ def test_a_date_that_goes_backwards_needs_attention_until_the_current_version_is
 
     assert dw.scd(*tables, **how | {"missing": "delete"}).ok
     assert current(main_db) == [(1, "new"), (2, "same")]
+    assert versions(main_db) == [(1, "old"), (1, "new"), (2, "same")]
     assert str(dw.reconcile(*tables)) == "dim: equal to its source"
+
+
+@pytest.mark.parametrize("cursor", [False, "at"])
+@pytest.mark.thorough
+def test_changes_before_the_clocks_went_back_are_dated_in_the_hours_first_pass(main_db, new_db, cursor):
+    source = new_db("duckdb")
+    tables = (live_table(source), main_db.table("dim"))
+    for minute, value in [(20, "a"), (50, "b"), (30, "c"), (40, "d")]:
+        source.run(f"UPDATE t SET \"at\" = '{autumn(minute)}', v = '{value}' WHERE id = 1")
+        dw.scd(*tables, **DATED, **BERLIN, missing="delete", cursor=cursor)
+        assert dw.reconcile(*tables, repair=True).ok
+        assert current(main_db)[0] == (1, value)
+    assert counts(dw.scd(*tables, **DATED, **BERLIN, missing="delete", full=True)) == {"unchanged": 2}
+    assert versions(main_db, "v dw_valid_from") == [
+        (1, "a", autumn(20, hour=0)),
+        (1, "b", autumn(50, hour=0)),
+        (1, "c", autumn(30, hour=1)),
+        (1, "d", autumn(40, hour=1)),
+        (2, "same", autumn(50, hour=1)),
+    ]
 
 
 def test_a_table_that_is_said_to_hold_only_changes_may_bring_late_ones(duck):

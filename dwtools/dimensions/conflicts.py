@@ -5,10 +5,9 @@ from dataclasses import replace
 import sqlalchemy as sa
 from sqlalchemy import func
 
-from dwtools.core import types
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, key_of
-from dwtools.dimensions.clocks import in_one_repeated_hour, is_local
+from dwtools.dimensions.clocks import in_one_repeated_hour, rows_in_local_time
 from dwtools.dimensions.layout import PASSIVE
 from dwtools.dimensions.observations import AT, CORRECTION, ID, KIND, MASK, ORDER, SILENT, is_live
 from dwtools.dimensions.recalling import numbered_keys, recall_keys
@@ -136,18 +135,16 @@ def _in_the_same_hour(
     store: Store, batch: Batch, news: sa.FromClause, earlier: sa.FromClause
 ) -> list[sa.Select[int, str]]:
     """Select the news whose local time has gone backwards within an hour that the clocks repeated."""
-    name, zone = store.layout.dating or (None, None)
-    column = next((column for column in batch.columns if column.name == name), None)
-    if column is None or zone is None or column.type in (types.DATE, types.TIMESTAMPTZ):
+    if (local := rows_in_local_time(store.layout, batch)) is None:
         return []
-    local = sa.select(batch.rows.c[NUMBER]).where(is_local(batch.rows.c[column.name], column))
+    zone, numbers = local
     twin = earlier.alias()
     is_known = sa.exists().where(twin.c[ID] == news.c[ID], twin.c[AT] == news.c[AT])
     select = sa.select(news.c[NUMBER], sa.literal(_REPEATED_HOUR).label(REASON)).where(
         news.c[ID] == earlier.c[ID],
         news.c[AT] < earlier.c[AT],
         in_one_repeated_hour(news.c[AT], earlier.c[AT], zone),
-        news.c[NUMBER].in_(local),
+        news.c[NUMBER].in_(numbers),
         ~is_known,
     )
     return [select]

@@ -15,6 +15,7 @@ from dwtools.core.types import Column
 from dwtools.dialects import AsOf, Condition, Expression, Rows, cast, same
 from dwtools.dimensions.layout import FROM, KEY, PASSIVE, TO, covers
 from dwtools.dimensions.observations import AT, DELETE, KIND, MASK, ORDER, SILENT, UPDATE, bare
+from dwtools.dimensions.redating import SetBack, set_back_by_the_clocks
 from dwtools.dimensions.store import CARRIED, DIFFERS, SEEN_AT, SEEN_KIND, Near, Store, overlaid, with_map
 from dwtools.ledger.dimensions import SnapshotEntry
 from dwtools.loading.batch import Batch
@@ -32,6 +33,7 @@ class News:
     stale: sa.FromClause | None  # rows of the batch that are older than what is stored
     absent: sa.FromClause | None  # the live versions whose keys a whole source lacks
     snapshot: SnapshotEntry | None  # to be recorded, since it implies the observations that are left out
+    set_back: SetBack | None
 
 
 @dataclass(frozen=True)
@@ -100,10 +102,20 @@ class Sieve:
             more.append(
                 bare(held, rows, store.layout, self.at, SILENT).where(self.batch.is_suspended, ~held.c[BAD_KEY])
             )
+        set_back = None
         if self.is_dated and self.deletes and store.target.rows:
-            overtaken, _ = self._overtaken()  # a whole source has the last word
-            more.append(sa.select(overtaken))
-        return News(workspace.view(sa.union_all(sa.select(rows), *more)), before, stale, absent, snapshot)
+            overtaken, set_back = self._last_word()
+            more.append(overtaken)
+        return News(workspace.view(sa.union_all(sa.select(rows), *more)), before, stale, absent, snapshot, set_back)
+
+    def _last_word(self) -> tuple[sa.Select[Any], SetBack | None]:
+        """Make a whole source's rows current: as of this read or, where the clocks were set back, at their own time."""
+        overtaken, _ = self._overtaken()
+        past = sa.select(self._times).where(self._times.c[AT] <= self.at).subquery()
+        set_back = set_back_by_the_clocks(self.store, self.batch, self.observed, overtaken, past)
+        if set_back is None:
+            return sa.select(overtaken), None
+        return sa.select(overtaken).where(overtaken.c[NUMBER].not_in(sa.select(set_back.rows.c[NUMBER]))), set_back
 
     def _snapshot(self) -> SnapshotEntry | None:
         """A batch that covers most keys is recorded once, and the others row by row."""

@@ -25,6 +25,7 @@ AT = "dw__at"
 KIND = "dw__kind"
 MASK = "dw__mask"
 ORDER = "dw__order"  # of a key's observations at one instant, if anything gives one
+MOVED_TO = "dw__moved_to"  # the AT that a stored observation is to have instead
 NEW = "dw__new"  # it comes with this load
 _CORRECTS = "dw__corrects"
 

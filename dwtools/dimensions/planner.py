@@ -24,6 +24,7 @@ from dwtools.dimensions.news import News, Sieve
 from dwtools.dimensions.observations import AT, KIND, date_rows, is_live, observe
 from dwtools.dimensions.opening import VIEW, after_load, as_found, open_store
 from dwtools.dimensions.options import ScdOptions
+from dwtools.dimensions.redating import before_late_commits
 from dwtools.dimensions.renaming import rename_dimension
 from dwtools.dimensions.respelling import keys_to_respell, spellings_in
 from dwtools.dimensions.store import Store
@@ -147,6 +148,10 @@ class Versioning(Keeper):
 
         work = Work(store, after, sifted.with_retried, news.stale)
         work.others += keys_to_respell(store, work.news)
+        if news.set_back:
+            work.redate(news.set_back.moves, news.set_back.rows)
+        if intake.events and not intake.events.is_whole and not self._is_unordered:
+            work.redate(before_late_commits(store, observed))
         waiting = workspace.count(work.news, work.news.c[AT] > present)
         strays = work.tidy(capture.window.mode == "full" and not sieve.only)
         withdrawn = sieve.withdrawn(present)

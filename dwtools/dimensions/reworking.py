@@ -10,11 +10,12 @@ from dwtools.dimensions import memory
 from dwtools.dimensions.history import History, together
 from dwtools.dimensions.layout import MINI, covers
 from dwtools.dimensions.mini import plan_mini
-from dwtools.dimensions.observations import AT, CORRECTION, ID, KIND, is_live
+from dwtools.dimensions.observations import AT, CORRECTION, ID, KIND, MOVED_TO, is_live
 from dwtools.dimensions.recalling import recall_keys
 from dwtools.dimensions.revising import fates, is_spliced, revise, with_keys
 from dwtools.dimensions.store import SEEN, Store
 from dwtools.ledger.dimensions import Dimension
+from dwtools.loading.batch import replacing
 from dwtools.loading.changes import Change, Need, rewrite
 
 
@@ -45,6 +46,7 @@ def rework(
     load_id: int,
     ties: History.Ties,
     withdrawn: sa.FromClause | None,
+    moves: sa.FromClause | None,
 ) -> Reworked:
     workspace, layout, key, now = store.workspace, store.layout, store.layout.key, after.settled_at
     assert now is not None
@@ -57,6 +59,10 @@ def rework(
     if withdrawn is not None:
         gone = workspace.keep(sa.select(withdrawn, keys.c[ID]).where(same(withdrawn, keys, key)))
         earlier = workspace.view(sa.select(earlier).where(~sa.exists().where(same(gone, earlier, (ID, AT)))))
+    if moves is not None:
+        moved = workspace.keep(sa.select(moves, keys.c[ID]).where(same(moves, keys, key)))
+        dated = replacing(earlier, AT, sa.func.coalesce(moved.c[MOVED_TO], earlier.c[AT]))
+        earlier = workspace.view(dated.select_from(earlier.outerjoin(moved, same(moved, earlier, (ID, AT)))))
     if ties.one_row_an_instant:
         is_other_kind = (news.c[KIND] == CORRECTION) != (earlier.c[KIND] == CORRECTION)
         is_replaced = sa.exists().where(same(news, earlier, (ID, AT)), is_live(news.c[KIND]), is_other_kind)

@@ -24,6 +24,7 @@ class Work:
         self.store, self.workspace, self.after = store, store.workspace, after
         self.news = news  # what is not dealt with yet
         self.others: list[sa.FromClause] = []  # keys whose histories must be worked out, news or not
+        self._moves: sa.FromClause | None = None  # stored observations that get another date
         self.changes: list[Change] = []
         self.needs: list[Need] = []
         self.touched = [_fated(news, "").where(sa.false()) if stale is None else _fated(stale, "stale")]
@@ -47,6 +48,15 @@ class Work:
             self.others.append(keys)
             self.touched.append(sa.select(sa.null(), sa.true(), sa.literal(action)).select_from(keys))
 
+    def redate(self, moves: sa.FromClause | None, rows: sa.FromClause | None = None) -> None:
+        """Move some stored observations. That makes these `rows` of the batch current, though they may be no news."""
+        if moves is not None:
+            self._moves = moves
+            self.others.append(moves)
+        if rows is not None:
+            is_news = sa.exists().where(self.news.c[NUMBER] == rows.c[NUMBER])
+            self.touched.append(_fated(rows, "update").where(~is_news))
+
     def append(self, load_id: int, carried: set[str]) -> None:
         if can_append(self.store, carried) and self.workspace.any(self.news):
             inferred = [] if self.store.inferred is None else [self.store.inferred]
@@ -57,7 +67,7 @@ class Work:
     def rework(self, load_id: int, ties: History.Ties, withdrawn: sa.FromClause | None, instant: datetime) -> None:
         store, keys = self.store, numbered_keys(self.store, [self.news, *self.others])
         if self.workspace.any(keys) or (store.layout.of("type4") and not store.dimension.design):
-            done = rework(store, keys, self.news, self.after, load_id, ties, withdrawn)
+            done = rework(store, keys, self.news, self.after, load_id, ties, withdrawn, self._moves)
             issued = self.workspace.scalar(sa.select(sa.func.max(done.versions.c[KEY.name]))) or 0
             self._add(done.changes, done.touched, *done.turnover(store, instant), issued)
             self.needs, self.restated = done.needs, done.restated
