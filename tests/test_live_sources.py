@@ -8,9 +8,9 @@ from contextlib import closing, contextmanager
 
 import pytest
 import sqlalchemy as sa
-from conftest import wait_for
 
 import dwtools as dw
+from dwtools.capture.snapshots import SharedSnapshot
 from dwtools.jobs import queue
 
 pytestmark = pytest.mark.thorough
@@ -328,6 +328,34 @@ def test_a_repair_by_hand_is_not_ahead_of_the_feed(engine, capture, new_shop, du
     assert history(duck) == [1, 2, 3, 4]
 
 
+@pytest.mark.parametrize("engine", HELD[1:])
+def test_a_repair_comes_before_a_change_that_was_written_but_not_committed(engine, new_shop, main_db):
+    shop = new_shop(engine)
+    shop.capture("audit")
+    tables = (shop.db.table("counter"), main_db.table("our_counter"))
+    dw.scd(*tables, capture="audit")
+    main_db.run("UPDATE our_counter SET n = 0")  # as if the change to 1 had made no event
+    with sa.create_engine(shop.db.url, poolclass=sa.NullPool).begin() as slow:
+        slow.exec_driver_sql("UPDATE counter SET n = 2")
+        assert dw.reconcile(*tables, repair=True).repaired == 1
+    dw.scd(*tables, capture="audit")
+    assert history(main_db) == [0, 1, 2]
+    assert dw.reconcile(*tables, repair=True).repaired == 0
+
+
+def test_a_repair_from_a_snapshot_that_is_ahead_of_the_feed_stays_after_its_events(new_shop, duck):
+    shop = new_shop("postgresql")
+    shop.capture("audit")
+    dimension = duck.table("our_counter")
+    dw.scd(shop.db.table("counter"), dimension, capture="audit")
+    shop.sell()
+    shop.sell()
+    with closing(SharedSnapshot(shop.db.dw)) as frozen:
+        assert dw.reconcile(frozen.table("counter"), dimension, repair=True).repaired == 1
+    dw.scd(shop.db.table("counter"), dimension, capture="audit")
+    assert history(duck) == [1, 2, 3]
+
+
 @pytest.mark.parametrize("minutes", [-10, 10])
 def test_a_repair_is_dated_by_the_clock_that_dates_the_events(minutes, new_shop, plan, duck, monkeypatch):
     shop = new_shop("sqlite")
@@ -388,18 +416,30 @@ def test_history_keeps_its_order_when_our_clock_is_set_back(new_shop, plan, duck
     ids=["column", "table"],
 )
 def test_a_migration_during_the_run_invents_no_history(engine, migration, new_shop, plan, duck, meanwhile):
-    def migrate():
-        began = shop.db.value("SELECT CURRENT_TIMESTAMP(0)")
-        wait_for(lambda: shop.db.value("SELECT CURRENT_TIMESTAMP(0)") > began)  # MariaDB dates it to the second
-        shop.db.run(*migration)
-
     shop = new_shop(engine)
     shop.db.run("CREATE TABLE spare (id INTEGER PRIMARY KEY, n INTEGER)")
     plan(shop, items=None, counter="kind: scd", settings="retry_wait: 0")
     night()
-    with meanwhile(once(migrate, "our_orders")):
+    with meanwhile(once(lambda: shop.db.run(*migration), "our_orders")):
         assert night().ok
     assert history(duck) == [1]
+
+
+@pytest.mark.parametrize("engine", HELD[1:])
+@pytest.mark.parametrize("read", ["counter", "outer_view", "SELECT * FROM inner_view"])
+def test_a_table_that_is_swapped_at_once_under_a_snapshot_is_not_read_as_empty(engine, read, new_shop):
+    db = new_shop(engine).db
+    views = [
+        "CREATE OR REPLACE VIEW inner_view AS SELECT * FROM counter",
+        "CREATE OR REPLACE VIEW outer_view AS SELECT * FROM inner_view",
+    ]
+    db.run("CREATE TABLE spare (id INTEGER PRIMARY KEY, n INTEGER)", *views)
+    with db.dw.snapshot() as frozen:
+        assert frozen.table("orders").to_arrow().num_rows == 1
+        db.run("INSERT INTO spare SELECT * FROM counter", "ALTER TABLE counter RENAME TO former")
+        db.run("ALTER TABLE spare RENAME TO counter", *views)
+        with pytest.raises(dw.TransientError, match="altered while a snapshot was held"):
+            (frozen.query if " " in read else frozen.table)(read).to_arrow()
 
 
 def test_a_run_does_not_take_a_table_back_behind_a_load_by_hand(new_shop, plan, duck, meanwhile):

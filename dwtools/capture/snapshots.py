@@ -52,7 +52,8 @@ class SharedSnapshot(Database):
             return
         with self._at_its_session():
             try:
-                yield self._session
+                with whole_tables(self._session):
+                    yield self._session
             finally:
                 self._release_tables()
 

@@ -201,15 +201,12 @@ def foreign_keys(session: Session, table: TableName) -> list[ForeignKey]:
             AND schema_name = {literal(table.schema or "main")} ORDER BY ALL"""
         found = session.fetch(Verbatim(sql))
     else:
-        assert isinstance(session, Connected)
         names = session.tables(None, views=False) if _is_sqlite(session) else [table.name]
-        with session._using() as connection:
-            inspector = sa.inspect(connection)
-            found = [
-                (name, key["constrained_columns"], key["referred_table"], key["referred_columns"])
-                for name in names
-                for key in inspector.get_foreign_keys(name, table.schema)
-            ]
+        found = [
+            (name, key.columns, key.parent, key.parent_columns)
+            for name in names
+            for key in session.references(TableName(name, table.schema))
+        ]
     return [
         ForeignKey(child, tuple(columns), parent, tuple(parent_columns))
         for child, columns, parent, parent_columns in found

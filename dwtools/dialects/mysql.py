@@ -14,10 +14,11 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
 from dwtools.core import types
-from dwtools.core.errors import ConfigError, EngineError, TransientError
+from dwtools.core.errors import ConfigError, EngineError
 from dwtools.core.types import Column, Kind, Limit, Type, integer_limit
 from dwtools.dialects.encodings import UNDECODED
 from dwtools.dialects.generic import GenericSession, SQLType
+from dwtools.dialects.mysql_alterations import altered_since, quiet_second
 from dwtools.dialects.session import Query, Reference, Relation, Shape, TableName
 from dwtools.dialects.sql import Declared, Expression, Verbatim
 
@@ -84,7 +85,8 @@ class MySQLSession(GenericSession):
     }
 
     _thread_id = 0  # the server's number for the connection
-    _snapshot_at: Any = None  # by the server's clock
+    _snapshot_at: datetime | None = None  # by the server's clock
+    _unchecked: tuple[Relation, ...] = ()  # in the snapshot, and not yet checked for alterations
 
     def _engine_options(self) -> dict[str, Any]:
         password = (self.address.url.password or "").encode()  # given text, PyMySQL would send it as Latin-1
@@ -122,15 +124,21 @@ class MySQLSession(GenericSession):
     def release_tables(self) -> None:
         self.execute(Verbatim("ROLLBACK TO SAVEPOINT dw_snapshot"))  # as mysqldump does
 
+    def rebuilt_tables(self) -> list[str]:
+        described = self._unchecked
+        self._unchecked = ()
+        return altered_since(self, self._snapshot_at, described) if self._snapshot_at else []
+
     def has_free_snapshots(self) -> bool:
         return True
 
     @contextmanager
     def snapshot(self) -> Iterator[None]:
         with self.transaction():
+            second = quiet_second(self)
             self.execute(Verbatim("START TRANSACTION WITH CONSISTENT SNAPSHOT"))
             self.execute(Verbatim("SAVEPOINT dw_snapshot"))
-            self._snapshot_at = self.scalar(Verbatim("SELECT NOW()"))
+            self._snapshot_at = second
             try:
                 yield
             finally:
@@ -174,6 +182,8 @@ class MySQLSession(GenericSession):
         return self.fetch(sa.text(sql.format(where=where)).bindparams(schema=schema, name=table.name))
 
     def describe(self, relation: Relation) -> Shape:
+        if self._snapshot_at:
+            self._unchecked += (relation,)
         if isinstance(relation, Query):
             return self._describe_query(relation)
         rows = self._catalog(
@@ -181,11 +191,7 @@ class MySQLSession(GenericSession):
             "FROM information_schema.columns {where} ORDER BY ordinal_position",
             relation,
         )
-        ((engine, altered_at, now),) = self._catalog(
-            "SELECT engine, create_time, NOW() FROM information_schema.tables {where}", relation
-        )
-        if self._snapshot_at and altered_at and self._snapshot_at < altered_at <= now:
-            raise TransientError(f"{self.address.label}: {relation} was altered while a snapshot was held. Run again.")
+        ((engine,),) = self._catalog("SELECT engine FROM information_schema.tables {where}", relation)
         columns = []
         for name, spelling, null, comment, _, charset in rows:
             column = _column(name, spelling, null == "YES", comment)
