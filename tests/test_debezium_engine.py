@@ -58,7 +58,18 @@ AWKWARD = [
     ("timestamptz[]", '{"2026-01-02 03:04:00+02"}'),
     ("bytea[]", r'{"\\x00ff"}'),
     ("mood[]", "{calm}"),
+    ("price", "1.5"),
+    ("place", "(1.5,2)"),
+    ("label", "ab "),
 ]
+DOMAINS = {
+    "price": "numeric(6,2)",
+    "place": "point",
+    "label": "varchar(5)",
+    "clock": "timetz",
+    "flags": "varbit",
+    "code": "char(5)",
+}
 # Each table's columns after its key, and one row of values for them.
 TABLES = {
     "awkward": (
@@ -70,6 +81,7 @@ TABLES = {
         "'NaN', 'infinity', '-infinity', 'infinity', '-infinity', 'infinity', 'NaN'",
     ),
     "cut": ("t timetz, b varbit", "'03:04:05.5+00', '1010'"),
+    "domains": ("t clock, b flags, c code", "'03:04:05.5+00', '1010', 'ab'"),
     "grid": ("a int[]", "'{{1,2},{3,4}}'"),
     "codes": ("code text NOT NULL, day date NOT NULL, n numeric(5,2) NOT NULL", "'', '2026-01-01', 1"),
 }
@@ -111,6 +123,7 @@ def stream(postgresql_server, tmp_path_factory):
     folder = tmp_path_factory.mktemp("debezium")
     source.run(
         "CREATE EXTENSION hstore; CREATE TYPE mood AS ENUM ('calm'); CREATE TYPE pair AS (a int, b text)",
+        *(f"CREATE DOMAIN {domain} AS {type}" for domain, type in DOMAINS.items()),
         "CREATE TABLE visits (id int PRIMARY KEY, status text DEFAULT 'new', long text); CREATE TABLE done (id int)",
         "ALTER TABLE visits ALTER long SET STORAGE EXTERNAL",
         f"INSERT INTO visits VALUES (1, NULL, '{LONG}')",
@@ -209,6 +222,14 @@ def test_types_that_lose_a_part_load_only_once_they_are_declared(stream, duck):
         dw.load(stream.folder / "cut.jsonl", duck.table("t"), **stream.options)
     assert dw.load(stream.folder / "cut.jsonl", duck.table("t"), **stream.options, types={"t": "text", "b": "text"}).ok
     assert dw.diff(stream.source.table("cut"), duck.table("t"), key="id").ok
+
+
+def test_domains_that_lose_a_part_are_refused_too(stream, duck):
+    with pytest.raises(dw.ConfigError, match=r"'t' without its offset .* 'b' without its leading .* 'c' .* padding"):
+        dw.load(stream.folder / "domains.jsonl", duck.table("t"), **stream.options)
+    texts = dict.fromkeys("tbc", "text")
+    assert dw.load(stream.folder / "domains.jsonl", duck.table("t"), **stream.options, types=texts).ok
+    assert duck.read("t")[0] == (1, "03:04:05.5+00", "1010", "ab   ")
 
 
 def test_an_array_of_two_dimensions_is_held(stream, duck):

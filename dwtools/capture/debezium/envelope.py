@@ -10,7 +10,7 @@ from dwtools.capture.debezium.connect import EPOCH, Decode, as_it_is, is_unavail
 from dwtools.capture.debezium.identity import Identity
 from dwtools.capture.debezium.positions import commit_of, is_ordered_by_clock, position_of
 from dwtools.capture.debezium.settings import POSTGRESQL, RELATIONAL, connector_of, lacking_settings
-from dwtools.capture.debezium.spelling import LostValueError, column_reader, lossy_setting, part_lost
+from dwtools.capture.debezium.spelling import LostValueError, column_reader, doubtful_length, lossy_setting, part_lost
 from dwtools.capture.debezium.stream import ARRIVE, LEAVE, READ, Place
 from dwtools.capture.feed import DELETE, MOVE, PATCH, PUT
 from dwtools.core import types
@@ -73,6 +73,7 @@ class Envelopes:
         self._keyless: list[str] = []  # the columns of a row that lacked the key
         self._adopted: Any = None
         self._readers: dict[str, tuple[Type, Decode]] = {}
+        self._doubtful_lengths: dict[str, int | None] = {}
 
     def events(self, message: bytes) -> list[Event]:
         schema, payload = _unwrapped(message)
@@ -144,13 +145,16 @@ class Envelopes:
             by_name = self._renamed({column["field"]: column for row in rows for column in row["fields"]})
             columns = [column | {"field": name} for name, column in by_name.items()]
             readers = {column["field"]: column_reader(column, connector) for column in columns}
+            lengths = {column["field"]: doubtful_length(column, connector) for column in columns}
+            parts_lost = {column["field"]: part for column in columns if (part := part_lost(column, connector))}
             lossy = {lossy_setting(column, connector) for column in columns} if connector in RELATIONAL else set()
         except _FAULTS:
             raise BadEventError("The event's schema is not one of Kafka Connect's. Correct it.") from None
         if proven := sorted(filter(None, lossy)):
             raise self._written_before(proven)
         self._readers = readers
-        self.parts_lost |= {column["field"]: part for column in columns if (part := part_lost(column, connector))}
+        self._doubtful_lengths = lengths
+        self.parts_lost |= parts_lost
         filled = [column["field"] for column in columns if "default" in column or column.get("optional") is False]
         self.filled = filled if columns else None
         self._identity = None
@@ -232,6 +236,8 @@ class Envelopes:
                 continue
             if type(value) is str and name not in self._readers:
                 row.strings.add(name)
+            if type(value) is str and value.endswith(" ") and len(value) == self._doubtful_lengths.get(name):
+                self.parts_lost[name] = "a sign of whether its last spaces are padding"
             try:
                 decoded = decode(value)
                 row.texts[name] = UNSENT if type(decoded) is list and is_unavailable(decoded) else text_of(decoded)

@@ -36,9 +36,26 @@ class LostValueError(Exception):
     """What the connector sent cannot be told from what it sends for a value that it could not read."""
 
 
-def source_type(column: Schema) -> str:
+def source_type(column: Schema, connector: str | None) -> str:
     """Return the name of a column's type in its database, or "" if the schema does not give it."""
-    return str(_parameter(column, "type") or "").upper()
+    native = str(_parameter(column, "type") or "").upper()
+    return _base_type(column, native) if native and connector == POSTGRESQL else native
+
+
+def _base_type(column: Schema, native: str) -> str:
+    """The schema gives a domain's own name. Return the type that it is over, where the rest of the schema tells."""
+    name = column.get("name")
+    if name == "io.debezium.time.ZonedTime":
+        return "TIMETZ"
+    if column["type"] == "array" and column["items"].get("name") == "io.debezium.time.ZonedTime":
+        return "_TIMETZ"
+    if name == "io.debezium.data.Bits" and native != "BIT":
+        return "VARBIT"
+    if name == "io.debezium.data.geometry.Point":
+        return "POINT"
+    if column["type"] == "string" and not name and int(_parameter(column, "scale") or 0) and native != "MONEY":
+        return "NUMERIC"
+    return native
 
 
 def _parameter(column: Schema, name: str) -> Any:
@@ -47,12 +64,23 @@ def _parameter(column: Schema, name: str) -> Any:
 
 def part_lost(column: Schema, connector: str | None) -> str | None:
     """Return what the connector leaves out of a column's values, whatever its settings are."""
-    return _PARTS_LOST.get(source_type(column)) if connector == POSTGRESQL else None
+    return _PARTS_LOST.get(source_type(column, connector)) if connector == POSTGRESQL else None
+
+
+def doubtful_length(column: Schema, connector: str | None) -> int | None:
+    """Return the length of a text column that may be a domain over either CHAR or VARCHAR.
+
+    A value of that length which ends in a space may be padded, or not.
+    """
+    is_text = connector == POSTGRESQL and column["type"] == "string" and not column.get("name")
+    if not is_text or source_type(column, connector) in ("VARCHAR", *_PADDED):
+        return None
+    return int(_parameter(column, "length") or 0)
 
 
 def lossy_setting(column: Schema, connector: str) -> str | None:
     """Return the setting that, as a column's schema proves, lost information when the event was written."""
-    native = source_type(column)
+    native = source_type(column, connector)
     name = column.get("name") or ""
     if not native:
         return "column.propagate.source.type"
@@ -70,7 +98,7 @@ def lossy_setting(column: Schema, connector: str) -> str | None:
 
 def column_reader(column: Schema, connector: str | None) -> tuple[Type, Decode]:
     """Return a column's type, and how to decode its values."""
-    native = source_type(column)
+    native = source_type(column, connector)
     if column["type"] == "string" and native.startswith(_DECIMALS):
         scale = _parameter(column, "scale")
         precision = None if scale is None else int(_parameter(column, "length") or 0)
