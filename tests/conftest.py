@@ -141,6 +141,11 @@ def shared():
     return folder
 
 
+def unique_name():
+    """Return a database's name. It has no digits, so that no test takes a part of it for a leaked number."""
+    return "db_" + uuid.uuid4().hex[:12].translate(str.maketrans("0123456789", "ghijklmnop"))
+
+
 class Db:
     """An empty database, reached through dwtools (`dw`, `table`) and through its own driver (`run`, `rows`)."""
 
@@ -208,7 +213,7 @@ def new_trino(trino_cluster, monkeypatch):
         return replace(describe(session, relation), primary_key=key)
 
     def new(catalog=cluster.WAREHOUSE):
-        name = f"db_{uuid.uuid4().hex[:12]}"
+        name = unique_name()
         trino_cluster.run(f"CREATE SCHEMA {catalog}.{name}")
         made.append(f"{catalog}.{name}")
         return TrinoDb(trino_cluster.url.set(database=f"{catalog}/{name}"), keys)
@@ -237,7 +242,7 @@ def new_db(request, tmp_path):
     made = []
 
     def new(engine):
-        name = f"db_{uuid.uuid4().hex[:12]}"
+        name = unique_name()
         if engine in ("duckdb", "sqlite"):
             return Db(engine, sa.URL.create(engine, database=str(tmp_path / f"{name}.{engine}")))
         if engine == "trino":

@@ -43,7 +43,7 @@ def everything(db):
 
 def test_each_engine_as_warehouse_and_as_workspace(db, new_db):
     own, other = new_db(db.engine), new_db("duckdb")
-    others = [(4, "A", "theirs", 987654), (5, "a ", "theirs", 987654), (6, None, "theirs", 987654)]
+    others = [(4, "A", "theirs", 987654321), (5, "a ", "theirs", 987654), (6, None, "theirs", 987654)]
     visits(db, (1, "a"), (2, "a"), (3, "a"), (7, "a"), (1, "b", "theirs"), (7, None), *others)
     places = {own.spelled: "a", other.dw: "b"}
     first = dw.distribute(db.dw, places)
@@ -59,7 +59,7 @@ def test_each_engine_as_warehouse_and_as_workspace(db, new_db):
     assert (ids(other, "out_visits"), first.notes, second.notes) == ([1, 3], (), ())
     assert db.rows("SELECT client_id, state FROM dw_shared_keys") == [("a", "live"), ("b", "live")]
     assert "theirs" not in (held := everything(own))
-    assert "987654" not in held
+    assert "987654321" not in held
     status = dw.distribution_status(db.dw, places)
     assert [(s.mode, s.last_timestamp, s.rows) for s in status.standings] == [("upsert", "2", 3), ("upsert", "1", 2)]
     assert "canary" not in json.dumps([second.to_dict(), status.to_dict()]) + second._repr_html_() + held

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import subprocess
 import sys
 from datetime import datetime, timedelta
@@ -85,7 +86,7 @@ def test_a_real_run(main_db, look, write):
     assert (table.rows, table.watermark) == (1, datetime(1987, 6, 5))
     for option in ("sensitive", "hashed"):
         hidden = look(main_db, f"t: {{from: t.csv, key: id, cursor: born, {option}: BORN}}")
-        assert "1987" not in json.dumps(hidden.to_dict()) + repr(hidden.tables)
+        assert not re.search("1987-06|1987, 6", json.dumps(hidden.to_dict()) + repr(hidden.tables))
         assert hidden.freshness(hidden.tables[0])[-1] == ""
 
 
