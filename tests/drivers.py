@@ -88,6 +88,7 @@ def _connected(monkeypatch, url, module, driver, **facts):
     monkeypatch.setattr(dialect, "initialize", lambda self, connection: vars(self).update(facts))
     monkeypatch.setattr(dialect, "has_schema", lambda *_, **__: True)
     catalog = {"table_names": ["t"], "view_names": [], "materialized_view_names": []}
+    catalog |= {"schema_names": [facts["default_schema_name"]], "columns": []}
     for name, found in (
         catalog | {"indexes": driver.indexes, "pk_constraint": {"constrained_columns": ["id"]}}
     ).items():
@@ -105,6 +106,7 @@ def sql_server(monkeypatch):
     facts = {"server_version_info": (16,), "default_schema_name": "dbo", "_supports_offset_fetch": True}
     driver = _connected(monkeypatch, "mssql+pyodbc://etl@nowhere", "pyodbc", Driver("qmark", "5.2.0"), **facts)
     driver.answer("FROM sys.databases", [(False, 0)])
+    driver.answer("security_predicates", [], ["schema", "name"])
 
     def declare(**columns):
         """Each column's type as the server spells it, and then perhaps its collation."""
@@ -124,6 +126,7 @@ def oracle(monkeypatch):
     facts = {"server_version_info": (19,), "default_schema_name": "etl", "supports_native_boolean": False}
     driver = _connected(monkeypatch, "oracle+oracledb://etl@nowhere", "oracledb", Driver("named", "3.0.0"), **facts)
     driver.answer("nls_database_parameters", [("AL32UTF8",)])
+    driver.answer("all_policies", [], ["owner", "name"])
     driver.answer("all_col_comments", [], ["column_name", "comments"])
 
     def declare(**columns):

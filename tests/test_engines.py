@@ -49,6 +49,24 @@ def columns(session):
     return {column.name: column for column in session.describe(T).columns}
 
 
+@pytest.mark.parametrize(
+    ("engine", "policies", "type"),
+    [("mssql", "security_predicates", "int"), ("oracle", "all_policies", ("NUMBER", 0, 9, 0))],
+)
+def test_a_table_that_a_policy_filters_is_read_only_once_that_is_accepted(request, duck, engine, policies, type):
+    driver = request.getfixturevalue(engine)
+    driver.declare(id=type)
+    driver.answer(r"^SELECT t\.id", [(1,)])
+    schema = "dbo" if engine == "mssql" else "ETL"
+    driver.answer(policies, [(schema, "OTHER")])
+    assert dw.load(driver.dw.table("t"), duck.table("t")).inserted == 1
+    driver.answer(policies, [(schema, "T")])
+    for source in (driver.dw.table("t"), driver.dw.query(f"WITH a AS (SELECT id FROM {schema}.t) SELECT * FROM a")):
+        with pytest.raises(dw.HaltError, match=r"row security on \w+\.t may hide rows"):
+            dw.load(source, duck.table("copy"), key="id")
+    assert dw.load(driver.dw.table("t"), duck.table("t"), row_security="accept").unchanged == 1
+
+
 # SQL Server
 
 

@@ -4,13 +4,14 @@ The snapshot shows such a table with its new columns and its old rows, which is 
 The catalog dates each table's last alteration, but only to the second.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from datetime import datetime
 
 import sqlalchemy as sa
 
-from dwtools.dialects.session import Query, Relation, Session, TableName
+from dwtools.dialects.session import Relation, Session
 from dwtools.dialects.sql import Verbatim
+from dwtools.dialects.tables_read import tables_read
 
 _WHERE = "WHERE table_schema = :schema AND table_name = :name"
 _JUST_ALTERED = "SELECT 1 FROM information_schema.tables WHERE table_schema = DATABASE() AND create_time = NOW()"
@@ -31,36 +32,7 @@ def altered_since(session: Session, second: datetime, relations: Iterable[Relati
     """Return the tables among or behind these relations that were altered in that second, or later."""
     sql = sa.text(f"SELECT 1 FROM information_schema.tables {_WHERE} AND create_time BETWEEN :second AND NOW()")
     altered = []
-    for table in _tables_read(session, relations):
+    for table in tables_read(session, relations, "mysql"):
         if session.fetch(sql.bindparams(schema=table.schema, name=table.name, second=second)):
             altered.append(str(table))
     return altered
-
-
-def _tables_read(session: Session, relations: Iterable[Relation]) -> Iterator[TableName]:
-    """Yield each table and view once, with its schema. A view's SQL is empty to a login that lacks SHOW VIEW."""
-    view = sa.text(f"SELECT view_definition FROM information_schema.views {_WHERE}")
-    waiting = list(relations)
-    seen = set()
-    while waiting:
-        relation = waiting.pop()
-        if isinstance(relation, Query):
-            waiting += _named_in(relation.sql)
-            continue
-        table = TableName(relation.name, relation.schema or session.default_schema())
-        if table not in seen:
-            seen.add(table)
-            yield table
-            if sql := session.scalar(view.bindparams(schema=table.schema, name=table.name)):
-                waiting.append(Query(sql))
-
-
-def _named_in(sql: str) -> list[TableName]:
-    import sqlglot
-    from sqlglot import exp
-
-    try:
-        tables = sqlglot.parse_one(sql, dialect="mysql").find_all(exp.Table)
-    except sqlglot.errors.SqlglotError:
-        return []
-    return [TableName(table.name, table.db or None) for table in tables]

@@ -15,8 +15,10 @@ from dwtools.core import types
 from dwtools.core.errors import ConfigError
 from dwtools.core.types import Column, Kind, Limit, Type
 from dwtools.dialects.generic import LOB, GenericSession, SQLType
-from dwtools.dialects.session import Relation, Rows, TableName
+from dwtools.dialects.policies import refuse_filtered
+from dwtools.dialects.session import Raw, Relation, Rows, TableName, Wanted
 from dwtools.dialects.sql import Declared, Expression, Verbatim
+from dwtools.dialects.workspace import Workspace
 
 # DATE has a time of day, and BOOLEAN is new in 23, so a comment says what such a column of ours holds.
 _MARKS = {types.DATE: "dwtools: date", types.BOOLEAN: "dwtools: boolean"}
@@ -38,6 +40,10 @@ _RESERVED = (
 _TRANSIENT = re.compile(
     r"ORA-(00054|00060|08177|01466|01555|0165[234]|0103[34]|01089|00018|00020|0311[34]|03135|12170|125(16|19|20|28|37|41))"
     r"|DPY-(4011|6005)"
+)
+_POLICIES = Verbatim(
+    """SELECT object_owner, object_name FROM all_policies WHERE sel = 'YES' AND enable = 'YES'
+    AND NOT EXISTS (SELECT 1 FROM session_privs WHERE privilege = 'EXEMPT ACCESS POLICY')"""
 )
 _LOCK_TIMEOUT = re.compile("ORA-00054|DPY-4024")
 _LONGEST_WAIT = 1_000_000  # seconds, the most that DDL_LOCK_TIMEOUT takes
@@ -111,6 +117,10 @@ class OracleSession(GenericSession):
         if type.kind is Kind.DECIMAL and not type.scale and 0 < type.precision <= _INTEGER_DIGITS:
             return types.INTEGER if type.precision < _INTEGER_DIGITS else types.decimal(_INTEGER_DIGITS + 1, 0)
         return super().stored_as(type)
+
+    def stage(self, workspace: Workspace, relation: Relation, columns: Sequence[Column], wanted: Wanted = None) -> Raw:
+        refuse_filtered(self, relation, _POLICIES, "oracle")
+        return super().stage(workspace, relation, columns, wanted)
 
     # The catalog
 

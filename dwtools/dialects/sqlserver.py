@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -14,15 +14,23 @@ from dwtools.core import types
 from dwtools.core.errors import ConfigError
 from dwtools.core.types import Column, Kind, Limit, Type, integer_limit
 from dwtools.dialects.generic import LOB, GenericSession, SQLType
-from dwtools.dialects.session import Query, Range, Relation, TableName
+from dwtools.dialects.policies import refuse_filtered
+from dwtools.dialects.session import Query, Range, Raw, Relation, TableName, Wanted
 from dwtools.dialects.sql import Declared, Expression, Verbatim
 from dwtools.dialects.values import to_text
+from dwtools.dialects.workspace import Workspace
 
 _EXACT = "Latin1_General_100_BIN2"
 _LOCK_TIMEOUT = 1222
 _CLR = 240  # the system type of geography, hierarchyid and the like
 _VERSIONING = Verbatim(
     "SELECT is_read_committed_snapshot_on, snapshot_isolation_state FROM sys.databases WHERE name = DB_NAME()"
+)
+_POLICIES = Verbatim(
+    """SELECT OBJECT_SCHEMA_NAME(target_object_id), OBJECT_NAME(target_object_id)
+    FROM sys.security_predicates AS predicates
+    JOIN sys.security_policies AS policies ON policies.object_id = predicates.object_id
+    WHERE predicate_type = 0 AND is_enabled = 1 AND OBJECT_NAME(target_object_id) IS NOT NULL"""
 )
 _PLAIN: dict[str, tuple[Type, Limit | None]] = {
     "bit": (types.BOOLEAN, None),
@@ -135,6 +143,10 @@ class SQLServerSession(GenericSession):
         if not (fields and all(field.name for field in fields)):
             raise ConfigError(f"A query on {self.address.label} must be a SELECT that names each column, as with AS.")
         return tuple(map(_column, fields))
+
+    def stage(self, workspace: Workspace, relation: Relation, columns: Sequence[Column], wanted: Wanted = None) -> Raw:
+        refuse_filtered(self, relation, _POLICIES, "tsql")
+        return super().stage(workspace, relation, columns, wanted)
 
     def _readable(self, value: Expression, column: Column) -> Expression:
         if column.native in _TIMES:  # drivers drop a seventh digit

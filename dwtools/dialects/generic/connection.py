@@ -12,6 +12,7 @@ import sqlalchemy as sa
 from sqlalchemy.sql import visitors
 
 from dwtools.core.errors import ConfigError, Error
+from dwtools.dialects import row_security
 from dwtools.dialects.discretion import has_harmless_state, sqlstate_of
 from dwtools.dialects.session import Session
 from dwtools.dialects.sql import Verbatim
@@ -40,7 +41,8 @@ class Connected(Session):
         """Settings that last for one transaction."""
 
     def _url(self) -> sa.URL:
-        return self.address.url.set(drivername=self.driver) if self.driver else self.address.url
+        url = self.address.url.difference_update_query([row_security.URL_OPTION])
+        return url.set(drivername=self.driver) if self.driver else url
 
     @cached_property
     def _engine(self) -> sa.Engine:

@@ -67,9 +67,6 @@ class PostgresConnection(GenericSession):
     _is_pooled = False
     _own_lock_timeout = math.inf  # seconds, as the server has it for this login
 
-    def _url(self) -> sa.URL:
-        return super()._url().difference_update_query([row_security.URL_OPTION])
-
     def _engine_options(self) -> dict[str, Any]:
         patience = {} if "connect_timeout" in self.address.url.query else {"connect_timeout": 30}
         options = {"client_encoding": "UTF8", "prepare_threshold": None, **patience}
