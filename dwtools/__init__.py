@@ -1,5 +1,6 @@
 """Keep a data warehouse provably equal to its sources."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -136,6 +137,10 @@ _NAMES = {
 _HOMES = {name: home for home, names in _NAMES.items() for name in names.split()}
 if not TYPE_CHECKING:
     __all__ = sorted(_HOMES)
+
+
+if "ipykernel" in sys.modules:
+    import_module("dwtools.core.tracebacks").redact_if_unattended()
 
 
 def __getattr__(name: str) -> Any:

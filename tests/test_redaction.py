@@ -1,9 +1,14 @@
 """An error that cannot be classified may quote a cell, so it is cut, whatever raised it."""
 
+import re
+import subprocess
 import sys
+import zipfile
 
 import drivers
+import openpyxl
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import sqlalchemy as sa
 from conftest import MARIADB, dwtools
@@ -162,3 +167,45 @@ def test_a_run_shows_no_value_of_a_foreign_exception(write, tmp_path):
         assert "ValueError: invalid literal for (a value)" in text
         assert VALUE not in text
     assert "int(name)" in reports[".html"]
+
+
+@pytest.mark.thorough
+def test_plain_papermill_shows_none_either(write, tmp_path):
+    import nbformat
+
+    write("name.txt", VALUE)
+    cell = nbformat.v4.new_code_cell("import dwtools as dw\nint(open('name.txt').read())")
+    write("own.ipynb", nbformat.writes(nbformat.v4.new_notebook(cells=[cell])))
+    command = [sys.executable, "-m", "papermill", "own.ipynb", "out.ipynb", "-k", "python3", "-l", "python"]
+    ran = subprocess.run(command, capture_output=True, text=True)
+    for text in (ran.stdout + ran.stderr, (tmp_path / "out.ipynb").read_text()):
+        assert "ValueError: invalid literal for (a value)" in text
+        assert VALUE not in text
+
+
+@pytest.mark.parametrize(
+    "cell", ['t="b"><v>{}</v>', 't="e"><v>{}</v>', 't="inlineStr"><is><t>Smith &{} Jones; x</t></is>']
+)
+def test_a_damaged_workbooks_cell_is_not_quoted(duck, cell):
+    book = openpyxl.Workbook()
+    for row in (["id", "name"], [1, 777]):
+        book.active.append(row)
+    book.save("whole.xlsx")
+    with zipfile.ZipFile("whole.xlsx") as whole, zipfile.ZipFile("damaged.xlsx", "w") as damaged:
+        for name in whole.namelist():
+            damaged.writestr(name, whole.read(name).replace(b't="n"><v>777</v>', cell.format("Zuzana").encode()))
+    try:
+        told = dw.load("damaged.xlsx", duck.table("t"), key="id").first_held[0].reason
+    except dw.DataError as error:
+        told = str(error)
+    assert re.search("not a readable workbook|B2 has an error", told)
+    assert "Zuzana" not in told
+
+
+def test_a_duration_that_is_out_of_range_is_not_quoted(duck):
+    rows = pa.table({"took": pa.array([90090090090000], pa.duration("s"))})
+    pq.write_table(rows, "long.parquet")
+    for source in ("long.parquet", rows):
+        with pytest.raises(dw.DataError, match="cannot be read") as refusal:
+            dw.load(source, duck.table("t"))
+        assert not re.search(r"\d", str(refusal.value))

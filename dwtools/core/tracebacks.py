@@ -12,6 +12,7 @@ from typing import Any
 
 from dwtools.core.errors import Error
 from dwtools.core.passwords import hide_passwords
+from dwtools.core.progress import in_unattended_notebook, ipython
 from dwtools.core.redaction import CUT, redacted
 
 # Their messages are about code.
@@ -48,6 +49,12 @@ def _is_users_own(error: BaseException) -> bool:
     is_installed = any(folder in file.parts for folder in _LIBRARY_FOLDERS)
     is_standard = file.is_relative_to(sysconfig.get_path("stdlib")) or code.co_filename.startswith("<frozen")
     return not (is_installed or is_standard or file.is_relative_to(Path(__file__).parents[1]))
+
+
+def redact_if_unattended() -> None:
+    """Do under any notebook runner, such as plain papermill, what our own runner's kernel does from its start."""
+    if hasattr(ipython(), "kernel") and in_unattended_notebook():
+        load_ipython_extension(ipython())
 
 
 def load_ipython_extension(shell: Any) -> None:

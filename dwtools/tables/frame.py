@@ -144,7 +144,7 @@ class Frame(Table):
             raise DataError(f"{self.label} has no columns.")
         try:
             staged = stage_arrow(workspace, self.label, self._data.schema, self._data.to_batches())
-        except pa.ArrowException as error:  # whose message may quote a value
+        except (pa.ArrowException, OverflowError) as error:  # whose message may quote a value
             raise DataError(
                 f"{self.label} holds values that cannot be read ({type(error).__name__}). Check its columns' types."
             ) from None

@@ -13,6 +13,7 @@ from xlsxwriter.utility import xl_rowcol_to_cell
 
 from dwtools.core.errors import ConfigError, DataError
 from dwtools.core.names import find, suggest
+from dwtools.core.redaction import safe_start
 from dwtools.dialects import Workspace
 from dwtools.dialects.values import to_text
 from dwtools.tables.conversion.text import FRACTIONS, MIXED, STRINGS
@@ -21,6 +22,8 @@ from dwtools.tables.files.markup import read_markup
 from dwtools.tables.files.options import FileOptions
 from dwtools.tables.files.trimming import trim
 from dwtools.tables.staged import Staged
+
+_ERROR_CODE = re.compile(r"#(N/A|DIV/0!|NAME\?|GETTING_DATA|[A-Z]+!)")  # any other text may be a value
 
 
 @contextmanager
@@ -31,7 +34,8 @@ def _opened(path: Path) -> Iterator[calamine.CalamineWorkbook]:
     except calamine.PasswordError:
         raise DataError(f"{path.name} is protected by a password. Save a copy without one.") from None
     except calamine.CalamineError as error:
-        raise DataError(f"{path.name} is not a readable workbook ({error}). If it is text, set format='csv'.") from None
+        found = safe_start(str(error)).strip(" ,") or type(error).__name__  # the rest may quote a cell
+        raise DataError(f"{path.name} is not a readable workbook ({found}). If it is text, set format='csv'.") from None
 
 
 def sheets_with(path: Path, is_header: Callable[[list[str]], bool]) -> dict[str, int]:
@@ -116,8 +120,9 @@ def _cells(path: Path, sheet: calamine.CalamineSheet, options: FileOptions) -> t
             if isinstance(value, calamine.CellError) and options.error_cells == "null":
                 values[column] = None
             elif isinstance(value, calamine.CellError):
+                named = f"the error {value.value}" if _ERROR_CODE.fullmatch(value.value) else "an error"
                 faults[row] = (
-                    f"Cell {xl_rowcol_to_cell(row, column)} has the error {value.value}. "
+                    f"Cell {xl_rowcol_to_cell(row, column)} has {named}. "
                     "Correct it, or set error_cells='null' to read such cells as NULL."
                 )
             elif isinstance(value, float) and 2**53 < abs(value) < 1e20:  # as long as an identifier
