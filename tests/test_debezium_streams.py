@@ -5,10 +5,12 @@ import shutil
 from datetime import datetime
 from decimal import Decimal
 from pathlib import Path
+from random import Random
 
 import pytest
 from conftest import in_order, rows_of
-from test_debezium import MARK, b64
+from test_debezium import MARK, NOON, b64
+from test_debezium import event as own_event
 from test_log import LONG, pg  # noqa: F401
 
 import dwtools as dw
@@ -268,6 +270,73 @@ def test_a_key_change_whose_halves_come_apart_has_its_value_or_is_held(main_db, 
     assert current(main_db, "id v", "split") == []
     assert load([change("r", {"id": 2, "v": "long"}, at=4)], main_db.table("split"), **options, full=True).ok
     assert current(main_db, "id v", "split") == [(2, "long")]
+
+
+def key_change(old, new, at):
+    return [change("d", None, {"id": old, "v": None}, at=at), change("c", {"id": new, "v": MARK}, at=at)]
+
+
+@both_kinds
+@pytest.mark.thorough
+def test_an_update_that_comes_after_its_row_has_changed_its_key_is_held(main_db, load):
+    table = main_db.table("t")
+    late = change("u", {"id": 1, "v": "newer"}, at=2)
+    for batch in ([INSERT], key_change(1, 2, at=3), [INSERT, *key_change(1, 2, at=3)]):
+        assert load(batch, table, **how()).ok
+    for batch in ([late], []):
+        assert "came after its row had taken another key" in load(batch, table, **how()).first_held[0].reason
+    assert load([change("r", {"id": 2, "v": "newer"}, at=4)], table, **how(), full=True).ok
+    assert load([late], table, **how()).ok
+    assert current(main_db, "id v") == [(2, "newer")]
+
+
+def random_key_changes(random, first_key):
+    """Return the events of a few writes to two keys, and the table's rows after each write."""
+    rows, events, states = {}, [], []
+    for at in range(first_key * 10, first_key * 10 + random.randint(3, 6)):
+        free = [key for key in (first_key, first_key + 1) if key not in rows]
+        op = random.choice([*"cc" * bool(free), *"uppd" * bool(rows), *"mm" * bool(rows and free)])
+        key = random.choice(free if op == "c" else list(rows))
+        row = {"id": free[0] if op == "m" else key, "n": at, "v": rows[key]["v"] if op in "pm" else f"long {at}"}
+        place = {"lsn": at, "ts_ms": NOON + at * 1000}
+        if op in "dm":
+            del rows[key]
+            events.append(own_event("d", None, {"id": key}, **place))
+        if op != "d":
+            rows[row["id"]] = row
+            events.append(own_event("c" if op in "cm" else "u", row | ({"v": MARK} if op in "pm" else {}), **place))
+        states.append({tuple(row.values()) for row in rows.values()})
+    return events, states
+
+
+@both_kinds
+@pytest.mark.thorough
+@pytest.mark.parametrize("is_shuffled", [False, True])
+def test_key_changes_in_any_order_give_the_sources_rows_or_held_events(main_db, load, is_shuffled):
+    random = Random(1)
+    stories = {first_key: random_key_changes(random, first_key) for first_key in range(10, 3000, 10)}
+    batches = [[], [], [], []]
+    for events, _ in stories.values():
+        if is_shuffled:
+            for one in [*events, random.choice(events)]:
+                random.choice(batches).append(one)
+        else:  # in the log's order, cut between two writes, and then all over again
+            cut = random.choice(events)["source"]["lsn"]
+            for one in events:
+                batches[one["source"]["lsn"] >= cut].append(one)
+            batches[2] += events
+    for batch in [*batches, [], []]:
+        load(batch, main_db.table("t"), key="id", capture="debezium", max_delete=1.0)
+
+    keys = main_db.rows("SELECT row_key FROM dw_suspended WHERE released_by IS NULL")
+    held = {int(json.loads(key)["id"]) // 10 * 10 for (key,) in keys}
+    assert 0 < len(held) < 150 if is_shuffled else not held
+    settled = [states for first_key, (_, states) in stories.items() if first_key not in held]
+    present = {row for row in current(main_db, "id n v") if row[0] // 10 * 10 not in held}
+    assert present == {row for states in settled for row in states[-1]}
+    if load is dw.scd:
+        versions = {row for row in main_db.read("t") if row[0] // 10 * 10 not in held}
+        assert versions == {row for states in settled for state in states for row in state}
 
 
 @both_kinds

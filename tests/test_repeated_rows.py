@@ -1,6 +1,7 @@
 """Whether a file without a key corrects or repeats an earlier one is never guessed."""
 
 import pytest
+from conftest import frame
 
 import dwtools as dw
 
@@ -89,6 +90,21 @@ def test_a_bad_line_in_two_named_files_is_held_for_each(duck, write):
     assert items(duck) == "abbcd"
 
 
+def test_a_bad_line_is_held_for_a_file_that_is_no_longer_remembered_too(duck, write, monkeypatch):
+    monkeypatch.setattr("dwtools.loading.repeats._REMEMBERED", 1)
+    for name, rows in {"monday": "a,1\nb,x", "tuesday": "c,1", "wednesday": "d,1\nb,x"}.items():
+        result = load(duck, write(f"{name}.csv", f"item,n\n{rows}"), repeats="new")
+    assert result.held == 2
+
+
+def test_a_bad_line_is_held_for_a_file_whose_delivery_is_not_recorded_too(duck, write):
+    monday = write("monday.csv", "item,n\na,1\nb,x")
+    load(duck, monday, repeats="new")
+    duck.run("""UPDATE dw_watermarks SET memory = json_merge_patch(memory, '{"deliveries": null}')""")  # as in format 1
+    assert load(duck, write("tuesday.csv", "item,n\nc,1\nb,x"), repeats="new").held == 2
+    assert load(duck, monday, repeats="new").held == 2
+
+
 def test_a_file_that_is_read_again_holds_its_bad_line_once(duck, write):
     def load(rows, **types):
         path = write("monday.csv", "item,n,m\n" + rows)
@@ -99,6 +115,39 @@ def test_a_file_that_is_read_again_holds_its_bad_line_once(duck, write):
         assert load("b,x,y\na,1,1\n", n="text", m="integer").held == 1
     assert load("b,x,y\na,1,1\n", n="text", m="text").ok
     assert items(duck) == "ab"
+
+
+KNOWN_ITEMS = [{"type": "reference", "column": "item", "to": "items.item", "action": "suspend"}]
+
+
+def stock(db, *names):
+    dw.load(frame(*zip(names), names="item"), db.table("items"), key="item", missing="delete")
+
+
+@pytest.mark.parametrize("again", [load, lambda db, path, **_: dw.reconcile(path, db.table("t"), repair=True)])
+def test_a_held_row_is_not_taken_for_an_earlier_files_when_its_own_is_read_again(main_db, write, again):
+    how = {"repeats": "new", "screens": KNOWN_ITEMS}
+    stock(main_db, "a", "b")
+    load(main_db, write("monday.csv", "item,n\na,1\nb,5"), **how)
+    stock(main_db, "a")
+    assert load(main_db, write("tuesday.csv", "item,n\na,2\nb,5"), **how).held == 1
+    assert load(main_db, "monday.csv", **how).held == 1
+    stock(main_db, "a", "b")
+    for path in ("tuesday.csv", "tuesday.csv", "monday.csv"):
+        assert again(main_db, path, **how).ok
+        assert items(main_db) == "aabb"
+
+
+def test_such_a_row_halts_the_load_if_nothing_says_that_it_is_new(duck, write):
+    stock(duck, "a", "b")
+    load(duck, write("monday.csv", "item,n\na,1\nb,5"), screens=KNOWN_ITEMS)
+    stock(duck, "a")
+    load(duck, write("tuesday.csv", "item,n\na,2\nb,5"), screens=KNOWN_ITEMS)
+    stock(duck, "a", "b")
+    with pytest.raises(dw.HaltError, match="has 1 row just like stored ones"):
+        load(duck, "tuesday.csv", screens=KNOWN_ITEMS)
+    assert load(duck, "tuesday.csv", screens=KNOWN_ITEMS, repeats="new").ok
+    assert items(duck) == "aabb"
 
 
 def test_files_are_known_again_while_all_their_rows_are_held(duck, write):

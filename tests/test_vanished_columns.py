@@ -124,6 +124,29 @@ def test_gone_is_remembered_and_dropping_the_column_does_as_well(duck, orders):
     assert dw.load(frame((1,), names="id"), orders, key="id").ok
 
 
+@pytest.mark.parametrize("answer", [{"full": True}, {"rename": {"total": "amount"}}])
+def test_a_gone_that_was_left_in_place_does_not_excuse_a_renaming(duck, orders, answer):
+    how = {"key": "id", "missing": "delete", "gone": "amount"}
+    assert dw.load(frame((1, "York"), names="id city"), orders, **how).ok
+    assert dw.load(frame((1, 11, "York"), names="id amount city"), orders, **how).ok
+    renamed = frame((1, 12, "York"), names="id total city")
+    for result in (dw.load(renamed, orders, **how), dw.load(renamed, orders, **how), dw.reconcile(renamed, orders)):
+        assert "load once with full=True" in result.attention[0]
+    assert dw.load(renamed, orders, **how, **answer).ok
+    assert dw.load(renamed, orders, **how, rename=answer.get("rename", {})).ok
+    assert duck.value("SELECT amount FROM orders") == (12 if "rename" in answer else 11)
+
+
+def test_a_gone_that_was_left_in_place_does_not_let_a_dimension_guess(duck):
+    how = {"key": "id", "missing": "delete", "gone": "city"}
+    dw.scd(frame((1, "Leeds"), names="id city"), duck.table("dim"), **how)
+    renamed = frame((1, "York"), names="id town")
+    with pytest.raises(dw.HaltError, match=r"lost the column 'city'.*full=True"):
+        dw.scd(renamed, duck.table("dim"), **how)
+    assert dw.scd(renamed, duck.table("dim"), **how, full=True).ok
+    assert dw.scd(renamed, duck.table("dim"), **how).ok
+
+
 def test_a_column_that_comes_back_in_news_leaves_earlier_rows_incomplete(duck, orders):
     news = frame((2, 20, "Hull"), names="id amount city")
     assert "loaded without it" in dw.load(news, orders, key="id", missing="keep").attention[0]
@@ -131,6 +154,44 @@ def test_a_column_that_comes_back_in_news_leaves_earlier_rows_incomplete(duck, o
     whole = frame((1, 11, "York"), (2, 20, "Hull"), names="id amount city")
     assert dw.load(whole, orders, key="id", missing="delete").ok
     assert duck.read("orders") == [(1, 11, "York"), (2, 20, "Hull")]
+
+
+@pytest.mark.parametrize("how", [{"missing": "keep"}, {"cursor": "id"}], ids=["keep", "cursor"])
+def test_a_column_that_comes_back_does_not_mend_a_row_that_has_left_the_source(duck, shop, how):
+    def load(columns, **more):
+        shop.run("DROP VIEW IF EXISTS shown", f"CREATE VIEW shown AS SELECT {columns} FROM orders")
+        return dw.load(shop.query("SELECT * FROM shown"), duck.table("t"), key="id", **how, **more)
+
+    load("id, amount")
+    shop.run("INSERT INTO orders VALUES (3, 520, 'Hull')")
+    load("id")
+    shop.run("DELETE FROM orders WHERE id = 3")
+    for _ in range(2):
+        assert "loaded without it" in load("id, amount").attention[0]
+    assert load("id, amount", gone="amount").ok
+
+
+def test_a_dated_change_that_came_without_a_column_leaves_it_incomplete(duck):
+    duck.run("CREATE TABLE t AS SELECT 1 AS id, DATE '2026-01-01' AS day, 10 AS amount")
+    how = {"key": "id", "effective": "day"}
+    dw.scd(duck.table("t"), duck.table("dim"), **how)
+    duck.run("ALTER TABLE t DROP amount", "UPDATE t SET day = '2026-01-02'")
+    dw.scd(duck.table("t"), duck.table("dim"), **how)
+    duck.run("ALTER TABLE t ADD amount INTEGER", "UPDATE t SET id = 2, amount = 5")
+    assert "loaded without it" in dw.scd(duck.table("t"), duck.table("dim"), **how).attention[0]
+
+
+@pytest.mark.parametrize("order", ["123", "132", "312", "231"])
+def test_a_snapshot_that_lacks_a_column_between_two_that_have_it_needs_attention_in_any_order(duck, order):
+    rows = {"1": ("a", "gold"), "2": ("b",), "3": ("c", "silver"), "4": ("c", "silver")}
+
+    def load(day, **how):
+        snapshot = frame((1, *rows[day]), names="id v" if day == "2" else "id v tier")
+        return dw.scd(snapshot, duck.table("dim"), key="id", missing="delete", as_of=f"2026-01-0{day}", **how)
+
+    for result in [load(day) for day in order + "4"][2:]:
+        assert "'tier' is back" in result.attention[0]
+    assert load("4", gone="tier").ok
 
 
 def test_an_adopted_tables_own_columns_need_no_attention_but_a_narrower_query_does(duck):

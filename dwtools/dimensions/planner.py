@@ -8,7 +8,6 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from dwtools.capture.feed import CHANGED_AT, SEQUENCE, Feed
 from dwtools.capture.window import FUTURE
 from dwtools.core.attention import attention_note
 from dwtools.core.errors import ConfigError, HaltError
@@ -24,6 +23,7 @@ from dwtools.dimensions.news import News, Sieve
 from dwtools.dimensions.observations import AT, KIND, date_rows, is_live, observe
 from dwtools.dimensions.opening import VIEW, after_load, as_found, open_store
 from dwtools.dimensions.options import ScdOptions
+from dwtools.dimensions.past import DimensionPast
 from dwtools.dimensions.redating import before_late_commits
 from dwtools.dimensions.renaming import rename_dimension
 from dwtools.dimensions.respelling import keys_to_respell, spellings_in
@@ -37,6 +37,7 @@ from dwtools.loading.capturing import Capture, Intent
 from dwtools.loading.changes import ACTION, ChangeSet, Need
 from dwtools.loading.events import hold_without_earlier_row, spell_out
 from dwtools.loading.intake import Intake, reads_events
+from dwtools.loading.key_changes import Moved, follow_key_changes
 from dwtools.loading.mirror import AUDIT
 from dwtools.loading.target import Target
 from dwtools.tables.staged import NUMBER
@@ -119,17 +120,13 @@ class Versioning(Keeper):
             return present
         return max(present, self.workspace.scalar(sa.select(sa.func.max(at)).where(at < present + FUTURE)) or present)
 
-    @property
-    def _is_unordered(self) -> bool:
-        return isinstance(self.source, Feed) and not self.source.is_ordered
-
     def plan(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
         workspace, capture = self.workspace, intake.capture
         dimension = as_found(self.known, target)
-        layout = lay_out(batch, capture, target, dimension, self.options, self._is_unordered)
+        layout = lay_out(batch, capture, target, dimension, self.options, self.is_unordered)
         store, rebuilds = open_store(workspace, target, layout, dimension, self.options.adopt)
-        if batch.is_events:
-            batch = _hold_without_earlier_version(store, batch)
+        moved = self._ready_events(store, intake, batch) if batch.is_events else Moved(batch, [], [])
+        batch = moved.batch
         sifted = self._sift(store, intake, batch, deletes)
         if settled := self._hold_conflicts(sifted, intake, batch):
             batch = settled
@@ -143,6 +140,8 @@ class Versioning(Keeper):
         if capture.absent == "ask" and not sieve.is_dated and not self.verification:
             self._check_late_keys(store, news, intake.staged.label)
         mask = layout.mask([column.name for column in batch.columns])
+        if self.is_backfill:
+            self.lacked_in_between = _lacked_in_between(layout, dimension.snapshots, self._at, mask)
         after = after_load(store, observed, news.snapshot, mask, present)
         after = replace(after, swept_at=self._at.isoformat()) if sieve.is_dated and deletes else after
 
@@ -150,7 +149,7 @@ class Versioning(Keeper):
         work.others += keys_to_respell(store, work.news)
         if news.set_back:
             work.redate(news.set_back.moves, news.set_back.rows)
-        if intake.events and not intake.events.is_whole and not self._is_unordered:
+        if intake.events and not intake.events.is_whole and not self.is_unordered:
             work.redate(before_late_commits(store, observed))
         waiting = workspace.count(work.news, work.news.c[AT] > present)
         strays = work.tidy(capture.window.mode == "full" and not sieve.only)
@@ -164,7 +163,7 @@ class Versioning(Keeper):
             work.append(self.turn.entry.load_id, layout.carried(mask))
         instant = layout.open_end - _TICK if sieve.is_dated else self._at
         ties = History.Ties(
-            capture.window.mode == "full" and capture.is_complete, self._is_unordered, not sieve.is_dated
+            capture.window.mode == "full" and capture.is_complete, self.is_unordered, not sieve.is_dated
         )
         work.rework(self.turn.entry.load_id, ties, withdrawn, instant)
 
@@ -181,6 +180,7 @@ class Versioning(Keeper):
             members=(store.live_at(instant) + strays, work.gained, lost) if lost or absent else (0, 0, 0),
             notes=(f"Dated in the future, in UTC, and so waiting: {plural(waiting, 'change')}.",) * bool(waiting),
         )
+        planned = planned.then(moved.changes, moved.needs)
         self._overtaken = self._count_overtaken(sieve, intake)
         if self._overtaken:
             planned = planned.then([], notes=[_overtaken_note(self._overtaken, capture.roles["effective"])])
@@ -190,6 +190,14 @@ class Versioning(Keeper):
     def lost_history(self, planned: ChangeSet) -> str | None:
         is_afresh = self.known.rows and not planned.needs[0].table.rows
         return "its table was dropped or emptied" if is_afresh else None
+
+    def _ready_events(self, store: Store, intake: Intake, batch: Batch) -> Moved:
+        """Give moved rows their values, and hold the events that build on a row which is not known."""
+        capture = intake.capture
+        past = DimensionPast(store, batch)
+        starts_afresh = capture.last is None or not capture.continues or self.options.full
+        moved = follow_key_changes(batch, store.target, past, not self.is_unordered, starts_afresh)
+        return replace(moved, batch=hold_without_earlier_row(moved.batch, past))
 
     def _sift(self, store: Store, intake: Intake, batch: Batch, deletes: bool) -> _Sifted:
         """Turn the batch's good rows into observations, and pick out those that say something new."""
@@ -234,9 +242,10 @@ class Versioning(Keeper):
             return {capture.names.get(name) for name in reading.primary_key} == set(capture.key)
 
     def _observe(self, store: Store, intake: Intake, batch: Batch) -> sa.FromClause:
-        def last_versions(near: Rows | None) -> sa.FromClause:
-            """For all keys, those that a truncation may end, which can come late."""
-            versions, times = store.versions(near), [] if near else [time for _, time in intake.truncations]
+        def last_versions() -> sa.FromClause:
+            """Those that a truncation may end, which can come late."""
+            versions = store.versions(None)
+            times = [time for _, time in intake.truncations]
             return self.workspace.view(sa.select(versions).where(versions.c[TO.name] >= min([store.open_end, *times])))
 
         rows = batch.good
@@ -296,31 +305,6 @@ def _overtaken_note(count: int, column: str) -> str:
     )
 
 
-def _hold_without_earlier_version(store: Store, batch: Batch) -> Batch:
-    """Hold the events that lack values which no version of their time has."""
-
-    def open_versions(near: Rows | None) -> sa.FromClause:
-        versions = store.versions(near)
-        return store.workspace.view(sa.select(versions).where(versions.c[TO.name] >= store.open_end))
-
-    def knows(near: Rows, events: sa.FromClause) -> Expression:
-        versions = store.versions(near)
-        time = events.c[CHANGED_AT.name]
-        has_begun = versions.c[FROM.name] <= time
-        if SEQUENCE.name in versions.c:  # a snapshot's clock may be ahead
-            has_begun |= versions.c[SEQUENCE.name] <= events.c[SEQUENCE.name]
-        return sa.exists().where(same(versions, events, batch.key), has_begun, versions.c[TO.name] >= time)
-
-    def has_ended(near: Rows, events: sa.FromClause) -> Expression:
-        """Only events that no version covers are doubted, so the versions from this one on ended in a delete."""
-        versions = store.versions(near)
-        time = events.c[CHANGED_AT.name]
-        covers = (versions.c[FROM.name] <= time) & (time < versions.c[TO.name])
-        return sa.exists().where(same(versions, events, batch.key), covers)
-
-    return hold_without_earlier_row(batch, open_versions, knows, has_ended)
-
-
 def _stamps(batch: Batch, observed: sa.FromClause) -> sa.FromClause | None:
     if STAMP not in (good := batch.good).c:
         return None
@@ -342,6 +326,17 @@ def _shows_more(before: Dimension, snapshot: SnapshotEntry | None, layout: Layou
     earlier = [taken for taken in before.snapshots if taken.taken_at <= snapshot.taken_at][-1:]
     known = [before.always or "", *(taken.carried for taken in earlier if taken.is_complete)]
     return not layout.carried(snapshot.carried) <= set().union(*map(layout.carried, known))
+
+
+def _lacked_in_between(layout: Layout, snapshots: Sequence[SnapshotEntry], at: datetime, mask: str) -> set[str]:
+    """Return the columns that a late snapshot lacks though an earlier one had them, or has though the next lacks them.
+
+    History carries such a column's older value on, which is a guess.
+    """
+    own = layout.carried(mask)
+    earlier = {name for taken in snapshots if taken.taken_at < at for name in layout.carried(taken.carried)}
+    following = next((layout.carried(taken.carried) for taken in snapshots if taken.taken_at > at), own)
+    return (earlier - own) | (own - earlier - following)
 
 
 def _shown(planned: ChangeSet, news: News) -> ChangeSet:

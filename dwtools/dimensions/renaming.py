@@ -12,6 +12,7 @@ from dwtools.dimensions.store import OBSERVED
 from dwtools.ledger import schema
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.dimensions import Dimension, read_dimension
+from dwtools.loading.key_changes import MOVES
 from dwtools.loading.target import Target
 from dwtools.loading.turn import Turn
 from dwtools.tables.database import locate, table_name
@@ -86,7 +87,7 @@ def _beside(session: Session, table: TableName, pattern: str) -> Target:
 
 def _patterns(dimension: Dimension) -> list[str]:
     """Return the patterns of the names of the tables that were made for a dimension."""
-    return [OBSERVED, *(pattern for pattern in dimension.beside if pattern != VIEW)]
+    return [OBSERVED, MOVES, *(pattern for pattern in dimension.beside if pattern != VIEW)]
 
 
 def _drop_view(session: Session, dimension: Dimension, table: TableName) -> None:

@@ -12,7 +12,15 @@ from dwtools.tables import Database
 from dwtools.tables.database import as_database
 from dwtools.tables.sensitive import SPELLED, sensitive_at
 
-_HOLD_VALUES = ("dw_suspended", "dw_corrections", "dw_watermarks", "dw_observed_", "dw_positions_", "dw_stale_")
+_HOLD_VALUES = (
+    "dw_suspended",
+    "dw_corrections",
+    "dw_watermarks",
+    "dw_observed_",
+    "dw_positions_",
+    "dw_moves_",
+    "dw_stale_",
+)
 
 
 @dataclass(frozen=True)

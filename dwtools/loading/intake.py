@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from datetime import datetime
 
+import sqlalchemy as sa
+
 from dwtools.capture.feed import Events, Feed, TableFeed
 from dwtools.core.sensitive import Sensitive
 from dwtools.core.types import Column
@@ -30,6 +32,7 @@ class Intake:
     is_whole: bool  # the screens have seen all of the source, each row once
     sensitive: Sensitive
     digest: str | None  # by which its rows will be known again, if nothing else tells them from others like them
+    was_held: sa.FromClause | None  # if it is such a batch and is read again, the NUMBER of each row that is not stored
 
     @property
     def truncations(self) -> tuple[tuple[int, datetime], ...]:

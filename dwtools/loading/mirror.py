@@ -21,6 +21,7 @@ from dwtools.tables.staged import BAD_KEY, NUMBER, REASON
 AUDIT = Column(AUDIT_KEY, INTEGER)
 ROW = Column(ROW_ID, INTEGER)
 _FOUND, _COPY = "dw__found", "dw__copy"
+_WAS_HELD = "dw__was_held"
 _MANY = 100_000
 
 
@@ -37,6 +38,7 @@ class Mirror:
     retags: bool = False  # an unchanged row gets another audit key if it now fails other screens
     outcomes: sa.FromClause | None = None  # the stored audit keys that are not clean
     pairs: bool = True  # without a key, whether a row that is just like a stored one is that row
+    was_held: sa.FromClause | None = None  # the NUMBERs of fresh rows that are not stored, whatever they are like
 
     def plan(self) -> ChangeSet:
         if not self.target.rows:
@@ -190,16 +192,18 @@ class Mirror:
         ).subquery()
         filled_in = [c for c in batch.columns if c not in paired_on]
 
-        def copies(rows: sa.FromClause, name: str, order: str) -> sa.FromClause:
-            alike = [*(rows.c[c.name] for c in paired_on), rows.c[REASON], rows.c[NUMBER] < 0]
+        def copies(rows: sa.FromClause, name: str, order: str, *apart: Expression) -> sa.FromClause:
+            alike = [*(rows.c[c.name] for c in paired_on), rows.c[REASON], *apart]
             number = func.row_number().over(
                 partition_by=alike, order_by=[*(rows.c[c.name] for c in filled_in), rows.c[order]]
             )
             return sa.select(rows, number.label(_COPY)).subquery(name)
 
-        new, old = copies(batch.good, "new", NUMBER), copies(stored, "old", ROW_ID)
+        good = sa.select(batch.good, self._was_held(batch.good).label(_WAS_HELD)).subquery()
+        new = copies(good, "new", NUMBER, good.c[_WAS_HELD])
+        old = copies(stored, "old", ROW_ID)
         on = same(new, old, paired_on) & (new.c[_COPY] == old.c[_COPY]) & old.c[REASON].is_(None)
-        on &= new.c[NUMBER] >= 0  # a row that was held is not stored, though one like it may be
+        on &= ~new.c[_WAS_HELD]
         action = sa.case(
             (new.c[_COPY].is_(None), "absent"),
             (old.c[_COPY].is_(None), "insert"),
@@ -226,6 +230,13 @@ class Mirror:
             for action in ("update", "absent")
         )
         return self._set(changes, touched, absent if self.deletes else 0, absent, replaced, lacking)
+
+    def _was_held(self, rows: sa.FromClause) -> Expression:
+        """A row that was held is not stored, though one like it may be."""
+        is_retried = rows.c[NUMBER] < 0
+        if self.was_held is None:
+            return is_retried
+        return is_retried | rows.c[NUMBER].in_(sa.select(self.was_held.c[NUMBER]))
 
     def _numbered(self, more: Sequence[Column]) -> tuple[list[Change], sa.FromClause, int]:
         """The stored rows, each with its own `dw_row`; the changes that give them one; and the highest."""

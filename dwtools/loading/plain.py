@@ -17,7 +17,7 @@ class Plain(Planner):
     def plan(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
         if not batch.is_events:
             return self.mirror(intake, batch, target, deletes)
-        folded = fold(intake, batch, target)
+        folded = fold(intake, batch, target, not self.is_unordered, self.options.full)
         planned = self.mirror(intake, folded.batch, target, deletes)
         return planned.then(folded.changes, folded.needs)
 
@@ -29,5 +29,7 @@ class Plain(Planner):
         outcomes = stored_outcomes(self.workspace, self.turn.ledger, entry.table_name) if intake.is_whole else None
         tags = (intake.is_whole, outcomes)
         mirror = Mirror(batch, target, capture.window, intake.cursor, deletes, known, entry.load_id, only, *tags)
+        if self.options.repeats == "new":
+            mirror = replace(mirror, was_held=intake.was_held)
         planned = mirror.plan()
         return replace(mirror, pairs=False).plan() if are_new(intake, planned, self.options.repeats) else planned

@@ -1,11 +1,12 @@
 """What a kind of load supplies to the write path."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
+from dwtools.capture.feed import Feed
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, Workspace
 from dwtools.ledger.schema import LedgerTable
@@ -23,6 +24,7 @@ from dwtools.tables import Table
 class Planner(ABC):
     ledger_tables: Sequence[LedgerTable] = ()  # made when first needed
     empties_vanished = False  # it sets a column that the source has lost to NULL, so that none goes stale
+    lacked_in_between: Collection[str] = ()  # once a backfill is planned, the columns that it leaves with a gap
 
     def __init__(
         self, workspace: Workspace, turn: Turn, source: Table, options: LoadOptions, verification: Verification | None
@@ -41,6 +43,11 @@ class Planner(ABC):
     def settle(self, capture: Capture, target: Target) -> Capture:
         """What is to be read, if it knows more of its source than the usual rules do."""
         return capture
+
+    @property
+    def is_unordered(self) -> bool:
+        """Whether its source's events may come late, or twice."""
+        return isinstance(self.source, Feed) and not self.source.is_ordered
 
     @property
     def is_backfill(self) -> bool:

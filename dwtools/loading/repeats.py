@@ -2,15 +2,17 @@
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
 
 import sqlalchemy as sa
 
 from dwtools.core.errors import HaltError
 from dwtools.core.names import plural
+from dwtools.loading.batch import SUPERSEDED, Batch, replacing
 from dwtools.loading.changes import ChangeSet
 from dwtools.loading.intake import Intake
 from dwtools.loading.suspense import raw_values
-from dwtools.tables.staged import NUMBER, Staged
+from dwtools.tables.staged import NUMBER, REASON, Staged
 
 _REMEMBERED = 1000  # batches
 
@@ -25,21 +27,34 @@ def remembered(digests: Sequence[str], digest: str | None) -> list[str]:
     return [*(other for other in digests if other != digest), *filter(None, [digest])][-_REMEMBERED:]
 
 
+def without_holding_stored(batch: Batch, was_held: sa.FromClause) -> Batch:
+    """Of a delivery that is read again, hold no row that it has stored. A retry would store that row a second time."""
+    rows = batch.rows
+    is_stored = (rows.c[NUMBER] >= 0) & rows.c[NUMBER].not_in(sa.select(was_held.c[NUMBER]))
+    superseded = rows.c[SUPERSEDED] | (is_stored & rows.c[REASON].is_not(None))
+    return replace(batch, rows=batch.workspace.view(replacing(rows, SUPERSEDED, superseded)))
+
+
 def are_new(intake: Intake, paired: ChangeSet, repeats: str | None) -> bool:
     """Whether the rows that have `paired` off with stored ones are to be added all the same. In doubt, it halts."""
     last, digest = intake.capture.last, intake.digest
     if not (last and digest) or intake.capture.is_complete or repeats == "same":
         return False
+    rows, name = digest.split()
+    good = paired.batch.good
+    is_alike = [good.c[NUMBER] >= 0, good.c[NUMBER].not_in(paired.written)]
     may_be_read_again = not intake.staged.is_arrival  # a drop folder reads each of its files once
-    if may_be_read_again and digest in last.batches:
-        return False
-    good, (rows, name) = paired.batch.good, digest.split()
-    alike = intake.batch.workspace.count(good, good.c[NUMBER] >= 0, good.c[NUMBER].not_in(paired.written))
+    is_known = may_be_read_again and digest in last.batches
+    if is_known:
+        if intake.was_held is None:
+            return False
+        is_alike.append(good.c[NUMBER].in_(sa.select(intake.was_held.c[NUMBER])))
+    alike = intake.batch.workspace.count(good, *is_alike)
     if not alike:
         return False
     if repeats == "new":
         return True
-    is_renamed = any(other.startswith(rows) for other in last.batches)
+    is_renamed = not is_known and any(other.startswith(rows) for other in last.batches)
     has_grown = not paired.absent and all(other.endswith(name) for other in last.batches)
     if may_be_read_again and (is_renamed or has_grown):
         return False

@@ -134,7 +134,7 @@ def _vanished(trial: Trial) -> list[str]:
     vanished = trial.source_columns.vanished
     copied = [new for old, new in trial.capture.names.items() if find(old, trial.capture.stale)]
     own = {name: state for name, state in vanished.items() if name not in copied}
-    notes = vanished_notes(own, trial.intake.staged.label, "rename" not in trial.options.unsuited)
+    notes = vanished_notes(own, trial.intake.staged.label, trial.options)
     for name in copied:
         if vanished.get(name, "gone") != "gone":
             notes.append(

@@ -241,6 +241,19 @@ class Suspense:
         select = sa.select(*(held.c[c.name] for c in SUSPENDED.columns), held.c.changes, alive.label("alive"))
         self.carried = self.workspace.keep(select.where(alive | is_earlier), numbered=True)
 
+    def came_again(self, staged: Staged) -> sa.FromClause:
+        """Return the NUMBER of each fresh row that takes the place of a held one. Any further copy was not held."""
+        raw = staged.raw.table
+        if (left := self._unsuperseded) is None:
+            return self.workspace.keep(sa.select(raw.c.rowid.label(NUMBER)).where(sa.false()))
+        held = self.rows
+        alike = sa.select(held.c.row_values, func.count().label("copies")).group_by(held.c.row_values)
+        counted = alike.where(held.c.fingerprint.not_in(sa.select(left.c.fingerprint))).subquery()
+        from_last = func.row_number().over(partition_by=counted.c.row_values, order_by=raw.c.rowid.desc())
+        select = sa.select(raw.c.rowid.label(NUMBER), (from_last <= counted.c.copies).label("was_held"))
+        twins = select.where(raw_values(staged) == counted.c.row_values).subquery()
+        return self.workspace.keep(sa.select(twins.c[NUMBER]).where(twins.c.was_held))
+
     def after_last_tries(self, batch: Batch) -> Batch:
         """A row that fails its last try gives way."""
         if (carried := self.carried) is None or not self.workspace.any(carried, ~carried.c.alive):

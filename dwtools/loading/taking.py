@@ -1,6 +1,7 @@
 """The first half of the write path: stage, conform and screen, from a source to a batch whose rows have their fates."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import sqlalchemy as sa
@@ -20,7 +21,7 @@ from dwtools.loading.corrections import Corrections
 from dwtools.loading.events import hold_moves_whole
 from dwtools.loading.intake import Intake
 from dwtools.loading.planner import Planner
-from dwtools.loading.repeats import digest_of
+from dwtools.loading.repeats import digest_of, without_holding_stored
 from dwtools.loading.screening import ScreenResult, screen_batch
 from dwtools.loading.staging import Staging, stage
 from dwtools.loading.suspense import Suspense, is_event, is_in_interval
@@ -53,6 +54,9 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
         batch = suspense.keep_out(staged, batch)
         if options.dry_run:
             batch = suspense.as_last_refused(staged, batch)
+        was_held = suspense.came_again(staged) if steps.is_read_again else None
+        if was_held is not None and options.repeats == "new":
+            batch = without_holding_stored(batch, was_held)
         batch = stamp(suspense.after_last_tries(batch), planner.turn.entry.load_id)
         return Intake(
             capture=capture,
@@ -67,7 +71,8 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
             checks=checks,
             is_whole=steps.is_whole,
             sensitive=staging.protection.sensitive,
-            digest=digest_of(staged) if capture.may_repeat and not verification else None,
+            digest=None if verification else steps.digest,
+            was_held=was_held,
         )
 
 
@@ -95,6 +100,18 @@ class _Steps:
         self.is_narrow = verification is not None and verification.columns is not None
         is_partial = self.events or self.only or self.is_narrow
         self.is_whole = self.window.mode == "full" and self.planner.source.is_whole and not is_partial
+
+    @cached_property
+    def digest(self) -> str | None:
+        return digest_of(self.staging.staged) if self.capture.may_repeat and not self.is_narrow else None
+
+    @property
+    def is_read_again(self) -> bool:
+        """Whether these are the rows of an earlier delivery, which only their digest tells from others like them."""
+        last = self.capture.last
+        if not last or self.capture.is_complete or self.planner.options.full or self.staging.staged.is_arrival:
+            return False
+        return self.digest in last.batches
 
     def untyped(self) -> list[str]:
         target, capture = self.target, self.capture
@@ -135,13 +152,13 @@ class _Steps:
         """Return the id of the load that brings these rows, or that first brought them if they are read again."""
         ledger = self.planner.turn.ledger
         entry = self.planner.turn.entry
-        staged, last = self.staging.staged, self.capture.last
+        staged = self.staging.staged
         if staged.is_arrival and self.planner.verification:
             return recent_loads(ledger, entry.table_name, next_load_id(ledger), 1)[0].load_id
         if not staged.is_arrival and self.planner.options.full:
             return None
-        if not staged.is_arrival and last and (digest := digest_of(staged)) in last.batches:
-            return last.deliveries.get(digest)
+        if self.is_read_again and self.capture.last and self.digest:
+            return self.capture.last.deliveries.get(self.digest, 0)  # a position of format 1 does not say which
         return entry.load_id or next_load_id(ledger)  # a dry run has no id
 
     def _in_window(self, typed: Typed, typed_as_keys: list[str]) -> Batch:
@@ -191,10 +208,9 @@ class _Steps:
         if planner.verification and planner.options.capture and not self.events and planner.intent.has_history:
             return is_event(held)
         if (delivery := self.suspense.delivery) is not None:
-            if self.staging.staged.is_arrival:
-                return held.c.load_id < delivery
             known = self.capture.last.deliveries.values() if self.capture.last else ()
-            return held.c.load_id.in_([other for other in known if other != delivery])
+            later = [other for other in known if other > delivery]
+            return (held.c.load_id < delivery) | held.c.load_id.in_(later)
         if self.window.instant is None:
             return sa.false()
         return held.c.observed_at.is_not(None) & (cast(held.c.observed_at, types.TIMESTAMP) > self.window.instant)

@@ -22,16 +22,12 @@ from dwtools.loading.holding import Holding
 from dwtools.loading.planner import Planner
 from dwtools.loading.refusals import RefusedRows, without_deletes
 from dwtools.loading.screening import ScreenResult
+from dwtools.loading.source_columns import Outcome, after_load
 from dwtools.loading.suspense import Suspense
 from dwtools.loading.taking import take_in
 from dwtools.loading.target import Target
-from dwtools.loading.vanished import (
-    SourceColumns,
-    read_source_columns,
-    renaming_halt,
-    track_source_columns,
-    with_unmissed,
-)
+from dwtools.loading.turning import halt_for_turned_key
+from dwtools.loading.vanished import SourceColumns, read_source_columns, renaming_halt
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER
 
 _EXAMPLES = 5
@@ -108,6 +104,7 @@ class Trial:
         """Halt if a screen says so, or rather than remove rows without leave."""
         self._halt_for_screens()
         self._halt_for_renamed_column()
+        self._halt_for_turned_key()
         self._halt_for_cascade()
         name, absent = self.target.name, self.planned.absent
         before, gained, lost = self.planned.members or (self.target.rows, self.counts.inserted, self.counts.deleted)
@@ -137,7 +134,15 @@ class Trial:
             unsent = [name for name in columns.filled if name not in self.source_types]
             lacked = [name for name in unsent if name not in columns.vanished and not find(name, self.options.gone)]
         if lacked:
-            raise renaming_halt(self.name, label, lacked[0], "rename" not in self.options.unsuited)
+            raise renaming_halt(self.name, label, lacked[0], self.options)
+
+    def _halt_for_turned_key(self) -> None:
+        """No harm comes of it where the stored rows that the batch does not match are deleted, or never compared."""
+        intent = self.planner.intent
+        can_replace = not intent.has_history and not intent.has_members
+        replaces = can_replace and self.capture.absent == "delete" and not self.unsure
+        if not replaces and not self.planned.made and self.options.repeats != "new":
+            halt_for_turned_key(self.intake, self.target, can_replace)
 
     def _halt_for_cascade(self) -> None:
         """Without a key, an edit is a delete and an insert, and a foreign key may pass that delete on."""
@@ -219,35 +224,16 @@ class Trial:
     @cached_property
     def source_columns(self) -> SourceColumns:
         """The columns that the source has filled, and those that have vanished from it, once this load is done."""
-        capture = self.capture
         position = self.position if AUDIT_KEY in self.target.columns else None  # or else the table was dropped
         before = read_source_columns(self.turn.ledger, self.name, position)
-        sent = list(self.source_types)
-        if self.planner.empties_vanished or (self.planner.intent.is_partial and not capture.is_complete):
-            return SourceColumns(sent)
-        if self.planner.is_backfill:
-            older = [name for name in sent if name not in before.filled]
-            after = track_source_columns(before, self.target.kept, [], self.options.gone, refilled=())
-            vanished = {name: state for name, state in after.vanished.items() if name in before.vanished}
-            return SourceColumns([*after.filled, *older], vanished)
-        reads_all = capture.is_complete or isinstance(self.planner.source, TableFeed)
-        is_whole = reads_all and capture.window.mode != "interval"
-        # No read refills the versions that a dimension wrote meanwhile.
-        refillable = before.unmissed if self.planner.intent.has_history else before.vanished
-        if not self.planner.source.is_whole:  # an empty drop folder, whose next file will have these
-            sent += [name for name in self.options.rename.values() if name in before.vanished]
-        stored = list(self.target.kept)
-        if self.intake.events and (present := self.intake.events.present):  # a column may leave in mid-batch
-            before = replace(before, filled=list(dict.fromkeys([*before.filled, *sent])))
-            stored += sent
-            sent = [name for name in sent if find(name, present) or find(self.options.source_name(name), present)]
-        after = track_source_columns(before, stored, sent, self.options.gone, refillable if is_whole else ())
-        copied = {
-            new: capture.stale[stale] for old, new in capture.names.items() if (stale := find(old, capture.stale))
-        }
-        after = replace(after, vanished=after.vanished | copied)
-        changes_rows = bool(self.counts.inserted or self.counts.updated or self.counts.suspended)
-        return with_unmissed(before, after, changes_rows)
+        counts = self.counts
+        dates_rows = "effective" in self.capture.roles and bool(self.planned.changes)
+        deletes = self.capture.absent == "delete" and not self.unsure
+        outcome = Outcome(
+            changes_rows=bool(counts.inserted or counts.updated or counts.suspended) or dates_rows,
+            keeps_unread=bool(self.planned.absent) and not deletes,
+        )
+        return after_load(self.planner, self.intake, before, list(self.target.kept), list(self.source_types), outcome)
 
     @property
     def source_types(self) -> dict[str, str]:

@@ -12,6 +12,7 @@ from dwtools.core.names import find, is_ours
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.loads import Position
 from dwtools.ledger.schema import LOADS
+from dwtools.loading.options import LoadOptions
 
 # missing: the source lacks the column, and nobody has said why.
 # gone: the source lacks it, and the user has said so.
@@ -84,13 +85,13 @@ def with_unmissed(before: SourceColumns, after: SourceColumns, changes_rows: boo
     return replace(after, unmissed=unmissed)
 
 
-def vanished_notes(vanished: Mapping[str, State], source: str, can_rename: bool) -> list[str]:
+def vanished_notes(vanished: Mapping[str, State], source: str, options: LoadOptions) -> list[str]:
     """Return a note that needs attention for each column that nobody has dealt with."""
     notes = []
     for name, state in vanished.items():
         if state == "missing":
             found = f"{source} has no column {name!r} any more, so the table's values there are stale."
-            notes.append(attention_note(f"{found} {_next_step(name, can_rename)}"))
+            notes.append(attention_note(f"{found} {_next_step(name, options)}"))
         elif state == "incomplete":
             notes.append(
                 attention_note(
@@ -101,19 +102,21 @@ def vanished_notes(vanished: Mapping[str, State], source: str, can_rename: bool)
     return notes
 
 
-def renaming_halt(table: str, source: str, lacked: str, can_rename: bool) -> HaltError:
+def renaming_halt(table: str, source: str, lacked: str, options: LoadOptions) -> HaltError:
     """Return the halt of a dimension whose source has gained a column, and lacks another.
 
     If the two are one column, the load would write versions that pair its old value with its new one, for good.
     """
     return HaltError(
         f"{table} was not changed: {source} has lost the column {lacked!r} and gained another, and a guess "
-        f"could make its history false. {_next_step(lacked, can_rename)}"
+        f"could make its history false. {_next_step(lacked, options)}"
     )
 
 
-def _next_step(name: str, can_rename: bool) -> str:
+def _next_step(name: str, options: LoadOptions) -> str:
     if_gone = f"If it is gone for good, set gone={name!r}."
-    if not can_rename:
+    if find(name, options.gone):
+        if_gone = "It was declared gone before this happened. If it is gone for good, load once with full=True."
+    if "rename" in options.unsuited:
         return if_gone
     return f"If it was renamed, set rename={{'NEW NAME': {name!r}}}. {if_gone}"

@@ -332,6 +332,7 @@ def _events(trip: Pass, found: Diff, rows: sa.FromClause) -> list[Change]:
 def _check_again(trip: Pass, status: Status = "verified") -> int:
     """Plan once more, from the rows already read: what changes at the source meanwhile is for the next run."""
     turn = trip.turn
+    trip.intake = replace(trip.intake, was_held=None)  # those rows are stored now
     again = trip.plan(trip.intake.batch, trip.planner.target())
     remaining = _differing(trip, count_fates(again), again.absent)
     turn.entry = replace(turn.entry, status="failed" if remaining else status, ended_at=now())

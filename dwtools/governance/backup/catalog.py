@@ -12,6 +12,8 @@ from dwtools.dimensions.opening import VIEW
 from dwtools.dimensions.store import OBSERVED, SEEN_AT
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.schema import BY_NAME, DIMENSIONS, WATERMARKS
+from dwtools.loading.key_changes import MOVES
+from dwtools.loading.positions import POSITIONS
 from dwtools.loading.target import Target
 
 
@@ -38,7 +40,7 @@ class Catalog:
 
     def _note(self, table: TableName, key: list[str], beside: Sequence[str] | None) -> None:
         self._keys.setdefault(table, []).extend([key or [ROW_ID], *([] if beside is None else [[KEY.name]])])
-        sides = {OBSERVED: [*key, SEEN_AT.name], "dw_positions_{}": key, PROFILES: [KEY.name], PERIODS: key}
+        sides = {OBSERVED: [*key, SEEN_AT.name], POSITIONS: key, MOVES: key, PROFILES: [KEY.name], PERIODS: key}
         for pattern, columns in sides.items():
             name = TableName(pattern.format(table.name), table.schema)
             if pattern.startswith("dw_") and len(name.name.encode()) > 63:  # so it was shortened

@@ -1,0 +1,59 @@
+"""Turning a key column to text never gives one row two keys."""
+
+import pytest
+
+import dwtools as dw
+
+DECIMAL = {"types": {"code": "decimal(5,2)"}}
+TEXT = {"types": {"code": "text"}}
+
+
+@pytest.fixture
+def codes(write):
+    return lambda *lines: write("codes.csv", "\n".join(["code,v", *lines]))
+
+
+def test_a_decimal_key_is_turned_to_text_only_by_a_whole_source(main_db, codes):
+    table = main_db.table("t")
+    dw.load(codes("250.1,a", "401.25,b"), table, key="code", missing="keep", **DECIMAL)
+    for news in ("250.1,c", "V70.0,c"):
+        with pytest.raises(dw.HaltError, match=r"'code' identifies its rows.*missing=\"delete\""):
+            dw.load(codes(news), table, key="code", missing="keep", **TEXT)
+    assert dw.load(codes("250.1,a", "401.25,b", "V70.0,c"), table, key="code", missing="delete", **TEXT).ok
+    assert dw.load(codes("250.1,d"), table, key="code", missing="keep", **TEXT).ok
+    assert main_db.read("t") == [("250.1", "d"), ("401.25", "b"), ("V70.0", "c")]
+
+
+def test_a_dimensions_key_is_turned_to_text_if_every_current_one_is_spelled_alike(duck, codes):
+    how = {"key": "code", "missing": "delete"}
+    dw.scd(codes("250.1,a", "401.25,b"), duck.table("dim"), **how, **DECIMAL)
+    with pytest.raises(dw.HaltError, match="Load into a new table"):
+        dw.scd(codes("250.1,a", "401.25,b", "V70.0,c"), duck.table("dim"), **how, **TEXT)
+    dw.scd(codes("401.25,b"), duck.table("dim"), **how, **DECIMAL)
+    result = dw.scd(codes("401.25,b", "V70.0,c"), duck.table("dim"), **how, **TEXT)
+    assert (result.ok, result.new_versions) == (True, 1)
+
+
+@pytest.mark.parametrize("load", [dw.load, dw.scd])
+def test_whole_numbers_are_turned_to_text_beside_codes_that_were_no_numbers(duck, codes, load):
+    how = {"key": "code", "missing": "keep"}
+    load(codes("7,a", "8,b"), duck.table("t"), **how)
+    assert load(codes("007,c", "X1,d"), duck.table("t"), **how).held == 2
+    assert load(codes("007,c", "X1,d"), duck.table("t"), **how, **TEXT).ok
+    assert duck.read("t") == [("007", "c"), ("7", "a"), ("8", "b"), ("X1", "d")]
+
+
+@pytest.mark.parametrize("load", [dw.load, dw.scd])
+def test_whole_numbers_that_the_source_spells_otherwise_are_not(duck, codes, load):
+    how = {"key": "code", "missing": "keep"}
+    load(codes("007,a"), duck.table("t"), **how, types={"code": "integer"})
+    with pytest.raises(dw.HaltError, match="was stored as integer"):
+        load(codes("007,b"), duck.table("t"), **how, **TEXT)
+
+
+def test_without_a_key_a_repeated_row_is_not_added_under_another_spelling(duck, codes):
+    how = {"missing": "keep", "repeats": "same"}
+    dw.load(codes("1.5,a", "2.25,b"), duck.table("t"), **how, **DECIMAL)
+    with pytest.raises(dw.HaltError, match="'code' identifies its rows"):
+        dw.load(codes("1.5,a", "free,c"), duck.table("t"), **how, **TEXT)
+    assert dw.load(codes("2.25,b", "free,c"), duck.table("t"), **how, **TEXT).inserted == 1
