@@ -62,7 +62,16 @@ def pytest_collection_modifyitems(config, items):
         return is_thorough or not item.get_closest_marker("thorough")
 
     config.hook.pytest_deselected(items=[item for item in items if not runs(item)])
-    items[:] = sorted(filter(runs, items), key=lambda item: "doomed_cluster" in getattr(item, "fixturenames", ()))
+    items[:] = sorted(filter(runs, items), key=_turn)
+
+
+def _turn(item):
+    """The longest tests go first, so that no worker is left waiting for one. Those that end a cluster go last."""
+    if "doomed_cluster" in getattr(item, "fixturenames", ()):
+        return 2
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    is_long = params.get("db", params.get("main_db")) == "duckdb" and is_hypothesis_test(item.obj)
+    return 0 if is_long else 1
 
 
 def pytest_runtest_setup(item):
@@ -90,7 +99,8 @@ def pytest_runtest_call(item):
     @wraps(one_example)
     def in_an_empty_file(*arguments, **named):
         Path(db.url.database).unlink(missing_ok=True)
-        with closing(duckdb.connect(db.url.database)):
+        with closing(duckdb.connect(db.url.database)) as connection:
+            connection.execute("SET threads = 1")  # for a few rows, a second one only costs time
             one_example(*arguments, **named)
 
     item.obj.hypothesis.inner_test = in_an_empty_file
