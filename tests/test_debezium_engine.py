@@ -61,11 +61,15 @@ AWKWARD = [
     ("price", "1.5"),
     ("place", "(1.5,2)"),
     ("label", "ab "),
+    ("number_plate", "007"),
+    ("number_of", "7"),
 ]
 DOMAINS = {
     "price": "numeric(6,2)",
     "place": "point",
     "label": "varchar(5)",
+    "number_plate": "varchar(8)",
+    "number_of": "int",
     "clock": "timetz",
     "flags": "varbit",
     "code": "char(5)",

@@ -285,8 +285,8 @@ def test_an_update_that_comes_after_its_row_has_changed_its_key_is_held(main_db,
         assert load(batch, table, **how()).ok
     for batch in ([late], []):
         assert "came after its row had taken another key" in load(batch, table, **how()).first_held[0].reason
+    assert not load([INSERT, late, *key_change(1, 2, at=3)], table, **how(), full=True).ok
     assert load([change("r", {"id": 2, "v": "newer"}, at=4)], table, **how(), full=True).ok
-    assert load([late], table, **how()).ok
     assert current(main_db, "id v") == [(2, "newer")]
 
 

@@ -167,6 +167,7 @@ def test_changes_before_the_clocks_went_back_are_dated_in_the_hours_first_pass(m
         (1, "d", autumn(40, hour=1)),
         (2, "same", autumn(50, hour=1)),
     ]
+    assert main_db.run("SELECT v FROM dim WHERE id = 1 ORDER BY dw_key") == [("a",), ("b",), ("c",), ("d",)]
 
 
 def test_a_table_that_is_said_to_hold_only_changes_may_bring_late_ones(duck):

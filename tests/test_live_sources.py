@@ -436,6 +436,7 @@ def test_a_table_that_is_swapped_at_once_under_a_snapshot_is_not_read_as_empty(e
     db.run("CREATE TABLE spare (id INTEGER PRIMARY KEY, n INTEGER)", *views)
     with db.dw.snapshot() as frozen:
         assert frozen.table("orders").to_arrow().num_rows == 1
+        assert frozen.query("SELECT table_name FROM information_schema.tables").to_arrow().num_rows > 1
         db.run("INSERT INTO spare SELECT * FROM counter", "ALTER TABLE counter RENAME TO former")
         db.run("ALTER TABLE spare RENAME TO counter", *views)
         with pytest.raises(dw.TransientError, match="altered while a snapshot was held"):

@@ -146,3 +146,10 @@ def test_a_partition_is_matched_in_any_letter_case():
     part("sales/Site=a/part-0.parquet", id=[1])
     part("sales/Site=b/part-1.parquet", id=[2], site=["b"])
     assert in_order(rows_of(dw.read("sales/").to_arrow())) == [(1, "a"), (2, "b")]
+
+
+def test_a_damaged_part_is_named(write):
+    write("sales/part-1.parquet", b"PAR1 cut short")
+    pq.write_table(SALES, "sales/part-0.parquet")
+    with pytest.raises(dw.DataError, match=r"part-1\.parquet in sales/ cannot be read as parquet: .*cut short"):
+        dw.read("sales").to_arrow()

@@ -1,7 +1,7 @@
 """Whether a file without a key corrects or repeats an earlier one is never guessed."""
 
 import pytest
-from conftest import frame
+from conftest import counts, frame
 
 import dwtools as dw
 
@@ -136,6 +136,12 @@ def test_a_held_row_is_not_taken_for_an_earlier_files_when_its_own_is_read_again
     for path in ("tuesday.csv", "tuesday.csv", "monday.csv"):
         assert again(main_db, path, **how).ok
         assert items(main_db) == "aabb"
+
+
+def test_a_bad_row_of_a_file_that_is_read_again_is_held_if_the_table_has_lost_it(duck, write):
+    dw.load(write("monday.csv", MONDAY), duck.table("t"), missing="keep", repeats="new", types={"n": "text"})
+    duck.run("DELETE FROM t")
+    assert counts(load(duck, "monday.csv", repeats="new")) == {"inserted": 3, "suspended": 1}
 
 
 def test_such_a_row_halts_the_load_if_nothing_says_that_it_is_new(duck, write):

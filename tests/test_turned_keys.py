@@ -17,7 +17,7 @@ def test_a_decimal_key_is_turned_to_text_only_by_a_whole_source(main_db, codes):
     table = main_db.table("t")
     dw.load(codes("250.1,a", "401.25,b"), table, key="code", missing="keep", **DECIMAL)
     for news in ("250.1,c", "V70.0,c"):
-        with pytest.raises(dw.HaltError, match=r"'code' identifies its rows.*missing=\"delete\""):
+        with pytest.raises(dw.HaltError, match=r"'code' is in its key.*missing=\"delete\""):
             dw.load(codes(news), table, key="code", missing="keep", **TEXT)
     assert dw.load(codes("250.1,a", "401.25,b", "V70.0,c"), table, key="code", missing="delete", **TEXT).ok
     assert dw.load(codes("250.1,d"), table, key="code", missing="keep", **TEXT).ok
@@ -49,11 +49,22 @@ def test_whole_numbers_that_the_source_spells_otherwise_are_not(duck, codes, loa
     load(codes("007,a"), duck.table("t"), **how, types={"code": "integer"})
     with pytest.raises(dw.HaltError, match="was stored as integer"):
         load(codes("007,b"), duck.table("t"), **how, **TEXT)
+    assert load(codes("X1,a"), duck.table("t"), **how, **TEXT).ok
+    with pytest.raises(dw.HaltError, match="was stored as integer"):
+        load(codes("007,b"), duck.table("t"), **how, **TEXT)
+    assert duck.read("t") == [("7", "a"), ("X1", "a")]
 
 
-def test_without_a_key_a_repeated_row_is_not_added_under_another_spelling(duck, codes):
-    how = {"missing": "keep", "repeats": "same"}
-    dw.load(codes("1.5,a", "2.25,b"), duck.table("t"), **how, **DECIMAL)
-    with pytest.raises(dw.HaltError, match="'code' identifies its rows"):
-        dw.load(codes("1.5,a", "free,c"), duck.table("t"), **how, **TEXT)
-    assert dw.load(codes("2.25,b", "free,c"), duck.table("t"), **how, **TEXT).inserted == 1
+@pytest.mark.parametrize("repeats", ["same", "new"])
+@pytest.mark.parametrize("is_turned_by_another_file", [False, True])
+def test_without_a_key_a_repeated_row_takes_the_files_spelling(main_db, write, repeats, is_turned_by_another_file):
+    def load(path, **how):
+        return dw.load(path, main_db.table("t"), missing="keep", repeats=repeats, **how)
+
+    load(write("monday.csv", "dose,v\n2.25,a\n"))
+    assert load(write("tuesday.csv", "dose,v\n1.5,b\nfree,c\n")).held == 1
+    if is_turned_by_another_file:
+        assert load("monday.csv", types={"dose": "text"}).ok
+    for _ in range(2):
+        assert load("tuesday.csv", types={"dose": "text"}).ok
+        assert main_db.read("t") == [("1.5", "b"), ("2.25", "a"), ("free", "c")]

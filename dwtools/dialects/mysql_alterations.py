@@ -13,8 +13,12 @@ from dwtools.dialects.session import Relation, Session
 from dwtools.dialects.sql import Verbatim
 from dwtools.dialects.tables_read import tables_read
 
-_WHERE = "WHERE table_schema = :schema AND table_name = :name"
-_JUST_ALTERED = "SELECT 1 FROM information_schema.tables WHERE table_schema = DATABASE() AND create_time = NOW()"
+# Only InnoDB's tables are in a snapshot, and the catalog's own always seem new.
+_TABLES = "SELECT 1 FROM information_schema.tables WHERE engine = 'InnoDB'"
+_JUST_ALTERED = f"{_TABLES} AND table_schema = DATABASE() AND create_time = NOW()"
+_ALTERED = sa.text(
+    f"{_TABLES} AND table_schema = :schema AND table_name = :name AND create_time BETWEEN :second AND NOW()"
+)
 
 
 def quiet_second(session: Session) -> datetime:
@@ -30,9 +34,8 @@ def quiet_second(session: Session) -> datetime:
 
 def altered_since(session: Session, second: datetime, relations: Iterable[Relation]) -> list[str]:
     """Return the tables among or behind these relations that were altered in that second, or later."""
-    sql = sa.text(f"SELECT 1 FROM information_schema.tables {_WHERE} AND create_time BETWEEN :second AND NOW()")
     altered = []
     for table in tables_read(session, relations, "mysql"):
-        if session.fetch(sql.bindparams(schema=table.schema, name=table.name, second=second)):
+        if session.fetch(_ALTERED.bindparams(schema=table.schema, name=table.name, second=second)):
             altered.append(str(table))
     return altered

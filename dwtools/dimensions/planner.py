@@ -195,7 +195,7 @@ class Versioning(Keeper):
         """Give moved rows their values, and hold the events that build on a row which is not known."""
         capture = intake.capture
         past = DimensionPast(store, batch)
-        starts_afresh = capture.last is None or not capture.continues or self.options.full
+        starts_afresh = capture.last is None or not capture.continues
         moved = follow_key_changes(batch, store.target, past, not self.is_unordered, starts_afresh)
         return replace(moved, batch=hold_without_earlier_row(moved.batch, past))
 

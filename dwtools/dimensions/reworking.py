@@ -5,10 +5,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from dwtools.dialects import same
+from dwtools.dialects import Workspace, same
 from dwtools.dimensions import memory
 from dwtools.dimensions.history import History, together
-from dwtools.dimensions.layout import MINI, covers
+from dwtools.dimensions.layout import FROM, MINI, TO, covers
 from dwtools.dimensions.mini import plan_mini
 from dwtools.dimensions.observations import AT, CORRECTION, ID, KIND, MOVED_TO, is_live
 from dwtools.dimensions.recalling import recall_keys
@@ -59,10 +59,11 @@ def rework(
     if withdrawn is not None:
         gone = workspace.keep(sa.select(withdrawn, keys.c[ID]).where(same(withdrawn, keys, key)))
         earlier = workspace.view(sa.select(earlier).where(~sa.exists().where(same(gone, earlier, (ID, AT)))))
+    periods = stored
     if moves is not None:
         moved = workspace.keep(sa.select(moves, keys.c[ID]).where(same(moves, keys, key)))
-        dated = replacing(earlier, AT, sa.func.coalesce(moved.c[MOVED_TO], earlier.c[AT]))
-        earlier = workspace.view(dated.select_from(earlier.outerjoin(moved, same(moved, earlier, (ID, AT)))))
+        earlier = _redated(workspace, earlier, AT, moved)
+        periods = _redated(workspace, _redated(workspace, stored, FROM.name, moved), TO.name, moved)
     if ties.one_row_an_instant:
         is_other_kind = (news.c[KIND] == CORRECTION) != (earlier.c[KIND] == CORRECTION)
         is_replaced = sa.exists().where(same(news, earlier, (ID, AT)), is_live(news.c[KIND]), is_other_kind)
@@ -73,7 +74,7 @@ def rework(
     if mini:
         joined = versions.outerjoin(mini.present, mini.present.c[ID] == versions.c[ID])
         versions = workspace.view(sa.select(versions, mini.present.c[MINI.name]).select_from(joined))
-    versions = with_keys(store, versions, stored, keys, after.last_key, now)
+    versions = with_keys(store, versions, periods, keys, after.last_key, now)
     revision = revise(store, versions, stored, load_id)
     changed = workspace.keep(sa.union(revision.changed, *([mini.changed] if mini else [])))
 
@@ -90,3 +91,9 @@ def rework(
         versions,
         revision.overwrites or is_spliced(history, changed),
     )
+
+
+def _redated(workspace: Workspace, rows: sa.FromClause, time: str, moves: sa.FromClause) -> sa.FromClause:
+    is_moved = (moves.c[ID] == rows.c[ID]) & (moves.c[AT] == rows.c[time])
+    select = replacing(rows, time, sa.func.coalesce(moves.c[MOVED_TO], rows.c[time]))
+    return workspace.view(select.select_from(rows.outerjoin(moves, is_moved)))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from dwtools.capture.feed import EVENT_COLUMNS, Bookmark
 from dwtools.capture.points import to_point
@@ -22,6 +22,13 @@ from dwtools.loading.vanished import State
 from dwtools.tables import Table
 from dwtools.tables.conversion.text import Habits
 from dwtools.tables.table import Reading, check_names
+
+
+class Former(TypedDict):
+    """The type that a column had before it was turned to text."""
+
+    type: str
+    was_declared: bool
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,7 @@ class Memory:
     vanished: dict[str, State] = field(default_factory=dict)  # the stored columns whose values are stale
     unmissed: list[str] = field(default_factory=list)  # those of them without which no row has changed
     deliveries: dict[str, int] = field(default_factory=dict)  # the load that first brought each of the batches
+    turned: dict[str, Former] = field(default_factory=dict)  # columns that identify rows, with values of another type
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ class Folded:
     needs: list[Need]
 
 
-def fold(intake: Intake, batch: Batch, target: Target, is_ordered: bool, is_full: bool) -> Folded:
+def fold(intake: Intake, batch: Batch, target: Target, is_ordered: bool) -> Folded:
     workspace, key, capture = batch.workspace, batch.key, intake.capture
     values = [column for column in batch.columns if column not in key]
     positions, remembered = target.beside(POSITIONS), (*key, SEQUENCE, DELETED, OLDER)
@@ -36,7 +36,7 @@ def fold(intake: Intake, batch: Batch, target: Target, is_ordered: bool, is_full
         positions = replace(positions, rows=0)
 
     past = TablePast(batch, target, positions)
-    moved = follow_key_changes(batch, target, past, is_ordered, starts_afresh=is_fresh or is_full)
+    moved = follow_key_changes(batch, target, past, is_ordered, starts_afresh=is_fresh)
     changes += moved.changes
     batch = hold_without_earlier_row(moved.batch, past)
     events = spell_out(batch, intake.truncations, capture.truncations, lambda: target.snapshot(workspace, key, None))

@@ -32,7 +32,7 @@ TAKEN = (SEQUENCE, _COLUMN, _GIVEN)  # SEQUENCE is the delete of the old key
 
 TOO_LATE = (
     "The event came after its row had taken another key, and with it an older value. Load a snapshot of the table, "
-    "with full=True."
+    "without this event and with full=True."
 )
 _OLD_ROW_UNKNOWN = (
     "The event changes a key and lacks values, so it builds on an earlier row of the old key, which has not come or is "

@@ -11,13 +11,14 @@ from dwtools.loading.mirror import Mirror
 from dwtools.loading.planner import Planner
 from dwtools.loading.repeats import are_new
 from dwtools.loading.target import Target
+from dwtools.loading.turning import turned_spellings
 
 
 class Plain(Planner):
     def plan(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
         if not batch.is_events:
             return self.mirror(intake, batch, target, deletes)
-        folded = fold(intake, batch, target, not self.is_unordered, self.options.full)
+        folded = fold(intake, batch, target, not self.is_unordered)
         planned = self.mirror(intake, folded.batch, target, deletes)
         return planned.then(folded.changes, folded.needs)
 
@@ -29,6 +30,8 @@ class Plain(Planner):
         outcomes = stored_outcomes(self.workspace, self.turn.ledger, entry.table_name) if intake.is_whole else None
         tags = (intake.is_whole, outcomes)
         mirror = Mirror(batch, target, capture.window, intake.cursor, deletes, known, entry.load_id, only, *tags)
+        if not batch.key:
+            mirror = replace(mirror, spellings=turned_spellings(intake, target))
         if self.options.repeats == "new":
             mirror = replace(mirror, was_held=intake.was_held)
         planned = mirror.plan()

@@ -8,10 +8,12 @@ import sqlalchemy as sa
 
 from dwtools.core.errors import HaltError
 from dwtools.core.names import plural
+from dwtools.dialects import same
 from dwtools.loading.batch import SUPERSEDED, Batch, replacing
 from dwtools.loading.changes import ChangeSet
 from dwtools.loading.intake import Intake
 from dwtools.loading.suspense import raw_values
+from dwtools.loading.target import Target
 from dwtools.tables.staged import NUMBER, REASON, Staged
 
 _REMEMBERED = 1000  # batches
@@ -27,12 +29,17 @@ def remembered(digests: Sequence[str], digest: str | None) -> list[str]:
     return [*(other for other in digests if other != digest), *filter(None, [digest])][-_REMEMBERED:]
 
 
-def without_holding_stored(batch: Batch, was_held: sa.FromClause) -> Batch:
+def without_holding_stored(batch: Batch, target: Target, was_held: sa.FromClause) -> Batch:
     """Of a delivery that is read again, hold no row that it has stored. A retry would store that row a second time."""
+    workspace = batch.workspace
     rows = batch.rows
-    is_stored = (rows.c[NUMBER] >= 0) & rows.c[NUMBER].not_in(sa.select(was_held.c[NUMBER]))
-    superseded = rows.c[SUPERSEDED] | (is_stored & rows.c[REASON].is_not(None))
-    return replace(batch, rows=batch.workspace.view(replacing(rows, SUPERSEDED, superseded)))
+    is_new_fault = batch.is_suspended & (rows.c[NUMBER] >= 0) & rows.c[NUMBER].not_in(sa.select(was_held.c[NUMBER]))
+    if not workspace.any(rows, is_new_fault):
+        return batch
+    stored = target.snapshot(workspace, batch.columns, None)
+    is_stored = sa.exists().where(same(stored, rows, batch.columns), stored.c[REASON].is_(None))
+    superseded = rows.c[SUPERSEDED] | (is_new_fault & is_stored)
+    return replace(batch, rows=workspace.keep(replacing(rows, SUPERSEDED, superseded)))
 
 
 def are_new(intake: Intake, paired: ChangeSet, repeats: str | None) -> bool:

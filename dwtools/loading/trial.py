@@ -136,13 +136,20 @@ class Trial:
         if lacked:
             raise renaming_halt(self.name, label, lacked[0], self.options)
 
+    @property
+    def _can_replace(self) -> bool:
+        """Whether a stored row may give way to another, since neither history nor facts depend on it."""
+        return not self.planner.intent.has_history and not self.planner.intent.has_members
+
+    @property
+    def replaces_all(self) -> bool:
+        """Whether the table will hold just the rows of this batch."""
+        is_whole = self.capture.absent == "delete" and not (self.verification and self.verification.keys)
+        return self._can_replace and is_whole and not self.unsure
+
     def _halt_for_turned_key(self) -> None:
-        """No harm comes of it where the stored rows that the batch does not match are deleted, or never compared."""
-        intent = self.planner.intent
-        can_replace = not intent.has_history and not intent.has_members
-        replaces = can_replace and self.capture.absent == "delete" and not self.unsure
-        if not replaces and not self.planned.made and self.options.repeats != "new":
-            halt_for_turned_key(self.intake, self.target, can_replace)
+        if self.intake.batch.key and not self.replaces_all and not self.planned.made:
+            halt_for_turned_key(self.intake, self.target, self._can_replace)
 
     def _halt_for_cascade(self) -> None:
         """Without a key, an edit is a delete and an insert, and a foreign key may pass that delete on."""

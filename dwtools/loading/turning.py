@@ -3,7 +3,7 @@
 Their stored values are then spelled as dwtools spells them, such as 1.50 where a file has 1.5.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import sqlalchemy as sa
@@ -13,6 +13,7 @@ from dwtools.core import types
 from dwtools.core.errors import HaltError
 from dwtools.core.types import Column, Kind, Type
 from dwtools.dialects import Expression, Raw, as_text, same
+from dwtools.loading.capturing import Former
 from dwtools.loading.intake import Intake
 from dwtools.loading.target import Target
 from dwtools.tables.conversion.rows import convert
@@ -41,36 +42,80 @@ def other_spellings(intake: Intake, text: Expression, type: Type, is_declared: b
     return workspace.keep(select.where(typed.c[NUMBER] == texts.c.rowid, stored != texts.c.t0))
 
 
-def halt_for_turned_key(intake: Intake, target: Target, can_replace: bool) -> None:
-    """Halt if a column that identifies rows is turned to text, and a stored row might then not be known again.
+def turned_columns(intake: Intake, target: Target) -> dict[str, Former]:
+    """Return the columns that identify rows, and that this load or an earlier one has turned to text.
 
-    Without a key, every column identifies a row. The spelling cannot be guessed: 250.1 and 250.10 may be two codes.
+    Without a key, every column identifies a row.
+    """
+    capture = intake.capture
+    if not target.rows:
+        return {}
+    known = capture.last.turned if capture.last else {}
+    declared_before = capture.last.options.get("types", {}) if capture.last else {}
+    turned = {}
+    for column in intake.batch.key or intake.batch.columns:
+        stored = target.columns.get(column.name)
+        if stored is None or column.type != types.TEXT:
+            continue
+        if stored.type not in (types.TEXT, types.UNKNOWN) and capture.declared.get(column.name) == types.TEXT:
+            turned[column.name] = Former(type=str(stored.type), was_declared=column.name in declared_before)
+        elif column.name in known:
+            turned[column.name] = known[column.name]
+    return turned
+
+
+def turned_spellings(intake: Intake, target: Target) -> dict[str, sa.FromClause]:
+    """Return, for each of those columns, the batch's texts that it would have stored otherwise, if there are any."""
+    found = {}
+    for name, former in turned_columns(intake, target).items():
+        type = types.parse_type(former["type"])
+        spellings = other_spellings(intake, intake.batch.rows.c[name], type, former["was_declared"])
+        if intake.batch.workspace.any(spellings):
+            found[name] = spellings
+    return found
+
+
+def with_stored_spellings(rows: sa.FromClause, spellings: Mapping[str, sa.FromClause]) -> sa.FromClause:
+    """Add to the rows each of these columns as it was spelled before it was turned, under its `as_stored` name."""
+    select = sa.select(rows)
+    joined = rows
+    for name, texts in spellings.items():
+        joined = joined.outerjoin(texts, texts.c[GIVEN] == rows.c[name])
+        select = select.add_columns(func.coalesce(texts.c[STORED], rows.c[name]).label(as_stored(name)))
+    return select.select_from(joined).subquery() if spellings else rows
+
+
+def as_stored(name: str) -> str:
+    return f"{STORED}_{name}"
+
+
+def halt_for_turned_key(intake: Intake, target: Target, can_replace: bool) -> None:
+    """Halt if a key column is or was turned to text, and a stored row might therefore not be known again.
+
+    The spelling cannot be guessed: 250.1 and 250.10 may be two codes.
     """
     batch = intake.batch
     workspace = batch.workspace
-    identity = batch.key or batch.columns
-    turned = [
-        stored
-        for column in identity
-        if intake.capture.declared.get(column.name) == types.TEXT
-        and (stored := target.columns.get(column.name))
-        and stored.type not in (types.TEXT, types.UNKNOWN)
-    ]
-    if not turned or not target.rows:
-        return
-    stored_rows = _present_rows(intake, target, identity)
-    unmet = workspace.keep(sa.select(stored_rows).where(~sa.exists().where(same(batch.rows, stored_rows, identity))))
-    if not workspace.any(unmet):
-        return
+    turned = turned_columns(intake, target)
     # A later batch may bring any stored key, and only a whole number has one usual spelling.
-    doubtful = [column for column in turned if batch.key and not _is_whole_number(column.type)]
-    if doubtful or workspace.any(unmet, _is_spelled_otherwise(intake, unmet, identity, turned)):
-        column = (doubtful or turned)[0]
-        step = 'Load all of the source at once, with missing="delete", or else load' if can_replace else "Load"
+    doubtful = [name for name in turned if _has_many_spellings(target.columns[name].type)]
+    spellings = turned_spellings(intake, target)
+    if not doubtful and not spellings:
+        return
+
+    stored = _present_rows(intake, target, batch.key)
+    is_doubted = [~sa.exists().where(same(batch.rows, stored, batch.key))]
+    if not doubtful:
+        rows = with_stored_spellings(batch.rows, spellings)
+        parts = ((c.name, as_stored(c.name) if c.name in spellings else c.name) for c in batch.key)
+        is_doubted.append(sa.exists().where(*(stored.c[own].is_not_distinct_from(rows.c[new]) for own, new in parts)))
+    if workspace.any(stored, *is_doubted):
+        name = next(iter(doubtful or spellings))
+        whole = 'Load all of the source once with missing="delete" and full=True, or else load'
         raise HaltError(
-            f"{target.name} was not changed: {column.name!r} identifies its rows, and was stored as {column.type}. "
-            f"As text, stored values may not be spelled as in {intake.staged.label}, so their rows would be taken for "
-            f"others. {step} into a new table."
+            f"{target.name} was not changed: {name!r} is in its key, and was stored as {turned[name]['type']}. As "
+            f"text, stored keys may not be spelled as in {intake.staged.label}, so their rows would be taken for "
+            f"others. {whole if can_replace else 'Load'} into a new table."
         )
 
 
@@ -83,23 +128,6 @@ def _present_rows(intake: Intake, target: Target, identity: Sequence[Column]) ->
     return sa.select(versions).where(versions.c[_CURRENT.name]).subquery()
 
 
-def _is_whole_number(type: Type) -> bool:
-    return type.kind in (Kind.INTEGER, Kind.DECIMAL) and not type.scale
-
-
-def _is_spelled_otherwise(
-    intake: Intake, stored: sa.FromClause, identity: Sequence[Column], turned: Sequence[Column]
-) -> Expression:
-    """Return the test for a stored row that the batch would have matched before its columns were turned."""
-    rows = intake.batch.rows
-    last = intake.capture.last
-    declared = last.options.get("types", {}) if last else {}
-    values: dict[str, Expression] = {column.name: rows.c[column.name] for column in identity}
-    joined = rows
-    for column in turned:
-        text = rows.c[column.name]
-        spellings = other_spellings(intake, text, column.type, is_declared=column.name in declared)
-        joined = joined.outerjoin(spellings, spellings.c[GIVEN] == text)
-        values[column.name] = func.coalesce(spellings.c[STORED], text)
-    select = sa.select(*(value.label(name) for name, value in values.items())).select_from(joined)
-    return sa.exists().where(same(intake.batch.workspace.view(select), stored, identity))
+def _has_many_spellings(stored: Type) -> bool:
+    is_whole_number = stored.kind in (Kind.INTEGER, Kind.DECIMAL) and not stored.scale
+    return stored != types.TEXT and not is_whole_number

@@ -116,7 +116,10 @@ def renaming_halt(table: str, source: str, lacked: str, options: LoadOptions) ->
 def _next_step(name: str, options: LoadOptions) -> str:
     if_gone = f"If it is gone for good, set gone={name!r}."
     if find(name, options.gone):
-        if_gone = "It was declared gone before this happened. If it is gone for good, load once with full=True."
+        if_gone = (
+            "It was declared gone before this happened. If it is gone for good, correct any held rows, which would be "
+            "released, and then load once with full=True."
+        )
     if "rename" in options.unsuited:
         return if_gone
     return f"If it was renamed, set rename={{'NEW NAME': {name!r}}}. {if_gone}"

@@ -29,6 +29,7 @@ from dwtools.loading.repeats import remembered
 from dwtools.loading.reporting import result_of
 from dwtools.loading.result import LoadResult
 from dwtools.loading.trial import Trial
+from dwtools.loading.turning import turned_columns
 from dwtools.loading.watching import watch
 
 _BULK_ROWS = 10_000
@@ -150,6 +151,7 @@ class Pass(Trial):
             unmissed=self.source_columns.unmissed,
             batches=batches,
             deliveries={digest: deliveries[digest] for digest in batches if digest in deliveries},
+            turned={} if self.replaces_all else turned_columns(self.intake, self.target),
             unstored={name: str(type) for name, type in read.items() if name not in kept and type != types.UNKNOWN},
         )
         if events := self.intake.events:

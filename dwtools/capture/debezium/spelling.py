@@ -58,6 +58,13 @@ def _base_type(column: Schema, native: str) -> str:
     return native
 
 
+def _is_decimal(native: str, connector: str | None) -> bool:
+    """MySQL adds words such as UNSIGNED. In PostgreSQL any longer name is a user's own type."""
+    if connector == POSTGRESQL:
+        return native in ("NUMERIC", "DECIMAL")
+    return native.partition(" ")[0] in _DECIMALS
+
+
 def _parameter(column: Schema, name: str) -> Any:
     return (column.get("parameters") or {}).get(_PARAMETER + name)
 
@@ -84,7 +91,7 @@ def lossy_setting(column: Schema, connector: str) -> str | None:
     name = column.get("name") or ""
     if not native:
         return "column.propagate.source.type"
-    is_decimal = native.startswith((*_DECIMALS, *_MONEY))
+    is_decimal = _is_decimal(native, connector) or native in _MONEY
     if is_decimal and (column["type"] == "double" or (connector == POSTGRESQL and column["type"] != "string")):
         return "decimal.handling.mode"
     if name == "io.debezium.time.MicroDuration":
@@ -99,7 +106,7 @@ def lossy_setting(column: Schema, connector: str) -> str | None:
 def column_reader(column: Schema, connector: str | None) -> tuple[Type, Decode]:
     """Return a column's type, and how to decode its values."""
     native = source_type(column, connector)
-    if column["type"] == "string" and native.startswith(_DECIMALS):
+    if column["type"] == "string" and _is_decimal(native, connector):
         scale = _parameter(column, "scale")
         precision = None if scale is None else int(_parameter(column, "length") or 0)
         return types.decimal(precision, int(scale or 0)), _decimal

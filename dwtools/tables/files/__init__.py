@@ -13,7 +13,6 @@ import pyarrow as pa
 
 from dwtools.core.address import hide_passwords
 from dwtools.core.errors import ConfigError, DataError
-from dwtools.core.redaction import CUT, redacted
 from dwtools.dialects import Workspace
 from dwtools.tables.files import delimited, excel, fixed, jsonl, parquet, parts
 from dwtools.tables.files.options import FileOptions
@@ -45,10 +44,8 @@ def reading_file(path: Path, label: str, format: str) -> Iterator[None]:
         raise ConfigError(f"There is no file {label} in {hide_passwords(str(path.parent))}. Check the path.") from None
     except (gzip.BadGzipFile, EOFError, zlib.error):
         raise DataError(f"{label} is not a whole gzip file. It may have been cut short: fetch it again.") from None
-    except (OSError, OverflowError, pa.ArrowException) as error:
-        reason = getattr(error, "strerror", None) or redacted(str(error).split("\n")[0])
-        if reason == CUT:
-            reason = "it is damaged, or holds a value that is out of range. Export it again."
+    except (OSError, OverflowError, pa.ArrowException) as error:  # Arrow's messages may quote a value
+        reason = getattr(error, "strerror", None) or parquet.DAMAGED
         raise DataError(f"{label} cannot be read as {format}: {reason}") from None
 
 

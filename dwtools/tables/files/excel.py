@@ -13,7 +13,6 @@ from xlsxwriter.utility import xl_rowcol_to_cell
 
 from dwtools.core.errors import ConfigError, DataError
 from dwtools.core.names import find, suggest
-from dwtools.core.redaction import safe_start
 from dwtools.dialects import Workspace
 from dwtools.dialects.values import to_text
 from dwtools.tables.conversion.text import FRACTIONS, MIXED, STRINGS
@@ -33,9 +32,11 @@ def _opened(path: Path) -> Iterator[calamine.CalamineWorkbook]:
             yield workbook
     except calamine.PasswordError:
         raise DataError(f"{path.name} is protected by a password. Save a copy without one.") from None
-    except calamine.CalamineError as error:
-        found = safe_start(str(error)).strip(" ,") or type(error).__name__  # the rest may quote a cell
-        raise DataError(f"{path.name} is not a readable workbook ({found}). If it is text, set format='csv'.") from None
+    except calamine.CalamineError:  # whose message may quote a cell
+        raise DataError(
+            f"{path.name} is not a readable workbook. If it is damaged or cut short, export it again. If it is text, "
+            "set format='csv'."
+        ) from None
 
 
 def sheets_with(path: Path, is_header: Callable[[list[str]], bool]) -> dict[str, int]:

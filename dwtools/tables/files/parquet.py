@@ -14,6 +14,8 @@ from dwtools.tables.files.writers import stamp
 from dwtools.tables.frame import stage_arrow
 from dwtools.tables.staged import LINE, Staged
 
+DAMAGED = "it is of another format, is damaged or cut short, or holds a value that is out of range. Export it again."
+
 
 def open_file(path: Path) -> Any:
     from pyarrow.parquet import ParquetFile

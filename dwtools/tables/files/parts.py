@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -152,11 +154,21 @@ def stage(workspace: Workspace, parts: list[Part], label: str) -> Staged:
     return replace(staged, facts={"format": f"Parquet, in {plural(len(parts), 'part')}"})
 
 
+@contextmanager
+def _opened(part: Part, label: str) -> Iterator[Any]:
+    try:
+        with parquet.open_file(part.path) as file:
+            yield file
+    except (OSError, pa.ArrowException) as error:
+        reason = getattr(error, "strerror", None) or parquet.DAMAGED
+        raise DataError(f"{part.name} in {label} cannot be read as parquet: {reason}") from None
+
+
 def _stored_types(parts: list[Part], label: str) -> dict[str, pa.DataType]:
     """Return, for each column that some part stores, a type that holds the values of all parts."""
     types: dict[str, pa.DataType] = {}
     for part in parts:
-        with parquet.open_file(part.path) as file:
+        with _opened(part, label) as file:
             schema = file.schema_arrow
         if len(set(schema.names)) < len(schema):
             raise DataError(f"{part.name} in {label} has two columns of one name. Give them different names.")
@@ -196,7 +208,7 @@ def _is_text(type: pa.DataType) -> bool:
 
 
 def _batches(part: Part, schema: pa.Schema, label: str) -> Iterator[pa.RecordBatch]:
-    with parquet.open_file(part.path) as file:
+    with _opened(part, label) as file:
         for batch in file.iter_batches():
             yield pa.record_batch([_column(part, batch, field, label) for field in schema], schema)
 
