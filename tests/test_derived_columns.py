@@ -59,6 +59,22 @@ def test_views_are_followed(new_db, engine, declared):
     assert masked(db.query("SELECT tail AS t, years FROM nested")) == ["t"]
 
 
+@thorough
+def test_a_foreign_table_is_masked_whole(new_db, declared):
+    db = new_db("postgresql")
+    url = db.url
+    with_people(
+        db,
+        "CREATE EXTENSION postgres_fdw",
+        f"""CREATE SERVER own FOREIGN DATA WRAPPER postgres_fdw
+            OPTIONS (host '{url.host}', port '{url.port}', dbname '{url.database}')""",
+        f"CREATE USER MAPPING FOR CURRENT_USER SERVER own OPTIONS (user 'etl', password '{url.password}')",
+        "CREATE FOREIGN TABLE far (who text, age int) SERVER own OPTIONS (table_name 'renamed')",
+    )
+    assert masked(db.table("far")) == ["who", "age"]
+    assert masked(db.query("SELECT who AS w, fee FROM far, visits")) == ["w"]
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_views_own_names_and_generated_columns_are_followed(new_db, engine, declared):
     db = with_people(

@@ -584,3 +584,30 @@ def test_a_workbooks_text_cells_are_not_read_as_its_number_cells_are():
             read_book(book(["n"], [10.5], [text]))
     assert read_book(book(["n"], [10.5], ["2.500"]), decimal=",") == [(Decimal("10.5"),), (2500,)]
     assert read_book(book(["v", "v"], ["1.2", 1.5])) == [("1.2", Decimal("1.5"))]
+
+
+def test_merged_cells_of_an_ods_file_hold_their_rows(duck):
+    def cell(text, more=""):
+        return f'<table:table-cell office:value-type="string" {more}><text:p>{text}</text:p></table:table-cell>'
+
+    rows = [
+        cell("id") + cell("note") + cell("ward"),
+        cell("a", 'table:number-columns-repeated="2"') + cell("East", 'table:number-rows-spanned="2"'),
+        cell("b") + cell("x") + "<table:covered-table-cell/>",
+        cell("c") + cell("y") + cell("West"),
+    ]
+    spaces = (
+        f'xmlns:{name}="urn:oasis:names:tc:opendocument:xmlns:{name}:1.0"' for name in ("office", "table", "text")
+    )
+    with zipfile.ZipFile("wards.ods", "w") as book:
+        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        book.writestr("META-INF/manifest.xml", "<manifest/>")
+        book.writestr(
+            "content.xml",
+            f'<office:document-content {" ".join(spaces)}><office:body><office:spreadsheet><table:table table:name="S">'
+            + "".join(f"<table:table-row>{row}</table:table-row>" for row in rows)
+            + "</table:table></office:spreadsheet></office:body></office:document-content>",
+        )
+    result = dw.load("wards.ods", duck.table("t"), key="id")
+    assert [(row.line, row.reason[:17]) for row in result.first_held] == [(3, "Cell C2 is merged")]
+    assert duck.read("t") == [("a", "a", "East"), ("c", "y", "West")]

@@ -1,7 +1,7 @@
 """How a database defines its views and generated columns, and which of its functions a user wrote."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import sqlalchemy as sa
 
@@ -18,6 +18,7 @@ class Definition:
     columns: tuple[str, ...]
     view_sql: str | None = None  # a SELECT, or the whole CREATE statement. None for a table.
     generated: Mapping[str, str] = field(default_factory=dict)  # each generated column's expression
+    is_foreign: bool = False  # its rows are another database's, where its columns may have other names
 
 
 def definition_of(session: Session, table: TableName) -> Definition:
@@ -87,7 +88,9 @@ def _postgresql(session: Session, table: TableName) -> Definition:
         LEFT JOIN pg_attrdef ON adrelid = attrelid AND adnum = attnum
         {where} AND attnum > 0 AND NOT attisdropped ORDER BY attnum"""
     view = f"SELECT pg_get_viewdef(c.oid) FROM pg_class c {where} AND relkind IN ('v', 'm')"
-    return _from_catalog(session, table, columns, view)
+    kind = sa.text(f"SELECT relkind = 'f' FROM pg_class {where}")
+    is_foreign = session.scalar(kind.bindparams(schema=table.schema or session.default_schema(), name=table.name))
+    return replace(_from_catalog(session, table, columns, view), is_foreign=bool(is_foreign))
 
 
 def _mysql(session: Session, table: TableName) -> Definition:

@@ -107,6 +107,9 @@ class _Follower:
         except EngineError:
             self.is_complete = False
             return _UNKNOWN
+        if definition.is_foreign:
+            self.is_complete = False
+            return _UNKNOWN
         if definition.view_sql is not None:
             return self.of_query(definition.view_sql, definition.columns, table)
         self.names_read |= {name.casefold() for name in definition.columns}

@@ -16,8 +16,8 @@ from dwtools.core.names import find, suggest
 from dwtools.dialects import Workspace
 from dwtools.dialects.values import to_text
 from dwtools.tables.conversion.text import FRACTIONS, MIXED, STRINGS
-from dwtools.tables.files import grid
-from dwtools.tables.files.markup import read_markup
+from dwtools.tables.files import grid, opendocument
+from dwtools.tables.files.markup import Place, read_markup
 from dwtools.tables.files.options import FileOptions
 from dwtools.tables.files.trimming import trim
 from dwtools.tables.staged import Staged
@@ -80,7 +80,7 @@ def stage(workspace: Workspace, path: Path, options: FileOptions) -> Staged:
                 )
     if fault := faults.get(layout.header_line - 1):
         raise DataError(f"{path.name}, line {layout.header_line}: {fault}")
-    for (top, left), (bottom, _) in sheet.merged_cell_ranges or () if _has_merges(path) else ():
+    for (top, left), (bottom, _) in _merged_ranges(path, sheet):
         if layout.first_row <= top + 1 <= len(records) and any(records[top].fields[left : left + 1]):
             why = f"Cell {xl_rowcol_to_cell(top, left)} is merged with those below it. Unmerge it, and fill each row."
             faults = dict.fromkeys(range(top + 1, min(bottom + 1, len(records))), why) | faults
@@ -150,7 +150,7 @@ def _sheet(workbook: calamine.CalamineWorkbook, path: Path, wanted: str | None) 
         if not (found := find(wanted, names)):
             raise ConfigError(f"{path.name} has no sheet {wanted!r}. {suggest(wanted, names)}")
         names = [found]
-    sheets = {name: workbook.get_sheet_by_name(name, load_merged_cells=_has_merges(path)) for name in names}
+    sheets = {name: workbook.get_sheet_by_name(name, load_merged_cells=not _is_ods(path)) for name in names}
     if not (sizes := {name: sheet.height * sheet.width for name, sheet in sheets.items() if sheet.height}):
         raise DataError(f"{path.name} has no cells to read in {', '.join(names) or 'any visible sheet'}.")
     first, largest = next(iter(sizes)), max(sizes, key=sizes.__getitem__)
@@ -161,9 +161,13 @@ def _sheet(workbook: calamine.CalamineWorkbook, path: Path, wanted: str | None) 
     return sheets[first]
 
 
-def _has_merges(path: Path) -> bool:
-    """Whether calamine can list its merged cells."""
-    return path.suffix.lower() != ".ods"
+def _merged_ranges(path: Path, sheet: calamine.CalamineSheet) -> list[tuple[Place, Place]]:
+    return opendocument.merged_ranges(path, sheet.name) if _is_ods(path) else sheet.merged_cell_ranges
+
+
+def _is_ods(path: Path) -> bool:
+    """Calamine cannot list the merged cells of such a file."""
+    return path.suffix.lower() == ".ods"
 
 
 def _text(cell: Any, mark: str) -> str | None:
