@@ -1,5 +1,7 @@
 """Turning a key column to text never gives one row two keys."""
 
+from functools import partial
+
 import pytest
 
 import dwtools as dw
@@ -68,3 +70,40 @@ def test_without_a_key_a_repeated_row_takes_the_files_spelling(main_db, write, r
     for _ in range(2):
         assert load("tuesday.csv", types={"dose": "text"}).ok
         assert main_db.read("t") == [("1.5", "b"), ("2.25", "a"), ("free", "c")]
+
+
+@pytest.fixture
+def doses(duck, write):
+    def load(name, rows, **how):
+        return dw.load(write(name, f"dose,v\n{rows}\n"), duck.table("t"), missing="keep", **how)
+
+    load("monday.csv", "1.5,a\n2.25,b")
+    return partial(load, types={"dose": "text"})
+
+
+def test_a_new_row_that_is_like_a_turned_one_is_added_or_halts(duck, doses):
+    with pytest.raises(dw.HaltError, match="just like stored ones"):
+        doses("tuesday.csv", "1.5,a\nfree,c")
+    assert doses("tuesday.csv", "1.5,a\nfree,c", repeats="new").inserted == 2
+    assert duck.read("t") == [("1.5", "a"), ("1.50", "a"), ("2.25", "b"), ("free", "c")]
+
+
+def test_text_that_came_after_the_turn_keeps_its_spelling(duck, doses):
+    for number, dose in enumerate(["250.10", "250.100", "250.1", "250.100"]):
+        doses(f"{number}.csv", f"{dose},k", repeats="same")
+    assert duck.rows("SELECT dose FROM t WHERE v = 'k'") == [("250.1",), ("250.10",), ("250.100",)]
+
+
+def test_a_stored_row_that_a_later_type_or_screen_refuses_is_not_stored_again(duck, doses):
+    not_a = [{"type": "expect_column_values_to_be_in_set", "column": "v", "value_set": ["b"], "action": "suspend"}]
+    for stricter in ({"types": {"dose": "integer"}}, {"screens": not_a}, {}):
+        assert doses("monday.csv", "1.5,a\n2.25,b", repeats="new", **stricter).ok
+    assert duck.read("t") == [("1.5", "a"), ("2.25", "b")]
+
+
+@pytest.mark.parametrize("load", [dw.load, dw.scd])
+def test_two_spellings_that_came_together_are_two_keys(duck, codes, load):
+    how = {"key": "code", "missing": "keep"}
+    load(codes("7,a"), duck.table("t"), **how, types={"code": "integer"})
+    load(codes("7,a", "007,b"), duck.table("t"), **how, **TEXT)
+    assert load(codes("007,c"), duck.table("t"), **how, **TEXT).updated == 1

@@ -29,6 +29,7 @@ class Former(TypedDict):
 
     type: str
     was_declared: bool
+    last_row: int  # the highest `dw_row` at that time, or 0 in a table that has a key
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The fewest changes that make the table hold the batch."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import sqlalchemy as sa
@@ -15,7 +15,7 @@ from dwtools.dialects import Expression, Rows, cast, same
 from dwtools.loading.batch import GONE, OUTCOME, STAMP, Batch
 from dwtools.loading.changes import ACTION, Change, ChangeSet, Need
 from dwtools.loading.target import Target
-from dwtools.loading.turning import as_stored, with_stored_spellings
+from dwtools.loading.turning import Respelling
 from dwtools.tables.slicing import keep_by_ranges
 from dwtools.tables.staged import BAD_KEY, NUMBER, REASON
 
@@ -40,8 +40,7 @@ class Mirror:
     outcomes: sa.FromClause | None = None  # the stored audit keys that are not clean
     pairs: bool = True  # without a key, whether a row that is just like a stored one is that row
     was_held: sa.FromClause | None = None  # the NUMBERs of fresh rows that are not stored, whatever they are like
-    # Without a key, the texts that pair off with another spelling, since their columns were turned to text.
-    spellings: Mapping[str, sa.FromClause] = field(default_factory=dict)
+    respelling: Respelling | None = None
 
     def plan(self) -> ChangeSet:
         if not self.target.rows:
@@ -193,7 +192,9 @@ class Mirror:
         stored = sa.select(
             *(c for c in stored.c if c.name != REASON), sa.case((is_other, "other")).label(REASON)
         ).subquery()
-        paired_on = [replace(c, name=as_stored(c.name)) if c.name in self.spellings else c for c in paired_on]
+        good: sa.FromClause = sa.select(batch.good, self._was_held(batch.good).label(_WAS_HELD)).subquery()
+        if self.respelling:
+            good, stored, paired_on = self.respelling.sides(good, stored, paired_on)
         filled_in = [c for c in batch.columns if c not in paired_on]
 
         def copies(rows: sa.FromClause, name: str, order: str, *apart: str) -> sa.FromClause:
@@ -203,9 +204,8 @@ class Mirror:
             )
             return sa.select(rows, number.label(_COPY)).subquery(name)
 
-        good = sa.select(batch.good, self._was_held(batch.good).label(_WAS_HELD)).subquery()
-        new = copies(with_stored_spellings(good, self.spellings), "new", NUMBER, _WAS_HELD)
-        old = copies(with_stored_spellings(stored, self.spellings), "old", ROW_ID)
+        new = copies(good, "new", NUMBER, _WAS_HELD)
+        old = copies(stored, "old", ROW_ID)
         on = same(new, old, paired_on) & (new.c[_COPY] == old.c[_COPY]) & old.c[REASON].is_(None)
         on &= ~new.c[_WAS_HELD]
         action = sa.case(

@@ -11,7 +11,7 @@ from dwtools.loading.mirror import Mirror
 from dwtools.loading.planner import Planner
 from dwtools.loading.repeats import are_new
 from dwtools.loading.target import Target
-from dwtools.loading.turning import turned_spellings
+from dwtools.loading.turning import Respelling
 
 
 class Plain(Planner):
@@ -31,7 +31,7 @@ class Plain(Planner):
         tags = (intake.is_whole, outcomes)
         mirror = Mirror(batch, target, capture.window, intake.cursor, deletes, known, entry.load_id, only, *tags)
         if not batch.key:
-            mirror = replace(mirror, spellings=turned_spellings(intake, target))
+            mirror = replace(mirror, respelling=Respelling.of(intake, target))
         if self.options.repeats == "new":
             mirror = replace(mirror, was_held=intake.was_held)
         planned = mirror.plan()

@@ -1,7 +1,7 @@
 """Without a key or a cursor, a row that is just like a stored one may be that row again, or a second of its kind."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import sqlalchemy as sa
@@ -10,11 +10,11 @@ from dwtools.core.errors import HaltError
 from dwtools.core.names import plural
 from dwtools.dialects import same
 from dwtools.loading.batch import SUPERSEDED, Batch, replacing
-from dwtools.loading.changes import ChangeSet
+from dwtools.loading.changes import ACTION, ChangeSet
 from dwtools.loading.intake import Intake
 from dwtools.loading.suspense import raw_values
 from dwtools.loading.target import Target
-from dwtools.tables.staged import NUMBER, REASON, Staged
+from dwtools.tables.staged import NUMBER, Staged
 
 _REMEMBERED = 1000  # batches
 
@@ -29,15 +29,20 @@ def remembered(digests: Sequence[str], digest: str | None) -> list[str]:
     return [*(other for other in digests if other != digest), *filter(None, [digest])][-_REMEMBERED:]
 
 
-def without_holding_stored(batch: Batch, target: Target, was_held: sa.FromClause) -> Batch:
+def without_holding_stored(batch: Batch, target: Target, was_held: sa.FromClause, turned: Collection[str]) -> Batch:
     """Of a delivery that is read again, hold no row that it has stored. A retry would store that row a second time."""
     workspace = batch.workspace
     rows = batch.rows
     is_new_fault = batch.is_suspended & (rows.c[NUMBER] >= 0) & rows.c[NUMBER].not_in(sa.select(was_held.c[NUMBER]))
     if not workspace.any(rows, is_new_fault):
         return batch
+    # A value that was not converted is NULL, and one in a turned column may be spelled otherwise.
+    compared = [column for column in batch.columns if column.name not in turned]
+    nulls = (sa.func.bool_or(rows.c[column.name].is_(None)) for column in compared)
+    ((_, *has_null),) = workspace.fetch(sa.select(sa.func.count(), *nulls).where(is_new_fault))
+    compared = [column for column, is_unknown in zip(compared, has_null, strict=True) if not is_unknown]
     stored = target.snapshot(workspace, batch.columns, None)
-    is_stored = sa.exists().where(same(stored, rows, batch.columns), stored.c[REASON].is_(None))
+    is_stored = sa.exists().where(same(stored, rows, compared)).select_from(stored)
     superseded = rows.c[SUPERSEDED] | (is_new_fault & is_stored)
     return replace(batch, rows=workspace.keep(replacing(rows, SUPERSEDED, superseded)))
 
@@ -49,7 +54,8 @@ def are_new(intake: Intake, paired: ChangeSet, repeats: str | None) -> bool:
         return False
     rows, name = digest.split()
     good = paired.batch.good
-    is_alike = [good.c[NUMBER] >= 0, good.c[NUMBER].not_in(paired.written)]
+    inserted = sa.select(paired.touched.c[NUMBER]).where(paired.touched.c[ACTION] == "insert")
+    is_alike = [good.c[NUMBER] >= 0, good.c[NUMBER].not_in(inserted)]
     may_be_read_again = not intake.staged.is_arrival  # a drop folder reads each of its files once
     is_known = may_be_read_again and digest in last.batches
     if is_known:

@@ -26,6 +26,7 @@ from dwtools.loading.screening import ScreenResult, screen_batch
 from dwtools.loading.staging import Staging, stage
 from dwtools.loading.suspense import Suspense, is_event, is_in_interval
 from dwtools.loading.target import Target
+from dwtools.loading.turning import turned_columns
 from dwtools.quality.running import Context
 from dwtools.quality.subject import as_written
 from dwtools.tables.conversion.rows import Typed, convert
@@ -56,7 +57,7 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
             batch = suspense.as_last_refused(staged, batch)
         was_held = suspense.came_again(staged) if steps.is_read_again else None
         if was_held is not None and options.repeats == "new":
-            batch = without_holding_stored(batch, target, was_held)
+            batch = without_holding_stored(batch, target, was_held, turned_columns(capture, batch, target))
         batch = stamp(suspense.after_last_tries(batch), planner.turn.entry.load_id)
         return Intake(
             capture=capture,

@@ -4,16 +4,18 @@ Their stored values are then spelled as dwtools spells them, such as 1.50 where 
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import sqlalchemy as sa
 from sqlalchemy import func
 
 from dwtools.core import types
 from dwtools.core.errors import HaltError
+from dwtools.core.names import ROW_ID
 from dwtools.core.types import Column, Kind, Type
 from dwtools.dialects import Expression, Raw, as_text, same
-from dwtools.loading.capturing import Former
+from dwtools.loading.batch import Batch
+from dwtools.loading.capturing import Capture, Former
 from dwtools.loading.intake import Intake
 from dwtools.loading.target import Target
 from dwtools.tables.conversion.rows import convert
@@ -22,6 +24,7 @@ from dwtools.tables.staged import NUMBER, Staged
 
 GIVEN = "dw__given"
 STORED = "dw__stored"
+_IS_EXACT = Column("dw__is_exact", types.BOOLEAN)
 _CURRENT = Column("dw_is_current", types.BOOLEAN)
 
 
@@ -42,32 +45,39 @@ def other_spellings(intake: Intake, text: Expression, type: Type, is_declared: b
     return workspace.keep(select.where(typed.c[NUMBER] == texts.c.rowid, stored != texts.c.t0))
 
 
-def turned_columns(intake: Intake, target: Target) -> dict[str, Former]:
+def turned_columns(capture: Capture, batch: Batch, target: Target) -> dict[str, Former]:
     """Return the columns that identify rows, and that this load or an earlier one has turned to text.
 
     Without a key, every column identifies a row.
     """
-    capture = intake.capture
     if not target.rows:
         return {}
     known = capture.last.turned if capture.last else {}
     declared_before = capture.last.options.get("types", {}) if capture.last else {}
     turned = {}
-    for column in intake.batch.key or intake.batch.columns:
+    for column in batch.key or batch.columns:
         stored = target.columns.get(column.name)
         if stored is None or column.type != types.TEXT:
             continue
         if stored.type not in (types.TEXT, types.UNKNOWN) and capture.declared.get(column.name) == types.TEXT:
-            turned[column.name] = Former(type=str(stored.type), was_declared=column.name in declared_before)
+            was_declared = column.name in declared_before
+            turned[column.name] = Former(type=str(stored.type), was_declared=was_declared, last_row=_last_row(target))
         elif column.name in known:
             turned[column.name] = known[column.name]
     return turned
 
 
+def _last_row(target: Target) -> int:
+    if ROW_ID not in target.columns:
+        return 0
+    table = target.session.clause(target.name, [target.columns[ROW_ID]])
+    return int(target.session.scalar(sa.select(func.max(table.c[ROW_ID]))) or 0)
+
+
 def turned_spellings(intake: Intake, target: Target) -> dict[str, sa.FromClause]:
     """Return, for each of those columns, the batch's texts that it would have stored otherwise, if there are any."""
     found = {}
-    for name, former in turned_columns(intake, target).items():
+    for name, former in turned_columns(intake.capture, intake.batch, target).items():
         type = types.parse_type(former["type"])
         spellings = other_spellings(intake, intake.batch.rows.c[name], type, former["was_declared"])
         if intake.batch.workspace.any(spellings):
@@ -85,6 +95,41 @@ def with_stored_spellings(rows: sa.FromClause, spellings: Mapping[str, sa.FromCl
     return select.select_from(joined).subquery() if spellings else rows
 
 
+@dataclass(frozen=True)
+class Respelling:
+    """How the rows of a table without a key pair off with those that it stored before some columns were turned."""
+
+    spellings: Mapping[str, sa.FromClause]
+    last_row: int  # the highest `dw_row` of those
+
+    @classmethod
+    def of(cls, intake: Intake, target: Target) -> "Respelling | None":
+        if not (spellings := turned_spellings(intake, target)):
+            return None
+        turned = turned_columns(intake.capture, intake.batch, target)
+        return cls(spellings, max(turned[name]["last_row"] for name in spellings))
+
+    def sides(
+        self, new: sa.FromClause, old: sa.FromClause, columns: Sequence[Column]
+    ) -> tuple[sa.FromClause, sa.FromClause, list[Column]]:
+        """Return both sides with the columns by which they pair off, and those columns.
+
+        A row that was stored since has its source's spelling, and pairs off only with one that is just like it.
+        """
+        is_since = old.c[ROW_ID] > self.last_row
+        has_twin = sa.exists().where(same(old, new, columns), is_since)
+        paired_on = [replace(c, name=as_stored(c.name)) if c.name in self.spellings else c for c in columns]
+        return self._side(new, has_twin), self._side(old, is_since), [*paired_on, _IS_EXACT]
+
+    def _side(self, rows: sa.FromClause, is_exact: Expression) -> sa.FromClause:
+        both = with_stored_spellings(sa.select(rows, is_exact.label(_IS_EXACT.name)).subquery(), self.spellings)
+        chosen = {
+            as_stored(name): sa.case((both.c[_IS_EXACT.name], both.c[name]), else_=both.c[as_stored(name)])
+            for name in self.spellings
+        }
+        return sa.select(*(chosen.get(column.name, column).label(column.name) for column in both.c)).subquery()
+
+
 def as_stored(name: str) -> str:
     return f"{STORED}_{name}"
 
@@ -96,7 +141,7 @@ def halt_for_turned_key(intake: Intake, target: Target, can_replace: bool) -> No
     """
     batch = intake.batch
     workspace = batch.workspace
-    turned = turned_columns(intake, target)
+    turned = turned_columns(intake.capture, batch, target)
     # A later batch may bring any stored key, and only a whole number has one usual spelling.
     doubtful = [name for name in turned if _has_many_spellings(target.columns[name].type)]
     spellings = turned_spellings(intake, target)
@@ -106,7 +151,9 @@ def halt_for_turned_key(intake: Intake, target: Target, can_replace: bool) -> No
     stored = _present_rows(intake, target, batch.key)
     is_doubted = [~sa.exists().where(same(batch.rows, stored, batch.key))]
     if not doubtful:
-        rows = with_stored_spellings(batch.rows, spellings)
+        known = _present_rows(intake, target, batch.key)
+        unknown = sa.select(batch.rows).where(~sa.exists().where(same(known, batch.rows, batch.key)))
+        rows = with_stored_spellings(workspace.keep(unknown), spellings)
         parts = ((c.name, as_stored(c.name) if c.name in spellings else c.name) for c in batch.key)
         is_doubted.append(sa.exists().where(*(stored.c[own].is_not_distinct_from(rows.c[new]) for own, new in parts)))
     if workspace.any(stored, *is_doubted):

@@ -151,7 +151,7 @@ class Pass(Trial):
             unmissed=self.source_columns.unmissed,
             batches=batches,
             deliveries={digest: deliveries[digest] for digest in batches if digest in deliveries},
-            turned={} if self.replaces_all else turned_columns(self.intake, self.target),
+            turned={} if self.replaces_all else turned_columns(capture, self.intake.batch, self.target),
             unstored={name: str(type) for name, type in read.items() if name not in kept and type != types.UNKNOWN},
         )
         if events := self.intake.events:
