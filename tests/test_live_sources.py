@@ -329,17 +329,21 @@ def test_a_repair_by_hand_is_not_ahead_of_the_feed(engine, capture, new_shop, du
 
 
 @pytest.mark.parametrize("engine", HELD[1:])
-def test_a_repair_comes_before_a_change_that_was_written_but_not_committed(engine, new_shop, main_db):
+@pytest.mark.parametrize("is_full", [False, True])
+def test_a_repair_comes_before_a_change_that_was_written_but_not_committed(engine, is_full, new_shop, duck):
     shop = new_shop(engine)
     shop.capture("audit")
-    tables = (shop.db.table("counter"), main_db.table("our_counter"))
+    tables = (shop.db.table("counter"), duck.table("our_counter"))
     dw.scd(*tables, capture="audit")
-    main_db.run("UPDATE our_counter SET n = 0")  # as if the change to 1 had made no event
+    shop.db.run("UPDATE counter_audit SET n = 0")  # as if the change to 1 had made no event
+    duck.run("UPDATE our_counter SET n = 0")
     with sa.create_engine(shop.db.url, poolclass=sa.NullPool).begin() as slow:
         slow.exec_driver_sql("UPDATE counter SET n = 2")
         assert dw.reconcile(*tables, repair=True).repaired == 1
-    dw.scd(*tables, capture="audit")
-    assert history(main_db) == [0, 1, 2]
+    dw.scd(*tables, capture="audit", full=is_full)
+    assert history(duck) == [0, 1, 2]
+    dw.scd(*tables, capture="audit", full=True)
+    assert history(duck) == [0, 1, 2]
     assert dw.reconcile(*tables, repair=True).repaired == 0
 
 

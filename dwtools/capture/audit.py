@@ -78,12 +78,16 @@ class AuditFeed(TableFeed):
         if place is not None:
             rows = _unread(workspace, rows, place)
         reached = _advanced(place or _Place(), _runs(workspace, rows), state)
+        unread = None
         if place is None:
+            if earlier := _place_at(session, layer, state, request.earlier):
+                unread = sa.select(_unread(workspace, rows, earlier).c.number)
             rows = _without_orphans(workspace, rows, [reading.names.index(name) for name in key])
         events = replace(
             raw, table=_events(workspace, rows, len(reading.columns)), columns=(*reading.columns, *EVENT_COLUMNS)
         )
-        return Events(Staged(workspace, self.label, events), _bookmark(reached, state), is_whole=place is None)
+        staged = Staged(workspace, self.label, events)
+        return Events(staged, _bookmark(reached, state), is_whole=place is None, unread=unread)
 
     def _needs_installing(self, fault: str) -> ConfigError:
         return ConfigError(
@@ -107,12 +111,19 @@ def _bookmark(place: _Place, state: State) -> Bookmark:
 
 def _resumed(session: Session, layer: Layer, state: State, bookmark: Bookmark | None) -> _Place | None:
     """Where to go on from, or None if the audit table may no longer have all that came after the bookmark."""
+    place = _place_at(session, layer, state, bookmark)
+    if bookmark is None or place is None:
+        return None
+    first_unread = place.gaps[0].low if place.gaps else place.high + 1
+    may_be_purged = state.purged_rows != bookmark["purged"] and state.purged_through >= first_unread
+    return None if may_be_purged else place
+
+
+def _place_at(session: Session, layer: Layer, state: State, bookmark: Bookmark | None) -> _Place | None:
+    """Return a bookmark's place, or None if the audit table's numbers are no longer the ones that it counted."""
     if bookmark is None or bookmark.get("created") != state.created:
         return None
     place = _Place(bookmark["high"], bookmark["stamp"], [Gap(*gap) for gap in bookmark["gaps"]])
-    first_unread = place.gaps[0].low if place.gaps else place.high + 1
-    if state.purged_rows != bookmark["purged"] and state.purged_through >= first_unread:
-        return None
     # A database restored from a backup, or an audit table that was truncated, hands numbers out again.
     audit = session.clause(layer.audit_table, [_NUMBER, _START])
     stamp = session.scalar(sa.select(audit.c[START]).where(audit.c[SEQUENCE] == place.high))

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any, ClassVar
 
+import sqlalchemy as sa
+
 from dwtools.capture.snapshots import live
 from dwtools.core import types
 from dwtools.core.errors import ConfigError
@@ -38,6 +40,7 @@ class Request:
     reader: str  # differs between any two target tables, and is the same at each load of one
     writes: bool  # false in a dry run, which must leave the source as it is
     stored_names: Mapping[str, str] = field(default_factory=dict)  # of the columns, by the source's own
+    earlier: Bookmark | None = None  # where the last load ended, even if this one starts afresh
 
 
 @dataclass(frozen=True)
@@ -47,9 +50,10 @@ class Events:
     is_whole: bool = False  # every row that the source has is among them, so a key that they lack is gone
     truncations: tuple[tuple[int, datetime], ...] = ()  # the sequence number and time of each emptying of the table
     notes: tuple[str, ...] = ()
-    present: tuple[
-        str, ...
-    ] = ()  # the columns that the source has now, if events may have others and their schemas tell
+    # The columns that the source has now, if events may have others and their schemas tell.
+    present: tuple[str, ...] = ()
+    # Of a whole read, the sequence numbers that no earlier load has read, if that is known.
+    unread: sa.Select[Any] | None = None
 
 
 class Feed(Table):

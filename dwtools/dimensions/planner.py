@@ -149,8 +149,8 @@ class Versioning(Keeper):
         work.others += keys_to_respell(store, work.news)
         if news.set_back:
             work.redate(news.set_back.moves, news.set_back.rows)
-        if intake.events and not intake.events.is_whole and not self.is_unordered:
-            work.redate(before_late_commits(store, observed))
+        if intake.events and not self.is_unordered:
+            work.redate(before_late_commits(store, observed, intake.events))
         waiting = workspace.count(work.news, work.news.c[AT] > present)
         strays = work.tidy(capture.window.mode == "full" and not sieve.only)
         withdrawn = sieve.withdrawn(present)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 from sqlalchemy import func
 
+from dwtools.capture.feed import Events
 from dwtools.dialects import AsOf, same
 from dwtools.dimensions.clocks import in_first_pass, in_one_repeated_hour, rows_in_local_time
 from dwtools.dimensions.layout import PASSIVE
@@ -53,16 +54,17 @@ def set_back_by_the_clocks(
     return SetBack(rows, workspace.keep(moves.distinct()))
 
 
-def before_late_commits(store: Store, events: sa.FromClause) -> sa.FromClause | None:
-    """Move a key's repairs to just before an ordered feed's new `events`, if they are dated later and disagree.
+def before_late_commits(store: Store, observed: sa.FromClause, events: Events) -> sa.FromClause | None:
+    """Move a key's repairs to just before an ordered feed's new events, if they are dated later and disagree.
 
     A trigger dates a change when it is written. A repair that is made before its commit sees the row as it was earlier.
     """
     workspace = store.workspace
     latest = store.dimension.latest
-    if latest is None:
+    if latest is None or (events.is_whole and events.unread is None):
         return None
-    fresh = workspace.view(sa.select(events).where(events.c[NUMBER] >= 0))  # a held event is late for another reason
+    select = sa.select(observed).where(observed.c[NUMBER] >= 0)  # a held event is late for another reason
+    fresh = workspace.view(select if events.unread is None else select.where(observed.c[ORDER].in_(events.unread)))
     early = workspace.keep(sa.select(fresh).where(fresh.c[AT] < latest))
     if not workspace.any(early):
         return None

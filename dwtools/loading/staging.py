@@ -97,7 +97,9 @@ def _read(
         bookmark = last.bookmark if last and (target.rows or not last.rows) else None
         key = [own for own, name in capture.names.items() if name in capture.key]
         reader = f"{target.session.address.place} {target.name}"
-        events = source.read(workspace, reading, Request(key, bookmark, reader, not options.dry_run, capture.names))
+        earlier = capture.last.bookmark if capture.last and capture.continues else None
+        request = Request(key, bookmark, reader, not options.dry_run, capture.names, earlier)
+        events = source.read(workspace, reading, request)
     staged = events.staged.only(capture.names | {column.name: column.name for column in EVENT_COLUMNS})
     staged = rename_lacked(staged, capture.names)
     if events.is_whole:
