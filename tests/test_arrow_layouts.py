@@ -81,7 +81,5 @@ def test_pandas_categoricals_keep_their_values_beside_a_null(duck, value):
 
 
 def test_a_polars_column_of_objects_is_refused(duck):
-    import polars as pl
-
     with pytest.raises(dw.DataError, match="'u' holds Python objects"):
         dw.load(pl.DataFrame({"id": [1], "u": pl.Series([object()], dtype=pl.Object)}), duck.table("t"), key="id")

@@ -70,8 +70,11 @@ def test_a_foreign_table_is_masked_whole(new_db, declared):
             OPTIONS (host '{url.host}', port '{url.port}', dbname '{url.database}')""",
         f"CREATE USER MAPPING FOR CURRENT_USER SERVER own OPTIONS (user 'etl', password '{url.password}')",
         "CREATE FOREIGN TABLE far (who text, age int) SERVER own OPTIONS (table_name 'renamed')",
+        "CREATE TABLE everyone (who text, age int)",
+        "CREATE TABLE abroad () INHERITS (everyone)",
+        "ALTER FOREIGN TABLE far INHERIT abroad",
     )
-    assert masked(db.table("far")) == ["who", "age"]
+    assert masked(db.table("far")) == masked(db.table("everyone")) == ["who", "age"]
     assert masked(db.query("SELECT who AS w, fee FROM far, visits")) == ["w"]
 
 

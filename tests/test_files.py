@@ -586,16 +586,11 @@ def test_a_workbooks_text_cells_are_not_read_as_its_number_cells_are():
     assert read_book(book(["v", "v"], ["1.2", 1.5])) == [("1.2", Decimal("1.5"))]
 
 
-def test_merged_cells_of_an_ods_file_hold_their_rows(duck):
-    def cell(text, more=""):
-        return f'<table:table-cell office:value-type="string" {more}><text:p>{text}</text:p></table:table-cell>'
+def ods_cell(text, more="", tag="table-cell"):
+    return f'<table:{tag} office:value-type="string" {more}><text:p>{text}</text:p></table:{tag}>'
 
-    rows = [
-        cell("id") + cell("note") + cell("ward"),
-        cell("a", 'table:number-columns-repeated="2"') + cell("East", 'table:number-rows-spanned="2"'),
-        cell("b") + cell("x") + "<table:covered-table-cell/>",
-        cell("c") + cell("y") + cell("West"),
-    ]
+
+def ods_file(*rows):
     spaces = (
         f'xmlns:{name}="urn:oasis:names:tc:opendocument:xmlns:{name}:1.0"' for name in ("office", "table", "text")
     )
@@ -608,6 +603,39 @@ def test_merged_cells_of_an_ods_file_hold_their_rows(duck):
             + "".join(f"<table:table-row>{row}</table:table-row>" for row in rows)
             + "</table:table></office:spreadsheet></office:body></office:document-content>",
         )
-    result = dw.load("wards.ods", duck.table("t"), key="id")
-    assert [(row.line, row.reason[:17]) for row in result.first_held] == [(3, "Cell C2 is merged")]
-    assert duck.read("t") == [("a", "a", "East"), ("c", "y", "West")]
+    return "wards.ods"
+
+
+TWO_HIGH = 'table:number-rows-spanned="2"'
+COVERED = "<table:covered-table-cell/>"
+
+
+def test_merged_cells_and_uncalculated_formulas_of_an_ods_file_hold_their_rows(duck):
+    cell = ods_cell
+    path = ods_file(
+        cell("id") + cell("note") + cell("ward", TWO_HIGH),
+        cell("under the header") + cell("x") + COVERED,
+        cell("a", 'table:number-columns-repeated="2"') + cell("East", TWO_HIGH),
+        cell("b") + cell("x") + COVERED,
+        cell("c") + cell("y") + f"<table:table-cell {TWO_HIGH}/>",
+        cell("d") + cell("y") + cell("hidden", tag="covered-table-cell"),
+        cell("e") + cell("y") + '<table:table-cell table:formula="of:=1+1"/>',
+        cell("f") + cell("y") + cell("West", 'table:formula="of:=[.Z1]"'),
+    )
+    held = dw.load(path, duck.table("t"), key="id").suspense.to_arrow().to_pylist()
+    assert sorted((row["line"], row["reason"][:17]) for row in held) == [
+        (2, "Cell C1 is merged"),
+        (4, "Cell C3 is merged"),
+        (6, "Cell C5 is merged"),
+        (7, "The formula in ce"),
+    ]
+    assert duck.read("t") == [("a", "a", "East"), ("c", "y", None), ("f", "y", "West")]
+
+
+def test_merged_cells_are_found_in_a_misnamed_workbook(duck):
+    with xlsxwriter.Workbook("wards.ods") as book:
+        sheet = book.add_worksheet()
+        sheet.write_column(0, 0, ["id", 1, 2])
+        sheet.write(0, 1, "ward")
+        sheet.merge_range(1, 1, 2, 1, "East")
+    assert (dw.load("wards.ods", duck.table("t"), key="id").held, duck.read("t")) == (1, [(1, "East")])

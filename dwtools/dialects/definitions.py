@@ -88,7 +88,11 @@ def _postgresql(session: Session, table: TableName) -> Definition:
         LEFT JOIN pg_attrdef ON adrelid = attrelid AND adnum = attnum
         {where} AND attnum > 0 AND NOT attisdropped ORDER BY attnum"""
     view = f"SELECT pg_get_viewdef(c.oid) FROM pg_class c {where} AND relkind IN ('v', 'm')"
-    kind = sa.text(f"SELECT relkind = 'f' FROM pg_class {where}")
+    # A table has the rows of its partitions, and of the tables that inherit from it.
+    kind = sa.text(f"""WITH RECURSIVE family (member) AS (
+            SELECT c.oid FROM pg_class c {where}
+            UNION SELECT inhrelid FROM pg_inherits JOIN family ON inhparent = member)
+        SELECT bool_or(relkind = 'f') FROM pg_class JOIN family ON oid = member""")
     is_foreign = session.scalar(kind.bindparams(schema=table.schema or session.default_schema(), name=table.name))
     return replace(_from_catalog(session, table, columns, view), is_foreign=bool(is_foreign))
 

@@ -17,7 +17,7 @@ from dwtools.dialects import Workspace
 from dwtools.dialects.values import to_text
 from dwtools.tables.conversion.text import FRACTIONS, MIXED, STRINGS
 from dwtools.tables.files import grid, opendocument
-from dwtools.tables.files.markup import Place, read_markup
+from dwtools.tables.files.markup import read_markup
 from dwtools.tables.files.options import FileOptions
 from dwtools.tables.files.trimming import trim
 from dwtools.tables.staged import Staged
@@ -80,10 +80,7 @@ def stage(workspace: Workspace, path: Path, options: FileOptions) -> Staged:
                 )
     if fault := faults.get(layout.header_line - 1):
         raise DataError(f"{path.name}, line {layout.header_line}: {fault}")
-    for (top, left), (bottom, _) in _merged_ranges(path, sheet):
-        if layout.first_row <= top + 1 <= len(records) and any(records[top].fields[left : left + 1]):
-            why = f"Cell {xl_rowcol_to_cell(top, left)} is merged with those below it. Unmerge it, and fill each row."
-            faults = dict.fromkeys(range(top + 1, min(bottom + 1, len(records))), why) | faults
+    faults = _merged_rows(path, sheet, records, layout.first_row - 1) | faults
     for row, fault in faults.items():
         records[row] = records[row]._replace(problem=fault, text="\t".join(f or "" for f in records[row].fields))
     good = (row for number, row in enumerate(cells) if number + 1 >= layout.first_row and number not in faults)
@@ -110,7 +107,8 @@ def _cells(path: Path, sheet: calamine.CalamineSheet, options: FileOptions) -> t
     for (row, column), mask in markup.masks.items():
         with suppress(IndexError):
             cells[row][column] = _masked(cells[row][column], mask)
-    for row, column in markup.uncalculated:
+    is_ods = opendocument.is_ods(path)
+    for row, column in opendocument.uncalculated(path, sheet.name) if is_ods else markup.uncalculated:
         faults[row] = (
             f"The formula in cell {xl_rowcol_to_cell(row, column)} has never been calculated. "
             "Open the workbook in a spreadsheet program, recalculate it and save it."
@@ -150,7 +148,8 @@ def _sheet(workbook: calamine.CalamineWorkbook, path: Path, wanted: str | None) 
         if not (found := find(wanted, names)):
             raise ConfigError(f"{path.name} has no sheet {wanted!r}. {suggest(wanted, names)}")
         names = [found]
-    sheets = {name: workbook.get_sheet_by_name(name, load_merged_cells=not _is_ods(path)) for name in names}
+    lists_merges = not opendocument.is_ods(path)  # calamine cannot list those of such a file
+    sheets = {name: workbook.get_sheet_by_name(name, load_merged_cells=lists_merges) for name in names}
     if not (sizes := {name: sheet.height * sheet.width for name, sheet in sheets.items() if sheet.height}):
         raise DataError(f"{path.name} has no cells to read in {', '.join(names) or 'any visible sheet'}.")
     first, largest = next(iter(sizes)), max(sizes, key=sizes.__getitem__)
@@ -161,13 +160,20 @@ def _sheet(workbook: calamine.CalamineWorkbook, path: Path, wanted: str | None) 
     return sheets[first]
 
 
-def _merged_ranges(path: Path, sheet: calamine.CalamineSheet) -> list[tuple[Place, Place]]:
-    return opendocument.merged_ranges(path, sheet.name) if _is_ods(path) else sheet.merged_cell_ranges
-
-
-def _is_ods(path: Path) -> bool:
-    """Calamine cannot list the merged cells of such a file."""
-    return path.suffix.lower() == ".ods"
+def _merged_rows(
+    path: Path, sheet: calamine.CalamineSheet, records: Sequence[grid.Record], first_row: int
+) -> dict[int, str]:
+    """Return, by its index, why each row of data that has a cell merged with one above it is at fault."""
+    ranges = opendocument.merged_ranges(path, sheet.name) if opendocument.is_ods(path) else sheet.merged_cell_ranges
+    faults: dict[int, str] = {}
+    for (top, left), (bottom, right) in ranges:
+        if not any(any(record.fields[left : right + 1]) for record in records[top : bottom + 1]):
+            continue
+        why = f"Cell {xl_rowcol_to_cell(top, left)} is merged with those below it. Unmerge it, and fill each row."
+        for row in range(max(top + 1, first_row), min(bottom + 1, len(records))):
+            if top >= first_row or any(records[row].fields):  # a header may just be two rows high
+                faults.setdefault(row, why)
+    return faults
 
 
 def _text(cell: Any, mark: str) -> str | None:

@@ -24,7 +24,7 @@ def read_markup(path: Path, sheet: str) -> Markup:
         return found
     with zipfile.ZipFile(path) as archive:
         parts = {name.lower().replace("\\", "/"): name for name in archive.namelist()}
-        if "xl/workbook.xml" not in parts:  # the other formats always hold their formulas' results
+        if "xl/workbook.xml" not in parts:  # another format
             return found
 
         def part(name: str) -> ElementTree.Element:
