@@ -1,5 +1,7 @@
 """Whether a file without a key corrects or repeats an earlier one is never guessed."""
 
+import json
+
 import pytest
 from conftest import counts, frame
 
@@ -90,11 +92,15 @@ def test_a_bad_line_in_two_named_files_is_held_for_each(duck, write):
     assert items(duck) == "abbcd"
 
 
-def test_a_bad_line_is_held_for_a_file_that_is_no_longer_remembered_too(duck, write, monkeypatch):
-    monkeypatch.setattr("dwtools.loading.repeats._REMEMBERED", 1)
-    for name, rows in {"monday": "a,1\nb,x", "tuesday": "c,1", "wednesday": "d,1\nb,x"}.items():
-        result = load(duck, write(f"{name}.csv", f"item,n\n{rows}"), repeats="new")
-    assert result.held == 2
+def test_a_file_is_known_again_however_many_came_after_it(duck, write):
+    monday = write("monday.csv", "item,n\na,1")
+    load(duck, monday, repeats="new")
+    memory = json.loads(duck.value("SELECT memory FROM dw_watermarks"))
+    memory["batches"] += [f"{number:016x} {number:08x}" for number in range(5000)]  # as 5,000 more files leave it
+    duck.run(f"UPDATE dw_watermarks SET memory = '{json.dumps(memory)}'")
+    load(duck, write("tuesday.csv", "item,n\nb,1"), repeats="new")
+    assert load(duck, monday, repeats="new").inserted == 0
+    assert items(duck) == "ab"
 
 
 def test_a_bad_line_is_held_for_a_file_whose_delivery_is_not_recorded_too(duck, write):

@@ -94,6 +94,25 @@ def test_text_that_came_after_the_turn_keeps_its_spelling(duck, doses):
     assert duck.rows("SELECT dose FROM t WHERE v = 'k'") == [("250.1",), ("250.10",), ("250.100",)]
 
 
+@pytest.mark.parametrize("repeats", [None, "same"])
+def test_copies_from_before_and_after_the_turn_all_pair_off(duck, doses, repeats):
+    grown = "1.5,a\n2.25,b\n1.5,a\nfree,c"
+    assert [doses("monday.csv", grown, repeats=repeats).inserted for _ in range(2)] == [2, 0]
+    assert duck.read("t") == [("1.5", "a"), ("1.5", "a"), ("2.25", "b"), ("free", "c")]
+
+
+def test_each_column_has_its_own_turn(duck, write):
+    def load(rows, *texts):
+        path = write("doses.csv", f"dose,n\n{rows}\n")
+        return dw.load(path, duck.table("t"), missing="keep", repeats="same", types=dict.fromkeys(texts, "text"))
+
+    load("1.5,1.5\n2.25,2.25")
+    load("250.10,1.5", "dose")
+    assert load("250.1,1.5", "dose", "n").inserted == 1
+    assert load("250.1,1.5\n250.10,1.5\n1.5,1.5", "dose", "n").inserted == 0
+    assert duck.read("t") == [("1.5", "1.5"), ("2.25", "2.25"), ("250.1", "1.5"), ("250.10", "1.5")]
+
+
 def test_a_stored_row_that_a_later_type_or_screen_refuses_is_not_stored_again(duck, doses):
     not_a = [{"type": "expect_column_values_to_be_in_set", "column": "v", "value_set": ["b"], "action": "suspend"}]
     for stricter in ({"types": {"dose": "integer"}}, {"screens": not_a}, {}):

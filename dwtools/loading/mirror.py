@@ -194,7 +194,7 @@ class Mirror:
         ).subquery()
         good: sa.FromClause = sa.select(batch.good, self._was_held(batch.good).label(_WAS_HELD)).subquery()
         if self.respelling:
-            good, stored, paired_on = self.respelling.sides(good, stored, paired_on)
+            good, stored, paired_on = self.respelling.sides(good, stored, paired_on, _WAS_HELD)
         filled_in = [c for c in batch.columns if c not in paired_on]
 
         def copies(rows: sa.FromClause, name: str, order: str, *apart: str) -> sa.FromClause:

@@ -16,8 +16,6 @@ from dwtools.loading.suspense import raw_values
 from dwtools.loading.target import Target
 from dwtools.tables.staged import NUMBER, Staged
 
-_REMEMBERED = 1000  # batches
-
 
 def digest_of(staged: Staged) -> str:
     """Of a batch's rows, in any order, and then of its name."""
@@ -26,7 +24,7 @@ def digest_of(staged: Staged) -> str:
 
 
 def remembered(digests: Sequence[str], digest: str | None) -> list[str]:
-    return [*(other for other in digests if other != digest), *filter(None, [digest])][-_REMEMBERED:]
+    return [*(other for other in digests if other != digest), *filter(None, [digest])]
 
 
 def without_holding_stored(batch: Batch, target: Target, was_held: sa.FromClause, turned: Collection[str]) -> Batch:

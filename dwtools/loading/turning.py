@@ -20,11 +20,12 @@ from dwtools.loading.intake import Intake
 from dwtools.loading.target import Target
 from dwtools.tables.conversion.rows import convert
 from dwtools.tables.conversion.text import Habits
-from dwtools.tables.staged import NUMBER, Staged
+from dwtools.tables.staged import NUMBER, REASON, Staged
 
 GIVEN = "dw__given"
 STORED = "dw__stored"
-_IS_EXACT = Column("dw__is_exact", types.BOOLEAN)
+_AGE = Column("dw__age", types.INTEGER)
+_COPIES = "dw__copies"
 _CURRENT = Column("dw_is_current", types.BOOLEAN)
 
 
@@ -100,33 +101,55 @@ class Respelling:
     """How the rows of a table without a key pair off with those that it stored before some columns were turned."""
 
     spellings: Mapping[str, sa.FromClause]
-    last_row: int  # the highest `dw_row` of those
+    last_rows: Mapping[str, int]  # for each of those columns, the highest `dw_row` when it was turned
 
     @classmethod
     def of(cls, intake: Intake, target: Target) -> "Respelling | None":
         if not (spellings := turned_spellings(intake, target)):
             return None
         turned = turned_columns(intake.capture, intake.batch, target)
-        return cls(spellings, max(turned[name]["last_row"] for name in spellings))
+        return cls(spellings, {name: turned[name]["last_row"] for name in spellings})
+
+    @property
+    def _turns(self) -> list[int]:
+        """The highest `dw_row` at each turn, the latest first."""
+        return sorted(set(self.last_rows.values()), reverse=True)
 
     def sides(
-        self, new: sa.FromClause, old: sa.FromClause, columns: Sequence[Column]
+        self, new: sa.FromClause, old: sa.FromClause, columns: Sequence[Column], apart: str
     ) -> tuple[sa.FromClause, sa.FromClause, list[Column]]:
         """Return both sides with the columns by which they pair off, and those columns.
 
-        A row that was stored since has its source's spelling, and pairs off only with one that is just like it.
+        A stored row's age is the number of turns since it was stored. It has its source's spelling in all the other
+        columns. A new row gets the lowest age at which a stored row is left for it, among the rows not set `apart`.
         """
-        is_since = old.c[ROW_ID] > self.last_row
-        has_twin = sa.exists().where(same(old, new, columns), is_since)
         paired_on = [replace(c, name=as_stored(c.name)) if c.name in self.spellings else c for c in columns]
-        return self._side(new, has_twin), self._side(old, is_since), [*paired_on, _IS_EXACT]
+        paired_on.append(_AGE)
+        turns_since = sum((sa.case((old.c[ROW_ID] <= turn, 1), else_=0) for turn in self._turns), sa.literal(0))
+        old = self._as_of_age(sa.select(old, turns_since.label(_AGE.name)).subquery())
+        alike = [old.c[column.name] for column in paired_on]
+        stock = sa.select(*alike, func.count().label(_COPIES)).where(old.c[REASON].is_(None)).group_by(*alike)
+        stored = stock.subquery()
 
-    def _side(self, rows: sa.FromClause, is_exact: Expression) -> sa.FromClause:
-        both = with_stored_spellings(sa.select(rows, is_exact.label(_IS_EXACT.name)).subquery(), self.spellings)
-        chosen = {
-            as_stored(name): sa.case((both.c[_IS_EXACT.name], both.c[name]), else_=both.c[as_stored(name)])
-            for name in self.spellings
-        }
+        names = new.c.keys()
+        new = sa.select(new, sa.literal(0).label(_AGE.name)).subquery()
+        for _ in self._turns:
+            rows = self._as_of_age(new)
+            alike = [rows.c[apart], *(rows.c[column.name] for column in paired_on)]
+            copy = func.row_number().over(partition_by=alike, order_by=rows.c[NUMBER])
+            is_left_over = copy > func.coalesce(stored.c[_COPIES], 0)
+            age = rows.c[_AGE.name] + sa.case((is_left_over, 1), else_=0)
+            select = sa.select(*(rows.c[name] for name in names), age.label(_AGE.name))
+            new = select.select_from(rows.outerjoin(stored, same(rows, stored, paired_on))).subquery()
+        return self._as_of_age(new), old, paired_on
+
+    def _as_of_age(self, rows: sa.FromClause) -> sa.FromClause:
+        """Add each turned column under its `as_stored` name, spelled as a stored row of that age would have it."""
+        both = with_stored_spellings(rows, self.spellings)
+        chosen = {}
+        for name, last_row in self.last_rows.items():
+            is_from_before = both.c[_AGE.name] > self._turns.index(last_row)
+            chosen[as_stored(name)] = sa.case((is_from_before, both.c[as_stored(name)]), else_=both.c[name])
         return sa.select(*(chosen.get(column.name, column).label(column.name) for column in both.c)).subquery()
 
 
