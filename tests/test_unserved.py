@@ -1,6 +1,7 @@
 """Rows that go to no workspace need attention, until the user says that they are meant to."""
 
 import pytest
+import yaml
 from conftest import dwtools
 from test_distribute import ids, visits
 
@@ -55,3 +56,12 @@ def test_the_run_exits_with_1(duck, write):
     assert "('west')" in done.stdout + done.stderr
     write("params/distribute.yml", settings + "unserved: [west, null]\n")
     assert dwtools("run", "distribute").returncode == 0
+
+
+def test_an_id_that_yaml_read_as_a_number_gets_no_other_clients_rows(duck):
+    visits(duck, (1, "010"), (2, "8"))
+    with pytest.raises(dw.ConfigError, match="Put the id in quotes"):
+        dw.distribute(duck.dw, yaml.safe_load("a.: 010"))  # as plain papermill reads it
+    assert duck.value("SELECT count(*) FROM information_schema.tables WHERE table_schema = 'a'") == 0
+    assert dw.distribute(duck.dw, {"a.": "010", "b.": 8}).ok
+    assert (ids(duck, "a.out_visits"), ids(duck, "b.out_visits")) == ([1], [2])

@@ -19,7 +19,7 @@ from dwtools.delivery.workspaces.recipients import Recipient, open_warehouse, re
 from dwtools.delivery.workspaces.result import Delivery, Distribution
 from dwtools.delivery.workspaces.serving import Serving
 from dwtools.delivery.workspaces.summary import summarise
-from dwtools.delivery.workspaces.unserved import Unserved
+from dwtools.delivery.workspaces.unserved import Unserved, refuse_misread_ids
 from dwtools.dialects import Workspace
 from dwtools.tables import Database
 from dwtools.tables.log import event
@@ -89,6 +89,8 @@ def distribute(
         surveys = survey(recipients)
         refuse_overlaps(stage, (each.recipient for each in surveys if each.is_busy or not each.recipient.problem))
         read, has_clients = read_datasets(source, hub, known, chosen, surveys, options)
+        for owners in filter(None, (dataset.owners for dataset in read)):
+            refuse_misread_ids(left_out.forgotten(owners.counts, recipients), recipients)
         serving = Serving(source, read, options, has_clients)
         journal.write("marts", labels=[e.database.label for e in recipients if e.database.label != source.label])
         journal.write("distributing")

@@ -32,6 +32,7 @@ class Recipient:
     datasets: tuple[str, ...] | None = None  # if it does not take them all
     problem: str = ""  # why it cannot be used
     default_schema: str | None = None
+    is_numbered: bool = False  # its client id was given as a number
 
     def name_of(self, dataset: str) -> TableName:
         return TableName(dataset, self.schema)
@@ -71,7 +72,9 @@ def read_recipients(warehouse: Database, given: Any) -> list[Recipient]:
         own = _Terms.check(subject, terms if isinstance(terms, Mapping) else {"client": terms})
         if not is_client_id(own.client) or own.client == "":
             raise ConfigError(f"{subject} needs a client id that is text or an integer. Put it in quotes.")
-        found.append(replace(recipient, client=None if own.client is None else str(own.client), datasets=own.datasets))
+        client = None if own.client is None else str(own.client)
+        is_numbered = isinstance(own.client, int)
+        found.append(replace(recipient, client=client, datasets=own.datasets, is_numbered=is_numbered))
     return found
 
 

@@ -1,5 +1,6 @@
 """Rows that go to no workspace, although nobody has said that their client gets nothing."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,8 @@ from dwtools.core.sensitive import Sensitive
 from dwtools.delivery.workspaces.options import CLIENT_NAME
 from dwtools.delivery.workspaces.recipients import Recipient, is_client_id
 from dwtools.delivery.workspaces.result import listed
+
+_OCTAL = re.compile("0[0-7]+")  # in YAML 1.1
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,20 @@ class Unserved:
             return {}
         known = self.clients | {each.client for each in recipients if each.client is not None}
         return {client: count for client, count in counts.items() if client not in known}
+
+
+def refuse_misread_ids(forgotten: Iterable[str | None], recipients: Iterable[Recipient]) -> None:
+    """Refuse a workspace whose client id may be YAML's reading of one that has no workspace.
+
+    Papermill reads an unquoted 010 as 8, and would so give one client another's rows.
+    """
+    numbered = {each.client: each for each in recipients if each.is_numbered}
+    for client in forgotten:
+        if client and _OCTAL.fullmatch(client) and (recipient := numbered.get(str(int(client, 8)))):
+            raise ConfigError(
+                f"The client id of the workspace {recipient.name} is a number, and the datasets have another id that "
+                "YAML reads as that number, as it reads 010 as 8. Put the id in quotes."
+            )
 
 
 def describe_forgotten(dataset: str, counts: Mapping[str | None, int], sensitive: Sensitive) -> list[str]:
