@@ -1,5 +1,7 @@
 """A held row that a table should have is never let go in a green run."""
 
+import itertools
+
 import openpyxl
 import pytest
 from conftest import frame
@@ -87,3 +89,69 @@ def test_settling_a_conflict_gives_up_no_other_held_row(duck, write):
     assert scd("1,2026-03-01,7\n2,2026-03-05,oops\n").held == 2
     assert scd("1,2026-03-01,7\n", full=True).held == 1
     assert duck.rows("SELECT id, v FROM dim") == [(1, 7)]
+
+
+@pytest.mark.parametrize("how", [{}, {"cursor": "stamp"}], ids=["whole", "cursor"])
+class TestWithoutADate:
+    @pytest.fixture
+    def night(self, main_db, new_db, how):
+        source = new_db("sqlite")
+        source.run("CREATE TABLE s (id INTEGER, v INTEGER, stamp INTEGER)", "INSERT INTO s VALUES (1, 1, 0)")
+        parents(main_db, 1)
+        stamps = itertools.count(1)
+
+        def night(*values, **options):
+            """Give the key 2 a row for each value, load and verify, and return how many rows are held."""
+            stamp = next(stamps)
+            if source.rows("SELECT v FROM s WHERE id = 2") != [(v,) for v in values]:
+                source.run("DELETE FROM s WHERE id = 2", *(f"INSERT INTO s VALUES (2, {v}, {stamp})" for v in values))
+            tables = (source.table("s"), main_db.table("t"))
+            dw.scd(*tables, key="id", screens=KNOWN, **how, **options)
+            return dw.reconcile(*tables, repair=True).held
+
+        return night
+
+    @staticmethod
+    def versions(db):
+        return [
+            (v, bool(is_current))
+            for _, v, is_current in db.rows("SELECT dw_valid_from, v, dw_is_current FROM t WHERE id = 2")
+        ]
+
+    def test_a_row_that_its_source_drops_stays_held_until_it_loads(self, main_db, night):
+        assert [night(9), night(), night()] == [1, 1, 1]
+        ((before_the_last_night,),) = main_db.rows("SELECT max(ended_at) FROM dw_loads")
+        parents(main_db, 9)
+        assert night() == 0
+        assert self.versions(main_db) == [(9, False)]
+        assert main_db.value("SELECT dw_valid_to FROM t WHERE id = 2") < before_the_last_night
+
+    def test_each_bad_state_of_a_key_is_held_once(self, main_db, night):
+        assert [night(8), night(8), night(9), night(9)] == [1, 1, 2, 2]
+        parents(main_db, 8, 9)
+        assert night(9) == 0
+        assert self.versions(main_db) == [(8, False), (9, True)]
+
+    def test_a_good_row_for_the_key_corrects_them(self, main_db, night):
+        assert [night(8), night(9), night(1)] == [1, 2, 0]
+        assert self.versions(main_db) == [(1, True)]
+
+    def test_they_can_be_given_up(self, main_db, night):
+        assert [night(9), night(), night(full=True), night()] == [1, 1, 0, 0]
+        assert self.versions(main_db) == []
+
+    def test_copies_that_disagree_stay_together(self, main_db, night):
+        parents(main_db, 2, 3)
+        assert [night(1, 2), night(1, 3), night(), night()] == [2, 4, 4, 4]
+        assert self.versions(main_db) == []
+
+
+def test_a_flagged_delete_corrects_no_held_row(duck):
+    def load(v, gone):
+        rows = frame((1, 1, False), (2, v, gone), names="id v gone")
+        return dw.scd(rows, duck.table("t"), key="id", deleted="gone", missing="keep", screens=KNOWN)
+
+    parents(duck, 1)
+    load(9, False)
+    result = load(9, True)
+    assert (result.held, "History lacks 1 row" in result.notes[0]) == (1, True)

@@ -310,7 +310,134 @@ def test_a_verification_that_loads_later_writes_needs_attention(new_shop, plan, 
     assert (summary.exit_status, repairs(summary)) == (1, 0)
 
 
+# Servers that hold no snapshot
+
+
+@pytest.fixture(params=["generic", "mariadb"])
+def unguarded(request, new_shop, plan):
+    """A shop whose items name their orders. On MariaDB they are not InnoDB's."""
+    shop = new_shop(request.param)
+    shop.db.run("ALTER TABLE items ADD order_id INTEGER", "UPDATE items SET order_id = id")
+    if request.param == "mariadb":
+        shop.db.run("ALTER TABLE items ENGINE = MyISAM")
+
+    def sell():
+        shop.sales += 1
+        number = shop.sales
+        shop.db.run(f"INSERT INTO orders VALUES ({number})", f"INSERT INTO items VALUES ({number}, {number})")
+
+    shop.sell = sell
+    plan(shop)
+    return shop
+
+
+def test_a_parent_that_missed_a_write_is_loaded_again(unguarded, duck, meanwhile):
+    with open("params/plan.yml", "a") as file:  # noqa: PTH123
+        file.write("\n  total: {query: 'SELECT count(*) AS n FROM our_orders'}")
+    with meanwhile(once(unguarded.sell, "our_orders: equal")):
+        summary = night()
+    assert (summary.ok, repairs(summary), summary.flag) == (True, 0, "1")
+    assert (duck.read("our_orders"), duck.read("our_items")) == ([(1,), (2,)], [(1, 1), (2, 2)])
+    assert duck.read("total") == [(2,)]
+    assert "no snapshot could be held" in summary.tables[1].last.unchecked
+
+
+def test_a_child_that_missed_a_delete_is_loaded_again(unguarded, write, duck, meanwhile):
+    def cancel():
+        unguarded.db.run("DELETE FROM items WHERE id = 2", "DELETE FROM orders WHERE id = 2")
+
+    unguarded.sell()
+    tables = "{our_items: {from: 'shop:items'}, our_orders: {from: 'shop:orders'}}"
+    write("params/plan.yml", f"warehouse: wh\nworkers: 1\ntables: {tables}")
+    with meanwhile(once(cancel, "our_items: equal")):
+        assert night().ok
+    assert duck.rows("SELECT id FROM our_items") == duck.read("our_orders")
+
+
+@pytest.mark.parametrize("unguarded", ["generic"], indirect=True)
+def test_a_source_that_always_outruns_its_loads_needs_attention(unguarded, meanwhile):
+    def churn(said):
+        if "equal to its source" in said:
+            unguarded.db.run("DELETE FROM items WHERE id > 1", "DELETE FROM orders WHERE id > 1")
+            unguarded.sell()
+
+    with meanwhile(churn):
+        summary = night()
+    assert summary.exit_status == 1
+    assert any("kept changing" in text for table in summary.tables for text in table.attention)
+    assert night().ok
+
+
+def test_an_orphan_of_the_plans_own_making_holds_nothing_up(unguarded, plan, duck):
+    unguarded.db.run("ALTER TABLE orders ADD gone INTEGER", "UPDATE orders SET gone = 1")
+    unguarded.db.run("INSERT INTO orders VALUES (2, 0)")
+    plan(unguarded, orders="deleted: gone")
+    assert night().ok
+    assert (duck.rows("SELECT id FROM our_orders"), duck.read("our_items")) == ([(2,)], [(1, 1)])
+
+
+def test_a_write_after_a_whole_read_is_no_repair(unguarded, plan, duck, meanwhile):
+    plan(unguarded, orders=None)
+    with meanwhile(once(unguarded.sell, "our_items")):
+        summary = night()
+    assert (summary.ok, repairs(summary), len(duck.read("our_items"))) == (True, 0, 2)
+
+
 # Repairs, and the order of history
+
+
+@pytest.mark.parametrize("load", [dw.load, dw.scd])
+@pytest.mark.parametrize("engine", HELD)
+def test_a_whole_read_of_an_audit_table_undoes_no_repair(engine, load, new_shop, duck):
+    shop = new_shop(engine)
+    shop.capture("audit")
+    tables = (shop.db.table("counter"), duck.table("our_counter"))
+    shop.db.run("UPDATE counter_audit SET n = 0")  # as if the change to 1 had made no event
+    with pytest.raises(dw.ConfigError, match="Install it again"):
+        load(*tables, capture="audit")
+    shop.db.run("UPDATE counter SET n = 0")
+    load(*tables, capture="audit")
+    shop.db.run("UPDATE counter SET n = 1", "UPDATE counter_audit SET n = 0")
+    assert dw.reconcile(*tables, repair=True).repaired == 1
+    with pytest.raises(dw.ConfigError, match="Install it again"):
+        load(*tables, capture="audit", full=True)
+    shop.capture("audit")
+    assert load(*tables, capture="audit", full=True).ok
+    assert duck.rows("SELECT n FROM our_counter") == ([(1,)] if load is dw.load else [(0,), (1,)])
+
+
+GAPS = [
+    ("postgresql", "log", ["ALTER TABLE counter ADD m INTEGER NOT NULL DEFAULT 0"]),
+    *((engine, "audit", ["DELETE FROM counter_audit WHERE current_YN = 'N'"]) for engine in HELD),
+]
+
+
+@pytest.mark.parametrize(("engine", "capture", "cause"), GAPS)
+def test_lost_changes_need_attention_until_they_are_accepted(engine, capture, cause, new_shop, plan, duck):
+    shop = new_shop(engine)
+    shop.capture(capture)
+    plan(shop, orders=None, items=None, counter=f"kind: scd, capture: {capture}")
+    assert night().ok
+    shop.sell()
+    shop.sell()
+    shop.db.run(*cause)
+    for _ in range(2):
+        (advice,) = night().tables[0].attention
+        assert "changes are lost" in advice and "`-p full true`" in advice
+    shop.sell()
+    shop.sell()
+    assert dw.plan_table("our_counter", full=True).load().ok
+    assert night().ok
+    assert history(duck) == [1, 3, 4, 5]
+
+
+def test_an_interrupted_log_of_a_table_that_did_not_change_loses_nothing(new_shop, plan):
+    shop = new_shop("postgresql")
+    plan(shop, orders=None, items=None, counter="kind: scd, capture: log")
+    night()
+    (slot,) = dw.slots(shop.db.dw)
+    dw.drop_slot(shop.db.dw, slot.name)
+    assert night().ok
 
 
 @pytest.mark.parametrize(("engine", "capture"), [*FEEDS, ("sqlite without WAL", "audit")])

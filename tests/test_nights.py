@@ -285,12 +285,24 @@ class Nights:
             assert outcome.loaded == (outcome.name not in stopped), outcome
             if outcome.loaded:
                 rows = self.sources[SOURCE_OF[outcome.name]].rows
-                assert outcome.held == settle(rows)[1], outcome
+                of_tonight = outcome.held - self.held_from_earlier(outcome.name, rows)
+                assert of_tonight == settle(rows)[1], outcome
                 assert self.model[outcome.name] == self.goal(outcome.name, began), outcome
         if summary.tables:  # as there are unless there was nothing to resume
             assert len(summary.tables) == len(SOURCE_OF)
             assert summary.exit_status == (2 if stopped else 1 if any(t.held for t in summary.tables) else 0)
         return summary
+
+    def held_from_earlier(self, table, rows):
+        """How many rows a dimension holds from earlier days. None may have a key that the source has mended since."""
+        if table != "dim_patient":
+            return 0
+        held = self.wh.run(f"SELECT row_key FROM dw_suspended WHERE table_name = '{table}' AND released_by IS NULL")
+        keys = Counter(key_of(json.loads(key)) for (key,) in held if key)
+        winners, _ = settle(rows)
+        assert not any(winners.get(key) for key in keys), "a row is held though its key has a good one"
+        copies = Counter(key_of(row) for row in rows if row["id"] != BAD)
+        return sum(count - copies[key] for key, count in keys.items())
 
     def goal(self, table, instant):
         state, rows = self.model[table], self.sources[SOURCE_OF[table]].rows

@@ -206,3 +206,21 @@ def test_a_resume_completes_a_plan_whose_first_run_was_of_a_part(chain, duck, wr
     write("visits.csv", ROWS)
     assert night(dw.read_plan().part("other")).waiting == ("visits", "a", "b")
     assert (night(resume=True).ok, flag(duck), duck.read("b")) == (True, "1", [(1, 1)])
+
+
+@pytest.mark.thorough
+def test_a_marts_flag_stays_down_while_a_table_that_it_needs_has_failed(chain, duck, write):
+    def marts_flag():
+        return dw.connect("mart").table("dss_completion_flag").to_arrow()[0].to_pylist()
+
+    chain(duck, "  'mart:copy': {from: 'wh:visits', key: id}")
+    write("visits.csv", ROWS)
+    assert (night().ok, marts_flag()) == (True, ["1"])
+    Path("visits.csv").unlink()
+    assert (night().ok, marts_flag()) == (False, ["0"])
+    assert (night(dw.read_plan().part("mart:copy")).ok, marts_flag()) == (False, ["0"])
+    assert (dwtools("load", "mart:copy").returncode, marts_flag()) == (1, ["0"])
+    step = dw.plan_table("mart:copy")
+    step.load()
+    step.verify()
+    assert marts_flag() == ["0"]

@@ -16,6 +16,7 @@ from dwtools.core.errors import ConfigError, HaltError
 from dwtools.core.names import find
 from dwtools.core.types import Column
 from dwtools.dialects import Condition, Expression, Session, TableName, Workspace, cast
+from dwtools.dialects.sql import Verbatim
 from dwtools.dialects.triggers import EVENT, SEQUENCE, START, Layer, State
 from dwtools.tables.staged import Staged
 from dwtools.tables.table import Reading
@@ -79,15 +80,18 @@ class AuditFeed(TableFeed):
             rows = _unread(workspace, rows, place)
         reached = _advanced(place or _Place(), _runs(workspace, rows), state)
         unread = None
+        gap = None
         if place is None:
             if earlier := _place_at(session, layer, state, request.earlier):
                 unread = sa.select(_unread(workspace, rows, earlier).c.number)
+            if request.bookmark:
+                gap = _gap_after(earlier, state)
             rows = _without_orphans(workspace, rows, [reading.names.index(name) for name in key])
         events = replace(
             raw, table=_events(workspace, rows, len(reading.columns)), columns=(*reading.columns, *EVENT_COLUMNS)
         )
         staged = Staged(workspace, self.label, events)
-        return Events(staged, _bookmark(reached, state), is_whole=place is None, unread=unread)
+        return Events(staged, _bookmark(reached, state), is_whole=place is None, unread=unread, gap=gap)
 
     def _needs_installing(self, fault: str) -> ConfigError:
         return ConfigError(
@@ -131,6 +135,15 @@ def _place_at(session: Session, layer: Layer, state: State, bookmark: Bookmark |
     return place if is_intact else None
 
 
+def _gap_after(place: _Place | None, state: State) -> str | None:
+    """Return why the audit table may lack events that no load has read, if it may."""
+    if place is None:
+        return "its audit table was made again, emptied or restored"
+    if state.purged_through > place.high:
+        return "rows were purged from its audit table before they were loaded"
+    return None
+
+
 def _former_columns(session: Session, layer: Layer, reading: Reading, request: Request) -> dict[int, Column]:
     """Return, by the index of each renamed column, the audit table's column that has its values from before that."""
     found = {}
@@ -146,11 +159,8 @@ def _former_columns(session: Session, layer: Layer, reading: Reading, request: R
 
 
 def _is_out_of_step(session: Session, layer: Layer) -> bool:
-    """Whether a whole read would delete rows that exist, or bring back some that do not."""
-    audit = session.clause(layer.audit_table, [Column(layer.flag_name, types.TEXT)])
-    live = sa.select(sa.func.count()).select_from(session.clause(layer.table)).scalar_subquery()
-    current = sa.select(sa.func.count()).where(audit.c[layer.flag_name] == "Y").scalar_subquery()
-    return bool(session.scalar(sa.select(live - current)))
+    """Return whether a whole read would give other rows than the table has, and so undo a repair."""
+    return bool(session.scalar(Verbatim(layer.differs())))
 
 
 def _at_least_unread(number: Expression, place: _Place) -> Expression:

@@ -54,6 +54,7 @@ class Events:
     present: tuple[str, ...] = ()
     # Of a whole read, the sequence numbers that no earlier load has read, if that is known.
     unread: sa.Select[Any] | None = None
+    gap: str | None = None  # why events since the last load are lost, if they may be
 
 
 class Feed(Table):

@@ -50,7 +50,7 @@ class LogFeed(TableFeed):
         assert reading.remote
         session = reading.remote[0]
         log = _log_for(reading, request)
-        notes: tuple[str, ...] = ()
+        gap = None
         if bookmark := request.bookmark:
             try:
                 changes, position = log.since(bookmark["position"], in_snapshot=bool(self.instant))
@@ -58,11 +58,11 @@ class LogFeed(TableFeed):
                     slots_of(session).advance(bookmark["position"])
                 with closing(changes):
                     return self._changed(workspace, reading, _Numbering(reading.names, request), changes, position)
-            except GapError as gap:
-                notes = (f"All of {self.label} was read again, since {gap}.",)
-        if self.instant:
-            return replace(self._ahead(workspace, reading, request), notes=notes)
-        return replace(self._whole(workspace, reading, request), notes=notes)
+            except GapError as error:
+                gap = str(error)
+        read_whole = self._ahead if self.instant else self._whole
+        notes = (f"All of {self.label} was read again, since {gap}.",) if gap else ()
+        return replace(read_whole(workspace, reading, request), notes=notes, gap=gap)
 
     def _ahead(self, workspace: Workspace, reading: Reading, request: Request) -> Events:
         """Read the whole table as it is now. A new slot cannot tell what has happened since the run's snapshot."""

@@ -15,6 +15,7 @@ class Task:
     runs: tuple[str, ...] = ()  # whose staged ranges it may use: its own, and then the one that it resumes
     mixes_instants: bool = False  # it may use ranges that were staged from an earlier snapshot
     notes: tuple[str, ...] = ()  # for its entry in the ledger
+    unchecked: tuple[str, ...] = ()  # what neither its load nor its verification can check
     stops: tuple[threading.Event, ...] = ()
     heeded: threading.Event = field(default_factory=threading.Event)
 

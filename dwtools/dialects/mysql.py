@@ -18,7 +18,7 @@ from dwtools.core.errors import ConfigError, EngineError
 from dwtools.core.types import Column, Kind, Limit, Type, integer_limit
 from dwtools.dialects.encodings import UNDECODED
 from dwtools.dialects.generic import GenericSession, SQLType
-from dwtools.dialects.mysql_alterations import altered_since, quiet_second
+from dwtools.dialects.mysql_alterations import altered_since, quiet_second, reading_other_engines
 from dwtools.dialects.session import Query, Reference, Relation, Shape, TableName
 from dwtools.dialects.sql import Declared, Expression, Verbatim
 
@@ -131,6 +131,9 @@ class MySQLSession(GenericSession):
 
     def has_free_snapshots(self) -> bool:
         return True
+
+    def outside_snapshots(self, relations: Sequence[Relation]) -> list[Relation]:
+        return reading_other_engines(self, relations)
 
     @contextmanager
     def snapshot(self) -> Iterator[None]:

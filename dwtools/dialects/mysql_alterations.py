@@ -1,6 +1,6 @@
-"""Tables of MariaDB or MySQL that were altered or renamed while a snapshot was held.
+"""Tables that a snapshot of MariaDB or MySQL cannot show: those that are not InnoDB's, and those that were altered.
 
-The snapshot shows such a table with its new columns and its old rows, which is a state that it never had.
+The snapshot shows an altered table with its new columns and its old rows, which is a state that it never had.
 The catalog dates each table's last alteration, but only to the second.
 """
 
@@ -9,7 +9,7 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
-from dwtools.dialects.session import Relation, Session
+from dwtools.dialects.session import Relation, Session, TableName
 from dwtools.dialects.sql import Verbatim
 from dwtools.dialects.tables_read import tables_read
 
@@ -19,6 +19,20 @@ _JUST_ALTERED = f"{_TABLES} AND table_schema = DATABASE() AND create_time = NOW(
 _ALTERED = sa.text(
     f"{_TABLES} AND table_schema = :schema AND table_name = :name AND create_time BETWEEN :second AND NOW()"
 )
+_OF_OTHER_ENGINES = """SELECT table_schema, table_name FROM information_schema.tables WHERE engine <> 'InnoDB'
+    AND table_schema NOT IN ('information_schema', 'mysql', 'performance_schema', 'sys')"""
+
+
+def reading_other_engines(session: Session, relations: Iterable[Relation]) -> list[Relation]:
+    """Return the relations that are, or read, a table which is not InnoDB's."""
+    others = {_folded(TableName(name, schema)) for schema, name in session.fetch(Verbatim(_OF_OTHER_ENGINES))}
+    if not others:
+        return []
+    return [each for each in relations if others.intersection(map(_folded, tables_read(session, [each], "mysql")))]
+
+
+def _folded(table: TableName) -> str:
+    return str(table).casefold()
 
 
 def quiet_second(session: Session) -> datetime:

@@ -189,6 +189,10 @@ class Session(ABC):
         """Return whether `snapshot` works, and makes no writer wait."""
         return False
 
+    def outside_snapshots(self, relations: Sequence[Relation]) -> list[Relation]:
+        """Return those of these tables, views and queries whose rows may change even within a snapshot."""
+        return []
+
     def release_tables(self) -> None:  # noqa: B027
         """Within a snapshot, give up the locks on the tables that have been read."""
 

@@ -47,6 +47,7 @@ class Sieve:
     is_dated: bool  # each row has its own date
     deletes: bool
     verification: Verification | None
+    holds_past_rows: bool = False
 
     @property
     def only(self) -> Rows | None:
@@ -119,7 +120,10 @@ class Sieve:
 
     def _snapshot(self) -> SnapshotEntry | None:
         """A batch that covers most keys is recorded once, and the others row by row."""
-        if self.is_dated or self.verification or not self._is_whole:
+        if self.is_dated or not self._is_whole:
+            return None
+        # Where loads go by a cursor, only a verification can tell when the key of a held row has left the source.
+        if self.verification and not (self.cursor and self.deletes and self.holds_past_rows and not self.only):
             return None
         count = self.store.workspace.count(self.batch.rows)
         if (self.deletes and (count or self.window.instant)) or count * 2 > self.store.live_at(self.at):

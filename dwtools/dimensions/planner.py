@@ -57,7 +57,9 @@ class _Sifted:
 
 class Versioning(Keeper):
     options: ScdOptions
+    keeps_every_change = True
     _overtaken = 0  # keys whose current version is not their latest row in the source
+    _gap: str | None = None  # why history may lack versions, until that is accepted
 
     @property
     def intent(self) -> Intent:
@@ -76,13 +78,18 @@ class Versioning(Keeper):
         return instant is not None and self.known.latest is not None and instant < self.known.latest
 
     @cached_property
-    def _was_overtaken(self) -> int:
+    def _last_memory(self) -> dict[str, Any]:
         position = read_position(self.turn.ledger, self.turn.entry.table_name)
-        return int(position.memory.get("own", {}).get("overtaken", 0)) if position else 0
+        return dict(position.memory.get("own", {})) if position else {}
+
+    @property
+    def _was_overtaken(self) -> int:
+        return int(self._last_memory.get("overtaken", 0))
 
     @property
     def memory(self) -> dict[str, Any]:
-        return {"overtaken": self._overtaken} if self._overtaken else {}
+        open_problems = {"overtaken": self._overtaken, "gap": self._gap}
+        return {name: problem for name, problem in open_problems.items() if problem}
 
     def reads_again(self, held: sa.FromClause) -> Expression | None:
         """While a conflict is held, `full` is there to settle that, and gives up no other row."""
@@ -184,8 +191,22 @@ class Versioning(Keeper):
         self._overtaken = self._count_overtaken(sieve, intake)
         if self._overtaken:
             planned = planned.then([], notes=[_overtaken_note(self._overtaken, capture.roles["effective"])])
+        self._gap = self._open_gap(intake, planned)
+        if self._gap:
+            planned = planned.then([], notes=[_gap_note(self._gap)])
         after = replace(work.after, rows=target.rows + planned.growth(target.name))
         return self.conclude(_shown(planned, news) if self.verification else planned, layout.key, after, work.restated)
+
+    def _open_gap(self, intake: Intake, planned: ChangeSet) -> str | None:
+        """Return why the feed has lost events, if keys changed meanwhile and no load with `full` has accepted that."""
+        if self.options.full:
+            return None
+        gap = intake.events.gap if intake.events else None
+        touched = planned.touched
+        is_change = touched.c[ACTION].in_(["insert", "update", "delete"])
+        if gap and (planned.absent or self.workspace.any(touched, is_change)):
+            return f"up to {self._started:%Y-%m-%d %H:%M} UTC, since {gap}"
+        return self._last_memory.get("gap")
 
     def lost_history(self, planned: ChangeSet) -> str | None:
         is_afresh = self.known.rows and not planned.needs[0].table.rows
@@ -264,7 +285,7 @@ class Versioning(Keeper):
             observed = view(sa.select(observed).where(observed.c[AT] == self._at))
         cursor = None if self.options.as_of else intake.cursor
         how = (intake.capture.window, cursor, self._at, is_dated, deletes, self.verification)
-        return Sieve(store, batch, observed, *how), retried
+        return Sieve(store, batch, observed, *how, intake.holds_past_rows), retried
 
     def _check(self, sieve: Sieve, news: News, source: str) -> None:
         name, swept_at = sieve.store.target.name, sieve.store.dimension.swept_at
@@ -302,6 +323,13 @@ def _overtaken_note(count: int, column: str) -> str:
         f"For {plural(count, 'key')}, {column!r} has gone backwards in the source, whose latest row is not the current "
         "version. If the source has the present row of every key, set missing to delete. If it holds only changes, "
         "which may come late, set missing to keep and, if its primary key is the dimension's, load it by a query."
+    )
+
+
+def _gap_note(gap: str) -> str:
+    return attention_note(
+        f"Some of the source's changes are lost, {gap}. The current versions are right, but history may lack earlier "
+        "ones, or date them late. To accept that, load once with full=True."
     )
 
 

@@ -10,9 +10,9 @@ from dwtools.jobs.plan import Plan
 from dwtools.jobs.sites import Site
 from dwtools.jobs.step import PlanTable
 from dwtools.jobs.summary import RunSummary
-from dwtools.jobs.waiting import waiting_in
+from dwtools.jobs.waiting import lower_flag, waiting_in
 from dwtools.ledger.parts import DISABLED
-from dwtools.ledger.runs import COMPLETE, INCOMPLETE, read_flag, withhold_flag
+from dwtools.ledger.runs import INCOMPLETE
 
 
 def with_plan(summary: RunSummary, plan: Plan) -> RunSummary:
@@ -44,11 +44,8 @@ def with_waiting(
 def _without_flag(summary: RunSummary, site: Site) -> RunSummary:
     """Lower the flag of a database in which a table waits. Its own ledger shows no orphan, and no other database."""
     with suppress(Error):  # the verdict says that tables wait
-        with site.ledger() as ledger:
-            if read_flag(ledger) != COMPLETE:
-                return summary
-        with site.ledger(write=True) as ledger:
-            withhold_flag(ledger)
+        if not lower_flag(site):
+            return summary
         if site.is_mart:
             marts = (replace(mart, flag=INCOMPLETE) if mart.name == site.spelled else mart for mart in summary.marts)
             return replace(summary, marts=tuple(marts))

@@ -2,13 +2,14 @@
 
 import threading
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from dwtools.capture.snapshots import SharedSnapshot, has_free_snapshots
+from dwtools.capture.snapshots import SharedSnapshot
 from dwtools.core.attention import attention_note
 from dwtools.core.names import is_ours
+from dwtools.dialects.session import Relation
 from dwtools.tables import Database, DatabaseTable
 
 
@@ -17,17 +18,20 @@ class Instant:
 
     That is a snapshot, which is taken at the first read, and again if it is lost. Where a snapshot would make writers
     wait, and the plan has not asked for one, the database itself is read, and a database file is watched for changes.
+    A table that is neither in a snapshot nor in such a file is unguarded.
     """
 
     def __init__(
-        self, source: Database, *, is_asked: bool = False, is_home: bool = False, has_many_tables: bool = False
+        self, source: Database, relations: Sequence[Relation], *, is_asked: bool = False, is_home: bool = False
     ) -> None:
         self.source = source
+        self.relations = relations  # one for each table of the run that it is the source of
         self.is_asked = is_asked  # the plan's `snapshot` names the source
         self.is_home = is_home  # the run loads into the source too
-        self.has_many_tables = has_many_tables  # of the run, which must agree with each other
+        self.has_many_tables = len(relations) > 1  # which must agree with each other
+        self.unguarded: Sequence[Relation] = ()  # known from the first read on
         self.latest: SharedSnapshot | None = None
-        self._is_held: bool | None = True if is_asked else None
+        self._is_held: bool | None = None
         self._first_stamp: Hashable = None
         self._is_last_round = False
         self._was_retaken_too_late = False
@@ -53,8 +57,7 @@ class Instant:
 
     def _snapshot(self) -> SharedSnapshot | None:
         if self._is_held is None:
-            self._is_held = has_free_snapshots(self.source)
-            self._first_stamp = self.stamp()
+            self._choose_guard()
         if not self._is_held:
             return None
         if self.latest:
@@ -68,6 +71,17 @@ class Instant:
                 self._was_retaken_too_late = True
         return self.latest
 
+    def _choose_guard(self) -> None:
+        with self.source.session() as session:
+            is_held = self.is_asked or session.has_free_snapshots()
+            if is_held:
+                self.unguarded = session.outside_snapshots(self.relations)
+            elif not self.is_home:
+                self._first_stamp = session.file_stamp()
+        if not is_held and self._first_stamp is None:
+            self.unguarded = self.relations
+        self._is_held = is_held
+
     def _close_unused(self) -> None:
         for snapshot, readers in list(self._readers.items()):
             if snapshot is not self.latest and not readers:
@@ -80,6 +94,11 @@ class Instant:
             return None
         with self.source.session() as session:
             return session.file_stamp()
+
+    def move_on(self) -> None:
+        """Have later reads see the source as it is then."""
+        if self.latest:
+            self.latest.is_lost = True
 
     def begin_last_round(self) -> None:
         """From here on, no table is loaded again because the snapshot that it was read from was lost."""
@@ -112,10 +131,25 @@ class Visit:
     """One table's load and verification, which must both see one state of the source."""
 
     instant: Instant
+    relation: Relation
     loaded_from: Database | None = None  # a snapshot, or the database itself
     is_read_ahead: bool = False  # its rows are of a later state than that snapshot
     is_read_in_parts: bool = False  # some of its rows are those that an earlier try had read
+    is_read_whole: bool = False  # its load compared every row
+    is_outrun: bool = False  # it was loaded again and again, and its source had new parents or children each time
     _stamp: Hashable = None
+
+    @property
+    def is_unguarded(self) -> bool:
+        return self.relation in self.instant.unguarded
+
+    @property
+    def unchecked(self) -> tuple[str, ...]:
+        """What the run cannot check of this table, because its source does not stand still."""
+        if not (self.is_unguarded and self.instant.has_many_tables):
+            return ()
+        label = self.instant.source.label
+        return (f"Its agreement with the other tables of {label}, apart from foreign keys: no snapshot could be held.",)
 
     @contextmanager
     def reading(self, table: DatabaseTable) -> Iterator[Database]:
@@ -138,6 +172,11 @@ class Visit:
     def doubts(self) -> list[str]:
         """Return a note that needs attention, if what has just been read may not agree with the other tables."""
         problem = self.instant.disagreement(self.is_read_ahead)
+        if self.is_outrun:
+            problem = (
+                f"{self.instant.source.label} kept changing while its tables were read, and no snapshot of them can be "
+                "held, so this one may leave orphans. Run again at a quiet time, or load from a copy that stands still."
+            )
         return [attention_note(problem)] if problem else []
 
     def is_loaded_from(self, database: Database | None) -> bool:
@@ -152,6 +191,8 @@ class Visit:
 
     def is_overtaken(self) -> bool:
         """Return whether a verification, with no snapshot to prevent it, may have seen writes that its load did not."""
+        if self.is_unguarded and self.is_read_whole:  # the load left no difference
+            return True
         return self.is_read_in_parts or self.instant.stamp() != self._stamp
 
 

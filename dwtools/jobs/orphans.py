@@ -1,4 +1,4 @@
-"""Parents and children that disagree, because one of them was loaded again without the other."""
+"""Parents and children that disagree, because they were read at different times."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -34,22 +34,46 @@ class _Side:
     columns: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class MissedWrite:
+    """An orphan that the source does not have, and the table that has yet to follow the source for it to go."""
+
+    table: str
+    relative: str
+    key: Key
+
+
 def behind_their_relatives(tables: Sequence[PlanTable]) -> set[str]:
     """Return the tables that must be loaded again for their foreign keys to hold in the warehouse.
 
     Of a parent and a child that different runs loaded, and that leave an orphan which their source does not have,
     that is the one loaded earlier.
     """
+    found: set[str] = set()
+    for (source, warehouse), group in _groups(tables).items():
+        with suppress(Error):  # a run tells of a database that is down
+            found.update(_behind(source, warehouse, group))
+    return found
+
+
+def missed_writes(tables: Sequence[PlanTable]) -> set[MissedWrite]:
+    """Return the new parents and the deleted children that these tables lack, as far as their orphans show them."""
+    found: set[MissedWrite] = set()
+    for (source, warehouse), group in _groups(tables).items():
+        with suppress(Error):
+            for child, parent in list(_foreign_keys(source, group)):
+                with suppress(Error):  # as where only one side is hashed
+                    found.update(_missed(source, warehouse, child, parent))
+    return found
+
+
+def _groups(tables: Sequence[PlanTable]) -> dict[tuple[Database, Database], list[PlanTable]]:
+    """Return the copies of tables that share their source and their warehouse."""
     groups: dict[tuple[Database, Database], list[PlanTable]] = {}
     for table in tables:
         if table.origin and table.origin.is_named:
             groups.setdefault((table.origin.database, table.target.database), []).append(table)
-    found: set[str] = set()
-    for (source, warehouse), group in groups.items():
-        if len(group) > 1:
-            with suppress(Error):  # a run tells of a database that is down
-                found.update(_behind(source, warehouse, group))
-    return found
+    return {databases: group for databases, group in groups.items() if len(group) > 1}
 
 
 def _behind(source: Database, warehouse: Database, tables: Sequence[PlanTable]) -> Iterator[str]:
@@ -62,7 +86,7 @@ def _behind(source: Database, warehouse: Database, tables: Sequence[PlanTable]) 
         ours = loads[child.table.name]
         theirs = loads[parent.table.name]
         is_one_run = ours.run_id is not None and ours.run_id == theirs.run_id
-        if not is_one_run and _has_own_orphans(source, warehouse, child, parent):
+        if not is_one_run and _missed(source, warehouse, child, parent):
             yield parent.table.name if theirs.load_id < ours.load_id else child.table.name
 
 
@@ -107,18 +131,22 @@ def _may_refer(column: str, table: str, key: str) -> bool:
     return column.casefold() != table.casefold() and is_named_after(column, table, key)
 
 
-def _has_own_orphans(source: Database, warehouse: Database, child: _Side, parent: _Side) -> bool:
-    """Return whether the warehouse has an orphan that loading both tables again would mend."""
+def _missed(source: Database, warehouse: Database, child: _Side, parent: _Side) -> list[MissedWrite]:
+    """Return the warehouse's orphans that loading both tables again would mend."""
     with warehouse.session() as session:
         orphans = _orphans(session, _stored_keys(session, child), _stored_keys(session, parent))
     if not orphans:
-        return False
+        return []
     with source.session() as session:
         parents = _keys(session, parent.origin, parent.columns)
-        if child.table.options.missing == "keep":  # so it outlives its parent on purpose
-            return parents is not None and _has_any(session, parents, orphans)
-        standing = _orphans(session, _keys(session, child.origin, child.columns), parents)
-    return not set(map(_comparable, orphans)) <= set(map(_comparable, standing))
+        standing = set(map(_comparable, _orphans(session, _keys(session, child.origin, child.columns), parents)))
+        own = [key for key in orphans if _comparable(key) not in standing]
+        with_parent = set() if parents is None else set(map(_comparable, _among(session, parents, own)))
+    missed = [MissedWrite(parent.table.name, child.table.name, key) for key in with_parent]
+    if child.table.options.missing != "keep":  # or else it outlives its parent on purpose
+        deleted = set(map(_comparable, own)) - with_parent
+        missed += [MissedWrite(child.table.name, parent.table.name, key) for key in deleted]
+    return missed
 
 
 def _orphans(session: Session, children: sa.FromClause | None, parents: sa.FromClause | None) -> list[Key]:
@@ -131,13 +159,12 @@ def _orphans(session: Session, children: sa.FromClause | None, parents: sa.FromC
     return session.fetch(sa.select(children).where(~has_parent).distinct())
 
 
-def _has_any(session: Session, rows: sa.FromClause, keys: list[Key]) -> bool:
+def _among(session: Session, rows: sa.FromClause, keys: list[Key]) -> Iterator[Key]:
+    """Yield those of the keys that the rows have."""
     for start in range(0, len(keys), _ASKED_AT_ONCE):
         asked = keys[start : start + _ASKED_AT_ONCE]
         matches = (sa.and_(*(column == value for column, value in zip(rows.c, key, strict=True))) for key in asked)
-        if session.any(rows, sa.or_(*matches)):
-            return True
-    return False
+        yield from session.fetch(sa.select(rows).where(sa.or_(*matches)))
 
 
 def _comparable(key: Key) -> Key:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ from dwtools.conforming.mapping.model import RECORDS
 from dwtools.conforming.mapping.options import ConsolidateOptions
 from dwtools.conforming.mapping.steps import Step, steps_of
 from dwtools.core import journal
-from dwtools.core.errors import ConfigError
+from dwtools.core.errors import ConfigError, Error
 from dwtools.core.names import find, suggest
 from dwtools.display import render
 from dwtools.jobs.advice import advising, in_plan
@@ -39,8 +40,11 @@ from dwtools.jobs.selection import Given, disabled_in, left_out
 from dwtools.jobs.sites import Site, sites_of, with_terms
 from dwtools.jobs.step import PlanTable
 from dwtools.jobs.versions import as_data
+from dwtools.jobs.waiting import lower_flag, waiting_in
 from dwtools.kinds import KINDS
+from dwtools.ledger.book import Ledger
 from dwtools.ledger.parts import DISABLED
+from dwtools.ledger.runs import COMPLETE, read_flag
 from dwtools.loading.folder import DropFolder
 from dwtools.loading.load import check_split
 from dwtools.tables import Database, DatabaseTable, File
@@ -152,7 +156,23 @@ def plan_table(
     refuse_unknown_injected()
     project = project_of(plan)
     with within(project.folder), nullcontext() if source else advising(in_plan):
-        return _plan_table(table, source, warehouse, shown(project.plan), options)
+        step = _plan_table(table, source, warehouse, shown(project.plan), options)
+    if source or journal.run_id():  # the runner looks for tables that wait, once its notebook has ended
+        return step
+    return replace(step, on_done=partial(_check_flags, step.target.database, project.plan, warehouse))
+
+
+def _check_flags(loaded: Database, path: Path, warehouse: str | None) -> None:
+    """Lower the flags of the databases in which tables wait. A load raises its own by what one ledger shows."""
+    with suppress(Error):  # the load stands, even if the rest of the plan is faulty
+        with loaded.session() as session:
+            if read_flag(Ledger(session)) != COMPLETE:
+                return
+        plan = read_plan(path, warehouse=warehouse)
+        waiting = waiting_in(plan.sites, plan.tables, plan.disabled).tables
+        for site in plan.sites:
+            if site.tables.keys() & set(waiting):
+                lower_flag(site)
 
 
 def _plan_table(

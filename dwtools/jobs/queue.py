@@ -1,7 +1,7 @@
 """Loading a plan's tables on its workers."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
@@ -13,6 +13,7 @@ from dwtools.core.workers import Workers
 from dwtools.jobs.instants import Instant, Visit
 from dwtools.jobs.lease import Lease
 from dwtools.jobs.logs import logging_for, safely
+from dwtools.jobs.orphans import MissedWrite, missed_writes
 from dwtools.jobs.outcome import SKIPPED
 from dwtools.jobs.plan import Plan
 from dwtools.jobs.sources import is_home, tables_by_source
@@ -27,7 +28,7 @@ from dwtools.reconciling.result import Reconciliation
 from dwtools.tables import Database
 
 Done = TypeVar("Done")
-_ROUNDS = 3  # of loading tables again, after snapshots were lost
+_ROUNDS = 3  # of loading tables again, after snapshots were lost or writes were missed
 
 
 @dataclass
@@ -54,25 +55,26 @@ class Queue:
                 held.enter_context(table.source.sharing())
             self._workers.run(waits_of(plan.tables), lambda name: self._work(tables[name]))
             self._bring_to_one_instant()
+            self._mend_orphans()
 
     def _visits_to_sources(self, held: ExitStack) -> dict[str, Visit]:
         visits: dict[str, Visit] = {}
         for source, tables in tables_by_source(self.plan).items():
-            names = [table.name for table in tables if table.name not in self.passed]
+            relations = {t.name: t.origin.relation for t in tables if t.origin and t.name not in self.passed}
             instant = Instant(
                 source,
+                list(relations.values()),
                 is_asked=any(table.database in self.plan.snapshots for table in tables),
                 is_home=is_home(self.plan, source),
-                has_many_tables=len(names) > 1,
             )
             held.callback(instant.close)
-            visits |= {name: Visit(instant) for name in names}
+            visits |= {name: Visit(instant, relation) for name, relation in relations.items()}
         return visits
 
     def _bring_to_one_instant(self) -> None:
         """Load again the tables that were read from a snapshot that was then lost, and those that come after them."""
         for rounds_left in reversed(range(_ROUNDS)):
-            again = self._outdated()
+            again = self._with_dependants({name for name, visit in self._visits.items() if visit.is_outdated})
             if not again:
                 return
             if not rounds_left:
@@ -80,13 +82,34 @@ class Queue:
                     visit.instant.begin_last_round()
             self._load_again(again)
 
-    def _outdated(self) -> dict[str, PlanTable]:
+    def _mend_orphans(self) -> None:
+        """Load again the tables that missed a write, and so leave orphans, for want of a snapshot.
+
+        An orphan that outlasts such a load is the plan's own doing, as where its parent is held.
+        """
+        tried: set[MissedWrite] = set()
+        for rounds_left in reversed(range(_ROUNDS + 1)):
+            exposed = {name for name, visit in self._visits.items() if visit.instant.unguarded}
+            missed = missed_writes([table for table in self._succeeded() if table.name in exposed]) - tried
+            if not missed:
+                return
+            tried |= missed
+            names = {write.table for write in missed}
+            for name in names:
+                self._visits[name].instant.move_on()
+                self._visits[name].is_outrun = not rounds_left
+            self._load_again(self._with_dependants(names))
+            self._bring_to_one_instant()
+
+    def _succeeded(self) -> list[PlanTable]:
+        return [table for table in self.plan.tables if table.name in self.results and table.name not in self.errors]
+
+    def _with_dependants(self, names: Collection[str]) -> dict[str, PlanTable]:
+        """Return those of these tables, and of the ones that come after them, that have loaded."""
         found: dict[str, PlanTable] = {}
-        for table in self.plan.tables:
-            if table.name in self.results and table.name not in self.errors:
-                visit = self._visits.get(table.name)
-                if (visit and visit.is_outdated) or found.keys() & {*table.after, *table.behind}:
-                    found[table.name] = table
+        for table in self._succeeded():
+            if table.name in names or found.keys() & {*table.after, *table.behind}:
+                found[table.name] = table
         return found
 
     def _load_again(self, tables: Mapping[str, PlanTable]) -> None:

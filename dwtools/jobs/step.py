@@ -67,6 +67,7 @@ class PlanTable:
     project: Path = field(default_factory=project_root, repr=False, compare=False)
     comparing: AbstractContextManager[Any] = field(default=nullcontext(), repr=False, compare=False)  # a slot
     visit: Visit | None = field(default=None, repr=False, compare=False)  # to its source, as part of a run
+    on_done: Callable[[], None] = field(default=lambda: None, repr=False, compare=False)  # of any work by hand
     _waiting: list[Visit] = field(default_factory=list, repr=False, compare=False)  # that of `load`, for `verify`
     _token: str = field(default_factory=new_run_id, repr=False, compare=False)  # stands for a run outside any
     _checks: list[Reconciliation] = field(default_factory=list, repr=False, compare=False)  # of a drop folder's files
@@ -115,6 +116,7 @@ class PlanTable:
             except Error:  # which the ledger must have, like any other failed try
                 with take_turn(self.target, self.source.label, run_id, writes=True, mode=mode):
                     raise
+            held.enter_context(task_with(unchecked=self.visit.unchecked))
             if database is self.database:
                 yield self.source, database
             else:
@@ -134,7 +136,8 @@ class PlanTable:
         is_home = self.origin.database.address.place == self.target.database.address.place
         if is_home and not self.origin.is_named:
             return self._persist(self.try_load, run_id)
-        visit = Visit(Instant(self.origin.database, is_home=is_home))
+        relation = self.origin.relation
+        visit = Visit(Instant(self.origin.database, [relation], is_home=is_home), relation)
         self._waiting.append(visit)
         weakref.finalize(self, visit.instant.close)
         try:
@@ -165,6 +168,7 @@ class PlanTable:
                 record(f"{self.name} failed. {safely(error)}")
                 raise
             record(str(done or f"{self.name} had nothing to verify"))
+            self.on_done()
             return done
 
     @of_entry
@@ -273,7 +277,10 @@ class PlanTable:
         """Compare the table with its source in full, whatever the plan says."""
         with citing(self._cite):
             source, options = self._prepared(self.source)
-            return run_reconcile(source, self.target, options, repair, journal.run_id())
+            found = run_reconcile(source, self.target, options, repair, journal.run_id())
+        if repair:
+            self.on_done()
+        return found
 
     @property
     def settings(self) -> dict[str, str]:
@@ -288,6 +295,7 @@ def _tell_of_read(visit: Visit, trip: Pass, source: Table, database: Database) -
     rows = trip.planner.source
     visit.is_read_ahead = isinstance(source, TableFeed) and source.is_read_ahead
     visit.is_read_in_parts = isinstance(rows, Split) and bool(rows.instant) and not rows.is_of_one_instant
+    visit.is_read_whole = trip.intake.is_whole
     if notes := visit.notes(database):
         trip.planned = trip.planned.then([], notes=notes)
 

@@ -13,7 +13,19 @@ from dwtools.jobs.outcome import OtherPlan
 from dwtools.jobs.sites import Site
 from dwtools.jobs.step import PlanTable
 from dwtools.ledger.book import Ledger
-from dwtools.ledger.runs import RunEntry, is_alive, is_complete, lacking, plan_of, read_run, standing_run, standing_runs
+from dwtools.ledger.runs import (
+    COMPLETE,
+    RunEntry,
+    is_alive,
+    is_complete,
+    lacking,
+    plan_of,
+    read_flag,
+    read_run,
+    standing_run,
+    standing_runs,
+    withhold_flag,
+)
 from dwtools.ledger.schema import LOADS
 from dwtools.tables import Database
 
@@ -58,6 +70,16 @@ def waiting_in(sites: Sequence[Site], tables: Sequence[PlanTable], disabled: Col
     return Waiting(
         tuple(name for name in in_order if name in found), tuple(others.values()), latest.run_id if latest else None
     )
+
+
+def lower_flag(site: Site) -> bool:
+    """Turn a `1` into `0` for a table that waits, and return whether the flag was up."""
+    with site.ledger() as ledger:
+        if read_flag(ledger) != COMPLETE:
+            return False
+    with site.ledger(write=True) as ledger:
+        withhold_flag(ledger)
+    return True
 
 
 def stale_tables(sites: Sequence[Site], tables: Sequence[PlanTable], disabled: Collection[str]) -> set[str]:

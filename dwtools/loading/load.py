@@ -14,7 +14,7 @@ from dwtools.capture.log import LogFeed
 from dwtools.capture.ranges import Split
 from dwtools.capture.shelf import Shelf
 from dwtools.core import journal
-from dwtools.core.errors import ConfigError, needing_room
+from dwtools.core.errors import ConfigError, HaltError, needing_room
 from dwtools.core.names import CURSOR_NAME, find
 from dwtools.dialects import TableName, Workspace, workspace_for
 from dwtools.ledger.book import now
@@ -201,6 +201,8 @@ def run_loads(
     is_table = isinstance(target, DatabaseTable) and isinstance(target.relation, TableName)
     if not isinstance(source, DropFolder) or not is_table:  # which the load refuses
         source, options = prepare(source, options, False)
+        if options.full and planner.keeps_every_change and isinstance(source, LogFeed):
+            _load_waiting_changes(planner, source, target, options, run_id)
         return run_load(planner, source, target, options, run_id, settles, on_read)
     assert isinstance(target, DatabaseTable)
     reading, run_id = source.options, run_id or new_run_id()  # all its files are one try of a held row
@@ -218,6 +220,19 @@ def run_loads(
         return run_load(planner, file, target, own, run_id, is_last and not is_verified, on_both)
 
     return Drop(source, target, options, run_id, open_file, load_file, verify).drain()
+
+
+def _load_waiting_changes(
+    planner: type[Planner], log: LogFeed, target: Table, options: LoadOptions, run_id: str | None
+) -> None:
+    """Load what the log has kept since the last load, which a whole read would pass over."""
+    if options.dry_run or log.is_rehearsed:
+        return
+    with take_turn(target, log.label, run_id, writes=False) as turn:
+        position = read_position(turn.ledger, turn.entry.table_name) if turn.exists else None
+    if position and position.description.get("capture") == "log":
+        with suppress(HaltError):  # to which the whole read may be the answer
+            run_load(planner, LogFeed(log.table), target, options.model_copy(update={"full": False}), run_id, False)
 
 
 def run_load(

@@ -41,8 +41,8 @@ def result_of(trial: Trial) -> LoadResult:
     notes = {
         "The source seems to lack {} that the table has. None was deleted, because a held row's key could not "
         "be read and it may be one of them.": trial.planned.absent if trial.unsure else 0,
-        "History lacks {} held from earlier snapshots. Correct them, load those snapshots again, or give them up "
-        "with full=True.": trial.suspense.from_earlier(trial.held, capture.window.instant),
+        "History lacks {} held from earlier states of the source. Correct them, load their snapshots again, or give "
+        "them up: load once with full=True.": trial.suspense.from_earlier(trial.held, capture.window.instant),
         "Passed over {} of the corrected workbook: not held any more.": trial.intake.corrections.unmatched,
         "The cursor is far ahead in {}, which did not move the watermark.": ahead,
     }

@@ -32,7 +32,7 @@ from dwtools.ledger.book import Ledger
 from dwtools.ledger.fetching import fetch_into
 from dwtools.ledger.loads import LoadEntry
 from dwtools.ledger.schema import SUSPENDED
-from dwtools.loading.batch import FAILED, OBSERVED, REJECTED, RETRIES, SUPERSEDED, Batch, replacing, with_refused
+from dwtools.loading.batch import FAILED, GONE, OBSERVED, REJECTED, RETRIES, SUPERSEDED, Batch, replacing, with_refused
 from dwtools.loading.corrections import IDENTITY, Corrections
 from dwtools.quality.subject import WRITTEN
 from dwtools.tables.conversion.text import matches
@@ -62,6 +62,7 @@ class Suspense:
         self.delivery: int | None = None  # the load that brings the batch, if all of its rows are new ones
         self._reviewed: sa.FromClause | None = None
         self._unsuperseded: sa.FromClause | None = None
+        self._uncorrected: sa.FromClause | None = None  # held from earlier reads of a dimension's source
 
     @cached_property
     def stored(self) -> sa.FromClause:
@@ -221,8 +222,7 @@ class Suspense:
         twin = sa.exists().where(raw.c.rowid == rows.c[NUMBER], raw_values(staged) == held.c.row_values)
         is_superseded: Expression = twin
         if key:
-            spelled = as_map(func.coalesce(held.c.row_key, held.c.row_values))
-            pairs = [_comparable(func.map_extract_value(spelled, c.name), rows.c[c.name], c) for c in key]
+            pairs = _key_pairs(held, rows, key)
             is_later = getattr(func, "try")(func.cast_to_type(held.c.cursor_value, rows.c[POINT]) > rows.c[POINT])
             arrived = sa.exists().where(
                 *(a.is_not_distinct_from(b) for a, b in pairs), ~rows.c[BAD_KEY], ~func.coalesce(is_later, False)
@@ -239,6 +239,8 @@ class Suspense:
         is_left = held.c.fingerprint.in_(sa.select(self._unsuperseded.c.fingerprint))
         alive = is_left & (stays | ~is_read_again(held))
         select = sa.select(*(held.c[c.name] for c in SUSPENDED.columns), held.c.changes, alive.label("alive"))
+        if instant:
+            select = select.add_columns(twin.label("is_unchanged"))
         self.carried = self.workspace.keep(select.where(alive | is_earlier), numbered=True)
 
     def came_again(self, staged: Staged) -> sa.FromClause:
@@ -253,6 +255,32 @@ class Suspense:
         select = sa.select(raw.c.rowid.label(NUMBER), (from_last <= counted.c.copies).label("was_held"))
         twins = select.where(raw_values(staged) == counted.c.row_values).subquery()
         return self.workspace.keep(sa.select(twins.c[NUMBER]).where(twins.c.was_held))
+
+    def keep_uncorrected(self, batch: Batch) -> None:
+        """Go on holding a row from an earlier read, unless this one gives its key a good row.
+
+        A source that has dropped the row, or changed it to another bad one, has not corrected it, and history lacks it.
+        """
+        workspace = self.workspace
+        carried = self.carried
+        if carried is None or "is_unchanged" not in carried.c or not workspace.any(carried, ~carried.c.alive):
+            return
+        good = batch.good
+        has_its_key = (ours.is_not_distinct_from(theirs) for ours, theirs in _key_pairs(carried, good, batch.key))
+        is_corrected = sa.exists().where(*has_its_key, good.c[NUMBER] >= 0, ~good.c[GONE])
+        # The copies of a key stay together, or one of them would load for want of its rival.
+        copies = sa.select(carried.c.row_key, carried.c.observed_at).where(~carried.c.is_unchanged).subquery()
+        has_changed = sa.exists().where(
+            copies.c.row_key == carried.c.row_key, copies.c.observed_at == carried.c.observed_at
+        )
+        staying = sa.select(carried.c.fingerprint).where(~carried.c.alive, carried.c.rejected_by.is_(None))
+        self._uncorrected = workspace.keep(staying.where(has_changed, ~is_corrected))
+        stays = carried.c.fingerprint.in_(sa.select(self._uncorrected.c.fingerprint))
+        self.carried = workspace.view(replacing(carried, "alive", carried.c.alive | stays))
+
+    @property
+    def has_uncorrected(self) -> bool:
+        return self._uncorrected is not None and self.workspace.any(self._uncorrected)
 
     def after_last_tries(self, batch: Batch) -> Batch:
         """A row that fails its last try gives way."""
@@ -332,7 +360,10 @@ class Suspense:
         if now is None or instant is None:
             return 0
         is_earlier = cast(now.c.observed_at, types.TIMESTAMP) < instant
-        return self.workspace.count(now, is_earlier, self._was_dated(now), now.c.rejected_by.is_(None))
+        is_past = self._was_dated(now)
+        if self._uncorrected is not None:
+            is_past |= now.c.fingerprint.in_(sa.select(self._uncorrected.c.fingerprint))
+        return self.workspace.count(now, is_earlier, is_past, now.c.rejected_by.is_(None))
 
     def _was_dated(self, held: sa.FromClause) -> Expression:
         """Beside a dated snapshot, every held row is taken to be from one."""
@@ -358,6 +389,12 @@ def raw_values(staged: Staged) -> Expression:
     return cast(
         func.json_object(*(part for i, name in enumerate(staged.names) for part in (name, staged.text(i)))), types.TEXT
     )
+
+
+def _key_pairs(held: sa.FromClause, rows: sa.FromClause, key: Sequence[Column]) -> list[tuple[Expression, Expression]]:
+    """Return each part of a held row's key and of a fresh row's, spelled alike."""
+    spelled = as_map(func.coalesce(held.c.row_key, held.c.row_values))
+    return [_comparable(func.map_extract_value(spelled, c.name), rows.c[c.name], c) for c in key]
 
 
 def _comparable(held: Expression, fresh: Expression, column: Column) -> tuple[Expression, Expression]:

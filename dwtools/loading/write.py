@@ -12,6 +12,7 @@ from dwtools.capture.feed import Feed
 from dwtools.core import types
 from dwtools.core.errors import DataError, EngineError
 from dwtools.core.names import AUDIT_KEY
+from dwtools.core.task import task
 from dwtools.dialects import Rows, cast
 from dwtools.dialects.constraints import enforcing_foreign_keys
 from dwtools.dialects.values import to_text
@@ -186,5 +187,5 @@ class Pass(Trial):
             target_rows=result.rows,
             watermark=to_text(result.shown_watermark),
             message="\n".join(map(str, [*result.schema_changes, *result.notes])) or None,
-            unchecked=unchecked[result.mode],
+            unchecked=" ".join(filter(None, [unchecked[result.mode], *task().unchecked])) or None,
         )

@@ -13,6 +13,7 @@ from dwtools.capture.snapshots import SharedSnapshot
 from dwtools.core import journal, types
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import ROW_ID, is_ours, plural
+from dwtools.core.task import task
 from dwtools.core.tense import work_note
 from dwtools.core.types import Column
 from dwtools.dialects import Workspace, cast, key_of
@@ -310,7 +311,7 @@ def _coverage(trip: Pass, narrowing: Narrowing | None) -> tuple[str, str | None]
         unchecked.append(f"Columns that the source lacks: {', '.join(gone)}.")
     if trip.capture.absent == "keep" or trip.unsure:
         unchecked.append("Deletes: rows that the source lacks are kept.")
-    return checked, " ".join(unchecked) or None
+    return checked, " ".join([*unchecked, *task().unchecked]) or None
 
 
 def _events(trip: Pass, found: Diff, rows: sa.FromClause) -> list[Change]:

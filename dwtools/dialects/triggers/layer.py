@@ -217,8 +217,8 @@ class Layer(ABC):
     def differs(self) -> str:
         """A query of whether the current rows are other than the live ones."""
         return (
-            f"SELECT EXISTS (SELECT 1 FROM {self.audit} AS dw_past WHERE {self._outdated('dw_past')})"
-            f" OR EXISTS (SELECT 1 FROM {self.live} AS dw_live WHERE {self._unrecorded()})"
+            f"SELECT CASE WHEN EXISTS (SELECT 1 FROM {self.audit} AS dw_past WHERE {self._outdated('dw_past')})"
+            f" OR EXISTS (SELECT 1 FROM {self.live} AS dw_live WHERE {self._unrecorded()}) THEN 1 ELSE 0 END"
         )
 
     def catch_up(self, changes: Changes) -> list[str]:
