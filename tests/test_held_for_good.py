@@ -1,10 +1,12 @@
 """A held row that a table should have is never let go in a green run."""
 
 import itertools
+from datetime import UTC, datetime
+from random import Random
 
 import openpyxl
 import pytest
-from conftest import frame
+from conftest import frame, in_order, rows_of
 
 import dwtools as dw
 
@@ -132,6 +134,12 @@ class TestWithoutADate:
         assert night(9) == 0
         assert self.versions(main_db) == [(8, False), (9, True)]
 
+    def test_a_bad_row_that_comes_back_is_held_for_each_period(self, main_db, night):
+        assert [night(9), night(), night(9), night(8), night(9), night(9)] == [1, 1, 2, 3, 4, 4]
+        parents(main_db, 8, 9)
+        assert night(9) == 0
+        assert self.versions(main_db) == [(9, False), (9, False), (8, False), (9, True)]
+
     def test_a_good_row_for_the_key_corrects_them(self, main_db, night):
         assert [night(8), night(9), night(1)] == [1, 2, 0]
         assert self.versions(main_db) == [(1, True)]
@@ -155,3 +163,68 @@ def test_a_flagged_delete_corrects_no_held_row(duck):
     load(9, False)
     result = load(9, True)
     assert (result.held, "History lacks 1 row" in result.notes[0]) == (1, True)
+
+
+def test_a_flagged_delete_ends_the_version_of_a_row_that_loads_later(duck, new_db):
+    def load(change):
+        source.run(change)
+        return dw.scd(source.table("s"), duck.table("t"), cursor="stamp", deleted="gone", screens=KNOWN)
+
+    source = new_db("sqlite")
+    source.run("CREATE TABLE s (id INTEGER PRIMARY KEY, v INTEGER, gone INTEGER, stamp INTEGER)")
+    parents(duck, 1)
+    load("INSERT INTO s VALUES (1, 1, 0, 1), (2, 9, 0, 1)")
+    load("UPDATE s SET gone = 1, stamp = 2 WHERE id = 2")
+    load("UPDATE s SET stamp = 3 WHERE id = 1")
+    parents(duck, 9)
+    assert load("UPDATE s SET stamp = 4 WHERE id = 1").ok
+    assert duck.rows("SELECT v, dw_is_current FROM t WHERE id = 2") == [(9, False)]
+
+
+def test_a_held_row_keeps_its_date_on_any_line_of_any_file(main_db, write):
+    def load(name, *ids):
+        path = write(name, "id,v\n" + "".join(f"{id},{9 if id == 2 else 1}\n" for id in ids))
+        return dw.scd(path, main_db.table("t"), key="id", missing="delete", screens=KNOWN).held
+
+    parents(main_db, 1)
+    assert [load("a.csv", 1, 2), load("a.csv", 2, 1), load("b.csv", 1, 3, 2)] == [1, 1, 1]
+    parents(main_db, 9)
+    assert load("c.csv", 1, 2, 3) == 0
+    assert len(main_db.rows("SELECT DISTINCT dw_valid_from FROM t WHERE id < 3")) == 1
+
+
+def test_a_row_that_a_constraint_refuses_corrects_no_held_row(new_db):
+    def load(v):
+        return dw.scd(frame((1, 1), (2, v)), db.table("t"), key="id", missing="delete").held
+
+    db = new_db("postgresql")
+    load(1)
+    db.run("ALTER TABLE t ADD CONSTRAINT small CHECK (v < 5)")
+    assert [load(9), load(9), load(8), load(8)] == [1, 1, 2, 2]
+    db.run("ALTER TABLE t DROP CONSTRAINT small")
+    assert load(8) == 0
+    assert db.run("SELECT v FROM t WHERE id = 2 ORDER BY dw_valid_from") == [(1,), (9,), (8,)]
+
+
+@pytest.mark.parametrize("how", [{}, {"cursor": "stamp"}], ids=["whole", "cursor"])
+def test_once_every_bad_row_can_load_history_is_the_sources(duck, new_db, how):
+    """Each key goes through its own random states. None is ever good before the last night."""
+    random = Random(0)
+    source = new_db("sqlite")
+    source.run("CREATE TABLE s (id INTEGER PRIMARY KEY, v INTEGER, stamp INTEGER)", "INSERT INTO s VALUES (0, 1, 0)")
+    tables = (source.table("s"), duck.table("t"))
+    parents(duck, 1)
+    nights = []
+    for stamp in range(7):
+        for id in random.sample(range(1, 40), 15):
+            source.run(f"DELETE FROM s WHERE id = {id}")
+            if v := random.choice([None, 8, 9]):
+                source.run(f"INSERT INTO s VALUES ({id}, {v}, {stamp if how else 0})")
+        if stamp == 6:
+            parents(duck, 8, 9)
+        dw.scd(*tables, screens=KNOWN, max_delete=1.0, **how)
+        check = dw.reconcile(*tables, repair=True, max_delete=1.0)
+        nights.append((datetime.now(UTC), source.rows("SELECT id, v FROM s")))
+    assert check.ok
+    for instant, rows in nights:
+        assert in_order(rows_of(dw.as_of(duck.table("t"), instant).to_arrow().select(["id", "v"]))) == rows

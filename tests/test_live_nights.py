@@ -195,15 +195,30 @@ class Project:
         if not summary.tables:  # there was nothing to resume
             return
         problems = [(table.name, table.failure, table.attention) for table in summary.tables if table.needs_attention]
+        lost = self.accept_lost_changes(summary)
+        problems = [problem for problem in problems if problem[0] not in lost]
         if self.unexplained:
             assert resume or {SOURCE_OF[name] for name, _, _ in problems} == set(self.unexplained), problems
             return
-        assert summary.ok, problems
+        assert not problems and summary.ok == (not lost), problems
         self.check_one_state(earliest)
         for table in summary.tables:
             # A cursor misses deletes, and a column that was stale for a night needs mending.
             if self.ways[table.name] != "cursor" and SOURCE_OF[table.name] not in self.altered:
                 assert not table.repaired, f"{table.name} calls new writes repairs"
+
+    def accept_lost_changes(self, summary):
+        """A renamed column interrupts a log. Have the next night accept that, and return the tables concerned."""
+        lost = set()
+        for table in summary.tables:
+            is_told = ["changes may be lost" in text for text in table.attention]
+            if any(is_told):
+                assert self.ways[table.name] == "log" and SOURCE_OF[table.name] in self.altered, table.attention
+                self.tally["lost changes"] += 1
+            if is_told and all(is_told) and table.loaded:
+                lost.add(table.name)
+            self.entries[table.name]["full"] = any(is_told)
+        return lost
 
     def read(self, table, rest=""):
         """Return each row's key and stamp, having checked that its other values are of the same transaction."""

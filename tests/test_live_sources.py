@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 import sqlalchemy as sa
+from conftest import dwtools
 
 import dwtools as dw
 from dwtools.capture.snapshots import SharedSnapshot
@@ -423,21 +424,13 @@ def test_lost_changes_need_attention_until_they_are_accepted(engine, capture, ca
     shop.db.run(*cause)
     for _ in range(2):
         (advice,) = night().tables[0].attention
-        assert "changes are lost" in advice and "`-p full true`" in advice
+        assert "changes may be lost" in advice and "`-p full true`" in advice
     shop.sell()
     shop.sell()
-    assert dw.plan_table("our_counter", full=True).load().ok
+    accepted = dwtools("load", "our_counter", "-p", "full", "true")
+    assert accepted.returncode == 0, accepted.stderr
     assert night().ok
     assert history(duck) == [1, 3, 4, 5]
-
-
-def test_an_interrupted_log_of_a_table_that_did_not_change_loses_nothing(new_shop, plan):
-    shop = new_shop("postgresql")
-    plan(shop, orders=None, items=None, counter="kind: scd, capture: log")
-    night()
-    (slot,) = dw.slots(shop.db.dw)
-    dw.drop_slot(shop.db.dw, slot.name)
-    assert night().ok
 
 
 @pytest.mark.parametrize(("engine", "capture"), [*FEEDS, ("sqlite without WAL", "audit")])

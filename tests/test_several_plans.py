@@ -224,3 +224,19 @@ def test_a_marts_flag_stays_down_while_a_table_that_it_needs_has_failed(chain, d
     step.load()
     step.verify()
     assert marts_flag() == ["0"]
+
+
+@pytest.mark.thorough
+def test_loads_by_hand_lower_a_marts_flag_and_a_resume_raises_it(chain, duck, write):
+    def flags():
+        return flag(duck), dw.connect("mart").table("dss_completion_flag").to_arrow()[0][0].as_py()
+
+    chain(duck, "  'mart:copy': {from: 'wh:visits', key: id}")
+    write("visits.csv", ROWS)
+    assert night().ok
+    write("visits.csv", "id,v\n1,2\n")
+    assert dw.plan_table("visits").reconcile(repair=True).repaired == 1
+    assert flags() == ("0", "0")
+    for name in ("a", "b", "mart:copy"):
+        dw.plan_table(name).load()
+    assert (night(resume=True).verdict, flags()) == ("There is nothing to resume", ("1", "1"))

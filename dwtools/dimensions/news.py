@@ -83,7 +83,10 @@ class Sieve:
             # A row that is only read again is no new observation.
             is_routine = self.verification is not None or not self._is_whole
             forgets = self.batch.is_events or (not self.is_dated and (is_routine or snapshot is not None))
-            rows, before, absent = self._differing(rows, forgets, forgets and (is_routine or self.deletes))
+            # The delete of a key that is not live is news if a held row may yet bring that key.
+            may_end_held_key = self.holds_past_rows and not self.verification
+            forgets_deletes = forgets and (self.deletes or (is_routine and not may_end_held_key))
+            rows, before, absent = self._differing(rows, forgets, forgets_deletes)
             if self.cursor and not self.is_dated:
                 is_stale = self.window.is_stale(workspace, rows, before, self.cursor)
                 stale = workspace.keep(

@@ -191,21 +191,18 @@ class Versioning(Keeper):
         self._overtaken = self._count_overtaken(sieve, intake)
         if self._overtaken:
             planned = planned.then([], notes=[_overtaken_note(self._overtaken, capture.roles["effective"])])
-        self._gap = self._open_gap(intake, planned)
+        self._gap = self._open_gap(intake)
         if self._gap:
             planned = planned.then([], notes=[_gap_note(self._gap)])
         after = replace(work.after, rows=target.rows + planned.growth(target.name))
         return self.conclude(_shown(planned, news) if self.verification else planned, layout.key, after, work.restated)
 
-    def _open_gap(self, intake: Intake, planned: ChangeSet) -> str | None:
-        """Return why the feed has lost events, if keys changed meanwhile and no load with `full` has accepted that."""
+    def _open_gap(self, intake: Intake) -> str | None:
+        """Return when and why the feed has lost events, until a load with `full` accepts that."""
         if self.options.full:
             return None
-        gap = intake.events.gap if intake.events else None
-        touched = planned.touched
-        is_change = touched.c[ACTION].in_(["insert", "update", "delete"])
-        if gap and (planned.absent or self.workspace.any(touched, is_change)):
-            return f"up to {self._started:%Y-%m-%d %H:%M} UTC, since {gap}"
+        if intake.events and intake.events.gap:
+            return f"up to {self._started:%Y-%m-%d %H:%M} UTC, since {intake.events.gap}"
         return self._last_memory.get("gap")
 
     def lost_history(self, planned: ChangeSet) -> str | None:
@@ -328,7 +325,7 @@ def _overtaken_note(count: int, column: str) -> str:
 
 def _gap_note(gap: str) -> str:
     return attention_note(
-        f"Some of the source's changes are lost, {gap}. The current versions are right, but history may lack earlier "
+        f"The source's changes may be lost {gap}. The current versions are right, but history may lack earlier "
         "ones, or date them late. To accept that, load once with full=True."
     )
 

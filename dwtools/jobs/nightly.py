@@ -107,7 +107,7 @@ class Run:
 
 
 class _Needless(Run):
-    """A resume when nothing was left undone. It leaves the ledger and the flag alone."""
+    """A resume when nothing was left undone. It records no run."""
 
     def load(self) -> None:
         say(f"{NOTHING}.")

@@ -16,7 +16,18 @@ from dwtools.jobs.waiting import stale_tables
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.loads import loads_since
 from dwtools.ledger.parts import KEPT, UNSELECTED, Passed, read_passed
-from dwtools.ledger.runs import RunEntry, Terms, is_alive, is_complete, lacking, open_runs, read_run
+from dwtools.ledger.runs import (
+    INCOMPLETE,
+    RunEntry,
+    Terms,
+    is_alive,
+    is_complete,
+    lacking,
+    open_runs,
+    read_flag,
+    read_run,
+    settle_flag,
+)
 from dwtools.loading.folder import DropFolder
 
 NOTHING = "There is nothing to resume"
@@ -43,7 +54,18 @@ def run_to_resume(plan: Plan) -> str:
             return run.run_id
     if runs and stale_tables(plan.sites, plan.tables, plan.disabled):
         return runs[0].run_id
+    for site in plan.sites if runs else ():
+        _raise_flag(site)
     raise NothingToResumeError(NOTHING)
+
+
+def _raise_flag(site: Site) -> None:
+    """Settle a flag that was lowered for tables which have since been loaded by hand."""
+    with site.ledger() as ledger:
+        is_down = read_flag(ledger) == INCOMPLETE
+    if is_down:
+        with site.ledger(write=True) as ledger:
+            settle_flag(ledger)
 
 
 def _is_undone(site: Site, run_id: str) -> bool:

@@ -176,6 +176,9 @@ class PlanTable:
         """If the load is as good as a verification, that goes to `checks`."""
         options, run_id, seen = self.options, run_id or journal.run_id(), list[Reconciliation | None]()
         self._checks.clear()
+        if options.capture == "log" and self.visit and self.visit.loaded_from:
+            # It has been read whole, and is to catch up with a snapshot. Another whole read would overtake that too.
+            options = options.model_copy(update={"full": False})
 
         def on_read(trip: Pass) -> Sequence[Change]:
             if self.spot.file:

@@ -16,6 +16,7 @@ from dwtools.loading.auditing import failure_events, masked_key
 from dwtools.loading.batch import FAILED, OBSERVED, REFUSED, RETRIES, Batch, replacing
 from dwtools.loading.changes import Change
 from dwtools.loading.suspense import AS_OF, BY_CONSTRAINT, STANDING, Suspense, raw_values
+from dwtools.loading.uncorrected import marked_as_past, was_past
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, RECORD, Staged
 
 
@@ -31,6 +32,8 @@ class Holding:
         rows, raw = batch.rows, staged.raw.table
         if self.suspense.carried is None and not batch.has_suspended:
             return None
+        self.suspense.keep_uncorrected(batch)
+        uncorrected = self.suspense.uncorrected
         # The `stored` columns that the row did not carry are named too, so that a retry never empties them.
         read: dict[str, Expression] = dict.fromkeys(stored, sa.null())
         read |= {c.name: as_text(rows.c[c.name], c.type) for c in (*batch.columns, *batch.extra)}
@@ -58,12 +61,13 @@ class Holding:
             "held_since": func.coalesce(twins.c.held_since, self.entry.load_id),
             "rejected_by": twins.c.rejected_by,
         }
-        found = (
-            sa.select(*(value.label(name) for name, value in values.items()))
-            .select_from(rows.join(raw, raw.c.rowid == rows.c[NUMBER]).outerjoin(twins, same(twins, rows, [NUMBER])))
-            .where(batch.is_suspended)
-            .subquery("found")
-        )
+        joined = rows.join(raw, raw.c.rowid == rows.c[NUMBER]).outerjoin(twins, same(twins, rows, [NUMBER]))
+        if uncorrected:  # a row keeps its date, even if it has moved to another line or file
+            continued = uncorrected.continued
+            joined = joined.outerjoin(continued, continued.c.row_values == values["row_values"])
+            values["observed_at"] = func.coalesce(continued.c.observed_at, values["observed_at"])
+        select = sa.select(*(value.label(name) for name, value in values.items()))
+        found = select.select_from(joined).where(batch.is_suspended).subquery("found")
         now = [_fingerprinted(found, is_dated=OBSERVED in rows.c)]
         if (carried := self.suspense.carried) is not None:
             if OBSERVED in rows.c:
@@ -72,6 +76,8 @@ class Holding:
             elif self.suspense.delivery is not None:
                 now = [_apart_from(now[0].subquery(), carried, sa.literal(str(self.suspense.delivery)))]
             settled: Expression = rows.c[NUMBER].is_not(None) & ~batch.is_suspended
+            if uncorrected:
+                settled &= rows.c[REASON].is_(None) | ~uncorrected.is_past(carried)
             # A row that was tried again is held for what is wrong with it now.
             is_retried = rows.c[NUMBER].is_not(None)
             tried = {name: sa.case((is_retried, values[name]), else_=carried.c[name]) for name in STANDING[:3]}
@@ -126,6 +132,8 @@ class Holding:
         is_new = now.c.fingerprint.not_in(sa.select(before.c.fingerprint))
         is_as_before = sa.exists().where(same(before, now, ["fingerprint", *STANDING]))
         amend(now, {name: now.c[name] for name in STANDING}, ~is_new & ~is_as_before)
+        if uncorrected := self.suspense.uncorrected:
+            amend(now, {"typed_values": marked_as_past(now)}, uncorrected.is_past(now) & ~was_past(now))
         new = ours | dict(now.c.items()) | {"load_id": self.suspense.delivery or load_id}
         changes.append(Change("insert", SUSPENDED.name, SUSPENDED.rows(workspace, new, is_new)))
 

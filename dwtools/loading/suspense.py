@@ -15,14 +15,13 @@ from dwtools.capture.points import to_point
 from dwtools.capture.window import POINT, Window
 from dwtools.core import types
 from dwtools.core.names import is_ours
-from dwtools.core.types import Column, Kind
+from dwtools.core.types import Column
 from dwtools.dialects import (
     Expression,
     Point,
     Raw,
     Workspace,
     as_map,
-    as_text,
     cast,
     filled_keys,
     same,
@@ -32,8 +31,9 @@ from dwtools.ledger.book import Ledger
 from dwtools.ledger.fetching import fetch_into
 from dwtools.ledger.loads import LoadEntry
 from dwtools.ledger.schema import SUSPENDED
-from dwtools.loading.batch import FAILED, GONE, OBSERVED, REJECTED, RETRIES, SUPERSEDED, Batch, replacing, with_refused
+from dwtools.loading.batch import FAILED, OBSERVED, REJECTED, RETRIES, SUPERSEDED, Batch, replacing, with_refused
 from dwtools.loading.corrections import IDENTITY, Corrections
+from dwtools.loading.uncorrected import Uncorrected, find_uncorrected, key_pairs, was_past
 from dwtools.quality.subject import WRITTEN
 from dwtools.tables.conversion.text import matches
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, Staged
@@ -60,9 +60,10 @@ class Suspense:
         self.carried: sa.FromClause | None = None  # those that live on, or get a last try
         self.is_dated = False  # the batch is a snapshot with a date of its own, and not just what its source has now
         self.delivery: int | None = None  # the load that brings the batch, if all of its rows are new ones
+        self.uncorrected: Uncorrected | None = None
         self._reviewed: sa.FromClause | None = None
         self._unsuperseded: sa.FromClause | None = None
-        self._uncorrected: sa.FromClause | None = None  # held from earlier reads of a dimension's source
+        self._correctable: sa.FromClause | None = None  # the carried rows, if they are from reads at known instants
 
     @cached_property
     def stored(self) -> sa.FromClause:
@@ -222,7 +223,7 @@ class Suspense:
         twin = sa.exists().where(raw.c.rowid == rows.c[NUMBER], raw_values(staged) == held.c.row_values)
         is_superseded: Expression = twin
         if key:
-            pairs = _key_pairs(held, rows, key)
+            pairs = key_pairs(held, rows, key)
             is_later = getattr(func, "try")(func.cast_to_type(held.c.cursor_value, rows.c[POINT]) > rows.c[POINT])
             arrived = sa.exists().where(
                 *(a.is_not_distinct_from(b) for a, b in pairs), ~rows.c[BAD_KEY], ~func.coalesce(is_later, False)
@@ -242,6 +243,8 @@ class Suspense:
         if instant:
             select = select.add_columns(twin.label("is_unchanged"))
         self.carried = self.workspace.keep(select.where(alive | is_earlier), numbered=True)
+        if instant and not lets_go:
+            self._correctable = self.carried
 
     def came_again(self, staged: Staged) -> sa.FromClause:
         """Return the NUMBER of each fresh row that takes the place of a held one. Any further copy was not held."""
@@ -257,30 +260,19 @@ class Suspense:
         return self.workspace.keep(sa.select(twins.c[NUMBER]).where(twins.c.was_held))
 
     def keep_uncorrected(self, batch: Batch) -> None:
-        """Go on holding a row from an earlier read, unless this one gives its key a good row.
+        """Go on holding the rows from earlier reads that this batch does not correct.
 
-        A source that has dropped the row, or changed it to another bad one, has not corrected it, and history lacks it.
+        It is asked again once the engine has judged the batch, since a row that is refused corrects nothing.
         """
-        workspace = self.workspace
-        carried = self.carried
-        if carried is None or "is_unchanged" not in carried.c or not workspace.any(carried, ~carried.c.alive):
+        if (carried := self._correctable) is None or not self.workspace.any(carried, ~carried.c.alive):
             return
-        good = batch.good
-        has_its_key = (ours.is_not_distinct_from(theirs) for ours, theirs in _key_pairs(carried, good, batch.key))
-        is_corrected = sa.exists().where(*has_its_key, good.c[NUMBER] >= 0, ~good.c[GONE])
-        # The copies of a key stay together, or one of them would load for want of its rival.
-        copies = sa.select(carried.c.row_key, carried.c.observed_at).where(~carried.c.is_unchanged).subquery()
-        has_changed = sa.exists().where(
-            copies.c.row_key == carried.c.row_key, copies.c.observed_at == carried.c.observed_at
-        )
-        staying = sa.select(carried.c.fingerprint).where(~carried.c.alive, carried.c.rejected_by.is_(None))
-        self._uncorrected = workspace.keep(staying.where(has_changed, ~is_corrected))
-        stays = carried.c.fingerprint.in_(sa.select(self._uncorrected.c.fingerprint))
-        self.carried = workspace.view(replacing(carried, "alive", carried.c.alive | stays))
+        self.uncorrected = find_uncorrected(carried, batch)
+        stays = self.uncorrected.is_past(carried)
+        self.carried = self.workspace.view(replacing(carried, "alive", carried.c.alive | stays))
 
     @property
-    def has_uncorrected(self) -> bool:
-        return self._uncorrected is not None and self.workspace.any(self._uncorrected)
+    def has_past_rows(self) -> bool:
+        return self.uncorrected is not None and self.workspace.any(self.uncorrected.past)
 
     def after_last_tries(self, batch: Batch) -> Batch:
         """A row that fails its last try gives way."""
@@ -360,9 +352,9 @@ class Suspense:
         if now is None or instant is None:
             return 0
         is_earlier = cast(now.c.observed_at, types.TIMESTAMP) < instant
-        is_past = self._was_dated(now)
-        if self._uncorrected is not None:
-            is_past |= now.c.fingerprint.in_(sa.select(self._uncorrected.c.fingerprint))
+        is_past = self._was_dated(now) | was_past(now)
+        if self.uncorrected:
+            is_past |= self.uncorrected.is_past(now)
         return self.workspace.count(now, is_earlier, is_past, now.c.rejected_by.is_(None))
 
     def _was_dated(self, held: sa.FromClause) -> Expression:
@@ -389,19 +381,6 @@ def raw_values(staged: Staged) -> Expression:
     return cast(
         func.json_object(*(part for i, name in enumerate(staged.names) for part in (name, staged.text(i)))), types.TEXT
     )
-
-
-def _key_pairs(held: sa.FromClause, rows: sa.FromClause, key: Sequence[Column]) -> list[tuple[Expression, Expression]]:
-    """Return each part of a held row's key and of a fresh row's, spelled alike."""
-    spelled = as_map(func.coalesce(held.c.row_key, held.c.row_values))
-    return [_comparable(func.map_extract_value(spelled, c.name), rows.c[c.name], c) for c in key]
-
-
-def _comparable(held: Expression, fresh: Expression, column: Column) -> tuple[Expression, Expression]:
-    """A held key part's text and a fresh value. The key's type may have widened since, as from 1 to 1.0."""
-    if column.type.kind not in (Kind.DECIMAL, Kind.TIMESTAMP):
-        return held, as_text(fresh, column.type)
-    return func.coalesce(as_text(try_cast(held, column.type), column.type), held), as_text(fresh, column.type)
 
 
 def value_in(held: sa.FromClause, name: str) -> Expression:

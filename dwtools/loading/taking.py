@@ -58,8 +58,7 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
         was_held = suspense.came_again(staged) if steps.is_read_again else None
         if was_held is not None and options.repeats == "new":
             batch = without_holding_stored(batch, target, was_held, turned_columns(capture, batch, target))
-        if not options.full:
-            suspense.keep_uncorrected(batch)
+        suspense.keep_uncorrected(batch)
         batch = stamp(suspense.after_last_tries(batch), planner.turn.entry.load_id)
         return Intake(
             capture=capture,
@@ -76,7 +75,7 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
             sensitive=staging.protection.sensitive,
             digest=None if verification else steps.digest,
             was_held=was_held,
-            holds_past_rows=suspense.has_uncorrected,
+            holds_past_rows=suspense.has_past_rows,
         )
 
 

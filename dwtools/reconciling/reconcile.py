@@ -8,6 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from dwtools.capture.debezium import DebeziumFeed
 from dwtools.capture.feed import TableFeed
 from dwtools.capture.snapshots import SharedSnapshot
 from dwtools.core import journal, types
@@ -298,6 +299,8 @@ def _coverage(trip: Pass, narrowing: Narrowing | None) -> tuple[str, str | None]
             unchecked.append(f"Edits made in the warehouse to {', '.join(narrowing.transient)} since its snapshot.")
         if trip.options.screens or trip.options.codes:
             unchecked.append("Screens, but on the rows that differed.")
+    if isinstance(trip.planner.source, DebeziumFeed):
+        unchecked.append("Whether the events match their database, which only a diff against it shows.")
     if trip.kept_out:
         unchecked.append(f"{plural(trip.kept_out, 'rejected row')}, which the table lacks or has as before.")
     touched = trip.planned.touched
