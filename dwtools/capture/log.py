@@ -112,6 +112,13 @@ class LogFeed(TableFeed):
             slots_of(session).advance(bookmark["position"])
 
 
+class WaitingChanges(LogFeed):
+    """The changes since the last load, even for a load that asks to start afresh."""
+
+    def read(self, workspace: Workspace, reading: Reading, request: Request) -> Events:
+        return super().read(workspace, reading, replace(request, bookmark=request.earlier))
+
+
 def _log_for(reading: Reading, request: Request) -> Log:
     assert reading.remote
     session, table = reading.remote

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from dwtools.capture.audit import AuditFeed
 from dwtools.capture.debezium import DebeziumFeed
-from dwtools.capture.log import LogFeed
+from dwtools.capture.log import LogFeed, WaitingChanges
 from dwtools.capture.ranges import Split
 from dwtools.capture.shelf import Shelf
 from dwtools.core import journal
@@ -231,8 +231,8 @@ def _load_waiting_changes(
     with take_turn(target, log.label, run_id, writes=False) as turn:
         position = read_position(turn.ledger, turn.entry.table_name) if turn.exists else None
     if position and position.description.get("capture") == "log":
-        with suppress(HaltError):  # to which the whole read may be the answer
-            run_load(planner, LogFeed(log.table), target, options.model_copy(update={"full": False}), run_id, False)
+        with suppress(HaltError):  # the whole read is judged by itself
+            run_load(planner, WaitingChanges(log.table), target, options, run_id, settles=False)
 
 
 def run_load(
