@@ -111,6 +111,7 @@ def pytest_runtest_call(item):
 
 
 def pytest_collection_finish():
+    os.environ.pop("LD_PRELOAD", None)  # servers, kernels and commands run as they do for users
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
     gc.freeze()  # so that no collection walks through all that was imported
     gc.set_threshold(50_000)
