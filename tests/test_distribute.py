@@ -71,7 +71,7 @@ def test_ids_are_compared_as_text(new_db, duck, id, expected):
     loose.run(
         "CREATE TABLE out_t (cp__id INTEGER, x__client_id)", "INSERT INTO out_t VALUES (1, 7), (2, '007'), (3, 70)"
     )
-    dw.distribute(loose.dw, {duck.dw: id})
+    dw.distribute(loose.dw, {duck.dw: id}, unserved=True)
     assert duck.rows("SELECT cp__id, x__client_id::VARCHAR FROM out_t") == [(*expected, str(id))]
 
 

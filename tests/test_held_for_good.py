@@ -148,9 +148,9 @@ class TestWithoutADate:
         assert [night(9), night(), night(full=True), night()] == [1, 1, 0, 0]
         assert self.versions(main_db) == []
 
-    def test_copies_that_disagree_stay_together(self, main_db, night):
+    def test_copies_that_disagree_are_no_state(self, main_db, night):
         parents(main_db, 2, 3)
-        assert [night(1, 2), night(1, 3), night(), night()] == [2, 4, 4, 4]
+        assert [night(1, 2), night(1, 3), night(), night()] == [2, 2, 0, 0]
         assert self.versions(main_db) == []
 
 
@@ -228,3 +228,27 @@ def test_once_every_bad_row_can_load_history_is_the_sources(duck, new_db, how):
     assert check.ok
     for instant, rows in nights:
         assert in_order(rows_of(dw.as_of(duck.table("t"), instant).to_arrow().select(["id", "v"]))) == rows
+
+
+def test_a_row_that_cannot_have_its_last_try_is_not_released(duck):
+    def load(rows, **how):
+        return dw.scd(rows, duck.table("t"), key="id", missing="delete", screens=KNOWN, **how)
+
+    parents(duck, 1)
+    load(frame((1, 1, "a"), (2, 9, "a"), names="id v w"))
+    assert load(frame((1, 1), (2, 1)), gone="w").held == 1
+    assert load(frame((1, 1), (2, 1)), full=True).ok
+
+
+@pytest.mark.parametrize("is_dropped", [False, True])
+def test_a_steward_can_correct_a_held_rows_key(duck, is_dropped):
+    parents(duck, 1)
+    snapshot(duck, None, (1, 1), (2, 9))
+    rows = [(1, 1)] if is_dropped else [(1, 1), (2, 9)]
+    snapshot(duck, None, *rows)
+    book = openpyxl.load_workbook(dw.export_held(duck.table("t"), "held.xlsx"))
+    book.active["C2"] = 5
+    book.active["D2"] = 1
+    book.save("held.xlsx")
+    assert snapshot(duck, None, *rows, corrected="held.xlsx").ok
+    assert duck.rows("SELECT id, dw_is_current FROM t") == [(1, True), (5, not is_dropped)]

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from conftest import dwtools
 
 import dwtools as dw
+from dwtools.capture.log import LogFeed
 from dwtools.capture.snapshots import SharedSnapshot
 from dwtools.jobs import queue
 
@@ -431,6 +432,27 @@ def test_lost_changes_need_attention_until_they_are_accepted(engine, capture, ca
     assert accepted.returncode == 0, accepted.stderr
     assert night().ok
     assert history(duck) == [1, 3, 4, 5]
+
+
+@pytest.mark.parametrize("is_run", [False, True])
+def test_a_full_load_loses_no_change_of_a_log(is_run, new_shop, plan, duck, monkeypatch):
+    def sell_and_confirm(*arguments):
+        """Two sales follow each commit of a load."""
+        shop.sell()
+        shop.sell()
+        confirm(*arguments)
+
+    shop = new_shop("postgresql")
+    plan(shop, orders=None, items=None, counter="kind: scd, capture: log, full: true")
+    night()
+    shop.sell()
+    shop.sell()
+    confirm = LogFeed.confirm
+    with monkeypatch.context() as patch:
+        patch.setattr(LogFeed, "confirm", sell_and_confirm)
+        assert night().ok if is_run else dw.plan_table("our_counter").load().ok
+    assert night().ok
+    assert history(duck) == list(range(1, shop.sales + 1))
 
 
 @pytest.mark.parametrize(("engine", "capture"), [*FEEDS, ("sqlite without WAL", "audit")])

@@ -4,6 +4,7 @@ import pytest
 from conftest import flag
 
 import dwtools as dw
+from dwtools.profiling.keys import is_named_after
 
 pytestmark = pytest.mark.thorough
 
@@ -53,6 +54,13 @@ def test_what_reads_a_view_waits_for_the_tables_that_the_view_may_read(duck, wri
     assert night("a").waiting == ("total",)
     assert night(resume=True).ok
     assert duck.value("SELECT n FROM total") == 7
+
+
+@pytest.mark.parametrize(
+    ("column", "table", "refers"), [("order_id", "orders", True), ("s_id", "s", True), ("amount", "s", False)]
+)
+def test_a_name_suggests_a_foreign_key(column, table, refers):
+    assert is_named_after(column, table, "id") == refers
 
 
 def test_a_plan_sets_how_long_to_wait(write):

@@ -240,3 +240,19 @@ def test_loads_by_hand_lower_a_marts_flag_and_a_resume_raises_it(chain, duck, wr
     for name in ("a", "b", "mart:copy"):
         dw.plan_table(name).load()
     assert (night(resume=True).verdict, flags()) == ("There is nothing to resume", ("1", "1"))
+
+
+@pytest.mark.thorough
+def test_another_plan_does_not_raise_the_flag_of_a_mart_whose_table_waits(chain, duck, write):
+    def marts_flag():
+        return dw.connect("mart").table("dss_completion_flag").to_arrow()[0][0].as_py()
+
+    chain(duck, "  'mart:copy': {from: 'wh:other', key: id}")
+    write(B, "warehouse: wh\ntables: {'mart:b': {from: visits.csv, key: id}}")
+    write("visits.csv", ROWS)
+    assert night().ok and night(B).ok
+    write("other.csv", "id,v\n1,2\n")
+    dw.plan_table("other").load()
+    for resume in (True, False):
+        assert (night(B, resume=resume).ok, marts_flag()) == (True, "0")
+    assert (night(resume=True).ok, marts_flag()) == (True, "1")

@@ -98,7 +98,7 @@ def test_stored_hashes_equal_new_ones(wh):
 def test_a_rerun_changes_no_row(wh):
     before = contents(wh)
     results = {table.name: table.load() for table in dw.read_plan().tables}
-    assert wh.value("SELECT format FROM dw_ledger") == 2
+    assert wh.value("SELECT format FROM dw_ledger") == 3
     assert (results["visits"].mode, results["visits"].read, results["cards"].read) == ("incremental", 1, 0)
     assert [row.key for row in results["payers"].first_held] == ['{"id":2}']
     assert dw.distribute(wh.dw, WORKSPACES).ok

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any
@@ -60,6 +60,9 @@ class LogFeed(TableFeed):
                     return self._changed(workspace, reading, _Numbering(reading.names, request), changes, position)
             except GapError as error:
                 gap = str(error)
+        elif self.instant and request.earlier and (level := _level_position(log, request.earlier)):
+            staged = reading.stage({name: name for name in reading.names})
+            return _as_events(staged, level, self.instant + self.clock_offset(), request.earlier)
         read_whole = self._ahead if self.instant else self._whole
         notes = (f"All of {self.label} was read again, since {gap}.",) if gap else ()
         return replace(read_whole(workspace, reading, request), notes=notes, gap=gap)
@@ -90,22 +93,11 @@ class LogFeed(TableFeed):
 
     def _whole(self, workspace: Workspace, reading: Reading, request: Request) -> Events:
         log = _log_for(reading, request)
-        earlier = request.bookmark
         with self._live.session(write=True) if request.writes else nullcontext() as writer:
             log.prepare(writer)
         with log.snapshot() as (position, time):
             staged = reading.stage({name: name for name in reading.names})
-        # Numbers start from the clock, so that they pass those of earlier loads even where no bookmark is left.
-        first = (time - datetime.min) // _TICK * _NUMBERS_PER_TICK
-        if earlier:
-            number, last = _last_of(earlier)
-            first, time = max(first, number + 1), max(time, last + _TICK)
-        rows, width = staged.raw.table, len(staged.names)
-        values = (PUT, cast(str(first), SEQUENCE.type) + rows.c.rowid, time, sa.null())
-        added = (cast(values[i], column.type).label(f"v{width + i}") for i, column in enumerate(EVENT_COLUMNS))
-        raw = Raw(workspace.view(sa.select(*rows.c, *added)), (*staged.raw.columns, *EVENT_COLUMNS))
-        bookmark = _bookmark(position, first + workspace.count(rows), time)
-        return Events(replace(staged, raw=raw), bookmark, is_whole=True)
+        return _as_events(staged, position, time, request.bookmark)
 
     def confirm(self, bookmark: Bookmark) -> None:
         with self._live.session() as session:
@@ -117,6 +109,32 @@ class WaitingChanges(LogFeed):
 
     def read(self, workspace: Workspace, reading: Reading, request: Request) -> Events:
         return super().read(workspace, reading, replace(request, bookmark=request.earlier))
+
+
+def _level_position(log: Log, bookmark: Bookmark) -> LogPosition | None:
+    """Return the position of the session's snapshot, if the log has no change between the bookmark and that."""
+    with suppress(GapError):
+        changes, position = log.since(bookmark["position"], in_snapshot=True)
+        with closing(changes):
+            if next(changes, None) is None:
+                return position
+    return None
+
+
+def _as_events(staged: Staged, position: LogPosition, time: datetime, earlier: Bookmark | None) -> Events:
+    """Return a whole table's rows as events of one time, which follow any earlier ones."""
+    workspace = staged.workspace
+    # Numbers start from the clock, so that they pass those of earlier loads even where no bookmark is left.
+    first = (time - datetime.min) // _TICK * _NUMBERS_PER_TICK
+    if earlier:
+        number, last = _last_of(earlier)
+        first, time = max(first, number + 1), max(time, last + _TICK)
+    rows, width = staged.raw.table, len(staged.names)
+    values = (PUT, cast(str(first), SEQUENCE.type) + rows.c.rowid, time, sa.null())
+    added = (cast(values[i], column.type).label(f"v{width + i}") for i, column in enumerate(EVENT_COLUMNS))
+    raw = Raw(workspace.view(sa.select(*rows.c, *added)), (*staged.raw.columns, *EVENT_COLUMNS))
+    bookmark = _bookmark(position, first + workspace.count(rows), time)
+    return Events(replace(staged, raw=raw), bookmark, is_whole=True)
 
 
 def _log_for(reading: Reading, request: Request) -> Log:

@@ -53,17 +53,13 @@ def without_authority(turn: Turn, intake: Intake, batch: Batch, is_full: bool, i
     if CORRECTED in raw.c:
         select = select.where(rows.c[NUMBER].not_in(sa.select(raw.c.rowid).where(raw.c[CORRECTED])))
 
-    held = None
-    if is_repair or intake.corrections.known:
-        held = fetch_into(workspace, turn.ledger, SUSPENDED, table_name=turn.entry.table_name, released_by=None)
-    if held is None:
-        return workspace.view(select.where(sa.false()) if is_repair else select)
-    held = workspace.view(sa.select(intake.corrections.beside(held)))
-    is_held = sa.exists().where(held.c.row_key == key_of(rows, batch.identity))
-    if is_repair:
-        return workspace.view(select.where(is_held))
-    is_corrected = is_retried & is_held.where(held.c.changes != "{}")
-    return workspace.view(select.where(~is_corrected))
+    if intake.corrected_retries is not None:
+        select = select.where(rows.c[NUMBER].not_in(intake.corrected_retries))
+    if not is_repair:
+        return workspace.view(select)
+    held = fetch_into(workspace, turn.ledger, SUSPENDED, table_name=turn.entry.table_name, released_by=None)
+    is_held = sa.false() if held is None else sa.exists().where(held.c.row_key == key_of(rows, batch.identity))
+    return workspace.view(select.where(is_held))
 
 
 def hold_conflicts(store: Store, batch: Batch, news: sa.FromClause, rows: sa.FromClause) -> Batch | None:

@@ -172,7 +172,7 @@ def _check_flags(loaded: Database, path: Path, warehouse: str | None) -> None:
         waiting = waiting_in(plan.sites, plan.tables, plan.disabled).tables
         for site in plan.sites:
             if site.tables.keys() & set(waiting):
-                lower_flag(site)
+                lower_flag(site, waiting)
 
 
 def _plan_table(

@@ -72,14 +72,22 @@ def waiting_in(sites: Sequence[Site], tables: Sequence[PlanTable], disabled: Col
     )
 
 
-def lower_flag(site: Site) -> bool:
-    """Turn a `1` into `0` for a table that waits, and return whether the flag was up."""
+def lower_flag(site: Site, waiting: Collection[str]) -> bool:
+    """Keep a database's flag down until the tables that wait have loaded. Return whether it was up.
+
+    Its own ledger shows no orphan, and no other database, so another plan's run would raise it again.
+    """
     with site.ledger() as ledger:
-        if read_flag(ledger) != COMPLETE:
+        was_up = read_flag(ledger) == COMPLETE
+        names = _stored_names(ledger, site)
+        run = standing_run(ledger, site.terms, names.values())
+        if run is None:
             return False
-    with site.ledger(write=True) as ledger:
-        withhold_flag(ledger)
-    return True
+        unrecorded = {names[name] for name in waiting if name in names} - lacking(ledger, run)
+    if unrecorded or was_up:
+        with site.ledger(write=True) as ledger:
+            withhold_flag(ledger, run, sorted(unrecorded))
+    return was_up
 
 
 def stale_tables(sites: Sequence[Site], tables: Sequence[PlanTable], disabled: Collection[str]) -> set[str]:

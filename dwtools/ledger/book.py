@@ -51,7 +51,7 @@ class Ledger:
         return found is not None
 
     def _upgrade(self) -> None:
-        """Raise the ledger's format, so that an earlier release refuses it. Format 2 only adds optional JSON keys."""
+        """Raise the ledger's format, so that an earlier release refuses it. Later formats only add optional parts."""
         with self.session.lock("the ledger"):
             self.update(HEAD, {"format": FORMAT})
 

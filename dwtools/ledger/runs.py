@@ -14,7 +14,7 @@ from dwtools.core.version import __version__
 from dwtools.ledger.book import Ledger, now, user_name
 from dwtools.ledger.loads import LoadEntry, cut_off, loads_since, next_load_id
 from dwtools.ledger.parts import KEPT, RETIRED, UNSELECTED, Passed, read_passed, write_passed
-from dwtools.ledger.schema import FLAG, HEAD, PASSED, RUNS, VERIFY
+from dwtools.ledger.schema import FLAG, HEAD, PASSED, RUNS, VERIFY, WAITING
 
 IN_PROGRESS, COMPLETE, INCOMPLETE = "I", "1", "0"
 FILE = "file"  # in `dw_runs.plan`, of any plan but the usual one
@@ -213,11 +213,18 @@ def settle_flag(ledger: Ledger) -> None:
             _set_flag(ledger, _due_flag(ledger))
 
 
-def withhold_flag(ledger: Ledger) -> None:
-    """Turn a `1` into `0`, for a reason that this ledger does not show. The next load or run settles it anew."""
-    with ledger.session.lock("the ledger"), ledger.session.transaction():
-        if read_flag(ledger) == COMPLETE:
-            _set_flag(ledger, INCOMPLETE)
+def withhold_flag(ledger: Ledger, run: RunEntry, tables: Collection[str]) -> None:
+    """Turn a `1` into `0`, and record that a run lacks some tables for a reason that this ledger does not show.
+
+    It lacks each until that has loaded again.
+    """
+    with ledger.session.lock("the ledger"):
+        ledger.ensure(WAITING)
+        with ledger.session.transaction():
+            for name in tables:
+                ledger.insert(WAITING, run_id=run.run_id, table_name=name, first_load_id=next_load_id(ledger))
+            if read_flag(ledger) == COMPLETE:
+                _set_flag(ledger, INCOMPLETE)
 
 
 def retire_run(ledger: Ledger, run: RunEntry) -> None:
@@ -276,6 +283,7 @@ def lacking(ledger: Ledger, run: RunEntry) -> set[str]:
     own = dict(ledger.session.fetch(sa.select(runs.c.run_id, runs.c.status).where(runs.c.started_at >= run.started_at)))
     is_rerun = cache(partial(_is_rerun, ledger, run))
     unverified: set[str] = set()
+    waiting = ledger.rows(WAITING, run_id=run.run_id) if ledger.has(WAITING) else []
     for entry in loads_since(ledger, run.first_load_id):
         table, is_own = entry.table_name.casefold(), entry.run_id in own
         if _wrote(entry) and (stale := _dependants(terms, table) & loaded) and is_rerun(entry.run_id):
@@ -294,9 +302,10 @@ def lacking(ledger: Ledger, run: RunEntry) -> set[str]:
                 unverified.discard(table)
             if needed.intersection(terms.after.get(table, ())) <= loaded:  # or else it has read yesterday's rows
                 loaded.add(table)
+            waiting = [row for row in waiting if row["table_name"] != table or row["first_load_id"] > entry.load_id]
         elif is_own and entry.status != "running":
             loaded.discard(table)
-    return needed - (loaded - unverified)
+    return needed - (loaded - unverified - {row["table_name"] for row in waiting})
 
 
 def _wrote(entry: LoadEntry) -> bool:

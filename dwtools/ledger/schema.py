@@ -8,7 +8,7 @@ from dwtools.core.types import INTEGER, TEXT, TIMESTAMP, Column, Type
 from dwtools.dialects import Expression, Rows, TableName, Workspace, cast
 from dwtools.tables import log
 
-FORMAT = 2
+FORMAT = 3
 
 
 class LedgerTable:
@@ -218,6 +218,7 @@ RESTORING = LedgerTable("dw_restoring", (), (), schema_name=TEXT, table_name=TEX
 PASSED = LedgerTable(
     "dw_passed_over", (), ("run_id", "reason"), run_id=TEXT, table_name=TEXT, reason=TEXT, loaded_by=TEXT
 )
+WAITING = LedgerTable("dw_waiting", (), ("run_id",), run_id=TEXT, table_name=TEXT, first_load_id=INTEGER)
 SENSITIVE = LedgerTable(
     "dw_sensitive", (), ("table_name",), table_name=TEXT, column_name=TEXT, stored_as=TEXT, key_fingerprint=TEXT
 )
@@ -233,5 +234,5 @@ SHARED_KEYS = LedgerTable(
 )
 TABLES = (LOADS, WATERMARKS, RUNS, EVENTS, SUSPENDED, CORRECTIONS, AUDITS, SCREENINGS, HASHES, LOG, HEAD)
 _OPTIONAL = (SENSITIVE, PASSED, FLAG, FILES, SNAPSHOTS, DIMENSIONS, LOOKUPS, REDIRECTS, AGGREGATES, RESTORING)
-BY_NAME = {table.name.name: table for table in (*TABLES, *_OPTIONAL, SHARED_KEYS)}
+BY_NAME = {table.name.name: table for table in (*TABLES, *_OPTIONAL, SHARED_KEYS, WAITING)}
 RESERVED = frozenset(BY_NAME)

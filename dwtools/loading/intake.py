@@ -33,6 +33,7 @@ class Intake:
     sensitive: Sensitive
     digest: str | None  # by which its rows will be known again, if nothing else tells them from others like them
     was_held: sa.FromClause | None  # if it is such a batch and is read again, the NUMBER of each row that is not stored
+    corrected_retries: sa.Select[int] | None = None  # the NUMBERs of the held rows that a steward has corrected
     holds_past_rows: bool = False  # rows from earlier reads of the source stay held, and may yet enter history
 
     @property

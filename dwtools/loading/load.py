@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
@@ -13,6 +13,7 @@ from dwtools.capture.debezium import DebeziumFeed
 from dwtools.capture.log import LogFeed, WaitingChanges
 from dwtools.capture.ranges import Split
 from dwtools.capture.shelf import Shelf
+from dwtools.capture.snapshots import SharedSnapshot
 from dwtools.core import journal
 from dwtools.core.errors import ConfigError, HaltError, needing_room
 from dwtools.core.names import CURSOR_NAME, find
@@ -201,9 +202,8 @@ def run_loads(
     is_table = isinstance(target, DatabaseTable) and isinstance(target.relation, TableName)
     if not isinstance(source, DropFolder) or not is_table:  # which the load refuses
         source, options = prepare(source, options, False)
-        if options.full and planner.keeps_every_change and isinstance(source, LogFeed):
-            _load_waiting_changes(planner, source, target, options, run_id)
-        return run_load(planner, source, target, options, run_id, settles, on_read)
+        with _after_waiting_changes(planner, source, target, options, run_id) as source:
+            return run_load(planner, source, target, options, run_id, settles, on_read)
     assert isinstance(target, DatabaseTable)
     reading, run_id = source.options, run_id or new_run_id()  # all its files are one try of a held row
 
@@ -222,17 +222,30 @@ def run_loads(
     return Drop(source, target, options, run_id, open_file, load_file, verify).drain()
 
 
-def _load_waiting_changes(
-    planner: type[Planner], log: LogFeed, target: Table, options: LoadOptions, run_id: str | None
-) -> None:
-    """Load what the log has kept since the last load, which a whole read would pass over."""
-    if options.dry_run or log.is_rehearsed:
+@contextmanager
+def _after_waiting_changes(
+    planner: type[Planner], source: Table, target: Table, options: LoadOptions, run_id: str | None
+) -> Iterator[Table]:
+    """Load the changes in a log that a whole read would pass over, and give the source as it was after the last."""
+    is_whole_read = options.full and planner.keeps_every_change and not options.dry_run
+    if not (is_whole_read and isinstance(source, LogFeed) and _follows_log(source, target, run_id)):
+        yield source
         return
+    with ExitStack() as held:
+        if not source.instant:
+            snapshot = held.enter_context(closing(SharedSnapshot(source.table.database)))
+            source = LogFeed(DatabaseTable(snapshot, source.table.relation))
+        with suppress(HaltError):  # the whole read is judged by itself
+            run_load(planner, WaitingChanges(source.table), target, options, run_id, settles=False)
+        yield source
+
+
+def _follows_log(log: LogFeed, target: Table, run_id: str | None) -> bool:
+    if log.is_rehearsed:
+        return False
     with take_turn(target, log.label, run_id, writes=False) as turn:
         position = read_position(turn.ledger, turn.entry.table_name) if turn.exists else None
-    if position and position.description.get("capture") == "log":
-        with suppress(HaltError):  # the whole read is judged by itself
-            run_load(planner, WaitingChanges(log.table), target, options, run_id, settles=False)
+    return position is not None and position.description.get("capture") == "log"
 
 
 def run_load(

@@ -274,6 +274,12 @@ class Suspense:
     def has_past_rows(self) -> bool:
         return self.uncorrected is not None and self.workspace.any(self.uncorrected.past)
 
+    def corrected_retries(self) -> sa.Select[int] | None:
+        """Select the NUMBER that each row which a steward has corrected, and which lives on, is retried under."""
+        if (carried := self.carried) is None:
+            return None
+        return sa.select(-1 - carried.c.rowid).where(carried.c.changes.is_not(None), carried.c.alive)
+
     def after_last_tries(self, batch: Batch) -> Batch:
         """A row that fails its last try gives way."""
         if (carried := self.carried) is None or not self.workspace.any(carried, ~carried.c.alive):

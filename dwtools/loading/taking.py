@@ -75,6 +75,7 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
             sensitive=staging.protection.sensitive,
             digest=None if verification else steps.digest,
             was_held=was_held,
+            corrected_retries=suspense.corrected_retries(),
             holds_past_rows=suspense.has_past_rows,
         )
 

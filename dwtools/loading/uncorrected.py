@@ -32,25 +32,33 @@ def find_uncorrected(carried: sa.FromClause, batch: Batch) -> Uncorrected:
     workspace = batch.workspace
     good = batch.good
     has_its_key = (ours.is_not_distinct_from(theirs) for ours, theirs in key_pairs(carried, good, batch.key))
-    is_corrected = sa.exists().where(*has_its_key, good.c[NUMBER] >= 0, ~good.c[GONE])
+    is_corrected: Expression = sa.exists().where(*has_its_key, good.c[NUMBER] >= 0, ~good.c[GONE])
+    # A row with a column that the batch lacks cannot have its last try.
+    names = func.list_value(*(column.name for column in batch.columns))
+    is_corrected &= func.list_has_all(names, func.map_keys(as_map(carried.c.row_values)))
+    is_corrected |= carried.c.is_unchanged & carried.c.changes.is_not(None) & ~was_past(carried)  # by a steward
     is_waiting = [~carried.c.alive, carried.c.row_key.is_not(None), carried.c.rejected_by.is_(None)]
     waiting = workspace.keep(sa.select(carried).where(*is_waiting, ~is_corrected))
 
     is_continued = ~was_past(waiting) & waiting.c.row_key.in_(_unchanged_keys(waiting, batch))
     since = func.min(waiting.c.observed_at).label("observed_at")
     return Uncorrected(
-        past=workspace.keep(sa.select(waiting.c.fingerprint).where(~is_continued)),
+        past=workspace.keep(sa.select(waiting.c.fingerprint).where(~is_continued, ~_has_rival(waiting))),
         continued=workspace.keep(
             sa.select(waiting.c.row_values, since).where(is_continued).group_by(waiting.c.row_values)
         ),
     )
 
 
-def _unchanged_keys(waiting: sa.FromClause, batch: Batch) -> sa.Select[str]:
-    """Select the keys whose bad rows are all as they were last seen.
+def _has_rival(held: sa.FromClause) -> Expression:
+    """Copies of a key that disagree show no one state, which history could lack."""
+    others = held.alias()
+    is_copy = (others.c.row_key == held.c.row_key) & (others.c.observed_at == held.c.observed_at)
+    return sa.exists().where(is_copy, others.c.row_values != held.c.row_values)
 
-    The copies of a key go together, or one of them would load for want of its rival.
-    """
+
+def _unchanged_keys(waiting: sa.FromClause, batch: Batch) -> sa.Select[str]:
+    """Select the keys whose bad rows are all as they were last seen."""
     rows = batch.rows
     is_fresh = [batch.is_suspended, rows.c[NUMBER] >= 0, ~rows.c[BAD_KEY]]
     fresh = sa.select(key_of(rows, batch.identity).label("row_key")).where(*is_fresh).subquery()

@@ -85,7 +85,7 @@ class Studied:
 
 
 def _stem(name: str) -> str:
-    return re.sub(r"(ies|es|e|s|y)$", "", re.sub(r"^(dim|tbl)_|[\W_]", "", name.lower()))
+    return re.sub(r"(?<=.)(ies|es|e|s|y)$", "", re.sub(r"^(dim|tbl)_|[\W_]", "", name.lower()))
 
 
 def is_named_after(column: str, table: str, key: str) -> bool:
