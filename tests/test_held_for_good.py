@@ -252,3 +252,16 @@ def test_a_steward_can_correct_a_held_rows_key(duck, is_dropped):
     book.save("held.xlsx")
     assert snapshot(duck, None, *rows, corrected="held.xlsx").ok
     assert duck.rows("SELECT id, dw_is_current FROM t") == [(1, True), (5, not is_dropped)]
+
+
+def test_copies_that_differ_only_in_spelling_are_one_state(duck, write):
+    def load(rows):
+        path = write("s.csv", f"id,v,paid\n1,1,1.25\n{rows}")
+        return dw.scd(path, duck.table("t"), key="id", missing="delete", screens=KNOWN, types={"paid": "decimal(5,2)"})
+
+    parents(duck, 1)
+    load("2,9,5.0\n2,9,5.00\n")
+    assert not load("").ok
+    parents(duck, 9)
+    assert load("").ok
+    assert duck.rows("SELECT v, dw_is_current FROM t WHERE id = 2") == [(9, False)]

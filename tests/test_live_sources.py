@@ -455,6 +455,25 @@ def test_a_full_load_loses_no_change_of_a_log(is_run, new_shop, plan, duck, monk
     assert history(duck) == list(range(1, shop.sales + 1))
 
 
+@pytest.mark.parametrize("is_run", [False, True])
+def test_a_full_load_of_an_interrupted_log_takes_no_row_back(is_run, new_shop, plan, duck, monkeypatch):
+    def sell_and_read(*arguments):
+        shop.sell()
+        return read(*arguments)
+
+    shop = new_shop("postgresql")
+    plan(shop, orders=None, items=None, counter="kind: scd, capture: log, full: true")
+    night()
+    shop.db.run("ALTER TABLE counter ADD m INTEGER DEFAULT 0")
+    read = LogFeed.read
+    with monkeypatch.context() as patch:
+        patch.setattr(LogFeed, "read", sell_and_read)
+        assert night().ok if is_run else dw.plan_table("our_counter").load().ok
+    assert dw.plan_table("our_counter", full=False).load().ok
+    assert history(duck) == sorted(set(history(duck)))
+    assert history(duck)[-1] == shop.sales
+
+
 @pytest.mark.parametrize(("engine", "capture"), [*FEEDS, ("sqlite without WAL", "audit")])
 def test_a_repair_by_hand_is_not_ahead_of_the_feed(engine, capture, new_shop, duck):
     shop = new_shop(engine.split()[0], wal=engine == "sqlite")

@@ -252,7 +252,10 @@ def test_another_plan_does_not_raise_the_flag_of_a_mart_whose_table_waits(chain,
     write("visits.csv", ROWS)
     assert night().ok and night(B).ok
     write("other.csv", "id,v\n1,2\n")
+    going = dw.start_run(B)
     dw.plan_table("other").load()
+    going.load()
+    assert (going.finish().ok, marts_flag()) == (True, "0")
     for resume in (True, False):
         assert (night(B, resume=resume).ok, marts_flag()) == (True, "0")
     assert (night(resume=True).ok, marts_flag()) == (True, "1")

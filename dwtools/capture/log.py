@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from dwtools.capture.feed import DELETE, EVENT_COLUMNS, MOVE, PATCH, PUT, SEQUENCE, Bookmark, Events, Request, TableFeed
 from dwtools.capture.snapshots import SharedSnapshot, live
-from dwtools.core.errors import ConfigError, TransientError
+from dwtools.core.errors import ConfigError, HaltError, TransientError
 from dwtools.dialects import Raw, TableName, Workspace, cast
 from dwtools.dialects.logs import (
     UNSENT,
@@ -105,10 +105,14 @@ class LogFeed(TableFeed):
 
 
 class WaitingChanges(LogFeed):
-    """The changes since the last load, even for a load that asks to start afresh."""
+    """The changes from the last load up to a snapshot, even for a load that asks to start afresh."""
 
     def read(self, workspace: Workspace, reading: Reading, request: Request) -> Events:
         return super().read(workspace, reading, replace(request, bookmark=request.earlier))
+
+    def _ahead(self, workspace: Workspace, reading: Reading, request: Request) -> Events:
+        """To read on would take the table past the snapshot, at which the whole read is to follow."""
+        raise HaltError(f"The log of {self.label} was interrupted, so its waiting changes cannot be read.")
 
 
 def _level_position(log: Log, bookmark: Bookmark) -> LogPosition | None:

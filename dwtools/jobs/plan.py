@@ -44,7 +44,7 @@ from dwtools.jobs.waiting import lower_flag, waiting_in
 from dwtools.kinds import KINDS
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.parts import DISABLED
-from dwtools.ledger.runs import IN_PROGRESS, read_flag
+from dwtools.ledger.runs import read_flag
 from dwtools.loading.folder import DropFolder
 from dwtools.loading.load import check_split
 from dwtools.tables import Database, DatabaseTable, File
@@ -166,7 +166,7 @@ def _check_flags(loaded: Database, path: Path, warehouse: str | None) -> None:
     """Lower the flags of the databases in which tables wait. A load raises its own by what one ledger shows."""
     with suppress(Error):  # the load stands, even if the rest of the plan is faulty
         with loaded.session() as session:
-            if read_flag(Ledger(session)) in (None, IN_PROGRESS):  # no run has been there, or one is
+            if read_flag(Ledger(session)) is None:  # no run has been there
                 return
         plan = read_plan(path, warehouse=warehouse)
         waiting = waiting_in(plan.sites, plan.tables, plan.disabled).tables

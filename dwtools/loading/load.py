@@ -202,8 +202,11 @@ def run_loads(
     is_table = isinstance(target, DatabaseTable) and isinstance(target.relation, TableName)
     if not isinstance(source, DropFolder) or not is_table:  # which the load refuses
         source, options = prepare(source, options, False)
-        with _after_waiting_changes(planner, source, target, options, run_id) as source:
-            return run_load(planner, source, target, options, run_id, settles, on_read)
+        if options.full and planner.keeps_every_change and isinstance(source, LogFeed) and not options.dry_run:
+            run_id = run_id or new_run_id()  # which tells these two loads from any other that comes between them
+            with _after_waiting_changes(planner, source, target, options, run_id) as level:
+                return run_load(planner, level, target, options, run_id, settles, on_read)
+        return run_load(planner, source, target, options, run_id, settles, on_read)
     assert isinstance(target, DatabaseTable)
     reading, run_id = source.options, run_id or new_run_id()  # all its files are one try of a held row
 
@@ -224,11 +227,10 @@ def run_loads(
 
 @contextmanager
 def _after_waiting_changes(
-    planner: type[Planner], source: Table, target: Table, options: LoadOptions, run_id: str | None
-) -> Iterator[Table]:
+    planner: type[Planner], source: LogFeed, target: Table, options: LoadOptions, run_id: str
+) -> Iterator[LogFeed]:
     """Load the changes in a log that a whole read would pass over, and give the source as it was after the last."""
-    is_whole_read = options.full and planner.keeps_every_change and not options.dry_run
-    if not (is_whole_read and isinstance(source, LogFeed) and _follows_log(source, target, run_id)):
+    if not _follows_log(source, target, run_id):
         yield source
         return
     with ExitStack() as held:

@@ -54,7 +54,7 @@ def _has_rival(held: sa.FromClause) -> Expression:
     """Copies of a key that disagree show no one state, which history could lack."""
     others = held.alias()
     is_copy = (others.c.row_key == held.c.row_key) & (others.c.observed_at == held.c.observed_at)
-    return sa.exists().where(is_copy, others.c.row_values != held.c.row_values)
+    return sa.exists().where(is_copy, others.c.typed_values != held.c.typed_values)
 
 
 def _unchanged_keys(waiting: sa.FromClause, batch: Batch) -> sa.Select[str]:
