@@ -32,7 +32,7 @@ def test_a_snapshots_row_stays_held_until_it_loads_at_each_of_its_dates(duck):
     snapshot(duck, 1, (1, 1), (2, 9))
     february = snapshot(duck, 2, (1, 1), (2, 1))
     assert (february.ok, february.held) == (False, 1)
-    assert "History lacks 1 row" in february.notes[0]
+    assert "History lacks 1 row" in february.attention[0]
     assert snapshot(duck, 3, (1, 1), (2, 9)).held == 2
     assert snapshot(duck, 3, (1, 1), (2, 9)).held == 2
     assert snapshot(duck, 4, (1, 1), (2, 1)).held == 2
@@ -162,7 +162,7 @@ def test_a_flagged_delete_corrects_no_held_row(duck):
     parents(duck, 1)
     load(9, False)
     result = load(9, True)
-    assert (result.held, "History lacks 1 row" in result.notes[0]) == (1, True)
+    assert (result.held, "History lacks 1 row" in result.attention[0]) == (1, True)
 
 
 def test_a_flagged_delete_ends_the_version_of_a_row_that_loads_later(duck, new_db):

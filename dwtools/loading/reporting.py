@@ -30,6 +30,10 @@ from dwtools.tables.staged import NUMBER
 _SUSPENSE = {"source_name": pa.string(), "line": pa.int64()} | dict.fromkeys(
     ("row_key", "reason", "row_values"), pa.string()
 )
+_PAST_ROWS = attention_note(
+    "History lacks {} held from earlier states of the source. Correct them, load their snapshots again, or give them "
+    "up: load once with full=True."
+)
 
 
 def result_of(trial: Trial) -> LoadResult:
@@ -41,8 +45,7 @@ def result_of(trial: Trial) -> LoadResult:
     notes = {
         "The source seems to lack {} that the table has. None was deleted, because a held row's key could not "
         "be read and it may be one of them.": trial.planned.absent if trial.unsure else 0,
-        "History lacks {} held from earlier states of the source. Correct them, load their snapshots again, or give "
-        "them up: load once with full=True.": trial.suspense.from_earlier(trial.held, capture.window.instant),
+        _PAST_ROWS: trial.suspense.from_earlier(trial.held, capture.window.instant),
         "Passed over {} of the corrected workbook: not held any more.": trial.intake.corrections.unmatched,
         "The cursor is far ahead in {}, which did not move the watermark.": ahead,
     }
