@@ -265,3 +265,17 @@ def test_copies_that_differ_only_in_spelling_are_one_state(duck, write):
     parents(duck, 9)
     assert load("").ok
     assert duck.rows("SELECT v, dw_is_current FROM t WHERE id = 2") == [(9, False)]
+
+
+def test_a_held_row_keeps_its_date_though_a_copy_takes_its_place(duck, write):
+    def load(rows):
+        path = write("s.csv", f"id,v,paid\n1,1,1.25\n{rows}")
+        return dw.scd(path, duck.table("t"), key="id", missing="delete", screens=KNOWN, types={"paid": "decimal(5,2)"})
+
+    parents(duck, 1)
+    load("2,9,5.00\n")
+    ((first_seen,),) = duck.rows("SELECT observed_at FROM dw_suspended")
+    assert not load("2,9,5.0\n2,9,5.00\n").ok
+    parents(duck, 9)
+    assert load("2,9,5.0\n2,9,5.00\n").ok
+    assert duck.rows("SELECT v, dw_valid_from FROM t WHERE id = 2") == [(9, datetime.fromisoformat(first_seen))]

@@ -32,7 +32,7 @@ class Holding:
         rows, raw = batch.rows, staged.raw.table
         if self.suspense.carried is None and not batch.has_suspended:
             return None
-        self.suspense.keep_uncorrected(batch)
+        self.suspense.keep_uncorrected(staged, batch)
         uncorrected = self.suspense.uncorrected
         # The `stored` columns that the row did not carry are named too, so that a retry never empties them.
         read: dict[str, Expression] = dict.fromkeys(stored, sa.null())

@@ -259,14 +259,16 @@ class Suspense:
         twins = select.where(raw_values(staged) == counted.c.row_values).subquery()
         return self.workspace.keep(sa.select(twins.c[NUMBER]).where(twins.c.was_held))
 
-    def keep_uncorrected(self, batch: Batch) -> None:
+    def keep_uncorrected(self, staged: Staged, batch: Batch) -> None:
         """Go on holding the rows from earlier reads that this batch does not correct.
 
         It is asked again once the engine has judged the batch, since a row that is refused corrects nothing.
         """
         if (carried := self._correctable) is None or not self.workspace.any(carried, ~carried.c.alive):
             return
-        self.uncorrected = find_uncorrected(carried, batch)
+        is_bad = staged.raw.table.c.rowid.in_(sa.select(batch.rows.c[NUMBER]).where(batch.is_suspended))
+        bad = self.workspace.keep(sa.select(raw_values(staged).label("row_values")).where(is_bad))
+        self.uncorrected = find_uncorrected(carried, batch, sa.select(bad.c.row_values))
         stays = self.uncorrected.is_past(carried)
         self.carried = self.workspace.view(replacing(carried, "alive", carried.c.alive | stays))
 

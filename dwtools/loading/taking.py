@@ -58,7 +58,7 @@ def take_in(planner: Planner, target: Target, position: Position | None, suspens
         was_held = suspense.came_again(staged) if steps.is_read_again else None
         if was_held is not None and options.repeats == "new":
             batch = without_holding_stored(batch, target, was_held, turned_columns(capture, batch, target))
-        suspense.keep_uncorrected(batch)
+        suspense.keep_uncorrected(staged, batch)
         batch = stamp(suspense.after_last_tries(batch), planner.turn.entry.load_id)
         return Intake(
             capture=capture,

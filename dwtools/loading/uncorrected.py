@@ -27,8 +27,11 @@ class Uncorrected:
         return held.c.fingerprint.in_(sa.select(self.past.c.fingerprint))
 
 
-def find_uncorrected(carried: sa.FromClause, batch: Batch) -> Uncorrected:
-    """Sort out the carried rows that are not `alive`. Those that the batch brings again are marked `is_unchanged`."""
+def find_uncorrected(carried: sa.FromClause, batch: Batch, bad_values: sa.Select[str]) -> Uncorrected:
+    """Sort out the carried rows that are not `alive`. Those that the batch brings again are marked `is_unchanged`.
+
+    `bad_values` selects the `row_values` of the batch's own rows that are suspended.
+    """
     workspace = batch.workspace
     good = batch.good
     has_its_key = (ours.is_not_distinct_from(theirs) for ours, theirs in key_pairs(carried, good, batch.key))
@@ -40,7 +43,7 @@ def find_uncorrected(carried: sa.FromClause, batch: Batch) -> Uncorrected:
     is_waiting = [~carried.c.alive, carried.c.row_key.is_not(None), carried.c.rejected_by.is_(None)]
     waiting = workspace.keep(sa.select(carried).where(*is_waiting, ~is_corrected))
 
-    is_continued = ~was_past(waiting) & waiting.c.row_key.in_(_unchanged_keys(waiting, batch))
+    is_continued = ~was_past(waiting) & waiting.c.row_key.in_(_unchanged_keys(waiting, batch, bad_values))
     since = func.min(waiting.c.observed_at).label("observed_at")
     return Uncorrected(
         past=workspace.keep(sa.select(waiting.c.fingerprint).where(~is_continued, ~_has_rival(waiting))),
@@ -57,14 +60,15 @@ def _has_rival(held: sa.FromClause) -> Expression:
     return sa.exists().where(is_copy, others.c.typed_values != held.c.typed_values)
 
 
-def _unchanged_keys(waiting: sa.FromClause, batch: Batch) -> sa.Select[str]:
+def _unchanged_keys(waiting: sa.FromClause, batch: Batch, bad_values: sa.Select[str]) -> sa.Select[str]:
     """Select the keys whose bad rows are all as they were last seen."""
     rows = batch.rows
     is_fresh = [batch.is_suspended, rows.c[NUMBER] >= 0, ~rows.c[BAD_KEY]]
     fresh = sa.select(key_of(rows, batch.identity).label("row_key")).where(*is_fresh).subquery()
     now = sa.select(fresh.c.row_key, func.count().label("copies")).group_by(fresh.c.row_key).subquery()
     last_seen = sa.select(waiting.c.row_key, func.count().label("copies")).where(~was_past(waiting))
-    before = last_seen.group_by(waiting.c.row_key).having(func.bool_and(waiting.c.is_unchanged)).subquery()
+    is_held_again = waiting.c.row_values.in_(bad_values)  # and not superseded by another copy
+    before = last_seen.group_by(waiting.c.row_key).having(func.bool_and(is_held_again)).subquery()
     return sa.select(now.c.row_key).where(now.c.row_key == before.c.row_key, now.c.copies == before.c.copies)
 
 
