@@ -5,7 +5,9 @@ Each write happens at a fixed point of the run: when it says that a load or a ve
 
 import threading
 from contextlib import closing, contextmanager
+from functools import partial
 
+import pyarrow as pa
 import pytest
 import sqlalchemy as sa
 from conftest import dwtools
@@ -453,6 +455,18 @@ def test_a_full_load_loses_no_change_of_a_log(is_run, new_shop, plan, duck, monk
         assert night().ok if is_run else dw.plan_table("our_counter").load().ok
     assert night().ok
     assert history(duck) == list(range(1, shop.sales + 1))
+
+
+def test_a_full_load_says_that_it_passed_over_changes_whose_load_halted(new_shop, duck):
+    shop = new_shop("postgresql")
+    dw.load(pa.table({"id": [1, 3]}), duck.table("allowed"), key="id")
+    screen = {"type": "reference", "column": "n", "to": "allowed.id", "action": "halt"}
+    load = partial(dw.scd, shop.db.table("counter"), duck.table("our_counter"), capture="log", screens=screen)
+    load()
+    shop.sell()
+    shop.sell()
+    assert "History may lack the changes that waited in the log" in load(full=True).notes[0]
+    assert history(duck) == [1, 3]
 
 
 @pytest.mark.parametrize("is_run", [False, True])

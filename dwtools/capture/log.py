@@ -37,6 +37,7 @@ _NUMBERS_PER_TICK = 10**12
 class LogFeed(TableFeed):
     def __init__(self, source: Any) -> None:
         super().__init__(source, "log")
+        self.passed_over: tuple[str, ...] = ()  # notes on waiting changes that a whole read will not load
         self._live = live(self.table.database)
         if self._live.instant:
             raise ConfigError(
@@ -64,7 +65,7 @@ class LogFeed(TableFeed):
             staged = reading.stage({name: name for name in reading.names})
             return _as_events(staged, level, self.instant + self.clock_offset(), request.earlier)
         read_whole = self._ahead if self.instant else self._whole
-        notes = (f"All of {self.label} was read again, since {gap}.",) if gap else ()
+        notes = (f"All of {self.label} was read again, since {gap}.",) if gap else self.passed_over
         return replace(read_whole(workspace, reading, request), notes=notes, gap=gap)
 
     def _ahead(self, workspace: Workspace, reading: Reading, request: Request) -> Events:
@@ -112,7 +113,7 @@ class WaitingChanges(LogFeed):
 
     def _ahead(self, workspace: Workspace, reading: Reading, request: Request) -> Events:
         """To read on would take the table past the snapshot, at which the whole read is to follow."""
-        raise HaltError(f"The log of {self.label} was interrupted, so its waiting changes cannot be read.")
+        raise HaltError(f"The log of {self.label} was interrupted.")
 
 
 def _level_position(log: Log, bookmark: Bookmark) -> LogPosition | None:

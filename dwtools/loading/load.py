@@ -237,8 +237,10 @@ def _after_waiting_changes(
         if not source.instant:
             snapshot = held.enter_context(closing(SharedSnapshot(source.table.database)))
             source = LogFeed(DatabaseTable(snapshot, source.table.relation))
-        with suppress(HaltError):  # the whole read is judged by itself
+        try:
             run_load(planner, WaitingChanges(source.table), target, options, run_id, settles=False)
+        except HaltError as halt:  # the whole read is judged by itself
+            source.passed_over = (f"History may lack the changes that waited in the log, whose load halted. {halt}",)
         yield source
 
 
