@@ -1,6 +1,9 @@
 """A plan's flag, deadline, escalation and resume are its own, and no run is green while its plan's tables wait."""
 
 import shlex
+import subprocess
+import sys
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 
@@ -14,6 +17,7 @@ from dwtools.jobs.locating import locate
 from dwtools.jobs.mail.deadline import watch
 from dwtools.jobs.mail.history import plan_label
 from dwtools.jobs.retiring import retire
+from dwtools.jobs.waiting import lower_flag
 
 A = "params/a.yml"
 B = "params/b.yml"
@@ -259,3 +263,65 @@ def test_another_plan_does_not_raise_the_flag_of_a_mart_whose_table_waits(chain,
     for resume in (True, False):
         assert (night(B, resume=resume).ok, marts_flag()) == (True, "0")
     assert (night(resume=True).ok, marts_flag()) == (True, "1")
+
+
+@contextmanager
+def opened_elsewhere(path):
+    """Another process has a DuckDB file open, until the block ends or its input is closed."""
+    code = "import duckdb, sys; held = duckdb.connect(sys.argv[1]); print(flush=True); sys.stdin.readline()"
+    with subprocess.Popen([sys.executable, "-c", code, path], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        yield other
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("how", ["load", "repair", "part"])
+@pytest.mark.parametrize("lets_go", [True, False])
+def test_a_table_waits_though_its_mart_is_too_busy_to_say_so(how, lets_go, chain, duck, write, monkeypatch):
+    def let_go_and_lower(*arguments):
+        other.stdin.close()
+        other.wait()
+        return lower_flag(*arguments)
+
+    chain(duck, "  'mart:copy': {from: 'wh:other', key: id}")
+    write("visits.csv", ROWS)
+    assert night().ok
+    mart = dw.connect("mart")
+    write("other.csv", "id,v\n1,2\n")
+    monkeypatch.setattr("dwtools.jobs.waiting._WAIT", 0.05)
+    monkeypatch.setattr("dwtools.jobs.sites._MART_WAIT", 0.05)
+    if lets_go:
+        monkeypatch.setattr("dwtools.jobs.plan.lower_flag", let_go_and_lower)
+        monkeypatch.setattr("dwtools.jobs.concluding.lower_flag", let_go_and_lower)
+    part = dw.start_run(dw.read_plan().part("other")) if how == "part" else None
+    with opened_elsewhere(mart.address.path) as other:
+        if part:
+            part.load()
+            assert part.finish().waiting == ("mart:copy",)
+        else:
+            step = dw.plan_table("other")
+            result = step.load() if how == "load" else step.reconcile(repair=True)
+            assert result.ok == lets_go
+            assert lets_go or "flag could not be lowered" in result.attention[0]
+    if lets_go:
+        assert mart.table("dss_completion_flag").to_arrow()[0].to_pylist() == ["0"]
+    assert night(resume=True).ok
+    assert mart.table("copy").to_arrow()["v"].to_pylist() == [2]
+
+
+@pytest.mark.parametrize("is_by_hand", [False, True])
+def test_a_resume_is_not_green_while_a_row_is_held(is_by_hand, duck, write):
+    write(
+        "params/plan.yml",
+        f"warehouse: '{duck.spelled}'\ntables: {{a: {{from: a.csv, key: id, types: {{v: integer}}}}}}",
+    )
+    write("a.csv", ROWS if is_by_hand else ROWS + "2,x\n")
+    assert night().ok == is_by_hand
+    if is_by_hand:
+        write("a.csv", ROWS + "2,x\n")
+        step = dw.plan_table("a")
+        assert (step.load().held, step.verify().held) == (1, 1)
+    assert night(resume=True).exit_status == 1
+    write("a.csv", ROWS + "2,2\n")
+    assert (night(resume=True).ok, duck.read("a")) == (True, [(1, 1), (2, 2)])
+    assert night(resume=True).verdict == "There is nothing to resume"

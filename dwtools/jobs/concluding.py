@@ -29,7 +29,8 @@ def with_waiting(
     if summary.problem:  # it is not green, and the warehouse may be down
         return summary
     unreachable = {mart.name for mart in summary.marts if mart.problem}
-    found = waiting_in([site for site in sites if site.spelled not in unreachable], tables, disabled)
+    just_loaded = {table.name: table.is_changed for table in summary.tables}
+    found = waiting_in([site for site in sites if site.spelled not in unreachable], tables, disabled, just_loaded)
     is_whole_run = summary.flag and all(why == DISABLED for _, why in summary.left_out)
     if is_whole_run and found.run_id != summary.run_id:  # a later one has begun, and answers for the plan
         return replace(summary, other_plans=found.other_plans)

@@ -82,6 +82,10 @@ class Outcome:
         return sum(getattr(entry, f"rows_{count}") or 0 for entry in (self.entry, self.check) if entry)
 
     @property
+    def is_changed(self) -> bool:
+        return any(_written(entry) for entry in (self.entry, self.check) if entry)
+
+    @property
     def unscreened(self) -> list[Screening]:
         return [screen for screen in self.screens if screen.status == "could not run"]
 

@@ -27,6 +27,7 @@ from dwtools.conforming.mapping.model import RECORDS
 from dwtools.conforming.mapping.options import ConsolidateOptions
 from dwtools.conforming.mapping.steps import Step, steps_of
 from dwtools.core import journal
+from dwtools.core.attention import attention_note
 from dwtools.core.errors import ConfigError, Error
 from dwtools.core.names import find, suggest
 from dwtools.display import render
@@ -48,6 +49,8 @@ from dwtools.ledger.runs import read_flag
 from dwtools.loading.folder import DropFolder
 from dwtools.loading.load import check_split
 from dwtools.tables import Database, DatabaseTable, File
+
+_FLAG_STAYS = "Tables wait in {}, but its completion flag could not be lowered. Run dwtools run nightly --resume. {}"
 
 
 @dataclass(frozen=True)
@@ -159,20 +162,28 @@ def plan_table(
         step = _plan_table(table, source, warehouse, shown(project.plan), options)
     if source or journal.run_id():  # the runner looks for tables that wait, once its notebook has ended
         return step
-    return replace(step, on_done=partial(_check_flags, step.target.database, project.plan, warehouse))
+    return replace(step, on_done=partial(_check_flags, step.name, step.target.database, project.plan, warehouse))
 
 
-def _check_flags(loaded: Database, path: Path, warehouse: str | None) -> None:
-    """Lower the flags of the databases in which tables wait. A load raises its own by what one ledger shows."""
+def _check_flags(name: str, loaded: Database, path: Path, warehouse: str | None, is_changed: bool) -> list[str]:
+    """Lower the flags of the databases in which tables wait, and return a note for each that could not be lowered.
+
+    A load raises its own by what one ledger shows.
+    """
+    notes: list[str] = []
     with suppress(Error):  # the load stands, even if the rest of the plan is faulty
         with loaded.session() as session:
             if read_flag(Ledger(session)) is None:  # no run has been there
-                return
+                return notes
         plan = read_plan(path, warehouse=warehouse)
-        waiting = waiting_in(plan.sites, plan.tables, plan.disabled).tables
+        waiting = waiting_in(plan.sites, plan.tables, plan.disabled, {name: is_changed}).tables
         for site in plan.sites:
-            if site.tables.keys() & set(waiting):
-                lower_flag(site, waiting)
+            try:
+                if site.tables.keys() & set(waiting):
+                    lower_flag(site, waiting)
+            except Error as error:
+                notes.append(attention_note(_FLAG_STAYS.format(site.spelled, error)))
+    return notes
 
 
 def _plan_table(

@@ -39,7 +39,7 @@ class NothingToResumeError(Error):
 
 
 def run_to_resume(plan: Plan) -> str:
-    """The plan's latest whole run if it left something undone, or else a later run of some tables that did.
+    """Return the plan's latest whole run if it is unfinished or needs attention, or else a later run of some tables.
 
     A plan that has never run under its name, as after a rename, continues the latest run of its tables.
     """
@@ -53,6 +53,8 @@ def run_to_resume(plan: Plan) -> str:
         if any(_is_undone(site, run.run_id) for site in plan.sites):
             return run.run_id
     if runs and stale_tables(plan.sites, plan.tables, plan.disabled):
+        return runs[0].run_id
+    if runs and any(_needs_attention(site, runs[0].run_id) for site in plan.sites):
         return runs[0].run_id
     for site in plan.sites if runs else ():
         _raise_flag(site)
@@ -78,6 +80,18 @@ def _is_undone(site: Site, run_id: str) -> bool:
         if site.is_mart:
             return True
         raise
+
+
+def _needs_attention(site: Site, run_id: str) -> bool:
+    """Return whether any of a run's tables has needed attention in that run, or since."""
+    with site.ledger() as ledger:
+        if (run := read_run(ledger, run_id)) is None:
+            return True
+        since = outcomes_of(loads_since(ledger, run.first_load_id))
+        return any(
+            table.needs_attention or since.get(table.name.casefold(), table).needs_attention
+            for table in outcomes_in(ledger, run)
+        )
 
 
 def passed_on(plan: Plan, run_id: str) -> dict[str, Passed]:
@@ -120,18 +134,23 @@ def _passed_at(ledger: Ledger, run: RunEntry, names: Mapping[str, str], plan: Pl
         outcome = outcomes.get(stored := names[table.name])
         if stored in unselected:
             found[table.name] = unselected[stored]
-        elif outcome and _is_done(table, outcome, run) and since.get(stored, outcome).loaded:  # noqa: SIM102
+        elif outcome and _is_done(table, outcome, run) and _is_settled(since.get(stored, outcome)):  # noqa: SIM102
             if stored not in lacked and _entry(before, table) == _entry(plan.document, table):
                 found[table.name] = Passed(KEPT, outcome.kept_from or run.run_id)
     return found
 
 
 def _is_done(table: PlanTable, outcome: Outcome, run: RunEntry) -> bool:
-    if outcome.held or outcome.attention:  # its source may have been mended too
+    if not _is_settled(outcome):
         return False
     if isinstance(table.source, DropFolder):  # one that was cut off between two files looks done
-        return outcome.loaded and bool(outcome.kept_from or run.status == "finished")
-    return outcome.loaded and (outcome.check is not None or not table.verifies)
+        return bool(outcome.kept_from or run.status == "finished")
+    return outcome.check is not None or not table.verifies
+
+
+def _is_settled(outcome: Outcome) -> bool:
+    """Return whether it loaded with no trouble that another load may clear, as after its source was mended."""
+    return outcome.loaded and not (outcome.held or outcome.attention or outcome.unscreened or outcome.to_review)
 
 
 def _entry(document: Mapping[str, Any], table: PlanTable) -> Any:

@@ -44,7 +44,7 @@ from dwtools.reconciling.result import Reconciliation
 from dwtools.tables import Database, DatabaseTable, Table
 from dwtools.tables.database import locate
 
-Done = TypeVar("Done")
+Done = TypeVar("Done", bound=LoadResult | Reconciliation | None)
 _LOADS = 3  # the most that a table gets, one snapshot after another, before it is verified
 _BY_OPTION = re.compile(r"\w=|screen .* could not run")  # a halt that a change of the plan may mend
 
@@ -67,7 +67,8 @@ class PlanTable:
     project: Path = field(default_factory=project_root, repr=False, compare=False)
     comparing: AbstractContextManager[Any] = field(default=nullcontext(), repr=False, compare=False)  # a slot
     visit: Visit | None = field(default=None, repr=False, compare=False)  # to its source, as part of a run
-    on_done: Callable[[], None] = field(default=lambda: None, repr=False, compare=False)  # of any work by hand
+    # After any work by hand, it is told whether the table changed, and gives notes for the result.
+    on_done: Callable[[bool], Sequence[str]] = field(default=lambda _: (), repr=False, compare=False)
     _waiting: list[Visit] = field(default_factory=list, repr=False, compare=False)  # that of `load`, for `verify`
     _token: str = field(default_factory=new_run_id, repr=False, compare=False)  # stands for a run outside any
     _checks: list[Reconciliation] = field(default_factory=list, repr=False, compare=False)  # of a drop folder's files
@@ -168,8 +169,14 @@ class PlanTable:
                 record(f"{self.name} failed. {safely(error)}")
                 raise
             record(str(done or f"{self.name} had nothing to verify"))
-            self.on_done()
-            return done
+            return self._after_work(done)
+
+    def _after_work(self, done: Done) -> Done:
+        if isinstance(done, LoadResult):
+            notes = self.on_done(bool(done.inserted or done.updated or done.deleted))
+        else:
+            notes = self.on_done(isinstance(done, Reconciliation) and done.repaired > 0)
+        return replace(done, notes=(*done.notes, *notes)) if done is not None and notes else done
 
     @of_entry
     def try_load(self, run_id: str | None, checks: dict[str, Reconciliation] | None = None) -> LoadResult:
@@ -281,9 +288,7 @@ class PlanTable:
         with citing(self._cite):
             source, options = self._prepared(self.source)
             found = run_reconcile(source, self.target, options, repair, journal.run_id())
-        if repair:
-            self.on_done()
-        return found
+        return self._after_work(found) if repair else found
 
     @property
     def settings(self) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """What keeps a plan's databases from being complete, beyond the tables that a run worked on."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -39,8 +39,17 @@ class Waiting:
     run_id: str | None = None  # of the plan's latest whole run
 
 
-def waiting_in(sites: Sequence[Site], tables: Sequence[PlanTable], disabled: Collection[str] = ()) -> Waiting:
-    """Find what waits in those of the databases that can be read. While a whole run is going, nothing does."""
+def waiting_in(
+    sites: Sequence[Site],
+    tables: Sequence[PlanTable],
+    disabled: Collection[str] = (),
+    just_loaded: Mapping[str, bool] = {},
+) -> Waiting:
+    """Find what waits. While a whole run is going, nothing does.
+
+    `just_loaded` says of each table that the caller has worked on whether it changed. Of a database that cannot be
+    read, no more is known than follows from that.
+    """
     found: set[str] = set()
     others: dict[str, OtherPlan] = {}
     latest: RunEntry | None = None  # in the warehouse
@@ -61,7 +70,7 @@ def waiting_in(sites: Sequence[Site], tables: Sequence[PlanTable], disabled: Col
                 loaded = _last_loads(ledger, site)
                 found |= {name for name in names if loaded.get(name, datetime.min) < latest.started_at}
     if latest:
-        found |= stale_tables(sites, tables, disabled)
+        found |= stale_tables(sites, tables, disabled, just_loaded)
     found -= set(disabled)
     for table in tables:  # each comes after those that it needs
         if found.intersection(table.after) and table.name not in disabled:
@@ -83,39 +92,55 @@ def lower_flag(site: Site, waiting: Collection[str]) -> bool:
         run = standing_run(ledger, site.terms, names.values())
         if run is None:
             return False
-        unrecorded = {names[name] for name in waiting if name in names} - lacking(ledger, run)
+        lacked = lacking(ledger, run)
+    own = {name for name in names if name in waiting or names[name] in lacked}
+    # One that comes after another of them has to load only if that changes, which the ledger will show.
+    first = {name for name in own if own.isdisjoint(site.terms.after.get(name, ()))}
+    unrecorded = {names[name] for name in first} - lacked
     if unrecorded or was_up:
         with site.ledger(write=True) as ledger:
             withhold_flag(ledger, run, sorted(unrecorded))
     return was_up
 
 
-def stale_tables(sites: Sequence[Site], tables: Sequence[PlanTable], disabled: Collection[str]) -> set[str]:
+def stale_tables(
+    sites: Sequence[Site], tables: Sequence[PlanTable], disabled: Collection[str], just_loaded: Mapping[str, bool] = {}
+) -> set[str]:
     """Return the tables that have loaded, and yet must load again, for a reason that their own ledger does not show."""
     enabled = [table for table in tables if table.name not in disabled]
-    return (_stale_across(sites, tables) | behind_their_relatives(enabled)).difference(disabled)
+    return (_stale_across(sites, tables, just_loaded) | behind_their_relatives(enabled)).difference(disabled)
 
 
-def _stale_across(sites: Sequence[Site], tables: Sequence[PlanTable]) -> set[str]:
+def _stale_across(sites: Sequence[Site], tables: Sequence[PlanTable], just_loaded: Mapping[str, bool]) -> set[str]:
     """Return the tables that read one in another database, which has changed since. No one ledger can tell that."""
     home = {name: site for site in sites for name in site.tables}
     pairs = [(table.name, read) for table in tables for read in _reads(table) if home.get(read) != home.get(table.name)]
     loaded: dict[str, datetime] = {}
     changed: dict[str, datetime] = {}
+    readable: set[str] = set()
     for site in sites if pairs else ():
         with suppress(Error), _ledger(site) as ledger:
             loaded |= _last_loads(ledger, site)
             changed |= _last_changes(ledger, site)
-    return {name for name, read in pairs if name in loaded and read in changed and loaded[name] < changed[read]}
+            readable.update(site.tables)
+    has_changed = {name.casefold(): is_changed for name, is_changed in just_loaded.items()}
+
+    def is_stale(name: str, read: str) -> bool:
+        if not {name, read} <= readable:
+            return has_changed.get(read.casefold(), False) and name.casefold() not in has_changed
+        return name in loaded and read in changed and loaded[name] < changed[read]
+
+    return {name for name, read in pairs if is_stale(name, read)}
 
 
 def _reads(table: PlanTable) -> tuple[str, ...]:
     """Return the tables that it needs, and those that a view which it reads in another database may be made from."""
-    if table.unplanned and table.database and not table.reads_its_own_database:
-        with suppress(Error), Database(table.database.address, _WAIT).session() as session:
-            if table.reads_a_view(session):
-                return (*table.after, *table.behind)
-    return table.after
+    if not (table.unplanned and table.database) or table.reads_its_own_database:
+        return table.after
+    with suppress(Error), Database(table.database.address, _WAIT).session() as session:
+        if not table.reads_a_view(session):
+            return table.after
+    return (*table.after, *table.behind)
 
 
 @contextmanager
