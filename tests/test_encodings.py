@@ -2,6 +2,7 @@
 
 import json
 
+import openpyxl
 import pytest
 from conftest import Db, counts, frame
 from test_mapping import workbook
@@ -122,6 +123,22 @@ def test_a_character_that_the_target_lacks_is_held(new_encoded, load):
         ("漢", "c"): "Column 'id' holds a character",
     }
     assert load(frame(("b", "5 EUR")), db.table("t"), key="id", missing="keep").held == 1
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("load", [dw.load, dw.scd])
+def test_a_steward_corrects_a_character_that_the_target_lacks(new_encoded, load):
+    db = new_encoded("LATIN1")
+    rows = frame(("a", "a"), ("b", "5 €"))
+    load(rows, db.table("t"), key="id")
+    dw.export_held(db.table("t"), "held.xlsx")
+    book = openpyxl.load_workbook("held.xlsx")
+    (cell,) = [cell for row in book.active for cell in row if cell.value == "5 €"]
+    cell.value = "5 EUR"
+    book.save("held.xlsx")
+    assert load(rows, db.table("t"), key="id", corrected="held.xlsx").ok
+    assert load(rows, db.table("t"), key="id").ok
+    assert db.rows("SELECT id, v FROM t WHERE id IS NOT NULL") == [("a", "a"), ("b", "5 EUR")]
 
 
 @pytest.mark.thorough

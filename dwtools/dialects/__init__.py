@@ -21,7 +21,7 @@ from dwtools.dialects.duckdb_sql import (
     shifted,
     try_cast,
 )
-from dwtools.dialects.encodings import UNDECODED, holds_undecoded, is_undecoded, unescaped
+from dwtools.dialects.encodings import UNDECODED, escaped, holds_undecoded, is_undecoded, unescaped
 from dwtools.dialects.row_security import accepting_row_security
 from dwtools.dialects.session import (
     Condition,
@@ -67,6 +67,7 @@ __all__ = [
     "canonical",
     "cast",
     "cluster_workspace",
+    "escaped",
     "filled_keys",
     "from_text",
     "holds_undecoded",

@@ -41,11 +41,14 @@ def outside(codec: str) -> str:
     return f"[^\\x00-\\x7f{known}]"
 
 
-def escaped(batch: pa.RecordBatch, lacked: str) -> pa.RecordBatch:
-    """Rows with JSON's escapes in place of the characters that match `lacked`."""
+def escaped(text: str, lacked: str) -> str:
+    """Text with JSON's escapes in place of the characters that match `lacked`."""
+    return re.sub(lacked, lambda found: json.dumps(found[0]).strip('"'), text)
 
+
+def escaped_rows(batch: pa.RecordBatch, lacked: str) -> pa.RecordBatch:
     def escape(text: str | None) -> str | None:
-        return text and re.sub(lacked, lambda found: json.dumps(found[0]).strip('"'), text)
+        return text and escaped(text, lacked)
 
     columns = [
         pa.array(map(escape, values.to_pylist()), values.type) if pa.types.is_string(values.type) else values

@@ -6,7 +6,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from dwtools.core.errors import ConfigError
-from dwtools.dialects import Expression, Session, unescaped
+from dwtools.dialects import Expression, Session, escaped, unescaped
 from dwtools.ledger.schema import FORMAT, HEAD, RESTORING, TABLES, LedgerTable
 from dwtools.tables.log import now as now
 from dwtools.tables.log import user_name as user_name
@@ -95,6 +95,8 @@ class Ledger:
         return [dict(zip((c.name for c in table.columns), row, strict=True)) for row in rows]
 
     def insert(self, table: LedgerTable, **values: Any) -> None:
+        if lacked := self.session.lacked_characters():
+            values |= {name: escaped(value, lacked) for name, value in values.items() if isinstance(value, str)}
         self.session.execute(sa.insert(self.table(table)).values(values))
 
     def update(self, table: LedgerTable, values: dict[str, Any], **where: Any) -> int:

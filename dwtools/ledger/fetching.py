@@ -4,12 +4,14 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from dwtools.core.types import TEXT
 from dwtools.dialects import Condition, Expression, Workspace, cast
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.schema import LedgerTable
 from dwtools.tables.staged import Staged
 
 _FEW_ROWS = 1000  # they do not repay a bulk read's connection
+_JSON = ("row_key", "row_values", "typed_values", "changes")
 
 
 def fetch_into(workspace: Workspace, ledger: Ledger, table: LedgerTable, **where: Any) -> sa.TableClause | None:
@@ -26,5 +28,7 @@ def fetch_into(workspace: Workspace, ledger: Ledger, table: LedgerTable, **where
         return None
     wanted = Condition(is_wanted, is_few=count <= _FEW_ROWS)
     staged = Staged(workspace, str(table.name), ledger.session.stored(workspace, table.name, table.columns, wanted))
-    values = (cast(staged.text(i), column.type).label(column.name) for i, column in enumerate(table.columns))
-    return workspace.keep(sa.select(*values))
+    values = {column.name: cast(staged.text(i), column.type) for i, column in enumerate(table.columns)}
+    if ledger.session.lacked_characters():  # they were escaped, and a held row is known again by its spelling
+        values |= {name: cast(sa.func.json(values[name]), TEXT) for name in _JSON if name in values}
+    return workspace.keep(sa.select(*(value.label(name) for name, value in values.items())))

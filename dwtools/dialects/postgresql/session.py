@@ -15,7 +15,7 @@ from dwtools.core.progress import track
 from dwtools.core.types import Column
 from dwtools.dialects.constraints import RespellingError
 from dwtools.dialects.duckdb_sql import as_text
-from dwtools.dialects.encodings import escaped
+from dwtools.dialects.encodings import escaped_rows
 from dwtools.dialects.postgresql.catalog import TEXT_OID, column_of
 from dwtools.dialects.postgresql.copy import BINARY_END, BINARY_START, as_binary, as_csv, takes_binary
 from dwtools.dialects.postgresql.reading import PostgresReader
@@ -72,7 +72,7 @@ class PostgresSession(PostgresReader):
         names = ", ".join(self._quote(c.name) for c in rows.columns)
         batches = iter(track(rows.workspace.batches(sa.select(*values)), f"{doing} {table}"))
         if table.name in _QUOTING_HELD_ROWS and (lacked := self.lacked_characters()):
-            batches = (escaped(batch, lacked) for batch in batches)
+            batches = (escaped_rows(batch, lacked) for batch in batches)
         if (first := next(batches, None)) is None:
             return
         is_binary = len(first) >= _COPY_ROWS and all(map(takes_binary, oids, first.schema.types))
