@@ -249,7 +249,7 @@ def in_order(rows):
 
 
 @pytest.fixture
-def new_db(request, tmp_path):
+def new_db(request, tmp_path, monkeypatch):
     made = []
 
     def new(engine):
@@ -258,6 +258,8 @@ def new_db(request, tmp_path):
             return Db(engine, sa.URL.create(engine, database=str(tmp_path / f"{name}.{engine}")))
         if engine == "trino":
             return request.getfixturevalue("new_trino")()
+        if engine == "mariadb":  # PyMySQL parses all of the system's certificates for each connection
+            monkeypatch.setenv("SSL_CERT_FILE", os.devnull)
         kind = "postgresql" if engine == "generic" else engine
         server = Db(kind, request.getfixturevalue(f"{kind}_server"))
         server.run(f"CREATE DATABASE {name}")

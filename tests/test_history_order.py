@@ -2,6 +2,7 @@
 
 from collections import namedtuple
 from datetime import datetime
+from functools import cache
 from itertools import groupby, pairwise
 from random import Random
 
@@ -72,8 +73,12 @@ def model(observations, has_mini):
 
 
 def stored(db, name, has_mini):
+    @cache
+    def whole(table):
+        return db.table(table).to_arrow()
+
     def read(table, columns):
-        return sorted(rows_of(db.table(table).to_arrow().select(columns.split())), key=lambda row: row[:2])
+        return sorted(rows_of(whole(table).select(columns.split())), key=lambda row: row[:2])
 
     keys = read(name, "dw_key id dw_durable_key")
     assert len({key for key, _, _ in keys}) == len(keys)
