@@ -31,7 +31,8 @@ TABLES = {
 @pytest.fixture(scope="module", params=sorted(HERE.glob("*.tar.xz")), ids=lambda path: path.name)
 def unpacked(request, tmp_path_factory):
     with tarfile.open(request.param) as archive:
-        archive.extractall(folder := tmp_path_factory.mktemp("stored"), filter="data")
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Debian's Python 3.11.2 has none
+        archive.extractall(folder := tmp_path_factory.mktemp("stored"))
     return folder
 
 
