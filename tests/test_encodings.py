@@ -8,6 +8,8 @@ from conftest import Db, counts, frame
 from test_mapping import workbook
 
 import dwtools as dw
+from dwtools.ledger import chain
+from dwtools.ledger.chain import run_hash
 
 pytestmark = pytest.mark.engines
 
@@ -139,6 +141,39 @@ def test_a_steward_corrects_a_character_that_the_target_lacks(new_encoded, load)
     assert load(rows, db.table("t"), key="id", corrected="held.xlsx").ok
     assert load(rows, db.table("t"), key="id").ok
     assert db.rows("SELECT id, v FROM t WHERE id IS NOT NULL") == [("a", "a"), ("b", "5 EUR")]
+    assert dw.trail(db.dw).ok
+    dw.restore(dw.backup("backup", warehouse=db.dw).folder, "restored.duckdb")
+    assert dw.trail("restored.duckdb").ok
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("key", ["漢", "a\0", "k" * 3000], ids=["character", "NUL", "long"])
+def test_a_snapshot_holds_a_key_that_the_target_cannot_store(new_encoded, key):
+    db = new_encoded("LATIN1")
+    for _ in range(2):
+        assert dw.scd(frame(("a", 1), (key, 2)), db.table("t"), key="id", missing="delete").held == 1
+    assert db.rows("SELECT id, v FROM t WHERE id IS NOT NULL") == [("a", 1)]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("is_hashed_as_in_0_2", [False, True])
+def test_the_trail_of_a_plan_with_a_character_that_the_target_lacks(
+    is_hashed_as_in_0_2, new_encoded, write, monkeypatch
+):
+    db = new_encoded("LATIN1")
+    write("a.csv", "id,v\n1,a\n")
+    screen = "{type: expect_column_values_to_be_in_set, column: v, value_set: [a, €]}"
+    write("params/connections.yml", f"wh: '{db.spelled}'")
+    write("params/plan.yml", f"warehouse: wh\ntables: {{a: {{from: a.csv, screens: [{screen}]}}}}")
+    with monkeypatch.context() as patch:
+        if is_hashed_as_in_0_2:
+            patch.setattr(chain, "run_hash", lambda row: run_hash(row | {"plan": row["plan"].replace("\\u20ac", "€")}))
+        run = dw.start_run()
+        run.load()
+        assert run.finish().ok
+    assert dw.trail(db.dw).ok
+    db.run("UPDATE dw_runs SET plan = replace(plan, 'u20ac', 'u20ad')")
+    assert not dw.trail(db.dw).ok
 
 
 @pytest.mark.thorough

@@ -18,7 +18,7 @@ from dwtools.dimensions.observations import AT, DELETE, KIND, MASK, ORDER, SILEN
 from dwtools.dimensions.redating import SetBack, set_back_by_the_clocks
 from dwtools.dimensions.store import CARRIED, DIFFERS, SEEN_AT, SEEN_KIND, Near, Store, overlaid, with_map
 from dwtools.ledger.dimensions import SnapshotEntry
-from dwtools.loading.batch import Batch
+from dwtools.loading.batch import Batch, has_refused_key
 from dwtools.loading.capturing import Verification
 from dwtools.tables.slicing import keep_by_ranges
 from dwtools.tables.staged import BAD_KEY, NUMBER, REASON
@@ -103,9 +103,8 @@ class Sieve:
             more.append(bare(absent, rows, store.layout, self.at, SILENT).where(~self._was_silent(absent)))
         if snapshot:
             held = self.batch.rows
-            more.append(
-                bare(held, rows, store.layout, self.at, SILENT).where(self.batch.is_suspended, ~held.c[BAD_KEY])
-            )
+            has_good_key = ~held.c[BAD_KEY] & ~has_refused_key(held, key, store.target)
+            more.append(bare(held, rows, store.layout, self.at, SILENT).where(self.batch.is_suspended, has_good_key))
         set_back = None
         if self.is_dated and self.deletes and store.target.rows:
             overtaken, set_back = self._last_word()

@@ -186,7 +186,11 @@ class _Check:
             return
         self._loads.update(numbers)
         loads, corrections, audits = (
-            by_load(self.ledger.rows(table, self.ledger.table(table).c.load_id.between(min(numbers), max(numbers))))
+            by_load(
+                self.ledger.rows_as_stored(
+                    table, self.ledger.table(table).c.load_id.between(min(numbers), max(numbers))
+                )
+            )
             for table in (LOADS, CORRECTIONS, AUDITS)
         )
         for entry, n in zip(entries, numbers, strict=True):
@@ -200,14 +204,16 @@ class _Check:
                     yield fault
 
     def _vouched_runs(self) -> Iterator[_Fault]:
-        rows, latest = self.ledger.rows(RUNS), {entry.run_id: entry for entry in self._runs}
+        rows, latest = self.ledger.rows_as_stored(RUNS), {entry.run_id: entry for entry in self._runs}
         found: dict[str | None, list[tuple[str, str]]] = {}
         for row in rows:
             found.setdefault(row["run_id"], []).append((run_hash(row), run_state(row)))
+        # In an encoding such as LATIN1, 0.2.0 hashed a run's row with its JSON escapes read as characters.
+        unescaped = {row["run_id"]: run_hash(row) for row in self.ledger.rows(RUNS)}
         self.waiting += len(found.keys() - latest.keys())
         for entry in self._runs:
             own = found.get(entry.run_id, [])
-            is_sound = [content for content, _ in own] == [entry.content_hash]
+            is_sound = len(own) == 1 and entry.content_hash in (own[0][0], unescaped.get(entry.run_id))
             if is_sound and entry is latest[entry.run_id] and (state := own[0][1]) != entry.detail:
                 is_sound = is_running(entry.detail) or (
                     is_running(state) and self._is_alive(entry)

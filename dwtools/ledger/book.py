@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from dwtools.core.errors import ConfigError
 from dwtools.dialects import Expression, Session, escaped, unescaped
-from dwtools.ledger.schema import FORMAT, HEAD, RESTORING, TABLES, LedgerTable
+from dwtools.ledger.schema import CORRECTIONS, FORMAT, HEAD, RESTORING, TABLES, LedgerTable
 from dwtools.tables.log import now as now
 from dwtools.tables.log import user_name as user_name
 
@@ -86,16 +86,21 @@ class Ledger:
         return [self.table(table).c[name] == value for name, value in where.items()]
 
     def rows(self, table: LedgerTable, *conditions: Expression, **where: Any) -> list[dict[str, Any]]:
+        rows = self.rows_as_stored(table, *conditions, **where)
+        if lacked := self.session.lacked_characters():  # held rows may have them, escaped
+            for row in rows:
+                row.update({name: unescaped(value, lacked) for name, value in row.items() if isinstance(value, str)})
+        return rows
+
+    def rows_as_stored(self, table: LedgerTable, *conditions: Expression, **where: Any) -> list[dict[str, Any]]:
+        """Return rows with any escapes left in, as a backup copies them and the log hashes them."""
         if not self.exists:
             return []
         select = sa.select(self.table(table)).where(*conditions, *self._matching(table, where))
-        rows = self.session.fetch(select)
-        if lacked := self.session.lacked_characters():  # held rows may have them, escaped
-            rows = [[unescaped(value, lacked) if isinstance(value, str) else value for value in row] for row in rows]
-        return [dict(zip((c.name for c in table.columns), row, strict=True)) for row in rows]
+        return [dict(zip((c.name for c in table.columns), row, strict=True)) for row in self.session.fetch(select)]
 
     def insert(self, table: LedgerTable, **values: Any) -> None:
-        if lacked := self.session.lacked_characters():
+        if table is CORRECTIONS and (lacked := self.session.lacked_characters()):
             values |= {name: escaped(value, lacked) for name, value in values.items() if isinstance(value, str)}
         self.session.execute(sa.insert(self.table(table)).values(values))
 

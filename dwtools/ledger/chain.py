@@ -38,11 +38,11 @@ def _catch_up(ledger: Ledger, runs: Iterable[Entry], own: int | None = None) -> 
         with ledger.session.lock("the ledger"), ledger.session.transaction():
             log = Log(ledger.session)
             last, loads = log.last.last_load_id or 0, ledger.table(LOADS)
-            rows = ledger.rows(LOADS, loads.c.load_id > last)
+            rows = ledger.rows_as_stored(LOADS, loads.c.load_id > last)
             if waiting := open_loads(log.last):
-                rows += ledger.rows(LOADS, loads.c.load_id.in_(waiting))
+                rows += ledger.rows_as_stored(LOADS, loads.c.load_id.in_(waiting))
             if own and own <= last and own not in waiting and _was_taken_for_dead(log, own):
-                rows += ledger.rows(LOADS, loads.c.status != "killed", load_id=own)
+                rows += ledger.rows_as_stored(LOADS, loads.c.status != "killed", load_id=own)
             running = sorted(row["load_id"] for row in rows if row["status"] == "running")
             last = max([last, *(row["load_id"] for row in rows)])
             for entry in [*_load_entries(ledger, [row for row in rows if row["status"] != "running"]), *runs]:
@@ -92,7 +92,9 @@ def _load_entries(ledger: Ledger, loads: Sequence[Row]) -> Iterator[Entry]:
     if not loads:
         return
     first = min(row["load_id"] for row in loads)
-    corrections, audits = (by_load(ledger.rows(t, ledger.table(t).c.load_id >= first)) for t in (CORRECTIONS, AUDITS))
+    corrections, audits = (
+        by_load(ledger.rows_as_stored(t, ledger.table(t).c.load_id >= first)) for t in (CORRECTIONS, AUDITS)
+    )
     for row in sorted(loads, key=lambda row: row["load_id"]):
         own, changes = corrections[row["load_id"]], {name: row[name] or None for name in _CHANGES}
         action = "load" if row["load_mode"] != VERIFY else "repair" if any(changes.values()) else "verification"
@@ -113,7 +115,7 @@ def _unlogged_runs(ledger: Ledger, run_id: str | None) -> Iterator[Entry]:
     for found, *values in ledger.session.fetch(select):
         was, state = logged.get(found), run_state(dict(zip(RUN_STATE, values, strict=True)))
         if was != state and (was is None or found == run_id or is_running(was)):
-            for row in ledger.rows(RUNS, run_id=found):
+            for row in ledger.rows_as_stored(RUNS, run_id=found):
                 when = row["ended_at"] or (now() if was else row["started_at"])
                 who = user_name() if found == run_id else row["user_name"]
                 yield Entry(0, when, who, RUN, run_id=found, detail=state, content_hash=run_hash(row))

@@ -29,6 +29,14 @@ def fetch_into(workspace: Workspace, ledger: Ledger, table: LedgerTable, **where
     wanted = Condition(is_wanted, is_few=count <= _FEW_ROWS)
     staged = Staged(workspace, str(table.name), ledger.session.stored(workspace, table.name, table.columns, wanted))
     values = {column.name: cast(staged.text(i), column.type) for i, column in enumerate(table.columns)}
-    if ledger.session.lacked_characters():  # they were escaped, and a held row is known again by its spelling
-        values |= {name: cast(sa.func.json(values[name]), TEXT) for name in _JSON if name in values}
+    if not workspace.is_remote:
+        values |= {name: _unescaped(values[name]) for name in _JSON if name in values}
     return workspace.keep(sa.select(*(value.label(name) for name, value in values.items())))
+
+
+def _unescaped(json: Expression) -> Expression:
+    """Return JSON as a workspace spells it, by which a held row is known again.
+
+    A ledger in an encoding such as LATIN1 has escapes for the characters that it lacks, and so has a restored copy.
+    """
+    return sa.case((sa.func.contains(json, "\\u"), cast(sa.func.json(json), TEXT)), else_=json)

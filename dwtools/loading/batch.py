@@ -147,6 +147,12 @@ def refuse_misfits(
     return workspace.view(marked.select_from(rows.outerjoin(refused, rows.c[NUMBER] == refused.c[NUMBER])))
 
 
+def has_refused_key(rows: sa.FromClause, key: Sequence[Column], target: Target) -> Expression:
+    """Whether a row's key is one that the target cannot store."""
+    tests = (test for column in key for test, _ in _refusals(rows, column, True, target))
+    return func.coalesce(sa.or_(sa.false(), *tests), False)
+
+
 def _refusals(rows: sa.FromClause, column: Column, is_key: bool, target: Target) -> Iterator[tuple[Expression, str]]:
     session, value, kind = target.session, rows.c[column.name], column.type.kind
     holds = f"Column {column.name!r} holds"
