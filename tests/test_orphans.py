@@ -123,3 +123,19 @@ def test_the_reader_of_a_view_waits_for_what_the_view_may_read(duck, write, read
     assert night().ok
     write("a.csv", "id,n\n1,7\n")
     assert night("a").waiting == (reader.strip("'"),) * waits
+
+
+def test_no_column_of_ours_is_taken_for_a_foreign_key(duck, write):
+    write("a.csv", "id\n1\n")
+    write("params/connections.yml", f"wh: '{duck.spelled}'")
+    write(
+        "params/plan.yml",
+        """warehouse: wh
+tables:
+  audits: {from: a.csv, key: id}
+  b: {from: a.csv, key: id}
+  x: {from: 'wh:audits', key: id}
+  y: {from: 'wh:b', key: id}""",
+    )
+    assert night().ok
+    assert night("x").ok and night("y").ok

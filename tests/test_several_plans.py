@@ -303,6 +303,7 @@ def test_a_table_waits_though_its_mart_is_too_busy_to_say_so(how, lets_go, chain
             result = step.load() if how == "load" else step.reconcile(repair=True)
             assert result.ok == lets_go
             assert lets_go or "flag could not be lowered" in result.attention[0]
+        assert lets_go or not dw.plan_table("other").verify().ok
     if lets_go:
         assert mart.table("dss_completion_flag").to_arrow()[0].to_pylist() == ["0"]
     assert night(resume=True).ok
@@ -325,3 +326,42 @@ def test_a_resume_is_not_green_while_a_row_is_held(is_by_hand, duck, write):
     write("a.csv", ROWS + "2,2\n")
     assert (night(resume=True).ok, duck.read("a")) == (True, [(1, 1), (2, 2)])
     assert night(resume=True).verdict == "There is nothing to resume"
+
+
+@pytest.mark.thorough
+def test_a_stale_table_waits_though_the_failed_one_before_it_loads_unchanged(chain, duck, write):
+    fact = "{kind: fact, from: 'wh:other', key: id, dimensions: {dim_key: {table: dim, on: id}}}"
+    chain(duck, f"  'mart:dim': {{from: dim.csv, kind: scd, key: id, type1: v}}\n  'mart:fact': {fact}")
+    write("visits.csv", ROWS)
+    dim = write("dim.csv", ROWS)
+    assert night().ok
+    dim.unlink()
+    assert not night(dw.read_plan().part("mart:dim")).ok
+    write("other.csv", "id,v\n1,2\n")
+    dw.plan_table("other").load()
+    mart = dw.connect("mart")
+    assert dw.scd(write("dim.csv", ROWS), mart.table("dim"), key="id", type1="v").ok
+    assert mart.table("dss_completion_flag").to_arrow()[0].to_pylist() == ["0"]
+
+
+@pytest.mark.thorough
+def test_a_resume_loads_a_table_whose_row_was_rejected(chain, duck, write):
+    screen = "{type: reference, column: v, to: other.id, action: suspend, retries: 1}"
+    chain(duck, f"  t: {{from: t.csv, key: id, screens: [{screen}]}}")
+    write("visits.csv", ROWS)
+    write("t.csv", ROWS + "2,9\n")
+    night()
+    assert "1 row was rejected" in night().verdict
+    write("t.csv", ROWS + "2,1\n")
+    assert (night(resume=True).ok, duck.read("t")) == (True, [(1, 1), (2, 1)])
+
+
+@pytest.mark.thorough
+def test_a_resume_takes_up_a_table_that_was_added_since(chain, duck, write):
+    chain(duck)
+    write("visits.csv", ROWS)
+    assert night().ok
+    chain(duck, "  t: {from: t.csv, key: id, types: {v: integer}}")
+    write("t.csv", ROWS + "2,x\n")
+    assert night(dw.read_plan().part("t")).exit_status == 1
+    assert night(resume=True).exit_status == 1

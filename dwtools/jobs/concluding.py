@@ -38,14 +38,14 @@ def with_waiting(
     waiting = tuple(name for name in found.tables if name.casefold() not in told)
     for site in sites:
         if site.tables.keys() & set(waiting):
-            summary = _without_flag(summary, site, waiting)
+            summary = _without_flag(summary, site, found.to_load.intersection(waiting))
     return replace(summary, waiting=waiting, other_plans=found.other_plans)
 
 
-def _without_flag(summary: RunSummary, site: Site, waiting: Collection[str]) -> RunSummary:
+def _without_flag(summary: RunSummary, site: Site, to_load: Collection[str]) -> RunSummary:
     """Lower the flag of a database in which a table waits."""
     with suppress(Error):  # the verdict says that tables wait
-        if not lower_flag(site, waiting):
+        if not lower_flag(site, to_load):
             return summary
         if site.is_mart:
             marts = (replace(mart, flag=INCOMPLETE) if mart.name == site.spelled else mart for mart in summary.marts)

@@ -10,7 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from dwtools.core.errors import Error
-from dwtools.core.names import find
+from dwtools.core.names import find, is_ours
 from dwtools.dialects import Session, TableName
 from dwtools.jobs.step import PlanTable
 from dwtools.ledger.book import Ledger
@@ -120,7 +120,7 @@ def _foreign_keys(source: Database, tables: Sequence[PlanTable]) -> Iterator[tup
             if key.parent.casefold() == parent_name.casefold()
         ]
         if not pairs and len(parent_key) == 1:
-            names = [column.name for column in shapes[child.name].columns]
+            names = [column.name for column in shapes[child.name].columns if not is_ours(column.name)]
             pairs = [((name,), parent_key) for name in names if _may_refer(name, parent_name, parent_key[0])]
         for ours, theirs in pairs:
             yield _Side(child, named[child.name], ours), _Side(parent, named[parent.name], theirs)

@@ -176,11 +176,11 @@ def _check_flags(name: str, loaded: Database, path: Path, warehouse: str | None,
             if read_flag(Ledger(session)) is None:  # no run has been there
                 return notes
         plan = read_plan(path, warehouse=warehouse)
-        waiting = waiting_in(plan.sites, plan.tables, plan.disabled, {name: is_changed}).tables
+        waiting = waiting_in(plan.sites, plan.tables, plan.disabled, {name: is_changed})
         for site in plan.sites:
             try:
-                if site.tables.keys() & set(waiting):
-                    lower_flag(site, waiting)
+                if site.tables.keys() & set(waiting.tables):
+                    lower_flag(site, waiting.to_load)
             except Error as error:
                 notes.append(attention_note(_FLAG_STAYS.format(site.spelled, error)))
     return notes

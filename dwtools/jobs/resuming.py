@@ -1,7 +1,7 @@
 """Which run a resume continues, and which of its loads are kept."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -54,7 +54,7 @@ def run_to_resume(plan: Plan) -> str:
             return run.run_id
     if runs and stale_tables(plan.sites, plan.tables, plan.disabled):
         return runs[0].run_id
-    if runs and any(_needs_attention(site, runs[0].run_id) for site in plan.sites):
+    if runs and any(_is_unsettled(site, runs[0].run_id, plan.disabled) for site in plan.sites):
         return runs[0].run_id
     for site in plan.sites if runs else ():
         _raise_flag(site)
@@ -82,16 +82,18 @@ def _is_undone(site: Site, run_id: str) -> bool:
         raise
 
 
-def _needs_attention(site: Site, run_id: str) -> bool:
-    """Return whether any of a run's tables has needed attention in that run, or since."""
+def _is_unsettled(site: Site, run_id: str, disabled: Collection[str]) -> bool:
+    """Return whether a table has needed attention in a run or since, or has been added or enabled after it."""
     with site.ledger() as ledger:
         if (run := read_run(ledger, run_id)) is None:
             return True
+        names = site.recorded_names(ledger.session)
+        planned = {stored.casefold() for name, stored in names.items() if name not in disabled}
+        outcomes = {table.name.casefold(): table for table in outcomes_in(ledger, run)}
         since = outcomes_of(loads_since(ledger, run.first_load_id))
-        return any(
-            table.needs_attention or since.get(table.name.casefold(), table).needs_attention
-            for table in outcomes_in(ledger, run)
-        )
+    if not Terms.of(run).is_part and planned - outcomes.keys():
+        return True
+    return any(found[name].needs_attention for found in (outcomes, since) for name in planned & found.keys())
 
 
 def passed_on(plan: Plan, run_id: str) -> dict[str, Passed]:
@@ -134,23 +136,18 @@ def _passed_at(ledger: Ledger, run: RunEntry, names: Mapping[str, str], plan: Pl
         outcome = outcomes.get(stored := names[table.name])
         if stored in unselected:
             found[table.name] = unselected[stored]
-        elif outcome and _is_done(table, outcome, run) and _is_settled(since.get(stored, outcome)):  # noqa: SIM102
+        elif outcome and _is_done(table, outcome, run) and not since.get(stored, outcome).needs_attention:  # noqa: SIM102
             if stored not in lacked and _entry(before, table) == _entry(plan.document, table):
                 found[table.name] = Passed(KEPT, outcome.kept_from or run.run_id)
     return found
 
 
 def _is_done(table: PlanTable, outcome: Outcome, run: RunEntry) -> bool:
-    if not _is_settled(outcome):
+    if outcome.needs_attention:  # its source may have been mended too
         return False
     if isinstance(table.source, DropFolder):  # one that was cut off between two files looks done
         return bool(outcome.kept_from or run.status == "finished")
     return outcome.check is not None or not table.verifies
-
-
-def _is_settled(outcome: Outcome) -> bool:
-    """Return whether it loaded with no trouble that another load may clear, as after its source was mended."""
-    return outcome.loaded and not (outcome.held or outcome.attention or outcome.unscreened or outcome.to_review)
 
 
 def _entry(document: Mapping[str, Any], table: PlanTable) -> Any:

@@ -37,6 +37,7 @@ class Waiting:
     tables: tuple[str, ...]  # the plan's own that its latest whole run lacks, or that are older than what they read
     other_plans: tuple[OtherPlan, ...]  # those that are incomplete
     run_id: str | None = None  # of the plan's latest whole run
+    to_load: frozenset[str] = frozenset()  # those that wait even if no table before them in their database changes
 
 
 def waiting_in(
@@ -47,8 +48,8 @@ def waiting_in(
 ) -> Waiting:
     """Find what waits. While a whole run is going, nothing does.
 
-    `just_loaded` says of each table that the caller has worked on whether it changed. Of a database that cannot be
-    read, no more is known than follows from that.
+    `just_loaded` says of each table that the caller has worked on whether it changed. In a database that cannot be
+    read, a table is taken to wait if what it reads has changed just now, or since the latest whole run.
     """
     found: set[str] = set()
     others: dict[str, OtherPlan] = {}
@@ -70,19 +71,22 @@ def waiting_in(
                 loaded = _last_loads(ledger, site)
                 found |= {name for name in names if loaded.get(name, datetime.min) < latest.started_at}
     if latest:
-        found |= stale_tables(sites, tables, disabled, just_loaded)
+        found |= stale_tables(sites, tables, disabled, just_loaded, latest.ended_at or latest.started_at)
     found -= set(disabled)
+    to_load = set(found)
+    databases = {table.name: table.target.database for table in tables}
     for table in tables:  # each comes after those that it needs
-        if found.intersection(table.after) and table.name not in disabled:
+        if (causes := found.intersection(table.after)) and table.name not in disabled:
             found.add(table.name)
+            if any(databases[name] != table.target.database for name in causes):
+                to_load.add(table.name)
     in_order = dict.fromkeys([*(table.name for table in tables), *(name for site in sites for name in site.tables)])
-    return Waiting(
-        tuple(name for name in in_order if name in found), tuple(others.values()), latest.run_id if latest else None
-    )
+    waiting = tuple(name for name in in_order if name in found)
+    return Waiting(waiting, tuple(others.values()), latest.run_id if latest else None, frozenset(to_load))
 
 
-def lower_flag(site: Site, waiting: Collection[str]) -> bool:
-    """Keep a database's flag down until the tables that wait have loaded. Return whether it was up.
+def lower_flag(site: Site, to_load: Collection[str]) -> bool:
+    """Keep a database's flag down until some tables have loaded. Return whether it was up.
 
     Its own ledger shows no orphan, and no other database, so another plan's run would raise it again.
     """
@@ -92,11 +96,7 @@ def lower_flag(site: Site, waiting: Collection[str]) -> bool:
         run = standing_run(ledger, site.terms, names.values())
         if run is None:
             return False
-        lacked = lacking(ledger, run)
-    own = {name for name in names if name in waiting or names[name] in lacked}
-    # One that comes after another of them has to load only if that changes, which the ledger will show.
-    first = {name for name in own if own.isdisjoint(site.terms.after.get(name, ()))}
-    unrecorded = {names[name] for name in first} - lacked
+        unrecorded = {names[name] for name in to_load if name in names} - lacking(ledger, run)
     if unrecorded or was_up:
         with site.ledger(write=True) as ledger:
             withhold_flag(ledger, run, sorted(unrecorded))
@@ -104,14 +104,20 @@ def lower_flag(site: Site, waiting: Collection[str]) -> bool:
 
 
 def stale_tables(
-    sites: Sequence[Site], tables: Sequence[PlanTable], disabled: Collection[str], just_loaded: Mapping[str, bool] = {}
+    sites: Sequence[Site],
+    tables: Sequence[PlanTable],
+    disabled: Collection[str],
+    just_loaded: Mapping[str, bool] = {},
+    last_run: datetime = datetime.max,
 ) -> set[str]:
     """Return the tables that have loaded, and yet must load again, for a reason that their own ledger does not show."""
     enabled = [table for table in tables if table.name not in disabled]
-    return (_stale_across(sites, tables, just_loaded) | behind_their_relatives(enabled)).difference(disabled)
+    return (_stale_across(sites, tables, just_loaded, last_run) | behind_their_relatives(enabled)).difference(disabled)
 
 
-def _stale_across(sites: Sequence[Site], tables: Sequence[PlanTable], just_loaded: Mapping[str, bool]) -> set[str]:
+def _stale_across(
+    sites: Sequence[Site], tables: Sequence[PlanTable], just_loaded: Mapping[str, bool], last_run: datetime
+) -> set[str]:
     """Return the tables that read one in another database, which has changed since. No one ledger can tell that."""
     home = {name: site for site in sites for name in site.tables}
     pairs = [(table.name, read) for table in tables for read in _reads(table) if home.get(read) != home.get(table.name)]
@@ -127,7 +133,8 @@ def _stale_across(sites: Sequence[Site], tables: Sequence[PlanTable], just_loade
 
     def is_stale(name: str, read: str) -> bool:
         if not {name, read} <= readable:
-            return has_changed.get(read.casefold(), False) and name.casefold() not in has_changed
+            is_changed = has_changed.get(read.casefold(), False) or changed.get(read, datetime.min) > last_run
+            return is_changed and name.casefold() not in has_changed
         return name in loaded and read in changed and loaded[name] < changed[read]
 
     return {name for name, read in pairs if is_stale(name, read)}
