@@ -1,6 +1,7 @@
 """Installs conda-forge's Trino server in a folder, with no conda needed: python tests/install_trino.py FOLDER"""
 
 import asyncio
+import os
 import sys
 
 import rattler
@@ -16,3 +17,5 @@ async def install(folder):
 
 if __name__ == "__main__":
     asyncio.run(install(sys.argv[1]))
+    # A thread of rattler's may still be handing over its result, and would abort a Python that is shutting down.
+    os._exit(0)
