@@ -14,12 +14,13 @@ from conftest import dwtools
 
 import dwtools as dw
 from dwtools.cli import commands
+from dwtools.core import lock_names
 from dwtools.jobs.monitor.history import history_of
 from dwtools.jobs.monitor.rhythm import DAY, HOUR, is_stale
 from dwtools.jobs.monitor.unusual import unusual
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.loads import LoadEntry
-from dwtools.ledger.runs import begin_run, sign_of_life
+from dwtools.ledger.runs import begin_run
 from dwtools.ledger.schema import IN_FULL, LOADS, RUNS, SCREENINGS
 
 MONDAY = datetime(2026, 1, 5, 2)
@@ -141,7 +142,11 @@ def test_a_rare_table_has_its_history_too(duck, look):
 def test_a_run_that_died_is_not_running(main_db, look):
     earlier = [entry(0, name) for name in "abc"]
     record(main_db, [*earlier, entry(1, "a"), entry(1, "b", "running", None, at=60)], "running")
-    with main_db.dw.session(write=True) as session, session.lock(sign_of_life("night-1")), session.lock("table b"):
+    with (
+        main_db.dw.session(write=True) as session,
+        session.lock(lock_names.live_run("night-1")),
+        session.lock("table b"),
+    ):
         alive = look(main_db, *"abc", night=1.1)
     assert (alive.ok, alive.run.status, [t.state for t in alive.tables]) == (
         True,

@@ -13,10 +13,11 @@ from conftest import Db, frame
 
 import dwtools as dw
 from dwtools.cli import commands
+from dwtools.core import lock_names
 from dwtools.ledger.book import Ledger, now, user_name
 from dwtools.ledger.chain import log_loads, log_run
 from dwtools.ledger.loads import LoadEntry, begin_load, end_load
-from dwtools.ledger.runs import begin_run, end_run, sign_of_life
+from dwtools.ledger.runs import begin_run, end_run
 from dwtools.ledger.schema import AUDITS, CORRECTIONS
 from dwtools.tables.log import Entry
 
@@ -169,7 +170,7 @@ def test_a_ledger_without_its_row_is_broken(logged):
 
 @pytest.mark.thorough
 def test_a_run_that_is_being_resumed_is_no_edit(logged):
-    with logged.dw.session(write=True) as session, session.lock(sign_of_life("r1")):
+    with logged.dw.session(write=True) as session, session.lock(lock_names.live_run("r1")):
         begin_run(Ledger(session), "r1", ["c"])
         found = dw.trail(logged.dw)
     assert (found.ok, found.waiting) == (True, 1)

@@ -7,7 +7,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 
 from dwtools.capture.feed import EVENT_COLUMNS
-from dwtools.core import types
+from dwtools.core import lock_names, types
 from dwtools.core.errors import ConfigError, EngineError
 from dwtools.core.names import suggest
 from dwtools.core.types import Column, Kind, Limit
@@ -223,7 +223,7 @@ def _run(session: Session, layer: Layer, statements: Iterable[str]) -> None:
 def _install(table: DatabaseTable) -> bool:
     with (
         table.database.session(write=True) as session,
-        session.lock(f"the audit layer of {_locate(session, table)[0]}"),
+        session.lock(lock_names.audit_layer(_locate(session, table)[0])),
     ):
         layer = _auditable(session, table)
         changes = _plan(session, layer, table.label)
@@ -258,7 +258,7 @@ def _remove(table: DatabaseTable, drop: bool) -> bool:
     with table.database.session(write=True) as session:
         name, exists = _locate(session, table)  # a table that was dropped may have left its layer
         layer = _to_run(layer_for(session).locate(session, name), table)
-        with session.lock(f"the audit layer of {name}"):
+        with session.lock(lock_names.audit_layer(name)):
             found = _find(session, layer)
             if not (exists or found.state):
                 raise _no_table(session, table, name)

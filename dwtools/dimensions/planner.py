@@ -31,7 +31,7 @@ from dwtools.dimensions.store import Store
 from dwtools.dimensions.work import Work
 from dwtools.ledger.book import now
 from dwtools.ledger.dimensions import Dimension, SnapshotEntry
-from dwtools.ledger.loads import read_position
+from dwtools.ledger.positions import read_position
 from dwtools.loading.batch import FAILED, STAMP, Batch
 from dwtools.loading.capturing import Capture, Intent
 from dwtools.loading.changes import ACTION, ChangeSet, Need
@@ -80,7 +80,7 @@ class Versioning(Keeper):
     @cached_property
     def _last_memory(self) -> dict[str, Any]:
         position = read_position(self.turn.ledger, self.turn.entry.table_name)
-        return dict(position.memory.get("own", {})) if position else {}
+        return dict(position.state.planner_state) if position else {}
 
     @property
     def _was_overtaken(self) -> int:

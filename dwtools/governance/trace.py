@@ -20,7 +20,7 @@ from dwtools.governance.provenance import Mending, Writing, mendings, writing_of
 from dwtools.hashing.keyed import VARIABLE, hash_as
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.dimensions import read_dimension
-from dwtools.ledger.loads import read_position
+from dwtools.ledger.positions import LoadState, read_position
 from dwtools.loading.target import Target
 from dwtools.tables import DatabaseTable, Table
 from dwtools.tables.conversion.text import Habits
@@ -82,10 +82,10 @@ def trace(table: Table, key: Any) -> Trace:
         position = read_position(ledger, str(name))
         if position is None or AUDIT_KEY not in (target := Target.open(session, name, True)).columns:
             raise ConfigError(f"{table.label} is not a table that dwtools loads. Trace the one that it is made from.")
-        cluster = [position.memory["options"].get("cluster", "dw_cluster").casefold()]  # of a deduplicated table
-        usual = _key_of(target, read_dimension(ledger, str(name)).key, position.description["key"], cluster)
+        cluster = [position.state.options.get("cluster", "dw_cluster").casefold()]  # of a deduplicated table
+        usual = _key_of(target, read_dimension(ledger, str(name)).key, position.owner.key, cluster)
         given = _given(target, usual, key)
-        readings = _as_stored(session, str(name), given, position.memory)
+        readings = _as_stored(session, str(name), given, position.state)
         rows = next(filter(None, (_rows(workspace, target, reading, usual) for reading in readings)), None)
         if not rows:
             raise DataError(
@@ -126,12 +126,10 @@ def _given(target: Target, usual: list[Column], key: Any) -> dict[str, Any]:
     return given
 
 
-def _as_stored(
-    session: Session, table: str, given: dict[str, Any], memory: Mapping[str, Any]
-) -> Iterator[dict[str, Any]]:
+def _as_stored(session: Session, table: str, given: dict[str, Any], state: LoadState) -> Iterator[dict[str, Any]]:
     """Each way to read a key. A part that is hashed may be its hash, or a value of the type that was declared."""
     hashed = [d.column_name for d in declarations(session) if d.table_name == table and d.stored_as != "clear"]
-    types, habits = memory["options"].get("types", {}), Habits(memory["date_order"], memory["decimal"])
+    types, habits = state.options.get("types", {}), Habits(state.date_order, state.decimal)
 
     def readings(name: str, value: Any) -> list[Any]:
         if not find(name, hashed):

@@ -12,6 +12,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from dwtools.core import lock_names
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import plural
 from dwtools.dialects import Session
@@ -19,7 +20,6 @@ from dwtools.display import Result
 from dwtools.governance.backup.manifest import SavedDatabase, read_manifest
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.chain import RUN, by_load, is_killed, is_running, load_hash, open_loads, run_hash, run_state
-from dwtools.ledger.runs import sign_of_life
 from dwtools.ledger.schema import AUDITS, CORRECTIONS, LOADS, LOG, RUNS
 from dwtools.tables import Database
 from dwtools.tables.database import as_database
@@ -224,7 +224,7 @@ class _Check:
                 yield entry.entry_id, f"Entry {entry.entry_id} vouches for run {entry.run_id}, {row_was}."
 
     def _is_alive(self, run: Entry) -> bool:
-        return self.ledger.session.is_locked(sign_of_life(run.run_id or ""))
+        return self.ledger.session.is_locked(lock_names.live_run(run.run_id or ""))
 
     def _added_rows(self) -> Iterator[_Fault]:
         session, loads, end = self.ledger.session, self.ledger.table(LOADS), self.log.last

@@ -14,7 +14,8 @@ from dwtools.core.names import find, is_ours
 from dwtools.dialects import Session, TableName
 from dwtools.jobs.step import PlanTable
 from dwtools.ledger.book import Ledger
-from dwtools.ledger.loads import LoadEntry, loads_since, read_position
+from dwtools.ledger.loads import LoadEntry, loads_since
+from dwtools.ledger.positions import read_position
 from dwtools.profiling.keys import is_named_after
 from dwtools.tables import Database
 from dwtools.tables.database import locate

@@ -1,11 +1,11 @@
 """A dimension's entry that has been given another name in the plan, and would start its history afresh."""
 
 from collections.abc import Collection
-from typing import Any
 
 from dwtools.core.errors import HaltError
 from dwtools.ledger.book import Ledger
-from dwtools.ledger.loads import read_position, recent_loads
+from dwtools.ledger.loads import recent_loads
+from dwtools.ledger.positions import read_position
 from dwtools.ledger.runs import plan_of, read_run
 from dwtools.ledger.schema import DIMENSIONS, FILES
 from dwtools.loading.folder import DropFolder
@@ -42,16 +42,16 @@ def _is_same_load(ledger: Ledger, former: str, trial: Trial, plan_file: str, sou
     position = read_position(ledger, former)
     if position is None:
         return False
-    was: dict[str, Any] = position.description
-    now = trial.capture.description
-    if any(was[name] != now[name] for name in ("kind", "rows", "key")):
+    was = position.owner
+    now = trial.capture.owner
+    if (was.kind, was.source, was.key) != (now.kind, now.source, now.key):
         return False
     loads = recent_loads(ledger, former, position.load_id, 1)
     run = read_run(ledger, loads[0].run_id) if loads else None
     if run is None or plan_of(run) != plan_file:
         return False
-    if was["places"]:
-        return bool(set(was["places"]) & set(now["places"]))
+    if was.places:
+        return bool(set(was.places) & set(now.places))
     if isinstance(source, DropFolder):
         return any(file["folder"] == str(source.path) for file in ledger.rows(FILES, table_name=former))
     return isinstance(source, File) and loads[0].source_name == trial.turn.entry.source_name

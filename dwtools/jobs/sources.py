@@ -7,7 +7,7 @@ from dwtools.dialects import TableName
 from dwtools.jobs.order import BESIDE, default_schemas
 from dwtools.jobs.plan import Plan
 from dwtools.jobs.step import PlanTable
-from dwtools.ledger.loads import read_position
+from dwtools.ledger.positions import read_position
 from dwtools.loading.turn import take_turn
 from dwtools.tables import Database
 
@@ -66,4 +66,4 @@ def _read_at(table: PlanTable) -> datetime | None:
     """Return the instant of the source that the table's last load saw."""
     with take_turn(table.target, "", None, writes=False) as turn:
         position = read_position(turn.ledger, turn.entry.table_name)
-    return datetime.fromisoformat(position.memory["read_at"]) if position else None
+    return datetime.fromisoformat(position.state.read_at) if position else None

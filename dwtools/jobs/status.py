@@ -7,10 +7,11 @@ from datetime import datetime
 from dwtools.capture.log import slots
 from dwtools.config.connections import environment
 from dwtools.config.project import DEFAULT_PLAN, within
+from dwtools.core import lock_names
 from dwtools.core.errors import ConfigError, Error
 from dwtools.dialects.logs import Slot
 from dwtools.jobs.advice import advised, in_plan
-from dwtools.jobs.monitor.reading import Records, read_records, table_lock
+from dwtools.jobs.monitor.reading import Records, read_records
 from dwtools.jobs.monitor.result import Status
 from dwtools.jobs.monitor.standing import Standing, standing_of
 from dwtools.jobs.monitor.timeline import steps_of
@@ -94,7 +95,8 @@ def _is_being_loaded(site: Site) -> bool:
     if not site.database.address.path:
         return False
     with site.database.session() as session:
-        return any(map(session.is_locked, ["the nightly run", *map(table_lock, site.tables.values())]))
+        locks = [lock_names.NIGHTLY_RUN, *(lock_names.table(table.name) for table in site.tables.values())]
+        return any(map(session.is_locked, locks))
 
 
 def _slots(plan: Plan, down: set[str]) -> tuple[list[tuple[str, Slot]], list[str]]:

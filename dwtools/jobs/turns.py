@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from dwtools.config.connections import with_line
-from dwtools.core import journal
+from dwtools.core import journal, lock_names
 from dwtools.core.errors import Error
 from dwtools.jobs.lease import Lease
 from dwtools.jobs.retrying import Retries
 from dwtools.jobs.sites import Site
-from dwtools.ledger.runs import sign_of_life
 from dwtools.tables import Database
 
 
@@ -26,7 +25,7 @@ class Life:
         is_in_kernel = journal.run_id() == self.run_id  # where the runner has it, unless the notebook is its own
         database = Database(site.database.address, 0) if is_in_kernel else site.database
         with suppress(*[Error] * is_in_kernel):
-            self._held[site] = Lease(database, sign_of_life(self.run_id), is_single_use=True)
+            self._held[site] = Lease(database, lock_names.live_run(self.run_id), is_single_use=True)
 
     def close(self) -> None:
         while self._held:
@@ -47,7 +46,7 @@ def turn_at(
     turns = Turns()
 
     def lock(site: Site) -> None:
-        turns.held[site.database] = held.enter_context(closing(Lease(site.database, "the nightly run")))
+        turns.held[site.database] = held.enter_context(closing(Lease(site.database, lock_names.NIGHTLY_RUN)))
 
     def begin(site: Site) -> None:
         turns.held[site.database].renew()

@@ -1,11 +1,12 @@
 """The record of each aggregate: what it was built from, so that a refresh knows what it can trust."""
 
 import json
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
+from typing import Annotated, Any
 
 import sqlalchemy as sa
 
+from dwtools.core.stored_json import Key, from_json, to_json
 from dwtools.ledger.book import Ledger, understood
 from dwtools.ledger.schema import AGGREGATES, LOADS
 
@@ -18,18 +19,18 @@ class Aggregate:
 
     table_name: str
     base: str
-    schema: str | None  # of its own table
-    kind: str  # of its load
-    through: list[str]  # the base's columns that decide a row's group
-    types: dict[str, str]  # of all the base's columns that it reads
-    design: dict[str, Any]  # its groups and measures
-    columns: list[str]  # that it has ever filled
-    versions: dict[str, int]  # of the dimensions that it groups by
-    revisions: dict[str, int]
-    first_loads: dict[str, int | None]  # of those and of the base
-    base_rows: int  # as loads have left it
-    rows: int
-    rebuild: bool  # the stale groups are not all that may have changed
+    schema: Annotated[str | None, Key("schema")]  # of its own table
+    kind: Annotated[str, Key("kind")]  # of its load
+    through: Annotated[list[str], Key("through")]  # the base's columns that decide a row's group
+    types: Annotated[dict[str, str], Key("types")]  # of all the base's columns that it reads
+    design: Annotated[dict[str, Any], Key("design")]  # its groups and measures
+    columns: Annotated[list[str], Key("columns")]  # that it has ever filled
+    versions: Annotated[dict[str, int], Key("versions")]  # of the dimensions that it groups by
+    revisions: Annotated[dict[str, int], Key("revisions")]
+    first_loads: Annotated[dict[str, int | None], Key("first_loads")]  # of those and of the base
+    base_rows: Annotated[int, Key("base_rows")]  # as loads have left it
+    rows: Annotated[int, Key("rows")]
+    rebuild: Annotated[bool, Key("rebuild")]  # the stale groups are not all that may have changed
 
 
 def read_aggregates(ledger: Ledger, **where: str) -> list[Aggregate]:
@@ -37,15 +38,15 @@ def read_aggregates(ledger: Ledger, **where: str) -> list[Aggregate]:
     found = []
     for row in ledger.rows(AGGREGATES, **where) if ledger.has(AGGREGATES) else ():
         memory = understood(row["memory"], FORMAT, row["table_name"])
-        found.append(Aggregate(row["table_name"], row["base"], **memory))
+        found.append(from_json(Aggregate, memory, table_name=row["table_name"], base=row["base"]))
     return found
 
 
 def write_aggregate(ledger: Ledger, aggregate: Aggregate) -> None:
-    memory, table = asdict(aggregate), ledger.table(AGGREGATES)
-    own = {name: memory.pop(name) for name in ("table_name", "base")}
+    table = ledger.table(AGGREGATES)
+    memory = json.dumps({"format": FORMAT, **to_json(aggregate)})
     ledger.session.execute(sa.delete(table).where(table.c.table_name == aggregate.table_name))
-    ledger.insert(AGGREGATES, **own, memory=json.dumps({"format": FORMAT, **memory}))
+    ledger.insert(AGGREGATES, table_name=aggregate.table_name, base=aggregate.base, memory=memory)
 
 
 def first_load(ledger: Ledger, table: str) -> int | None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from dwtools.core import lock_names
 from dwtools.core.errors import ConfigError
 from dwtools.dialects import Expression, Session, escaped, unescaped
 from dwtools.ledger.schema import CORRECTIONS, FORMAT, HEAD, RESTORING, TABLES, LedgerTable
@@ -28,7 +29,7 @@ class Ledger:
         self._clauses: dict[LedgerTable, Any] = {}
         self.exists = self._is_whole()
         if session.write and not self.exists:
-            with session.lock("the ledger"):
+            with session.lock(lock_names.LEDGER):
                 self._create()
             self.exists = True
 
@@ -52,7 +53,7 @@ class Ledger:
 
     def _upgrade(self) -> None:
         """Raise the ledger's format, so that an earlier release refuses it. Later formats only add optional parts."""
-        with self.session.lock("the ledger"):
+        with self.session.lock(lock_names.LEDGER):
             self.update(HEAD, {"format": FORMAT})
 
     def _create(self) -> None:
@@ -68,7 +69,7 @@ class Ledger:
     def provide(self, table: LedgerTable) -> None:
         """Make a table that only some loads need, unless it is there."""
         if not self.has(table):
-            with self.session.lock("the ledger"):
+            with self.session.lock(lock_names.LEDGER):
                 self.ensure(table)
 
     def ensure(self, table: LedgerTable) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from dwtools.core import lock_names
 from dwtools.core.errors import Error
 from dwtools.core.progress import say
 from dwtools.ledger.book import Ledger
@@ -35,7 +36,7 @@ def log_run(ledger: Ledger, run_id: str | None = None) -> None:
 def _catch_up(ledger: Ledger, runs: Iterable[Entry], own: int | None = None) -> None:
     """`runs` are read lazily, under the lock."""
     try:
-        with ledger.session.lock("the ledger"), ledger.session.transaction():
+        with ledger.session.lock(lock_names.LEDGER), ledger.session.transaction():
             log = Log(ledger.session)
             last, loads = log.last.last_load_id or 0, ledger.table(LOADS)
             rows = ledger.rows_as_stored(LOADS, loads.c.load_id > last)

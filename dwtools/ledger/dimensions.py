@@ -4,10 +4,11 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
-from typing import Any
+from typing import Annotated, Any
 
 import sqlalchemy as sa
 
+from dwtools.core.stored_json import Key, from_json, to_json
 from dwtools.ledger.book import Ledger, understood
 from dwtools.ledger.schema import DIMENSIONS, SNAPSHOTS
 
@@ -31,17 +32,21 @@ class Dimension:
     last_key: int = 0
     settled_at: datetime | None = None  # the instant that `dw_is_current` and the present values are true of
     latest: datetime | None = None  # of all its observations
-    rows: int = 0
-    swept_at: str | None = None  # the instant of the last whole source of dated changes
-    key: list[str] = field(default_factory=list)  # sorted, in lower case
-    parts: list[str] = field(default_factory=list)  # the same, in the order in which it was first given
-    design: dict[str, Any] = field(default_factory=dict)  # empty before the first load
-    masks: list[tuple[int, str]] = field(default_factory=list)  # what loads carried, from each `dw_key` on
-    always: str | None = None  # a mask of the columns that every observation carried
-    beside: list[str] = field(default_factory=list)  # patterns of the names of the tables and views made for it
-    form: str = "versions"  # or, of one without history: junk, date, minute, second or bridge
-    is_copy: bool = False  # so its keys are issued elsewhere
-    revision: int = 0  # of a copy: it rises when attributes change although its original's version number has not
+    rows: Annotated[int, Key("rows")] = 0
+    swept_at: Annotated[str | None, Key("swept_at")] = None  # the instant of the last whole source of dated changes
+    key: Annotated[list[str], Key("key")] = field(default_factory=list)  # sorted, in lower case
+    # The key again, in the order in which it was first given.
+    parts: Annotated[list[str], Key("parts")] = field(default_factory=list)
+    design: Annotated[dict[str, Any], Key("design")] = field(default_factory=dict)  # empty before the first load
+    # The columns that loads carried, from each `dw_key` on.
+    masks: Annotated[list[tuple[int, str]], Key("masks")] = field(default_factory=list)
+    always: Annotated[str | None, Key("always")] = None  # a mask of the columns that every observation carried
+    # Patterns of the names of the tables and views that were made for it.
+    beside: Annotated[list[str], Key("beside")] = field(default_factory=list)
+    form: Annotated[str, Key("form")] = "versions"  # or, of one without history: junk, date, minute, second or bridge
+    is_copy: Annotated[bool, Key("is_copy")] = False  # so its keys are issued elsewhere
+    # In a copy, this rises when attributes change although the original's version number has not.
+    revision: Annotated[int, Key("revision")] = 0
     snapshots: list[SnapshotEntry] = field(default_factory=list)
 
 
@@ -62,14 +67,15 @@ def read_dimension(ledger: Ledger, table: str) -> Dimension:
             SnapshotEntry(r["taken_at"], r["carried"] or "", bool(r["is_complete"]))
             for r in ledger.rows(SNAPSHOTS, table_name=table)
         ]
-        memory |= {"masks": list(map(tuple, memory["masks"])), "snapshots": sorted(taken, key=lambda s: s.taken_at)}
-        return Dimension(**{name: row[name] for name in _COLUMNS}, **memory)
+        snapshots = sorted(taken, key=lambda snapshot: snapshot.taken_at)
+        dimension = from_json(Dimension, memory, **{name: row[name] for name in _COLUMNS}, snapshots=snapshots)
+        return replace(dimension, masks=[(first_key, mask) for first_key, mask in dimension.masks])
     return Dimension()
 
 
 def write_dimension(ledger: Ledger, table: str, before: Dimension, after: Dimension) -> None:
-    memory = {name: value for name, value in vars(after).items() if name not in (*_COLUMNS, "snapshots")}
-    values = {name: getattr(after, name) for name in _COLUMNS} | {"memory": json.dumps({"format": FORMAT, **memory})}
+    values = {name: getattr(after, name) for name in _COLUMNS}
+    values["memory"] = json.dumps({"format": FORMAT, **to_json(after)})
     if not ledger.update(DIMENSIONS, values, table_name=table):
         ledger.insert(DIMENSIONS, table_name=table, **values)
     taken = ledger.table(SNAPSHOTS)

@@ -1,17 +1,15 @@
-"""The record of each table's loads, and where its source has been read up to."""
+"""The record of each table's loads and verifications."""
 
-import json
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from typing import Any, Literal
 
 import sqlalchemy as sa
 
-from dwtools.core.errors import EngineError
-from dwtools.ledger.book import Ledger, now, understood, user_name
-from dwtools.ledger.schema import EVENTS, IN_FULL, LOADS, VERIFY, WATERMARKS
+from dwtools.core import lock_names
+from dwtools.ledger.book import Ledger, now, user_name
+from dwtools.ledger.schema import EVENTS, IN_FULL, LOADS, VERIFY
 
-FORMAT = 2  # of a position, and of the tables that a load keeps beside its target
 Status = Literal["running", "loaded", "verified", "halted", "failed", "killed"]
 
 
@@ -58,23 +56,13 @@ class LoadEntry:
         return ((self.ended_at or self.started_at) - self.started_at).total_seconds()
 
 
-@dataclass(frozen=True)
-class Position:
-    """A row of `dw_watermarks`: what a table is bound to, and what its last load left for the next."""
-
-    load_id: int
-    watermark: str | None
-    description: dict[str, Any]
-    memory: dict[str, Any]
-
-
 def next_load_id(ledger: Ledger) -> int:
     return int(ledger.session.scalar(sa.select(sa.func.max(ledger.table(LOADS).c.load_id))) or 0) + 1
 
 
 def begin_load(ledger: Ledger, entry: LoadEntry) -> LoadEntry:
     """Number a load and record its start. The caller holds the table's lock, so any earlier one is dead."""
-    with ledger.session.lock("the ledger"), ledger.session.transaction():
+    with ledger.session.lock(lock_names.LEDGER), ledger.session.transaction():
         ledger.update(LOADS, {"status": "killed"}, table_name=entry.table_name, status="running")
         entry = replace(entry, load_id=next_load_id(ledger), user_name=user_name())
         ledger.insert(LOADS, **asdict(entry))
@@ -93,22 +81,6 @@ def fail_load(ledger: Ledger, entry: LoadEntry) -> None:
             ledger.insert(
                 EVENTS, load_id=entry.load_id, table_name=entry.table_name, kind=entry.status, message=entry.message
             )
-
-
-def read_position(ledger: Ledger, table: str) -> Position | None:
-    for row in ledger.rows(WATERMARKS, table_name=table):
-        description = understood(row["description"], FORMAT, table)
-        return Position(row["load_id"], row["watermark"], description, json.loads(row["memory"]))
-    return None
-
-
-def move_position(ledger: Ledger, table: str, before: Position | None, after: Position) -> None:
-    description = json.dumps({"format": FORMAT, **after.description})
-    values = asdict(after) | {"description": description, "memory": json.dumps(after.memory)}
-    if before is None:
-        ledger.insert(WATERMARKS, table_name=table, **values)
-    elif not ledger.update(WATERMARKS, values, table_name=table, load_id=before.load_id):
-        raise EngineError(f"{table} was loaded from another machine while this load ran. Run it again.")
 
 
 def loads_since(ledger: Ledger, load_id: int, **where: Any) -> list[LoadEntry]:

@@ -3,13 +3,16 @@
 import json
 import secrets
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cache, partial
+from typing import Annotated
 
 import sqlalchemy as sa
 
 from dwtools.config.project import DEFAULT_PLAN
+from dwtools.core import lock_names
+from dwtools.core.stored_json import Key, from_json, to_json
 from dwtools.core.version import __version__
 from dwtools.ledger.book import Ledger, now, user_name
 from dwtools.ledger.loads import LoadEntry, cut_off, loads_since, next_load_id
@@ -43,16 +46,20 @@ class RunEntry:
 class Terms:
     """Which plan a run is of, and when its tables, which are named in lower case, count as complete."""
 
-    is_part: bool = False  # it left out some of its plan, here or in another database
-    verified: list[str] = field(default_factory=list)  # those whose loads a verification must follow
-    after: dict[str, list[str]] = field(default_factory=dict)  # those that each needs loaded first
-    file: str | None = None  # that lists the plan's tables: "" if none does, and None if it was not recorded
-    project: str | None = None  # its folder
-    beside: list[str] = field(default_factory=list)  # the standing runs of other plans, when it began
+    is_part: Annotated[bool, Key("is_part")] = False  # it left out some of its plan, here or in another database
+    # The tables whose loads a verification must follow.
+    verified: Annotated[list[str], Key("verified")] = field(default_factory=list)
+    # The tables that each needs loaded first.
+    after: Annotated[dict[str, list[str]], Key("after")] = field(default_factory=dict)
+    # The file that lists the plan's tables: "" if none does, and None if it was not recorded.
+    file: Annotated[str | None, Key("file")] = None
+    project: Annotated[str | None, Key("project")] = None  # its folder
+    # The standing runs of other plans, when it began.
+    beside: Annotated[list[str], Key("beside")] = field(default_factory=list)
 
     @classmethod
     def of(cls, run: RunEntry) -> "Terms":
-        return cls(**json.loads(run.terms or "{}"))
+        return from_json(cls, json.loads(run.terms or "{}"))
 
 
 def new_run_id() -> str:
@@ -66,14 +73,9 @@ def read_run(ledger: Ledger, run_id: str | None) -> RunEntry | None:
     return None
 
 
-def sign_of_life(run_id: str) -> str:
-    """The name of the lock that a run's process holds."""
-    return f"the life of run {run_id}"
-
-
 def is_alive(ledger: Ledger, run: RunEntry) -> bool:
     """Whether the run is still going. A session that only reads can ask."""
-    return run.status == "running" and ledger.session.is_locked(sign_of_life(run.run_id))
+    return run.status == "running" and ledger.session.is_locked(lock_names.live_run(run.run_id))
 
 
 def plan_of(run: RunEntry) -> str:
@@ -108,7 +110,7 @@ def standing_runs(ledger: Ledger) -> list[RunEntry]:
     runs = ledger.table(RUNS)
     since = sa.select(runs.c.run_id, runs.c.terms).where(runs.c.started_at > holder.started_at)
     rows = ledger.session.fetch(since.order_by(runs.c.started_at.desc()))
-    later = [run_id for run_id, terms in rows if not json.loads(terms or "{}").get("is_part")]
+    later = [run_id for run_id, terms in rows if not from_json(Terms, json.loads(terms or "{}")).is_part]
     found = [holder]
     for run in filter(None, (read_run(ledger, run_id) for run_id in (*later, *Terms.of(holder).beside))):
         if not any(_replaces(ledger, newer, run) for newer in found):
@@ -156,7 +158,7 @@ def begin_run(
 
     A run of only some tables leaves the flag with its plan's last whole run, and counts as reruns of that one's tables.
     """
-    with ledger.session.lock("the ledger"):
+    with ledger.session.lock(lock_names.LEDGER):
         for table in (FLAG, *[PASSED] * bool(passed)):
             ledger.ensure(table)
         _bury(ledger, run_id)
@@ -170,7 +172,7 @@ def begin_run(
                 terms = _among_others(ledger, terms, {name.casefold() for name in (*tables, *passed)})
                 first = next_load_id(ledger)
                 own = {"run_id": run_id, "status": "running", "user_name": user_name(), "code_version": __version__}
-                own["terms"] = json.dumps(asdict(terms))
+                own["terms"] = json.dumps(to_json(terms))
                 ledger.insert(RUNS, **own, **origin, started_at=now(), first_load_id=first, table_names=names)
                 write_passed(ledger, run_id, passed)
             if not terms.is_part:
@@ -191,16 +193,16 @@ def _among_others(ledger: Ledger, terms: Terms, tables: Collection[str]) -> Term
 def _bury(ledger: Ledger, own: str) -> None:
     """Mark the runs whose processes have gone."""
     for name in (row["run_id"] for row in ledger.rows(RUNS, status="running") if row["run_id"] != own):
-        if not ledger.session.is_locked(sign_of_life(name)):
+        if not ledger.session.is_locked(lock_names.live_run(name)):
             with ledger.session.transaction():
                 ledger.update(RUNS, {"status": "dead"}, run_id=name)
                 cut_off(ledger, name)
-            ledger.session.forget_lock(sign_of_life(name))
+            ledger.session.forget_lock(lock_names.live_run(name))
 
 
 def end_run(ledger: Ledger, run_id: str, status: str) -> None:
     """Record the run's end, and settle the flag."""
-    with ledger.session.lock("the ledger"), ledger.session.transaction():
+    with ledger.session.lock(lock_names.LEDGER), ledger.session.transaction():
         ledger.update(RUNS, {"status": status, "ended_at": now()}, run_id=run_id)
         cut_off(ledger, run_id)
         _set_flag(ledger, _due_flag(ledger))
@@ -209,7 +211,7 @@ def end_run(ledger: Ledger, run_id: str, status: str) -> None:
 def settle_flag(ledger: Ledger) -> None:
     """After work on one table: it may be the last that a plan lacked, or have left others stale."""
     if read_flag(ledger) in (COMPLETE, INCOMPLETE):
-        with ledger.session.lock("the ledger"), ledger.session.transaction():
+        with ledger.session.lock(lock_names.LEDGER), ledger.session.transaction():
             _set_flag(ledger, _due_flag(ledger))
 
 
@@ -218,7 +220,7 @@ def withhold_flag(ledger: Ledger, run: RunEntry, tables: Collection[str]) -> Non
 
     It lacks each until that has loaded again.
     """
-    with ledger.session.lock("the ledger"):
+    with ledger.session.lock(lock_names.LEDGER):
         ledger.ensure(WAITING)
         with ledger.session.transaction():
             for name in tables:
@@ -229,7 +231,7 @@ def withhold_flag(ledger: Ledger, run: RunEntry, tables: Collection[str]) -> Non
 
 def retire_run(ledger: Ledger, run: RunEntry) -> None:
     """Take a standing run's plan out of the flag, until it runs again."""
-    with ledger.session.lock("the ledger"):
+    with ledger.session.lock(lock_names.LEDGER):
         ledger.ensure(PASSED)
         with ledger.session.transaction():
             write_passed(ledger, run.run_id, dict.fromkeys(sorted(_needed(ledger, run)), Passed(RETIRED)))

@@ -12,6 +12,7 @@ from sqlalchemy import func
 from dwtools.core import types
 from dwtools.core.names import AUDIT_KEY
 from dwtools.core.sensitive import MASK
+from dwtools.core.stored_json import to_json
 from dwtools.core.version import __version__
 from dwtools.dialects import Condition, Expression, Rows, Workspace, as_map, cast, key_of
 from dwtools.ledger.book import Ledger
@@ -122,7 +123,7 @@ class Audit:
             used = {key for given in stamped for (key,) in workspace.fetch(_keys_in(given))}
             known = dict(workspace.fetch(sa.select(rows.c[STAMP], rows.c[OUTCOME]).distinct()))
             found = {key: known.get(key) for key in sorted(used) if key and key % _OUTCOME_STEP == entry.load_id}
-        plan = json.dumps([capture.description, capture.options], sort_keys=True)
+        plan = json.dumps([to_json(capture.owner), capture.options], sort_keys=True)
         ours = {"load_id": entry.load_id, "run_id": entry.run_id, "table_name": entry.table_name}
         ours |= {"code_version": __version__, "plan_version": hashlib.sha256(plan.encode()).hexdigest()[:12]}
         return [

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal
 
-from dwtools.capture.feed import EVENT_COLUMNS, Bookmark
+from dwtools.capture.feed import EVENT_COLUMNS
 from dwtools.capture.points import to_point
 from dwtools.capture.window import Window, from_watermark
 from dwtools.core import types
@@ -13,47 +13,14 @@ from dwtools.core.errors import ConfigError
 from dwtools.core.names import AUDIT_KEY, CURSOR_NAME, ROW_ID, find, resolve
 from dwtools.core.types import NUMBERS, Kind, Type, widen
 from dwtools.dialects import Point, Rows, TableName
-from dwtools.ledger.loads import Position
+from dwtools.ledger.positions import LoadState, Owner, Position, Staleness
 from dwtools.loading import ownership
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.renaming import new_names
 from dwtools.loading.target import BOOKKEEPING, Target
-from dwtools.loading.vanished import State
 from dwtools.tables import Table
 from dwtools.tables.conversion.text import Habits
 from dwtools.tables.table import Reading, check_names
-
-
-class Former(TypedDict):
-    """The type that a column had before it was turned to text."""
-
-    type: str
-    was_declared: bool
-    last_row: int  # the highest `dw_row` at that time, or 0 in a table that has a key
-
-
-@dataclass(frozen=True)
-class Memory:
-    """What one load leaves for the next, beside the watermark. It is stored as JSON in `dw_watermarks`."""
-
-    columns: dict[str, str]  # the source's, with the types that it declared
-    untyped: list[str]  # stored as text only because no value has shown a type
-    options: dict[str, Any]  # those that decide which rows load, and how
-    read_at: str
-    rows: int = 0  # in the table
-    date_order: str | None = None
-    decimal: str | None = None
-    hashes: dict[str, Any] | None = None  # the columns and date of the table's part of `dw_row_hashes`
-    unstored: dict[str, str] = field(default_factory=dict)  # the types of the columns that only go into others
-    bookmark: Bookmark | None = None  # of its feed
-    truncations: list[tuple[int, str]] = field(default_factory=list)  # those that late events may yet come before
-    own: dict[str, Any] = field(default_factory=dict)  # its planner's
-    batches: list[str] = field(default_factory=list)  # the digests of those whose rows may repeat
-    filled: list[str] = field(default_factory=list)  # the stored columns that the source has ever had
-    vanished: dict[str, State] = field(default_factory=dict)  # the stored columns whose values are stale
-    unmissed: list[str] = field(default_factory=list)  # those of them without which no row has changed
-    deliveries: dict[str, int] = field(default_factory=dict)  # the load that first brought each of the batches
-    turned: dict[str, Former] = field(default_factory=dict)  # columns that identify rows, with values of another type
 
 
 @dataclass(frozen=True)
@@ -74,6 +41,13 @@ class Intent:
     keys: tuple[str, ...] | None = None  # the columns that are typed as keys are, if they are not just the key
     texts: tuple[str, ...] = ()  # columns that are text where the source declares no type, whatever they look like
 
+    @property
+    def keeps(self) -> Literal["history", "members"] | None:
+        """What its table holds that another kind of load would destroy."""
+        if self.has_history:
+            return "history"
+        return "members" if self.has_members else None
+
 
 @dataclass(frozen=True)
 class Verification:
@@ -93,8 +67,8 @@ class Capture:
     declared: dict[str, Type]
     source_types: dict[str, str]
     options: dict[str, Any]
-    description: dict[str, Any]
-    last: Memory | None  # None if the table starts afresh
+    owner: Owner
+    last: LoadState | None  # None if the table starts afresh
     watermark: Point | None  # before this load
     window: Window
     absent: Literal["delete", "keep", "ask"]  # what a stored row's absence from the batch means
@@ -103,7 +77,7 @@ class Capture:
     continues: bool  # with the last load's cursor or feed
     may_repeat: bool  # its rows may be only the news, and have no key or cursor to tell them from stored ones
     copies: dict[str, str]  # renamed columns that the table also has under the source's name, each with its new name
-    stale: dict[str, State] = field(default_factory=dict)  # columns that are stale in the source, by its own names
+    stale: dict[str, Staleness] = field(default_factory=dict)  # columns that are stale in the source, by its own names
 
     @property
     def habits(self) -> Habits:
@@ -171,13 +145,12 @@ def settle(
         **options.model_dump(mode="json", include={"rename", "gone"}, exclude_defaults=True),
     }
 
-    description = ownership.describe(reading, target, intent.kind, key, cursor, options.capture)
-    description["keeps"] = "history" if intent.has_history else "members" if intent.has_members else None
-    position = ownership.claim(target, position, description, options.adopt)
-    last = Memory(**position.memory) if position else None
+    owner = ownership.describe(reading, target, intent.kind, key, cursor, options.capture, intent.keeps)
+    position = ownership.claim(target, position, owner, options.adopt)
+    last = position.state if position else None
     _check_declared(target, declared)
-    continues = position is not None and all(
-        position.description.get(n) == description[n] for n in ("cursor", "capture")
+    continues = (
+        position is not None and position.owner.cursor == owner.cursor and position.owner.capture == owner.capture
     )
     watermark = to_point(position.watermark) if position and position.watermark and continues and target.rows else None
 
@@ -228,7 +201,7 @@ def settle(
     cursor = cursor and target.spelling(cursor)
     roles = {option: target.spelling(name) for option, name in roles.items()}
     read = (window, absent, is_complete, roles, continues, may_repeat, copies)
-    return Capture(names, key, cursor, declared, source_types, chosen, description, last, watermark, *read)
+    return Capture(names, key, cursor, declared, source_types, chosen, owner, last, watermark, *read)
 
 
 def _copies(renamed: Mapping[str, str], target: Target) -> dict[str, str]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dwtools.config.connections import environment
+from dwtools.core import lock_names
 from dwtools.core.address import hide_passwords
 from dwtools.core.attention import attention_in, attention_note
 from dwtools.core.errors import ConfigError, DataError
@@ -17,7 +18,8 @@ from dwtools.core.task import task, task_with
 from dwtools.dialects import TableName
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.files import ARCHIVED, LOADED, FileEntry, archived, close_file, knows_folder, unarchived
-from dwtools.ledger.loads import Position, loads_since, read_position
+from dwtools.ledger.loads import loads_since
+from dwtools.ledger.positions import Position, read_position
 from dwtools.ledger.schema import COUNTS, FILES
 from dwtools.loading.changes import Change
 from dwtools.loading.folder import DropFolder, fingerprint, folder_errors
@@ -68,7 +70,7 @@ class Drop:
         folder, warehouse = self.folder, self.target.database
         if self.options.dry_run:
             return self._drain()
-        with warehouse.session(write=True) as holder, holder.lock(f"the drop folder {folder.path}"):
+        with warehouse.session(write=True) as holder, holder.lock(lock_names.drop_folder(folder.path)):
             return self._drain()
 
     def _drain(self) -> LoadResult:
@@ -101,7 +103,7 @@ class Drop:
             position = read_position(ledger, name) if exists else None
             changed = find_late_writes(ledger, name, self.folder) if position else []
         changed = [late for late in changed if not is_outdated(late, self.options)]
-        key = position.description["key"] if position else []
+        key = position.owner.key if position else []
         paths = [*(late.path for late in changed), *waiting]
         unfinished = open_for_writing(paths)
         ready = list(takewhile(lambda path: path not in unfinished, paths))
@@ -197,7 +199,7 @@ class Drop:
         if not position or not names:
             return
         with folder_errors(f"{source.label} cannot be read"):
-            stored = position.memory["columns"]
+            stored = position.state.columns
             spellings = (stored, [self.options.source_name(name) for name in stored])
             is_rest = all(is_rest_of(source, self.folder.archive / names[-1], columns) for columns in spellings)
         if is_rest:
@@ -253,7 +255,7 @@ class Drop:
         """A load of no rows, in which the held ones are tried again."""
         with self._ledger() as (ledger, name, exists):
             position: Position | None = read_position(ledger, name) if exists else None
-        if position is None or position.description["places"]:  # no file has been loaded yet
+        if position is None or position.owner.places:  # no file has been loaded yet
             return record_nothing(self.target, self.folder.label, self.run_id, self.options.dry_run)
         source = NoRows.like(position, self.folder, self.options)
         return self.load(source, without_deletes(self.options, position), keep_memory, True)

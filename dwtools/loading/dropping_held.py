@@ -1,9 +1,10 @@
 """`dw.drop_held`."""
 
+from dwtools.core import lock_names
 from dwtools.core.errors import ConfigError
 from dwtools.dialects import TableName
 from dwtools.ledger.book import Ledger, user_name
-from dwtools.ledger.loads import read_position
+from dwtools.ledger.positions import read_position
 from dwtools.ledger.schema import EVENTS, SUSPENDED
 from dwtools.tables import DatabaseTable, Table
 from dwtools.tables.database import locate
@@ -23,7 +24,7 @@ def drop_held(target: Table, source: str, line: int, *, load_id: int | None = No
     if not isinstance(target, DatabaseTable) or not isinstance(target.relation, TableName):
         raise ConfigError('dw.drop_held takes the table that a load writes, such as warehouse.table("visits").')
     target.database.must_exist()
-    with target.database.session(write=True) as session, session.lock(f"table {target.relation.name}"):
+    with target.database.session(write=True) as session, session.lock(lock_names.table(target.relation.name)):
         ledger = Ledger(session)
         table = str(locate(session, target.relation)[0])
         position = read_position(ledger, table)

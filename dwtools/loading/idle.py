@@ -13,7 +13,8 @@ from dwtools.core.task import task
 from dwtools.core.types import UNKNOWN, Column
 from dwtools.dialects import Workspace
 from dwtools.ledger.book import now
-from dwtools.ledger.loads import Position, end_load
+from dwtools.ledger.loads import end_load
+from dwtools.ledger.positions import Position
 from dwtools.ledger.schema import COUNTS, SUSPENDED
 from dwtools.loading.changes import Change
 from dwtools.loading.options import LoadOptions
@@ -41,7 +42,7 @@ class NoRows(Table):
             feed = DebeziumFeed([], options.key, options.connector, rename=options.rename)
             feed.label = folder.label
             return feed
-        return cls(list(position.memory["columns"]), folder)
+        return cls(list(position.state.columns), folder)
 
     @contextmanager
     def open(self, workspace: Workspace, in_place: bool = False) -> Iterator[Reading]:
@@ -54,7 +55,7 @@ class NoRows(Table):
 
 def without_deletes(options: LoadOptions, position: Position) -> LoadOptions:
     """The options under which no rows are no news, and no snapshot."""
-    types = {name: type for name, type in options.types.items() if find(name, position.memory["columns"])}
+    types = {name: type for name, type in options.types.items() if find(name, position.state.columns)}
     changes = {"missing": None if options.capture else "keep", "full": False, "as_of": None, "types": types}
     return options.model_copy(update={name: value for name, value in changes.items() if hasattr(options, name)})
 

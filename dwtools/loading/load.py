@@ -14,12 +14,12 @@ from dwtools.capture.log import LogFeed, WaitingChanges
 from dwtools.capture.ranges import Split
 from dwtools.capture.shelf import Shelf
 from dwtools.capture.snapshots import SharedSnapshot
-from dwtools.core import journal
+from dwtools.core import journal, lock_names
 from dwtools.core.errors import ConfigError, HaltError, needing_room
 from dwtools.core.names import CURSOR_NAME, find
 from dwtools.dialects import TableName, Workspace, workspace_for
 from dwtools.ledger.book import now
-from dwtools.ledger.loads import read_position
+from dwtools.ledger.positions import read_position
 from dwtools.ledger.runs import new_run_id
 from dwtools.loading.changes import Change
 from dwtools.loading.drop import Drop, OnRead, Verify
@@ -249,7 +249,7 @@ def _follows_log(log: LogFeed, target: Table, run_id: str | None) -> bool:
         return False
     with take_turn(target, log.label, run_id, writes=False) as turn:
         position = read_position(turn.ledger, turn.entry.table_name) if turn.exists else None
-    return position is not None and position.description.get("capture") == "log"
+    return position is not None and position.owner.capture == "log"
 
 
 def run_load(
@@ -310,6 +310,6 @@ def _hold_new_schema(turn: Turn) -> None:
     if turn.locks is None or turn.exists or not schema or find(schema, session.schemas()):
         return
     with ExitStack() as held:
-        held.enter_context(session.lock(f"the schema {schema}"))
+        held.enter_context(session.lock(lock_names.schema(schema)))
         if not find(schema, session.schemas()):
             turn.locks.enter_context(held.pop_all())

@@ -4,25 +4,30 @@ import hashlib
 import os
 import re
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Literal
 
 from dwtools.core.errors import ConfigError, OwnershipError
 from dwtools.core.names import AUDIT_KEY
 from dwtools.dialects import Query
 from dwtools.ledger.book import Ledger
-from dwtools.ledger.loads import Position
 from dwtools.ledger.lookups import read_references
+from dwtools.ledger.positions import EVENTS_SOURCE, FILE_SOURCE, HOME, Owner, Position, query_source, table_source
 from dwtools.loading.target import Target
 from dwtools.tables.table import Reading
 
-HOME = "the warehouse"  # the place of a source that is in its target's database
-
 
 def describe(
-    reading: Reading, target: Target, kind: str, key: Sequence[str], cursor: str | None, capture: str | None
-) -> dict[str, Any]:
-    """What makes a load the same load. A file's name and a database's login are not part of it."""
-    places, rows = [], "change events" if capture and not reading.remote else "a file or frame"
+    reading: Reading,
+    target: Target,
+    kind: str,
+    key: Sequence[str],
+    cursor: str | None,
+    capture: str | None,
+    keeps: Literal["history", "members"] | None,
+) -> Owner:
+    """Describe a load as the owner of its table."""
+    places = []
+    source = EVENTS_SOURCE if capture else FILE_SOURCE
     if reading.remote:
         session, relation = reading.remote
         here, there = target.session.address, session.address
@@ -36,36 +41,29 @@ def describe(
         schema = session.default_schema()
         if isinstance(relation, Query):  # a digest, since SQL may hold values. Its layout is no part of it.
             sql = re.sub(r"""('[^']*'|"[^"]*"|--.*\n)|\s+""", lambda found: found[1] or " ", relation.sql)
-            rows = f"the query {hashlib.sha256(sql.encode()).hexdigest()[:16]} (schema {schema})"
+            source = query_source(hashlib.sha256(sql.encode()).hexdigest()[:16], schema)
         else:
-            rows = f"the table {relation.schema or schema}.{relation.name}"
-    return {
-        "kind": kind,
-        "places": places,
-        "rows": rows,
-        "key": sorted(column.casefold() for column in key),
-        "cursor": cursor and cursor.casefold(),
-        "capture": capture,
-    }
+            source = table_source(relation.schema or schema, relation.name)
+    return Owner(
+        kind=kind,
+        places=places,
+        source=source,
+        key=sorted(column.casefold() for column in key),
+        cursor=cursor and cursor.casefold(),
+        capture=capture,
+        keeps=keeps,
+    )
 
 
-def in_schema(rows: str, old: str | None, new: str | None) -> str:
-    """A description's `rows`, once their database has been restored under another default schema."""
-    if rows.startswith(table := f"the table {old}."):
-        return f"the table {new}.{rows.removeprefix(table)}"
-    if rows.startswith("the query ") and rows.endswith(schema := f" (schema {old})"):
-        return f"{rows.removesuffix(schema)} (schema {new})"
-    return rows
-
-
-def claim(target: Target, position: Position | None, description: dict[str, Any], adopt: bool) -> Position | None:
+def claim(target: Target, position: Position | None, owner: Owner, adopt: bool) -> Position | None:
     """The position to go on from, or None to start afresh. Rows that belong to another load are not touched."""
     if AUDIT_KEY not in target.columns:  # the table that the ledger knew has been dropped
         position = None
-    difference = _difference(position, description)
-    if position and target.rows and (keeps := position.description["keeps"]):
-        was, now = position.description["kind"], description["kind"]
-        if was != now and not keeps == description["keeps"] == "history":
+    difference = _difference(position, owner)
+    if position and target.rows and (keeps := position.owner.keeps):
+        was = position.owner.kind
+        now = owner.kind
+        if was != now and not keeps == owner.keeps == "history":
             raise ConfigError(
                 f"{target.name} is a dimension, whose {keeps} dw.{now} would destroy. Load it with dw.{was}."
             )
@@ -87,23 +85,23 @@ def refuse_stale_keys(ledger: Ledger, target: Target, given: Collection[str], ki
             )
 
 
-def _difference(position: Position | None, wanted: dict[str, Any]) -> str | None:
+def _difference(position: Position | None, wanted: Owner) -> str | None:
     """Why the table is not this load's, or None if it is."""
     if position is None:
         return "holds rows that dwtools did not load"
-    bound = position.description
-    if bound["kind"] != wanted["kind"]:
-        return f"was loaded by dw.{bound['kind']}, not by dw.{wanted['kind']}"
-    if bound["rows"] != wanted["rows"] or (bound["places"] and not set(bound["places"]) & set(wanted["places"])):
+    bound = position.owner
+    if bound.kind != wanted.kind:
+        return f"was loaded by dw.{bound.kind}, not by dw.{wanted.kind}"
+    if bound.source != wanted.source or (bound.places and not set(bound.places) & set(wanted.places)):
         return f"was loaded from {_source(bound)}, not from {_source(wanted)}"
-    if bound["key"] != wanted["key"]:
+    if bound.key != wanted.key:
         return f"was loaded with {_key(bound)}, not with {_key(wanted)}"
     return None
 
 
-def _source(description: dict[str, Any]) -> str:
-    return " in ".join([description["rows"], *description["places"][:1]])
+def _source(owner: Owner) -> str:
+    return " in ".join([owner.source, *owner.places[:1]])
 
 
-def _key(description: dict[str, Any]) -> str:
-    return f"the key ({', '.join(description['key'])})" if description["key"] else "no key"
+def _key(owner: Owner) -> str:
+    return f"the key ({', '.join(owner.key)})" if owner.key else "no key"

@@ -147,7 +147,7 @@ def _vanished(trial: Trial) -> list[str]:
 
 
 def _abandoned_slot(trial: Trial) -> list[str]:
-    if not trial.position or trial.position.description.get("capture") != "log" or trial.options.capture == "log":
+    if not trial.position or trial.position.owner.capture != "log" or trial.options.capture == "log":
         return []
     return ["Its log slot is no longer read, and will fill the source's disk. Drop it: see dwtools status."]
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 
 from dwtools.capture.feed import TableFeed
 from dwtools.core.names import find
+from dwtools.ledger.positions import Staleness
 from dwtools.loading.intake import Intake
 from dwtools.loading.planner import Planner
-from dwtools.loading.vanished import SourceColumns, State, track_source_columns, with_unmissed
+from dwtools.loading.vanished import SourceColumns, track_source_columns, with_unmissed
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def _after_backfill(
 ) -> SourceColumns:
     """An older snapshot says nothing of the columns that the source has now, but may leave some of them `guessed`."""
     filled = [name for name in before.filled if name in stored]
-    vanished: dict[str, State] = {}
+    vanished: dict[str, Staleness] = {}
     for name in filled:
         if name in before.vanished:
             vanished[name] = "gone" if find(name, gone) else before.vanished[name]

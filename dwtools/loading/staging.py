@@ -11,7 +11,8 @@ from dwtools.core.names import find
 from dwtools.dialects import NotPortableError, accepting_row_security
 from dwtools.hashing.keyed import hash_columns
 from dwtools.ledger.book import now
-from dwtools.ledger.loads import Position, loads_since
+from dwtools.ledger.loads import loads_since
+from dwtools.ledger.positions import Position
 from dwtools.ledger.schema import LOOKUPS
 from dwtools.loading.capturing import Capture, settle
 from dwtools.loading.intake import reads_events

@@ -1,18 +1,14 @@
 """Loads that read a vanished column of another table, whose values are stale."""
 
-import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-import sqlalchemy as sa
-
-from dwtools.core.errors import EngineError, HaltError
+from dwtools.core.errors import HaltError
 from dwtools.core.names import find
 from dwtools.dialects import Query, Relation, Session, TableName
 from dwtools.dialects.definitions import definition_of
-from dwtools.ledger.schema import WATERMARKS
-from dwtools.loading.vanished import State
+from dwtools.ledger.positions import Staleness, read_vanished_columns
 from dwtools.tables.database import locate, table_name
 
 
@@ -20,31 +16,22 @@ from dwtools.tables.database import locate, table_name
 class StaleColumn:
     table: str  # as its ledger spells it
     name: str
-    state: State
+    state: Staleness
 
 
 def stale_columns(session: Session) -> list[StaleColumn]:
     """Return the vanished columns of a database's tables. There are none unless it is a warehouse."""
-    if WATERMARKS.name.name not in session.tables(None, views=False):
-        return []
-    positions = session.clause(WATERMARKS.name, WATERMARKS.columns)
-    has_any = positions.c.memory.like('%"vanished": {"%')
-    try:
-        rows = session.fetch(sa.select(positions.c.table_name, positions.c.memory).where(has_any))
-    except EngineError:  # this login may read some tables, but not the ledger
-        return []
     found = []
-    for table, memory in rows:
+    for table, vanished in read_vanished_columns(session).items():
         location, exists = locate(session, table_name(table))
         stored = [column.name for column in session.describe(location).columns] if exists else []
-        vanished = json.loads(memory).get("vanished", {})
         found += [StaleColumn(table, name, state) for name, state in vanished.items() if name in stored]
     return found
 
 
 def check_stale_reads(
     session: Session, relation: Relation, target: str, used: Mapping[str, Collection[str]], gone: Collection[str]
-) -> dict[str, State]:
+) -> dict[str, Staleness]:
     """Halt a load that works anything out from a stale column. Return the stale columns that it only copies.
 
     `used` has the columns that the load's own options name, by table. A column that is in `gone` is read on purpose.

@@ -13,10 +13,11 @@ from dwtools.core.types import Column, Type
 from dwtools.dialects import Expression, Workspace, cast, same
 from dwtools.dialects.stand_in import StandIn
 from dwtools.hashing.keyed import hold_misfits
-from dwtools.ledger.loads import Position, next_load_id, recent_loads
+from dwtools.ledger.loads import next_load_id, recent_loads
+from dwtools.ledger.positions import LoadState, Position
 from dwtools.loading.auditing import stamp
 from dwtools.loading.batch import EFFECTIVE, Batch, flag_deletes, refuse_misfits, sort_out
-from dwtools.loading.capturing import Capture, Intent, Memory
+from dwtools.loading.capturing import Capture, Intent
 from dwtools.loading.corrections import Corrections
 from dwtools.loading.events import hold_moves_whole
 from dwtools.loading.intake import Intake
@@ -37,7 +38,7 @@ from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, UNSPLIT, ZEROED
 
 def take_in(planner: Planner, target: Target, position: Position | None, suspense: Suspense) -> Intake:
     options, verification = planner.options, planner.verification
-    habits = Habits(position.memory["date_order"], position.memory["decimal"]) if position else Habits()
+    habits = Habits(position.state.date_order, position.state.decimal) if position else Habits()
     with unlisted(isinstance(target.session, StandIn)), naming([planner.source], (*options.sensitive, *options.hashed)):
         corrections = _corrections(planner, target, suspense, habits)
         suspense.review(corrections)  # a rejected row that is newly corrected must be read again
@@ -250,7 +251,7 @@ def _agreed(clear: Habits, hashed: Habits) -> Habits:
     return Habits(one(clear.date_order, hashed.date_order), one(clear.decimal, hashed.decimal))
 
 
-def _goals(staged: Staged, intent: Intent, last: Memory | None) -> dict[str, Type]:
+def _goals(staged: Staged, intent: Intent, last: LoadState | None) -> dict[str, Type]:
     """The types of the columns for which neither the source nor the table has one."""
     known = {name: types.parse_type(type) for name, type in last.unstored.items()} if last else {}
     known |= {found: types.TEXT for name in intent.texts if (found := find(name, staged.names))}

@@ -11,7 +11,7 @@ from dwtools.core.names import AUDIT_KEY, find, plural
 from dwtools.core.types import TEXT
 from dwtools.dialects import Expression, Rows, key_of
 from dwtools.ledger.book import now
-from dwtools.ledger.loads import read_position
+from dwtools.ledger.positions import read_position
 from dwtools.loading import schema
 from dwtools.loading.auditing import Audit, is_stamped, zero_date_events
 from dwtools.loading.batch import OUTCOME, Batch

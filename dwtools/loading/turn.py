@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from dwtools.config.spots import cited
-from dwtools.core import journal
+from dwtools.core import journal, lock_names
 from dwtools.core.errors import ConfigError, Error, HaltError
 from dwtools.dialects import TableName
 from dwtools.ledger.book import Ledger, now
@@ -37,7 +37,7 @@ class Turn:
 
     def hold(self, what: Literal["members", "rows"], *tables: TableName | str) -> None:
         """Lock, until the turn ends, what the loads of other tables may write too. Take members before rows."""
-        names = {f"the {what} of {table}".casefold() for table in tables} - self._locked
+        names = {lock_names.part_of_table(what, table) for table in tables} - self._locked
         for name in sorted(names):
             if self.locks is not None:
                 self.locks.enter_context(self.ledger.session.lock(name))
@@ -62,7 +62,7 @@ def take_turn(
     try:
         with (
             target.database.session(write=writes) as session,
-            session.lock(f"table {target.relation.name}") if writes else nullcontext(),
+            session.lock(lock_names.table(target.relation.name)) if writes else nullcontext(),
             ExitStack() as locks,
         ):
             ledger = Ledger(session)

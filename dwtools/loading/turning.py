@@ -14,8 +14,9 @@ from dwtools.core.errors import HaltError
 from dwtools.core.names import ROW_ID
 from dwtools.core.types import Column, Kind, Type
 from dwtools.dialects import Expression, Raw, as_text, same
+from dwtools.ledger.positions import FormerType
 from dwtools.loading.batch import Batch
-from dwtools.loading.capturing import Capture, Former
+from dwtools.loading.capturing import Capture
 from dwtools.loading.intake import Intake
 from dwtools.loading.target import Target
 from dwtools.tables.conversion.rows import convert
@@ -46,7 +47,7 @@ def other_spellings(intake: Intake, text: Expression, type: Type, is_declared: b
     return workspace.keep(select.where(typed.c[NUMBER] == texts.c.rowid, stored != texts.c.t0))
 
 
-def turned_columns(capture: Capture, batch: Batch, target: Target) -> dict[str, Former]:
+def turned_columns(capture: Capture, batch: Batch, target: Target) -> dict[str, FormerType]:
     """Return the columns that identify rows, and that this load or an earlier one has turned to text.
 
     Without a key, every column identifies a row.
@@ -62,7 +63,9 @@ def turned_columns(capture: Capture, batch: Batch, target: Target) -> dict[str, 
             continue
         if stored.type not in (types.TEXT, types.UNKNOWN) and capture.declared.get(column.name) == types.TEXT:
             was_declared = column.name in declared_before
-            turned[column.name] = Former(type=str(stored.type), was_declared=was_declared, last_row=_last_row(target))
+            turned[column.name] = FormerType(
+                type=str(stored.type), was_declared=was_declared, last_row=_last_row(target)
+            )
         elif column.name in known:
             turned[column.name] = known[column.name]
     return turned

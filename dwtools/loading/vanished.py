@@ -4,21 +4,14 @@ import ast
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
 from dwtools.core.attention import attention_note
 from dwtools.core.errors import HaltError
 from dwtools.core.names import find, is_ours
 from dwtools.ledger.book import Ledger
-from dwtools.ledger.loads import Position
+from dwtools.ledger.positions import Position, Staleness
 from dwtools.ledger.schema import LOADS
 from dwtools.loading.options import LoadOptions
-
-# missing: the source lacks the column, and nobody has said why.
-# gone: the source lacks it, and the user has said so.
-# incomplete: it is back, but the rows that came without it have not been read again.
-# These words are stored in a table's position.
-State = Literal["missing", "gone", "incomplete"]
 
 _FORMAT_1_NOTE = re.compile(r"""^Column ('.*'|".*") is not in the source\.""", re.MULTILINE)
 
@@ -28,7 +21,7 @@ class SourceColumns:
     """The columns that a table's source has ever filled, spelled as the table has them."""
 
     filled: list[str] = field(default_factory=list)
-    vanished: dict[str, State] = field(default_factory=dict)
+    vanished: dict[str, Staleness] = field(default_factory=dict)
     unmissed: list[str] = field(default_factory=list)  # vanished, but no row has changed or been held since
 
 
@@ -36,10 +29,10 @@ def read_source_columns(ledger: Ledger, table: str, position: Position | None) -
     """Return what the table's last load recorded of its source's columns."""
     if position is None:
         return SourceColumns()
-    memory = position.memory
-    if "filled" in memory:
-        return SourceColumns(memory["filled"], memory["vanished"], memory["unmissed"])
-    return SourceColumns([*memory["columns"], *_vanished_under_format_1(ledger, table)])
+    state = position.state
+    if state.filled is not None:
+        return SourceColumns(state.filled, state.vanished, state.unmissed)
+    return SourceColumns([*state.columns, *_vanished_under_format_1(ledger, table)])
 
 
 def _vanished_under_format_1(ledger: Ledger, table: str) -> list[str]:
@@ -64,7 +57,7 @@ def track_source_columns(
     """
     filled = [name for name in before.filled if name in stored]
     declared_gone = list(gone)
-    vanished: dict[str, State] = {}
+    vanished: dict[str, Staleness] = {}
     for name in filled:
         if is_ours(name):
             continue
@@ -85,7 +78,7 @@ def with_unmissed(before: SourceColumns, after: SourceColumns, changes_rows: boo
     return replace(after, unmissed=unmissed)
 
 
-def vanished_notes(vanished: Mapping[str, State], source: str, options: LoadOptions) -> list[str]:
+def vanished_notes(vanished: Mapping[str, Staleness], source: str, options: LoadOptions) -> list[str]:
     """Return a note that needs attention for each column that nobody has dealt with."""
     notes = []
     for name, state in vanished.items():

@@ -10,7 +10,7 @@ from dwtools.core.names import is_ours
 from dwtools.core.types import DECIMAL, TEXT, UNKNOWN, Column
 from dwtools.dialects import Expression, Rows, TableName, Workspace, cast, key_of, same
 from dwtools.ledger.aggregates import Aggregate, read_aggregates, write_aggregate
-from dwtools.ledger.loads import read_position
+from dwtools.ledger.positions import read_position
 from dwtools.ledger.schema import RESERVED
 from dwtools.loading.changes import Change
 from dwtools.loading.target import Target
@@ -85,7 +85,7 @@ def _note(
     session, schema = base.session, aggregate.schema
     name = TableName(aggregate.table_name.removeprefix(f"{schema}." if schema else ""), schema)
     stale, position = Target(session, name, {}, 0).beside(STALE), read_position(turn.ledger, aggregate.table_name)
-    is_ours_still = position is not None and position.description["kind"] == aggregate.kind
+    is_ours_still = position is not None and position.owner.kind == aggregate.kind
     if not (is_ours_still and name.name in session.tables(schema, views=False) and IMAGE.name in stale.columns):
         return Watch(turn, aggregate, None)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -17,11 +17,11 @@ from dwtools.dialects import Rows, cast
 from dwtools.dialects.constraints import enforcing_foreign_keys
 from dwtools.dialects.values import to_text
 from dwtools.ledger.book import now
-from dwtools.ledger.loads import LoadEntry, Position, end_load, move_position
+from dwtools.ledger.loads import LoadEntry, end_load
+from dwtools.ledger.positions import LoadState, Position, move_position
 from dwtools.ledger.schema import AUDITS, CORRECTIONS, COUNTS, EVENTS
 from dwtools.loading import row_hashes, schema
 from dwtools.loading.auditing import Audit, is_stamped
-from dwtools.loading.capturing import Memory
 from dwtools.loading.changes import Change, apply, is_users
 from dwtools.loading.giving_way import commit_giving_way, hold_refused_again
 from dwtools.loading.mirror import AUDIT
@@ -100,7 +100,7 @@ class Pass(Trial):
                 turn.ledger.insert(AUDITS, **outcome)
             for correction in self.intake.corrections.new.values():
                 turn.ledger.insert(CORRECTIONS, **correction, load_id=load_id)
-            after = Position(load_id, to_text(result.watermark), self.capture.description, asdict(memory))
+            after = Position(load_id, to_text(result.watermark), self.capture.owner, memory)
             move_position(turn.ledger, self.name, self.position, after)
             entry = replace(self._entry(), **recorded)
             end_load(turn.ledger, entry)
@@ -121,7 +121,7 @@ class Pass(Trial):
         stamp = Rows(self.workspace, sa.select(cast(self.turn.entry.load_id, AUDIT.type).label(AUDIT_KEY)), (AUDIT,))
         return [Change("update", self.target.name, stamp, only_null=(AUDIT_KEY,))]
 
-    def _memory(self) -> Memory:
+    def _memory(self) -> LoadState:
         capture, last = self.capture, self.capture.last
         read = {column.name: column.type for column in self.batch.columns}
         untyped = [n for n in read if read[n] == types.UNKNOWN] + [n for n in self.intake.untyped if n not in read]
@@ -138,15 +138,16 @@ class Pass(Trial):
         deliveries = dict(last.deliveries) if last else {}
         if self.intake.digest and self.intake.digest not in earlier:
             deliveries[self.intake.digest] = self.turn.entry.load_id
-        memory = Memory(
+        memory = LoadState(
             self.source_types,
             untyped,
             capture.options,
             read_at,
             self.result.rows - self.planned.spared,  # a count that differs has the next load compare every row
-            **asdict(self.intake.habits),
+            date_order=self.intake.habits.date_order,
+            decimal=self.intake.habits.decimal,
             hashes=hashes,
-            own=self.planner.memory,
+            planner_state=self.planner.memory,
             filled=self.source_columns.filled,
             vanished=self.source_columns.vanished,
             unmissed=self.source_columns.unmissed,

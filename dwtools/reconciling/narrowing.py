@@ -11,7 +11,7 @@ from dwtools.core.names import resolve
 from dwtools.core.types import Column
 from dwtools.dialects import Condition, Rows
 from dwtools.hashing.encoding import VERSION
-from dwtools.ledger.loads import move_position
+from dwtools.ledger.positions import move_position
 from dwtools.ledger.schema import HASHES
 from dwtools.loading.row_hashes import hashes_of
 from dwtools.loading.write import Pass
@@ -62,7 +62,7 @@ def _snapshot(trip: Pass, transient: list[Column], narrowing: Narrowing, today: 
     """The stored hashes, rebuilt from the warehouse's rows first if they are due, or are not of these columns."""
     workspace, ledger, position = trip.workspace, trip.turn.ledger, trip.position
     assert position is not None  # a plan verifies what it has just loaded
-    session, known = ledger.session, position.memory.get("hashes") or {}
+    session, known = ledger.session, position.state.hashes or {}
     wanted = {"version": VERSION, "columns": sorted(column.name for column in transient)}
     if wanted.items() <= known.items() and not is_due(
         date.fromisoformat(known["built"]), narrowing.snapshot_day, today
@@ -79,6 +79,6 @@ def _snapshot(trip: Pass, transient: list[Column], narrowing: Narrowing, today: 
         session.insert(
             HASHES.name, Rows(workspace, sa.select(*(built.c[c.name] for c in HASHES.columns)), HASHES.columns)
         )
-        memory = position.memory | {"hashes": wanted | {"built": today.isoformat()}}
-        move_position(ledger, trip.name, position, replace(position, memory=memory))
+        state = replace(position.state, hashes=wanted | {"built": today.isoformat()})
+        move_position(ledger, trip.name, position, replace(position, state=state))
     return built

@@ -25,7 +25,8 @@ from dwtools.diffing.result import COLUMNS, Diff
 from dwtools.dimensions.options import ScdOptions
 from dwtools.kinds import KINDS
 from dwtools.ledger.book import now
-from dwtools.ledger.loads import Status, end_load, read_position
+from dwtools.ledger.loads import Status, end_load
+from dwtools.ledger.positions import read_position
 from dwtools.ledger.schema import EVENTS, IN_FULL, VERIFY
 from dwtools.loading.auditing import masked_key
 from dwtools.loading.batch import EFFECTIVE
@@ -67,19 +68,17 @@ def _kind_of(target: Table, given: dict[str, Any]) -> tuple[LoadKind, dict[str, 
     """The kind of load that owns the table, and the options that are that kind's own."""
     with take_turn(target, "", None, writes=False) as turn:
         position = read_position(turn.ledger, turn.entry.table_name) if turn.exists else None
-    if position and position.description["kind"] == "distribute":  # its source has other clients' rows too
+    if position and position.owner.kind == "distribute":  # its source has other clients' rows too
         raise ConfigError(
             f"{target.label} is delivered by dw.distribute, which alone knows whose rows it may have. "
             "That verifies and repairs it in each run, and with dry_run=True only compares."
         )
-    owner = (
-        position.description["kind"] if position and (position.description["keeps"] or not given.get("adopt")) else None
-    )
+    owner = position.owner.kind if position and (position.owner.keeps or not given.get("adopt")) else None
     if position is None or owner in (None, "load"):
         return KINDS[
             "scd" if given.keys() & ScdOptions.model_fields.keys() - LoadOptions.model_fields.keys() else "load"
         ], {}
-    remembered = position.memory["options"].items()
+    remembered = position.state.options.items()
     return KINDS[str(owner)], {
         name: value for name, value in remembered if name not in LoadOptions.model_fields or name == "key"
     }
@@ -222,10 +221,10 @@ def _as_last_loaded(turn: Turn, source: Table, options: LoadOptions, repair: boo
     usual: dict[str, Any] = {}
     kind = KINDS[options.function].options
     position = read_position(turn.ledger, turn.entry.table_name)
-    if position and (not options.adopt or position.description["keeps"]):
-        bound = position.description
-        usual = {"key": bound["key"], "cursor": bound["cursor"] or False, "capture": bound["capture"]}
-        usual |= position.memory["options"]
+    if position and (not options.adopt or position.owner.keeps):
+        owner = position.owner
+        usual = {"key": owner.key, "cursor": owner.cursor or False, "capture": owner.capture}
+        usual |= position.state.options
     usual = {name: value for name, value in usual.items() if name in kind.model_fields and name not in kind.unsuited}
     own = kind.check(source.label, options.lasting | usual)
     if isinstance(source, File) and (reading := own.for_file):

@@ -14,6 +14,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from dwtools.core import lock_names
 from dwtools.core.errors import ConfigError
 from dwtools.core.types import INTEGER, TEXT, TIMESTAMP, Column
 from dwtools.dialects import Session, TableName
@@ -125,6 +126,6 @@ def event(action: str, table: str | None = None, **detail: Any) -> Entry:
 
 
 def record(session: Session, entry: Entry) -> None:
-    with session.lock("the ledger"), session.transaction():
+    with session.lock(lock_names.LEDGER), session.transaction():
         log = Log(session)
         log.append(replace(entry, last_load_id=log.last.last_load_id, open_loads=log.last.open_loads))

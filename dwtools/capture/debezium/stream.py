@@ -1,12 +1,13 @@
 """What a table remembers of its stream of events, and the number that this gives each event."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from dwtools.capture.feed import Bookmark
 from dwtools.core.attention import attention_note
 from dwtools.core.errors import DataError
+from dwtools.core.stored_json import Key, from_json, to_json
 
 # The steps at one place. A change of key is a delete and a create there, and so gets numbers in a row.
 READ, LEAVE, ARRIVE = _STEPS = range(3)
@@ -31,14 +32,17 @@ class Stream:
     """Its fields are stored in the table's position, as its bookmark."""
 
     # Events up to this time are numbered by position, as they are in a table that was loaded under format 1.
-    by_position_until: int | None = None
-    furthest: int = 0  # among the commits, of any change
-    latest: int = 0  # the time of any change
-    last_sent: int = 0
-    snapshot: list[int] = field(default_factory=lambda: [0, 0])  # when the last was sent, and where it stands
-    columns: list[str] = field(default_factory=list)  # those of the last row that had a schema
-    columns_at: int = 0  # that number
-    unfilled: list[str] = field(default_factory=list)  # the added columns in which older rows may have a value
+    by_position_until: Annotated[int | None, Key("by_position_until")] = None
+    furthest: Annotated[int, Key("furthest")] = 0  # among the commits, of any change
+    latest: Annotated[int, Key("latest")] = 0  # the time of any change
+    last_sent: Annotated[int, Key("last_sent")] = 0
+    # When the last snapshot was sent, and where it stands among the commits.
+    snapshot: Annotated[list[int], Key("snapshot")] = field(default_factory=lambda: [0, 0])
+    # The columns of the last row that had a schema.
+    columns: Annotated[list[str], Key("columns")] = field(default_factory=list)
+    columns_at: Annotated[int, Key("columns_at")] = 0  # that row's sequence number
+    # The added columns in which older rows may have a value.
+    unfilled: Annotated[list[str], Key("unfilled")] = field(default_factory=list)
 
     @classmethod
     def at(cls, bookmark: Bookmark | None) -> "Stream":
@@ -46,11 +50,11 @@ class Stream:
             return cls()
         if not bookmark:  # as format 1 stored it. No event that it has numbered is later than now.
             return cls(by_position_until=int(datetime.now(UTC).timestamp() * 10**6))
-        return cls(**bookmark)
+        return from_json(cls, bookmark)
 
     @property
     def bookmark(self) -> dict[str, Any]:
-        return asdict(self)
+        return to_json(self)
 
     def number(self, place: Place, step: int, label: str) -> int:
         """Return an event's sequence number."""

@@ -2,15 +2,15 @@
 
 import hashlib
 from collections.abc import Collection, Iterator
-from dataclasses import asdict
 from typing import Any
 
 from dwtools.conforming.mapping.mapped import Mapped
 from dwtools.conforming.mapping.model import Feed, Goal
 from dwtools.conforming.mapping.options import ConsolidateOptions
 from dwtools.core.errors import OwnershipError
+from dwtools.core.stored_json import from_json, to_json
 from dwtools.ledger.book import Ledger
-from dwtools.ledger.loads import read_position
+from dwtools.ledger.positions import read_position
 from dwtools.loading.target import Target
 from dwtools.tables.conversion.text import Habits
 from dwtools.tables.database import locate, table_name
@@ -25,12 +25,12 @@ class Binding:
         if goal.name not in self._read:
             name, exists = locate(self._ledger.session, table_name(self._source.table_of(goal.name)))
             position = read_position(self._ledger, str(name)) if exists else None
-            is_ours = position and position.description["kind"] == ConsolidateOptions.function
-            self._read[goal.name] = position.memory["own"] if position and is_ours else {}
+            is_ours = position and position.owner.kind == ConsolidateOptions.function
+            self._read[goal.name] = position.state.planner_state if position and is_ours else {}
         return self._read[goal.name]
 
     def habits(self, goal: Goal, feed: Feed) -> Habits:
-        return Habits(**self._last(goal).get("feeds", {}).get(feed.label.lower(), {}).get("habits", {}))
+        return from_json(Habits, self._last(goal).get("feeds", {}).get(feed.label.lower(), {}).get("habits", {}))
 
     @property
     def memory(self) -> dict[str, Any]:
@@ -41,7 +41,7 @@ class Binding:
             feeds[part.feed.label.lower()] = {
                 "places": source.stage.sources[part.feed.source].places,
                 "key": hashlib.sha256(spelled.encode()).hexdigest()[:16],  # since SQL may hold values
-                "habits": asdict(part.habits),
+                "habits": to_json(part.habits),
             }
         return {
             "key": source.key_of(goal.name).name.lower(),

@@ -19,7 +19,7 @@ from dwtools.core.errors import ConfigError
 from dwtools.core.names import is_ours, plural
 from dwtools.core.types import INTEGER, TEXT, Column
 from dwtools.dialects import Expression, cast, same
-from dwtools.ledger.loads import read_position
+from dwtools.ledger.positions import read_position
 from dwtools.loading.auditing import stored_outcomes
 from dwtools.loading.batch import FAILED, OUTCOME, STAMP, Batch
 from dwtools.loading.capturing import Capture
@@ -68,7 +68,7 @@ class Deduplicating(Planner):
 
     def _beside(self, target: Target, pattern: str) -> Target:
         table, position = target.beside(pattern), read_position(self.turn.ledger, self.turn.entry.table_name)
-        is_ours = position is not None and position.description["kind"] == self.options.function
+        is_ours = position is not None and position.owner.kind == self.options.function
         if table.columns and not (BESIDE[pattern] in table.columns and (is_ours or not table.rows)):
             raise ConfigError(f"{target.name} needs the name {table.name}, which is taken. Rename one of the two.")
         return table

@@ -6,14 +6,16 @@ import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 from filelock import FileLock, Timeout
 
 from dwtools.core.errors import ConfigError, EngineError, needing_room
 from dwtools.core.files import flush, open_private, replacing
 from dwtools.core.progress import say
+from dwtools.core.stored_json import Key, to_json
 from dwtools.core.task import task
 
 FORMAT = 1
@@ -23,11 +25,11 @@ _QUIET_WAIT = 2.0
 
 @dataclass(frozen=True)
 class Control:
-    file: str
-    rows: int
-    bytes: int
-    sha256: str
-    totals: Mapping[str, str]
+    file: Annotated[str, Key("file")]
+    rows: Annotated[int, Key("rows")]
+    bytes: Annotated[int, Key("bytes")]
+    sha256: Annotated[str, Key("sha256")]
+    totals: Annotated[Mapping[str, str], Key("totals")]
 
 
 def control_of(path: Path) -> Path:
@@ -104,7 +106,7 @@ def publish(path: Path, write: Callable[[Path], tuple[int, dict[str, str]]], wit
         flush(draft)
         if with_control:
             open_private(new).close()
-            new.write_bytes(json.dumps({"format": FORMAT, **asdict(control)}, indent=2).encode() + b"\n")
+            new.write_bytes(json.dumps({"format": FORMAT, **to_json(control)}, indent=2).encode() + b"\n")
             flush(new)
         with suppress(FileNotFoundError):
             note.replace(old)

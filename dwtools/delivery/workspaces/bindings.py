@@ -5,17 +5,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from decimal import Decimal
+from typing import Annotated
 
 from dwtools.capture.points import to_point
 from dwtools.capture.window import Window, from_watermark
 from dwtools.core.errors import Error, TransientError
+from dwtools.core.stored_json import Key, from_json
 from dwtools.delivery.workspaces.options import DeliveryOptions
 from dwtools.delivery.workspaces.recipients import Recipient
 from dwtools.dialects import LockTimeoutError, TableName
 from dwtools.ledger.book import Ledger
-from dwtools.ledger.loads import Position, read_position
+from dwtools.ledger.positions import HOME, Position, read_position
 from dwtools.ledger.schema import WATERMARKS
-from dwtools.loading.ownership import HOME
 from dwtools.tables import Database
 from dwtools.tables.log import digest
 
@@ -24,15 +25,15 @@ from dwtools.tables.log import digest
 class Binding:
     """Whose rows a delivered table holds. It is stored as JSON, in the memory of the table's position."""
 
-    workspace: str
-    schema: str | None
-    dataset: str
-    client: str | None
-    is_per_client: bool
-    is_shared: bool
-    origin: list[str]  # digests, any of which tells that a dataset is the same one
-    read_at: str
-    held: int = 0
+    workspace: Annotated[str, Key("workspace")]
+    schema: Annotated[str | None, Key("schema")]
+    dataset: Annotated[str, Key("dataset")]
+    client: Annotated[str | None, Key("client")]
+    is_per_client: Annotated[bool, Key("is_per_client")]
+    is_shared: Annotated[bool, Key("is_shared")]
+    origin: Annotated[list[str], Key("origin")]  # digests, any of which tells that a dataset is the same one
+    read_at: Annotated[str, Key("read_at")]
+    held: Annotated[int, Key("held")] = 0
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,6 @@ def _read(database: Database) -> tuple[str | None, list[Bound]]:
         is_new = database.address.path is not None and not database.address.path.exists()
         ledger = Ledger(session)
         for name in [] if is_new else [row["table_name"] for row in ledger.rows(WATERMARKS)]:
-            if (position := read_position(ledger, name)) and position.description["kind"] == DeliveryOptions.function:
-                found.append(Bound(name, Binding(**position.memory["own"]), position))
+            if (position := read_position(ledger, name)) and position.owner.kind == DeliveryOptions.function:
+                found.append(Bound(name, from_json(Binding, position.state.planner_state), position))
         return None if is_new else session.default_schema(), found

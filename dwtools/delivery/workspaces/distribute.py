@@ -8,7 +8,7 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
-from dwtools.core import journal
+from dwtools.core import journal, lock_names
 from dwtools.core.errors import Error
 from dwtools.core.progress import say
 from dwtools.delivery.workspaces.abandoned import describe_abandoned
@@ -83,7 +83,7 @@ def distribute(
     # Were runs to overlap, the one that read first could bring back a row that the other has withdrawn.
     with (
         source.session() as session,
-        nullcontext() if options.dry_run else session.lock("the distribution"),
+        nullcontext() if options.dry_run else session.lock(lock_names.DISTRIBUTION),
         closing(Workspace.in_memory()) as hub,
     ):
         surveys = survey(recipients)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import sqlalchemy as sa
@@ -10,6 +10,7 @@ from sqlalchemy import func
 
 from dwtools.core import journal, types
 from dwtools.core.names import AUDIT_KEY, ROW_ID, find, plural
+from dwtools.core.stored_json import to_json
 from dwtools.core.types import Column
 from dwtools.delivery.workspaces.bindings import Bound
 from dwtools.delivery.workspaces.dataset import Dataset
@@ -18,7 +19,8 @@ from dwtools.delivery.workspaces.planner import forget_held
 from dwtools.delivery.workspaces.recipients import Recipient
 from dwtools.dialects import Condition, Rows, Session, Workspace, as_map, from_text, workspace_for
 from dwtools.ledger.book import Ledger, now
-from dwtools.ledger.loads import end_load, move_position, read_position
+from dwtools.ledger.loads import end_load
+from dwtools.ledger.positions import move_position, read_position
 from dwtools.ledger.schema import COUNTS, EVENTS, SUSPENDED, WATERMARKS
 from dwtools.loading.changes import Change, apply
 from dwtools.loading.target import Target
@@ -46,13 +48,14 @@ def withdraw_moved(session: Session, recipient: Recipient, dataset: Dataset, bou
         count = stored(changes := _moved(workspace, target, dataset, bound, client))
         with _committing(workspace, turn, changes, target.rows, count, f"{plural(count, 'row')} that changed client"):
             if position := read_position(turn.ledger, bound.table):
-                after = replace(position, memory=position.memory | {"rows": position.memory["rows"] - count})
-                move_position(turn.ledger, bound.table, position, replace(after, load_id=turn.entry.load_id))
+                state = replace(position.state, rows=position.state.rows - count)
+                after = replace(position, state=state, load_id=turn.entry.load_id)
+                move_position(turn.ledger, bound.table, position, after)
     return count
 
 
 def _moved(workspace: Workspace, target: Target, dataset: Dataset, bound: Bound, client: str) -> list[Change]:
-    key = [find(name, target.columns) for name in bound.position.description["key"] or [ROW_ID]]
+    key = [find(name, target.columns) for name in bound.position.owner.key or [ROW_ID]]
     if dataset.owners is None or AUDIT_KEY not in target.columns or None in key:
         return []
     identity = [target.columns.get(target.spelling(name), Column(name, types.TEXT)) for name in dataset.identity]
@@ -60,7 +63,7 @@ def _moved(workspace: Workspace, target: Target, dataset: Dataset, bound: Bound,
     stored = target.snapshot(workspace, list(dict.fromkeys([*identity, *found_by])), None)
     hashed = key_hash((column, stored.c[column.name], None) for column in identity)
     rows = sa.select(*(stored.c[c.name].label(f"k{i}") for i, c in enumerate(found_by)), hashed)
-    if not bound.position.description["key"]:  # rows that were added by hand have no number
+    if not bound.position.owner.key:  # rows that were added by hand have no number
         rows = rows.where(stored.c[found_by[0].name].is_not(None))
     readable: sa.FromClause = workspace.view(rows.where(stored.c[REASON].is_(None)))
     parts = [(target.name, found_by, readable)]
@@ -116,8 +119,8 @@ def rebind(recipient: Recipient, bound: Bound) -> None:
     """A table that every client may have stays, as the new client's."""
     binding = replace(bound.binding, workspace=recipient.name, client=recipient.client)
     with recipient.database.session(write=True) as session, session.transaction():
-        after = replace(bound.position, memory=bound.position.memory | {"own": asdict(binding)})
-        move_position(Ledger(session), bound.table, bound.position, after)
+        state = replace(bound.position.state, planner_state=to_json(binding))
+        move_position(Ledger(session), bound.table, bound.position, replace(bound.position, state=state))
 
 
 @contextmanager

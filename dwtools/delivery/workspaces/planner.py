@@ -1,7 +1,7 @@
 """One dataset's load into one workspace."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import sqlalchemy as sa
@@ -9,12 +9,13 @@ import sqlalchemy as sa
 from dwtools.capture.window import EARLY, Window
 from dwtools.core import journal
 from dwtools.core.names import is_ours
+from dwtools.core.stored_json import from_json, to_json
 from dwtools.core.types import Column
 from dwtools.delivery.workspaces.bindings import Binding, Bound
 from dwtools.delivery.workspaces.dataset import Share
 from dwtools.dialects import cast
 from dwtools.ledger.book import Ledger, now
-from dwtools.ledger.loads import Position, read_position
+from dwtools.ledger.positions import Position, read_position
 from dwtools.ledger.schema import IN_FULL, SUSPENDED
 from dwtools.loading.batch import Batch
 from dwtools.loading.capturing import Capture
@@ -52,14 +53,14 @@ class Delivering(Plain):
     def settle(self, capture: Capture, target: Target) -> Capture:
         capture, last = replace(capture, is_complete=True), capture.last
         self.before = read_position(self.turn.ledger, self.turn.entry.table_name)
-        lost = self.before.memory["columns"].keys() - capture.source_types.keys() if self.before else set()
+        lost = self.before.state.columns.keys() - capture.source_types.keys() if self.before else set()
         self.dropped = [column for name, column in target.columns.items() if name in lost]
         if last and capture.window.mode == "interval":  # the next upsert goes on from the last one
-            before = Binding(**last.own)
+            before = from_json(Binding, last.planner_state)
             self.binding = replace(self.binding, read_at=before.read_at, held=before.held)
         if not last or capture.window.mode != "incremental":
             return capture
-        read, before = capture.source_types, Binding(**last.own)
+        read, before = capture.source_types, from_json(Binding, last.planner_state)
         is_alike = read.items() <= last.columns.items() and read.keys() <= target.kept.keys()
         if self.dropped or not (is_alike and set(before.origin) & set(self.binding.origin)):
             return replace(capture, window=Window("full"), absent="delete")
@@ -90,7 +91,7 @@ class Delivering(Plain):
 
     @property
     def memory(self) -> dict[str, Any]:
-        return asdict(self.binding)
+        return to_json(self.binding)
 
     def record(self, planned: ChangeSet) -> None:
         """A row that was held is not kept once released, since it may become another client's."""

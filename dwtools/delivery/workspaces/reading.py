@@ -74,7 +74,7 @@ def _span(name: str, surveys: Sequence[Survey], options: DistributionOptions) ->
     floors: list[Any] = []
     for each in surveys:
         recipient, bound = each.recipient, each.tables.get(name.casefold())
-        if bound and (bound.position.watermark or bound.position.memory["rows"]):
+        if bound and (bound.position.watermark or bound.position.state.rows):
             floors.append((window := bound.window(options.lookback)) and window.floor)
         elif not (bound or recipient.problem) and recipient.client and recipient.datasets is None:
             return None

@@ -105,7 +105,7 @@ class Serving:
             binding = Binding(recipient.name, recipient.schema, dataset.name, *facts)
             roles = {"key": dataset.key, "cursor": dataset.cursor or False, "deleted": dataset.deleted}
             own = options.delivery(dataset.name, **roles, lookback=options.lookback if dataset.cursor else None)
-            if bound and bound.position.description["key"] != sorted(map(str.casefold, dataset.key)):
+            if bound and bound.position.owner.key != sorted(map(str.casefold, dataset.key)):
                 own = own.model_copy(update={"adopt": True, "interval": None})  # no row is known under a new key
             share, leaving = Share(dataset, recipient.client), delivery.withdrawn if options.dry_run else 0
             target = recipient.table(dataset.name)

@@ -138,6 +138,6 @@ def _standing(ledger: Ledger, found: Survey, row: Standing, dataset: Dataset, se
         row,
         mode="upsert" if is_upsert else row.mode,
         last_timestamp=MASK if mark and CURSOR_NAME in sensitive else mark,
-        rows=bound.position.memory["rows"],
+        rows=bound.position.state.rows,
         held=bound.binding.held,
     )

@@ -12,10 +12,12 @@ import json
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Annotated, Any
 
+from dwtools.core import lock_names
 from dwtools.core.errors import ConfigError, EngineError, Error, TransientError
+from dwtools.core.stored_json import Key, from_json, to_json
 from dwtools.dialects.session import Session, TableName
 from dwtools.dialects.sql import quote
 from dwtools.dialects.trino.scratch import Scratch
@@ -33,15 +35,15 @@ _WAY_OUT = f"To give it up, drop the table {INTENT}, and reconcile every table o
 
 @dataclass(frozen=True)
 class Step:
-    sql: str
-    name: str | None = None  # of the table that it writes. A step without one can be repeated.
-    schema: str | None = None
-    written: int = 0  # the rows that its snapshot adds
-    is_new: bool = False
-    snapshot: int | None = None  # the table's, before it
+    sql: Annotated[str, Key("sql")]
+    name: Annotated[str | None, Key("name")] = None  # of the table that it writes. A step without one can be repeated.
+    schema: Annotated[str | None, Key("schema")] = None
+    written: Annotated[int, Key("written")] = 0  # the rows that its snapshot adds
+    is_new: Annotated[bool, Key("is_new")] = False
+    snapshot: Annotated[int | None, Key("snapshot")] = None  # the table's, before it
     # Of a user's table, which may be edited by hand: its rows after the step, given `dw_before`, and their types.
-    outcome: str | None = None
-    types: dict[str, str] = field(default_factory=dict)
+    outcome: Annotated[str | None, Key("outcome")] = None
+    types: Annotated[dict[str, str], Key("types")] = field(default_factory=dict)
 
 
 class Commits:
@@ -74,7 +76,7 @@ class Commits:
     @contextmanager
     def alone(self) -> Iterator[None]:
         """Within the block, no other commit is under way or unfinished."""
-        with Session.lock(self._session, "the commit"):
+        with Session.lock(self._session, lock_names.TRINO_COMMIT):
             self._settle()
             yield
 
@@ -89,7 +91,7 @@ class Commits:
                 return
             self._check(steps[1:])
             steps = self._with_snapshots(steps)
-            record = json.dumps([asdict(step) for step in steps], ensure_ascii=False)
+            record = json.dumps([to_json(step) for step in steps], ensure_ascii=False)
             self.is_in_doubt, done = True, 0
             try:
                 # It holds every statement, so one that is too long for the cluster fails here, before any has run.
@@ -155,7 +157,7 @@ class Commits:
         """Whether it found the intent `own`, and finished it."""
         session, record, is_begun = self._session, self._abandoned(), False
         if record:
-            steps = [Step(**step) for step in json.loads(record)]
+            steps = [from_json(Step, step) for step in json.loads(record)]
             steps = [s for s in steps if not s.name or s.is_new or s.name in session.listed(s.schema)]  # else dropped
             left = [step for step in steps if not self._has_committed(step)]
             if is_begun := len(left) < len(steps):

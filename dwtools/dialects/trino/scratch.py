@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
+from dwtools.core import lock_names
 from dwtools.core.errors import Error
 from dwtools.dialects.session import Session, TableName
 
@@ -45,8 +46,8 @@ class Scratch:
         if not self._owner:
             self._session.make_schema(None)
             self._owner = f"{_today()}_{self.machine}_{secrets.token_hex(4)}"
-            self._lock.callback(self._session.forget_lock, f"scratch {self._owner}")
-            self._lock.enter_context(Session.lock(self._session, f"scratch {self._owner}"))
+            self._lock.callback(self._session.forget_lock, lock_names.trino_scratch(self._owner))
+            self._lock.enter_context(Session.lock(self._session, lock_names.trino_scratch(self._owner)))
         self._made.append(f"dw_scratch_{self._owner}_{next(self._numbers)}")
         return TableName(self._made[-1])
 
@@ -80,5 +81,5 @@ class Scratch:
             TableName(found[0])
             for found in filter(None, map(_NAME.fullmatch, names))
             if (found["machine"] == self.machine or int(found["day"]) + _DAYS < _today())
-            and not self._session.is_locked(f"scratch {found['owner']}")
+            and not self._session.is_locked(lock_names.trino_scratch(found["owner"]))
         ]

@@ -11,7 +11,7 @@ from dwtools.core.names import AUDIT_KEY, plural
 from dwtools.core.types import BOOLEAN, INTEGER, TEXT, Column, widen
 from dwtools.dialects import Expression, cast, same
 from dwtools.ledger.book import Ledger
-from dwtools.ledger.loads import read_position
+from dwtools.ledger.positions import read_position
 from dwtools.loading.batch import Batch, replacing
 from dwtools.loading.changes import ACTION, Change, ChangeSet, Need, rewrite
 from dwtools.loading.target import Target
@@ -107,7 +107,7 @@ def _open(ledger: Ledger, target: Target, key: Column) -> Target:
     """The table is ours if it has our columns, and either is empty or follows an earlier load of this hierarchy."""
     table, position = target.beside("{}_closure"), read_position(ledger, str(target.name))
     is_alike = set(_PAIR) <= table.columns.keys() and AUDIT_KEY not in table.columns
-    if table.columns and not (is_alike and (not table.rows or (position and "parent" in position.memory["options"]))):
+    if table.columns and not (is_alike and (not table.rows or (position and "parent" in position.state.options))):
         raise ConfigError(f"{target.name} needs the name {table.name}, which is taken. Rename that, or the hierarchy.")
     stored = table.columns[_PAIR[0]].type if table.rows else key.type
     if stored.kind is not target.session.stored_as(key.type).kind and key.type not in (TEXT, widen(stored, key.type)):

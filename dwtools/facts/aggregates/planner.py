@@ -18,7 +18,7 @@ from dwtools.facts.aggregates.layout import LEVEL, base_of, lay_out, level_of
 from dwtools.facts.aggregates.options import AggregateOptions
 from dwtools.ledger.aggregates import Aggregate, first_load, read_aggregates, write_aggregate
 from dwtools.ledger.dimensions import read_dimension
-from dwtools.ledger.loads import read_position
+from dwtools.ledger.positions import read_position
 from dwtools.ledger.schema import AGGREGATES
 from dwtools.loading.batch import Batch
 from dwtools.loading.capturing import Capture
@@ -71,7 +71,7 @@ class Aggregating(Planner):
         names += [column.name for column in self.leftovers]
         self.now = self._as_found(names)  # before any dimension's rows are read, so that it is never the later
         position = read_position(ledger, str(name))
-        self.reader = Reader(self.workspace, layout, position.memory["untyped"] if position else ())
+        self.reader = Reader(self.workspace, layout, position.state.untyped if position else ())
         self.source = _Heading(self.source.label, layout.base, names)
         self.options = self.options.model_copy(update={"key": tuple(layout.key), "cursor": False})
 

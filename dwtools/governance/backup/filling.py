@@ -6,6 +6,7 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
+from dwtools.core import lock_names
 from dwtools.core.errors import ConfigError, DataError, EngineError, TransientError
 from dwtools.core.types import TEXT, Column
 from dwtools.dialects import Rows, Session, TableName, Workspace, cast
@@ -77,7 +78,7 @@ class Filling:
             raise DataError(f"{table.table} cannot be restored as it is. {reason}. Restore on another engine.")
 
     def begin(self) -> None:
-        with self.session.lock("the ledger"):  # so that no first load makes one meanwhile
+        with self.session.lock(lock_names.LEDGER):  # so that no first load makes one meanwhile
             self._drop_unfinished()
             if not self._is_marked():
                 self.session.create(RESTORING.name, RESTORING.columns)

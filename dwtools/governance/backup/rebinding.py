@@ -1,19 +1,18 @@
 """Fitting a restored ledger to its new place, so that loads go on from where they were."""
 
-import json
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from dwtools.core.types import REAL
 from dwtools.dialects import Session
 from dwtools.governance.backup.manifest import SavedDatabase
 from dwtools.ledger.aggregates import read_aggregates, write_aggregate
 from dwtools.ledger.book import Ledger
-from dwtools.ledger.schema import DIMENSIONS, LOADS, RUNS, WATERMARKS
-from dwtools.loading.ownership import HOME, in_schema
+from dwtools.ledger.dimensions import read_dimension, write_dimension
+from dwtools.ledger.positions import HOME, Position, move_position, read_positions, source_in_schema
+from dwtools.ledger.schema import DIMENSIONS, LOADS, RUNS
 
 
 @dataclass(frozen=True)
@@ -29,13 +28,10 @@ def rebind(ledger: Ledger, saved: SavedDatabase, moves: Moves) -> list[str]:
     """Returns what the operator should know."""
     notes = []
     with ledger.session.transaction():
-        for row in ledger.rows(WATERMARKS):
-            description, memory = json.loads(row["description"]), json.loads(row["memory"])
-            _move_source(description, memory, saved, moves)
-            values = {"description": json.dumps(description), "memory": json.dumps(memory)}
-            ledger.update(WATERMARKS, values, table_name=row["table_name"])
-            if description["capture"] == "log" and ledger.session.address.place != saved.place:
-                notes.append(_slot_note(row["table_name"], memory))
+        for table, position in read_positions(ledger).items():
+            move_position(ledger, table, position, _with_moved_source(position, saved, moves))
+            if position.owner.capture == "log" and ledger.session.address.place != saved.place:
+                notes.append(_slot_note(table, position))
         _retype(ledger)
         # Whatever was running at the backup's instant never ends here.
         ledger.update(LOADS, {"status": "killed"}, status="running")
@@ -43,17 +39,21 @@ def rebind(ledger: Ledger, saved: SavedDatabase, moves: Moves) -> list[str]:
     return notes
 
 
-def _move_source(description: dict[str, Any], memory: dict[str, Any], saved: SavedDatabase, moves: Moves) -> None:
-    places = description["places"]
-    known = [saved.place] if HOME in places else list(_spelled_out(places, saved))
+def _with_moved_source(position: Position, saved: SavedDatabase, moves: Moves) -> Position:
+    """Return a table's position, with its source named by where that now is."""
+    owner = position.owner
+    is_home = HOME in owner.places
+    known = [saved.place] if is_home else list(_spelled_out(owner.places, saved))
     if moved := next((moves.databases[place] for place in known if place in moves.databases), None):
         old, new = moved
-        description["places"] = [new.address.place, *[HOME] * (HOME in places)]
-        description["rows"] = in_schema(description["rows"], old.default_schema, new.default_schema())
-        memory["columns"] = _stored(new, memory["columns"])
-    else:  # a source that is a file of the project moves with it
-        own = [Path(place).relative_to(moves.old_root) for place in known if Path(place).is_relative_to(moves.old_root)]
-        description["places"] = list(dict.fromkeys([*(str(moves.new_root / path) for path in own), *known]))
+        places = [new.address.place, HOME] if is_home else [new.address.place]
+        source = source_in_schema(owner.source, old.default_schema, new.default_schema())
+        state = replace(position.state, columns=_stored(new, position.state.columns))
+        return replace(position, owner=replace(owner, places=places, source=source), state=state)
+    # A source that is a file of the project moves with it.
+    own = [Path(place).relative_to(moves.old_root) for place in known if Path(place).is_relative_to(moves.old_root)]
+    places = list(dict.fromkeys([*(str(moves.new_root / path) for path in own), *known]))
+    return replace(position, owner=replace(owner, places=places))
 
 
 def _spelled_out(places: list[str], saved: SavedDatabase) -> Iterator[str]:
@@ -63,9 +63,9 @@ def _spelled_out(places: list[str], saved: SavedDatabase) -> Iterator[str]:
         yield os.path.normpath(Path(saved.place).parent / place) if is_relative else place
 
 
-def _slot_note(table: str, memory: dict[str, Any]) -> str:
+def _slot_note(table: str, position: Position) -> str:
     """The old slot has moved on since the backup, and taking it would rob a warehouse that is still alive."""
-    slot = (memory.get("bookmark") or {}).get("position", {}).get("slot")
+    slot = (position.state.bookmark or {}).get("position", {}).get("slot")
     return (
         f"{table} follows its source's log. Its next load makes a new slot, and compares the whole table once. "
         f"If the old warehouse is gone, drop its slot {slot} with dw.drop_slot, or the source's disk will fill."
@@ -81,10 +81,10 @@ def _retype(ledger: Ledger) -> None:
     if session.stored_as(REAL) == REAL:
         return
     for row in ledger.rows(DIMENSIONS) if ledger.has(DIMENSIONS) else ():
-        memory = json.loads(row["memory"])
-        if columns := memory["design"].get("columns"):
-            memory["design"]["columns"] = _stored(session, columns)
-            ledger.update(DIMENSIONS, {"memory": json.dumps(memory)}, table_name=row["table_name"])
+        dimension = read_dimension(ledger, row["table_name"])
+        if columns := dimension.design.get("columns"):
+            design = dimension.design | {"columns": _stored(session, columns)}
+            write_dimension(ledger, row["table_name"], dimension, replace(dimension, design=design))
     for aggregate in read_aggregates(ledger):
         types = _stored(session, aggregate.types)
         by = [[*group[:-1], *_stored(session, {"": group[-1]}).values()] for group in aggregate.design["by"]]

@@ -6,6 +6,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from dwtools.config.project import project_root
+from dwtools.core import lock_names
 from dwtools.core.errors import ConfigError, DataError, Error
 from dwtools.core.names import suggest
 from dwtools.governance.backup.filling import Filling
@@ -97,7 +98,7 @@ def _fill(folder: Path, targets: Sequence[_Target], old_root: Path, new_root: Pa
             if database.address.path and database.address.path.is_relative_to(folder.resolve()):
                 raise ConfigError(f"{database.label} would be inside the backup. Restore it elsewhere.")
             session = held.enter_context(database.session(write=True))
-            held.enter_context(session.lock("the restore"))
+            held.enter_context(session.lock(lock_names.RESTORE))
             fillings.append(Filling(folder, saved, session, held.enter_context(lean_workspace(session))))
             fillings[-1].check()
         moves = Moves({each.saved.place: (each.saved, each.session) for each in fillings}, old_root, new_root)

@@ -9,8 +9,8 @@ from dwtools.dialects import TableName
 from dwtools.jobs.plan import Plan
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.dimensions import Dimension, read_dimension
-from dwtools.ledger.loads import read_position
 from dwtools.ledger.lookups import Reference, read_references
+from dwtools.ledger.positions import read_position
 from dwtools.tables import Database
 from dwtools.tables.database import locate, table_name
 
@@ -66,7 +66,7 @@ class Catalog:
                 self.columns[pattern.format(name)] = [column.name for column in session.describe(other).columns]
                 endings.append(pattern.format(""))
         self.columns[name] = [column.name for column in session.describe(table).columns]
-        read, key = list(position.memory["columns"]), position.description["key"]
+        read, key = list(position.state.columns), position.owner.key
         references = read_references(ledger, table_name=str(table))
         self.stored[name] = Stored(self.columns[name], read, key, dimension, references, endings)
 

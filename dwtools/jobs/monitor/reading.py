@@ -7,13 +7,15 @@ from datetime import datetime, timedelta
 
 import sqlalchemy as sa
 
+from dwtools.core import lock_names
 from dwtools.core.sensitive import Sensitive
 from dwtools.dialects import Expression, Session, TableName
 from dwtools.jobs.sites import Site
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.loads import LoadEntry
+from dwtools.ledger.positions import read_positions
 from dwtools.ledger.runs import RunEntry, is_alive, lacking, open_runs, read_flag, read_run
-from dwtools.ledger.schema import IN_FULL, LOADS, RUNS, SCREENINGS, VERIFY, WATERMARKS
+from dwtools.ledger.schema import IN_FULL, LOADS, RUNS, SCREENINGS, VERIFY
 from dwtools.tables.sensitive import sensitive_at
 
 # A table is judged by its last nine weeks of nights or, if it loads more often, by three weeks of up to 600 runs.
@@ -40,10 +42,6 @@ class Records:
     tables: dict[str, Past]  # by their names in the plan
     sensitive: Sensitive = field(default_factory=Sensitive)
     screens: dict[tuple[int, str], int] = field(default_factory=dict)  # how many of a load's had each bad status
-
-
-def table_lock(table: TableName) -> str:
-    return f"table {table.name}"
 
 
 def read_records(session: Session, site: Site, runs: int, now: datetime) -> Records:
@@ -102,7 +100,7 @@ def _killed(ledger: Ledger, tables: dict[str, TableName], run: RunEntry | None) 
         load_id
         for load_id, run_id, name in ledger.session.fetch(running)
         if (table := tables.get(name.casefold()))
-        and (run_id in dead or not ledger.session.is_locked(table_lock(table)))
+        and (run_id in dead or not ledger.session.is_locked(lock_names.table(table.name)))
     }
 
 
@@ -150,9 +148,10 @@ def _add_times(ledger: Ledger, pasts: dict[str, Past], since: datetime) -> dict[
 
 
 def _add_positions(ledger: Ledger, pasts: dict[str, Past]) -> None:
-    for row in ledger.rows(WATERMARKS):
-        past = pasts[row["table_name"].casefold()]
-        past.watermark, past.cursor = row["watermark"], json.loads(row["description"]).get("cursor")
+    for table, position in read_positions(ledger).items():
+        past = pasts[table.casefold()]
+        past.watermark = position.watermark
+        past.cursor = position.owner.cursor
 
 
 def _is_cut_short(past: Past, run: RunEntry) -> bool:

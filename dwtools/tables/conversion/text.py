@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import sqlalchemy as sa
 
+from dwtools.core.stored_json import Key
 from dwtools.core.types import DATES, TEXT, UNKNOWN, Type
 from dwtools.dialects import Expression, Workspace, cast, in_range, try_cast
 
@@ -20,8 +21,8 @@ MIXED = "mixed"  # such numbers, beside text cells that have digits
 class Habits:
     """The two things that a file's text may leave open."""
 
-    date_order: str | None = None
-    decimal: str | None = None
+    date_order: Annotated[str | None, Key("date_order")] = None
+    decimal: Annotated[str | None, Key("decimal")] = None
 
 
 @dataclass(frozen=True)
