@@ -12,7 +12,6 @@ import pytest
 from conftest import counts, frame, in_order
 
 import dwtools as dw
-from dwtools.core.names import RESTATED
 from dwtools.facts.measures import Measure, parse_measure
 
 NAMES = "id ward kind charge"
@@ -258,7 +257,7 @@ def test_a_star_follows_its_facts_and_its_dimension(new_db, engine):
     assert not check("incremental").notes
     version = patients(db, (9, 1, "Ely")).version  # completes an inferred member
     (note,) = check("full").notes
-    assert note.startswith(f"{RESTATED}dim is now at version {version}")
+    assert note.startswith(f"Restated: dim is now at version {version}")
 
     for item, message in {"dim.city": "several lookups", "carer_key.dw_is_current": "cannot name"}.items():
         with pytest.raises(dw.ConfigError, match=message):

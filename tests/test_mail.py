@@ -21,6 +21,7 @@ from conftest import ROOT
 
 import dwtools as dw
 from dwtools.cli import commands
+from dwtools.core.notes import Note
 from dwtools.jobs import report
 from dwtools.jobs.mail import post
 from dwtools.jobs.mail.deadline import watch
@@ -102,7 +103,7 @@ def table(name, status="loaded", **fields):
     return Outcome(name, LoadEntry(1, None, name, "source", status, at(1), **fields))
 
 
-FINE, FAILED = table("payers"), table("payers", "failed", message="payers.csv is missing.")
+FINE, FAILED = table("payers"), table("payers", "failed", notes=(Note("payers.csv is missing.", "failure"),))
 HELD = table("visits", rows_held=2)
 _ids = itertools.count()
 
@@ -162,7 +163,7 @@ def test_a_real_run_is_mailed_from_a_plain_notebook(serve, write, monkeypatch):
 def test_a_clean_run_goes_to_one_list_with_its_keys(serve, write):
     inbox = serve()
     write("reports/n.keys.log", '{"table": "payers", "id": "é"}\n')
-    assert night(at(1), table("payers", message="Restated: 2 facts re-keyed."), keys_log="n.keys.log") == []
+    assert night(at(1), table("payers", notes=(Note("2 facts re-keyed.", "restated"),)), keys_log="n.keys.log") == []
     ((to, mail),) = inbox.mails
     assert to == ["team@example.org", "boss@example.org"] and mail["From"] == "Clínica <etl@example.org>"
     assert "RESTATED\n\npayers: 2 facts re-keyed." in text(mail) and "ATTENTION" not in text(mail)
@@ -185,7 +186,9 @@ def test_big_files_are_compressed_or_left_out(serve, write, monkeypatch):
 def test_names_stay_text_and_passwords_are_hidden(serve):
     inbox = serve("completion: team@example.org")
     name = "x\r\nBcc: a@example.org =?utf-8?q?=0ABcc:_b@example.org?= é"
-    assert night(at(1), table(name, "failed", message=f"postgresql://u:{PASSWORD}@db/x\n.\nQUIT")) == []
+    assert (
+        night(at(1), table(name, "failed", notes=(Note(f"postgresql://u:{PASSWORD}@db/x\n.\nQUIT", "failure"),))) == []
+    )
     ((to, mail),) = inbox.mails
     assert to == ["team@example.org"] and "Bcc" not in mail and mail["Subject"].endswith("é did not load")
     assert "u:***@db/x\n.\nQUIT" in text(mail)
@@ -284,7 +287,7 @@ def test_a_run_that_reaches_no_table_ends_no_problem(serve):
     inbox = serve("escalation: head@example.org\nescalate_after: 2")
     night(at(1), FAILED)
     night(at(2), Outcome("payers", None), problem="The warehouse is down.")
-    night(at(3), table("payers", "failed", message="Skipped: plans did not load."))
+    night(at(3), table("payers", "failed", notes=(Note("plans did not load.", "skipped"),)))
     assert subjects(inbox) == []
     night(at(4), FAILED)
     assert subjects(inbox) == ["Escalation after 2 runs: payers"]

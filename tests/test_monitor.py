@@ -15,6 +15,7 @@ from conftest import dwtools
 import dwtools as dw
 from dwtools.cli import commands
 from dwtools.core import lock_names
+from dwtools.core.notes import Note
 from dwtools.jobs.monitor.history import history_of
 from dwtools.jobs.monitor.rhythm import DAY, HOUR, is_stale
 from dwtools.jobs.monitor.unusual import unusual
@@ -49,7 +50,7 @@ def record(db, entries, status="finished"):
         run = {"status": status, "started_at": last[0].started_at, "first_load_id": len(entries) - len(last) + 1}
         ledger.update(RUNS, run)
         session.execute(
-            ledger.table(LOADS).insert().values([vars(e) | {"load_id": i} for i, e in enumerate(entries, 1)])
+            ledger.table(LOADS).insert().values([e.to_row() | {"load_id": i} for i, e in enumerate(entries, 1)])
         )
 
 
@@ -96,7 +97,7 @@ def test_history_and_timeline_are_the_same_everywhere(main_db, look):
     steps = {"read_at": MONDAY + 9 * DAY + 70 * SECOND, "planned_at": MONDAY + 9 * DAY + 80 * SECOND}
     entries = [
         *(e for night in range(9) for e in (entry(night), check(night), entry(night, odd))),
-        entry(9, status="failed", mode=None, seconds=10, message="The server went away."),
+        entry(9, status="failed", mode=None, seconds=10, notes=(Note("The server went away.", "failure"),)),
         entry(9, odd, seconds=200, rows_held=2),
         entry(9, at=40, changed=900, **steps),
         check(9, at=100, changed=3, rows=50_001),
@@ -181,9 +182,9 @@ def test_what_needs_attention(duck, look):
     old = [entry(night, name) for night in range(5) for name in ("off", "stopped", "piece")]
     tonight = [
         entry(9, "piece", mode="interval"),
-        entry(9, "gone", "failed", None, message="There is no file."),
+        entry(9, "gone", "failed", None, notes=(Note("There is no file.", "failure"),)),
         entry(9.1, "gone", mode="interval"),
-        entry(9, "after", "failed", None, message="Skipped: gone did not load."),
+        entry(9, "after", "failed", None, notes=(Note("gone did not load.", "skipped"),)),
         entry(9, "held", rows_held=1),
         entry(9, "held", "halted", "verify"),
     ]

@@ -56,13 +56,15 @@ class AuditFeed(TableFeed):
         if layer.hides_rows(session):
             raise HaltError(
                 f"{self.label} has row security for this login, which its audit layer would bypass. "
-                'Use a login that bypasses it, or load the table without capture= and with row_security="accept".'
+                'Use a login that bypasses it, or load the table without capture= and with row_security="accept".',
+                option=("capture", "row_security"),
             )
         key = [field.name for field in layer.key]
         if set(request.key) != set(key):
             raise ConfigError(
                 f"The audit layer of {self.label} follows its primary key ({', '.join(key)}), but the load's key is "
-                f"({', '.join(request.key)}). Leave key= out."
+                f"({', '.join(request.key)}). Leave key= out.",
+                option="key",
             )
         state = layer.read_state(session)  # before the rows, so that a purge in between is noticed next time
         assert state is not None

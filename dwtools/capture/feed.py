@@ -12,6 +12,7 @@ import sqlalchemy as sa
 from dwtools.capture.snapshots import live
 from dwtools.core import types
 from dwtools.core.errors import ConfigError
+from dwtools.core.notes import Note
 from dwtools.core.types import Column
 from dwtools.dialects import Workspace
 from dwtools.dialects.triggers import layer_for
@@ -49,7 +50,7 @@ class Events:
     bookmark: Bookmark
     is_whole: bool = False  # every row that the source has is among them, so a key that they lack is gone
     truncations: tuple[tuple[int, datetime], ...] = ()  # the sequence number and time of each emptying of the table
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
     # The columns that the source has now, if events may have others and their schemas tell.
     present: tuple[str, ...] = ()
     # Of a whole read, the sequence numbers that no earlier load has read, if that is known.
@@ -79,7 +80,9 @@ class TableFeed(Feed):
 
     def __init__(self, source: Any, capture: str) -> None:
         if not isinstance(source, DatabaseTable) or not source.is_named:
-            raise ConfigError(f'capture="{capture}" follows a database table, not a query, a file or a frame.')
+            raise ConfigError(
+                f'capture="{capture}" follows a database table, not a query, a file or a frame.', option="capture"
+            )
         self.table, self.label, self.instant = source, source.label, source.instant
         self.is_read_ahead = False  # it had to be read as it is, and not as of its snapshot
 

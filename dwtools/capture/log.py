@@ -12,6 +12,7 @@ import sqlalchemy as sa
 from dwtools.capture.feed import DELETE, EVENT_COLUMNS, MOVE, PATCH, PUT, SEQUENCE, Bookmark, Events, Request, TableFeed
 from dwtools.capture.snapshots import SharedSnapshot, live
 from dwtools.core.errors import ConfigError, HaltError, TransientError
+from dwtools.core.notes import Note
 from dwtools.dialects import Raw, TableName, Workspace, cast
 from dwtools.dialects.logs import (
     UNSENT,
@@ -37,12 +38,13 @@ _NUMBERS_PER_TICK = 10**12
 class LogFeed(TableFeed):
     def __init__(self, source: Any) -> None:
         super().__init__(source, "log")
-        self.passed_over: tuple[str, ...] = ()  # notes on waiting changes that a whole read will not load
+        self.passed_over: tuple[Note, ...] = ()  # notes on waiting changes that a whole read will not load
         self._live = live(self.table.database)
         if self._live.instant:
             raise ConfigError(
                 f'{self.label} is in a snapshot, but capture="log" reads up to the present. '
-                "Take the table from the database itself."
+                "Take the table from the database itself.",
+                option="capture",
             )
         with self._live.session() as session:
             slots_of(session)  # refuses an engine without a log
@@ -65,7 +67,7 @@ class LogFeed(TableFeed):
             staged = reading.stage({name: name for name in reading.names})
             return _as_events(staged, level, self.instant + self.clock_offset(), request.earlier)
         read_whole = self._ahead if self.instant else self._whole
-        notes = (f"All of {self.label} was read again, since {gap}.",) if gap else self.passed_over
+        notes = (Note(f"All of {self.label} was read again, since {gap}."),) if gap else self.passed_over
         return replace(read_whole(workspace, reading, request), notes=notes, gap=gap)
 
     def _ahead(self, workspace: Workspace, reading: Reading, request: Request) -> Events:

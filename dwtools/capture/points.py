@@ -62,11 +62,17 @@ def points(workspace: Workspace, rows: sa.FromClause, column: Column, like: Poin
     if kind not in DATES | NUMBERS:
         raise ConfigError(
             f"The cursor {column.name!r} of {owner} holds {column.type} values that are not dates, timestamps or "
-            "numbers. Choose another column, or declare this one's type with types=."
+            "numbers. Choose another column, or declare this one's type with types=.",
+            option="types",
+            value=column.name,
         )
     if like is not None and (kind in DATES) != isinstance(like, datetime):
         wanted = "dates or timestamps" if kind in DATES else "numbers"
-        raise ConfigError(f"The cursor {column.name!r} of {owner} holds {wanted}, so interval= must too.")
+        raise ConfigError(
+            f"The cursor {column.name!r} of {owner} holds {wanted}, so interval= must too.",
+            option="interval",
+            value=column.name,
+        )
     if kind is Kind.FLOAT:
         return sa.case((sa.func.isfinite(value), value))
     return cast(value, types.TIMESTAMP) if kind in DATES else value

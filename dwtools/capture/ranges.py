@@ -14,6 +14,7 @@ from dwtools.capture.shelf import Shelf
 from dwtools.capture.window import FUTURE
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import find, plural, resolve
+from dwtools.core.notes import Note
 from dwtools.core.progress import say
 from dwtools.core.task import task
 from dwtools.core.types import DATES, Column, Kind
@@ -47,7 +48,7 @@ class Split(DatabaseTable):
         super().__init__(table.database, table.relation)
         self.parts, self.key, self.cursor, self.shelf = count, key, cursor, shelf
         self.ceiling: Point | None = None  # the watermark must not pass this, and without one must not move
-        self.notes: list[str] = []
+        self.notes: list[Note] = []
         self.is_of_one_instant = False  # all its ranges were read in one snapshot
 
     @contextmanager
@@ -61,7 +62,10 @@ class Split(DatabaseTable):
         names = (resolve(name, by_name, "key", self.label) for name in self.key or reading.usual_key)
         key = [by_name[name] for name in dict.fromkeys(names)]
         if not key:
-            raise ConfigError(f"{self.label} has no primary key, and split= divides it by its key. Name key=.")
+            raise ConfigError(
+                f"{self.label} has no primary key, and split= divides it by its key. Name key=.",
+                option=("split", "key"),
+            )
         cursor = by_name.get(find(self.cursor or "", by_name) or "")
         instant = None if task().mixes_instants else self.instant
         what = (self.database.address.place, relation, columns, wanted, key, cursor, self.parts, instant)
@@ -75,7 +79,7 @@ class Split(DatabaseTable):
         numbers = range(len(edges) + 1)
         unread = [n for n in numbers if not self.shelf.has(n)]
         if kept := len(numbers) - len(unread):
-            self.notes.append(f"Of {plural(len(numbers), 'range')}, {kept} had been read by an earlier try.")
+            self.notes.append(Note(f"Of {plural(len(numbers), 'range')}, {kept} had been read by an earlier try."))
             # The next load looks back to when this one began, which is later than those were read.
             self.ceiling = min(self.ceiling, start["at"]) if isinstance(self.ceiling, datetime) else self.ceiling
 
@@ -122,7 +126,9 @@ class Split(DatabaseTable):
             missed = _key_of(replace(present, raw=unread), key)
             if workspace.any(unread.table, missed.not_in(sa.select(_key_of(late, key)))):
                 # Those have moved again, or gone. Only a read at one instant can tell which.
-                self.notes.append("Its keys kept changing while its ranges were read, so it was read again whole.")
+                self.notes.append(
+                    Note("Its keys kept changing while its ranges were read, so it was read again whole.")
+                )
                 return replace(staged, raw=session.stage(workspace, relation, columns, wanted))
             parts.append(_without_rowid(late.raw.table).where(_key_of(late, key).in_(sa.select(missed))))
         elif not workspace.any(staged.raw.table, ~is_there):

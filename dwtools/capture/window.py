@@ -91,7 +91,7 @@ def from_watermark(
         if isinstance(point, Decimal) and isinstance(lookback, Decimal):
             return point - lookback
         wanted = "a duration such as '15 minutes'" if isinstance(point, datetime) else "a number"
-        raise ConfigError(f"For the cursor of {owner}, lookback= must be {wanted}.")
+        raise ConfigError(f"For the cursor of {owner}, lookback= must be {wanted}.", option="lookback")
 
     # A stamp some hours ahead moves the watermark, but must not hide the rows that are written before that hour comes.
     floors = [before(watermark), *([before(last_read)] if isinstance(watermark, datetime) else []), *again]

@@ -15,7 +15,7 @@ from dwtools.config.project import in_project, is_there, project_root
 from dwtools.config.reading import read_yaml
 from dwtools.config.spots import Spot
 from dwtools.core.address import Address
-from dwtools.core.errors import ConfigError
+from dwtools.core.errors import ConfigError, Error
 from dwtools.core.names import find, suggest
 
 ENVIRONMENT_VARIABLE = "DWTOOLS_ENV"
@@ -24,10 +24,6 @@ _chosen: ContextVar[str | None] = ContextVar("environment", default=None)
 _FILE_ENGINES = {".duckdb": "duckdb", ".sqlite": "sqlite", ".sqlite3": "sqlite", ".db": "sqlite"}
 _ALIASES = {"postgres": "postgresql", "mariadb": "mysql"}
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
-_NOT_OPENED = re.compile(
-    r"(?i)connection (to|failed|timeout)|(can't|failed to) (connect|resolve)|access denied for user|unknown database"
-    r"|faulty URL|needs a driver|no database file"
-)
 # The login ends at the first @ that only a host, a database and options follow, so a password may hold one too.
 _URL = re.compile(r"(?P<scheme>[^:/]+://)(?:(?P<login>[^/].*?)@)??(?P<place>[^@?]*)(?P<options>\?\w+=.*)?", re.DOTALL)
 
@@ -63,7 +59,9 @@ def connections_file(name: str) -> str:
     listed = f"This project has: {', '.join(known)}." if known else "This project has none."
     if not re.fullmatch(r"[\w-]+", name):  # not quoted: it may be a URL
         raise ConfigError(f"An environment's name has only letters, digits, _ and -. {listed}")
-    raise ConfigError(f"There is no environment {name!r}. {listed} To add it, write params/connections.{name}.yml.")
+    raise ConfigError(
+        f"There is no environment {name!r}. {listed} To add it, write params/connections.{name}.yml.", value=name
+    )
 
 
 def refuse_shared(spelled: str) -> None:
@@ -92,25 +90,25 @@ def resolve(target: str | os.PathLike[str] | URL, folder: Path | None = None) ->
     root, file = project_root(), connections_file(environment())
     named = read_yaml(root / file) if is_there(root / file) else {}
     if odd := next((name for name in named if "://" in name or "@" in name), None):  # it may hold a password
-        raise ConfigError(f"{Spot(root / file).at(odd)}: a URL stands where its name should. Write it as name: URL.")
+        raise Spot(root / file).at(odd).error("a URL stands where its name should. Write it as name: URL.")
     if (name := find(spelled, named)) is None:
         found = suggest(spelled, named) if named else "No connection is named there."
         step = "A URL, or the path of a .duckdb, .sqlite or .db file, will also do."
         step = step if environment() == DEFAULT_ENVIRONMENT else "An environment has only its own file's connections."
-        raise ConfigError(f"There is no connection {spelled!r} in {file}. {found} {step}")
+        raise ConfigError(f"There is no connection {spelled!r} in {file}. {found} {step}", value=spelled)
     with Spot(root / file).at(name).blamed():
         if not isinstance(named[name], str):
-            raise ConfigError(f"Connection {name!r} must be one URL or one file path.")
+            raise ConfigError(f"Connection {name!r} must be one URL or one file path.", value=name)
         return _address(named[name], name, root)
 
 
-def with_line(address: Address, message: str) -> str:
-    """An error's message, with the line of the connection if it says that this could not be opened."""
-    if (message.startswith(address.label) or str(address.path) in message) and _NOT_OPENED.search(message):
+def cite_connection(error: Error) -> Error:
+    """Start an error's message with the line that names a connection, if the cause is that it could not be opened."""
+    if error.unopened:
         with suppress(ConfigError):  # there may be no such file
-            if address.label in read_yaml(file := project_root() / connections_file(environment())):
-                return Spot(file).at(address.label).cite(message)
-    return message
+            if error.unopened in read_yaml(file := project_root() / connections_file(environment())):
+                return Spot(file).at(error.unopened).cite(error)
+    return error
 
 
 def _address(spelled: str, name: str | None, folder: Path) -> Address:

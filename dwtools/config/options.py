@@ -43,7 +43,7 @@ def folded(given: Mapping[str, Any]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, value in given.items():
         if (own := str(name).lower()) in found:
-            raise ConfigError(f"{name!r} is given twice, in two spellings. Keep one.")
+            raise ConfigError(f"{name!r} is given twice, in two spellings. Keep one.", value=name)
         found[own] = value
     return found
 
@@ -75,10 +75,10 @@ class Options(BaseModel):
         try:
             return cls.model_validate(given)
         except ConfigError as error:
-            raise ConfigError(spot.cite(str(error))) from None
+            raise spot.cite(error) from None
         except ValidationError as error:
             known = [field.alias or name for name, field in cls.model_fields.items()]
-            problems: dict[str, tuple[str, str]] = {}
+            problems: dict[str, tuple[Spot, str]] = {}
             for problem in error.errors(include_input=False):
                 name, *inner = map(str, problem["loc"] or ["the entry"])
                 reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
@@ -93,7 +93,18 @@ class Options(BaseModel):
                     text = f"{name}= is required. Add it."
                 else:
                     text = f"{name}= is wrong: {reason}."
-                problems.setdefault(name, (str(spot.at(*problem["loc"])), text))
-            places = dict.fromkeys(place for place, _ in problems.values())
-            lines = (f"{place}: {' '.join(text for at, text in problems.values() if at == place)}" for place in places)
-            raise ConfigError(hide_passwords("\n".join(lines))) from None
+                problems.setdefault(name, (spot.at(*problem["loc"]), text))
+            raise _one_error(problems) from None
+
+
+def _one_error(problems: Mapping[str, tuple[Spot, str]]) -> ConfigError:
+    """Return an error with a line for each place, given where each faulty option is written and what is wrong."""
+    by_place: dict[str, list[str]] = {}
+    for spot, text in problems.values():
+        by_place.setdefault(str(spot), []).append(text)
+    lines = [f"{place}: {' '.join(texts)}" for place, texts in by_place.items()]
+    error = ConfigError(hide_passwords("\n".join(lines)), option=list(problems))
+    first, _ = next(iter(problems.values()))
+    error.place = str(first)
+    error.cites_line = first.has_line
+    return error

@@ -47,7 +47,9 @@ def parsed(path: Path) -> Parsed:
     except OSError as error:
         raise ConfigError(f"{path.name} cannot be read in {path.parent}: {error.strerror}.") from None
     except _RefusedError as error:
-        raise ConfigError(f"{shown(path)}, line {error.line}: {error.why}.") from None
+        refusal = ConfigError(f"{shown(path)}, line {error.line}: {error.why}.")
+        refusal.cites_line = True
+        raise refusal from None
 
 
 def decoded(content: bytes, errors: str = "strict") -> str:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from dwtools.config.project import shown
 from dwtools.config.reading import Keys, parsed
@@ -15,8 +15,9 @@ from dwtools.core.address import hide_passwords
 from dwtools.core.errors import ConfigError, Error
 from dwtools.core.passwords import hide_url_passwords
 
-_CITED = re.compile(r"(?i)[^\n]*?\.ya?ml, line \d+[:,] ")
-_citing: ContextVar[Callable[[Error], str]] = ContextVar("citing", default=str)
+Raised = TypeVar("Raised", bound=Error)
+Cite = Callable[[Error], Error]  # rewords an error in place, and does no more when it gets the error again
+_citing: ContextVar[Cite] = ContextVar("citing", default=lambda error: error)
 
 
 @dataclass(frozen=True)
@@ -40,32 +41,38 @@ class Spot:
         place = f"{shown(self.file)}, line {lines[-1]}" if self.file and lines else self.name
         return ", ".join(filter(None, [place, self.about]))
 
-    def narrowed(self, message: str) -> "Spot":
-        """The part of it that a message is about. Ours name an option as `key=`, and quote what it holds."""
-        said = re.split("Did you mean|Choose from", message)[0]
+    def narrowed(self, error: Error) -> "Spot":
+        """Return the part of it that an error is about, by the error's `options` and `value`. It may be itself."""
         spot = self
-        for name in re.findall(r"(\w+)=", said):
-            if name in spot.replaced:
-                return spot.at(name)
-            spot = spot._seek(name, in_values=False)
-        if screen := re.search(r"Screen (\d+)\b", said):
-            suite = self._seek("screens", in_values=False)._seek("suite", in_values=False)
-            return suite.at(int(screen[1]) - 1).narrowed(said[screen.end() :])
-        for quoted in re.findall(r"(?<!\w)'([^']+)'", said):
-            if (found := spot._seek(quoted, in_values=True)) is not spot:
-                return found
-        return spot
+        for option in error.options:
+            if isinstance(option, int) or option in spot.replaced:
+                spot = spot.at(option)
+            else:
+                spot = spot._seek(option, in_values=False)
+        return spot if error.value is None else spot._seek(error.value, in_values=True)
 
-    def cite(self, message: str) -> str:
-        """A message that cites a line already is about that one."""
-        is_cited = _CITED.match(message) or (self.name and message.startswith((f"{self.name}, ", f"{self.name}: ")))
-        place = "" if is_cited else str(self.narrowed(message))
-        return hide_passwords(f"{place}: {message}" if place else message)
+    def cite(self, error: Raised) -> Raised:
+        """Start an error's message with the part of this that it is about, unless it cites a line already."""
+        is_cited_here = bool(self.name) and (error.place == self.name or error.place.startswith(f"{self.name}, "))
+        spot = self.narrowed(error)
+        if error.cites_line or is_cited_here or not str(spot):
+            return error.reword(hide_passwords(str(error)))
+        error.place = str(spot)
+        error.cites_line = spot.has_line
+        return error.reword(hide_passwords(f"{spot}: {error}"))
+
+    def error(self, message: str) -> ConfigError:
+        """Return an error about just this part."""
+        return self.cite(ConfigError(message))
+
+    @property
+    def has_line(self) -> bool:
+        return bool(self._find()[0])
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
         """Within the block, a `ConfigError` is about this."""
-        with citing(lambda error: self.cite(str(error)) if isinstance(error, ConfigError) else str(error)):
+        with citing(lambda error: self.cite(error) if isinstance(error, ConfigError) else error):
             yield
 
     def _find(self) -> tuple[list[int], Any]:
@@ -106,18 +113,18 @@ def _parts(value: Any) -> list[tuple[Any, Any]]:
 
 
 @contextmanager
-def citing(cite: Callable[[Error], str]) -> Iterator[None]:
+def citing(cite: Cite) -> Iterator[None]:
     """An error that leaves the block, or is `cited` within it, says what `cite` makes of it."""
     token = _citing.set(cite)
     try:
         yield
     except Error as error:
-        error.args = (cite(error),)
+        cite(error)
         raise
     finally:
         _citing.reset(token)
 
 
-def cited(error: Error) -> str:
-    """Its message, with the line of the plan that asked for the work in hand, if that is the cause."""
+def cited(error: Error) -> Error:
+    """Return the error, with the line of the plan that asked for the work in hand, if that is the cause."""
     return _citing.get()(error)

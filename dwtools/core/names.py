@@ -13,7 +13,6 @@ KEY_PREFIX = "cp__"
 CURSOR_NAME = "x__timestamp"
 AUDIT_KEY = "dw_audit_key"
 SOURCE_PREFIX = "dw_source_"  # of a column with what the source had, where a load puts another value
-RESTATED = "Restated: "  # starts a load's note of what it changed in the past
 PLACEHOLDER = "dw_placeholder"  # set in a dimension's rows that facts needed, and that its source has not sent
 ROW_ID = "dw_row"  # tells apart the rows of a table that has no key
 _unlisted = ContextVar("unlisted", default=False)
@@ -46,7 +45,9 @@ def find(name: str, known: Iterable[str]) -> str | None:
     if name in matches:
         return name
     if len(matches) > 1:
-        raise ConfigError(f"{name!r} could mean {' or '.join(map(repr, matches))}. Spell it with the exact case.")
+        raise ConfigError(
+            f"{name!r} could mean {' or '.join(map(repr, matches))}. Spell it with the exact case.", value=name
+        )
     return matches[0] if matches else None
 
 
@@ -56,7 +57,7 @@ def resolve(name: str, columns: Iterable[str], option: str, owner: str) -> str:
     found = find(name, known)
     if found is None:
         hint = suggest(name, known, private=_unlisted.get() or in_unattended_notebook())
-        raise ConfigError(f"{owner} has no column {name!r}, which {option}= names. {hint}")
+        raise ConfigError(f"{owner} has no column {name!r}, which {option}= names. {hint}", option=option, value=name)
     return found
 
 

@@ -8,13 +8,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from dwtools.core.notes import Note
+
 
 @dataclass(frozen=True)
 class Task:
     log: Path | None = None
     runs: tuple[str, ...] = ()  # whose staged ranges it may use: its own, and then the one that it resumes
     mixes_instants: bool = False  # it may use ranges that were staged from an earlier snapshot
-    notes: tuple[str, ...] = ()  # for its entry in the ledger
+    notes: tuple[Note, ...] = ()  # for its entry in the ledger
     unchecked: tuple[str, ...] = ()  # what neither its load nor its verification can check
     stops: tuple[threading.Event, ...] = ()
     heeded: threading.Event = field(default_factory=threading.Event)

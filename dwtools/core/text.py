@@ -3,6 +3,9 @@
 import shlex
 from collections.abc import Iterable
 
+# In advice, an option that follows these words is for one run, and so is not to be written into the plan.
+ONCE_WITH = "once with"
+
 
 def printable(text: str, keep: str = "") -> str:
     """With escapes in place of line breaks and other control characters, but for those to `keep`."""

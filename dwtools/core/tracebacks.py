@@ -10,10 +10,11 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from dwtools.core.errors import Error
+from dwtools.core import journal
+from dwtools.core.errors import ConfigError, Error
 from dwtools.core.passwords import hide_passwords
 from dwtools.core.progress import in_unattended_notebook, ipython
-from dwtools.core.redaction import CUT, redacted
+from dwtools.core.redaction import redacted
 
 # Their messages are about code.
 _WITHOUT_VALUES = (NameError, ImportError, SyntaxError, AttributeError, ZeroDivisionError, RecursionError, MemoryError)
@@ -26,7 +27,7 @@ def safe_message(error: BaseException) -> str:
     if is_the_systems or isinstance(error, (Error, *_WITHOUT_VALUES)) or _is_users_own(error):
         return hide_passwords(str(error))
     message = redacted(str(error))
-    return f"{message}. Run it by hand to see more." if message.endswith(CUT) else message
+    return f"{message}. Run it by hand to see more." if message != str(error) else message
 
 
 def safe_traceback(error: BaseException) -> list[str]:
@@ -63,6 +64,8 @@ def load_ipython_extension(shell: Any) -> None:
 
 
 def _show(shell: Any, kind: type[Exception], error: Exception, trace: TracebackType, tb_offset: Any = None) -> None:
+    if isinstance(error, ConfigError):  # the runner gets only its message from papermill
+        journal.write("config error", options=error.options, value=error.value, cites_line=error.cites_line)
     if isinstance(error, Error):
         shell.showtraceback((kind, error, trace))
         return

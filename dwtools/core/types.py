@@ -97,7 +97,7 @@ def parse_type(name: str) -> Type:
             raise ConfigError(f"The type {name} is not possible: a decimal has 1 to {MAX_DIGITS} digits in all.")
         return found
     if spelling not in _NAMES:
-        raise ConfigError(f"There is no type {name!r}. {suggest(spelling, _NAMES)}")
+        raise ConfigError(f"There is no type {name!r}. {suggest(spelling, _NAMES)}", value=name)
     return _NAMES[spelling]
 
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 import sqlalchemy as sa
 
 from dwtools.core.address import Address
-from dwtools.core.errors import ConfigError, DataError, EngineError
+from dwtools.core.errors import ConfigError, DataError, OutOfMemoryError
 from dwtools.core.progress import track
 from dwtools.core.temporary import TemporaryFolder
 from dwtools.core.types import INTEGER, TEXT, Column, Type
@@ -118,7 +118,7 @@ class DuckDBSession(Session):
                 names = " or ".join(dict.fromkeys(path.name for path in files))
                 raise DataError(f"{names} cannot be read as parquet: it is damaged. Export it again.") from None
             if isinstance(error, duckdb.OutOfMemoryException) and "max_temp_directory_size" not in str(error):
-                raise EngineError(f"{self.address.label}: Out of Memory. {memory.ADVICE}") from None
+                raise OutOfMemoryError(f"{self.address.label}: Out of Memory. {memory.ADVICE}") from None
             quotes_values = not isinstance(error, _WITHOUT_VALUES)
             raise self._failure(str(error), quotes_values=quotes_values, is_transient=_is_transient(error)) from None
 

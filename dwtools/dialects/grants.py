@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from dwtools.core.errors import ConfigError
 from dwtools.dialects.session import Session, TableName
@@ -60,6 +60,7 @@ class Right:
     columns: tuple[str, ...] = ()  # if it covers only these
     can_log_in: bool = True
     through: str = ""  # the parent or view on which it is held, if not on the table itself
+    is_public: bool = False  # the role has it only as every role does
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,13 @@ class Guarded:
     rights: tuple[Right, ...]
 
 
-_Way = tuple[Action, str, tuple[str, ...]]
+class _Way(NamedTuple):
+    action: Action
+    how: str
+    columns: tuple[str, ...] = ()
+    is_public: bool = False
+
+
 _Outer = tuple[int, str, list[str], bool]
 
 
@@ -87,10 +94,10 @@ def rights_in(session: Session) -> list[Guarded]:
     found = {}
     for table, schema, name, namespace, owner, schema_owner, columns in session.fetch(Verbatim(_COLUMNS)):
         held: dict[int, list[_Way]] = defaultdict(list)
-        held[owner] += [("read", "owner", ()), ("change", "owner", ())]
-        held[schema_owner] += [("change", "schema owner", ())] * (schema_owner != owner)  # it may drop the table
+        held[owner] += [_Way("read", "owner"), _Way("change", "owner")]
+        held[schema_owner] += [_Way("change", "schema owner")] * (schema_owner != owner)  # it may drop the table
         for (grantee, action), some in sorted(grants[table].items()):
-            held[grantee].append((action, "grant", () if None in some else tuple(c for c in columns if c in some)))
+            held[grantee].append(_Way(action, "grant", () if None in some else tuple(c for c in columns if c in some)))
         rights = tuple(roles.rights(held, namespace))
         found[table] = Guarded(TableName(name, None if schema == home else schema), tuple(columns), rights)
     outer: dict[int, list[_Outer]] = defaultdict(list)
@@ -135,27 +142,28 @@ class _Roles:
         for role, name in self.names.items():
             found = list(ways[role])
             for other in self.settable[role]:
-                had = {(action, columns) for action, how, columns in found if not how.endswith(PUBLIC)}
+                had = {(way.action, way.columns) for way in found if not way.is_public}
                 found += [
-                    (action, f"{how}, after SET ROLE {self.names[other]}", columns)
-                    for action, how, columns in ways[other]
-                    if not {(action, columns), (action, ())} & had and (action, how, columns) not in ways[role]
+                    way._replace(how=f"{way.how}, after SET ROLE {self.names[other]}")
+                    for way in ways[other]
+                    if not {(way.action, way.columns), (way.action, ())} & had and way not in ways[role]
                 ]
             if not name.startswith("pg_"):  # those that are built in matter only through their members
-                yield from (Right(name, *way, role in self.logins) for way in found)
+                for way in found:
+                    yield Right(name, way.action, way.how, way.columns, role in self.logins, is_public=way.is_public)
 
     def _ways(self, role: int, held: dict[int, list[_Way]], schema: int) -> Iterator[_Way]:
         """What a role can do as itself."""
         if role in self.superusers:
-            yield from (("read", "superuser", ()), ("change", "superuser", ()))
+            yield from (_Way("read", "superuser"), _Way("change", "superuser"))
         elif (role, schema) in self.usage:
             for other in self.inherited[role]:
                 name = self.names[other]
                 if name in ("pg_read_all_data", "pg_write_all_data"):
-                    yield "read" if "read" in name else "change", name, ()
-                for action, how, columns in held.get(other, ()):
-                    yield (
-                        action,
-                        how if other == role else f"{how} {'to' if how == 'grant' else 'through'} {name}",
-                        columns,
-                    )
+                    yield _Way("read" if name == "pg_read_all_data" else "change", name)
+                for way in held.get(other, ()):
+                    if other == role:
+                        yield way
+                    else:
+                        link = "to" if way.how == "grant" else "through"
+                        yield way._replace(how=f"{way.how} {link} {name}", is_public=other == 0)

@@ -155,7 +155,10 @@ class OracleSession(GenericSession):
 
     def create(self, table: TableName, columns: Sequence[Column], key: Sequence[str] = ()) -> None:
         if table.schema and table.schema not in self.schemas():
-            raise ConfigError(f"{self.address.label} has no schema {table.schema!r}. In Oracle it is a user: make it.")
+            raise ConfigError(
+                f"{self.address.label} has no schema {table.schema!r}. In Oracle it is a user: make it.",
+                value=table.schema,
+            )
         super().create(table, columns, key)
         for column in (column for column in columns if column.type in _MARKS):
             self._mark(table, column.name, column.type)
@@ -193,7 +196,8 @@ class OracleSession(GenericSession):
         if column.native in _UNREADABLE:
             raise ConfigError(
                 f"Column {column.name!r} in {self.address.label} is of the type {column.native}, which cannot be "
-                "read. Leave it out, or read a query that turns it into text."
+                "read. Leave it out, or read a query that turns it into text.",
+                value=column.name,
             )
         if column.type == types.TIMESTAMPTZ:  # the driver drops a value's time zone
             value = sa.func.sys_extract_utc(value)

@@ -35,7 +35,9 @@ def is_accepted_by(address: Address) -> bool:
     """Whether a connection's URL accepts row security on all its tables."""
     given = address.url.query.get(URL_OPTION)
     if given not in (None, "accept"):
-        raise ConfigError(f"{address.label} has a faulty URL: its option {URL_OPTION} can only be accept.")
+        raise ConfigError(
+            f"{address.label} has a faulty URL: its option {URL_OPTION} can only be accept.", unopened=address.label
+        )
     return given is not None
 
 
@@ -43,5 +45,6 @@ def refusal(label: str, table: str | None) -> HaltError:
     return HaltError(
         f"{label}: row security on {table or 'a table'} may hide rows from this login. Use a login that bypasses it. "
         'Or, if the visible rows are the table, give its load row_security="accept". '
-        f"For a target, a mapping or any other reader, add ?{URL_OPTION}=accept to the connection's URL."
+        f"For a target, a mapping or any other reader, add ?{URL_OPTION}=accept to the connection's URL.",
+        option="row_security",
     )

@@ -474,4 +474,8 @@ class Session(ABC):
     def _failure(self, message: str, *, quotes_values: bool, is_transient: bool = False) -> EngineError:
         """A driver's error, less passwords and the data that it quotes, which may be sensitive."""
         line = told(self.address.scrub(message), sys.exc_info()[1], quotes_values, is_transient)
-        return (TransientError if is_transient else EngineError)(f"{self.address.label}: {line}")
+        label = self.address.label
+        error_type = TransientError if is_transient else EngineError
+        error = error_type(f"{label}: {line}", unopened=label if self._open is None else None)
+        error.database = label
+        return error

@@ -14,7 +14,8 @@ import pyarrow as pa
 import sqlalchemy as sa
 
 from dwtools.core.address import Address
-from dwtools.core.errors import EngineError
+from dwtools.core.errors import OutOfMemoryError
+from dwtools.core.notes import Note
 from dwtools.core.types import INTEGER, Column
 from dwtools.dialects import memory
 from dwtools.dialects.duckdb import DuckDBSession
@@ -39,7 +40,7 @@ class Workspace(DuckDBSession):
     """A DuckDB warehouse's session is one too, so its stored rows need no copying."""
 
     is_remote = False  # its rows are in a cluster
-    notes: tuple[str, ...] = ()  # for the result of the work that is done in it
+    notes: tuple[Note, ...] = ()  # for the result of the work that is done in it
 
     def __init__(self, address: Address, *, write: bool, wait: float) -> None:
         super().__init__(address, write=write, wait=wait)
@@ -54,14 +55,10 @@ class Workspace(DuckDBSession):
     @classmethod
     def frugally(cls, work: Callable[[Workspace], Done]) -> Done:
         """Work in little memory, with the rest on disk. If rows are too wide for that, it starts again with all."""
-        try:
-            with closing(cls.in_memory()) as workspace:
-                threads = min(workspace.scalar(sa.select(sa.func.current_setting("threads"))), _FRUGAL_THREADS)
-                workspace.keep_within((threads * memory.PER_THREAD, threads))
-                return work(workspace)
-        except EngineError as error:
-            if "Out of Memory" not in str(error):
-                raise
+        with suppress(OutOfMemoryError), closing(cls.in_memory()) as workspace:
+            threads = min(workspace.scalar(sa.select(sa.func.current_setting("threads"))), _FRUGAL_THREADS)
+            workspace.keep_within((threads * memory.PER_THREAD, threads))
+            return work(workspace)
         with closing(cls.in_memory()) as workspace:
             return work(workspace)
 

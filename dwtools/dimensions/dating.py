@@ -35,7 +35,9 @@ def date_in(name: str, roughly: bool = False) -> datetime | None:
         with suppress(ValueError):  # some other number
             found.add(datetime(**{"month": 1, "day": 1} | parts, tzinfo=None))
     if len(found) > 1:
-        raise ConfigError(f"The name {name} holds {len(found)} dates. Rename it, or load it by its path with as_of=.")
+        raise ConfigError(
+            f"The name {name} holds {len(found)} dates. Rename it, or load it by its path with as_of=.", option="as_of"
+        )
     return found.pop() if found else None
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from dwtools.core.names import RESTATED, plural
-from dwtools.core.tense import work_note
+from dwtools.core.names import plural
+from dwtools.core.notes import Note
 from dwtools.core.types import Column
 from dwtools.dimensions.layout import FROM, KEY
 from dwtools.dimensions.lookups.following import Followed, with_followers
@@ -79,9 +79,10 @@ class Keeper(Planner):
         if completed and not restated:
             after, restated = replace(after, version=after.version + (not self.is_copy)), True
         number = f" The version number is now {after.version}." * restated
-        note = work_note(
-            f"{RESTATED}{', '.join(said) or 'a late change was put in its place'}.{number}",
-            f"It would restate history: {', '.join(said) or 'a late change would be put in its place'}.",
+        note = Note(
+            f"{', '.join(said) or 'a late change was put in its place'}.{number}",
+            "restated",
+            planned=f"It would restate history: {', '.join(said) or 'a late change would be put in its place'}.",
         )
         planned = replace(planned, changes=(*added, *followed.changes)).then(
             [], notes=[note] * bool(restated or rekeyed)

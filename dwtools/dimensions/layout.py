@@ -137,7 +137,9 @@ def lay_out(
         given = getattr(options, option) or () if values or not batch.is_events else ()
         for name in (resolve(name, names, option, f"The source of {target.name}") for name in given):
             if name in keys:
-                raise ConfigError(f"{name} is part of the key of {target.name}, so {option}= cannot name it.")
+                raise ConfigError(
+                    f"{name} is part of the key of {target.name}, so {option}= cannot name it.", option=option
+                )
             kinds[name] = option
     if options.type2 is not None:
         kinds = {c.name: "type1" for c in values if not c.name.startswith(SOURCE_PREFIX)} | kinds
@@ -147,10 +149,13 @@ def lay_out(
     bands = {str(find(name, names)): edges for name, edges in options.type4.items() if find(name, names)}
     for column in values:
         if column.name in bands and column.name in target.columns:
-            raise ConfigError(f"{target.name} already has a column {column.name}, so type4= needs a new table.")
+            raise ConfigError(
+                f"{target.name} already has a column {column.name}, so type4= needs a new table.", option="type4"
+            )
         if bands.get(column.name) and column.type.kind not in {*types.NUMBERS, types.Kind.UNKNOWN}:
             raise ConfigError(
-                f"type4= can band only numbers, and {column.name} holds {column.type}. Declare its type with types=."
+                f"type4= can band only numbers, and {column.name} holds {column.type}. Declare its type with types=.",
+                option=("type4", "types"),
             )
     has_ties = "effective" in capture.roles and capture.cursor not in (None, capture.roles["effective"])
     keeps_sequence = is_unordered or has_ties or design.get("keeps_sequence", False)

@@ -89,7 +89,9 @@ def instant_of(value: Expression, column: Column, zone: str | None, option: str)
     else:
         raise ConfigError(
             f"{option}= names {column.name!r}, which holds {column.type} values and not dates. Declare its type with "
-            "types=, and for a file its spelling with date_format=."
+            "types=, and for a file its spelling with date_format=.",
+            option=(option, "types", "date_format"),
+            value=column.name,
         )
     time = cast(time, types.TIMESTAMP)
     return sa.case((in_range(time, Kind.TIMESTAMP), time))

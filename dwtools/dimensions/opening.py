@@ -37,7 +37,8 @@ def open_store(
     if change and target.rows and not adopts:
         raise OwnershipError(
             f"{target.name} {change}. To go on under the new options, which may merge or add versions for "
-            "good, pass adopt=True (dry_run=True shows what that would change)."
+            "good, pass adopt=True (dry_run=True shows what that would change).",
+            option="adopt",
         )
     patterns = {*[PROFILES, PERIODS] * bool(layout.of("type4")), *[VIEW] * layout.type7}
     for pattern in sorted(patterns - set(dimension.beside)):

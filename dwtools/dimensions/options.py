@@ -88,19 +88,23 @@ class ScdOptions(LoadOptions):
     def _consistent(self) -> Self:
         for one, other in (("capture", "as_of"), ("capture", "effective"), ("interval", "as_of")):
             if getattr(self, one) and getattr(self, other):
-                raise ConfigError(f"{one}= and {other}= exclude each other. Keep one.")
+                raise ConfigError(f"{one}= and {other}= exclude each other. Keep one.", option=(one, other))
         if self.as_of and self.effective and self.missing != "delete":
             raise ConfigError(
-                'effective= dates the rows, so as_of= could only date the deletes of missing="delete". Leave it out.'
+                'effective= dates the rows, so as_of= could only date the deletes of missing="delete". Leave it out.',
+                option=("effective", "as_of", "missing"),
             )
         for option, needed in (("type5", "type4"), ("corrections", "reason")):
             if getattr(self, option) != ScdOptions.model_fields[option].default and not getattr(self, needed):
-                raise ConfigError(f"{option}= needs {needed}=. Give both, or neither.")
+                raise ConfigError(f"{option}= needs {needed}=. Give both, or neither.", option=(option, needed))
         named = Counter(name for option in TYPES for name in {name.casefold() for name in getattr(self, option) or ()})
         if twice := [name for name, count in named.items() if count > 1]:
-            raise ConfigError(f"The column {twice[0]!r} is given two types. Keep one.")
+            raise ConfigError(f"The column {twice[0]!r} is given two types. Keep one.", value=twice[0])
         if self.open_end <= max(datetime.now(UTC).replace(tzinfo=None), self.instant or datetime.min):
-            raise ConfigError("open_end= must be later than today and than as_of=. Leave it out for 9999-12-31.")
+            raise ConfigError(
+                "open_end= must be later than today and than as_of=. Leave it out for 9999-12-31.",
+                option=("open_end", "as_of"),
+            )
         return self
 
     @property

@@ -9,9 +9,9 @@ from typing import Any
 import sqlalchemy as sa
 
 from dwtools.capture.window import FUTURE
-from dwtools.core.attention import attention_note
 from dwtools.core.errors import ConfigError, HaltError
 from dwtools.core.names import plural
+from dwtools.core.notes import Note, attention_note
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, Rows, TableName, same
 from dwtools.dimensions.conflicts import hold_conflicts, is_conflict, without_authority
@@ -185,7 +185,7 @@ class Versioning(Keeper):
             workspace.count(fated, fated.c[ACTION] == "delete") + strays,
             absent,
             members=(store.live_at(instant) + strays, work.gained, lost) if lost or absent else (0, 0, 0),
-            notes=(f"Dated in the future, in UTC, and so waiting: {plural(waiting, 'change')}.",) * bool(waiting),
+            notes=(_future_note(waiting),) if waiting else (),
         )
         planned = planned.then(moved.changes, moved.needs)
         self._overtaken = self._count_overtaken(sieve, intake)
@@ -290,12 +290,15 @@ class Versioning(Keeper):
         if news.snapshot and may_close and not self.workspace.any(sieve.batch.rows) and self.options.max_delete < 1:
             raise HaltError(
                 f"{name} was not changed: {source} has no rows, which would say that no key existed at that date. "
-                "Check that it is complete. If it is, allow this with max_delete=1.0."
+                "Check that it is complete. If it is, allow this with max_delete=1.0.",
+                option="max_delete",
+                code="delete_guard",
             )
         if sieve.is_dated and self.options.as_of and swept_at and self._at < datetime.fromisoformat(swept_at):
             raise ConfigError(
                 f"{name} has seen a later whole source, and one of dated rows cannot be spliced in before it. To add "
-                "its rows and close no key, leave out as_of= and missing=."
+                "its rows and close no key, leave out as_of= and missing=.",
+                option=("as_of", "missing"),
             )
 
     def _check_late_keys(self, store: Store, news: News, source: str) -> None:
@@ -311,11 +314,16 @@ class Versioning(Keeper):
             raise HaltError(
                 f"{store.target.name} was not changed: {source} has {plural(count, 'key')} that the later snapshot of "
                 f"{following.taken_at} UTC lacks. If that one is complete, first load it again with "
-                'missing="delete". If it holds only the news, set missing="keep".'
+                'missing="delete". If it holds only the news, set missing="keep".',
+                option="missing",
             )
 
 
-def _overtaken_note(count: int, column: str) -> str:
+def _future_note(count: int) -> Note:
+    return Note(f"Dated in the future, in UTC, and so waiting: {plural(count, 'change')}.")
+
+
+def _overtaken_note(count: int, column: str) -> Note:
     return attention_note(
         f"For {plural(count, 'key')}, {column!r} has gone backwards in the source, whose latest row is not the current "
         "version. If the source has the present row of every key, set missing to delete. If it holds only changes, "
@@ -323,7 +331,7 @@ def _overtaken_note(count: int, column: str) -> str:
     )
 
 
-def _gap_note(gap: str) -> str:
+def _gap_note(gap: str) -> Note:
     return attention_note(
         f"The source's changes may be lost {gap}. The current versions are right, but history may lack earlier "
         "ones, or date them late. To accept that, load once with full=True."

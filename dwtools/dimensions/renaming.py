@@ -65,19 +65,24 @@ def _locate_former(turn: Turn, former_name: str) -> TableName:
     given = table_name(former_name)
     former, _ = locate(turn.ledger.session, TableName(given.name, given.schema or turn.name.schema))
     if former.schema != turn.name.schema:
-        raise ConfigError(f"renamed_from= cannot move {former} to the schema of {turn.name}. Keep it in its own.")
+        raise ConfigError(
+            f"renamed_from= cannot move {former} to the schema of {turn.name}. Keep it in its own.",
+            option="renamed_from",
+        )
     return former
 
 
 def _check(turn: Turn, former: TableName, dimension: Dimension) -> None:
     if not dimension.design or dimension.is_copy:
         raise ConfigError(
-            f"renamed_from= names {former}, which is not a dimension with a history of its own. Leave it out."
+            f"renamed_from= names {former}, which is not a dimension with a history of its own. Leave it out.",
+            option="renamed_from",
         )
     if turn.exists:
         raise HaltError(
             f"{former} was not renamed, since there is a table {turn.name} already. If that was made by mistake, "
-            f"drop it and run again. If it is the one to keep, leave out renamed_from=."
+            f"drop it and run again. If it is the one to keep, leave out renamed_from=.",
+            option="renamed_from",
         )
 
 
@@ -122,7 +127,9 @@ def _rename(ledger: Ledger, dimension: Dimension, former: TableName, new: TableN
         if locate(session, name)[1]:
             raise ConfigError(f"{new} needs the name {name}, which is taken. Rename that, or choose another name.")
         if session.max_name_bytes and len(name.name.encode()) > session.max_name_bytes:
-            raise ConfigError(f"{session.address.label} would cut the name {name.name!r}. Choose a shorter one.")
+            raise ConfigError(
+                f"{session.address.label} would cut the name {name.name!r}. Choose a shorter one.", value=name.name
+            )
 
     with session.transaction():
         _drop_view(session, dimension, former)  # the load makes it again, under the new name

@@ -14,6 +14,7 @@ from dwtools.config.options import Names
 from dwtools.core import types
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import find, is_ours, resolve
+from dwtools.core.notes import Note
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, Rows, cast
 from dwtools.dimensions.observations import instant_of, no_date
@@ -42,7 +43,9 @@ class AccumulatingOptions(FactOptions):
     @model_validator(mode="after")
     def _of_milestones(self) -> Self:
         if len({name.casefold() for name in self.milestones}) < max(len(self.milestones), 2):
-            raise ConfigError("milestones= needs two or more different columns, in their usual order.")
+            raise ConfigError(
+                "milestones= needs two or more different columns, in their usual order.", option="milestones"
+            )
         for name in (name for pair in (self.lags or {}).values() for name in pair):
             resolve(name, self.milestones, "lags", "milestones=")
         return self
@@ -71,7 +74,9 @@ class Accumulating(Keying):
 
     def mark(self, rows: sa.FromClause, columns: Sequence[Column], capture: Capture) -> tuple[sa.FromClause, list[str]]:
         if not capture.key:
-            raise ConfigError(f"{self.source.label} has no primary key, and milestones must find their row. Name key=.")
+            raise ConfigError(
+                f"{self.source.label} has no primary key, and milestones must find their row. Name key=.", option="key"
+            )
         texts = (c for c in columns if c.type == types.TEXT and find(c.name, self.options.milestones))
         unread = [
             (
@@ -126,7 +131,7 @@ class Accumulating(Keying):
         lagged = replace(batch, rows=rows, columns=(*batch.columns, *lags))
         planned = super().mirror(replace(intake, cursor=None), lagged, target, deletes)
         unseen = [c.name for c in lacking if c.type == types.UNKNOWN and c.name not in target.columns]
-        notes = [f"No row has had a value for {', '.join(unseen)} yet."] * bool(unseen)
+        notes = [Note(f"No row has had a value for {', '.join(unseen)} yet.")] if unseen else []
         return replace(planned, changes=(*(self._new_lags(batch, target) if relagged else ()), *planned.changes)).then(
             [], notes=notes
         )
@@ -141,7 +146,8 @@ class Accumulating(Keying):
         for name in before.lag_columns if before else ():
             if find(name, target.columns) and not find(name, self.options.lag_columns):
                 raise ConfigError(
-                    f"{target.name}.{name} would not be kept right. Drop that column, or name it in lags=."
+                    f"{target.name}.{name} would not be kept right. Drop that column, or name it in lags=.",
+                    option="lags",
                 )
         shape = ("lag_columns", "lag_unit", "time_zone")
         return bool(target.rows) and not (before and all(getattr(before, n) == getattr(self.options, n) for n in shape))

@@ -46,7 +46,7 @@ class BridgeOptions(KeyedOptions):
     @model_validator(mode="after")
     def _one_dimension(self) -> Self:
         if len(self.dimensions) != 1:
-            raise ConfigError("A bridge needs dimensions= with one lookup, that of its members.")
+            raise ConfigError("A bridge needs dimensions= with one lookup, that of its members.", option="dimensions")
         return self
 
 
@@ -108,7 +108,9 @@ class Bridging(Keying):
         weight = by_name.get(capture.roles.get("weight", ""))
         if weight and weight.type.kind not in {*types.NUMBERS, types.Kind.UNKNOWN}:
             raise ConfigError(
-                f"weight= names {weight.name!r}, which holds {weight.type} values. Declare a number with types=."
+                f"weight= names {weight.name!r}, which holds {weight.type} values. Declare a number with types=.",
+                option=("weight", "types"),
+                value=weight.name,
             )
         return terms | {WEIGHT: cast(rows.c[weight.name] if weight else 1, types.FLOAT)}
 

@@ -8,7 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from dwtools.core.names import plural
-from dwtools.core.tense import work_note
+from dwtools.core.notes import Note
 from dwtools.core.types import Column
 from dwtools.dimensions.lookups.asking import Misses
 from dwtools.dimensions.lookups.members import CALENDARS
@@ -109,8 +109,9 @@ class Keying(Plain):
         rekeyed = sum(change.expected or 0 for change in first)
         if rekeyed:
             keys = f"{plural(rekeyed, 'key')} in rows that were stored already."
-            notes.append(work_note(f"Set {keys}", f"It would set {keys}"))
-        notes += [f"{r.column_name} is still looked up. To stop that, drop the column." for r in pipeline.leftovers]
+            notes.append(Note(f"Set {keys}", planned=f"It would set {keys}"))
+        for leftover in pipeline.leftovers:
+            notes.append(Note(f"{leftover.column_name} is still looked up. To stop that, drop the column."))
         planned = replace(planned, changes=(*first, *planned.changes))
         if is_checked and rekeyed and not self.workspace.any(planned.touched):
             planned = planned.differing(rekeyed)

@@ -64,7 +64,9 @@ class Lookup:
         if len(on) != len(key) or None in found:
             raise ConfigError(
                 f"The key of {dimension} is ({', '.join(key)}), which on={self.spec['on']!r} does not match. "
-                "Name one column of the fact for each part."
+                "Name one column of the fact for each part.",
+                option="on",
+                value=self.spec["on"],
             )
         return list(map(str, found))
 

@@ -87,7 +87,9 @@ def compute(
     elif type.kind not in NUMBERS:
         raise ConfigError(
             f"{measure} needs numbers, and column {column.name!r} of {owner} holds {type} values. "
-            "Use count, min or max, or give the column a numeric type with types=."
+            "Use count, min or max, or give the column a numeric type with types=.",
+            option="types",
+            value=column.name,
         )
     if type.kind is Kind.FLOAT:  # rounding errors depend on the order of adding
         ordered: Expression = func.sum(aggregate_order_by(cast(value, FLOAT), value))

@@ -7,8 +7,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from dwtools.capture.window import Window
-from dwtools.core.names import RESTATED, plural
-from dwtools.core.tense import work_note
+from dwtools.core.names import plural
+from dwtools.core.notes import Note
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, Rows, cast, same
 from dwtools.dimensions.layout import FROM, KEY, MARK, TO
@@ -68,5 +68,5 @@ class Owners:
         keys = self.workspace.keep(sa.union(*moved)) if self.table.rows else None
         changes, counts = follow(turn, members, references, keys)
         said = ", ".join(f"{plural(count, 'row')} of {table}" for table, count in counts.items())
-        note = work_note(f"{RESTATED}{said} got another group.", f"It would give {said} another group.")
+        note = Note(f"{said} got another group.", "restated", planned=f"It would give {said} another group.")
         return planned.then(changes, notes=[note] if said else [])

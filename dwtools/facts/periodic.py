@@ -73,7 +73,9 @@ class PeriodicOptions(FactOptions):
             if not isinstance(edge, datetime) or edge != datetime.combine(
                 start_of(edge, self.period), datetime.min.time()
             ):
-                raise ConfigError(f"interval= must run from the first day of one {self.period} to that of another.")
+                raise ConfigError(
+                    f"interval= must run from the first day of one {self.period} to that of another.", option="interval"
+                )
         return self
 
 
@@ -159,7 +161,8 @@ class Periodic(Keying):
             raise HaltError(
                 f"{target.name} was not changed: {self.source.label} has no transactions for {absent:,} of its "
                 f'{plural(before, "total")}. If the source is complete, set missing="delete". If it has only some '
-                'periods, name them with interval=, or set missing="keep".'
+                'periods, name them with interval=, or set missing="keep".',
+                option=("missing", "interval"),
             )
         planned = replace(
             mirror.plan(), batch=batch, made=keyed, absent=absent, members=(before, gained, absent * deletes)
@@ -174,7 +177,8 @@ class Periodic(Keying):
             raise HaltError(
                 f"{self.turn.name} was not changed: {self.source.label} would replace {plural(count, 'stored total')}, "
                 f"from {first} on. If it has all of their transactions, name those periods with interval=. Otherwise "
-                "load the transactions into a table with dw.fact, and take the snapshot from that."
+                "load the transactions into a table with dw.fact, and take the snapshot from that.",
+                option="interval",
             )
 
     def _check_shape(self, capture: Capture) -> None:
@@ -182,7 +186,8 @@ class Periodic(Keying):
         if changed := [name for name in _SHAPE if last.get(name) != capture.options.get(name)]:
             raise ConfigError(
                 f"{self.turn.name} has periods that were worked out with another {changed[0]}=. Load all the "
-                'transactions once, with missing="delete" and no interval=.'
+                'transactions once, with missing="delete" and no interval=.',
+                option=(changed[0], "missing", "interval"),
             )
 
 

@@ -56,7 +56,8 @@ class Pipeline:
         for name in self.lookups.keys() & columns.keys() - before.keys():
             if not options.adopt and target.has_values(name):
                 raise OwnershipError(
-                    f"{self.name}.{name} has values that no lookup gave. Use another name, or adopt=True."
+                    f"{self.name}.{name} has values that no lookup gave. Use another name, or adopt=True.",
+                    option="adopt",
                 )
         self.places = {name: _place_of(lookup, turn, before.get(name)) for name, lookup in self.lookups.items()}
         if self.name.casefold() in (str(place).casefold() for place in self.places.values()):

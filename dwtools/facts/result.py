@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from dwtools.core.names import plural
-from dwtools.core.tense import work_note
+from dwtools.core.notes import Note
 from dwtools.dimensions.lookups.asking import Misses
 from dwtools.loading.result import LoadResult
 
@@ -31,15 +31,19 @@ def as_fact(result: LoadResult) -> FactResult:
     return result if isinstance(result, FactResult) else FactResult(**vars(result), lookups={})
 
 
-def notes_on(lookups: Mapping[str, Misses]) -> Iterator[str]:
+def notes_on(lookups: Mapping[str, Misses]) -> Iterator[Note]:
     for name, misses in lookups.items():
         if misses.inferred:
-            yield f"{name}: inferred members of {misses.dimension} stand in for {plural(misses.inferred, 'row')}."
+            rows = plural(misses.inferred, "row")
+            yield Note(f"{name}: inferred members of {misses.dimension} stand in for {rows}.")
         if misses.inferred and misses.new_members:
             new = plural(misses.new_members, "new inferred member")
-            yield work_note(f"{name}: {misses.dimension} has {new}.", f"{name}: {misses.dimension} would have {new}.")
+            yield Note(
+                f"{name}: {misses.dimension} has {new}.", planned=f"{name}: {misses.dimension} would have {new}."
+            )
         if misses.unknown:
-            yield f"{name}: the unknown member of {misses.dimension} stands in for {plural(misses.unknown, 'row')}."
+            rows = plural(misses.unknown, "row")
+            yield Note(f"{name}: the unknown member of {misses.dimension} stands in for {rows}.")
         if misses.undated:
             rows = f"{name}: {plural(misses.undated, 'row')} without a time"
-            yield work_note(f"{rows} took the current version.", f"{rows} would take the current version.")
+            yield Note(f"{rows} took the current version.", planned=f"{rows} would take the current version.")

@@ -38,7 +38,7 @@ class TableAccess:
         rights = [right for right in self.rights if right.action == action]
         is_open = PUBLIC in self.roles(action)
         said: dict[str, list[str]] = {}
-        for right in (right for right in rights if not (is_open and f" to {PUBLIC}" in right.how)):
+        for right in (right for right in rights if not (is_open and right.is_public)):
             only = f" of {', '.join(right.columns)}" if right.columns else ""
             only += f", through {right.through}" if right.through else ""
             said.setdefault(right.role, [] if right.can_log_in else ["no login"]).append(right.how + only)

@@ -18,8 +18,8 @@ from ruamel.yaml import YAML
 
 from dwtools.config.options import Options
 from dwtools.core.errors import Error
-from dwtools.core.tense import WorkNote, work_note
-from dwtools.core.text import command_line
+from dwtools.core.notes import Note
+from dwtools.core.text import ONCE_WITH, command_line
 from dwtools.tables.files.options import FileOptions
 
 Syntax = Callable[[str, Any], str]  # spells an option, given its name and value
@@ -70,7 +70,7 @@ def respelled(message: str, syntax: Syntax) -> str:
         if found := _literal_at(message, option.end()):
             value, end = found
             before = message[done : option.start()]
-            spell = _as_parameter if syntax is in_plan and before.endswith(" once with ") else syntax
+            spell = _as_parameter if syntax is in_plan and before.endswith(f" {ONCE_WITH} ") else syntax
             parts += [before, f"`{spell(option[1], value)}`"]
             done = end
     return "".join([*parts, message[done:]])
@@ -79,8 +79,8 @@ def respelled(message: str, syntax: Syntax) -> str:
 def advised(result: Told, syntax: Syntax) -> Told:
     """Return a result, or a part of one, with all of its messages respelled. No key or cell value is touched."""
     given: Any = result
-    if isinstance(given, WorkNote):
-        given = work_note(respelled(given, syntax), respelled(given.planned, syntax))
+    if isinstance(given, Note):
+        given = given.reworded(lambda text: respelled(text, syntax))
     elif isinstance(given, str):
         given = respelled(given, syntax)
     elif isinstance(given, tuple):
@@ -99,7 +99,7 @@ def advising(syntax: Syntax) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        error.args = (respelled(str(error), syntax),)
+        error.reword(respelled(str(error), syntax))
         raise
 
 

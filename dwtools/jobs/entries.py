@@ -106,7 +106,7 @@ def read_entry(spot: Spot, fields: Mapping[str, Any], settings: Settings) -> Ent
     if "kind" not in fields and str(fields.get("changed_records") or settings.changed_records).lower() == "version":
         fields["kind"] = "scd"
     if (name := str(fields.get("kind", "load")).lower()) not in KINDS:
-        raise ConfigError(f"There is no kind {name!r}. {suggest(name, KINDS)}")
+        raise ConfigError(f"There is no kind {name!r}. {suggest(name, KINDS)}", value=name)
     kind, takes = KINDS[name], takes_of(KINDS[name].options)
     _refuse_foreign(name, fields)
     fields |= {"kind": name} if "kind" in fields else {}
@@ -119,19 +119,23 @@ def read_entry(spot: Spot, fields: Mapping[str, Any], settings: Settings) -> Ent
             update={"sensitive": tuple(dict.fromkeys((*entry.sensitive, *map(Anywhere, settings.sensitive))))}
         )
     if kind.generate and (entry.from_ or entry.query):
-        raise ConfigError(f"kind: {name} makes its own rows. Leave out from= and query=.")
+        raise ConfigError(f"kind: {name} makes its own rows. Leave out from= and query=.", option=("from", "query"))
     if not (kind.generate or entry.from_ or entry.query):
         raise ConfigError("it has no source. Add from, with a file or connection:table, or a query.")
     if entry.marts and name == "load":
-        raise ConfigError("only a dimension is replicated to marts. Add kind: scd, or leave marts= out.")
+        raise ConfigError(
+            "only a dimension is replicated to marts. Add kind: scd, or leave marts= out.", option="marts"
+        )
     if entry.changed_records == ("overwrite" if isinstance(entry, ScdOptions) else "version"):
         raise ConfigError(f"changed_records: {entry.changed_records} contradicts kind: {name}. Keep one.")
     if isinstance(narrowed := entry.verify, Narrowing):
         if entry.capture == "debezium" or name not in _NARROWABLE:
             what = "events are" if entry.capture == "debezium" else f"kind: {name} is"
-            raise ConfigError(f"{what} verified in full or not at all. Set verify= to true or false.")
+            raise ConfigError(f"{what} verified in full or not at all. Set verify= to true or false.", option="verify")
         if narrowed.transient and isinstance(entry, ScdOptions):
-            raise ConfigError("a dimension keeps no snapshot of transient columns. Name them as columns in verify=.")
+            raise ConfigError(
+                "a dimension keeps no snapshot of transient columns. Name them as columns in verify=.", option="verify"
+            )
     return entry
 
 
@@ -139,7 +143,7 @@ def _with_query(fields: dict[str, Any]) -> dict[str, Any]:
     """A `from` that is SQL is a query."""
     if isinstance(given := fields.get("from"), str) and _SQL.match(given):
         if "query" in fields:
-            raise ConfigError("from= is a query, and so is query=. Keep one.")
+            raise ConfigError("from= is a query, and so is query=. Keep one.", option=("from", "query"))
         fields["query"] = fields.pop("from")
     return fields
 
@@ -158,7 +162,9 @@ def _refuse_foreign(kind: str, fields: Mapping[str, Any]) -> None:
         plainest = [n for n in fitting if not any(base in KINDS[n].options.__mro__[1:] for base in bases)]
         step = " or ".join(f"kind: {name}" for name in plainest)
         step = f"Use {step}" if "kind" in fields else f"Add {step}"
-        raise ConfigError(f"{min(most)}= is an option of another kind of table. {step}, or leave it out.")
+        raise ConfigError(
+            f"{min(most)}= is an option of another kind of table. {step}, or leave it out.", option=min(most)
+        )
 
 
 def _shown(value: Any, is_inner: bool = False) -> str:

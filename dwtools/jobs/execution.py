@@ -15,6 +15,7 @@ from nbclient.exceptions import DeadKernelError
 
 from dwtools.core import journal
 from dwtools.core.address import hide_passwords
+from dwtools.core.errors import ConfigError
 from dwtools.core.files import open_private
 from dwtools.jobs import kernel, logs
 from dwtools.jobs.parameters import cite, given_at
@@ -73,7 +74,8 @@ def execute(notebook: Any, output: Path, folder: Path, run_id: str) -> tuple[str
             )
         except papermill.PapermillExecutionError as error:
             said = hide_passwords(error.evalue)
-            said = cite(given_at(), said) if error.ename == "ConfigError" else said
+            if error.ename == ConfigError.__name__:
+                said = _cited(said, journal.read(record))
             problem = f"Cell {error.exec_count} failed with {error.ename}: {said}"
         except DeadKernelError:
             problem = "The kernel died. It may have run out of memory, or been killed."
@@ -85,3 +87,13 @@ def execute(notebook: Any, output: Path, folder: Path, run_id: str) -> tuple[str
     if not problem and not any(event["event"] == "end" for event in events):
         problem = "The notebook exited before its last cell."
     return re.sub(r"\x1b\[[\d;]*m", "", problem), events
+
+
+def _cited(message: str, events: list[dict[str, Any]]) -> str:
+    """Return the message of the kernel's last `ConfigError`, with the line of the parameter that it is about."""
+    for event in reversed(events):
+        if event["event"] == "config error":
+            error = ConfigError(message, option=event["options"], value=event["value"])
+            error.cites_line = event["cites_line"]
+            return str(cite(given_at(), error))
+    return message

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from dwtools.capture.snapshots import SharedSnapshot
-from dwtools.core.attention import attention_note
 from dwtools.core.names import is_ours
+from dwtools.core.notes import Note, attention_note
 from dwtools.dialects.session import Relation
 from dwtools.tables import Database, DatabaseTable
 
@@ -163,13 +163,13 @@ class Visit:
     def begin_load(self) -> None:
         self._stamp = self.instant.stamp()
 
-    def notes(self, database: Database) -> list[str]:
+    def notes(self, database: Database) -> list[Note]:
         """Return the notes for a load that has just read from `database`."""
         if self.loaded_from in (None, database):
             return self.doubts()
-        return [f"It was brought up to a later snapshot of {database.label}.", *self.doubts()]
+        return [Note(f"It was brought up to a later snapshot of {database.label}."), *self.doubts()]
 
-    def doubts(self) -> list[str]:
+    def doubts(self) -> list[Note]:
         """Return a note that needs attention, if what has just been read may not agree with the other tables."""
         problem = self.instant.disagreement(self.is_read_ahead)
         if self.is_outrun:

@@ -36,7 +36,13 @@ def refuse_misspelt(plan: Plan) -> None:
             near = difflib.get_close_matches(folded, known, 1, _NEAR)
             if near or is_sure:
                 hint = f"Did you mean {known[near[0]]!r}?" if near else "Correct it, or take it out."
-                raise ConfigError(plan.spot.cite(f"No table has a column {name!r}, which sensitive= names. {hint}"))
+                raise plan.spot.cite(
+                    ConfigError(
+                        f"No table has a column {name!r}, which sensitive= names. {hint}",
+                        option="sensitive",
+                        value=name,
+                    )
+                )
 
 
 def _columns(plan: Plan) -> Iterator[list[str] | None]:

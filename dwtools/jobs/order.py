@@ -6,7 +6,6 @@ from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 
-from dwtools.core.errors import ConfigError
 from dwtools.dialects import Query, TableName
 from dwtools.jobs.step import PlanTable
 from dwtools.tables import Database
@@ -119,9 +118,8 @@ def _refuse_cycle(needs: Graph, tables: Mapping[str, PlanTable]) -> None:
         TopologicalSorter({name: sorted(needed) for name, needed in needs.items()}).prepare()
     except CycleError as error:
         steps = ", ".join(f"{reader} reads {read}" for reader, read in pairwise(error.args[1][::-1]))
-        raise ConfigError(
-            f"{tables[error.args[1][-1]].spot}: the plan has a cycle, so no table in it can load first: {steps}. "
-            "Load one of them from something else."
+        raise tables[error.args[1][-1]].spot.error(
+            f"the plan has a cycle, so no table in it can load first: {steps}. Load one of them from something else."
         ) from None
 
 

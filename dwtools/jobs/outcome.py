@@ -7,9 +7,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from dwtools.config.connections import DEFAULT_ENVIRONMENT
-from dwtools.conforming.matching.result import TO_REVIEW
-from dwtools.core.attention import NEEDS_ATTENTION, attention_in
-from dwtools.core.names import RESTATED
+from dwtools.core.notes import Code, Note, texts_of
 from dwtools.core.text import command_line
 from dwtools.ledger.book import Ledger, now
 from dwtools.ledger.loads import LoadEntry, last_verified, loads_since, recent_loads
@@ -19,9 +17,6 @@ from dwtools.ledger.schema import COUNTS, VERIFY
 from dwtools.ledger.screenings import Screening, read_screenings
 from dwtools.loading.held import HeldRow, first_held
 from dwtools.loading.turn import RECENT
-
-SKIPPED = "Skipped: "  # starts the failure of a table that needs one that failed
-ADOPT = " For a table of a plan, run dwtools load once with: -p adopt true"  # ends a failure that this would mend
 
 
 @dataclass(frozen=True)
@@ -76,7 +71,7 @@ class Outcome:
     @classmethod
     def unrecorded(cls, name: str, message: str) -> "Outcome":
         """A failure that the table's own ledger cannot tell of."""
-        return cls(name, LoadEntry(0, None, name, "", "failed", now(), message=message))
+        return cls(name, LoadEntry(0, None, name, "", "failed", now(), notes=(Note(message, "failure"),)))
 
     def total(self, count: str) -> int:
         return sum(getattr(entry, f"rows_{count}") or 0 for entry in (self.entry, self.check) if entry)
@@ -97,7 +92,7 @@ class Outcome:
     @property
     def attention(self) -> list[str]:
         """What its load or verification knows to be wrong with it, apart from held rows and screens."""
-        return attention_in(self._lines)
+        return texts_of(self._notes, "attention")
 
     @property
     def last(self) -> LoadEntry | None:
@@ -121,10 +116,16 @@ class Outcome:
         """What the ledger says of why it did not load, or could not be repaired."""
         return (self.last and not self.loaded and self.last.message) or ""
 
+    def failed_with(self, code: Code) -> str:
+        """Return why it did not load or could not be repaired, if the reason has this code."""
+        if self.last is None or self.loaded:
+            return ""
+        return " ".join(texts_of(self.last.notes, code))
+
     @property
     def skipped(self) -> str:
         """Why, if it was."""
-        return self.failure.removeprefix(SKIPPED) if self.failure.startswith(SKIPPED) else ""
+        return self.failed_with("skipped")
 
     @property
     def status(self) -> str:
@@ -134,23 +135,22 @@ class Outcome:
         return f"repair {status}" if self.check and not self.loaded else "repaired" if self.repaired else status
 
     @property
-    def _lines(self) -> list[str]:
+    def _notes(self) -> list[Note]:
         entries = (e for e in (self.entry, self.check) if e and e.status in ("loaded", "verified"))
-        return list(dict.fromkeys(line for entry in entries for line in (entry.message or "").split("\n") if line))
+        return list(dict.fromkeys(note for entry in entries for note in entry.notes))
 
     @property
     def restated(self) -> list[str]:
-        return [line.removeprefix(RESTATED) for line in self._lines if line.startswith(RESTATED)]
+        return texts_of(self._notes, "restated")
 
     @property
     def to_review(self) -> str:
         """What it says of doubtful pairs that wait for a steward, if any do."""
-        return next((line for line in reversed(self._lines) if line.startswith(TO_REVIEW)), "")
+        return next((note for note in reversed(self._notes) if note.code == "review"), "")
 
     @property
     def notes(self) -> list[str]:
-        told_apart = (RESTATED, TO_REVIEW, NEEDS_ATTENTION)
-        lines = [line for line in self._lines if not line.startswith(told_apart)]
+        lines = texts_of(self._notes, "info")
         if self.check and self.repaired:
             counts = {
                 "missing": self.check.rows_inserted,
@@ -177,7 +177,7 @@ def _added(before: LoadEntry, entry: LoadEntry) -> LoadEntry:
     counted = {name: [n for e in (before, entry) if (n := getattr(e, name)) is not None] for name in names}
     sums: dict[str, Any] = {name: sum(counts) for name, counts in counted.items() if counts}
     if {before.status, entry.status} <= {"loaded", "verified"}:
-        sums["message"] = "\n".join(filter(None, [before.message, entry.message])) or None
+        sums["notes"] = (*before.notes, *entry.notes)
     return replace(entry, started_at=entry.started_at - timedelta(seconds=before.seconds), **sums)
 
 

@@ -14,7 +14,7 @@ from dwtools.config.reading import read_yaml
 from dwtools.config.spelling import TRUTHS, Listed, Spelled, spelled
 from dwtools.config.spots import Spot
 from dwtools.core.address import SECRET_OPTION, holds_password
-from dwtools.core.errors import ConfigError
+from dwtools.core.errors import ConfigError, Error
 from dwtools.core.names import find, suggest
 from dwtools.core.progress import ipython, watched
 
@@ -83,7 +83,8 @@ def like_default(name: str, value: Any, default: Any) -> Any:
     is_run_id = name == "resume" and re.fullmatch(r"\d{8}-\d{6}-\w+", str(value))
     if isinstance(default, int | float) and not (isinstance(value, int | float | None) or is_run_id):
         raise ConfigError(
-            f"The parameter {name!r} must be {'true or false' if isinstance(default, bool) else 'a number'}."
+            f"The parameter {name!r} must be {'true or false' if isinstance(default, bool) else 'a number'}.",
+            value=name,
         )
     return value
 
@@ -104,13 +105,9 @@ def given_from(spot: Spot) -> Iterator[None]:
         del os.environ[VARIABLE]
 
 
-def cite(spot: Spot, message: str) -> str:
-    """With a line of the parameters' file, if it is about one."""
-    if (found := spot.narrowed(message)) is spot and (
-        lost := re.match(r"There is no (?:file|plan) (.+?) in ", message)
-    ):
-        found = spot.narrowed(repr(lost[1]))
-    return found.cite(message) if found is not spot else message
+def cite(spot: Spot, error: Error) -> Error:
+    """Give an error a line of the parameters' file, if it is about one."""
+    return error if spot.narrowed(error) is spot else spot.cite(error)
 
 
 def from_file(spot: Spot, declared: Mapping[str, Any]) -> dict[str, Any]:
@@ -119,7 +116,7 @@ def from_file(spot: Spot, declared: Mapping[str, Any]) -> dict[str, Any]:
     for written, value in read_yaml(spot.file).items():
         with Spot(spot.file).at(written).blamed():
             if (name := find(written, declared) or written) in values:
-                raise ConfigError(f"{name!r} is given twice, in two spellings. Keep one.")
+                raise ConfigError(f"{name!r} is given twice, in two spellings. Keep one.", value=name)
             if not name.startswith(OWN):
                 refuse_unknown([name], declared)
                 refuse_passwords({name: value})
@@ -132,7 +129,7 @@ def refuse_unknown(given: Iterable[str], declared: Iterable[str]) -> None:
     for name in given:
         if name not in known:
             refuse_passwords({"A parameter's name": name})
-            raise ConfigError(f"The notebook has no parameter {name!r}. {suggest(name, known)}")
+            raise ConfigError(f"The notebook has no parameter {name!r}. {suggest(name, known)}", value=name)
 
 
 def refuse_passwords(given: Mapping[str, Any]) -> None:
@@ -150,7 +147,8 @@ def refuse_passwords(given: Mapping[str, Any]) -> None:
         if has_secret(value) or (is_named_so and isinstance(value, str) and value):
             raise ConfigError(
                 f"{name} holds a password or a login, which would be saved in the report. Name the connection in "
-                "params/connections.yml, with ${A_VARIABLE} for its password, and use that name here."
+                "params/connections.yml, with ${A_VARIABLE} for its password, and use that name here.",
+                option=name.removesuffix("="),
             )
 
 

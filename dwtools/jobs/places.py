@@ -102,7 +102,9 @@ def source(spelled: str, **file_options: Any) -> Table | Database:
     options = LoadOptions.check(spelled, file_options)
     table = source_of(named, options)
     if options.types and not isinstance(table, File):
-        raise ConfigError(f"types= tells how to read a file, and {table.label} is not one. Leave it out.")
+        raise ConfigError(
+            f"types= tells how to read a file, and {table.label} is not one. Leave it out.", option="types"
+        )
     return (
         File(table.path, table.options.model_copy(update={"types": options.types}))
         if isinstance(table, File)

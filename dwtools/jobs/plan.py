@@ -27,9 +27,9 @@ from dwtools.conforming.mapping.model import RECORDS
 from dwtools.conforming.mapping.options import ConsolidateOptions
 from dwtools.conforming.mapping.steps import Step, steps_of
 from dwtools.core import journal
-from dwtools.core.attention import attention_note
 from dwtools.core.errors import ConfigError, Error
 from dwtools.core.names import find, suggest
+from dwtools.core.notes import Note, attention_note
 from dwtools.display import render
 from dwtools.jobs.advice import advising, in_plan
 from dwtools.jobs.entries import Document, Entry, read_entry
@@ -121,7 +121,7 @@ def _read_plan(path: str, warehouse: str | None, tables: Mapping[str, Any] | Non
     document, spot, places = _document(path, warehouse, tables)
     checked = _check(document, places, list(_entries(document, spot)))
     if dry := next((table for table in checked if table.options.dry_run), None):
-        raise ConfigError(f"{dry.spot.at('dry_run')}: a plan cannot hold dry_run. Use dwtools load --dry-run.")
+        raise dry.spot.at("dry_run").error("a plan cannot hold dry_run. Use dwtools load --dry-run.")
     ordered = in_order(checked)
     sites = tuple(
         with_terms(site, ordered) for site in sites_of(places, {table.name: table.target for table in ordered}, file)
@@ -165,12 +165,12 @@ def plan_table(
     return replace(step, on_done=partial(_check_flags, step.name, step.target.database, project.plan, warehouse))
 
 
-def _check_flags(name: str, loaded: Database, path: Path, warehouse: str | None, is_changed: bool) -> list[str]:
+def _check_flags(name: str, loaded: Database, path: Path, warehouse: str | None, is_changed: bool) -> list[Note]:
     """Lower the flags of the databases in which tables wait, and return a note for each that could not be lowered.
 
     A load raises its own by what one ledger shows.
     """
-    notes: list[str] = []
+    notes: list[Note] = []
     with suppress(Error):  # the load stands, even if the rest of the plan is faulty
         with loaded.session() as session:
             if read_flag(Ledger(session)) is None:  # no run has been there
@@ -198,7 +198,7 @@ def _plan_table(
         for each in (str(table), *entries):
             refuse_login(each)
         problem = f"{Path(plan).name} has no table {table!r}" if table else "The parameter table must name what to load"
-        raise ConfigError(f"{problem}. {suggest(str(table or ''), entries)}")
+        raise ConfigError(f"{problem}. {suggest(str(table or ''), entries)}", value=table)
     entry, given = entries[name], {name: value for name, value in options.items() if value is not None}
     own = replace(entry.spot, name="The load", replaced=frozenset(given), file=None if source else entry.spot.file)
     return _check(document, places, [replace(entry, fields={**entry.fields, **given}, spot=own)])[0]
@@ -238,7 +238,9 @@ def _document(path: str | os.PathLike[str], warehouse: str | None, tables: Any) 
     spot, written = replace(given_at(), name="The plan"), {}
     if len(given) < 2:
         if not is_there(file := in_project(os.fspath(path))):
-            raise ConfigError(f"There is no plan {path} in {project_root()}. Draft one with: dwtools init --from URL")
+            raise ConfigError(
+                f"There is no plan {path} in {project_root()}. Draft one with: dwtools init --from URL", value=path
+            )
         spot = Spot(file, "The plan", replaced=frozenset(given))
         with spot.blamed():
             written = {name: value for name, value in folded(read_yaml(file)).items() if not name.startswith(OWN)}
@@ -291,14 +293,17 @@ def _check(document: Document, places: Places, written: list[_Written]) -> list[
             refuse_login(entry.name)
             refuse_passwords({"from=": entry.fields.get("from")})
             if isinstance(entry.fields.get("connector"), dict):  # a plan is kept in the ledger and in backups
-                raise ConfigError("A connector's settings hold passwords. Set connector= to the path of their file.")
+                raise ConfigError(
+                    "A connector's settings hold passwords. Set connector= to the path of their file.",
+                    option="connector",
+                )
     tables, problems = [], []
     for entry in written:
         try:
             with entry.spot.blamed():
                 tables.append(_table(entry, document, places))
         except ConfigError as error:
-            problems.append(str(error))
+            problems.append(error)
     _refuse([*problems, *_twins(tables), *_shared_folders(tables)])
     marts = [table.target.database for table in tables if table.target.database is not places.warehouse]
     journal.write("marts", labels=[mart.label for mart in marts])
@@ -309,8 +314,9 @@ def _table(written: _Written, document: Document, places: Places) -> PlanTable:
     try:
         target = places.target(written.name)
     except ConfigError as error:
-        hint = " Write a mart that is a schema with a dot at its end." if written.master else ""
-        raise ConfigError(f"{error}{hint * (not places.is_moved)}") from None
+        if written.master and not places.is_moved:
+            error.reword(f"{error} Write a mart that is a schema with a dot at its end.")
+        raise
     entry = read_entry(written.spot, written.fields, document)
     with written.spot.at("from").blamed():
         origin = _origin(written, entry, target, document, places)
@@ -355,38 +361,43 @@ def _as_complete(entry: Entry, fields: Mapping[str, Any], document: Document) ->
     return entry
 
 
-def _refuse(problems: Iterable[str]) -> None:
-    if lines := dict.fromkeys(problems):
-        raise ConfigError("\n".join(lines))
+def _refuse(problems: Iterable[ConfigError]) -> None:
+    """Raise one error that lists all the problems, if there are any. It has the fields of the first."""
+    if errors := list(problems):
+        raise errors[0].reword("\n".join(dict.fromkeys(map(str, errors))))
 
 
-def _twins(tables: list[PlanTable]) -> Iterator[str]:
+def _twins(tables: list[PlanTable]) -> Iterator[ConfigError]:
     first: dict[tuple[str, str, str], PlanTable] = {}
     for table in tables:
         if (twin := first.setdefault(table.identity, table)) is not table:
             how = "counting those that marts asks for" if twin.name == table.name else f"also as {table.name}"
-            yield f"{table.spot}: the plan has the table {twin.name} twice, {how}. Keep one."
+            yield table.spot.error(f"the plan has the table {twin.name} twice, {how}. Keep one.")
 
 
-def _shared_folders(tables: list[PlanTable]) -> list[str]:
+def _shared_folders(tables: list[PlanTable]) -> list[ConfigError]:
     """A drop folder's table archives its files, so no other can read them."""
     folders = {t.name: t.source.path for t in tables if isinstance(t.source, DropFolder)}
     read = folders | {t.name: t.source.path.parent.resolve() for t in tables if isinstance(t.source, File)}
     owners = {path: name for name, path in reversed(folders.items())}
     spots = {table.name: table.spot.at("from") for table in tables}
     return [
-        f"{spots[name]}: {owners[path]} archives the files of its drop folder, so {name} cannot read them too. "
-        f"Give {name} a folder of its own, or load it from the table {owners[path]}."
+        spots[name].error(
+            f"{owners[path]} archives the files of its drop folder, so {name} cannot read them too. "
+            f"Give {name} a folder of its own, or load it from the table {owners[path]}."
+        )
         for name, path in read.items()
         if owners.get(path, name) != name
     ]
 
 
-def _wrong_snapshots(snapshots: Iterable[Database], sites: Iterable[Site], tables: list[PlanTable]) -> Iterator[str]:
+def _wrong_snapshots(
+    snapshots: Iterable[Database], sites: Iterable[Site], tables: list[PlanTable]
+) -> Iterator[ConfigError]:
     loaded = {site.database.address.place for site in sites}
     for frozen in snapshots:
         readers = [table for table in tables if table.database is frozen]
         if frozen.address.place in loaded:
-            yield "snapshot cannot name the warehouse or a mart."
+            yield ConfigError("snapshot cannot name the warehouse or a mart.")
         elif not readers:
-            yield f"snapshot names {frozen.label}, from which no table is loaded. Leave it out."
+            yield ConfigError(f"snapshot names {frozen.label}, from which no table is loaded. Leave it out.")

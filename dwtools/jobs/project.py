@@ -95,10 +95,12 @@ def draft(folder: Path, source: str | None, schema: str | None = None, history: 
     ]
 
 
-def _with_login_hint(address: Address, error: Error) -> str:
-    is_lacking = "password" in str(error).lower() and not address.url.password
+def _with_login_hint(address: Address, error: Error) -> Error:
+    """Say how to give a password, if the server asked for one and the URL has none."""
+    if address.url.password or "password" not in str(error).lower():
+        return error
     hint = f" Write the URL in single quotes, as '{address.url.drivername}://USER:${{PASSWORD}}@...', and set PASSWORD."
-    return str(error).removesuffix(hint) + hint * is_lacking
+    return error.reword(f"{error}{hint}")
 
 
 def _guess(shape: Shape) -> dict[str, Any]:

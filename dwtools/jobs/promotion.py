@@ -2,16 +2,15 @@
 
 import json
 import os
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 from dwtools.config.connections import in_environment, refuse_shared
 from dwtools.config.project import DEFAULT_PLAN, project_of, shown, within
-from dwtools.conforming.matching.result import TO_REVIEW
-from dwtools.core.attention import NEEDS_ATTENTION
 from dwtools.core.errors import ConfigError, EngineError, Error, HaltError, OwnershipError
-from dwtools.core.names import RESTATED, find, is_ours
-from dwtools.core.tense import as_planned
+from dwtools.core.names import find, is_ours
+from dwtools.core.notes import Note
 from dwtools.dialects import Query
 from dwtools.jobs.forecast import Forecast, Promotion, Status, differences
 from dwtools.jobs.order import tables_in
@@ -142,12 +141,12 @@ def _run(table: PlanTable, notes: list[str]) -> Forecast:
     is_new = _columns(table) is None
     result = table.try_load(None)  # which writes no log file
     counts = _counts(result)
-    said = [note for note in result.notes if note.startswith(RESTATED) or not isinstance(table.source, DropFolder)]
-    said = list(map(as_planned, said))
+    own_notes = [note for note in result.notes if note.code == "restated" or not isinstance(table.source, DropFolder)]
+    said = _as_planned(own_notes)
     result = result.as_planned()
     said += [screen.finding for screen in result.screens if screen.status in ("failed", "could not run")]
     attention = list(result.attention)
-    attention += [note for note in result.notes if note.startswith(TO_REVIEW)]
+    attention += [note for note in result.notes if note.code == "review"]
     if any(screen.status == "could not run" for screen in result.screens):
         attention.append("A screen could not run.")
     status: Status | None = None
@@ -156,7 +155,7 @@ def _run(table: PlanTable, notes: list[str]) -> Forecast:
         if (check := table.try_verify(None) if table.verifies else None) and check.repaired:
             found = {"inserted": check.found.added, "updated": check.found.changed, "deleted": check.found.removed}
             counts |= {name: counts[name] + count for name, count in found.items()}
-            said += [f"Its verification would repair {check.repaired:,} of these.", *map(as_planned, check.notes)]
+            said += [f"Its verification would repair {check.repaired:,} of these.", *_as_planned(check.notes)]
         counts["held"] = max(counts["held"], check.held if check else 0)
         attention += check.attention if check else []
     except Error as error:
@@ -167,7 +166,6 @@ def _run(table: PlanTable, notes: list[str]) -> Forecast:
     columns = [f"Columns: {', '.join(made)}"] if is_new and (made := _columns(table)) else columns
     is_changed = columns or counts["inserted"] or counts["updated"] or counts["deleted"]
     status = status or ("new" if is_new else "changed" if is_changed else "unchanged")
-    said = [note for note in said if not note.startswith((NEEDS_ATTENTION, TO_REVIEW))]
     return Forecast(
         table.name,
         status,
@@ -176,6 +174,11 @@ def _run(table: PlanTable, notes: list[str]) -> Forecast:
         notes=tuple(dict.fromkeys(said + notes)),
         attention=tuple(dict.fromkeys(attention)),
     )
+
+
+def _as_planned(notes: Iterable[Note]) -> list[str]:
+    """Return what a load would note, apart from what would need attention."""
+    return [note.as_planned() for note in notes if note.code not in ("attention", "review")]
 
 
 def _dry(table: PlanTable, forecast: Forecast, note: str, **options: Any) -> Forecast:

@@ -56,7 +56,7 @@ def propagate_all(files: Mapping[str, Mapping[str, Any]] | None = None) -> Propa
             Layout.check(path.name, options)  # here, since one called source or path could not even be passed
             written[name] = propagate(rows, path, **options)
         except Error as error:
-            failed[name] = spot.at("files", name).cite(str(error)) if isinstance(error, ConfigError) else str(error)
+            failed[name] = str(spot.at("files", name).cite(error) if isinstance(error, ConfigError) else error)
             if spot.file:
                 failed[name] = respelled(failed[name], _in_entry)
     return Propagations(MappingProxyType(written), MappingProxyType(failed))

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from dwtools.core.errors import DataError, Error
+from dwtools.core.errors import Error, SkippedError
 from dwtools.core.progress import record, say
 from dwtools.core.task import task_with
 from dwtools.core.workers import Workers
@@ -14,7 +14,6 @@ from dwtools.jobs.instants import Instant, Visit
 from dwtools.jobs.lease import Lease
 from dwtools.jobs.logs import logging_for, safely
 from dwtools.jobs.orphans import MissedWrite, missed_writes
-from dwtools.jobs.outcome import SKIPPED
 from dwtools.jobs.plan import Plan
 from dwtools.jobs.sources import is_home, tables_by_source
 from dwtools.jobs.step import PlanTable
@@ -126,7 +125,7 @@ class Queue:
         with logging_for(table.name, self.runs[0]):
             try:
                 if causes:
-                    raise DataError(f"{SKIPPED}{', '.join(causes)} did not load.")
+                    raise SkippedError(causes)
                 self._load(replace(table, comparing=self._comparing, visit=self._visits.get(table.name)))
             except Exception as error:
                 what = "could not be verified and repaired"

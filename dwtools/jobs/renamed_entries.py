@@ -34,7 +34,8 @@ def halt_if_entry_renamed(trial: Trial, plan_file: str, planned: Collection[str]
                 advice = "To keep that history, leave the entry in its schema."
             raise HaltError(
                 f"{trial.name} was not made: {former} has left the plan, and has the history of the same source. "
-                f"{advice} To start a new history, load it once with adopt=True."
+                f"{advice} To start a new history, load it once with adopt=True.",
+                option="adopt",
             )
 
 

@@ -9,6 +9,7 @@ from typing import TypeVar
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt, wait_fixed
 
 from dwtools.core.errors import TransientError, needing_room
+from dwtools.core.notes import Note
 from dwtools.core.progress import say
 from dwtools.core.task import task, task_with
 
@@ -23,7 +24,7 @@ class Retries:
 
     def __call__(self, subject: str, work: Callable[[], Done]) -> Done:
         """What a later try commits has a note of the error."""
-        notes: list[str] = []
+        notes: list[Note] = []
 
         def attempt() -> Done:
             with task_with(notes=(*task().notes, *notes)), needing_room(subject):
@@ -31,7 +32,7 @@ class Retries:
 
         def tell(state: RetryCallState) -> None:
             error, number = str(state.outcome and state.outcome.exception()).rstrip(". "), state.attempt_number
-            notes[:] = [f"It took {number + 1} tries. The last error was: {error}."]
+            notes[:] = [Note(f"It took {number + 1} tries. The last error was: {error}.")]
             say(f"{subject}: try {number} of {self.count + 1} failed, and the next is in {self.seconds:g} s. {error}.")
 
         return Retrying(

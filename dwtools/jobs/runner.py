@@ -70,7 +70,7 @@ def _run(
         with (
             parameters.given_from(spot),
             advising(syntax) if syntax else nullcontext(),
-            citing(lambda error: parameters.cite(spot, str(error))),
+            citing(lambda error: parameters.cite(spot, error)),
         ):
             plan = _check(kind, declared | values)
     except ConfigError as error:

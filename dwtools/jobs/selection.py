@@ -17,7 +17,7 @@ def disabled_in(spot: Spot, tables: Sequence[PlanTable], disabled: Given) -> dic
     names = {table.name.casefold() for table in tables}
     for table in tables:
         if twin := next((group for group in table.options.group if group.casefold() in names), None):
-            raise ConfigError(f"{table.spot.at('group')}: {twin} is both a table and a group. Rename the group.")
+            raise table.spot.at("group").error(f"{twin} is both a table and a group. Rename the group.")
     off = [*_listed(disabled), *(table.name for table in tables if not table.options.enabled)]
     with spot.blamed():
         return dict.fromkeys(_named("disabled=", tables, off), DISABLED)
@@ -47,7 +47,7 @@ def _named(option: str, tables: Sequence[PlanTable], names: Iterable[str]) -> li
             refuse_login(name)
             known = dict.fromkeys(label for each in own.values() for label in each)
             raise ConfigError(
-                f"{option} names {name!r}, which is no table or group of the plan. {suggest(name, known)}"
+                f"{option} names {name!r}, which is no table or group of the plan. {suggest(name, known)}", value=name
             )
     wanted = {name.casefold() for name in names}
     return [name for name, known in labels.items() if known & wanted]

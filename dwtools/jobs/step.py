@@ -1,6 +1,5 @@
 """One table of a plan, ready to run."""
 
-import re
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -10,11 +9,20 @@ from typing import Any, TypeVar
 
 from dwtools.capture.feed import TableFeed
 from dwtools.capture.ranges import Split
-from dwtools.config.connections import with_line
+from dwtools.config.connections import cite_connection
 from dwtools.config.project import project_root, shown
 from dwtools.config.spots import Spot, citing
 from dwtools.core import journal
-from dwtools.core.errors import ConfigError, DataError, EngineError, Error, HaltError, OwnershipError, TransientError
+from dwtools.core.errors import (
+    ConfigError,
+    DataError,
+    EngineError,
+    Error,
+    HaltError,
+    OwnershipError,
+    TransientError,
+)
+from dwtools.core.notes import Note
 from dwtools.core.progress import record
 from dwtools.core.task import task_with
 from dwtools.dialects import Query, Session, TableName
@@ -24,7 +32,6 @@ from dwtools.jobs.entry_work import of_entry
 from dwtools.jobs.instants import Instant, Visit
 from dwtools.jobs.logs import logging_for, safely
 from dwtools.jobs.origin import refuse_other_environment
-from dwtools.jobs.outcome import ADOPT
 from dwtools.jobs.renamed_entries import halt_if_entry_renamed
 from dwtools.jobs.retrying import ONCE, Retries
 from dwtools.kinds import KINDS
@@ -46,7 +53,6 @@ from dwtools.tables.database import locate
 
 Done = TypeVar("Done", bound=LoadResult | Reconciliation | None)
 _LOADS = 3  # the most that a table gets, one snapshot after another, before it is verified
-_BY_OPTION = re.compile(r"\w=|screen .* could not run")  # a halt that a change of the plan may mend
 
 
 @dataclass(frozen=True)
@@ -68,7 +74,7 @@ class PlanTable:
     comparing: AbstractContextManager[Any] = field(default=nullcontext(), repr=False, compare=False)  # a slot
     visit: Visit | None = field(default=None, repr=False, compare=False)  # to its source, as part of a run
     # After any work by hand, it is told whether the table changed, and gives notes for the result.
-    on_done: Callable[[bool], Sequence[str]] = field(default=lambda _: (), repr=False, compare=False)
+    on_done: Callable[[bool], Sequence[Note]] = field(default=lambda _: (), repr=False, compare=False)
     _waiting: list[Visit] = field(default_factory=list, repr=False, compare=False)  # that of `load`, for `verify`
     _token: str = field(default_factory=new_run_id, repr=False, compare=False)  # stands for a run outside any
     _checks: list[Reconciliation] = field(default_factory=list, repr=False, compare=False)  # of a drop folder's files
@@ -253,21 +259,24 @@ class PlanTable:
                 self.try_load(run_id)  # or what was written since its snapshot would count as a repair
         raise TransientError(f"The snapshot of {self.source.label} was lost each time that it was taken. Run again.")
 
-    def _cite(self, error: Error) -> str:
-        """With the line to mend, unless the data or a database is at fault."""
-        message, origin = str(error), self.origin
-        for database in filter(None, [self.database, self.target.database]):
-            if (told := with_line(database.address, message)) != message:
-                return told
+    def _cite(self, error: Error) -> Error:
+        """Give an error the line to mend, unless the data or a database is at fault."""
+        if cite_connection(error).cites_line:
+            return error
         spot = self.spot.at(about="") if self.spot.file else Spot(None)
-        if isinstance(error, EngineError) and origin and isinstance(origin.relation, Query):
-            is_sql = message.startswith(f"{origin.database.label}: ") and not isinstance(error, TransientError)
-            return spot.at("query").cite(message) if is_sql else message
-        if isinstance(error, OwnershipError) and not message.endswith(ADOPT):
-            message += ADOPT
-        if not isinstance(error, ConfigError) and not (isinstance(error, HaltError) and _BY_OPTION.search(message)):
-            return message
-        return (spot.at("from") if re.match("There is no (file|folder) ", message) else spot).cite(message)
+        if isinstance(error, EngineError):
+            return spot.at("query").cite(error) if self._is_query_at_fault(error) else error
+        if isinstance(error, OwnershipError) and error.code != "needs_adopt":
+            error.code = "needs_adopt"
+            error.reword(f"{error} For a table of a plan, run dwtools load once with: -p adopt true")
+        if isinstance(error, ConfigError) or (isinstance(error, HaltError) and error.options):
+            return spot.cite(error)
+        return error
+
+    def _is_query_at_fault(self, error: EngineError) -> bool:
+        if self.origin is None or not isinstance(self.origin.relation, Query):
+            return False
+        return error.database == self.origin.database.label and not isinstance(error, TransientError)
 
     def _prepared(self, source: Table) -> tuple[Table, LoadOptions]:
         return KINDS[self.options.kind].prepare(source, self.options, False)

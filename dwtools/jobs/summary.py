@@ -13,11 +13,10 @@ from dwtools.core.names import plural
 from dwtools.core.text import command_line
 from dwtools.display import Result
 from dwtools.display.charts import bar_panels
-from dwtools.jobs.outcome import ADOPT, Mart, OtherPlan, Outcome, flags_in_words
+from dwtools.jobs.outcome import Mart, OtherPlan, Outcome, flags_in_words
 from dwtools.ledger.loads import LoadEntry
 from dwtools.ledger.runs import COMPLETE
 from dwtools.ledger.screenings import Screening
-from dwtools.loading.changes import UNGUARDED
 from dwtools.loading.turn import RECENT
 
 CLEAN, ATTENTION, FAILED = 0, 1, 2
@@ -192,12 +191,10 @@ class RunSummary(Result):
 
     def leave_to_delete(self, table: Outcome) -> str | None:
         """What takes a table past the delete guard once, if that halted it. In the plan, the guard would stay off."""
-        option, value = UNGUARDED.split("=")
-        is_guarded = table.status.endswith("halted") and option in table.failure
-        return self.command(table, "-p", option, value) if is_guarded else None
+        return self.command(table, "-p", "max_delete", "1.0") if table.failed_with("delete_guard") else None
 
     def leave_to_adopt(self, table: Outcome) -> str | None:
-        return self.command(table, "-p", "adopt", "true") if ADOPT in table.failure else None
+        return self.command(table, "-p", "adopt", "true") if table.failed_with("needs_adopt") else None
 
     @property
     def resume(self) -> str | None:
@@ -251,7 +248,8 @@ class RunSummary(Result):
 
     def to_dict(self) -> dict[str, Any]:
         def plain(table: Outcome) -> dict[str, Any]:
-            entry = asdict(table.entry) if table.entry else {}
+            entry = table.entry.to_row() if table.entry else {}
+            entry.pop("notes", None)  # its message has them
             return {k: v.isoformat() if isinstance(v, datetime) else v for k, v in entry.items()} | {
                 "status": table.status,
                 "repaired": table.repaired,

@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from dwtools.config.connections import with_line
+from dwtools.config.connections import cite_connection
 from dwtools.core import journal, lock_names
 from dwtools.core.errors import Error
 from dwtools.jobs.lease import Lease
@@ -60,7 +60,7 @@ def turn_at(
                 if site not in turns.down:
                     (for_marts if site.is_mart else retries)("The run's start", partial(step, site))
             except Error as error:
-                error.args = (with_line(site.database.address, str(error)),)
+                cite_connection(error)
                 if not site.is_mart:
                     for mart in sites[1:]:
                         mart.lower_flag()

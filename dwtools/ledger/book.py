@@ -7,8 +7,9 @@ import sqlalchemy as sa
 
 from dwtools.core import lock_names
 from dwtools.core.errors import ConfigError
+from dwtools.core.types import Column
 from dwtools.dialects import Expression, Session, escaped, unescaped
-from dwtools.ledger.schema import CORRECTIONS, FORMAT, HEAD, RESTORING, TABLES, LedgerTable
+from dwtools.ledger.schema import ADDED_COLUMNS, CORRECTIONS, FORMAT, HEAD, RESTORING, TABLES, LedgerTable
 from dwtools.tables.log import now as now
 from dwtools.tables.log import user_name as user_name
 
@@ -27,6 +28,7 @@ class Ledger:
     def __init__(self, session: Session, restoring: bool = False) -> None:
         self.session, self._restoring = session, restoring
         self._clauses: dict[LedgerTable, Any] = {}
+        self._lacked: dict[LedgerTable, list[Column]] = {}
         self.exists = self._is_whole()
         if session.write and not self.exists:
             with session.lock(lock_names.LEDGER):
@@ -47,14 +49,28 @@ class Ledger:
                 f"The ledger in {self.session.address.label} has format {found}, and this dwtools knows format "
                 f"{FORMAT}. Upgrade dwtools."
             )
-        if found is not None and found < FORMAT and self.session.write:
-            self._upgrade()
+        if found is not None and found < FORMAT:
+            if self.session.write:
+                self._upgrade()
+            else:
+                self._lacked = self._lacked_columns()
         return found is not None
 
     def _upgrade(self) -> None:
-        """Raise the ledger's format, so that an earlier release refuses it. Later formats only add optional parts."""
+        """Add the columns that the ledger lacks, and then raise its format, so that an earlier release refuses it."""
         with self.session.lock(lock_names.LEDGER):
+            for table, columns in self._lacked_columns().items():
+                for column in columns:
+                    self.session.add_column(table.name, column)
             self.update(HEAD, {"format": FORMAT})
+
+    def _lacked_columns(self) -> dict[LedgerTable, list[Column]]:
+        lacked = {}
+        for table, added in ADDED_COLUMNS.items():
+            if self.has(table):
+                stored = {column.name.casefold() for column in self.session.describe(table.name).columns}
+                lacked[table] = [column for column in added if column.name not in stored]
+        return lacked
 
     def _create(self) -> None:
         if self._is_whole():  # another run was quicker
@@ -80,7 +96,8 @@ class Ledger:
 
     def table(self, table: LedgerTable) -> Any:
         if table not in self._clauses:
-            self._clauses[table] = self.session.clause(table.name, table.columns)
+            columns = [column for column in table.columns if column not in self._lacked.get(table, ())]
+            self._clauses[table] = self.session.clause(table.name, columns)
         return self._clauses[table]
 
     def _matching(self, table: LedgerTable, where: dict[str, Any]) -> list[Expression]:
@@ -97,8 +114,10 @@ class Ledger:
         """Return rows with any escapes left in, as a backup copies them and the log hashes them."""
         if not self.exists:
             return []
-        select = sa.select(self.table(table)).where(*conditions, *self._matching(table, where))
-        return [dict(zip((c.name for c in table.columns), row, strict=True)) for row in self.session.fetch(select)]
+        stored = self.table(table)
+        names = stored.c.keys()
+        select = sa.select(stored).where(*conditions, *self._matching(table, where))
+        return [dict(zip(names, row, strict=True)) for row in self.session.fetch(select)]
 
     def insert(self, table: LedgerTable, **values: Any) -> None:
         if table is CORRECTIONS and (lacked := self.session.lacked_characters()):

@@ -1,12 +1,16 @@
 """The record of each table's loads and verifications."""
 
-from dataclasses import asdict, dataclass, replace
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, Literal
 
 import sqlalchemy as sa
 
 from dwtools.core import lock_names
+from dwtools.core.notes import Note
+from dwtools.ledger import old_messages
 from dwtools.ledger.book import Ledger, now, user_name
 from dwtools.ledger.schema import EVENTS, IN_FULL, LOADS, VERIFY
 
@@ -37,19 +41,41 @@ class LoadEntry:
     rows_rejected: int | None = None
     target_rows: int | None = None
     watermark: str | None = None
-    message: str | None = None
+    notes: tuple[Note, ...] = ()  # of a failure, just the one that says why
     unchecked: str | None = None
     checked: str | None = None
     user_name: str | None = None
     read_at: datetime | None = None  # when its source had been read, typed and screened
     planned_at: datetime | None = None  # when its changes were known, and writing began
 
+    @property
+    def message(self) -> str | None:
+        """Its notes, one to a line."""
+        return "\n".join(self.notes) or None
+
+    def to_row(self) -> dict[str, Any]:
+        """Return its values by column."""
+        notes = [{"code": note.code, "text": note.text} for note in self.notes]
+        return vars(self) | {"message": self.message, "notes": json.dumps(notes) if notes else None}
+
+    @classmethod
+    def from_row(cls, row: Mapping[str, Any]) -> "LoadEntry":
+        """Return the entry that a row holds, or some of its columns."""
+        values = dict(row)
+        message = values.pop("message", None)
+        if stored := values.pop("notes", None):
+            notes = tuple(Note(note["text"], note["code"]) for note in json.loads(stored))
+        else:
+            notes = old_messages.notes_in(message, values["status"]) if message else ()
+        return cls(**values, notes=notes)
+
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "LoadEntry":
+        """Return the entry of a row that was written as JSON, with its times as text."""
         times: dict[str, Any] = {
             name: value and datetime.fromisoformat(value) for name, value in values.items() if name.endswith("_at")
         }
-        return cls(**values | times)
+        return cls.from_row(values | times)
 
     @property
     def seconds(self) -> float:
@@ -65,18 +91,19 @@ def begin_load(ledger: Ledger, entry: LoadEntry) -> LoadEntry:
     with ledger.session.lock(lock_names.LEDGER), ledger.session.transaction():
         ledger.update(LOADS, {"status": "killed"}, table_name=entry.table_name, status="running")
         entry = replace(entry, load_id=next_load_id(ledger), user_name=user_name())
-        ledger.insert(LOADS, **asdict(entry))
+        ledger.insert(LOADS, **entry.to_row())
     return entry
 
 
 def end_load(ledger: Ledger, entry: LoadEntry) -> None:
-    ledger.update(LOADS, asdict(entry), load_id=entry.load_id)
+    ledger.update(LOADS, entry.to_row(), load_id=entry.load_id)
 
 
 def fail_load(ledger: Ledger, entry: LoadEntry) -> None:
     """Record a failure, unless the load did commit: an error after that cannot undo it."""
     with ledger.session.transaction():
-        values = {"status": entry.status, "message": entry.message, "ended_at": now()}
+        row = entry.to_row()
+        values = {"status": entry.status, "message": row["message"], "notes": row["notes"], "ended_at": now()}
         if ledger.update(LOADS, values, load_id=entry.load_id, status="running"):
             ledger.insert(
                 EVENTS, load_id=entry.load_id, table_name=entry.table_name, kind=entry.status, message=entry.message
@@ -85,7 +112,7 @@ def fail_load(ledger: Ledger, entry: LoadEntry) -> None:
 
 def loads_since(ledger: Ledger, load_id: int, **where: Any) -> list[LoadEntry]:
     rows = ledger.rows(LOADS, ledger.table(LOADS).c.load_id >= load_id, **where)
-    return sorted((LoadEntry(**row) for row in rows), key=lambda entry: entry.load_id)
+    return sorted((LoadEntry.from_row(row) for row in rows), key=lambda entry: entry.load_id)
 
 
 def last_of_run(ledger: Ledger, table: str, run_id: str) -> LoadEntry | None:
@@ -111,4 +138,4 @@ def recent_loads(ledger: Ledger, table: str, up_to: int, count: int) -> list[Loa
     is_load = sa.func.coalesce(loads.c.load_mode, "none") != VERIFY
     select = sa.select(loads).where(loads.c.table_name == table, loads.c.load_id <= up_to, is_load)
     rows = ledger.session.fetch(select.order_by(loads.c.load_id.desc()).limit(count))
-    return [LoadEntry(**dict(zip(loads.c.keys(), row, strict=True))) for row in reversed(rows)]
+    return [LoadEntry.from_row(dict(zip(loads.c.keys(), row, strict=True))) for row in reversed(rows)]

@@ -64,6 +64,7 @@ LOADS = LedgerTable(
     user_name=TEXT,
     read_at=TIMESTAMP,
     planned_at=TIMESTAMP,
+    notes=TEXT,
 )
 WATERMARKS = LedgerTable(
     "dw_watermarks",
@@ -236,3 +237,5 @@ TABLES = (LOADS, WATERMARKS, RUNS, EVENTS, SUSPENDED, CORRECTIONS, AUDITS, SCREE
 _OPTIONAL = (SENSITIVE, PASSED, FLAG, FILES, SNAPSHOTS, DIMENSIONS, LOOKUPS, REDIRECTS, AGGREGATES, RESTORING)
 BY_NAME = {table.name.name: table for table in (*TABLES, *_OPTIONAL, SHARED_KEYS, WAITING)}
 RESERVED = frozenset(BY_NAME)
+# The columns that a ledger of an earlier format lacks. A session that may write adds them, and one that reads does not.
+ADDED_COLUMNS = {LOADS: LOADS.pick("notes")}

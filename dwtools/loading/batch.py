@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy import func
@@ -135,7 +136,9 @@ def refuse_misfits(
     workspace: Workspace, rows: sa.FromClause, columns: Sequence[Column], key: Sequence[Column], target: Target
 ) -> sa.FromClause:
     """Hold back rows with a value that the target's engine, or its column, would refuse or change."""
-    refusals = [refusal for column in columns for refusal in _refusals(rows, column, column in key, target)]
+    refusals = [
+        (misfit.test, misfit.reason) for column in columns for misfit in misfits_of(rows, column, column in key, target)
+    ]
     if not refusals:
         return rows
     refused = workspace.keep(
@@ -149,42 +152,62 @@ def refuse_misfits(
 
 def has_refused_key(rows: sa.FromClause, key: Sequence[Column], target: Target) -> Expression:
     """Whether a row's key is one that the target cannot store."""
-    tests = (test for column in key for test, _ in _refusals(rows, column, True, target))
+    tests = (misfit.test for column in key for misfit in misfits_of(rows, column, True, target))
     return func.coalesce(sa.or_(sa.false(), *tests), False)
 
 
-def _refusals(rows: sa.FromClause, column: Column, is_key: bool, target: Target) -> Iterator[tuple[Expression, str]]:
-    session, value, kind = target.session, rows.c[column.name], column.type.kind
+class Misfit(NamedTuple):
+    """A kind of value that a table cannot store."""
+
+    test: Expression
+    cause: str
+    advice: str
+
+    @property
+    def reason(self) -> str:
+        """Why its row is held."""
+        return f"{self.cause}. {self.advice}"
+
+
+def misfits_of(rows: sa.FromClause, column: Column, is_key: bool, target: Target) -> Iterator[Misfit]:
+    """Give each kind of a column's values that the target's engine, or its column, would refuse or change."""
+    session = target.session
+    value = rows.c[column.name]
+    kind = column.type.kind
     holds = f"Column {column.name!r} holds"
-    cannot = f"which {session.address.label} cannot store. Correct it"
-    as_text = f", or declare types={{{column.name!r}: 'text'}}."
+    cannot = f"which {session.address.label} cannot store"
+    correct = "Correct it."
+    as_text = f"Correct it, or declare types={{{column.name!r}: 'text'}}."
     if kind is Kind.FLOAT and not session.holds_nan:
-        yield func.isnan(value), f"{holds} NaN, {cannot}{as_text}"
+        yield Misfit(func.isnan(value), f"{holds} NaN, {cannot}", as_text)
     if kind is Kind.FLOAT and not session.holds_infinity:
-        yield func.isinf(value), f"{holds} infinity, {cannot}{as_text}"
+        yield Misfit(func.isinf(value), f"{holds} infinity, {cannot}", as_text)
     if kind is Kind.TEXT and not session.holds_nul:
-        yield func.contains(value, "\0"), f"{holds} a NUL character, {cannot}: no choice of types= can keep it."
+        advice = "Correct it: no choice of types= can keep it."
+        yield Misfit(func.contains(value, "\0"), f"{holds} a NUL character, {cannot}", advice)
     if kind is Kind.TEXT and (lacked := session.lacked_characters()):
-        yield func.regexp_matches(value, lacked), f"{holds} a character outside the warehouse's encoding, {cannot}."
+        cause = f"{holds} a character outside the warehouse's encoding, {cannot}"
+        yield Misfit(func.regexp_matches(value, lacked), cause, correct)
     if kind is Kind.TEXT and not session.holds_empty_text:
-        yield value == "", f"{holds} empty text, {cannot}."
+        yield Misfit(value == "", f"{holds} empty text, {cannot}", correct)
     if kind is Kind.BINARY and not session.holds_empty_text:
-        yield func.octet_length(value) == 0, f"{holds} no bytes, {cannot}."
+        yield Misfit(func.octet_length(value) == 0, f"{holds} no bytes, {cannot}", correct)
     if is_key and session.max_key_bytes and kind in (Kind.TEXT, Kind.BINARY):
         size = func.strlen(value) if kind is Kind.TEXT else func.octet_length(value)
-        yield size > session.max_key_bytes, f"{holds} a key of over {session.max_key_bytes:,} bytes, {cannot}."
+        cause = f"{holds} a key of over {session.max_key_bytes:,} bytes, {cannot}"
+        yield Misfit(size > session.max_key_bytes, cause, correct)
     stored = target.columns.get(column.name)
     if stored and kind is Kind.TEXT and (is_changed := is_not_kept(session, value, stored)) is not None:
-        yield (
+        yield Misfit(
             is_changed & carries(rows, column.name),
-            f"{holds} a value that its type in {target.name} would refuse, or spell in another way. "
+            f"{holds} a value that its type in {target.name} would refuse, or spell in another way",
             "Correct it, or alter the column to text.",
         )
     if stored and not stored.nullable:
-        is_given = carries(rows, column.name)
-        yield (
-            value.is_(None) & is_given,
-            f"{holds} no value, and {target.name} requires one. Correct it, or allow NULL there.",
+        yield Misfit(
+            value.is_(None) & carries(rows, column.name),
+            f"{holds} no value, and {target.name} requires one",
+            "Correct it, or allow NULL there.",
         )
 
 

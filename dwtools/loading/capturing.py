@@ -121,7 +121,9 @@ def settle(
     named = {**intent.roles, **({"deleted": options.deleted} if options.deleted else {})}
     roles = {option: resolve(name, own, option.split()[0], source.label) for option, name in named.items()}
     if not key and (options.deleted or options.capture or intent.has_history):
-        raise ConfigError(f"{source.label} has no primary key, and this load must know each row again. Name key=.")
+        raise ConfigError(
+            f"{source.label} has no primary key, and this load must know each row again. Name key=.", option="key"
+        )
     if options.capture and (taken := [c.name for c in EVENT_COLUMNS if find(c.name, own)]):
         raise ConfigError(f"{source.label} has a column {taken[0]}, which is a name that dwtools uses. Rename it.")
     # A code is text, even where it has only digits.
@@ -184,7 +186,8 @@ def settle(
     if options.repeats and not (may_repeat and options.missing == "keep"):
         raise ConfigError(
             'repeats= is for a load or fact from files, frames or a query, with missing="keep" and no key or cursor. '
-            "Leave it out."
+            "Leave it out.",
+            option=("repeats", "missing"),
         )
 
     if verification and verification.columns is not None:
@@ -226,7 +229,10 @@ def _cursor(source: Table, names: list[str], options: LoadOptions, intent: Inten
     if options.cursor:
         cursor = resolve(options.cursor, names, "cursor", source.label)
     if cursor is None and (options.interval or options.lookback) and not intent.picks_interval:
-        raise ConfigError(f"{source.label} has no cursor, which interval= and lookback= need. Name one with cursor=.")
+        raise ConfigError(
+            f"{source.label} has no cursor, which interval= and lookback= need. Name one with cursor=.",
+            option=("interval", "lookback", "cursor"),
+        )
     return cursor
 
 
@@ -237,5 +243,6 @@ def _check_declared(target: Target, declared: dict[str, Type]) -> None:
         if types.TEXT not in (stored, type) and not is_narrower and widen(stored, type) is None:
             raise ConfigError(
                 f"{target.name}.{name} holds {stored} values, which types= cannot turn into {type} without changing "
-                "them. Declare it as text, or load into a new table."
+                "them. Declare it as text, or load into a new table.",
+                option="types",
             )

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from dwtools.capture.window import EARLY
 from dwtools.core.errors import EngineError, HaltError
 from dwtools.core.names import is_ours, plural
+from dwtools.core.notes import Note
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, Match, Rows, Session, TableName, Workspace, same
 from dwtools.dialects.constraints import refusal_in
@@ -17,7 +18,6 @@ from dwtools.loading.batch import Batch
 from dwtools.loading.target import Target
 from dwtools.tables.staged import NUMBER
 
-UNGUARDED = "max_delete=1.0"
 _GUARDED_ROWS = 20
 _USUAL_SHARE = 0.5
 
@@ -60,11 +60,11 @@ class ChangeSet:
     replaced: sa.Select[Any] | None = None  # the stored rows that are updated, as they are until the set is applied
     lacking: sa.Select[Any] | None = None  # likewise those that are absent
     members: tuple[int, int, int] | None = None  # those before, gained and lost, where a row is not one of the source's
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
     made: Batch | None = None  # the rows that `touched` is about, if they are made from the batch and are not its own
     spared: int = 0  # absent rows that were to be deleted, and stay because the engine refuses that
 
-    def then(self, changes: Sequence[Change], needs: Sequence[Need] = (), notes: Sequence[str] = ()) -> Self:
+    def then(self, changes: Sequence[Change], needs: Sequence[Need] = (), notes: Sequence[Note] = ()) -> Self:
         """With some changes more."""
         return replace(
             self, changes=(*self.changes, *changes), needs=(*self.needs, *needs), notes=(*self.notes, *notes)
@@ -123,7 +123,9 @@ def guard(table: TableName, before: int, inserted: int, deleted: int, max_delete
     if empties or (deleted > before * max_delete and (before >= _GUARDED_ROWS or max_delete < _USUAL_SHARE)):
         raise HaltError(
             f"{table} was not changed: that would delete {deleted:,} of its {plural(before, 'row')}. "
-            f"Check that the source is complete. If it is, allow this with {UNGUARDED}."
+            "Check that the source is complete. If it is, allow this with max_delete=1.0.",
+            option="max_delete",
+            code="delete_guard",
         )
 
 

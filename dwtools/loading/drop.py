@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,9 @@ from typing import Any
 from dwtools.config.connections import environment
 from dwtools.core import lock_names
 from dwtools.core.address import hide_passwords
-from dwtools.core.attention import attention_in, attention_note
 from dwtools.core.errors import ConfigError, DataError
 from dwtools.core.names import plural
+from dwtools.core.notes import Note, attention_note
 from dwtools.core.task import task, task_with
 from dwtools.dialects import TableName
 from dwtools.ledger.book import Ledger
@@ -90,11 +91,13 @@ class Drop:
             results = [self._load_again(*each, is_last=not work.files) for each in work.again]
             results += [self._take(path, path == work.files[-1]) for path in work.files]
             results = results or [self._idle()]
-        notes = [f"{hide_passwords(name)} had been loaded already, but not archived." for name in finished]
+        notes = [Note(f"{hide_passwords(name)} had been loaded already, but not archived.") for name in finished]
         if work.files and not dry_run:
-            notes.append(f"Loaded {plural(len(work.files), 'file')}, now in {folder.label}archive.")
+            notes.append(Note(f"Loaded {plural(len(work.files), 'file')}, now in {folder.label}archive."))
         elif dry_run and len(results) > 1:
-            notes.append(f"Each of {len(results)} files was compared with the table as it is, without those before it.")
+            notes.append(
+                Note(f"Each of {len(results)} files was compared with the table as it is, without those before it.")
+            )
         return _add_up(results, folder.label, notes)
 
     def _survey(self, waiting: list[Path]) -> _Work:
@@ -140,7 +143,9 @@ class Drop:
     def _check(self) -> None:
         label, warehouse = self.folder.label, self.target.database.address.path
         if self.options.interval:
-            raise ConfigError(f"interval= would load only part of each file in {label}. Name one file instead.")
+            raise ConfigError(
+                f"interval= would load only part of each file in {label}. Name one file instead.", option="interval"
+            )
         if warehouse and warehouse.resolve().parent == self.folder.path:
             raise ConfigError(f"{label} holds the warehouse, so it cannot be a drop folder. Use a folder of its own.")
 
@@ -157,7 +162,7 @@ class Drop:
 
     def _load_again(self, late: LateWrite, source: Table, options: LoadOptions, is_last: bool) -> LoadResult:
         """Load an archived file where it lies."""
-        note = f"{late.label} had changed since load {late.entry.load_id} read it, and was loaded again."
+        note = Note(f"{late.label} had changed since load {late.entry.load_id} read it, and was loaded again.")
         recorded = (late.entry.file_name, ARCHIVED, late.path.name)
         with task_with(notes=(*task().notes, note)):
             result, entry = self._load_file(late.path, source, options, is_last, recorded)
@@ -280,7 +285,7 @@ def _is_at(path: Path, entry: FileEntry) -> bool:
     return fingerprint(path) == (entry.file_size, entry.sha256)
 
 
-def _add_up(results: Sequence[LoadResult], source: str, notes: Sequence[str]) -> LoadResult:
+def _add_up(results: Sequence[LoadResult], source: str, notes: Sequence[Note]) -> LoadResult:
     """What the loads did together, and how the last left the table."""
     last = results[-1]
     summed = [name for name in (*COUNTS, "seconds", "tagged", "new_versions") if name != "held" and hasattr(last, name)]
@@ -291,7 +296,7 @@ def _add_up(results: Sequence[LoadResult], source: str, notes: Sequence[str]) ->
     own = []
     for result in results:
         for note in result.notes:
-            is_of_table = len(results) == 1 or attention_in([note])
-            own.append(note if is_of_table else f"{result.source}: {note}")
+            is_of_table = len(results) == 1 or note.code == "attention"
+            own.append(note if is_of_table else note.reworded(partial("{}: {}".format, result.source)))
     changes = tuple(dict.fromkeys(change for result in results for change in result.schema_changes))
     return replace(last, **totals, source=source, schema_changes=changes, notes=(*dict.fromkeys(own), *notes))

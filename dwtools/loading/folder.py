@@ -43,7 +43,9 @@ class DropFolder(Table):
     def waiting(self) -> list[Path]:
         """In name order, with 2 before 10."""
         if not self.path.is_dir():
-            raise ConfigError(f"There is no folder {hide_passwords(str(self.path))}. Check the path.")
+            raise ConfigError(
+                f"There is no folder {hide_passwords(str(self.path))}. Check the path.", option="from", value=self.path
+            )
         with folder_errors(f"{self.label} cannot be listed"):
             files = [path for path in self.path.iterdir() if path.is_file() and not _PASSED_OVER.fullmatch(path.name)]
         if odd := [path.name for path in files if re.search("[\ud800-\udfff]", path.name)]:

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from dwtools.capture.debezium import DebeziumFeed
 from dwtools.core.names import find
+from dwtools.core.notes import Note
 from dwtools.core.task import task
 from dwtools.core.types import UNKNOWN, Column
 from dwtools.dialects import Workspace
@@ -72,13 +73,12 @@ def record_nothing(target: Table, source: str, run_id: str | None, dry_run: bool
     with take_turn(target, source, run_id, writes=not dry_run) as turn:
         name = turn.entry.table_name
         rows = turn.target().rows
-        notes = (f"No file has been loaded from {source} yet.", *task().notes)
-        note = "\n".join(notes)
+        notes = (Note(f"No file has been loaded from {source} yet."), *task().notes)
         counts: dict[str, Any] = dict.fromkeys(COUNTS, 0)
         counts["held"] = len(turn.ledger.rows(SUSPENDED, table_name=name, released_by=None))
         recorded: dict[str, Any] = {f"rows_{count}": n for count, n in counts.items()}
         turn.entry = replace(
-            turn.entry, status="loaded", load_mode="full", ended_at=now(), target_rows=rows, message=note, **recorded
+            turn.entry, status="loaded", load_mode="full", ended_at=now(), target_rows=rows, notes=notes, **recorded
         )
         if not dry_run:
             end_load(turn.ledger, turn.entry)

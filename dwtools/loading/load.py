@@ -17,6 +17,7 @@ from dwtools.capture.snapshots import SharedSnapshot
 from dwtools.core import journal, lock_names
 from dwtools.core.errors import ConfigError, HaltError, needing_room
 from dwtools.core.names import CURSOR_NAME, find
+from dwtools.core.notes import Note
 from dwtools.dialects import TableName, Workspace, workspace_for
 from dwtools.ledger.book import now
 from dwtools.ledger.positions import read_position
@@ -127,7 +128,10 @@ def load(
 
 def source_of(source: Any, options: LoadOptions) -> Table:
     if options.capture and options.for_file:
-        raise ConfigError(f'With capture="{options.capture}", {min(options.for_file)}= does not apply. Leave it out.')
+        raise ConfigError(
+            f'With capture="{options.capture}", {min(options.for_file)}= does not apply. Leave it out.',
+            option=("capture", min(options.for_file)),
+        )
     if options.capture in (None, "debezium") and (folder := _folder(source, options)):
         return folder
     if options.capture == "debezium":
@@ -142,7 +146,8 @@ def source_of(source: Any, options: LoadOptions) -> Table:
         return File(table.path, table.options.model_copy(update=options.for_file), table.is_arrival)
     if options.for_file:
         raise ConfigError(
-            f"{min(options.for_file)}= tells how to read a file, and {table.label} is not one. Leave it out."
+            f"{min(options.for_file)}= tells how to read a file, and {table.label} is not one. Leave it out.",
+            option=min(options.for_file),
         )
     return table
 
@@ -171,10 +176,12 @@ def check_split(source: Table, options: LoadOptions) -> None:
     if options.split == 1:
         return
     if options.function not in _SPLITTABLE:
-        raise ConfigError(f"split= does not apply to kind: {options.function}. Leave it out.")
+        raise ConfigError(f"split= does not apply to kind: {options.function}. Leave it out.", option="split")
     if options.capture or not (isinstance(source, DatabaseTable) and source.is_named):
         what = "its events are read in order" if options.capture else f"{source.label} is not one"
-        raise ConfigError(f"split= reads a database's table or view in ranges, and {what}. Leave it out.")
+        raise ConfigError(
+            f"split= reads a database's table or view in ranges, and {what}. Leave it out.", option="split"
+        )
 
 
 def as_given(source: Table, options: LoadOptions, is_dropped: bool) -> tuple[Table, LoadOptions]:
@@ -197,7 +204,8 @@ def run_loads(
     if options.repeats == "new" and isinstance(source, File) and source.folder:
         raise ConfigError(
             f'{source.label} is one table, which is read whole each time, so repeats="new" would add its earlier parts '
-            f"again. Leave it out or, if each file is a delivery, make the subfolder {source.label}{parts.ARCHIVE}."
+            f"again. Leave it out or, if each file is a delivery, make the subfolder {source.label}{parts.ARCHIVE}.",
+            option="repeats",
         )
     is_table = isinstance(target, DatabaseTable) and isinstance(target.relation, TableName)
     if not isinstance(source, DropFolder) or not is_table:  # which the load refuses
@@ -240,7 +248,8 @@ def _after_waiting_changes(
         try:
             run_load(planner, WaitingChanges(source.table), target, options, run_id, settles=False)
         except HaltError as halt:  # the whole read is judged by itself
-            source.passed_over = (f"History may lack the changes that waited in the log, whose load halted. {halt}",)
+            note = Note(f"History may lack the changes that waited in the log, whose load halted. {halt}")
+            source.passed_over = (note,)
         yield source
 
 

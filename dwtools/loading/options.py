@@ -88,14 +88,18 @@ class LoadOptions(FileOptions):
                 False,
                 type(self).model_fields[name].default,
             ):
-                raise ConfigError(f"{name}= does not apply to this kind of table. Leave it out.")
+                raise ConfigError(f"{name}= does not apply to this kind of table. Leave it out.", option=name)
         if self.connector and self.capture != "debezium":
-            raise ConfigError('connector= is for capture="debezium". Set that, or leave it out.')
+            raise ConfigError(
+                'connector= is for capture="debezium". Set that, or leave it out.', option=("connector", "capture")
+            )
         if self.full and self.interval:
-            raise ConfigError("full= and interval= exclude each other. Keep one.")
+            raise ConfigError("full= and interval= exclude each other. Keep one.", option=("full", "interval"))
         for name in ("cursor", "lookback", "interval", "deleted", "missing", "row_security") if self.capture else ():
             if getattr(self, name):
-                raise ConfigError(f'With capture="{self.capture}", {name}= does not apply. Leave it out.')
+                raise ConfigError(
+                    f'With capture="{self.capture}", {name}= does not apply. Leave it out.', option=("capture", name)
+                )
         return self
 
     @property

@@ -70,7 +70,8 @@ def claim(target: Target, position: Position | None, owner: Owner, adopt: bool) 
     if difference and target.rows and not adopt:
         raise OwnershipError(
             f"{target.name} {difference}. Load into another table, or pass adopt=True to make this load its owner "
-            "(dry_run=True shows what that would change)."
+            "(dry_run=True shows what that would change).",
+            option="adopt",
         )
     return None if difference else position
 

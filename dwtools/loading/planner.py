@@ -23,6 +23,7 @@ from dwtools.tables import Table
 
 class Planner(ABC):
     ledger_tables: Sequence[LedgerTable] = ()  # made when first needed
+    keeps_released_rows = True  # a held row stays in `dw_suspended` once it is released
     empties_vanished = False  # it sets a column that the source has lost to NULL, so that none goes stale
     keeps_every_change = False  # of a feed, and not just each key's last
     lacked_in_between: Collection[str] = ()  # once a backfill is planned, the columns that it leaves with a gap

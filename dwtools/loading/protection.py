@@ -49,7 +49,11 @@ def protect(planner: Planner, target: Target, capture: Capture, reading: Reading
     expected |= {c.casefold(): keys.get((t, leader.casefold())) for c, (t, leader) in (*references, *links.items())}
     copied = _copied_hashes(reading, options, capture, asked, expected)
     if twice := [name for name in asked if name.casefold() in copied]:
-        raise ConfigError(f"{planner.source.label} has {twice[0]!r} as hashes already. Take it out of hashed=.")
+        raise ConfigError(
+            f"{planner.source.label} has {twice[0]!r} as hashes already. Take it out of hashed=.",
+            option="hashed",
+            value=twice[0],
+        )
     hashed = tuple(asked)
     secret = Secret.read(f"hashed= of {table}") if hashed else None
 
@@ -115,7 +119,9 @@ def _halt_if_renamed(planner: Planner, target: Target, capture: Capture, hashed:
         raise HaltError(
             f"{target.name} was not changed: {planner.source.label} lacks the hashed column {gone[0]!r} and has "
             f"{plural(len(new), 'new column')}, which may hold its values in the clear. Check the header. If it was "
-            f"renamed, set rename={{'NEW NAME': {gone[0]!r}}}. If it is gone for good, move it from hashed= to gone=."
+            f"renamed, set rename={{'NEW NAME': {gone[0]!r}}}. If it is gone for good, move it from hashed= to gone=.",
+            option=("rename", "hashed", "gone"),
+            value=gone[0],
         )
 
 
@@ -125,14 +131,19 @@ def _halt_if_repeated(planner: Planner, capture: Capture, hashed: list[str]) -> 
         if (twin := find(f"{name}_2", capture.source_types)) and not find(twin, hashed):
             raise HaltError(
                 f"{planner.source.label} has the hashed column {name!r} again, as {twin!r}, which would be stored in "
-                "the clear. Add that to hashed=, or rename it."
+                "the clear. Add that to hashed=, or rename it.",
+                option="hashed",
+                value=name,
             )
 
 
 def _refuse_clear_copies(table: str, capture: Capture, hashed: list[str]) -> None:
     for copy, original in capture.copies.items():
         if find(original, hashed) and not find(copy, hashed):
-            raise ConfigError(f"{table}.{copy} has the values of the hashed column {original!r} in the clear. Drop it.")
+            raise ConfigError(
+                f"{table}.{copy} has the values of the hashed column {original!r} in the clear. Drop it.",
+                value=original,
+            )
 
 
 def _references(planner: Planner, target: Target) -> list[_Link]:
@@ -153,7 +164,9 @@ def _refuse_roles(table: str, capture: Capture, hashed: Iterable[str], codes: It
     for option, name in (*needed, *(("codes", name) for name in codes)):
         if name and find(name, hashed):
             raise ConfigError(
-                f"{table}: {option}= needs the values of {name!r}, so that cannot be hashed. Declare it sensitive."
+                f"{table}: {option}= needs the values of {name!r}, so that cannot be hashed. Declare it sensitive.",
+                option=option,
+                value=name,
             )
 
 
@@ -164,11 +177,16 @@ def _refuse_changes(
     for name in sorted(stored & now.keys()):
         was, column = before.get(name, Declaration(table, name)), now[name].column_name
         if (was.stored_as, now[name].stored_as) == ("hashed", "clear"):
-            raise ConfigError(f"{table} has {column!r} as hashes. Name it in hashed=, or load into a new table.")
+            raise ConfigError(
+                f"{table} has {column!r} as hashes. Name it in hashed=, or load into a new table.",
+                option="hashed",
+                value=column,
+            )
         if was.stored_as == "clear" and now[name].stored_as == "hashed":
             raise ConfigError(
                 f"{table} has rows, or held rows, with {column!r} in the clear, so that cannot be hashed now. "
-                "Load into a new table, or declare it sensitive instead."
+                "Load into a new table, or declare it sensitive instead.",
+                value=column,
             )
         if was.key_fingerprint and now[name].stored_as == "hashed" and was.key_fingerprint != now[name].key_fingerprint:
             raise _wrong_secret(table, table)

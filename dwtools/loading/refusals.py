@@ -7,8 +7,8 @@ import pyarrow as pa
 import sqlalchemy as sa
 from sqlalchemy import func
 
-from dwtools.core.attention import attention_note
 from dwtools.core.names import plural
+from dwtools.core.notes import attention_note
 from dwtools.dialects import Expression, Rows, same
 from dwtools.dialects.constraints import ForeignKey, Refusal, foreign_keys, unique_rules
 from dwtools.loading.batch import Batch

@@ -27,7 +27,9 @@ def new_names(source: str, names: Sequence[str], rename: Mapping[str, str], show
         others = [stored for name, stored in renamed.items() if name != old]
         if old != new and find(new, others):
             raise ConfigError(
-                f"{source} has two columns that would both be stored as {new!r}. Take {old!r} out of rename=."
+                f"{source} has two columns that would both be stored as {new!r}. Take {old!r} out of rename=.",
+                option="rename",
+                value=new,
             )
     return renamed
 

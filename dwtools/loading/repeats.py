@@ -72,5 +72,6 @@ def are_new(intake: Intake, paired: ChangeSet, repeats: str | None) -> bool:
     raise HaltError(
         f"{paired.needs[0].table.name} was not changed: {intake.staged.label} has {plural(alike, 'row')} just like "
         "stored ones, and no key tells whether they are the same. Name key=. Or, if batches overlap, set "
-        'repeats="same", and if each brings only new rows, set repeats="new".'
+        'repeats="same", and if each brings only new rows, set repeats="new".',
+        option=("key", "repeats"),
     )

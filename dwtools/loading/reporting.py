@@ -10,10 +10,9 @@ import sqlalchemy as sa
 from dwtools.capture.points import from_point
 from dwtools.capture.ranges import Split
 from dwtools.capture.window import advance
-from dwtools.core.attention import attention_note
 from dwtools.core.names import find, plural
+from dwtools.core.notes import Note, attention_note
 from dwtools.core.task import task
-from dwtools.core.tense import work_note
 from dwtools.dialects import Point
 from dwtools.loading import schema
 from dwtools.loading.auditing import is_stamped
@@ -30,10 +29,6 @@ from dwtools.tables.staged import NUMBER
 _SUSPENSE = {"source_name": pa.string(), "line": pa.int64()} | dict.fromkeys(
     ("row_key", "reason", "row_values"), pa.string()
 )
-_PAST_ROWS = attention_note(
-    "History lacks {} held from earlier states of the source. Correct them, load their snapshots again, or give them "
-    "up: load once with full=True."
-)
 
 
 def result_of(trial: Trial) -> LoadResult:
@@ -42,13 +37,6 @@ def result_of(trial: Trial) -> LoadResult:
     if cursor and not (trial.verification and capture.last):
         point, ahead = advance(workspace, _as_read(trial), capture.window, capture.watermark, entry.started_at)
         point = _capped(trial, point)
-    notes = {
-        "The source seems to lack {} that the table has. None was deleted, because a held row's key could not "
-        "be read and it may be one of them.": trial.planned.absent if trial.unsure else 0,
-        _PAST_ROWS: trial.suspense.from_earlier(trial.held, capture.window.instant),
-        "Passed over {} of the corrected workbook: not held any more.": trial.intake.corrections.unmatched,
-        "The cursor is far ahead in {}, which did not move the watermark.": ahead,
-    }
     before, rows = capture.last.columns if capture.last else None, trial.batch.rows
     changed = schema.report(trial.target, trial.target_alterations, trial.source_types, before)
     loaded = LoadResult(
@@ -60,7 +48,7 @@ def result_of(trial: Trial) -> LoadResult:
         rows=trial.target.rows + trial.planned.growth(trial.target.name),
         schema_changes=tuple(changed),
         notes=(
-            *(note.format(plural(count, "row")) for note, count in notes.items() if count),
+            *_rows_left_alone(trial, ahead),
             *_work_on_rows(trial),
             *(trial.intake.events.notes if trial.intake.events else ()),
             *trial.planned.notes,
@@ -83,21 +71,40 @@ def result_of(trial: Trial) -> LoadResult:
     return result.as_planned() if result.dry_run else result
 
 
-def _work_on_rows(trial: Trial) -> Iterator[str]:
+def _rows_left_alone(trial: Trial, far_ahead: int) -> Iterator[Note]:
+    """Give a note for each kind of row that the load did not act on as one would expect."""
+    if trial.unsure and trial.planned.absent:
+        yield Note(
+            f"The source seems to lack {plural(trial.planned.absent, 'row')} that the table has. None was deleted, "
+            "because a held row's key could not be read and it may be one of them."
+        )
+    if past_rows := trial.suspense.from_earlier(trial.held, trial.capture.window.instant):
+        yield attention_note(
+            f"History lacks {plural(past_rows, 'row')} held from earlier states of the source. Correct them, load "
+            "their snapshots again, or give them up: load once with full=True."
+        )
+    if unmatched := trial.intake.corrections.unmatched:
+        yield Note(f"Passed over {plural(unmatched, 'row')} of the corrected workbook: not held any more.")
+    if far_ahead:
+        yield Note(f"The cursor is far ahead in {plural(far_ahead, 'row')}, which did not move the watermark.")
+
+
+def _work_on_rows(trial: Trial) -> Iterator[Note]:
     if released := trial.suspense.dropped(trial.held, trial.batch):
         what = f"{plural(released, 'row')} from suspense without loading: the source now lacks them."
-        yield work_note(f"Released {what} They remain in dw_suspended.", f"It would release {what}")
+        kept = " They remain in dw_suspended." if trial.planner.keeps_released_rows else ""
+        yield Note(f"Released {what}{kept}", planned=f"It would release {what}")
     if trial.zero_dates:
         rows = plural(trial.workspace.count(trial.zero_dates.select.subquery()), "row")
-        yield work_note(
+        yield Note(
             f"Zero dates in {rows} were loaded as NULL. See dw_error_events.",
-            f"Zero dates in {rows} would be loaded as NULL.",
+            planned=f"Zero dates in {rows} would be loaded as NULL.",
         )
     if trial.kept_out:
         rows = plural(trial.kept_out, "row")
-        yield work_note(
+        yield Note(
             f"Rejected, and so not in the table as the source has it: {rows}. See dw_suspended.",
-            f"It would leave {rows} rejected, and so not in the table as the source has it.",
+            planned=f"It would leave {rows} rejected, and so not in the table as the source has it.",
         )
 
 
@@ -132,7 +139,7 @@ def _as_read(trial: Trial) -> sa.FromClause:
     return sa.select(good).where(good.c[NUMBER] >= 0, ~is_corrected).subquery()
 
 
-def _vanished(trial: Trial) -> list[str]:
+def _vanished(trial: Trial) -> list[Note]:
     """A column that is only copied from a stale one is its origin's to deal with."""
     vanished = trial.source_columns.vanished
     copied = [new for old, new in trial.capture.names.items() if find(old, trial.capture.stale)]
@@ -146,10 +153,10 @@ def _vanished(trial: Trial) -> list[str]:
     return notes
 
 
-def _abandoned_slot(trial: Trial) -> list[str]:
+def _abandoned_slot(trial: Trial) -> list[Note]:
     if not trial.position or trial.position.owner.capture != "log" or trial.options.capture == "log":
         return []
-    return ["Its log slot is no longer read, and will fill the source's disk. Drop it: see dwtools status."]
+    return [Note("Its log slot is no longer read, and will fill the source's disk. Drop it: see dwtools status.")]
 
 
 def _held_rows(trial: Trial) -> dict[str, Any]:

@@ -4,10 +4,9 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from dwtools.capture.window import Mode
-from dwtools.core.attention import attention_in
 from dwtools.core.names import plural
+from dwtools.core.notes import Note, texts_of
 from dwtools.core.sensitive import MASK, Sensitive
-from dwtools.core.tense import as_planned
 from dwtools.dialects.values import to_text
 from dwtools.display import Result
 from dwtools.loading.held import HeldRow, masked
@@ -41,7 +40,7 @@ class LoadResult(Result):
     screens: tuple[ScreenResult, ...]
     rows: int  # in the table afterwards
     schema_changes: tuple[SchemaChange, ...]
-    notes: tuple[str, ...]
+    notes: tuple[Note, ...]
     dry_run: bool
     seconds: float
     suspense: Table  # the held rows: source_name, line, row_key, reason and row_values
@@ -59,7 +58,7 @@ class LoadResult(Result):
     def as_planned(self) -> "LoadResult":
         """Return the result with its notes and schema changes told as what a load would do."""
         changes = tuple(replace(change, is_made=False) for change in self.schema_changes)
-        return replace(self, schema_changes=changes, notes=tuple(map(as_planned, self.notes)))
+        return replace(self, schema_changes=changes, notes=tuple(note.as_planned() for note in self.notes))
 
     @property
     def _is_told(self) -> bool:
@@ -73,7 +72,7 @@ class LoadResult(Result):
     @property
     def attention(self) -> list[str]:
         """What is wrong with the table, apart from held rows and screens."""
-        return attention_in(self.notes)
+        return texts_of(self.notes, "attention")
 
     @property
     def ok(self) -> bool:

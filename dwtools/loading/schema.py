@@ -52,7 +52,8 @@ def alterations(workspace: Workspace, need: Need, untyped: Collection[str]) -> l
     for name in [target.name.name, *([need.view[0].name] if need.view else []), *(column.name for column in columns)]:
         if session.max_name_bytes and len(name.encode()) > session.max_name_bytes:
             raise ConfigError(
-                f"{session.address.label} would cut the name {name!r} to {session.max_name_bytes} bytes. Shorten it."
+                f"{session.address.label} would cut the name {name!r} to {session.max_name_bytes} bytes. Shorten it.",
+                value=name,
             )
     needed = []
     for column in columns:
@@ -62,7 +63,9 @@ def alterations(workspace: Workspace, need: Need, untyped: Collection[str]) -> l
             continue
         holds = type in (stored.type, types.UNKNOWN) or (stored.type == types.DECIMAL and type.kind is Kind.DECIMAL)
         if not holds and column.name in untyped and target.has_values(column.name):
-            raise ConfigError(f"{target.name}.{column.name} was given text by hand. Declare it as text with types=.")
+            raise ConfigError(
+                f"{target.name}.{column.name} was given text by hand. Declare it as text with types=.", option="types"
+            )
         if not holds or (
             stored.limit
             and column.name in rows.c

@@ -50,7 +50,9 @@ def check_stale_reads(
         raise HaltError(
             f"{target} was not changed: it reads {column.table}.{column.name}, whose values are stale because that "
             f"column left the source of {column.table}. Mend that table, or read another column. To use the stored "
-            f"values all the same, set gone={column.name!r} for {target}."
+            f"values all the same, set gone={column.name!r} for {target}.",
+            option="gone",
+            value=column.name,
         )
     return {name: column.state for name, column in reads.copied.items()}
 

@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from dwtools.capture.feed import TableFeed
 from dwtools.core.errors import HaltError
 from dwtools.core.names import AUDIT_KEY, find, plural
+from dwtools.core.notes import Note
 from dwtools.core.types import TEXT
 from dwtools.dialects import Expression, Rows, key_of
 from dwtools.ledger.book import now
@@ -86,7 +87,7 @@ class Trial:
     def planned(self) -> ChangeSet:
         planned, staged = self.plan(self.intake.batch, self.target), self.intake.staged
         left_out = staged.facts.get("not data")
-        return planned.then([], notes=[f"Left out of {staged.label}: {left_out}."]) if left_out else planned
+        return planned.then([], notes=[Note(f"Left out of {staged.label}: {left_out}.")]) if left_out else planned
 
     @property
     def batch(self) -> Batch:
@@ -114,7 +115,8 @@ class Trial:
             raise HaltError(
                 f"{name} was not changed: {self.intake.staged.label} lacks {absent:,} of its "
                 f'{plural(before, "row")}. If the source is complete, set missing="delete" to delete them. '
-                'If it holds only the news, set missing="keep".'
+                'If it holds only the news, set missing="keep".',
+                option="missing",
             )
         guard(name, before, gained, lost, self.options.max_delete)
         self.planner.guard(self.planned)
@@ -159,7 +161,8 @@ class Trial:
         if children := self.target.session.tables_that_follow_deletes(self.target.name):
             raise HaltError(
                 f"{self.name} was not changed: without a key, an edited row is deleted and inserted again, and a "
-                f"foreign key would pass that delete on to {children[0]}. Name key=, and load once with adopt=True."
+                f"foreign key would pass that delete on to {children[0]}. Name key=, and load once with adopt=True.",
+                option=("key", "adopt"),
             )
 
     def _halt_for_rows_left_out(self) -> None:
@@ -172,7 +175,8 @@ class Trial:
         if self.workspace.any(rows, sa.or_(sa.false(), *(sa.func.trim(text).in_(staged.left_out) for text in texts))):
             raise HaltError(
                 f"{self.target.name} was not changed: it has a row like one that was left out of {staged.label}, as "
-                f"{staged.facts['not data']}. Set footer=0 if that is data, or else take it out of the file."
+                f"{staged.facts['not data']}. Set footer=0 if that is data, or else take it out of the file.",
+                option="footer",
             )
 
     def _is_news(self, check: ScreenResult) -> bool:
@@ -195,7 +199,12 @@ class Trial:
                 apply(session, audit.events(sa.true()))
                 audit.record_checks()
         said = " ".join(check.finding + self._examples(check) for check in halting)
-        raise HaltError(f"{self.target.name} was not changed. {said} Correct the source, or the screen.")
+        message = f"{self.target.name} was not changed. {said} Correct the source, or the screen."
+        unrun = {check.screen for check in halting if check.status == "could not run"}
+        for number, screen in enumerate(self.options.screens):
+            if screen.id in unrun:
+                raise HaltError(message, option=("screens", "suite", number))
+        raise HaltError(message)
 
     def _examples(self, check: ScreenResult) -> str:
         """Where to find the first rows that failed."""

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from dwtools.config.spots import cited
 from dwtools.core import journal, lock_names
 from dwtools.core.errors import ConfigError, Error, HaltError
+from dwtools.core.notes import Note
 from dwtools.dialects import TableName
 from dwtools.ledger.book import Ledger, now
 from dwtools.ledger.chain import log_loads
@@ -73,7 +74,7 @@ def take_turn(
             turn = Turn(ledger, name, exists, begin_load(ledger, entry) if writes else entry, locks if writes else None)
             if writes and journal.run_id() and mode != VERIFY:
                 earlier = recent_loads(ledger, str(name), turn.entry.load_id - 1, RECENT - 1)
-                past = {"earlier": list(map(asdict, earlier)), "verified": last_verified(ledger, str(name))}
+                past = {"earlier": [each.to_row() for each in earlier], "verified": last_verified(ledger, str(name))}
             try:
                 yield turn
             except BaseException as error:
@@ -102,9 +103,9 @@ def take_turn(
     finally:
         if writes:
             held = list(map(asdict, turn.held if turn else ()))
-            journal.write("load", warehouse=target.database.label, entry=asdict(entry), held=held, **past)
+            journal.write("load", warehouse=target.database.label, entry=entry.to_row(), held=held, **past)
         if check:
-            journal.write("load", warehouse=target.database.label, entry=asdict(check), held=[])
+            journal.write("load", warehouse=target.database.label, entry=check.to_row(), held=[])
 
 
 @contextmanager
@@ -129,7 +130,8 @@ def _screenings(turn: Turn) -> dict[str, Any]:
 
 def _failed(entry: LoadEntry, error: BaseException) -> LoadEntry:
     # Only our own messages are known to be free of passwords and cell values.
-    message = cited(error) if isinstance(error, Error) else f"The load stopped with {type(error).__name__}."
-    return replace(
-        entry, status="halted" if isinstance(error, HaltError) else "failed", message=message, ended_at=now()
-    )
+    if isinstance(error, Error):
+        note = cited(error).as_note()
+    else:
+        note = Note(f"The load stopped with {type(error).__name__}.", "failure")
+    return replace(entry, status="halted" if isinstance(error, HaltError) else "failed", notes=(note,), ended_at=now())

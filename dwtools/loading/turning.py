@@ -188,7 +188,8 @@ def halt_for_turned_key(intake: Intake, target: Target, can_replace: bool) -> No
         raise HaltError(
             f"{target.name} was not changed: {name!r} is in its key, and was stored as {turned[name]['type']}. As "
             f"text, stored keys may not be spelled as in {intake.staged.label}, so their rows would be taken for "
-            f"others. {whole if can_replace else 'Load'} into a new table."
+            f"others. {whole if can_replace else 'Load'} into a new table.",
+            option="types",
         )
 
 

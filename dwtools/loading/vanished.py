@@ -1,19 +1,16 @@
 """Stored columns that their source has stopped sending, and whose values are therefore stale."""
 
-import ast
-import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from dwtools.core.attention import attention_note
 from dwtools.core.errors import HaltError
 from dwtools.core.names import find, is_ours
+from dwtools.core.notes import Note, attention_note
+from dwtools.core.text import ONCE_WITH
+from dwtools.ledger import old_messages
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.positions import Position, Staleness
-from dwtools.ledger.schema import LOADS
 from dwtools.loading.options import LoadOptions
-
-_FORMAT_1_NOTE = re.compile(r"""^Column ('.*'|".*") is not in the source\.""", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -32,16 +29,7 @@ def read_source_columns(ledger: Ledger, table: str, position: Position | None) -
     state = position.state
     if state.filled is not None:
         return SourceColumns(state.filled, state.vanished, state.unmissed)
-    return SourceColumns([*state.columns, *_vanished_under_format_1(ledger, table)])
-
-
-def _vanished_under_format_1(ledger: Ledger, table: str) -> list[str]:
-    """Return the columns that vanished before positions listed them. Only the note of that night's load names them."""
-    loads = ledger.table(LOADS)
-    has_note = loads.c.message.like("%is not in the source.%")
-    is_later_load = loads.c.load_mode != "initial"  # an adopted table's own columns were noted too
-    entries = ledger.rows(LOADS, has_note, is_later_load, table_name=table)
-    return [ast.literal_eval(name) for entry in entries for name in _FORMAT_1_NOTE.findall(entry["message"])]
+    return SourceColumns([*state.columns, *old_messages.vanished_columns(ledger, table)])
 
 
 def track_source_columns(
@@ -78,7 +66,7 @@ def with_unmissed(before: SourceColumns, after: SourceColumns, changes_rows: boo
     return replace(after, unmissed=unmissed)
 
 
-def vanished_notes(vanished: Mapping[str, Staleness], source: str, options: LoadOptions) -> list[str]:
+def vanished_notes(vanished: Mapping[str, Staleness], source: str, options: LoadOptions) -> list[Note]:
     """Return a note that needs attention for each column that nobody has dealt with."""
     notes = []
     for name, state in vanished.items():
@@ -89,7 +77,7 @@ def vanished_notes(vanished: Mapping[str, Staleness], source: str, options: Load
             notes.append(
                 attention_note(
                     f"Column {name!r} is back in {source}, but some rows were loaded without it, and may be stale "
-                    f"there. Correct or accept them, and then load once with gone={name!r}."
+                    f"there. Correct or accept them, and then load {ONCE_WITH} gone={name!r}."
                 )
             )
     return notes
@@ -102,7 +90,8 @@ def renaming_halt(table: str, source: str, lacked: str, options: LoadOptions) ->
     """
     return HaltError(
         f"{table} was not changed: {source} has lost the column {lacked!r} and gained another, and a guess "
-        f"could make its history false. {_next_step(lacked, options)}"
+        f"could make its history false. {_next_step(lacked, options)}",
+        option=("rename", "gone"),
     )
 
 

@@ -12,6 +12,7 @@ from dwtools.capture.feed import Feed
 from dwtools.core import types
 from dwtools.core.errors import DataError, EngineError
 from dwtools.core.names import AUDIT_KEY
+from dwtools.core.notes import Note
 from dwtools.core.task import task
 from dwtools.dialects import Rows, cast
 from dwtools.dialects.constraints import enforcing_foreign_keys
@@ -187,6 +188,6 @@ class Pass(Trial):
             **{f"rows_{count}": getattr(result, count) for count in COUNTS},
             target_rows=result.rows,
             watermark=to_text(result.shown_watermark),
-            message="\n".join(map(str, [*result.schema_changes, *result.notes])) or None,
+            notes=(*(Note(str(change)) for change in result.schema_changes), *result.notes),
             unchecked=" ".join(filter(None, [unchecked[result.mode], *task().unchecked])) or None,
         )

@@ -101,7 +101,7 @@ def check_arguments(type: str, form: Form, arguments: Mapping[str, Any], fields:
     known = (*form.required, *form.optional)
     for name in arguments:
         if name not in known:
-            raise ConfigError(f"there is no argument {name!r}. {suggest(name, (*known, *fields))}")
+            raise ConfigError(f"there is no argument {name!r}. {suggest(name, (*known, *fields))}", value=name)
     if missing := [name for name in form.required if name not in arguments]:
         raise ConfigError(f"{' and '.join(missing)} must be given.")
     ignoring = _PAIR_RULES if "column_A" in known else _LIST_RULES
@@ -113,7 +113,7 @@ def check_arguments(type: str, form: Form, arguments: Mapping[str, Any], fields:
     for names, test, wanted in rules:
         for name in names.split():
             if name in arguments and not test(arguments[name]):
-                raise ConfigError(f"{name}= is wrong: it should be {wanted}.")
+                raise ConfigError(f"{name}= is wrong: it should be {wanted}.", option=name)
     low, high = arguments.get("min_value"), arguments.get("max_value")
     if form.is_per_row and "min_value" in known and low is None and high is None:
         raise ConfigError("min_value or max_value must be given.")

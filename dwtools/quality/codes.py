@@ -97,7 +97,8 @@ def read_releases(workspace: Workspace, session: Session, table: str, names: Seq
     if not exists:
         raise ConfigError(
             f"{session.address.label} has no {kind.replace('_', ' ')} {table!r}. Load it first, with dw.{kind} or "
-            f"with kind: {kind} in the plan."
+            f"with kind: {kind} in the plan.",
+            value=table,
         )
     stored = {column.name: column for column in session.describe(name).columns}
     goals = dict.fromkeys(names, types.TEXT) | dict.fromkeys((_FROM, _TO), types.TIMESTAMP)
@@ -115,7 +116,8 @@ def _instant(workspace: Workspace, rows: sa.FromClause, dated: Column | None, no
         return func.coalesce(cast(rows.c[dated.name], types.TIMESTAMP), present)
     if dated and workspace.any(rows, rows.c[dated.name].is_not(None)):
         raise ConfigError(
-            f"{dated.name} holds {dated.type} values, and at= needs dates. Declare it with types=, or name another."
+            f"{dated.name} holds {dated.type} values, and at= needs dates. Declare it with types=, or name another.",
+            option=("at", "types"),
         )
     return present
 

@@ -43,13 +43,19 @@ def read_condition(given: Any, parser: str | None = None) -> dict[str, Any]:
             "other_column": {"name": str()},
         } if str(given.get("operator")) in OPERATORS:
             return dict(given)
-    raise ConfigError("""row_condition= is wrong: it should be a condition as GX saves it, or like col("age") > 18.""")
+    raise ConfigError(
+        """row_condition= is wrong: it should be a condition as GX saves it, or like col("age") > 18.""",
+        option="row_condition",
+    )
 
 
 def _from_text(text: str, parser: str | None) -> dict[str, Any]:
     found = _LEGACY.fullmatch(text)
     if not found and str(parser).startswith("great_expectations"):
-        raise ConfigError("""row_condition= cannot be read. Write it like col("age") > 18 or col("age").notnull().""")
+        raise ConfigError(
+            """row_condition= cannot be read. Write it like col("age") > 18 or col("age").notnull().""",
+            option="row_condition",
+        )
     if not found:
         return {"type": "pass_through", "pass_through_filter": text}
     column = {"name": found["column"]}

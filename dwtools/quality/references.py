@@ -46,7 +46,9 @@ def _refuse_mismatches(subject: Subject, hashed: set[str], pairs: Sequence[tuple
         if any(pair[i].name.casefold() in hashed and are_mismatched(counts[i], counts[1 - i]) for i in (0, 1)):
             raise ConfigError(
                 f"Only one of {pair[0].name!r} and its parent's {pair[1].name!r} is hashed, so nothing would match. "
-                "Load both with hashed=."
+                "Load both with hashed=.",
+                option="hashed",
+                value=pair[0].name,
             )
 
 
@@ -74,12 +76,13 @@ def _parents(subject: Subject, screen: Screen, context: Context) -> list[list[Va
     if session is None:
         raise ConfigError(
             f"The rows are in no database, so there is no table {screen.arguments['to']!r}. "
-            "Give the table itself, as in 'to': warehouse.table(name)."
+            "Give the table itself, as in 'to': warehouse.table(name).",
+            value=screen.arguments["to"],
         )
     table, exists = locate(session, table_name(screen.arguments["to"]))
     if not exists and not context.is_load:
         hint = suggest(table.name, session.tables(table.schema))
-        raise ConfigError(f"{session.address.label} has no table {str(table)!r}. {hint}")
+        raise ConfigError(f"{session.address.label} has no table {str(table)!r}. {hint}", value=str(table))
     found = [stored_columns(workspace, session, table, names)] if exists else []
     if context.is_load and str(table).casefold() == (context.table or "").casefold():  # it may arrive with its child
         batch = Subject(workspace, subject.rows.alias(), subject.columns)

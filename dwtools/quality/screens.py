@@ -66,7 +66,7 @@ def read_screens(given: Any) -> tuple[Screen, ...]:
     taken: set[str] = set()
     for screen in screens:
         if screen.id in taken:
-            raise ConfigError(f"Two screens have the id {screen.id!r}. Give one of them another.")
+            raise ConfigError(f"Two screens have the id {screen.id!r}. Give one of them another.", value=screen.id)
         taken |= {screen.id} - {""}
     for i, screen in enumerate(screens):
         if not screen.id:
@@ -79,6 +79,15 @@ def read_screens(given: Any) -> tuple[Screen, ...]:
 
 
 def _read(entry: Any, number: int) -> Screen:
+    """Read one of a list of screens. An error gets the way to it, in a list or in a suite."""
+    try:
+        return _read_screen(entry, number)
+    except ConfigError as error:
+        error.options = ("screens", "suite", number - 1, *error.options)
+        raise
+
+
+def _read_screen(entry: Any, number: int) -> Screen:
     if not isinstance(entry, dict) or not isinstance(entry.get("type"), str):
         raise ConfigError(
             f"Screen {number} has no type. Give a GX suite, the path of its JSON file, or entries such as "
@@ -87,7 +96,7 @@ def _read(entry: Any, number: int) -> Screen:
     type = entry.pop("type")
     form = form_of(type)
     if form is None:
-        raise ConfigError(f"Screen {number}: there is no type {type!r}. {suggest(type, FORMS)}")
+        raise ConfigError(f"Screen {number}: there is no type {type!r}. {suggest(type, FORMS)}", value=type)
     subject = f"Screen {number} ({entry.get('id') or type})"
     given = {name: entry.pop(name) for name in FIELDS if name in entry}
     fields = _Fields.check(subject, given | {"severity": str(plain(given.get("severity", "critical"))).lower()})
@@ -102,10 +111,12 @@ def _read(entry: Any, number: int) -> Screen:
             arguments["row_condition"] = read_condition(condition, parser)
             is_for_pandas = any("column" not in part for part in leaves(arguments["row_condition"]))
             if is_for_pandas and not type.startswith("expect_"):
-                raise ConfigError("""row_condition= is wrong: here it should be like col("age") > 18.""")
+                raise ConfigError(
+                    """row_condition= is wrong: here it should be like col("age") > 18.""", option="row_condition"
+                )
         _check_action(type, form, fields, arguments)
     except ConfigError as error:
-        raise ConfigError(f"{subject}: {error}") from None
+        raise error.reword(f"{subject}: {error}") from None
     columns = _columns(form, arguments)
     fields = fields.model_copy(update={"message": fields.message or default_message(form, columns, arguments)})
     return Screen(**fields.model_dump(), type=type, columns=columns, arguments=arguments, form=form, parent=parent)
@@ -115,7 +126,9 @@ def _check_action(type: str, form: Form, fields: _Fields, arguments: dict[str, A
     if fields.action == "suspend" and not form.is_per_row:
         raise ConfigError("it judges the whole table, so it has no rows to suspend. Use the action tag or halt.")
     if fields.retries is not None and fields.action != "suspend":
-        raise ConfigError("retries= applies to rows that are held. Add action: suspend, or leave it out.")
+        raise ConfigError(
+            "retries= applies to rows that are held. Add action: suspend, or leave it out.", option="retries"
+        )
     if type == "freshness" and "column" not in arguments and fields.action == "halt":
         raise ConfigError("it would halt the very load that ends the wait. Name a column, or use the action tag.")
 

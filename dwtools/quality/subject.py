@@ -43,14 +43,16 @@ class Value:
             return self.sql.bool_op(OPERATORS[operator])(other)
         raise ConfigError(
             f"{self.name} is {self.type}, and the screen compares it with a value that is not. "
-            "Correct the screen, or declare the column's type with types=."
+            "Correct the screen, or declare the column's type with types=.",
+            option="types",
         )
 
     def compare_with(self, operator: str, other: "Value") -> Expression:
         if not are_comparable(self.type, other.type):
             raise ConfigError(
                 f"{self.name} is {self.type} and {other.name} is {other.type}, so they cannot be compared. "
-                "Declare their types with types=."
+                "Declare their types with types=.",
+                option="types",
             )
         return self.sql.bool_op(OPERATORS[operator])(other.sql)
 
@@ -122,7 +124,7 @@ class Subject:
     def column(self, name: str) -> Column:
         by_name = {column.name: column for column in self.columns}
         if (found := find(name, by_name)) is None:  # not listed, since a file without a header has values for names
-            raise ConfigError(f"There is no column {name!r}. {suggest(name, by_name, private=True)}")
+            raise ConfigError(f"There is no column {name!r}. {suggest(name, by_name, private=True)}", value=name)
         return by_name[found]
 
     def value(self, name: str) -> Value:

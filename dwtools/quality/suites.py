@@ -73,5 +73,7 @@ def _filled(value: Any, parameters: Mapping[str, Any]) -> Any:
         return value
     name = str(value["$PARAMETER"])
     if name not in parameters:
-        raise ConfigError(f"A screen uses the parameter {name!r}, which has no value. Add it to suite_parameters.")
+        raise ConfigError(
+            f"A screen uses the parameter {name!r}, which has no value. Add it to suite_parameters.", value=name
+        )
     return parameters[name]

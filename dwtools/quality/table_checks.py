@@ -65,7 +65,9 @@ def _measure(name: str, value: Value, where: Expression) -> Value:
         case "filled_share":
             return Value(label, share(of(func.count), func.count().filter(where)), types.FLOAT)
     if value.type.kind not in (*NUMBERS, Kind.BOOLEAN, Kind.UNKNOWN):
-        raise ConfigError(f"{value.name} is {value.type}, so it has no {name}. Declare its type with types=.")
+        raise ConfigError(
+            f"{value.name} is {value.type}, so it has no {name}. Declare its type with types=.", option="types"
+        )
     is_exact = value.type.kind in (Kind.INTEGER, Kind.DECIMAL)
     number = value.sql if is_exact and name in ("sum", "mean") else cast(value.sql, types.FLOAT)
     if name == "sum":

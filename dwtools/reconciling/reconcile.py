@@ -14,8 +14,8 @@ from dwtools.capture.snapshots import SharedSnapshot
 from dwtools.core import journal, types
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import ROW_ID, is_ours, plural
+from dwtools.core.notes import Note
 from dwtools.core.task import task
-from dwtools.core.tense import work_note
 from dwtools.core.types import Column
 from dwtools.dialects import Workspace, cast, key_of
 from dwtools.diffing.alignment import Pair, Sides
@@ -94,7 +94,7 @@ def run_reconcile(
     today: date | None = None,
     prepare: Prepare = as_given,
     is_overtaken: Callable[[], bool] = lambda: False,
-    doubts: Callable[[], list[str]] = list,
+    doubts: Callable[[], list[Note]] = list,
 ) -> Reconciliation:
     """Compare a table with its source, and perhaps repair it.
 
@@ -166,8 +166,8 @@ def run_reconcile(
         )
 
 
-def _note_of(change: SchemaChange) -> str:
-    return work_note(str(change), str(replace(change, is_made=False)))
+def _note_of(change: SchemaChange) -> Note:
+    return Note(str(change), planned=str(replace(change, is_made=False)))
 
 
 def _level_with_feed(
@@ -192,13 +192,13 @@ def _level_with_feed(
 
 def _load_news(trip: Pass, checked: str, unchecked: str | None) -> int:
     """Commit what a verification found as a load, since it may be new writes. Return the rows that still differ."""
-    note = "Its source changed after its load, so its verification loaded the difference."
+    note = Note("Its source changed after its load, so its verification loaded the difference.")
     trip.planned = trip.planned.then([], notes=[note])
     trip.guard()
     trip.commit(status="running")
     remaining = _check_again(trip, "loaded")
     nothing_written = dict.fromkeys(("rows_inserted", "rows_updated", "rows_deleted", "rows_rejected"), 0)
-    trip.turn.verified = {"checked": checked, "unchecked": unchecked, "message": None, **nothing_written}
+    trip.turn.verified = {"checked": checked, "unchecked": unchecked, "notes": (), **nothing_written}
     return remaining
 
 
@@ -211,7 +211,7 @@ def implied(trip: Pass) -> Reconciliation | None:
     if trip.planned.changes or trip.suspense.held or trip.held is not None or any(trip.alterations):
         return None
     checked, unchecked = _coverage(trip, None)
-    trip.turn.verified = {"checked": checked, "unchecked": unchecked, "message": None}
+    trip.turn.verified = {"checked": checked, "unchecked": unchecked, "notes": ()}
     found = _differences(trip, 0)[0]
     return Reconciliation(trip.name, trip.planner.source.label, found, 0, 0, 0, (), checked, unchecked, ())
 
@@ -344,6 +344,6 @@ def _check_again(trip: Pass, status: Status = "verified") -> int:
             f"After the repair, {plural(remaining, 'row')} still differed. "
             "Something in the warehouse, such as a trigger, changes what is written."
         )
-        turn.entry = replace(turn.entry, message=message)
+        turn.entry = replace(turn.entry, notes=(Note(message, "failure"),))
     end_load(turn.ledger, turn.entry)
     return remaining

@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from dwtools.core.attention import attention_in
 from dwtools.core.names import plural
+from dwtools.core.notes import Note, texts_of
 from dwtools.diffing.result import Diff
 from dwtools.display import Result
 from dwtools.loading.held import HeldRow
@@ -23,7 +23,7 @@ class Reconciliation(Result):
     first_held: tuple[HeldRow, ...]
     checked: str
     unchecked: str | None
-    notes: tuple[str, ...]
+    notes: tuple[Note, ...]
     rejected: int = 0  # source rows that were given up on. They are no differences either.
     _is_recorded: bool = field(default=True, kw_only=True)
 
@@ -34,7 +34,7 @@ class Reconciliation(Result):
     @property
     def attention(self) -> list[str]:
         """What is wrong with the table, apart from rows that differ or are held."""
-        return attention_in(self.notes)
+        return texts_of(self.notes, "attention")
 
     @property
     def ok(self) -> bool:

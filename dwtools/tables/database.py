@@ -85,7 +85,7 @@ class Database:
 
     def must_exist(self) -> None:
         if self.address.path and not self.address.path.exists():
-            raise ConfigError(f"There is no database file {self.address.path}. Check the path.")
+            raise ConfigError(f"There is no database file {self.address.path}. Check the path.", unopened=self.label)
 
     def __repr__(self) -> str:
         return f"<Database {self.label}>"
@@ -150,7 +150,9 @@ class DatabaseTable(Table):
         name, exists = locate(session, self.relation)
         if not exists:
             known = session.tables(name.schema)
-            raise ConfigError(f"{self.database.label} has no table {str(name)!r}. {suggest(name.name, known)}")
+            raise ConfigError(
+                f"{self.database.label} has no table {str(name)!r}. {suggest(name.name, known)}", value=str(name)
+            )
         return name
 
     @contextmanager

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TypeVar
 
 from dwtools.core.errors import EngineError
+from dwtools.core.notes import Note
 from dwtools.dialects import NotPortableError, Workspace, cluster_workspace, is_cluster
 from dwtools.tables.database import DatabaseTable, workspace_near
 from dwtools.tables.table import Table
@@ -41,7 +42,7 @@ def placed(
                 return
     with here() as workspace:
         if clusters:
-            workspace.notes = (f"Rows were fetched from the cluster to be worked on here, since {obstacle}.",)
+            workspace.notes = (Note(f"Rows were fetched from the cluster to be worked on here, since {obstacle}."),)
         yield job(workspace)
 
 

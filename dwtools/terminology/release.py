@@ -50,7 +50,8 @@ class _Release(Reshaped):
         own, kept = self._reshape(staged)
         if twins := [name for name in kept if name.lower() in own]:
             raise ConfigError(
-                f"{self.label} has a column {twins[0]!r} beside the one that is stored under that name. Rename it."
+                f"{self.label} has a column {twins[0]!r} beside the one that is stored under that name. Rename it.",
+                value=twins[0],
             )
         (first, code), places = next(iter(own.items())), [staged.names.index(name) for name in kept]
         reason = func.coalesce(staged.detail(REASON, TEXT), sa.case((code.is_(None), f"The row has no {first}.")))

@@ -49,7 +49,10 @@ class DebeziumFeed(Feed):
     ) -> None:
         """`key` and `declared`, the columns that were given a type, have their stored names, as `rename` gives them."""
         if not key:
-            raise ConfigError('capture="debezium" needs key=, since an event does not say which columns are its key.')
+            raise ConfigError(
+                'capture="debezium" needs key=, since an event does not say which columns are its key.',
+                option=("capture", "key"),
+            )
         self._source_names = {stored.casefold(): name for name, stored in rename.items()}
         self.key = self._in_source([key] if isinstance(key, str) else key)
         self._settings = settings
@@ -104,7 +107,8 @@ class DebeziumFeed(Feed):
             losses = " and ".join(f"{name!r} without {parts_lost[name]}" for name in names)
             raise ConfigError(
                 f"Nothing was loaded from {self.label}: Debezium sends column {losses}, whatever its settings. To load "
-                f"what is left, declare types={dict.fromkeys(names, 'text')}. Or add it to column.exclude.list."
+                f"what is left, declare types={dict.fromkeys(names, 'text')}. Or add it to column.exclude.list.",
+                option="types",
             )
 
     def read(self, workspace: Workspace, reading: Reading, request: Request) -> Events:

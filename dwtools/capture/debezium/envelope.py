@@ -128,7 +128,8 @@ class Envelopes:
         if self._has_flattened and not self._has_envelope:
             raise ConfigError(
                 f"There are rows without Debezium's envelope in {self.label}, as the ExtractNewRecordState transform "
-                "leaves them. Remove that transform from the connector, or load them as plain rows, without capture=."
+                "leaves them. Remove that transform from the connector, or load them as plain rows, without capture=.",
+                option="capture",
             )
         if self._keyless and not self._has_key:
             for name in self.key:
@@ -182,7 +183,8 @@ class Envelopes:
         if connector != expected and (connector in RELATIONAL or expected in RELATIONAL):
             raise ConfigError(
                 f"Nothing was loaded from {self.label}: it has events that are not from the {expected} connector. "
-                "Set connector= to the settings of the connector that wrote them."
+                "Set connector= to the settings of the connector that wrote them.",
+                option="connector",
             )
         if not schema:
             raise self._written_before(["value.converter.schemas.enable"])

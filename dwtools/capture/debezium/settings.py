@@ -174,7 +174,8 @@ def lacking_settings(connector: str, label: str) -> ConfigError:
     return ConfigError(
         f"Nothing was loaded from {label}: by default Debezium leaves changes out, and its events do not show that. "
         "Set connector= to the connector's .properties or .json file, which must have these lines. If it lacks any, "
-        f"add them. {_START_AFRESH}\n{_lines_to_set({}, connector)}"
+        f"add them. {_START_AFRESH}\n{_lines_to_set({}, connector)}",
+        option="connector",
     )
 
 

@@ -5,8 +5,8 @@ from datetime import UTC, datetime
 from typing import Annotated, Any, NamedTuple
 
 from dwtools.capture.feed import Bookmark
-from dwtools.core.attention import attention_note
 from dwtools.core.errors import DataError
+from dwtools.core.notes import Note, attention_note
 from dwtools.core.stored_json import Key, from_json, to_json
 
 # The steps at one place. A change of key is a delete and a create there, and so gets numbers in a row.
@@ -105,7 +105,7 @@ class Stream:
         self.columns_at = number
 
     @property
-    def notes(self) -> tuple[str, ...]:
+    def notes(self) -> tuple[Note, ...]:
         return tuple(
             attention_note(
                 f"Column {name!r} was added with a default, which makes no event, so it is NULL in the rows that have "

@@ -87,7 +87,8 @@ class Absences:
         if lost and self.policy(feed[0]) == "ask":
             raise HaltError(
                 f"{table.name} was not changed: {':'.join(feed)} lacks {plural(lost, 'row')}. If its files are "
-                'complete, set missing="delete" to delete them. If they hold only the news, set missing="keep".'
+                'complete, set missing="delete" to delete them. If they hold only the news, set missing="keep".',
+                option="missing",
             )
         label: Any = f"{table.name}, as it is filled from {':'.join(feed) if all(feed) else 'elsewhere'},"
         guard(label, before, given, lost, limit)
@@ -110,7 +111,7 @@ class Absences:
                 try:
                     self._guard_ahead(goal, child)
                 except HaltError as error:
-                    raise HaltError(f"{said} {error}") from None
+                    raise error.reword(f"{said} {error}") from None
 
     def _guard_ahead(self, goal: Goal, table: Target) -> None:
         workspace, stage = self.workspace, self.source.stage

@@ -52,7 +52,7 @@ class Binding:
     def claim(self, target: Target, stored: Collection[tuple[str, str]]) -> None:
         """`stored` are the source tables that it has rows from, but for those that are retired."""
         if target.rows and (change := next(self._changes(stored), None)):
-            raise OwnershipError(f"{target.name} {change}")
+            raise OwnershipError(f"{target.name} {change}", option="sources")
 
     def _changes(self, stored: Collection[tuple[str, str]]) -> Iterator[str]:
         source, was, now = self._source, self._last(self._source.goal), self.memory

@@ -85,7 +85,11 @@ def mapped_tables(path: str | os.PathLike[str], options: ConsolidateOptions) -> 
     for option, names in (("dedupe", options.dedupe), ("tables", options.tables)):
         if stranger := next((name for name in names if not find(name, mapping.goals)), None):
             hint = suggest(stranger, mapping.goals)
-            raise ConfigError(f"{mapping.label} has no target table {stranger!r}, which {option}= names. {hint}")
+            raise ConfigError(
+                f"{mapping.label} has no target table {stranger!r}, which {option}= names. {hint}",
+                option=option,
+                value=stranger,
+            )
     merged = frozenset(name for name in mapping.goals if find(name, options.dedupe))
     problems = [
         f"{field.place}: {name} is deduplicated, so it cannot refer to itself. Move that to a target table of its own."
@@ -113,10 +117,12 @@ def for_table(source: Table, options: ConsolidateOptions, name: str) -> Mapped:
     if isinstance(source, Mapped):
         return source
     if not isinstance(source, File):
-        raise ConfigError(f"{name} is loaded by a mapping. Give its workbook as the source, with its sources=.")
+        raise ConfigError(
+            f"{name} is loaded by a mapping. Give its workbook as the source, with its sources=.", option="sources"
+        )
     # A table remembers which sources are retired, but not where any source is.
     options = options.model_copy(update={"sources": dict.fromkeys(options.retired) | options.sources})
     tables = {each.table_of(each.goal.name): each for each in mapped_tables(source.path, options)}
     if not (found := find(name, tables)):
-        raise ConfigError(f"{source.label} has no target table {name!r}. {suggest(name, tables)}")
+        raise ConfigError(f"{source.label} has no target table {name!r}. {suggest(name, tables)}", value=name)
     return tables[found]

@@ -15,6 +15,7 @@ from dwtools.conforming.mapping.options import ConsolidateOptions
 from dwtools.conforming.mapping.references import following, hold_descendants, keys_of, look_up, record_column
 from dwtools.conforming.mapping.values import FAILED, UNMAPPED, UNREADABLE, is_marked
 from dwtools.core.names import plural
+from dwtools.core.notes import Note
 from dwtools.core.sensitive import Anywhere
 from dwtools.core.types import INTEGER, TEXT, Column
 from dwtools.dialects import Expression, Rows, Workspace, same
@@ -148,7 +149,7 @@ class Consolidating(Plain):
                 rows = Rows(workspace, given, (*IDENTITY, column))
                 change = Change("update", target.name, rows, tuple(c.name for c in IDENTITY), count)
                 note = f"{name} followed a merge or a split in {plural(count, 'row')} that no source gave this time."
-                planned = planned.then([change], notes=[note]).differing(count)
+                planned = planned.then([change], notes=[Note(note)]).differing(count)
         return planned
 
     def guard(self, planned: ChangeSet) -> None:

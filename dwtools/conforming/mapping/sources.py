@@ -33,7 +33,7 @@ class Source:
         reading = dict(given) if isinstance(given, Mapping) else {"from": given}
         home, missing = reading.pop("from", name), reading.pop("missing", None)
         if missing not in (None, "delete", "keep"):
-            raise ConfigError(f"missing= of the source {name} should be 'delete' or 'keep'.")
+            raise ConfigError(f"missing= of the source {name} should be 'delete' or 'keep'.", option="missing")
         if not isinstance(home, Database | str | os.PathLike):
             raise ConfigError(f"The source {name} should be a database, a connection's name or a folder.")
         if not isinstance(home, Database):
@@ -42,9 +42,11 @@ class Source:
             is_folder = not is_database or (isinstance(home, Path) and home.is_dir())
             home = in_project(spelled, root) if is_folder else connect(spelled, folder=root)
         if reading and isinstance(home, Database):
-            raise ConfigError(f"{min(reading)}= tells how to read files, and the source {name} is a database.")
+            raise ConfigError(
+                f"{min(reading)}= tells how to read files, and the source {name} is a database.", option=min(reading)
+            )
         if "types" in reading:
-            raise ConfigError(f"The source {name} takes no types=. The mapping's own rows give them.")
+            raise ConfigError(f"The source {name} takes no types=. The mapping's own rows give them.", option="types")
         FileOptions.check(f"The source {name}", reading)
         return cls(name, home, reading, missing)
 
@@ -62,7 +64,11 @@ class Source:
     def _files(self) -> dict[str, list[Path]]:
         assert isinstance(self.home, Path)
         if not self.home.is_dir():
-            raise ConfigError(f"There is no folder {self.home}, which the source {self.name} names. Check the path.")
+            raise ConfigError(
+                f"There is no folder {self.home}, which the source {self.name} names. Check the path.",
+                option="from",
+                value=self.home,
+            )
         found: dict[str, list[Path]] = {}
         for path in sorted(self.home.iterdir()):
             if path.is_file() and not path.name.startswith((".", "~$")):
@@ -85,7 +91,7 @@ class Source:
         files = self._files()
         paths = files.get(name.lower()) or [p for own in files.values() for p in own if p.name.lower() == name.lower()]
         if not paths:
-            raise ConfigError(f"{self.name} has no file {name!r}. {suggest(name, files)}")
+            raise ConfigError(f"{self.name} has no file {name!r}. {suggest(name, files)}", value=name)
         if len(paths) > 1:
             raise ConfigError(f"{self.name} has both {paths[0].name} and {paths[1].name}. Remove one.")
         return read(paths[0], **self.reading)
@@ -118,11 +124,17 @@ class Source:
 def sources_of(named: list[str], given: Mapping[str, Any], retired: tuple[str, ...]) -> dict[str, Source]:
     """The sources that a mapping has `named`, but for the `retired`. One that is not `given` is a connection."""
     if stranger := next((name for name in given if not find(name, {*named}) and not find(name, retired)), None):
-        raise ConfigError(f"sources= has {stranger!r}, which the mapping does not. {suggest(stranger, named)}")
+        raise ConfigError(
+            f"sources= has {stranger!r}, which the mapping does not. {suggest(stranger, named)}",
+            option="sources",
+            value=stranger,
+        )
     if stranger := next((name for name in retired if not find(name, {*named}) and not find(name, given)), None):
         raise ConfigError(
             f"retired= has {stranger!r}, which is no source of the mapping. {suggest(stranger, named)} "
-            "A source that has left the sheet must stay in sources=."
+            "A source that has left the sheet must stay in sources=.",
+            option=("retired", "sources"),
+            value=stranger,
         )
     active = (name for name in named if not find(name, retired))
     return {name: Source.of(name, given.get(find(name, given) or name, name)) for name in active}

@@ -111,4 +111,4 @@ class Stage:
         try:
             return read_sources(self.sources, goals, recall)
         except ConfigError as error:
-            raise ConfigError(f"{self.mapping.label}: {error}") from None
+            raise error.reword(f"{self.mapping.label}: {error}") from None

@@ -33,14 +33,19 @@ class Step:
 def steps_of(path: Path, options: ConsolidateOptions, given: Mapping[str, Any]) -> Iterator[Step]:
     """In the order of loading. `given` are the options as they were written."""
     if stray := next((name for name in _ONE_TABLE if getattr(options, name)), None):
-        raise ConfigError(f"In a mapping, {stray}= belongs to one table. Put it under that table's name in tables=.")
+        raise ConfigError(
+            f"In a mapping, {stray}= belongs to one table. Put it under that table's name in tables=.",
+            option=(stray, "tables"),
+        )
     tables, common = mapped_tables(path, options), {name: value for name, value in given.items() if name != "tables"}
     _refuse_unmatched(options.sensitive, tables)
     for rows in tables:
         name = rows.goal.name
         own = options.tables.get(find(name, options.tables) or "", {})
         if stray := next((option for option in _ALL_TABLES if option in own), None):
-            raise ConfigError(f"{stray}= holds for all of a mapping, so {name} cannot have its own. Move it up.")
+            raise ConfigError(
+                f"{stray}= holds for all of a mapping, so {name} cannot have its own. Move it up.", option=stray
+            )
         named = ConsolidateOptions.check(name, {"sensitive": own.get("sensitive", ())}).sensitive
         _refuse_unmatched(named, [rows])
         stated = common | own | {"sensitive": rows.following(Sensitive() | [*options.sensitive, *named])}
@@ -54,4 +59,8 @@ def steps_of(path: Path, options: ConsolidateOptions, given: Mapping[str, Any]) 
 def _refuse_unmatched(sensitive: Sequence[str], tables: Sequence[Mapped]) -> None:
     for name in sensitive:
         if not isinstance(name, Anywhere) and not any(rows.following(Sensitive() | [name]) for rows in tables):
-            raise ConfigError(f"{tables[0].label} has no column {name!r}, which sensitive= names. Check its spelling.")
+            raise ConfigError(
+                f"{tables[0].label} has no column {name!r}, which sensitive= names. Check its spelling.",
+                option="sensitive",
+                value=name,
+            )

@@ -42,14 +42,16 @@ def _rules(given: Any) -> Any:
     names = [part for part in parts if isinstance(part, str)] if isinstance(parts, list) else []
     if names and len(names) < len(parts):
         rules = [[part] if isinstance(part, str) else part for part in parts]
-        raise ConfigError(f"exact= mixes names with lists. For several rules, make each a list: {rules}.")
+        raise ConfigError(
+            f"exact= mixes names with lists. For several rules, make each a list: {rules}.", option="exact"
+        )
     return [names] if names else parts
 
 
 def _each_of(known: tuple[str, ...], noun: str, given: Any) -> Any:
     for word in given.values() if isinstance(given, dict) else ():
         if word not in known:
-            raise ConfigError(f"There is no {noun} {word!r}. {suggest(str(word), known)}")
+            raise ConfigError(f"There is no {noun} {word!r}. {suggest(str(word), known)}", value=word)
     return given
 
 
@@ -81,9 +83,14 @@ class DedupeOptions(LoadOptions):
     @model_validator(mode="after")
     def _rules_have_their_columns(self) -> Self:
         if "latest" in self.survive.values() and not self.updated:
-            raise ConfigError("The rule 'latest' needs to know when each row changed. Name that column with updated=.")
+            raise ConfigError(
+                "The rule 'latest' needs to know when each row changed. Name that column with updated=.",
+                option="updated",
+            )
         if "priority" in self.survive.values() and not self.priority:
-            raise ConfigError("The rule 'priority' needs the sources, best first. List them in priority=.")
+            raise ConfigError(
+                "The rule 'priority' needs the sources, best first. List them in priority=.", option="priority"
+            )
         return self
 
     @property

@@ -13,10 +13,11 @@ from dwtools.conforming.matching.options import CLUSTER, DedupeOptions
 from dwtools.conforming.matching.records import Records
 from dwtools.conforming.matching.reporting import report
 from dwtools.conforming.matching.resolving import Resolution, resolve_records
-from dwtools.conforming.matching.result import TO_REVIEW, DedupeLoad, Deduplication
+from dwtools.conforming.matching.result import DedupeLoad, Deduplication
 from dwtools.conforming.matching.surviving import ID, NAME, Made, survive
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import is_ours, plural
+from dwtools.core.notes import Note
 from dwtools.core.types import INTEGER, TEXT, Column
 from dwtools.dialects import Expression, cast, same
 from dwtools.ledger.positions import read_position
@@ -122,7 +123,7 @@ class Deduplicating(Planner):
             planned = planned.then(beside.changes, beside.needs)
             planned = _with_tags(planned, beside) if is_members else planned
             if self.verification and (count := sum(change.expected or 0 for change in beside.changes)):
-                planned = planned.then([], notes=[f"In {tables[pattern].name}, {plural(count, 'row')} differed."])
+                planned = planned.then([], notes=[Note(f"In {tables[pattern].name}, {plural(count, 'row')} differed.")])
                 planned = planned if own.changes else planned.differing(count)
         return planned
 
@@ -136,15 +137,16 @@ class Deduplicating(Planner):
             said = decisions.updated(said, decisions.read_sheet(sheet, batch.key, records.widths))
         return resolve_records(records, self.options, said)
 
-    def _notes(self, result: Deduplication) -> tuple[str, ...]:
+    def _notes(self, result: Deduplication) -> tuple[Note, ...]:
         if self.verification:
             return ()
-        sheet, waiting = self.options.reviewed, plural(result.doubtful.count(), "doubtful pair")
-        return (
-            *result.notes,
-            *[f"There is no {sheet}, so only earlier decisions apply."] * decisions.is_gone(sheet),
-            *[f"{TO_REVIEW}{waiting}. The result's export_review writes the sheet."] * (not result.ok),
-        )
+        notes = [Note(text) for text in result.notes]
+        if decisions.is_gone(self.options.reviewed):
+            notes.append(Note(f"There is no {self.options.reviewed}, so only earlier decisions apply."))
+        if not result.ok:
+            waiting = plural(result.doubtful.count(), "doubtful pair")
+            notes.append(Note(f"{waiting}. The result's export_review writes the sheet.", "review"))
+        return tuple(notes)
 
     def _stored(self, table: Target, columns: list[Column]) -> sa.FromClause:
         rows = table.snapshot(self.workspace, columns, None)

@@ -33,7 +33,9 @@ class Records:
     ) -> "Records":
         """No two of the `rows` have one key."""
         if not key:
-            raise ConfigError(f"{label} has no primary key, and dw.dedupe must tell its rows apart. Name key=.")
+            raise ConfigError(
+                f"{label} has no primary key, and dw.dedupe must tell its rows apart. Name key=.", option="key"
+            )
         number = sa.func.row_number().over(order_by=[rows.c[key[i].name] for i in by_name(key)])
         kept = workspace.keep(sa.select(*(rows.c[column.name] for column in columns), number.label(N)))
         return cls(workspace, label, kept, tuple(columns), tuple(key), workspace.count(kept))

@@ -12,8 +12,6 @@ from dwtools.display import Result
 from dwtools.loading.result import LoadResult
 from dwtools.tables import Table
 
-TO_REVIEW = "Left apart for review: "  # starts the note by which the ledger tells that a steward is needed
-
 
 @dataclass(frozen=True, repr=False)
 class Deduplication(Result):

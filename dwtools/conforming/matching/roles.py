@@ -36,7 +36,11 @@ def find_roles(records: Records, options: DedupeOptions) -> dict[str, Role]:
     given = {records.column(name, "match").name: role for name, role in options.match.items()}
     for role in dict.fromkeys(given.values()):
         if role not in _MANY and len(names := [name for name in given if given[name] == role]) > 1:
-            raise ConfigError(f"match= gives the role {role!r} to both {names[0]!r} and {names[1]!r}. Keep one.")
+            raise ConfigError(
+                f"match= gives the role {role!r} to both {names[0]!r} and {names[1]!r}. Keep one.",
+                option="match",
+                value=role,
+            )
     spoken_for = [*given, *filter(None, (options.updated, options.source_column))]
     free = [c for c in records.attributes if not find(c.name, spoken_for) and c.type.kind not in _UNMATCHED]
     samples = _samples(records, free)

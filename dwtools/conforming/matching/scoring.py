@@ -50,7 +50,8 @@ def _splink(label: str) -> Any:
     except ImportError:
         raise ConfigError(
             f'Matching {label} needs Splink, which is not installed. Next: pip install "dwtools[dedupe]". '
-            "For exact rules alone, pass match=False."
+            "For exact rules alone, pass match=False.",
+            option="match",
         ) from None
     return splink
 

@@ -82,9 +82,15 @@ def survive(found: Resolution, ids: sa.FromClause, options: DedupeOptions) -> Su
 def _rules(records: Records, options: DedupeOptions) -> dict[str, Rule]:
     names = [column.name for column in records.attributes]
     if taken := find(options.cluster, [column.name for column in records.columns if column.name != CLUSTER]):
-        raise ConfigError(f"{records.label} has a column {taken!r} already. Give cluster= another name.")
+        raise ConfigError(
+            f"{records.label} has a column {taken!r} already. Give cluster= another name.",
+            option="cluster",
+            value=taken,
+        )
     if taken := next((c.name for c in records.key if c.name.lower() in (CLUSTER, NAME.name, RULE.name)), None):
-        raise ConfigError(f"The key of {records.label} is {taken!r}, a name that dw.dedupe uses. Rename it in a query.")
+        raise ConfigError(
+            f"The key of {records.label} is {taken!r}, a name that dw.dedupe uses. Rename it in a query.", value=taken
+        )
     usual: Rule = "priority" if options.priority else "latest" if options.updated else "frequent"
     given = {resolve(name, names, "survive", records.label): rule for name, rule in options.survive.items()}
     return dict.fromkeys(names, usual) | given
@@ -94,7 +100,8 @@ def _source(records: Records, options: DedupeOptions) -> Column | None:
     name = options.source_column or find(SOURCE, [column.name for column in records.columns])
     if options.priority and not name:
         raise ConfigError(
-            f"priority= needs to know the source of each row of {records.label}. Name that column with source_column=."
+            f"priority= needs to know the source of each row of {records.label}. Name that column with source_column=.",
+            option=("priority", "source_column"),
         )
     return records.column(name, "source_column") if name else None
 

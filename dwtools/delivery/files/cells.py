@@ -48,7 +48,9 @@ def write_parquet(path: Path, rows: Rows, layout: Layout) -> None:
 
 def write_workbook(path: Path, rows: Rows, layout: Layout) -> None:
     if layout.sheet is not None and not re.fullmatch(r"(?!')[^\[\]:*?/\\\x00-\x1f]{1,31}(?<!')", layout.sheet):
-        raise ConfigError(f"{rows.file}: a sheet's name has 1 to 31 characters, and none of []:*?/\\. Change sheet=.")
+        raise ConfigError(
+            f"{rows.file}: a sheet's name has 1 to 31 characters, and none of []:*?/\\. Change sheet=.", option="sheet"
+        )
     room, count = export.SHEET_ROWS - bool(layout.header), rows.workspace.count(rows.table)
     if count > room:
         raise DataError(

@@ -22,12 +22,14 @@ class Charset:
         self.unit = {"utf-16": "two-byte unit", "utf-32": "character"}.get(self.name[:6], "byte")
         is_measured = any(column.width for column in (layout.columns or {}).values())
         if self.name in _NOT_FOR_FILES or (is_measured and self.name.startswith((*_SHIFTING, "gb18030"))):
-            raise ConfigError(f"{file} cannot be laid out in {self.name}. Choose another encoding=.")
+            raise ConfigError(f"{file} cannot be laid out in {self.name}. Choose another encoding=.", option="encoding")
         if self.has_bom and not self.name.startswith("utf"):
-            raise ConfigError(f"{file}: {self.name} has no byte order mark. Leave out bom=.")
+            raise ConfigError(f"{file}: {self.name} has no byte order mark. Leave out bom=.", option="bom")
         for option in ("delimiter", "quote", "escape"):
             if (mark := getattr(layout, option)) and mark.encode(self.name, "ignore").decode(self.name) != mark:
-                raise ConfigError(f"{file}: {self.name} lacks the character of {option}=. Choose another.")
+                raise ConfigError(
+                    f"{file}: {self.name} lacks the character of {option}=. Choose another.", option=option
+                )
 
     def lacks(self, text: Expression) -> Expression | None:
         """Whether a text has a character that would not read back, if any could."""

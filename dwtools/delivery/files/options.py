@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from dwtools.config.options import Names, Options
+from dwtools.config.spots import Spot
 from dwtools.core.errors import ConfigError
 from dwtools.core.types import INTEGER, MAX_DIGITS, TIMESTAMP, parse_type
 from dwtools.tables.files.options import _encoding
@@ -81,11 +82,17 @@ class ColumnOptions(Options):
     @model_validator(mode="after")
     def _agree(self) -> Self:
         if self.is_constant and (self.source or self.type not in (None, "text") or self.is_formatted):
-            raise ConfigError("value= is text that is written as it is. Leave out from=, type= and any format.")
+            raise ConfigError(
+                "value= is text that is written as it is. Leave out from=, type= and any format.",
+                option=("value", "from", "type"),
+            )
         if self.implied and self.decimals is None:
-            raise ConfigError("implied= leaves out the decimal mark. Say where it would be, with decimals=.")
+            raise ConfigError(
+                "implied= leaves out the decimal mark. Say where it would be, with decimals=.",
+                option=("implied", "decimals"),
+            )
         if (self.pad or self.align) and not self.width:
-            raise ConfigError("pad= and align= fill a width. Give width= too.")
+            raise ConfigError("pad= and align= fill a width. Give width= too.", option=("pad", "align", "width"))
         return self
 
 
@@ -139,15 +146,17 @@ class Layout(Options):
         format = layout.format or _SUFFIXES.get(suffix) or layout._text_format(suffix)
         if format is None:
             raise ConfigError(
-                f"The name {path.name} does not tell its format. Set format= to one of {', '.join(_APPLY)}."
+                f"The name {path.name} does not tell its format. Set format= to one of {', '.join(_APPLY)}.",
+                option="format",
             )
         header = format in ("csv", "excel") if layout.header is None else layout.header
         implied: dict[str, Any] = {"format": format, "header": header}
         if "delimiter" not in given and format == "csv":
             implied["delimiter"] = DELIMITERS.get(suffix, ",")
         layout = layout.model_copy(update=implied)
-        if problem := layout._misplaced(set(given)) or layout._conflict(path):
-            raise ConfigError(f"{path.name}: {problem}")
+        with Spot(None, path.name).blamed():
+            layout._refuse_misplaced(set(given))
+            layout._refuse_conflict(path)
         return layout
 
     def _text_format(self, suffix: str) -> Format | None:
@@ -157,31 +166,52 @@ class Layout(Options):
             return "fixed"
         return "csv" if suffix in DELIMITERS else None
 
-    def _misplaced(self, given: set[str]) -> str | None:
+    def _refuse_misplaced(self, given: set[str]) -> None:
         allowed = _ALWAYS | _APPLY[str(self.format)]
         if unused := given - allowed:
-            return f"{min(unused)}= does not apply to the format {self.format}. Leave it out."
+            raise ConfigError(
+                f"{min(unused)}= does not apply to the format {self.format}. Leave it out.", option=min(unused)
+            )
         if self.format == "fixed" and not self.columns:
-            return "fixed width needs columns=, such as columns={'code': {'width': 7}}."
+            raise ConfigError("fixed width needs columns=, such as columns={'code': {'width': 7}}.", option="columns")
         for name, column in (self.columns or {}).items():
             if unused := column.model_fields_set - allowed:
-                return f"{min(unused)}=, of column {name!r}, does not apply to the format {self.format}. Leave it out."
+                raise ConfigError(
+                    f"{min(unused)}=, of column {name!r}, does not apply to the format {self.format}. Leave it out.",
+                    option=("columns", name, min(unused)),
+                )
             if self.format == "fixed" and not column.width:
-                return f"column {name!r} has no width=, which each column of a fixed-width file needs."
+                raise ConfigError(
+                    f"column {name!r} has no width=, which each column of a fixed-width file needs.",
+                    option=("columns", name),
+                )
             if column.type in NARROW and self.format != "parquet":
-                return f"column {name!r} has the type {column.type}, which only Parquet has. Use {NARROW[column.type]}."
-        return None
+                raise ConfigError(
+                    f"column {name!r} has the type {column.type}, which only Parquet has. Use {NARROW[column.type]}.",
+                    option=("columns", name),
+                )
 
-    def _conflict(self, path: Path) -> str | None:
+    def _refuse_conflict(self, path: Path) -> None:
         marks = [self.delimiter, self.quote, "" if self.escape == self.quote else self.escape or ""]
         if len(set(marks := [*filter(None, marks), "\r", "\n"])) < len(marks):
-            return "delimiter=, quote= and escape= must differ from each other, and from a line break."
+            raise ConfigError(
+                "delimiter=, quote= and escape= must differ from each other, and from a line break.",
+                option=("delimiter", "quote", "escape"),
+            )
         if not self.quote and self.quoting != "minimal":
-            return f'quoting="{self.quoting}" needs a quote, and quote="" says that there is none. Leave one out.'
+            raise ConfigError(
+                f'quoting="{self.quoting}" needs a quote, and quote="" says that there is none. Leave one out.',
+                option="quoting",
+            )
         if not self.line_end and self.format != "fixed":
-            return 'only fixed width can do without a line end. Set line_end= to "\\n" or "\\r\\n".'
+            raise ConfigError(
+                'only fixed width can do without a line end. Set line_end= to "\\n" or "\\r\\n".', option="line_end"
+            )
         if self.totals and not self.control:
-            return "totals= go in the control file, which control=False leaves out. Leave one out."
+            raise ConfigError(
+                "totals= go in the control file, which control=False leaves out. Leave one out.", option="totals"
+            )
         if path.suffix.lower() == ".gz" and self.format in ("excel", "parquet"):
-            return f"the format {self.format} is compressed already. Leave .gz out of the name."
-        return None
+            raise ConfigError(
+                f"the format {self.format} is compressed already. Leave .gz out of the name.", option="format"
+            )

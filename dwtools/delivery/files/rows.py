@@ -71,7 +71,7 @@ class Rows:
         self._rules.append(_Rule(column.name, where, text))
 
     def mistake(self, column: Field, text: str) -> ConfigError:
-        return ConfigError(f"{self.file}: column {column.name!r} {text}")
+        return ConfigError(f"{self.file}: column {column.name!r} {text}", value=column.name)
 
     def view(self) -> sa.FromClause:
         table = self.table

@@ -10,6 +10,7 @@ from sqlalchemy import func
 
 from dwtools.core import journal, types
 from dwtools.core.names import AUDIT_KEY, ROW_ID, find, plural
+from dwtools.core.notes import Note
 from dwtools.core.stored_json import to_json
 from dwtools.core.types import Column
 from dwtools.delivery.workspaces.bindings import Bound
@@ -118,8 +119,8 @@ def withdraw_all(recipient: Recipient, bound: Bound, label: str, why: str, dry_r
 def rebind(recipient: Recipient, bound: Bound) -> None:
     """A table that every client may have stays, as the new client's."""
     binding = replace(bound.binding, workspace=recipient.name, client=recipient.client)
-    with recipient.database.session(write=True) as session, session.transaction():
-        state = replace(bound.position.state, planner_state=to_json(binding))
+    state = replace(bound.position.state, planner_state=to_json(binding))
+    with recipient.database.session(write=True) as session:
         move_position(Ledger(session), bound.table, bound.position, replace(bound.position, state=state))
 
 
@@ -146,6 +147,6 @@ def _committing(
         for watched in watches:
             watched.record()
         yield
-        entry = replace(turn.entry, status="loaded", ended_at=now(), message=f"Withdrew {what}.", **counts)
+        entry = replace(turn.entry, status="loaded", ended_at=now(), notes=(Note(f"Withdrew {what}."),), **counts)
         end_load(turn.ledger, entry)
     turn.entry = entry

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from dwtools.capture.window import EARLY, Window
 from dwtools.core import journal
 from dwtools.core.names import is_ours
+from dwtools.core.notes import Note
 from dwtools.core.stored_json import from_json, to_json
 from dwtools.core.types import Column
 from dwtools.delivery.workspaces.bindings import Binding, Bound
@@ -40,6 +41,7 @@ class Delivering(Plain):
 
     binding: Binding
     empties_vanished = True
+    keeps_released_rows = False
     verifies = True
     leaving = 0  # the rows that would be gone by now, were this not a dry run
     repaired = 0
@@ -101,9 +103,10 @@ class Delivering(Plain):
     def result(self, loaded: LoadResult, planned: ChangeSet) -> LoadResult:
         self.binding = replace(self.binding, held=max(self.binding.held, loaded.held))
         loaded = loaded.as_planned() if loaded.dry_run else loaded
-        notes = [note.removesuffix(" They remain in dw_suspended.") for note in loaded.notes]
+        notes = list(loaded.notes)
         verb = "would be" if loaded.dry_run else "is"
-        notes += (f"Column {c.name!r} is no longer in the dataset, and {verb} set to NULL." for c in self.dropped)
+        for column in self.dropped:
+            notes.append(Note(f"Column {column.name!r} is no longer in the dataset, and {verb} set to NULL."))
         changes = tuple(each for each in loaded.schema_changes if each.change != "vanished")
         return replace(loaded, notes=tuple(notes), schema_changes=changes)
 

@@ -53,7 +53,8 @@ class Altering(Catalog):
         if stored.type == types.DECIMAL and type.kind is Kind.DECIMAL:
             raise ConfigError(
                 f"{table}.{stored.name} has a type that could round what a load writes. Alter it to a decimal of "
-                f"up to {types.MAX_DIGITS} digits with no negative scale, or declare it as text with types=."
+                f"up to {types.MAX_DIGITS} digits with no negative scale, or declare it as text with types=.",
+                option="types",
             )
         if stored.type == types.TEXT != type and not self.retypes_text:  # asked only of a column without values
             self._alter("ALTER TABLE {table} DROP COLUMN {column}", table, stored.name, type)

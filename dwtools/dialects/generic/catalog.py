@@ -46,7 +46,9 @@ class Catalog(Connected):
         if kind is Kind.DECIMAL:
             return sa.Numeric(type.precision or types.MAX_DIGITS, type.scale)
         if kind not in self.sql_types:
-            raise ConfigError(f"{self.address.label} has no type for {type} values. Load them as text with types=.")
+            raise ConfigError(
+                f"{self.address.label} has no type for {type} values. Load them as text with types=.", option="types"
+            )
         return (self.sql_types | self.key_types if short else self.sql_types)[kind]
 
     def bind_type(self, column: Column) -> SQLType:

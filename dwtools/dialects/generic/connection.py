@@ -53,11 +53,16 @@ class Connected(Session):
             module = getattr(error, "name", None) or f"the SQLAlchemy dialect for {url.drivername}"
             raise self._missing_driver(module) from None
         except (sa.exc.ArgumentError, TypeError, ValueError) as error:
-            raise ConfigError(f"{self.address.label} has a faulty URL: {self.address.scrub(str(error))}") from None
+            raise self._faulty_url(error) from None
 
     def _missing_driver(self, module: str) -> ConfigError:
         mend = f'pip install "dwtools[{self.extra}]"' if self.extra else f"install {module}"
-        return ConfigError(f"{self.address.label} needs a driver that is not installed. Next: {mend}")
+        label = self.address.label
+        return ConfigError(f"{label} needs a driver that is not installed. Next: {mend}", unopened=label)
+
+    def _faulty_url(self, error: Exception) -> ConfigError:
+        label = self.address.label
+        return ConfigError(f"{label} has a faulty URL: {self.address.scrub(str(error))}", unopened=label)
 
     def _connect(self) -> sa.Connection:
         engine = self._engine

@@ -32,7 +32,8 @@ def slots_of(session: Session) -> Slots:
     if not has_log(session):
         raise ConfigError(
             f'{session.address.label} is not a PostgreSQL database, and capture="log" reads no other\'s log. '
-            'Use a cursor, or change events with capture="debezium".'
+            'Use a cursor, or change events with capture="debezium".',
+            option="capture",
         )
     from dwtools.dialects.logs.slots import PostgresSlots
 

@@ -113,7 +113,9 @@ def _check_key(label: str, name: str, key: Sequence[str], identifying: Sequence[
             f"Give it a primary key that is not deferrable, with REPLICA IDENTITY DEFAULT, or {full}."
         )
     if not key:
-        raise ConfigError(f"{label} has no primary key, and its log's changes need a key. Name one with key=.")
+        raise ConfigError(
+            f"{label} has no primary key, and its log's changes need a key. Name one with key=.", option="key"
+        )
     if not logs_whole_rows and set(key) != set(identifying):
         raise ConfigError(
             f"The log of {label} identifies rows by {', '.join(identifying)}, but the key is {', '.join(key)}. "

@@ -88,7 +88,7 @@ class TrinoReader(GenericSession):
             options["session_properties"] = {**options.get("session_properties", {}), setting: "false"}
             connection = dialect.loaded_dbapi.connect(**{**options, "timezone": "UTC", "legacy_primitive_types": False})
         except (exceptions.Error, TypeError, ValueError) as error:
-            raise ConfigError(f"{self.address.label} has a faulty URL: {self.address.scrub(str(error))}") from None
+            raise self._faulty_url(error) from None
         self._resources.callback(connection.close)
         return connection
 
@@ -107,7 +107,8 @@ class TrinoReader(GenericSession):
             failure = self._failure(
                 message, quotes_values=not _WITHOUT_VALUES.fullmatch(name), is_transient=is_transient
             )
-            raise type(failure)(f"{failure} ({name}, in query {error.query_id})") from None
+            failure.engine_code = name
+            raise failure.reword(f"{failure} ({name}, in query {error.query_id})") from None
         except (exceptions.Error, exceptions.HttpError, RequestException) as error:
             text = str(error)
             if "SSLError" in text:

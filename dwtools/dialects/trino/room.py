@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 
 from dwtools.core.address import Address
-from dwtools.core.errors import ConfigError, EngineError, Error
+from dwtools.core.errors import ConfigError, EngineError
 from dwtools.dialects.session import NotPortableError, TableName
 from dwtools.dialects.trino.commits import INTENT
 from dwtools.dialects.trino.reading import TrinoReader
@@ -30,7 +30,7 @@ def within_its_powers() -> Iterator[None]:
         yield
     except EngineError as error:
         for names, reason in _REASONS.items():
-            if re.search(rf"\(({names}), in query ", str(error)):
+            if re.fullmatch(names, error.engine_code or ""):
                 raise NotPortableError(reason) from None
         raise
 
@@ -62,8 +62,8 @@ class Room:
             try:
                 self._sweep(*self._found)
                 return self.keep(select, runner)
-            except Error as error:
-                if not isinstance(error, ConfigError) and "(PERMISSION_DENIED, in query " not in str(error):
+            except (ConfigError, EngineError) as error:
+                if isinstance(error, EngineError) and error.engine_code != "PERMISSION_DENIED":
                     raise
                 self._leave()
         session, scratch = self._found

@@ -8,6 +8,7 @@ from sqlalchemy import func
 from dwtools.capture.window import EARLY
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import AUDIT_KEY, plural
+from dwtools.core.notes import Note
 from dwtools.core.types import BOOLEAN, INTEGER, TEXT, Column, widen
 from dwtools.dialects import Expression, cast, same
 from dwtools.ledger.book import Ledger
@@ -50,7 +51,7 @@ class Closure:
         if not changes or not workspace.any(others := self._others(planned, changes)):
             return planned
         note = f"In {self.table.name} alone, the rows of {plural(workspace.count(others), 'node')} differed."
-        return (self._counting(planned, others) if is_verifying else planned).then([], notes=[note])
+        return (self._counting(planned, others) if is_verifying else planned).then([], notes=[Note(note)])
 
     def _old(self) -> sa.FromClause:
         """The stored rows that may change. A pair that is there twice, or is unreadable, differs from any new row."""

@@ -29,10 +29,16 @@ class Nodes(Reshaped):
             check_names(self.label, names := [column.name for column in own])
             given = [name for name in reading.usual_key if name in names] if self.key is None else self.key
             if len(given) != 1:
-                raise ConfigError(f"A node of {self.label} must be known by one column, as its parent is. Name key=.")
+                raise ConfigError(
+                    f"A node of {self.label} must be known by one column, as its parent is. Name key=.", option="key"
+                )
             key, parent = resolve(given[0], names, "key", self.label), resolve(self.parent, names, "parent", self.label)
             if key == parent:
-                raise ConfigError(f"parent= names {key!r}, the key of {self.label}. Name the column that points to it.")
+                raise ConfigError(
+                    f"parent= names {key!r}, the key of {self.label}. Name the column that points to it.",
+                    option="parent",
+                    value=key,
+                )
 
             def stage(columns: Sequence[Column], wanted: Wanted) -> Staged:
                 return _read_alike(reading.stage({column.name: column.name for column in columns}), key, parent)

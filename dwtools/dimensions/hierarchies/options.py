@@ -22,13 +22,24 @@ class HierarchyOptions(LoadOptions):
     def _one_shape(self) -> Self:
         levels = {name.casefold() for name in self.levels}
         if self.missing == "keep":
-            raise ConfigError('A hierarchy is worked out from its whole source, so missing="keep" does not apply.')
+            raise ConfigError(
+                'A hierarchy is worked out from its whole source, so missing="keep" does not apply.', option="missing"
+            )
         if bool(levels) == bool(self.parent):
-            raise ConfigError("Give either levels=, top first, for fixed levels, or parent= for a ragged hierarchy.")
+            raise ConfigError(
+                "Give either levels=, top first, for fixed levels, or parent= for a ragged hierarchy.",
+                option=("levels", "parent"),
+            )
         if levels and not 2 <= len(levels) == len(self.levels):
-            raise ConfigError("levels= should name two columns or more, each once, with the top first.")
+            raise ConfigError(
+                "levels= should name two columns or more, each once, with the top first.", option="levels"
+            )
         if levels and self.label:
-            raise ConfigError("label= goes with parent=, and not with levels=. Leave it out.")
+            raise ConfigError(
+                "label= goes with parent=, and not with levels=. Leave it out.", option=("label", "parent", "levels")
+            )
         if levels and self.key is not None and {name.casefold() for name in self.key} != levels:
-            raise ConfigError("The levels are the key of their table, so key= does not apply. Leave it out.")
+            raise ConfigError(
+                "The levels are the key of their table, so key= does not apply. Leave it out.", option="key"
+            )
         return self

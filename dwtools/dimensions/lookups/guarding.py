@@ -46,5 +46,6 @@ def refuse_new_history(ledger: Ledger, name: str, references: Sequence[Reference
         if reference.column_name in table.columns and table.has_values(reference.column_name):
             raise HaltError(
                 f"{name} was not changed: {cause}, and {table.name} points to its old versions. Restore it from a "
-                "backup. To give up that history and re-key the facts, load it once with adopt=True."
+                "backup. To give up that history and re-key the facts, load it once with adopt=True.",
+                option="adopt",
             )

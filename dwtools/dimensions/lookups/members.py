@@ -68,18 +68,23 @@ class Members:
         name, exists = locate(session, name)
         if not exists:
             hint = suggest(name.name, (table for table in session.tables(name.schema) if not table.startswith("dw_")))
-            raise ConfigError(f"{session.address.label} has no dimension {str(name)!r}. Load it first. {hint}")
+            raise ConfigError(
+                f"{session.address.label} has no dimension {str(name)!r}. Load it first. {hint}", value=str(name)
+            )
         table, dimension = Target.open(session, name, True), read_dimension(ledger, str(name))
         table = table.beside(OWNERS) if dimension.form == BRIDGE else table
         key = [
             Column(c.name, c.type) for n in dimension.parts for c in table.columns.values() if c.name.casefold() == n
         ]
         if not key and str(name).endswith(("_mini", "_mini_history")):
-            raise ConfigError(f"{name} cannot be looked up. Join its _mini_history on time, or use type5=True.")
+            raise ConfigError(
+                f"{name} cannot be looked up. Join its _mini_history on time, or use type5=True.", option="type5"
+            )
         if not key or len(key) < len(dimension.key) or KEY.name not in table.columns:
             raise ConfigError(
                 f"{name} is no dimension, so it has no dw_key to look up. Load it with dw.scd or kind: scd, "
-                "and adopt=True if it has rows."
+                "and adopt=True if it has rows.",
+                option="adopt",
             )
         return cls(workspace, str(name), table, dimension, key)
 

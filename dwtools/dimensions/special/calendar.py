@@ -12,6 +12,7 @@ from sqlalchemy import func
 from dwtools.config.options import Names
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import plural
+from dwtools.core.notes import Note
 from dwtools.core.types import BOOLEAN, DATE, INTEGER, TEXT, Column
 from dwtools.dialects import Expression, Workspace, cast
 from dwtools.dimensions.special.clock import Generated, GeneratedOptions, Values, counting, whole
@@ -52,7 +53,9 @@ class DateOptions(GeneratedOptions):
     @model_validator(mode="after")
     def _is_possible(self) -> Self:
         if self.start > self.end:
-            raise ConfigError(f"start= is {self.start}, which is after end=, {self.end}. Swap them.")
+            raise ConfigError(
+                f"start= is {self.start}, which is after end=, {self.end}. Swap them.", option=("start", "end")
+            )
         if self.holidays is not None:
             place_of(self.holidays)
         return self
@@ -119,11 +122,11 @@ class Calendar(Listing):
         known = (end(func.year(day)).filter(is_holiday.is_not(None)) for end in (func.min, func.max))
         ((unknown, first, last),) = self.workspace.fetch(sa.select(func.count().filter(is_holiday.is_(None)), *known))
         years = f"only for {first} to {last}" if first else "for none of these years"
-        note = (
+        note = Note(
             f"The holidays of {self.options.holidays} are known {years}, "
             f"so is_holiday and is_working_day are NULL on {plural(unknown, 'day')}."
         )
-        return planned.then([], notes=[note] * bool(unknown))
+        return planned.then([], notes=[note] if unknown else [])
 
     def _refuse_mixed_rules(self, intake: Intake, target: Target) -> None:
         """Stop a load that would give its range another fiscal year or country than the stored days outside it have."""
@@ -140,7 +143,8 @@ class Calendar(Listing):
         if start < options.start or end > options.end:
             raise ConfigError(
                 f"{target.name} has days from {start} to {end}, and those outside this range would keep the old "
-                "fiscal year or holidays. Load it once with a start= and an end= that cover them all."
+                "fiscal year or holidays. Load it once with a start= and an end= that cover them all.",
+                option=("start", "end"),
             )
 
 

@@ -31,12 +31,18 @@ def place_of(code: str) -> Any:
     if (country := codes.get(given.casefold())) is None:
         named = difflib.get_close_matches(given.casefold().replace(" ", ""), codes, n=1)
         hint = f"Did you mean {codes[named[0]]!r}?" if named else "Give its ISO code, such as US or US-MA."
-        raise ConfigError(f"holidays= names no country that is known: {given!r}. {hint}")
+        raise ConfigError(
+            f"holidays= names no country that is known: {given!r}. {hint}", option="holidays", value=given
+        )
     whole = holidays.country_holidays(country)
     parts = {name: name for name in whole.subdivisions} | whole.subdivisions_aliases
     found = next((own for name, own in parts.items() if name.casefold() == part.casefold()), None)
     if part and found is None:
-        raise ConfigError(f"holidays= names no part of {country} that is known: {part!r}. {suggest(part, parts)}")
+        raise ConfigError(
+            f"holidays= names no part of {country} that is known: {part!r}. {suggest(part, parts)}",
+            option="holidays",
+            value=part,
+        )
     language = whole.default_language if (whole.default_language or "").startswith("en") else "en_US"
     return holidays.country_holidays(country, subdiv=found, language=language)
 

@@ -12,6 +12,7 @@ from pydantic import Field
 from dwtools.config.options import Names
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import find, is_ours, plural, suggest
+from dwtools.core.notes import Note
 from dwtools.dialects import workspace_for
 from dwtools.dialects.values import to_text
 from dwtools.dimensions.layout import CURRENT, KEY
@@ -50,12 +51,16 @@ def _written(options: StaticOptions) -> Table:
     import pandas as pd
 
     if options.rows is None:
-        raise ConfigError("A static dimension needs rows=, a list with a mapping of columns to values for each member.")
+        raise ConfigError(
+            "A static dimension needs rows=, a list with a mapping of columns to values for each member.", option="rows"
+        )
     names = list(options.rows[0])
     for number, row in enumerate(options.rows, 1):
         if other := [name for name in row if not find(name, names)]:
             raise ConfigError(
-                f"Row {number} of rows= has a column {other[0]!r}, which the first lacks. {suggest(other[0], names)}"
+                f"Row {number} of rows= has a column {other[0]!r}, which the first lacks. {suggest(other[0], names)}",
+                option="rows",
+                value=other[0],
             )
 
     def value(row: dict[str, Any], name: str) -> Any:
@@ -76,8 +81,8 @@ class Awaiting(Versioning):
         special = self.whole.session.count(rows, rows.c[KEY.name] < 0) if target.hidden else 0
         waiting = self.whole.rows - target.rows - special - planned.completed
         lacks = f"{self.source.label} lacks {plural(waiting, 'member')}"
-        note = f"{lacks} that facts have inferred. dw.export_sheet lists them."
-        found: ChangeSet = planned.then([], notes=[note] * (waiting > 0))
+        note = Note(f"{lacks} that facts have inferred. dw.export_sheet lists them.")
+        found: ChangeSet = planned.then([], notes=[note] if waiting > 0 else [])
         return found
 
 

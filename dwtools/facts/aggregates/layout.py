@@ -131,7 +131,11 @@ def _lookup(item: str, base: Target, references: Sequence[Reference]) -> tuple[R
         ]
         if len(found) > 1:
             choices = " or ".join(repr(f"{r.column_name}.{attribute}") for r in found)
-            raise ConfigError(f"{base.name} has several lookups that {item!r} in by= could mean. Write {choices}.")
+            raise ConfigError(
+                f"{base.name} has several lookups that {item!r} in by= could mean. Write {choices}.",
+                option="by",
+                value=item,
+            )
         if found:
             return found[0], attribute
     hint = suggest(item, base.columns)
@@ -139,7 +143,9 @@ def _lookup(item: str, base: Target, references: Sequence[Reference]) -> tuple[R
         keys = [reference.column_name for reference in references]
         hint = suggest(item.partition(".")[0], keys) if keys else "It has no lookups: load it with dw.fact."
     raise ConfigError(
-        f"{base.name} has no {'column or lookup' if '.' in item else 'column'} for {item!r} in by=. {hint}"
+        f"{base.name} has no {'column or lookup' if '.' in item else 'column'} for {item!r} in by=. {hint}",
+        option="by",
+        value=item,
     )
 
 
@@ -147,11 +153,17 @@ def _dimension(ledger: Ledger, reference: Reference, item: str) -> Target:
     if read_dimension(ledger, reference.dimension).form == BRIDGE:
         raise ConfigError(
             f"{item!r} in by= goes through the bridge {reference.dimension}, which would count a fact once for each "
-            "member. Load a query that applies the weights instead."
+            "member. Load a query that applies the weights instead.",
+            option="by",
+            value=item,
         )
     name, exists = locate(ledger.session, table_name(reference.dimension))
     if not exists:
-        raise ConfigError(f"{reference.dimension}, which {item!r} in by= needs, does not exist. Load it first.")
+        raise ConfigError(
+            f"{reference.dimension}, which {item!r} in by= needs, does not exist. Load it first.",
+            option="by",
+            value=item,
+        )
     return _open(ledger.session, name)
 
 
@@ -159,7 +171,9 @@ def _attribute(name: str, dimension: Target) -> Column:
     column = dimension.columns[resolve(name, dimension.columns, "by", str(dimension.name))]
     if column.name in _UNSTEADY:
         raise ConfigError(
-            f"by= cannot name {column.name} of {dimension.name}, which changes when no fact does. Load a query instead."
+            f"by= cannot name {column.name} of {dimension.name}, which changes when no fact does. "
+            "Load a query instead.",
+            option="by",
         )
     return column
 
@@ -169,11 +183,16 @@ def _check_names(target: TableName, groups: list[str], measures: list[str], is_c
     names = [*measures, *groups]
     for name, free in zip(names, distinct(names), strict=True):
         if name != free:
-            raise ConfigError(f"{target} would have two columns named {name!r}: a clash in by=. {rename}")
+            raise ConfigError(
+                f"{target} would have two columns named {name!r}: a clash in by=. {rename}", option="by", value=name
+            )
         if not name or name.lower() in (AUDIT_KEY, ROW_ID, LEVEL.name) or name.lower().startswith("dw__"):
-            raise ConfigError(f"{target} cannot have a column named {name!r}, which by= gives it. {rename}")
+            raise ConfigError(
+                f"{target} cannot have a column named {name!r}, which by= gives it. {rename}", option="by", value=name
+            )
     if is_cube and len(set(levels(groups))) < len(levels(groups)):
         raise ConfigError(
             f"The levels of {target} could not be told apart, because a column is named {TOTAL!r} or has a comma "
-            f"in its name. {rename}"
+            f"in its name. {rename}",
+            value=TOTAL,
         )

@@ -53,6 +53,7 @@ class CubeOptions(AggregateOptions):
         if len(self.by) > MOST_CUBED:
             raise ConfigError(
                 f"by= names {len(self.by)} columns, and a cube takes at most {MOST_CUBED}, since each doubles its "
-                "levels. Name fewer, or use dw.aggregate."
+                "levels. Name fewer, or use dw.aggregate.",
+                option="by",
             )
         return self

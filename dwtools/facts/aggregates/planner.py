@@ -8,8 +8,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from dwtools.core.names import AUDIT_KEY, RESTATED, is_ours
-from dwtools.core.tense import work_note
+from dwtools.core.names import AUDIT_KEY, is_ours
+from dwtools.core.notes import Note
 from dwtools.core.types import UNKNOWN, Column
 from dwtools.dialects import Raw, Rows, Workspace, cast, same
 from dwtools.facts.aggregates.cells import is_additive, roll_up, scope_of, summarise
@@ -147,15 +147,16 @@ class Aggregating(Planner):
         select = sa.select(rows, *(sa.null().label(column.name) for column in self.leftovers))
         return Batch.of(self.workspace, select, [*columns, *self.leftovers], columns[: len(self.layout.key)])
 
-    def _notes(self) -> list[str]:
+    def _notes(self) -> list[Note]:
         """Why it is rebuilt, where its user would not know."""
         known, now = self.known, self.now
         if known is None:
             return []
         notes = [
-            work_note(
-                f"{RESTATED}{name} is now at version {version}, so every group was worked out again.",
-                f"It would work out every group again, since {name} is at version {version}.",
+            Note(
+                f"{name} is now at version {version}, so every group was worked out again.",
+                "restated",
+                planned=f"It would work out every group again, since {name} is at version {version}.",
             )
             for name, version in now.versions.items()
             if known.versions.get(name, version) != version
@@ -163,13 +164,15 @@ class Aggregating(Planner):
         counts = {now.table_name: known.rows != now.rows}
         counts[now.base] = not known.rebuild and known.base_rows != now.base_rows
         notes += [
-            f"Something other than a load added or removed rows of {name}, so every group was worked out again."
+            Note(f"Something other than a load added or removed rows of {name}, so every group was worked out again.")
             for name, differs in counts.items()
             if differs
         ]
         filled = [*(group[0] for group in known.design["by"]), *known.design["measures"]]
         return notes + [
-            f"Column {c.name!r} is no longer asked for, and was emptied." for c in self.leftovers if c.name in filled
+            Note(f"Column {c.name!r} is no longer asked for, and was emptied.")
+            for c in self.leftovers
+            if c.name in filled
         ]
 
     def record(self, planned: ChangeSet) -> None:

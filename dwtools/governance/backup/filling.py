@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from dwtools.core import lock_names
 from dwtools.core.errors import ConfigError, DataError, EngineError, TransientError
-from dwtools.core.types import TEXT, Column
+from dwtools.core.types import Column
 from dwtools.dialects import Rows, Session, TableName, Workspace, cast
 from dwtools.dialects.archiving import add_primary_key, create_table, drop_table, has_schemas
 from dwtools.dimensions.layout import CURRENT
@@ -17,9 +17,8 @@ from dwtools.governance.backup.manifest import SavedDatabase, SavedTable
 from dwtools.governance.backup.rows import fingerprint, plain_names, read_parquet, read_rows, with_room
 from dwtools.ledger.runs import IN_PROGRESS, INCOMPLETE
 from dwtools.ledger.schema import BY_NAME, FLAG, HEAD, RESTORING
-from dwtools.loading.batch import refuse_misfits
+from dwtools.loading.batch import misfits_of
 from dwtools.loading.target import Target
-from dwtools.tables.staged import NUMBER, REASON
 
 
 class Filling:
@@ -65,17 +64,17 @@ class Filling:
                 )
 
     def _check_values(self, table: SavedTable) -> None:
-        given = read_parquet(self.workspace, self.folder, table).select
-        rows = given.add_columns(sa.literal(0).label(NUMBER), cast(None, TEXT).label(REASON)).subquery()
+        rows = read_parquet(self.workspace, self.folder, table).select.subquery()
         columns = dict(zip(table.types, plain_names(table.columns), strict=True))
         typed = {own.name: Column(columns[own.name], own.type) for own in table.columns}
         key = [typed[name] for index in table.indexes for name in index]
-        marked = refuse_misfits(
-            self.workspace, rows, list(typed.values()), key, Target(self.session, table.table, {}, 0)
-        )
-        if marked is not rows:
-            reason = self.workspace.scalar(sa.select(marked.c[REASON]).limit(1)).partition(". Correct it")[0]
-            raise DataError(f"{table.table} cannot be restored as it is. {reason}. Restore on another engine.")
+        target = Target(self.session, table.table, {}, 0)
+        misfits = [misfit for column in typed.values() for misfit in misfits_of(rows, column, column in key, target)]
+        if not misfits:
+            return
+        cause = sa.case(*((misfit.test, misfit.cause) for misfit in misfits))
+        if found := self.workspace.scalar(sa.select(cause).where(cause.is_not(None)).limit(1)):
+            raise DataError(f"{table.table} cannot be restored as it is. {found}. Restore on another engine.")
 
     def begin(self) -> None:
         with self.session.lock(lock_names.LEDGER):  # so that no first load makes one meanwhile

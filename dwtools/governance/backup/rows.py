@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import sqlalchemy as sa
 
-from dwtools.core.errors import DataError, EngineError
+from dwtools.core.errors import DataError, OutOfMemoryError
 from dwtools.core.names import distinct
 from dwtools.core.progress import track
 from dwtools.core.types import INTEGER, TEXT, UNKNOWN, Column
@@ -36,8 +36,8 @@ def with_room(workspace: Workspace, work: Callable[[], Outcome]) -> Outcome:
     try:
         with workspace.sweeping():
             return work()
-    except EngineError as error:
-        if "out of memory" not in str(error).lower() or workspace.address.path:
+    except OutOfMemoryError:
+        if workspace.address.path:
             raise
     workspace.keep_within(None)
     with workspace.sweeping():

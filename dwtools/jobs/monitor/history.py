@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
-from dwtools.core.attention import attention_in
+from dwtools.core.notes import texts_of
 from dwtools.jobs.outcome import Outcome
 from dwtools.ledger.loads import LoadEntry
 from dwtools.ledger.schema import VERIFY
@@ -79,7 +79,7 @@ def _add_up(entries: list[LoadEntry], screens: Mapping[tuple[int, str], int]) ->
         failed_screens=unrun + max(screens.get((entry.load_id, "failed"), 0) for entry in entries),
         unrun_screens=unrun,
         message=last.message if failures else None,
-        attention=tuple(attention_in(line for entry in good for line in (entry.message or "").split("\n"))),
+        attention=tuple(texts_of((note for entry in good for note in entry.notes), "attention")),
     )
 
 

@@ -126,10 +126,11 @@ def _recent(ledger: Ledger, count: int, now: datetime, among: Expression) -> lis
     )
     if not (firsts := dict(ledger.session.fetch(starts))):
         return []
-    names = [column.name for column in LOADS.columns if column.name in LoadEntry.__annotations__.keys() - _UNREAD]
+    names = [column.name for column in loads.c if column.name not in _UNREAD]
     is_recent = loads.c.load_id >= sa.case(firsts, value=name)  # as a join, some engines rank again for each table
     rows = ledger.session.fetch(sa.select(*(loads.c[n] for n in names)).where(among, is_recent))
-    return sorted((LoadEntry(**dict(zip(names, row, strict=True))) for row in rows), key=lambda entry: entry.load_id)
+    entries = [LoadEntry.from_row(dict(zip(names, row, strict=True))) for row in rows]
+    return sorted(entries, key=lambda entry: entry.load_id)
 
 
 def _add_times(ledger: Ledger, pasts: dict[str, Past], since: datetime) -> dict[str, int]:

@@ -41,7 +41,11 @@ def reading_file(path: Path, label: str, format: str) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
-        raise ConfigError(f"There is no file {label} in {hide_passwords(str(path.parent))}. Check the path.") from None
+        raise ConfigError(
+            f"There is no file {label} in {hide_passwords(str(path.parent))}. Check the path.",
+            option="from",
+            value=label,
+        ) from None
     except (gzip.BadGzipFile, EOFError, zlib.error):
         raise DataError(f"{label} is not a whole gzip file. It may have been cut short: fetch it again.") from None
     except (OSError, OverflowError, pa.ArrowException) as error:  # Arrow's messages may quote a value
@@ -72,17 +76,20 @@ class File(Table):
         if format is None:
             raise ConfigError(
                 f"The name {self.label} does not tell its format. Set format= to one of {', '.join(_FORMATS)}. "
-                "If it is a database's table, write it as connection:table."
+                "If it is a database's table, write it as connection:table.",
+                option="format",
             )
         self.format = format
         if unused := set(options.model_dump(exclude_defaults=True)) - {"types", "format"} - _FORMATS[format][2]:
             raise ConfigError(
-                f"{self.label} is read as {format}, to which {min(unused)}= does not apply. Leave it out."
+                f"{self.label} is read as {format}, to which {min(unused)}= does not apply. Leave it out.",
+                option=min(unused),
             )
         if any("%y" in spelled for spelled in options.date_formats) != bool(options.first_year):
             raise ConfigError(
                 f"{self.label}: a year of two digits does not tell its century, so %y in date_format= and first_year= "
-                "go together. With first_year=1930, 30 is 1930 and 29 is 2029."
+                "go together. With first_year=1930, 30 is 1930 and 29 is 2029.",
+                option=("date_format", "first_year"),
             )
 
     @contextmanager

@@ -146,7 +146,7 @@ def _sheet(workbook: calamine.CalamineWorkbook, path: Path, wanted: str | None) 
     names = _names(workbook, only_visible=wanted is None)
     if wanted is not None:
         if not (found := find(wanted, names)):
-            raise ConfigError(f"{path.name} has no sheet {wanted!r}. {suggest(wanted, names)}")
+            raise ConfigError(f"{path.name} has no sheet {wanted!r}. {suggest(wanted, names)}", value=wanted)
         names = [found]
     lists_merges = not opendocument.is_ods(path)  # calamine cannot list those of such a file
     sheets = {name: workbook.get_sheet_by_name(name, load_merged_cells=lists_merges) for name in names}

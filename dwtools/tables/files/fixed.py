@@ -15,7 +15,10 @@ from dwtools.tables.staged import Staged
 
 def stage(workspace: Workspace, path: Path, options: FileOptions) -> Staged:
     if not options.positions:
-        raise ConfigError(f"{path.name} needs positions=, such as positions={{'code': (1, 7), 'text': (9, None)}}.")
+        raise ConfigError(
+            f"{path.name} needs positions=, such as positions={{'code': (1, 7), 'text': (9, None)}}.",
+            option="positions",
+        )
     spans = [slice(first - 1, last) for first, last in options.positions.values()]
     copy, encoding = decode(path, options.encoding, workspace.folder)
 
