@@ -65,9 +65,9 @@ if TYPE_CHECKING:
     from dwtools.jobs.promotion import promotion as promotion
     from dwtools.jobs.propagation import propagate_all as propagate_all
     from dwtools.jobs.status import status as status
-    from dwtools.loading.corrections import export_held as export_held
-    from dwtools.loading.dropping_held import drop_held as drop_held
     from dwtools.loading.load import load as load
+    from dwtools.loading.suspense.corrections import export_held as export_held
+    from dwtools.loading.suspense.dropping import drop_held as drop_held
     from dwtools.profiling.profile import profile as profile
     from dwtools.quality.screen import screen as screen
     from dwtools.reconciling.reconcile import reconcile as reconcile
@@ -125,8 +125,8 @@ _NAMES = {
     "jobs.promotion": "promotion",
     "jobs.propagation": "propagate_all",
     "jobs.status": "status",
-    "loading.corrections": "export_held",
-    "loading.dropping_held": "drop_held",
+    "loading.suspense.corrections": "export_held",
+    "loading.suspense.dropping": "drop_held",
     "loading.load": "load",
     "profiling.profile": "profile",
     "quality.screen": "screen",

@@ -16,7 +16,7 @@ from test_log import LONG, pg  # noqa: F401
 import dwtools as dw
 from dwtools.capture.log import LogFeed, slots
 from dwtools.cli import commands
-from dwtools.loading.write import Pass
+from dwtools.loading.steps.commit import Pass
 
 EVENTS = {"key": "id", "capture": "debezium", "max_delete": 1.0}
 

@@ -9,8 +9,8 @@ from conftest import counts, dwtools, flag
 
 import dwtools as dw
 from dwtools.dimensions.dating import date_in
-from dwtools.loading import drop
-from dwtools.loading.folder import DropFolder
+from dwtools.loading.drop_folder import loading as drop
+from dwtools.loading.drop_folder.folder import DropFolder
 from dwtools.tables import File
 
 
@@ -204,7 +204,7 @@ def test_the_load_notebook_reports_every_file(write):
 def test_one_folder_does_not_settle_anothers_unarchived_file(duck, write, monkeypatch):
     write("a/1.csv", "id,v\n1,old\n"), write("b/1.csv", "id,v\n1,new\n")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("dwtools.loading.folder.DropFolder.put_away", crash)
+        patch.setattr("dwtools.loading.drop_folder.folder.DropFolder.put_away", crash)
         dw.load("a/", duck.table("t"), key="id")
     for folder in ("b/", "a/"):
         dw.load(folder, duck.table("t"), key="id")

@@ -11,7 +11,7 @@ from conftest import in_order, rows_of
 
 import dwtools as dw
 from dwtools.kinds import KINDS
-from dwtools.loading import write
+from dwtools.loading.steps import commit as write
 
 PEOPLE = {"person_key": {"table": "scd", "on": "person"}}
 VISITS = {"from": "ehr:visits", "at": "came", "dimensions": PEOPLE}

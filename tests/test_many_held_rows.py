@@ -10,7 +10,7 @@ from conftest import frame
 
 import dwtools as dw
 from dwtools.ledger.book import Ledger
-from dwtools.loading.held import first_held
+from dwtools.loading.suspense.held_row import first_held
 
 FEW = 1200
 MANY = 4800

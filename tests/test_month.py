@@ -18,7 +18,7 @@ from dwtools.jobs import report
 from dwtools.jobs.demo.clinic import Clinic
 from dwtools.jobs.mail.deadline import watch
 from dwtools.jobs.mail.notifying import run_and_notify
-from dwtools.loading.write import Pass
+from dwtools.loading.steps.commit import Pass
 
 ENTRIES = read_yaml(files("dwtools.jobs.demo") / "plan.yml")["tables"]
 TABLES = {

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from test_nightly import night
 
 import dwtools as dw
-from dwtools.loading.write import Pass
+from dwtools.loading.steps.commit import Pass
 from dwtools.reconciling.narrowing import is_due
 from dwtools.reconciling.reconcile import run_reconcile
 

@@ -23,7 +23,7 @@ from dwtools.jobs.runner import run_notebook
 from dwtools.jobs.step import PlanTable
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.runs import is_alive, read_run
-from dwtools.loading.write import Pass
+from dwtools.loading.steps.commit import Pass
 
 
 def night(**how):
@@ -283,7 +283,7 @@ def test_a_killed_run_is_resumed(plan, duck):
     plan("workers: 1\ntables: {a: {from: a.csv}, b: {from: b.csv}, c: {from: 'wh:b'}}")
     notebook = nbformat.read(ROOT / "notebooks/nightly.ipynb", 4)
     stall = """import pathlib, time
-from dwtools.loading.write import Pass
+from dwtools.loading.steps.commit import Pass
 commit = Pass.commit
 Pass.commit = lambda self, *a, **k: (pathlib.Path("stalled").touch(), time.sleep(99)) if self.name == "b" else commit(self, *a, **k)"""  # noqa: E501
     notebook.cells.insert(4, nbformat.v4.new_code_cell(stall))

@@ -338,7 +338,7 @@ def test_values_that_only_the_memory_holds_come_back_exactly(db):
 def test_a_failure_while_writing_leaves_history_as_it_was(db, monkeypatch):
     changes(db, (1, 1, "a"), (1, 20, "a"))
     with monkeypatch.context() as patch:
-        patch.setattr(import_module("dwtools.loading.write"), "end_load", lambda *_: 1 / 0)
+        patch.setattr(import_module("dwtools.loading.steps.commit"), "end_load", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             changes(db, (1, 10, "lost"))
     assert history(db) == [(1, "a", 1, None)]

@@ -14,7 +14,7 @@ from dwtools.dimensions.observations import AT, DELETE, KIND, MASK, ORDER, UPDAT
 from dwtools.dimensions.revising import write
 from dwtools.dimensions.store import Store
 from dwtools.ledger.dimensions import Dimension
-from dwtools.loading.changes import ACTION, Change
+from dwtools.loading.changeset import ACTION, Change
 from dwtools.tables.staged import NUMBER, REASON
 
 _CLOSES = "dw__closes"  # the `dw_key` of the version that ends

@@ -15,8 +15,8 @@ from dwtools.dimensions.store import Store
 from dwtools.ledger.fetching import fetch_into
 from dwtools.ledger.schema import SUSPENDED
 from dwtools.loading.batch import Batch, holding
-from dwtools.loading.corrections import CORRECTED
-from dwtools.loading.intake import Intake
+from dwtools.loading.conformed import Conformed
+from dwtools.loading.suspense.corrections import CORRECTED
 from dwtools.loading.turn import Turn
 from dwtools.tables.staged import NUMBER, REASON
 
@@ -36,7 +36,7 @@ def is_conflict(held: sa.FromClause) -> sa.ColumnElement[bool]:
     return held.c.reason.in_([_TWO_VALUES, _REPEATED_HOUR])
 
 
-def without_authority(turn: Turn, intake: Intake, batch: Batch, is_full: bool, is_repair: bool) -> sa.FromClause:
+def without_authority(turn: Turn, conformed: Conformed, batch: Batch, is_full: bool, is_repair: bool) -> sa.FromClause:
     """Return the good rows that may not replace what an earlier batch said.
 
     A row may if its source holds all its rows, if the load was told to be full, or if a steward has corrected it.
@@ -46,15 +46,15 @@ def without_authority(turn: Turn, intake: Intake, batch: Batch, is_full: bool, i
     rows = batch.good
     is_retried = rows.c[NUMBER] < 0
     select = sa.select(rows)
-    if intake.capture.is_complete or is_full:
+    if conformed.extract.is_complete or is_full:
         select = select.where(is_retried)
 
-    raw = intake.mended.raw.table
+    raw = conformed.mended.raw.table
     if CORRECTED in raw.c:
         select = select.where(rows.c[NUMBER].not_in(sa.select(raw.c.rowid).where(raw.c[CORRECTED])))
 
-    if intake.corrected_retries is not None:
-        select = select.where(rows.c[NUMBER].not_in(intake.corrected_retries))
+    if conformed.corrected_retries is not None:
+        select = select.where(rows.c[NUMBER].not_in(conformed.corrected_retries))
     if not is_repair:
         return workspace.view(select)
     held = fetch_into(workspace, turn.ledger, SUSPENDED, table_name=turn.entry.table_name, released_by=None)

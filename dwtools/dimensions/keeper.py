@@ -15,8 +15,8 @@ from dwtools.dimensions.result import ScdResult
 from dwtools.ledger.dimensions import Dimension, in_order, read_dimension, write_dimension
 from dwtools.ledger.lookups import read_references
 from dwtools.ledger.schema import DIMENSIONS, REDIRECTS, SNAPSHOTS, LedgerTable
-from dwtools.loading.capturing import Intent
-from dwtools.loading.changes import ChangeSet
+from dwtools.loading.changeset import ChangeSet
+from dwtools.loading.extract_plan import Capabilities
 from dwtools.loading.planner import Planner
 from dwtools.loading.result import LoadResult
 from dwtools.loading.target import Target
@@ -40,8 +40,8 @@ class Keeper(Planner):
         return read_dimension(self.turn.ledger, self.turn.entry.table_name)
 
     @property
-    def intent(self) -> Intent:
-        return replace(super().intent, has_members=True)
+    def capabilities(self) -> Capabilities:
+        return replace(super().capabilities, has_members=True)
 
     def target(self) -> Target:
         self.known  # noqa: B018 (takes the lock)

@@ -18,7 +18,7 @@ from dwtools.dialects import Expression
 from dwtools.dimensions.options import TYPES, ScdOptions
 from dwtools.ledger.dimensions import Dimension
 from dwtools.loading.batch import Batch
-from dwtools.loading.capturing import Capture
+from dwtools.loading.extract_plan import ExtractPlan
 from dwtools.loading.target import Target
 
 KEY, DURABLE, MINI = (Column(name, types.INTEGER) for name in ("dw_key", "dw_durable_key", "dw_mini_key"))
@@ -112,7 +112,7 @@ def remembered(dimension: Dimension) -> dict[str, Column]:
 
 
 def lay_out(
-    batch: Batch, capture: Capture, target: Target, dimension: Dimension, options: ScdOptions, is_unordered: bool
+    batch: Batch, extract: ExtractPlan, target: Target, dimension: Dimension, options: ScdOptions, is_unordered: bool
 ) -> Layout:
     if taken := [column.name for column in batch.columns if _is_reserved(column.name)]:
         raise ConfigError(
@@ -125,11 +125,11 @@ def lay_out(
     found |= {column.name: column for column in batch.columns}
     values = tuple(column for name, column in found.items() if name not in keys)
     # A narrowed verification reads only some of the source's columns.
-    names = list(dict.fromkeys([*found, *capture.source_types]))
+    names = list(dict.fromkeys([*found, *extract.source_types]))
 
-    passive = [capture.cursor, *capture.roles.values()]
+    passive = [extract.cursor, *extract.roles.values()]
     kinds = {
-        n: PASSIVE for n, kind in design.get("types", {}).items() if kind == PASSIVE and n not in capture.source_types
+        n: PASSIVE for n, kind in design.get("types", {}).items() if kind == PASSIVE and n not in extract.source_types
     }
     kinds |= {name: PASSIVE for name in passive if name and name not in keys}
     for option in TYPES:
@@ -157,9 +157,9 @@ def lay_out(
                 f"type4= can band only numbers, and {column.name} holds {column.type}. Declare its type with types=.",
                 option=("type4", "types"),
             )
-    has_ties = "effective" in capture.roles and capture.cursor not in (None, capture.roles["effective"])
+    has_ties = "effective" in extract.roles and extract.cursor not in (None, extract.roles["effective"])
     keeps_sequence = is_unordered or has_ties or design.get("keeps_sequence", False)
-    dating = [capture.roles["effective"], options.time_zone] if "effective" in capture.roles else design.get("dating")
+    dating = [extract.roles["effective"], options.time_zone] if "effective" in extract.roles else design.get("dating")
     derived = {
         make(c).name
         for c in values

@@ -14,7 +14,7 @@ from dwtools.dimensions.history import PLACE, History, known, number_runs, perio
 from dwtools.dimensions.layout import FROM, KEY, MINI, TO
 from dwtools.dimensions.observations import ID, KIND, is_live
 from dwtools.dimensions.store import Near, Store
-from dwtools.loading.changes import Change, Need, rewrite
+from dwtools.loading.changeset import Change, Need, rewrite
 
 PROFILES, PERIODS = "{}_mini", "{}_mini_history"
 

@@ -16,7 +16,7 @@ from dwtools.dimensions.clocks import is_local, was_skipped
 from dwtools.dimensions.layout import Layout
 from dwtools.dimensions.options import ScdOptions
 from dwtools.loading.batch import EFFECTIVE, GONE, OBSERVED, Batch, carries, holding
-from dwtools.loading.capturing import Capture
+from dwtools.loading.extract_plan import ExtractPlan
 from dwtools.tables.conversion.text import contains, matches
 from dwtools.tables.staged import NUMBER
 
@@ -38,15 +38,15 @@ def is_live(kind: Expression) -> Expression:
 
 
 def date_rows(
-    workspace: Workspace, rows: sa.FromClause, columns: Sequence[Column], capture: Capture, options: ScdOptions
+    workspace: Workspace, rows: sa.FromClause, columns: Sequence[Column], extract: ExtractPlan, options: ScdOptions
 ) -> tuple[sa.FromClause, list[str]]:
     """Give each row its own date, if it has one, and say whether it is a correction. One without a date is held."""
     by_name = {column.name: column for column in columns}
     corrects: Expression = sa.false()
-    if name := capture.roles.get("reason"):
+    if name := extract.roles.get("reason"):
         said = func.lower(func.trim(canonical(rows.c[name], by_name[name].type)))
         corrects = func.coalesce(said.in_([word.lower() for word in options.corrections]), False) & ~rows.c[GONE]
-    if not (name := capture.roles.get("effective")):
+    if not (name := extract.roles.get("effective")):
         dates = [rows.c[OBSERVED].label(AT)] if OBSERVED in rows.c else []  # an event has its own
         return workspace.view(sa.select(rows, *dates, corrects.label(_CORRECTS))), [AT]
 

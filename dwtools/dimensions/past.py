@@ -13,7 +13,7 @@ from dwtools.dimensions.observations import AT, ID, KIND, MASK, ORDER, SILENT, i
 from dwtools.dimensions.recalling import numbered_keys, recall_keys
 from dwtools.dimensions.store import Store
 from dwtools.loading.batch import Batch
-from dwtools.loading.key_changes import IS_LIVE, LAST, given_by
+from dwtools.loading.cdc.key_changes import IS_LIVE, LAST, given_by
 
 
 @dataclass(frozen=True)

@@ -33,12 +33,12 @@ from dwtools.ledger.book import now
 from dwtools.ledger.dimensions import Dimension, SnapshotEntry
 from dwtools.ledger.positions import read_position
 from dwtools.loading.batch import FAILED, STAMP, Batch
-from dwtools.loading.capturing import Capture, Intent
-from dwtools.loading.changes import ACTION, ChangeSet, Need
-from dwtools.loading.events import hold_without_earlier_row, spell_out
-from dwtools.loading.intake import Intake, reads_events
-from dwtools.loading.key_changes import Moved, follow_key_changes
-from dwtools.loading.mirror import AUDIT
+from dwtools.loading.cdc.events import hold_without_earlier_row, spell_out
+from dwtools.loading.cdc.key_changes import Moved, follow_key_changes
+from dwtools.loading.changeset import ACTION, ChangeSet, Need
+from dwtools.loading.conformed import Conformed, reads_events
+from dwtools.loading.extract_plan import Capabilities, ExtractPlan
+from dwtools.loading.merge import AUDIT
 from dwtools.loading.target import Target
 from dwtools.tables.staged import NUMBER
 
@@ -62,7 +62,7 @@ class Versioning(Keeper):
     _gap: str | None = None  # why history may lack versions, until that is accepted
 
     @property
-    def intent(self) -> Intent:
+    def capabilities(self) -> Capabilities:
         options = self.options
         roles = {role: name for role in ("effective", "reason") if (name := getattr(options, role))}
         is_dated = options.effective or reads_events(self.source, self.verification)
@@ -70,7 +70,7 @@ class Versioning(Keeper):
         instant, reads_all = None if is_dated else at, bool(options.as_of) and not is_dated
         if self._was_overtaken and options.effective:
             reads_all = True  # only a whole read shows whether that is still so
-        return replace(super().intent, roles=roles, instant=instant, reads_all=reads_all, has_history=True)
+        return replace(super().capabilities, roles=roles, instant=instant, reads_all=reads_all, has_history=True)
 
     @property
     def is_backfill(self) -> bool:
@@ -104,8 +104,10 @@ class Versioning(Keeper):
         columns = remembered(as_found(self.known, target)).items()
         return replace(target, elsewhere={name: column for name, column in columns if name not in target.columns})
 
-    def mark(self, rows: sa.FromClause, columns: Sequence[Column], capture: Capture) -> tuple[sa.FromClause, list[str]]:
-        return date_rows(self.workspace, rows, columns, capture, self.options)
+    def mark(
+        self, rows: sa.FromClause, columns: Sequence[Column], extract: ExtractPlan
+    ) -> tuple[sa.FromClause, list[str]]:
+        return date_rows(self.workspace, rows, columns, extract, self.options)
 
     @cached_property
     def _started(self) -> datetime:
@@ -127,25 +129,25 @@ class Versioning(Keeper):
             return present
         return max(present, self.workspace.scalar(sa.select(sa.func.max(at)).where(at < present + FUTURE)) or present)
 
-    def plan(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
-        workspace, capture = self.workspace, intake.capture
+    def plan(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
+        workspace, extract = self.workspace, conformed.extract
         dimension = as_found(self.known, target)
-        layout = lay_out(batch, capture, target, dimension, self.options, self.is_unordered)
+        layout = lay_out(batch, extract, target, dimension, self.options, self.is_unordered)
         store, rebuilds = open_store(workspace, target, layout, dimension, self.options.adopt)
-        moved = self._ready_events(store, intake, batch) if batch.is_events else Moved(batch, [], [])
+        moved = self._ready_events(store, conformed, batch) if batch.is_events else Moved(batch, [], [])
         batch = moved.batch
-        sifted = self._sift(store, intake, batch, deletes)
-        if settled := self._hold_conflicts(sifted, intake, batch):
+        sifted = self._sift(store, conformed, batch, deletes)
+        if settled := self._hold_conflicts(sifted, conformed, batch):
             batch = settled
-            sifted = self._sift(store, intake, batch, deletes)
+            sifted = self._sift(store, conformed, batch, deletes)
         store = sifted.store
         observed = sifted.observed
         sieve = sifted.sieve
         news = sifted.news
         present = self._present(batch, observed)
-        self._check(sieve, news, intake.staged.label)
-        if capture.absent == "ask" and not sieve.is_dated and not self.verification:
-            self._check_late_keys(store, news, intake.staged.label)
+        self._check(sieve, news, conformed.staged.label)
+        if extract.absent == "ask" and not sieve.is_dated and not self.verification:
+            self._check_late_keys(store, news, conformed.staged.label)
         mask = layout.mask([column.name for column in batch.columns])
         if self.is_backfill:
             self.lacked_in_between = _lacked_in_between(layout, dimension.snapshots, self._at, mask)
@@ -156,10 +158,10 @@ class Versioning(Keeper):
         work.others += keys_to_respell(store, work.news)
         if news.set_back:
             work.redate(news.set_back.moves, news.set_back.rows)
-        if intake.events and not self.is_unordered:
-            work.redate(before_late_commits(store, observed, intake.events))
+        if conformed.events and not self.is_unordered:
+            work.redate(before_late_commits(store, observed, conformed.events))
         waiting = workspace.count(work.news, work.news.c[AT] > present)
-        strays = work.tidy(capture.window.mode == "full" and not sieve.only)
+        strays = work.tidy(extract.window.mode == "full" and not sieve.only)
         withdrawn = sieve.withdrawn(present)
         work.revisit(withdrawn, "delete")
         work.revisit(store.damaged() if self.verification else None, "update")
@@ -170,7 +172,7 @@ class Versioning(Keeper):
             work.append(self.turn.entry.load_id, layout.carried(mask))
         instant = layout.open_end - _TICK if sieve.is_dated else self._at
         ties = History.Ties(
-            capture.window.mode == "full" and capture.is_complete, self.is_unordered, not sieve.is_dated
+            extract.window.mode == "full" and extract.is_complete, self.is_unordered, not sieve.is_dated
         )
         work.rework(self.turn.entry.load_id, ties, withdrawn, instant)
 
@@ -188,47 +190,47 @@ class Versioning(Keeper):
             notes=(_future_note(waiting),) if waiting else (),
         )
         planned = planned.then(moved.changes, moved.needs)
-        self._overtaken = self._count_overtaken(sieve, intake)
+        self._overtaken = self._count_overtaken(sieve, conformed)
         if self._overtaken:
-            planned = planned.then([], notes=[_overtaken_note(self._overtaken, capture.roles["effective"])])
-        self._gap = self._open_gap(intake)
+            planned = planned.then([], notes=[_overtaken_note(self._overtaken, extract.roles["effective"])])
+        self._gap = self._open_gap(conformed)
         if self._gap:
             planned = planned.then([], notes=[_gap_note(self._gap)])
         after = replace(work.after, rows=target.rows + planned.growth(target.name))
         return self.conclude(_shown(planned, news) if self.verification else planned, layout.key, after, work.restated)
 
-    def _open_gap(self, intake: Intake) -> str | None:
+    def _open_gap(self, conformed: Conformed) -> str | None:
         """Return when and why the feed has lost events, until a load with `full` accepts that."""
         if self.options.full:
             return None
-        if intake.events and intake.events.gap:
-            return f"up to {self._started:%Y-%m-%d %H:%M} UTC, since {intake.events.gap}"
+        if conformed.events and conformed.events.gap:
+            return f"up to {self._started:%Y-%m-%d %H:%M} UTC, since {conformed.events.gap}"
         return self._last_memory.get("gap")
 
     def lost_history(self, planned: ChangeSet) -> str | None:
         is_afresh = self.known.rows and not planned.needs[0].table.rows
         return "its table was dropped or emptied" if is_afresh else None
 
-    def _ready_events(self, store: Store, intake: Intake, batch: Batch) -> Moved:
+    def _ready_events(self, store: Store, conformed: Conformed, batch: Batch) -> Moved:
         """Give moved rows their values, and hold the events that build on a row which is not known."""
-        capture = intake.capture
+        extract = conformed.extract
         past = DimensionPast(store, batch)
-        starts_afresh = capture.last is None or not capture.continues
+        starts_afresh = extract.last is None or not extract.continues
         moved = follow_key_changes(batch, store.target, past, not self.is_unordered, starts_afresh)
         return replace(moved, batch=hold_without_earlier_row(moved.batch, past))
 
-    def _sift(self, store: Store, intake: Intake, batch: Batch, deletes: bool) -> _Sifted:
+    def _sift(self, store: Store, conformed: Conformed, batch: Batch, deletes: bool) -> _Sifted:
         """Turn the batch's good rows into observations, and pick out those that say something new."""
-        observed = self._observe(store, intake, batch)
+        observed = self._observe(store, conformed, batch)
         store = replace(store, stamps=_stamps(batch, observed))
-        sieve, retried = self._sieve(store, intake, batch, observed, deletes)
+        sieve, retried = self._sieve(store, conformed, batch, observed, deletes)
         news = sieve.sift()
         with_retried = self.workspace.view(sa.union_all(sa.select(news.observations), retried))
         suspects = observed if store.layout.of("type0") else with_retried  # the sieve does not compare those columns
-        store = replace(store, spellings=tuple(spellings_in(store, suspects, intake)))
+        store = replace(store, spellings=tuple(spellings_in(store, suspects, conformed)))
         return _Sifted(store, observed, sieve, news, with_retried, suspects)
 
-    def _hold_conflicts(self, sifted: _Sifted, intake: Intake, batch: Batch) -> Batch | None:
+    def _hold_conflicts(self, sifted: _Sifted, conformed: Conformed, batch: Batch) -> Batch | None:
         """Return the batch with the rows held that contradict an earlier batch, or None if there are none."""
         latest = sifted.store.dimension.latest
         if batch.is_events or latest is None or sifted.store.is_adopting:
@@ -236,43 +238,43 @@ class Versioning(Keeper):
         not_later = self.workspace.view(sa.select(sifted.suspects).where(sifted.suspects.c[AT] <= latest))
         if not self.workspace.any(not_later):
             return None
-        rows = without_authority(self.turn, intake, batch, self.options.full, self.verification is not None)
+        rows = without_authority(self.turn, conformed, batch, self.options.full, self.verification is not None)
         return hold_conflicts(sifted.store, batch, not_later, rows)
 
-    def _count_overtaken(self, sieve: Sieve, intake: Intake) -> int:
+    def _count_overtaken(self, sieve: Sieve, conformed: Conformed) -> int:
         """Return how many keys have a date that went backwards in a source which may hold their present rows.
 
         Such a row is either a late change or the present state. With `missing="delete"` it is taken as the latter.
         """
-        capture = intake.capture
-        if "effective" not in capture.roles or not capture.is_complete or self.options.missing == "delete":
+        extract = conformed.extract
+        if "effective" not in extract.roles or not extract.is_complete or self.options.missing == "delete":
             return 0
-        if capture.window.mode != "full":
+        if extract.window.mode != "full":
             return self._was_overtaken
         count = sieve.count_overtaken() if sieve.store.target.rows else 0
-        if count and self.options.missing == "keep" and not self._has_one_row_a_key(capture):
+        if count and self.options.missing == "keep" and not self._has_one_row_a_key(extract):
             return 0
         return max(count, self._was_overtaken) if sieve.only else count
 
-    def _has_one_row_a_key(self, capture: Capture) -> bool:
+    def _has_one_row_a_key(self, extract: ExtractPlan) -> bool:
         """Return whether the source's own primary key is the dimension's key."""
         with self.source.open(self.workspace) as reading:
-            return {capture.names.get(name) for name in reading.primary_key} == set(capture.key)
+            return {extract.names.get(name) for name in reading.primary_key} == set(extract.key)
 
-    def _observe(self, store: Store, intake: Intake, batch: Batch) -> sa.FromClause:
+    def _observe(self, store: Store, conformed: Conformed, batch: Batch) -> sa.FromClause:
         def last_versions() -> sa.FromClause:
             """Those that a truncation may end, which can come late."""
             versions = store.versions(None)
-            times = [time for _, time in intake.truncations]
+            times = [time for _, time in conformed.truncations]
             return self.workspace.view(sa.select(versions).where(versions.c[TO.name] >= min([store.open_end, *times])))
 
         rows = batch.good
         if batch.is_events:
-            rows = spell_out(batch, intake.truncations, intake.capture.truncations, last_versions)
-        return observe(batch, rows, store.layout, intake.cursor)
+            rows = spell_out(batch, conformed.truncations, conformed.extract.truncations, last_versions)
+        return observe(batch, rows, store.layout, conformed.cursor)
 
     def _sieve(
-        self, store: Store, intake: Intake, batch: Batch, observed: sa.FromClause, deletes: bool
+        self, store: Store, conformed: Conformed, batch: Batch, observed: sa.FromClause, deletes: bool
     ) -> tuple[Sieve, sa.Select[Any]]:
         """Also the rows that were held from other snapshots, which are no part of this one."""
         is_dated, view = batch.is_events or bool(self.options.effective), self.workspace.view
@@ -280,9 +282,9 @@ class Versioning(Keeper):
         if not is_dated:
             batch = replace(batch, rows=view(sa.select(batch.rows).where(batch.rows.c[AT] == self._at)))
             observed = view(sa.select(observed).where(observed.c[AT] == self._at))
-        cursor = None if self.options.as_of else intake.cursor
-        how = (intake.capture.window, cursor, self._at, is_dated, deletes, self.verification)
-        return Sieve(store, batch, observed, *how, intake.holds_past_rows), retried
+        cursor = None if self.options.as_of else conformed.cursor
+        how = (conformed.extract.window, cursor, self._at, is_dated, deletes, self.verification)
+        return Sieve(store, batch, observed, *how, conformed.holds_past_rows), retried
 
     def _check(self, sieve: Sieve, news: News, source: str) -> None:
         name, swept_at = sieve.store.target.name, sieve.store.dimension.swept_at

@@ -12,7 +12,7 @@ from dwtools.dimensions.store import OBSERVED
 from dwtools.ledger import schema
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.dimensions import Dimension, read_dimension
-from dwtools.loading.key_changes import MOVES
+from dwtools.loading.cdc.key_changes import MOVES
 from dwtools.loading.target import Target
 from dwtools.loading.turn import Turn
 from dwtools.tables.database import locate, table_name

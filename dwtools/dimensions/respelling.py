@@ -10,15 +10,15 @@ from dwtools.core import types
 from dwtools.dimensions.layout import KEY, covers
 from dwtools.dimensions.observations import AT, ID
 from dwtools.dimensions.store import Spellings, Store
-from dwtools.loading.intake import Intake
+from dwtools.loading.conformed import Conformed
 from dwtools.loading.turning import GIVEN, STORED, other_spellings
 
 
-def spellings_in(store: Store, news: sa.FromClause, intake: Intake) -> list[Spellings]:
+def spellings_in(store: Store, news: sa.FromClause, conformed: Conformed) -> list[Spellings]:
     """Return the texts in the news that a column would have spelled otherwise before it was turned to text."""
     found = []
     for name, (former_type, last_key) in store.layout.turned.items():
-        texts = other_spellings(intake, news.c[name], types.parse_type(former_type))
+        texts = other_spellings(conformed, news.c[name], types.parse_type(former_type))
         if store.workspace.any(texts):
             found.append(Spellings(name, last_key, texts))
     return found

@@ -16,8 +16,8 @@ from dwtools.dimensions.layout import CURRENT, DURABLE, FROM, KEY, TO, covers
 from dwtools.dimensions.observations import AT, DELETE, ID, KIND, NEW, ORDER
 from dwtools.dimensions.store import Store
 from dwtools.loading.batch import STAMP
-from dwtools.loading.changes import ACTION, Change
-from dwtools.loading.mirror import AUDIT
+from dwtools.loading.changeset import ACTION, Change
+from dwtools.loading.merge import AUDIT
 from dwtools.tables.staged import NUMBER, REASON
 
 _WAS = "dw__was"

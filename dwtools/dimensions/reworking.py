@@ -16,7 +16,7 @@ from dwtools.dimensions.revising import fates, is_spliced, revise, with_keys
 from dwtools.dimensions.store import SEEN, Store
 from dwtools.ledger.dimensions import Dimension
 from dwtools.loading.batch import replacing
-from dwtools.loading.changes import Change, Need, rewrite
+from dwtools.loading.changeset import Change, Need, rewrite
 
 
 @dataclass(frozen=True)

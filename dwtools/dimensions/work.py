@@ -15,7 +15,7 @@ from dwtools.dimensions.recalling import numbered_keys
 from dwtools.dimensions.reworking import rework
 from dwtools.dimensions.store import Store
 from dwtools.ledger.dimensions import Dimension
-from dwtools.loading.changes import ACTION, Change, Need
+from dwtools.loading.changeset import ACTION, Change, Need
 from dwtools.tables.staged import NUMBER
 
 

@@ -23,9 +23,9 @@ from dwtools.facts.keying import FactOptions, Keying
 from dwtools.facts.lookup import Lookup
 from dwtools.facts.result import FactResult, as_fact
 from dwtools.loading.batch import Batch, holding
-from dwtools.loading.capturing import Capture, Intent
-from dwtools.loading.changes import Change, ChangeSet
-from dwtools.loading.intake import Intake
+from dwtools.loading.changeset import Change, ChangeSet
+from dwtools.loading.conformed import Conformed
+from dwtools.loading.extract_plan import Capabilities, ExtractPlan
 from dwtools.loading.kind import LoadKind
 from dwtools.loading.target import Target
 from dwtools.tables import DatabaseTable, Table
@@ -69,11 +69,13 @@ class Accumulating(Keying):
         return self.options.at or self.options.milestones[0]
 
     @property
-    def intent(self) -> Intent:
-        return replace(super().intent, roles={}, is_partial=True)
+    def capabilities(self) -> Capabilities:
+        return replace(super().capabilities, roles={}, is_partial=True)
 
-    def mark(self, rows: sa.FromClause, columns: Sequence[Column], capture: Capture) -> tuple[sa.FromClause, list[str]]:
-        if not capture.key:
+    def mark(
+        self, rows: sa.FromClause, columns: Sequence[Column], extract: ExtractPlan
+    ) -> tuple[sa.FromClause, list[str]]:
+        if not extract.key:
             raise ConfigError(
                 f"{self.source.label} has no primary key, and milestones must find their row. Name key=.", option="key"
             )
@@ -121,24 +123,24 @@ class Accumulating(Keying):
             lags[Column(target.spelling(name), types.FLOAT)] = lag.label(target.spelling(name))
         return lags
 
-    def mirror(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
-        relagged = self._has_other_lags(intake, target)
-        lacking = self._lacking(batch, target, intake.untyped)
-        is_whole = intake.capture.absent == "delete"
-        batch = fill_in(batch, lacking, target, intake.capture.window, intake.cursor, is_whole or batch.is_events)
+    def merge(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
+        relagged = self._has_other_lags(conformed, target)
+        lacking = self._lacking(batch, target, conformed.untyped)
+        is_whole = conformed.extract.absent == "delete"
+        batch = fill_in(batch, lacking, target, conformed.extract.window, conformed.cursor, is_whole or batch.is_events)
         lags = self._lags(batch.rows, batch.columns, target)
         rows = self.workspace.view(sa.select(batch.rows, *lags.values()))
         lagged = replace(batch, rows=rows, columns=(*batch.columns, *lags))
-        planned = super().mirror(replace(intake, cursor=None), lagged, target, deletes)
+        planned = super().merge(replace(conformed, cursor=None), lagged, target, deletes)
         unseen = [c.name for c in lacking if c.type == types.UNKNOWN and c.name not in target.columns]
         notes = [Note(f"No row has had a value for {', '.join(unseen)} yet.")] if unseen else []
         return replace(planned, changes=(*(self._new_lags(batch, target) if relagged else ()), *planned.changes)).then(
             [], notes=notes
         )
 
-    def _has_other_lags(self, intake: Intake, target: Target) -> bool:
+    def _has_other_lags(self, conformed: Conformed, target: Target) -> bool:
         """Whether the stored lags are those of other options."""
-        remembered = intake.capture.last.options if intake.capture.last else {}
+        remembered = conformed.extract.last.options if conformed.extract.last else {}
         own: dict[str, Any] = {
             name: remembered[name] for name in ("milestones", "lags", "lag_unit", "time_zone") if name in remembered
         }

@@ -26,10 +26,10 @@ from dwtools.facts.waiting import has_unread, waiting
 from dwtools.ledger.dimensions import in_order, read_dimension, write_dimension
 from dwtools.ledger.schema import DIMENSIONS, LOOKUPS, SNAPSHOTS
 from dwtools.loading.batch import Batch, holding
-from dwtools.loading.capturing import Capture, Intent
-from dwtools.loading.changes import ChangeSet
-from dwtools.loading.intake import Intake
-from dwtools.loading.mirror import Mirror
+from dwtools.loading.changeset import ChangeSet
+from dwtools.loading.conformed import Conformed
+from dwtools.loading.extract_plan import Capabilities, ExtractPlan
+from dwtools.loading.merge import Merge
 from dwtools.loading.options import PARTIAL
 from dwtools.loading.target import Target
 from dwtools.tables.selected import Selected
@@ -78,12 +78,12 @@ class Bridging(Keying):
         return None
 
     @property
-    def intent(self) -> Intent:
+    def capabilities(self) -> Capabilities:
         options = self.options
         roles = {f"{n} {i}": c for n in ("owner", "valid") for i, c in enumerate(getattr(options, n) or ())}
         roles |= self.pipeline.needed | ({"weight": options.weight} if options.weight else {})
         keys = (*options.owner, *self.pipeline.on[self.column])
-        return replace(super().intent, roles=roles, has_members=True, keys=keys)
+        return replace(super().capabilities, roles=roles, has_members=True, keys=keys)
 
     def target(self) -> Target:
         target = super().target()
@@ -97,15 +97,15 @@ class Bridging(Keying):
             target, elsewhere={n: c for n, c in self.owners.columns.items() if n.casefold() in self.known.key}
         )
 
-    def _terms(self, rows: sa.FromClause, columns: Sequence[Column], capture: Capture) -> dict[str, Expression]:
+    def _terms(self, rows: sa.FromClause, columns: Sequence[Column], extract: ExtractPlan) -> dict[str, Expression]:
         """A membership's FROM, TO and WEIGHT. A time is NULL if it cannot be read."""
         by_name, terms = {column.name: column for column in columns}, {FROM.name: FIRST, TO.name: LAST}
         for i, (name, open_end) in enumerate(list(terms.items()) if self.options.valid else ()):
-            value = rows.c[given := capture.roles[f"valid {i}"]]
+            value = rows.c[given := extract.roles[f"valid {i}"]]
             terms[name] = sa.case(
                 (value.is_(None), open_end), else_=instant_of(value, by_name[given], self.options.time_zone, "valid")
             )
-        weight = by_name.get(capture.roles.get("weight", ""))
+        weight = by_name.get(extract.roles.get("weight", ""))
         if weight and weight.type.kind not in {*types.NUMBERS, types.Kind.UNKNOWN}:
             raise ConfigError(
                 f"weight= names {weight.name!r}, which holds {weight.type} values. Declare a number with types=.",
@@ -114,8 +114,10 @@ class Bridging(Keying):
             )
         return terms | {WEIGHT: cast(rows.c[weight.name] if weight else 1, types.FLOAT)}
 
-    def mark(self, rows: sa.FromClause, columns: Sequence[Column], capture: Capture) -> tuple[sa.FromClause, list[str]]:
-        since, until, weight = self._terms(rows, columns, capture).values()
+    def mark(
+        self, rows: sa.FromClause, columns: Sequence[Column], extract: ExtractPlan
+    ) -> tuple[sa.FromClause, list[str]]:
+        since, until, weight = self._terms(rows, columns, extract).values()
         reason = sa.case(
             (
                 ~func.coalesce(func.isfinite(weight) & (weight >= 0), False),
@@ -123,14 +125,14 @@ class Bridging(Keying):
             ),
             (~func.coalesce(since <= until, False), "Its period cannot be read, or ends before it starts. Correct it."),
         )
-        return super().mark(self.workspace.view(holding(rows, reason)), columns, capture)
+        return super().mark(self.workspace.view(holding(rows, reason)), columns, extract)
 
     def _shares(
-        self, grouping: Grouping, batch: Batch, capture: Capture, stored: sa.FromClause
+        self, grouping: Grouping, batch: Batch, extract: ExtractPlan, stored: sa.FromClause
     ) -> tuple[Batch, sa.FromClause, sa.FromClause]:
         """A group loads whole or not at all, so all of an owner's rows are held if one is."""
         workspace, rows, good, owner = self.workspace, batch.rows, batch.good, grouping.owner
-        terms = (value.label(name) for name, value in self._terms(good, batch.columns, capture).items())
+        terms = (value.label(name) for name, value in self._terms(good, batch.columns, extract).items())
         memberships = workspace.keep(sa.select(*(good.c[c.name] for c in (*owner, *grouping.member)), *terms))
         edges = grouping.edges(memberships)
         shares = grouping.shares(memberships, edges, bool(self.options.weight))
@@ -157,8 +159,8 @@ class Bridging(Keying):
         )
         return batch, edges, shares
 
-    def _grouping(self, batch: Batch, capture: Capture) -> Grouping:
-        by_name, roles = {column.name: column for column in batch.columns}, capture.roles.items()
+    def _grouping(self, batch: Batch, extract: ExtractPlan) -> Grouping:
+        by_name, roles = {column.name: column for column in batch.columns}, extract.roles.items()
         owner, member = (tuple(by_name[c] for role, c in roles if role.startswith(n)) for n in ("owner ", "on "))
         if {*owner} & {*member}:
             raise ConfigError(f"The owner and the member of {self.name} share a column. Select it twice, in a query.")
@@ -168,12 +170,12 @@ class Bridging(Keying):
             raise ConfigError(f"{self.name} has groups by ({', '.join(self.known.key)}). Load into a new table.")
         return Grouping(self.workspace, owner, member)
 
-    def mirror(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
-        workspace, load_id, grouping = self.workspace, self.turn.entry.load_id, self._grouping(batch, intake.capture)
+    def merge(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
+        workspace, load_id, grouping = self.workspace, self.turn.entry.load_id, self._grouping(batch, conformed.extract)
         grouped, key = [GROUP, *grouping.member, SHARE], [GROUP, *grouping.member, FROM]
         stored = target.snapshot(workspace, grouped, None)
         stored = workspace.keep(sa.select(*(stored.c[column.name] for column in grouped)).distinct())
-        batch, edges, shares = self._shares(grouping, batch, intake.capture, stored)
+        batch, edges, shares = self._shares(grouping, batch, conformed.extract, stored)
         last_key = max(self.known.last_key, workspace.scalar(sa.select(func.max(stored.c[GROUP.name]))) or 0)
         periods, new_groups = grouping.assign(edges, shares, stored, last_key)
         owners = Owners(self.owners, batch, grouping.owner, periods, deletes or not target.columns)
@@ -185,7 +187,7 @@ class Bridging(Keying):
         (reference,) = self.pipeline.references(batch.columns, key)
         versions, misses = spread(self.pipeline.members[self.column], reference, groups, grouped)
         rows = Batch.of(workspace, versions, [*grouped, *self.pipeline.columns, FROM, TO, CURRENT], key)
-        own, planned = Mirror(rows, target, Window("full"), None, True, (), load_id).plan(), owners.plan(load_id)
+        own, planned = Merge(rows, target, Window("full"), None, True, (), load_id).plan(), owners.plan(load_id)
         if not target.columns:  # its owners are those of a table that was dropped
             planned = replace(planned, absent=0, members=(0, 0, 0))
         if own.changes and not planned.changes and self.verification:

@@ -19,11 +19,11 @@ from dwtools.facts.result import FactResult, notes_on
 from dwtools.ledger.lookups import Reference
 from dwtools.ledger.schema import LOOKUPS, LedgerTable
 from dwtools.loading.batch import GONE, SUPERSEDED, Batch
-from dwtools.loading.capturing import Capture, Intent
-from dwtools.loading.changes import ChangeSet
-from dwtools.loading.intake import Intake
-from dwtools.loading.mirror import Mirror
-from dwtools.loading.plain import Plain
+from dwtools.loading.changeset import ChangeSet
+from dwtools.loading.conformed import Conformed
+from dwtools.loading.extract_plan import Capabilities, ExtractPlan
+from dwtools.loading.merge import Merge
+from dwtools.loading.merge_planner import MergePlanner
 from dwtools.loading.result import LoadResult
 from dwtools.loading.target import Target
 from dwtools.tables.staged import REASON
@@ -41,7 +41,7 @@ class Keyed(ChangeSet):
     misses: dict[str, Misses] = field(default_factory=dict)
 
 
-class Keying(Plain):
+class Keying(MergePlanner):
     ledger_tables: Sequence[LedgerTable] = (LOOKUPS,)
     options: FactOptions
 
@@ -53,8 +53,8 @@ class Keying(Plain):
         return self.options.at
 
     @property
-    def intent(self) -> Intent:
-        return replace(super().intent, roles=self.pipeline.needed, texts=self.pipeline.texts)
+    def capabilities(self) -> Capabilities:
+        return replace(super().capabilities, roles=self.pipeline.needed, texts=self.pipeline.texts)
 
     @property
     def made_from(self) -> dict[str, tuple[str, ...]]:
@@ -62,7 +62,7 @@ class Keying(Plain):
         dated = [name for name, members in self.pipeline.members.items() if members.dimension.form in CALENDARS]
         return super().made_from | {name: tuple(self.pipeline.on[name]) for name in dated}
 
-    def links(self, capture: Capture) -> dict[str, tuple[str, str]]:
+    def links(self, extract: ExtractPlan) -> dict[str, tuple[str, str]]:
         return {
             column: (members.name, part.name)
             for name, members in self.pipeline.members.items()
@@ -75,16 +75,20 @@ class Keying(Plain):
         self.pipeline  # noqa: B018 (takes the locks)
         return super().target()
 
-    def mark(self, rows: sa.FromClause, columns: Sequence[Column], capture: Capture) -> tuple[sa.FromClause, list[str]]:
+    def mark(
+        self, rows: sa.FromClause, columns: Sequence[Column], extract: ExtractPlan
+    ) -> tuple[sa.FromClause, list[str]]:
         return self.pipeline.hold(rows, columns), []
 
-    def mirror(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
+    def merge(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
         keyed, references, misses = self.with_keys(batch)
         if target.rows or self.verification:
-            planned = super().mirror(intake, keyed, target, deletes)
+            planned = super().merge(conformed, keyed, target, deletes)
         else:
-            planned = Mirror(batch, target, intake.capture.window, None, False, (), self.turn.entry.load_id).fill(keyed)
-        is_all_read = deletes and intake.is_whole and not self.workspace.any(batch.rows, batch.is_suspended)
+            planned = Merge(batch, target, conformed.extract.window, None, False, (), self.turn.entry.load_id).fill(
+                keyed
+            )
+        is_all_read = deletes and conformed.is_whole and not self.workspace.any(batch.rows, batch.is_suspended)
         return self.settled(planned, target, references, misses, is_all_read)
 
     def with_keys(self, batch: Batch) -> tuple[Batch, list[Reference], dict[str, Misses]]:

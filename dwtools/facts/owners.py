@@ -17,8 +17,8 @@ from dwtools.dimensions.lookups.members import Members
 from dwtools.ledger.dimensions import Dimension
 from dwtools.ledger.lookups import read_references
 from dwtools.loading.batch import Batch
-from dwtools.loading.changes import ChangeSet
-from dwtools.loading.mirror import Mirror
+from dwtools.loading.changeset import ChangeSet
+from dwtools.loading.merge import Merge
 from dwtools.loading.target import Target
 from dwtools.loading.turn import Turn
 
@@ -46,7 +46,7 @@ class Owners:
         """The guard counts owners."""
         made, before = self.made, self.before
         only = Rows(self.workspace, sa.select(self._with_made(made.key, self._is_redone)), made.key)
-        planned = Mirror(made, self.table, Window("full"), None, True, (), load_id, only).plan()
+        planned = Merge(made, self.table, Window("full"), None, True, (), load_id, only).plan()
         absent = self._count(before, self._is_absent)
         gained = self._count(made.rows, ~sa.exists().where(same(before, made.rows, self.key))) if absent else 0
         members = (self._count(before), gained, absent * self.deletes)

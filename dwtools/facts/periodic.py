@@ -25,11 +25,11 @@ from dwtools.facts.periods import AS_OF, CARRIED, END, ROWS, START, Cells, Perio
 from dwtools.facts.result import FactResult, as_fact
 from dwtools.facts.waiting import has_unread, waiting
 from dwtools.loading.batch import Batch, holding
-from dwtools.loading.capturing import Capture, Intent
-from dwtools.loading.changes import ChangeSet
-from dwtools.loading.intake import Intake
+from dwtools.loading.changeset import ChangeSet
+from dwtools.loading.conformed import Conformed
+from dwtools.loading.extract_plan import Capabilities, ExtractPlan
 from dwtools.loading.kind import LoadKind
-from dwtools.loading.mirror import Mirror
+from dwtools.loading.merge import Merge
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.target import Target
 from dwtools.tables import Table
@@ -91,9 +91,9 @@ class Periodic(Keying):
         return AS_OF.name
 
     @property
-    def intent(self) -> Intent:
+    def capabilities(self) -> Capabilities:
         roles = {"at": self.options.at} | {f"by {i}": name for i, name in enumerate(self.options.by)}
-        return replace(super().intent, roles=roles, keys=self.options.by, picks_interval=True)
+        return replace(super().capabilities, roles=roles, keys=self.options.by, picks_interval=True)
 
     @property
     def _today(self) -> date:
@@ -105,17 +105,19 @@ class Periodic(Keying):
         through = self.options.through
         return self._today if isinstance(through, str) else through
 
-    def _cells(self, columns: Sequence[Column], capture: Capture) -> Cells:
+    def _cells(self, columns: Sequence[Column], extract: ExtractPlan) -> Cells:
         options, by_name = self.options, {column.name: column for column in columns}
         by = [by_name[resolve(name, by_name, "by", self.source.label)] for name in options.by]
-        return Cells(self.workspace, by, by_name[capture.roles["at"]], options.period, options.time_zone)
+        return Cells(self.workspace, by, by_name[extract.roles["at"]], options.period, options.time_zone)
 
-    def mark(self, rows: sa.FromClause, columns: Sequence[Column], capture: Capture) -> tuple[sa.FromClause, list[str]]:
+    def mark(
+        self, rows: sa.FromClause, columns: Sequence[Column], extract: ExtractPlan
+    ) -> tuple[sa.FromClause, list[str]]:
         """A mistyped year would otherwise make a row for each period from, or until, then."""
-        cells, last = self._cells(columns, capture), max(self._today + timedelta(days=1), self._through or date.min)
+        cells, last = self._cells(columns, extract), max(self._today + timedelta(days=1), self._through or date.min)
         if rebuilt := self.options.rebuilt:
             rows = self.workspace.view(sa.select(rows).where(func.coalesce(_within(cells.start(rows), rebuilt), True)))
-        if capture.absent == "keep":  # rows that an earlier load held wait for the next whole one
+        if extract.absent == "keep":  # rows that an earlier load held wait for the next whole one
             rows = self.workspace.view(sa.select(rows).where(rows.c[NUMBER] >= 0))
         start, at = cells.start(rows), cells.at.name
         reason = sa.case(
@@ -125,12 +127,12 @@ class Periodic(Keying):
         )
         return self.pipeline.hold(self.workspace.view(holding(rows, reason)), cells.by), []
 
-    def mirror(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
+    def merge(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
         workspace, options, rebuilt = self.workspace, self.options, self.options.rebuilt
-        is_partial, deletes = intake.capture.absent == "keep", bool(rebuilt) or intake.capture.absent == "delete"
+        is_partial, deletes = conformed.extract.absent == "keep", bool(rebuilt) or conformed.extract.absent == "delete"
         if is_partial and (problem := problem_in(workspace, self.source.label, batch.rows)):
             raise DataError(f"{target.name} was not changed, since a total cannot be mended row by row. {problem}")
-        cells = self._cells(batch.columns, intake.capture)
+        cells = self._cells(batch.columns, conformed.extract)
         fresh = cells.add_up(batch, options.measures, target, self.source.label, is_partial and not rebuilt)
         stored, key = cells.stored(target), [*cells.by, START]
         is_new = sa.exists().where(same(fresh, stored, key))
@@ -145,7 +147,7 @@ class Periodic(Keying):
         if is_partial and not rebuilt:
             self._check_untouched(fresh, stored, cells)
         if workspace.any(kept) and is_partial:
-            self._check_shape(intake.capture)
+            self._check_shape(conformed.extract)
 
         taken = sa.select(fresh).where(~sa.exists().where(same(kept, fresh, key)))
         last = max(filter(None, [self._through, cells.last(target) if is_partial else None]), default=None)
@@ -155,9 +157,9 @@ class Periodic(Keying):
             raise ConfigError(
                 f"{target.name}.{stale[0]} would not be kept right. Drop that column, or keep its measure."
             )
-        mirror = Mirror(keyed, target, Window("full"), None, True, (), self.turn.entry.load_id)
+        merge = Merge(keyed, target, Window("full"), None, True, (), self.turn.entry.load_id)
         before, gained = workspace.count(stored), workspace.count(fresh, ~sa.exists().where(same(stored, fresh, key)))
-        if absent and intake.capture.absent == "ask":
+        if absent and conformed.extract.absent == "ask":
             raise HaltError(
                 f"{target.name} was not changed: {self.source.label} has no transactions for {absent:,} of its "
                 f'{plural(before, "total")}. If the source is complete, set missing="delete". If it has only some '
@@ -165,7 +167,7 @@ class Periodic(Keying):
                 option=("missing", "interval"),
             )
         planned = replace(
-            mirror.plan(), batch=batch, made=keyed, absent=absent, members=(before, gained, absent * deletes)
+            merge.plan(), batch=batch, made=keyed, absent=absent, members=(before, gained, absent * deletes)
         )
         return self.settled(planned, target, references, misses, True)
 
@@ -181,9 +183,9 @@ class Periodic(Keying):
                 option="interval",
             )
 
-    def _check_shape(self, capture: Capture) -> None:
-        last = capture.last.options if capture.last else {}
-        if changed := [name for name in _SHAPE if last.get(name) != capture.options.get(name)]:
+    def _check_shape(self, extract: ExtractPlan) -> None:
+        last = extract.last.options if extract.last else {}
+        if changed := [name for name in _SHAPE if last.get(name) != extract.options.get(name)]:
             raise ConfigError(
                 f"{self.turn.name} has periods that were worked out with another {changed[0]}=. Load all the "
                 'transactions once, with missing="delete" and no interval=.',

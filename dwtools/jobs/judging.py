@@ -14,7 +14,7 @@ from dwtools.ledger.book import now
 from dwtools.ledger.loads import LoadEntry
 from dwtools.ledger.schema import IN_FULL, VERIFY
 from dwtools.ledger.screenings import Screening
-from dwtools.loading.held import HeldRow
+from dwtools.loading.suspense.held_row import HeldRow
 
 Events = list[dict[str, Any]]
 

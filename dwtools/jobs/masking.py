@@ -12,7 +12,7 @@ from dwtools.core.sensitive import Sensitive
 from dwtools.dialects import workspace_for
 from dwtools.jobs.plan import Plan
 from dwtools.jobs.step import PlanTable
-from dwtools.loading.folder import DropFolder
+from dwtools.loading.drop_folder.folder import DropFolder
 from dwtools.loading.load import source_of
 from dwtools.tables import DatabaseTable, Table
 from dwtools.tables.derived import derivation_of

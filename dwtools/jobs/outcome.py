@@ -15,7 +15,7 @@ from dwtools.ledger.parts import KEPT, read_passed
 from dwtools.ledger.runs import RunEntry, read_run
 from dwtools.ledger.schema import COUNTS, VERIFY
 from dwtools.ledger.screenings import Screening, read_screenings
-from dwtools.loading.held import HeldRow, first_held
+from dwtools.loading.suspense.held_row import HeldRow, first_held
 from dwtools.loading.turn import RECENT
 
 

@@ -46,7 +46,7 @@ from dwtools.kinds import KINDS
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.parts import DISABLED
 from dwtools.ledger.runs import read_flag
-from dwtools.loading.folder import DropFolder
+from dwtools.loading.drop_folder.folder import DropFolder
 from dwtools.loading.load import check_split
 from dwtools.tables import Database, DatabaseTable, File
 

@@ -19,7 +19,7 @@ from dwtools.jobs.plan import Plan, read_plan
 from dwtools.jobs.rehearsal import Rehearsal, rehearsal_of
 from dwtools.jobs.step import PlanTable
 from dwtools.ledger.runs import FILE, RunEntry
-from dwtools.loading.folder import DropFolder
+from dwtools.loading.drop_folder.folder import DropFolder
 from dwtools.loading.result import LoadResult
 from dwtools.tables.database import Database, locate
 

@@ -26,7 +26,7 @@ from dwtools.jobs.sites import Site
 from dwtools.jobs.step import PlanTable
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.schema import RESERVED, WATERMARKS
-from dwtools.loading.folder import DropFolder
+from dwtools.loading.drop_folder.folder import DropFolder
 from dwtools.loading.load import source_of
 from dwtools.tables import Database, DatabaseTable, Table
 from dwtools.tables.conversion.rows import convert

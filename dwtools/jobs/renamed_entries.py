@@ -8,8 +8,8 @@ from dwtools.ledger.loads import recent_loads
 from dwtools.ledger.positions import read_position
 from dwtools.ledger.runs import plan_of, read_run
 from dwtools.ledger.schema import DIMENSIONS, FILES
-from dwtools.loading.folder import DropFolder
-from dwtools.loading.trial import Trial
+from dwtools.loading.drop_folder.folder import DropFolder
+from dwtools.loading.steps.guards import Trial
 from dwtools.tables import Table
 from dwtools.tables.database import locate, table_name
 from dwtools.tables.files import File
@@ -21,7 +21,7 @@ def halt_if_entry_renamed(trial: Trial, plan_file: str, planned: Collection[str]
     `planned` has the names of the plan's other tables, in lower case and without their schemas.
     """
     ledger = trial.turn.ledger
-    is_first_load = not trial.target.columns and trial.planner.intent.has_history
+    is_first_load = not trial.target.columns and trial.planner.capabilities.has_history
     if not is_first_load or trial.options.adopt or not ledger.has(DIMENSIONS):
         return
     for row in ledger.rows(DIMENSIONS):
@@ -44,7 +44,7 @@ def _is_same_load(ledger: Ledger, former: str, trial: Trial, plan_file: str, sou
     if position is None:
         return False
     was = position.owner
-    now = trial.capture.owner
+    now = trial.extract.owner
     if (was.kind, was.source, was.key) != (now.kind, now.source, now.key):
         return False
     loads = recent_loads(ledger, former, position.load_id, 1)

@@ -28,7 +28,7 @@ from dwtools.ledger.runs import (
     read_run,
     settle_flag,
 )
-from dwtools.loading.folder import DropFolder
+from dwtools.loading.drop_folder.folder import DropFolder
 
 NOTHING = "There is nothing to resume"
 _HOW = ("group", "enabled", "split", "marts")  # fields that do not bear on a table's rows

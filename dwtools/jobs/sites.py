@@ -18,7 +18,7 @@ from dwtools.ledger.book import Ledger, now
 from dwtools.ledger.chain import log_run
 from dwtools.ledger.parts import KEPT, UNSELECTED, Passed
 from dwtools.ledger.runs import Terms, begin_run, end_run, flag_holder, new_run_id, read_flag, read_run, standing_run
-from dwtools.loading.folder import DropFolder
+from dwtools.loading.drop_folder.folder import DropFolder
 from dwtools.tables import Database, DatabaseTable
 from dwtools.tables.database import locate, table_name
 

@@ -38,13 +38,13 @@ from dwtools.kinds import KINDS
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.runs import new_run_id
 from dwtools.ledger.schema import VERIFY
-from dwtools.loading.changes import Change
-from dwtools.loading.folder import DropFolder
+from dwtools.loading.changeset import Change
+from dwtools.loading.drop_folder.folder import DropFolder
 from dwtools.loading.load import run_loads, source_of
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.result import LoadResult
+from dwtools.loading.steps.commit import Pass
 from dwtools.loading.turn import recording, take_turn
-from dwtools.loading.write import Pass
 from dwtools.reconciling.options import Narrowing
 from dwtools.reconciling.reconcile import implied, run_reconcile
 from dwtools.reconciling.result import Reconciliation
@@ -312,7 +312,7 @@ def _tell_of_read(visit: Visit, trip: Pass, source: Table, database: Database) -
     rows = trip.planner.source
     visit.is_read_ahead = isinstance(source, TableFeed) and source.is_read_ahead
     visit.is_read_in_parts = isinstance(rows, Split) and bool(rows.instant) and not rows.is_of_one_instant
-    visit.is_read_whole = trip.intake.is_whole
+    visit.is_read_whole = trip.conformed.is_whole
     if notes := visit.notes(database):
         trip.planned = trip.planned.then([], notes=notes)
 

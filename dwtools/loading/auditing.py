@@ -20,9 +20,9 @@ from dwtools.ledger.loads import LoadEntry
 from dwtools.ledger.schema import AUDITS, EVENTS, SCREENINGS
 from dwtools.ledger.screenings import SEVERITIES
 from dwtools.loading.batch import FAILED, OUTCOME, STAMP, Batch
-from dwtools.loading.capturing import Capture
-from dwtools.loading.changes import Change, ChangeSet
-from dwtools.loading.screening import ScreenResult
+from dwtools.loading.changeset import Change, ChangeSet
+from dwtools.loading.extract_plan import ExtractPlan
+from dwtools.loading.steps.screen import ScreenResult
 from dwtools.tables.sensitive import sensitive_at
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, ZEROED
 
@@ -114,7 +114,7 @@ class Audit:
             if check.status == "could not run" or (check.status == "failed" and not check.is_per_row):
                 self.ledger.insert(EVENTS, **ours, kind="screen", screen=check.screen, message=message)
 
-    def outcomes(self, planned: ChangeSet, capture: Capture, is_load: bool) -> list[dict[str, Any]]:
+    def outcomes(self, planned: ChangeSet, extract: ExtractPlan, is_load: bool) -> list[dict[str, Any]]:
         """The audit dimension's new rows: one for each outcome that a written row points to."""
         workspace, rows, entry = self.batch.workspace, self.batch.rows, self.entry
         stamped = [c.rows for c in planned.changes if AUDIT_KEY in c.rows.select.selected_columns]
@@ -123,7 +123,7 @@ class Audit:
             used = {key for given in stamped for (key,) in workspace.fetch(_keys_in(given))}
             known = dict(workspace.fetch(sa.select(rows.c[STAMP], rows.c[OUTCOME]).distinct()))
             found = {key: known.get(key) for key in sorted(used) if key and key % _OUTCOME_STEP == entry.load_id}
-        plan = json.dumps([to_json(capture.owner), capture.options], sort_keys=True)
+        plan = json.dumps([to_json(extract.owner), extract.options], sort_keys=True)
         ours = {"load_id": entry.load_id, "run_id": entry.run_id, "table_name": entry.table_name}
         ours |= {"code_version": __version__, "plan_version": hashlib.sha256(plan.encode()).hexdigest()[:12]}
         return [

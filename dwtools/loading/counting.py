@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from dwtools.capture.window import EARLY
 from dwtools.loading.batch import SUPERSEDED
-from dwtools.loading.changes import ACTION, ChangeSet
+from dwtools.loading.changeset import ACTION, ChangeSet
 from dwtools.tables.staged import NUMBER
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from dwtools.core import journal
 from dwtools.loading.load import Prepare, as_given, run_loads, source_of
+from dwtools.loading.merge_planner import MergePlanner
 from dwtools.loading.options import LoadOptions
-from dwtools.loading.plain import Plain
 from dwtools.loading.planner import Planner
 from dwtools.tables import Table
 
@@ -30,4 +30,4 @@ class LoadKind:
         return run_loads(self.planner, rows, target, options, journal.run_id(), prepare=self.prepare)
 
 
-LOAD = LoadKind(LoadOptions, Plain)
+LOAD = LoadKind(LoadOptions, MergePlanner)

@@ -22,16 +22,16 @@ from dwtools.dialects import TableName, Workspace, workspace_for
 from dwtools.ledger.book import now
 from dwtools.ledger.positions import read_position
 from dwtools.ledger.runs import new_run_id
-from dwtools.loading.changes import Change
-from dwtools.loading.drop import Drop, OnRead, Verify
-from dwtools.loading.folder import DropFolder
+from dwtools.loading.changeset import Change
+from dwtools.loading.drop_folder.folder import DropFolder
+from dwtools.loading.drop_folder.loading import Drop, OnRead, Verify
+from dwtools.loading.merge_planner import MergePlanner
 from dwtools.loading.options import LoadOptions
-from dwtools.loading.placing import planning, rehearsed
-from dwtools.loading.plain import Plain
 from dwtools.loading.planner import Planner
+from dwtools.loading.pushdown import planning, rehearsed
 from dwtools.loading.result import LoadResult
+from dwtools.loading.steps.commit import Pass
 from dwtools.loading.turn import Turn, take_turn
-from dwtools.loading.write import Pass
 from dwtools.tables import DatabaseTable, File, Table, as_table, read
 from dwtools.tables.files import parts
 from dwtools.tables.files.options import FileOptions
@@ -123,7 +123,7 @@ def load(
     given |= {"rename": rename or {}, "gone": gone}
     given |= {"row_security": row_security, "split": split, "sensitive": sensitive, "hashed": hashed}
     options = LoadOptions.check(getattr(target, "label", "dw.load"), given | file_options)
-    return run_loads(Plain, source_of(source, options), target, options, journal.run_id())
+    return run_loads(MergePlanner, source_of(source, options), target, options, journal.run_id())
 
 
 def source_of(source: Any, options: LoadOptions) -> Table:

@@ -11,9 +11,9 @@ from dwtools.core.types import Column
 from dwtools.dialects import Expression, Workspace
 from dwtools.ledger.schema import LedgerTable
 from dwtools.loading.batch import Batch
-from dwtools.loading.capturing import Capture, Intent, Verification
-from dwtools.loading.changes import ChangeSet
-from dwtools.loading.intake import Intake
+from dwtools.loading.changeset import ChangeSet
+from dwtools.loading.conformed import Conformed
+from dwtools.loading.extract_plan import Capabilities, ExtractPlan, Verification
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.result import LoadResult
 from dwtools.loading.target import Target
@@ -35,16 +35,16 @@ class Planner(ABC):
         self.verification = verification
 
     @property
-    def intent(self) -> Intent:
-        return Intent(self.options.function, self.options.lasting)
+    def capabilities(self) -> Capabilities:
+        return Capabilities(self.options.function, self.options.lasting)
 
     def target(self) -> Target:
         """The table as it is now."""
         return self.turn.target()
 
-    def settle(self, capture: Capture, target: Target) -> Capture:
-        """What is to be read, if it knows more of its source than the usual rules do."""
-        return capture
+    def adjust_extract(self, extract: ExtractPlan, target: Target) -> ExtractPlan:
+        """Return what is to be read, if it knows more of its source than the usual rules do."""
+        return extract
 
     @property
     def is_unordered(self) -> bool:
@@ -56,11 +56,11 @@ class Planner(ABC):
         """Whether its rows are older than those loaded before, and so do not show which columns the source has now."""
         return False
 
-    def columns_used(self, capture: Capture, source: str) -> dict[str, list[str]]:
+    def columns_used(self, extract: ExtractPlan, source: str) -> dict[str, list[str]]:
         """Return the columns that it works something out from, and does not just copy, by table."""
-        used = [*capture.key, *capture.roles.values()]
-        if capture.cursor:
-            used.append(capture.cursor)
+        used = [*extract.key, *extract.roles.values()]
+        if extract.cursor:
+            used.append(extract.cursor)
         for inputs in self.made_from.values():
             used.extend(inputs)
         return {source: [self.options.source_name(name) for name in used]}
@@ -78,16 +78,18 @@ class Planner(ABC):
         """The columns that it works out, each with those whose values it may give away."""
         return self.options.made_from
 
-    def links(self, capture: Capture) -> dict[str, tuple[str, str]]:
+    def links(self, extract: ExtractPlan) -> dict[str, tuple[str, str]]:
         """Its columns that hold the values of another column, each with that one's table and name."""
         return {}
 
-    def mark(self, rows: sa.FromClause, columns: Sequence[Column], capture: Capture) -> tuple[sa.FromClause, list[str]]:
+    def mark(
+        self, rows: sa.FromClause, columns: Sequence[Column], extract: ExtractPlan
+    ) -> tuple[sa.FromClause, list[str]]:
         """The rows with any working columns of its own, and those of them in which copies of a key must agree too."""
         return rows, []
 
     @abstractmethod
-    def plan(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
+    def plan(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
         """`deletes` says whether a stored row that the batch lacks is to go."""
 
     def guard(self, planned: ChangeSet) -> None:  # noqa: B027

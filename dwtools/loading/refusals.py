@@ -12,7 +12,7 @@ from dwtools.core.notes import attention_note
 from dwtools.dialects import Expression, Rows, same
 from dwtools.dialects.constraints import ForeignKey, Refusal, foreign_keys, unique_rules
 from dwtools.loading.batch import Batch
-from dwtools.loading.changes import Change, ChangeSet
+from dwtools.loading.changeset import Change, ChangeSet
 from dwtools.loading.sifting import PLACE, Refused
 from dwtools.loading.target import Target
 from dwtools.tables.staged import NUMBER, REASON

@@ -10,9 +10,9 @@ from dwtools.core.errors import HaltError
 from dwtools.core.names import plural
 from dwtools.dialects import same
 from dwtools.loading.batch import SUPERSEDED, Batch, replacing
-from dwtools.loading.changes import ACTION, ChangeSet
-from dwtools.loading.intake import Intake
-from dwtools.loading.suspense import raw_values
+from dwtools.loading.changeset import ACTION, ChangeSet
+from dwtools.loading.conformed import Conformed
+from dwtools.loading.suspense.carrying import raw_values
 from dwtools.loading.target import Target
 from dwtools.tables.staged import NUMBER, Staged
 
@@ -45,22 +45,22 @@ def without_holding_stored(batch: Batch, target: Target, was_held: sa.FromClause
     return replace(batch, rows=workspace.keep(replacing(rows, SUPERSEDED, superseded)))
 
 
-def are_new(intake: Intake, paired: ChangeSet, repeats: str | None) -> bool:
+def are_new(conformed: Conformed, paired: ChangeSet, repeats: str | None) -> bool:
     """Whether the rows that have `paired` off with stored ones are to be added all the same. In doubt, it halts."""
-    last, digest = intake.capture.last, intake.digest
-    if not (last and digest) or intake.capture.is_complete or repeats == "same":
+    last, digest = conformed.extract.last, conformed.digest
+    if not (last and digest) or conformed.extract.is_complete or repeats == "same":
         return False
     rows, name = digest.split()
     good = paired.batch.good
     inserted = sa.select(paired.touched.c[NUMBER]).where(paired.touched.c[ACTION] == "insert")
     is_alike = [good.c[NUMBER] >= 0, good.c[NUMBER].not_in(inserted)]
-    may_be_read_again = not intake.staged.is_arrival  # a drop folder reads each of its files once
+    may_be_read_again = not conformed.staged.is_arrival  # a drop folder reads each of its files once
     is_known = may_be_read_again and digest in last.batches
     if is_known:
-        if intake.was_held is None:
+        if conformed.was_held is None:
             return False
-        is_alike.append(good.c[NUMBER].in_(sa.select(intake.was_held.c[NUMBER])))
-    alike = intake.batch.workspace.count(good, *is_alike)
+        is_alike.append(good.c[NUMBER].in_(sa.select(conformed.was_held.c[NUMBER])))
+    alike = conformed.batch.workspace.count(good, *is_alike)
     if not alike:
         return False
     if repeats == "new":
@@ -70,7 +70,7 @@ def are_new(intake: Intake, paired: ChangeSet, repeats: str | None) -> bool:
     if may_be_read_again and (is_renamed or has_grown):
         return False
     raise HaltError(
-        f"{paired.needs[0].table.name} was not changed: {intake.staged.label} has {plural(alike, 'row')} just like "
+        f"{paired.needs[0].table.name} was not changed: {conformed.staged.label} has {plural(alike, 'row')} just like "
         "stored ones, and no key tells whether they are the same. Name key=. Or, if batches overlap, set "
         'repeats="same", and if each brings only new rows, set repeats="new".',
         option=("key", "repeats"),

@@ -9,9 +9,9 @@ from dwtools.core.notes import Note, texts_of
 from dwtools.core.sensitive import MASK, Sensitive
 from dwtools.dialects.values import to_text
 from dwtools.display import Result
-from dwtools.loading.held import HeldRow, masked
-from dwtools.loading.schema import SchemaChange
-from dwtools.loading.screening import ScreenResult
+from dwtools.loading.schema_evolution import SchemaChange
+from dwtools.loading.steps.screen import ScreenResult
+from dwtools.loading.suspense.held_row import HeldRow, masked
 from dwtools.tables import Table
 from dwtools.tables.sensitive import SPELLED, marked
 

@@ -9,7 +9,7 @@ from dwtools.core.types import TEXT, Column
 from dwtools.dialects import Rows, Workspace, cast
 from dwtools.hashing.encoding import encode, fields_of
 from dwtools.ledger.schema import HASHES
-from dwtools.loading.changes import Change
+from dwtools.loading.changeset import Change
 
 
 def hashes_of(

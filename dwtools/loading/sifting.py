@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from dwtools.core.errors import Error, HaltError
 from dwtools.dialects import Session, TableName, same
 from dwtools.dialects.constraints import Attempts, ForeignKey, Refusal, enforcing_foreign_keys, foreign_keys, refusal_in
-from dwtools.loading.changes import Change, write_rows
+from dwtools.loading.changeset import Change, write_rows
 
 PLACE = "dw__place"
 MOST_REFUSALS = 20_000  # of single rows. Each takes a few statements.

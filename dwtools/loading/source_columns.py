@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from dwtools.capture.feed import TableFeed
 from dwtools.core.names import find
 from dwtools.ledger.positions import Staleness
-from dwtools.loading.intake import Intake
+from dwtools.loading.conformed import Conformed
 from dwtools.loading.planner import Planner
 from dwtools.loading.vanished import SourceColumns, track_source_columns, with_unmissed
 
@@ -20,29 +20,29 @@ class Outcome:
 
 
 def after_load(
-    planner: Planner, intake: Intake, before: SourceColumns, stored: list[str], sent: list[str], outcome: Outcome
+    planner: Planner, conformed: Conformed, before: SourceColumns, stored: list[str], sent: list[str], outcome: Outcome
 ) -> SourceColumns:
     """Return the columns that the source has filled, and those that have vanished from it, once a load is done.
 
     `stored` are the table's columns before the load, and `sent` the source's.
     """
-    capture = intake.capture
+    extract = conformed.extract
     options = planner.options
-    if planner.empties_vanished or (planner.intent.is_partial and not capture.is_complete):
+    if planner.empties_vanished or (planner.capabilities.is_partial and not extract.is_complete):
         return SourceColumns(sent)
-    gone = _meant_as_gone(planner, intake, before, has_new_column=not set(sent) <= {*stored, *before.filled})
+    gone = _meant_as_gone(planner, conformed, before, has_new_column=not set(sent) <= {*stored, *before.filled})
     if planner.is_backfill:
         return _after_backfill(before, stored, sent, gone, planner.lacked_in_between if outcome.changes_rows else ())
 
     if not planner.source.is_whole:  # an empty drop folder, whose next file will have the renamed columns
         sent = [*sent, *(name for name in options.rename.values() if name in before.vanished)]
-    if intake.events and (present := intake.events.present):  # a column may leave in mid-batch
+    if conformed.events and (present := conformed.events.present):  # a column may leave in mid-batch
         before = replace(before, filled=list(dict.fromkeys([*before.filled, *sent])))
         stored = [*stored, *sent]
         sent = [name for name in sent if find(name, present) or find(options.source_name(name), present)]
-    after = track_source_columns(before, stored, sent, gone, _refilled(planner, intake, before, outcome))
+    after = track_source_columns(before, stored, sent, gone, _refilled(planner, conformed, before, outcome))
 
-    copied = {new: capture.stale[stale] for old, new in capture.names.items() if (stale := find(old, capture.stale))}
+    copied = {new: extract.stale[stale] for old, new in extract.names.items() if (stale := find(old, extract.stale))}
     return with_unmissed(before, replace(after, vanished=after.vanished | copied), outcome.changes_rows)
 
 
@@ -60,13 +60,13 @@ def _after_backfill(
     return SourceColumns(list(dict.fromkeys([*filled, *sent])), vanished)
 
 
-def _meant_as_gone(planner: Planner, intake: Intake, before: SourceColumns, has_new_column: bool) -> list[str]:
+def _meant_as_gone(planner: Planner, conformed: Conformed, before: SourceColumns, has_new_column: bool) -> list[str]:
     """Return the names in `gone` that excuse a column.
 
     One that the last load was given too does not excuse what may be a renaming, since nobody has seen that yet.
     """
     options = planner.options
-    last = intake.capture.last
+    last = conformed.extract.last
     standing = last.options.get("gone", ()) if last and not options.full else ()
     if has_new_column:
         unseen = [name for name in before.filled if before.vanished.get(name, "missing") == "missing"]
@@ -75,13 +75,13 @@ def _meant_as_gone(planner: Planner, intake: Intake, before: SourceColumns, has_
     return [name for name in options.gone if not (find(name, standing) and find(name, unseen))]
 
 
-def _refilled(planner: Planner, intake: Intake, before: SourceColumns, outcome: Outcome) -> Collection[str]:
+def _refilled(planner: Planner, conformed: Conformed, before: SourceColumns, outcome: Outcome) -> Collection[str]:
     """Return the vanished columns that this load would fill again in all rows, if they were back."""
-    capture = intake.capture
-    reads_all = capture.is_complete or isinstance(planner.source, TableFeed)
-    if not reads_all or capture.window.mode == "interval":
+    extract = conformed.extract
+    reads_all = extract.is_complete or isinstance(planner.source, TableFeed)
+    if not reads_all or extract.window.mode == "interval":
         return ()
     # No read refills the versions that a dimension wrote meanwhile, or the rows that have left the source.
-    if planner.intent.has_history or outcome.keeps_unread:
+    if planner.capabilities.has_history or outcome.keeps_unread:
         return before.unmissed
     return before.vanished

@@ -16,7 +16,7 @@ from dwtools.ledger.loads import LoadEntry, begin_load, fail_load, last_verified
 from dwtools.ledger.runs import settle_flag
 from dwtools.ledger.schema import VERIFY
 from dwtools.ledger.screenings import read_screenings
-from dwtools.loading.held import HeldRow
+from dwtools.loading.suspense.held_row import HeldRow
 from dwtools.loading.target import Target
 from dwtools.tables import DatabaseTable, Table
 from dwtools.tables.database import locate

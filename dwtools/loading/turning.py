@@ -16,8 +16,8 @@ from dwtools.core.types import Column, Kind, Type
 from dwtools.dialects import Expression, Raw, as_text, same
 from dwtools.ledger.positions import FormerType
 from dwtools.loading.batch import Batch
-from dwtools.loading.capturing import Capture
-from dwtools.loading.intake import Intake
+from dwtools.loading.conformed import Conformed
+from dwtools.loading.extract_plan import ExtractPlan
 from dwtools.loading.target import Target
 from dwtools.tables.conversion.rows import convert
 from dwtools.tables.conversion.text import Habits
@@ -30,38 +30,38 @@ _COPIES = "dw__copies"
 _CURRENT = Column("dw_is_current", types.BOOLEAN)
 
 
-def other_spellings(intake: Intake, text: Expression, type: Type, is_declared: bool = True) -> sa.FromClause:
+def other_spellings(conformed: Conformed, text: Expression, type: Type, is_declared: bool = True) -> sa.FromClause:
     """Return each distinct text as GIVEN, beside its value's spelling as STORED in a type, where the two differ."""
-    workspace = intake.batch.workspace
+    workspace = conformed.batch.workspace
     texts = workspace.keep(sa.select(text.label("t0")).where(text.is_not(None)).distinct(), numbered=True)
     raw = Raw(workspace.view(sa.select(texts.c.t0, texts.c.rowid)), (Column(STORED, types.UNKNOWN),))
     # Values are read as earlier files' were. If none of those showed a habit, no stored value depends on it.
-    habits = Habits(intake.habits.date_order or "dmy", intake.habits.decimal or ".")
-    staged = Staged(workspace, intake.staged.label, raw, replace(intake.staged.spelling, given=habits))
+    habits = Habits(conformed.habits.date_order or "dmy", conformed.habits.decimal or ".")
+    staged = Staged(workspace, conformed.staged.label, raw, replace(conformed.staged.spelling, given=habits))
     if is_declared:
         typed = convert(staged, declared={STORED: type}).rows
     else:
-        typed = convert(staged, stored={STORED: type}, key=[STORED] if intake.batch.key else [], widens=False).rows
+        typed = convert(staged, stored={STORED: type}, key=[STORED] if conformed.batch.key else [], widens=False).rows
     stored = as_text(typed.c[STORED], type)
     select = sa.select(texts.c.t0.label(GIVEN), stored.label(STORED))
     return workspace.keep(select.where(typed.c[NUMBER] == texts.c.rowid, stored != texts.c.t0))
 
 
-def turned_columns(capture: Capture, batch: Batch, target: Target) -> dict[str, FormerType]:
+def turned_columns(extract: ExtractPlan, batch: Batch, target: Target) -> dict[str, FormerType]:
     """Return the columns that identify rows, and that this load or an earlier one has turned to text.
 
     Without a key, every column identifies a row.
     """
     if not target.rows:
         return {}
-    known = capture.last.turned if capture.last else {}
-    declared_before = capture.last.options.get("types", {}) if capture.last else {}
+    known = extract.last.turned if extract.last else {}
+    declared_before = extract.last.options.get("types", {}) if extract.last else {}
     turned = {}
     for column in batch.key or batch.columns:
         stored = target.columns.get(column.name)
         if stored is None or column.type != types.TEXT:
             continue
-        if stored.type not in (types.TEXT, types.UNKNOWN) and capture.declared.get(column.name) == types.TEXT:
+        if stored.type not in (types.TEXT, types.UNKNOWN) and extract.declared.get(column.name) == types.TEXT:
             was_declared = column.name in declared_before
             turned[column.name] = FormerType(
                 type=str(stored.type), was_declared=was_declared, last_row=_last_row(target)
@@ -78,13 +78,13 @@ def _last_row(target: Target) -> int:
     return int(target.session.scalar(sa.select(func.max(table.c[ROW_ID]))) or 0)
 
 
-def turned_spellings(intake: Intake, target: Target) -> dict[str, sa.FromClause]:
+def turned_spellings(conformed: Conformed, target: Target) -> dict[str, sa.FromClause]:
     """Return, for each of those columns, the batch's texts that it would have stored otherwise, if there are any."""
     found = {}
-    for name, former in turned_columns(intake.capture, intake.batch, target).items():
+    for name, former in turned_columns(conformed.extract, conformed.batch, target).items():
         type = types.parse_type(former["type"])
-        spellings = other_spellings(intake, intake.batch.rows.c[name], type, former["was_declared"])
-        if intake.batch.workspace.any(spellings):
+        spellings = other_spellings(conformed, conformed.batch.rows.c[name], type, former["was_declared"])
+        if conformed.batch.workspace.any(spellings):
             found[name] = spellings
     return found
 
@@ -107,10 +107,10 @@ class Respelling:
     last_rows: Mapping[str, int]  # for each of those columns, the highest `dw_row` when it was turned
 
     @classmethod
-    def of(cls, intake: Intake, target: Target) -> "Respelling | None":
-        if not (spellings := turned_spellings(intake, target)):
+    def of(cls, conformed: Conformed, target: Target) -> "Respelling | None":
+        if not (spellings := turned_spellings(conformed, target)):
             return None
-        turned = turned_columns(intake.capture, intake.batch, target)
+        turned = turned_columns(conformed.extract, conformed.batch, target)
         return cls(spellings, {name: turned[name]["last_row"] for name in spellings})
 
     @property
@@ -160,24 +160,24 @@ def as_stored(name: str) -> str:
     return f"{STORED}_{name}"
 
 
-def halt_for_turned_key(intake: Intake, target: Target, can_replace: bool) -> None:
+def halt_for_turned_key(conformed: Conformed, target: Target, can_replace: bool) -> None:
     """Halt if a key column is or was turned to text, and a stored row might therefore not be known again.
 
     The spelling cannot be guessed: 250.1 and 250.10 may be two codes.
     """
-    batch = intake.batch
+    batch = conformed.batch
     workspace = batch.workspace
-    turned = turned_columns(intake.capture, batch, target)
+    turned = turned_columns(conformed.extract, batch, target)
     # A later batch may bring any stored key, and only a whole number has one usual spelling.
     doubtful = [name for name in turned if _has_many_spellings(target.columns[name].type)]
-    spellings = turned_spellings(intake, target)
+    spellings = turned_spellings(conformed, target)
     if not doubtful and not spellings:
         return
 
-    stored = _present_rows(intake, target, batch.key)
+    stored = _present_rows(conformed, target, batch.key)
     is_doubted = [~sa.exists().where(same(batch.rows, stored, batch.key))]
     if not doubtful:
-        known = _present_rows(intake, target, batch.key)
+        known = _present_rows(conformed, target, batch.key)
         unknown = sa.select(batch.rows).where(~sa.exists().where(same(known, batch.rows, batch.key)))
         rows = with_stored_spellings(workspace.keep(unknown), spellings)
         parts = ((c.name, as_stored(c.name) if c.name in spellings else c.name) for c in batch.key)
@@ -187,16 +187,16 @@ def halt_for_turned_key(intake: Intake, target: Target, can_replace: bool) -> No
         whole = 'Load all of the source once with missing="delete" and full=True, or else load'
         raise HaltError(
             f"{target.name} was not changed: {name!r} is in its key, and was stored as {turned[name]['type']}. As "
-            f"text, stored keys may not be spelled as in {intake.staged.label}, so their rows would be taken for "
+            f"text, stored keys may not be spelled as in {conformed.staged.label}, so their rows would be taken for "
             f"others. {whole if can_replace else 'Load'} into a new table.",
             option="types",
         )
 
 
-def _present_rows(intake: Intake, target: Target, identity: Sequence[Column]) -> sa.FromClause:
+def _present_rows(conformed: Conformed, target: Target, identity: Sequence[Column]) -> sa.FromClause:
     """Return the stored rows, or a dimension's current versions."""
-    workspace = intake.batch.workspace
-    if _CURRENT.name not in target.columns or _CURRENT.name in intake.capture.source_types:
+    workspace = conformed.batch.workspace
+    if _CURRENT.name not in target.columns or _CURRENT.name in conformed.extract.source_types:
         return target.snapshot(workspace, identity, None)
     versions = target.snapshot(workspace, [*identity, _CURRENT], None)
     return sa.select(versions).where(versions.c[_CURRENT.name]).subquery()

@@ -14,7 +14,7 @@ from dwtools.hashing.encoding import VERSION
 from dwtools.ledger.positions import move_position
 from dwtools.ledger.schema import HASHES
 from dwtools.loading.row_hashes import hashes_of
-from dwtools.loading.write import Pass
+from dwtools.loading.steps.commit import Pass
 from dwtools.reconciling.options import DAYS, Narrowing
 from dwtools.tables.staged import BAD_KEY, NUMBER
 
@@ -24,7 +24,7 @@ def suspects(trip: Pass, narrowing: Narrowing, today: date) -> Rows | None:
 
     None if some row's key cannot be read, since only a full pass can then hold that row.
     """
-    batch, workspace, target = trip.intake.batch, trip.workspace, trip.target
+    batch, workspace, target = trip.conformed.batch, trip.workspace, trip.target
     if not batch.key:
         raise ConfigError(
             f"{trip.name} has no key, so its verification cannot be narrowed. Name a key, or leave verify: out."
@@ -35,7 +35,9 @@ def suspects(trip: Pass, narrowing: Narrowing, today: date) -> Rows | None:
     transient = [by_name[resolve(name, by_name, "transient", trip.name)] for name in narrowing.transient]
     plain = {resolve(name, by_name, "verify", trip.name) for name in narrowing.columns}
     compared = tuple(
-        c for c in batch.columns if c not in transient or c in batch.key or c.name in plain or c == trip.intake.cursor
+        c
+        for c in batch.columns
+        if c not in transient or c in batch.key or c.name in plain or c == trip.conformed.cursor
     )
     planned, good = trip.plan(replace(batch, columns=compared), target), batch.good
 
@@ -46,7 +48,7 @@ def suspects(trip: Pass, narrowing: Narrowing, today: date) -> Rows | None:
         differs |= ~sa.exists().where(stored.c.key_hash == key_hash, stored.c.row_hash == row_hash)
     selects = [sa.select(*(good.c[c.name] for c in batch.key)).where(differs)]
     selects.append(sa.select(*(batch.rows.c[c.name] for c in batch.key)).where(batch.is_suspended))
-    if planned.lacking is not None and trip.capture.absent != "keep":
+    if planned.lacking is not None and trip.extract.absent != "keep":
         lacking = planned.lacking.subquery()
         selects.append(sa.select(*(lacking.c[c.name] for c in batch.key)))
     keys = workspace.keep(sa.union(*selects))
@@ -71,8 +73,8 @@ def _snapshot(trip: Pass, transient: list[Column], narrowing: Narrowing, today: 
         raw = session.stored(workspace, HASHES.name, HASHES.columns, ours).table
         return sa.select(raw.c.v1.label("key_hash"), raw.c.v2.label("row_hash")).subquery()
 
-    rows = trip.target.snapshot(workspace, list(dict.fromkeys([*trip.intake.batch.key, *transient])), None)
-    built = workspace.keep(hashes_of(workspace, trip.name, rows, trip.intake.batch.key, transient).select)
+    rows = trip.target.snapshot(workspace, list(dict.fromkeys([*trip.conformed.batch.key, *transient])), None)
+    built = workspace.keep(hashes_of(workspace, trip.name, rows, trip.conformed.batch.key, transient).select)
     with session.transaction():
         table = ledger.table(HASHES)
         session.execute(sa.delete(table).where(table.c.table_name == trip.name))

@@ -30,16 +30,16 @@ from dwtools.ledger.positions import read_position
 from dwtools.ledger.schema import EVENTS, IN_FULL, VERIFY
 from dwtools.loading.auditing import masked_key
 from dwtools.loading.batch import EFFECTIVE
-from dwtools.loading.capturing import Verification
-from dwtools.loading.changes import ACTION, Change
+from dwtools.loading.changeset import ACTION, Change
 from dwtools.loading.counting import Counts, count_fates
+from dwtools.loading.extract_plan import Verification
 from dwtools.loading.kind import LoadKind
 from dwtools.loading.load import Prepare, as_given, source_of
 from dwtools.loading.options import LoadOptions
-from dwtools.loading.placing import planning, rehearsed
-from dwtools.loading.schema import SchemaChange
+from dwtools.loading.pushdown import planning, rehearsed
+from dwtools.loading.schema_evolution import SchemaChange
+from dwtools.loading.steps.commit import Pass
 from dwtools.loading.turn import Turn, take_turn
-from dwtools.loading.write import Pass
 from dwtools.reconciling.catching_up import caught_up
 from dwtools.reconciling.narrowing import suspects
 from dwtools.reconciling.options import Narrowing
@@ -110,7 +110,7 @@ def run_reconcile(
                 planner(workspace, turn, source, options, Verification((*narrowing.columns, *narrowing.transient)))
             )
             verification = Verification(keys=suspects(narrow, narrowing, today or date.today()))
-            unchanged = workspace.count(narrow.intake.batch.good)
+            unchanged = workspace.count(narrow.conformed.batch.good)
         trip = rehearsed(Pass(planner(workspace, turn, source, options, verification)))
         found, rows = _differences(trip, unchanged - workspace.count(trip.batch.good) if verification.keys else 0)
         return trip, narrowing if verification.keys else None, found, _events(trip, found, rows) if repair else []
@@ -204,9 +204,9 @@ def _load_news(trip: Pass, checked: str, unchecked: str | None) -> int:
 
 def implied(trip: Pass) -> Reconciliation | None:
     """A plain load that compares every row and finds nothing to do is its own verification. This has it recorded so."""
-    options, capture, trip.turn.verified = trip.options, trip.capture, None
-    is_plain = options.function == "load" and not (capture.cursor or options.capture or options.split > 1)
-    if not (is_plain and capture.last and trip.intake.is_whole) or options.screens or options.codes:
+    options, extract, trip.turn.verified = trip.options, trip.extract, None
+    is_plain = options.function == "load" and not (extract.cursor or options.capture or options.split > 1)
+    if not (is_plain and extract.last and trip.conformed.is_whole) or options.screens or options.codes:
         return None
     if trip.planned.changes or trip.suspense.held or trip.held is not None or any(trip.alterations):
         return None
@@ -250,7 +250,7 @@ def _as_last_loaded(turn: Turn, source: Table, options: LoadOptions, repair: boo
 
 def _differing(trip: Pass, counts: Counts, absent: int) -> int:
     """Absent rows are differences unless they are to be kept, or may be among those held."""
-    unasked = absent if trip.capture.absent == "ask" and not trip.unsure else 0
+    unasked = absent if trip.extract.absent == "ask" and not trip.unsure else 0
     return counts.inserted + counts.updated + counts.deleted + unasked
 
 
@@ -273,15 +273,15 @@ def _differences(trip: Pass, equal: int) -> tuple[Diff, sa.FromClause]:
     nothing = side(batch.good, None).where(sa.false())
     if planned.changes or planned.absent or planned.made or workspace.any(planned.touched):
         new = workspace.keep(side(batch.good, batch.good.c[LINE]).where(batch.good.c[NUMBER].in_(planned.written)))
-        stored = [planned.replaced, planned.lacking if trip.capture.absent != "keep" and not trip.unsure else None]
+        stored = [planned.replaced, planned.lacking if trip.extract.absent != "keep" and not trip.unsure else None]
         before = [side(rows.subquery(), None) for rows in stored if rows is not None]
         old = workspace.keep(sa.union_all(nothing, *before))
     else:
         old = new = workspace.keep(nothing)
     sides = Sides(old, new, tuple(pairs[: len(key)]), tuple(pairs[len(key) :]))
-    labels = [trip.name, trip.intake.staged.label]
+    labels = [trip.name, trip.conformed.staged.label]
     matches = match(workspace, sides)
-    found = compare(workspace, sides, labels, (), equal + trip.counts.unchanged, trip.intake.sensitive, matches)
+    found = compare(workspace, sides, labels, (), equal + trip.counts.unchanged, trip.conformed.sensitive, matches)
     return found, differences(sides, matches).subquery()
 
 
@@ -289,9 +289,9 @@ def _coverage(trip: Pass, narrowing: Narrowing | None) -> tuple[str, str | None]
     """What was checked, and what was not."""
     checked, unchecked = IN_FULL, []
     if narrowing:
-        named = [*narrowing.columns, *([trip.capture.cursor] if trip.capture.cursor else [])]
+        named = [*narrowing.columns, *([trip.extract.cursor] if trip.extract.cursor else [])]
         checked = ", ".join(["the keys", *named, *(f"{name} (against the snapshot)" for name in narrowing.transient)])
-        seen = {name.lower() for name in (*named, *narrowing.transient, *trip.capture.key)}
+        seen = {name.lower() for name in (*named, *narrowing.transient, *trip.extract.key)}
         if others := [column.name for column in trip.batch.columns if column.name.lower() not in seen]:
             unchecked.append(f"Changes to {', '.join(others)} that did not move the cursor.")
         if narrowing.transient:
@@ -306,12 +306,12 @@ def _coverage(trip: Pass, narrowing: Narrowing | None) -> tuple[str, str | None]
     if later := trip.workspace.count(touched, touched.c[ACTION] == "stale"):
         unchecked.append(f"{plural(later, 'stored row')} with a later cursor value than the source's, and so kept.")
     given = {
-        *trip.capture.source_types,
+        *trip.extract.source_types,
         *(column.name for column in (trip.planned.needs[0] if trip.planned.made else trip.batch).columns),
     }
     if gone := [name for name in trip.target.kept if name not in given and not is_ours(name)]:
         unchecked.append(f"Columns that the source lacks: {', '.join(gone)}.")
-    if trip.capture.absent == "keep" or trip.unsure:
+    if trip.extract.absent == "keep" or trip.unsure:
         unchecked.append("Deletes: rows that the source lacks are kept.")
     return checked, " ".join([*unchecked, *task().unchecked]) or None
 
@@ -335,8 +335,8 @@ def _events(trip: Pass, found: Diff, rows: sa.FromClause) -> list[Change]:
 def _check_again(trip: Pass, status: Status = "verified") -> int:
     """Plan once more, from the rows already read: what changes at the source meanwhile is for the next run."""
     turn = trip.turn
-    trip.intake = replace(trip.intake, was_held=None)  # those rows are stored now
-    again = trip.plan(trip.intake.batch, trip.planner.target())
+    trip.conformed = replace(trip.conformed, was_held=None)  # those rows are stored now
+    again = trip.plan(trip.conformed.batch, trip.planner.target())
     remaining = _differing(trip, count_fates(again), again.absent)
     turn.entry = replace(turn.entry, status="failed" if remaining else status, ended_at=now())
     if remaining:

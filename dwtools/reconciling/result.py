@@ -7,7 +7,7 @@ from dwtools.core.names import plural
 from dwtools.core.notes import Note, texts_of
 from dwtools.diffing.result import Diff
 from dwtools.display import Result
-from dwtools.loading.held import HeldRow
+from dwtools.loading.suspense.held_row import HeldRow
 
 
 @dataclass(frozen=True, repr=False)

@@ -15,7 +15,7 @@ from dwtools.core.names import find, plural
 from dwtools.core.types import INTEGER, Column
 from dwtools.dialects import Expression, Rows, Workspace, same
 from dwtools.loading.batch import REJECTED, Batch
-from dwtools.loading.changes import Change, ChangeSet, guard
+from dwtools.loading.changeset import Change, ChangeSet, guard
 from dwtools.loading.target import Target
 from dwtools.tables.database import locate, table_name
 from dwtools.tables.staged import BAD_KEY, REASON

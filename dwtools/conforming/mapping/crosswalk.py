@@ -8,7 +8,7 @@ from dwtools.core.errors import ConfigError, DataError
 from dwtools.core.names import AUDIT_KEY
 from dwtools.core.types import INTEGER, Column
 from dwtools.dialects import Rows, Workspace, cast, same
-from dwtools.loading.changes import Change, Need
+from dwtools.loading.changeset import Change, Need
 from dwtools.loading.target import Target
 from dwtools.tables.staged import NUMBER
 

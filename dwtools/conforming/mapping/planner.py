@@ -20,11 +20,11 @@ from dwtools.core.sensitive import Anywhere
 from dwtools.core.types import INTEGER, TEXT, Column
 from dwtools.dialects import Expression, Rows, Workspace, same
 from dwtools.loading.batch import Batch, replacing
-from dwtools.loading.capturing import Capture, Verification
-from dwtools.loading.changes import Change, ChangeSet
-from dwtools.loading.intake import Intake
-from dwtools.loading.plain import Plain
-from dwtools.loading.suspense import value_in
+from dwtools.loading.changeset import Change, ChangeSet
+from dwtools.loading.conformed import Conformed
+from dwtools.loading.extract_plan import ExtractPlan, Verification
+from dwtools.loading.merge_planner import MergePlanner
+from dwtools.loading.suspense.carrying import value_in
 from dwtools.loading.target import Target
 from dwtools.loading.turn import Turn
 from dwtools.tables import Table
@@ -39,7 +39,7 @@ _WHY = {
 }
 
 
-class Consolidating(Plain):
+class Consolidating(MergePlanner):
     source: Mapped
     options: ConsolidateOptions
 
@@ -71,7 +71,9 @@ class Consolidating(Plain):
     def gives_up(self, held: sa.FromClause) -> Expression:
         return sa.func.coalesce(value_in(held, SOURCE.name), "").in_(self.retired)
 
-    def mark(self, rows: sa.FromClause, columns: Sequence[Column], capture: Capture) -> tuple[sa.FromClause, list[str]]:
+    def mark(
+        self, rows: sa.FromClause, columns: Sequence[Column], extract: ExtractPlan
+    ) -> tuple[sa.FromClause, list[str]]:
         """A marked value is never stored, unless a steward has corrected it."""
         raw, faults = self.source.raw, []
         assert raw is not None
@@ -90,7 +92,7 @@ class Consolidating(Plain):
         joined = rows.outerjoin(raw, raw.c.rowid == rows.c[NUMBER])
         return self.workspace.keep(replacing(rows, REASON, reason).select_from(joined)), []
 
-    def mirror(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
+    def merge(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
         workspace, goal, absences = self.workspace, self.goal, self.absences
         absences.survey(batch, target)
         if not self.options.adopt or self.verification:
@@ -99,7 +101,7 @@ class Consolidating(Plain):
         crosswalk = Crosswalk(workspace, target, replace(key, name=target.spelling(key.name)), batch.good)
         keys = {name: keys_of(workspace, target.session, self.source, name) for name in goal.parents}
         keyed = self._keyed(batch, target, crosswalk, keys)
-        planned = absences.deleting(super().mirror(intake, keyed, target, False), target)
+        planned = absences.deleting(super().merge(conformed, keyed, target, False), target)
         added, need = crosswalk.additions(keyed.good)
         own = replace(planned.needs[0], indexes=[IDENTITY, keyed.columns[:1]])
         return self._followed(replace(planned, needs=(own,)).then(added, [need]), target, keys)

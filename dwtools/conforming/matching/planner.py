@@ -23,10 +23,10 @@ from dwtools.dialects import Expression, cast, same
 from dwtools.ledger.positions import read_position
 from dwtools.loading.auditing import stored_outcomes
 from dwtools.loading.batch import FAILED, OUTCOME, STAMP, Batch
-from dwtools.loading.capturing import Capture
-from dwtools.loading.changes import ACTION, ChangeSet
-from dwtools.loading.intake import Intake
-from dwtools.loading.mirror import Mirror
+from dwtools.loading.changeset import ACTION, ChangeSet
+from dwtools.loading.conformed import Conformed
+from dwtools.loading.extract_plan import ExtractPlan
+from dwtools.loading.merge import Merge
 from dwtools.loading.planner import Planner
 from dwtools.loading.result import LoadResult
 from dwtools.loading.target import Target
@@ -74,11 +74,11 @@ class Deduplicating(Planner):
             raise ConfigError(f"{target.name} needs the name {table.name}, which is taken. Rename one of the two.")
         return table
 
-    def links(self, capture: Capture) -> dict[str, tuple[str, str]]:
-        pairs = ((name + side, name) for name in capture.key for side in SIDES)
-        return {own: (self.turn.entry.table_name, name) for own, name in pairs if own not in capture.source_types}
+    def links(self, extract: ExtractPlan) -> dict[str, tuple[str, str]]:
+        pairs = ((name + side, name) for name in extract.key for side in SIDES)
+        return {own: (self.turn.entry.table_name, name) for own, name in pairs if own not in extract.source_types}
 
-    def plan(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
+    def plan(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
         workspace, key, options = self.workspace, batch.key, self.options
         tables = {pattern: self._beside(target, pattern) for pattern in BESIDE}
         found = self._found = self._found or self._resolve(batch, tables[_DECISIONS])
@@ -110,16 +110,16 @@ class Deduplicating(Planner):
             _DECISIONS: Made(found.decided, said, len(said) - 1),
         }
 
-        own = self._mirror(survivors, target)
+        own = self._merge(survivors, target)
         absent = workspace.count(stored, is_absent)
         gained = workspace.count(batch.good, ~sa.exists().where(same(stored, batch.good, key))) if absent else 0
-        result = report(found, made, self.source, intake.sensitive, options.source_column)
+        result = report(found, made, self.source, conformed.sensitive, options.source_column)
         parts: dict[str, Any] = {"batch": batch, "made": own.batch, "absent": absent, "notes": self._notes(result)}
         parts["members"] = (tables[_CLUSTERS].rows, gained, absent * deletes)  # so that a merge is no loss
         planned = _Planned(**vars(own) | parts, found=result)
         for pattern, rows_wanted in wanted.items():
             is_members = pattern == _CLUSTERS
-            beside = self._mirror(rows_wanted, tables[pattern], batch if is_members else None)
+            beside = self._merge(rows_wanted, tables[pattern], batch if is_members else None)
             planned = planned.then(beside.changes, beside.needs)
             planned = _with_tags(planned, beside) if is_members else planned
             if self.verification and (count := sum(change.expected or 0 for change in beside.changes)):
@@ -161,7 +161,7 @@ class Deduplicating(Planner):
         once = sa.select(*(kept.c[c.name] for c in made.columns)).where(kept.c.dw__copy == 1)
         return replace(made, rows=self.workspace.keep(sa.union_all(new, once)))
 
-    def _mirror(self, made: Made, table: Target, source: Batch | None = None) -> ChangeSet:
+    def _merge(self, made: Made, table: Target, source: Batch | None = None) -> ChangeSet:
         """Rows that each stand for one of the `source`'s take its audit key, which names the screens that it failed."""
         workspace, entry = self.workspace, self.turn.entry
         batch = Batch.of(workspace, made.in_order, made.columns, made.columns[: made.key])
@@ -171,11 +171,11 @@ class Deduplicating(Planner):
             batch = replace(
                 batch, rows=workspace.keep(sa.select(batch.rows, good.c[OUTCOME], stamp).select_from(joined))
             )
-        mirror = Mirror(batch, table, Window("full"), None, True, (), entry.load_id)
+        merge = Merge(batch, table, Window("full"), None, True, (), entry.load_id)
         if source and not self.verification:
             outcomes = stored_outcomes(workspace, self.turn.ledger, entry.table_name)
-            mirror = replace(mirror, retags=True, outcomes=outcomes)
-        return mirror.plan()
+            merge = replace(merge, retags=True, outcomes=outcomes)
+        return merge.plan()
 
     def result(self, loaded: LoadResult, planned: ChangeSet) -> LoadResult:
         assert isinstance(planned, _Planned)

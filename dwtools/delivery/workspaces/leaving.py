@@ -23,10 +23,10 @@ from dwtools.ledger.book import Ledger, now
 from dwtools.ledger.loads import end_load
 from dwtools.ledger.positions import move_position, read_position
 from dwtools.ledger.schema import COUNTS, EVENTS, SUSPENDED, WATERMARKS
-from dwtools.loading.changes import Change, apply
+from dwtools.loading.changeset import Change, apply
+from dwtools.loading.stale_groups import watch
 from dwtools.loading.target import Target
 from dwtools.loading.turn import Turn, take_turn
-from dwtools.loading.watching import watch
 from dwtools.tables.database import locate
 from dwtools.tables.staged import REASON
 

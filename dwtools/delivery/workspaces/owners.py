@@ -16,7 +16,7 @@ from dwtools.core.types import Column
 from dwtools.dialects import Condition, Expression, Rows, Session, Workspace, canonical, cast, same, workspace_for
 from dwtools.ledger.schema import SHARED_KEYS
 from dwtools.loading.batch import GONE
-from dwtools.loading.changes import Change, apply, rewrite
+from dwtools.loading.changeset import Change, apply, rewrite
 from dwtools.loading.target import Target
 from dwtools.tables import Database
 

@@ -19,15 +19,15 @@ from dwtools.ledger.book import Ledger, now
 from dwtools.ledger.positions import Position, read_position
 from dwtools.ledger.schema import IN_FULL, SUSPENDED
 from dwtools.loading.batch import Batch
-from dwtools.loading.capturing import Capture
-from dwtools.loading.changes import ACTION, ChangeSet
-from dwtools.loading.intake import Intake
+from dwtools.loading.changeset import ACTION, ChangeSet
+from dwtools.loading.conformed import Conformed
+from dwtools.loading.extract_plan import ExtractPlan
 from dwtools.loading.load import ready_to_load
+from dwtools.loading.merge_planner import MergePlanner
 from dwtools.loading.options import LoadOptions
-from dwtools.loading.plain import Plain
 from dwtools.loading.result import LoadResult
+from dwtools.loading.steps.commit import Pass
 from dwtools.loading.target import Target
-from dwtools.loading.write import Pass
 from dwtools.tables import DatabaseTable
 
 _UNCHECKED = {
@@ -36,7 +36,7 @@ _UNCHECKED = {
 }
 
 
-class Delivering(Plain):
+class Delivering(MergePlanner):
     """An upsert that, given all of its client's rows, also repairs what their timestamps do not show."""
 
     binding: Binding
@@ -52,34 +52,34 @@ class Delivering(Plain):
         target = super().target()
         return replace(target, rows=0) if self.leaving == target.rows else target
 
-    def settle(self, capture: Capture, target: Target) -> Capture:
-        capture, last = replace(capture, is_complete=True), capture.last
+    def adjust_extract(self, extract: ExtractPlan, target: Target) -> ExtractPlan:
+        extract, last = replace(extract, is_complete=True), extract.last
         self.before = read_position(self.turn.ledger, self.turn.entry.table_name)
-        lost = self.before.state.columns.keys() - capture.source_types.keys() if self.before else set()
+        lost = self.before.state.columns.keys() - extract.source_types.keys() if self.before else set()
         self.dropped = [column for name, column in target.columns.items() if name in lost]
-        if last and capture.window.mode == "interval":  # the next upsert goes on from the last one
+        if last and extract.window.mode == "interval":  # the next upsert goes on from the last one
             before = from_json(Binding, last.planner_state)
             self.binding = replace(self.binding, read_at=before.read_at, held=before.held)
-        if not last or capture.window.mode != "incremental":
-            return capture
-        read, before = capture.source_types, from_json(Binding, last.planner_state)
+        if not last or extract.window.mode != "incremental":
+            return extract
+        read, before = extract.source_types, from_json(Binding, last.planner_state)
         is_alike = read.items() <= last.columns.items() and read.keys() <= target.kept.keys()
         if self.dropped or not (is_alike and set(before.origin) & set(self.binding.origin)):
-            return replace(capture, window=Window("full"), absent="delete")
+            return replace(extract, window=Window("full"), absent="delete")
         position = self.before if not self.verifies and target.rows == last.rows else None
         if position and (window := Bound("", before, position).window(self.options.lookback)):
-            return replace(capture, window=window)
-        return replace(capture, absent="delete")  # its window has no floor
+            return replace(extract, window=window)
+        return replace(extract, absent="delete")  # its window has no floor
 
-    def mirror(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
-        capture = intake.capture
-        whole = replace(capture, window=Window("full")) if capture.absent == "delete" else capture
+    def merge(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
+        extract = conformed.extract
+        whole = replace(extract, window=Window("full")) if extract.absent == "delete" else extract
         if self.dropped:  # their values would go stale, and may be what the client is no longer to see
             nulls = (cast(sa.null(), column.type).label(column.name) for column in self.dropped)
             rows = self.workspace.view(sa.select(batch.rows, *nulls))
             batch = replace(batch, rows=rows, columns=(*batch.columns, *self.dropped))
-        planned = super().mirror(replace(intake, capture=whole), batch, target, deletes)
-        if capture.window.mode == "incremental" and capture.absent == "delete":
+        planned = super().merge(replace(conformed, extract=whole), batch, target, deletes)
+        if extract.window.mode == "incremental" and extract.absent == "delete":
             touched = planned.touched
             unshown = self.workspace.count(touched, touched.c[EARLY], touched.c[ACTION] != "retag")
             self.repaired = unshown + max(planned.absent * deletes - self.leaving, 0)
@@ -87,7 +87,7 @@ class Delivering(Plain):
             return planned
         deleted = lost = max(planned.deleted - self.leaving * deletes, 0)
         gained = planned.growth(target.name) + planned.deleted
-        if not batch.key or (self.before and not capture.last):  # an edit, or a new key, replaces a row and loses none
+        if not batch.key or (self.before and not extract.last):  # an edit, or a new key, replaces a row and loses none
             gained, lost = 0, max(lost - gained, 0)
         return replace(planned, deleted=deleted, members=(target.rows - self.leaving, gained, lost))
 
@@ -133,8 +133,8 @@ def load_share(
 
 
 def _unchecked(trip: Pass) -> str | None:
-    capture = trip.capture
-    found = [] if capture.absent == "delete" else [_UNCHECKED[capture.window.mode]]
+    extract = trip.extract
+    found = [] if extract.absent == "delete" else [_UNCHECKED[extract.window.mode]]
     if trip.unsure:
         found.append("Deletes, while a row whose key cannot be read is held.")
     target, written = trip.target, {column.name for column in trip.batch.columns}

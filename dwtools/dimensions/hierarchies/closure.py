@@ -14,7 +14,7 @@ from dwtools.dialects import Expression, cast, same
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.positions import read_position
 from dwtools.loading.batch import Batch, replacing
-from dwtools.loading.changes import ACTION, Change, ChangeSet, Need, rewrite
+from dwtools.loading.changeset import ACTION, Change, ChangeSet, Need, rewrite
 from dwtools.loading.target import Target
 from dwtools.tables.staged import BAD_KEY, NUMBER, REASON
 

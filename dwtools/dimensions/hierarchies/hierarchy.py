@@ -13,11 +13,11 @@ from dwtools.dimensions.hierarchies.nodes import Nodes
 from dwtools.dimensions.hierarchies.options import HierarchyOptions
 from dwtools.dimensions.hierarchies.ragged import flatten
 from dwtools.loading.batch import Batch
-from dwtools.loading.capturing import Capture, Intent, Verification
-from dwtools.loading.changes import ChangeSet
-from dwtools.loading.intake import Intake
+from dwtools.loading.changeset import ChangeSet
+from dwtools.loading.conformed import Conformed
+from dwtools.loading.extract_plan import Capabilities, ExtractPlan, Verification
 from dwtools.loading.kind import LoadKind
-from dwtools.loading.plain import Plain
+from dwtools.loading.merge_planner import MergePlanner
 from dwtools.loading.result import LoadResult
 from dwtools.loading.target import Target
 from dwtools.loading.turn import Turn
@@ -25,7 +25,7 @@ from dwtools.tables import Table
 from dwtools.tables.selected import Selected
 
 
-class Hierarchy(Plain):
+class Hierarchy(MergePlanner):
     options: HierarchyOptions
 
     def __init__(
@@ -40,32 +40,34 @@ class Hierarchy(Plain):
         super().__init__(workspace, turn, rows, options.model_copy(update=settled), check)
 
     @property
-    def intent(self) -> Intent:
+    def capabilities(self) -> Capabilities:
         roles = {role: name for role in ("parent", "label") if (name := getattr(self.options, role))}
-        return replace(super().intent, roles=roles)
+        return replace(super().capabilities, roles=roles)
 
-    def links(self, capture: Capture) -> dict[str, tuple[str, str]]:
+    def links(self, extract: ExtractPlan) -> dict[str, tuple[str, str]]:
         if not self.options.parent:
             return {}
-        table, key = self.turn.entry.table_name, capture.key[0]
-        keys = dict.fromkeys((capture.roles["parent"], "dw_root", "ancestor", "descendant"), (table, key))
-        return keys | {"dw_level": (table, capture.roles.get("label", key))}
+        table, key = self.turn.entry.table_name, extract.key[0]
+        keys = dict.fromkeys((extract.roles["parent"], "dw_root", "ancestor", "descendant"), (table, key))
+        return keys | {"dw_level": (table, extract.roles.get("label", key))}
 
-    def mark(self, rows: sa.FromClause, columns: Sequence[Column], capture: Capture) -> tuple[sa.FromClause, list[str]]:
+    def mark(
+        self, rows: sa.FromClause, columns: Sequence[Column], extract: ExtractPlan
+    ) -> tuple[sa.FromClause, list[str]]:
         if self.options.parent:
             return rows, []
         by_name = {column.name: column for column in columns}
-        return hold_disputed(self.workspace, rows, [by_name[name] for name in capture.key]), []
+        return hold_disputed(self.workspace, rows, [by_name[name] for name in extract.key]), []
 
-    def mirror(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
+    def merge(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
         if not self.options.parent:
             batch, both = settle_with_stored(batch, target)
-            return replace(super().mirror(intake, both, target, deletes), batch=batch)
-        roles, by_name = intake.capture.roles, {column.name: column for column in batch.columns}
+            return replace(super().merge(conformed, both, target, deletes), batch=batch)
+        roles, by_name = conformed.extract.roles, {column.name: column for column in batch.columns}
         parent, label = by_name[roles["parent"]], by_name[roles.get("label", batch.key[0].name)]
-        hides = parent.name in intake.sensitive
+        hides = parent.name in conformed.sensitive
         flat, closure, placed = flatten(self.turn.ledger, batch, target, parent, label, deletes, hides)
-        return closure.follow(super().mirror(intake, flat, target, deletes), placed, self.verification is not None)
+        return closure.follow(super().merge(conformed, flat, target, deletes), placed, self.verification is not None)
 
 
 HIERARCHY = LoadKind(HierarchyOptions, Hierarchy)

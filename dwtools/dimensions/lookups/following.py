@@ -14,7 +14,7 @@ from dwtools.dimensions.lookups.outlook import Outlook, foresee
 from dwtools.dimensions.lookups.rekeying import rekey
 from dwtools.ledger.lookups import Reference
 from dwtools.ledger.schema import REDIRECTS
-from dwtools.loading.changes import Change
+from dwtools.loading.changeset import Change
 from dwtools.loading.target import Target
 from dwtools.loading.turn import Turn
 from dwtools.tables.database import locate, table_name

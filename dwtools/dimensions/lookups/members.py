@@ -18,8 +18,8 @@ from dwtools.dimensions.options import OPEN_END
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.dimensions import Dimension, read_dimension, write_dimension
 from dwtools.ledger.lookups import Reference
-from dwtools.loading.changes import Change, Need
-from dwtools.loading.mirror import AUDIT
+from dwtools.loading.changeset import Change, Need
+from dwtools.loading.merge import AUDIT
 from dwtools.loading.target import Target
 from dwtools.tables.database import locate
 

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from dwtools.dialects import Rows, TableName, cast, same
 from dwtools.dimensions.layout import FROM, KEY, MARK
 from dwtools.dimensions.lookups.members import Members, is_inferred
-from dwtools.loading.changes import Change
+from dwtools.loading.changeset import Change
 
 
 @dataclass(frozen=True)

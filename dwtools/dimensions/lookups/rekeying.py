@@ -15,8 +15,8 @@ from dwtools.dimensions.layout import CURRENT, FROM, TO, covers
 from dwtools.dimensions.lookups.asking import SINCE, UNTIL, Asking, Misses
 from dwtools.dimensions.lookups.members import BRIDGE, Members
 from dwtools.ledger.lookups import Reference
-from dwtools.loading.changes import Change, rewrite
-from dwtools.loading.mirror import AUDIT
+from dwtools.loading.changeset import Change, rewrite
+from dwtools.loading.merge import AUDIT
 from dwtools.loading.target import Target
 
 

@@ -19,8 +19,8 @@ from dwtools.dimensions.special.clock import Generated, GeneratedOptions, Values
 from dwtools.dimensions.special.days_off import days_off, place_of
 from dwtools.dimensions.special.listing import Listing
 from dwtools.loading.batch import Batch
-from dwtools.loading.changes import ChangeSet
-from dwtools.loading.intake import Intake
+from dwtools.loading.changeset import ChangeSet
+from dwtools.loading.conformed import Conformed
 from dwtools.loading.kind import LoadKind
 from dwtools.loading.result import LoadResult
 from dwtools.loading.target import Target
@@ -115,9 +115,9 @@ def _days_off(
 class Calendar(Listing):
     options: DateOptions
 
-    def mirror(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
-        self._refuse_mixed_rules(intake, target)
-        planned, good = super().mirror(intake, batch, target, deletes), batch.good
+    def merge(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
+        self._refuse_mixed_rules(conformed, target)
+        planned, good = super().merge(conformed, batch, target, deletes), batch.good
         day, is_holiday = (good.c[target.spelling(name)] for name in ("date", "is_holiday"))
         known = (end(func.year(day)).filter(is_holiday.is_not(None)) for end in (func.min, func.max))
         ((unknown, first, last),) = self.workspace.fetch(sa.select(func.count().filter(is_holiday.is_(None)), *known))
@@ -128,12 +128,12 @@ class Calendar(Listing):
         )
         return planned.then([], notes=[note] if unknown else [])
 
-    def _refuse_mixed_rules(self, intake: Intake, target: Target) -> None:
+    def _refuse_mixed_rules(self, conformed: Conformed, target: Target) -> None:
         """Stop a load that would give its range another fiscal year or country than the stored days outside it have."""
         options = self.options
-        if intake.capture.last is None or not target.rows:
+        if conformed.extract.last is None or not target.rows:
             return
-        last = intake.capture.last.options
+        last = conformed.extract.last.options
         was = (last.get("fiscal_year_start", 1), (last.get("holidays") or "").upper())
         if was == (options.fiscal_year_start, (options.holidays or "").upper()):
             return

@@ -19,11 +19,11 @@ from dwtools.dimensions.result import ScdResult
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.dimensions import Dimension, read_dimension
 from dwtools.loading.batch import Batch
-from dwtools.loading.changes import ChangeSet
-from dwtools.loading.intake import Intake
+from dwtools.loading.changeset import ChangeSet
+from dwtools.loading.conformed import Conformed
 from dwtools.loading.kind import LoadKind
+from dwtools.loading.merge_planner import MergePlanner
 from dwtools.loading.options import PARTIAL, LoadOptions
-from dwtools.loading.plain import Plain
 from dwtools.loading.target import Target
 from dwtools.quality.conditions import sql_condition
 from dwtools.quality.subject import Subject
@@ -68,12 +68,12 @@ def _by_key(source: Table, options: LoadOptions, is_dropped: bool) -> tuple[Tabl
     return original, options.model_copy(update={"key": (KEY.name,), "cursor": False})
 
 
-class Copying(Keeper, Plain):
+class Copying(Keeper, MergePlanner):
     is_copy = True
     source: _Original
     _is_remade = False  # its original has started its history afresh
 
-    def mirror(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
+    def merge(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
         workspace, original, known, rows = self.workspace, self.source.dimension, self.known, batch.rows
         key, number = [c for c in batch.columns if c.name.casefold() in original.key], rows.c[KEY.name]
         special = [found for (found,) in workspace.fetch(sa.select(number).where(number.in_(LABELS)))]
@@ -91,7 +91,9 @@ class Copying(Keeper, Plain):
         if stale := [name for name in target.columns if name not in (AUDIT_KEY, *(c.name for c in columns))]:
             raise ConfigError(f"{target.name}.{stale[0]} would no longer be kept conformed. Drop that column.")
 
-        planned = super().mirror(intake, replace(batch, rows=workspace.view(select), columns=columns), target, deletes)
+        planned = super().merge(
+            conformed, replace(batch, rows=workspace.view(select), columns=columns), target, deletes
+        )
         self._is_remade = 0 < planned.deleted == target.rows and not self._shares_a_key(rows, target)
         need = replace(planned.needs[0], indexes=[key, [KEY]])
         need = need if MARK in columns else replace(need, columns=[*need.columns, MARK])

@@ -13,10 +13,10 @@ from dwtools.dimensions.keeper import Keeper
 from dwtools.dimensions.layout import KEY, MARK
 from dwtools.dimensions.lookups.members import CALENDARS, JUNK, smart_key
 from dwtools.loading.batch import Batch
-from dwtools.loading.changes import ChangeSet
-from dwtools.loading.intake import Intake
+from dwtools.loading.changeset import ChangeSet
+from dwtools.loading.conformed import Conformed
+from dwtools.loading.merge_planner import MergePlanner
 from dwtools.loading.options import PARTIAL, LoadOptions
-from dwtools.loading.plain import Plain
 from dwtools.loading.target import Target
 from dwtools.tables.staged import NUMBER
 
@@ -31,10 +31,10 @@ class ListingOptions(LoadOptions):
         return JUNK
 
 
-class Listing(Keeper, Plain):
+class Listing(Keeper, MergePlanner):
     options: ListingOptions
 
-    def mirror(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
+    def merge(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
         workspace, known, form, good = self.workspace, self.known, self.options.form, batch.good
         key = sorted(column.name.casefold() for column in batch.key)
         if target.rows and known.key and (known.form, known.key) != (form, key):
@@ -54,7 +54,7 @@ class Listing(Keeper, Plain):
         joined = batch.rows.outerjoin(keys, keys.c[NUMBER] == batch.rows.c[NUMBER])
         rows = workspace.view(sa.select(batch.rows, keys.c[KEY.name]).select_from(joined))
 
-        planned = super().mirror(intake, replace(batch, rows=rows, columns=(KEY, *batch.columns)), target, False)
+        planned = super().merge(conformed, replace(batch, rows=rows, columns=(KEY, *batch.columns)), target, False)
         need = planned.needs[0]
         planned = replace(planned, needs=(replace(need, columns=[*need.columns, MARK], indexes=[batch.key, [KEY]]),))
         restated = any(

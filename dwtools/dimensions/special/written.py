@@ -23,8 +23,8 @@ from dwtools.dimensions.result import ScdResult
 from dwtools.dimensions.scd import as_scd, dated_by_name
 from dwtools.ledger.book import Ledger
 from dwtools.loading.batch import Batch
-from dwtools.loading.changes import ChangeSet
-from dwtools.loading.intake import Intake
+from dwtools.loading.changeset import ChangeSet
+from dwtools.loading.conformed import Conformed
 from dwtools.loading.kind import LoadKind
 from dwtools.loading.options import PARTIAL
 from dwtools.loading.target import Target
@@ -75,8 +75,8 @@ def _written(options: StaticOptions) -> Table:
 class Awaiting(Versioning):
     """It tells those who write the rows that facts need more."""
 
-    def plan(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
-        planned: Any = super().plan(intake, batch, target, deletes)
+    def plan(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
+        planned: Any = super().plan(conformed, batch, target, deletes)
         rows = self.whole.session.clause(self.whole.name, [KEY])
         special = self.whole.session.count(rows, rows.c[KEY.name] < 0) if target.hidden else 0
         waiting = self.whole.rows - target.rows - special - planned.completed

@@ -12,8 +12,8 @@ from dwtools.core.types import TEXT, UNKNOWN, Column
 from dwtools.dialects import Condition, Expression, Rows, Wanted, Workspace, as_map, from_text, same
 from dwtools.dimensions.layout import KEY
 from dwtools.facts.aggregates.layout import Group, Layout
+from dwtools.loading.stale_groups import IMAGE, UNSIZED
 from dwtools.loading.target import Target
-from dwtools.loading.watching import IMAGE, UNSIZED
 from dwtools.tables.conversion.rows import Typed, convert
 from dwtools.tables.staged import Staged
 

@@ -21,14 +21,14 @@ from dwtools.ledger.dimensions import read_dimension
 from dwtools.ledger.positions import read_position
 from dwtools.ledger.schema import AGGREGATES
 from dwtools.loading.batch import Batch
-from dwtools.loading.capturing import Capture
-from dwtools.loading.changes import Change, ChangeSet, Need
-from dwtools.loading.intake import Intake
-from dwtools.loading.mirror import Mirror
+from dwtools.loading.changeset import Change, ChangeSet, Need
+from dwtools.loading.conformed import Conformed
+from dwtools.loading.extract_plan import ExtractPlan
+from dwtools.loading.merge import Merge
 from dwtools.loading.planner import Planner
 from dwtools.loading.result import LoadResult
+from dwtools.loading.stale_groups import IMAGE, STALE, UNSIZED
 from dwtools.loading.target import Target
-from dwtools.loading.watching import IMAGE, STALE, UNSIZED
 from dwtools.tables import Table
 from dwtools.tables.staged import Staged
 from dwtools.tables.table import Reading
@@ -97,23 +97,25 @@ class Aggregating(Planner):
             rebuild=not is_watched or any(column.type in UNSIZED for column in layout.read),
         )
 
-    def columns_used(self, capture: Capture, source: str) -> dict[str, list[str]]:
+    def columns_used(self, extract: ExtractPlan, source: str) -> dict[str, list[str]]:
         used = {source: [column.name for column in self.layout.read]}
         for group in self.layout.groups:
             if group.dimension and group.attribute:
                 used.setdefault(group.dimension, []).append(group.attribute.name)
         return used
 
-    def plan(self, intake: Intake, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
+    def plan(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
         workspace, stale = self.workspace, target.beside(STALE)
-        groups = self.reader.stale_groups(stale) if intake.capture.last and self._may_refresh(target, stale) else None
+        groups = (
+            self.reader.stale_groups(stale) if conformed.extract.last and self._may_refresh(target, stale) else None
+        )
         made, only = (self._whole, None) if groups is None else self._part(groups, target)
-        mirrored = Mirror(made, target, intake.capture.window, None, True, (), self.turn.entry.load_id, only).plan()
-        parts: dict[str, Any] = vars(mirrored) | {"batch": batch, "made": made}
-        planned = _Planned(**parts, is_partial=only is not None, rows=target.rows + mirrored.growth(target.name))
+        merged = Merge(made, target, conformed.extract.window, None, True, (), self.turn.entry.load_id, only).plan()
+        parts: dict[str, Any] = vars(merged) | {"batch": batch, "made": made}
+        planned = _Planned(**parts, is_partial=only is not None, rows=target.rows + merged.growth(target.name))
         clearing = [Change.clear(workspace, stale.name)] * bool(stale.rows)
         need = Need(stale, [IMAGE], made.good, [])
-        return planned.then(clearing, [need], self._notes() if intake.capture.last else ()).netted(target.rows)
+        return planned.then(clearing, [need], self._notes() if conformed.extract.last else ()).netted(target.rows)
 
     def _may_refresh(self, target: Target, stale: Target) -> bool:
         """Whether the stale groups are all that can differ, and can be worked out without the other facts."""

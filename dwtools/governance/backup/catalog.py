@@ -12,8 +12,8 @@ from dwtools.dimensions.opening import VIEW
 from dwtools.dimensions.store import OBSERVED, SEEN_AT
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.schema import BY_NAME, DIMENSIONS, WATERMARKS
-from dwtools.loading.key_changes import MOVES
-from dwtools.loading.positions import POSITIONS
+from dwtools.loading.cdc.key_changes import MOVES
+from dwtools.loading.cdc.positions import POSITIONS
 from dwtools.loading.target import Target
 
 

@@ -14,14 +14,14 @@ from dwtools.ledger.book import now
 from dwtools.ledger.loads import loads_since
 from dwtools.ledger.positions import Position
 from dwtools.ledger.schema import LOOKUPS
-from dwtools.loading.capturing import Capture, settle
-from dwtools.loading.intake import reads_events
+from dwtools.loading.conformed import reads_events
+from dwtools.loading.extract_plan import ExtractPlan, settle
 from dwtools.loading.ownership import refuse_stale_keys
 from dwtools.loading.planner import Planner
-from dwtools.loading.protection import Protection, protect
 from dwtools.loading.renaming import rename_lacked, with_copies
 from dwtools.loading.stale_reads import check_stale_reads
-from dwtools.loading.suspense import Suspense
+from dwtools.loading.steps.sensitive import Protection, protect
+from dwtools.loading.suspense.carrying import Suspense
 from dwtools.loading.target import Target
 from dwtools.loading.unfinished import refuse_open_file
 from dwtools.tables import DatabaseTable, File
@@ -31,7 +31,7 @@ from dwtools.tables.staged import Staged
 
 @dataclass(frozen=True)
 class Staging:
-    capture: Capture
+    extract: ExtractPlan
     protection: Protection
     staged: Staged  # with no clear value of a hashed column
     events: Events | None
@@ -41,14 +41,14 @@ class Staging:
 def stage(planner: Planner, target: Target, position: Position | None, suspense: Suspense) -> Staging:
     _refuse_older_snapshot(planner, position)
     with accepting_row_security(planner.options.row_security == "accept"):
-        capture, protection, staged, events = _read(planner, target, position, suspense)
-    staged = with_copies(staged, capture.copies)
-    shown = capture.habits
+        extract, protection, staged, events = _read(planner, target, position, suspense)
+    staged = with_copies(staged, extract.copies)
+    shown = extract.habits
     if protection.secret:
-        staged, shown = hash_columns(staged, protection.hashed, capture.declared, shown, protection.secret)
+        staged, shown = hash_columns(staged, protection.hashed, extract.declared, shown, protection.secret)
         texts = {name: types.TEXT for name in protection.hashed if name in staged.names}
-        capture = replace(capture, declared=capture.declared | texts)
-    return Staging(capture, protection, staged, events, shown)
+        extract = replace(extract, declared=extract.declared | texts)
+    return Staging(extract, protection, staged, events, shown)
 
 
 def _refuse_older_snapshot(planner: Planner, position: Position | None) -> None:
@@ -67,42 +67,44 @@ def _refuse_older_snapshot(planner: Planner, position: Position | None) -> None:
 
 def _read(
     planner: Planner, target: Target, position: Position | None, suspense: Suspense
-) -> tuple[Capture, Protection, Staged, Events | None]:
+) -> tuple[ExtractPlan, Protection, Staged, Events | None]:
     workspace, source, options, verification = planner.workspace, planner.source, planner.options, planner.verification
     source = source.expecting(suspense.event_columns) if isinstance(source, Feed) else source
     refuse_open_file(source, options.missing)
     with source.open(workspace, in_place=isinstance(source, File)) as reading:
         now = planner.turn.entry.started_at
-        capture = settle(source, reading, target, position, suspense.points, options, planner.intent, verification, now)
-        capture = planner.settle(capture, target)
-        if position and target.rows and not capture.last and LOOKUPS not in planner.ledger_tables:
-            refuse_stale_keys(planner.turn.ledger, target, capture.source_types, planner.intent.kind)
+        extract = settle(
+            source, reading, target, position, suspense.points, options, planner.capabilities, verification, now
+        )
+        extract = planner.adjust_extract(extract, target)
+        if position and target.rows and not extract.last and LOOKUPS not in planner.ledger_tables:
+            refuse_stale_keys(planner.turn.ledger, target, extract.source_types, planner.capabilities.kind)
         if reading.remote:
             session, relation = reading.remote
-            used = planner.columns_used(capture, str(relation))
+            used = planner.columns_used(extract, str(relation))
             stale = check_stale_reads(session, relation, str(target.name), used, options.gone)
-            capture = replace(capture, stale=stale)
-        protection = protect(planner, target, capture, reading, suspense.columns)
+            extract = replace(extract, stale=stale)
+        protection = protect(planner, target, extract, reading, suspense.columns)
         if protection.secret and workspace.is_remote:  # before any clear value is copied to the warehouse
             raise NotPortableError("the secret of hashed= must not be sent to it")
         if not isinstance(source, Feed) or not reads_events(source, verification):
-            cursor = next((c for c in reading.columns if capture.names.get(c.name, "") == capture.cursor), None)
+            cursor = next((c for c in reading.columns if extract.names.get(c.name, "") == extract.cursor), None)
             # The source cannot find its rows by their hashes, nor by names that it does not have.
-            is_findable = not any(find(name, [*protection.hashed, *options.rename.values()]) for name in capture.key)
+            is_findable = not any(find(name, [*protection.hashed, *options.rename.values()]) for name in extract.key)
             keys = verification.keys if verification and is_findable else None
-            wanted = keys or capture.window.range(cursor)
-            return capture, protection, reading.stage(capture.names, wanted), None
+            wanted = keys or extract.window.range(cursor)
+            return extract, protection, reading.stage(extract.names, wanted), None
 
         starts_afresh = options.full and source.is_ordered  # other feeds need their bookmark to order the events
-        last = capture.last if capture.continues and not starts_afresh else None
+        last = extract.last if extract.continues and not starts_afresh else None
         bookmark = last.bookmark if last and (target.rows or not last.rows) else None
-        key = [own for own, name in capture.names.items() if name in capture.key]
+        key = [own for own, name in extract.names.items() if name in extract.key]
         reader = f"{target.session.address.place} {target.name}"
-        earlier = capture.last.bookmark if capture.last and capture.continues else None
-        request = Request(key, bookmark, reader, not options.dry_run, capture.names, earlier)
+        earlier = extract.last.bookmark if extract.last and extract.continues else None
+        request = Request(key, bookmark, reader, not options.dry_run, extract.names, earlier)
         events = source.read(workspace, reading, request)
-    staged = events.staged.only(capture.names | {column.name: column.name for column in EVENT_COLUMNS})
-    staged = rename_lacked(staged, capture.names)
+    staged = events.staged.only(extract.names | {column.name: column.name for column in EVENT_COLUMNS})
+    staged = rename_lacked(staged, extract.names)
     if events.is_whole:
-        return replace(capture, window=Window("full"), absent="delete", is_complete=True), protection, staged, events
-    return replace(capture, window=Window("incremental"), absent="keep", is_complete=False), protection, staged, events
+        return replace(extract, window=Window("full"), absent="delete", is_complete=True), protection, staged, events
+    return replace(extract, window=Window("incremental"), absent="keep", is_complete=False), protection, staged, events

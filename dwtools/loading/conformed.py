@@ -9,17 +9,17 @@ from dwtools.capture.feed import Events, Feed, TableFeed
 from dwtools.core.sensitive import Sensitive
 from dwtools.core.types import Column
 from dwtools.loading.batch import EFFECTIVE, Batch
-from dwtools.loading.capturing import Capture, Verification
-from dwtools.loading.corrections import Corrections
-from dwtools.loading.screening import ScreenResult
+from dwtools.loading.extract_plan import ExtractPlan, Verification
+from dwtools.loading.steps.screen import ScreenResult
+from dwtools.loading.suspense.corrections import Corrections
 from dwtools.tables import Table
 from dwtools.tables.conversion.text import Habits
 from dwtools.tables.staged import Staged
 
 
 @dataclass(frozen=True)
-class Intake:
-    capture: Capture
+class Conformed:
+    extract: ExtractPlan
     staged: Staged
     batch: Batch
     cursor: Column | None
@@ -43,7 +43,7 @@ class Intake:
     @property
     def hidden(self) -> list[str]:
         """The parts of a row's identity that error events must not show."""
-        parts = {name: name for name in self.capture.key} | {EFFECTIVE: self.capture.roles.get("effective", "")}
+        parts = {name: name for name in self.extract.key} | {EFFECTIVE: self.extract.roles.get("effective", "")}
         return [part for part, name in parts.items() if name and name in self.sensitive]
 
 

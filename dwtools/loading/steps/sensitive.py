@@ -10,8 +10,8 @@ from dwtools.core.sensitive import Anywhere, Sensitive
 from dwtools.dialects import Session
 from dwtools.hashing.keyed import VARIABLE, Secret
 from dwtools.ledger.sensitive import write_declarations
-from dwtools.loading.capturing import Capture
-from dwtools.loading.copied import hashed_at_source
+from dwtools.loading.copied_hashes import hashed_at_source
+from dwtools.loading.extract_plan import ExtractPlan
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.planner import Planner
 from dwtools.loading.target import Target
@@ -31,23 +31,23 @@ class Protection:
     secret: Secret | None
 
 
-def protect(planner: Planner, target: Target, capture: Capture, reading: Reading, held: set[str]) -> Protection:
+def protect(planner: Planner, target: Target, extract: ExtractPlan, reading: Reading, held: set[str]) -> Protection:
     """`held` are the columns of the table's held rows."""
     options, turn, table = planner.options, planner.turn, planner.turn.entry.table_name
     known = declarations(target.session)
     before = {each.column_name.casefold(): each for each in known if each.table_name == table}
-    columns = list(dict.fromkeys([*capture.source_types, *target.kept]))
-    asked = _named(planner, capture, reading, "hashed", options.hashed, columns)
+    columns = list(dict.fromkeys([*extract.source_types, *target.kept]))
+    asked = _named(planner, extract, reading, "hashed", options.hashed, columns)
     if planner.verification and not asked:
         asked = [each.column_name for each in before.values() if each.stored_as == "hashed"]
-    _halt_if_renamed(planner, target, capture, asked)
-    _halt_if_repeated(planner, capture, asked)
-    _refuse_clear_copies(table, capture, asked)
-    links, references = planner.links(capture), _references(planner, target)
+    _halt_if_renamed(planner, target, extract, asked)
+    _halt_if_repeated(planner, extract, asked)
+    _refuse_clear_copies(table, extract, asked)
+    links, references = planner.links(extract), _references(planner, target)
     keys = {(each.table_name, each.column_name.casefold()): each.key_fingerprint for each in known}
     expected = {name: each.key_fingerprint for name, each in before.items()}
     expected |= {c.casefold(): keys.get((t, leader.casefold())) for c, (t, leader) in (*references, *links.items())}
-    copied = _copied_hashes(reading, options, capture, asked, expected)
+    copied = _copied_hashes(reading, options, extract, asked, expected)
     if twice := [name for name in asked if name.casefold() in copied]:
         raise ConfigError(
             f"{planner.source.label} has {twice[0]!r} as hashes already. Take it out of hashed=.",
@@ -62,11 +62,11 @@ def protect(planner: Planner, target: Target, capture: Capture, reading: Reading
     own = [name for name in options.sensitive if not isinstance(name, Anywhere) and name not in common]
     made = [name for given in options.lasting.values() if isinstance(given, dict) for name in given]
     behind = [name for name in own if not find(name, [*columns, *made]) and is_behind(name, reading)]
-    named = _named(planner, capture, reading, "sensitive", own, [*columns, *made, *behind])
+    named = _named(planner, extract, reading, "sensitive", own, [*columns, *made, *behind])
 
     leaders = {column: (leader,) for column, (_, leader) in links.items()} | planner.made_from
     leaders |= {new: (old,) for old, new in options.rename.items()}
-    leaders |= {copy: (original,) for copy, original in capture.copies.items()}
+    leaders |= {copy: (original,) for copy, original in extract.copies.items()}
     followers = [column for column, read in leaders.items() if any(name in Sensitive(sensitive.names) for name in read)]
     sensitive |= followers
 
@@ -74,10 +74,10 @@ def protect(planner: Planner, target: Target, capture: Capture, reading: Reading
     now |= {name.casefold(): Declaration(table, name) for name in (*named, *followers)}
     now |= {name: Declaration(table, name, "copied hash", fingerprint) for name, fingerprint in copied.items()}
     now |= {n.casefold(): Declaration(table, n, "hashed", secret.fingerprint) for n in hashed if secret}
-    read = {name.casefold() for name in (*capture.source_types, *hashed)}
+    read = {name.casefold() for name in (*extract.source_types, *hashed)}
     now |= {name: each for name, each in before.items() if name not in read}
 
-    _refuse_roles(table, capture, hashed, options.codes)
+    _refuse_roles(table, extract, hashed, options.codes)
     stored = {name.casefold() for name in (*(target.kept if target.rows else ()), *held)}
     _refuse_changes(table, before, now, stored)
     others = [each for each in known if each.table_name != table]
@@ -91,31 +91,31 @@ def protect(planner: Planner, target: Target, capture: Capture, reading: Reading
 
 
 def _copied_hashes(
-    reading: Reading, options: LoadOptions, capture: Capture, asked: list[str], expected: Mapping[str, str | None]
+    reading: Reading, options: LoadOptions, extract: ExtractPlan, asked: list[str], expected: Mapping[str, str | None]
 ) -> dict[str, str | None]:
     """Return the columns that the source has as hashes already, by their stored names in lower case."""
     expected_there = {options.source_name(name).casefold(): fingerprint for name, fingerprint in expected.items()}
     found = hashed_at_source(reading, map(options.source_name, asked), expected_there)
     stored = {old.casefold(): new.casefold() for old, new in options.rename.items()}
     copied = {stored.get(name, name): fingerprint for name, fingerprint in found.items()}
-    return copied | {name.casefold(): found[name.casefold()] for name in capture.copies if name.casefold() in found}
+    return copied | {name.casefold(): found[name.casefold()] for name in extract.copies if name.casefold() in found}
 
 
 def _named(
-    planner: Planner, capture: Capture, reading: Reading, option: str, given: Iterable[str], columns: list[str]
+    planner: Planner, extract: ExtractPlan, reading: Reading, option: str, given: Iterable[str], columns: list[str]
 ) -> list[str]:
     """The columns that an option names. A source that has sent nothing, or only keys, shows too few to tell a typo."""
-    is_bare = planner.options.capture and not reading.remote and len(capture.source_types) <= len(capture.key)
+    is_bare = planner.options.capture and not reading.remote and len(extract.source_types) <= len(extract.key)
     if is_bare or not planner.source.is_whole:
         return [find(name, columns) or name for name in given]
     return [resolve(name, columns, option, planner.source.label) for name in given]
 
 
-def _halt_if_renamed(planner: Planner, target: Target, capture: Capture, hashed: list[str]) -> None:
+def _halt_if_renamed(planner: Planner, target: Target, extract: ExtractPlan, hashed: list[str]) -> None:
     """The new columns are not named: a file that has lost its header has values for names."""
-    had = [*target.kept, *(capture.last.columns if capture.last else ())]
-    gone = [name for name in hashed if find(name, had) and not find(name, capture.source_types)]
-    if gone and (new := [name for name in capture.source_types if not find(name, {*had, *hashed})]):
+    had = [*target.kept, *(extract.last.columns if extract.last else ())]
+    gone = [name for name in hashed if find(name, had) and not find(name, extract.source_types)]
+    if gone and (new := [name for name in extract.source_types if not find(name, {*had, *hashed})]):
         raise HaltError(
             f"{target.name} was not changed: {planner.source.label} lacks the hashed column {gone[0]!r} and has "
             f"{plural(len(new), 'new column')}, which may hold its values in the clear. Check the header. If it was "
@@ -125,10 +125,10 @@ def _halt_if_renamed(planner: Planner, target: Target, capture: Capture, hashed:
         )
 
 
-def _halt_if_repeated(planner: Planner, capture: Capture, hashed: list[str]) -> None:
+def _halt_if_repeated(planner: Planner, extract: ExtractPlan, hashed: list[str]) -> None:
     """A file's second column of one name is read as name_2."""
     for name in hashed if isinstance(planner.source, File) else ():
-        if (twin := find(f"{name}_2", capture.source_types)) and not find(twin, hashed):
+        if (twin := find(f"{name}_2", extract.source_types)) and not find(twin, hashed):
             raise HaltError(
                 f"{planner.source.label} has the hashed column {name!r} again, as {twin!r}, which would be stored in "
                 "the clear. Add that to hashed=, or rename it.",
@@ -137,8 +137,8 @@ def _halt_if_repeated(planner: Planner, capture: Capture, hashed: list[str]) -> 
             )
 
 
-def _refuse_clear_copies(table: str, capture: Capture, hashed: list[str]) -> None:
-    for copy, original in capture.copies.items():
+def _refuse_clear_copies(table: str, extract: ExtractPlan, hashed: list[str]) -> None:
+    for copy, original in extract.copies.items():
         if find(original, hashed) and not find(copy, hashed):
             raise ConfigError(
                 f"{table}.{copy} has the values of the hashed column {original!r} in the clear. Drop it.",
@@ -158,9 +158,9 @@ def _references(planner: Planner, target: Target) -> list[_Link]:
     return found
 
 
-def _refuse_roles(table: str, capture: Capture, hashed: Iterable[str], codes: Iterable[str]) -> None:
-    roles = [(option.split()[0], name) for option, name in capture.roles.items()]
-    needed = [("cursor", capture.cursor), *(role for role in roles if role[0] in _READ_AS_VALUES)]
+def _refuse_roles(table: str, extract: ExtractPlan, hashed: Iterable[str], codes: Iterable[str]) -> None:
+    roles = [(option.split()[0], name) for option, name in extract.roles.items()]
+    needed = [("cursor", extract.cursor), *(role for role in roles if role[0] in _READ_AS_VALUES)]
     for option, name in (*needed, *(("codes", name) for name in codes)):
         if name and find(name, hashed):
             raise ConfigError(

@@ -11,7 +11,7 @@ from dwtools.core.errors import ConfigError, EngineError
 from dwtools.core.names import is_ours
 from dwtools.core.types import Column, Kind, Limit, Type
 from dwtools.dialects import Expression, Workspace, cast
-from dwtools.loading.changes import Need
+from dwtools.loading.changeset import Need
 from dwtools.loading.target import Target
 
 

@@ -12,7 +12,7 @@ from dwtools.dialects import Expression, Rows, TableName, Workspace, cast, key_o
 from dwtools.ledger.aggregates import Aggregate, read_aggregates, write_aggregate
 from dwtools.ledger.positions import read_position
 from dwtools.ledger.schema import RESERVED
-from dwtools.loading.changes import Change
+from dwtools.loading.changeset import Change
 from dwtools.loading.target import Target
 from dwtools.loading.turn import Turn
 from dwtools.tables.staged import REASON

@@ -17,11 +17,11 @@ from dwtools.ledger.book import now
 from dwtools.ledger.loads import end_load
 from dwtools.ledger.positions import Position
 from dwtools.ledger.schema import COUNTS, SUSPENDED
-from dwtools.loading.changes import Change
+from dwtools.loading.changeset import Change
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.result import LoadResult
+from dwtools.loading.steps.commit import Pass
 from dwtools.loading.turn import take_turn
-from dwtools.loading.write import Pass
 from dwtools.tables import Table
 from dwtools.tables.frame import Frame, stage_arrow
 from dwtools.tables.table import Reading
@@ -63,8 +63,8 @@ def without_deletes(options: LoadOptions, position: Position) -> LoadOptions:
 
 def keep_memory(trip: Pass) -> list[Change]:
     """Leave the table remembering the options and column types of its last file."""
-    if last := trip.capture.last:
-        trip.capture = replace(trip.capture, options=last.options, source_types=last.columns)
+    if last := trip.extract.last:
+        trip.extract = replace(trip.extract, options=last.options, source_types=last.columns)
     return []
 
 

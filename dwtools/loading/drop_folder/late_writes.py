@@ -16,7 +16,7 @@ from dwtools.ledger.book import Ledger
 from dwtools.ledger.files import FileEntry, archived
 from dwtools.ledger.loads import loads_since
 from dwtools.ledger.schema import SNAPSHOTS, SUSPENDED, VERIFY
-from dwtools.loading.folder import DropFolder, fingerprint, folder_errors
+from dwtools.loading.drop_folder.folder import DropFolder, fingerprint, folder_errors
 from dwtools.loading.options import LoadOptions
 from dwtools.tables import File, Table
 from dwtools.tables.files.writers import ends_with_line

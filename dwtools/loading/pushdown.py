@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from dwtools.dialects import Workspace, is_cluster, workspace_for
 from dwtools.loading.options import LoadOptions
+from dwtools.loading.steps.commit import Pass
 from dwtools.loading.turn import Turn
-from dwtools.loading.write import Pass
 from dwtools.tables import Table
 from dwtools.tables.placing import placed
 

@@ -14,13 +14,13 @@ from dwtools.core.names import find, plural
 from dwtools.core.notes import Note, attention_note
 from dwtools.core.task import task
 from dwtools.dialects import Point
-from dwtools.loading import schema
+from dwtools.loading import schema_evolution
 from dwtools.loading.auditing import is_stamped
 from dwtools.loading.batch import FAILED, Batch
-from dwtools.loading.corrections import CORRECTED
-from dwtools.loading.held import SHOWN_HELD, HeldRow
 from dwtools.loading.result import LoadResult
-from dwtools.loading.trial import Trial
+from dwtools.loading.steps.guards import Trial
+from dwtools.loading.suspense.corrections import CORRECTED
+from dwtools.loading.suspense.held_row import SHOWN_HELD, HeldRow
 from dwtools.loading.vanished import vanished_notes
 from dwtools.tables import Snapshot
 from dwtools.tables.frame import Frame
@@ -32,17 +32,17 @@ _SUSPENSE = {"source_name": pa.string(), "line": pa.int64()} | dict.fromkeys(
 
 
 def result_of(trial: Trial) -> LoadResult:
-    capture, cursor, workspace, entry = trial.capture, trial.intake.cursor, trial.workspace, trial.turn.entry
-    point, ahead = capture.watermark, 0
-    if cursor and not (trial.verification and capture.last):
-        point, ahead = advance(workspace, _as_read(trial), capture.window, capture.watermark, entry.started_at)
+    extract, cursor, workspace, entry = trial.extract, trial.conformed.cursor, trial.workspace, trial.turn.entry
+    point, ahead = extract.watermark, 0
+    if cursor and not (trial.verification and extract.last):
+        point, ahead = advance(workspace, _as_read(trial), extract.window, extract.watermark, entry.started_at)
         point = _capped(trial, point)
-    before, rows = capture.last.columns if capture.last else None, trial.batch.rows
-    changed = schema.report(trial.target, trial.target_alterations, trial.source_types, before)
+    before, rows = extract.last.columns if extract.last else None, trial.batch.rows
+    changed = schema_evolution.report(trial.target, trial.target_alterations, trial.source_types, before)
     loaded = LoadResult(
         table=trial.name,
         source=entry.source_name,
-        mode=capture.window.mode,
+        mode=extract.window.mode,
         watermark=from_point(point, cursor) if cursor and point is not None else None,
         **trial.counts._asdict(),
         rows=trial.target.rows + trial.planned.growth(trial.target.name),
@@ -50,7 +50,7 @@ def result_of(trial: Trial) -> LoadResult:
         notes=(
             *_rows_left_alone(trial, ahead),
             *_work_on_rows(trial),
-            *(trial.intake.events.notes if trial.intake.events else ()),
+            *(trial.conformed.events.notes if trial.conformed.events else ()),
             *trial.planned.notes,
             *_vanished(trial),
             *_abandoned_slot(trial),
@@ -58,16 +58,16 @@ def result_of(trial: Trial) -> LoadResult:
             *workspace.notes,
             *task().notes,
         ),
-        reprocessed=trial.suspense.reprocessed(trial.intake.staged, _unfolded(trial)),
+        reprocessed=trial.suspense.reprocessed(trial.conformed.staged, _unfolded(trial)),
         tagged=workspace.count(rows, rows.c[FAILED].is_not(None), is_stamped(rows, trial.planned))
         if FAILED in rows.c
         else 0,
-        screens=trial.intake.checks,
+        screens=trial.conformed.checks,
         dry_run=trial.options.dry_run,
         seconds=0.0,
         **_held_rows(trial),
     )
-    result = trial.planner.result(loaded.masked(trial.intake.sensitive, capture.cursor), trial.planned)
+    result = trial.planner.result(loaded.masked(trial.conformed.sensitive, extract.cursor), trial.planned)
     return result.as_planned() if result.dry_run else result
 
 
@@ -78,12 +78,12 @@ def _rows_left_alone(trial: Trial, far_ahead: int) -> Iterator[Note]:
             f"The source seems to lack {plural(trial.planned.absent, 'row')} that the table has. None was deleted, "
             "because a held row's key could not be read and it may be one of them."
         )
-    if past_rows := trial.suspense.from_earlier(trial.held, trial.capture.window.instant):
+    if past_rows := trial.suspense.from_earlier(trial.held, trial.extract.window.instant):
         yield attention_note(
             f"History lacks {plural(past_rows, 'row')} held from earlier states of the source. Correct them, load "
             "their snapshots again, or give them up: load once with full=True."
         )
-    if unmatched := trial.intake.corrections.unmatched:
+    if unmatched := trial.conformed.corrections.unmatched:
         yield Note(f"Passed over {plural(unmatched, 'row')} of the corrected workbook: not held any more.")
     if far_ahead:
         yield Note(f"The cursor is far ahead in {plural(far_ahead, 'row')}, which did not move the watermark.")
@@ -112,28 +112,28 @@ def _unfolded(trial: Trial) -> Batch:
     """Return the batch with each event on its own, but for those that the planner has held."""
     if not trial.batch.is_events:
         return trial.batch
-    rows = trial.intake.batch.rows
+    rows = trial.conformed.batch.rows
     held = sa.select(trial.batch.rows.c[NUMBER]).where(trial.batch.is_suspended).correlate(None)
-    return replace(trial.intake.batch, rows=trial.workspace.view(sa.select(rows).where(rows.c[NUMBER].not_in(held))))
+    return replace(trial.conformed.batch, rows=trial.workspace.view(sa.select(rows).where(rows.c[NUMBER].not_in(held))))
 
 
 def _capped(trial: Trial, point: Point | None) -> Point | None:
     """A row of an early range may have changed before a later range was read."""
-    source, capture = trial.planner.source, trial.capture
+    source, extract = trial.planner.source, trial.extract
     if not isinstance(source, Split) or source.is_of_one_instant or point is None:
         return point
-    before: Any = capture.watermark if capture.window.mode != "full" else None
+    before: Any = extract.watermark if extract.window.mode != "full" else None
     ceiling: Any = source.ceiling
     if type(ceiling) is not type(point):
-        return capture.watermark if capture.window.mode != "full" else None
+        return extract.watermark if extract.window.mode != "full" else None
     capped: Point = min(point, ceiling) if before is None else max(min(point, ceiling), before)
     return capped
 
 
 def _as_read(trial: Trial) -> sa.FromClause:
     """The good rows that are as their source has them. A corrected cursor value says nothing of the source."""
-    good, raw = trial.batch.good, trial.intake.mended.raw.table
-    if not trial.intake.corrections.known:
+    good, raw = trial.batch.good, trial.conformed.mended.raw.table
+    if not trial.conformed.corrections.known:
         return good
     is_corrected = sa.exists().where(raw.c.rowid == good.c[NUMBER], raw.c.get(CORRECTED, sa.false()))
     return sa.select(good).where(good.c[NUMBER] >= 0, ~is_corrected).subquery()
@@ -142,13 +142,13 @@ def _as_read(trial: Trial) -> sa.FromClause:
 def _vanished(trial: Trial) -> list[Note]:
     """A column that is only copied from a stale one is its origin's to deal with."""
     vanished = trial.source_columns.vanished
-    copied = [new for old, new in trial.capture.names.items() if find(old, trial.capture.stale)]
+    copied = [new for old, new in trial.extract.names.items() if find(old, trial.extract.stale)]
     own = {name: state for name, state in vanished.items() if name not in copied}
-    notes = vanished_notes(own, trial.intake.staged.label, trial.options)
+    notes = vanished_notes(own, trial.conformed.staged.label, trial.options)
     for name in copied:
         if vanished.get(name, "gone") != "gone":
             notes.append(
-                attention_note(f"Column {name!r} is copied from a stale one. Mend {trial.intake.staged.label}.")
+                attention_note(f"Column {name!r} is copied from a stale one. Mend {trial.conformed.staged.label}.")
             )
     return notes
 

@@ -32,8 +32,8 @@ from dwtools.ledger.fetching import fetch_into
 from dwtools.ledger.loads import LoadEntry
 from dwtools.ledger.schema import SUSPENDED
 from dwtools.loading.batch import FAILED, OBSERVED, REJECTED, RETRIES, SUPERSEDED, Batch, replacing, with_refused
-from dwtools.loading.corrections import IDENTITY, Corrections
-from dwtools.loading.uncorrected import Uncorrected, find_uncorrected, key_pairs, was_past
+from dwtools.loading.suspense.corrections import IDENTITY, Corrections
+from dwtools.loading.suspense.uncorrected import Uncorrected, find_uncorrected, key_pairs, was_past
 from dwtools.quality.subject import WRITTEN
 from dwtools.tables.conversion.text import matches
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, Staged

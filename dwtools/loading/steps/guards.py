@@ -13,19 +13,19 @@ from dwtools.core.types import TEXT
 from dwtools.dialects import Expression, Rows, key_of
 from dwtools.ledger.book import now
 from dwtools.ledger.positions import read_position
-from dwtools.loading import schema
+from dwtools.loading import schema_evolution
 from dwtools.loading.auditing import Audit, is_stamped, zero_date_events
 from dwtools.loading.batch import OUTCOME, Batch
-from dwtools.loading.changes import Change, ChangeSet, apply, guard
+from dwtools.loading.changeset import Change, ChangeSet, apply, guard
 from dwtools.loading.counting import Counts, count_fates
-from dwtools.loading.held import HeldRow
-from dwtools.loading.holding import Holding
 from dwtools.loading.planner import Planner
 from dwtools.loading.refusals import RefusedRows, without_deletes
-from dwtools.loading.screening import ScreenResult
 from dwtools.loading.source_columns import Outcome, after_load
-from dwtools.loading.suspense import Suspense
-from dwtools.loading.taking import take_in
+from dwtools.loading.steps.conform import take_in
+from dwtools.loading.steps.screen import ScreenResult
+from dwtools.loading.suspense.carrying import Suspense
+from dwtools.loading.suspense.held_row import HeldRow
+from dwtools.loading.suspense.holding import Holding
 from dwtools.loading.target import Target
 from dwtools.loading.turning import halt_for_turned_key
 from dwtools.loading.vanished import SourceColumns, read_source_columns, renaming_halt
@@ -47,45 +47,45 @@ class Trial:
         self.target, self.name = planner.target(), self.turn.entry.table_name
         self.position = read_position(self.turn.ledger, self.name)
         self.suspense = Suspense(self.workspace, self.turn.ledger, self.turn.entry)
-        self.intake = take_in(planner, self.target, self.position, self.suspense)
-        self.capture, self._holding = self.intake.capture, Holding(self.suspense, self.turn.ledger, self.turn.entry)
+        self.conformed = take_in(planner, self.target, self.position, self.suspense)
+        self.extract, self._holding = self.conformed.extract, Holding(self.suspense, self.turn.ledger, self.turn.entry)
         self.turn.entry = replace(self.turn.entry, read_at=now())
         self.setbacks = 0  # how often it has left out rows that the engine refused
         self.staying: list[RefusedRows] = []  # absent rows that the engine will not delete
-        self._altered: list[schema.Alteration] = []  # by a commit that was then refused
+        self._altered: list[schema_evolution.Alteration] = []  # by a commit that was then refused
 
     def plan_again(self, batch: Batch) -> None:
         """Forget all that was worked out from the rows, and go on with these."""
         for name in list(vars(self)):
             if isinstance(getattr(type(self), name, None), cached_property):
                 delattr(self, name)
-        self.intake = replace(self.intake, batch=batch)
+        self.conformed = replace(self.conformed, batch=batch)
         self.target = self.planner.target()
 
     def note_alterations(self) -> None:
         """A commit that fails has altered its tables all the same, so the next must not."""
         if any(self.alterations):
             self._altered = self.target_alterations
-            self.plan_again(self.intake.batch)
+            self.plan_again(self.conformed.batch)
 
     @property
-    def target_alterations(self) -> list[schema.Alteration]:
+    def target_alterations(self) -> list[schema_evolution.Alteration]:
         return [*self._altered, *self.alterations[0]]
 
     @cached_property
     def unsure(self) -> bool:
         """Whether a stored row that seems absent may be one of those held. Without a key, any may be."""
-        return self.capture.absent != "keep" and self.intake.batch.has_unread_keys
+        return self.extract.absent != "keep" and self.conformed.batch.has_unread_keys
 
     def plan(self, batch: Batch, target: Target) -> ChangeSet:
-        planned = self.planner.plan(self.intake, batch, target, self.capture.absent == "delete" and not self.unsure)
+        planned = self.planner.plan(self.conformed, batch, target, self.extract.absent == "delete" and not self.unsure)
         for rows in self.staying:
             planned = without_deletes(planned, rows)
         return planned
 
     @cached_property
     def planned(self) -> ChangeSet:
-        planned, staged = self.plan(self.intake.batch, self.target), self.intake.staged
+        planned, staged = self.plan(self.conformed.batch, self.target), self.conformed.staged
         left_out = staged.facts.get("not data")
         return planned.then([], notes=[Note(f"Left out of {staged.label}: {left_out}.")]) if left_out else planned
 
@@ -98,8 +98,10 @@ class Trial:
         return count_fates(self.planned)
 
     @cached_property
-    def alterations(self) -> list[list[schema.Alteration]]:
-        return [schema.alterations(self.workspace, need, self.intake.untyped) for need in self.planned.needs]
+    def alterations(self) -> list[list[schema_evolution.Alteration]]:
+        return [
+            schema_evolution.alterations(self.workspace, need, self.conformed.untyped) for need in self.planned.needs
+        ]
 
     def guard(self) -> None:
         """Halt if a screen says so, or rather than remove rows without leave."""
@@ -109,11 +111,11 @@ class Trial:
         self._halt_for_cascade()
         name, absent = self.target.name, self.planned.absent
         before, gained, lost = self.planned.members or (self.target.rows, self.counts.inserted, self.counts.deleted)
-        if absent and self.capture.absent != "keep":
+        if absent and self.extract.absent != "keep":
             self._halt_for_rows_left_out()
-        if absent and self.capture.absent == "ask" and not self.unsure:
+        if absent and self.extract.absent == "ask" and not self.unsure:
             raise HaltError(
-                f"{name} was not changed: {self.intake.staged.label} lacks {absent:,} of its "
+                f"{name} was not changed: {self.conformed.staged.label} lacks {absent:,} of its "
                 f'{plural(before, "row")}. If the source is complete, set missing="delete" to delete them. '
                 'If it holds only the news, set missing="keep".',
                 option="missing",
@@ -124,10 +126,10 @@ class Trial:
     def _halt_for_renamed_column(self) -> None:
         """Halt a dimension whose source has a new column and lacks another, since the two may be one."""
         has_new_column = not self.source_types.keys() <= self.target.kept.keys()
-        if not self.planner.intent.has_history or not has_new_column or not self.target.columns:
+        if not self.planner.capabilities.has_history or not has_new_column or not self.target.columns:
             return
-        label = self.intake.staged.label
-        for name, state in self.capture.stale.items():
+        label = self.conformed.staged.label
+        for name, state in self.extract.stale.items():
             if state != "gone":
                 raise HaltError(f"{self.name} was not changed: its column {name!r} is stale in {label}. Mend that.")
         columns = self.source_columns
@@ -141,17 +143,17 @@ class Trial:
     @property
     def _can_replace(self) -> bool:
         """Whether a stored row may give way to another, since neither history nor facts depend on it."""
-        return not self.planner.intent.has_history and not self.planner.intent.has_members
+        return not self.planner.capabilities.has_history and not self.planner.capabilities.has_members
 
     @property
     def replaces_all(self) -> bool:
         """Whether the table will hold just the rows of this batch."""
-        is_whole = self.capture.absent == "delete" and not (self.verification and self.verification.keys)
+        is_whole = self.extract.absent == "delete" and not (self.verification and self.verification.keys)
         return self._can_replace and is_whole and not self.unsure
 
     def _halt_for_turned_key(self) -> None:
-        if self.intake.batch.key and not self.replaces_all and not self.planned.made:
-            halt_for_turned_key(self.intake, self.target, self._can_replace)
+        if self.conformed.batch.key and not self.replaces_all and not self.planned.made:
+            halt_for_turned_key(self.conformed, self.target, self._can_replace)
 
     def _halt_for_cascade(self) -> None:
         """Without a key, an edit is a delete and an insert, and a foreign key may pass that delete on."""
@@ -167,7 +169,7 @@ class Trial:
 
     def _halt_for_rows_left_out(self) -> None:
         """A stored row must not go because it has moved to where a file has its totals or notes."""
-        staged, lacking = self.intake.staged, self.planned.lacking
+        staged, lacking = self.conformed.staged, self.planned.lacking
         if not staged.left_out or lacking is None:
             return
         rows = lacking.subquery()
@@ -181,17 +183,17 @@ class Trial:
 
     def _is_news(self, check: ScreenResult) -> bool:
         """A share of the few rows that are only read or tried again says nothing, and would halt every quiet night."""
-        if self.intake.is_whole or not check.is_share or check.status != "failed":
+        if self.conformed.is_whole or not check.is_share or check.status != "failed":
             return True
         rows = self.batch.rows
         return self.workspace.any(rows, _fails(rows, check), rows.c[NUMBER] >= 0, is_stamped(rows, self.planned))
 
     def _halt_for_screens(self) -> None:
         """The failures are recorded all the same."""
-        if not (halting := [check for check in self.intake.checks if check.halts and self._is_news(check)]):
+        if not (halting := [check for check in self.conformed.checks if check.halts and self._is_news(check)]):
             return
         audit, session = (
-            Audit(self.turn.ledger, self.turn.entry, self.intake.batch, self.intake.checks),
+            Audit(self.turn.ledger, self.turn.entry, self.conformed.batch, self.conformed.checks),
             self.target.session,
         )
         if not self.options.dry_run:
@@ -208,28 +210,28 @@ class Trial:
 
     def _examples(self, check: ScreenResult) -> str:
         """Where to find the first rows that failed."""
-        batch, rows = self.intake.batch, self.intake.batch.rows
+        batch, rows = self.conformed.batch, self.conformed.batch.rows
         if OUTCOME not in rows.c:
             return ""
         select = sa.select(rows.c[LINE], sa.case((~rows.c[BAD_KEY], key_of(rows, batch.key))))
         first = self.workspace.fetch(select.where(_fails(rows, check)).order_by(rows.c[NUMBER]).limit(_EXAMPLES))
-        label, hide = self.intake.staged.label, self.intake.sensitive.key
+        label, hide = self.conformed.staged.label, self.conformed.sensitive.key
         places = [HeldRow(line, hide(key), "", label).place for line, key in first if line or batch.key]
         return f" See {'; '.join(places)}." if places else ""
 
     @cached_property
     def held(self) -> sa.FromClause | None:
-        return self._holding.after(self.intake.staged, self.batch, self.target.kept)
+        return self._holding.after(self.conformed.staged, self.batch, self.target.kept)
 
     @cached_property
     def held_changes(self) -> list[Change]:
-        return self._holding.changes(self.held, self.intake.hidden)
+        return self._holding.changes(self.held, self.conformed.hidden)
 
     @cached_property
     def zero_dates(self) -> Rows | None:
-        if not self.intake.staged.raw.zero_dates:
+        if not self.conformed.staged.raw.zero_dates:
             return None
-        events = zero_date_events(self.turn.entry, self.planned, self.intake.hidden)
+        events = zero_date_events(self.turn.entry, self.planned, self.conformed.hidden)
         return events if self.workspace.any(events.select.subquery()) else None
 
     @cached_property
@@ -243,17 +245,19 @@ class Trial:
         position = self.position if AUDIT_KEY in self.target.columns else None  # or else the table was dropped
         before = read_source_columns(self.turn.ledger, self.name, position)
         counts = self.counts
-        dates_rows = "effective" in self.capture.roles and bool(self.planned.changes)
-        deletes = self.capture.absent == "delete" and not self.unsure
+        dates_rows = "effective" in self.extract.roles and bool(self.planned.changes)
+        deletes = self.extract.absent == "delete" and not self.unsure
         outcome = Outcome(
             changes_rows=bool(counts.inserted or counts.updated or counts.suspended) or dates_rows,
             keeps_unread=bool(self.planned.absent) and not deletes,
         )
-        return after_load(self.planner, self.intake, before, list(self.target.kept), list(self.source_types), outcome)
+        return after_load(
+            self.planner, self.conformed, before, list(self.target.kept), list(self.source_types), outcome
+        )
 
     @property
     def source_types(self) -> dict[str, str]:
         """A batch of events may show only some of its table's columns."""
-        last = self.capture.last
-        is_partial = last and self.intake.events and not isinstance(self.planner.source, TableFeed)
-        return (last.columns if last and is_partial else {}) | self.capture.source_types
+        last = self.extract.last
+        is_partial = last and self.conformed.events and not isinstance(self.planner.source, TableFeed)
+        return (last.columns if last and is_partial else {}) | self.extract.source_types

@@ -24,7 +24,7 @@ from dwtools.tables.table import Reading, check_names
 
 
 @dataclass(frozen=True)
-class Intent:
+class Capabilities:
     """What a kind of load asks of the capture."""
 
     kind: str = "load"
@@ -58,7 +58,7 @@ class Verification:
 
 
 @dataclass(frozen=True)
-class Capture:
+class ExtractPlan:
     """Column names are spelled as the target has them."""
 
     names: dict[str, str]  # the columns to read, by the source's own names
@@ -102,10 +102,10 @@ def settle(
     position: Position | None,
     held: list[Point | None],
     options: LoadOptions,
-    intent: Intent,
+    capabilities: Capabilities,
     verification: Verification | None,
     now: datetime,
-) -> Capture:
+) -> ExtractPlan:
     if find(ROW_ID, reading.names) and not find(AUDIT_KEY, reading.names):
         raise ConfigError(f"{source.label} has a column {ROW_ID}, which is a name that dwtools uses. Rename it.")
     sent = [column for column in reading.columns if column.name.lower() not in BOOKKEEPING]
@@ -117,10 +117,10 @@ def settle(
     own = [column.name for column in columns]
     check_names(source.label, own)
     key = _key(source, reading, renamed, options)
-    cursor = _cursor(source, own, options, intent)
-    named = {**intent.roles, **({"deleted": options.deleted} if options.deleted else {})}
+    cursor = _cursor(source, own, options, capabilities)
+    named = {**capabilities.roles, **({"deleted": options.deleted} if options.deleted else {})}
     roles = {option: resolve(name, own, option.split()[0], source.label) for option, name in named.items()}
-    if not key and (options.deleted or options.capture or intent.has_history):
+    if not key and (options.deleted or options.capture or capabilities.has_history):
         raise ConfigError(
             f"{source.label} has no primary key, and this load must know each row again. Name key=.", option="key"
         )
@@ -141,13 +141,13 @@ def settle(
     chosen = dict(source.file_options)
     chosen |= {"types": {name: str(type) for name, type in declared.items()}, "missing": options.missing}
     chosen |= {
-        **intent.options,
+        **capabilities.options,
         **options.for_quality(target.session.address),
         **options.model_dump(include={"connector", "deleted", "repeats", "row_security"}, exclude_none=True),
         **options.model_dump(mode="json", include={"rename", "gone"}, exclude_defaults=True),
     }
 
-    owner = ownership.describe(reading, target, intent.kind, key, cursor, options.capture, intent.keeps)
+    owner = ownership.describe(reading, target, capabilities.kind, key, cursor, options.capture, capabilities.keeps)
     position = ownership.claim(target, position, owner, options.adopt)
     last = position.state if position else None
     _check_declared(target, declared)
@@ -157,7 +157,7 @@ def settle(
     watermark = to_point(position.watermark) if position and position.watermark and continues and target.rows else None
 
     is_table = reading.remote is not None and isinstance(reading.remote[1], TableName)
-    window, is_asked = Window("full"), options.full or intent.reads_all
+    window, is_asked = Window("full"), options.full or capabilities.reads_all
     if options.interval:
         window = Window("interval", *options.interval, floor=options.interval[0])
     elif last and watermark is not None and not is_asked and not verification:
@@ -181,8 +181,10 @@ def settle(
     if reading.remote is None and absent == "keep" and options.missing != "delete" and not is_asked:
         window = window.for_news(watermark, now)
 
-    window = replace(window, instant=intent.instant)
-    may_repeat = intent.kind in ("load", "fact") and not (key or cursor or is_table or options.missing == "delete")
+    window = replace(window, instant=capabilities.instant)
+    may_repeat = capabilities.kind in ("load", "fact") and not (
+        key or cursor or is_table or options.missing == "delete"
+    )
     if options.repeats and not (may_repeat and options.missing == "keep"):
         raise ConfigError(
             'repeats= is for a load or fact from files, frames or a query, with missing="keep" and no key or cursor. '
@@ -204,7 +206,7 @@ def settle(
     cursor = cursor and target.spelling(cursor)
     roles = {option: target.spelling(name) for option, name in roles.items()}
     read = (window, absent, is_complete, roles, continues, may_repeat, copies)
-    return Capture(names, key, cursor, declared, source_types, chosen, owner, last, watermark, *read)
+    return ExtractPlan(names, key, cursor, declared, source_types, chosen, owner, last, watermark, *read)
 
 
 def _copies(renamed: Mapping[str, str], target: Target) -> dict[str, str]:
@@ -224,11 +226,11 @@ def _key(source: Table, reading: Reading, renamed: Mapping[str, str], options: L
     return [renamed[name] for name in reading.usual_key if name in renamed]
 
 
-def _cursor(source: Table, names: list[str], options: LoadOptions, intent: Intent) -> str | None:
+def _cursor(source: Table, names: list[str], options: LoadOptions, capabilities: Capabilities) -> str | None:
     cursor = find(CURSOR_NAME, names) if options.cursor is None and not options.capture else None
     if options.cursor:
         cursor = resolve(options.cursor, names, "cursor", source.label)
-    if cursor is None and (options.interval or options.lookback) and not intent.picks_interval:
+    if cursor is None and (options.interval or options.lookback) and not capabilities.picks_interval:
         raise ConfigError(
             f"{source.label} has no cursor, which interval= and lookback= need. Name one with cursor=.",
             option=("interval", "lookback", "cursor"),

@@ -16,7 +16,7 @@ from dwtools.core import types
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, Rows, cast, latest, same
 from dwtools.loading.batch import GONE, Batch, carries, holding
-from dwtools.loading.changes import Change, Need
+from dwtools.loading.changeset import Change, Need
 from dwtools.loading.target import Target
 from dwtools.tables.staged import BAD_KEY, NUMBER
 

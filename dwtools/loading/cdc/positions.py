@@ -14,7 +14,7 @@ from dwtools.core import types
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, Rows, as_map, cast, same
 from dwtools.loading.batch import Batch, carries
-from dwtools.loading.key_changes import IS_LIVE, LAST, given_by
+from dwtools.loading.cdc.key_changes import IS_LIVE, LAST, given_by
 from dwtools.loading.target import Target
 
 POSITIONS = "dw_positions_{}"

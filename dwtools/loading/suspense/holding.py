@@ -14,9 +14,9 @@ from dwtools.ledger.loads import LoadEntry, loads_since
 from dwtools.ledger.schema import EVENTS, SUSPENDED, VERIFY
 from dwtools.loading.auditing import failure_events, masked_key
 from dwtools.loading.batch import FAILED, OBSERVED, REFUSED, RETRIES, Batch, replacing
-from dwtools.loading.changes import Change
-from dwtools.loading.suspense import AS_OF, BY_CONSTRAINT, STANDING, Suspense, raw_values
-from dwtools.loading.uncorrected import marked_as_past, was_past
+from dwtools.loading.changeset import Change
+from dwtools.loading.suspense.carrying import AS_OF, BY_CONSTRAINT, STANDING, Suspense, raw_values
+from dwtools.loading.suspense.uncorrected import marked_as_past, was_past
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, RECORD, Staged
 
 

@@ -22,10 +22,10 @@ from dwtools.ledger.files import ARCHIVED, LOADED, FileEntry, archived, close_fi
 from dwtools.ledger.loads import loads_since
 from dwtools.ledger.positions import Position, read_position
 from dwtools.ledger.schema import COUNTS, FILES
-from dwtools.loading.changes import Change
-from dwtools.loading.folder import DropFolder, fingerprint, folder_errors
-from dwtools.loading.idle import NoRows, keep_memory, record_nothing, without_deletes
-from dwtools.loading.late_writes import (
+from dwtools.loading.changeset import Change
+from dwtools.loading.drop_folder.folder import DropFolder, fingerprint, folder_errors
+from dwtools.loading.drop_folder.idle import NoRows, keep_memory, record_nothing, without_deletes
+from dwtools.loading.drop_folder.late_writes import (
     LateWrite,
     advice,
     find_late_writes,
@@ -35,10 +35,10 @@ from dwtools.loading.late_writes import (
 )
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.result import LoadResult
-from dwtools.loading.screening import together
+from dwtools.loading.steps.commit import Pass
+from dwtools.loading.steps.screen import together
 from dwtools.loading.turn import recording
 from dwtools.loading.unfinished import is_rest_of
-from dwtools.loading.write import Pass
 from dwtools.tables import DatabaseTable, File, Table
 from dwtools.tables.database import locate
 from dwtools.tables.files.writers import open_for_writing

@@ -10,11 +10,11 @@ from dwtools.capture.window import EARLY
 from dwtools.core import types
 from dwtools.dialects import Expression, Rows, cast, json_of, latest, same
 from dwtools.loading.batch import FAILED, GONE, OUTCOME, STAMP, SUPERSEDED, Batch, carries
-from dwtools.loading.changes import Change, Need, rewrite
-from dwtools.loading.events import hold_without_earlier_row, spell_out
-from dwtools.loading.intake import Intake
-from dwtools.loading.key_changes import NEVER, TOO_LATE, follow_key_changes
-from dwtools.loading.positions import DELETED, OLDER, POSITIONS, TablePast, given_at
+from dwtools.loading.cdc.events import hold_without_earlier_row, spell_out
+from dwtools.loading.cdc.key_changes import NEVER, TOO_LATE, follow_key_changes
+from dwtools.loading.cdc.positions import DELETED, OLDER, POSITIONS, TablePast, given_at
+from dwtools.loading.changeset import Change, Need, rewrite
+from dwtools.loading.conformed import Conformed
 from dwtools.loading.target import Target
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON
 
@@ -26,11 +26,11 @@ class Folded:
     needs: list[Need]
 
 
-def fold(intake: Intake, batch: Batch, target: Target, is_ordered: bool) -> Folded:
-    workspace, key, capture = batch.workspace, batch.key, intake.capture
+def fold(conformed: Conformed, batch: Batch, target: Target, is_ordered: bool) -> Folded:
+    workspace, key, extract = batch.workspace, batch.key, conformed.extract
     values = [column for column in batch.columns if column not in key]
     positions, remembered = target.beside(POSITIONS), (*key, SEQUENCE, DELETED, OLDER)
-    is_fresh = capture.window.mode == "full" or capture.last is None or not capture.continues
+    is_fresh = extract.window.mode == "full" or extract.last is None or not extract.continues
     changes = [Change.clear(workspace, positions.name)] if is_fresh and positions.rows else []
     if is_fresh:
         positions = replace(positions, rows=0)
@@ -39,9 +39,9 @@ def fold(intake: Intake, batch: Batch, target: Target, is_ordered: bool) -> Fold
     moved = follow_key_changes(batch, target, past, is_ordered, starts_afresh=is_fresh)
     changes += moved.changes
     batch = hold_without_earlier_row(moved.batch, past)
-    events = spell_out(batch, intake.truncations, capture.truncations, lambda: target.snapshot(workspace, key, None))
-    is_plain = not intake.truncations and not workspace.any(events, events.c[LACKS.name].is_not(None))
-    if capture.window.mode == "full" and is_plain and workspace.repeated(batch.rows, key) is None:
+    events = spell_out(batch, conformed.truncations, extract.truncations, lambda: target.snapshot(workspace, key, None))
+    is_plain = not conformed.truncations and not workspace.any(events, events.c[LACKS.name].is_not(None))
+    if extract.window.mode == "full" and is_plain and workspace.repeated(batch.rows, key) is None:
         return Folded(batch, changes, moved.needs)
 
     sequence, tags = events.c[SEQUENCE.name], [name for name in (FAILED, STAMP, OUTCOME, LINE) if name in events.c]
@@ -93,7 +93,7 @@ def fold(intake: Intake, batch: Batch, target: Target, is_ordered: bool) -> Fold
         ).select_from(last.outerjoin(stored, same(last, stored, key)).outerjoin(known, same(last, known, key)))
     )
     needs = list(moved.needs)
-    if capture.window.mode != "full" and workspace.any(rows):
+    if extract.window.mode != "full" and workspace.any(rows):
         changes += rewrite(workspace, positions.name, known, rows, remembered, len(key))
         needs.append(Need(positions, remembered, rows, (key,)))
     return Folded(_in_place(batch, rows, earlier), changes, needs)

@@ -13,7 +13,7 @@ from dwtools.core.names import AUDIT_KEY, ROW_ID
 from dwtools.core.types import INTEGER, TEXT, Column
 from dwtools.dialects import Expression, Rows, cast, same
 from dwtools.loading.batch import GONE, OUTCOME, STAMP, Batch
-from dwtools.loading.changes import ACTION, Change, ChangeSet, Need
+from dwtools.loading.changeset import ACTION, Change, ChangeSet, Need
 from dwtools.loading.target import Target
 from dwtools.loading.turning import Respelling
 from dwtools.tables.slicing import keep_by_ranges
@@ -27,7 +27,7 @@ _MANY = 100_000
 
 
 @dataclass(frozen=True)
-class Mirror:
+class Merge:
     batch: Batch
     target: Target
     window: Window

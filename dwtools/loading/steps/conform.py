@@ -17,15 +17,15 @@ from dwtools.ledger.loads import next_load_id, recent_loads
 from dwtools.ledger.positions import LoadState, Position
 from dwtools.loading.auditing import stamp
 from dwtools.loading.batch import EFFECTIVE, Batch, flag_deletes, refuse_misfits, sort_out
-from dwtools.loading.capturing import Capture, Intent
-from dwtools.loading.corrections import Corrections
-from dwtools.loading.events import hold_moves_whole
-from dwtools.loading.intake import Intake
+from dwtools.loading.cdc.events import hold_moves_whole
+from dwtools.loading.conformed import Conformed
+from dwtools.loading.extract_plan import Capabilities, ExtractPlan
 from dwtools.loading.planner import Planner
 from dwtools.loading.repeats import digest_of, without_holding_stored
-from dwtools.loading.screening import ScreenResult, screen_batch
-from dwtools.loading.staging import Staging, stage
-from dwtools.loading.suspense import Suspense, is_event, is_in_interval
+from dwtools.loading.steps.screen import ScreenResult, screen_batch
+from dwtools.loading.steps.stage import Staging, stage
+from dwtools.loading.suspense.carrying import Suspense, is_event, is_in_interval
+from dwtools.loading.suspense.corrections import Corrections
 from dwtools.loading.target import Target
 from dwtools.loading.turning import turned_columns
 from dwtools.quality.running import Context
@@ -36,33 +36,33 @@ from dwtools.tables.sensitive import naming
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, UNSPLIT, ZEROED, Staged
 
 
-def take_in(planner: Planner, target: Target, position: Position | None, suspense: Suspense) -> Intake:
+def take_in(planner: Planner, target: Target, position: Position | None, suspense: Suspense) -> Conformed:
     options, verification = planner.options, planner.verification
     habits = Habits(position.state.date_order, position.state.decimal) if position else Habits()
     with unlisted(isinstance(target.session, StandIn)), naming([planner.source], (*options.sensitive, *options.hashed)):
         corrections = _corrections(planner, target, suspense, habits)
         suspense.review(corrections)  # a rejected row that is newly corrected must be read again
         staging = stage(planner, target, position, suspense)
-        capture, staged = staging.capture, staging.staged
-        suspense.review(corrections, starts_over=capture.has_new_rules and not verification)
+        extract, staged = staging.extract, staging.staged
+        suspense.review(corrections, starts_over=extract.has_new_rules and not verification)
         if not verification:
             suspense.give_up(planner.gives_up)
 
         steps = _Steps(planner, target, suspense, staging)
         mended, untyped = corrections.apply(staged, target.kept, habits), steps.untyped()
         batch, shown = steps.conform(mended, untyped)
-        cursor = next((column for column in batch.columns if column.name == capture.cursor), None)
+        cursor = next((column for column in batch.columns if column.name == extract.cursor), None)
         batch, checks = steps.screen(steps.sort(batch), mended)
         batch = suspense.keep_out(staged, batch)
         if options.dry_run:
             batch = suspense.as_last_refused(staged, batch)
         was_held = suspense.came_again(staged) if steps.is_read_again else None
         if was_held is not None and options.repeats == "new":
-            batch = without_holding_stored(batch, target, was_held, turned_columns(capture, batch, target))
+            batch = without_holding_stored(batch, target, was_held, turned_columns(extract, batch, target))
         suspense.keep_uncorrected(staged, batch)
         batch = stamp(suspense.after_last_tries(batch), planner.turn.entry.load_id)
-        return Intake(
-            capture=capture,
+        return Conformed(
+            extract=extract,
             staged=staged,
             batch=batch,
             cursor=cursor,
@@ -99,8 +99,8 @@ class _Steps:
     staging: Staging
 
     def __post_init__(self) -> None:
-        self.workspace, self.capture, self.events = self.planner.workspace, self.staging.capture, self.staging.events
-        verification, self.window = self.planner.verification, self.capture.window
+        self.workspace, self.extract, self.events = self.planner.workspace, self.staging.extract, self.staging.events
+        verification, self.window = self.planner.verification, self.extract.window
         self.only = verification.keys if verification else None
         self.is_narrow = verification is not None and verification.columns is not None
         is_partial = self.events or self.only or self.is_narrow
@@ -108,34 +108,38 @@ class _Steps:
 
     @cached_property
     def digest(self) -> str | None:
-        return digest_of(self.staging.staged) if self.capture.may_repeat and not self.is_narrow else None
+        return digest_of(self.staging.staged) if self.extract.may_repeat and not self.is_narrow else None
 
     @property
     def is_read_again(self) -> bool:
         """Whether these are the rows of an earlier delivery, which only their digest tells from others like them."""
-        last = self.capture.last
-        if not last or self.capture.is_complete or self.planner.options.full or self.staging.staged.is_arrival:
+        last = self.extract.last
+        if not last or self.extract.is_complete or self.planner.options.full or self.staging.staged.is_arrival:
             return False
         return self.digest in last.batches
 
     def untyped(self) -> list[str]:
-        target, capture = self.target, self.capture
-        names = capture.last.untyped if capture.last else ()
+        target, extract = self.target, self.extract
+        names = extract.last.untyped if extract.last else ()
         names = [name for name in names if name in target.columns and target.columns[name].type == types.TEXT]
-        if self.planner.intent.has_members:  # facts may have filled its key
-            return [name for name in names if name not in capture.key or not target.has_values(name)]
+        if self.planner.capabilities.has_members:  # facts may have filled its key
+            return [name for name in names if name not in extract.key or not target.has_values(name)]
         return names
 
     def conform(self, mended: Staged, untyped: list[str]) -> tuple[Batch, Habits]:
         """The typed rows of the window, with the held ones that are tried again, and the habits that they showed."""
-        capture, intent, suspense = self.capture, self.planner.intent, self.suspense
-        stored = _goals(self.staging.staged, intent, capture.last)
+        extract, capabilities, suspense = self.extract, self.planner.capabilities, self.suspense
+        stored = _goals(self.staging.staged, capabilities, extract.last)
         stored |= {name: column.type for name, column in self.target.kept.items() if name not in untyped}
         stored |= {column.name: column.type for column in EVENT_COLUMNS if self.events}
-        key = capture.key if intent.keys is None else [own for name in intent.keys if (own := find(name, mended.names))]
-        typed = convert(mended, declared=capture.declared, stored=stored, key=key, remembered=capture.habits)
+        key = (
+            extract.key
+            if capabilities.keys is None
+            else [own for name in capabilities.keys if (own := find(name, mended.names))]
+        )
+        typed = convert(mended, declared=extract.declared, stored=stored, key=key, remembered=extract.habits)
         batch = self._in_window(typed, key)
-        suspense.is_dated = intent.instant is not None and intent.reads_all
+        suspense.is_dated = capabilities.instant is not None and capabilities.reads_all
         if suspense.held and self.planner.options.repeats == "new":
             suspense.delivery = self._delivery()
         if not self.is_narrow:
@@ -146,11 +150,11 @@ class _Steps:
                 self._is_read_again,
                 self._is_beyond,
                 self.window.instant,
-                parts=batch.columns if intent.is_partial else None,
+                parts=batch.columns if capabilities.is_partial else None,
                 lets_go=self.planner.options.full,
             )
         if not self.planner.verification and (retried := suspense.to_retry(typed.columns)):
-            batch = self._in_window(_with(self.workspace, typed, retried, capture), key)
+            batch = self._in_window(_with(self.workspace, typed, retried, extract), key)
         return batch, typed.habits
 
     def _delivery(self) -> int | None:
@@ -162,20 +166,20 @@ class _Steps:
             return recent_loads(ledger, entry.table_name, next_load_id(ledger), 1)[0].load_id
         if not staged.is_arrival and self.planner.options.full:
             return None
-        if self.is_read_again and self.capture.last and self.digest:
-            return self.capture.last.deliveries.get(self.digest, 0)  # a position of format 1 does not say which
+        if self.is_read_again and self.extract.last and self.digest:
+            return self.extract.last.deliveries.get(self.digest, 0)  # a position of format 1 does not say which
         return entry.load_id or next_load_id(ledger)  # a dry run has no id
 
     def _in_window(self, typed: Typed, typed_as_keys: list[str]) -> Batch:
-        workspace, capture, by_name = self.workspace, self.capture, {column.name: column for column in typed.columns}
-        key = tuple(by_name[name] for name in capture.key)
+        workspace, extract, by_name = self.workspace, self.extract, {column.name: column for column in typed.columns}
+        key = tuple(by_name[name] for name in extract.key)
         rows = hold_misfits(workspace, typed, self.staging.protection.hashed, typed_as_keys)
-        rows = self.window.select(workspace, rows, by_name.get(capture.cursor or ""), self.planner.source.label)
+        rows = self.window.select(workspace, rows, by_name.get(extract.cursor or ""), self.planner.source.label)
         if self.only:
             is_wanted = sa.exists().where(same(self.only.select.subquery(), rows, key)) & ~rows.c[BAD_KEY]
             rows = workspace.keep(sa.select(rows).where(is_wanted))
         dating, extra = ([SEQUENCE], EVENT_COLUMNS) if self.events else ([], ())
-        if effective := by_name.get(capture.roles.get("effective", "")):
+        if effective := by_name.get(extract.roles.get("effective", "")):
             rows = workspace.view(sa.select(rows, rows.c[effective.name].label(EFFECTIVE)))
             dating = [Column(EFFECTIVE, effective.type)]
         columns = tuple(column for column in typed.columns if column not in extra)
@@ -196,10 +200,10 @@ class _Steps:
         options = self.planner.options
         if options.full and self.window.mode != "interval":
             return sa.true()
-        if not self.capture.is_complete:
+        if not self.extract.is_complete:
             return sa.false()
         is_read = is_in_interval(held, self.window) if self.window.mode == "interval" else sa.true()
-        if options.missing == "keep" and self.capture.absent == "keep":
+        if options.missing == "keep" and self.extract.absent == "keep":
             # The table is to keep what its source drops. Only a row without a key may have been corrected unseen.
             return is_read & held.c.row_key.is_(None)
         return is_read
@@ -210,10 +214,10 @@ class _Steps:
         Nor does a delivery of new rows say anything of those that others brought, however alike they are.
         """
         planner = self.planner
-        if planner.verification and planner.options.capture and not self.events and planner.intent.has_history:
+        if planner.verification and planner.options.capture and not self.events and planner.capabilities.has_history:
             return is_event(held)
         if (delivery := self.suspense.delivery) is not None:
-            known = self.capture.last.deliveries.values() if self.capture.last else ()
+            known = self.extract.last.deliveries.values() if self.extract.last else ()
             later = [other for other in known if other > delivery]
             return (held.c.load_id < delivery) | held.c.load_id.in_(later)
         if self.window.instant is None:
@@ -222,12 +226,12 @@ class _Steps:
 
     def sort(self, batch: Batch) -> Batch:
         """Mark the rows that ask for a delete, those that cannot be stored, and the copies of a key."""
-        workspace, capture, instant = self.workspace, self.capture, self.window.instant
-        flag = next((column for column in batch.columns if column.name == capture.roles.get("deleted")), None)
+        workspace, extract, instant = self.workspace, self.extract, self.window.instant
+        flag = next((column for column in batch.columns if column.name == extract.roles.get("deleted")), None)
         rows = self.suspense.dated(batch.rows, instant) if instant else batch.rows
         rows = flag_deletes(workspace, rows, flag, self.planner.source.label)
         rows = refuse_misfits(workspace, rows, batch.columns, batch.key, self.target)
-        rows, more = self.planner.mark(rows, batch.columns, capture)
+        rows, more = self.planner.mark(rows, batch.columns, extract)
         if self.events:
             rows, more = hold_moves_whole(workspace, rows), [SEQUENCE.name]
         return replace(batch, rows=sort_out(workspace, rows, (*batch.columns, *batch.extra), batch.key, more))
@@ -251,17 +255,17 @@ def _agreed(clear: Habits, hashed: Habits) -> Habits:
     return Habits(one(clear.date_order, hashed.date_order), one(clear.decimal, hashed.decimal))
 
 
-def _goals(staged: Staged, intent: Intent, last: LoadState | None) -> dict[str, Type]:
+def _goals(staged: Staged, capabilities: Capabilities, last: LoadState | None) -> dict[str, Type]:
     """The types of the columns for which neither the source nor the table has one."""
     known = {name: types.parse_type(type) for name, type in last.unstored.items()} if last else {}
-    known |= {found: types.TEXT for name in intent.texts if (found := find(name, staged.names))}
+    known |= {found: types.TEXT for name in capabilities.texts if (found := find(name, staged.names))}
     return {c.name: known[c.name] for c in staged.raw.columns if c.type == types.UNKNOWN and c.name in known}
 
 
-def _with(workspace: Workspace, fresh: Typed, retried: Staged, capture: Capture) -> Typed:
+def _with(workspace: Workspace, fresh: Typed, retried: Staged, extract: ExtractPlan) -> Typed:
     """The fresh rows and the held ones together, under types that hold both."""
     stored = {column.name: column.type for column in fresh.columns}
-    again = convert(retried, declared=capture.declared, stored=stored, key=capture.key)
+    again = convert(retried, declared=extract.declared, stored=stored, key=extract.key)
     selects = [
         sa.select(
             *(cast(rows.c[c.name], c.type).label(c.name) for c in again.columns),

@@ -11,7 +11,7 @@ from dwtools.capture.feed import CHANGED_AT, DELETE, EVENT, LACKS, MOVE, PATCH, 
 from dwtools.capture.window import EARLY
 from dwtools.dialects import Rows, Workspace, same
 from dwtools.loading.batch import GONE, Batch, holding, replacing
-from dwtools.loading.key_changes import Past
+from dwtools.loading.cdc.key_changes import Past
 from dwtools.tables.staged import NUMBER, REASON
 
 Truncation = tuple[int, datetime]

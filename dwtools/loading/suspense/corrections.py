@@ -24,7 +24,7 @@ from dwtools.hashing.keyed import Secret, hash_as
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.fetching import fetch_into
 from dwtools.ledger.schema import CORRECTIONS, SUSPENDED
-from dwtools.loading.held import in_order
+from dwtools.loading.suspense.held_row import in_order
 from dwtools.tables import DatabaseTable, Table, read
 from dwtools.tables.conversion.text import Habits
 from dwtools.tables.database import locate

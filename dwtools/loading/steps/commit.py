@@ -21,18 +21,18 @@ from dwtools.ledger.book import now
 from dwtools.ledger.loads import LoadEntry, end_load
 from dwtools.ledger.positions import LoadState, Position, move_position
 from dwtools.ledger.schema import AUDITS, CORRECTIONS, COUNTS, EVENTS
-from dwtools.loading import row_hashes, schema
+from dwtools.loading import row_hashes, schema_evolution
 from dwtools.loading.auditing import Audit, is_stamped
-from dwtools.loading.changes import Change, apply, is_users
-from dwtools.loading.giving_way import commit_giving_way, hold_refused_again
-from dwtools.loading.mirror import AUDIT
+from dwtools.loading.changeset import Change, apply, is_users
+from dwtools.loading.merge import AUDIT
 from dwtools.loading.planner import Planner
 from dwtools.loading.repeats import remembered
-from dwtools.loading.reporting import result_of
 from dwtools.loading.result import LoadResult
-from dwtools.loading.trial import Trial
+from dwtools.loading.stale_groups import watch
+from dwtools.loading.steps.constraints import commit_giving_way, hold_refused_again
+from dwtools.loading.steps.guards import Trial
+from dwtools.loading.steps.report import result_of
 from dwtools.loading.turning import turned_columns
-from dwtools.loading.watching import watch
 
 _BULK_ROWS = 10_000
 
@@ -63,9 +63,9 @@ class Pass(Trial):
         target, session, turn, result = self.target, self.target.session, self.turn, self.result
         memory, load_id = self._memory(), turn.entry.load_id
         changes = [*self._stamp_adopted(), *self.held_changes, *more]
-        audit = Audit(turn.ledger, turn.entry, self.batch, self.intake.checks)
+        audit = Audit(turn.ledger, turn.entry, self.batch, self.conformed.checks)
         changes += audit.events(is_stamped(self.batch.rows, self.planned))
-        outcomes = audit.outcomes(self.planned, self.capture, not self.verification or bool(self._stamp_adopted()))
+        outcomes = audit.outcomes(self.planned, self.extract, not self.verification or bool(self._stamp_adopted()))
         if memory.hashes:
             hashed = set(memory.hashes["columns"])
             own = [
@@ -83,49 +83,49 @@ class Pass(Trial):
         needs = list(zip(self.planned.needs, self.alterations, strict=True))
         for need, alterations in needs:
             if need.table.columns:
-                schema.alter(need, alterations)
+                schema_evolution.alter(need, alterations)
         watches = watch(self.workspace, turn, [*self.planned.changes, *changes])
         tables = {change.table for change in steps if is_users(change.table)}
         with enforcing_foreign_keys(session, tables), session.transaction():
             for need, alterations in needs:
                 if not need.table.columns:
-                    schema.create(need, alterations)
+                    schema_evolution.create(need, alterations)
             apply(session, [*steps, *changes])
             for watched in watches:
                 watched.record()
-            if not (staged := self.intake.staged).is_unchanged():
+            if not (staged := self.conformed.staged).is_unchanged():
                 raise DataError(f"{target.name} was not changed: {staged.label} changed while it was read. Run again.")
             self.planner.record(self.planned)
             audit.record_checks()
             for outcome in outcomes:
                 turn.ledger.insert(AUDITS, **outcome)
-            for correction in self.intake.corrections.new.values():
+            for correction in self.conformed.corrections.new.values():
                 turn.ledger.insert(CORRECTIONS, **correction, load_id=load_id)
-            after = Position(load_id, to_text(result.watermark), self.capture.owner, memory)
+            after = Position(load_id, to_text(result.watermark), self.extract.owner, memory)
             move_position(turn.ledger, self.name, self.position, after)
             entry = replace(self._entry(), **recorded)
             end_load(turn.ledger, entry)
         turn.entry, turn.held = entry, result.first_held
         with suppress(EngineError):  # the load stands whatever happens now, and the next one tries again
-            if isinstance(feed := self.planner.source, Feed) and self.intake.events:
-                feed.confirm(self.intake.events.bookmark)
+            if isinstance(feed := self.planner.source, Feed) and self.conformed.events:
+                feed.confirm(self.conformed.events.bookmark)
         with suppress(EngineError):
             for need, alterations in needs:
                 if not need.table.columns:
-                    schema.index(need, alterations)
+                    schema_evolution.index(need, alterations)
             if result.inserted + result.updated + result.deleted > max(_BULK_ROWS, target.rows // 10):
                 session.analyze(target.name)
 
     def _stamp_adopted(self) -> list[Change]:
-        if self.capture.last or not self.target.rows:
+        if self.extract.last or not self.target.rows:
             return []
         stamp = Rows(self.workspace, sa.select(cast(self.turn.entry.load_id, AUDIT.type).label(AUDIT_KEY)), (AUDIT,))
         return [Change("update", self.target.name, stamp, only_null=(AUDIT_KEY,))]
 
     def _memory(self) -> LoadState:
-        capture, last = self.capture, self.capture.last
+        extract, last = self.extract, self.extract.last
         read = {column.name: column.type for column in self.batch.columns}
-        untyped = [n for n in read if read[n] == types.UNKNOWN] + [n for n in self.intake.untyped if n not in read]
+        untyped = [n for n in read if read[n] == types.UNKNOWN] + [n for n in self.conformed.untyped if n not in read]
         kept = {column.name for need in self.planned.needs for column in need.columns} if self.planned.made else read
         hashes = last.hashes if last and self.target.rows else None
         if hashes and (
@@ -135,18 +135,18 @@ class Pass(Trial):
             hashes = None  # to be rebuilt
         read_at = (self.planner.source.instant or self.turn.entry.started_at).isoformat()
         earlier = last.batches if last and (self.target.rows or self.suspense.held) else []
-        batches = remembered(earlier, self.intake.digest)
+        batches = remembered(earlier, self.conformed.digest)
         deliveries = dict(last.deliveries) if last else {}
-        if self.intake.digest and self.intake.digest not in earlier:
-            deliveries[self.intake.digest] = self.turn.entry.load_id
+        if self.conformed.digest and self.conformed.digest not in earlier:
+            deliveries[self.conformed.digest] = self.turn.entry.load_id
         memory = LoadState(
             self.source_types,
             untyped,
-            capture.options,
+            extract.options,
             read_at,
             self.result.rows - self.planned.spared,  # a count that differs has the next load compare every row
-            date_order=self.intake.habits.date_order,
-            decimal=self.intake.habits.decimal,
+            date_order=self.conformed.habits.date_order,
+            decimal=self.conformed.habits.decimal,
             hashes=hashes,
             planner_state=self.planner.memory,
             filled=self.source_columns.filled,
@@ -154,16 +154,16 @@ class Pass(Trial):
             unmissed=self.source_columns.unmissed,
             batches=batches,
             deliveries={digest: deliveries[digest] for digest in batches if digest in deliveries},
-            turned={} if self.replaces_all else turned_columns(capture, self.intake.batch, self.target),
+            turned={} if self.replaces_all else turned_columns(extract, self.conformed.batch, self.target),
             unstored={name: str(type) for name, type in read.items() if name not in kept and type != types.UNKNOWN},
         )
-        if events := self.intake.events:
+        if events := self.conformed.events:
             is_ordered = isinstance(feed := self.planner.source, Feed) and feed.is_ordered
-            known = [] if is_ordered and not self.result.held else sorted({*capture.truncations, *events.truncations})
+            known = [] if is_ordered and not self.result.held else sorted({*extract.truncations, *events.truncations})
             memory = replace(memory, bookmark=events.bookmark, truncations=[(n, time.isoformat()) for n, time in known])
-        elif last and capture.continues:
+        elif last and extract.continues:
             memory = replace(memory, bookmark=last.bookmark, truncations=last.truncations)
-        if last and (self.verification or capture.window.mode == "interval"):
+        if last and (self.verification or extract.window.mode == "interval"):
             # The next ordinary load must still see what has changed.
             rows = memory.rows if self.verification else last.rows + self.planned.growth(self.target.name)
             return replace(memory, columns=last.columns, options=last.options, read_at=last.read_at, rows=rows)
@@ -173,17 +173,17 @@ class Pass(Trial):
         result = self.result
         unchecked = {
             "incremental": "Changes that made no event."
-            if self.intake.events
+            if self.conformed.events
             else "Deletes at the source, and changes that did not move the cursor."
-            if self.capture.cursor
+            if self.extract.cursor
             else "Edits that no load made.",
             "interval": "Rows outside the interval, and deletes at the source.",
-            "full": "Rows that the source lacks, which are kept." if self.capture.absent == "keep" else None,
+            "full": "Rows that the source lacks, which are kept." if self.extract.absent == "keep" else None,
         }
         return replace(
             self.turn.entry,
             status="loaded",
-            load_mode="initial" if result.mode != "interval" and self.capture.last is None else result.mode,
+            load_mode="initial" if result.mode != "interval" and self.extract.last is None else result.mode,
             ended_at=now(),
             **{f"rows_{count}": getattr(result, count) for count in COUNTS},
             target_rows=result.rows,

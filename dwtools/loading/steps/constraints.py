@@ -12,10 +12,10 @@ from dwtools.core.errors import Error
 from dwtools.dialects import TableName
 from dwtools.dialects.constraints import refusal_in
 from dwtools.loading.batch import with_refused
-from dwtools.loading.changes import Change, is_users
+from dwtools.loading.changeset import Change, is_users
 from dwtools.loading.refusals import absent_rows, refused_rows, source_rows
 from dwtools.loading.sifting import Refused, Sifted, sift
-from dwtools.loading.trial import Trial
+from dwtools.loading.steps.guards import Trial
 from dwtools.tables.staged import NUMBER, REASON
 
 # Holding a key's last event brings out the one before, which may be refused too. After so many tries, all are held.
@@ -70,16 +70,16 @@ def _give_way(trial: Trial, refused: Refused) -> bool:
     if not refused:
         return False
     workspace = trial.workspace
-    batch = trial.intake.batch
-    intent = trial.planner.intent
+    batch = trial.conformed.batch
+    capabilities = trial.planner.capabilities
     whole_keys = trial.setbacks >= _EXACT_SETBACKS
     to_hold = []
     staying = []
     for rows in refused_rows(refused, trial.target):
-        found = source_rows(rows, batch, trial.planned, trial.target, intent.has_history, whole_keys)
+        found = source_rows(rows, batch, trial.planned, trial.target, capabilities.has_history, whole_keys)
         if found is not None:
             to_hold.append(sa.select(found).where(found.c[NUMBER].in_(sa.select(batch.good.c[NUMBER]))))
-        if not intent.has_members and (absent := absent_rows(rows, trial.planned)):
+        if not capabilities.has_members and (absent := absent_rows(rows, trial.planned)):
             staying.append(absent)
 
     held = 0

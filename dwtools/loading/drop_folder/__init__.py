@@ -1,0 +1,1 @@
+"""Drop folders: each file is loaded, verified and then archived."""
