@@ -16,7 +16,7 @@ from test_log import LONG, pg  # noqa: F401
 import dwtools as dw
 from dwtools.capture.log import LogFeed, slots
 from dwtools.cli import commands
-from dwtools.loading.steps.commit import Pass
+from dwtools.loading import pipeline
 
 EVENTS = {"key": "id", "capture": "debezium", "max_delete": 1.0}
 
@@ -219,9 +219,13 @@ def test_status_shows_a_slots_backlog(pg, duck, write):  # noqa: F811
 
 def test_a_parquet_file_that_is_replaced_in_mid_load_changes_nothing(duck, monkeypatch):
     pyarrow.parquet.write_table(frame((1, "a"), (2, "a")), "t.parquet")
-    monkeypatch.setattr(
-        Pass, "guard", lambda trip: (trip.result, pyarrow.parquet.write_table(frame((3, "b")), "t.parquet"))
-    )
+    commit = pipeline.commit_plan
+
+    def replace_then_commit(*arguments):
+        pyarrow.parquet.write_table(frame((3, "b")), "t.parquet")
+        commit(*arguments)
+
+    monkeypatch.setattr(pipeline, "commit_plan", replace_then_commit)
     with pytest.raises(dw.DataError, match="changed while it was read"):
         dw.load("t.parquet", duck.table("t"), key="id")
     assert "t" not in duck.dw.tables()

@@ -18,7 +18,7 @@ from dwtools.jobs import report
 from dwtools.jobs.demo.clinic import Clinic
 from dwtools.jobs.mail.deadline import watch
 from dwtools.jobs.mail.notifying import run_and_notify
-from dwtools.loading.steps.commit import Pass
+from dwtools.loading import pipeline
 
 ENTRIES = read_yaml(files("dwtools.jobs.demo") / "plan.yml")["tables"]
 TABLES = {
@@ -54,14 +54,14 @@ def play(night, resume=False):
 
 
 def fail_once(patch, table, error):
-    commit, left = Pass.commit, [error]
+    commit, left = pipeline.commit_plan, [error]
 
-    def faulty(self, *arguments, **named):
-        if self.name == table and left:
+    def faulty(plan, *arguments):
+        if plan.load.name == table and left:
             raise left.pop()
-        commit(self, *arguments, **named)
+        commit(plan, *arguments)
 
-    patch.setattr(Pass, "commit", faulty)
+    patch.setattr(pipeline, "commit_plan", faulty)
 
 
 def work(clinic, night):

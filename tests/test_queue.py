@@ -77,7 +77,7 @@ def test_an_interrupt_stops_the_workers(plan, duck, monkeypatch):
         for _ in track(iter(lambda: [1], None), "Reading"):
             time.sleep(0.01)
 
-    monkeypatch.setattr("dwtools.loading.load.Pass", endless)
+    monkeypatch.setattr("dwtools.loading.load.plan_load", endless)
     run, threads = dw.start_run(plan("workers: 1\ntables: {a: {from: a.csv}, b: {from: b.csv}}")), threading.enumerate()
     with pytest.raises(KeyboardInterrupt):
         run.load()

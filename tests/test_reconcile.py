@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from test_nightly import night
 
 import dwtools as dw
-from dwtools.loading.steps.commit import Pass
+from dwtools.loading import pipeline
 from dwtools.reconciling.narrowing import is_due
 from dwtools.reconciling.reconcile import run_reconcile
 
@@ -101,14 +101,14 @@ def test_without_a_key_and_with_rows_added_by_hand(db):
 
 
 def test_a_row_that_changes_during_the_repair_is_no_failure(loaded, monkeypatch):
-    db, commit = loaded, Pass.commit
+    db, commit = loaded, pipeline.commit_plan
     db.run("UPDATE s SET a = 1 WHERE id = 1")
 
     def racing(*arguments, **recorded):
         commit(*arguments, **recorded)
         db.run("UPDATE s SET a = 2 WHERE id IN (1, 2)")
 
-    monkeypatch.setattr(Pass, "commit", racing)
+    monkeypatch.setattr(pipeline, "commit_plan", racing)
     assert dw.reconcile(db.table("s"), db.table("t"), repair=True).ok
 
 

@@ -23,7 +23,7 @@ from dwtools.jobs.runner import run_notebook
 from dwtools.jobs.step import PlanTable
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.runs import is_alive, read_run
-from dwtools.loading.steps.commit import Pass
+from dwtools.loading import pipeline
 
 
 def night(**how):
@@ -73,7 +73,7 @@ def failing(monkeypatch, owner, name, *errors):
 def test_a_load_and_its_verification_are_retried_apart(plan, duck, waits, monkeypatch):
     plan("tables: {a: {from: a.csv, key: id}}")
     Path("reports").mkdir()
-    failing(monkeypatch, Pass, "commit", OSError(errno.ENOSPC, "full"), None, dw.TransientError("wh: gone"))
+    failing(monkeypatch, pipeline, "commit_plan", OSError(errno.ENOSPC, "full"), None, dw.TransientError("wh: gone"))
     summary = night()
     assert (summary.verdict, summary.ok, flag(duck), waits) == ("a loaded and verified", True, "1", [60, 60])
     assert [status for _, status in loads(duck, "true")] == ["failed", "loaded", "failed", "verified"]
@@ -81,14 +81,14 @@ def test_a_load_and_its_verification_are_retried_apart(plan, duck, waits, monkey
     assert "disk is full" in duck.value("SELECT message FROM dw_loads WHERE status = 'loaded'")
     assert next(Path("reports").glob("*/a.log")).read_text().count("try 1 of 4 failed") == 2
 
-    failing(monkeypatch, Pass, "commit", dw.TransientError("wh: gone"))
+    failing(monkeypatch, pipeline, "commit_plan", dw.TransientError("wh: gone"))
     assert dw.plan_table("a").load().notes[0].startswith("It took 2 tries")
 
 
 @pytest.mark.thorough
 def test_retries_run_out_and_a_permanent_error_has_none(plan, duck, waits, monkeypatch):
     plan("retries: 2\nretry_wait: 2 min\ntables: {a: {from: a.csv}, b: {from: 'wh:a'}, c: {from: none.csv}}")
-    monkeypatch.setattr(Pass, "commit", lambda *_: (_ for _ in ()).throw(dw.TransientError("gone")))
+    monkeypatch.setattr(pipeline, "commit_plan", lambda *_: (_ for _ in ()).throw(dw.TransientError("gone")))
     summary = night()
     assert ([t.status for t in summary.tables], waits, flag(duck)) == (["failed", "skipped", "failed"], [120] * 2, "0")
     assert summary.skipped == {"a did not load.": ["b"]}
@@ -146,7 +146,7 @@ def test_ranges_are_reused_only_by_a_resume_of_the_same_read(plan, duck, new_db,
     ehr = new_db("duckdb")
     ehr.run("CREATE TABLE t AS SELECT range AS id, 1 AS v FROM range(4)")
     plan("retries: 0\ntables: {t: {from: 'ehr:t', key: id, split: 2, verify: false}}", ehr=ehr)
-    failing(monkeypatch, Pass, "commit", *[dw.TransientError("gone")] * 3)
+    failing(monkeypatch, pipeline, "commit_plan", *[dw.TransientError("gone")] * 3)
     staged = Path(".dwtools/staged")
 
     def values():
@@ -283,9 +283,9 @@ def test_a_killed_run_is_resumed(plan, duck):
     plan("workers: 1\ntables: {a: {from: a.csv}, b: {from: b.csv}, c: {from: 'wh:b'}}")
     notebook = nbformat.read(ROOT / "notebooks/nightly.ipynb", 4)
     stall = """import pathlib, time
-from dwtools.loading.steps.commit import Pass
-commit = Pass.commit
-Pass.commit = lambda self, *a, **k: (pathlib.Path("stalled").touch(), time.sleep(99)) if self.name == "b" else commit(self, *a, **k)"""  # noqa: E501
+from dwtools.loading import pipeline
+commit = pipeline.commit_plan
+pipeline.commit_plan = lambda plan, *a: (pathlib.Path("stalled").touch(), time.sleep(99)) if plan.load.name == "b" else commit(plan, *a)"""  # noqa: E501
     notebook.cells.insert(4, nbformat.v4.new_code_cell(stall))
     Path("notebooks").mkdir()
     nbformat.write(notebook, "notebooks/nightly.ipynb")

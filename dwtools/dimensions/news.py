@@ -18,8 +18,9 @@ from dwtools.dimensions.observations import AT, DELETE, KIND, MASK, ORDER, SILEN
 from dwtools.dimensions.redating import SetBack, set_back_by_the_clocks
 from dwtools.dimensions.store import CARRIED, DIFFERS, SEEN_AT, SEEN_KIND, Near, Store, overlaid, with_map
 from dwtools.ledger.dimensions import SnapshotEntry
-from dwtools.loading.batch import Batch, has_refused_key
+from dwtools.loading.batch import Batch
 from dwtools.loading.extract_plan import Verification
+from dwtools.loading.misfits import has_refused_key
 from dwtools.tables.slicing import keep_by_ranges
 from dwtools.tables.staged import BAD_KEY, NUMBER, REASON
 

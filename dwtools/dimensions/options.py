@@ -67,6 +67,7 @@ Time = Annotated[datetime, BeforeValidator(to_time)]
 
 class ScdOptions(LoadOptions):
     function = "scd"
+    supports = ("split", "cluster")
 
     as_of: Time | None = None
     effective: str | None = None

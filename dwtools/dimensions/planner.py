@@ -36,8 +36,8 @@ from dwtools.loading.batch import FAILED, STAMP, Batch
 from dwtools.loading.cdc.events import hold_without_earlier_row, spell_out
 from dwtools.loading.cdc.key_changes import Moved, follow_key_changes
 from dwtools.loading.changeset import ACTION, ChangeSet, Need
-from dwtools.loading.conformed import Conformed, reads_events
-from dwtools.loading.extract_plan import Capabilities, ExtractPlan
+from dwtools.loading.conformed import Conformed
+from dwtools.loading.extract_plan import Capabilities, ExtractPlan, reads_events
 from dwtools.loading.merge import AUDIT
 from dwtools.loading.target import Target
 from dwtools.tables.staged import NUMBER

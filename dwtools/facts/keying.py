@@ -31,6 +31,7 @@ from dwtools.tables.staged import REASON
 
 class FactOptions(KeyedOptions):
     function = "fact"
+    supports = ("split", "repeats")
 
     at: str | None = None
 

@@ -38,12 +38,12 @@ from dwtools.kinds import KINDS
 from dwtools.ledger.book import Ledger
 from dwtools.ledger.runs import new_run_id
 from dwtools.ledger.schema import VERIFY
-from dwtools.loading.changeset import Change
+from dwtools.loading.conformed import Conformed
+from dwtools.loading.context import LoadContext, LoadPlan
 from dwtools.loading.drop_folder.folder import DropFolder
 from dwtools.loading.load import run_loads, source_of
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.result import LoadResult
-from dwtools.loading.steps.commit import Pass
 from dwtools.loading.turn import recording, take_turn
 from dwtools.reconciling.options import Narrowing
 from dwtools.reconciling.reconcile import implied, run_reconcile
@@ -193,19 +193,19 @@ class PlanTable:
             # It has been read whole, and is to catch up with a snapshot. Another whole read would overtake that too.
             options = options.model_copy(update={"full": False})
 
-        def on_read(trip: Pass) -> Sequence[Change]:
+        def on_read(load: LoadContext, conformed: Conformed) -> Sequence[Note]:
             if self.spot.file:
-                halt_if_entry_renamed(trip, shown(self.spot.file), self.planned, self.source)
+                halt_if_entry_renamed(load, conformed.extract, shown(self.spot.file), self.planned, self.source)
             if self.visit and database:
-                _tell_of_read(self.visit, trip, source, database)
-            if (
-                checks is not None
-                and self.verifies
-                and options.verify is True
-                and not isinstance(self.source, DropFolder)
-            ):
-                seen.append(implied(trip))
+                _tell_of_read(self.visit, load, conformed, source)
+                return self.visit.notes(database)
             return ()
+
+        def on_planned(plan: LoadPlan) -> LoadPlan:
+            is_verified_in_full = self.verifies and options.verify is True
+            if checks is not None and is_verified_in_full and not isinstance(self.source, DropFolder):
+                seen.append(implied(plan))
+            return plan
 
         def verify_file(file: Table, own: LoadOptions) -> None:
             self._checks.append(check := self._repair(file, own, run_id))
@@ -221,7 +221,9 @@ class PlanTable:
         with citing(self._cite), self._visiting(run_id) as (source, database), self._using_ranges():
             if self.visit:
                 self.visit.begin_load()
-            result = run_loads(KINDS[options.kind].planner, source, self.target, options, run_id, *how, on_read)
+            result = run_loads(
+                KINDS[options.kind].planner, source, self.target, options, run_id, *how, on_read, on_planned
+            )
         if self.visit:
             self.visit.loaded_from = database
         if checks is not None and seen and seen[-1]:
@@ -307,14 +309,12 @@ class PlanTable:
         return render("plan", tables=[self])
 
 
-def _tell_of_read(visit: Visit, trip: Pass, source: Table, database: Database) -> None:
-    """Tell the visit how a load has read its source, and add to the load the notes that follow from that."""
-    rows = trip.planner.source
+def _tell_of_read(visit: Visit, load: LoadContext, conformed: Conformed, source: Table) -> None:
+    """Tell the visit how a load has read its source."""
+    rows = load.source
     visit.is_read_ahead = isinstance(source, TableFeed) and source.is_read_ahead
     visit.is_read_in_parts = isinstance(rows, Split) and bool(rows.instant) and not rows.is_of_one_instant
-    visit.is_read_whole = trip.conformed.is_whole
-    if notes := visit.notes(database):
-        trip.planned = trip.planned.then([], notes=notes)
+    visit.is_read_whole = conformed.is_whole
 
 
 def _add_up(checks: list[Reconciliation]) -> Reconciliation:

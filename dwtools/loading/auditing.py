@@ -22,7 +22,7 @@ from dwtools.ledger.screenings import SEVERITIES
 from dwtools.loading.batch import FAILED, OUTCOME, STAMP, Batch
 from dwtools.loading.changeset import Change, ChangeSet
 from dwtools.loading.extract_plan import ExtractPlan
-from dwtools.loading.steps.screen import ScreenResult
+from dwtools.loading.screen_result import ScreenResult
 from dwtools.tables.sensitive import sensitive_at
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, ZEROED
 

@@ -1,24 +1,36 @@
-"""What the first half of the write path hands to a planner."""
+"""The rows that a load has read, as the steps hand them on: first staged, and then conformed."""
 
 from dataclasses import dataclass
 from datetime import datetime
 
 import sqlalchemy as sa
 
-from dwtools.capture.feed import Events, Feed, TableFeed
+from dwtools.capture.feed import Events
 from dwtools.core.sensitive import Sensitive
 from dwtools.core.types import Column
 from dwtools.loading.batch import EFFECTIVE, Batch
-from dwtools.loading.extract_plan import ExtractPlan, Verification
-from dwtools.loading.steps.screen import ScreenResult
+from dwtools.loading.extract_plan import ExtractPlan, Protection
+from dwtools.loading.screen_result import ScreenResult
 from dwtools.loading.suspense.corrections import Corrections
-from dwtools.tables import Table
 from dwtools.tables.conversion.text import Habits
 from dwtools.tables.staged import Staged
 
 
 @dataclass(frozen=True)
+class Extracted:
+    """A source's rows in the workspace, as the source has them but for the hashed columns."""
+
+    extract: ExtractPlan
+    protection: Protection
+    staged: Staged
+    events: Events | None
+    hashed_habits: Habits  # the date order and decimal mark that the hashed columns showed
+
+
+@dataclass(frozen=True)
 class Conformed:
+    """The typed rows, each with its fate, and all else that a planner may need to know of them."""
+
     extract: ExtractPlan
     staged: Staged
     batch: Batch
@@ -28,11 +40,12 @@ class Conformed:
     events: Events | None
     corrections: Corrections
     mended: Staged  # with the corrections in place
-    checks: tuple[ScreenResult, ...]
     is_whole: bool  # the screens have seen all of the source, each row once
     sensitive: Sensitive
     digest: str | None  # by which its rows will be known again, if nothing else tells them from others like them
-    was_held: sa.FromClause | None  # if it is such a batch and is read again, the NUMBER of each row that is not stored
+    is_read_again: bool  # they are the rows of an earlier delivery, as that digest shows
+    checks: tuple[ScreenResult, ...] = ()
+    was_held: sa.FromClause | None = None  # if they are read again, the NUMBER of each row that is not stored
     corrected_retries: sa.Select[int] | None = None  # the NUMBERs of the held rows that a steward has corrected
     holds_past_rows: bool = False  # rows from earlier reads of the source stay held, and may yet enter history
 
@@ -45,8 +58,3 @@ class Conformed:
         """The parts of a row's identity that error events must not show."""
         parts = {name: name for name in self.extract.key} | {EFFECTIVE: self.extract.roles.get("effective", "")}
         return [part for part, name in parts.items() if name and name in self.sensitive]
-
-
-def reads_events(source: Table, verification: Verification | None) -> bool:
-    """A verification reads the live table instead, if there is one."""
-    return isinstance(source, Feed) and not (verification and isinstance(source, TableFeed))

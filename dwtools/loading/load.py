@@ -22,15 +22,17 @@ from dwtools.dialects import TableName, Workspace, workspace_for
 from dwtools.ledger.book import now
 from dwtools.ledger.positions import read_position
 from dwtools.ledger.runs import new_run_id
-from dwtools.loading.changeset import Change
+from dwtools.loading.context import LoadPlan
 from dwtools.loading.drop_folder.folder import DropFolder
-from dwtools.loading.drop_folder.loading import Drop, OnRead, Verify
+from dwtools.loading.drop_folder.loading import Drop, OnPlanned, Verify
 from dwtools.loading.merge_planner import MergePlanner
 from dwtools.loading.options import LoadOptions
+from dwtools.loading.pipeline import OnRead, commit_load, plan_load
 from dwtools.loading.planner import Planner
-from dwtools.loading.pushdown import planning, rehearsed
+from dwtools.loading.pushdown import planning, rehearse
 from dwtools.loading.result import LoadResult
-from dwtools.loading.steps.commit import Pass
+from dwtools.loading.steps.guards import check_guards
+from dwtools.loading.steps.report import load_result
 from dwtools.loading.turn import Turn, take_turn
 from dwtools.tables import DatabaseTable, File, Table, as_table, read
 from dwtools.tables.files import parts
@@ -38,8 +40,6 @@ from dwtools.tables.files.options import FileOptions
 
 # What a kind of load makes of a source and its options, given whether the source is a file of a drop folder.
 Prepare = Callable[[Table, LoadOptions, bool], tuple[Table, LoadOptions]]
-
-_SPLITTABLE = ("load", "scd", "fact")
 
 
 def load(
@@ -175,7 +175,7 @@ def _folder(source: Any, options: LoadOptions) -> DropFolder | None:
 def check_split(source: Table, options: LoadOptions) -> None:
     if options.split == 1:
         return
-    if options.function not in _SPLITTABLE:
+    if "split" not in options.supports:
         raise ConfigError(f"split= does not apply to kind: {options.function}. Leave it out.", option="split")
     if options.capture or not (isinstance(source, DatabaseTable) and source.is_named):
         what = "its events are read in order" if options.capture else f"{source.label} is not one"
@@ -197,9 +197,10 @@ def run_loads(
     settles: bool = True,
     prepare: Prepare = as_given,
     verify: Verify | None = None,
-    on_read: OnRead = lambda _: (),
+    on_read: OnRead = lambda *_: (),
+    on_planned: OnPlanned = lambda plan: plan,
 ) -> LoadResult:
-    """Run one load, or one for each file of a drop folder, which `verify` then gets. `on_read` sees every load."""
+    """Run one load, or one for each file of a drop folder, which `verify` then gets. Each is told to the two hooks."""
     check_split(source, options)
     if options.repeats == "new" and isinstance(source, File) and source.folder:
         raise ConfigError(
@@ -213,8 +214,8 @@ def run_loads(
         if options.full and planner.keeps_every_change and isinstance(source, LogFeed) and not options.dry_run:
             run_id = run_id or new_run_id()  # which tells these two loads from any other that comes between them
             with _after_waiting_changes(planner, source, target, options, run_id) as level:
-                return run_load(planner, level, target, options, run_id, settles, on_read)
-        return run_load(planner, source, target, options, run_id, settles, on_read)
+                return run_load(planner, level, target, options, run_id, settles, on_read, on_planned)
+        return run_load(planner, source, target, options, run_id, settles, on_read, on_planned)
     assert isinstance(target, DatabaseTable)
     reading, run_id = source.options, run_id or new_run_id()  # all its files are one try of a held row
 
@@ -223,12 +224,12 @@ def run_loads(
             source_of(path if options.capture else File(path, reading, is_arrival=True), options), options, True
         )
 
-    def load_file(file: Table, own: LoadOptions, on_file: OnRead, is_last: bool) -> LoadResult:
-        def on_both(trip: Pass) -> Sequence[Change]:
-            return [*on_read(trip), *on_file(trip)]
+    def load_file(file: Table, own: LoadOptions, on_file: OnPlanned, is_last: bool, is_idle: bool) -> LoadResult:
+        def on_both(plan: LoadPlan) -> LoadPlan:
+            return on_file(on_planned(plan))
 
         is_verified = not settles and file.label != source.label  # a load of nothing has no verification to follow
-        return run_load(planner, file, target, own, run_id, is_last and not is_verified, on_both)
+        return run_load(planner, file, target, own, run_id, is_last and not is_verified, on_read, on_both, is_idle)
 
     return Drop(source, target, options, run_id, open_file, load_file, verify).drain()
 
@@ -268,31 +269,47 @@ def run_load(
     options: LoadOptions,
     run_id: str | None,
     settles: bool = True,
-    on_read: OnRead = lambda _: (),
+    on_read: OnRead = lambda *_: (),
+    on_planned: OnPlanned = lambda plan: plan,
+    is_idle: bool = False,
 ) -> LoadResult:
-    def prepare(workspace: Workspace) -> tuple[Pass, Sequence[Change], Shelf]:
-        position = read_position(turn.ledger, turn.entry.table_name) if options.split > 1 else None
-        address = turn.ledger.session.address
-        place = f"{address.path or address.place} {turn.name}"
-        shelf = Shelf(place, position.load_id if position else 0, lambda: workspace.folder, not options.hashed)
-        rows = source
-        if options.split > 1 and not (options.dry_run or workspace.is_remote) and isinstance(source, DatabaseTable):
-            cursor = CURSOR_NAME if options.cursor is None else options.cursor or None
-            key = options.key and tuple(map(options.source_name, options.key))
-            rows = Split(source, options.split, key, cursor and options.source_name(cursor), shelf)
-        trip = Pass(planner(workspace, turn, rows, options, None))
-        more = on_read(trip)
-        trip.guard()
-        return rehearsed(trip), more, shelf
+    """Run one load of one table, under its lock."""
+
+    def plan_in(workspace: Workspace) -> tuple[LoadPlan, Shelf]:
+        shelf = _shelf(turn, workspace, options)
+        rows = _in_ranges(source, options, shelf) if not workspace.is_remote else source
+        plan = on_planned(plan_load(planner(workspace, turn, rows, options, None), on_read, is_idle))
+        check_guards(plan)
+        rehearse(plan)
+        return plan, shelf
 
     with (
         _turn_to_load(target, source.label, run_id, options.dry_run, settles) as turn,
-        planning(prepare, turn, source, target, options) as (trip, more, shelf),
+        planning(plan_in, turn, source, target, options) as (plan, shelf),
     ):
-        if not options.dry_run:
-            trip.commit(more)
+        if options.dry_run:
+            result = load_result(plan)
+        else:
+            _, result = commit_load(plan)
             shelf.clear()
-        return replace(trip.result, seconds=(now() - turn.entry.started_at).total_seconds())
+        return replace(result, seconds=(now() - turn.entry.started_at).total_seconds())
+
+
+def _shelf(turn: Turn, workspace: Workspace, options: LoadOptions) -> Shelf:
+    """Return where the ranges of a split load wait, in case it must be tried again."""
+    position = read_position(turn.ledger, turn.entry.table_name) if options.split > 1 else None
+    address = turn.ledger.session.address
+    place = f"{address.path or address.place} {turn.name}"
+    return Shelf(place, position.load_id if position else 0, lambda: workspace.folder, not options.hashed)
+
+
+def _in_ranges(source: Table, options: LoadOptions, shelf: Shelf) -> Table:
+    """Return the source as `split` asks that it be read."""
+    if options.split == 1 or options.dry_run or not isinstance(source, DatabaseTable):
+        return source
+    cursor = CURSOR_NAME if options.cursor is None else options.cursor or None
+    key = options.key and tuple(map(options.source_name, options.key))
+    return Split(source, options.split, key, cursor and options.source_name(cursor), shelf)
 
 
 @contextmanager

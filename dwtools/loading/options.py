@@ -52,6 +52,13 @@ PARTIAL = ("cursor", "lookback", "capture", "connector", "deleted", "interval")
 class LoadOptions(FileOptions):
     function: ClassVar[str] = "load"  # also its `kind` in a plan, and the owner that the ledger records
     unsuited: ClassVar[tuple[str, ...]] = ()  # the options that mean nothing to this kind of load
+    # What only some kinds can do. A kind that does not say has none of them, whichever it is derived from.
+    supports: ClassVar[tuple[Literal["split", "repeats", "cluster"], ...]] = ("split", "repeats", "cluster")
+
+    def __init_subclass__(cls, **arguments: Any) -> None:
+        super().__init_subclass__(**arguments)
+        if "function" in vars(cls) and "supports" not in vars(cls):
+            cls.supports = ()
 
     key: Names | None = None
     cursor: Literal[False] | str | None = None

@@ -10,7 +10,7 @@ from dwtools.core.sensitive import MASK, Sensitive
 from dwtools.dialects.values import to_text
 from dwtools.display import Result
 from dwtools.loading.schema_evolution import SchemaChange
-from dwtools.loading.steps.screen import ScreenResult
+from dwtools.loading.screen_result import ScreenResult
 from dwtools.loading.suspense.held_row import HeldRow, masked
 from dwtools.tables import Table
 from dwtools.tables.sensitive import SPELLED, marked

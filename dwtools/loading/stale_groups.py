@@ -116,7 +116,7 @@ def _images(
     columns = [column for name, column in base.columns.items() if name in read | found_by]
     if len(columns) < len(read | found_by) or any(column.type in UNSIZED for column in columns):
         raise _DoubtError
-    if any(not read <= _given(c) if c.action == "insert" else not c.key or c.action == "clear" for c in changes):
+    if not all(_can_replay(change, read) for change in changes):
         raise _DoubtError
 
     old = _stored(workspace, base, columns, [c for c in changes if c.action != "insert"])
@@ -125,6 +125,13 @@ def _images(
     for change in changes:
         rows = workspace.view(_after(rows, change, _typed(change, columns)))
     return old, rows
+
+
+def _can_replay(change: Change, read: set[str]) -> bool:
+    """Return whether a change shows which rows it touches, or for new rows, all the columns that are `read`."""
+    if change.action == "insert":
+        return read <= _given(change)
+    return bool(change.key) and change.action != "clear"
 
 
 def _given(change: Change) -> set[str]:

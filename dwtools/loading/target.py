@@ -85,18 +85,22 @@ class Target:
             shown = (every.c[name] for name in (*(c.name for c in columns), REASON, NUMBER))
             return sa.select(*shown).where(~test(every.c[column.name])).subquery("stored")
         present = [self.columns[c.name] for c in columns if c.name in self.columns]
-        if isinstance(near, Range):
-            near = replace(near, column=self.columns[near.column.name]) if near.column.name in self.columns else None
-        elif isinstance(near, Rows) and not all(c.name in self.columns for c in near.columns):
-            near = None
-        staged = Staged(
-            workspace,
-            str(self.name),
-            self.session.stored(workspace, self.name, present or list(self.columns.values())[:1], near),
+        raw = self.session.stored(
+            workspace, self.name, present or list(self.columns.values())[:1], self._findable(near)
         )
+        staged = Staged(workspace, str(self.name), raw)
         goals = {c.name: c.type for c in columns if c.type != UNKNOWN}
         # A column on its way to text is read as its own type first, to be spelled as the widening will spell it.
         own = {c.name: c.type for c in present if goals.get(c.name) == TEXT and c.type not in (TEXT, UNKNOWN)}
         rows = convert(staged, declared=own, stored=goals, widens=False).rows
         values = (rows.c[c.name] if c.name in self.columns else cast(sa.null(), c.type).label(c.name) for c in columns)
         return sa.select(*values, rows.c[REASON], rows.c[NUMBER]).subquery("stored")
+
+    def _findable(self, wanted: Wanted) -> Wanted:
+        """Return the wanted rows in terms of the stored columns, or else None, which stands for all rows."""
+        if isinstance(wanted, Range):
+            stored = self.columns.get(wanted.column.name)
+            return replace(wanted, column=stored) if stored else None
+        if isinstance(wanted, Rows) and not all(column.name in self.columns for column in wanted.columns):
+            return None
+        return wanted

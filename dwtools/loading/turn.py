@@ -1,7 +1,7 @@
 """A turn at a table: its lock, and the ledger entry that records whatever happens."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
@@ -18,7 +18,7 @@ from dwtools.ledger.schema import VERIFY
 from dwtools.ledger.screenings import read_screenings
 from dwtools.loading.suspense.held_row import HeldRow
 from dwtools.loading.target import Target
-from dwtools.tables import DatabaseTable, Table
+from dwtools.tables import Database, DatabaseTable, Table
 from dwtools.tables.database import locate
 from dwtools.tables.log import Log
 
@@ -49,63 +49,85 @@ class Turn:
         return Target.open(self.ledger.session, self.name, self.exists)
 
 
-@contextmanager
 def take_turn(
     target: Table, source: str, run_id: str | None, *, writes: bool, mode: str | None = None, settles: bool = True
-) -> Iterator[Turn]:
-    """A turn that only reads takes no lock and leaves no record. One that `settles` may move the completion flag."""
+) -> AbstractContextManager[Turn]:
+    """Take a turn at a table. One that only reads takes no lock and leaves no record.
+
+    A turn that `settles` may move the completion flag.
+    """
     if not isinstance(target, DatabaseTable) or not isinstance(target.relation, TableName):
         raise ConfigError(
             'The target must be a database table, such as dw.connect("warehouse.duckdb").table("visits").'
         )
-    entry, turn, past = LoadEntry(0, run_id, str(target.relation), source, "running", now(), load_mode=mode), None, {}
+    entry = LoadEntry(0, run_id, str(target.relation), source, "running", now(), load_mode=mode)
+    if writes:
+        return _writing_turn(target.database, target.relation, entry, settles)
+    return _reading_turn(target.database, target.relation, entry)
+
+
+@contextmanager
+def _reading_turn(database: Database, table: TableName, entry: LoadEntry) -> Iterator[Turn]:
+    with database.session() as session:
+        ledger = Ledger(session)
+        name, exists = locate(session, table)
+        yield Turn(ledger, name, exists, replace(entry, table_name=str(name), started_at=now()), locks=None)
+
+
+@contextmanager
+def _writing_turn(database: Database, table: TableName, entry: LoadEntry, settles: bool) -> Iterator[Turn]:
+    """Lock the table and begin its entry. However the turn ends, the ledger and the run's journal are told."""
+    turn = None
     check = None
+    for_journal: dict[str, Any] = {}
     try:
-        with (
-            target.database.session(write=writes) as session,
-            session.lock(lock_names.table(target.relation.name)) if writes else nullcontext(),
-            ExitStack() as locks,
-        ):
+        with database.session(write=True) as session, session.lock(lock_names.table(table.name)), ExitStack() as locks:
             ledger = Ledger(session)
-            if writes:
-                Log(session)  # refuses one that this release could not add to
-            name, exists = locate(session, target.relation)
+            Log(session)  # refuses one that this release could not add to
+            name, exists = locate(session, table)
             entry = replace(entry, table_name=str(name), started_at=now())
-            turn = Turn(ledger, name, exists, begin_load(ledger, entry) if writes else entry, locks if writes else None)
-            if writes and journal.run_id() and mode != VERIFY:
-                earlier = recent_loads(ledger, str(name), turn.entry.load_id - 1, RECENT - 1)
-                past = {"earlier": [each.to_row() for each in earlier], "verified": last_verified(ledger, str(name))}
+            turn = Turn(ledger, name, exists, begin_load(ledger, entry), locks)
+            for_journal |= _earlier_loads(turn)
             try:
                 yield turn
             except BaseException as error:
                 with suppress(Error):  # the warehouse may be what failed
-                    if writes:
-                        fail_load(ledger, _failed(turn.entry, error))
-                        log_loads(ledger)
-                    if writes and mode == VERIFY and isinstance(error, HaltError):
-                        settle_flag(ledger)
-                    if writes and journal.run_id():
-                        past |= _screenings(turn)
+                    _record_failure(turn, error, is_verification=entry.load_mode == VERIFY)
+                    for_journal |= _screenings(turn)
                 raise
-            if writes and turn.verified and turn.entry.status == "loaded":
+            if turn.verified and turn.entry.status == "loaded":
                 check = begin_load(ledger, _as_verification(turn.entry, turn.verified))
-            if writes:
-                log_loads(ledger, turn.entry.load_id)
-            if writes and journal.run_id():
-                past |= _screenings(turn)
-            if writes and (settles or check):
+            log_loads(ledger, turn.entry.load_id)
+            for_journal |= _screenings(turn)
+            if settles or check:
                 settle_flag(ledger)
             entry = turn.entry
     except BaseException as error:
         entry = turn.entry if turn else entry
-        entry = _failed(entry, error) if entry.status == "running" else entry
+        if entry.status == "running":
+            entry = _failed(entry, error)
         raise
     finally:
-        if writes:
-            held = list(map(asdict, turn.held if turn else ()))
-            journal.write("load", warehouse=target.database.label, entry=entry.to_row(), held=held, **past)
+        held = [asdict(row) for row in turn.held] if turn else []
+        journal.write("load", warehouse=database.label, entry=entry.to_row(), held=held, **for_journal)
         if check:
-            journal.write("load", warehouse=target.database.label, entry=check.to_row(), held=[])
+            journal.write("load", warehouse=database.label, entry=check.to_row(), held=[])
+
+
+def _record_failure(turn: Turn, error: BaseException, is_verification: bool) -> None:
+    fail_load(turn.ledger, _failed(turn.entry, error))
+    log_loads(turn.ledger)
+    if is_verification and isinstance(error, HaltError):
+        settle_flag(turn.ledger)
+
+
+def _earlier_loads(turn: Turn) -> dict[str, Any]:
+    """Return what a run's report needs of the table's past, if this is part of such a run."""
+    entry = turn.entry
+    if not journal.run_id() or entry.load_mode == VERIFY:
+        return {}
+    earlier = recent_loads(turn.ledger, entry.table_name, entry.load_id - 1, RECENT - 1)
+    return {"earlier": [each.to_row() for each in earlier], "verified": last_verified(turn.ledger, entry.table_name)}
 
 
 @contextmanager
@@ -124,6 +146,9 @@ def _as_verification(load: LoadEntry, said: dict[str, Any]) -> LoadEntry:
 
 
 def _screenings(turn: Turn) -> dict[str, Any]:
+    """Return what a run's report needs of the turn's screens, if this is part of such a run."""
+    if not journal.run_id():
+        return {}
     load_id = turn.entry.load_id
     return {"screens": list(map(asdict, read_screenings(turn.ledger, turn.entry.table_name, load_id, load_id)))}
 

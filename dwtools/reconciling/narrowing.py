@@ -13,42 +13,42 @@ from dwtools.dialects import Condition, Rows
 from dwtools.hashing.encoding import VERSION
 from dwtools.ledger.positions import move_position
 from dwtools.ledger.schema import HASHES
+from dwtools.loading.conformed import Conformed
+from dwtools.loading.context import LoadContext, Refusals
 from dwtools.loading.row_hashes import hashes_of
-from dwtools.loading.steps.commit import Pass
+from dwtools.loading.steps.plan import plan_changeset
 from dwtools.reconciling.options import DAYS, Narrowing
 from dwtools.tables.staged import BAD_KEY, NUMBER
 
 
-def suspects(trip: Pass, narrowing: Narrowing, today: date) -> Rows | None:
-    """The keys of the rows that, in the narrow pass `trip`, differ, cannot load, or are on one side only.
+def suspects(load: LoadContext, conformed: Conformed, narrowing: Narrowing, today: date) -> Rows | None:
+    """The keys of the rows that, in a narrow read, differ, cannot load, or are on one side only.
 
-    None if some row's key cannot be read, since only a full pass can then hold that row.
+    None if some row's key cannot be read, since only a full read can then hold that row.
     """
-    batch, workspace, target = trip.conformed.batch, trip.workspace, trip.target
+    batch, workspace, target = conformed.batch, load.workspace, load.target
     if not batch.key:
         raise ConfigError(
-            f"{trip.name} has no key, so its verification cannot be narrowed. Name a key, or leave verify: out."
+            f"{load.name} has no key, so its verification cannot be narrowed. Name a key, or leave verify: out."
         )
     if workspace.any(batch.rows, batch.is_suspended, batch.rows.c[BAD_KEY]):
         return None
     by_name = {column.name: column for column in batch.columns}
-    transient = [by_name[resolve(name, by_name, "transient", trip.name)] for name in narrowing.transient]
-    plain = {resolve(name, by_name, "verify", trip.name) for name in narrowing.columns}
+    transient = [by_name[resolve(name, by_name, "transient", load.name)] for name in narrowing.transient]
+    plain = {resolve(name, by_name, "verify", load.name) for name in narrowing.columns}
     compared = tuple(
-        c
-        for c in batch.columns
-        if c not in transient or c in batch.key or c.name in plain or c == trip.conformed.cursor
+        c for c in batch.columns if c not in transient or c in batch.key or c.name in plain or c == conformed.cursor
     )
-    planned, good = trip.plan(replace(batch, columns=compared), target), batch.good
+    planned, good = plan_changeset(load, conformed, Refusals(), replace(batch, columns=compared)), batch.good
 
     differs: sa.ColumnElement[Any] = good.c[NUMBER].in_(planned.written)
     if transient and target.rows:
-        stored = _snapshot(trip, transient, narrowing, today)
-        _, key_hash, row_hash = hashes_of(workspace, trip.name, good, batch.key, transient).select.selected_columns
+        stored = _snapshot(load, conformed, transient, narrowing, today)
+        _, key_hash, row_hash = hashes_of(workspace, load.name, good, batch.key, transient).select.selected_columns
         differs |= ~sa.exists().where(stored.c.key_hash == key_hash, stored.c.row_hash == row_hash)
     selects = [sa.select(*(good.c[c.name] for c in batch.key)).where(differs)]
     selects.append(sa.select(*(batch.rows.c[c.name] for c in batch.key)).where(batch.is_suspended))
-    if planned.lacking is not None and trip.extract.absent != "keep":
+    if planned.lacking is not None and conformed.extract.absent != "keep":
         lacking = planned.lacking.subquery()
         selects.append(sa.select(*(lacking.c[c.name] for c in batch.key)))
     keys = workspace.keep(sa.union(*selects))
@@ -60,27 +60,29 @@ def is_due(built: date, day: str, today: date) -> bool:
     return (today - built).days > (today.weekday() - DAYS.index(day)) % 7
 
 
-def _snapshot(trip: Pass, transient: list[Column], narrowing: Narrowing, today: date) -> sa.FromClause:
+def _snapshot(
+    load: LoadContext, conformed: Conformed, transient: list[Column], narrowing: Narrowing, today: date
+) -> sa.FromClause:
     """The stored hashes, rebuilt from the warehouse's rows first if they are due, or are not of these columns."""
-    workspace, ledger, position = trip.workspace, trip.turn.ledger, trip.position
+    workspace, ledger, position = load.workspace, load.turn.ledger, load.position
     assert position is not None  # a plan verifies what it has just loaded
     session, known = ledger.session, position.state.hashes or {}
     wanted = {"version": VERSION, "columns": sorted(column.name for column in transient)}
     if wanted.items() <= known.items() and not is_due(
         date.fromisoformat(known["built"]), narrowing.snapshot_day, today
     ):
-        ours = Condition(lambda rows: rows.c.table_name == trip.name)
+        ours = Condition(lambda rows: rows.c.table_name == load.name)
         raw = session.stored(workspace, HASHES.name, HASHES.columns, ours).table
         return sa.select(raw.c.v1.label("key_hash"), raw.c.v2.label("row_hash")).subquery()
 
-    rows = trip.target.snapshot(workspace, list(dict.fromkeys([*trip.conformed.batch.key, *transient])), None)
-    built = workspace.keep(hashes_of(workspace, trip.name, rows, trip.conformed.batch.key, transient).select)
+    rows = load.target.snapshot(workspace, list(dict.fromkeys([*conformed.batch.key, *transient])), None)
+    built = workspace.keep(hashes_of(workspace, load.name, rows, conformed.batch.key, transient).select)
     with session.transaction():
         table = ledger.table(HASHES)
-        session.execute(sa.delete(table).where(table.c.table_name == trip.name))
+        session.execute(sa.delete(table).where(table.c.table_name == load.name))
         session.insert(
             HASHES.name, Rows(workspace, sa.select(*(built.c[c.name] for c in HASHES.columns)), HASHES.columns)
         )
         state = replace(position.state, hashes=wanted | {"built": today.isoformat()})
-        move_position(ledger, trip.name, position, replace(position, state=state))
+        move_position(ledger, load.name, position, replace(position, state=state))
     return built

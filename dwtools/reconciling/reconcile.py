@@ -31,14 +31,19 @@ from dwtools.ledger.schema import EVENTS, IN_FULL, VERIFY
 from dwtools.loading.auditing import masked_key
 from dwtools.loading.batch import EFFECTIVE
 from dwtools.loading.changeset import ACTION, Change
+from dwtools.loading.context import LoadPlan
 from dwtools.loading.counting import Counts, count_fates
 from dwtools.loading.extract_plan import Verification
 from dwtools.loading.kind import LoadKind
 from dwtools.loading.load import Prepare, as_given, source_of
 from dwtools.loading.options import LoadOptions
-from dwtools.loading.pushdown import planning, rehearsed
+from dwtools.loading.pipeline import commit_load, open_load, plan_load, read_source
+from dwtools.loading.pushdown import planning, rehearse
+from dwtools.loading.result import LoadResult
 from dwtools.loading.schema_evolution import SchemaChange
-from dwtools.loading.steps.commit import Pass
+from dwtools.loading.steps.guards import check_guards
+from dwtools.loading.steps.plan import plan_changeset
+from dwtools.loading.steps.report import load_result
 from dwtools.loading.turn import Turn, take_turn
 from dwtools.reconciling.catching_up import caught_up
 from dwtools.reconciling.narrowing import suspects
@@ -102,18 +107,20 @@ def run_reconcile(
     changes are then loaded, `doubts` gives any notes on what follows from that.
     """
 
-    def verify(workspace: Workspace) -> tuple[Pass, Narrowing | None, Diff, list[Change]]:
+    def verify(workspace: Workspace) -> tuple[LoadPlan, Narrowing | None, Diff, list[Change]]:
         planner = KINDS[options.function].planner
-        verification, unchanged = Verification(), 0
+        verification = Verification()
+        unchanged = 0
         if narrowing:
-            narrow = Pass(
-                planner(workspace, turn, source, options, Verification((*narrowing.columns, *narrowing.transient)))
-            )
-            verification = Verification(keys=suspects(narrow, narrowing, today or date.today()))
-            unchanged = workspace.count(narrow.conformed.batch.good)
-        trip = rehearsed(Pass(planner(workspace, turn, source, options, verification)))
-        found, rows = _differences(trip, unchanged - workspace.count(trip.batch.good) if verification.keys else 0)
-        return trip, narrowing if verification.keys else None, found, _events(trip, found, rows) if repair else []
+            columns = Verification((*narrowing.columns, *narrowing.transient))
+            narrow = open_load(planner(workspace, turn, source, options, columns))
+            conformed = read_source(narrow)
+            verification = Verification(keys=suspects(narrow, conformed, narrowing, today or date.today()))
+            unchanged = workspace.count(conformed.batch.good)
+        plan = plan_load(planner(workspace, turn, source, options, verification))
+        rehearse(plan)
+        found, rows = _differences(plan, unchanged - workspace.count(plan.batch.good) if verification.keys else 0)
+        return plan, narrowing if verification.keys else None, found, _events(plan, found, rows) if repair else []
 
     with ExitStack() as working:
         if repair:
@@ -122,36 +129,38 @@ def run_reconcile(
         if not turn.exists:
             raise ConfigError(f"{target.label} does not exist, so there is nothing to reconcile. Load it first.")
         source, options = prepare(*_as_last_loaded(turn, source, options, repair), False)
-        trip, narrowed, found, events = working.enter_context(planning(verify, turn, source, target, options))
+        plan, narrowed, found, events = working.enter_context(planning(verify, turn, source, target, options))
         found.rows.taken_from(source, target)
-        differing = found.differing or _differing(trip, trip.counts, trip.planned.absent)
-        checked, unchecked = _coverage(trip, narrowed)
+        differing = found.differing or _differing(plan, plan.counts, plan.changeset.absent)
+        checked, unchecked = _coverage(plan, narrowed)
         remaining = differing
         follows_feed = options.capture in ("audit", "log")  # which has just been caught up with
         is_news = bool(repair and differing and not follows_feed and is_overtaken())
-        if (is_news or follows_feed) and (notes_of_doubt := doubts()):
-            trip.planned = trip.planned.then([], notes=notes_of_doubt)
+        if is_news or follows_feed:
+            plan = plan.adding(notes=doubts())
         if not is_news:
-            journal.log_keys(trip.name, found.keys())
+            journal.log_keys(plan.load.name, found.keys())
         if is_news:
-            remaining = _load_news(trip, checked, unchecked)
+            plan, loaded, remaining = _load_news(plan, checked, unchecked)
         elif repair:
-            trip.guard()
-            trip.commit(
-                lambda: _events(trip, *_differences(trip, 0)) if trip.setbacks else events,
+            check_guards(plan)
+            plan, loaded = commit_load(
+                plan,
+                lambda last: _events(last, *_differences(last, 0)) if last.refusals.count else events,
                 load_mode=VERIFY,
                 checked=checked,
                 unchecked=unchecked,
                 status="running" if differing else "verified",
             )
             if differing:
-                remaining = _check_again(trip)
-            if trip.setbacks:  # what the engine refused was not repaired
-                differing = _differing(trip, trip.counts, trip.planned.absent)
-        loaded = trip.result
+                remaining = _check_again(plan)
+            if plan.refusals.count:  # what the engine refused was not repaired
+                differing = _differing(plan, plan.counts, plan.changeset.absent)
+        else:
+            loaded = load_result(plan)
         notes = (*map(_note_of, loaded.schema_changes), *loaded.notes)
         return Reconciliation(
-            trip.name,
+            plan.load.name,
             source.label,
             found,
             0 if is_news else max(differing - remaining, 0),
@@ -161,7 +170,7 @@ def run_reconcile(
             checked,
             unchecked,
             notes,
-            trip.kept_out,
+            plan.rejected,
             _is_recorded=repair,
         )
 
@@ -190,30 +199,30 @@ def _level_with_feed(
     return caught_up(table, target, own, run_id, prepare)
 
 
-def _load_news(trip: Pass, checked: str, unchecked: str | None) -> int:
-    """Commit what a verification found as a load, since it may be new writes. Return the rows that still differ."""
+def _load_news(plan: LoadPlan, checked: str, unchecked: str | None) -> tuple[LoadPlan, LoadResult, int]:
+    """Commit what a verification found as a load, since it may be new writes. Also count the rows that still differ."""
     note = Note("Its source changed after its load, so its verification loaded the difference.")
-    trip.planned = trip.planned.then([], notes=[note])
-    trip.guard()
-    trip.commit(status="running")
-    remaining = _check_again(trip, "loaded")
+    plan = plan.adding(notes=[note])
+    check_guards(plan)
+    plan, result = commit_load(plan, status="running")
+    remaining = _check_again(plan, "loaded")
     nothing_written = dict.fromkeys(("rows_inserted", "rows_updated", "rows_deleted", "rows_rejected"), 0)
-    trip.turn.verified = {"checked": checked, "unchecked": unchecked, "notes": (), **nothing_written}
-    return remaining
+    plan.load.turn.verified = {"checked": checked, "unchecked": unchecked, "notes": (), **nothing_written}
+    return plan, result, remaining
 
 
-def implied(trip: Pass) -> Reconciliation | None:
+def implied(plan: LoadPlan) -> Reconciliation | None:
     """A plain load that compares every row and finds nothing to do is its own verification. This has it recorded so."""
-    options, extract, trip.turn.verified = trip.options, trip.extract, None
+    options, extract, plan.load.turn.verified = plan.load.options, plan.extract, None
     is_plain = options.function == "load" and not (extract.cursor or options.capture or options.split > 1)
-    if not (is_plain and extract.last and trip.conformed.is_whole) or options.screens or options.codes:
+    if not (is_plain and extract.last and plan.conformed.is_whole) or options.screens or options.codes:
         return None
-    if trip.planned.changes or trip.suspense.held or trip.held is not None or any(trip.alterations):
+    if plan.changeset.changes or plan.load.suspense.held or plan.held is not None or any(plan.alterations):
         return None
-    checked, unchecked = _coverage(trip, None)
-    trip.turn.verified = {"checked": checked, "unchecked": unchecked, "notes": ()}
-    found = _differences(trip, 0)[0]
-    return Reconciliation(trip.name, trip.planner.source.label, found, 0, 0, 0, (), checked, unchecked, ())
+    checked, unchecked = _coverage(plan, None)
+    plan.load.turn.verified = {"checked": checked, "unchecked": unchecked, "notes": ()}
+    found = _differences(plan, 0)[0]
+    return Reconciliation(plan.load.name, plan.load.source.label, found, 0, 0, 0, (), checked, unchecked, ())
 
 
 def _as_last_loaded(turn: Turn, source: Table, options: LoadOptions, repair: bool) -> tuple[Table, LoadOptions]:
@@ -248,15 +257,15 @@ def _as_last_loaded(turn: Turn, source: Table, options: LoadOptions, repair: boo
     return source, own.model_copy(update={name: value for name, value in given.items() if value is not None} | changes)
 
 
-def _differing(trip: Pass, counts: Counts, absent: int) -> int:
+def _differing(plan: LoadPlan, counts: Counts, absent: int) -> int:
     """Absent rows are differences unless they are to be kept, or may be among those held."""
-    unasked = absent if trip.extract.absent == "ask" and not trip.unsure else 0
+    unasked = absent if plan.extract.absent == "ask" and not plan.may_hold_absent else 0
     return counts.inserted + counts.updated + counts.deleted + unasked
 
 
-def _differences(trip: Pass, equal: int) -> tuple[Diff, sa.FromClause]:
+def _differences(plan: LoadPlan, equal: int) -> tuple[Diff, sa.FromClause]:
     """The change set as a diff, taken before it is applied, and that diff's rows in the workspace."""
-    batch, planned, workspace = trip.planned.made or trip.batch, trip.planned, trip.workspace
+    batch, planned, workspace = plan.changeset.made or plan.batch, plan.changeset, plan.load.workspace
     # Where a key may have many changes, the number of a row in its source tells them apart.
     key = [*batch.key, *[Column(NUMBER, types.INTEGER)] * (EFFECTIVE in batch.rows.c)]
     columns = [*key, *(column for column in batch.columns if column not in key)]
@@ -273,71 +282,74 @@ def _differences(trip: Pass, equal: int) -> tuple[Diff, sa.FromClause]:
     nothing = side(batch.good, None).where(sa.false())
     if planned.changes or planned.absent or planned.made or workspace.any(planned.touched):
         new = workspace.keep(side(batch.good, batch.good.c[LINE]).where(batch.good.c[NUMBER].in_(planned.written)))
-        stored = [planned.replaced, planned.lacking if trip.extract.absent != "keep" and not trip.unsure else None]
+        stored = [
+            planned.replaced,
+            planned.lacking if plan.extract.absent != "keep" and not plan.may_hold_absent else None,
+        ]
         before = [side(rows.subquery(), None) for rows in stored if rows is not None]
         old = workspace.keep(sa.union_all(nothing, *before))
     else:
         old = new = workspace.keep(nothing)
     sides = Sides(old, new, tuple(pairs[: len(key)]), tuple(pairs[len(key) :]))
-    labels = [trip.name, trip.conformed.staged.label]
+    labels = [plan.load.name, plan.conformed.staged.label]
     matches = match(workspace, sides)
-    found = compare(workspace, sides, labels, (), equal + trip.counts.unchanged, trip.conformed.sensitive, matches)
+    found = compare(workspace, sides, labels, (), equal + plan.counts.unchanged, plan.conformed.sensitive, matches)
     return found, differences(sides, matches).subquery()
 
 
-def _coverage(trip: Pass, narrowing: Narrowing | None) -> tuple[str, str | None]:
+def _coverage(plan: LoadPlan, narrowing: Narrowing | None) -> tuple[str, str | None]:
     """What was checked, and what was not."""
     checked, unchecked = IN_FULL, []
     if narrowing:
-        named = [*narrowing.columns, *([trip.extract.cursor] if trip.extract.cursor else [])]
+        named = [*narrowing.columns, *([plan.extract.cursor] if plan.extract.cursor else [])]
         checked = ", ".join(["the keys", *named, *(f"{name} (against the snapshot)" for name in narrowing.transient)])
-        seen = {name.lower() for name in (*named, *narrowing.transient, *trip.extract.key)}
-        if others := [column.name for column in trip.batch.columns if column.name.lower() not in seen]:
+        seen = {name.lower() for name in (*named, *narrowing.transient, *plan.extract.key)}
+        if others := [column.name for column in plan.batch.columns if column.name.lower() not in seen]:
             unchecked.append(f"Changes to {', '.join(others)} that did not move the cursor.")
         if narrowing.transient:
             unchecked.append(f"Edits made in the warehouse to {', '.join(narrowing.transient)} since its snapshot.")
-        if trip.options.screens or trip.options.codes:
+        if plan.load.options.screens or plan.load.options.codes:
             unchecked.append("Screens, but on the rows that differed.")
-    if isinstance(trip.planner.source, DebeziumFeed):
+    if isinstance(plan.load.source, DebeziumFeed):
         unchecked.append("Whether the events match their database, which only a diff against it shows.")
-    if trip.kept_out:
-        unchecked.append(f"{plural(trip.kept_out, 'rejected row')}, which the table lacks or has as before.")
-    touched = trip.planned.touched
-    if later := trip.workspace.count(touched, touched.c[ACTION] == "stale"):
+    if plan.rejected:
+        unchecked.append(f"{plural(plan.rejected, 'rejected row')}, which the table lacks or has as before.")
+    touched = plan.changeset.touched
+    if later := plan.load.workspace.count(touched, touched.c[ACTION] == "stale"):
         unchecked.append(f"{plural(later, 'stored row')} with a later cursor value than the source's, and so kept.")
     given = {
-        *trip.extract.source_types,
-        *(column.name for column in (trip.planned.needs[0] if trip.planned.made else trip.batch).columns),
+        *plan.extract.source_types,
+        *(column.name for column in (plan.changeset.needs[0] if plan.changeset.made else plan.batch).columns),
     }
-    if gone := [name for name in trip.target.kept if name not in given and not is_ours(name)]:
+    if gone := [name for name in plan.load.target.kept if name not in given and not is_ours(name)]:
         unchecked.append(f"Columns that the source lacks: {', '.join(gone)}.")
-    if trip.extract.absent == "keep" or trip.unsure:
+    if plan.extract.absent == "keep" or plan.may_hold_absent:
         unchecked.append("Deletes: rows that the source lacks are kept.")
     return checked, " ".join([*unchecked, *task().unchecked]) or None
 
 
-def _events(trip: Pass, found: Diff, rows: sa.FromClause) -> list[Change]:
+def _events(plan: LoadPlan, found: Diff, rows: sa.FromClause) -> list[Change]:
     """An error event for each row that differed: its key, and the columns, but no values."""
     if not found.differing:
         return []
     verbs = {"added": "was missing", "removed": "is not in the source", "changed": "differed in "}
-    key = (trip.planned.made or trip.batch).key
+    key = (plan.changeset.made or plan.batch).key
     values = {
-        "load_id": trip.turn.entry.load_id,
-        "table_name": trip.name,
+        "load_id": plan.load.turn.entry.load_id,
+        "table_name": plan.load.name,
         "kind": "repair",
         "row_key": masked_key(key_of(rows, key), (c.name for c in key if c.name in found.sensitive)),
         "message": sa.func.concat("The row ", sa.case(verbs, value=rows.c.dw_change), rows.c[COLUMNS], "."),
     }
-    return [Change("insert", EVENTS.name, EVENTS.rows(trip.workspace, values))]
+    return [Change("insert", EVENTS.name, EVENTS.rows(plan.load.workspace, values))]
 
 
-def _check_again(trip: Pass, status: Status = "verified") -> int:
+def _check_again(plan: LoadPlan, status: Status = "verified") -> int:
     """Plan once more, from the rows already read: what changes at the source meanwhile is for the next run."""
-    turn = trip.turn
-    trip.conformed = replace(trip.conformed, was_held=None)  # those rows are stored now
-    again = trip.plan(trip.conformed.batch, trip.planner.target())
-    remaining = _differing(trip, count_fates(again), again.absent)
+    turn = plan.load.turn
+    conformed = replace(plan.conformed, was_held=None)  # those rows are stored now
+    again = plan_changeset(replace(plan.load, target=plan.load.planner.target()), conformed, plan.refusals)
+    remaining = _differing(plan, count_fates(again), again.absent)
     turn.entry = replace(turn.entry, status="failed" if remaining else status, ended_at=now())
     if remaining:
         message = (

@@ -20,11 +20,11 @@ from dwtools.delivery.workspaces.planner import forget_held
 from dwtools.delivery.workspaces.recipients import Recipient
 from dwtools.dialects import Condition, Rows, Session, Workspace, as_map, from_text, workspace_for
 from dwtools.ledger.book import Ledger, now
-from dwtools.ledger.loads import end_load
+from dwtools.ledger.loads import LoadEntry
 from dwtools.ledger.positions import move_position, read_position
 from dwtools.ledger.schema import COUNTS, EVENTS, SUSPENDED, WATERMARKS
-from dwtools.loading.changeset import Change, apply
-from dwtools.loading.stale_groups import watch
+from dwtools.loading.changeset import Change
+from dwtools.loading.steps.commit import commit_changes
 from dwtools.loading.target import Target
 from dwtools.loading.turn import Turn, take_turn
 from dwtools.tables.database import locate
@@ -47,11 +47,15 @@ def withdraw_moved(session: Session, recipient: Recipient, dataset: Dataset, bou
     with _turn(recipient, bound, dataset.label) as (turn, workspace):
         target = turn.target()
         count = stored(changes := _moved(workspace, target, dataset, bound, client))
-        with _committing(workspace, turn, changes, target.rows, count, f"{plural(count, 'row')} that changed client"):
+
+        def record() -> LoadEntry:
             if position := read_position(turn.ledger, bound.table):
                 state = replace(position.state, rows=position.state.rows - count)
                 after = replace(position, state=state, load_id=turn.entry.load_id)
                 move_position(turn.ledger, bound.table, position, after)
+            return _entry(turn, target.rows, count, f"{plural(count, 'row')} that changed client")
+
+        commit_changes(workspace, turn, changes, record)
     return count
 
 
@@ -108,11 +112,15 @@ def withdraw_all(recipient: Recipient, bound: Bound, label: str, why: str, dry_r
         if AUDIT_KEY not in target.columns:  # the table that was delivered has been dropped
             target = replace(target, rows=0)
         changes = [Change.clear(workspace, target.name)] if target.rows else []
+
+        def record() -> LoadEntry:
+            forget_held(ledger, bound.table)
+            for rows in map(ledger.table, (EVENTS, WATERMARKS)):
+                target.session.execute(sa.delete(rows).where(rows.c.table_name == bound.table))
+            return _entry(turn, target.rows, target.rows, f"all rows: {why}")
+
         if not dry_run:
-            with _committing(workspace, turn, changes, target.rows, target.rows, f"all rows: {why}"):
-                forget_held(ledger, bound.table)
-                for rows in map(ledger.table, (EVENTS, WATERMARKS)):
-                    target.session.execute(sa.delete(rows).where(rows.c.table_name == bound.table))
+            commit_changes(workspace, turn, changes, record)
     return target.rows
 
 
@@ -134,19 +142,8 @@ def _turn(recipient: Recipient, bound: Bound, label: str, writes: bool = True) -
         yield turn, workspace
 
 
-@contextmanager
-def _committing(
-    workspace: Workspace, turn: Turn, changes: Sequence[Change], before: int, deleted: int, what: str
-) -> Iterator[None]:
-    """One transaction holds the changes, what the block writes, and the ledger's entry."""
+def _entry(turn: Turn, before: int, deleted: int, what: str) -> LoadEntry:
+    """Return the ledger entry of a withdrawal that has ended."""
     counts: dict[str, Any] = {f"rows_{count}": 0 for count in COUNTS}
     counts |= {"rows_deleted": deleted, "target_rows": before - deleted}
-    watches = watch(workspace, turn, changes)
-    with turn.ledger.session.transaction():
-        apply(turn.ledger.session, changes)
-        for watched in watches:
-            watched.record()
-        yield
-        entry = replace(turn.entry, status="loaded", ended_at=now(), notes=(Note(f"Withdrew {what}."),), **counts)
-        end_load(turn.ledger, entry)
-    turn.entry = entry
+    return replace(turn.entry, status="loaded", ended_at=now(), notes=(Note(f"Withdrew {what}."),), **counts)

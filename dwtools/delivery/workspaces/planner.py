@@ -21,12 +21,15 @@ from dwtools.ledger.schema import IN_FULL, SUSPENDED
 from dwtools.loading.batch import Batch
 from dwtools.loading.changeset import ACTION, ChangeSet
 from dwtools.loading.conformed import Conformed
+from dwtools.loading.context import LoadPlan
 from dwtools.loading.extract_plan import ExtractPlan
 from dwtools.loading.load import ready_to_load
 from dwtools.loading.merge_planner import MergePlanner
 from dwtools.loading.options import LoadOptions
+from dwtools.loading.pipeline import commit_load, plan_load
 from dwtools.loading.result import LoadResult
-from dwtools.loading.steps.commit import Pass
+from dwtools.loading.steps.guards import check_guards
+from dwtools.loading.steps.report import load_result
 from dwtools.loading.target import Target
 from dwtools.tables import DatabaseTable
 
@@ -123,21 +126,23 @@ def load_share(
     with ready_to_load(target, share.label, journal.run_id(), options.dry_run, False) as (turn, workspace):
         planner = Delivering(workspace, turn, share, options, None)
         planner.binding, planner.verifies, planner.leaving = binding, verifies, leaving
-        trip = Pass(planner)
-        trip.guard()
-        unchecked = _unchecked(trip)
-        if not options.dry_run:
-            trip.commit(checked=None if unchecked else IN_FULL, unchecked=unchecked)
-        result = replace(trip.result, seconds=(now() - turn.entry.started_at).total_seconds())
+        plan = plan_load(planner)
+        check_guards(plan)
+        unchecked = _unchecked(plan)
+        if options.dry_run:
+            result = load_result(plan)
+        else:
+            _, result = commit_load(plan, checked=None if unchecked else IN_FULL, unchecked=unchecked)
+        result = replace(result, seconds=(now() - turn.entry.started_at).total_seconds())
         return result, planner.repaired, unchecked
 
 
-def _unchecked(trip: Pass) -> str | None:
-    extract = trip.extract
+def _unchecked(plan: LoadPlan) -> str | None:
+    extract = plan.extract
     found = [] if extract.absent == "delete" else [_UNCHECKED[extract.window.mode]]
-    if trip.unsure:
+    if plan.may_hold_absent:
         found.append("Deletes, while a row whose key cannot be read is held.")
-    target, written = trip.target, {column.name for column in trip.batch.columns}
+    target, written = plan.load.target, {column.name for column in plan.batch.columns}
     if gone := [
         name for name in target.columns if name not in written and not is_ours(name) and target.has_values(name)
     ]:

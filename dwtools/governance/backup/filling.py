@@ -17,7 +17,7 @@ from dwtools.governance.backup.manifest import SavedDatabase, SavedTable
 from dwtools.governance.backup.rows import fingerprint, plain_names, read_parquet, read_rows, with_room
 from dwtools.ledger.runs import IN_PROGRESS, INCOMPLETE
 from dwtools.ledger.schema import BY_NAME, FLAG, HEAD, RESTORING
-from dwtools.loading.batch import misfits_of
+from dwtools.loading.misfits import misfits_of
 from dwtools.loading.target import Target
 
 

@@ -8,6 +8,7 @@ from sqlalchemy import func
 from dwtools.capture.feed import LACKS, SEQUENCE
 from dwtools.capture.window import EARLY
 from dwtools.core import types
+from dwtools.core.types import Column
 from dwtools.dialects import Expression, Rows, cast, json_of, latest, same
 from dwtools.loading.batch import FAILED, GONE, OUTCOME, STAMP, SUPERSEDED, Batch, carries
 from dwtools.loading.cdc.events import hold_without_earlier_row, spell_out
@@ -17,6 +18,8 @@ from dwtools.loading.changeset import Change, Need, rewrite
 from dwtools.loading.conformed import Conformed
 from dwtools.loading.target import Target
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON
+
+_TAGS = (FAILED, STAMP, OUTCOME, LINE)
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,6 @@ class Folded:
 
 def fold(conformed: Conformed, batch: Batch, target: Target, is_ordered: bool) -> Folded:
     workspace, key, extract = batch.workspace, batch.key, conformed.extract
-    values = [column for column in batch.columns if column not in key]
     positions, remembered = target.beside(POSITIONS), (*key, SEQUENCE, DELETED, OLDER)
     is_fresh = extract.window.mode == "full" or extract.last is None or not extract.continues
     changes = [Change.clear(workspace, positions.name)] if is_fresh and positions.rows else []
@@ -44,16 +46,7 @@ def fold(conformed: Conformed, batch: Batch, target: Target, is_ordered: bool) -
     if extract.window.mode == "full" and is_plain and workspace.repeated(batch.rows, key) is None:
         return Folded(batch, changes, moved.needs)
 
-    sequence, tags = events.c[SEQUENCE.name], [name for name in (FAILED, STAMP, OUTCOME, LINE) if name in events.c]
-    last = workspace.keep(
-        sa.select(
-            *(events.c[c.name] for c in key),
-            *(latest(events.c[c.name], sequence, carries(events, c.name)).label(c.name) for c in values),
-            *(func.max(sequence).filter(carries(events, c.name)).label(f"dw__at{i}") for i, c in enumerate(values)),
-            *(latest(events.c[name], sequence).label(name) for name in (NUMBER, GONE, EARLY, *tags)),
-            func.max(sequence).label(SEQUENCE.name),
-        ).group_by(*(events.c[c.name] for c in key))
-    )
+    last = _last_of_each_key(batch, events)
     keys = workspace.view(sa.union(*(sa.select(*(rows.c[c.name] for c in key)) for rows in (last, batch.rows))))
     near = Rows(workspace, sa.select(keys), key)
     snapshot = target.snapshot(workspace, batch.columns, near)
@@ -66,23 +59,57 @@ def fold(conformed: Conformed, batch: Batch, target: Target, is_ordered: bool) -
     known = workspace.keep(
         sa.select(*(snapshot.c[c.name] for c in remembered)).where(sa.exists().where(same(snapshot, last, key)))
     )
+    rows = _over_stored(batch, last, stored, known)
+    needs = list(moved.needs)
+    if extract.window.mode != "full" and workspace.any(rows):
+        changes += rewrite(workspace, positions.name, known, rows, remembered, len(key))
+        needs.append(Need(positions, remembered, rows, (key,)))
+    return Folded(_in_place(batch, rows, earlier), changes, needs)
 
+
+def _values(batch: Batch) -> list[Column]:
+    return [column for column in batch.columns if column not in batch.key]
+
+
+def _tags(events: sa.FromClause) -> list[str]:
+    """Return the working columns that a key's row takes from its last event."""
+    return [name for name in _TAGS if name in events.c]
+
+
+def _last_of_each_key(batch: Batch, events: sa.FromClause) -> sa.FromClause:
+    """Return each key with the latest value that its events give each column, and the number of that event."""
+    key = [events.c[column.name] for column in batch.key]
+    values = _values(batch)
+    sequence = events.c[SEQUENCE.name]
+    select = sa.select(
+        *key,
+        *(latest(events.c[c.name], sequence, carries(events, c.name)).label(c.name) for c in values),
+        *(func.max(sequence).filter(carries(events, c.name)).label(f"dw__at{i}") for i, c in enumerate(values)),
+        *(latest(events.c[name], sequence).label(name) for name in (NUMBER, GONE, EARLY, *_tags(events))),
+        func.max(sequence).label(SEQUENCE.name),
+    )
+    return batch.workspace.keep(select.group_by(*key))
+
+
+def _over_stored(batch: Batch, last: sa.FromClause, stored: sa.FromClause, known: sa.FromClause) -> sa.FromClause:
+    """Return each key's row: its events' values, but for those that the `known` positions show to be outdated."""
+    key = batch.key
     was = known.c[SEQUENCE.name]
     is_late = func.coalesce(last.c[SEQUENCE.name] < was, False)
     now = func.greatest(last.c[SEQUENCE.name], was)
     gone = sa.case((is_late, known.c[DELETED.name] | stored.c.dw__found.is_(None)), else_=last.c[GONE])
     folded: dict[str, Expression] = {}
     older: dict[str, tuple[Expression, Expression]] = {}
-    for i, column in enumerate(values):
+    for i, column in enumerate(_values(batch)):
         given = last.c[f"dw__at{i}"]
         kept = given_at(known, column)
         is_new = given >= func.coalesce(kept, NEVER)
         folded[column.name] = sa.case((is_new, last.c[column.name]), else_=stored.c[column.name])
         at = func.coalesce(func.greatest(given, kept), NEVER)
         older[column.name] = (~gone & (at < now), cast(at, types.TEXT))
-    rows = workspace.keep(
+    return batch.workspace.keep(
         sa.select(
-            *(last.c[name] for name in (*(c.name for c in key), NUMBER, EARLY, *tags)),
+            *(last.c[name] for name in (*(c.name for c in key), NUMBER, EARLY, *_tags(last))),
             *(value.label(name) for name, value in folded.items()),
             now.label(SEQUENCE.name),
             gone.label(DELETED.name),
@@ -92,11 +119,6 @@ def fold(conformed: Conformed, batch: Batch, target: Target, is_ordered: bool) -
             ),
         ).select_from(last.outerjoin(stored, same(last, stored, key)).outerjoin(known, same(last, known, key)))
     )
-    needs = list(moved.needs)
-    if extract.window.mode != "full" and workspace.any(rows):
-        changes += rewrite(workspace, positions.name, known, rows, remembered, len(key))
-        needs.append(Need(positions, remembered, rows, (key,)))
-    return Folded(_in_place(batch, rows, earlier), changes, needs)
 
 
 def _in_place(batch: Batch, folded: sa.FromClause, positions: sa.FromClause) -> Batch:

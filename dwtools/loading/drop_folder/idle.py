@@ -17,10 +17,8 @@ from dwtools.ledger.book import now
 from dwtools.ledger.loads import end_load
 from dwtools.ledger.positions import Position
 from dwtools.ledger.schema import COUNTS, SUSPENDED
-from dwtools.loading.changeset import Change
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.result import LoadResult
-from dwtools.loading.steps.commit import Pass
 from dwtools.loading.turn import take_turn
 from dwtools.tables import Table
 from dwtools.tables.frame import Frame, stage_arrow
@@ -59,13 +57,6 @@ def without_deletes(options: LoadOptions, position: Position) -> LoadOptions:
     types = {name: type for name, type in options.types.items() if find(name, position.state.columns)}
     changes = {"missing": None if options.capture else "keep", "full": False, "as_of": None, "types": types}
     return options.model_copy(update={name: value for name, value in changes.items() if hasattr(options, name)})
-
-
-def keep_memory(trip: Pass) -> list[Change]:
-    """Leave the table remembering the options and column types of its last file."""
-    if last := trip.extract.last:
-        trip.extract = replace(trip.extract, options=last.options, source_types=last.columns)
-    return []
 
 
 def record_nothing(target: Table, source: str, run_id: str | None, dry_run: bool) -> LoadResult:

@@ -1,4 +1,4 @@
-"""What a trial comes to, as a load's result."""
+"""Step 9: report. Say what a plan comes to, as a load's result."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,8 +17,8 @@ from dwtools.dialects import Point
 from dwtools.loading import schema_evolution
 from dwtools.loading.auditing import is_stamped
 from dwtools.loading.batch import FAILED, Batch
+from dwtools.loading.context import LoadPlan
 from dwtools.loading.result import LoadResult
-from dwtools.loading.steps.guards import Trial
 from dwtools.loading.suspense.corrections import CORRECTED
 from dwtools.loading.suspense.held_row import SHOWN_HELD, HeldRow
 from dwtools.loading.vanished import vanished_notes
@@ -31,95 +31,123 @@ _SUSPENSE = {"source_name": pa.string(), "line": pa.int64()} | dict.fromkeys(
 )
 
 
-def result_of(trial: Trial) -> LoadResult:
-    extract, cursor, workspace, entry = trial.extract, trial.conformed.cursor, trial.workspace, trial.turn.entry
-    point, ahead = extract.watermark, 0
-    if cursor and not (trial.verification and extract.last):
-        point, ahead = advance(workspace, _as_read(trial), extract.window, extract.watermark, entry.started_at)
-        point = _capped(trial, point)
-    before, rows = extract.last.columns if extract.last else None, trial.batch.rows
-    changed = schema_evolution.report(trial.target, trial.target_alterations, trial.source_types, before)
+def load_result(plan: LoadPlan) -> LoadResult:
+    """Return a plan's counts, watermark and notes. Call it before the plan is committed."""
+    load = plan.load
+    extract = plan.extract
+    conformed = plan.conformed
+    watermark, far_ahead = _watermark(plan)
+    last_types = extract.last.columns if extract.last else None
+    schema_changes = schema_evolution.report(load.target, plan.target_alterations, plan.source_types, last_types)
     loaded = LoadResult(
-        table=trial.name,
-        source=entry.source_name,
+        table=load.name,
+        source=load.turn.entry.source_name,
         mode=extract.window.mode,
-        watermark=from_point(point, cursor) if cursor and point is not None else None,
-        **trial.counts._asdict(),
-        rows=trial.target.rows + trial.planned.growth(trial.target.name),
-        schema_changes=tuple(changed),
-        notes=(
-            *_rows_left_alone(trial, ahead),
-            *_work_on_rows(trial),
-            *(trial.conformed.events.notes if trial.conformed.events else ()),
-            *trial.planned.notes,
-            *_vanished(trial),
-            *_abandoned_slot(trial),
-            *(source.notes if isinstance(source := trial.planner.source, Split) else ()),
-            *workspace.notes,
-            *task().notes,
-        ),
-        reprocessed=trial.suspense.reprocessed(trial.conformed.staged, _unfolded(trial)),
-        tagged=workspace.count(rows, rows.c[FAILED].is_not(None), is_stamped(rows, trial.planned))
-        if FAILED in rows.c
-        else 0,
-        screens=trial.conformed.checks,
-        dry_run=trial.options.dry_run,
+        watermark=watermark,
+        **plan.counts._asdict(),
+        rows=load.target.rows + plan.changeset.growth(load.target.name),
+        schema_changes=tuple(schema_changes),
+        notes=tuple(_notes(plan, far_ahead)),
+        reprocessed=load.suspense.reprocessed(conformed.staged, _unfolded(plan)),
+        tagged=_tagged(plan),
+        screens=conformed.checks,
+        dry_run=load.options.dry_run,
         seconds=0.0,
-        **_held_rows(trial),
+        **_held_rows(plan),
     )
-    result = trial.planner.result(loaded.masked(trial.conformed.sensitive, extract.cursor), trial.planned)
+    result = load.planner.result(loaded.masked(conformed.sensitive, extract.cursor), plan.changeset)
     return result.as_planned() if result.dry_run else result
 
 
-def _rows_left_alone(trial: Trial, far_ahead: int) -> Iterator[Note]:
+def _watermark(plan: LoadPlan) -> tuple[Any, int]:
+    """Return the watermark after the load, and how many rows were too far ahead to move it."""
+    load = plan.load
+    extract = plan.extract
+    cursor = plan.conformed.cursor
+    if cursor is None:
+        return None, 0
+    point = extract.watermark
+    far_ahead = 0
+    if not (load.verification and extract.last):
+        point, far_ahead = advance(load.workspace, _as_read(plan), extract.window, point, load.turn.entry.started_at)
+        point = _capped(plan, point)
+    return None if point is None else from_point(point, cursor), far_ahead
+
+
+def _tagged(plan: LoadPlan) -> int:
+    """Return how many rows are written although they failed a screen."""
+    rows = plan.batch.rows
+    if FAILED not in rows.c:
+        return 0
+    return plan.load.workspace.count(rows, rows.c[FAILED].is_not(None), is_stamped(rows, plan.changeset))
+
+
+def _notes(plan: LoadPlan, far_ahead: int) -> Iterator[Note]:
+    yield from _rows_left_alone(plan, far_ahead)
+    yield from _work_on_rows(plan)
+    if plan.conformed.events:
+        yield from plan.conformed.events.notes
+    yield from plan.changeset.notes
+    yield from plan.added_notes
+    yield from _vanished(plan)
+    yield from _abandoned_slot(plan)
+    if isinstance(plan.load.source, Split):
+        yield from plan.load.source.notes
+    yield from plan.load.workspace.notes
+    yield from task().notes
+
+
+def _rows_left_alone(plan: LoadPlan, far_ahead: int) -> Iterator[Note]:
     """Give a note for each kind of row that the load did not act on as one would expect."""
-    if trial.unsure and trial.planned.absent:
+    if plan.may_hold_absent and plan.changeset.absent:
         yield Note(
-            f"The source seems to lack {plural(trial.planned.absent, 'row')} that the table has. None was deleted, "
+            f"The source seems to lack {plural(plan.changeset.absent, 'row')} that the table has. None was deleted, "
             "because a held row's key could not be read and it may be one of them."
         )
-    if past_rows := trial.suspense.from_earlier(trial.held, trial.extract.window.instant):
+    if past_rows := plan.load.suspense.from_earlier(plan.held, plan.extract.window.instant):
         yield attention_note(
             f"History lacks {plural(past_rows, 'row')} held from earlier states of the source. Correct them, load "
             "their snapshots again, or give them up: load once with full=True."
         )
-    if unmatched := trial.conformed.corrections.unmatched:
+    if unmatched := plan.conformed.corrections.unmatched:
         yield Note(f"Passed over {plural(unmatched, 'row')} of the corrected workbook: not held any more.")
     if far_ahead:
         yield Note(f"The cursor is far ahead in {plural(far_ahead, 'row')}, which did not move the watermark.")
 
 
-def _work_on_rows(trial: Trial) -> Iterator[Note]:
-    if released := trial.suspense.dropped(trial.held, trial.batch):
+def _work_on_rows(plan: LoadPlan) -> Iterator[Note]:
+    if released := plan.load.suspense.dropped(plan.held, plan.batch):
         what = f"{plural(released, 'row')} from suspense without loading: the source now lacks them."
-        kept = " They remain in dw_suspended." if trial.planner.keeps_released_rows else ""
+        kept = " They remain in dw_suspended." if plan.load.planner.keeps_released_rows else ""
         yield Note(f"Released {what}{kept}", planned=f"It would release {what}")
-    if trial.zero_dates:
-        rows = plural(trial.workspace.count(trial.zero_dates.select.subquery()), "row")
+    if plan.zero_dates:
+        rows = plural(plan.load.workspace.count(plan.zero_dates.select.subquery()), "row")
         yield Note(
             f"Zero dates in {rows} were loaded as NULL. See dw_error_events.",
             planned=f"Zero dates in {rows} would be loaded as NULL.",
         )
-    if trial.kept_out:
-        rows = plural(trial.kept_out, "row")
+    if plan.rejected:
+        rows = plural(plan.rejected, "row")
         yield Note(
             f"Rejected, and so not in the table as the source has it: {rows}. See dw_suspended.",
             planned=f"It would leave {rows} rejected, and so not in the table as the source has it.",
         )
 
 
-def _unfolded(trial: Trial) -> Batch:
+def _unfolded(plan: LoadPlan) -> Batch:
     """Return the batch with each event on its own, but for those that the planner has held."""
-    if not trial.batch.is_events:
-        return trial.batch
-    rows = trial.conformed.batch.rows
-    held = sa.select(trial.batch.rows.c[NUMBER]).where(trial.batch.is_suspended).correlate(None)
-    return replace(trial.conformed.batch, rows=trial.workspace.view(sa.select(rows).where(rows.c[NUMBER].not_in(held))))
+    if not plan.batch.is_events:
+        return plan.batch
+    rows = plan.conformed.batch.rows
+    held = sa.select(plan.batch.rows.c[NUMBER]).where(plan.batch.is_suspended).correlate(None)
+    return replace(
+        plan.conformed.batch, rows=plan.load.workspace.view(sa.select(rows).where(rows.c[NUMBER].not_in(held)))
+    )
 
 
-def _capped(trial: Trial, point: Point | None) -> Point | None:
+def _capped(plan: LoadPlan, point: Point | None) -> Point | None:
     """A row of an early range may have changed before a later range was read."""
-    source, extract = trial.planner.source, trial.extract
+    source, extract = plan.load.source, plan.extract
     if not isinstance(source, Split) or source.is_of_one_instant or point is None:
         return point
     before: Any = extract.watermark if extract.window.mode != "full" else None
@@ -130,47 +158,47 @@ def _capped(trial: Trial, point: Point | None) -> Point | None:
     return capped
 
 
-def _as_read(trial: Trial) -> sa.FromClause:
+def _as_read(plan: LoadPlan) -> sa.FromClause:
     """The good rows that are as their source has them. A corrected cursor value says nothing of the source."""
-    good, raw = trial.batch.good, trial.conformed.mended.raw.table
-    if not trial.conformed.corrections.known:
+    good, raw = plan.batch.good, plan.conformed.mended.raw.table
+    if not plan.conformed.corrections.known:
         return good
     is_corrected = sa.exists().where(raw.c.rowid == good.c[NUMBER], raw.c.get(CORRECTED, sa.false()))
     return sa.select(good).where(good.c[NUMBER] >= 0, ~is_corrected).subquery()
 
 
-def _vanished(trial: Trial) -> list[Note]:
+def _vanished(plan: LoadPlan) -> list[Note]:
     """A column that is only copied from a stale one is its origin's to deal with."""
-    vanished = trial.source_columns.vanished
-    copied = [new for old, new in trial.extract.names.items() if find(old, trial.extract.stale)]
+    vanished = plan.source_columns.vanished
+    copied = [new for old, new in plan.extract.names.items() if find(old, plan.extract.stale)]
     own = {name: state for name, state in vanished.items() if name not in copied}
-    notes = vanished_notes(own, trial.conformed.staged.label, trial.options)
+    notes = vanished_notes(own, plan.conformed.staged.label, plan.load.options)
     for name in copied:
         if vanished.get(name, "gone") != "gone":
             notes.append(
-                attention_note(f"Column {name!r} is copied from a stale one. Mend {trial.conformed.staged.label}.")
+                attention_note(f"Column {name!r} is copied from a stale one. Mend {plan.conformed.staged.label}.")
             )
     return notes
 
 
-def _abandoned_slot(trial: Trial) -> list[Note]:
-    if not trial.position or trial.position.owner.capture != "log" or trial.options.capture == "log":
+def _abandoned_slot(plan: LoadPlan) -> list[Note]:
+    if not plan.load.position or plan.load.position.owner.capture != "log" or plan.load.options.capture == "log":
         return []
     return [Note("Its log slot is no longer read, and will fill the source's disk. Drop it: see dwtools status.")]
 
 
-def _held_rows(trial: Trial) -> dict[str, Any]:
-    label = f"rows held from {trial.name}"
-    if trial.held is None:
+def _held_rows(plan: LoadPlan) -> dict[str, Any]:
+    label = f"rows held from {plan.load.name}"
+    if plan.held is None:
         nothing = Frame(pa.schema(_SUSPENSE).empty_table(), label)
         return {"held": 0, "rejected": 0, "suspense": nothing, "first_held": ()}
-    rejected_by = trial.held.c.rejected_by
-    waiting = sa.select(*(trial.held.c[name] for name in _SUSPENSE)).where(rejected_by.is_(None))
-    if trial.workspace.is_remote:  # where a table has no order of its own
-        waiting = waiting.order_by(trial.held.c.source_name, trial.held.c.line, trial.held.c.row_key)
-    snapshot = Snapshot(trial.workspace, waiting, label)
+    rejected_by = plan.held.c.rejected_by
+    waiting = sa.select(*(plan.held.c[name] for name in _SUSPENSE)).where(rejected_by.is_(None))
+    if plan.load.workspace.is_remote:  # where a table has no order of its own
+        waiting = waiting.order_by(plan.held.c.source_name, plan.held.c.line, plan.held.c.row_key)
+    snapshot = Snapshot(plan.load.workspace, waiting, label)
     return {
-        "rejected": trial.workspace.count(trial.held, rejected_by == trial.turn.entry.load_id),
+        "rejected": plan.load.workspace.count(plan.held, rejected_by == plan.load.turn.entry.load_id),
         "held": snapshot.count(),
         "suspense": snapshot,
         "first_held": tuple(map(HeldRow.of, snapshot.head(SHOWN_HELD))),

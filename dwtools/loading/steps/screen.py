@@ -1,7 +1,7 @@
-"""A load's codes and screens: what each row failed, and what becomes of it."""
+"""Step 5: screen. Judge the rows by the load's codes and screens, and mark what each has failed."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import sqlalchemy as sa
@@ -12,56 +12,37 @@ from dwtools.core.errors import ConfigError
 from dwtools.core.names import SOURCE_PREFIX, find, resolve
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, cast, same
-from dwtools.ledger.screenings import STATUSES
 from dwtools.loading.batch import FAILED, GONE, OBSERVED, RETRIES, Batch, carries
+from dwtools.loading.conformed import Conformed
+from dwtools.loading.context import LoadContext
 from dwtools.loading.options import LoadOptions
+from dwtools.loading.screen_result import ScreenResult
 from dwtools.quality.codes import CODE, PROBLEM, resolve_codes
 from dwtools.quality.running import SCREEN, Context, Outcome, run_screens
 from dwtools.quality.screens import Screen
+from dwtools.quality.subject import as_written
 from dwtools.tables.staged import NUMBER, REASON
 
 NAV_TEXT, NAV_NUMBER = "NAV", -1
 _MESSAGE = "dw__message"
 
 
-@dataclass(frozen=True)
-class ScreenResult:
-    """How a screen, or a column's codes, fared in a load. It holds no values."""
-
-    screen: str
-    message: str
-    severity: str
-    action: str
-    status: str
-    checked: int
-    failed: int
-    problem: str = ""
-    is_per_row: bool = True
-    is_share: bool = False  # it allows some rows to fail
-    retries: int | None = None
-
-    @property
-    def finding(self) -> str:
-        if self.status == "could not run":
-            return f"The screen {self.screen} could not run. {self.problem}"
-        rows = f" in {self.failed:,} of {self.checked:,} rows" if self.is_per_row else ""
-        return f"The screen {self.screen} failed{rows}: {self.message}"
-
-    @property
-    def halts(self) -> bool:
-        """A screen that guards the table must not be passed over because it could not run."""
-        return (self.action, self.status) == ("halt", "failed") or (
-            self.status == "could not run" and self.action != "tag"
-        )
+def screen(load: LoadContext, conformed: Conformed) -> Conformed:
+    """Return the rows with standard codes and with their failures, and how each screen fared."""
+    options = load.options
+    if load.is_narrow or not (options.screens or options.codes):
+        return conformed
+    entry = load.turn.entry
+    context = Context(load.turn.ledger.session, load.name, entry.started_at, conformed.is_whole, entry.load_id or None)
+    replaced = {name.casefold() for name in options.codes}
+    screened = [name for each in options.screens for name in each.columns if name.casefold() not in replaced]
+    texts = as_written(conformed.mended, screened)
+    written = load.suspense.written(conformed.mended, texts) if texts else None
+    batch, checks = _screen_batch(conformed.batch, options, context, written)
+    return replace(conformed, batch=batch, checks=checks)
 
 
-def together(checks: Sequence[ScreenResult]) -> ScreenResult:
-    """How one screen fared over several loads."""
-    worst = min(checks, key=lambda check: STATUSES.index(check.status))
-    return replace(worst, checked=sum(check.checked for check in checks), failed=sum(check.failed for check in checks))
-
-
-def screen_batch(
+def _screen_batch(
     batch: Batch, options: LoadOptions, context: Context, written: sa.FromClause | None
 ) -> tuple[Batch, tuple[ScreenResult, ...]]:
     """The batch with standard codes, with FAILED and RETRIES, and with the rows that a screen suspends held."""

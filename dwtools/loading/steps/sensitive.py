@@ -1,7 +1,6 @@
-"""Which of a load's columns are masked and which are hashed, settled and recorded before a row is read."""
+"""Step 2: settle which columns are masked and which are hashed, and record that, before a row is read."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 
 from dwtools.config.sensitive import declared_for_all
 from dwtools.core.errors import ConfigError, HaltError
@@ -10,8 +9,9 @@ from dwtools.core.sensitive import Anywhere, Sensitive
 from dwtools.dialects import Session
 from dwtools.hashing.keyed import VARIABLE, Secret
 from dwtools.ledger.sensitive import write_declarations
+from dwtools.loading.context import LoadContext
 from dwtools.loading.copied_hashes import hashed_at_source
-from dwtools.loading.extract_plan import ExtractPlan
+from dwtools.loading.extract_plan import ExtractPlan, Protection
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.planner import Planner
 from dwtools.loading.target import Target
@@ -24,70 +24,116 @@ _READ_AS_VALUES = ("effective", "at", "deleted", "reason")  # the roles that a h
 _Link = tuple[str, tuple[str, str]]  # a column, and the table and column whose values it holds
 
 
-@dataclass(frozen=True)
-class Protection:
-    sensitive: Sensitive
-    hashed: tuple[str, ...]  # the columns that this load must hash, as the target spells them
-    secret: Secret | None
-
-
-def protect(planner: Planner, target: Target, extract: ExtractPlan, reading: Reading, held: set[str]) -> Protection:
-    """`held` are the columns of the table's held rows."""
-    options, turn, table = planner.options, planner.turn, planner.turn.entry.table_name
+def protect(load: LoadContext, reading: Reading, extract: ExtractPlan) -> Protection:
+    """Return the columns to mask and to hash. It raises an error if a clear value could be stored or shown."""
+    planner = load.planner
+    target = load.target
+    table = load.name
     known = declarations(target.session)
     before = {each.column_name.casefold(): each for each in known if each.table_name == table}
-    columns = list(dict.fromkeys([*extract.source_types, *target.kept]))
-    asked = _named(planner, extract, reading, "hashed", options.hashed, columns)
-    if planner.verification and not asked:
-        asked = [each.column_name for each in before.values() if each.stored_as == "hashed"]
-    _halt_if_renamed(planner, target, extract, asked)
-    _halt_if_repeated(planner, extract, asked)
-    _refuse_clear_copies(table, extract, asked)
-    links, references = planner.links(extract), _references(planner, target)
-    keys = {(each.table_name, each.column_name.casefold()): each.key_fingerprint for each in known}
-    expected = {name: each.key_fingerprint for name, each in before.items()}
-    expected |= {c.casefold(): keys.get((t, leader.casefold())) for c, (t, leader) in (*references, *links.items())}
-    copied = _copied_hashes(reading, options, extract, asked, expected)
-    if twice := [name for name in asked if name.casefold() in copied]:
-        raise ConfigError(
-            f"{planner.source.label} has {twice[0]!r} as hashes already. Take it out of hashed=.",
-            option="hashed",
-            value=twice[0],
-        )
-    hashed = tuple(asked)
+    others = [each for each in known if each.table_name != table]
+
+    hashed = _columns_to_hash(load, reading, extract, before)
+    links = planner.links(extract)
+    references = _references(planner, target)
+    expected = _expected_fingerprints(known, before, [*references, *links.items()])
+    copied = _copied_hashes(reading, load.options, extract, hashed, expected)
+    _refuse_hashing_twice(planner, hashed, copied)
     secret = Secret.read(f"hashed= of {table}") if hashed else None
+    sensitive, masked = _columns_to_mask(load, reading, extract, hashed, links)
 
-    sensitive = sensitive_of(planner.source, reading, sensitive_at(target.session) | options.sensitive | asked)
-    common = declared_for_all()
-    own = [name for name in options.sensitive if not isinstance(name, Anywhere) and name not in common]
-    made = [name for given in options.lasting.values() if isinstance(given, dict) for name in given]
-    behind = [name for name in own if not find(name, [*columns, *made]) and is_behind(name, reading)]
-    named = _named(planner, extract, reading, "sensitive", own, [*columns, *made, *behind])
-
-    leaders = {column: (leader,) for column, (_, leader) in links.items()} | planner.made_from
-    leaders |= {new: (old,) for old, new in options.rename.items()}
-    leaders |= {copy: (original,) for copy, original in extract.copies.items()}
-    followers = [column for column, read in leaders.items() if any(name in Sensitive(sensitive.names) for name in read)]
-    sensitive |= followers
-
-    now = {name.casefold(): Declaration(table, name) for name in columns if name.casefold() in sensitive.names}
-    now |= {name.casefold(): Declaration(table, name) for name in (*named, *followers)}
-    now |= {name: Declaration(table, name, "copied hash", fingerprint) for name, fingerprint in copied.items()}
-    now |= {n.casefold(): Declaration(table, n, "hashed", secret.fingerprint) for n in hashed if secret}
     read = {name.casefold() for name in (*extract.source_types, *hashed)}
+    now = _declarations(table, masked, copied, hashed, secret)
     now |= {name: each for name, each in before.items() if name not in read}
 
-    _refuse_roles(table, extract, hashed, options.codes)
-    stored = {name.casefold() for name in (*(target.kept if target.rows else ()), *held)}
-    _refuse_changes(table, before, now, stored)
-    others = [each for each in known if each.table_name != table]
+    _refuse_roles(table, extract, hashed, load.options.codes)
+    stored = [*(target.kept if target.rows else ()), *load.suspense.columns]
+    _refuse_changes(table, before, now, {name.casefold() for name in stored})
     if secret:
         _refuse_other_secret(target.session, table, secret, others)
     pairs = [pair for pair in (*links.items(), *references) if pair[0].casefold() in read]
     _refuse_mismatches(table, pairs, [*others, *now.values()])
-    if now != before and turn.locks is not None:
-        write_declarations(turn.ledger, table, now.values())
-    return Protection(sensitive, hashed, secret)
+    if now != before and load.turn.locks is not None:
+        write_declarations(load.turn.ledger, table, now.values())
+    return Protection(sensitive, tuple(hashed), secret)
+
+
+def _all_columns(load: LoadContext, extract: ExtractPlan) -> list[str]:
+    return list(dict.fromkeys([*extract.source_types, *load.target.kept]))
+
+
+def _columns_to_hash(
+    load: LoadContext, reading: Reading, extract: ExtractPlan, before: Mapping[str, Declaration]
+) -> list[str]:
+    """Return those that `hashed` names. A verification that names none hashes what the table's loads did."""
+    hashed = _named(load.planner, extract, reading, "hashed", load.options.hashed, _all_columns(load, extract))
+    if load.verification and not hashed:
+        hashed = [each.column_name for each in before.values() if each.stored_as == "hashed"]
+    _halt_if_renamed(load.planner, load.target, extract, hashed)
+    _halt_if_repeated(load.planner, extract, hashed)
+    _refuse_clear_copies(load.name, extract, hashed)
+    return hashed
+
+
+def _expected_fingerprints(
+    known: Iterable[Declaration], before: Mapping[str, Declaration], links: Iterable[_Link]
+) -> dict[str, str | None]:
+    """Return the fingerprint of the secret that each column was hashed with, here or in the table that it points to."""
+    fingerprints = {(each.table_name, each.column_name.casefold()): each.key_fingerprint for each in known}
+    expected = {name: each.key_fingerprint for name, each in before.items()}
+    for column, (table, leader) in links:
+        expected[column.casefold()] = fingerprints.get((table, leader.casefold()))
+    return expected
+
+
+def _refuse_hashing_twice(planner: Planner, hashed: Iterable[str], copied: Mapping[str, str | None]) -> None:
+    for name in hashed:
+        if name.casefold() in copied:
+            raise ConfigError(
+                f"{planner.source.label} has {name!r} as hashes already. Take it out of hashed=.",
+                option="hashed",
+                value=name,
+            )
+
+
+def _columns_to_mask(
+    load: LoadContext, reading: Reading, extract: ExtractPlan, hashed: list[str], links: Mapping[str, tuple[str, str]]
+) -> tuple[Sensitive, list[str]]:
+    """Return all that is sensitive in this load, and the columns that are to be recorded so for its table."""
+    options = load.options
+    columns = _all_columns(load, extract)
+    sensitive = sensitive_of(load.source, reading, sensitive_at(load.target.session) | options.sensitive | hashed)
+
+    common = declared_for_all()
+    own = [name for name in options.sensitive if not isinstance(name, Anywhere) and name not in common]
+    made = [name for given in options.lasting.values() if isinstance(given, dict) for name in given]
+    behind = [name for name in own if not find(name, [*columns, *made]) and is_behind(name, reading)]
+    named = _named(load.planner, extract, reading, "sensitive", own, [*columns, *made, *behind])
+
+    followers = _followers(load, extract, links, Sensitive(sensitive.names))
+    sensitive |= followers
+    return sensitive, [*(name for name in columns if name.casefold() in sensitive.names), *named, *followers]
+
+
+def _followers(
+    load: LoadContext, extract: ExtractPlan, links: Mapping[str, tuple[str, str]], sensitive: Sensitive
+) -> list[str]:
+    """Return the columns that hold, or give away, the values of a sensitive one."""
+    leaders = {column: (leader,) for column, (_, leader) in links.items()} | load.planner.made_from
+    leaders |= {new: (old,) for old, new in load.options.rename.items()}
+    leaders |= {copy: (original,) for copy, original in extract.copies.items()}
+    return [column for column, read in leaders.items() if any(name in sensitive for name in read)]
+
+
+def _declarations(
+    table: str, masked: Iterable[str], copied: Mapping[str, str | None], hashed: Iterable[str], secret: Secret | None
+) -> dict[str, Declaration]:
+    """Return what `dw_sensitive` is to say of each column, by its name in lower case."""
+    found = {name.casefold(): Declaration(table, name) for name in masked}
+    found |= {name: Declaration(table, name, "copied hash", fingerprint) for name, fingerprint in copied.items()}
+    if secret:
+        found |= {name.casefold(): Declaration(table, name, "hashed", secret.fingerprint) for name in hashed}
+    return found
 
 
 def _copied_hashes(

@@ -52,11 +52,17 @@ class Suspense:
     There may be millions, so they stay in the workspace.
     """
 
-    def __init__(self, workspace: Workspace, ledger: Ledger, entry: LoadEntry) -> None:
+    @classmethod
+    def read(cls, workspace: Workspace, ledger: Ledger, entry: LoadEntry) -> "Suspense":
+        """Fetch the held rows of an entry's table into a workspace."""
+        stored = fetch_into(workspace, ledger, SUSPENDED, table_name=entry.table_name, released_by=None)
+        return cls(workspace, entry.load_id, stored, 0 if stored is None else workspace.count(stored))
+
+    def __init__(self, workspace: Workspace, load_id: int, stored: sa.FromClause | None, held: int) -> None:
         self.workspace = workspace
-        self.load_id = entry.load_id
-        self._stored = fetch_into(workspace, ledger, SUSPENDED, table_name=entry.table_name, released_by=None)
-        self.held = 0 if self._stored is None else workspace.count(self._stored)  # how many, with the rejected
+        self.load_id = load_id
+        self._stored = stored
+        self.held = held  # how many, with the rejected
         self.carried: sa.FromClause | None = None  # those that live on, or get a last try
         self.is_dated = False  # the batch is a snapshot with a date of its own, and not just what its source has now
         self.delivery: int | None = None  # the load that brings the batch, if all of its rows are new ones
