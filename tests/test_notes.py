@@ -1,16 +1,20 @@
 """Verdicts and advice go by notes' codes and errors' fields, whatever their words, in new ledgers and in old ones."""
 
+import ast
 import copy
 import dataclasses
 import json
 import pickle
+import re
 
 import pytest
+from conftest import ROOT
 from nights import night
 
 import dwtools as dw
 from dwtools.core.notes import Note
 from dwtools.jobs.runner import run_notebook
+from dwtools.loading.options import LoadOptions
 
 PLAN = """warehouse: wh
 tables:
@@ -25,6 +29,7 @@ ADVICE = {
     "narrowed": ("verified", None, None, 1),
     "taken": ("failed", None, "dwtools load taken -p adopt true", 0),
 }
+CITED_ERRORS = ("ConfigError", "HaltError", "OwnershipError")
 
 
 @pytest.fixture
@@ -103,3 +108,37 @@ def test_an_error_in_the_kernel_cites_the_line_of_its_parameter(write):
     write("params/profile.yml", "# What to profile.\nsource: lost.csv\n")
     summary, _ = run_notebook("profile")
     assert "ConfigError: params/profile.yml, line 2: There is no file lost.csv" in summary.problem
+
+
+def test_advice_that_is_put_together_cites_its_line_too(duck, write, monkeypatch):
+    monkeypatch.delenv("DWTOOLS_HASH_KEY", raising=False)
+    write("params/connections.yml", f"wh: {duck.url.database}\n")
+    write("a.csv", "id,name\n1,a\n")
+    plan = """warehouse: wh
+tables:
+  d: {kind: scd, from: a.csv, key: id}
+  e: {kind: scd, from: a.csv, key: id, adopt: true}
+  f: {kind: fact, from: a.csv, key: id, dimensions: {k: {table: d, on: id}}}
+  secret:
+    from: a.csv
+    hashed: name
+"""
+    write("params/plan.yml", plan)
+    night()
+    write("params/plan.yml", plan.replace("table: d", "table: e"))
+    failures = {table.name: table.failure.split(":")[0] for table in night().tables if table.failure}
+    assert failures == {"f": "params/plan.yml, line 5", "secret": "params/plan.yml, line 8"}
+
+
+def test_every_error_that_names_an_option_has_it_as_a_field():
+    """Or else it could not cite the option's line."""
+    lacking = []
+    for path in sorted((ROOT / "dwtools").rglob("*.py")):
+        for call in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            is_error = isinstance(call, ast.Call) and ast.unparse(call.func) in CITED_ERRORS
+            if is_error and not any(keyword.arg == "option" for keyword in call.keywords):
+                texts = [part.value for part in ast.walk(call) if isinstance(part, ast.Constant)]
+                named = {name for text in texts for name in re.findall(r"(\w+)=", str(text))}
+                if named & LoadOptions.model_fields.keys():
+                    lacking.append(f"{path.relative_to(ROOT)}:{call.lineno}")
+    assert lacking == []

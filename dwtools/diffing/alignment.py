@@ -176,6 +176,7 @@ def _tolerances(
         if not suits(name, span):
             raise ConfigError(
                 f"The tolerance of {name!r} does not suit its {found[0][name]} and {found[1][name]} values. "
-                "Give a number for numbers, and a duration such as '1 second' for times."
+                "Give a number for numbers, and a duration such as '1 second' for times.",
+                value=name,
             )
     return given

@@ -68,7 +68,10 @@ def diff(
     given |= {"tolerance": tolerance, "ignore_case": ignore_case, "ignore_whitespace": ignore_whitespace}
     options = DiffOptions.check("The diff", {name: value for name, value in given.items() if value is not None})
     if options.method == "checksum" and options.where:
-        raise ConfigError("where= is applied here, after reading. With method='checksum', filter each side in a query.")
+        raise ConfigError(
+            "where= is applied here, after reading. With method='checksum', filter each side in a query.",
+            option=("where", "method"),
+        )
     tables = [as_table(old), as_table(new)]
     return look_at(tables, lambda workspace: _diff(workspace, tables, options))
 
@@ -180,10 +183,13 @@ def _choose(
     others = [name for name in wanted if name in old and name in new]
     if not key and not others:
         raise ConfigError(
-            f"{tables[0].label} and {tables[1].label} share no column to compare. Pair them with rename=."
+            f"{tables[0].label} and {tables[1].label} share no column to compare. Pair them with rename=.",
+            option="rename",
         )
     if not key and options.tolerance != {}:
-        raise ConfigError("A tolerance needs a key, to tell which rows should be close. Name one with key=.")
+        raise ConfigError(
+            "A tolerance needs a key, to tell which rows should be close. Name one with key=.", option="key"
+        )
     declared = [
         {side[c.name]: "text" if c.type == UNKNOWN else str(c.type) for c in reading.columns}
         for side, reading in zip(names, readings, strict=True)
@@ -203,7 +209,8 @@ def _refuse_mismatches(
         if are_mismatched(counts[i], counts[1 - i]):
             raise ConfigError(
                 f"{tables[i].label} has {name!r} as hashes, and {tables[1 - i].label} has it in the clear. "
-                "Compare them with dw.reconcile, which hashes the source, or leave the column out."
+                "Compare them with dw.reconcile, which hashes the source, or leave the column out.",
+                value=name,
             )
 
 

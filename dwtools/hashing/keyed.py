@@ -35,7 +35,8 @@ class Secret:
             raise ConfigError(
                 f"{subject} needs a secret of at least {_SHORTEST} characters in the environment variable {VARIABLE}, "
                 f"which is {'shorter' if key else 'not set'}. Set it to the warehouse's secret or, for a new "
-                "warehouse, to the output of: openssl rand -hex 32"
+                "warehouse, to the output of: openssl rand -hex 32",
+                option="hashed",
             )
         return cls(key.encode(errors="surrogateescape"))
 

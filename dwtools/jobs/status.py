@@ -30,7 +30,11 @@ _WAIT = 5.0  # seconds, for a file that another process has open
 def status(plan: Plan | str | os.PathLike[str] = DEFAULT_PLAN, runs: int = 30) -> Status:
     """Each table's freshness and last `runs` runs, the last run's timeline, and what is unusual. Nothing is written."""
     if isinstance(runs, bool) or not isinstance(runs, int) or runs < 1:
-        raise ConfigError(f"runs= is how many runs to show, and cannot be {runs!r}. Give a whole number from 1.")
+        raise ConfigError(
+            f"runs= is how many runs to show, and cannot be {runs!r}. Give a whole number from 1.",
+            option="runs",
+            value=runs,
+        )
     plan = as_plan(plan)
     with within(plan.project):
         return _status(plan, runs)

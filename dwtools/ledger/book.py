@@ -6,7 +6,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from dwtools.core import lock_names
-from dwtools.core.errors import ConfigError
+from dwtools.core.errors import ConfigError, EngineError
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, Session, escaped, unescaped
 from dwtools.ledger.schema import ADDED_COLUMNS, CORRECTIONS, FORMAT, HEAD, RESTORING, TABLES, LedgerTable
@@ -61,8 +61,17 @@ class Ledger:
         with self.session.lock(lock_names.LEDGER):
             for table, columns in self._lacked_columns().items():
                 for column in columns:
-                    self.session.add_column(table.name, column)
+                    self._add_column(table, column)
             self.update(HEAD, {"format": FORMAT})
+
+    def _add_column(self, table: LedgerTable, column: Column) -> None:
+        try:
+            self.session.add_column(table.name, column)
+        except EngineError as error:
+            raise error.reword(
+                f"The ledger needs a new column, {table.name}.{column.name}, which could not be added. "
+                f"{str(error).rstrip('.')}. Run one load with a login that may alter {table.name}."
+            ) from None
 
     def _lacked_columns(self) -> dict[LedgerTable, list[Column]]:
         lacked = {}

@@ -42,7 +42,10 @@ def profile(
     """
     given = [sensitive] if isinstance(sensitive, str) else list(sensitive or ())
     if columns if isinstance(source, Database) else schema:
-        raise ConfigError("columns= applies to one table, and schema= to a whole database. Leave it out.")
+        raise ConfigError(
+            "columns= applies to one table, and schema= to a whole database. Leave it out.",
+            option=("columns", "schema"),
+        )
     if not isinstance(source, Database):
         table, wanted = as_table(source), [columns] if isinstance(columns, str) else columns
         with naming([table], given):

@@ -63,7 +63,9 @@ def reconcile(
     """
     given = options | ({} if key is None else {"key": key})
     if unsuited := {"full", "interval", "dry_run", "lookback"} & given.keys():
-        raise ConfigError(f"A reconciliation always reads the whole source, so {min(unsuited)}= does not apply.")
+        raise ConfigError(
+            f"A reconciliation always reads the whole source, so {min(unsuited)}= does not apply.", option=min(unsuited)
+        )
     kind, lasting = _kind_of(target, given)
     checked = kind.options.check(getattr(target, "label", "dw.reconcile"), lasting | given)
     return run_reconcile(kind.source(source, checked), target, checked, repair, journal.run_id(), prepare=kind.prepare)
@@ -76,7 +78,8 @@ def _kind_of(target: Table, given: dict[str, Any]) -> tuple[LoadKind, dict[str, 
     if position and position.owner.kind == "distribute":  # its source has other clients' rows too
         raise ConfigError(
             f"{target.label} is delivered by dw.distribute, which alone knows whose rows it may have. "
-            "That verifies and repairs it in each run, and with dry_run=True only compares."
+            "That verifies and repairs it in each run, and with dry_run=True only compares.",
+            option="dry_run",
         )
     owner = position.owner.kind if position and (position.owner.keeps or not given.get("adopt")) else None
     if position is None or owner in (None, "load"):

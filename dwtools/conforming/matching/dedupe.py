@@ -72,7 +72,9 @@ def dedupe(
         return loaded
     checked = DedupeOptions.check("dw.dedupe", {name: value for name, value in given.items() if value is not None})
     if unsuited := checked.model_fields_set & _FOR_LOADS:
-        raise ConfigError(f"dw.dedupe: {min(unsuited)}= applies only to a load. Name a target, or leave it out.")
+        raise ConfigError(
+            f"dw.dedupe: {min(unsuited)}= applies only to a load. Name a target, or leave it out.", option=min(unsuited)
+        )
     return _look(DEDUPE.source(source, checked), checked)
 
 

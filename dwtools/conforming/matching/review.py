@@ -75,7 +75,8 @@ class Sheet:
         if unread := sum(self.decisions.get(pair, UNDECIDED) != word for pair, word in written.items()):
             raise ConfigError(
                 f"{path.name} holds {plural(unread, 'decision')} that this run has not read. "
-                "Pass it as reviewed=, or write to another file."
+                "Pass it as reviewed=, or write to another file.",
+                option="reviewed",
             )
 
     def _differing(self, row: dict[str, Any]) -> list[str]:

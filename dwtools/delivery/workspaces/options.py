@@ -53,7 +53,9 @@ def list_datasets(session: Session, prefix: str) -> dict[str, TableName]:
     if not found:
         raise ConfigError(
             f"{session.address.label} has no table or view whose name starts with {prefix!r}. "
-            "Make the output stage first, or give its prefix=."
+            "Make the output stage first, or give its prefix=.",
+            option="prefix",
+            value=prefix,
         )
     return found
 
@@ -63,7 +65,11 @@ def named(option: str, names: Iterable[str], known: Collection[str]) -> list[str
     found = []
     for name in names:
         if (spelled := find(name, known)) is None:
-            raise ConfigError(f"There is no dataset {name!r}, which {option}= names. {suggest(name, known)}")
+            raise ConfigError(
+                f"There is no dataset {name!r}, which {option}= names. {suggest(name, known)}",
+                option=option,
+                value=name,
+            )
         found.append(spelled)
     return found
 

@@ -61,7 +61,10 @@ def read_recipients(warehouse: Database, given: Any) -> list[Recipient]:
     """`given` maps each workspace to its client id, or to its `client` and `datasets`. A list has no client ids."""
     given = [given] if isinstance(given, str | os.PathLike | Database) else given
     if not given or not isinstance(given, Mapping | list | tuple):
-        raise ConfigError('Name the workspaces, each with its client id, as in workspaces={"north": 1, "south.": 2}.')
+        raise ConfigError(
+            'Name the workspaces, each with its client id, as in workspaces={"north": 1, "south.": 2}.',
+            option="workspaces",
+        )
     pairs = given.items() if isinstance(given, Mapping) else ((place, None) for place in given)
     found: list[Recipient] = []
     for place, terms in pairs:

@@ -71,7 +71,8 @@ class Serving:
         if not self.options.adopt and any(each.binding.workspace != recipient.name for each in former.values()):
             raise OwnershipError(
                 f"{recipient.name} was filled under another name, and for another client. Check its connection. "
-                "If it is now this client's, pass adopt=True, which first empties what was delivered there."
+                "If it is now this client's, pass adopt=True, which first empties what was delivered there.",
+                option="adopt",
             )
         for name, bound in former.items():
             if not bound.binding.is_shared:
@@ -94,7 +95,8 @@ class Serving:
                 elif is_wanted:
                     raise OwnershipError(
                         f"{bound.table} was delivered from another warehouse or schema than {dataset.label}. "
-                        "Pass adopt=True to make this dataset its owner (dry_run=True shows what that would change)."
+                        "Pass adopt=True to make this dataset its owner (dry_run=True shows what that would change).",
+                        option="adopt",
                     )
             if not is_wanted:
                 return [delivery] if delivery.withdrawn else []

@@ -30,7 +30,9 @@ class Unserved:
             return cls(is_everyone=given)
         ids = list(names_in(given))
         if not all(map(is_client_id, ids)):
-            raise ConfigError("unserved= takes client ids that are text or integers. Put them in quotes.")
+            raise ConfigError(
+                "unserved= takes client ids that are text or integers. Put them in quotes.", option="unserved"
+            )
         return cls(frozenset(None if id is None else str(id) for id in ids))
 
     def forgotten(self, counts: Mapping[str | None, int], recipients: Iterable[Recipient]) -> dict[str | None, int]:

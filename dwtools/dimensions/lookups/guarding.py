@@ -25,16 +25,18 @@ def refuse_moved_lookup(ledger: Ledger, reference: Reference, new: str) -> None:
     found = f"{reference.table_name} was not changed: its {reference.column_name} points to {old}, not to {new}."
     move = f"To re-key its rows to {new} on purpose, load it once with adopt=True."
     if not has_history(dimension):
-        raise OwnershipError(f"{found} {move}")
+        raise OwnershipError(f"{found} {move}", option="adopt")
     if dimension.is_copy:
         raise HaltError(
             f"{found} If their original is being renamed, first give that the option renamed_from, so that it keeps "
-            f"its history, and replicate it. {move}"
+            f"its history, and replicate it. {move}",
+            option="adopt",
         )
     raise HaltError(
         f"{found} To rename the dimension and keep its history, drop the table {new}, give that dimension the option "
         f"renamed_from with the value {old}, and run again. Put back any files that {new} took from a drop folder. "
-        f"{move}"
+        f"{move}",
+        option="adopt",
     )
 
 

@@ -96,7 +96,9 @@ def _read(
         return rows.c[LEVEL.name].in_(wanted)
 
     if lacking := [name for name in (*down, *across, *shown) if name not in table.columns]:
-        raise ConfigError(f"{table.name} has lost its column {lacking[0]!r}. Load it again with dw.cube and full=True.")
+        raise ConfigError(
+            f"{table.name} has lost its column {lacking[0]!r}. Load it again with dw.cube and full=True.", option="full"
+        )
     columns = [table.columns[name] for name in (LEVEL.name, *down, *across, *shown)]
     wanted = Condition(lambda rows: among(rows, level(*down, *across), level(*down), level(*across), level()))
     rows = table.snapshot(workspace, columns, wanted)

@@ -103,11 +103,14 @@ class Settings(Options):
     @model_validator(mode="after")
     def _agrees(self) -> Self:
         if (self.user is None) != (self.password_variable is None):
-            raise ConfigError("user= and password= go together. Give both, or neither.")
+            raise ConfigError("user= and password= go together. Give both, or neither.", option=("user", "password"))
         if not any(self.lists.values()):
             raise ConfigError("it names nobody to write to. Add a completion, errors or escalation list.")
         if self.deadline and not self.escalation:
-            raise ConfigError("deadline= is set, but nobody would hear of a missed deadline. Add an escalation list.")
+            raise ConfigError(
+                "deadline= is set, but nobody would hear of a missed deadline. Add an escalation list.",
+                option="deadline",
+            )
         return self
 
     @property

@@ -260,4 +260,6 @@ def _refuse_mismatches(table: str, links: Iterable[_Link], known: Iterable[Decla
         if ours != theirs:
             how = "hashed with another secret" if ours and theirs else "hashed" if theirs else "not hashed"
             step = "Use one secret" if ours and theirs else f"{'Add it to' if theirs else 'Take it out of'} hashed="
-            raise ConfigError(f"{table}.{column} would match nothing in {other}.{leader}, which is {how}. {step}.")
+            raise ConfigError(
+                f"{table}.{column} would match nothing in {other}.{leader}, which is {how}. {step}.", option="hashed"
+            )
