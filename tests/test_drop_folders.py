@@ -11,6 +11,7 @@ import dwtools as dw
 from dwtools.dimensions.dating import date_in
 from dwtools.loading.drop_folder import loading as drop
 from dwtools.loading.drop_folder.folder import DropFolder
+from dwtools.loading.planner import Planner
 from dwtools.tables import File
 
 
@@ -221,3 +222,20 @@ def test_another_environment_does_not_take_a_folder_s_files(duck, new_db, write,
     with pytest.raises(dw.ConfigError, match="drop folder of the environment 'production'"):
         dw.load("in/", new_db("duckdb").table("t"), key="id")
     assert waiting.exists()
+
+
+def test_a_file_that_was_half_written_is_not_blamed_by_a_screen(duck, write, monkeypatch):
+    write("in/a.csv", "id,v\n1,a\n2,")
+    screens = [{"type": "expect_column_values_to_not_be_null", "column": "v", "action": "halt"}]
+    mark = Planner.mark
+
+    def finish_file_then_mark(*arguments):
+        write("in/a.csv", "id,v\n1,a\n2,b\n")
+        return mark(*arguments)
+
+    monkeypatch.setattr(Planner, "mark", finish_file_then_mark)
+    with pytest.raises(dw.DataError, match="changed while it was read"):
+        load(duck, screens=screens)
+    assert duck.rows("SELECT kind FROM dw_error_events") == [("failed",)]
+    load(duck, screens=screens)
+    assert duck.read("t") == [(1, "a"), (2, "b")]

@@ -314,6 +314,16 @@ def test_a_verification_that_loads_later_writes_needs_attention(new_shop, plan, 
     assert (summary.exit_status, repairs(summary)) == (1, 0)
 
 
+def test_a_table_that_may_not_agree_says_so_though_a_constraint_holds_a_row(new_shop, plan, duck, meanwhile):
+    shop = new_shop("sqlite", wal=False)
+    plan(shop)
+    duck.run("CREATE TABLE our_items (id BIGINT CHECK (id < 0))")
+    with meanwhile(once(shop.sell, "our_orders: equal")):
+        items = night().tables[1]
+    assert items.held == 2
+    assert "may not agree" in items.attention[0]
+
+
 # Servers that hold no snapshot
 
 

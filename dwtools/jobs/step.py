@@ -39,7 +39,7 @@ from dwtools.ledger.book import Ledger
 from dwtools.ledger.runs import new_run_id
 from dwtools.ledger.schema import VERIFY
 from dwtools.loading.conformed import Conformed
-from dwtools.loading.context import LoadContext, LoadPlan
+from dwtools.loading.context import Additions, LoadContext, LoadPlan
 from dwtools.loading.drop_folder.folder import DropFolder
 from dwtools.loading.load import run_loads, source_of
 from dwtools.loading.options import LoadOptions
@@ -193,19 +193,18 @@ class PlanTable:
             # It has been read whole, and is to catch up with a snapshot. Another whole read would overtake that too.
             options = options.model_copy(update={"full": False})
 
-        def on_read(load: LoadContext, conformed: Conformed) -> Sequence[Note]:
+        def on_read(load: LoadContext, conformed: Conformed) -> Additions:
             if self.spot.file:
                 halt_if_entry_renamed(load, conformed.extract, shown(self.spot.file), self.planned, self.source)
             if self.visit and database:
                 _tell_of_read(self.visit, load, conformed, source)
-                return self.visit.notes(database)
-            return ()
+                return Additions(notes=self.visit.notes(database))
+            return Additions()
 
-        def on_planned(plan: LoadPlan) -> LoadPlan:
+        def on_planned(plan: LoadPlan) -> None:
             is_verified_in_full = self.verifies and options.verify is True
             if checks is not None and is_verified_in_full and not isinstance(self.source, DropFolder):
                 seen.append(implied(plan))
-            return plan
 
         def verify_file(file: Table, own: LoadOptions) -> None:
             self._checks.append(check := self._repair(file, own, run_id))

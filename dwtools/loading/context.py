@@ -1,6 +1,6 @@
 """What the steps of a load share: the load that is under way, and its plan."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import sqlalchemy as sa
@@ -64,6 +64,22 @@ class LoadContext:
     def can_replace_rows(self) -> bool:
         """Whether a stored row may give way to another, since neither history nor facts depend on it."""
         return self.planner.capabilities.keeps is None
+
+
+@dataclass(frozen=True)
+class Additions:
+    """What a load's caller wants committed with it."""
+
+    changes: Sequence[Change] = ()
+    notes: Sequence[Note] = ()
+
+
+# Called as soon as a load's source has been read, and before any guard. It may raise an error.
+OnRead = Callable[[LoadContext, Conformed], Additions]
+
+
+def nothing_added(load: LoadContext, conformed: Conformed) -> Additions:
+    return Additions()
 
 
 @dataclass(frozen=True)

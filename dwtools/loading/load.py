@@ -22,12 +22,13 @@ from dwtools.dialects import TableName, Workspace, workspace_for
 from dwtools.ledger.book import now
 from dwtools.ledger.positions import read_position
 from dwtools.ledger.runs import new_run_id
-from dwtools.loading.context import LoadPlan
+from dwtools.loading.conformed import Conformed
+from dwtools.loading.context import Additions, LoadContext, LoadPlan, OnRead, nothing_added
 from dwtools.loading.drop_folder.folder import DropFolder
-from dwtools.loading.drop_folder.loading import Drop, OnPlanned, Verify
+from dwtools.loading.drop_folder.loading import Drop, Verify
 from dwtools.loading.merge_planner import MergePlanner
 from dwtools.loading.options import LoadOptions
-from dwtools.loading.pipeline import OnRead, commit_load, plan_load
+from dwtools.loading.pipeline import commit_load, plan_load
 from dwtools.loading.planner import Planner
 from dwtools.loading.pushdown import planning, rehearse
 from dwtools.loading.result import LoadResult
@@ -40,6 +41,7 @@ from dwtools.tables.files.options import FileOptions
 
 # What a kind of load makes of a source and its options, given whether the source is a file of a drop folder.
 Prepare = Callable[[Table, LoadOptions, bool], tuple[Table, LoadOptions]]
+OnPlanned = Callable[[LoadPlan], None]  # gets each load's plan, before the guards
 
 
 def load(
@@ -197,10 +199,10 @@ def run_loads(
     settles: bool = True,
     prepare: Prepare = as_given,
     verify: Verify | None = None,
-    on_read: OnRead = lambda *_: (),
-    on_planned: OnPlanned = lambda plan: plan,
+    on_read: OnRead = nothing_added,
+    on_planned: OnPlanned = lambda _: None,
 ) -> LoadResult:
-    """Run one load, or one for each file of a drop folder, which `verify` then gets. Each is told to the two hooks."""
+    """Run one load, or one for each file of a drop folder, which `verify` then gets."""
     check_split(source, options)
     if options.repeats == "new" and isinstance(source, File) and source.folder:
         raise ConfigError(
@@ -224,12 +226,14 @@ def run_loads(
             source_of(path if options.capture else File(path, reading, is_arrival=True), options), options, True
         )
 
-    def load_file(file: Table, own: LoadOptions, on_file: OnPlanned, is_last: bool, is_idle: bool) -> LoadResult:
-        def on_both(plan: LoadPlan) -> LoadPlan:
-            return on_file(on_planned(plan))
+    def load_file(file: Table, own: LoadOptions, on_file: OnRead, is_last: bool, is_idle: bool) -> LoadResult:
+        def on_both(load: LoadContext, conformed: Conformed) -> Additions:
+            first = on_read(load, conformed)
+            second = on_file(load, conformed)
+            return Additions([*first.changes, *second.changes], [*first.notes, *second.notes])
 
         is_verified = not settles and file.label != source.label  # a load of nothing has no verification to follow
-        return run_load(planner, file, target, own, run_id, is_last and not is_verified, on_read, on_both, is_idle)
+        return run_load(planner, file, target, own, run_id, is_last and not is_verified, on_both, on_planned, is_idle)
 
     return Drop(source, target, options, run_id, open_file, load_file, verify).drain()
 
@@ -269,8 +273,8 @@ def run_load(
     options: LoadOptions,
     run_id: str | None,
     settles: bool = True,
-    on_read: OnRead = lambda *_: (),
-    on_planned: OnPlanned = lambda plan: plan,
+    on_read: OnRead = nothing_added,
+    on_planned: OnPlanned = lambda _: None,
     is_idle: bool = False,
 ) -> LoadResult:
     """Run one load of one table, under its lock."""
@@ -278,7 +282,8 @@ def run_load(
     def plan_in(workspace: Workspace) -> tuple[LoadPlan, Shelf]:
         shelf = _shelf(turn, workspace, options)
         rows = _in_ranges(source, options, shelf) if not workspace.is_remote else source
-        plan = on_planned(plan_load(planner(workspace, turn, rows, options, None), on_read, is_idle))
+        plan = plan_load(planner(workspace, turn, rows, options, None), on_read, is_idle)
+        on_planned(plan)
         check_guards(plan)
         rehearse(plan)
         return plan, shelf

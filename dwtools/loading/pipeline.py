@@ -4,7 +4,8 @@
     check_guards(plan)
     plan, result = commit_load(plan)
 
-Only `commit_load` writes rows. A dry run calls `load_result` in its place, and a verification shows the plan as a diff.
+Only `commit_load` changes the rows of a table. A dry run calls `load_result` in its place, and a verification shows the
+plan as a diff. `load.run_load` does all three under the table's lock.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,22 +14,21 @@ from typing import Any
 
 from dwtools.core.errors import Error
 from dwtools.core.names import unlisted
-from dwtools.core.notes import Note
 from dwtools.dialects.constraints import refusal_in
 from dwtools.dialects.stand_in import StandIn
 from dwtools.ledger.book import now
 from dwtools.ledger.positions import read_position
 from dwtools.loading.changeset import Change
 from dwtools.loading.conformed import Conformed
-from dwtools.loading.context import LoadContext, LoadPlan, Refusals
+from dwtools.loading.context import LoadContext, LoadPlan, OnRead, Refusals, nothing_added
 from dwtools.loading.planner import Planner
 from dwtools.loading.result import LoadResult
 from dwtools.loading.steps.commit import commit_plan
 from dwtools.loading.steps.conform import conform
 from dwtools.loading.steps.constraints import sift_changes, without_refused
 from dwtools.loading.steps.extract import plan_extract, refuse_older_snapshot
-from dwtools.loading.steps.guards import check_guards, check_screens
-from dwtools.loading.steps.plan import plan_changes
+from dwtools.loading.steps.guards import check_before_planning, check_guards
+from dwtools.loading.steps.plan import build_plan
 from dwtools.loading.steps.remember import next_position
 from dwtools.loading.steps.report import load_result
 from dwtools.loading.steps.screen import screen
@@ -38,18 +38,18 @@ from dwtools.loading.steps.suspend import read_corrections, review_held_rows, su
 from dwtools.loading.suspense.carrying import Suspense
 from dwtools.tables.sensitive import naming
 
-# Called as soon as a load's source has been read. It may halt the load, or give notes for it.
-OnRead = Callable[[LoadContext, Conformed], Sequence[Note]]
 
+def plan_load(planner: Planner, on_read: OnRead = nothing_added, is_idle: bool = False) -> LoadPlan:
+    """Read a load's source and work out its changes.
 
-def plan_load(planner: Planner, on_read: OnRead = lambda *_: (), is_idle: bool = False) -> LoadPlan:
-    """Read a load's source and work out its changes, without writing any row."""
+    It changes no row of the table. It may record sensitive columns or a halt, and carry out `renamed_from`.
+    """
     load = open_load(planner, is_idle)
     conformed = read_source(load)
-    notes = on_read(load, conformed)
+    added = on_read(load, conformed)
     if not load.verification:
-        check_screens(load, conformed)
-    plan = plan_changes(load, conformed, Refusals()).adding(notes=notes)
+        check_before_planning(load, conformed)
+    plan = build_plan(load, conformed, Refusals()).adding(added.changes, added.notes)
     if load.verification and not load.options.dry_run and load.suspense.has_refused:
         plan = _hold_refused_again(plan)
     return plan
@@ -136,7 +136,7 @@ def _try_commit(
 def _plan_again(plan: LoadPlan, conformed: Conformed, refusals: Refusals) -> LoadPlan:
     """Plan from rows that have been read already, against the table as it is now."""
     load = replace(plan.load, target=plan.load.planner.target())
-    return plan_changes(load, conformed, refusals).adding(plan.added_changes, plan.added_notes)
+    return build_plan(load, conformed, refusals).adding(plan.added_changes, plan.added_notes)
 
 
 def _hold_refused_again(plan: LoadPlan) -> LoadPlan:

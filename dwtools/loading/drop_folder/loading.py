@@ -23,7 +23,8 @@ from dwtools.ledger.loads import loads_since
 from dwtools.ledger.positions import Position, read_position
 from dwtools.ledger.schema import COUNTS, FILES
 from dwtools.loading.changeset import Change
-from dwtools.loading.context import LoadPlan
+from dwtools.loading.conformed import Conformed
+from dwtools.loading.context import Additions, LoadContext, OnRead, nothing_added
 from dwtools.loading.drop_folder.folder import DropFolder, fingerprint, folder_errors
 from dwtools.loading.drop_folder.idle import NoRows, record_nothing, without_deletes
 from dwtools.loading.drop_folder.late_writes import (
@@ -43,8 +44,6 @@ from dwtools.tables import DatabaseTable, File, Table
 from dwtools.tables.database import locate
 from dwtools.tables.files.writers import open_for_writing
 
-# Called once a load is planned, and before its guards. It may add changes and notes.
-OnPlanned = Callable[[LoadPlan], LoadPlan]
 Verify = Callable[[Table, LoadOptions], None]  # raises an error if the table is not as the source says
 
 
@@ -65,7 +64,7 @@ class Drop:
     run_id: str | None
     open: Callable[[Path], tuple[Table, LoadOptions]]  # a file as a source, and the options to load it with
     # Loads a source. It is also told whether that is the last, which settles the flag, and whether it is idle.
-    load: Callable[[Table, LoadOptions, OnPlanned, bool, bool], LoadResult]
+    load: Callable[[Table, LoadOptions, OnRead, bool, bool], LoadResult]
     verify: Verify | None
 
     def drain(self) -> LoadResult:
@@ -176,21 +175,21 @@ class Drop:
     ) -> tuple[LoadResult, FileEntry | None]:
         """Load a file, and record its name, status and name in the archive. A dry run has no entry."""
         if options.dry_run:
-            return self.load(source, options, lambda plan: plan, False, False), None
+            return self.load(source, options, nothing_added, False, False), None
         label = hide_passwords(path.name)
         file_name, status, archived_as = recorded
         with self._recording(label):
             before = fingerprint(path)
         entries = []
 
-        def record(plan: LoadPlan) -> LoadPlan:
+        def record(load: LoadContext, conformed: Conformed) -> Additions:
             if before is None or fingerprint(path) != before:
-                raise DataError(f"{plan.load.name} was not changed: {label} changed while it was read. Run again.")
-            plan.load.turn.ledger.provide(FILES)
-            load_id = plan.load.turn.entry.load_id
-            entry = FileEntry(load_id, plan.load.name, str(self.folder.path), file_name, *before, status, archived_as)
+                raise DataError(f"{load.name} was not changed: {label} changed while it was read. Run again.")
+            load.turn.ledger.provide(FILES)
+            load_id = load.turn.entry.load_id
+            entry = FileEntry(load_id, load.name, str(self.folder.path), file_name, *before, status, archived_as)
             entries.append(entry)
-            return plan.adding([Change("insert", FILES.name, FILES.rows(plan.load.workspace, asdict(entry)))])
+            return Additions([Change("insert", FILES.name, FILES.rows(load.workspace, asdict(entry)))])
 
         return self.load(source, options, record, is_last, False), entries[0]
 
@@ -264,7 +263,7 @@ class Drop:
         if position is None or position.owner.places:  # no file has been loaded yet
             return record_nothing(self.target, self.folder.label, self.run_id, self.options.dry_run)
         source = NoRows.like(position, self.folder, self.options)
-        return self.load(source, without_deletes(self.options, position), lambda plan: plan, True, True)
+        return self.load(source, without_deletes(self.options, position), nothing_added, True, True)
 
     def _close(self, entry: FileEntry, archived_as: str | None) -> None:
         with self._ledger(write=True) as (ledger, _, _):

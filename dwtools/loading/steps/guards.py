@@ -1,6 +1,6 @@
 """Step 8: the guards. Halt a load whose screens say so, or that would lose rows or history without leave."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import sqlalchemy as sa
 
@@ -26,6 +26,7 @@ def check_guards(plan: LoadPlan) -> None:
     """Raise a `HaltError` if the plan must not be committed. Nothing is written but the record of a halt."""
     load = plan.load
     _halt_for_screens(load, plan.conformed, [check for check in plan.conformed.checks if _halts(plan, check)])
+    _halt_for_stale_column(load, plan.conformed)
     _halt_for_renamed_column(plan)
     if plan.conformed.batch.key and not plan.replaces_all and not plan.changeset.made:
         halt_for_turned_key(plan.conformed, load.target, load.can_replace_rows)
@@ -35,14 +36,15 @@ def check_guards(plan: LoadPlan) -> None:
     load.planner.guard(plan.changeset)
 
 
-# Screens
-
-
-def check_screens(load: LoadContext, conformed: Conformed) -> None:
-    """Halt before any planning, if the screens would halt the load whatever its changes are."""
+def check_before_planning(load: LoadContext, conformed: Conformed) -> None:
+    """Halt early, for the reasons that hold whatever the load's changes would be."""
     halting = [check for check in conformed.checks if check.halts]
     if not any(_depends_on_changes(conformed, check) for check in halting):
         _halt_for_screens(load, conformed, halting)
+        _halt_for_stale_column(load, conformed)
+
+
+# Screens
 
 
 def _depends_on_changes(conformed: Conformed, check: ScreenResult) -> bool:
@@ -96,23 +98,34 @@ def _examples(conformed: Conformed, check: ScreenResult) -> str:
 # Columns
 
 
+def _gains_a_column(load: LoadContext, source_columns: Iterable[str]) -> bool:
+    """Return whether the table is a dimension with history, and its source has a column that it lacks."""
+    target = load.target
+    return (
+        load.planner.capabilities.has_history and bool(target.columns) and not set(source_columns) <= set(target.kept)
+    )
+
+
+def _halt_for_stale_column(load: LoadContext, conformed: Conformed) -> None:
+    """Halt a dimension whose source has a new column and a stale one, since the two may be one."""
+    stale = [name for name, state in conformed.extract.stale.items() if state != "gone"]
+    if stale and _gains_a_column(load, conformed.extract.source_types):
+        label = conformed.staged.label
+        raise HaltError(f"{load.name} was not changed: its column {stale[0]!r} is stale in {label}. Mend that.")
+
+
 def _halt_for_renamed_column(plan: LoadPlan) -> None:
     """Halt a dimension whose source has a new column and lacks another, since the two may be one."""
     load = plan.load
-    has_new_column = not plan.source_types.keys() <= load.target.kept.keys()
-    if not load.planner.capabilities.has_history or not has_new_column or not load.target.columns:
+    if not _gains_a_column(load, plan.source_types):
         return
-    label = plan.conformed.staged.label
-    for name, state in plan.extract.stale.items():
-        if state != "gone":
-            raise HaltError(f"{load.name} was not changed: its column {name!r} is stale in {label}. Mend that.")
     columns = plan.source_columns
     lacked = [name for name, state in columns.vanished.items() if state == "missing"]
     if load.planner.is_backfill:
         unsent = [name for name in columns.filled if name not in plan.source_types]
         lacked = [name for name in unsent if name not in columns.vanished and not find(name, load.options.gone)]
     if lacked:
-        raise renaming_halt(load.name, label, lacked[0], load.options)
+        raise renaming_halt(load.name, plan.conformed.staged.label, lacked[0], load.options)
 
 
 # Deletes

@@ -20,7 +20,7 @@ from dwtools.loading.suspense.holding import Holding
 from dwtools.loading.vanished import SourceColumns, read_source_columns
 
 
-def plan_changes(load: LoadContext, conformed: Conformed, refusals: Refusals) -> LoadPlan:
+def build_plan(load: LoadContext, conformed: Conformed, refusals: Refusals) -> LoadPlan:
     """Return all that the load would write."""
     workspace = load.workspace
     changeset = plan_changeset(load, conformed, refusals)

@@ -1,4 +1,4 @@
-"""Step 6: suspend. Settle which rows stay held. A steward's corrections to them are read before the source is."""
+"""Step 6: suspend. Settle what becomes of the rows that were held or rejected before, and of their corrections."""
 
 from dataclasses import replace
 
