@@ -16,6 +16,7 @@ import dwtools as dw
 from dwtools.capture.log import LogFeed
 from dwtools.capture.snapshots import SharedSnapshot
 from dwtools.jobs import queue
+from dwtools.jobs.instants import Instant
 
 pytestmark = pytest.mark.thorough
 
@@ -176,6 +177,30 @@ def test_feeds_are_read_at_the_same_instant(engine, capture, new_shop, plan, duc
         assert history(duck)[-1] == len(duck.read("our_orders"))
     assert night().ok
     assert history(duck) == list(range(history(duck)[0], shop.sales + 1))
+
+
+def test_a_log_that_is_read_ahead_never_goes_back_to_an_older_snapshot(new_shop, plan, duck, monkeypatch):
+    shop = new_shop("postgresql")
+    plan(shop, items=None, counter="kind: scd, capture: log")
+    instants = []
+    reading = Instant.reading
+    read_whole = LogFeed._whole
+
+    def remembering(instant):
+        instants.append(instant)
+        return reading(instant)
+
+    def after_another_workers_snapshot(*arguments):
+        instants[-1].move_on()
+        with instants[-1].reading():
+            shop.sell()
+        return read_whole(*arguments)
+
+    monkeypatch.setattr(Instant, "reading", remembering)
+    monkeypatch.setattr(LogFeed, "_whole", after_another_workers_snapshot)
+    summary = night()
+    assert (summary.ok, repairs(summary)) == (True, 0)
+    assert (history(duck), duck.read("our_orders")) == ([2], [(1,), (2,)])
 
 
 def test_a_log_keeps_for_the_next_run_what_its_snapshot_did_not_see(new_shop, plan, duck, meanwhile):

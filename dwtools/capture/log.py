@@ -10,7 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from dwtools.capture.feed import DELETE, EVENT_COLUMNS, MOVE, PATCH, PUT, SEQUENCE, Bookmark, Events, Request, TableFeed
-from dwtools.capture.snapshots import SharedSnapshot, live
+from dwtools.capture.snapshots import live
 from dwtools.core.errors import ConfigError, HaltError, TransientError
 from dwtools.core.notes import Note
 from dwtools.dialects import Raw, TableName, Workspace, cast
@@ -72,9 +72,6 @@ class LogFeed(TableFeed):
 
     def _ahead(self, workspace: Workspace, reading: Reading, request: Request) -> Events:
         """Read the whole table as it is now. A new slot cannot tell what has happened since the run's snapshot."""
-        snapshot = self.table.database
-        assert isinstance(snapshot, SharedSnapshot)
-        snapshot.is_lost = True
         self.is_read_ahead = True
         self.instant = None
         with DatabaseTable(self._live, self.table.relation).open(workspace) as present:

@@ -97,8 +97,9 @@ class Instant:
 
     def move_on(self) -> None:
         """Have later reads see the source as it is then."""
-        if self.latest:
-            self.latest.is_lost = True
+        with self._lock:  # which a worker holds while it takes a snapshot
+            if self.latest:
+                self.latest.is_lost = True
 
     def begin_last_round(self) -> None:
         """From here on, no table is loaded again because the snapshot that it was read from was lost."""

@@ -312,6 +312,8 @@ def _tell_of_read(visit: Visit, load: LoadContext, conformed: Conformed, source:
     """Tell the visit how a load has read its source."""
     rows = load.source
     visit.is_read_ahead = isinstance(source, TableFeed) and source.is_read_ahead
+    if visit.is_read_ahead:  # any snapshot that was taken by now, by any worker, would take the table back
+        visit.instant.move_on()
     visit.is_read_in_parts = isinstance(rows, Split) and bool(rows.instant) and not rows.is_of_one_instant
     visit.is_read_whole = conformed.is_whole
 
