@@ -28,7 +28,7 @@ test-trino: install .trino
 
 .trino: | install
 	rm -rf $@.part
-	$(BIN)/python tests/install_trino.py "$(CURDIR)/$@.part"
+	$(BIN)/python tests/support/install_trino.py "$(CURDIR)/$@.part"
 	mv $@.part $@
 
 lint: install

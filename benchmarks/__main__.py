@@ -7,7 +7,7 @@ import sys
 from importlib import import_module
 
 from benchmarks.harness import RESULTS, WORK
-from tests import servers
+from tests.support import servers
 
 PARTS = ["loads", "history", "comparisons", "screens", "facts", "fixed", "growth", "dedupe", "distribution"]
 

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from benchmarks.harness import KEY, VALUES, WORK, fresh, once, orders, ready, report, served, side_by_side
 from benchmarks.loads import streamed
-from tests.servers import counting_proxy
+from tests.support.servers import counting_proxy
 
 # reladiff cannot compare a DuckDB DATE, so it is spared that column.
 OTHERS = VALUES.replace("o_orderdate, ", "").replace(" ", "")

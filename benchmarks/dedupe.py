@@ -9,7 +9,7 @@ ROWS, SEED = 100_000, 2026
 
 
 def matching(is_crowded, warehouse):
-    dw = ready("pandas", "splink", "dwtools.conforming.matching.dedupe")
+    dw = ready("pandas", "splink", "dwtools.matching.dedupe")
     rows, truth = people(ROWS, SEED)
     for name, value in (
         {"surname": "Smith", "city": "London", "email": "desk@example.org"}.items() if is_crowded else ()

@@ -19,7 +19,7 @@ _DIGEST = "SELECT count(*), sum(hash(cp__order, x__client_id, f__price, x__times
 
 
 def ours(workspaces, verify):
-    dw = ready("dwtools.delivery.workspaces.distribute", "pandas")
+    dw = ready("dwtools.distribution.distribute", "pandas")
 
     def work():
         result = dw.distribute(FOLDER / "warehouse.duckdb", workspaces, verify=verify)

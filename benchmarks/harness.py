@@ -41,7 +41,7 @@ def ready(*only):
     for module in only or (
         *lazy,
         "adbc_driver_postgresql.dbapi",
-        "dwtools.dialects.postgresql",
+        "dwtools.dialects.postgresql.session",
         "dwtools.cli.terminal",
         "dwtools.loading.load",
         "dwtools.diffing.diff",

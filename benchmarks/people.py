@@ -8,7 +8,7 @@ from datetime import date, timedelta
 
 import pyarrow as pa
 
-from dwtools.conforming.matching.vocabulary import listed
+from dwtools.matching.vocabulary import listed
 
 SYLLABLES = [a + b + c for a in "bdfghklmnprstvwz" for b in "aeiou" for c in ("", "", "n", "r", "l", "s", "ck")]
 HOSTS = ["gmail.com", "gmail.com", "gmail.com", "yahoo.com", "hotmail.com", "outlook.com"]

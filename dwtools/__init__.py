@@ -13,33 +13,29 @@ if TYPE_CHECKING:
     from dwtools.capture.log import drop_slot as drop_slot
     from dwtools.capture.log import slots as slots
     from dwtools.config.project import use_project as use_project
-    from dwtools.conforming.mapping.check import check_mapping as check_mapping
-    from dwtools.conforming.mapping.consolidate import consolidate as consolidate
-    from dwtools.conforming.mapping.draft import draft_mapping as draft_mapping
-    from dwtools.conforming.matching.dedupe import dedupe as dedupe
     from dwtools.core.errors import ConfigError as ConfigError
     from dwtools.core.errors import DataError as DataError
     from dwtools.core.errors import EngineError as EngineError
     from dwtools.core.errors import Error as Error
     from dwtools.core.errors import HaltError as HaltError
     from dwtools.core.errors import TransientError as TransientError
-    from dwtools.delivery.files.propagate import propagate as propagate
-    from dwtools.delivery.workspaces.distribute import distribute as distribute
-    from dwtools.delivery.workspaces.status import distribution_status as distribution_status
     from dwtools.diffing.diff import diff as diff
     from dwtools.dimensions.as_of import as_of as as_of
     from dwtools.dimensions.hierarchies.hierarchy import hierarchy as hierarchy
     from dwtools.dimensions.scd import scd as scd
     from dwtools.dimensions.special.calendar import date_dimension as date_dimension
-    from dwtools.dimensions.special.clock import time_dimension as time_dimension
-    from dwtools.dimensions.special.copying import replicate as replicate
-    from dwtools.dimensions.special.copying import subset as subset
     from dwtools.dimensions.special.derived import junk_dimension as junk_dimension
     from dwtools.dimensions.special.derived import rollup as rollup
-    from dwtools.dimensions.special.written import export_sheet as export_sheet
-    from dwtools.dimensions.special.written import sheet_dimension as sheet_dimension
-    from dwtools.dimensions.special.written import static_dimension as static_dimension
+    from dwtools.dimensions.special.replicas import replicate as replicate
+    from dwtools.dimensions.special.replicas import subset as subset
+    from dwtools.dimensions.special.sheets import export_sheet as export_sheet
+    from dwtools.dimensions.special.sheets import sheet_dimension as sheet_dimension
+    from dwtools.dimensions.special.sheets import static_dimension as static_dimension
+    from dwtools.dimensions.special.time_of_day import time_dimension as time_dimension
     from dwtools.dimensions.timeline import timeline as timeline
+    from dwtools.distribution.distribute import distribute as distribute
+    from dwtools.distribution.status import distribution_status as distribution_status
+    from dwtools.environments.promotion import promotion as promotion
     from dwtools.facts.accumulating import accumulating_snapshot as accumulating_snapshot
     from dwtools.facts.aggregates.aggregate import aggregate as aggregate
     from dwtools.facts.aggregates.aggregate import cube as cube
@@ -49,28 +45,32 @@ if TYPE_CHECKING:
     from dwtools.facts.lookup import Lookup as Lookup
     from dwtools.facts.periodic import periodic_snapshot as periodic_snapshot
     from dwtools.governance.access import access as access
+    from dwtools.governance.backup.backup import backup as backup
     from dwtools.governance.backup.restore import restore as restore
     from dwtools.governance.backup.verify import verify_backup as verify_backup
+    from dwtools.governance.lineage.build import lineage as lineage
     from dwtools.governance.trace import trace as trace
     from dwtools.governance.trail import trail as trail
     from dwtools.hashing.keyed import hash_value as hash_value
     from dwtools.hashing.rows import row_hash as row_hash
-    from dwtools.jobs.backup import backup as backup
-    from dwtools.jobs.lineage.build import lineage as lineage
-    from dwtools.jobs.mail.notifying import send_mail as send_mail
-    from dwtools.jobs.nightly import start_run as start_run
-    from dwtools.jobs.places import source as source
-    from dwtools.jobs.plan import plan_table as plan_table
-    from dwtools.jobs.plan import read_plan as read_plan
-    from dwtools.jobs.promotion import promotion as promotion
-    from dwtools.jobs.propagation import propagate_all as propagate_all
-    from dwtools.jobs.status import status as status
     from dwtools.loading.load import load as load
     from dwtools.loading.suspense.corrections import export_held as export_held
     from dwtools.loading.suspense.dropping import drop_held as drop_held
+    from dwtools.mail.notify import send_mail as send_mail
+    from dwtools.mapping.check import check_mapping as check_mapping
+    from dwtools.mapping.consolidate import consolidate as consolidate
+    from dwtools.mapping.draft import draft_mapping as draft_mapping
+    from dwtools.matching.dedupe import dedupe as dedupe
+    from dwtools.monitoring.status import status as status
+    from dwtools.plans.locations import source as source
+    from dwtools.plans.plan import plan_table as plan_table
+    from dwtools.plans.plan import read_plan as read_plan
     from dwtools.profiling.profile import profile as profile
+    from dwtools.propagation.propagate import propagate as propagate
     from dwtools.quality.screen import screen as screen
     from dwtools.reconciling.reconcile import reconcile as reconcile
+    from dwtools.runs.nightly import start_run as start_run
+    from dwtools.runs.propagation import propagate_all as propagate_all
     from dwtools.tables import Database as Database
     from dwtools.tables import Table as Table
     from dwtools.tables import connect as connect
@@ -84,23 +84,23 @@ _NAMES = {
     "capture.audit_layer": "audit_sql install_audit remove_audit",
     "capture.log": "drop_slot slots",
     "config.project": "use_project",
-    "conforming.mapping.check": "check_mapping",
-    "conforming.mapping.consolidate": "consolidate",
-    "conforming.mapping.draft": "draft_mapping",
-    "conforming.matching.dedupe": "dedupe",
+    "mapping.check": "check_mapping",
+    "mapping.consolidate": "consolidate",
+    "mapping.draft": "draft_mapping",
+    "matching.dedupe": "dedupe",
     "core.errors": "ConfigError DataError EngineError Error HaltError TransientError",
-    "delivery.files.propagate": "propagate",
-    "delivery.workspaces.distribute": "distribute",
-    "delivery.workspaces.status": "distribution_status",
+    "propagation.propagate": "propagate",
+    "distribution.distribute": "distribute",
+    "distribution.status": "distribution_status",
     "diffing.diff": "diff",
     "dimensions.as_of": "as_of",
     "dimensions.hierarchies.hierarchy": "hierarchy",
     "dimensions.scd": "scd",
     "dimensions.special.calendar": "date_dimension",
-    "dimensions.special.clock": "time_dimension",
-    "dimensions.special.copying": "replicate subset",
+    "dimensions.special.time_of_day": "time_dimension",
+    "dimensions.special.replicas": "replicate subset",
     "dimensions.special.derived": "junk_dimension rollup",
-    "dimensions.special.written": "export_sheet sheet_dimension static_dimension",
+    "dimensions.special.sheets": "export_sheet sheet_dimension static_dimension",
     "dimensions.timeline": "timeline",
     "facts.accumulating": "accumulating_snapshot",
     "facts.aggregates.aggregate": "aggregate cube",
@@ -116,15 +116,15 @@ _NAMES = {
     "governance.trail": "trail",
     "hashing.keyed": "hash_value",
     "hashing.rows": "row_hash",
-    "jobs.backup": "backup",
-    "jobs.lineage.build": "lineage",
-    "jobs.mail.notifying": "send_mail",
-    "jobs.nightly": "start_run",
-    "jobs.places": "source",
-    "jobs.plan": "plan_table read_plan",
-    "jobs.promotion": "promotion",
-    "jobs.propagation": "propagate_all",
-    "jobs.status": "status",
+    "governance.backup.backup": "backup",
+    "governance.lineage.build": "lineage",
+    "mail.notify": "send_mail",
+    "runs.nightly": "start_run",
+    "plans.locations": "source",
+    "plans.plan": "plan_table read_plan",
+    "environments.promotion": "promotion",
+    "runs.propagation": "propagate_all",
+    "monitoring.status": "status",
     "loading.suspense.corrections": "export_held",
     "loading.suspense.dropping": "drop_held",
     "loading.load": "load",

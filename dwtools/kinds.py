@@ -1,20 +1,20 @@
 """Every kind of load, by the name of its function, which is also its `kind` in a plan."""
 
-from dwtools.conforming.mapping.steps import CONSOLIDATE
-from dwtools.conforming.matching.dedupe import DEDUPE
 from dwtools.dimensions.hierarchies.hierarchy import HIERARCHY
 from dwtools.dimensions.scd import SCD
 from dwtools.dimensions.special.calendar import DATE_DIMENSION
-from dwtools.dimensions.special.clock import TIME_DIMENSION
-from dwtools.dimensions.special.copying import REPLICATE, SUBSET
 from dwtools.dimensions.special.derived import JUNK, ROLLUP
-from dwtools.dimensions.special.written import SHEET, STATIC
+from dwtools.dimensions.special.replicas import REPLICATE, SUBSET
+from dwtools.dimensions.special.sheets import SHEET, STATIC
+from dwtools.dimensions.special.time_of_day import TIME_DIMENSION
 from dwtools.facts.accumulating import ACCUMULATING
 from dwtools.facts.aggregates.aggregate import AGGREGATE, CUBE
 from dwtools.facts.bridge import BRIDGE
 from dwtools.facts.fact import FACT
 from dwtools.facts.periodic import PERIODIC
 from dwtools.loading.kind import LOAD, LoadKind
+from dwtools.mapping.steps import CONSOLIDATE
+from dwtools.matching.dedupe import DEDUPE
 from dwtools.terminology.repository import CODE_MAP, CODE_SYSTEM
 
 KINDS: dict[str, LoadKind] = {

@@ -1,31 +1,30 @@
+"""Which tests run, and the fixtures that they share."""
+
 import gc
 import os
 import signal
-import subprocess
-import sys
-import time
-import uuid
 from contextlib import closing
 from dataclasses import replace
 from functools import wraps
 from pathlib import Path
 
-import cluster
 import duckdb
-import pyarrow as pa
 import pytest
-import servers
 import sqlalchemy as sa
-from hypothesis import HealthCheck, Phase, is_hypothesis_test, settings
-from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
+from hypothesis import HealthCheck, is_hypothesis_test, settings
 
-import dwtools as dw
-
-ENGINES = ["duckdb", "postgresql", "sqlite", "mariadb"]
-SQLITE, MARIADB, GENERIC = (pytest.param(name, marks=pytest.mark.thorough) for name in (*ENGINES[2:], "generic"))
-TRINO = pytest.param("trino", marks=pytest.mark.trino)
-IS_CI = os.environ.get("CI") == "true"
-ROOT = Path(__file__).parent.parent
+from tests.support import cluster, servers
+from tests.support.databases import (
+    ENGINES,
+    GENERIC,
+    MARIADB,
+    SQLITE,
+    TRINO,
+    Db,
+    TrinoDb,
+    unique_name,
+)
+from tests.support.helpers import IS_CI, ROOT, lacking
 
 settings.register_profile(
     "seeded",
@@ -36,18 +35,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-# For tests in which one example is many loads. Shrinking one would take minutes.
-UNSHRUNK = settings(phases=[Phase.explicit, Phase.generate])
 FEW_EXAMPLES = 3
-
-
-class OtherDialect(PGDialect_psycopg):
-    """PostgreSQL under a name that dwtools does not know, so that it takes the generic path."""
-
-    supports_statement_cache = True
-
-
-sa.dialects.registry.register("otherdb", __name__, "OtherDialect")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -117,10 +105,6 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
-def lacking(reason):
-    (pytest.fail if IS_CI else pytest.skip)(reason)
-
-
 def _server(start):
     try:
         with start() as url:
@@ -152,66 +136,6 @@ def shared():
     return folder
 
 
-def unique_name():
-    """Return a database's name. It has no digits, so that no test takes a part of it for a leaked number."""
-    return "db_" + uuid.uuid4().hex[:12].translate(str.maketrans("0123456789", "ghijklmnop"))
-
-
-class Db:
-    """An empty database, reached through dwtools (`dw`, `table`) and through its own driver (`run`, `rows`)."""
-
-    def __init__(self, engine, url):
-        self.engine, self.url = engine, url
-        self.spelled = url.render_as_string(hide_password=False)
-        self.dw = dw.connect(self.spelled)
-        self.table, self.query = self.dw.table, self.dw.query
-        self.timestamp = "DATETIME(6)" if engine == "mariadb" else "TIMESTAMP"
-
-    def run(self, *statements):
-        rows = []
-        if self.engine == "duckdb":
-            with closing(duckdb.connect(self.url.database)) as connection:
-                for statement in statements:
-                    result = connection.sql(statement)
-                    rows = [] if result is None else rows_of(result.to_arrow_table())
-            return rows
-        engine = sa.create_engine(self.url, poolclass=sa.NullPool, isolation_level="AUTOCOMMIT")
-        with closing(engine.raw_connection()) as connection, closing(connection.cursor()) as cursor:
-            setup = {
-                "mariadb": ["SET sql_mode = 'ANSI_QUOTES,NO_BACKSLASH_ESCAPES', time_zone = '+00:00'"],
-                "sqlite": [],
-            }
-            for statement in [*setup.get(self.engine, ["SET datestyle = ISO", "SET timezone = UTC"]), *statements]:
-                cursor.execute(statement)
-                rows = [tuple(row) for row in cursor.fetchall()] if cursor.description else []
-        return rows
-
-    def rows(self, sql):
-        return in_order(self.run(sql))
-
-    def value(self, sql):
-        ((value,),) = self.run(sql)
-        return value
-
-    def read(self, table):
-        """A table's rows as dwtools reads them, without its own columns."""
-        found = self.table(table).to_arrow()
-        return in_order(rows_of(found.select([n for n in found.column_names if not n.startswith("dw_")])))
-
-
-class TrinoDb(Db):
-    """A schema of an Iceberg catalog. Iceberg declares no keys, so those of the tests' own tables are kept here."""
-
-    def __init__(self, url, keys):
-        super().__init__("trino", url)
-        self._keys = keys
-
-    def run(self, *statements):
-        for statement in statements:
-            self._keys |= {(self.url.database, table): key for table, key in cluster.declared_keys(statement)}
-        return cluster.run(self.url, *map(cluster.translated, statements))
-
-
 @pytest.fixture
 def new_trino(trino_cluster, monkeypatch):
     """Makes an empty schema, in the warehouse's catalog or in `cluster.SOURCES`."""
@@ -233,19 +157,6 @@ def new_trino(trino_cluster, monkeypatch):
     yield new
     if not trino_cluster.workers:  # it will outlive the tests
         trino_cluster.run(*(f"DROP SCHEMA {name} CASCADE" for name in made))
-
-
-def not_on_trino(db, reason):
-    if db.engine == "trino":
-        pytest.skip(reason)
-
-
-def rows_of(table):
-    return list(zip(*(column.to_pylist() for column in table.columns), strict=True))
-
-
-def in_order(rows):
-    return sorted(rows, key=lambda row: [(value is not None, value) for value in row])
 
 
 @pytest.fixture
@@ -294,7 +205,7 @@ def duck(new_db):
 @pytest.fixture(autouse=True)
 def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("dwtools.jobs.retrying.pause", lambda seconds: None)
+    monkeypatch.setattr("dwtools.plans.retries.pause", lambda seconds: None)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path.parent / "cache"))
 
 
@@ -307,38 +218,3 @@ def write(tmp_path):
         return path
 
     return write
-
-
-def counts(result):
-    """A load's counts that are not zero, checked to add up."""
-    names = ("inserted", "updated", "unchanged", "superseded", "suspended")
-    assert 0 <= result.read - sum(getattr(result, name) for name in names) <= result.deleted  # rows can ask for deletes
-    return {name: getattr(result, name) for name in (*names, "deleted") if getattr(result, name)}
-
-
-def notes(result):
-    """A load's notes, but for the one that says where a cluster's rows were worked on."""
-    return tuple(note for note in result.notes if not note.startswith("Rows were fetched from the cluster"))
-
-
-def frame(*rows, names="id v"):
-    return pa.table({name: [row[i] for row in rows] for i, name in enumerate(names.split())})
-
-
-def dwtools(*arguments, **how):
-    """Run the command line as a user would."""
-    return subprocess.run(
-        [sys.executable, "-m", "dwtools", *map(str, arguments)], capture_output=True, text=True, **how
-    )
-
-
-def wait_for(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.01)
-    return found
-
-
-def flag(db):
-    return db.value("SELECT dss_status FROM dss_completion_flag")

@@ -9,8 +9,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from dwtools.capture.points import to_point
-from dwtools.capture.shelf import Shelf
+from dwtools.capture.checkpoints import Checkpoints
+from dwtools.capture.cursor import to_point
 from dwtools.capture.window import FUTURE
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import find, plural, resolve
@@ -43,7 +43,7 @@ class Split(DatabaseTable):
     """A table for one load to read."""
 
     def __init__(
-        self, table: DatabaseTable, count: int, key: Sequence[str] | None, cursor: str | None, shelf: Shelf
+        self, table: DatabaseTable, count: int, key: Sequence[str] | None, cursor: str | None, shelf: Checkpoints
     ) -> None:
         super().__init__(table.database, table.relation)
         self.parts, self.key, self.cursor, self.shelf = count, key, cursor, shelf

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import sqlalchemy as sa
 
-from dwtools.capture.points import literal, points, to_point
+from dwtools.capture.cursor import literal, points, to_point
 from dwtools.core.errors import ConfigError
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, Point, Range, Workspace

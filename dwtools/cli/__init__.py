@@ -9,8 +9,8 @@ from dwtools import __version__
 from dwtools.cli.access import access
 from dwtools.cli.audit import audit
 from dwtools.cli.backup import backup, restore, trail, verify_backup
+from dwtools.cli.inspect import diff, profile, status
 from dwtools.cli.lineage import lineage, trace
-from dwtools.cli.looking import diff, profile, status
 from dwtools.cli.mail import mail, watch
 from dwtools.cli.project import demo, init, schema
 from dwtools.cli.promote import environment_option, promote

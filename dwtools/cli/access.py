@@ -17,7 +17,7 @@ def access(connection: str | None, plan: str, html: Path | None, as_json: bool) 
     CONNECTION is a PostgreSQL database, by default the plan's warehouse.
     """
     from dwtools.governance.access import access
-    from dwtools.jobs.plan import read_plan
+    from dwtools.plans.plan import read_plan
     from dwtools.tables import connect
 
     found = access(connect(connection) if connection else read_plan(plan).warehouse)

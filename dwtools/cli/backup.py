@@ -23,7 +23,7 @@ def _details(result: Any) -> list[str]:
 @json_option
 def backup(folder: Path | None, as_json: bool, **options: Any) -> None:
     """Back up the warehouse, its marts and the project."""
-    from dwtools.jobs.backup import backup
+    from dwtools.governance.backup.backup import backup
 
     made = backup(folder, **options)
     show(made, _details(made), as_json)
@@ -65,7 +65,7 @@ def restore(folder: Path, marts: Any, as_json: bool, **options: Any) -> None:
 def trail(warehouse: str | None, plan: str, head: str | None, last: int, html: Path | None, as_json: bool) -> None:
     """Show who did what, and check the log for edits."""
     from dwtools.governance.trail import trail
-    from dwtools.jobs.plan import read_plan
+    from dwtools.plans.plan import read_plan
 
     found = trail(warehouse or read_plan(plan).warehouse, head=head, last=last)
     rows = [

@@ -22,7 +22,7 @@ def lineage(
     name: str | None, downstream: bool, no_influences: bool, plan: str, html: Path | None, as_json: bool
 ) -> None:
     """Show where the tables, a table or table.column come from."""
-    from dwtools.jobs.lineage.build import lineage
+    from dwtools.governance.lineage.build import lineage
 
     if not name and (downstream or no_influences):
         raise click.UsageError("Name a table or a column to start from.")
@@ -47,14 +47,14 @@ def trace(
     TABLE is in the warehouse, or is connection:table.
     """
     from dwtools.governance.trace import trace
-    from dwtools.jobs.places import Places, refuse_login
-    from dwtools.jobs.plan import sites_despite_faults
+    from dwtools.plans.locations import Locations, refuse_login
+    from dwtools.plans.plan import sites_despite_faults
     from dwtools.tables import Table
 
     if (value is None) != bool(parts or nulls):
         raise click.UsageError("Give the key's value, or else -k COLUMN VALUE for each of its parts.")
     refuse_login(table)
-    named = Places().named(table)
+    named = Locations().named(table)
     rows = named if isinstance(named, Table) else sites_despite_faults(plan, None, None)[0].database.table(table)
     found = trace(rows, dict(parts) | dict.fromkeys(nulls) if value is None else value)
     show(found, _lines(found), as_json, html)

@@ -10,11 +10,11 @@ import click
 @click.option("--test", is_flag=True, help="Also send a test mail to each list.")
 def mail(test: bool) -> None:
     """Check params/mail.yml, and show who is told what."""
-    from dwtools.jobs.mail.post import Letter, Post
-    from dwtools.jobs.mail.settings import required_settings
+    from dwtools.mail.settings import required_settings
+    from dwtools.mail.smtp import Message, SmtpClient
 
     settings = required_settings()
-    post, deadline = Post(settings, datetime.now(UTC)), settings.deadline
+    post, deadline = SmtpClient(settings, datetime.now(UTC)), settings.deadline
     occasions = {
         "completion": f"every run of {', '.join(settings.notebooks)}",
         "errors": "every run that is not clean",
@@ -24,7 +24,7 @@ def mail(test: bool) -> None:
     for name, addresses in settings.lists.items():
         click.echo(f"{name}: {', '.join(addresses) or 'nobody'} ({occasions[name]})")
         text = f"This is a test, and nothing is wrong.\n\nYou are on the {name} list, which hears of {occasions[name]}."
-        if test and post.send(name, Letter(f"Test of the {name} list", text)):
+        if test and post.send(name, Message(f"Test of the {name} list", text)):
             click.echo("  A test mail was sent.")
     _end(post.problems, 0)
 
@@ -32,7 +32,7 @@ def mail(test: bool) -> None:
 @click.command()
 def watch() -> None:
     """Escalate if no run met the deadline in params/mail.yml."""
-    from dwtools.jobs.mail.deadline import watch
+    from dwtools.mail.deadline import watch
 
     watched = watch()
     click.echo(watched.verdict)

@@ -18,7 +18,7 @@ from dwtools.core.text import printable
 @click.option("--history", is_flag=True, help="Keep every version of the rows of each table that has a key.")
 def init(folder: Path, source: str | None, schema: str | None, history: bool) -> None:
     """Start a project, and draft its plan."""
-    from dwtools.jobs.project import draft
+    from dwtools.runner.init_project import draft
 
     for line in draft(folder, source, schema, history):
         click.echo(printable(line))
@@ -30,7 +30,7 @@ def init(folder: Path, source: str | None, schema: str | None, history: bool) ->
 @plan_option
 def schema(plan: str) -> None:
     """Write the schema by which editors check a plan. Run it again after an upgrade."""
-    from dwtools.jobs.schema import refresh
+    from dwtools.runner.plan_schema import refresh
 
     for line in refresh(plan):
         click.echo(line)
@@ -41,7 +41,7 @@ def schema(plan: str) -> None:
 @click.option("--warehouse", metavar="URL", help="An empty database to load, instead of a DuckDB file.")
 def demo(folder: Path, warehouse: str | None) -> None:
     """Play three nights at a made-up clinic."""
-    from dwtools.jobs.demo import HISTORY, play
+    from dwtools.demo import HISTORY, play
 
     runs = []
     for step in play(folder, warehouse):

@@ -32,7 +32,7 @@ environment_option = click.option(
 @outputs
 def promote(to: str, plan: str, html: Path | None, as_json: bool) -> None:
     """Show what the plan would change in another environment. It writes nothing there."""
-    from dwtools.jobs.promotion import promotion
+    from dwtools.environments.promotion import promotion
 
     found = promotion(plan, to=to)
     show(found, found.lines(), as_json, html)

@@ -13,7 +13,7 @@ from dwtools.config.project import project_root, within
 from dwtools.core.text import printable
 
 if TYPE_CHECKING:
-    from dwtools.jobs.summary import RunSummary
+    from dwtools.verdict.summary import RunSummary
 
 _parameters = click.option(
     "-p", "--parameter", "given", nargs=2, multiple=True, metavar="KEY VALUE", help="Set one parameter."
@@ -54,7 +54,7 @@ def retire(run_id: str, plan: str, warehouse: str | None) -> None:
 
     RUN is its latest run, which reports and dwtools status name. --plan is a plan that stays.
     """
-    from dwtools.jobs.retiring import retire
+    from dwtools.runs.retire import retire
 
     for line in retire(run_id, plan, warehouse):
         click.echo(printable(line))
@@ -67,7 +67,7 @@ def retire(run_id: str, plan: str, warehouse: str | None) -> None:
 @click.option("--env-file", type=Path, metavar="FILE", help="The secrets. By default ~/.config/dwtools/PROJECT.env.")
 def schedule(name: str, at: str, systemd: bool, env_file: Path | None) -> None:
     """Print crontab lines for a daily run. NAME is nightly by default."""
-    from dwtools.jobs.schedule import Schedule
+    from dwtools.runner.schedule import Schedule
 
     daily = Schedule.of(name, at, env_file, date.today())
     click.echo(daily.systemd() if systemd else daily.crontab(date.today()))
@@ -76,12 +76,12 @@ def schedule(name: str, at: str, systemd: bool, env_file: Path | None) -> None:
 
 
 def _run(name: str, file: Path | None, given: Pairs, typed: dict[str, Any]) -> None:
-    from dwtools.jobs.locating import locate
-    from dwtools.jobs.mail.history import plan_label
-    from dwtools.jobs.mail.notifying import run_and_notify
-    from dwtools.jobs.resuming import NothingToResumeError
-    from dwtools.jobs.runner import run_notebook
-    from dwtools.jobs.summary import ATTENTION
+    from dwtools.execution.run_location import locate
+    from dwtools.mail.history import plan_label
+    from dwtools.mail.notify import run_and_notify
+    from dwtools.runner.run import run_notebook
+    from dwtools.runs.resume import NothingToResumeError
+    from dwtools.verdict.summary import ATTENTION
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's time-out still leaves a report
     chosen = {key: list(value) if isinstance(value, tuple) else value for key, value in typed.items() if value}

@@ -9,10 +9,10 @@ from dwtools.cli.shared import show
 from dwtools.config.connections import is_database_name
 from dwtools.diffing.result import Diff
 from dwtools.display import Result, spell
-from dwtools.jobs.monitor.result import Status
-from dwtools.jobs.monitor.text import BARS, blocks
-from dwtools.jobs.parameters import from_command_line
-from dwtools.jobs.places import source
+from dwtools.monitoring.result import Status
+from dwtools.monitoring.text import BARS, blocks
+from dwtools.plans.locations import source
+from dwtools.plans.parameters import from_command_line
 from dwtools.profiling.result import DatabaseProfile, Profile
 from dwtools.tables import connect
 

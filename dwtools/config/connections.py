@@ -12,8 +12,8 @@ from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
 from dwtools.config.project import in_project, is_there, project_root
-from dwtools.config.reading import read_yaml
-from dwtools.config.spots import Spot
+from dwtools.config.source_location import SourceLocation
+from dwtools.config.yaml_file import read_yaml
 from dwtools.core.address import Address
 from dwtools.core.errors import ConfigError, Error
 from dwtools.core.names import find, suggest
@@ -90,13 +90,13 @@ def resolve(target: str | os.PathLike[str] | URL, folder: Path | None = None) ->
     root, file = project_root(), connections_file(environment())
     named = read_yaml(root / file) if is_there(root / file) else {}
     if odd := next((name for name in named if "://" in name or "@" in name), None):  # it may hold a password
-        raise Spot(root / file).at(odd).error("a URL stands where its name should. Write it as name: URL.")
+        raise SourceLocation(root / file).at(odd).error("a URL stands where its name should. Write it as name: URL.")
     if (name := find(spelled, named)) is None:
         found = suggest(spelled, named) if named else "No connection is named there."
         step = "A URL, or the path of a .duckdb, .sqlite or .db file, will also do."
         step = step if environment() == DEFAULT_ENVIRONMENT else "An environment has only its own file's connections."
         raise ConfigError(f"There is no connection {spelled!r} in {file}. {found} {step}", value=spelled)
-    with Spot(root / file).at(name).blamed():
+    with SourceLocation(root / file).at(name).blamed():
         if not isinstance(named[name], str):
             raise ConfigError(f"Connection {name!r} must be one URL or one file path.", value=name)
         return _address(named[name], name, root)
@@ -107,7 +107,7 @@ def cite_connection(error: Error) -> Error:
     if error.unopened:
         with suppress(ConfigError):  # there may be no such file
             if error.unopened in read_yaml(file := project_root() / connections_file(environment())):
-                return Spot(file).at(error.unopened).cite(error)
+                return SourceLocation(file).at(error.unopened).cite(error)
     return error
 
 

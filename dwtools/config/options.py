@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
-from dwtools.config.spelling import names_in
-from dwtools.config.spots import Spot
+from dwtools.config.scalars import names_in
+from dwtools.config.source_location import SourceLocation
 from dwtools.core.address import hide_passwords
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import suggest
@@ -69,16 +69,16 @@ class Options(BaseModel):
         return found
 
     @classmethod
-    def check(cls, subject: str | Spot, given: Mapping[str, Any]) -> Self:
+    def check(cls, subject: str | SourceLocation, given: Mapping[str, Any]) -> Self:
         """The options, or one error that lists all that is wrong with them."""
-        spot = subject if isinstance(subject, Spot) else Spot(None, subject)
+        spot = subject if isinstance(subject, SourceLocation) else SourceLocation(None, subject)
         try:
             return cls.model_validate(given)
         except ConfigError as error:
             raise spot.cite(error) from None
         except ValidationError as error:
             known = [field.alias or name for name, field in cls.model_fields.items()]
-            problems: dict[str, tuple[Spot, str]] = {}
+            problems: dict[str, tuple[SourceLocation, str]] = {}
             for problem in error.errors(include_input=False):
                 name, *inner = map(str, problem["loc"] or ["the entry"])
                 reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
@@ -97,7 +97,7 @@ class Options(BaseModel):
             raise _one_error(problems) from None
 
 
-def _one_error(problems: Mapping[str, tuple[Spot, str]]) -> ConfigError:
+def _one_error(problems: Mapping[str, tuple[SourceLocation, str]]) -> ConfigError:
     """Return an error with a line for each place, given where each faulty option is written and what is wrong."""
     by_place: dict[str, list[str]] = {}
     for spot, text in problems.values():

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from dwtools.config.project import project_root
-from dwtools.config.reading import read_yaml
-from dwtools.config.spelling import names_in
+from dwtools.config.scalars import names_in
+from dwtools.config.yaml_file import read_yaml
 from dwtools.core.errors import ConfigError
 from dwtools.core.sensitive import Sensitive
 

@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 from importlib import import_module
 
 from dwtools.core.address import Address
-from dwtools.dialects.duckdb_sql import (
+from dwtools.dialects.duckdb.compiler import (
     AsOf,
     as_map,
     as_text,
@@ -88,12 +88,12 @@ __all__ = [
 
 _SESSIONS = {
     "duckdb": ("workspace", "Workspace"),
-    "postgresql": ("postgresql", "PostgresSession"),
-    "sqlite": ("sqlite", "SQLiteSession"),
-    "mysql": ("mysql", "MySQLSession"),
+    "postgresql": ("postgresql.session", "PostgresSession"),
+    "sqlite": ("sqlite.session", "SQLiteSession"),
+    "mysql": ("mysql.session", "MySQLSession"),
     "trino": ("trino.session", "TrinoSession"),
-    "mssql": ("sqlserver", "SQLServerSession"),
-    "oracle": ("oracle", "OracleSession"),
+    "mssql": ("sqlserver.session", "SQLServerSession"),
+    "oracle": ("oracle.session", "OracleSession"),
 }
 
 

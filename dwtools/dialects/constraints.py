@@ -12,8 +12,8 @@ import sqlalchemy as sa
 
 from dwtools.core.errors import DataError, EngineError, Error, TransientError
 from dwtools.core.types import TEXT, Column
-from dwtools.dialects.duckdb import DuckDBSession
-from dwtools.dialects.duckdb_sql import exactly, literal
+from dwtools.dialects.duckdb.compiler import exactly, literal
+from dwtools.dialects.duckdb.session import DuckDBSession
 from dwtools.dialects.generic.connection import Connected
 from dwtools.dialects.session import Session, TableName
 from dwtools.dialects.sql import Declared, Expression, Verbatim, quote

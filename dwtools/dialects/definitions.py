@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import sqlalchemy as sa
 
-from dwtools.dialects.duckdb_sql import literal
+from dwtools.dialects.duckdb.compiler import literal
 from dwtools.dialects.generic import GenericSession
 from dwtools.dialects.session import Session, TableName
 from dwtools.dialects.sql import Verbatim, quote

@@ -22,7 +22,7 @@ from dwtools.core.errors import ConfigError, EngineError, TransientError, needin
 from dwtools.core.task import task
 from dwtools.core.types import DATES, Column, Kind, Type
 from dwtools.dialects import file_modes
-from dwtools.dialects.discretion import told
+from dwtools.dialects.redaction import told
 from dwtools.dialects.sql import Expression, Verbatim
 from dwtools.dialects.waiting import patiently
 

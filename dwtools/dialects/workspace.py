@@ -17,15 +17,15 @@ from dwtools.core.address import Address
 from dwtools.core.errors import OutOfMemoryError
 from dwtools.core.notes import Note
 from dwtools.core.types import INTEGER, Column
-from dwtools.dialects import memory
-from dwtools.dialects.duckdb import DuckDBSession
-from dwtools.dialects.duckdb_sql import (
+from dwtools.dialects.duckdb import memory
+from dwtools.dialects.duckdb.compiler import (
     cast,
     column_of,
     literal,
     raw_parts,
     to_sql,
 )
+from dwtools.dialects.duckdb.session import DuckDBSession
 from dwtools.dialects.session import Raw
 from dwtools.dialects.sql import Expression, Verbatim
 from dwtools.dialects.values import rows_of

@@ -21,7 +21,7 @@ from dwtools.diffing.result import Diff, SchemaDiff
 from dwtools.hashing.copies import are_mismatched, hashed_names, tally
 from dwtools.tables import Table, as_table
 from dwtools.tables.conversion.rows import Typed
-from dwtools.tables.placing import look_at
+from dwtools.tables.pushdown import look_at
 from dwtools.tables.sensitive import naming, refuse_unknown, sensitive_of
 from dwtools.tables.staged import NUMBER
 from dwtools.tables.table import Reading, check_names

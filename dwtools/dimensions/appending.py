@@ -11,8 +11,8 @@ from dwtools.capture.window import EARLY
 from dwtools.dialects import Expression, Rows, cast, same
 from dwtools.dimensions.layout import CURRENT, DURABLE, FROM, KEY, PASSIVE, TO, current_of
 from dwtools.dimensions.observations import AT, DELETE, KIND, MASK, ORDER, UPDATE
-from dwtools.dimensions.revising import write
-from dwtools.dimensions.store import Store
+from dwtools.dimensions.tables import DimensionTables
+from dwtools.dimensions.version_changes import write
 from dwtools.ledger.dimensions import Dimension
 from dwtools.loading.changeset import ACTION, Change
 from dwtools.tables.staged import NUMBER, REASON
@@ -30,7 +30,7 @@ class Appended:
     lost: int
 
 
-def can_append(store: Store, carried: set[str]) -> bool:
+def can_append(store: DimensionTables, carried: set[str]) -> bool:
     """Not if an observation may wait for its date or give way to another, or if only the memory has a value."""
     before, layout = store.dimension, store.layout
     is_settled = before.latest is None or (before.settled_at is not None and before.latest <= before.settled_at)
@@ -38,7 +38,9 @@ def can_append(store: Store, carried: set[str]) -> bool:
     return is_settled and not may_reorder and not layout.of("type4") and {c.name for c in layout.of(PASSIVE)} <= carried
 
 
-def append(store: Store, news: sa.FromClause, after: Dimension, load_id: int, others: list[sa.FromClause]) -> Appended:
+def append(
+    store: DimensionTables, news: sa.FromClause, after: Dimension, load_id: int, others: list[sa.FromClause]
+) -> Appended:
     """`others` have keys whose histories will be worked out anyway."""
     workspace, layout, key, before = store.workspace, store.layout, store.layout.key, store.dimension
     others = [*others, *([] if (twice := workspace.repeated(news, key)) is None else [twice])]
@@ -83,7 +85,7 @@ def append(store: Store, news: sa.FromClause, after: Dimension, load_id: int, ot
 
 
 def _following(
-    store: Store, news: sa.FromClause, after: Dimension, is_update: Expression, first: dict[str, Any]
+    store: DimensionTables, news: sa.FromClause, after: Dimension, is_update: Expression, first: dict[str, Any]
 ) -> tuple[sa.FromClause, dict[str, Any]]:
     """The news beside each key's open version, and what then differs from a key's `first` version."""
     workspace, layout, key = store.workspace, store.layout, store.layout.key

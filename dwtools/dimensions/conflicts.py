@@ -7,17 +7,17 @@ from sqlalchemy import func
 
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, key_of
-from dwtools.dimensions.clocks import in_one_repeated_hour, rows_in_local_time
+from dwtools.dimensions.daylight_saving import in_one_repeated_hour, rows_in_local_time
 from dwtools.dimensions.layout import PASSIVE
 from dwtools.dimensions.observations import AT, CORRECTION, ID, KIND, MASK, ORDER, SILENT, is_live
-from dwtools.dimensions.recalling import numbered_keys, recall_keys
-from dwtools.dimensions.store import Store
+from dwtools.dimensions.recall import numbered_keys, recall_keys
+from dwtools.dimensions.tables import DimensionTables
 from dwtools.ledger.fetching import fetch_into
 from dwtools.ledger.schema import SUSPENDED
+from dwtools.loading.attempt import Attempt
 from dwtools.loading.batch import Batch, holding
 from dwtools.loading.conformed import Conformed
 from dwtools.loading.suspense.corrections import CORRECTED
-from dwtools.loading.turn import Turn
 from dwtools.tables.staged import NUMBER, REASON
 
 _TWO_VALUES = (
@@ -36,7 +36,9 @@ def is_conflict(held: sa.FromClause) -> sa.ColumnElement[bool]:
     return held.c.reason.in_([_TWO_VALUES, _REPEATED_HOUR])
 
 
-def without_authority(turn: Turn, conformed: Conformed, batch: Batch, is_full: bool, is_repair: bool) -> sa.FromClause:
+def without_authority(
+    turn: Attempt, conformed: Conformed, batch: Batch, is_full: bool, is_repair: bool
+) -> sa.FromClause:
     """Return the good rows that may not replace what an earlier batch said.
 
     A row may if its source holds all its rows, if the load was told to be full, or if a steward has corrected it.
@@ -62,7 +64,7 @@ def without_authority(turn: Turn, conformed: Conformed, batch: Batch, is_full: b
     return workspace.view(select.where(is_held))
 
 
-def hold_conflicts(store: Store, batch: Batch, news: sa.FromClause, rows: sa.FromClause) -> Batch | None:
+def hold_conflicts(store: DimensionTables, batch: Batch, news: sa.FromClause, rows: sa.FromClause) -> Batch | None:
     """Return the batch with those of its `rows` held that contradict the stored history, or None if none does.
 
     `news` are the batch's observations that may differ from what is stored.
@@ -87,7 +89,7 @@ def hold_conflicts(store: Store, batch: Batch, news: sa.FromClause, rows: sa.Fro
     return replace(batch, rows=workspace.view(holding(batch.rows, conflicts.c[REASON]).select_from(joined)))
 
 
-def _at_the_same_instant(store: Store, news: sa.FromClause, earlier: sa.FromClause) -> sa.Select[int, str]:
+def _at_the_same_instant(store: DimensionTables, news: sa.FromClause, earlier: sa.FromClause) -> sa.Select[int, str]:
     """Select the news that would take the place of an observation which says something else."""
     layout = store.layout
     columns = [column for column in layout.values if column not in layout.of(PASSIVE)]
@@ -108,7 +110,7 @@ def _at_the_same_instant(store: Store, news: sa.FromClause, earlier: sa.FromClau
     )
 
 
-def _is_kept(store: Store, earlier: sa.FromClause, column: Column) -> Expression:
+def _is_kept(store: DimensionTables, earlier: sa.FromClause, column: Column) -> Expression:
     """Return whether the dimension still has the value that an observation gave.
 
     Of a type 0 column it has only the first value, and of a type 1 column only the present and postdated ones.
@@ -128,7 +130,7 @@ def _is_kept(store: Store, earlier: sa.FromClause, column: Column) -> Expression
 
 
 def _in_the_same_hour(
-    store: Store, batch: Batch, news: sa.FromClause, earlier: sa.FromClause
+    store: DimensionTables, batch: Batch, news: sa.FromClause, earlier: sa.FromClause
 ) -> list[sa.Select[int, str]]:
     """Select the news whose local time has gone backwards within an hour that the clocks repeated."""
     if (local := rows_in_local_time(store.layout, batch)) is None:

@@ -13,7 +13,7 @@ from dwtools.dialects import Expression, Rows, as_text, cast, latest, same
 from dwtools.dimensions.history import PLACE, History, known, number_runs, periods
 from dwtools.dimensions.layout import FROM, KEY, MINI, TO
 from dwtools.dimensions.observations import ID, KIND, is_live
-from dwtools.dimensions.store import Near, Store
+from dwtools.dimensions.tables import DimensionTables, Near
 from dwtools.loading.changeset import Change, Need, rewrite
 
 PROFILES, PERIODS = "{}_mini", "{}_mini_history"
@@ -36,7 +36,7 @@ def band(value: Expression, edges: tuple[Decimal, ...]) -> Expression:
     return sa.case(*bands, (is_number, f">= {spelled[-1]}"))
 
 
-def plan_mini(store: Store, history: History, keys: sa.FromClause, near: Near) -> Mini:
+def plan_mini(store: DimensionTables, history: History, keys: sa.FromClause, near: Near) -> Mini:
     workspace, layout, states = store.workspace, store.layout, history.states
     profiles, link = store.target.beside(PROFILES), store.target.beside(PERIODS)
     columns, values, is_fresh = [], {}, not store.dimension.design

@@ -12,7 +12,7 @@ from dwtools.core import types
 from dwtools.core.errors import ConfigError
 from dwtools.core.types import Column, Kind
 from dwtools.dialects import Expression, Workspace, canonical, cast, in_range, try_cast
-from dwtools.dimensions.clocks import is_local, was_skipped
+from dwtools.dimensions.daylight_saving import is_local, was_skipped
 from dwtools.dimensions.layout import Layout
 from dwtools.dimensions.options import ScdOptions
 from dwtools.loading.batch import EFFECTIVE, GONE, OBSERVED, Batch, carries, holding

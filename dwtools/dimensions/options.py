@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from dwtools.config.options import Names
-from dwtools.config.spelling import names_in
+from dwtools.config.scalars import names_in
 from dwtools.core.errors import ConfigError
 from dwtools.loading.options import LoadOptions
 

@@ -11,11 +11,11 @@ from sqlalchemy import func
 
 from dwtools.capture.feed import Events
 from dwtools.dialects import AsOf, same
-from dwtools.dimensions.clocks import in_first_pass, in_one_repeated_hour, rows_in_local_time
+from dwtools.dimensions.daylight_saving import in_first_pass, in_one_repeated_hour, rows_in_local_time
 from dwtools.dimensions.layout import PASSIVE
 from dwtools.dimensions.observations import AT, ID, KIND, MASK, MOVED_TO, ORDER, SILENT, is_live
-from dwtools.dimensions.recalling import numbered_keys, recall_keys
-from dwtools.dimensions.store import Store
+from dwtools.dimensions.recall import numbered_keys, recall_keys
+from dwtools.dimensions.tables import DimensionTables
 from dwtools.loading.batch import Batch
 from dwtools.tables.staged import NUMBER
 
@@ -27,7 +27,7 @@ class SetBack:
 
 
 def set_back_by_the_clocks(
-    store: Store, batch: Batch, observed: sa.FromClause, overtaken: sa.FromClause, times: sa.FromClause
+    store: DimensionTables, batch: Batch, observed: sa.FromClause, overtaken: sa.FromClause, times: sa.FromClause
 ) -> SetBack | None:
     """Find the `overtaken` rows that history has gone past only within the hour that the clocks repeated.
 
@@ -54,7 +54,7 @@ def set_back_by_the_clocks(
     return SetBack(rows, workspace.keep(moves.distinct()))
 
 
-def before_late_commits(store: Store, observed: sa.FromClause, events: Events) -> sa.FromClause | None:
+def before_late_commits(store: DimensionTables, observed: sa.FromClause, events: Events) -> sa.FromClause | None:
     """Move a key's repairs to just before an ordered feed's new events, if they are dated later and disagree.
 
     A trigger dates a change when it is written. A repair that is made before its commit sees the row as it was earlier.
@@ -87,7 +87,7 @@ def before_late_commits(store: Store, observed: sa.FromClause, events: Events) -
     return moves if workspace.any(moves) else None
 
 
-def _contradicted(store: Store, earlier: sa.FromClause, news: sa.FromClause) -> sa.Select[int]:
+def _contradicted(store: DimensionTables, earlier: sa.FromClause, news: sa.FromClause) -> sa.Select[int]:
     """Select the IDs that have a stored observation which says otherwise than the last of the news before it."""
     layout = store.layout
     turn = func.row_number().over(partition_by=[news.c[ID], news.c[AT]], order_by=news.c[ORDER].desc())

@@ -6,15 +6,15 @@ import sqlalchemy as sa
 
 from dwtools.core.errors import ConfigError, HaltError
 from dwtools.dialects import Session, TableName
-from dwtools.dialects.archiving import drop_table
-from dwtools.dimensions.opening import VIEW
-from dwtools.dimensions.store import OBSERVED
+from dwtools.dialects.backup import drop_table
+from dwtools.dimensions.design_check import VIEW
+from dwtools.dimensions.tables import OBSERVED
 from dwtools.ledger import schema
-from dwtools.ledger.book import Ledger
 from dwtools.ledger.dimensions import Dimension, read_dimension
+from dwtools.ledger.ledger import Ledger
+from dwtools.loading.attempt import Attempt
 from dwtools.loading.cdc.key_changes import MOVES
 from dwtools.loading.target import Target
-from dwtools.loading.turn import Turn
 from dwtools.tables.database import locate, table_name
 
 # The columns of the ledger that name a dimension. The records of past loads keep the name that it had then.
@@ -32,7 +32,7 @@ _NAMING = (
 )
 
 
-def rename_dimension(turn: Turn, former_name: str) -> None:
+def rename_dimension(turn: Attempt, former_name: str) -> None:
     """Give the dimension that has a former name the name of the turn's table, unless that is done already.
 
     Some engines commit each renaming by itself. The ledger is changed last, so a later load finishes what one began.
@@ -60,7 +60,7 @@ def rename_dimension(turn: Turn, former_name: str) -> None:
     turn.exists = True
 
 
-def _locate_former(turn: Turn, former_name: str) -> TableName:
+def _locate_former(turn: Attempt, former_name: str) -> TableName:
     """A bare name is in the schema of the new one."""
     given = table_name(former_name)
     former, _ = locate(turn.ledger.session, TableName(given.name, given.schema or turn.name.schema))
@@ -72,7 +72,7 @@ def _locate_former(turn: Turn, former_name: str) -> TableName:
     return former
 
 
-def _check(turn: Turn, former: TableName, dimension: Dimension) -> None:
+def _check(turn: Attempt, former: TableName, dimension: Dimension) -> None:
     if not dimension.design or dimension.is_copy:
         raise ConfigError(
             f"renamed_from= names {former}, which is not a dimension with a history of its own. Leave it out.",

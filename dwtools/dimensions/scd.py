@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from datetime import date
 from typing import Any
 
-from dwtools.dimensions.dating import dropped_date
 from dwtools.dimensions.options import OPEN_END, ScdOptions
-from dwtools.dimensions.planner import Versioning
 from dwtools.dimensions.result import ScdResult
+from dwtools.dimensions.scd_planner import ScdPlanner
+from dwtools.dimensions.snapshot_date import dropped_date
 from dwtools.loading.kind import LoadKind
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.result import LoadResult
@@ -83,4 +83,4 @@ def dated_by_name(source: Table, options: LoadOptions, is_dropped: bool) -> tupl
     return source, options
 
 
-SCD = LoadKind(ScdOptions, Versioning, dated_by_name)
+SCD = LoadKind(ScdOptions, ScdPlanner, dated_by_name)

@@ -15,8 +15,8 @@ from dwtools.dialects.values import to_text
 from dwtools.dimensions.layout import CURRENT, FROM, KEY, PASSIVE, TO
 from dwtools.dimensions.lookups.members import own_rows
 from dwtools.display import Result
-from dwtools.ledger.book import Ledger
 from dwtools.ledger.dimensions import read_dimension
+from dwtools.ledger.ledger import Ledger
 from dwtools.loading.target import Target
 from dwtools.tables import DatabaseTable, Snapshot, Table
 from dwtools.tables.frame import typed_key

@@ -18,8 +18,8 @@ from dwtools.core.notes import Note
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, Rows, cast
 from dwtools.dimensions.observations import instant_of, no_date
-from dwtools.facts.filling import PATTERN, fill_in, with_pattern
-from dwtools.facts.keying import FactOptions, Keying
+from dwtools.facts.coalesce import PATTERN, fill_in, with_pattern
+from dwtools.facts.fact_planner import FactOptions, FactPlanner
 from dwtools.facts.lookup import Lookup
 from dwtools.facts.result import FactResult, as_fact
 from dwtools.loading.batch import Batch, holding
@@ -62,7 +62,7 @@ class AccumulatingOptions(FactOptions):
         return {f"dw_{self.lag_unit}_{first}_to_{second}": (first, second) for first, second in pairs}
 
 
-class Accumulating(Keying):
+class AccumulatingPlanner(FactPlanner):
     options: AccumulatingOptions
 
     def time_of_lookups(self) -> str:
@@ -164,7 +164,7 @@ class Accumulating(Keying):
         return [Change("update", target.name, given, tuple(column.name for column in batch.key))]
 
 
-ACCUMULATING = LoadKind(AccumulatingOptions, Accumulating)
+ACCUMULATING = LoadKind(AccumulatingOptions, AccumulatingPlanner)
 
 
 def accumulating_snapshot(

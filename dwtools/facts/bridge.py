@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dwtools.facts.bridging import BridgeOptions, Bridging
+from dwtools.facts.bridge_planner import BridgeOptions, BridgePlanner
 from dwtools.facts.lookup import Lookup
 from dwtools.facts.result import FactResult, as_fact
 from dwtools.loading.kind import LoadKind
 from dwtools.tables import Table
 
-BRIDGE = LoadKind(BridgeOptions, Bridging)
+BRIDGE = LoadKind(BridgeOptions, BridgePlanner)
 
 
 def bridge(

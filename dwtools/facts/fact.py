@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dwtools.facts.keying import FactOptions, Keying
+from dwtools.facts.fact_planner import FactOptions, FactPlanner
 from dwtools.facts.lookup import Lookup
 from dwtools.facts.result import FactResult, as_fact
 from dwtools.loading.kind import LoadKind
 from dwtools.tables import Table
 
-FACT = LoadKind(FactOptions, Keying)
+FACT = LoadKind(FactOptions, FactPlanner)
 
 
 def fact(

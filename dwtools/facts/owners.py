@@ -12,15 +12,15 @@ from dwtools.core.notes import Note
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, Rows, cast, same
 from dwtools.dimensions.layout import FROM, KEY, MARK, TO
-from dwtools.dimensions.lookups.following import follow
+from dwtools.dimensions.lookups.dependents import follow
 from dwtools.dimensions.lookups.members import Members
 from dwtools.ledger.dimensions import Dimension
 from dwtools.ledger.lookups import read_references
+from dwtools.loading.attempt import Attempt
 from dwtools.loading.batch import Batch
 from dwtools.loading.changeset import ChangeSet
 from dwtools.loading.merge import Merge
 from dwtools.loading.target import Target
-from dwtools.loading.turn import Turn
 
 
 class Owners:
@@ -52,7 +52,7 @@ class Owners:
         members = (self._count(before), gained, absent * self.deletes)
         return replace(planned, batch=self.batch, made=made, absent=absent, members=members)
 
-    def followed(self, planned: ChangeSet, turn: Turn, bridge: Dimension) -> ChangeSet:
+    def followed(self, planned: ChangeSet, turn: Attempt, bridge: Dimension) -> ChangeSet:
         """With the changes to the facts whose owners have other groups now."""
         name, sides = turn.entry.table_name, (self.before, self.after)
         if not (references := read_references(turn.ledger, dimension=name)):

@@ -18,12 +18,12 @@ from dwtools.core.types import Column
 from dwtools.dialects import Expression, same
 from dwtools.dimensions.observations import no_date
 from dwtools.dimensions.options import to_time
-from dwtools.facts.keying import FactOptions, Keying
+from dwtools.facts.fact_planner import FactOptions, FactPlanner
+from dwtools.facts.held_keys import has_unread, waiting
 from dwtools.facts.lookup import Lookup
 from dwtools.facts.measures import AS_TEXT, Measure, measured, measures_parser
 from dwtools.facts.periods import AS_OF, CARRIED, END, ROWS, START, Cells, Period, start_of
 from dwtools.facts.result import FactResult, as_fact
-from dwtools.facts.waiting import has_unread, waiting
 from dwtools.loading.batch import Batch, holding
 from dwtools.loading.changeset import ChangeSet
 from dwtools.loading.conformed import Conformed
@@ -84,7 +84,7 @@ def _keyless(source: Table, options: LoadOptions, is_dropped: bool) -> tuple[Tab
     return source, options.model_copy(update={"key": (), "cursor": False})
 
 
-class Periodic(Keying):
+class PeriodicPlanner(FactPlanner):
     options: PeriodicOptions
 
     def time_of_lookups(self) -> str:
@@ -197,7 +197,7 @@ def _within(start: Expression, edges: Sequence[date]) -> Expression:
     return (start >= edges[0]) & (start < edges[1])
 
 
-PERIODIC = LoadKind(PeriodicOptions, Periodic, _keyless)
+PERIODIC = LoadKind(PeriodicOptions, PeriodicPlanner, _keyless)
 
 
 def periodic_snapshot(

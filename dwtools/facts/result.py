@@ -6,7 +6,7 @@ from typing import Any
 
 from dwtools.core.names import plural
 from dwtools.core.notes import Note
-from dwtools.dimensions.lookups.asking import Misses
+from dwtools.dimensions.lookups.key_lookup import Misses
 from dwtools.loading.result import LoadResult
 
 

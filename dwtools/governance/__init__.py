@@ -1,1 +1,1 @@
-"""Backups, and answers for an auditor."""
+"""Backups, lineage, and answers for an auditor."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from dwtools.core.names import is_ours, plural
 from dwtools.core.sensitive import Sensitive
-from dwtools.dialects.grants import PUBLIC, Action, Guarded, Right, rights_in
+from dwtools.dialects.postgresql.grants import PUBLIC, Action, Guarded, Right, rights_in
 from dwtools.display import Result
 from dwtools.tables import Database
 from dwtools.tables.database import as_database

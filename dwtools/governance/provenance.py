@@ -9,7 +9,7 @@ from typing import Any, Literal
 from dwtools.config.connections import DEFAULT_ENVIRONMENT
 from dwtools.config.project import project_root
 from dwtools.core.errors import ConfigError
-from dwtools.ledger.book import Ledger
+from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.runs import read_run
 from dwtools.ledger.schema import AUDITS, CORRECTIONS, EVENTS, FILES, LOADS, VERIFY
 from dwtools.tables import Database, connect

@@ -18,12 +18,12 @@ from dwtools.dimensions.layout import FROM, KEY
 from dwtools.display import Result
 from dwtools.governance.provenance import Mending, Writing, mendings, writing_of
 from dwtools.hashing.keyed import VARIABLE, hash_as
-from dwtools.ledger.book import Ledger
 from dwtools.ledger.dimensions import read_dimension
+from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.positions import LoadState, read_position
 from dwtools.loading.target import Target
 from dwtools.tables import DatabaseTable, Table
-from dwtools.tables.conversion.text import Habits
+from dwtools.tables.conversion.text import ParseFormat
 from dwtools.tables.frame import typed_key
 from dwtools.tables.sensitive import declarations, sensitive_at
 
@@ -129,7 +129,7 @@ def _given(target: Target, usual: list[Column], key: Any) -> dict[str, Any]:
 def _as_stored(session: Session, table: str, given: dict[str, Any], state: LoadState) -> Iterator[dict[str, Any]]:
     """Each way to read a key. A part that is hashed may be its hash, or a value of the type that was declared."""
     hashed = [d.column_name for d in declarations(session) if d.table_name == table and d.stored_as != "clear"]
-    types, habits = state.options.get("types", {}), Habits(state.date_order, state.decimal)
+    types, habits = state.options.get("types", {}), ParseFormat(state.date_order, state.decimal)
 
     def readings(name: str, value: Any) -> list[Any]:
         if not find(name, hashed):
@@ -138,7 +138,7 @@ def _as_stored(session: Session, table: str, given: dict[str, Any], state: LoadS
         if found and VARIABLE not in os.environ:
             return found
         found += [hash_as(value, parse_type(types[name]), habits)] if name in types else []
-        return [*found, hash_as(value, None, Habits())]
+        return [*found, hash_as(value, None, ParseFormat())]
 
     for values in itertools.product(*itertools.starmap(readings, given.items())):
         yield dict(zip(given, values, strict=True))

@@ -18,8 +18,8 @@ from dwtools.core.names import plural
 from dwtools.dialects import Session
 from dwtools.display import Result
 from dwtools.governance.backup.manifest import SavedDatabase, read_manifest
-from dwtools.ledger.book import Ledger
 from dwtools.ledger.chain import RUN, by_load, is_killed, is_running, load_hash, open_loads, run_hash, run_state
+from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.schema import AUDITS, CORRECTIONS, LOADS, LOG, RUNS
 from dwtools.tables import Database
 from dwtools.tables.database import as_database

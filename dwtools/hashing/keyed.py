@@ -16,7 +16,7 @@ from dwtools.core.names import is_ours
 from dwtools.core.types import DATES, NUMBERS, TEXT, UNKNOWN, Column, Type
 from dwtools.dialects import Expression, Raw, Workspace, canonical, is_undecoded, long_number, workspace_for
 from dwtools.tables.conversion.rows import Typed, convert
-from dwtools.tables.conversion.text import Habits, Spelling
+from dwtools.tables.conversion.text import ParseFormat, Spelling
 from dwtools.tables.frame import Frame, from_pandas
 from dwtools.tables.staged import BAD_KEY, NUMBER, REASON, RECORD, Staged
 
@@ -57,10 +57,10 @@ class Secret:
 
 def hash_value(value: Any) -> str | None:
     """What a load with `hashed=` stores for a value, so that whoever has the secret can look a person up."""
-    return hash_as(value, None, Habits())
+    return hash_as(value, None, ParseFormat())
 
 
-def hash_as(value: Any, type: Type | None, habits: Habits) -> str | None:
+def hash_as(value: Any, type: Type | None, habits: ParseFormat) -> str | None:
     """Likewise, in a column with a declared type."""
     import pandas as pd
 
@@ -78,8 +78,8 @@ def hash_as(value: Any, type: Type | None, habits: Habits) -> str | None:
 
 
 def hash_columns(
-    staged: Staged, names: Sequence[str], declared: Mapping[str, Type], habits: Habits, secret: Secret
-) -> tuple[Staged, Habits]:
+    staged: Staged, names: Sequence[str], declared: Mapping[str, Type], habits: ParseFormat, secret: Secret
+) -> tuple[Staged, ParseFormat]:
     """The rows with hashes in place of these columns' values, and the habits that those showed.
 
     A line that could not be split may have one of those values anywhere, so only a hash of the whole line is left.

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import sqlalchemy as sa
 
 from dwtools.core.stored_json import Key, from_json, to_json
-from dwtools.ledger.book import Ledger, understood
+from dwtools.ledger.ledger import Ledger, understood
 from dwtools.ledger.schema import AGGREGATES, LOADS
 
 FORMAT = 1  # of `memory`, and of the table of stale groups

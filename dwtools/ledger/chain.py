@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from dwtools.core import lock_names
 from dwtools.core.errors import Error
 from dwtools.core.progress import say
-from dwtools.ledger.book import Ledger
+from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.schema import AUDITS, CORRECTIONS, LOADS, RUNS, VERIFY
 from dwtools.tables.log import Entry, Log, canonical, digest, now, user_name
 

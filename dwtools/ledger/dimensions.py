@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import sqlalchemy as sa
 
 from dwtools.core.stored_json import Key, from_json, to_json
-from dwtools.ledger.book import Ledger, understood
+from dwtools.ledger.ledger import Ledger, understood
 from dwtools.ledger.schema import DIMENSIONS, SNAPSHOTS
 
 FORMAT = 1  # of `memory`, and of a dimension's table of observations

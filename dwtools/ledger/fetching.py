@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from dwtools.core.types import TEXT
 from dwtools.dialects import Condition, Expression, Workspace, cast
-from dwtools.ledger.book import Ledger
+from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.schema import LedgerTable
 from dwtools.tables.staged import Staged
 

@@ -5,7 +5,7 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
-from dwtools.ledger.book import Ledger
+from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.schema import FILES, LOADS
 
 LOADED, ARCHIVED, WITHDRAWN = "loaded", "archived", "withdrawn"  # the last: changed or taken away before its move

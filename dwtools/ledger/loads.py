@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from dwtools.core import lock_names
 from dwtools.core.notes import Note
 from dwtools.ledger import old_messages
-from dwtools.ledger.book import Ledger, now, user_name
+from dwtools.ledger.ledger import Ledger, now, user_name
 from dwtools.ledger.schema import EVENTS, IN_FULL, LOADS, VERIFY
 
 Status = Literal["running", "loaded", "verified", "halted", "failed", "killed"]

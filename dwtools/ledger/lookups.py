@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import sqlalchemy as sa
 
 from dwtools.core.stored_json import Key, from_json, to_json
-from dwtools.ledger.book import Ledger, understood
+from dwtools.ledger.ledger import Ledger, understood
 from dwtools.ledger.positions import read_position
 from dwtools.ledger.schema import LOOKUPS
 

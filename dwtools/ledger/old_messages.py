@@ -8,7 +8,7 @@ import ast
 import re
 
 from dwtools.core.notes import Code, Note
-from dwtools.ledger.book import Ledger
+from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.schema import LOADS
 
 _STARTS: dict[Code, str] = {

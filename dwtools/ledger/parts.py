@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from dwtools.ledger.book import Ledger
+from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.schema import PASSED
 
 DISABLED, UNSELECTED, KEPT = "disabled", "not selected", "kept"

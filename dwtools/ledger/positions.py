@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from dwtools.core.errors import EngineError
 from dwtools.core.stored_json import Key, from_json, to_json
 from dwtools.dialects import Session
-from dwtools.ledger.book import Ledger, understood
+from dwtools.ledger.ledger import Ledger, understood
 from dwtools.ledger.schema import WATERMARKS
 
 FORMAT = 2  # of a position, and of the tables that a load keeps beside its target

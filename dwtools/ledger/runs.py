@@ -14,7 +14,7 @@ from dwtools.config.project import DEFAULT_PLAN
 from dwtools.core import lock_names
 from dwtools.core.stored_json import Key, from_json, to_json
 from dwtools.core.version import __version__
-from dwtools.ledger.book import Ledger, now, user_name
+from dwtools.ledger.ledger import Ledger, now, user_name
 from dwtools.ledger.loads import LoadEntry, cut_off, loads_since, next_load_id
 from dwtools.ledger.parts import KEPT, RETIRED, UNSELECTED, Passed, read_passed, write_passed
 from dwtools.ledger.schema import FLAG, HEAD, PASSED, RUNS, VERIFY, WAITING

@@ -5,7 +5,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from dwtools.ledger.book import Ledger
+from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.schema import LOADS, SCREENINGS, VERIFY
 
 STATUSES = ("could not run", "failed", "no rows", "not checked", "passed", "off")

@@ -15,7 +15,7 @@ from dwtools.core.sensitive import MASK
 from dwtools.core.stored_json import to_json
 from dwtools.core.version import __version__
 from dwtools.dialects import Condition, Expression, Rows, Workspace, as_map, cast, key_of
-from dwtools.ledger.book import Ledger
+from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.loads import LoadEntry
 from dwtools.ledger.schema import AUDITS, EVENTS, SCREENINGS
 from dwtools.ledger.screenings import SEVERITIES

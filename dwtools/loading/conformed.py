@@ -12,7 +12,7 @@ from dwtools.loading.batch import EFFECTIVE, Batch
 from dwtools.loading.extract_plan import ExtractPlan, Protection
 from dwtools.loading.screen_result import ScreenResult
 from dwtools.loading.suspense.corrections import Corrections
-from dwtools.tables.conversion.text import Habits
+from dwtools.tables.conversion.text import ParseFormat
 from dwtools.tables.staged import Staged
 
 
@@ -24,7 +24,7 @@ class Extracted:
     protection: Protection
     staged: Staged
     events: Events | None
-    hashed_habits: Habits  # the date order and decimal mark that the hashed columns showed
+    hashed_habits: ParseFormat  # the date order and decimal mark that the hashed columns showed
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Conformed:
     staged: Staged
     batch: Batch
     cursor: Column | None
-    habits: Habits
+    habits: ParseFormat
     untyped: list[str]  # the target's columns that, until now, no value has given a type
     events: Events | None
     corrections: Corrections

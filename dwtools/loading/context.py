@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from dwtools.core.notes import Note
 from dwtools.dialects import Rows, Workspace
 from dwtools.ledger.positions import Position
+from dwtools.loading.attempt import Attempt
 from dwtools.loading.batch import Batch
 from dwtools.loading.changeset import Change, ChangeSet
 from dwtools.loading.conformed import Conformed
@@ -17,12 +18,11 @@ from dwtools.loading.options import LoadOptions
 from dwtools.loading.planner import Planner
 from dwtools.loading.refusals import RefusedRows
 from dwtools.loading.schema_evolution import Alteration
-from dwtools.loading.suspense.carrying import Suspense
+from dwtools.loading.suspense.retry import Suspense
 from dwtools.loading.target import Target
-from dwtools.loading.turn import Turn
 from dwtools.loading.vanished import SourceColumns
 from dwtools.tables import Table
-from dwtools.tables.conversion.text import Habits
+from dwtools.tables.conversion.text import ParseFormat
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class LoadContext:
 
     planner: Planner
     workspace: Workspace
-    turn: Turn
+    turn: Attempt
     source: Table
     options: LoadOptions
     verification: Verification | None
@@ -56,9 +56,11 @@ class LoadContext:
         return self.verification.keys if self.verification else None
 
     @property
-    def habits(self) -> Habits:
+    def habits(self) -> ParseFormat:
         """The date order and decimal mark that the table's earlier files showed."""
-        return Habits(self.position.state.date_order, self.position.state.decimal) if self.position else Habits()
+        return (
+            ParseFormat(self.position.state.date_order, self.position.state.decimal) if self.position else ParseFormat()
+        )
 
     @property
     def can_replace_rows(self) -> bool:

@@ -13,7 +13,7 @@ from dwtools.dialects import Point, Rows
 from dwtools.hashing.keyed import Secret
 from dwtools.ledger.positions import LoadState, Owner, Staleness
 from dwtools.tables import Table
-from dwtools.tables.conversion.text import Habits
+from dwtools.tables.conversion.text import ParseFormat
 
 # What becomes of a stored row that the batch lacks. With "ask", the load halts if there is one.
 DeletePolicy = Literal["delete", "keep", "ask"]
@@ -74,8 +74,8 @@ class ExtractPlan:
     stale: dict[str, Staleness] = field(default_factory=dict)  # columns that are stale in the source, by its own names
 
     @property
-    def habits(self) -> Habits:
-        return Habits(self.last.date_order, self.last.decimal) if self.last else Habits()
+    def habits(self) -> ParseFormat:
+        return ParseFormat(self.last.date_order, self.last.decimal) if self.last else ParseFormat()
 
     @property
     def has_new_rules(self) -> bool:

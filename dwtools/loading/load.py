@@ -9,19 +9,20 @@ from pathlib import Path
 from typing import Any, Literal
 
 from dwtools.capture.audit import AuditFeed
+from dwtools.capture.checkpoints import Checkpoints
 from dwtools.capture.debezium import DebeziumFeed
 from dwtools.capture.log import LogFeed, WaitingChanges
 from dwtools.capture.ranges import Split
-from dwtools.capture.shelf import Shelf
 from dwtools.capture.snapshots import SharedSnapshot
 from dwtools.core import journal, lock_names
 from dwtools.core.errors import ConfigError, HaltError, needing_room
 from dwtools.core.names import CURSOR_NAME, find
 from dwtools.core.notes import Note
 from dwtools.dialects import TableName, Workspace, workspace_for
-from dwtools.ledger.book import now
+from dwtools.ledger.ledger import now
 from dwtools.ledger.positions import read_position
 from dwtools.ledger.runs import new_run_id
+from dwtools.loading.attempt import Attempt, begin_attempt
 from dwtools.loading.conformed import Conformed
 from dwtools.loading.context import Additions, LoadContext, LoadPlan, OnRead, nothing_added
 from dwtools.loading.drop_folder.folder import DropFolder
@@ -34,7 +35,6 @@ from dwtools.loading.pushdown import planning, rehearse
 from dwtools.loading.result import LoadResult
 from dwtools.loading.steps.guards import check_guards
 from dwtools.loading.steps.report import load_result
-from dwtools.loading.turn import Turn, take_turn
 from dwtools.tables import DatabaseTable, File, Table, as_table, read
 from dwtools.tables.files import parts
 from dwtools.tables.files.options import FileOptions
@@ -261,7 +261,7 @@ def _after_waiting_changes(
 def _follows_log(log: LogFeed, target: Table, run_id: str | None) -> bool:
     if log.is_rehearsed:
         return False
-    with take_turn(target, log.label, run_id, writes=False) as turn:
+    with begin_attempt(target, log.label, run_id, writes=False) as turn:
         position = read_position(turn.ledger, turn.entry.table_name) if turn.exists else None
     return position is not None and position.owner.capture == "log"
 
@@ -279,7 +279,7 @@ def run_load(
 ) -> LoadResult:
     """Run one load of one table, under its lock."""
 
-    def plan_in(workspace: Workspace) -> tuple[LoadPlan, Shelf]:
+    def plan_in(workspace: Workspace) -> tuple[LoadPlan, Checkpoints]:
         shelf = _shelf(turn, workspace, options)
         rows = _in_ranges(source, options, shelf) if not workspace.is_remote else source
         plan = plan_load(planner(workspace, turn, rows, options, None), on_read, is_idle)
@@ -300,15 +300,15 @@ def run_load(
         return replace(result, seconds=(now() - turn.entry.started_at).total_seconds())
 
 
-def _shelf(turn: Turn, workspace: Workspace, options: LoadOptions) -> Shelf:
+def _shelf(turn: Attempt, workspace: Workspace, options: LoadOptions) -> Checkpoints:
     """Return where the ranges of a split load wait, in case it must be tried again."""
     position = read_position(turn.ledger, turn.entry.table_name) if options.split > 1 else None
     address = turn.ledger.session.address
     place = f"{address.path or address.place} {turn.name}"
-    return Shelf(place, position.load_id if position else 0, lambda: workspace.folder, not options.hashed)
+    return Checkpoints(place, position.load_id if position else 0, lambda: workspace.folder, not options.hashed)
 
 
-def _in_ranges(source: Table, options: LoadOptions, shelf: Shelf) -> Table:
+def _in_ranges(source: Table, options: LoadOptions, shelf: Checkpoints) -> Table:
     """Return the source as `split` asks that it be read."""
     if options.split == 1 or options.dry_run or not isinstance(source, DatabaseTable):
         return source
@@ -320,7 +320,7 @@ def _in_ranges(source: Table, options: LoadOptions, shelf: Shelf) -> Table:
 @contextmanager
 def ready_to_load(
     target: Table, source: str, run_id: str | None, dry_run: bool, settles: bool
-) -> Iterator[tuple[Turn, Workspace]]:
+) -> Iterator[tuple[Attempt, Workspace]]:
     with (
         _turn_to_load(target, source, run_id, dry_run, settles) as turn,
         workspace_for(turn.ledger.session) as workspace,
@@ -329,13 +329,13 @@ def ready_to_load(
 
 
 @contextmanager
-def _turn_to_load(target: Table, source: str, run_id: str | None, dry_run: bool, settles: bool) -> Iterator[Turn]:
-    with take_turn(target, source, run_id, writes=not dry_run, settles=settles) as turn, needing_room(target.label):
+def _turn_to_load(target: Table, source: str, run_id: str | None, dry_run: bool, settles: bool) -> Iterator[Attempt]:
+    with begin_attempt(target, source, run_id, writes=not dry_run, settles=settles) as turn, needing_room(target.label):
         _hold_new_schema(turn)
         yield turn
 
 
-def _hold_new_schema(turn: Turn) -> None:
+def _hold_new_schema(turn: Attempt) -> None:
     """Two transactions that each make the same schema would clash, so the first load into one goes alone."""
     session, schema = turn.ledger.session, turn.name.schema
     if turn.locks is None or turn.exists or not schema or find(schema, session.schemas()):

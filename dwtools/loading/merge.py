@@ -15,7 +15,7 @@ from dwtools.dialects import Expression, Rows, cast, same
 from dwtools.loading.batch import GONE, OUTCOME, STAMP, Batch
 from dwtools.loading.changeset import ACTION, Change, ChangeSet, Need
 from dwtools.loading.target import Target
-from dwtools.loading.turning import Respelling
+from dwtools.loading.text_conversion import Respelling
 from dwtools.tables.slicing import keep_by_ranges
 from dwtools.tables.staged import BAD_KEY, NUMBER, REASON
 

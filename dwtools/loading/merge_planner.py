@@ -11,7 +11,7 @@ from dwtools.loading.merge import Merge
 from dwtools.loading.planner import Planner
 from dwtools.loading.repeats import are_new
 from dwtools.loading.target import Target
-from dwtools.loading.turning import Respelling
+from dwtools.loading.text_conversion import Respelling
 
 
 class MergePlanner(Planner):

@@ -7,8 +7,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
+from dwtools.capture.cursor import to_point
 from dwtools.capture.debezium.settings import read_settings
-from dwtools.capture.points import to_point
 from dwtools.config.options import Names, to_span
 from dwtools.core.address import Address
 from dwtools.core.errors import ConfigError

@@ -9,7 +9,7 @@ from typing import Literal
 from dwtools.core.errors import ConfigError, OwnershipError
 from dwtools.core.names import AUDIT_KEY
 from dwtools.dialects import Query
-from dwtools.ledger.book import Ledger
+from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.lookups import read_references
 from dwtools.ledger.positions import EVENTS_SOURCE, FILE_SOURCE, HOME, Owner, Position, query_source, table_source
 from dwtools.loading.target import Target

@@ -15,8 +15,8 @@ from typing import Any
 from dwtools.core.errors import Error
 from dwtools.core.names import unlisted
 from dwtools.dialects.constraints import refusal_in
-from dwtools.dialects.stand_in import StandIn
-from dwtools.ledger.book import now
+from dwtools.dialects.duckdb.sandbox import SandboxSession
+from dwtools.ledger.ledger import now
 from dwtools.ledger.positions import read_position
 from dwtools.loading.changeset import Change
 from dwtools.loading.conformed import Conformed
@@ -35,7 +35,7 @@ from dwtools.loading.steps.screen import screen
 from dwtools.loading.steps.sensitive import protect
 from dwtools.loading.steps.stage import hash_sensitive, open_source, stage
 from dwtools.loading.steps.suspend import read_corrections, review_held_rows, suspend
-from dwtools.loading.suspense.carrying import Suspense
+from dwtools.loading.suspense.retry import Suspense
 from dwtools.tables.sensitive import naming
 
 
@@ -76,7 +76,7 @@ def open_load(planner: Planner, is_idle: bool = False) -> LoadContext:
 def read_source(load: LoadContext) -> Conformed:
     """Extract, stage, conform and screen a load's rows, along with those that earlier loads held."""
     private = (*load.options.sensitive, *load.options.hashed)
-    with unlisted(isinstance(load.target.session, StandIn)), naming([load.source], private):
+    with unlisted(isinstance(load.target.session, SandboxSession)), naming([load.source], private):
         corrections = read_corrections(load)
         refuse_older_snapshot(load)
         with open_source(load) as (source, reading):

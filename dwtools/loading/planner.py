@@ -10,6 +10,7 @@ from dwtools.capture.feed import Feed
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, Workspace
 from dwtools.ledger.schema import LedgerTable
+from dwtools.loading.attempt import Attempt
 from dwtools.loading.batch import Batch
 from dwtools.loading.changeset import ChangeSet
 from dwtools.loading.conformed import Conformed
@@ -17,7 +18,6 @@ from dwtools.loading.extract_plan import Capabilities, ExtractPlan, Verification
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.result import LoadResult
 from dwtools.loading.target import Target
-from dwtools.loading.turn import Turn
 from dwtools.tables import Table
 
 
@@ -29,7 +29,12 @@ class Planner(ABC):
     lacked_in_between: Collection[str] = ()  # once a backfill is planned, the columns that it leaves with a gap
 
     def __init__(
-        self, workspace: Workspace, turn: Turn, source: Table, options: LoadOptions, verification: Verification | None
+        self,
+        workspace: Workspace,
+        turn: Attempt,
+        source: Table,
+        options: LoadOptions,
+        verification: Verification | None,
     ) -> None:
         self.workspace, self.turn, self.source, self.options = workspace, turn, source, options
         self.verification = verification

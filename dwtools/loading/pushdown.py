@@ -5,18 +5,18 @@ from contextlib import AbstractContextManager
 from typing import TypeVar
 
 from dwtools.dialects import Workspace, is_cluster, workspace_for
+from dwtools.loading.attempt import Attempt
 from dwtools.loading.context import LoadPlan
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.steps.report import load_result
-from dwtools.loading.turn import Turn
 from dwtools.tables import Table
-from dwtools.tables.placing import placed
+from dwtools.tables.pushdown import placed
 
 Planned = TypeVar("Planned")
 
 
 def planning(
-    plan: Callable[[Workspace], Planned], turn: Turn, source: Table, target: Table, options: LoadOptions
+    plan: Callable[[Workspace], Planned], turn: Attempt, source: Table, target: Table, options: LoadOptions
 ) -> AbstractContextManager[Planned]:
     """In the target's cluster, if it is in one that has the source too and can do it. `plan` may be run twice."""
     session = turn.ledger.session

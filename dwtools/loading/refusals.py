@@ -13,7 +13,7 @@ from dwtools.dialects import Expression, Rows, same
 from dwtools.dialects.constraints import ForeignKey, Refusal, foreign_keys, unique_rules
 from dwtools.loading.batch import Batch
 from dwtools.loading.changeset import Change, ChangeSet
-from dwtools.loading.sifting import PLACE, Refused
+from dwtools.loading.constraint_search import PLACE, Refused
 from dwtools.loading.target import Target
 from dwtools.tables.staged import NUMBER, REASON
 

@@ -12,9 +12,9 @@ from dwtools.dialects import Expression, Rows, TableName, Workspace, cast, key_o
 from dwtools.ledger.aggregates import Aggregate, read_aggregates, write_aggregate
 from dwtools.ledger.positions import read_position
 from dwtools.ledger.schema import RESERVED
+from dwtools.loading.attempt import Attempt
 from dwtools.loading.changeset import Change
 from dwtools.loading.target import Target
-from dwtools.loading.turn import Turn
 from dwtools.tables.staged import REASON
 
 STALE = "dw_stale_{}"
@@ -30,7 +30,7 @@ class _DoubtError(Error):
 
 @dataclass(frozen=True)
 class Watch:
-    turn: Turn
+    turn: Attempt
     aggregate: Aggregate
     base: Target | None  # as it was before the load. None if the aggregate must be rebuilt.
     stale: tuple[TableName, Rows] | None = None
@@ -47,7 +47,7 @@ class Watch:
             write_aggregate(ledger, replace(self.aggregate, base_rows=self.aggregate.base_rows + grown))
 
 
-def watch(workspace: Workspace, turn: Turn, changes: Sequence[Change]) -> list[Watch]:
+def watch(workspace: Workspace, turn: Attempt, changes: Sequence[Change]) -> list[Watch]:
     """Call this when columns have been altered, and before any row is written."""
     tables = {c.table for c in changes if not is_ours(c.table.name) and str(c.table) not in RESERVED}
     turn.hold("rows", *tables)
@@ -59,7 +59,7 @@ def watch(workspace: Workspace, turn: Turn, changes: Sequence[Change]) -> list[W
 
 
 def _watch_table(
-    workspace: Workspace, turn: Turn, table: TableName, watchers: Sequence[Aggregate], changes: Sequence[Change]
+    workspace: Workspace, turn: Attempt, table: TableName, watchers: Sequence[Aggregate], changes: Sequence[Change]
 ) -> list[Watch]:
     base = _open(turn, table)
     types = {name: str(column.type) for name, column in base.columns.items()}
@@ -74,13 +74,18 @@ def _watch_table(
         return [Watch(turn, aggregate, None) for aggregate in watchers]
 
 
-def _open(turn: Turn, table: TableName) -> Target:
+def _open(turn: Attempt, table: TableName) -> Target:
     session = turn.ledger.session
     return Target.open(session, table, table.name in session.tables(table.schema, views=False))
 
 
 def _note(
-    workspace: Workspace, turn: Turn, aggregate: Aggregate, base: Target, old: sa.FromClause | None, new: sa.FromClause
+    workspace: Workspace,
+    turn: Attempt,
+    aggregate: Aggregate,
+    base: Target,
+    old: sa.FromClause | None,
+    new: sa.FromClause,
 ) -> Watch:
     session, schema = base.session, aggregate.schema
     name = TableName(aggregate.table_name.removeprefix(f"{schema}." if schema else ""), schema)

@@ -80,7 +80,7 @@ def _reads_of(session: Session, relation: Relation, stale: list[StaleColumn]) ->
 
 def _reads_of_sql(session: Session, sql: str, names: Sequence[str], stale: list[StaleColumn]) -> _Reads:
     """Follow a query, or a view that gives its columns these `names`."""
-    from dwtools.tables.flow import COPIED, UnresolvedError, flow_of
+    from dwtools.tables.column_flow import COPIED, UnresolvedError, flow_of
 
     below: dict[TableName, _Reads] = {}
 

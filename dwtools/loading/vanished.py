@@ -8,7 +8,7 @@ from dwtools.core.names import find, is_ours
 from dwtools.core.notes import Note, attention_note
 from dwtools.core.text import ONCE_WITH
 from dwtools.ledger import old_messages
-from dwtools.ledger.book import Ledger
+from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.positions import Position, Staleness
 from dwtools.loading.options import LoadOptions
 

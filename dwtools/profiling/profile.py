@@ -16,7 +16,7 @@ from dwtools.profiling.columns import count_values, describe
 from dwtools.profiling.keys import Studied, candidate_keys, foreign_keys, likely_cursors
 from dwtools.profiling.result import Alert, DatabaseProfile, ForeignKey, Profile
 from dwtools.tables import Database, Table, as_table
-from dwtools.tables.placing import look_at
+from dwtools.tables.pushdown import look_at
 from dwtools.tables.sensitive import naming, refuse_unknown, sensitive_of
 from dwtools.tables.table import check_names
 

@@ -9,7 +9,7 @@ from enum import Enum
 from typing import Any
 
 from dwtools.config.options import to_span
-from dwtools.config.spelling import Spelled
+from dwtools.config.scalars import Spelled
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import suggest
 from dwtools.quality.catalog import Form

@@ -13,7 +13,7 @@ from dwtools.core.errors import ConfigError
 from dwtools.core.names import find, plural
 from dwtools.core.types import DATES, Kind
 from dwtools.dialects import Expression, cast
-from dwtools.ledger.book import Ledger
+from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.schema import LOADS
 from dwtools.quality.checks import TableCheck
 from dwtools.quality.outcomes import Context, Outcome

@@ -14,14 +14,14 @@ from dwtools.core.names import resolve
 from dwtools.core.sensitive import MASK, Sensitive
 from dwtools.core.types import Column
 from dwtools.dialects import TableName, Workspace, cast
-from dwtools.ledger.book import now
+from dwtools.ledger.ledger import now
 from dwtools.quality.conditions import leaves
 from dwtools.quality.result import Screening
 from dwtools.quality.running import SCREEN, Context, Outcome, run_screens
 from dwtools.quality.screens import Screen, read_screens
 from dwtools.quality.subject import WRITTEN, as_written
 from dwtools.tables import DatabaseTable, Snapshot, Table, as_table
-from dwtools.tables.placing import look_at
+from dwtools.tables.pushdown import look_at
 from dwtools.tables.sensitive import marked, naming, refuse_unknown, sensitive_of
 from dwtools.tables.staged import LINE, NUMBER, Staged
 from dwtools.tables.table import PREVIEW_ROWS, check_names

@@ -24,10 +24,11 @@ from dwtools.diffing.matching import match
 from dwtools.diffing.result import COLUMNS, Diff
 from dwtools.dimensions.options import ScdOptions
 from dwtools.kinds import KINDS
-from dwtools.ledger.book import now
+from dwtools.ledger.ledger import now
 from dwtools.ledger.loads import Status, end_load
 from dwtools.ledger.positions import read_position
 from dwtools.ledger.schema import EVENTS, IN_FULL, VERIFY
+from dwtools.loading.attempt import Attempt, begin_attempt
 from dwtools.loading.auditing import masked_key
 from dwtools.loading.batch import EFFECTIVE
 from dwtools.loading.changeset import ACTION, Change
@@ -44,7 +45,6 @@ from dwtools.loading.schema_evolution import SchemaChange
 from dwtools.loading.steps.guards import check_guards
 from dwtools.loading.steps.plan import plan_changeset
 from dwtools.loading.steps.report import load_result
-from dwtools.loading.turn import Turn, take_turn
 from dwtools.reconciling.catching_up import caught_up
 from dwtools.reconciling.narrowing import suspects
 from dwtools.reconciling.options import Narrowing
@@ -73,7 +73,7 @@ def reconcile(
 
 def _kind_of(target: Table, given: dict[str, Any]) -> tuple[LoadKind, dict[str, Any]]:
     """The kind of load that owns the table, and the options that are that kind's own."""
-    with take_turn(target, "", None, writes=False) as turn:
+    with begin_attempt(target, "", None, writes=False) as turn:
         position = read_position(turn.ledger, turn.entry.table_name) if turn.exists else None
     if position and position.owner.kind == "distribute":  # its source has other clients' rows too
         raise ConfigError(
@@ -128,7 +128,7 @@ def run_reconcile(
     with ExitStack() as working:
         if repair:
             source = working.enter_context(_level_with_feed(source, target, options, run_id, prepare))
-        turn = working.enter_context(take_turn(target, source.label, run_id, writes=repair, mode=VERIFY))
+        turn = working.enter_context(begin_attempt(target, source.label, run_id, writes=repair, mode=VERIFY))
         if not turn.exists:
             raise ConfigError(f"{target.label} does not exist, so there is nothing to reconcile. Load it first.")
         source, options = prepare(*_as_last_loaded(turn, source, options, repair), False)
@@ -193,7 +193,7 @@ def _level_with_feed(
     table = source.table if isinstance(source, TableFeed) else source
     if isinstance(table.database, SharedSnapshot):  # a run has just loaded the table from it
         return nullcontext(source)
-    with take_turn(target, source.label, run_id, writes=False) as turn:
+    with begin_attempt(target, source.label, run_id, writes=False) as turn:
         if not turn.exists:
             return nullcontext(source)
         _, own = _as_last_loaded(turn, source, options, True)
@@ -228,7 +228,7 @@ def implied(plan: LoadPlan) -> Reconciliation | None:
     return Reconciliation(plan.load.name, plan.load.source.label, found, 0, 0, 0, (), checked, unchecked, ())
 
 
-def _as_last_loaded(turn: Turn, source: Table, options: LoadOptions, repair: bool) -> tuple[Table, LoadOptions]:
+def _as_last_loaded(turn: Attempt, source: Table, options: LoadOptions, repair: bool) -> tuple[Table, LoadOptions]:
     """What the caller left open is as the table's own load had it. Just to look, one need not own the table."""
     usual: dict[str, Any] = {}
     kind = KINDS[options.function].options

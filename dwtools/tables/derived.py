@@ -118,7 +118,7 @@ class _Follower:
 
     def of_query(self, sql: str, columns: Sequence[str], view: TableName | None) -> _Columns:
         """Follow the SQL of a query, or of a `view`, whose result has these columns."""
-        from dwtools.tables.flow import INFLUENCE, UnparsedError, UnresolvedError, flow_in, parse_query
+        from dwtools.tables.column_flow import INFLUENCE, UnparsedError, UnresolvedError, flow_in, parse_query
 
         self.names_read |= {name.casefold() for name in columns}
         engine = self.session.address.url.get_backend_name()

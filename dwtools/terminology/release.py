@@ -12,7 +12,7 @@ from dwtools.core.errors import ConfigError
 from dwtools.core.names import find, resolve
 from dwtools.core.types import TEXT, Column
 from dwtools.dialects import Expression, Raw, Workspace, cast
-from dwtools.dimensions.dating import date_in, dropped_date
+from dwtools.dimensions.snapshot_date import date_in, dropped_date
 from dwtools.loading.options import LoadOptions
 from dwtools.quality.codes import DISPLAY, PARENT, SOURCE_CODE, SYSTEM_CODE, TARGET_CODE
 from dwtools.tables import File, Table

@@ -9,17 +9,17 @@ import sqlalchemy as sa
 from dwtools.core.errors import ConfigError
 from dwtools.dialects import workspace_for
 from dwtools.dimensions.as_of import as_of as valid_at
-from dwtools.dimensions.planner import Versioning
 from dwtools.dimensions.result import ScdResult
 from dwtools.dimensions.scd import as_scd
-from dwtools.ledger.book import now
+from dwtools.dimensions.scd_planner import ScdPlanner
+from dwtools.ledger.ledger import now
 from dwtools.loading.kind import LoadKind
 from dwtools.quality.codes import DISPLAY, PARENT, SOURCE_CODE, SYSTEM_CODE, TARGET_CODE
 from dwtools.tables import Snapshot, Table
 from dwtools.terminology.options import MapOptions, SystemOptions
 from dwtools.terminology.release import as_release
 
-CODE_SYSTEM, CODE_MAP = (LoadKind(options, Versioning, as_release) for options in (SystemOptions, MapOptions))
+CODE_SYSTEM, CODE_MAP = (LoadKind(options, ScdPlanner, as_release) for options in (SystemOptions, MapOptions))
 
 
 def code_system(

@@ -1,4 +1,4 @@
-"""Writes the project that tests/test_stored.py opens, as this version stores it: python tests/stored/write.py
+"""Writes the project that tests/ledger/test_stored.py opens, as this version stores it: python tests/stored/write.py
 
 Run it once for each release that changes a stored format, and keep the earlier archives. All the data is made up.
 """

@@ -7,10 +7,10 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from dwtools.capture.debezium.connect import EPOCH, Decode, as_it_is, is_unavailable, text_of, to_json
+from dwtools.capture.debezium.formatting import LostValueError, column_reader, doubtful_length, lossy_setting, part_lost
 from dwtools.capture.debezium.identity import Identity
 from dwtools.capture.debezium.positions import commit_of, is_ordered_by_clock, position_of
 from dwtools.capture.debezium.settings import POSTGRESQL, RELATIONAL, connector_of, lacking_settings
-from dwtools.capture.debezium.spelling import LostValueError, column_reader, doubtful_length, lossy_setting, part_lost
 from dwtools.capture.debezium.stream import ARRIVE, LEAVE, READ, Place
 from dwtools.capture.feed import DELETE, MOVE, PATCH, PUT
 from dwtools.core import types

@@ -13,7 +13,7 @@ from sqlalchemy.sql import visitors
 
 from dwtools.core.errors import ConfigError, Error
 from dwtools.dialects import row_security
-from dwtools.dialects.discretion import has_harmless_state, sqlstate_of
+from dwtools.dialects.redaction import has_harmless_state, sqlstate_of
 from dwtools.dialects.session import Session
 from dwtools.dialects.sql import Verbatim
 from dwtools.dialects.waiting import LockTimeoutError, Watch

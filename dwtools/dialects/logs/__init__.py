@@ -35,7 +35,7 @@ def slots_of(session: Session) -> Slots:
             'Use a cursor, or change events with capture="debezium".',
             option="capture",
         )
-    from dwtools.dialects.logs.slots import PostgresSlots
+    from dwtools.dialects.postgresql.log.slots import PostgresSlots
 
     return PostgresSlots(session)
 
@@ -43,6 +43,6 @@ def slots_of(session: Session) -> Slots:
 def log_of(session: Session, table: TableName, columns: Sequence[Column], key: Sequence[str], reader: str) -> Log:
     """One reader's view of a table's log. A table that cannot be followed is refused, and nothing is created."""
     slots_of(session)
-    from dwtools.dialects.logs.postgresql import PostgresLog
+    from dwtools.dialects.postgresql.log.decoding import PostgresLog
 
     return PostgresLog(session, table, columns, key, reader)

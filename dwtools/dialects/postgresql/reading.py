@@ -16,7 +16,7 @@ from dwtools.core.errors import TransientError
 from dwtools.core.progress import track
 from dwtools.core.types import Column, Kind
 from dwtools.dialects import row_security
-from dwtools.dialects.duckdb_sql import has_range, in_range, try_cast
+from dwtools.dialects.duckdb.compiler import has_range, in_range, try_cast
 from dwtools.dialects.encodings import is_undecoded
 from dwtools.dialects.postgresql import encodings
 from dwtools.dialects.postgresql.catalog import PostgresCatalog

@@ -14,7 +14,7 @@ from dwtools.core.names import plural
 from dwtools.core.progress import track
 from dwtools.core.types import Column
 from dwtools.dialects.constraints import RespellingError
-from dwtools.dialects.duckdb_sql import as_text
+from dwtools.dialects.duckdb.compiler import as_text
 from dwtools.dialects.encodings import escaped_rows
 from dwtools.dialects.postgresql.catalog import TEXT_OID, column_of
 from dwtools.dialects.postgresql.copy import BINARY_END, BINARY_START, as_binary, as_csv, takes_binary

@@ -1,12 +1,12 @@
 """The audit layer's SQL, one file an engine."""
 
 from dwtools.core.errors import ConfigError
+from dwtools.dialects.mysql.triggers import MySQLLayer
+from dwtools.dialects.postgresql.triggers import PostgresLayer
 from dwtools.dialects.session import Session
+from dwtools.dialects.sqlite.triggers import SQLiteLayer
+from dwtools.dialects.sqlserver.triggers import SQLServerLayer
 from dwtools.dialects.triggers.layer import END, EVENT, FLAG, SEQUENCE, START, Changes, Field, Layer, State
-from dwtools.dialects.triggers.mysql import MySQLLayer
-from dwtools.dialects.triggers.postgresql import PostgresLayer
-from dwtools.dialects.triggers.sqlite import SQLiteLayer
-from dwtools.dialects.triggers.sqlserver import SQLServerLayer
 
 __all__ = ["END", "EVENT", "FLAG", "SEQUENCE", "START", "Changes", "Field", "Layer", "State", "layer_for"]
 

@@ -12,7 +12,7 @@ from sqlalchemy.sql.elements import _textual_label_reference
 from sqlalchemy.sql.selectable import FromGrouping, SelectStatementGrouping
 
 from dwtools.core import types
-from dwtools.dialects.duckdb_sql import AsOf
+from dwtools.dialects.duckdb.compiler import AsOf
 from dwtools.dialects.session import NotPortableError
 from dwtools.dialects.trino.casts import cast
 from dwtools.dialects.trino.documents import item_of

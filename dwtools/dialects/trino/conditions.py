@@ -11,7 +11,7 @@ import sqlglot
 from sqlglot import exp
 
 from dwtools.core import types
-from dwtools.dialects.duckdb_sql import cast
+from dwtools.dialects.duckdb.compiler import cast
 from dwtools.dialects.session import NotPortableError
 from dwtools.dialects.sql import Expression
 

@@ -14,7 +14,7 @@ from sqlalchemy.sql import elements, functions, operators, visitors
 
 from dwtools.core import types
 from dwtools.core.types import BOOLEAN, FLOAT, TEXT, Kind
-from dwtools.dialects.duckdb_sql import column_of
+from dwtools.dialects.duckdb.compiler import column_of
 from dwtools.dialects.session import NotPortableError
 from dwtools.dialects.sql import Declared
 from dwtools.dialects.trino.casts import cast, mixed

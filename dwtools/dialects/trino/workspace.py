@@ -19,7 +19,7 @@ from dwtools.dialects.sql import Expression, quote, same
 from dwtools.dialects.trino.casts import cast
 from dwtools.dialects.trino.compiler import Compiled, Compiler
 from dwtools.dialects.trino.reading import TrinoReader
-from dwtools.dialects.trino.room import Room, within_its_powers
+from dwtools.dialects.trino.scratch_schema import ScratchSchema, within_its_powers
 from dwtools.dialects.trino.sources import pinned, raw_rows
 from dwtools.dialects.trino.terms import HUGE, NULL, Term, arrow_type, constant, sort_of, spelled
 from dwtools.dialects.values import rows_of
@@ -40,7 +40,7 @@ class ClusterWorkspace(Workspace):
         logins = {(a.url.get_backend_name(), a.url.host, a.url.port, a.url.username) for a in addresses}
         if len(logins) > 1:
             raise NotPortableError("not all of the tables are in it, under one host, port and user")
-        self._room = self._resources.enter_context(closing(Room(addresses)))
+        self._room = self._resources.enter_context(closing(ScratchSchema(addresses)))
         self._tables: dict[str, Compiled] = {}
         self._scratch: dict[str, TableName] = {}
         self._received: dict[tuple[str, ...], sa.TableClause] = {}

@@ -11,7 +11,7 @@ from dwtools.core.names import AUDIT_KEY, plural
 from dwtools.core.notes import Note
 from dwtools.core.types import BOOLEAN, INTEGER, TEXT, Column, widen
 from dwtools.dialects import Expression, cast, same
-from dwtools.ledger.book import Ledger
+from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.positions import read_position
 from dwtools.loading.batch import Batch, replacing
 from dwtools.loading.changeset import ACTION, Change, ChangeSet, Need, rewrite

@@ -12,6 +12,7 @@ from dwtools.dimensions.hierarchies.fixed import hold_disputed, settle_with_stor
 from dwtools.dimensions.hierarchies.nodes import Nodes
 from dwtools.dimensions.hierarchies.options import HierarchyOptions
 from dwtools.dimensions.hierarchies.ragged import flatten
+from dwtools.loading.attempt import Attempt
 from dwtools.loading.batch import Batch
 from dwtools.loading.changeset import ChangeSet
 from dwtools.loading.conformed import Conformed
@@ -20,7 +21,6 @@ from dwtools.loading.kind import LoadKind
 from dwtools.loading.merge_planner import MergePlanner
 from dwtools.loading.result import LoadResult
 from dwtools.loading.target import Target
-from dwtools.loading.turn import Turn
 from dwtools.tables import Table
 from dwtools.tables.selected import Selected
 
@@ -29,7 +29,7 @@ class Hierarchy(MergePlanner):
     options: HierarchyOptions
 
     def __init__(
-        self, workspace: Workspace, turn: Turn, source: Table, options: HierarchyOptions, check: Verification | None
+        self, workspace: Workspace, turn: Attempt, source: Table, options: HierarchyOptions, check: Verification | None
     ) -> None:
         settled = {"key": options.levels or options.key, "cursor": False, "missing": options.missing or "delete"}
         rows = (

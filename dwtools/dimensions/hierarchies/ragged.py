@@ -10,7 +10,7 @@ from dwtools.core.types import BOOLEAN, INTEGER, TEXT, UNKNOWN, Column, Type, wi
 from dwtools.dialects import Expression, as_text, cast
 from dwtools.dimensions.hierarchies.closure import Closure
 from dwtools.dimensions.hierarchies.tree import descend, faults, link
-from dwtools.ledger.book import Ledger
+from dwtools.ledger.ledger import Ledger
 from dwtools.loading.batch import Batch, holding
 from dwtools.loading.target import Target
 from dwtools.tables.staged import NUMBER, REASON

@@ -15,8 +15,8 @@ from dwtools.core.types import Column
 from dwtools.dialects import Condition, Expression, Rows, TableName, Workspace, cast, same
 from dwtools.dimensions.layout import CURRENT, DAWN, DURABLE, FROM, KEY, MARK, TO
 from dwtools.dimensions.options import OPEN_END
-from dwtools.ledger.book import Ledger
 from dwtools.ledger.dimensions import Dimension, read_dimension, write_dimension
+from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.lookups import Reference
 from dwtools.loading.changeset import Change, Need
 from dwtools.loading.merge import AUDIT

@@ -12,7 +12,7 @@ from dwtools.core.errors import ConfigError
 from dwtools.core.types import Column
 from dwtools.dialects import Rows, cast
 from dwtools.dimensions.layout import CURRENT, FROM, TO, covers
-from dwtools.dimensions.lookups.asking import SINCE, UNTIL, Asking, Misses
+from dwtools.dimensions.lookups.key_lookup import SINCE, UNTIL, KeyLookup, Misses
 from dwtools.dimensions.lookups.members import BRIDGE, Members
 from dwtools.ledger.lookups import Reference
 from dwtools.loading.changeset import Change, rewrite
@@ -41,13 +41,13 @@ def rekey(members: Members, reference: Reference, table: Target, keys: sa.FromCl
         near = Rows(workspace, select, tuple(Column(name, part.type) for part, name in pairs))
     stored = workspace.view(sa.select(table.snapshot(workspace, list(columns.values()), near)))
     if keys is not None:
-        stored = workspace.keep(sa.select(stored).where(Asking(members, reference, stored, columns).is_in(keys)))
+        stored = workspace.keep(sa.select(stored).where(KeyLookup(members, reference, stored, columns).is_in(keys)))
         if not workspace.any(stored):
             return []
     if reference.kind == BRIDGE:
         return _respread(members, reference, table, stored, list(columns.values()))
 
-    asking = Asking(members, reference, stored, columns)
+    asking = KeyLookup(members, reference, stored, columns)
     asking.settle()
     joined, key = asking.join(stored)
     given = (*(columns[name] for name in reference.key), surrogate)
@@ -62,7 +62,7 @@ def spread(
     members: Members, reference: Reference, rows: sa.FromClause, columns: Sequence[Column]
 ) -> tuple[sa.Select[Any], Misses]:
     """A bridge's rows, once for each version of their member. The periods of each cover all time."""
-    asking = Asking(members, reference, rows, {column.name: column for column in columns})
+    asking = KeyLookup(members, reference, rows, {column.name: column for column in columns})
     misses = asking.settle()
     found, present = asking.spans, cast(members.dimension.settled_at or datetime.min, types.TIMESTAMP)
     first, last = (cast(edge, types.TIMESTAMP) for edge in (datetime.min, datetime.max))

@@ -15,9 +15,9 @@ from dwtools.core.names import plural
 from dwtools.core.notes import Note
 from dwtools.core.types import BOOLEAN, DATE, INTEGER, TEXT, Column
 from dwtools.dialects import Expression, Workspace, cast
-from dwtools.dimensions.special.clock import Generated, GeneratedOptions, Values, counting, whole
-from dwtools.dimensions.special.days_off import days_off, place_of
-from dwtools.dimensions.special.listing import Listing
+from dwtools.dimensions.special.holidays import days_off, place_of
+from dwtools.dimensions.special.members import MembersPlanner
+from dwtools.dimensions.special.time_of_day import Generated, GeneratedOptions, Values, counting, whole
 from dwtools.loading.batch import Batch
 from dwtools.loading.changeset import ChangeSet
 from dwtools.loading.conformed import Conformed
@@ -112,7 +112,7 @@ def _days_off(
     return days.outerjoin(off, off.c.day == day), off.c.holiday, is_weekend, off.c.is_working
 
 
-class Calendar(Listing):
+class Calendar(MembersPlanner):
     options: DateOptions
 
     def merge(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:

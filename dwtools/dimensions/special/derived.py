@@ -7,19 +7,19 @@ from pydantic import Field
 
 from dwtools.config.options import Names
 from dwtools.dimensions.options import ScdOptions
-from dwtools.dimensions.planner import Versioning
 from dwtools.dimensions.result import ScdResult
 from dwtools.dimensions.scd import as_scd
-from dwtools.dimensions.special.listing import Listing, ListingOptions
+from dwtools.dimensions.scd_planner import ScdPlanner
+from dwtools.dimensions.special.members import MembersOptions, MembersPlanner
 from dwtools.loading.kind import LoadKind
 from dwtools.loading.options import PARTIAL, LoadOptions
 from dwtools.tables import Table
 from dwtools.tables.selected import Selected
 
 
-class JunkOptions(ListingOptions):
+class JunkOptions(MembersOptions):
     function = "junk_dimension"
-    unsuited = (*ListingOptions.unsuited, "key")
+    unsuited = (*MembersOptions.unsuited, "key")
 
     columns: Annotated[Names, Field(min_length=1)]
 
@@ -51,8 +51,8 @@ def _coarser(source: Table, options: LoadOptions, is_dropped: bool) -> tuple[Tab
     )
 
 
-JUNK = LoadKind(JunkOptions, Listing, _combinations)
-ROLLUP = LoadKind(RollupOptions, Versioning, _coarser)
+JUNK = LoadKind(JunkOptions, MembersPlanner, _combinations)
+ROLLUP = LoadKind(RollupOptions, ScdPlanner, _coarser)
 
 
 def junk_dimension(source: Any, target: Table, *, columns: str | Sequence[str], **options: Any) -> ScdResult:

@@ -4,15 +4,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dwtools.facts.aggregates.options import AggregateOptions, CubeOptions
-from dwtools.facts.aggregates.planner import Aggregating
+from dwtools.facts.aggregates.planner import AggregatePlanner
 from dwtools.loading.kind import LoadKind
 from dwtools.loading.result import LoadResult
 from dwtools.tables import Table
 
 By = str | Sequence[str] | Mapping[str, str]
 
-AGGREGATE = LoadKind(AggregateOptions, Aggregating)
-CUBE = LoadKind(CubeOptions, Aggregating)
+AGGREGATE = LoadKind(AggregateOptions, AggregatePlanner)
+CUBE = LoadKind(CubeOptions, AggregatePlanner)
 
 
 def aggregate(base: Table, target: Table, *, by: By, measures: Mapping[str, str], **options: Any) -> LoadResult:

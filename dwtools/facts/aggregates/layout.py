@@ -12,8 +12,8 @@ from dwtools.dimensions.layout import CURRENT, TO
 from dwtools.dimensions.lookups.members import BRIDGE
 from dwtools.facts.aggregates.options import AggregateOptions, CubeOptions
 from dwtools.facts.measures import Measure
-from dwtools.ledger.book import Ledger
 from dwtools.ledger.dimensions import read_dimension
+from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.lookups import Reference, read_references
 from dwtools.loading.target import Target
 from dwtools.tables import DatabaseTable, Table

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from dwtools.config.spelling import names_in
+from dwtools.config.scalars import names_in
 from dwtools.core.errors import ConfigError
 from dwtools.facts.measures import Measures, measured
 from dwtools.loading.options import PARTIAL, LoadOptions

@@ -13,7 +13,7 @@ from dwtools.dialects import Condition, Expression, TableName, Workspace, worksp
 from dwtools.facts.aggregates.layout import LEVEL, level_of
 from dwtools.facts.measures import measured, parse_measure
 from dwtools.ledger.aggregates import read_aggregates
-from dwtools.ledger.book import Ledger
+from dwtools.ledger.ledger import Ledger
 from dwtools.loading.target import Target
 from dwtools.tables import DatabaseTable, Table
 from dwtools.tables.sensitive import sensitive_at

@@ -53,7 +53,7 @@ class _Planned(ChangeSet):
     rows: int = 0  # in the table afterwards
 
 
-class Aggregating(Planner):
+class AggregatePlanner(Planner):
     ledger_tables = (AGGREGATES,)
     options: AggregateOptions
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 from dwtools.core.names import ROW_ID
 from dwtools.dialects import Shape, TableName
-from dwtools.dialects.archiving import bare_tables, has_schemas, own_schemas, partitions
+from dwtools.dialects.backup import bare_tables, has_schemas, own_schemas, partitions
+from dwtools.dimensions.design_check import VIEW
 from dwtools.dimensions.layout import KEY
 from dwtools.dimensions.mini import PERIODS, PROFILES
-from dwtools.dimensions.opening import VIEW
-from dwtools.dimensions.store import OBSERVED, SEEN_AT
-from dwtools.ledger.book import Ledger
+from dwtools.dimensions.tables import OBSERVED, SEEN_AT
+from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.schema import BY_NAME, DIMENSIONS, WATERMARKS
 from dwtools.loading.cdc.key_changes import MOVES
 from dwtools.loading.cdc.positions import POSITIONS

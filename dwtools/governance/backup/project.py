@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from dwtools.config.reading import read_yaml
+from dwtools.config.yaml_file import read_yaml
 from dwtools.core.errors import ConfigError
 from dwtools.governance.backup.manifest import PROJECT, Manifest
 

@@ -9,8 +9,8 @@ from dwtools.core.types import REAL
 from dwtools.dialects import Session
 from dwtools.governance.backup.manifest import SavedDatabase
 from dwtools.ledger.aggregates import read_aggregates, write_aggregate
-from dwtools.ledger.book import Ledger
 from dwtools.ledger.dimensions import read_dimension, write_dimension
+from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.positions import HOME, Position, move_position, read_positions, source_in_schema
 from dwtools.ledger.schema import DIMENSIONS, LOADS, RUNS
 

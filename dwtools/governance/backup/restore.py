@@ -9,16 +9,16 @@ from dwtools.config.project import project_root
 from dwtools.core import lock_names
 from dwtools.core.errors import ConfigError, DataError, Error
 from dwtools.core.names import suggest
-from dwtools.governance.backup.filling import Filling
 from dwtools.governance.backup.folders import drafting, must_be_free
 from dwtools.governance.backup.manifest import Manifest, SavedDatabase
 from dwtools.governance.backup.project import restore_project
 from dwtools.governance.backup.rebinding import Moves, rebind
+from dwtools.governance.backup.restoring import Filling
 from dwtools.governance.backup.results import Contents, Restore
 from dwtools.governance.backup.rows import lean_workspace
 from dwtools.governance.backup.verify import examine
-from dwtools.ledger.book import Ledger
 from dwtools.ledger.chain import log_run
+from dwtools.ledger.ledger import Ledger
 from dwtools.tables import Database
 from dwtools.tables.database import as_database
 from dwtools.tables.log import Entry, event, record

@@ -10,7 +10,7 @@ from dwtools.core.files import private_folder, replacing
 from dwtools.core.types import TEXT, UNKNOWN
 from dwtools.core.version import __version__
 from dwtools.dialects import TableName, Workspace
-from dwtools.dialects.archiving import is_read_as_text, was_rewritten
+from dwtools.dialects.backup import is_read_as_text, was_rewritten
 from dwtools.governance.backup.catalog import Catalog
 from dwtools.governance.backup.folders import drafting
 from dwtools.governance.backup.manifest import (
@@ -28,7 +28,7 @@ from dwtools.governance.backup.manifest import (
 from dwtools.governance.backup.project import FOLDERS, UNSURE, copy_project
 from dwtools.governance.backup.results import Backup, Contents
 from dwtools.governance.backup.rows import lean_workspace, read_rows, with_room, write_parquet
-from dwtools.ledger.book import Ledger, now, user_name
+from dwtools.ledger.ledger import Ledger, now, user_name
 from dwtools.tables import Database
 from dwtools.tables.log import Log, event, has_log
 

@@ -13,13 +13,13 @@ from dwtools.core.notes import Note
 from dwtools.core.task import task
 from dwtools.core.types import UNKNOWN, Column
 from dwtools.dialects import Workspace
-from dwtools.ledger.book import now
+from dwtools.ledger.ledger import now
 from dwtools.ledger.loads import end_load
 from dwtools.ledger.positions import Position
 from dwtools.ledger.schema import COUNTS, SUSPENDED
+from dwtools.loading.attempt import begin_attempt
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.result import LoadResult
-from dwtools.loading.turn import take_turn
 from dwtools.tables import Table
 from dwtools.tables.frame import Frame, stage_arrow
 from dwtools.tables.table import Reading
@@ -61,7 +61,7 @@ def without_deletes(options: LoadOptions, position: Position) -> LoadOptions:
 
 def record_nothing(target: Table, source: str, run_id: str | None, dry_run: bool) -> LoadResult:
     """Before the first file there are no columns to make a table of, so there is only the ledger's entry."""
-    with take_turn(target, source, run_id, writes=not dry_run) as turn:
+    with begin_attempt(target, source, run_id, writes=not dry_run) as turn:
         name = turn.entry.table_name
         rows = turn.target().rows
         notes = (Note(f"No file has been loaded from {source} yet."), *task().notes)

@@ -12,8 +12,8 @@ from dwtools.core.address import hide_passwords
 from dwtools.core.errors import Error
 from dwtools.core.names import find
 from dwtools.dialects import Workspace, workspace_for
-from dwtools.ledger.book import Ledger
 from dwtools.ledger.files import FileEntry, archived
+from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.loads import loads_since
 from dwtools.ledger.schema import SNAPSHOTS, SUSPENDED, VERIFY
 from dwtools.loading.drop_folder.folder import DropFolder, fingerprint, folder_errors

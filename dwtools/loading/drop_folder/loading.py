@@ -17,11 +17,12 @@ from dwtools.core.names import plural
 from dwtools.core.notes import Note, attention_note
 from dwtools.core.task import task, task_with
 from dwtools.dialects import TableName
-from dwtools.ledger.book import Ledger
 from dwtools.ledger.files import ARCHIVED, LOADED, FileEntry, archived, close_file, knows_folder, unarchived
+from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.loads import loads_since
 from dwtools.ledger.positions import Position, read_position
 from dwtools.ledger.schema import COUNTS, FILES
+from dwtools.loading.attempt import recording
 from dwtools.loading.changeset import Change
 from dwtools.loading.conformed import Conformed
 from dwtools.loading.context import Additions, LoadContext, OnRead, nothing_added
@@ -38,7 +39,6 @@ from dwtools.loading.drop_folder.late_writes import (
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.result import LoadResult
 from dwtools.loading.screen_result import together
-from dwtools.loading.turn import recording
 from dwtools.loading.unfinished import is_rest_of
 from dwtools.tables import DatabaseTable, File, Table
 from dwtools.tables.database import locate

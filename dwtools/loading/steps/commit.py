@@ -16,11 +16,12 @@ from dwtools.core.task import task
 from dwtools.dialects import Rows, Workspace, cast
 from dwtools.dialects.constraints import enforcing_foreign_keys
 from dwtools.dialects.values import to_text
-from dwtools.ledger.book import now
+from dwtools.ledger.ledger import now
 from dwtools.ledger.loads import LoadEntry, end_load
 from dwtools.ledger.positions import LoadState, Position, move_position
 from dwtools.ledger.schema import AUDITS, CORRECTIONS, COUNTS, EVENTS
 from dwtools.loading import row_hashes, schema_evolution
+from dwtools.loading.attempt import Attempt
 from dwtools.loading.auditing import Audit, is_stamped
 from dwtools.loading.changeset import Change, Need, apply, is_users
 from dwtools.loading.context import LoadPlan
@@ -28,7 +29,6 @@ from dwtools.loading.merge import AUDIT
 from dwtools.loading.result import LoadResult
 from dwtools.loading.schema_evolution import Alteration
 from dwtools.loading.stale_groups import watch
-from dwtools.loading.turn import Turn
 
 _BULK_ROWS = 10_000
 _TableChanges = Sequence[tuple[Need, Sequence[Alteration]]]
@@ -36,7 +36,7 @@ _TableChanges = Sequence[tuple[Need, Sequence[Alteration]]]
 
 def commit_changes(
     workspace: Workspace,
-    turn: Turn,
+    turn: Attempt,
     changes: Sequence[Change],
     record: Callable[[], LoadEntry],
     order: Sequence[Change] | None = None,

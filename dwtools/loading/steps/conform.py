@@ -19,12 +19,12 @@ from dwtools.loading.cdc.events import hold_moves_whole
 from dwtools.loading.conformed import Conformed, Extracted
 from dwtools.loading.context import LoadContext
 from dwtools.loading.extract_plan import Capabilities, ExtractPlan
-from dwtools.loading.misfits import refuse_misfits
 from dwtools.loading.repeats import digest_of
-from dwtools.loading.suspense.carrying import is_event, is_in_interval
 from dwtools.loading.suspense.corrections import Corrections
+from dwtools.loading.suspense.retry import is_event, is_in_interval
+from dwtools.loading.unstorable import refuse_misfits
 from dwtools.tables.conversion.rows import Typed, convert
-from dwtools.tables.conversion.text import Habits
+from dwtools.tables.conversion.text import ParseFormat
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, UNSPLIT, ZEROED, Staged
 
 
@@ -102,13 +102,13 @@ def _goals(staged: Staged, capabilities: Capabilities, last: LoadState | None) -
     return {c.name: known[c.name] for c in staged.raw.columns if c.type == types.UNKNOWN and c.name in known}
 
 
-def _agreed(clear: Habits, hashed: Habits) -> Habits:
+def _agreed(clear: ParseFormat, hashed: ParseFormat) -> ParseFormat:
     """What the clear and the hashed columns showed, where they do not differ."""
 
     def one(first: Any, second: Any) -> Any:
         return None if first and second and first != second else first or second
 
-    return Habits(one(clear.date_order, hashed.date_order), one(clear.decimal, hashed.decimal))
+    return ParseFormat(one(clear.date_order, hashed.date_order), one(clear.decimal, hashed.decimal))
 
 
 # Rows

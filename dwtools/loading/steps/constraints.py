@@ -7,9 +7,9 @@ import sqlalchemy as sa
 from dwtools.loading.batch import with_refused
 from dwtools.loading.changeset import is_users
 from dwtools.loading.conformed import Conformed
+from dwtools.loading.constraint_search import Refused, Sifted, sift
 from dwtools.loading.context import LoadPlan, Refusals
 from dwtools.loading.refusals import absent_rows, refused_rows, source_rows
-from dwtools.loading.sifting import Refused, Sifted, sift
 from dwtools.tables.staged import NUMBER, REASON
 
 # Holding a key's last event brings out the one before, which may be refused too. After so many tries, all are held.

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, Literal
 
+from dwtools.capture.cursor import to_point
 from dwtools.capture.feed import EVENT_COLUMNS, TableFeed
-from dwtools.capture.points import to_point
 from dwtools.capture.snapshots import SharedSnapshot
 from dwtools.capture.window import Window, from_watermark
 from dwtools.core import types
@@ -14,7 +14,7 @@ from dwtools.core.errors import ConfigError, TransientError
 from dwtools.core.names import AUDIT_KEY, CURSOR_NAME, ROW_ID, find, resolve
 from dwtools.core.types import NUMBERS, Kind, Type, widen
 from dwtools.dialects import TableName
-from dwtools.ledger.book import now
+from dwtools.ledger.ledger import now
 from dwtools.ledger.loads import loads_since
 from dwtools.ledger.positions import LoadState
 from dwtools.ledger.schema import LOOKUPS

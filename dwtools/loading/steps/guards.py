@@ -15,7 +15,7 @@ from dwtools.loading.conformed import Conformed
 from dwtools.loading.context import LoadContext, LoadPlan
 from dwtools.loading.screen_result import ScreenResult
 from dwtools.loading.suspense.held_row import HeldRow
-from dwtools.loading.turning import halt_for_turned_key
+from dwtools.loading.text_conversion import halt_for_turned_key
 from dwtools.loading.vanished import renaming_halt
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER
 

@@ -10,7 +10,7 @@ from dwtools.ledger.positions import LoadState, Position
 from dwtools.loading.context import LoadPlan
 from dwtools.loading.repeats import remembered
 from dwtools.loading.result import LoadResult
-from dwtools.loading.turning import turned_columns
+from dwtools.loading.text_conversion import turned_columns
 
 
 def next_position(plan: LoadPlan, result: LoadResult) -> Position:

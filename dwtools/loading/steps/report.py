@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 import sqlalchemy as sa
 
-from dwtools.capture.points import from_point
+from dwtools.capture.cursor import from_point
 from dwtools.capture.ranges import Split
 from dwtools.capture.window import advance
 from dwtools.core.names import find, plural

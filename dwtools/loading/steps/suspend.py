@@ -9,7 +9,7 @@ from dwtools.loading.context import LoadContext
 from dwtools.loading.extract_plan import ExtractPlan
 from dwtools.loading.repeats import without_holding_stored
 from dwtools.loading.suspense.corrections import Corrections
-from dwtools.loading.turning import turned_columns
+from dwtools.loading.text_conversion import turned_columns
 
 
 def read_corrections(load: LoadContext) -> Corrections:

@@ -21,12 +21,12 @@ from dwtools.core.names import find
 from dwtools.core.types import Column, Type
 from dwtools.dialects import Expression, TableName, Workspace, as_map, cast, same, workspace_for
 from dwtools.hashing.keyed import Secret, hash_as
-from dwtools.ledger.book import Ledger
 from dwtools.ledger.fetching import fetch_into
+from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.schema import CORRECTIONS, SUSPENDED
 from dwtools.loading.suspense.held_row import in_order
 from dwtools.tables import DatabaseTable, Table, read
-from dwtools.tables.conversion.text import Habits
+from dwtools.tables.conversion.text import ParseFormat
 from dwtools.tables.database import locate
 from dwtools.tables.export import export
 from dwtools.tables.log import user_name
@@ -82,7 +82,7 @@ class Corrections:
         held: sa.FromClause,
         held_columns: Collection[str],
         stored: Mapping[str, Column],
-        habits: Habits,
+        habits: ParseFormat,
         hashed: Mapping[str, Type | None],
     ) -> "Corrections":
         """Return these corrections and those of a workbook. Only the rows that it changes are kept in memory."""
@@ -113,7 +113,7 @@ class Corrections:
             selects.append(sa.select(self.rows).where(~sa.exists().where(same(self.rows, given, IDENTITY))))
         return self.workspace.keep(sa.union_all(*selects))
 
-    def apply(self, staged: Staged, stored: Mapping[str, Column], habits: Habits) -> Staged:
+    def apply(self, staged: Staged, stored: Mapping[str, Column], habits: ParseFormat) -> Staged:
         """The staged rows, with the corrected values in place of those that the source has."""
         if self.rows is None:
             return staged
@@ -161,7 +161,7 @@ def _plain(text: str | None) -> str:
 
 
 def _changes(
-    row: Row, cells: Values, stored: Mapping[str, Column], habits: Habits, hashed: Mapping[str, Type | None]
+    row: Row, cells: Values, stored: Mapping[str, Column], habits: ParseFormat, hashed: Mapping[str, Type | None]
 ) -> Values:
     """Return the cells of a workbook's row that differ from its held row."""
     # A line that could not be split is accepted as its cells show it once its text is cleared.
@@ -248,7 +248,7 @@ def export_held(target: Table, path: str | os.PathLike[str]) -> Path:
     return target.log_export(written, held_rows=count)
 
 
-def _standard(text: str, column: Column | None, habits: Habits) -> str:
+def _standard(text: str, column: Column | None, habits: ParseFormat) -> str:
     """A number or date that a steward typed as its file spells them, in the spelling that needs no habits."""
     kind = column and column.type.kind
     if kind in types.NUMBERS and habits.decimal == ",":

@@ -3,7 +3,7 @@
 from dwtools.core import lock_names
 from dwtools.core.errors import ConfigError
 from dwtools.dialects import TableName
-from dwtools.ledger.book import Ledger, user_name
+from dwtools.ledger.ledger import Ledger, user_name
 from dwtools.ledger.positions import read_position
 from dwtools.ledger.schema import EVENTS, SUSPENDED
 from dwtools.tables import DatabaseTable, Table

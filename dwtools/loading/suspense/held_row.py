@@ -11,8 +11,8 @@ from dwtools.capture.feed import SEQUENCE
 from dwtools.core.names import spell_key
 from dwtools.core.sensitive import Sensitive
 from dwtools.dialects import workspace_for
-from dwtools.ledger.book import Ledger
 from dwtools.ledger.fetching import fetch_into
+from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.schema import SUSPENDED
 from dwtools.loading.batch import EFFECTIVE
 from dwtools.tables.sensitive import sensitive_at

@@ -9,13 +9,13 @@ from sqlalchemy import func
 from dwtools.capture.window import POINT
 from dwtools.core import types
 from dwtools.dialects import Expression, as_text, cast, key_of, same
-from dwtools.ledger.book import Ledger
+from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.loads import LoadEntry, loads_since
 from dwtools.ledger.schema import EVENTS, SUSPENDED, VERIFY
 from dwtools.loading.auditing import failure_events, masked_key
 from dwtools.loading.batch import FAILED, OBSERVED, REFUSED, RETRIES, Batch, replacing
 from dwtools.loading.changeset import Change
-from dwtools.loading.suspense.carrying import AS_OF, BY_CONSTRAINT, STANDING, Suspense, raw_values
+from dwtools.loading.suspense.retry import AS_OF, BY_CONSTRAINT, STANDING, Suspense, raw_values
 from dwtools.loading.suspense.uncorrected import marked_as_past, was_past
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, RECORD, Staged
 

@@ -11,7 +11,7 @@ from dwtools.core import types
 from dwtools.core.types import DATES, NUMBERS, UNKNOWN, Column, Kind, Type, widen
 from dwtools.dialects import UNDECODED, Expression, Workspace, as_text, cast, holds_undecoded, is_undecoded, try_cast
 from dwtools.tables.conversion import dates, numbers
-from dwtools.tables.conversion.text import SPACES, STRINGS, Habits, Text, matches
+from dwtools.tables.conversion.text import SPACES, STRINGS, ParseFormat, Text, matches
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, UNSPLIT, ZEROED, Staged
 
 _SAMPLE = 100
@@ -34,7 +34,7 @@ class Typed:
 
     rows: sa.TableClause
     columns: tuple[Column, ...]
-    habits: Habits  # what a file showed, to be remembered
+    habits: ParseFormat  # what a file showed, to be remembered
     misfits: Mapping[str, Expression]  # per column that can have any: the text of each value that did not fit
 
     def whole(self, workspace: Workspace, column: Column) -> tuple[Expression, Type]:
@@ -62,7 +62,7 @@ def convert(
     declared: Mapping[str, Type] = {},
     stored: Mapping[str, Type] = {},
     key: Sequence[str] = (),
-    remembered: Habits = Habits(),  # noqa: B008
+    remembered: ParseFormat = ParseFormat(),  # noqa: B008
     widens: bool = True,
     keep_all: bool = False,
 ) -> Typed:
@@ -96,7 +96,7 @@ def _convert(
     declared: Mapping[str, Type],
     stored: Mapping[str, Type],
     key: Sequence[str],
-    remembered: Habits,
+    remembered: ParseFormat,
     widens: bool,
 ) -> Typed:
     converter = _Converter(staged, key, remembered, widens)
@@ -114,7 +114,7 @@ def _convert(
 
 
 class _Converter:
-    def __init__(self, staged: Staged, key: Sequence[str], remembered: Habits, widens: bool) -> None:
+    def __init__(self, staged: Staged, key: Sequence[str], remembered: ParseFormat, widens: bool) -> None:
         self.staged, self.key, self.habits, self.widens = staged, key, remembered, widens
         self.workspace, self.table = staged.workspace, staged.raw.table
         self.zeroed: list[Expression] = []
@@ -157,7 +157,7 @@ class _Converter:
             given = self.staged.spelling.given  # only an option changes what is remembered: one stray value must not
             order = min(orders) if len(orders) == 1 else None
             mark = None if self.staged.spelling.is_workbook else self.mark  # its number cells have none
-            self.habits = Habits(
+            self.habits = ParseFormat(
                 given.date_order or self.habits.date_order or order, given.decimal or self.habits.decimal or mark
             )
         return converted

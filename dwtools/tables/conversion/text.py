@@ -18,7 +18,7 @@ MIXED = "mixed"  # such numbers, beside text cells that have digits
 
 
 @dataclass(frozen=True)
-class Habits:
+class ParseFormat:
     """The two things that a file's text may leave open."""
 
     date_order: Annotated[str | None, Key("date_order")] = None
@@ -28,7 +28,7 @@ class Habits:
 @dataclass(frozen=True)
 class Spelling:
     typed_by_people: bool = False  # so it may have thousands separators, month names and the like
-    given: Habits = Habits()  # by the user's options
+    given: ParseFormat = ParseFormat()  # by the user's options
     date_formats: tuple[str, ...] = ()
     first_year: int | None = None  # of the hundred that two digits can mean
     delimiter: str | None = None

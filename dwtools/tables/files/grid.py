@@ -14,7 +14,7 @@ from dwtools.core.errors import DataError
 from dwtools.core.progress import track
 from dwtools.dialects import Expression, Workspace
 from dwtools.tables.conversion import dates, numbers
-from dwtools.tables.conversion.text import Habits, Spelling
+from dwtools.tables.conversion.text import ParseFormat, Spelling
 from dwtools.tables.files.options import FileOptions
 from dwtools.tables.staged import LINE, REASON, RECORD
 
@@ -46,7 +46,7 @@ class Layout:
 
 
 def spelling_of(options: FileOptions, delimiter: str | None = None, quotes_everything: bool = False) -> Spelling:
-    habits = Habits(options.date_order, options.decimal)
+    habits = ParseFormat(options.date_order, options.decimal)
     return Spelling(True, habits, options.date_formats, options.first_year, delimiter, quotes_everything)
 
 

@@ -10,7 +10,7 @@ from dwtools.core import types
 from dwtools.core.errors import DataError
 from dwtools.core.types import Column
 from dwtools.dialects import Raw, Workspace
-from dwtools.tables.conversion.text import STRINGS, Habits
+from dwtools.tables.conversion.text import STRINGS, ParseFormat
 from dwtools.tables.files import grid
 from dwtools.tables.files.decoding import decode
 from dwtools.tables.files.options import FileOptions
@@ -79,5 +79,5 @@ def stage(workspace: Workspace, path: Path, options: FileOptions) -> Staged:
         Column(name or f"column_{i + 1}", types.UNKNOWN, native=STRINGS if is_text else "")
         for i, (name, is_text) in enumerate(has_strings.items())
     )
-    spelling = replace(grid.spelling_of(options), given=Habits(options.date_order, "."))
+    spelling = replace(grid.spelling_of(options), given=ParseFormat(options.date_order, "."))
     return Staged(workspace, path.name, Raw(table, columns), spelling, {"format": "JSON Lines", "encoding": encoding})

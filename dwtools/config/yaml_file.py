@@ -1,0 +1,187 @@
+"""Reading a YAML file. Errors cite a line but never quote it, since it may hold a password."""
+
+import re
+from copy import deepcopy
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.scanner import Scanner
+
+from dwtools.config.aliases import MOST_DEPTH, ExpansionError, check_expansion
+from dwtools.config.project import shown
+from dwtools.config.scalars import TRUTHS, spelled
+from dwtools.core.errors import ConfigError
+
+Keys = tuple[str | int, ...]  # the way to a value, through names and positions
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
+_TAG = "tag:yaml.org,2002:"
+_INTEGER = re.compile(r"0|-?[1-9]\d*")  # 007, +44 and 12E4 may be codes, and an option that wants a number reads text
+_FRACTION = re.compile(r"-?(0|[1-9]\d*)?\.\d+([eE][-+]\d\d?)?")
+_CURLY = re.compile("[“„”]([^“„”]*)[”“]|[‘‚’]([^‘‚]*)[’‘]", re.DOTALL)
+_BACKSLASH = "between double quotes, a backslash starts an escape. Use single quotes, or / in a path"
+_EQUALS = "write an option as name: value, with a colon and a space in place of ="  # messages spell it as Python does
+
+
+class Parsed(NamedTuple):
+    content: dict[str, Any]
+    lines: dict[Keys, int]
+
+
+class _RefusedError(Exception):
+    def __init__(self, at: Node | int, why: str) -> None:
+        self.line, self.why = (at if isinstance(at, int) else at.start_mark.line) + 1, why
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """A file of names and values. Names are text as written, and numbers and dates keep their spelling."""
+    return deepcopy(parsed(path).content)
+
+
+def parsed(path: Path) -> Parsed:
+    try:
+        return _parse(path.read_bytes())
+    except OSError as error:
+        raise ConfigError(f"{path.name} cannot be read in {path.parent}: {error.strerror}.") from None
+    except _RefusedError as error:
+        refusal = ConfigError(f"{shown(path)}, line {error.line}: {error.why}.")
+        refusal.cites_line = True
+        raise refusal from None
+
+
+def decoded(content: bytes, errors: str = "strict") -> str:
+    encoding = None
+    if not content.isascii() or b"\0" in content:
+        import chardet  # which takes longer than all the rest
+
+        encoding = chardet.detect(content, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
+    try:
+        text = content.decode(encoding or "utf-8", errors)
+    except UnicodeError as error:
+        line = content.count(b"\n", 0, getattr(error, "start", 0))
+        raise _RefusedError(line, "this is not text in a known encoding. Save the file as UTF-8") from None
+    return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
+
+
+class _Scanner(Scanner):
+    def scan_to_next_token(self) -> None:
+        """YAML allows a tab wherever it does not indent, and the library does not."""
+        super().scan_to_next_token()
+        while (reader := self.reader).peek() == "\t":
+            before = reader.buffer[reader.pointer - reader.column : reader.pointer]
+            if not before.strip() and not re.compile(r"[ \t]*[#\n\0]").match(reader.buffer, reader.pointer):
+                raise _RefusedError(reader.line, "it is indented with a tab, and others with spaces. Use spaces")
+            reader.forward()
+            super().scan_to_next_token()
+
+
+@lru_cache(maxsize=32)
+def _parse(content: bytes) -> Parsed:
+    text = re.sub("(?m)^[ \xa0]+", lambda indent: " " * len(indent[0]), decoded(content))  # as pasted from a page
+    text = re.sub(r"(?m)^([ \t-]*\w+:)\xa0", r"\1 ", text)
+    if not re.search(r"(?m)^ +[^\s#]", text):  # without spaces to line up with, a tab's width is of no account
+        text = re.sub(r"(?m)^\t[\t -]*", lambda indent: indent[0].expandtabs(2), text)
+    reader = YAML(typ="safe", pure=True)
+    reader.Scanner = _Scanner
+    reader.composer.warn_double_anchors = False
+    try:
+        documents = [node for node in reader.compose_all(text) if node.tag != _TAG + "null"]
+        for document in documents:
+            check_expansion(document)
+    except ExpansionError as error:
+        raise _RefusedError(error.node, error.why) from None
+    except RecursionError:
+        raise _RefusedError(0, f"values are nested more than {MOST_DEPTH} deep. Nest fewer") from None
+    except YAMLError as error:
+        raise _explained(error, text) from None
+    if documents[1:]:
+        raise _RefusedError(documents[1], "a second document starts here. Take out the --- above it")
+    if documents and not isinstance(documents[0], MappingNode):
+        raise _RefusedError(documents[0], "the file must hold lines of the form 'name: value'")
+    lines: dict[Keys, int] = {(): documents[0].start_mark.line + 1 if documents else 1}
+    return Parsed(_value(documents[0], (), lines) if documents else {}, lines)
+
+
+def _explained(error: YAMLError, text: str) -> _RefusedError:
+    problem, context = str(getattr(error, "problem", "")), str(getattr(error, "context", ""))
+    if not (mark := getattr(error, "problem_mark", None)):
+        line = text.count("\n", 0, getattr(error, "position", 0))
+        return _RefusedError(line, "it holds a control character. Take that out, and save the file as UTF-8")
+    if "escape" in problem:
+        return _RefusedError(mark.line, _BACKSLASH)
+    if "alias" in problem:
+        return _RefusedError(mark.line, "no anchor (&) above has this name. If it is text that starts with *, quote it")
+    if re.search("flow (mapping|sequence)|quoted scalar|simple key", context):
+        mark = getattr(error, "context_mark", mark)
+    if re.search(r"(^|[{,])\s*\w+ ?=", text.split("\n")[mark.line]):
+        return _RefusedError(mark.line, _EQUALS)
+    return _RefusedError(
+        mark.line,
+        "this is not valid YAML. Check its indent, put a space after a name's colon, close its brackets and quotes, "
+        "and quote a value that holds ': ' or brackets, or starts with punctuation",
+    )
+
+
+def _value(node: Node, keys: Keys, lines: dict[Keys, int]) -> Any:
+    if not str(node.tag).startswith(_TAG):
+        raise _RefusedError(node, "a value that starts with ! is a tag, and there is none. If it is text, quote it")
+    if isinstance(node, ScalarNode):
+        return _scalar(node, may_list=not isinstance(keys[-1], int))
+    items = dict(enumerate(zip(node.value, node.value, strict=True))) if isinstance(node, SequenceNode) else None
+    found = {}
+    for key, (first, value) in (_pairs(node) if items is None else items).items():
+        lines[(*keys, key)] = first.start_mark.line + 1
+        found[key] = _value(value, (*keys, key), lines)
+    return found if items is None else list(found.values())
+
+
+def _pairs(node: Node) -> dict[Any, tuple[Node, Node]]:
+    """By name, with those that `<<` merges in."""
+    own: dict[str, tuple[Node, Node]] = {}
+    merged: dict[str, tuple[Node, Node]] = {}
+    for key, value in node.value:
+        if key.tag == _TAG + "merge":
+            for other in value.value if isinstance(value, SequenceNode) else [value]:
+                if not isinstance(other, MappingNode):
+                    raise _RefusedError(key, "<< takes the anchor of other names and values, as in <<: *usual")
+                merged |= {name: pair for name, pair in _pairs(other).items() if name not in merged}
+        elif not isinstance(key, ScalarNode):
+            raise _RefusedError(key, "a name is in brackets. Quote it")
+        elif getattr(node, "flow_style", False) and not value.value and re.match(r"\w+ ?=", key.value):
+            raise _RefusedError(key, _EQUALS)
+        elif getattr(node, "flow_style", False) and value.tag == _TAG + "null" and not value.value:
+            raise _RefusedError(
+                key,
+                "between braces, a comma ends a value, and one name is left without any. Write a list as [a, b], "
+                "quote text that holds a comma, and put a space and a value after each colon",
+            )
+        elif (name := _text(key)) in own:
+            raise _RefusedError(key, f"this name appears twice, first on line {own[name][0].start_mark.line + 1}")
+        else:
+            own[name] = key, value
+    return merged | own
+
+
+def _text(node: ScalarNode) -> str:
+    """A word processor's quotes around a whole value are quotes."""
+    if node.style == '"' and re.search("[\a\b\f\v]", node.value):
+        raise _RefusedError(node, _BACKSLASH)
+    if node.style:
+        return str(node.value)
+    curly = _CURLY.fullmatch(text := node.value.strip())
+    return str(curly[curly.lastindex or 0] if curly else text)
+
+
+def _scalar(node: ScalarNode, may_list: bool) -> Any:
+    kind, text = str(node.tag).removeprefix(_TAG), _text(node)
+    if kind in ("null", "bool"):
+        return None if kind == "null" else TRUTHS.get(text.lower(), text)
+    if kind == "int" and _INTEGER.fullmatch(text):
+        return int(text)
+    if kind == "float" and _FRACTION.fullmatch(text):
+        return float(text) if str(float(text)) == text else spelled(text)
+    is_list = may_list and "," in text and not node.style and text == node.value
+    return spelled(text) if is_list or kind == "timestamp" else text

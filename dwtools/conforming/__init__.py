@@ -1,1 +1,0 @@
-"""Making many sources into one: mappings, and matching the rows that stand for one entity."""

@@ -1,1 +1,0 @@
-"""Handing data on: to workspaces, and as files."""

@@ -1,0 +1,1 @@
+"""DuckDB, as a warehouse and as the engine of the workspace."""

@@ -1,0 +1,82 @@
+"""What a dimension's changes do to its placeholders, to its old keys and to the tables that point to it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import sqlalchemy as sa
+
+from dwtools.dialects import TableName, same
+from dwtools.dimensions.layout import FROM, KEY
+from dwtools.dimensions.lookups.key_lookup import SINCE, UNTIL, spans
+from dwtools.dimensions.lookups.members import Members
+from dwtools.dimensions.lookups.pending_versions import PendingVersions, foresee
+from dwtools.dimensions.lookups.rekeying import rekey
+from dwtools.ledger.lookups import Reference
+from dwtools.ledger.schema import REDIRECTS
+from dwtools.loading.attempt import Attempt
+from dwtools.loading.changeset import Change
+from dwtools.loading.target import Target
+from dwtools.tables.database import locate, table_name
+
+
+def redirects(turn: Attempt, members: Members, outlook: PendingVersions) -> list[Change]:
+    """Each key that goes leads to the version that now answers for its start, as do those that led to it."""
+    workspace, removed = members.workspace, outlook.removed
+    if not workspace.any(removed):
+        return []
+    found, start = spans(workspace, members.with_added(outlook.versions), members.key), removed.c[FROM.name]
+    moves = workspace.keep(
+        sa.select(removed.c[KEY.name].label("old_key"), found.c[KEY.name].label("new_key")).where(
+            same(removed, found, members.key), start.is_(None) | ((start >= found.c[SINCE]) & (start < found.c[UNTIL]))
+        )
+    )
+    ours = {"table_name": members.name, "load_id": turn.entry.load_id}
+    changes = [Change("insert", REDIRECTS.name, REDIRECTS.rows(workspace, ours | dict(moves.c.items())))]
+    if turn.ledger.has(REDIRECTS):
+        columns = REDIRECTS.pick("table_name", "old_key", "new_key")
+        raw = turn.ledger.session.stored(workspace, REDIRECTS.name, columns, None).table
+        onward = sa.select(raw.c.v1.label("old_key"), moves.c.new_key).where(
+            raw.c.v0 == members.name, raw.c.v2 == moves.c.old_key
+        )
+        rows = REDIRECTS.rows(workspace, ours | dict(workspace.keep(onward).c.items()))
+        # A key that left a subset may have come back.
+        back = REDIRECTS.rows(workspace, {"table_name": members.name, "old_key": outlook.versions.c[KEY.name]})
+        by = ("table_name", "old_key")
+        changes[:0] = [Change("update", REDIRECTS.name, rows, by), Change("delete", REDIRECTS.name, back, by)]
+    return changes
+
+
+def follow(
+    turn: Attempt, members: Members, references: Sequence[Reference], keys: sa.FromClause | None
+) -> tuple[list[Change], Counter[TableName]]:
+    """The changes that re-key the rows which have some natural `keys`, or all, and how many each table has."""
+    session, changes, counts = turn.ledger.session, [], Counter[TableName]()
+    turn.hold("rows", *(reference.table_name for reference in references))
+    for reference in references:
+        table = Target.open(session, *locate(session, table_name(reference.table_name)))
+        if reference.column_name in table.columns:
+            own = rekey(members, reference, table, keys)
+            counts[table.name] += max((change.expected or 0 for change in own), default=0)
+            changes += own
+    return changes, +counts
+
+
+@dataclass(frozen=True)
+class Followed:
+    changes: list[Change]
+    completed: int = 0
+    removed: int = 0
+    rekeyed: Counter[TableName] = field(default_factory=Counter)
+
+
+def with_followers(
+    turn: Attempt, members: Members, references: Sequence[Reference], changes: Sequence[Change], is_afresh: bool
+) -> Followed:
+    """A table that starts afresh has lost the rows that its facts pointed to, so all of those are looked up."""
+    outlook = foresee(members, changes)
+    members.expected = members.besides(outlook.keys, outlook.versions) if is_afresh else outlook.versions
+    following, rekeyed = follow(turn, members, references, None if is_afresh else outlook.keys)
+    removed = members.workspace.count(outlook.removed, outlook.removed.c[KEY.name] >= 0)
+    every = [*outlook.changes, *following, *outlook.last, *redirects(turn, members, outlook)]
+    return Followed(every, outlook.completed, removed, rekeyed)

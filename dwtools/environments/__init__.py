@@ -1,0 +1,1 @@
+"""Promoting a plan to another environment."""

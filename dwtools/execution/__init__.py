@@ -1,0 +1,1 @@
+"""Executing a notebook through papermill, and writing its report."""

@@ -1,0 +1,203 @@
+"""The planner of a bridge: a table of groups, and beside it a table of the group that each owner has."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any, Self
+
+import sqlalchemy as sa
+from pydantic import Field, model_validator
+from sqlalchemy import func
+
+from dwtools.capture.window import Window
+from dwtools.config.options import Names
+from dwtools.core import types
+from dwtools.core.errors import ConfigError
+from dwtools.core.types import Column
+from dwtools.dialects import Expression, cast, same
+from dwtools.dimensions.layout import CURRENT, FROM, KEY, TO
+from dwtools.dimensions.lookups.members import BRIDGE, NOT_AVAILABLE, OWNERS
+from dwtools.dimensions.lookups.rekeying import spread
+from dwtools.dimensions.observations import instant_of
+from dwtools.facts.fact_planner import FactPlanner
+from dwtools.facts.groups import FIRST, GROUP, LAST, SHARE, WEIGHT, Grouping
+from dwtools.facts.held_keys import has_unread, waiting
+from dwtools.facts.lookup import KeyedOptions
+from dwtools.facts.owners import Owners
+from dwtools.ledger.dimensions import in_order, read_dimension, write_dimension
+from dwtools.ledger.schema import DIMENSIONS, LOOKUPS, SNAPSHOTS
+from dwtools.loading.batch import Batch, holding
+from dwtools.loading.changeset import ChangeSet
+from dwtools.loading.conformed import Conformed
+from dwtools.loading.extract_plan import Capabilities, ExtractPlan
+from dwtools.loading.merge import Merge
+from dwtools.loading.options import PARTIAL
+from dwtools.loading.target import Target
+from dwtools.tables.selected import Selected
+
+
+class BridgeOptions(KeyedOptions):
+    function = BRIDGE
+    unsuited = (*PARTIAL, "key")
+
+    owner: Annotated[Names, Field(min_length=1)]
+    weight: str | None = None
+    valid: tuple[str, str] | None = None
+
+    @model_validator(mode="after")
+    def _one_dimension(self) -> Self:
+        if len(self.dimensions) != 1:
+            raise ConfigError("A bridge needs dimensions= with one lookup, that of its members.", option="dimensions")
+        return self
+
+
+class BridgePlanner(FactPlanner):
+    ledger_tables = (LOOKUPS, SNAPSHOTS, DIMENSIONS)
+    options: BridgeOptions  # type: ignore[assignment]
+
+    def __init__(self, *given: Any) -> None:
+        super().__init__(*given)
+        options, self.name = self.options, self.turn.entry.table_name
+        if self.pipeline.leftovers:
+            raise ConfigError(
+                f"{self.name} has its members' keys in {self.pipeline.leftovers[0].column_name}. Keep that name."
+            )
+        ((self.column, on),) = self.pipeline.on.items()
+        named = {
+            "owner": options.owner,
+            "on": on,
+            "valid": options.valid or (),
+            "weight": [options.weight] * bool(options.weight),
+        }
+        self.source = Selected(
+            self.source, {option: list(map(str, names)) for option, names in named.items()}, not options.valid
+        )
+        key = (*options.owner, *on, *(options.valid or ())[:1])
+        self.options = options.model_copy(update={"key": key, "cursor": False})
+
+    def time_of_lookups(self) -> None:
+        return None
+
+    @property
+    def capabilities(self) -> Capabilities:
+        options = self.options
+        roles = {f"{n} {i}": c for n in ("owner", "valid") for i, c in enumerate(getattr(options, n) or ())}
+        roles |= self.pipeline.needed | ({"weight": options.weight} if options.weight else {})
+        keys = (*options.owner, *self.pipeline.on[self.column])
+        return replace(super().capabilities, roles=roles, has_members=True, keys=keys)
+
+    def target(self) -> Target:
+        target = super().target()
+        self.known = self.after = read_dimension(self.turn.ledger, self.name)
+        self.owners = target.beside(OWNERS)
+        if self.owners.columns and self.known.form != BRIDGE:
+            raise ConfigError(
+                f"{self.name} needs the name {self.owners.name}, which is taken. Rename that, or the bridge."
+            )
+        return replace(
+            target, elsewhere={n: c for n, c in self.owners.columns.items() if n.casefold() in self.known.key}
+        )
+
+    def _terms(self, rows: sa.FromClause, columns: Sequence[Column], extract: ExtractPlan) -> dict[str, Expression]:
+        """A membership's FROM, TO and WEIGHT. A time is NULL if it cannot be read."""
+        by_name, terms = {column.name: column for column in columns}, {FROM.name: FIRST, TO.name: LAST}
+        for i, (name, open_end) in enumerate(list(terms.items()) if self.options.valid else ()):
+            value = rows.c[given := extract.roles[f"valid {i}"]]
+            terms[name] = sa.case(
+                (value.is_(None), open_end), else_=instant_of(value, by_name[given], self.options.time_zone, "valid")
+            )
+        weight = by_name.get(extract.roles.get("weight", ""))
+        if weight and weight.type.kind not in {*types.NUMBERS, types.Kind.UNKNOWN}:
+            raise ConfigError(
+                f"weight= names {weight.name!r}, which holds {weight.type} values. Declare a number with types=.",
+                option=("weight", "types"),
+                value=weight.name,
+            )
+        return terms | {WEIGHT: cast(rows.c[weight.name] if weight else 1, types.FLOAT)}
+
+    def mark(
+        self, rows: sa.FromClause, columns: Sequence[Column], extract: ExtractPlan
+    ) -> tuple[sa.FromClause, list[str]]:
+        since, until, weight = self._terms(rows, columns, extract).values()
+        reason = sa.case(
+            (
+                ~func.coalesce(func.isfinite(weight) & (weight >= 0), False),
+                "Its weight is not a number from 0 up. Correct it.",
+            ),
+            (~func.coalesce(since <= until, False), "Its period cannot be read, or ends before it starts. Correct it."),
+        )
+        return super().mark(self.workspace.view(holding(rows, reason)), columns, extract)
+
+    def _shares(
+        self, grouping: Grouping, batch: Batch, extract: ExtractPlan, stored: sa.FromClause
+    ) -> tuple[Batch, sa.FromClause, sa.FromClause]:
+        """A group loads whole or not at all, so all of an owner's rows are held if one is."""
+        workspace, rows, good, owner = self.workspace, batch.rows, batch.good, grouping.owner
+        terms = (value.label(name) for name, value in self._terms(good, batch.columns, extract).items())
+        memberships = workspace.keep(sa.select(*(good.c[c.name] for c in (*owner, *grouping.member)), *terms))
+        edges = grouping.edges(memberships)
+        shares = grouping.shares(memberships, edges, bool(self.options.weight))
+        blocked = waiting(batch, owner)
+        if has_unread(batch, owner):  # it may belong to any owner that would lose a member
+            had = self.owners.snapshot(workspace, [*owner, KEY], None)
+            is_lost = ~sa.exists().where(same(memberships, had, owner), same(memberships, stored, grouping.member))
+            is_of_owner = had.c[KEY.name] == stored.c[GROUP.name], stored.c[GROUP.name] >= 0
+            losing = sa.select(*(had.c[c.name] for c in owner)).where(*is_of_owner, is_lost)
+            blocked = workspace.keep(sa.union(sa.select(blocked), losing))
+        weightless = workspace.keep(sa.select(*(shares.c[c.name] for c in owner)).where(shares.c[SHARE.name].is_(None)))
+        if not (workspace.any(blocked) or workspace.any(weightless)):
+            return batch, edges, shares
+        reason = sa.case(
+            (
+                sa.exists().where(same(blocked, rows, owner)),
+                "A held row is, or may be, in its group. Correct that one.",
+            ),
+            (sa.exists().where(same(weightless, rows, owner)), "The weights of its group are all 0. Correct them."),
+        )
+        batch = replace(batch, rows=workspace.keep(holding(rows, reason)))
+        edges, shares = (
+            workspace.keep(sa.select(t).where(sa.exists().where(same(batch.good, t, owner)))) for t in (edges, shares)
+        )
+        return batch, edges, shares
+
+    def _grouping(self, batch: Batch, extract: ExtractPlan) -> Grouping:
+        by_name, roles = {column.name: column for column in batch.columns}, extract.roles.items()
+        owner, member = (tuple(by_name[c] for role, c in roles if role.startswith(n)) for n in ("owner ", "on "))
+        if {*owner} & {*member}:
+            raise ConfigError(f"The owner and the member of {self.name} share a column. Select it twice, in a query.")
+        names = [column.name.casefold() for column in owner]
+        self.after = in_order(replace(self.known, key=sorted(names), form=BRIDGE), names)
+        if self.owners.rows and self.known.key != self.after.key:
+            raise ConfigError(f"{self.name} has groups by ({', '.join(self.known.key)}). Load into a new table.")
+        return Grouping(self.workspace, owner, member)
+
+    def merge(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
+        workspace, load_id, grouping = self.workspace, self.turn.entry.load_id, self._grouping(batch, conformed.extract)
+        grouped, key = [GROUP, *grouping.member, SHARE], [GROUP, *grouping.member, FROM]
+        stored = target.snapshot(workspace, grouped, None)
+        stored = workspace.keep(sa.select(*(stored.c[column.name] for column in grouped)).distinct())
+        batch, edges, shares = self._shares(grouping, batch, conformed.extract, stored)
+        last_key = max(self.known.last_key, workspace.scalar(sa.select(func.max(stored.c[GROUP.name]))) or 0)
+        periods, new_groups = grouping.assign(edges, shares, stored, last_key)
+        owners = Owners(self.owners, batch, grouping.owner, periods, deletes or not target.columns)
+
+        nobody = sa.select(*(cast({GROUP: NOT_AVAILABLE, SHARE: 1}.get(c), c.type) for c in grouped))
+        is_used = stored.c[GROUP.name] >= 0, stored.c[GROUP.name].in_(sa.select(owners.after.c[KEY.name]))
+        groups = workspace.keep(sa.union_all(sa.select(stored).where(*is_used), new_groups, nobody))
+        self.after = replace(self.after, last_key=max(last_key, workspace.scalar(sa.select(func.max(groups.c[0])))))
+        (reference,) = self.pipeline.references(batch.columns, key)
+        versions, misses = spread(self.pipeline.members[self.column], reference, groups, grouped)
+        rows = Batch.of(workspace, versions, [*grouped, *self.pipeline.columns, FROM, TO, CURRENT], key)
+        own, planned = Merge(rows, target, Window("full"), None, True, (), load_id).plan(), owners.plan(load_id)
+        if not target.columns:  # its owners are those of a table that was dropped
+            planned = replace(planned, absent=0, members=(0, 0, 0))
+        if own.changes and not planned.changes and self.verification:
+            planned = planned.differing(max(change.expected or 0 for change in own.changes))
+        planned = replace(planned, needs=(*own.needs, *planned.needs)).then(own.changes)
+        misses = replace(misses, not_available=misses.not_available - 1, held=self.pipeline.held.get(self.column, 0))
+        return self.settled(
+            owners.followed(planned, self.turn, self.after), target, [reference], {self.column: misses}, True
+        )
+
+    def record(self, planned: ChangeSet) -> None:
+        super().record(planned)
+        write_dimension(self.turn.ledger, self.name, self.known, self.after)

@@ -1,0 +1,51 @@
+"""`dw.backup`: the plan says what there is to back up."""
+
+import os
+from pathlib import Path
+
+from dwtools.config.project import DEFAULT_PLAN, Project, project_of, shown, within
+from dwtools.governance.backup.results import Backup
+from dwtools.governance.backup.writing import write_backup
+from dwtools.plans.plan import read_plan
+from dwtools.tables import Database
+from dwtools.tables.database import as_database
+
+
+def backup(
+    folder: str | os.PathLike[str] | None = None,
+    *,
+    warehouse: Database | str | os.PathLike[str] | None = None,
+    plan: str | os.PathLike[str] = DEFAULT_PLAN,
+    manifest: str | os.PathLike[str] | None = None,
+) -> Backup:
+    """Write the warehouse and its marts, each as of one instant, and the project's plan and notebooks to a folder.
+
+    Args:
+        folder: A new one. By default it is under `backups/`, and named after the time.
+        warehouse: One database to back up, instead of the plan's warehouse and marts.
+        plan: The plan's file.
+        manifest: A new file for a copy of the manifest, to be kept elsewhere.
+    """
+    project = project_of(plan)
+    with within(project.folder):
+        return _backup(project, folder, warehouse, manifest)
+
+
+def _backup(
+    project: Project,
+    folder: str | os.PathLike[str] | None,
+    warehouse: Database | str | os.PathLike[str] | None,
+    manifest: str | os.PathLike[str] | None,
+) -> Backup:
+    root = project.folder
+    plans = [project.plan] if project.plan.exists() else []
+    notes = []
+    if warehouse is None:
+        sites = read_plan(shown(project.plan)).sites
+        databases = {site.spelled if site.is_mart else site.database.label: site.database for site in sites}
+    else:
+        database = as_database(warehouse)
+        databases = {database.label: database}
+        notes = [f"Only {database.label} was named, so any other database of the plan is left out."] * bool(plans)
+    into, copy = (None if path is None else Path(path) for path in (folder, manifest))
+    return write_backup(databases, root, into, copy, plans, notes)

@@ -1,0 +1,165 @@
+"""A plan's lineage, or the part of it that leads to or from one table or column."""
+
+from base64 import b64encode
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from dwtools.core.errors import ConfigError
+from dwtools.core.names import find, plural, suggest
+from dwtools.display import Result
+from dwtools.governance.lineage.diagram import Box, draw
+from dwtools.governance.lineage.graph import FIELDS, INFERRED, MADE, WRITTEN, Edge, Node, Role, walk
+from dwtools.tables import Table
+from dwtools.tables.frame import Frame
+
+
+class Gap(NamedTuple):
+    """A table or column whose origin is known only by table, or not at all."""
+
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True, repr=False)
+class Lineage(Result):
+    template = "lineage"
+
+    tables: Mapping[str, tuple[str, ...]]  # with their columns
+    kinds: Mapping[str, str]  # of those that the plan makes
+    links: tuple[Edge, ...]
+    gaps: tuple[Gap, ...]
+    start: Node | None = None  # if it is narrowed
+    is_upstream: bool = True
+    reached: Mapping[str, Role] = field(default_factory=dict)  # what feeds the start, or is fed by it, over any steps
+
+    @property
+    def ok(self) -> bool:
+        """Gaps say nothing against the data."""
+        return True
+
+    @property
+    def edges(self) -> Table:
+        schema = pa.schema(dict.fromkeys(FIELDS, pa.string()))
+        return Frame(pa.Table.from_pylist([edge.to_dict() for edge in self.links], schema), "the edges of a lineage")
+
+    def upstream(self, name: str, *, influences: bool = True) -> "Lineage":
+        """Where a table or `table.column` comes from. Without `influences`, only where its values do."""
+        return self._narrowed(name, True, influences)
+
+    def downstream(self, name: str, *, influences: bool = True) -> "Lineage":
+        """What a table or `table.column` feeds. Without `influences`, only what its values go into."""
+        return self._narrowed(name, False, influences)
+
+    def _narrowed(self, name: str, is_upstream: bool, influences: bool) -> "Lineage":
+        start = self._node(name)
+        allowed = [edge for edge in self.links if influences or edge.role != "influence"]
+        links, reached = walk(allowed, self.tables, start, is_upstream)
+        nodes = {start, *(node for edge in links for node in edge[:2])}
+        names = {node.table for node in nodes}
+        tables = {
+            table: tuple(c for c in dict.fromkeys((*columns, start.column)) if c and Node(table, c) in nodes)
+            for table, columns in self.tables.items()
+            if table in names
+        }
+        gaps = tuple(gap for gap in self.gaps if gap.name in names or gap.name in map(str, nodes))
+        kinds = {table: kind for table, kind in self.kinds.items() if table in names}
+        return Lineage(tables, kinds, tuple(links), gaps, start, is_upstream, {str(n): r for n, r in reached.items()})
+
+    def _node(self, name: str) -> Node:
+        if table := find(name, self.tables):
+            return Node(table)
+        splits = [(find(name[:i], self.tables), name[i + 1 :]) for i, mark in enumerate(name) if mark == "."]
+        for table, column in ((table, column) for table, column in reversed(splits) if table):
+            if found := find(column, self.tables[table]):
+                return Node(table, found)
+            # Of a table that is known only as a whole, any column may be asked about.
+            vague = {node for edge in self.links if edge.role == "unknown" for node in edge[:2]}
+            is_open = not self.tables[table] or table not in self.kinds
+            if Node(table) in vague and column and is_open and not get_close_matches(column, self.tables[table]):
+                return Node(table, column)
+            raise ConfigError(f"The lineage has no column {column!r} of {table}. {suggest(column, self.tables[table])}")
+        known = [t for t in self.tables if t not in (MADE, WRITTEN)]
+        known += [f"{table}.{column}" for table, columns in self.tables.items() for column in columns]
+        raise ConfigError(f"The lineage has no table or column {name!r}. {suggest(name, known)}")
+
+    @cached_property
+    def sources(self) -> dict[str, list[str]]:
+        """The tables that each of the plan's reads."""
+        found: dict[str, dict[str, None]] = {table: {} for table in self.kinds}
+        for edge in self._drawn:
+            found.setdefault(edge.target.table, {})[edge.source.table] = None
+        return {table: list(read) for table, read in found.items()}
+
+    @property
+    def _drawn(self) -> list[Edge]:
+        """What dwtools makes up is left out, unless it was asked about."""
+        if self.start and self.start.column:
+            return list(self.links)
+        shown = [edge for edge in self.links if edge.source.table not in (MADE, WRITTEN)]
+        return shown if self.start else [edge for edge in shown if edge.how != INFERRED]
+
+    @cached_property
+    def picture(self) -> str:
+        """An SVG image: by table, or by column if it is narrowed."""
+        edges, vague = self._drawn, {gap.name for gap in self.gaps}
+        if self.start is None:
+            edges = [Edge(Node(e.source.table), Node(e.target.table), e.role, "") for e in edges]
+        else:
+            edges = [edge._replace(role=self.bearing(edge)) for edge in edges]
+        nodes = {self.start, *(node for edge in edges for node in edge[:2])}
+        names = {*self.kinds, *(node.table for node in nodes if node)}
+        boxes = [
+            Box(name, self.kinds.get(name, ""), tuple(c for c in columns if Node(name, c) in nodes), name in vague)
+            for name, columns in self.tables.items()
+            if name in names
+        ]
+        return draw(boxes, edges, self.start)
+
+    def bearing(self, edge: Edge) -> Role:
+        """An edge's role as seen from the start: a value on its way to a filter is only an influence there."""
+        return edge.role if edge in self._direct else "influence"
+
+    @cached_property
+    def _direct(self) -> set[Edge]:
+        values = [edge for edge in self.links if edge.role != "influence"]
+        return set(walk(values, self.tables, self.start, self.is_upstream)[0] if self.start else values)
+
+    @property
+    def image(self) -> str:
+        return "data:image/svg+xml;base64," + b64encode(self.picture.encode()).decode()
+
+    def lines(self) -> Iterator[str]:
+        """For a terminal."""
+        if self.start is None:
+            for table, read in self.sources.items():
+                yield f"  {table} <- {', '.join(read) or 'the plan'}"
+        for edge in self.ordered if self.start else ():
+            target = str(edge.target) if edge.target.column or edge.role == "unknown" else f"rows of {edge.target}"
+            yield f"  {edge.source} -> {target} ({'influence: ' * (self.bearing(edge) == 'influence')}{edge.how})"
+        yield from (f"! {gap.name}: {gap.reason}" for gap in self.gaps)
+
+    @property
+    def ordered(self) -> list[Edge]:
+        return sorted(self.links, key=lambda edge: self.bearing(edge) == "influence")
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "ok": self.ok,
+            "start": self.start and str(self.start),
+            "direction": self.start and ("upstream" if self.is_upstream else "downstream"),
+            "reached": dict(self.reached),
+            "tables": {name: {"kind": self.kinds.get(name), "columns": list(c)} for name, c in self.tables.items()},
+            "edges": [edge.to_dict() for edge in self.links],
+            "gaps": [gap._asdict() for gap in self.gaps],
+        }
+
+    def __str__(self) -> str:
+        subject = f"{'Upstream' if self.is_upstream else 'Downstream'} of {self.start}" if self.start else "Lineage"
+        tables = [name for name in self.tables if name not in (MADE, WRITTEN)]
+        counts = [plural(len(tables), "table"), plural(sum(map(len, self.tables.values())), "column")]
+        return f"{subject}: {', '.join(counts + [plural(len(self.gaps), 'gap')] * bool(self.gaps))}"

@@ -1,1 +1,0 @@
-"""Plans, nightly runs, the notebook runner and its reports."""

@@ -1,0 +1,102 @@
+"""Turning the sources' own foreign keys into the target's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import func
+
+from dwtools.core.errors import ConfigError
+from dwtools.core.types import INTEGER, TEXT, Column
+from dwtools.dialects import Expression, Session, Workspace, cast, same
+from dwtools.loading.batch import SUPERSEDED, holding
+from dwtools.loading.target import Target
+from dwtools.mapping.crosswalk import TARGET_KEY
+from dwtools.mapping.mapped import Mapped
+from dwtools.mapping.model import IDENTITY, OWN_KEY, RECORD_KEY, SOURCE, TABLE, Field, Goal
+from dwtools.mapping.values import is_whole_key
+from dwtools.tables.database import locate, table_name
+from dwtools.tables.staged import REASON
+
+_CLUSTER = Column("dw_cluster", INTEGER)
+
+
+def keys_of(workspace: Workspace, session: Session, source: Mapped, parent: str) -> sa.FromClause:
+    """The rows that a parent table has now, each with its own key and the one that a reference to it gets."""
+
+    def stored(name: str, *columns: Column) -> sa.FromClause:
+        table = Target.open(session, *locate(session, table_name(name)))
+        if not all(column.name in table.columns for column in columns):
+            raise ConfigError(
+                f"{source.goal.name} refers to {parent}, which {source.label} has not loaded yet. Load it."
+            )
+        return workspace.keep(sa.select(table.snapshot(workspace, columns, None)))
+
+    key = source.key_of(parent)
+    joined = rows = stored(source.table_of(parent), *IDENTITY, key)
+    found = rows.c[key.name]
+    if parent in source.merged:
+        clusters = stored(f"{parent}_clusters", key, _CLUSTER)
+        joined, found = rows.join(clusters, same(rows, clusters, [key])), clusters.c[_CLUSTER.name]
+    parts = [rows.c[column.name] for column in IDENTITY]
+    keys = func.min(found).label(TARGET_KEY.name), func.min(rows.c[key.name]).label(RECORD_KEY.name)
+    return workspace.keep(sa.select(*parts, *keys).select_from(joined).group_by(*parts))
+
+
+def record_column(field: Field) -> Column:
+    """Beside a reference to a deduplicated table: the source's row, which can be followed to a later cluster."""
+    return Column(f"{RECORD_KEY.name}_{field.name}", INTEGER)
+
+
+def look_up(source: Mapped, rows: sa.FromClause, keys: Mapping[str, sa.FromClause]) -> sa.Select[Any]:
+    """The rows with target keys in their references. One that points to nothing is held."""
+    goal, joined, found, faults = source.goal, rows, dict[str, Expression](), []
+    for field in goal.references:
+        parent, given = keys[str(field.parent)].alias(), rows.c[field.name]
+        on = (parent.c[SOURCE.name] == rows.c[SOURCE.name]) & (parent.c[OWN_KEY.name] == given)
+        joined = joined.outerjoin(parent, on & (parent.c[TABLE.name] == _table_for(goal, field, rows)))
+        found[field.name] = parent.c[TARGET_KEY.name]
+        if field.parent in source.merged:
+            found[record_column(field).name] = parent.c[RECORD_KEY.name]
+        faults.append((is_whole_key(given) & found[field.name].is_(None), _orphan(field)))
+    found |= {REASON: func.coalesce(rows.c[REASON], sa.case(*faults))} if faults else {}
+    others = (column for column in rows.c if column.name not in found)
+    return sa.select(*others, *(value.label(name) for name, value in found.items())).select_from(joined)
+
+
+def _orphan(field: Field) -> str:
+    return f"Column {field.name!r} refers to no row that {field.parent} has from this source. Load that, or correct it."
+
+
+def _table_for(goal: Goal, field: Field, rows: sa.FromClause) -> Expression:
+    """The source table that a row's reference points into."""
+    cases = [
+        ((rows.c[SOURCE.name] == feed.identity[0]) & (rows.c[TABLE.name] == feed.identity[1]), table)
+        for feed in goal.feeds
+        if (table := feed.parents.get(field.name))
+    ]
+    return sa.case(*cases) if cases else cast(None, TEXT)
+
+
+def hold_descendants(goal: Goal, rows: sa.FromClause, key: Column, staying: sa.FromClause) -> sa.SelectBase:
+    """In a table that refers to itself, hold what is beneath a held row that is not among those `staying`."""
+    own, number = [field for field in goal.references if field.parent == goal.name], rows.c[key.name]
+    is_new = ~sa.exists().where(same(staying, rows, IDENTITY)) & ~rows.c[SUPERSEDED]
+    edges = sa.union_all(
+        *(sa.select(number.label("child"), rows.c[field.name].label("parent")).where(is_new) for field in own)
+    ).subquery()
+    is_good = sa.select(number).where(rows.c[REASON].is_(None), number.is_not(None))
+    lost = sa.select(number.label("lost")).where(is_new, number.not_in(is_good)).cte("dw_lost", recursive=True)
+    lost = lost.union(sa.select(edges.c.child).join_from(edges, lost, edges.c.parent == lost.c.lost))
+    return holding(rows, sa.case(*((rows.c[f.name].in_(sa.select(lost.c.lost)), _orphan(f)) for f in own)))
+
+
+def following(source: Mapped, left: sa.FromClause, keys: Mapping[str, sa.FromClause]) -> dict[str, sa.Select[Any]]:
+    """By reference, the stored rows that no source gives tonight, and whose parent has moved to another cluster."""
+    found = {}
+    for field in (field for field in source.goal.references if field.parent in source.merged):
+        parent = keys[str(field.parent)]
+        now, was = parent.c[TARGET_KEY.name], left.c[record_column(field).name]
+        select = sa.select(*(left.c[column.name] for column in IDENTITY), now.label(field.name))
+        found[field.name] = select.where(parent.c[RECORD_KEY.name] == was, now.is_distinct_from(left.c[field.name]))
+    return found

@@ -1,0 +1,103 @@
+"""A steward's decisions on pairs of records, and the sheet that they come back in."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import pyarrow as pa
+import sqlalchemy as sa
+
+from dwtools.config.project import project_root
+from dwtools.core.errors import DataError
+from dwtools.core.names import find
+from dwtools.core.types import DATES, NUMBERS, TEXT, UNKNOWN, Column
+from dwtools.dialects import Workspace, canonical, workspace_for
+from dwtools.matching.records import N, Records, by_name
+from dwtools.tables import Table, read
+from dwtools.tables.staged import LINE, NUMBER
+
+DECISION = "dw_decision"
+SAME, DIFFERENT, UNDECIDED = "same", "different", "undecided"
+SIDES = ("_1", "_2")
+ONE, OTHER = "dw__one", "dw__other"  # the numbers of a pair's records
+_WORDS = {SAME: SAME, "yes": SAME, "y": SAME, DIFFERENT: DIFFERENT, "no": DIFFERENT, "n": DIFFERENT}
+_WORDS[UNDECIDED] = UNDECIDED
+
+Pair = tuple[str | None, ...]  # one record's key and then the other's, as text
+Decisions = Mapping[Pair, str]
+
+
+def pair_columns(key: Sequence[Column]) -> list[Column]:
+    return [Column(column.name + side, TEXT) for side in SIDES for column in key]
+
+
+def pair_of(parts: Sequence[str | None], key: Sequence[Column]) -> Pair:
+    """The same whichever record comes first."""
+    halves = parts[: len(key)], parts[len(key) :]
+    one, other = sorted(halves, key=lambda half: [(len(half[i] or ""), half[i] or "") for i in by_name(key)])
+    return (*one, *other)
+
+
+def is_gone(sheet: Table | str) -> bool:
+    return isinstance(sheet, str) and not (project_root() / sheet).exists()
+
+
+def _as_key(cell: str | None, column: Column, width: int) -> str | None:
+    """A key as the source spells it, where a steward or a spreadsheet has spelled it otherwise."""
+    text = (cell or "").strip()
+    if column.type.kind in DATES and re.fullmatch(r"\d{4}-\d\d-\d\d", text):
+        return f"{text} 00:00:00"
+    if column.type.kind in NUMBERS and (number := re.fullmatch(r"(-?)0*(\d+)(?:\.(\d*?)0*)?", text)):
+        return f"{number[1]}{number[2]}.{number[3] or ''}".rstrip(".")
+    return text.zfill(width) if width and text.isdecimal() else cell
+
+
+def read_sheet(sheet: Table | str, key: Sequence[Column], widths: Sequence[int]) -> dict[Pair, str]:
+    """The rows that have a decision. A steward may add rows, which need only that and the two keys."""
+    wanted = [*(column.name for column in pair_columns(key)), DECISION]
+    table = read(project_root() / sheet) if isinstance(sheet, str) else sheet
+    with workspace_for() as workspace, table.open(workspace) as reading:
+        if lacked := [name for name in wanted if not find(name, reading.names)]:
+            raise DataError(f"{table.label} has no column {lacked[0]!r}. Fill in the sheet that export_review wrote.")
+        staged = reading.stage({find(name, reading.names) or name: name for name in wanted})
+        untyped = {column.name: TEXT for column in staged.raw.columns if column.type == UNKNOWN}
+        typed = table.examine(replace(staged, declared=untyped))
+        types = {column.name: column.type for column in typed.columns}
+        cells = (canonical(typed.rows.c[name], types[name]) for name in wanted)
+        line = sa.func.coalesce(typed.rows.c[LINE], typed.rows.c[NUMBER] + 1)
+        rows = workspace.fetch(sa.select(line, *cells).order_by(typed.rows.c[NUMBER]))
+    found: dict[Pair, str] = {}
+    for number, *typed_in, said in rows:
+        parts = list(map(_as_key, typed_in, [*key, *key], [*widths, *widths]))
+        place, word = f"{table.label}, row {number}", (said or "").strip().lower()
+        if not word:
+            continue
+        if word not in _WORDS:
+            raise DataError(f"{place}: its {DECISION} is not understood. Write {SAME} or {DIFFERENT}, or nothing.")
+        if parts[: len(key)] == parts[len(key) :]:
+            raise DataError(f"{place} names one record twice. Give the keys of two.")
+        if found.setdefault(pair_of(parts, key), _WORDS[word]) != _WORDS[word]:
+            raise DataError(f"{place} contradicts an earlier row about the same two records. Keep one.")
+    return found
+
+
+def updated(earlier: Decisions, sheet: Decisions) -> dict[Pair, str]:
+    return {pair: word for pair, word in {**earlier, **sheet}.items() if word != UNDECIDED}
+
+
+def as_rows(workspace: Workspace, decisions: Decisions, key: Sequence[Column]) -> sa.FromClause:
+    schema = pa.schema(dict.fromkeys([*(column.name for column in pair_columns(key)), DECISION], pa.string()))
+    rows = [dict(zip(schema.names, (*pair, word), strict=True)) for pair, word in decisions.items()]
+    return workspace.receive(schema, pa.Table.from_pylist(rows, schema).to_batches())
+
+
+def located(records: Records, decisions: Decisions) -> sa.FromClause:
+    """The decisions, with ONE and OTHER, which are NULL for a record that the source now lacks."""
+    given = joined = as_rows(records.workspace, decisions, records.key)
+    numbers = []
+    for side, name in zip(SIDES, (ONE, OTHER), strict=True):
+        keys = sa.select(records.rows.c[N], *(records.text(c).label(c.name) for c in records.key)).subquery()
+        on = (keys.c[c.name].is_not_distinct_from(given.c[c.name + side]) for c in records.key)
+        joined = joined.outerjoin(keys, sa.and_(*on))
+        numbers.append(keys.c[N].label(name))
+    return records.workspace.keep(sa.select(*(c for c in given.c if c.name != "rowid"), *numbers).select_from(joined))

@@ -1,0 +1,163 @@
+"""One record for each cluster, with each value chosen by its column's rule, and where that value came from."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import func
+
+from dwtools.core.errors import ConfigError
+from dwtools.core.names import find, plural, resolve
+from dwtools.core.types import INTEGER, TEXT, TIMESTAMPTZ, Column, decimal
+from dwtools.dialects import Expression, cast, latest, try_cast
+from dwtools.matching.exact import folded
+from dwtools.matching.options import CLUSTER, SOURCE, DedupeOptions, Rule
+from dwtools.matching.records import N, Records
+from dwtools.matching.resolution import Resolution
+
+ID = Column(CLUSTER, INTEGER)
+NAME, RULE = Column("dw_column", TEXT), Column("dw_rule", TEXT)
+_ID, _TIE, _AGE = "dw__id", "dw__tie", "dw__age"
+
+
+@dataclass(frozen=True)
+class Made:
+    """Rows that dedupe makes. The first `key` columns identify one."""
+
+    rows: sa.FromClause
+    columns: list[Column]
+    key: int
+
+    @property
+    def in_order(self) -> sa.Select[Any]:
+        values = [self.rows.c[column.name] for column in self.columns]
+        return sa.select(*values).order_by(*values[: self.key])
+
+
+@dataclass(frozen=True)
+class Survivorship:
+    clusters: Made
+    survivors: Made
+    origins: Made
+    notes: tuple[str, ...]
+
+
+def survive(found: Resolution, ids: sa.FromClause, options: DedupeOptions) -> Survivorship:
+    """`ids` has the N and the CLUSTER of each record."""
+    records, workspace, rows = found.records, found.records.workspace, found.records.rows
+    columns, rules, source = records.attributes, _rules(records, options), _source(records, options)
+    id, joined = ids.c[CLUSTER], rows.join(ids, rows.c[N] == ids.c[N])
+
+    # Where a rule cannot choose, all columns turn to the same record.
+    worth = [_worth(records, column, column.name in found.roles) for column in columns]
+    rank = [_rank(records.text(source), options.priority)] if source and options.priority else []
+    newest, unread = _newest(records, options.updated)
+    fullest = [sum(worth[1:], worth[0]).desc()] if worth else []
+    places = {_TIE: [*rank, *newest, *fullest], _AGE: [*newest, *rank, *fullest]}
+    ranked = sa.select(
+        rows,
+        id.label(_ID),
+        *(func.row_number().over(partition_by=id, order_by=[*by, rows.c[N]]).label(n) for n, by in places.items()),
+        *(each.label(f"dw__worth{i}") for i, each in enumerate(worth)),
+        *(_merit(records, c, rules[c.name], id).label(f"dw__merit{i}") for i, c in enumerate(columns)),
+    )
+    each = ranked.select_from(joined).subquery("ranked")
+    chosen = []
+    for i, column in enumerate(columns):
+        place, value = each.c[_AGE if rules[column.name] == "latest" else _TIE], each.c[column.name]
+        order = func.row(each.c[f"dw__worth{i}"], each.c[f"dw__merit{i}"], -place)
+        giver = latest(each.c[N], order, value.is_not(None))
+        chosen += [latest(value, order).label(column.name), giver.label(f"dw__giver{i}")]
+    best = workspace.keep(sa.select(each.c[_ID].label(options.cluster), *chosen).group_by(each.c[_ID]))
+
+    clusters = sa.select(*(rows.c[column.name] for column in records.key), id).select_from(joined)
+    return Survivorship(
+        Made(workspace.view(clusters), [*records.key, ID], len(records.key)),
+        Made(best, [Column(options.cluster, INTEGER), *columns], 1),
+        _origins(records, best, options.cluster, rules, source),
+        (*_unknown_sources(records, source, options.priority), *unread),
+    )
+
+
+def _rules(records: Records, options: DedupeOptions) -> dict[str, Rule]:
+    names = [column.name for column in records.attributes]
+    if taken := find(options.cluster, [column.name for column in records.columns if column.name != CLUSTER]):
+        raise ConfigError(
+            f"{records.label} has a column {taken!r} already. Give cluster= another name.",
+            option="cluster",
+            value=taken,
+        )
+    if taken := next((c.name for c in records.key if c.name.lower() in (CLUSTER, NAME.name, RULE.name)), None):
+        raise ConfigError(
+            f"The key of {records.label} is {taken!r}, a name that dw.dedupe uses. Rename it in a query.", value=taken
+        )
+    usual: Rule = "priority" if options.priority else "latest" if options.updated else "frequent"
+    given = {resolve(name, names, "survive", records.label): rule for name, rule in options.survive.items()}
+    return dict.fromkeys(names, usual) | given
+
+
+def _source(records: Records, options: DedupeOptions) -> Column | None:
+    name = options.source_column or find(SOURCE, [column.name for column in records.columns])
+    if options.priority and not name:
+        raise ConfigError(
+            f"priority= needs to know the source of each row of {records.label}. Name that column with source_column=.",
+            option=("priority", "source_column"),
+        )
+    return records.column(name, "source_column") if name else None
+
+
+def _newest(records: Records, updated: str | None) -> tuple[list[Expression], list[str]]:
+    """The order that puts the latest row first, and any note. As text, 9/1/2020 would be later than 10/1/2020."""
+    if not updated:
+        return [], []
+    column = records.column(updated, "updated")
+    value = records.rows.c[column.name]
+    if column.type != TEXT:
+        return [value.desc().nulls_last()], []
+    readings = [try_cast(value, TIMESTAMPTZ), try_cast(value, decimal(38, 9))]
+    unread = records.workspace.count(records.rows, func.trim(value) != "", *(each.is_(None) for each in readings))
+    note = f"In {plural(unread, 'row')}, {column.name} is no ISO time or number, and counts as oldest. See types=."
+    return [each.desc().nulls_last() for each in readings], [note] * bool(unread)
+
+
+def _rank(source: Expression, priority: tuple[str, ...]) -> Expression:
+    return func.list_position(func.list_value(*map(str.lower, priority)), func.lower(source)).nulls_last()
+
+
+def _unknown_sources(records: Records, source: Column | None, priority: tuple[str, ...]) -> tuple[str, ...]:
+    """A source may have no rows tonight, so this is no error."""
+    if not (source and priority and records.count):
+        return ()
+    text = func.lower(records.text(source))
+    absent = [name for name in priority if not records.workspace.any(records.rows, text == name.lower())]
+    return tuple(f"No row's {source.name} is {name!r}, which priority= names." for name in absent)
+
+
+def _worth(records: Records, column: Column, has_role: bool) -> Expression:
+    """Any real value beats a blank or, where the column has a role, a placeholder. Those beat NULL."""
+    text = records.text(column)
+    is_real = folded(text).is_not(None) if has_role else func.trim(text) != ""
+    return sa.case((text.is_(None), 0), (is_real, 2), else_=1)
+
+
+def _merit(records: Records, column: Column, rule: Rule, id: Expression) -> Expression:
+    if rule == "frequent":
+        return func.count().over(partition_by=[id, records.rows.c[column.name]])
+    return func.length(func.trim(records.text(column))) if rule == "complete" else sa.literal(0)
+
+
+def _origins(records: Records, best: sa.FromClause, id: str, rules: dict[str, Rule], source: Column | None) -> Made:
+    lists: dict[str, list[Any]] = {
+        NAME.name: [cast(name, TEXT) for name in rules] or [cast(None, TEXT)],
+        RULE.name: [cast(rule, TEXT) for rule in rules.values()] or [cast(None, TEXT)],
+        N: [best.c[f"dw__giver{i}"] for i in range(len(rules))] or [cast(None, INTEGER)],
+    }
+    parts = (func.unnest(func.list_value(*values)).label(name) for name, values in lists.items())
+    long, rows = sa.select(best.c[id].label(CLUSTER), *parts).subquery("long"), records.rows
+    named = {SOURCE: records.text(source)} if source and not find(SOURCE, [c.name for c in records.key]) else {}
+    select = sa.select(
+        *(long.c[column.name] for column in (ID, NAME, RULE)),
+        *(rows.c[column.name] for column in records.key),
+        *(value.label(name) for name, value in named.items()),
+    ).join_from(long, rows, long.c[N] == rows.c[N])
+    return Made(records.workspace.view(select), [ID, NAME, *records.key, *(Column(n, TEXT) for n in named), RULE], 2)

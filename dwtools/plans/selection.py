@@ -1,0 +1,53 @@
+"""Which of a plan's tables a run leaves out."""
+
+from collections.abc import Iterable, Sequence
+
+from dwtools.config.scalars import names_in
+from dwtools.config.source_location import SourceLocation
+from dwtools.core.errors import ConfigError
+from dwtools.core.names import suggest
+from dwtools.ledger.parts import DISABLED, UNSELECTED
+from dwtools.plans.locations import refuse_login
+from dwtools.plans.plan_table import PlanTable
+
+Given = str | Sequence[str] | None
+
+
+def disabled_in(spot: SourceLocation, tables: Sequence[PlanTable], disabled: Given) -> dict[str, str]:
+    names = {table.name.casefold() for table in tables}
+    for table in tables:
+        if twin := next((group for group in table.options.group if group.casefold() in names), None):
+            raise table.spot.at("group").error(f"{twin} is both a table and a group. Rename the group.")
+    off = [*_listed(disabled), *(table.name for table in tables if not table.options.enabled)]
+    with spot.blamed():
+        return dict.fromkeys(_named("disabled=", tables, off), DISABLED)
+
+
+def left_out(tables: Sequence[PlanTable], disabled: dict[str, str], select: Given, skip: Given) -> dict[str, str]:
+    """Each with the reason."""
+    chosen = _named("select", tables, _listed(select)) if _listed(select) else [table.name for table in tables]
+    if off := next((n for n in _listed(select) if disabled.keys() >= set(_named("select", tables, [n]))), None):
+        raise ConfigError(f"{off} is disabled in the plan. Enable it, or load a table alone with: dwtools load TABLE")
+    running = set(chosen) - set(_named("skip", tables, _listed(skip))) - disabled.keys()
+    if not running:
+        raise ConfigError("No table is left to load. Enable or select one.")
+    return {table.name: disabled.get(table.name, UNSELECTED) for table in tables if table.name not in running}
+
+
+def _listed(given: Given) -> list[str]:
+    return list(map(str, names_in(given)))
+
+
+def _named(option: str, tables: Sequence[PlanTable], names: Iterable[str]) -> list[str]:
+    """The tables that have these names or groups. A dimension's copies in marts go with it."""
+    own = {table.name: (table.name, *table.options.group) for table in tables}
+    labels = {t.name: {label.casefold() for label in (*own[t.name], *own.get(t.master or "", ()))} for t in tables}
+    for name in names:
+        if not any(name.casefold() in known for known in labels.values()):
+            refuse_login(name)
+            known = dict.fromkeys(label for each in own.values() for label in each)
+            raise ConfigError(
+                f"{option} names {name!r}, which is no table or group of the plan. {suggest(name, known)}", value=name
+            )
+    wanted = {name.casefold() for name in names}
+    return [name for name, known in labels.items() if known & wanted]

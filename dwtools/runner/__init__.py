@@ -1,0 +1,1 @@
+"""`dwtools run`, and setting a project up for it."""

@@ -1,0 +1,1 @@
+"""Running a plan: its locks, its queue of tables, and resuming it."""

@@ -1,0 +1,77 @@
+"""Writing all the files that a project declares."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from dwtools.config.project import is_there, project_root
+from dwtools.config.source_location import SourceLocation
+from dwtools.config.yaml_file import read_yaml
+from dwtools.core.errors import ConfigError, DataError, Error
+from dwtools.plans.advice import in_parameters, respelled
+from dwtools.plans.locations import source
+from dwtools.plans.parameters import given_at, refuse_passwords, refuse_unknown, refuse_unknown_injected
+from dwtools.propagation.options import Layout
+from dwtools.propagation.propagate import local, propagate
+from dwtools.propagation.publishing import control_of
+from dwtools.propagation.result import Propagations
+from dwtools.tables import Database, File, Table
+from dwtools.tables.files.options import FileOptions
+
+_EXAMPLE = 'files: {outgoing/visits.csv: {from: "warehouse:visits"}}'
+
+
+def propagate_all(files: Mapping[str, Mapping[str, Any]] | None = None) -> Propagations:
+    """Write each file, by default those of `params/propagate.yml`. One that fails does not stop the others.
+
+    An entry has `from`, perhaps `query` or `file_options`, and the options of `dw.propagate`.
+    """
+    refuse_unknown_injected()
+    root = project_root()
+    usual = root / "params" / "propagate.yml"
+    declared = read_yaml(usual) if files is None and is_there(usual) else {}
+    with SourceLocation(usual).blamed():
+        refuse_unknown(declared, ["files", "values"])
+    spot, files = SourceLocation(usual) if declared else given_at(), declared.get("files", files)
+    if not files or not isinstance(files, Mapping):
+        raise ConfigError(f"No files are declared. List them in params/propagate.yml, as in {_EXAMPLE}.")
+    refuse_passwords({"A file's name": list(files)})
+    written, failed, taken = {}, dict[str, str](), dict[Path, str]()
+    for name, entry in ((str(name), entry) for name, entry in files.items()):
+        try:
+            path = root / local(name)
+            for each in (path, control_of(path)):
+                if (first := taken.setdefault(each.resolve(), name)) != name:
+                    raise ConfigError(f"{each.name} is written for {first} too. Give each entry its own file.")
+            if not isinstance(entry, Mapping) or not isinstance(entry.get("from"), str):
+                raise ConfigError(f"The entry does not say where its rows are from. Write it as in {_EXAMPLE}.")
+            options = {str(option): value for option, value in entry.items()}
+            rows = _rows(options.pop("from"), options.pop("query", None), options.pop("file_options", None) or {})
+            maker = taken.get(rows.path.resolve()) if isinstance(rows, File) else None
+            if maker == name:  # which is refused below, and leaves the file good for other entries
+                del taken[path.resolve()]
+            elif maker in failed:
+                raise DataError(f"Its source, {maker}, could not be written, and may be an earlier one. Mend that.")
+            Layout.check(path.name, options)  # here, since one called source or path could not even be passed
+            written[name] = propagate(rows, path, **options)
+        except Error as error:
+            failed[name] = str(spot.at("files", name).cite(error) if isinstance(error, ConfigError) else error)
+            if spot.file:
+                failed[name] = respelled(failed[name], _in_entry)
+    return Propagations(MappingProxyType(written), MappingProxyType(failed))
+
+
+def _in_entry(option: str, value: Any) -> str:
+    """Spell an option as a field of a file's entry. How its source is read goes under `file_options`."""
+    return in_parameters([*Layout.model_fields, "file_options"], is_file=True)(option, value)
+
+
+def _rows(spelled: str, query: object, file_options: object) -> Table:
+    if not isinstance(file_options, Mapping):
+        raise ConfigError("file_options holds the options of dw.read, as in file_options: {date_order: dmy}.")
+    FileOptions.check("file_options", file_options)  # since `source` would take a load's options too, and ignore them
+    found = source(spelled, **file_options)
+    if isinstance(found, Database) != bool(query):
+        raise ConfigError("from names a file or connection:table. Beside a query, it names only the connection.")
+    return found.query(str(query)) if isinstance(found, Database) else found
