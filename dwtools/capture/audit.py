@@ -24,7 +24,8 @@ from dwtools.tables.table import Reading
 _PATIENCE = timedelta(days=7)  # the longest that a source transaction is waited for
 _RANGES = 200  # in one query
 _MANY_GAPS = 10_000
-_NUMBER, _START = Column(SEQUENCE, types.INTEGER), Column(START, types.TIMESTAMP)
+_NUMBER = Column(SEQUENCE, types.INTEGER)
+_START = Column(START, types.TIMESTAMP)
 
 
 class Gap(NamedTuple):
@@ -239,7 +240,8 @@ class _Run(NamedTuple):
 def _runs(workspace: Workspace, rows: sa.FromClause) -> list[_Run]:
     offset = rows.c.number - sa.func.row_number().over(order_by=rows.c.number)
     numbered = sa.select(rows.c.number, rows.c.start, offset.label("run")).subquery()
-    number, start = numbered.c.number, numbered.c.start
+    number = numbered.c.number
+    start = numbered.c.start
     ends = (sa.func.min(number), sa.func.max(number), sa.func.arg_min(start, number), sa.func.arg_max(start, number))
     return [_Run(*run) for run in workspace.fetch(sa.select(*ends).group_by(numbered.c.run).order_by(ends[0]))]
 
@@ -248,12 +250,15 @@ def _runs(workspace: Workspace, rows: sa.FromClause) -> list[_Run]:
 
 
 def _advanced(place: _Place, runs: Sequence[_Run], state: State) -> _Place:
-    gaps, high, stamp = list(_unfilled(place.gaps, runs)), place.high, place.stamp
+    gaps = list(_unfilled(place.gaps, runs))
+    high = place.high
+    stamp = place.stamp
     for run in runs:
         if run.low > high + 1:  # the gap is no younger than the row after it, however late it is first seen
             gaps.append(Gap(high + 1, run.low - 1, min(run.first, state.now).isoformat(timespec="seconds")))
         if run.high > high:
-            high, stamp = run.high, run.last.isoformat()
+            high = run.high
+            stamp = run.last.isoformat()
     oldest = (state.now - _PATIENCE).isoformat(timespec="seconds")
     gaps = [gap for gap in gaps if gap.since >= oldest]
     if len(gaps) > _MANY_GAPS:  # a purge of recent rows leaves one beside every row that it spares

@@ -82,7 +82,8 @@ class _Found:
 
 
 def _find(session: Session, layer: Layer) -> _Found:
-    state, history = state_of(session, layer), None
+    state = state_of(session, layer)
+    history = None
     audit, view = (layer.definition(session, table.name) for table in (layer.audit_table, layer.view_table))
     if state and audit == "":
         columns = session.describe(layer.audit_table).columns
@@ -175,7 +176,9 @@ def _extension(layer: Layer, history: Sequence[Field], label: str) -> Changes:
     """How the audit table comes to hold the live table's columns, and lose nothing."""
     kept = {layer.fold(field.name): field for field in history}
     spare = (name for n in itertools.count(1) if (name := f"dw_was_{n}_") not in {k[: len(name)] for k in kept})
-    added, retyped, set_aside = [], [], []
+    added = []
+    retyped = []
+    set_aside = []
     for field in layer.fields:
         old = kept.get(layer.fold(field.name))
         if old is None:
@@ -206,7 +209,8 @@ def _holds(new: Column, old: Column) -> bool:
         return False
     if new.limit is None:
         return True
-    now, was = new.limit, old.limit or Limit()
+    now = new.limit
+    was = old.limit or Limit()
     sizes = [(now.length, was.length), (now.second_digits, was.second_digits)]
     if now.values:
         sizes += [(now.values[1], was.values and was.values[1]), (-now.values[0], was.values and -was.values[0])]

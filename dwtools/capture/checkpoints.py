@@ -82,7 +82,8 @@ class Checkpoints:
 
     def take(self, workspace: Workspace, numbers: Iterable[int]) -> sa.TableClause:
         """All the ranges as one table. They may differ in whether a column has a part that is text."""
-        paths, schemas = [str(self._file(number)) for number in numbers], []
+        paths = [str(self._file(number)) for number in numbers]
+        schemas = []
         for path in paths:
             with pa.OSFile(path) as file:
                 schemas.append(pa.ipc.open_file(file).schema)

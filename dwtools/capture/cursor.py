@@ -47,7 +47,8 @@ def literal(point: Point, column: Column) -> Expression:
 
 def points(workspace: Workspace, rows: sa.FromClause, column: Column, like: Point | None, owner: str) -> Expression:
     """Each row's cursor value as a point, or NULL if it has none. `like` is a point that they will be compared with."""
-    value, kind = rows.c[column.name], column.type.kind
+    value = rows.c[column.name]
+    kind = column.type.kind
     if kind in (Kind.TEXT, Kind.UNKNOWN):
         number = sa.case((matches(value, r"-?\d{1,38}"), try_cast(value, types.decimal(38, 0))))
         parsed = cast(try_cast(value, types.TIMESTAMPTZ), types.TIMESTAMP)

@@ -28,7 +28,9 @@ LACKS = Column("dw_lacks", types.TEXT)  # a JSON list of the columns that the ev
 EVENT_COLUMNS = (EVENT, SEQUENCE, CHANGED_AT, LACKS)
 
 # A key's change is a DELETE, then a MOVE with the next sequence number. That takes what it lacks from the deleted row.
-PUT, DELETE, MOVE = "put", "delete", "move"
+PUT = "put"
+DELETE = "delete"
+MOVE = "move"
 PATCH = "patch"  # an update that is right only on top of its key's earlier row, as when it lacks some of its values
 
 Bookmark = dict[str, Any]  # where a feed's next read starts. It is stored as JSON, with the rows that were read.
@@ -83,7 +85,9 @@ class TableFeed(Feed):
             raise ConfigError(
                 f'capture="{capture}" follows a database table, not a query, a file or a frame.', option="capture"
             )
-        self.table, self.label, self.instant = source, source.label, source.instant
+        self.table = source
+        self.label = source.label
+        self.instant = source.instant
         self.is_read_ahead = False  # it had to be read as it is, and not as of its snapshot
 
     def clock_offset(self) -> timedelta:

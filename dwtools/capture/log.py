@@ -132,8 +132,10 @@ def _as_events(staged: Staged, position: LogPosition, time: datetime, earlier: B
     first = (time - datetime.min) // _TICK * _NUMBERS_PER_TICK
     if earlier:
         number, last = _last_of(earlier)
-        first, time = max(first, number + 1), max(time, last + _TICK)
-    rows, width = staged.raw.table, len(staged.names)
+        first = max(first, number + 1)
+        time = max(time, last + _TICK)
+    rows = staged.raw.table
+    width = len(staged.names)
     values = (PUT, cast(str(first), SEQUENCE.type) + rows.c.rowid, time, sa.null())
     added = (cast(values[i], column.type).label(f"v{width + i}") for i, column in enumerate(EVENT_COLUMNS))
     raw = Raw(workspace.view(sa.select(*rows.c, *added)), (*staged.raw.columns, *EVENT_COLUMNS))
@@ -153,16 +155,19 @@ class _Numbering:
 
     def __init__(self, names: Sequence[str], request: Request) -> None:
         assert request.bookmark
-        self.names, self.key = names, [names.index(name) for name in request.key]
+        self.names = names
+        self.key = [names.index(name) for name in request.key]
         self.number, self.time = _last_of(request.bookmark)
         self.truncations: list[tuple[int, datetime]] = []
 
     def events(self, changes: Iterable[RowChange]) -> Iterator[TextRow]:
-        earliest, spelled = self.time + _TICK, ""
+        earliest = self.time + _TICK
+        spelled = ""
         for committed, old, new in changes:
             # Commit times can be out of order: each is taken before its commit is logged, and clocks are set back.
             if (time := max(committed, earliest)) > self.time:
-                self.time, spelled = time, time.isoformat()
+                self.time = time
+                spelled = time.isoformat()
             if new is not None and any(new[i] is UNSENT for i in self.key):
                 raise GapError("its log left out a row's key")
             leaves = old is not None and (new is None or any(old[i] != new[i] for i in self.key))

@@ -46,7 +46,10 @@ class Split(DatabaseTable):
         self, table: DatabaseTable, count: int, key: Sequence[str] | None, cursor: str | None, shelf: Checkpoints
     ) -> None:
         super().__init__(table.database, table.relation)
-        self.parts, self.key, self.cursor, self.shelf = count, key, cursor, shelf
+        self.parts = count
+        self.key = key
+        self.cursor = cursor
+        self.shelf = shelf
         self.ceiling: Point | None = None  # the watermark must not pass this, and without one must not move
         self.notes: list[Note] = []
         self.is_of_one_instant = False  # all its ranges were read in one snapshot
@@ -58,7 +61,8 @@ class Split(DatabaseTable):
 
     def _stage(self, workspace: Workspace, reading: Reading, columns: Sequence[Column], wanted: Wanted) -> Staged:
         assert reading.remote
-        (session, relation), by_name = reading.remote, {column.name: column for column in columns}
+        (session, relation) = reading.remote
+        by_name = {column.name: column for column in columns}
         names = (resolve(name, by_name, "key", self.label) for name in self.key or reading.usual_key)
         key = [by_name[name] for name in dict.fromkeys(names)]
         if not key:
@@ -74,7 +78,8 @@ class Split(DatabaseTable):
             lambda: _start(session, relation, key[0], cursor, wanted, self.parts, self.instant),
         )
         self.is_of_one_instant = start["at"] == self.instant
-        edges, self.ceiling = start["edges"], start["ceiling"]
+        edges = start["edges"]
+        self.ceiling = start["ceiling"]
         edges = [session.edge(edge, key[0]) for edge in edges]
         numbers = range(len(edges) + 1)
         unread = [n for n in numbers if not self.shelf.has(n)]
@@ -111,7 +116,8 @@ class Split(DatabaseTable):
         self, staged: Staged, session: Session, relation: Relation, key: Sequence[Column], wanted: Wanted
     ) -> Staged:
         """Just the rows whose keys the source has now. One that moved between ranges was read twice, or not at all."""
-        workspace, columns = staged.workspace, staged.raw.columns
+        workspace = staged.workspace
+        columns = staged.raw.columns
         read = dict.fromkeys([*key, *([wanted.column] if isinstance(wanted, Range) else [])])
         present = replace(staged, raw=session.stage(workspace, relation, list(read), wanted))
         present = present.only({column.name: column.name for column in key})

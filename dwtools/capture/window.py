@@ -62,7 +62,8 @@ class Window:
         if cursor is None:
             return workspace.view(sa.select(rows, sa.cast(sa.null(), sa.Integer).label(POINT), retried.label(EARLY)))
         point = points(workspace, rows, cursor, self.start, owner)
-        early, inside = retried, sa.true()
+        early = retried
+        inside = sa.true()
         if self.mode == "incremental" and self.start is not None:
             early = retried | sa.func.coalesce(point < literal(self.start, cursor), False)
         if self.floor is not None:
@@ -106,7 +107,8 @@ def advance(
     if window.mode == "interval":
         return watermark, 0
     point = loaded.c[POINT]
-    latest, ahead = workspace.scalar(sa.select(sa.func.max(point))), 0
+    latest = workspace.scalar(sa.select(sa.func.max(point)))
+    ahead = 0
     if isinstance(latest, datetime) and latest > now + FUTURE:
         ahead = workspace.count(loaded, point > now + FUTURE)
         latest = workspace.scalar(sa.select(sa.func.max(point)).where(point <= now + FUTURE))

@@ -14,7 +14,8 @@ def mail(test: bool) -> None:
     from dwtools.mail.smtp import Message, SmtpClient
 
     settings = required_settings()
-    post, deadline = SmtpClient(settings, datetime.now(UTC)), settings.deadline
+    post = SmtpClient(settings, datetime.now(UTC))
+    deadline = settings.deadline
     occasions = {
         "completion": f"every run of {', '.join(settings.notebooks)}",
         "errors": "every run that is not clean",

@@ -87,7 +87,8 @@ def resolve(target: str | os.PathLike[str] | URL, folder: Path | None = None) ->
     spelled = target.render_as_string(hide_password=False) if isinstance(target, URL) else os.fspath(target)
     if not _is_name(spelled):
         return _address(spelled, None, folder or Path.cwd())
-    root, file = project_root(), connections_file(environment())
+    root = project_root()
+    file = connections_file(environment())
     named = read_yaml(root / file) if is_there(root / file) else {}
     if odd := next((name for name in named if "://" in name or "@" in name), None):  # it may hold a password
         raise SourceLocation(root / file).at(odd).error("a URL stands where its name should. Write it as name: URL.")

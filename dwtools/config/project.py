@@ -119,5 +119,6 @@ def is_there(file: Path) -> bool:
 
 def shown(file: Path) -> str:
     """As messages name it."""
-    root, file = project_root(), Path(os.path.normpath(file))
+    root = project_root()
+    file = Path(os.path.normpath(file))
     return (file.relative_to(root) if file.is_relative_to(root) else file).as_posix()

@@ -17,7 +17,8 @@ _PLAN = "plan.yml"
 
 def declared(root: Path | None = None) -> Sensitive:
     """What the files in `params/` declare. If the plan cannot be read, every column is sensitive."""
-    found, documents = Sensitive(), _documents(root)
+    found = Sensitive()
+    documents = _documents(root)
     entries = [entry for document in documents for entry in _entries(document or {}).values()]
     for fields in (*filter(None, documents), *entries):
         found |= [*_names(fields.get("sensitive")), *_names(fields.get("hashed"))]

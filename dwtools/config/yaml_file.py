@@ -33,7 +33,8 @@ class Parsed(NamedTuple):
 
 class _RefusedError(Exception):
     def __init__(self, at: Node | int, why: str) -> None:
-        self.line, self.why = (at if isinstance(at, int) else at.start_mark.line) + 1, why
+        self.line = (at if isinstance(at, int) else at.start_mark.line) + 1
+        self.why = why
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -106,7 +107,8 @@ def _parse(content: bytes) -> Parsed:
 
 
 def _explained(error: YAMLError, text: str) -> _RefusedError:
-    problem, context = str(getattr(error, "problem", "")), str(getattr(error, "context", ""))
+    problem = str(getattr(error, "problem", ""))
+    context = str(getattr(error, "context", ""))
     if not (mark := getattr(error, "problem_mark", None)):
         line = text.count("\n", 0, getattr(error, "position", 0))
         return _RefusedError(line, "it holds a control character. Take that out, and save the file as UTF-8")
@@ -176,7 +178,8 @@ def _text(node: ScalarNode) -> str:
 
 
 def _scalar(node: ScalarNode, may_list: bool) -> Any:
-    kind, text = str(node.tag).removeprefix(_TAG), _text(node)
+    kind = str(node.tag).removeprefix(_TAG)
+    text = _text(node)
     if kind in ("null", "bool"):
         return None if kind == "null" else TRUTHS.get(text.lower(), text)
     if kind == "int" and _INTEGER.fullmatch(text):

@@ -68,7 +68,9 @@ def is_ours(name: str) -> bool:
 
 def distinct(names: Sequence[str]) -> list[str]:
     """Names that repeat, in any letter case, become name, name_2, name_3."""
-    taken, seen, found = {name.lower() for name in names}, set(), []
+    taken = {name.lower() for name in names}
+    seen = set()
+    found = []
     for name in names:
         if name.lower() in seen:
             name = next(new for n in itertools.count(2) if (new := f"{name}_{n}").lower() not in taken)

@@ -78,7 +78,8 @@ def _with_bar(batches: Iterable[Batch], doing: str, during: Task) -> Iterator[Ba
 
 
 def _with_lines(batches: Iterable[Batch], doing: str, during: Task) -> Iterator[Batch]:
-    rows, last = 0, time.monotonic()
+    rows = 0
+    last = time.monotonic()
     for batch in batches:
         during.heed()
         rows += len(batch)

@@ -15,10 +15,13 @@ class Workers:
     """The threads are daemons, which an executor's are not, so that a stuck one cannot keep the process."""
 
     def __init__(self, count: int) -> None:
-        self._free, self._running, self._returning = count, 0, 0
+        self._free = count
+        self._running = 0
+        self._returning = 0
         self._ended: set[str] = set()
         self._errors: list[BaseException] = []
-        self._changed, self._stop = threading.Condition(), threading.Event()
+        self._changed = threading.Condition()
+        self._stop = threading.Event()
 
     def run(self, waits: Mapping[str, Collection[str]], work: Callable[[str], None]) -> None:
         """Work starts in the order given. After an error no more starts, and it is raised when the rest has ended."""

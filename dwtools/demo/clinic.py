@@ -50,7 +50,9 @@ _PAYERS = ["Self-pay", "Medicare", "Medicaid", "Harbor Mutual", "Granite Health 
 
 class Clinic:
     def __init__(self, ehr: sqlite3.Connection, folder: Path) -> None:
-        self.ehr, self.folder, self.random = ehr, folder, random.Random(2026)
+        self.ehr = ehr
+        self.folder = folder
+        self.random = random.Random(2026)
         self.patients = self.visits = 0
         self.payers = [[i, name, f"{i * 7.5:.2f}", f"20{18 + i}-01-01"] for i, name in enumerate(_PAYERS, 1)]
 
@@ -61,7 +63,8 @@ class Clinic:
         return f"617-555-01{self.random.randrange(100):02}"
 
     def register(self, count: int, day: datetime) -> None:
-        pick, first = self.random, self.patients + 1
+        pick = self.random
+        first = self.patients + 1
         for _ in range(count):
             self.patients += 1
             born = date(2025, 1, 1) - timedelta(days=round(pick.triangular(0, 95, 45) * 365))

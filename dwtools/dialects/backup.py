@@ -45,7 +45,8 @@ def partitions(session: Session, tables: Collection[TableName]) -> set[TableName
     sql = """SELECT c.relname, n.nspname, r.relname, rn.nspname FROM pg_class c
         JOIN pg_namespace n ON n.oid = c.relnamespace JOIN pg_class r ON r.oid = pg_partition_root(c.oid)
         JOIN pg_namespace rn ON rn.oid = r.relnamespace WHERE c.relispartition"""
-    default, rows = session.default_schema(), session.fetch(sa.text(sql))
+    default = session.default_schema()
+    rows = session.fetch(sa.text(sql))
     return {_named(row[0], row[1], default) for row in rows if _named(row[2], row[3], default) in tables}
 
 

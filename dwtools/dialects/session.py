@@ -146,7 +146,9 @@ class Session(ABC):
     max_name_bytes: ClassVar[int | None] = None
 
     def __init__(self, address: Address, *, write: bool, wait: float) -> None:
-        self.address, self.write, self.wait = address, write, wait
+        self.address = address
+        self.write = write
+        self.wait = wait
         self._resources = ExitStack()
         self._open: Any = None
 

@@ -86,14 +86,16 @@ class Workspace(DuckDBSession):
     @contextmanager
     def sweeping(self) -> Iterator[Callable[[Any], Any]]:
         """Drop the tables that are kept within this block, but for those passed to the function that it gives."""
-        first, spared = len(self._kept), set()
+        first = len(self._kept)
+        spared = set()
 
         def spare(table: Any) -> Any:
             spared.add(table.name)
             return table
 
         yield spare
-        made, self._kept = self._kept[first:], self._kept[:first]
+        made = self._kept[first:]
+        self._kept = self._kept[:first]
         self._kept += [name for name in made if name in spared]
         for name in set(made) - spared:
             self._drop(name)
@@ -205,7 +207,8 @@ class Workspace(DuckDBSession):
         place: Any = 0
         places = 1
         for part, low, high in zip(parts, edges[::2], edges[1::2], strict=True):
-            place, places = place * (high - low + 1) + (part - low), places * (high - low + 1)
+            place = place * (high - low + 1) + (part - low)
+            places = places * (high - low + 1)
         if not total <= places < min(total * 64, 10**9):
             return False
         marked = sa.func.bitstring_agg(cast(place, INTEGER), cast(0, INTEGER), cast(places - 1, INTEGER))

@@ -112,10 +112,8 @@ def align(
     def chosen(option: str, given: bool | Sequence[str]) -> set[str]:
         return set(names if given is True else [resolve(name, names, option, "The diff") for name in given or ()])
 
-    caseless, spaceless = (
-        chosen("ignore_case", options.ignore_case),
-        chosen("ignore_whitespace", options.ignore_whitespace),
-    )
+    caseless = chosen("ignore_case", options.ignore_case)
+    spaceless = chosen("ignore_whitespace", options.ignore_whitespace)
     tolerances = _tolerances(options, others, [{c.name: c.type for c in side.columns} for side in typed])
     pairs = []
     selected: list[list[Expression]] = [[side.rows.c[LINE]] for side in typed]

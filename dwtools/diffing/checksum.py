@@ -27,7 +27,9 @@ class _Side:
     def __init__(
         self, workspace: Workspace, table: Table, reading: Reading, names: Mapping[str, str], key: Sequence[str]
     ) -> None:
-        self.reading, self.names, self.key = reading, names, key
+        self.reading = reading
+        self.names = names
+        self.key = key
         self.staged: Staged | None = None
         self.misfits: Mapping[str, Expression] = {}
         self.session: Session
@@ -36,9 +38,12 @@ class _Side:
             self.columns = {c.name: replace(c, name=names[c.name]) for c in reading.columns if c.name in names}
             self.rows = self.session.clause(relation, reading.columns)
         else:
-            self.session, self.staged = workspace, reading.stage(names)
+            self.session = workspace
+            self.staged = reading.stage(names)
             typed = table.examine(self.staged, key=key)
-            self.rows, self.misfits, self.columns = typed.rows, typed.misfits, {c.name: c for c in typed.columns}
+            self.rows = typed.rows
+            self.misfits = typed.misfits
+            self.columns = {c.name: c for c in typed.columns}
 
     def _fields(self, rows: sa.FromClause, only: Sequence[str] = ()) -> list[Field]:
         return [

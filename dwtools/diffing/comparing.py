@@ -36,18 +36,23 @@ def compare(
     matches: Matches | None = None,
 ) -> Diff:
     """The diff of two sides, beside which `equal` more rows are known to be unchanged."""
-    matches, sensitive = matches or match(workspace, sides), declared() if sensitive is None else sensitive
+    matches = matches or match(workspace, sides)
+    sensitive = declared() if sensitive is None else sensitive
     # The result will hold the rows that differ, so they are described where it will be.
-    local, matches = workspace.local, replace(matches, rows=workspace.fetched(matches.rows))
-    keys, names = [pair.name for pair in sides.key], [pair.name for pair in sides.others]
-    found, count = matches.rows, func.count()
+    local = workspace.local
+    matches = replace(matches, rows=workspace.fetched(matches.rows))
+    keys = [pair.name for pair in sides.key]
+    names = [pair.name for pair in sides.others]
+    found = matches.rows
+    count = func.count()
     kinds = (count.filter(found.c[CHANGE] == change) for change in ("added", "removed", "changed"))
     added, removed, changed, *by_column = (
         local.fetch(sa.select(*kinds, *(count.filter(matches.differs(p)) for p in sides.others)))[0]
         if local.any(found)
         else [0] * (3 + len(names))
     )
-    columns, exceptions = {}, []
+    columns = {}
+    exceptions = []
     for pair, n in zip(sides.others, by_column, strict=True):
         pattern = explain(local, matches, pair, n) if n and pair.name not in sensitive else None
         columns[pair.name] = ColumnDiff(n, pattern.words if pattern else None)
@@ -60,7 +65,8 @@ def compare(
         ((rows, nulls),) = workspace.fetch(sa.select(count, count.filter(has_null)).select_from(side))
         return rows, nulls
 
-    (rows, old_nulls), (_, new_nulls) = totals(sides.old), totals(sides.new)
+    (rows, old_nulls) = totals(sides.old)
+    (_, new_nulls) = totals(sides.new)
     duplicates, notes = _duplicates(workspace, sides, matches, sensitive)
     if not (rows or added or equal):
         notes.append("Neither side has a row to compare.")
@@ -72,7 +78,8 @@ def compare(
     table = differences(sides, matches)
     # The few rows that break a column's pattern are what a reader is looking for.
     shown = differences(sides, matches, sa.or_(*exceptions).desc()) if exceptions else table
-    width, first = 1 + max(len(sides.key), 1), []
+    width = 1 + max(len(sides.key), 1)
+    first = []
     for change, total in (("changed", changed), ("added", added), ("removed", removed)):
         for row in local.values(shown.where(found.c[CHANGE] == change).limit(_SHOWN[change])) if total else ():
             key, line = (row[1:width], None) if sides.key else ((), row[1])
@@ -104,7 +111,8 @@ def compare(
 def _duplicates(workspace: Workspace, sides: Sides, matches: Matches, sensitive: Sensitive) -> tuple[int, list[str]]:
     if matches.repeated is None:
         return 0, []
-    notes, key = [], [Column(pair.name, pair.common) for pair in sides.key]
+    notes = []
+    key = [Column(pair.name, pair.common) for pair in sides.key]
     for side, keys in zip(("old", "new"), matches.repeated_by_side, strict=True):
         if keys is not None:
             named = sa.select(*(keys.c[p.compared].label(p.name) for p in sides.key)).order_by(*keys.c)
@@ -121,7 +129,8 @@ def differences(sides: Sides, matches: Matches, *order: Expression) -> sa.Select
     found = matches.rows
 
     def key_part(pair: Pair) -> Expression:
-        values, (old, new) = [matches.old(pair.shown), matches.new(pair.shown)], pair.types
+        values = [matches.old(pair.shown), matches.new(pair.shown)]
+        (old, new) = pair.types
         if old != new:
             wider = types.widen(old, new)
             values = [cast(v, wider) if wider else as_text(v, type) for v, type in zip(values, pair.types, strict=True)]

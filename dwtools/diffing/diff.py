@@ -97,10 +97,8 @@ def _diff(workspace: Workspace, tables: Sequence[Table], options: DiffOptions) -
             if by_sums:
                 fetched, equal = differing_buckets(workspace, tables, readings, needed, keys)
             else:
-                fetched, equal = (
-                    [(reading.stage(side), None) for reading, side in zip(readings, needed, strict=True)],
-                    0,
-                )
+                fetched = [(reading.stage(side), None) for reading, side in zip(readings, needed, strict=True)]
+                equal = 0
         typed = type_together(tables, [staged for staged, _ in fetched], keys)
         _refuse_mismatches(workspace, tables, typed, hashed)
         typed = [

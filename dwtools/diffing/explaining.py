@@ -33,7 +33,8 @@ class Pattern:
 def explain(workspace: Workspace, matches: Matches, pair: Pair, count: int) -> Pattern | None:
     """One that all, or at least four fifths, of the column's `count` differences follow."""
     is_number = all(type.kind in NUMBERS for type in pair.types)
-    name, differs = pair.shown if is_number else pair.compared, matches.differs(pair)
+    name = pair.shown if is_number else pair.compared
+    differs = matches.differs(pair)
     try:
         guesses = list(_guesses(workspace, matches.old(name), matches.new(name), differs, pair, is_number, count))
         (hits,) = workspace.fetch(sa.select(*(func.count().filter(test) for test, _ in guesses)).where(differs))
@@ -102,7 +103,8 @@ def _arithmetic(old: Expression, new: Expression, usual: Any, pair: Pair) -> Ite
     def places(value: Expression, type: Type) -> Expression:
         return func.length(func.split_part(canonical(value, type), ".", 2))
 
-    a, b = exact(old), exact(new)
+    a = exact(old)
+    b = exact(new)
     for short, long, side, whose in ((b, a, 1, ""), (a, b, 0, "the old values are ")):
         digits = usual(lambda *values, side=side: places(values[side], pair.types[side])) or 0
         for digits in (digits, digits + 1):  # noqa: B020  (the commonest may have ended in a zero)

@@ -14,7 +14,8 @@ from dwtools.tables.slicing import keep_by_ranges
 from dwtools.tables.staged import LINE
 
 CHANGE = "dw_change"
-_SLOT, _COPY = "dw__slot", "dw__copy"
+_SLOT = "dw__slot"
+_COPY = "dw__copy"
 _SIDES = ("old", "new")
 
 

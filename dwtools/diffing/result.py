@@ -14,7 +14,8 @@ from dwtools.dialects.values import rows_of, to_text
 from dwtools.display import Result
 from dwtools.tables import Snapshot
 
-COLUMNS, PLACE = "dw_columns", "dw_line"
+COLUMNS = "dw_columns"
+PLACE = "dw_line"
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,8 @@ class Appended:
 
 def can_append(store: DimensionTables, carried: set[str]) -> bool:
     """Not if an observation may wait for its date or give way to another, or if only the memory has a value."""
-    before, layout = store.dimension, store.layout
+    before = store.dimension
+    layout = store.layout
     is_settled = before.latest is None or (before.settled_at is not None and before.latest <= before.settled_at)
     may_reorder = layout.keeps_sequence and bool(before.latest)
     return is_settled and not may_reorder and not layout.of("type4") and {c.name for c in layout.of(PASSIVE)} <= carried
@@ -42,7 +43,10 @@ def append(
     store: DimensionTables, news: sa.FromClause, after: Dimension, load_id: int, others: list[sa.FromClause]
 ) -> Appended:
     """`others` have keys whose histories will be worked out anyway."""
-    workspace, layout, key, before = store.workspace, store.layout, store.layout.key, store.dimension
+    workspace = store.workspace
+    layout = store.layout
+    key = store.layout.key
+    before = store.dimension
     others = [*others, *([] if (twice := workspace.repeated(news, key)) is None else [twice])]
     is_last = [news.c[AT] <= after.settled_at, *(~sa.exists().where(same(rows, news, key)) for rows in others)]
     is_last += [news.c[AT] > before.latest] if before.latest else []
@@ -63,7 +67,8 @@ def append(
     ).select_from(joined)
     rows = workspace.keep(select) if store.target.rows else workspace.view(select)  # a first load copies nothing
 
-    does, issued = rows.c[ACTION], after.last_key + func.row_number().over()
+    does = rows.c[ACTION]
+    issued = after.last_key + func.row_number().over()
     new: dict[str, Expression] = {c.name: rows.c[f"dw__new{i}"] for i, c in enumerate(layout.columns)}
     new |= {KEY.name: issued, DURABLE.name: func.coalesce(new.get(DURABLE.name), issued)}
     opening = sa.select(*(value.label(name) for name, value in new.items())).where(does.in_(["insert", "update"]))
@@ -88,14 +93,17 @@ def _following(
     store: DimensionTables, news: sa.FromClause, after: Dimension, is_update: Expression, first: dict[str, Any]
 ) -> tuple[sa.FromClause, dict[str, Any]]:
     """The news beside each key's open version, and what then differs from a key's `first` version."""
-    workspace, layout, key = store.workspace, store.layout, store.layout.key
+    workspace = store.workspace
+    layout = store.layout
+    key = store.layout.key
     found = store.versions(Rows(workspace, sa.select(*(news.c[column.name] for column in key)), key))
     stored = workspace.keep(sa.select(found).where(sa.exists().where(same(found, news, key))))
     old = workspace.view(sa.select(stored).where(stored.c[TO.name] == layout.open_end, stored.c[REASON].is_(None)))
     if (twice := workspace.repeated(old, key)) is not None:
         old = workspace.view(sa.select(old).where(~sa.exists().where(same(twice, old, key))))
 
-    carried, always = layout.carried(after.masks[-1][1]), layout.carried(after.always or "")
+    carried = layout.carried(after.masks[-1][1])
+    always = layout.carried(after.always or "")
     # A column that some observation lacked may be NULL only because it is unknown.
     versioning = [column for column in layout.of("type2") if column.name in always]
     lasting = [*layout.of("type1", "type3", "type6"), *(c for c in layout.of("type0") if c.name not in always)]

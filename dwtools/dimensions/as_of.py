@@ -25,7 +25,8 @@ class _ValidAt(Table):
     instant: datetime
 
     def __init__(self, table: DatabaseTable, instant: datetime) -> None:
-        self.table, self.instant = table, instant
+        self.table = table
+        self.instant = instant
         self.label = f"{table.label} as of {str(instant).removesuffix(' 00:00:00')}"
 
     @contextmanager

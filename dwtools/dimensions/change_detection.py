@@ -74,9 +74,14 @@ class ChangeDetector:
         return with_map(self.store.workspace, self.store.observations(self._near))
 
     def sift(self) -> NewObservations:
-        store, workspace, key = self.store, self.store.workspace, self.batch.key
+        store = self.store
+        workspace = self.store.workspace
+        key = self.batch.key
         snapshot = self._snapshot()
-        rows, before, stale, absent = self.observed, None, None, None
+        rows = self.observed
+        before = None
+        stale = None
+        absent = None
         # A feed's events of one instant settle each other, so none of them can be judged alone.
         if store.target.rows and (
             not self.batch.is_events or (self._is_whole and workspace.repeated(rows, key) is None)
@@ -137,7 +142,9 @@ class ChangeDetector:
 
     def _absent(self, unmatched: sa.FromClause | None) -> sa.FromClause:
         """`unmatched` are the live versions that have no good row, if those are known already."""
-        rows, key, versions = self.batch.rows, self.batch.key, self._versions if unmatched is None else unmatched
+        rows = self.batch.rows
+        key = self.batch.key
+        versions = self._versions if unmatched is None else unmatched
         is_live, is_said = (
             (covers(versions, self.at), sa.true()) if unmatched is None else (sa.true(), self.batch.is_suspended)
         )
@@ -149,7 +156,9 @@ class ChangeDetector:
 
     def _was_silent(self, keys: sa.FromClause) -> Expression:
         """Whether the last observation of a live key was that a snapshot lacked it."""
-        seen, versions, key = self._seen, self._versions, self.batch.key
+        seen = self._seen
+        versions = self._versions
+        key = self.batch.key
         last = (
             sa.select(*(seen.c[c.name] for c in key))
             .where(same(seen, versions, key), covers(versions, self.at))
@@ -167,7 +176,9 @@ class ChangeDetector:
 
         If it `forgets`, an observation that repeats the last is left out too.
         """
-        workspace, key, versions = self.store.workspace, self.batch.key, self._versions
+        workspace = self.store.workspace
+        key = self.batch.key
+        versions = self._versions
         values = [column for column in self.batch.columns if column not in key]
         if not self.is_dated:
             versions = workspace.view(sa.select(versions).where(covers(versions, self.at)))
@@ -184,13 +195,17 @@ class ChangeDetector:
     def _compared(
         self, rows: sa.FromClause, versions: sa.FromClause, values: list[Column], forgets: bool, forgets_deletes: bool
     ) -> sa.Select[Any]:
-        store, layout, seen, key = self.store, self.store.layout, self._seen, self.batch.key
+        store = self.store
+        layout = self.store.layout
+        seen = self._seen
+        key = self.batch.key
         on = same(rows, versions, key)
         if self.is_dated:
             joined: sa.FromClause = AsOf(rows, versions, on & (rows.c[AT] >= versions.c[FROM.name]))
             found: Expression = func.coalesce(covers(versions, rows.c[AT]), False)
         else:
-            joined, found = rows.outerjoin(versions, on, full=self._is_whole), versions.c[FROM.name].is_not(None)
+            joined = rows.outerjoin(versions, on, full=self._is_whole)
+            found = versions.c[FROM.name].is_not(None)
 
         # The last observation is the one that opened the version, unless a later one is remembered.
         last: dict[str, Expression] = {c.name: versions.c[c.name] for c in (*key, *values)}
@@ -198,7 +213,8 @@ class ChangeDetector:
         last[ORDER] = versions.c.get(SEQUENCE.name, sa.null())
         if store.workspace.any(seen):
             on = same(rows, seen, key) & (rows.c[AT] >= seen.c[SEEN_AT.name])
-            joined, is_later = AsOf(joined, seen, on), seen.c[SEEN_AT.name] >= versions.c[FROM.name]
+            joined = AsOf(joined, seen, on)
+            is_later = seen.c[SEEN_AT.name] >= versions.c[FROM.name]
             own = {c.name: overlaid(c, versions, seen.c[DIFFERS.name]) for c in values}
             own |= {
                 n: seen.c[c.name] for n, c in {AT: SEEN_AT, KIND: SEEN_KIND, MASK: CARRIED, ORDER: SEQUENCE}.items()
@@ -238,7 +254,8 @@ class ChangeDetector:
         """The key and date of each postdated change that a whole source no longer has."""
         if not (self.is_dated and self.deletes and self.store.target.rows) or self.batch.is_events or self.only:
             return None
-        times, rows = self._times, self.batch.rows
+        times = self._times
+        rows = self.batch.rows
         is_waiting = times.c[AT] > max(self.at, present), times.c[AT] < self.store.open_end
         is_lacked = ~sa.exists().where(same(rows, times, [*self.batch.key, AT]))
         return self.store.workspace.keep(sa.select(times).where(*is_waiting, is_lacked).distinct())
@@ -253,7 +270,10 @@ class ChangeDetector:
 
     def _overtaken(self) -> tuple[sa.FromClause, sa.FromClause]:
         """Return each key's latest row as if seen now, if history has gone past it, and what is stored for now."""
-        workspace, key, rows, times = self.store.workspace, self.batch.key, self.observed, self._times
+        workspace = self.store.workspace
+        key = self.batch.key
+        rows = self.observed
+        times = self._times
         place = func.row_number().over(
             partition_by=[rows.c[c.name] for c in key],
             order_by=[rows.c[AT].desc(), rows.c[KIND] == UPDATE, rows.c[ORDER].desc()],

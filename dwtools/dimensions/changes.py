@@ -23,24 +23,30 @@ class DimensionChanges:
     def __init__(
         self, store: DimensionTables, after: Dimension, news: sa.FromClause, stale: sa.FromClause | None
     ) -> None:
-        self.store, self.workspace, self.after = store, store.workspace, after
+        self.store = store
+        self.workspace = store.workspace
+        self.after = after
         self.news = news  # what is not dealt with yet
         self.others: list[sa.FromClause] = []  # keys whose histories must be worked out, news or not
         self._moves: sa.FromClause | None = None  # stored observations that get another date
         self.changes: list[Change] = []
         self.needs: list[Need] = []
         self.touched = [_fated(news, "").where(sa.false()) if stale is None else _fated(stale, "stale")]
-        self.gained, self.lost, self.restated = 0, 0, False
+        self.gained = 0
+        self.lost = 0
+        self.restated = False
 
     def tidy(self, is_whole: bool) -> int:
         """Remove what an earlier table of this name left, and rows that have no `dw_key`. Says how many of those go."""
-        store, key = self.store, self.store.layout.key
+        store = self.store
+        key = self.store.layout.key
         if store.seen.rows and not store.dimension.design:
             self.changes.append(Change.clear(self.workspace, store.seen.name))
         strays = store.strays() if store.target.rows and (is_whole or store.is_adopting) else None
         if strays is None or not (count := self.workspace.count(strays)):
             return 0
-        keys, names = Rows(self.workspace, sa.select(strays).distinct(), key), tuple(column.name for column in key)
+        keys = Rows(self.workspace, sa.select(strays).distinct(), key)
+        names = tuple(column.name for column in key)
         self.changes.append(Change("delete", store.target.name, keys, names, count, (KEY.name,)))
         return 0 if store.is_adopting else count  # an adopted row is written again, as a version
 
@@ -67,12 +73,14 @@ class DimensionChanges:
             self.news = added.rest
 
     def rework(self, load_id: int, ties: History.Ties, withdrawn: sa.FromClause | None, instant: datetime) -> None:
-        store, keys = self.store, numbered_keys(self.store, [self.news, *self.others])
+        store = self.store
+        keys = numbered_keys(self.store, [self.news, *self.others])
         if self.workspace.any(keys) or (store.layout.of("type4") and not store.dimension.design):
             done = rework(store, keys, self.news, self.after, load_id, ties, withdrawn, self._moves)
             issued = self.workspace.scalar(sa.select(sa.func.max(done.versions.c[KEY.name]))) or 0
             self._add(done.changes, done.touched, *done.turnover(store, instant), issued)
-            self.needs, self.restated = done.needs, done.restated
+            self.needs = done.needs
+            self.restated = done.restated
             self.after = replace(self.after, version=self.after.version + done.restated)
 
     def _add(self, changes: list[Change], touched: sa.FromClause, gained: int, lost: int, issued: int) -> None:

@@ -51,11 +51,13 @@ def open_store(
 
 
 def _adopting(store: DimensionTables) -> DimensionTables:
-    stored, layout = store.versions(None), store.layout
+    stored = store.versions(None)
+    layout = store.layout
     if store.workspace.repeated(stored, [*layout.key, FROM]) is not None:
         raise DataError(f"{store.target.name} holds a key twice, so it cannot become a dimension. Remove the copies.")
     found = store.workspace.fetch(sa.select(func.max(stored.c[KEY.name]), func.max(stored.c[FROM.name])))
-    ((highest, latest),), mask = found, layout.mask(store.target.columns)
+    ((highest, latest),) = found
+    mask = layout.mask(store.target.columns)
     last_key = max(store.dimension.last_key, highest or 0)
     adopted = replace(store.dimension, last_key=last_key, latest=latest, masks=[(0, mask)], always=mask)
     return replace(store, dimension=adopted)
@@ -65,7 +67,8 @@ def after_load(
     store: DimensionTables, observed: sa.FromClause, snapshot: SnapshotEntry | None, mask: str, now: datetime
 ) -> Dimension:
     """What the ledger will know of the dimension, but for what the changes themselves decide."""
-    layout, before = store.layout, store.dimension
+    layout = store.layout
+    before = store.dimension
     kinds = [observed.c[MASK], is_live(observed.c[KIND])]
     found = store.workspace.fetch(sa.select(*kinds, func.max(observed.c[AT])).group_by(*kinds))
     masks = [mask for mask, live, _ in found if live] + ([] if before.always is None else [before.always])

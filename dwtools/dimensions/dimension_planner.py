@@ -52,7 +52,8 @@ class DimensionPlanner(Planner):
         self, planned: ChangeSet, key: Sequence[Column], after: Dimension, restated: bool, special: Sequence[int] = ()
     ) -> Kept:
         """The change set with all that follows from it. `after` has the new version number if it is `restated`."""
-        name, need = self.turn.entry.table_name, planned.needs[0]
+        name = self.turn.entry.table_name
+        need = planned.needs[0]
         members = Members(self.workspace, name, self.whole, in_order(after, [column.name for column in key]), key)
         members.need(*special)
         own = [change for change in planned.changes if change.table == need.table.name]
@@ -65,7 +66,9 @@ class DimensionPlanner(Planner):
             followed = with_followers(self.turn, members, references, planned.changes, not need.table.rows)
         added = members.changes(self.turn.entry.load_id, [column.name for column in need.columns])
 
-        after, completed, rekeyed = members.dimension, followed.completed, followed.rekeyed
+        after = members.dimension
+        completed = followed.completed
+        rekeyed = followed.rekeyed
         said = [
             f"{plural(count, noun)} {what}"
             for count, noun, what in (
@@ -77,7 +80,8 @@ class DimensionPlanner(Planner):
             if count
         ]
         if completed and not restated:
-            after, restated = replace(after, version=after.version + (not self.is_copy)), True
+            after = replace(after, version=after.version + (not self.is_copy))
+            restated = True
         number = f" The version number is now {after.version}." * restated
         note = Note(
             f"{', '.join(said) or 'a late change was put in its place'}.{number}",

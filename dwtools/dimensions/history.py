@@ -21,7 +21,9 @@ STARTS = "dw__starts"  # it opens a version
 RUN = "dw__run"  # numbers the key's versions, and the gaps between them
 AFTER_LIVE = "dw__after_live"  # the key was live just before
 DIFFERENT = "dw__different"  # from the observation before, which may be the one whose place it took
-_NEXT, _DUE, _KEPT = "dw__next", "dw__due", "dw__kept"
+_NEXT = "dw__next"
+_DUE = "dw__due"
+_KEPT = "dw__kept"
 
 
 def known(states: sa.FromClause, layout: Layout, column: Column) -> Expression:
@@ -82,14 +84,16 @@ class History:
 
     def versions(self) -> sa.FromClause:
         """ID, RUN, the period and the attributes, but for the mini-dimension's key."""
-        layout, states = self.layout, self.states
+        layout = self.layout
+        states = self.states
         values = {c.name: latest(states.c[c.name], states.c[PLACE]) for c in layout.of("type2", "type6")}
         values |= {
             c.name: latest(states.c[c.name], -states.c[PLACE], known(states, layout, c)) for c in layout.of(PASSIVE)
         }
         values[SEQUENCE.name] = latest(states.c[ORDER], -states.c[PLACE])
         runs = periods(states, values, layout.open_end).subquery()
-        select, joined = sa.select(runs), runs
+        select = sa.select(runs)
+        joined = runs
         for rows in (*self._first_values(), *self._present_values()):
             select = select.add_columns(*_own(rows, ID))
             joined = joined.outerjoin(rows, rows.c[ID] == runs.c[ID])  # type: ignore[assignment]
@@ -97,7 +101,8 @@ class History:
 
     def _first_values(self) -> list[sa.FromClause]:
         """Type 0. A row that is read again does not change it, unless its cursor shows it to be another row."""
-        rows, columns = self.observations, self.layout.of("type0")
+        rows = self.observations
+        columns = self.layout.of("type0")
         order = [rows.c[AT], rows.c[KIND] == CORRECTION, rows.c[ORDER].desc().nulls_last(), rows.c[NEW]]
         turn = func.row_number().over(partition_by=rows.c[ID], order_by=order)
         seen = sa.select(rows, turn.label("dw__turn")).subquery()
@@ -109,7 +114,8 @@ class History:
 
     def _present_values(self) -> list[sa.FromClause]:
         """Types 1, 3 and 6, which are the same in all of a key's versions."""
-        layout, states = self.layout, self.states
+        layout = self.layout
+        states = self.states
         if not layout.of("type1", "type3", "type6"):
             return []
         due = sa.select(states).where(is_live(states.c[KIND]), states.c[_DUE]).subquery()
@@ -192,7 +198,8 @@ def number_runs(workspace: Workspace, states: sa.FromClause, tracked: Mapping[st
         ended = {f"dw__ended{i}": name for i, name in enumerate([*tracked, *flags])}
         settled = (latest(rows.c[old], rows.c[PLACE]).over(partition_by=run).label(new) for new, old in ended.items())
         rows = workspace.view(sa.select(*_own(rows, STARTS, RUN), *settled))
-        names, flags = list(ended), [*flags, *ended]
+        names = list(ended)
+        flags = [*flags, *ended]
         rows = _numbered(workspace, rows, list(zip(names, names[len(tracked) :], strict=False)), sa.true())
     return workspace.view(sa.select(*_own(rows, *flags)))
 

@@ -119,7 +119,9 @@ def lay_out(
             f"The source of {target.name} has a column {taken[0]}, which a dimension has of its own. Select the other "
             "columns in a query."
         )
-    known, design, keys = remembered(dimension), dimension.design, [column.name for column in batch.key]
+    known = remembered(dimension)
+    design = dimension.design
+    keys = [column.name for column in batch.key]
     stored = {name: Column(name, c.type) for name, c in target.columns.items() if name in known or not is_ours(name)}
     found = known | {name: c for name, c in stored.items() if name in known or not design}
     found |= {column.name: column for column in batch.columns}
@@ -170,7 +172,8 @@ def lay_out(
         Column(n, c.type) for n, c in target.columns.items() if n.startswith(_DERIVED) and n not in derived
     )
     # A column that is there must be kept right, so these two cannot be turned off.
-    type5, type7 = options.type5 or MINI.name in target.columns, options.type7 or design.get("type7", False)
+    type5 = options.type5 or MINI.name in target.columns
+    type7 = options.type7 or design.get("type7", False)
     turned = _turned_to_text(values, target, dimension)
     return Layout(
         batch.key, values, kinds, bands, type5, type7, keeps_sequence, options.open_end, dating, leftovers, turned

@@ -16,7 +16,8 @@ from dwtools.dimensions.observations import ID, KIND, is_live
 from dwtools.dimensions.tables import DimensionTables, Near
 from dwtools.loading.changeset import Change, Need, rewrite
 
-PROFILES, PERIODS = "{}_mini", "{}_mini_history"
+PROFILES = "{}_mini"
+PERIODS = "{}_mini_history"
 
 
 @dataclass(frozen=True)
@@ -37,11 +38,17 @@ def band(value: Expression, edges: tuple[Decimal, ...]) -> Expression:
 
 
 def plan_mini(store: DimensionTables, history: History, keys: sa.FromClause, near: Near) -> Mini:
-    workspace, layout, states = store.workspace, store.layout, history.states
-    profiles, link = store.target.beside(PROFILES), store.target.beside(PERIODS)
-    columns, values, is_fresh = [], {}, not store.dimension.design
+    workspace = store.workspace
+    layout = store.layout
+    states = history.states
+    profiles = store.target.beside(PROFILES)
+    link = store.target.beside(PERIODS)
+    columns = []
+    values = {}
+    is_fresh = not store.dimension.design
     for column in layout.of("type4"):
-        value, stored = states.c[column.name], profiles.columns.get(column.name)
+        value = states.c[column.name]
+        stored = profiles.columns.get(column.name)
         is_text = stored is not None and stored.type == types.TEXT and profiles.has_values(stored.name)
         if (edges := layout.bands[column.name]) or is_text:
             banded = cast(value, types.FLOAT) if column.type == types.UNKNOWN else value

@@ -21,7 +21,8 @@ from dwtools.dimensions.observations import AT, CORRECTION, DELETE, ID, KIND, MA
 from dwtools.dimensions.tables import CARRIED, DIFFERS, SEEN_AT, SEEN_KIND, DimensionTables, overlaid, with_map
 from dwtools.ledger.dimensions import SnapshotEntry
 
-_COMPLETE, _TURNS = "dw__complete", "dw__turns"
+_COMPLETE = "dw__complete"
+_TURNS = "dw__turns"
 
 
 def _table_of(workspace: Workspace, snapshots: Sequence[SnapshotEntry]) -> sa.FromClause:
@@ -44,9 +45,11 @@ def recall(
 
     `snapshots` are as this load will leave them. One that it adds implies nothing of the keys in the `news`.
     """
-    workspace, values = store.workspace, store.layout.values
+    workspace = store.workspace
+    values = store.layout.values
     seen = with_map(workspace, seen)
-    at, kind = seen.c[SEEN_AT.name], seen.c[SEEN_KIND.name]
+    at = seen.c[SEEN_AT.name]
+    kind = seen.c[SEEN_KIND.name]
 
     def select(
         id: Expression, at: Expression, kind: Expression, mask: Expression, order: Expression
@@ -65,7 +68,8 @@ def recall(
     )
     id, start, end = (versions.c[name] for name in (ID, FROM.name, TO.name))
     own = [versions.c[column.name] for column in values]
-    mask, order = store.usual_mask(versions.c[KEY.name]), versions.c.get(SEQUENCE.name, sa.null())
+    mask = store.usual_mask(versions.c[KEY.name])
+    order = versions.c.get(SEQUENCE.name, sa.null())
     starts = select(id, start, sa.literal(UPDATE), mask, order).add_columns(*own).where(is_implied(start))
     others = versions.alias()
     later = AsOf(versions, others, (others.c[ID] == id) & (end >= others.c[FROM.name]))
@@ -120,7 +124,10 @@ def memorise(
     masks: list[tuple[int, str]],
 ) -> sa.FromClause:
     """The observations that neither the new `versions` nor the `snapshots` imply, by ID and in their stored form."""
-    workspace, layout, states, silent = store.workspace, store.layout, history.states, history.silent
+    workspace = store.workspace
+    layout = store.layout
+    states = history.states
+    silent = history.silent
     # What type 0 and type 1 overwrite is forgotten, but a postdated value must wait somewhere.
     differing = {
         c.name: (
@@ -148,7 +155,9 @@ def memorise(
     def previous(value: Expression) -> Expression:
         return func.lag(value).over(partition_by=rows.c[ID], order_by=[rows.c[AT], rows.c[KIND] == CORRECTION])
 
-    taken, kind, differs = _table_of(workspace, snapshots), rows.c[KIND], rows.c[DIFFERS.name]
+    taken = _table_of(workspace, snapshots)
+    kind = rows.c[KIND]
+    differs = rows.c[DIFFERS.name]
     is_repeat = (
         (kind == previous(kind)) & differs.is_not_distinct_from(previous(differs)) & (rows.c[MASK] == taken.c[MASK])
     )

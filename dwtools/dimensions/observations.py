@@ -30,7 +30,10 @@ NEW = "dw__new"  # it comes with this load
 _CORRECTS = "dw__corrects"
 
 # A snapshot is SILENT on a key that it lacks without saying that the key is gone.
-UPDATE, CORRECTION, DELETE, SILENT = "update", "correction", "delete", "silent"
+UPDATE = "update"
+CORRECTION = "correction"
+DELETE = "delete"
+SILENT = "silent"
 
 
 def is_live(kind: Expression) -> Expression:
@@ -111,7 +114,8 @@ def observe(batch: Batch, rows: sa.FromClause, layout: Layout, cursor: Column | 
     order: Expression = sa.null()
     if batch.is_events:
         lacking = layout.mask_of({name: carries(rows, name) for name in names})
-        mask, order = sa.case((rows.c[LACKS.name].is_(None), mask), else_=lacking), rows.c[SEQUENCE.name]
+        mask = sa.case((rows.c[LACKS.name].is_(None), mask), else_=lacking)
+        order = rows.c[SEQUENCE.name]
     elif EFFECTIVE in rows.c and layout.keeps_sequence and cursor:
         point = cast(rows.c[POINT], types.TEXT)
         number = getattr(func, "try")(try_cast(point, types.decimal(38, 6)) * 10**6)

@@ -48,7 +48,10 @@ def rework(
     withdrawn: sa.FromClause | None,
     moves: sa.FromClause | None,
 ) -> Reworked:
-    workspace, layout, key, now = store.workspace, store.layout, store.layout.key, after.settled_at
+    workspace = store.workspace
+    layout = store.layout
+    key = store.layout.key
+    now = after.settled_at
     assert now is not None
     recalled = recall_keys(store, keys, news, after.snapshots)
     near = recalled.near
@@ -70,7 +73,8 @@ def rework(
         earlier = workspace.view(sa.select(earlier).where(~is_replaced))
     history = History.of(workspace, layout, workspace.keep(together(earlier, news)), now, ties)
 
-    versions, mini = history.versions(), plan_mini(store, history, keys, near) if layout.of("type4") else None
+    versions = history.versions()
+    mini = plan_mini(store, history, keys, near) if layout.of("type4") else None
     if mini:
         joined = versions.outerjoin(mini.present, mini.present.c[ID] == versions.c[ID])
         versions = workspace.view(sa.select(versions, mini.present.c[MINI.name]).select_from(joined))

@@ -67,7 +67,8 @@ class ScdPlanner(DimensionPlanner):
         roles = {role: name for role in ("effective", "reason") if (name := getattr(options, role))}
         is_dated = options.effective or reads_events(self.source, self.verification)
         at = self._at  # which is settled before a row is read
-        instant, reads_all = None if is_dated else at, bool(options.as_of) and not is_dated
+        instant = None if is_dated else at
+        reads_all = bool(options.as_of) and not is_dated
         if self._was_overtaken and options.effective:
             reads_all = True  # only a whole read shows whether that is still so
         return replace(super().capabilities, roles=roles, instant=instant, reads_all=reads_all, has_history=True)
@@ -122,7 +123,8 @@ class ScdPlanner(DimensionPlanner):
 
     def _present(self, batch: Batch, observed: sa.FromClause) -> datetime:
         """What is dated later is postdated. A feed's events have happened, even if its source's clock is ahead."""
-        present, at = max(self._started, now()), observed.c[AT]
+        present = max(self._started, now())
+        at = observed.c[AT]
         if self.options.capture and not self.options.instant:
             present = max(present, self._at)
         if not batch.is_events:
@@ -130,7 +132,8 @@ class ScdPlanner(DimensionPlanner):
         return max(present, self.workspace.scalar(sa.select(sa.func.max(at)).where(at < present + FUTURE)) or present)
 
     def plan(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
-        workspace, extract = self.workspace, conformed.extract
+        workspace = self.workspace
+        extract = conformed.extract
         dimension = as_found(self.known, target)
         layout = lay_out(batch, extract, target, dimension, self.options, self.is_unordered)
         store, rebuilds = open_store(workspace, target, layout, dimension, self.options.adopt)
@@ -177,7 +180,8 @@ class ScdPlanner(DimensionPlanner):
         work.rework(self.turn.entry.load_id, ties, withdrawn, instant)
 
         view = (TableName(VIEW.format(target.name.name), target.name.schema), _is_current) if layout.type7 else None
-        fated, lost = workspace.view(sa.union_all(*work.touched)), work.lost + strays
+        fated = workspace.view(sa.union_all(*work.touched))
+        lost = work.lost + strays
         absent = 0 if news.absent is None else workspace.count(news.absent)
         planned = ChangeSet(
             batch,
@@ -277,7 +281,8 @@ class ScdPlanner(DimensionPlanner):
         self, store: DimensionTables, conformed: Conformed, batch: Batch, observed: sa.FromClause, deletes: bool
     ) -> tuple[ChangeDetector, sa.Select[Any]]:
         """Also the rows that were held from other snapshots, which are no part of this one."""
-        is_dated, view = batch.is_events or bool(self.options.effective), self.workspace.view
+        is_dated = batch.is_events or bool(self.options.effective)
+        view = self.workspace.view
         retried = sa.select(observed).where(sa.false() if is_dated else observed.c[AT] != self._at)
         if not is_dated:
             batch = replace(batch, rows=view(sa.select(batch.rows).where(batch.rows.c[AT] == self._at)))
@@ -287,7 +292,8 @@ class ScdPlanner(DimensionPlanner):
         return ChangeDetector(store, batch, observed, *how, conformed.holds_past_rows), retried
 
     def _check(self, sieve: ChangeDetector, news: NewObservations, source: str) -> None:
-        name, swept_at = sieve.store.target.name, sieve.store.dimension.swept_at
+        name = sieve.store.target.name
+        swept_at = sieve.store.dimension.swept_at
         may_close = sieve.deletes and (sieve.store.target.rows or self.options.as_of)  # keys that come late, too
         if news.snapshot and may_close and not self.workspace.any(sieve.batch.rows) and self.options.max_delete < 1:
             raise HaltError(
@@ -376,7 +382,9 @@ def _lacked_in_between(layout: Layout, snapshots: Sequence[SnapshotEntry], at: d
 
 def _shown(planned: ChangeSet, news: NewObservations) -> ChangeSet:
     """For a verification to show: what was stored for the rows that change something, and for the absent keys."""
-    batch, touched, before = planned.batch, planned.touched, news.before
+    batch = planned.batch
+    touched = planned.touched
+    before = news.before
     if before is None:
         return planned
     changed = sa.select(touched.c[NUMBER]).where(touched.c[ACTION].in_(["update", "delete"]))

@@ -19,7 +19,8 @@ from dwtools.tables.staged import REASON
 
 OBSERVED = "dw_observed_{}"
 # The columns of the table of observations, after the key. This is a stored format.
-SEEN_AT, SEEN_KIND = Column("dw_observed_at", types.TIMESTAMP), Column("dw_kind", types.TEXT)
+SEEN_AT = Column("dw_observed_at", types.TIMESTAMP)
+SEEN_KIND = Column("dw_kind", types.TEXT)
 CARRIED = Column("dw_carried", types.TEXT)  # a mask
 DIFFERS = Column("dw_differs", types.TEXT)  # as JSON, the values that are not those of the version valid then
 SEEN = (SEEN_AT, SEEN_KIND, CARRIED, DIFFERS, SEQUENCE)
@@ -94,12 +95,15 @@ class DimensionTables:
             return None
         near = Condition(lambda rows: rows.c[MARK.name].is_not(None))
         rows = replace(self.target, hidden=None, rows=1).snapshot(self.workspace, [*self.layout.key, KEY, MARK], near)
-        parts, own = [rows.c[column.name] for column in self.layout.key], rows.c[KEY.name]
+        parts = [rows.c[column.name] for column in self.layout.key]
+        own = rows.c[KEY.name]
         return self.workspace.keep(sa.select(*parts, func.min(own).label(KEY.name)).where(own >= 0).group_by(*parts))
 
     def come_due(self, now: datetime) -> list[sa.FromClause]:
         """The keys whose postdated changes have come due."""
-        key, since, latest = self.layout.key, self.dimension.settled_at, self.dimension.latest
+        key = self.layout.key
+        since = self.dimension.settled_at
+        latest = self.dimension.latest
         if since is None or latest is None or latest <= since:
             return []
 

@@ -56,7 +56,8 @@ def with_keys(
     now: datetime,
 ) -> sa.FromClause:
     """The versions as rows of the table. Each takes the `dw_key` of the first stored one that falls to it, if any."""
-    workspace, layout = store.workspace, store.layout
+    workspace = store.workspace
+    layout = store.layout
     on = (stored.c[ID] == versions.c[ID]) & (stored.c[FROM.name] < versions.c[TO.name])
     heirs = (
         sa.select(versions.c[ID], versions.c[RUN], func.arg_min(stored.c[KEY.name], stored.c[FROM.name]).label(_WAS))
@@ -100,8 +101,10 @@ class Revision:
 
 
 def revise(store: DimensionTables, new: sa.FromClause, stored: sa.FromClause, load_id: int) -> Revision:
-    workspace, layout = store.workspace, store.layout
-    period, every = [TO, CURRENT], stored
+    workspace = store.workspace
+    layout = store.layout
+    period = [TO, CURRENT]
+    every = stored
     if (twice := workspace.repeated(stored, [KEY])) is not None:  # copies of a version make way for one
         stored = workspace.view(sa.select(stored).where(~sa.exists().where(same(twice, stored, [KEY]))))
     says_same = same(new, stored, [FROM, *layout.attributes])
@@ -135,7 +138,8 @@ def revise(store: DimensionTables, new: sa.FromClause, stored: sa.FromClause, lo
 
 def fates(history: History, stored: sa.FromClause, changed: sa.FromClause) -> sa.FromClause:
     """NUMBER, EARLY and ACTION of each new observation that changed its key's history, or gave way to another."""
-    states, rows = history.states, history.observations
+    states = history.states
+    rows = history.observations
     on = (states.c[ID] == stored.c[ID]) & (states.c[AT] >= stored.c[FROM.name])
     was_live = states.c[AFTER_LIVE] | func.coalesce(states.c[AT] < stored.c[TO.name], False)
     action = sa.case(
@@ -165,6 +169,7 @@ def fates(history: History, stored: sa.FromClause, changed: sa.FromClause) -> sa
 def is_spliced(history: History, changed: sa.FromClause) -> bool:
     """Whether a key's history changed by an observation that is not later than all the earlier ones."""
     rows = history.observations
-    first_new, last_old = func.min(rows.c[AT]).filter(rows.c[NEW]), func.max(rows.c[AT]).filter(~rows.c[NEW])
+    first_new = func.min(rows.c[AT]).filter(rows.c[NEW])
+    last_old = func.max(rows.c[AT]).filter(~rows.c[NEW])
     late = sa.select(rows.c[ID]).where(rows.c[ID].in_(sa.select(changed.c[ID]))).group_by(rows.c[ID])
     return history.workspace.any(late.having(first_new <= last_old).subquery())

@@ -26,11 +26,13 @@ def histograms(heights: Mapping[str, Sequence[int]]) -> dict[str, str]:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(3, 1), frameon=False)
-    canvas, bars = FigureCanvasSVG(figure), PolyCollection([], facecolors=_COLOURS[0], transform=figure.transFigure)
+    canvas = FigureCanvasSVG(figure)
+    bars = PolyCollection([], facecolors=_COLOURS[0], transform=figure.transFigure)
     figure.add_artist(bars)
     images = {}
     for name, counts in heights.items():
-        width, tallest = 1 / len(counts), max(counts)
+        width = 1 / len(counts)
+        tallest = max(counts)
         # A bar that is not empty stays visible.
         spans = [(i * width, (i + 0.9) * width, max(n / tallest, 0.04)) for i, n in enumerate(counts) if n]
         bars.set_verts([[(left, 0), (left, top), (right, top), (right, 0)] for left, right, top in spans])
@@ -43,7 +45,8 @@ def histograms(heights: Mapping[str, Sequence[int]]) -> dict[str, str]:
 
 def spark_bars(values: Sequence[float | None], colour: str = "blue", alarming: Sequence[bool] = ()) -> str:
     """Bars from zero, from left to right. A page may hold thousands, so they are written without a figure."""
-    slots, tallest = max(len(values), _SLOTS), max(filter(None, values), default=1)
+    slots = max(len(values), _SLOTS)
+    tallest = max(filter(None, values), default=1)
     paths = dict.fromkeys(("grey", colour, "red"), "")
     for i, value in enumerate(values):
         x = i * 10 + 5
@@ -58,7 +61,8 @@ def spark_line(values: Sequence[float | None]) -> str:
     """A line from the least value to the greatest, placed as `spark_bars` are."""
     slots = max(len(values), _SLOTS)
     known = {i * 10 + 5: value for i, value in enumerate(values) if value is not None}
-    low, high = min(known.values(), default=0), max(known.values(), default=0)
+    low = min(known.values(), default=0)
+    high = max(known.values(), default=0)
     points = " ".join(
         f"{x} {round(90 - (v - low) / (high - low) * 80) if high > low else 50}" for x, v in known.items()
     )

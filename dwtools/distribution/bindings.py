@@ -58,7 +58,8 @@ class Survey:
 
 
 def origin_of(warehouse: Database, dataset: TableName, recipient: Recipient) -> list[str]:
-    there, here = warehouse.address, recipient.database.address
+    there = warehouse.address
+    here = recipient.database.address
     places = [there.place, *[HOME] * (there.place == here.place)]
     if there.path and here.path and there.path.anchor == here.path.anchor:  # so the project can be moved
         places.append(os.path.relpath(there.path, here.path.parent))

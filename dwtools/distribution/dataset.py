@@ -28,8 +28,12 @@ Span = tuple[Point, Point | None]  # of x__timestamp
 
 class Dataset:
     def __init__(self, warehouse: Database, relation: TableName, hub: Workspace) -> None:
-        self.warehouse, self.relation, self.hub, self.name = warehouse, relation, hub, relation.name
-        self.label, self.read_at = DatabaseTable(warehouse, relation).label, now()
+        self.warehouse = warehouse
+        self.relation = relation
+        self.hub = hub
+        self.name = relation.name
+        self.label = DatabaseTable(warehouse, relation).label
+        self.read_at = now()
         self.columns: tuple[Column, ...] = ()
         self.key: list[str] = []
         self.client: str | None = None
@@ -92,7 +96,8 @@ class Dataset:
         self.rows = sum(self.owners.counts.values()) if self.owners else whole
 
     def _owners(self, staged: Staged) -> Owners:
-        typed, raw = convert(staged, key=self.identity), staged.raw.table
+        typed = convert(staged, key=self.identity)
+        raw = staged.raw.table
         by_name = {column.name: column for column in typed.columns}
         rows = flag_deletes(self.hub, typed.rows, by_name.get(self.deleted or ""), self.label)
         misfits = {name: rows.c[misfit.name] for name, misfit in typed.misfits.items()}
@@ -102,7 +107,8 @@ class Dataset:
 
     def _keep(self, staged: Staged) -> None:
         if self.owners:
-            raw, slots = staged.raw.table, self.owners.slots
+            raw = staged.raw.table
+            slots = self.owners.slots
             select = sa.select(*_parts(raw), slots.c[SLOT], slots.c[CLIENT]).where(client_of(staged) == slots.c[CLIENT])
             table = self.hub.keep(select.order_by(slots.c[SLOT], raw.c.rowid))
             staged = replace(staged, raw=replace(staged.raw, table=table))
@@ -124,8 +130,10 @@ class Dataset:
 
 class Share(Table):
     def __init__(self, dataset: Dataset, client: str | None) -> None:
-        self.dataset, self.client = dataset, client
-        self.label, self.sensitive = dataset.label, dataset.sensitive
+        self.dataset = dataset
+        self.client = client
+        self.label = dataset.label
+        self.sensitive = dataset.sensitive
         # Declared, so that a column which has become text does so in the workspace too, and holds no row back.
         self.types = {c.name: c.type for c in dataset.columns if c.type == types.TEXT and c.name != dataset.cursor}
         column = next((each for each in dataset.columns if each.name == dataset.client), None)
@@ -143,7 +151,9 @@ class Share(Table):
 def client_of(staged: Staged) -> Expression:
     """Each row's client id as text, in which a number has one spelling."""
     index = staged.names.index(find(CLIENT_NAME, staged.names) or "")
-    type, value, text = staged.raw.columns[index].type, staged.part(f"v{index}"), staged.part(f"t{index}")
+    type = staged.raw.columns[index].type
+    value = staged.part(f"v{index}")
+    text = staged.part(f"t{index}")
     if text is not None and type.kind in (Kind.DECIMAL, Kind.FLOAT):
         text = func.coalesce(long_number(text), text)
     spelled = None if value is None or type in (types.UNKNOWN, types.DECIMAL) else canonical(value, type)

@@ -34,9 +34,11 @@ class Serving:
 
     def serve(self, survey: Survey, done: Collection[str] = ()) -> list[Delivery]:
         """No error leaves here. Datasets that are `done` are passed over."""
-        recipient, found = survey.recipient, list[Delivery]()
+        recipient = survey.recipient
+        found = list[Delivery]()
         datasets = [dataset for dataset in self.datasets if dataset.name not in done]
-        problem, can_wait = recipient.problem, False
+        problem = recipient.problem
+        can_wait = False
         try:
             if not problem:
                 # Held open, so that a file is opened, and written back, only once.
@@ -59,14 +61,16 @@ class Serving:
                     )
                 return found
         except (Error, OSError) as error:
-            problem, can_wait = _told(error), is_busy(error)
+            problem = _told(error)
+            can_wait = is_busy(error)
         served = {delivery.dataset for delivery in found}
         names = [d.name for d in datasets if self.is_for(recipient, d) and d.name not in served] or [""]
         return [*found, *(Delivery(recipient.name, name, problem=problem, is_busy=can_wait) for name in names)]
 
     def _hand_over(self, survey: Survey) -> dict[str, int]:
         """If the workspace was another client's, empty all that client's tables, whichever datasets this run has."""
-        recipient, emptied = survey.recipient, {}
+        recipient = survey.recipient
+        emptied = {}
         former = {name: each for name, each in survey.tables.items() if each.binding.client != recipient.client}
         if not self.options.adopt and any(each.binding.workspace != recipient.name for each in former.values()):
             raise OwnershipError(
@@ -85,7 +89,8 @@ class Serving:
     def _deliver(
         self, session: Session, recipient: Recipient, dataset: Dataset, bound: Bound | None, emptied: int | None
     ) -> list[Delivery]:
-        options, is_wanted = self.options, self.is_for(recipient, dataset)
+        options = self.options
+        is_wanted = self.is_for(recipient, dataset)
         delivery = Delivery(recipient.name, dataset.name, withdrawn=emptied or 0)
         origin = origin_of(self.warehouse, dataset.relation, recipient)
         try:

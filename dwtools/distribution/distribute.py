@@ -73,7 +73,8 @@ def distribute(
     source = open_warehouse(warehouse)
     recipients = [each.waiting(min(options.wait, _GLANCE)) for each in read_recipients(source, workspaces)]
     with source.session() as session:
-        known, default = list_datasets(session, options.prefix), session.default_schema()
+        known = list_datasets(session, options.prefix)
+        default = session.default_schema()
     if is_for_all:
         options = options.model_copy(update={"interval": dict.fromkeys(options.datasets or known, interval)})
     chosen = _chosen(options, recipients, list(known))
@@ -143,7 +144,8 @@ def _serve_all(serving: Serving, surveys: Sequence[Survey]) -> list[Delivery]:
 
 def _before(serving: Serving, surveys: Sequence[Survey]) -> list[str]:
     """Write to the warehouse what must survive a kill: who has which key, and where rows are about to go."""
-    notes, recipients = [], [each.recipient for each in surveys if each.is_busy or not each.recipient.problem]
+    notes = []
+    recipients = [each.recipient for each in surveys if each.is_busy or not each.recipient.problem]
     for dataset in serving.datasets:
         try:
             if dataset.owners:

@@ -14,7 +14,8 @@ from dwtools.dialects import Session, TableName
 from dwtools.ledger.schema import RESERVED
 from dwtools.loading.options import LoadOptions
 
-CLIENT_NAME, DELETED_NAME = "x__client_id", "x__deleted"
+CLIENT_NAME = "x__client_id"
+DELETED_NAME = "x__deleted"
 ROLES = {KEY_PREFIX: "key", "f__": "measures", "a__": "attributes", "d__": "dates", "r__": "references"}
 
 

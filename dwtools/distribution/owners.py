@@ -20,8 +20,12 @@ from dwtools.loading.changeset import Change, apply, rewrite
 from dwtools.loading.target import Target
 from dwtools.tables import Database
 
-HASH, CLIENT, SLOT = "key_hash", "client_id", "dw__slot"
-_LIVE, _DELETED, _MOVED = "live", "deleted", "moved"
+HASH = "key_hash"
+CLIENT = "client_id"
+SLOT = "dw__slot"
+_LIVE = "live"
+_DELETED = "deleted"
+_MOVED = "moved"
 
 
 def key_hash(parts: Iterable[tuple[Column, Expression, Expression | None]]) -> Expression:
@@ -36,7 +40,8 @@ def key_hash(parts: Iterable[tuple[Column, Expression, Expression | None]]) -> E
 class Owners:
     def __init__(self, hub: Workspace, dataset: str, rows: sa.Select[tuple[object, ...]]) -> None:
         """`rows` give the HASH, CLIENT and GONE of every row of the dataset."""
-        self.hub, self.dataset = hub, dataset
+        self.hub = hub
+        self.dataset = dataset
         given = rows.subquery()
         slot = func.dense_rank().over(order_by=given.c[CLIENT]).label(SLOT)
         # In the order of a number, so that finding one client's rows skips the others'.
@@ -54,7 +59,8 @@ class Owners:
 
     def recall(self, session: Session) -> None:
         """Work out what `dw_shared_keys` should say now."""
-        hub, rows = self.hub, self.rows
+        hub = self.hub
+        rows = self.rows
         exists = SHARED_KEYS.name.name in session.tables(None, views=False)
         stored = Target(session, SHARED_KEYS.name, {c.name: c for c in SHARED_KEYS.columns}, rows=int(exists))
         own = Condition(lambda table: table.c.table_name == self.dataset)
@@ -71,7 +77,8 @@ class Owners:
             .group_by(*pair)
             .subquery("now")
         )
-        key, have = func.coalesce(now.c[HASH], old.c[HASH]), func.coalesce(now.c.copies, 0)
+        key = func.coalesce(now.c[HASH], old.c[HASH])
+        have = func.coalesce(now.c.copies, 0)
         is_gained = func.bool_or(have > func.coalesce(old.c.copies, 0)).over(partition_by=key)
         is_deleted = (old.c.state == _DELETED) | ((old.c.state == _LIVE) & ~is_gained)
         judged = (
@@ -101,7 +108,8 @@ class Owners:
         with warehouse.session(write=True) as session, workspace_for(session) as workspace:
             changes = []
             for change in self._changes:
-                rows, select = change.rows, change.rows.select
+                rows = change.rows
+                select = change.rows.select
                 copied = workspace.receive(self.hub.schema(select), self.hub.batches(select))
                 given = Rows(workspace, sa.select(*(copied.c[c.name] for c in rows.columns)), rows.columns)
                 changes.append(replace(change, rows=given))
@@ -113,10 +121,12 @@ class Owners:
 
     def moved(self, client: str, workspace: Workspace, hashes: sa.SelectBase) -> sa.FromClause | None:
         """Those of a client's `hashes` whose rows have moved, if any have. No other hash enters its workspace."""
-        hub, rows = self.hub, self.rows
+        hub = self.hub
+        rows = self.rows
         with hub.sweeping():
             stored = hub.receive(workspace.schema(sa.select(hashes.subquery())), workspace.batches(hashes))
-            is_same, is_own = rows.c[HASH] == stored.c[HASH], self.is_of(rows, client)
+            is_same = rows.c[HASH] == stored.c[HASH]
+            is_own = self.is_of(rows, client)
             lost = hub.keep(sa.select(stored.c[HASH]).where(~sa.exists().where(is_same, is_own, ~rows.c[GONE])))
             if not hub.any(lost):
                 return None

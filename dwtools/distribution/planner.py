@@ -65,7 +65,8 @@ class DeliveryPlanner(MergePlanner):
             self.binding = replace(self.binding, read_at=before.read_at, held=before.held)
         if not last or extract.window.mode != "incremental":
             return extract
-        read, before = extract.source_types, from_json(Binding, last.planner_state)
+        read = extract.source_types
+        before = from_json(Binding, last.planner_state)
         is_alike = read.items() <= last.columns.items() and read.keys() <= target.kept.keys()
         if self.dropped or not (is_alike and set(before.origin) & set(self.binding.origin)):
             return replace(extract, window=Window("full"), absent="delete")
@@ -125,7 +126,9 @@ def load_share(
     """The load's result, how many rows it repaired, and what it did not check."""
     with ready_to_load(target, share.label, journal.run_id(), options.dry_run, False) as (turn, workspace):
         planner = DeliveryPlanner(workspace, turn, share, options, None)
-        planner.binding, planner.verifies, planner.leaving = binding, verifies, leaving
+        planner.binding = binding
+        planner.verifies = verifies
+        planner.leaving = leaving
         plan = plan_load(planner)
         check_guards(plan)
         unchecked = _unchecked(plan)
@@ -142,7 +145,8 @@ def _unchecked(plan: LoadPlan) -> str | None:
     found = [] if extract.absent == "delete" else [_UNCHECKED[extract.window.mode]]
     if plan.may_hold_absent:
         found.append("Deletes, while a row whose key cannot be read is held.")
-    target, written = plan.load.target, {column.name for column in plan.batch.columns}
+    target = plan.load.target
+    written = {column.name for column in plan.batch.columns}
     if gone := [
         name for name in target.columns if name not in written and not is_ours(name) and target.has_values(name)
     ]:

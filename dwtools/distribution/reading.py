@@ -58,7 +58,8 @@ def _reading(
                 try:
                     dataset.read(frozen, span_of(dataset.name))
                 except Error as error:
-                    dataset.problem, dataset.owners = f"{dataset.name} could not be read. {error}", None
+                    dataset.problem = f"{dataset.name} could not be read. {error}"
+                    dataset.owners = None
                     pending = pending[number + 1 :] + pending[:number]  # any others that fail are met first
                     break
             else:
@@ -73,7 +74,8 @@ def _span(name: str, surveys: Sequence[Survey], options: DistributionOptions) ->
         return own.interval
     floors: list[Any] = []
     for each in surveys:
-        recipient, bound = each.recipient, each.tables.get(name.casefold())
+        recipient = each.recipient
+        bound = each.tables.get(name.casefold())
         if bound and (bound.position.watermark or bound.position.state.rows):
             floors.append((window := bound.window(options.lookback)) and window.floor)
         elif not (bound or recipient.problem) and recipient.client and recipient.datasets is None:
@@ -92,7 +94,8 @@ def _some_clients(table: DatabaseTable, hub: Workspace) -> set[str]:
 def _refusal(
     dataset: Dataset, surveys: Sequence[Survey], options: DistributionOptions, has_several: bool, is_known: bool
 ) -> str:
-    name, is_shared = dataset.name, find(dataset.name, options.shared)
+    name = dataset.name
+    is_shared = find(dataset.name, options.shared)
     if dataset.client and is_shared:
         return f"{name} is declared shared, but has {CLIENT_NAME}. Take it out of shared=, or drop that column."
     if not (dataset.client or is_shared):

@@ -91,7 +91,8 @@ def _place(warehouse: Database, place: Any) -> Recipient:
         return Recipient(place.label, place, None, None)
     if not isinstance(place, str | os.PathLike) or not (spelled := os.fspath(place)).strip(" .:"):
         raise ConfigError("A workspace is a connection, a database file, 'schema.' or 'connection:schema.'.")
-    connection, schema = spelled, ""
+    connection = spelled
+    schema = ""
     if spelled.endswith("."):
         connection, _, schema = spelled[:-1].rpartition(":")
     if not connection:
@@ -133,7 +134,8 @@ def refuse_overlaps(stage: Recipient, recipients: Iterable[Recipient]) -> None:
 
 
 def _places(recipient: Recipient, homes: Mapping[str, Any]) -> list[Any]:
-    address, schema = recipient.database.address, recipient.schema and recipient.schema.casefold()
+    address = recipient.database.address
+    schema = recipient.schema and recipient.schema.casefold()
     found: list[Any] = [(homes[address.place], schema)]
     if not address.path and recipient.default_schema and recipient.default_schema == address.url.database:
         host = "localhost" if (host := address.url.host) is None or host in _THIS_MACHINE else host.casefold()
@@ -163,7 +165,9 @@ def _homes(databases: Sequence[Database]) -> dict[str, Any]:
 
 def _aliases(group: Iterable[Database]) -> dict[str, str]:
     """A host has many names. But a lock that is taken under one of them is seen under the others."""
-    token, found, seen = uuid.uuid4().hex, {}, list[str]()
+    token = uuid.uuid4().hex
+    found = {}
+    seen = list[str]()
     with ExitStack() as held:
         for database in group:
             with suppress(Error):  # its delivery will fail, and say why

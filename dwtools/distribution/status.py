@@ -63,7 +63,8 @@ class DistributionStatus(Result):
         return {"ok": self.ok, "standings": rows, "attention": list(self.attention)}
 
     def __str__(self) -> str:
-        count, never = len(self.standings), sum(each.status == "never" for each in self.standings)
+        count = len(self.standings)
+        never = sum(each.status == "never" for each in self.standings)
         said = [f"{plural(count, 'table')} in {plural(len({each.workspace for each in self.standings}), 'workspace')}"]
         said += [f"{never:,} not delivered yet"] if never else []
         said += [f"{bad:,} in need of attention"] if (bad := sum(not each.ok for each in self.standings)) else []
@@ -103,7 +104,8 @@ def distribution_status(
 
 
 def _of(found: Survey, datasets: Sequence[Dataset], sensitive: Sensitive) -> list[Standing]:
-    recipient, problem = found.recipient, found.recipient.problem
+    recipient = found.recipient
+    problem = found.recipient.problem
     taken = [each for each in datasets if recipient.datasets is None or find(each.name, recipient.datasets)]
     taken = [each for each in taken if recipient.client is not None or not each.client]
     rows = [Standing(recipient.name, each.name, "full" if each.cursor else "rewrite", "never") for each in taken]

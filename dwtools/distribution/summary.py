@@ -54,7 +54,8 @@ def _facts(serving: Serving, dataset: Dataset, recipients: Sequence[Recipient]) 
 
 
 def _notes(serving: Serving, surveys: Sequence[Survey]) -> list[str]:
-    datasets, recipients = [each for each in serving.datasets if not each.problem], [s.recipient for s in surveys]
+    datasets = [each for each in serving.datasets if not each.problem]
+    recipients = [s.recipient for s in surveys]
     clients = [dataset.owners.counts for dataset in datasets if dataset.owners]
     notes = {
         f"No row has the client id of {{}}. Ids are compared exactly with {CLIENT_NAME}.": [

@@ -93,7 +93,8 @@ def _held(workspace: Workspace, target: Target, identity: Sequence[Column]) -> s
     columns = SUSPENDED.pick("table_name", "fingerprint", "typed_values", "row_values")
     ledger = Target(target.session, SUSPENDED.name, {column.name: column for column in columns}, rows=1)
     held = ledger.snapshot(workspace, columns, Condition(lambda rows: rows.c.table_name == str(target.name)))
-    typed, raw = as_map(held.c.typed_values), as_map(held.c.row_values)
+    typed = as_map(held.c.typed_values)
+    raw = as_map(held.c.row_values)
     hashed = key_hash(
         (
             c,
@@ -108,7 +109,8 @@ def _held(workspace: Workspace, target: Target, identity: Sequence[Column]) -> s
 def withdraw_all(recipient: Recipient, bound: Bound, label: str, why: str, dry_run: bool) -> int:
     """Empty a table, and forget its held rows, its error events and its watermark. Gives how many rows it had."""
     with _turn(recipient, bound, label, writes=not dry_run) as (turn, workspace):
-        target, ledger = turn.target(), turn.ledger
+        target = turn.target()
+        ledger = turn.ledger
         if AUDIT_KEY not in target.columns:  # the table that was delivered has been dropped
             target = replace(target, rows=0)
         changes = [Change.clear(workspace, target.name)] if target.rows else []

@@ -62,7 +62,8 @@ class _KeptLog(LogFeed):
 
 class DryRun:
     def __init__(self, plan: Plan, folder: Path) -> None:
-        self._said, self._folder = json.dumps(plan.document, ensure_ascii=False).casefold(), folder
+        self._said = json.dumps(plan.document, ensure_ascii=False).casefold()
+        self._folder = folder
         self.copies: dict[str, Database] = {}  # by place
         self.foreign: set[str] = set()  # the places whose engine is not the copy's
         self.views: dict[str, set[str]] = {}  # by place, those that were copied as tables, in lower case
@@ -70,7 +71,8 @@ class DryRun:
 
     def copy(self, site: PlanDatabase, ledger: Ledger | None) -> None:
         """Without a ledger, the database does not exist yet."""
-        original, folder = site.database.address, Path(tempfile.mkdtemp(dir=self._folder))
+        original = site.database.address
+        folder = Path(tempfile.mkdtemp(dir=self._folder))
         address = SandboxAddress.of(original, ledger.session.default_schema() if ledger else "main", folder)
         copy = _Copy(address)
         if address.engine != address.url.get_backend_name():
@@ -89,7 +91,8 @@ class DryRun:
         """The ledger, the tables that it knows, those beside them, and any whose name is somewhere in the plan."""
         session = ledger.session
         loaded = [table_name(row["table_name"]) for row in ledger.rows(WATERMARKS)] + list(site.tables.values())
-        starts, default = tuple(table.name.casefold() for table in loaded), session.default_schema()
+        starts = tuple(table.name.casefold() for table in loaded)
+        default = session.default_schema()
         used = {(table.schema or "").casefold() for table in loaded}
         others = [s for s in session.schemas() if s != default and (s.casefold() in used or self._names(s))]
         views = self.views[site.database.address.place] = set()
@@ -109,7 +112,8 @@ class DryRun:
 
     def is_as_copied(self, database: Database, query: Query) -> bool:
         """Whether no load has made or changed what a query reads, so that the real database can answer it."""
-        place, path = database.address.place, database.address.path
+        place = database.address.place
+        path = database.address.path
         with self.copies[place].session() as copy:
             inputs = self._inputs(copy, database, query)
             same = all(self._copied.get((place, base)) == _state(copy, base) for base in inputs.values())
@@ -120,7 +124,8 @@ class DryRun:
 
     def check_sql(self, database: Database, query: Query) -> bool:
         """Raise the real engine's refusal of a query, given its inputs' columns as they would be. False if unknown."""
-        place, path = database.address.place, database.address.path
+        place = database.address.place
+        path = database.address.path
         is_new = bool(path and not path.exists())
         engine = Database(empty_like(database.address, self._folder)) if is_new else database
         with self.copies[place].session() as copy, engine.session(write=is_new) as real:

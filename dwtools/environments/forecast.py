@@ -104,7 +104,8 @@ class Promotion(Result):
 def differences(before: Mapping[str, Any], after: Mapping[str, Any], path: str = "") -> Iterator[str]:
     """Between two entries, or two plans' settings."""
     for name in {**before, **after}:
-        old, new = before.get(name), after.get(name)
+        old = before.get(name)
+        new = after.get(name)
         if isinstance(old, dict) and isinstance(new, dict):
             yield from differences(old, new, f"{path}{name}.")
         elif name not in before:

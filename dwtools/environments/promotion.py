@@ -44,9 +44,11 @@ def _promotion(plan: Plan | str, to: str) -> Promotion:
             done |= {name: Forecast(name, "disabled") for name in plan.left_out}
             for table in (table for table in plan.tables if table.name not in done):
                 done[table.name] = _forecast(table, rehearsal, done)
-    before, after = json.loads(last.plan or "") if last else {"tables": {}}, dict(plan.document)
+    before = json.loads(last.plan or "") if last else {"tables": {}}
+    after = dict(plan.document)
     before.pop(FILE, None)
-    old, new = before.pop("tables"), after.pop("tables")
+    old = before.pop("tables")
+    new = after.pop("tables")
     forecasts = (replace(done[t.name], entry=_entry_changes(t.name, old, new) if last else ()) for t in plan.tables)
     return Promotion(
         to,
@@ -69,7 +71,9 @@ def _read_again(plan: Plan) -> Plan:
 
 def _prepare(plan: Plan, rehearsal: DryRun) -> tuple[RunEntry | None, list[str], dict[str, Forecast]]:
     """Copy each database. Gives the last run, why this one would be refused, and the tables of unreachable marts."""
-    last, problems, failed = None, [], dict[str, Forecast]()
+    last = None
+    problems = []
+    failed = dict[str, Forecast]()
     for site in plan.sites:
         if (path := site.database.address.path) and not path.exists():
             rehearsal.copy(site, None)

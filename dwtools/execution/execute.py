@@ -53,7 +53,8 @@ def execute(notebook: Any, output: Path, folder: Path, run_id: str) -> tuple[str
 
         class Manager(AsyncKernelManager):
             async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
-                self.kernel_spec_manager, self.transport_encryption = _ThisInterpreter(), "auto"
+                self.kernel_spec_manager = _ThisInterpreter()
+                self.transport_encryption = "auto"
                 # What a killed kernel leaves among its temporary files goes with this folder.
                 own = {journal.VARIABLE: str(record), journal.KEYS_VARIABLE: str(keys_log(output)), "TMPDIR": private}
                 own |= {table_logs.VARIABLE: str(table_logs.logs_of(output))}

@@ -95,7 +95,8 @@ class AccumulatingPlanner(FactPlanner):
 
     def _lacking(self, batch: Batch, target: Target, untyped: Sequence[str]) -> list[Column]:
         """The milestones, the columns that lookups read and those of earlier sources, which this one lacks."""
-        names, needed = [column.name for column in batch.columns], self.pipeline.needed
+        names = [column.name for column in batch.columns]
+        needed = self.pipeline.needed
         wanted = dict.fromkeys(self.options.milestones, "milestones") | {v: k.split()[0] for k, v in needed.items()}
         own = [*self.pipeline.lookups, *self.options.lag_columns]
         wanted |= {name: "" for name in target.columns if not (is_ours(name) or find(name, [*own, *wanted]))}

@@ -56,7 +56,8 @@ class BridgePlanner(FactPlanner):
 
     def __init__(self, *given: Any) -> None:
         super().__init__(*given)
-        options, self.name = self.options, self.turn.entry.table_name
+        options = self.options
+        self.name = self.turn.entry.table_name
         if self.pipeline.leftovers:
             raise ConfigError(
                 f"{self.name} has its members' keys in {self.pipeline.leftovers[0].column_name}. Keep that name."
@@ -99,7 +100,8 @@ class BridgePlanner(FactPlanner):
 
     def _terms(self, rows: sa.FromClause, columns: Sequence[Column], extract: ExtractPlan) -> dict[str, Expression]:
         """A membership's FROM, TO and WEIGHT. A time is NULL if it cannot be read."""
-        by_name, terms = {column.name: column for column in columns}, {FROM.name: FIRST, TO.name: LAST}
+        by_name = {column.name: column for column in columns}
+        terms = {FROM.name: FIRST, TO.name: LAST}
         for i, (name, open_end) in enumerate(list(terms.items()) if self.options.valid else ()):
             value = rows.c[given := extract.roles[f"valid {i}"]]
             terms[name] = sa.case(
@@ -131,7 +133,10 @@ class BridgePlanner(FactPlanner):
         self, grouping: Grouping, batch: Batch, extract: ExtractPlan, stored: sa.FromClause
     ) -> tuple[Batch, sa.FromClause, sa.FromClause]:
         """A group loads whole or not at all, so all of an owner's rows are held if one is."""
-        workspace, rows, good, owner = self.workspace, batch.rows, batch.good, grouping.owner
+        workspace = self.workspace
+        rows = batch.rows
+        good = batch.good
+        owner = grouping.owner
         terms = (value.label(name) for name, value in self._terms(good, batch.columns, extract).items())
         memberships = workspace.keep(sa.select(*(good.c[c.name] for c in (*owner, *grouping.member)), *terms))
         edges = grouping.edges(memberships)
@@ -160,7 +165,8 @@ class BridgePlanner(FactPlanner):
         return batch, edges, shares
 
     def _grouping(self, batch: Batch, extract: ExtractPlan) -> Grouping:
-        by_name, roles = {column.name: column for column in batch.columns}, extract.roles.items()
+        by_name = {column.name: column for column in batch.columns}
+        roles = extract.roles.items()
         owner, member = (tuple(by_name[c] for role, c in roles if role.startswith(n)) for n in ("owner ", "on "))
         if {*owner} & {*member}:
             raise ConfigError(f"The owner and the member of {self.name} share a column. Select it twice, in a query.")
@@ -171,8 +177,11 @@ class BridgePlanner(FactPlanner):
         return Grouping(self.workspace, owner, member)
 
     def merge(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
-        workspace, load_id, grouping = self.workspace, self.turn.entry.load_id, self._grouping(batch, conformed.extract)
-        grouped, key = [GROUP, *grouping.member, SHARE], [GROUP, *grouping.member, FROM]
+        workspace = self.workspace
+        load_id = self.turn.entry.load_id
+        grouping = self._grouping(batch, conformed.extract)
+        grouped = [GROUP, *grouping.member, SHARE]
+        key = [GROUP, *grouping.member, FROM]
         stored = target.snapshot(workspace, grouped, None)
         stored = workspace.keep(sa.select(*(stored.c[column.name] for column in grouped)).distinct())
         batch, edges, shares = self._shares(grouping, batch, conformed.extract, stored)
@@ -187,7 +196,8 @@ class BridgePlanner(FactPlanner):
         (reference,) = self.pipeline.references(batch.columns, key)
         versions, misses = spread(self.pipeline.members[self.column], reference, groups, grouped)
         rows = Batch.of(workspace, versions, [*grouped, *self.pipeline.columns, FROM, TO, CURRENT], key)
-        own, planned = Merge(rows, target, Window("full"), None, True, (), load_id).plan(), owners.plan(load_id)
+        own = Merge(rows, target, Window("full"), None, True, (), load_id).plan()
+        planned = owners.plan(load_id)
         if not target.columns:  # its owners are those of a table that was dropped
             planned = replace(planned, absent=0, members=(0, 0, 0))
         if own.changes and not planned.changes and self.verification:

@@ -35,7 +35,10 @@ def fill_in(
     names = [column.name for column in batch.columns if column not in batch.key]
     times = (batch.rows.c[POINT].label(_time_of(i)) for i in range(len(names)))
     batch = _joined_up(replace(batch, rows=batch.workspace.view(sa.select(batch.rows, *times))))
-    workspace, rows, key, good = batch.workspace, batch.rows, batch.key, batch.good
+    workspace = batch.workspace
+    rows = batch.rows
+    key = batch.key
+    good = batch.good
     columns = (*batch.columns, *lacking, *[_OLDER] * bool(cursor))
     near = Rows(workspace, sa.select(*(good.c[column.name] for column in key)), key)
     snapshot = target.snapshot(workspace, columns, None if is_whole else near)
@@ -52,7 +55,8 @@ def fill_in(
     given = {name: (rows.c[name], rows.c[_time_of(i)]) for i, name in enumerate(names)}
     for name in (*names, *(column.name for column in lacking)):
         noted = getattr(func, "try")(func.cast_to_type(func.map_extract_value(older, name), rows.c[POINT]))
-        old, had = stored.c[name], sa.case((func.map_contains(older, name), noted), else_=was)
+        old = stored.c[name]
+        had = sa.case((func.map_contains(older, name), noted), else_=was)
         values[name], since[name] = old, sa.case((old.is_not(None), had))
         if name in given:
             new, at = given[name]
@@ -85,16 +89,20 @@ def _stored_point(
 
 def _joined_up(batch: Batch) -> Batch:
     """A key's last row takes each column's latest value, and supersedes the others. Rows that disagree are held."""
-    workspace, key, good = batch.workspace, batch.key, batch.good
+    workspace = batch.workspace
+    key = batch.key
+    good = batch.good
     if (several := workspace.repeated(good, key)) is None:
         return batch
-    parts, names = [good.c[c.name] for c in key], [c.name for c in batch.columns if c not in key]
+    parts = [good.c[c.name] for c in key]
+    names = [c.name for c in batch.columns if c not in key]
     turn = func.dense_rank().over(partition_by=parts, order_by=good.c[POINT].nulls_first()).label("dw__turn")
     own = workspace.keep(sa.select(good, turn).where(sa.exists().where(same(several, good, key))))
 
     def ends(name: str) -> tuple[Expression, Expression]:
         """The greatest and the least of a column's latest values."""
-        value, is_given = own.c[name], own.c[name].is_not(None)
+        value = own.c[name]
+        is_given = own.c[name].is_not(None)
         return (
             func.arg_max(value, func.row(own.c.dw__turn, value)).filter(is_given),
             func.arg_min(value, func.row(-own.c.dw__turn, value)).filter(is_given),

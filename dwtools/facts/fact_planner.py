@@ -93,7 +93,8 @@ class FactPlanner(MergePlanner):
         return self.settled(planned, target, references, misses, is_all_read)
 
     def with_keys(self, batch: Batch) -> tuple[Batch, list[Reference], dict[str, Misses]]:
-        rows, references = batch.rows, self.pipeline.references(batch.columns, batch.key)
+        rows = batch.rows
+        references = self.pipeline.references(batch.columns, batch.key)
         is_written = rows.c[REASON].is_(None), ~rows.c[SUPERSEDED], ~rows.c[GONE]
         joined, misses = self.pipeline.join(references, rows, batch.columns, *is_written)
         return replace(batch, rows=joined, columns=(*batch.columns, *self.pipeline.columns)), references, misses
@@ -107,7 +108,8 @@ class FactPlanner(MergePlanner):
         is_all_read: bool,
     ) -> Keyed:
         """With the dimensions' placeholders, and with the keys of the stored rows that were not read."""
-        pipeline, notes = self.pipeline, [*notes_on(misses)]
+        pipeline = self.pipeline
+        notes = [*notes_on(misses)]
         is_checked = self.verification is not None and self.verification.columns is None and not self.verification.keys
         stale = [] if is_all_read else [r for r in references if is_checked or r not in pipeline.registered]
         first = [change for r in stale for change in rekey(pipeline.members[r.column_name], r, target, None)]

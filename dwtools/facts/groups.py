@@ -22,7 +22,8 @@ GROUP, SHARE = (
 )  # with 18 digits, products would overflow
 WEIGHT = "dw__weight"
 FIRST, LAST = (cast(edge, types.TIMESTAMP) for edge in (datetime.min, datetime.max))
-_SIGNATURE, _PLACE = "dw__signature", "dw__place"
+_SIGNATURE = "dw__signature"
+_PLACE = "dw__place"
 
 
 @dataclass(frozen=True)
@@ -40,13 +41,17 @@ class Grouping:
 
     def shares(self, memberships: sa.FromClause, edges: sa.FromClause, is_weighted: bool) -> sa.FromClause:
         """Each member's SHARE from each edge on. It is NULL where all the weights are zero."""
-        first, last, since, until = edges.alias(), edges.alias(), memberships.c[FROM.name], memberships.c[TO.name]
+        first = edges.alias()
+        last = edges.alias()
+        since = memberships.c[FROM.name]
+        until = memberships.c[TO.name]
         ends: sa.FromClause = AsOf(memberships, last, same(memberships, last, self.owner) & (until > last.c[FROM.name]))
         ends = ends.join(first, same(memberships, first, [*self.owner, FROM]))
         place = func.unnest(func.generate_series(first.c[_PLACE], last.c[_PLACE])).label(_PLACE)
         own = (memberships.c[name] for name in (*(column.name for column in self.member), WEIGHT))
         covered = sa.select(*own, place).select_from(ends).where(since < until).subquery()
-        weight, parts = covered.c[WEIGHT], [*self._period(edges), *(covered.c[c.name] for c in self.member)]
+        weight = covered.c[WEIGHT]
+        parts = [*self._period(edges), *(covered.c[c.name] for c in self.member)]
         total = func.sum(aggregate_order_by(weight, weight)) if is_weighted else func.min(weight)
         is_in = covered.c[_PLACE] == edges.c[_PLACE]
         rows: sa.FromClause = sa.select(*parts, total.label(WEIGHT)).where(is_in).group_by(*parts).subquery()
@@ -84,8 +89,10 @@ class Grouping:
         self, edges: sa.FromClause, shares: sa.FromClause, stored: sa.FromClause, last_key: int
     ) -> tuple[sa.Select[Any], sa.Select[Any]]:
         """Each owner's periods with the KEY of their groups, and the rows of the groups that are not `stored` yet."""
-        workspace, period = self.workspace, (*self.owner, FROM)
-        wanted, known = self._signed(shares, period), self._signed(stored, [GROUP])
+        workspace = self.workspace
+        period = (*self.owner, FROM)
+        wanted = self._signed(shares, period)
+        known = self._signed(stored, [GROUP])
         signature = wanted.c[_SIGNATURE]
         had = sa.select(known.c[_SIGNATURE], func.min(known.c[GROUP.name]).label(GROUP.name))
         had = had.where(known.c[GROUP.name] >= 0).group_by(known.c[_SIGNATURE])

@@ -25,7 +25,8 @@ from dwtools.tables.database import locate, table_name
 
 def _place_of(lookup: Lookup, turn: Attempt, registered: str | None) -> TableName:
     """A bare name means the dimension in the fact's own schema, if there is one and it has not meant another."""
-    session, table = turn.ledger.session, lookup.table
+    session = turn.ledger.session
+    table = lookup.table
     if not isinstance(table, DatabaseTable):
         named = locate(session, table_name(lookup.name))[0]
         if turn.name.schema and "." not in lookup.name and str(named) != registered:
@@ -42,8 +43,12 @@ class KeyPipeline:
     """It holds the locks of its dimensions, and of its own table's rows."""
 
     def __init__(self, workspace: Workspace, turn: Attempt, options: KeyedOptions, at: str | None) -> None:
-        self.workspace, self.turn, self.options, self.at = workspace, turn, options, at
-        self.name, columns = turn.entry.table_name, (target := turn.target()).columns
+        self.workspace = workspace
+        self.turn = turn
+        self.options = options
+        self.at = at
+        self.name = turn.entry.table_name
+        columns = (target := turn.target()).columns
         self.registered = read_references(turn.ledger, table_name=self.name)
         self.lookups = {target.spelling(name): lookup for name, lookup in options.dimensions.items()}
         # A key that is in the table must be kept right, so a lookup lasts as long as its column.
@@ -98,7 +103,8 @@ class KeyPipeline:
         return tuple(column for column, part in pairs if part.type == types.TEXT)
 
     def reference(self, name: str, columns: Sequence[str], key: Sequence[Column]) -> Reference:
-        owner, at = f"The source of {self.name}", self.time_of(name)
+        owner = f"The source of {self.name}"
+        at = self.time_of(name)
         return Reference(
             self.name,
             name,
@@ -140,9 +146,11 @@ class KeyPipeline:
         return rows
 
     def _reasons(self, asking: KeyLookup, columns: Mapping[str, Column]) -> list[tuple[Expression, str]]:
-        reference, members = asking.reference, asking.members
+        reference = asking.reference
+        members = asking.members
         reasons: list[tuple[Expression, str]] = []
-        on, rows = ", ".join(reference.on.values()), asking.rows
+        on = ", ".join(reference.on.values())
+        rows = asking.rows
         if reference.at and columns[reference.at].type == types.TEXT:
             is_unread = rows.c[reference.at].is_not(None) & asking.at.is_(None)
             reasons.append((is_unread, no_date(reference.at)))
@@ -157,7 +165,10 @@ class KeyPipeline:
         self, references: Sequence[Reference], rows: sa.FromClause, columns: Sequence[Column], *where: Expression
     ) -> tuple[sa.FromClause, dict[str, Misses]]:
         """The rows with their keys, which are sure for those that meet `where`, and each lookup's misses."""
-        by_name, joined, keys, misses = {column.name: column for column in columns}, rows, [], {}
+        by_name = {column.name: column for column in columns}
+        joined = rows
+        keys = []
+        misses = {}
         for reference in references:
             name = reference.column_name
             asking = KeyLookup(self.members[name], reference, rows, by_name, *where)

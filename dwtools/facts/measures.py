@@ -38,9 +38,11 @@ def parse_measure(text: Any, more: Sequence[str] = ()) -> Measure:
     if not found or found[1].lower() not in allowed:
         forms = ", ".join(["count(*)", "count(distinct x)", *(f"{name}(x)" for name in allowed)])
         raise ValueError(f"{str(text)!r} is not a measure. Write one of {forms}, where x is a column")
-    function, column = found[1].lower(), found[2]
+    function = found[1].lower()
+    column = found[2]
     if function == "count" and (named := re.fullmatch(r"distinct\s+(.+)", column, re.IGNORECASE | re.DOTALL)):
-        function, column = DISTINCT, named[1]
+        function = DISTINCT
+        column = named[1]
     if column == "*" and function != "count":
         raise ValueError(f"{str(text)!r} is not a measure. Name a column in place of *")
     return Measure(function, None if column == "*" else column)
@@ -75,7 +77,8 @@ def compute(
     by_name = {column.name: column for column in columns}
     column = by_name[resolve(measure.column, by_name, "measures", owner)]
     value: Expression = rows.c[column.name]
-    type, function = column.type, measure.function
+    type = column.type
+    function = measure.function
     if function in ("count", DISTINCT):
         return func.count(sa.distinct(value) if function == DISTINCT else value), INTEGER
     if function == "max":

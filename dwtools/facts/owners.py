@@ -28,7 +28,11 @@ class Owners:
         self, table: Target, batch: Batch, key: Sequence[Column], periods: sa.Select[Any], deletes: bool
     ) -> None:
         """`periods` are those of the owners whose rows in the `batch` are good."""
-        self.table, self.batch, self.key, self.workspace, self.deletes = table, batch, key, batch.workspace, deletes
+        self.table = table
+        self.batch = batch
+        self.key = key
+        self.workspace = batch.workspace
+        self.deletes = deletes
         self.made = made = Batch.of(self.workspace, periods, [*key, KEY, FROM, TO], [*key, FROM])
         self.before = before = self.workspace.view(sa.select(table.snapshot(self.workspace, made.columns, None)))
         self._is_absent = ~sa.exists().where(same(batch.rows, before, key))
@@ -44,7 +48,8 @@ class Owners:
 
     def plan(self, load_id: int) -> ChangeSet:
         """The guard counts owners."""
-        made, before = self.made, self.before
+        made = self.made
+        before = self.before
         only = Rows(self.workspace, sa.select(self._with_made(made.key, self._is_redone)), made.key)
         planned = Merge(made, self.table, Window("full"), None, True, (), load_id, only).plan()
         absent = self._count(before, self._is_absent)
@@ -54,7 +59,8 @@ class Owners:
 
     def followed(self, planned: ChangeSet, turn: Attempt, bridge: Dimension) -> ChangeSet:
         """With the changes to the facts whose owners have other groups now."""
-        name, sides = turn.entry.table_name, (self.before, self.after)
+        name = turn.entry.table_name
+        sides = (self.before, self.after)
         if not (references := read_references(turn.ledger, dimension=name)):
             return planned
         moved = (

@@ -56,7 +56,8 @@ class PeriodicOptions(FactOptions):
 
     @property
     def made_from(self) -> dict[str, tuple[str, ...]]:
-        own, times = measured(self.measures), dict.fromkeys((START.name, END.name, AS_OF.name), (self.at,))
+        own = measured(self.measures)
+        times = dict.fromkeys((START.name, END.name, AS_OF.name), (self.at,))
         return own | {f"dw_own_{name}": made for name, made in own.items()} | times
 
     @property
@@ -106,7 +107,8 @@ class PeriodicPlanner(FactPlanner):
         return self._today if isinstance(through, str) else through
 
     def _cells(self, columns: Sequence[Column], extract: ExtractPlan) -> Cells:
-        options, by_name = self.options, {column.name: column for column in columns}
+        options = self.options
+        by_name = {column.name: column for column in columns}
         by = [by_name[resolve(name, by_name, "by", self.source.label)] for name in options.by]
         return Cells(self.workspace, by, by_name[extract.roles["at"]], options.period, options.time_zone)
 
@@ -114,12 +116,14 @@ class PeriodicPlanner(FactPlanner):
         self, rows: sa.FromClause, columns: Sequence[Column], extract: ExtractPlan
     ) -> tuple[sa.FromClause, list[str]]:
         """A mistyped year would otherwise make a row for each period from, or until, then."""
-        cells, last = self._cells(columns, extract), max(self._today + timedelta(days=1), self._through or date.min)
+        cells = self._cells(columns, extract)
+        last = max(self._today + timedelta(days=1), self._through or date.min)
         if rebuilt := self.options.rebuilt:
             rows = self.workspace.view(sa.select(rows).where(func.coalesce(_within(cells.start(rows), rebuilt), True)))
         if extract.absent == "keep":  # rows that an earlier load held wait for the next whole one
             rows = self.workspace.view(sa.select(rows).where(rows.c[NUMBER] >= 0))
-        start, at = cells.start(rows), cells.at.name
+        start = cells.start(rows)
+        at = cells.at.name
         reason = sa.case(
             (start.is_(None), no_date(at)),
             (start < _EARLIEST, f"Column {at!r} is before {_EARLIEST.year}. Correct its year."),
@@ -128,13 +132,17 @@ class PeriodicPlanner(FactPlanner):
         return self.pipeline.hold(self.workspace.view(holding(rows, reason)), cells.by), []
 
     def merge(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
-        workspace, options, rebuilt = self.workspace, self.options, self.options.rebuilt
-        is_partial, deletes = conformed.extract.absent == "keep", bool(rebuilt) or conformed.extract.absent == "delete"
+        workspace = self.workspace
+        options = self.options
+        rebuilt = self.options.rebuilt
+        is_partial = conformed.extract.absent == "keep"
+        deletes = bool(rebuilt) or conformed.extract.absent == "delete"
         if is_partial and (problem := problem_in(workspace, self.source.label, batch.rows)):
             raise DataError(f"{target.name} was not changed, since a total cannot be mended row by row. {problem}")
         cells = self._cells(batch.columns, conformed.extract)
         fresh = cells.add_up(batch, options.measures, target, self.source.label, is_partial and not rebuilt)
-        stored, key = cells.stored(target), [*cells.by, START]
+        stored = cells.stored(target)
+        key = [*cells.by, START]
         is_new = sa.exists().where(same(fresh, stored, key))
         in_scope = _within(stored.c[START.name], rebuilt) if rebuilt else sa.true()
         # A held row must not pass for a deleted one, so its member's periods stay as they are.
@@ -158,7 +166,8 @@ class PeriodicPlanner(FactPlanner):
                 f"{target.name}.{stale[0]} would not be kept right. Drop that column, or keep its measure."
             )
         merge = Merge(keyed, target, Window("full"), None, True, (), self.turn.entry.load_id)
-        before, gained = workspace.count(stored), workspace.count(fresh, ~sa.exists().where(same(stored, fresh, key)))
+        before = workspace.count(stored)
+        gained = workspace.count(fresh, ~sa.exists().where(same(stored, fresh, key)))
         if absent and conformed.extract.absent == "ask":
             raise HaltError(
                 f"{target.name} was not changed: {self.source.label} has no transactions for {absent:,} of its "

@@ -39,7 +39,11 @@ class Cells:
     def __init__(
         self, workspace: Workspace, by: Sequence[Column], at: Column, period: Period, zone: str | None
     ) -> None:
-        self.workspace, self.by, self.at, self.period, self.zone = workspace, tuple(by), at, period, zone
+        self.workspace = workspace
+        self.by = tuple(by)
+        self.at = at
+        self.period = period
+        self.zone = zone
         self._length: Expression = sa.literal_column(f"INTERVAL 1 {period}")
         self._measures: list[tuple[str, Measure, Column]] = []  # each with the column of its cells
 
@@ -56,7 +60,8 @@ class Cells:
         self, batch: Batch, measures: Mapping[str, Measure], target: Target, owner: str, signed: bool
     ) -> sa.FromClause:
         """The cells of a batch's good rows. If they are `signed`, other transactions give other cells."""
-        rows, values = batch.good, []
+        rows = batch.good
+        values = []
         for given, measure in measures.items():
             value, type = self._compute(measure, batch, owner)
             name = target.spelling(given)
@@ -80,13 +85,15 @@ class Cells:
         return self.workspace.keep(sa.select(*group, func.count().label(ROWS.name), *values).group_by(*places))
 
     def _compute(self, measure: Measure, batch: Batch, owner: str) -> tuple[Expression, Type]:
-        rows, by_name = batch.good, {column.name: column for column in batch.columns}
+        rows = batch.good
+        by_name = {column.name: column for column in batch.columns}
         if measure.function != LAST:
             own = Measure("sum", measure.column) if measure.function == RUNNING else measure
             value, type = compute(self.workspace, own, rows, batch.columns, owner)
             return (value, types.INTEGER) if (own.function, type) == ("sum", types.UNKNOWN) else (value, type)
         column = by_name[resolve(str(measure.column), by_name, "measures", owner)]
-        value, at = rows.c[column.name], instant_of(rows.c[self.at.name], self.at, self.zone, "at")
+        value = rows.c[column.name]
+        at = instant_of(rows.c[self.at.name], self.at, self.zone, "at")
         return func.arg_max(value, func.row(at, value)).filter(value.is_not(None)), column.type
 
     def stored(self, target: Target) -> sa.FromClause:
@@ -108,7 +115,8 @@ class Cells:
 
     def carry(self, cells: sa.FromClause, through: date | None) -> Batch:
         """A row for each member and period, up to the last cell's or that of `through`, whichever is later."""
-        workspace, by = self.workspace, [cells.c[column.name] for column in self.by]
+        workspace = self.workspace
+        by = [cells.c[column.name] for column in self.by]
         last = max(filter(None, [through, workspace.scalar(sa.select(func.max(cells.c[START.name])))]), default=None)
         starts = func.generate_series(func.min(cells.c[START.name]), cast(last, types.DATE), self._length)
         grid = sa.select(*by, cast(func.unnest(starts), types.DATE).label(START.name)).group_by(*by).subquery("grid")
@@ -123,7 +131,8 @@ class Cells:
         }
         known = workspace.keep(sa.select(cells, *(value.label(name) for name, value in balances.items())))
         start = grid.c[START.name]
-        is_own, following = known.c[START.name] == start, start + self._length
+        is_own = known.c[START.name] == start
+        following = start + self._length
         values: dict[Column, Any] = {column: grid.c[column.name] for column in (*self.by, START)}
         values[END] = func.least(following - sa.literal_column("INTERVAL 1 day"), date.max)
         for name, measure, own in self._measures:

@@ -102,11 +102,13 @@ def writing_of(ledger: Ledger, database: Database, audit_key: int) -> Writing | 
 
 def _entry(plan: dict[str, Any], database: Database, table: str, default_schema: str | None) -> dict[str, Any] | None:
     """A replica that `marts` asks for has its original's entry. Namesakes in a mart are told apart by place."""
-    table, found = table.casefold(), []
+    table = table.casefold()
+    found = []
     for name, fields in plan["tables"].items():
         connection, _, own = name.rpartition(":") if name.casefold() != table else ("", "", name)
         places = [(connection or plan["warehouse"], own.strip())]
-        marts, bare = fields.get("marts") or [], own.strip().split(".", 1)[-1]
+        marts = fields.get("marts") or []
+        bare = own.strip().split(".", 1)[-1]
         for mart in map(str, marts if isinstance(marts, list) else [marts]):
             places.append((plan["warehouse"], mart + bare) if mart.endswith(".") else (mart, bare))
         spellings = (table, f"{default_schema}.{table}".casefold())

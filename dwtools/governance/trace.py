@@ -77,7 +77,8 @@ def trace(table: Table, key: Any) -> Trace:
     if not isinstance(table, DatabaseTable) or not table.is_named:
         raise ConfigError('dw.trace reads a loaded table, such as dw.connect("warehouse").table("visits").')
     with table.database.session() as session, workspace_for() as workspace:
-        name, ledger = table.existing(session), Ledger(session)
+        name = table.existing(session)
+        ledger = Ledger(session)
         assert isinstance(name, TableName)
         position = read_position(ledger, str(name))
         if position is None or AUDIT_KEY not in (target := Target.open(session, name, True)).columns:
@@ -129,7 +130,8 @@ def _given(target: Target, usual: list[Column], key: Any) -> dict[str, Any]:
 def _as_stored(session: Session, table: str, given: dict[str, Any], state: LoadState) -> Iterator[dict[str, Any]]:
     """Each way to read a key. A part that is hashed may be its hash, or a value of the type that was declared."""
     hashed = [d.column_name for d in declarations(session) if d.table_name == table and d.stored_as != "clear"]
-    types, habits = state.options.get("types", {}), ParseFormat(state.date_order, state.decimal)
+    types = state.options.get("types", {})
+    habits = ParseFormat(state.date_order, state.decimal)
 
     def readings(name: str, value: Any) -> list[Any]:
         if not find(name, hashed):

@@ -129,7 +129,9 @@ def _continues(session: Session, saved: SavedDatabase) -> bool:
 
 class _Check:
     def __init__(self, ledger: Ledger, kept: str | None, last: int) -> None:
-        self.ledger, self.kept, self.log = ledger, kept, Log(ledger.session)
+        self.ledger = ledger
+        self.kept = kept
+        self.log = Log(ledger.session)
         self.shown: deque[Entry] = deque(maxlen=max(last, 0))
         self.count = self.waiting = 0
         self._loads: set[int | None] = set()
@@ -137,7 +139,8 @@ class _Check:
         self._doubts: dict[int, _Fault] = {}  # loads that were logged as killed, and may yet have ended
 
     def faults(self) -> Iterator[_Fault]:
-        before, is_whole = Entry(), True
+        before = Entry()
+        is_whole = True
         number = int(self.kept.partition(":")[0]) if self.kept else 0
         for page in self._pages():
             for entry in page:
@@ -160,7 +163,9 @@ class _Check:
 
     def _pages(self) -> Iterator[list[Entry]]:
         """Up to the end that was found first, so that loads may go on meanwhile."""
-        session, numbers, end = self.ledger.session, self.log.table.c.entry_id, self.log.last.entry_id
+        session = self.ledger.session
+        numbers = self.log.table.c.entry_id
+        end = self.log.last.entry_id
         low = 1
         while (low := session.scalar(sa.select(sa.func.min(numbers)).where(numbers.between(low, end)))) is not None:
             high = min(low + _PAGE - 1, end)
@@ -204,7 +209,8 @@ class _Check:
                     yield fault
 
     def _vouched_runs(self) -> Iterator[_Fault]:
-        rows, latest = self.ledger.rows_as_stored(RUNS), {entry.run_id: entry for entry in self._runs}
+        rows = self.ledger.rows_as_stored(RUNS)
+        latest = {entry.run_id: entry for entry in self._runs}
         found: dict[str | None, list[tuple[str, str]]] = {}
         for row in rows:
             found.setdefault(row["run_id"], []).append((run_hash(row), run_state(row)))
@@ -227,7 +233,9 @@ class _Check:
         return self.ledger.session.is_locked(lock_names.live_run(run.run_id or ""))
 
     def _added_rows(self) -> Iterator[_Fault]:
-        session, loads, end = self.ledger.session, self.ledger.table(LOADS), self.log.last
+        session = self.ledger.session
+        loads = self.ledger.table(LOADS)
+        end = self.log.last
         owners = {t: session.fetch(sa.select(self.ledger.table(t).c.load_id).distinct()) for t in (CORRECTIONS, AUDITS)}
         statuses = dict(session.fetch(sa.select(loads.c.load_id, loads.c.status)))
         running = open_loads(end)

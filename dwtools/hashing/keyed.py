@@ -22,7 +22,8 @@ from dwtools.tables.staged import BAD_KEY, NUMBER, REASON, RECORD, Staged
 
 VARIABLE = "DWTOOLS_HASH_KEY"
 _MISFIT = "unreadable:"  # starts the hash of a value that does not fit its declared type
-_SHORTEST, _BLOCK = 32, 64
+_SHORTEST = 32
+_BLOCK = 64
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,8 @@ def hash_columns(
 
     A line that could not be split may have one of those values anywhere, so only a hash of the whole line is left.
     """
-    workspace, raw = staged.workspace, staged.raw.table
+    workspace = staged.workspace
+    raw = staged.raw.table
     chosen = staged.only({name: name for name in names})
     # No type is inferred, since another batch might show another.
     own = {column.name: TEXT if column.type == UNKNOWN else column.type for column in chosen.raw.columns}

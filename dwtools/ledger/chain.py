@@ -97,7 +97,8 @@ def _load_entries(ledger: Ledger, loads: Sequence[Row]) -> Iterator[Entry]:
         by_load(ledger.rows_as_stored(t, ledger.table(t).c.load_id >= first)) for t in (CORRECTIONS, AUDITS)
     )
     for row in sorted(loads, key=lambda row: row["load_id"]):
-        own, changes = corrections[row["load_id"]], {name: row[name] or None for name in _CHANGES}
+        own = corrections[row["load_id"]]
+        changes = {name: row[name] or None for name in _CHANGES}
         action = "load" if row["load_mode"] != VERIFY else "repair" if any(changes.values()) else "verification"
         place = (row["table_name"], row["load_id"], row["run_id"])
         entry = Entry(0, row["ended_at"] or row["started_at"], row["user_name"], action, *place)
@@ -109,12 +110,14 @@ def _load_entries(ledger: Ledger, loads: Sequence[Row]) -> Iterator[Entry]:
 
 def _unlogged_runs(ledger: Ledger, run_id: str | None) -> Iterator[Entry]:
     """A run that the log has as ended is logged again only if a resume names it, so no edit gets in unseen."""
-    log, runs = Log(ledger.session).table, ledger.table(RUNS)
+    log = Log(ledger.session).table
+    runs = ledger.table(RUNS)
     select = sa.select(log.c.run_id, log.c.detail).where(log.c.action == RUN).order_by(log.c.entry_id)
     logged = dict(ledger.session.fetch(select))
     select = sa.select(runs.c.run_id, *(runs.c[name] for name in RUN_STATE)).order_by(runs.c.started_at)
     for found, *values in ledger.session.fetch(select):
-        was, state = logged.get(found), run_state(dict(zip(RUN_STATE, values, strict=True)))
+        was = logged.get(found)
+        state = run_state(dict(zip(RUN_STATE, values, strict=True)))
         if was != state and (was is None or found == run_id or is_running(was)):
             for row in ledger.rows_as_stored(RUNS, run_id=found):
                 when = row["ended_at"] or (now() if was else row["started_at"])

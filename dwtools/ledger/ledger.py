@@ -26,7 +26,8 @@ class Ledger:
     """The `dw_` tables of one warehouse. A session that may write makes them if they are missing."""
 
     def __init__(self, session: Session, restoring: bool = False) -> None:
-        self.session, self._restoring = session, restoring
+        self.session = session
+        self._restoring = restoring
         self._clauses: dict[LedgerTable, Any] = {}
         self._lacked: dict[LedgerTable, list[Column]] = {}
         self.exists = self._is_whole()

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.schema import PASSED
 
-DISABLED, UNSELECTED, KEPT = "disabled", "not selected", "kept"
+DISABLED = "disabled"
+UNSELECTED = "not selected"
+KEPT = "kept"
 RETIRED = "retired"  # said later of all of a run's tables, when its plan will not run again
 
 

@@ -19,7 +19,9 @@ from dwtools.ledger.loads import LoadEntry, cut_off, loads_since, next_load_id
 from dwtools.ledger.parts import KEPT, RETIRED, UNSELECTED, Passed, read_passed, write_passed
 from dwtools.ledger.schema import FLAG, HEAD, PASSED, RUNS, VERIFY, WAITING
 
-IN_PROGRESS, COMPLETE, INCOMPLETE = "I", "1", "0"
+IN_PROGRESS = "I"
+COMPLETE = "1"
+INCOMPLETE = "0"
 FILE = "file"  # in `dw_runs.plan`, of any plan but the usual one
 _MOST = 5000  # runs to look back over
 
@@ -133,7 +135,8 @@ def open_runs(ledger: Ledger, tables: Collection[str], terms: Terms | None = Non
 
     Other plans may load into the same database. With `terms`, only that plan's runs count.
     """
-    runs, found = ledger.table(RUNS), list[RunEntry]()
+    runs = ledger.table(RUNS)
+    found = list[RunEntry]()
     latest = sa.select(runs.c.run_id, runs.c.table_names).order_by(runs.c.started_at.desc()).limit(_MOST)
     for run_id, names in ledger.session.fetch(latest) if ledger.exists else ():
         planned = {name.casefold() for name in json.loads(names)}
@@ -287,7 +290,8 @@ def lacking(ledger: Ledger, run: RunEntry) -> set[str]:
     unverified: set[str] = set()
     waiting = ledger.rows(WAITING, run_id=run.run_id) if ledger.has(WAITING) else []
     for entry in loads_since(ledger, run.first_load_id):
-        table, is_own = entry.table_name.casefold(), entry.run_id in own
+        table = entry.table_name.casefold()
+        is_own = entry.run_id in own
         if _wrote(entry) and (stale := _dependants(terms, table) & loaded) and is_rerun(entry.run_id):
             loaded -= stale
         if entry.load_mode == VERIFY:

@@ -16,7 +16,8 @@ class LedgerTable:
         """`short` names the text columns that statements compare, which some engines must then bound."""
         self.name = TableName(name)
         self.columns = tuple(Column(column, type) for column, type in types.items())
-        self.index, self.short = self.pick(*index), short
+        self.index = self.pick(*index)
+        self.short = short
 
     def pick(self, *names: str) -> tuple[Column, ...]:
         by_name = {column.name: column for column in self.columns}

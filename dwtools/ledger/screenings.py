@@ -10,7 +10,8 @@ from dwtools.ledger.schema import LOADS, SCREENINGS, VERIFY
 
 STATUSES = ("could not run", "failed", "no rows", "not checked", "passed", "off")
 SEVERITIES = ("critical", "warning", "info")
-_RUNS, _LOADS = 14, 400
+_RUNS = 14
+_LOADS = 400
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class Screening:
 
 def read_screenings(ledger: Ledger, table: str, since: int, up_to: int) -> list[Screening]:
     """From the last of these loads that screened. A run counts by its verifications, which saw the whole source."""
-    found, loads = ledger.table(SCREENINGS), ledger.table(LOADS)
+    found = ledger.table(SCREENINGS)
+    loads = ledger.table(LOADS)
     screened = sa.select(found.c.load_id).where(found.c.table_name == table, found.c.load_id <= up_to)
     select = sa.select(loads.c.load_id, loads.c.run_id, loads.c.load_mode).where(loads.c.load_id.in_(screened))
     recent = ledger.session.fetch(select.order_by(loads.c.load_id.desc()).limit(_LOADS))

@@ -31,7 +31,8 @@ _OUTCOME_STEP = 10**9  # a load's clean rows have its id as their audit key, and
 
 def stamp(batch: Batch, load_id: int) -> Batch:
     """Add OUTCOME, the list of the screens that a row failed, and STAMP, the audit key that goes with it."""
-    workspace, rows = batch.workspace, batch.rows
+    workspace = batch.workspace
+    rows = batch.rows
     if FAILED not in rows.c:
         return batch
     outcome = cast(func.to_json(func.map_keys(as_map(rows.c[FAILED]))), types.TEXT)
@@ -74,7 +75,8 @@ def failure_events(workspace: Workspace, entry: LoadEntry, failing: sa.Select[An
 
 def zero_date_events(entry: LoadEntry, planned: ChangeSet, hidden: Sequence[str]) -> Rows:
     """An event for each row that is written with NULL in place of a zero date."""
-    batch, rows = planned.batch, planned.batch.good
+    batch = planned.batch
+    rows = planned.batch.good
     event = {
         "load_id": entry.load_id,
         "table_name": entry.table_name,
@@ -116,7 +118,9 @@ class Audit:
 
     def outcomes(self, planned: ChangeSet, extract: ExtractPlan, is_load: bool) -> list[dict[str, Any]]:
         """The audit dimension's new rows: one for each outcome that a written row points to."""
-        workspace, rows, entry = self.batch.workspace, self.batch.rows, self.entry
+        workspace = self.batch.workspace
+        rows = self.batch.rows
+        entry = self.entry
         stamped = [c.rows for c in planned.changes if AUDIT_KEY in c.rows.select.selected_columns]
         found: dict[int, str | None] = {entry.load_id: None} if stamped or is_load else {}
         if STAMP in rows.c and stamped:

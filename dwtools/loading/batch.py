@@ -27,7 +27,8 @@ RETRIES = "dw__retries"  # how often it may be tried again, if the screens that 
 OUTCOME = "dw__outcome"  # as JSON, the list of those screens
 STAMP = "dw__stamp"  # the audit key of that outcome
 _MADE = 2**48
-_YES, _NO = "(?i)true|t|yes|y|x|1|d|deleted?", "(?i)false|f|no|n|0|i|insert|u|update|"
+_YES = "(?i)true|t|yes|y|x|1|d|deleted?"
+_NO = "(?i)false|f|no|n|0|i|insert|u|update|"
 _CONFLICT = "Rows with this key differ, and no cursor value tells which is the latest. Correct the source, or the key."
 
 
@@ -123,7 +124,8 @@ def flag_deletes(workspace: Workspace, rows: sa.FromClause, flag: Column | None,
     if flag.type.kind not in DATES:
         text = func.coalesce(func.trim(canonical(value, flag.type)), "")
         unclear = f"Column {flag.name!r} of {owner} says neither yes nor no to deleting the row. Use true or false."
-        gone, reason = matches(text, _YES), func.coalesce(reason, sa.case((~matches(text, f"{_YES}|{_NO}"), unclear)))
+        gone = matches(text, _YES)
+        reason = func.coalesce(reason, sa.case((~matches(text, f"{_YES}|{_NO}"), unclear)))
     # A delete needs only its key, whatever its other values are.
     reason = sa.case((gone & ~rows.c[BAD_KEY], None), else_=reason)
     return workspace.view(replacing(rows, REASON, reason).add_columns(gone.label(GONE)))

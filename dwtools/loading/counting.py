@@ -22,9 +22,13 @@ class Counts(NamedTuple):
 
 def count_fates(planned: ChangeSet) -> Counts:
     """A row that was only looked at again, and changed nothing, is not counted as read."""
-    batch, source = planned.made or planned.batch, planned.batch
-    rows, touched, count = batch.rows, planned.touched, sa.func.count()
-    fresh, action = ~rows.c[EARLY], touched.c[ACTION]
+    batch = planned.made or planned.batch
+    source = planned.batch
+    rows = batch.rows
+    touched = planned.touched
+    count = sa.func.count()
+    fresh = ~rows.c[EARLY]
+    action = touched.c[ACTION]
     ((suspended, superseded, good),) = batch.workspace.fetch(
         sa.select(
             count.filter(batch.is_suspended, rows.c[NUMBER] >= 0),
@@ -43,6 +47,7 @@ def count_fates(planned: ChangeSet) -> Counts:
     )
     if planned.made:
         suspended = batch.workspace.count(source.rows, source.is_suspended, source.rows.c[NUMBER] >= 0)
-    unchanged, superseded = good - differing, superseded + stale
+    unchanged = good - differing
+    superseded = superseded + stale
     read = inserted + updated + deleting + unchanged + superseded + suspended
     return Counts(read, inserted, updated, planned.deleted, unchanged, superseded, suspended)

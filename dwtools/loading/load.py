@@ -337,7 +337,8 @@ def _turn_to_load(target: Table, source: str, run_id: str | None, dry_run: bool,
 
 def _hold_new_schema(turn: Attempt) -> None:
     """Two transactions that each make the same schema would clash, so the first load into one goes alone."""
-    session, schema = turn.ledger.session, turn.name.schema
+    session = turn.ledger.session
+    schema = turn.name.schema
     if turn.locks is None or turn.exists or not schema or find(schema, session.schemas()):
         return
     with ExitStack() as held:

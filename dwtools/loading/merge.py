@@ -21,7 +21,8 @@ from dwtools.tables.staged import BAD_KEY, NUMBER, REASON
 
 AUDIT = Column(AUDIT_KEY, INTEGER)
 ROW = Column(ROW_ID, INTEGER)
-_FOUND, _COPY = "dw__found", "dw__copy"
+_FOUND = "dw__found"
+_COPY = "dw__copy"
 _WAS_HELD = "dw__was_held"
 _MANY = 100_000
 
@@ -80,7 +81,8 @@ class Merge:
         count = workspace.count(rows, *where) if count is None else count
         if not count:
             return []
-        values, key = [rows.c[c.name] for c in columns], tuple(c.name for c in self.batch.key or [ROW])
+        values = [rows.c[c.name] for c in columns]
+        key = tuple(c.name for c in self.batch.key or [ROW])
         if action == "delete":
             given = Rows(workspace, sa.select(*values).where(*where).distinct(), tuple(columns))
         else:
@@ -94,13 +96,17 @@ class Merge:
         touched = sa.select(own.c[NUMBER], own.c[EARLY], sa.literal("insert").label(ACTION)).subquery()
         columns = wider.columns
         if not self.batch.key:
-            good, columns = sa.select(good, func.row_number().over().label(ROW_ID)).subquery(), (*columns, ROW)
+            good = sa.select(good, func.row_number().over().label(ROW_ID)).subquery()
+            columns = (*columns, ROW)
         changes = self._change("insert", good, columns, count=self.batch.workspace.count(own))
         return replace(replace(self, batch=wider)._set(changes, touched, 0, 0), batch=self.batch)
 
     def _by_key(self) -> ChangeSet:
-        batch, workspace = self.batch, self.batch.workspace
-        good, key, whole = batch.good, batch.key, self.window.mode == "full"
+        batch = self.batch
+        workspace = self.batch.workspace
+        good = batch.good
+        key = batch.key
+        whole = self.window.mode == "full"
         near = self.only if whole else Rows(workspace, sa.select(*(good.c[c.name] for c in key)), key)
         snapshot = self.target.snapshot(workspace, [*batch.columns, AUDIT], near)
         stored = workspace.view(sa.select(snapshot, sa.true().label(_FOUND)))
@@ -114,7 +120,8 @@ class Merge:
         if compared > _MANY and workspace.is_plainly_unique(stored, key):
             in_batch = sa.false()
         twice = workspace.keep(sa.select(*parts).where(in_batch).group_by(*parts).having(func.count() > 1))
-        replacing, surplus = [], 0
+        replacing = []
+        surplus = 0
         if workspace.any(twice):
             rewritten = workspace.keep(
                 sa.select(good, sa.literal("update").label(ACTION)).where(sa.exists().where(same(good, twice, key)))
@@ -179,7 +186,9 @@ class Merge:
 
     def _by_value(self) -> ChangeSet:
         """Without a key, identical rows pair off, and a surplus copy on either side is inserted or absent."""
-        batch, target, workspace = self.batch, self.target, self.batch.workspace
+        batch = self.batch
+        target = self.target
+        workspace = self.batch.workspace
         whole = self.window.mode == "full"
         paired_on = [c for c in batch.columns if c.name in self.known and c.name in target.columns]
         # Otherwise a stored row pairs off only if it is also empty in the columns that the batch lacks.
@@ -220,7 +229,8 @@ class Merge:
             .select_from(new.join(old, on, full=True))
             .where(action.is_not(None))
         )
-        columns, does = (*batch.columns, ROW), touched.c[ACTION]
+        columns = (*batch.columns, ROW)
+        does = touched.c[ACTION]
         changes = [
             *renumbering,
             *(self._change("delete", touched, [ROW], does == "absent") if self.deletes else []),
@@ -244,7 +254,9 @@ class Merge:
 
     def _numbered(self, more: Sequence[Column]) -> tuple[list[Change], sa.FromClause, int]:
         """The stored rows, each with its own `dw_row`; the changes that give them one; and the highest."""
-        target, workspace, session = self.target, self.batch.workspace, self.target.session
+        target = self.target
+        workspace = self.batch.workspace
+        session = self.target.session
         table = session.clause(target.name, [ROW])
         last = int(session.scalar(sa.select(func.max(table.c[ROW_ID]))) or 0) if ROW_ID in target.columns else 0
         stored = target.snapshot(workspace, [*self.batch.columns, *more, ROW, AUDIT], self.window.range(self.cursor))

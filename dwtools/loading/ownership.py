@@ -30,7 +30,8 @@ def describe(
     source = EVENTS_SOURCE if capture else FILE_SOURCE
     if reading.remote:
         session, relation = reading.remote
-        here, there = target.session.address, session.address
+        here = target.session.address
+        there = session.address
         places = [there.place]
         if there.place == here.place:
             if relation == target.name:

@@ -36,7 +36,10 @@ class Planner(ABC):
         options: LoadOptions,
         verification: Verification | None,
     ) -> None:
-        self.workspace, self.turn, self.source, self.options = workspace, turn, source, options
+        self.workspace = workspace
+        self.turn = turn
+        self.source = source
+        self.options = options
         self.verification = verification
 
     @property

@@ -47,7 +47,8 @@ def without_holding_stored(batch: Batch, target: Target, was_held: sa.FromClause
 
 def are_new(conformed: Conformed, paired: ChangeSet, repeats: str | None) -> bool:
     """Whether the rows that have `paired` off with stored ones are to be added all the same. In doubt, it halts."""
-    last, digest = conformed.extract.last, conformed.digest
+    last = conformed.extract.last
+    digest = conformed.digest
     if not (last and digest) or conformed.extract.is_complete or repeats == "same":
         return False
     rows, name = digest.split()

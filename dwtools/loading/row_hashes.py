@@ -24,7 +24,8 @@ def following(changes: Sequence[Change], transient: Sequence[str]) -> list[Chang
     """The changes that keep the snapshot current as these are made to its table."""
     found = []
     for change in changes:
-        rows, by_name = change.rows, {column.name: column for column in change.rows.columns}
+        rows = change.rows
+        by_name = {column.name: column for column in change.rows.columns}
         hashed = [] if change.action == "delete" else [by_name[name] for name in transient]
         hashes = hashes_of(
             rows.workspace, str(change.table), rows.select.subquery(), map(by_name.__getitem__, change.key), hashed

@@ -48,7 +48,10 @@ class Alteration:
 
 def alterations(workspace: Workspace, need: Need, untyped: Collection[str]) -> list[Alteration]:
     """What the table lacks. `untyped` columns were made as text for want of any value."""
-    target, columns, rows, session = need.table, need.columns, need.rows, need.table.session
+    target = need.table
+    columns = need.columns
+    rows = need.rows
+    session = need.table.session
     for name in [target.name.name, *([need.view[0].name] if need.view else []), *(column.name for column in columns)]:
         if session.max_name_bytes and len(name.encode()) > session.max_name_bytes:
             raise ConfigError(
@@ -57,7 +60,8 @@ def alterations(workspace: Workspace, need: Need, untyped: Collection[str]) -> l
             )
     needed = []
     for column in columns:
-        stored, type = target.columns.get(column.name), session.stored_as(column.type)
+        stored = target.columns.get(column.name)
+        type = session.stored_as(column.type)
         if stored is None:
             needed.append(Alteration(Column(column.name, type)))
             continue

@@ -21,7 +21,8 @@ STALE = "dw_stale_{}"
 IMAGE = Column("group_values", TEXT)  # as JSON, so that the table outlasts any change of columns or types
 UNSIZED = (DECIMAL, UNKNOWN)  # a column of these has another type in each set of rows
 _ALWAYS_NOTED = 10_000  # beyond this, and half the base's rows, a rebuild is quicker
-_SIGN, _GIVEN = "dw__sign", "dw__given"
+_SIGN = "dw__sign"
+_GIVEN = "dw__given"
 
 
 class _DoubtError(Error):
@@ -37,7 +38,8 @@ class Watch:
 
     def record(self) -> None:
         """This is called within the load's transaction, after its changes."""
-        ledger, session = self.turn.ledger, self.turn.ledger.session
+        ledger = self.turn.ledger
+        session = self.turn.ledger.session
         if self.base is None:
             write_aggregate(ledger, replace(self.aggregate, rebuild=True))
             return
@@ -87,9 +89,11 @@ def _note(
     old: sa.FromClause | None,
     new: sa.FromClause,
 ) -> Watch:
-    session, schema = base.session, aggregate.schema
+    session = base.session
+    schema = aggregate.schema
     name = TableName(aggregate.table_name.removeprefix(f"{schema}." if schema else ""), schema)
-    stale, position = Target(session, name, {}, 0).beside(STALE), read_position(turn.ledger, aggregate.table_name)
+    stale = Target(session, name, {}, 0).beside(STALE)
+    position = read_position(turn.ledger, aggregate.table_name)
     is_ours_still = position is not None and position.owner.kind == aggregate.kind
     if not (is_ours_still and name.name in session.tables(schema, views=False) and IMAGE.name in stale.columns):
         return Watch(turn, aggregate, None)
@@ -152,7 +156,8 @@ def _stored(
     workspace: Workspace, base: Target, columns: Sequence[Column], changes: Sequence[Change]
 ) -> sa.FromClause | None:
     """Each stored row that some change may find, once."""
-    selects, earlier = [], list[sa.FromClause]()
+    selects = []
+    earlier = list[sa.FromClause]()
     for names in dict.fromkeys(change.key for change in changes):
         key = tuple(base.columns[name] for name in names)
         keys = workspace.keep(sa.union(*(sa.select(_typed(c, key)).distinct() for c in changes if c.key == names)))

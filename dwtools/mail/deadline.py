@@ -21,7 +21,8 @@ class Watched(NamedTuple):
 
 def watch(now: datetime | None = None) -> Watched:
     """Judge the last deadline that has passed, and escalate it, once, if it was missed."""
-    settings, now = required_settings(), in_utc(now)
+    settings = required_settings()
+    now = in_utc(now)
     if not (deadline := settings.deadline):
         raise ConfigError(f"params/{settings_file().name} has no deadline to watch. Add one, as in 07:00 UTC.")
     name = settings.notebooks[0]
@@ -71,7 +72,8 @@ def _judge(name: str, plan: str, post: SmtpClient, deadline: Deadline) -> tuple[
 
 def judge_end(name: str, plan: str, history: History, pages: list[Page], post: SmtpClient, started: datetime) -> None:
     """Escalate if a run that ends now was needed for the last deadline. `history` and `pages` are of earlier runs."""
-    settings, now = post.settings, post.now
+    settings = post.settings
+    now = post.now
     if not (deadline := settings.deadline) or name != settings.notebooks[0]:
         return
     if plan not in plans_due(name, settings, [plan]):

@@ -11,7 +11,8 @@ from dwtools.mail.messages import mending, trouble
 from dwtools.mail.smtp import Message, SmtpClient
 from dwtools.verdict.summary import RunSummary
 
-RUN, _CHECKS = "the run", "the notebook's checks"
+RUN = "the run"
+_CHECKS = "the notebook's checks"
 _FORGOTTEN = timedelta(days=7)  # for a table that runs leave out
 
 
@@ -55,7 +56,9 @@ def count_run(history: History, summary: RunSummary, now: datetime) -> None:
 def _count(history: History, key: str, title: str, text: str, run_id: str, started: datetime) -> None:
     problem = history.problems.setdefault(key, Problem(title=title, since=started, seen=started))
     problem.runs += problem.run_id != run_id
-    problem.text, problem.run_id, problem.seen = hide_passwords(text), run_id, started
+    problem.text = hide_passwords(text)
+    problem.run_id = run_id
+    problem.seen = started
 
 
 def _end(history: History, key: str, how: str) -> None:
@@ -77,7 +80,8 @@ def escalate(name: str, history: History, post: SmtpClient) -> None:
     lasting = [problem for problem in history.problems.values() if problem.runs >= every]
     # One letter tells of them all, so that problems which began on different nights share their reminders.
     if any(problem.runs - problem.told >= every for problem in lasting):
-        titles, longest = ", ".join(p.title for p in lasting), plural(max(p.runs for p in lasting), "run")
+        titles = ", ".join(p.title for p in lasting)
+        longest = plural(max(p.runs for p in lasting), "run")
         parts = [f"Unresolved {_how_long(problem)}: {problem.title}\n{problem.text}" for problem in lasting]
         parts.append(f"You will hear again in {plural(every, 'run')}, or when it is over.")
         if post.send("escalation", Message(f"{name}: Escalation after {longest}: {titles}", "\n\n".join(parts))):

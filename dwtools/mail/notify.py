@@ -105,7 +105,8 @@ def _send_mail(summary: RunSummary, name: str) -> list[str]:
 
 
 def _mailing(name: str, now: datetime | None, work: Callable[[str, SmtpClient], None]) -> list[str]:
-    name, problems = name.removesuffix(".ipynb"), []
+    name = name.removesuffix(".ipynb")
+    problems = []
     try:
         if (settings := read_settings()) and name in settings.notebooks:
             post = SmtpClient(settings, in_utc(now))

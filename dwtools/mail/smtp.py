@@ -39,7 +39,8 @@ class SmtpClient:
     """Sends letters, and keeps in `problems` what went wrong."""
 
     def __init__(self, settings: Settings, now: datetime) -> None:
-        self.settings, self.now = settings, now
+        self.settings = settings
+        self.now = now
         self.problems: list[str] = []
 
     def send(self, list_name: str, letter: Message) -> bool:
@@ -63,8 +64,11 @@ class SmtpClient:
         return True
 
     def _deliver(self, list_name: str, letter: Message, room: int) -> dict[str, tuple[int, bytes]]:
-        settings, to = self.settings, self.settings.lists[list_name]
-        message, context, password = self._message(to, letter, room), self._context(), self._password()
+        settings = self.settings
+        to = self.settings.lists[list_name]
+        message = self._message(to, letter, room)
+        context = self._context()
+        password = self._password()
         if settings.port == IMPLICIT_TLS_PORT:
             server: smtplib.SMTP = smtplib.SMTP_SSL(settings.server, settings.port, timeout=SECONDS, context=context)
         else:
@@ -109,7 +113,8 @@ class SmtpClient:
         subject = printable(" ".join(_fit(f"[{project}] {letter.subject}").split())).replace("=?", "= ?")
         message["Subject"] = subject if len(subject) <= 200 else subject[:197] + "..."
         message["From"], message["To"] = self.settings.sender, ", ".join(to)
-        message["Date"], message["Auto-Submitted"] = format_datetime(self.now), "auto-generated"
+        message["Date"] = format_datetime(self.now)
+        message["Auto-Submitted"] = "auto-generated"
         message["Message-ID"] = make_msgid(domain=parseaddr(self.settings.sender)[1].rpartition("@")[2])
         attached, notes = _pack(letter.files, room)
         message.set_content(printable(_fit("\n".join([letter.text, *notes])), keep="\n"))
@@ -167,7 +172,8 @@ def _fit(text: str) -> str:
 
 def _pack(files: tuple[Path, ...], room: int) -> tuple[dict[str, bytes], list[str]]:
     """The attachments by name, and a line on each file that is not there as it is."""
-    attached, notes = {}, []
+    attached = {}
+    notes = []
     for file in files:
         try:
             length = file.stat().st_size

@@ -18,7 +18,8 @@ from dwtools.tables.database import locate, table_name
 
 class Binding:
     def __init__(self, ledger: Ledger, source: Mapped) -> None:
-        self._ledger, self._source = ledger, source
+        self._ledger = ledger
+        self._source = source
         self._read: dict[str, dict[str, Any]] = {}
 
     def _last(self, goal: Goal) -> dict[str, Any]:
@@ -34,7 +35,9 @@ class Binding:
 
     @property
     def memory(self) -> dict[str, Any]:
-        source, goal, feeds = self._source, self._source.goal, {}
+        source = self._source
+        goal = self._source.goal
+        feeds = {}
         for part in source.parts:
             rule = part.feed.rules[goal.key.name]
             spelled = " ".join(rule.expression.split()) or "".join(rule.column.lower().split())
@@ -55,7 +58,9 @@ class Binding:
             raise OwnershipError(f"{target.name} {change}", option="sources")
 
     def _changes(self, stored: Collection[tuple[str, str]]) -> Iterator[str]:
-        source, was, now = self._source, self._last(self._source.goal), self.memory
+        source = self._source
+        was = self._last(self._source.goal)
+        now = self.memory
         for name, table in (feed for feed in stored if feed[0]):
             label = f"{name}:{table}"
             if (name, table) not in (part.feed.identity for part in source.parts):

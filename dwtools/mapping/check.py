@@ -78,7 +78,8 @@ def check_mapping(
         tables = mapped_tables(mapping, ConsolidateOptions.check(label, {"sources": sources or {}, "retired": retired}))
     except MappingError as error:
         return MappingCheck(label, error.problems)
-    stage, goals = tables[0].stage, [table.goal for table in tables]
+    stage = tables[0].stage
+    goals = [table.goal for table in tables]
     with naming(tables):
         found = read_sources(stage.sources, goals, lambda goal, feed: ParseFormat())
     if found.problems:
@@ -94,7 +95,8 @@ def _flows(goals: Sequence[Goal], found: Reading) -> Iterator[Flow]:
         parts = [(goal, part) for goal in goals for part in found.rows[goal.name]]
         read = {(g.name, *p.feed.identity): workspace.receive(p.rows.schema, p.rows.batches()) for g, p in parts}
         for goal, part in parts:
-            rows, source = read[(goal.name, *part.feed.identity)], part.feed.identity[0]
+            rows = read[(goal.name, *part.feed.identity)]
+            source = part.feed.identity[0]
             texts = {column.name: rows.c[f"t{i}"] for i, column in enumerate(goal.given)}
             versions = sa.select(*texts.values()).where(rows.c[REASON].is_(None)).distinct().subquery()
             twice = sa.select(versions.c.t2).group_by(versions.c.t2).having(sa.func.count() > 1).subquery()

@@ -56,7 +56,10 @@ class Conforming:
     """`rows` has the text parts of the goal's `given` columns, and the source's working columns."""
 
     def __init__(self, staged: Staged, names: Sequence[str], goal: Goal, feed: Feed, habits: ParseFormat) -> None:
-        self.workspace, self.staged, self.feed, self.raw = staged.workspace, staged, feed, staged.raw.table
+        self.workspace = staged.workspace
+        self.staged = staged
+        self.feed = feed
+        self.raw = staged.raw.table
         self.joined: sa.FromClause = self.raw
         self.problems: list[str] = []
         self.columns: dict[str, list[str]] = {}
@@ -92,20 +95,23 @@ class Conforming:
 
         No type is inferred, since one row could then change what an expression makes of the others.
         """
-        sources, feed = [*used, *(self.columns[name][0] for name in copied)], self.feed
+        sources = [*used, *(self.columns[name][0] for name in copied)]
+        feed = self.feed
         labels = distinct(sources)
         self.labels = dict(zip(copied, labels[len(used) :], strict=True))
         own = {column.name: column.type for column in self.staged.raw.columns if column.type != UNKNOWN}
         known = {n: feed.declared.get(n.lower()) or own.get(n) or feed.implied.get(n.lower()) for n in used}
         declared = {n: t or TEXT for n, t in known.items()} | {self.labels[n]: t for n, t in copied.items()}
-        self.untyped, self.inputs = [name for name, type in known.items() if type is None], used
+        self.untyped = [name for name, type in known.items() if type is None]
+        self.inputs = used
         self.typed = typed = convert(_picked(self.staged, sources, labels), declared=declared, remembered=habits)
         self.seen = self.workspace.view(sa.select(*(typed.rows.c[name] for name in (*used, NUMBER))))
         self.joined = self.joined.join(typed.rows, typed.rows.c[NUMBER] == self.raw.c.rowid)
 
     def _value(self, field: Field, rule: Rule) -> Value:
         nothing = cast(None, TEXT)
-        code, value = nothing, Value(nothing, nothing)
+        code = nothing
+        value = Value(nothing, nothing)
         if rule.expression:
             code, value = self._computed(field, rule)
         elif rule.column:
@@ -124,7 +130,8 @@ class Conforming:
         return Value(text, value.mark)
 
     def _computed(self, field: Field, rule: Rule) -> tuple[Expression, Value]:
-        workspace, seen = self.workspace, self.seen
+        workspace = self.workspace
+        seen = self.seen
         read = [name for name in self.inputs if name.lower() in named_by(workspace, rule)]
         untyped = [name for name in read if name in self.untyped]
         hint = "The source gives {0} no type, so it is text. Give it one in a row that has {0} and no target."
@@ -152,7 +159,8 @@ class Conforming:
         )
 
     def _select(self, goal: Goal, values: Mapping[str, Value]) -> sa.Select[Any]:
-        staged, key = self.staged, values[goal.key.name]
+        staged = self.staged
+        key = values[goal.key.name]
         ordered = [key, *(values[field.name] for field in goal.fields if not field.is_key)]
         texts = [*map(sa.literal, self.feed.identity), *(func.coalesce(v.mark, v.text) for v in ordered)]
         reason = func.coalesce(staged.detail(REASON, TEXT), sa.case((key.mark.is_not(None), _NO_KEY)))
@@ -172,7 +180,8 @@ class Conforming:
 
 def _picked(staged: Staged, names: Sequence[str], labels: Sequence[str]) -> Staged:
     """As `Staged.only`, but a column can be taken twice."""
-    table, indexes = staged.raw.table, [staged.names.index(name) for name in names]
+    table = staged.raw.table
+    indexes = [staged.names.index(name) for name in names]
     parts = [(f"{part}{old}", f"{part}{new}") for new, old in enumerate(indexes) for part in "vt"]
     kept = [table.c[old].label(new) for old, new in parts if old in table.c]
     rows = staged.workspace.view(sa.select(*kept, *(c for c in table.c if c.name[0] not in "vt")))

@@ -69,7 +69,8 @@ def consolidate(
         raise ConfigError('A mapping names its own tables, so give it a database, such as dw.connect("warehouse").')
     given = {"sources": sources or {}, "retired": retired, "dedupe": dedupe, "tables": tables or {}} | options
     checked = ConsolidateOptions.check(Path(mapping).name, given)
-    steps, results = list(steps_of(Path(mapping), checked, given)), {}
+    steps = list(steps_of(Path(mapping), checked, given))
+    results = {}
     kinds = {kind.options.function: kind for kind in (CONSOLIDATE, DEDUPE)}
     if any(kinds[step.kind].options.check(step.name, step.given).dry_run for step in steps):
         raise ConfigError("A table's references need its parents loaded, so there is no dry run. Use dw.check_mapping.")

@@ -21,7 +21,8 @@ class Crosswalk:
     """`keys` has a row for each key that is known, or that the batch brings."""
 
     def __init__(self, workspace: Workspace, target: Target, key: Column, good: sa.FromClause) -> None:
-        self.workspace, self.table = workspace, target.beside(CROSSWALK)
+        self.workspace = workspace
+        self.table = target.beside(CROSSWALK)
         if self.table.columns and (TARGET_KEY.name not in self.table.columns or AUDIT_KEY in self.table.columns):
             raise ConfigError(f"{target.name} needs the name {self.table.name}, which is taken. Rename one of them.")
         listed = self.table.snapshot(workspace, _COLUMNS, None)
@@ -31,7 +32,8 @@ class Crosswalk:
 
         # A crosswalk that has lost rows learns them again from the table.
         stored = target.snapshot(workspace, [*IDENTITY, key], None)
-        own, parts = stored.c[key.name], [stored.c[c.name] for c in IDENTITY]
+        own = stored.c[key.name]
+        parts = [stored.c[c.name] for c in IDENTITY]
         is_free = ~sa.exists().where(same(listed, stored, IDENTITY)) & ~sa.exists().where(listed.c.dw_target_key == own)
         places = (func.row_number().over(partition_by=a, order_by=b) for a, b in (([own], parts), (parts, [own])))
         lost = sa.select(*parts, own.label(TARGET_KEY.name), func.greatest(*places).label("place"))
@@ -44,13 +46,15 @@ class Crosswalk:
         number = cast(last + func.row_number().over(order_by=[*order, good.c[NUMBER]]), INTEGER).label(TARGET_KEY.name)
         is_new = ~sa.exists().where(same(known, good, IDENTITY))
         fresh = workspace.keep(sa.select(*(good.c[c.name] for c in IDENTITY), number).where(is_new))
-        self._learnt, self._fresh = learnt, fresh
+        self._learnt = learnt
+        self._fresh = fresh
         self.keys = workspace.view(sa.union_all(sa.select(known), sa.select(fresh)))
 
     def additions(self, good: sa.FromClause) -> tuple[list[Change], Need]:
         """Only a row that loads takes its key."""
         taken = sa.select(self._fresh).where(sa.exists().where(same(self._fresh, good, IDENTITY)))
         added = self.workspace.keep(sa.union_all(sa.select(self._learnt), taken))
-        count, rows = self.workspace.count(added), Rows(self.workspace, sa.select(added), _COLUMNS)
+        count = self.workspace.count(added)
+        rows = Rows(self.workspace, sa.select(added), _COLUMNS)
         changes = [Change("insert", self.table.name, rows, (), count)] * bool(count)
         return changes, Need(self.table, _COLUMNS, added, [[TARGET_KEY]])

@@ -25,7 +25,9 @@ Counts = dict[tuple[str, str], int]  # by source and table
 
 class Absences:
     def __init__(self, workspace: Workspace, source: Mapped, options: ConsolidateOptions) -> None:
-        self.workspace, self.source, self.options = workspace, source, options
+        self.workspace = workspace
+        self.source = source
+        self.options = options
 
     def policy(self, name: str | None) -> str:
         """A database's table is complete, but a file may hold only the news."""
@@ -36,7 +38,9 @@ class Absences:
 
     def survey(self, batch: Batch, target: Target) -> None:
         """A source table with a row whose key cannot be read deletes nothing, since that may be any row."""
-        self._batch, self._target, rows = batch, target, batch.rows
+        self._batch = batch
+        self._target = target
+        rows = batch.rows
         self.stored = self._counted(target.snapshot(self.workspace, [SOURCE, TABLE], None))
         unsure = self._counted(rows, batch.is_suspended, rows.c[BAD_KEY], ~rows.c.get(REJECTED, sa.false()))
         self._complete = [feed for feed in self.stored if self.policy(feed[0]) == "delete" and feed not in unsure]
@@ -48,7 +52,8 @@ class Absences:
         return {(source, table): count for source, table, count in self.workspace.fetch(counted)}
 
     def _is_complete(self, rows: sa.FromClause) -> Expression:
-        source, table = rows.c[SOURCE.name], rows.c[TABLE.name]
+        source = rows.c[SOURCE.name]
+        table = rows.c[TABLE.name]
         tests = (source.is_not_distinct_from(name) & table.is_not_distinct_from(own) for name, own in self._complete)
         return sa.or_(sa.false(), *tests)
 
@@ -95,7 +100,8 @@ class Absences:
 
     def _keep_parents(self, target: Target) -> None:
         """Rows that others refer to go only if those are loaded in the same run, and will pass their own guard."""
-        source, own = self.source, self.source.goal.name
+        source = self.source
+        own = self.source.goal.name
         keys = sa.select(self._gone.c[target.spelling(source.key_of(own).name)])
         for goal in (goal for goal in source.stage.mapping.goals.values() if own in goal.parents):
             child = Target.open(target.session, *locate(target.session, table_name(source.table_of(goal.name))))
@@ -114,11 +120,13 @@ class Absences:
                     raise error.reword(f"{said} {error}") from None
 
     def _guard_ahead(self, goal: Goal, table: Target) -> None:
-        workspace, stage = self.workspace, self.source.stage
+        workspace = self.workspace
+        stage = self.source.stage
         stored = workspace.keep(sa.select(table.snapshot(workspace, IDENTITY, None)))
         before = self._counted(stored)
         for part in stage.rows(goal, self.source.recall):
-            fresh, feed = workspace.receive(part.rows.schema, part.rows.batches()), part.feed.identity
+            fresh = workspace.receive(part.rows.schema, part.rows.batches())
+            feed = part.feed.identity
             if self.policy(feed[0]) != "keep" and not workspace.any(fresh, fresh.c[REASON].is_not(None)):
                 is_given = sa.exists().where(fresh.c.t2.is_not_distinct_from(stored.c[OWN_KEY.name]))
                 lost = self._counted(stored, ~is_given).get(feed, 0)

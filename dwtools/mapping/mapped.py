@@ -28,7 +28,10 @@ from dwtools.tables.table import Reading
 class Mapped(Table):
     def __init__(self, stage: Stage, goal: Goal, merged: frozenset[str], recall: Recall | None = None) -> None:
         """`merged` are the mapping's tables that are deduplicated."""
-        self.stage, self.goal, self.merged, self.label = stage, goal, merged, stage.mapping.label
+        self.stage = stage
+        self.goal = goal
+        self.merged = merged
+        self.label = stage.mapping.label
         self.recall: Recall = recall or (lambda goal, feed: ParseFormat())
         self.parts: list[Conformed] = []  # of the last reading
         self.raw: sa.FromClause | None = None

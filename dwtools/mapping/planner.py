@@ -57,8 +57,10 @@ class ConsolidationPlanner(MergePlanner):
         settled |= {"types": {column.name: column.type for column in mapped.goal.given}}
         settled |= {"sensitive": (*options.sensitive, *map(Anywhere, followers))}
         super().__init__(workspace, turn, mapped, options.model_copy(update=settled), check)
-        self.goal, self.retired = mapped.goal, [name.lower() for name in options.retired]
-        self.binding, self.absences = Binding(turn.ledger, mapped), Absences(workspace, mapped, options)
+        self.goal = mapped.goal
+        self.retired = [name.lower() for name in options.retired]
+        self.binding = Binding(turn.ledger, mapped)
+        self.absences = Absences(workspace, mapped, options)
 
     def _habits(self, goal: Goal, feed: Feed) -> ParseFormat:
         return self.binding.habits(goal, feed)
@@ -80,12 +82,14 @@ class ConsolidationPlanner(MergePlanner):
         self, rows: sa.FromClause, columns: Sequence[Column], extract: ExtractPlan
     ) -> tuple[sa.FromClause, list[str]]:
         """A marked value is never stored, unless a steward has corrected it."""
-        raw, faults = self.source.raw, []
+        raw = self.source.raw
+        faults = []
         assert raw is not None
         rules = [(name, rule) for feed in self.goal.feeds for name, rule in feed.rules.items()]
         made = {name for name, rule in rules if rule.expression or rule.pairs}
         for i, (given, column) in enumerate(zip(self.goal.given, columns, strict=True)):
-            value, is_text = rows.c[column.name], given.type == TEXT
+            value = rows.c[column.name]
+            is_text = given.type == TEXT
             text = value if is_text else sa.case((value.is_(None) & rows.c[REASON].is_not(None), raw.c[f"t{i}"]))
             if given.name in made or not is_text:
                 faults += [
@@ -98,7 +102,9 @@ class ConsolidationPlanner(MergePlanner):
         return self.workspace.keep(replacing(rows, REASON, reason).select_from(joined)), []
 
     def merge(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
-        workspace, goal, absences = self.workspace, self.goal, self.absences
+        workspace = self.workspace
+        goal = self.goal
+        absences = self.absences
         absences.survey(batch, target)
         if not self.options.adopt or self.verification:
             self.binding.claim(target, [feed for feed in absences.stored if feed[0] not in self.retired])
@@ -113,8 +119,11 @@ class ConsolidationPlanner(MergePlanner):
 
     def _keyed(self, batch: Batch, target: Target, crosswalk: Crosswalk, keys: dict[str, sa.FromClause]) -> Batch:
         """The batch with target keys, for its rows and in their references."""
-        workspace, goal, key = self.workspace, self.goal, self.source.key_of(self.goal.name)
-        known, spelled = crosswalk.keys, {c.name: target.spelling(c.name) for c in goal.given}
+        workspace = self.workspace
+        goal = self.goal
+        key = self.source.key_of(self.goal.name)
+        known = crosswalk.keys
+        spelled = {c.name: target.spelling(c.name) for c in goal.given}
         rows = workspace.view(
             sa.select(
                 *(c.label(next((n for n, own in spelled.items() if own == c.name), c.name)) for c in batch.rows.c),
@@ -138,7 +147,8 @@ class ConsolidationPlanner(MergePlanner):
 
     def _followed(self, planned: ChangeSet, target: Target, keys: dict[str, sa.FromClause]) -> ChangeSet:
         """Rows that are retired, held or kept still follow their parents from cluster to cluster."""
-        workspace, batch = self.workspace, planned.batch
+        workspace = self.workspace
+        batch = planned.batch
         fields = [field for field in self.goal.references if field.parent in self.source.merged]
         if not fields or not target.rows:
             return planned

@@ -37,7 +37,8 @@ def keys_of(workspace: Workspace, session: Session, source: Mapped, parent: str)
     found = rows.c[key.name]
     if parent in source.merged:
         clusters = stored(f"{parent}_clusters", key, _CLUSTER)
-        joined, found = rows.join(clusters, same(rows, clusters, [key])), clusters.c[_CLUSTER.name]
+        joined = rows.join(clusters, same(rows, clusters, [key]))
+        found = clusters.c[_CLUSTER.name]
     parts = [rows.c[column.name] for column in IDENTITY]
     keys = func.min(found).label(TARGET_KEY.name), func.min(rows.c[key.name]).label(RECORD_KEY.name)
     return workspace.keep(sa.select(*parts, *keys).select_from(joined).group_by(*parts))
@@ -50,9 +51,13 @@ def record_column(field: Field) -> Column:
 
 def look_up(source: Mapped, rows: sa.FromClause, keys: Mapping[str, sa.FromClause]) -> sa.Select[Any]:
     """The rows with target keys in their references. One that points to nothing is held."""
-    goal, joined, found, faults = source.goal, rows, dict[str, Expression](), []
+    goal = source.goal
+    joined = rows
+    found = dict[str, Expression]()
+    faults = []
     for field in goal.references:
-        parent, given = keys[str(field.parent)].alias(), rows.c[field.name]
+        parent = keys[str(field.parent)].alias()
+        given = rows.c[field.name]
         on = (parent.c[SOURCE.name] == rows.c[SOURCE.name]) & (parent.c[OWN_KEY.name] == given)
         joined = joined.outerjoin(parent, on & (parent.c[TABLE.name] == _table_for(goal, field, rows)))
         found[field.name] = parent.c[TARGET_KEY.name]
@@ -80,7 +85,8 @@ def _table_for(goal: Goal, field: Field, rows: sa.FromClause) -> Expression:
 
 def hold_descendants(goal: Goal, rows: sa.FromClause, key: Column, staying: sa.FromClause) -> sa.SelectBase:
     """In a table that refers to itself, hold what is beneath a held row that is not among those `staying`."""
-    own, number = [field for field in goal.references if field.parent == goal.name], rows.c[key.name]
+    own = [field for field in goal.references if field.parent == goal.name]
+    number = rows.c[key.name]
     is_new = ~sa.exists().where(same(staying, rows, IDENTITY)) & ~rows.c[SUPERSEDED]
     edges = sa.union_all(
         *(sa.select(number.label("child"), rows.c[field.name].label("parent")).where(is_new) for field in own)
@@ -96,7 +102,8 @@ def following(source: Mapped, left: sa.FromClause, keys: Mapping[str, sa.FromCla
     found = {}
     for field in (field for field in source.goal.references if field.parent in source.merged):
         parent = keys[str(field.parent)]
-        now, was = parent.c[TARGET_KEY.name], left.c[record_column(field).name]
+        now = parent.c[TARGET_KEY.name]
+        was = left.c[record_column(field).name]
         select = sa.select(*(left.c[column.name] for column in IDENTITY), now.label(field.name))
         found[field.name] = select.where(parent.c[RECORD_KEY.name] == was, now.is_distinct_from(left.c[field.name]))
     return found

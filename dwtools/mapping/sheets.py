@@ -30,7 +30,8 @@ def read_rules(path: str | os.PathLike[str]) -> list[Rule]:
     if not file.path.is_file():
         raise ConfigError(f"There is no mapping {file.label} in {file.path.parent}. Draft one with dw.draft_mapping.")
     with workspace_for() as workspace:
-        names, maps = file.headers(workspace, _is_mapping), file.headers(workspace, _is_value_map)
+        names = file.headers(workspace, _is_mapping)
+        maps = file.headers(workspace, _is_value_map)
         if not names:
             raise ConfigError(f"No row of {file.label} has the headings of a mapping: {', '.join(HEADINGS)}.")
         rows = [row for at in names.items() for row in _rows(workspace, file, *at, HEADINGS, OPTIONAL)]
@@ -83,7 +84,8 @@ def _rows(
     problems += [f"{where}its headings: {name!r} is there twice." for name in known if headings.count(name) > 1]
     if problems := problems or [f"{where}its headings: {n!r} is missing." for n in needed if n not in headings]:
         raise MappingError(file.label, problems)
-    line, texts = staged.raw.table.c[LINE], map(staged.text, range(len(headings)))
+    line = staged.raw.table.c[LINE]
+    texts = map(staged.text, range(len(headings)))
     for number, reason, *cells in workspace.fetch(sa.select(line, staged.detail(REASON, TEXT), *texts).order_by(line)):
         if reason:
             raise MappingError(file.label, [f"{where}row {number}: {reason}"])

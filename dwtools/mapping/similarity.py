@@ -81,7 +81,8 @@ def pair_off(
 ) -> dict[int, tuple[Right, float]]:
     """For the places of some `lefts`, one of the `rights` each. The likest are paired first."""
     scores = [(score(left, right), i, j) for i, left in enumerate(lefts) for j, right in enumerate(rights)]
-    found, taken = dict[int, tuple[Right, float]](), set[int]()
+    found = dict[int, tuple[Right, float]]()
+    taken = set[int]()
     for value, i, j in sorted(scores, key=lambda each: -each[0]):
         if value >= least and i not in found and j not in taken:
             found[i] = rights[j], value

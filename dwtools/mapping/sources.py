@@ -31,13 +31,15 @@ class Source:
     def of(cls, name: str, given: Any) -> "Source":
         """`given` is a database, a connection's name or a folder, perhaps as `from` beside options."""
         reading = dict(given) if isinstance(given, Mapping) else {"from": given}
-        home, missing = reading.pop("from", name), reading.pop("missing", None)
+        home = reading.pop("from", name)
+        missing = reading.pop("missing", None)
         if missing not in (None, "delete", "keep"):
             raise ConfigError(f"missing= of the source {name} should be 'delete' or 'keep'.", option="missing")
         if not isinstance(home, Database | str | os.PathLike):
             raise ConfigError(f"The source {name} should be a database, a connection's name or a folder.")
         if not isinstance(home, Database):
-            spelled, root = os.fspath(home), project_root()
+            spelled = os.fspath(home)
+            root = project_root()
             is_database = "://" in spelled or is_database_name(spelled)
             is_folder = not is_database or (isinstance(home, Path) and home.is_dir())
             home = in_project(spelled, root) if is_folder else connect(spelled, folder=root)
@@ -55,7 +57,8 @@ class Source:
         """It is the same source if one of these is the same. The project may move, and files are any files."""
         if isinstance(self.home, Path):
             return ["files"]
-        path, root = self.home.address.path, project_root()
+        path = self.home.address.path
+        root = project_root()
         return [
             self.home.address.place,
             *([os.path.relpath(path, root)] if path and path.anchor == root.anchor else []),

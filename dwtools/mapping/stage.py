@@ -52,7 +52,8 @@ def _staged(workspace: Workspace, source: Source, feeds: Sequence[Feed], found: 
     with source.frozen() as frozen:
         for table in dict.fromkeys(feed.table for feed in feeds):
             rules = [rule for feed in feeds if feed.table == table for rule in feed.rules.values()]
-            wanted, known = set[str](), len(found.problems)
+            wanted = set[str]()
+            known = len(found.problems)
             for rule in rules:
                 try:
                     wanted |= named_by(workspace, rule)
@@ -82,7 +83,8 @@ class Stage:
 
     def __init__(self, mapping: Mapping, sources: dict[str, Source], max_delete: dict[str, float]) -> None:
         self.mapping, self.sources, self.max_delete = mapping, sources, max_delete  # the last by target table
-        self._turn, self._sharing = threading.Lock(), Counter[str]()
+        self._turn = threading.Lock()
+        self._sharing = Counter[str]()
         self._read: Reading | None = None
 
     @contextmanager

@@ -37,7 +37,8 @@ def steps_of(path: Path, options: ConsolidateOptions, given: Mapping[str, Any]) 
             f"In a mapping, {stray}= belongs to one table. Put it under that table's name in tables=.",
             option=(stray, "tables"),
         )
-    tables, common = mapped_tables(path, options), {name: value for name, value in given.items() if name != "tables"}
+    tables = mapped_tables(path, options)
+    common = {name: value for name, value in given.items() if name != "tables"}
     _refuse_unmatched(options.sensitive, tables)
     for rows in tables:
         name = rows.goal.name

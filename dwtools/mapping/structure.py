@@ -14,13 +14,15 @@ from dwtools.core.types import INTEGER, TEXT, UNKNOWN, Type, parse_type
 from dwtools.mapping.model import Feed, Field, Goal, Mapping, MappingError, Rule
 from dwtools.mapping.sheets import read_rules
 
-_YES, _NO = ("x", "yes", "y", "true", "1", "key"), ("", "no", "n", "false", "0")
+_YES = ("x", "yes", "y", "true", "1", "key")
+_NO = ("", "no", "n", "false", "0")
 _QUALIFIED = re.compile(r"(.+?)\s*\((.+)\)")
 Said = TypeVar("Said")
 
 
 def read_mapping(path: str | os.PathLike[str]) -> Mapping:
-    label, problems = Path(path).name, list[str]()
+    label = Path(path).name
+    problems = list[str]()
     rules = _spelled_alike(read_rules(path))
     sound = []
     for rule in rules:
@@ -118,7 +120,8 @@ def _field(name: str, rules: list[Rule], tables: list[str], problems: list[str])
         for rule in rules
         if rule.references and not _parent(rule, tables)[0]
     ]
-    place, type = rules[0].place, _agreed(rules, "type", _type, problems)
+    place = rules[0].place
+    type = _agreed(rules, "type", _type, problems)
     parent = _agreed(rules, "reference", lambda rule: _parent(rule, tables)[0], problems)
     is_key = any(rule.key.lower() in _YES for rule in rules)
     if is_key and parent:

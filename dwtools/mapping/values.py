@@ -96,7 +96,9 @@ def of_result(
     Text may be spelled as its file does or as SQL does, and is not taken if those disagree. A float is not taken for an
     exact number if it has more digits than a float keeps.
     """
-    number, kind, declared = result.raw.table.c.rowid, result.raw.columns[0].type.kind, {field.name: field.type}
+    number = result.raw.table.c.rowid
+    kind = result.raw.columns[0].type.kind
+    declared = {field.name: field.type}
     readings = [convert(result, declared=declared)]
     if spelling.typed_by_people and kind is Kind.TEXT:
         table = result.workspace.view(sa.select(result.text(0).label("t0"), number))
@@ -127,7 +129,8 @@ def converted(typed: Typed, name: str) -> Value:
 
 def code_of(staged: Staged, index: int) -> Expression:
     """A value as keys and value maps see it: 7.0 is 7, and text is as it is."""
-    value, type = staged.part(f"v{index}"), staged.raw.columns[index].type
+    value = staged.part(f"v{index}")
+    type = staged.raw.columns[index].type
     if value is None:
         return staged.text(index)
     text = canonical(value, type)

@@ -65,7 +65,8 @@ class Clusters:
 
     def doubt(self, one: int, other: int) -> str | None:
         """Of two records in different clusters, which have been compared."""
-        ours, theirs = self._of(one), self._of(other)
+        ours = self._of(one)
+        theirs = self._of(other)
         return self._evidence.judge(ours.levels[self.root(other)], ours.filled, theirs.filled)
 
     def join(self, one: int, other: int) -> None:
@@ -73,7 +74,8 @@ class Clusters:
         if self.root(one) == self.root(other) or self.is_barred(one, other):
             return
         lost, root = sorted((self.root(one), self.root(other)), key=lambda root: len(self._of(root).members))
-        kept, gone = self._clusters[root], self._clusters.pop(lost)
+        kept = self._clusters[root]
+        gone = self._clusters.pop(lost)
         self._roots.update(dict.fromkeys(gone.members, root))
         kept.members += gone.members
         kept.filled |= gone.filled

@@ -17,7 +17,9 @@ from dwtools.tables import Table, read
 from dwtools.tables.staged import LINE, NUMBER
 
 DECISION = "dw_decision"
-SAME, DIFFERENT, UNDECIDED = "same", "different", "undecided"
+SAME = "same"
+DIFFERENT = "different"
+UNDECIDED = "undecided"
 SIDES = ("_1", "_2")
 ONE, OTHER = "dw__one", "dw__other"  # the numbers of a pair's records
 _WORDS = {SAME: SAME, "yes": SAME, "y": SAME, DIFFERENT: DIFFERENT, "no": DIFFERENT, "n": DIFFERENT}
@@ -69,7 +71,8 @@ def read_sheet(sheet: Table | str, key: Sequence[Column], widths: Sequence[int])
     found: dict[Pair, str] = {}
     for number, *typed_in, said in rows:
         parts = list(map(_as_key, typed_in, [*key, *key], [*widths, *widths]))
-        place, word = f"{table.label}, row {number}", (said or "").strip().lower()
+        place = f"{table.label}, row {number}"
+        word = (said or "").strip().lower()
         if not word:
             continue
         if word not in _WORDS:

@@ -37,7 +37,8 @@ def exact_links(records: Records, rule: Sequence[str]) -> tuple[list[tuple[int, 
 
     The notes say what might surprise the rule's author.
     """
-    workspace, texts = records.workspace, [records.text(records.column(name, "exact")) for name in rule]
+    workspace = records.workspace
+    texts = [records.text(records.column(name, "exact")) for name in rule]
     values = (folded(text).label(f"v{i}") for i, text in enumerate(texts))
     rows = workspace.keep(sa.select(records.rows.c[N], *values).where(*(func.trim(text) != "" for text in texts)))
     number, *parts = rows.c
@@ -48,7 +49,8 @@ def exact_links(records: Records, rule: Sequence[str]) -> tuple[list[tuple[int, 
     links = workspace.fetch(sa.select(pairs).where(pairs.c.l < pairs.c.r).distinct().order_by(*pairs.c))
 
     sizes = sa.select(func.count().label("rows")).where(is_real).group_by(*parts).subquery("sizes")
-    most, passed = workspace.scalar(sa.select(func.max(sizes.c.rows))) or 0, workspace.count(rows, ~is_real)
+    most = workspace.scalar(sa.select(func.max(sizes.c.rows))) or 0
+    passed = workspace.count(rows, ~is_real)
     named = f"The exact rule on {', '.join(rule)}"
     notes = {
         f"{named} passed over {plural(passed, 'row')} with a placeholder.": passed,

@@ -13,7 +13,8 @@ from dwtools.matching.records import N, Records
 from dwtools.matching.vocabulary import LEGAL_FORMS, SEXES, STREET_WORDS
 
 ID = "unique_id"
-_DAY_FIRST, _MONTH_FIRST = "'%d-%m-%Y'", "'%m-%d-%Y'"
+_DAY_FIRST = "'%d-%m-%Y'"
+_MONTH_FIRST = "'%m-%d-%Y'"
 _WORDED = "'%d-%b-%Y', '%d-%B-%Y', '%b-%d-%Y', '%B-%d-%Y'"
 
 

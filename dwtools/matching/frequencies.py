@@ -72,7 +72,8 @@ def _owners(workspace: Workspace, rows: sa.FromClause, fields: Sequence[str]) ->
     varied = [name for name, count in distinct.items() if count * _DULLER >= max(distinct.values())]
     found = {}
     for field in (field for field in fields if field in rows.c):
-        value, telling = rows.c[field], [rows.c[name] for name in varied if field not in (name, *_TELLING[name])]
+        value = rows.c[field]
+        telling = [rows.c[name] for name in varied if field not in (name, *_TELLING[name])]
         estimates = (func.count(each.distinct()) * func.count() / func.nullif(func.count(each), 0) for each in telling)
         # Placeholders come together, so that each would show the other to have one owner.
         floors = (func.count(each.distinct()) / _SPELLINGS for each in telling)

@@ -21,8 +21,11 @@ def assign(found: Resolution, stored: sa.FromClause, retired: sa.FromClause, hig
     An id goes to the group with most of its own members, not counting those that a merge brought in. So when a merge
     is undone, each part has the id that it had before. A group with no claim gets an id above the `highest` ever.
     """
-    workspace, key, groups = found.records.workspace, found.records.key, found.groups
-    rows, group = found.records.rows, groups.c[GROUP]
+    workspace = found.records.workspace
+    key = found.records.key
+    groups = found.groups
+    rows = found.records.rows
+    group = groups.c[GROUP]
     members = rows.join(groups, rows.c[N] == groups.c[N])
     is_own = ~sa.exists().where(same(retired, rows, key)).correlate(rows)
     claimed = (
@@ -65,7 +68,8 @@ def retire(stored: sa.FromClause, retired: sa.FromClause, now: sa.FromClause, ke
             for table, name in ((stored, CLUSTER), (retired, RETIRED.name))
         )
     ).subquery("former")
-    id, live = former.c[RETIRED.name], now.alias("live")
+    id = former.c[RETIRED.name]
+    live = now.alias("live")
     select = sa.select(former, now.c[CLUSTER]).outerjoin_from(former, now, same(former, now, key))
     select = select.where(id.is_not(None), ~sa.exists().where(live.c[CLUSTER] == id))
     return Made(select.subquery("retired"), [RETIRED, *key, ID], 1 + len(key))

@@ -29,7 +29,8 @@ _LONGEST = 55  # of identifiers. A longer one is a hash, perhaps of a placeholde
 
 
 def _birth() -> Comparison:
-    days, typo = "abs(date_diff('day', born_l, born_r))", edits("birth_l", "birth_r", 1)
+    days = "abs(date_diff('day', born_l, born_r))"
+    typo = edits("birth_l", "birth_r", 1)
     turned = "birth_l = concat(left(birth_r, 4), right(birth_r, 2), substr(birth_r, 5, 2))"
     return simple(
         "birth",
@@ -99,10 +100,8 @@ def comparisons(fields: Collection[str]) -> dict[str, Comparison]:
     street = "(list_has_any(street_words_l, street_words_r) OR jaro_winkler_similarity(street_l, street_r) >= 0.9)"
     firm_typo = f"{same('marks')} AND least(length(company_l), length(company_r)) > 5"
     firm_typo += f" AND {edits('company_l', 'company_r', 1)}"  # two edits turn East into West
-    gap, miskeyed = (
-        "abs(serial_l - serial_r)",
-        f"length(identifier_l) > 5 AND {edits('identifier_l', 'identifier_r', 1)}",
-    )
+    gap = "abs(serial_l - serial_r)"
+    miskeyed = f"length(identifier_l) > 5 AND {edits('identifier_l', 'identifier_r', 1)}"
     transposed = f"{gap} > 9 AND {miskeyed} AND {_digits('l')} = {_digits('r')}"
     every = {
         "given": given_names(fields),

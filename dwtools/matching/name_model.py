@@ -35,7 +35,8 @@ def given_names(fields: Collection[str]) -> Comparison:
     gendered = f"{ending} OR regexp_replace(given_l, 'o$', 'a') = regexp_replace(given_r, 'o$', 'a')"
     short = either("list_contains(stands_for_{a}, given_{b}) OR given_{a} = first_given_{b} AND length(given_{a}) > 2")
     initial = either("length(given_{a}) = 1 AND starts_with(given_{b}, given_{a})")
-    typo, consonants = typo_of("given_l", "given_r"), "regexp_replace(given_{}, '[aeiouy]', '', 'g')"
+    typo = typo_of("given_l", "given_r")
+    consonants = "regexp_replace(given_{}, '[aeiouy]', '', 'g')"
     reordered = "length(given_l) = length(given_r) AND jaccard(given_l, given_r) = 1"
     is_usual = "is_listed_l OR is_listed_r OR greatest(given_owners_l, given_owners_r) > 2"
     plausible = (  # as a name of its own

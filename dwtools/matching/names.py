@@ -18,7 +18,8 @@ def with_names(workspace: Workspace, rows: sa.FromClause, columns: Mapping[str, 
     rows = adding(workspace, rows, *_parts(columns))
     known = _known(workspace)
     uses = _uses(workspace, rows, known)
-    first, last = uses.alias("first"), uses.alias("last")
+    first = uses.alias("first")
+    last = uses.alias("last")
 
     def odds(name: sa.FromClause) -> Expression:
         """That it is a given name."""
@@ -66,7 +67,9 @@ def _parts(columns: Mapping[str, list[str]]) -> Iterator[Sql]:
 
 
 def _known(workspace: Workspace) -> sa.FromClause:
-    given, family, forms = listed("given_names"), listed("surnames"), nicknames()
+    given = listed("given_names")
+    family = listed("surnames")
+    forms = nicknames()
     names = sorted({*given, *family, *forms})
     known = pa.table(
         {
@@ -81,7 +84,8 @@ def _known(workspace: Workspace) -> sa.FromClause:
 
 def _uses(workspace: Workspace, rows: sa.FromClause, known: sa.FromClause) -> sa.FromClause:
     """How often each name is a given name, and how often a surname."""
-    one, none = sa.literal(1), sa.literal(0)
+    one = sa.literal(1)
+    none = sa.literal(0)
     is_whole = [rows.c.given.is_not(None), rows.c.surname.is_not(None)]
     each = sa.union_all(
         sa.select(rows.c.given.label("name"), one.label("given"), none.label("surname")).where(*is_whole),

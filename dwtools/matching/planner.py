@@ -44,7 +44,8 @@ class _Planned(ChangeSet):
 
 def _with_tags(planned: _Planned, members: ChangeSet) -> _Planned:
     """The source's rows that failed a screen count as stamped where their `members` are, and so get their events."""
-    good, rows = planned.batch.good, members.batch.rows
+    good = planned.batch.good
+    rows = members.batch.rows
     if FAILED not in good.c:
         return planned
     is_stamped = sa.exists().where(same(rows, good, planned.batch.key), rows.c[NUMBER].in_(members.stamped))
@@ -68,7 +69,8 @@ class DedupePlanner(Planner):
         return replace(target, elsewhere={n: c for n, c in keys.items() if not is_ours(n)})
 
     def _beside(self, target: Target, pattern: str) -> Target:
-        table, position = target.beside(pattern), read_position(self.turn.ledger, self.turn.entry.table_name)
+        table = target.beside(pattern)
+        position = read_position(self.turn.ledger, self.turn.entry.table_name)
         is_ours = position is not None and position.owner.kind == self.options.function
         if table.columns and not (BESIDE[pattern] in table.columns and (is_ours or not table.rows)):
             raise ConfigError(f"{target.name} needs the name {table.name}, which is taken. Rename one of the two.")
@@ -79,7 +81,9 @@ class DedupePlanner(Planner):
         return {own: (self.turn.entry.table_name, name) for own, name in pairs if own not in extract.source_types}
 
     def plan(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
-        workspace, key, options = self.workspace, batch.key, self.options
+        workspace = self.workspace
+        key = batch.key
+        options = self.options
         tables = {pattern: self._beside(target, pattern) for pattern in BESIDE}
         found = self._found = self._found or self._resolve(batch, tables[_DECISIONS])
         stored = self._stored(tables[_CLUSTERS], [*key, ID])
@@ -96,10 +100,12 @@ class DedupePlanner(Planner):
         is_absent = ~sa.exists().where(same(batch.rows, stored, key), ~batch.rows.c[BAD_KEY])
         stays = [~sa.exists().where(same(batch.good, stored, key)), ~is_absent if deletes else sa.true()]
         clusters = self._with(made.clusters, stored, *stays)
-        survivors, origins = made.survivors, made.origins
+        survivors = made.survivors
+        origins = made.origins
         if workspace.any(stored, *stays):
             frozen = sa.except_(*(sa.select(each.rows.c[CLUSTER]) for each in (clusters, made.clusters)))
-            rows, sources = self._stored(target, survivors.columns), self._stored(tables[_ORIGINS], origins.columns)
+            rows = self._stored(target, survivors.columns)
+            sources = self._stored(tables[_ORIGINS], origins.columns)
             survivors = self._with(survivors, rows, rows.c[options.cluster].in_(frozen))
             origins = self._with(origins, sources, sources.c[CLUSTER].in_(frozen))
         said = [*pair_columns(key), Column(DECISION, TEXT)]
@@ -129,7 +135,8 @@ class DedupePlanner(Planner):
 
     def _resolve(self, batch: Batch, table: Target) -> Resolution:
         records = Records.of(self.workspace, self.source.label, batch.good, batch.columns, batch.key)
-        stored, sheet = self._stored(table, [*pair_columns(batch.key), Column(DECISION, TEXT)]), self.options.reviewed
+        stored = self._stored(table, [*pair_columns(batch.key), Column(DECISION, TEXT)])
+        sheet = self.options.reviewed
         said: Decisions = {
             decisions.pair_of(pair, batch.key): word for *pair, word in self.workspace.fetch(sa.select(stored))
         }
@@ -163,7 +170,8 @@ class DedupePlanner(Planner):
 
     def _merge(self, made: Made, table: Target, source: Batch | None = None) -> ChangeSet:
         """Rows that each stand for one of the `source`'s take its audit key, which names the screens that it failed."""
-        workspace, entry = self.workspace, self.turn.entry
+        workspace = self.workspace
+        entry = self.turn.entry
         batch = Batch.of(workspace, made.in_order, made.columns, made.columns[: made.key])
         if source and STAMP in (good := source.good).c:
             stamp = sa.func.coalesce(good.c[STAMP], entry.load_id).label(STAMP)

@@ -16,7 +16,8 @@ from dwtools.matching.roles import find_roles
 from dwtools.matching.scoring import gather
 
 GROUP = "dw__group"  # the number of a cluster's first record
-PROBABILITY, WHY = "dw_probability", "dw_reason"
+PROBABILITY = "dw_probability"
+WHY = "dw_reason"
 _SHOWN = 0.25  # the least probability that is worth a steward's time
 _DOUBTFUL = pa.schema({ONE: pa.int64(), OTHER: pa.int64(), PROBABILITY: pa.float64(), WHY: pa.string()})
 
@@ -34,7 +35,8 @@ class Resolution:
 
 
 def resolve_records(records: Records, options: DedupeOptions, decisions: Decisions) -> Resolution:
-    workspace, decided = records.workspace, located(records, decisions)
+    workspace = records.workspace
+    decided = located(records, decisions)
     exact = [exact_links(records, rule) for rule in options.exact]
     links = [link for found, _ in exact for link in found]
     said = workspace.fetch(sa.select(decided.c[ONE], decided.c[OTHER], decided.c[DECISION]).order_by(ONE, OTHER))
@@ -45,7 +47,8 @@ def resolve_records(records: Records, options: DedupeOptions, decisions: Decisio
     evidence = gather(records, roles) if roles and records.count > 1 else Evidence()
     clusters, doubts = cluster(evidence, [*same, *links], apart, _bits(options.threshold), _bits(_SHOWN))
 
-    firsts, rows = clusters.firsts(), records.rows
+    firsts = clusters.firsts()
+    rows = records.rows
     found = pa.table({N: list(firsts), GROUP: list(firsts.values())}, pa.schema({N: pa.int64(), GROUP: pa.int64()}))
     merged = workspace.receive(found.schema, found.to_batches())
     groups = sa.select(rows.c[N], sa.func.coalesce(merged.c[GROUP], rows.c[N]).label(GROUP))

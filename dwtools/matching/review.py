@@ -28,8 +28,11 @@ from dwtools.tables import Snapshot, Table
 
 def side_by_side(found: Resolution, for_sheet: bool) -> sa.Select[Any]:
     """The doubtful pairs, likeliest first. On the sheet, keys are text, and the decided pairs follow."""
-    records, doubtful, decided = found.records, found.doubtful, found.decided
-    keys, nothing = [column.name for column in pair_columns(records.key)], cast(None, TEXT)
+    records = found.records
+    doubtful = found.doubtful
+    decided = found.decided
+    keys = [column.name for column in pair_columns(records.key)]
+    nothing = cast(None, TEXT)
     waiting = sa.select(
         *(doubtful.c[name] for name in (ONE, OTHER, PROBABILITY, WHY)), *(nothing.label(n) for n in (DECISION, *keys))
     )
@@ -37,7 +40,8 @@ def side_by_side(found: Resolution, for_sheet: bool) -> sa.Select[Any]:
         decided.c[ONE], decided.c[OTHER], cast(None, FLOAT), nothing, *(decided.c[n] for n in (DECISION, *keys))
     )
     pairs = (sa.union_all(waiting, settled) if for_sheet else waiting).subquery("pairs")
-    one, other = records.rows.alias("one"), records.rows.alias("other")
+    one = records.rows.alias("one")
+    other = records.rows.alias("other")
     source = [column for column in records.columns if column.name == SOURCE and column not in records.key]
     values = []
     for column in (*records.key, *source, *records.attributes):

@@ -45,7 +45,8 @@ def find_roles(records: Records, options: DedupeOptions) -> dict[str, Role]:
     free = [c for c in records.attributes if not find(c.name, spoken_for) and c.type.kind not in _UNMATCHED]
     samples = _samples(records, free)
 
-    found, unnamed = dict(given), {}
+    found = dict(given)
+    unnamed = {}
     for name, sample in sorted(
         samples.items(), key=lambda each: ("contact" in heading_words(each[0]), -each[1].filled)
     ):
@@ -72,7 +73,8 @@ def find_roles(records: Records, options: DedupeOptions) -> dict[str, Role]:
 def _samples(records: Records, columns: Sequence[Column]) -> dict[str, Sample]:
     if not columns:
         return {}
-    texts, workspace = [records.text(column) for column in columns], records.workspace
+    texts = [records.text(column) for column in columns]
+    workspace = records.workspace
     (counts,) = workspace.fetch(sa.select(*(sa.func.count(v) for text in texts for v in (text, text.distinct()))))
     # By a hash, since sources may alternate or follow one another.
     is_sampled = sa.func.hash(records.rows.c[N]).op("%")(records.count // _SAMPLED + 1) == 0
@@ -87,7 +89,8 @@ def _samples(records: Records, columns: Sequence[Column]) -> dict[str, Sample]:
 def _settle_name(found: dict[str, Role], given: Mapping[str, Role], samples: Mapping[str, Sample]) -> None:
     """A column called just "name" may be a firm's, or the half of a person's that no other column has."""
     for name in [name for name, role in found.items() if role == "name" and name not in given]:
-        halves, sample = {"given_name", "surname"} & set(found.values()), samples[name]
+        halves = {"given_name", "surname"} & set(found.values())
+        sample = samples[name]
         has_contact = any("contact" in heading_words(other) for other in samples if role_by_heading(other) == "name")
         is_firms = sample.is_firms or (has_contact and "contact" not in heading_words(name))
         if is_firms and "company" not in found.values():

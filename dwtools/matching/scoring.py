@@ -30,7 +30,8 @@ def gather(records: Records, roles: Mapping[str, Role]) -> Evidence:
     splink = _splink(records.label)
     with closing(Workspace.in_memory()) as workspace:
         rows, frequencies = weigh(workspace, features(workspace, records, roles))
-        model, pairs = comparisons(rows.c.keys()), candidates(workspace, rows)
+        model = comparisons(rows.c.keys())
+        pairs = candidates(workspace, rows)
         if not (compared := workspace.count(pairs)):
             return Evidence()
         scored = _score(splink, workspace, rows, pairs, frequencies, model)
@@ -107,7 +108,8 @@ def _setting(level: Level) -> dict[str, Any]:
 
 def _prior(weights: Mapping[float, int], rows: int) -> float:
     """The odds, in bits, that two rows are copies, by expectation maximisation. With no copies they become tiny."""
-    pairs, odds = rows * (rows - 1) / 2, min(1 / rows, _BEST_ODDS)
+    pairs = rows * (rows - 1) / 2
+    odds = min(1 / rows, _BEST_ODDS)
     for _ in range(_ROUNDS):
         copies = math.fsum(count / (1 + 2**-weight / odds) for weight, count in weights.items())
         odds = min((copies + 1) / pairs, _BEST_ODDS)

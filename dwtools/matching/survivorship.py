@@ -16,8 +16,11 @@ from dwtools.matching.records import N, Records
 from dwtools.matching.resolution import Resolution
 
 ID = Column(CLUSTER, INTEGER)
-NAME, RULE = Column("dw_column", TEXT), Column("dw_rule", TEXT)
-_ID, _TIE, _AGE = "dw__id", "dw__tie", "dw__age"
+NAME = Column("dw_column", TEXT)
+RULE = Column("dw_rule", TEXT)
+_ID = "dw__id"
+_TIE = "dw__tie"
+_AGE = "dw__age"
 
 
 @dataclass(frozen=True)
@@ -44,9 +47,14 @@ class Survivorship:
 
 def survive(found: Resolution, ids: sa.FromClause, options: DedupeOptions) -> Survivorship:
     """`ids` has the N and the CLUSTER of each record."""
-    records, workspace, rows = found.records, found.records.workspace, found.records.rows
-    columns, rules, source = records.attributes, _rules(records, options), _source(records, options)
-    id, joined = ids.c[CLUSTER], rows.join(ids, rows.c[N] == ids.c[N])
+    records = found.records
+    workspace = found.records.workspace
+    rows = found.records.rows
+    columns = records.attributes
+    rules = _rules(records, options)
+    source = _source(records, options)
+    id = ids.c[CLUSTER]
+    joined = rows.join(ids, rows.c[N] == ids.c[N])
 
     # Where a rule cannot choose, all columns turn to the same record.
     worth = [_worth(records, column, column.name in found.roles) for column in columns]
@@ -64,7 +72,8 @@ def survive(found: Resolution, ids: sa.FromClause, options: DedupeOptions) -> Su
     each = ranked.select_from(joined).subquery("ranked")
     chosen = []
     for i, column in enumerate(columns):
-        place, value = each.c[_AGE if rules[column.name] == "latest" else _TIE], each.c[column.name]
+        place = each.c[_AGE if rules[column.name] == "latest" else _TIE]
+        value = each.c[column.name]
         order = func.row(each.c[f"dw__worth{i}"], each.c[f"dw__merit{i}"], -place)
         giver = latest(each.c[N], order, value.is_not(None))
         chosen += [latest(value, order).label(column.name), giver.label(f"dw__giver{i}")]
@@ -153,7 +162,8 @@ def _origins(records: Records, best: sa.FromClause, id: str, rules: dict[str, Ru
         N: [best.c[f"dw__giver{i}"] for i in range(len(rules))] or [cast(None, INTEGER)],
     }
     parts = (func.unnest(func.list_value(*values)).label(name) for name, values in lists.items())
-    long, rows = sa.select(best.c[id].label(CLUSTER), *parts).subquery("long"), records.rows
+    long = sa.select(best.c[id].label(CLUSTER), *parts).subquery("long")
+    rows = records.rows
     named = {SOURCE: records.text(source)} if source and not find(SOURCE, [c.name for c in records.key]) else {}
     select = sa.select(
         *(long.c[column.name] for column in (ID, NAME, RULE)),

@@ -44,7 +44,8 @@ class Sample:
 
     @cached_property
     def full_names(self) -> float:
-        given, family = listed("given_names"), listed("surnames")
+        given = listed("given_names")
+        family = listed("surnames")
         named = (len(w) > 1 and bool({*w[:2], w[-1]} & given or {w[0], w[-1]} & family) for w in self.words)
         return sum(named) / max(len(self.words), 1)
 
@@ -119,7 +120,8 @@ def roles_by_values(samples: Mapping[str, Sample], known: Mapping[str, Role], or
 
 def _names_and_city(left: dict[str, Sample], known: Mapping[str, Role], order: Sequence[str]) -> dict[str, Role]:
     """By the words that they hold or, failing that and if the table is surely of people, by their variety."""
-    roles, found = {role: name for name, role in known.items()}, {}
+    roles = {role: name for name, role in known.items()}
+    found = {}
 
     def take(role: Role, scores: Mapping[str, float], least: float) -> None:
         rivals = {"name": ("given_name", "surname", "company"), "given_name": ("name",), "surname": ("name",)}

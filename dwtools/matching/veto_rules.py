@@ -48,7 +48,8 @@ def _first(reasons: Mapping[str, bool]) -> str | None:
 
 
 def _of_people(g: _Grades, rows: int, lacks_birth: bool) -> str | None:
-    other_name, other_birth = g["given"] in (UNLIKE, RIVAL), g["birth"] in (UNLIKE, APART)
+    other_name = g["given"] in (UNLIKE, RIVAL)
+    other_birth = g["birth"] in (UNLIKE, APART)
     if other_name and other_birth:
         return _ONLY_NUMBER if g["identifier"] == SAME else STRANGERS
     if g["suffix"] == RIVAL or (g["suffix"] == APART and not g.agrees("birth", "identifier")):
@@ -62,7 +63,9 @@ def _of_people(g: _Grades, rows: int, lacks_birth: bool) -> str | None:
 
 
 def _of_kin(g: _Grades, lacks_birth: bool) -> str | None:
-    by_email, by_home, is_one_name = g.agrees("email"), g.by_home, g["given"] == SAME
+    by_email = g.agrees("email")
+    by_home = g.by_home
+    is_one_name = g["given"] == SAME
     # The less alike two given names are, the more must speak for a typo.
     may_be_twins = {
         NEAR: g.differs("email"),

@@ -17,9 +17,14 @@ Series = Sequence[tuple[datetime, float]]
 
 _HISTORY = 7  # the fewest earlier runs to judge by
 _DEVIATIONS = 4
-_SLOWER, _SLOWING, _SECONDS = 2, 1.5, 10
-_MORE, _CHANGES, _ALWAYS = 5, 100, 5
-_SHRUNK, _ROWS = 0.02, 20
+_SLOWER = 2
+_SLOWING = 1.5
+_SECONDS = 10
+_MORE = 5
+_CHANGES = 100
+_ALWAYS = 5
+_SHRUNK = 0.02
+_ROWS = 20
 _RECURS = 3  # times in the last _HISTORY runs
 
 
@@ -65,7 +70,8 @@ def _stands_out(series: Series, times: float, floor: float) -> float | None:
     when, value = series[-1]
     if len(usual := _alike(series[:-1], when)) < _HISTORY:
         return None
-    middle, (low, *_, high) = median(usual), quantiles(usual, n=20, method="inclusive")
+    middle = median(usual)
+    (low, *_, high) = quantiles(usual, n=20, method="inclusive")
     is_far = (
         abs(value - middle) >= floor
         and max(value, middle) >= times * min(value, middle)
@@ -76,7 +82,8 @@ def _stands_out(series: Series, times: float, floor: float) -> float | None:
 
 
 def _slower(seconds: Series) -> Iterator[Finding]:
-    usual, last = _stands_out(seconds, _SLOWER, _SECONDS), seconds[-1][1]
+    usual = _stands_out(seconds, _SLOWER, _SECONDS)
+    last = seconds[-1][1]
     if usual is not None and last > usual:
         yield Finding("slower", f"It took {duration(last)}, and usually takes {duration(usual)}.")
 
@@ -89,8 +96,10 @@ def _slowing(seconds: Series) -> Iterator[Finding]:
     days = [median(values) for values in by_day.values()]
     if not (third := len(days) // 21 * 7):
         return
-    old, new = days[-3 * third : -2 * third], days[-third:]
-    before, after = median(old), median(new)
+    old = days[-3 * third : -2 * third]
+    new = days[-third:]
+    before = median(old)
+    after = median(new)
     error = 1.25 * _spread(old, new) * sqrt(2 / third)  # of the difference of two medians
     if after >= max(before * _SLOWING, before + _SECONDS) and log1p(after) - log1p(before) >= _DEVIATIONS * error:
         span = (list(by_day)[-1] - list(by_day)[-3 * third]).days + 1
@@ -98,7 +107,8 @@ def _slowing(seconds: Series) -> Iterator[Finding]:
 
 
 def _changes(changes: Series) -> Iterator[Finding]:
-    usual, last = _stands_out(changes, _MORE, _CHANGES), int(changes[-1][1])
+    usual = _stands_out(changes, _MORE, _CHANGES)
+    last = int(changes[-1][1])
     if usual is not None:
         kind = "more changes" if last > usual else "fewer changes"
         yield Finding(kind, f"It changed {plural(last, 'row')}, and usually changes {round(usual):,}.")

@@ -4,8 +4,11 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 from itertools import accumulate, pairwise
 
-HOUR, DAY, WEEK = timedelta(hours=1), timedelta(days=1), timedelta(weeks=1)
-_GAPS, _SPAN = 30, 20 * HOUR
+HOUR = timedelta(hours=1)
+DAY = timedelta(days=1)
+WEEK = timedelta(weeks=1)
+_GAPS = 30
+_SPAN = 20 * HOUR
 
 
 def usual_gap(times: Sequence[datetime]) -> timedelta | None:

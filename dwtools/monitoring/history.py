@@ -58,9 +58,12 @@ def state_of(entry: LoadEntry) -> str:
 
 
 def _add_up(entries: list[LoadEntry], screens: Mapping[tuple[int, str], int]) -> TableRun:
-    last, good = entries[-1], [entry for entry in entries if entry.status in GOOD]
-    loads, checks = [e for e in good if e.load_mode != VERIFY], [e for e in good if e.load_mode == VERIFY]
-    failures, repaired = int(last.status not in (*GOOD, "running")), _written(checks)
+    last = entries[-1]
+    good = [entry for entry in entries if entry.status in GOOD]
+    loads = [e for e in good if e.load_mode != VERIFY]
+    checks = [e for e in good if e.load_mode == VERIFY]
+    failures = int(last.status not in (*GOOD, "running"))
+    repaired = _written(checks)
     unrun = max(screens.get((entry.load_id, "could not run"), 0) for entry in entries)
     return TableRun(
         run_id=last.run_id,

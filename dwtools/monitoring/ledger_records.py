@@ -19,7 +19,9 @@ from dwtools.plans.databases import PlanDatabase
 from dwtools.tables.sensitive import sensitive_at
 
 # A table is judged by its last nine weeks of nights or, if it loads more often, by three weeks of up to 600 runs.
-_JUDGED, _WEEKS, _MOST = 64, timedelta(days=22), 600
+_JUDGED = 64
+_WEEKS = timedelta(days=22)
+_MOST = 600
 _UNREAD = {"watermark", "checked", "unchecked", "user_name", "rows_unchanged", "rows_superseded"}
 
 
@@ -58,7 +60,8 @@ def read_records(session: Session, site: PlanDatabase, runs: int, now: datetime)
     killed = _killed(ledger, {keys[name]: table for name, table in site.tables.items()}, run)
     pasts: dict[str, Past] = defaultdict(Past)
     # Most tables have had enough runs lately, which spares the engine ranking all the years before.
-    count, loads = max(runs, _JUDGED), ledger.table(LOADS)
+    count = max(runs, _JUDGED)
+    loads = ledger.table(LOADS)
     since = now - timedelta(days=min(count + 7, _MOST))
     had = _add_times(ledger, pasts, since)
     rare = [name for name in had if had[name] <= count and name.casefold() in keys.values()]
@@ -94,7 +97,8 @@ def _last_run(ledger: Ledger, keys: set[str]) -> RunEntry | None:
 
 def _killed(ledger: Ledger, tables: dict[str, TableName], run: RunEntry | None) -> set[int]:
     """The loads that read `running`, though their run is dead or nobody holds their table."""
-    loads, dead = ledger.table(LOADS), {run.run_id} if run and run.status == "dead" else set()
+    loads = ledger.table(LOADS)
+    dead = {run.run_id} if run and run.status == "dead" else set()
     running = sa.select(loads.c.load_id, loads.c.run_id, loads.c.table_name).where(loads.c.status == "running")
     return {
         load_id
@@ -107,7 +111,8 @@ def _killed(ledger: Ledger, tables: dict[str, TableName], run: RunEntry | None) 
 def _recent(ledger: Ledger, count: int, now: datetime, among: Expression) -> list[LoadEntry]:
     """The entries of each table's last runs. A load by hand counts as a run."""
     loads = ledger.table(LOADS)
-    name, first = loads.c.table_name, sa.func.min(loads.c.load_id)
+    name = loads.c.table_name
+    first = sa.func.min(loads.c.load_id)
     runs = (
         sa.select(
             name,

@@ -160,7 +160,8 @@ class Status(Result):
         }
 
     def __str__(self) -> str:
-        attention, disabled = self.attention, sum(table.state == "disabled" for table in self.tables)
+        attention = self.attention
+        disabled = sum(table.state == "disabled" for table in self.tables)
         named = len(self.alarms) + _NAMED
         said = attention[:named] + [f"and {len(attention) - named:,} more"] * (len(attention) > named)
         loaded = f"{plural(len(self.tables) - disabled, 'table')} loaded"

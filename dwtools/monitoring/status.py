@@ -41,7 +41,8 @@ def status(plan: Plan | str | os.PathLike[str] = DEFAULT_PLAN, runs: int = 30) -
 
 
 def _status(plan: Plan, runs: int) -> Status:
-    at, (home, *others) = now(), plan.sites
+    at = now()
+    (home, *others) = plan.sites
     read: dict[PlanDatabase, Records] = {}
     down: dict[PlanDatabase, str] = {}
     for site in plan.sites:
@@ -104,7 +105,8 @@ def _is_being_loaded(site: PlanDatabase) -> bool:
 
 
 def _slots(plan: Plan, down: set[str]) -> tuple[list[tuple[str, Slot]], list[str]]:
-    found, problems = [], []
+    found = []
+    problems = []
     for label, database in {t.database.label: t.database for t in plan.tables if t.database}.items():
         try:
             found += [(label, slot) for slot in slots(database)] if database.address.place not in down else []

@@ -72,7 +72,8 @@ def standing_of(table: PlanTable, is_enabled: bool, records: Records, runs: int,
     past = records.tables[table.name]
     history = history_of(past.entries, records.screens)
     times = sorted(run.started_at for run in history if run.mode not in (None, "interval"))
-    gap, stale = usual_gap(times), bool(is_enabled and past.loaded_at and is_stale(times, past.loaded_at, now))
+    gap = usual_gap(times)
+    stale = bool(is_enabled and past.loaded_at and is_stale(times, past.loaded_at, now))
     good = next((run for run in reversed(history) if run.rows is not None), None)
     whole = [run for run in history if run.mode != "interval" or run.failures] or history  # an interval mends nothing
     state, troubles = _state(whole, past.is_unreached)

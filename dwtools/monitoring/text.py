@@ -11,7 +11,9 @@ from dwtools.monitoring.timeline import Lane
 Block = str | list[tuple[str, ...]]  # a line, or a table
 
 BARS = "▁▂▃▄▅▆▇█"
-_SPARK, _LANE, _LANES = 15, 60, 25
+_SPARK = 15
+_LANE = 60
+_LANES = 25
 _MARKS = {"read": "r", "compare": "c", "write": "w", "verify": "v", "failed": "X", "killed": "K", "running": ">"}
 
 

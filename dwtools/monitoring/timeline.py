@@ -43,7 +43,8 @@ def steps_of(entries: Mapping[str, Iterable[LoadEntry]], run_id: str, now: datet
 
 
 def _steps(table: str, entry: LoadEntry, now: datetime) -> Iterator[Step]:
-    start, end = entry.started_at, entry.ended_at or entry.started_at
+    start = entry.started_at
+    end = entry.ended_at or entry.started_at
     if entry.status == "running":
         yield Step(table, "running", start, max(start, now))
     elif entry.status == "killed":
@@ -64,7 +65,8 @@ def seconds_of(steps: Iterable[Step]) -> float:
 
 
 def lanes_of(steps: tuple[Step, ...]) -> list[Lane]:
-    whole, by_table = seconds_of(steps) or 1, dict[str, list[Step]]()
+    whole = seconds_of(steps) or 1
+    by_table = dict[str, list[Step]]()
     for step in steps:
         by_table.setdefault(step.table, []).append(step)
 

@@ -107,7 +107,8 @@ def read_entry(spot: SourceLocation, fields: Mapping[str, Any], settings: Settin
         fields["kind"] = "scd"
     if (name := str(fields.get("kind", "load")).lower()) not in KINDS:
         raise ConfigError(f"There is no kind {name!r}. {suggest(name, KINDS)}", value=name)
-    kind, takes = KINDS[name], takes_of(KINDS[name].options)
+    kind = KINDS[name]
+    takes = takes_of(KINDS[name].options)
     _refuse_foreign(name, fields)
     fields |= {"kind": name} if "kind" in fields else {}
     if isinstance(rows := fields.get("rows"), list):

@@ -27,7 +27,8 @@ def refuse_other_environment(ledger: Ledger) -> None:
     """Call this before a run writes anything, its flag included."""
     if (run := last_run(ledger)) is None:
         return
-    theirs, ours = run.environment or DEFAULT_ENVIRONMENT, environment()
+    theirs = run.environment or DEFAULT_ENVIRONMENT
+    ours = environment()
     if theirs not in (ours, os.environ.get(TAKE_OVER)):
         raise ConfigError(
             f"{ledger.session.address.label} belongs to the environment {theirs!r}, which last loaded it, and not to "

@@ -21,7 +21,8 @@ _IN_DATABASE = re.compile(r"(?i)((?![a-z]:[\\/])[\w .-]+(?=:)|.+?\.(?:duckdb|sql
 class Locations:
     def __init__(self, warehouse: str = "", instead_of: str | None = None, wait: float = WAIT) -> None:
         """Whatever names the database `instead_of` means the warehouse."""
-        self.home, self.root = warehouse, project_root()
+        self.home = warehouse
+        self.root = project_root()
         self._databases: dict[str, Database] = {}
         self._marts: dict[str, Database] = {}
         self._replaced = instead_of

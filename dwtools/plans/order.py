@@ -70,7 +70,9 @@ class _Known:
         return any(place == database.address.place for place, _, _ in self._names)
 
     def find(self, database: Database, table: TableName, reader: PlanTable) -> str | None:
-        place, schema, name = database.address.place, (table.schema or "").casefold(), table.name.casefold()
+        place = database.address.place
+        schema = (table.schema or "").casefold()
+        name = table.name.casefold()
         defaults = default_schemas(database)
         if exact := self._names.get((place, schema, name)):
             return exact
@@ -81,7 +83,8 @@ class _Known:
     def beside(self, reader: PlanTable, names: Iterable[str]) -> set[str]:
         """The others that its options name, which are in its own database, and may be in its own schema."""
         database = reader.target.database
-        schema, tables = reader.identity[1], (table_name(name) for name in names if name)
+        schema = reader.identity[1]
+        tables = (table_name(name) for name in names if name)
         found = {
             self.find(database, place, reader)
             for table in tables
@@ -139,7 +142,8 @@ def _sort(needs: Graph, prefers: Graph) -> list[str]:
 
 def _cycle_in(waiting: Graph) -> dict[str, str]:
     """Each table of some cycle, with the one that it waits for. Every table must wait for one."""
-    name, path = next(iter(waiting)), dict[str, str]()
+    name = next(iter(waiting))
+    path = dict[str, str]()
     while name not in path:
         path[name] = name = min(waiting[name])
     return dict(list(path.items())[list(path).index(name) :])

@@ -199,7 +199,8 @@ def _plan_table(
             refuse_login(each)
         problem = f"{Path(plan).name} has no table {table!r}" if table else "The parameter table must name what to load"
         raise ConfigError(f"{problem}. {suggest(str(table or ''), entries)}", value=table)
-    entry, given = entries[name], {name: value for name, value in options.items() if value is not None}
+    entry = entries[name]
+    given = {name: value for name, value in options.items() if value is not None}
     own = replace(entry.spot, name="The load", replaced=frozenset(given), file=None if source else entry.spot.file)
     return _check(document, places, [replace(entry, fields={**entry.fields, **given}, spot=own)])[0]
 
@@ -223,10 +224,8 @@ def _named_sites(file: Path, warehouse: str | None, tables: Mapping[str, Any] | 
     entries = (
         {str(n): e if isinstance(e, dict) else {} for n, e in written.items()} if isinstance(written, dict) else {}
     )
-    places, targets = (
-        Locations(str(warehouse or given.get("warehouse")), warehouse and given.get("warehouse")),
-        dict[str, DatabaseTable](),
-    )
+    places = Locations(str(warehouse or given.get("warehouse")), warehouse and given.get("warehouse"))
+    targets = dict[str, DatabaseTable]()
     for name, fields in entries.items():
         with suppress(ConfigError):
             for entry in _with_replicas(name, folded(fields), SourceLocation(None)):
@@ -239,7 +238,8 @@ def _document(
     path: str | os.PathLike[str], warehouse: str | None, tables: Any
 ) -> tuple[Document, SourceLocation, Locations]:
     given = {name: value for name, value in (("warehouse", warehouse), ("tables", tables)) if value is not None}
-    spot, written = replace(given_at(), name="The plan"), {}
+    spot = replace(given_at(), name="The plan")
+    written = {}
     if len(given) < 2:
         if not is_there(file := in_project(os.fspath(path))):
             raise ConfigError(
@@ -301,7 +301,8 @@ def _check(document: Document, places: Locations, written: list[_Written]) -> li
                     "A connector's settings hold passwords. Set connector= to the path of their file.",
                     option="connector",
                 )
-    tables, problems = [], []
+    tables = []
+    problems = []
     for entry in written:
         try:
             with entry.spot.blamed():

@@ -187,7 +187,9 @@ class PlanTable:
     @of_entry
     def try_load(self, run_id: str | None, checks: dict[str, Reconciliation] | None = None) -> LoadResult:
         """If the load is as good as a verification, that goes to `checks`."""
-        options, run_id, seen = self.options, run_id or journal.run_id(), list[Reconciliation | None]()
+        options = self.options
+        run_id = run_id or journal.run_id()
+        seen = list[Reconciliation | None]()
         self._checks.clear()
         if options.capture == "log" and self.visit and self.visit.loaded_from:
             # It has been read whole, and is to catch up with a snapshot. Another whole read would overtake that too.

@@ -31,7 +31,8 @@ class Retries:
                 return work()
 
         def tell(state: RetryCallState) -> None:
-            error, number = str(state.outcome and state.outcome.exception()).rstrip(". "), state.attempt_number
+            error = str(state.outcome and state.outcome.exception()).rstrip(". ")
+            number = state.attempt_number
             notes[:] = [Note(f"It took {number + 1} tries. The last error was: {error}.")]
             say(f"{subject}: try {number} of {self.count + 1} failed, and the next is in {self.seconds:g} s. {error}.")
 

@@ -24,7 +24,8 @@ _NEAR = 0.75  # how like a column a name must be to count as misspelt, while som
 def refuse_misspelt(plan: Plan) -> None:
     """Before any row is read. Once a load has met a name the ledger has it, and no source is opened for it."""
     missing = {str(name).casefold(): str(name) for name in names_in(plan.document.get("sensitive"))}
-    known, is_sure = dict[str, str](), True
+    known = dict[str, str]()
+    is_sure = True
     for columns in _columns(plan) if missing else ():
         is_sure &= columns is not None
         known |= {name.casefold(): name for name in columns or ()}

@@ -29,7 +29,8 @@ def log_name(table: str) -> str:
 @contextmanager
 def logging_for(table: str, run_id: str) -> Iterator[None]:
     """Within this block, what is said also goes to the table's file, if the project has a reports/ folder."""
-    folder, log = Path(os.environ.get(VARIABLE) or project_root() / "reports" / f"run-{run_id}.logs"), None
+    folder = Path(os.environ.get(VARIABLE) or project_root() / "reports" / f"run-{run_id}.logs")
+    log = None
     with suppress(OSError):
         if folder.parent.is_dir():
             log = (folder if folder.is_dir() else private_folder(folder)) / log_name(table)

@@ -37,7 +37,8 @@ _EXAMPLES = 4
 def alerts_for(
     workspace: Workspace, counts: sa.FromClause, column: Column, found: ColumnProfile, rows: int
 ) -> Iterator[Alert]:
-    name, filled = column.name, rows - found.nulls
+    name = column.name
+    filled = rows - found.nulls
     if rows > 1 and found.distinct <= 1 and (not filled or not found.nulls):
         yield Alert(name, "is the same in every row." if filled else "is always NULL.")
     if not filled:
@@ -87,14 +88,16 @@ def _patterns(found: ColumnProfile) -> Iterator[Alert]:
 
 
 def _variants(workspace: Workspace, counts: sa.FromClause, found: ColumnProfile) -> Iterator[Alert]:
-    value, n = counts.c.value, counts.c.n
+    value = counts.c.value
+    n = counts.c.n
     folded = func.lower(func.trim(func.regexp_replace(value, r"[\s\p{Z}]+", " ", "g")))
     groups = (
         sa.select(folded.label("folded"), func.list(value).label("spellings"), func.sum(n).label("n"))
         .group_by(sa.literal_column("1"))
         .subquery()
     )
-    is_variant, is_null = (func.len(groups.c.spellings) > 1) & (groups.c.folded != ""), groups.c.folded.in_(_NULL_WORDS)
+    is_variant = (func.len(groups.c.spellings) > 1) & (groups.c.folded != "")
+    is_null = groups.c.folded.in_(_NULL_WORDS)
     ((variants, commonest, nulls, words),) = workspace.fetch(
         sa.select(
             func.count().filter(is_variant),

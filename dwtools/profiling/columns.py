@@ -19,7 +19,10 @@ from dwtools.tables.staged import Staged
 
 QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
 MANY = 50_000  # distinct values, past which text is described from a sample
-_SAMPLE, _TOP, _PATTERNS, _BINS = 10_000, 10, 5, 24
+_SAMPLE = 10_000
+_TOP = 10
+_PATTERNS = 5
+_BINS = 24
 
 
 def count_values(workspace: Workspace, rows: sa.FromClause, column: Column) -> sa.FromClause:
@@ -35,7 +38,9 @@ def describe(
     workspace: Workspace, counts: sa.FromClause, every: Expression, column: Column, rows: int
 ) -> ColumnProfile:
     """`every` is the column itself, and `counts` its values."""
-    value, n, kind = counts.c.value, counts.c.n, column.type.kind
+    value = counts.c.value
+    n = counts.c.n
+    kind = column.type.kind
     finite = func.isfinite(value) if kind is Kind.FLOAT else sa.true()
     ends = (
         (func.min(value).filter(~func.isnan(value)), func.max(value).filter(~func.isnan(value)))
@@ -67,7 +72,9 @@ def describe(
 def _spread(
     workspace: Workspace, counts: sa.FromClause, found: ColumnProfile, column: Column, finite: Any, every: Expression
 ) -> ColumnProfile:
-    value, n, is_number = counts.c.value, counts.c.n, column.type.kind in NUMBERS
+    value = counts.c.value
+    n = counts.c.n
+    is_number = column.type.kind in NUMBERS
     number = cast(value if is_number else func.epoch_us(value), types.FLOAT)
     ((total, low, high),) = workspace.fetch(sa.select(func.sum(n), func.min(number), func.max(number)).where(finite))
     if not total:
@@ -120,7 +127,8 @@ def shape_of(value: Expression) -> Expression:
 
 
 def _text(workspace: Workspace, counts: sa.FromClause, found: ColumnProfile, filled: int) -> ColumnProfile:
-    value, n = counts.c.value, counts.c.n
+    value = counts.c.value
+    n = counts.c.n
     length = func.length(value)
     may_be_blank = (value < "!") | (value >= "\u00a0")
     is_blank = sa.case((may_be_blank, func.regexp_full_match(value, r"[\s\p{Z}]*")))
@@ -141,7 +149,8 @@ def _text(workspace: Workspace, counts: sa.FromClause, found: ColumnProfile, fil
     try:
         holds = _holds(workspace, counts, found.name) if _may_be_typed(found.max) else None
     except NotPortableError:  # such as dates with the month's name
-        holds, many = _holds(workspace.local, workspace.fetched(some), found.name), "Patterns, variants and its type"
+        holds = _holds(workspace.local, workspace.fetched(some), found.name)
+        many = "Patterns, variants and its type"
     return replace(
         found,
         blanks=int(blanks or 0),

@@ -57,7 +57,8 @@ def _column(old: Mapping[str, Any], new: Mapping[str, Any], old_rows: int, new_r
     if kinds[0] != kinds[1] and "unknown" not in kinds:
         yield Shift(name, f"was {old['type']} and is {new['type']}.")
     for count, what in (("nulls", "NULL"), ("blanks", "blank")):
-        was, now = old[count] / old_rows, new[count] / new_rows
+        was = old[count] / old_rows
+        now = new[count] / new_rows
         if abs(now - was) > _SHARE or (now and not was):
             yield Shift(name, f"is {what} in {plural(new[count], 'row')} ({now:.1%}), against {was:.1%} before.")
     if old["distinct"] == old_rows > 1 and new["distinct"] + new["nulls"] < new_rows:
@@ -98,6 +99,7 @@ def _column(old: Mapping[str, Any], new: Mapping[str, Any], old_rows: int, new_r
                 ", ".join(f"{v}: {shares[0][v]:.0%} to {shares[1][v]:.0%}" for v in sorted(moved)),
             )
     if old["patterns"] and new["patterns"] and old["patterns"][0][1] >= 0.9:
-        (shape, was), now = old["patterns"][0], dict(map(tuple, new["patterns"])).get(old["patterns"][0][0], 0)
+        (shape, was) = old["patterns"][0]
+        now = dict(map(tuple, new["patterns"])).get(old["patterns"][0][0], 0)
         if was - now > _SHARE:
             yield Shift(name, f"follows the pattern {shape} in {now:.0%} of its values, against {was:.0%} before.")

@@ -15,7 +15,9 @@ from dwtools.dialects import Workspace, cast
 from dwtools.dialects.session import Reference
 from dwtools.profiling.result import ColumnProfile, ForeignKey, Profile
 
-_PAIRED_COLUMNS, _PAIRS, _TRIAL_ROWS = 10, 5, 100_000
+_PAIRED_COLUMNS = 10
+_PAIRS = 5
+_TRIAL_ROWS = 100_000
 _PROSE = 40  # characters, on average
 # Only a stamp of the last change will do: by a time of creation, updates would be missed.
 _CURSOR = re.compile(
@@ -99,7 +101,8 @@ def foreign_keys(workspace: Workspace, tables: Sequence[Studied]) -> Iterator[Fo
     """Those declared, those that names suggest and most values bear out, and those that long codes alone show."""
     for child in tables:
         for name, counts in child.counts.items():
-            column, best = child.profile.columns[name], None
+            column = child.profile.columns[name]
+            best = None
             for parent, key, evidence in _parents(child, column, tables):
                 values = parent.counts[key]
                 same = cast(values.c.value, types.TEXT) == cast(counts.c.value, types.TEXT)
@@ -131,7 +134,8 @@ def _parents(child: Studied, column: ColumnProfile, tables: Sequence[Studied]) -
             if (parent.name.lower(), name.lower()) in declared:
                 yield parent, name, "declared"
             elif (name,) in keys and column.distinct and not declared and (parent is not child or name != column.name):
-                ours, theirs = re.sub(r"[\W_]", "", column.name.lower()), re.sub(r"[\W_]", "", name.lower())
+                ours = re.sub(r"[\W_]", "", column.name.lower())
+                theirs = re.sub(r"[\W_]", "", name.lower())
                 is_alike = ours == theirs and theirs not in ("id", "key", "code", "no") and not is_own_key
                 if is_alike or (parent is not child and is_named_after(column.name, parent.name, name)):
                     yield parent, name, "named"

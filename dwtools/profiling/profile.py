@@ -47,7 +47,8 @@ def profile(
             option=("columns", "schema"),
         )
     if not isinstance(source, Database):
-        table, wanted = as_table(source), [columns] if isinstance(columns, str) else columns
+        table = as_table(source)
+        wanted = [columns] if isinstance(columns, str) else columns
         with naming([table], given):
             return look_at([table], lambda workspace: _study(workspace, table, wanted, given).profile)
     source.must_exist()
@@ -81,9 +82,11 @@ def _study(
             refuse_unknown(() if among_others else given, [reading], reading.names, table.label)
             sensitive = sensitive_of(table, reading, given)
             staged = reading.stage({name: name for name in names})
-            name, references = table.label, []
+            name = table.label
+            references = []
             if among_others and reading.remote and isinstance(relation := reading.remote[1], TableName):
-                name, references = relation.name, reading.remote[0].references(relation)
+                name = relation.name
+                references = reading.remote[0].references(relation)
         typed = table.examine(staged)
         whole = {column.name: typed.whole(workspace, column) for column in typed.columns}
         columns = [Column(name, type) for name, (_, type) in whole.items()]
@@ -92,7 +95,9 @@ def _study(
         )
         count = workspace.count(rows)
 
-        found, alerts, kept = {}, [], {}
+        found = {}
+        alerts = []
+        kept = {}
         for column, declared in zip(columns, typed.columns, strict=True):
             with workspace.sweeping() as spare_column:
                 counts = count_values(workspace, rows, column)

@@ -51,7 +51,8 @@ def write_workbook(path: Path, rows: Rows, layout: Layout) -> None:
         raise ConfigError(
             f"{rows.file}: a sheet's name has 1 to 31 characters, and none of []:*?/\\. Change sheet=.", option="sheet"
         )
-    room, count = export.SHEET_ROWS - bool(layout.header), rows.workspace.count(rows.table)
+    room = export.SHEET_ROWS - bool(layout.header)
+    count = rows.workspace.count(rows.table)
     if count > room:
         raise DataError(
             f"{rows.file} was not written, since a sheet holds {room:,} rows and there are {count:,}. "
@@ -64,7 +65,8 @@ def write_workbook(path: Path, rows: Rows, layout: Layout) -> None:
 
 def _cell(rows: Rows, field: Field, layout: Layout) -> tuple[Expression, str]:
     """A column's values, and the number format that shows them."""
-    kind, is_text = field.type.kind, field.options.type == "text" or booleans_of(field, layout)
+    kind = field.type.kind
+    is_text = field.options.type == "text" or booleans_of(field, layout)
     if kind is Kind.BOOLEAN and not is_text:
         return field.value, "General"
     if kind in NUMBERS and not is_text:

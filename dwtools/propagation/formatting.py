@@ -46,18 +46,21 @@ def booleans_of(field: Field, layout: Layout) -> tuple[str, str] | None:
 
 def digits(rows: Rows, field: Field) -> Expression:
     """A number with a point, no exponent, and its declared decimals. A float is its shortest exact spelling."""
-    text, wanted = rows.let(as_text(field.value, field.type)), field.options.decimals
+    text = rows.let(as_text(field.value, field.type))
+    wanted = field.options.decimals
     is_float = field.type.kind is Kind.FLOAT
     if is_float:
         rows.refuse(field, ~func.isfinite(field.value), "the value is NaN or infinite. Make it NULL in a query.")
-        mantissa, power = func.split_part(text, "e", 1), try_cast(func.split_part(text, "e", 2), INTEGER)
+        mantissa = func.split_part(text, "e", 1)
+        power = try_cast(func.split_part(text, "e", 2), INTEGER)
         plain = func.concat(sa.case((field.value < 0, "-")), shifted(func.ltrim(mantissa, "-"), power))
         text = rows.let(sa.case((func.contains(text, "e"), plain), else_=text))
         if wanted is not None:  # as when -0.001 was rounded
             text = rows.let(sa.case((field.value == 0, "0"), else_=text))
     if wanted is None or (wanted == field.type.scale and not is_float):
         return text
-    whole, fraction = func.split_part(text, ".", 1), rows.let(func.rtrim(func.split_part(text, ".", 2), "0"))
+    whole = func.split_part(text, ".", 1)
+    fraction = rows.let(func.rtrim(func.split_part(text, ".", 2), "0"))
     if is_float or wanted < field.type.scale:
         advice = "Round it in a query, or raise decimals=."
         rows.refuse(field, func.length(fraction) > wanted, f"the value has more decimals than {wanted}. {advice}")
@@ -65,14 +68,16 @@ def digits(rows: Rows, field: Field) -> Expression:
 
 
 def _number(rows: Rows, field: Field, layout: Layout) -> Expression:
-    text, options = digits(rows, field), field.options
+    text = digits(rows, field)
+    options = field.options
     if options.implied:
         text = func.regexp_replace(func.replace(text, ".", ""), r"^(-?)0+(\d)", r"\1\2")
     elif layout.decimal != ".":
         text = func.replace(text, ".", layout.decimal)
     if options.sign is None:
         return text
-    sign, size = sa.case((field.value < 0, "-"), else_="+"), func.ltrim(text, "-")
+    sign = sa.case((field.value < 0, "-"), else_="+")
+    size = func.ltrim(text, "-")
     if options.sign == "none":
         rows.refuse(field, field.value < 0, "the value is negative, and has no place for a sign. Change sign=.")
         return size
@@ -97,7 +102,8 @@ def moment(field: Field) -> Expression:
 
 
 def _time(rows: Rows, field: Field, layout: Layout) -> Expression:
-    format, is_instant = format_of(field, layout), field.type.kind is Kind.TIMESTAMPTZ
+    format = format_of(field, layout)
+    is_instant = field.type.kind is Kind.TIMESTAMPTZ
     if format is None:
         text = joined(cast(moment(field), TEXT), "+00:00") if is_instant else cast(field.value, TEXT)
         return rows.let(func.replace(text, " ", "T") if layout.format == "jsonl" else text)

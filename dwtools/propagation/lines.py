@@ -45,7 +45,9 @@ def write_lines(path: Path, rows: Rows, layout: Layout) -> None:
 
 class _Line:
     def __init__(self, rows: Rows, layout: Layout, charset: Charset) -> None:
-        self.rows, self.layout, self.charset = rows, layout, charset
+        self.rows = rows
+        self.layout = layout
+        self.charset = charset
 
     def whole(self) -> Expression:
         layout = self.layout
@@ -66,8 +68,11 @@ class _Line:
         return func.concat(start, func.concat_ws(between, *texts), end + layout.line_end)
 
     def _delimited(self, field: Field, text: Expression) -> Expression:
-        layout, rows, null = self.layout, self.rows, self._null_text(field)
-        quote, escape = layout.quote, None if layout.escape == layout.quote else layout.escape
+        layout = self.layout
+        rows = self.rows
+        null = self._null_text(field)
+        quote = layout.quote
+        escape = None if layout.escape == layout.quote else layout.escape
         if set(null) & {layout.delimiter, "\r", "\n"} or (quote and quote in null and null != quote * 2):
             raise rows.mistake(field, "has a null_text= with the delimiter, a quote or a line break. Choose another.")
         may_run = field.type.kind is Kind.TEXT and not field.options.is_constant and layout.formulas != "keep"
@@ -89,7 +94,8 @@ class _Line:
         elif escape:
             written = _escaped(text, escape, special)
         else:
-            written, advice = text, "Set quote= or escape=, or replace it in a query."
+            written = text
+            advice = "Set quote= or escape=, or replace it in a query."
             rows.refuse(field, _has(text, layout.delimiter), f"the value holds the delimiter. {advice}")
             rows.refuse(field, _has(text, "\r\n"), f"the value holds a line break. {advice}")
         written = rows.let(written)
@@ -102,7 +108,8 @@ class _Line:
         return func.regexp_matches(seen, FORMULA) & ~func.regexp_matches(seen, HARMLESS)
 
     def _fixed(self, field: Field, text: Expression) -> Expression:
-        null, width = self._null_text(field), field.options.width or 0
+        null = self._null_text(field)
+        width = field.options.width or 0
         if set(null + (field.options.pad or "")) & set(_BREAKS):
             raise self.rows.mistake(field, "has a line break for its null_text= or its pad=. Choose another.")
         if field.type.kind not in NUMBERS:
@@ -121,19 +128,24 @@ class _Line:
     def _tell_from_null(self, field: Field, is_alike: Expression) -> None:
         """A flag that is declared as a mark or a blank gets its blank, and then it is NULL that has no spelling."""
         null = self._null_text(field).strip()
-        where, problem = is_alike, "the value would be written just as NULL is."
+        where = is_alike
+        problem = "the value would be written just as NULL is."
         if any(text.strip() == null for text in booleans_of(field, self.layout) or ()):
-            where, problem = field.value.is_(None), "NULL would be written just as true or false is."
+            where = field.value.is_(None)
+            problem = "NULL would be written just as true or false is."
         self.rows.refuse(field, where, f"{problem} Change null_text=, or the value in a query.")
 
     def _within(self, field: Field, text: Expression) -> Expression:
         width = field.options.width or 0
-        limit, advice = plural(width, self.charset.unit), "Raise width=, or shorten it in a query."
+        limit = plural(width, self.charset.unit)
+        advice = "Raise width=, or shorten it in a query."
         self.rows.refuse(field, self.charset.size(text) > width, f"the value is wider than {limit}. {advice}")
         return text
 
     def _padded(self, field: Field, text: Expression) -> Expression:
-        pad, is_right, is_number = field.options.pad or " ", self._is_right(field), field.type.kind in NUMBERS
+        pad = field.options.pad or " "
+        is_right = self._is_right(field)
+        is_number = field.type.kind in NUMBERS
         if not self.charset.is_one_unit(pad):
             raise self.rows.mistake(field, f"has a pad= that is not one {self.charset.unit} in {self.charset.name}.")
         if is_number and pad in "0123456789+-.," and not (pad == "0" and is_right):

@@ -90,7 +90,8 @@ def _target(path: str | os.PathLike[str], table: Table) -> Path:
 
 def _sum(rows: Rows, field: Field) -> Expression:
     """A column's exact total, as text with a point."""
-    kind, places = field.type.kind, field.options.decimals
+    kind = field.type.kind
+    places = field.options.decimals
     if kind is Kind.UNKNOWN:
         return sa.literal("0")
     if kind not in NUMBERS or (kind is Kind.FLOAT and places is None):
@@ -107,9 +108,11 @@ def _sum(rows: Rows, field: Field) -> Expression:
 
 
 def _described(rows: Rows, layout: Layout) -> tuple[Written, ...]:
-    columns, end = [], 0
+    columns = []
+    end = 0
     for field in rows.fields:
-        options, start = field.options, end + 1
+        options = field.options
+        start = end + 1
         end += options.width or 0
         places = None if options.decimals is None else f"{options.decimals}{' implied' * options.implied} decimals"
         format = format_of(field, layout) if field.type.kind in TIMES else "/".join(booleans_of(field, layout) or ())

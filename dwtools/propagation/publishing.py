@@ -54,7 +54,9 @@ def turn_at(path: Path) -> Iterator[None]:
 
 
 def _locked(path: Path) -> ExitStack:
-    lock, started, held = FileLock(path.with_name(f".{path.name}.lock")), time.monotonic(), ExitStack()
+    lock = FileLock(path.with_name(f".{path.name}.lock"))
+    started = time.monotonic()
+    held = ExitStack()
     is_told = False
     while time.monotonic() - started < WAIT:
         with suppress(Timeout):
@@ -99,7 +101,8 @@ def publish(path: Path, write: Callable[[Path], tuple[int, dict[str, str]]], wit
     note = control_of(path)
     if note.is_dir():
         raise ConfigError(f"{note} is a folder, where the control file must go. Move it away.")
-    new, old = _hidden(note, "new"), _hidden(note, "old")
+    new = _hidden(note, "new")
+    old = _hidden(note, "old")
     with replacing(path) as draft:
         rows, totals = write(draft)
         control = Control(path.name, rows, draft.stat().st_size, _sha256(draft), totals)

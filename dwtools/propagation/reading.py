@@ -120,7 +120,8 @@ def _is_unordered(table: Table) -> bool:
         return True
     sql = re.sub(r"""(?s)'[^']*'|"[^"]*"|`[^`]*`|\$\$.*?\$\$|--[^\n]*|/\*.*?\*/""", " ", table.relation.sql).lower()
     # An ORDER BY counts in the query and in those that it selects from, and not in a window, a call or a condition.
-    counts, before = [True], "("
+    counts = [True]
+    before = "("
     for word in re.findall(r"[()]|\border\s+by\b|\w+|\S", sql):
         if word == "(":
             counts.append(counts[-1] and before in ("(", "from", "as", "materialized", "union", "all"))
@@ -134,7 +135,8 @@ def _is_unordered(table: Table) -> bool:
 
 def _copies(staged: Staged, uses: Sequence[_Use]) -> tuple[Staged, dict[_Use, str]]:
     """A column for each use, since one may be wanted in two types, and what each is called."""
-    raw, called = staged.raw, distinct([name for name, _ in uses])
+    raw = staged.raw
+    called = distinct([name for name, _ in uses])
     places = [staged.names.index(name) for name, _ in uses]
     pairs = [(f"{part}{old}", f"{part}{new}") for new, old in enumerate(places) for part in "vt"]
     parts = [raw.table.c[old].label(new) for old, new in pairs if old in raw.table.c]

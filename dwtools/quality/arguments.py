@@ -114,7 +114,8 @@ def check_arguments(type: str, form: Form, arguments: Mapping[str, Any], fields:
         for name in names.split():
             if name in arguments and not test(arguments[name]):
                 raise ConfigError(f"{name}= is wrong: it should be {wanted}.", option=name)
-    low, high = arguments.get("min_value"), arguments.get("max_value")
+    low = arguments.get("min_value")
+    high = arguments.get("max_value")
     if form.is_per_row and "min_value" in known and low is None and high is None:
         raise ConfigError("min_value or max_value must be given.")
     if isinstance(low, int | float) and isinstance(high, int | float) and low > high:

@@ -18,12 +18,17 @@ from dwtools.tables.conversion.rows import convert
 from dwtools.tables.database import locate, read_real, table_name
 from dwtools.tables.staged import NUMBER
 
-CODE, PROBLEM = "dw__code", "dw__problem"
+CODE = "dw__code"
+PROBLEM = "dw__problem"
 
 # The code repository's columns. This is a stored format. A map's target is NULL where it means "no code".
-SYSTEM_CODE, DISPLAY, PARENT = "code", "display", "parent"
-SOURCE_CODE, TARGET_CODE = "source_code", "target_code"
-_FROM, _TO = "dw_valid_from", "dw_valid_to"
+SYSTEM_CODE = "code"
+DISPLAY = "display"
+PARENT = "parent"
+SOURCE_CODE = "source_code"
+TARGET_CODE = "target_code"
+_FROM = "dw_valid_from"
+_TO = "dw_valid_to"
 _SPACES = " \t\r\n\u00a0"
 
 
@@ -52,7 +57,8 @@ def resolve_codes(
     """For each row that has a value: NUMBER, and either the standard CODE or the PROBLEM."""
     by_name = {c.name: c for c in columns}
     column = by_name[resolve(column, by_name, "codes", "The source")] if isinstance(column, str) else column
-    name, system = column.name, read_releases(workspace, session, coding.system, [SYSTEM_CODE], "code_system")
+    name = column.name
+    system = read_releases(workspace, session, coding.system, [SYSTEM_CODE], "code_system")
     dated = by_name[resolve(coding.at, by_name, "at", "The source")] if coding.at else None
     given = workspace.view(
         sa.select(
@@ -66,7 +72,8 @@ def resolve_codes(
     asked: sa.FromClause = workspace.keep(
         sa.select(pairs, pairs.c.value.label(CODE), cast(sa.null(), types.TEXT).label(PROBLEM))
     )
-    subject, when = name, "at that date" if dated else "now"
+    subject = name
+    when = "at that date" if dated else "now"
     if coding.map:
         links = read_releases(workspace, session, coding.map, [SOURCE_CODE, TARGET_CODE], "code_map")
         problems = (
@@ -143,7 +150,8 @@ def _look_up(
     candidates = asked.outerjoin(spelling, spelling.c.given == asked.c[CODE]).outerjoin(
         versions, versions.c[by] == spelling.c.own
     )
-    matches, valid = func.max(spelling.c.matches), func.count().filter(is_valid)
+    matches = func.max(spelling.c.matches)
+    valid = func.count().filter(is_valid)
     code = func.max(versions.c[gives]).filter(is_valid)
     tests = (matches.is_(None), matches > 1, valid == 0, valid > 1, code.is_(None))
     problem = func.coalesce(func.max(asked.c[PROBLEM]), sa.case(*zip(tests, problems, strict=False)))

@@ -77,7 +77,8 @@ def applies(subject: Subject, condition: dict[str, Any] | None) -> Expression:
     """Whether a row meets a row condition. As in GX on pandas, NULL differs from every given value."""
     if condition is None:
         return sa.true()
-    type, operator = condition["type"], condition.get("operator", "")
+    type = condition["type"]
+    operator = condition.get("operator", "")
     if type == "pass_through":
         raise NotCompiledError
     if type in ("and", "or"):
@@ -96,7 +97,8 @@ def applies(subject: Subject, condition: dict[str, Any] | None) -> Expression:
 
 def sql_condition(subject: Subject, text: str) -> Expression:
     """A user's condition. It is parsed alone first, so that it cannot reach out of its brackets."""
-    workspace, serialised = subject.workspace, sa.func.json_serialize_sql(f"SELECT {text}\n")
+    workspace = subject.workspace
+    serialised = sa.func.json_serialize_sql(f"SELECT {text}\n")
     parsed = json.loads(workspace.local.scalar(sa.select(cast(serialised, types.TEXT))))
     if parsed["error"] or len(parsed["statements"]) != 1:
         reason = f" ({parsed['error_message']})" if parsed.get("error_type") == "parser" else ""

@@ -73,7 +73,8 @@ def _number(member: Any) -> Any:
 
 
 def _value(subject: Subject, column: Column, screen: Screen) -> Expression:
-    written, value = subject.value(column.name).written, subject.rows.c[column.name]
+    written = subject.value(column.name).written
+    value = subject.rows.c[column.name]
     is_screened = column.name in (subject.column(name).name for name in screen.columns)
     if written is not None and is_screened and _OF_TEXT.search(screen.type):
         return written

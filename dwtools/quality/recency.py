@@ -72,7 +72,8 @@ def _newest_stored(subject: Subject, name: str, context: Context, now: datetime)
 
 def volume_check(screen: Screen, context: Context) -> TableCheck:
     """Whole reads are compared with whole reads, and batches with batches."""
-    count, tolerance = screen.arguments.get("loads", 7), screen.arguments.get("tolerance", 0.5)
+    count = screen.arguments.get("loads", 7)
+    tolerance = screen.arguments.get("tolerance", 0.5)
 
     def judge(rows: int) -> Outcome:
         ledger, loads, where = _loads(context)

@@ -67,7 +67,9 @@ def _values(workspace: Workspace, typed: Typed, names: Sequence[str]) -> list[Va
 
 def _parents(subject: Subject, screen: Screen, context: Context) -> list[list[Value]]:
     """The parent's columns, in each place where a parent row may be."""
-    workspace, session, names = subject.workspace, context.session, screen.arguments["columns"]
+    workspace = subject.workspace
+    session = context.session
+    names = screen.arguments["columns"]
     if screen.parent is not None:
         with screen.parent.open(workspace, in_place=True) as reading:
             names = [resolve(name, reading.names, "columns", screen.parent.label) for name in names]

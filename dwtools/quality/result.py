@@ -48,5 +48,6 @@ class Screening(Result):
         return {"table": self.table, "ok": self.ok, **counts, "screens": [each.to_dict() for each in self.outcomes]}
 
     def __str__(self) -> str:
-        screens, rows = plural(len(self.outcomes), "screen"), plural(self.rows, "row")
+        screens = plural(len(self.outcomes), "screen")
+        rows = plural(self.rows, "row")
         return f"{self.table}: {screens} on {rows}: {self.verdict}"

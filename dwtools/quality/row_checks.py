@@ -22,7 +22,8 @@ _SPELLED_AS_IN_PYTHON = (Kind.TEXT, Kind.UNKNOWN, Kind.INTEGER, Kind.DECIMAL, Ki
 
 
 def row_check(subject: Subject, screen: Screen, where: Expression) -> RowCheck:
-    name, arguments = screen.form.name, screen.arguments
+    name = screen.form.name
+    arguments = screen.arguments
     if name == "sql":
         return RowCheck(where, holds(sa.not_(sql_condition(subject, arguments["condition"]))))
     values = [subject.value(column) for column in screen.columns]

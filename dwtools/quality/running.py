@@ -46,8 +46,11 @@ def run_screens(
 
 class _Run:
     def __init__(self, subject: Subject, screens: Sequence[Screen], context: Context) -> None:
-        self.subject, self.screens, self.context = subject, screens, context
-        self.workspace, self.rows = subject.workspace, subject.rows
+        self.subject = subject
+        self.screens = screens
+        self.context = context
+        self.workspace = subject.workspace
+        self.rows = subject.rows
         self.outcomes: dict[int, Outcome] = {}
         self.failures: list[sa.Select[Any]] = []
 
@@ -99,7 +102,8 @@ class _Run:
                 if isinstance(check, TableCheck):
                     self.outcomes[i] = check.judge(*measured[i])
                 else:
-                    (rows,), (left_out, failed) = measured[i], tallies[i]
+                    (rows,) = measured[i]
+                    (left_out, failed) = tallies[i]
                     failed += self._keep(i, check.find())
                     self.outcomes[i] = Outcome.of_rows(self.screens[i], rows - left_out, failed)
 

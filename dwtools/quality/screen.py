@@ -43,7 +43,8 @@ def screen(
     `.failures` has a row for each failing row and screen: the key, or else `dw_line`, and `dw_screen`.
     The values of `sensitive` columns are masked wherever the result is shown.
     """
-    table, screens = as_table(source), read_screens(suite)
+    table = as_table(source)
+    screens = read_screens(suite)
     options = _ScreenOptions.check(table.label, {"key": key, "sensitive": sensitive or ()})
     if not screens:
         raise ConfigError(

@@ -49,7 +49,8 @@ def _read(name: str) -> Any:
 
 def _flat(given: Mapping[str, Any]) -> dict[str, Any]:
     entry = {str(name): value for name, value in given.items()}
-    nested, meta = entry.pop("kwargs", None) or {}, entry.pop("meta", None) or {}
+    nested = entry.pop("kwargs", None) or {}
+    meta = entry.pop("meta", None) or {}
     if not isinstance(nested, Mapping) or not isinstance(meta, Mapping):
         raise ConfigError("A screen's kwargs and meta must each hold names and values.")
     entry = {**nested, **entry}

@@ -21,7 +21,8 @@ SHAPES = ("exists", "columns", "column_order", "column_count")
 
 
 def table_check(subject: Subject, screen: Screen, where: Expression) -> TableCheck:
-    name, count = screen.form.name, func.count().filter(where)
+    name = screen.form.name
+    count = func.count().filter(where)
     if name in SHAPES:
         return _shape(subject, screen)
     if name == "query":
@@ -54,7 +55,8 @@ def _measure(name: str, value: Value, where: Expression) -> Value:
     def share(part: Expression, whole: Expression) -> Expression:
         return func.coalesce(cast(part, types.FLOAT).op("/")(func.nullif(whole, 0)), 0)
 
-    label, distinct = f"The {name.replace('_', ' ')} of {value.name}", of(func.count, value.sql.distinct())
+    label = f"The {name.replace('_', ' ')} of {value.name}"
+    distinct = of(func.count, value.sql.distinct())
     match name:
         case "min" | "max":
             return Value(value.name, of(getattr(func, name)), value.type)
@@ -80,7 +82,8 @@ def _distinct(screen: Screen, value: Value, where: Expression) -> TableCheck:
     """As in GX, NULL is never one of a column's distinct values, so a set that lists it is never contained."""
     name = screen.form.name
     given = screen.arguments["value_set"]
-    is_listed, distinct = holds(value.is_in(given)), func.count(value.sql.distinct())
+    is_listed = holds(value.is_in(given))
+    distinct = func.count(value.sql.distinct())
 
     def judge(rows: int, listed: int, others: int) -> Outcome:
         missing = 0 if name == "distinct_in_set" else len(set(given)) - listed
@@ -95,7 +98,8 @@ def _distinct(screen: Screen, value: Value, where: Expression) -> TableCheck:
 
 def _shape(subject: Subject, screen: Screen) -> TableCheck:
     """Columns that dwtools added count only where the screen names them."""
-    name, arguments = screen.form.name, screen.arguments
+    name = screen.form.name
+    arguments = screen.arguments
     every = [column.name for column in subject.columns]
     given = arguments.get("column_set") or arguments.get("column_list") or screen.columns
     wanted = [find(each, every) or each for each in given]
@@ -114,7 +118,8 @@ def _shape(subject: Subject, screen: Screen) -> TableCheck:
 
 def _query(subject: Subject, screen: Screen, where: Expression) -> TableCheck:
     """GX runs this one only on SQL sources, of which DuckDB is not one."""
-    workspace, rows = subject.workspace, subject.rows
+    workspace = subject.workspace
+    rows = subject.rows
     batch = workspace.view(sa.select(*(rows.c[column.name] for column in subject.columns)).where(where))
     query = Query(screen.arguments["unexpected_rows_query"].strip().rstrip(";").replace("{batch}", batch.name))
     workspace.describe(query)

@@ -26,7 +26,9 @@ def suspects(load: LoadContext, conformed: Conformed, narrowing: Narrowing, toda
 
     None if some row's key cannot be read, since only a full read can then hold that row.
     """
-    batch, workspace, target = conformed.batch, load.workspace, load.target
+    batch = conformed.batch
+    workspace = load.workspace
+    target = load.target
     if not batch.key:
         raise ConfigError(
             f"{load.name} has no key, so its verification cannot be narrowed. Name a key, or leave verify: out."
@@ -39,7 +41,8 @@ def suspects(load: LoadContext, conformed: Conformed, narrowing: Narrowing, toda
     compared = tuple(
         c for c in batch.columns if c not in transient or c in batch.key or c.name in plain or c == conformed.cursor
     )
-    planned, good = plan_changeset(load, conformed, Refusals(), replace(batch, columns=compared)), batch.good
+    planned = plan_changeset(load, conformed, Refusals(), replace(batch, columns=compared))
+    good = batch.good
 
     differs: sa.ColumnElement[Any] = good.c[NUMBER].in_(planned.written)
     if transient and target.rows:
@@ -64,9 +67,12 @@ def _snapshot(
     load: LoadContext, conformed: Conformed, transient: list[Column], narrowing: Narrowing, today: date
 ) -> sa.FromClause:
     """The stored hashes, rebuilt from the warehouse's rows first if they are due, or are not of these columns."""
-    workspace, ledger, position = load.workspace, load.turn.ledger, load.position
+    workspace = load.workspace
+    ledger = load.turn.ledger
+    position = load.position
     assert position is not None  # a plan verifies what it has just loaded
-    session, known = ledger.session, position.state.hashes or {}
+    session = ledger.session
+    known = position.state.hashes or {}
     wanted = {"version": VERSION, "columns": sorted(column.name for column in transient)}
     if wanted.items() <= known.items() and not is_due(
         date.fromisoformat(known["built"]), narrowing.snapshot_day, today

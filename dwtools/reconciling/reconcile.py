@@ -216,7 +216,9 @@ def _load_news(plan: LoadPlan, checked: str, unchecked: str | None) -> tuple[Loa
 
 def implied(plan: LoadPlan) -> Reconciliation | None:
     """A plain load that compares every row and finds nothing to do is its own verification. This has it recorded so."""
-    options, extract, plan.load.turn.verified = plan.load.options, plan.extract, None
+    options = plan.load.options
+    extract = plan.extract
+    plan.load.turn.verified = None
     is_plain = options.function == "load" and not (extract.cursor or options.capture or options.split > 1)
     if not (is_plain and extract.last and plan.conformed.is_whole) or options.screens or options.codes:
         return None
@@ -268,7 +270,9 @@ def _differing(plan: LoadPlan, counts: Counts, absent: int) -> int:
 
 def _differences(plan: LoadPlan, equal: int) -> tuple[Diff, sa.FromClause]:
     """The change set as a diff, taken before it is applied, and that diff's rows in the workspace."""
-    batch, planned, workspace = plan.changeset.made or plan.batch, plan.changeset, plan.load.workspace
+    batch = plan.changeset.made or plan.batch
+    planned = plan.changeset
+    workspace = plan.load.workspace
     # Where a key may have many changes, the number of a row in its source tells them apart.
     key = [*batch.key, *[Column(NUMBER, types.INTEGER)] * (EFFECTIVE in batch.rows.c)]
     columns = [*key, *(column for column in batch.columns if column not in key)]
@@ -302,7 +306,8 @@ def _differences(plan: LoadPlan, equal: int) -> tuple[Diff, sa.FromClause]:
 
 def _coverage(plan: LoadPlan, narrowing: Narrowing | None) -> tuple[str, str | None]:
     """What was checked, and what was not."""
-    checked, unchecked = IN_FULL, []
+    checked = IN_FULL
+    unchecked = []
     if narrowing:
         named = [*narrowing.columns, *([plan.extract.cursor] if plan.extract.cursor else [])]
         checked = ", ".join(["the keys", *named, *(f"{name} (against the snapshot)" for name in narrowing.transient)])

@@ -127,7 +127,8 @@ def _without_secrets(address: Address, folder: Path) -> tuple[str, list[str]]:
 
 
 def _yaml(content: dict[str, Any]) -> str:
-    writer, text = YAML(), io.StringIO()
+    writer = YAML()
+    text = io.StringIO()
     writer.width = 4096
     writer.dump(content, text)
     return text.getvalue()

@@ -83,7 +83,8 @@ def plan_schema() -> Schema:
         "max_delete": {"minimum": 0, "maximum": 1},
     }
     for kind, model in ((name, kind.options) for name, kind in KINDS.items()):
-        whole, left_out = of(entry_of(model)), {*model.unsuited, "dry_run"}
+        whole = of(entry_of(model))
+        left_out = {*model.unsuited, "dry_run"}
         left_out |= {"from", "query"} if KINDS[kind].generate else set()
         fields = {name: field for name, field in whole["properties"].items() if name not in left_out}
         fields |= {name: fields[name] | own for name, own in own_forms.items() if name in fields}

@@ -58,7 +58,9 @@ def _run(
     parameters.refuse_unknown([*given, *typed], declared)
     typed = {key: parameters.from_command_line(key, text, declared[key]) for key, text in given.items()} | typed
     parameters.refuse_passwords(typed)
-    kind, values, spot = notebook.metadata.get("dwtools", {}).get("kind"), typed, SourceLocation(None)
+    kind = notebook.metadata.get("dwtools", {}).get("kind")
+    values = typed
+    spot = SourceLocation(None)
     if located.plan_file and "plan" in typed:  # it may have been relative to another folder
         typed["plan"] = shown(located.plan_file)
     try:
@@ -98,11 +100,13 @@ def _run(
                 run.begin()
                 events.append({"event": "run", **run.event})
         except (Error, KeyboardInterrupt) as error:
-            problem, executed = str(error) or INTERRUPTED, None
+            problem = str(error) or INTERRUPTED
+            executed = None
         else:
             with parameters.given_from(spot):
                 problem, more = execute(notebook, page.with_suffix(".ipynb"), root, pending.run_id)
-            events, executed = events + more, nbformat.read(page.with_suffix(".ipynb"), 4)
+            events = events + more
+            executed = nbformat.read(page.with_suffix(".ipynb"), 4)
         # After a problem, the retries have been spent or nobody wants to wait.
         summary = judge(replace(pending, problem=problem), events, plan.retries if plan and not problem else ONCE)
     if plan:

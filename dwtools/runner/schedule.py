@@ -37,7 +37,8 @@ class Schedule:
 
     @classmethod
     def of(cls, name: str, at: str, secrets: Path | None, today: date) -> "Schedule":
-        root, name = project_root(), name.removesuffix(".ipynb")
+        root = project_root()
+        name = name.removesuffix(".ipynb")
         if not (root / "params").is_dir():
             raise ConfigError(f"{root} has no params folder. Run this in the project's folder.")
         find_notebook(root, name)
@@ -87,7 +88,8 @@ class Schedule:
                 os.name != "nt" and self.secrets.stat().st_mode & 0o007,
             )
         except OSError:
-            text, is_open = "", False
+            text = ""
+            is_open = False
         lacking = [name for name in needed if not re.search(rf"(?m)^\s*(export +)?{name}=", text)]
         return [
             *[f"The job needs {', '.join(lacking)}, which {self.secrets} does not set. Add a line for each."]
@@ -108,7 +110,9 @@ class Schedule:
 
     def _script(self, *arguments: str) -> str:
         """One line for sh. What sh says of a faulty file of secrets would quote it, and so is dropped."""
-        log, secrets, env = _quote(self._log), _quote(str(self.secrets)), environment()
+        log = _quote(self._log)
+        secrets = _quote(str(self.secrets))
+        env = environment()
         script = "; ".join(
             [
                 f"cd {_quote(str(self.root))} || exit 2",

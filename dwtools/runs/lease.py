@@ -14,13 +14,13 @@ class Lease:
     """It dies with the process, and holds no database file open."""
 
     def __init__(self, database: Database, name: str, is_single_use: bool = False) -> None:
-        self._address, self._wait, self._name, self._is_single_use = (
-            database.address,
-            database.wait,
-            name,
-            is_single_use,
-        )
-        self._held, self._mutex, self._closed = ExitStack(), threading.RLock(), threading.Event()
+        self._address = database.address
+        self._wait = database.wait
+        self._name = name
+        self._is_single_use = is_single_use
+        self._held = ExitStack()
+        self._mutex = threading.RLock()
+        self._closed = threading.Event()
         self._session: Session | None = None
         self.renew()
         if self._session and self._session.server_locks:
@@ -37,7 +37,8 @@ class Lease:
                 with ExitStack() as held:
                     session = held.enter_context(Database(self._address, self._wait * waits).session(write=True))
                     held.enter_context(session.lock(self._name))
-                    self._session, self._held = session, held.pop_all()
+                    self._session = session
+                    self._held = held.pop_all()
 
     def _keep(self) -> None:
         while not self._closed.wait(_EVERY):

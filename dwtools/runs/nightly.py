@@ -31,13 +31,16 @@ from dwtools.verdict.summary import RunSummary
 
 class Run:
     def __init__(self, plan: Plan, run_id: str, resumes: str | None = None) -> None:
-        self.plan, self.id, self.resumes = plan, run_id, resumes
+        self.plan = plan
+        self.id = run_id
+        self.resumes = resumes
         self.project = plan.project
         passed = plan.retries("The resume", lambda: passed_on(plan, resumes)) if resumes else {}
         passed |= {name: Passed(reason) for name, reason in plan.left_out.items()}
         self._sites = tuple(site.passing(passed) for site in plan.sites)
         self._queue = Queue(plan, tuple(filter(None, [run_id, resumes])), passed)
-        self._life, self._down = Life(run_id), set[PlanDatabase]()
+        self._life = Life(run_id)
+        self._down = set[PlanDatabase]()
         weakref.finalize(self, self._life.close)
 
     @property
@@ -128,7 +131,8 @@ def start_run(plan: Plan | str | os.PathLike[str] = DEFAULT_PLAN, *, resume: boo
 
     With `resume`, it continues the latest run, or the one of that id, and keeps what that loaded and verified.
     """
-    plan, run_id = as_plan(plan), journal.run_id() or new_run_id()
+    plan = as_plan(plan)
+    run_id = journal.run_id() or new_run_id()
     try:
         with within(plan.project):
             run = Run(plan, run_id, resumed(plan, resume))

@@ -33,11 +33,14 @@ def propagate_all(files: Mapping[str, Mapping[str, Any]] | None = None) -> Propa
     declared = read_yaml(usual) if files is None and is_there(usual) else {}
     with SourceLocation(usual).blamed():
         refuse_unknown(declared, ["files", "values"])
-    spot, files = SourceLocation(usual) if declared else given_at(), declared.get("files", files)
+    spot = SourceLocation(usual) if declared else given_at()
+    files = declared.get("files", files)
     if not files or not isinstance(files, Mapping):
         raise ConfigError(f"No files are declared. List them in params/propagate.yml, as in {_EXAMPLE}.")
     refuse_passwords({"A file's name": list(files)})
-    written, failed, taken = {}, dict[str, str](), dict[Path, str]()
+    written = {}
+    failed = dict[str, str]()
+    taken = dict[Path, str]()
     for name, entry in ((str(name), entry) for name, entry in files.items()):
         try:
             path = root / local(name)

@@ -42,9 +42,11 @@ class Queue:
     _loaded: set[str] = field(default_factory=set)  # the tables whose latest load has committed
 
     def drain(self, turns: Mapping[Database, Lease], unreachable: Sequence[str]) -> None:
-        plan, self._turns = self.plan, turns
+        plan = self.plan
+        self._turns = turns
         self._causes |= {name: [name] for name in unreachable}
-        self._workers, self._comparing = Workers(plan.workers), threading.BoundedSemaphore(plan.comparisons)
+        self._workers = Workers(plan.workers)
+        self._comparing = threading.BoundedSemaphore(plan.comparisons)
         tables = {table.name: table for table in plan.tables}
         for table in plan.tables:  # pydantic builds a model at its first use, which two threads must not share
             KINDS[table.options.kind].options.model_rebuild()
@@ -130,16 +132,15 @@ class Queue:
             except Exception as error:
                 what = "could not be verified and repaired"
                 if table.name not in self._loaded:
-                    what, self._causes[table.name] = "did not load", causes or [table.name]
+                    what = "did not load"
+                    self._causes[table.name] = causes or [table.name]
                 self.errors[table.name] = error if isinstance(error, Error) else Error(safely(error))
                 say(f"{table.name} {what}. {self.errors[table.name]}")
                 self.put_on_record(table, quietly=True)
 
     def _load(self, table: PlanTable) -> None:
-        mart, run_id = (
-            "" if table.target.database is self.plan.warehouse else f"{table.target.database.label}:",
-            self.runs[0],
-        )
+        mart = "" if table.target.database is self.plan.warehouse else f"{table.target.database.label}:"
+        run_id = self.runs[0]
         record(f"Loading {table.name} from {table.source.label}")
         self.checks.pop(table.name, None)
         result = self._persist(table, lambda ready: ready.try_load(run_id, self.checks))
@@ -160,7 +161,8 @@ class Queue:
 
     def put_on_record(self, table: PlanTable, quietly: bool = False) -> None:
         """See that the ledger has a table's failure. It may have come before a turn, or while the ledger was down."""
-        error, mode = self.errors[table.name], VERIFY if table.name in self._loaded else None
+        error = self.errors[table.name]
+        mode = VERIFY if table.name in self._loaded else None
         try:
             with begin_attempt(table.target, "", None, writes=False) as turn:
                 last = last_of_run(turn.ledger, turn.entry.table_name, self.runs[0])
@@ -179,7 +181,8 @@ def waits_of(tables: Sequence[PlanTable]) -> dict[str, set[str]]:
     users: dict[tuple[str, str], set[str]] = {}
     by_name = {table.name: table for table in tables}
     for table in tables:
-        place, codes = table.identity[0], {n for c in table.options.codes.values() for n in (c.system, c.map)}
+        place = table.identity[0]
+        codes = {n for c in table.options.codes.values() for n in (c.system, c.map)}
         written = {(place, name.rpartition(".")[2].casefold()) for name in table.options.reads if name not in codes}
         waits[table.name] = {*table.after, *table.behind}.union(*(users.get(shared, ()) for shared in written))
         for shared in written | {by_name[name].identity[::2] for name in table.after}:

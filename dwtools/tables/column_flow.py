@@ -149,7 +149,9 @@ def _at_least(level: int, links: Links) -> Links:
 def _flow(query: Any, tables: Mapping[str, Flow], outer: Mapping[str, Flow]) -> Flow:
     tables = dict(tables)
     for cte in query.ctes if isinstance(query, exp.Query) else ():
-        name, body, names = cte.alias, cte.this.unnest(), cte.alias_column_names
+        name = cte.alias
+        body = cte.this.unnest()
+        names = cte.alias_column_names
         if isinstance(body, exp.Union) and name not in tables and name in (t.name for t in body.find_all(exp.Table)):
             tables[name] = _flow(body.left, tables, outer).named(names)
             while (again := _flow(body, tables, outer).named(names)) != tables[name]:  # it is recursive
@@ -203,7 +205,8 @@ def _combined(query: exp.SetOperation, left: Flow, right: Flow) -> Flow:
     if not isinstance(query, exp.Union):
         return Flow(left.columns, rows | _at_least(INFLUENCE, left.values | right.values), left.tables)
     if query.args.get("by_name"):
-        ours, theirs = dict(left.columns), dict(right.columns)
+        ours = dict(left.columns)
+        theirs = dict(right.columns)
         columns = [(name, ours.get(name, _NONE) | theirs.get(name, _NONE)) for name in ours | theirs]
     elif len(left.columns) == len(right.columns):
         columns = [(name, a | b) for (name, a), (_, b) in zip(left.columns, right.columns, strict=True)]
@@ -214,7 +217,9 @@ def _combined(query: exp.SetOperation, left: Flow, right: Flow) -> Flow:
 
 class _Select:
     def __init__(self, select: exp.Select, tables: Mapping[str, Flow], outer: Mapping[str, Flow]) -> None:
-        self.select, self.tables, self.visible = select, tables, dict(outer)
+        self.select = select
+        self.tables = tables
+        self.visible = dict(outer)
         self.sources: list[Flow] = []
         self.outputs: dict[str, Links] = {}
         self.conditions = [select.args.get(part) for part in ("where", "group", "having", "qualify", "distinct")]

@@ -31,7 +31,8 @@ class Database:
     instant: datetime | None = None
 
     def __init__(self, address: Address, wait: float = WAIT) -> None:
-        self.address, self.wait = address, wait
+        self.address = address
+        self.wait = wait
         self.label = address.label
 
     def session(self, *, write: bool = False) -> AbstractContextManager[Session]:
@@ -133,7 +134,9 @@ def as_database(given: Database | str | os.PathLike[str], folder: Path | None = 
 
 class DatabaseTable(Table):
     def __init__(self, database: Database, relation: Relation) -> None:
-        self.database, self.relation, self.instant = database, relation, database.instant
+        self.database = database
+        self.relation = relation
+        self.instant = database.instant
         self.label = (
             f"{database.label}:{relation}" if isinstance(relation, TableName) else f"a query on {database.label}"
         )

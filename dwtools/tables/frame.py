@@ -70,7 +70,8 @@ def _carried(field: pa.Field, index: int) -> pa.Field:
     if pa.types.is_decimal(type) and (
         pa.types.is_decimal256(type) or not types.decimal(type.precision, type.scale).precision
     ):
-        type, metadata = pa.string(), {_HOLDS: b"decimal"}
+        type = pa.string()
+        metadata = {_HOLDS: b"decimal"}
     elif pa.types.is_duration(type):
         type = pa.string()
     elif pa.types.is_float16(type):
@@ -91,7 +92,8 @@ def from_pandas(frame: Any) -> pa.Table:
     """A named index is a column like any other. An unnamed one is only a row's position, and is left out."""
     if named := [name for name in frame.index.names if name is not None and name not in frame.columns]:
         frame = frame.reset_index(level=named)
-    fields, arrays = [], []
+    fields = []
+    arrays = []
     for name, series in frame.items():
         array, metadata = _from_series(series)
         fields.append(pa.field(str(name), array.type, metadata=metadata))
@@ -136,7 +138,8 @@ def _is_zoned_time(value: object) -> bool:
 
 class Frame(Table):
     def __init__(self, data: pa.Table, label: str = "a frame") -> None:
-        self._data, self.label = data, label
+        self._data = data
+        self.label = label
 
     @contextmanager
     def open(self, workspace: Workspace, in_place: bool = False) -> Iterator[Reading]:
@@ -158,7 +161,8 @@ class Snapshot(Table):
 
     def __init__(self, workspace: Workspace, select: sa.Select[Any], label: str) -> None:
         self.label = label
-        self._path, self._count = str(folder_for(self) / "rows.arrow"), 0
+        self._path = str(folder_for(self) / "rows.arrow")
+        self._count = 0
         self.schema = workspace.schema(select)
         with pa.OSFile(self._path, "wb") as file, pa.ipc.new_stream(file, self.schema) as writer:
             for batch in workspace.batches(select):

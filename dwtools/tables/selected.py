@@ -19,7 +19,8 @@ class Selected(Reshaped):
     def __init__(self, source: Table, names: Mapping[str, Sequence[str]], current: bool = True) -> None:
         """`names` are listed by the option that names them."""
         super().__init__(source)
-        self.names, self.current = names, current
+        self.names = names
+        self.current = current
         wanted = [name for given in names.values() for name in given]
         self.types = {name: type for name, type in source.types.items() if find(name, wanted)}
 

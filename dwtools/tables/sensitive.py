@@ -118,5 +118,6 @@ def marked(table: Marked, sensitive: Sensitive) -> Marked:
 
 def masked_preview(table: Table) -> Preview:
     preview = table.preview()
-    sensitive, names = sensitive_in(table), [column.name for column in preview.columns]
+    sensitive = sensitive_in(table)
+    names = [column.name for column in preview.columns]
     return replace(preview, rows=[sensitive.row(names, row) for row in preview.rows])

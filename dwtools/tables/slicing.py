@@ -9,7 +9,8 @@ import sqlalchemy as sa
 from dwtools.core.types import INTEGER, Column
 from dwtools.dialects import Expression, Workspace
 
-_ROWS, _MOST = 1_000_000, 64
+_ROWS = 1_000_000
+_MOST = 64
 
 
 def keep_by_ranges(

@@ -58,6 +58,7 @@ class Staged:
 
     def text(self, index: int) -> Expression:
         """A column's values as the source spelled them."""
-        value, text = self.part(f"v{index}"), self.part(f"t{index}")
+        value = self.part(f"v{index}")
+        text = self.part(f"t{index}")
         spelled = [] if value is None else [as_text(value, self.raw.columns[index].type)]
         return sa.func.coalesce(*([] if text is None else [text]), *spelled, cast(sa.null(), types.TEXT))

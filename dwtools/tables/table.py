@@ -162,7 +162,8 @@ class Table(ABC):
         with workspace_for() as workspace:
             staged, typed = self._convert(workspace)
             head = workspace.values(_in_order(typed).limit(PREVIEW_ROWS))
-            count, problem = workspace.count(typed.rows), problem_in(workspace, self.label, typed.rows)
+            count = workspace.count(typed.rows)
+            problem = problem_in(workspace, self.label, typed.rows)
         habits = {"date order": typed.habits.date_order, "decimal mark": typed.habits.decimal}
         facts = staged.facts | {name: value for name, value in habits.items() if value}
         return Preview(typed.columns, head, count, facts, problem)
@@ -180,8 +181,11 @@ class Reshaped(Table):
     """A source that is made from another, and goes by its name."""
 
     def __init__(self, source: Table) -> None:
-        self.source, self.label, self.types = source, source.label, source.types
-        self.instant, self.is_whole = source.instant, source.is_whole
+        self.source = source
+        self.label = source.label
+        self.types = source.types
+        self.instant = source.instant
+        self.is_whole = source.is_whole
 
     @property
     def file_options(self) -> dict[str, Any]:
@@ -194,7 +198,8 @@ def problem_in(workspace: Workspace, label: str, rows: sa.FromClause, *where: Ex
     first = workspace.fetch(sa.select(rows.c[LINE], rows.c[REASON]).where(*bad).order_by(rows.c[NUMBER]).limit(1))
     if not first:
         return ""
-    ((line, reason),), count = first, workspace.count(rows, *bad)
+    ((line, reason),) = first
+    count = workspace.count(rows, *bad)
     others = f" In all, {plural(count, 'row')} cannot be read." if count > 1 else ""
     return f"{label}{f', line {line}' if line else ''}: {reason}{others}"
 

@@ -53,7 +53,8 @@ class _Release(Reshaped):
                 f"{self.label} has a column {twins[0]!r} beside the one that is stored under that name. Rename it.",
                 value=twins[0],
             )
-        (first, code), places = next(iter(own.items())), [staged.names.index(name) for name in kept]
+        (first, code) = next(iter(own.items()))
+        places = [staged.names.index(name) for name in kept]
         reason = func.coalesce(staged.detail(REASON, TEXT), sa.case((code.is_(None), f"The row has no {first}.")))
         select = sa.select(
             *(cast(value, TEXT).label(f"v{i}") for i, value in enumerate(own.values())),
@@ -89,7 +90,8 @@ class _System(_Release):
             return resolve(name, staged.names, option, self.label) if name else find(option, staged.names)
 
         options = self.options
-        code, display = column(SYSTEM_CODE, options.code), column(DISPLAY, options.display)
+        code = column(SYSTEM_CODE, options.code)
+        display = column(DISPLAY, options.display)
         parent = None if options.parent == PREFIX else column(PARENT, options.parent)
         own = {SYSTEM_CODE: self._code(staged, code), DISPLAY: self._text(staged, display)}
         own[PARENT] = _prefix(staged, own[SYSTEM_CODE]) if options.parent == PREFIX else self._code(staged, parent)

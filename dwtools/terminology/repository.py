@@ -74,13 +74,15 @@ def code_map(
 
 def descendants(system: Table, code: str, *, as_of: str | date | None = None) -> Table:
     """The `code`, `display` and `parent` of every code below one, in the release valid at `as_of`, by default now."""
-    release, names = valid_at(system, as_of or now()), (SYSTEM_CODE, DISPLAY, PARENT)
+    release = valid_at(system, as_of or now())
+    names = (SYSTEM_CODE, DISPLAY, PARENT)
     with workspace_for() as workspace:
         typed = release.typed(workspace).rows
         if not all(name in typed.c for name in names):
             raise ConfigError(f"{system.label} is not a code system. Name a table that dw.code_system loaded.")
         rows = workspace.keep(sa.select(*(sa.cast(typed.c[name], sa.Text).label(name) for name in names)))
-        own, parent = rows.c[SYSTEM_CODE], rows.c[PARENT]
+        own = rows.c[SYSTEM_CODE]
+        parent = rows.c[PARENT]
         if not workspace.any(rows, own == str(code)):
             raise ConfigError(f"{release.label} has no such code. Spell it as the code system does, or give as_of=.")
         below = sa.select(own).where(parent == str(code)).cte("below", recursive=True)

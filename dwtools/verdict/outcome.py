@@ -186,7 +186,8 @@ def outcomes_of(entries: Iterable[LoadEntry]) -> dict[str, TableOutcome]:
     found: dict[str, TableOutcome] = {}
     totals: dict[tuple[str, bool], LoadEntry] = {}
     for entry in entries:
-        name, blank = entry.table_name.casefold(), TableOutcome(entry.table_name, None)
+        name = entry.table_name.casefold()
+        blank = TableOutcome(entry.table_name, None)
         place = (name, entry.load_mode == VERIFY)
         entry = totals[place] = _added(totals[place], entry) if place in totals else entry
         found[name] = (

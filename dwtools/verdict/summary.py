@@ -19,7 +19,9 @@ from dwtools.ledger.screenings import Screening
 from dwtools.loading.attempt import RECENT
 from dwtools.verdict.outcome import Mart, OtherPlan, TableOutcome, flags_in_words
 
-CLEAN, ATTENTION, FAILED = 0, 1, 2
+CLEAN = 0
+ATTENTION = 1
+FAILED = 2
 
 
 @dataclass(frozen=True, repr=False)
@@ -70,7 +72,8 @@ class RunSummary(Result):
 
     @property
     def _own_verdict(self) -> str:
-        total, loaded = len(self.tables), sum(table.loaded for table in self.tables)
+        total = len(self.tables)
+        loaded = sum(table.loaded for table in self.tables)
         if self.is_refused:
             return "The run was refused before it started"
         if self.problem:
@@ -90,12 +93,11 @@ class RunSummary(Result):
         ]
         which = f"{total} of {total + len(self.left_out)} tables" if self.left_out else f"All {total} tables"
         done = f"{which if total > 1 else self.tables[0].name} {' and '.join(steps) or 'done'}"
-        held, repaired = sum(table.held for table in self.tables), sum(table.repaired for table in self.tables)
+        held = sum(table.held for table in self.tables)
+        repaired = sum(table.repaired for table in self.tables)
         done += f", with {plural(repaired, 'row')} repaired" if repaired else ""
-        rejected, unscreened = (
-            sum(t.total("rejected") for t in self.tables),
-            sum(len(t.unscreened) for t in self.tables),
-        )
+        rejected = sum(t.total("rejected") for t in self.tables)
+        unscreened = sum(len(t.unscreened) for t in self.tables)
         doubted = sum(bool(table.attention) for table in self.tables)
         subject = "it" if total == 1 else plural(doubted, "table")
         troubles = {

@@ -120,7 +120,8 @@ class _Gathered:
     """Events wait in a file until the last has been read, since any may bring a new column."""
 
     def __init__(self, label: str, spool: IO[bytes]) -> None:
-        self.label, self.spool = label, spool
+        self.label = label
+        self.spool = spool
         self.truncations: dict[int, datetime] = {}
         self._types: dict[str, set[Type]] = {}
         self._strings: set[str] = set()

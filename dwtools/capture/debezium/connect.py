@@ -78,7 +78,8 @@ def common_type(seen: Collection[Type]) -> Type:
 
 def reader_of(schema: Mapping[str, Any]) -> tuple[Type, Decode]:
     """A field's type, and how to decode its values. Arrays, maps and structs become JSON text."""
-    name, kind = schema.get("name"), schema["type"]
+    name = schema.get("name")
+    kind = schema["type"]
     if name == "org.apache.kafka.connect.data.Decimal":
         given = schema["parameters"]
         scale = int(given["scale"])

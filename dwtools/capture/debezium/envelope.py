@@ -85,7 +85,8 @@ class Envelopes:
                 self._has_flattened |= bool(names & _FLATTENED) or all(part.casefold() in names for part in self.key)
             raise BadEventError("The message is not a change event, with op and source. Correct it, or remove it.")
         self._has_envelope = True
-        source, op = payload["source"], payload["op"]
+        source = payload["source"]
+        op = payload["op"]
         if op not in ("c", "r", "u", "d", "t"):
             raise BadEventError("The event's op is not c, r, u, d or t. Correct it, or remove it.")
         if source.get("table"):
@@ -219,7 +220,8 @@ class Envelopes:
     def _new_row(self, after: Any, old: Row | None) -> Row:
         if not isinstance(after, dict):
             raise BadEventError("The event has no row in its after. Correct it, or remove it.")
-        row, key = self._row(after), self._key_in(after)
+        row = self._row(after)
+        key = self._key_in(after)
         if key is None:
             self._keyless = list(after) or self._keyless
         elif old:

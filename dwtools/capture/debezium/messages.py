@@ -42,7 +42,8 @@ class _File:
     def _elements(self, file: Any) -> Iterator[bytes]:
         """An array's elements, one at a time. Latin-1 gives each byte back as it was."""
         decoder = json.JSONDecoder(parse_int=str, parse_float=str)
-        text, at = file.read(_BLOCK).decode("latin-1").lstrip(), 1
+        text = file.read(_BLOCK).decode("latin-1").lstrip()
+        at = 1
         while True:
             at = _BETWEEN.match(text, at).end()  # type: ignore[union-attr]
             if text[at : at + 1] == "]" and not (text[at + 1 :].strip() or file.read(_BLOCK).strip()):
@@ -55,7 +56,8 @@ class _File:
                         f"{self.label} starts as a JSON array, but is not one. It may have been cut short: "
                         "fetch it again, or write one event on each line."
                     ) from None
-                text, at = text[at:] + more.decode("latin-1"), 0
+                text = text[at:] + more.decode("latin-1")
+                at = 0
             else:
                 yield text[at:end].encode("latin-1")
                 at = end

@@ -137,7 +137,8 @@ class DuckDBSession(Session):
             with self._guarding_wal(sql):
                 result = connection.execute(sql)
         if _ALTERS.match(sql):
-            DuckDBSession._epoch, self._has_altered = object(), True
+            DuckDBSession._epoch = object()
+            self._has_altered = True
         return result
 
     @contextmanager
@@ -181,7 +182,8 @@ class DuckDBSession(Session):
     @contextmanager
     def transaction(self) -> Iterator[None]:
         self._run("BEGIN")
-        self._in_transaction, self._has_altered = True, False
+        self._in_transaction = True
+        self._has_altered = False
         try:
             yield
             self._run("COMMIT")
@@ -234,7 +236,8 @@ class DuckDBSession(Session):
         """A load asks often, and each answer takes the longer the more tables there are."""
         epoch, names = self._listings.get((schema, views), (None, []))
         if epoch is not DuckDBSession._epoch:
-            epoch, names = DuckDBSession._epoch, self._list(schema, views)
+            epoch = DuckDBSession._epoch
+            names = self._list(schema, views)
             if not self._in_transaction:  # which may see an older catalog
                 self._listings[schema, views] = epoch, names
         return list(names)

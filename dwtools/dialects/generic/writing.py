@@ -30,7 +30,8 @@ class Writing(Catalog):
         return target, given, [*where, *(target.c[name].is_(None) for name in match.null)]
 
     def _for_each(self, statement: Any, table: TableName, rows: Rows) -> int | None:
-        names, counts = [f"dw__{i}" for i in range(len(rows.columns))], []
+        names = [f"dw__{i}" for i in range(len(rows.columns))]
+        counts = []
         with self._using() as connection:
             # Some drivers, such as pyodbc, count the rows only of a statement that is sent by itself.
             is_counted = statement.is_insert or connection.dialect.supports_sane_multi_rowcount

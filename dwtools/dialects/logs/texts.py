@@ -17,7 +17,8 @@ TextRow = tuple[Any, ...]  # a list with a text or None for each column, then a 
 
 _BATCH_ROWS = 10_000
 _BATCH_CHARACTERS = 2**23
-_DAY, _CLOCK = r"\d{4}-\d\d-\d\d", r"\d\d:\d\d:\d\d(\.\d{1,6}0*)?"
+_DAY = r"\d{4}-\d\d-\d\d"
+_CLOCK = r"\d\d:\d\d:\d\d(\.\d{1,6}0*)?"
 # The spellings that a cast reads whole. Given others, it may round, or pass over a suffix such as BC.
 _EXACT = {
     Kind.BOOLEAN: "t|f|true|false",
@@ -58,13 +59,15 @@ def receive_texts(
 
 
 def _batches(rows: Iterable[TextRow]) -> Iterator[list[TextRow]]:
-    batch, size = [], 0
+    batch = []
+    size = 0
     for row in rows:
         batch.append(row)
         size += sum(map(len, filter(None, row[0])))
         if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch
 

@@ -275,7 +275,8 @@ class MySQLSession(GenericSession):
         )
 
     def canonical(self, value: Expression, column: Column) -> Expression:
-        kind, value = column.type.kind, self._readable(value, column)
+        kind = column.type.kind
+        value = self._readable(value, column)
         if kind is Kind.BINARY:
             return sa.func.lower(sa.func.hex(value))
         if kind is Kind.BOOLEAN:
@@ -322,12 +323,14 @@ class MySQLSession(GenericSession):
     def _respell(self, table: TableName, stored: Column) -> None:
         """Turn a column into text that is spelled as a load would spell it, which the server's own cast is not."""
         made = Column("dw_widening", types.TEXT)
-        name, column = self._quote(table.schema, table.name), self._quote(stored.name)
+        name = self._quote(table.schema, table.name)
+        column = self._quote(stored.name)
         if made.name in (c.name for c in self.describe(table).columns):  # left by a load that was killed
             self.execute(Verbatim(f"ALTER TABLE {name} DROP COLUMN {made.name}"))
         self._alter("ALTER TABLE {table} ADD {column} {type}", table, made.name, made.type)
         target: Any = self.clause(table, [stored, made])
-        value, kind = target.c[stored.name], stored.type.kind
+        value = target.c[stored.name]
+        kind = stored.type.kind
         text = sa.cast(value, sa.CHAR) if kind in (Kind.DATE, Kind.DECIMAL) else self.canonical(value, stored)
         if kind is Kind.FLOAT:
             text = sa.case((text.regexp_match("^-?[0-9]+$"), sa.func.concat(text, ".0")), else_=text)

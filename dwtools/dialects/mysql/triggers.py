@@ -83,7 +83,8 @@ class MySQLLayer(Layer):
         return [*super().drop_triggers(), f"DROP TABLE IF EXISTS {self.own('last')}"]
 
     def install(self, changes: Changes) -> list[str]:
-        last, key = self.own("last"), ", ".join(self.quote(field.name) + field.indexed for field in self.key)
+        last = self.own("last")
+        key = ", ".join(self.quote(field.name) + field.indexed for field in self.key)
         pointers = [
             *map(super().column, self.key),
             "dw__number BIGINT",
@@ -129,7 +130,8 @@ END"""
 
     def _record(self, row: str) -> str:
         """The new version comes first, so that a failure to write it leaves the old one current."""
-        last, is_put = self.own("last"), row == "NEW"
+        last = self.own("last")
+        is_put = row == "NEW"
         spelled = ", ".join(f"{self.quote(field.name)} = {self.names([field], row)}" for field in self.key)
         pointer = self.matches("dw_last", row)
         return f"""INSERT INTO {last} ({self.names(self.key)}) VALUES ({self.names(self.key, row)})

@@ -143,7 +143,8 @@ class OracleSession(GenericSession):
         return tuple(Column(c.name, marked[c.name], c.nullable) if c.name in marked else c for c in columns)
 
     def _marked(self, table: TableName) -> dict[str, Type]:
-        dialect, by_mark = self._engine.dialect, {mark: type for type, mark in _MARKS.items()}
+        dialect = self._engine.dialect
+        by_mark = {mark: type for type, mark in _MARKS.items()}
         sql = sa.text("SELECT column_name, comments FROM all_col_comments WHERE owner = :owner AND table_name = :name")
         owner, name = map(dialect.denormalize_name, (table.schema or self.default_schema() or "", table.name))
         rows = self.fetch(sql.bindparams(owner=owner, name=name))
@@ -225,7 +226,8 @@ class OracleSession(GenericSession):
 
 def _column(name: str, code: Any, size: int | None, _: Any, digits: int | None, scale: int | None, null: Any) -> Column:
     """From a cursor's description. A `native` column is never looked up by value."""
-    base, scale = code.name.removeprefix("DB_TYPE_"), scale or 0
+    base = code.name.removeprefix("DB_TYPE_")
+    scale = scale or 0
     column = Column(name, types.TEXT, bool(null))
     if base in _PLAIN:
         return replace(column, type=_PLAIN[base])

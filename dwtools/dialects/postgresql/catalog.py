@@ -26,7 +26,11 @@ _TYPES: dict[int, tuple[Type, Limit | None]] = {  # by the built-in types' fixed
 }
 _TIMES = {1083: types.TIME, 1114: types.TIMESTAMP, 1184: types.TIMESTAMPTZ}
 TEXT_OID = 25
-_MONEY, _INET, _CHAR, _VARCHAR, _NUMERIC = 790, 869, 1042, 1043, 1700
+_MONEY = 790
+_INET = 869
+_CHAR = 1042
+_VARCHAR = 1043
+_NUMERIC = 1700
 _HEADER = 4  # bytes that a type modifier counts beside the declared size
 
 

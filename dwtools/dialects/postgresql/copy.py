@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-BINARY_START, BINARY_END = b"PGCOPY\n\xff\r\n\0" + bytes(8), b"\xff\xff"
+BINARY_START = b"PGCOPY\n\xff\r\n\0" + bytes(8)
+BINARY_END = b"\xff\xff"
 _TAKEN_BY = {  # the object ids of column types
     pa.bool_(): (16,),
     pa.int64(): (20,),
@@ -69,7 +70,8 @@ def _numbers(values: pa.Array) -> list[tuple[str, Any]]:
     if not pa.types.is_decimal(type):
         return [(">i8", number - _EPOCH_DAYS * _DAY if pa.types.is_timestamp(type) else number)]
     # A numeric has digits of base 10,000 on each side of the point. The server drops zeros at their ends.
-    before, after = -((type.scale - type.precision) // 4), -(-type.scale // 4)
+    before = -((type.scale - type.precision) // 4)
+    after = -(-type.scale // 4)
     size = np.abs(number)
     places = (type.scale + 4 * weight for weight in range(before - 1, -after - 1, -1))
     digits = [size // 10**place % 10**4 if place >= 0 else size % 10 ** (4 + place) * 10**-place for place in places]

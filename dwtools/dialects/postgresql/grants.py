@@ -86,7 +86,8 @@ def rights_in(session: Session) -> list[Guarded]:
         raise ConfigError(
             f"{session.address.label} is not a PostgreSQL database, and dwtools lists no other's roles: {others}."
         )
-    roles, home = _Roles(session), session.default_schema()
+    roles = _Roles(session)
+    home = session.default_schema()
     grants: dict[int, dict[tuple[int, Action], set[str | None]]] = defaultdict(lambda: defaultdict(set))
     for table, grantee, privilege, column in session.fetch(Verbatim(_GRANTS)):
         if privilege in _ACTIONS:
@@ -110,7 +111,8 @@ def _with_outer(
     table: int, found: dict[int, Guarded], outer: dict[int, list[_Outer]], seen: tuple[int, ...]
 ) -> tuple[Right, ...]:
     """A table's own rights, and those that its parents and views add."""
-    own, rights = found[table], list(found[table].rights)
+    own = found[table]
+    rights = list(found[table].rights)
     for other, kind, shown, changes in (each for each in outer[table] if each[0] not in seen):
         whole = {(right.role, right.action) for right in rights if not right.columns}
         for right in _with_outer(other, found, outer, (*seen, table)):

@@ -63,7 +63,8 @@ class PostgresReader(PostgresCatalog):
 
     def _listed(self, columns: Sequence[Column], keys: Rows) -> Condition | None:
         """Many keys of one part as one list, for which the server chooses between its index and a scan."""
-        (given, *others), by_name = keys.columns, {c.name.lower(): c for c in columns}
+        (given, *others) = keys.columns
+        by_name = {c.name.lower(): c for c in columns}
         column = by_name[given.name.lower()]
         if others or column.native or column.type != given.type or column.type not in (types.INTEGER, types.TEXT):
             return None

@@ -107,7 +107,8 @@ class PostgresLayer(Layer):
         return [f"DROP FUNCTION IF EXISTS {self.own(name)}() CASCADE" for name in ("record", "purged")]
 
     def install(self, changes: Changes) -> list[str]:
-        record, purged = f"{self.own('record')}()", f"{self.own('purged')}()"
+        record = f"{self.own('record')}()"
+        purged = f"{self.own('purged')}()"
         strays = sorted(set(changes.triggers) - self.triggers)  # they went with a table that was renamed
         index = [
             f"DROP INDEX IF EXISTS {self.own('key')}",

@@ -145,7 +145,8 @@ class SQLiteSession(GenericSession):
 
     def widen(self, table: TableName, stored: Column, type: Type) -> None:
         """SQLite cannot alter a column, so the table is rebuilt from its own definition, as its manual advises."""
-        name, new_type = self._quote(table.name), self.sql_type(type).compile(self._engine.dialect)
+        name = self._quote(table.name)
+        new_type = self.sql_type(type).compile(self._engine.dialect)
         objects = "SELECT sql FROM sqlite_master WHERE tbl_name = :name AND sql NOT NULL ORDER BY type != 'table'"
         definition, *attached = (sql for (sql,) in self.fetch(sa.text(objects).bindparams(name=table.name)))
         info = "SELECT name, type FROM pragma_table_info(:name)"

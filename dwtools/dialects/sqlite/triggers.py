@@ -99,7 +99,8 @@ class SQLiteLayer(Layer):
         return f"max({self.clock}, coalesce(({opened}), ({closed}), ''))"
 
     def _end_version(self, row: str, only: str = "") -> list[str]:
-        at, current = self._at(row), self._versions(row, "Y")
+        at = self._at(row)
+        current = self._versions(row, "Y")
         return [
             f"{self.tombstone('dw_past', at)} {current} AND NOT {self.is_live('dw_past')}",
             f"{self.close(at)} WHERE {SEQUENCE} IN (SELECT {SEQUENCE} {current}{only})",

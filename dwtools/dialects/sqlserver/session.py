@@ -220,7 +220,8 @@ def _column(field: Any) -> Column:
         return replace(column, type=_TIMES[base], limit=limit, native=base * (field.scale > 6))
     if not re.fullmatch("n?(var)?char|n?text|(var)?binary|image", base):
         return replace(column, limit=Limit())
-    length, collation = int(size) if size.isdigit() else None, field.collation_name or ""
+    length = int(size) if size.isdigit() else None
+    collation = field.collation_name or ""
     # A character that a column's code page lacks would be stored as a question mark.
     charset = "latin1" if re.match("Latin1_General|SQL_Latin1_General_(Pref_)?CP1_", collation) else "ascii"
     is_narrow = base in ("char", "varchar", "text") and not collation.endswith("_UTF8")

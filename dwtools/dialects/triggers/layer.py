@@ -13,8 +13,11 @@ from dwtools.core.types import Column, Kind
 from dwtools.dialects.session import Session, TableName
 from dwtools.dialects.sql import Verbatim
 
-START, END, FLAG = "effective_start_datetime", "effective_end_datetime", "current_YN"
-SEQUENCE, EVENT = "dw_sequence", "dw_event"
+START = "effective_start_datetime"
+END = "effective_end_datetime"
+FLAG = "current_YN"
+SEQUENCE = "dw_sequence"
+EVENT = "dw_event"
 FOREVER = "'9999-12-31 00:00:00.000000'"
 _VERSION = 1  # raise it when the triggers change, so that installing again replaces them
 
@@ -79,7 +82,8 @@ class Layer(ABC):
     is_tested: ClassVar[bool] = True
 
     def __init__(self, table: TableName, fields: Sequence[Field] = (), key: Sequence[str] = ()) -> None:
-        self.table, self.fields = table, tuple(fields)
+        self.table = table
+        self.fields = tuple(fields)
         self.key = tuple(field for name in key for field in fields if field.name == name)
         # Objects that users need not name get plain names, which fit and never need quotes.
         self.stem = f"dw_audit_{re.sub('[^a-z0-9]', '_', table.name.lower())[:30]}_{_digest(table.name)[:8]}"

@@ -46,7 +46,8 @@ def cast(term: Term, to: Sort, tries: bool = False) -> Term:
             return Term(_text(term.sql, term.type), to)
         if term.type == types.TEXT and to.kind in _READ:
             return Term(let(term, lambda text: _read(text, to, tries)), to)
-        kinds, sql = {term.type.kind, to.kind}, f"{'TRY_' * tries}CAST({term} AS {spelled(to)})"
+        kinds = {term.type.kind, to.kind}
+        sql = f"{'TRY_' * tries}CAST({term} AS {spelled(to)})"
         if term.type.kind is Kind.FLOAT and to == types.INTEGER:  # they round halves differently
             return Term(let(term, lambda x: f"IF({x} <> truncate({x}), {GIVE_UP}, CAST({x} AS bigint))"), to)
         is_inexact = term.type.kind is Kind.FLOAT and to not in (types.FLOAT, types.REAL)

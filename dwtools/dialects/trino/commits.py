@@ -61,7 +61,8 @@ class Commits:
 
     def catch_up(self) -> None:
         """Finish or discard what a dead writer left, and drop its scratch tables."""
-        session, scratch = self._session, Scratch(self._session)
+        session = self._session
+        scratch = Scratch(self._session)
         hidden = (
             f"SELECT table_name FROM {session.qualified(TableName('tables', 'information_schema'))} "
             f"WHERE table_schema = {literal(session.default_schema())}"
@@ -92,7 +93,8 @@ class Commits:
             self._check(steps[1:])
             steps = self._with_snapshots(steps)
             record = json.dumps([to_json(step) for step in steps], ensure_ascii=False)
-            self.is_in_doubt, done = True, 0
+            self.is_in_doubt = True
+            done = 0
             try:
                 # It holds every statement, so one that is too long for the cluster fails here, before any has run.
                 row = f"{FORMAT} AS format, {literal(self._machine)} AS machine, {literal(record)} AS steps"
@@ -137,7 +139,8 @@ class Commits:
 
     def _abandoned(self) -> str | None:
         """The steps of an intent whose writer has gone, once no statement is running. Locks bind only one machine."""
-        session, heard = self._session, time.monotonic()
+        session = self._session
+        heard = time.monotonic()
         found: list[Any] = []
 
         def is_quiet() -> bool:
@@ -155,7 +158,9 @@ class Commits:
 
     def _settle(self, own: str | None = None) -> bool:
         """Whether it found the intent `own`, and finished it."""
-        session, record, is_begun = self._session, self._abandoned(), False
+        session = self._session
+        record = self._abandoned()
+        is_begun = False
         if record:
             steps = [from_json(Step, step) for step in json.loads(record)]
             steps = [s for s in steps if not s.name or s.is_new or s.name in session.listed(s.schema)]  # else dropped

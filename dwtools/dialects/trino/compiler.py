@@ -98,7 +98,8 @@ def _sides(test: Any, own: set[Any]) -> tuple[Any, str, Any] | None:
 
 class _Select(Expressions):
     def __init__(self, compiler: Compiler, select: Any, outer: _Select | None) -> None:
-        self.compiler, self.select = compiler, select
+        self.compiler = compiler
+        self.select = select
         self.columns: dict[Any, Term] = dict(outer.columns) if outer else {}
         self.own = set()
         self._lookups: dict[Any, str] = {}  # joined after them
@@ -150,7 +151,8 @@ class _Select(Expressions):
         """A condition in which each equality between tables is one that Trino can hash."""
         terms = []
         for test in tests:
-            sign, tables = sign_of(test), set(test._from_objects)
+            sign = sign_of(test)
+            tables = set(test._from_objects)
             if isinstance(test, sa.BinaryExpression) and sign in ("=", "IS") and len(tables) > 1:
                 keys = join_keys(self.term(test.left), self.term(test.right), sign)
                 terms += [Term(f"{a} = {b}", types.BOOLEAN) for a, b in keys]
@@ -168,7 +170,8 @@ class _Select(Expressions):
             return self._from(source.element)
         if isinstance(source, sa.Join):
             return self._join(source)
-        alias, table = self.compiler.alias(), source.element if type(source) is sa.Alias else source
+        alias = self.compiler.alias()
+        table = source.element if type(source) is sa.Alias else source
         self.own.add(source)
         if isinstance(table, sa.Subquery):
             found = self.compiler.query(table.element)
@@ -183,8 +186,10 @@ class _Select(Expressions):
         return f"{table.name} AS {alias}", found.count
 
     def _join(self, join: sa.Join) -> tuple[str, int | None]:
-        (left, lefts), (right, rights) = self._from(join.left), self._from(join.right)
-        tests, lookups = list(_conjuncts(join.onclause)), len(self._lookups)
+        (left, lefts) = self._from(join.left)
+        (right, rights) = self._from(join.right)
+        tests = list(_conjuncts(join.onclause))
+        lookups = len(self._lookups)
         on = self._all(tests).sql
         if len(self._lookups) > lookups:
             raise NotPortableError("it cannot join on a subquery")
@@ -201,7 +206,8 @@ class _Select(Expressions):
         bounds = [side for side in sides if side[1] in _MIRRORED]
         if len(sides) < len(tests) or len(bounds) != 1:
             raise NotPortableError("it cannot find the nearest row on such a condition")
-        ((other, sign, time),), alias = bounds, right.rpartition(" ")[2]
+        ((other, sign, time),) = bounds
+        alias = right.rpartition(" ")[2]
         parts = ", ".join(str(self.term(side[2])) for side in sides if side[1] not in _MIRRORED)
         window = f"{'PARTITION BY ' * bool(parts)}{parts} ORDER BY {self.term(time)} {'ASC' if '>' in sign else 'DESC'}"
         ranked = f"(SELECT {alias}.*, lead({self.term(time)}) OVER ({window}) AS later FROM {right}) AS {alias}"
@@ -227,13 +233,12 @@ class _Select(Expressions):
             return Term(f"(EXISTS (SELECT 1{inner._source()} WHERE {where}))", types.BOOLEAN)
         if select not in self._lookups:
             keys = [key for other, sign, own in equal for key in join_keys(self.term(other), inner.term(own), sign)]
-            where, alias = inner._all(local), self.compiler.alias()
+            where = inner._all(local)
+            alias = self.compiler.alias()
             found = f"SELECT DISTINCT {_listed([own for _, own in keys])}, TRUE AS hit{inner._source()} WHERE {where}"
             on = " AND ".join(f"{other} = {alias}.c{i}" for i, (other, _) in enumerate(keys))
-            self._lookups[select], self.columns[select] = (
-                f" LEFT JOIN ({found}) AS {alias} ON {on}",
-                Term(f"({alias}.hit IS NOT NULL)", types.BOOLEAN),
-            )
+            self._lookups[select] = f" LEFT JOIN ({found}) AS {alias} ON {on}"
+            self.columns[select] = Term(f"({alias}.hit IS NOT NULL)", types.BOOLEAN)
         return self.columns[select]
 
     def subquery(self, select: Any, each: Callable[[Term], Term] = lambda term: term) -> Term:

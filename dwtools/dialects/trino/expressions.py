@@ -112,7 +112,8 @@ class Expressions(ABC):
         return self.term(parsed(text, [column for table in self.own for column in table.c]))
 
     def _cast(self, element: sa.Cast[Any]) -> Term:
-        term, to = self.term(element.clause), element.type
+        term = self.term(element.clause)
+        to = element.type
         if not isinstance(to, Declared | sa.Integer | sa.Text):
             raise NotPortableError(f"it has no exact cast to {to}")
         spelling = to.spelling if isinstance(to, Declared) else "BIGINT" if isinstance(to, sa.Integer) else "VARCHAR"
@@ -126,7 +127,8 @@ class Expressions(ABC):
     def _whole_case(self, element: sa.Case[Any]) -> Term:
         """A float's text takes Trino long to plan, so one that is used again and again is named."""
         self._floats = floats = list[str]()
-        term, self._floats = self._case(element), None
+        term = self._case(element)
+        self._floats = None
         nested = (sa.Over, sa.ScalarSelect, sa.FunctionFilter)  # which a lambda cannot hold
         if floats and not self.is_aggregate and not any(isinstance(e, nested) for e in visitors.iterate(element)):
             for text in dict.fromkeys(floats):
@@ -200,12 +202,16 @@ class Expressions(ABC):
         return Term(f"({hashable(value)} IN ({', '.join(str(hashable(item)) for item in items)}))", BOOLEAN)
 
     def _function(self, element: Any) -> Term:
-        over, where = "", None
+        over = ""
+        where = None
         if isinstance(element, sa.Over):
-            over, element = self._window(element), element.element
+            over = self._window(element)
+            element = element.element
         if isinstance(element, sa.FunctionFilter):
-            where, element = None if element.criterion is None else self.term(element.criterion), element.func
-        name, given = element.name, list(element.clauses)
+            where = None if element.criterion is None else self.term(element.criterion)
+            element = element.func
+        name = element.name
+        given = list(element.clauses)
         if name == "count" and getattr(given[0], "name", None) == "*":
             given = []
         while given and isinstance(given[0], sa.Grouping):

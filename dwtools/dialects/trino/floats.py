@@ -18,7 +18,8 @@ def float_text(value: str, type: Type) -> str:
 
 def _rounded(x: str, places: str) -> str:
     """As in 1.50e+03. Java rounds a big whole double twice, so that goes as a decimal."""
-    form, whole = f"'%.' || CAST({places} AS varchar) || 'e'", f"CAST(CAST({x} AS bigint) AS decimal(19, 0))"
+    form = f"'%.' || CAST({places} AS varchar) || 'e'"
+    whole = f"CAST(CAST({x} AS bigint) AS decimal(19, 0))"
     return (
         f"replace(IF({x} >= 1e16 AND {x} < {float(2**63)!r}, format({form}, {whole}), format({form}, {x})), ',', '.')"
     )
@@ -37,7 +38,8 @@ def _shortest(x: str, type: Type) -> str:
         if type == types.FLOAT:
             return found
         # Where digits lie just between two reals, or a real just between two digits, DuckDB writes them all.
-        every, number = f"replace(format('%.14e', {x}), ',', '.')", f"CAST({text} AS double)"
+        every = f"replace(format('%.14e', {x}), ',', '.')"
+        number = f"CAST({text} AS double)"
         is_edge = f"({fits(f'{number} * (1 + 1e-15)')}) <> ({fits(f'{number} * (1 - 1e-15)')})"
         is_tie = f"{fits(text)} AND regexp_like(substr({every}, places + 3), '^50*e')"
         return f"IF({x} < 1e15 AND ({is_edge} OR {is_tie}), {every}, {found})"
@@ -49,8 +51,10 @@ def _shortest(x: str, type: Type) -> str:
 
 
 def _laid_out(text: str) -> str:
-    mantissa, exponent = f"rtrim(rtrim(split_part({text}, 'e', 1), '0'), '.')", f"split_part({text}, 'e', 2)"
-    digits, power = f"replace({mantissa}, '.')", f"CAST({exponent} AS bigint)"
+    mantissa = f"rtrim(rtrim(split_part({text}, 'e', 1), '0'), '.')"
+    exponent = f"split_part({text}, 'e', 2)"
+    digits = f"replace({mantissa}, '.')"
+    power = f"CAST({exponent} AS bigint)"
     return (
         f"CASE WHEN {power} NOT BETWEEN -4 AND 15 THEN {mantissa} || 'e' || {exponent} "
         f"WHEN {power} < 0 THEN '0.' || lpad({digits}, length({digits}) - {power} - 1, '0') "
@@ -62,7 +66,9 @@ def every_digit(value: str) -> str:
     """The text of a whole double. A big one is its mantissa, doubled again and again in parts of 18 digits."""
 
     def spell(x: str) -> str:
-        bits, base, unit = f"from_big_endian_64(to_ieee754_64(abs({x})))", 10**18, 2**52
+        bits = f"from_big_endian_64(to_ieee754_64(abs({x})))"
+        base = 10**18
+        unit = 2**52
         first = f"ARRAY[{bits} % {unit} + {unit}] || repeat(BIGINT '0', 17)"
         doubled = f"zip_with(n, BIGINT '0' || slice(n, 1, 17), (own, low) -> own * 2 % {base} + low * 2 / {base})"
         parts = f"reduce(sequence(1, {bits} / {unit} - 1075), {first}, (n, turn) -> {doubled}, n -> reverse(n))"

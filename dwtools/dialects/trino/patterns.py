@@ -17,7 +17,8 @@ _PLAIN = {"^": r"\A", "$": r"\z", ".": r"[^\n]"} | {same: same for same in (r"\A
 def translated(pattern: str, whole: bool = False) -> str:
     """Only what is known to mean the same is let through. With `whole`, it must match all of the text."""
     ignores_case = pattern.startswith("(?i)")
-    parts, may_repeat = [], False
+    parts = []
+    may_repeat = False
     for token in _TOKEN.findall(pattern.removeprefix("(?i)")):
         if token == "(?i)":  # it may be said again
             _require(ignores_case and not may_repeat)
@@ -48,7 +49,8 @@ def _span(low: str, high: str, ignores_case: bool) -> str:
     if low[0] == "\\" and low[1:] in _CLASSES:
         _require(not (ignores_case and low == r"\w") and not high)
         return _CLASSES[low[1]]
-    first, last = _code(low), _code(high or low)
+    first = _code(low)
+    last = _code(high or low)
     _require(first <= last and not (ignores_case and last > 127))
     own = _spelled(first) + (f"-{_spelled(last)}" if high else "")
     letters = [chr(code) for code in range(first, last + 1) if chr(code).isalpha()] if ignores_case else []

@@ -120,7 +120,8 @@ class Pending:
         return state
 
     def _altered(self, state: str, names: list[str], edit: Alter) -> str:
-        hit, rows = f"coalesce(stored.{_ALIVE} AND ({edit.condition}), FALSE)", f"({state}) AS stored"
+        hit = f"coalesce(stored.{_ALIVE} AND ({edit.condition}), FALSE)"
+        rows = f"({state}) AS stored"
         if edit.source:
             rows += f" LEFT JOIN (SELECT DISTINCT *, TRUE AS {_HIT} FROM ({edit.source})) AS given ON {edit.condition}"
             hit = f"(stored.{_ALIVE} AND given.{_HIT} IS NOT NULL)"

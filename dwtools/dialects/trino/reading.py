@@ -189,7 +189,8 @@ class TrinoReader(GenericSession):
             columns = tuple(column_of(*found) for found in self.output(f"(\n{relation.sql}\n)"))
             self._query_names[relation] = [column.name for column in columns]
             return Shape(columns)
-        schema, name = (relation.schema or self.default_schema()).lower(), relation.name.lower()
+        schema = (relation.schema or self.default_schema()).lower()
+        name = relation.name.lower()
         rows = self.run(
             f"SELECT column_name, data_type, is_nullable = 'YES' FROM {quote(self.catalog)}.information_schema.columns "
             f"WHERE table_schema = {literal(schema)} AND table_name = {literal(name)} ORDER BY ordinal_position"
@@ -216,7 +217,8 @@ class TrinoReader(GenericSession):
 
     def _readable(self, value: Expression, column: Column) -> Expression:
         """Dates and times are read as text: the driver would round some, and fail on others."""
-        text, kind = Declared("varchar"), column.type.kind
+        text = Declared("varchar")
+        kind = column.type.kind
         if column.native == "json":
             return sa.func.json_format(value)
         if column.native.startswith(("array", "map", "row")):

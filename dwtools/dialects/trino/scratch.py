@@ -35,7 +35,9 @@ class Scratch:
     """Some tables in a session's default schema. A lock shows that their process lives."""
 
     def __init__(self, session: TrinoReader) -> None:
-        self._session, self._numbers, self._lock = session, itertools.count(), ExitStack()
+        self._session = session
+        self._numbers = itertools.count()
+        self._lock = ExitStack()
         place = f"{socket.gethostname()} {session._lock_file('')}"
         self.machine = hashlib.sha256(place.encode()).hexdigest()[:8]
         self._owner = ""
@@ -72,7 +74,8 @@ class Scratch:
 
     def abandon(self) -> None:
         """Leave them to be swept."""
-        self._made, self._owner = [], ""
+        self._made = []
+        self._owner = ""
         self._lock.close()
 
     def dead(self, names: Iterable[str]) -> list[TableName]:

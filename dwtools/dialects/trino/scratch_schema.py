@@ -90,7 +90,8 @@ class ScratchSchema:
 
     def _leave(self) -> None:
         if self._found:
-            (session, scratch), self._found = self._found, None
+            (session, scratch) = self._found
+            self._found = None
             with closing(session):
                 scratch.close()
 

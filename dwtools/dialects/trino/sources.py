@@ -21,7 +21,8 @@ def pinned(session: TrinoReader, table: TableName) -> str | None:
 
     A snapshot keeps the columns that it was written with, so its plan, which names their ids, must be the table's.
     """
-    name, refs = session.qualified(table), session.qualified(TableName(f"{table.name}$refs", table.schema))
+    name = session.qualified(table)
+    refs = session.qualified(TableName(f"{table.name}$refs", table.schema))
     try:
         for (snapshot,) in session.run(f"SELECT snapshot_id FROM {refs} WHERE name = 'main'"):
             version = f"{name} FOR VERSION AS OF {int(snapshot)}"
@@ -49,7 +50,8 @@ def raw_rows(
 
 def _parts(session: TrinoReader, value: str, column: Column) -> dict[str, tuple[str, Type]]:
     """A time is text if it is outside the years 1 to 9999, or finer than a microsecond."""
-    type, readable = column.type, to_sql(session._readable(sa.literal_column(value), column))
+    type = column.type
+    readable = to_sql(session._readable(sa.literal_column(value), column))
     if type.kind not in (*DATES, Kind.TIME):
         return {"v": (f"CAST({readable} AS {spelled(type)})", type)}
     value = f"at_timezone({value}, 'UTC')" if type == types.TIMESTAMPTZ else value

@@ -28,7 +28,8 @@ class Nested:
 
 
 Sort = Type | Nested
-MAP, TEXTS = Nested("map"), Nested("list", (types.TEXT,))
+MAP = Nested("map")
+TEXTS = Nested("list", (types.TEXT,))
 HUGE = Type(Kind.INTEGER, types.MAX_DIGITS)  # a sum of integers
 _ARROW = {
     types.UNKNOWN: pa.int32(),
@@ -130,10 +131,8 @@ def _common(one: Sort, other: Sort) -> Sort:
         if kinds == {Kind.INTEGER}:
             return HUGE
         if kinds <= NUMBERS:
-            scale, whole = (
-                max(one.scale, other.scale),
-                max(t.precision - t.scale if t.precision else 19 for t in (one, other)),
-            )
+            scale = max(one.scale, other.scale)
+            whole = max(t.precision - t.scale if t.precision else 19 for t in (one, other))
             return types.decimal(min(whole + scale, types.MAX_DIGITS), scale)
     raise NotPortableError(f"it does not mix values of {spelled(one)} and {spelled(other)}")
 

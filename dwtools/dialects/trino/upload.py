@@ -51,7 +51,8 @@ def _chunks(rows: Rows) -> Iterator[str]:
     for batch in track(rows.workspace.batches(select), "Sending rows to Trino"):
         lines = batch.column(0)
         sizes = pc.add(pc.add(pc.binary_length(lines), pc.count_substring(lines, "'")), 1)  # quotes are doubled
-        ends, start = pc.cumulative_sum(sizes.cast("int64")).to_numpy(), 0
+        ends = pc.cumulative_sum(sizes.cast("int64")).to_numpy()
+        start = 0
         while start < len(lines):
             stop = max(int(ends.searchsorted((ends[start - 1] if start else 0) + room, "right")), start + 1)
             yield f"[{','.join(lines[start:stop].to_pylist())}]"

@@ -13,7 +13,9 @@ from dwtools.dialects.trino.types import spell
 
 def widening(session: TrinoReader, name: TableName, stored: Column, type: Type) -> str:
     """The statement that gives a column a wider type."""
-    table, column, old = session.qualified(name), quote(stored.name), stored.type
+    table = session.qualified(name)
+    column = quote(stored.name)
+    old = stored.type
     if old.kind is type.kind and old.scale == type.scale and type.kind in types.NUMBERS:
         return f"ALTER TABLE {table} ALTER COLUMN {column} SET DATA TYPE {spell(type)}"
     ((definition,),) = session.run(f"SHOW CREATE TABLE {table}")

@@ -136,7 +136,8 @@ class ClusterWorkspace(Workspace):
         """A few rows, such as the ledger's, sent within the SQL."""
         if parts is not None:
             raise NotPortableError("some rows are not in it")
-        sorts, names = (*map(sort_of, schema.types), types.INTEGER), (*schema.names, "rowid")
+        sorts = (*map(sort_of, schema.types), types.INTEGER)
+        names = (*schema.names, "rowid")
         numbered = ((*row, i) for i, row in enumerate(row for batch in batches for row in rows_of(batch)))
         rows = [f"({', '.join(str(cast(constant(v), t)) for v, t in zip(r, sorts, strict=True))})" for r in numbered]
         if (known := (*names, *rows)) not in self._received:
@@ -214,7 +215,8 @@ def _chunks(rows: Sequence[str]) -> Iterator[str]:
     for row in rows:
         if chunk and size + len(row) > _STATEMENT:
             yield ", ".join(chunk)
-            chunk, size = [], 0
+            chunk = []
+            size = 0
         chunk.append(row)
         size += len(row)
     yield ", ".join(chunk)

@@ -26,10 +26,13 @@ _WRONG = Column("dw_closure", INTEGER)  # only in a verification's diff: how man
 class Closure:
     def __init__(self, ledger: Ledger, target: Target, batch: Batch, deletes: bool) -> None:
         """Each good row of the `batch` has a place in the tree."""
-        self.batch, self.workspace, self.key = batch, batch.workspace, batch.key[0]
+        self.batch = batch
+        self.workspace = batch.workspace
+        self.key = batch.key[0]
         self.table = _open(ledger, target, self.key)
         self.columns = [*(Column(name, self.key.type) for name in _PAIR), *_FACTS]
-        stored, rows = self.table.snapshot(self.workspace, self.columns, None), batch.rows
+        stored = self.table.snapshot(self.workspace, self.columns, None)
+        rows = batch.rows
         is_held = self._has(rows, stored.c.descendant, batch.is_suspended, ~rows.c[BAD_KEY])
         stays = is_held if deletes else ~self._has(batch.good, stored.c.descendant)
         marked = sa.select(stored, (stays if target.rows else sa.false()).label("stays"))
@@ -44,7 +47,9 @@ class Closure:
 
     def follow(self, planned: ChangeSet, placed: sa.FromClause, is_verifying: bool) -> ChangeSet:
         """The flattened table's change set, with what the closure needs too."""
-        workspace, old, new = self.workspace, self._old(), self._new(placed)
+        workspace = self.workspace
+        old = self._old()
+        new = self._new(placed)
         changes = rewrite(workspace, self.table.name, old, new, self.columns, len(_PAIR))
         need = Need(self.table, self.columns, new, [self.columns[:2], self.columns[1:2]])
         planned = planned.then(changes, [need])
@@ -73,7 +78,8 @@ class Closure:
         """The descendants whose closure rows change although their flattened rows do not."""
         given = (change.rows.select.subquery() for change in changes)
         pairs = sa.union(*(sa.select(rows.c.ancestor, rows.c.descendant) for rows in given)).subquery("pairs")
-        good, node = self.batch.good, pairs.c.descendant
+        good = self.batch.good
+        node = pairs.c.descendant
         found = sa.select(node, func.count().label("wrong")).group_by(node)
         found = found.where(~self._has(good, node, good.c[NUMBER].in_(planned.written)))
         if planned.lacking is not None:
@@ -82,7 +88,8 @@ class Closure:
 
     def _counting(self, planned: ChangeSet, others: sa.FromClause) -> ChangeSet:
         """Those descendants as differences, in a column that stands for the closure."""
-        batch, good = planned.batch, planned.batch.good
+        batch = planned.batch
+        good = planned.batch.good
         joined = others.outerjoin(good, good.c[self.key.name].is_not_distinct_from(others.c.descendant))
         touched: sa.SelectBase = sa.union_all(
             sa.select(*(planned.touched.c[name] for name in (NUMBER, EARLY, ACTION))),
@@ -90,7 +97,8 @@ class Closure:
         )
         values = ((others.c.descendant if c == self.key else good.c[c.name]).label(c.name) for c in batch.columns)
         before = [sa.select(*values, others.c.wrong.label(_WRONG.name)).select_from(joined)]
-        right, lacking = cast(0, INTEGER).label(_WRONG.name), planned.lacking
+        right = cast(0, INTEGER).label(_WRONG.name)
+        lacking = planned.lacking
         if planned.replaced is not None:
             replaced = planned.replaced.subquery()
             before.append(sa.select(*(replaced.c[c.name] for c in batch.columns), right))
@@ -106,7 +114,8 @@ class Closure:
 
 def _open(ledger: Ledger, target: Target, key: Column) -> Target:
     """The table is ours if it has our columns, and either is empty or follows an earlier load of this hierarchy."""
-    table, position = target.beside("{}_closure"), read_position(ledger, str(target.name))
+    table = target.beside("{}_closure")
+    position = read_position(ledger, str(target.name))
     is_alike = set(_PAIR) <= table.columns.keys() and AUDIT_KEY not in table.columns
     if table.columns and not (is_alike and (not table.rows or (position and "parent" in position.state.options))):
         raise ConfigError(f"{target.name} needs the name {table.name}, which is taken. Rename that, or the hierarchy.")

@@ -56,10 +56,13 @@ def settle_with_stored(batch: Batch, target: Target) -> tuple[Batch, Batch]:
 
 def _with_former_paths(batch: Batch, target: Target) -> Batch:
     """The batch as if it also had the stored paths to its held members, which then do not count as absent."""
-    workspace, rows, levels = batch.workspace, batch.rows, batch.key
+    workspace = batch.workspace
+    rows = batch.rows
+    levels = batch.key
     if not target.rows or not workspace.any(rows, batch.is_suspended):
         return batch
-    stored, tests = target.snapshot(workspace, levels, None), []
+    stored = target.snapshot(workspace, levels, None)
+    tests = []
     for depth, level in enumerate(levels, 1):
         own = stored.c[level.name]
         is_lowest = sa.and_(_is_named(stored, level), *(~_is_named(stored, below) for below in levels[depth:]))

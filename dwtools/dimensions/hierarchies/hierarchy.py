@@ -47,7 +47,8 @@ class Hierarchy(MergePlanner):
     def links(self, extract: ExtractPlan) -> dict[str, tuple[str, str]]:
         if not self.options.parent:
             return {}
-        table, key = self.turn.entry.table_name, extract.key[0]
+        table = self.turn.entry.table_name
+        key = extract.key[0]
         keys = dict.fromkeys((extract.roles["parent"], "dw_root", "ancestor", "descendant"), (table, key))
         return keys | {"dw_level": (table, extract.roles.get("label", key))}
 
@@ -63,8 +64,10 @@ class Hierarchy(MergePlanner):
         if not self.options.parent:
             batch, both = settle_with_stored(batch, target)
             return replace(super().merge(conformed, both, target, deletes), batch=batch)
-        roles, by_name = conformed.extract.roles, {column.name: column for column in batch.columns}
-        parent, label = by_name[roles["parent"]], by_name[roles.get("label", batch.key[0].name)]
+        roles = conformed.extract.roles
+        by_name = {column.name: column for column in batch.columns}
+        parent = by_name[roles["parent"]]
+        label = by_name[roles.get("label", batch.key[0].name)]
         hides = parent.name in conformed.sensitive
         flat, closure, placed = flatten(self.turn.ledger, batch, target, parent, label, deletes, hides)
         return closure.follow(super().merge(conformed, flat, target, deletes), placed, self.verification is not None)

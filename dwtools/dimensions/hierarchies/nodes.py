@@ -19,7 +19,8 @@ class Nodes(Reshaped):
 
     def __init__(self, source: Table, key: Sequence[str] | None, parent: str) -> None:
         super().__init__(source)
-        self.key, self.parent = key, parent
+        self.key = key
+        self.parent = parent
 
     @contextmanager
     def open(self, workspace: Workspace, in_place: bool = False) -> Iterator[Reading]:
@@ -32,7 +33,8 @@ class Nodes(Reshaped):
                 raise ConfigError(
                     f"A node of {self.label} must be known by one column, as its parent is. Name key=.", option="key"
                 )
-            key, parent = resolve(given[0], names, "key", self.label), resolve(self.parent, names, "parent", self.label)
+            key = resolve(given[0], names, "key", self.label)
+            parent = resolve(self.parent, names, "parent", self.label)
             if key == parent:
                 raise ConfigError(
                     f"parent= names {key!r}, the key of {self.label}. Name the column that points to it.",
@@ -48,7 +50,8 @@ class Nodes(Reshaped):
 
 def _read_alike(staged: Staged, key: str, parent: str) -> Staged:
     """Where the keys are text, so are parents of no declared type. As numbers, 1.1 and 1.10 would be one."""
-    columns, untyped = staged.raw.columns, staged.raw.columns[staged.names.index(parent)]
+    columns = staged.raw.columns
+    untyped = staged.raw.columns[staged.names.index(parent)]
     if untyped.type != UNKNOWN or convert(staged.only({key: key}), key=[key]).columns[0].type != TEXT:
         return staged
     columns = tuple(replace(column, type=TEXT) if column is untyped else column for column in columns)

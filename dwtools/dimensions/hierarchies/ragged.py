@@ -22,13 +22,15 @@ def flatten(
     ledger: Ledger, batch: Batch, target: Target, parent: Column, label: Column, deletes: bool, hides: bool
 ) -> tuple[Batch, Closure, sa.FromClause]:
     """The batch with the hierarchy's columns, and with the rows held that have no root; its closure; and the tree."""
-    workspace, (key,) = batch.workspace, batch.key
+    workspace = batch.workspace
+    (key,) = batch.key
     nodes = link(batch, parent, batch.good.c[label.name])
     placed = descend(workspace, nodes)
     if (lost := faults(batch, parent, nodes, placed, hides)) is not None:
         joined = batch.rows.outerjoin(lost, lost.c[NUMBER] == batch.rows.c[NUMBER])
         batch = replace(batch, rows=workspace.view(holding(batch.rows, lost.c[REASON]).select_from(joined)))
-    closure, children = Closure(ledger, target, batch, deletes), placed.alias("children")
+    closure = Closure(ledger, target, batch, deletes)
+    children = placed.alias("children")
     is_parent = sa.exists().where(func.list_extract(children.c.path, -2) == placed.c.key)
     placed = workspace.keep(sa.select(placed, (~is_parent & ~closure.keeps_child_of(placed.c.key)).label("is_leaf")))
 

@@ -20,8 +20,10 @@ def link(batch: Batch, parent: Column, label: Expression) -> sa.FromClause:
 
     `name` and `parent` are the keys as text. A root has no `parent`.
     """
-    good, (key,) = batch.good, batch.key
-    name, above = _spelled(good, key, parent), _spelled(good, parent, key)
+    good = batch.good
+    (key,) = batch.key
+    name = _spelled(good, key, parent)
+    above = _spelled(good, parent, key)
     if key.type.kind in NUMBERS and parent.type == TEXT:
         above = func.coalesce(long_number(above), above)
     is_blank = func.isnan(good.c[parent.name]) if parent.type.kind is Kind.FLOAT else func.trim(above) == ""
@@ -41,7 +43,8 @@ def link(batch: Batch, parent: Column, label: Expression) -> sa.FromClause:
 
 def _spelled(rows: sa.FromClause, column: Column, other: Column) -> Expression:
     """Text that is equal where values of the two columns are. 7 is 7.0 and '7', but not '007'."""
-    value, kinds = rows.c[column.name], {column.type.kind, other.type.kind}
+    value = rows.c[column.name]
+    kinds = {column.type.kind, other.type.kind}
     if column.type.kind in NUMBERS or kinds <= DATES:
         return canonical(value, column.type)
     return as_text(value, column.type)
@@ -72,7 +75,8 @@ def faults(
     if not (count := workspace.count(lost)):
         return None
     ends = _ends(workspace, lost, count)
-    cycles, top = _cycles(workspace, lost, ends), lost.alias("top")
+    cycles = _cycles(workspace, lost, ends)
+    top = lost.alias("top")
     held = sa.select(_spelled(batch.rows, batch.key[0], parent)).where(batch.is_suspended, ~batch.rows.c[BAD_KEY])
 
     def within(is_itself: Expression, itself: str, *beneath: Any) -> Expression:

@@ -22,10 +22,12 @@ from dwtools.tables.database import locate, table_name
 
 def redirects(turn: Attempt, members: Members, outlook: PendingVersions) -> list[Change]:
     """Each key that goes leads to the version that now answers for its start, as do those that led to it."""
-    workspace, removed = members.workspace, outlook.removed
+    workspace = members.workspace
+    removed = outlook.removed
     if not workspace.any(removed):
         return []
-    found, start = spans(workspace, members.with_added(outlook.versions), members.key), removed.c[FROM.name]
+    found = spans(workspace, members.with_added(outlook.versions), members.key)
+    start = removed.c[FROM.name]
     moves = workspace.keep(
         sa.select(removed.c[KEY.name].label("old_key"), found.c[KEY.name].label("new_key")).where(
             same(removed, found, members.key), start.is_(None) | ((start >= found.c[SINCE]) & (start < found.c[UNTIL]))
@@ -51,7 +53,9 @@ def follow(
     turn: Attempt, members: Members, references: Sequence[Reference], keys: sa.FromClause | None
 ) -> tuple[list[Change], Counter[TableName]]:
     """The changes that re-key the rows which have some natural `keys`, or all, and how many each table has."""
-    session, changes, counts = turn.ledger.session, [], Counter[TableName]()
+    session = turn.ledger.session
+    changes = []
+    counts = Counter[TableName]()
     turn.hold("rows", *(reference.table_name for reference in references))
     for reference in references:
         table = Target.open(session, *locate(session, table_name(reference.table_name)))

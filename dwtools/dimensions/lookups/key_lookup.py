@@ -17,8 +17,12 @@ from dwtools.dimensions.lookups.members import BRIDGE, CALENDARS, JUNK, NOT_AVAI
 from dwtools.dimensions.observations import instant_of, local_time
 from dwtools.ledger.lookups import Reference
 
-SINCE, UNTIL = "dw__since", "dw__until"
-_NULL, _FITS, _FOUND, _COUNT = "dw__null", "dw__fits", "dw__found", "dw__count"
+SINCE = "dw__since"
+UNTIL = "dw__until"
+_NULL = "dw__null"
+_FITS = "dw__fits"
+_FOUND = "dw__found"
+_COUNT = "dw__count"
 _FIRST, _NEVER = (cast(edge, types.TIMESTAMP) for edge in ("-infinity", "infinity"))
 _MANY_VERSIONS = 30  # of one member. Beyond this, sorting beats trying each of them for each of its facts.
 
@@ -38,7 +42,8 @@ class Misses:
 
 def spans(workspace: Workspace, versions: sa.FromClause, key: Sequence[Column]) -> sa.FromClause:
     """The times for which each version answers: until the next, and the first for all before it too."""
-    parts, start = [versions.c[column.name] for column in key], func.coalesce(versions.c[FROM.name], _FIRST)
+    parts = [versions.c[column.name] for column in key]
+    start = func.coalesce(versions.c[FROM.name], _FIRST)
     along: Any = {"partition_by": parts, "order_by": [start, versions.c[KEY.name]]}
     since = sa.case((func.row_number().over(**along) == 1, _FIRST), else_=start).label(SINCE)
     until = func.coalesce(func.lead(start).over(**along), _NEVER).label(UNTIL)
@@ -85,8 +90,12 @@ class KeyLookup:
         columns: Mapping[str, Column],
         *where: Expression,
     ) -> None:
-        self.members, self.reference, self.rows, self.where = members, reference, rows, where
-        self.workspace, self.form = members.workspace, members.dimension.form
+        self.members = members
+        self.reference = reference
+        self.rows = rows
+        self.where = where
+        self.workspace = members.workspace
+        self.form = members.dimension.form
         self.infers = reference.unknown == "infer" and self.form != BRIDGE
         given = [(rows.c[name], columns[name]) for name in members.columns_in(reference)]
         self.parts = [
@@ -95,7 +104,8 @@ class KeyLookup:
         ]
         self.is_null = sa.and_(*(value.is_(None) for value, _ in given))
         tests = self._fitting(given)
-        self.fits, self.may_misfit = sa.and_(sa.true(), *tests), bool(tests)
+        self.fits = sa.and_(sa.true(), *tests)
+        self.may_misfit = bool(tests)
         self.at: Expression = cast(None, types.TIMESTAMP)
         if reference.at:
             self.at = instant_of(rows.c[reference.at], columns[reference.at], reference.time_zone, "at")
@@ -128,7 +138,8 @@ class KeyLookup:
     @cached_property
     def _versions(self) -> sa.FromClause:
         """A copy, since the table gains its placeholders before the keys are read from here."""
-        workspace, members = self.workspace, self.members
+        workspace = self.workspace
+        members = self.members
         if workspace.count(self.rows, *self.where) * 2 > members.table.rows:
             return workspace.keep(sa.select(members.versions(None)))
         asked = workspace.keep(sa.select(*self._named).where(*self.where).distinct())
@@ -145,7 +156,9 @@ class KeyLookup:
 
     def settle(self) -> Misses:
         """Give the dimension the placeholders that the rows need."""
-        workspace, members, key = self.workspace, self.members, self.members.key
+        workspace = self.workspace
+        members = self.members
+        key = self.members.key
         facts = [*self._named, self.is_null.label(_NULL), self.fits.label(_FITS)]
         # As a value, the test builds its hash table from the dimension. As a filter, it may do so from the facts.
         marked = sa.select(*facts, self.is_in(self._real).label(_FOUND)).where(*self.where).subquery()
@@ -163,7 +176,8 @@ class KeyLookup:
             added = members.infer(new.subquery())
         members.need(*[NOT_AVAILABLE] * bool(null), *[UNKNOWN] * bool(unknown))
         if self.form == BRIDGE:
-            null, unknown = null + unknown, 0
+            null = null + unknown
+            unknown = 0
         inferred *= self.form != JUNK or members.dimension.is_copy
         has_time = self.reference.at and self.form == "versions"
         undated = workspace.count(self.rows, *self.where, self.at.is_(None), ~self.is_null) if has_time else 0
@@ -185,7 +199,8 @@ class KeyLookup:
 
     def join(self, joined: sa.FromClause) -> tuple[sa.FromClause, Expression]:
         """Something that has the rows, joined to their versions, and each row's key."""
-        found, key = self.spans, self.members.key
+        found = self.spans
+        key = self.members.key
         at = func.coalesce(self.at, cast(self.members.dimension.settled_at or datetime.max, types.TIMESTAMP))
         closed = sa.select(func.count().label(_COUNT)).where(found.c[UNTIL] < _NEVER)
         most = self.workspace.scalar(

@@ -23,9 +23,13 @@ from dwtools.loading.merge import AUDIT
 from dwtools.loading.target import Target
 from dwtools.tables.database import locate
 
-NOT_AVAILABLE, UNKNOWN, INFERRED = -1, -2, "inferred"
+NOT_AVAILABLE = -1
+UNKNOWN = -2
+INFERRED = "inferred"
 LABELS = {NOT_AVAILABLE: "not available", UNKNOWN: "unknown"}
-BRIDGE, JUNK, CALENDARS = "bridge", "junk", ("date", "minute", "second")
+BRIDGE = "bridge"
+JUNK = "junk"
+CALENDARS = ("date", "minute", "second")
 OWNERS = "{}_owners"  # of a bridge: the group that each owner has
 
 
@@ -55,7 +59,10 @@ class Members:
     def __init__(
         self, workspace: Workspace, name: str, table: Target, dimension: Dimension, key: Sequence[Column]
     ) -> None:
-        self.workspace, self.name, self.table, self.key = workspace, name, table, tuple(key)
+        self.workspace = workspace
+        self.name = name
+        self.table = table
+        self.key = tuple(key)
         self.before = self.dimension = dimension
         self.columns = (*self.key, KEY, FROM, MARK)
         self.expected: sa.FromClause | None = None  # stands for the stored rows, while the dimension itself loads
@@ -71,7 +78,8 @@ class Members:
             raise ConfigError(
                 f"{session.address.label} has no dimension {str(name)!r}. Load it first. {hint}", value=str(name)
             )
-        table, dimension = Target.open(session, name, True), read_dimension(ledger, str(name))
+        table = Target.open(session, name, True)
+        dimension = read_dimension(ledger, str(name))
         table = table.beside(OWNERS) if dimension.form == BRIDGE else table
         key = [
             Column(c.name, c.type) for n in dimension.parts for c in table.columns.values() if c.name.casefold() == n
@@ -116,7 +124,8 @@ class Members:
 
     def infer(self, keys: sa.FromClause) -> int:
         """Add a member for each of some natural keys that the table lacks, and say how many that takes."""
-        dimension, parts = self.dimension, [keys.c[column.name] for column in self.key]
+        dimension = self.dimension
+        parts = [keys.c[column.name] for column in self.key]
         number: Expression = dimension.last_key + func.row_number().over(order_by=parts)
         if dimension.is_copy:
             number = UNKNOWN - number  # its original issues the positive ones
@@ -150,7 +159,8 @@ class Members:
         changes = []
         batches: list[dict[str, Any]] = [dict(rows.c.items()) for rows in self._added]
         for given in (*batches, *({KEY.name: key, MARK.name: LABELS[key]} for key in self._lacking())):
-            values, columns = constants | given | {DURABLE.name: given[KEY.name]}, (KEY, *self.key, *own)
+            values = constants | given | {DURABLE.name: given[KEY.name]}
+            columns = (KEY, *self.key, *own)
             select = sa.select(*(cast(values.get(c.name), c.type).label(c.name) for c in columns))
             changes.append(Change("insert", self.table.name, Rows(self.workspace, select, columns)))
         return changes

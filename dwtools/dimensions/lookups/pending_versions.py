@@ -24,13 +24,18 @@ class PendingVersions:
 
 
 def foresee(members: Members, changes: Sequence[Change]) -> PendingVersions:
-    workspace, table, key = members.workspace, members.table, members.key
+    workspace = members.workspace
+    table = members.table
+    key = members.key
 
     def shaped(rows: sa.FromClause) -> sa.Select[tuple[object]]:
         return sa.select(*(cast(rows.c.get(c.name, sa.null()), c.type).label(c.name) for c in members.columns))
 
     nothing = shaped(sa.select(sa.null()).subquery()).where(sa.false())
-    pinned, written, named, replaced = [], [nothing], [nothing], [nothing]
+    pinned = []
+    written = [nothing]
+    named = [nothing]
+    replaced = [nothing]
     for change in changes:
         if change.table == table.name and (change.action == "insert" or change.key == (KEY.name,)):
             rows = workspace.keep(change.rows.select)  # so that the keys which it issues are those that it writes
@@ -75,7 +80,8 @@ def _in_place(change: Change, table: TableName, inferred: sa.FromClause) -> list
         change.table != table or change.action != "insert" or MARK.name in change.rows.select.selected_columns
     ):  # a copy has no heirs
         return [change]
-    rows, columns = change.rows.select.subquery(), change.rows.columns
+    rows = change.rows.select.subquery()
+    columns = change.rows.columns
     is_heir = sa.exists().where(same(inferred, rows, [KEY]))
     heirs = replace(
         change.rows,

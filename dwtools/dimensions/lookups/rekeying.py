@@ -22,7 +22,8 @@ from dwtools.loading.target import Target
 
 def rekey(members: Members, reference: Reference, table: Target, keys: sa.FromClause | None) -> list[Change]:
     """The changes to the rows that have some natural `keys`, or to all."""
-    workspace, on = members.workspace, members.columns_in(reference)
+    workspace = members.workspace
+    on = members.columns_in(reference)
     names = [*reference.key, *on, *filter(None, [reference.at])]
     if not table.rows:
         return []
@@ -64,7 +65,8 @@ def spread(
     """A bridge's rows, once for each version of their member. The periods of each cover all time."""
     asking = KeyLookup(members, reference, rows, {column.name: column for column in columns})
     misses = asking.settle()
-    found, present = asking.spans, cast(members.dimension.settled_at or datetime.min, types.TIMESTAMP)
+    found = asking.spans
+    present = cast(members.dimension.settled_at or datetime.min, types.TIMESTAMP)
     first, last = (cast(edge, types.TIMESTAMP) for edge in (datetime.min, datetime.max))
     select = sa.select(
         *(rows.c[column.name] for column in columns),
@@ -79,7 +81,8 @@ def spread(
 def _respread(
     members: Members, reference: Reference, table: Target, stored: sa.FromClause, columns: Sequence[Column]
 ) -> list[Change]:
-    workspace, by_name = members.workspace, {column.name: column for column in columns}
+    workspace = members.workspace
+    by_name = {column.name: column for column in columns}
     derived = (reference.column_name, FROM.name, TO.name, CURRENT.name, AUDIT.name)
     own = [column for column in columns if column.name not in derived]
     parts = [stored.c[column.name] for column in own]

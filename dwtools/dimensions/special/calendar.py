@@ -69,7 +69,9 @@ def _days(options: DateOptions, workspace: Workspace) -> tuple[sa.FromClause, Va
     numbers = counting((options.end - options.start).days + 1)
     days = sa.select(func.date_add(options.start, func.to_days(numbers.c.n)).label("day")).subquery("days")
     day = cast(days.c.day, DATE)
-    year, month, first = func.year(day), func.month(day), options.fiscal_year_start
+    year = func.year(day)
+    month = func.month(day)
+    first = options.fiscal_year_start
     fiscal_month = (month + 12 - first) % 12 + 1
     rows, holiday, is_weekend, is_working = _days_off(options, workspace, days, day)
     return rows, {
@@ -106,7 +108,8 @@ def _days_off(
     if options.holidays is None:
         return days, cast(None, TEXT), weekday > 5, weekday <= 5
     found = days_off(options.holidays, options.start, options.end)
-    off, (before, after) = workspace.receive(found.days.schema, found.days.to_batches()), found.weekends
+    off = workspace.receive(found.days.schema, found.days.to_batches())
+    (before, after) = found.weekends
     usual = sa.case((func.year(day) < found.first_year, weekday.in_(before)), else_=weekday.in_(after))
     is_weekend = func.coalesce(off.c.is_weekend, usual)
     return days.outerjoin(off, off.c.day == day), off.c.holiday, is_weekend, off.c.is_working
@@ -117,7 +120,8 @@ class Calendar(MembersPlanner):
 
     def merge(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
         self._refuse_mixed_rules(conformed, target)
-        planned, good = super().merge(conformed, batch, target, deletes), batch.good
+        planned = super().merge(conformed, batch, target, deletes)
+        good = batch.good
         day, is_holiday = (good.c[target.spelling(name)] for name in ("date", "is_holiday"))
         known = (end(func.year(day)).filter(is_holiday.is_not(None)) for end in (func.min, func.max))
         ((unknown, first, last),) = self.workspace.fetch(sa.select(func.count().filter(is_holiday.is_(None)), *known))

@@ -62,7 +62,9 @@ def known_years(place: Any, start: date, end: date) -> list[int]:
 
 def days_off(code: str, start: date, end: date) -> DaysOff:
     place = place_of(code)
-    known, first, last = set(known_years(place, start, end)), date(place.start_year, 1, 1), date(place.end_year, 12, 31)
+    known = set(known_years(place, start, end))
+    first = date(place.start_year, 1, 1)
+    last = date(place.end_year, 12, 31)
     place.expand = False
     days = map(date.fromordinal, range(max(start, first).toordinal(), min(end, last).toordinal() + 1))
     rows = (

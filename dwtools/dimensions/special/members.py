@@ -35,14 +35,18 @@ class MembersPlanner(DimensionPlanner, MergePlanner):
     options: MembersOptions
 
     def merge(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
-        workspace, known, form, good = self.workspace, self.known, self.options.form, batch.good
+        workspace = self.workspace
+        known = self.known
+        form = self.options.form
+        good = batch.good
         key = sorted(column.name.casefold() for column in batch.key)
         if target.rows and known.key and (known.form, known.key) != (form, key):
             raise ConfigError(f"{target.name} has members of another grain, to which facts may point. Use a new table.")
         if taken := [column.name for column in batch.columns if is_ours(column.name)]:
             raise ConfigError(f"{taken[0]} is a name that dwtools uses, so {target.name} cannot have it. Rename it.")
         stored = self.whole.snapshot(workspace, [*batch.key, KEY], None)
-        parts, own = [stored.c[column.name] for column in batch.key], stored.c[KEY.name]
+        parts = [stored.c[column.name] for column in batch.key]
+        own = stored.c[KEY.name]
         had = sa.select(*parts, func.min(own).label(KEY.name)).where(own >= 0).group_by(*parts).subquery()
         place = func.row_number().over(order_by=[had.c[KEY.name].nulls_first(), *(good.c[c.name] for c in batch.key)])
         last = max(known.last_key, workspace.scalar(sa.select(func.max(own))) or 0)

@@ -49,7 +49,9 @@ class _Original(Table):
     def __init__(self, table: Table) -> None:
         if not isinstance(table, DatabaseTable) or not table.is_named:
             raise ConfigError(f'{table.label} is no dimension. Name one, such as warehouse.table("dim_patient").')
-        self.table, self.label, self.dimension = table, table.label, Dimension()
+        self.table = table
+        self.label = table.label
+        self.dimension = Dimension()
 
     @contextmanager
     def open(self, workspace: Workspace, in_place: bool = False) -> Iterator[Reading]:
@@ -74,10 +76,15 @@ class ReplicaPlanner(DimensionPlanner, MergePlanner):
     _is_remade = False  # its original has started its history afresh
 
     def merge(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
-        workspace, original, known, rows = self.workspace, self.source.dimension, self.known, batch.rows
-        key, number = [c for c in batch.columns if c.name.casefold() in original.key], rows.c[KEY.name]
+        workspace = self.workspace
+        original = self.source.dimension
+        known = self.known
+        rows = batch.rows
+        key = [c for c in batch.columns if c.name.casefold() in original.key]
+        number = rows.c[KEY.name]
         special = [found for (found,) in workspace.fetch(sa.select(number).where(number.in_(LABELS)))]
-        select, columns = sa.select(rows).where(number >= 0), batch.columns
+        select = sa.select(rows).where(number >= 0)
+        columns = batch.columns
         if isinstance(options := self.options, SubsetOptions) and options.where:
             # A member comes with all its versions, so that a fact gets the same key here as there.
             test = sql_condition(Subject(workspace, rows, batch.columns), options.where)
@@ -116,7 +123,8 @@ class ReplicaPlanner(DimensionPlanner, MergePlanner):
         """Whether a stored row is to say something else, and not just to end."""
         if planned.replaced is None:
             return False
-        old, new = planned.replaced.subquery(), planned.batch.good
+        old = planned.replaced.subquery()
+        new = planned.batch.good
         return self.workspace.any(
             old, same(old, new, [KEY]), ~same(old, new, (c for c in columns if c not in (TO, CURRENT)))
         )

@@ -26,7 +26,8 @@ class Generated(Table):
     """Rows that are worked out in the workspace. `make` gives what they are selected from, and their columns."""
 
     def __init__(self, label: str, make: Callable[[Workspace], tuple[sa.FromClause, Values]]) -> None:
-        self.label, self.make = label, make
+        self.label = label
+        self.make = make
 
     @contextmanager
     def open(self, workspace: Workspace, in_place: bool = False) -> Iterator[Reading]:
@@ -63,7 +64,9 @@ class TimeOptions(GeneratedOptions):
 
 def clock(options: TimeOptions) -> Table:
     seconds = counting(24 * 3600, 60 if options.grain == "minute" else 1)
-    hour, minute, second = whole(seconds.c.n, 3600), whole(seconds.c.n, 60) % 60, seconds.c.n % 60
+    hour = whole(seconds.c.n, 3600)
+    minute = whole(seconds.c.n, 60) % 60
+    second = seconds.c.n % 60
     values = {
         "time": (func.make_time(hour, minute, second), TIME),
         "hour": (hour, INTEGER),

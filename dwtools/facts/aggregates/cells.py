@@ -46,7 +46,8 @@ def is_additive(layout: Layout) -> bool:
 def roll_up(layout: Layout, cells: sa.FromClause, columns: Sequence[Column]) -> Select:
     """Every level of an additive cube, from all its finest cells."""
     shown: dict[str, Expression] = {group.name: cells.c[group.name] for group in layout.groups}
-    parts, types = list(shown.values()), {column.name: column.type for column in columns}
+    parts = list(shown.values())
+    types = {column.name: column.type for column in columns}
     for name, measure in layout.measures.items():
         if measure.function == "count":
             shown[name] = func.coalesce(func.sum(cells.c[name]), 0)

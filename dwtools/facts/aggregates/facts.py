@@ -40,7 +40,8 @@ class Reader:
 
     def facts(self, groups: sa.FromClause | None = None) -> Facts:
         """All of them, or those of some groups."""
-        layout, workspace = self.layout, self.workspace
+        layout = self.layout
+        workspace = self.workspace
         typed = self._read(layout.base, layout.read, None if groups is None else self._near(groups))
         types = {column.name: column.type for column in typed.columns}
         select = self._grouped(typed.rows).add_columns(*(typed.rows.c[c.name] for c in layout.measured))

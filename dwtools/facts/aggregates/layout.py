@@ -94,9 +94,11 @@ def base_of(source: Table, session: Session, target: TableName) -> TableName:
 
 
 def lay_out(ledger: Ledger, name: TableName, target: Target, options: AggregateOptions) -> Layout:
-    base, references = _open(ledger.session, name), read_references(ledger, table_name=str(name))
+    base = _open(ledger.session, name)
+    references = read_references(ledger, table_name=str(name))
     named = options.by.items() if isinstance(options.by, dict) else [(None, item) for item in options.by]
-    groups, dimensions = [], dict[str, Target]()
+    groups = []
+    dimensions = dict[str, Target]()
     for given, item in named:
         if column := find(item, base.columns):
             group = Group(column, base.columns[column])

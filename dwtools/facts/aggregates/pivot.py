@@ -19,7 +19,8 @@ from dwtools.tables import DatabaseTable, Table
 from dwtools.tables.sensitive import sensitive_at
 
 Names = str | Sequence[str]
-_ROW, _COLUMN = "dw__row", "dw__column"
+_ROW = "dw__row"
+_COLUMN = "dw__column"
 
 
 def pivot(cube: Table, *, rows: Names = (), columns: Names = (), values: Names | None = None) -> Any:
@@ -38,11 +39,14 @@ def pivot(cube: Table, *, rows: Names = (), columns: Names = (), values: Names |
     with cube.database.session() as session, workspace_for(session) as workspace:
         name = cube.existing(session)
         assert isinstance(name, TableName)
-        known, table = read_aggregates(Ledger(session), table_name=str(name)), Target.open(session, name, True)
+        known = read_aggregates(Ledger(session), table_name=str(name))
+        table = Target.open(session, name, True)
         if not known or known[0].kind != "cube" or LEVEL.name not in table.columns:
             raise ConfigError(f"{cube.label} is not a cube, so it has no totals. Make one with dw.cube.")
-        by, measures = [group[0] for group in known[0].design["by"]], list(known[0].design["measures"])
-        down, across = _named(rows, by, "rows", cube.label), _named(columns, by, "columns", cube.label)
+        by = [group[0] for group in known[0].design["by"]]
+        measures = list(known[0].design["measures"])
+        down = _named(rows, by, "rows", cube.label)
+        across = _named(columns, by, "columns", cube.label)
         shown = _named(() if values is None else values, measures, "values", cube.label) or measures
         if twice := [name for name in down if name in across]:
             raise ConfigError(f"{cube.label}: rows= and columns= both name {twice[0]!r}. Keep it in one.")
@@ -52,7 +56,8 @@ def pivot(cube: Table, *, rows: Names = (), columns: Names = (), values: Names |
     for measure in shown:
         if measure in sensitive:
             cells = cells.set_column(cells.column_names.index(measure), measure, pa.repeat(str(MASK), len(cells)))
-    index, heads = _labels(cells, _ROW, down, sensitive), _labels(cells, _COLUMN, across, sensitive)
+    index = _labels(cells, _ROW, down, sensitive)
+    heads = _labels(cells, _COLUMN, across, sensitive)
     places = {place: i for i, place in enumerate(zip(cells[_ROW].to_pylist(), cells[_COLUMN].to_pylist(), strict=True))}
     taken = [pa.array([places.get((r, c)) for r in range(len(index))], pa.int64()) for c in range(len(heads))]
     arrays = (pd.arrays.ArrowExtensionArray(cells[name].take(some)) for name in shown for some in taken)
@@ -115,7 +120,8 @@ def _labels(cells: pa.Table, place: str, names: Sequence[str], sensitive: Sensit
     parts = [cells[name].to_pylist() for name in (place, f"{place}_is_total", *names)]
     found = {number: (is_total, sensitive.row(names, values)) for number, is_total, *values in zip(*parts, strict=True)}
     real = {value for _, values in found.values() for value in values if isinstance(value, str)}
-    total, null = _unlike("All", real), _unlike("(none)", real)
+    total = _unlike("All", real)
+    null = _unlike("(none)", real)
     return [
         (total, *[""] * (len(names) - 1)) if is_total else tuple(null if value is None else value for value in values)
         for _, (is_total, values) in sorted(found.items())

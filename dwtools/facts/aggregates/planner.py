@@ -38,7 +38,9 @@ class _Heading(Table):
     """Stands for the base on the way in: it binds the aggregate to it, and names the columns that the plan fills."""
 
     def __init__(self, label: str, base: Target, names: Sequence[str]) -> None:
-        self.label, self.base, self.columns = label, base, tuple(Column(name, UNKNOWN) for name in names)
+        self.label = label
+        self.base = base
+        self.columns = tuple(Column(name, UNKNOWN) for name in names)
 
     @contextmanager
     def open(self, workspace: Workspace, in_place: bool = False) -> Iterator[Reading]:
@@ -59,7 +61,8 @@ class AggregatePlanner(Planner):
 
     def __init__(self, *given: Any) -> None:
         super().__init__(*given)
-        ledger, self._target = self.turn.ledger, self.turn.target()
+        ledger = self.turn.ledger
+        self._target = self.turn.target()
         name = base_of(self.source, ledger.session, self.turn.name)
         self.turn.hold("rows", name)
         self.layout = layout = lay_out(ledger, name, self._target, self.options)
@@ -76,7 +79,9 @@ class AggregatePlanner(Planner):
         self.options = self.options.model_copy(update={"key": tuple(layout.key), "cursor": False})
 
     def _as_found(self, columns: list[str]) -> Aggregate:
-        ledger, layout, base = self.turn.ledger, self.layout, self.layout.base
+        ledger = self.turn.ledger
+        layout = self.layout
+        base = self.layout.base
         first_loads = {name: first_load(ledger, name) for name in (str(base.name), *layout.dimensions)}
         dimensions = {name: read_dimension(ledger, name) for name in layout.dimensions}
         is_watched = first_loads[str(base.name)] and AUDIT_KEY in base.columns and not is_ours(base.name.name)
@@ -105,7 +110,8 @@ class AggregatePlanner(Planner):
         return used
 
     def plan(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
-        workspace, stale = self.workspace, target.beside(STALE)
+        workspace = self.workspace
+        stale = target.beside(STALE)
         groups = (
             self.reader.stale_groups(stale) if conformed.extract.last and self._may_refresh(target, stale) else None
         )
@@ -131,9 +137,11 @@ class AggregatePlanner(Planner):
 
     def _part(self, groups: sa.FromClause, target: Target) -> tuple[Batch, Rows]:
         """The rows of the stale groups and of their totals, and the keys for which those are all."""
-        workspace, layout = self.workspace, self.layout
+        workspace = self.workspace
+        layout = self.layout
         select, columns = summarise(self.workspace, layout, self.reader.facts(groups), target, False)
-        key, named = tuple(columns[: len(layout.key)]), scope_of(layout, groups).subquery()
+        key = tuple(columns[: len(layout.key)])
+        named = scope_of(layout, groups).subquery()
         scope = workspace.keep(sa.select(*(cast(named.c[c.name], c.type).label(c.name) for c in key)))
         rows: sa.FromClause = select.subquery()
         if layout.is_cube and workspace.any(groups):
@@ -151,7 +159,8 @@ class AggregatePlanner(Planner):
 
     def _notes(self) -> list[Note]:
         """Why it is rebuilt, where its user would not know."""
-        known, now = self.known, self.now
+        known = self.known
+        now = self.now
         if known is None:
             return []
         notes = [

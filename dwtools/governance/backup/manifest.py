@@ -12,7 +12,9 @@ from dwtools.core.types import Column, parse_type
 from dwtools.dialects import TableName
 
 FORMAT = 1
-MANIFEST, SEAL, PROJECT = "manifest.json", "manifest.sha256", "project"
+MANIFEST = "manifest.json"
+SEAL = "manifest.sha256"
+PROJECT = "project"
 
 
 def _inside(spelled: str) -> str:

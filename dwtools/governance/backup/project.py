@@ -62,7 +62,8 @@ _JSON_TEXT = r'"(?:[^"\\]|\\.)*"'
 
 def copy_project(root: Path, more: Sequence[Path], into: Path) -> tuple[list[str], list[str]]:
     """Returns the files in which a password was masked, and what was left out."""
-    masked, left_out = [], []
+    masked = []
+    left_out = []
     for path in dict.fromkeys([*(path for name in FOLDERS for path in _files(root / name)), *more]):
         if not path.is_relative_to(root) or not path.is_file():
             left_out.append(f"Left out, since it is not a file within the project: {path}.")

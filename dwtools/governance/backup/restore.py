@@ -46,7 +46,8 @@ def restore(
     """
     if into is None and not marts and project is None:
         raise ConfigError("Name a database to restore into, or a folder for the project's files.")
-    folder, home = Path(folder), None if project is None else Path(project)
+    folder = Path(folder)
+    home = None if project is None else Path(project)
     check, saved = examine(folder, manifest)
     if not check.ok or saved is None:
         raise DataError(f"{check}, so nothing was restored. {' '.join(check.problems[:5])} Use another backup.")

@@ -23,8 +23,12 @@ from dwtools.loading.unstorable import misfits_of
 
 class Filling:
     def __init__(self, folder: Path, saved: SavedDatabase, session: Session, workspace: Workspace) -> None:
-        self.folder, self.saved, self.session, self.workspace = folder, saved, session, workspace
-        self.label, self.has_ledger = session.address.label, HEAD.name in (t.table for t in saved.tables)
+        self.folder = folder
+        self.saved = saved
+        self.session = session
+        self.workspace = workspace
+        self.label = session.address.label
+        self.has_ledger = HEAD.name in (t.table for t in saved.tables)
         self._marker = session.clause(RESTORING.name, RESTORING.columns)
 
     def check(self) -> None:
@@ -128,7 +132,8 @@ class Filling:
         create_table(self.session, table.table, self._stored(table), keyed, table.primary_key)
 
     def _insert(self, table: SavedTable) -> None:
-        given, columns = read_parquet(self.workspace, self.folder, table).select.subquery(), self._stored(table)
+        given = read_parquet(self.workspace, self.folder, table).select.subquery()
+        columns = self._stored(table)
         values = (cast(value, c.type).label(value.name) for value, c in zip(given.c, columns, strict=True))
         select = sa.select(*values)
         if table.table == FLAG.name:  # the run that had it in progress will not end here
@@ -137,7 +142,8 @@ class Filling:
             self.session.insert(table.table, Rows(self.workspace, select, columns))
 
     def _compare(self, table: SavedTable) -> None:
-        columns, made = self._stored(table), self.session.describe(table.table).columns
+        columns = self._stored(table)
+        made = self.session.describe(table.table).columns
         wanted = fingerprint(read_parquet(self.workspace, self.folder, table), columns)
         found = read_rows(self.workspace, self.session, table.table, made)
         if wanted[0] != table.rows or fingerprint(found, columns) != wanted:

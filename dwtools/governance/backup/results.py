@@ -38,7 +38,8 @@ class _Outcome(Result):
 
     @property
     def _amount(self) -> str:
-        tables, rows = sum(c.tables for c in self.contents), sum(c.rows for c in self.contents)
+        tables = sum(c.tables for c in self.contents)
+        rows = sum(c.rows for c in self.contents)
         return f"{plural(tables, 'table')} with {plural(rows, 'row')}"
 
     def to_dict(self) -> dict[str, Any]:

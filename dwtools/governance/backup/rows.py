@@ -89,7 +89,8 @@ def write_parquet(rows: Rows, path: Path, doing: str) -> int:
     import pyarrow as pa
     from pyarrow.parquet import ParquetWriter
 
-    names, count = plain_names(rows.columns), 0
+    names = plain_names(rows.columns)
+    count = 0
     schema = pa.schema(zip(names, rows.workspace.schema(rows.select).types, strict=True))
     with ParquetWriter(path, schema, compression="zstd") as writer:
         for batch in track(rows.batches(), doing):

@@ -87,7 +87,8 @@ def _new_folder(root: Path) -> Path:
     home = private_folder(root / "backups")
     if not (home / ".gitignore").exists():
         (home / ".gitignore").write_text("*\n")
-    folder, number = home / (stamp := f"{now():%Y%m%d-%H%M%S}"), 1
+    folder = home / (stamp := f"{now():%Y%m%d-%H%M%S}")
+    number = 1
     while folder.exists():
         folder = home / f"{stamp}-{(number := number + 1)}"
     return folder

@@ -23,7 +23,9 @@ def lineage(plan: Plan | str | os.PathLike[str] = DEFAULT_PLAN) -> Lineage:
 
 def _lineage(plan: Plan) -> Lineage:
     catalog = Catalog(plan)
-    edges, gaps, kinds = [], [], dict[str, str]()
+    edges = []
+    gaps = []
+    kinds = dict[str, str]()
     for table in plan.tables:
         given = input_of(table, catalog)
         stored = catalog.stored.get(table.name)
@@ -60,7 +62,8 @@ def _problem(table: PlanTable, catalog: Catalog) -> str:
 
 
 def _edges(making: Making) -> Iterator[Edge]:
-    name, stored = making.table.name, making.stored
+    name = making.table.name
+    stored = making.stored
     RULES[making.options.kind](making)
     for reference in stored.references:
         making.look_up(reference)

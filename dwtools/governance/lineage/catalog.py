@@ -58,7 +58,8 @@ class Catalog:
         table, exists = locate(session, table)
         if not exists or (position := read_position(ledger, str(table))) is None:
             return
-        dimension, endings = read_dimension(ledger, str(table)), []
+        dimension = read_dimension(ledger, str(table))
+        endings = []
         for pattern in (p for p in (*dimension.beside, *patterns) if p.startswith("{}")):
             other, exists = locate(session, TableName(pattern.format(table.name), table.schema))
             if exists and self._identity(database, other) not in self._names:
@@ -66,12 +67,14 @@ class Catalog:
                 self.columns[pattern.format(name)] = [column.name for column in session.describe(other).columns]
                 endings.append(pattern.format(""))
         self.columns[name] = [column.name for column in session.describe(table).columns]
-        read, key = list(position.state.columns), position.owner.key
+        read = list(position.state.columns)
+        key = position.owner.key
         references = read_references(ledger, table_name=str(table))
         self.stored[name] = Stored(self.columns[name], read, key, dimension, references, endings)
 
     def _identity(self, database: Database, table: TableName) -> tuple[str, str, str]:
-        address, schema = database.address, (table.schema or "").casefold()
+        address = database.address
+        schema = (table.schema or "").casefold()
         own = (address.path.stem if address.path else address.url.database or "").casefold()
         is_default = schema in _DEFAULT_SCHEMAS or schema == own
         return address.place, "" if is_default else schema, table.name.casefold()

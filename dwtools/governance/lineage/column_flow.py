@@ -18,7 +18,9 @@ class Making:
     """One table's columns, and those of the tables beside it, as the rules fill them in. Names are in lower case."""
 
     def __init__(self, table: PlanTable, given: Input, catalog: Catalog) -> None:
-        self.table, self.given, self.catalog = table, given, catalog
+        self.table = table
+        self.given = given
+        self.catalog = catalog
         self.stored: Stored = catalog.stored[table.name]
         self.options: Any = table.options
         self.rows = list(given.rows)
@@ -52,7 +54,8 @@ class Making:
 
     def _codes(self) -> None:
         for name, coding in self.options.codes.items():
-            had, how = self.of(name), f"code in {coding.system}"
+            had = self.of(name)
+            how = f"code in {coding.system}"
             found = [self.other(coding.system, "code", how, "value"), *self.steer("picks the release", coding.at)]
             if coding.map:
                 found += [self.other(coding.map, "target_code", "map", "value")]
@@ -65,7 +68,8 @@ class Making:
     def _filters(self) -> None:
         self.rows += self.steer("flags deletes", self.options.deleted)
         for screen in (screen for screen in self.options.screens if screen.enabled):
-            how, parent = f"screen {screen.id}", []
+            how = f"screen {screen.id}"
+            parent = []
             if screen.type == "reference":
                 parent = [self.other(screen.arguments["to"], name, how) for name in screen.arguments["columns"]]
             if screen.action == "suspend":
@@ -78,7 +82,8 @@ class Making:
         return name.casefold() in map(str.casefold, self.stored.columns)
 
     def look_up(self, reference: Reference) -> None:
-        how, dimension = f"lookup in {reference.dimension}", self.near(reference.dimension)
+        how = f"lookup in {reference.dimension}"
+        dimension = self.near(reference.dimension)
         stored = self.catalog.stored.get(dimension)
         holder = dimension + "_owners" if stored and "_owners" in stored.beside else dimension
         is_dated = reference.at and stored and "dw_valid_from" in self.catalog.columns[holder]

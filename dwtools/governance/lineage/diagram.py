@@ -11,7 +11,13 @@ from markupsafe import escape
 
 from dwtools.governance.lineage.graph import Edge, Node
 
-_HEAD, _KIND, _ROW, _SPACE, _BETWEEN, _LETTER, _LONGEST = 24, 12, 18, 12, 56, 7.3, 40
+_HEAD = 24
+_KIND = 12
+_ROW = 18
+_SPACE = 12
+_BETWEEN = 56
+_LETTER = 7.3
+_LONGEST = 40
 _STYLE = """text { font: 12px ui-monospace, Menlo, Consolas, 'DejaVu Sans Mono', monospace; fill: #1f2328 }
 .name { font-weight: 700 } .kind { font-size: 10px; fill: #4b535d } .start { fill: #ffe08a }
 .made { fill: #dcebfa; stroke: #3b82c4 } .source { fill: #eceef0; stroke: #7d8590 }
@@ -58,7 +64,8 @@ def draw(boxes: Sequence[Box], edges: Sequence[Edge], start: Node | None) -> str
     crossings: dict[tuple[Node, int], Box] = {}
     routes: list[tuple[Route, str]] = []
     for (source, target), role in roles.items():
-        first, last = by_name[source.table], by_name[target.table]
+        first = by_name[source.table]
+        last = by_name[target.table]
         ways = (crossings.setdefault((source, n), Box(layer=n)) for n in range(first.layer + 1, last.layer))
         route = [
             (first, first.offset(source.column)),
@@ -71,7 +78,8 @@ def draw(boxes: Sequence[Box], edges: Sequence[Edge], start: Node | None) -> str
     _set_tops(layers, [route for route, _ in routes])
     widths = [max((box.width for box in layer), default=0) for layer in layers]
     lefts = [4 + sum(widths[:n]) + _BETWEEN * n for n in range(len(layers))]
-    width, height = lefts[-1] + widths[-1] + 4, max(box.top + box.height for box in every) + 4
+    width = lefts[-1] + widths[-1] + 4
+    height = max(box.top + box.height for box in every) + 4
     parts = [f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0f}" height="{height:.0f}"']
     parts += [f' viewBox="0 0 {width:.0f} {height:.0f}"><style>{_STYLE}</style>']
     parts += [
@@ -118,7 +126,8 @@ def _stack(layer: list[Box], wanted: dict[Box, float]) -> None:
     """As near to where they are wanted as they can be without overlapping: neighbours that collide move as one."""
     layer.sort(key=lambda box: wanted[box] + box.height / 2)
     blocks: list[list[float]] = []
-    above, offsets = 0.0, []
+    above = 0.0
+    offsets = []
     for box in layer:
         offsets.append(above)
         blocks.append([wanted[box] - above])
@@ -131,7 +140,10 @@ def _stack(layer: list[Box], wanted: dict[Box, float]) -> None:
 
 def _lines(route: Route, role: str, lefts: list[float], widths: list[float]) -> Iterator[str]:
     for (a, out), (b, into) in pairwise(route):
-        x, y, to_x, to_y = lefts[a.layer] + widths[a.layer], a.top + out, lefts[b.layer], b.top + into
+        x = lefts[a.layer] + widths[a.layer]
+        y = a.top + out
+        to_x = lefts[b.layer]
+        to_y = b.top + into
         curve = f"M{x:.0f} {y:.0f}C{x + _BETWEEN / 2:.0f} {y:.0f} {to_x - _BETWEEN / 2:.0f} {to_y:.0f} "
         curve += f"{to_x - 7:.0f} {to_y:.0f}h{7 if b.name else 7 + widths[b.layer]:.0f}"
         yield f'<path class="{role}" d="{curve}"' + f' marker-end="url(#{role})"' * bool(b.name) + "/>"

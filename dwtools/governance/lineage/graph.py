@@ -61,14 +61,17 @@ def walk(
 
     starts = whole(start.table) if start.column is None else [start]
     waiting: deque[tuple[Node, Role]] = deque((node, "value") for node in starts)
-    taken, seen, reached = set(), set(waiting), dict[Node, Role]()
+    taken = set()
+    seen = set(waiting)
+    reached = dict[Node, Role]()
     while waiting:
         node, role = waiting.popleft()
         # What decides a table's rows bears on each of its columns, and any column may go along an unknown edge.
         shared = [edge for edge in leaving[Node(node.table)] if upstream or edge.role == "unknown"]
         for edge in (*leaving[node], *shared):
             taken.add(edge)
-            far, weakest = edge.source if upstream else edge.target, max(role, edge.role, key=_WEAKER.index)
+            far = edge.source if upstream else edge.target
+            weakest = max(role, edge.role, key=_WEAKER.index)
             is_whole = far.column is None and (edge.role == "unknown" or not upstream)
             nodes = whole(far.table) if is_whole else [far]
             reached |= {n: min(reached.get(n, weakest), weakest, key=_WEAKER.index) for n in nodes}

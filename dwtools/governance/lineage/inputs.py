@@ -62,7 +62,8 @@ def input_of(table: PlanTable, catalog: Catalog) -> Input:
 
 
 def _mapped(source: Mapped, catalog: Catalog) -> Input:
-    goal, tables = source.goal, []
+    goal = source.goal
+    tables = []
     columns: dict[str, list[Origin]] = {field.name.casefold(): [] for field in goal.fields}
     for feed in goal.feeds:
         home = getattr(source.stage.sources.get(feed.source), "home", None)

@@ -106,7 +106,8 @@ class Lineage(Result):
     @cached_property
     def picture(self) -> str:
         """An SVG image: by table, or by column if it is narrowed."""
-        edges, vague = self._drawn, {gap.name for gap in self.gaps}
+        edges = self._drawn
+        vague = {gap.name for gap in self.gaps}
         if self.start is None:
             edges = [Edge(Node(e.source.table), Node(e.target.table), e.role, "") for e in edges]
         else:

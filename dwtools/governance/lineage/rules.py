@@ -21,7 +21,8 @@ def _keyed(m: Making) -> None:
 
 
 def _history(m: Making) -> None:
-    design, key = m.stored.dimension.design, m.stored.dimension.key
+    design = m.stored.dimension.design
+    key = m.stored.dimension.key
     kinds = {name: design.get("types", {}).get(name, "type2") for name in design.get("columns", ())}
     _keyed(m)
     m.set("dw_durable_key", m.of("dw_key"))
@@ -70,7 +71,8 @@ def _hierarchy(m: Making) -> None:
     if not (parent := m.options.parent):
         return
     key = m.stored.key
-    shape, steers = used(m.of(*key, parent), "place in the tree"), m.steer("place in the tree", *key, parent)
+    shape = used(m.of(*key, parent), "place in the tree")
+    steers = m.steer("place in the tree", *key, parent)
     levels = [name for name in m.stored.columns if name.startswith("dw_level_")]
     m.set(levels, [*used(m.of(m.options.label) or m.of(*key), "ancestor's label"), *steers])
     m.set(("dw_depth", "dw_is_leaf", "dw_root"), shape)
@@ -91,7 +93,8 @@ def _measures(m: Making) -> Columns:
 
 
 def _periodic(m: Making) -> None:
-    measures, period = _measures(m), used(m.of(m.options.at), f"its {m.options.period}")
+    measures = _measures(m)
+    period = used(m.of(m.options.at), f"its {m.options.period}")
     m.rows += m.steer("groups", *m.options.by, m.options.at)
     m.set(("period_start", "period_end", "dw_as_of"), period)
     m.set("dw_transactions", used(m.given.count, "count(*)"))
@@ -99,8 +102,11 @@ def _periodic(m: Making) -> None:
 
 
 def _aggregate(m: Making) -> None:
-    base, by, m.columns = m.catalog.stored.get(m.given.tables[0]), m.options.by, {}
-    groups, own = {}, [name.casefold() for name in base.columns] if base else []
+    base = m.catalog.stored.get(m.given.tables[0])
+    by = m.options.by
+    m.columns = {}
+    groups = {}
+    own = [name.casefold() for name in base.columns] if base else []
     for name, item in by.items() if isinstance(by, dict) else [(None, item) for item in by]:
         through = [
             (reference, item[len(start) + 1 :])
@@ -119,7 +125,8 @@ def _aggregate(m: Making) -> None:
 
 
 def _bridge(m: Making) -> None:
-    options, reference = m.options, next(iter(m.stored.references), None)
+    options = m.options
+    reference = next(iter(m.stored.references), None)
     members = [*reference.on.values()] if reference else []
     group = [*used(m.of(*members, options.weight), "group key"), *m.steer("groups", *options.owner)]
     valid = used(m.of(*options.valid or ()), "dates the membership") or [Origin(Node(MADE), how="always")]
@@ -134,14 +141,16 @@ def _bridge(m: Making) -> None:
 
 
 def _dedupe(m: Making) -> None:
-    options, key = m.options, m.stored.key
+    options = m.options
+    key = m.stored.key
     names = [name for name in m.stored.read if not is_ours(name) and name.casefold() not in key]
     roles = options.match or {}
     matched = [] if options.match is False else [*names, *roles]  # any column may be found to have a role
     ignored = {name.casefold() for name, role in roles.items() if role == "ignore"}
     steering = [*(n for rule in options.exact for n in rule), *(n for n in matched if n.casefold() not in ignored)]
     matches = m.steer("matches rows", *steering)
-    id, keys = [*used(m.of(*key), "cluster id"), *matches], {name: m.of(name) for name in key}
+    id = [*used(m.of(*key), "cluster id"), *matches]
+    keys = {name: m.of(name) for name in key}
     source = options.source_column or ("dw_source" if "dw_source" in m.stored.read else None)
     picks = m.steer("picks the survivor", options.updated, source if options.priority else None)
     m.rows += matches

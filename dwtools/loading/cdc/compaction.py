@@ -30,8 +30,11 @@ class Folded:
 
 
 def fold(conformed: Conformed, batch: Batch, target: Target, is_ordered: bool) -> Folded:
-    workspace, key, extract = batch.workspace, batch.key, conformed.extract
-    positions, remembered = target.beside(POSITIONS), (*key, SEQUENCE, DELETED, OLDER)
+    workspace = batch.workspace
+    key = batch.key
+    extract = conformed.extract
+    positions = target.beside(POSITIONS)
+    remembered = (*key, SEQUENCE, DELETED, OLDER)
     is_fresh = extract.window.mode == "full" or extract.last is None or not extract.continues
     changes = [Change.clear(workspace, positions.name)] if is_fresh and positions.rows else []
     if is_fresh:

@@ -63,7 +63,8 @@ def spell_out(batch: Batch, fresh: Sequence[Truncation], known: Sequence[Truncat
     events = batch.good
     if not fresh and not known:
         return events
-    workspace, deletes = batch.workspace, []
+    workspace = batch.workspace
+    deletes = []
     for truncation in {*fresh, *known}:
         sequence, time = truncation
         keys = [sa.select(*(events.c[c.name] for c in batch.key)).where(events.c[SEQUENCE.name] < sequence)]

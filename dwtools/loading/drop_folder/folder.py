@@ -31,7 +31,8 @@ _CHUNK = 1 << 20  # bytes
 class DropFolder(Table):
     def __init__(self, path: Path, options: FileOptions) -> None:
         self.path = Path(os.path.expanduser(path)).resolve()  # noqa: PTH111 (never raises)
-        self.options, self.types = options, options.types
+        self.options = options
+        self.types = options.types
         self.label, self.archive = hide_passwords(self.path.name) + "/", self.path / parts.ARCHIVE
 
     def open(self, workspace: Workspace, in_place: bool = False) -> AbstractContextManager[Reading]:

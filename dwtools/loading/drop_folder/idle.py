@@ -31,7 +31,8 @@ class NoRows(Table):
     is_whole = False
 
     def __init__(self, names: Sequence[str], folder: Table) -> None:
-        self.names, self.label = names, folder.label
+        self.names = names
+        self.label = folder.label
         self.types = {name: type for name, type in folder.types.items() if find(name, names)}
 
     @classmethod

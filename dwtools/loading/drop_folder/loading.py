@@ -68,14 +68,16 @@ class Drop:
     verify: Verify | None
 
     def drain(self) -> LoadResult:
-        folder, warehouse = self.folder, self.target.database
+        folder = self.folder
+        warehouse = self.target.database
         if self.options.dry_run:
             return self._drain()
         with warehouse.session(write=True) as holder, holder.lock(lock_names.drop_folder(folder.path)):
             return self._drain()
 
     def _drain(self) -> LoadResult:
-        folder, dry_run = self.folder, self.options.dry_run
+        folder = self.folder
+        dry_run = self.options.dry_run
         with self._recording(folder.label):
             self._check()
             waiting = folder.waiting()
@@ -141,7 +143,8 @@ class Drop:
         ]
 
     def _check(self) -> None:
-        label, warehouse = self.folder.label, self.target.database.address.path
+        label = self.folder.label
+        warehouse = self.target.database.address.path
         if self.options.interval:
             raise ConfigError(
                 f"interval= would load only part of each file in {label}. Name one file instead.", option="interval"
@@ -216,7 +219,8 @@ class Drop:
 
     def _finish(self, entry: FileEntry, verify: Verify | None) -> None:
         """Verify and archive a file whose load has committed."""
-        path, label = self.folder.path / entry.file_name, hide_passwords(entry.file_name)
+        path = self.folder.path / entry.file_name
+        label = hide_passwords(entry.file_name)
 
         def check() -> None:
             if not _is_at(path, entry):

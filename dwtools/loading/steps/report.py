@@ -147,7 +147,8 @@ def _unfolded(plan: LoadPlan) -> Batch:
 
 def _capped(plan: LoadPlan, point: Point | None) -> Point | None:
     """A row of an early range may have changed before a later range was read."""
-    source, extract = plan.load.source, plan.extract
+    source = plan.load.source
+    extract = plan.extract
     if not isinstance(source, Split) or source.is_of_one_instant or point is None:
         return point
     before: Any = extract.watermark if extract.window.mode != "full" else None
@@ -160,7 +161,8 @@ def _capped(plan: LoadPlan, point: Point | None) -> Point | None:
 
 def _as_read(plan: LoadPlan) -> sa.FromClause:
     """The good rows that are as their source has them. A corrected cursor value says nothing of the source."""
-    good, raw = plan.batch.good, plan.conformed.mended.raw.table
+    good = plan.batch.good
+    raw = plan.conformed.mended.raw.table
     if not plan.conformed.corrections.known:
         return good
     is_corrected = sa.exists().where(raw.c.rowid == good.c[NUMBER], raw.c.get(CORRECTED, sa.false()))

@@ -23,7 +23,8 @@ from dwtools.quality.screens import Screen
 from dwtools.quality.subject import as_written
 from dwtools.tables.staged import NUMBER, REASON
 
-NAV_TEXT, NAV_NUMBER = "NAV", -1
+NAV_TEXT = "NAV"
+NAV_NUMBER = -1
 _MESSAGE = "dw__message"
 
 
@@ -53,7 +54,8 @@ def _screen_batch(
         failures.append(sa.select(failing.c[NUMBER], sa.literal(len(checks)).label(SCREEN), failing.c[_MESSAGE]))
         checks.append(check)
 
-    workspace, first = batch.workspace, len(checks)
+    workspace = batch.workspace
+    first = len(checks)
     rows = _candidates(batch)
     if written is not None:
         texts = (column for column in written.c if column.name != NUMBER)
@@ -85,7 +87,8 @@ def _screen_batch(
 
 def _excuse(batch: Batch, screen: Screen) -> Expression | None:
     """When a failure is none: the event lacks the column, or the value is repeated only among one key's changes."""
-    rows, names = batch.good, [column.name for column in batch.columns]
+    rows = batch.good
+    names = [column.name for column in batch.columns]
     tests: list[Expression] = []
     if not screen.is_per_row:
         return None
@@ -105,7 +108,8 @@ def _candidates(batch: Batch) -> sa.FromClause:
 
 
 def _check_of(outcome: Outcome, options: LoadOptions) -> ScreenResult:
-    screen, action = outcome.screen, outcome.screen.action
+    screen = outcome.screen
+    action = outcome.screen.action
     if screen.optional and action != "halt":
         action = "tag" if options.unresolved_references == "nav" else "suspend"
     counts = outcome.checked or 0, outcome.failed or 0
@@ -122,7 +126,9 @@ def _check_of(outcome: Outcome, options: LoadOptions) -> ScreenResult:
 def _standardise(
     batch: Batch, given: str, options: LoadOptions, context: Context
 ) -> tuple[Batch, ScreenResult, sa.FromClause]:
-    workspace, coding, by_name = batch.workspace, options.codes[given], {c.name: c for c in batch.columns}
+    workspace = batch.workspace
+    coding = options.codes[given]
+    by_name = {c.name: c for c in batch.columns}
     column = by_name[resolve(given, by_name, "codes", f"The source of {context.table}")]
     takes_nav = options.unresolved_codes == "nav" and column not in batch.key
     if coding.map and column in batch.key:
@@ -131,7 +137,8 @@ def _standardise(
     resolved = resolve_codes(workspace, context.session, _candidates(batch), batch.columns, column, coding, context.now)
     problem = func.concat(f"Column {column.name!r}: ", resolved.c[PROBLEM]).label(_MESSAGE)
     failing = workspace.keep(sa.select(resolved.c[NUMBER], problem).where(resolved.c[PROBLEM].is_not(None)))
-    checked, failed = workspace.count(resolved), workspace.count(failing)
+    checked = workspace.count(resolved)
+    failed = workspace.count(failing)
     status = "failed" if failed else "passed" if checked else "no rows"
     message = f"{column.name} must {'map to' if coding.map else 'be'} one code of {coding.system}."
     check = ScreenResult(
@@ -146,7 +153,9 @@ def _standardise(
 
 
 def _with_nav(batch: Batch, screen: Screen, unresolved: sa.Select[tuple[int]]) -> Batch:
-    rows, by_name, values = batch.rows, {column.name: column for column in batch.columns}, {}
+    rows = batch.rows
+    by_name = {column.name: column for column in batch.columns}
+    values = {}
     for column in (by_name[name] for given in screen.columns if (name := find(given, by_name))):
         kind = column.type.kind
         if column in batch.key or kind not in {types.Kind.TEXT, types.Kind.UNKNOWN, *types.NUMBERS}:
@@ -162,7 +171,8 @@ def _with_nav(batch: Batch, screen: Screen, unresolved: sa.Select[tuple[int]]) -
 
 def _replaced(batch: Batch, values: Mapping[Column, Expression], joined: sa.FromClause) -> Batch:
     """What the source had goes to a second column."""
-    rows, new = batch.rows, {column.name: value for column, value in values.items()}
+    rows = batch.rows
+    new = {column.name: value for column, value in values.items()}
     kept = {c: Column(SOURCE_PREFIX + c.name, c.type) for c in values if SOURCE_PREFIX + c.name not in rows.c}
     select = sa.select(
         *(new.get(c.name, c).label(c.name) for c in rows.c), *(rows.c[a.name].label(b.name) for a, b in kept.items())
@@ -173,7 +183,8 @@ def _replaced(batch: Batch, values: Mapping[Column, Expression], joined: sa.From
 
 
 def _marked(batch: Batch, failures: sa.FromClause, checks: Sequence[ScreenResult]) -> Batch:
-    workspace, rows = batch.workspace, batch.rows
+    workspace = batch.workspace
+    rows = batch.rows
     number, index, message = failures.c
     if not workspace.any(failures):
         return batch
@@ -181,7 +192,8 @@ def _marked(batch: Batch, failures: sa.FromClause, checks: Sequence[ScreenResult
     def each(fact: str, type: types.Type) -> Expression:
         return sa.case({i: cast(getattr(check, fact), type) for i, check in enumerate(checks)}, value=index)
 
-    holds, retries = each("action", types.TEXT) == "suspend", each("retries", types.INTEGER)
+    holds = each("action", types.TEXT) == "suspend"
+    retries = each("retries", types.INTEGER)
     said = func.coalesce(message, each("message", types.TEXT))
     entries = func.list_sort(func.list(func.row(each("screen", types.TEXT), said)))
     found = workspace.keep(

@@ -221,7 +221,8 @@ def _refuse_changes(
 ) -> None:
     """Every stored value would differ from the one read, and every key would seem to be new."""
     for name in sorted(stored & now.keys()):
-        was, column = before.get(name, Declaration(table, name)), now[name].column_name
+        was = before.get(name, Declaration(table, name))
+        column = now[name].column_name
         if (was.stored_as, now[name].stored_as) == ("hashed", "clear"):
             raise ConfigError(
                 f"{table} has {column!r} as hashes. Name it in hashed=, or load into a new table.",
@@ -256,7 +257,8 @@ def _refuse_mismatches(table: str, links: Iterable[_Link], known: Iterable[Decla
     """A hash never equals a clear value, so each would be stored as a member that the other table lacks."""
     keys = {(each.table_name, each.column_name.casefold()): each.key_fingerprint for each in known}
     for column, (other, leader) in links:
-        ours, theirs = keys.get((table, column.casefold())), keys.get((other, leader.casefold()))
+        ours = keys.get((table, column.casefold()))
+        theirs = keys.get((other, leader.casefold()))
         if ours != theirs:
             how = "hashed with another secret" if ours and theirs else "hashed" if theirs else "not hashed"
             step = "Use one secret" if ours and theirs else f"{'Add it to' if theirs else 'Take it out of'} hashed="

@@ -32,7 +32,9 @@ from dwtools.tables.export import export
 from dwtools.tables.log import user_name
 from dwtools.tables.staged import NUMBER, REASON, RECORD, Staged
 
-_ID, _WHY, _UNREADABLE = "dw_id", "dw_reason", "dw_unreadable"
+_ID = "dw_id"
+_WHY = "dw_reason"
+_UNREADABLE = "dw_unreadable"
 CORRECTED = "dw__corrected"
 _HASH = re.compile("[0-9a-f]{64}")
 _AT_ONCE = 500  # rows that are Python objects at one time

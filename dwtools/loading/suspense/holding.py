@@ -24,12 +24,16 @@ class Holding:
     """It joins the batch's own bad rows to those that the table's suspense carries on."""
 
     def __init__(self, suspense: Suspense, ledger: Ledger, entry: LoadEntry) -> None:
-        self.suspense, self.workspace = suspense, suspense.workspace
-        self.ledger, self.entry, self.table = ledger, entry, entry.table_name
+        self.suspense = suspense
+        self.workspace = suspense.workspace
+        self.ledger = ledger
+        self.entry = entry
+        self.table = entry.table_name
 
     def after(self, staged: Staged, batch: Batch, stored: Collection[str]) -> sa.FromClause | None:
         """The rows that are held after this load, in the ledger's form. None if there are none."""
-        rows, raw = batch.rows, staged.raw.table
+        rows = batch.rows
+        raw = staged.raw.table
         if self.suspense.carried is None and not batch.has_suspended:
             return None
         self.suspense.keep_uncorrected(staged, batch)
@@ -110,7 +114,9 @@ class Holding:
 
     def changes(self, now: sa.FromClause | None, hidden: Sequence[str]) -> list[Change]:
         """The ledger's part of the change set: release what is held no longer, and hold what is new."""
-        workspace, load_id, changes = self.workspace, self.entry.load_id, []
+        workspace = self.workspace
+        load_id = self.entry.load_id
+        changes = []
         if now is None and not self.suspense.held:
             return []
         before = self.suspense.stored

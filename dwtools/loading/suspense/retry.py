@@ -201,7 +201,8 @@ class Suspense:
         """How many rows that were held are good now."""
         if not self.held:
             return 0
-        good, twins = batch.good, self.twins(staged)
+        good = batch.good
+        twins = self.twins(staged)
         was_held = (good.c[NUMBER] < 0) | good.c[NUMBER].in_(sa.select(twins.c[NUMBER]))
         return min(self.workspace.count(good, was_held), self.held)
 
@@ -306,7 +307,8 @@ class Suspense:
         """
         if (carried := self.carried) is None:
             return None
-        raw, typed = as_map(carried.c.row_values), as_map(carried.c.typed_values)
+        raw = as_map(carried.c.row_values)
+        typed = as_map(carried.c.typed_values)
         names = [column.name for column in columns]
         fits: Expression = func.list_sort(func.map_keys(raw)) == func.list_sort(
             func.list_intersect(func.list_value(*names), func.map_keys(typed))
@@ -323,10 +325,8 @@ class Suspense:
         if LACKS.name in texts:
             added = func.list_value(*(sa.case((~func.map_contains(raw, name), name)) for name in names))
             lacks = func.list_distinct(func.list_concat(func.json_transform(texts[LACKS.name], '["VARCHAR"]'), added))
-            fits, texts[LACKS.name] = (
-                func.map_contains(raw, EVENT.name),
-                func.nullif(cast(func.to_json(lacks), types.TEXT), "[]"),
-            )
+            fits = func.map_contains(raw, EVENT.name)
+            texts[LACKS.name] = func.nullif(cast(func.to_json(lacks), types.TEXT), "[]")
         select = sa.select(
             *(text.label(f"t{i}") for i, text in enumerate(texts.values())),
             carried.c.line.label(LINE),

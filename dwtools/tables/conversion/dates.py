@@ -74,7 +74,8 @@ class Dates:
         self._forms = text.forms([*custom, (matches(text.value, _ISO), "iso")], self._form)
 
     def _form(self) -> Expression:
-        text, value = self.text, self.text.trimmed
+        text = self.text
+        value = self.text.trimmed
         first, second = (try_cast(func.regexp_extract(value, r"^(\d+)\D(\d+)", n), types.INTEGER) for n in (1, 2))
         order = sa.case(
             ((first > 12) & (second > 12), "other"),
@@ -127,7 +128,8 @@ class Dates:
         found = [row for row in self.text.tally(func.length(iso) > 10, has_zone, past_midnight) if row[0] is not None]
         type = self.text.goal
         if self.text.inferred:
-            zoned, timed = any(row[1] for row in found), any(row[0] for row in found)
+            zoned = any(row[1] for row in found)
+            timed = any(row[0] for row in found)
             type = types.TIMESTAMPTZ if zoned else types.TIMESTAMP if timed else types.DATE
         elif type == types.DATE and self.text.widens and any(row[2] and not row[1] for row in found):
             type = types.TIMESTAMP

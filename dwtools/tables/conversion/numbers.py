@@ -73,7 +73,8 @@ class Numbers:
 
     def _undressed(self) -> Expression | None:
         """The values without what a program has added to them all, if any has."""
-        text, value = self.text, self.text.value
+        text = self.text
+        value = self.text.value
         if text.native == FRACTIONS and text.declared and (text.goal == types.INTEGER or text.goal.precision):
             # A spreadsheet has 15 digits. The rest of a result such as 12.100000000000001 is not its user's.
             mark = text.spelling.given.decimal or "."
@@ -91,7 +92,8 @@ class Numbers:
         return None
 
     def _form(self) -> Expression:
-        text, value = self.text, self.text.trimmed
+        text = self.text
+        value = self.text.trimmed
         return sa.case(
             *[(matches(value, _SHORTENED), "shortened")] * text.spelling.typed_by_people,
             (matches(value, _AMBIGUOUS), sa.case((contains(value, ","), "ambiguous ,"), else_="ambiguous .")),
@@ -131,7 +133,8 @@ class Numbers:
     @cached_property
     def shown_mark(self) -> str | None:
         """The decimal mark of most of the unambiguous values. 12.345.678 may be an identifier, and shows none."""
-        points, commas = self._count("plain .", "styled .", "exponent ."), self._count("styled ,", "exponent ,")
+        points = self._count("plain .", "styled .", "exponent .")
+        commas = self._count("styled ,", "exponent ,")
         if self.text.native in (FRACTIONS, MIXED):  # only its text cells can show a mark
             points -= self._count("plain .")
         if not self._possible or points == commas or (self.text.inferred and points and commas):
@@ -175,7 +178,8 @@ class Numbers:
             and self.text.goal.kind is not Kind.FLOAT
         ):
             plain = sa.case((matches(self.text.value, _INTEGER), self.text.value))  # 250.0 is not the code 250
-        whole, fraction = func.split_part(plain, ".", 1), func.split_part(plain, ".", 2)
+        whole = func.split_part(plain, ".", 1)
+        fraction = func.split_part(plain, ".", 2)
         needed = func.length(func.rtrim(fraction, "0"))
         goal = self.text.goal
         if goal.kind is Kind.FLOAT:
@@ -218,7 +222,8 @@ class Numbers:
     def _infer(self, plain: Expression, mark: str, sizes: Sequence[_Size]) -> Type | None:
         if not sizes:
             return None
-        whole, scale = max(s.whole for s in sizes), max(s.scale for s in sizes)
+        whole = max(s.whole for s in sizes)
+        scale = max(s.scale for s in sizes)
         has_exponent = self._count(*_EXPONENTS)
         if scale == 0 and not any(s.is_long for s in sizes):
             return types.INTEGER
@@ -276,5 +281,6 @@ def _float(plain: Expression, type: Type) -> Expression:
 
     wanted = digits(plain)
     places = func.least(func.greatest(func.length(wanted) - 1, 0), 60)
-    shortest, at_length = cast(value, types.TEXT), func.printf(func.concat("%.", places, "e"), value)
+    shortest = cast(value, types.TEXT)
+    at_length = func.printf(func.concat("%.", places, "e"), value)
     return sa.case((digits(shortest) == wanted, value), (digits(at_length) == wanted, value))

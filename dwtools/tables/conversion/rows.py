@@ -39,7 +39,8 @@ class Typed:
 
     def whole(self, workspace: Workspace, column: Column) -> tuple[Expression, Type]:
         """A column with every value in it: as text, if some did not fit its type."""
-        value, misfit = self.rows.c[column.name], self.misfits.get(column.name)
+        value = self.rows.c[column.name]
+        misfit = self.misfits.get(column.name)
         if misfit is None or not workspace.any(self.rows, misfit.is_not(None)):
             return value, column.type
         return func.coalesce(misfit, as_text(value, column.type)), types.TEXT
@@ -115,8 +116,12 @@ def _convert(
 
 class _Converter:
     def __init__(self, staged: Staged, key: Sequence[str], remembered: ParseFormat, widens: bool) -> None:
-        self.staged, self.key, self.habits, self.widens = staged, key, remembered, widens
-        self.workspace, self.table = staged.workspace, staged.raw.table
+        self.staged = staged
+        self.key = key
+        self.habits = remembered
+        self.widens = widens
+        self.workspace = staged.workspace
+        self.table = staged.raw.table
         self.zeroed: list[Expression] = []
         self.reads_text = False
         self.undecoded: dict[str, Expression] = {}  # for each column that has any, the values that are no text
@@ -151,7 +156,8 @@ class _Converter:
         # What one column shows of the decimal mark and date order holds for the file's ambiguous columns too.
         marks = {r.shown_mark for r in readers if isinstance(r, numbers.Numbers) and r.shown_mark}
         orders = {order for r in readers if isinstance(r, dates.Dates) for order in r.shown_orders}
-        self.mark, self.orders = min(marks) if len(marks) == 1 else None, orders
+        self.mark = min(marks) if len(marks) == 1 else None
+        self.orders = orders
         converted = [self._finish(parts, text, reader) for (parts, text), reader in zip(prepared, readers, strict=True)]
         if self.staged.spelling.typed_by_people:
             given = self.staged.spelling.given  # only an option changes what is remembered: one stray value must not
@@ -166,7 +172,8 @@ class _Converter:
         """Cast what can be cast without loss, and turn the rest into text to be read value by value."""
         if goal == UNKNOWN:
             goal = parts.type
-        value, text = parts.value, parts.text
+        value = parts.value
+        text = parts.text
         wider = widen(goal, parts.type)
         if wider == goal or (wider and self.widens and not declared):
             goal = wider
@@ -177,7 +184,8 @@ class _Converter:
             spelled = as_text(value, parts.type)
             if parts.type == types.BOOLEAN and goal.kind in NUMBERS:
                 spelled = cast(cast(value, types.INTEGER), types.TEXT)
-            value, text = None, spelled if text is None else func.coalesce(text, spelled)
+            value = None
+            text = spelled if text is None else func.coalesce(text, spelled)
         if text is None:
             return _Parts(types.roomy_decimal(0, 0) if goal == types.DECIMAL else goal, value, None, parts.misfit), None
         spelling = self.staged.spelling

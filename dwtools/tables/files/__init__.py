@@ -61,7 +61,9 @@ class File(Table):
         if "://" in os.fspath(path):
             raise ConfigError("A URL is not a file. For a database, use dw.connect(name).table(...).")
         self.path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (never raises)
-        self.label, self.options, self.types = hide_passwords(self.path.name), options, options.types
+        self.label = hide_passwords(self.path.name)
+        self.options = options
+        self.types = options.types
         self.is_arrival = is_arrival
         suffix = Path(self.path.name.lower().removesuffix(".gz")).suffix
         by_suffix = next((name for name, (_, suffixes, _) in _FORMATS.items() if suffix in suffixes), None)

@@ -163,7 +163,8 @@ def _marking_pieces(records: Iterable[Record], sample: Sequence[Record], width: 
 
 def _records(copy: Path, label: str, dialect: _Dialect) -> Iterator[Record]:
     """Every row with its line number, however ragged."""
-    delimiter, quote = re.escape(dialect.delimiter), dialect.quote
+    delimiter = re.escape(dialect.delimiter)
+    quote = dialect.quote
     space = " ?" if dialect.spaced else ""
     empty = re.compile(rf"((?:^|{delimiter}){space}){re.escape(quote * 2)}(?=$|{delimiter}|\r)")
     taken: list[str] = []
@@ -184,7 +185,8 @@ def _records(copy: Path, label: str, dialect: _Dialect) -> Iterator[Record]:
             strict=True,
         )
         while True:
-            line, problem = reader.line_num + 1, None
+            line = reader.line_num + 1
+            problem = None
             taken.clear()
             try:
                 fields = next(reader)
@@ -197,10 +199,8 @@ def _records(copy: Path, label: str, dialect: _Dialect) -> Iterator[Record]:
                         f"{label}, line {line}: a quote opens here and is not properly closed within "
                         f"{_MAX_FIELD:,} characters. Correct it, or set quote='' if quotes are ordinary characters."
                     ) from None
-                fields, problem = (
-                    [],
-                    "A quote is out of place. Correct it, or set quote='' if quotes are ordinary characters.",
-                )
+                fields = []
+                problem = "A quote is out of place. Correct it, or set quote='' if quotes are ordinary characters."
             text = "".join(taken)
             if quote and quote * 2 in text:
                 yield Record(line, [_restore(f, quote) for f in fields], problem, text)

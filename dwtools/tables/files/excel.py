@@ -103,7 +103,8 @@ def _native(column: Sequence[Any]) -> str:
 def _cells(path: Path, sheet: calamine.CalamineSheet, options: FileOptions) -> tuple[list[list[Any]], dict[int, str]]:
     """The sheet's values, and by a row's index why one of its cells has none."""
     cells: list[list[Any]] = sheet.to_python(skip_empty_area=False, preserve_errors=True, empty_as_none=True)
-    markup, faults = read_markup(path, sheet.name), {}
+    markup = read_markup(path, sheet.name)
+    faults = {}
     for (row, column), mask in markup.masks.items():
         with suppress(IndexError):
             cells[row][column] = _masked(cells[row][column], mask)
@@ -152,7 +153,8 @@ def _sheet(workbook: calamine.CalamineWorkbook, path: Path, wanted: str | None) 
     sheets = {name: workbook.get_sheet_by_name(name, load_merged_cells=lists_merges) for name in names}
     if not (sizes := {name: sheet.height * sheet.width for name, sheet in sheets.items() if sheet.height}):
         raise DataError(f"{path.name} has no cells to read in {', '.join(names) or 'any visible sheet'}.")
-    first, largest = next(iter(sizes)), max(sizes, key=sizes.__getitem__)
+    first = next(iter(sizes))
+    largest = max(sizes, key=sizes.__getitem__)
     if sizes[first] * 2 < sizes[largest]:
         raise DataError(
             f"{path.name} starts with a small sheet {first!r}, perhaps a cover for {largest!r}. Choose with sheet=."

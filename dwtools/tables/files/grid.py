@@ -115,7 +115,8 @@ def _header(label: str, rows: Sequence[Record]) -> Record:
     at = next(i for i, r in enumerate(rows) if _span(r) >= usual and (len(filled(r)) > 1 or _span(r) <= 2))
     if at == 0:
         return rows[0]
-    above, candidate = rows[:at], rows[at]
+    above = rows[:at]
+    candidate = rows[at]
     set_off = candidate.line > above[-1].line + 1
     titles = all(len(filled(r)) == 1 for r in above)
     if all(
@@ -143,7 +144,8 @@ def _header(label: str, rows: Sequence[Record]) -> Record:
 
 def _underlines(record: Record, header: Record) -> bool:
     """As sqlcmd, SQL*Plus, psql and Markdown put dashes beneath the names. Just two may stand for no value."""
-    runs, names = re.findall("-+", cells := "|".join(filled(record))), filled(header)
+    runs = re.findall("-+", cells := "|".join(filled(record)))
+    names = filled(header)
     if cells.strip("-+:|") or len(runs) != len(names):
         return False
     return all(len(run) >= min(len(name), 3) for run, name in zip(runs, names, strict=True)) and "---" in cells

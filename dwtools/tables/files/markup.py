@@ -30,7 +30,8 @@ def read_markup(path: Path, sheet: str) -> Markup:
         def part(name: str) -> ElementTree.Element:
             return ElementTree.fromstring(archive.read(parts[name]) if name in parts else "<none/>")
 
-        book, masks = part("xl/workbook.xml"), _masks(part("xl/styles.xml"))
+        book = part("xl/workbook.xml")
+        masks = _masks(part("xl/styles.xml"))
         own = next(entry for entry in book.iterfind("{*}sheets/{*}sheet") if entry.get("name") == sheet)
         link = next(value for name, value in own.items() if name.endswith("}id"))
         target = next(r.attrib["Target"] for r in part("xl/_rels/workbook.xml.rels") if r.get("Id") == link)
@@ -43,7 +44,9 @@ def read_markup(path: Path, sheet: str) -> Markup:
     for _, element in ElementTree.iterparse(io.BytesIO(xml)):
         if not element.tag.endswith("}row"):
             continue
-        row, column, space = int(element.get("r", row + 2)) - 1, -1, element.tag.removesuffix("row")
+        row = int(element.get("r", row + 2)) - 1
+        column = -1
+        space = element.tag.removesuffix("row")
         for cell in element:
             column = xl_cell_to_rowcol(cell.attrib["r"])[1] if "r" in cell.attrib else column + 1
             if cell.find(f"{space}f") is not None:

@@ -45,7 +45,8 @@ def view(workspace: Workspace, path: Path) -> Staged | None:
     """The file where it lies, if it has only types that the workspace reads just as Arrow does."""
     before = stamp(path)
     with open_file(path) as file:
-        schema, is_old = file.schema_arrow, any(c.physical_type == "INT96" for c in file.schema)
+        schema = file.schema_arrow
+        is_old = any(c.physical_type == "INT96" for c in file.schema)
     is_own = [name in ("", "file_row_number") or is_unnamed_index(name) for name in schema.names]
     if is_old or any(is_own) or not all(map(_is_plain, schema.types)):
         return None
@@ -74,5 +75,6 @@ def stage(workspace: Workspace, path: Path, options: FileOptions) -> Staged:
         names = [name for name in schema.names if not is_unnamed_index(name)]
         batches = track(file.iter_batches(), f"Reading {path.name}")
         if len(names) < len(schema):
-            schema, batches = pa.schema(map(schema.field, names)), (batch.select(names) for batch in batches)
+            schema = pa.schema(map(schema.field, names))
+            batches = (batch.select(names) for batch in batches)
         return replace(stage_arrow(workspace, path.name, schema, batches), facts={"format": "Parquet"})

@@ -37,7 +37,8 @@ def trim(
 ) -> Staged:
     """Leave out the rows and unnamed columns that are surely no data, and mark the rows that may be none."""
     fields = [table.c[f"t{i}"] for i in range(len(layout.names))]
-    line, reason = table.c[LINE], table.c[REASON]
+    line = table.c[LINE]
+    reason = table.c[REASON]
     # In a file of one column, "" is a value. In others, a row of them is an empty row with quotes.
     has_text = f"[^{SPACES}]" + ("|^$" if len(fields) == 1 else "")
     is_filled = [func.coalesce(contains(field, has_text), False) for field in fields]
@@ -51,7 +52,8 @@ def trim(
         may_be_unwanted |= func.contains(fields[0], layout.names[0], type_=sa.Boolean)
     has_any = workspace.any(table, may_be_unwanted)
     counts = {what: count for what, test in unwanted.items() if has_any and (count := workspace.count(table, test))}
-    where, left_out = [~unwanted[what] for what in counts], {what: plural(n, what) for what, n in counts.items()}
+    where = [~unwanted[what] for what in counts]
+    left_out = {what: plural(n, what) for what, n in counts.items()}
 
     last = workspace.fetch(sa.select(line).where(*where).order_by(line.desc()).limit(options.footer or _TAIL_ROWS))
     marks: list[tuple[Expression, str]] = []
@@ -113,9 +115,13 @@ class _Foot:
         where: Sequence[Expression],
         tail: list[Record],
     ) -> None:
-        self._workspace, self._table, self._fields, self._where = workspace, table, fields, list(where)
+        self._workspace = workspace
+        self._table = table
+        self._fields = fields
+        self._where = list(where)
         self._spacing = min(starmap(_blank_lines, pairwise(tail)))  # some files have a blank line after every row
-        line, notes = table.c[LINE], list[Record]()
+        line = table.c[LINE]
+        notes = list[Record]()
         while len(tail) > 2 and len(words := filled(tail[-1])) == 1 and not is_value(words[0]):
             notes.insert(0, tail.pop())
         last = tail[-1]

@@ -22,7 +22,9 @@ from dwtools.dialects.postgresql.log.slots import PostgresSlots, spell
 from dwtools.dialects.postgresql.session import PostgresSession
 from dwtools.dialects.session import Session, TableName
 
-_BYTEA, _MONEY, _CHAR = 17, 790, 1042
+_BYTEA = 17
+_MONEY = 790
+_CHAR = 1042
 _FETCH_ROWS = 1000
 _XIDS = 2**32
 
@@ -45,7 +47,9 @@ class PostgresLog:
         self, session: Session, table: TableName, columns: Sequence[Column], key: Sequence[str], reader: str
     ) -> None:
         assert isinstance(session, PostgresSession)
-        self.session, self.key, self.slots = session, key, PostgresSlots(session)
+        self.session = session
+        self.key = key
+        self.slots = PostgresSlots(session)
         self.source = examine(session, table, key)
         self.names = [column.name for column in columns]
         self.fields = {name: self.source.fields[name] for name in self.names if name in self.source.fields}
@@ -135,7 +139,8 @@ class PostgresLog:
     ) -> Generator[RowChange, None, None]:
         """The changes up to `after`, which is moved back to the first transaction that is not `seen`, if any."""
         end = after["lsn"]
-        was_seen, respellings = _seen_by(start.get("snapshot")), self._respellings
+        was_seen = _seen_by(start.get("snapshot"))
+        respellings = self._respellings
         is_seen = _seen_by(seen)
         attributes: list[pgoutput.Attribute] = []
         places: list[int | None] | None = None
@@ -165,7 +170,8 @@ class PostgresLog:
                     committed = message.committed if is_news else None
                 elif isinstance(message, pgoutput.Relation):
                     if message.oid == self.source.oid:
-                        attributes, places = message.attributes, None
+                        attributes = message.attributes
+                        places = None
                 elif committed and self.source.oid in message.oids:
                     yield RowChange(committed, None, None)
 

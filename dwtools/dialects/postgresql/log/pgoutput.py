@@ -10,7 +10,8 @@ from dwtools.dialects.logs.contract import UNSENT
 _EPOCH = datetime(2000, 1, 1)
 _BEGIN, _RELATION, _INSERT, _UPDATE, _DELETE, _TRUNCATE = b"BRIUDT"
 _NEW, _TEXT, _NULL = b"Ntn"
-_INT16, _INT32 = struct.Struct("!H").unpack_from, struct.Struct("!I").unpack_from
+_INT16 = struct.Struct("!H").unpack_from
+_INT32 = struct.Struct("!I").unpack_from
 
 
 class Begin(NamedTuple):
@@ -62,7 +63,8 @@ def parse(messages: Iterable[bytes]) -> Iterator[Begin | Relation | Row | Trunca
 
 
 def _values(data: bytes, at: int) -> tuple[list[Any], int]:
-    (count,), at = _INT16(data, at), at + 2
+    (count,) = _INT16(data, at)
+    at = at + 2
     values: list[Any] = []
     for _ in range(count):
         if data[at] == _TEXT:
@@ -77,7 +79,8 @@ def _values(data: bytes, at: int) -> tuple[list[Any], int]:
 
 def _relation(data: bytes) -> Relation:
     at = data.index(0, data.index(0, 5) + 1) + 2  # past the schema, the name and the kind of replica identity
-    (count,), at = _INT16(data, at), at + 2
+    (count,) = _INT16(data, at)
+    at = at + 2
     attributes = []
     for _ in range(count):
         end = data.index(0, at + 1)

@@ -41,7 +41,8 @@ def spell(lsn: int) -> str:
 
 class PostgresSlots:
     def __init__(self, session: Session) -> None:
-        self.session, self.label = session, session.address.label
+        self.session = session
+        self.label = session.address.label
 
     def name_for(self, table: str, reader: str) -> str:
         """A server's databases share one list of slots, so the name depends on the database too."""
