@@ -65,6 +65,10 @@ Zone = Annotated[str, AfterValidator(_zone)]
 Time = Annotated[datetime, BeforeValidator(to_time)]
 
 
+# What a kind that is built on `dw.scd` can take of its options.
+HISTORY_OPTIONS = ("as_of", "time_zone", "corrections", *TYPES, "type5", "type7", "open_end", "renamed_from")
+
+
 class ScdOptions(LoadOptions):
     function = "scd"
     supports = ("split", "cluster")

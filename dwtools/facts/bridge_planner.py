@@ -21,7 +21,7 @@ from dwtools.dimensions.observations import instant_of
 from dwtools.facts.fact_planner import FactPlanner
 from dwtools.facts.groups import FIRST, GROUP, LAST, SHARE, WEIGHT, Grouping
 from dwtools.facts.held_keys import has_unread, waiting
-from dwtools.facts.lookup import KeyedOptions
+from dwtools.facts.lookup import LOOKUP_OPTIONS, KeyedOptions
 from dwtools.facts.owners import Owners
 from dwtools.ledger.dimensions import in_order, read_dimension, write_dimension
 from dwtools.ledger.schema import DIMENSIONS, LOOKUPS, SNAPSHOTS
@@ -30,14 +30,14 @@ from dwtools.loading.changeset import ChangeSet
 from dwtools.loading.conformed import Conformed
 from dwtools.loading.extract_plan import Capabilities, ExtractPlan
 from dwtools.loading.merge import Merge
-from dwtools.loading.options import PARTIAL
+from dwtools.loading.options import QUALITY_OPTIONS, SOURCE_OPTIONS
 from dwtools.loading.target import Target
 from dwtools.tables.selected import Selected
 
 
 class BridgeOptions(KeyedOptions):
     function = BRIDGE
-    unsuited = (*PARTIAL, "key")
+    takes = (*SOURCE_OPTIONS, *QUALITY_OPTIONS, *LOOKUP_OPTIONS, "missing", "rename")
 
     owner: Annotated[Names, Field(min_length=1)]
     weight: str | None = None

@@ -91,6 +91,9 @@ _Lookup = Annotated[Lookup, PlainValidator(to_lookup), PlainSerializer(lambda lo
 Lookups = Annotated[dict[str, _Lookup], AfterValidator(_named)]
 
 
+LOOKUP_OPTIONS = ("dimensions", "time_zone")
+
+
 class KeyedOptions(LoadOptions):
     dimensions: Lookups = {}  # noqa: RUF012
     time_zone: Zone | None = None

@@ -20,7 +20,7 @@ from dwtools.dimensions.observations import no_date
 from dwtools.dimensions.options import to_time
 from dwtools.facts.fact_planner import FactOptions, FactPlanner
 from dwtools.facts.held_keys import has_unread, waiting
-from dwtools.facts.lookup import Lookup
+from dwtools.facts.lookup import LOOKUP_OPTIONS, Lookup
 from dwtools.facts.measures import AS_TEXT, Measure, measured, measures_parser
 from dwtools.facts.periods import AS_OF, CARRIED, END, ROWS, START, Cells, Period, start_of
 from dwtools.facts.result import FactResult, as_fact
@@ -30,7 +30,7 @@ from dwtools.loading.conformed import Conformed
 from dwtools.loading.extract_plan import Capabilities, ExtractPlan
 from dwtools.loading.kind import LoadKind
 from dwtools.loading.merge import Merge
-from dwtools.loading.options import LoadOptions
+from dwtools.loading.options import QUALITY_OPTIONS, SOURCE_OPTIONS, LoadOptions
 from dwtools.loading.target import Target
 from dwtools.tables import Table
 from dwtools.tables.staged import NUMBER
@@ -46,7 +46,7 @@ def _through(given: Any) -> date | str:
 
 class PeriodicOptions(FactOptions):
     function = "periodic_snapshot"
-    unsuited = ("key", "cursor", "lookback", "capture", "deleted")
+    takes = (*SOURCE_OPTIONS, *QUALITY_OPTIONS, *LOOKUP_OPTIONS, "at", "missing", "rename", "interval")
 
     by: Names
     at: str

@@ -1,7 +1,12 @@
-"""What a load can be told, in Python and in the plan alike."""
+"""The options of a load, in Python and in the plan alike.
+
+Options come in groups, and each kind of load lists in `takes` those that a user may give it. The steps of a load can
+read any option whatever the kind, since one that a kind does not take stays at that kind's default.
+"""
 
 from datetime import timedelta
 from decimal import Decimal
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -45,13 +50,39 @@ def _spec(screen: Screen, warehouse: Address) -> dict[str, Any]:
     return screen.spec | {"to": str(parent.relation)}
 
 
-# For a kind of load that works its rows out from the whole source.
-PARTIAL = ("cursor", "lookback", "capture", "connector", "deleted", "interval")
+EVERY_KIND = (
+    "full",
+    "adopt",
+    "dry_run",
+    "max_delete",
+    "sensitive",
+    "gone",
+    "repeats",
+    "unresolved_codes",
+    "unresolved_references",
+)
+FILE_OPTIONS = tuple(name for name in FileOptions.model_fields if name != "types")
+DATABASE_OPTIONS = ("split", "row_security")
+SOURCE_OPTIONS = (
+    *FILE_OPTIONS,
+    *DATABASE_OPTIONS,
+    "types",
+    "hashed",
+)  # for a kind that reads a user's own file or table
+CHANGE_CAPTURE_OPTIONS = ("cursor", "lookback", "capture", "connector", "deleted", "interval")
+QUALITY_OPTIONS = ("screens", "codes", "corrected")
 
 
 class LoadOptions(FileOptions):
     function: ClassVar[str] = "load"  # also its `kind` in a plan, and the owner that the ledger records
-    unsuited: ClassVar[tuple[str, ...]] = ()  # the options that mean nothing to this kind of load
+    takes: ClassVar[tuple[str, ...]] = (
+        *SOURCE_OPTIONS,
+        *CHANGE_CAPTURE_OPTIONS,
+        *QUALITY_OPTIONS,
+        "key",
+        "missing",
+        "rename",
+    )
     # What only some kinds can do. A kind that does not say has none of them, whichever it is derived from.
     supports: ClassVar[tuple[Literal["split", "repeats", "cluster"], ...]] = ("split", "repeats", "cluster")
 
@@ -87,15 +118,25 @@ class LoadOptions(FileOptions):
     unresolved_codes: Literal["reject", "nav"] = "reject"
     unresolved_references: Literal["reject", "nav"] = "reject"
 
+    @classmethod
+    @cache
+    def accepted(cls) -> frozenset[str]:
+        """Return the options that a user may give: those that the kind takes, and those that it adds itself."""
+        declaring = next(base for base in cls.__mro__ if "takes" in vars(base))
+        parent: Any = LoadOptions if declaring is LoadOptions else declaring.__base__
+        added = cls.model_fields.keys() - parent.model_fields.keys()
+        return frozenset((*EVERY_KIND, *cls.takes, *added))
+
+    @model_validator(mode="after")
+    def _only_accepted(self) -> Self:
+        for name in sorted(self.model_fields_set - self.accepted()):
+            default = type(self).model_fields[name].default
+            if getattr(self, name) not in (None, False, default):
+                raise ConfigError(f"{name}= does not apply to this kind of table. Leave it out.", option=name)
+        return self
+
     @model_validator(mode="after")
     def _one_mode(self) -> Self:
-        for name in self.unsuited:
-            if name in self.model_fields_set and getattr(self, name) not in (
-                None,
-                False,
-                type(self).model_fields[name].default,
-            ):
-                raise ConfigError(f"{name}= does not apply to this kind of table. Leave it out.", option=name)
         if self.connector and self.capture != "debezium":
             raise ConfigError(
                 'connector= is for capture="debezium". Set that, or leave it out.', option=("connector", "capture")

@@ -102,6 +102,6 @@ def _next_step(name: str, options: LoadOptions) -> str:
             "It was declared gone before this happened. If it is gone for good, correct any held rows, which would be "
             "released, and then load once with full=True."
         )
-    if "rename" in options.unsuited:
+    if "rename" not in options.accepted():
         return if_gone
     return f"If it was renamed, set rename={{'NEW NAME': {name!r}}}. {if_gone}"

@@ -5,8 +5,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from dwtools.config.options import Names
-from dwtools.loading.options import PARTIAL, LoadOptions
-from dwtools.tables.files.options import FileOptions
+from dwtools.loading.options import QUALITY_OPTIONS, LoadOptions
 
 
 def _by_table(given: Any) -> Any:
@@ -18,7 +17,7 @@ def _by_table(given: Any) -> Any:
 
 class ConsolidateOptions(LoadOptions):
     function = "consolidate"
-    unsuited = (*PARTIAL, *FileOptions.model_fields, "key", "rename", "hashed", "split", "row_security")
+    takes = (*QUALITY_OPTIONS, "missing")
 
     sources: dict[str, Any] = Field(default_factory=dict, exclude=True)
     retired: Names = ()

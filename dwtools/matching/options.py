@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 from dwtools.config.options import Names
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import suggest
-from dwtools.loading.options import PARTIAL, LoadOptions
+from dwtools.loading.options import QUALITY_OPTIONS, SOURCE_OPTIONS, LoadOptions
 from dwtools.tables import as_table
 
 CLUSTER = "dw_cluster"
@@ -67,7 +67,7 @@ def _sheet(given: Any) -> Any:
 
 class DedupeOptions(LoadOptions):
     function = "dedupe"
-    unsuited = (*PARTIAL, "missing")
+    takes = (*SOURCE_OPTIONS, *QUALITY_OPTIONS, "key", "rename")
 
     missing: Literal["delete", "keep"] | None = "delete"
     cluster: Annotated[str, Field(min_length=1)] = CLUSTER

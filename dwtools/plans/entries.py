@@ -150,7 +150,7 @@ def _with_query(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def takes_of(options: type[LoadOptions]) -> set[str]:
-    return {field.alias or name for name, field in options.model_fields.items()} - set(options.unsuited)
+    return {options.model_fields[name].alias or name for name in options.accepted()}
 
 
 def _refuse_foreign(kind: str, fields: Mapping[str, Any]) -> None:

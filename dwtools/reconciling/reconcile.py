@@ -239,7 +239,7 @@ def _as_last_loaded(turn: Attempt, source: Table, options: LoadOptions, repair: 
         owner = position.owner
         usual = {"key": owner.key, "cursor": owner.cursor or False, "capture": owner.capture}
         usual |= position.state.options
-    usual = {name: value for name, value in usual.items() if name in kind.model_fields and name not in kind.unsuited}
+    usual = {name: value for name, value in usual.items() if name in kind.accepted()}
     own = kind.check(source.label, options.lasting | usual)
     if isinstance(source, File) and (reading := own.for_file):
         stated = source.options.model_dump(exclude_defaults=True, exclude={"types"})

@@ -84,7 +84,7 @@ def plan_schema() -> Schema:
     }
     for kind, model in ((name, kind.options) for name, kind in KINDS.items()):
         whole = of(entry_of(model))
-        left_out = {*model.unsuited, "dry_run"}
+        left_out = {*(model.model_fields.keys() - model.accepted()), "dry_run"}
         left_out |= {"from", "query"} if KINDS[kind].generate else set()
         fields = {name: field for name, field in whole["properties"].items() if name not in left_out}
         fields |= {name: fields[name] | own for name, own in own_forms.items() if name in fields}

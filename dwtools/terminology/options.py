@@ -3,14 +3,16 @@
 from typing import Literal
 
 from dwtools.config.options import Names
-from dwtools.dimensions.options import ScdOptions
+from dwtools.dimensions.options import HISTORY_OPTIONS, ScdOptions
+from dwtools.loading.options import QUALITY_OPTIONS, SOURCE_OPTIONS
 from dwtools.quality.codes import DISPLAY, PARENT, SOURCE_CODE, SYSTEM_CODE, TARGET_CODE
 
 PREFIX = "prefix"
 
 
 class ReleaseOptions(ScdOptions):
-    unsuited = ("key", "cursor", "capture", "effective", "interval")
+    takes = (*SOURCE_OPTIONS, *QUALITY_OPTIONS, *HISTORY_OPTIONS, "missing", "rename", "deleted", "reason")
+
     missing: Literal["delete", "keep"] | None = "delete"
 
 

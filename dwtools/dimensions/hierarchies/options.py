@@ -6,12 +6,12 @@ from pydantic import model_validator
 
 from dwtools.config.options import Names
 from dwtools.core.errors import ConfigError
-from dwtools.loading.options import PARTIAL, LoadOptions
+from dwtools.loading.options import QUALITY_OPTIONS, SOURCE_OPTIONS, LoadOptions
 
 
 class HierarchyOptions(LoadOptions):
     function = "hierarchy"
-    unsuited = PARTIAL
+    takes = (*SOURCE_OPTIONS, *QUALITY_OPTIONS, "key", "missing", "rename")
 
     missing: Literal["delete", "keep"] | None = "delete"
     levels: Names = ()

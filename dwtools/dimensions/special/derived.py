@@ -6,27 +6,27 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from dwtools.config.options import Names
-from dwtools.dimensions.options import ScdOptions
+from dwtools.dimensions.options import HISTORY_OPTIONS, ScdOptions
 from dwtools.dimensions.result import ScdResult
 from dwtools.dimensions.scd import as_scd
 from dwtools.dimensions.scd_planner import ScdPlanner
 from dwtools.dimensions.special.members import MembersOptions, MembersPlanner
 from dwtools.loading.kind import LoadKind
-from dwtools.loading.options import PARTIAL, LoadOptions
+from dwtools.loading.options import QUALITY_OPTIONS, SOURCE_OPTIONS, LoadOptions
 from dwtools.tables import Table
 from dwtools.tables.selected import Selected
 
 
 class JunkOptions(MembersOptions):
     function = "junk_dimension"
-    unsuited = (*MembersOptions.unsuited, "key")
+    takes = (*SOURCE_OPTIONS, *QUALITY_OPTIONS)
 
     columns: Annotated[Names, Field(min_length=1)]
 
 
 class RollupOptions(ScdOptions):
     function = "rollup"
-    unsuited = (*PARTIAL, "rename", "effective", "reason")
+    takes = (*SOURCE_OPTIONS, *QUALITY_OPTIONS, *HISTORY_OPTIONS, "key", "missing")
 
     key: Annotated[Names, Field(min_length=1)]
     columns: Names = ()

@@ -1,7 +1,7 @@
 """The planner of a dimension that has no history: it gives each member a key, and never removes one."""
 
 from dataclasses import replace
-from typing import ClassVar, Literal
+from typing import Literal
 
 import sqlalchemy as sa
 from sqlalchemy import func
@@ -16,14 +16,12 @@ from dwtools.loading.batch import Batch
 from dwtools.loading.changeset import ChangeSet
 from dwtools.loading.conformed import Conformed
 from dwtools.loading.merge_planner import MergePlanner
-from dwtools.loading.options import PARTIAL, LoadOptions
+from dwtools.loading.options import LoadOptions
 from dwtools.loading.target import Target
 from dwtools.tables.staged import NUMBER
 
 
 class MembersOptions(LoadOptions):
-    unsuited: ClassVar[tuple[str, ...]] = (*PARTIAL, "missing", "rename")
-
     missing: Literal["delete", "keep"] | None = "keep"
 
     @property

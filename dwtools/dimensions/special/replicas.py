@@ -23,7 +23,7 @@ from dwtools.loading.changeset import ChangeSet
 from dwtools.loading.conformed import Conformed
 from dwtools.loading.kind import LoadKind
 from dwtools.loading.merge_planner import MergePlanner
-from dwtools.loading.options import PARTIAL, LoadOptions
+from dwtools.loading.options import SOURCE_OPTIONS, LoadOptions
 from dwtools.loading.target import Target
 from dwtools.quality.conditions import sql_condition
 from dwtools.quality.subject import Subject
@@ -33,7 +33,7 @@ from dwtools.tables.table import Reading
 
 class ReplicaOptions(LoadOptions):
     function = "replicate"
-    unsuited = (*PARTIAL, "key", "rename", "missing", "screens", "codes", "corrected")
+    takes = SOURCE_OPTIONS
 
 
 class SubsetOptions(ReplicaOptions):

@@ -17,7 +17,7 @@ from dwtools.dialects import workspace_for
 from dwtools.dialects.values import to_text
 from dwtools.dimensions.layout import CURRENT, KEY
 from dwtools.dimensions.lookups.members import BRIDGE, LABELS, Members
-from dwtools.dimensions.options import ScdOptions
+from dwtools.dimensions.options import HISTORY_OPTIONS, ScdOptions
 from dwtools.dimensions.result import ScdResult
 from dwtools.dimensions.scd import as_scd, dated_by_name
 from dwtools.dimensions.scd_planner import ScdPlanner
@@ -26,7 +26,7 @@ from dwtools.loading.batch import Batch
 from dwtools.loading.changeset import ChangeSet
 from dwtools.loading.conformed import Conformed
 from dwtools.loading.kind import LoadKind
-from dwtools.loading.options import PARTIAL
+from dwtools.loading.options import QUALITY_OPTIONS, SOURCE_OPTIONS
 from dwtools.loading.target import Target
 from dwtools.tables import DatabaseTable, Snapshot, Table
 from dwtools.tables.frame import Frame, from_pandas
@@ -34,7 +34,17 @@ from dwtools.tables.frame import Frame, from_pandas
 
 class SheetOptions(ScdOptions):
     function = "sheet_dimension"
-    unsuited = tuple(name for name in PARTIAL if name != "deleted")
+    takes = (
+        *SOURCE_OPTIONS,
+        *QUALITY_OPTIONS,
+        *HISTORY_OPTIONS,
+        "key",
+        "missing",
+        "rename",
+        "deleted",
+        "effective",
+        "reason",
+    )
 
     missing: Literal["delete", "keep"] | None = "delete"
     type2: Names | None = ()

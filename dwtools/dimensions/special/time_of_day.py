@@ -12,9 +12,9 @@ from dwtools.core.types import INTEGER, TEXT, TIME, Column, Type
 from dwtools.dialects import Expression, Raw, Workspace, cast
 from dwtools.dimensions.special.members import MembersOptions, MembersPlanner
 from dwtools.loading.kind import LoadKind
+from dwtools.loading.options import DATABASE_OPTIONS
 from dwtools.loading.result import LoadResult
 from dwtools.tables import Table
-from dwtools.tables.files.options import FileOptions
 from dwtools.tables.staged import Staged
 from dwtools.tables.table import Reading
 
@@ -39,7 +39,7 @@ class Generated(Table):
 
 
 class GeneratedOptions(MembersOptions):
-    unsuited = (*MembersOptions.unsuited, "key", "corrected", *FileOptions.model_fields)
+    takes = (*DATABASE_OPTIONS, "hashed", "screens", "codes")
 
 
 def counting(stop: int, step: int = 1) -> sa.FromClause:

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, model_validator
 from dwtools.config.scalars import names_in
 from dwtools.core.errors import ConfigError
 from dwtools.facts.measures import Measures, measured
-from dwtools.loading.options import PARTIAL, LoadOptions
+from dwtools.loading.options import DATABASE_OPTIONS, FILE_OPTIONS, LoadOptions
 
 MOST_CUBED = 8  # each column doubles the levels
 
@@ -25,16 +25,7 @@ def _by(given: Any) -> Any:
 
 class AggregateOptions(LoadOptions):
     function: ClassVar[str] = "aggregate"
-    unsuited: ClassVar[tuple[str, ...]] = (
-        *PARTIAL,
-        "key",
-        "rename",
-        "missing",
-        "types",
-        "screens",
-        "codes",
-        "corrected",
-    )
+    takes = (*FILE_OPTIONS, *DATABASE_OPTIONS, "hashed")
 
     by: Annotated[tuple[str, ...] | dict[str, str], BeforeValidator(_by)]
     measures: Measures
