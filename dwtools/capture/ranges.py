@@ -43,13 +43,13 @@ class Split(DatabaseTable):
     """A table for one load to read."""
 
     def __init__(
-        self, table: DatabaseTable, count: int, key: Sequence[str] | None, cursor: str | None, shelf: Checkpoints
+        self, table: DatabaseTable, count: int, key: Sequence[str] | None, cursor: str | None, checkpoints: Checkpoints
     ) -> None:
         super().__init__(table.database, table.relation)
         self.parts = count
         self.key = key
         self.cursor = cursor
-        self.shelf = shelf
+        self.checkpoints = checkpoints
         self.ceiling: Point | None = None  # the watermark must not pass this, and without one must not move
         self.notes: list[Note] = []
         self.is_of_one_instant = False  # all its ranges were read in one snapshot
@@ -73,7 +73,7 @@ class Split(DatabaseTable):
         cursor = by_name.get(find(self.cursor or "", by_name) or "")
         instant = None if task().mixes_instants else self.instant
         what = (self.database.address.place, relation, columns, wanted, key, cursor, self.parts, instant)
-        start = self.shelf.open(
+        start = self.checkpoints.open(
             hashlib.sha256(repr(what).encode()).hexdigest(),
             lambda: _start(session, relation, key[0], cursor, wanted, self.parts, self.instant),
         )
@@ -82,7 +82,7 @@ class Split(DatabaseTable):
         self.ceiling = start["ceiling"]
         edges = [session.edge(edge, key[0]) for edge in edges]
         numbers = range(len(edges) + 1)
-        unread = [n for n in numbers if not self.shelf.has(n)]
+        unread = [n for n in numbers if not self.checkpoints.has(n)]
         if kept := len(numbers) - len(unread):
             self.notes.append(Note(f"Of {plural(len(numbers), 'range')}, {kept} had been read by an earlier try."))
             # The next load looks back to when this one began, which is later than those were read.
@@ -92,7 +92,7 @@ class Split(DatabaseTable):
             part = Condition(lambda rows: sa.and_(_between(rows.c[key[0].name], edges, n), *reader.where(rows, wanted)))
             with workspace_for() as own:
                 rows = _without_rowid(reader.stage(own, relation, columns, part).table)
-                self.shelf.put(n, own.schema(rows), own.batches(rows))
+                self.checkpoints.put(n, own.schema(rows), own.batches(rows))
             say(f"Read range {n + 1} of {len(numbers)} of {self.label}")
 
         def read_apart(name: str) -> None:
@@ -106,7 +106,7 @@ class Split(DatabaseTable):
         else:
             Workers(_READERS).run({str(n): () for n in unread}, read_apart)
         staged = Staged(
-            workspace, self.label, Raw(self.shelf.take(workspace, numbers), tuple(columns), session.zero_dates)
+            workspace, self.label, Raw(self.checkpoints.take(workspace, numbers), tuple(columns), session.zero_dates)
         )
         if self.is_of_one_instant or not edges:
             return staged

@@ -23,7 +23,7 @@ class SharedSnapshot(Database):
         super().__init__(source.address, source.wait)
         self.source = source
         self.is_lost = False  # it cannot show every table as it was, so later reads need a new snapshot
-        self._turn = threading.RLock()
+        self._attempt = threading.RLock()
         self._held = ExitStack()
         frozen = self._held.enter_context(source.snapshot())
         self._session = self._held.enter_context(frozen.session())
@@ -31,12 +31,12 @@ class SharedSnapshot(Database):
 
     def check(self) -> None:
         """Find out whether its connection is still there. A connection that another worker is using is."""
-        if self._turn.acquire(blocking=False):
+        if self._attempt.acquire(blocking=False):
             try:
                 with suppress(EngineError), self._at_its_session():
                     self._session.ping()
             finally:
-                self._turn.release()
+                self._attempt.release()
 
     @contextmanager
     def session(self, *, write: bool = False) -> Iterator[Session]:
@@ -60,7 +60,7 @@ class SharedSnapshot(Database):
     @contextmanager
     def _at_its_session(self) -> Iterator[None]:
         """Take the turn at the session that holds the snapshot. A transient error may have ended its transaction."""
-        while not self._turn.acquire(timeout=_POLL):
+        while not self._attempt.acquire(timeout=_POLL):
             task().heed()
         try:
             yield
@@ -68,7 +68,7 @@ class SharedSnapshot(Database):
             self.is_lost = True
             raise
         finally:
-            self._turn.release()
+            self._attempt.release()
 
     def _release_tables(self) -> None:
         try:
@@ -90,10 +90,10 @@ class SharedSnapshot(Database):
             raise
 
     def close(self) -> None:
-        if self._turn.acquire(timeout=1):  # after an interrupt, a worker may be stuck in it
+        if self._attempt.acquire(timeout=1):  # after an interrupt, a worker may be stuck in it
             with suppress(Error):  # a load that has committed stands, whatever became of its source
                 self._held.close()
-            self._turn.release()
+            self._attempt.release()
 
 
 def live(database: Database) -> Database:

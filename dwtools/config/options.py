@@ -71,11 +71,11 @@ class Options(BaseModel):
     @classmethod
     def check(cls, subject: str | SourceLocation, given: Mapping[str, Any]) -> Self:
         """The options, or one error that lists all that is wrong with them."""
-        spot = subject if isinstance(subject, SourceLocation) else SourceLocation(None, subject)
+        location = subject if isinstance(subject, SourceLocation) else SourceLocation(None, subject)
         try:
             return cls.model_validate(given)
         except ConfigError as error:
-            raise spot.cite(error) from None
+            raise location.cite(error) from None
         except ValidationError as error:
             known = [field.alias or name for name, field in cls.model_fields.items()]
             problems: dict[str, tuple[SourceLocation, str]] = {}
@@ -93,15 +93,15 @@ class Options(BaseModel):
                     text = f"{name}= is required. Add it."
                 else:
                     text = f"{name}= is wrong: {reason}."
-                problems.setdefault(name, (spot.at(*problem["loc"]), text))
+                problems.setdefault(name, (location.at(*problem["loc"]), text))
             raise _one_error(problems) from None
 
 
 def _one_error(problems: Mapping[str, tuple[SourceLocation, str]]) -> ConfigError:
     """Return an error with a line for each place, given where each faulty option is written and what is wrong."""
     by_place: dict[str, list[str]] = {}
-    for spot, text in problems.values():
-        by_place.setdefault(str(spot), []).append(text)
+    for location, text in problems.values():
+        by_place.setdefault(str(location), []).append(text)
     lines = [f"{place}: {' '.join(texts)}" for place, texts in by_place.items()]
     error = ConfigError(hide_passwords("\n".join(lines)), option=list(problems))
     first, _ = next(iter(problems.values()))

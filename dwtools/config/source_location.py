@@ -43,23 +43,23 @@ class SourceLocation:
 
     def narrowed(self, error: Error) -> "SourceLocation":
         """Return the part of it that an error is about, by the error's `options` and `value`. It may be itself."""
-        spot = self
+        location = self
         for option in error.options:
-            if isinstance(option, int) or option in spot.replaced:
-                spot = spot.at(option)
+            if isinstance(option, int) or option in location.replaced:
+                location = location.at(option)
             else:
-                spot = spot._seek(option, in_values=False)
-        return spot if error.value is None else spot._seek(error.value, in_values=True)
+                location = location._seek(option, in_values=False)
+        return location if error.value is None else location._seek(error.value, in_values=True)
 
     def cite(self, error: Raised) -> Raised:
         """Start an error's message with the part of this that it is about, unless it cites a line already."""
         is_cited_here = bool(self.name) and (error.place == self.name or error.place.startswith(f"{self.name}, "))
-        spot = self.narrowed(error)
-        if error.cites_line or is_cited_here or not str(spot):
+        location = self.narrowed(error)
+        if error.cites_line or is_cited_here or not str(location):
             return error.reword(hide_passwords(str(error)))
-        error.place = str(spot)
-        error.cites_line = spot.has_line
-        return error.reword(hide_passwords(f"{spot}: {error}"))
+        error.place = str(location)
+        error.cites_line = location.has_line
+        return error.reword(hide_passwords(f"{location}: {error}"))
 
     def error(self, message: str) -> ConfigError:
         """Return an error about just this part."""

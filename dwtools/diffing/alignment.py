@@ -68,12 +68,12 @@ def type_together(tables: Sequence[Table], staged: Sequence[Staged], key: Sequen
     try:
         first = tables[0].examine(staged[0], key=key)
     except DataError:  # the other file may show what this one leaves open
-        habits = tables[1].examine(staged[1], key=key).habits
-        first = tables[0].examine(staged[0], key=key, remembered=habits)
+        parse_format = tables[1].examine(staged[1], key=key).parse_format
+        first = tables[0].examine(staged[0], key=key, remembered=parse_format)
     try:
         second = tables[1].examine(staged[1], key=key)
     except DataError:
-        second = tables[1].examine(staged[1], key=key, remembered=first.habits)
+        second = tables[1].examine(staged[1], key=key, remembered=first.parse_format)
     typed = [first, second]
 
     found = [{column.name: column.type for column in side.columns} for side in typed]
@@ -88,7 +88,7 @@ def type_together(tables: Sequence[Table], staged: Sequence[Staged], key: Sequen
             elif found[this][name] == types.TEXT and name not in inferred[other]:
                 goals[this][name] = found[other][name]
     return [
-        table.examine(side, key=key, stored=goal, remembered=was.habits) if goal else was
+        table.examine(side, key=key, stored=goal, remembered=was.parse_format) if goal else was
         for table, side, goal, was in zip(tables, staged, goals, typed, strict=True)
     ]
 

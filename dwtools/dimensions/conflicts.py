@@ -37,7 +37,7 @@ def is_conflict(held: sa.FromClause) -> sa.ColumnElement[bool]:
 
 
 def without_authority(
-    turn: Attempt, conformed: Conformed, batch: Batch, is_full: bool, is_repair: bool
+    attempt: Attempt, conformed: Conformed, batch: Batch, is_full: bool, is_repair: bool
 ) -> sa.FromClause:
     """Return the good rows that may not replace what an earlier batch said.
 
@@ -59,7 +59,7 @@ def without_authority(
         select = select.where(rows.c[NUMBER].not_in(conformed.corrected_retries))
     if not is_repair:
         return workspace.view(select)
-    held = fetch_into(workspace, turn.ledger, SUSPENDED, table_name=turn.entry.table_name, released_by=None)
+    held = fetch_into(workspace, attempt.ledger, SUSPENDED, table_name=attempt.entry.table_name, released_by=None)
     is_held = sa.false() if held is None else sa.exists().where(held.c.row_key == key_of(rows, batch.identity))
     return workspace.view(select.where(is_held))
 

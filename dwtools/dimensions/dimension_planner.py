@@ -36,8 +36,8 @@ class DimensionPlanner(Planner):
 
     @cached_property
     def known(self) -> Dimension:
-        self.turn.hold("members", self.turn.entry.table_name)
-        return read_dimension(self.turn.ledger, self.turn.entry.table_name)
+        self.attempt.hold("members", self.attempt.entry.table_name)
+        return read_dimension(self.attempt.ledger, self.attempt.entry.table_name)
 
     @property
     def capabilities(self) -> Capabilities:
@@ -52,19 +52,19 @@ class DimensionPlanner(Planner):
         self, planned: ChangeSet, key: Sequence[Column], after: Dimension, restated: bool, special: Sequence[int] = ()
     ) -> Kept:
         """The change set with all that follows from it. `after` has the new version number if it is `restated`."""
-        name = self.turn.entry.table_name
+        name = self.attempt.entry.table_name
         need = planned.needs[0]
         members = Members(self.workspace, name, self.whole, in_order(after, [column.name for column in key]), key)
         members.need(*special)
         own = [change for change in planned.changes if change.table == need.table.name]
         rewritten = (c for c in own if c.action == "update" and (FROM in c.rows.columns or c.key != (KEY.name,)))
         is_partial = self.verification is not None and self.verification.columns is not None
-        references = read_references(self.turn.ledger, dimension=name) if not is_partial else []
+        references = read_references(self.attempt.ledger, dimension=name) if not is_partial else []
         is_felt = references or need.table.hidden or any(change.action == "delete" for change in own)
         followed = Followed(list(planned.changes))
         if is_felt and (own or not need.table.rows):
-            followed = with_followers(self.turn, members, references, planned.changes, not need.table.rows)
-        added = members.changes(self.turn.entry.load_id, [column.name for column in need.columns])
+            followed = with_followers(self.attempt, members, references, planned.changes, not need.table.rows)
+        added = members.changes(self.attempt.entry.load_id, [column.name for column in need.columns])
 
         after = members.dimension
         completed = followed.completed
@@ -100,12 +100,12 @@ class DimensionPlanner(Planner):
     def guard(self, planned: ChangeSet) -> None:
         cause = self.lost_history(planned)
         if cause and has_history(self.known) and not self.options.adopt:
-            name = self.turn.entry.table_name
-            refuse_new_history(self.turn.ledger, name, read_references(self.turn.ledger, dimension=name), cause)
+            name = self.attempt.entry.table_name
+            refuse_new_history(self.attempt.ledger, name, read_references(self.attempt.ledger, dimension=name), cause)
 
     def record(self, planned: ChangeSet) -> None:
         assert isinstance(planned, Kept)
-        write_dimension(self.turn.ledger, self.turn.entry.table_name, self.known, planned.dimension)
+        write_dimension(self.attempt.ledger, self.attempt.entry.table_name, self.known, planned.dimension)
         self.known = planned.dimension
 
     def result(self, loaded: LoadResult, planned: ChangeSet) -> LoadResult:

@@ -104,8 +104,8 @@ class History:
         rows = self.observations
         columns = self.layout.of("type0")
         order = [rows.c[AT], rows.c[KIND] == CORRECTION, rows.c[ORDER].desc().nulls_last(), rows.c[NEW]]
-        turn = func.row_number().over(partition_by=rows.c[ID], order_by=order)
-        seen = sa.select(rows, turn.label("dw__turn")).subquery()
+        attempt = func.row_number().over(partition_by=rows.c[ID], order_by=order)
+        seen = sa.select(rows, attempt.label("dw__turn")).subquery()
         first = (
             latest(seen.c[c.name], -seen.c.dw__turn, self.layout.carries(seen.c[MASK], c)).label(c.name)
             for c in columns

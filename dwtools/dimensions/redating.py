@@ -90,8 +90,8 @@ def before_late_commits(store: DimensionTables, observed: sa.FromClause, events:
 def _contradicted(store: DimensionTables, earlier: sa.FromClause, news: sa.FromClause) -> sa.Select[int]:
     """Select the IDs that have a stored observation which says otherwise than the last of the news before it."""
     layout = store.layout
-    turn = func.row_number().over(partition_by=[news.c[ID], news.c[AT]], order_by=news.c[ORDER].desc())
-    ranked = sa.select(news, turn.label("dw__turn")).subquery()
+    attempt = func.row_number().over(partition_by=[news.c[ID], news.c[AT]], order_by=news.c[ORDER].desc())
+    ranked = sa.select(news, attempt.label("dw__turn")).subquery()
     last = store.workspace.view(sa.select(ranked).where(ranked.c.dw__turn == 1))
     differences = [is_live(last.c[KIND]) != is_live(earlier.c[KIND])]
     for column in layout.values:

@@ -32,55 +32,55 @@ _NAMING = (
 )
 
 
-def rename_dimension(turn: Attempt, former_name: str) -> None:
+def rename_dimension(attempt: Attempt, former_name: str) -> None:
     """Give the dimension that has a former name the name of the turn's table, unless that is done already.
 
     Some engines commit each renaming by itself. The ledger is changed last, so a later load finishes what one began.
     """
-    ledger = turn.ledger
-    former = _locate_former(turn, former_name)
-    if former.name == turn.name.name:
+    ledger = attempt.ledger
+    former = _locate_former(attempt, former_name)
+    if former.name == attempt.name.name:
         return
-    turn.hold("members", former, turn.name)
+    attempt.hold("members", former, attempt.name)
     former, former_exists = locate(ledger.session, former)
     dimension = read_dimension(ledger, str(former))
     if former_exists:
-        _check(turn, former, dimension)
-    elif not (turn.exists and dimension.design) or read_dimension(ledger, str(turn.name)).key:
+        _check(attempt, former, dimension)
+    elif not (attempt.exists and dimension.design) or read_dimension(ledger, str(attempt.name)).key:
         return
 
-    if turn.locks is None:  # a dry run shows what the load would do to the table that is there
+    if attempt.locks is None:  # a dry run shows what the load would do to the table that is there
         if former_exists:
-            turn.name = former
-        turn.entry = replace(turn.entry, table_name=str(former))
+            attempt.name = former
+        attempt.entry = replace(attempt.entry, table_name=str(former))
     else:
         if former_exists:
-            _forget(ledger, turn.name)
-        _rename(ledger, dimension, former, turn.name)
-    turn.exists = True
+            _forget(ledger, attempt.name)
+        _rename(ledger, dimension, former, attempt.name)
+    attempt.exists = True
 
 
-def _locate_former(turn: Attempt, former_name: str) -> TableName:
+def _locate_former(attempt: Attempt, former_name: str) -> TableName:
     """A bare name is in the schema of the new one."""
     given = table_name(former_name)
-    former, _ = locate(turn.ledger.session, TableName(given.name, given.schema or turn.name.schema))
-    if former.schema != turn.name.schema:
+    former, _ = locate(attempt.ledger.session, TableName(given.name, given.schema or attempt.name.schema))
+    if former.schema != attempt.name.schema:
         raise ConfigError(
-            f"renamed_from= cannot move {former} to the schema of {turn.name}. Keep it in its own.",
+            f"renamed_from= cannot move {former} to the schema of {attempt.name}. Keep it in its own.",
             option="renamed_from",
         )
     return former
 
 
-def _check(turn: Attempt, former: TableName, dimension: Dimension) -> None:
+def _check(attempt: Attempt, former: TableName, dimension: Dimension) -> None:
     if not dimension.design or dimension.is_copy:
         raise ConfigError(
             f"renamed_from= names {former}, which is not a dimension with a history of its own. Leave it out.",
             option="renamed_from",
         )
-    if turn.exists:
+    if attempt.exists:
         raise HaltError(
-            f"{former} was not renamed, since there is a table {turn.name} already. If that was made by mistake, "
+            f"{former} was not renamed, since there is a table {attempt.name} already. If that was made by mistake, "
             f"drop it and run again. If it is the one to keep, leave out renamed_from=.",
             option="renamed_from",
         )

@@ -80,7 +80,7 @@ class ScdPlanner(DimensionPlanner):
 
     @cached_property
     def _last_memory(self) -> dict[str, Any]:
-        position = read_position(self.turn.ledger, self.turn.entry.table_name)
+        position = read_position(self.attempt.ledger, self.attempt.entry.table_name)
         return dict(position.state.planner_state) if position else {}
 
     @property
@@ -100,7 +100,7 @@ class ScdPlanner(DimensionPlanner):
 
     def target(self) -> Target:
         if self.options.renamed_from:
-            rename_dimension(self.turn, self.options.renamed_from)
+            rename_dimension(self.attempt, self.options.renamed_from)
         target = super().target()
         columns = remembered(as_found(self.known, target)).items()
         return replace(target, elsewhere={name: column for name, column in columns if name not in target.columns})
@@ -114,12 +114,12 @@ class ScdPlanner(DimensionPlanner):
     def _started(self) -> datetime:
         """Never before the last load, whatever the clock has done since."""
         last = self.known.settled_at
-        return max(self.turn.entry.started_at, last + _TICK if last else datetime.min)
+        return max(self.attempt.entry.started_at, last + _TICK if last else datetime.min)
 
     @cached_property
     def _at(self) -> datetime:
         """The instant of a snapshot, and of a key's absence."""
-        return seen_at(self.source, self.options, self.known, self.turn.entry.started_at)
+        return seen_at(self.source, self.options, self.known, self.attempt.entry.started_at)
 
     def _present(self, batch: Batch, observed: sa.FromClause) -> datetime:
         """What is dated later is postdated. A feed's events have happened, even if its source's clock is ahead."""
@@ -172,12 +172,12 @@ class ScdPlanner(DimensionPlanner):
         if rebuilds or _shows_more(store.dimension, news.snapshot, layout):
             work.others = [store.versions(None), store.observations(None)]
         else:
-            work.append(self.turn.entry.load_id, layout.carried(mask))
+            work.append(self.attempt.entry.load_id, layout.carried(mask))
         instant = layout.open_end - _TICK if sieve.is_dated else self._at
         ties = History.Ties(
             extract.window.mode == "full" and extract.is_complete, self.is_unordered, not sieve.is_dated
         )
-        work.rework(self.turn.entry.load_id, ties, withdrawn, instant)
+        work.rework(self.attempt.entry.load_id, ties, withdrawn, instant)
 
         view = (TableName(VIEW.format(target.name.name), target.name.schema), _is_current) if layout.type7 else None
         fated = workspace.view(sa.union_all(*work.touched))
@@ -242,7 +242,7 @@ class ScdPlanner(DimensionPlanner):
         not_later = self.workspace.view(sa.select(sifted.suspects).where(sifted.suspects.c[AT] <= latest))
         if not self.workspace.any(not_later):
             return None
-        rows = without_authority(self.turn, conformed, batch, self.options.full, self.verification is not None)
+        rows = without_authority(self.attempt, conformed, batch, self.options.full, self.verification is not None)
         return hold_conflicts(sifted.store, batch, not_later, rows)
 
     def _count_overtaken(self, sieve: ChangeDetector, conformed: Conformed) -> int:

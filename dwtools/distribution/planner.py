@@ -57,7 +57,7 @@ class DeliveryPlanner(MergePlanner):
 
     def adjust_extract(self, extract: ExtractPlan, target: Target) -> ExtractPlan:
         extract, last = replace(extract, is_complete=True), extract.last
-        self.before = read_position(self.turn.ledger, self.turn.entry.table_name)
+        self.before = read_position(self.attempt.ledger, self.attempt.entry.table_name)
         lost = self.before.state.columns.keys() - extract.source_types.keys() if self.before else set()
         self.dropped = [column for name, column in target.columns.items() if name in lost]
         if last and extract.window.mode == "interval":  # the next upsert goes on from the last one
@@ -101,8 +101,8 @@ class DeliveryPlanner(MergePlanner):
 
     def record(self, planned: ChangeSet) -> None:
         """A row that was held is not kept once released, since it may become another client's."""
-        ledger = self.turn.ledger
-        forget_held(ledger, self.turn.entry.table_name, ledger.table(SUSPENDED).c.released_by.is_not(None))
+        ledger = self.attempt.ledger
+        forget_held(ledger, self.attempt.entry.table_name, ledger.table(SUSPENDED).c.released_by.is_not(None))
 
     def result(self, loaded: LoadResult, planned: ChangeSet) -> LoadResult:
         self.binding = replace(self.binding, held=max(self.binding.held, loaded.held))
@@ -124,8 +124,8 @@ def load_share(
     share: Share, target: DatabaseTable, options: LoadOptions, binding: Binding, verifies: bool, leaving: int
 ) -> tuple[LoadResult, int, str | None]:
     """The load's result, how many rows it repaired, and what it did not check."""
-    with ready_to_load(target, share.label, journal.run_id(), options.dry_run, False) as (turn, workspace):
-        planner = DeliveryPlanner(workspace, turn, share, options, None)
+    with ready_to_load(target, share.label, journal.run_id(), options.dry_run, False) as (attempt, workspace):
+        planner = DeliveryPlanner(workspace, attempt, share, options, None)
         planner.binding = binding
         planner.verifies = verifies
         planner.leaving = leaving
@@ -136,7 +136,7 @@ def load_share(
             result = load_result(plan)
         else:
             _, result = commit_load(plan, checked=None if unchecked else IN_FULL, unchecked=unchecked)
-        result = replace(result, seconds=(now() - turn.entry.started_at).total_seconds())
+        result = replace(result, seconds=(now() - attempt.entry.started_at).total_seconds())
         return result, planner.repaired, unchecked
 
 

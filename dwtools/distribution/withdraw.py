@@ -44,18 +44,18 @@ def withdraw_moved(session: Session, recipient: Recipient, dataset: Dataset, bou
         target = Target.open(session, *locate(session, recipient.name_of(dataset.name)))
         if not (changes := _moved(workspace, target, dataset, bound, client)) or dry_run:
             return stored(changes)
-    with _turn(recipient, bound, dataset.label) as (turn, workspace):
-        target = turn.target()
+    with _attempt(recipient, bound, dataset.label) as (attempt, workspace):
+        target = attempt.target()
         count = stored(changes := _moved(workspace, target, dataset, bound, client))
 
         def record() -> LoadEntry:
-            if position := read_position(turn.ledger, bound.table):
+            if position := read_position(attempt.ledger, bound.table):
                 state = replace(position.state, rows=position.state.rows - count)
-                after = replace(position, state=state, load_id=turn.entry.load_id)
-                move_position(turn.ledger, bound.table, position, after)
-            return _entry(turn, target.rows, count, f"{plural(count, 'row')} that changed client")
+                after = replace(position, state=state, load_id=attempt.entry.load_id)
+                move_position(attempt.ledger, bound.table, position, after)
+            return _entry(attempt, target.rows, count, f"{plural(count, 'row')} that changed client")
 
-        commit_changes(workspace, turn, changes, record)
+        commit_changes(workspace, attempt, changes, record)
     return count
 
 
@@ -108,9 +108,9 @@ def _held(workspace: Workspace, target: Target, identity: Sequence[Column]) -> s
 
 def withdraw_all(recipient: Recipient, bound: Bound, label: str, why: str, dry_run: bool) -> int:
     """Empty a table, and forget its held rows, its error events and its watermark. Gives how many rows it had."""
-    with _turn(recipient, bound, label, writes=not dry_run) as (turn, workspace):
-        target = turn.target()
-        ledger = turn.ledger
+    with _attempt(recipient, bound, label, writes=not dry_run) as (attempt, workspace):
+        target = attempt.target()
+        ledger = attempt.ledger
         if AUDIT_KEY not in target.columns:  # the table that was delivered has been dropped
             target = replace(target, rows=0)
         changes = [Change.clear(workspace, target.name)] if target.rows else []
@@ -119,10 +119,10 @@ def withdraw_all(recipient: Recipient, bound: Bound, label: str, why: str, dry_r
             forget_held(ledger, bound.table)
             for rows in map(ledger.table, (EVENTS, WATERMARKS)):
                 target.session.execute(sa.delete(rows).where(rows.c.table_name == bound.table))
-            return _entry(turn, target.rows, target.rows, f"all rows: {why}")
+            return _entry(attempt, target.rows, target.rows, f"all rows: {why}")
 
         if not dry_run:
-            commit_changes(workspace, turn, changes, record)
+            commit_changes(workspace, attempt, changes, record)
     return target.rows
 
 
@@ -135,17 +135,19 @@ def rebind(recipient: Recipient, bound: Bound) -> None:
 
 
 @contextmanager
-def _turn(recipient: Recipient, bound: Bound, label: str, writes: bool = True) -> Iterator[tuple[Attempt, Workspace]]:
+def _attempt(
+    recipient: Recipient, bound: Bound, label: str, writes: bool = True
+) -> Iterator[tuple[Attempt, Workspace]]:
     table = recipient.table(bound.binding.dataset)
     with (
-        begin_attempt(table, label, journal.run_id(), writes=writes, mode=MODE, settles=False) as turn,
-        workspace_for(turn.ledger.session) as workspace,
+        begin_attempt(table, label, journal.run_id(), writes=writes, mode=MODE, settles=False) as attempt,
+        workspace_for(attempt.ledger.session) as workspace,
     ):
-        yield turn, workspace
+        yield attempt, workspace
 
 
-def _entry(turn: Attempt, before: int, deleted: int, what: str) -> LoadEntry:
+def _entry(attempt: Attempt, before: int, deleted: int, what: str) -> LoadEntry:
     """Return the ledger entry of a withdrawal that has ended."""
     counts: dict[str, Any] = {f"rows_{count}": 0 for count in COUNTS}
     counts |= {"rows_deleted": deleted, "target_rows": before - deleted}
-    return replace(turn.entry, status="loaded", ended_at=now(), notes=(Note(f"Withdrew {what}."),), **counts)
+    return replace(attempt.entry, status="loaded", ended_at=now(), notes=(Note(f"Withdrew {what}."),), **counts)

@@ -57,7 +57,7 @@ class BridgePlanner(FactPlanner):
     def __init__(self, *given: Any) -> None:
         super().__init__(*given)
         options = self.options
-        self.name = self.turn.entry.table_name
+        self.name = self.attempt.entry.table_name
         if self.pipeline.leftovers:
             raise ConfigError(
                 f"{self.name} has its members' keys in {self.pipeline.leftovers[0].column_name}. Keep that name."
@@ -88,7 +88,7 @@ class BridgePlanner(FactPlanner):
 
     def target(self) -> Target:
         target = super().target()
-        self.known = self.after = read_dimension(self.turn.ledger, self.name)
+        self.known = self.after = read_dimension(self.attempt.ledger, self.name)
         self.owners = target.beside(OWNERS)
         if self.owners.columns and self.known.form != BRIDGE:
             raise ConfigError(
@@ -178,7 +178,7 @@ class BridgePlanner(FactPlanner):
 
     def merge(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
         workspace = self.workspace
-        load_id = self.turn.entry.load_id
+        load_id = self.attempt.entry.load_id
         grouping = self._grouping(batch, conformed.extract)
         grouped = [GROUP, *grouping.member, SHARE]
         key = [GROUP, *grouping.member, FROM]
@@ -205,9 +205,9 @@ class BridgePlanner(FactPlanner):
         planned = replace(planned, needs=(*own.needs, *planned.needs)).then(own.changes)
         misses = replace(misses, not_available=misses.not_available - 1, held=self.pipeline.held.get(self.column, 0))
         return self.settled(
-            owners.followed(planned, self.turn, self.after), target, [reference], {self.column: misses}, True
+            owners.followed(planned, self.attempt, self.after), target, [reference], {self.column: misses}, True
         )
 
     def record(self, planned: ChangeSet) -> None:
         super().record(planned)
-        write_dimension(self.turn.ledger, self.name, self.known, self.after)
+        write_dimension(self.attempt.ledger, self.name, self.known, self.after)

@@ -96,8 +96,8 @@ def _joined_up(batch: Batch) -> Batch:
         return batch
     parts = [good.c[c.name] for c in key]
     names = [c.name for c in batch.columns if c not in key]
-    turn = func.dense_rank().over(partition_by=parts, order_by=good.c[POINT].nulls_first()).label("dw__turn")
-    own = workspace.keep(sa.select(good, turn).where(sa.exists().where(same(several, good, key))))
+    attempt = func.dense_rank().over(partition_by=parts, order_by=good.c[POINT].nulls_first()).label("dw__turn")
+    own = workspace.keep(sa.select(good, attempt).where(sa.exists().where(same(several, good, key))))
 
     def ends(name: str) -> tuple[Expression, Expression]:
         """The greatest and the least of a column's latest values."""

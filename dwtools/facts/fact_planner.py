@@ -48,7 +48,7 @@ class FactPlanner(MergePlanner):
 
     @cached_property
     def pipeline(self) -> KeyPipeline:
-        return KeyPipeline(self.workspace, self.turn, self.options, self.time_of_lookups())
+        return KeyPipeline(self.workspace, self.attempt, self.options, self.time_of_lookups())
 
     def time_of_lookups(self) -> str | None:
         return self.options.at
@@ -86,7 +86,7 @@ class FactPlanner(MergePlanner):
         if target.rows or self.verification:
             planned = super().merge(conformed, keyed, target, deletes)
         else:
-            planned = Merge(batch, target, conformed.extract.window, None, False, (), self.turn.entry.load_id).fill(
+            planned = Merge(batch, target, conformed.extract.window, None, False, (), self.attempt.entry.load_id).fill(
                 keyed
             )
         is_all_read = deletes and conformed.is_whole and not self.workspace.any(batch.rows, batch.is_suspended)
@@ -123,7 +123,7 @@ class FactPlanner(MergePlanner):
         if is_checked and rekeyed and not self.workspace.any(planned.touched):
             planned = planned.differing(rekeyed)
         for members in pipeline.dimensions.values():
-            added = members.changes(self.turn.entry.load_id)  # first, in case there is a foreign key
+            added = members.changes(self.attempt.entry.load_id)  # first, in case there is a foreign key
             planned = replace(planned, changes=(*added, *planned.changes)).then([], members.needs())
         own: dict[str, Any] = vars(planned.then([], notes=notes))
         return Keyed(**own, references=references, misses=misses)

@@ -23,14 +23,14 @@ from dwtools.tables import DatabaseTable
 from dwtools.tables.database import locate, table_name
 
 
-def _place_of(lookup: Lookup, turn: Attempt, registered: str | None) -> TableName:
+def _place_of(lookup: Lookup, attempt: Attempt, registered: str | None) -> TableName:
     """A bare name means the dimension in the fact's own schema, if there is one and it has not meant another."""
-    session = turn.ledger.session
+    session = attempt.ledger.session
     table = lookup.table
     if not isinstance(table, DatabaseTable):
         named = locate(session, table_name(lookup.name))[0]
-        if turn.name.schema and "." not in lookup.name and str(named) != registered:
-            own, exists = locate(session, TableName(lookup.name, turn.name.schema))
+        if attempt.name.schema and "." not in lookup.name and str(named) != registered:
+            own, exists = locate(session, TableName(lookup.name, attempt.name.schema))
             return own if exists else named
         return named
     if table.database.address.place != session.address.place:
@@ -42,14 +42,14 @@ def _place_of(lookup: Lookup, turn: Attempt, registered: str | None) -> TableNam
 class KeyPipeline:
     """It holds the locks of its dimensions, and of its own table's rows."""
 
-    def __init__(self, workspace: Workspace, turn: Attempt, options: KeyedOptions, at: str | None) -> None:
+    def __init__(self, workspace: Workspace, attempt: Attempt, options: KeyedOptions, at: str | None) -> None:
         self.workspace = workspace
-        self.turn = turn
+        self.attempt = attempt
         self.options = options
         self.at = at
-        self.name = turn.entry.table_name
-        columns = (target := turn.target()).columns
-        self.registered = read_references(turn.ledger, table_name=self.name)
+        self.name = attempt.entry.table_name
+        columns = (target := attempt.target()).columns
+        self.registered = read_references(attempt.ledger, table_name=self.name)
         self.lookups = {target.spelling(name): lookup for name, lookup in options.dimensions.items()}
         # A key that is in the table must be kept right, so a lookup lasts as long as its column.
         self.leftovers = [r for r in self.registered if r.column_name in columns and r.column_name not in self.lookups]
@@ -64,23 +64,23 @@ class KeyPipeline:
                     f"{self.name}.{name} has values that no lookup gave. Use another name, or adopt=True.",
                     option="adopt",
                 )
-        self.places = {name: _place_of(lookup, turn, before.get(name)) for name, lookup in self.lookups.items()}
+        self.places = {name: _place_of(lookup, attempt, before.get(name)) for name, lookup in self.lookups.items()}
         if self.name.casefold() in (str(place).casefold() for place in self.places.values()):
             raise ConfigError(f"{self.name} cannot look its keys up in itself. Name a dimension.")
-        turn.hold("members", *self.places.values(), *[self.name] * (options.function == BRIDGE))
-        turn.hold("rows", self.name)
+        attempt.hold("members", *self.places.values(), *[self.name] * (options.function == BRIDGE))
+        attempt.hold("rows", self.name)
         self.held: dict[str, int] = {}
         self.read()
         for reference in self.registered:
             name = reference.column_name
             is_moved = name in columns and str(self.places[name]) != reference.dimension
             if is_moved and not options.adopt and target.has_values(name):
-                refuse_moved_lookup(turn.ledger, reference, str(self.places[name]))
+                refuse_moved_lookup(attempt.ledger, reference, str(self.places[name]))
 
     def read(self) -> None:
         """See the dimensions as they are now."""
         places = dict.fromkeys(self.places.values())
-        self.dimensions = {place: Members.open(self.workspace, self.turn.ledger, place) for place in places}
+        self.dimensions = {place: Members.open(self.workspace, self.attempt.ledger, place) for place in places}
         self.members = {name: self.dimensions[place] for name, place in self.places.items()}
         self.on = {
             name: self.lookups[name].columns([column.name for column in members.key], members.name)
@@ -183,6 +183,6 @@ class KeyPipeline:
 
     def record(self, references: Sequence[Reference]) -> None:
         for members in self.dimensions.values():
-            members.record(self.turn.ledger)
+            members.record(self.attempt.ledger)
         if sorted(references, key=lambda reference: reference.column_name) != self.registered:
-            write_references(self.turn.ledger, self.name, references)
+            write_references(self.attempt.ledger, self.name, references)

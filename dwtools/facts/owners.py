@@ -57,11 +57,11 @@ class Owners:
         members = (self._count(before), gained, absent * self.deletes)
         return replace(planned, batch=self.batch, made=made, absent=absent, members=members)
 
-    def followed(self, planned: ChangeSet, turn: Attempt, bridge: Dimension) -> ChangeSet:
+    def followed(self, planned: ChangeSet, attempt: Attempt, bridge: Dimension) -> ChangeSet:
         """With the changes to the facts whose owners have other groups now."""
-        name = turn.entry.table_name
+        name = attempt.entry.table_name
         sides = (self.before, self.after)
-        if not (references := read_references(turn.ledger, dimension=name)):
+        if not (references := read_references(attempt.ledger, dimension=name)):
             return planned
         moved = (
             sa.select(*(one.c[c.name] for c in self.key)).where(
@@ -72,7 +72,7 @@ class Owners:
         members = Members(self.workspace, name, self.table, bridge, self.key)
         members.expected = sa.select(self.after, cast(None, MARK.type).label(MARK.name)).subquery()
         keys = self.workspace.keep(sa.union(*moved)) if self.table.rows else None
-        changes, counts = follow(turn, members, references, keys)
+        changes, counts = follow(attempt, members, references, keys)
         said = ", ".join(f"{plural(count, 'row')} of {table}" for table, count in counts.items())
         note = Note(f"{said} got another group.", "restated", planned=f"It would give {said} another group.")
         return planned.then(changes, notes=[note] if said else [])

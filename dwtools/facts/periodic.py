@@ -98,7 +98,7 @@ class PeriodicPlanner(FactPlanner):
 
     @property
     def _today(self) -> date:
-        now = self.turn.entry.started_at.replace(tzinfo=ZoneInfo("UTC"))
+        now = self.attempt.entry.started_at.replace(tzinfo=ZoneInfo("UTC"))
         return now.astimezone(ZoneInfo(self.options.time_zone or "UTC")).date()
 
     @property
@@ -165,7 +165,7 @@ class PeriodicPlanner(FactPlanner):
             raise ConfigError(
                 f"{target.name}.{stale[0]} would not be kept right. Drop that column, or keep its measure."
             )
-        merge = Merge(keyed, target, Window("full"), None, True, (), self.turn.entry.load_id)
+        merge = Merge(keyed, target, Window("full"), None, True, (), self.attempt.entry.load_id)
         before = workspace.count(stored)
         gained = workspace.count(fresh, ~sa.exists().where(same(stored, fresh, key)))
         if absent and conformed.extract.absent == "ask":
@@ -186,8 +186,9 @@ class PeriodicPlanner(FactPlanner):
         first, count = self.workspace.fetch(sa.select(func.min(stored.c[START.name]), func.count()).where(differs))[0]
         if count:
             raise HaltError(
-                f"{self.turn.name} was not changed: {self.source.label} would replace {plural(count, 'stored total')}, "
-                f"from {first} on. If it has all of their transactions, name those periods with interval=. Otherwise "
+                f"{self.attempt.name} was not changed: {self.source.label} would replace "
+                f"{plural(count, 'stored total')}, from {first} on. "
+                "If it has all of their transactions, name those periods with interval=. Otherwise "
                 "load the transactions into a table with dw.fact, and take the snapshot from that.",
                 option="interval",
             )
@@ -196,7 +197,7 @@ class PeriodicPlanner(FactPlanner):
         last = extract.last.options if extract.last else {}
         if changed := [name for name in _SHAPE if last.get(name) != extract.options.get(name)]:
             raise ConfigError(
-                f"{self.turn.name} has periods that were worked out with another {changed[0]}=. Load all the "
+                f"{self.attempt.name} has periods that were worked out with another {changed[0]}=. Load all the "
                 'transactions once, with missing="delete" and no interval=.',
                 option=(changed[0], "missing", "interval"),
             )

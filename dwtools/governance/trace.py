@@ -131,7 +131,7 @@ def _as_stored(session: Session, table: str, given: dict[str, Any], state: LoadS
     """Each way to read a key. A part that is hashed may be its hash, or a value of the type that was declared."""
     hashed = [d.column_name for d in declarations(session) if d.table_name == table and d.stored_as != "clear"]
     types = state.options.get("types", {})
-    habits = ParseFormat(state.date_order, state.decimal)
+    parse_format = ParseFormat(state.date_order, state.decimal)
 
     def readings(name: str, value: Any) -> list[Any]:
         if not find(name, hashed):
@@ -139,7 +139,7 @@ def _as_stored(session: Session, table: str, given: dict[str, Any], state: LoadS
         found = [value] if re.fullmatch("[0-9a-f]{64}", str(value)) else []
         if found and VARIABLE not in os.environ:
             return found
-        found += [hash_as(value, parse_type(types[name]), habits)] if name in types else []
+        found += [hash_as(value, parse_type(types[name]), parse_format)] if name in types else []
         return [*found, hash_as(value, None, ParseFormat())]
 
     for values in itertools.product(*itertools.starmap(readings, given.items())):

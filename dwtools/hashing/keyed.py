@@ -61,7 +61,7 @@ def hash_value(value: Any) -> str | None:
     return hash_as(value, None, ParseFormat())
 
 
-def hash_as(value: Any, type: Type | None, habits: ParseFormat) -> str | None:
+def hash_as(value: Any, type: Type | None, parse_format: ParseFormat) -> str | None:
     """Likewise, in a column with a declared type."""
     import pandas as pd
 
@@ -72,14 +72,14 @@ def hash_as(value: Any, type: Type | None, habits: ParseFormat) -> str | None:
         if type and isinstance(value, str):  # as a file's field is read
             table = workspace.keep(sa.select(staged.text(0).label("t0")), numbered=True)
             raw = Raw(table, (Column("value", UNKNOWN),))
-            staged = replace(staged, raw=raw, spelling=Spelling(typed_by_people=True, given=habits))
-        hashed, _ = hash_columns(staged, ["value"], {"value": type} if type else {}, habits, secret)
+            staged = replace(staged, raw=raw, spelling=Spelling(typed_by_people=True, given=parse_format))
+        hashed, _ = hash_columns(staged, ["value"], {"value": type} if type else {}, parse_format, secret)
         found: str | None = workspace.scalar(sa.select(hashed.text(0)))
         return found
 
 
 def hash_columns(
-    staged: Staged, names: Sequence[str], declared: Mapping[str, Type], habits: ParseFormat, secret: Secret
+    staged: Staged, names: Sequence[str], declared: Mapping[str, Type], parse_format: ParseFormat, secret: Secret
 ) -> tuple[Staged, ParseFormat]:
     """The rows with hashes in place of these columns' values, and the habits that those showed.
 
@@ -102,9 +102,9 @@ def hash_columns(
         joined: sa.FromClause = raw.join(pads, sa.true())
         if own:
             stored = {name: type for name, type in own.items() if name not in given}
-            typed = convert(chosen, declared=given, stored=stored, remembered=habits)
+            typed = convert(chosen, declared=given, stored=stored, remembered=parse_format)
             joined = joined.join(typed.rows, typed.rows.c[NUMBER] == raw.c.rowid)
-            habits = typed.habits
+            parse_format = typed.parse_format
             for column in typed.columns:
                 parts.pop(f"t{(i := staged.names.index(column.name))}", None)
                 parts[f"v{i}"] = keyed(_text(typed, column))
@@ -120,7 +120,7 @@ def hash_columns(
         select = sa.select(*(part.label(name) for name, part in parts.items())).select_from(joined)
         table = spare(workspace.keep(select.order_by(raw.c.rowid)))
     columns = tuple(Column(c.name, TEXT) if c.name in own else c for c in staged.raw.columns)
-    return replace(staged, raw=replace(staged.raw, table=table, columns=columns)), habits
+    return replace(staged, raw=replace(staged.raw, table=table, columns=columns)), parse_format
 
 
 def hold_misfits(workspace: Workspace, typed: Typed, names: Sequence[str], key: Sequence[str]) -> sa.FromClause:

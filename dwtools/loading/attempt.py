@@ -62,12 +62,12 @@ def begin_attempt(
         )
     entry = LoadEntry(0, run_id, str(target.relation), source, "running", now(), load_mode=mode)
     if writes:
-        return _writing_turn(target.database, target.relation, entry, settles)
-    return _reading_turn(target.database, target.relation, entry)
+        return _writing_attempt(target.database, target.relation, entry, settles)
+    return _reading_attempt(target.database, target.relation, entry)
 
 
 @contextmanager
-def _reading_turn(database: Database, table: TableName, entry: LoadEntry) -> Iterator[Attempt]:
+def _reading_attempt(database: Database, table: TableName, entry: LoadEntry) -> Iterator[Attempt]:
     with database.session() as session:
         ledger = Ledger(session)
         name, exists = locate(session, table)
@@ -75,9 +75,9 @@ def _reading_turn(database: Database, table: TableName, entry: LoadEntry) -> Ite
 
 
 @contextmanager
-def _writing_turn(database: Database, table: TableName, entry: LoadEntry, settles: bool) -> Iterator[Attempt]:
+def _writing_attempt(database: Database, table: TableName, entry: LoadEntry, settles: bool) -> Iterator[Attempt]:
     """Lock the table and begin its entry. However the turn ends, the ledger and the run's journal are told."""
-    turn = None
+    attempt = None
     check = None
     for_journal: dict[str, Any] = {}
     try:
@@ -86,48 +86,48 @@ def _writing_turn(database: Database, table: TableName, entry: LoadEntry, settle
             Log(session)  # refuses one that this release could not add to
             name, exists = locate(session, table)
             entry = replace(entry, table_name=str(name), started_at=now())
-            turn = Attempt(ledger, name, exists, begin_load(ledger, entry), locks)
-            for_journal |= _earlier_loads(turn)
+            attempt = Attempt(ledger, name, exists, begin_load(ledger, entry), locks)
+            for_journal |= _earlier_loads(attempt)
             try:
-                yield turn
+                yield attempt
             except BaseException as error:
                 with suppress(Error):  # the warehouse may be what failed
-                    _record_failure(turn, error, is_verification=entry.load_mode == VERIFY)
-                    for_journal |= _screenings(turn)
+                    _record_failure(attempt, error, is_verification=entry.load_mode == VERIFY)
+                    for_journal |= _screenings(attempt)
                 raise
-            if turn.verified and turn.entry.status == "loaded":
-                check = begin_load(ledger, _as_verification(turn.entry, turn.verified))
-            log_loads(ledger, turn.entry.load_id)
-            for_journal |= _screenings(turn)
+            if attempt.verified and attempt.entry.status == "loaded":
+                check = begin_load(ledger, _as_verification(attempt.entry, attempt.verified))
+            log_loads(ledger, attempt.entry.load_id)
+            for_journal |= _screenings(attempt)
             if settles or check:
                 settle_flag(ledger)
-            entry = turn.entry
+            entry = attempt.entry
     except BaseException as error:
-        entry = turn.entry if turn else entry
+        entry = attempt.entry if attempt else entry
         if entry.status == "running":
             entry = _failed(entry, error)
         raise
     finally:
-        held = [asdict(row) for row in turn.held] if turn else []
+        held = [asdict(row) for row in attempt.held] if attempt else []
         journal.write("load", warehouse=database.label, entry=entry.to_row(), held=held, **for_journal)
         if check:
             journal.write("load", warehouse=database.label, entry=check.to_row(), held=[])
 
 
-def _record_failure(turn: Attempt, error: BaseException, is_verification: bool) -> None:
-    fail_load(turn.ledger, _failed(turn.entry, error))
-    log_loads(turn.ledger)
+def _record_failure(attempt: Attempt, error: BaseException, is_verification: bool) -> None:
+    fail_load(attempt.ledger, _failed(attempt.entry, error))
+    log_loads(attempt.ledger)
     if is_verification and isinstance(error, HaltError):
-        settle_flag(turn.ledger)
+        settle_flag(attempt.ledger)
 
 
-def _earlier_loads(turn: Attempt) -> dict[str, Any]:
+def _earlier_loads(attempt: Attempt) -> dict[str, Any]:
     """Return what a run's report needs of the table's past, if this is part of such a run."""
-    entry = turn.entry
+    entry = attempt.entry
     if not journal.run_id() or entry.load_mode == VERIFY:
         return {}
-    earlier = recent_loads(turn.ledger, entry.table_name, entry.load_id - 1, RECENT - 1)
-    return {"earlier": [each.to_row() for each in earlier], "verified": last_verified(turn.ledger, entry.table_name)}
+    earlier = recent_loads(attempt.ledger, entry.table_name, entry.load_id - 1, RECENT - 1)
+    return {"earlier": [each.to_row() for each in earlier], "verified": last_verified(attempt.ledger, entry.table_name)}
 
 
 @contextmanager
@@ -145,12 +145,12 @@ def _as_verification(load: LoadEntry, said: dict[str, Any]) -> LoadEntry:
     return replace(load, load_mode=VERIFY, status="verified", **times, **said)
 
 
-def _screenings(turn: Attempt) -> dict[str, Any]:
+def _screenings(attempt: Attempt) -> dict[str, Any]:
     """Return what a run's report needs of the turn's screens, if this is part of such a run."""
     if not journal.run_id():
         return {}
-    load_id = turn.entry.load_id
-    return {"screens": list(map(asdict, read_screenings(turn.ledger, turn.entry.table_name, load_id, load_id)))}
+    load_id = attempt.entry.load_id
+    return {"screens": list(map(asdict, read_screenings(attempt.ledger, attempt.entry.table_name, load_id, load_id)))}
 
 
 def _failed(entry: LoadEntry, error: BaseException) -> LoadEntry:

@@ -24,7 +24,7 @@ class Extracted:
     protection: Protection
     staged: Staged
     events: Events | None
-    hashed_habits: ParseFormat  # the date order and decimal mark that the hashed columns showed
+    hashed_parse_format: ParseFormat  # the date order and decimal mark that the hashed columns showed
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Conformed:
     staged: Staged
     batch: Batch
     cursor: Column | None
-    habits: ParseFormat
+    parse_format: ParseFormat
     untyped: list[str]  # the target's columns that, until now, no value has given a type
     events: Events | None
     corrections: Corrections

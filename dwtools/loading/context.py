@@ -31,7 +31,7 @@ class LoadContext:
 
     planner: Planner
     workspace: Workspace
-    turn: Attempt
+    attempt: Attempt
     source: Table
     options: LoadOptions
     verification: Verification | None
@@ -43,7 +43,7 @@ class LoadContext:
     @property
     def name(self) -> str:
         """The table's name, as its ledger spells it."""
-        return self.turn.entry.table_name
+        return self.attempt.entry.table_name
 
     @property
     def is_narrow(self) -> bool:
@@ -56,7 +56,7 @@ class LoadContext:
         return self.verification.keys if self.verification else None
 
     @property
-    def habits(self) -> ParseFormat:
+    def parse_format(self) -> ParseFormat:
         """The date order and decimal mark that the table's earlier files showed."""
         return (
             ParseFormat(self.position.state.date_order, self.position.state.decimal) if self.position else ParseFormat()

@@ -74,7 +74,7 @@ class ExtractPlan:
     stale: dict[str, Staleness] = field(default_factory=dict)  # columns that are stale in the source, by its own names
 
     @property
-    def habits(self) -> ParseFormat:
+    def parse_format(self) -> ParseFormat:
         return ParseFormat(self.last.date_order, self.last.decimal) if self.last else ParseFormat()
 
     @property

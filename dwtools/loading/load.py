@@ -261,8 +261,8 @@ def _after_waiting_changes(
 def _follows_log(log: LogFeed, target: Table, run_id: str | None) -> bool:
     if log.is_rehearsed:
         return False
-    with begin_attempt(target, log.label, run_id, writes=False) as turn:
-        position = read_position(turn.ledger, turn.entry.table_name) if turn.exists else None
+    with begin_attempt(target, log.label, run_id, writes=False) as attempt:
+        position = read_position(attempt.ledger, attempt.entry.table_name) if attempt.exists else None
     return position is not None and position.owner.capture == "log"
 
 
@@ -280,41 +280,41 @@ def run_load(
     """Run one load of one table, under its lock."""
 
     def plan_in(workspace: Workspace) -> tuple[LoadPlan, Checkpoints]:
-        shelf = _shelf(turn, workspace, options)
-        rows = _in_ranges(source, options, shelf) if not workspace.is_remote else source
-        plan = plan_load(planner(workspace, turn, rows, options, None), on_read, is_idle)
+        checkpoints = _checkpoints(attempt, workspace, options)
+        rows = _in_ranges(source, options, checkpoints) if not workspace.is_remote else source
+        plan = plan_load(planner(workspace, attempt, rows, options, None), on_read, is_idle)
         on_planned(plan)
         check_guards(plan)
         rehearse(plan)
-        return plan, shelf
+        return plan, checkpoints
 
     with (
-        _turn_to_load(target, source.label, run_id, options.dry_run, settles) as turn,
-        planning(plan_in, turn, source, target, options) as (plan, shelf),
+        _turn_to_load(target, source.label, run_id, options.dry_run, settles) as attempt,
+        planning(plan_in, attempt, source, target, options) as (plan, checkpoints),
     ):
         if options.dry_run:
             result = load_result(plan)
         else:
             _, result = commit_load(plan)
-            shelf.clear()
-        return replace(result, seconds=(now() - turn.entry.started_at).total_seconds())
+            checkpoints.clear()
+        return replace(result, seconds=(now() - attempt.entry.started_at).total_seconds())
 
 
-def _shelf(turn: Attempt, workspace: Workspace, options: LoadOptions) -> Checkpoints:
+def _checkpoints(attempt: Attempt, workspace: Workspace, options: LoadOptions) -> Checkpoints:
     """Return where the ranges of a split load wait, in case it must be tried again."""
-    position = read_position(turn.ledger, turn.entry.table_name) if options.split > 1 else None
-    address = turn.ledger.session.address
-    place = f"{address.path or address.place} {turn.name}"
+    position = read_position(attempt.ledger, attempt.entry.table_name) if options.split > 1 else None
+    address = attempt.ledger.session.address
+    place = f"{address.path or address.place} {attempt.name}"
     return Checkpoints(place, position.load_id if position else 0, lambda: workspace.folder, not options.hashed)
 
 
-def _in_ranges(source: Table, options: LoadOptions, shelf: Checkpoints) -> Table:
+def _in_ranges(source: Table, options: LoadOptions, checkpoints: Checkpoints) -> Table:
     """Return the source as `split` asks that it be read."""
     if options.split == 1 or options.dry_run or not isinstance(source, DatabaseTable):
         return source
     cursor = CURSOR_NAME if options.cursor is None else options.cursor or None
     key = options.key and tuple(map(options.source_name, options.key))
-    return Split(source, options.split, key, cursor and options.source_name(cursor), shelf)
+    return Split(source, options.split, key, cursor and options.source_name(cursor), checkpoints)
 
 
 @contextmanager
@@ -322,26 +322,29 @@ def ready_to_load(
     target: Table, source: str, run_id: str | None, dry_run: bool, settles: bool
 ) -> Iterator[tuple[Attempt, Workspace]]:
     with (
-        _turn_to_load(target, source, run_id, dry_run, settles) as turn,
-        workspace_for(turn.ledger.session) as workspace,
+        _turn_to_load(target, source, run_id, dry_run, settles) as attempt,
+        workspace_for(attempt.ledger.session) as workspace,
     ):
-        yield turn, workspace
+        yield attempt, workspace
 
 
 @contextmanager
 def _turn_to_load(target: Table, source: str, run_id: str | None, dry_run: bool, settles: bool) -> Iterator[Attempt]:
-    with begin_attempt(target, source, run_id, writes=not dry_run, settles=settles) as turn, needing_room(target.label):
-        _hold_new_schema(turn)
-        yield turn
+    with (
+        begin_attempt(target, source, run_id, writes=not dry_run, settles=settles) as attempt,
+        needing_room(target.label),
+    ):
+        _hold_new_schema(attempt)
+        yield attempt
 
 
-def _hold_new_schema(turn: Attempt) -> None:
+def _hold_new_schema(attempt: Attempt) -> None:
     """Two transactions that each make the same schema would clash, so the first load into one goes alone."""
-    session = turn.ledger.session
-    schema = turn.name.schema
-    if turn.locks is None or turn.exists or not schema or find(schema, session.schemas()):
+    session = attempt.ledger.session
+    schema = attempt.name.schema
+    if attempt.locks is None or attempt.exists or not schema or find(schema, session.schemas()):
         return
     with ExitStack() as held:
         held.enter_context(session.lock(lock_names.schema(schema)))
         if not find(schema, session.schemas()):
-            turn.locks.enter_context(held.pop_all())
+            attempt.locks.enter_context(held.pop_all())

@@ -25,10 +25,12 @@ class MergePlanner(Planner):
     def merge(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
         """Plan for a batch that has one row for each key. A kind of load may first add columns of its own."""
         extract = conformed.extract
-        entry = self.turn.entry
+        entry = self.attempt.entry
         known = (extract.last.columns if extract.last else target.columns) if extract.is_complete else ()
         only = self.verification.keys if self.verification else None
-        outcomes = stored_outcomes(self.workspace, self.turn.ledger, entry.table_name) if conformed.is_whole else None
+        outcomes = (
+            stored_outcomes(self.workspace, self.attempt.ledger, entry.table_name) if conformed.is_whole else None
+        )
         tags = (conformed.is_whole, outcomes)
         merge = Merge(batch, target, extract.window, conformed.cursor, deletes, known, entry.load_id, only, *tags)
         if not batch.key:

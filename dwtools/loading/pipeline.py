@@ -57,18 +57,18 @@ def plan_load(planner: Planner, on_read: OnRead = nothing_added, is_idle: bool =
 
 def open_load(planner: Planner, is_idle: bool = False) -> LoadContext:
     """Look up a load's table, where its last load left off, and its held rows."""
-    turn = planner.turn
+    attempt = planner.attempt
     target = planner.target()
     return LoadContext(
         planner=planner,
         workspace=planner.workspace,
-        turn=turn,
+        attempt=attempt,
         source=planner.source,
         options=planner.options,
         verification=planner.verification,
         target=target,
-        position=read_position(turn.ledger, turn.entry.table_name),
-        suspense=Suspense.read(planner.workspace, turn.ledger, turn.entry),
+        position=read_position(attempt.ledger, attempt.entry.table_name),
+        suspense=Suspense.read(planner.workspace, attempt.ledger, attempt.entry),
         is_idle=is_idle,
     )
 
@@ -88,7 +88,7 @@ def read_source(load: LoadContext) -> Conformed:
         conformed = conform(load, extracted, corrections)
         conformed = screen(load, conformed)
         conformed = suspend(load, conformed)
-    load.turn.entry = replace(load.turn.entry, read_at=now())
+    load.attempt.entry = replace(load.attempt.entry, read_at=now())
     return conformed
 
 

@@ -31,13 +31,13 @@ class Planner(ABC):
     def __init__(
         self,
         workspace: Workspace,
-        turn: Attempt,
+        attempt: Attempt,
         source: Table,
         options: LoadOptions,
         verification: Verification | None,
     ) -> None:
         self.workspace = workspace
-        self.turn = turn
+        self.attempt = attempt
         self.source = source
         self.options = options
         self.verification = verification
@@ -48,7 +48,7 @@ class Planner(ABC):
 
     def target(self) -> Target:
         """The table as it is now."""
-        return self.turn.target()
+        return self.attempt.target()
 
     def adjust_extract(self, extract: ExtractPlan, target: Target) -> ExtractPlan:
         """Return what is to be read, if it knows more of its source than the usual rules do."""

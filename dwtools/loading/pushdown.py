@@ -16,10 +16,10 @@ Planned = TypeVar("Planned")
 
 
 def planning(
-    plan: Callable[[Workspace], Planned], turn: Attempt, source: Table, target: Table, options: LoadOptions
+    plan: Callable[[Workspace], Planned], attempt: Attempt, source: Table, target: Table, options: LoadOptions
 ) -> AbstractContextManager[Planned]:
     """In the target's cluster, if it is in one that has the source too and can do it. `plan` may be run twice."""
-    session = turn.ledger.session
+    session = attempt.ledger.session
     obstacle = "" if "cluster" in options.supports else f"it does not plan a load of the kind {options.function}"
     tables = [target, source] if is_cluster(session.address) else []
     return placed(plan, tables, lambda: workspace_for(session), obstacle)

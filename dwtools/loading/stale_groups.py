@@ -31,15 +31,15 @@ class _DoubtError(Error):
 
 @dataclass(frozen=True)
 class Watch:
-    turn: Attempt
+    attempt: Attempt
     aggregate: Aggregate
     base: Target | None  # as it was before the load. None if the aggregate must be rebuilt.
     stale: tuple[TableName, Rows] | None = None
 
     def record(self) -> None:
         """This is called within the load's transaction, after its changes."""
-        ledger = self.turn.ledger
-        session = self.turn.ledger.session
+        ledger = self.attempt.ledger
+        session = self.attempt.ledger.session
         if self.base is None:
             write_aggregate(ledger, replace(self.aggregate, rebuild=True))
             return
@@ -49,41 +49,41 @@ class Watch:
             write_aggregate(ledger, replace(self.aggregate, base_rows=self.aggregate.base_rows + grown))
 
 
-def watch(workspace: Workspace, turn: Attempt, changes: Sequence[Change]) -> list[Watch]:
+def watch(workspace: Workspace, attempt: Attempt, changes: Sequence[Change]) -> list[Watch]:
     """Call this when columns have been altered, and before any row is written."""
     tables = {c.table for c in changes if not is_ours(c.table.name) and str(c.table) not in RESERVED}
-    turn.hold("rows", *tables)
+    attempt.hold("rows", *tables)
     watches = []
     for table in sorted(tables, key=str):
-        if watchers := [a for a in read_aggregates(turn.ledger, base=str(table)) if not a.rebuild]:
-            watches += _watch_table(workspace, turn, table, watchers, [c for c in changes if c.table == table])
+        if watchers := [a for a in read_aggregates(attempt.ledger, base=str(table)) if not a.rebuild]:
+            watches += _watch_table(workspace, attempt, table, watchers, [c for c in changes if c.table == table])
     return watches
 
 
 def _watch_table(
-    workspace: Workspace, turn: Attempt, table: TableName, watchers: Sequence[Aggregate], changes: Sequence[Change]
+    workspace: Workspace, attempt: Attempt, table: TableName, watchers: Sequence[Aggregate], changes: Sequence[Change]
 ) -> list[Watch]:
-    base = _open(turn, table)
+    base = _open(attempt, table)
     types = {name: str(column.type) for name, column in base.columns.items()}
     sound = [aggregate for aggregate in watchers if aggregate.types.items() <= types.items()]
-    doubted = [Watch(turn, aggregate, None) for aggregate in watchers if aggregate not in sound]
+    doubted = [Watch(attempt, aggregate, None) for aggregate in watchers if aggregate not in sound]
     if not sound:
         return doubted
     try:
         old, new = _images(workspace, base, changes, {name for aggregate in sound for name in aggregate.types})
-        return [*doubted, *(_note(workspace, turn, aggregate, base, old, new) for aggregate in sound)]
+        return [*doubted, *(_note(workspace, attempt, aggregate, base, old, new) for aggregate in sound)]
     except Error:  # an aggregate never stops its base's load
-        return [Watch(turn, aggregate, None) for aggregate in watchers]
+        return [Watch(attempt, aggregate, None) for aggregate in watchers]
 
 
-def _open(turn: Attempt, table: TableName) -> Target:
-    session = turn.ledger.session
+def _open(attempt: Attempt, table: TableName) -> Target:
+    session = attempt.ledger.session
     return Target.open(session, table, table.name in session.tables(table.schema, views=False))
 
 
 def _note(
     workspace: Workspace,
-    turn: Attempt,
+    attempt: Attempt,
     aggregate: Aggregate,
     base: Target,
     old: sa.FromClause | None,
@@ -93,10 +93,10 @@ def _note(
     schema = aggregate.schema
     name = TableName(aggregate.table_name.removeprefix(f"{schema}." if schema else ""), schema)
     stale = Target(session, name, {}, 0).beside(STALE)
-    position = read_position(turn.ledger, aggregate.table_name)
+    position = read_position(attempt.ledger, aggregate.table_name)
     is_ours_still = position is not None and position.owner.kind == aggregate.kind
     if not (is_ours_still and name.name in session.tables(schema, views=False) and IMAGE.name in stale.columns):
-        return Watch(turn, aggregate, None)
+        return Watch(attempt, aggregate, None)
 
     differing = new
     if old is not None:  # a row that is as it was, in what this aggregate reads, cancels out
@@ -109,11 +109,11 @@ def _note(
         differing = sa.select(*read).group_by(*read).having(sa.func.sum(both.c[_SIGN]) != 0).subquery()
     groups = workspace.keep(sa.select(*(differing.c[n] for n in aggregate.through)).distinct())
     if not (count := workspace.count(groups)):
-        return Watch(turn, aggregate, base)
+        return Watch(attempt, aggregate, base)
     if stale.rows + count > max(_ALWAYS_NOTED, base.rows // 2):
-        return Watch(turn, aggregate, None)
+        return Watch(attempt, aggregate, None)
     images = workspace.keep(sa.select(key_of(groups, [base.columns[n] for n in aggregate.through]).label(IMAGE.name)))
-    return Watch(turn, aggregate, base, (stale.name, Rows(workspace, sa.select(images), (IMAGE,))))
+    return Watch(attempt, aggregate, base, (stale.name, Rows(workspace, sa.select(images), (IMAGE,))))
 
 
 def _images(

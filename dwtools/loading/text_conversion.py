@@ -36,8 +36,8 @@ def other_spellings(conformed: Conformed, text: Expression, type: Type, is_decla
     texts = workspace.keep(sa.select(text.label("t0")).where(text.is_not(None)).distinct(), numbered=True)
     raw = Raw(workspace.view(sa.select(texts.c.t0, texts.c.rowid)), (Column(STORED, types.UNKNOWN),))
     # Values are read as earlier files' were. If none of those showed a habit, no stored value depends on it.
-    habits = ParseFormat(conformed.habits.date_order or "dmy", conformed.habits.decimal or ".")
-    staged = Staged(workspace, conformed.staged.label, raw, replace(conformed.staged.spelling, given=habits))
+    parse_format = ParseFormat(conformed.parse_format.date_order or "dmy", conformed.parse_format.decimal or ".")
+    staged = Staged(workspace, conformed.staged.label, raw, replace(conformed.staged.spelling, given=parse_format))
     if is_declared:
         typed = convert(staged, declared={STORED: type}).rows
     else:

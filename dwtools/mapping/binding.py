@@ -30,7 +30,7 @@ class Binding:
             self._read[goal.name] = position.state.planner_state if position and is_ours else {}
         return self._read[goal.name]
 
-    def habits(self, goal: Goal, feed: Feed) -> ParseFormat:
+    def parse_format(self, goal: Goal, feed: Feed) -> ParseFormat:
         return from_json(ParseFormat, self._last(goal).get("feeds", {}).get(feed.label.lower(), {}).get("habits", {}))
 
     @property
@@ -44,7 +44,7 @@ class Binding:
             feeds[part.feed.label.lower()] = {
                 "places": source.stage.sources[part.feed.source].places,
                 "key": hashlib.sha256(spelled.encode()).hexdigest()[:16],  # since SQL may hold values
-                "habits": to_json(part.habits),
+                "habits": to_json(part.parse_format),
             }
         return {
             "key": source.key_of(goal.name).name.lower(),

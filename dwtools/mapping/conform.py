@@ -55,7 +55,7 @@ def columns_of(rule: Rule, names: Sequence[str], owner: str, is_list: bool) -> l
 class Conforming:
     """`rows` has the text parts of the goal's `given` columns, and the source's working columns."""
 
-    def __init__(self, staged: Staged, names: Sequence[str], goal: Goal, feed: Feed, habits: ParseFormat) -> None:
+    def __init__(self, staged: Staged, names: Sequence[str], goal: Goal, feed: Feed, parse_format: ParseFormat) -> None:
         self.workspace = staged.workspace
         self.staged = staged
         self.feed = feed
@@ -74,7 +74,7 @@ class Conforming:
         copied = [field for field, rule in rules if is_typed(field) and rule.column and not rule.expression]
         copied = [field for field in copied if not feed.rules[field.name].pairs or passes(feed.rules[field.name])]
         with self._noting(rules[0][1]):
-            self._read({field.name: field.type for field in copied}, sorted(used), habits)
+            self._read({field.name: field.type for field in copied}, sorted(used), parse_format)
         values = {}
         for field in goal.fields if not self.problems else ():
             with self._noting(rule := feed.rules.get(field.name, Rule(field.place))):
@@ -90,7 +90,7 @@ class Conforming:
         except RuleError as error:
             self.problems.append(str(error))
 
-    def _read(self, copied: Mapping[str, Type], used: list[str], habits: ParseFormat) -> None:
+    def _read(self, copied: Mapping[str, Type], used: list[str], parse_format: ParseFormat) -> None:
         """Type the copied columns and the expressions' inputs together, so that each tells of the file's habits.
 
         No type is inferred, since one row could then change what an expression makes of the others.
@@ -104,7 +104,7 @@ class Conforming:
         declared = {n: t or TEXT for n, t in known.items()} | {self.labels[n]: t for n, t in copied.items()}
         self.untyped = [name for name, type in known.items() if type is None]
         self.inputs = used
-        self.typed = typed = convert(_picked(self.staged, sources, labels), declared=declared, remembered=habits)
+        self.typed = typed = convert(_picked(self.staged, sources, labels), declared=declared, remembered=parse_format)
         self.seen = self.workspace.view(sa.select(*(typed.rows.c[name] for name in (*used, NUMBER))))
         self.joined = self.joined.join(typed.rows, typed.rows.c[NUMBER] == self.raw.c.rowid)
 
@@ -151,7 +151,7 @@ class Conforming:
         self.joined = self.joined.join(table, table.c.rowid == self.raw.c.rowid)
         value = Value(code_of(staged, 0) if field.is_link else staged.text(0), cast(None, TEXT))
         if is_typed(field) and (not rule.pairs or passes(rule)):
-            self.joined, value = of_result(self.joined, staged, field, self.staged.spelling, self.typed.habits)
+            self.joined, value = of_result(self.joined, staged, field, self.staged.spelling, self.typed.parse_format)
         misfits = (self.typed.misfits[name].is_not(None) for name in read if name in self.typed.misfits)
         has_failed = sa.or_(table.c.v1, *misfits)
         return sa.case((~has_failed, code_of(staged, 0))), replace(

@@ -46,24 +46,24 @@ class ConsolidationPlanner(MergePlanner):
     def __init__(
         self,
         workspace: Workspace,
-        turn: Attempt,
+        attempt: Attempt,
         source: Table,
         options: ConsolidateOptions,
         check: Verification | None,
     ) -> None:
-        mapped = for_table(source, options, turn.entry.table_name).recalling(self._habits)
-        followers = mapped.following(sensitive_at(turn.ledger.session) | options.sensitive)
+        mapped = for_table(source, options, attempt.entry.table_name).recalling(self._parse_format)
+        followers = mapped.following(sensitive_at(attempt.ledger.session) | options.sensitive)
         settled = {"key": tuple(column.name for column in IDENTITY), "cursor": False}
         settled |= {"types": {column.name: column.type for column in mapped.goal.given}}
         settled |= {"sensitive": (*options.sensitive, *map(Anywhere, followers))}
-        super().__init__(workspace, turn, mapped, options.model_copy(update=settled), check)
+        super().__init__(workspace, attempt, mapped, options.model_copy(update=settled), check)
         self.goal = mapped.goal
         self.retired = [name.lower() for name in options.retired]
-        self.binding = Binding(turn.ledger, mapped)
+        self.binding = Binding(attempt.ledger, mapped)
         self.absences = Absences(workspace, mapped, options)
 
-    def _habits(self, goal: Goal, feed: Feed) -> ParseFormat:
-        return self.binding.habits(goal, feed)
+    def _parse_format(self, goal: Goal, feed: Feed) -> ParseFormat:
+        return self.binding.parse_format(goal, feed)
 
     @property
     def memory(self) -> dict[str, Any]:

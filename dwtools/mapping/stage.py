@@ -23,7 +23,7 @@ Recall = Callable[[Goal, Feed], ParseFormat]  # what a feed's earlier files have
 class Conformed:
     feed: Feed
     rows: Snapshot
-    habits: ParseFormat
+    parse_format: ParseFormat
 
 
 @dataclass
@@ -69,13 +69,15 @@ def _staged(workspace: Workspace, source: Source, feeds: Sequence[Feed], found: 
     return staged
 
 
-def _conform(staged: Staged, goal: Goal, feed: Feed, habits: ParseFormat, found: Reading) -> None:
+def _conform(staged: Staged, goal: Goal, feed: Feed, parse_format: ParseFormat, found: Reading) -> None:
     with (workspace := staged.workspace).sweeping():
-        made = Conforming(staged, found.names[feed.source, feed.table], goal, feed, habits)
+        made = Conforming(staged, found.names[feed.source, feed.table], goal, feed, parse_format)
         found.problems += made.problems
         if made.problems:
             return
-        found.rows[goal.name].append(Conformed(feed, Snapshot(workspace, made.rows, feed.label), made.typed.habits))
+        found.rows[goal.name].append(
+            Conformed(feed, Snapshot(workspace, made.rows, feed.label), made.typed.parse_format)
+        )
 
 
 class Stage:
@@ -83,7 +85,7 @@ class Stage:
 
     def __init__(self, mapping: Mapping, sources: dict[str, Source], max_delete: dict[str, float]) -> None:
         self.mapping, self.sources, self.max_delete = mapping, sources, max_delete  # the last by target table
-        self._turn = threading.Lock()
+        self._attempt = threading.Lock()
         self._sharing = Counter[str]()
         self._read: Reading | None = None
 
@@ -100,7 +102,7 @@ class Stage:
         return goal.name in self._sharing
 
     def rows(self, goal: Goal, recall: Recall) -> list[Conformed]:
-        with self._turn:
+        with self._attempt:
             if goal.name not in self._sharing:
                 found = self._fresh([goal], recall)
             elif (found := self._read) is None or goal.name not in found.rows:  # type: ignore[assignment]

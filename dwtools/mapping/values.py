@@ -89,7 +89,7 @@ def literals(workspace: Workspace, field: Field, pairs: Sequence[Pair]) -> list[
 
 
 def of_result(
-    rows: sa.FromClause, result: Staged, field: Field, spelling: Spelling, habits: ParseFormat
+    rows: sa.FromClause, result: Staged, field: Field, spelling: Spelling, parse_format: ParseFormat
 ) -> tuple[sa.FromClause, Value]:
     """The rows joined to an expression's results, and those as the target's type.
 
@@ -104,7 +104,7 @@ def of_result(
         table = result.workspace.view(sa.select(result.text(0).label("t0"), number))
         spelled = replace(result, raw=Raw(table, (Column(field.name, UNKNOWN),)), spelling=spelling)
         with suppress(DataError):  # it is ambiguous
-            readings.append(convert(spelled, declared=declared, remembered=habits))
+            readings.append(convert(spelled, declared=declared, remembered=parse_format))
     for typed in readings:
         rows = rows.join(typed.rows, typed.rows.c[NUMBER] == number)
     values = [converted(typed, field.name) for typed in readings]

@@ -63,14 +63,14 @@ class DedupePlanner(Planner):
         self._found: Resolution | None = None  # a repair plans twice from the same rows
 
     def target(self) -> Target:
-        target = self.turn.target()
+        target = self.attempt.target()
         columns = self._beside(target, _CLUSTERS).columns
         keys = {n: c for n, c in columns.items() if n != CLUSTER} if target.rows else {}
         return replace(target, elsewhere={n: c for n, c in keys.items() if not is_ours(n)})
 
     def _beside(self, target: Target, pattern: str) -> Target:
         table = target.beside(pattern)
-        position = read_position(self.turn.ledger, self.turn.entry.table_name)
+        position = read_position(self.attempt.ledger, self.attempt.entry.table_name)
         is_ours = position is not None and position.owner.kind == self.options.function
         if table.columns and not (BESIDE[pattern] in table.columns and (is_ours or not table.rows)):
             raise ConfigError(f"{target.name} needs the name {table.name}, which is taken. Rename one of the two.")
@@ -78,7 +78,7 @@ class DedupePlanner(Planner):
 
     def links(self, extract: ExtractPlan) -> dict[str, tuple[str, str]]:
         pairs = ((name + side, name) for name in extract.key for side in SIDES)
-        return {own: (self.turn.entry.table_name, name) for own, name in pairs if own not in extract.source_types}
+        return {own: (self.attempt.entry.table_name, name) for own, name in pairs if own not in extract.source_types}
 
     def plan(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
         workspace = self.workspace
@@ -171,7 +171,7 @@ class DedupePlanner(Planner):
     def _merge(self, made: Made, table: Target, source: Batch | None = None) -> ChangeSet:
         """Rows that each stand for one of the `source`'s take its audit key, which names the screens that it failed."""
         workspace = self.workspace
-        entry = self.turn.entry
+        entry = self.attempt.entry
         batch = Batch.of(workspace, made.in_order, made.columns, made.columns[: made.key])
         if source and STAMP in (good := source.good).c:
             stamp = sa.func.coalesce(good.c[STAMP], entry.load_id).label(STAMP)
@@ -181,7 +181,7 @@ class DedupePlanner(Planner):
             )
         merge = Merge(batch, table, Window("full"), None, True, (), entry.load_id)
         if source and not self.verification:
-            outcomes = stored_outcomes(workspace, self.turn.ledger, entry.table_name)
+            outcomes = stored_outcomes(workspace, self.attempt.ledger, entry.table_name)
             merge = replace(merge, retags=True, outcomes=outcomes)
         return merge.plan()
 

@@ -69,7 +69,7 @@ def _status(plan: Plan, runs: int) -> Status:
         found = standing_of(table, is_enabled, own, runs, at)
         if table.name in waiting.tables and not found.troubles:
             found = replace(found, troubles=("waits for a resume",))
-        return advised(found, in_plan) if table.spot.file else found
+        return advised(found, in_plan) if table.location.file else found
 
     return Status(
         warehouse=plan.warehouse.label,

@@ -101,7 +101,7 @@ def entry_of(options: type[LoadOptions]) -> type[Entry]:
     return Entry if options is LoadOptions else type(f"{options.__name__}Entry", (options, Entry), {})
 
 
-def read_entry(spot: SourceLocation, fields: Mapping[str, Any], settings: Settings) -> Entry:
+def read_entry(location: SourceLocation, fields: Mapping[str, Any], settings: Settings) -> Entry:
     fields = _with_query(folded(fields))
     if "kind" not in fields and str(fields.get("changed_records") or settings.changed_records).lower() == "version":
         fields["kind"] = "scd"
@@ -114,7 +114,7 @@ def read_entry(spot: SourceLocation, fields: Mapping[str, Any], settings: Settin
     if isinstance(rows := fields.get("rows"), list):
         fields["rows"] = [{n: as_cell(v) for n, v in row.items()} if isinstance(row, dict) else row for row in rows]
     inherited = [own for own in settings.model_fields_set & _QUALIFIES.keys() if {own, _QUALIFIES[own]} <= takes]
-    entry = entry_of(kind.options).check(spot, {own: getattr(settings, own) for own in inherited} | fields)
+    entry = entry_of(kind.options).check(location, {own: getattr(settings, own) for own in inherited} | fields)
     if settings.sensitive:
         entry = entry.model_copy(
             update={"sensitive": tuple(dict.fromkeys((*entry.sensitive, *map(Anywhere, settings.sensitive))))}

@@ -16,7 +16,7 @@ def of_entry(method: Method) -> Method:
     @wraps(method)
     def work(table: Any, *arguments: Any, **options: Any) -> Any:
         with within(table.project):
-            if table.spot.file is None:
+            if table.location.file is None:
                 return method(table, *arguments, **options)
             with advising(in_plan):
                 return advised(method(table, *arguments, **options), in_plan)

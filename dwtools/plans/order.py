@@ -121,7 +121,7 @@ def _refuse_cycle(needs: Graph, tables: Mapping[str, PlanTable]) -> None:
         TopologicalSorter({name: sorted(needed) for name, needed in needs.items()}).prepare()
     except CycleError as error:
         steps = ", ".join(f"{reader} reads {read}" for reader, read in pairwise(error.args[1][::-1]))
-        raise tables[error.args[1][-1]].spot.error(
+        raise tables[error.args[1][-1]].location.error(
             f"the plan has a cycle, so no table in it can load first: {steps}. Load one of them from something else."
         ) from None
 

@@ -96,25 +96,25 @@ def given_at() -> SourceLocation:
 
 
 @contextmanager
-def given_from(spot: SourceLocation) -> Iterator[None]:
+def given_from(location: SourceLocation) -> Iterator[None]:
     """Within the block, `given_at` is this, also in a kernel that is started."""
-    os.environ[VARIABLE] = json.dumps([spot.file and str(spot.file), *spot.replaced])
+    os.environ[VARIABLE] = json.dumps([location.file and str(location.file), *location.replaced])
     try:
         yield
     finally:
         del os.environ[VARIABLE]
 
 
-def cite(spot: SourceLocation, error: Error) -> Error:
+def cite(location: SourceLocation, error: Error) -> Error:
     """Give an error a line of the parameters' file, if it is about one."""
-    return error if spot.narrowed(error) is spot else spot.cite(error)
+    return error if location.narrowed(error) is location else location.cite(error)
 
 
-def from_file(spot: SourceLocation, declared: Mapping[str, Any]) -> dict[str, Any]:
-    assert spot.file
+def from_file(location: SourceLocation, declared: Mapping[str, Any]) -> dict[str, Any]:
+    assert location.file
     values = {}
-    for written, value in read_yaml(spot.file).items():
-        with SourceLocation(spot.file).at(written).blamed():
+    for written, value in read_yaml(location.file).items():
+        with SourceLocation(location.file).at(written).blamed():
             if (name := find(written, declared) or written) in values:
                 raise ConfigError(f"{name!r} is given twice, in two spellings. Keep one.", value=name)
             if not name.startswith(OWN):

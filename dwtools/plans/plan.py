@@ -59,7 +59,7 @@ class Plan:
     tables: tuple[PlanTable, ...]  # in the order that they load
     rerun: tuple[str, ...] | None  # the parameters with which `dwtools run load` finds this plan, if it is in a file
     sites: tuple[PlanDatabase, ...]  # the warehouse, and then each mart
-    spot: SourceLocation  # where it is written
+    location: SourceLocation  # where it is written
     snapshots: tuple[Database, ...] = ()  # the sources that a run holds a snapshot of, even if their writers must wait
     document: dict[str, Any] = field(default_factory=dict)  # what it says, as JSON data
     workers: int = 1
@@ -89,7 +89,7 @@ class Plan:
 class _Written:
     name: str
     fields: Mapping[str, Any]
-    spot: SourceLocation
+    location: SourceLocation
     master: str | None = None  # the entry whose `marts` asks for this one
     step: Step | None = None  # of a mapping
 
@@ -118,15 +118,15 @@ def _listing(plan: Path, tables: Mapping[str, Any] | None) -> str:
 
 
 def _read_plan(path: str, warehouse: str | None, tables: Mapping[str, Any] | None, file: str) -> Plan:
-    document, spot, places = _document(path, warehouse, tables)
-    checked = _check(document, places, list(_entries(document, spot)))
+    document, location, places = _document(path, warehouse, tables)
+    checked = _check(document, places, list(_entries(document, location)))
     if dry := next((table for table in checked if table.options.dry_run), None):
-        raise dry.spot.at("dry_run").error("a plan cannot hold dry_run. Use dwtools load --dry-run.")
+        raise dry.location.at("dry_run").error("a plan cannot hold dry_run. Use dwtools load --dry-run.")
     ordered = in_order(checked)
     sites = tuple(
         with_terms(site, ordered) for site in sites_of(places, {table.name: table.target for table in ordered}, file)
     )
-    with spot.at("snapshot").blamed():
+    with location.at("snapshot").blamed():
         refuse_passwords({"snapshot": document.snapshot})
         snapshots = tuple(map(places.database, document.snapshot))
         _refuse(_wrong_snapshots(snapshots, sites, checked))
@@ -134,9 +134,16 @@ def _read_plan(path: str, warehouse: str | None, tables: Mapping[str, Any] | Non
         *(("plan", path) if path != DEFAULT_PLAN else ()),
         *(("warehouse", warehouse) if warehouse else ()),
     )
-    queue = (document.workers, document.comparisons, _retries(document), disabled_in(spot, ordered, document.disabled))
+    queue = (
+        document.workers,
+        document.comparisons,
+        _retries(document),
+        disabled_in(location, ordered, document.disabled),
+    )
     said = as_data(document)
-    return Plan(places.warehouse, ordered, None if tables else rerun, sites, spot, snapshots, said, *queue, file=file)
+    return Plan(
+        places.warehouse, ordered, None if tables else rerun, sites, location, snapshots, said, *queue, file=file
+    )
 
 
 def as_plan(given: Plan | str | os.PathLike[str]) -> Plan:
@@ -191,8 +198,8 @@ def _plan_table(
 ) -> PlanTable:
     if source:
         table = table or re.sub(r"\..*", "", Path(source.rpartition(":")[2]).name)
-    document, spot, places = _document(plan, warehouse or None, {table: {"from": source}} if source else None)
-    entries = {entry.name: entry for entry in _entries(document, spot)}
+    document, location, places = _document(plan, warehouse or None, {table: {"from": source}} if source else None)
+    entries = {entry.name: entry for entry in _entries(document, location)}
     name = find(str(table), entries) if table else next(iter(entries)) if len(entries) == 1 else None
     if name is None:
         for each in (str(table), *entries):
@@ -201,8 +208,10 @@ def _plan_table(
         raise ConfigError(f"{problem}. {suggest(str(table or ''), entries)}", value=table)
     entry = entries[name]
     given = {name: value for name, value in options.items() if value is not None}
-    own = replace(entry.spot, name="The load", replaced=frozenset(given), file=None if source else entry.spot.file)
-    return _check(document, places, [replace(entry, fields={**entry.fields, **given}, spot=own)])[0]
+    own = replace(
+        entry.location, name="The load", replaced=frozenset(given), file=None if source else entry.location.file
+    )
+    return _check(document, places, [replace(entry, fields={**entry.fields, **given}, location=own)])[0]
 
 
 def sites_despite_faults(
@@ -238,24 +247,24 @@ def _document(
     path: str | os.PathLike[str], warehouse: str | None, tables: Any
 ) -> tuple[Document, SourceLocation, Locations]:
     given = {name: value for name, value in (("warehouse", warehouse), ("tables", tables)) if value is not None}
-    spot = replace(given_at(), name="The plan")
+    location = replace(given_at(), name="The plan")
     written = {}
     if len(given) < 2:
         if not is_there(file := in_project(os.fspath(path))):
             raise ConfigError(
                 f"There is no plan {path} in {project_root()}. Draft one with: dwtools init --from URL", value=path
             )
-        spot = SourceLocation(file, "The plan", replaced=frozenset(given))
-        with spot.blamed():
+        location = SourceLocation(file, "The plan", replaced=frozenset(given))
+        with location.blamed():
             written = {name: value for name, value in folded(read_yaml(file)).items() if not name.startswith(OWN)}
         if tables is not None:  # it names the file's tables
             written.pop("disabled", None)
-    document = Document.check(spot, written | given)
-    with spot.at("warehouse").blamed():
+    document = Document.check(location, written | given)
+    with location.at("warehouse").blamed():
         refuse_passwords({"warehouse": document.warehouse})
         places = Locations(document.warehouse, warehouse and str(written.get("warehouse") or ""), document.wait)
         places.warehouse  # noqa: B018 (it is checked)
-    return document, spot, places
+    return document, location, places
 
 
 def _is_mapping(fields: Mapping[str, Any]) -> bool:
@@ -266,34 +275,36 @@ def _entries(document: Document, plan: SourceLocation) -> Iterator[_Written]:
     for name, written in document.tables.items():
         with plan.at("tables", name).blamed():
             refuse_login(name)
-        with (spot := plan.at("tables", name, about=f"table {name}")).blamed():
+        with (location := plan.at("tables", name, about=f"table {name}")).blamed():
             fields = folded(written)
-            made = list(_mapped(name, fields, spot, document) if _is_mapping(fields) else ())
-        yield from made or _with_replicas(name, fields, spot)
+            made = list(_mapped(name, fields, location, document) if _is_mapping(fields) else ())
+        yield from made or _with_replicas(name, fields, location)
 
 
-def _with_replicas(name: str, fields: Mapping[str, Any], spot: SourceLocation) -> Iterator[_Written]:
-    yield _Written(name, fields, spot)
+def _with_replicas(name: str, fields: Mapping[str, Any], location: SourceLocation) -> Iterator[_Written]:
+    yield _Written(name, fields, location)
     for mart in names_in(fields.get("marts")):
         if isinstance(mart, str | int):  # the entry's own check refuses the rest
-            yield _Written(replica_name(name, str(mart)), {"kind": "replicate", "from": name}, spot.at("marts"), name)
+            yield _Written(
+                replica_name(name, str(mart)), {"kind": "replicate", "from": name}, location.at("marts"), name
+            )
 
 
-def _mapped(name: str, fields: Mapping[str, Any], spot: SourceLocation, document: Document) -> Iterator[_Written]:
+def _mapped(name: str, fields: Mapping[str, Any], location: SourceLocation, document: Document) -> Iterator[_Written]:
     """An entry for each table that a mapping makes. Its own name is their group, unless one of them has it."""
     refuse_passwords({"from=": fields.get("from"), "sources=": fields.get("sources")})
-    entry = read_entry(spot, fields, document)
+    entry = read_entry(location, fields, document)
     assert isinstance(entry, ConsolidateOptions)
     steps = list(steps_of(in_project(entry.from_ or ""), entry, fields))
     group = entry.group if name.casefold() in (step.name.casefold() for step in steps) else (*entry.group, name)
     for step in steps:
         own = {"kind": step.kind, "from": entry.from_, "group": group}
-        yield _Written(step.name, step.given | own, spot.at(about=f"table {step.name}"), step=step)
+        yield _Written(step.name, step.given | own, location.at(about=f"table {step.name}"), step=step)
 
 
 def _check(document: Document, places: Locations, written: list[_Written]) -> list[PlanTable]:
     for entry in written:
-        with entry.spot.blamed():
+        with entry.location.blamed():
             refuse_login(entry.name)
             refuse_passwords({"from=": entry.fields.get("from")})
             if isinstance(entry.fields.get("connector"), dict):  # a plan is kept in the ledger and in backups
@@ -305,7 +316,7 @@ def _check(document: Document, places: Locations, written: list[_Written]) -> li
     problems = []
     for entry in written:
         try:
-            with entry.spot.blamed():
+            with entry.location.blamed():
                 tables.append(_table(entry, document, places))
         except ConfigError as error:
             problems.append(error)
@@ -322,8 +333,8 @@ def _table(written: _Written, document: Document, places: Locations) -> PlanTabl
         if written.master and not places.is_moved:
             error.reword(f"{error} Write a mart that is a schema with a dot at its end.")
         raise
-    entry = read_entry(written.spot, written.fields, document)
-    with written.spot.at("from").blamed():
+    entry = read_entry(written.location, written.fields, document)
+    with written.location.at("from").blamed():
         origin = _origin(written, entry, target, document, places)
     homes = (target.database.address.place, places.warehouse.address.place)
     if entry.query and not written.step and origin.database.address.place in homes:
@@ -336,7 +347,7 @@ def _table(written: _Written, document: Document, places: Locations) -> PlanTabl
         source,
         target,
         entry,
-        written.spot,
+        written.location,
         master=written.master,
         retries=_retries(document),
         planned=planned,
@@ -377,7 +388,7 @@ def _twins(tables: list[PlanTable]) -> Iterator[ConfigError]:
     for table in tables:
         if (twin := first.setdefault(table.identity, table)) is not table:
             how = "counting those that marts asks for" if twin.name == table.name else f"also as {table.name}"
-            yield table.spot.error(f"the plan has the table {twin.name} twice, {how}. Keep one.")
+            yield table.location.error(f"the plan has the table {twin.name} twice, {how}. Keep one.")
 
 
 def _shared_folders(tables: list[PlanTable]) -> list[ConfigError]:
@@ -385,9 +396,9 @@ def _shared_folders(tables: list[PlanTable]) -> list[ConfigError]:
     folders = {t.name: t.source.path for t in tables if isinstance(t.source, DropFolder)}
     read = folders | {t.name: t.source.path.parent.resolve() for t in tables if isinstance(t.source, File)}
     owners = {path: name for name, path in reversed(folders.items())}
-    spots = {table.name: table.spot.at("from") for table in tables}
+    locations = {table.name: table.location.at("from") for table in tables}
     return [
-        spots[name].error(
+        locations[name].error(
             f"{owners[path]} archives the files of its drop folder, so {name} cannot read them too. "
             f"Give {name} a folder of its own, or load it from the table {owners[path]}."
         )

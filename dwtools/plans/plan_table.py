@@ -63,7 +63,7 @@ class PlanTable:
     source: Table
     target: DatabaseTable
     options: Entry
-    spot: SourceLocation = field(repr=False, compare=False)  # where its entry is written
+    location: SourceLocation = field(repr=False, compare=False)  # where its entry is written
     after: tuple[str, ...] = ()  # the tables of the plan whose rows or keys it needs
     behind: tuple[str, ...] = ()  # those that it waits for too, though their failure does not skip it
     unplanned: tuple[TableName | None, ...] = ()  # what else it reads in the plan's databases. None cannot be told.
@@ -196,8 +196,8 @@ class PlanTable:
             options = options.model_copy(update={"full": False})
 
         def on_read(load: LoadContext, conformed: Conformed) -> Additions:
-            if self.spot.file:
-                halt_if_entry_renamed(load, conformed.extract, shown(self.spot.file), self.planned, self.source)
+            if self.location.file:
+                halt_if_entry_renamed(load, conformed.extract, shown(self.location.file), self.planned, self.source)
             if self.visit and database:
                 _tell_of_read(self.visit, load, conformed, source)
                 return Additions(notes=self.visit.notes(database))
@@ -266,14 +266,14 @@ class PlanTable:
         """Give an error the line to mend, unless the data or a database is at fault."""
         if cite_connection(error).cites_line:
             return error
-        spot = self.spot.at(about="") if self.spot.file else SourceLocation(None)
+        location = self.location.at(about="") if self.location.file else SourceLocation(None)
         if isinstance(error, EngineError):
-            return spot.at("query").cite(error) if self._is_query_at_fault(error) else error
+            return location.at("query").cite(error) if self._is_query_at_fault(error) else error
         if isinstance(error, OwnershipError) and error.code != "needs_adopt":
             error.code = "needs_adopt"
             error.reword(f"{error} For a table of a plan, run dwtools load once with: -p adopt true")
         if isinstance(error, ConfigError) or (isinstance(error, HaltError) and error.options):
-            return spot.cite(error)
+            return location.cite(error)
         return error
 
     def _is_query_at_fault(self, error: EngineError) -> bool:

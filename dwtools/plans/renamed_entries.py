@@ -23,7 +23,7 @@ def halt_if_entry_renamed(
 
     `planned` has the names of the plan's other tables, in lower case and without their schemas.
     """
-    ledger = load.turn.ledger
+    ledger = load.attempt.ledger
     is_first_load = not load.target.columns and load.planner.capabilities.has_history
     if not is_first_load or load.options.adopt or not ledger.has(DIMENSIONS):
         return
@@ -31,7 +31,7 @@ def halt_if_entry_renamed(
         former, exists = locate(ledger.session, table_name(row["table_name"]))
         has_left = exists and former.name.casefold() not in planned
         if has_left and _is_same_load(ledger, str(former), load, extract, plan_file, source):
-            if former.schema == load.turn.name.schema:
+            if former.schema == load.attempt.name.schema:
                 advice = f"If it was renamed, set renamed_from={str(former)!r}."
             else:
                 advice = "To keep that history, leave the entry in its schema."
@@ -60,4 +60,4 @@ def _is_same_load(
         return bool(set(was.places) & set(now.places))
     if isinstance(source, DropFolder):
         return any(file["folder"] == str(source.path) for file in ledger.rows(FILES, table_name=former))
-    return isinstance(source, File) and loads[0].source_name == load.turn.entry.source_name
+    return isinstance(source, File) and loads[0].source_name == load.attempt.entry.source_name

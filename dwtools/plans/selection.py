@@ -13,13 +13,13 @@ from dwtools.plans.plan_table import PlanTable
 Given = str | Sequence[str] | None
 
 
-def disabled_in(spot: SourceLocation, tables: Sequence[PlanTable], disabled: Given) -> dict[str, str]:
+def disabled_in(location: SourceLocation, tables: Sequence[PlanTable], disabled: Given) -> dict[str, str]:
     names = {table.name.casefold() for table in tables}
     for table in tables:
         if twin := next((group for group in table.options.group if group.casefold() in names), None):
-            raise table.spot.at("group").error(f"{twin} is both a table and a group. Rename the group.")
+            raise table.location.at("group").error(f"{twin} is both a table and a group. Rename the group.")
     off = [*_listed(disabled), *(table.name for table in tables if not table.options.enabled)]
-    with spot.blamed():
+    with location.blamed():
         return dict.fromkeys(_named("disabled=", tables, off), DISABLED)
 
 

@@ -37,7 +37,7 @@ def refuse_misspelt(plan: Plan) -> None:
             near = difflib.get_close_matches(folded, known, 1, _NEAR)
             if near or is_sure:
                 hint = f"Did you mean {known[near[0]]!r}?" if near else "Correct it, or take it out."
-                raise plan.spot.cite(
+                raise plan.location.cite(
                     ConfigError(
                         f"No table has a column {name!r}, which sensitive= names. {hint}",
                         option="sensitive",

@@ -64,6 +64,6 @@ def not_of_one_instant(plan: Plan, kept: Collection[str], passed: Collection[str
 
 def _read_at(table: PlanTable) -> datetime | None:
     """Return the instant of the source that the table's last load saw."""
-    with begin_attempt(table.target, "", None, writes=False) as turn:
-        position = read_position(turn.ledger, turn.entry.table_name)
+    with begin_attempt(table.target, "", None, writes=False) as attempt:
+        position = read_position(attempt.ledger, attempt.entry.table_name)
     return datetime.fromisoformat(position.state.read_at) if position else None

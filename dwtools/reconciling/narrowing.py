@@ -68,7 +68,7 @@ def _snapshot(
 ) -> sa.FromClause:
     """The stored hashes, rebuilt from the warehouse's rows first if they are due, or are not of these columns."""
     workspace = load.workspace
-    ledger = load.turn.ledger
+    ledger = load.attempt.ledger
     position = load.position
     assert position is not None  # a plan verifies what it has just loaded
     session = ledger.session

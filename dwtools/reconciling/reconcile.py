@@ -73,8 +73,8 @@ def reconcile(
 
 def _kind_of(target: Table, given: dict[str, Any]) -> tuple[LoadKind, dict[str, Any]]:
     """The kind of load that owns the table, and the options that are that kind's own."""
-    with begin_attempt(target, "", None, writes=False) as turn:
-        position = read_position(turn.ledger, turn.entry.table_name) if turn.exists else None
+    with begin_attempt(target, "", None, writes=False) as attempt:
+        position = read_position(attempt.ledger, attempt.entry.table_name) if attempt.exists else None
     if position and position.owner.kind == "distribute":  # its source has other clients' rows too
         raise ConfigError(
             f"{target.label} is delivered by dw.distribute, which alone knows whose rows it may have. "
@@ -116,11 +116,11 @@ def run_reconcile(
         unchanged = 0
         if narrowing:
             columns = Verification((*narrowing.columns, *narrowing.transient))
-            narrow = open_load(planner(workspace, turn, source, options, columns))
+            narrow = open_load(planner(workspace, attempt, source, options, columns))
             conformed = read_source(narrow)
             verification = Verification(keys=suspects(narrow, conformed, narrowing, today or date.today()))
             unchanged = workspace.count(conformed.batch.good)
-        plan = plan_load(planner(workspace, turn, source, options, verification))
+        plan = plan_load(planner(workspace, attempt, source, options, verification))
         rehearse(plan)
         found, rows = _differences(plan, unchanged - workspace.count(plan.batch.good) if verification.keys else 0)
         return plan, narrowing if verification.keys else None, found, _events(plan, found, rows) if repair else []
@@ -128,11 +128,11 @@ def run_reconcile(
     with ExitStack() as working:
         if repair:
             source = working.enter_context(_level_with_feed(source, target, options, run_id, prepare))
-        turn = working.enter_context(begin_attempt(target, source.label, run_id, writes=repair, mode=VERIFY))
-        if not turn.exists:
+        attempt = working.enter_context(begin_attempt(target, source.label, run_id, writes=repair, mode=VERIFY))
+        if not attempt.exists:
             raise ConfigError(f"{target.label} does not exist, so there is nothing to reconcile. Load it first.")
-        source, options = prepare(*_as_last_loaded(turn, source, options, repair), False)
-        plan, narrowed, found, events = working.enter_context(planning(verify, turn, source, target, options))
+        source, options = prepare(*_as_last_loaded(attempt, source, options, repair), False)
+        plan, narrowed, found, events = working.enter_context(planning(verify, attempt, source, target, options))
         found.rows.taken_from(source, target)
         differing = found.differing or _differing(plan, plan.counts, plan.changeset.absent)
         checked, unchecked = _coverage(plan, narrowed)
@@ -193,10 +193,10 @@ def _level_with_feed(
     table = source.table if isinstance(source, TableFeed) else source
     if isinstance(table.database, SharedSnapshot):  # a run has just loaded the table from it
         return nullcontext(source)
-    with begin_attempt(target, source.label, run_id, writes=False) as turn:
-        if not turn.exists:
+    with begin_attempt(target, source.label, run_id, writes=False) as attempt:
+        if not attempt.exists:
             return nullcontext(source)
-        _, own = _as_last_loaded(turn, source, options, True)
+        _, own = _as_last_loaded(attempt, source, options, True)
     if own.capture not in ("audit", "log"):
         return nullcontext(source)
     return caught_up(table, target, own, run_id, prepare)
@@ -210,7 +210,7 @@ def _load_news(plan: LoadPlan, checked: str, unchecked: str | None) -> tuple[Loa
     plan, result = commit_load(plan, status="running")
     remaining = _check_again(plan, "loaded")
     nothing_written = dict.fromkeys(("rows_inserted", "rows_updated", "rows_deleted", "rows_rejected"), 0)
-    plan.load.turn.verified = {"checked": checked, "unchecked": unchecked, "notes": (), **nothing_written}
+    plan.load.attempt.verified = {"checked": checked, "unchecked": unchecked, "notes": (), **nothing_written}
     return plan, result, remaining
 
 
@@ -218,23 +218,23 @@ def implied(plan: LoadPlan) -> Reconciliation | None:
     """A plain load that compares every row and finds nothing to do is its own verification. This has it recorded so."""
     options = plan.load.options
     extract = plan.extract
-    plan.load.turn.verified = None
+    plan.load.attempt.verified = None
     is_plain = options.function == "load" and not (extract.cursor or options.capture or options.split > 1)
     if not (is_plain and extract.last and plan.conformed.is_whole) or options.screens or options.codes:
         return None
     if plan.changeset.changes or plan.load.suspense.held or plan.held is not None or any(plan.alterations):
         return None
     checked, unchecked = _coverage(plan, None)
-    plan.load.turn.verified = {"checked": checked, "unchecked": unchecked, "notes": ()}
+    plan.load.attempt.verified = {"checked": checked, "unchecked": unchecked, "notes": ()}
     found = _differences(plan, 0)[0]
     return Reconciliation(plan.load.name, plan.load.source.label, found, 0, 0, 0, (), checked, unchecked, ())
 
 
-def _as_last_loaded(turn: Attempt, source: Table, options: LoadOptions, repair: bool) -> tuple[Table, LoadOptions]:
+def _as_last_loaded(attempt: Attempt, source: Table, options: LoadOptions, repair: bool) -> tuple[Table, LoadOptions]:
     """What the caller left open is as the table's own load had it. Just to look, one need not own the table."""
     usual: dict[str, Any] = {}
     kind = KINDS[options.function].options
-    position = read_position(turn.ledger, turn.entry.table_name)
+    position = read_position(attempt.ledger, attempt.entry.table_name)
     if position and (not options.adopt or position.owner.keeps):
         owner = position.owner
         usual = {"key": owner.key, "cursor": owner.cursor or False, "capture": owner.capture}
@@ -343,7 +343,7 @@ def _events(plan: LoadPlan, found: Diff, rows: sa.FromClause) -> list[Change]:
     verbs = {"added": "was missing", "removed": "is not in the source", "changed": "differed in "}
     key = (plan.changeset.made or plan.batch).key
     values = {
-        "load_id": plan.load.turn.entry.load_id,
+        "load_id": plan.load.attempt.entry.load_id,
         "table_name": plan.load.name,
         "kind": "repair",
         "row_key": masked_key(key_of(rows, key), (c.name for c in key if c.name in found.sensitive)),
@@ -354,16 +354,16 @@ def _events(plan: LoadPlan, found: Diff, rows: sa.FromClause) -> list[Change]:
 
 def _check_again(plan: LoadPlan, status: Status = "verified") -> int:
     """Plan once more, from the rows already read: what changes at the source meanwhile is for the next run."""
-    turn = plan.load.turn
+    attempt = plan.load.attempt
     conformed = replace(plan.conformed, was_held=None)  # those rows are stored now
     again = plan_changeset(replace(plan.load, target=plan.load.planner.target()), conformed, plan.refusals)
     remaining = _differing(plan, count_fates(again), again.absent)
-    turn.entry = replace(turn.entry, status="failed" if remaining else status, ended_at=now())
+    attempt.entry = replace(attempt.entry, status="failed" if remaining else status, ended_at=now())
     if remaining:
         message = (
             f"After the repair, {plural(remaining, 'row')} still differed. "
             "Something in the warehouse, such as a trigger, changes what is written."
         )
-        turn.entry = replace(turn.entry, notes=(Note(message, "failure"),))
-    end_load(turn.ledger, turn.entry)
+        attempt.entry = replace(attempt.entry, notes=(Note(message, "failure"),))
+    end_load(attempt.ledger, attempt.entry)
     return remaining

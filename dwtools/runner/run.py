@@ -60,25 +60,25 @@ def _run(
     parameters.refuse_passwords(typed)
     kind = notebook.metadata.get("dwtools", {}).get("kind")
     values = typed
-    spot = SourceLocation(None)
+    location = SourceLocation(None)
     if located.plan_file and "plan" in typed:  # it may have been relative to another folder
         typed["plan"] = shown(located.plan_file)
     try:
         if file or is_there(usual):
-            spot = SourceLocation((file or usual).absolute(), replaced=frozenset(typed))
-            values = parameters.from_file(spot, declared) | typed
+            location = SourceLocation((file or usual).absolute(), replaced=frozenset(typed))
+            values = parameters.from_file(location, declared) | typed
         if located.plan_file and located.home != root:
             values["plan"] = shown(located.plan_file)
-        syntax = _syntax(kind, declared | values, spot)
+        syntax = _syntax(kind, declared | values, location)
         with (
-            parameters.given_from(spot),
+            parameters.given_from(location),
             advising(syntax) if syntax else nullcontext(),
-            citing(lambda error: parameters.cite(spot, error)),
+            citing(lambda error: parameters.cite(location, error)),
         ):
             plan = _check(kind, declared | values)
     except ConfigError as error:
         if kind == "nightly" and not any((declared | values).get(part) for part in ("select", "skip", "resume")):
-            with parameters.given_from(spot):
+            with parameters.given_from(location):
                 _lower_flags(declared | values)  # it was to be a new night
             if (root / "reports").is_dir():
                 report.refused(root / "reports", name, error, plan_label(name, located))
@@ -103,7 +103,7 @@ def _run(
             problem = str(error) or INTERRUPTED
             executed = None
         else:
-            with parameters.given_from(spot):
+            with parameters.given_from(location):
                 problem, more = execute(notebook, page.with_suffix(".ipynb"), root, pending.run_id)
             events = events + more
             executed = nbformat.read(page.with_suffix(".ipynb"), 4)
@@ -128,13 +128,13 @@ def _lower_flags(values: dict[str, Any]) -> None:
             site.lower_flag()
 
 
-def _syntax(kind: str | None, values: Mapping[str, Any], spot: SourceLocation) -> Syntax | None:
+def _syntax(kind: str | None, values: Mapping[str, Any], location: SourceLocation) -> Syntax | None:
     """Return how to spell advice for a notebook. None for a user's own, whose calls are Python."""
     if kind is None:
         return None
     if kind in ("nightly", "monitor") or (kind in _OF_ONE_TABLE and not values.get("source")):
         return in_plan
-    return in_parameters(values, is_file=spot.file is not None and "source" not in spot.replaced)
+    return in_parameters(values, is_file=location.file is not None and "source" not in location.replaced)
 
 
 def _with_rest_of_plan(summary: RunSummary, values: Mapping[str, Any]) -> RunSummary:

@@ -17,7 +17,7 @@ from dwtools.verdict.summary import RunSummary
 
 def with_plan(summary: RunSummary, plan: Plan) -> RunSummary:
     """Return the verdict on a run of a plan, or of a part of it."""
-    written = {table.name for table in plan.tables if table.spot.file}
+    written = {table.name for table in plan.tables if table.location.file}
     tables = tuple(advised(table, in_plan) if table.name in written else table for table in summary.tables)
     return with_waiting(replace(summary, tables=tables), plan.sites, plan.tables, plan.disabled)
 

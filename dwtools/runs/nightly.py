@@ -54,11 +54,11 @@ class Run:
     @in_own_project
     def begin(self) -> None:
         """Wait for any other run that is loading, then set each completion flag to `I`."""
-        with self._turn(ONCE):  # a mart that is down has its retries when there is work for it
+        with self._attempt(ONCE):  # a mart that is down has its retries when there is work for it
             refuse_misspelt(self.plan)
 
     @contextmanager
-    def _turn(self, for_marts: Retries) -> Iterator[Turns]:
+    def _attempt(self, for_marts: Retries) -> Iterator[Turns]:
         origin = origin_of(self.plan.document, self.plan.file)
         with turn_at(self._sites, self._life, origin, self.plan.retries, for_marts) as turns:
             yield turns
@@ -75,7 +75,7 @@ class Run:
         What each load did goes to `results`, and what each verification found goes to `checks`.
         """
         self._queue = Queue(self.plan, self._queue.runs, self._queue.passed)
-        with self._turn(self.plan.retries) as turns:
+        with self._attempt(self.plan.retries) as turns:
             self._down = set(turns.down)
             for site, reason in turns.down.items():
                 say(site.unreachable(reason)[0].problem)

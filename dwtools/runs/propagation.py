@@ -33,7 +33,7 @@ def propagate_all(files: Mapping[str, Mapping[str, Any]] | None = None) -> Propa
     declared = read_yaml(usual) if files is None and is_there(usual) else {}
     with SourceLocation(usual).blamed():
         refuse_unknown(declared, ["files", "values"])
-    spot = SourceLocation(usual) if declared else given_at()
+    location = SourceLocation(usual) if declared else given_at()
     files = declared.get("files", files)
     if not files or not isinstance(files, Mapping):
         raise ConfigError(f"No files are declared. List them in params/propagate.yml, as in {_EXAMPLE}.")
@@ -59,8 +59,8 @@ def propagate_all(files: Mapping[str, Mapping[str, Any]] | None = None) -> Propa
             Layout.check(path.name, options)  # here, since one called source or path could not even be passed
             written[name] = propagate(rows, path, **options)
         except Error as error:
-            failed[name] = str(spot.at("files", name).cite(error) if isinstance(error, ConfigError) else error)
-            if spot.file:
+            failed[name] = str(location.at("files", name).cite(error) if isinstance(error, ConfigError) else error)
+            if location.file:
                 failed[name] = respelled(failed[name], _in_entry)
     return Propagations(MappingProxyType(written), MappingProxyType(failed))
 

@@ -164,8 +164,8 @@ class Table(ABC):
             head = workspace.values(_in_order(typed).limit(PREVIEW_ROWS))
             count = workspace.count(typed.rows)
             problem = problem_in(workspace, self.label, typed.rows)
-        habits = {"date order": typed.habits.date_order, "decimal mark": typed.habits.decimal}
-        facts = staged.facts | {name: value for name, value in habits.items() if value}
+        parse_format = {"date order": typed.parse_format.date_order, "decimal mark": typed.parse_format.decimal}
+        facts = staged.facts | {name: value for name, value in parse_format.items() if value}
         return Preview(typed.columns, head, count, facts, problem)
 
     def __repr__(self) -> str:

@@ -60,10 +60,10 @@ def test_a_file_gives_what_the_command_line_gives(write, default):
 
 
 def test_numbers_in_a_list_keep_their_spelling(write):
-    spot = SourceLocation(write("own.yml", "versions: [1.10, 2]"))
-    assert repr(from_file(spot, {"versions": None})["versions"]) == "[1.10, 2]"
+    location = SourceLocation(write("own.yml", "versions: [1.10, 2]"))
+    assert repr(from_file(location, {"versions": None})["versions"]) == "[1.10, 2]"
     assert repr(from_command_line("versions", "[1.10, 2]", None)) == "[1.10, 2]"
-    assert from_file(spot, {"versions": ["1.0"]})["versions"] == ["1.10", "2"]
+    assert from_file(location, {"versions": ["1.0"]})["versions"] == ["1.10", "2"]
     assert from_command_line("versions", "[1.10, 2]", ["1.0"]) == ["1.10", "2"]
 
 

@@ -29,7 +29,12 @@ class Hierarchy(MergePlanner):
     options: HierarchyOptions
 
     def __init__(
-        self, workspace: Workspace, turn: Attempt, source: Table, options: HierarchyOptions, check: Verification | None
+        self,
+        workspace: Workspace,
+        attempt: Attempt,
+        source: Table,
+        options: HierarchyOptions,
+        check: Verification | None,
     ) -> None:
         settled = {"key": options.levels or options.key, "cursor": False, "missing": options.missing or "delete"}
         rows = (
@@ -37,7 +42,7 @@ class Hierarchy(MergePlanner):
             if options.parent
             else Selected(source, {"levels": options.levels})
         )
-        super().__init__(workspace, turn, rows, options.model_copy(update=settled), check)
+        super().__init__(workspace, attempt, rows, options.model_copy(update=settled), check)
 
     @property
     def capabilities(self) -> Capabilities:
@@ -47,7 +52,7 @@ class Hierarchy(MergePlanner):
     def links(self, extract: ExtractPlan) -> dict[str, tuple[str, str]]:
         if not self.options.parent:
             return {}
-        table = self.turn.entry.table_name
+        table = self.attempt.entry.table_name
         key = extract.key[0]
         keys = dict.fromkeys((extract.roles["parent"], "dw_root", "ancestor", "descendant"), (table, key))
         return keys | {"dw_level": (table, extract.roles.get("label", key))}
@@ -69,7 +74,7 @@ class Hierarchy(MergePlanner):
         parent = by_name[roles["parent"]]
         label = by_name[roles.get("label", batch.key[0].name)]
         hides = parent.name in conformed.sensitive
-        flat, closure, placed = flatten(self.turn.ledger, batch, target, parent, label, deletes, hides)
+        flat, closure, placed = flatten(self.attempt.ledger, batch, target, parent, label, deletes, hides)
         return closure.follow(super().merge(conformed, flat, target, deletes), placed, self.verification is not None)
 
 

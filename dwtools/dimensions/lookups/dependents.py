@@ -20,7 +20,7 @@ from dwtools.loading.target import Target
 from dwtools.tables.database import locate, table_name
 
 
-def redirects(turn: Attempt, members: Members, outlook: PendingVersions) -> list[Change]:
+def redirects(attempt: Attempt, members: Members, outlook: PendingVersions) -> list[Change]:
     """Each key that goes leads to the version that now answers for its start, as do those that led to it."""
     workspace = members.workspace
     removed = outlook.removed
@@ -33,11 +33,11 @@ def redirects(turn: Attempt, members: Members, outlook: PendingVersions) -> list
             same(removed, found, members.key), start.is_(None) | ((start >= found.c[SINCE]) & (start < found.c[UNTIL]))
         )
     )
-    ours = {"table_name": members.name, "load_id": turn.entry.load_id}
+    ours = {"table_name": members.name, "load_id": attempt.entry.load_id}
     changes = [Change("insert", REDIRECTS.name, REDIRECTS.rows(workspace, ours | dict(moves.c.items())))]
-    if turn.ledger.has(REDIRECTS):
+    if attempt.ledger.has(REDIRECTS):
         columns = REDIRECTS.pick("table_name", "old_key", "new_key")
-        raw = turn.ledger.session.stored(workspace, REDIRECTS.name, columns, None).table
+        raw = attempt.ledger.session.stored(workspace, REDIRECTS.name, columns, None).table
         onward = sa.select(raw.c.v1.label("old_key"), moves.c.new_key).where(
             raw.c.v0 == members.name, raw.c.v2 == moves.c.old_key
         )
@@ -50,13 +50,13 @@ def redirects(turn: Attempt, members: Members, outlook: PendingVersions) -> list
 
 
 def follow(
-    turn: Attempt, members: Members, references: Sequence[Reference], keys: sa.FromClause | None
+    attempt: Attempt, members: Members, references: Sequence[Reference], keys: sa.FromClause | None
 ) -> tuple[list[Change], Counter[TableName]]:
     """The changes that re-key the rows which have some natural `keys`, or all, and how many each table has."""
-    session = turn.ledger.session
+    session = attempt.ledger.session
     changes = []
     counts = Counter[TableName]()
-    turn.hold("rows", *(reference.table_name for reference in references))
+    attempt.hold("rows", *(reference.table_name for reference in references))
     for reference in references:
         table = Target.open(session, *locate(session, table_name(reference.table_name)))
         if reference.column_name in table.columns:
@@ -75,12 +75,12 @@ class Followed:
 
 
 def with_followers(
-    turn: Attempt, members: Members, references: Sequence[Reference], changes: Sequence[Change], is_afresh: bool
+    attempt: Attempt, members: Members, references: Sequence[Reference], changes: Sequence[Change], is_afresh: bool
 ) -> Followed:
     """A table that starts afresh has lost the rows that its facts pointed to, so all of those are looked up."""
     outlook = foresee(members, changes)
     members.expected = members.besides(outlook.keys, outlook.versions) if is_afresh else outlook.versions
-    following, rekeyed = follow(turn, members, references, None if is_afresh else outlook.keys)
+    following, rekeyed = follow(attempt, members, references, None if is_afresh else outlook.keys)
     removed = members.workspace.count(outlook.removed, outlook.removed.c[KEY.name] >= 0)
-    every = [*outlook.changes, *following, *outlook.last, *redirects(turn, members, outlook)]
+    every = [*outlook.changes, *following, *outlook.last, *redirects(attempt, members, outlook)]
     return Followed(every, outlook.completed, removed, rekeyed)

@@ -61,12 +61,12 @@ class AggregatePlanner(Planner):
 
     def __init__(self, *given: Any) -> None:
         super().__init__(*given)
-        ledger = self.turn.ledger
-        self._target = self.turn.target()
-        name = base_of(self.source, ledger.session, self.turn.name)
-        self.turn.hold("rows", name)
+        ledger = self.attempt.ledger
+        self._target = self.attempt.target()
+        name = base_of(self.source, ledger.session, self.attempt.name)
+        self.attempt.hold("rows", name)
         self.layout = layout = lay_out(ledger, name, self._target, self.options)
-        self.known = next(iter(read_aggregates(ledger, table_name=self.turn.entry.table_name)), None)
+        self.known = next(iter(read_aggregates(ledger, table_name=self.attempt.entry.table_name)), None)
         names = [*layout.key, *layout.measures]
         # A column that is no longer asked for is emptied, since its values would go stale unseen.
         earlier = self.known.columns if self.known and self.known.kind == self.options.function else []
@@ -79,16 +79,16 @@ class AggregatePlanner(Planner):
         self.options = self.options.model_copy(update={"key": tuple(layout.key), "cursor": False})
 
     def _as_found(self, columns: list[str]) -> Aggregate:
-        ledger = self.turn.ledger
+        ledger = self.attempt.ledger
         layout = self.layout
         base = self.layout.base
         first_loads = {name: first_load(ledger, name) for name in (str(base.name), *layout.dimensions)}
         dimensions = {name: read_dimension(ledger, name) for name in layout.dimensions}
         is_watched = first_loads[str(base.name)] and AUDIT_KEY in base.columns and not is_ours(base.name.name)
         return Aggregate(
-            table_name=self.turn.entry.table_name,
+            table_name=self.attempt.entry.table_name,
             base=str(base.name),
-            schema=self.turn.name.schema,
+            schema=self.attempt.name.schema,
             kind=self.options.function,
             through=[column.name for column in layout.through],
             types={column.name: str(column.type) for column in layout.read},
@@ -116,7 +116,7 @@ class AggregatePlanner(Planner):
             self.reader.stale_groups(stale) if conformed.extract.last and self._may_refresh(target, stale) else None
         )
         made, only = (self._whole, None) if groups is None else self._part(groups, target)
-        merged = Merge(made, target, conformed.extract.window, None, True, (), self.turn.entry.load_id, only).plan()
+        merged = Merge(made, target, conformed.extract.window, None, True, (), self.attempt.entry.load_id, only).plan()
         parts: dict[str, Any] = vars(merged) | {"batch": batch, "made": made}
         planned = _Planned(**parts, is_partial=only is not None, rows=target.rows + merged.growth(target.name))
         clearing = [Change.clear(workspace, stale.name)] * bool(stale.rows)
@@ -188,7 +188,7 @@ class AggregatePlanner(Planner):
 
     def record(self, planned: ChangeSet) -> None:
         assert isinstance(planned, _Planned)
-        write_aggregate(self.turn.ledger, replace(self.now, rows=planned.rows))
+        write_aggregate(self.attempt.ledger, replace(self.now, rows=planned.rows))
 
     def result(self, loaded: LoadResult, planned: ChangeSet) -> LoadResult:
         assert isinstance(planned, _Planned)

@@ -62,18 +62,18 @@ def without_deletes(options: LoadOptions, position: Position) -> LoadOptions:
 
 def record_nothing(target: Table, source: str, run_id: str | None, dry_run: bool) -> LoadResult:
     """Before the first file there are no columns to make a table of, so there is only the ledger's entry."""
-    with begin_attempt(target, source, run_id, writes=not dry_run) as turn:
-        name = turn.entry.table_name
-        rows = turn.target().rows
+    with begin_attempt(target, source, run_id, writes=not dry_run) as attempt:
+        name = attempt.entry.table_name
+        rows = attempt.target().rows
         notes = (Note(f"No file has been loaded from {source} yet."), *task().notes)
         counts: dict[str, Any] = dict.fromkeys(COUNTS, 0)
-        counts["held"] = len(turn.ledger.rows(SUSPENDED, table_name=name, released_by=None))
+        counts["held"] = len(attempt.ledger.rows(SUSPENDED, table_name=name, released_by=None))
         recorded: dict[str, Any] = {f"rows_{count}": n for count, n in counts.items()}
-        turn.entry = replace(
-            turn.entry, status="loaded", load_mode="full", ended_at=now(), target_rows=rows, notes=notes, **recorded
+        attempt.entry = replace(
+            attempt.entry, status="loaded", load_mode="full", ended_at=now(), target_rows=rows, notes=notes, **recorded
         )
         if not dry_run:
-            end_load(turn.ledger, turn.entry)
+            end_load(attempt.ledger, attempt.entry)
     return LoadResult(
         table=name,
         source=source,
@@ -86,7 +86,7 @@ def record_nothing(target: Table, source: str, run_id: str | None, dry_run: bool
         schema_changes=(),
         notes=notes,
         dry_run=dry_run,
-        seconds=turn.entry.seconds,
+        seconds=attempt.entry.seconds,
         suspense=Frame(pa.table({"reason": pa.array([], pa.string())}), f"rows held from {name}"),
         first_held=(),
     )

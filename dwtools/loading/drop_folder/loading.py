@@ -188,8 +188,8 @@ class Drop:
         def record(load: LoadContext, conformed: Conformed) -> Additions:
             if before is None or fingerprint(path) != before:
                 raise DataError(f"{load.name} was not changed: {label} changed while it was read. Run again.")
-            load.turn.ledger.provide(FILES)
-            load_id = load.turn.entry.load_id
+            load.attempt.ledger.provide(FILES)
+            load_id = load.attempt.entry.load_id
             entry = FileEntry(load_id, load.name, str(self.folder.path), file_name, *before, status, archived_as)
             entries.append(entry)
             return Additions([Change("insert", FILES.name, FILES.rows(load.workspace, asdict(entry)))])

@@ -36,7 +36,7 @@ _TableChanges = Sequence[tuple[Need, Sequence[Alteration]]]
 
 def commit_changes(
     workspace: Workspace,
-    turn: Attempt,
+    attempt: Attempt,
     changes: Sequence[Change],
     record: Callable[[], LoadEntry],
     order: Sequence[Change] | None = None,
@@ -52,8 +52,8 @@ def commit_changes(
         order: The same changes in other steps, if the engine takes them only so.
         new_tables: Tables to make first.
     """
-    session = turn.ledger.session
-    watches = watch(workspace, turn, changes)
+    session = attempt.ledger.session
+    watches = watch(workspace, attempt, changes)
     with session.transaction():
         for need, alterations in new_tables:
             schema_evolution.create(need, alterations)
@@ -61,8 +61,8 @@ def commit_changes(
         for watched in watches:
             watched.record()
         entry = record()
-        end_load(turn.ledger, entry)
-    turn.entry = entry
+        end_load(attempt.ledger, entry)
+    attempt.entry = entry
 
 
 def commit_plan(
@@ -70,8 +70,8 @@ def commit_plan(
 ) -> None:
     """Alter the tables, and then commit a plan. `order` has its change set, and `recorded` goes into its entry."""
     load = plan.load
-    turn = load.turn
-    audit = Audit(turn.ledger, turn.entry, plan.batch, plan.conformed.checks)
+    attempt = load.attempt
+    audit = Audit(attempt.ledger, attempt.entry, plan.batch, plan.conformed.checks)
     adopted = _stamp_adopted_rows(plan)
     bookkeeping = [*adopted, *_bookkeeping(plan, audit, position.state)]
     outcomes = audit.outcomes(plan.changeset, plan.extract, not load.verification or bool(adopted))
@@ -83,20 +83,20 @@ def commit_plan(
         load.planner.record(plan.changeset)
         audit.record_checks()
         for outcome in outcomes:
-            turn.ledger.insert(AUDITS, **outcome)
+            attempt.ledger.insert(AUDITS, **outcome)
         for correction in plan.conformed.corrections.new.values():
-            turn.ledger.insert(CORRECTIONS, **correction, load_id=turn.entry.load_id)
-        move_position(turn.ledger, load.name, load.position, position)
+            attempt.ledger.insert(CORRECTIONS, **correction, load_id=attempt.entry.load_id)
+        move_position(attempt.ledger, load.name, load.position, position)
         return replace(_entry(plan, result), **recorded)
 
-    turn.entry = replace(turn.entry, planned_at=now())
+    attempt.entry = replace(attempt.entry, planned_at=now())
     for table in load.planner.ledger_tables:
-        turn.ledger.provide(table)
+        attempt.ledger.provide(table)
     new_tables = _alter_tables(plan)
     changes = [*plan.changeset.changes, *bookkeeping]
     with enforcing_foreign_keys(load.target.session, {change.table for change in order if is_users(change.table)}):
-        commit_changes(load.workspace, turn, changes, record, [*order, *bookkeeping], new_tables)
-    turn.held = result.first_held
+        commit_changes(load.workspace, attempt, changes, record, [*order, *bookkeeping], new_tables)
+    attempt.held = result.first_held
     _after_commit(plan, result, new_tables)
 
 
@@ -105,7 +105,7 @@ def _stamp_adopted_rows(plan: LoadPlan) -> list[Change]:
     load = plan.load
     if plan.extract.last or not load.target.rows:
         return []
-    stamp = Rows(load.workspace, sa.select(cast(load.turn.entry.load_id, AUDIT.type).label(AUDIT_KEY)), (AUDIT,))
+    stamp = Rows(load.workspace, sa.select(cast(load.attempt.entry.load_id, AUDIT.type).label(AUDIT_KEY)), (AUDIT,))
     return [Change("update", load.target.name, stamp, only_null=(AUDIT_KEY,))]
 
 
@@ -154,7 +154,7 @@ def _after_commit(plan: LoadPlan, result: LoadResult, new_tables: _TableChanges)
 def _entry(plan: LoadPlan, result: LoadResult) -> LoadEntry:
     is_first = result.mode != "interval" and plan.extract.last is None
     return replace(
-        plan.load.turn.entry,
+        plan.load.attempt.entry,
         status="loaded",
         load_mode="initial" if is_first else result.mode,
         ended_at=now(),

@@ -31,11 +31,13 @@ from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, UNSPLIT, ZEROED
 def conform(load: LoadContext, extracted: Extracted, corrections: Corrections) -> Conformed:
     """Return the typed rows of the window, with the held ones that are tried again."""
     extract = extracted.extract
-    mended = corrections.apply(extracted.staged, load.target.kept, load.habits)
+    mended = corrections.apply(extracted.staged, load.target.kept, load.parse_format)
     untyped = _untyped_columns(load, extract)
     typed_as_keys = _typed_as_keys(load, extract, mended)
     stored = _stored_types(load, extracted, untyped)
-    typed = convert(mended, declared=extract.declared, stored=stored, key=typed_as_keys, remembered=extract.habits)
+    typed = convert(
+        mended, declared=extract.declared, stored=stored, key=typed_as_keys, remembered=extract.parse_format
+    )
     batch = _in_window(load, extracted, typed, typed_as_keys)
 
     digest = _digest(load, extracted)
@@ -49,7 +51,7 @@ def conform(load: LoadContext, extracted: Extracted, corrections: Corrections) -
         staged=extracted.staged,
         batch=_mark_fates(load, extracted, batch),
         cursor=next((column for column in batch.columns if column.name == extract.cursor), None),
-        habits=_agreed(typed.habits, extracted.hashed_habits),
+        parse_format=_agreed(typed.parse_format, extracted.hashed_parse_format),
         untyped=untyped,
         events=extracted.events,
         corrections=corrections,
@@ -177,7 +179,7 @@ def _is_known_delivery(load: LoadContext, extracted: Extracted, digest: str | No
 
 def _delivery_id(load: LoadContext, extracted: Extracted, known_digest: str | None) -> int | None:
     """Return the id of the load that brings these rows, or that first brought them if they are read again."""
-    ledger = load.turn.ledger
+    ledger = load.attempt.ledger
     is_arrival = extracted.staged.is_arrival
     if is_arrival and load.verification:
         return recent_loads(ledger, load.name, next_load_id(ledger), 1)[0].load_id
@@ -185,7 +187,7 @@ def _delivery_id(load: LoadContext, extracted: Extracted, known_digest: str | No
         return None
     if known_digest and extracted.extract.last:
         return extracted.extract.last.deliveries.get(known_digest, 0)  # a position of format 1 does not say which
-    return load.turn.entry.load_id or next_load_id(ledger)  # a dry run has no id
+    return load.attempt.entry.load_id or next_load_id(ledger)  # a dry run has no id
 
 
 # Held rows

@@ -24,7 +24,7 @@ def sift_changes(plan: LoadPlan) -> Sifted:
     if not offered or any(change.action == "clear" for change in offered):
         return Sifted({})
     tables = {change.table for change in offered}
-    plan.load.turn.hold("rows", *tables)
+    plan.load.attempt.hold("rows", *tables)
     sifted = sift(plan.load.target.session, offered)
     if sifted.order:
         return replace(sifted, order=[*sifted.order, *(change for change in changes if change.table not in tables)])

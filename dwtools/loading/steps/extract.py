@@ -34,7 +34,7 @@ def plan_extract(load: LoadContext, source: Table, reading: Reading) -> ExtractP
     extract = load.planner.adjust_extract(_usual_plan(load, source, reading), load.target)
     is_adopted = load.position and load.target.rows and not extract.last
     if is_adopted and LOOKUPS not in load.planner.ledger_tables:
-        ownership.refuse_stale_keys(load.turn.ledger, load.target, extract.source_types, extract.owner.kind)
+        ownership.refuse_stale_keys(load.attempt.ledger, load.target, extract.source_types, extract.owner.kind)
     if reading.remote is None:
         return extract
     session, relation = reading.remote
@@ -47,10 +47,10 @@ def refuse_older_snapshot(load: LoadContext) -> None:
     position = load.position
     source = load.source.table if isinstance(load.source, TableFeed) else load.source
     snapshot = source.database if isinstance(source, DatabaseTable) else None
-    own = load.turn.entry
+    own = load.attempt.entry
     if not position or not isinstance(snapshot, SharedSnapshot) or not snapshot.instant:
         return
-    for entry in loads_since(load.turn.ledger, position.load_id, table_name=own.table_name):
+    for entry in loads_since(load.attempt.ledger, position.load_id, table_name=own.table_name):
         is_others = entry.run_id != own.run_id and entry.status in ("loaded", "verified")
         if is_others and entry.ended_at and snapshot.instant < entry.ended_at <= now():
             snapshot.is_lost = True
@@ -279,7 +279,7 @@ def _with_window(
     )
     is_complete = is_table or absent != "keep" or (reading.remote is not None and options.missing != "keep")
     if reading.remote is None and absent == "keep" and options.missing != "delete" and not wants_all:
-        window = window.for_news(extract.watermark, load.turn.entry.started_at)
+        window = window.for_news(extract.watermark, load.attempt.entry.started_at)
     window = replace(window, instant=capabilities.instant)
     return replace(extract, window=window, absent=absent, is_complete=is_complete)
 

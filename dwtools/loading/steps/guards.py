@@ -69,7 +69,7 @@ def _halt_for_screens(load: LoadContext, conformed: Conformed, halting: Sequence
         return
     session = load.target.session
     if not load.options.dry_run:
-        audit = Audit(load.turn.ledger, load.turn.entry, conformed.batch, conformed.checks)
+        audit = Audit(load.attempt.ledger, load.attempt.entry, conformed.batch, conformed.checks)
         with session.transaction():
             apply(session, audit.events(sa.true()))
             audit.record_checks()

@@ -30,7 +30,7 @@ def build_plan(load: LoadContext, conformed: Conformed, refusals: Refusals) -> L
     extract = _as_recorded(load, conformed.extract)
     source_types = _source_types(load, conformed, extract)
 
-    holding = Holding(load.suspense, load.turn.ledger, load.turn.entry)
+    holding = Holding(load.suspense, load.attempt.ledger, load.attempt.entry)
     held = holding.after(conformed.staged, changeset.batch, load.target.kept)
     return LoadPlan(
         load=load,
@@ -87,7 +87,7 @@ def _source_columns(
     load: LoadContext, conformed: Conformed, changeset: ChangeSet, counts: Counts, sent: list[str]
 ) -> SourceColumns:
     position = load.position if AUDIT_KEY in load.target.columns else None  # or else the table was dropped
-    before = read_source_columns(load.turn.ledger, load.name, position)
+    before = read_source_columns(load.attempt.ledger, load.name, position)
     dates_rows = "effective" in conformed.extract.roles and bool(changeset.changes)
     outcome = Outcome(
         changes_rows=bool(counts.inserted or counts.updated or counts.suspended) or dates_rows,
@@ -99,5 +99,5 @@ def _source_columns(
 def _zero_dates(load: LoadContext, conformed: Conformed, changeset: ChangeSet) -> Rows | None:
     if not conformed.staged.raw.zero_dates:
         return None
-    events = zero_date_events(load.turn.entry, changeset, conformed.hidden)
+    events = zero_date_events(load.attempt.entry, changeset, conformed.hidden)
     return events if load.workspace.any(events.select.subquery()) else None

@@ -22,7 +22,7 @@ def next_position(plan: LoadPlan, result: LoadResult) -> Position:
         # The next ordinary load must still see what has changed.
         rows = state.rows if load.verification else last.rows + plan.changeset.growth(load.target.name)
         state = replace(state, columns=last.columns, options=last.options, read_at=last.read_at, rows=rows)
-    return Position(load.turn.entry.load_id, to_text(result.watermark), plan.extract.owner, state)
+    return Position(load.attempt.entry.load_id, to_text(result.watermark), plan.extract.owner, state)
 
 
 def _state(plan: LoadPlan, result: LoadResult) -> LoadState:
@@ -36,10 +36,10 @@ def _state(plan: LoadPlan, result: LoadResult) -> LoadState:
         columns=plan.source_types,
         untyped=untyped,
         options=plan.extract.options,
-        read_at=(load.source.instant or load.turn.entry.started_at).isoformat(),
+        read_at=(load.source.instant or load.attempt.entry.started_at).isoformat(),
         rows=result.rows - plan.changeset.spared,  # a count that differs has the next load compare every row
-        date_order=conformed.habits.date_order,
-        decimal=conformed.habits.decimal,
+        date_order=conformed.parse_format.date_order,
+        decimal=conformed.parse_format.decimal,
         hashes=_row_hashes(plan),
         unstored=_unstored_columns(plan),
         planner_state=load.planner.memory,
@@ -79,7 +79,7 @@ def _deliveries(plan: LoadPlan) -> tuple[list[str], dict[str, int]]:
     earlier = last.batches if last and (load.target.rows or load.suspense.held) else []
     load_ids = dict(last.deliveries) if last else {}
     if digest and digest not in earlier:
-        load_ids[digest] = load.turn.entry.load_id
+        load_ids[digest] = load.attempt.entry.load_id
     batches = remembered(earlier, digest)
     return batches, {batch: load_ids[batch] for batch in batches if batch in load_ids}
 

@@ -41,7 +41,7 @@ def load_result(plan: LoadPlan) -> LoadResult:
     schema_changes = schema_evolution.report(load.target, plan.target_alterations, plan.source_types, last_types)
     loaded = LoadResult(
         table=load.name,
-        source=load.turn.entry.source_name,
+        source=load.attempt.entry.source_name,
         mode=extract.window.mode,
         watermark=watermark,
         **plan.counts._asdict(),
@@ -69,7 +69,7 @@ def _watermark(plan: LoadPlan) -> tuple[Any, int]:
     point = extract.watermark
     far_ahead = 0
     if not (load.verification and extract.last):
-        point, far_ahead = advance(load.workspace, _as_read(plan), extract.window, point, load.turn.entry.started_at)
+        point, far_ahead = advance(load.workspace, _as_read(plan), extract.window, point, load.attempt.entry.started_at)
         point = _capped(plan, point)
     return None if point is None else from_point(point, cursor), far_ahead
 
@@ -200,7 +200,7 @@ def _held_rows(plan: LoadPlan) -> dict[str, Any]:
         waiting = waiting.order_by(plan.held.c.source_name, plan.held.c.line, plan.held.c.row_key)
     snapshot = Snapshot(plan.load.workspace, waiting, label)
     return {
-        "rejected": plan.load.workspace.count(plan.held, rejected_by == plan.load.turn.entry.load_id),
+        "rejected": plan.load.workspace.count(plan.held, rejected_by == plan.load.attempt.entry.load_id),
         "held": snapshot.count(),
         "suspense": snapshot,
         "first_held": tuple(map(HeldRow.of, snapshot.head(SHOWN_HELD))),

@@ -33,8 +33,10 @@ def screen(load: LoadContext, conformed: Conformed) -> Conformed:
     options = load.options
     if load.is_narrow or not (options.screens or options.codes):
         return conformed
-    entry = load.turn.entry
-    context = Context(load.turn.ledger.session, load.name, entry.started_at, conformed.is_whole, entry.load_id or None)
+    entry = load.attempt.entry
+    context = Context(
+        load.attempt.ledger.session, load.name, entry.started_at, conformed.is_whole, entry.load_id or None
+    )
     replaced = {name.casefold() for name in options.codes}
     screened = [name for each in options.screens for name in each.columns if name.casefold() not in replaced]
     texts = as_written(conformed.mended, screened)

@@ -53,8 +53,8 @@ def protect(load: LoadContext, reading: Reading, extract: ExtractPlan) -> Protec
         _refuse_other_secret(target.session, table, secret, others)
     pairs = [pair for pair in (*links.items(), *references) if pair[0].casefold() in read]
     _refuse_mismatches(table, pairs, [*others, *now.values()])
-    if now != before and load.turn.locks is not None:
-        write_declarations(load.turn.ledger, table, now.values())
+    if now != before and load.attempt.locks is not None:
+        write_declarations(load.attempt.ledger, table, now.values())
     return Protection(sensitive, tuple(hashed), secret)
 
 

@@ -41,7 +41,7 @@ def stage(
         raise NotPortableError("the secret of hashed= must not be sent to it")
     if not isinstance(source, Feed) or not reads_events(source, load.verification):
         staged = reading.stage(extract.names, _wanted_rows(load, reading, extract, protection))
-        return Extracted(extract, protection, staged, None, extract.habits)
+        return Extracted(extract, protection, staged, None, extract.parse_format)
 
     events = source.read(load.workspace, reading, _request(load, source, extract))
     staged = events.staged.only(extract.names | {column.name: column.name for column in EVENT_COLUMNS})
@@ -50,7 +50,7 @@ def stage(
         extract = replace(extract, window=Window("full"), absent="delete", is_complete=True)
     else:
         extract = replace(extract, window=Window("incremental"), absent="keep", is_complete=False)
-    return Extracted(extract, protection, staged, events, extract.habits)
+    return Extracted(extract, protection, staged, events, extract.parse_format)
 
 
 def _wanted_rows(load: LoadContext, reading: Reading, extract: ExtractPlan, protection: Protection) -> Wanted:
@@ -81,7 +81,9 @@ def hash_sensitive(extracted: Extracted) -> Extracted:
     staged = with_copies(extracted.staged, extract.copies)
     if not protection.secret:
         return replace(extracted, staged=staged)
-    staged, habits = hash_columns(staged, protection.hashed, extract.declared, extract.habits, protection.secret)
+    staged, parse_format = hash_columns(
+        staged, protection.hashed, extract.declared, extract.parse_format, protection.secret
+    )
     texts = {name: types.TEXT for name in protection.hashed if name in staged.names}
     extract = replace(extract, declared=extract.declared | texts)
-    return replace(extracted, extract=extract, staged=staged, hashed_habits=habits)
+    return replace(extracted, extract=extract, staged=staged, hashed_parse_format=parse_format)

@@ -16,12 +16,12 @@ def read_corrections(load: LoadContext) -> Corrections:
     """Return the corrections that the ledger has, and those of the workbook that `corrected` names."""
     options = load.options
     suspense = load.suspense
-    corrections = Corrections.read(load.workspace, load.turn.ledger, load.name)
+    corrections = Corrections.read(load.workspace, load.attempt.ledger, load.name)
     if options.corrected and not load.verification:
         declared = {**load.source.types, **options.types}
         hashed = {name: declared.get(find(name, declared) or "") for name in options.hashed}
         corrections = corrections.with_workbook(
-            options.corrected, suspense.stored, suspense.columns, load.target.kept, load.habits, hashed
+            options.corrected, suspense.stored, suspense.columns, load.target.kept, load.parse_format, hashed
         )
     suspense.review(corrections)  # a rejected row that is newly corrected must be read again
     return corrections
@@ -46,7 +46,7 @@ def suspend(load: LoadContext, conformed: Conformed) -> Conformed:
         turned = turned_columns(conformed.extract, batch, load.target)
         batch = without_holding_stored(batch, load.target, was_held, turned)
     suspense.keep_uncorrected(staged, batch)
-    batch = stamp(suspense.after_last_tries(batch), load.turn.entry.load_id)
+    batch = stamp(suspense.after_last_tries(batch), load.attempt.entry.load_id)
     return replace(
         conformed,
         batch=batch,

@@ -84,7 +84,7 @@ class Corrections:
         held: sa.FromClause,
         held_columns: Collection[str],
         stored: Mapping[str, Column],
-        habits: ParseFormat,
+        parse_format: ParseFormat,
         hashed: Mapping[str, Type | None],
     ) -> "Corrections":
         """Return these corrections and those of a workbook. Only the rows that it changes are kept in memory."""
@@ -99,7 +99,7 @@ class Corrections:
             if row is None:
                 unmatched += 1
                 continue
-            changes = _changes(row, cells, stored, habits, hashed)
+            changes = _changes(row, cells, stored, parse_format, hashed)
             if changes != json.loads(row["changes"]):
                 facts = {name: row[name] for name in ("table_name", "row_key", *IDENTITY)}
                 made = facts | {"changes": json.dumps(changes, ensure_ascii=False), "corrected_by": user_name()}
@@ -115,7 +115,7 @@ class Corrections:
             selects.append(sa.select(self.rows).where(~sa.exists().where(same(self.rows, given, IDENTITY))))
         return self.workspace.keep(sa.union_all(*selects))
 
-    def apply(self, staged: Staged, stored: Mapping[str, Column], habits: ParseFormat) -> Staged:
+    def apply(self, staged: Staged, stored: Mapping[str, Column], parse_format: ParseFormat) -> Staged:
         """The staged rows, with the corrected values in place of those that the source has."""
         if self.rows is None:
             return staged
@@ -142,7 +142,7 @@ class Corrections:
             if name in changed:
                 is_changed = func.coalesce(func.map_contains(matched.c.dw__changes, name), False)
                 value = func.map_extract_value(matched.c.dw__changes, name)
-                if habits.decimal == "," and name in stored and stored[name].type.kind in types.NUMBERS:
+                if parse_format.decimal == "," and name in stored and stored[name].type.kind in types.NUMBERS:
                     value = func.regexp_replace(value, r"^(-?\d+)\.(\d+)$", r"\1,\2")
                 parts[f"t{i}"] = sa.case((is_changed, value), else_=parts.get(f"t{i}"))
                 if f"v{i}" in parts:
@@ -163,7 +163,7 @@ def _plain(text: str | None) -> str:
 
 
 def _changes(
-    row: Row, cells: Values, stored: Mapping[str, Column], habits: ParseFormat, hashed: Mapping[str, Type | None]
+    row: Row, cells: Values, stored: Mapping[str, Column], parse_format: ParseFormat, hashed: Mapping[str, Type | None]
 ) -> Values:
     """Return the cells of a workbook's row that differ from its held row."""
     # A line that could not be split is accepted as its cells show it once its text is cleared.
@@ -176,10 +176,10 @@ def _changes(
         value = cells[column]
         if _plain(value) == _plain(was) and not is_accepted:
             continue
-        changes[name] = _standard(value, stored.get(name), habits) if value else None
+        changes[name] = _standard(value, stored.get(name), parse_format) if value else None
         if value and (own := find(name, hashed)) and not _HASH.fullmatch(value):
             Secret.read(f"The correction of {name!r}")
-            changes[name] = hash_as(value, hashed[own], habits)
+            changes[name] = hash_as(value, hashed[own], parse_format)
     return changes
 
 
@@ -250,12 +250,16 @@ def export_held(target: Table, path: str | os.PathLike[str]) -> Path:
     return target.log_export(written, held_rows=count)
 
 
-def _standard(text: str, column: Column | None, habits: ParseFormat) -> str:
+def _standard(text: str, column: Column | None, parse_format: ParseFormat) -> str:
     """A number or date that a steward typed as its file spells them, in the spelling that needs no habits."""
     kind = column and column.type.kind
-    if kind in types.NUMBERS and habits.decimal == ",":
+    if kind in types.NUMBERS and parse_format.decimal == ",":
         return re.sub(r"^(-?\d+),(\d+)$", r"\1.\2", text)
-    if kind in types.DATES and habits.date_order and (found := re.match(r"(\d\d?)[-/.](\d\d?)[-/.](\d{4})\b", text)):
-        day, month = (found[1], found[2]) if habits.date_order == "dmy" else (found[2], found[1])
+    if (
+        kind in types.DATES
+        and parse_format.date_order
+        and (found := re.match(r"(\d\d?)[-/.](\d\d?)[-/.](\d{4})\b", text))
+    ):
+        day, month = (found[1], found[2]) if parse_format.date_order == "dmy" else (found[2], found[1])
         return f"{found[3]}-{month:0>2}-{day:0>2}{text[found.end() :]}"
     return text

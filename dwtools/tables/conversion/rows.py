@@ -34,7 +34,7 @@ class Typed:
 
     rows: sa.TableClause
     columns: tuple[Column, ...]
-    habits: ParseFormat  # what a file showed, to be remembered
+    parse_format: ParseFormat  # what a file showed, to be remembered
     misfits: Mapping[str, Expression]  # per column that can have any: the text of each value that did not fit
 
     def whole(self, workspace: Workspace, column: Column) -> tuple[Expression, Type]:
@@ -118,7 +118,7 @@ class _Converter:
     def __init__(self, staged: Staged, key: Sequence[str], remembered: ParseFormat, widens: bool) -> None:
         self.staged = staged
         self.key = key
-        self.habits = remembered
+        self.parse_format = remembered
         self.widens = widens
         self.workspace = staged.workspace
         self.table = staged.raw.table
@@ -163,8 +163,9 @@ class _Converter:
             given = self.staged.spelling.given  # only an option changes what is remembered: one stray value must not
             order = min(orders) if len(orders) == 1 else None
             mark = None if self.staged.spelling.is_workbook else self.mark  # its number cells have none
-            self.habits = ParseFormat(
-                given.date_order or self.habits.date_order or order, given.decimal or self.habits.decimal or mark
+            self.parse_format = ParseFormat(
+                given.date_order or self.parse_format.date_order or order,
+                given.decimal or self.parse_format.decimal or mark,
             )
         return converted
 
@@ -268,9 +269,9 @@ class _Converter:
             self.reads_text = True
             return _Parts(reader.type, _either(parts.value, try_cast(text.value, reader.type)), None, parts.misfit)
         if isinstance(reader, numbers.Numbers):
-            reader = reader.read(self.mark, self.habits.decimal)
+            reader = reader.read(self.mark, self.parse_format.decimal)
         elif isinstance(reader, dates.Dates):
-            reader = reader.read(self.orders, self.habits.date_order)
+            reader = reader.read(self.orders, self.parse_format.date_order)
         misfit = None if reader is None else text.value.is_not(None) & reader[1].is_(None)
         if reader is None or misfit is None or (text.inferred and text.any(misfit)):
             is_shown = not text.inferred or self.workspace.any(
@@ -317,7 +318,7 @@ class _Converter:
                 kept.c[REASON].is_not(None).label(UNSPLIT),
             )
         )
-        return Typed(rows, columns, self.habits, {name: rows.c[flag] for name, flag in flags.items()})
+        return Typed(rows, columns, self.parse_format, {name: rows.c[flag] for name, flag in flags.items()})
 
 
 def _either(value: Expression | None, other: Expression | None) -> Any:

@@ -46,8 +46,8 @@ class Layout:
 
 
 def spelling_of(options: FileOptions, delimiter: str | None = None, quotes_everything: bool = False) -> Spelling:
-    habits = ParseFormat(options.date_order, options.decimal)
-    return Spelling(True, habits, options.date_formats, options.first_year, delimiter, quotes_everything)
+    parse_format = ParseFormat(options.date_order, options.decimal)
+    return Spelling(True, parse_format, options.date_formats, options.first_year, delimiter, quotes_everything)
 
 
 def filled(record: Record) -> list[str]:
