@@ -19,6 +19,7 @@ from dwtools.diffing.comparing import compare
 from dwtools.diffing.options import DiffOptions
 from dwtools.diffing.result import Diff, SchemaDiff
 from dwtools.hashing.copies import are_mismatched, hashed_names, tally
+from dwtools.hashing.rows import HASH
 from dwtools.tables import Table, as_table
 from dwtools.tables.conversion.rows import Typed
 from dwtools.tables.pushdown import look_at
@@ -175,6 +176,7 @@ def _choose(
     )
     excluded = {resolve(name, dict.fromkeys([*old, *new]), "exclude", "The diff") for name in options.exclude}
     wanted = [name for name in dict.fromkeys([*old, *new]) if not is_ours(name)]
+    wanted += [name for name in old if name.lower() == HASH and name in new]  # it stands for the row's values
     if options.columns is not None:
         wanted = on_both(options.columns, "columns")
     wanted = [name for name in wanted if name not in key and name not in excluded]

@@ -100,3 +100,11 @@ def test_an_odd_value_changes_only_its_own_rows_hash(new_db):
     db = new_db("postgresql")
     db.run("CREATE TABLE t (id INT PRIMARY KEY, d DATE)", "INSERT INTO t VALUES (1, '2025-01-01'), (2, 'infinity')")
     assert hashes(db.table("t"), columns="d") == [reference({"d": datetime(2025, 1, 1)}), reference({"d": "infinity"})]
+
+
+def test_a_diff_of_two_tables_of_hashes_finds_the_changed_row():
+    old = dw.row_hash(pa.table({"id": [1, 2], "paid": [10, 20]}), key="id")
+    new = dw.row_hash(pa.table({"id": [1, 2], "paid": [10, 21]}), key="id")
+    assert dw.diff(old, new, key="id").rows.to_arrow()["id"].to_pylist() == [2]
+    assert dw.diff(old, new).unchanged == 1
+    assert dw.diff(old, new, key="id", exclude="dw_hash").ok
