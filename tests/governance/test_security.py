@@ -440,6 +440,19 @@ def test_hashed_columns_are_read_as_strictly_as_others(duck, write):
     assert not found_in(everything_in(duck))
 
 
+@pytest.mark.parametrize("load", [dw.load, dw.scd])
+def test_a_renamed_column_is_not_stored_in_the_clear_when_it_is_taken_out_of_hashed(duck, load):
+    table = duck.table("t")
+    load(frame((1, KEY), names="id ssn"), table, key="id", hashed="ssn")
+    with pytest.raises(dw.HaltError, match="lacks the hashed column 'ssn' and has 1 new column"):
+        load(frame((1, KEY), names="id ssn2"), table, key="id")
+    assert not found_in(everything_in(duck))
+
+    load(frame((1,), names="id"), table, key="id", gone="ssn")
+    load(frame((1, "East"), names="id ward"), table, key="id")
+    assert "East" in table.to_arrow()["ward"].to_pylist()
+
+
 def test_a_hash_is_never_taken_for_a_clear_value(duck):
     rows, table = frame(("a" * 64, f"{KEY}0"), names="id ssn"), duck.table("t")
     dw.load(rows, table, key="id", hashed=["id", "ssn"])

@@ -67,12 +67,21 @@ def _columns_to_hash(
 ) -> list[str]:
     """Return those that `hashed` names. A verification that names none hashes what the table's loads did."""
     hashed = _named(load.planner, extract, reading, "hashed", load.options.hashed, _all_columns(load, extract))
+    hashed_before = [each.column_name for each in before.values() if each.stored_as == "hashed"]
     if load.verification and not hashed:
-        hashed = [each.column_name for each in before.values() if each.stored_as == "hashed"]
-    _halt_if_renamed(load.planner, load.target, extract, hashed)
+        hashed = hashed_before
+    still_expected = [name for name in hashed_before if not _is_gone_for_good(load, extract, name)]
+    _halt_if_renamed(load.planner, load.target, extract, [*hashed, *still_expected])
     _halt_if_repeated(load.planner, extract, hashed)
     _refuse_clear_copies(load.name, extract, hashed)
     return hashed
+
+
+def _is_gone_for_good(load: LoadContext, extract: ExtractPlan, name: str) -> bool:
+    """Tell whether `gone` names a column, in this load or in an earlier one."""
+    vanished = extract.last.vanished if extract.last else {}
+    gone_before = [column for column, state in vanished.items() if state == "gone"]
+    return find(name, [*load.options.gone, *gone_before]) is not None
 
 
 def _expected_fingerprints(
@@ -150,7 +159,10 @@ def _copied_hashes(
 def _named(
     planner: Planner, extract: ExtractPlan, reading: Reading, option: str, given: Iterable[str], columns: list[str]
 ) -> list[str]:
-    """The columns that an option names. A source that has sent nothing, or only keys, shows too few to tell a typo."""
+    """Return the columns that an option names.
+
+    A name is not checked against a source that has sent nothing, or only keys: it shows too few to tell a typo.
+    """
     is_bare = planner.options.capture and not reading.remote and len(extract.source_types) <= len(extract.key)
     if is_bare or not planner.source.is_whole:
         return [find(name, columns) or name for name in given]
@@ -158,7 +170,10 @@ def _named(
 
 
 def _halt_if_renamed(planner: Planner, target: Target, extract: ExtractPlan, hashed: list[str]) -> None:
-    """The new columns are not named: a file that has lost its header has values for names."""
+    """Halt if a hashed column has gone and a new one has come, which may have its values in the clear.
+
+    The error does not name the new columns, since a file that has lost its header has values for names.
+    """
     had = [*target.kept, *(extract.last.columns if extract.last else ())]
     gone = [name for name in hashed if find(name, had) and not find(name, extract.source_types)]
     if gone and (new := [name for name in extract.source_types if not find(name, {*had, *hashed})]):
@@ -172,7 +187,7 @@ def _halt_if_renamed(planner: Planner, target: Target, extract: ExtractPlan, has
 
 
 def _halt_if_repeated(planner: Planner, extract: ExtractPlan, hashed: list[str]) -> None:
-    """A file's second column of one name is read as name_2."""
+    """Halt if a file has a hashed column twice. The second is read as name_2, and would not be hashed."""
     for name in hashed if isinstance(planner.source, File) else ():
         if (twin := find(f"{name}_2", extract.source_types)) and not find(twin, hashed):
             raise HaltError(
@@ -193,7 +208,7 @@ def _refuse_clear_copies(table: str, extract: ExtractPlan, hashed: list[str]) ->
 
 
 def _references(planner: Planner, target: Target) -> list[_Link]:
-    """The columns that a screen looks for in a table of the warehouse."""
+    """Return the columns that a screen looks for in a table of the warehouse."""
     found: list[_Link] = []
     for screen in planner.options.screens:
         if screen.type == "reference" and screen.enabled and screen.parent is None:
@@ -219,7 +234,10 @@ def _refuse_roles(table: str, extract: ExtractPlan, hashed: Iterable[str], codes
 def _refuse_changes(
     table: str, before: Mapping[str, Declaration], now: Mapping[str, Declaration], stored: set[str]
 ) -> None:
-    """Every stored value would differ from the one read, and every key would seem to be new."""
+    """Refuse to start or stop hashing a stored column, or to change its secret.
+
+    Every stored value would differ from the one read, and every key would seem to be new.
+    """
     for name in sorted(stored & now.keys()):
         was = before.get(name, Declaration(table, name))
         column = now[name].column_name
@@ -254,14 +272,19 @@ def _wrong_secret(table: str, hashed: str) -> ConfigError:
 
 
 def _refuse_mismatches(table: str, links: Iterable[_Link], known: Iterable[Declaration]) -> None:
-    """A hash never equals a clear value, so each would be stored as a member that the other table lacks."""
+    """Refuse a column that is hashed otherwise than the one it points to, since no value would match."""
     keys = {(each.table_name, each.column_name.casefold()): each.key_fingerprint for each in known}
     for column, (other, leader) in links:
         ours = keys.get((table, column.casefold()))
         theirs = keys.get((other, leader.casefold()))
-        if ours != theirs:
-            how = "hashed with another secret" if ours and theirs else "hashed" if theirs else "not hashed"
-            step = "Use one secret" if ours and theirs else f"{'Add it to' if theirs else 'Take it out of'} hashed="
-            raise ConfigError(
-                f"{table}.{column} would match nothing in {other}.{leader}, which is {how}. {step}.", option="hashed"
-            )
+        if ours == theirs:
+            continue
+        if ours and theirs:
+            problem = "hashed with another secret. Use one secret."
+        elif theirs:
+            problem = "hashed. Add it to hashed=."
+        else:
+            problem = "not hashed. Take it out of hashed=."
+        raise ConfigError(
+            f"{table}.{column} would match nothing in {other}.{leader}, which is {problem}", option="hashed"
+        )
