@@ -168,8 +168,9 @@ def test_saying_what_became_of_columns(wh, write):
 def test_a_dated_snapshot_with_a_correction(wh, write):
     write("params/plan.yml", "warehouse: wh\ntables: {d: {kind: scd, from: d.csv, key: id, types: {v: integer}}}")
     write("d.csv", "id,v\n1,1\n2,two\n")
-    dw.plan_table("d", as_of="2024-01-01").load()
-    book = openpyxl.load_workbook(dw.export_held(wh.table("d"), "held.xlsx"))
+    said = cli("load d -p as_of 2024-01-01 -p held_to held.xlsx", 1)
+    assert "1 suspended, 0 reprocessed, 1 held in all" in page_of(said)
+    book = openpyxl.load_workbook("held.xlsx")
     book.active["D2"] = 2
     book.save("held.xlsx")
     write("d.csv", "id,v\n1,5\n2,two\n")
@@ -222,6 +223,38 @@ def test_the_profile_validate_and_propagate_notebooks(wh, write, tmp_path, monke
     )
     assert "234.56" in page_of(said) and "234.31" in (tmp_path / "out/paid.csv").read_text()
     assert list(Path().iterdir()) == []
+
+
+@thorough
+def test_the_compare_notebook(wh, write):
+    write("old.csv", "id,day,paid,note\n1,01/02/2024,1.00,a\n2,02/02/2024,2.00,b\n3,03/02/2024,3.00,c\n")
+    write("new.csv", "id;day;paid;note\n1;02/01/2024;1,00;x\n2;02/02/2024;2,01;y\n3;02/03/2024;3,75;z\n")
+    said = cli(
+        "run compare -p plan params/main.yml -p old old.csv -p new new.csv -p key id -p values true "
+        """-p columns '["day", "paid"]' -p tolerance '{"paid": 0.01}' -p export out.csv -p hashes_to hashes """
+        """-p old_options '{"date_order": "dmy"}' -p new_options '{"date_order": "mdy"}'""",
+        1,
+    )
+    assert "1 changed, 2 unchanged" in said and "Hashes that both sides have: 1." in said and "3.75" in page_of(said)
+    assert dw.read("out.csv").to_arrow()["id"].to_pylist() == [3]
+    assert dw.diff("hashes/old.csv", "hashes/new.csv", key="id").rows.to_arrow()["id"].to_pylist() == [2, 3]
+
+
+@thorough
+def test_the_star_notebook(wh, write):
+    write("wards.csv", "ward,name,since\n1,East,01/02/2024\n1,West,01/03/2024\n")
+    wh.ehr.run(
+        "CREATE TABLE stays (id INTEGER, ward_no INTEGER, day DATE, n INTEGER)",
+        "INSERT INTO stays VALUES (1, 1, '2024-02-15', 1), (2, 1, '2024-03-15', 2)",
+    )
+    said = cli(
+        "run star -p plan params/main.yml -p warehouse wh -p dimension d -p dimension_source wards.csv "
+        """-p dimension_key ward -p effective since -p dimension_options '{"date_order": "dmy"}' -p fact f """
+        "-p fact_source ehr:stays -p fact_key id -p at day -p on ward_no -p lookup k "
+        """-p fact_options '{"cursor": "n"}'"""
+    )
+    assert "2 tables loaded" in said and "West" not in page_of(said)
+    assert wh.rows("SELECT id, name FROM f JOIN d ON dw_key = k") == [(1, "East"), (2, "West")]
 
 
 @thorough

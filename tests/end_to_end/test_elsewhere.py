@@ -106,6 +106,8 @@ def test_every_notebook_follows_the_plans_project_under_plain_papermill(elsewher
         "profile": [],
         "propagate": [],
         "distribute": [],
+        "star": [],
+        "compare": ["-p", "new", "params/example/customers.csv"],
     }
     assert {*more, "tour"} == {notebook.stem for notebook in (ROOT / "notebooks").glob("*.ipynb")}
     for name, given in more.items():
