@@ -1,5 +1,6 @@
 """Reading a YAML file. Errors cite a line but never quote it, since it may hold a password."""
 
+import io
 import re
 from copy import deepcopy
 from functools import lru_cache
@@ -9,19 +10,24 @@ from typing import Any, NamedTuple
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
-from ruamel.yaml.scanner import Scanner
 
 from dwtools.config.aliases import MOST_DEPTH, ExpansionError, check_expansion
 from dwtools.config.project import shown
 from dwtools.config.scalars import TRUTHS, spelled
+from dwtools.core.encodings import detect_encoding
 from dwtools.core.errors import ConfigError
 
 Keys = tuple[str | int, ...]  # the way to a value, through names and positions
-_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 _TAG = "tag:yaml.org,2002:"
 _INTEGER = re.compile(r"0|-?[1-9]\d*")  # 007, +44 and 12E4 may be codes, and an option that wants a number reads text
 _FRACTION = re.compile(r"-?(0|[1-9]\d*)?\.\d+([eE][-+]\d\d?)?")
-_CURLY = re.compile("[“„”]([^“„”]*)[”“]|[‘‚’]([^‘‚]*)[’‘]", re.DOTALL)
+# YAML takes these characters, which web pages and word processors put in, as part of a name or a value.
+_STARTS_CURLY = re.compile("[“„”‘‚’]")
+_HARD_SPACE_IN_LAYOUT = re.compile(r"(?m)^ *(- +)*(-|\w+:)?\xa0")  # in an indent, or after a dash or a name's colon
+
+_CURLY_QUOTES = "it has curly quotes, which YAML does not read as quotes. Put straight quotes (') around the text"
+_HARD_SPACE = "it has a non-breaking or other special space. Type a plain space, or quote text that is to hold it"
+_TAB = "it has a tab. Indent and separate with spaces, and quote text that is to hold a tab"
 _BACKSLASH = "between double quotes, a backslash starts an escape. Use single quotes, or / in a path"
 _EQUALS = "write an option as name: value, with a colon and a space in place of ="  # messages spell it as Python does
 
@@ -54,39 +60,21 @@ def parsed(path: Path) -> Parsed:
 
 
 def decoded(content: bytes, errors: str = "strict") -> str:
-    encoding = None
-    if not content.isascii() or b"\0" in content:
-        import chardet  # which takes longer than all the rest
-
-        encoding = chardet.detect(content, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
+    """Return a file's text, without a byte order mark and with a line feed at the end of each line."""
+    file = io.BytesIO(content)
     try:
-        text = content.decode(encoding or "utf-8", errors)
+        return io.TextIOWrapper(file, detect_encoding(file), errors).read().removeprefix("\ufeff")
     except UnicodeError as error:
         line = content.count(b"\n", 0, getattr(error, "start", 0))
         raise _RefusedError(line, "this is not text in a known encoding. Save the file as UTF-8") from None
-    return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
-
-
-class _Scanner(Scanner):
-    def scan_to_next_token(self) -> None:
-        """YAML allows a tab wherever it does not indent, and the library does not."""
-        super().scan_to_next_token()
-        while (reader := self.reader).peek() == "\t":
-            before = reader.buffer[reader.pointer - reader.column : reader.pointer]
-            if not before.strip() and not re.compile(r"[ \t]*[#\n\0]").match(reader.buffer, reader.pointer):
-                raise _RefusedError(reader.line, "it is indented with a tab, and others with spaces. Use spaces")
-            reader.forward()
-            super().scan_to_next_token()
 
 
 @lru_cache(maxsize=32)
 def _parse(content: bytes) -> Parsed:
-    text = re.sub("(?m)^[ \xa0]+", lambda indent: " " * len(indent[0]), decoded(content))  # as pasted from a page
-    text = re.sub(r"(?m)^([ \t-]*\w+:)\xa0", r"\1 ", text)
-    if not re.search(r"(?m)^ +[^\s#]", text):  # without spaces to line up with, a tab's width is of no account
-        text = re.sub(r"(?m)^\t[\t -]*", lambda indent: indent[0].expandtabs(2), text)
+    text = decoded(content)
+    if hard_space := _HARD_SPACE_IN_LAYOUT.search(text):
+        raise _RefusedError(text.count("\n", 0, hard_space.start()), _HARD_SPACE)
     reader = YAML(typ="safe", pure=True)
-    reader.Scanner = _Scanner
     reader.composer.warn_double_anchors = False
     try:
         documents = [node for node in reader.compose_all(text) if node.tag != _TAG + "null"]
@@ -112,14 +100,21 @@ def _explained(error: YAMLError, text: str) -> _RefusedError:
     if not (mark := getattr(error, "problem_mark", None)):
         line = text.count("\n", 0, getattr(error, "position", 0))
         return _RefusedError(line, "it holds a control character. Take that out, and save the file as UTF-8")
+    if repr("\t") in problem:
+        return _RefusedError(mark.line, _TAB)
     if "escape" in problem:
         return _RefusedError(mark.line, _BACKSLASH)
     if "alias" in problem:
         return _RefusedError(mark.line, "no anchor (&) above has this name. If it is text that starts with *, quote it")
     if re.search("flow (mapping|sequence)|quoted scalar|simple key", context):
         mark = getattr(error, "context_mark", mark)
-    if re.search(r"(^|[{,])\s*\w+ ?=", text.split("\n")[mark.line]):
+    written = text.split("\n")[mark.line]
+    if re.search(r"(^|[{,])\s*\w+ ?=", written):
         return _RefusedError(mark.line, _EQUALS)
+    if re.search("[“„”‘‚]", written):  # but not the one that is also an apostrophe
+        return _RefusedError(mark.line, _CURLY_QUOTES)
+    if "\xa0" in written:
+        return _RefusedError(mark.line, _HARD_SPACE)
     return _RefusedError(
         mark.line,
         "this is not valid YAML. Check its indent, put a space after a name's colon, close its brackets and quotes, "
@@ -145,6 +140,10 @@ def _pairs(node: Node) -> dict[Any, tuple[Node, Node]]:
     own: dict[str, tuple[Node, Node]] = {}
     merged: dict[str, tuple[Node, Node]] = {}
     for key, value in node.value:
+        if isinstance(key, ScalarNode):
+            _refuse_misread(key)
+        if isinstance(value, ScalarNode):
+            _refuse_misread(value)  # before the next name, which may be the rest of it
         if key.tag == _TAG + "merge":
             for other in value.value if isinstance(value, SequenceNode) else [value]:
                 if not isinstance(other, MappingNode):
@@ -160,31 +159,35 @@ def _pairs(node: Node) -> dict[Any, tuple[Node, Node]]:
                 "between braces, a comma ends a value, and one name is left without any. Write a list as [a, b], "
                 "quote text that holds a comma, and put a space and a value after each colon",
             )
-        elif (name := _text(key)) in own:
+        elif (name := key.value) in own:
             raise _RefusedError(key, f"this name appears twice, first on line {own[name][0].start_mark.line + 1}")
         else:
             own[name] = key, value
     return merged | own
 
 
-def _text(node: ScalarNode) -> str:
-    """A word processor's quotes around a whole value are quotes."""
-    if node.style == '"' and re.search("[\a\b\f\v]", node.value):
+def _refuse_misread(node: ScalarNode) -> None:
+    """Refuse a name or a value that YAML reads without complaint, but not as its writer sees it."""
+    text = node.value
+    if node.style == '"' and re.search("[\a\b\f\v]", text):
         raise _RefusedError(node, _BACKSLASH)
-    if node.style:
-        return str(node.value)
-    curly = _CURLY.fullmatch(text := node.value.strip())
-    return str(curly[curly.lastindex or 0] if curly else text)
+    if node.style:  # it is quoted, or a block of text
+        return
+    if _STARTS_CURLY.match(text):
+        raise _RefusedError(node, _CURLY_QUOTES)
+    if "\xa0" in text or text != text.strip():
+        raise _RefusedError(node, _HARD_SPACE)
 
 
 def _scalar(node: ScalarNode, may_list: bool) -> Any:
     kind = str(node.tag).removeprefix(_TAG)
-    text = _text(node)
+    _refuse_misread(node)
+    text = node.value
     if kind in ("null", "bool"):
         return None if kind == "null" else TRUTHS.get(text.lower(), text)
     if kind == "int" and _INTEGER.fullmatch(text):
         return int(text)
     if kind == "float" and _FRACTION.fullmatch(text):
         return float(text) if str(float(text)) == text else spelled(text)
-    is_list = may_list and "," in text and not node.style and text == node.value
+    is_list = may_list and "," in text and not node.style
     return spelled(text) if is_list or kind == "timestamp" else text

@@ -53,12 +53,9 @@ SAVED = {
     "utf-16": PLAN.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be": b"\xfe\xff" + PLAN.encode("utf-16-be"),
     "utf-16 without a mark": PLAN.encode("utf-16-le"),
+    "utf-32": PLAN.encode("utf-32"),
     "ansi": PLAN.encode("cp1252"),
     "cr": PLAN.replace("\n", "\r"),
-    "tabs": re.sub("(?m)^ +", lambda indent: "\t" * (len(indent[0]) // 2), PLAN),
-    "tabs between": PLAN.replace(": ", ":\t").replace("\n", "\t\n") + "\t\n\t# end",
-    "hard spaces": PLAN.replace("  ", "\xa0\xa0").replace(": ", ":\xa0"),
-    "curly quotes": PLAN.replace("incoming/a.csv", "“incoming/a.csv”").replace("[id,", "[‘id’,"),
     "backslashes": PLAN.replace("incoming/a", "incoming\\a"),
     "no brackets": PLAN.replace("[id, v]", "id, v"),
     "capitals": re.sub(r"(tables|from|key|delete)\b", lambda word: word[0].title(), PLAN) + "    KIND: Load",
@@ -74,6 +71,40 @@ def test_a_plan_reads_the_same_however_it_was_saved(write, tmp_path, content):
     assert (table.name, table.source.path) == ("café", tmp_path / "incoming/a.csv")
     assert (table.options.key, table.options.missing) == (("id", "v"), "delete")
     assert [screen.arguments for screen in table.options.screens] == [{"condition": "id > 0"}]
+
+
+PASTED = {
+    "tabs": (re.sub("(?m)^ +", lambda indent: "\t" * (len(indent[0]) // 2), PLAN), 4, "a tab"),
+    "a tab after a colon": (PLAN.replace("key: ", "key:\t"), 6, "a tab"),
+    "a tab at a line's end": (PLAN.replace("delete", "delete\t"), 7, "a tab"),
+    "hard indents": (PLAN.replace("  ", "\xa0\xa0"), 4, "non-breaking"),
+    "one hard indent": (PLAN.replace("    missing", "    \xa0missing"), 7, "non-breaking"),
+    "a hard space after a colon": (PLAN.replace("from: ", "from:\xa0"), 5, "non-breaking"),
+    "a hard space after a dash": (PLAN.replace("- ", "-\xa0"), 9, "non-breaking"),
+    "a hard space before a colon": (PLAN.replace("café", "café\xa0"), 4, "non-breaking"),
+    "a hard space before a comment": (PLAN.replace("a.csv", "a.csv\xa0# daily"), 5, "non-breaking"),
+    "a hard space in brackets": (PLAN.replace(", v", ",\xa0v"), 6, "non-breaking"),
+    "a hard space in braces": (PLAN + "    types: {v:\xa0text}", 11, "non-breaking"),
+    "a narrow space": (PLAN.replace("a.csv", "a.csv\u202f"), 5, "special space"),
+    "a curly value": (PLAN.replace("incoming/a.csv", "“incoming/a.csv”"), 5, "curly quotes"),
+    "a curly item": (PLAN.replace("[id,", "[‘id’,"), 6, "curly quotes"),
+    "a curly name": (PLAN.replace("café", "„café“"), 4, "curly quotes"),
+    "curly around a colon": (PLAN.replace("id > 0", "“v <> 'a: b'”"), 10, "curly quotes"),
+    "curly around a comma": (PLAN + "    types: {v: “decimal(9,2)”}", 11, "curly quotes"),
+    "curly around a #": (PLAN.replace("w.duckdb", "“postgresql://u:canary #1@127.0.0.1/d”"), 2, "curly quotes"),
+    "two encodings": (PLAN.encode() + "# Inés".encode("cp1252"), 11, "Save the file as UTF-8"),
+}
+
+
+@pytest.mark.parametrize(("content", "line", "message"), PASTED.values(), ids=PASTED)
+def test_what_yaml_would_misread_is_refused_with_its_cause(write, content, line, message):
+    write("params/plan.yml", content)
+    assert re.match(rf"params/plan.yml, line {line}: .*{message}", refusal())
+
+
+def test_quoted_text_and_comments_may_hold_any_character(write):
+    path = write("a.yml", "# “Note”:\xa0\tread me\na: '“x”\xa0\t#1'\nb: O’Neil#1\nc: |\n  “x”\xa0y\n  \tz\n")
+    assert read_yaml(path) == {"a": "“x”\xa0\t#1", "b": "O’Neil#1", "c": "“x”\xa0y\n\tz\n"}
 
 
 def test_names_and_codes_stay_as_written(write):

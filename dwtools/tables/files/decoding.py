@@ -6,27 +6,17 @@ import shutil
 import zipfile
 from pathlib import Path
 
-import chardet
-
+from dwtools.core.encodings import detect_encoding
 from dwtools.core.errors import DataError
 
 _BLOCK = 2**20
-_CANDIDATES = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-_ASCII = bytes(range(128))
 
 
 def decode(path: Path, encoding: str | None, folder: Path) -> tuple[Path, str]:
-    """A private copy in UTF-8, which cannot change while it is read, and the encoding that the file had."""
+    """Return a private copy in UTF-8, which cannot change while it is read, and the encoding that the file had."""
     copy = folder / "decoded.txt"
     with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
-        if encoding is None:
-            block = next((b for b in iter(lambda: file.read(_BLOCK), b"") if not b.isascii() or b"\0" in b), b"")
-            # Shown a whole block, chardet lets one stray byte outvote all its UTF-8. UTF-16 cannot be cut into lines.
-            lines = [block] if b"\0" in block else (block + file.readline(_BLOCK)).splitlines(keepends=True)
-            telling = max(lines, key=lambda line: len(line.translate(None, _ASCII)), default=b"")
-            found = chardet.detect(telling, max_bytes=2 * _BLOCK, include_encodings=_CANDIDATES, compat_names=False)
-            encoding = found["encoding"] or "utf-8"
-            file.seek(0)
+        encoding = encoding or detect_encoding(file)
         with io.TextIOWrapper(file, encoding, newline="") as text, copy.open("w", encoding="utf-8", newline="") as out:
             try:
                 out.write(text.read(1).removeprefix("\ufeff"))
