@@ -253,8 +253,20 @@ def test_the_star_notebook(wh, write):
         "-p fact_source ehr:stays -p fact_key id -p at day -p on ward_no -p lookup k "
         """-p fact_options '{"cursor": "n"}'"""
     )
-    assert "2 tables loaded" in said and "West" not in page_of(said)
+    assert "2 tables loaded and verified" in said and "West" not in page_of(said)
     assert wh.rows("SELECT id, name FROM f JOIN d ON dw_key = k") == [(1, "East"), (2, "West")]
+
+
+@thorough
+def test_the_star_notebook_does_not_repair_the_present_from_an_old_snapshot(wh, write):
+    write("stays.csv", "id,ward\n1,1\n")
+    command = "run star -p plan params/main.yml -p warehouse wh -p dimension d -p dimension_source wards.csv "
+    command += "-p dimension_key ward -p fact f -p fact_source stays.csv -p fact_key id -p dimension_options "
+    write("wards.csv", "ward,name\n1,West\n")
+    cli(command + """'{"as_of": "2024-03-01"}'""")
+    write("wards.csv", "ward,name\n1,East\n")
+    cli(command + """'{"as_of": "2024-02-01"}'""", 1)
+    assert wh.run("SELECT name, dw_is_current FROM d ORDER BY dw_valid_from") == [("East", False), ("West", True)]
 
 
 @thorough
