@@ -17,55 +17,80 @@ from dwtools.core.files import replacing
 from dwtools.core.task import task
 from dwtools.dialects import Workspace
 
-_STALE = 7 * 24 * 3600  # seconds
+_STALE_SECONDS = 7 * 24 * 3600  # seconds
 
 
 def _root() -> Path:
     return project_root() / ".dwtools" / "staged"
 
 
+def _make_private_root() -> None:
+    """Make the folder of all checkpoints. They hold the source's rows, so it is hidden from other users and git."""
+    _root().mkdir(0o700, parents=True, exist_ok=True)
+    _root().chmod(0o700)
+    (_root() / ".gitignore").write_text("*\n")
+
+
 def sweep() -> None:
-    """Drop what nobody came back for, as when a table has left the plan."""
+    """Delete the checkpoints that no load came back for, as when a table has left the plan."""
     for folder in _root().glob("*/"):
         with suppress(OSError):
-            if time.time() - folder.stat().st_mtime > _STALE:
+            if time.time() - folder.stat().st_mtime > _STALE_SECONDS:
                 shutil.rmtree(folder)
 
 
 class Checkpoints:
-    """One table's. Whoever uses it holds that table's lock."""
+    """The saved ranges of one table. Whoever uses them holds that table's lock."""
 
     def __init__(self, table: str, position: int, scratch: Callable[[], Path], may_last: bool) -> None:
         """`position` is the table's last load. Ranges go to `scratch` unless they may last and be tried again."""
-        self._lasting = _root() / hashlib.sha256(table.casefold().encode()).hexdigest()[:32]
-        self._position, self._scratch, self._folder, self._may_last = position, scratch, self._lasting, may_last
+        self._table_folder = _root() / hashlib.sha256(table.casefold().encode()).hexdigest()[:32]
+        self._folder = self._table_folder  # until `open` chooses the one for this read
+        self._last_load = position
+        self._scratch = scratch
+        self._may_last = may_last
 
     def open(self, signature: str, start: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        """What `start` gave when the first range was read. Ranges of another read, or another run, are dropped."""
-        if runs := task().runs if self._may_last else ():
-            _root().mkdir(0o700, parents=True, exist_ok=True)
-            _root().chmod(0o700)
-            (_root() / ".gitignore").write_text("*\n")
-        home = self._lasting if runs else self._scratch()
-        own, *resumed = (home / f"{run}-{self._position}-{signature[:32]}" for run in runs or ["once"])
-        self._folder = own
-        if found := next((folder for folder in (own, *resumed) if (folder / "start.arrow").exists()), None):
-            with suppress(OSError, pa.ArrowException), pa.ipc.open_file(found.rename(own) / "start.arrow") as file:
-                kept: dict[str, Any] = file.read_all().to_pylist()[0]
-                return kept
+        """Resume or begin a read, and return what `start` gave when its first range was read.
+
+        Ranges are resumed only if they have this `signature`, follow the same load, and are of this run or one that it
+        resumes. Any others are dropped.
+        """
+        runs = task().runs if self._may_last else ()
+        if runs:
+            _make_private_root()
+        home = self._table_folder if runs else self._scratch()
+        folders = [home / f"{run}-{self._last_load}-{signature[:32]}" for run in runs or ["once"]]
+        self._folder = folders[0]
+        resumed = self._resume(folders)
+        if resumed is not None:
+            return resumed
+
         self.clear()
         home.mkdir(0o700, exist_ok=True)
-        own.mkdir(0o700, exist_ok=True)
-        made = start()
-        table = pa.Table.from_pylist([made])
+        self._folder.mkdir(0o700, exist_ok=True)
+        started = start()
+        table = pa.Table.from_pylist([started])
         self.put("start", table.schema, table.to_batches())
-        return made
+        return started
+
+    def _resume(self, folders: Iterable[Path]) -> dict[str, Any] | None:
+        """Take over the first of the folders in which a read began, and return its start if that can be read."""
+        found = next((folder for folder in folders if (folder / "start.arrow").exists()), None)
+        if found is None:
+            return None
+        try:
+            found.rename(self._folder)
+            with pa.ipc.open_file(self._file("start")) as file:
+                return dict(file.read_all().to_pylist()[0])
+        except (OSError, pa.ArrowException):
+            return None
 
     def _file(self, name: int | str) -> Path:
         return self._folder / f"{name}.arrow"
 
     def has(self, number: int) -> bool:
-        """A file that a power cut left without its end does not count."""
+        """Return whether a range is saved. A file that a power cut left without its end does not count."""
         try:
             with pa.OSFile(str(self._file(number))) as file:
                 return bool(pa.ipc.open_file(file).schema)
@@ -73,6 +98,7 @@ class Checkpoints:
             return False
 
     def put(self, name: int | str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
+        """Save a range, so that it is on disk either whole or not at all."""
         with replacing(self._file(name)) as draft, draft.open("wb") as file:
             with pa.ipc.new_file(file, schema, options=pa.ipc.IpcWriteOptions(compression="lz4")) as writer:
                 for batch in batches:
@@ -81,7 +107,7 @@ class Checkpoints:
             os.fsync(file.fileno())
 
     def take(self, workspace: Workspace, numbers: Iterable[int]) -> sa.TableClause:
-        """All the ranges as one table. They may differ in whether a column has a part that is text."""
+        """Return the saved ranges as one table. They may differ in whether a column has a part that is text."""
         paths = [str(self._file(number)) for number in numbers]
         schemas = []
         for path in paths:
@@ -101,4 +127,4 @@ class Checkpoints:
         return workspace.receive(schema, batches())
 
     def clear(self) -> None:
-        shutil.rmtree(self._lasting, ignore_errors=True)
+        shutil.rmtree(self._table_folder, ignore_errors=True)

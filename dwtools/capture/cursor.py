@@ -14,7 +14,7 @@ from dwtools.tables.conversion.text import matches
 
 
 def to_point(value: Any) -> Point:
-    """A number, date or time, or its text. A time without a zone is taken as it is."""
+    """Return a number, a date, a timestamp or the text of one as a point. A time without a zone is left as it is."""
     if isinstance(value, str):
         try:
             value = Decimal(value)
@@ -34,32 +34,54 @@ def to_point(value: Any) -> Point:
 
 
 def from_point(point: Point, column: Column) -> Any:
-    """A point as a value of the cursor's own type."""
+    """Return a point as a value of the cursor's own type."""
     kind = column.type.kind
     if isinstance(point, datetime):
-        return point.date() if kind is Kind.DATE else point.replace(tzinfo=UTC) if kind is Kind.TIMESTAMPTZ else point
-    return float(point) if kind is Kind.FLOAT else point if kind is Kind.DECIMAL else int(point)
+        if kind is Kind.DATE:
+            return point.date()
+        return point.replace(tzinfo=UTC) if kind is Kind.TIMESTAMPTZ else point
+    if kind is Kind.FLOAT:
+        return float(point)
+    return point if kind is Kind.DECIMAL else int(point)
 
 
 def literal(point: Point, column: Column) -> Expression:
+    """Return a point as SQL that can be compared with the cursor's points."""
     return sa.literal(float(point) if isinstance(point, Decimal) and column.type.kind is Kind.FLOAT else point)
 
 
 def points(workspace: Workspace, rows: sa.FromClause, column: Column, like: Point | None, owner: str) -> Expression:
-    """Each row's cursor value as a point, or NULL if it has none. `like` is a point that they will be compared with."""
+    """Return each row's cursor value as a point, or NULL. `like` is a point that they will be compared with."""
     value = rows.c[column.name]
     kind = column.type.kind
     if kind in (Kind.TEXT, Kind.UNKNOWN):
-        number = sa.case((matches(value, r"-?\d{1,38}"), try_cast(value, types.decimal(38, 0))))
-        parsed = cast(try_cast(value, types.TIMESTAMPTZ), types.TIMESTAMP)
-        instant = sa.case((matches(value, r"\d{4}-\d\d-\d\d.*") & in_range(parsed, Kind.TIMESTAMP), parsed))
-        if like is not None:
-            return number if isinstance(like, Decimal) else instant
-        for found in (instant, number):
-            if workspace.any(rows, found.is_not(None)):
-                return found
-        if not workspace.any(rows, value.is_not(None)):
-            return instant
+        parsed = _points_in_text(workspace, rows, value, like)
+        if parsed is not None:
+            return parsed
+    _refuse_wrong_type(column, like, owner)
+    if kind is Kind.FLOAT:
+        return sa.case((sa.func.isfinite(value), value))
+    return cast(value, types.TIMESTAMP) if kind in DATES else value
+
+
+def _points_in_text(
+    workspace: Workspace, rows: sa.FromClause, text: Expression, like: Point | None
+) -> Expression | None:
+    """Return a text cursor as instants or as numbers, or None if it has values and none of them is either."""
+    number = sa.case((matches(text, r"-?\d{1,38}"), try_cast(text, types.decimal(38, 0))))
+    parsed = cast(try_cast(text, types.TIMESTAMPTZ), types.TIMESTAMP)
+    instant = sa.case((matches(text, r"\d{4}-\d\d-\d\d.*") & in_range(parsed, Kind.TIMESTAMP), parsed))
+    if like is not None:
+        return number if isinstance(like, Decimal) else instant
+    for candidate in (instant, number):
+        if workspace.any(rows, candidate.is_not(None)):
+            return candidate
+    return None if workspace.any(rows, text.is_not(None)) else instant
+
+
+def _refuse_wrong_type(column: Column, like: Point | None, owner: str) -> None:
+    """Refuse a cursor that holds neither dates nor numbers, or that cannot be compared with `like`."""
+    kind = column.type.kind
     if kind not in DATES | NUMBERS:
         raise ConfigError(
             f"The cursor {column.name!r} of {owner} holds {column.type} values that are not dates, timestamps or "
@@ -74,6 +96,3 @@ def points(workspace: Workspace, rows: sa.FromClause, column: Column, like: Poin
             option="interval",
             value=column.name,
         )
-    if kind is Kind.FLOAT:
-        return sa.case((sa.func.isfinite(value), value))
-    return cast(value, types.TIMESTAMP) if kind in DATES else value

@@ -38,6 +38,8 @@ Bookmark = dict[str, Any]  # where a feed's next read starts. It is stored as JS
 
 @dataclass(frozen=True)
 class Request:
+    """What a load asks of a feed."""
+
     key: Sequence[str]  # as the source spells it
     bookmark: Bookmark | None  # None to start afresh
     reader: str  # differs between any two target tables, and is the same at each load of one
@@ -48,6 +50,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Events:
+    """What one read of a feed gave."""
+
     staged: Staged  # the source's columns, then EVENT_COLUMNS. A DELETE is NULL in all of the first but its key.
     bookmark: Bookmark
     is_whole: bool = False  # every row that the source has is among them, so a key that they lack is gone
@@ -65,10 +69,10 @@ class Feed(Table):
 
     @abstractmethod
     def read(self, workspace: Workspace, reading: Reading, request: Request) -> Events:
-        """The events since the bookmark. `reading` is what `open` gave, and is still open."""
+        """Return the events since the request's bookmark. `reading` is what `open` gave, and is still open."""
 
     def expecting(self, columns: Sequence[str]) -> "Feed":
-        """The feed with at least these columns, where it knows its columns only from the events at hand."""
+        """Return the feed with at least these columns, if it knows its columns only from the events at hand."""
         return self
 
     def confirm(self, bookmark: Bookmark) -> None:

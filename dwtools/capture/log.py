@@ -1,4 +1,4 @@
-"""A table's changes from its database's log, after a first read of all its rows."""
+"""Log-based CDC: a table's changes from its database's log, after a first read of all its rows."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -50,25 +50,37 @@ class LogFeed(TableFeed):
             slots_of(session)  # refuses an engine without a log
 
     def read(self, workspace: Workspace, reading: Reading, request: Request) -> Events:
-        assert reading.remote
-        session = reading.remote[0]
+        """Return the changes since the bookmark. Without one, or if the log has a gap, return the whole table."""
         log = _log_for(reading, request)
         gap = None
-        if bookmark := request.bookmark:
+        if request.bookmark:
             try:
-                changes, position = log.since(bookmark["position"], in_snapshot=bool(self.instant))
-                if request.writes:  # in case the last load ended between its commit and its confirmation
-                    slots_of(session).advance(bookmark["position"])
-                with closing(changes):
-                    return self._changed(workspace, reading, _Numbering(reading.names, request), changes, position)
+                return self._read_changes(workspace, reading, request, log)
             except GapError as error:
                 gap = str(error)
-        elif self.instant and request.earlier and (level := _level_position(log, request.earlier)):
-            staged = reading.stage({name: name for name in reading.names})
-            return _as_events(staged, level, self.instant + self.clock_offset(), request.earlier)
-        read_whole = self._ahead if self.instant else self._whole
+        elif self.instant and request.earlier:
+            # If no change is waiting, the slot can go on from the run's snapshot, so the table can be read as of that.
+            position = _position_if_unchanged(log, request.earlier)
+            if position:
+                staged = reading.stage({name: name for name in reading.names})
+                return _as_events(staged, position, self.instant + self.clock_offset(), request.earlier)
+
+        read_all = self._ahead if self.instant else self._whole
         notes = (Note(f"All of {self.label} was read again, since {gap}."),) if gap else self.passed_over
-        return replace(read_whole(workspace, reading, request), notes=notes, gap=gap)
+        return replace(read_all(workspace, reading, request), notes=notes, gap=gap)
+
+    def _read_changes(self, workspace: Workspace, reading: Reading, request: Request, log: Log) -> Events:
+        """Return the log's changes since the bookmark as events. It raises GapError if the log may lack some."""
+        assert reading.remote and request.bookmark
+        start = request.bookmark["position"]
+        changes, end = log.since(start, in_snapshot=bool(self.instant))
+        if request.writes:  # in case the last load ended between its commit and its confirmation
+            slots_of(reading.remote[0]).advance(start)
+        with closing(changes):
+            numbering = _EventNumbering(reading.names, request)
+            raw = receive_texts(workspace, self.label, (*reading.columns, *EVENT_COLUMNS), numbering.events(changes))
+        bookmark = _bookmark(end, numbering.number, numbering.time)
+        return Events(Staged(workspace, self.label, raw), bookmark, truncations=tuple(numbering.truncations))
 
     def _ahead(self, workspace: Workspace, reading: Reading, request: Request) -> Events:
         """Read the whole table as it is now. A new slot cannot tell what has happened since the run's snapshot."""
@@ -79,19 +91,8 @@ class LogFeed(TableFeed):
                 raise TransientError(f"The columns of {self.label} changed while it was read. Run again.")
             return self._whole(workspace, present, request)
 
-    def _changed(
-        self,
-        workspace: Workspace,
-        reading: Reading,
-        numbering: "_Numbering",
-        changes: Iterable[RowChange],
-        position: LogPosition,
-    ) -> Events:
-        raw = receive_texts(workspace, self.label, (*reading.columns, *EVENT_COLUMNS), numbering.events(changes))
-        bookmark = _bookmark(position, numbering.number, numbering.time)
-        return Events(Staged(workspace, self.label, raw), bookmark, truncations=tuple(numbering.truncations))
-
     def _whole(self, workspace: Workspace, reading: Reading, request: Request) -> Events:
+        """Read the whole table in a snapshot whose position in the log is known, and go on from there next time."""
         log = _log_for(reading, request)
         with self._live.session(write=True) if request.writes else nullcontext() as writer:
             log.prepare(writer)
@@ -111,11 +112,11 @@ class WaitingChanges(LogFeed):
         return super().read(workspace, reading, replace(request, bookmark=request.earlier))
 
     def _ahead(self, workspace: Workspace, reading: Reading, request: Request) -> Events:
-        """To read on would take the table past the snapshot, at which the whole read is to follow."""
+        """Halt, since to read on would take the table past the snapshot at which the whole read is to follow."""
         raise HaltError(f"The log of {self.label} was interrupted.")
 
 
-def _level_position(log: Log, bookmark: Bookmark) -> LogPosition | None:
+def _position_if_unchanged(log: Log, bookmark: Bookmark) -> LogPosition | None:
     """Return the position of the session's snapshot, if the log has no change between the bookmark and that."""
     with suppress(GapError):
         changes, position = log.since(bookmark["position"], in_snapshot=True)
@@ -131,12 +132,13 @@ def _as_events(staged: Staged, position: LogPosition, time: datetime, earlier: B
     # Numbers start from the clock, so that they pass those of earlier loads even where no bookmark is left.
     first = (time - datetime.min) // _TICK * _NUMBERS_PER_TICK
     if earlier:
-        number, last = _last_of(earlier)
-        first = max(first, number + 1)
-        time = max(time, last + _TICK)
+        last_number, last_time = _last_number_and_time(earlier)
+        first = max(first, last_number + 1)
+        time = max(time, last_time + _TICK)
     rows = staged.raw.table
     width = len(staged.names)
-    values = (PUT, cast(str(first), SEQUENCE.type) + rows.c.rowid, time, sa.null())
+    number = cast(str(first), SEQUENCE.type) + rows.c.rowid
+    values = (PUT, number, time, sa.null())
     added = (cast(values[i], column.type).label(f"v{width + i}") for i, column in enumerate(EVENT_COLUMNS))
     raw = Raw(workspace.view(sa.select(*rows.c, *added)), (*staged.raw.columns, *EVENT_COLUMNS))
     bookmark = _bookmark(position, first + workspace.count(rows), time)
@@ -150,36 +152,45 @@ def _log_for(reading: Reading, request: Request) -> Log:
     return log_of(session, table, reading.columns, request.key, request.reader)
 
 
-class _Numbering:
+class _EventNumbering:
     """Turns changes into events, whose numbers and times go on from a bookmark's."""
 
     def __init__(self, names: Sequence[str], request: Request) -> None:
         assert request.bookmark
         self.names = names
         self.key = [names.index(name) for name in request.key]
-        self.number, self.time = _last_of(request.bookmark)
+        self.number, self.time = _last_number_and_time(request.bookmark)
         self.truncations: list[tuple[int, datetime]] = []
 
     def events(self, changes: Iterable[RowChange]) -> Iterator[TextRow]:
+        """Yield each change's events. A change of key is a DELETE and then a MOVE. Truncations are only listed."""
         earliest = self.time + _TICK
-        spelled = ""
+        time_text = ""
         for committed, old, new in changes:
             # Commit times can be out of order: each is taken before its commit is logged, and clocks are set back.
-            if (time := max(committed, earliest)) > self.time:
+            time = max(committed, earliest)
+            if time > self.time:
                 self.time = time
-                spelled = time.isoformat()
-            if new is not None and any(new[i] is UNSENT for i in self.key):
+                time_text = time.isoformat()
+            if new is None:
+                if old is None:
+                    self.number += 1
+                    self.truncations.append((self.number, self.time))
+                else:
+                    yield self._delete(old, time_text)
+            elif any(new[i] is UNSENT for i in self.key):
                 raise GapError("its log left out a row's key")
-            leaves = old is not None and (new is None or any(old[i] != new[i] for i in self.key))
-            if old is not None and leaves:
-                yield self._event(DELETE, [value if i in self.key else None for i, value in enumerate(old)], spelled)
-            if new is not None:
-                yield self._event(MOVE if leaves else PUT, new, spelled)
-            elif old is None:
-                self.number += 1
-                self.truncations.append((self.number, self.time))
+            elif old is not None and any(old[i] != new[i] for i in self.key):
+                yield self._delete(old, time_text)
+                yield self._event(MOVE, new, time_text)
+            else:
+                yield self._event(PUT, new, time_text)
+
+    def _delete(self, old: Sequence[Any], time: str) -> TextRow:
+        return self._event(DELETE, [value if i in self.key else None for i, value in enumerate(old)], time)
 
     def _event(self, event: str, values: list[Any], time: str) -> TextRow:
+        """Return the next event. A PUT that lacks values, which the log left out as unchanged, is a PATCH."""
         self.number += 1
         lacks = None
         if UNSENT in values:
@@ -193,12 +204,12 @@ def _bookmark(position: LogPosition, number: int, time: datetime) -> Bookmark:
     return {"position": position, "number": str(number), "time": time.isoformat()}
 
 
-def _last_of(bookmark: Bookmark) -> tuple[int, datetime]:
+def _last_number_and_time(bookmark: Bookmark) -> tuple[int, datetime]:
     return int(bookmark["number"]), datetime.fromisoformat(bookmark["time"])
 
 
 def slots(database: Database) -> list[Slot]:
-    """The slots that dwtools has in a database, for any warehouse."""
+    """Return the replication slots that dwtools has in a database, for any warehouse."""
     with database.session() as session:
         return slots_of(session).all() if has_log(session) else []
 

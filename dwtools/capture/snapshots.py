@@ -23,20 +23,20 @@ class SharedSnapshot(Database):
         super().__init__(source.address, source.wait)
         self.source = source
         self.is_lost = False  # it cannot show every table as it was, so later reads need a new snapshot
-        self._attempt = threading.RLock()
+        self._session_lock = threading.RLock()
         self._held = ExitStack()
         frozen = self._held.enter_context(source.snapshot())
         self._session = self._held.enter_context(frozen.session())
         self.instant = frozen.instant
 
     def check(self) -> None:
-        """Find out whether its connection is still there. A connection that another worker is using is."""
-        if self._attempt.acquire(blocking=False):
+        """Set `is_lost` if its connection is gone. One that another worker is using is taken to be there."""
+        if self._session_lock.acquire(blocking=False):
             try:
-                with suppress(EngineError), self._at_its_session():
+                with suppress(EngineError), self._using_held_session():
                     self._session.ping()
             finally:
-                self._attempt.release()
+                self._session_lock.release()
 
     @contextmanager
     def session(self, *, write: bool = False) -> Iterator[Session]:
@@ -44,13 +44,13 @@ class SharedSnapshot(Database):
         assert not write
         if joining := self._session.join():
             with ExitStack() as held:
-                with self._at_its_session():
+                with self._using_held_session():
                     self._session.ping()
                     joined = held.enter_context(joining)
                 with self._refusing_stale_rows(joined):
                     yield joined
             return
-        with self._at_its_session():
+        with self._using_held_session():
             try:
                 with whole_tables(self._session):
                     yield self._session
@@ -58,9 +58,12 @@ class SharedSnapshot(Database):
                 self._release_tables()
 
     @contextmanager
-    def _at_its_session(self) -> Iterator[None]:
-        """Take the turn at the session that holds the snapshot. A transient error may have ended its transaction."""
-        while not self._attempt.acquire(timeout=_POLL):
+    def _using_held_session(self) -> Iterator[None]:
+        """Wait for sole use of the session that holds the snapshot.
+
+        A transient error may have ended its transaction, so the snapshot then counts as lost.
+        """
+        while not self._session_lock.acquire(timeout=_POLL):
             task().heed()
         try:
             yield
@@ -68,7 +71,7 @@ class SharedSnapshot(Database):
             self.is_lost = True
             raise
         finally:
-            self._attempt.release()
+            self._session_lock.release()
 
     def _release_tables(self) -> None:
         try:
@@ -78,7 +81,10 @@ class SharedSnapshot(Database):
 
     @contextmanager
     def _refusing_stale_rows(self, session: Session) -> Iterator[None]:
-        """Only the check's own error means that the snapshot is lost. A reader's is of its own connection."""
+        """Check after a read that the snapshot could still show the tables as they were.
+
+        Only the check's own error means that the snapshot is lost. A reader's error is about its own connection.
+        """
         has_read = False
         try:
             with whole_tables(session):
@@ -90,10 +96,10 @@ class SharedSnapshot(Database):
             raise
 
     def close(self) -> None:
-        if self._attempt.acquire(timeout=1):  # after an interrupt, a worker may be stuck in it
+        if self._session_lock.acquire(timeout=1):  # after an interrupt, a worker may be stuck in it
             with suppress(Error):  # a load that has committed stands, whatever became of its source
                 self._held.close()
-            self._attempt.release()
+            self._session_lock.release()
 
 
 def live(database: Database) -> Database:

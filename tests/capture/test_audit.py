@@ -18,7 +18,7 @@ import sqlalchemy as sa
 from click.testing import CliRunner
 
 import dwtools as dw
-from dwtools.capture import audit as feed_module
+from dwtools.capture import audit_offset
 from dwtools.capture.audit import AuditFeed
 from dwtools.capture.audit_layer import audit_sql, install_audit, remove_audit
 from dwtools.capture.feed import EVENT_COLUMNS, Request
@@ -672,7 +672,7 @@ def test_installing_and_reading_under_concurrent_writers(db, seconds):
 @on_servers
 @pytest.mark.parametrize("ranges", [pytest.param(200, marks=pytest.mark.thorough), 2])
 def test_a_slow_transaction_is_delivered_once(db, read, ranges, monkeypatch):
-    monkeypatch.setattr(feed_module, "_RANGES", ranges)
+    monkeypatch.setattr(audit_offset, "_MAX_RANGES", ranges)
     with connected(db, "BEGIN") as slow, connected(db, "BEGIN") as slower, connected(db) as quick:
         for n in range(10, 50, 10):
             slow(f"INSERT INTO t VALUES ({n}, 'slow')")

@@ -38,6 +38,7 @@ _NESTED_MARKS = [*([mark] for mark in (*_MARKS, _UUID)), list(_BYTES), {_MARK: _
 
 
 def is_unavailable(value: Any) -> bool:
+    """Return whether a value is Debezium's placeholder for one that the source's log did not hold."""
     if type(value) is str:
         return value in _MARKS
     if isinstance(value, dict) and "wkb" in value:  # a geometry
@@ -46,7 +47,7 @@ def is_unavailable(value: Any) -> bool:
 
 
 def to_json(value: Any) -> str:
-    """JSON in which numbers keep every digit."""
+    """Return JSON in which numbers keep every digit."""
     with suppress(TypeError):
         return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
     if isinstance(value, Mapping):
@@ -63,7 +64,7 @@ def text_of(value: Any) -> str | None:
 
 
 def common_type(seen: Collection[Type]) -> Type:
-    """The type of a column whose events gave it these. A value that does not fit is held, like any other."""
+    """Return the type of a column whose events gave it these. A value that does not fit is held, like any other."""
     known = sorted(set(seen) - {types.UNKNOWN}, key=str)
     widest: Type | None = types.UNKNOWN
     for type in known:
@@ -77,7 +78,7 @@ def common_type(seen: Collection[Type]) -> Type:
 
 
 def reader_of(schema: Mapping[str, Any]) -> tuple[Type, Decode]:
-    """A field's type, and how to decode its values. Arrays, maps and structs become JSON text."""
+    """Return a field's type, and how to decode its values. Arrays, maps and structs become JSON text."""
     name = schema.get("name")
     kind = schema["type"]
     if name == "org.apache.kafka.connect.data.Decimal":
@@ -136,6 +137,7 @@ def _fraction(ticks: int, digits: int) -> str:
 
 
 def clock_of(ticks: int, digits: int) -> str:
+    """Return HH:MM:SS and any fraction, for a number of ticks of which 10**digits make a second."""
     seconds, rest = divmod(abs(_checked(ticks, int)), 10**digits)
     clock = f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"
     return f"{'-' if ticks < 0 else ''}{clock}{_fraction(rest, digits)}"

@@ -43,7 +43,7 @@ def source_type(column: Schema, connector: str | None) -> str:
 
 
 def _base_type(column: Schema, native: str) -> str:
-    """The schema gives a domain's own name. Return the type that it is over, where the rest of the schema tells."""
+    """Return the type that a domain is over, where the rest of the schema tells. `native` is the domain's own name."""
     name = column.get("name")
     if name == "io.debezium.time.ZonedTime":
         return "TIMETZ"
@@ -59,7 +59,10 @@ def _base_type(column: Schema, native: str) -> str:
 
 
 def _is_decimal(native: str, connector: str | None) -> bool:
-    """MySQL adds words such as UNSIGNED. In PostgreSQL any longer name is a user's own type."""
+    """Return whether a type is a decimal.
+
+    MySQL adds words such as UNSIGNED. In PostgreSQL any longer name is a user's own type.
+    """
     if connector == POSTGRESQL:
         return native in ("NUMERIC", "DECIMAL")
     return native.partition(" ")[0] in _DECIMALS
@@ -114,8 +117,8 @@ def column_reader(column: Schema, connector: str | None) -> tuple[Type, Decode]:
         return types.DECIMAL, _decimal
     if column["type"] == "string" and native in _PADDED:
         return types.TEXT, _unpadded
-    if native and connector == POSTGRESQL and (spell := _pgoutput_speller(column, native)):
-        return types.TEXT, spell
+    if native and connector == POSTGRESQL and (formatter := _postgresql_formatter(column, native)):
+        return types.TEXT, formatter
     if native and connector in BINLOG:
         if column["type"] == "boolean":
             return types.INTEGER, int
@@ -126,13 +129,13 @@ def column_reader(column: Schema, connector: str | None) -> tuple[Type, Decode]:
     return reader_of(column)
 
 
-def _pgoutput_speller(column: Schema, native: str) -> Decode | None:
-    """Return how to spell a value that a plain read takes as the server's own text, if it is not sent as that."""
+def _postgresql_formatter(column: Schema, native: str) -> Decode | None:
+    """Return how to format a value that a plain read takes as the server's own text, if it is not sent as that."""
     name = column.get("name") or ""
     if name.endswith("Vector") and column["type"] == "array":
         return _vector
     if column["type"] == "array":
-        return partial(_array, spell=_element_speller(column["items"], native.removeprefix("_")))
+        return partial(_array, formatter=_element_formatter(column["items"], native.removeprefix("_")))
     if native in ("BIT", "VARBIT"):
         return partial(_bits, length=int(_parameter(column, "length")) if native == "BIT" else 1)
     if name == "io.debezium.time.Interval":
@@ -150,7 +153,7 @@ def _pgoutput_speller(column: Schema, native: str) -> Decode | None:
     return None
 
 
-def _element_speller(items: Schema, native: str) -> Decode:
+def _element_formatter(items: Schema, native: str) -> Decode:
     if items["type"] == "boolean":
         return lambda value: "t" if value else "f"
     if items["type"] in ("double", "float"):
@@ -159,16 +162,16 @@ def _element_speller(items: Schema, native: str) -> Decode:
         return _in_utc
     if native == "NUMERIC":
         return _decimal
-    if native != "BYTEA" and (spell := _pgoutput_speller(items, native)):
-        return spell
+    if native != "BYTEA" and (formatter := _postgresql_formatter(items, native)):
+        return formatter
     decode = reader_of(items)[1]
     return lambda value: text_of(decode(value))
 
 
-def _array(values: list[Any], spell: Decode) -> str:
+def _array(values: list[Any], formatter: Decode) -> str:
     if values and all(value is None for value in values):
         raise LostValueError("is an array of NULLs, which is also what Debezium sends for one of several dimensions")
-    return "{" + ",".join("NULL" if value is None else _element(spell(value)) for value in values) + "}"
+    return "{" + ",".join("NULL" if value is None else _element(formatter(value)) for value in values) + "}"
 
 
 def _element(text: str) -> str:
@@ -239,11 +242,11 @@ def _interval(text: str) -> str:
 def _hstore(value: str | dict[str, str | None]) -> str:
     """Return the pairs in the server's order, which has short keys first."""
     pairs = json.loads(value) if isinstance(value, str) else value
-    spelled = []
+    formatted = []
     for name in sorted(pairs, key=lambda name: (len(name.encode()), name.encode())):
         text = pairs[name]
-        spelled.append(f"{_quoted(name)}=>{'NULL' if text is None else _quoted(text)}")
-    return ", ".join(spelled)
+        formatted.append(f"{_quoted(name)}=>{'NULL' if text is None else _quoted(text)}")
+    return ", ".join(formatted)
 
 
 def _point(value: Mapping[str, Any]) -> str:

@@ -26,6 +26,7 @@ class Identity:
         self._is_whole_row = logs_whole_rows(settings, table)
         required = [name for name, column in self._columns.items() if not column.get("optional")]
         is_only_candidate = len(required) == 1 and required == self._key
+        # Whether the load's key is known to be the replica identity.
         self.is_key = is_only_candidate or declared_key(settings, table) == folded_key
 
     def tells_key(self, before: Mapping[str, Any]) -> bool:

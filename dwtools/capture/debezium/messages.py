@@ -40,7 +40,7 @@ class _File:
             yield from enumerate(self._elements(file) if is_array else file, 1)
 
     def _elements(self, file: Any) -> Iterator[bytes]:
-        """An array's elements, one at a time. Latin-1 gives each byte back as it was."""
+        """Yield an array's elements, one at a time. Decoding as Latin-1 gives each byte back as it was."""
         decoder = json.JSONDecoder(parse_int=str, parse_float=str)
         text = file.read(_BLOCK).decode("latin-1").lstrip()
         at = 1
@@ -87,10 +87,15 @@ class _Spooled(_Items):
         for message in map(_bytes_of, self.items):
             spool.write(len(message).to_bytes(8) + message)
         spool.seek(0)
-        return enumerate((spool.read(int.from_bytes(size)) for size in iter(lambda: spool.read(8), b"")), 1)
+        return enumerate(self._read_back(), 1)
+
+    def _read_back(self) -> Iterator[bytes]:
+        while size := self._spool.read(8):
+            yield self._spool.read(int.from_bytes(size))
 
 
 def _bytes_of(item: Any) -> bytes:
+    """Return an item as JSON in bytes. It may be a queue's message, which has that as its `value`."""
     if not isinstance(item, Mapping) and hasattr(item, "value"):
         item = item.value() if callable(item.value) else item.value
     if isinstance(item, bytes | bytearray | memoryview):

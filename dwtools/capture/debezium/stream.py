@@ -21,15 +21,13 @@ class Place(NamedTuple):
     time: int  # by the database's clock
     sent: int  # by the connector's clock
     position: int | None  # where the change was written in the log
-    commit: (
-        tuple[int, int] | None
-    )  # where it stands among the commits, and what orders it there. Their sum is a number.
+    commit: tuple[int, int] | None  # where it stands among the commits, and what orders it there
     snapshot: str | None  # "whole" or "incremental"
 
 
 @dataclass
 class Stream:
-    """Its fields are stored in the table's position, as its bookmark."""
+    """What is known of a table's events so far. It is stored as the feed's bookmark."""
 
     # Events up to this time are numbered by position, as they are in a table that was loaded under format 1.
     by_position_until: Annotated[int | None, Key("by_position_until")] = None
@@ -46,6 +44,7 @@ class Stream:
 
     @classmethod
     def at(cls, bookmark: Bookmark | None) -> "Stream":
+        """Return the stream as the last load left it."""
         if bookmark is None:
             return cls()
         if not bookmark:  # as format 1 stored it. No event that it has numbered is later than now.
@@ -57,7 +56,7 @@ class Stream:
         return to_json(self)
 
     def number(self, place: Place, step: int, label: str) -> int:
-        """Return an event's sequence number."""
+        """Return an event's sequence number: by its commit if that is known, or else its position, or else its time."""
         is_by_position = self.by_position_until is not None and place.time <= self.by_position_until
         if place.commit is not None and not is_by_position:
             base = _PAST_ALL_POSITIONS + self._among_commits(place, *place.commit, label)
@@ -68,13 +67,8 @@ class Stream:
         return len(_STEPS) * base + step
 
     def _among_commits(self, place: Place, commit: int, within: int, label: str) -> int:
-        is_newest = place.time > self.latest and place.sent > self.last_sent
-        if is_newest and commit < self.furthest and place.snapshot != "incremental":
-            raise DataError(
-                f"Nothing was loaded from {label}: it has an event that is later than those before it, yet earlier in "
-                "the log. The log has been numbered afresh, as by a failover or a reset, so its events cannot be put "
-                "in order. Load a new snapshot into a new table."
-            )
+        """Return an event's place in the order of commits, and note how far the stream has come."""
+        self._refuse_renumbered_log(place, commit, label)
         if place.snapshot == "whole":
             self.snapshot = max(self.snapshot, [place.sent, commit])
         elif place.snapshot is None:
@@ -86,6 +80,16 @@ class Stream:
             if place.sent > snapshot_sent:
                 commit = max(commit, snapshot_commit)
         return commit + within
+
+    def _refuse_renumbered_log(self, place: Place, commit: int, label: str) -> None:
+        """Refuse an event that is the newest by both clocks, yet early in the log. It would lose to older ones."""
+        is_newest = place.time > self.latest and place.sent > self.last_sent
+        if is_newest and commit < self.furthest and place.snapshot != "incremental":
+            raise DataError(
+                f"Nothing was loaded from {label}: it has an event that is later than those before it, yet earlier in "
+                "the log. The log has been numbered afresh, as by a failover or a reset, so its events cannot be put "
+                "in order. Load a new snapshot into a new table."
+            )
 
     def see_columns(self, number: int, columns: list[str], filled: list[str], is_snapshot: bool) -> None:
         """Note the columns of a row. `filled` are those that have a default or are NOT NULL.
