@@ -14,12 +14,12 @@ from dwtools.core.errors import ConfigError
 from dwtools.core.names import suggest
 from dwtools.quality.catalog import Form
 
-_PAIR_RULES = ("both_values_are_missing", "either_value_is_missing", "neither")
-_LIST_RULES = ("all_values_are_missing", "any_value_is_missing", "never")
+_IGNORE_PAIR_IF = ("both_values_are_missing", "either_value_is_missing", "neither")
+_IGNORE_LIST_IF = ("all_values_are_missing", "any_value_is_missing", "never")
 
 
 def plain(value: Any) -> Any:
-    """A value as JSON can hold it. Dates, and numbers that a float would change, become text."""
+    """Return a value as JSON can hold it. Dates, and numbers that a float would change, become text."""
     match value:
         case Enum():
             return plain(value.value)
@@ -28,7 +28,9 @@ def plain(value: Any) -> Any:
         case None | bool() | int() | str():
             return value
         case float():
-            return float(value) if math.isfinite(value) else None if math.isnan(value) else str(value)
+            if math.isnan(value):
+                return None
+            return float(value) if math.isfinite(value) else str(value)
         case Decimal():
             return float(value) if value.is_finite() and Decimal(repr(float(value))) == value else str(value)
         case date() | time():
@@ -50,7 +52,10 @@ def plain(value: Any) -> Any:
 
 
 def as_spelled(members: Any) -> Any:
-    """In a set of values, YAML's 250.00 or 1.10 may be a code. A column of numbers reads it as one all the same."""
+    """Return a set's members with YAML's numbers as the text that was written.
+
+    250.00 or 1.10 may be a code. A column of numbers reads the text as a number all the same.
+    """
     if isinstance(members, list):
         return list(map(as_spelled, members))
     return str(members) if isinstance(members, Spelled) else members
@@ -79,6 +84,7 @@ def _is_duration(value: Any) -> bool:
         return False
 
 
+# The names of some arguments, the test of their values, and what an error says they should be.
 _RULES: list[tuple[str, Callable[[Any], bool], str]] = [
     ("column_A column_B to regex like_pattern condition unexpected_rows_query", _is_text, "text"),
     ("column_list column_set columns regex_list like_pattern_list", _list_of(_is_text, 1), "a list of texts"),
@@ -104,7 +110,12 @@ def check_arguments(type: str, form: Form, arguments: Mapping[str, Any], fields:
             raise ConfigError(f"there is no argument {name!r}. {suggest(name, (*known, *fields))}", value=name)
     if missing := [name for name in form.required if name not in arguments]:
         raise ConfigError(f"{' and '.join(missing)} must be given.")
-    ignoring = _PAIR_RULES if "column_A" in known else _LIST_RULES
+    _check_values(type, known, arguments)
+    _check_bounds(form, known, arguments)
+
+
+def _check_values(type: str, known: tuple[str, ...], arguments: Mapping[str, Any]) -> None:
+    ignoring = _IGNORE_PAIR_IF if "column_A" in known else _IGNORE_LIST_IF
     rules = [
         *_RULES,
         ("ignore_row_if", lambda value: value in ignoring, " or ".join(ignoring)),
@@ -114,6 +125,9 @@ def check_arguments(type: str, form: Form, arguments: Mapping[str, Any], fields:
         for name in names.split():
             if name in arguments and not test(arguments[name]):
                 raise ConfigError(f"{name}= is wrong: it should be {wanted}.", option=name)
+
+
+def _check_bounds(form: Form, known: tuple[str, ...], arguments: Mapping[str, Any]) -> None:
     low = arguments.get("min_value")
     high = arguments.get("max_value")
     if form.is_per_row and "min_value" in known and low is None and high is None:

@@ -8,8 +8,10 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Form:
+    """One type of screen."""
+
     name: str  # ends a default id
-    says: str = ""  # the default message
+    message: str = ""  # the default, with fields that `default_message` fills
     required: tuple[str, ...] = ()
     optional: tuple[str, ...] = ()
     is_per_row: bool = True
@@ -22,16 +24,19 @@ _WHERE = ("row_condition", "condition_parser")
 _PAIR = "column_A column_B"
 
 
-def _row(name: str, says: str, required: str = "column", *optional: str) -> Form:
-    return Form(name, says, tuple(required.split()), (*optional, "mostly", *_WHERE))
+def _row(name: str, message: str, required: str = "column", *optional: str) -> Form:
+    """Return the form of a screen of single rows. `required` has names with spaces between them."""
+    return Form(name, message, tuple(required.split()), (*optional, "mostly", *_WHERE))
 
 
-def _whole(name: str, says: str, required: str, *optional: str) -> Form:
-    return Form(name, says, tuple(required.split()), (*optional, *_WHERE), is_per_row=False, needs_whole=True)
+def _whole(name: str, message: str, required: str, *optional: str) -> Form:
+    """Return the form of a screen that judges all of a source's rows together."""
+    return Form(name, message, tuple(required.split()), (*optional, *_WHERE), is_per_row=False, needs_whole=True)
 
 
-def _shape(name: str, says: str, required: str, *optional: str) -> Form:
-    return Form(name, says, tuple(required.split()), optional, is_per_row=False)
+def _shape(name: str, message: str, required: str, *optional: str) -> Form:
+    """Return the form of a screen that judges the table, and can do so from any batch."""
+    return Form(name, message, tuple(required.split()), optional, is_per_row=False)
 
 
 def _measure(name: str, words: str) -> Form:
@@ -43,11 +48,12 @@ def _by_gx(names: str, is_per_row: bool, needs_whole: bool) -> dict[str, Form]:
 
 
 def _gx_form(type: str, is_per_row: bool, needs_whole: bool) -> Form:
+    """Return the form of an expectation that GX runs, with a name and a message made from its type."""
     name = type.removeprefix("expect_").removeprefix("column_").removeprefix("values_")
     words = f"_{name}".replace("_to_", "_should_", 1).replace("_", " ")
     short = f"_{name}".replace("_to_be_", "_", 1).replace("_to_", "_", 1).lstrip("_")
-    says = "{columns}" + (words if words.startswith(" should") else f":{words}") + "."
-    return Form(short, says, is_per_row=is_per_row, needs_whole=needs_whole, is_compiled=False)
+    message = "{columns}" + (words if words.startswith(" should") else f":{words}") + "."
+    return Form(short, message, is_per_row=is_per_row, needs_whole=needs_whole, is_compiled=False)
 
 
 _VALUES = "expect_column_values_to_"
@@ -156,7 +162,7 @@ FORMS: dict[str, Form] = {
 
 
 def form_of(type: str) -> Form | None:
-    """A known type's form, or that of an expectation that the user has registered with GX."""
+    """Return a known type's form, or that of an expectation that the user has registered with GX."""
     if type in FORMS or "great_expectations" not in sys.modules:
         return FORMS.get(type)
     from great_expectations.expectations import registry
@@ -169,7 +175,7 @@ def form_of(type: str) -> Form | None:
 
 def default_message(form: Form, columns: tuple[str, ...], arguments: Mapping[str, Any]) -> str:
     *others, last = columns or ("The table",)
-    return form.says.format(
+    return form.message.format(
         columns=f"{', '.join(others)} and {last}" if others else last,
         first=columns[0] if columns else "",
         last=last,

@@ -21,8 +21,10 @@ class RowCheck:
 
 @dataclass(frozen=True)
 class TableCheck:
+    """A check of the table as a whole: `judge` is given the value of each of the `measures`."""
+
     measures: Sequence[Expression]  # aggregates
-    judge: Callable[..., Outcome]  # of their values
+    judge: Callable[..., Outcome]
 
 
 Check = RowCheck | TableCheck

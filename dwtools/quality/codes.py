@@ -54,7 +54,7 @@ def resolve_codes(
     coding: Coding,
     now: datetime,
 ) -> sa.FromClause:
-    """For each row that has a value: NUMBER, and either the standard CODE or the PROBLEM."""
+    """Return, for each row that has a value, its NUMBER and either the standard CODE or the PROBLEM."""
     by_name = {c.name: c for c in columns}
     column = by_name[resolve(column, by_name, "codes", "The source")] if isinstance(column, str) else column
     name = column.name
@@ -67,9 +67,9 @@ def resolve_codes(
             _instant(workspace, rows, dated, now).label("instant"),
         ).where(rows.c[name].is_not(None))
     )
-    # Each distinct question is answered once.
+    # Each distinct value is looked up once for each instant.
     pairs = sa.select(given.c.value, given.c.instant).distinct().subquery()
-    asked: sa.FromClause = workspace.keep(
+    lookups: sa.FromClause = workspace.keep(
         sa.select(pairs, pairs.c.value.label(CODE), cast(sa.null(), types.TEXT).label(PROBLEM))
     )
     subject = name
@@ -83,14 +83,14 @@ def resolve_codes(
             f"{name} maps to several codes in {coding.map}.",
             f"{name} maps to no code in {coding.map}.",
         )
-        asked = _look_up(workspace, asked, links, SOURCE_CODE, TARGET_CODE, problems, now)
+        lookups = _look_up(workspace, lookups, links, SOURCE_CODE, TARGET_CODE, problems, now)
         subject = f"The code that {name} maps to"
     own = (
         f"{subject} is not in the code system {coding.system}.",
         f"{subject} could be several codes of {coding.system}.",
         f"{subject} is not valid {when} in {coding.system}.",
     )
-    found = _look_up(workspace, asked, system, SYSTEM_CODE, SYSTEM_CODE, own, now)
+    found = _look_up(workspace, lookups, system, SYSTEM_CODE, SYSTEM_CODE, own, now)
     return workspace.keep(
         sa.select(given.c[NUMBER], found.c[CODE], found.c[PROBLEM]).where(
             given.c.value == found.c.value, given.c.instant == found.c.instant
@@ -99,7 +99,7 @@ def resolve_codes(
 
 
 def read_releases(workspace: Workspace, session: Session, table: str, names: Sequence[str], kind: str) -> sa.FromClause:
-    """These text columns of all the versions of a code system or map, with their periods."""
+    """Return these text columns of all the versions of a code system or map, with their periods."""
     name, exists = locate(session, table_name(table))
     if not exists:
         raise ConfigError(
@@ -117,7 +117,7 @@ def read_releases(workspace: Workspace, session: Session, table: str, names: Seq
 
 
 def _instant(workspace: Workspace, rows: sa.FromClause, dated: Column | None, now: datetime) -> Expression:
-    """A row without a date takes the present release."""
+    """Return the instant that picks a row's release. A row without a date takes the present one."""
     present = cast(now, types.TIMESTAMP)
     if dated and dated.type.kind in types.DATES:
         return func.coalesce(cast(rows.c[dated.name], types.TIMESTAMP), present)
@@ -131,41 +131,44 @@ def _instant(workspace: Workspace, rows: sa.FromClause, dated: Column | None, no
 
 def _look_up(
     workspace: Workspace,
-    asked: sa.FromClause,
+    lookups: sa.FromClause,
     versions: sa.FromClause,
     by: str,
     gives: str,
     problems: Sequence[str],
     now: datetime,
 ) -> sa.FromClause:
-    """`asked`, with each CODE replaced by what the versions that are valid at its instant give for it.
+    """Return `lookups`, with each CODE replaced by what the versions that are valid at its instant give for it.
 
     `problems` word a code that is unknown, ambiguous or not valid then and, for a map, one that gives many or none.
     """
     ((first, end),) = workspace.fetch(sa.select(func.min(versions.c[_FROM]), func.max(versions.c[_TO])))
-    at = func.greatest(asked.c.instant, cast(first, types.TIMESTAMP))
+    at = func.greatest(lookups.c.instant, cast(first, types.TIMESTAMP))
     is_open = versions.c[_TO] == cast(end, types.TIMESTAMP) if end and end > now else sa.false()
-    spelling = _spellings(workspace, asked.c[CODE], versions.c[by])
+    spelling = _closest_codes(workspace, lookups.c[CODE], versions.c[by])
     is_valid = (versions.c[_FROM] <= at) & ((at < versions.c[_TO]) | is_open)
-    candidates = asked.outerjoin(spelling, spelling.c.given == asked.c[CODE]).outerjoin(
+    candidates = lookups.outerjoin(spelling, spelling.c.given == lookups.c[CODE]).outerjoin(
         versions, versions.c[by] == spelling.c.own
     )
     matches = func.max(spelling.c.matches)
     valid = func.count().filter(is_valid)
     code = func.max(versions.c[gives]).filter(is_valid)
     tests = (matches.is_(None), matches > 1, valid == 0, valid > 1, code.is_(None))
-    problem = func.coalesce(func.max(asked.c[PROBLEM]), sa.case(*zip(tests, problems, strict=False)))
+    problem = func.coalesce(func.max(lookups.c[PROBLEM]), sa.case(*zip(tests, problems, strict=False)))
     return workspace.keep(
         sa.select(
-            asked.c.value, asked.c.instant, sa.case((problem.is_(None), code)).label(CODE), problem.label(PROBLEM)
+            lookups.c.value, lookups.c.instant, sa.case((problem.is_(None), code)).label(CODE), problem.label(PROBLEM)
         )
         .select_from(candidates)
-        .group_by(asked.c.value, asked.c.instant)
+        .group_by(lookups.c.value, lookups.c.instant)
     )
 
 
-def _spellings(workspace: Workspace, values: Expression, codes: Expression) -> sa.FromClause:
-    """For each `given` value, the repository's `own` code that is spelled most like it, and how many `matches` tie."""
+def _closest_codes(workspace: Workspace, values: Expression, codes: Expression) -> sa.FromClause:
+    """Return, for each `given` value, the repository's `own` code that is most like it, and how many `matches` tie.
+
+    An exact match comes first, then one that ignores spaces at the ends, then letter case too, then dots too.
+    """
     given = sa.select(values.label("text")).distinct().subquery().c.text
     own = sa.select(codes.label("text")).distinct().subquery().c.text
     trimmed = func.trim(given, _SPACES)

@@ -21,7 +21,7 @@ _LEGACY = re.compile(
 
 
 def read_condition(given: Any, parser: str | None = None) -> dict[str, Any]:
-    """A row condition in the form that GX saves today, from that form or from the older text."""
+    """Return a row condition in the form that GX saves today, given that form or the older text."""
     if isinstance(given, str):
         return _from_text(given, parser)
     match given:
@@ -37,12 +37,12 @@ def read_condition(given: Any, parser: str | None = None) -> dict[str, Any]:
             | {"type": "pass_through", "pass_through_filter": str()}
         ):
             return dict(given)
-        case {"type": "comparison", "column": {"name": str()}, "parameter": str() | int() | float()} | {
-            "type": "column_comparison",
-            "column": {"name": str()},
-            "other_column": {"name": str()},
-        } if str(given.get("operator")) in OPERATORS:
-            return dict(given)
+        case {"type": "comparison", "column": {"name": str()}, "parameter": str() | int() | float()}:
+            if str(given.get("operator")) in OPERATORS:
+                return dict(given)
+        case {"type": "column_comparison", "column": {"name": str()}, "other_column": {"name": str()}}:
+            if str(given.get("operator")) in OPERATORS:
+                return dict(given)
     raise ConfigError(
         """row_condition= is wrong: it should be a condition as GX saves it, or like col("age") > 18.""",
         option="row_condition",
@@ -50,6 +50,7 @@ def read_condition(given: Any, parser: str | None = None) -> dict[str, Any]:
 
 
 def _from_text(text: str, parser: str | None) -> dict[str, Any]:
+    """Read a condition such as col("age") > 18. Any other text is passed through to GX, for pandas to read."""
     found = _LEGACY.fullmatch(text)
     if not found and str(parser).startswith("great_expectations"):
         raise ConfigError(
@@ -61,20 +62,27 @@ def _from_text(text: str, parser: str | None) -> dict[str, Any]:
     column = {"name": found["column"]}
     if not found["operator"]:
         return {"type": "nullity", "column": column, "is_null": False}
-    number = found["number"]
-    value = found["text"] if number is None else int(number) if number.lstrip("+-").isdigit() else float(number)
+    value = found["text"] if found["number"] is None else _to_number(found["number"])
     return {"type": "comparison", "column": column, "operator": found["operator"], "parameter": value}
 
 
+def _to_number(text: str) -> int | float:
+    return int(text) if text.lstrip("+-").isdigit() else float(text)
+
+
 def leaves(condition: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
-    if condition and "conditions" not in condition:
+    """Yield the simple conditions that a condition joins with `and` and `or`."""
+    if not condition:
+        return
+    if "conditions" not in condition:
         yield condition
-    for part in (condition or {}).get("conditions", ()):
+        return
+    for part in condition["conditions"]:
         yield from leaves(part)
 
 
 def applies(subject: Subject, condition: dict[str, Any] | None) -> Expression:
-    """Whether a row meets a row condition. As in GX on pandas, NULL differs from every given value."""
+    """Return SQL for whether a row meets a row condition. As in GX on pandas, NULL differs from every given value."""
     if condition is None:
         return sa.true()
     type = condition["type"]
@@ -82,7 +90,8 @@ def applies(subject: Subject, condition: dict[str, Any] | None) -> Expression:
     if type == "pass_through":
         raise NotCompiledError
     if type in ("and", "or"):
-        return (sa.and_ if type == "and" else sa.or_)(*(applies(subject, part) for part in condition["conditions"]))
+        parts = [applies(subject, part) for part in condition["conditions"]]
+        return sa.and_(*parts) if type == "and" else sa.or_(*parts)
     value = subject.value(condition["column"]["name"])
     if type == "nullity":
         return value.sql.is_(None) if condition["is_null"] else value.sql.is_not(None)
@@ -96,7 +105,7 @@ def applies(subject: Subject, condition: dict[str, Any] | None) -> Expression:
 
 
 def sql_condition(subject: Subject, text: str) -> Expression:
-    """A user's condition. It is parsed alone first, so that it cannot reach out of its brackets."""
+    """Return a user's condition as SQL. It is parsed alone first, so that it cannot reach out of its brackets."""
     workspace = subject.workspace
     serialised = sa.func.json_serialize_sql(f"SELECT {text}\n")
     parsed = json.loads(workspace.local.scalar(sa.select(cast(serialised, types.TEXT))))

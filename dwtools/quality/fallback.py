@@ -26,57 +26,83 @@ from dwtools.quality.subject import NotCompiledError, Subject
 from dwtools.tables.staged import NUMBER
 
 _ONE_COLUMN = ("column", "column_A", "column_B")
-_OF_TEXT = re.compile("regex|strftime|parseable|json_schema|lengths")
+_READS_TEXT = re.compile("regex|strftime|parseable|json_schema|lengths")
 
 
 def run_in_gx(subject: Subject, screen: Screen) -> tuple[Outcome, sa.Select[Any] | None]:
-    """A screen's outcome, and the NUMBER of each row that failed it."""
-    arguments = dict(screen.arguments)
-    arguments |= {name: subject.column(str(arguments[name])).name for name in _ONE_COLUMN if name in arguments}
-    if isinstance(arguments.get("column_list"), list):
-        arguments["column_list"] = [subject.column(str(name)).name for name in arguments["column_list"]]
-    if "column" in arguments and isinstance(members := arguments.get("value_set"), list):
-        is_numbers = subject.column(arguments["column"]).type.kind in types.NUMBERS
-        arguments["value_set"] = list(map(_number, members)) if is_numbers else members
+    """Return a screen's outcome, and the NUMBER of each row that failed it."""
+    arguments = _arguments_for_gx(subject, screen)
     where: Expression = sa.true()
-    with suppress(NotCompiledError):
+    with suppress(NotCompiledError):  # a condition that only pandas can read is left to GX
         where = applies(subject, arguments.get("row_condition"))
         arguments.pop("row_condition", None)
-    named = [] if "row_condition" in arguments else [subject.column(name) for name in screen.columns]
-    values = [_value(subject, column, screen).label(column.name) for column in dict.fromkeys(named or subject.columns)]
-    number = subject.rows.c[NUMBER]
-    data = subject.workspace.arrow(sa.select(number, *values).where(where).order_by(number))
+    data = _fetch_rows(subject, screen, where, needs_all_columns="row_condition" in arguments)
     if not len(data):
         return Outcome(screen, "no rows"), None
-    with _quietly():
-        ok, found = _validate(screen.type, arguments, _frame(data.drop_columns(NUMBER)))
+    with _silenced():
+        ok, result = _validate(screen.type, arguments, _to_frame(data.drop_columns(NUMBER)))
     if not screen.is_per_row:
-        if found.get("element_count") == 0:
-            return Outcome(screen, "no rows"), None
-        return Outcome(screen, "passed" if ok else "failed", len(data), observed=_observed(found)), None
-    places = found.get("unexpected_index_list") or []
-    if len(places) != (found.get("unexpected_count") or 0) or not (ok or places):
-        raise DataError("Great Expectations did not say which rows fail. Write the screen as a SQL condition.")
-    checked = (found.get("element_count") or 0) - (found.get("missing_count") or 0)
-    outcome = Outcome(screen, "no rows" if not checked else "passed" if ok else "failed", checked, len(places))
-    if not places:
+        return _table_outcome(screen, ok, result, len(data)), None
+    outcome, indexes = _row_outcome(screen, ok, result)
+    if not indexes:
         return outcome, None
-    failing = data.select([NUMBER]).take(pa.array(places, pa.int64()))
+    failing = data.select([NUMBER]).take(pa.array(indexes, pa.int64()))
     return outcome, sa.select(subject.workspace.receive(failing.schema, failing.to_batches()).c[NUMBER])
 
 
-def _number(member: Any) -> Any:
-    """Text may spell one, as it may in a compiled screen."""
+def _arguments_for_gx(subject: Subject, screen: Screen) -> dict[str, Any]:
+    """Return a screen's arguments with columns named as the rows have them, and a number column's set as numbers."""
+    arguments = dict(screen.arguments)
+    for name in _ONE_COLUMN:
+        if name in arguments:
+            arguments[name] = subject.column(str(arguments[name])).name
+    if isinstance(arguments.get("column_list"), list):
+        arguments["column_list"] = [subject.column(str(name)).name for name in arguments["column_list"]]
+    has_set = "column" in arguments and isinstance(arguments.get("value_set"), list)
+    if has_set and subject.column(arguments["column"]).type.kind in types.NUMBERS:
+        arguments["value_set"] = [_to_number(member) for member in arguments["value_set"]]
+    return arguments
+
+
+def _fetch_rows(subject: Subject, screen: Screen, where: Expression, needs_all_columns: bool) -> pa.Table:
+    """Return NUMBER and the columns that the screen names, or all columns if it names none."""
+    named = [] if needs_all_columns else [subject.column(name) for name in screen.columns]
+    columns = dict.fromkeys(named or subject.columns)
+    values = [_value_for_gx(subject, column, screen).label(column.name) for column in columns]
+    number = subject.rows.c[NUMBER]
+    return subject.workspace.arrow(sa.select(number, *values).where(where).order_by(number))
+
+
+def _table_outcome(screen: Screen, ok: bool, result: dict[str, Any], rows: int) -> Outcome:
+    if result.get("element_count") == 0:
+        return Outcome(screen, "no rows")
+    return Outcome(screen, "passed" if ok else "failed", rows, observed=_observed(result))
+
+
+def _row_outcome(screen: Screen, ok: bool, result: dict[str, Any]) -> tuple[Outcome, list[int]]:
+    """Return the outcome of a screen of single rows, and the index in the frame of each row that failed."""
+    indexes = result.get("unexpected_index_list") or []
+    if len(indexes) != (result.get("unexpected_count") or 0) or not (ok or indexes):
+        raise DataError("Great Expectations did not say which rows fail. Write the screen as a SQL condition.")
+    checked = (result.get("element_count") or 0) - (result.get("missing_count") or 0)
+    if not checked:
+        return Outcome(screen, "no rows", checked, len(indexes)), indexes
+    return Outcome(screen, "passed" if ok else "failed", checked, len(indexes)), indexes
+
+
+def _to_number(member: Any) -> Any:
+    """Return text that spells a number as that number, as a compiled screen would take it."""
     with suppress(ValueError):
         return float(member) if isinstance(member, str) else member
     return member
 
 
-def _value(subject: Subject, column: Column, screen: Screen) -> Expression:
+def _value_for_gx(subject: Subject, column: Column, screen: Screen) -> Expression:
+    """Return a column as GX needs it: as its file wrote it for a screen of text, and a decimal as a float."""
     written = subject.value(column.name).written
     value = subject.rows.c[column.name]
     is_screened = column.name in (subject.column(name).name for name in screen.columns)
-    if written is not None and is_screened and _OF_TEXT.search(screen.type):
+    if written is not None and is_screened and _READS_TEXT.search(screen.type):
         return written
     if column.type.kind is not Kind.DECIMAL:
         return value
@@ -90,23 +116,24 @@ def _value(subject: Subject, column: Column, screen: Screen) -> Expression:
     return number
 
 
-def _frame(data: pa.Table) -> Any:
-    """NumPy's types, which GX is written for, but that integers with NULLs among them stay integers."""
+def _to_frame(data: pa.Table) -> Any:
+    """Return a frame in NumPy's types, which GX is written for. Integers with NULLs among them stay integers."""
     import pandas as pd
 
     exact = {pa.int64(): pd.Int64Dtype()}.get
-    columns = {name: data[name] for name in data.column_names}
-    return pd.DataFrame(
-        {name: c.to_pandas(types_mapper=exact if c.null_count else None) for name, c in columns.items()}
-    )
+    columns = {}
+    for name in data.column_names:
+        column = data[name]
+        columns[name] = column.to_pandas(types_mapper=exact if column.null_count else None)
+    return pd.DataFrame(columns)
 
 
 _ONE_AT_A_TIME = threading.RLock()  # since warnings and logs are silenced for the whole process
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """GX's warnings and logs can quote cell values."""
+def _silenced() -> Iterator[None]:
+    """Silence GX's warnings and logs, which can quote cell values."""
     logger = logging.getLogger("great_expectations")
     with _ONE_AT_A_TIME, warnings.catch_warnings(action="ignore"):
         level = logger.level
@@ -118,6 +145,7 @@ def _quietly() -> Iterator[None]:
 
 
 def _validate(type: str, arguments: dict[str, Any], frame: Any) -> tuple[bool, dict[str, Any]]:
+    """Run one expectation, and return its success and its result. An error is only named, as it may quote a cell."""
     from great_expectations.core.batch import Batch
     from great_expectations.execution_engine.pandas_execution_engine import PandasExecutionEngine
     from great_expectations.expectations.registry import get_expectation_impl

@@ -36,6 +36,7 @@ class Outcome:
 
     @classmethod
     def of_rows(cls, screen: Screen, checked: int, failed: int) -> "Outcome":
+        """Return the outcome of a screen of single rows. It passes if at least the share `mostly` of them do."""
         if not checked:
             return cls(screen, "no rows")
         is_enough = (checked - failed) / checked >= screen.arguments.get("mostly", 1)
@@ -43,13 +44,23 @@ class Outcome:
 
     @property
     def rank(self) -> tuple[int, int, int]:
-        """Sorts the worst first."""
+        """A key that sorts the worst outcome first."""
         return get_args(Status).index(self.status), get_args(Severity).index(self.screen.severity), -self.failed
 
     def to_dict(self, values: bool = True) -> dict[str, Any]:
-        named = {name: getattr(self.screen, name) for name in ("id", "type", "message", "severity", "action")}
-        found = {name: getattr(self, name) for name in ("status", "checked", "failed", "problem")}
-        return named | found | {"observed": self.observed if values else None}
+        screen = self.screen
+        return {
+            "id": screen.id,
+            "type": screen.type,
+            "message": screen.message,
+            "severity": screen.severity,
+            "action": screen.action,
+            "status": self.status,
+            "checked": self.checked,
+            "failed": self.failed,
+            "problem": self.problem,
+            "observed": self.observed if values else None,
+        }
 
 
 @dataclass(frozen=True)

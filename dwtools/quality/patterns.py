@@ -1,4 +1,4 @@
-"""Python's regular expressions, which GX uses, for RE2, whose classes know only ASCII."""
+"""Translating Python's regular expressions, which GX uses, for DuckDB's RE2, whose classes know only ASCII."""
 
 import re
 
@@ -6,25 +6,37 @@ _CLASSES = {"d": r"\p{Nd}", "w": r"\p{L}\p{N}_", "s": r"\t-\r\x1c-\x1f\x85\p{Z}"
 _TOKEN = re.compile(r"\[\^?\]?(?:\\.|[^\]\\])*\]|\\.|\$", re.DOTALL)
 
 
+class _UntranslatableError(Exception):
+    """RE2 has no way to say a part of the pattern."""
+
+
 def for_re2(pattern: str) -> str | None:
-    """None if RE2 has no way to say it."""
-    is_possible = not re.search(r"\(\?[a-zA-Z]*[amx]", pattern)
+    """Return a pattern that means in RE2 what this one does in Python, or None if there is none."""
+    if re.search(r"\(\?[a-zA-Z]*[amx]", pattern):  # the flags ASCII, MULTILINE and VERBOSE
+        return None
+    try:
+        return _TOKEN.sub(_translate_token, pattern)
+    except _UntranslatableError:
+        return None
 
-    def member(found: re.Match[str]) -> str:
-        nonlocal is_possible
-        is_possible &= found[1] not in "DWS"
-        return _CLASSES.get(found[1], found[0])
 
-    def token(found: re.Match[str]) -> str:
-        nonlocal is_possible
-        text = found[0]
-        if text[0] == "[":
-            return re.sub(r"\\(.)", member, text, flags=re.DOTALL)
-        if text == "$":
-            return r"(?:\n?\z)"
-        is_possible &= text not in (r"\b", r"\B")
-        members = _CLASSES.get(text[1].lower())
-        return f"[{'^' * text[1].isupper()}{members}]" if members else text
+def _translate_token(found: re.Match[str]) -> str:
+    """Translate a class in brackets, an escape, or $, which in Python also matches before a last newline."""
+    token = found[0]
+    if token[0] == "[":
+        return re.sub(r"\\(.)", _translate_escape_in_brackets, token, flags=re.DOTALL)
+    if token == "$":
+        return r"(?:\n?\z)"
+    if token in (r"\b", r"\B"):
+        raise _UntranslatableError
+    letter = token[1]
+    members = _CLASSES.get(letter.lower())
+    if not members:
+        return token
+    return f"[^{members}]" if letter.isupper() else f"[{members}]"
 
-    translated = _TOKEN.sub(token, pattern)
-    return translated if is_possible else None
+
+def _translate_escape_in_brackets(found: re.Match[str]) -> str:
+    if found[1] in "DWS":
+        raise _UntranslatableError
+    return _CLASSES.get(found[1], found[0])

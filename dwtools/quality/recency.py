@@ -24,16 +24,17 @@ from dwtools.quality.table_checks import verdict
 from dwtools.tables.database import locate, table_name
 
 _FEWEST_LOADS = 3
-_CLOCK_SKEW = timedelta(days=1)  # as for a watermark: a value further ahead is a mistake, not news
+_CLOCK_SKEW = timedelta(days=1)  # as for a watermark: a value further ahead is a mistake
 
 
 def freshness_check(subject: Subject, screen: Screen, context: Context) -> TableCheck:
+    """Check the age of a column's newest value or, without a column, of the last load that changed the table."""
     now = context.now.astimezone(UTC).replace(tzinfo=None) if context.now.tzinfo else context.now
     max_age = to_span(screen.arguments["max_age"])
     assert isinstance(max_age, timedelta)
 
     def by_ledger(rows: int) -> Outcome:
-        ledger, loads, where = _loads(context)
+        ledger, loads, where = _earlier_loads(context)
         changed = loads.c.rows_inserted + loads.c.rows_updated + loads.c.rows_deleted > 0
         last = ledger.session.scalar(sa.select(func.max(loads.c.ended_at)).where(*where, changed))
         if last is None:
@@ -42,7 +43,8 @@ def freshness_check(subject: Subject, screen: Screen, context: Context) -> Table
 
     def by_column(rows: int, newest: datetime | None) -> Outcome:
         if not context.is_whole and (newest is None or now - newest > max_age):
-            newest = max(filter(None, [newest, _newest_stored(subject, screen.columns[0], context, now)]), default=None)
+            stored = _newest_stored(subject, screen.columns[0], context, now)  # the batch may lack the newest row
+            newest = max(filter(None, [newest, stored]), default=None)
         if newest is None and not rows:
             return Outcome(screen, "no rows")
         return verdict(screen, newest is not None and now - newest <= max_age, rows, newest)
@@ -71,18 +73,22 @@ def _newest_stored(subject: Subject, name: str, context: Context, now: datetime)
 
 
 def volume_check(screen: Screen, context: Context) -> TableCheck:
-    """Whole reads are compared with whole reads, and batches with batches."""
+    """Check the number of rows against the median of recent loads.
+
+    Whole reads are compared with whole reads, and batches with batches.
+    """
     count = screen.arguments.get("loads", 7)
     tolerance = screen.arguments.get("tolerance", 0.5)
 
     def judge(rows: int) -> Outcome:
-        ledger, loads, where = _loads(context)
+        ledger, loads, where = _earlier_loads(context)
         size = loads.c.rows_read if context.is_load else loads.c.target_rows
         modes = ["initial", "full"] if context.is_whole else ["incremental"]
         alike = [loads.c.load_mode.in_(modes)] if context.is_load else []
         select = sa.select(size).where(*where, *alike, loads.c.status == "loaded", size.is_not(None))
         sizes = [found for (found,) in ledger.session.fetch(select.order_by(loads.c.load_id.desc()).limit(count))]
-        if len(sizes) < (fewest := min(count, _FEWEST_LOADS)):
+        fewest = min(count, _FEWEST_LOADS)
+        if len(sizes) < fewest:
             problem = f"It needs {plural(fewest, 'earlier load')} like this one, and has {len(sizes)}."
             return Outcome(screen, "not checked", problem=problem)
         usual = statistics.median(sizes)
@@ -92,15 +98,17 @@ def volume_check(screen: Screen, context: Context) -> TableCheck:
     return TableCheck([func.count()], judge)
 
 
-def _loads(context: Context) -> tuple[Ledger, Any, list[Expression]]:
-    """The ledger, its table of loads, and which of those are this table's earlier ones."""
+def _earlier_loads(context: Context) -> tuple[Ledger, Any, list[Expression]]:
+    """Return the ledger, its table of loads, and the conditions that pick this table's earlier ones."""
     if context.session is None or context.table is None or not (ledger := Ledger(context.session)).exists:
         if context.is_load and context.session is not None:  # a dry run, before the first load
             raise NoHistoryError
         raise ConfigError("There is no ledger to look back at. Use this screen in a load, or on a loaded table.")
     loads = ledger.table(LOADS)
     where = [loads.c.table_name == context.table, loads.c.status.in_(["loaded", "verified"])]
-    return ledger, loads, where + ([] if context.load_id is None else [loads.c.load_id < context.load_id])
+    if context.load_id is not None:
+        where.append(loads.c.load_id < context.load_id)
+    return ledger, loads, where
 
 
 class NoHistoryError(Exception):

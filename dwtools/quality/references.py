@@ -20,7 +20,7 @@ from dwtools.tables.staged import NUMBER
 
 
 def reference_check(subject: Subject, screen: Screen, where: Expression, context: Context) -> RowCheck:
-    """A reference with a NULL part points nowhere, and is not checked."""
+    """Check that each row has a parent. A reference with a NULL part points nowhere, and is not checked."""
     values = [subject.value(name) for name in screen.columns]
     checked = sa.and_(where, *(value.sql.is_not(None) for value in values))
     try:
@@ -30,7 +30,9 @@ def reference_check(subject: Subject, screen: Screen, where: Expression, context
             raise
         raise DataError(f"{screen.arguments['to']} could not be read. Open it by itself to see why.") from None
     if hashed := hashed_names(context.session):
-        _refuse_mismatches(subject, hashed, [pair for parent in parents for pair in zip(values, parent, strict=False)])
+        for parent in parents:
+            for ours, theirs in zip(values, parent, strict=False):
+                _refuse_one_hashed(subject, hashed, ours, theirs)
 
     def find() -> sa.Select[Any]:
         lacks = (~sa.exists().where(*map(_equal, values, parent)).correlate(subject.rows) for parent in parents)
@@ -39,21 +41,30 @@ def reference_check(subject: Subject, screen: Screen, where: Expression, context
     return RowCheck(checked, find=find)
 
 
-def _refuse_mismatches(subject: Subject, hashed: set[str], pairs: Sequence[tuple[Value, Value]]) -> None:
-    for pair in (pair for pair in pairs if any(value.name.casefold() in hashed for value in pair)):
-        rows = (sa.select(value.sql.label("value")).subquery() for value in pair)
-        counts = [tally(subject.workspace, r, [(r.c.value, v.type)])[0] for r, v in zip(rows, pair, strict=True)]
-        if any(pair[i].name.casefold() in hashed and are_mismatched(counts[i], counts[1 - i]) for i in (0, 1)):
-            raise ConfigError(
-                f"Only one of {pair[0].name!r} and its parent's {pair[1].name!r} is hashed, so nothing would match. "
-                "Load both with hashed=.",
-                option="hashed",
-                value=pair[0].name,
-            )
+def _refuse_one_hashed(subject: Subject, hashed: set[str], child: Value, parent: Value) -> None:
+    """Refuse a reference of which only one side holds hashes. `hashed` names the hashed columns, in lower case."""
+    child_is_hashed = child.name.casefold() in hashed
+    parent_is_hashed = parent.name.casefold() in hashed
+    if not child_is_hashed and not parent_is_hashed:
+        return
+    ours = _tally(subject.workspace, child)
+    theirs = _tally(subject.workspace, parent)
+    if (child_is_hashed and are_mismatched(ours, theirs)) or (parent_is_hashed and are_mismatched(theirs, ours)):
+        raise ConfigError(
+            f"Only one of {child.name!r} and its parent's {parent.name!r} is hashed, so nothing would match. "
+            "Load both with hashed=.",
+            option="hashed",
+            value=child.name,
+        )
+
+
+def _tally(workspace: Workspace, value: Value) -> tuple[int, int]:
+    rows = sa.select(value.sql.label("value")).subquery()
+    return tally(workspace, rows, [(rows.c.value, value.type)])[0]
 
 
 def stored_columns(workspace: Workspace, session: Session, table: TableName, names: Sequence[str]) -> list[Value]:
-    """Some columns of a table that exists, in the workspace."""
+    """Copy some columns of a table that exists into the workspace, and return them."""
     columns = session.describe(table).columns
     names = [resolve(name, (column.name for column in columns), "the screen's columns", str(table)) for name in names]
     staged = read_real(workspace, session, table, {name: name for name in names})
@@ -66,7 +77,7 @@ def _values(workspace: Workspace, typed: Typed, names: Sequence[str]) -> list[Va
 
 
 def _parents(subject: Subject, screen: Screen, context: Context) -> list[list[Value]]:
-    """The parent's columns, in each place where a parent row may be."""
+    """Return the parent's columns, for each place where a parent row may be: its table, and the batch itself."""
     workspace = subject.workspace
     session = context.session
     names = screen.arguments["columns"]
@@ -93,6 +104,7 @@ def _parents(subject: Subject, screen: Screen, context: Context) -> list[list[Va
 
 
 def _equal(child: Value, parent: Value) -> Expression:
+    """Return SQL for whether two values are equal. Those whose types cannot be compared are compared as text."""
     if are_comparable(child.type, parent.type) and parent.type.kind is not Kind.UNKNOWN:
         return child.sql == parent.sql
     return canonical(child.sql, child.type) == canonical(parent.sql, parent.type)

@@ -30,20 +30,26 @@ def row_check(subject: Subject, screen: Screen, where: Expression) -> RowCheck:
     present = [value.sql.is_not(None) for value in values]
     if name in ("null", "not_null"):
         return RowCheck(where, present[0] if name == "null" else ~present[0])
-    match arguments.get("ignore_row_if"):
-        case "neither" | "never":
-            checked = where
-        case "either_value_is_missing" | "any_value_is_missing":
-            checked = sa.and_(where, *present)
-        case _:
-            checked = where & sa.or_(*present)
+    checked = _rows_to_check(where, present, arguments.get("ignore_row_if"))
     if name == "unique":
-        return RowCheck(checked, find=lambda: _repeated(subject, values, checked))
-    is_good = _of_pair(name, arguments, *values) if len(values) == 2 else _of_value(subject, name, arguments, *values)
-    return RowCheck(checked, ~holds(is_good))
+        return RowCheck(checked, find=lambda: _repeated_rows(subject, values, checked))
+    if len(values) == 2:
+        return RowCheck(checked, ~holds(_pair_passes(name, arguments, *values)))
+    return RowCheck(checked, ~holds(_value_passes(subject, name, arguments, *values)))
 
 
-def _of_value(subject: Subject, name: str, arguments: dict[str, Any], value: Value) -> Expression:
+def _rows_to_check(where: Expression, present: Sequence[Expression], ignore_row_if: str | None) -> Expression:
+    """Return the condition for a row to be checked. By default one is left out if all its screened values are NULL."""
+    match ignore_row_if:
+        case "neither" | "never":
+            return where
+        case "either_value_is_missing" | "any_value_is_missing":
+            return sa.and_(where, *present)
+        case _:
+            return where & sa.or_(*present)
+
+
+def _value_passes(subject: Subject, name: str, arguments: dict[str, Any], value: Value) -> Expression:
     if name == "between":
         return value.is_within(arguments)
     if name == "length":
@@ -61,20 +67,25 @@ def _of_value(subject: Subject, name: str, arguments: dict[str, Any], value: Val
     return ~found if name.startswith("not_") else found
 
 
-def _of_pair(name: str, arguments: dict[str, Any], a: Value, b: Value) -> Expression:
+def _pair_passes(name: str, arguments: dict[str, Any], a: Value, b: Value) -> Expression:
+    if name == "equal":
+        return a.compare_with("==", b)
     if name != "in_set":
-        return a.compare_with("==" if name == "equal" else ">=" if arguments.get("or_equal") else ">", b)
+        return a.compare_with(">=" if arguments.get("or_equal") else ">", b)
     partners: dict[Any, list[Any]] = {}
     for first, second in arguments["value_pairs_set"]:
         partners.setdefault(first, []).append(second)
-    return sa.or_(sa.false(), *(_among(a, [first]) & _among(b, seconds) for first, seconds in partners.items()))
+    return sa.or_(sa.false(), *(_is_among(a, [first]) & _is_among(b, seconds) for first, seconds in partners.items()))
 
 
-def _among(value: Value, given: Sequence[Any]) -> Expression:
-    return value.is_in(given) | value.sql.is_(None) if None in given else value.is_in(given)
+def _is_among(value: Value, given: Sequence[Any]) -> Expression:
+    if None in given:
+        return value.is_in(given) | value.sql.is_(None)
+    return value.is_in(given)
 
 
 def _text(value: Value) -> Expression:
+    """Return a value as the text that GX would see. If SQL would write it differently, GX must run the screen."""
     if value.written is not None:
         return value.written
     if value.type.kind not in _SPELLED_AS_IN_PYTHON:
@@ -83,6 +94,7 @@ def _text(value: Value) -> Expression:
 
 
 def _matches(subject: Subject, text: Expression, pattern: str) -> Expression:
+    """Return SQL for whether text matches a Python pattern. If RE2 cannot run that, GX must run the screen."""
     if (translated := for_re2(pattern)) is None:
         raise NotCompiledError
     try:
@@ -96,8 +108,8 @@ def _matches(subject: Subject, text: Expression, pattern: str) -> Expression:
     return func.regexp_matches(text, translated, type_=sa.Boolean)
 
 
-def _repeated(subject: Subject, values: Sequence[Value], checked: Expression) -> sa.Select[Any] | None:
-    """Every copy of a value that occurs more than once, the first too."""
+def _repeated_rows(subject: Subject, values: Sequence[Value], checked: Expression) -> sa.Select[Any] | None:
+    """Return the NUMBER of every row whose value occurs more than once, the first too. None if there is none."""
     key = [Column(f"k{i}", value.type) for i, value in enumerate(values)]
     parts = (value.sql.label(column.name) for value, column in zip(values, key, strict=True))
     rows = sa.select(subject.rows.c[NUMBER], *parts).where(checked).subquery()

@@ -26,25 +26,30 @@ from dwtools.tables.staged import NUMBER
 
 __all__ = ["SCREEN", "Context", "Outcome", "Screened", "run_screens", "worst_first"]
 
-_TOGETHER = 100  # screens in one scan
+_SCREENS_PER_SCAN = 100  # screens in one scan
 
 
 def run_screens(
     workspace: Workspace, rows: sa.FromClause, columns: Sequence[Column], screens: Sequence[Screen], context: Context
 ) -> Screened:
-    """Every screen's outcome, and every failing row. Call it outside a transaction, which an error would end."""
+    """Return every screen's outcome, and every failing row. Call it outside a transaction, which an error would end."""
     with workspace.sweeping() as spare:
         named = rows if isinstance(rows, sa.TableClause) else workspace.view(sa.select(rows))
-        run = _Run(Subject(workspace, named, columns), screens, context)
-        checks = [(i, check) for i in range(len(screens)) if (check := run.prepare(i))]
-        for start in range(0, len(checks), _TOGETHER):
-            run.scan(dict(checks[start : start + _TOGETHER]))
+        run = _ScreenRun(Subject(workspace, named, columns), screens, context)
+        checks = []
+        for i in range(len(screens)):
+            if check := run.prepare(i):
+                checks.append((i, check))
+        for start in range(0, len(checks), _SCREENS_PER_SCAN):
+            run.scan(dict(checks[start : start + _SCREENS_PER_SCAN]))
         none = sa.select(*(cast(sa.null(), types.INTEGER).label(name) for name in (NUMBER, SCREEN))).where(sa.false())
         failures = spare(workspace.keep(sa.union_all(none, *run.failures)))
     return Screened(failures, tuple(run.outcomes[i] for i in range(len(screens))))
 
 
-class _Run:
+class _ScreenRun:
+    """Gathers the outcomes and failing rows of some screens, each of which is known by its index `i`."""
+
     def __init__(self, subject: Subject, screens: Sequence[Screen], context: Context) -> None:
         self.subject = subject
         self.screens = screens
@@ -55,21 +60,21 @@ class _Run:
         self.failures: list[sa.Select[Any]] = []
 
     def prepare(self, i: int) -> Check | None:
-        """The screen's check, or None if it has its outcome already."""
+        """Return the screen's check. If it needs no scan, record its outcome instead and return None."""
         screen = self.screens[i]
         if not screen.enabled:
             self.outcomes[i] = Outcome(screen, "off")
         elif screen.form.needs_whole and not self.context.is_whole:
             self.outcomes[i] = Outcome(screen, "not checked", problem="It needs all rows, and only some were read.")
         else:
-            with self._alone(i):
+            with self._catching_errors(i):
                 try:
                     return self._compile(screen)
                 except NotCompiledError:
                     if self.workspace.is_remote:
                         raise NotPortableError(f"only Great Expectations can run the screen {screen.id}") from None
                     self.outcomes[i], failing = run_in_gx(self.subject, screen)
-                    self._keep(i, failing)
+                    self._keep_failures(i, failing)
         return None
 
     def _compile(self, screen: Screen) -> Check:
@@ -83,12 +88,15 @@ class _Run:
         where = applies(subject, screen.arguments.get("row_condition"))
         if screen.type == "reference":
             return reference_check(subject, screen, where, self.context)
-        return row_check(subject, screen, where) if screen.is_per_row else table_check(subject, screen, where)
+        if screen.is_per_row:
+            return row_check(subject, screen, where)
+        return table_check(subject, screen, where)
 
     def scan(self, checks: dict[int, Check]) -> None:
         """Run checks together. If that fails, halve them until the one at fault is alone."""
         try:
-            measured, tallies = self._measure(checks), self._flag(checks)
+            measured = self._measure(checks)
+            tallies = self._test_rows(checks)
         except EngineError as error:
             items = list(checks.items())
             if len(items) == 1:
@@ -98,24 +106,24 @@ class _Run:
                 self.scan(dict(items[len(items) // 2 :]))
             return
         for i, check in checks.items():
-            with self._alone(i):
+            with self._catching_errors(i):
                 if isinstance(check, TableCheck):
                     self.outcomes[i] = check.judge(*measured[i])
                 else:
                     (rows,) = measured[i]
-                    (left_out, failed) = tallies[i]
-                    failed += self._keep(i, check.find())
+                    left_out, failed = tallies[i]
+                    failed += self._keep_failures(i, check.find())
                     self.outcomes[i] = Outcome.of_rows(self.screens[i], rows - left_out, failed)
 
     def _measure(self, checks: dict[int, Check]) -> dict[int, list[Any]]:
-        """Each check's aggregates. A check of rows needs only their number."""
+        """Return each check's aggregates. A check of rows needs only their number."""
         wanted = {i: check.measures if isinstance(check, TableCheck) else [func.count()] for i, check in checks.items()}
         labelled = (each.label(f"dw__{i}_{n}") for i, measures in wanted.items() for n, each in enumerate(measures))
         values = iter(self.workspace.values(sa.select(*labelled).select_from(self.rows))[0])
         return {i: [next(values) for _ in measures] for i, measures in wanted.items()}
 
-    def _flag(self, checks: dict[int, Check]) -> dict[int, tuple[int, int]]:
-        """Keep the rows that fail a test of their own values. Returns how many each check left out, and failed."""
+    def _test_rows(self, checks: dict[int, Check]) -> dict[int, tuple[int, int]]:
+        """Keep the rows that fail a test of their own values. Return how many each check left out, and failed."""
         tests = {  # NULL where a row is left out, so that no condition is tried on it
             i: sa.case((check.checked, check.is_bad)).label(f"dw__{i}")
             for i, check in checks.items()
@@ -126,24 +134,32 @@ class _Run:
         flagged = sa.select(self.rows.c[NUMBER], *tests.values()).subquery()
         is_notable = sa.or_(*(func.coalesce(flagged.c[test.name], True) for test in tests.values()))
         kept = self.workspace.keep(sa.select(flagged).where(is_notable))
-        marks = {i: kept.c[test.name] for i, test in tests.items()}
-        counts = (func.count().filter(test) for mark in marks.values() for test in (mark.is_(None), mark))
-        (found,) = self.workspace.fetch(sa.select(*counts))
-        tallies = dict(zip(marks, zip(found[::2], found[1::2], strict=True), strict=True))
-        self.failures += [_of_screen(i, sa.select(kept.c[NUMBER]).where(marks[i])) for i in marks if tallies[i][1]]
+        has_failed = {i: kept.c[test.name] for i, test in tests.items()}
+        counts = []
+        for flag in has_failed.values():
+            counts += [func.count().filter(flag.is_(None)), func.count().filter(flag)]
+        found = iter(self.workspace.fetch(sa.select(*counts))[0])
+        tallies = {}
+        for i, flag in has_failed.items():
+            left_out = next(found)
+            failed = next(found)
+            tallies[i] = (left_out, failed)
+            if failed:
+                self.failures.append(_tag_with_screen(i, sa.select(kept.c[NUMBER]).where(flag)))
         return tallies
 
-    def _keep(self, i: int, failing: sa.Select[Any] | None) -> int:
+    def _keep_failures(self, i: int, failing: sa.Select[Any] | None) -> int:
+        """Add rows to the failures of a screen, and return how many they are."""
         if failing is None:
             return 0
         kept = self.workspace.keep(failing)
         if count := self.workspace.count(kept):
-            self.failures.append(_of_screen(i, sa.select(kept)))
+            self.failures.append(_tag_with_screen(i, sa.select(kept)))
         return count
 
     @contextmanager
-    def _alone(self, i: int) -> Iterator[None]:
-        """What goes wrong in this block is one screen's outcome."""
+    def _catching_errors(self, i: int) -> Iterator[None]:
+        """Make an error in this block the outcome of one screen, so that the others still run."""
         try:
             yield
         except NoHistoryError:
@@ -154,16 +170,16 @@ class _Run:
     def _give_up(self, i: int, error: Error) -> None:
         if isinstance(error, TransientError) and self.workspace.is_remote:  # a lost node is no fault of the screen's
             raise error
-        problem = _discreetly(error) if isinstance(error, EngineError) else str(error)
+        problem = _without_values(error) if isinstance(error, EngineError) else str(error)
         self.outcomes[i] = Outcome(self.screens[i], "could not run", problem=problem)
 
 
-def _of_screen(i: int, numbers: sa.Select[Any]) -> sa.Select[Any]:
+def _tag_with_screen(i: int, numbers: sa.Select[Any]) -> sa.Select[Any]:
     return numbers.add_columns(sa.literal(i).label(SCREEN))
 
 
-def _discreetly(error: EngineError) -> str:
-    """An error in the SQL itself is told whole. Any other may quote a cell, so only its kind is."""
+def _without_values(error: EngineError) -> str:
+    """Return an error in the SQL itself whole. Any other may quote a cell, so only its kind is returned."""
     found = re.search(r": ([A-Z][A-Za-z ]*) Error: (.*)", str(error))
     if found and found[1] in ("Parser", "Binder", "Catalog"):
         return f"{found[2].rstrip('.!')}. Correct the screen."

@@ -1,6 +1,6 @@
-"""`dw.screen`."""
+"""`dw.screen`: checking a source's rows against a suite, without loading them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -63,53 +63,61 @@ def _screen(workspace: Workspace, table: Table, screens: Sequence[Screen], optio
             keys = reading.usual_key
             if options.key is not None:
                 keys = list(dict.fromkeys(resolve(name, reading.names, "key", table.label) for name in options.key))
-            needed = [*keys, *_needed(screens, reading.names)] or reading.names[:1]
+            needed = [*keys, *_columns_needed(screens, reading.names)] or reading.names[:1]
             staged = _numbered(reading.stage({name: name for name in needed}))
             relation = reading.remote[1] if reading.remote else None
-        screened_rows, found = _typed(workspace, table, staged, keys, screens)
+        screened_rows, found = _typed_rows(workspace, table, staged, keys, screens)
         columns = [found.get(column.name, column) for column in reading.columns]
         with table.database.session() if isinstance(table, DatabaseTable) else nullcontext() as session:
             name = str(relation) if isinstance(relation, TableName) else None
             context = Context(session, name, now(), is_whole=True, is_load=False)
             screened = run_screens(workspace, screened_rows, columns, screens, context)
         failed = screened.failures
-        shown = [screened_rows.c[name].label(name) for name in keys] or [screened_rows.c[LINE].label(PLACE)]
-        id = sa.func.list_extract(sa.func.list_value(*(each.id for each in screens)), failed.c[SCREEN] + 1)
-        select = (
-            sa.select(*shown, cast(id, types.TEXT).label(SCREEN_ID))
-            .join_from(failed, screened_rows, failed.c[NUMBER] == screened_rows.c[NUMBER])
-            .order_by(failed.c[NUMBER], failed.c[SCREEN])
-        )
+        select = _failures_by_key(failed, screened_rows, keys, screens)
         failures = Snapshot(workspace, select, f"failures of {table.label}").taken_from(table)
         return Screening(
-            table.label,
-            workspace.count(screened_rows),
-            workspace.scalar(sa.select(sa.func.count(failed.c[NUMBER].distinct()))),
-            tuple(keys or [PLACE]),
-            tuple(_masked(outcome, reading.names, hidden) for outcome in screened.outcomes),
-            marked(failures, hidden),
-            tuple(
-                {n: hidden.value(n, v) if n in keys else v for n, v in row.items()}
-                for row in failures.head(PREVIEW_ROWS)
-            ),
-            workspace.notes,
+            table=table.label,
+            rows=workspace.count(screened_rows),
+            failing_rows=workspace.scalar(sa.select(sa.func.count(failed.c[NUMBER].distinct()))),
+            key=tuple(keys or [PLACE]),
+            outcomes=tuple(_masked(outcome, reading.names, hidden) for outcome in screened.outcomes),
+            failures=marked(failures, hidden),
+            first_failures=tuple(_with_masked_key(row, keys, hidden) for row in failures.head(PREVIEW_ROWS)),
+            notes=workspace.notes,
         )
+
+
+def _failures_by_key(
+    failed: sa.FromClause, rows: sa.FromClause, keys: Sequence[str], screens: Sequence[Screen]
+) -> sa.Select[Any]:
+    """Return each failure as its row's key, or else its line, and its screen's id."""
+    shown = [rows.c[name].label(name) for name in keys] or [rows.c[LINE].label(PLACE)]
+    id = sa.func.list_extract(sa.func.list_value(*(each.id for each in screens)), failed.c[SCREEN] + 1)
+    return (
+        sa.select(*shown, cast(id, types.TEXT).label(SCREEN_ID))
+        .join_from(failed, rows, failed.c[NUMBER] == rows.c[NUMBER])
+        .order_by(failed.c[NUMBER], failed.c[SCREEN])
+    )
+
+
+def _with_masked_key(row: Mapping[str, Any], keys: Sequence[str], hidden: Sensitive) -> dict[str, Any]:
+    return {name: hidden.value(name, value) if name in keys else value for name, value in row.items()}
 
 
 def _masked(outcome: Outcome, names: Sequence[str], hidden: Sensitive) -> Outcome:
-    """What a screen observed may be a value of any column that it reads."""
-    if outcome.observed is None or not any(name in hidden for name in _needed([outcome.screen], names)):
+    """Mask what a screen observed if it reads a sensitive column, since that may be one of its values."""
+    if outcome.observed is None or not any(name in hidden for name in _columns_needed([outcome.screen], names)):
         return outcome
     return replace(outcome, observed=MASK)
 
 
-def _needed(screens: Sequence[Screen], names: Sequence[str]) -> Sequence[str]:
-    """The columns that must be read: all, if some screen does not say which it uses."""
+def _columns_needed(screens: Sequence[Screen], names: Sequence[str]) -> Sequence[str]:
+    """Return the columns that must be read: all, if some screen does not say which it uses."""
     named: list[str] = []
     for each in screens:
         parts = list(leaves(each.arguments.get("row_condition")))
-        is_open = each.form.name in ("sql", "query") or not (each.form.is_compiled or each.columns)
-        if is_open or any("column" not in part for part in parts):
+        may_read_any = each.form.name in ("sql", "query") or not (each.form.is_compiled or each.columns)
+        if may_read_any or any("column" not in part for part in parts):
             return names
         named += each.columns
         named += [part[side]["name"] for part in parts for side in ("column", "other_column") if side in part]
@@ -118,16 +126,17 @@ def _needed(screens: Sequence[Screen], names: Sequence[str]) -> Sequence[str]:
 
 
 def _numbered(staged: Staged) -> Staged:
-    """A table that is read in place has no row numbers, so the columns in use are copied."""
+    """Return the rows with numbers. A table that is read in place has none, so the columns in use are copied."""
     if staged.part("rowid") is not None:
         return staged
     table = staged.workspace.keep(sa.select(staged.raw.table), numbered=True)
     return replace(staged, raw=replace(staged.raw, table=table))
 
 
-def _typed(
+def _typed_rows(
     workspace: Workspace, table: Table, staged: Staged, keys: Sequence[str], screens: Sequence[Screen]
 ) -> tuple[sa.TableClause, dict[str, Column]]:
+    """Return the typed rows, with their numbers, lines and screened columns as written, and each column by name."""
     typed = table.examine(staged, key=keys)
     whole = {column.name: typed.whole(workspace, column) for column in typed.columns}
     number = typed.rows.c[NUMBER]

@@ -61,25 +61,31 @@ class _Fields(Options):
 
 
 def read_screens(given: Any) -> tuple[Screen, ...]:
-    """The screens in a GX suite, its JSON file, a dict, or a list of any of those and of screens."""
+    """Return the screens in a GX suite, its JSON file, a dict, or a list of any of those and of screens."""
     screens = [each if isinstance(each, Screen) else _read(each, n) for n, each in enumerate(entries(given), 1)]
     taken: set[str] = set()
     for screen in screens:
         if screen.id in taken:
             raise ConfigError(f"Two screens have the id {screen.id!r}. Give one of them another.", value=screen.id)
-        taken |= {screen.id} - {""}
+        if screen.id:
+            taken.add(screen.id)
     for i, screen in enumerate(screens):
         if not screen.id:
-            named = screen.columns if len(screen.columns) <= 4 else screen.columns[:1]
-            base = re.sub(r"\W+", "_", "_".join([*named, screen.form.name]).lower()).strip("_")
-            ids = itertools.chain([base], (f"{base}_{n}" for n in itertools.count(2)))
-            screens[i] = replace(screen, id=next(id for id in ids if id not in taken))
+            screens[i] = replace(screen, id=_default_id(screen, taken))
             taken.add(screens[i].id)
     return tuple(screens)
 
 
+def _default_id(screen: Screen, taken: set[str]) -> str:
+    """Return an id made of the screen's columns and its type, with a number if that is taken."""
+    named = screen.columns if len(screen.columns) <= 4 else screen.columns[:1]
+    base = re.sub(r"\W+", "_", "_".join([*named, screen.form.name]).lower()).strip("_")
+    ids = itertools.chain([base], (f"{base}_{n}" for n in itertools.count(2)))
+    return next(id for id in ids if id not in taken)
+
+
 def _read(entry: Any, number: int) -> Screen:
-    """Read one of a list of screens. An error gets the way to it, in a list or in a suite."""
+    """Read one of a list of screens. An error is given the path to it, in a list or in a suite."""
     try:
         return _read_screen(entry, number)
     except ConfigError as error:
@@ -101,25 +107,31 @@ def _read_screen(entry: Any, number: int) -> Screen:
     given = {name: entry.pop(name) for name in FIELDS if name in entry}
     fields = _Fields.check(subject, given | {"severity": str(plain(given.get("severity", "critical"))).lower()})
     try:
-        parent = _settle_reference(entry) if type == "reference" else None
-        entry |= {name: as_spelled(entry[name]) for name in ("value_set", "value_pairs_set") if name in entry}
-        arguments = {name: value for name, value in plain(entry).items() if value is not None}
-        if form.is_compiled:
-            check_arguments(type, form, arguments, FIELDS)
-        parser = arguments.pop("condition_parser", None)
-        if condition := arguments.pop("row_condition", None):
-            arguments["row_condition"] = read_condition(condition, parser)
-            is_for_pandas = any("column" not in part for part in leaves(arguments["row_condition"]))
-            if is_for_pandas and not type.startswith("expect_"):
-                raise ConfigError(
-                    """row_condition= is wrong: here it should be like col("age") > 18.""", option="row_condition"
-                )
+        parent = _normalise_reference(entry) if type == "reference" else None
+        arguments = _read_arguments(type, form, entry)
         _check_action(type, form, fields, arguments)
     except ConfigError as error:
         raise error.reword(f"{subject}: {error}") from None
-    columns = _columns(form, arguments)
+    columns = _screened_columns(form, arguments)
     fields = fields.model_copy(update={"message": fields.message or default_message(form, columns, arguments)})
     return Screen(**fields.model_dump(), type=type, columns=columns, arguments=arguments, form=form, parent=parent)
+
+
+def _read_arguments(type: str, form: Form, entry: dict[str, Any]) -> dict[str, Any]:
+    """Return a screen's arguments as plain data, checked, and with any row condition in its saved form."""
+    entry = entry | {name: as_spelled(entry[name]) for name in ("value_set", "value_pairs_set") if name in entry}
+    arguments = {name: value for name, value in plain(entry).items() if value is not None}
+    if form.is_compiled:
+        check_arguments(type, form, arguments, FIELDS)
+    parser = arguments.pop("condition_parser", None)
+    if condition := arguments.pop("row_condition", None):
+        arguments["row_condition"] = read_condition(condition, parser)
+        is_for_pandas = any("column" not in part for part in leaves(arguments["row_condition"]))
+        if is_for_pandas and not type.startswith("expect_"):
+            raise ConfigError(
+                """row_condition= is wrong: here it should be like col("age") > 18.""", option="row_condition"
+            )
+    return arguments
 
 
 def _check_action(type: str, form: Form, fields: _Fields, arguments: dict[str, Any]) -> None:
@@ -133,14 +145,14 @@ def _check_action(type: str, form: Form, fields: _Fields, arguments: dict[str, A
         raise ConfigError("it would halt the very load that ends the wait. Name a column, or use the action tag.")
 
 
-def _columns(form: Form, arguments: dict[str, Any]) -> tuple[str, ...]:
+def _screened_columns(form: Form, arguments: dict[str, Any]) -> tuple[str, ...]:
     if form.name == "column_order":
         return ()
     given = (arguments.get(name, []) for name in ("column", "column_A", "column_B", "column_list"))
     return tuple(str(name) for each in given for name in (each if isinstance(each, list) else [each]))
 
 
-def _settle_reference(entry: dict[str, Any]) -> Table | None:
+def _normalise_reference(entry: dict[str, Any]) -> Table | None:
     """Make `to` a table's name, and `column` and the parent's `columns` lists. Returns a parent given as an object."""
     if isinstance(entry.get("to"), dict):
         to = dict(entry["to"])
@@ -154,9 +166,13 @@ def _settle_reference(entry: dict[str, Any]) -> Table | None:
     elif "columns" not in entry and isinstance(entry.get("to"), str) and "." in entry["to"]:
         entry["to"], entry["columns"] = entry["to"].rsplit(".", 1)
     if "column" in entry:
-        both = entry["column"], entry.get("columns", entry["column"])
-        ours, theirs = (list(names) if isinstance(names, list | tuple) else [names] for names in both)
+        ours = _as_list(entry["column"])
+        theirs = _as_list(entry.get("columns", entry["column"]))
         if len(ours) != len(theirs):
             raise ConfigError("column and the parent's columns differ in number. Name one for each.")
         entry |= {"column": ours, "columns": theirs}
     return parent
+
+
+def _as_list(names: Any) -> list[Any]:
+    return list(names) if isinstance(names, list | tuple) else [names]

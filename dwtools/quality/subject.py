@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, time
 from decimal import Decimal, InvalidOperation
@@ -39,7 +40,8 @@ class Value:
         if self.type == types.TEXT and self.written is not None and re.match(r"\d{4}-\d\d-\d\d", str(given)):
             # One impossible date leaves a file's column as text.
             return Value(self.name, try_cast(self.sql, types.TIMESTAMP), types.TIMESTAMP).compare(operator, given)
-        if (other := self._literal(given)) is not None:
+        other = self._literal(given)
+        if other is not None:
             return self.sql.bool_op(OPERATORS[operator])(other)
         raise ConfigError(
             f"{self.name} is {self.type}, and the screen compares it with a value that is not. "
@@ -57,13 +59,18 @@ class Value:
         return self.sql.bool_op(OPERATORS[operator])(other.sql)
 
     def is_in(self, given: Sequence[Any]) -> Expression:
-        """As in GX, a value of another type is equal to none in the column. But a number may be a code in text."""
-        found = [literal for literal in (self._literal(each, True) for each in given) if literal is not None]
+        """Return SQL for whether the value is one of those given.
+
+        As in GX, a value of another type is equal to none in the column. But a number may be a code in text.
+        """
+        literals = [self._literal(each, as_member=True) for each in given]
+        found = [literal for literal in literals if literal is not None]
         if len(found) > _LONG_LIST:
             return self.sql.in_(sa.select(func.unnest(func.list_value(*found))).correlate(None))
         return self.sql.in_(found) if found else sa.false()
 
     def is_within(self, arguments: dict[str, Any]) -> Expression:
+        """Return SQL for whether the value keeps to a screen's `value`, `min_value` and `max_value`."""
         ends = [
             ("==", arguments.get("value")),
             (">" if arguments.get("strict_min") else ">=", arguments.get("min_value")),
@@ -72,34 +79,57 @@ class Value:
         return sa.and_(sa.true(), *(self.compare(operator, end) for operator, end in ends if end is not None))
 
     def _literal(self, given: Any, as_member: bool = False) -> Expression | None:
-        """A value from JSON as this type. Text may spell any type, since JSON has no dates or decimals."""
+        """Return a value from JSON as SQL of this type, or None if it is not of it.
+
+        Text may spell any type, since JSON has no dates or decimals.
+        """
+        if given is None:
+            return None
         kind = self.type.kind
-        try:
-            if given is None:
-                return None
-            if kind is Kind.UNKNOWN or (kind is Kind.TEXT and isinstance(given, str)):
+        with suppress(ValueError, InvalidOperation, OverflowError):
+            if kind is Kind.UNKNOWN:
                 return sa.literal(given)
-            if kind is Kind.TEXT and as_member and (self.written is not None or not isinstance(given, bool)):
-                return sa.literal(str(given).lower())
-            if kind is Kind.BOOLEAN and (given in (True, False) or str(given).lower() in ("true", "false")):
-                return sa.literal(given == 1 or str(given).lower() == "true")
+            if kind is Kind.TEXT:
+                return self._text_literal(given, as_member)
+            if kind is Kind.BOOLEAN:
+                return _boolean_literal(given)
             if kind in NUMBERS:
-                number = Decimal(str(int(given) if isinstance(given, bool) else given))
-                if kind is Kind.FLOAT and abs(number) < 1e38:
-                    return cast(sa.literal(float(number)), self.type)
-                return sa.literal(number if number.is_finite() and abs(number.adjusted()) < 38 else float(number))
+                return _number_literal(given, self.type)
             if kind in DATES and isinstance(given, str):
                 moment = datetime.fromisoformat(given)
                 return sa.literal(moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment)
             if kind is Kind.TIME and isinstance(given, str):
                 return cast(sa.literal(time.fromisoformat(given).isoformat()), types.TIME)
-        except (ValueError, InvalidOperation, OverflowError):
-            pass
+        return None
+
+    def _text_literal(self, given: Any, as_member: bool) -> Expression | None:
+        """Return text as it is. In a set, a number counts as its text, and so does a boolean in an untyped column."""
+        if isinstance(given, str):
+            return sa.literal(given)
+        if as_member and (self.written is not None or not isinstance(given, bool)):
+            return sa.literal(str(given).lower())
         return None
 
 
+def _boolean_literal(given: Any) -> Expression | None:
+    if given in (True, False):
+        return sa.literal(given == 1)
+    word = str(given).lower()
+    return sa.literal(word == "true") if word in ("true", "false") else None
+
+
+def _number_literal(given: Any, type: Type) -> Expression:
+    """Return a number as the column's own kind of float, or else exactly if a SQL decimal can hold it."""
+    number = Decimal(str(int(given) if isinstance(given, bool) else given))
+    if type.kind is Kind.FLOAT and abs(number) < 1e38:
+        return cast(sa.literal(float(number)), type)
+    if number.is_finite() and abs(number.adjusted()) < 38:
+        return sa.literal(number)
+    return sa.literal(float(number))
+
+
 def as_written(staged: Staged, screens_columns: Iterable[str]) -> dict[str, Expression]:
-    """The text of those of the columns that their source gives no type, by name."""
+    """Return, by name, the text of each of these columns to which its source gives no type."""
     wanted = {name.casefold() for name in screens_columns}
     untyped = ((i, c.name) for i, c in enumerate(staged.raw.columns) if c.type == types.UNKNOWN)
     return {name: staged.text(i) for i, name in untyped if name.casefold() in wanted}
@@ -111,12 +141,14 @@ def are_comparable(one: Type, other: Type) -> bool:
 
 
 def holds(test: Expression) -> Expression:
-    """True or false, and never NULL."""
+    """Return a test that is false where it would be NULL."""
     return func.coalesce(test, sa.false(), type_=sa.Boolean)
 
 
 @dataclass(frozen=True)
 class Subject:
+    """The rows that are being screened."""
+
     workspace: Workspace
     rows: sa.FromClause
     columns: Sequence[Column]
@@ -128,7 +160,7 @@ class Subject:
         return by_name[found]
 
     def value(self, name: str) -> Value:
-        """A column as GX sees it, to which NaN is NULL."""
+        """Return a column as GX sees it, to which NaN is NULL."""
         column = self.column(name)
         sql: Expression = self.rows.c[column.name]
         if column.type.kind is Kind.UNKNOWN:

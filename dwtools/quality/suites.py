@@ -15,7 +15,7 @@ _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 def entries(given: Any, parameters: Mapping[str, Any] = {}) -> Iterator[Any]:
-    """Each expectation as one flat dict. Whatever is no suite, file, list or expectation is passed on as it is."""
+    """Yield each expectation as one flat dict. Whatever is no suite, file, list or expectation is yielded as it is."""
     if isinstance(given, str | os.PathLike):
         yield from entries(_read(os.fspath(given)))
     elif isinstance(given, list | tuple):
@@ -24,7 +24,7 @@ def entries(given: Any, parameters: Mapping[str, Any] = {}) -> Iterator[Any]:
     elif isinstance(given, Mapping) and isinstance(given.get("expectations"), list):
         yield from entries(given["expectations"], given.get("suite_parameters") or {})
     elif isinstance(given, Mapping):
-        yield {name: _filled(value, parameters) for name, value in _flat(given).items()}
+        yield {name: _with_parameter(value, parameters) for name, value in _flatten(given).items()}
     elif hasattr(given, "expectations"):
         yield from entries(list(given.expectations), getattr(given, "suite_parameters", None) or {})
     elif hasattr(given, "expectation_type") or hasattr(given, "to_json_dict"):
@@ -47,7 +47,8 @@ def _read(name: str) -> Any:
     return content
 
 
-def _flat(given: Mapping[str, Any]) -> dict[str, Any]:
+def _flatten(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return an expectation's kwargs and meta beside its other fields, under the names that a plan uses."""
     entry = {str(name): value for name, value in given.items()}
     nested = entry.pop("kwargs", None) or {}
     meta = entry.pop("meta", None) or {}
@@ -56,20 +57,30 @@ def _flat(given: Mapping[str, Any]) -> dict[str, Any]:
     entry = {**nested, **entry}
     if _UUID.fullmatch(str(entry.get("id"))):  # GX's own, which changes whenever a suite is saved afresh
         del entry["id"]
-    # A suite's meta may use these names for something of its own. Only a mistaken action must not pass unnoticed.
-    own = {name: meta[name] for name in FIELDS if isinstance(meta.get(name), str | int)}
-    if str(own.get("severity")).lower() not in ("critical", "warning", "info"):
-        own.pop("severity", None)
-    if own.get("action", "tag") not in ("tag", "suspend", "halt"):
-        raise ConfigError("An expectation's meta has an action that is not tag, suspend or halt. Correct or rename it.")
-    entry |= own | ({"exact_match": False} if entry.get("exact_match", True) is None else {})
+    entry |= _fields_in_meta(meta)
+    if "exact_match" in entry and entry["exact_match"] is None:
+        entry["exact_match"] = False
     for theirs, ours in (("expectation_type", "type"), ("description", "message")):
         value = entry.pop(theirs, None)
         entry[ours] = entry.get(ours) or value
     return {name: value for name, value in entry.items() if value is not None and name not in _IGNORED}
 
 
-def _filled(value: Any, parameters: Mapping[str, Any]) -> Any:
+def _fields_in_meta(meta: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the screen's fields that an expectation's meta gives.
+
+    A suite may use these names for something of its own, so only a mistaken action is refused.
+    """
+    fields = {name: meta[name] for name in FIELDS if isinstance(meta.get(name), str | int)}
+    if str(fields.get("severity")).lower() not in ("critical", "warning", "info"):
+        fields.pop("severity", None)
+    if fields.get("action", "tag") not in ("tag", "suspend", "halt"):
+        raise ConfigError("An expectation's meta has an action that is not tag, suspend or halt. Correct or rename it.")
+    return fields
+
+
+def _with_parameter(value: Any, parameters: Mapping[str, Any]) -> Any:
+    """Return a value or, if it is GX's {"$PARAMETER": name}, that suite parameter."""
     if not (isinstance(value, Mapping) and "$PARAMETER" in value):
         return value
     name = str(value["$PARAMETER"])

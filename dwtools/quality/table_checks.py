@@ -24,16 +24,16 @@ def table_check(subject: Subject, screen: Screen, where: Expression) -> TableChe
     name = screen.form.name
     count = func.count().filter(where)
     if name in SHAPES:
-        return _shape(subject, screen)
+        return _columns_check(subject, screen)
     if name == "query":
-        return _query(subject, screen, where)
+        return _query_check(subject, screen, where)
     if name == "row_count":
         is_good = Value("The number of rows", count, types.INTEGER).is_within(screen.arguments)
         return TableCheck([count, is_good], lambda rows, ok: verdict(screen, ok, rows, rows))
     value = subject.value(screen.columns[0])
     if "value_set" in screen.arguments:
-        return _distinct(screen, value, where)
-    measure = _measure(name, value, where)
+        return _distinct_values_check(screen, value, where)
+    measure = _aggregate(name, value, where)
 
     def judge(rows: int, observed: Any, ok: bool | None) -> Outcome:
         if not rows or (name == "sum" and observed is None):
@@ -48,7 +48,9 @@ def verdict(screen: Screen, ok: bool | None, rows: int, observed: Any) -> Outcom
     return Outcome(screen, "passed" if ok else "failed", rows, observed=observed)
 
 
-def _measure(name: str, value: Value, where: Expression) -> Value:
+def _aggregate(name: str, value: Value, where: Expression) -> Value:
+    """Return the aggregate that a screen bounds, such as the mean, over the rows that meet `where`."""
+
     def of(aggregate: Callable[..., Any], sql: Expression = value.sql) -> Any:
         return aggregate(sql).filter(where)
 
@@ -72,14 +74,19 @@ def _measure(name: str, value: Value, where: Expression) -> Value:
         )
     is_exact = value.type.kind in (Kind.INTEGER, Kind.DECIMAL)
     number = value.sql if is_exact and name in ("sum", "mean") else cast(value.sql, types.FLOAT)
+    if name == "sum" and is_exact:
+        return Value(label, of(func.sum, number), value.type)
     if name == "sum":
-        return Value(label, of(func.sum if is_exact else func.fsum, number), value.type if is_exact else types.FLOAT)
+        return Value(label, of(func.fsum, number), types.FLOAT)
     aggregate = {"mean": func.avg if is_exact else func.favg, "median": func.median, "stdev": func.stddev_samp}[name]
     return Value(label, of(aggregate, number), types.FLOAT)
 
 
-def _distinct(screen: Screen, value: Value, where: Expression) -> TableCheck:
-    """As in GX, NULL is never one of a column's distinct values, so a set that lists it is never contained."""
+def _distinct_values_check(screen: Screen, value: Value, where: Expression) -> TableCheck:
+    """Check a column's distinct values against a set.
+
+    As in GX, NULL is never one of them, so a set that lists it is never contained.
+    """
     name = screen.form.name
     given = screen.arguments["value_set"]
     is_listed = holds(value.is_in(given))
@@ -96,8 +103,8 @@ def _distinct(screen: Screen, value: Value, where: Expression) -> TableCheck:
     return TableCheck(measures, judge)
 
 
-def _shape(subject: Subject, screen: Screen) -> TableCheck:
-    """Columns that dwtools added count only where the screen names them."""
+def _columns_check(subject: Subject, screen: Screen) -> TableCheck:
+    """Check which columns there are. Those that dwtools added count only where the screen names them."""
     name = screen.form.name
     arguments = screen.arguments
     every = [column.name for column in subject.columns]
@@ -107,24 +114,38 @@ def _shape(subject: Subject, screen: Screen) -> TableCheck:
     if name == "column_count":
         is_good = Value("The number of columns", sa.literal(len(names)), types.INTEGER).is_within(arguments)
         return TableCheck([func.count(), is_good], lambda rows, ok: verdict(screen, ok, rows, len(names)))
-    is_exact = name == "column_order" or (name == "columns" and arguments.get("exact_match", True))
-    faults = [f"no {each}" for each in wanted if each not in names]
-    faults += [f"also {each}" for each in names if is_exact and each not in wanted]
-    at = arguments.get("column_index")
-    if not faults and (names != wanted if name == "column_order" else at is not None and names[at : at + 1] != wanted):
-        faults.append("another order")
+    faults = _column_faults(screen, names, wanted)
     return TableCheck([func.count()], lambda rows: verdict(screen, not faults, rows, ", ".join(faults) or None))
 
 
-def _query(subject: Subject, screen: Screen, where: Expression) -> TableCheck:
-    """GX runs this one only on SQL sources, of which DuckDB is not one."""
+def _column_faults(screen: Screen, names: list[str], wanted: list[str]) -> list[str]:
+    """Return how the columns differ from those wanted. Their order is judged only if nothing else is wrong."""
+    name = screen.form.name
+    faults = [f"no {each}" for each in wanted if each not in names]
+    if name == "column_order" or (name == "columns" and screen.arguments.get("exact_match", True)):
+        faults += [f"also {each}" for each in names if each not in wanted]
+    if faults:
+        return faults
+    if name == "column_order":
+        is_in_order = names == wanted
+    else:
+        index = screen.arguments.get("column_index")
+        is_in_order = index is None or names[index : index + 1] == wanted
+    return [] if is_in_order else ["another order"]
+
+
+def _query_check(subject: Subject, screen: Screen, where: Expression) -> TableCheck:
+    """Check that a user's query finds no rows. GX runs this only on SQL sources, of which DuckDB is not one."""
     workspace = subject.workspace
     rows = subject.rows
     batch = workspace.view(sa.select(*(rows.c[column.name] for column in subject.columns)).where(where))
     query = Query(screen.arguments["unexpected_rows_query"].strip().rstrip(";").replace("{batch}", batch.name))
     workspace.describe(query)
     found = sa.select(func.count()).select_from(workspace.clause(query)).scalar_subquery()
-    return TableCheck(
-        [func.count().filter(where), found],
-        lambda count, bad: verdict(screen, not bad, count, bad) if count or bad else Outcome(screen, "no rows"),
-    )
+
+    def judge(count: int, unexpected: int) -> Outcome:
+        if not count and not unexpected:
+            return Outcome(screen, "no rows")
+        return verdict(screen, not unexpected, count, unexpected)
+
+    return TableCheck([func.count().filter(where), found], judge)
