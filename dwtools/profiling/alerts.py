@@ -1,5 +1,6 @@
 """What in a column deserves a second look, in plain words."""
 
+import re
 from collections.abc import Iterator
 from datetime import date
 
@@ -29,7 +30,7 @@ _PLACEHOLDER_DAYS = [
         "9999-12-31",
     )
 ]
-_EPOCH = date(1970, 1, 1)  # a real day too, so only a heap of them is suspect
+_EPOCH = date(1970, 1, 1)  # a real day too, so it is suspect only in many rows
 _NULL_WORDS = ["null", "n/a", "na", "nan", "#n/a", "\\n", "?", "-"]
 _EXAMPLES = 4
 
@@ -48,18 +49,20 @@ def alerts_for(
     if found.holds:
         yield Alert(name, f"is text, but every value could be {found.holds}.")
     if column.type.kind in DATES:
-        yield from _placeholders(workspace, counts, name, filled)
+        yield from _placeholder_dates(workspace, counts, name, filled)
     if column.type.kind is Kind.TEXT:
-        yield from _patterns(found)
-        yield from _variants(workspace, sample_of(workspace, counts, found.distinct), found)
+        yield from _mixed_patterns(found)
+        yield from _spelling_variants(workspace, sample_of(workspace, counts, found.distinct), found)
 
 
-def _placeholders(workspace: Workspace, counts: sa.FromClause, name: str, filled: int) -> Iterator[Alert]:
+def _placeholder_dates(workspace: Workspace, counts: sa.FromClause, name: str, filled: int) -> Iterator[Alert]:
+    """Yield an alert if the column has dates, such as 1900-01-01, that systems use to mean "none"."""
     day = cast(counts.c.value, types.DATE)
     days = workspace.fetch(
         sa.select(day, func.sum(counts.c.n)).where(day.in_([*_PLACEHOLDER_DAYS, _EPOCH])).group_by(day).order_by(day)
     )
-    if days := [(day, n) for day, n in days if day != _EPOCH or n > max(filled // 100, 1)]:
+    days = [(day, n) for day, n in days if day != _EPOCH or n > max(filled // 100, 1)]
+    if days:
         yield Alert(
             name,
             f"seems to have a placeholder date in {plural(sum(n for _, n in days), 'row')}.",
@@ -67,27 +70,32 @@ def _placeholders(workspace: Workspace, counts: sa.FromClause, name: str, filled
         )
 
 
-def _patterns(found: ColumnProfile) -> Iterator[Alert]:
-    """Codes, phone numbers and dates have few shapes. Names and prose have many, and are not judged."""
+def _mixed_patterns(found: ColumnProfile) -> Iterator[Alert]:
+    """Yield an alert if a column of codes has several patterns.
+
+    Numbers that differ only in length are of one pattern, unless nearly all have the same length.
+    """
     shapes = [(shape, share) for shape, share in found.patterns if shape.strip()]
-    if (
-        len(shapes) < 2
-        or "9" not in shapes[0][0]
-        or shapes[0][0].count("A") > 2
-        or "A A" in shapes[0][0]
-        or sum(s for _, s in shapes) < 0.9
-    ):
+    if len(shapes) < 2 or not _look_like_codes(shapes):
         return
-    # Numbers that differ only in length are of one pattern, unless nearly all have the same length.
-    loose = {"".join(c for i, c in enumerate(shape) if c != "9" or shape[i - 1 : i] != "9") for shape, _ in shapes}
-    if len(loose) > 1 or (shapes[0][1] >= 0.9 and not found.holds):
+    differ_beyond_length = len({re.sub("9+", "9", shape) for shape, _ in shapes}) > 1
+    _, commonest_share = shapes[0]
+    if differ_beyond_length or (commonest_share >= 0.9 and not found.holds):
         listed = ", ".join(
             f"{shape} ({share:.0%})" if share >= 0.01 else f"{shape} (under 1%)" for shape, share in shapes[:_EXAMPLES]
         )
         yield Alert(found.name, f"has mixed patterns: {listed}.")
 
 
-def _variants(workspace: Workspace, counts: sa.FromClause, found: ColumnProfile) -> Iterator[Alert]:
+def _look_like_codes(shapes: list[tuple[str, float]]) -> bool:
+    """Return whether these are the few shapes of codes, phone numbers or dates. Names and prose have many."""
+    commonest, _ = shapes[0]
+    has_words = commonest.count("A") > 2 or "A A" in commonest
+    return "9" in commonest and not has_words and sum(share for _, share in shapes) >= 0.9
+
+
+def _spelling_variants(workspace: Workspace, counts: sa.FromClause, found: ColumnProfile) -> Iterator[Alert]:
+    """Yield alerts for values that differ only in case or whitespace, and for words that may stand for NULL."""
     value = counts.c.value
     n = counts.c.n
     folded = func.lower(func.trim(func.regexp_replace(value, r"[\s\p{Z}]+", " ", "g")))

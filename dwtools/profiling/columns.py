@@ -26,7 +26,7 @@ _BINS = 24
 
 
 def count_values(workspace: Workspace, rows: sa.FromClause, column: Column) -> sa.FromClause:
-    """A table of each `value` but NULL, and its number of rows `n`."""
+    """Return a table of each `value` but NULL, and its number of rows `n`."""
     value = rows.c[column.name]
     filled = sa.select(value.label("value")).where(value.is_not(None))
     if workspace.is_plainly_unique(rows, [column], value.is_not(None)):
@@ -35,18 +35,15 @@ def count_values(workspace: Workspace, rows: sa.FromClause, column: Column) -> s
 
 
 def describe(
-    workspace: Workspace, counts: sa.FromClause, every: Expression, column: Column, rows: int
+    workspace: Workspace, counts: sa.FromClause, each_value: Expression, column: Column, rows: int
 ) -> ColumnProfile:
-    """`every` is the column itself, and `counts` its values."""
+    """Return a column's profile. `each_value` is the column itself, and `counts` is what `count_values` gave."""
     value = counts.c.value
     n = counts.c.n
     kind = column.type.kind
-    finite = func.isfinite(value) if kind is Kind.FLOAT else sa.true()
-    ends = (
-        (func.min(value).filter(~func.isnan(value)), func.max(value).filter(~func.isnan(value)))
-        if kind is Kind.FLOAT
-        else (func.min(value), func.max(value))
-    )
+    ends: list[Any] = [func.min(value), func.max(value)]
+    if kind is Kind.FLOAT:
+        ends = [end.filter(~func.isnan(value)) for end in ends]
     ((filled, distinct, most, low, high),) = workspace.values(
         sa.select(cast(func.sum(n), types.INTEGER), func.count(), func.max(n), *ends)
     )
@@ -54,40 +51,34 @@ def describe(
     if not distinct:
         return found
     if most > 1 or distinct <= _TOP:
-        found = replace(
-            found,
-            top=tuple(
-                workspace.values(
-                    sa.select(value, n).where(n > int(distinct > _TOP)).order_by(n.desc(), value).limit(_TOP)
-                )
-            ),
-        )
+        more_than = 1 if distinct > _TOP else 0  # among many values, one that occurs once is not worth listing
+        commonest = sa.select(value, n).where(n > more_than).order_by(n.desc(), value).limit(_TOP)
+        found = replace(found, top=tuple(workspace.values(commonest)))
     if kind is Kind.TEXT:
-        return _text(workspace, counts, found, filled)
+        return _with_text_details(workspace, counts, found, filled)
     if kind in {*NUMBERS, *DATES, Kind.TIME}:
-        return _spread(workspace, counts, found, column, finite, every)
+        return _with_distribution(workspace, counts, found, column, each_value)
     return found
 
 
-def _spread(
-    workspace: Workspace, counts: sa.FromClause, found: ColumnProfile, column: Column, finite: Any, every: Expression
+def _with_distribution(
+    workspace: Workspace, counts: sa.FromClause, found: ColumnProfile, column: Column, each_value: Expression
 ) -> ColumnProfile:
+    """Return the profile of numbers, dates or times with its mean, quantiles and histogram."""
     value = counts.c.value
     n = counts.c.n
+    finite = _is_finite(value, column)
     is_number = column.type.kind in NUMBERS
     number = cast(value if is_number else func.epoch_us(value), types.FLOAT)
     ((total, low, high),) = workspace.fetch(sa.select(func.sum(n), func.min(number), func.max(number)).where(finite))
     if not total:
         return found
-    # A quantile is the least value with at least that share of the values at or below it.
     # Sorting the few counts is quicker than selecting among the rows, which a cluster can do only roughly.
     if found.distinct * 4 < total or workspace.is_remote:
-        running = sa.select(value, func.sum(n).over(order_by=value).label("upto")).where(finite).subquery()
-        reached = (running.c.upto * 100 >= round(share * 100) * total for share in QUANTILES)
-        (at,) = workspace.values(sa.select(*(func.min(running.c.value).filter(test) for test in reached)))
+        quantiles = _quantiles_from_counts(workspace, counts, finite, total)
     else:
-        is_finite = func.isfinite(every) if column.type.kind is Kind.FLOAT else sa.true()
-        ((at,),) = workspace.values(sa.select(func.quantile_disc(every, func.list_value(*QUANTILES))).where(is_finite))
+        select = sa.select(func.quantile_disc(each_value, func.list_value(*QUANTILES)))
+        ((quantiles,),) = workspace.values(select.where(_is_finite(each_value, column)))
     bins = min(_BINS, int(high - low) + 1) if column.type == types.INTEGER else _BINS
     span = high / 2 - low / 2  # halves, since the whole could overflow
     place = func.floor((number * 0.5 - low / 2).op("/", precedence=100)(span or 1.0) * float(bins))
@@ -107,13 +98,25 @@ def _spread(
     return replace(
         found,
         mean=math.fsum(part for *_, part in sums) if is_number else None,
-        quantiles=dict(zip(QUANTILES, at, strict=True)),
+        quantiles=dict(zip(QUANTILES, quantiles, strict=True)),
         histogram=tuple(heights.get(bin, 0) for bin in range(bins)) if span else (),
     )
 
 
+def _is_finite(value: Expression, column: Column) -> Expression:
+    return func.isfinite(value) if column.type.kind is Kind.FLOAT else sa.true()
+
+
+def _quantiles_from_counts(workspace: Workspace, counts: sa.FromClause, finite: Expression, total: int) -> Any:
+    """Return, for each of QUANTILES, the least value that has at least that share of the values at or below it."""
+    value = counts.c.value
+    running = sa.select(value, func.sum(counts.c.n).over(order_by=value).label("upto")).where(finite).subquery()
+    reached = (running.c.upto * 100 >= round(share * 100) * total for share in QUANTILES)
+    return workspace.values(sa.select(*(func.min(running.c.value).filter(test) for test in reached)))[0]
+
+
 def sample_of(workspace: Workspace, counts: sa.FromClause, distinct: int) -> sa.FromClause:
-    """All the values or, if they are many, some that their hashes pick, and so the same ones each time."""
+    """Return all the values or, if they are many, some that their hashes pick, and so the same ones each time."""
     if distinct <= MANY:
         return counts
     return workspace.keep(
@@ -122,11 +125,12 @@ def sample_of(workspace: Workspace, counts: sa.FromClause, distinct: int) -> sa.
 
 
 def shape_of(value: Expression) -> Expression:
-    """Digits become 9 and a word of letters A, so 02139-1234 is 99999-9999, and St. Louis is A. A."""
+    """Return a text's pattern. Digits become 9 and a word A, so 02139-1234 is 99999-9999, and St. Louis is A. A."""
     return func.regexp_replace(func.regexp_replace(func.left(value, 40), r"[\pL\pM]+", "A", "g"), r"\pN", "9", "g")
 
 
-def _text(workspace: Workspace, counts: sa.FromClause, found: ColumnProfile, filled: int) -> ColumnProfile:
+def _with_text_details(workspace: Workspace, counts: sa.FromClause, found: ColumnProfile, filled: int) -> ColumnProfile:
+    """Return the profile of text with its blanks, lengths and patterns, and any type that all its values have."""
     value = counts.c.value
     n = counts.c.n
     length = func.length(value)
@@ -145,35 +149,35 @@ def _text(workspace: Workspace, counts: sa.FromClause, found: ColumnProfile, fil
     patterns = workspace.fetch(
         sa.select(shapes.c.shape, share).order_by(shapes.c.n.desc(), shapes.c.shape).limit(_PATTERNS)
     )
-    many = "Patterns and variants"
+    sampled = "Patterns and variants"
     try:
-        holds = _holds(workspace, counts, found.name) if _may_be_typed(found.max) else None
+        holds = _inferred_type(workspace, counts, found.name) if _may_be_typed(found.max) else None
     except NotPortableError:  # such as dates with the month's name
-        holds = _holds(workspace.local, workspace.fetched(some), found.name)
-        many = "Patterns, variants and its type"
+        holds = _inferred_type(workspace.local, workspace.fetched(some), found.name)
+        sampled = "Patterns, variants and its type"
     return replace(
         found,
         blanks=int(blanks or 0),
         lengths=(shortest, letters / filled, longest),
         patterns=tuple(patterns),
         holds=holds,
-        approximate=f"{many} are from about {_SAMPLE:,} of its values." if found.distinct > MANY else None,
+        approximate=f"{sampled} are from about {_SAMPLE:,} of its values." if found.distinct > MANY else None,
     )
 
 
 def _may_be_typed(value: str) -> bool:
-    """One value rules most columns out, at far less cost than a query."""
+    """Return whether a text could be of another type. One value rules most columns out, at less cost than a query."""
     value = value.strip()
     is_time = dates.looks_like_date(value, Spelling()) or dates.looks_like_time(value)
     return is_time or value.lower() in ("", "true", "false") or bool(numbers.LOOKS_LIKE.fullmatch(value))
 
 
-def _holds(workspace: Workspace, counts: sa.FromClause, name: str) -> str | None:
-    """The type that a file with these values would be given."""
+def _inferred_type(workspace: Workspace, counts: sa.FromClause, name: str) -> str | None:
+    """Return the type that a file with these values would be given, or None if that is text."""
     table = sa.select(counts.c.value.label("t0")).subquery()
     staged = Staged(workspace, name, Raw(table, (Column(name, types.UNKNOWN),)), Spelling(True, quotes_everything=True))
     try:
         (column,) = convert(staged).columns
-    except DataError as doubt:
-        return "date, in either order of day and month" if "date_order" in str(doubt) else "decimal, with either mark"
+    except DataError as error:
+        return "date, in either order of day and month" if "date_order" in str(error) else "decimal, with either mark"
     return None if column.type in (types.TEXT, types.UNKNOWN) else str(column.type)

@@ -17,16 +17,22 @@ def draft(profile: "Profile") -> list[dict[str, Any]]:
     ]
     if profile.rows:
         suite.append({"type": "expect_table_row_count_to_be_between", "min_value": math.ceil(profile.rows / 2)})
-    for key in profile.keys[:1]:
-        one = {"type": f"{_VALUES}be_unique", "column": key[0]}
-        suite.append(one if len(key) == 1 else {"type": "expect_compound_columns_to_be_unique", "column_list": [*key]})
+    if profile.keys:
+        suite.append(_unique_screen(profile.keys[0]))
     for name, column in profile.columns.items():
         if column.nulls < profile.rows:
-            suite += [{"type": type, "column": name, **more} for type, more in _of_column(column, profile.rows)]
+            suite += [{"type": type, "column": name, **more} for type, more in _column_screens(column, profile.rows)]
     return suite
 
 
-def _of_column(column: "ColumnProfile", rows: int) -> Iterator[tuple[str, dict[str, Any]]]:
+def _unique_screen(key: tuple[str, ...]) -> dict[str, Any]:
+    if len(key) == 1:
+        return {"type": f"{_VALUES}be_unique", "column": key[0]}
+    return {"type": "expect_compound_columns_to_be_unique", "column_list": [*key]}
+
+
+def _column_screens(column: "ColumnProfile", rows: int) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield the type and arguments of each screen for a column. None shows a sensitive column's values."""
     filled = rows - column.nulls
     if column.type in ("float", "real"):  # GX takes NaN for NULL, and a histogram leaves both out
         filled = sum(column.histogram)

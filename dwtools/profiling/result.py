@@ -1,5 +1,6 @@
 """Profiles, as plain data."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -45,7 +46,7 @@ class ColumnProfile:
     sensitive: bool = False
 
     def masked(self) -> "ColumnProfile":
-        """Only its counts. Lengths, patterns and a histogram all say something of the values."""
+        """Return only the counts. Lengths, patterns and a histogram all say something of the values."""
         end = None if self.min is None else MASK
         return ColumnProfile(self.name, self.type, self.nulls, self.distinct, end, end, self.blanks, sensitive=True)
 
@@ -65,7 +66,7 @@ def _plain(value: Any) -> Any:
         return {str(name): _plain(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
-    is_json = isinstance(value, str | int | None) or (isinstance(value, float) and value - value == 0)
+    is_json = isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value))
     return value if is_json else to_text(value)
 
 
@@ -89,13 +90,16 @@ class Profile(Result):
         return True
 
     def compare(self, later: "Profile | Mapping[str, Any]") -> Drift:
-        """How the table has drifted from this profile to a later one, or to its saved `to_dict()`."""
+        """Return how the table has drifted from this profile to a later one, or to its saved `to_dict()`."""
         if not isinstance(later, Profile) and not (isinstance(later, Mapping) and "columns" in later):
             raise ConfigError("A profile is compared with another profile, as in compare(dw.profile(path)).")
         return drift(self.to_dict(), later.to_dict() if isinstance(later, Profile) else later)
 
     def suite(self) -> list[dict[str, Any]]:
-        """Screens that these rows pass, to edit and give to `dw.screen` or a plan. Sets hold the cells' own values."""
+        """Return screens that these rows pass, to edit and give to `dw.screen` or a plan.
+
+        Their sets hold the cells' own values.
+        """
         return draft(self)
 
     @cached_property
@@ -106,8 +110,8 @@ class Profile(Result):
         return dict(_plain(asdict(self))) | {"ok": self.ok}
 
     def __str__(self) -> str:
-        sizes = (self.rows, len(self.columns), len(self.alerts))
-        return f"{self.table}: {', '.join(map(plural, sizes, ('row', 'column', 'alert')))}"
+        sizes = [plural(self.rows, "row"), plural(len(self.columns), "column"), plural(len(self.alerts), "alert")]
+        return f"{self.table}: {', '.join(sizes)}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -133,5 +137,6 @@ class DatabaseProfile(Result):
 
     def __str__(self) -> str:
         rows = sum(table.rows for table in self.tables.values())
-        sizes = (len(self.tables), rows, len(self.foreign_keys))
-        return f"{self.database}: {', '.join(map(plural, sizes, ('table', 'row', 'likely foreign key')))}"
+        tables = plural(len(self.tables), "table")
+        keys = plural(len(self.foreign_keys), "likely foreign key")
+        return f"{self.database}: {tables}, {plural(rows, 'row')}, {keys}"
