@@ -6,12 +6,13 @@ sums differ are fetched. An engine that spells a value differently only makes it
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import sqlalchemy as sa
 
 from dwtools.core.names import PLACEHOLDER
+from dwtools.core.types import Column
 from dwtools.dialects import Condition, Expression, Session, Workspace
 from dwtools.hashing.encoding import Field, encode
 from dwtools.tables import Table
@@ -23,27 +24,30 @@ _MOST_BUCKETS = 20_000
 Fetched = tuple[Staged, sa.FromClause | None]
 
 
+@dataclass(frozen=True)
 class _Side:
-    def __init__(
-        self, workspace: Workspace, table: Table, reading: Reading, names: Mapping[str, str], key: Sequence[str]
-    ) -> None:
-        self.reading = reading
-        self.names = names
-        self.key = key
-        self.staged: Staged | None = None
-        self.misfits: Mapping[str, Expression] = {}
-        self.session: Session
+    reading: Reading
+    names: Mapping[str, str]
+    key: Sequence[str]
+    session: Session  # in which the sums are made
+    rows: sa.FromClause
+    columns: Mapping[str, Column]  # by their names in `rows`
+    staged: Staged | None = None  # if the rows had to be brought into the workspace
+    misfits: Mapping[str, Expression] = field(default_factory=dict)
+
+    @classmethod
+    def read(
+        cls, workspace: Workspace, table: Table, reading: Reading, names: Mapping[str, str], key: Sequence[str]
+    ) -> "_Side":
+        """Return a side that stays on its server if that can make checksums. Any other is read into the workspace."""
         if reading.remote and reading.remote[0].checksums:
-            self.session, relation = reading.remote
-            self.columns = {c.name: replace(c, name=names[c.name]) for c in reading.columns if c.name in names}
-            self.rows = self.session.clause(relation, reading.columns)
-        else:
-            self.session = workspace
-            self.staged = reading.stage(names)
-            typed = table.examine(self.staged, key=key)
-            self.rows = typed.rows
-            self.misfits = typed.misfits
-            self.columns = {c.name: c for c in typed.columns}
+            session, relation = reading.remote
+            columns = {c.name: replace(c, name=names[c.name]) for c in reading.columns if c.name in names}
+            return cls(reading, names, key, session, session.clause(relation, reading.columns), columns)
+        staged = reading.stage(names)
+        typed = table.examine(staged, key=key)
+        columns = {column.name: column for column in typed.columns}
+        return cls(reading, names, key, workspace, typed.rows, columns, staged, typed.misfits)
 
     def _fields(self, rows: sa.FromClause, only: Sequence[str] = ()) -> list[Field]:
         return [
@@ -54,6 +58,7 @@ class _Side:
         return self.session.digest(encode(self.session, self._fields(rows, self.key))) % sa.literal_column(str(buckets))
 
     def sums(self, buckets: int) -> dict[int, tuple[int, int]]:
+        """Return each bucket's number of rows, and the sum of their hashes."""
         digest = self.session.digest(encode(self.session, self._fields(self.rows)))
         is_real = [self.rows.c[PLACEHOLDER].is_(None)] if self.staged is None and PLACEHOLDER in self.rows.c else []
         each = sa.select(self._bucket(self.rows, buckets).label("bucket"), digest.label("digest"))
@@ -62,12 +67,15 @@ class _Side:
         return {int(bucket): (count, int(total)) for bucket, count, total in self.session.fetch(select)}
 
     def fetch(self, buckets: int, differing: Sequence[int]) -> Fetched:
+        """Return the rows in the differing buckets."""
+
         def is_wanted(rows: sa.FromClause) -> Expression:
             listed: list[Any] = [sa.literal_column(str(bucket)) for bucket in differing]
             return self._bucket(rows, buckets).in_(listed) if differing else sa.false()
 
         if self.staged is None:
-            return self.reading.stage(self.names, Condition(is_wanted, len(differing) * 50 <= buckets)), None
+            are_few = len(differing) * 50 <= buckets
+            return self.reading.stage(self.names, Condition(is_wanted, are_few)), None
         return self.staged, self.staged.workspace.keep(sa.select(self.rows.c[NUMBER]).where(is_wanted(self.rows)))
 
 
@@ -78,11 +86,12 @@ def differing_buckets(
     names: Sequence[Mapping[str, str]],
     key: Sequence[str],
 ) -> tuple[list[Fetched], int]:
-    """Each side's rows in the buckets that differ, and the number of rows in the others."""
-    sides = [_Side(workspace, *each, key) for each in zip(tables, readings, names, strict=True)]
+    """Return each side's rows in the buckets that differ, and the number of rows in the others."""
+    sides = [_Side.read(workspace, *each, key) for each in zip(tables, readings, names, strict=True)]
     # With a dozen differences, about as many bytes then go into the sums as into the rows that are fetched.
     buckets = min(math.isqrt(sides[0].session.count(sides[0].rows) * 40) + 1, _MOST_BUCKETS)
-    old, new = (side.sums(buckets) for side in sides)
+    old = sides[0].sums(buckets)
+    new = sides[1].sums(buckets)
     differing = sorted(bucket for bucket in old.keys() | new.keys() if old.get(bucket) != new.get(bucket))
     equal = sum(count for bucket, (count, _) in old.items() if old[bucket] == new.get(bucket))
     return [side.fetch(buckets, differing) for side in sides], equal

@@ -94,15 +94,26 @@ class Diff(Result):
         return self.rows.export(path, marks)
 
     def keys(self) -> Iterator[dict[str, Any]]:
-        """Each differing row's change, key or line, and changed columns, with no other value."""
+        """Yield each differing row's change, key or line, and changed columns, with no other value."""
         for batch in self.rows.batches():
             for change, *key, columns in rows_of(batch.select(range(2 + max(len(self.key), 1)))):
                 plain = [part if isinstance(part, int) else to_text(part) for part in self.sensitive.row(self.key, key)]
                 place = {"key": dict(zip(self.key, plain, strict=True))} if self.key else {"line": key[0]}
-                yield {"change": change, **place, **({"columns": json.loads(columns)} if columns else {})}
+                entry = {"change": change, **place}
+                if columns:
+                    entry["columns"] = json.loads(columns)
+                yield entry
 
     def to_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, str | int)} | {
+        return {
+            "old": self.old,
+            "new": self.new,
+            "added": self.added,
+            "removed": self.removed,
+            "changed": self.changed,
+            "unchanged": self.unchanged,
+            "duplicate_keys": self.duplicate_keys,
+            "null_keys": self.null_keys,
             "ok": self.ok,
             "key": list(self.key),
             "columns": {name: asdict(column) for name, column in self.columns.items()},
@@ -112,14 +123,14 @@ class Diff(Result):
 
     @property
     def verdict(self) -> str:
-        counts = [f"{getattr(self, name):,} {name}" for name in ("added", "removed", "changed") if getattr(self, name)]
-        unmatched = sum(not (column.old and column.new) for column in self.schema)
-        counts += [f"{plural(unmatched, 'column')} on one side only"] if unmatched else []
-        return (
-            ", ".join([*counts, f"{self.unchanged:,} unchanged"])
-            if counts
-            else f"equal in {plural(self.unchanged, 'row')}"
-        )
+        totals = {"added": self.added, "removed": self.removed, "changed": self.changed}
+        parts = [f"{total:,} {change}" for change, total in totals.items() if total]
+        one_sided = sum(not (column.old and column.new) for column in self.schema)
+        if one_sided:
+            parts.append(f"{plural(one_sided, 'column')} on one side only")
+        if not parts:
+            return f"equal in {plural(self.unchanged, 'row')}"
+        return ", ".join([*parts, f"{self.unchanged:,} unchanged"])
 
     def __str__(self) -> str:
         return f"{self.old} to {self.new}: {self.verdict}"
