@@ -12,6 +12,7 @@ from dwtools.loading.batch import EFFECTIVE, Batch
 from dwtools.loading.extract_plan import ExtractPlan, Protection
 from dwtools.loading.screen_result import ScreenResult
 from dwtools.loading.suspense.corrections import Corrections
+from dwtools.loading.suspense.state import Carried
 from dwtools.tables.conversion.text import ParseFormat
 from dwtools.tables.staged import Staged
 
@@ -38,6 +39,7 @@ class Conformed:
     parse_format: ParseFormat
     untyped: list[str]  # the target's columns that, until now, no value has given a type
     events: Events | None
+    carried: Carried  # the rows that earlier loads held, and which of them are tried again
     corrections: Corrections
     mended: Staged  # with the corrections in place
     is_whole: bool  # the screens have seen all of the source, each row once

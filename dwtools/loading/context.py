@@ -18,7 +18,7 @@ from dwtools.loading.options import LoadOptions
 from dwtools.loading.planner import Planner
 from dwtools.loading.refusals import RefusedRows
 from dwtools.loading.schema_evolution import Alteration
-from dwtools.loading.suspense.retry import Suspense
+from dwtools.loading.suspense.state import Carried, Suspense
 from dwtools.loading.target import Target
 from dwtools.loading.vanished import SourceColumns
 from dwtools.tables import Table
@@ -37,7 +37,7 @@ class LoadContext:
     verification: Verification | None
     target: Target
     position: Position | None  # where the table's last load left off
-    suspense: Suspense
+    suspense: Suspense  # the rows that earlier loads held
     is_idle: bool  # it brings no rows, and only tries the held ones again
 
     @property
@@ -106,6 +106,7 @@ class LoadPlan:
     alterations: list[list[Alteration]]  # for each table that the change set needs, the target first
     source_types: dict[str, str]
     source_columns: SourceColumns  # those that the source has filled, and those that have vanished from it
+    carried: Carried  # as `conformed` has them, but for what the planner's own held rows fail to correct
     held: sa.FromClause | None  # the rows that are held afterwards
     held_changes: list[Change]  # to `dw_suspended`
     rejected: int  # of those rows, the ones that this load or an earlier one gave up on

@@ -34,8 +34,8 @@ from dwtools.loading.steps.report import load_result
 from dwtools.loading.steps.screen import screen
 from dwtools.loading.steps.sensitive import protect
 from dwtools.loading.steps.stage import hash_sensitive, open_source, stage
-from dwtools.loading.steps.suspend import read_corrections, review_held_rows, suspend
-from dwtools.loading.suspense.retry import Suspense
+from dwtools.loading.steps.suspend import correct_held_rows, read_corrections, review_held_rows, suspend
+from dwtools.loading.suspense.state import Suspense
 from dwtools.tables.sensitive import naming
 
 
@@ -50,7 +50,7 @@ def plan_load(planner: Planner, on_read: OnRead = nothing_added, is_idle: bool =
     if not load.verification:
         check_before_planning(load, conformed)
     plan = build_plan(load, conformed, Refusals()).adding(added.changes, added.notes)
-    if load.verification and not load.options.dry_run and load.suspense.has_refused:
+    if load.verification and not load.options.dry_run and load.suspense.has_refused():
         plan = _hold_refused_again(plan)
     return plan
 
@@ -68,7 +68,7 @@ def open_load(planner: Planner, is_idle: bool = False) -> LoadContext:
         verification=planner.verification,
         target=target,
         position=read_position(attempt.ledger, attempt.entry.table_name),
-        suspense=Suspense.read(planner.workspace, attempt.ledger, attempt.entry),
+        suspense=Suspense.read(planner.workspace, attempt.ledger, attempt.entry.table_name),
         is_idle=is_idle,
     )
 
@@ -78,14 +78,15 @@ def read_source(load: LoadContext) -> Conformed:
     private = (*load.options.sensitive, *load.options.hashed)
     with unlisted(isinstance(load.target.session, SandboxSession)), naming([load.source], private):
         corrections = read_corrections(load)
+        corrected = correct_held_rows(load, corrections)
         refuse_older_snapshot(load)
         with open_source(load) as (source, reading):
-            extract = plan_extract(load, source, reading)
+            extract = plan_extract(load, source, reading, corrected)
             protection = protect(load, reading, extract)
             extracted = stage(load, source, reading, extract, protection)
         extracted = hash_sensitive(extracted)
-        review_held_rows(load, extracted.extract, corrections)
-        conformed = conform(load, extracted, corrections)
+        reviewed = review_held_rows(load, extracted.extract, corrections)
+        conformed = conform(load, extracted, corrections, reviewed)
         conformed = screen(load, conformed)
         conformed = suspend(load, conformed)
     load.attempt.entry = replace(load.attempt.entry, read_at=now())

@@ -12,7 +12,7 @@ from dwtools.dialects import same
 from dwtools.loading.batch import SUPERSEDED, Batch, replacing
 from dwtools.loading.changeset import ACTION, ChangeSet
 from dwtools.loading.conformed import Conformed
-from dwtools.loading.suspense.retry import raw_values
+from dwtools.loading.suspense.ledger_rows import raw_values
 from dwtools.loading.target import Target
 from dwtools.tables.staged import NUMBER, Staged
 

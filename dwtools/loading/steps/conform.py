@@ -20,15 +20,18 @@ from dwtools.loading.conformed import Conformed, Extracted
 from dwtools.loading.context import LoadContext
 from dwtools.loading.extract_plan import Capabilities, ExtractPlan
 from dwtools.loading.repeats import digest_of
+from dwtools.loading.suspense.carrying import Coverage, carry
 from dwtools.loading.suspense.corrections import Corrections
-from dwtools.loading.suspense.retry import is_event, is_in_interval
+from dwtools.loading.suspense.ledger_rows import is_event, is_in_interval
+from dwtools.loading.suspense.retry import stage_retries, with_observed
+from dwtools.loading.suspense.state import Carried, Reviewed
 from dwtools.loading.unstorable import refuse_misfits
 from dwtools.tables.conversion.rows import Typed, convert
 from dwtools.tables.conversion.text import ParseFormat
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, UNSPLIT, ZEROED, Staged
 
 
-def conform(load: LoadContext, extracted: Extracted, corrections: Corrections) -> Conformed:
+def conform(load: LoadContext, extracted: Extracted, corrections: Corrections, reviewed: Reviewed) -> Conformed:
     """Return the typed rows of the window, with the held ones that are tried again."""
     extract = extracted.extract
     mended = corrections.apply(extracted.staged, load.target.kept, load.parse_format)
@@ -42,18 +45,20 @@ def conform(load: LoadContext, extracted: Extracted, corrections: Corrections) -
 
     digest = _digest(load, extracted)
     is_read_again = _is_known_delivery(load, extracted, digest)
-    _carry_held_rows(load, extracted, batch, digest if is_read_again else None)
-    if not load.verification and (retried := load.suspense.to_retry(typed.columns)):
-        batch = _in_window(load, extracted, _with_retried(load.workspace, typed, retried, extract), typed_as_keys)
+    carried = _carry_held_rows(load, extracted, reviewed, batch, digest if is_read_again else None)
+    if not load.verification and (retried := stage_retries(carried, typed.columns)):
+        both = _with_retried(load.workspace, typed, retried, extract)
+        batch = _in_window(load, extracted, both, typed_as_keys)
 
     return Conformed(
         extract=extract,
         staged=extracted.staged,
-        batch=_mark_fates(load, extracted, batch),
+        batch=_mark_fates(load, extracted, carried, batch),
         cursor=next((column for column in batch.columns if column.name == extract.cursor), None),
         parse_format=_agreed(typed.parse_format, extracted.hashed_parse_format),
         untyped=untyped,
         events=extracted.events,
+        carried=carried,
         corrections=corrections,
         mended=mended,
         is_whole=_is_whole(load, extracted),
@@ -137,13 +142,13 @@ def _in_window(load: LoadContext, extracted: Extracted, typed: Typed, typed_as_k
     return Batch(workspace, rows, columns, key, (*key, *dating), extra)
 
 
-def _mark_fates(load: LoadContext, extracted: Extracted, batch: Batch) -> Batch:
+def _mark_fates(load: LoadContext, extracted: Extracted, carried: Carried, batch: Batch) -> Batch:
     """Mark the rows that ask for a delete, those that cannot be stored, and the copies of a key."""
     workspace = load.workspace
     extract = extracted.extract
     rows = batch.rows
     if extract.window.instant:
-        rows = load.suspense.dated(rows, extract.window.instant)
+        rows = with_observed(carried, rows, extract.window.instant)
     flag = next((column for column in batch.columns if column.name == extract.roles.get("deleted")), None)
     rows = flag_deletes(workspace, rows, flag, load.source.label)
     rows = refuse_misfits(workspace, rows, batch.columns, batch.key, load.target)
@@ -193,25 +198,27 @@ def _delivery_id(load: LoadContext, extracted: Extracted, known_digest: str | No
 # Held rows
 
 
-def _carry_held_rows(load: LoadContext, extracted: Extracted, batch: Batch, known_digest: str | None) -> None:
-    """Settle which of the rows that earlier loads held live on beside the fresh ones."""
-    suspense = load.suspense
+def _carry_held_rows(
+    load: LoadContext, extracted: Extracted, reviewed: Reviewed, batch: Batch, known_digest: str | None
+) -> Carried:
+    """Return the rows that earlier loads held and that live on beside the fresh ones."""
     capabilities = load.planner.capabilities
-    suspense.is_dated = capabilities.instant is not None and capabilities.reads_all
-    if suspense.held and load.options.repeats == "new":
-        suspense.delivery = _delivery_id(load, extracted, known_digest)
+    is_dated = capabilities.instant is not None and capabilities.reads_all
+    delivery = None
+    if reviewed.count and load.options.repeats == "new":
+        delivery = _delivery_id(load, extracted, known_digest)
     if load.is_narrow:
-        return
-    suspense.carry(
-        extracted.staged,
-        batch.rows,
-        batch.identity,
-        partial(_is_read_again, load, extracted.extract),
-        partial(_is_beyond, load, extracted),
-        extracted.extract.window.instant,
-        parts=batch.columns if capabilities.is_partial else None,
-        lets_go=load.options.full,
+        return Carried(reviewed, is_dated, delivery)
+    coverage = Coverage(
+        is_read_again=partial(_is_read_again, load, extracted.extract),
+        is_beyond=partial(_is_beyond, load, extracted, delivery),
+        instant=extracted.extract.window.instant,
+        is_dated=is_dated,
+        delivery=delivery,
+        is_partial=capabilities.is_partial,
+        releases_past=load.options.full,
     )
+    return carry(reviewed, extracted.staged, batch, coverage)
 
 
 def _is_read_again(load: LoadContext, extract: ExtractPlan, held: sa.FromClause) -> Expression:
@@ -239,7 +246,7 @@ def _is_usually_read_again(load: LoadContext, extract: ExtractPlan, held: sa.Fro
     return is_read
 
 
-def _is_beyond(load: LoadContext, extracted: Extracted, held: sa.FromClause) -> Expression:
+def _is_beyond(load: LoadContext, extracted: Extracted, delivery: int | None, held: sa.FromClause) -> Expression:
     """Return whether this batch says nothing of a held row.
 
     A snapshot says nothing of a row held from a later one, nor a live table of a dimension's past events. Nor does a
@@ -248,7 +255,7 @@ def _is_beyond(load: LoadContext, extracted: Extracted, held: sa.FromClause) -> 
     extract = extracted.extract
     if load.verification and load.options.capture and not extracted.events and load.planner.capabilities.has_history:
         return is_event(held)
-    if (delivery := load.suspense.delivery) is not None:
+    if delivery is not None:
         known = extract.last.deliveries.values() if extract.last else ()
         later = [other for other in known if other > delivery]
         return (held.c.load_id < delivery) | held.c.load_id.in_(later)

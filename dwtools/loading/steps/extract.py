@@ -24,14 +24,18 @@ from dwtools.loading.extract_plan import Capabilities, DeletePolicy, ExtractPlan
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.renaming import new_names
 from dwtools.loading.stale_reads import check_stale_reads
+from dwtools.loading.suspense.review import lowest_cursor_values
+from dwtools.loading.suspense.state import Reviewed
 from dwtools.loading.target import BOOKKEEPING, Target
 from dwtools.tables import DatabaseTable, Table
 from dwtools.tables.table import Reading, check_names
 
 
-def plan_extract(load: LoadContext, source: Table, reading: Reading) -> ExtractPlan:
+def plan_extract(load: LoadContext, source: Table, reading: Reading, held: Reviewed) -> ExtractPlan:
     """Return what to read of a source that has been opened. It raises an error if the table is another load's."""
-    extract = load.planner.adjust_extract(_usual_plan(load, source, reading), load.target)
+    extract = _plan_columns(load, source, reading)
+    extract = _with_window(load, source, reading, extract, held)
+    extract = load.planner.adjust_extract(extract, load.target)
     is_adopted = load.position and load.target.rows and not extract.last
     if is_adopted and LOOKUPS not in load.planner.ledger_tables:
         ownership.refuse_stale_keys(load.attempt.ledger, load.target, extract.source_types, extract.owner.kind)
@@ -68,7 +72,8 @@ class _Columns:
     roles: dict[str, str]  # the columns that other options name, by option
 
 
-def _usual_plan(load: LoadContext, source: Table, reading: Reading) -> ExtractPlan:
+def _plan_columns(load: LoadContext, source: Table, reading: Reading) -> ExtractPlan:
+    """Claim the table, and return the plan of which columns to read. `_with_window` then says which rows."""
     target = load.target
     options = load.options
     capabilities = load.planner.capabilities
@@ -84,15 +89,13 @@ def _usual_plan(load: LoadContext, source: Table, reading: Reading) -> ExtractPl
     )
     position = ownership.claim(target, load.position, owner, options.adopt)
     _check_declared(target, declared)
-    continues = position is not None and (position.owner.cursor, position.owner.capture) == (
-        owner.cursor,
-        owner.capture,
-    )
+    earlier = position.owner if position else None
+    continues = earlier is not None and earlier.cursor == owner.cursor and earlier.capture == owner.capture
     watermark = None
     if position and position.watermark and continues and target.rows:
         watermark = to_point(position.watermark)
 
-    extract = ExtractPlan(
+    return ExtractPlan(
         names=_names_to_read(load, source, columns),
         key=[target.spelling(name) for name in columns.key],
         cursor=columns.cursor and target.spelling(columns.cursor),
@@ -110,7 +113,6 @@ def _usual_plan(load: LoadContext, source: Table, reading: Reading) -> ExtractPl
         may_repeat=_may_repeat(options, reading, columns),
         copies={} if load.is_narrow else copies,
     )
-    return _with_window(load, source, reading, extract, capabilities)
 
 
 # Columns
@@ -263,12 +265,13 @@ def _may_repeat(options: LoadOptions, reading: Reading, columns: _Columns) -> bo
 
 
 def _with_window(
-    load: LoadContext, source: Table, reading: Reading, extract: ExtractPlan, capabilities: Capabilities
+    load: LoadContext, source: Table, reading: Reading, extract: ExtractPlan, held: Reviewed
 ) -> ExtractPlan:
     """Return the plan with the rows that it reads, and what a stored row's absence from them means."""
     options = load.options
+    capabilities = load.planner.capabilities
     wants_all = options.full or capabilities.reads_all
-    window = _window(load, source, reading, extract, wants_all)
+    window = _window(load, source, reading, extract, held, wants_all)
     is_table = _is_table(reading)
     absent = delete_policy(
         reads_all=window.mode == "full",
@@ -306,7 +309,10 @@ def delete_policy(
     return "ask"
 
 
-def _window(load: LoadContext, source: Table, reading: Reading, extract: ExtractPlan, wants_all: bool) -> Window:
+def _window(
+    load: LoadContext, source: Table, reading: Reading, extract: ExtractPlan, held: Reviewed, wants_all: bool
+) -> Window:
+    """Return the rows to read: an interval, all of them, or those from the watermark or the lowest held row on."""
     options = load.options
     last = extract.last
     if options.interval:
@@ -315,8 +321,9 @@ def _window(load: LoadContext, source: Table, reading: Reading, extract: Extract
         return Window("full")
     if reading.remote and _must_reach_old_rows(load.target, extract, last):  # a file is read whole in any case
         return Window("full")
-    held = load.suspense.points if reading.remote else [None]
-    return from_watermark(extract.watermark, options.lookback, datetime.fromisoformat(last.read_at), held, source.label)
+    held_at = lowest_cursor_values(held) if reading.remote else [None]
+    read_at = datetime.fromisoformat(last.read_at)
+    return from_watermark(extract.watermark, options.lookback, read_at, held_at, source.label)
 
 
 def _must_reach_old_rows(target: Target, extract: ExtractPlan, last: LoadState) -> bool:

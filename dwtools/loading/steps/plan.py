@@ -16,7 +16,8 @@ from dwtools.loading.counting import Counts, count_fates
 from dwtools.loading.extract_plan import ExtractPlan
 from dwtools.loading.refusals import without_deletes
 from dwtools.loading.source_columns import Outcome, after_load
-from dwtools.loading.suspense.holding import Holding
+from dwtools.loading.suspense.holding import held_after, ledger_changes
+from dwtools.loading.suspense.uncorrected import keep_uncorrected
 from dwtools.loading.vanished import SourceColumns, read_source_columns
 
 
@@ -30,8 +31,9 @@ def build_plan(load: LoadContext, conformed: Conformed, refusals: Refusals) -> L
     extract = _as_recorded(load, conformed.extract)
     source_types = _source_types(load, conformed, extract)
 
-    holding = Holding(load.suspense, load.attempt.ledger, load.attempt.entry)
-    held = holding.after(conformed.staged, changeset.batch, load.target.kept)
+    entry = load.attempt.entry
+    carried = keep_uncorrected(conformed.carried, conformed.staged, changeset.batch)
+    held = held_after(carried, conformed.staged, changeset.batch, load.target.kept, load.attempt.ledger, entry)
     return LoadPlan(
         load=load,
         conformed=conformed,
@@ -42,8 +44,9 @@ def build_plan(load: LoadContext, conformed: Conformed, refusals: Refusals) -> L
         alterations=[schema_evolution.alterations(workspace, need, conformed.untyped) for need in changeset.needs],
         source_types=source_types,
         source_columns=_source_columns(load, conformed, changeset, counts, list(source_types)),
+        carried=carried,
         held=held,
-        held_changes=holding.changes(held, conformed.hidden),
+        held_changes=ledger_changes(carried, held, entry, conformed.hidden),
         rejected=0 if held is None else workspace.count(held, held.c.rejected_by.is_not(None)),
         zero_dates=_zero_dates(load, conformed, changeset),
         refusals=refusals,

@@ -20,6 +20,7 @@ from dwtools.loading.batch import FAILED, Batch
 from dwtools.loading.context import LoadPlan
 from dwtools.loading.result import LoadResult
 from dwtools.loading.suspense.corrections import CORRECTED
+from dwtools.loading.suspense.counts import count_dropped, count_past_states, count_reprocessed
 from dwtools.loading.suspense.held_row import SHOWN_HELD, HeldRow
 from dwtools.loading.vanished import vanished_notes
 from dwtools.tables import Snapshot
@@ -48,7 +49,7 @@ def load_result(plan: LoadPlan) -> LoadResult:
         rows=load.target.rows + plan.changeset.growth(load.target.name),
         schema_changes=tuple(schema_changes),
         notes=tuple(_notes(plan, far_ahead)),
-        reprocessed=load.suspense.reprocessed(conformed.staged, _unfolded(plan)),
+        reprocessed=count_reprocessed(plan.carried.reviewed, conformed.staged, _unfolded(plan)),
         tagged=_tagged(plan),
         screens=conformed.checks,
         dry_run=load.options.dry_run,
@@ -104,7 +105,7 @@ def _rows_left_alone(plan: LoadPlan, far_ahead: int) -> Iterator[Note]:
             f"The source seems to lack {plural(plan.changeset.absent, 'row')} that the table has. None was deleted, "
             "because a held row's key could not be read and it may be one of them."
         )
-    if past_rows := plan.load.suspense.from_earlier(plan.held, plan.extract.window.instant):
+    if past_rows := count_past_states(plan.carried, plan.held, plan.extract.window.instant):
         yield attention_note(
             f"History lacks {plural(past_rows, 'row')} held from earlier states of the source. Correct them, load "
             "their snapshots again, or give them up: load once with full=True."
@@ -116,7 +117,7 @@ def _rows_left_alone(plan: LoadPlan, far_ahead: int) -> Iterator[Note]:
 
 
 def _work_on_rows(plan: LoadPlan) -> Iterator[Note]:
-    if released := plan.load.suspense.dropped(plan.held, plan.batch):
+    if released := count_dropped(plan.carried, plan.held, plan.batch):
         what = f"{plural(released, 'row')} from suspense without loading: the source now lacks them."
         kept = " They remain in dw_suspended." if plan.load.planner.keeps_released_rows else ""
         yield Note(f"Released {what}{kept}", planned=f"It would release {what}")

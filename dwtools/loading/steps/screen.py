@@ -17,6 +17,7 @@ from dwtools.loading.conformed import Conformed
 from dwtools.loading.context import LoadContext
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.screen_result import ScreenResult
+from dwtools.loading.suspense.retry import written_texts
 from dwtools.quality.codes import CODE, PROBLEM, resolve_codes
 from dwtools.quality.running import SCREEN, Context, Outcome, run_screens
 from dwtools.quality.screens import Screen
@@ -40,7 +41,7 @@ def screen(load: LoadContext, conformed: Conformed) -> Conformed:
     replaced = {name.casefold() for name in options.codes}
     screened = [name for each in options.screens for name in each.columns if name.casefold() not in replaced]
     texts = as_written(conformed.mended, screened)
-    written = load.suspense.written(conformed.mended, texts) if texts else None
+    written = written_texts(conformed.carried, conformed.mended, texts) if texts else None
     batch, checks = _screen_batch(conformed.batch, options, context, written)
     return replace(conformed, batch=batch, checks=checks)
 

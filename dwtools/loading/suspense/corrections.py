@@ -24,7 +24,7 @@ from dwtools.hashing.keyed import Secret, hash_as
 from dwtools.ledger.fetching import fetch_into
 from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.schema import CORRECTIONS, SUSPENDED
-from dwtools.loading.suspense.held_row import in_order
+from dwtools.loading.suspense.ledger_rows import IDENTITY, in_order
 from dwtools.tables import DatabaseTable, Table, read
 from dwtools.tables.conversion.text import ParseFormat
 from dwtools.tables.database import locate
@@ -38,7 +38,6 @@ _UNREADABLE = "dw_unreadable"
 CORRECTED = "dw__corrected"
 _HASH = re.compile("[0-9a-f]{64}")
 _AT_ONCE = 500  # rows that are Python objects at one time
-IDENTITY = ("row_values", "unreadable")  # what a held or corrected row is known by
 Values = dict[str, str | None]
 Row = dict[str, Any]
 

@@ -15,6 +15,7 @@ from dwtools.ledger.fetching import fetch_into
 from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.schema import SUSPENDED
 from dwtools.loading.batch import EFFECTIVE
+from dwtools.loading.suspense.ledger_rows import in_order
 from dwtools.tables.sensitive import sensitive_at
 
 SHOWN_HELD = 10
@@ -30,7 +31,7 @@ class HeldRow:
 
     @classmethod
     def of(cls, row: dict[str, Any]) -> "HeldRow":
-        """What dates a change is no part of its key, and is not shown."""
+        """Describe a row of `dw_suspended`. What dates a change is no part of its key, and is not shown."""
         key = {n: v for n, v in json.loads(row["row_key"] or "{}").items() if n not in (EFFECTIVE, SEQUENCE.name)}
         spelled = json.dumps(key, ensure_ascii=False, separators=(",", ":")) if key else None
         return cls(row["line"], spelled, row["reason"], row["source_name"])
@@ -38,26 +39,21 @@ class HeldRow:
     @property
     def place(self) -> str:
         """Where to find the row, without any of its values but the key."""
-        key = spell_key(json.loads(self.key or "{}"))
-        exported = f"row {self.exported_at} of dw.export_held" if self.exported_at else ""
-        return (
-            ", ".join(filter(None, [key, f"{self.source} line {self.line}" if self.line else exported]))
-            or "a row without a key"
-        )
+        parts = [spell_key(json.loads(self.key or "{}"))]
+        if self.line:
+            parts.append(f"{self.source} line {self.line}")
+        elif self.exported_at:
+            parts.append(f"row {self.exported_at} of dw.export_held")
+        return ", ".join(filter(None, parts)) or "a row without a key"
 
 
 def masked(rows: Iterable[HeldRow], sensitive: Sensitive) -> tuple[HeldRow, ...]:
-    """A table's first held rows, given `in_order`, without their sensitive key parts."""
-    return tuple(
-        row if (key := sensitive.key(row.key)) == row.key else replace(row, key=key, exported_at=number)
-        for number, row in enumerate(rows, 2)
-    )
-
-
-def in_order(held: sa.FromClause) -> sa.Select[Any]:
-    """Select a workspace's rows of `dw_suspended` as a load lists them, and then the rejected ones."""
-    places = [held.c.source_name, held.c.line, held.c.row_key, held.c.fingerprint]
-    return sa.select(held).order_by(held.c.rejected_by.is_not(None), *(place.nulls_last() for place in places))
+    """Return a table's first held rows, which must be given `in_order`, without their sensitive key parts."""
+    shown = []
+    for number, row in enumerate(rows, 2):  # a workbook's first row is its header
+        key = sensitive.key(row.key)
+        shown.append(row if key == row.key else replace(row, key=key, exported_at=number))
+    return tuple(shown)
 
 
 def first_held(ledger: Ledger, table: str) -> list[HeldRow]:

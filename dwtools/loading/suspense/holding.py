@@ -1,4 +1,4 @@
-"""The rows that are held after a load, kept whole in the ledger."""
+"""The rows that are held after a load, and the changes that keep them whole in the ledger."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -8,164 +8,121 @@ from sqlalchemy import func
 
 from dwtools.capture.window import POINT
 from dwtools.core import types
-from dwtools.dialects import Expression, as_text, cast, key_of, same
+from dwtools.dialects import Expression, Workspace, as_text, cast, key_of, same
 from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.loads import LoadEntry, loads_since
 from dwtools.ledger.schema import EVENTS, SUSPENDED, VERIFY
 from dwtools.loading.auditing import failure_events, masked_key
 from dwtools.loading.batch import FAILED, OBSERVED, REFUSED, RETRIES, Batch, replacing
 from dwtools.loading.changeset import Change
-from dwtools.loading.suspense.retry import AS_OF, BY_CONSTRAINT, STANDING, Suspense, raw_values
-from dwtools.loading.suspense.uncorrected import marked_as_past, was_past
+from dwtools.loading.suspense.ledger_rows import (
+    AS_OF,
+    BY_CONSTRAINT,
+    FAULT,
+    STANDING,
+    marked_as_past,
+    raw_values,
+    was_past,
+)
+from dwtools.loading.suspense.review import find_twins
+from dwtools.loading.suspense.state import Carried, Reviewed, retry_number
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, RECORD, Staged
 
 
-class Holding:
-    """It joins the batch's own bad rows to those that the table's suspense carries on."""
+def held_after(
+    carried: Carried, staged: Staged, batch: Batch, stored_columns: Collection[str], ledger: Ledger, entry: LoadEntry
+) -> sa.FromClause | None:
+    """Return the rows that are held after a load, in the ledger's form, or None if there are none.
 
-    def __init__(self, suspense: Suspense, ledger: Ledger, entry: LoadEntry) -> None:
-        self.suspense = suspense
-        self.workspace = suspense.workspace
-        self.ledger = ledger
-        self.entry = entry
-        self.table = entry.table_name
-
-    def after(self, staged: Staged, batch: Batch, stored: Collection[str]) -> sa.FromClause | None:
-        """The rows that are held after this load, in the ledger's form. None if there are none."""
-        rows = batch.rows
-        raw = staged.raw.table
-        if self.suspense.carried is None and not batch.has_suspended:
-            return None
-        self.suspense.keep_uncorrected(staged, batch)
-        uncorrected = self.suspense.uncorrected
-        # The `stored` columns that the row did not carry are named too, so that a retry never empties them.
-        read: dict[str, Expression] = dict.fromkeys(stored, sa.null())
-        read |= {c.name: as_text(rows.c[c.name], c.type) for c in (*batch.columns, *batch.extra)}
-        if self.suspense.is_dated:
-            read[AS_OF] = sa.null()
-        typed = (part for pair in read.items() for part in pair)
-        twins = self.suspense.twins(staged)
-        unsplit = staged.detail(REASON, types.TEXT).is_not(None)
-        unreadable = sa.case((unsplit, func.coalesce(staged.detail(RECORD, types.TEXT), "")))
-        screens = cast(rows.c.get(FAILED, sa.null()), types.TEXT)
-        if REFUSED in rows.c:
-            screens = sa.case((rows.c[REFUSED], BY_CONSTRAINT), else_=screens)
-        values = {
-            "source_name": sa.literal(staged.label),
-            "line": rows.c[LINE],
-            "row_key": sa.case((~rows.c[BAD_KEY], key_of(rows, batch.identity))),
-            "cursor_value": cast(rows.c[POINT], types.TEXT),
-            "observed_at": cast(rows.c.get(OBSERVED, sa.null()), types.TEXT),
-            "reason": rows.c[REASON],
-            "row_values": raw_values(staged),
-            "typed_values": cast(func.json_object(*typed), types.TEXT),
-            "unreadable": func.replace(unreadable, "\0", "\\0"),
-            "screens": screens,
-            "retries": cast(rows.c.get(RETRIES, sa.null()), types.INTEGER),
-            "held_since": func.coalesce(twins.c.held_since, self.entry.load_id),
-            "rejected_by": twins.c.rejected_by,
-        }
-        joined = rows.join(raw, raw.c.rowid == rows.c[NUMBER]).outerjoin(twins, same(twins, rows, [NUMBER]))
-        if uncorrected:  # a row keeps its date, even if it has moved to another line or file
-            continued = uncorrected.continued
-            joined = joined.outerjoin(continued, continued.c.row_values == values["row_values"])
-            values["observed_at"] = func.coalesce(continued.c.observed_at, values["observed_at"])
-        select = sa.select(*(value.label(name) for name, value in values.items()))
-        found = select.select_from(joined).where(batch.is_suspended).subquery("found")
-        now = [_fingerprinted(found, is_dated=OBSERVED in rows.c)]
-        if (carried := self.suspense.carried) is not None:
-            if OBSERVED in rows.c:
-                fresh = now[0].subquery()
-                now = [_apart_from(fresh, carried, func.md5(fresh.c.observed_at))]
-            elif self.suspense.delivery is not None:
-                now = [_apart_from(now[0].subquery(), carried, sa.literal(str(self.suspense.delivery)))]
-            settled: Expression = rows.c[NUMBER].is_not(None) & ~batch.is_suspended
-            if uncorrected:
-                settled &= rows.c[REASON].is_(None) | ~uncorrected.is_past(carried)
-            # A row that was tried again is held for what is wrong with it now.
-            is_retried = rows.c[NUMBER].is_not(None)
-            tried = {name: sa.case((is_retried, values[name]), else_=carried.c[name]) for name in STANDING[:3]}
-            kept = (tried.get(name, carried.c[name]).label(name) for name in (*values, "fingerprint"))
-            again = carried.outerjoin(rows, rows.c[NUMBER] == -1 - carried.c.rowid)
-            now.append(sa.select(*kept).select_from(again).where(~settled, carried.c.alive))
-        both = sa.union_all(*now).subquery("held")
-        is_spent = self._tries(both.c.held_since) >= both.c.retries
-        rejected_by = func.coalesce(both.c.rejected_by, sa.case((is_spent, self.entry.load_id))).label("rejected_by")
-        select = sa.select(*(column for column in both.c if column.name != "rejected_by"), rejected_by)
-        held = self.workspace.keep(select.order_by(both.c.source_name, both.c.line, both.c.row_key))
-        return held if self.workspace.any(held) else None
-
-    def _tries(self, held_since: Expression) -> Expression:
-        """How many later runs, or loads by hand, have tried a row since it was first held."""
-        if not self.suspense.held:
-            return sa.literal(0)
-        held = self.suspense.rows
-        limited = (
-            sa.select(held.c.held_since).distinct().where(held.c.retries.is_not(None), held.c.rejected_by.is_(None))
-        )
-        starts = [start for (start,) in self.workspace.fetch(limited)]
-        if not starts:
-            return sa.literal(0)
-        entries = [*loads_since(self.ledger, min(starts), table_name=self.table), self.entry]
-        runs = {entry.load_id: entry.run_id or entry.load_id for entry in entries}
-        tried = [e.load_id for e in entries if e.load_mode != VERIFY and (e.status == "loaded" or e is self.entry)]
-        counts = {start: len({runs[id] for id in tried if id > start} - {runs.get(start)}) for start in starts}
-        return sa.case(counts, value=held_since, else_=0)
-
-    def changes(self, now: sa.FromClause | None, hidden: Sequence[str]) -> list[Change]:
-        """The ledger's part of the change set: release what is held no longer, and hold what is new."""
-        workspace = self.workspace
-        load_id = self.entry.load_id
-        changes = []
-        if now is None and not self.suspense.held:
-            return []
-        before = self.suspense.stored
-        ours = {"table_name": self.table, "load_id": load_id}
-
-        def amend(rows: sa.FromClause, values: dict[str, Any], where: Expression) -> None:
-            if workspace.any(rows, where):
-                given = SUSPENDED.rows(
-                    workspace, {"table_name": self.table, "fingerprint": rows.c.fingerprint} | values, where
-                )
-                changes.append(
-                    Change("update", SUSPENDED.name, given, ("table_name", "fingerprint"), only_null=("released_by",))
-                )
-
-        kept = sa.false() if now is None else before.c.fingerprint.in_(sa.select(now.c.fingerprint))
-        amend(before, {"released_by": load_id}, ~kept)
-        if now is None:
-            return changes
-        is_new = now.c.fingerprint.not_in(sa.select(before.c.fingerprint))
-        is_as_before = sa.exists().where(same(before, now, ["fingerprint", *STANDING]))
-        amend(now, {name: now.c[name] for name in STANDING}, ~is_new & ~is_as_before)
-        if uncorrected := self.suspense.uncorrected:
-            amend(now, {"typed_values": marked_as_past(now)}, uncorrected.is_past(now) & ~was_past(now))
-        new = ours | dict(now.c.items()) | {"load_id": self.suspense.delivery or load_id}
-        changes.append(Change("insert", SUSPENDED.name, SUSPENDED.rows(workspace, new, is_new)))
-
-        # A row that has only moved to another line is no news.
-        is_news = ~sa.exists().where(same(before, now, ["row_values", "unreadable", "reason", "screens"]))
-        key = masked_key(now.c.row_key, hidden)
-        event = ours | {"line": now.c.line, "row_key": key, "message": now.c.reason}
-        failed_screens = func.nullif(now.c.screens, BY_CONSTRAINT).is_not(None)
-        for kind, where in (
-            ("suspended", is_news & ~failed_screens),
-            ("rejected", now.c.rejected_by == load_id),
-        ):
-            changes.append(Change("insert", EVENTS.name, EVENTS.rows(workspace, event | {"kind": kind}, where)))
-        failing = sa.select(now.c.line, key, now.c.screens).where(is_news, failed_screens)
-        return [*changes, failure_events(workspace, self.entry, failing)]
-
-
-def _fingerprinted(found: sa.FromClause, is_dated: bool) -> sa.Select[Any]:
-    """A row whose fingerprint is held already stays as it was stored, with the date of the snapshot that first had it.
-
-    So the copies of a key get new ones together. Under different dates they would no longer contradict each other.
+    They are the batch's own bad rows, and the carried rows that have not loaded.
     """
-    telling = (c for c in found.c if c.name not in ("typed_values", "observed_at", *STANDING[1:]))
+    if carried.rows is None and not batch.has_suspended:
+        return None
+    workspace = carried.workspace
+    twins = find_twins(carried.reviewed, staged)
+    values = _ledger_values(staged, batch, stored_columns, carried.is_dated)
+    values["held_since"] = func.coalesce(twins.c.held_since, entry.load_id)
+    values["rejected_by"] = twins.c.rejected_by
+
+    selects = [_fresh_bad_rows(carried, staged, batch, twins, values)]
+    if carried.rows is not None:
+        selects.append(_still_held(carried, batch, values))
+    both = sa.union_all(*selects).subquery("held")
+
+    is_spent = _tries(carried.reviewed, both.c.held_since, ledger, entry) >= both.c.retries
+    rejected_by = func.coalesce(both.c.rejected_by, sa.case((is_spent, entry.load_id)))
+    select = replacing(both, "rejected_by", rejected_by)
+    held = workspace.keep(select.order_by(both.c.source_name, both.c.line, both.c.row_key))
+    return held if workspace.any(held) else None
+
+
+def _ledger_values(
+    staged: Staged, batch: Batch, stored_columns: Collection[str], is_dated: bool
+) -> dict[str, Expression]:
+    """Return what `dw_suspended` is to say of a row of the batch. Its fingerprint depends on their order."""
+    rows = batch.rows
+    # The stored columns that the row did not carry are named too, so that a retry never empties them.
+    typed: dict[str, Expression] = dict.fromkeys(stored_columns, sa.null())
+    typed |= {c.name: as_text(rows.c[c.name], c.type) for c in (*batch.columns, *batch.extra)}
+    if is_dated:
+        typed[AS_OF] = sa.null()
+    names_and_texts = (part for pair in typed.items() for part in pair)
+
+    is_unsplit = staged.detail(REASON, types.TEXT).is_not(None)
+    unreadable = sa.case((is_unsplit, func.coalesce(staged.detail(RECORD, types.TEXT), "")))
+    screens = cast(rows.c.get(FAILED, sa.null()), types.TEXT)
+    if REFUSED in rows.c:
+        screens = sa.case((rows.c[REFUSED], BY_CONSTRAINT), else_=screens)
+    return {
+        "source_name": sa.literal(staged.label),
+        "line": rows.c[LINE],
+        "row_key": sa.case((~rows.c[BAD_KEY], key_of(rows, batch.identity))),
+        "cursor_value": cast(rows.c[POINT], types.TEXT),
+        "observed_at": cast(rows.c.get(OBSERVED, sa.null()), types.TEXT),
+        "reason": rows.c[REASON],
+        "row_values": raw_values(staged),
+        "typed_values": cast(func.json_object(*names_and_texts), types.TEXT),
+        "unreadable": func.replace(unreadable, "\0", "\\0"),
+        "screens": screens,
+        "retries": cast(rows.c.get(RETRIES, sa.null()), types.INTEGER),
+    }
+
+
+def _fresh_bad_rows(
+    carried: Carried, staged: Staged, batch: Batch, twins: sa.FromClause, values: dict[str, Expression]
+) -> sa.Select[Any]:
+    """Select the `values` and the fingerprint of each bad row that the source has just sent."""
+    rows = batch.rows
+    raw = staged.raw.table
+    joined = rows.join(raw, raw.c.rowid == rows.c[NUMBER]).outerjoin(twins, same(twins, rows, [NUMBER]))
+    if carried.uncorrected:  # a row keeps its date, even if it has moved to another line or file
+        continued = carried.uncorrected.continued
+        joined = joined.outerjoin(continued, continued.c.row_values == values["row_values"])
+        values = values | {"observed_at": func.coalesce(continued.c.observed_at, values["observed_at"])}
+    select = sa.select(*(value.label(name) for name, value in values.items()))
+    found = select.select_from(joined).where(batch.is_suspended).subquery("found")
+
+    is_snapshot = OBSERVED in rows.c
+    fingerprinted = _fingerprinted(found, is_snapshot)
+    if carried.rows is None or (not is_snapshot and carried.delivery is None):
+        return fingerprinted
+    fresh = fingerprinted.subquery()
+    mark = func.md5(fresh.c.observed_at) if is_snapshot else sa.literal(str(carried.delivery))
+    return _apart_from(fresh, carried.rows, mark)
+
+
+def _fingerprinted(found: sa.FromClause, is_snapshot: bool) -> sa.Select[Any]:
+    """Select the rows with their fingerprints.
+
+    A row whose fingerprint is held already stays as it was stored, with the date of the snapshot that first had it. So
+    in a snapshot the copies of a key get new ones together. Under different dates they would no longer contradict each
+    other.
+    """
+    ignored = ("typed_values", "observed_at", "screens", "retries", "held_since", "rejected_by")
+    telling = (column for column in found.c if column.name not in ignored)
     digest: Expression = func.md5(cast(func.json_array(*telling), types.TEXT))
     rows = found
-    if is_dated:
+    if is_snapshot:
         together = func.md5(func.array_to_string(func.list_sort(func.list(digest)), " ")).label("together")
         copies = sa.select(found.c.row_key, together).group_by(found.c.row_key).having(func.count() > 1).subquery()
         rows = found.outerjoin(copies, copies.c.row_key == found.c.row_key)
@@ -175,7 +132,104 @@ def _fingerprinted(found: sa.FromClause, is_dated: bool) -> sa.Select[Any]:
 
 
 def _apart_from(fresh: sa.FromClause, carried: sa.FromClause, mark: Expression) -> sa.Select[Any]:
-    """A row that is still held from another snapshot or delivery is held for each, and so needs another fingerprint."""
+    """Select the fresh rows, with `mark` added to any fingerprint that a carried row has.
+
+    A row that is still held from another snapshot or delivery is held once for each.
+    """
     is_taken = fresh.c.fingerprint.in_(sa.select(carried.c.fingerprint).where(carried.c.alive))
     marked = func.concat(fresh.c.fingerprint, "-", mark)
     return replacing(fresh, "fingerprint", sa.case((is_taken, marked), else_=fresh.c.fingerprint))
+
+
+def _still_held(carried: Carried, batch: Batch, values: dict[str, Expression]) -> sa.Select[Any]:
+    """Select the carried rows that live on and have not loaded. One that was tried again has its present fault."""
+    earlier = carried.rows
+    assert earlier is not None
+    rows = batch.rows
+    is_retried = rows.c[NUMBER].is_not(None)
+    is_settled: Expression = is_retried & ~batch.is_suspended
+    if carried.uncorrected:
+        is_settled &= rows.c[REASON].is_(None) | ~carried.uncorrected.is_past(earlier)
+    fault = {name: sa.case((is_retried, values[name]), else_=earlier.c[name]) for name in FAULT}
+    columns = (fault.get(name, earlier.c[name]).label(name) for name in (*values, "fingerprint"))
+    joined = earlier.outerjoin(rows, rows.c[NUMBER] == retry_number(earlier))
+    return sa.select(*columns).select_from(joined).where(~is_settled, earlier.c.alive)
+
+
+def _tries(reviewed: Reviewed, held_since: Expression, ledger: Ledger, entry: LoadEntry) -> Expression:
+    """Return how many later runs, or loads by hand, have tried a row since it was first held."""
+    if not reviewed.count:
+        return sa.literal(0)
+    held = reviewed.rows
+    limited = sa.select(held.c.held_since).distinct().where(held.c.retries.is_not(None), held.c.rejected_by.is_(None))
+    starts = [start for (start,) in reviewed.workspace.fetch(limited)]
+    if not starts:
+        return sa.literal(0)
+    loads = [*loads_since(ledger, min(starts), table_name=entry.table_name), entry]
+    run_of = {load.load_id: load.run_id or load.load_id for load in loads}
+    tried = [load.load_id for load in loads if load.load_mode != VERIFY and (load.status == "loaded" or load is entry)]
+    counts = {}
+    for start in starts:
+        later_runs = {run_of[load_id] for load_id in tried if load_id > start}
+        counts[start] = len(later_runs - {run_of.get(start)})
+    return sa.case(counts, value=held_since, else_=0)
+
+
+def ledger_changes(
+    carried: Carried, held: sa.FromClause | None, entry: LoadEntry, hidden: Sequence[str]
+) -> list[Change]:
+    """Return the changes that leave just the `held` rows in `dw_suspended`, with their error events.
+
+    `hidden` are the parts of a key that the events must not show.
+    """
+    if held is None and not carried.reviewed.count:
+        return []
+    workspace = carried.workspace
+    before = carried.reviewed.suspense.stored
+
+    def update(rows: sa.FromClause, values: dict[str, Any], where: Expression) -> list[Change]:
+        if not workspace.any(rows, where):
+            return []
+        key = {"table_name": entry.table_name, "fingerprint": rows.c.fingerprint}
+        given = SUSPENDED.rows(workspace, key | values, where)
+        return [Change("update", SUSPENDED.name, given, tuple(key), only_null=("released_by",))]
+
+    stays = sa.false() if held is None else before.c.fingerprint.in_(sa.select(held.c.fingerprint))
+    changes = update(before, {"released_by": entry.load_id}, ~stays)
+    if held is None:
+        return changes
+
+    is_new = held.c.fingerprint.not_in(sa.select(before.c.fingerprint))
+    is_as_before = sa.exists().where(same(before, held, ["fingerprint", *STANDING]))
+    changes += update(held, {name: held.c[name] for name in STANDING}, ~is_new & ~is_as_before)
+    if carried.uncorrected:
+        is_newly_past = carried.uncorrected.is_past(held) & ~was_past(held)
+        changes += update(held, {"typed_values": marked_as_past(held)}, is_newly_past)
+
+    new = {"table_name": entry.table_name, "load_id": carried.delivery or entry.load_id, **dict(held.c.items())}
+    changes.append(Change("insert", SUSPENDED.name, SUSPENDED.rows(workspace, new, is_new)))
+    return changes + _error_events(workspace, before, held, entry, hidden)
+
+
+def _error_events(
+    workspace: Workspace, before: sa.FromClause, held: sa.FromClause, entry: LoadEntry, hidden: Sequence[str]
+) -> list[Change]:
+    """Return the events of the rows that are newly held or rejected. A row that only moved to another line has none."""
+    is_news = ~sa.exists().where(same(before, held, ["row_values", "unreadable", "reason", "screens"]))
+    failed_screens = func.nullif(held.c.screens, BY_CONSTRAINT).is_not(None)
+    key = masked_key(held.c.row_key, hidden)
+    event = {
+        "table_name": entry.table_name,
+        "load_id": entry.load_id,
+        "line": held.c.line,
+        "row_key": key,
+        "message": held.c.reason,
+    }
+    suspended = EVENTS.rows(workspace, event | {"kind": "suspended"}, is_news & ~failed_screens)
+    rejected = EVENTS.rows(workspace, event | {"kind": "rejected"}, held.c.rejected_by == entry.load_id)
+    failing = sa.select(held.c.line, key, held.c.screens).where(is_news, failed_screens)
+    return [
+        Change("insert", EVENTS.name, suspended),
+        Change("insert", EVENTS.name, rejected),
+        failure_events(workspace, entry, failing),
+    ]

@@ -4,30 +4,35 @@ If the source now gives the key a good row, that is the held one's correction. I
 bad rows for it, the held row is a past state that history lacks, and it stays held.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 import sqlalchemy as sa
 from sqlalchemy import func
 
-from dwtools.core.types import Column, Kind
-from dwtools.dialects import Expression, as_map, as_text, key_of, try_cast
-from dwtools.loading.batch import GONE, Batch
-from dwtools.tables.staged import BAD_KEY, NUMBER
-
-PAST = "dw__past"  # a name in the `typed_values` of a row that its source has moved on from
-
-
-@dataclass(frozen=True)
-class Uncorrected:
-    past: sa.FromClause  # the `fingerprint` of each row that stays held at its own date
-    continued: sa.FromClause  # the `row_values` that the source has had all along, and since what `observed_at`
-
-    def is_past(self, held: sa.FromClause) -> Expression:
-        return held.c.fingerprint.in_(sa.select(self.past.c.fingerprint))
+from dwtools.dialects import Expression, as_map, key_of
+from dwtools.loading.batch import GONE, Batch, replacing
+from dwtools.loading.suspense.ledger_rows import key_pairs, raw_values, was_past
+from dwtools.loading.suspense.state import Carried, Uncorrected
+from dwtools.tables.staged import BAD_KEY, NUMBER, Staged
 
 
-def find_uncorrected(carried: sa.FromClause, batch: Batch, bad_values: sa.Select[str]) -> Uncorrected:
+def keep_uncorrected(carried: Carried, staged: Staged, batch: Batch) -> Carried:
+    """Return the carried rows, of which those from earlier reads that this batch does not correct stay held.
+
+    A load asks again after each planning, since a row that the planner or the engine refuses corrects nothing.
+    """
+    workspace = carried.workspace
+    rows = carried.correctable
+    if rows is None or not workspace.any(rows, ~rows.c.alive):
+        return carried
+    is_bad = staged.raw.table.c.rowid.in_(sa.select(batch.rows.c[NUMBER]).where(batch.is_suspended))
+    bad = workspace.keep(sa.select(raw_values(staged).label("row_values")).where(is_bad))
+    uncorrected = _find_uncorrected(rows, batch, sa.select(bad.c.row_values))
+    alive = rows.c.alive | uncorrected.is_past(rows)
+    return replace(carried, rows=workspace.view(replacing(rows, "alive", alive)), uncorrected=uncorrected)
+
+
+def _find_uncorrected(carried: sa.FromClause, batch: Batch, bad_values: sa.Select[str]) -> Uncorrected:
     """Sort out the carried rows that are not `alive`. Those that the batch brings again are marked `is_unchanged`.
 
     `bad_values` selects the `row_values` of the batch's own rows that are suspended.
@@ -54,7 +59,7 @@ def find_uncorrected(carried: sa.FromClause, batch: Batch, bad_values: sa.Select
 
 
 def _has_rival(held: sa.FromClause) -> Expression:
-    """Copies of a key that disagree show no one state, which history could lack."""
+    """Return whether a row has a copy that disagrees. Such copies show no one state, which history could lack."""
     others = held.alias()
     is_copy = (others.c.row_key == held.c.row_key) & (others.c.observed_at == held.c.observed_at)
     return sa.exists().where(is_copy, others.c.typed_values != held.c.typed_values)
@@ -70,25 +75,3 @@ def _unchanged_keys(waiting: sa.FromClause, batch: Batch, bad_values: sa.Select[
     is_held_again = waiting.c.row_values.in_(bad_values)  # and not superseded by another copy
     before = last_seen.group_by(waiting.c.row_key).having(func.bool_and(is_held_again)).subquery()
     return sa.select(now.c.row_key).where(now.c.row_key == before.c.row_key, now.c.copies == before.c.copies)
-
-
-def was_past(held: sa.FromClause) -> Expression:
-    return func.map_contains(as_map(held.c.typed_values), PAST, type_=sa.Boolean)
-
-
-def marked_as_past(held: sa.FromClause) -> Expression:
-    """Return a row's `typed_values` with PAST as its first name."""
-    return func.concat(f'{{"{PAST}":null,', func.substr(held.c.typed_values, 2, func.length(held.c.typed_values)))
-
-
-def key_pairs(held: sa.FromClause, rows: sa.FromClause, key: Sequence[Column]) -> list[tuple[Expression, Expression]]:
-    """Return each part of a held row's key and of a fresh row's, spelled alike."""
-    spelled = as_map(func.coalesce(held.c.row_key, held.c.row_values))
-    return [_comparable(func.map_extract_value(spelled, c.name), rows.c[c.name], c) for c in key]
-
-
-def _comparable(held: Expression, fresh: Expression, column: Column) -> tuple[Expression, Expression]:
-    """A held key part's text and a fresh value. The key's type may have widened since, as from 1 to 1.0."""
-    if column.type.kind not in (Kind.DECIMAL, Kind.TIMESTAMP):
-        return held, as_text(fresh, column.type)
-    return func.coalesce(as_text(try_cast(held, column.type), column.type), held), as_text(fresh, column.type)
