@@ -1,4 +1,9 @@
-"""What differs between engines: facts and small primitives, never an algorithm."""
+"""What differs between engines: facts and small primitives, never an algorithm.
+
+`session.py` is the contract, and `generic/` meets it with portable SQL. Each engine's folder holds what differs from
+that. `workspace.py` is the DuckDB in which rows are typed and compared. Features that only some engines have are
+reached through `triggers`, `logs`, `constraints`, `definitions` and `backup`, which choose the engine's module.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -23,24 +28,11 @@ from dwtools.dialects.duckdb.compiler import (
 )
 from dwtools.dialects.encodings import UNDECODED, escaped, holds_undecoded, is_undecoded, unescaped
 from dwtools.dialects.row_security import accepting_row_security
-from dwtools.dialects.session import (
-    Condition,
-    Match,
-    NotPortableError,
-    Point,
-    Query,
-    Range,
-    Raw,
-    Relation,
-    Rows,
-    Session,
-    Shape,
-    TableName,
-    Wanted,
-)
+from dwtools.dialects.rows import Condition, Match, Point, Range, Raw, Rows, Wanted
+from dwtools.dialects.session import Query, Relation, Session, Shape, TableName
 from dwtools.dialects.sql import Expression, same
 from dwtools.dialects.waiting import LockTimeoutError
-from dwtools.dialects.workspace import Workspace
+from dwtools.dialects.workspace import NotPortableError, Workspace
 
 __all__ = [
     "UNDECODED",
@@ -86,6 +78,7 @@ __all__ = [
     "workspace_for",
 ]
 
+# Each backend's module and class. They are imported on demand, since some need a driver that may not be installed.
 _SESSIONS = {
     "duckdb": ("workspace", "Workspace"),
     "postgresql": ("postgresql.session", "PostgresSession"),
@@ -98,13 +91,14 @@ _SESSIONS = {
 
 
 def open_session(address: Address, *, write: bool, wait: float) -> closing[Session]:
-    """A session that connects on first use. Leaving the block gives up its connection and its locks."""
+    """Return a session that connects on first use. Leaving the block gives up its connection and its locks."""
     module, name = _SESSIONS.get(address.url.get_backend_name(), ("generic", "GenericSession"))
-    return closing(getattr(import_module(f"{__name__}.{module}"), name)(address, write=write, wait=wait))
+    session_class = getattr(import_module(f"{__name__}.{module}"), name)
+    return closing(session_class(address, write=write, wait=wait))
 
 
 def is_cluster(address: Address) -> bool:
-    """Whether work on this database's tables can be done where they are, by `cluster_workspace`."""
+    """Return whether work on this database's tables can be done where they are, by `cluster_workspace`."""
     return address.url.get_backend_name() == "trino"
 
 
@@ -114,7 +108,7 @@ def cluster_workspace(addresses: Sequence[Address]) -> closing[Workspace]:
 
 @contextmanager
 def workspace_for(session: Session | None = None) -> Iterator[Workspace]:
-    """Where to type and compare rows: in the session's own engine if that can do it exactly, else in memory."""
+    """Give a workspace to type and compare rows in: the session itself if it is DuckDB, or else one in memory."""
     if isinstance(session, Workspace):
         yield session
     else:

@@ -6,75 +6,55 @@ import sqlalchemy as sa
 
 from dwtools.core.types import BINARY, TEXT, Column
 from dwtools.dialects.generic import LOB, GenericSession
+from dwtools.dialects.postgresql import backup as postgresql_backup
 from dwtools.dialects.session import Session, TableName
 from dwtools.dialects.sql import Verbatim, quote
 
 _KEY_CHARACTERS = 700  # of MySQL's 3,072 bytes for a key, at four each
 
 
-def _engine(session: Session) -> str:
-    return session.address.url.get_backend_name()
-
-
 def has_schemas(session: Session) -> bool:
-    return _engine(session) != "sqlite"
+    return session.backend != "sqlite"
 
 
 def own_schemas(session: Session) -> list[str]:
-    """Those beside the default one that are part of this database. MySQL's and Oracle's are other people's."""
-    if _engine(session) in ("mysql", "oracle"):
+    """Return this database's schemas, but for the default one. MySQL's and Oracle's others are other people's."""
+    if session.backend in ("mysql", "oracle"):
         return []
-    system = {"information_schema", *(["sys"] if _engine(session) == "mssql" else [])}
+    system = {"information_schema"}
+    if session.backend == "mssql":
+        system.add("sys")
     return [name for name in session.schemas() if name.lower() not in system and name != session.default_schema()]
 
 
 def was_rewritten(session: Session, table: TableName) -> bool:
-    """Whether a table was altered or truncated since the snapshot began, to which it would then seem empty."""
-    if _engine(session) != "postgresql":
-        return False
-    sql = """SELECT relfilenode <> pg_relation_filenode(c.oid) FROM pg_class c
-        JOIN pg_namespace n ON n.oid = relnamespace WHERE nspname = :schema AND relname = :name"""
-    schema = table.schema or session.default_schema()
-    return bool(session.scalar(sa.text(sql).bindparams(schema=schema, name=table.name)))
+    """Return whether a table was altered or truncated since the snapshot began, to which it would then seem empty."""
+    return session.backend == "postgresql" and postgresql_backup.was_rewritten(session, table)
 
 
 def partitions(session: Session, tables: Collection[TableName]) -> set[TableName]:
-    """Those whose rows are read through one of `tables`."""
-    if _engine(session) != "postgresql":
-        return set()
-    sql = """SELECT c.relname, n.nspname, r.relname, rn.nspname FROM pg_class c
-        JOIN pg_namespace n ON n.oid = c.relnamespace JOIN pg_class r ON r.oid = pg_partition_root(c.oid)
-        JOIN pg_namespace rn ON rn.oid = r.relnamespace WHERE c.relispartition"""
-    default = session.default_schema()
-    rows = session.fetch(sa.text(sql))
-    return {_named(row[0], row[1], default) for row in rows if _named(row[2], row[3], default) in tables}
+    """Return the tables whose rows are read through one of `tables`."""
+    return postgresql_backup.partitions(session, tables) if session.backend == "postgresql" else set()
 
 
 def bare_tables(session: Session) -> list[TableName]:
-    """Those with no columns."""
-    if _engine(session) != "postgresql":
-        return []
-    sql = """SELECT relname, nspname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
-        WHERE relkind = 'r' AND NOT EXISTS (
-            SELECT FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped
-        ) ORDER BY 2, 1"""
-    return [_named(name, schema, session.default_schema()) for name, schema in session.fetch(sa.text(sql))]
-
-
-def _named(name: str, schema: str, default: str | None) -> TableName:
-    return TableName(name, None if schema == default else schema)
+    """Return the tables that have no columns, which only PostgreSQL allows."""
+    return postgresql_backup.bare_tables(session) if session.backend == "postgresql" else []
 
 
 def is_read_as_text(column: Column) -> bool:
-    """Whether dwtools reads as text what the engine has as something else, such as a list or a UUID."""
+    """Return whether dwtools reads as text what the engine has as something else, such as a list or a UUID."""
     return column.type == TEXT and column.native not in ("", "VARCHAR", "CHAR", "NCHAR", LOB)
 
 
 def create_table(
     session: Session, table: TableName, columns: Sequence[Column], keyed: Sequence[str], primary_key: Sequence[str]
 ) -> None:
-    """SQLite takes a primary key only now. Others get theirs from `add_primary_key`, once the rows are in."""
-    if primary_key and _engine(session) == "sqlite" and isinstance(session, GenericSession):
+    """Create a table to restore into. SQLite's gets its primary key now, since it cannot be added later.
+
+    Other engines' get theirs from `add_primary_key`, once the rows are in.
+    """
+    if primary_key and session.backend == "sqlite" and isinstance(session, GenericSession):
         definition = session._definition(table, columns, keyed)
         definition.append_constraint(sa.PrimaryKeyConstraint(*primary_key))
         session.execute(sa.schema.CreateTable(definition))
@@ -83,17 +63,22 @@ def create_table(
 
 
 def add_primary_key(session: Session, table: TableName, key: Sequence[Column]) -> None:
-    if not key or _engine(session) == "sqlite":
+    if not key or session.backend == "sqlite":
         return
+    parts = []
+    for column in key:
+        part = _quoted(session, column.name)
+        if session.backend in ("mysql", "mariadb") and column.type in (TEXT, BINARY):
+            part += f"({_KEY_CHARACTERS // len(key)})"  # long values are indexed by a prefix
+        parts.append(part)
+    name = _quoted(session, table.schema, table.name)
+    session.execute(Verbatim(f"ALTER TABLE {name} ADD PRIMARY KEY ({', '.join(parts)})"))
 
-    def spelled(*parts: str | None) -> str:
-        if isinstance(session, GenericSession):
-            return session._quote(*parts)
-        return ".".join(quote(part) for part in parts if part)
 
-    prefix = f"({_KEY_CHARACTERS // len(key)})" * (_engine(session) in ("mysql", "mariadb"))
-    parts = ", ".join(spelled(column.name) + prefix * (column.type in (TEXT, BINARY)) for column in key)
-    session.execute(Verbatim(f"ALTER TABLE {spelled(table.schema, table.name)} ADD PRIMARY KEY ({parts})"))
+def _quoted(session: Session, *parts: str | None) -> str:
+    if isinstance(session, GenericSession):
+        return session._quote(*parts)
+    return ".".join(quote(part) for part in parts if part)
 
 
 def drop_table(session: Session, table: TableName) -> None:

@@ -18,7 +18,7 @@ _ESCAPE = re.compile(r"\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|\\u[0-9a-f
 
 
 def decoded(data: bytes) -> str:
-    """UTF-8 as text, or the marked bytes if they are not UTF-8."""
+    """Return UTF-8 as text, or the marked bytes if they are not UTF-8."""
     try:
         return data.decode()
     except UnicodeDecodeError:
@@ -26,23 +26,23 @@ def decoded(data: bytes) -> str:
 
 
 def is_undecoded(text: Any) -> Expression:
-    """The test, in a workspace, for a marked value."""
+    """Return the test, in a workspace, for a marked value."""
     return sa.func.left(text, len(UNDECODED)) == UNDECODED
 
 
 def holds_undecoded(column: str) -> str:
-    """Why a row with such a value cannot be used."""
+    """Return the reason for which a row with a marked value cannot be used."""
     return f"Column {column!r} holds bytes that are not text in its database's encoding. Correct it."
 
 
 def outside(codec: str) -> str:
-    """A regular expression for one character that a single-byte encoding lacks."""
+    """Return a regular expression for one character that a single-byte encoding lacks."""
     known = bytes(range(128, 256)).decode(codec, errors="ignore")
     return f"[^\\x00-\\x7f{known}]"
 
 
 def escaped(text: str, lacked: str) -> str:
-    """Text with JSON's escapes in place of the characters that match `lacked`."""
+    """Return text with JSON's escapes in place of the characters that match `lacked`."""
     return re.sub(lacked, lambda found: json.dumps(found[0]).strip('"'), text)
 
 
@@ -58,7 +58,7 @@ def escaped_rows(batch: pa.RecordBatch, lacked: str) -> pa.RecordBatch:
 
 
 def unescaped(text: str, lacked: str) -> str:
-    """Text as it was before `escaped`."""
+    """Return text as it was before `escaped`."""
 
     def unescape(found: re.Match[str]) -> str:
         character: str = json.loads(f'"{found[0]}"')
@@ -68,5 +68,5 @@ def unescaped(text: str, lacked: str) -> str:
 
 
 def unassigned(codec: str) -> list[int]:
-    """The bytes that stand for no character in a single-byte encoding."""
+    """Return the bytes that stand for no character in a single-byte encoding."""
     return [byte for byte in range(256) if not bytes([byte]).decode(codec, errors="ignore")]

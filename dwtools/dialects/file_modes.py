@@ -17,7 +17,7 @@ _making = threading.Lock()  # closing a file drops the locks that other threads 
 
 
 def new_mode(folder: Path) -> int:
-    """The mode of a new database in a folder: its owner's alone, unless the setgid bit shares it with a group."""
+    """Return the mode for a new database in a folder: its owner's alone, unless setgid shares it with a group."""
     shared = stat.S_ISGID | stat.S_IRGRP
     return 0o640 if folder.stat().st_mode & shared == shared else 0o600
 
@@ -30,7 +30,10 @@ def make_empty(database: Path) -> None:
 
 
 def make_with(database: Path, make: Callable[[Path], object]) -> None:
-    """Have an engine that refuses an empty file `make` one out of others' sight, and put it in place unless one is."""
+    """Create a private database for an engine that refuses an empty file, unless there is one.
+
+    `make` creates it where others cannot see it, and it is then put in place.
+    """
     if database.exists():
         return
     with suppress(OSError), TemporaryFolder(database.parent) as folder:
@@ -41,7 +44,7 @@ def make_with(database: Path, make: Callable[[Path], object]) -> None:
 
 
 def mode_beside(database: Path) -> int:
-    """The mode for a file that goes with a database."""
+    """Return the mode for a file that goes with a database."""
     try:
         return database.stat().st_mode & 0o666
     except FileNotFoundError:
@@ -63,7 +66,8 @@ def folder_beside(database: Path, folder: Path) -> None:
         folder.mkdir(0o700, exist_ok=True)
         mode = mode_beside(database)
         may_search = (mode & 0o444) >> 2
-        wanted = mode | may_search | stat.S_IRWXU | folder.stat().st_mode & stat.S_ISGID
+        setgid = folder.stat().st_mode & stat.S_ISGID
+        wanted = mode | may_search | stat.S_IRWXU | setgid
         if stat.S_IMODE(folder.stat().st_mode) != wanted:
             for file in folder.iterdir():
                 _open_like(database, file, mode)
@@ -71,6 +75,7 @@ def folder_beside(database: Path, folder: Path) -> None:
 
 
 def _open_like(database: Path, path: Path, mode: int) -> None:
+    """Give a file or folder a mode and, if the mode lets a group in, the database's group."""
     found = path.stat()
     if stat.S_IMODE(found.st_mode) == mode:
         return

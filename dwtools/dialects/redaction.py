@@ -1,6 +1,6 @@
-"""What may be told of an engine's error, which can quote a cell.
+"""Removing values from an engine's error, which can quote a cell.
 
-An error is told whole only if it is known to quote no value. Each dialect lists such errors, in `_quotes_values`. Any
+An error is shown whole only if it is known to quote no value. Each dialect lists such errors, in `_quotes_values`. Any
 other, whatever its driver, is cut where a value may start.
 """
 
@@ -16,7 +16,8 @@ _QUOTED = re.compile(r"""(?<![A-Za-z])['"].*['"]|(?<![A-Za-z])['"].*""")
 # DuckDB's error() has the class of many of its own errors, so those are known by how they start.
 _UNKNOWN_INPUT = re.compile(r"Invalid Input Error: (?!(?i:could not|can ?not|can't|failed to|malformed|attempting) )")
 _NAMES_ONLY = "Constraint Error: CHECK constraint failed on table "  # DuckDB goes on to quote its definition
-_SIGNAL, _TRIGGER = 1644, 1811  # MySQL's and SQLite's codes for a message that a user wrote
+_SIGNAL = 1644  # MySQL's code for a message that a user wrote
+_TRIGGER = 1811  # and SQLite's
 _THROWN = re.compile(r"(ORA-20\d{3}|Error ([5-9]\d{4}|\d{6,})):")  # Oracle's and SQL Server's
 # The standard's classes for connections, transactions, logins, catalogs, schemas and names. Of the last class, ODBC
 # gives 42000 to any error at all, and 42601 is also the state of a value that is parsed as a search query.
@@ -32,7 +33,7 @@ def sqlstate_of(error: BaseException | None) -> str:
 
 
 def has_harmless_state(error: BaseException) -> bool:
-    """Whether an error's SQLSTATE shows, on any engine, that it is about names and not about values."""
+    """Return whether an error's SQLSTATE shows, on any engine, that it is about names and not about values."""
     return bool(_STATES_WITHOUT_VALUES.fullmatch(sqlstate_of(error)))
 
 
@@ -40,7 +41,7 @@ def told(message: str, error: BaseException | None, quotes_values: bool, is_tran
     """Return a message's first line or, if that may hold a value, as much of it as is known to be safe."""
     line = message.strip().split("\n")[0]
     cause = getattr(error, "orig", None) or error
-    if code := _raised(message, cause):
+    if code := _code_if_user_raised(message, cause):
         return f"A trigger or function raised an error ({code}). Its text may hold a value, so it is left out."
     if not quotes_values or line.startswith(_NAMES_ONLY):
         return line
@@ -49,7 +50,8 @@ def told(message: str, error: BaseException | None, quotes_values: bool, is_tran
     kept = _safe_part(line)
     if kept == line:
         return line
-    ending = found[0] if (found := _ENDING.search(line, len(kept))) else ""
+    found = _ENDING.search(line, len(kept))
+    ending = found[0] if found else ""
     if not ending and "constraint" in line[len(kept) :] and "constraint" not in kept.lower():
         ending = " breaks a constraint"
     if state := sqlstate_of(cause):
@@ -59,14 +61,15 @@ def told(message: str, error: BaseException | None, quotes_values: bool, is_tran
 
 def _safe_part(line: str) -> str:
     """Return the error's class or number, and the words after it that are surely the engine's own."""
-    heading = found[0] if (found := _CLASS.match(line)) else ""
+    found = _CLASS.match(line)
+    heading = found[0] if found else ""
     if _UNKNOWN_INPUT.match(line):
         return heading
     return heading + safe_start(line.removeprefix(heading))
 
 
-def _raised(message: str, cause: BaseException | None) -> str | None:
-    """The code of an error whose text is a user's."""
+def _code_if_user_raised(message: str, cause: BaseException | None) -> str | None:
+    """Return the code of an error whose text a user wrote, as in a trigger. Return None for any other."""
     state = sqlstate_of(cause)
     is_raised = getattr(getattr(cause, "diag", None), "source_function", None) == "exec_stmt_raise"  # in any language
     if is_raised or state.startswith("P0") or re.search(r"PL/pgSQL function .* at (RAISE|ASSERT)", message):

@@ -4,12 +4,14 @@ Hidden rows would be taken for deleted ones. So a statement that a policy would 
 that the visible rows are the table.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
 from dwtools.core.address import Address
 from dwtools.core.errors import ConfigError, HaltError
+from dwtools.dialects.session import Session, TableName
+from dwtools.dialects.sql import Verbatim
 
 URL_OPTION = "row_security"
 
@@ -32,7 +34,7 @@ def is_accepted_now() -> bool:
 
 
 def is_accepted_by(address: Address) -> bool:
-    """Whether a connection's URL accepts row security on all its tables."""
+    """Return whether a connection's URL accepts row security on all its tables."""
     given = address.url.query.get(URL_OPTION)
     if given not in (None, "accept"):
         raise ConfigError(
@@ -48,3 +50,18 @@ def refusal(label: str, table: str | None) -> HaltError:
         f"For a target, a mapping or any other reader, add ?{URL_OPTION}=accept to the connection's URL.",
         option="row_security",
     )
+
+
+def refuse_filtered(session: Session, policies: Verbatim, tables: Iterable[TableName]) -> None:
+    """Halt if a policy filters one of the tables. This is for engines that filter rows in silence.
+
+    `policies` selects the schema and name of each filtered table. `tables` is iterated only if there is one.
+    """
+    if is_accepted_now() or is_accepted_by(session.address):
+        return
+    filtered = {(schema.casefold(), name.casefold()) for schema, name in session.fetch(policies)}
+    if not filtered:
+        return
+    for table in tables:
+        if ((table.schema or "").casefold(), table.name.casefold()) in filtered:
+            raise refusal(session.address.label, str(table))

@@ -1,45 +1,39 @@
-"""The contract that every engine meets."""
+"""The contract that every engine meets: a `Session`, and how it names and describes tables."""
 
 from __future__ import annotations
 
 import hashlib
-import os
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import sqlalchemy as sa
-from filelock import FileLock, Timeout
 
 from dwtools.core.address import Address
-from dwtools.core.errors import ConfigError, EngineError, TransientError, needing_room
+from dwtools.core.errors import ConfigError, EngineError, TransientError
 from dwtools.core.task import task
 from dwtools.core.types import DATES, Column, Kind, Type
-from dwtools.dialects import file_modes
+from dwtools.dialects import file_locks
+from dwtools.dialects.file_locks import Lock
 from dwtools.dialects.redaction import told
+from dwtools.dialects.rows import Condition, Match, Point, Range, Raw, Rows, Wanted
 from dwtools.dialects.sql import Expression, Verbatim
 from dwtools.dialects.waiting import patiently
 
 if TYPE_CHECKING:
-    import pyarrow as pa
-
     from dwtools.dialects.workspace import Workspace
-
-Point = datetime | Decimal  # a cursor value: a number, or an instant as a timestamp without zone in UTC
-
-
-class NotPortableError(Exception):
-    """Why a cluster cannot do some work exactly. It is no `Error`, so that it reaches whoever chose the workspace."""
 
 
 @dataclass(frozen=True)
 class TableName:
+    """A table or a view. Without a schema, it is in the session's default one."""
+
     name: str
     schema: str | None = None
 
@@ -58,6 +52,8 @@ class Reference:
 
 @dataclass(frozen=True)
 class Query:
+    """A user's SELECT, in its engine's own SQL."""
+
     sql: str
 
 
@@ -66,84 +62,52 @@ Relation = TableName | Query
 
 @dataclass(frozen=True)
 class Shape:
+    """The columns of a table, view or query, and whether a load can write to it."""
+
     columns: tuple[Column, ...]
     primary_key: tuple[str, ...] = ()
     unwritable: str = ""  # why a load cannot write here, such as "a view"
 
 
 @dataclass(frozen=True)
-class Range:
-    """Rows from `low` up to `high`, and those with no usable value. An engine may return more, never fewer."""
+class Definition:
+    """How a table or a view is defined. SQL that the login may not read is empty."""
 
-    column: Column
-    low: Point
-    high: Point | None = None
+    columns: tuple[str, ...]
+    view_sql: str | None = None  # a SELECT, or the whole CREATE statement. None for a table.
+    generated: Mapping[str, str] = field(default_factory=dict)  # each generated column's expression
+    is_foreign: bool = False  # its rows are another database's, where its columns may have other names
 
-
-@dataclass(frozen=True)
-class Condition:
-    """Exactly the rows of which `test` is true."""
-
-    test: Callable[[sa.FromClause], Expression]
-    is_few: bool = False  # so that setting up a bulk read would cost more than it saves
-
-
-@dataclass(frozen=True)
-class Raw:
-    """Rows in a workspace as their source gave them.
-
-    Column i arrives in two parts, either of which may be absent. `v{i}` holds the values that are of the column's
-    type, and `t{i}` spells as text those that may not be. So nothing is cast, and nothing lost, on the way in.
-    """
-
-    table: sa.FromClause
-    columns: tuple[Column, ...]
-    zero_dates: bool = False  # 0000-00-00 means NULL
-
-
-@dataclass(frozen=True)
-class Rows:
-    """Typed rows waiting in a workspace, selected under the names of `columns` and in their order."""
-
-    workspace: Workspace
-    select: sa.Select[Any]
-    columns: tuple[Column, ...]
-
-    def batches(self) -> Iterator[pa.RecordBatch]:
-        return self.workspace.batches(self.select)
-
-
-Wanted = Range | Rows | Condition | None  # `Rows` are keys. For those too, an engine may return more.
-
-
-@dataclass(frozen=True)
-class Match:
-    """How given rows find stored ones: equal in some columns, and NULL in others.
-
-    Callers split rows by which key parts are NULL, so every engine can use an index or a hash join.
-    """
-
-    equal: tuple[str, ...]
-    null: tuple[str, ...] = ()
-
-
-def _digest(name: str) -> str:
-    return hashlib.sha256(name.casefold().encode()).hexdigest()[:32]
+    @classmethod
+    def from_columns(cls, columns: Sequence[tuple[str, str | None]], view_sql: str | None) -> Definition:
+        """Return the definition with these columns: names, each with its expression if it is generated."""
+        generated = {name: expression for name, expression in columns if expression is not None}
+        return cls(tuple(name for name, _ in columns), view_sql, generated)
 
 
 class Session(ABC):
-    """One connection to one database, open only for the length of a call."""
+    """One connection to one database, open only for the length of a call.
 
-    checksums: ClassVar[bool] = False
-    server_locks: ClassVar[bool] = False  # so they go when its connection does
-    has_schemas: ClassVar[bool] = True
-    zero_dates: ClassVar[bool] = False
+    To add an engine, subclass `generic.GenericSession`, which does all of this with portable SQL. Set the facts and
+    override the primitives in which the engine differs, and list the class in `dialects/__init__.py`.
+
+    Three rules hold for every primitive. It never changes a value in silence. It raises a driver's error as `_failure`
+    returns it, so that no password or cell is shown. It waits for another session for at most `wait` seconds.
+    """
+
+    # Facts about the engine
+    checksums: ClassVar[bool] = False  # comparing by checksums, with `canonical` and `digest`, beats fetching rows
+    server_locks: ClassVar[bool] = False  # `_lock` takes the server's locks, which go when the connection does
+    has_schemas: ClassVar[bool] = True  # a table's name may have a schema
+    zero_dates: ClassVar[bool] = False  # it may give the date 0000-00-00, which is read as NULL
+    max_name_bytes: ClassVar[int | None] = None  # the longest name of a table or column, or None for no limit
+
+    # What it can store. A load writes no row with a value that the engine would refuse or change.
     holds_nan: ClassVar[bool] = True
     holds_infinity: ClassVar[bool] = True
     holds_nul: ClassVar[bool] = True  # the character U+0000, in text
-    holds_empty_text: ClassVar[bool] = True
-    max_key_bytes: ClassVar[int | None] = None
-    max_name_bytes: ClassVar[int | None] = None
+    holds_empty_text: ClassVar[bool] = True  # as something other than NULL
+    max_key_bytes: ClassVar[int | None] = None  # the longest key that it can index, or None for no limit
 
     def __init__(self, address: Address, *, write: bool, wait: float) -> None:
         self.address = address
@@ -153,15 +117,28 @@ class Session(ABC):
         self._open: Any = None
 
     @abstractmethod
-    def _connect(self) -> Any: ...
+    def _connect(self) -> Any:
+        """Open and return the driver's connection, and have `_resources` close it.
+
+        Without `write`, it must be read-only if the engine allows.
+        """
 
     @property
     def _connection(self) -> Any:
-        """Made on first use, so that a lock can be waited for without holding a file."""
+        """The driver's connection, which is opened on first use."""
+        self._ensure_connected()
+        return self._open
+
+    def _ensure_connected(self) -> None:
+        """Connect, unless that is done. It is put off so that a lock can be waited for without holding a file."""
         task().heed()
         if self._open is None:  # cached_property, in Python 3.11, would make other threads' sessions wait too
             self._open = self._connect()
-        return self._open
+
+    @property
+    def backend(self) -> str:
+        """SQLAlchemy's name for the engine, such as "postgresql" or "mssql"."""
+        return self.address.url.get_backend_name()
 
     def close(self) -> None:
         self._resources.close()
@@ -170,21 +147,22 @@ class Session(ABC):
 
     @abstractmethod
     def execute(self, statement: sa.ClauseElement) -> int:
-        """Run a statement, and say how many rows it touched."""
+        """Run a statement, and return how many rows it touched. Outside `transaction`, it commits at once."""
 
     @abstractmethod
     def fetch(self, statement: sa.ClauseElement) -> list[Any]:
-        """The rows of a small result, as tuples."""
+        """Return all the rows of a small result, as tuples."""
 
     @abstractmethod
-    def transaction(self) -> AbstractContextManager[None]: ...
+    def transaction(self) -> AbstractContextManager[None]:
+        """Return a block whose writes are all committed when it ends, or all undone if it raises an error."""
 
     def snapshot(self) -> AbstractContextManager[None]:
-        """Within this block, every read sees the database as it is now."""
+        """Return a block in which every read sees the database as it is now."""
         raise ConfigError(f"dwtools cannot hold a snapshot of {self.address.label}. Read its tables one by one.")
 
     def join(self) -> AbstractContextManager[Session] | None:
-        """Another session within this one's snapshot, if the engine can give one."""
+        """Return a block with another session within this one's snapshot, or None if the engine cannot give one."""
         return None
 
     def has_free_snapshots(self) -> bool:
@@ -218,6 +196,7 @@ class Session(ABC):
         self.fetch(sa.select(sa.literal_column("1")))
 
     def scalar(self, statement: sa.ClauseElement) -> Any:
+        """Return the first value of the first row, or None if there is no row."""
         rows = self.fetch(statement)
         return rows[0][0] if rows else None
 
@@ -228,69 +207,89 @@ class Session(ABC):
         return bool(self.fetch(sa.select(sa.literal_column("1")).select_from(rows).where(*where).limit(1)))
 
     def greatest(self, value: Expression, column: Column, *where: Expression) -> Any:
-        """A column's greatest value, as the driver gives it. A time without a zone is in UTC."""
+        """Return a column's greatest value, as the driver gives it. A time without a zone is in UTC."""
         return self.scalar(sa.select(sa.type_coerce(sa.func.max(value), sa.types.NullType())).where(*where))
 
     def clause(self, relation: Relation, columns: Sequence[Column] = ()) -> sa.FromClause:
-        """A table or query as something to select from, whose columns bind values the way this engine needs."""
+        """Return a table or query as something to select from. Its columns bind values by `bind_type`."""
         typed = [sa.column(c.name, self.bind_type(c)) for c in columns]
         if isinstance(relation, Query):
             return Verbatim(f"\n{relation.sql}\n").columns(*typed).subquery("dw_query")
         return sa.table(relation.name, *typed, schema=relation.schema)
 
     @abstractmethod
-    def bind_type(self, column: Column) -> sa.types.TypeEngine[Any]: ...
+    def bind_type(self, column: Column) -> sa.types.TypeEngine[Any]:
+        """Return the SQLAlchemy type that sends this column's values to the driver without changing them."""
 
     # The catalog
 
     @abstractmethod
-    def default_schema(self) -> str | None: ...
+    def default_schema(self) -> str | None:
+        """Return the schema of a table that is named without one, or None if the engine has no such name."""
 
     @abstractmethod
-    def schemas(self) -> list[str]: ...
+    def schemas(self) -> list[str]:
+        """Return the names of the schemas that the login can see."""
 
     @abstractmethod
-    def tables(self, schema: str | None, *, views: bool = True) -> list[str]: ...
+    def tables(self, schema: str | None, *, views: bool = True) -> list[str]:
+        """Return the sorted names of a schema's tables and, if `views`, its views. A missing schema has none."""
 
     @abstractmethod
-    def describe(self, relation: Relation) -> Shape: ...
+    def describe(self, relation: Relation) -> Shape:
+        """Return the columns of a table, view or query that exists, with their logical types.
+
+        A column needs a `Limit` if it holds less than its logical type does, so that a load widens it or holds the row
+        and the engine never rounds or cuts a value. A type that has no logical one is text.
+        """
 
     def folded(self, name: str) -> str:
-        """The name that this engine gives a table or column which is made under `name`."""
+        """Return the name that this engine gives a table or column which is made under `name`."""
         return name
 
     def folded_table(self, name: str) -> str:
-        """As `folded`, for a table or a schema."""
+        """Return the same as `folded`, for a table or a schema."""
         return self.folded(name)
 
     def references(self, table: TableName) -> list[Reference]:
-        """The foreign keys that a table declares."""
+        """Return the foreign keys that a table declares."""
         return []
 
     def tables_that_follow_deletes(self, table: TableName) -> list[str]:
-        """The tables whose rows an ON DELETE action removes or changes when a row of this one goes."""
+        """Return the tables whose rows an ON DELETE action removes or changes when a row of this one goes."""
         return []
 
     def lacked_characters(self) -> str | None:
-        """A regular expression for one character that the database's encoding lacks, or None if it has all."""
+        """Return a regular expression for one character that the database's encoding lacks, or None if it has all."""
         return None
 
     def stored_as(self, type: Type) -> Type:
-        """The type of the column that this engine makes for values of `type`."""
+        """Return the type that `describe` will give a column which is created with `type`."""
         return type
 
-    @abstractmethod
-    def create(self, table: TableName, columns: Sequence[Column], key: Sequence[str] = ()) -> None: ...
+    # Changing tables
 
     @abstractmethod
-    def add_column(self, table: TableName, column: Column) -> None: ...
+    def create(self, table: TableName, columns: Sequence[Column], key: Sequence[str] = ()) -> None:
+        """Create a table, and its schema if need be, with every column nullable and no constraints.
+
+        `key` names the columns that will be compared and indexed, for which some engines need a bounded type.
+        """
+
+    @abstractmethod
+    def add_column(self, table: TableName, column: Column) -> None:
+        """Add a nullable column at the end of a table."""
 
     @abstractmethod
     def rename(self, table: TableName, new: TableName) -> None:
         """Give a table another name in its own schema."""
 
     @abstractmethod
-    def widen(self, table: TableName, stored: Column, type: Type) -> None: ...
+    def widen(self, table: TableName, stored: Column, type: Type) -> None:
+        """Give the column `stored` a wider type, and keep its values. Raise `ConfigError` if they might change.
+
+        Values that become text must be written as a load would write them, or the next load would see changes.
+        """
 
     @abstractmethod
     def define_view(self, view: TableName, select: sa.Select[Any] | None) -> None:
@@ -308,91 +307,111 @@ class Session(ABC):
 
     @abstractmethod
     def head(self, relation: Relation, columns: Sequence[Column], rows: int) -> list[Any]:
-        """The first few rows, to show."""
+        """Return the first few rows, to show. Their values need not be typed."""
 
     @abstractmethod
     def stage(self, workspace: Workspace, relation: Relation, columns: Sequence[Column], wanted: Wanted = None) -> Raw:
-        """Copy rows into a workspace, as they were at one instant."""
+        """Copy the wanted rows into a workspace, as they were at one instant.
+
+        No value may be lost or rounded: one that may not be of its column's type goes in the text part of `Raw`.
+        """
 
     def stored(self, workspace: Workspace, table: TableName, columns: Sequence[Column], wanted: Wanted) -> Raw:
-        """Rows to compare, in no order and with no `rowid`: as `stage`, but uncopied if they are in the workspace."""
+        """Return rows to compare, as `stage` does, but in no order and with no `rowid`.
+
+        So an engine whose tables are in the workspace already need not copy them.
+        """
         return self.stage(workspace, table, columns, wanted)
 
     @abstractmethod
-    def insert(self, table: TableName, rows: Rows) -> None: ...
+    def insert(self, table: TableName, rows: Rows) -> None:
+        """Add rows to a table. They may lack some of its columns."""
 
     @abstractmethod
     def update(self, table: TableName, rows: Rows, match: Match) -> int | None:
-        """Set the columns that are not matched on. Returns the rows touched, if the driver can tell."""
+        """Set the columns that are not matched on. Return how many rows were touched, if the driver can tell.
+
+        Text must match exactly, whatever the column's collation says of letter case or trailing spaces.
+        """
 
     @abstractmethod
-    def delete(self, table: TableName, rows: Rows, match: Match) -> int | None: ...
+    def delete(self, table: TableName, rows: Rows, match: Match) -> int | None:
+        """Delete the rows that match, as in `update`. Return how many there were, if the driver can tell."""
+
+    # Ranges of rows
 
     def edges(self, relation: Relation, column: Column, wanted: Wanted, parts: int) -> list[Any]:
-        """Values, in the engine's own order, that divide the wanted rows into ranges of about one size."""
-        columns = [column, *([wanted.column] if isinstance(wanted, Range) and wanted.column != column else [])]
+        """Return values, in the engine's own order, that divide the wanted rows into ranges of about one size."""
+        columns = [column]
+        if isinstance(wanted, Range) and wanted.column != column:
+            columns.append(wanted.column)
         source = self.clause(relation, columns)
         value = source.c[column.name]
-        where = [*self._dividing(value, column), *self.where(source, wanted)]
-        if (step := -(-self.count(source, *where) // parts)) == 0:
+        where = [*self._can_be_edge(value, column), *self.where(source, wanted)]
+        step = -(-self.count(source, *where) // parts)  # rounded up
+        if step == 0:
             return []
         place = sa.func.row_number().over(order_by=value)
-        ranked = sa.select(self._edge(value, column).label("edge"), place.label("place")).where(*where).subquery()
+        ranked = sa.select(self._read_edge(value, column).label("edge"), place.label("place")).where(*where).subquery()
         picked = sa.select(ranked.c.edge).where(ranked.c.place.in_([n * step + 1 for n in range(1, parts)]))
         return list(dict.fromkeys(edge for (edge,) in self.fetch(picked.order_by(ranked.c.place))))
 
-    def _dividing(self, value: Expression, column: Column) -> list[Expression]:
-        """Which of a column's values can be an edge: those that Python can hold, and hand back."""
+    def _can_be_edge(self, value: Expression, column: Column) -> list[Expression]:
+        """Return the tests for a value that can be an edge: one that Python can hold, and hand back."""
+        kind = column.type.kind
         tests: list[Expression] = [value.is_not(None)]
-        if column.type.kind in DATES:
-            ends: Any = [datetime(1000, 1, 1), datetime(9999, 1, 1)]
-            ends = [end.date() if column.type.kind is Kind.DATE else end for end in ends]
-            ends = [end.replace(tzinfo=UTC) if column.type.kind is Kind.TIMESTAMPTZ else end for end in ends]
-            tests.append(value.between(*ends))
-        return tests + ([value.between(-1e37, 1e37)] if column.type.kind in (Kind.FLOAT, Kind.DECIMAL) else [])
+        if kind in DATES:
+            tests.append(value.between(_as_kind(datetime(1000, 1, 1), kind), _as_kind(datetime(9999, 1, 1), kind)))
+        elif kind in (Kind.FLOAT, Kind.DECIMAL):
+            tests.append(value.between(-1e37, 1e37))
+        return tests
 
-    def _edge(self, value: Expression, column: Column) -> Expression:
+    def _read_edge(self, value: Expression, column: Column) -> Expression:
+        """Return what to select for an edge, so that `edge` can turn it back into the same value."""
         return value
 
     def edge(self, value: Any, column: Column) -> Any:
-        """One of `edges`, as something to compare the column with."""
+        """Return one of `edges` as something to compare the column with."""
         return value
 
     def where(self, source: sa.FromClause, wanted: Wanted) -> list[Expression]:
+        """Return the conditions for the wanted rows. Keys give none: `stage` looks them up, or reads every row."""
         if isinstance(wanted, Range):
             return [self.within(source.c[wanted.column.name], wanted)]
-        return [wanted.test(source)] if isinstance(wanted, Condition) else []
+        if isinstance(wanted, Condition):
+            return [wanted.test(source)]
+        return []
 
-    def within(self, column: sa.ColumnElement[Any], wanted: Range) -> Expression:
+    def within(self, column: Expression, wanted: Range) -> Expression:
+        """Return a condition that every row of a range meets. Other rows may meet it too."""
         kind = wanted.column.type.kind
-        if (kind in DATES) != isinstance(wanted.low, datetime) or kind not in {*DATES, Kind.INTEGER, Kind.DECIMAL}:
+        is_dated = kind in DATES
+        if not is_dated and kind not in (Kind.INTEGER, Kind.DECIMAL):
             return sa.true()
-
-        def bound(point: Point, step: int) -> Any:
-            """A value of the column's own type, a little outside the range where the point is not one."""
-            if isinstance(point, Decimal):
-                return int(point) + step
-            if kind is Kind.DATE:
-                return point.date() + timedelta(days=step > 0 and point.date() < datetime.max.date())
-            return point.replace(tzinfo=UTC) if kind is Kind.TIMESTAMPTZ else point
-
-        inside = column >= bound(wanted.low, -1)
+        if is_dated != isinstance(wanted.low, datetime):
+            return sa.true()
+        inside = column >= _lower_bound(wanted.low, kind)
         if wanted.high is not None:
-            inside &= column <= bound(wanted.high, 1)
-        too_early = [column < bound(datetime.min, 0)] if kind in DATES else []
-        return sa.or_(inside, column.is_(None), *too_early)
+            inside &= column <= _upper_bound(wanted.high, kind)
+        unusable: list[Expression] = [column.is_(None)]
+        if is_dated:
+            unusable.append(column < _as_kind(datetime.min, kind))
+        return sa.or_(inside, *unusable)
 
     # Checksums, on engines that have `checksums`
 
     def canonical(self, value: Expression, column: Column) -> Expression:
-        """A value's text in the row encoding. An engine may misspell rare ones, but never two values alike."""
+        """Return a value's text in the row encoding, as `duckdb.compiler.canonical` defines it.
+
+        An engine may write a rare value differently, but must never give two values the same text.
+        """
         raise NotImplementedError
 
     def digest(self, text: Expression) -> Expression:
-        """The first 60 bits of the MD5 of text in UTF-8, as an integer."""
+        """Return the first 60 bits of the MD5 of text in UTF-8, as an integer."""
         raise NotImplementedError
 
-    # Taking turns
+    # Named locks. An engine with locks of its own overrides `_lock` and `is_locked`, and sets `server_locks`.
 
     @contextmanager
     def lock(self, name: str) -> Iterator[None]:
@@ -405,21 +424,11 @@ class Session(ABC):
             release()
 
     def is_locked(self, name: str) -> bool:
-        """Whether another session holds a lock. Asking writes nothing."""
-        try:
-            with self._lock_file(_digest(name)).open("rb") as file:
-                if sys.platform != "win32":
-                    import fcntl
-
-                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                    return False
-            return not self._can_lock(name)
-        except FileNotFoundError:
-            return False
-        except OSError:  # it is held, or we may not look
-            return True
+        """Return whether another session holds a lock. Asking writes nothing."""
+        return file_locks.is_held(self._lock_file(_digest(name)), lambda: self._can_lock(name))
 
     def _can_lock(self, name: str) -> bool:
+        """Take a lock and release it at once. Return whether it was free."""
         acquire, release = self._lock(_digest(name))
         if is_free := acquire():
             release()
@@ -431,53 +440,60 @@ class Session(ABC):
             self._lock_file(_digest(name)).unlink()
 
     def _lock_place(self) -> str:
-        """The same for every spelling of the database."""
+        """Return a name for the database that is the same however its URL is written."""
         return self.address.place
 
     def _lock_file(self, digest: str) -> Path:
         if path := self.address.path:
-            folder = path.with_name(f".{path.name}.locks")
-        else:
-            cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-            folder = cache / "dwtools" / hashlib.sha256(self._lock_place().encode()).hexdigest()[:32]
-        return folder / digest
+            return file_locks.folder_of_file(path) / digest
+        return file_locks.folder_of_server(self._lock_place()) / digest
 
-    def _lock(self, digest: str) -> tuple[Callable[[], bool], Callable[[], object]]:
-        """How to try a lock and how to release it. Without the engine's help, runs take turns on one machine."""
-        file = self._lock_file(digest)
-        folder = file.parent
-        lock = FileLock(file, blocking=False, thread_local=False, mode=self._make_lock_folder(folder))
+    def _lock(self, digest: str) -> Lock:
+        """Return how to try the lock with this digest of its name, and how to release it. Trying must not wait."""
+        return file_locks.file_lock(self.address, self._lock_file(digest))
 
-        def acquire() -> bool:
-            try:
-                with needing_room(self.address.label):
-                    lock.acquire()
-            except Timeout:
-                return False
-            except OSError as error:
-                raise EngineError(f"{self.address.label}: cannot make locks in {folder}: {error.strerror}.") from None
-            return True
-
-        return acquire, lock.release
-
-    def _make_lock_folder(self, folder: Path) -> int:
-        """Make the folder of lock files, and return the mode for them. If that fails, taking a lock will say why."""
-        with suppress(OSError):
-            if database := self.address.path:
-                database.parent.mkdir(parents=True, exist_ok=True)
-                file_modes.folder_beside(database, folder)
-                return file_modes.mode_beside(database)
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-        return 0o600
+    # For subclasses
 
     def _patiently(self, attempt: Callable[[], bool], what: str) -> None:
+        """Repeat an attempt until it succeeds, for up to `wait` seconds. `what` names what is waited for."""
         patiently(attempt, what, self.wait)
 
     def _failure(self, message: str, *, quotes_values: bool, is_transient: bool = False) -> EngineError:
-        """A driver's error, less passwords and the data that it quotes, which may be sensitive."""
+        """Return our error for the driver's that is being handled, less passwords and any values that it quotes.
+
+        Values may be sensitive, so `quotes_values` is true unless the error is known to quote none. `is_transient`
+        means that the same work may succeed if it is tried again.
+        """
         line = told(self.address.scrub(message), sys.exc_info()[1], quotes_values, is_transient)
         label = self.address.label
         error_type = TransientError if is_transient else EngineError
         error = error_type(f"{label}: {line}", unopened=label if self._open is None else None)
         error.database = label
         return error
+
+
+def _digest(name: str) -> str:
+    return hashlib.sha256(name.casefold().encode()).hexdigest()[:32]
+
+
+def _as_kind(instant: datetime, kind: Kind) -> Any:
+    """Return a timestamp in UTC as a value for a column of this kind."""
+    if kind is Kind.DATE:
+        return instant.date()
+    if kind is Kind.TIMESTAMPTZ:
+        return instant.replace(tzinfo=UTC)
+    return instant
+
+
+def _lower_bound(point: Point, kind: Kind) -> Any:
+    """Return a value for a column of this kind that is at the point, or a little below."""
+    return int(point) - 1 if isinstance(point, Decimal) else _as_kind(point, kind)
+
+
+def _upper_bound(point: Point, kind: Kind) -> Any:
+    """Return a value for a column of this kind that is at the point, or a little above."""
+    if isinstance(point, Decimal):
+        return int(point) + 1
+    if kind is Kind.DATE and point.date() < datetime.max.date():
+        return point.date() + timedelta(days=1)
+    return _as_kind(point, kind)

@@ -44,6 +44,6 @@ def quote(name: str) -> str:
 
 
 def same(left: sa.FromClause, right: sa.FromClause, columns: Iterable[Column | str]) -> Expression:
-    """Equal in every column, where NULL equals NULL."""
+    """Return the test that two rows are equal in every one of the columns, where NULL equals NULL."""
     names = (column if isinstance(column, str) else column.name for column in columns)
     return sa.and_(sa.true(), *(left.c[name].is_not_distinct_from(right.c[name]) for name in names))

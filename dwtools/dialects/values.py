@@ -1,4 +1,4 @@
-"""Python values, as drivers and data frames give them, into the two parts of `Raw`."""
+"""Turning Python values, as drivers and data frames give them, into the two parts of `Raw`."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -29,6 +29,7 @@ _CARRIERS: dict[Kind, tuple[type, pa.DataType]] = {
 
 
 def _carrier(type: Type) -> tuple[type, pa.DataType]:
+    """Return the Python class and the Arrow type that carry values of a logical type."""
     if type.kind is Kind.DECIMAL and type.precision:
         return Decimal, pa.decimal128(type.precision, type.scale)
     if type == types.REAL:
@@ -37,25 +38,31 @@ def _carrier(type: Type) -> tuple[type, pa.DataType]:
 
 
 def raw_schema(columns: Sequence[Column]) -> pa.Schema:
-    return pa.schema(
-        part for i, c in enumerate(columns) for part in ((f"v{i}", _carrier(c.type)[1]), (f"t{i}", pa.large_string()))
-    )
+    """Return the Arrow schema with a typed part and a text part for each column."""
+    fields = []
+    for i, column in enumerate(columns):
+        _, arrow = _carrier(column.type)
+        fields += [(f"v{i}", arrow), (f"t{i}", pa.large_string())]
+    return pa.schema(fields)
 
 
 def raw_batch(rows: Sequence[Sequence[Any]], columns: Sequence[Column], schema: pa.Schema) -> pa.RecordBatch:
-    by_column = zip(zip(*rows, strict=True), columns, strict=True)
-    return pa.record_batch(
-        [part for values, column in by_column for part in _split(_unpadded(values, column), column.type)], schema
-    )
+    """Return a driver's rows as a batch of `raw_schema`."""
+    parts: list[pa.Array] = []
+    for values, column in zip(zip(*rows, strict=True), columns, strict=True):
+        parts += _split(_unpadded(values, column), column.type)
+    return pa.record_batch(parts, schema)
 
 
 def _unpadded(values: Sequence[Any], column: Column) -> Sequence[Any]:
-    """Here and not in SQL, where Oracle would make NULL of a CHAR that is all spaces."""
-    is_padded = column.limit and column.limit.padded
-    return [value.rstrip(" ") if isinstance(value, str) else value for value in values] if is_padded else values
+    """Strip a CHAR's padding. That is not done in SQL, where Oracle would make NULL of a CHAR that is all spaces."""
+    if not (column.limit and column.limit.padded):
+        return values
+    return [value.rstrip(" ") if isinstance(value, str) else value for value in values]
 
 
 def _split(values: Sequence[Any], logical: Type) -> tuple[pa.Array, pa.Array]:
+    """Return one column's typed part and text part. If any value is not of its type, all go as text."""
     python, arrow = _carrier(logical)
     if set(map(type, values)) <= {python, NoneType}:
         with suppress(OverflowError, pa.ArrowInvalid, pa.ArrowTypeError):
@@ -72,7 +79,7 @@ def rows_of(data: pa.Table | pa.RecordBatch) -> list[tuple[Any, ...]]:
 
 
 def to_text(value: Any) -> str | None:
-    """A spelling that keeps the whole value."""
+    """Return a value as text, losing nothing of it."""
     match value:
         case None | str():
             return value
@@ -91,14 +98,16 @@ def to_text(value: Any) -> str | None:
 
 
 def type_of(values: Iterable[Any]) -> Type:
-    """The type that a sample of values suggests, where nothing declares one."""
+    """Return the type that a sample of values suggests, where nothing declares one."""
     found = {
         types.TIMESTAMPTZ if isinstance(v, datetime) and v.tzinfo else _BY_CLASS.get(type(v), types.TEXT)
         for v in values
         if v is not None
     }
-    if len(found) <= 1:
-        return found.pop() if found else types.UNKNOWN
+    if not found:
+        return types.UNKNOWN
+    if len(found) == 1:
+        return found.pop()
     if found <= {types.INTEGER, types.FLOAT, types.DECIMAL}:
         return types.DECIMAL if types.DECIMAL in found else types.FLOAT
     return types.TIMESTAMP if found == {types.DATE, types.TIMESTAMP} else types.TEXT

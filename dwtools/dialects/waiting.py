@@ -1,4 +1,4 @@
-"""Waiting for what another session holds: saying so, and giving up."""
+"""Waiting for what another session holds: logging the wait, and giving up at the limit."""
 
 import threading
 import time
@@ -51,7 +51,7 @@ def patiently(
 
 
 class _Statement:
-    """One that has been sent to a server, and what has been found out about it."""
+    """A statement that has been sent to a server, and what has been found out about it."""
 
     def __init__(self) -> None:
         self.started = time.monotonic()
@@ -66,7 +66,7 @@ class _Statement:
 
 
 class Watch:
-    """Says what a session's statement is waiting for, from a thread of its own, while the driver blocks."""
+    """Logs what a session's statement is waiting for, from a thread of its own, while the driver blocks."""
 
     def __init__(self, label: str, wait: float, find_lock: Callable[[], str | None]) -> None:
         """`find_lock` asks the server, over another connection, which lock is in the session's way."""
@@ -76,6 +76,8 @@ class Watch:
         self._running: _Statement | None = None
         self.latest = _Statement()
         self._closed = threading.Event()
+
+    def start(self) -> None:
         threading.Thread(target=self._watch, daemon=True).start()
 
     def close(self) -> None:

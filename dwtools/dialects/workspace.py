@@ -26,7 +26,7 @@ from dwtools.dialects.duckdb.compiler import (
     to_sql,
 )
 from dwtools.dialects.duckdb.session import DuckDBSession
-from dwtools.dialects.session import Raw
+from dwtools.dialects.rows import Raw
 from dwtools.dialects.sql import Expression, Verbatim
 from dwtools.dialects.values import rows_of
 
@@ -36,8 +36,12 @@ _FRUGAL_THREADS = 4
 Done = TypeVar("Done")
 
 
+class NotPortableError(Exception):
+    """A cluster cannot do some work exactly. It is no `Error`, so that it reaches whoever chose the workspace."""
+
+
 class Workspace(DuckDBSession):
-    """A DuckDB warehouse's session is one too, so its stored rows need no copying."""
+    """A DuckDB session with temporary tables. A DuckDB warehouse's is one, so its stored rows need no copying."""
 
     is_remote = False  # its rows are in a cluster
     notes: tuple[Note, ...] = ()  # for the result of the work that is done in it
@@ -54,7 +58,7 @@ class Workspace(DuckDBSession):
 
     @classmethod
     def frugally(cls, work: Callable[[Workspace], Done]) -> Done:
-        """Work in little memory, with the rest on disk. If rows are too wide for that, it starts again with all."""
+        """Do some work in little memory, spilling the rest. If rows are too wide for that, start again with all."""
         with suppress(OutOfMemoryError), closing(cls.in_memory()) as workspace:
             threads = min(workspace.scalar(sa.select(sa.func.current_setting("threads"))), _FRUGAL_THREADS)
             workspace.keep_within((threads * memory.PER_THREAD, threads))
@@ -63,14 +67,18 @@ class Workspace(DuckDBSession):
             return work(workspace)
 
     def keep(self, select: sa.SelectBase, numbered: bool = False) -> sa.TableClause:
-        """Evaluate a query once. If `numbered`, the table's `rowid` numbers its rows in order."""
+        """Store a query's rows in a temporary table. If `numbered`, the table's `rowid` numbers them in order."""
         name = f"dw_work_{next(self._numbers)}"
-        table = sa.table(name, *map(sa.column, dict.fromkeys([*select.selected_columns.keys(), *["rowid"] * numbered])))
+        columns = list(select.selected_columns.keys())
+        if numbered:
+            columns.append("rowid")
+        table = sa.table(name, *map(sa.column, dict.fromkeys(columns)))
         self._counts[table] = self._run(f"CREATE TEMPORARY TABLE {name} AS {to_sql(select)}").fetchall()[0][0]
         self._kept.append(name)
         return table
 
     def _known_count(self, rows: sa.FromClause, where: Sequence[Expression]) -> int | None:
+        """Return how many rows meet `where`, or None if that takes a query. An empty table has none that do."""
         known = self._counts.get(rows)
         return None if known and where else known
 
@@ -78,10 +86,12 @@ class Workspace(DuckDBSession):
         return self._known_count(rows, ()) == 0
 
     def count(self, rows: sa.FromClause, *where: Expression) -> int:
-        return super().count(rows, *where) if (known := self._known_count(rows, where)) is None else known
+        known = self._known_count(rows, where)
+        return super().count(rows, *where) if known is None else known
 
     def any(self, rows: sa.FromClause, *where: Expression) -> bool:
-        return super().any(rows, *where) if (known := self._known_count(rows, where)) is None else known > 0
+        known = self._known_count(rows, where)
+        return super().any(rows, *where) if known is None else known > 0
 
     @contextmanager
     def sweeping(self) -> Iterator[Callable[[Any], Any]]:
@@ -109,11 +119,11 @@ class Workspace(DuckDBSession):
         return self
 
     def fetched(self, rows: sa.FromClause) -> sa.FromClause:
-        """Some rows, in the `local` workspace."""
+        """Return some of this workspace's rows as rows of the `local` one."""
         return rows
 
     def sent(self, rows: sa.FromClause) -> sa.FromClause:
-        """A few rows of the `local` workspace, in this one."""
+        """Return a few rows of the `local` workspace as rows of this one."""
         return rows
 
     def view(self, select: sa.SelectBase) -> sa.TableClause:
@@ -123,7 +133,10 @@ class Workspace(DuckDBSession):
         return sa.table(name, *map(sa.column, select.selected_columns.keys()))
 
     def by_column(self, select: sa.Select[Any]) -> sa.TableClause:
-        """Rows that each column will query in turn. A view is bound whole each time, so a wide one is kept instead."""
+        """Name rows that each column will query in turn.
+
+        A view is bound whole each time, so a wide one is kept instead.
+        """
         return self.keep(select) if len(select.selected_columns) > _WIDE else self.view(select)
 
     def receive(
@@ -157,7 +170,7 @@ class Workspace(DuckDBSession):
         return Raw(self.receive(numbered, renamed, lambda stream: raw_parts(stream, columns)), columns)
 
     def read_csv(self, path: Path, delimiter: str, quote: str, width: int, skip: int) -> sa.TableClause | None:
-        """A UTF-8 file's rows after the first `skip` lines, as text fields t0, t1, ... None if any row is irregular."""
+        """Read a UTF-8 file, after `skip` lines, as text fields t0, t1, ... Return None if any row is irregular."""
         names = [f"t{i}" for i in range(width)]
         table = sa.table(f"dw_work_{next(self._numbers)}", *map(sa.column, [*names, "rowid"]))
         sql = f"""CREATE TEMPORARY TABLE {table.name} AS FROM read_csv({literal(glob.escape(str(path)))},
@@ -170,7 +183,7 @@ class Workspace(DuckDBSession):
         return None
 
     def read_parquet(self, path: Path, names: Sequence[str]) -> Raw:
-        """A view of a Parquet file, whose `rowid` is the row's place in it."""
+        """Return a view of a Parquet file, whose `rowid` is the row's place in it."""
         self._files.append(path)
         numbered = [f"c{i}" for i in range(len(names))]
         file = f"read_parquet({literal(glob.escape(str(path)))}, hive_partitioning = false, file_row_number = true)"
@@ -192,11 +205,14 @@ class Workspace(DuckDBSession):
                 self._connection.unregister(name)
 
     def values(self, select: sa.SelectBase) -> list[Any]:
-        """As `fetch`, but through Arrow, for results that hold users' values."""
+        """Return rows as `fetch` does, but through Arrow, for results that hold users' values."""
         return rows_of(self.arrow(select))
 
     def is_plainly_unique(self, rows: sa.FromClause, key: Sequence[Column], *where: Expression) -> bool:
-        """True if a bitmap, which is ten times as quick as grouping, shows a key of close integers to be unique."""
+        """Return True if a bitmap shows a key of close integers to be unique.
+
+        That is ten times as quick as grouping.
+        """
         if {column.type for column in key} != {INTEGER}:
             return False
         parts = [cast(rows.c[column.name], INTEGER) for column in key]
@@ -215,7 +231,7 @@ class Workspace(DuckDBSession):
         return bool(self.scalar(sa.select(sa.func.bit_count(marked)).where(*where)) == total)
 
     def repeated(self, rows: sa.FromClause, key: Sequence[Column], *where: Expression) -> sa.TableClause | None:
-        """The keys that occur more than once, or None if none does."""
+        """Return the keys that occur more than once, or None if none does."""
         if self.is_known_empty(rows) or self.is_plainly_unique(rows, key, *where):
             return None
         parts = [rows.c[column.name] for column in key]

@@ -74,7 +74,7 @@ def empty_like(original: Address, folder: Path) -> Address:
 
 def try_query(session: Session, query: Query, supposed: Mapping[str, Sequence[Column]]) -> bool:
     """Have an engine describe a query as if it had the `supposed` tables, and raise its refusal. False if it cannot."""
-    engine = session.address.url.get_backend_name()
+    engine = session.backend
     if not supposed:
         session.describe(query)
         return True

@@ -34,7 +34,8 @@ from dwtools.dialects.duckdb.compiler import (
     to_sql,
 )
 from dwtools.dialects.duckdb.spilling import close_database, spill_privately
-from dwtools.dialects.session import Match, Query, Raw, Reference, Relation, Rows, Session, Shape, TableName, Wanted
+from dwtools.dialects.rows import Match, Raw, Rows, Wanted
+from dwtools.dialects.session import Query, Reference, Relation, Session, Shape, TableName
 from dwtools.dialects.sql import Expression, Verbatim, quote
 
 if TYPE_CHECKING:
@@ -169,7 +170,7 @@ class DuckDBSession(Session):
 
     def keep_within(self, ceiling: memory.Settings | None) -> None:
         """Use no more than so many bytes and threads, even if there are more."""
-        self._connection  # noqa: B018
+        self._ensure_connected()
         self._share.ceiling = ceiling
 
     def execute(self, statement: sa.ClauseElement) -> int:
@@ -309,10 +310,10 @@ class DuckDBSession(Session):
         batches = track(self.batches(select), f"Reading {self.address.label}")
         return Raw(workspace.receive(self.schema(select), batches), tuple(columns))
 
-    def _edge(self, value: Expression, column: Column) -> Expression:
+    def _read_edge(self, value: Expression, column: Column) -> Expression:
         return cast(value, TEXT)
 
-    def _dividing(self, value: Expression, column: Column) -> list[Expression]:
+    def _can_be_edge(self, value: Expression, column: Column) -> list[Expression]:
         return [value.is_not(None)]
 
     def edge(self, value: Any, column: Column) -> Any:

@@ -153,7 +153,9 @@ class Connected(Session):
 
     @cached_property
     def _watch(self) -> Watch:
-        return self._resources.enter_context(closing(Watch(self.address.label, self.wait, self._lock_in_the_way)))
+        watch = Watch(self.address.label, self.wait, self._lock_in_the_way)
+        watch.start()
+        return self._resources.enter_context(closing(watch))
 
     # Transactions and statements
 

@@ -14,7 +14,8 @@ from dwtools.core.errors import DataError, needing_room
 from dwtools.core.progress import track
 from dwtools.core.types import Column, Kind
 from dwtools.dialects.generic.catalog import Catalog, SQLType
-from dwtools.dialects.session import Query, Raw, Relation, Rows, TableName, Wanted
+from dwtools.dialects.rows import Raw, Rows, Wanted
+from dwtools.dialects.session import Query, Relation, TableName
 from dwtools.dialects.sql import Expression, Verbatim
 from dwtools.dialects.values import raw_batch, raw_schema
 
@@ -95,7 +96,7 @@ class Reading(Catalog):
             return self._receive(workspace, columns, self._row_batches(Verbatim(relation.sql), columns))
         return self._receive(workspace, columns, self._row_batches(statement))
 
-    def _edge(self, value: Expression, column: Column) -> Expression:
+    def _read_edge(self, value: Expression, column: Column) -> Expression:
         return sa.type_coerce(self._readable(value, column), self._read_type(column))
 
     def _can_look_up(self, column: Column) -> bool:

@@ -10,7 +10,8 @@ from dwtools.core import types
 from dwtools.core.progress import track
 from dwtools.core.types import Column
 from dwtools.dialects.generic.catalog import Catalog
-from dwtools.dialects.session import Match, Rows, TableName
+from dwtools.dialects.rows import Match, Rows
+from dwtools.dialects.session import TableName
 from dwtools.dialects.sql import Expression
 
 

@@ -25,7 +25,7 @@ __all__ = [
 
 
 def has_log(session: Session) -> bool:
-    return session.address.url.get_backend_name() == "postgresql"
+    return session.backend == "postgresql"
 
 
 def slots_of(session: Session) -> Slots:

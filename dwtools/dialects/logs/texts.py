@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from dwtools.core.progress import track
 from dwtools.core.types import Column, Kind, Type
 from dwtools.dialects.duckdb.compiler import has_range, in_range, try_cast
-from dwtools.dialects.session import Raw
+from dwtools.dialects.rows import Raw
 from dwtools.dialects.sql import Expression
 from dwtools.dialects.workspace import Workspace
 

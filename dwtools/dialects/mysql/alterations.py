@@ -9,9 +9,9 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
+from dwtools.dialects.definitions import tables_read
 from dwtools.dialects.session import Relation, Session, TableName
 from dwtools.dialects.sql import Verbatim
-from dwtools.dialects.tables_read import tables_read
 
 # Only InnoDB's tables are in a snapshot, and the catalog's own always seem new.
 _TABLES = "SELECT 1 FROM information_schema.tables WHERE engine = 'InnoDB'"

@@ -17,6 +17,7 @@ from dwtools.core import types
 from dwtools.core.errors import ConfigError, EngineError
 from dwtools.core.types import Column, Kind, Limit, Type, integer_limit
 from dwtools.dialects.encodings import UNDECODED
+from dwtools.dialects.file_locks import Lock
 from dwtools.dialects.generic import GenericSession, SQLType
 from dwtools.dialects.mysql.alterations import altered_since, quiet_second, reading_other_engines
 from dwtools.dialects.session import Query, Reference, Relation, Shape, TableName
@@ -150,7 +151,7 @@ class MySQLSession(GenericSession):
     def is_locked(self, name: str) -> bool:
         return not self._can_lock(name)
 
-    def _lock(self, digest: str) -> tuple[Callable[[], bool], Callable[[], object]]:
+    def _lock(self, digest: str) -> Lock:
         name = hashlib.sha256(f"{self.default_schema()}/{digest}".encode()).hexdigest()  # names are server-wide
 
         def release() -> None:

@@ -14,9 +14,11 @@ from sqlalchemy.dialects import oracle
 from dwtools.core import types
 from dwtools.core.errors import ConfigError
 from dwtools.core.types import Column, Kind, Limit, Type
+from dwtools.dialects.definitions import tables_read
 from dwtools.dialects.generic import LOB, GenericSession, SQLType
-from dwtools.dialects.policies import refuse_filtered
-from dwtools.dialects.session import Raw, Relation, Rows, TableName, Wanted
+from dwtools.dialects.row_security import refuse_filtered
+from dwtools.dialects.rows import Raw, Rows, Wanted
+from dwtools.dialects.session import Relation, TableName
 from dwtools.dialects.sql import Declared, Expression, Verbatim
 from dwtools.dialects.workspace import Workspace
 
@@ -119,7 +121,7 @@ class OracleSession(GenericSession):
         return super().stored_as(type)
 
     def stage(self, workspace: Workspace, relation: Relation, columns: Sequence[Column], wanted: Wanted = None) -> Raw:
-        refuse_filtered(self, relation, _POLICIES, "oracle")
+        refuse_filtered(self, _POLICIES, tables_read(self, [relation], "oracle"))
         return super().stage(workspace, relation, columns, wanted)
 
     # The catalog
@@ -215,9 +217,9 @@ class OracleSession(GenericSession):
         in_utc = sa.func.sys_extract_utc(value) if column.type == types.TIMESTAMPTZ else value
         return super().greatest(in_utc, column, *where)
 
-    def _edge(self, value: Expression, column: Column) -> Expression:
+    def _read_edge(self, value: Expression, column: Column) -> Expression:
         """A time that is cut to microseconds divides as well, and text could not be compared with it."""
-        return super()._edge(value, replace(column, native="") if column.native in _TIMES else column)
+        return super()._read_edge(value, replace(column, native="") if column.native in _TIMES else column)
 
     def _equal(self, stored: Expression, given: Expression, column: Column) -> Expression:
         """A CHAR's padding counts against a bound value, which is a VARCHAR2."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, ClassVar
@@ -16,6 +16,7 @@ from dwtools.core import types
 from dwtools.core.errors import Error
 from dwtools.core.types import Kind, Type
 from dwtools.dialects import row_security
+from dwtools.dialects.file_locks import Lock
 from dwtools.dialects.generic import GenericSession, SQLType
 from dwtools.dialects.postgresql import encodings
 from dwtools.dialects.postgresql.locks import Locks, PooledLocks, SessionLocks
@@ -81,7 +82,7 @@ class PostgresConnection(GenericSession):
 
     @property
     def _encoding(self) -> str:
-        self._connection  # noqa: B018
+        self._ensure_connected()
         return str(self._server_encoding)
 
     @cached_property
@@ -210,7 +211,7 @@ class PostgresConnection(GenericSession):
 
     @cached_property
     def _locks(self) -> Locks:
-        self._connection  # noqa: B018
+        self._ensure_connected()
         if not self._is_pooled:
             return SessionLocks(self)
         holder = self._resources.enter_context(closing(type(self)(self.address, write=False, wait=self.wait)))
@@ -219,7 +220,7 @@ class PostgresConnection(GenericSession):
     def is_locked(self, name: str) -> bool:
         return not self._can_lock(name)
 
-    def _lock(self, digest: str) -> tuple[Callable[[], bool], Callable[[], object]]:
+    def _lock(self, digest: str) -> Lock:
         key = int(digest[:15], 16)
         return lambda: self._locks.acquire(key), lambda: self._locks.release(key)
 

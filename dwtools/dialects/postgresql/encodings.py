@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from dwtools.core.types import Kind
 from dwtools.dialects.encodings import UNDECODED, outside, unassigned
-from dwtools.dialects.session import Rows
+from dwtools.dialects.rows import Rows
 from dwtools.dialects.sql import Expression
 
 # Python's names for the server's single-byte encodings.

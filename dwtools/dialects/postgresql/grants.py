@@ -81,7 +81,7 @@ _Outer = tuple[int, str, list[str], bool]
 
 
 def rights_in(session: Session) -> list[Guarded]:
-    if session.address.url.get_backend_name() != "postgresql":
+    if session.backend != "postgresql":
         others = "whoever can open its file can read it" if session.address.path else "ask its own catalog"
         raise ConfigError(
             f"{session.address.label} is not a PostgreSQL database, and dwtools lists no other's roles: {others}."

@@ -20,7 +20,8 @@ from dwtools.dialects.duckdb.compiler import has_range, in_range, try_cast
 from dwtools.dialects.encodings import is_undecoded
 from dwtools.dialects.postgresql import encodings
 from dwtools.dialects.postgresql.catalog import PostgresCatalog
-from dwtools.dialects.session import Condition, Raw, Relation, Rows, Wanted
+from dwtools.dialects.rows import Condition, Raw, Rows, Wanted
+from dwtools.dialects.session import Relation
 from dwtools.dialects.sql import Declared, Expression, Verbatim
 
 if TYPE_CHECKING:
@@ -44,14 +45,14 @@ class PostgresReader(PostgresCatalog):
         with row_security.accepting_row_security():  # nobody takes these for all the rows
             return super().head(relation, columns, rows)
 
-    def _edge(self, value: Expression, column: Column) -> Expression:
+    def _read_edge(self, value: Expression, column: Column) -> Expression:
         return sa.cast(value, sa.Text)
 
     def edge(self, value: Any, column: Column) -> Any:
         """A literal of no type takes the column's, be that a UUID or an enum."""
         return Verbatim("E'" + value.replace("\\", "\\\\").replace("'", "''") + "'")
 
-    def _dividing(self, value: Expression, column: Column) -> list[Expression]:
+    def _can_be_edge(self, value: Expression, column: Column) -> list[Expression]:
         is_sendable = encodings.is_sendable(sa.cast(value, sa.Text), self._encoding)
         return [value.is_not(None)] if is_sendable is None else [is_sendable]
 
@@ -171,7 +172,7 @@ class PostgresReader(PostgresCatalog):
 
     def _stream_opening(self) -> list[str]:
         """The statements that start a bulk read's transaction, which keeps all of the read on one server process."""
-        self._connection  # noqa: B018
+        self._ensure_connected()
         statements = ["BEGIN", *self._transaction_settings()]
         if row_security.is_accepted_now():
             statements.append("SET LOCAL row_security = on")

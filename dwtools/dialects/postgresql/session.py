@@ -13,13 +13,14 @@ from dwtools.core import types
 from dwtools.core.names import plural
 from dwtools.core.progress import track
 from dwtools.core.types import Column
-from dwtools.dialects.constraints import RespellingError
 from dwtools.dialects.duckdb.compiler import as_text
 from dwtools.dialects.encodings import escaped_rows
 from dwtools.dialects.postgresql.catalog import TEXT_OID, column_of
 from dwtools.dialects.postgresql.copy import BINARY_END, BINARY_START, as_binary, as_csv, takes_binary
 from dwtools.dialects.postgresql.reading import PostgresReader
-from dwtools.dialects.session import Match, Rows, TableName
+from dwtools.dialects.refusal import RespellingError
+from dwtools.dialects.rows import Match, Rows
+from dwtools.dialects.session import TableName
 from dwtools.dialects.sql import Verbatim
 
 _GIVEN = "pg_temp.dw_given"

@@ -14,7 +14,8 @@ from dwtools.core import types
 from dwtools.core.types import DATES, Column, Kind, Limit, Type
 from dwtools.dialects import file_modes
 from dwtools.dialects.generic import GenericSession, SQLType
-from dwtools.dialects.session import Query, Range, Relation, Shape, TableName
+from dwtools.dialects.rows import Range
+from dwtools.dialects.session import Query, Relation, Shape, TableName
 from dwtools.dialects.sql import Declared, Expression, Verbatim
 from dwtools.dialects.sqlite.driver import Connection
 from dwtools.dialects.values import to_text
@@ -183,7 +184,7 @@ class SQLiteSession(GenericSession):
         is_iso = value.op("GLOB", is_comparison=True)("[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]*")
         return sa.or_(value >= earliest.date().isoformat(), value.is_(None), ~is_iso)
 
-    def _dividing(self, value: Expression, column: Column) -> list[Expression]:
+    def _can_be_edge(self, value: Expression, column: Column) -> list[Expression]:
         """Any column may hold any value, and the edges are of one kind."""
         kinds = {Kind.INTEGER: "integer", Kind.BOOLEAN: "integer", Kind.FLOAT: "real", Kind.BINARY: "blob"}
         return [sa.func.typeof(value) == kinds.get(column.type.kind, "text")]

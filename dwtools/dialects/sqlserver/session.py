@@ -13,9 +13,11 @@ from sqlalchemy.dialects import mssql
 from dwtools.core import types
 from dwtools.core.errors import ConfigError
 from dwtools.core.types import Column, Kind, Limit, Type, integer_limit
+from dwtools.dialects.definitions import tables_read
 from dwtools.dialects.generic import LOB, GenericSession, SQLType
-from dwtools.dialects.policies import refuse_filtered
-from dwtools.dialects.session import Query, Range, Raw, Relation, TableName, Wanted
+from dwtools.dialects.row_security import refuse_filtered
+from dwtools.dialects.rows import Range, Raw, Wanted
+from dwtools.dialects.session import Query, Relation, TableName
 from dwtools.dialects.sql import Declared, Expression, Verbatim
 from dwtools.dialects.values import to_text
 from dwtools.dialects.workspace import Workspace
@@ -145,7 +147,7 @@ class SQLServerSession(GenericSession):
         return tuple(map(_column, fields))
 
     def stage(self, workspace: Workspace, relation: Relation, columns: Sequence[Column], wanted: Wanted = None) -> Raw:
-        refuse_filtered(self, relation, _POLICIES, "tsql")
+        refuse_filtered(self, _POLICIES, tables_read(self, [relation], "tsql"))
         return super().stage(workspace, relation, columns, wanted)
 
     def _readable(self, value: Expression, column: Column) -> Expression:

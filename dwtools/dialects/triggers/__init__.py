@@ -19,7 +19,7 @@ _LAYERS: dict[str, type[Layer]] = {
 
 
 def layer_for(session: Session) -> type[Layer]:
-    engine = session.address.url.get_backend_name()
+    engine = session.backend
     if engine not in _LAYERS:
         raise ConfigError(
             f"{session.address.label} is a {engine} database, and the audit layer is for PostgreSQL, MariaDB, SQLite "

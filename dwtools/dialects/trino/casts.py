@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from dwtools.core import types
 from dwtools.core.types import DATES, NUMBERS, Kind, Type
-from dwtools.dialects.session import NotPortableError
 from dwtools.dialects.trino.floats import float_text
 from dwtools.dialects.trino.terms import Sort, Term, common, let, spelled
+from dwtools.dialects.workspace import NotPortableError
 
 # Where only a value shows that the engines might differ, the statement fails, and the job is planned locally.
 GIVE_UP = "fail('dwtools cannot read a value here exactly')"

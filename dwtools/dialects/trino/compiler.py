@@ -13,12 +13,12 @@ from sqlalchemy.sql.selectable import FromGrouping, SelectStatementGrouping
 
 from dwtools.core import types
 from dwtools.dialects.duckdb.compiler import AsOf
-from dwtools.dialects.session import NotPortableError
 from dwtools.dialects.trino.casts import cast
 from dwtools.dialects.trino.documents import item_of
 from dwtools.dialects.trino.expressions import Expressions
 from dwtools.dialects.trino.operators import join_keys, sign_of
 from dwtools.dialects.trino.terms import NULL, Sort, Term, common, constant
+from dwtools.dialects.workspace import NotPortableError
 
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
 

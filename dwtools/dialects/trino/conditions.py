@@ -12,8 +12,8 @@ from sqlglot import exp
 
 from dwtools.core import types
 from dwtools.dialects.duckdb.compiler import cast
-from dwtools.dialects.session import NotPortableError
 from dwtools.dialects.sql import Expression
+from dwtools.dialects.workspace import NotPortableError
 
 _REFUSAL = "a condition in SQL may mean something else there"
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {

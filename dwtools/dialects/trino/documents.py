@@ -7,10 +7,10 @@ import json
 from collections.abc import Callable, Sequence
 
 from dwtools.core import types
-from dwtools.dialects.session import NotPortableError
 from dwtools.dialects.trino.casts import cast, mixed
 from dwtools.dialects.trino.terms import MAP, TEXTS, Nested, Term, let, spelled
 from dwtools.dialects.trino.types import literal
+from dwtools.dialects.workspace import NotPortableError
 
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _MOST = 200  # items in one ARRAY[...], of which Trino allows 254

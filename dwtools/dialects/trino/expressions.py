@@ -15,7 +15,6 @@ from sqlalchemy.sql import elements, functions, operators, visitors
 from dwtools.core import types
 from dwtools.core.types import BOOLEAN, FLOAT, TEXT, Kind
 from dwtools.dialects.duckdb.compiler import column_of
-from dwtools.dialects.session import NotPortableError
 from dwtools.dialects.sql import Declared
 from dwtools.dialects.trino.casts import cast, mixed
 from dwtools.dialects.trino.floats import every_digit
@@ -23,6 +22,7 @@ from dwtools.dialects.trino.functions import AGGREGATES, aggregate, call, number
 from dwtools.dialects.trino.operators import NEGATED, arithmetic, compare, hashable, logic, sign_of
 from dwtools.dialects.trino.terms import NULL, Term, constant, let
 from dwtools.dialects.trino.types import literal
+from dwtools.dialects.workspace import NotPortableError
 
 
 def _written(text: str) -> Term | None:

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 
 from dwtools.core import types
 from dwtools.core.types import BINARY, BOOLEAN, DATE, FLOAT, INTEGER, NUMBERS, TEXT, TIMESTAMP, Kind
-from dwtools.dialects.session import NotPortableError
 from dwtools.dialects.trino.casts import GIVE_UP, cast, mixed
 from dwtools.dialects.trino.documents import DOCUMENTS, array
 from dwtools.dialects.trino.patterns import translated
 from dwtools.dialects.trino.terms import HUGE, MAP, TEXTS, Nested, Sort, Term, let, spelled
 from dwtools.dialects.trino.types import literal
+from dwtools.dialects.workspace import NotPortableError
 
 _SPACES = "'" + "".join(map(chr, (0x20, 0xA0, 0x1680, *range(0x2000, 0x200B), 0x202F, 0x205F, 0x3000))) + "'"
 # By name and number of arguments: their types, the SQL, and its type.

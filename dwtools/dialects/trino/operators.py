@@ -8,9 +8,9 @@ from sqlalchemy.sql import operators
 
 from dwtools.core import types
 from dwtools.core.types import BOOLEAN, DATES, FLOAT, INTEGER, NUMBERS, Kind, Type
-from dwtools.dialects.session import NotPortableError
 from dwtools.dialects.trino.casts import cast, mixed
 from dwtools.dialects.trino.terms import Term, common, constant, spelled
+from dwtools.dialects.workspace import NotPortableError
 
 _SIGNS: dict[Any, str] = {
     operators.eq: "=",

@@ -2,7 +2,7 @@
 
 import re
 
-from dwtools.dialects.session import NotPortableError
+from dwtools.dialects.workspace import NotPortableError
 
 _CLASSES = {"d": "0-9", "s": r"\t\n\f\r ", "w": "0-9A-Za-z_"}  # in RE2, only ASCII
 _CONTROLS = {"t": "\t", "n": "\n", "r": "\r", "f": "\f", "v": "\v"}

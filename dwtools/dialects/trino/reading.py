@@ -16,7 +16,8 @@ from dwtools.core import types
 from dwtools.core.errors import ConfigError
 from dwtools.core.types import DATES, Column, Kind, Type
 from dwtools.dialects.generic import Batches, GenericSession, SQLType
-from dwtools.dialects.session import Query, Raw, Reference, Relation, Shape, TableName, Wanted
+from dwtools.dialects.rows import Raw, Wanted
+from dwtools.dialects.session import Query, Reference, Relation, Shape, TableName
 from dwtools.dialects.sql import Declared, Expression, quote
 from dwtools.dialects.trino.statements import to_sql
 from dwtools.dialects.trino.types import column_of, literal, spell
@@ -231,11 +232,11 @@ class TrinoReader(GenericSession):
             return sa.func.rtrim(sa.cast(value, text), " ")
         return sa.cast(value, Declared("double")) if column.type == types.REAL else value
 
-    def _edge(self, value: Expression, column: Column) -> Expression:
+    def _read_edge(self, value: Expression, column: Column) -> Expression:
         return value
 
-    def _dividing(self, value: Expression, column: Column) -> list[Expression]:
-        return [sa.false()] if column.native else super()._dividing(value, column)
+    def _can_be_edge(self, value: Expression, column: Column) -> list[Expression]:
+        return [sa.false()] if column.native else super()._can_be_edge(value, column)
 
     def _row_batches(self, statement: Any, pick: Sequence[Column] = ()) -> Batches:
         with self.cursor(self._sql(statement)) as cursor:

@@ -9,10 +9,11 @@ from dataclasses import replace
 
 from dwtools.core.address import Address
 from dwtools.core.errors import ConfigError, EngineError
-from dwtools.dialects.session import NotPortableError, TableName
+from dwtools.dialects.session import TableName
 from dwtools.dialects.trino.commits import INTENT
 from dwtools.dialects.trino.reading import TrinoReader
 from dwtools.dialects.trino.scratch import Scratch
+from dwtools.dialects.workspace import NotPortableError
 
 _REASONS = {
     "GENERIC_USER_ERROR|INVALID_(CAST|FUNCTION)_ARGUMENT|NUMERIC_VALUE_OUT_OF_RANGE|DIVISION_BY_ZERO": (

@@ -14,7 +14,8 @@ from sqlalchemy.sql import visitors
 from dwtools.core.errors import EngineError
 from dwtools.core.names import is_ours
 from dwtools.core.types import Column, Type
-from dwtools.dialects.session import Match, Raw, Relation, Rows, Shape, TableName, Wanted
+from dwtools.dialects.rows import Match, Raw, Rows, Wanted
+from dwtools.dialects.session import Relation, Shape, TableName
 from dwtools.dialects.sql import quote
 from dwtools.dialects.trino.commits import INTENT, Commits, Step
 from dwtools.dialects.trino.pending import Alter, Insert, Pending

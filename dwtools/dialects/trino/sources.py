@@ -9,7 +9,8 @@ import sqlalchemy as sa
 from dwtools.core import types
 from dwtools.core.errors import EngineError, TransientError
 from dwtools.core.types import DATES, Column, Kind, Type
-from dwtools.dialects.session import Relation, TableName, Wanted
+from dwtools.dialects.rows import Wanted
+from dwtools.dialects.session import Relation, TableName
 from dwtools.dialects.trino.compiler import Compiled
 from dwtools.dialects.trino.reading import TrinoReader
 from dwtools.dialects.trino.statements import to_sql

@@ -15,8 +15,8 @@ import pyarrow as pa
 
 from dwtools.core import types
 from dwtools.core.types import DATES, NUMBERS, Kind, Type
-from dwtools.dialects.session import NotPortableError
 from dwtools.dialects.trino.types import literal, spell
+from dwtools.dialects.workspace import NotPortableError
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from dwtools.core import types
 from dwtools.core.progress import track
 from dwtools.core.types import Column, Kind
 from dwtools.dialects.duckdb.compiler import as_text, cast
-from dwtools.dialects.session import Rows
+from dwtools.dialects.rows import Rows
 from dwtools.dialects.sql import Expression, quote
 from dwtools.dialects.trino.scratch import Scratch
 from dwtools.dialects.trino.types import literal, spell

@@ -14,7 +14,8 @@ import sqlalchemy as sa
 from dwtools.core import types
 from dwtools.core.address import Address
 from dwtools.core.types import Column
-from dwtools.dialects.session import NotPortableError, Query, Raw, Relation, Rows, TableName, Wanted
+from dwtools.dialects.rows import Raw, Rows, Wanted
+from dwtools.dialects.session import Query, Relation, TableName
 from dwtools.dialects.sql import Expression, quote, same
 from dwtools.dialects.trino.casts import cast
 from dwtools.dialects.trino.compiler import Compiled, Compiler
@@ -23,7 +24,7 @@ from dwtools.dialects.trino.scratch_schema import ScratchSchema, within_its_powe
 from dwtools.dialects.trino.sources import pinned, raw_rows
 from dwtools.dialects.trino.terms import HUGE, NULL, Term, arrow_type, constant, sort_of, spelled
 from dwtools.dialects.values import rows_of
-from dwtools.dialects.workspace import Workspace
+from dwtools.dialects.workspace import NotPortableError, Workspace
 
 _BATCH_ROWS = 20_000
 _PARTS = 1024  # rows are numbered within so many random parts, since one node would have to number them all
