@@ -19,12 +19,16 @@ from dwtools.core.files import private_folder, replacing
 from dwtools.display import write_page
 from dwtools.execution.execute import UNREPORTED
 from dwtools.ledger.ledger import now
-from dwtools.ledger.parts import DISABLED
 from dwtools.ledger.runs import new_run_id
+from dwtools.verdict.rules import selects_every_table
 from dwtools.verdict.summary import RunSummary
 
 _markdown = mistune.create_markdown(escape=False, plugins=["table", "strikethrough"])
 _FACTS = re.compile(r'<meta name="dwtools-run" content="([^"]*)">')
+
+
+def page_name(name: str, run_id: str) -> str:
+    return f"{Path(name).name}-{run_id}.html"
 
 
 def write(page: Path, name: str, summary: RunSummary, notebook: Any | None) -> None:
@@ -53,12 +57,12 @@ def refused(folder: Path, name: str, error: Exception, plan: str) -> None:
     """A night that could not start gets a page too, or the latest would be an earlier night's."""
     summary = RunSummary(new_run_id(), now(), 0, (), problem=hide_passwords(str(error)), is_refused=True, plan=plan)
     with suppress(OSError):  # the refusal matters more
-        write(private_folder(folder) / f"{Path(name).name}-{summary.run_id}.html", name, summary, None)
+        write(private_folder(folder) / page_name(name, summary.run_id), name, summary, None)
 
 
 def is_whole(summary: RunSummary) -> bool:
     """Whether the run reached its end, and left out no table but those that the plan disables."""
-    return not summary.problem and all(why == DISABLED for _, why in summary.left_out)
+    return not summary.problem and selects_every_table(summary)
 
 
 def add_warnings(page: Path, warnings: list[str]) -> None:

@@ -17,7 +17,8 @@ from dwtools.monitoring.table_status import TableStatus
 from dwtools.monitoring.timeline import STEPS, Lane, Step, lanes_of, seconds_of
 from dwtools.tables import Table
 from dwtools.tables.frame import Frame
-from dwtools.verdict.outcome import Mart, flags_in_words
+from dwtools.verdict.outcome import Mart
+from dwtools.verdict.wording import flags_in_words
 
 _NAMED = 5  # tables in the one-line verdict
 _HISTORY = {

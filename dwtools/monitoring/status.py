@@ -22,7 +22,9 @@ from dwtools.plans.pending_tables import waiting_in
 from dwtools.plans.plan import Plan, as_plan
 from dwtools.plans.plan_table import PlanTable
 from dwtools.tables import Database
+from dwtools.verdict import commands
 from dwtools.verdict.outcome import Mart
+from dwtools.verdict.wording import about_other_plan
 
 _WAIT = 5.0  # seconds, for a file that another process has open
 
@@ -52,7 +54,7 @@ def _status(plan: Plan, runs: int) -> Status:
             if _is_being_loaded(site):
                 down[site] = f"A run has {site.database.label} open, and no other process can read it until that ends"
             elif site.is_mart:
-                down[site] = site.unreachable(error)[0].problem
+                down[site] = site.unreachable_message(error)
             else:
                 raise
     records = {name: own for own in read.values() for name in own.tables}
@@ -84,8 +86,7 @@ def _status(plan: Plan, runs: int) -> Status:
             Mart(s.spelled, read[s].flag if s in read else None, down.get(s, ""), tuple(s.tables)) for s in others
         ),
         other_plans=tuple(
-            f"{other}. Resume it or, if it will not run again, run: {other.retiring(plan.rerun, environment())}"
-            for other in waiting.other_plans
+            about_other_plan(other, commands.retire(other, plan.rerun, environment())) for other in waiting.other_plans
         ),
     )
 

@@ -1,8 +1,9 @@
 """The databases that a plan loads: the warehouse and its marts. A run begins and ends in the ledger of each."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from dwtools.config.project import within
 from dwtools.core.errors import Error
 from dwtools.dialects import Session, TableName
 from dwtools.ledger.chain import log_run
-from dwtools.ledger.ledger import Ledger, now
+from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.parts import KEPT, UNSELECTED, Passed
 from dwtools.ledger.runs import Terms, begin_run, end_run, flag_holder, new_run_id, read_flag, read_run, standing_run
 from dwtools.loading.drop_folder.folder import DropFolder
@@ -19,25 +20,38 @@ from dwtools.plans.locations import Locations
 from dwtools.plans.plan_table import PlanTable
 from dwtools.tables import Database, DatabaseTable
 from dwtools.tables.database import locate, table_name
-from dwtools.verdict.outcome import Mart, TableOutcome, outcomes_in
-from dwtools.verdict.summary import RunSummary
+from dwtools.verdict.from_ledger import outcomes_of_run
+from dwtools.verdict.outcome import TableOutcome
 
 _MART_WAIT = 120.0  # seconds. A mart's file that a reader has left open must not hold up the night.
 
 
+@dataclass(frozen=True)
+class RecordedRun:
+    """What one database's ledger has on a run that has ended."""
+
+    started_at: datetime
+    seconds: float
+    is_finished: bool  # it reached its end, and was not stopped
+    flag: str | None
+    tables: tuple[TableOutcome, ...]  # under their names in the plan
+
+
 @dataclass(frozen=True, eq=False)
 class PlanDatabase:
-    spelled: str
+    """The warehouse or a mart, with the tables that a plan loads into it."""
+
+    spelled: str  # its name, as the plan writes it
     database: Database
     is_mart: bool
     tables: Mapping[str, TableName]  # by their names in the plan
-    passed: Mapping[str, Passed] = field(default_factory=dict)  # those that one run does not load
+    passed: Mapping[str, Passed] = field(default_factory=dict)  # the tables that one run does not load
     terms: Terms = field(default_factory=Terms)  # by the tables' names in the plan
-    readers: tuple[PlanTable, ...] = ()  # those that read something in it which the plan does not load
+    readers: tuple[PlanTable, ...] = ()  # the tables that read something in it which the plan does not load
 
-    def passing(self, passed: Mapping[str, Passed]) -> "PlanDatabase":
-        terms = replace(self.terms, is_part=any(why.reason == UNSELECTED for why in passed.values()))
-        return replace(self, passed={name: passed[name] for name in self.tables if name in passed}, terms=terms)
+    @property
+    def place(self) -> str:
+        return self.database.address.place
 
     @property
     def to_load(self) -> list[str]:
@@ -45,6 +59,7 @@ class PlanDatabase:
 
     @property
     def left_out(self) -> dict[str, str]:
+        """The tables that are disabled or not selected, each with the reason."""
         return {name: passed.reason for name, passed in self.passed.items() if passed.reason != KEPT}
 
     @property
@@ -52,20 +67,32 @@ class PlanDatabase:
         """The tables on which the run's verdict rests."""
         return tuple(name for name in self.tables if name not in self.left_out)
 
-    def to_json(self) -> list[Any]:
-        tables = {name: [t.name, t.schema] for name, t in self.tables.items()}
-        passed = {name: vars(passed) for name, passed in self.passed.items()}
-        return [self.spelled, self.is_mart, tables, passed, self.terms.file, self.terms.project]
+    def with_passed(self, passed: Mapping[str, Passed]) -> "PlanDatabase":
+        """Return it for one run, given all the tables of the plan that this run does not load."""
+        is_part = any(each.reason == UNSELECTED for each in passed.values())
+        passed_here = {name: passed[name] for name in self.tables if name in passed}
+        return replace(self, passed=passed_here, terms=replace(self.terms, is_part=is_part))
+
+    def to_json(self) -> dict[str, Any]:
+        """Return what the runner needs to end a run in it. That has no password."""
+        return {
+            "name": self.spelled,
+            "is_mart": self.is_mart,
+            "tables": {name: [table.name, table.schema] for name, table in self.tables.items()},
+            "passed": {name: vars(passed) for name, passed in self.passed.items()},
+            "file": self.terms.file,
+            "project": self.terms.project,
+        }
 
     @classmethod
-    def from_json(
-        cls, spelled: str, is_mart: bool, tables: Mapping[str, Any], passed: Mapping[str, Any], file: str, project: str
-    ) -> "PlanDatabase":
-        with within(Path(project)):
-            database = Locations().mart(spelled) if is_mart else Locations(spelled).warehouse
-        names = {name: TableName(*table) for name, table in tables.items()}
-        site = cls(spelled, database, is_mart, names, terms=Terms(file=file, project=project))
-        return site.passing({name: Passed(**fields) for name, fields in passed.items()})
+    def from_json(cls, values: Mapping[str, Any]) -> "PlanDatabase":
+        name = values["name"]
+        with within(Path(values["project"])):
+            database = Locations().mart(name) if values["is_mart"] else Locations(name).warehouse
+        tables = {key: TableName(*table) for key, table in values["tables"].items()}
+        passed = {key: Passed(**fields) for key, fields in values["passed"].items()}
+        terms = Terms(file=values["file"], project=values["project"])
+        return cls(name, database, values["is_mart"], tables, terms=terms).with_passed(passed)
 
     @contextmanager
     def ledger(self, write: bool = False) -> Iterator[Ledger]:
@@ -74,111 +101,107 @@ class PlanDatabase:
             yield Ledger(session)
 
     def recorded_names(self, session: Session) -> dict[str, str]:
-        return {name: str(locate(session, t)[0] if t.schema else t) for name, t in self.tables.items()}
+        """Return the name that the ledger has for each table, by its name in the plan."""
+        names = {}
+        for name, table in self.tables.items():
+            stored = locate(session, table)[0] if table.schema else table
+            names[name] = str(stored)
+        return names
+
+    def folded_names(self, session: Session) -> dict[str, str]:
+        """Return `recorded_names`, with the ledger's names in lower case."""
+        return {name: recorded.casefold() for name, recorded in self.recorded_names(session).items()}
 
     def begin(self, run_id: str, **origin: str | None) -> None:
+        """Record the start of a run, which sets the completion flag to `I`."""
         with self.ledger(write=True) as ledger:
             refuse_other_environment(ledger)
             names = self.recorded_names(ledger.session)
-            passed = {names[name]: why for name, why in self.passed.items()}
-            folded = {name: recorded.casefold() for name, recorded in names.items()}
-            verified = [folded[name] for name in self.terms.verified]
-            needs = dict(self.terms.after)
-            for table in self.readers:
-                if table.reads_a_view(ledger.session):
-                    needs[table.name] = [name for name in (*table.after, *table.behind) if name in self.tables]
-            after = {folded[name]: [folded[other] for other in others] for name, others in needs.items()}
-            terms = replace(self.terms, verified=verified, after=after)
-            begin_run(ledger, run_id, [names[name] for name in self.judged], passed, terms, **origin)
+            judged = [names[name] for name in self.judged]
+            passed = {names[name]: each for name, each in self.passed.items()}
+            begin_run(ledger, run_id, judged, passed, self._recorded_terms(ledger.session, names), **origin)
             log_run(ledger, run_id)
 
-    def lower_flag(self) -> None:
-        """A night that cannot start must not leave last night's `1` for downstream jobs to find."""
+    def _recorded_terms(self, session: Session, names: Mapping[str, str]) -> Terms:
+        """Return its terms under the ledger's names. A table that reads a view needs every table that it waits for."""
+        needs = dict(self.terms.after)
+        for table in self.readers:
+            if table.reads_a_view(session):
+                needs[table.name] = [name for name in (*table.after, *table.behind) if name in self.tables]
+        folded = {name: recorded.casefold() for name, recorded in names.items()}
+        verified = [folded[name] for name in self.terms.verified]
+        after = {folded[name]: [folded[other] for other in others] for name, others in needs.items()}
+        return replace(self.terms, verified=verified, after=after)
+
+    def record_stopped_run(self) -> None:
+        """Lower the flag, by recording a run that stopped at once.
+
+        A night that cannot start must not leave last night's `1` for downstream jobs to find.
+        """
         with suppress(Error):
             with self.ledger() as ledger:
                 has_flag = flag_holder(ledger) is not None
                 last = standing_run(ledger, self.terms, [str(table).casefold() for table in self.tables.values()])
-            site = self
+            database = self
             if last and not self.tables:  # the plan is too faulty to tell them
-                site = replace(self, tables={name: table_name(name) for name in last.table_names})
-            if has_flag and (last or site.tables):
-                site.begin(run_id := new_run_id())
+                database = replace(self, tables={name: table_name(name) for name in last.table_names})
+            if has_flag and (last or database.tables):
+                run_id = new_run_id()
+                database.begin(run_id)
                 with self.ledger(write=True) as ledger:
                     end_run(ledger, run_id, "stopped")
                     log_run(ledger, run_id)
 
-    def end(self, run_id: str, finished: bool) -> RunSummary | None:
-        """How its own tables fared. None if the run never began here."""
+    def end(self, run_id: str, finished: bool) -> RecordedRun | None:
+        """Record the end of a run, and return how its tables fared. Return None if the run never began here.
+
+        Without `finished`, a run that has recorded no end is recorded as stopped, and any other is only read.
+        """
         with self.ledger(write=True) as ledger:
-            if (run := read_run(ledger, run_id)) and (finished or run.status in ("running", "dead")):
+            run = read_run(ledger, run_id)
+            if run and (finished or run.status in ("running", "dead")):
                 end_run(ledger, run_id, "finished" if finished else "stopped")
                 log_run(ledger, run_id)
                 run = read_run(ledger, run_id)
             if run is None:
                 return None
-            # Under one `dwtools run`, another plan may have added tables.
-            own = {recorded.casefold(): name for name, recorded in self.recorded_names(ledger.session).items()}
-            prefix = f"{self.spelled}:" * self.is_mart
-            tables = tuple(
-                replace(table, name=own.get(table.name.casefold(), prefix + table.name))
-                for table in outcomes_in(ledger, run)
-            )
+            plan_names = {folded: name for name, folded in self.folded_names(ledger.session).items()}
+            tables = tuple(self._named_as_in_plan(table, plan_names) for table in outcomes_of_run(ledger, run))
             seconds = ((run.ended_at or run.started_at) - run.started_at).total_seconds()
-            problem = "" if run.status == "finished" else "The run's end was never recorded."
-            return RunSummary(run_id, run.started_at, seconds, tables, read_flag(ledger), problem)
+            return RecordedRun(run.started_at, seconds, run.status == "finished", read_flag(ledger), tables)
 
-    def unreachable(self, reason: object) -> tuple[Mart, tuple[TableOutcome, ...]]:
-        mart = Mart(self.spelled, None, f"The mart {self.spelled} could not be reached. {reason}", self.judged)
-        return mart, tuple(TableOutcome.unrecorded(name, mart.problem) for name in self.judged)
+    def _named_as_in_plan(self, table: TableOutcome, plan_names: Mapping[str, str]) -> TableOutcome:
+        if table.name.casefold() in plan_names:
+            return replace(table, name=plan_names[table.name.casefold()])
+        # Under one `dwtools run`, another plan may have added tables.
+        return replace(table, name=f"{self.spelled}:{table.name}") if self.is_mart else table
+
+    def unreachable_message(self, reason: object) -> str:
+        return f"The mart {self.spelled} could not be reached. {reason}"
 
 
-def sites_of(places: Locations, targets: Mapping[str, DatabaseTable], file: str) -> tuple[PlanDatabase, ...]:
+def sites_of(locations: Locations, targets: Mapping[str, DatabaseTable], file: str) -> tuple[PlanDatabase, ...]:
     """Return the databases of the plan in `file`. The warehouse comes first."""
-    terms = Terms(file=file, project=str(places.root))
-    tables: dict[Database, dict[str, TableName]] = {places.warehouse: {}}
+    terms = Terms(file=file, project=str(locations.root))
+    warehouse = locations.warehouse
+    tables: dict[Database, dict[str, TableName]] = {warehouse: {}}
     for name, target in targets.items():
         assert isinstance(target.relation, TableName)
         tables.setdefault(target.database, {})[name] = target.relation
-    return tuple(
-        PlanDatabase(database.label if i else places.home, database, i > 0, own, terms=terms)
-        for i, (database, own) in enumerate(tables.items())
-    )
+    databases = [PlanDatabase(locations.home, warehouse, False, tables.pop(warehouse), terms=terms)]
+    for mart, mart_tables in tables.items():
+        databases.append(PlanDatabase(mart.label, mart, True, mart_tables, terms=terms))
+    return tuple(databases)
 
 
-def with_terms(site: PlanDatabase, tables: Sequence[PlanTable]) -> PlanDatabase:
-    """A drop folder's files are verified as they load."""
-    own = [table for table in tables if table.name in site.tables]
-    verified = [table.name for table in own if table.verifies and not isinstance(table.source, DropFolder)]
-    after = {table.name: needs for table in own if (needs := [name for name in table.after if name in site.tables])}
-    readers = tuple(table for table in own if table.unplanned and table.reads_its_own_database)
-    return replace(site, terms=replace(site.terms, verified=verified, after=after), readers=readers)
-
-
-def conclude(
-    sites: Sequence[PlanDatabase], run_id: str, end: Callable[[PlanDatabase], RunSummary | None]
-) -> RunSummary:
-    """End the run everywhere, and give the verdict. It has every table of every site, whatever cannot be read."""
-    parts = [_conclude(site, run_id, end) for site in sites]
-    return replace(
-        parts[0],
-        tables=tuple(table for part in parts for table in part.tables),
-        marts=tuple(mart for part in parts for mart in part.marts),
-        left_out=tuple(pair for site in sites for pair in site.left_out.items()),
-        problem=next((part.problem for part in parts if part.problem), ""),
-    )
-
-
-def _conclude(site: PlanDatabase, run_id: str, end: Callable[[PlanDatabase], RunSummary | None]) -> RunSummary:
-    failure = None
-    try:
-        if summary := end(site):
-            marts = (Mart(site.spelled, summary.flag, "", tuple(table.name for table in summary.tables)),)
-            return replace(summary, marts=marts) if site.is_mart else summary
-        site.lower_flag()
-    except Error as error:
-        failure = error
-    if site.is_mart:
-        mart, tables = site.unreachable(failure or "It answers now, but did not when the run began.")
-        return RunSummary(run_id, now(), 0, tables, marts=(mart,))
-    problem = f"The ledger could not be read. {failure}" if failure else "The run's start was never recorded."
-    return RunSummary(run_id, now(), 0, tuple(TableOutcome(name, None) for name in site.judged), problem=problem)
+def with_terms(database: PlanDatabase, plan_tables: Sequence[PlanTable]) -> PlanDatabase:
+    """Return it with the terms on which its flag may rise: which tables must be verified, and which need which."""
+    tables = [table for table in plan_tables if table.name in database.tables]
+    # A drop folder's files are verified as they load.
+    verified = [table.name for table in tables if table.verifies and not isinstance(table.source, DropFolder)]
+    after = {}
+    for table in tables:
+        if needs := [name for name in table.after if name in database.tables]:
+            after[table.name] = needs
+    readers = tuple(table for table in tables if table.unplanned and table.reads_its_own_database)
+    return replace(database, terms=replace(database.terms, verified=verified, after=after), readers=readers)

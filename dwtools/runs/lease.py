@@ -7,26 +7,33 @@ from dwtools.core.errors import EngineError, Error
 from dwtools.dialects import Session
 from dwtools.tables import Database
 
-_EVERY = 2.0  # seconds
+_EVERY = 2.0  # seconds between renewals
 
 
 class Lease:
-    """It dies with the process, and holds no database file open."""
+    """A named lock in a database. It dies with the process, and holds no database file open."""
 
-    def __init__(self, database: Database, name: str, is_single_use: bool = False) -> None:
+    def __init__(self, database: Database, name: str, is_single_use: bool) -> None:
         self._address = database.address
         self._wait = database.wait
         self._name = name
-        self._is_single_use = is_single_use
+        self._is_single_use = is_single_use  # its name is never locked again, so any lock file is removed
         self._held = ExitStack()
         self._mutex = threading.RLock()
         self._closed = threading.Event()
         self._session: Session | None = None
-        self.renew()
-        if self._session and self._session.server_locks:
-            threading.Thread(target=self._keep, daemon=True).start()
+
+    @classmethod
+    def take(cls, database: Database, name: str, is_single_use: bool = False) -> "Lease":
+        """Wait for the lock, and keep it until the lease is closed."""
+        lease = cls(database, name, is_single_use)
+        lease.renew()
+        if lease._session and lease._session.server_locks:
+            threading.Thread(target=lease._keep, daemon=True).start()
+        return lease
 
     def renew(self, waits: bool = True) -> None:
+        """Take the lock again, if its session has been lost."""
         with self._mutex:
             try:
                 if self._session and self._session.server_locks:
@@ -34,11 +41,14 @@ class Lease:
             except EngineError:
                 self._drop()
             if self._session is None and not self._closed.is_set():
-                with ExitStack() as held:
-                    session = held.enter_context(Database(self._address, self._wait * waits).session(write=True))
-                    held.enter_context(session.lock(self._name))
-                    self._session = session
-                    self._held = held.pop_all()
+                self._lock(self._wait if waits else 0)
+
+    def _lock(self, wait: float) -> None:
+        with ExitStack() as held:
+            session = held.enter_context(Database(self._address, wait).session(write=True))
+            held.enter_context(session.lock(self._name))
+            self._session = session
+            self._held = held.pop_all()
 
     def _keep(self) -> None:
         while not self._closed.wait(_EVERY):

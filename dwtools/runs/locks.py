@@ -1,9 +1,8 @@
-"""The locks that a run holds in its databases: its turn to load, and its sign of life."""
+"""The locks that a run holds in its databases: one that keeps other runs out, and one that shows it to be alive."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
 
 from dwtools.config.connections import cite_connection
 from dwtools.core import journal, lock_names
@@ -15,55 +14,78 @@ from dwtools.tables import Database
 
 
 @dataclass
-class Life:
-    run_id: str
-    _held: dict[PlanDatabase, Lease] = field(default_factory=dict)
+class LivenessLocks:
+    """A run's sign of life in each database, which it keeps from its start to its end."""
 
-    def show(self, site: PlanDatabase) -> None:
-        if site in self._held:  # its lease looks after itself
+    run_id: str
+    _leases: dict[PlanDatabase, Lease] = field(default_factory=dict)
+
+    def take(self, plan_database: PlanDatabase) -> None:
+        if plan_database in self._leases:  # its lease looks after itself
             return
-        is_in_kernel = journal.run_id() == self.run_id  # where the runner has it, unless the notebook is its own
-        database = Database(site.database.address, 0) if is_in_kernel else site.database
-        with suppress(*[Error] * is_in_kernel):
-            self._held[site] = Lease(database, lock_names.live_run(self.run_id), is_single_use=True)
+        name = lock_names.live_run(self.run_id)
+        if journal.run_id() != self.run_id:
+            self._leases[plan_database] = Lease.take(plan_database.database, name, is_single_use=True)
+            return
+        # This is a kernel. The runner has the lock, unless the notebook is a user's own.
+        without_waiting = Database(plan_database.database.address, 0)
+        with suppress(Error):
+            self._leases[plan_database] = Lease.take(without_waiting, name, is_single_use=True)
 
     def close(self) -> None:
-        while self._held:
-            self._held.popitem()[1].close()
+        while self._leases:
+            _, lease = self._leases.popitem()
+            lease.close()
 
 
 @dataclass
-class Turns:
-    held: dict[Database, Lease] = field(default_factory=dict)
-    down: dict[PlanDatabase, Error] = field(default_factory=dict)  # the marts that cannot be reached
+class RunLocks:
+    """The locks that keep other runs out, while one stage of a run works."""
+
+    leases: dict[Database, Lease] = field(default_factory=dict)
+    unreachable: dict[PlanDatabase, Error] = field(default_factory=dict)  # marts
 
 
 @contextmanager
-def turn_at(
-    sites: Sequence[PlanDatabase], life: Life, origin: Mapping[str, str | None], retries: Retries, for_marts: Retries
-) -> Iterator[Turns]:
-    """Wait for any other run that is loading them, then begin in each."""
-    turns = Turns()
+def lock_and_begin(
+    databases: Sequence[PlanDatabase],
+    liveness: LivenessLocks,
+    origin: Mapping[str, str | None],
+    retries: Retries,
+    mart_retries: Retries,
+) -> Iterator[RunLocks]:
+    """Wait for any other run that is loading these databases, then begin the run in each.
 
-    def lock(site: PlanDatabase) -> None:
-        turns.held[site.database] = held.enter_context(closing(Lease(site.database, lock_names.NIGHTLY_RUN)))
+    A mart that cannot be reached is noted. If the warehouse cannot be, the marts' flags are lowered and it is an error.
+    """
+    locks = RunLocks()
+    held = ExitStack()
 
-    def begin(site: PlanDatabase) -> None:
-        turns.held[site.database].renew()
-        life.show(site)
-        site.begin(life.run_id, **origin)
+    def lock(plan_database: PlanDatabase) -> None:
+        lease = Lease.take(plan_database.database, lock_names.NIGHTLY_RUN)
+        locks.leases[plan_database.database] = held.enter_context(closing(lease))
 
-    in_order = sorted(sites, key=lambda site: site.database.address.place)  # so two plans cannot deadlock
-    with ExitStack() as held:
-        for step, site in [*((lock, site) for site in in_order), *((begin, site) for site in sites)]:
-            try:
-                if site not in turns.down:
-                    (for_marts if site.is_mart else retries)("The run's start", partial(step, site))
-            except Error as error:
-                cite_connection(error)
-                if not site.is_mart:
-                    for mart in sites[1:]:
-                        mart.lower_flag()
-                    raise
-                turns.down[site] = error
-        yield turns
+    def begin(plan_database: PlanDatabase) -> None:
+        locks.leases[plan_database.database].renew()
+        liveness.take(plan_database)
+        plan_database.begin(liveness.run_id, **origin)
+
+    def attempt(step: Callable[[PlanDatabase], None], plan_database: PlanDatabase) -> None:
+        retry = mart_retries if plan_database.is_mart else retries
+        try:
+            retry("The run's start", lambda: step(plan_database))
+        except Error as error:
+            cite_connection(error)
+            if not plan_database.is_mart:
+                for mart in databases[1:]:
+                    mart.record_stopped_run()
+                raise
+            locks.unreachable[plan_database] = error
+
+    with held:
+        for database in sorted(databases, key=lambda database: database.place):  # so two plans cannot deadlock
+            attempt(lock, database)
+        for database in databases:
+            if database not in locks.unreachable:
+                attempt(begin, database)
+        yield locks

@@ -11,7 +11,7 @@ from dwtools.core.progress import record, say
 from dwtools.core.task import task_with
 from dwtools.core.workers import Workers
 from dwtools.kinds import KINDS
-from dwtools.ledger.loads import last_of_run
+from dwtools.ledger.loads import LoadEntry, last_of_run
 from dwtools.ledger.parts import Passed
 from dwtools.ledger.schema import VERIFY
 from dwtools.loading.attempt import begin_attempt
@@ -23,87 +23,111 @@ from dwtools.plans.source_groups import is_home, tables_by_source
 from dwtools.plans.source_snapshots import Instant, Visit
 from dwtools.plans.table_logs import logging_for, safely
 from dwtools.reconciling.result import Reconciliation
-from dwtools.runs.lease import Lease
-from dwtools.tables import Database
+from dwtools.runs.locks import RunLocks
 
 Done = TypeVar("Done")
 _ROUNDS = 3  # of loading tables again, after snapshots were lost or writes were missed
 
 
 @dataclass
-class Queue:
-    plan: Plan
-    runs: tuple[str, ...]  # this one, and any that it resumes
-    passed: Mapping[str, Passed]
+class Progress:
+    """What a run's tables have given so far, by their names."""
+
     results: dict[str, LoadResult] = field(default_factory=dict)
     checks: dict[str, Reconciliation] = field(default_factory=dict)
     errors: dict[str, Error] = field(default_factory=dict)
-    _causes: dict[str, list[str]] = field(default_factory=dict)  # of each table that did not load
-    _loaded: set[str] = field(default_factory=set)  # the tables whose latest load has committed
+    committed: set[str] = field(default_factory=set)  # the tables whose latest load has committed
+    causes: dict[str, list[str]] = field(default_factory=dict)  # the tables to blame for each that did not load
 
-    def drain(self, turns: Mapping[Database, Lease], unreachable: Sequence[str]) -> None:
-        plan = self.plan
-        self._turns = turns
-        self._causes |= {name: [name] for name in unreachable}
-        self._workers = Workers(plan.workers)
-        self._comparing = threading.BoundedSemaphore(plan.comparisons)
-        tables = {table.name: table for table in plan.tables}
-        for table in plan.tables:  # pydantic builds a model at its first use, which two threads must not share
-            KINDS[table.options.kind].options.model_rebuild()
-        with ExitStack() as held, task_with(runs=self.runs):
-            self._visits = self._visits_to_sources(held)
-            for table in (table for table in plan.tables if table.name not in self.passed):
+
+def load_tables(
+    plan: Plan, run_ids: tuple[str, ...], passed: Mapping[str, Passed], locks: RunLocks, progress: Progress
+) -> None:
+    """Load and verify the tables that a run does not pass over, and note in `progress` what each gives.
+
+    `run_ids` has the run's own id, and then that of any run that it resumes.
+    """
+    for mart in locks.unreachable:
+        progress.causes |= {name: [name] for name in mart.to_load}
+    for table in plan.tables:  # pydantic builds a model at its first use, which two threads must not share
+        KINDS[table.options.kind].options.model_rebuild()
+    with ExitStack() as held, task_with(runs=run_ids):
+        reads = _plan_reads(plan, passed, held)
+        for table in plan.tables:
+            if table.name not in passed:
                 held.enter_context(table.source.sharing())
-            self._workers.run(waits_of(plan.tables), lambda name: self._work(tables[name]))
-            self._bring_to_one_instant()
-            self._mend_orphans()
+        queue = _Queue(plan, run_ids[0], passed, locks, progress, reads, threading.BoundedSemaphore(plan.comparisons))
+        queue.load({table.name: table for table in plan.tables})
+        queue.reload_after_lost_snapshots()
+        queue.reload_after_missed_writes()
 
-    def _visits_to_sources(self, held: ExitStack) -> dict[str, Visit]:
-        visits: dict[str, Visit] = {}
-        for source, tables in tables_by_source(self.plan).items():
-            relations = {t.name: t.origin.relation for t in tables if t.origin and t.name not in self.passed}
-            instant = Instant(
-                source,
-                list(relations.values()),
-                is_asked=any(table.database in self.plan.snapshots for table in tables),
-                is_home=is_home(self.plan, source),
-            )
-            held.callback(instant.close)
-            visits |= {name: Visit(instant, relation) for name, relation in relations.items()}
-        return visits
 
-    def _bring_to_one_instant(self) -> None:
+def _plan_reads(plan: Plan, passed: Mapping[str, Passed], held: ExitStack) -> dict[str, Visit]:
+    """Return each table's read of its source database. The tables of one source read it at one instant."""
+    reads: dict[str, Visit] = {}
+    for source, tables in tables_by_source(plan).items():
+        relations = {table.name: table.origin.relation for table in tables if table.origin and table.name not in passed}
+        instant = Instant(
+            source,
+            list(relations.values()),
+            is_asked=any(table.database in plan.snapshots for table in tables),
+            is_home=is_home(plan, source),
+        )
+        held.callback(instant.close)
+        reads |= {name: Visit(instant, relation) for name, relation in relations.items()}
+    return reads
+
+
+@dataclass(frozen=True)
+class _Queue:
+    plan: Plan
+    run_id: str
+    passed: Mapping[str, Passed]
+    locks: RunLocks
+    progress: Progress
+    reads: Mapping[str, Visit]
+    comparison_slots: threading.BoundedSemaphore
+
+    def load(self, tables: Mapping[str, PlanTable]) -> None:
+        """Load and verify some of the plan's tables, each once those that it waits for are done."""
+        all_waits = waits_of(self.plan.tables)
+        waits = {name: all_waits[name] & tables.keys() for name in tables}
+        workers = Workers(self.plan.workers)
+        workers.run(waits, lambda name: self._work(tables[name], workers))
+
+    def reload_after_lost_snapshots(self) -> None:
         """Load again the tables that were read from a snapshot that was then lost, and those that come after them."""
         for rounds_left in reversed(range(_ROUNDS)):
-            again = self._with_dependants({name for name, visit in self._visits.items() if visit.is_outdated})
+            again = self._with_dependants({name for name, read in self.reads.items() if read.is_outdated})
             if not again:
                 return
             if not rounds_left:
-                for visit in self._visits.values():
-                    visit.instant.begin_last_round()
-            self._load_again(again)
+                for read in self.reads.values():
+                    read.instant.begin_last_round()
+            self.load(again)
 
-    def _mend_orphans(self) -> None:
+    def reload_after_missed_writes(self) -> None:
         """Load again the tables that missed a write, and so leave orphans, for want of a snapshot.
 
         An orphan that outlasts such a load is the plan's own doing, as where its parent is held.
         """
         tried: set[MissedWrite] = set()
         for rounds_left in reversed(range(_ROUNDS + 1)):
-            exposed = {name for name, visit in self._visits.items() if visit.instant.unguarded}
+            exposed = {name for name, read in self.reads.items() if read.instant.unguarded}
             missed = missed_writes([table for table in self._succeeded() if table.name in exposed]) - tried
             if not missed:
                 return
             tried |= missed
             names = {write.table for write in missed}
             for name in names:
-                self._visits[name].instant.move_on()
-                self._visits[name].is_outrun = not rounds_left
-            self._load_again(self._with_dependants(names))
-            self._bring_to_one_instant()
+                self.reads[name].instant.move_on()
+                self.reads[name].is_outrun = not rounds_left
+            self.load(self._with_dependants(names))
+            self.reload_after_lost_snapshots()
 
     def _succeeded(self) -> list[PlanTable]:
-        return [table for table in self.plan.tables if table.name in self.results and table.name not in self.errors]
+        names = self.progress.results.keys() - self.progress.errors.keys()
+        return [table for table in self.plan.tables if table.name in names]
 
     def _with_dependants(self, names: Collection[str]) -> dict[str, PlanTable]:
         """Return those of these tables, and of the ones that come after them, that have loaded."""
@@ -113,78 +137,112 @@ class Queue:
                 found[table.name] = table
         return found
 
-    def _load_again(self, tables: Mapping[str, PlanTable]) -> None:
-        waits = waits_of(self.plan.tables)
-        own_waits = {name: waits[name] & tables.keys() for name in tables}
-        self._workers = Workers(self.plan.workers)
-        self._workers.run(own_waits, lambda name: self._work(tables[name]))
-
-    def _work(self, table: PlanTable) -> None:
-        if table.name in self._causes or table.name in self.passed:
+    def _work(self, table: PlanTable, workers: Workers) -> None:
+        """Load and verify one table, or skip it if one that it needs did not load. Its failure stops no other."""
+        progress = self.progress
+        if table.name in progress.causes or table.name in self.passed:
             return
-        causes = list(dict.fromkeys(cause for name in table.after for cause in self._causes.get(name, ())))
-        self._loaded.discard(table.name)
-        with logging_for(table.name, self.runs[0]):
+        causes = list(dict.fromkeys(cause for name in table.after for cause in progress.causes.get(name, ())))
+        progress.committed.discard(table.name)
+        with logging_for(table.name, self.run_id):
             try:
                 if causes:
                     raise SkippedError(causes)
-                self._load(replace(table, comparing=self._comparing, visit=self._visits.get(table.name)))
+                in_run = replace(table, comparing=self.comparison_slots, visit=self.reads.get(table.name))
+                self._load_and_verify(in_run, workers)
             except Exception as error:
-                what = "could not be verified and repaired"
-                if table.name not in self._loaded:
-                    what = "did not load"
-                    self._causes[table.name] = causes or [table.name]
-                self.errors[table.name] = error if isinstance(error, Error) else Error(safely(error))
-                say(f"{table.name} {what}. {self.errors[table.name]}")
-                self.put_on_record(table, quietly=True)
+                self._note_failure(table, error, causes)
 
-    def _load(self, table: PlanTable) -> None:
-        mart = "" if table.target.database is self.plan.warehouse else f"{table.target.database.label}:"
-        run_id = self.runs[0]
+    def _load_and_verify(self, table: PlanTable, workers: Workers) -> None:
+        progress = self.progress
+        prefix = "" if table.target.database is self.plan.warehouse else f"{table.target.database.label}:"
         record(f"Loading {table.name} from {table.source.label}")
-        self.checks.pop(table.name, None)
-        result = self._persist(table, lambda ready: ready.try_load(run_id, self.checks))
-        self.results.setdefault(table.name, result)
-        self._loaded.add(table.name)
-        say(f"{mart}{result}")
-        check = self.checks.get(table.name)
-        if table.verifies and (check := check or self._persist(table, lambda ready: ready.try_verify(run_id))):
-            self.checks[table.name] = check
-            say(f"{mart}{check}")
+        progress.checks.pop(table.name, None)
+        result = self._with_retries(table, workers, lambda: table.try_load(self.run_id, progress.checks))
+        progress.results.setdefault(table.name, result)
+        progress.committed.add(table.name)
+        say(f"{prefix}{result}")
+        if not table.verifies:
+            return
+        check = progress.checks.get(table.name)  # the load may have been as good as a verification
+        if not check:
+            check = self._with_retries(table, workers, lambda: table.try_verify(self.run_id))
+        if check:
+            progress.checks[table.name] = check
+            say(f"{prefix}{check}")
 
-    def _persist(self, table: PlanTable, step: Callable[[PlanTable], Done]) -> Done:
+    def _with_retries(self, table: PlanTable, workers: Workers, work: Callable[[], Done]) -> Done:
         def attempt() -> Done:
-            self._turns[table.target.database].renew()
-            return step(table)
+            self.locks.leases[table.target.database].renew()
+            return work()
 
-        return replace(table.retries, waiting=self._workers.aside)(table.name, attempt)
+        retry = replace(table.retries, waiting=workers.aside)  # another table has the worker between tries
+        return retry(table.name, attempt)
 
-    def put_on_record(self, table: PlanTable, quietly: bool = False) -> None:
-        """See that the ledger has a table's failure. It may have come before a turn, or while the ledger was down."""
-        error = self.errors[table.name]
-        mode = VERIFY if table.name in self._loaded else None
-        try:
-            with begin_attempt(table.target, "", None, writes=False) as turn:
-                last = last_of_run(turn.ledger, turn.entry.table_name, self.runs[0])
-            is_told = last and last.status in ("failed", "halted") and (last.load_mode == VERIFY or not mode)
-            if not is_told:
-                with begin_attempt(table.target, table.source.label, self.runs[0], writes=True, mode=mode):
-                    raise error
-        except Error as raised:
-            if raised is not error and not quietly:
-                raise
+    def _note_failure(self, table: PlanTable, error: Exception, causes: list[str]) -> None:
+        progress = self.progress
+        if table.name in progress.committed:
+            what = "could not be verified and repaired"
+        else:
+            what = "did not load"
+            progress.causes[table.name] = causes or [table.name]
+        progress.errors[table.name] = error if isinstance(error, Error) else Error(safely(error))
+        say(f"{table.name} {what}. {progress.errors[table.name]}")
+        record_failure(table, self.run_id, progress, quietly=True)
+
+
+def record_failure(table: PlanTable, run_id: str, progress: Progress, quietly: bool = False) -> None:
+    """See that the ledger has a table's failure. It may have come before the load began, or while the ledger was down.
+
+    If the ledger cannot be written, that is an error, unless `quietly`.
+    """
+    error = progress.errors[table.name]
+    mode = VERIFY if table.name in progress.committed else None
+    try:
+        with begin_attempt(table.target, "", None, writes=False) as attempt:
+            last = last_of_run(attempt.ledger, attempt.entry.table_name, run_id)
+        if not _is_failure(last, mode):
+            with begin_attempt(table.target, table.source.label, run_id, writes=True, mode=mode):
+                raise error
+    except Error as raised:
+        if raised is not error and not quietly:
+            raise
+
+
+def _is_failure(entry: LoadEntry | None, mode: str | None) -> bool:
+    """Return whether an entry records a failure, and one of a verification if `mode` asks for that."""
+    if entry is None or entry.status not in ("failed", "halted"):
+        return False
+    return mode is None or entry.load_mode == VERIFY
 
 
 def waits_of(tables: Sequence[PlanTable]) -> dict[str, set[str]]:
-    """Facts add members to their dimensions, so those that share one go in the plan's order, and get the same keys."""
+    """Return the tables that each one must wait for.
+
+    Facts add members to their dimensions, so those that share one go in the plan's order, and get the same keys.
+    """
     waits: dict[str, set[str]] = {}
-    users: dict[tuple[str, str], set[str]] = {}
+    users: dict[tuple[str, str], set[str]] = {}  # of each table, by its database and bare name
     by_name = {table.name: table for table in tables}
     for table in tables:
-        place = table.identity[0]
-        codes = {n for c in table.options.codes.values() for n in (c.system, c.map)}
-        written = {(place, name.rpartition(".")[2].casefold()) for name in table.options.reads if name not in codes}
-        waits[table.name] = {*table.after, *table.behind}.union(*(users.get(shared, ()) for shared in written))
-        for shared in written | {by_name[name].identity[::2] for name in table.after}:
-            users.setdefault(shared, set()).add(table.name)
+        written = _may_add_members_to(table)
+        waits[table.name] = {*table.after, *table.behind}
+        for dimension in written:
+            waits[table.name] |= users.get(dimension, set())
+        needed = {_place_and_name(by_name[name]) for name in table.after}
+        for used in written | needed:
+            users.setdefault(used, set()).add(table.name)
     return waits
+
+
+def _place_and_name(table: PlanTable) -> tuple[str, str]:
+    place, _, name = table.identity
+    return place, name
+
+
+def _may_add_members_to(table: PlanTable) -> set[tuple[str, str]]:
+    """Return the database and bare name of each table that a load looks keys up in. Code tables are only read."""
+    code_tables = {name for coding in table.options.codes.values() for name in (coding.system, coding.map)}
+    names = [name for name in table.options.reads if name not in code_tables]
+    place, _ = _place_and_name(table)
+    return {(place, name.rpartition(".")[2].casefold()) for name in names}

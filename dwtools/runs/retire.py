@@ -10,26 +10,26 @@ from dwtools.plans.plan import read_plan
 
 
 def retire(run_id: str, plan: str | os.PathLike[str] = DEFAULT_PLAN, warehouse: str | None = None) -> list[str]:
-    """Retire the plan whose latest run this is, in the databases of a `plan` that stays. Returns what to tell."""
+    """Retire the plan whose latest run this is, in the databases of a `plan` that stays. Return lines to print."""
     staying = read_plan(plan, warehouse=warehouse)
-    said = []
-    for site in staying.sites:
-        with site.ledger(write=True) as ledger:
+    lines = []
+    for database in staying.sites:
+        with database.ledger(write=True) as ledger:
             refuse_other_environment(ledger)
             run = next((run for run in standing_runs(ledger) if run.run_id == run_id), None)
             if run is None:
                 continue
-            names = [name.casefold() for name in site.recorded_names(ledger.session).values()]
-            if run == standing_run(ledger, site.terms, names):
+            names = list(database.folded_names(ledger.session).values())
+            if run == standing_run(ledger, database.terms, names):
                 raise ConfigError(
                     f"The run {run_id} is of {staying.file} itself. Resume it, or name a plan that stays with --plan."
                 )
             retire_run(ledger, run)
             what = plan_of(run) or f"The plan of the run {run_id}"
-            said.append(f"{what} is retired from {site.spelled}, whose completion flag is {read_flag(ledger)}.")
-    if not said:
+            lines.append(f"{what} is retired from {database.spelled}, whose completion flag is {read_flag(ledger)}.")
+    if not lines:
         raise ConfigError(
             f"{run_id!r} is not the latest run of a plan that loads {staying.warehouse.label} or its marts. "
             "dwtools status gives the command for each plan that is incomplete."
         )
-    return said
+    return lines

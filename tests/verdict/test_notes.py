@@ -55,8 +55,8 @@ def advice(summary):
 
 def read_again(summary):
     """Return the same run's summary, as its ledger gives it now."""
-    (site,) = dw.read_plan().sites
-    return dataclasses.replace(site.end(summary.run_id, finished=False), rerun=())
+    (warehouse,) = dw.read_plan().sites
+    return dataclasses.replace(summary, tables=warehouse.end(summary.run_id, finished=False).tables, rerun=())
 
 
 def test_a_verdict_goes_by_codes_and_not_by_words(db, troubled):
