@@ -1,4 +1,8 @@
-"""A table's history: its ledger entries, added up run by run."""
+"""A table's history: its ledger entries, added up run by run.
+
+What counts as committed, as written, as skipped and as a failed repair is decided in `verdict.outcome`. Unlike a run's
+verdict, a history keeps the tries that failed apart, and counts them as retries.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -6,11 +10,11 @@ from datetime import datetime
 
 from dwtools.core.notes import texts_of
 from dwtools.ledger.loads import LoadEntry
-from dwtools.ledger.schema import VERIFY
-from dwtools.verdict.outcome import TableOutcome
+from dwtools.verdict.outcome import COMMITTED, UNENDED, build_outcome, count_rows, loads_and_checks, rows_written
 
-GOOD = ("loaded", "verified")
 EXCEPTIONS = ("failures", "retries", "held", "rejected", "repaired", "failed_screens")
+
+ScreenCounts = Mapping[tuple[int, str], int]  # how many screens had a status, by load id and that status
 
 
 @dataclass(frozen=True)
@@ -40,51 +44,55 @@ class TableRun:
         return sum(getattr(self, name) for name in EXCEPTIONS)
 
 
-def history_of(entries: Iterable[LoadEntry], screens: Mapping[tuple[int, str], int]) -> list[TableRun]:
-    """In the order of their last entries, since a run may be resumed after a load by hand."""
+def history_of(entries: Iterable[LoadEntry], screens: ScreenCounts) -> list[TableRun]:
+    """Return a table's runs in the order of their last entries, since a run may be resumed after a load by hand."""
     runs: dict[object, list[LoadEntry]] = {}
     for entry in entries:
         key = entry.run_id or entry.load_id
         runs[key] = [*runs.pop(key, ()), entry]
-    return [_add_up(own, screens) for own in runs.values()]
+    return [_add_up(run_entries, screens) for run_entries in runs.values()]
 
 
 def state_of(entry: LoadEntry) -> str:
-    if entry.status in (*GOOD, "running", "killed"):
+    """Return an entry's status. A failure gets the verdict's word for it, such as "skipped" or "repair failed"."""
+    if entry.status in (*COMMITTED, *UNENDED):
         return entry.status
-    if TableOutcome(entry.table_name, entry).skipped:
-        return "skipped"
-    return f"repair {entry.status}" if entry.load_mode == VERIFY else entry.status
+    return build_outcome(entry.table_name, [entry]).status
 
 
-def _add_up(entries: list[LoadEntry], screens: Mapping[tuple[int, str], int]) -> TableRun:
+def _add_up(entries: list[LoadEntry], screens: ScreenCounts) -> TableRun:
     last = entries[-1]
-    good = [entry for entry in entries if entry.status in GOOD]
-    loads = [e for e in good if e.load_mode != VERIFY]
-    checks = [e for e in good if e.load_mode == VERIFY]
-    failures = int(last.status not in (*GOOD, "running"))
-    repaired = _written(checks)
-    unrun = max(screens.get((entry.load_id, "could not run"), 0) for entry in entries)
+    committed = [entry for entry in entries if entry.status in COMMITTED]
+    loads, checks = loads_and_checks(committed)
+    has_failed = last.status not in (*COMMITTED, "running")
+    repaired = sum(map(rows_written, checks))
+    unrun_screens = _most_screens(entries, screens, "could not run")
     return TableRun(
         run_id=last.run_id,
         started_at=entries[0].started_at,
-        status="repaired" if repaired and last.status in GOOD else state_of(last),
+        status="repaired" if repaired and last.status in COMMITTED else state_of(last),
         mode=loads[0].load_mode if loads else None,
-        seconds=sum(entry.seconds for entry in good) if good else None,
-        rows=good[-1].target_rows if good else None,
-        changed=_written(loads) if loads else None,
-        failures=failures,
-        retries=sum(entry.status not in GOOD for entry in entries[:-1]),
-        held=(good[-1].rows_held or 0) if good else 0,
-        rejected=sum(entry.rows_rejected or 0 for entry in good),
+        seconds=sum(entry.seconds for entry in committed) if committed else None,
+        rows=committed[-1].target_rows if committed else None,
+        changed=sum(map(rows_written, loads)) if loads else None,
+        failures=int(has_failed),
+        retries=sum(entry.status not in COMMITTED for entry in entries[:-1]),
+        held=count_rows(committed[-1:], "held"),  # each entry counts all the rows that wait
+        rejected=count_rows(committed, "rejected"),
         repaired=repaired,
-        repaired_deletes=sum(entry.rows_deleted or 0 for entry in checks),
-        failed_screens=unrun + max(screens.get((entry.load_id, "failed"), 0) for entry in entries),
-        unrun_screens=unrun,
-        message=last.message if failures else None,
-        attention=tuple(texts_of((note for entry in good for note in entry.notes), "attention")),
+        repaired_deletes=count_rows(checks, "deleted"),
+        failed_screens=unrun_screens + _most_screens(entries, screens, "failed"),
+        unrun_screens=unrun_screens,
+        message=last.message if has_failed else None,
+        attention=_attention(committed),
     )
 
 
-def _written(entries: list[LoadEntry]) -> int:
-    return sum((e.rows_inserted or 0) + (e.rows_updated or 0) + (e.rows_deleted or 0) for e in entries)
+def _most_screens(entries: list[LoadEntry], screens: ScreenCounts, status: str) -> int:
+    """Return the most screens that had this status in any one entry. A verification runs the load's screens again."""
+    return max(screens.get((entry.load_id, status), 0) for entry in entries)
+
+
+def _attention(entries: list[LoadEntry]) -> tuple[str, ...]:
+    notes = (note for entry in entries for note in entry.notes)
+    return tuple(texts_of(notes, "attention"))

@@ -13,7 +13,7 @@ from dwtools.display import Result, charts, duration, spell
 from dwtools.ledger.runs import COMPLETE, RunEntry
 from dwtools.monitoring.freshness import in_words
 from dwtools.monitoring.history import EXCEPTIONS
-from dwtools.monitoring.table_status import TableStatus
+from dwtools.monitoring.table_status import UNKNOWN, TableStatus
 from dwtools.monitoring.timeline import STEPS, Lane, Step, lanes_of, seconds_of
 from dwtools.tables import Table
 from dwtools.tables.frame import Frame
@@ -30,7 +30,15 @@ _HISTORY = {
     **dict.fromkeys(("rows", "changed", *EXCEPTIONS), pa.int64()),
 }
 _RUN = ("run_id", "status", "started_at", "ended_at", "user_name", "environment", "code_version", "git_commit")
-_COLOURS = dict(zip(STEPS, ("blue", "purple", "orange", "green", "red", "red", "grey"), strict=True))
+_COLOURS = {
+    "read": "blue",
+    "compare": "purple",
+    "write": "orange",
+    "verify": "green",
+    "failed": "red",
+    "killed": "red",
+    "running": "grey",
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,14 +59,18 @@ class Status(Result):
     @property
     def alarms(self) -> list[str]:
         """What needs attention, apart from single tables."""
-        state = self.run.status if self.run else None
-        return [
-            *["The last run died"] * (state == "dead"),
-            *["The last run stopped early"] * (state == "stopped" and self.flag != COMPLETE),
-            *(mart.problem for mart in self.marts if mart.problem),
-            *(f"The slot {slot.name} is lost" for _, slot in self.slots if slot.is_lost),
-            *self.problems,
-        ]
+        alarms = []
+        if self._run_status == "dead":
+            alarms.append("The last run died")
+        if self._run_status == "stopped" and self.flag != COMPLETE:
+            alarms.append("The last run stopped early")
+        alarms += [mart.problem for mart in self.marts if mart.problem]
+        alarms += [f"The slot {slot.name} is lost" for _, slot in self.slots if slot.is_lost]
+        return [*alarms, *self.problems]
+
+    @property
+    def _run_status(self) -> str | None:
+        return self.run.status if self.run else None
 
     @property
     def attention(self) -> list[str]:
@@ -66,7 +78,7 @@ class Status(Result):
 
     @property
     def unusual(self) -> list[str]:
-        """These leave `ok` alone."""
+        """What is slow or unusual. It does not affect `ok`."""
         return [f"{table.name}: {finding.text}" for table in self.tables for finding in table.unusual]
 
     @property
@@ -81,31 +93,41 @@ class Status(Result):
 
     @property
     def run_in_words(self) -> str:
-        if (run := self.run) is None:
+        run = self.run
+        if run is None:
             return ""
-        end = {"running": self.at, "dead": None}.get(run.status, run.ended_at)
-        facts = [
-            f"started {run.started_at:%Y-%m-%d %H:%M} UTC by {run.user_name}",
-            duration((end - run.started_at).total_seconds()) + " so far" * (run.status == "running") if end else None,
-            run.environment and f"environment {run.environment}",
-            f"dwtools {run.code_version}",
-            run.git_commit and f"commit {run.git_commit.rstrip('+')[:10]}{'+' * run.git_commit.endswith('+')}",
-        ]
-        return f"Last run {run.run_id}: {run.status}; {', '.join(filter(None, facts))}"
+        facts = [f"started {run.started_at:%Y-%m-%d %H:%M} UTC by {run.user_name}"]
+        if run.status == "running":
+            facts.append(f"{duration((self.at - run.started_at).total_seconds())} so far")
+        elif run.status != "dead" and run.ended_at:
+            facts.append(duration((run.ended_at - run.started_at).total_seconds()))
+        if run.environment:
+            facts.append(f"environment {run.environment}")
+        facts.append(f"dwtools {run.code_version}")
+        if run.git_commit:
+            facts.append(f"commit {_short_commit(run.git_commit)}")
+        return f"Last run {run.run_id}: {run.status}; {', '.join(facts)}"
 
     def freshness(self, table: TableStatus) -> tuple[str, ...]:
-        """In words: its last good load, its rhythm, its last full verification, and its watermark."""
-
-        def ago(time: datetime | None) -> str:
-            return f"{in_words(self.at - time)} ago" if time else "never" if table.history else ""
-
-        mark = table.watermark
+        """Return in words a table's last good load, its usual gap, its last full verification, and its watermark."""
         return (
-            ago(table.loaded_at),
+            self._ago(table.loaded_at, table),
             f"every {in_words(table.usual_gap)}" if table.usual_gap else "",
-            ago(table.verified_at),
-            "" if mark is None else f"{in_words(self.at - mark)} old" if isinstance(mark, datetime) else spell(mark),
+            self._ago(table.verified_at, table),
+            self._watermark_in_words(table.watermark),
         )
+
+    def _ago(self, time: datetime | None, table: TableStatus) -> str:
+        if time:
+            return f"{in_words(self.at - time)} ago"
+        return "never" if table.history else ""
+
+    def _watermark_in_words(self, watermark: datetime | Decimal | None) -> str:
+        if watermark is None:
+            return ""
+        if isinstance(watermark, datetime):
+            return f"{in_words(self.at - watermark)} old"
+        return spell(watermark)
 
     @property
     def lanes(self) -> list[Lane]:
@@ -123,27 +145,18 @@ class Status(Result):
 
     @staticmethod
     def chart(table: TableStatus, measure: str) -> str:
+        series = table.series(measure)
         if measure == "exceptions":
-            return charts.spark_bars(table.series(measure), "orange", [bool(run.failures) for run in table.history])
-        return (
-            charts.spark_line(table.series(measure)) if measure == "rows" else charts.spark_bars(table.series(measure))
-        )
+            return charts.spark_bars(series, "orange", [bool(run.failures) for run in table.history])
+        if measure == "rows":
+            return charts.spark_line(series)
+        return charts.spark_bars(series)
 
     @staticmethod
     def strip(*spans: tuple[str, float, float]) -> str:
         return charts.strip([(_COLOURS[step], start, end) for step, start, end in spans])
 
     def to_dict(self) -> dict[str, Any]:
-        def plain(table: TableStatus) -> dict[str, Any]:
-            names = ("status", "message", "rows", "held", "loaded_at", "verified_at", "watermark")
-            return _plain(table, names) | {
-                "ok": not table.troubles and table.state != "unknown",
-                "stale": table.is_stale,
-                "usual_gap_seconds": table.usual_gap.total_seconds() if table.usual_gap else None,
-                "unusual": [asdict(finding) for finding in table.unusual],
-                "history": [_plain(run, tuple(_HISTORY)) for run in table.history],
-            }
-
         return {
             "ok": self.ok,
             "warehouse": self.warehouse,
@@ -152,33 +165,60 @@ class Status(Result):
             "attention": self.attention,
             "unusual": self.unusual,
             "other_plans": list(self.other_plans),
-            "run": _plain(self.run, _RUN) if self.run else None,
+            "run": _as_dict(self.run, _RUN) if self.run else None,
             "marts": {mart.name: {"flag": mart.flag, "problem": mart.problem} for mart in self.marts},
-            "tables": {table.name: plain(table) for table in self.tables},
-            "timeline": [_plain(step, ("table", "step", "started_at", "ended_at")) for step in self.timeline],
+            "tables": {table.name: _table_as_dict(table) for table in self.tables},
+            "timeline": [_as_dict(step, ("table", "step", "started_at", "ended_at")) for step in self.timeline],
             "slots": [{"database": database, **asdict(slot)} for database, slot in self.slots],
             "problems": list(self.problems),
         }
 
     def __str__(self) -> str:
-        attention = self.attention
-        disabled = sum(table.state == "disabled" for table in self.tables)
-        named = len(self.alarms) + _NAMED
-        said = attention[:named] + [f"and {len(attention) - named:,} more"] * (len(attention) > named)
-        loaded = f"{plural(len(self.tables) - disabled, 'table')} loaded"
-        said = said or [f"{loaded}, {disabled:,} disabled" if disabled else loaded]
-        said += ["a run is going"] * bool(self.run and self.run.status == "running")
+        parts = self._first_troubles() or [self._all_loaded()]
+        if self._run_status == "running":
+            parts.append("a run is going")
+        text = f"{self.warehouse}: {'; '.join(parts)}"
         flags = flags_in_words(self.flag, self.marts)
-        return f"{self.warehouse}: {'; '.join(said)}" + (f" ({flags})" if flags else "")
+        return f"{text} ({flags})" if flags else text
+
+    def _first_troubles(self) -> list[str]:
+        """Return every alarm and the first few tables that need attention, and count the others."""
+        attention = self.attention
+        limit = len(self.alarms) + _NAMED
+        if len(attention) <= limit:
+            return attention
+        return [*attention[:limit], f"and {len(attention) - limit:,} more"]
+
+    def _all_loaded(self) -> str:
+        disabled = sum(table.state == "disabled" for table in self.tables)
+        loaded = f"{plural(len(self.tables) - disabled, 'table')} loaded"
+        return f"{loaded}, {disabled:,} disabled" if disabled else loaded
 
 
-def _plain(record: object, names: tuple[str, ...]) -> dict[str, Any]:
-    values = {name: getattr(record, name) for name in names}
-    return {
-        name: value.isoformat()
-        if isinstance(value, datetime)
-        else spell(value)
-        if isinstance(value, Decimal)
-        else value
-        for name, value in values.items()
+def _short_commit(commit: str) -> str:
+    """Shorten a git commit's hash, keeping the + that marks uncommitted changes."""
+    short = commit.rstrip("+")[:10]
+    return f"{short}+" if commit.endswith("+") else short
+
+
+def _table_as_dict(table: TableStatus) -> dict[str, Any]:
+    names = ("status", "message", "rows", "held", "loaded_at", "verified_at", "watermark")
+    return _as_dict(table, names) | {
+        "ok": not table.troubles and table.state != UNKNOWN,
+        "stale": table.is_stale,
+        "usual_gap_seconds": table.usual_gap.total_seconds() if table.usual_gap else None,
+        "unusual": [asdict(finding) for finding in table.unusual],
+        "history": [_as_dict(run, tuple(_HISTORY)) for run in table.history],
     }
+
+
+def _as_dict(record: object, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: _for_json(getattr(record, name)) for name in names}
+
+
+def _for_json(value: object) -> object:
+    if isinstance(value, datetime):
+        return value.isoformat()
+    if isinstance(value, Decimal):
+        return spell(value)
+    return value

@@ -1,7 +1,7 @@
 """How one table stands."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from decimal import Decimal
 
@@ -12,11 +12,11 @@ from dwtools.display import duration
 from dwtools.monitoring.anomalies import Finding, unusual
 from dwtools.monitoring.freshness import in_words, is_stale, usual_gap
 from dwtools.monitoring.history import EXCEPTIONS, TableRun, history_of
-from dwtools.monitoring.ledger_records import Past, Records
+from dwtools.monitoring.ledger_records import LedgerRecords, TableRecord
 from dwtools.plans.plan_table import PlanTable
 
 UNKNOWN = "unknown"
-_SPELLED = {"failures": "failure", "failed_screens": "failed screen"}
+_SINGULAR = {"failures": "failure", "failed_screens": "failed screen"}
 
 
 @dataclass(frozen=True)
@@ -41,85 +41,134 @@ class TableStatus:
 
     @property
     def tone(self) -> str:
+        """The style in which the page shows its status."""
         if self.state in ("disabled", UNKNOWN):
             return "quiet"
-        return "bad" if self.state in self.troubles or self.is_stale else "warn" if self.troubles else "good"
+        if self.state in self.troubles or self.is_stale:
+            return "bad"
+        return "warn" if self.troubles else "good"
 
     def series(self, measure: str) -> list[float | None]:
         return [getattr(run, measure) for run in self.history]
 
     def caption(self, measure: str) -> str:
-        """The latest value. The chart of rows does not start at zero, so that one also says how far they moved."""
+        """Return a chart's latest value. That of rows does not start at zero, so it also says how far they moved."""
         if measure == "exceptions":
             return self.exceptions or "none"
-        if not (known := [value for value in self.series(measure) if value is not None]):
+        known = [value for value in self.series(measure) if value is not None]
+        if not known:
             return ""
-        moved = known[-1] - known[0] if measure == "rows" else 0
-        return duration(known[-1]) if measure == "seconds" else f"{known[-1]:,}" + f" ({moved:+,})" * bool(moved)
+        latest = known[-1]
+        if measure == "seconds":
+            return duration(latest)
+        if measure == "rows" and latest != known[0]:
+            return f"{latest:,} ({latest - known[0]:+,})"
+        return f"{latest:,}"
 
     @property
     def exceptions(self) -> str:
-        """Totals over its history. A held row is counted in every run, so those are the most at once."""
-        said = []
+        """The totals over its history, in words. A held row is counted in every run, so those are the most at once."""
+        parts = []
         for name in EXCEPTIONS:
-            if total := (max if name == "held" else sum)([0, *(getattr(run, name) for run in self.history)]):
-                noun = "retry" if (name, total) == ("retries", 1) else name
-                said.append(plural(total, _SPELLED[name]) if name in _SPELLED else f"{total:,} {noun}")
-        return ", ".join(said)
+            counts = [getattr(run, name) for run in self.history]
+            total = max(counts, default=0) if name == "held" else sum(counts)
+            if total:
+                parts.append(_exceptions_in_words(name, total))
+        return ", ".join(parts)
 
 
-def standing_of(table: PlanTable, is_enabled: bool, records: Records, runs: int, now: datetime) -> TableStatus:
-    past = records.tables[table.name]
-    history = history_of(past.entries, records.screens)
-    times = sorted(run.started_at for run in history if run.mode not in (None, "interval"))
-    gap = usual_gap(times)
-    stale = bool(is_enabled and past.loaded_at and is_stale(times, past.loaded_at, now))
-    good = next((run for run in reversed(history) if run.rows is not None), None)
-    whole = [run for run in history if run.mode != "interval" or run.failures] or history  # an interval mends nothing
-    state, troubles = _state(whole, past.is_unreached)
-    counts = {"held": good.held, "rejected": good.rejected} if good else {}
-    troubles += [f"{plural(count, 'row')} {what}" for what, count in counts.items() if count]
-    if good and good.unrun_screens:
-        troubles.append(f"{plural(good.unrun_screens, 'screen')} could not run")
-    attention = " ".join(good.attention) if good else ""
-    if attention:
-        troubles.append("needs attention")
-    failure = whole[-1].message if whole else None
-    if stale and past.loaded_at:
-        troubles.append(f"stale for {in_words(now - past.loaded_at)}")
-    return TableStatus(
+def _exceptions_in_words(name: str, total: int) -> str:
+    if name in _SINGULAR:
+        return plural(total, _SINGULAR[name])
+    if name == "retries" and total == 1:
+        return "1 retry"
+    return f"{total:,} {name}"
+
+
+def status_of(table: PlanTable, is_enabled: bool, records: LedgerRecords, runs: int, now: datetime) -> TableStatus:
+    """Return how a table stands, with the last `runs` runs of its history."""
+    record = records.tables[table.name]
+    history = history_of(record.entries, records.screens)
+    load_times = sorted(run.started_at for run in history if run.mode not in (None, "interval"))
+    last_good = next((run for run in reversed(history) if run.rows is not None), None)
+    deciding = _without_backfills(history)
+
+    state, troubles = _state_and_troubles(deciding, record.is_unreached)
+    if last_good:
+        troubles += _troubles_in_rows(last_good)
+    stale = False
+    if is_enabled and record.loaded_at and is_stale(load_times, record.loaded_at, now):
+        stale = True
+        troubles.append(f"stale for {in_words(now - record.loaded_at)}")
+
+    status = TableStatus(
         name=table.name,
-        state=state if is_enabled else "disabled",
-        troubles=tuple(troubles) if is_enabled else (),
-        message=failure or attention or None,
-        loaded_at=past.loaded_at,
-        verified_at=past.verified_at,
-        watermark=_watermark(past, records.sensitive | table.options.sensitive | table.options.hashed),
-        usual_gap=gap,
+        state="disabled",
+        message=_message(deciding, last_good),
+        loaded_at=record.loaded_at,
+        verified_at=record.verified_at,
+        watermark=_watermark(record, records.sensitive | table.options.sensitive | table.options.hashed),
+        usual_gap=usual_gap(load_times),
         is_stale=stale,
-        rows=good.rows if good else None,
-        held=counts.get("held", 0),
+        rows=last_good.rows if last_good else None,
+        held=last_good.held if last_good else 0,
         history=tuple(history[-runs:]),
-        unusual=unusual(history, bool(past.cursor)) if is_enabled else (),
     )
+    if not is_enabled:
+        return status
+    return replace(status, state=state, troubles=tuple(troubles), unusual=unusual(history, bool(record.cursor)))
 
 
-def _state(history: list[TableRun], is_unreached: bool) -> tuple[str, list[str]]:
-    """Until a load has ended, its table is no better than the one before left it."""
+def _without_backfills(history: list[TableRun]) -> list[TableRun]:
+    """Leave out the good loads of an interval, which mend no earlier failure, unless the table has had no others."""
+    return [run for run in history if run.mode != "interval" or run.failures] or history
+
+
+def _state_and_troubles(history: list[TableRun], is_unreached: bool) -> tuple[str, list[str]]:
+    """Return the state of the last load, and what is wrong with it.
+
+    Until a load has ended, its table is no better than the one before left it.
+    """
     if not history:
         return "never loaded", ["never loaded"]
     if is_unreached:
         return "not reached", ["not reached"]
     last = history[-1]
     if last.status != "running" or last.mode:
-        return "loaded" if last.status == "verified" else last.status, [last.status] * last.failures
+        state = "loaded" if last.status == "verified" else last.status
+        return state, [last.status] if last.failures else []
     if len(history) == 1:
         return "running", ["not loaded yet"]
-    return "running", [f"{history[-2].status} last time"] * history[-2].failures
+    previous = history[-2]
+    return "running", [f"{previous.status} last time"] if previous.failures else []
 
 
-def _watermark(past: Past, hidden: Sensitive) -> datetime | Decimal | None:
-    if past.watermark and past.cursor and past.cursor not in hidden:
+def _troubles_in_rows(run: TableRun) -> list[str]:
+    """Return what a run left wrong in a table, although it loaded."""
+    troubles = []
+    if run.held:
+        troubles.append(f"{plural(run.held, 'row')} held")
+    if run.rejected:
+        troubles.append(f"{plural(run.rejected, 'row')} rejected")
+    if run.unrun_screens:
+        troubles.append(f"{plural(run.unrun_screens, 'screen')} could not run")
+    if run.attention:
+        troubles.append("needs attention")
+    return troubles
+
+
+def _message(history: list[TableRun], last_good: TableRun | None) -> str | None:
+    """Return why the last load failed, or else why the table needs attention."""
+    if history and history[-1].message:
+        return history[-1].message
+    if last_good and last_good.attention:
+        return " ".join(last_good.attention)
+    return None
+
+
+def _watermark(record: TableRecord, hidden: Sensitive) -> datetime | Decimal | None:
+    """Return the watermark, if it is a time or a number and its cursor is not sensitive."""
+    if record.watermark and record.cursor and record.cursor not in hidden:
         with suppress(ValueError):
-            return to_point(past.watermark)
+            return to_point(record.watermark)
     return None

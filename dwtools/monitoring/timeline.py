@@ -6,7 +6,8 @@ from datetime import datetime
 
 from dwtools.ledger.loads import LoadEntry
 from dwtools.ledger.schema import VERIFY
-from dwtools.monitoring.history import GOOD, state_of
+from dwtools.monitoring.history import state_of
+from dwtools.verdict.outcome import COMMITTED
 
 STEPS = ("read", "compare", "write", "verify", "failed", "killed", "running")
 
@@ -37,8 +38,12 @@ class Lane:
 
 
 def steps_of(entries: Mapping[str, Iterable[LoadEntry]], run_id: str, now: datetime) -> tuple[Step, ...]:
-    """In the order that they began."""
-    steps = (step for name, own in entries.items() for e in own if e.run_id == run_id for step in _steps(name, e, now))
+    """Return a run's steps in the order that they began, given each table's entries."""
+    steps: list[Step] = []
+    for table, table_entries in entries.items():
+        for entry in table_entries:
+            if entry.run_id == run_id:
+                steps += _steps(table, entry, now)
     return tuple(sorted(steps, key=lambda step: step.started_at))
 
 
@@ -49,17 +54,21 @@ def _steps(table: str, entry: LoadEntry, now: datetime) -> Iterator[Step]:
         yield Step(table, "running", start, max(start, now))
     elif entry.status == "killed":
         yield Step(table, "killed", start, start)
-    elif entry.status not in GOOD:
-        yield from [Step(table, "failed", start, end)] * (state_of(entry) != "skipped")
+    elif entry.status not in COMMITTED:
+        if state_of(entry) != "skipped":
+            yield Step(table, "failed", start, end)
     elif entry.load_mode == VERIFY:
         yield Step(table, "verify", start, end)
     else:
-        times = [start, entry.read_at or end, entry.planned_at or end, end]
-        yield from (Step(table, *step) for step in zip(STEPS, times, times[1:], strict=False))
+        read_at = entry.read_at or end
+        planned_at = entry.planned_at or end
+        yield Step(table, "read", start, read_at)
+        yield Step(table, "compare", read_at, planned_at)
+        yield Step(table, "write", planned_at, end)
 
 
 def seconds_of(steps: Iterable[Step]) -> float:
-    """From the first step's start to the last one's end."""
+    """Return the time from the first step's start to the last one's end."""
     times = [time for step in steps for time in (step.started_at, step.ended_at)]
     return (max(times) - min(times)).total_seconds() if times else 0
 
@@ -70,14 +79,14 @@ def lanes_of(steps: tuple[Step, ...]) -> list[Lane]:
     for step in steps:
         by_table.setdefault(step.table, []).append(step)
 
-    def place(time: datetime) -> float:
+    def fraction(time: datetime) -> float:
         return (time - steps[0].started_at).total_seconds() / whole
 
-    return [
-        Lane(
-            table,
-            tuple((step.step, place(step.started_at), place(step.ended_at)) for step in own),
-            {name: sum(s.seconds for s in own if s.step == name) for name in dict.fromkeys(s.step for s in own)},
-        )
-        for table, own in by_table.items()
-    ]
+    lanes = []
+    for table, table_steps in by_table.items():
+        spans = tuple((step.step, fraction(step.started_at), fraction(step.ended_at)) for step in table_steps)
+        seconds: dict[str, float] = {}
+        for step in table_steps:
+            seconds[step.step] = seconds.get(step.step, 0) + step.seconds
+        lanes.append(Lane(table, spans, seconds))
+    return lanes

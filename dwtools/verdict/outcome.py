@@ -79,7 +79,7 @@ class TableOutcome:
 
     def total(self, count: str) -> int:
         """Return one of the ledger's counts of rows, such as "inserted", over its load and its verification."""
-        return sum(getattr(entry, f"rows_{count}") or 0 for entry in self._entries)
+        return count_rows(self._entries, count)
 
     @property
     def held(self) -> int:
@@ -193,8 +193,7 @@ def build_outcome(
 
     Its loads are added up as one. So are its verifications, but they count only if one followed the last load.
     """
-    loads = [entry for entry in entries if entry.load_mode != VERIFY]
-    checks = [entry for entry in entries if entry.load_mode == VERIFY]
+    loads, checks = loads_and_checks(entries)
     if entries and entries[-1].load_mode != VERIFY:
         checks = []
     outcome = TableOutcome(name, _add_up(loads), check=_add_up(checks), kept_from=kept_from)
@@ -221,6 +220,18 @@ def entries_by_table(entries: Iterable[LoadEntry]) -> dict[str, list[LoadEntry]]
     for entry in entries:
         groups.setdefault(entry.table_name.casefold(), []).append(entry)
     return groups
+
+
+def loads_and_checks(entries: Sequence[LoadEntry]) -> tuple[list[LoadEntry], list[LoadEntry]]:
+    """Split entries into those of loads and those of verifications."""
+    loads = [entry for entry in entries if entry.load_mode != VERIFY]
+    checks = [entry for entry in entries if entry.load_mode == VERIFY]
+    return loads, checks
+
+
+def count_rows(entries: Iterable[LoadEntry], count: str) -> int:
+    """Add up one of the ledger's counts of rows, such as "inserted"."""
+    return sum(getattr(entry, f"rows_{count}") or 0 for entry in entries)
 
 
 def rows_written(entry: LoadEntry) -> int:

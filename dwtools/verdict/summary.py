@@ -12,7 +12,7 @@ from dwtools.ledger.loads import LoadEntry
 from dwtools.ledger.screenings import Screening
 from dwtools.loading.attempt import RECENT
 from dwtools.verdict import commands, rules, wording
-from dwtools.verdict.outcome import OtherPlan, TableOutcome
+from dwtools.verdict.outcome import OtherPlan, TableOutcome, count_rows
 from dwtools.verdict.record import RunRecord
 
 # Exit statuses
@@ -160,7 +160,7 @@ class RunSummary(RunRecord, Result):
             return []
         rows: dict[str, Sequence[float]] = {}
         for kind in ("inserted", "updated", "deleted", "suspended"):
-            rows[kind] = [sum(getattr(entry, f"rows_{kind}") or 0 for entry in run) for run in runs]
+            rows[kind] = [count_rows(run, kind) for run in runs]
         seconds: dict[str, Sequence[float]] = {"seconds": [sum(entry.seconds for entry in run) for run in runs]}
         panels = {"Rows changed": rows, "Seconds loading": seconds}
         labels = [f"{run[0].started_at:%d %b}\n{run[0].started_at:%H:%M}" for run in runs]
