@@ -25,7 +25,7 @@ def inject(notebook: Any, parameters: Mapping[str, Any]) -> None:
     lines = [f"{name} = {_expression(name, value)}" for name, value in parameters.items()]
     cell = nbformat.v4.new_code_cell("\n".join(["# Parameters", *lines]), metadata={"tags": [INJECTED]})
     tags = [each.metadata.get("tags", ()) for each in notebook.cells]
-    declaring = next(at for at, own in enumerate(tags) if "parameters" in own)
+    declaring = next(position for position, cell_tags in enumerate(tags) if "parameters" in cell_tags)
     notebook.cells.insert(declaring + 1, cell)
 
 

@@ -13,7 +13,7 @@ import time
 _PR_SET_PDEATHSIG = 1
 
 
-def _follow(runner: int) -> None:
+def _exit_with_runner(runner: int) -> None:
     while os.getppid() == runner:
         time.sleep(0.1)
     os._exit(1)
@@ -24,7 +24,7 @@ if __name__ == "__main__":
     if sys.platform == "linux":  # at once, even if the kernel is stuck in native code
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if sys.platform != "win32":  # there, the kernel waits on its parent's handle itself
-        threading.Thread(target=_follow, args=(runner,), daemon=True).start()
+        threading.Thread(target=_exit_with_runner, args=(runner,), daemon=True).start()
 
     from ipykernel.kernelapp import launch_new_instance
 

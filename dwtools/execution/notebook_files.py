@@ -17,7 +17,7 @@ PACKAGED = _PACKAGE / "notebooks" if (_PACKAGE / "notebooks").is_dir() else _PAC
 
 
 def find_notebook(root: Path, name: str) -> Path:
-    """Look in that project, then in the current one, and then in the package."""
+    """Return a notebook's file from the project at `root`, or else the current project, or else the package."""
     folders = (root / "notebooks", project_root() / "notebooks", PACKAGED)
     for folder in folders:
         if (path := folder / f"{name}.ipynb").is_file():
@@ -27,12 +27,13 @@ def find_notebook(root: Path, name: str) -> Path:
 
 
 def read_notebook(path: Path) -> Any:
+    """Read a notebook, without the outputs and injected parameters of any earlier execution."""
     try:
         notebook = nbformat.v4.upgrade(nbformat.read(path, 4))
     except (OSError, ValueError, AttributeError, nbformat.ValidationError):
         raise ConfigError(f"{path} is not a readable notebook. Open and save it in JupyterLab.") from None
     # Outputs saved from a session at the keyboard may show values, and would pass for this run's.
-    notebook.cells = [c for c in notebook.cells if INJECTED not in c.metadata.get("tags", ())]
+    notebook.cells = [cell for cell in notebook.cells if INJECTED not in cell.metadata.get("tags", ())]
     notebook.metadata.pop("widgets", None)
     for cell in notebook.cells:
         if cell.cell_type == "code":
@@ -43,4 +44,5 @@ def read_notebook(path: Path) -> Any:
 
 def parameters_of(notebook: Any) -> dict[str, Any]:
     """Return the parameters that a notebook declares, with their defaults."""
-    return declared_in(next((c.source for c in notebook.cells if "parameters" in c.metadata.get("tags", ())), ""))
+    sources = (cell.source for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
+    return declared_in(next(sources, ""))

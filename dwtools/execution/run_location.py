@@ -22,34 +22,43 @@ class Located(NamedTuple):
 
 def locate(name: str, file: Path | None = None, given: Mapping[str, Any] = {}) -> Located:
     """Follow the plan that the command line names, or else that of the parameters file or the notebook."""
-    home = project_root()
-    if file and not (home / "params").is_dir() and file.absolute().parent.name == "params":
-        home = file.absolute().parent.parent.resolve()
-    if project := _project(given.get("plan")):
-        home = project.folder
+    project = _project(given.get("plan"))
+    home = project.folder if project else _home(file)
     file = file.absolute() if file else home / "params" / f"{name}.yml"
     declared: dict[str, Any] = {}
-    written: dict[str, Any] = {}
+    in_file: dict[str, Any] = {}
     with suppress(ConfigError):
         declared = parameters_of(read_notebook(find_notebook(home, name)))
     with suppress(ConfigError):
-        written = folded(read_yaml(file))
-    values = {**declared, **written, **given}
+        in_file = folded(read_yaml(file))
+    values = {**declared, **in_file, **given}
+
     plan = values.get("plan") or DEFAULT_PLAN
     with within(home):
         project = project or _project(plan)
     folder = project.folder if project else home
     with within(folder):
-        called = shown(project.plan) if project else str(plan)
-        if values.get("tables"):
-            called = shown(file) if written.get("tables") and "tables" not in given else ""
+        if not values.get("tables"):
+            plan_name = shown(project.plan) if project else str(plan)
+        elif in_file.get("tables") and "tables" not in given:
+            plan_name = shown(file)
+        else:
+            plan_name = ""
     replacing = given if values.get("tables") else values  # a file that lists the tables names their own warehouse
     warehouse = str(replacing["warehouse"]) if replacing.get("warehouse") else None
-    return Located(home, folder, project.plan if project else None, called, warehouse)
+    return Located(home, folder, project.plan if project else None, plan_name, warehouse)
+
+
+def _home(file: Path | None) -> Path:
+    """Return the current project or, outside any, the one in whose params folder the parameters file is."""
+    root = project_root()
+    if file and not (root / "params").is_dir() and file.absolute().parent.name == "params":
+        return file.absolute().parent.parent.resolve()
+    return root
 
 
 def _project(plan: object) -> Project | None:
-    """A user's own notebook may mean anything by a parameter of that name."""
+    """Return a plan's project, if `plan` names a plan's file. A user's own notebook may mean anything by that name."""
     if not str(plan).lower().endswith((".yml", ".yaml")):
         return None
     try:

@@ -3,7 +3,7 @@
 import inspect
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,7 @@ _TEXT = {"type": ["string", "number"]}  # a name may be 2024
 
 
 class _Generator(GenerateJsonSchema):
-    """What a plan can write, where a model gives only what it keeps."""
+    """Describes what a plan may write, which is more than the types that a model keeps."""
 
     def str_schema(self, schema: Any) -> Schema:
         return super().str_schema(schema) | _TEXT
@@ -39,7 +39,10 @@ class _Generator(GenerateJsonSchema):
 
     def default_schema(self, schema: Any) -> Schema:
         found = self.generate_inner(schema["schema"])
-        return found | ({"default": default} if isinstance(default := schema.get("default"), str | int | float) else {})
+        default = schema.get("default")
+        if isinstance(default, str | int | float):
+            return found | {"default": default}
+        return dict(found)
 
     def is_instance_schema(self, schema: Any) -> Schema:
         return dict(_TEXT)
@@ -50,7 +53,7 @@ class _Generator(GenerateJsonSchema):
     datetime_schema = date_schema
 
     def function_before_schema(self, schema: Any) -> Schema:
-        """A list or a mapping may have short forms too, which only the plan's reader can judge."""
+        """Allow anything for a list or a mapping, whose short forms only the plan's reader can judge."""
         found = super().function_before_schema(schema)
         is_short = "json_schema_input_schema" not in schema and schema["schema"]["type"] in ("dict", "tuple", "union")
         return {"anyOf": [found, {}]} if is_short else found
@@ -58,45 +61,18 @@ class _Generator(GenerateJsonSchema):
 
 def plan_schema() -> Schema:
     definitions: Schema = {}
-
-    def of(annotation: Any, config: ConfigDict | None = None) -> Schema:
-        adapter = TypeAdapter(annotation, config=config)
-        found = adapter.json_schema(schema_generator=_Generator, ref_template="#/definitions/{model}")
-        definitions.update(found.pop("$defs", {}))
-        return found
-
-    def shared(name: str, field: Schema) -> Schema:
-        """Most kinds have most fields."""
-        names = (f"{name}.{number}" for number in range(len(KINDS)))
-        own = next(each for each in names if definitions.setdefault(each, field) == field)
-        return {"$ref": f"#/definitions/{own}"}
-
-    lookups = of(dict[str, str | Lookup], ConfigDict(arbitrary_types_allowed=True, extra="forbid"))
-    _describe(definitions["Lookup"]["properties"], _arguments(Lookup))
-    definitions["Lookup"] |= {"description": _summary(Lookup), "additionalProperties": False}
     own_forms = {  # of the options whose models hold objects, or numbers in a form of their own
-        "dimensions": lookups,
+        "dimensions": _lookups(definitions),
         "screens": _screens(),
         "kind": {"enum": list(KINDS)},
         "types": {"additionalProperties": _TEXT},
         "header": {"anyOf": [{"type": "integer", "minimum": 0}, {"const": False}]},
         "max_delete": {"minimum": 0, "maximum": 1},
     }
-    for kind, model in ((name, kind.options) for name, kind in KINDS.items()):
-        whole = of(entry_of(model))
-        left_out = {*(model.model_fields.keys() - model.accepted()), "dry_run"}
-        left_out |= {"from", "query"} if KINDS[kind].generate else set()
-        fields = {name: field for name, field in whole["properties"].items() if name not in left_out}
-        fields |= {name: fields[name] | own for name, own in own_forms.items() if name in fields}
-        _describe(fields, _meanings(model))
-        definitions[kind] = {
-            "description": _summary(getattr(dwtools, kind)),
-            "properties": {name: shared(name, field) for name, field in fields.items()},
-            "required": whole.get("required", []),
-            "additionalProperties": False,
-        } | ({} if KINDS[kind].generate else {"anyOf": [{"required": ["from"]}, {"required": ["query"]}]})
+    for kind in KINDS:
+        definitions[kind] = _entry(kind, own_forms, definitions)
     definitions["Coding"] = {"anyOf": [_TEXT, definitions["Coding"]]}
-    plan = of(Document)
+    plan = _generate(Document, definitions)
     return plan | {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": f"A plan for dwtools {dwtools.__version__}",
@@ -115,14 +91,65 @@ def write_schema(plan: Path) -> Path:
 
 
 def refresh(plan: str) -> list[str]:
-    """Returns what to tell the user. The plan itself is never changed."""
-    if not is_there(file := in_project(plan)):
+    """Write the schema beside a plan, and return what to tell the user. The plan itself is never changed."""
+    file = in_project(plan)
+    if not is_there(file):
         raise ConfigError(f"There is no plan {plan} in {project_root()}. Run this in the project's folder.")
     is_linked = LINE.strip() in decoded(file.read_bytes(), "replace")
-    return [
-        f"Wrote {shown(write_schema(file))}.",
-        *[f"Start {shown(file)} with the line: {LINE.strip()}"] * (not is_linked),
-    ]
+    lines = [f"Wrote {shown(write_schema(file))}."]
+    if not is_linked:
+        lines.append(f"Start {shown(file)} with the line: {LINE.strip()}")
+    return lines
+
+
+def _generate(annotation: Any, definitions: Schema, config: ConfigDict | None = None) -> Schema:
+    """Return the schema of a type, and add the models that it refers to to `definitions`."""
+    adapter = TypeAdapter(annotation, config=config)
+    schema = adapter.json_schema(schema_generator=_Generator, ref_template="#/definitions/{model}")
+    definitions.update(schema.pop("$defs", {}))
+    return schema
+
+
+def _lookups(definitions: Schema) -> Schema:
+    """Return the schema of a fact's `dimensions`."""
+    schema = _generate(dict[str, str | Lookup], definitions, ConfigDict(arbitrary_types_allowed=True, extra="forbid"))
+    _describe(definitions["Lookup"]["properties"], _arguments(Lookup))
+    definitions["Lookup"] |= {"description": _summary(Lookup), "additionalProperties": False}
+    return schema
+
+
+def _entry(kind: str, own_forms: Mapping[str, Any], definitions: Schema) -> Schema:
+    """Return the schema of a table's entry of one kind."""
+    model = KINDS[kind].options
+    has_source = not KINDS[kind].generate
+    generated = _generate(entry_of(model), definitions)
+    left_out = {*(model.model_fields.keys() - model.accepted()), "dry_run"}
+    if not has_source:
+        left_out |= {"from", "query"}
+    fields = {name: field for name, field in generated["properties"].items() if name not in left_out}
+    fields |= {name: fields[name] | form for name, form in own_forms.items() if name in fields}
+    _describe(fields, _meanings(model))
+    entry = {
+        "description": _summary(getattr(dwtools, kind)),
+        "properties": {name: _shared(name, field, definitions) for name, field in fields.items()},
+        "required": generated.get("required", []),
+        "additionalProperties": False,
+    }
+    if has_source:
+        entry["anyOf"] = [{"required": ["from"]}, {"required": ["query"]}]
+    return entry
+
+
+def _shared(name: str, field: Schema, definitions: Schema) -> Schema:
+    """Return a reference to a field's definition. Most kinds have most fields, so equal ones are defined once."""
+    number = 0
+    while definitions.setdefault(f"{name}.{number}", field) != field:
+        number += 1
+    return _ref(f"{name}.{number}")
+
+
+def _ref(definition: str) -> Schema:
+    return {"$ref": f"#/definitions/{definition}"}
 
 
 def _has(name: str, value: str) -> Schema:
@@ -130,23 +157,21 @@ def _has(name: str, value: str) -> Schema:
 
 
 def _tables(default: str) -> Schema:
-    def ref(kind: str) -> Schema:
-        return {"$ref": f"#/definitions/{kind}"}
-
+    """Return the schema of `tables`. An entry's kind is its `kind`, or else follows from `changed_records`."""
     other, word = ("scd", "version") if default == "load" else ("load", "overwrite")
     entry = {
         "if": {"required": ["kind"]},
         "then": {
             "properties": {"kind": {"enum": list(KINDS)}},
-            "allOf": [{"if": _has("kind", kind), "then": ref(kind)} for kind in KINDS],
+            "allOf": [{"if": _has("kind", kind), "then": _ref(kind)} for kind in KINDS],
         },
-        "else": {"if": _has("changed_records", word), "then": ref(other), "else": ref(default)},
+        "else": {"if": _has("changed_records", word), "then": _ref(other), "else": _ref(default)},
     }
     return {"properties": {"tables": {"additionalProperties": entry}}}
 
 
 def _screens() -> Schema:
-    """A file, a suite or a list. The arguments of the types that GX runs are for GX to judge."""
+    """Return the schema of `screens`: a file, a suite or a list. GX judges the arguments of the types that it runs."""
     by_type = [
         {
             "if": _has("type", name) | {"not": {"required": ["kwargs"]}},
@@ -169,13 +194,16 @@ def _summary(documented: Any) -> str:
 
 
 def _arguments(documented: Callable[..., Any]) -> dict[str, str]:
-    """The section Args of a docstring."""
+    """Return the description of each argument in the section Args of a docstring."""
     found = re.findall(r"(?m)^    (\w+(?:, \w+)*): (.*(?:\n        .*)*)", inspect.getdoc(documented) or "")
     return {name: " ".join(text.split()) for names, text in found for name in names.split(", ")}
 
 
 def _meanings(model: type[LoadOptions]) -> dict[str, str]:
-    """A kind's own words come first, then those of the kinds that it is built on, and then any other's."""
+    """Return the description of each option.
+
+    A kind's own words come first, then those of the kinds that it is built on, and then any other's.
+    """
     bases = [vars(base)["function"] for base in model.__mro__ if "function" in vars(base)]
     order = ["read", *reversed(KINDS), *reversed(bases)]
     return {name: text for function in order for name, text in _arguments(getattr(dwtools, function)).items()}

@@ -29,11 +29,13 @@ _CRON_CHARACTERS = 998  # Debian's cron takes no longer command
 
 @dataclass(frozen=True)
 class Schedule:
+    """A notebook's daily run, and the watch on its deadline."""
+
     name: str
     at: time
     deadline: Deadline | None
     root: Path
-    secrets: Path
+    secrets: Path  # a file of environment variables
 
     @classmethod
     def of(cls, name: str, at: str, secrets: Path | None, today: date) -> "Schedule":
@@ -59,17 +61,19 @@ class Schedule:
         if self.deadline:
             # Not every cron knows time zones. `watch` is harmless at the hour that is not the deadline's that day.
             local = [self.deadline.on(day).astimezone() for day in _year_from(today)]
-            minutes, hours = (sorted({getattr(t, part) for t in local}) for part in ("minute", "hour"))
-            when = " ".join(",".join(map(str, numbers)) for numbers in (minutes, hours))
-            lines += [f"# The deadline, {self.deadline}.", f"{when} * * * {self._for_cron('watch')}"]
+            minutes = ",".join(map(str, sorted({each.minute for each in local})))
+            hours = ",".join(map(str, sorted({each.hour for each in local})))
+            lines += [f"# The deadline, {self.deadline}.", f"{minutes} {hours} * * * {self._for_cron('watch')}"]
         return "\n".join(lines)
 
     def units(self) -> dict[str, str]:
-        """systemd's files, by name."""
+        """Return systemd's files, by name."""
         folder = f"{_slug(self.root.name)}-{hashlib.sha256(bytes(self.root)).hexdigest()[:4]}"
         stem = "-".join(filter(None, ["dwtools", folder, _slug(environment() or ""), _slug(self.name)]))
-        files = self._pair(stem, f"{self.at:%H:%M}", "run", self.name)
-        return files | (self._pair(f"{stem}-watch", str(self.deadline), "watch") if self.deadline else {})
+        files = self._service_and_timer(stem, f"{self.at:%H:%M}", "run", self.name)
+        if self.deadline:
+            files |= self._service_and_timer(f"{stem}-watch", str(self.deadline), "watch")
+        return files
 
     def systemd(self) -> str:
         units = self.units()
@@ -79,23 +83,27 @@ class Schedule:
 
     @property
     def warnings(self) -> list[str]:
-        """A scheduler has none of the shell's variables, and without the mail's nobody would hear of that."""
-        files = self.root / "params" / file_name("connections", "yml"), settings_file()
+        """Warnings that the file of secrets lacks a variable or that anyone can read it.
+
+        A scheduler has none of the shell's variables, and without the mail's nobody would hear of that.
+        """
+        files = [self.root / "params" / file_name("connections", "yml"), settings_file()]
         needed = dict.fromkeys(name for file in files for name in variables_in(file))
         try:
-            text, is_open = (
-                self.secrets.read_text(errors="replace"),
-                os.name != "nt" and self.secrets.stat().st_mode & 0o007,
-            )
+            text = self.secrets.read_text(errors="replace")
+            is_public = os.name != "nt" and bool(self.secrets.stat().st_mode & 0o007)
         except OSError:
             text = ""
-            is_open = False
+            is_public = False
         lacking = [name for name in needed if not re.search(rf"(?m)^\s*(export +)?{name}=", text)]
-        return [
-            *[f"The job needs {', '.join(lacking)}, which {self.secrets} does not set. Add a line for each."]
-            * bool(lacking),
-            *[f"Anyone can read {self.secrets}. Close it with chmod 600."] * bool(is_open),
-        ]
+        warnings = []
+        if lacking:
+            warnings.append(
+                f"The job needs {', '.join(lacking)}, which {self.secrets} does not set. Add a line for each."
+            )
+        if is_public:
+            warnings.append(f"Anyone can read {self.secrets}. Close it with chmod 600.")
+        return warnings
 
     @property
     def _log(self) -> str:
@@ -109,21 +117,24 @@ class Schedule:
         ]
 
     def _script(self, *arguments: str) -> str:
-        """One line for sh. What sh says of a faulty file of secrets would quote it, and so is dropped."""
+        """Return one line for sh that runs dwtools.
+
+        What sh says of a faulty file of secrets would quote it, and so is dropped.
+        """
         log = _quote(self._log)
         secrets = _quote(str(self.secrets))
         env = environment()
-        script = "; ".join(
-            [
-                f"cd {_quote(str(self.root))} || exit 2",
-                f"(umask 077; mkdir -p reports; touch {log}) && exec >>{log} 2>&1",
-                "date",
-                "set -a",
-                f"test ! -e {secrets} || command . {secrets} 2>/dev/null || echo 'The file of secrets is faulty.'",
-                *([f"DWTOOLS_ENV={_quote(env)}"] if env else []),
-                "exec " + " ".join(map(_quote, [sys.executable, "-P", "-m", "dwtools", *arguments])),
-            ]
-        )
+        commands = [
+            f"cd {_quote(str(self.root))} || exit 2",
+            f"(umask 077; mkdir -p reports; touch {log}) && exec >>{log} 2>&1",
+            "date",
+            "set -a",
+            f"test ! -e {secrets} || command . {secrets} 2>/dev/null || echo 'The file of secrets is faulty.'",
+        ]
+        if env:
+            commands.append(f"DWTOOLS_ENV={_quote(env)}")
+        commands.append("exec " + " ".join(map(_quote, [sys.executable, "-P", "-m", "dwtools", *arguments])))
+        script = "; ".join(commands)
         if re.search(r"[\x00-\x1f\x7f]", script):
             raise ConfigError("A path here holds a line break or the like, which schedulers cannot take. Rename it.")
         return script
@@ -136,7 +147,7 @@ class Schedule:
             )
         return command
 
-    def _pair(self, stem: str, when: str, *arguments: str) -> dict[str, str]:
+    def _service_and_timer(self, stem: str, when: str, *arguments: str) -> dict[str, str]:
         script = self._script(*arguments).translate(str.maketrans({"\\": "\\\\", '"': '\\"', "%": "%%", "$": "$$"}))
         unit = f"[Unit]\nDescription=dwtools {' '.join(map(_slug, arguments))} for {_slug(self.root.name)}"
         service = [
@@ -149,6 +160,7 @@ class Schedule:
 
 
 def _check_window(settings: Settings, deadline: Deadline, at: time, today: date) -> None:
+    """Refuse a start that would be too early to count for the deadline on any day of the year."""
     starts = [datetime.combine(day, at).astimezone(UTC) for day in _year_from(today)]
     if any(deadline.next(start) - start > settings.window for start in starts):
         raise ConfigError(
@@ -163,7 +175,7 @@ def _year_from(today: date) -> list[date]:
 
 
 def _quote(word: str) -> str:
-    """No backslash is left before another, or before a %, since crons differ on what those mean."""
+    """Quote a word for sh. No backslash is left before another, or before a %, since crons differ on those."""
     return shlex.quote(word).replace("\\", "\\''")
 
 

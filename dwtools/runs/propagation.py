@@ -1,6 +1,6 @@
 """Writing all the files that a project declares."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -29,6 +29,27 @@ def propagate_all(files: Mapping[str, Mapping[str, Any]] | None = None) -> Propa
     """
     refuse_unknown_injected()
     root = project_root()
+    files, location = _declared_files(root, files)
+    written = {}
+    failed: dict[str, str] = {}
+    writers: dict[Path, str] = {}  # the entry that writes each file
+    for key, entry in files.items():
+        name = str(key)
+        try:
+            path = root / local(name)
+            _claim(path, name, writers)
+            rows, options = _read_entry(entry)
+            if isinstance(rows, File):
+                _check_source_file(rows, path, name, writers, failed)
+            Layout.check(path.name, options)  # here, since one called source or path could not even be passed
+            written[name] = propagate(rows, path, **options)
+        except Error as error:
+            failed[name] = _failure(error, name, location)
+    return Propagations(MappingProxyType(written), MappingProxyType(failed))
+
+
+def _declared_files(root: Path, files: Mapping[str, Any] | None) -> tuple[Mapping[str, Any], SourceLocation]:
+    """Return the entries that were given, or else those of `params/propagate.yml`, and where they are written."""
     usual = root / "params" / "propagate.yml"
     declared = read_yaml(usual) if files is None and is_there(usual) else {}
     with SourceLocation(usual).blamed():
@@ -38,31 +59,39 @@ def propagate_all(files: Mapping[str, Mapping[str, Any]] | None = None) -> Propa
     if not files or not isinstance(files, Mapping):
         raise ConfigError(f"No files are declared. List them in params/propagate.yml, as in {_EXAMPLE}.")
     refuse_passwords({"A file's name": list(files)})
-    written = {}
-    failed = dict[str, str]()
-    taken = dict[Path, str]()
-    for name, entry in ((str(name), entry) for name, entry in files.items()):
-        try:
-            path = root / local(name)
-            for each in (path, control_of(path)):
-                if (first := taken.setdefault(each.resolve(), name)) != name:
-                    raise ConfigError(f"{each.name} is written for {first} too. Give each entry its own file.")
-            if not isinstance(entry, Mapping) or not isinstance(entry.get("from"), str):
-                raise ConfigError(f"The entry does not say where its rows are from. Write it as in {_EXAMPLE}.")
-            options = {str(option): value for option, value in entry.items()}
-            rows = _rows(options.pop("from"), options.pop("query", None), options.pop("file_options", None) or {})
-            maker = taken.get(rows.path.resolve()) if isinstance(rows, File) else None
-            if maker == name:  # which is refused below, and leaves the file good for other entries
-                del taken[path.resolve()]
-            elif maker in failed:
-                raise DataError(f"Its source, {maker}, could not be written, and may be an earlier one. Mend that.")
-            Layout.check(path.name, options)  # here, since one called source or path could not even be passed
-            written[name] = propagate(rows, path, **options)
-        except Error as error:
-            failed[name] = str(location.at("files", name).cite(error) if isinstance(error, ConfigError) else error)
-            if location.file:
-                failed[name] = respelled(failed[name], _in_entry)
-    return Propagations(MappingProxyType(written), MappingProxyType(failed))
+    return files, location
+
+
+def _claim(path: Path, name: str, writers: dict[Path, str]) -> None:
+    """Note that an entry writes a file and its control file. Refuse if another entry writes either."""
+    for file in (path, control_of(path)):
+        first = writers.setdefault(file.resolve(), name)
+        if first != name:
+            raise ConfigError(f"{file.name} is written for {first} too. Give each entry its own file.")
+
+
+def _read_entry(entry: object) -> tuple[Table, dict[str, Any]]:
+    """Return an entry's rows, and its options for `propagate`."""
+    if not isinstance(entry, Mapping) or not isinstance(entry.get("from"), str):
+        raise ConfigError(f"The entry does not say where its rows are from. Write it as in {_EXAMPLE}.")
+    options = {str(option): value for option, value in entry.items()}
+    rows = _rows(options.pop("from"), options.pop("query", None), options.pop("file_options", None) or {})
+    return rows, options
+
+
+def _check_source_file(rows: File, path: Path, name: str, writers: dict[Path, str], failed: Collection[str]) -> None:
+    """Refuse to read a file that an earlier entry failed to write."""
+    writer = writers.get(rows.path.resolve())
+    if writer == name:  # `propagate` refuses to write over its source, which leaves the file good for other entries
+        del writers[path.resolve()]
+    elif writer in failed:
+        raise DataError(f"Its source, {writer}, could not be written, and may be an earlier one. Mend that.")
+
+
+def _failure(error: Error, name: str, location: SourceLocation) -> str:
+    """Return an error's message, with the entry's line and with advice in the syntax of its file."""
+    message = str(location.at("files", name).cite(error) if isinstance(error, ConfigError) else error)
+    return respelled(message, _in_entry) if location.file else message
 
 
 def _in_entry(option: str, value: Any) -> str:
