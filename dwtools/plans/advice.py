@@ -23,7 +23,7 @@ from dwtools.core.text import ONCE_WITH, command_line
 from dwtools.tables.files.options import FileOptions
 
 Syntax = Callable[[str, Any], str]  # spells an option, given its name and value
-Told = TypeVar("Told")
+Result = TypeVar("Result")
 
 _OPTION = re.compile(r"(?<![\w?&.-])([a-z][a-z\d_]*)=")
 _SCALAR = re.compile(r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*"|(?:-?\d+(?:\.\d+)?|True|False|None)\b""")
@@ -76,7 +76,7 @@ def respelled(message: str, syntax: Syntax) -> str:
     return "".join([*parts, message[done:]])
 
 
-def advised(result: Told, syntax: Syntax) -> Told:
+def advised(result: Result, syntax: Syntax) -> Result:
     """Return a result, or a part of one, with all of its messages respelled. No key or cell value is touched."""
     given: Any = result
     if isinstance(given, Note):
@@ -89,7 +89,7 @@ def advised(result: Told, syntax: Syntax) -> Told:
         names = [field.name for field in fields(given) if field.name in (*_MESSAGES, *_PARTS)]
         if names:
             given = replace(given, **{name: advised(getattr(given, name), syntax) for name in names})
-    changed: Told = given
+    changed: Result = given
     return changed
 
 

@@ -19,12 +19,17 @@ def last_run(ledger: Ledger, file: str | None = None) -> RunEntry | None:
         return None
     runs = ledger.table(RUNS)
     latest = sa.select(runs.c.run_id).where(runs.c.plan.is_not(None)).order_by(runs.c.started_at.desc())
-    found = (read_run(ledger, run_id) for (run_id,) in ledger.session.fetch(latest if file else latest.limit(1)))
-    return next((run for run in found if run and file in (None, plan_of(run))), None)
+    if not file:
+        latest = latest.limit(1)
+    for (run_id,) in ledger.session.fetch(latest):
+        run = read_run(ledger, run_id)
+        if run and file in (None, plan_of(run)):
+            return run
+    return None
 
 
 def refuse_other_environment(ledger: Ledger) -> None:
-    """Call this before a run writes anything, its flag included."""
+    """Refuse a database that another environment last loaded. Call this before a run writes anything, even its flag."""
     if (run := last_run(ledger)) is None:
         return
     theirs = run.environment or DEFAULT_ENVIRONMENT

@@ -19,69 +19,95 @@ _IN_DATABASE = re.compile(r"(?i)((?![a-z]:[\\/])[\w .-]+(?=:)|.+?\.(?:duckdb|sql
 
 
 class Locations:
-    def __init__(self, warehouse: str = "", instead_of: str | None = None, wait: float = WAIT) -> None:
-        """Whatever names the database `instead_of` means the warehouse."""
-        self.home = warehouse
+    """Resolves the names in one plan, so that each database has one `Database` however often it is named."""
+
+    def __init__(self, warehouse: str = "", wait: float = WAIT) -> None:
+        self.home = warehouse  # the warehouse's name, as it was written
         self.root = project_root()
+        self._wait = wait
+        self._replaced_place: str | None = None  # the plan's own warehouse, if a parameter names another database
         self._databases: dict[str, Database] = {}
         self._marts: dict[str, Database] = {}
-        self._replaced = instead_of
-        self._wait = wait
-        self.is_moved = bool(instead_of) and self._place(str(instead_of)) != self._place(warehouse)
 
-    def _place(self, spelled: str) -> str:
-        """The plan's own warehouse need not be known where another is used."""
-        try:
-            return resolve(spelled, self.root).place
-        except ConfigError:
-            return spelled.casefold()
-
-    def database(self, spelled: str) -> Database:
-        """One for each connection, in whatever letter case it is named."""
-        if spelled not in self._databases:
-            is_home = self.is_moved and self._place(spelled) == self._place(str(self._replaced))
-            new = connect(self.home if is_home else spelled, wait=self._wait, folder=self.root)
-            self._databases[spelled] = next((d for d in self._databases.values() if d.address == new.address), new)
-        return self._databases[spelled]
+    @classmethod
+    def replacing(cls, warehouse: str, replaced: str | None, wait: float = WAIT) -> "Locations":
+        """Return locations in which any name of the database `replaced` means `warehouse`."""
+        locations = cls(warehouse, wait)
+        if replaced:
+            replaced_place = locations._place(str(replaced))
+            if replaced_place != locations._place(warehouse):
+                locations._replaced_place = replaced_place
+        return locations
 
     @property
-    def warehouse(self) -> Database:
+    def is_moved(self) -> bool:
+        """Whether a parameter has put another database in place of the plan's own warehouse."""
+        return self._replaced_place is not None
+
+    def _place(self, name: str) -> str:
+        """Return what identifies a database, or else its name: a warehouse that is replaced need not be known."""
+        try:
+            return resolve(name, self.root).place
+        except ConfigError:
+            return name.casefold()
+
+    def database(self, name: str) -> Database:
+        """Return the one `Database` of a connection, in whatever letter case it is named."""
+        if name not in self._databases:
+            is_replaced = self.is_moved and self._place(name) == self._replaced_place
+            new = connect(self.home if is_replaced else name, wait=self._wait, folder=self.root)
+            same = (known for known in self._databases.values() if known.address == new.address)
+            self._databases[name] = next(same, new)
+        return self._databases[name]
+
+    def resolve_warehouse(self) -> Database:
         refuse_shared(self.home)
         return self.database(self.home)
 
-    def mart(self, spelled: str) -> Database:
-        """One for each database, however it is named. Its label is its first name, since files may be called alike."""
-        refuse_shared(spelled)
+    @property
+    def warehouse(self) -> Database:
+        return self.resolve_warehouse()
+
+    def mart(self, name: str) -> Database:
+        """Return the one `Database` of a mart. Its label is the first name that it got, since files may be alike."""
+        refuse_shared(name)
         if self.is_moved:
             raise ConfigError(
-                f"The parameter warehouse replaces only the warehouse, so the mart {spelled} would get another "
+                f"The parameter warehouse replaces only the warehouse, so the mart {name} would get another "
                 "warehouse's rows. Name all the databases in params/connections.NAME.yml, and run with --env NAME."
             )
-        address = self.database(spelled).address
-        return self._marts.setdefault(address.place, Database(replace(address, label=spelled), self._wait))
+        address = self.database(name).address
+        return self._marts.setdefault(address.place, Database(replace(address, label=name), self._wait))
 
     def target(self, name: str) -> DatabaseTable:
-        """`table` is in the warehouse, and `connection:table` in a mart."""
+        """Return the table that an entry loads: `table` is in the warehouse, and `connection:table` in a mart."""
         refuse_login(name)
-        if not (parts := _IN_DATABASE.fullmatch(name)):
-            return self.warehouse.table(name)
-        is_home = self.database(parts[1]).address.place == self.warehouse.address.place
-        return (self.warehouse if is_home else self.mart(parts[1])).table(parts[2].strip())
+        parts = _IN_DATABASE.fullmatch(name)
+        if not parts:
+            return self.resolve_warehouse().table(name)
+        connection, table = parts.groups()
+        place = self.database(connection).address.place
+        warehouse = self.resolve_warehouse()
+        database = warehouse if place == warehouse.address.place else self.mart(connection)
+        return database.table(table.strip())
 
-    def named(self, spelled: str) -> Table | Path | str:
-        if parts := _IN_DATABASE.fullmatch(spelled):
+    def named(self, name: str) -> Table | Path | str:
+        """Return the table of `connection:table`, a URL as it is, or else a path in the project."""
+        if parts := _IN_DATABASE.fullmatch(name):
             return self.database(parts[1]).table(parts[2])
-        return spelled if "://" in spelled else in_project(spelled, self.root)
+        return name if "://" in name else in_project(name, self.root)
 
 
 def replica_name(master: str, mart: str) -> str:
-    """What a dimension is called in a mart, which is a connection or, with a dot at its end, a schema."""
+    """Return a dimension's name in a mart, which is a connection or, with a dot at its end, a schema."""
     parts = _IN_DATABASE.fullmatch(master)
-    return f"{mart}{'' if mart.endswith('.') else ':'}{(parts[2].strip() if parts else master).split('.', 1)[-1]}"
+    with_schema = parts[2].strip() if parts else master
+    table = with_schema.split(".", 1)[-1]
+    return f"{mart}{table}" if mart.endswith(".") else f"{mart}:{table}"
 
 
 def refuse_login(name: str) -> None:
-    """A table's name is shown everywhere. The message does not quote it."""
+    """Refuse a table's name that holds a URL or a login, since names are shown everywhere. It is not quoted."""
     refuse_passwords({"A table's or a mart's name": name})
     if re.search(r":[\\/]{2}|:.*@", name, re.DOTALL):
         raise ConfigError(
@@ -91,23 +117,21 @@ def refuse_login(name: str) -> None:
 
 
 def source(spelled: str, **file_options: Any) -> Table | Database:
-    """What a notebook's parameter, or a command's argument, names: `connection:table`, a file, or a whole database."""
+    """Return what a notebook's parameter or a command's argument names: `connection:table`, a file, or a database."""
     refuse_unknown_injected()
     if not spelled:
         raise ConfigError("Name a source: a file, connection:table, or a connection.")
     refuse_passwords({"The source": spelled})
-    places = Locations()
-    named = places.named(spelled)
+    locations = Locations()
+    named = locations.named(spelled)
     if isinstance(named, str) or (isinstance(named, Path) and is_database_name(spelled) and not file_options):
-        return places.database(spelled)
+        return locations.database(spelled)
     options = LoadOptions.check(spelled, file_options)
     table = source_of(named, options)
-    if options.types and not isinstance(table, File):
+    if isinstance(table, File):
+        return File(table.path, table.options.model_copy(update={"types": options.types}))
+    if options.types:
         raise ConfigError(
             f"types= tells how to read a file, and {table.label} is not one. Leave it out.", option="types"
         )
-    return (
-        File(table.path, table.options.model_copy(update={"types": options.types}))
-        if isinstance(table, File)
-        else table
-    )
+    return table

@@ -11,57 +11,87 @@ from dwtools.plans.plan_table import PlanTable
 from dwtools.tables import Database
 from dwtools.tables.database import table_name
 
-BESIDE = re.compile(r"_(current|mini|mini_history|closure|owners)$")  # what a table's load makes beside it
+SIDE_TABLE_SUFFIX = re.compile(r"_(current|mini|mini_history|closure|owners)$")  # of what a load keeps beside its table
 _DEFAULT_SCHEMAS = ("", "main", "public", "dbo")  # a plan is ordered without connecting
 
 Graph = Mapping[str, set[str]]
 
 
 def in_order(tables: Sequence[PlanTable]) -> tuple[PlanTable, ...]:
-    """Each with its `after`, `behind` and `unplanned` set."""
-    known = _Known(tables)
-    needs: dict[str, set[str]] = {}
-    prefers: dict[str, set[str]] = {}  # these give way in a cycle, and their failure skips nothing
-    unplanned: dict[str, list[TableName | None]] = {}  # such as a view, which may be of any of the plan's tables
+    """Return the tables in the order that they load, each with its `after`, `behind` and `unplanned` set.
+
+    A table *needs* those that it reads or looks keys up in, and is skipped if one of them fails. It only *prefers* to
+    follow some others: such a preference gives way in a cycle, and a failure there skips nothing.
+    """
+    index = _TableIndex(tables)
+    reads: dict[str, set[str]] = {}
+    unplanned: dict[str, list[TableName | None]] = {}
     for table in tables:
-        needs[table.name], prefers[table.name] = set(), set()
-        if table.origin and known.has(database := table.origin.database):
-            relation = table.origin.relation
-            names = tables_in(relation.sql, database) if isinstance(relation, Query) else [relation]
-            found = [known.find(database, name, table) if name else None for name in names]
-            needs[table.name] |= set(filter(None, found))
-            unplanned[table.name] = [name for name, planned in zip(names, found, strict=True) if planned is None]
-    unsure = [name for name, relations in unplanned.items() if relations]
-    looked_up = {table.name: known.beside(table, (*table.options.reads, *table.source.needs)) for table in tables}
-    for table in tables:
-        name = table.name
-        parents = [str(s.arguments["to"]) for s in table.options.screens if s.type == "reference" and s.enabled]
-        prefers[name] |= known.beside(table, parents)
-        prefers[name] |= needs.keys() - unsure[unsure.index(name) :] if name in unsure else set()
-        # Facts add members to their dimensions, and whatever copies those should have them.
-        prefers[name] |= {other for other, read in looked_up.items() if read & needs[name] and other != name}
-        needs[name] |= looked_up[name]
-    _refuse_cycle(needs, by_name := {table.name: table for table in tables})
+        reads[table.name], unplanned[table.name] = _tables_read(table, index)
+    lookups = {table.name: index.find_named(table, (*table.options.reads, *table.source.needs)) for table in tables}
+    needs = {name: reads[name] | lookups[name] for name in reads}
+    prefers = {table.name: _preferred_before(table, index, reads, lookups, unplanned) for table in tables}
+
+    by_name = {table.name: table for table in tables}
+    _refuse_cycle(needs, by_name)
     order = _sort(needs, prefers)
-    return tuple(
-        replace(
-            by_name[name],
-            after=tuple(n for n in order if n in needs[name]),
-            behind=tuple(n for n in order[:place] if n in prefers[name] and n not in needs[name]),
-            unplanned=tuple(unplanned.get(name, ())),
-        )
-        for place, name in enumerate(order)
-    )
+
+    ordered = []
+    for position, name in enumerate(order):
+        after = tuple(other for other in order if other in needs[name])
+        behind = tuple(other for other in order[:position] if other in prefers[name] and other not in needs[name])
+        ordered.append(replace(by_name[name], after=after, behind=behind, unplanned=tuple(unplanned[name])))
+    return tuple(ordered)
+
+
+def _tables_read(table: PlanTable, index: "_TableIndex") -> tuple[set[str], list[TableName | None]]:
+    """Return the plan's tables that a table's source reads, and what else it reads in the plan's databases."""
+    planned: set[str] = set()
+    unplanned: list[TableName | None] = []
+    if table.origin and index.has(table.origin.database):
+        database = table.origin.database
+        relation = table.origin.relation
+        names = tables_in(relation.sql, database) if isinstance(relation, Query) else [relation]
+        for name in names:
+            found = index.find(database, name, table) if name else None
+            if found is None:
+                unplanned.append(name)
+            else:
+                planned.add(found)
+    return planned, unplanned
+
+
+def _preferred_before(
+    table: PlanTable,
+    index: "_TableIndex",
+    reads: Graph,
+    lookups: Graph,
+    unplanned: Mapping[str, Sequence[TableName | None]],
+) -> set[str]:
+    """Return the tables that had better load before this one, though it can do without them."""
+    name = table.name
+    references = [screen for screen in table.options.screens if screen.type == "reference" and screen.enabled]
+    preferred = index.find_named(table, [str(screen.arguments["to"]) for screen in references])
+
+    # What the plan does not load may be a view of any of its tables. Readers of such keep their written order.
+    if unplanned[name]:
+        view_readers = [other for other, relations in unplanned.items() if relations]
+        preferred |= reads.keys() - view_readers[view_readers.index(name) :]
+
+    # Facts add members to their dimensions, and whatever copies those should have them.
+    preferred |= {other for other, dimensions in lookups.items() if dimensions & reads[name] and other != name}
+    return preferred
 
 
 def default_schemas(database: Database) -> tuple[str, ...]:
     """Return, in lower case, the names that may stand for a database's default schema."""
     path = database.address.path
-    return (*_DEFAULT_SCHEMAS, (path.stem if path else database.address.url.database or "").casefold())
+    own_name = path.stem if path else database.address.url.database
+    return (*_DEFAULT_SCHEMAS, (own_name or "").casefold())
 
 
-class _Known:
-    """The plan's tables, by any name that they go by."""
+class _TableIndex:
+    """Finds the plan's tables by any name that they go by."""
 
     def __init__(self, tables: Sequence[PlanTable]) -> None:
         self._names = {table.identity: table.name for table in tables}
@@ -70,31 +100,36 @@ class _Known:
         return any(place == database.address.place for place, _, _ in self._names)
 
     def find(self, database: Database, table: TableName, reader: PlanTable) -> str | None:
+        """Return the name of the entry that loads a table, or that keeps it beside its own."""
         place = database.address.place
         schema = (table.schema or "").casefold()
         name = table.name.casefold()
-        defaults = default_schemas(database)
         if exact := self._names.get((place, schema, name)):
             return exact
+        defaults = default_schemas(database)
         schemas = (schema, *defaults) if schema in defaults else (schema,)
-        found = (self._names.get((place, s, n)) for n in (name, BESIDE.sub("", name)) for s in schemas)
-        return next((name for name in found if name and name != reader.name), None)
+        for candidate in (name, SIDE_TABLE_SUFFIX.sub("", name)):
+            for candidate_schema in schemas:
+                found = self._names.get((place, candidate_schema, candidate))
+                if found and found != reader.name:
+                    return found
+        return None
 
-    def beside(self, reader: PlanTable, names: Iterable[str]) -> set[str]:
-        """The others that its options name, which are in its own database, and may be in its own schema."""
-        database = reader.target.database
-        schema = reader.identity[1]
-        tables = (table_name(name) for name in names if name)
-        found = {
-            self.find(database, place, reader)
-            for table in tables
-            for place in (table, TableName(table.name, table.schema or schema))
-        }
-        return {name for name in found if name and name != reader.name}
+    def find_named(self, reader: PlanTable, names: Iterable[str]) -> set[str]:
+        """Return the other entries that a table's options name. They are in its database, and may be in its schema."""
+        _, own_schema, _ = reader.identity
+        entries = set()
+        for name in filter(None, names):
+            table = table_name(name)
+            for candidate in (table, TableName(table.name, table.schema or own_schema)):
+                found = self.find(reader.target.database, candidate, reader)
+                if found and found != reader.name:
+                    entries.add(found)
+        return entries
 
 
 def tables_in(sql: str, database: Database) -> list[TableName | None]:
-    """The tables that a query reads. None stands for any that cannot be told."""
+    """Return the tables that a query reads. None stands for any that cannot be told."""
     import sqlglot
     from sqlglot import exp
     from sqlglot.optimizer.scope import traverse_scope
@@ -127,23 +162,27 @@ def _refuse_cycle(needs: Graph, tables: Mapping[str, PlanTable]) -> None:
 
 
 def _sort(needs: Graph, prefers: Graph) -> list[str]:
+    """Return the names, each after those that it waits for. A cycle is broken by dropping one table's preferences."""
     waiting = {name: needs[name] | prefers[name] for name in needs}
     order: list[str] = []
     while waiting:
-        if (name := next((name for name, others in waiting.items() if not others), None)) is None:
+        ready = next((name for name, others in waiting.items() if not others), None)
+        if ready is None:
             cycle = _cycle_in(waiting)
             yielding = next(name for name in waiting if name in cycle and cycle[name] not in needs[name])
             waiting[yielding] -= cycle.keys() - needs[yielding]
-            continue
-        order.append(name)
-        waiting = {other: others - {name} for other, others in waiting.items() if other != name}
+        else:
+            order.append(ready)
+            waiting = {name: others - {ready} for name, others in waiting.items() if name != ready}
     return order
 
 
 def _cycle_in(waiting: Graph) -> dict[str, str]:
-    """Each table of some cycle, with the one that it waits for. Every table must wait for one."""
+    """Return each table of some cycle, with the one that it waits for. Every table must wait for one."""
     name = next(iter(waiting))
-    path = dict[str, str]()
+    path: dict[str, str] = {}
     while name not in path:
-        path[name] = name = min(waiting[name])
-    return dict(list(path.items())[list(path).index(name) :])
+        path[name] = min(waiting[name])
+        name = path[name]
+    start = list(path).index(name)
+    return dict(list(path.items())[start:])

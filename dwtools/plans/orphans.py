@@ -98,10 +98,11 @@ def _stored_name(session: Session, table: PlanTable) -> TableName:
 
 def _last_load(ledger: Ledger, table: PlanTable) -> LoadEntry | None:
     """Return the entry of the last load or repair that committed."""
-    position = read_position(ledger, str(_stored_name(ledger.session, table)))
+    name = str(_stored_name(ledger.session, table))
+    position = read_position(ledger, name)
     if position is None:
         return None
-    entries = loads_since(ledger, position.load_id, table_name=str(_stored_name(ledger.session, table)))
+    entries = loads_since(ledger, position.load_id, table_name=name)
     return entries[0] if entries else None
 
 
@@ -128,7 +129,7 @@ def _foreign_keys(source: Database, tables: Sequence[PlanTable]) -> Iterator[tup
 
 
 def _may_refer(column: str, table: str, key: str) -> bool:
-    """A column that has just the table's name is as likely to hold a count or a label."""
+    """Return whether a column is named like a foreign key. One with just the table's name may be a count or a label."""
     return column.casefold() != table.casefold() and is_named_after(column, table, key)
 
 
@@ -140,8 +141,9 @@ def _missed(source: Database, warehouse: Database, child: _Side, parent: _Side) 
         return []
     with source.session() as session:
         parents = _keys(session, parent.origin, parent.columns)
-        standing = set(map(_comparable, _orphans(session, _keys(session, child.origin, child.columns), parents)))
-        own = [key for key in orphans if _comparable(key) not in standing]
+        children = _keys(session, child.origin, child.columns)
+        source_orphans = set(map(_comparable, _orphans(session, children, parents)))
+        own = [key for key in orphans if _comparable(key) not in source_orphans]
         with_parent = set() if parents is None else set(map(_comparable, _among(session, parents, own)))
     missed = [MissedWrite(parent.table.name, child.table.name, key) for key in with_parent]
     if child.table.options.missing != "keep":  # or else it outlives its parent on purpose
@@ -169,7 +171,7 @@ def _among(session: Session, rows: sa.FromClause, keys: list[Key]) -> Iterator[K
 
 
 def _comparable(key: Key) -> Key:
-    """Two engines may give one value as two types, such as a UUID and its text."""
+    """Return a key in a form that every engine agrees on. Two may give one value as, say, a UUID and its text."""
     return tuple(value if isinstance(value, int | float | Decimal) else str(value) for value in key)
 
 

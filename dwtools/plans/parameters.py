@@ -23,24 +23,26 @@ VARIABLE = "DWTOOLS_PARAMETERS"  # their file, and the names that the command li
 
 
 def declared_in(source: str) -> dict[str, Any]:
-    """The names that a parameters cell assigns, with their values where those are literals."""
+    """Return the names that a parameters cell assigns, with their values where those are literals."""
     try:
         statements = ast.parse(re.sub(r"(?m)^[%!].*", "", source)).body
     except SyntaxError as error:
         raise ConfigError(f"Line {error.lineno} of the notebook's parameters cell is not valid Python.") from None
     declared: dict[str, Any] = {}
     for statement in statements:
-        if isinstance(statement, ast.Assign | ast.AnnAssign):
-            for target in statement.targets if isinstance(statement, ast.Assign) else [statement.target]:
-                if isinstance(target, ast.Name):
-                    declared[target.id] = None
-                    with suppress(ValueError, TypeError):
-                        declared[target.id] = ast.literal_eval(statement.value or "None")
+        if not isinstance(statement, ast.Assign | ast.AnnAssign):
+            continue
+        targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+        for target in targets:
+            if isinstance(target, ast.Name):
+                declared[target.id] = None
+                with suppress(ValueError, TypeError):
+                    declared[target.id] = ast.literal_eval(statement.value or "None")
     return declared
 
 
 def from_command_line(name: str, text: str, default: Any) -> Any:
-    """A `-p` value, typed like the parameter's default. Text that a number would change, such as 007, stays text."""
+    """Return a `-p` value, typed like its default. Text that a number would change, such as 007, stays text."""
     if isinstance(default, str):
         return text
     value: Any = {"true": True, "false": False, "none": None, "null": None}.get(text.lower(), text)
@@ -70,7 +72,10 @@ def as_written(name: str, value: Any, default: Any) -> Any:
 
 
 def like_default(name: str, value: Any, default: Any) -> Any:
-    """The word no would be true in Python, and 1.10 would not be the text that a notebook expects."""
+    """Return a value in the type of the parameter's default.
+
+    Otherwise the word no would be true in Python, and 1.10 would not be the text that a notebook expects.
+    """
     if isinstance(default, str) and isinstance(value, int | float) and not isinstance(value, bool):
         return str(value)
     if isinstance(value, list) and isinstance(default, list | tuple) and {type(item) for item in default} == {str}:
@@ -82,22 +87,20 @@ def like_default(name: str, value: Any, default: Any) -> Any:
             value = type(default)(value)
     is_run_id = name == "resume" and re.fullmatch(r"\d{8}-\d{6}-\w+", str(value))
     if isinstance(default, int | float) and not (isinstance(value, int | float | None) or is_run_id):
-        raise ConfigError(
-            f"The parameter {name!r} must be {'true or false' if isinstance(default, bool) else 'a number'}.",
-            value=name,
-        )
+        expected = "true or false" if isinstance(default, bool) else "a number"
+        raise ConfigError(f"The parameter {name!r} must be {expected}.", value=name)
     return value
 
 
 def given_at() -> SourceLocation:
-    """The file from which `dwtools run` took the parameters of this notebook, if it did."""
+    """Return the file from which `dwtools run` took the parameters of this notebook, if it did."""
     file, *replaced = json.loads(os.environ.get(VARIABLE) or "[null]")
     return SourceLocation(file and Path(file), replaced=frozenset(replaced))
 
 
 @contextmanager
 def given_from(location: SourceLocation) -> Iterator[None]:
-    """Within the block, `given_at` is this, also in a kernel that is started."""
+    """Make `given_at` return this location within the block, also in a kernel that is started there."""
     os.environ[VARIABLE] = json.dumps([location.file and str(location.file), *location.replaced])
     try:
         yield
@@ -111,11 +114,13 @@ def cite(location: SourceLocation, error: Error) -> Error:
 
 
 def from_file(location: SourceLocation, declared: Mapping[str, Any]) -> dict[str, Any]:
+    """Read and check a file of parameters. `declared` has the notebook's own, with their defaults."""
     assert location.file
     values = {}
     for written, value in read_yaml(location.file).items():
         with SourceLocation(location.file).at(written).blamed():
-            if (name := find(written, declared) or written) in values:
+            name = find(written, declared) or written
+            if name in values:
                 raise ConfigError(f"{name!r} is given twice, in two spellings. Keep one.", value=name)
             if not name.startswith(OWN):
                 refuse_unknown([name], declared)
@@ -133,18 +138,9 @@ def refuse_unknown(given: Iterable[str], declared: Iterable[str]) -> None:
 
 
 def refuse_passwords(given: Mapping[str, Any]) -> None:
-    """papermill saves parameters in the executed notebook, so none may be a secret."""
-
-    def has_secret(value: Any) -> bool:
-        if isinstance(value, dict | list | tuple):
-            return any(map(has_secret, [*value, *value.values()] if isinstance(value, dict) else value))
-        return isinstance(value, str) and holds_password(value)
-
+    """Refuse a parameter that holds a secret, since papermill saves parameters in the executed notebook."""
     for name, value in given.items():
-        is_named_so = any(
-            SECRET_OPTION.fullmatch(word) or word in ("password", "passwd") for word in name.lower().split("_")
-        )
-        if has_secret(value) or (is_named_so and isinstance(value, str) and value):
+        if _holds_password(value) or (_is_named_like_secret(name) and isinstance(value, str) and value):
             raise ConfigError(
                 f"{name} holds a password or a login, which would be saved in the report. Name the connection in "
                 "params/connections.yml, with ${A_VARIABLE} for its password, and use that name here.",
@@ -152,8 +148,20 @@ def refuse_passwords(given: Mapping[str, Any]) -> None:
             )
 
 
+def _holds_password(value: Any) -> bool:
+    if isinstance(value, dict):
+        return _holds_password([*value, *value.values()])
+    if isinstance(value, list | tuple):
+        return any(map(_holds_password, value))
+    return isinstance(value, str) and holds_password(value)
+
+
+def _is_named_like_secret(name: str) -> bool:
+    return any(SECRET_OPTION.fullmatch(word) or word in ("password", "passwd") for word in name.lower().split("_"))
+
+
 def refuse_unknown_injected() -> None:
-    """In a kernel run by plain papermill, which only warns of a misspelt parameter and goes on with the default."""
+    """Refuse a misspelt parameter in a kernel run by plain papermill, which only warns and goes on with the default."""
     shell = ipython()
     cells = shell.history_manager.input_hist_raw if shell else []
     for before, cell in pairwise(cells[:-1]):

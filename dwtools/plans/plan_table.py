@@ -4,13 +4,14 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial, wraps
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from dwtools.capture.feed import TableFeed
 from dwtools.capture.ranges import Split
 from dwtools.config.connections import cite_connection
-from dwtools.config.project import project_root, shown
+from dwtools.config.project import shown, within
 from dwtools.config.source_location import SourceLocation, citing
 from dwtools.core import journal
 from dwtools.core.errors import (
@@ -38,8 +39,8 @@ from dwtools.loading.drop_folder.folder import DropFolder
 from dwtools.loading.load import run_loads, source_of
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.result import LoadResult
+from dwtools.plans.advice import advised, advising, in_plan
 from dwtools.plans.entries import Entry
-from dwtools.plans.entry_context import of_entry
 from dwtools.plans.environment_check import refuse_other_environment
 from dwtools.plans.renamed_entries import halt_if_entry_renamed
 from dwtools.plans.retries import ONCE, Retries
@@ -52,7 +53,25 @@ from dwtools.tables import Database, DatabaseTable, Table
 from dwtools.tables.database import locate
 
 Done = TypeVar("Done", bound=LoadResult | Reconciliation | None)
-_LOADS = 3  # the most that a table gets, one snapshot after another, before it is verified
+_MOST_LOADS = 3  # the most that a table gets, one snapshot after another, before it is verified
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _in_plan_context(method: Method) -> Method:
+    """Make a method of `PlanTable` work in the plan's project, and give its advice in the plan's syntax.
+
+    An entry that is written in no file keeps Python's syntax.
+    """
+
+    @wraps(method)
+    def work(table: "PlanTable", *arguments: Any, **options: Any) -> Any:
+        with within(table.project):
+            if table.location.file is None:
+                return method(table, *arguments, **options)
+            with advising(in_plan):
+                return advised(method(table, *arguments, **options), in_plan)
+
+    return cast(Method, work)
 
 
 @dataclass(frozen=True)
@@ -64,20 +83,24 @@ class PlanTable:
     target: DatabaseTable
     options: Entry
     location: SourceLocation = field(repr=False, compare=False)  # where its entry is written
+    project: Path = field(repr=False, compare=False)
     after: tuple[str, ...] = ()  # the tables of the plan whose rows or keys it needs
     behind: tuple[str, ...] = ()  # those that it waits for too, though their failure does not skip it
     unplanned: tuple[TableName | None, ...] = ()  # what else it reads in the plan's databases. None cannot be told.
     master: str | None = None  # the entry whose `marts` asks for it
     retries: Retries = ONCE
     planned: frozenset[str] = field(default=frozenset(), repr=False, compare=False)  # the other tables' bare names
-    project: Path = field(default_factory=project_root, repr=False, compare=False)
-    comparing: AbstractContextManager[Any] = field(default=nullcontext(), repr=False, compare=False)  # a slot
+    # Held during a verification, so that a run can limit how many go on at once.
+    comparing: AbstractContextManager[Any] = field(default=nullcontext(), repr=False, compare=False)
     visit: Visit | None = field(default=None, repr=False, compare=False)  # to its source, as part of a run
     # After any work by hand, it is told whether the table changed, and gives notes for the result.
     on_done: Callable[[bool], Sequence[Note]] = field(default=lambda _: (), repr=False, compare=False)
-    _waiting: list[Visit] = field(default_factory=list, repr=False, compare=False)  # that of `load`, for `verify`
-    _token: str = field(default_factory=new_run_id, repr=False, compare=False)  # stands for a run outside any
-    _checks: list[Reconciliation] = field(default_factory=list, repr=False, compare=False)  # of a drop folder's files
+    # The visit that `load` leaves open, so that `verify` sees the same snapshot.
+    _open_visits: list[Visit] = field(default_factory=list, repr=False, compare=False)
+    # Stands for a run's id when the table is loaded outside any run.
+    _fallback_run_id: str = field(default_factory=new_run_id, repr=False, compare=False)
+    # The verifications of a drop folder's files in the last load.
+    _file_checks: list[Reconciliation] = field(default_factory=list, repr=False, compare=False)
 
     @property
     def identity(self) -> tuple[str, str, str]:
@@ -88,12 +111,13 @@ class PlanTable:
 
     @property
     def origin(self) -> DatabaseTable | None:
+        """The database table or query that it reads, if any."""
         origin = self.source.table if isinstance(self.source, TableFeed) else self.source
         return origin if isinstance(origin, DatabaseTable) else None
 
     @property
     def database(self) -> Database | None:
-        """The one that it reads, if any."""
+        """The database that it reads, if any."""
         return self.origin.database if self.origin else None
 
     @property
@@ -101,7 +125,7 @@ class PlanTable:
         return self.database is not None and self.database.address.place == self.identity[0]
 
     def reads_a_view(self, session: Session) -> bool:
-        """Whether it reads what may be made from any of the tables that it waits for. `session` is on its source."""
+        """Return whether it reads a view, which may be made from any table of the plan. `session` is on its source."""
         for name in self.unplanned:
             if name is None:
                 return True
@@ -112,7 +136,7 @@ class PlanTable:
 
     @contextmanager
     def _visiting(self, run_id: str | None, mode: str | None = None) -> Iterator[tuple[Table, Database | None]]:
-        """Give its source as the run sees it, and the database or snapshot that this is in."""
+        """Yield its source as the run sees it, and the database or snapshot that this is in."""
         if self.visit is None:
             yield self.source, self.database
             return
@@ -131,37 +155,50 @@ class PlanTable:
 
     @property
     def verifies(self) -> bool:
-        """An interval or a dry run asks for less than the whole source, so neither is followed by a repair."""
+        """Whether a verification follows its load. An interval or a dry run asks for less than the whole source."""
         return bool(self.options.verify) and not self.options.interval and not self.options.dry_run
+
+    @property
+    def _verifies_in_full(self) -> bool:
+        return self.verifies and self.options.verify is True
 
     def load(self, run_id: str | None = None) -> LoadResult:
         """Load the table. If it is to be verified, only that can complete a nightly run that lacks it."""
         self._end_visit()
-        # A snapshot can wait for `verify` only where nobody may leave the notebook idle in between.
-        if not (journal.run_id() and self.verifies and self.origin):
-            return self._persist(self.try_load, run_id)
-        is_home = self.origin.database.address.place == self.target.database.address.place
-        if is_home and not self.origin.is_named:
-            return self._persist(self.try_load, run_id)
-        relation = self.origin.relation
-        visit = Visit(Instant(self.origin.database, [relation], is_home=is_home), relation)
-        self._waiting.append(visit)
+        visit = self._visit_to_share_with_verify()
+        if visit is None:
+            return self._with_retries(self.try_load, run_id)
+        self._open_visits.append(visit)
         weakref.finalize(self, visit.instant.close)
         try:
-            return self._persist(replace(self, visit=visit).try_load, run_id)
+            return self._with_retries(replace(self, visit=visit).try_load, run_id)
         except BaseException:
             self._end_visit()
             raise
 
-    def _end_visit(self) -> None:
-        while self._waiting:
-            self._waiting.pop().instant.close()
+    def _visit_to_share_with_verify(self) -> Visit | None:
+        """Return a visit by which `load` and `verify` see one snapshot of the source, if they can.
 
-    @of_entry
-    def _persist(self, step: Callable[[str | None], Done], run_id: str | None) -> Done:
+        That is only under `dwtools run`, where nobody can leave the notebook idle while the snapshot is held.
+        """
+        origin = self.origin
+        if not (journal.run_id() and self.verifies and origin):
+            return None
+        is_home = origin.database.address.place == self.target.database.address.place
+        if is_home and not origin.is_named:
+            return None
+        return Visit(Instant(origin.database, [origin.relation], is_home=is_home), origin.relation)
+
+    def _end_visit(self) -> None:
+        while self._open_visits:
+            self._open_visits.pop().instant.close()
+
+    @_in_plan_context
+    def _with_retries(self, step: Callable[[str | None], Done], run_id: str | None) -> Done:
+        """Run a load or a verification outside a nightly run's queue, with the plan's retries and the table's log."""
         if self.options.dry_run:
             return step(run_id)
-        run = run_id or journal.run_id() or self._token
+        run = run_id or journal.run_id() or self._fallback_run_id
 
         def attempt() -> Done:
             with self.target.database.session(write=True) as session:
@@ -178,83 +215,104 @@ class PlanTable:
             return self._after_work(done)
 
     def _after_work(self, done: Done) -> Done:
+        """Tell `on_done` whether the table changed, and add its notes to the result."""
         if isinstance(done, LoadResult):
-            notes = self.on_done(bool(done.inserted or done.updated or done.deleted))
+            is_changed = bool(done.inserted or done.updated or done.deleted)
         else:
-            notes = self.on_done(isinstance(done, Reconciliation) and done.repaired > 0)
-        return replace(done, notes=(*done.notes, *notes)) if done is not None and notes else done
+            is_changed = isinstance(done, Reconciliation) and done.repaired > 0
+        notes = self.on_done(is_changed)
+        if done is None or not notes:
+            return done
+        return replace(done, notes=(*done.notes, *notes))
 
-    @of_entry
+    @_in_plan_context
     def try_load(self, run_id: str | None, checks: dict[str, Reconciliation] | None = None) -> LoadResult:
-        """If the load is as good as a verification, that goes to `checks`."""
+        """Load the table once, without retries. If the load is as good as a verification, that goes to `checks`."""
         options = self.options
         run_id = run_id or journal.run_id()
-        seen = list[Reconciliation | None]()
-        self._checks.clear()
+        self._file_checks.clear()
         if options.capture == "log" and self.visit and self.visit.loaded_from:
             # It has been read whole, and is to catch up with a snapshot. Another whole read would overtake that too.
             options = options.model_copy(update={"full": False})
 
-        def on_read(load: LoadContext, conformed: Conformed) -> Additions:
-            if self.location.file:
-                halt_if_entry_renamed(load, conformed.extract, shown(self.location.file), self.planned, self.source)
-            if self.visit and database:
-                _tell_of_read(self.visit, load, conformed, source)
-                return Additions(notes=self.visit.notes(database))
-            return Additions()
+        implied_check: Reconciliation | None = None
 
         def on_planned(plan: LoadPlan) -> None:
-            is_verified_in_full = self.verifies and options.verify is True
-            if checks is not None and is_verified_in_full and not isinstance(self.source, DropFolder):
-                seen.append(implied(plan))
+            nonlocal implied_check
+            if checks is not None and self._verifies_in_full and not isinstance(self.source, DropFolder):
+                implied_check = implied(plan)
 
-        def verify_file(file: Table, own: LoadOptions) -> None:
-            self._checks.append(check := self._repair(file, own, run_id))
-            if check.remaining:
-                raise DataError(f"{check.table} still differs from {file.label}, which was not archived. Run again.")
-
-        def prepare(source: Table, own: LoadOptions, is_dropped: bool) -> tuple[Table, LoadOptions]:
-            # A drop folder records its own failures.
-            with nullcontext() if is_dropped else recording(self.target, source.label, run_id, writes=not own.dry_run):
-                return KINDS[options.kind].prepare(source, own, is_dropped)
-
-        how = (not self.verifies, prepare, verify_file if self.verifies else None)
         with citing(self._cite), self._visiting(run_id) as (source, database), self._using_ranges():
             if self.visit:
                 self.visit.begin_load()
             result = run_loads(
-                KINDS[options.kind].planner, source, self.target, options, run_id, *how, on_read, on_planned
+                KINDS[options.kind].planner,
+                source,
+                self.target,
+                options,
+                run_id,
+                settles=not self.verifies,
+                prepare=partial(self._prepare_for_load, run_id),
+                verify=partial(self._verify_file, run_id) if self.verifies else None,
+                on_read=partial(self._on_read, source, database),
+                on_planned=on_planned,
             )
         if self.visit:
             self.visit.loaded_from = database
-        if checks is not None and seen and seen[-1]:
-            checks[self.name] = seen[-1]
+        if checks is not None and implied_check:
+            checks[self.name] = implied_check
         return result
+
+    def _prepare_for_load(
+        self, run_id: str | None, source: Table, options: LoadOptions, is_dropped: bool
+    ) -> tuple[Table, LoadOptions]:
+        """Have the kind prepare a source, and record a failure in the ledger. A drop folder records its own."""
+        prepare = KINDS[self.options.kind].prepare
+        if is_dropped:
+            return prepare(source, options, is_dropped)
+        with recording(self.target, source.label, run_id, writes=not options.dry_run):
+            return prepare(source, options, is_dropped)
+
+    def _on_read(self, source: Table, database: Database | None, load: LoadContext, conformed: Conformed) -> Additions:
+        """Halt if the entry was renamed, and return the visit's notes on the rows that have just been read."""
+        if self.location.file:
+            halt_if_entry_renamed(load, conformed.extract, shown(self.location.file), self.planned, self.source)
+        if self.visit and database:
+            _record_read(self.visit, load, conformed, source)
+            return Additions(notes=self.visit.notes(database))
+        return Additions()
+
+    def _verify_file(self, run_id: str | None, file: Table, options: LoadOptions) -> None:
+        """Verify and repair the table by a file of its drop folder, before that is archived."""
+        check = self._repair(file, options, run_id)
+        self._file_checks.append(check)
+        if check.remaining:
+            raise DataError(f"{check.table} still differs from {file.label}, which was not archived. Run again.")
 
     def _using_ranges(self) -> AbstractContextManager[None]:
         """Allow ranges from an earlier snapshot if a full verification follows, or no other table need agree."""
         if self.visit is None or self.visit.instant.is_asked:
             return nullcontext()
-        is_verified = self.verifies and self.options.verify is True
-        return task_with(mixes_instants=is_verified or not self.visit.instant.has_many_tables)
+        return task_with(mixes_instants=self._verifies_in_full or not self.visit.instant.has_many_tables)
 
     def verify(self, run_id: str | None = None) -> Reconciliation | None:
         """Verify and repair the table as the plan says. None if the plan says not to.
 
         A drop folder's files are verified by `load`, before each is archived, and this gives what that found.
         """
-        table = replace(self, visit=self._waiting[-1]) if self._waiting else self
+        table = replace(self, visit=self._open_visits[-1]) if self._open_visits else self
         try:
-            return self._persist(table.try_verify, run_id) if self.verifies else None
+            return self._with_retries(table.try_verify, run_id) if self.verifies else None
         finally:
             self._end_visit()
 
-    @of_entry
+    @_in_plan_context
     def try_verify(self, run_id: str | None) -> Reconciliation | None:
+        """Verify and repair the table once, without retries. If its snapshot was lost, it is first loaded again."""
         if isinstance(self.source, DropFolder):
-            return _add_up(self._checks) if self._checks else None
+            return _combined(self._file_checks) if self._file_checks else None
         run_id = run_id or journal.run_id()
-        for loads_left in reversed(range(_LOADS)):
+        for loads_left in reversed(range(_MOST_LOADS)):
             with citing(self._cite), self._visiting(run_id, VERIFY) as (source, database):
                 if self.visit is None or self.visit.is_loaded_from(database):
                     return self._repair(*self._prepared(source), run_id)
@@ -285,16 +343,16 @@ class PlanTable:
         return KINDS[self.options.kind].prepare(source, self.options, False)
 
     def _repair(self, source: Table, options: LoadOptions, run_id: str | None) -> Reconciliation:
-        narrowing = (
-            self.options.verify if isinstance(self.options.verify, Narrowing) and not self.options.full else None
-        )
+        narrowing = None
+        if isinstance(self.options.verify, Narrowing) and not self.options.full:
+            narrowing = self.options.verify
+        of_visit: dict[str, Any] = {}
+        if self.visit:
+            of_visit = {"is_overtaken": self.visit.is_overtaken, "doubts": self.visit.doubts}
         with self.comparing:
-            asked: dict[str, Any] = {}
-            if self.visit:
-                asked = {"is_overtaken": self.visit.is_overtaken, "doubts": self.visit.doubts}
-            return run_reconcile(source, self.target, options, True, run_id, narrowing, **asked)
+            return run_reconcile(source, self.target, options, True, run_id, narrowing, **of_visit)
 
-    @of_entry
+    @_in_plan_context
     def reconcile(self, repair: bool = False) -> Reconciliation:
         """Compare the table with its source in full, whatever the plan says."""
         with citing(self._cite):
@@ -310,7 +368,7 @@ class PlanTable:
         return render("plan", tables=[self])
 
 
-def _tell_of_read(visit: Visit, load: LoadContext, conformed: Conformed, source: Table) -> None:
+def _record_read(visit: Visit, load: LoadContext, conformed: Conformed, source: Table) -> None:
     """Tell the visit how a load has read its source."""
     rows = load.source
     visit.is_read_ahead = isinstance(source, TableFeed) and source.is_read_ahead
@@ -320,8 +378,8 @@ def _tell_of_read(visit: Visit, load: LoadContext, conformed: Conformed, source:
     visit.is_read_whole = conformed.is_whole
 
 
-def _add_up(checks: list[Reconciliation]) -> Reconciliation:
-    """The differences shown are those of the last file that had any."""
+def _combined(checks: list[Reconciliation]) -> Reconciliation:
+    """Return one verification for all of a drop folder's files, with the differences of the last that had any."""
     found = next((check.found for check in reversed(checks) if check.found.differing), checks[-1].found)
     notes = tuple(dict.fromkeys(note for check in checks for note in check.notes))
     return replace(checks[-1], found=found, repaired=sum(check.repaired for check in checks), notes=notes)

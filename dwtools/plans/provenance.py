@@ -14,9 +14,9 @@ from dwtools.plans.entries import Document
 
 
 def as_data(document: Document) -> dict[str, Any]:
-    """What a plan says, as JSON data. Rows that are written in it are cell values, so a digest stands for them."""
-    said = {name: getattr(document, name) for name in Document.model_fields if name in document.model_fields_set}
-    data: dict[str, Any] = _plain(said)
+    """Return what a plan says, as JSON data. Rows that are written in it are cell values, so a digest replaces them."""
+    given = {name: getattr(document, name) for name in Document.model_fields if name in document.model_fields_set}
+    data: dict[str, Any] = _plain(given)
     for fields in data["tables"].values():
         if "rows" in fields:
             fields["rows"] = "sha256:" + hashlib.sha256(json.dumps(fields["rows"]).encode()).hexdigest()
@@ -32,14 +32,16 @@ def _plain(value: Any) -> Any:
 
 
 def origin_of(document: Mapping[str, Any], file: str) -> dict[str, str | None]:
-    """The columns of `dw_runs`."""
+    """Return the columns of `dw_runs` that say where a run came from."""
     environment = os.environ.get("DWTOOLS_ENV") or None
-    plan = json.dumps({**document, **({} if file == DEFAULT_PLAN else {FILE: file})})
-    return {"plan": plan, "environment": environment, "git_commit": git_commit(project_root())}
+    plan = dict(document)
+    if file != DEFAULT_PLAN:
+        plan[FILE] = file
+    return {"plan": json.dumps(plan), "environment": environment, "git_commit": git_commit(project_root())}
 
 
 def git_commit(folder: Path) -> str | None:
-    """It ends in "+" if params/ or notebooks/ have changes that are not committed."""
+    """Return the project's commit, if any. It ends in "+" if params/ or notebooks/ have uncommitted changes."""
 
     def git(*words: str) -> str:
         command = ["git", "--no-optional-locks", *words]
@@ -47,6 +49,7 @@ def git_commit(folder: Path) -> str | None:
 
     try:
         commit = git("rev-parse", "--verify", "HEAD").strip()
-        return commit + "+" * bool(git("status", "--porcelain", "--untracked-files=all", "--", "params", "notebooks"))
+        changes = git("status", "--porcelain", "--untracked-files=all", "--", "params", "notebooks")
     except (OSError, subprocess.SubprocessError):
         return None
+    return f"{commit}+" if changes else commit

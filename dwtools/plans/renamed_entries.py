@@ -45,6 +45,7 @@ def halt_if_entry_renamed(
 def _is_same_load(
     ledger: Ledger, former: str, load: LoadContext, extract: ExtractPlan, plan_file: str, source: Table
 ) -> bool:
+    """Return whether this plan last loaded `former` as the same kind, from the same source and by the same key."""
     position = read_position(ledger, former)
     if position is None:
         return False

@@ -23,14 +23,14 @@ class Retries:
     waiting: Callable[[], AbstractContextManager[None]] = nullcontext  # around each wait
 
     def __call__(self, subject: str, work: Callable[[], Done]) -> Done:
-        """What a later try commits has a note of the error."""
+        """Do the work, and try it again after a transient error. What a later try commits has a note of the error."""
         notes: list[Note] = []
 
         def attempt() -> Done:
             with task_with(notes=(*task().notes, *notes)), needing_room(subject):
                 return work()
 
-        def tell(state: RetryCallState) -> None:
+        def announce_retry(state: RetryCallState) -> None:
             error = str(state.outcome and state.outcome.exception()).rstrip(". ")
             number = state.attempt_number
             notes[:] = [Note(f"It took {number + 1} tries. The last error was: {error}.")]
@@ -41,7 +41,7 @@ class Retries:
             stop=stop_after_attempt(self.count + 1),
             wait=wait_fixed(self.seconds),
             sleep=self._wait,
-            before_sleep=tell,
+            before_sleep=announce_retry,
             reraise=True,
         )(attempt)
 

@@ -14,20 +14,30 @@ Given = str | Sequence[str] | None
 
 
 def disabled_in(location: SourceLocation, tables: Sequence[PlanTable], disabled: Given) -> dict[str, str]:
+    """Return the tables that the plan's `disabled`, or their own `enabled`, switches off, each with that reason."""
+    _refuse_groups_named_like_tables(tables)
+    names = [*_listed(disabled), *(table.name for table in tables if not table.options.enabled)]
+    with location.blamed():
+        return dict.fromkeys(_named("disabled=", tables, names), DISABLED)
+
+
+def _refuse_groups_named_like_tables(tables: Sequence[PlanTable]) -> None:
     names = {table.name.casefold() for table in tables}
     for table in tables:
-        if twin := next((group for group in table.options.group if group.casefold() in names), None):
-            raise table.location.at("group").error(f"{twin} is both a table and a group. Rename the group.")
-    off = [*_listed(disabled), *(table.name for table in tables if not table.options.enabled)]
-    with location.blamed():
-        return dict.fromkeys(_named("disabled=", tables, off), DISABLED)
+        for group in table.options.group:
+            if group.casefold() in names:
+                raise table.location.at("group").error(f"{group} is both a table and a group. Rename the group.")
 
 
 def left_out(tables: Sequence[PlanTable], disabled: dict[str, str], select: Given, skip: Given) -> dict[str, str]:
-    """Each with the reason."""
-    chosen = _named("select", tables, _listed(select)) if _listed(select) else [table.name for table in tables]
-    if off := next((n for n in _listed(select) if disabled.keys() >= set(_named("select", tables, [n]))), None):
-        raise ConfigError(f"{off} is disabled in the plan. Enable it, or load a table alone with: dwtools load TABLE")
+    """Return the tables that a run with this `select` and `skip` does not load, each with the reason."""
+    selected = _listed(select)
+    chosen = _named("select", tables, selected) if selected else [table.name for table in tables]
+    for name in selected:
+        if disabled.keys() >= set(_named("select", tables, [name])):
+            raise ConfigError(
+                f"{name} is disabled in the plan. Enable it, or load a table alone with: dwtools load TABLE"
+            )
     running = set(chosen) - set(_named("skip", tables, _listed(skip))) - disabled.keys()
     if not running:
         raise ConfigError("No table is left to load. Enable or select one.")
@@ -39,9 +49,12 @@ def _listed(given: Given) -> list[str]:
 
 
 def _named(option: str, tables: Sequence[PlanTable], names: Iterable[str]) -> list[str]:
-    """The tables that have these names or groups. A dimension's copies in marts go with it."""
+    """Return the tables that have these names or groups. A dimension's copies in marts go with it."""
     own = {table.name: (table.name, *table.options.group) for table in tables}
-    labels = {t.name: {label.casefold() for label in (*own[t.name], *own.get(t.master or "", ()))} for t in tables}
+    labels = {}
+    for table in tables:
+        of_master = own.get(table.master or "", ())
+        labels[table.name] = {label.casefold() for label in (*own[table.name], *of_master)}
     for name in names:
         if not any(name.casefold() in known for known in labels.values()):
             refuse_login(name)

@@ -1,4 +1,4 @@
-"""A name under a plan's own `sensitive` that no table has is misspelt, and would hide nothing."""
+"""Refuse a name under a plan's own `sensitive` that no table has. It is misspelt, and would hide nothing."""
 
 import difflib
 import json
@@ -22,57 +22,68 @@ _NEAR = 0.75  # how like a column a name must be to count as misspelt, while som
 
 
 def refuse_misspelt(plan: Plan) -> None:
-    """Before any row is read. Once a load has met a name the ledger has it, and no source is opened for it."""
-    missing = {str(name).casefold(): str(name) for name in names_in(plan.document.get("sensitive"))}
-    known = dict[str, str]()
-    is_sure = True
-    for columns in _columns(plan) if missing else ():
-        is_sure &= columns is not None
-        known |= {name.casefold(): name for name in columns or ()}
-        if missing.keys() <= known.keys():
+    """Refuse a sensitive name that no column has. Call this before any row is read.
+
+    Once a load has met a name the ledger has it, and no source is opened for it.
+    """
+    wanted = {str(name).casefold(): str(name) for name in names_in(plan.document.get("sensitive"))}
+    if not wanted:
+        return
+    known: dict[str, str] = {}
+    are_all_known = True
+    for columns in _columns(plan):
+        if columns is None:
+            are_all_known = False
+        else:
+            known |= {name.casefold(): name for name in columns}
+        if wanted.keys() <= known.keys():
             return
+
     entries = json.dumps(plan.document.get("tables"), ensure_ascii=False).casefold()  # an entry may make the column
-    for folded, name in missing.items():
-        if folded not in known and not re.search(rf"(?<!\w){re.escape(folded)}(?!\w)", entries):
-            near = difflib.get_close_matches(folded, known, 1, _NEAR)
-            if near or is_sure:
-                hint = f"Did you mean {known[near[0]]!r}?" if near else "Correct it, or take it out."
-                raise plan.location.cite(
-                    ConfigError(
-                        f"No table has a column {name!r}, which sensitive= names. {hint}",
-                        option="sensitive",
-                        value=name,
-                    )
-                )
+    for folded, name in wanted.items():
+        if folded in known or re.search(rf"(?<!\w){re.escape(folded)}(?!\w)", entries):
+            continue
+        near = difflib.get_close_matches(folded, known, 1, _NEAR)
+        if near or are_all_known:
+            hint = f"Did you mean {known[near[0]]!r}?" if near else "Correct it, or take it out."
+            problem = f"No table has a column {name!r}, which sensitive= names. {hint}"
+            raise plan.location.cite(ConfigError(problem, option="sensitive", value=name))
 
 
 def _columns(plan: Plan) -> Iterator[list[str] | None]:
-    """The cheapest first. None for a table of which nothing is known yet."""
-    for site in plan.sites:
+    """Yield lists of column names, the cheapest to get first. None stands for columns that are not known yet."""
+    for database in plan.sites:
         declared = []
-        with suppress(Error), site.ledger() as ledger:
+        with suppress(Error), database.ledger() as ledger:
             declared = [each.column_name for each in declarations(ledger.session)]
         yield declared
     for table in plan.tables:
         yield _names(table.target) or []
-        yield from _coming(table)
+        yield from _source_columns(table)
 
 
-def _coming(table: PlanTable) -> Iterator[list[str] | None]:
-    """What a table reads from another of the plan has that one's columns."""
-    if isinstance(source := table.source, DropFolder):
+def _source_columns(table: PlanTable) -> Iterator[list[str] | None]:
+    """Yield the column names of a table's source, and None if there may be more."""
+    source = table.source
+    if isinstance(source, DropFolder):
         with suppress(Error):
-            yield from (_names(source_of(path, table.options)) for path in source.waiting()[:1])
+            for path in source.waiting()[:1]:
+                yield _names(source_of(path, table.options))
         yield None
-    else:
-        found = None if table.options.capture == "debezium" else _names(source)
-        yield [] if found is None and table.after and table.origin else found
-        if found is not None and table.origin:
+        return
+    found = None if table.options.capture == "debezium" else _names(source)
+    if found is not None:
+        yield found
+        if table.origin:
             yield from _names_below(table.origin)
+    elif table.after and table.origin:
+        yield []  # it reads another table of the plan, and has that one's columns
+    else:
+        yield None
 
 
 def _names_below(table: DatabaseTable) -> Iterator[list[str] | None]:
-    """Give the columns of the tables that a view or a query reads, and then None if there may be more."""
+    """Yield the columns of the tables that a view or a query reads, and then None if there may be more."""
     try:
         with table.database.session() as session:
             found = derivation_of(session, table.relation, Sensitive())

@@ -6,7 +6,7 @@ from datetime import datetime
 from dwtools.dialects import TableName
 from dwtools.ledger.positions import read_position
 from dwtools.loading.attempt import begin_attempt
-from dwtools.plans.order import BESIDE, default_schemas
+from dwtools.plans.order import SIDE_TABLE_SUFFIX, default_schemas
 from dwtools.plans.plan import Plan
 from dwtools.plans.plan_table import PlanTable
 from dwtools.tables import Database
@@ -14,13 +14,14 @@ from dwtools.tables import Database
 
 def is_home(plan: Plan, database: Database) -> bool:
     """Return whether the plan loads into the database."""
-    return any(site.database.address.place == database.address.place for site in plan.sites)
+    return any(loaded.database.address.place == database.address.place for loaded in plan.sites)
 
 
 def tables_by_source(plan: Plan) -> dict[Database, list[PlanTable]]:
     """Return the tables that a run reads as of one instant, for each database that they come from.
 
-    In the warehouse and its marts, those are only the tables of others. Queries there may read what the run loads.
+    A source in the warehouse or a mart counts only if it is a table that the plan does not load. A query there does
+    not, since it may read what the run loads.
     """
     found: dict[Database, list[PlanTable]] = {}
     for table in plan.tables:
@@ -41,8 +42,9 @@ def _is_loaded(plan: Plan, database: Database, table: TableName) -> bool:
     defaults = default_schemas(database)
     schema = (table.schema or "").casefold()
     schemas = defaults if schema in defaults else (schema,)
-    for place, its_schema, name in (each.identity for each in plan.tables):
-        is_alike = name in (table.name.casefold(), BESIDE.sub("", table.name.casefold()))
+    for planned in plan.tables:
+        place, its_schema, name = planned.identity
+        is_alike = name in (table.name.casefold(), SIDE_TABLE_SUFFIX.sub("", table.name.casefold()))
         if is_alike and place == database.address.place and its_schema in schemas:
             return True
     return False

@@ -40,7 +40,7 @@ class Instant:
 
     @contextmanager
     def reading(self) -> Iterator[Database]:
-        """Give the snapshot, or else the database itself."""
+        """Yield the snapshot, or else the database itself."""
         with self._lock:
             snapshot = self._snapshot()
             if snapshot:
@@ -56,6 +56,7 @@ class Instant:
                 self._close_unused()
 
     def _snapshot(self) -> SharedSnapshot | None:
+        """Return the current snapshot, which is taken if there is none or it was lost. None if the run holds none."""
         if self._is_held is None:
             self._choose_guard()
         if not self._is_held:
@@ -72,6 +73,7 @@ class Instant:
         return self.latest
 
     def _choose_guard(self) -> None:
+        """Decide whether to hold a snapshot or to watch a file, and note the tables that neither protects."""
         with self.source.session() as session:
             is_held = self.is_asked or session.has_free_snapshots()
             if is_held:
@@ -96,7 +98,7 @@ class Instant:
             return session.file_stamp()
 
     def move_on(self) -> None:
-        """Have later reads see the source as it is then."""
+        """Give up the current snapshot, so that later reads see the source as it is then."""
         with self._lock:  # which a worker holds while it takes a snapshot
             if self.latest:
                 self.latest.is_lost = True
@@ -154,7 +156,7 @@ class Visit:
 
     @contextmanager
     def reading(self, table: DatabaseTable) -> Iterator[Database]:
-        """Give the database to read the table from."""
+        """Yield the database to read the table from."""
         if self.instant.is_home and _may_change_with_the_run(table):
             yield table.database
         else:

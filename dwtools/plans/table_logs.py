@@ -21,9 +21,12 @@ def logs_of(report: Path) -> Path:
 
 
 def log_name(table: str) -> str:
-    """A name that had to be changed gains a digest, so that no two tables share a file."""
+    """Return the name of a table's log file. One that had to be changed gains a digest, so that no two are alike."""
     safe = re.sub(r"(?i)[^\w.-]|^[.-]|^(?=(con|prn|aux|nul|com\d|lpt\d)\b)", "_", table[:50])
-    return f"{safe}.log" if safe == table else f"{safe}~{hashlib.sha256(table.encode()).hexdigest()[:8]}.log"
+    if safe == table:
+        return f"{safe}.log"
+    digest = hashlib.sha256(table.encode()).hexdigest()[:8]
+    return f"{safe}~{digest}.log"
 
 
 @contextmanager
@@ -33,13 +36,15 @@ def logging_for(table: str, run_id: str) -> Iterator[None]:
     log = None
     with suppress(OSError):
         if folder.parent.is_dir():
-            log = (folder if folder.is_dir() else private_folder(folder)) / log_name(table)
+            if not folder.is_dir():
+                folder = private_folder(folder)
+            log = folder / log_name(table)
     with task_with(log=log):
         yield
 
 
 def safely(error: Exception) -> str:
-    """Of an unforeseen error, only its place. Its message may quote a password or a value."""
+    """Return an error's text for a log. Of an unforeseen error it has just the place, as that may quote a secret."""
     if isinstance(error, Error):
         return str(error)
     frame = traceback.extract_tb(error.__traceback__)[-1]
