@@ -38,11 +38,12 @@ class History(BaseModel):
     missed: AwareDatetime | None = None  # the last deadline that was escalated
     others: dict[str, "History"] = {}  # the same of each plan that has run, other than the notebook's usual one
 
-    def finished(self, now: datetime) -> None:
-        self.finishes = [*(end for end in self.finishes if now - end < timedelta(days=3)), now]
+    def record_finish(self, now: datetime) -> None:
+        recent = [end for end in self.finishes if now - end < timedelta(days=3)]
+        self.finishes = [*recent, now]
 
 
-class Page(NamedTuple):
+class ReportedRun(NamedTuple):
     """A run, as its report tells of it."""
 
     run_id: str
@@ -53,7 +54,7 @@ class Page(NamedTuple):
 
 
 def plan_label(name: str, located: Located) -> str:
-    """Return whose run it is. A trial into another warehouse than the notebook's usual one is not the plan's own."""
+    """Return the name that a run's plan has in the history. A trial into another warehouse counts as another plan."""
     if located.warehouse and located.warehouse != locate(name).warehouse:
         return hide_passwords(f"{located.plan} into {located.warehouse}")
     return located.plan
@@ -61,10 +62,12 @@ def plan_label(name: str, located: Located) -> str:
 
 def title_of(name: str, plan: str) -> str:
     """Return what mail calls a notebook's runs of a plan."""
-    return name if plan == locate(name).plan else f"{name} ({plan or 'tables of its own'})"
+    if plan == locate(name).plan:
+        return name
+    return f"{name} ({plan or 'tables of its own'})"
 
 
-def pages_of(name: str, plan: str | None = None) -> list[Page]:
+def reported_runs(name: str, plan: str | None = None) -> list[ReportedRun]:
     """Return a notebook's runs, or just those of one plan, oldest first."""
     usual = locate(name).plan
     found = []
@@ -72,13 +75,13 @@ def pages_of(name: str, plan: str | None = None) -> list[Page]:
         if facts["name"] == name and "run_id" in facts and facts["environment"] == environment():
             started = datetime.fromisoformat(facts["started"]).replace(tzinfo=UTC)
             ended = None if facts["pending"] else started + timedelta(seconds=facts["seconds"])
-            found.append(Page(facts["run_id"], started, ended, facts["finished"], facts.get("plan", usual)))
-    return sorted((page for page in found if plan in (None, page.plan)), key=lambda page: page.started)
+            found.append(ReportedRun(facts["run_id"], started, ended, facts["finished"], facts.get("plan", usual)))
+    return sorted((run for run in found if plan in (None, run.plan)), key=lambda run: run.started)
 
 
 @contextmanager
 def history_of(name: str, plan: str, problems: list[str]) -> Iterator[History]:
-    """One plan's history, to change. A full disk or a damaged file goes to `problems`, and stops no mail."""
+    """Yield a plan's history, then save it. A full disk or a damaged file goes to `problems`, and stops no mail."""
     file = project_root() / "reports" / file_name(f".escalation-{name.replace('/', '_')}", "json")
     with ExitStack() as held:
         with suppress(OSError):

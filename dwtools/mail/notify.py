@@ -15,9 +15,9 @@ from dwtools.execution import report
 from dwtools.execution.run_location import locate
 from dwtools.ledger import ledger
 from dwtools.ledger.runs import new_run_id
-from dwtools.mail.deadline import in_utc, judge_end
+from dwtools.mail.deadline import escalate_if_late, in_utc
 from dwtools.mail.escalation import count_killed, count_run, escalate
-from dwtools.mail.history import history_of, pages_of, plan_label, title_of
+from dwtools.mail.history import history_of, plan_label, reported_runs, title_of
 from dwtools.mail.messages import about_error, about_run
 from dwtools.mail.settings import read_settings
 from dwtools.mail.smtp import Message, SmtpClient
@@ -35,7 +35,8 @@ def run_and_notify(
         problems += notify(name, summary, page, now=now)
         return summary, page, problems
     except Exception as error:
-        problems += [] if isinstance(error, NothingToResumeError) else notify_refused(name, error, plan, now=now)
+        if not isinstance(error, NothingToResumeError):
+            problems += notify_refused(name, error, plan, now=now)
         raise
     finally:
         for problem in dict.fromkeys(problems):
@@ -45,37 +46,39 @@ def run_and_notify(
 def notify(name: str, summary: RunSummary, page: Path, *, now: datetime | None = None) -> list[str]:
     """Send the mail for a run that ended at `now`. The problems also go on its page."""
 
-    def ended(name: str, post: SmtpClient) -> None:
-        _ended(name, summary, about_run(summary, page), post)
+    def send(name: str, client: SmtpClient) -> None:
+        _announce_end(name, summary, about_run(summary, page), client)
 
-    return _shown(page, _mailing(name, now, ended))
+    problems = _with_client(name, now, send)
+    _warn_on_page(page, problems)
+    return problems
 
 
 def notify_refused(name: str, error: Exception, plan: str = DEFAULT_PLAN, *, now: datetime | None = None) -> list[str]:
     """Send the mail for a run that `error` left without a summary: a refusal, or a full disk."""
     summary = RunSummary(new_run_id(), ledger.now(), 0, (), problem=_describe(error), plan=plan)
 
-    def ended(name: str, post: SmtpClient) -> None:
-        _ended(name, summary, about_error(summary.problem, isinstance(error, ConfigError)), post)
+    def send(name: str, client: SmtpClient) -> None:
+        _announce_end(name, summary, about_error(summary.problem, isinstance(error, ConfigError)), client)
 
-    return _mailing(name, now, ended)
+    return _with_client(name, now, send)
 
 
 def notify_starting(name: str, plan: str = DEFAULT_PLAN, *, now: datetime | None = None) -> list[str]:
     """Escalate if the last runs were all killed, since none of them could. Call it before the page is written."""
 
-    def starting(name: str, post: SmtpClient) -> None:
-        with history_of(name, plan, post.problems) as history:
+    def escalate_killed(name: str, client: SmtpClient) -> None:
+        with history_of(name, plan, client.problems) as history:
             counted = history.counted
-            count_killed(history, pages_of(name, plan))
+            count_killed(history, reported_runs(name, plan))
             if history.counted != counted:
-                escalate(title_of(name, plan), history, post)
+                escalate(title_of(name, plan), history, client)
 
-    return _mailing(name, now, starting)
+    return _with_client(name, now, escalate_killed)
 
 
 def send_mail(summary: RunSummary, *, name: str = "nightly") -> list[str]:
-    """Write a run's report, and send the mail that `dwtools run NAME` would. Returns, and prints, what went wrong.
+    """Write a run's report, and send the mail that `dwtools run NAME` would. Return, and print, what went wrong.
 
     Under `dwtools run` it does nothing, since that sends the mail itself.
     """
@@ -88,63 +91,69 @@ def send_mail(summary: RunSummary, *, name: str = "nightly") -> list[str]:
 def _send_mail(summary: RunSummary, name: str) -> list[str]:
     page = project_root() / "reports" / f"{Path(name).name}-{summary.run_id}.html"
     usual = locate(name)
-    given = dict(zip((summary.rerun or ())[::2], (summary.rerun or ())[1::2], strict=True))
+    rerun = summary.rerun or ()
+    given = dict(zip(rerun[::2], rerun[1::2], strict=True))
     # Plain papermill does not say which file listed the tables, so those count as the notebook's usual ones.
     located = usual._replace(plan=summary.plan or usual.plan, warehouse=given.get("warehouse"))
     summary = replace(summary, plan=plan_label(name, located))
 
-    def ended(name: str, post: SmtpClient) -> None:
+    def send(name: str, client: SmtpClient) -> None:
         with suppress(OSError):  # the mail then says that it is left out
             report.write(page, name, summary, None)
-        _ended(name, summary, about_run(summary, page), post)
+        _announce_end(name, summary, about_run(summary, page), client)
 
-    problems = _shown(page, _mailing(name, None, ended))
+    problems = _with_client(name, None, send)
+    _warn_on_page(page, problems)
     for problem in problems:
         say(problem)
     return problems
 
 
-def _mailing(name: str, now: datetime | None, work: Callable[[str, SmtpClient], None]) -> list[str]:
+def _with_client(name: str, now: datetime | None, work: Callable[[str, SmtpClient], None]) -> list[str]:
+    """Do the work if the notebook's runs are mailed, and return what went wrong in it."""
     name = name.removesuffix(".ipynb")
     problems = []
     try:
-        if (settings := read_settings()) and name in settings.notebooks:
-            post = SmtpClient(settings, in_utc(now))
-            problems = post.problems
-            work(name, post)
+        settings = read_settings()
+        if settings and name in settings.notebooks:
+            client = SmtpClient(settings, in_utc(now))
+            problems = client.problems
+            work(name, client)
     except Exception as error:
         problems.append(f"Mail was not sent. {_describe(error)}")
     return problems
 
 
-def _ended(name: str, summary: RunSummary, letter: Message, post: SmtpClient) -> None:
+def _announce_end(name: str, summary: RunSummary, message: Message, client: SmtpClient) -> None:
+    """Mail the lists that hear of a run's end, and then count the run in the history and escalate what is due."""
     title = title_of(name, summary.plan)
-    letter = replace(letter, subject=f"{title}: {letter.subject}")
+    message = replace(message, subject=f"{title}: {message.subject}")
     if not summary.ok:
-        post.send("errors", replace(letter, subject=f"Error report: {letter.subject}"))
-    post.send("completion", letter)
-    with history_of(name, summary.plan, post.problems) as history:
+        client.send("errors", replace(message, subject=f"Error report: {message.subject}"))
+    client.send("completion", message)
+    with history_of(name, summary.plan, client.problems) as history:
         started = in_utc(summary.started_at)
-        pages = pages_of(name, summary.plan)
-        earlier = [p for p in pages if p.run_id != summary.run_id and (p.ended or p.started < started)]
-        judge_end(name, summary.plan, history, earlier, post, post.now - timedelta(seconds=summary.seconds))
+        others = [run for run in reported_runs(name, summary.plan) if run.run_id != summary.run_id]
+        earlier = [run for run in others if run.ended or run.started < started]
+        escalate_if_late(name, summary.plan, history, earlier, client, client.now - timedelta(seconds=summary.seconds))
         count_killed(history, earlier)
-        count_run(history, summary, post.now)
+        count_run(history, summary, client.now)
         if report.is_whole(summary):
-            history.finished(post.now)
-        escalate(title, history, post)
+            history.record_finish(client.now)
+        escalate(title, history, client)
 
 
-def _shown(page: Path, problems: list[str]) -> list[str]:
+def _warn_on_page(page: Path, problems: list[str]) -> None:
     if problems:
         with suppress(OSError, ValueError):
             report.add_warnings(page, problems)
-    return problems
 
 
 def _describe(error: Exception) -> str:
-    """An unforeseen error's message is left out, since it may quote a password or a value."""
+    """Return an error's text. Of an unforeseen error it has just the place, as that may quote a password or a value."""
     if isinstance(error, Error | OSError):
         return str(error)
-    frames = traceback.extract_tb(error.__traceback__)[-1:]
-    return type(error).__name__ + "".join(f" at {Path(f.filename).name}, line {f.lineno}" for f in frames) + "."
+    frames = traceback.extract_tb(error.__traceback__)
+    if not frames:
+        return f"{type(error).__name__}."
+    return f"{type(error).__name__} at {Path(frames[-1].filename).name}, line {frames[-1].lineno}."

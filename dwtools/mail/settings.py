@@ -33,12 +33,13 @@ class Deadline(NamedTuple):
         return datetime.combine(day, self.at, self.zone).astimezone(UTC)
 
     def last(self, now: datetime) -> datetime:
-        """The latest one that has passed."""
+        """Return the latest deadline that has passed."""
         today = now.astimezone(self.zone).date()
         return self.on(today) if self.on(today) <= now else self.on(today - _DAY)
 
     def next(self, now: datetime) -> datetime:
-        return self.on(self.last(now).astimezone(self.zone).date() + _DAY)
+        last_day = self.last(now).astimezone(self.zone).date()
+        return self.on(last_day + _DAY)
 
     def __str__(self) -> str:
         return f"{self.at:%H:%M} {self.zone.key}"
@@ -119,7 +120,7 @@ class Settings(Options):
 
 
 def environment() -> str | None:
-    """None for the default one."""
+    """Return the environment's name, or None for the default one."""
     if (name := connections.environment()) == connections.DEFAULT_ENVIRONMENT:
         return None
     if not re.fullmatch(r"[\w-]+", name):
@@ -128,12 +129,12 @@ def environment() -> str | None:
 
 
 def file_name(stem: str, suffix: str) -> str:
-    """A file's name, such as mail.yml, or mail.test.yml where DWTOOLS_ENV is test."""
+    """Return a file's name, such as mail.yml, or mail.test.yml where DWTOOLS_ENV is test."""
     return ".".join(filter(None, [stem, environment(), suffix]))
 
 
 def settings_file() -> Path:
-    """An environment never falls back to the plain file, so that a test cannot mail production's lists."""
+    """Return the environment's own file. There is no fallback, so that a test cannot mail production's lists."""
     return project_root() / "params" / file_name("mail", "yml")
 
 

@@ -1,4 +1,4 @@
-"""Handing a letter to the mail server, over verified TLS or not at all."""
+"""Handing a message to the mail server, over verified TLS or not at all."""
 
 import gzip
 import io
@@ -36,26 +36,26 @@ class Message:
 
 
 class SmtpClient:
-    """Sends letters, and keeps in `problems` what went wrong."""
+    """Sends messages, and keeps in `problems` what went wrong."""
 
     def __init__(self, settings: Settings, now: datetime) -> None:
         self.settings = settings
         self.now = now
         self.problems: list[str] = []
 
-    def send(self, list_name: str, letter: Message) -> bool:
-        """Whether the server took the letter for anyone on the list."""
+    def send(self, list_name: str, message: Message) -> bool:
+        """Send a message to one list, and return whether the server took it for anyone there."""
         if not self.settings.lists[list_name]:
             return False
         try:
             try:
-                refused = self._deliver(list_name, letter, ROOM_BYTES)
+                refused = self._deliver(list_name, message, ROOM_BYTES)
             except smtplib.SMTPResponseException as error:
-                if error.smtp_code != _TOO_BIG or not letter.files:
+                if error.smtp_code != _TOO_BIG or not message.files:
                     raise
-                refused = self._deliver(list_name, letter, room=0)
+                refused = self._deliver(list_name, message, room=0)
         except (OSError, ConfigError) as error:
-            self.problems.append(f"Mail to the {list_name} list was not sent. {self._why(list_name, error)}")
+            self.problems.append(f"Mail to the {list_name} list was not sent. {self._explain(list_name, error)}")
             return False
         if refused:
             self.problems.append(
@@ -63,11 +63,12 @@ class SmtpClient:
             )
         return True
 
-    def _deliver(self, list_name: str, letter: Message, room: int) -> dict[str, tuple[int, bytes]]:
+    def _deliver(self, list_name: str, message: Message, room: int) -> dict[str, tuple[int, bytes]]:
+        """Send a message with up to `room` bytes of attachments, and return the recipients that the server refused."""
         settings = self.settings
         to = self.settings.lists[list_name]
-        message = self._message(to, letter, room)
-        context = self._context()
+        email = self._compose(to, message, room)
+        context = self._tls_context()
         password = self._password()
         if settings.port == IMPLICIT_TLS_PORT:
             server: smtplib.SMTP = smtplib.SMTP_SSL(settings.server, settings.port, timeout=SECONDS, context=context)
@@ -78,67 +79,73 @@ class SmtpClient:
                 server.ehlo_or_helo_if_needed()
                 if not server.has_extn("starttls"):
                     raise ConfigError(
-                        _at("server", f"{self._place} offers no STARTTLS. Use a port with TLS, such as 587 or 465.")
+                        _about_setting(
+                            "server", f"{self._place} offers no STARTTLS. Use a port with TLS, such as 587 or 465."
+                        )
                     )
                 server.starttls(context=context)
             if settings.user:
                 server.login(settings.user, password)
-            refused = server.send_message(message, parseaddr(settings.sender)[1], to)
-            with suppress(OSError):  # the letter has been taken
+            refused = server.send_message(email, parseaddr(settings.sender)[1], to)
+            with suppress(OSError):  # the message has been taken
                 server.quit()
         return refused
 
-    def _context(self) -> ssl.SSLContext:
+    def _tls_context(self) -> ssl.SSLContext:
         file = self.settings.ca_file and in_project(self.settings.ca_file)
         try:
             return ssl.create_default_context(cafile=file or None)
         except OSError:
-            raise ConfigError(_at("ca_file", f"{file} cannot be read as PEM certificates. Check its path.")) from None
+            raise ConfigError(
+                _about_setting("ca_file", f"{file} cannot be read as PEM certificates. Check its path.")
+            ) from None
 
     def _password(self) -> str:
         if not (variable := self.settings.password_variable):
             return ""
         if not (password := os.environ.get(variable)):
             raise ConfigError(
-                _at("password", f"It is ${{{variable}}}, but that environment variable is not set. Set it.")
+                _about_setting("password", f"It is ${{{variable}}}, but that environment variable is not set. Set it.")
             )
         if not f"{self.settings.user}{password}".isascii():
-            raise ConfigError(_at("user", f"The user and ${{{variable}}} can hold only ASCII. Use another login."))
+            raise ConfigError(
+                _about_setting("user", f"The user and ${{{variable}}} can hold only ASCII. Use another login.")
+            )
         return password
 
-    def _message(self, to: tuple[str, ...], letter: Message, room: int) -> EmailMessage:
-        message = EmailMessage(policy.SMTP.clone(cte_type="7bit"))
-        project = " ".join(filter(None, [project_root().name, environment()]))
-        # The library would decode an encoded word, line breaks and all.
-        subject = printable(" ".join(_fit(f"[{project}] {letter.subject}").split())).replace("=?", "= ?")
-        message["Subject"] = subject if len(subject) <= 200 else subject[:197] + "..."
-        message["From"], message["To"] = self.settings.sender, ", ".join(to)
-        message["Date"] = format_datetime(self.now)
-        message["Auto-Submitted"] = "auto-generated"
-        message["Message-ID"] = make_msgid(domain=parseaddr(self.settings.sender)[1].rpartition("@")[2])
-        attached, notes = _pack(letter.files, room)
-        message.set_content(printable(_fit("\n".join([letter.text, *notes])), keep="\n"))
+    def _compose(self, to: tuple[str, ...], message: Message, room: int) -> EmailMessage:
+        email = EmailMessage(policy.SMTP.clone(cte_type="7bit"))
+        email["Subject"] = _subject_line(message.subject)
+        email["From"] = self.settings.sender
+        email["To"] = ", ".join(to)
+        email["Date"] = format_datetime(self.now)
+        email["Auto-Submitted"] = "auto-generated"
+        _, sender = parseaddr(self.settings.sender)
+        email["Message-ID"] = make_msgid(domain=sender.rpartition("@")[2])
+        attached, notes = _attachments(message.files, room)
+        body = _safe_text("\n".join([message.text, *notes]))
+        email.set_content(printable(body, keep="\n"))
         for name, content in attached.items():
             kind = {".html": "text/html", ".gz": "application/gzip"}.get(Path(name).suffix, "text/plain")
             params = {"charset": "utf-8"} if kind.startswith("text") else {}
-            message.add_attachment(content, *kind.split("/"), filename=name, params=params)
-        return message
+            email.add_attachment(content, *kind.split("/"), filename=name, params=params)
+        return email
 
     @property
     def _place(self) -> str:
         return f"{self.settings.server}:{self.settings.port}"
 
-    def _why(self, list_name: str, error: Exception) -> str:
+    def _explain(self, list_name: str, error: Exception) -> str:
         if isinstance(error, ConfigError):
             return str(error)
         if isinstance(error, ssl.SSLCertVerificationError):
-            return _at(
+            return _about_setting(
                 "ca_file" if self.settings.ca_file else "server",
                 f"The certificate of {self._place} is not trusted: {error.verify_message.rstrip('.')}. "
                 "Check the server's name, and give ca_file if its authority is a private one.",
             )
         if isinstance(error, smtplib.SMTPAuthenticationError):  # its answer may quote the login, in any encoding
-            return _at(
+            return _about_setting(
                 "user",
                 f"{self._place} refused the login of {self.settings.user} ({error.smtp_code}). "
                 f"Check the user, and the password in {self.settings.password_variable}.",
@@ -149,29 +156,41 @@ class SmtpClient:
             found = f"answered {error.smtp_code} {self._quote(error.smtp_error)}"
         else:
             found = f"failed: {self._quote(str(error) or type(error).__name__)}"
-        return _at("server", f"{self._place} {found}. Check the settings with: dwtools mail --test")
+        return _about_setting("server", f"{self._place} {found}. Check the settings with: dwtools mail --test")
 
     def _refusal(self, list_name: str, refused: dict[str, tuple[int, bytes]]) -> str:
         named = ", ".join(f"{address} ({code} {self._quote(why)})" for address, (code, why) in refused.items())
-        return _at(list_name, f"{self._place} refused {named}. Check the list.")
+        return _about_setting(list_name, f"{self._place} refused {named}. Check the list.")
 
     def _quote(self, answer: str | bytes) -> str:
+        """Return the start of a server's answer, without the password or any control character."""
         text = answer.decode(errors="replace") if isinstance(answer, bytes) else answer
         if password := os.environ.get(self.settings.password_variable or ""):
             text = text.replace(password, "***")
         return "".join(c if c.isprintable() else " " for c in text)[:200].rstrip(". ")
 
 
-def _at(setting: str, message: str) -> str:
-    return f"{SourceLocation(settings_file(), 'The settings').at(setting)}: {message}"
+def _about_setting(setting: str, text: str) -> str:
+    """Return a text that starts with the line of one setting."""
+    return f"{SourceLocation(settings_file(), 'The settings').at(setting)}: {text}"
 
 
-def _fit(text: str) -> str:
+def _subject_line(subject: str) -> str:
+    """Return the subject on one line of up to 200 characters, after the project's name."""
+    project = " ".join(filter(None, [project_root().name, environment()]))
+    words = _safe_text(f"[{project}] {subject}").split()
+    line = printable(" ".join(words))
+    line = line.replace("=?", "= ?")  # the library would decode an encoded word, line breaks and all
+    return line if len(line) <= 200 else line[:197] + "..."
+
+
+def _safe_text(text: str) -> str:
+    """Return a text without passwords, and without characters that UTF-8 cannot encode."""
     return hide_passwords(text).encode(errors="replace").decode()
 
 
-def _pack(files: tuple[Path, ...], room: int) -> tuple[dict[str, bytes], list[str]]:
-    """The attachments by name, and a line on each file that is not there as it is."""
+def _attachments(files: tuple[Path, ...], room: int) -> tuple[dict[str, bytes], list[str]]:
+    """Return the attachments by name, and a line on each file that is compressed or left out."""
     attached = {}
     notes = []
     for file in files:
@@ -185,14 +204,16 @@ def _pack(files: tuple[Path, ...], room: int) -> tuple[dict[str, bytes], list[st
             notes.append(f"{file.name} ({size(length)}) is too big to mail. It is in {file.parent}.")
             continue
         room -= len(content)
-        attached[file.name if length <= PLAIN_BYTES else f"{file.name}.gz"] = content
-        if length > PLAIN_BYTES:
+        if length <= PLAIN_BYTES:
+            attached[file.name] = content
+        else:
+            attached[f"{file.name}.gz"] = content
             notes.append(f"{file.name} ({size(length)}) is attached compressed.")
     return attached, notes
 
 
 def _compressed(file: Path, room: int) -> bytes:
-    """Gives up once it is past `room`."""
+    """Return a file as gzip. It is cut short once that is larger than `room`."""
     packed = io.BytesIO()
     with file.open("rb") as plain, gzip.GzipFile(file.name, "wb", 6, packed) as packer:
         while packed.tell() <= room and (chunk := plain.read(1 << 20)):
