@@ -44,10 +44,12 @@ class Forecast:
         return (*self.attention, *self.entry, *self.columns, *self.notes)
 
     def __str__(self) -> str:
-        counts = [f"{n:,} {name}" for name in _COUNTS if (n := getattr(self, name))]
+        counts = {name: getattr(self, name) for name in _COUNTS}
+        parts = [self.status, *(f"{count:,} {name}" for name, count in counts.items() if count)]
         if self.attention:
-            counts.append("would need attention")
-        return f"{self.name}: {', '.join([self.status, *counts])}" + " (approximate)" * self.approximate
+            parts.append("would need attention")
+        text = f"{self.name}: {', '.join(parts)}"
+        return f"{text} (approximate)" if self.approximate else text
 
 
 @dataclass(frozen=True, repr=False)
@@ -78,7 +80,7 @@ class Promotion(Result):
         yield from self.notes
 
     def lines(self) -> Iterator[str]:
-        """For a terminal."""
+        """Yield the details, for a terminal."""
         yield from (f"! {problem}" for problem in self.problems)
         for table in self.forecasts:
             yield f"  {table}"
@@ -91,18 +93,25 @@ class Promotion(Result):
 
     def __str__(self) -> str:
         statuses = [table.status for table in self.forecasts]
-        said = [f"{statuses.count(status)} {status}" for status in get_args(Status) if status in statuses]
-        said += [f"{plural(held, 'row')} held"] if (held := sum(t.held or 0 for t in self.forecasts)) else []
-        if doubted := sum(bool(table.attention) for table in self.forecasts):
-            said.append(f"{doubted} would need attention")
-        said += [f"{len(self.dropped)} no longer in the plan"] * bool(self.dropped)
-        said += [f"{n} only approximate"] if (n := sum(t.approximate for t in self.forecasts)) else []
-        refused = "the run would be refused; otherwise " * bool(self.problems)
-        return f"Dry run in {self.environment}: {refused}{', '.join(said)}"
+        held = sum(table.held or 0 for table in self.forecasts)
+        needing_attention = sum(1 for table in self.forecasts if table.attention)
+        approximate = sum(1 for table in self.forecasts if table.approximate)
+
+        parts = [f"{statuses.count(status)} {status}" for status in get_args(Status) if status in statuses]
+        if held:
+            parts.append(f"{plural(held, 'row')} held")
+        if needing_attention:
+            parts.append(f"{needing_attention} would need attention")
+        if self.dropped:
+            parts.append(f"{len(self.dropped)} no longer in the plan")
+        if approximate:
+            parts.append(f"{approximate} only approximate")
+        refused = "the run would be refused; otherwise " if self.problems else ""
+        return f"Dry run in {self.environment}: {refused}{', '.join(parts)}"
 
 
 def differences(before: Mapping[str, Any], after: Mapping[str, Any], path: str = "") -> Iterator[str]:
-    """Between two entries, or two plans' settings."""
+    """Yield a sentence for each difference between two entries, or between two plans' settings."""
     for name in {**before, **after}:
         old = before.get(name)
         new = after.get(name)
