@@ -32,15 +32,15 @@ def commands(context: click.Context) -> None:
     Exit status: 0 clean, 1 the data needs attention, 2 it could not run or a table failed.
     """
     command = commands.commands[str(context.invoked_subcommand)]
-    if not {"plan", "given"} & {parameter.name for parameter in command.params}:  # the others follow their plan
+    has_plan = any(parameter.name in ("plan", "given") for parameter in command.params)
+    if not has_plan:  # a command that has one checks the environment in the plan's project
         check_environment()
 
 
-for _command in (
-    *(init, schema, demo, run, load, retire, schedule, mail, watch, promote),
-    *(profile, diff, status, lineage, trace),
-    *(audit, access, trail, backup, verify_backup, restore),
-):
+_RUNNING = (init, schema, demo, run, load, retire, schedule, mail, watch, promote)
+_INSPECTING = (profile, diff, status, lineage, trace)
+_GOVERNING = (audit, access, trail, backup, verify_backup, restore)
+for _command in (*_RUNNING, *_INSPECTING, *_GOVERNING):
     commands.add_command(_command)
 
 

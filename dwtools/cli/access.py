@@ -25,5 +25,6 @@ def access(connection: str | None, plan: str, html: Path | None, as_json: bool) 
     for table in found.tables.values():
         lines.append(f"{table.name} ({table.mark})" if table.mark else table.name)
         for action in ("read", "change"):
-            lines.append(f"  {action}: {', '.join(f'{role} ({how})' for role, how in table.ways(action).items())}")
+            roles = ", ".join(f"{role} ({how})" for role, how in table.ways(action).items())
+            lines.append(f"  {action}: {roles}")
     show(found, lines, as_json, html)

@@ -16,7 +16,8 @@ def audit() -> None:
 
 
 def _arguments(command: Any) -> Any:
-    return click.argument("connection")(click.argument("names", nargs=-1, required=True, metavar="TABLE...")(command))
+    command = click.argument("names", nargs=-1, required=True, metavar="TABLE...")(command)
+    return click.argument("connection")(command)
 
 
 def _tables(connection: str, names: tuple[str, ...]) -> list["DatabaseTable"]:
@@ -35,9 +36,9 @@ def install(connection: str, names: tuple[str, ...]) -> None:
     tables = _tables(connection, names)
     changed = install_audit(tables)
     for table in tables:
-        click.echo(
-            f"{printable(str(table.relation))}: {'installed' if str(table.relation) in changed else 'up to date'}"
-        )
+        name = str(table.relation)
+        outcome = "installed" if name in changed else "up to date"
+        click.echo(f"{printable(name)}: {outcome}")
 
 
 @audit.command()
@@ -47,9 +48,11 @@ def remove(connection: str, names: tuple[str, ...], drop: bool) -> None:
     """Drop the triggers and the view, and keep the history."""
     from dwtools.capture.audit_layer import remove_audit
 
+    history = "dropped" if drop else "kept"
     for table in _tables(connection, names):
-        done = f"removed, history {'dropped' if drop else 'kept'}"
-        click.echo(f"{printable(str(table.relation))}: {done if remove_audit(table, drop) else 'nothing to remove'}")
+        was_installed = remove_audit(table, drop)
+        outcome = f"removed, history {history}" if was_installed else "nothing to remove"
+        click.echo(f"{printable(str(table.relation))}: {outcome}")
 
 
 @audit.command()

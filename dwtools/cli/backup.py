@@ -1,18 +1,26 @@
 """`dwtools backup`, `verify-backup`, `restore` and `trail`."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from dwtools.cli.shared import json_option, outputs, plan_option, show
 
-_KEPT = click.option("--manifest", metavar="FILE", help="The copy of the manifest, or its SHA-256, kept elsewhere.")
+if TYPE_CHECKING:
+    from dwtools.governance.trail import Trail
+
+_manifest_option = click.option(
+    "--manifest", metavar="FILE", help="The copy of the manifest, or its SHA-256, kept elsewhere."
+)
 
 
 def _details(result: Any) -> list[str]:
-    digest = [f"The manifest's SHA-256: {result.manifest_hash}"] * result.ok
-    return [*digest, *(f"  {line}" for line in (*result.problems, *result.notes))]
+    lines = []
+    if result.ok:
+        lines.append(f"The manifest's SHA-256: {result.manifest_hash}")
+    lines += [f"  {line}" for line in (*result.problems, *result.notes)]
+    return lines
 
 
 @click.command()
@@ -31,7 +39,7 @@ def backup(folder: Path | None, as_json: bool, **options: Any) -> None:
 
 @click.command()
 @click.argument("folder", type=Path, metavar="DIR")
-@_KEPT
+@_manifest_option
 @json_option
 def verify_backup(folder: Path, manifest: str | None, as_json: bool) -> None:
     """Look for any altered, missing or extra byte in a backup."""
@@ -46,7 +54,7 @@ def verify_backup(folder: Path, manifest: str | None, as_json: bool) -> None:
 @click.option("--into", metavar="CONNECTION", help="An empty database for the warehouse, on any engine.")
 @click.option("--mart", "marts", nargs=2, multiple=True, metavar="NAME CONNECTION", help="Likewise for a mart.")
 @click.option("--project", type=Path, metavar="DIR", help="A new folder for params/ and notebooks/.")
-@_KEPT
+@_manifest_option
 @json_option
 def restore(folder: Path, marts: Any, as_json: bool, **options: Any) -> None:
     """Verify a backup, and bring it back."""
@@ -68,14 +76,21 @@ def trail(warehouse: str | None, plan: str, head: str | None, last: int, html: P
     from dwtools.plans.plan import read_plan
 
     found = trail(warehouse or read_plan(plan).warehouse, head=head, last=last)
-    rows = [
-        (str(e.entry_id), str(e.happened_at)[:19], e.user_name or "", e.action or "", e.table_name or e.run_id or "")
-        for e in found.entries
-    ]
+    lines = _entry_lines(found)
+    if found.ok and found.head:
+        lines.append(f"The head, to keep elsewhere: {found.head}")
+    show(found, [*lines, *found.notes], as_json, html)
+
+
+def _entry_lines(found: "Trail") -> list[str]:
+    """Return a line for each entry of a trail, in aligned columns."""
+    rows = []
+    for entry in found.entries:
+        when = str(entry.happened_at)[:19]
+        subject = entry.table_name or entry.run_id or ""
+        rows.append((str(entry.entry_id), when, entry.user_name or "", entry.action or "", subject))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
+    return [
         "  ".join(["", *map(str.ljust, row, widths), found.what(entry)])
         for row, entry in zip(rows, found.entries, strict=True)
     ]
-    kept = [f"The head, to keep elsewhere: {found.head}"] * bool(found.ok and found.head)
-    show(found, [*lines, *kept, *found.notes], as_json, html)

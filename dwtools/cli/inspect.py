@@ -8,7 +8,8 @@ import click
 from dwtools.cli.shared import Pairs, outputs, plan_option
 
 
-def _of_files(command: Any) -> Any:
+def _source_options(command: Any) -> Any:
+    """Add the options that `profile` and `diff` share."""
     for option in (
         click.option("--sensitive", multiple=True, metavar="COLUMN", help="A column whose values are masked."),
         click.option(
@@ -28,7 +29,7 @@ def _of_files(command: Any) -> Any:
 
 @click.command()
 @click.argument("source")
-@_of_files
+@_source_options
 def profile(source: str, as_json: bool, html: Path | None, file_options: Pairs, sensitive: tuple[str, ...]) -> None:
     """Describe a file, connection:table, or a whole database."""
     from dwtools.cli.terminal import open_source, present
@@ -55,7 +56,7 @@ def profile(source: str, as_json: bool, html: Path | None, file_options: Pairs, 
 @click.option("--ignore-whitespace", is_flag=True, help="Extra whitespace is no difference.")
 @click.option("--checksum", is_flag=True, help="Compare sums on the servers, and fetch only rows near a difference.")
 @click.option("--export", type=Path, metavar="FILE", help="Write all differing rows to a .csv, .parquet or .xlsx file.")
-@_of_files
+@_source_options
 def diff(
     old: str, new: str, as_json: bool, html: Path | None, file_options: Pairs, export: Path | None, **given: Any
 ) -> None:

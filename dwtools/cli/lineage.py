@@ -28,7 +28,8 @@ def lineage(
         raise click.UsageError("Name a table or a column to start from.")
     found = lineage(plan)
     if name:
-        found = (found.downstream if downstream else found.upstream)(name, influences=not no_influences)
+        follow = found.downstream if downstream else found.upstream
+        found = follow(name, influences=not no_influences)
     show(found, found.lines(), as_json, html)
 
 
@@ -51,18 +52,24 @@ def trace(
     from dwtools.plans.plan import sites_despite_faults
     from dwtools.tables import Table
 
-    if (value is None) != bool(parts or nulls):
+    has_value = value is not None
+    has_parts = bool(parts or nulls)
+    if has_value == has_parts:
         raise click.UsageError("Give the key's value, or else -k COLUMN VALUE for each of its parts.")
     refuse_login(table)
-    named = Locations().named(table)
-    rows = named if isinstance(named, Table) else sites_despite_faults(plan, None, None)[0].database.table(table)
-    found = trace(rows, dict(parts) | dict.fromkeys(nulls) if value is None else value)
+    rows = Locations().named(table)
+    if not isinstance(rows, Table):
+        warehouse = sites_despite_faults(plan, None, None)[0].database
+        rows = warehouse.table(table)
+    key = value if has_value else dict(parts) | dict.fromkeys(nulls)
+    found = trace(rows, key)
     show(found, _lines(found), as_json, html)
 
 
 def _lines(found: "Trace") -> Iterator[str]:
     for row in found.rows:
-        yield from [row.version] * bool(row.version)
+        if row.version:
+            yield row.version
         facts = row.load.facts if row.load else {"Load": "none wrote it"}
         yield from (f"  {name + ':':16}{value}" for name, value in facts.items())
     yield from map(str, (*found.mendings, *found.notes))

@@ -14,20 +14,20 @@ def mail(test: bool) -> None:
     from dwtools.mail.smtp import Message, SmtpClient
 
     settings = required_settings()
-    post = SmtpClient(settings, datetime.now(UTC))
-    deadline = settings.deadline
+    client = SmtpClient(settings, datetime.now(UTC))
     occasions = {
         "completion": f"every run of {', '.join(settings.notebooks)}",
         "errors": "every run that is not clean",
-        "escalation": f"a problem in {settings.escalate_after} runs in a row"
-        + (f", or no run by {deadline}" if deadline else ""),
+        "escalation": f"a problem in {settings.escalate_after} runs in a row",
     }
+    if settings.deadline:
+        occasions["escalation"] += f", or no run by {settings.deadline}"
     for name, addresses in settings.lists.items():
         click.echo(f"{name}: {', '.join(addresses) or 'nobody'} ({occasions[name]})")
         text = f"This is a test, and nothing is wrong.\n\nYou are on the {name} list, which hears of {occasions[name]}."
-        if test and post.send(name, Message(f"Test of the {name} list", text)):
+        if test and client.send(name, Message(f"Test of the {name} list", text)):
             click.echo("  A test mail was sent.")
-    _end(post.problems, 0)
+    _exit(client.problems, 0)
 
 
 @click.command()
@@ -37,10 +37,11 @@ def watch() -> None:
 
     watched = watch()
     click.echo(watched.verdict)
-    _end(watched.problems, 0 if watched.met else 1)
+    _exit(watched.problems, 0 if watched.met else 1)
 
 
-def _end(problems: list[str], status: int) -> None:
+def _exit(problems: list[str], status: int) -> None:
+    """Print the problems in sending, and exit with 2 if there are any, or else with `status`."""
     for problem in problems:
         click.echo(problem, err=True)
     sys.exit(2 if problems else status)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from dwtools.cli.run import tell
+from dwtools.cli.run import print_summary
 from dwtools.cli.shared import plan_option
 from dwtools.core.text import printable
 
@@ -49,9 +49,10 @@ def demo(folder: Path, warehouse: str | None) -> None:
             click.secho(step, bold=True)
         else:
             runs.append(step)
-            tell(step[0])
+            print_summary(step[0])
             click.echo()
-    (night, page), (delivery, delivered) = runs[-2:]
+    night, page = runs[-2]
+    delivery, delivered = runs[-1]
     click.echo(f"Last night's report: {page}\nAll three nights: {page.with_name('index.html')}")
     click.echo(f"One patient's history: {page.with_name(HISTORY)}\nWhat the clinics got: {delivered}")
     _offer_tour(folder)

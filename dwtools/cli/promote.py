@@ -8,8 +8,8 @@ import click
 from dwtools.cli.shared import ENVIRONMENT, outputs, plan_option, show
 
 
-def _select(context: click.Context, option: click.Parameter, name: str | None) -> None:
-    """It goes into the variable, which a notebook's kernel inherits."""
+def _set_environment(context: click.Context, option: click.Parameter, name: str | None) -> None:
+    """Put the value of `--env` into the environment variable, which a notebook's kernel inherits."""
     if name is not None:
         from dwtools.config.connections import ENVIRONMENT_VARIABLE
 
@@ -20,7 +20,7 @@ def _select(context: click.Context, option: click.Parameter, name: str | None) -
 environment_option = click.option(
     "--env",
     metavar="NAME",
-    callback=_select,
+    callback=_set_environment,
     expose_value=False,
     help="Use params/connections.NAME.yml. By default the variable DWTOOLS_ENV names it.",
 )

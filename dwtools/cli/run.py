@@ -29,9 +29,9 @@ _parameters = click.option(
 @click.option("--select", multiple=True, metavar="NAME", help="Load only this table or group. It can be repeated.")
 @click.option("--skip", multiple=True, metavar="NAME", help="Leave out this table or group. It can be repeated.")
 @click.option("--resume", is_flag=True, help="Continue the latest run, if it failed or was killed.")
-def run(name: str, file: Path | None, given: Pairs, **typed: Any) -> None:
+def run(name: str, file: Path | None, given: Pairs, **options: Any) -> None:
     """Run notebooks/NAME.ipynb, and write its report."""
-    _run(name, file, given, typed)
+    _run(name, file, given, options)
 
 
 @click.command()
@@ -40,9 +40,9 @@ def run(name: str, file: Path | None, given: Pairs, **typed: Any) -> None:
 @click.option("--interval", nargs=2, metavar="START END", help="Read only cursor values from START up to END.")
 @click.option("--dry-run", is_flag=True, help="Say what would change, and write nothing.")
 @_parameters
-def load(given: Pairs, **typed: Any) -> None:
+def load(given: Pairs, **options: Any) -> None:
     """Load one TABLE of the plan, as dwtools run load does."""
-    _run("load", None, given, typed)
+    _run("load", None, given, options)
 
 
 @click.command()
@@ -75,7 +75,8 @@ def schedule(name: str, at: str, systemd: bool, env_file: Path | None) -> None:
         click.echo(warning, err=True)
 
 
-def _run(name: str, file: Path | None, given: Pairs, typed: dict[str, Any]) -> None:
+def _run(name: str, file: Path | None, given: Pairs, options: dict[str, Any]) -> None:
+    """Run a notebook, send its mail, print its verdict, and exit with its status."""
     from dwtools.execution.run_location import locate
     from dwtools.mail.history import plan_label
     from dwtools.mail.notify import run_and_notify
@@ -84,7 +85,8 @@ def _run(name: str, file: Path | None, given: Pairs, typed: dict[str, Any]) -> N
     from dwtools.verdict.summary import ATTENTION
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's time-out still leaves a report
-    chosen = {key: list(value) if isinstance(value, tuple) else value for key, value in typed.items() if value}
+    chosen = {key: value for key, value in options.items() if value}
+    chosen |= {key: list(value) for key, value in chosen.items() if isinstance(value, tuple)}
     name = name.removesuffix(".ipynb")
     located = locate(name, file, {**dict(given), **chosen})
     here = project_root()
@@ -100,13 +102,13 @@ def _run(name: str, file: Path | None, given: Pairs, typed: dict[str, Any]) -> N
     except NothingToResumeError as nothing:
         click.echo(f"{nothing}.")
         return
-    tell(summary)
+    print_summary(summary)
     click.echo(f"Report: {page}")
     # Mail that was not sent may be all that tells of a later night's failure, and only the scheduler can be told.
     sys.exit(max(summary.exit_status, ATTENTION) if unsent else summary.exit_status)
 
 
-def tell(summary: "RunSummary") -> None:
+def print_summary(summary: "RunSummary") -> None:
     click.secho(printable(f"{summary}."), fg=("green", "yellow", "red")[summary.exit_status])
     for line in summary.beyond:
         click.echo(printable(line))

@@ -41,17 +41,18 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON i
 
 
 def outputs(command: Any) -> Any:
-    return click.option("--html", type=Path, metavar="FILE", help="Also write the result as a page.")(
-        json_option(command)
-    )
+    """Add the options `--html` and `--json`."""
+    html_option = click.option("--html", type=Path, metavar="FILE", help="Also write the result as a page.")
+    return html_option(json_option(command))
 
 
 def show(result: "Result", details: Iterable[str], as_json: bool, html: Path | None = None) -> NoReturn:
-    """Control characters are spelled out, since a name or a value may hold them."""
+    """Print a result and exit. Control characters are escaped, since a name or a value may hold them."""
     if html:
         result.to_html(html)
     if as_json:
         click.echo(json.dumps(result.to_dict(), indent=2))
-    for line in () if as_json else (str(result), *details):
-        click.echo(printable(line))
+    else:
+        for line in (str(result), *details):
+            click.echo(printable(line))
     sys.exit(0 if result.ok else 1)

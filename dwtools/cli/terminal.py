@@ -19,15 +19,18 @@ from dwtools.tables import connect
 _WIDTH = 24
 
 
-def open_source(spelled: str, options: Sequence[tuple[str, str]]) -> Any:
-    """File options apply to the sides that are files. A path starts where the command was typed."""
-    if "://" in spelled:  # it may hold a password, since no notebook will save it
-        return connect(spelled)
-    if Path(spelled).is_file() and not is_database_name(str(Path(spelled).absolute())):
-        return source(
-            str(Path(spelled).absolute()), **{name: from_command_line(name, text, None) for name, text in options}
-        )
-    return source(spelled)
+def open_source(name: str, options: Sequence[tuple[str, str]]) -> Any:
+    """Return the file, table or database that an argument names. A path starts where the command was typed.
+
+    The options apply only to a file.
+    """
+    if "://" in name:  # it may hold a password, since no notebook will save it
+        return connect(name)
+    path = Path(name).absolute()
+    if path.is_file() and not is_database_name(str(path)):
+        file_options = {option: from_command_line(option, text, None) for option, text in options}
+        return source(str(path), **file_options)
+    return source(name)
 
 
 def present(result: Result, as_json: bool, html: Path | None) -> None:
@@ -36,40 +39,57 @@ def present(result: Result, as_json: bool, html: Path | None) -> None:
 
 def _details(result: Result) -> Iterator[str]:
     if isinstance(result, Diff):
-        yield from (f"  {line}" for line in (*result.schema, *result.notes))
-        changed = [
-            (name, f"{c.changed:,} changed", c.explanation or "") for name, c in result.columns.items() if c.changed
-        ]
-        yield from _table(changed, last_is_whole=True)
-        for row in result.first_rows[:10]:
-            place = (
-                ", ".join(f"{n} = {_value(v)}" for n, v in zip(result.key, row.key, strict=True))
-                or f"line {row.line or '?'}"
-            )
-            cells = zip(result.columns, row.old, row.new, strict=True)
-            yield f"  {row.change} {place}" + "".join(
-                f"; {n}: {_value(a)} -> {_value(b)}" for n, a, b in cells if n in row.columns
-            )
+        yield from _diff_lines(result)
     elif isinstance(result, Profile):
-        rows = [
-            (c.name, c.type, f"{c.nulls:,}", f"{c.distinct:,}", _value(c.min), _value(c.max))
-            for c in result.columns.values()
-        ]
-        yield from _table([("column", "type", "nulls", "distinct", "min", "max"), *rows])
-        yield f"Candidate keys: {', '.join(' + '.join(key) for key in result.keys) or 'none'}"
-        yield from (f"! {alert}" for alert in result.alerts)
+        yield from _profile_lines(result)
     elif isinstance(result, Status):
-        plainer = {} if _can_print(BARS) else str.maketrans(BARS, "_.-:=+*#")
-        for block in blocks(result):
-            yield from (
-                line.translate(plainer) for line in ([block] if isinstance(block, str) else _table(block, True))
-            )
+        yield from _status_lines(result)
     elif isinstance(result, DatabaseProfile):
-        yield from (f"  {table}" for table in result.tables.values())
-        yield from (
-            f"  {k.table}.{k.column} -> {k.parent}.{k.parent_column}, {k.orphans:,} orphans"
-            for k in result.foreign_keys
-        )
+        yield from _database_lines(result)
+
+
+def _diff_lines(diff: Diff) -> Iterator[str]:
+    yield from (f"  {line}" for line in (*diff.schema, *diff.notes))
+    changed = [
+        (name, f"{column.changed:,} changed", column.explanation or "")
+        for name, column in diff.columns.items()
+        if column.changed
+    ]
+    yield from _table(changed, shorten=False)
+    for row in diff.first_rows[:10]:
+        key = ", ".join(f"{name} = {_value(value)}" for name, value in zip(diff.key, row.key, strict=True))
+        place = key or f"line {row.line or '?'}"
+        parts = [f"  {row.change} {place}"]
+        for name, old, new in zip(diff.columns, row.old, row.new, strict=True):
+            if name in row.columns:
+                parts.append(f"{name}: {_value(old)} -> {_value(new)}")
+        yield "; ".join(parts)
+
+
+def _profile_lines(profile: Profile) -> Iterator[str]:
+    rows = [
+        (column.name, column.type, f"{column.nulls:,}", f"{column.distinct:,}", _value(column.min), _value(column.max))
+        for column in profile.columns.values()
+    ]
+    yield from _table([("column", "type", "nulls", "distinct", "min", "max"), *rows], shorten=True)
+    keys = ", ".join(" + ".join(key) for key in profile.keys)
+    yield f"Candidate keys: {keys or 'none'}"
+    yield from (f"! {alert}" for alert in profile.alerts)
+
+
+def _status_lines(status: Status) -> Iterator[str]:
+    to_ascii = {} if _can_print(BARS) else str.maketrans(BARS, "_.-:=+*#")
+    for block in blocks(status):
+        lines = [block] if isinstance(block, str) else _table(block, shorten=False)
+        for line in lines:
+            yield line.translate(to_ascii)
+
+
+def _database_lines(profile: DatabaseProfile) -> Iterator[str]:
+    for table in profile.tables.values():
+        yield f"  {table}"
+    for key in profile.foreign_keys:
+        yield f"  {key.table}.{key.column} -> {key.parent}.{key.parent_column}, {key.orphans:,} orphans"
 
 
 def _can_print(text: str) -> bool:
@@ -77,16 +97,20 @@ def _can_print(text: str) -> bool:
 
 
 def _value(value: Any) -> str:
-    return "NULL" if value is None else repr(value) if isinstance(value, str) else spell(value)
+    if value is None:
+        return "NULL"
+    return repr(value) if isinstance(value, str) else spell(value)
 
 
-def _table(rows: Sequence[Sequence[str]], last_is_whole: bool = False) -> Iterator[str]:
-    widths = [
-        max(map(len, column)) if last_is_whole else min(max(map(len, column)), _WIDTH)
-        for column in zip(*rows, strict=True)
-    ]
+def _table(rows: Sequence[Sequence[str]], shorten: bool) -> Iterator[str]:
+    """Yield the rows in aligned columns. With `shorten`, long cells are cut to `_WIDTH`."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    if shorten:
+        widths = [min(width, _WIDTH) for width in widths]
     for row in rows:
-        cells = (
-            cell if len(cell) <= width else cell[: width - 3] + "..." for cell, width in zip(row, widths, strict=True)
-        )
-        yield "  " + "  ".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True)).rstrip()
+        cells = [_fitted(cell, width) for cell, width in zip(row, widths, strict=True)]
+        yield "  " + "  ".join(cells).rstrip()
+
+
+def _fitted(cell: str, width: int) -> str:
+    return cell.ljust(width) if len(cell) <= width else cell[: width - 3] + "..."

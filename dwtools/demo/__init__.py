@@ -10,7 +10,7 @@ from pathlib import Path
 
 from dwtools.core.errors import ConfigError
 from dwtools.demo.clinic import Clinic
-from dwtools.demo.output import CLINICS, open_output
+from dwtools.demo.output import CLINICS, create_output
 from dwtools.dimensions.timeline import timeline
 from dwtools.runner import init_project
 from dwtools.runner.run import run_notebook
@@ -25,43 +25,55 @@ def play(folder: Path, warehouse: str | None = None) -> Iterator[str | tuple[Run
     """Make the project afresh. For each night, and then the distribution, yield its story and how the run went."""
     folder = folder.absolute()
     if warehouse:
-        if (database := connect(warehouse)).address.path is None and database.tables():
-            raise ConfigError(f"{database.label} has tables already. Give the demo an empty database.")
-        if database.address.path:
-            raise ConfigError("The demo makes its own database file. Give --warehouse the URL of a server.")
-        os.environ["DEMO_WAREHOUSE"] = database.address.url.render_as_string(hide_password=False)
-    if (folder / _MARK).exists():
-        for name in (
-            "clinic.sqlite",
-            "warehouse.duckdb",
-            "warehouse.duckdb.wal",
-            *(f"{clinic}.duckdb{ending}" for clinic in CLINICS for ending in ("", ".wal")),
-            "params/plan.yml",
-            "params/connections.yml",
-        ):
-            (folder / name).unlink(missing_ok=True)
-        shutil.rmtree(folder / "reports", ignore_errors=True)
-    elif folder.is_file() or (folder.exists() and any(folder.iterdir())):
-        raise ConfigError(f"{folder} is not empty, and is not an earlier demo. Name a new folder.")
-    place = "${DEMO_WAREHOUSE}" if warehouse else "warehouse.duckdb"
-    init_project.create(
-        folder,
-        f"ehr: clinic.sqlite\nwarehouse: {place}\n" + "".join(f"{name}: {name}.duckdb\n" for name in CLINICS),
-        files(__name__).joinpath("plan.yml").read_text(encoding="utf-8"),
-    )
-    (folder / _MARK).write_text("Running the demo again replaces this folder's databases, plan and reports.\n")
+        _use_server(warehouse)
+    _clear(folder)
+    _create_project(folder, "${DEMO_WAREHOUSE}" if warehouse else "warehouse.duckdb")
+
     with closing(sqlite3.connect(folder / "clinic.sqlite")) as ehr:
         clinic = Clinic(ehr, folder)
         for night, story in enumerate(clinic.nights(), 1):
             clinic.publish()
             yield f"Night {night}: {story}"
-            with chdir(folder):
-                outcome = run_notebook("nightly")
-            yield outcome
+            yield _run(folder, "nightly")
+
     with chdir(folder):
         timeline(connect("warehouse").table("dim_patient"), 7).to_html(folder / "reports" / HISTORY, values=True)
-        open_output(connect("warehouse"), folder)
+        create_output(connect("warehouse"), folder)
     yield "Next morning: each of three clinics gets its own visits, and all get the payers"
+    yield _run(folder, "distribute")
+
+
+def _use_server(warehouse: str) -> None:
+    """Put the URL of an empty database on a server into DEMO_WAREHOUSE, so that no file holds its password."""
+    database = connect(warehouse)
+    if database.address.path:
+        raise ConfigError("The demo makes its own database file. Give --warehouse the URL of a server.")
+    if database.tables():
+        raise ConfigError(f"{database.label} has tables already. Give the demo an empty database.")
+    os.environ["DEMO_WAREHOUSE"] = database.address.url.render_as_string(hide_password=False)
+
+
+def _clear(folder: Path) -> None:
+    """Delete an earlier demo's databases, plan and reports. Any other folder must be new or empty."""
+    if (folder / _MARK).exists():
+        names = ["clinic.sqlite", "params/plan.yml", "params/connections.yml"]
+        for database in ("warehouse", *CLINICS):
+            names += [f"{database}.duckdb", f"{database}.duckdb.wal"]
+        for name in names:
+            (folder / name).unlink(missing_ok=True)
+        shutil.rmtree(folder / "reports", ignore_errors=True)
+    elif folder.is_file() or (folder.exists() and any(folder.iterdir())):
+        raise ConfigError(f"{folder} is not empty, and is not an earlier demo. Name a new folder.")
+
+
+def _create_project(folder: Path, warehouse: str) -> None:
+    connections = f"ehr: clinic.sqlite\nwarehouse: {warehouse}\n"
+    connections += "".join(f"{name}: {name}.duckdb\n" for name in CLINICS)
+    plan = files(__name__).joinpath("plan.yml").read_text(encoding="utf-8")
+    init_project.create(folder, connections, plan)
+    (folder / _MARK).write_text("Running the demo again replaces this folder's databases, plan and reports.\n")
+
+
+def _run(folder: Path, notebook: str) -> tuple[RunSummary, Path]:
     with chdir(folder):
-        outcome = run_notebook("distribute")
-    yield outcome
+        return run_notebook(notebook)

@@ -38,12 +38,12 @@ _FAMILY = [
     "Patel",
 ]
 _SPECIALTIES = ["Family medicine", "Family medicine", "Pediatrics", "Cardiology", "Dermatology"]
-_KINDS = {
+_KINDS = {  # of visits, each with its share and its usual charge in cents
     "office": (60, 14000),
     "telehealth": (20, 8500),
     "wellness": (12, 21000),
     "urgent": (8, 32000),
-}  # share, cents
+}
 _CODES = ["I10", "E11.9", "J06.9", "M54.50", "F41.1", "E78.5", "Z00.00", "K21.9", "J45.909", "R51.9"]
 _PAYERS = ["Self-pay", "Medicare", "Medicaid", "Harbor Mutual", "Granite Health Plan", "Bayside Employees' Fund"]
 
@@ -88,7 +88,7 @@ class Clinic:
         )
 
     def note(self, patient: int, applies_from: str, reason: str = "update", **changes: Any) -> None:
-        """The front desk's entry: a patient's details as of a date, which may be long past."""
+        """Add the front desk's entry of a patient's details as of a date, which may be long past."""
         earlier = "SELECT * FROM registrations WHERE patient_id = ? AND applies_from <= ? ORDER BY applies_from DESC"
         found = self.ehr.execute(earlier, (patient, applies_from))
         row = dict(zip((column[0] for column in found.description), found.fetchone(), strict=True))
@@ -96,7 +96,7 @@ class Clinic:
         self.ehr.execute(f"INSERT INTO registrations VALUES ({', '.join('?' * len(row))})", list(row.values()))
 
     def work(self, day: datetime) -> None:
-        """A day's visits, and the billing of those that are a week old."""
+        """Add a day's visits, and bill those that are a week old."""
         pick = self.random
         for minute in sorted(pick.randrange(8 * 60, 18 * 60, 5) for _ in range(pick.randint(70, 110))):
             self.visits += 1
@@ -120,7 +120,7 @@ class Clinic:
         self.ehr.execute(billing, (str(day + timedelta(hours=17)), str(day - timedelta(days=6))))
 
     def nights(self) -> Iterator[str]:
-        """Change the sources, and say how."""
+        """Change the sources for each of three nights, and yield what happened."""
         ehr = self.ehr
         ehr.executescript(_SCHEMA)
         ehr.executemany(
@@ -169,6 +169,7 @@ class Clinic:
         )
 
     def publish(self) -> None:
+        """Commit the database's changes, and write the payers' file."""
         self.ehr.commit()
         (self.folder / "incoming").mkdir(exist_ok=True)
         with (self.folder / "incoming" / "payers.csv").open("w", newline="", encoding="utf-8") as file:

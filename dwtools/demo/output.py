@@ -22,7 +22,7 @@ _VISITS = {
 _PAYERS = {"payer_id": "cp__payer_id", "name": "a__name", "copay": "f__copay"}
 
 
-def open_output(warehouse: Database, folder: Path) -> None:
+def create_output(warehouse: Database, folder: Path) -> None:
     """Make the datasets, as views, and say where they go."""
 
     def renamed(table: str, names: dict[str, str]) -> Any:
