@@ -11,7 +11,7 @@ from pathlib import Path
 import duckdb
 import pytest
 import sqlalchemy as sa
-from hypothesis import HealthCheck, is_hypothesis_test, settings
+from hypothesis import is_hypothesis_test, settings
 
 from tests.support import cluster, servers
 from tests.support.databases import (
@@ -26,15 +26,6 @@ from tests.support.databases import (
 )
 from tests.support.helpers import IS_CI, ROOT, lacking
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=int(os.environ.get("EXAMPLES", 50)),
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
 FEW_EXAMPLES = 3
 
 

@@ -8,11 +8,21 @@ from pathlib import Path
 
 import pyarrow as pa
 import pytest
-from hypothesis import Phase, settings
+from hypothesis import HealthCheck, Phase, settings
 
 IS_CI = os.environ.get("CI") == "true"
 ROOT = Path(__file__).parents[2]
-# For tests in which one example is many loads. Shrinking one would take minutes.
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("EXAMPLES", 50)),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+# For tests in which one example is many loads. Shrinking one would take minutes. It inherits the profile.
 UNSHRUNK = settings(phases=[Phase.explicit, Phase.generate])
 
 
