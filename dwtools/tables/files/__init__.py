@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -22,22 +22,32 @@ from dwtools.tables.table import Reading, Table
 
 _TEXT = {"encoding", "date_order", "date_format", "first_year", "decimal"}
 _GRID = {"header", "first_row", "footer"}
-# Per format: its reader, its suffixes and the options that apply to it.
-_FORMATS: dict[str, tuple[Callable[[Workspace, Path, FileOptions], Staged], set[str], set[str]]] = {
-    "csv": (delimited.stage, {".csv", ".tsv", ".tab", ".psv", ".txt", ".dat"}, {*_TEXT, *_GRID, "delimiter", "quote"}),
-    "fixed": (fixed.stage, set(), {*_TEXT, "positions", "first_row", "footer"}),
-    "jsonl": (jsonl.stage, {".jsonl", ".ndjson"}, _TEXT - {"decimal"}),
-    "excel": (
+
+
+class _Format(NamedTuple):
+    stage: Callable[[Workspace, Path, FileOptions], Staged]
+    suffixes: set[str]
+    options: set[str]  # those that apply to it
+
+
+_FORMATS = {
+    "csv": _Format(
+        delimited.stage, {".csv", ".tsv", ".tab", ".psv", ".txt", ".dat"}, {*_TEXT, *_GRID, "delimiter", "quote"}
+    ),
+    "fixed": _Format(fixed.stage, set(), {*_TEXT, "positions", "first_row", "footer"}),
+    "jsonl": _Format(jsonl.stage, {".jsonl", ".ndjson"}, _TEXT - {"decimal"}),
+    "excel": _Format(
         excel.stage,
         {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"},
         {*_TEXT, *_GRID, "sheet", "error_cells"} - {"encoding"},
     ),
-    "parquet": (parquet.stage, {".parquet", ".pq"}, set()),
+    "parquet": _Format(parquet.stage, {".parquet", ".pq"}, set()),
 }
 
 
 @contextmanager
 def reading_file(path: Path, label: str, format: str) -> Iterator[None]:
+    """Within the block, turn a failure to read a file into an error that names the file and the next step."""
     try:
         yield
     except FileNotFoundError:
@@ -65,34 +75,13 @@ class File(Table):
         self.options = options
         self.types = options.types
         self.is_arrival = is_arrival
-        suffix = Path(self.path.name.lower().removesuffix(".gz")).suffix
-        by_suffix = next((name for name, (_, suffixes, _) in _FORMATS.items() if suffix in suffixes), None)
         with reading_file(self.path, self.label, "a file"):
             self.folder = parts.folder_of(self.path)
             if self.folder:
                 self.label = hide_passwords(self.folder.name) + "/"
-                by_suffix = by_suffix or ("parquet" if parts.has_parquet(self.folder) else None)
-        format = options.format or ("fixed" if options.positions else by_suffix)
-        if format is None and self.folder:
-            raise ConfigError(f"{self.label} is a folder without Parquet files. Name one of its files.")
-        if format is None:
-            raise ConfigError(
-                f"The name {self.label} does not tell its format. Set format= to one of {', '.join(_FORMATS)}. "
-                "If it is a database's table, write it as connection:table.",
-                option="format",
-            )
-        self.format = format
-        if unused := set(options.model_dump(exclude_defaults=True)) - {"types", "format"} - _FORMATS[format][2]:
-            raise ConfigError(
-                f"{self.label} is read as {format}, to which {min(unused)}= does not apply. Leave it out.",
-                option=min(unused),
-            )
-        if any("%y" in spelled for spelled in options.date_formats) != bool(options.first_year):
-            raise ConfigError(
-                f"{self.label}: a year of two digits does not tell its century, so %y in date_format= and first_year= "
-                "go together. With first_year=1930, 30 is 1930 and 29 is 2029.",
-                option=("date_format", "first_year"),
-            )
+            format_shown = _format_shown(self.path, self.folder)
+        self.format = _choose_format(self.label, options, format_shown, is_folder=self.folder is not None)
+        _check_options(self.label, self.format, options)
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
@@ -106,7 +95,7 @@ class File(Table):
         return self.options.model_dump(mode="json", exclude_defaults=True, exclude={"types"})
 
     def headers(self, workspace: Workspace, is_header: Callable[[list[str]], bool]) -> dict[str | None, int]:
-        """The line of the first row that is such a header, by sheet. A CSV file is one sheet without a name."""
+        """Return, by sheet, the line of the first row that `is_header` accepts. A CSV file is one unnamed sheet."""
         with self._errors():
             if self.format == "excel":
                 return dict(excel.sheets_with(self.path, is_header).items())
@@ -135,7 +124,7 @@ class File(Table):
         if self.folder:
             return parts.stage(workspace, self._parts(), self.label)
         staged = parquet.view(workspace, self.path) if in_place and self.format == "parquet" else None
-        return staged or _FORMATS[self.format][0](workspace, self.path, self.options)
+        return staged or _FORMATS[self.format].stage(workspace, self.path, self.options)
 
     def to_arrow(self) -> pa.Table:
         if self.format != "parquet" or self.types or self.folder:
@@ -144,8 +133,48 @@ class File(Table):
             return parquet.read_whole(self.path)
 
 
+def _format_shown(path: Path, folder: Path | None) -> str | None:
+    """Return the format that a file's name, or the names in a folder, show."""
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    for name, format in _FORMATS.items():
+        if suffix in format.suffixes:
+            return name
+    return "parquet" if folder and parts.has_parquet(folder) else None
+
+
+def _choose_format(label: str, options: FileOptions, shown: str | None, is_folder: bool) -> str:
+    if options.format:
+        return options.format
+    if options.positions:
+        return "fixed"
+    if shown:
+        return shown
+    if is_folder:
+        raise ConfigError(f"{label} is a folder without Parquet files. Name one of its files.")
+    raise ConfigError(
+        f"The name {label} does not tell its format. Set format= to one of {', '.join(_FORMATS)}. "
+        "If it is a database's table, write it as connection:table.",
+        option="format",
+    )
+
+
+def _check_options(label: str, format: str, options: FileOptions) -> None:
+    """Refuse an option that the format would ignore, and a year of two digits without its century."""
+    given = set(options.model_dump(exclude_defaults=True))
+    if unused := given - {"types", "format"} - _FORMATS[format].options:
+        raise ConfigError(
+            f"{label} is read as {format}, to which {min(unused)}= does not apply. Leave it out.", option=min(unused)
+        )
+    if any("%y" in spelled for spelled in options.date_formats) != bool(options.first_year):
+        raise ConfigError(
+            f"{label}: a year of two digits does not tell its century, so %y in date_format= and first_year= "
+            "go together. With first_year=1930, 30 is 1930 and 29 is 2029.",
+            option=("date_format", "first_year"),
+        )
+
+
 def read(path: str | os.PathLike[str], **options: Any) -> File:
-    """A CSV, TSV, fixed-width, JSON Lines, Excel or Parquet file as a table.
+    """Return a CSV, TSV, fixed-width, JSON Lines, Excel or Parquet file as a table.
 
     Args:
         path: The file, or a folder of Parquet parts. Text formats may be gzipped.

@@ -17,6 +17,7 @@ from dwtools.dialects import Workspace, cast
 from dwtools.tables.files import grid
 from dwtools.tables.files.decoding import decode
 from dwtools.tables.files.grid import Layout, Record
+from dwtools.tables.files.header import find_layout
 from dwtools.tables.files.options import FileOptions
 from dwtools.tables.files.trimming import trim
 from dwtools.tables.staged import LINE, REASON, RECORD, Staged
@@ -36,63 +37,80 @@ class _Dialect:
 
 def stage(workspace: Workspace, path: Path, options: FileOptions) -> Staged:
     copy, encoding = decode(path, options.encoding, workspace.folder)
-    dialect, sample = _settle_dialect(copy, path, options)
-    layout = grid.find_layout(path.name, sample, options)
-    below = [r for r in sample if r.line >= layout.header_line and grid.filled(r)]
+    dialect, sample = _detect_dialect(copy, path, options)
+    layout = find_layout(path.name, sample, options)
     table = _read_regular(workspace, copy, dialect, layout)
     if table is None:
-        rows: Iterator[Record] = (
-            record for record in _records(copy, path.name, dialect) if record.line >= layout.first_row
-        )
-        if len(layout.names) > 1:
-            rows = _marking_pieces(rows, [r for r in sample if r.line >= layout.first_row], len(layout.names))
-        table = grid.receive_records(workspace, path.name, layout, rows)
+        table = _read_irregular(workspace, copy, path.name, dialect, layout, sample)
     staged = trim(workspace, path.name, table, layout, options)
-    quoted = re.compile(rf'"([^"]|"")*"({re.escape(dialect.delimiter)}"([^"]|"")*")*\s*')
-    spelling = grid.spelling_of(options, dialect.delimiter, all(quoted.fullmatch(r.text or "") for r in below))
-    separator = _DELIMITERS.get(dialect.delimiter, dialect.delimiter) + (" and space" if dialect.spaced else "")
+
+    spelling = grid.spelling_of(options, dialect.delimiter, _quotes_everything(sample, dialect, layout))
+    separator = _DELIMITERS.get(dialect.delimiter, dialect.delimiter)
+    if dialect.spaced:
+        separator += " and space"
     facts = {"format": "CSV", "encoding": encoding, "separator": separator}
     return replace(staged, spelling=spelling, facts=facts | staged.facts)
 
 
 def header_line(workspace: Workspace, path: Path, is_header: Callable[[list[str]], bool]) -> int | None:
-    """The line of the first row that is such a header."""
-    sample = _settle_dialect(decode(path, None, workspace.folder)[0], path, FileOptions())[1]
+    """Return the line of the first row that `is_header` accepts."""
+    copy, _ = decode(path, None, workspace.folder)
+    _, sample = _detect_dialect(copy, path, FileOptions())
     return next((record.line for record in sample if is_header(grid.filled(record))), None)
 
 
-def _settle_dialect(copy: Path, path: Path, options: FileOptions) -> tuple[_Dialect, list[Record]]:
-    """The separator that splits the largest share of rows into one number of fields."""
+def _detect_dialect(copy: Path, path: Path, options: FileOptions) -> tuple[_Dialect, list[Record]]:
+    """Return the file's dialect, and its first rows as that splits them."""
     with copy.open(encoding="utf-8") as file:
-        told = re.fullmatch(r'"?sep=(.)"?\n', file.readline(10))  # Excel's way of naming it
+        sep_line = re.fullmatch(r'"?sep=(.)"?\n', file.readline(10))  # Excel's way of naming the separator
+
+    def first_rows(dialect: _Dialect) -> list[Record]:
+        rows = _sample(copy, path.name, dialect, options)
+        return rows[1:] if sep_line else rows
+
+    if options.delimiter:
+        candidates = [options.delimiter]
+    elif sep_line:
+        candidates = [sep_line[1]]
+    else:
+        candidates = list(_DELIMITERS)
     usual = "\t" if {".tsv", ".tab"} & {suffix.lower() for suffix in path.suffixes} else ","
-    candidates = [options.delimiter] if options.delimiter else [told[1]] if told else list(_DELIMITERS)
-    ranked = []
-    for delimiter in candidates:
-        sample = _sample(copy, path.name, _Dialect(delimiter, options.quote), options)[bool(told) :]
-        widths = [len(r.fields) for r in sample if (r.text or "").strip() and r.line >= (options.header or 1)] or [0]
-        width, rows = max(((w, n) for w, n in Counter(widths).items() if w > 1), key=lambda x: x[::-1], default=(0, 0))
-        if widths[0] > 1:
-            rows = sum(1 < w <= max(widths[0], width) for w in widths)  # short rows are in order
-        plausible = widths[0] > 1 or rows * 2 >= len(widths)
-        rank = (
-            (rows / len(widths), widths[0] == width, delimiter == usual or delimiter == "\t", width)
-            if plausible
-            else (0, 0, delimiter == usual, 0)
-        )
-        ranked.append((rank, delimiter, sample))
-    _, delimiter, sample = max(ranked, key=lambda entry: entry[0])
-    unquoted = [re.sub(r'"[^"]*"', "x", r.text or "") for r in sample if len(r.fields) > 1]
-    bare = [len(re.findall(rf"{re.escape(delimiter)}[^ \r\n]", text)) for text in unquoted]
-    if (
-        unquoted
-        and delimiter + " " in unquoted[0]
-        and not bare[0]
-        and sum(bare) * 4 < "".join(unquoted).count(delimiter)
-    ):
+    samples = {each: first_rows(_Dialect(each, options.quote)) for each in candidates}
+    delimiter = max(candidates, key=lambda each: _rank(each, samples[each], usual, options.header or 1))
+
+    if _is_spaced(delimiter, samples[delimiter]):
         spaced = _Dialect(delimiter, options.quote, spaced=True)
-        return spaced, _sample(copy, path.name, spaced, options)[bool(told) :]
-    return _Dialect(delimiter, options.quote), sample
+        return spaced, first_rows(spaced)
+    return _Dialect(delimiter, options.quote), samples[delimiter]
+
+
+def _rank(delimiter: str, sample: Sequence[Record], usual: str, first_line: int) -> tuple[float, bool, bool, int]:
+    """Return how well a separator fits. The best splits the largest share of rows into one number of fields."""
+    widths = [len(row.fields) for row in sample if (row.text or "").strip() and row.line >= first_line] or [0]
+    counts = Counter(width for width in widths if width > 1)
+    commonest = max(counts, key=lambda width: (counts[width], width), default=0)
+    if widths[0] > 1:
+        fitting = sum(1 < width <= max(widths[0], commonest) for width in widths)  # short rows are in order
+    else:
+        fitting = counts[commonest]
+        if fitting * 2 < len(widths):  # it splits neither the first row nor half of them all
+            return 0, False, delimiter == usual, 0
+    return fitting / len(widths), widths[0] == commonest, delimiter in (usual, "\t"), commonest
+
+
+def _is_spaced(delimiter: str, sample: Sequence[Record]) -> bool:
+    """Return whether a space follows every separator of the first row, and over three quarters of them all."""
+    unquoted = [re.sub(r'"[^"]*"', "x", row.text or "") for row in sample if len(row.fields) > 1]
+    if not unquoted or delimiter + " " not in unquoted[0]:
+        return False
+    unspaced = [len(re.findall(rf"{re.escape(delimiter)}[^ \r\n]", text)) for text in unquoted]
+    return unspaced[0] == 0 and sum(unspaced) * 4 < "".join(unquoted).count(delimiter)
+
+
+def _quotes_everything(sample: Sequence[Record], dialect: _Dialect, layout: Layout) -> bool:
+    all_quoted = re.compile(rf'"([^"]|"")*"({re.escape(dialect.delimiter)}"([^"]|"")*")*\s*')
+    rows = (row for row in sample if row.line >= layout.header_line and grid.filled(row))
+    return all(all_quoted.fullmatch(row.text or "") for row in rows)
 
 
 def _sample(copy: Path, label: str, dialect: _Dialect, options: FileOptions) -> list[Record]:
@@ -101,7 +119,8 @@ def _sample(copy: Path, label: str, dialect: _Dialect, options: FileOptions) -> 
         for record in itertools.islice(_records(copy, label, dialect), (options.header or 0) + grid.SAMPLE_ROWS):
             sample.append(record)
     except DataError as error:  # likely under the wrong separator. Under the right one it is raised again.
-        sample.append(Record(sample[-1].line + 1 if sample else 1, (), str(error).split(": ", 1)[-1], "?"))
+        line = sample[-1].line + 1 if sample else 1
+        sample.append(Record(line, (), problem=str(error).split(": ", 1)[-1], text="?"))
     return sample
 
 
@@ -113,10 +132,13 @@ def _read_regular(workspace: Workspace, copy: Path, dialect: _Dialect, layout: L
     """
     if dialect.spaced or not (dialect.delimiter + dialect.quote).isascii():
         return None
-    breaks = last_line = size = 0
+    breaks = 0
+    last_line = 0  # that is not blank
+    size = 0  # in bytes, without line breaks and quotes
     with copy.open("rb") as file:
-        if any(b"\r" in line[:-2] or line.count(b'"') % 2 for line in itertools.islice(file, layout.first_row - 1)):
-            return None
+        for line in itertools.islice(file, layout.first_row - 1):
+            if b"\r" in line[:-2] or line.count(b'"') % 2:  # the lines above the data would be miscounted
+                return None
         while block := file.read(_BLOCK):
             if content := block.rstrip(b"\r\n"):
                 last_line = breaks + content.count(b"\n") + 1
@@ -135,39 +157,59 @@ def _read_regular(workspace: Workspace, copy: Path, dialect: _Dialect, layout: L
     return workspace.view(sa.select(*fields, *details))
 
 
-def _marking_pieces(records: Iterable[Record], sample: Sequence[Record], width: int) -> Iterator[Record]:
-    """Mark the short rows that are pieces of others, unless the file has a habit of leaving off empty last fields."""
+def _read_irregular(
+    workspace: Workspace, copy: Path, label: str, dialect: _Dialect, layout: Layout, sample: Sequence[Record]
+) -> sa.FromClause:
+    """Read any file, row by row, and mark the rows that are damaged."""
+    rows: Iterator[Record] = (row for row in _records(copy, label, dialect) if row.line >= layout.first_row)
+    if len(layout.names) > 1:
+        first_rows = [row for row in sample if row.line >= layout.first_row]
+        rows = _mark_short_rows(rows, first_rows, len(layout.names))
+    return grid.receive_records(workspace, label, layout, rows)
+
+
+def _mark_short_rows(records: Iterable[Record], sample: Sequence[Record], width: int) -> Iterator[Record]:
+    """Mark the short rows that are pieces of others, unless the file is one that leaves off empty last fields.
+
+    It is taken for such a file as soon as a short row has no other explanation.
+    """
 
     def is_short(record: Record) -> bool:
         return len(record.fields) < width and not record.problem
 
-    def cause(run: Iterable[Record]) -> str | None:
-        rows = [record for record in run if grid.filled(record)]
-        is_lone = width > 2 and all(len(r.fields) == 1 and not grid.is_value(r.fields[0]) for r in rows)
-        if not rows or is_lone or sum(len(r.fields) - 1 for r in rows) == width - 1:
-            return "It may be part of a row that has a line break in a value. Put quotes around that value."
-        is_cut = len(rows) == 1 and rows[0] != sample[0] and not (rows[0].text or "").endswith(("\r", "\n"))
-        return "The file may have been cut short. Fetch it again, or complete the row." if is_cut else None
-
-    is_habit = not all(cause(run) for short, run in itertools.groupby(sample, is_short) if short)
+    short_runs = (run for short, run in itertools.groupby(sample, is_short) if short)
+    omits_last_fields = any(_why_short(run, sample, width) is None for run in short_runs)
     for short, run in itertools.groupby(records, is_short):
-        if is_habit or not short:
+        if omits_last_fields or not short:
             yield from run
             continue
         rows = list(run)
-        is_habit = not (why := cause(rows))
+        why = _why_short(rows, sample, width)
+        omits_last_fields = why is None
         for row in rows:
             problem = f"The row has {plural(len(row.fields), 'field')} and the header has {width}. {why}"
             yield row._replace(problem=problem) if why and grid.filled(row) else row
 
 
+def _why_short(run: Iterable[Record], sample: Sequence[Record], width: int) -> str | None:
+    """Return the damage that would explain a run of short rows, or None if none would."""
+    rows = [record for record in run if grid.filled(record)]
+    are_lone_words = width > 2 and all(len(row.fields) == 1 and not grid.is_value(row.fields[0]) for row in rows)
+    make_one_row = sum(len(row.fields) - 1 for row in rows) == width - 1
+    if not rows or are_lone_words or make_one_row:
+        return "It may be part of a row that has a line break in a value. Put quotes around that value."
+    if len(rows) == 1 and rows[0] != sample[0] and not (rows[0].text or "").endswith(("\r", "\n")):
+        return "The file may have been cut short. Fetch it again, or complete the row."
+    return None
+
+
 def _records(copy: Path, label: str, dialect: _Dialect) -> Iterator[Record]:
-    """Every row with its line number, however ragged."""
+    """Yield every row with its line number, however ragged."""
     delimiter = re.escape(dialect.delimiter)
     quote = dialect.quote
     space = " ?" if dialect.spaced else ""
     empty = re.compile(rf"((?:^|{delimiter}){space}){re.escape(quote * 2)}(?=$|{delimiter}|\r)")
-    taken: list[str] = []
+    taken: list[str] = []  # the lines of the row that is being read
 
     def lines(file: Iterator[str]) -> Iterator[str]:
         for line in file:
@@ -209,5 +251,5 @@ def _records(copy: Path, label: str, dialect: _Dialect) -> Iterator[Record]:
 
 
 def _restore(field: str, quote: str) -> str | None:
-    """Inside a quoted field, what looked like "" was one escaped quote."""
+    """Return a field without the stand-in for "". Inside a quoted field, that was one escaped quote."""
     return "" if field == _EMPTY else field.replace(_EMPTY, quote) or None

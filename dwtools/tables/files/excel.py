@@ -1,7 +1,7 @@
 """Workbooks."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from decimal import Decimal
@@ -17,6 +17,7 @@ from dwtools.dialects import Workspace
 from dwtools.dialects.values import to_text
 from dwtools.tables.conversion.text import FRACTIONS, MIXED, STRINGS
 from dwtools.tables.files import grid, opendocument
+from dwtools.tables.files.header import find_layout
 from dwtools.tables.files.markup import read_markup
 from dwtools.tables.files.options import FileOptions
 from dwtools.tables.files.trimming import trim
@@ -40,7 +41,7 @@ def _opened(path: Path) -> Iterator[calamine.CalamineWorkbook]:
 
 
 def sheets_with(path: Path, is_header: Callable[[list[str]], bool]) -> dict[str, int]:
-    """The sheets that have such a header, each with the number of its row."""
+    """Return the sheets that have a row which `is_header` accepts, each with that row's number."""
     with _opened(path) as workbook:
         return _headers(workbook, _names(workbook), is_header)
 
@@ -56,9 +57,11 @@ def _headers(
     found = {}
     for name in names:
         sheet = workbook.get_sheet_by_name(name, load_merged_cells=False)
-        rows = enumerate(sheet.to_python(skip_empty_area=False, nrows=grid.SAMPLE_ROWS) if sheet.height else (), 1)
-        if header := next((number for number, row in rows if is_header([_text(c, ".") or "" for c in row])), None):
-            found[name] = header
+        rows = sheet.to_python(skip_empty_area=False, nrows=grid.SAMPLE_ROWS) if sheet.height else []
+        for number, row in enumerate(rows, 1):
+            if is_header([_text(cell, ".") or "" for cell in row]):
+                found[name] = number
+                break
     return found
 
 
@@ -68,31 +71,52 @@ def stage(workspace: Workspace, path: Path, options: FileOptions) -> Staged:
         cells, faults = _cells(path, sheet, options)
         mark = options.decimal or "."
         records = [grid.Record(number, [_text(cell, mark) for cell in row]) for number, row in enumerate(cells, 1)]
-        layout = grid.find_layout(path.name, records[: (options.header or 0) + grid.SAMPLE_ROWS], options)
-        others = [name for name in _names(workbook) if name != sheet.name]
+        layout = find_layout(path.name, records[: (options.header or 0) + grid.SAMPLE_ROWS], options)
+        other_sheets = [name for name in _names(workbook) if name != sheet.name]
         if options.sheet is None and layout.header_line:
-            visible = (name for name in _names(workbook, only_visible=True) if name in others)
-            own = {name.lower() for name in layout.names} | {""}
-            if twins := _headers(workbook, visible, lambda row: {cell.strip().lower() for cell in row} | {""} == own):
-                raise DataError(
-                    f"{path.name} has the same columns in the sheets {sheet.name!r} and {next(iter(twins))!r}, "
-                    "and only one sheet is read. Choose with sheet=."
-                )
+            _refuse_sheet_with_same_columns(workbook, path, sheet.name, layout)
     if fault := faults.get(layout.header_line - 1):
         raise DataError(f"{path.name}, line {layout.header_line}: {fault}")
+
     faults = _merged_rows(path, sheet, records, layout.first_row - 1) | faults
     for row, fault in faults.items():
-        records[row] = records[row]._replace(problem=fault, text="\t".join(f or "" for f in records[row].fields))
-    good = (row for number, row in enumerate(cells) if number + 1 >= layout.first_row and number not in faults)
-    rows = grid.receive_records(workspace, path.name, layout, records)
-    staged = trim(workspace, path.name, rows, layout, options, list(map(_native, zip(*good, strict=True))))
+        text = "\t".join(field or "" for field in records[row].fields)
+        records[row] = records[row]._replace(problem=fault, text=text)
+    table = grid.receive_records(workspace, path.name, layout, records)
+    staged = trim(workspace, path.name, table, layout, options, _native_types(cells, layout, faults))
+
     spelling = replace(grid.spelling_of(options, quotes_everything=True), is_workbook=True)  # a formula's blank is ""
     facts = {"format": "workbook", "sheet": sheet.name} | staged.facts
-    return replace(staged, spelling=spelling, facts=facts | ({"other sheets": ", ".join(others)} if others else {}))
+    if other_sheets:
+        facts["other sheets"] = ", ".join(other_sheets)
+    return replace(staged, spelling=spelling, facts=facts)
 
 
-def _native(column: Sequence[Any]) -> str:
-    """A column whose every cell is text was made so on purpose, as codes are."""
+def _refuse_sheet_with_same_columns(
+    workbook: calamine.CalamineWorkbook, path: Path, sheet: str, layout: grid.Layout
+) -> None:
+    """Refuse a workbook whose table may go on in another visible sheet."""
+    columns = {name.lower() for name in layout.names} - {""}
+
+    def has_same_columns(row: list[str]) -> bool:
+        return {cell.strip().lower() for cell in row} - {""} == columns
+
+    others = [name for name in _names(workbook, only_visible=True) if name != sheet]
+    if alike := _headers(workbook, others, has_same_columns):
+        raise DataError(
+            f"{path.name} has the same columns in the sheets {sheet!r} and {next(iter(alike))!r}, "
+            "and only one sheet is read. Choose with sheet=."
+        )
+
+
+def _native_types(cells: Sequence[Sequence[Any]], layout: grid.Layout, faults: Container[int]) -> list[str]:
+    """Return what kind of cells each column has, in the rows of data that have no fault."""
+    rows = (row for index, row in enumerate(cells) if index + 1 >= layout.first_row and index not in faults)
+    return [_native_type(column) for column in zip(*rows, strict=True)]
+
+
+def _native_type(column: Sequence[Any]) -> str:
+    """Return what kind of cells a column has. One that is all text was made so on purpose, as codes are."""
     if all(isinstance(cell, str | None) for cell in column):
         return STRINGS
     if not any(isinstance(cell, float) and not cell.is_integer() for cell in column):
@@ -101,20 +125,21 @@ def _native(column: Sequence[Any]) -> str:
 
 
 def _cells(path: Path, sheet: calamine.CalamineSheet, options: FileOptions) -> tuple[list[list[Any]], dict[int, str]]:
-    """The sheet's values, and by a row's index why one of its cells has none."""
+    """Return the sheet's values and, by a row's index, why one of its cells has none."""
     cells: list[list[Any]] = sheet.to_python(skip_empty_area=False, preserve_errors=True, empty_as_none=True)
     markup = read_markup(path, sheet.name)
     faults = {}
     for (row, column), mask in markup.masks.items():
         with suppress(IndexError):
             cells[row][column] = _masked(cells[row][column], mask)
-    is_ods = opendocument.is_ods(path)
-    for row, column in opendocument.uncalculated(path, sheet.name) if is_ods else markup.uncalculated:
+    uncalculated = opendocument.uncalculated(path, sheet.name) if opendocument.is_ods(path) else markup.uncalculated
+    for row, column in uncalculated:
         faults[row] = (
             f"The formula in cell {xl_rowcol_to_cell(row, column)} has never been calculated. "
             "Open the workbook in a spreadsheet program, recalculate it and save it."
         )
-    cells += ([None] * len(cells[0]) for _ in range(len(cells), max(faults, default=0) + 1))
+    for _ in range(len(cells), max(faults, default=0) + 1):  # such a formula may lie below the last value
+        cells.append([None] * len(cells[0]))
     for row, values in enumerate(cells):
         for column, value in enumerate(values):
             if isinstance(value, calamine.CellError) and options.error_cells == "null":
@@ -134,7 +159,7 @@ def _cells(path: Path, sheet: calamine.CalamineSheet, options: FileOptions) -> t
 
 
 def _masked(cell: Any, mask: str) -> Any:
-    """A postcode or the like, with the zeros and dashes that its format gives it."""
+    """Return a postcode or the like with the zeros and dashes that its format gives it."""
     if not isinstance(cell, float) or not cell.is_integer() or cell < 0:
         return cell
     digits = list(f"{cell:0{mask.count('0')}.0f}")
@@ -143,7 +168,7 @@ def _masked(cell: Any, mask: str) -> Any:
 
 
 def _sheet(workbook: calamine.CalamineWorkbook, path: Path, wanted: str | None) -> calamine.CalamineSheet:
-    """The sheet asked for, else the first visible one that holds anything."""
+    """Return the sheet that is asked for, or else the first visible one that holds anything."""
     names = _names(workbook, only_visible=wanted is None)
     if wanted is not None:
         if not (found := find(wanted, names)):
@@ -151,7 +176,8 @@ def _sheet(workbook: calamine.CalamineWorkbook, path: Path, wanted: str | None) 
         names = [found]
     lists_merges = not opendocument.is_ods(path)  # calamine cannot list those of such a file
     sheets = {name: workbook.get_sheet_by_name(name, load_merged_cells=lists_merges) for name in names}
-    if not (sizes := {name: sheet.height * sheet.width for name, sheet in sheets.items() if sheet.height}):
+    sizes = {name: sheet.height * sheet.width for name, sheet in sheets.items() if sheet.height}
+    if not sizes:
         raise DataError(f"{path.name} has no cells to read in {', '.join(names) or 'any visible sheet'}.")
     first = next(iter(sizes))
     largest = max(sizes, key=sizes.__getitem__)

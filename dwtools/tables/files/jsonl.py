@@ -18,11 +18,15 @@ from dwtools.tables.staged import Staged
 
 
 class _Number(str):
+    """A JSON number, as it was written."""
+
     __slots__ = ()
 
 
 def _number(text: str) -> _Number:
-    return _Number(text.lower().replace("e", "e+") if text.lower().partition("e")[2].isdigit() else text)
+    """Return a number with a sign in its exponent, since 12e3 alone would be taken for a code."""
+    has_unsigned_exponent = text.lower().partition("e")[2].isdigit()
+    return _Number(text.lower().replace("e", "e+") if has_unsigned_exponent else text)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -34,22 +38,23 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(parse_float=_number, parse_int=_Number, parse_constant=_Number, object_pairs_hook=_object)
 
 
-def _spell(value: Any) -> str:
+def _as_json(value: Any) -> str:
     if isinstance(value, dict):
-        return "{" + ",".join(f"{_spell(name)}:{_spell(item)}" for name, item in value.items()) + "}"
+        return "{" + ",".join(f"{_as_json(name)}:{_as_json(item)}" for name, item in value.items()) + "}"
     if isinstance(value, list):
-        return "[" + ",".join(map(_spell, value)) + "]"
+        return "[" + ",".join(map(_as_json, value)) + "]"
     return value if isinstance(value, _Number) else json.dumps(value, ensure_ascii=False)
 
 
 def _objects(copy: Path) -> Iterator[tuple[int, str, dict[str, Any] | None]]:
+    """Yield the number, the text and the object of each line that is not blank. A bad line's object is None."""
     with copy.open(encoding="utf-8") as file:
         for number, line in enumerate(file, 1):
             if line.strip():
                 try:
                     found = _DECODER.decode(line)
                     if "\\u" in line:
-                        _spell(found).encode()  # half of a surrogate pair is not text
+                        _as_json(found).encode()  # half of a surrogate pair is not text
                 except (ValueError, RecursionError):
                     found = None
                 yield number, line, found if isinstance(found, dict) else None
@@ -57,14 +62,7 @@ def _objects(copy: Path) -> Iterator[tuple[int, str, dict[str, Any] | None]]:
 
 def stage(workspace: Workspace, path: Path, options: FileOptions) -> Staged:
     copy, encoding = decode(path, options.encoding, workspace.folder)
-    has_strings: dict[str, bool] = {}
-    for _, _, found in _objects(copy):
-        for name, value in (found or {}).items():
-            has_strings[name] = has_strings.get(name) or type(value) is str
-        if len(has_strings) > grid.MAX_COLUMNS:
-            raise DataError(f"{path.name} has over {grid.MAX_COLUMNS:,} field names, which is all that dwtools reads.")
-    if not has_strings:
-        raise DataError(f"{path.name} has no line that is a JSON object. JSON Lines has one object on each line.")
+    has_strings = _survey_fields(copy, path.name)
 
     def records() -> Iterator[grid.Record]:
         for number, line, found in _objects(copy):
@@ -72,7 +70,7 @@ def stage(workspace: Workspace, path: Path, options: FileOptions) -> Staged:
                 yield grid.Record(number, (), "The line is not one JSON object with distinct names. Correct it.", line)
             else:
                 values = map(found.get, has_strings)
-                yield grid.Record(number, [v if v is None or isinstance(v, str) else _spell(v) for v in values])
+                yield grid.Record(number, [v if v is None or isinstance(v, str) else _as_json(v) for v in values])
 
     table = grid.receive_records(workspace, path.name, grid.Layout(tuple(has_strings), 0, 1), records())
     columns = tuple(
@@ -81,3 +79,16 @@ def stage(workspace: Workspace, path: Path, options: FileOptions) -> Staged:
     )
     spelling = replace(grid.spelling_of(options), given=ParseFormat(options.date_order, "."))
     return Staged(workspace, path.name, Raw(table, columns), spelling, {"format": "JSON Lines", "encoding": encoding})
+
+
+def _survey_fields(copy: Path, label: str) -> dict[str, bool]:
+    """Return every field name in the file, each with whether some value of it is a JSON string."""
+    has_strings: dict[str, bool] = {}
+    for _, _, found in _objects(copy):
+        for name, value in (found or {}).items():
+            has_strings[name] = has_strings.get(name) or type(value) is str
+        if len(has_strings) > grid.MAX_COLUMNS:
+            raise DataError(f"{label} has over {grid.MAX_COLUMNS:,} field names, which is all that dwtools reads.")
+    if not has_strings:
+        raise DataError(f"{label} has no line that is a JSON object. JSON Lines has one object on each line.")
+    return has_strings

@@ -19,39 +19,52 @@ class Markup:
 
 
 def read_markup(path: Path, sheet: str) -> Markup:
-    found = Markup()
+    """Return a sheet's markup. A workbook of another format has none."""
     if not zipfile.is_zipfile(path):
-        return found
+        return Markup()
     with zipfile.ZipFile(path) as archive:
         parts = {name.lower().replace("\\", "/"): name for name in archive.namelist()}
-        if "xl/workbook.xml" not in parts:  # another format
-            return found
+        if "xl/workbook.xml" not in parts:
+            return Markup()
 
-        def part(name: str) -> ElementTree.Element:
+        def parse(name: str) -> ElementTree.Element:
             return ElementTree.fromstring(archive.read(parts[name]) if name in parts else "<none/>")
 
-        book = part("xl/workbook.xml")
-        masks = _masks(part("xl/styles.xml"))
-        own = next(entry for entry in book.iterfind("{*}sheets/{*}sheet") if entry.get("name") == sheet)
-        link = next(value for name, value in own.items() if name.endswith("}id"))
-        target = next(r.attrib["Target"] for r in part("xl/_rels/workbook.xml.rels") if r.get("Id") == link)
-        xml = archive.read(parts["xl/" + target.lower().removeprefix("/").removeprefix("xl/")])
-    if not masks and not re.search(rb"[<:]f[ />]", xml):
-        return found
-    # A program that cannot calculate leaves each result out or writes 0, and asks for a calculation on opening.
+        book = parse("xl/workbook.xml")
+        masks = _masks(parse("xl/styles.xml"))
+        xml = archive.read(parts[_part_of_sheet(book, parse("xl/_rels/workbook.xml.rels"), sheet)])
+    has_formulas = re.search(rb"[<:]f[ />]", xml)
+    if not masks and not has_formulas:
+        return Markup()
     is_stale = any(calc.get("fullCalcOnLoad") in ("1", "true") for calc in book.iterfind("{*}calcPr"))
+    return _read_cells(xml, masks, is_stale)
+
+
+def _part_of_sheet(book: ElementTree.Element, relationships: ElementTree.Element, sheet: str) -> str:
+    """Return the name, in lower case, of the archive's member that holds a sheet."""
+    entry = next(each for each in book.iterfind("{*}sheets/{*}sheet") if each.get("name") == sheet)
+    link = next(value for name, value in entry.items() if name.endswith("}id"))
+    target = next(each.attrib["Target"] for each in relationships if each.get("Id") == link)
+    return "xl/" + target.lower().removeprefix("/").removeprefix("xl/")
+
+
+def _read_cells(xml: bytes, masks: dict[str, str], is_stale: bool) -> Markup:
+    """Return the markup in a sheet's XML. `is_stale` says that the workbook asks to be calculated on opening."""
+    found = Markup()
     row = -1
     for _, element in ElementTree.iterparse(io.BytesIO(xml)):
         if not element.tag.endswith("}row"):
             continue
-        row = int(element.get("r", row + 2)) - 1
+        row = int(element.get("r", row + 2)) - 1  # a row or a cell without a number follows the one before
         column = -1
-        space = element.tag.removesuffix("row")
+        namespace = element.tag.removesuffix("row")
         for cell in element:
             column = xl_cell_to_rowcol(cell.attrib["r"])[1] if "r" in cell.attrib else column + 1
-            if cell.find(f"{space}f") is not None:
-                result = cell.findtext(f"{space}v")
-                if (not result and cell.get("t") not in ("str", "inlineStr")) or (is_stale and result == "0"):
+            if cell.find(f"{namespace}f") is not None:
+                # A program that cannot calculate leaves each result out, or writes 0 and asks for a calculation.
+                result = cell.findtext(f"{namespace}v")
+                is_left_out = not result and cell.get("t") not in ("str", "inlineStr")
+                if is_left_out or (is_stale and result == "0"):
                     found.uncalculated.append((row, column))
             if mask := masks.get(cell.get("s", "")):
                 found.masks[row, column] = mask
@@ -60,7 +73,7 @@ def read_markup(path: Path, sheet: str) -> Markup:
 
 
 def _masks(styles: ElementTree.Element) -> dict[str, str]:
-    """By a style's number, its format, where that is three zeros or more, and dashes."""
+    """Return the formats that are three zeros or more, with or without dashes, by their style's number."""
     formats = styles.iterfind("{*}numFmts/{*}numFmt")
     codes = {entry.get("numFmtId"): re.sub(r'[\\"]', "", entry.get("formatCode", "")) for entry in formats}
     used = (codes.get(style.get("numFmtId"), "") for style in styles.iterfind("{*}cellXfs/{*}xf"))

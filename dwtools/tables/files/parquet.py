@@ -42,13 +42,13 @@ def read_whole(path: Path) -> pa.Table:
 
 
 def view(workspace: Workspace, path: Path) -> Staged | None:
-    """The file where it lies, if it has only types that the workspace reads just as Arrow does."""
+    """Return the file as a view, or None unless it has only types that the workspace reads just as Arrow does."""
     before = stamp(path)
     with open_file(path) as file:
         schema = file.schema_arrow
         is_old = any(c.physical_type == "INT96" for c in file.schema)
-    is_own = [name in ("", "file_row_number") or is_unnamed_index(name) for name in schema.names]
-    if is_old or any(is_own) or not all(map(_is_plain, schema.types)):
+    has_odd_name = any(name in ("", "file_row_number") or is_unnamed_index(name) for name in schema.names)
+    if is_old or has_odd_name or not all(map(_is_plain, schema.types)):
         return None
     raw = workspace.read_parquet(path, schema.names)
     numbered = workspace.view(sa.select(raw.table, (raw.table.c.rowid + 1).label(LINE)))
