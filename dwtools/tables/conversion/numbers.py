@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import cached_property
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -31,7 +30,7 @@ CAUSES = {_SHORTENED: "A spreadsheet seems to have cut its digits. Format those 
 
 
 def _styled(mark: str, text: Text) -> str:
-    """The pattern of a number without an exponent."""
+    """Return the pattern of a number without an exponent."""
     whole = r"\d+" if text.declared else r"(0|[1-9]\d*)"  # a leading zero or plus is part of a code
     fraction = rf"[{mark}]\d+"
     if not text.spelling.typed_by_people:
@@ -45,6 +44,7 @@ def _styled(mark: str, text: Text) -> str:
 
 
 def _exponent(mark: str, text: Text) -> str:
+    """Return the pattern of a number with an exponent."""
     power = r"[eE][-+]?\d{1,3}"
     bare = r"[eE][-+]\d{1,3}" if not text.declared else power  # 12E3 is a code
     return rf"-?(\d[{mark}]\d+{power}|(0|[1-9]\d*)([{mark}]\d+)?{bare})"
@@ -58,54 +58,83 @@ class _Size(NamedTuple):
     values: int  # how many are of this size
 
 
+def _form(text: Text) -> Expression:
+    """Return the name of the form that each value is written in. A last . or , is its decimal mark.
+
+    An `ambiguous` value is like 1.234, a `styled` one may have a sign or thousands separators, and a `dotted` one
+    is like 12.345.678.
+    """
+    value = text.trimmed
+    branches: list[tuple[Expression, Expression | str]] = []
+    if text.spelling.typed_by_people:
+        branches.append((matches(value, _SHORTENED), "shortened"))
+    branches += [
+        (matches(value, _AMBIGUOUS), sa.case((contains(value, ","), "ambiguous ,"), else_="ambiguous .")),
+        (matches(value, _styled(".", text)), sa.case((contains(value, "[.,]"), "styled ."), else_="styled")),
+        (matches(value, _styled(",", text)), sa.case((contains(value, ","), "styled ,"), else_="dotted ,")),
+        (matches(value, _exponent(".", text)), sa.case((contains(value, r"\."), "exponent ."), else_="exponent")),
+        (matches(value, _exponent(",", text)), "exponent ,"),
+    ]
+    return sa.case(*branches, else_="other")
+
+
+def _count_forms(text: Text) -> dict[str, int]:
+    plain = [(matches(text.value, _INTEGER), "integer"), (matches(text.value, _PLAIN_FRACTION), "plain .")]
+    return text.forms(plain, lambda: _form(text))
+
+
+def _cleaned(text: Text, forms: dict[str, int]) -> Expression | None:
+    """Return the values without what a program has added to them all, or None if nothing was added."""
+    value = text.value
+    if text.native == FRACTIONS and text.declared and (text.goal == types.INTEGER or text.goal.precision):
+        return _without_float_noise(text)
+    is_id = _ID_NAME.search(text.name) and not (text.inferred and text.is_key)
+    if is_id and set(forms) == {"plain ."} and not text.any(~matches(value, r"\d{1,15}\.0")):
+        return func.split_part(value, ".", 1)  # as pandas writes integers beside a NULL
+    if "other" in forms and not text.inferred:
+        return _without_currency(text)
+    return None
+
+
+def _without_float_noise(text: Text) -> Expression:
+    """Return the values in a spreadsheet's 15 digits. The rest of a result such as 12.100000000000001 is noise."""
+    value = text.value
+    mark = text.spelling.given.decimal or "."
+    number = try_cast(func.replace(value, mark, "."), types.FLOAT)
+    shown = func.replace(func.printf("%.15g", number), ".", mark)
+    is_long = matches(value, rf"-?\d{{1,13}}[{mark}]\d{{{text.goal.scale + 1},}}") & (func.length(value) > 16)
+    return sa.case((is_long, shown), else_=value)
+
+
+def _without_currency(text: Text) -> Expression | None:
+    """Return the values without their currency sign, or None unless the column has exactly one."""
+    value = text.value
+    signs = text.tally(func.regexp_extract(value, _CURRENCY)).keys() - {("",)}
+    if len(signs) != 1:
+        return None
+    bare = func.regexp_replace(value, rf"[{SPACES}]*{_CURRENCY}[{SPACES}]*", "")
+    is_within = contains(value, rf"\d.*{_CURRENCY}.*\d")  # 12€50 is not 1250
+    return sa.case((is_within, value), else_=bare)
+
+
+@dataclass(frozen=True)
 class Numbers:
     """One column's text as numbers."""
 
-    def __init__(self, text: Text) -> None:
-        self._survey(text)
-        if text.spelling.typed_by_people and (bare := self._undressed()) is not None:
-            self._survey(replace(text, value=bare))
+    text: Text
+    forms: dict[str, int]  # how many values are written in each form
 
-    def _survey(self, text: Text) -> None:
-        self.text = text
-        plain = [(matches(text.value, _INTEGER), "integer"), (matches(text.value, _PLAIN_FRACTION), "plain .")]
-        self._forms = text.forms(plain, self._form)
-
-    def _undressed(self) -> Expression | None:
-        """The values without what a program has added to them all, if any has."""
-        text = self.text
-        value = self.text.value
-        if text.native == FRACTIONS and text.declared and (text.goal == types.INTEGER or text.goal.precision):
-            # A spreadsheet has 15 digits. The rest of a result such as 12.100000000000001 is not its user's.
-            mark = text.spelling.given.decimal or "."
-            shown = func.replace(func.printf("%.15g", try_cast(func.replace(value, mark, "."), types.FLOAT)), ".", mark)
-            is_long = matches(value, rf"-?\d{{1,13}}[{mark}]\d{{{text.goal.scale + 1},}}") & (func.length(value) > 16)
-            return sa.case((is_long, shown), else_=value)
-        is_id = _ID_NAME.search(text.name) and not (text.inferred and text.is_key)
-        if is_id and set(self._forms) == {"plain ."} and not text.any(~matches(value, r"\d{1,15}\.0")):
-            return func.split_part(value, ".", 1)  # as pandas writes integers beside a NULL
-        if "other" in self._forms and not text.inferred:
-            signs = text.tally(func.regexp_extract(value, _CURRENCY)).keys() - {("",)}
-            bare = func.regexp_replace(value, rf"[{SPACES}]*{_CURRENCY}[{SPACES}]*", "")
-            is_within = contains(value, rf"\d.*{_CURRENCY}.*\d")  # 12€50 is not 1250
-            return sa.case((is_within, value), else_=bare) if len(signs) == 1 else None
-        return None
-
-    def _form(self) -> Expression:
-        text = self.text
-        value = self.text.trimmed
-        return sa.case(
-            *[(matches(value, _SHORTENED), "shortened")] * text.spelling.typed_by_people,
-            (matches(value, _AMBIGUOUS), sa.case((contains(value, ","), "ambiguous ,"), else_="ambiguous .")),
-            (matches(value, _styled(".", text)), sa.case((contains(value, "[.,]"), "styled ."), else_="styled")),
-            (matches(value, _styled(",", text)), sa.case((contains(value, ","), "styled ,"), else_="dotted ,")),
-            (matches(value, _exponent(".", text)), sa.case((contains(value, r"\."), "exponent ."), else_="exponent")),
-            (matches(value, _exponent(",", text)), "exponent ,"),
-            else_="other",
-        )
+    @classmethod
+    def survey(cls, text: Text) -> "Numbers":
+        """Count the forms in which a column's values are written."""
+        forms = _count_forms(text)
+        if text.spelling.typed_by_people and (cleaned := _cleaned(text, forms)) is not None:
+            text = replace(text, value=cleaned)
+            forms = _count_forms(text)
+        return cls(text, forms)
 
     def _count(self, *forms: str) -> int:
-        return sum(self._forms.get(form, 0) for form in forms)
+        return sum(self.forms.get(form, 0) for form in forms)
 
     @property
     def _is_code(self) -> bool:
@@ -116,94 +145,103 @@ class Numbers:
     def _has_lost_digits(self) -> bool:
         """Whether 1.23457E+11 stands among numbers with no exponent, where it is what is left of a longer one."""
         is_scientific = self.text.goal.kind is Kind.FLOAT or self._count("exponent", "exponent .", "exponent ,")
-        return "shortened" in self._forms and not is_scientific and not self.text.declared
+        return "shortened" in self.forms and not is_scientific and not self.text.declared
 
-    @cached_property
-    def _possible(self) -> bool:
+    @property
+    def _may_be_numbers(self) -> bool:
         if not self.text.inferred:
             return True
-        if self._has_lost_digits:
+        if self._has_lost_digits or "other" in self.forms:
             return False
         if self._is_code:
-            return set(self._forms) == {"integer"}
-        return "other" not in self._forms and (
-            set(self._forms) != {"dotted ,"} or bool(self.text.spelling.given.decimal)
-        )
+            return set(self.forms) == {"integer"}
+        return set(self.forms) != {"dotted ,"} or bool(self.text.spelling.given.decimal)
 
-    @cached_property
+    @property
     def shown_mark(self) -> str | None:
         """The decimal mark of most of the unambiguous values. 12.345.678 may be an identifier, and shows none."""
         points = self._count("plain .", "styled .", "exponent .")
         commas = self._count("styled ,", "exponent ,")
         if self.text.native in (FRACTIONS, MIXED):  # only its text cells can show a mark
             points -= self._count("plain .")
-        if not self._possible or points == commas or (self.text.inferred and points and commas):
+        if not self._may_be_numbers or points == commas or (self.text.inferred and points and commas):
             return None
         return "." if points > commas else ","
 
-    def _mark(self, file_mark: str | None, remembered: str | None) -> str:
+    def _decimal_mark(self, file_mark: str | None, remembered: str | None) -> str:
+        """Return the column's decimal mark, given those that the file's other columns and earlier files showed."""
         spelling = self.text.spelling
-        if spelling.given.decimal or not spelling.typed_by_people or self.text.native == FRACTIONS:
-            return spelling.given.decimal or "."
-        shown = self.shown_mark or file_mark
-        ambiguous = self._count("ambiguous .", "ambiguous ,")
+        if spelling.given.decimal:
+            return spelling.given.decimal
+        if not spelling.typed_by_people or self.text.native == FRACTIONS:
+            return "."
         if self.text.native == MIXED:  # its number cells are spelled with a point, which says nothing of its text cells
-            if not ambiguous:
-                return "."
-            shown = remembered = None
-        disagree = shown and remembered and shown != remembered
-        if not ambiguous or ((shown or remembered) and not disagree):
-            return shown or remembered or "."
+            shown = None
+            remembered = None
+        else:
+            shown = self.shown_mark or file_mark
+        known = shown or remembered
+        if not self._count("ambiguous .", "ambiguous ,"):
+            return known or "."
+        if shown and remembered and shown != remembered:
+            raise self._ambiguity("this file's other numbers and earlier files disagree")
+        if known:
+            return known
         # Where the comma is the decimal mark, programs separate fields with semicolons.
         may_be_either = spelling.delimiter == ";" or spelling.is_workbook
-        if not disagree and not may_be_either and (spelling.delimiter == "," or not self._count("ambiguous ,")):
+        if not may_be_either and (spelling.delimiter == "," or not self._count("ambiguous ,")):
             return "."
-        why = "this file's other numbers and earlier files disagree" if disagree else "nothing in the file tells which"
-        raise DataError(
+        raise self._ambiguity("nothing in the file tells which")
+
+    def _ambiguity(self, why: str) -> DataError:
+        return DataError(
             f"{self.text.where_first(matches(self.text.trimmed, _AMBIGUOUS))}: a number like 1.234 or 1,234 is "
             f"either just over one or over a thousand, and {why}. "
             "Set decimal='.' or decimal=',' to name the decimal mark."
         )
 
     def read(self, file_mark: str | None, remembered: str | None) -> tuple[Type, Expression] | None:
-        """The type and the values, NULL where they do not fit. None if the column is not one of numbers."""
-        if not self._possible:
+        """Return the type and the values, NULL where they do not fit. Return None if the column is not of numbers."""
+        if not self._may_be_numbers:
             return None
-        mark = self._mark(file_mark, remembered)
+        text = self.text
+        mark = self._decimal_mark(file_mark, remembered)
         plain = self._plain(mark)
-        if (
-            self._is_code
-            and not self.text.declared
-            and not self.text.goal.scale
-            and self.text.goal.kind is not Kind.FLOAT
-        ):
-            plain = sa.case((matches(self.text.value, _INTEGER), self.text.value))  # 250.0 is not the code 250
+        if text.goal.kind is Kind.FLOAT:
+            type = types.FLOAT if text.widens else text.goal
+            words = sa.case((matches(text.trimmed, "(?i)nan|[-+]?inf(inity)?"), try_cast(text.trimmed, type)))
+            return type, func.coalesce(_float(plain, type), words)
+        if self._is_code and not text.declared and not text.goal.scale:
+            plain = sa.case((matches(text.value, _INTEGER), text.value))  # 250.0 is not the code 250
+        return self._read_exactly(plain, mark)
+
+    def _read_exactly(self, plain: Expression, mark: str) -> tuple[Type, Expression] | None:
+        """Measure the values' digits, and read them as a type that keeps those."""
         whole = func.split_part(plain, ".", 1)
         fraction = func.split_part(plain, ".", 2)
         needed = func.length(func.rtrim(fraction, "0"))
-        goal = self.text.goal
-        if goal.kind is Kind.FLOAT:
-            type = types.FLOAT if self.text.widens else goal
-            words = sa.case((matches(self.text.trimmed, "(?i)nan|[-+]?inf(inity)?"), try_cast(self.text.trimmed, type)))
-            return type, func.coalesce(_float(plain, type), words)
         digits = func.length(func.ltrim(whole, "-0"))
         is_long = sa.case((digits >= 19, try_cast(whole, types.INTEGER).is_(None)), else_=False)
         tally = self.text.tally(digits, func.length(fraction), needed, is_long)
-        sizes = [_Size(*size, count) for size, count in tally.items() if size[0] is not None]  # type: ignore[arg-type, call-arg]
-        found = self._infer(plain, mark, sizes) if self.text.inferred else self._widen(sizes)
-        if found is None:
+        sizes = [_Size._make((*size, count)) for size, count in tally.items() if size[0] is not None]
+
+        type = self._infer(plain, mark, sizes) if self.text.inferred else self._widen(sizes)
+        if type is None:
             return None
-        if found.kind is Kind.FLOAT:
-            return found, _float(plain, found)
-        exact = try_cast(whole if found == types.INTEGER else plain, found)
-        return found, exact if all(s.needed <= found.scale for s in sizes) else sa.case((needed <= found.scale, exact))
+        if type.kind is Kind.FLOAT:
+            return type, _float(plain, type)
+        value = try_cast(whole if type == types.INTEGER else plain, type)
+        if any(size.needed > type.scale for size in sizes):  # the cast would round those
+            value = sa.case((needed <= type.scale, value))
+        return type, value
 
     def _plain(self, mark: str) -> Expression:
-        """The values as -123.45, and NULL where they are not numbers."""
+        """Return the values as -123.45, and NULL where they are not numbers."""
         text = self.text
-        pattern = r"-?(0|[1-9]\d*)(\.\d+)?" if mark == "." else _INTEGER
-        if set(self._forms) <= ({"integer", "plain ."} if mark == "." else {"integer"}):
+        plain_forms = {"integer", "plain ."} if mark == "." else {"integer"}
+        if set(self.forms) <= plain_forms:
             return text.value
+        pattern = r"-?(0|[1-9]\d*)(\.\d+)?" if mark == "." else _INTEGER
         value = text.trimmed
         sign = sa.case((contains(value, r"^[-−(]|-$"), "-"), else_="")
         mantissa = func.replace(func.regexp_replace(value, rf"[eE].*|[^\d{mark}]", "", "g"), mark, ".")
@@ -220,6 +258,7 @@ class Numbers:
         return sa.case(*branches)
 
     def _infer(self, plain: Expression, mark: str, sizes: Sequence[_Size]) -> Type | None:
+        """Return the type that keeps every value, or None if they are better kept as text."""
         if not sizes:
             return None
         whole = max(s.whole for s in sizes)
@@ -238,7 +277,7 @@ class Numbers:
         return types.roomy_decimal(whole, scale) if whole + scale <= MAX_DIGITS else None
 
     def _are_codes(self, plain: Expression, mark: str, sizes: Sequence[_Size]) -> bool:
-        """Whether a column of decimals is really one of codes, such as 250.0 beside 250.00, or lists like 1,2."""
+        """Return whether a column of decimals is really of codes, such as 250.0 beside 250.00, or lists like 1,2."""
         text = self.text
         if text.spelling.given.decimal or _MONEY_NAME.search(text.name) or not text.spelling.typed_by_people:
             return False
@@ -252,28 +291,35 @@ class Numbers:
         return bool(text.scalar(count, contains(plain, r"[1-9].*\.|\..*[1-9]")))
 
     def _widen(self, sizes: Sequence[_Size]) -> Type:
-        """The goal, with the digits that the values need and that a decimal can have."""
+        """Return the goal, with the digits that the values need and that a decimal can have."""
         goal = self.text.goal
-        if not (self.text.widens or goal == types.DECIMAL):
+        if not self.text.widens and goal != types.DECIMAL:
             return goal
         if goal == types.INTEGER and not any(s.needed or s.is_long for s in sizes):
             return goal
         sizes = [s for s in sizes if max(s.whole, goal.whole_digits) + max(s.needed, goal.scale) <= MAX_DIGITS]
-
-        def kept(whole: int) -> tuple[int, int]:
-            return sum(s.values for s in sizes if s.whole <= whole <= MAX_DIGITS - s.needed), -whole
-
-        whole = max({goal.whole_digits, *(max(s.whole, goal.whole_digits) for s in sizes)}, key=kept)
-        scale = max([goal.scale, *(s.needed for s in sizes if whole + s.needed <= MAX_DIGITS)])
+        whole = _best_whole_digits(sizes, goal.whole_digits)
+        room = MAX_DIGITS - whole
+        scale = max([goal.scale, *(s.needed for s in sizes if s.needed <= room)])
         if goal == types.DECIMAL:  # keep the scale that the values are written with
-            return types.roomy_decimal(whole, max([scale, *(s.scale for s in sizes if whole + s.scale <= MAX_DIGITS)]))
+            return types.roomy_decimal(whole, max([scale, *(s.scale for s in sizes if s.scale <= room)]))
         if goal == types.INTEGER and scale == 0 and not any(s.is_long for s in sizes):
             return goal
         return Type(Kind.DECIMAL, whole + scale, scale)
 
 
+def _best_whole_digits(sizes: Sequence[_Size], least: int) -> int:
+    """Return the fewest digits before the mark with which a decimal holds the most values."""
+
+    def values_held(whole: int) -> int:
+        return sum(s.values for s in sizes if s.whole <= whole <= MAX_DIGITS - s.needed)
+
+    choices = {least, *(max(s.whole, least) for s in sizes)}
+    return max(sorted(choices), key=values_held)
+
+
 def _float(plain: Expression, type: Type) -> Expression:
-    """The nearest float, where printing it gives the same digits back."""
+    """Return the nearest float where printing it gives the same digits back, and NULL elsewhere."""
     value = try_cast(plain, type)
 
     def digits(spelled: Expression) -> Expression:

@@ -11,7 +11,7 @@ from dwtools.core import types
 from dwtools.core.types import DATES, NUMBERS, UNKNOWN, Column, Kind, Type, widen
 from dwtools.dialects import UNDECODED, Expression, Workspace, as_text, cast, holds_undecoded, is_undecoded, try_cast
 from dwtools.tables.conversion import dates, numbers
-from dwtools.tables.conversion.text import SPACES, STRINGS, ParseFormat, Text, matches
+from dwtools.tables.conversion.text import SPACES, STRINGS, ParseFormat, Spelling, Text, matches
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, UNSPLIT, ZEROED, Staged
 
 _SAMPLE = 100
@@ -38,7 +38,7 @@ class Typed:
     misfits: Mapping[str, Expression]  # per column that can have any: the text of each value that did not fit
 
     def whole(self, workspace: Workspace, column: Column) -> tuple[Expression, Type]:
-        """A column with every value in it: as text, if some did not fit its type."""
+        """Return a column with every value in it, and its type. That is text if some values did not fit."""
         value = self.rows.c[column.name]
         misfit = self.misfits.get(column.name)
         if misfit is None or not workspace.any(self.rows, misfit.is_not(None)):
@@ -57,6 +57,14 @@ class _Parts:
     may_be_blank: bool = False
 
 
+@dataclass(frozen=True)
+class _Shown:
+    """The decimal mark and the date orders that a file's columns show. They hold for its ambiguous columns too."""
+
+    mark: str | None
+    orders: set[str]
+
+
 def convert(
     staged: Staged,
     *,
@@ -72,19 +80,20 @@ def convert(
     The source's word on a type is dropped where no value fits it or, with `keep_all`, where any value does not.
     """
     typed = _convert(staged, declared, stored, key, remembered, widens)
-    has = staged.workspace.any
-    wrong = [
-        staged.names.index(name)
-        for name, misfit in typed.misfits.items()
-        if name not in declared
-        and stored.get(name, UNKNOWN) == UNKNOWN
-        and has(typed.rows, misfit.is_not(None))
-        and (keep_all or not has(typed.rows, typed.rows.c[name].is_not(None)))
-    ]
-    return _convert(_untyped(staged, wrong), declared, stored, key, remembered, widens) if wrong else typed
+    mistyped = []
+    for name, misfit in typed.misfits.items():
+        has_source_type = name not in declared and stored.get(name, UNKNOWN) == UNKNOWN
+        if not has_source_type or not staged.workspace.any(typed.rows, misfit.is_not(None)):
+            continue
+        if keep_all or not staged.workspace.any(typed.rows, typed.rows.c[name].is_not(None)):
+            mistyped.append(staged.names.index(name))
+    if not mistyped:
+        return typed
+    return _convert(_untyped(staged, mistyped), declared, stored, key, remembered, widens)
 
 
 def _untyped(staged: Staged, indexes: Sequence[int]) -> Staged:
+    """Return the rows with some columns as text of no known type."""
     replaced = {f"{part}{i}" for i in indexes for part in "vt"}
     kept = (column for column in staged.raw.table.c if column.name not in replaced)
     table = staged.workspace.view(sa.select(*kept, *(staged.text(i).label(f"t{i}") for i in indexes)))
@@ -102,9 +111,8 @@ def _convert(
 ) -> Typed:
     converter = _Converter(staged, key, remembered, widens)
     names = staged.names
-    arrived = converter.arrived()
     goals = [declared.get(name) or stored.get(name, UNKNOWN) for name in names]
-    parts = converter.convert(arrived, goals, [name in declared for name in names])
+    parts = converter.convert(converter.raw_parts(), goals, [name in declared for name in names])
     # A declared type says what the values are. The table's column may be wider, and is never narrowed.
     again = [
         stored.get(name, UNKNOWN) if name in declared and declared[name] != types.TEXT else UNKNOWN for name in names
@@ -115,6 +123,8 @@ def _convert(
 
 
 class _Converter:
+    """Types staged rows in three steps: `raw_parts`, `convert` once or twice, and `build`."""
+
     def __init__(self, staged: Staged, key: Sequence[str], remembered: ParseFormat, widens: bool) -> None:
         self.staged = staged
         self.key = key
@@ -126,12 +136,10 @@ class _Converter:
         self.reads_text = False
         self.undecoded: dict[str, Expression] = {}  # for each column that has any, the values that are no text
 
-    def arrived(self) -> list[_Parts]:
-        """The raw columns, less the text parts that hold nothing, as most from a database do."""
+    def raw_parts(self) -> list[_Parts]:
+        """Return the raw columns, less the text parts that hold nothing, as most from a database do."""
         texts = {i: t for i in range(len(self.staged.names)) if (t := self.staged.part(f"t{i}")) is not None}
-        ends = (end(func.left(text, 1)) for text in texts.values() for end in (func.min, func.max))
-        firsts = self.workspace.fetch(sa.select(*ends))[0] if texts else ()
-        spans = dict(zip(texts, zip(firsts[::2], firsts[1::2], strict=True), strict=True))
+        spans = dict(zip(texts, self._first_characters(list(texts.values())), strict=True))
         parts = []
         for i, column in enumerate(self.staged.raw.columns):
             value = None if column.type in (UNKNOWN, types.DECIMAL) else self.staged.part(f"v{i}")
@@ -147,87 +155,103 @@ class _Converter:
             parts.append(_Parts(column.type, value, text, self.undecoded.get(column.name), may_be_blank))
         return parts
 
-    def convert(self, arrived: Sequence[_Parts], goals: Sequence[Type], declared: Sequence[bool]) -> list[_Parts]:
+    def _first_characters(self, texts: Sequence[Expression]) -> list[tuple[Any, Any]]:
+        """Return the lowest and the highest first character of each column. They rule out most slow tests."""
+        if not texts:
+            return []
+        ends = (end(func.left(text, 1)) for text in texts for end in (func.min, func.max))
+        found = self.workspace.fetch(sa.select(*ends))[0]
+        return list(zip(found[::2], found[1::2], strict=True))
+
+    def convert(self, columns: Sequence[_Parts], goals: Sequence[Type], declared: Sequence[bool]) -> list[_Parts]:
+        """Return the columns with their text read as their goals, or as what it shows where a goal is unknown."""
         prepared = [
-            self._prepare(*each) for each in zip(self.staged.raw.columns, arrived, goals, declared, strict=True)
+            self._prepare(*each) for each in zip(self.staged.raw.columns, columns, goals, declared, strict=True)
         ]
-        texts = [text for _, text in prepared]
-        readers = [self._reader(text) if text else None for text in texts]
-        # What one column shows of the decimal mark and date order holds for the file's ambiguous columns too.
-        marks = {r.shown_mark for r in readers if isinstance(r, numbers.Numbers) and r.shown_mark}
-        orders = {order for r in readers if isinstance(r, dates.Dates) for order in r.shown_orders}
-        self.mark = min(marks) if len(marks) == 1 else None
-        self.orders = orders
-        converted = [self._finish(parts, text, reader) for (parts, text), reader in zip(prepared, readers, strict=True)]
+        readers = [self._reader(text) if text else None for _, text in prepared]
+        shown = _shown_by(readers)
+        converted = [
+            self._finish(parts, text, reader, shown) if text else parts
+            for (parts, text), reader in zip(prepared, readers, strict=True)
+        ]
         if self.staged.spelling.typed_by_people:
-            given = self.staged.spelling.given  # only an option changes what is remembered: one stray value must not
-            order = min(orders) if len(orders) == 1 else None
-            mark = None if self.staged.spelling.is_workbook else self.mark  # its number cells have none
-            self.parse_format = ParseFormat(
-                given.date_order or self.parse_format.date_order or order,
-                given.decimal or self.parse_format.decimal or mark,
-            )
+            self._remember(shown)
         return converted
+
+    def _remember(self, shown: _Shown) -> None:
+        """Fill the gaps in the parse format. Only an option changes what is in it: one stray value must not."""
+        spelling = self.staged.spelling
+        order = min(shown.orders) if len(shown.orders) == 1 else None
+        mark = None if spelling.is_workbook else shown.mark  # its number cells have none
+        self.parse_format = ParseFormat(
+            spelling.given.date_order or self.parse_format.date_order or order,
+            spelling.given.decimal or self.parse_format.decimal or mark,
+        )
 
     def _prepare(self, column: Column, parts: _Parts, goal: Type, declared: bool) -> tuple[_Parts, Text | None]:
         """Cast what can be cast without loss, and turn the rest into text to be read value by value."""
-        if goal == UNKNOWN:
-            goal = parts.type
-        value = parts.value
-        text = parts.text
-        wider = widen(goal, parts.type)
-        if wider == goal or (wider and self.widens and not declared):
-            goal = wider
-            value = value if value is None else cast(value, goal)
-        elif goal == types.DECIMAL and parts.type.kind is Kind.DECIMAL and text is None and not declared:
-            goal = parts.type
-        elif value is not None:
-            spelled = as_text(value, parts.type)
-            if parts.type == types.BOOLEAN and goal.kind in NUMBERS:
-                spelled = cast(cast(value, types.INTEGER), types.TEXT)
-            value = None
-            text = spelled if text is None else func.coalesce(text, spelled)
-        if text is None:
-            return _Parts(types.roomy_decimal(0, 0) if goal == types.DECIMAL else goal, value, None, parts.misfit), None
-        spelling = self.staged.spelling
-        if parts.text is None:  # text of our own making
-            spelling = type(spelling)()
-        readable = text
-        if self.staged.raw.zero_dates and goal.kind in DATES:
-            self.zeroed.append(sa.case((matches(text, _ZERO_DATE), column.name)))
-            readable = sa.case((~matches(text, _ZERO_DATE), text))
+        prepared = self._cast_or_spell(parts, goal, declared)
+        if prepared.text is None:
+            if prepared.type == types.DECIMAL:
+                prepared = replace(prepared, type=types.roomy_decimal(0, 0))
+            return prepared, None
+        spelling = Spelling() if parts.text is None else self.staged.spelling  # the first is text of our own making
+        readable = prepared.text
+        if self.staged.raw.zero_dates and prepared.type.kind in DATES:
+            self.zeroed.append(sa.case((matches(readable, _ZERO_DATE), column.name)))
+            readable = sa.case((~matches(readable, _ZERO_DATE), readable))
         elif spelling.typed_by_people and parts.may_be_blank:
-            is_null = func.trim(text, SPACES) == ""
-            readable = sa.case(
-                (is_null if declared or spelling.quotes_everything else is_null & (text != ""), None), else_=text
-            )
-        found = Text(
-            self.workspace,
-            self.table,
-            readable,
-            self.staged.detail(LINE, types.INTEGER),
-            column.name,
-            self.staged.label,
-            spelling,
-            self.staged.detail(REASON, types.TEXT).is_(None),
-            goal,
-            declared,
+            readable = _without_blanks(readable, is_empty_null=declared or spelling.quotes_everything)
+        text = Text(
+            workspace=self.workspace,
+            rows=self.table,
+            value=readable,
+            line=self.staged.detail(LINE, types.INTEGER),
+            name=column.name,
+            owner=self.staged.label,
+            spelling=spelling,
+            is_sound=self.staged.detail(REASON, types.TEXT).is_(None),
+            goal=prepared.type,
+            declared=declared,
             widens=self.widens and not declared,
             is_key=column.name in self.key,
             native=column.native,
         )
-        return _Parts(goal, value, text, parts.misfit), found
+        return prepared, text
+
+    def _cast_or_spell(self, parts: _Parts, goal: Type, declared: bool) -> _Parts:
+        """Return a column with its values cast to the goal or a wider type, or as text if a cast could lose some."""
+        if goal == UNKNOWN:
+            goal = parts.type
+        wider = widen(goal, parts.type)
+        if wider and (wider == goal or (self.widens and not declared)):
+            value = None if parts.value is None else cast(parts.value, wider)
+            return _Parts(wider, value, parts.text, parts.misfit)
+        if goal == types.DECIMAL and parts.type.kind is Kind.DECIMAL and parts.text is None and not declared:
+            return _Parts(parts.type, parts.value, None, parts.misfit)
+        if parts.value is None:
+            return _Parts(goal, None, parts.text, parts.misfit)
+        if parts.type == types.BOOLEAN and goal.kind in NUMBERS:
+            spelled = cast(cast(parts.value, types.INTEGER), types.TEXT)
+        else:
+            spelled = as_text(parts.value, parts.type)
+        return _Parts(goal, None, _either(parts.text, spelled), parts.misfit)
 
     def _reader(self, text: Text) -> _Reader:
-        kind = self._guess(text) if text.inferred else text.goal.kind
-        plainest = {Kind.DATE: [types.DATE, types.TIMESTAMP], Kind.DECIMAL: [types.INTEGER]}.get(kind, [])
-        for type in plainest if text.inferred else {text.goal} & {types.INTEGER, types.DATE, types.TIMESTAMP}:
+        """Return what reads a column's text, or None if it is to stay text."""
+        if text.inferred:
+            kind = self._guess(text)
+            castable = {Kind.DATE: [types.DATE, types.TIMESTAMP], Kind.DECIMAL: [types.INTEGER]}.get(kind, [])
+        else:
+            kind = text.goal.kind
+            castable = [text.goal] if text.goal in (types.INTEGER, types.DATE, types.TIMESTAMP) else []
+        for type in castable:
             if text.is_exactly(type):
                 return _Exact(type)
         if kind in NUMBERS:
-            return numbers.Numbers(text)
+            return numbers.Numbers.survey(text)
         if kind in DATES:
-            return dates.Dates(text)
+            return dates.Dates.survey(text)
         if kind is Kind.TIME:
             return types.TIME, dates.read_times(text)
         if kind is Kind.BOOLEAN:
@@ -241,9 +265,9 @@ class _Converter:
         return None
 
     def _guess(self, text: Text) -> Kind:
-        """The only kind that the column can be, going by its first values. All of them are checked later."""
+        """Return the only kind that the column can be, going by its first values. All are checked later."""
         first = (
-            sa.select(text.trimmed).select_from(self.table).where(text.telling, text.value.is_not(None)).limit(_SAMPLE)
+            sa.select(text.trimmed).select_from(self.table).where(text.is_sound, text.value.is_not(None)).limit(_SAMPLE)
         )
         sample = [value for (value,) in self.workspace.fetch(first)]
         if not sample:
@@ -256,78 +280,118 @@ class _Converter:
             return Kind.TEXT
         if all(map(numbers.LOOKS_LIKE.fullmatch, sample)):
             return Kind.DECIMAL
-        return (
-            Kind.BOOLEAN
-            if not text.is_key and all(value.lower() in ("true", "false") for value in sample)
-            else Kind.TEXT
-        )
+        if not text.is_key and all(value.lower() in ("true", "false") for value in sample):
+            return Kind.BOOLEAN
+        return Kind.TEXT
 
-    def _finish(self, parts: _Parts, text: Text | None, reader: _Reader) -> _Parts:
-        if text is None:
-            return parts
+    def _finish(self, parts: _Parts, text: Text, reader: _Reader, shown: _Shown) -> _Parts:
+        """Return a column with its text read. One of no known type stays text unless every value fits."""
         if isinstance(reader, _Exact):
             self.reads_text = True
             return _Parts(reader.type, _either(parts.value, try_cast(text.value, reader.type)), None, parts.misfit)
         if isinstance(reader, numbers.Numbers):
-            reader = reader.read(self.mark, self.parse_format.decimal)
+            reader = reader.read(shown.mark, self.parse_format.decimal)
         elif isinstance(reader, dates.Dates):
-            reader = reader.read(self.orders, self.parse_format.date_order)
-        misfit = None if reader is None else text.value.is_not(None) & reader[1].is_(None)
-        if reader is None or misfit is None or (text.inferred and text.any(misfit)):
-            is_shown = not text.inferred or self.workspace.any(
-                self.table, text.telling, _either(parts.value, parts.text).is_not(None)
-            )
-            return _Parts(types.TEXT if is_shown else UNKNOWN, _either(parts.value, parts.text), None, parts.misfit)
-        self.reads_text = True
+            reader = reader.read(shown.orders, self.parse_format.date_order)
+        if reader is None:
+            return self._left_as_text(parts, text)
         type, read = reader
-        value = _either(None if parts.value is None else cast(parts.value, type), read)
+        is_misfit = text.value.is_not(None) & read.is_(None)
+        if text.inferred and text.any(is_misfit):
+            return self._left_as_text(parts, text)
+
+        self.reads_text = True
+        value = read if parts.value is None else func.coalesce(cast(parts.value, type), read)
         if text.inferred:
             return _Parts(type, value, None, parts.misfit)
-        return _Parts(type, value, None, _either(parts.misfit, sa.case((misfit, text.value))))
+        return _Parts(type, value, None, _either(parts.misfit, sa.case((is_misfit, text.value))))
+
+    def _left_as_text(self, parts: _Parts, text: Text) -> _Parts:
+        """Return a column as text. Its type stays unknown if it has no value to show one."""
+        value = _either(parts.value, parts.text)
+        is_unknown = text.inferred and not self.workspace.any(self.table, text.is_sound, value.is_not(None))
+        return _Parts(UNKNOWN if is_unknown else types.TEXT, value, None, parts.misfit)
 
     def build(self, converted: Sequence[_Parts]) -> Typed:
-        staged = self.staged
-        columns = tuple(Column(name, parts.type) for name, parts in zip(staged.names, converted, strict=True))
-        misfits = {
-            c.name: parts.misfit for c, parts in zip(columns, converted, strict=True) if parts.misfit is not None
-        }
-        flags = {name: f"dw__misfit_{i}" for i, name in enumerate(misfits)}
-        number = staged.part("rowid")
-        read = sa.select(
-            *(
-                (cast(sa.null(), p.type) if p.value is None else p.value).label(c.name)
-                for c, p in zip(columns, converted, strict=True)
-            ),
-            *(misfit.label(flags[name]) for name, misfit in misfits.items()),
-            (sa.literal(0) if number is None else number).label(NUMBER),
-            staged.detail(LINE, types.INTEGER).label(LINE),
-            staged.detail(REASON, types.TEXT).label(REASON),
-            func.nullif(func.concat_ws(", ", cast(sa.null(), types.TEXT), *self.zeroed), "").label(ZEROED),
+        """Return the converted columns as rows, with a reason in each that has a value that did not fit."""
+        by_name = list(zip(self.staged.names, converted, strict=True))
+        columns = tuple(Column(name, parts.type) for name, parts in by_name)
+        misfits = {name: parts.misfit for name, parts in by_name if parts.misfit is not None}
+        labels = {name: f"dw__misfit_{i}" for i, name in enumerate(misfits)}
+        select = sa.select(
+            *(_value_or_null(parts).label(name) for name, parts in by_name),
+            *(misfit.label(labels[name]) for name, misfit in misfits.items()),
+            *self._working_columns(),
         ).select_from(self.table)
-        kept = self.workspace.keep(read) if self.reads_text else read.subquery()
-        is_file = staged.spelling.typed_by_people
-        reasons = [why for c in columns if c.name in flags for why in _reasons(c, kept.c[flags[c.name]], is_file)]
-        undecoded = [(is_undecoded(kept.c[flags[name]]), holds_undecoded(name)) for name in self.undecoded]
-        reasons = undecoded + reasons
-        in_key = [kept.c[flag].is_not(None) for name, flag in flags.items() if name in self.key or not self.key]
-        rows = self.workspace.view(
-            sa.select(
-                *(kept.c[name] for name in [*staged.names, *flags.values(), NUMBER, LINE, ZEROED]),
-                (func.coalesce(kept.c[REASON], sa.case(*reasons)) if reasons else kept.c[REASON]).label(REASON),
-                sa.or_(kept.c[REASON].is_not(None), *in_key).label(BAD_KEY),
-                kept.c[REASON].is_not(None).label(UNSPLIT),
-            )
+        read = self.workspace.keep(select) if self.reads_text else select.subquery()
+        rows = self._with_reasons(read, columns, labels)
+        return Typed(rows, columns, self.parse_format, {name: rows.c[label] for name, label in labels.items()})
+
+    def _working_columns(self) -> list[Expression]:
+        number = self.staged.part("rowid")
+        return [
+            (sa.literal(0) if number is None else number).label(NUMBER),
+            self.staged.detail(LINE, types.INTEGER).label(LINE),
+            self.staged.detail(REASON, types.TEXT).label(REASON),
+            func.nullif(func.concat_ws(", ", cast(sa.null(), types.TEXT), *self.zeroed), "").label(ZEROED),
+        ]
+
+    def _with_reasons(
+        self, read: sa.FromClause, columns: Sequence[Column], labels: Mapping[str, str]
+    ) -> sa.TableClause:
+        """Return the rows with REASON, BAD_KEY and UNSPLIT. `labels` names the column of each column's misfits."""
+        misfits = {name: read.c[label] for name, label in labels.items()}
+        reasons = [(is_undecoded(misfits[name]), holds_undecoded(name)) for name in self.undecoded]
+        for column in columns:
+            if column.name in misfits:
+                reasons += _reasons(column, misfits[column.name], is_file=self.staged.spelling.typed_by_people)
+        reason = func.coalesce(read.c[REASON], sa.case(*reasons)) if reasons else read.c[REASON]
+        is_unsplit = read.c[REASON].is_not(None)
+        in_key = [misfit.is_not(None) for name, misfit in misfits.items() if name in self.key or not self.key]
+        select = sa.select(
+            *(read.c[name] for name in [*self.staged.names, *labels.values(), NUMBER, LINE, ZEROED]),
+            reason.label(REASON),
+            sa.or_(is_unsplit, *in_key).label(BAD_KEY),
+            is_unsplit.label(UNSPLIT),
         )
-        return Typed(rows, columns, self.parse_format, {name: rows.c[flag] for name, flag in flags.items()})
+        return self.workspace.view(select)
+
+
+def _shown_by(readers: Sequence[_Reader]) -> _Shown:
+    marks = {reader.shown_mark for reader in readers if isinstance(reader, numbers.Numbers) and reader.shown_mark}
+    orders = {order for reader in readers if isinstance(reader, dates.Dates) for order in reader.shown_orders}
+    return _Shown(min(marks) if len(marks) == 1 else None, orders)
+
+
+def _without_blanks(text: Expression, is_empty_null: bool) -> Expression:
+    """Return text with NULL in place of mere spaces and, if `is_empty_null`, of the empty string."""
+    is_blank = func.trim(text, SPACES) == ""
+    if not is_empty_null:
+        is_blank &= text != ""
+    return sa.case((is_blank, None), else_=text)
+
+
+def _value_or_null(parts: _Parts) -> Expression:
+    return cast(sa.null(), parts.type) if parts.value is None else parts.value
 
 
 def _either(value: Expression | None, other: Expression | None) -> Any:
-    return other if value is None else value if other is None else func.coalesce(value, other)
+    """Return the first value that is not NULL, of the expressions that exist."""
+    if value is None:
+        return other
+    if other is None:
+        return value
+    return func.coalesce(value, other)
 
 
 def _reasons(column: Column, misfit: Expression, is_file: bool) -> list[tuple[Expression, str]]:
-    said = f"The value in column {column.name!r} cannot be kept as {column.type}."
-    causes = dates.CAUSES if column.type.kind in DATES else numbers.CAUSES if column.type.kind in NUMBERS else {}
-    known = [(matches(misfit, pattern), f"{said} {cause}") for pattern, cause in causes.items() if is_file]
-    usual = f"{said} Correct it, or declare another type, as in types={{{column.name!r}: 'text'}}."
+    """Return the reasons why a value may not fit its column, each with its test. The most exact come first."""
+    causes: dict[str, str] = {}
+    if is_file and column.type.kind in DATES:
+        causes = dates.CAUSES
+    elif is_file and column.type.kind in NUMBERS:
+        causes = numbers.CAUSES
+    problem = f"The value in column {column.name!r} cannot be kept as {column.type}."
+    known = [(matches(misfit, pattern), f"{problem} {cause}") for pattern, cause in causes.items()]
+    usual = f"{problem} Correct it, or declare another type, as in types={{{column.name!r}: 'text'}}."
     return [*known, (misfit.is_not(None), usual)]

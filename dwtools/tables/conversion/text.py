@@ -27,6 +27,8 @@ class ParseFormat:
 
 @dataclass(frozen=True)
 class Spelling:
+    """How a source writes its values as text."""
+
     typed_by_people: bool = False  # so it may have thousands separators, month names and the like
     given: ParseFormat = ParseFormat()  # by the user's options
     date_formats: tuple[str, ...] = ()
@@ -47,7 +49,7 @@ class Text:
     name: str
     owner: str
     spelling: Spelling
-    telling: Expression  # true in the rows that can tell its type: not those whose fields may be out of place
+    is_sound: Expression  # true in the rows that can tell its type: not those whose fields may be out of place
     goal: Type = UNKNOWN
     declared: bool = False  # by types=, so the goal is not widened, and leading zeros may go
     widens: bool = True
@@ -63,34 +65,35 @@ class Text:
         return sa.func.trim(self.value, SPACES)
 
     def tally(self, *by: Expression) -> dict[tuple[object, ...], int]:
-        """How many values there are of each description."""
+        """Return how many values there are of each combination of `by`."""
         described = sa.select(*(e.label(f"by{i}") for i, e in enumerate(by))).select_from(self.rows)
-        inner = described.where(self.telling, self.value.is_not(None)).subquery()
-        return {
-            tuple(row[:-1]): row[-1]
-            for row in self.workspace.fetch(sa.select(*inner.c, sa.func.count()).group_by(*inner.c))
-        }
+        inner = described.where(self.is_sound, self.value.is_not(None)).subquery()
+        counts = self.workspace.fetch(sa.select(*inner.c, sa.func.count()).group_by(*inner.c))
+        return {tuple(group): count for *group, count in counts}
 
     def any(self, condition: Expression) -> bool:
-        return self.workspace.any(self.rows, self.telling, self.value.is_not(None), condition)
+        return self.workspace.any(self.rows, self.is_sound, self.value.is_not(None), condition)
 
     def scalar(self, aggregate: Expression, *where: Expression) -> Any:
-        return self.workspace.scalar(sa.select(aggregate).select_from(self.rows).where(self.telling, *where))
+        return self.workspace.scalar(sa.select(aggregate).select_from(self.rows).where(self.is_sound, *where))
 
     def is_exactly(self, type: Type) -> bool:
-        """Whether every value is just how one of `type` prints. Most columns are, and this is the quickest test."""
+        """Return whether every value is just how one of `type` prints. This is the quickest test, and most pass."""
         value = try_cast(self.value, type)
         differs: Expression = cast(value, TEXT).is_distinct_from(self.value)
-        return not self.any(differs | ~in_range(value, type.kind) if type.kind in DATES else differs)
+        if type.kind in DATES:
+            differs |= ~in_range(value, type.kind)
+        return not self.any(differs)
 
     def forms(self, plain: Sequence[tuple[Expression, str]], others: Callable[[], Expression]) -> dict[str, int]:
-        """How many values are spelled in each way. Most columns have only `plain` ways, which are quick to test."""
+        """Return how many values are written in each form. The `plain` forms are quick to test, and usually suffice."""
         found = self.tally(sa.case(*plain))
         if (None,) in found:
             found = self.tally(sa.case(*plain, else_=others()))
         return {str(name): count for (name,), count in found.items()}
 
     def where_first(self, condition: Expression) -> str:
+        """Return the file, line and column of the first value that meets a condition, for a message."""
         return f"{self.owner}, line {self.scalar(sa.func.min(self.line), condition)}, column {self.name!r}"
 
 
