@@ -15,10 +15,10 @@ class ExpansionError(Exception):
 
 def check_expansion(document: Node) -> None:
     """Raise an error if the document contains itself, or its aliases make it too large or too deep."""
-    _Measure().of(document, 1)
+    _Expansion().of(document, 1)
 
 
-class _Measure:
+class _Expansion:
     def __init__(self) -> None:
         self._measured: dict[int, tuple[int, int]] = {}
         self._open: set[int] = set()
@@ -30,7 +30,7 @@ class _Measure:
             raise ExpansionError(node, "this anchor is used inside itself. Take that out")
         is_alias = id(node) in self._measured
         if not is_alias and level <= MOST_DEPTH:
-            self._measured[id(node)] = self._first(node, level)
+            self._measured[id(node)] = self._measure(node, level)
         size, depth = self._measured.get(id(node), (1, 1))
         if level + depth - 1 > MOST_DEPTH:
             raise ExpansionError(node, f"values are nested more than {MOST_DEPTH} deep. Nest fewer")
@@ -41,7 +41,7 @@ class _Measure:
             raise ExpansionError(node, f"{why}. Use fewer aliases inside anchors")
         return size, depth
 
-    def _first(self, node: Node, level: int) -> tuple[int, int]:
+    def _measure(self, node: Node, level: int) -> tuple[int, int]:
         if isinstance(node, ScalarNode):
             return 1 + len(node.value) // _CHARACTERS, 1
         children = [part for pair in node.value for part in pair] if isinstance(node, MappingNode) else node.value

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
@@ -39,7 +40,7 @@ def environment() -> str:
 
 @contextmanager
 def in_environment(name: str) -> Iterator[None]:
-    """Within the block, names resolve there."""
+    """Within the block, look connection names up in this environment."""
     connections_file(name)
     token = _chosen.set(name)
     try:
@@ -49,7 +50,10 @@ def in_environment(name: str) -> Iterator[None]:
 
 
 def connections_file(name: str) -> str:
-    """An environment's file, relative to the project. The name is matched to the files, and is never made a path."""
+    """Return an environment's file, relative to the project.
+
+    The name is matched to the files that exist, and is never made into a path.
+    """
     if name == DEFAULT_ENVIRONMENT:
         return "params/connections.yml"
     files = (project_root() / "params").glob("connections.*.yml")
@@ -65,7 +69,7 @@ def connections_file(name: str) -> str:
 
 
 def refuse_shared(spelled: str) -> None:
-    """A database that a plan writes to must be named, or every environment would write to the same one."""
+    """Refuse a URL or a path for a database that a plan writes to, since every environment would share it."""
     if (name := environment()) != DEFAULT_ENVIRONMENT and not _is_name(spelled):
         raise ConfigError(
             f"The plan gives its warehouse or a mart as {'a URL' if '://' in spelled else repr(spelled)}, which every "
@@ -74,7 +78,7 @@ def refuse_shared(spelled: str) -> None:
 
 
 def variables_in(file: Path) -> list[str]:
-    """The environment variables that a file's values use."""
+    """Return the environment variables that a file's values use."""
     return _VARIABLE.findall(str(list(read_yaml(file).values()))) if file.exists() else []
 
 
@@ -83,7 +87,7 @@ def _is_name(spelled: str) -> bool:
 
 
 def resolve(target: str | os.PathLike[str] | URL, folder: Path | None = None) -> Address:
-    """The address of a connection name, a URL or a database file. A relative path starts at `folder`."""
+    """Return the address of a connection name, a URL or a database file. A relative path starts at `folder`."""
     spelled = target.render_as_string(hide_password=False) if isinstance(target, URL) else os.fspath(target)
     if not _is_name(spelled):
         return _address(spelled, None, folder or Path.cwd())
@@ -94,8 +98,10 @@ def resolve(target: str | os.PathLike[str] | URL, folder: Path | None = None) ->
         raise SourceLocation(root / file).at(odd).error("a URL stands where its name should. Write it as name: URL.")
     if (name := find(spelled, named)) is None:
         found = suggest(spelled, named) if named else "No connection is named there."
-        step = "A URL, or the path of a .duckdb, .sqlite or .db file, will also do."
-        step = step if environment() == DEFAULT_ENVIRONMENT else "An environment has only its own file's connections."
+        if environment() == DEFAULT_ENVIRONMENT:
+            step = "A URL, or the path of a .duckdb, .sqlite or .db file, will also do."
+        else:
+            step = "An environment has only its own file's connections."
         raise ConfigError(f"There is no connection {spelled!r} in {file}. {found} {step}", value=spelled)
     with SourceLocation(root / file).at(name).blamed():
         if not isinstance(named[name], str):
@@ -126,17 +132,8 @@ def _address(spelled: str, name: str | None, folder: Path) -> Address:
 
 
 def _url(spelled: str, subject: str) -> URL:
-    def expand(text: str, escape: bool = False) -> str:
-        def value(match: re.Match[str]) -> str:
-            if match[1] not in os.environ:
-                raise ConfigError(
-                    f"{subject} uses ${{{match[1]}}}, but that environment variable is not set. "
-                    f"Set it, as in: export {match[1]}='...'"
-                )
-            return quote(os.environ[match[1]], safe="") if escape else os.environ[match[1]]
-
-        return _VARIABLE.sub(value, text)
-
+    """Return the URL of a connection, with its environment variables filled in."""
+    expand = partial(_expand_variables, subject=subject)
     if "://" not in spelled:
         spelled = expand(spelled)
         if "://" not in spelled and (engine := _FILE_ENGINES.get(Path(spelled).suffix.lower())):
@@ -155,3 +152,18 @@ def _url(spelled: str, subject: str) -> URL:
         f"{subject} is neither a URL like postgresql://user:${{PASSWORD}}@host:5432/database "
         "nor the path of a .duckdb, .sqlite or .db file. Check its spelling."
     )
+
+
+def _expand_variables(text: str, subject: str, escape: bool = False) -> str:
+    """Return text with each ${NAME} replaced by its value, escaped for a URL if `escape`."""
+
+    def value(match: re.Match[str]) -> str:
+        name = match[1]
+        if name not in os.environ:
+            raise ConfigError(
+                f"{subject} uses ${{{name}}}, but that environment variable is not set. "
+                f"Set it, as in: export {name}='...'"
+            )
+        return quote(os.environ[name], safe="") if escape else os.environ[name]
+
+    return _VARIABLE.sub(value, text)

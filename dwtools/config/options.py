@@ -16,7 +16,7 @@ from dwtools.core.names import suggest
 
 Names = Annotated[tuple[str, ...], BeforeValidator(names_in, json_schema_input_type=str | list[str] | None)]
 
-_ELSEWHERE = {  # what other tools call our options
+_SYNONYMS = {  # what other tools call our options
     **dict.fromkeys(["source", "table", "file"], "from"),
     **dict.fromkeys(["primary_key", "unique_key", "pk"], "key"),
     **dict.fromkeys(["type", "history"], "kind"),
@@ -28,7 +28,7 @@ _DURATION = re.compile(r"(\d{1,6}(?:\.\d+)?) *(s|secs?|seconds?|m|mins?|minutes?
 
 
 def to_span(value: Any) -> timedelta | Decimal:
-    """A distance: a duration such as "15 minutes", or a number."""
+    """Return a distance that is given as a duration, such as "15 minutes", or as a number."""
     if isinstance(value, str) and (spelled := _DURATION.fullmatch(value.strip())):
         value = timedelta(**{_UNITS[spelled[2][0].lower()]: float(spelled[1])})
     if isinstance(value, timedelta) and value >= timedelta(0):
@@ -39,7 +39,7 @@ def to_span(value: Any) -> timedelta | Decimal:
 
 
 def folded(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Options under their own names, which are in lower case."""
+    """Return options with their names in lower case. Refuse one that is given in two spellings."""
     found: dict[str, Any] = {}
     for name, value in given.items():
         if (own := str(name).lower()) in found:
@@ -49,7 +49,7 @@ def folded(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _words(annotation: Any) -> tuple[Any, ...]:
-    """The words among which an option chooses."""
+    """Return the words among which an option chooses."""
     parts = get_args(annotation)
     return parts if get_origin(annotation) is Literal else tuple(word for part in parts for word in _words(part))
 
@@ -70,7 +70,7 @@ class Options(BaseModel):
 
     @classmethod
     def check(cls, subject: str | SourceLocation, given: Mapping[str, Any]) -> Self:
-        """The options, or one error that lists all that is wrong with them."""
+        """Return the options, or raise one error that lists all that is wrong with them."""
         location = subject if isinstance(subject, SourceLocation) else SourceLocation(None, subject)
         try:
             return cls.model_validate(given)
@@ -81,20 +81,23 @@ class Options(BaseModel):
             problems: dict[str, tuple[SourceLocation, str]] = {}
             for problem in error.errors(include_input=False):
                 name, *inner = map(str, problem["loc"] or ["the entry"])
-                reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-                reason = reason.partition(", unable to parse")[0].replace(
-                    "be a valid dictionary", "hold names and values, as in {name: value}"
-                )
-                if problem["type"] == "extra_forbidden":
-                    ours = _ELSEWHERE[name] if _ELSEWHERE.get(name) in known else name
-                    text = f"{name}= has no option {inner[-1]!r}." if inner else f"There is no option {name!r}."
-                    text += " Check its spelling." if inner else f" {suggest(ours, known)}"
-                elif problem["type"] == "missing" and not inner:
-                    text = f"{name}= is required. Add it."
-                else:
-                    text = f"{name}= is wrong: {reason}."
-                problems.setdefault(name, (location.at(*problem["loc"]), text))
+                problems.setdefault(name, (location.at(*problem["loc"]), _explained(problem, name, inner, known)))
             raise _one_error(problems) from None
+
+
+def _explained(problem: Mapping[str, Any], name: str, inner: list[str], known: list[str]) -> str:
+    """Return one of pydantic's problems as a sentence. It is with the option `name`, or with `inner` parts of that."""
+    if problem["type"] == "extra_forbidden":
+        if inner:
+            return f"{name}= has no option {inner[-1]!r}. Check its spelling."
+        ours = _SYNONYMS[name] if _SYNONYMS.get(name) in known else name
+        return f"There is no option {name!r}. {suggest(ours, known)}"
+    if problem["type"] == "missing" and not inner:
+        return f"{name}= is required. Add it."
+    reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    reason = reason.partition(", unable to parse")[0]
+    reason = reason.replace("be a valid dictionary", "hold names and values, as in {name: value}")
+    return f"{name}= is wrong: {reason}."
 
 
 def _one_error(problems: Mapping[str, tuple[SourceLocation, str]]) -> ConfigError:

@@ -31,7 +31,7 @@ def project_root() -> Path:
 
 
 def _around_here() -> Path:
-    """The working directory or, within `notebooks/`, `params/` or `reports/`, the project around it."""
+    """Return the working directory or, within `notebooks/`, `params/` or `reports/`, the project around it."""
     here = Path.cwd()
     for folder in (here, *here.parents):
         if folder.name in ("notebooks", "params", "reports") and (folder.parent / "params").is_dir():
@@ -74,7 +74,7 @@ def use_project(plan: str | os.PathLike[str] = DEFAULT_PLAN) -> Project:
 
 @contextmanager
 def within(folder: Path) -> Iterator[None]:
-    """Within the block, this is the project."""
+    """Within the block, make this folder the project."""
     token = _entered.set(folder)
     try:
         yield
@@ -94,7 +94,10 @@ def in_own_project(method: Method) -> Method:
 
 
 def in_project(spelled: str, root: Path | None = None) -> Path:
-    """A path that was written on any system. The messages do not quote it, since it may be a mistyped URL."""
+    """Return a path that was written on any system. A relative one starts at the project's folder.
+
+    The messages do not quote it, since it may be a mistyped URL.
+    """
     path = (root or project_root()) / os.path.expanduser(spelled)  # noqa: PTH111 (never raises)
     if os.path.lexists(path):
         return path
@@ -108,7 +111,7 @@ def in_project(spelled: str, root: Path | None = None) -> Path:
 
 
 def is_there(file: Path) -> bool:
-    """Whether an optional YAML file exists. One under nearly its name must not pass for none."""
+    """Return whether an optional YAML file exists. Refuse one under nearly its name, which would be ignored."""
     if os.path.lexists(file):
         return True
     near = re.compile(re.escape(file.stem) + r"\.ya?ml(\.txt|\.ya?ml)?", re.IGNORECASE)
@@ -118,7 +121,7 @@ def is_there(file: Path) -> bool:
 
 
 def shown(file: Path) -> str:
-    """As messages name it."""
+    """Return a file's path as messages name it."""
     root = project_root()
     file = Path(os.path.normpath(file))
     return (file.relative_to(root) if file.is_relative_to(root) else file).as_posix()

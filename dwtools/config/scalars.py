@@ -17,7 +17,7 @@ class Spelled:
 
 
 class _Float(Spelled, float):
-    """1.10 may be a code, and a decimal may have more digits than a float."""
+    """A number that prints as it was written. 1.10 may be a code, and a decimal may have more digits than a float."""
 
     def __repr__(self) -> str:
         return self.text
@@ -28,11 +28,11 @@ class Listed(Spelled, str):
 
 
 class _Dated(Spelled, str):
-    """2024-01-01 may be a sheet's or a column's name. An option that wants a date reads text."""
+    """A date that stays text. 2024-01-01 may name a sheet or a column, and an option that wants a date reads text."""
 
 
 def as_cell(given: Any) -> Any:
-    """A value that no option gives a type to."""
+    """Return the value of a row's cell, which no option gives a type to. An unquoted date becomes a date."""
     with suppress(ValueError):
         if isinstance(given, _Dated):
             return (datetime if ":" in given else date).fromisoformat(given)
@@ -40,14 +40,24 @@ def as_cell(given: Any) -> Any:
 
 
 def spelled(text: str) -> Any:
-    """A number with a point, a date, or text with commas, that stood without quotes."""
-    value: Any = (Listed if "," in text else _Dated if re.match(r"\d{4}-", text) else _Float)(text)
+    """Return an unquoted number with a point, date or text with commas, as a value that remembers its text."""
+    value: Spelled
+    if "," in text:
+        value = Listed(text)
+    elif re.match(r"\d{4}-", text):
+        value = _Dated(text)
+    else:
+        value = _Float(text)
     value.text = text
     return value
 
 
 def names_in(given: Any) -> Any:
-    """One name, or none, will do for a list."""
+    """Return an option's value as a list of names. One name, or none, will do for a list."""
+    if given is None:
+        return []
     if isinstance(given, Listed):
         return [name for part in given.split(",") if (name := part.strip())]
-    return [] if given is None else given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if isinstance(given, Iterable) and not isinstance(given, str):
+        return given
+    return [given]

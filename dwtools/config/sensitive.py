@@ -16,7 +16,7 @@ _PLAN = "plan.yml"
 
 
 def declared(root: Path | None = None) -> Sensitive:
-    """What the files in `params/` declare. If the plan cannot be read, every column is sensitive."""
+    """Return what the files in `params/` declare. If the plan cannot be read, every column is sensitive."""
     found = Sensitive()
     documents = _documents(root)
     entries = [entry for document in documents for entry in _entries(document or {}).values()]
@@ -28,7 +28,7 @@ def declared(root: Path | None = None) -> Sensitive:
 
 
 def declared_for_all(root: Path | None = None) -> Sensitive:
-    """Just the names at the top of a plan, which no table need have."""
+    """Return just the names at the top of a plan, which no table need have."""
     plans = (document for document in _documents(root) if document and "tables" in document)
     return Sensitive() | [name for plan in plans for name in _names(plan.get("sensitive"))]
 
@@ -47,7 +47,7 @@ def _content(path: Path) -> bytes | None:
 
 @lru_cache(maxsize=64)
 def _read(path: Path, content: bytes | None) -> dict[str, Any] | None:
-    """A file is parsed again only when its `content` has changed."""
+    """Return a file's fields, or None if it may declare columns and cannot be read. `content` is the cache's key."""
     if content is not None and not re.search(rb"(?i)sensitive|hashed|\0", content):
         return {}
     try:
@@ -71,7 +71,7 @@ def _names(given: Any) -> list[str]:
 
 
 def _followers(entries: Mapping[str, Mapping[str, Any]], found: Sensitive) -> Iterator[str]:
-    """The columns that hold a sensitive key under another name: a lookup's `on`, and a hierarchy's `parent`."""
+    """Yield the columns that hold a sensitive key under another name: a lookup's `on`, and a hierarchy's `parent`."""
 
     def has_sensitive_key(entry: Mapping[str, Any]) -> bool:
         if "key" in entry:

@@ -71,28 +71,33 @@ class SourceLocation:
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        """Within the block, a `ConfigError` is about this."""
+        """Within the block, start the message of any `ConfigError` with this location."""
         with citing(lambda error: self.cite(error) if isinstance(error, ConfigError) else error):
             yield
 
     def _find(self) -> tuple[list[int], Any]:
-        """The lines on the way to it, as far as that is written, and its value."""
+        """Return the lines on the way to it, as far as that is written, and its value."""
+        if not self.file:
+            return [], {}
         try:
-            content, lines = parsed(self.file) if self.file else ({}, {})
+            content, lines = parsed(self.file)
         except ConfigError:  # it has been changed since it was read
             return [], None
         value: Any = content
-        way: list[Keys] = [()] if lines else []
-        for key in self.keys if lines else ():
-            own = [name for name, _ in _parts(value) if str(name).casefold() == str(key).casefold()]
-            if not own:
-                return [lines[keys] for keys in way], None
-            way.append((*way[-1], key if key in own else own[0]))
-            value = value[way[-1][-1]]
-        return [lines[keys] for keys in way], value
+        keys: Keys = ()
+        found = [lines[keys]]
+        for key in self.keys:
+            names = [name for name, _ in _parts(value) if str(name).casefold() == str(key).casefold()]
+            if not names:
+                return found, None
+            name = key if key in names else names[0]
+            keys = (*keys, name)
+            found.append(lines[keys])
+            value = value[name]
+        return found, value
 
     def _seek(self, word: str, in_values: bool) -> "SourceLocation":
-        """The shallowest part that has this name or, with `in_values`, holds it. Itself if there is none."""
+        """Return the shallowest part that has this name or, with `in_values`, holds it. Return itself if none does."""
         waiting: list[tuple[Keys, Any]] = [((), self._find()[1])]
         for keys, value in waiting:
             texts = names_in(value) if in_values and isinstance(value, str | int | float) else []
@@ -104,17 +109,22 @@ class SourceLocation:
 
 
 def _tails(text: str) -> list[str]:
-    """A message may name just the table of connection:table, or just the file of a path."""
+    """Return the parts of a text that a message may name, such as the table of connection:table or a path's file."""
     return [text[found.end() :] for found in re.finditer(r"[:./\\]", text)] + text.split(":")[:1]
 
 
 def _parts(value: Any) -> list[tuple[Any, Any]]:
-    return list(value.items() if isinstance(value, Mapping) else enumerate(value) if isinstance(value, list) else ())
+    """Return the values inside a mapping or a list, each with its name or position."""
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if isinstance(value, list):
+        return list(enumerate(value))
+    return []
 
 
 @contextmanager
 def citing(cite: Cite) -> Iterator[None]:
-    """An error that leaves the block, or is `cited` within it, says what `cite` makes of it."""
+    """Have `cite` reword any error that leaves the block, or is `cited` within it."""
     token = _citing.set(cite)
     try:
         yield

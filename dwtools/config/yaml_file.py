@@ -18,6 +18,8 @@ from dwtools.core.encodings import detect_encoding
 from dwtools.core.errors import ConfigError
 
 Keys = tuple[str | int, ...]  # the way to a value, through names and positions
+_Pairs = dict[str, tuple[Node, Node]]  # the nodes of each name and its value, by that name
+
 _TAG = "tag:yaml.org,2002:"
 _INTEGER = re.compile(r"0|-?[1-9]\d*")  # 007, +44 and 12E4 may be codes, and an option that wants a number reads text
 _FRACTION = re.compile(r"-?(0|[1-9]\d*)?\.\d+([eE][-+]\d\d?)?")
@@ -38,17 +40,20 @@ class Parsed(NamedTuple):
 
 
 class _RefusedError(Exception):
+    """What is wrong at a node, or on a line that is counted from 0."""
+
     def __init__(self, at: Node | int, why: str) -> None:
         self.line = (at if isinstance(at, int) else at.start_mark.line) + 1
         self.why = why
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    """A file of names and values. Names are text as written, and numbers and dates keep their spelling."""
+    """Return a file of names and values. Names are text as written, and numbers and dates keep their spelling."""
     return deepcopy(parsed(path).content)
 
 
 def parsed(path: Path) -> Parsed:
+    """Return a file's content, which the caller must not change, and the line of each value."""
     try:
         return _parse(path.read_bytes())
     except OSError as error:
@@ -74,6 +79,15 @@ def _parse(content: bytes) -> Parsed:
     text = decoded(content)
     if hard_space := _HARD_SPACE_IN_LAYOUT.search(text):
         raise _RefusedError(text.count("\n", 0, hard_space.start()), _HARD_SPACE)
+    document = _only_document(text)
+    if document is None:
+        return Parsed({}, {(): 1})
+    lines: dict[Keys, int] = {(): document.start_mark.line + 1}
+    return Parsed(_value(document, (), lines), lines)
+
+
+def _only_document(text: str) -> MappingNode | None:
+    """Return the tree of a file's one document, or None if the file is empty."""
     reader = YAML(typ="safe", pure=True)
     reader.composer.warn_double_anchors = False
     try:
@@ -86,15 +100,17 @@ def _parse(content: bytes) -> Parsed:
         raise _RefusedError(0, f"values are nested more than {MOST_DEPTH} deep. Nest fewer") from None
     except YAMLError as error:
         raise _explained(error, text) from None
-    if documents[1:]:
+    if not documents:
+        return None
+    if len(documents) > 1:
         raise _RefusedError(documents[1], "a second document starts here. Take out the --- above it")
-    if documents and not isinstance(documents[0], MappingNode):
+    if not isinstance(documents[0], MappingNode):
         raise _RefusedError(documents[0], "the file must hold lines of the form 'name: value'")
-    lines: dict[Keys, int] = {(): documents[0].start_mark.line + 1 if documents else 1}
-    return Parsed(_value(documents[0], (), lines) if documents else {}, lines)
+    return documents[0]
 
 
 def _explained(error: YAMLError, text: str) -> _RefusedError:
+    """Return the library's error in words that name its likely cause, and that quote nothing."""
     problem = str(getattr(error, "problem", ""))
     context = str(getattr(error, "context", ""))
     if not (mark := getattr(error, "problem_mark", None)):
@@ -123,47 +139,66 @@ def _explained(error: YAMLError, text: str) -> _RefusedError:
 
 
 def _value(node: Node, keys: Keys, lines: dict[Keys, int]) -> Any:
+    """Return the value of the node at `keys`, and add the line of each of its parts to `lines`."""
     if not str(node.tag).startswith(_TAG):
         raise _RefusedError(node, "a value that starts with ! is a tag, and there is none. If it is text, quote it")
     if isinstance(node, ScalarNode):
-        return _scalar(node, may_list=not isinstance(keys[-1], int))
-    items = dict(enumerate(zip(node.value, node.value, strict=True))) if isinstance(node, SequenceNode) else None
-    found = {}
-    for key, (first, value) in (_pairs(node) if items is None else items).items():
-        lines[(*keys, key)] = first.start_mark.line + 1
-        found[key] = _value(value, (*keys, key), lines)
-    return found if items is None else list(found.values())
+        return _scalar(node, is_in_list=isinstance(keys[-1], int))
+    if isinstance(node, SequenceNode):
+        items = []
+        for position, item in enumerate(node.value):
+            lines[(*keys, position)] = item.start_mark.line + 1
+            items.append(_value(item, (*keys, position), lines))
+        return items
+    values = {}
+    for name, (key, value) in _pairs(node).items():
+        lines[(*keys, name)] = key.start_mark.line + 1
+        values[name] = _value(value, (*keys, name), lines)
+    return values
 
 
-def _pairs(node: Node) -> dict[Any, tuple[Node, Node]]:
-    """By name, with those that `<<` merges in."""
-    own: dict[str, tuple[Node, Node]] = {}
-    merged: dict[str, tuple[Node, Node]] = {}
+def _pairs(node: Node) -> _Pairs:
+    """Return a mapping's pairs, with those that `<<` merges in."""
+    own: _Pairs = {}
+    merged: _Pairs = {}
     for key, value in node.value:
-        if isinstance(key, ScalarNode):
-            _refuse_misread(key)
-        if isinstance(value, ScalarNode):
-            _refuse_misread(value)  # before the next name, which may be the rest of it
+        for part in (key, value):
+            if isinstance(part, ScalarNode):
+                _refuse_misread(part)  # now, since the next name may be the rest of a value in curly quotes
         if key.tag == _TAG + "merge":
-            for other in value.value if isinstance(value, SequenceNode) else [value]:
-                if not isinstance(other, MappingNode):
-                    raise _RefusedError(key, "<< takes the anchor of other names and values, as in <<: *usual")
-                merged |= {name: pair for name, pair in _pairs(other).items() if name not in merged}
-        elif not isinstance(key, ScalarNode):
+            merged |= {name: pair for name, pair in _merged_pairs(key, value).items() if name not in merged}
+            continue
+        if not isinstance(key, ScalarNode):
             raise _RefusedError(key, "a name is in brackets. Quote it")
-        elif getattr(node, "flow_style", False) and not value.value and re.match(r"\w+ ?=", key.value):
-            raise _RefusedError(key, _EQUALS)
-        elif getattr(node, "flow_style", False) and value.tag == _TAG + "null" and not value.value:
-            raise _RefusedError(
-                key,
-                "between braces, a comma ends a value, and one name is left without any. Write a list as [a, b], "
-                "quote text that holds a comma, and put a space and a value after each colon",
-            )
-        elif (name := key.value) in own:
-            raise _RefusedError(key, f"this name appears twice, first on line {own[name][0].start_mark.line + 1}")
-        else:
-            own[name] = key, value
+        if getattr(node, "flow_style", False) and not value.value:
+            _refuse_name_without_value(key, value)
+        if key.value in own:
+            first, _ = own[key.value]
+            raise _RefusedError(key, f"this name appears twice, first on line {first.start_mark.line + 1}")
+        own[key.value] = (key, value)
     return merged | own
+
+
+def _merged_pairs(key: Node, value: Node) -> _Pairs:
+    """Return the pairs that `<<` brings in from one mapping or several. The first to have a name wins."""
+    merged: _Pairs = {}
+    for other in value.value if isinstance(value, SequenceNode) else [value]:
+        if not isinstance(other, MappingNode):
+            raise _RefusedError(key, "<< takes the anchor of other names and values, as in <<: *usual")
+        merged |= {name: pair for name, pair in _pairs(other).items() if name not in merged}
+    return merged
+
+
+def _refuse_name_without_value(key: ScalarNode, value: Node) -> None:
+    """Refuse a name between braces that YAML gives a null, since it is likely a piece of something else."""
+    if re.match(r"\w+ ?=", key.value):
+        raise _RefusedError(key, _EQUALS)
+    if value.tag == _TAG + "null":
+        raise _RefusedError(
+            key,
+            "between braces, a comma ends a value, and one name is left without any. Write a list as [a, b], "
+            "quote text that holds a comma, and put a space and a value after each colon",
+        )
 
 
 def _refuse_misread(node: ScalarNode) -> None:
@@ -179,15 +214,18 @@ def _refuse_misread(node: ScalarNode) -> None:
         raise _RefusedError(node, _HARD_SPACE)
 
 
-def _scalar(node: ScalarNode, may_list: bool) -> Any:
+def _scalar(node: ScalarNode, is_in_list: bool) -> Any:
+    """Return a single value. It is a number only if that loses nothing of how it was written."""
     kind = str(node.tag).removeprefix(_TAG)
     _refuse_misread(node)
     text = node.value
-    if kind in ("null", "bool"):
-        return None if kind == "null" else TRUTHS.get(text.lower(), text)
+    if kind == "null":
+        return None
+    if kind == "bool":
+        return TRUTHS.get(text.lower(), text)
     if kind == "int" and _INTEGER.fullmatch(text):
         return int(text)
     if kind == "float" and _FRACTION.fullmatch(text):
         return float(text) if str(float(text)) == text else spelled(text)
-    is_list = may_list and "," in text and not node.style
+    is_list = not is_in_list and "," in text and not node.style
     return spelled(text) if is_list or kind == "timestamp" else text

@@ -36,6 +36,7 @@ class Address:
         return "?".join([f"{url.get_backend_name()}://{server}/{url.database or ''}", *options])
 
     def scrub(self, text: str) -> str:
+        """Return text without this address's secrets, however they are escaped, and without any other password."""
         secrets = [self.url.password or ""]
         for option, values in self.url.normalized_query.items():
             if SECRET_OPTION.search(option):

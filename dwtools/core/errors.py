@@ -12,7 +12,7 @@ from dwtools.core.passwords import hide_url_passwords
 class Error(Exception):
     """Base of every error that dwtools raises. Its message is for people, and code goes by its type and its fields."""
 
-    place = ""  # what its message starts with, once a `Spot` has cited it
+    place = ""  # what its message starts with, once a `SourceLocation` has cited it
     cites_line = False  # its message already names the line of a YAML file that is at fault
 
     def __init__(
@@ -48,11 +48,11 @@ class Error(Exception):
         return Note(str(self), self.code)
 
     def __str__(self) -> str:
-        """A message may quote what it was given, and that may be a URL where a path or a name belongs."""
+        """Return the message without passwords. It may quote a URL that was given in place of a path or a name."""
         return hide_url_passwords(super().__str__())
 
     def _render_traceback_(self) -> list[str]:
-        """What a notebook shows. The message says what to do, and dwtools' own frames would bury it."""
+        """Return what a notebook shows: just the message, which dwtools' own frames would bury."""
         return [f"{type(self).__name__}: {self}"]
 
 
@@ -100,7 +100,7 @@ class TransientError(EngineError):
 
 @contextmanager
 def needing_room(subject: str) -> Iterator[None]:
-    """A full disk is as transient when Python meets it as when a database does."""
+    """Within the block, raise a `TransientError` for a full disk, as when a database meets one."""
     try:
         yield
     except OSError as error:

@@ -29,18 +29,22 @@ def unlisted(when: bool = True) -> Iterator[None]:
 
 
 def suggest(name: str, known: Iterable[str], private: bool = False) -> str:
-    """A sentence that points from a wrong name to the right one. `private` names are not listed."""
+    """Return a sentence that points from a wrong name to the right one. `private` names are not listed."""
     by_fold = {k.casefold(): k for k in known}
     if close := difflib.get_close_matches(name.casefold(), by_fold, n=1):
         return f"Did you mean {by_fold[close[0]]!r}?"
     if private:
         return "Check its spelling, and that the source, if it is a file, has a header."
     names = list(by_fold.values())
-    return f"Choose from: {', '.join(names[:20])}{', ...' if len(names) > 20 else ''}." if names else "There are none."
+    if not names:
+        return "There are none."
+    if len(names) > 20:
+        names = [*names[:20], "..."]
+    return f"Choose from: {', '.join(names)}."
 
 
 def find(name: str, known: Iterable[str]) -> str | None:
-    """The known name that `name` means: itself, or the only one that differs in letter case alone."""
+    """Return the known name that `name` means: itself, or the only one that differs in letter case alone."""
     matches = [k for k in known if k.casefold() == name.casefold()]
     if name in matches:
         return name
@@ -52,7 +56,7 @@ def find(name: str, known: Iterable[str]) -> str | None:
 
 
 def resolve(name: str, columns: Iterable[str], option: str, owner: str) -> str:
-    """The column of `owner` that an option names."""
+    """Return the column of `owner` that an option names, or raise an error that suggests one."""
     known = list(columns)
     found = find(name, known)
     if found is None:
@@ -67,7 +71,7 @@ def is_ours(name: str) -> bool:
 
 
 def distinct(names: Sequence[str]) -> list[str]:
-    """Names that repeat, in any letter case, become name, name_2, name_3."""
+    """Return the names made distinct. Those that repeat, in any letter case, become name, name_2, name_3."""
     taken = {name.lower() for name in names}
     seen = set()
     found = []
@@ -81,7 +85,7 @@ def distinct(names: Sequence[str]) -> list[str]:
 
 
 def refuse_taken(names: list[str]) -> None:
-    """For an option's check of the columns that it makes."""
+    """Raise a `ValueError`, for an option's validator, if a new column cannot have one of these names."""
     for name, free in zip(names, distinct(names), strict=True):
         if not name or is_ours(name) or name != free:
             raise ValueError(f"the name {name!r} is empty, repeats another, or starts with dw_. Choose another")

@@ -20,7 +20,7 @@ _log = logging.getLogger("dwtools")
 
 
 def ipython() -> Any:
-    """The IPython shell that this code runs in, if it does."""
+    """Return the IPython shell that this code runs in, or None."""
     return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
 
 

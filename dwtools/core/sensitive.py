@@ -23,7 +23,10 @@ class Anywhere(str):
 
 @dataclass(frozen=True)
 class Sensitive:
-    """Ask it with `name in sensitive`. Letter case is ignored, and a column that is made from another follows it."""
+    """The columns whose values must not be shown. Ask with `name in sensitive`.
+
+    Letter case is ignored. A column that dwtools makes from a sensitive one is sensitive too.
+    """
 
     names: frozenset[str] = frozenset()
     is_all: bool = False  # the declarations could not be read, so nothing is known to be harmless
@@ -41,14 +44,14 @@ class Sensitive:
         return Sensitive(self.names | {name.casefold() for name in more}, self.is_all)
 
     def value(self, name: str, value: Any) -> Any:
-        """What may be shown of a column's value."""
+        """Return what may be shown of a column's value."""
         return MASK if name in self else value
 
     def row(self, names: Iterable[str], values: Iterable[Any]) -> tuple[Any, ...]:
         return tuple(self.value(name, value) for name, value in zip(names, values, strict=False))
 
     def key(self, spelled: str | None) -> str | None:
-        """What may be shown of a key that is spelled as JSON."""
+        """Return what may be shown of a key that is spelled as JSON."""
         if not spelled or not self:
             return spelled
         shown = {name: self.value(name, value) for name, value in json.loads(spelled).items()}

@@ -1,7 +1,7 @@
 """Writing records as JSON that later releases read.
 
 A field is stored only if it is annotated with a `Key`, and under that key. So a field may be renamed freely, while a
-change to a key is a change to a stored format. `tests/test_stored_names.py` lists every key.
+change to a key is a change to a stored format. `tests/ledger/test_stored_names.py` lists every key.
 """
 
 from collections.abc import Mapping

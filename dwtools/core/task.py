@@ -26,7 +26,10 @@ class Task:
         return any(stop.is_set() for stop in self.stops)
 
     def heed(self) -> None:
-        """Only the main thread hears an interrupt. This passes it on, once, so that the work can still tidy up."""
+        """Raise `KeyboardInterrupt` if the work has been told to stop, since only the main thread hears that.
+
+        It is raised only once, so that the work can still tidy up.
+        """
         if self.is_stopped and not self.heeded.is_set():
             self.heeded.set()
             raise KeyboardInterrupt

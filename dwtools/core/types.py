@@ -77,7 +77,7 @@ _NAMES = {
 
 
 def decimal(precision: int | None, scale: int | None) -> Type:
-    """A database's decimal type. One that is unsized, or beyond 38 digits, is sized by its values."""
+    """Return a database's decimal type. One that is unsized, or beyond 38 digits, is sized by its values."""
     scale = scale or 0
     if precision and 0 <= scale <= precision <= MAX_DIGITS:
         return Type(Kind.DECIMAL, precision, scale)
@@ -89,7 +89,7 @@ def roomy_decimal(whole_digits: int, scale: int) -> Type:
 
 
 def parse_type(name: str) -> Type:
-    """The type that a user names in `types=`."""
+    """Return the type that a user names in `types=`."""
     spelling = name.lower().replace(" ", "")
     if sized := re.fullmatch(r"(?:decimal|numeric)\((\d+)(?:,(\d+))?\)", spelling):
         found = decimal(int(sized[1]), int(sized[2] or 0))
@@ -102,7 +102,7 @@ def parse_type(name: str) -> Type:
 
 
 def widen(stored: Type, other: Type) -> Type | None:
-    """The narrowest type that keeps every value of both, or None if only text would."""
+    """Return the narrowest type that keeps every value of both, or None if only text would."""
     if stored == other or other == UNKNOWN:
         return stored
     if stored == UNKNOWN:
@@ -133,7 +133,9 @@ class Limit:
 
 
 def integer_limit(bits: int, unsigned: bool = False) -> Limit:
-    return Limit(values=(0, min(2**bits, 2**63) - 1) if unsigned else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1))
+    if unsigned:
+        return Limit(values=(0, min(2**bits, 2**63) - 1))
+    return Limit(values=(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1))
 
 
 @dataclass(frozen=True)

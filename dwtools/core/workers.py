@@ -12,7 +12,7 @@ _POLL = 0.1
 
 
 class Workers:
-    """The threads are daemons, which an executor's are not, so that a stuck one cannot keep the process."""
+    """A pool of threads. They are daemons, unlike an executor's, so that a stuck one cannot keep the process."""
 
     def __init__(self, count: int) -> None:
         self._free = count
@@ -24,16 +24,20 @@ class Workers:
         self._stop = threading.Event()
 
     def run(self, waits: Mapping[str, Collection[str]], work: Callable[[str], None]) -> None:
-        """Work starts in the order given. After an error no more starts, and it is raised when the rest has ended."""
+        """Do the work of each name, in the order given, once the names that it `waits` for have ended.
+
+        After an error no more starts, and the error is raised when the rest has ended.
+        """
         waiting = dict(waits)
         with self._changed:
             try:
                 while self._running or (waiting and not self._errors):
                     task().heed()
-                    ready = (name for name, others in waiting.items() if self._ended.issuperset(others))
-                    if self._free > self._returning and not self._errors and (name := next(ready, None)) is not None:
+                    name = self._next_to_start(waiting)
+                    if name is not None:
                         del waiting[name]
-                        self._free, self._running = self._free - 1, self._running + 1
+                        self._free -= 1
+                        self._running += 1
                         threading.Thread(target=copy_context().run, args=(self._do, work, name), daemon=True).start()
                     else:
                         self._changed.wait(_POLL)
@@ -43,6 +47,12 @@ class Workers:
                 raise
         if self._errors:
             raise self._errors[0]
+
+    def _next_to_start(self, waiting: Mapping[str, Collection[str]]) -> str | None:
+        """Return the first work that may start now. Work that is back from `aside` gets a free worker before it."""
+        if self._errors or self._free <= self._returning:
+            return None
+        return next((name for name, others in waiting.items() if self._ended.issuperset(others)), None)
 
     def _do(self, work: Callable[[str], None], name: str) -> None:
         try:
@@ -55,7 +65,8 @@ class Workers:
         finally:
             with self._changed:
                 self._ended.add(name)
-                self._free, self._running = self._free + 1, self._running - 1
+                self._free += 1
+                self._running -= 1
                 self._changed.notify_all()
 
     @contextmanager
@@ -70,4 +81,5 @@ class Workers:
             with self._changed:
                 self._returning += 1
                 self._changed.wait_for(lambda: self._free > 0 or self._stop.is_set())
-                self._free, self._returning = self._free - 1, self._returning - 1
+                self._free -= 1
+                self._returning -= 1

@@ -35,7 +35,7 @@ def _templates() -> "Environment":
 
 
 def render(template: str, **data: Any) -> str:
-    """A fragment for a notebook, with its own style."""
+    """Return a fragment of HTML for a notebook, with its own style."""
     return _templates().get_template("fragment.html").render(body=f"{template}.html", **data)
 
 
@@ -60,7 +60,7 @@ def size(count: int) -> str:
 
 
 def spell(value: object) -> str:
-    """A value for people to read. A decimal has no exponent, and no needless zeros past the cents."""
+    """Return a value for people to read. A decimal has no exponent, and no needless zeros past the cents."""
     if isinstance(value, Decimal):
         return re.sub(r"(\.\d\d\d*?)0*$", r"\1", format(value, "f"))
     return str(value)
@@ -68,7 +68,11 @@ def spell(value: object) -> str:
 
 def _share(part: float, whole: float) -> str:
     share = part / whole if whole else 0
-    return "<1%" if 0 < share < 0.005 else ">99%" if 0.995 <= share < 1 else f"{share:.0%}"
+    if 0 < share < 0.005:
+        return "<1%"
+    if 0.995 <= share < 1:
+        return ">99%"
+    return f"{share:.0%}"
 
 
 def _shorten(value: object, limit: int = _CELL_CHARACTERS) -> str:
@@ -77,13 +81,15 @@ def _shorten(value: object, limit: int = _CELL_CHARACTERS) -> str:
 
 
 def _contrast(old: object, new: object) -> list[str | None]:
-    """Two values as text, shortened around the place where they first differ."""
+    """Return two values as text, shortened around the place where they first differ."""
     texts = ["" if value is None else spell(value) for value in (old, new)]
     start = 0
     if max(map(len, texts)) > _CELL_CHARACTERS:
         alike = next((i for i, (a, b) in enumerate(zip(*texts, strict=False)) if a != b), min(map(len, texts)))
         start = max(alike - _CELL_CHARACTERS // 4, 0)
-    shortened = [_shorten("…" * bool(start) + text[start:]) for text in texts]
+    if start:
+        texts = ["…" + text[start:] for text in texts]
+    shortened = map(_shorten, texts)
     return [None if value is None else text for value, text in zip((old, new), shortened, strict=True)]
 
 
@@ -99,7 +105,7 @@ class Result(ABC):
 
     @abstractmethod
     def to_dict(self) -> dict[str, Any]:
-        """The result as plain data, fit for JSON."""
+        """Return the result as plain data, fit for JSON."""
 
     @abstractmethod
     def __str__(self) -> str: ...

@@ -13,12 +13,15 @@ _NAMED = dict(zip(("blue", "purple", "grey", "orange", "green", "red"), [*_COLOU
 
 
 def bar_panels(labels: Sequence[str], panels: Mapping[str, Mapping[str, Sequence[float]]]) -> list[str]:
-    """One stacked bar chart per panel, as data URLs."""
+    """Return one stacked bar chart for each panel, as data URLs."""
     return [_stacked_bars(title, labels, series) for title, series in panels.items()]
 
 
 def histograms(heights: Mapping[str, Sequence[int]]) -> dict[str, str]:
-    """Bare bars that stretch to any size. Their labels are the page's, so one figure serves hundreds in a second."""
+    """Return bare bars that stretch to any size, as data URLs.
+
+    Their labels are the page's, so one figure serves hundreds in a second.
+    """
     if not heights:
         return {}
     from matplotlib.backends.backend_svg import FigureCanvasSVG
@@ -44,7 +47,7 @@ def histograms(heights: Mapping[str, Sequence[int]]) -> dict[str, str]:
 
 
 def spark_bars(values: Sequence[float | None], colour: str = "blue", alarming: Sequence[bool] = ()) -> str:
-    """Bars from zero, from left to right. A page may hold thousands, so they are written without a figure."""
+    """Return small bars from zero, as a data URL. A page may hold thousands, so they are drawn without a figure."""
     slots = max(len(values), _SLOTS)
     tallest = max(filter(None, values), default=1)
     paths = dict.fromkeys(("grey", colour, "red"), "")
@@ -52,13 +55,15 @@ def spark_bars(values: Sequence[float | None], colour: str = "blue", alarming: S
         x = i * 10 + 5
         if alarming and alarming[i]:
             paths["red"] += f"M{x} 100V0"
-        elif value is not None:
-            paths[colour if value else "grey"] += f"M{x} 100v-{max(round(value / tallest * 100), 10) if value else 3}"
+        elif value:
+            paths[colour] += f"M{x} 100v-{max(round(value / tallest * 100), 10)}"
+        elif value is not None:  # zero gets a stub, to tell it from a gap
+            paths["grey"] += f"M{x} 100v-3"
     return _drawing(slots * 10, (f'd="{d}" stroke="{_NAMED[name]}" stroke-width="8"' for name, d in paths.items() if d))
 
 
 def spark_line(values: Sequence[float | None]) -> str:
-    """A line from the least value to the greatest, placed as `spark_bars` are."""
+    """Return a small line from the least value to the greatest, with its points placed as `spark_bars` are."""
     slots = max(len(values), _SLOTS)
     known = {i * 10 + 5: value for i, value in enumerate(values) if value is not None}
     low = min(known.values(), default=0)
@@ -73,7 +78,7 @@ def spark_line(values: Sequence[float | None]) -> str:
 
 
 def strip(spans: Sequence[tuple[str, float, float]]) -> str:
-    """Stretches of named colours, between fractions of the width. The briefest stay visible, and red lies on top."""
+    """Return a strip of named colours, between fractions of its width. The briefest stay visible, and red is on top."""
     paths = []
     for colour, start, end in sorted(spans, key=lambda span: span[0] == "red"):
         width = max(round((end - start) * 1000), 8 if colour == "red" else 2)

@@ -20,12 +20,12 @@ def declared_in(session: Session | None) -> list[Declaration]:
 
 
 def hashed_names(session: Session | None) -> set[str]:
-    """In lower case, the columns that some table of a database has as hashes."""
+    """Return, in lower case, the columns that some table of a database has as hashes."""
     return {each.column_name.casefold() for each in declared_in(session) if each.stored_as != "clear"}
 
 
 def tally(session: Session, rows: sa.FromClause, values: Iterable[tuple[Expression, Type]]) -> list[tuple[int, int]]:
-    """For each column, how many values it has, and how many of those are 64 hex digits in lower case."""
+    """Return how many values each column has, and how many of those are 64 hex digits in lower case."""
     counts = []
     for value, type in values:
         text: Expression = sa.cast(value, sa.Text)
@@ -37,5 +37,5 @@ def tally(session: Session, rows: sa.FromClause, values: Iterable[tuple[Expressi
 
 
 def are_mismatched(hashed: tuple[int, int], other: tuple[int, int]) -> bool:
-    """By their tallies, whether one column has hashes, and the other has values but no hash."""
+    """Return whether, by their tallies, one column has hashes and the other has values but no hash."""
     return bool(hashed[1] and other[0] and not other[1])

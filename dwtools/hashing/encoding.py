@@ -27,8 +27,10 @@ def fields_of(rows: sa.FromClause, columns: Iterable[Column]) -> list[Field]:
 
 
 def encode(session: Session, fields: Sequence[Field]) -> Expression:
+    """Return the text that a row is hashed as."""
+
     def joined(*parts: object) -> Expression:
-        """NULL if any part is."""
+        """Return the parts as one text, which is NULL if any of them is."""
         first, *rest = (sa.type_coerce(part, sa.Text) for part in parts)
         return sum(rest, first)
 

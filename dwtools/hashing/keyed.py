@@ -32,7 +32,9 @@ class Secret:
 
     @classmethod
     def read(cls, subject: str) -> "Secret":
-        if len(key := os.environ.get(VARIABLE, "")) < _SHORTEST:
+        """Return the secret in the environment. `subject` names what needs it, for the error if it is missing."""
+        key = os.environ.get(VARIABLE, "")
+        if len(key) < _SHORTEST:
             raise ConfigError(
                 f"{subject} needs a secret of at least {_SHORTEST} characters in the environment variable {VARIABLE}, "
                 f"which is {'shorter' if key else 'not set'}. Set it to the warehouse's secret or, for a new "
@@ -46,7 +48,7 @@ class Secret:
 
     @property
     def fingerprint(self) -> str:
-        """Tells one secret from another. Its message is no text, so it is no value's hash."""
+        """A digest that tells one secret from another. Its message is no text, so it is no value's hash."""
         return hmac.digest(self.key, b"\xfffingerprint", "sha256").hex()[:16]
 
     @property
@@ -57,12 +59,12 @@ class Secret:
 
 
 def hash_value(value: Any) -> str | None:
-    """What a load with `hashed=` stores for a value, so that whoever has the secret can look a person up."""
+    """Return what a load with `hashed=` stores for a value, so that whoever has the secret can look a person up."""
     return hash_as(value, None, ParseFormat())
 
 
 def hash_as(value: Any, type: Type | None, parse_format: ParseFormat) -> str | None:
-    """Likewise, in a column with a declared type."""
+    """Return what a load with `hashed=` stores for a value, in a column with a declared type."""
     import pandas as pd
 
     secret = Secret.read("dw.hash_value")
@@ -81,7 +83,7 @@ def hash_as(value: Any, type: Type | None, parse_format: ParseFormat) -> str | N
 def hash_columns(
     staged: Staged, names: Sequence[str], declared: Mapping[str, Type], parse_format: ParseFormat, secret: Secret
 ) -> tuple[Staged, ParseFormat]:
-    """The rows with hashes in place of these columns' values, and the habits that those showed.
+    """Return the rows with hashes in place of these columns' values, and the parse format that those showed.
 
     A line that could not be split may have one of those values anywhere, so only a hash of the whole line is left.
     """
@@ -93,11 +95,6 @@ def hash_columns(
     given = {name: type for name, type in declared.items() if name in own}
     with workspace.sweeping() as spare:
         pads = workspace.receive(secret.pads.schema, secret.pads.to_batches())
-
-        def keyed(text: Expression) -> Expression:
-            inner = func.unhex(func.sha256(pads.c.dw__in.op("||")(func.encode(text))))
-            return func.sha256(pads.c.dw__out.op("||")(inner))
-
         parts: dict[str, Expression] = dict(raw.c.items())
         joined: sa.FromClause = raw.join(pads, sa.true())
         if own:
@@ -106,25 +103,48 @@ def hash_columns(
             joined = joined.join(typed.rows, typed.rows.c[NUMBER] == raw.c.rowid)
             parse_format = typed.parse_format
             for column in typed.columns:
-                parts.pop(f"t{(i := staged.names.index(column.name))}", None)
-                parts[f"v{i}"] = keyed(_text(typed, column))
-                if (misfit := typed.misfits.get(column.name)) is not None:
-                    if column.name not in given:
-                        misfit = sa.case((is_undecoded(misfit), misfit))
-                    marked = sa.literal(_MISFIT).op("||")(keyed(misfit))
-                    parts[f"v{i}"] = func.coalesce(marked, parts[f"v{i}"])
+                index = staged.names.index(column.name)
+                parts.pop(f"t{index}", None)
+                parts[f"v{index}"] = _hashed_column(typed, column, pads, is_declared=column.name in given)
         if REASON in parts:
-            values = (f"{part}{i}" for i, name in enumerate(staged.names) if not is_ours(name) for part in "vt")
-            parts |= {name: sa.case((raw.c[REASON].is_(None), parts[name])) for name in values if name in parts}
-            parts |= {RECORD: keyed(raw.c[RECORD])} if RECORD in parts else {}
+            parts |= _hidden_if_unsplit(staged, parts, pads)
         select = sa.select(*(part.label(name) for name, part in parts.items())).select_from(joined)
         table = spare(workspace.keep(select.order_by(raw.c.rowid)))
     columns = tuple(Column(c.name, TEXT) if c.name in own else c for c in staged.raw.columns)
     return replace(staged, raw=replace(staged.raw, table=table, columns=columns)), parse_format
 
 
+def _hmac(text: Expression, pads: sa.FromClause) -> Expression:
+    inner = func.unhex(func.sha256(pads.c.dw__in.op("||")(func.encode(text))))
+    return func.sha256(pads.c.dw__out.op("||")(inner))
+
+
+def _hashed_column(typed: Typed, column: Column, pads: sa.FromClause, is_declared: bool) -> Expression:
+    """Return a column's hashes. That of a value that does not fit a declared type, or is no text, is marked."""
+    hashed = _hmac(_text(typed, column), pads)
+    misfit = typed.misfits.get(column.name)
+    if misfit is None:
+        return hashed
+    if not is_declared:
+        misfit = sa.case((is_undecoded(misfit), misfit))
+    marked = sa.literal(_MISFIT).op("||")(_hmac(misfit, pads))
+    return func.coalesce(marked, hashed)
+
+
+def _hidden_if_unsplit(staged: Staged, parts: Mapping[str, Expression], pads: sa.FromClause) -> dict[str, Expression]:
+    """Return the parts of a row that change if its line could not be split: NULL for values, and the line's hash."""
+    raw = staged.raw.table
+    values = (f"{part}{i}" for i, name in enumerate(staged.names) if not is_ours(name) for part in "vt")
+    hidden: dict[str, Expression] = {
+        name: sa.case((raw.c[REASON].is_(None), parts[name])) for name in values if name in parts
+    }
+    if RECORD in parts:
+        hidden[RECORD] = _hmac(raw.c[RECORD], pads)
+    return hidden
+
+
 def hold_misfits(workspace: Workspace, typed: Typed, names: Sequence[str], key: Sequence[str]) -> sa.FromClause:
-    """The rows, of which those are held that had a value that did not fit before it was hashed."""
+    """Return the rows, with a reason in each that had a value that did not fit before it was hashed."""
     rows = typed.rows
     tests = {name: func.coalesce(func.starts_with(rows.c[name], _MISFIT), False) for name in names if name in rows.c}
     if not tests:
@@ -137,7 +157,7 @@ def hold_misfits(workspace: Workspace, typed: Typed, names: Sequence[str], key: 
 
 
 def _text(typed: Typed, column: Column) -> Expression:
-    """A value that does not fit the type that its source gives is taken as it is spelled."""
+    """Return the text that is hashed. A value that does not fit the type that its source gives is taken as spelled."""
     text = canonical(typed.rows.c[column.name], column.type)
     if column.type.kind in DATES:  # so that a date in a file's text hashes as one in a database does
         text = func.regexp_replace(text, " 00:00:00$", "")

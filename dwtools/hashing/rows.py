@@ -29,7 +29,7 @@ def row_hash(
     columns: str | Sequence[str] | None = None,
     algorithm: Literal["sha1", "md5", "sha256"] = "sha1",
 ) -> Table:
-    """A table of each row's key and its `dw_hash`, in hex. Equal rows have equal hashes, from any engine or file.
+    """Return each row's key and its `dw_hash`, in hex. Equal rows have equal hashes, from any engine or file.
 
     The hash covers `columns`: by default all, the key among them, but for those that dwtools added.
     """
@@ -39,11 +39,10 @@ def row_hash(
         with table.open(workspace, in_place=True) as reading:
             check_names(table.label, reading.names)
             sensitive = sensitive_in(table, reading.remote[0] if reading.remote else None)
-            keys = (
-                reading.usual_key
-                if options.key is None
-                else [resolve(n, reading.names, "key", table.label) for n in options.key]
-            )
+            if options.key is None:
+                keys = reading.usual_key
+            else:
+                keys = [resolve(name, reading.names, "key", table.label) for name in options.key]
             named = [resolve(name, reading.names, "columns", table.label) for name in options.columns or ()]
             hashed = named or [name for name in reading.names if not is_ours(name)]
             staged = reading.stage({name: name for name in (*keys, *hashed)})

@@ -34,7 +34,7 @@ class Aggregate:
 
 
 def read_aggregates(ledger: Ledger, **where: str) -> list[Aggregate]:
-    """That of a `table_name`, or those of a `base`."""
+    """Return the aggregate that has a `table_name`, or those that have a `base`."""
     found = []
     for row in ledger.rows(AGGREGATES, **where) if ledger.has(AGGREGATES) else ():
         memory = understood(row["memory"], FORMAT, row["table_name"])
@@ -50,7 +50,7 @@ def write_aggregate(ledger: Ledger, aggregate: Aggregate) -> None:
 
 
 def first_load(ledger: Ledger, table: str) -> int | None:
-    """The load that last made or adopted a table. None if no load has."""
+    """Return the load that last made or adopted a table, or None if no load has."""
     if not ledger.exists:
         return None
     loads = ledger.table(LOADS)

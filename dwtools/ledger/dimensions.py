@@ -51,10 +51,10 @@ class Dimension:
 
 
 def in_order(dimension: Dimension, key: Sequence[str]) -> Dimension:
-    """With its `parts`, unless it has them."""
-    return (
-        dimension if sorted(dimension.parts) == dimension.key else replace(dimension, parts=[n.casefold() for n in key])
-    )
+    """Return the dimension with the order of its key's parts recorded, unless it has that already."""
+    if sorted(dimension.parts) == dimension.key:
+        return dimension
+    return replace(dimension, parts=[name.casefold() for name in key])
 
 
 _COLUMNS = ("version", "last_key", "settled_at", "latest")

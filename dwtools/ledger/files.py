@@ -8,7 +8,9 @@ import sqlalchemy as sa
 from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.schema import FILES, LOADS
 
-LOADED, ARCHIVED, WITHDRAWN = "loaded", "archived", "withdrawn"  # the last: changed or taken away before its move
+LOADED = "loaded"
+ARCHIVED = "archived"
+WITHDRAWN = "withdrawn"  # it was changed or taken away before its move
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from dwtools.tables.log import user_name as user_name
 
 
 def understood(stored: str, format: int, table: str) -> dict[str, Any]:
-    """What is recorded of a table as JSON, unless it is in a later `format` than this."""
+    """Return what is recorded of a table as JSON. Refuse it if it is in a later `format` than this."""
     found: dict[str, Any] = json.loads(stored)
     if found.pop("format") > format:
         raise ConfigError(f"{table} was loaded by a later release of dwtools. Upgrade dwtools.")
@@ -30,13 +30,14 @@ class Ledger:
         self._restoring = restoring
         self._clauses: dict[LedgerTable, Any] = {}
         self._lacked: dict[LedgerTable, list[Column]] = {}
-        self.exists = self._is_whole()
+        self.exists = self._open()
         if session.write and not self.exists:
             with session.lock(lock_names.LEDGER):
                 self._create()
             self.exists = True
 
-    def _is_whole(self) -> bool:
+    def _open(self) -> bool:
+        """Return whether the ledger exists. Refuse a later format, and upgrade an earlier one if writing."""
         names = self.session.tables(None, views=False)
         if RESTORING.name.name in names and not self._restoring:
             raise ConfigError(
@@ -83,7 +84,7 @@ class Ledger:
         return lacked
 
     def _create(self) -> None:
-        if self._is_whole():  # another run was quicker
+        if self._open():  # another run was quicker
             return
         for table in TABLES:
             self.ensure(table)

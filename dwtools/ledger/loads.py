@@ -120,12 +120,12 @@ def last_of_run(ledger: Ledger, table: str, run_id: str) -> LoadEntry | None:
 
 
 def cut_off(ledger: Ledger, run_id: str) -> None:
-    """Mark the loads that a run left open."""
+    """Mark as killed the loads that a run left open."""
     ledger.update(LOADS, {"status": "killed"}, run_id=run_id, status="running")
 
 
 def last_verified(ledger: Ledger, table: str) -> datetime | None:
-    """When the table was last found, or made, equal to its source in every row and column."""
+    """Return when the table was last found, or made, equal to its source in every row and column."""
     loads = ledger.table(LOADS)
     where = [loads.c.table_name == table, loads.c.status == "verified", loads.c.checked == IN_FULL]
     found: datetime | None = ledger.session.scalar(sa.select(sa.func.max(loads.c.ended_at)).where(*where))
@@ -133,7 +133,7 @@ def last_verified(ledger: Ledger, table: str) -> datetime | None:
 
 
 def recent_loads(ledger: Ledger, table: str, up_to: int, count: int) -> list[LoadEntry]:
-    """A table's last loads, oldest first."""
+    """Return a table's last loads, oldest first."""
     loads = ledger.table(LOADS)
     is_load = sa.func.coalesce(loads.c.load_mode, "none") != VERIFY
     select = sa.select(loads).where(loads.c.table_name == table, loads.c.load_id <= up_to, is_load)

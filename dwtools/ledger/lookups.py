@@ -36,7 +36,10 @@ _COLUMNS = ("table_name", "column_name", "dimension")
 
 
 def read_references(ledger: Ledger, **where: str) -> list[Reference]:
-    """Those of a `table_name`, or those to a `dimension`. A table that another kind of load has adopted has none."""
+    """Return the references of a `table_name`, or those to a `dimension`.
+
+    A table that another kind of load has adopted has none.
+    """
     found = []
     for row in ledger.rows(LOOKUPS, **where) if ledger.has(LOOKUPS) else ():
         table = row["table_name"]

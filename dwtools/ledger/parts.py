@@ -24,6 +24,6 @@ def write_passed(ledger: Ledger, run_id: str, tables: Mapping[str, Passed]) -> N
 
 
 def read_passed(ledger: Ledger, run_id: str, reason: str) -> dict[str, Passed]:
-    """By table name, in lower case."""
+    """Return the tables that a run did not load for this reason, by their names in lower case."""
     rows = ledger.rows(PASSED, run_id=run_id, reason=reason) if ledger.has(PASSED) else []
     return {row["table_name"].casefold(): Passed(reason, row["loaded_by"]) for row in rows}

@@ -2,11 +2,11 @@
 
 import json
 import secrets
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cache, partial
-from typing import Annotated
+from typing import Annotated, Any
 
 import sqlalchemy as sa
 
@@ -23,7 +23,7 @@ IN_PROGRESS = "I"
 COMPLETE = "1"
 INCOMPLETE = "0"
 FILE = "file"  # in `dw_runs.plan`, of any plan but the usual one
-_MOST = 5000  # runs to look back over
+_MOST_RUNS = 5000  # runs to look back over
 
 
 @dataclass(frozen=True)
@@ -121,6 +121,7 @@ def standing_runs(ledger: Ledger) -> list[RunEntry]:
 
 
 def _replaces(ledger: Ledger, newer: RunEntry, older: RunEntry) -> bool:
+    """Return whether a newer run is of the same plan as an older one, or has had all of its tables."""
     terms = replace(Terms.of(newer), file=plan_of(newer))
     return is_of_plan(older, terms, _tables(newer)) or _needed(ledger, older) <= _tables(newer)
 
@@ -131,21 +132,23 @@ def standing_run(ledger: Ledger, terms: Terms, tables: Collection[str]) -> RunEn
 
 
 def open_runs(ledger: Ledger, tables: Collection[str], terms: Terms | None = None) -> list[RunEntry]:
-    """The last whole run of any of some tables, and then the runs of parts since, latest first.
+    """Return the last whole run of any of some tables, and then the runs of parts since, latest first.
 
     Other plans may load into the same database. With `terms`, only that plan's runs count.
     """
     runs = ledger.table(RUNS)
     found = list[RunEntry]()
-    latest = sa.select(runs.c.run_id, runs.c.table_names).order_by(runs.c.started_at.desc()).limit(_MOST)
+    latest = sa.select(runs.c.run_id, runs.c.table_names).order_by(runs.c.started_at.desc()).limit(_MOST_RUNS)
     for run_id, names in ledger.session.fetch(latest) if ledger.exists else ():
         planned = {name.casefold() for name in json.loads(names)}
-        if (planned.intersection(tables) or not (planned or tables)) and (run := read_run(ledger, run_id)):
-            if terms and not is_of_plan(run, terms, tables):
-                continue
-            if not Terms.of(run).is_part:
-                return [run, *found]
-            found.append(run)
+        if (planned or tables) and planned.isdisjoint(tables):
+            continue
+        run = read_run(ledger, run_id)
+        if run is None or (terms and not is_of_plan(run, terms, tables)):
+            continue
+        if not Terms.of(run).is_part:
+            return [run, *found]
+        found.append(run)
     return found
 
 
@@ -162,9 +165,10 @@ def begin_run(
     A run of only some tables leaves the flag with its plan's last whole run, and counts as reruns of that one's tables.
     """
     with ledger.session.lock(lock_names.LEDGER):
-        for table in (FLAG, *[PASSED] * bool(passed)):
-            ledger.ensure(table)
-        _bury(ledger, run_id)
+        ledger.ensure(FLAG)
+        if passed:
+            ledger.ensure(PASSED)
+        _mark_dead_runs(ledger, run_id)
         with ledger.session.transaction():
             run = read_run(ledger, run_id)
             names = json.dumps(list(dict.fromkeys([*(run.table_names if run else ()), *tables])))
@@ -172,11 +176,8 @@ def begin_run(
                 terms = Terms.of(run)
                 ledger.update(RUNS, {"status": "running", "ended_at": None, "table_names": names}, run_id=run_id)
             else:
-                terms = _among_others(ledger, terms, {name.casefold() for name in (*tables, *passed)})
-                first = next_load_id(ledger)
-                own = {"run_id": run_id, "status": "running", "user_name": user_name(), "code_version": __version__}
-                own["terms"] = json.dumps(to_json(terms))
-                ledger.insert(RUNS, **own, **origin, started_at=now(), first_load_id=first, table_names=names)
+                terms = _terms_among_others(ledger, terms, {name.casefold() for name in (*tables, *passed)})
+                _insert_run(ledger, run_id, names, terms, origin)
                 write_passed(ledger, run_id, passed)
             if not terms.is_part:
                 ledger.update(HEAD, {"flag_run_id": run_id})
@@ -185,15 +186,34 @@ def begin_run(
                 _set_flag(ledger, _due_flag(ledger))
 
 
-def _among_others(ledger: Ledger, terms: Terms, tables: Collection[str]) -> Terms:
-    """A plan's first run counts as whole, however few tables it selected. It then lacks the rest."""
+def _insert_run(ledger: Ledger, run_id: str, table_names: str, terms: Terms, origin: Mapping[str, str | None]) -> None:
+    first_load_id = next_load_id(ledger)
+    ledger.insert(
+        RUNS,
+        run_id=run_id,
+        status="running",
+        user_name=user_name(),
+        code_version=__version__,
+        terms=json.dumps(to_json(terms)),
+        **origin,
+        started_at=now(),
+        first_load_id=first_load_id,
+        table_names=table_names,
+    )
+
+
+def _terms_among_others(ledger: Ledger, terms: Terms, tables: Collection[str]) -> Terms:
+    """Return a new run's terms, with the standing runs of other plans.
+
+    A plan's first run counts as whole, however few tables it selected. It then lacks the rest.
+    """
     standing = standing_runs(ledger)
     others = [run.run_id for run in standing if not is_of_plan(run, terms, tables)]
     has_run_before = len(others) < len(standing)
     return replace(terms, is_part=terms.is_part and has_run_before, beside=others)
 
 
-def _bury(ledger: Ledger, own: str) -> None:
+def _mark_dead_runs(ledger: Ledger, own: str) -> None:
     """Mark the runs whose processes have gone."""
     for name in (row["run_id"] for row in ledger.rows(RUNS, status="running") if row["run_id"] != own):
         if not ledger.session.is_locked(lock_names.live_run(name)):
@@ -212,7 +232,10 @@ def end_run(ledger: Ledger, run_id: str, status: str) -> None:
 
 
 def settle_flag(ledger: Ledger) -> None:
-    """After work on one table: it may be the last that a plan lacked, or have left others stale."""
+    """Bring the flag up to date after work on one table.
+
+    That may have been the last table that a plan lacked, or have left others stale.
+    """
     if read_flag(ledger) in (COMPLETE, INCOMPLETE):
         with ledger.session.lock(lock_names.LEDGER), ledger.session.transaction():
             _set_flag(ledger, _due_flag(ledger))
@@ -242,6 +265,7 @@ def retire_run(ledger: Ledger, run: RunEntry) -> None:
 
 
 def _due_flag(ledger: Ledger) -> str:
+    """Return the value that the flag should have now."""
     runs = standing_runs(ledger)
     if any(run.status == "running" for run in runs):
         return IN_PROGRESS
@@ -277,41 +301,78 @@ def _needed(ledger: Ledger, run: RunEntry) -> set[str]:
 
 
 def lacking(ledger: Ledger, run: RunEntry) -> set[str]:
-    """The run's tables, in lower case, that neither it nor any load since has completed, or that have gone stale.
+    """Return the run's tables, in lower case, that neither it nor any load since has completed, or that are stale.
 
     The flag, a resume and the monitor all go by this.
     """
     terms = Terms.of(run)
     needed = _needed(ledger, run)
-    loaded = set(read_passed(ledger, run.run_id, KEPT))
+    kept = set(read_passed(ledger, run.run_id, KEPT))
     runs = ledger.table(RUNS)
-    own = dict(ledger.session.fetch(sa.select(runs.c.run_id, runs.c.status).where(runs.c.started_at >= run.started_at)))
-    is_rerun = cache(partial(_is_rerun, ledger, run))
-    unverified: set[str] = set()
+    since = sa.select(runs.c.run_id, runs.c.status).where(runs.c.started_at >= run.started_at)
+    run_statuses = dict(ledger.session.fetch(since))
     waiting = ledger.rows(WAITING, run_id=run.run_id) if ledger.has(WAITING) else []
+
+    progress = _Progress(terms, needed, run_statuses, cache(partial(_is_rerun, ledger, run)), kept, waiting)
     for entry in loads_since(ledger, run.first_load_id):
+        progress.replay(entry)
+    return needed - progress.complete
+
+
+@dataclass
+class _Progress:
+    """How far a run's tables have got, worked out by replaying every entry of `dw_loads` since it began."""
+
+    terms: Terms
+    needed: set[str]
+    run_statuses: Mapping[str | None, str]  # of the run and those since, by their ids
+    is_rerun: Callable[[str | None], bool]
+    loaded: set[str]
+    waiting: list[dict[str, Any]]  # the rows that `withhold_flag` wrote, until their tables have loaded again
+    unverified: set[str] = field(default_factory=set)
+
+    @property
+    def complete(self) -> set[str]:
+        return self.loaded - self.unverified - {row["table_name"] for row in self.waiting}
+
+    def replay(self, entry: LoadEntry) -> None:
         table = entry.table_name.casefold()
-        is_own = entry.run_id in own
-        if _wrote(entry) and (stale := _dependants(terms, table) & loaded) and is_rerun(entry.run_id):
-            loaded -= stale
+        is_of_run = entry.run_id in self.run_statuses
+        if _wrote(entry):
+            self._make_dependants_stale(entry, table)
         if entry.load_mode == VERIFY:
-            # A reconciliation by hand that never got as far as comparing, say for a misspelt key, shows nothing.
-            if entry.status == "halted" or (entry.status == "failed" and (is_own or entry.checked)):
-                unverified.add(table)
-            elif entry.status == "verified":
-                unverified.discard(table)
-        elif entry.status == "loaded" and (is_own or entry.load_mode != "interval"):  # that is not the night's load
-            # While a later run is going, a table that was complete stays so until its verification says otherwise.
-            if is_own and table in terms.verified and (own[entry.run_id] != "running" or table not in loaded):
-                unverified.add(table)
-            elif entry.load_mode in ("initial", "full"):
-                unverified.discard(table)
-            if needed.intersection(terms.after.get(table, ())) <= loaded:  # or else it has read yesterday's rows
-                loaded.add(table)
-            waiting = [row for row in waiting if row["table_name"] != table or row["first_load_id"] > entry.load_id]
-        elif is_own and entry.status != "running":
-            loaded.discard(table)
-    return needed - (loaded - unverified - {row["table_name"] for row in waiting})
+            self._replay_verification(entry, table, is_of_run)
+        elif entry.status == "loaded":
+            if is_of_run or entry.load_mode != "interval":  # an interval loaded by hand is not the night's load
+                self._replay_load(entry, table, is_of_run)
+        elif is_of_run and entry.status != "running":
+            self.loaded.discard(table)
+
+    def _make_dependants_stale(self, entry: LoadEntry, table: str) -> None:
+        stale = _dependants(self.terms, table) & self.loaded
+        if stale and self.is_rerun(entry.run_id):
+            self.loaded -= stale
+
+    def _replay_verification(self, entry: LoadEntry, table: str, is_of_run: bool) -> None:
+        # A reconciliation by hand that never got as far as comparing, say for a misspelt key, shows nothing.
+        if entry.status == "halted" or (entry.status == "failed" and (is_of_run or entry.checked)):
+            self.unverified.add(table)
+        elif entry.status == "verified":
+            self.unverified.discard(table)
+
+    def _replay_load(self, entry: LoadEntry, table: str, is_of_run: bool) -> None:
+        # While a later run is going, a table that was complete stays so until its verification says otherwise.
+        stays_complete = self.run_statuses.get(entry.run_id) == "running" and table in self.loaded
+        if is_of_run and table in self.terms.verified and not stays_complete:
+            self.unverified.add(table)
+        elif entry.load_mode in ("initial", "full"):
+            self.unverified.discard(table)
+        inputs = self.needed.intersection(self.terms.after.get(table, ()))
+        if inputs <= self.loaded:  # or else it has read yesterday's rows
+            self.loaded.add(table)
+        self.waiting = [
+            row for row in self.waiting if row["table_name"] != table or row["first_load_id"] > entry.load_id
+        ]
 
 
 def _wrote(entry: LoadEntry) -> bool:

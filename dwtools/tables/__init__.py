@@ -16,7 +16,7 @@ __all__ = ["Database", "DatabaseTable", "File", "Snapshot", "Table", "as_table",
 
 
 def as_table(rows: Any) -> Table:
-    """A table, a file path, a pandas DataFrame or an Arrow table, as a table."""
+    """Return a table, a file path, a pandas DataFrame or an Arrow table, as a table."""
     if isinstance(rows, Table):
         return rows
     if isinstance(rows, str | os.PathLike):

@@ -19,7 +19,10 @@ _NONE: Links = frozenset()
 
 
 class UnresolvedError(Exception):
-    """The message says why, as a clause. It never quotes the SQL, which may hold values."""
+    """A query's columns cannot be traced.
+
+    The message says why, as a clause. It never quotes the SQL, which may hold values.
+    """
 
 
 class UnparsedError(UnresolvedError):
@@ -28,6 +31,8 @@ class UnparsedError(UnresolvedError):
 
 @dataclass(frozen=True)
 class Flow:
+    """Where each column of a table or a query comes from, and where its rows do."""
+
     columns: tuple[tuple[str, Links], ...] = ()
     rows: Links = _NONE  # what filters, joins and groups them
     tables: tuple[TableName, ...] = ()  # whose rows they are
@@ -45,19 +50,20 @@ class Flow:
         return _all(links for _, links in self.columns)
 
     def named(self, names: Sequence[str]) -> "Flow":
+        """Return the flow with its first columns renamed, as by `AS t(a, b)`."""
         columns = ((names[i] if i < len(names) else name, links) for i, (name, links) in enumerate(self.columns))
         return Flow(tuple(columns), self.rows, self.tables) if names else self
 
 
 def dialect_of(engine: str) -> str | None:
-    """sqlglot's name for an engine."""
+    """Return sqlglot's name for an engine."""
     if engine == "mssql":
         return "tsql"
     return next((d.value for d in sqlglot.Dialects if d.value and engine.startswith(d.value)), None)
 
 
 def flow_of(sql: str, engine: str, catalog: Catalog) -> Flow:
-    """Names are in lower case."""
+    """Return where a query's columns and rows come from. Names are in lower case."""
     return flow_in(parse_query(sql, engine), engine, catalog)
 
 
@@ -90,17 +96,19 @@ def flow_in(query: exp.Query, engine: str, catalog: Catalog) -> Flow:
         types: Any = {name: {c.casefold(): "unknown" for c in columns} for name, columns in known.items() if columns}
         schema = MappingSchema(types, normalize=False)
         query = qualify(query, dialect=dialect, schema=schema, validate_qualify_columns=False)
-        flows = {
-            name: Flow(tuple((c, frozenset({(t, c, COPIED)})) for c in types.get(name, ())), _NONE, (t,), True)
-            for name, t in tables.items()
-        }
+        flows = {name: _table_flow(table, types.get(name, ())) for name, table in tables.items()}
         return _flow(query, flows, {})
     except (sqlglot.errors.SqlglotError, RecursionError):
         raise UnresolvedError("its columns cannot be matched to its tables") from None
 
 
+def _table_flow(table: TableName, columns: Iterable[str]) -> Flow:
+    copies = tuple((column, frozenset({(table, column, COPIED)})) for column in columns)
+    return Flow(copies, tables=(table,), is_table=True)
+
+
 def columns_in(condition: str) -> list[str] | None:
-    """Those that a condition in the workspace's SQL names. None if they cannot be told."""
+    """Return the columns that a condition in the workspace's SQL names, or None if it cannot be parsed."""
     try:
         return [column.name for column in sqlglot.parse_one(condition).find_all(exp.Column)]
     except (sqlglot.errors.SqlglotError, RecursionError):
@@ -129,13 +137,18 @@ def _simplify(query: exp.Query) -> dict[str, TableName]:
 
 
 def _needs_catalog(query: exp.Query, tables: int) -> bool:
+    """Return whether a query's columns cannot be traced without knowing those of its tables."""
+    if any(not isinstance(star.parent, exp.Count) for star in query.find_all(exp.Star)):
+        return True
+    if any(join.args.get("using") or join.method for join in query.find_all(exp.Join)):
+        return True
+    if any(alias.columns for alias in query.find_all(exp.TableAlias)):
+        return True
     bare = {column.name for column in query.find_all(exp.Column) if not column.table}
-    return (
-        any(not isinstance(star.parent, exp.Count) for star in query.find_all(exp.Star))
-        or any(join.args.get("using") or join.method for join in query.find_all(exp.Join))
-        or any(alias.columns for alias in query.find_all(exp.TableAlias))
-        or bool(bare and (tables > 1 or query.find(exp.Join) or bare & {a.alias for a in query.find_all(exp.Alias)}))
-    )
+    if not bare:
+        return False
+    aliases = {alias.alias for alias in query.find_all(exp.Alias)}
+    return bool(tables > 1 or query.find(exp.Join) or bare & aliases)
 
 
 def _all(parts: Iterable[Links]) -> Links:
@@ -149,34 +162,39 @@ def _at_least(level: int, links: Links) -> Links:
 def _flow(query: Any, tables: Mapping[str, Flow], outer: Mapping[str, Flow]) -> Flow:
     tables = dict(tables)
     for cte in query.ctes if isinstance(query, exp.Query) else ():
-        name = cte.alias
-        body = cte.this.unnest()
-        names = cte.alias_column_names
-        if isinstance(body, exp.Union) and name not in tables and name in (t.name for t in body.find_all(exp.Table)):
-            tables[name] = _flow(body.left, tables, outer).named(names)
-            while (again := _flow(body, tables, outer).named(names)) != tables[name]:  # it is recursive
-                tables[name] = again
-        else:
-            tables[name] = _flow(cte.this, tables, outer).named(names)
+        tables[cte.alias] = _flow_of_cte(cte, tables, outer)
     if isinstance(query, exp.Subquery):
         return _limited(query, _flow(query.this, tables, outer))
     if isinstance(query, exp.SetOperation):
         return _limited(query, _combined(query, _flow(query.left, tables, outer), _flow(query.right, tables, outer)))
     if isinstance(query, exp.Select):
-        return _Select(query, tables, outer).flow()
+        return _Select(query, tables, outer).trace()
     if isinstance(query, exp.Values) and not query.find(exp.Column):
         return Flow(tuple(("", _NONE) for _ in query.expressions[0].expressions))
     raise UnresolvedError(f"it reads from a {query.key}")
 
 
+def _flow_of_cte(cte: exp.CTE, tables: Mapping[str, Flow], outer: Mapping[str, Flow]) -> Flow:
+    """Return the flow of a WITH clause's query. A recursive one is traced again until nothing more is found."""
+    name = cte.alias
+    body = cte.this.unnest()
+    names = cte.alias_column_names
+    if not (isinstance(body, exp.Union) and name not in tables and name in (t.name for t in body.find_all(exp.Table))):
+        return _flow(cte.this, tables, outer).named(names)
+    flow = _flow(body.left, tables, outer).named(names)
+    while (again := _flow(body, {**tables, name: flow}, outer).named(names)) != flow:
+        flow = again
+    return flow
+
+
 def _is_cut(query: exp.Query) -> bool:
-    """Whether it, or brackets around it, keep only some rows, so that its order matters."""
+    """Return whether a query, or brackets around it, keep only some rows, so that its order matters."""
     is_own = query.args.get("limit") or query.args.get("offset")
     return bool(is_own or (isinstance(query.parent, exp.Subquery) and _is_cut(query.parent)))
 
 
 def _orders_its_values(order: exp.Order) -> bool:
-    """Whether an aggregate works on what it is ordered by, as a median WITHIN GROUP does, having no other column."""
+    """Return whether an aggregate has no other column than those it is ordered by, as a median WITHIN GROUP."""
     call = order.parent
     if isinstance(call, exp.WithinGroup):
         return not call.this.find(exp.Column)
@@ -188,7 +206,7 @@ def _is_all(part: Any) -> bool:
 
 
 def _limited(query: exp.Query, flow: Flow) -> Flow:
-    """With the influence of an ORDER BY that follows a UNION or brackets."""
+    """Return a flow with the influence of an ORDER BY that follows a UNION or brackets."""
     if not (order := query.args.get("order")) or not _is_cut(query):
         return flow
     found = [flow.of(column.name) for column in order.find_all(exp.Column)]
@@ -215,31 +233,49 @@ def _combined(query: exp.SetOperation, left: Flow, right: Flow) -> Flow:
     return Flow(tuple(columns), rows, tuple(dict.fromkeys((*left.tables, *right.tables))))
 
 
+def _conditions(select: exp.Select) -> list[Any]:
+    """Return the parts of a SELECT, other than its joins, that decide which rows it gives. Some may be None."""
+    conditions = [select.args.get(part) for part in ("where", "group", "having", "qualify", "distinct")]
+    order = select.args.get("order")
+    if order and (_is_cut(select) or select.args.get("distinct")):
+        conditions.append(order)
+        if _is_all(order.expressions[0].this):
+            conditions += select.expressions
+    group = select.args.get("group")
+    if group and group.args.get("all"):
+        conditions += [part for part in select.expressions if not part.find(exp.AggFunc, exp.Window)]
+    return conditions
+
+
 class _Select:
+    """Traces one SELECT. `visible` starts as the tables of the queries around it, by their aliases."""
+
     def __init__(self, select: exp.Select, tables: Mapping[str, Flow], outer: Mapping[str, Flow]) -> None:
         self.select = select
         self.tables = tables
         self.visible = dict(outer)
         self.sources: list[Flow] = []
         self.outputs: dict[str, Links] = {}
-        self.conditions = [select.args.get(part) for part in ("where", "group", "having", "qualify", "distinct")]
-        self.conditions += [select.args.get("order")] * bool(_is_cut(select) or select.args.get("distinct"))
-        if any(isinstance(c, exp.Order) and _is_all(c.expressions[0].this) for c in self.conditions):
-            self.conditions += select.expressions
-        if (group := select.args.get("group")) and group.args.get("all"):
-            self.conditions += [part for part in select.expressions if not part.find(exp.AggFunc, exp.Window)]
-        if start := select.args.get("from_"):
-            self._add(start.this)
-        self._join(select)
+        self.conditions: list[Any] = []  # the parts that decide which rows it gives
 
-    def _join(self, owner: Any) -> None:
+    def trace(self) -> Flow:
+        self.conditions = _conditions(self.select)
+        if start := self.select.args.get("from_"):
+            self._add_source(start.this)
+        self._add_joins(self.select)
+        columns = tuple((part.alias_or_name, self.links(part, COPIED)) for part in self.select.expressions)
+        self.outputs = dict(columns)
+        rows = _all(self.links(part, INFLUENCE) for part in self.conditions if part)
+        return Flow(columns, rows | _all(source.rows for source in self.sources), self._counted)
+
+    def _add_joins(self, owner: Any) -> None:
         for join in owner.args.get("joins") or ():
-            self._add(join.this)
+            self._add_source(join.this)
             self.conditions += [join.args.get("on"), join.args.get("match_condition")]
 
-    def _add(self, item: Any) -> None:
+    def _add_source(self, item: Any) -> None:
         if isinstance(item, exp.Subquery) and isinstance(item.this, exp.Table) and not item.alias:  # joins in brackets
-            self._add(item.this)
+            self._add_source(item.this)
             return
         inner = item.this if isinstance(item, exp.Lateral) else item
         if isinstance(inner, exp.Table) and inner.name in self.tables:
@@ -250,30 +286,26 @@ class _Select:
             flow = Flow(tuple((name, self.links(inner, DERIVED)) for name in item.alias_column_names))
         else:
             raise UnresolvedError("it reads from a function")
-        self.visible[item.alias_or_name] = flow = flow.named(item.alias_column_names)
+        flow = flow.named(item.alias_column_names)
+        self.visible[item.alias_or_name] = flow
         self.sources.append(flow)
-        self._join(item)
-
-    def flow(self) -> Flow:
-        columns = tuple((part.alias_or_name, self.links(part, COPIED)) for part in self.select.expressions)
-        self.outputs = dict(columns)
-        rows = _all(self.links(part, INFLUENCE) for part in self.conditions if part)
-        return Flow(columns, rows | _all(source.rows for source in self.sources), self._counted)
+        self._add_joins(item)
 
     @property
     def _counted(self) -> tuple[TableName, ...]:
         return tuple(dict.fromkeys(table for source in self.sources for table in source.tables))
 
     def _source(self, column: exp.Column) -> Flow:
-        """A bare name is an output's, or else that of the only table whose columns are not known."""
+        """Return a column's table. A bare name is an output's, or else in the only table of unknown columns."""
         if column.table:
             return self.visible.get(column.table, Flow())
         unknown = [flow for flow in self.visible.values() if flow.is_table and not flow.columns]
-        return (
-            unknown[0] if len(unknown) == 1 and column.name not in self.outputs else Flow(tuple(self.outputs.items()))
-        )
+        if len(unknown) == 1 and column.name not in self.outputs:
+            return unknown[0]
+        return Flow(tuple(self.outputs.items()))
 
     def links(self, part: Any, level: int) -> Links:
+        """Return the columns that an expression comes from, each linked at `level` or higher."""
         if isinstance(part, exp.Alias | exp.Paren):
             return self.links(part.this, level)
         if isinstance(part, exp.Star | exp.TableColumn) or (isinstance(part, exp.Column) and part.is_star):
@@ -284,14 +316,25 @@ class _Select:
         if isinstance(part, exp.Count) and not part.find(exp.Column):
             return frozenset((table, None, level) for table in self._counted)
         if isinstance(part, exp.Query | exp.Exists):
-            inner = _flow(part.this if isinstance(part, exp.Exists) else part, self.tables, self.visible)
-            counted = frozenset((table, None, level) for table in inner.tables if not inner.rows)
-            own = counted if isinstance(part, exp.Exists) else inner.values
-            return _at_least(level, own) | inner.rows
-        steers = isinstance(part, exp.Window | exp.Filter | exp.Order)  # all but what they work on
+            return self._links_of_subquery(part, level)
+        return self._links_of_operands(part, level)
+
+    def _links_of_subquery(self, part: exp.Query | exp.Exists, level: int) -> Links:
+        if isinstance(part, exp.Exists):
+            inner = _flow(part.this, self.tables, self.visible)
+            return inner.rows or frozenset((table, None, level) for table in inner.tables)
+        inner = _flow(part, self.tables, self.visible)
+        return _at_least(level, inner.values) | inner.rows
+
+    def _links_of_operands(self, part: Any, level: int) -> Links:
+        """Return the links of all that is in an expression. A window, filter or order only influences its value."""
+        only_influences = isinstance(part, exp.Window | exp.Filter | exp.Order)
         if isinstance(part, exp.Order) and _orders_its_values(part):
-            steers = False
-        parts = list(part.iter_expressions())
-        if isinstance(part, exp.Window) and part.alias:
-            parts += self.select.args.get("windows") or [] if part.arg_key != "windows" else []
-        return _all(self.links(p, INFLUENCE if steers and p is not part.this else level) for p in parts)
+            only_influences = False
+        operands = list(part.iter_expressions())
+        if isinstance(part, exp.Window) and part.alias and part.arg_key != "windows":  # it uses a named window
+            operands += self.select.args.get("windows") or []
+        found = _NONE
+        for operand in operands:
+            found |= self.links(operand, INFLUENCE if only_influences and operand is not part.this else level)
+        return found

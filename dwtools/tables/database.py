@@ -40,7 +40,7 @@ class Database:
 
     @contextmanager
     def snapshot(self) -> Iterator["Database"]:
-        """The database as it is now. Within the block, all its tables and queries are read as of this one instant."""
+        """Yield the database as it is now. Within the block, its tables and queries are read as of this instant."""
         self.must_exist()
         unlogged: list[Entry] = []
         try:
@@ -68,18 +68,21 @@ class Database:
         return True
 
     def table(self, name: str, *, schema: str | None = None) -> "DatabaseTable":
-        """A table or view, which need not exist yet. If its name has a dot, pass `schema` ("" for the default)."""
+        """Return a table or view, which need not exist yet.
+
+        If its name has a dot, pass `schema` ("" for the default).
+        """
         relation = table_name(name) if schema is None else TableName(name, schema or None)
         if not relation.name:
             raise ConfigError(f"A table of {self.label} needs a name.")
         return DatabaseTable(self, relation)
 
     def query(self, sql: str) -> "DatabaseTable":
-        """The rows of a SELECT statement, in the database's own SQL."""
+        """Return the rows of a SELECT statement, in the database's own SQL, as a table."""
         return DatabaseTable(self, Query(re.sub(r";\s*(--[^\n']*\s*)*$", "", sql.strip())))
 
     def tables(self, schema: str | None = None) -> list[str]:
-        """The names of the tables and views."""
+        """Return the names of the tables and views."""
         self.must_exist()
         with self.session() as session:
             return session.tables(schema)
@@ -115,13 +118,13 @@ class _Frozen(Database):
         return whole_tables(self.held)
 
     def log(self, entry: Entry) -> bool:
-        """Once the snapshot ends, since a file that is being read cannot be written."""
+        """Keep an entry to be logged once the snapshot ends, since a file that is being read cannot be written."""
         self._unlogged.append(entry)
         return True
 
 
 def connect(target: str | os.PathLike[str] | sa.URL, *, wait: float = WAIT, folder: Path | None = None) -> Database:
-    """A database, by its name in `params/connections.yml`, its SQLAlchemy URL, or its .duckdb, .sqlite or .db path.
+    """Return a database by its name in `params/connections.yml`, its URL, or its .duckdb, .sqlite or .db path.
 
     Calls wait up to `wait` seconds for a file or table that another run is using.
     """
@@ -172,7 +175,7 @@ class DatabaseTable(Table):
             yield Reading(shape.columns, stage, shape.primary_key, (session, relation))
 
     def log_export(self, path: Path, **detail: Any) -> Path:
-        """A query is logged as a digest, since SQL may hold values."""
+        """Log that rows were written to `path`. A query is logged as a digest, since SQL may hold values."""
         query = digest(self.relation.sql) if isinstance(self.relation, Query) else None
         table = None if query else str(self.relation)
         self.database.log(event("export", table, file=str(path.absolute()), query=query, **detail))
@@ -183,7 +186,7 @@ class DatabaseTable(Table):
             return session.count(session.clause(self.existing(session)))
 
     def preview(self) -> Preview:
-        """The first rows only, so that showing a large table is quick."""
+        """Return the first rows only, so that showing a large table is quick."""
         with self.database.session() as session:
             if isinstance(self.relation, TableName) and not locate(session, self.relation)[1]:
                 return Preview((), problem="This table does not exist yet.")
@@ -193,7 +196,7 @@ class DatabaseTable(Table):
 
 
 def read_real(workspace: Workspace, session: Session, table: TableName, names: Mapping[str, str]) -> Staged:
-    """Some columns of a table, under new names, where they are. A dimension's placeholders are left out."""
+    """Stage some columns of a table in place, under new names. A dimension's placeholders are left out."""
     columns = session.describe(table).columns
     reading = Reading(
         columns, lambda read, _: Staged(workspace, str(table), session.stored(workspace, table, read, None))
@@ -203,7 +206,7 @@ def read_real(workspace: Workspace, session: Session, table: TableName, names: M
 
 @contextmanager
 def workspace_near(*tables: Table) -> Iterator[Workspace]:
-    """A workspace in which one of the tables already is, if any can be one."""
+    """Yield the database of one of the tables as the workspace, if any can be one, and else a new workspace."""
     for table in tables:
         if isinstance(table, DatabaseTable) and table.is_named and not table.instant:
             with table.database.session() as session:
@@ -220,7 +223,7 @@ def table_name(text: str) -> TableName:
 
 
 def locate(session: Session, table: TableName) -> tuple[TableName, bool]:
-    """A table's name as the database spells it, without the default schema, and whether it exists."""
+    """Return a table's name as the database spells it, without the default schema, and whether it exists."""
     schema = table.schema
     if schema and schema.casefold() == (session.default_schema() or "").casefold():
         schema = None

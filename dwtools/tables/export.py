@@ -55,7 +55,7 @@ def write_parquet(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatc
 
 
 def _csv(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch], _: Marks | None) -> None:
-    """Text is quoted and NULL is not. Text that a spreadsheet would run gets an apostrophe before it."""
+    """Write a CSV file, in which text is quoted and NULL is not. Text like a formula gets an apostrophe before it."""
     from pyarrow import compute, csv
 
     def inert(values: pa.Array) -> pa.Array:
@@ -82,7 +82,7 @@ def write_workbook(
     marks: Marks | None = None,
     sheet: Sheet = Sheet(),
 ) -> None:
-    """Text is always a text cell. Rows that a sheet has no room for go on in another."""
+    """Write an .xlsx file. Text is always a text cell, and rows that a sheet has no room for go on in another."""
     from xlsxwriter import Workbook
     from xlsxwriter.exceptions import FileCreateError
 
@@ -115,7 +115,9 @@ def _fill(book: Any, names: Sequence[str], rows: Iterable[dict[str, Any]], marks
                 f"Column {names[i][:80]!r}, sheet row {line + 1:,}: the text has a code of the form _xHHHH_, "
                 "which a workbook would give back as another character. Use .csv or .parquet."
             )
-        if (page.write_string if isinstance(cell, str) else page.write)(line, i, cell, format):  # it was cut
+        write = page.write_string if isinstance(cell, str) else page.write
+        was_cut = write(line, i, cell, format)
+        if was_cut:
             raise DataError(
                 f"Column {names[i][:80]!r} holds text too long for a workbook's cell. Use .csv or .parquet."
             )

@@ -56,7 +56,7 @@ def untyped_field(name: str) -> pa.Field:
 
 
 def typed_key(workspace: Workspace, given: Mapping[Column, Any]) -> Rows:
-    """One key that a user has given, in its columns' types. It has no row if a part does not fit."""
+    """Return one key that a user has given, in its columns' types. It has no row if a part does not fit."""
     spelled = pa.table({column.name: pa.array([to_text(value)], pa.string()) for column, value in given.items()})
     staged = stage_arrow(workspace, "the key", spelled.schema, spelled.to_batches())
     typed = convert(staged, declared={column.name: column.type for column in given}).rows
@@ -64,7 +64,7 @@ def typed_key(workspace: Workspace, given: Mapping[Column, Any]) -> Rows:
 
 
 def _carried(field: pa.Field, index: int) -> pa.Field:
-    """The field as DuckDB can take it whole."""
+    """Return the field in a type that DuckDB can take without loss."""
     type = plain_type(field.type)
     metadata = {_HOLDS: field.metadata[_HOLDS]} if _HOLDS in (field.metadata or {}) else None
     if pa.types.is_decimal(type) and (
@@ -89,7 +89,10 @@ def _carry(values: pa.Array, type: pa.DataType) -> pa.Array:
 
 
 def from_pandas(frame: Any) -> pa.Table:
-    """A named index is a column like any other. An unnamed one is only a row's position, and is left out."""
+    """Return a frame as an Arrow table.
+
+    A named index is a column like any other. An unnamed one is only a row's position, and is left out.
+    """
     if named := [name for name in frame.index.names if name is not None and name not in frame.columns]:
         frame = frame.reset_index(level=named)
     fields = []
@@ -110,7 +113,11 @@ def _from_series(series: Any) -> tuple[pa.Array, dict[bytes, bytes] | None]:
         series = series.astype("str")
     if series.dtype != object:
         return pa.array(series, from_pandas=True), None
-    values = [None if missing else value for value, missing in zip(series, series.isna(), strict=True)]
+    return _from_objects([None if missing else value for value, missing in zip(series, series.isna(), strict=True)])
+
+
+def _from_objects(values: list[Any]) -> tuple[pa.Array, dict[bytes, bytes] | None]:
+    """Return Python's values as an array, as text if Arrow would change any, and the metadata of its field."""
     # Given a mixture, Arrow would cut datetimes to dates, drop time zones or nanoseconds, and round big integers.
     kinds = {(type(v), isinstance(v, datetime) and v.tzinfo is None) for v in values if v is not None}
     is_plain = not any(isinstance(v, dict | list) or getattr(v, "nanosecond", 0) or _is_zoned_time(v) for v in values)
@@ -121,7 +128,9 @@ def _from_series(series: Any) -> tuple[pa.Array, dict[bytes, bytes] | None]:
     kind = type_of(values).kind
     if kind in types.NUMBERS:
         return text, {_HOLDS: b"decimal"}
-    return text, None if kind is types.Kind.BINARY or any(isinstance(v, str) for v in values) else {_HOLDS: b"unknown"}
+    if kind is types.Kind.BINARY or any(isinstance(v, str) for v in values):
+        return text, None
+    return text, {_HOLDS: b"unknown"}
 
 
 def _uncategorised(series: Any) -> Any:

@@ -71,12 +71,12 @@ class Entry:
 
 
 def now() -> datetime:
-    """The ledger's times are in UTC."""
+    """Return the time in UTC, without a zone, as the ledger stores it."""
     return datetime.now(UTC).replace(tzinfo=None)
 
 
 def user_name() -> str:
-    """The account that this process runs under."""
+    """Return the account that this process runs under."""
     try:
         return getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name
@@ -91,7 +91,7 @@ _ENCODER = json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=_spel
 
 
 def canonical(row: Mapping[str, Any]) -> str:
-    """NULLs are left out, so that a column which a later release adds changes no hash."""
+    """Return a row as the JSON that is hashed. NULLs are left out, so that a new column changes no hash."""
     return _ENCODER.encode({name: value for name, value in row.items() if value is not None})
 
 
@@ -121,7 +121,7 @@ class Log:
 
 
 def event(action: str, table: str | None = None, **detail: Any) -> Entry:
-    """Something that this process has just done."""
+    """Return the entry of something that this process has just done."""
     return Entry(0, now(), user_name(), action, table, detail=canonical(detail))
 
 

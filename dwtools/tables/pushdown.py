@@ -20,7 +20,7 @@ def placed(
     here: Callable[[], AbstractContextManager[Workspace]],
     obstacle: str = "",
 ) -> Iterator[Done]:
-    """What a job gives, with its workspace still open. It may be run twice, so it must write no rows.
+    """Run a job and yield its result, with its workspace still open. It may be run twice, so it must write no rows.
 
     An `obstacle` is a reason, known beforehand, why no cluster can do it.
     """

@@ -14,7 +14,10 @@ from dwtools.tables.table import Reading, Reshaped, Table
 
 
 class Selected(Reshaped):
-    """Each combination of values comes once, from the first line that has it. A dimension gives its current members."""
+    """Some columns of a source, with each combination of values once, from the first line that has it.
+
+    A dimension gives its current members.
+    """
 
     def __init__(self, source: Table, names: Mapping[str, Sequence[str]], current: bool = True) -> None:
         """`names` are listed by the option that names them."""
@@ -34,9 +37,9 @@ class Selected(Reshaped):
             def stage(columns: Sequence[Column], wanted: Wanted) -> Staged:
                 staged = reading.stage({column.name: column.name for column in columns})
                 parts = list(staged.raw.table.c)
-                said = [part for part in parts if part.name not in ("rowid", LINE)]
-                places = [sa.func.min(part).label(part.name) for part in parts if part.name in ("rowid", LINE)]
-                table = workspace.keep(sa.select(*said, *places).group_by(*said))
+                values = [part for part in parts if part.name not in ("rowid", LINE)]
+                positions = [sa.func.min(part).label(part.name) for part in parts if part.name in ("rowid", LINE)]
+                table = workspace.keep(sa.select(*values, *positions).group_by(*values))
                 return replace(staged, raw=replace(staged.raw, table=table))
 
             yield Reading(tuple(by_name[name] for name in dict.fromkeys(found)), stage, (), reading.remote)

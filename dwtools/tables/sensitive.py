@@ -40,7 +40,10 @@ def declarations(session: Session) -> list[Declaration]:
 
 
 def sensitive_at(session: Session) -> Sensitive:
-    """What the project declares, and any load into this database has. All, to a login that may not read that."""
+    """Return what the project, or any load into this database, has declared.
+
+    To a login that may not read the ledger, every column is sensitive.
+    """
     try:
         return declared() | [each.column_name for each in declarations(session)]
     except EngineError:
@@ -58,7 +61,8 @@ def sensitive_in(table: Table, session: Session | None = None, known: Sensitive 
         return sensitive_in(inner, session, found) if inner else found | declared()
     with nullcontext(session) if session else table.database.session() as opened:
         found |= sensitive_at(opened)
-        found |= SPELLED if found and SPELLING_TABLES.search(str(table.relation)) else ()
+        if found and SPELLING_TABLES.search(str(table.relation)):
+            found |= SPELLED
         return with_derived(found, opened, table.relation)
 
 
@@ -75,7 +79,7 @@ def with_derived(known: Sensitive, session: Session, relation: Relation) -> Sens
 
 
 def sensitive_of(table: Table, reading: Reading, known: Sensitive | Iterable[str] = ()) -> Sensitive:
-    """As `sensitive_in`, for a table that is open. `known` is what is declared elsewhere."""
+    """Return what is sensitive in a table that is open. `known` is what is declared elsewhere."""
     if not reading.remote:
         return sensitive_in(table, None, Sensitive() | known)
     session, relation = reading.remote
@@ -106,12 +110,12 @@ def refuse_unknown(given: Iterable[str], readings: Sequence[Reading], columns: S
 
 
 def naming(tables: Iterable[Table], given: Sequence[str] = ()) -> AbstractContextManager[None]:
-    """A block in which errors do not list a file's columns, if anything is sensitive."""
+    """Return a block in which errors do not list a file's columns, if anything is sensitive."""
     return unlisted(not all(isinstance(table, DatabaseTable) for table in tables) and bool(given or declared()))
 
 
 def marked(table: Marked, sensitive: Sensitive) -> Marked:
-    """A result's own table, made to mask these columns when it is shown."""
+    """Make a result's own table mask these columns when it is shown, and return it."""
     table.sensitive = sensitive
     return table
 

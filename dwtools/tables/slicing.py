@@ -10,7 +10,7 @@ from dwtools.core.types import INTEGER, Column
 from dwtools.dialects import Expression, Workspace
 
 _ROWS = 1_000_000
-_MOST = 64
+_MOST_RANGES = 64
 
 
 def keep_by_ranges(
@@ -22,18 +22,20 @@ def keep_by_ranges(
     finer: int = 1,
 ) -> sa.FromClause:
     """Keep the result of a query that pairs two sides of so many `rows` by a key, of which `part` is the first."""
-    if not (tests := _ranges(workspace, sides, part, min(rows * finer // _ROWS, _MOST))):
+    tests = _ranges(workspace, sides, part, count=min(rows * finer // _ROWS, _MOST_RANGES))
+    if not tests:
         return workspace.keep(compare(*sides))
-    kept = [
-        workspace.keep(compare(*(sa.select(side).where(test(side)).subquery() for side in sides))) for test in tests
-    ]
+    kept = []
+    for is_in_range in tests:
+        slices = [sa.select(side).where(is_in_range(side)).subquery() for side in sides]
+        kept.append(workspace.keep(compare(*slices)))
     return workspace.view(sa.union_all(*map(sa.select, kept)))
 
 
 def _ranges(
     workspace: Workspace, sides: Sequence[sa.FromClause], part: Column, count: int
 ) -> list[Callable[[sa.FromClause], Expression]]:
-    """Tests of a key's `part`, of which every row meets one.
+    """Return a test for each range of a key's `part`. Every row meets one of them.
 
     There are any only if the sides start in its order, for then each range is read without the rest.
     """
@@ -46,8 +48,10 @@ def _ranges(
         return low or 0, high or 0
 
     low, high = ends(sides[0], None)
-    if any((last - first) * count > high - low for first, last in (ends(side, _ROWS // 10) for side in sides)):
-        return []
+    for side in sides:
+        first, last = ends(side, _ROWS // 10)
+        if (last - first) * count > high - low:  # its first rows span more than a range, so it is not in order
+            return []
 
     def within(start: int | None, end: int | None, side: sa.FromClause) -> Expression:
         value = side.c[part.name]

@@ -36,7 +36,7 @@ class Staged:
         return [column.name for column in self.raw.columns]
 
     def only(self, names: Mapping[str, str]) -> "Staged":
-        """Just these columns, under their new names."""
+        """Return just these columns, under their new names."""
         raw = self.raw
         kept = [i for i, column in enumerate(raw.columns) if column.name in names]
         table = raw.table
@@ -49,15 +49,16 @@ class Staged:
         return replace(self, raw=replace(raw, table=table, columns=columns), declared=declared)
 
     def part(self, name: str) -> Expression | None:
+        """Return a column of the raw table, if it has it: `v0` has the first column's typed values, `t0` its text."""
         return self.raw.table.c.get(name)
 
     def detail(self, name: str, type: types.Type) -> Expression:
-        """A working column, or NULL if this source has none."""
+        """Return a working column, or NULL if this source has none."""
         found = self.part(name)
         return cast(sa.null(), type) if found is None else found
 
     def text(self, index: int) -> Expression:
-        """A column's values as the source spelled them."""
+        """Return a column's values as the source spelled them."""
         value = self.part(f"v{index}")
         text = self.part(f"t{index}")
         spelled = [] if value is None else [as_text(value, self.raw.columns[index].type)]

@@ -38,7 +38,7 @@ class Reading:
 
     @classmethod
     def of(cls, staged: Staged) -> "Reading":
-        """A source that can only be read whole."""
+        """Return the reading of a source that can only be read whole."""
         return cls(staged.raw.columns, lambda columns, _: staged)
 
     @property
@@ -50,12 +50,14 @@ class Reading:
         return [name for name in self.names if name.lower().startswith(KEY_PREFIX)] or list(self.primary_key)
 
     def real(self, current: bool = False) -> "Reading":
-        """Of a dimension, the rows that came from its source, or just the `current` ones. Of any other, all."""
+        """Return a dimension without its placeholders and, if `current`, its old versions. Any other stays whole."""
         tests: dict[str, Callable[[Expression], Expression]] = {
             PLACEHOLDER: lambda text: sa.func.coalesce(text, "") == ""
         }
-        tests |= {"dw_is_current": lambda text: sa.func.lower(text).in_(["true", "t", "1"])} if current else {}
-        if not (marks := [column for column in self.columns if column.name in tests]):
+        if current:
+            tests["dw_is_current"] = lambda text: sa.func.lower(text).in_(["true", "t", "1"])
+        marks = [column for column in self.columns if column.name in tests]
+        if not marks:
             return self
 
         def stage(columns: Sequence[Column], wanted: Wanted) -> Staged:
@@ -67,7 +69,7 @@ class Reading:
         return replace(self, _stage=stage)
 
     def stage(self, names: Mapping[str, str], wanted: Wanted = None) -> Staged:
-        """The columns in `names`, under their new names, and at least the rows that are `wanted`."""
+        """Stage the columns in `names`, under their new names, and at least the rows that are `wanted`."""
         return self._stage([column for column in self.columns if column.name in names], wanted).only(names)
 
 
@@ -91,11 +93,11 @@ class Table(ABC):
 
     @abstractmethod
     def open(self, workspace: Workspace, in_place: bool = False) -> AbstractContextManager[Reading]:
-        """Where it can, `in_place` leaves rows uncopied, to be read at each use."""
+        """Open it for reading. Where it can, `in_place` leaves rows uncopied, to be read at each use."""
 
     @property
     def file_options(self) -> dict[str, Any]:
-        """As JSON, those that a later read of its file must have again."""
+        """The options, as JSON, that a later read of its file must have again."""
         return {}
 
     @property
@@ -104,7 +106,7 @@ class Table(ABC):
         return ()
 
     def sharing(self) -> AbstractContextManager[None]:
-        """A block in which it may be read together with related tables, and only once."""
+        """Return a block in which it may be read together with related tables, and only once."""
         return nullcontext()
 
     def count(self) -> int:
@@ -116,13 +118,13 @@ class Table(ABC):
             return workspace.arrow(_in_order(self.typed(workspace)))
 
     def to_pandas(self) -> Any:
-        """A frame backed by Arrow, so that decimals, big integers and NULLs are kept exactly."""
+        """Return a frame backed by Arrow, so that decimals, big integers and NULLs are kept exactly."""
         import pandas as pd
 
         return self.to_arrow().to_pandas(types_mapper=pd.ArrowDtype)
 
     def typed(self, workspace: Workspace) -> Typed:
-        """All rows, typed in a workspace. Outside a load, a row that cannot be read is an error."""
+        """Return all rows, typed in a workspace. Outside a load, a row that cannot be read is an error."""
         typed = self._convert(workspace)[1]
         if problem := problem_in(workspace, self.label, typed.rows):
             raise DataError(problem)
@@ -193,7 +195,7 @@ class Reshaped(Table):
 
 
 def problem_in(workspace: Workspace, label: str, rows: sa.FromClause, *where: Expression) -> str:
-    """What is wrong with the first bad row, if there is one."""
+    """Return what is wrong with the first bad row, or "" if there is none."""
     bad = [rows.c[REASON].is_not(None), *where]
     first = workspace.fetch(sa.select(rows.c[LINE], rows.c[REASON]).where(*bad).order_by(rows.c[NUMBER]).limit(1))
     if not first:
@@ -201,7 +203,8 @@ def problem_in(workspace: Workspace, label: str, rows: sa.FromClause, *where: Ex
     ((line, reason),) = first
     count = workspace.count(rows, *bad)
     others = f" In all, {plural(count, 'row')} cannot be read." if count > 1 else ""
-    return f"{label}{f', line {line}' if line else ''}: {reason}{others}"
+    place = f"{label}, line {line}" if line else label
+    return f"{place}: {reason}{others}"
 
 
 def _in_order(typed: Typed) -> sa.Select[Any]:
