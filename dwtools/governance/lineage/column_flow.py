@@ -5,16 +5,17 @@ from typing import Any
 
 from dwtools.core.names import SOURCE_PREFIX, is_ours
 from dwtools.governance.lineage.catalog import Catalog, Stored
-from dwtools.governance.lineage.graph import INFERRED, MADE, Edge, Node, Origin, Role, used
+from dwtools.governance.lineage.graph import INFERRED, MADE, Edge, Node, Origin, Role, derived
 from dwtools.governance.lineage.inputs import Input
 from dwtools.ledger.lookups import Reference
 from dwtools.loading.target import BOOKKEEPING
 from dwtools.plans.plan_table import PlanTable
+from dwtools.quality.screens import Screen
 
 Columns = dict[str, list[Origin]]
 
 
-class Making:
+class ColumnFlow:
     """One table's columns, and those of the tables beside it, as the rules fill them in. Names are in lower case."""
 
     def __init__(self, table: PlanTable, given: Input, catalog: Catalog) -> None:
@@ -23,81 +24,109 @@ class Making:
         self.catalog = catalog
         self.stored: Stored = catalog.stored[table.name]
         self.options: Any = table.options
-        self.rows = list(given.rows)
+        self.rows = list(given.rows)  # what decides which rows the table has
         self.beside: dict[str, Columns] = {}
         self.others: list[Edge] = []  # into other tables
+        self.columns: Columns = {}
+
+    def apply_common_options(self) -> None:
+        """Copy the input's columns, and apply the options that every kind of load has."""
+        given = self.given
         known = self.stored.read if given.columns is None else given.columns
-        self.columns: Columns = {name.casefold(): given.of(name) for name in known}
+        self.columns = {name.casefold(): given.origins_of(name) for name in known}
         for old, new in self.options.rename.items():
             self.columns.pop(old.casefold(), None)
-            self.set(new, given.of(old))
+            self.set(new, given.origins_of(old))
         for name in self.options.hashed:
-            self.set(name, used(self.of(name), "hashed"))
-        self._codes()
-        self._filters()
+            self.set(name, derived(self.origins_of(name), "hashed"))
+        self._apply_codes()
+        self._apply_filters()
 
-    def of(self, *names: str | None) -> list[Origin]:
-        return [o for name in names if name for o in self.columns.get(name.casefold()) or self.given.of(name)]
+    def origins_of(self, *names: str | None) -> list[Origin]:
+        """Return the origins that these columns have so far. A name that is None is passed over."""
+        origins = []
+        for name in filter(None, names):
+            origins += self.columns.get(name.casefold()) or self.given.origins_of(name)
+        return origins
 
-    def steer(self, how: str, *names: str | None) -> list[Origin]:
-        return used(self.of(*names), how, "influence")
+    def influences(self, how: str, *names: str | None) -> list[Origin]:
+        """Return the origins of these columns, as mere influences."""
+        return derived(self.origins_of(*names), how, "influence")
 
     def set(self, names: str | Iterable[str], origins: list[Origin]) -> None:
-        self.columns |= {name.casefold(): origins for name in ([names] if isinstance(names, str) else names)}
+        for name in [names] if isinstance(names, str) else names:
+            self.columns[name.casefold()] = origins
 
-    def other(self, table: str, column: str, how: str, role: Role = "influence") -> Origin:
-        """A column of a table that an option names."""
-        return Origin(Node(self.near(table), column), role, how)
+    def foreign_column(self, table: str, column: str, how: str, role: Role = "influence") -> Origin:
+        """Return, as an origin, a column of a table that an option names."""
+        return Origin(Node(self.table_named(table), column), role, how)
 
-    def near(self, table: str) -> str:
-        return self.catalog.near(self.table.target.database, self.table.identity[1] or None, table)
+    def table_named(self, table: str) -> str:
+        return self.catalog.name_in_option(self.table.target.database, self.table.identity[1] or None, table)
 
-    def _codes(self) -> None:
+    def _apply_codes(self) -> None:
         for name, coding in self.options.codes.items():
-            had = self.of(name)
+            had = self.origins_of(name)
             how = f"code in {coding.system}"
-            found = [self.other(coding.system, "code", how, "value"), *self.steer("picks the release", coding.at)]
+            found = [
+                self.foreign_column(coding.system, "code", how, "value"),
+                *self.influences("picks the release", coding.at),
+            ]
             if coding.map:
-                found += [self.other(coding.map, "target_code", "map", "value")]
-                found += [self.other(coding.map, "source_code", "map")]
+                found += [self.foreign_column(coding.map, "target_code", "map", "value")]
+                found += [self.foreign_column(coding.map, "source_code", "map")]
             self.set(SOURCE_PREFIX + name, had)
-            self.set(name, [*used(had, f"mapped by {coding.map}" if coding.map else how), *found])
+            self.set(name, [*derived(had, f"mapped by {coding.map}" if coding.map else how), *found])
             if self.options.unresolved_codes == "reject":
-                self.rows += used(self.of(name), "unresolved codes are held", "influence")
+                self.rows += derived(self.origins_of(name), "unresolved codes are held", "influence")
 
-    def _filters(self) -> None:
-        self.rows += self.steer("flags deletes", self.options.deleted)
-        for screen in (screen for screen in self.options.screens if screen.enabled):
-            how = f"screen {screen.id}"
-            parent = []
-            if screen.type == "reference":
-                parent = [self.other(screen.arguments["to"], name, how) for name in screen.arguments["columns"]]
-            if screen.action == "suspend":
-                self.rows += [*self.steer(how, *screen.columns), *parent]
-            for name in (name for name in screen.columns if self.has(SOURCE_PREFIX + name) and parent):
-                self.columns.setdefault((SOURCE_PREFIX + name).casefold(), self.of(name))
-                self.set(name, [*self.of(name), *parent])
+    def _apply_filters(self) -> None:
+        self.rows += self.influences("flags deletes", self.options.deleted)
+        for screen in self.options.screens:
+            if screen.enabled:
+                self._apply_screen(screen)
 
-    def has(self, name: str) -> bool:
+    def _apply_screen(self, screen: Screen) -> None:
+        how = f"screen {screen.id}"
+        parent = []
+        if screen.type == "reference":
+            parent = [self.foreign_column(screen.arguments["to"], name, how) for name in screen.arguments["columns"]]
+        if screen.action == "suspend":
+            self.rows += [*self.influences(how, *screen.columns), *parent]
+        for name in screen.columns:
+            if parent and self._has_column(SOURCE_PREFIX + name):
+                self.columns.setdefault((SOURCE_PREFIX + name).casefold(), self.origins_of(name))
+                self.set(name, [*self.origins_of(name), *parent])
+
+    def _has_column(self, name: str) -> bool:
         return name.casefold() in map(str.casefold, self.stored.columns)
 
     def look_up(self, reference: Reference) -> None:
+        """Give a looked-up key its origins, and its dimension the edges of any members that the lookup infers."""
         how = f"lookup in {reference.dimension}"
-        dimension = self.near(reference.dimension)
+        dimension = self.table_named(reference.dimension)
         stored = self.catalog.stored.get(dimension)
-        holder = dimension + "_owners" if stored and "_owners" in stored.beside else dimension
-        is_dated = reference.at and stored and "dw_valid_from" in self.catalog.columns[holder]
-        theirs = [*reference.on, *["dw_valid_from"] * bool(is_dated)]
-        origins = [Origin(Node(holder, "dw_key"), "value", how)]
-        origins += [Origin(Node(holder, name), "influence", how) for name in theirs]
-        origins += self.steer(how, *reference.on.values(), reference.at if is_dated else None)
+        keyed = dimension + "_owners" if stored and "_owners" in stored.beside else dimension
+        theirs = list(reference.on)
+        ours = list(reference.on.values())
+        if reference.at and stored and "dw_valid_from" in self.catalog.columns[keyed]:
+            theirs.append("dw_valid_from")
+            ours.append(reference.at)
+        origins = [Origin(Node(keyed, "dw_key"), "value", how)]
+        origins += [Origin(Node(keyed, name), "influence", how) for name in theirs]
+        origins += self.influences(how, *ours)
         self.set(reference.column_name, origins)
         if stored and stored.dimension.form in ("versions", "junk") and reference.unknown == "infer":
-            for part, own in reference.on.items():
-                values = (o for o in self.of(own) if o.role == "value" and o.node.table not in (dimension, MADE))
-                self.others += [Edge(o.node, Node(dimension, part), "value", INFERRED) for o in values]
+            self._infer_members(reference, dimension)
 
-    def origins(self, columns: Mapping[str, list[Origin]], name: str) -> list[Origin]:
+    def _infer_members(self, reference: Reference, dimension: str) -> None:
+        for theirs, ours in reference.on.items():
+            for origin in self.origins_of(ours):
+                if origin.role == "value" and origin.node.table not in (dimension, MADE):
+                    self.others.append(Edge(origin.node, Node(dimension, theirs), "value", INFERRED))
+
+    def final_origins(self, columns: Mapping[str, list[Origin]], name: str) -> list[Origin]:
+        """Return the origins of a stored column, even if no rule has given it any."""
         if name.casefold() in columns and name.casefold() not in BOOKKEEPING:
             return columns[name.casefold()]
         return [Origin(Node(MADE), how="bookkeeping")] if is_ours(name) else self.given.unknown

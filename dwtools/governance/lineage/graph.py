@@ -6,9 +6,10 @@ from typing import Literal, NamedTuple
 
 # A value goes into the column. An influence only filters, joins, groups or orders. Unknown: only the tables are known.
 Role = Literal["value", "influence", "unknown"]
-MADE, WRITTEN = "(dwtools)", "(the plan)"  # the origins of what no source gives
+MADE = "(dwtools)"  # the origin of what dwtools generates
+WRITTEN = "(the plan)"  # the origin of constants, and of rows that are written in the plan
 INFERRED = "inferred member"
-_WEAKER: tuple[Role, ...] = ("value", "unknown", "influence")
+_STRONGEST_FIRST: tuple[Role, ...] = ("value", "unknown", "influence")
 
 
 class Node(NamedTuple):
@@ -38,44 +39,54 @@ class Edge(NamedTuple):
 FIELDS = ("from_table", "from_column", "to_table", "to_column", "role", "how")
 
 
-def used(origins: Iterable[Origin], how: str, role: Role = "value") -> list[Origin]:
-    """The origins of something that is made from, or with `role` only influenced by, what has `origins`."""
-    return [
-        Origin(o.node, role, how if o.how in ("copied", "renamed") or role != "value" else f"{o.how}, {how}")
-        if o.role == "value"
-        else o
-        for o in origins
-    ]
+def derived(origins: Iterable[Origin], how: str, role: Role = "value") -> list[Origin]:
+    """Return the origins of something that is made from what has `origins` or, with `role`, only influenced by it."""
+    found = []
+    for origin in origins:
+        if origin.role != "value":
+            found.append(origin)
+        elif role == "value" and origin.how not in ("copied", "renamed"):
+            found.append(Origin(origin.node, role, f"{origin.how}, {how}"))
+        else:
+            found.append(Origin(origin.node, role, how))
+    return found
 
 
 def walk(
     edges: Sequence[Edge], columns: Mapping[str, Sequence[str]], start: Node, upstream: bool
 ) -> tuple[list[Edge], dict[Node, Role]]:
-    """The edges on any path from `start`, and each node that they reach, with the role of its strongest path."""
+    """Return the edges on any path from `start`, and each node that they reach, with the role of its strongest path."""
     leaving: dict[Node, list[Edge]] = defaultdict(list)
     for edge in edges:
         leaving[edge.target if upstream else edge.source].append(edge)
 
-    def whole(table: str) -> list[Node]:
-        return [Node(table), *(Node(table, column) for column in columns.get(table, ()))]
-
-    starts = whole(start.table) if start.column is None else [start]
+    starts = _whole_table(start.table, columns) if start.column is None else [start]
     waiting: deque[tuple[Node, Role]] = deque((node, "value") for node in starts)
-    taken = set()
     seen = set(waiting)
-    reached = dict[Node, Role]()
+    taken = set()
+    reached: dict[Node, Role] = {}
     while waiting:
         node, role = waiting.popleft()
         # What decides a table's rows bears on each of its columns, and any column may go along an unknown edge.
         shared = [edge for edge in leaving[Node(node.table)] if upstream or edge.role == "unknown"]
         for edge in (*leaving[node], *shared):
             taken.add(edge)
-            far = edge.source if upstream else edge.target
-            weakest = max(role, edge.role, key=_WEAKER.index)
-            is_whole = far.column is None and (edge.role == "unknown" or not upstream)
-            nodes = whole(far.table) if is_whole else [far]
-            reached |= {n: min(reached.get(n, weakest), weakest, key=_WEAKER.index) for n in nodes}
-            steps = [(n, weakest) for n in nodes if (n, weakest) not in seen]
-            seen.update(steps)
-            waiting.extend(steps)
+            path_role = max(role, edge.role, key=_STRONGEST_FIRST.index)  # a path is as weak as its weakest edge
+            for far in _far_nodes(edge, columns, upstream):
+                reached[far] = min(reached.get(far, path_role), path_role, key=_STRONGEST_FIRST.index)
+                if (far, path_role) not in seen:
+                    seen.add((far, path_role))
+                    waiting.append((far, path_role))
     return [edge for edge in edges if edge in taken], reached
+
+
+def _far_nodes(edge: Edge, columns: Mapping[str, Sequence[str]], upstream: bool) -> list[Node]:
+    """Return the nodes that an edge leads to. An unknown edge, or one into a table's rows, leads to all its columns."""
+    far = edge.source if upstream else edge.target
+    if far.column is None and (edge.role == "unknown" or not upstream):
+        return _whole_table(far.table, columns)
+    return [far]
+
+
+def _whole_table(table: str, columns: Mapping[str, Sequence[str]]) -> list[Node]:
+    return [Node(table), *(Node(table, column) for column in columns.get(table, ()))]

@@ -1,18 +1,19 @@
 """The columns that a table's load is given: those of a table, a file or a query."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from dwtools.config.project import project_root
 from dwtools.core.address import hide_passwords
 from dwtools.core.errors import Error
-from dwtools.dialects import Query, TableName
+from dwtools.dialects import Query
 from dwtools.governance.lineage.catalog import Catalog
-from dwtools.governance.lineage.graph import MADE, WRITTEN, Node, Origin, used
+from dwtools.governance.lineage.graph import MADE, WRITTEN, Node, Origin, derived
 from dwtools.kinds import KINDS
 from dwtools.loading.target import BOOKKEEPING
 from dwtools.mapping.mapped import Mapped
-from dwtools.mapping.model import OWN_KEY, SOURCE, TABLE
+from dwtools.mapping.model import OWN_KEY, SOURCE, TABLE, Rule
 from dwtools.plans.order import tables_in
 from dwtools.plans.plan_table import PlanTable
 from dwtools.tables import Database
@@ -30,19 +31,25 @@ class Input:
     counted: list[str] | None = None  # the tables whose rows they are, if not all
     problem: str = ""  # why only its tables are known
 
-    def of(self, name: str) -> list[Origin]:
+    def origins_of(self, name: str) -> list[Origin]:
         if self.columns is not None:
             return self.columns.get(name.casefold(), self.unknown)
-        if self.tables in ([MADE], [WRITTEN]):
-            return [Origin(Node(self.tables[0]), how="generated" if self.tables == [MADE] else "written out")]
-        return self.unknown if self.problem else [Origin(Node(self.tables[0], name))]
+        if self.tables == [MADE]:
+            return [Origin(Node(MADE), how="generated")]
+        if self.tables == [WRITTEN]:
+            return [Origin(Node(WRITTEN), how="written out")]
+        if self.problem:
+            return self.unknown
+        return [Origin(Node(self.tables[0], name))]
 
     @property
     def unknown(self) -> list[Origin]:
+        """The origins of a column of which only the tables are known."""
         return [Origin(Node(table), "unknown", "by table only") for table in self.tables]
 
     @property
     def count(self) -> list[Origin]:
+        """The origins of a count of its rows."""
         return self.unknown if self.problem else [Origin(Node(table)) for table in self.counted or self.tables]
 
 
@@ -50,64 +57,103 @@ def input_of(table: PlanTable, catalog: Catalog) -> Input:
     if KINDS[table.options.kind].generate:
         return Input([WRITTEN if hasattr(table.options, "rows") else MADE])
     if isinstance(table.source, Mapped):
-        return _mapped(table.source, catalog)
-    if (origin := table.origin) is None:
-        path = Path(table.options.from_ or table.source.label)
-        path = path.relative_to(project_root()) if path.is_relative_to(project_root()) else path
-        return Input([hide_passwords(path.as_posix()) + "/" * table.source.label.endswith("/")])
+        return _mapping_input(table.source, catalog)
+    origin = table.origin
+    if origin is None:
+        return Input([_file_name(table)])
     if isinstance(origin.relation, Query):
         stored = catalog.stored.get(table.name)
-        return _query(table.name, origin.database, origin.relation.sql, catalog, stored.read if stored else [])
+        return _query_input(table.name, origin.database, origin.relation.sql, catalog, stored.read if stored else [])
     return Input([catalog.name(origin.database, origin.relation)])
 
 
-def _mapped(source: Mapped, catalog: Catalog) -> Input:
+def _file_name(table: PlanTable) -> str:
+    """Return the path of a table's file or folder, from the project's folder if it is within that."""
+    path = Path(table.options.from_ or table.source.label)
+    if path.is_relative_to(project_root()):
+        path = path.relative_to(project_root())
+    name = hide_passwords(path.as_posix())
+    return f"{name}/" if table.source.label.endswith("/") else name
+
+
+def _mapping_input(source: Mapped, catalog: Catalog) -> Input:
     goal = source.goal
     tables = []
     columns: dict[str, list[Origin]] = {field.name.casefold(): [] for field in goal.fields}
     for feed in goal.feeds:
-        home = getattr(source.stage.sources.get(feed.source), "home", None)
-        tables.append(catalog.name(home, table_name(feed.table)) if isinstance(home, Database) else feed.label)
-        for own in (own for own in goal.fields if own.name in feed.rules):
-            rule = feed.rules[own.name]
-            names = [name.strip() for name in rule.column.split(",")] if own.is_link else [rule.column]
-            names = (columns_in(rule.expression) or []) if rule.expression else names
-            how = "derived" if rule.expression else "value map" if rule.pairs else "copied"
-            how = "crosswalk" if own.is_link else how
-            columns[own.name.casefold()] += [Origin(Node(tables[-1], name), how=how) for name in names if name]
-    columns |= {SOURCE.name: [], TABLE.name: [], OWN_KEY.name: used(columns[goal.key.name.casefold()], "its key there")}
+        database = getattr(source.stage.sources.get(feed.source), "home", None)
+        table = catalog.name(database, table_name(feed.table)) if isinstance(database, Database) else feed.label
+        tables.append(table)
+        for own in goal.fields:
+            if own.name in feed.rules:
+                columns[own.name.casefold()] += _rule_origins(table, feed.rules[own.name], own.is_link)
+    columns[OWN_KEY.name] = derived(columns[goal.key.name.casefold()], "its key there")
+    columns[SOURCE.name] = []
+    columns[TABLE.name] = []
     return Input(tables, {name: origins or [_CONSTANT] for name, origins in columns.items()})
 
 
-def _query(name: str, database: Database, sql: str, catalog: Catalog, read: list[str]) -> Input:
-    def columns_of(table: TableName, is_needed: bool) -> list[str] | None:
-        return catalog.columns_of(database, table, is_needed)
+def _rule_origins(table: str, rule: Rule, is_link: bool) -> list[Origin]:
+    """Return the source's columns that one rule of a mapping reads."""
+    if rule.expression:
+        names = columns_in(rule.expression) or []
+    elif is_link:
+        names = [name.strip() for name in rule.column.split(",")]
+    else:
+        names = [rule.column]
 
-    def origins(links: Links, own: str | None) -> list[Origin]:
-        found = []
-        for table, column, level in sorted(links, key=str):
-            how = "derived" if level != COPIED else "copied" if column == own else "renamed"
-            node = Node(catalog.name(database, table), column)
-            found.append(Origin(node, "influence", "query") if level == INFLUENCE else Origin(node, how=how))
-        return found
+    if is_link:
+        how = "crosswalk"
+    elif rule.expression:
+        how = "derived"
+    elif rule.pairs:
+        how = "value map"
+    else:
+        how = "copied"
+    return [Origin(Node(table, name), how=how) for name in names if name]
 
-    tables = [catalog.name(database, t) if t else f"(the query of {name})" for t in tables_in(sql, database)]
+
+def _query_input(name: str, database: Database, sql: str, catalog: Catalog, last_read: list[str]) -> Input:
+    """Return the input of a table that a query loads. `last_read` has the columns that its last load got."""
+    the_query = f"(the query of {name})"
+    tables = [catalog.name(database, table) if table else the_query for table in tables_in(sql, database)]
     tables = list(dict.fromkeys(tables))
     try:
-        flow = flow_of(sql, database.address.url.get_backend_name(), columns_of)
+        flow = flow_of(sql, database.address.url.get_backend_name(), partial(catalog.columns_of, database))
     except UnresolvedError as error:
-        return Input(tables or [f"(the query of {name})"], problem=f"Its query was not resolved, since {error}.")
+        return Input(tables or [the_query], problem=f"Its query was not resolved, since {error}.")
     except Error as error:
         return Input(tables, problem=f"Its query needs the catalog of {database.label}. {error}")
-    given = [(own, links) for own, links in flow.columns if own not in BOOKKEEPING]
-    names = [own for own, _ in given]
-    if len(read) == len(names):  # the engine has its own names for columns that the query does not name
-        unnamed = [
-            own.startswith("_col_") or not theirs.isidentifier() for own, theirs in zip(names, read, strict=True)
-        ]
-        names = [
-            read[i].casefold() if unnamed[i] and read[i].casefold() not in names else n for i, n in enumerate(names)
-        ]
-    columns = {own: origins(links, own) or [_CONSTANT] for own, (_, links) in zip(names, given, strict=True)}
+
+    selected = [(column, links) for column, links in flow.columns if column not in BOOKKEEPING]
+    names = _with_engine_names([column for column, _ in selected], last_read)
+    columns = {}
+    for column, (_, links) in zip(names, selected, strict=True):
+        columns[column] = _link_origins(links, column, database, catalog) or [_CONSTANT]
     counted = [catalog.name(database, table) for table in flow.tables]
-    return Input(tables or [WRITTEN], columns, origins(flow.rows, None), counted)
+    return Input(tables or [WRITTEN], columns, _link_origins(flow.rows, None, database, catalog), counted)
+
+
+def _with_engine_names(names: list[str], last_read: list[str]) -> list[str]:
+    """Return a query's column names, with the engine's own names for those that the query does not name."""
+    if len(last_read) != len(names):
+        return names
+    found = []
+    for name, engine_name in zip(names, last_read, strict=True):
+        is_unnamed = name.startswith("_col_") or not engine_name.isidentifier()
+        found.append(engine_name.casefold() if is_unnamed and engine_name.casefold() not in names else name)
+    return found
+
+
+def _link_origins(links: Links, name: str | None, database: Database, catalog: Catalog) -> list[Origin]:
+    """Return the origins of the query's column `name`, or with None of its rows."""
+    origins = []
+    for table, column, level in sorted(links, key=str):
+        node = Node(catalog.name(database, table), column)
+        if level == INFLUENCE:
+            origins.append(Origin(node, "influence", "query"))
+        elif level != COPIED:
+            origins.append(Origin(node, how="derived"))
+        else:
+            origins.append(Origin(node, how="copied" if column == name else "renamed"))
+    return origins

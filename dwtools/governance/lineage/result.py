@@ -39,7 +39,7 @@ class Lineage(Result):
 
     @property
     def ok(self) -> bool:
-        """Gaps say nothing against the data."""
+        """Always true, since gaps say nothing against the data."""
         return True
 
     @property
@@ -48,18 +48,18 @@ class Lineage(Result):
         return Frame(pa.Table.from_pylist([edge.to_dict() for edge in self.links], schema), "the edges of a lineage")
 
     def upstream(self, name: str, *, influences: bool = True) -> "Lineage":
-        """Where a table or `table.column` comes from. Without `influences`, only where its values do."""
+        """Return where a table or `table.column` comes from. Without `influences`, only where its values do."""
         return self._narrowed(name, True, influences)
 
     def downstream(self, name: str, *, influences: bool = True) -> "Lineage":
-        """What a table or `table.column` feeds. Without `influences`, only what its values go into."""
+        """Return what a table or `table.column` feeds. Without `influences`, only what its values go into."""
         return self._narrowed(name, False, influences)
 
     def _narrowed(self, name: str, is_upstream: bool, influences: bool) -> "Lineage":
         start = self._node(name)
         allowed = [edge for edge in self.links if influences or edge.role != "influence"]
         links, reached = walk(allowed, self.tables, start, is_upstream)
-        nodes = {start, *(node for edge in links for node in edge[:2])}
+        nodes = {start, *(node for edge in links for node in (edge.source, edge.target))}
         names = {node.table for node in nodes}
         tables = {
             table: tuple(c for c in dict.fromkeys((*columns, start.column)) if c and Node(table, c) in nodes)
@@ -68,24 +68,31 @@ class Lineage(Result):
         }
         gaps = tuple(gap for gap in self.gaps if gap.name in names or gap.name in map(str, nodes))
         kinds = {table: kind for table, kind in self.kinds.items() if table in names}
-        return Lineage(tables, kinds, tuple(links), gaps, start, is_upstream, {str(n): r for n, r in reached.items()})
+        roles = {str(node): role for node, role in reached.items()}
+        return Lineage(tables, kinds, tuple(links), gaps, start, is_upstream, roles)
 
     def _node(self, name: str) -> Node:
+        """Return the table or the column that a name stands for. A table's own name may have dots."""
         if table := find(name, self.tables):
             return Node(table)
-        splits = [(find(name[:i], self.tables), name[i + 1 :]) for i, mark in enumerate(name) if mark == "."]
-        for table, column in ((table, column) for table, column in reversed(splits) if table):
-            if found := find(column, self.tables[table]):
-                return Node(table, found)
-            # Of a table that is known only as a whole, any column may be asked about.
-            vague = {node for edge in self.links if edge.role == "unknown" for node in edge[:2]}
-            is_open = not self.tables[table] or table not in self.kinds
-            if Node(table) in vague and column and is_open and not get_close_matches(column, self.tables[table]):
-                return Node(table, column)
-            raise ConfigError(f"The lineage has no column {column!r} of {table}. {suggest(column, self.tables[table])}")
-        known = [t for t in self.tables if t not in (MADE, WRITTEN)]
+        dots = [position for position, character in enumerate(name) if character == "."]
+        for position in reversed(dots):
+            if table := find(name[:position], self.tables):
+                return self._column_node(table, name[position + 1 :])
+        known = [table for table in self.tables if table not in (MADE, WRITTEN)]
         known += [f"{table}.{column}" for table, columns in self.tables.items() for column in columns]
         raise ConfigError(f"The lineage has no table or column {name!r}. {suggest(name, known)}")
+
+    def _column_node(self, table: str, column: str) -> Node:
+        known = self.tables[table]
+        if found := find(column, known):
+            return Node(table, found)
+        # Of a table that is known only as a whole, any column may be asked about.
+        is_vague = any(edge.role == "unknown" and Node(table) in (edge.source, edge.target) for edge in self.links)
+        may_have_others = not known or table not in self.kinds
+        if is_vague and column and may_have_others and not get_close_matches(column, known):
+            return Node(table, column)
+        raise ConfigError(f"The lineage has no column {column!r} of {table}. {suggest(column, known)}")
 
     @cached_property
     def sources(self) -> dict[str, list[str]]:
@@ -97,7 +104,7 @@ class Lineage(Result):
 
     @property
     def _drawn(self) -> list[Edge]:
-        """What dwtools makes up is left out, unless it was asked about."""
+        """The edges to show. Those from what dwtools makes up are left out, unless a column was asked about."""
         if self.start and self.start.column:
             return list(self.links)
         shown = [edge for edge in self.links if edge.source.table not in (MADE, WRITTEN)]
@@ -112,7 +119,7 @@ class Lineage(Result):
             edges = [Edge(Node(e.source.table), Node(e.target.table), e.role, "") for e in edges]
         else:
             edges = [edge._replace(role=self.bearing(edge)) for edge in edges]
-        nodes = {self.start, *(node for edge in edges for node in edge[:2])}
+        nodes = {self.start, *(node for edge in edges for node in (edge.source, edge.target))}
         names = {*self.kinds, *(node.table for node in nodes if node)}
         boxes = [
             Box(name, self.kinds.get(name, ""), tuple(c for c in columns if Node(name, c) in nodes), name in vague)
@@ -122,26 +129,31 @@ class Lineage(Result):
         return draw(boxes, edges, self.start)
 
     def bearing(self, edge: Edge) -> Role:
-        """An edge's role as seen from the start: a value on its way to a filter is only an influence there."""
+        """Return an edge's role as seen from the start: a value on its way to a filter is only an influence there."""
         return edge.role if edge in self._direct else "influence"
 
     @cached_property
     def _direct(self) -> set[Edge]:
+        """The edges that the start reaches without passing an influence."""
         values = [edge for edge in self.links if edge.role != "influence"]
-        return set(walk(values, self.tables, self.start, self.is_upstream)[0] if self.start else values)
+        if self.start:
+            values, _ = walk(values, self.tables, self.start, self.is_upstream)
+        return set(values)
 
     @property
     def image(self) -> str:
         return "data:image/svg+xml;base64," + b64encode(self.picture.encode()).decode()
 
     def lines(self) -> Iterator[str]:
-        """For a terminal."""
+        """Yield the details, for a terminal."""
         if self.start is None:
             for table, read in self.sources.items():
                 yield f"  {table} <- {', '.join(read) or 'the plan'}"
-        for edge in self.ordered if self.start else ():
-            target = str(edge.target) if edge.target.column or edge.role == "unknown" else f"rows of {edge.target}"
-            yield f"  {edge.source} -> {target} ({'influence: ' * (self.bearing(edge) == 'influence')}{edge.how})"
+        else:
+            for edge in self.ordered:
+                target = str(edge.target) if edge.target.column or edge.role == "unknown" else f"rows of {edge.target}"
+                how = f"influence: {edge.how}" if self.bearing(edge) == "influence" else edge.how
+                yield f"  {edge.source} -> {target} ({how})"
         yield from (f"! {gap.name}: {gap.reason}" for gap in self.gaps)
 
     @property
@@ -160,7 +172,10 @@ class Lineage(Result):
         }
 
     def __str__(self) -> str:
-        subject = f"{'Upstream' if self.is_upstream else 'Downstream'} of {self.start}" if self.start else "Lineage"
+        direction = "Upstream" if self.is_upstream else "Downstream"
+        subject = f"{direction} of {self.start}" if self.start else "Lineage"
         tables = [name for name in self.tables if name not in (MADE, WRITTEN)]
         counts = [plural(len(tables), "table"), plural(sum(map(len, self.tables.values())), "column")]
-        return f"{subject}: {', '.join(counts + [plural(len(self.gaps), 'gap')] * bool(self.gaps))}"
+        if self.gaps:
+            counts.append(plural(len(self.gaps), "gap"))
+        return f"{subject}: {', '.join(counts)}"
