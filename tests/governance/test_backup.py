@@ -371,7 +371,7 @@ def test_what_an_engine_cannot_hold_is_refused_before_any_write(duck, new_db, en
 
 @pytest.mark.parametrize("engine", ["duckdb", POSTGRESQL, MARIADB])
 def test_a_restore_that_fails_or_is_killed_can_be_run_again(small, new_db, engine, monkeypatch):
-    db, insert = new_db(engine), restoring.Filling._insert
+    db, insert = new_db(engine), restoring.DatabaseRestore._insert
     db.run("CREATE TABLE own (id INT)")
 
     def changing(self, table):
@@ -379,11 +379,11 @@ def test_a_restore_that_fails_or_is_killed_can_be_run_again(small, new_db, engin
         self.session.execute(self.session.clause(table.table, table.columns).update().values(id=2))
 
     with monkeypatch.context() as patch:
-        patch.setattr(restoring.Filling, "_insert", changing)
+        patch.setattr(restoring.DatabaseRestore, "_insert", changing)
         with pytest.raises(dw.DataError, match="differs from the backup"):
             dw.restore("b", db.dw)
         assert db.dw.tables() == ["own"]
-        patch.setattr(restoring.Filling, "undo", lambda self: None)  # as after a kill
+        patch.setattr(restoring.DatabaseRestore, "undo", lambda self: None)  # as after a kill
         with pytest.raises(dw.DataError):
             dw.restore("b", db.dw)
     with pytest.raises(dw.ConfigError, match=r"restore.*has not finished"):

@@ -41,11 +41,13 @@ def _backup(
     plans = [project.plan] if project.plan.exists() else []
     notes = []
     if warehouse is None:
-        sites = read_plan(shown(project.plan)).sites
-        databases = {site.spelled if site.is_mart else site.database.label: site.database for site in sites}
+        planned = read_plan(shown(project.plan)).sites
+        databases = {each.spelled if each.is_mart else each.database.label: each.database for each in planned}
     else:
         database = as_database(warehouse)
         databases = {database.label: database}
-        notes = [f"Only {database.label} was named, so any other database of the plan is left out."] * bool(plans)
-    into, copy = (None if path is None else Path(path) for path in (folder, manifest))
+        if plans:
+            notes.append(f"Only {database.label} was named, so any other database of the plan is left out.")
+    into = None if folder is None else Path(folder)
+    copy = None if manifest is None else Path(manifest)
     return write_backup(databases, root, into, copy, plans, notes)

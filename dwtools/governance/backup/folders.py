@@ -16,7 +16,7 @@ def must_be_free(folder: Path) -> None:
 
 @contextmanager
 def drafting(folder: Path) -> Iterator[Path]:
-    """A draft to fill, which becomes `folder` once the block has ended well and all of it is on disk."""
+    """Yield a draft to fill, which becomes `folder` once the block has ended well and all of it is on disk."""
     must_be_free(folder)
     folder = folder.resolve()
     try:

@@ -104,7 +104,7 @@ def sha256(content: bytes) -> str:
 
 
 def seal_of(content: bytes) -> bytes:
-    """A manifest's hash, as `sha256sum` writes it."""
+    """Return a manifest's hash, as `sha256sum` writes it."""
     return f"{sha256(content)}  {MANIFEST}\n".encode()
 
 
@@ -129,7 +129,7 @@ def parse_manifest(content: bytes) -> Manifest:
 
 
 def read_manifest(path: Path) -> Manifest:
-    """A manifest, or that of a backup's folder."""
+    """Read a manifest's file, or the one in a backup's folder."""
     file = path / MANIFEST if path.is_dir() else path
     try:
         return parse_manifest(file.read_bytes())

@@ -61,7 +61,7 @@ _JSON_TEXT = r'"(?:[^"\\]|\\.)*"'
 
 
 def copy_project(root: Path, more: Sequence[Path], into: Path) -> tuple[list[str], list[str]]:
-    """Returns the files in which a password was masked, and what was left out."""
+    """Copy the project's files. Return those in which a password was masked, and a note on each that was left out."""
     masked = []
     left_out = []
     for path in dict.fromkeys([*(path for name in FOLDERS for path in _files(root / name)), *more]):
@@ -88,12 +88,19 @@ def restore_project(folder: Path, manifest: Manifest, into: Path) -> None:
 
 
 def _files(folder: Path) -> Iterator[Path]:
-    for path in sorted(folder.iterdir()) if folder.is_dir() else ():
-        if path.name not in _SCRATCH:
-            yield from _files(path) if path.is_dir() and not path.is_symlink() else [path]
+    if not folder.is_dir():
+        return
+    for path in sorted(folder.iterdir()):
+        if path.name in _SCRATCH:
+            continue
+        if path.is_dir() and not path.is_symlink():
+            yield from _files(path)
+        else:
+            yield path
 
 
 def _mask(path: Path) -> bool:
+    """Mask the passwords in a file, and return whether it had any."""
     if path.stat().st_size > _TEXT_BYTES:
         return False
     before = path.read_bytes()
@@ -126,21 +133,24 @@ def _masked(text: str, patterns: Sequence[str] = _IN_SETTINGS) -> str:
 
 
 def _in_code() -> list[str]:
-    """A secret that this process has in its environment is known in any shape, unless it is as short as a word."""
-    known = (value for name, value in os.environ.items() if re.fullmatch(_VARIABLE, name, re.I) and len(value) > 8)
-    return [*(rf"()(?<!\w)(?-i:{re.escape(value)})(?!\w)" for value in known), *_URL_PASSWORDS, *_IN_CODE]
+    """Return the patterns for code. They match any secret in this process's environment that is longer than a word."""
+    secrets = [value for name, value in os.environ.items() if re.fullmatch(_VARIABLE, name, re.I) and len(value) > 8]
+    of_secrets = [rf"()(?<!\w)(?-i:{re.escape(value)})(?!\w)" for value in secrets]
+    return [*of_secrets, *_URL_PASSWORDS, *_IN_CODE]
 
 
 def _masked_json(patterns: Sequence[str], found: re.Match[str]) -> str:
-    """A line of a notebook's code or output, which is spelled anew only if it held a password."""
+    """Return a JSON text of a notebook's code or output, masked. It is encoded anew only if it held a password."""
     with suppress(ValueError):
-        if (clean := _masked(text := json.loads(found[0]), patterns)) != text:
+        text = json.loads(found[0])
+        clean = _masked(text, patterns)
+        if clean != text:
             return json.dumps(clean)
     return found[0]
 
 
 def _mask_connections(path: Path) -> None:
-    """There a password may hold spaces or be folded over lines, which shows only once the file is parsed."""
+    """Mask a connections file once more, parsed, since a password there may hold spaces or be folded over lines."""
 
     def masked(text: str) -> str:
         return _masked(re.sub(rf"(://[^\s:/]*:)(?!{_REFERENCE}@[^@]*$).+(?=@)", r"\1***", text, flags=re.S))
@@ -151,5 +161,7 @@ def _mask_connections(path: Path) -> None:
         lines = path.read_bytes().decode(errors="surrogateescape").split("\n")
         path.write_bytes("\n".join(map(masked, lines)).encode(errors="surrogateescape"))
         return
-    if (text := json.dumps(named, indent=1, default=str)) != (clean := "\n".join(map(masked, text.split("\n")))):
+    text = json.dumps(named, indent=1, default=str)
+    clean = "\n".join(map(masked, text.split("\n")))
+    if clean != text:
         path.write_text(clean + "\n", encoding="utf-8")  # JSON is YAML

@@ -1,6 +1,5 @@
-"""One database on its way back from a backup. Until the end a table of its own marks it as no warehouse."""
+"""Restoring one database. Until that has ended, a marker table shows that it is no warehouse yet."""
 
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -21,7 +20,9 @@ from dwtools.loading.target import Target
 from dwtools.loading.unstorable import misfits_of
 
 
-class Filling:
+class DatabaseRestore:
+    """The steps are `check`, `begin`, `fill`, and then `finish` or `undo`."""
+
     def __init__(self, folder: Path, saved: SavedDatabase, session: Session, workspace: Workspace) -> None:
         self.folder = folder
         self.saved = saved
@@ -33,21 +34,27 @@ class Filling:
 
     def check(self) -> None:
         """Refuse, before anything is written, what would not arrive as it is."""
-        left = {name for table in self._unfinished() for name in (table, _view_of(table))}
+        left_over = {name for table in self._unfinished() for name in (table, _view_of(table))}
         for schema in {table.schema_name for table in self.saved.tables}:
             self._check_schema(schema)
-            own = (t for t in self.saved.tables if t.schema_name == schema)
-            wanted = {name.name.casefold() for table in own for name in (table.table, table.view) if name}
-            found = (TableName(name, schema) for name in self.session.tables(schema) if name.casefold() in wanted)
-            if taken := [str(table) for table in found if table not in left]:
-                raise ConfigError(
-                    f"{self.label} already has {', '.join(taken[:5])}{', ...' * (len(taken) > 5)}, and a restore "
-                    "replaces nothing. Restore into an empty database."
-                )
+            self._check_nothing_is_replaced(schema, left_over)
         for table in self.saved.tables:
             self._check_names(table)
             if table.rows:
                 with_room(self.workspace, partial(self._check_values, table))
+
+    def _check_nothing_is_replaced(self, schema: str | None, left_over: set[TableName]) -> None:
+        """Refuse a schema that has any of the backup's names, unless an unfinished restore left it."""
+        own = [table for table in self.saved.tables if table.schema_name == schema]
+        wanted = {name.name.casefold() for table in own for name in (table.table, table.view) if name}
+        found = [TableName(name, schema) for name in self.session.tables(schema) if name.casefold() in wanted]
+        taken = [str(table) for table in found if table not in left_over]
+        if taken:
+            more = ", ..." if len(taken) > 5 else ""
+            raise ConfigError(
+                f"{self.label} already has {', '.join(taken[:5])}{more}, and a restore "
+                "replaces nothing. Restore into an empty database."
+            )
 
     def _check_schema(self, schema: str | None) -> None:
         if schema and not has_schemas(self.session):
@@ -81,6 +88,7 @@ class Filling:
             raise DataError(f"{table.table} cannot be restored as it is. {found}. Restore on another engine.")
 
     def begin(self) -> None:
+        """Drop what an unfinished restore left, and list the tables to come in the marker table."""
         with self.session.lock(lock_names.LEDGER):  # so that no first load makes one meanwhile
             self._drop_unfinished()
             if not self._is_marked():
@@ -94,7 +102,7 @@ class Filling:
                     self.session.execute(sa.insert(self._marker).values(values))  # type: ignore[arg-type]
 
     def fill(self) -> list[str]:
-        """Returns what the operator should know."""
+        """Create, fill, compare and index each table, and return notes for the operator."""
         notes: list[str] = []
         for table in self.saved.tables:
             self._create(table)
@@ -102,18 +110,22 @@ class Filling:
                 with_room(self.workspace, partial(self._insert, table))
                 with_room(self.workspace, partial(self._compare, table))
                 self.session.analyze(table.table)
-            notes += self._key(table)
+            notes += self._add_primary_key(table)
             if table.indexes or table.view:
-                columns = {column.name: column for column in self.session.describe(table.table).columns}
-                for index in table.indexes:
-                    self.session.index(table.table, [columns[name] for name in index])
-                if table.view:
-                    rows = self.session.clause(table.table, list(columns.values()))
-                    self.session.define_view(table.view, sa.select(rows).where(rows.c[CURRENT.name] == sa.true()))
+                self._add_indexes_and_view(table)
         return notes
 
-    def _key(self, table: SavedTable) -> list[str]:
-        columns = {column.name: column for column in self._stored(table)}
+    def _add_indexes_and_view(self, table: SavedTable) -> None:
+        columns = {column.name: column for column in self.session.describe(table.table).columns}
+        for index in table.indexes:
+            self.session.index(table.table, [columns[name] for name in index])
+        if table.view:
+            rows = self.session.clause(table.table, list(columns.values()))
+            self.session.define_view(table.view, sa.select(rows).where(rows.c[CURRENT.name] == sa.true()))
+
+    def _add_primary_key(self, table: SavedTable) -> list[str]:
+        """Add a table's primary key, and return a note if the engine refuses it."""
+        columns = {column.name: column for column in self._stored_columns(table)}
         try:
             add_primary_key(self.session, table.table, [columns[name] for name in table.primary_key])
         except TransientError:
@@ -123,17 +135,17 @@ class Filling:
             return [f"{self.label} refused the primary key ({key}) of {table.table}. Give key= to loads that read it."]
         return []
 
-    def _stored(self, table: SavedTable) -> tuple[Column, ...]:
+    def _stored_columns(self, table: SavedTable) -> tuple[Column, ...]:
         return tuple(Column(column.name, self.session.stored_as(column.type)) for column in table.columns)
 
     def _create(self, table: SavedTable) -> None:
         short = BY_NAME[table.name].short if table.schema_name is None and table.name in BY_NAME else ()
         keyed = [*short, *(name for index in table.indexes for name in index)]
-        create_table(self.session, table.table, self._stored(table), keyed, table.primary_key)
+        create_table(self.session, table.table, self._stored_columns(table), keyed, table.primary_key)
 
     def _insert(self, table: SavedTable) -> None:
         given = read_parquet(self.workspace, self.folder, table).select.subquery()
-        columns = self._stored(table)
+        columns = self._stored_columns(table)
         values = (cast(value, c.type).label(value.name) for value, c in zip(given.c, columns, strict=True))
         select = sa.select(*values)
         if table.table == FLAG.name:  # the run that had it in progress will not end here
@@ -142,7 +154,7 @@ class Filling:
             self.session.insert(table.table, Rows(self.workspace, select, columns))
 
     def _compare(self, table: SavedTable) -> None:
-        columns = self._stored(table)
+        columns = self._stored_columns(table)
         made = self.session.describe(table.table).columns
         wanted = fingerprint(read_parquet(self.workspace, self.folder, table), columns)
         found = read_rows(self.workspace, self.session, table.table, made)
@@ -150,7 +162,7 @@ class Filling:
             raise DataError(f"{table.table} in {self.label} differs from the backup. Restore on another engine.")
 
     def finish(self) -> None:
-        """The flag is raised last, since other jobs go by it."""
+        """Fill the completion flag and drop the marker table. The flag comes last, since other jobs go by it."""
         for table in self.saved.tables:
             if table.table == FLAG.name:
                 self._insert(table)
@@ -164,13 +176,15 @@ class Filling:
     def _is_marked(self) -> bool:
         return RESTORING.name.name in self.session.tables(None, views=False)
 
-    def _unfinished(self) -> Iterator[TableName]:
-        for schema, name in self.session.fetch(sa.select(self._marker)) if self._is_marked() else ():
-            yield TableName(name, schema)
+    def _unfinished(self) -> list[TableName]:
+        """Return the tables that the marker table lists."""
+        if not self._is_marked():
+            return []
+        return [TableName(name, schema) for schema, name in self.session.fetch(sa.select(self._marker))]
 
     def _drop_unfinished(self) -> None:
         views = {table.table: table.view for table in self.saved.tables}
-        for table in list(self._unfinished()):
+        for table in self._unfinished():
             if table.name in self.session.tables(table.schema, views=False):
                 if view := views.get(table):
                     self.session.define_view(view, None)

@@ -72,6 +72,9 @@ class Restore(_Outcome):
         return super().to_dict() | {"project": str(self.project) if self.project else None}
 
     def __str__(self) -> str:
-        parts = [f"{self._amount} into {', '.join(self.into)}"] * bool(self.into)
-        parts += [f"the project into {self.project}"] * bool(self.project)
+        parts = []
+        if self.into:
+            parts.append(f"{self._amount} into {', '.join(self.into)}")
+        if self.project:
+            parts.append(f"the project into {self.project}")
         return f"{self.folder}: restored {', and '.join(parts)}"

@@ -25,6 +25,7 @@ _LEAN = (256 * 10**6, 2)  # bytes and threads
 
 @contextmanager
 def lean_workspace(session: Session) -> Iterator[Workspace]:
+    """Yield a workspace that uses little memory, unless it is the database's own connection."""
     with workspace_for(session) as workspace:
         if workspace is not session:
             workspace.keep_within(_LEAN)
@@ -45,25 +46,27 @@ def with_room(workspace: Workspace, work: Callable[[], Outcome]) -> Outcome:
 
 
 def read_rows(workspace: Workspace, session: Session, table: TableName, columns: Sequence[Column]) -> Rows:
-    """A column with a value that its type cannot carry, such as a date of 'infinity', becomes text."""
+    """Return a table's rows. A column with a value that its type cannot carry, such as 'infinity', becomes text."""
     raw = replace(session.stored(workspace, table, columns, None), zero_dates=False)
     # By number, since an engine may tell apart names that the workspace does not.
     staged = Staged(workspace, str(table), raw).only({c.name: f"c{i}" for i, c in enumerate(columns)})
     for i, column in enumerate(columns):
         if (text := staged.part(f"t{i}")) is not None and workspace.any(staged.raw.table, is_undecoded(text)):
             raise DataError(f"{table} cannot be copied exactly. {holds_undecoded(column.name)}")
-    odd = {c.name for i, c in enumerate(staged.raw.columns) if c.type == UNKNOWN or _is_padded(staged, i)}
+    to_text = {c.name for i, c in enumerate(staged.raw.columns) if c.type == UNKNOWN or _is_padded(staged, i)}
     while True:
-        staged = _as_text(staged, odd)
+        staged = _as_text(staged, to_text)
         typed = convert(staged, stored={c.name: c.type for c in staged.raw.columns})
-        if not (odd := {n for n, misfit in typed.misfits.items() if workspace.any(typed.rows, misfit.is_not(None))}):
+        to_text = {name for name, misfit in typed.misfits.items() if workspace.any(typed.rows, misfit.is_not(None))}
+        if not to_text:
             break
     found = tuple(Column(own.name, read.type) for own, read in zip(columns, typed.columns, strict=True))
-    return Rows(workspace, sa.select(*(cast(typed.rows.c[c.name], c.type).label(c.name) for c in typed.columns)), found)
+    values = [cast(typed.rows.c[column.name], column.type).label(column.name) for column in typed.columns]
+    return Rows(workspace, sa.select(*values), found)
 
 
 def _is_padded(staged: Staged, index: int) -> bool:
-    """Whether a column of integers holds text such as '007', which would not come back as it is."""
+    """Return whether a column of integers holds text such as '007', which would not come back as it is."""
     text = staged.part(f"t{index}")
     if text is None or staged.raw.columns[index].type != INTEGER:
         return False
@@ -74,14 +77,15 @@ def _as_text(staged: Staged, names: set[str]) -> Staged:
     if not names:
         return staged
     places = [staged.names.index(name) for name in names]
-    kept = (part for part in staged.raw.table.c if part.name not in {f"{p}{i}" for i in places for p in "vt"})
+    replaced = {f"v{i}" for i in places} | {f"t{i}" for i in places}  # each column's typed part, and its text
+    kept = [part for part in staged.raw.table.c if part.name not in replaced]
     table = staged.workspace.view(sa.select(*kept, *(staged.text(i).label(f"v{i}") for i in places)))
     columns = tuple(Column(c.name, TEXT) if c.name in names else c for c in staged.raw.columns)
     return replace(staged, raw=replace(staged.raw, table=table, columns=columns))
 
 
 def plain_names(columns: Sequence[Column]) -> list[str]:
-    """Names that a reader of Parquet can tell from each other, and from a column of its own."""
+    """Return names that a reader of Parquet can tell from each other, and from a column of its own."""
     return distinct(["file_row_number", *(column.name for column in columns)])[1:]
 
 
@@ -108,7 +112,7 @@ def read_parquet(workspace: Workspace, folder: Path, saved: SavedTable) -> Rows:
 
 
 def fingerprint(rows: Rows, columns: Sequence[Column]) -> tuple[int, int | None]:
-    """The count of rows, and a sum of their hashes under the types of `columns`."""
+    """Return the count of rows, and a sum of their hashes under the types of `columns`."""
     given = rows.select.subquery()
     values = (cast(value, column.type) for value, column in zip(given.c, columns, strict=True))
     ((count, total),) = rows.workspace.fetch(sa.select(sa.func.count(), sa.func.sum(sa.func.hash(*values))))

@@ -20,6 +20,7 @@ from dwtools.governance.backup.manifest import (
     SEAL,
     Manifest,
     SavedDatabase,
+    SavedFile,
     SavedTable,
     measure,
     seal_of,
@@ -30,7 +31,7 @@ from dwtools.governance.backup.results import Backup, Contents
 from dwtools.governance.backup.rows import lean_workspace, read_rows, with_room, write_parquet
 from dwtools.ledger.ledger import Ledger, now, user_name
 from dwtools.tables import Database
-from dwtools.tables.log import Log, event, has_log
+from dwtools.tables.log import Entry, Log, event, has_log
 
 _LEFT_OUT = "No backup holds grants, defaults, triggers, constraints but primary keys, or indexes but those on keys."
 
@@ -43,54 +44,91 @@ def write_backup(
     plans: Sequence[Path] = (),
     notes: Sequence[str] = (),
 ) -> Backup:
-    """`databases` are the warehouse and then its marts, by name. `copy` is for the manifest."""
+    """Back up the project in `root` and the `databases`: the warehouse and then its marts, by name.
+
+    The manifest is also written to `copy`.
+    """
     for database in databases.values():
         database.must_exist()
     folder = folder or _new_folder(root)
     _check_places(root, folder, copy)
     with drafting(folder) as draft:
-        masked, said = copy_project(root, plans, draft / PROJECT)
-        # Marts come first, so that no copy of a dimension is ahead of its original.
-        numbered = reversed(list(enumerate(databases.items())))
-        saved = [
-            _save(name, database, draft, f"mart-{i}" if i else "warehouse", said) for i, (name, database) in numbered
-        ]
-        files = {p.relative_to(draft).as_posix(): measure(p) for p in sorted(draft.rglob("*")) if p.is_file()}
+        masked, left_out = copy_project(root, plans, draft / PROJECT)
+        saved, database_notes = _save_databases(databases, draft)
         manifest = Manifest(
             format=FORMAT,
             code_version=__version__,
             user_name=user_name(),
             project_root=str(root.resolve()),
-            databases=saved[::-1],
-            files=files,
+            databases=saved,
+            files=_measure_files(draft),
             masked=masked,
-            notes=[*notes, *said, _LEFT_OUT],
+            notes=[*notes, *left_out, *database_notes, _LEFT_OUT],
         )
-        content = manifest.to_bytes()
-        (draft / MANIFEST).write_bytes(content)
-        (draft / SEAL).write_bytes(seal_of(content))
-        if copy:
-            with replacing(copy) as kept:
-                kept.touch(0o600)
-                kept.write_bytes(content)
-    entry = event("backup", folder=str(folder.absolute()), manifest=sha256(content))
-    unlogged = [f"The backup is not in the log of {name}." for name, each in databases.items() if not each.log(entry)]
-    hidden = [f"A password in {name} is masked in the backup. Write ${{A_VARIABLE}} there." for name in masked]
-    told = [*hidden, *manifest.notes, *unlogged]
-    if any(name.startswith(f"{PROJECT}/") for name in files):
-        told.append(UNSURE)
-    contents = tuple(map(Contents.of, manifest.databases))
-    return Backup(folder, sha256(content), contents, tuple(told))
+        digest = _write_manifest(manifest, draft, copy)
+    entry = event("backup", folder=str(folder.absolute()), manifest=digest)
+    unlogged = _log_backup(databases, entry)
+    return Backup(folder, digest, tuple(map(Contents.of, manifest.databases)), _notes(manifest, unlogged))
+
+
+def _save_databases(databases: Mapping[str, Database], draft: Path) -> tuple[list[SavedDatabase], list[str]]:
+    """Save each database, and return them in the order given, with notes on what they lose.
+
+    Marts are read first, so that no copy of a dimension is ahead of its original.
+    """
+    saved = []
+    notes: list[str] = []
+    for number, (name, database) in reversed(list(enumerate(databases.items()))):
+        part = f"mart-{number}" if number else "warehouse"
+        saved.append(_save(name, database, draft, part, notes))
+    return saved[::-1], notes
+
+
+def _measure_files(draft: Path) -> dict[str, SavedFile]:
+    return {path.relative_to(draft).as_posix(): measure(path) for path in sorted(draft.rglob("*")) if path.is_file()}
+
+
+def _write_manifest(manifest: Manifest, draft: Path, copy: Path | None) -> str:
+    """Write the manifest, its seal and any copy, and return its SHA-256."""
+    content = manifest.to_bytes()
+    (draft / MANIFEST).write_bytes(content)
+    (draft / SEAL).write_bytes(seal_of(content))
+    if copy:
+        with replacing(copy) as kept:
+            kept.touch(0o600)
+            kept.write_bytes(content)
+    return sha256(content)
+
+
+def _log_backup(databases: Mapping[str, Database], entry: Entry) -> list[str]:
+    """Add an entry to each database's log, and return the names of those that did not take it."""
+    unlogged = []
+    for name, database in databases.items():
+        if not database.log(entry):
+            unlogged.append(name)
+    return unlogged
+
+
+def _notes(manifest: Manifest, unlogged: Sequence[str]) -> tuple[str, ...]:
+    notes = [f"A password in {name} is masked in the backup. Write ${{A_VARIABLE}} there." for name in manifest.masked]
+    notes += manifest.notes
+    notes += [f"The backup is not in the log of {name}." for name in unlogged]
+    if any(name.startswith(f"{PROJECT}/") for name in manifest.files):
+        notes.append(UNSURE)
+    return tuple(notes)
 
 
 def _new_folder(root: Path) -> Path:
-    home = private_folder(root / "backups")
-    if not (home / ".gitignore").exists():
-        (home / ".gitignore").write_text("*\n")
-    folder = home / (stamp := f"{now():%Y%m%d-%H%M%S}")
+    """Return a free name under backups/, from the time."""
+    backups = private_folder(root / "backups")
+    if not (backups / ".gitignore").exists():
+        (backups / ".gitignore").write_text("*\n")
+    stamp = f"{now():%Y%m%d-%H%M%S}"
+    folder = backups / stamp
     number = 1
     while folder.exists():
-        folder = home / f"{stamp}-{(number := number + 1)}"
+        number += 1
+        folder = backups / f"{stamp}-{number}"
     return folder
 
 
@@ -106,19 +144,21 @@ def _check_places(root: Path, folder: Path, copy: Path | None) -> None:
 
 
 def _save(name: str, database: Database, draft: Path, part: str, notes: list[str]) -> SavedDatabase:
+    """Save a database, as of one instant, in the draft's folder `part`. What it loses is added to `notes`."""
     with database.snapshot() as frozen, frozen.session() as session, lean_workspace(session) as workspace:
-        catalog = Catalog(Ledger(session))
+        catalog = Catalog.read(Ledger(session))
         if not catalog.tables:
             raise ConfigError(f"{database.label} has no tables, so there is nothing to back up. Check its name.")
         (draft / part).mkdir()
         tables = []
         for number, table in enumerate(catalog.tables, 1):
-            file = f"{part}/{number:03}-{re.sub(r'[^a-z0-9]+', '_', str(table).lower())[:60]}.parquet"
+            stem = re.sub(r"[^a-z0-9]+", "_", str(table).lower())[:60]
+            file = f"{part}/{number:03}-{stem}.parquet"
             tables.append(with_room(workspace, partial(_save_table, workspace, catalog, table, draft, file, notes)))
         if catalog.bare:
             notes.append(f"Tables of {name} that have no columns are left out: {', '.join(map(str, catalog.bare))}.")
-        if catalog.others:
-            notes.append(f"Views of {name} that are left out: {', '.join(sorted(map(str, catalog.others)))}.")
+        if catalog.other_views:
+            notes.append(f"Views of {name} that are left out: {', '.join(sorted(map(str, catalog.other_views)))}.")
         return SavedDatabase(
             name=name,
             place=database.address.place,
@@ -148,8 +188,8 @@ def _save_table(
         for own, kept in zip(shape.columns, rows.columns, strict=True)
         if kept.type == TEXT and own.type not in (TEXT, UNKNOWN)
     ]
-    if spelled := [column.name for column in shape.columns if is_read_as_text(column)]:
-        notes.append(f"Columns of {table} of other types, which come back as text: {', '.join(spelled)}.")
+    if as_text := [column.name for column in shape.columns if is_read_as_text(column)]:
+        notes.append(f"Columns of {table} of other types, which come back as text: {', '.join(as_text)}.")
     return SavedTable(
         name=table.name,
         schema=table.schema,
