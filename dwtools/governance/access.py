@@ -34,32 +34,50 @@ class TableAccess:
         return {right.role for right in self.rights if right.action == action}
 
     def ways(self, action: Action) -> dict[str, str]:
-        """How each role can, in words. What PUBLIC can do is not said again of every role."""
-        rights = [right for right in self.rights if right.action == action]
+        """Return how each role can do it, in words. What PUBLIC can do is not repeated for every role."""
         is_open = PUBLIC in self.roles(action)
-        said: dict[str, list[str]] = {}
-        for right in (right for right in rights if not (is_open and right.is_public)):
-            only = f" of {', '.join(right.columns)}" if right.columns else ""
-            only += f", through {right.through}" if right.through else ""
-            said.setdefault(right.role, [] if right.can_log_in else ["no login"]).append(right.how + only)
-        return {role: "; ".join(ways) for role, ways in said.items()}
+        ways: dict[str, list[str]] = {}
+        for right in self.rights:
+            if right.action != action or (is_open and right.is_public):
+                continue
+            if right.role not in ways:
+                ways[right.role] = [] if right.can_log_in else ["no login"]
+            ways[right.role].append(_in_words(right))
+        return {role: "; ".join(own) for role, own in ways.items()}
 
     @property
     def mark(self) -> str:
-        marks = [f"sensitive: {', '.join(self.sensitive)}"] * bool(self.sensitive)
-        return "; ".join(marks + ["holds source values"] * self.holds_values)
+        """Why it needs more care than other tables, if it does."""
+        marks = []
+        if self.sensitive:
+            marks.append(f"sensitive: {', '.join(self.sensitive)}")
+        if self.holds_values:
+            marks.append("holds source values")
+        return "; ".join(marks)
 
     @property
     def problems(self) -> Iterator[str]:
         public = [right for right in self.rights if right.role == PUBLIC]
         if changes := [right for right in public if right.action == "change"]:
-            yield f"Every role can change {self.name}{_where(changes)}. Revoke that from PUBLIC."
-        guarded = {*self.sensitive, *(SPELLED if self.holds_values else ())}
-        if reads := [r for r in public if r.action == "read" and guarded & set(r.columns or guarded)]:
-            yield f"Every role can read {self.name} ({self.mark}){_where(reads)}. Revoke that from PUBLIC."
+            yield f"Every role can change {self.name}{_through(changes)}. Revoke that from PUBLIC."
+        guarded = set(self.sensitive)
+        if self.holds_values:
+            guarded.update(SPELLED)
+        reads = [right for right in public if right.action == "read" and guarded & set(right.columns or guarded)]
+        if reads:
+            yield f"Every role can read {self.name} ({self.mark}){_through(reads)}. Revoke that from PUBLIC."
 
 
-def _where(rights: list[Right]) -> str:
+def _in_words(right: Right) -> str:
+    text = right.how
+    if right.columns:
+        text += f" of {', '.join(right.columns)}"
+    if right.through:
+        text += f", through {right.through}"
+    return text
+
+
+def _through(rights: list[Right]) -> str:
     outer = dict.fromkeys(right.through for right in rights if right.through)
     return f" through {' and '.join(outer)}" if outer else ""
 
@@ -86,20 +104,20 @@ class Access(Result):
     def __str__(self) -> str:
         roles = {right.role for table in self.tables.values() for right in table.rights} - {PUBLIC}
         exposed = sum(any(table.problems) for table in self.tables.values())
-        said = f"{self.database}: {plural(len(roles), 'role')} with access to {plural(len(self.tables), 'table')}"
-        return said + (f", {exposed:,} open to every role" if exposed else "")
+        text = f"{self.database}: {plural(len(roles), 'role')} with access to {plural(len(self.tables), 'table')}"
+        return text + (f", {exposed:,} open to every role" if exposed else "")
 
 
 def access(warehouse: Database | str) -> Access:
-    """Which roles can read or change each table and view of a PostgreSQL database, and by what right."""
+    """Return which roles can read or change each table and view of a PostgreSQL database, and by what right."""
     warehouse = as_database(warehouse)
     with warehouse.session() as session:
         found = rights_in(session)
         sensitive = sensitive_at(session)
-    tables = sorted((_of(table, sensitive) for table in found), key=lambda table: is_ours(table.name))
+    tables = sorted((_table_access(table, sensitive) for table in found), key=lambda table: is_ours(table.name))
     return Access(warehouse.label, {table.name: table for table in tables})
 
 
-def _of(table: Guarded, sensitive: Sensitive) -> TableAccess:
+def _table_access(table: Guarded, sensitive: Sensitive) -> TableAccess:
     named = tuple(column for column in table.columns if column in sensitive)
     return TableAccess(str(table.name), named, table.name.name.startswith(_HOLD_VALUES), table.rights)
