@@ -1,4 +1,7 @@
-"""Every kind of load, by the name of its function, which is also its `kind` in a plan."""
+"""Every kind of load, by the name of its function, which is also its `kind` in a plan.
+
+List a new kind here, and plans and `dw.reconcile` know it too.
+"""
 
 from dwtools.dimensions.hierarchies.hierarchy import HIERARCHY
 from dwtools.dimensions.scd import SCD

@@ -1,4 +1,4 @@
-"""A turn at a table: its lock, and the ledger entry that records whatever happens."""
+"""An attempt to load or verify a table: its lock, and the ledger entry that records whatever happens."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -7,12 +7,14 @@ from typing import Any, Literal
 
 from dwtools.config.source_location import cited
 from dwtools.core import journal, lock_names
-from dwtools.core.errors import ConfigError, Error, HaltError
+from dwtools.core.errors import ConfigError, Error, HaltError, needing_room
+from dwtools.core.names import find
 from dwtools.core.notes import Note
 from dwtools.dialects import TableName
 from dwtools.ledger.chain import log_loads
 from dwtools.ledger.ledger import Ledger, now
 from dwtools.ledger.loads import LoadEntry, begin_load, fail_load, last_verified, recent_loads
+from dwtools.ledger.positions import Position, read_position
 from dwtools.ledger.runs import settle_flag
 from dwtools.ledger.schema import VERIFY
 from dwtools.ledger.screenings import read_screenings
@@ -22,22 +24,24 @@ from dwtools.tables import Database, DatabaseTable, Table
 from dwtools.tables.database import locate
 from dwtools.tables.log import Log
 
-RECENT = 14
+RECENT = 14  # how many of a table's loads a run's report shows
 
 
 @dataclass
 class Attempt:
+    """One try at a table, from `begin_attempt` to its end. `entry` is replaced as the work goes on."""
+
     ledger: Ledger
     name: TableName
     exists: bool
     entry: LoadEntry
-    locks: ExitStack | None  # None if the turn only reads
-    held: tuple[HeldRow, ...] = ()
+    locks: ExitStack | None  # None if the attempt only reads
+    held: tuple[HeldRow, ...] = ()  # the first rows that its load left held, for the run's journal
     verified: dict[str, Any] | None = None  # if its load is a verification too, what that one's entry says
     _locked: set[str] = field(default_factory=set)
 
     def hold(self, what: Literal["members", "rows"], *tables: TableName | str) -> None:
-        """Lock, until the turn ends, what the loads of other tables may write too. Take members before rows."""
+        """Lock, until the attempt ends, what other tables' loads may write too. Take members before rows."""
         names = {lock_names.part_of_table(what, table) for table in tables} - self._locked
         for name in sorted(names):
             if self.locks is not None:
@@ -45,16 +49,16 @@ class Attempt:
         self._locked |= names
 
     def target(self) -> Target:
-        """The table as it is now."""
+        """Return the table as it is now."""
         return Target.open(self.ledger.session, self.name, self.exists)
 
 
 def begin_attempt(
     target: Table, source: str, run_id: str | None, *, writes: bool, mode: str | None = None, settles: bool = True
 ) -> AbstractContextManager[Attempt]:
-    """Take a turn at a table. One that only reads takes no lock and leaves no record.
+    """Lock a table, and begin a ledger entry. An attempt that only reads takes no lock and leaves no record.
 
-    A turn that `settles` may move the completion flag.
+    One that `settles` may move the completion flag.
     """
     if not isinstance(target, DatabaseTable) or not isinstance(target.relation, TableName):
         raise ConfigError(
@@ -67,6 +71,47 @@ def begin_attempt(
 
 
 @contextmanager
+def begin_load_attempt(
+    target: Table, source: str, run_id: str | None, dry_run: bool, settles: bool
+) -> Iterator[Attempt]:
+    """Begin an attempt that may make its table, and that table's schema."""
+    with (
+        begin_attempt(target, source, run_id, writes=not dry_run, settles=settles) as attempt,
+        needing_room(target.label),
+    ):
+        _lock_new_schema(attempt)
+        yield attempt
+
+
+def last_position(target: Table, source: str, run_id: str | None) -> Position | None:
+    """Return where a table's last load left off, without locking it. None if there is no such table."""
+    with begin_attempt(target, source, run_id, writes=False) as attempt:
+        return read_position(attempt.ledger, attempt.entry.table_name) if attempt.exists else None
+
+
+@contextmanager
+def recording(target: Table, source: str, run_id: str | None, *, writes: bool = True) -> Iterator[None]:
+    """Record an error that is raised outside any attempt in the ledger, as the table's failure."""
+    try:
+        yield
+    except Error:
+        with begin_attempt(target, source, run_id, writes=writes):
+            raise
+
+
+def _lock_new_schema(attempt: Attempt) -> None:
+    """Lock the table's schema if it is still to be made, since two transactions that each make it would clash."""
+    session = attempt.ledger.session
+    schema = attempt.name.schema
+    if attempt.locks is None or attempt.exists or not schema or find(schema, session.schemas()):
+        return
+    with ExitStack() as held:
+        held.enter_context(session.lock(lock_names.schema(schema)))
+        if not find(schema, session.schemas()):
+            attempt.locks.enter_context(held.pop_all())
+
+
+@contextmanager
 def _reading_attempt(database: Database, table: TableName, entry: LoadEntry) -> Iterator[Attempt]:
     with database.session() as session:
         ledger = Ledger(session)
@@ -76,7 +121,7 @@ def _reading_attempt(database: Database, table: TableName, entry: LoadEntry) -> 
 
 @contextmanager
 def _writing_attempt(database: Database, table: TableName, entry: LoadEntry, settles: bool) -> Iterator[Attempt]:
-    """Lock the table and begin its entry. However the turn ends, the ledger and the run's journal are told."""
+    """Lock the table and begin its entry. However the attempt ends, the ledger and the run's journal are told."""
     attempt = None
     check = None
     for_journal: dict[str, Any] = {}
@@ -130,23 +175,14 @@ def _earlier_loads(attempt: Attempt) -> dict[str, Any]:
     return {"earlier": [each.to_row() for each in earlier], "verified": last_verified(attempt.ledger, entry.table_name)}
 
 
-@contextmanager
-def recording(target: Table, source: str, run_id: str | None, *, writes: bool = True) -> Iterator[None]:
-    """An error outside any turn goes into the ledger as the table's failure."""
-    try:
-        yield
-    except Error:
-        with begin_attempt(target, source, run_id, writes=writes):
-            raise
-
-
 def _as_verification(load: LoadEntry, said: dict[str, Any]) -> LoadEntry:
+    """Return the entry of the verification that a load has also been."""
     times: dict[str, Any] = {"started_at": now(), "ended_at": now(), "read_at": None, "planned_at": None}
     return replace(load, load_mode=VERIFY, status="verified", **times, **said)
 
 
 def _screenings(attempt: Attempt) -> dict[str, Any]:
-    """Return what a run's report needs of the turn's screens, if this is part of such a run."""
+    """Return what a run's report needs of the attempt's screens, if this is part of such a run."""
     if not journal.run_id():
         return {}
     load_id = attempt.entry.load_id

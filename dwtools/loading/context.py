@@ -58,9 +58,9 @@ class LoadContext:
     @property
     def parse_format(self) -> ParseFormat:
         """The date order and decimal mark that the table's earlier files showed."""
-        return (
-            ParseFormat(self.position.state.date_order, self.position.state.decimal) if self.position else ParseFormat()
-        )
+        if self.position is None:
+            return ParseFormat()
+        return ParseFormat(self.position.state.date_order, self.position.state.decimal)
 
     @property
     def can_replace_rows(self) -> bool:
@@ -82,6 +82,17 @@ OnRead = Callable[[LoadContext, Conformed], Additions]
 
 def nothing_added(load: LoadContext, conformed: Conformed) -> Additions:
     return Additions()
+
+
+def in_sequence(first: OnRead, second: OnRead) -> OnRead:
+    """Return an `OnRead` that calls two others, and adds what both do."""
+
+    def both(load: LoadContext, conformed: Conformed) -> Additions:
+        one = first(load, conformed)
+        other = second(load, conformed)
+        return Additions([*one.changes, *other.changes], [*one.notes, *other.notes])
+
+    return both
 
 
 @dataclass(frozen=True)

@@ -20,10 +20,11 @@ class LoadKind:
     generate: Callable[[Any], Table] | None = None  # makes the rows from the options, if it has no source
 
     def source(self, given: Any, options: LoadOptions) -> Table:
+        """Return the rows to load: those that it generates, or else the source that was given."""
         return self.generate(options) if self.generate else source_of(given, options)
 
     def load(self, source: Any, target: Table, given: dict[str, Any]) -> Any:
-        """What its function does. An option that is None was not given."""
+        """Check the options and run the load, as its public function does. An option that is None was not given."""
         stated = {name: value for name, value in given.items() if value is not None}
         options = self.options.check(getattr(target, "label", f"dw.{self.options.function}"), stated)
         rows = self.source(source, options)

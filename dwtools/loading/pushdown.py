@@ -18,14 +18,18 @@ Planned = TypeVar("Planned")
 def planning(
     plan: Callable[[Workspace], Planned], attempt: Attempt, source: Table, target: Table, options: LoadOptions
 ) -> AbstractContextManager[Planned]:
-    """In the target's cluster, if it is in one that has the source too and can do it. `plan` may be run twice."""
+    """Call `plan` with a workspace, and give what it returns while that is still open.
+
+    The workspace is in the target's cluster, if it is in one that has the source too and can do the work. Otherwise it
+    is here. So `plan` may be called twice.
+    """
     session = attempt.ledger.session
     obstacle = "" if "cluster" in options.supports else f"it does not plan a load of the kind {options.function}"
     tables = [target, source] if is_cluster(session.address) else []
     return placed(plan, tables, lambda: workspace_for(session), obstacle)
 
 
-def rehearse(plan: LoadPlan) -> None:
+def check_portable(plan: LoadPlan) -> None:
     """Raise `NotPortableError` now, while nothing is written, if a cluster cannot give the result or spell a change."""
     workspace = plan.load.workspace
     if workspace.is_remote:

@@ -9,7 +9,7 @@ from dwtools.core.notes import Note, texts_of
 from dwtools.core.sensitive import MASK, Sensitive
 from dwtools.dialects.values import to_text
 from dwtools.display import Result
-from dwtools.loading.schema_evolution import SchemaChange
+from dwtools.loading.schema_change import SchemaChange
 from dwtools.loading.screen_result import ScreenResult
 from dwtools.loading.suspense.held_row import HeldRow, masked
 from dwtools.tables import Table

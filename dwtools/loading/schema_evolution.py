@@ -1,8 +1,7 @@
 """Changes to a target's columns. They only add and widen, and can be repeated."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass
 
 import sqlalchemy as sa
 
@@ -12,25 +11,8 @@ from dwtools.core.names import is_ours
 from dwtools.core.types import Column, Kind, Limit, Type
 from dwtools.dialects import Expression, Workspace, cast
 from dwtools.loading.changeset import Need
+from dwtools.loading.schema_change import SchemaChange
 from dwtools.loading.target import Target
-
-
-@dataclass(frozen=True)
-class SchemaChange:
-    column: str
-    change: Literal["added", "widened", "vanished", "kept"]
-    before: str | None = None
-    after: str | None = None
-    is_made: bool = field(default=True, compare=False, repr=False)  # false in a dry run
-
-    def __str__(self) -> str:
-        was = "was" if self.is_made else "would be"
-        return {
-            "added": f"Column {self.column!r} {was} added, as {self.after}.",
-            "widened": f"Column {self.column!r} {was} widened from {self.before} to {self.after}.",
-            "vanished": f"Column {self.column!r} is not in the source. Its stored values are kept.",
-            "kept": f"Column {self.column!r} is now {self.after} in the source. The table keeps it as {self.before}.",
-        }[self.change]
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from dwtools.tables.staged import BAD_KEY, NUMBER
 
 
 def suspects(load: LoadContext, conformed: Conformed, narrowing: Narrowing, today: date) -> Rows | None:
-    """The keys of the rows that, in a narrow read, differ, cannot load, or are on one side only.
+    """Return the keys of the rows that, in a narrow read, differ, cannot load, or are on one side only.
 
     None if some row's key cannot be read, since only a full read can then hold that row.
     """
@@ -59,14 +59,14 @@ def suspects(load: LoadContext, conformed: Conformed, narrowing: Narrowing, toda
 
 
 def is_due(built: date, day: str, today: date) -> bool:
-    """Whether the snapshot's day has come since it was built, even if no run fell on that day."""
+    """Return whether the snapshot's day has come since it was built, even if no run fell on that day."""
     return (today - built).days > (today.weekday() - DAYS.index(day)) % 7
 
 
 def _snapshot(
     load: LoadContext, conformed: Conformed, transient: list[Column], narrowing: Narrowing, today: date
 ) -> sa.FromClause:
-    """The stored hashes, rebuilt from the warehouse's rows first if they are due, or are not of these columns."""
+    """Return the stored hashes. They are first rebuilt from the table if they are due, or are of other columns."""
     workspace = load.workspace
     ledger = load.attempt.ledger
     position = load.position
@@ -74,9 +74,8 @@ def _snapshot(
     session = ledger.session
     known = position.state.hashes or {}
     wanted = {"version": VERSION, "columns": sorted(column.name for column in transient)}
-    if wanted.items() <= known.items() and not is_due(
-        date.fromisoformat(known["built"]), narrowing.snapshot_day, today
-    ):
+    is_of_these_columns = wanted.items() <= known.items()
+    if is_of_these_columns and not is_due(date.fromisoformat(known["built"]), narrowing.snapshot_day, today):
         ours = Condition(lambda rows: rows.c.table_name == load.name)
         raw = session.stored(workspace, HASHES.name, HASHES.columns, ours).table
         return sa.select(raw.c.v1.label("key_hash"), raw.c.v2.label("row_hash")).subquery()

@@ -60,7 +60,9 @@ class Reconciliation(Result):
         if self.attention:
             said = f"{said}, and it needs attention" if said else "needs attention"
         said = said or "equal to its source"
-        return said + (f", apart from {plural(self.rejected, 'rejected row')}" if self.rejected else "")
+        if self.rejected:
+            said += f", apart from {plural(self.rejected, 'rejected row')}"
+        return said
 
     def __str__(self) -> str:
         return f"{self.table}: {self.verdict}"

@@ -6,14 +6,15 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from dwtools.config.connections import DEFAULT_ENVIRONMENT
 from dwtools.core.address import hide_passwords
 from dwtools.core.errors import ConfigError, DataError
 from dwtools.dialects import Workspace
-from dwtools.tables import Table
+from dwtools.tables import File, Table
 from dwtools.tables.files import parts
 from dwtools.tables.files.options import FileOptions
 from dwtools.tables.table import Reading
@@ -24,7 +25,7 @@ _PASSED_OVER = re.compile(
 )
 
 
-_MARK = ".environment"
+_MARK = ".environment"  # a file that names the environment whose folder it is
 _CHUNK = 1 << 20  # bytes
 
 
@@ -33,7 +34,8 @@ class DropFolder(Table):
         self.path = Path(os.path.expanduser(path)).resolve()  # noqa: PTH111 (never raises)
         self.options = options
         self.types = options.types
-        self.label, self.archive = hide_passwords(self.path.name) + "/", self.path / parts.ARCHIVE
+        self.label = hide_passwords(self.path.name) + "/"
+        self.archive = self.path / parts.ARCHIVE
 
     def open(self, workspace: Workspace, in_place: bool = False) -> AbstractContextManager[Reading]:
         raise ConfigError(
@@ -42,7 +44,7 @@ class DropFolder(Table):
         )
 
     def waiting(self) -> list[Path]:
-        """In name order, with 2 before 10."""
+        """Return the files to load, in name order, with 2 before 10."""
         if not self.path.is_dir():
             raise ConfigError(
                 f"There is no folder {hide_passwords(str(self.path))}. Check the path.", option="from", value=self.path
@@ -83,7 +85,10 @@ class DropFolder(Table):
             )
 
     def claim(self, environment: str) -> None:
-        """One environment's load archives the files, so another's would never see them."""
+        """Mark the folder as an environment's, or refuse it if it is another's.
+
+        One environment's load archives the files, so another's would never see them.
+        """
         mark = self.path / _MARK
         with folder_errors(f"{self.label}{_MARK} cannot be read or written"):
             usual = DEFAULT_ENVIRONMENT if self.archive.exists() else environment
@@ -97,7 +102,7 @@ class DropFolder(Table):
             )
 
     def free_name(self, name: str) -> str:
-        """The first of visits.csv, visits~2.csv and so on that the archive lacks."""
+        """Return the first of visits.csv, visits~2.csv and so on that the archive lacks."""
         suffix = re.search(r"(?i)(\.[^.]*)?(\.gz)?$", name)
         assert suffix
         others = (f"{name[: suffix.start()]}~{n}{suffix[0]}" for n in itertools.count(2))
@@ -106,10 +111,33 @@ class DropFolder(Table):
             return next(path.name for path in paths if not (path.exists() or path.is_symlink()))
 
     def put_away(self, path: Path) -> str:
-        """Move a file to the archive, and give its name there."""
+        """Move a file to the archive, and return its name there."""
         with folder_errors(f"{hide_passwords(path.name)} was loaded, but cannot be moved to {self.label}archive"):
             self.archive.mkdir(exist_ok=True)
             return path.rename(self.archive / self.free_name(path.name)).name
+
+
+def drop_folder_at(source: Any, file_options: dict[str, Any]) -> DropFolder | None:
+    """Return the drop folder that a source names, unless it is a file or one table of Parquet parts.
+
+    A name that ends in a slash is a folder even if there is none, so that its load can say so.
+    """
+    if isinstance(source, File) and source.path.is_dir():
+        if source.format == "parquet" and not (source.path / parts.ARCHIVE).exists():
+            return None  # `dw.read` has made it one table
+        return DropFolder(source.path, source.options.model_copy(update=file_options))
+    if not isinstance(source, str | os.PathLike):
+        return None
+    name = os.fspath(source)
+    if not name or "://" in name:
+        return None
+    if not name.endswith(("/", os.sep)) and not os.path.isdir(os.path.expanduser(name)):  # noqa: PTH111, PTH112 (never raise)
+        return None
+    folder = DropFolder(Path(name), FileOptions.check(name, file_options))
+    with suppress(OSError):  # its load says why it cannot be listed
+        if parts.is_one_table(folder.path):
+            return None
+    return folder
 
 
 def _has_files(folder: Path) -> bool:
@@ -129,13 +157,14 @@ def fingerprint(path: Path, limit: int = sys.maxsize) -> tuple[int, str] | None:
 
 
 def _order(path: Path) -> tuple[list[list[str | int]], str]:
-    """What precedes a dot comes first, so that visits.csv is before visits-2.csv."""
+    """Return a file's sort key. What precedes a dot comes first, so that visits.csv is before visits-2.csv."""
     pieces = (re.split(r"(\d+)", piece) for piece in path.name.casefold().split("."))
     return [[int(part) if i % 2 else part for i, part in enumerate(parts)] for parts in pieces], path.name
 
 
 @contextmanager
 def folder_errors(what: str) -> Iterator[None]:
+    """Turn an `OSError` into a `DataError` that starts with `what`."""
     try:
         yield
     except OSError as error:

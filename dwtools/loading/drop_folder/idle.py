@@ -37,7 +37,7 @@ class NoRows(Table):
 
     @classmethod
     def like(cls, position: Position, folder: Table, options: LoadOptions) -> Table:
-        """With the columns of the table's last load."""
+        """Return an empty source with the columns of the table's last load."""
         if options.capture:
             feed = DebeziumFeed([], options.key, options.connector, rename=options.rename)
             feed.label = folder.label
@@ -54,14 +54,14 @@ class NoRows(Table):
 
 
 def without_deletes(options: LoadOptions, position: Position) -> LoadOptions:
-    """The options under which no rows are no news, and no snapshot."""
+    """Return the options under which a source without rows deletes nothing, and is no snapshot."""
     types = {name: type for name, type in options.types.items() if find(name, position.state.columns)}
     changes = {"missing": None if options.capture else "keep", "full": False, "as_of": None, "types": types}
     return options.model_copy(update={name: value for name, value in changes.items() if hasattr(options, name)})
 
 
 def record_nothing(target: Table, source: str, run_id: str | None, dry_run: bool) -> LoadResult:
-    """Before the first file there are no columns to make a table of, so there is only the ledger's entry."""
+    """Record a load of nothing in the ledger. Before the first file there are no columns to make a table of."""
     with begin_attempt(target, source, run_id, writes=not dry_run) as attempt:
         name = attempt.entry.table_name
         rows = attempt.target().rows

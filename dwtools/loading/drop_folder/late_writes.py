@@ -68,7 +68,10 @@ def _last_snapshot(ledger: Ledger, table: str, among: set[datetime]) -> datetime
 
 
 def _has_changed(path: Path, entry: FileEntry, loaded_at: datetime) -> bool:
-    """Only a file that has its old size and a new time is read. One that has been taken away has not changed."""
+    """Return whether an archived file differs from what was loaded. One that has been taken away does not.
+
+    Only a file that has its old size and a new time is read.
+    """
     with folder_errors(f"{hide_passwords(path.name)} cannot be read"):
         if not path.is_file():
             return False
@@ -81,12 +84,12 @@ def _has_changed(path: Path, entry: FileEntry, loaded_at: datetime) -> bool:
 
 
 def starts_as_loaded(path: Path, entry: FileEntry) -> bool:
-    """Whether a file still starts with all that was loaded from it."""
+    """Return whether a file still starts with all that was loaded from it."""
     return fingerprint(path, entry.file_size) == (entry.file_size, entry.sha256)
 
 
 def is_outdated(late: LateWrite, options: LoadOptions) -> bool:
-    """Whether a later file has replaced the whole table, so that this one does not matter."""
+    """Return whether a later file has replaced the whole table, so that this one does not matter."""
     return options.function in ("load", "fact") and options.missing == "delete" and not late.is_last
 
 
@@ -110,7 +113,7 @@ def options_to_mend(late: LateWrite, source: Table, options: LoadOptions, key: C
 
 
 def _replaces_its_rows(late: LateWrite, source: Table, options: LoadOptions, key: Collection[str]) -> bool:
-    """Whether the file is the whole table, or has every key that it had when it was loaded."""
+    """Return whether the file is the whole table, or has every key that it had when it was loaded."""
     if options.missing == "delete":
         return True
     if not key or not isinstance(source, File) or not starts_as_loaded(late.path, late.entry):

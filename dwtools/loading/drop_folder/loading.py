@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from dwtools.config.connections import environment
 from dwtools.core import lock_names
@@ -47,6 +47,13 @@ from dwtools.tables.files.writers import open_for_writing
 Verify = Callable[[Table, LoadOptions], None]  # raises an error if the table is not as the source says
 
 
+class LoadFile(Protocol):
+    def __call__(
+        self, file: Table, own: LoadOptions, on_file: OnRead, /, *, is_last: bool, is_idle: bool
+    ) -> LoadResult:
+        """Run one load. The last of a folder may move the completion flag, and an idle one brings no rows."""
+
+
 @dataclass(frozen=True)
 class _Work:
     """What a run is to do with a drop folder."""
@@ -57,50 +64,58 @@ class _Work:
 
 
 @dataclass(frozen=True)
-class Drop:
+class FolderLoader:
+    """Loads one drop folder into one table."""
+
     folder: DropFolder
     target: DatabaseTable
     options: LoadOptions
     run_id: str | None
     open: Callable[[Path], tuple[Table, LoadOptions]]  # a file as a source, and the options to load it with
-    # Loads a source. It is also told whether that is the last, which settles the flag, and whether it is idle.
-    load: Callable[[Table, LoadOptions, OnRead, bool, bool], LoadResult]
+    load: LoadFile
     verify: Verify | None
 
-    def drain(self) -> LoadResult:
-        folder = self.folder
-        warehouse = self.target.database
+    def run(self) -> LoadResult:
+        """Load all that waits in the folder, under its lock, and return what the loads did together."""
         if self.options.dry_run:
-            return self._drain()
-        with warehouse.session(write=True) as holder, holder.lock(lock_names.drop_folder(folder.path)):
-            return self._drain()
+            return self._load_all()
+        lock = lock_names.drop_folder(self.folder.path)
+        with self.target.database.session(write=True) as session, session.lock(lock):
+            return self._load_all()
 
-    def _drain(self) -> LoadResult:
-        folder = self.folder
-        dry_run = self.options.dry_run
-        with self._recording(folder.label):
-            self._check()
-            waiting = folder.waiting()
-            with self._ledger() as (ledger, _, _):
-                is_known = folder.archive.exists() or knows_folder(ledger, str(folder.path))
-            folder.refuse_one_table(waiting, is_known, self.options.missing)
-            if not dry_run:
-                folder.claim(environment())
-        finished = self._recover()
-        with self._recording(folder.label):
-            work = self._survey([path for path in waiting if path.name not in finished])
+    def _load_all(self) -> LoadResult:
+        with self._recording(self.folder.label):
+            waiting = self._waiting_files()
+        recovered = self._recover()
+        with self._recording(self.folder.label):
+            work = self._survey([path for path in waiting if path.name not in recovered])
         with task_with(notes=(*task().notes, *map(attention_note, work.troubles))):
             results = [self._load_again(*each, is_last=not work.files) for each in work.again]
-            results += [self._take(path, path == work.files[-1]) for path in work.files]
-            results = results or [self._idle()]
-        notes = [Note(f"{hide_passwords(name)} had been loaded already, but not archived.") for name in finished]
+            results += [self._load_new(path, is_last=path == work.files[-1]) for path in work.files]
+            if not results:
+                results = [self._load_nothing()]
+        return _add_up(results, self.folder.label, self._notes(recovered, work, len(results)))
+
+    def _waiting_files(self) -> list[Path]:
+        """Check that the folder is a drop folder, and this environment's. Return the files in it."""
+        folder = self.folder
+        self._check()
+        waiting = folder.waiting()
+        with self._ledger() as (ledger, _, _):
+            is_known = folder.archive.exists() or knows_folder(ledger, str(folder.path))
+        folder.refuse_one_table(waiting, is_known, self.options.missing)
+        if not self.options.dry_run:
+            folder.claim(environment())
+        return waiting
+
+    def _notes(self, recovered: Sequence[str], work: _Work, loads: int) -> list[Note]:
+        dry_run = self.options.dry_run
+        notes = [Note(f"{hide_passwords(name)} had been loaded already, but not archived.") for name in recovered]
         if work.files and not dry_run:
-            notes.append(Note(f"Loaded {plural(len(work.files), 'file')}, now in {folder.label}archive."))
-        elif dry_run and len(results) > 1:
-            notes.append(
-                Note(f"Each of {len(results)} files was compared with the table as it is, without those before it.")
-            )
-        return _add_up(results, folder.label, notes)
+            notes.append(Note(f"Loaded {plural(len(work.files), 'file')}, now in {self.folder.label}archive."))
+        elif dry_run and loads > 1:
+            notes.append(Note(f"Each of {loads} files was compared with the table as it is, without those before it."))
+        return notes
 
     def _survey(self, waiting: list[Path]) -> _Work:
         """Decide what to load. A file that is open for writing waits, and so do the later ones."""
@@ -152,7 +167,7 @@ class Drop:
         if warehouse and warehouse.resolve().parent == self.folder.path:
             raise ConfigError(f"{label} holds the warehouse, so it cannot be a drop folder. Use a folder of its own.")
 
-    def _take(self, path: Path, is_last: bool) -> LoadResult:
+    def _load_new(self, path: Path, is_last: bool) -> LoadResult:
         """Load a new file, then verify and archive it."""
         with self._recording(hide_passwords(path.name)):
             source, options = self.open(path)
@@ -178,7 +193,7 @@ class Drop:
     ) -> tuple[LoadResult, FileEntry | None]:
         """Load a file, and record its name, status and name in the archive. A dry run has no entry."""
         if options.dry_run:
-            return self.load(source, options, nothing_added, False, False), None
+            return self.load(source, options, nothing_added, is_last=False, is_idle=False), None
         label = hide_passwords(path.name)
         file_name, status, archived_as = recorded
         with self._recording(label):
@@ -194,7 +209,7 @@ class Drop:
             entries.append(entry)
             return Additions([Change("insert", FILES.name, FILES.rows(load.workspace, asdict(entry)))])
 
-        return self.load(source, options, record, is_last, False), entries[0]
+        return self.load(source, options, record, is_last=is_last, is_idle=False), entries[0]
 
     def _refuse_rest(self, source: Table) -> None:
         """Refuse a file that continues the last one of its name."""
@@ -236,7 +251,7 @@ class Drop:
             self._close(entry, self.folder.put_away(path))
 
     def _recover(self) -> list[str]:
-        """Finish what a run left between a commit and a move. Gives the names of the files that this archives."""
+        """Finish what a run left between a commit and a move. Return the names of the files that this archives."""
         with self._ledger() as (ledger, name, exists):
             entries = unarchived(ledger, name, str(self.folder.path))
             later = loads_since(ledger, entries[0].load_id + 1, table_name=name, status="loaded") if entries else []
@@ -260,14 +275,15 @@ class Drop:
                 self._close(entry, entry.archived_as if is_moved else None)
         return finished
 
-    def _idle(self) -> LoadResult:
-        """A load of no rows, in which the held ones are tried again."""
+    def _load_nothing(self) -> LoadResult:
+        """Run a load of no rows, in which the held ones are tried again."""
         with self._ledger() as (ledger, name, exists):
             position: Position | None = read_position(ledger, name) if exists else None
         if position is None or position.owner.places:  # no file has been loaded yet
             return record_nothing(self.target, self.folder.label, self.run_id, self.options.dry_run)
         source = NoRows.like(position, self.folder, self.options)
-        return self.load(source, without_deletes(self.options, position), nothing_added, True, True)
+        options = without_deletes(self.options, position)
+        return self.load(source, options, nothing_added, is_last=True, is_idle=True)
 
     def _close(self, entry: FileEntry, archived_as: str | None) -> None:
         with self._ledger(write=True) as (ledger, _, _):
@@ -275,7 +291,7 @@ class Drop:
 
     @contextmanager
     def _ledger(self, write: bool = False) -> Iterator[tuple[Ledger, str, bool]]:
-        """Also the table's name in it, and whether the table exists."""
+        """Give the ledger, the table's name in it, and whether the table exists."""
         assert isinstance(self.target.relation, TableName)
         with self.target.database.session(write=write or not self.options.dry_run) as session:
             name, exists = locate(session, self.target.relation)
@@ -286,11 +302,12 @@ class Drop:
 
 
 def _is_at(path: Path, entry: FileEntry) -> bool:
+    """Return whether the file that an entry records is at a path, just as it was loaded."""
     return fingerprint(path) == (entry.file_size, entry.sha256)
 
 
 def _add_up(results: Sequence[LoadResult], source: str, notes: Sequence[Note]) -> LoadResult:
-    """What the loads did together, and how the last left the table."""
+    """Return what the loads did together, and how the last left the table."""
     last = results[-1]
     summed = [name for name in (*COUNTS, "seconds", "tagged", "new_versions") if name != "held" and hasattr(last, name)]
     totals: dict[str, Any] = {name: sum(getattr(result, name) for result in results) for name in summed}
