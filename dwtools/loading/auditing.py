@@ -44,26 +44,30 @@ def stamp(batch: Batch, load_id: int) -> Batch:
 
 
 def stored_outcomes(workspace: Workspace, ledger: Ledger, table: str) -> sa.FromClause | None:
-    """The audit key and OUTCOME of a table's earlier outcomes that were not clean, if it has any."""
+    """Return the audit key and OUTCOME of a table's earlier outcomes that were not clean, if it has any."""
     tagged = Condition(lambda rows: (rows.c.table_name == table) & rows.c.screens_failed.is_not(None), is_few=True)
-    if not ledger.exists or not ledger.session.any(audits := ledger.table(AUDITS), tagged.test(audits)):
+    if not ledger.exists:
+        return None
+    audits = ledger.table(AUDITS)
+    if not ledger.session.any(audits, tagged.test(audits)):
         return None
     raw = ledger.session.stored(workspace, AUDITS.name, AUDITS.pick(AUDIT_KEY, "screens_failed", "table_name"), tagged)
     return workspace.keep(sa.select(raw.table.c.v0.label(AUDIT_KEY), raw.table.c.v1.label(OUTCOME)))
 
 
 def masked_key(key: Expression, parts: Iterable[str]) -> Expression:
-    """A key that is spelled as JSON, with the mask in place of some of its parts."""
+    """Return a key that is given as JSON, with the mask in place of some of its parts."""
     if not (hidden := dict.fromkeys(parts, MASK)):
         return key
     return sa.case((key.is_not(None), cast(func.json_merge_patch(key, json.dumps(hidden)), types.TEXT)))
 
 
 def failure_events(workspace: Workspace, entry: LoadEntry, failing: sa.Select[Any]) -> Change:
-    """An event for each row and screen. `failing` gives each row's line, its key and its FAILED."""
+    """Return an error event for each row and screen. `failing` gives each row's line, its key and its FAILED."""
     line, key, failed = failing.subquery().c
-    pairs = func.unnest(func.map_keys(as_map(failed))), func.unnest(func.map_values(as_map(failed)))
-    each = sa.select(line.label("line"), key.label("row_key"), pairs[0].label("screen"), pairs[1].label("message"))
+    screen = func.unnest(func.map_keys(as_map(failed)))
+    message = func.unnest(func.map_values(as_map(failed)))
+    each = sa.select(line.label("line"), key.label("row_key"), screen.label("screen"), message.label("message"))
     values = {
         "load_id": entry.load_id,
         "table_name": entry.table_name,
@@ -74,7 +78,7 @@ def failure_events(workspace: Workspace, entry: LoadEntry, failing: sa.Select[An
 
 
 def zero_date_events(entry: LoadEntry, planned: ChangeSet, hidden: Sequence[str]) -> Rows:
-    """An event for each row that is written with NULL in place of a zero date."""
+    """Return an error event for each row that is written with NULL in place of a zero date."""
     batch = planned.batch
     rows = planned.batch.good
     event = {
@@ -89,13 +93,15 @@ def zero_date_events(entry: LoadEntry, planned: ChangeSet, hidden: Sequence[str]
 
 @dataclass(frozen=True)
 class Audit:
+    """What the ledger is to record of one batch's screens."""
+
     ledger: Ledger
     entry: LoadEntry
     batch: Batch
     checks: Sequence[ScreenResult]
 
     def events(self, which: Expression) -> list[Change]:
-        """For the failures of some of the batch's rows."""
+        """Return the error events for the failures of `which` rows of the batch."""
         rows = self.batch.rows
         if FAILED not in rows.c:
             return []
@@ -106,6 +112,7 @@ class Audit:
         return [failure_events(self.batch.workspace, self.entry, failing)]
 
     def record_checks(self) -> None:
+        """Write each screen's result, and an error event for one that could not run or that the whole batch failed."""
         ours = {"load_id": self.entry.load_id, "table_name": self.entry.table_name}
         for check in self.checks:
             facts = {
@@ -117,7 +124,7 @@ class Audit:
                 self.ledger.insert(EVENTS, **ours, kind="screen", screen=check.screen, message=message)
 
     def outcomes(self, planned: ChangeSet, extract: ExtractPlan, is_load: bool) -> list[dict[str, Any]]:
-        """The audit dimension's new rows: one for each outcome that a written row points to."""
+        """Return the audit dimension's new rows: one for each outcome that a written row points to."""
         workspace = self.batch.workspace
         rows = self.batch.rows
         entry = self.entry
@@ -145,4 +152,5 @@ def _keys_in(rows: Rows) -> sa.Select[Any]:
 
 
 def is_stamped(rows: sa.FromClause, planned: ChangeSet) -> Expression:
+    """Return whether a change set gives a row a new audit key."""
     return rows.c[NUMBER].in_(planned.stamped)

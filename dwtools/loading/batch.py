@@ -1,4 +1,7 @@
-"""Sorting the rows that were read into those that load, those that a later copy supersedes, and those held back."""
+"""A batch of typed rows, in which working columns mark the fate of each.
+
+A row with a REASON is held back. One that is SUPERSEDED has given way to another copy of its key. The rest load.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -26,7 +29,8 @@ FAILED = "dw__failed"  # as JSON, the message of each screen that the row failed
 RETRIES = "dw__retries"  # how often it may be tried again, if the screens that hold it set a limit
 OUTCOME = "dw__outcome"  # as JSON, the list of those screens
 STAMP = "dw__stamp"  # the audit key of that outcome
-_MADE = 2**48
+
+_MADE = 2**48  # the first NUMBER of the rows that a planner makes
 _YES = "(?i)true|t|yes|y|x|1|d|deleted?"
 _NO = "(?i)false|f|no|n|0|i|insert|u|update|"
 _CONFLICT = "Rows with this key differ, and no cursor value tells which is the latest. Correct the source, or the key."
@@ -47,7 +51,7 @@ class Batch:
     def of(
         cls, workspace: Workspace, select: sa.SelectBase, columns: Sequence[Column], key: Sequence[Column]
     ) -> "Batch":
-        """Rows that a planner has made, no two with one key. Their numbers are not those of any source's rows."""
+        """Return a batch of rows that a planner has made, no two with one key. Their NUMBERs are no source row's."""
         made = workspace.keep(select, numbered=True)
         working: dict[str, Expression] = dict.fromkeys((SUPERSEDED, GONE, EARLY, BAD_KEY), sa.false())
         working |= {NUMBER: made.c.rowid + _MADE, REASON: cast(None, TEXT), LINE: cast(None, INTEGER), POINT: sa.null()}
@@ -58,6 +62,11 @@ class Batch:
     @property
     def is_events(self) -> bool:
         return bool(self.extra)
+
+    @property
+    def value_columns(self) -> list[Column]:
+        """The columns that are not in the key."""
+        return [column for column in self.columns if column not in self.key]
 
     @cached_property
     def good(self) -> sa.FromClause:
@@ -74,6 +83,7 @@ class Batch:
 
     @cached_property
     def has_unread_keys(self) -> bool:
+        """Whether a row is held whose key cannot be read, other than a rejected one. Without a key, any held row is."""
         if not self.has_suspended:
             return False
         unread = self.is_suspended & self.rows.c[BAD_KEY] if self.key else self.is_suspended
@@ -81,11 +91,12 @@ class Batch:
 
 
 def replacing(rows: sa.FromClause, name: str, value: Expression) -> sa.Select[tuple[object, ...]]:
+    """Select the rows with another value in one column, which comes last."""
     return sa.select(*(column for column in rows.c if column.name != name), value.label(name))
 
 
 def holding(rows: sa.FromClause, reason: Expression) -> sa.Select[tuple[object, ...]]:
-    """The rows, of which those that have a `reason` are held for it, unless they are held already."""
+    """Select the rows, of which those that have a `reason` are held for it, unless they are held already."""
     return replacing(rows, REASON, func.coalesce(rows.c[REASON], reason))
 
 
@@ -104,13 +115,12 @@ def with_refused(batch: Batch, reasons: sa.FromClause) -> Batch:
 
 
 def carries(rows: sa.FromClause, name: str) -> Expression:
-    """Whether a row gives a value for a column. A delete gives none, and an event may lack some."""
+    """Return whether a row gives a value for a column. A delete gives none, and an event may lack some."""
     if LACKS.name not in rows.c:
         return ~rows.c[GONE]
     lacked = func.json_transform(func.lower(rows.c[LACKS.name]), '["VARCHAR"]')
-    return ~rows.c[GONE] & ~func.coalesce(
-        func.list_contains(lacked, func.lower(name.removeprefix(SOURCE_PREFIX))), False
-    )
+    is_lacked = func.list_contains(lacked, func.lower(name.removeprefix(SOURCE_PREFIX)))
+    return ~rows.c[GONE] & ~func.coalesce(is_lacked, False)
 
 
 def flag_deletes(workspace: Workspace, rows: sa.FromClause, flag: Column | None, owner: str) -> sa.FromClause:

@@ -18,12 +18,15 @@ from dwtools.loading.batch import Batch
 from dwtools.loading.target import Target
 from dwtools.tables.staged import NUMBER
 
-_GUARDED_ROWS = 20
-_USUAL_SHARE = 0.5
+ACTION = "dw__action"  # insert, update, delete, retag, or stale: a stored row is later than this one
+_GUARDED_ROWS = 20  # a smaller table may lose any share of its rows but all,
+_USUAL_SHARE = 0.5  # unless `max_delete` is below this
 
 
 @dataclass(frozen=True)
 class Change:
+    """One insert, update or delete of a set of rows, or the clearing of a table."""
+
     action: Literal["insert", "update", "delete", "clear"]
     table: TableName
     rows: Rows
@@ -65,23 +68,27 @@ class ChangeSet:
     spared: int = 0  # absent rows that were to be deleted, and stay because the engine refuses that
 
     def then(self, changes: Sequence[Change], needs: Sequence[Need] = (), notes: Sequence[Note] = ()) -> Self:
-        """With some changes more."""
+        """Return the change set with more changes, needs and notes after its own."""
         return replace(
             self, changes=(*self.changes, *changes), needs=(*self.needs, *needs), notes=(*self.notes, *notes)
         )
 
     def differing(self, count: int) -> Self:
-        """With some updates counted that no row of the batch stands for."""
+        """Return the change set with `count` more updates counted, which no row of the batch stands for."""
         own = sa.select(*(self.touched.c[name] for name in (NUMBER, EARLY, ACTION)))
         more = sa.select(sa.null(), sa.true(), sa.literal("update")).select_from(sa.func.range(count).table_valued())
         return replace(self, touched=sa.union_all(own, more).subquery())
 
     def netted(self, before: int) -> Self:
-        """For rows that another table can give again: the guard counts only by how many the table shrinks."""
+        """Return the change set with only the table's net loss of rows counted by the delete guard.
+
+        This is for rows that another table can give again.
+        """
         shrinks = max(-self.growth(self.needs[0].table.name), 0)
         return replace(self, members=(before, 0, shrinks))
 
     def growth(self, table: TableName) -> int:
+        """Return by how many rows a table grows."""
         signs = {"insert": 1, "delete": -1}
         return sum(signs.get(c.action, 0) * (c.expected or 0) for c in self.changes if c.table == table)
 
@@ -92,17 +99,14 @@ class ChangeSet:
 
     @property
     def stamped(self) -> sa.Select[Any]:
-        """Those, and the rows that only get another audit key."""
+        """The NUMBER of each row of the batch that is written, or that only gets another audit key."""
         return sa.select(self.touched.c[NUMBER]).where(self.touched.c[ACTION].in_(["insert", "update", "retag"]))
-
-
-ACTION = "dw__action"  # insert, update, delete, retag, or stale: a stored row is later than this one
 
 
 def rewrite(
     workspace: Workspace, table: TableName, old: sa.FromClause, new: sa.FromClause, columns: Sequence[Column], key: int
 ) -> list[Change]:
-    """The changes that turn some `old` rows into `new` ones. The first `key` columns identify a row."""
+    """Return the changes that turn some `old` rows into `new` ones. The first `key` columns identify a row."""
     changes = []
     for action, rows, others, given in (("delete", old, new, columns[:key]), ("insert", new, old, columns)):
         lacked = ~sa.exists().where(same(rows, others, columns))
@@ -120,7 +124,8 @@ def guard(table: TableName, before: int, inserted: int, deleted: int, max_delete
     if not deleted or max_delete >= 1:
         return
     empties = before - deleted + inserted == 0
-    if empties or (deleted > before * max_delete and (before >= _GUARDED_ROWS or max_delete < _USUAL_SHARE)):
+    is_guarded = before >= _GUARDED_ROWS or max_delete < _USUAL_SHARE
+    if empties or (is_guarded and deleted > before * max_delete):
         raise HaltError(
             f"{table} was not changed: that would delete {deleted:,} of its {plural(before, 'row')}. "
             "Check that the source is complete. If it is, allow this with max_delete=1.0.",
@@ -130,11 +135,12 @@ def guard(table: TableName, before: int, inserted: int, deleted: int, max_delete
 
 
 def is_users(table: TableName) -> bool:
-    """Whether users may have built on a table, which is so of all but the ledger's and dwtools' other own."""
+    """Return whether users may have built on a table, which is so of all but dwtools' own."""
     return not is_ours(table.name) and str(table) not in RESERVED
 
 
 def apply(session: Session, changes: Sequence[Change]) -> None:
+    """Make the changes in order. Raise an error if one is refused, or finds more or fewer rows than planned."""
     for change in changes:
         try:
             found = write_rows(session, change)
@@ -167,6 +173,7 @@ def write_rows(session: Session, change: Change) -> int | None:
 
 
 def _by_null_parts(change: Change) -> list[tuple[Rows, Match]]:
+    """Split a change's rows by which parts of their key are NULL, so that no engine needs a null-safe join."""
     given = change.rows.select.subquery("given")
     if not change.key:
         return [(change.rows, Match((), change.only_null))]

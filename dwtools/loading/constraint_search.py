@@ -52,6 +52,7 @@ class Step:
         return replace(whole, rows=replace(whole.rows, select=select), expected=self.found)
 
     def parts(self) -> list["Step"]:
+        """Return the step cut into smaller ones."""
         size = -(-len(self.places) // _PARTS)
         return [Step(self.queue, self.places[at : at + size]) for at in range(0, len(self.places), size)]
 
@@ -83,7 +84,10 @@ def sift(session: Session, changes: Sequence[Change]) -> Sifted:
 
 
 def _finds_as_planned(change: Change, steps: Sequence[Step]) -> bool:
-    """Two changes to one stored row must keep their order, and find other rows if they have not."""
+    """Return whether a change's steps found as many stored rows as were planned.
+
+    Two changes to one stored row must keep their order, and find other rows if they have not.
+    """
     counts = [step.found for step in steps if step.queue.change is change]
     return None in counts or change.expected in (None, sum(filter(None, counts)))
 
@@ -96,7 +100,10 @@ def _queue(change: Change, rows: sa.FromClause, *order: sa.ColumnElement[object]
 
 
 def _queues(change: Change, keys: Sequence[ForeignKey]) -> list[Queue]:
-    """Of two rows that clash, the one with the lower key goes in, whatever their order in the source."""
+    """Return a change's rows in the order in which they are offered.
+
+    Of two rows that clash, the one with the lower key goes in, whatever their order in the source.
+    """
     layers = _parents_first(change, keys) if change.action == "insert" else [change.rows.select.subquery()]
     names = change.key or [column.name for column in change.rows.columns]
     queues = [_queue(change, rows, *(rows.c[name] for name in names)) for rows in layers]
@@ -145,6 +152,8 @@ class _RollBackError(Exception):
 
 
 class _Sifting:
+    """One search: the steps that the engine has accepted so far, and the open transaction that has them."""
+
     def __init__(self, session: Session, keys: dict[TableName, list[ForeignKey]]) -> None:
         self.session = session
         self.keys = keys
@@ -172,6 +181,7 @@ class _Sifting:
         yield from self._narrow(step, refusal, self._alone)
 
     def _is_final(self, queue: Queue, refusal: Refusal) -> bool:
+        """Return whether no other row of the change set could mend a refusal."""
         if refusal.rule == "FOREIGN KEY":
             return len(self.keys) == 1 and not any(map(_is_to_itself, self.keys[queue.change.table]))
         return refusal.rule in _OWN_FAULTS
@@ -217,7 +227,7 @@ class _Sifting:
         return final
 
     def _reversed(self, queue: Queue, places: list[int]) -> Queue:
-        """If each row waits for the next, they all go in when they are offered backwards."""
+        """Return some of a queue's rows backwards. If each waits for the next, they then all go in."""
         rows = sa.select(queue.rows).where(queue.rows.c[PLACE].in_(places)).subquery()
         return _queue(queue.change, rows, rows.c[PLACE].desc())
 

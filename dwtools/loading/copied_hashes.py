@@ -11,7 +11,7 @@ from dwtools.tables.table import Reading
 def hashed_at_source(
     reading: Reading, asked: Iterable[str], expected: Mapping[str, str | None]
 ) -> dict[str, str | None]:
-    """Those columns, in lower case, each with the fingerprint of its secret.
+    """Return the columns that are hashes already, in lower case, each with the fingerprint of its secret.
 
     A loaded table has them on record. Elsewhere the values decide, of the columns that have a hashed one's name and, in
     a query or a view, of those that are `asked` to be hashed or `expected` to have a fingerprint.

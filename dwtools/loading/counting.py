@@ -21,7 +21,7 @@ class Counts(NamedTuple):
 
 
 def count_fates(planned: ChangeSet) -> Counts:
-    """A row that was only looked at again, and changed nothing, is not counted as read."""
+    """Count what becomes of a batch's rows. One that was only looked at again, and changed nothing, is not `read`."""
     batch = planned.made or planned.batch
     source = planned.batch
     rows = batch.rows

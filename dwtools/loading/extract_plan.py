@@ -1,4 +1,4 @@
-"""What a load will read and what its source's silence means, as settled before a row is read."""
+"""What a load will read, and what it means if a stored row is not among that. It is settled before a row is read."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -1,5 +1,6 @@
 """The plain load, whose table holds just what its source does."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from dwtools.loading.auditing import stored_outcomes
@@ -7,6 +8,7 @@ from dwtools.loading.batch import Batch
 from dwtools.loading.cdc.compaction import fold
 from dwtools.loading.changeset import ChangeSet
 from dwtools.loading.conformed import Conformed
+from dwtools.loading.extract_plan import ExtractPlan
 from dwtools.loading.merge import Merge
 from dwtools.loading.planner import Planner
 from dwtools.loading.repeats import are_new
@@ -16,6 +18,7 @@ from dwtools.loading.text_conversion import Respelling
 
 class MergePlanner(Planner):
     def plan(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
+        """Return the change set for a batch. One of events is first folded into one row for each key."""
         if not batch.is_events:
             return self.merge(conformed, batch, target, deletes)
         folded = fold(conformed, batch, target, not self.is_unordered)
@@ -24,18 +27,32 @@ class MergePlanner(Planner):
 
     def merge(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
         """Plan for a batch that has one row for each key. A kind of load may first add columns of its own."""
-        extract = conformed.extract
         entry = self.attempt.entry
-        known = (extract.last.columns if extract.last else target.columns) if extract.is_complete else ()
-        only = self.verification.keys if self.verification else None
-        outcomes = (
-            stored_outcomes(self.workspace, self.attempt.ledger, entry.table_name) if conformed.is_whole else None
+        outcomes = None
+        if conformed.is_whole:
+            outcomes = stored_outcomes(self.workspace, self.attempt.ledger, entry.table_name)
+        merge = Merge(
+            batch=batch,
+            target=target,
+            window=conformed.extract.window,
+            cursor=conformed.cursor,
+            deletes=deletes,
+            known=_known_columns(conformed.extract, target),
+            audit_key=entry.load_id,
+            only=self.verification.keys if self.verification else None,
+            retags=conformed.is_whole,
+            outcomes=outcomes,
+            was_held=conformed.was_held if self.options.repeats == "new" else None,
+            respelling=None if batch.key else Respelling.of(conformed, target),
         )
-        tags = (conformed.is_whole, outcomes)
-        merge = Merge(batch, target, extract.window, conformed.cursor, deletes, known, entry.load_id, only, *tags)
-        if not batch.key:
-            merge = replace(merge, respelling=Respelling.of(conformed, target))
-        if self.options.repeats == "new":
-            merge = replace(merge, was_held=conformed.was_held)
         planned = merge.plan()
-        return replace(merge, pairs=False).plan() if are_new(conformed, planned, self.options.repeats) else planned
+        if are_new(conformed, planned, self.options.repeats):
+            return replace(merge, pairs=False).plan()
+        return planned
+
+
+def _known_columns(extract: ExtractPlan, target: Target) -> Collection[str]:
+    """Return the columns by which a row without a key is known again: those that a complete source had before."""
+    if not extract.is_complete:
+        return ()
+    return extract.last.columns if extract.last else target.columns

@@ -40,7 +40,7 @@ def _fraction(given: Any) -> Any:
 
 
 def _spec(screen: Screen, warehouse: Address) -> dict[str, Any]:
-    """A later verification must find a reference's parent by name."""
+    """Return a screen as it is remembered. A later verification must find a reference's parent by name."""
     if (parent := screen.parent) is None:
         return screen.spec
     if not (isinstance(parent, DatabaseTable) and parent.is_named and parent.database.address.place == warehouse.place):
@@ -63,12 +63,8 @@ EVERY_KIND = (
 )
 FILE_OPTIONS = tuple(name for name in FileOptions.model_fields if name != "types")
 DATABASE_OPTIONS = ("split", "row_security")
-SOURCE_OPTIONS = (
-    *FILE_OPTIONS,
-    *DATABASE_OPTIONS,
-    "types",
-    "hashed",
-)  # for a kind that reads a user's own file or table
+# For a kind that reads a user's own file or table.
+SOURCE_OPTIONS = (*FILE_OPTIONS, *DATABASE_OPTIONS, "types", "hashed")
 CHANGE_CAPTURE_OPTIONS = ("cursor", "lookback", "capture", "connector", "deleted", "interval")
 QUALITY_OPTIONS = ("screens", "codes", "corrected")
 
@@ -143,8 +139,8 @@ class LoadOptions(FileOptions):
             )
         if self.full and self.interval:
             raise ConfigError("full= and interval= exclude each other. Keep one.", option=("full", "interval"))
-        for name in ("cursor", "lookback", "interval", "deleted", "missing", "row_security") if self.capture else ():
-            if getattr(self, name):
+        for name in ("cursor", "lookback", "interval", "deleted", "missing", "row_security"):
+            if self.capture and getattr(self, name):
                 raise ConfigError(
                     f'With capture="{self.capture}", {name}= does not apply. Leave it out.', option=("capture", name)
                 )
@@ -172,11 +168,13 @@ class LoadOptions(FileOptions):
         return self.model_dump(mode="json", include=own, exclude_defaults=True)
 
     def for_quality(self, warehouse: Address) -> dict[str, Any]:
-        """The options that say which rows are good, as they are remembered."""
+        """Return the options that say which rows are good, as they are remembered."""
         given = self.model_dump(
             mode="json", include={"codes", "unresolved_codes", "unresolved_references"}, exclude_defaults=True
         )
-        return given | ({"screens": [_spec(screen, warehouse) for screen in self.screens]} if self.screens else {})
+        if self.screens:
+            given["screens"] = [_spec(screen, warehouse) for screen in self.screens]
+        return given
 
     @property
     def for_file(self) -> dict[str, Any]:

@@ -57,14 +57,15 @@ def describe(
 
 
 def claim(target: Target, position: Position | None, owner: Owner, adopt: bool) -> Position | None:
-    """The position to go on from, or None to start afresh. Rows that belong to another load are not touched."""
+    """Return the position to go on from, or None to start afresh. Refuse a table that has another load's rows."""
     if AUDIT_KEY not in target.columns:  # the table that the ledger knew has been dropped
         position = None
     difference = _difference(position, owner)
     if position and target.rows and (keeps := position.owner.keeps):
         was = position.owner.kind
         now = owner.kind
-        if was != now and not keeps == owner.keeps == "history":
+        both_keep_history = keeps == "history" and owner.keeps == "history"
+        if was != now and not both_keep_history:
             raise ConfigError(
                 f"{target.name} is a dimension, whose {keeps} dw.{now} would destroy. Load it with dw.{was}."
             )
@@ -78,7 +79,7 @@ def claim(target: Target, position: Position | None, owner: Owner, adopt: bool) 
 
 
 def refuse_stale_keys(ledger: Ledger, target: Target, given: Collection[str], kind: str) -> None:
-    """A load that looks nothing up cannot take over a table whose keys it would leave to go stale."""
+    """Refuse to let a load that looks nothing up take over a table, if that would leave its keys to go stale."""
     for reference in read_references(ledger, table_name=str(target.name)):
         if (name := reference.column_name) in target.columns and name not in given:
             raise ConfigError(
@@ -88,7 +89,7 @@ def refuse_stale_keys(ledger: Ledger, target: Target, given: Collection[str], ki
 
 
 def _difference(position: Position | None, wanted: Owner) -> str | None:
-    """Why the table is not this load's, or None if it is."""
+    """Return why the table is not this load's, or None if it is."""
     if position is None:
         return "holds rows that dwtools did not load"
     bound = position.owner

@@ -22,6 +22,12 @@ from dwtools.tables import Table
 
 
 class Planner(ABC):
+    """Turns a batch into a change set, and writes nothing. A kind of load must supply `plan`.
+
+    The other methods have defaults that suit a plain load. `plan` is called again if the engine refuses some rows, so
+    it must be able to run twice.
+    """
+
     ledger_tables: Sequence[LedgerTable] = ()  # made when first needed
     keeps_released_rows = True  # a held row stays in `dw_suspended` once it is released
     empties_vanished = False  # it sets a column that the source has lost to NULL, so that none goes stale
@@ -47,7 +53,7 @@ class Planner(ABC):
         return Capabilities(self.options.function, self.options.lasting)
 
     def target(self) -> Target:
-        """The table as it is now."""
+        """Return the table as it is now."""
         return self.attempt.target()
 
     def adjust_extract(self, extract: ExtractPlan, target: Target) -> ExtractPlan:
@@ -74,11 +80,14 @@ class Planner(ABC):
         return {source: [self.options.source_name(name) for name in used]}
 
     def reads_again(self, held: sa.FromClause) -> Expression | None:
-        """Whether a held row would be in this batch if its source still had it. None leaves that to the usual rules."""
+        """Return whether a held row would be in this batch if its source still had it.
+
+        None leaves that to the usual rules.
+        """
         return None
 
     def gives_up(self, held: sa.FromClause) -> Expression:
-        """Whether a held row can never come again, and so is rejected."""
+        """Return whether a held row can never come again, and so is rejected."""
         return sa.false()
 
     @property
@@ -87,18 +96,18 @@ class Planner(ABC):
         return self.options.made_from
 
     def links(self, extract: ExtractPlan) -> dict[str, tuple[str, str]]:
-        """Its columns that hold the values of another column, each with that one's table and name."""
+        """Return its columns that hold the values of another column, each with that one's table and name."""
         return {}
 
     def mark(
         self, rows: sa.FromClause, columns: Sequence[Column], extract: ExtractPlan
     ) -> tuple[sa.FromClause, list[str]]:
-        """The rows with any working columns of its own, and those of them in which copies of a key must agree too."""
+        """Return the rows with any working columns of its own, and those in which copies of a key must agree too."""
         return rows, []
 
     @abstractmethod
     def plan(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
-        """`deletes` says whether a stored row that the batch lacks is to go."""
+        """Return the changes that load a batch. `deletes` says whether a stored row that the batch lacks is to go."""
 
     def guard(self, planned: ChangeSet) -> None:  # noqa: B027
         """Halt for any reason of its own. This is called after the guards that all loads share."""
@@ -112,4 +121,5 @@ class Planner(ABC):
         """Write what it keeps in its `ledger_tables`. This is called within the load's transaction."""
 
     def result(self, loaded: LoadResult, planned: ChangeSet) -> LoadResult:
+        """Return the load's result with whatever this kind adds to it."""
         return loaded

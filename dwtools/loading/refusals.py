@@ -46,7 +46,7 @@ def refused_rows(refused: Refused, target: Target) -> Iterator[RefusedRows]:
 
 
 def _rule(refusal: Refusal, change: Change, keys: Sequence[ForeignKey], unique: Sequence[str]) -> str:
-    """Where the engine does not say which constraint it was, name all that it may have been."""
+    """Return the words for a constraint. Where the engine does not say which it was, name all that it may have been."""
     if refusal.rule == "UNIQUE" and unique:
         named = [rule for rule in unique if (refusal.name or "") in rule]
         return str(replace(refusal, name=" or ".join(named or unique)))
@@ -70,9 +70,10 @@ def source_rows(
     A key may have several rows. That is then the one with the refused values, or all of them if none has, or if
     `whole_keys` says so.
     """
-    found = (
-        _by_key(refused, read, planned, target, has_history, whole_keys) if read.key else _by_value(refused, planned)
-    )
+    if read.key:
+        found = _by_key(refused, read, planned, target, has_history, whole_keys)
+    else:
+        found = _by_value(refused, planned)
     if found is None:
         return None
     rows = found.subquery()
@@ -104,13 +105,16 @@ def _by_key(
 
 
 def _shared(change: Change, batch: Batch) -> list[str]:
-    """The columns that a change writes just as the batch has them."""
+    """Return the columns that a change writes just as the batch has them."""
     written = {(column.name, column.type) for column in change.rows.columns}
     return [column.name for column in batch.columns if (column.name, column.type) in written]
 
 
 def _with_key(refused: RefusedRows, batch: Batch, target: Target) -> sa.FromClause | None:
-    """A dimension's versions are changed by their surrogate keys, so their own keys must be looked up."""
+    """Return the refused rows with the batch's key, or None if that cannot be found.
+
+    A dimension's versions are changed by their surrogate keys, so their own keys must be looked up.
+    """
     change = refused.change
     rows = refused.rows
     lacked = [column for column in batch.key if column.name not in rows.c]
@@ -126,7 +130,7 @@ def _with_key(refused: RefusedRows, batch: Batch, target: Target) -> sa.FromClau
 
 
 def _by_value(refused: RefusedRows, planned: ChangeSet) -> sa.SelectBase | None:
-    """Without a key, only so many copies of a row are held as were refused."""
+    """Select the batch's rows that are like the refused ones. Only so many copies are held as were refused."""
     names = _shared(refused.change, planned.batch)
     if not names or planned.made:
         return None

@@ -18,17 +18,22 @@ from dwtools.tables.staged import NUMBER, Staged
 
 
 def digest_of(staged: Staged) -> str:
-    """Of a batch's rows, in any order, and then of its name."""
+    """Return a digest of a batch's rows, in any order, followed by one of its name."""
     total = staged.workspace.scalar(sa.select(sa.func.sum(sa.func.md5_number_lower(raw_values(staged)))))
     return f"{int(total or 0) % 2**64:016x} {hashlib.sha256(staged.label.encode()).hexdigest()[:8]}"
 
 
 def remembered(digests: Sequence[str], digest: str | None) -> list[str]:
-    return [*(other for other in digests if other != digest), *filter(None, [digest])]
+    """Return the digests with a batch's own as the last, if it has one."""
+    others = [other for other in digests if other != digest]
+    return [*others, digest] if digest else others
 
 
 def without_holding_stored(batch: Batch, target: Target, was_held: sa.FromClause, turned: Collection[str]) -> Batch:
-    """Of a delivery that is read again, hold no row that it has stored. A retry would store that row a second time."""
+    """Return a delivery that is read again with no row held that it has stored.
+
+    A retry would store that row a second time.
+    """
     workspace = batch.workspace
     rows = batch.rows
     is_new_fault = batch.is_suspended & (rows.c[NUMBER] >= 0) & rows.c[NUMBER].not_in(sa.select(was_held.c[NUMBER]))
@@ -46,7 +51,7 @@ def without_holding_stored(batch: Batch, target: Target, was_held: sa.FromClause
 
 
 def are_new(conformed: Conformed, paired: ChangeSet, repeats: str | None) -> bool:
-    """Whether the rows that have `paired` off with stored ones are to be added all the same. In doubt, it halts."""
+    """Return whether the rows that have `paired` off with stored ones are to be added too. Halt if in doubt."""
     last = conformed.extract.last
     digest = conformed.digest
     if not (last and digest) or conformed.extract.is_complete or repeats == "same":

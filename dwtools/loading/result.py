@@ -48,6 +48,7 @@ class LoadResult(Result):
     _hides_watermark: bool = field(default=False, kw_only=True)
 
     def masked(self, sensitive: Sensitive, cursor: str | None) -> "LoadResult":
+        """Return the result without sensitive values in its held rows or its watermark."""
         return replace(
             self,
             first_held=masked(self.first_held, sensitive),
@@ -105,11 +106,11 @@ class LoadResult(Result):
             "rejected",
         )
         counts = [f"{getattr(self, name):,} {name}" for name in names if getattr(self, name)]
-        counts += [f"{plural(self.held, 'row')} held in all"] if self.held not in (0, self.suspended) else []
+        if self.held not in (0, self.suspended):
+            counts.append(f"{plural(self.held, 'row')} held in all")
         for status in ("failed", "could not run"):
-            counts += (
-                [f"{plural(n, 'screen')} {status}"] if (n := sum(c.status == status for c in self.screens)) else []
-            )
+            if screens := sum(check.status == status for check in self.screens):
+                counts.append(f"{plural(screens, 'screen')} {status}")
         if self.attention:
             counts.append("needs attention")
         what = f"{self.mode} load" + (" (dry run)" if self.dry_run else "")

@@ -15,13 +15,14 @@ from dwtools.loading.changeset import Change
 def hashes_of(
     workspace: Workspace, table: str, rows: sa.FromClause, key: Iterable[Column], columns: Iterable[Column]
 ) -> Rows:
+    """Return the rows of `dw_row_hashes` for some rows of a table."""
     key_hash, row_hash = (sa.func.sha1(encode(workspace, fields_of(rows, part))) for part in (key, columns))
     select = sa.select(cast(table, TEXT).label("table_name"), key_hash.label("key_hash"), row_hash.label("row_hash"))
     return Rows(workspace, select.select_from(rows), HASHES.columns)
 
 
 def following(changes: Sequence[Change], transient: Sequence[str]) -> list[Change]:
-    """The changes that keep the snapshot current as these are made to its table."""
+    """Return the changes that keep the snapshot current as these are made to its table."""
     found = []
     for change in changes:
         rows = change.rows
@@ -31,5 +32,7 @@ def following(changes: Sequence[Change], transient: Sequence[str]) -> list[Chang
             rows.workspace, str(change.table), rows.select.subquery(), map(by_name.__getitem__, change.key), hashed
         )
         gone = Change("delete", HASHES.name, hashes, ("table_name", "key_hash"))
-        found += [gone] if change.action == "delete" else [gone, replace(gone, action="insert")]
+        found.append(gone)
+        if change.action != "delete":
+            found.append(replace(gone, action="insert"))
     return found

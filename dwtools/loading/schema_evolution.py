@@ -17,6 +17,8 @@ from dwtools.loading.target import Target
 
 @dataclass(frozen=True)
 class Alteration:
+    """A column to add, or a stored one to widen."""
+
     column: Column  # as it will be
     stored: Column | None = None
 
@@ -29,36 +31,50 @@ class Alteration:
 
 
 def alterations(workspace: Workspace, need: Need, untyped: Collection[str]) -> list[Alteration]:
-    """What the table lacks. `untyped` columns were made as text for want of any value."""
+    """Return the columns to add or widen. `untyped` columns were made as text for want of any value."""
+    _refuse_long_names(need)
     target = need.table
-    columns = need.columns
-    rows = need.rows
+    needed = []
+    for column in need.columns:
+        stored = target.columns.get(column.name)
+        wanted = Column(column.name, target.session.stored_as(column.type))
+        if stored is None:
+            needed.append(Alteration(wanted))
+        elif not _holds_type(stored, wanted.type):
+            if column.name in untyped and target.has_values(column.name):
+                raise ConfigError(
+                    f"{target.name}.{column.name} was given text by hand. Declare it as text with types=.",
+                    option="types",
+                )
+            needed.append(Alteration(wanted, stored))
+        elif _is_too_narrow(workspace, need.rows, stored, wanted):
+            needed.append(Alteration(wanted, stored))
+    return needed
+
+
+def _refuse_long_names(need: Need) -> None:
     session = need.table.session
-    for name in [target.name.name, *([need.view[0].name] if need.view else []), *(column.name for column in columns)]:
+    names = [need.table.name.name]
+    if need.view:
+        names.append(need.view[0].name)
+    names += [column.name for column in need.columns]
+    for name in names:
         if session.max_name_bytes and len(name.encode()) > session.max_name_bytes:
             raise ConfigError(
                 f"{session.address.label} would cut the name {name!r} to {session.max_name_bytes} bytes. Shorten it.",
                 value=name,
             )
-    needed = []
-    for column in columns:
-        stored = target.columns.get(column.name)
-        type = session.stored_as(column.type)
-        if stored is None:
-            needed.append(Alteration(Column(column.name, type)))
-            continue
-        holds = type in (stored.type, types.UNKNOWN) or (stored.type == types.DECIMAL and type.kind is Kind.DECIMAL)
-        if not holds and column.name in untyped and target.has_values(column.name):
-            raise ConfigError(
-                f"{target.name}.{column.name} was given text by hand. Declare it as text with types=.", option="types"
-            )
-        if not holds or (
-            stored.limit
-            and column.name in rows.c
-            and workspace.any(rows, _beyond(rows.c[column.name], type, stored.limit))
-        ):
-            needed.append(Alteration(Column(column.name, type), stored))
-    return needed
+
+
+def _holds_type(stored: Column, type: Type) -> bool:
+    return type in (stored.type, types.UNKNOWN) or (stored.type == types.DECIMAL and type.kind is Kind.DECIMAL)
+
+
+def _is_too_narrow(workspace: Workspace, rows: sa.FromClause, stored: Column, wanted: Column) -> bool:
+    """Return whether some value is beyond a stored column's limit, such as its length."""
+    if not stored.limit or wanted.name not in rows.c:
+        return False
+    return workspace.any(rows, _beyond(rows.c[wanted.name], wanted.type, stored.limit))
 
 
 def _beyond(value: Expression, type: Type, limit: Limit) -> Expression:
@@ -79,6 +95,7 @@ def _beyond(value: Expression, type: Type, limit: Limit) -> Expression:
 
 
 def create(need: Need, needed: Sequence[Alteration]) -> None:
+    """Make a table, and its view if it has one."""
     indexed = [column.name for key in need.indexes for column in key]
     need.table.session.create(need.table.name, [a.column for a in needed], indexed)
     _define_view(need, needed)
@@ -99,6 +116,7 @@ def _define_view(need: Need, needed: Sequence[Alteration]) -> None:
 
 
 def alter(need: Need, needed: Sequence[Alteration]) -> None:
+    """Add and widen the columns of a table that exists, and bring its indexes and its view up to date."""
     target = need.table
     if need.view and any(alteration.stored for alteration in needed):  # a column that a view shows may refuse to widen
         target.session.define_view(need.view[0], None)
@@ -120,21 +138,21 @@ def alter(need: Need, needed: Sequence[Alteration]) -> None:
 def report(
     target: Target, needed: Sequence[Alteration], now: Mapping[str, str], last: Mapping[str, str] | None
 ) -> list[SchemaChange]:
-    """Every difference from the last load, given the source's column types `now` and `last` time."""
+    """Return every difference from the last load, given the source's column types `now` and `last` time."""
     if not target.columns:
         return []
     changes = [a.change for a in needed if a.column.name in now]
     altered = {change.column for change in changes}
     for name in target.columns if last is None else last:
-        if name not in now and name in target.columns and not is_ours(name):
-            changes.append(SchemaChange(name, "vanished"))
-        elif (
-            last
-            and name in now
-            and name in target.columns
-            and name not in altered
-            and "unknown" not in (now[name], last[name])
-            and now[name] != last[name]
-        ):
+        if name not in target.columns:
+            continue
+        if name not in now:
+            if not is_ours(name):
+                changes.append(SchemaChange(name, "vanished"))
+        elif last and name not in altered and _has_new_type(last[name], now[name]):
             changes.append(SchemaChange(name, "kept", str(target.columns[name].type), now[name]))
     return changes
+
+
+def _has_new_type(before: str, now: str) -> bool:
+    return now != before and "unknown" not in (now, before)

@@ -31,13 +31,13 @@ class ScreenResult:
 
     @property
     def halts(self) -> bool:
-        """A screen that guards the table must not be passed over because it could not run."""
-        return (self.action, self.status) == ("halt", "failed") or (
-            self.status == "could not run" and self.action != "tag"
-        )
+        """Whether it halts its load. A screen that guards the table is not passed over because it could not run."""
+        if self.status == "could not run":
+            return self.action != "tag"
+        return self.status == "failed" and self.action == "halt"
 
 
 def together(checks: Sequence[ScreenResult]) -> ScreenResult:
-    """How one screen fared over several loads."""
+    """Return how one screen fared over several loads."""
     worst = min(checks, key=lambda check: STATUSES.index(check.status))
     return replace(worst, checked=sum(check.checked for check in checks), failed=sum(check.failed for check in checks))

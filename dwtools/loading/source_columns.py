@@ -49,7 +49,10 @@ def after_load(
 def _after_backfill(
     before: SourceColumns, stored: list[str], sent: list[str], gone: list[str], guessed: Collection[str]
 ) -> SourceColumns:
-    """An older snapshot says nothing of the columns that the source has now, but may leave some of them `guessed`."""
+    """Return the record after an older snapshot was loaded.
+
+    That says nothing of the columns that the source has now, but may leave some of them `guessed`.
+    """
     filled = [name for name in before.filled if name in stored]
     vanished: dict[str, Staleness] = {}
     for name in filled:

@@ -6,14 +6,12 @@ from dataclasses import dataclass, replace
 import sqlalchemy as sa
 
 from dwtools.core.errors import Error
-from dwtools.core.names import is_ours
 from dwtools.core.types import DECIMAL, TEXT, UNKNOWN, Column
 from dwtools.dialects import Expression, Rows, TableName, Workspace, cast, key_of, same
 from dwtools.ledger.aggregates import Aggregate, read_aggregates, write_aggregate
 from dwtools.ledger.positions import read_position
-from dwtools.ledger.schema import RESERVED
 from dwtools.loading.attempt import Attempt
-from dwtools.loading.changeset import Change
+from dwtools.loading.changeset import Change, is_users
 from dwtools.loading.target import Target
 from dwtools.tables.staged import REASON
 
@@ -31,13 +29,15 @@ class _DoubtError(Error):
 
 @dataclass(frozen=True)
 class Watch:
+    """What one aggregate is to be told of a load of its base table."""
+
     attempt: Attempt
     aggregate: Aggregate
     base: Target | None  # as it was before the load. None if the aggregate must be rebuilt.
     stale: tuple[TableName, Rows] | None = None
 
     def record(self) -> None:
-        """This is called within the load's transaction, after its changes."""
+        """Note the stale groups, or that a rebuild is needed. Call it in the load's transaction, after its changes."""
         ledger = self.attempt.ledger
         session = self.attempt.ledger.session
         if self.base is None:
@@ -50,8 +50,11 @@ class Watch:
 
 
 def watch(workspace: Workspace, attempt: Attempt, changes: Sequence[Change]) -> list[Watch]:
-    """Call this when columns have been altered, and before any row is written."""
-    tables = {c.table for c in changes if not is_ours(c.table.name) and str(c.table) not in RESERVED}
+    """Return what each aggregate is to be told of some changes.
+
+    Call this when columns have been altered, and before any row is written.
+    """
+    tables = {c.table for c in changes if is_users(c.table)}
     attempt.hold("rows", *tables)
     watches = []
     for table in sorted(tables, key=str):
@@ -89,6 +92,7 @@ def _note(
     old: sa.FromClause | None,
     new: sa.FromClause,
 ) -> Watch:
+    """Return the groups of one aggregate in which the `old` and `new` rows differ, or else ask for its rebuild."""
     session = base.session
     schema = aggregate.schema
     name = TableName(aggregate.table_name.removeprefix(f"{schema}." if schema else ""), schema)
@@ -119,7 +123,7 @@ def _note(
 def _images(
     workspace: Workspace, base: Target, changes: Sequence[Change], read: set[str]
 ) -> tuple[sa.FromClause | None, sa.FromClause]:
-    """The rows that the changes touch, before and after. One change may touch a row that another has written."""
+    """Return the rows that the changes touch, before and after. One change may touch a row that another wrote."""
     found_by = {name for c in changes if c.action != "insert" for name in (*c.key, *c.only_null)}
     changes = [c for c in changes if c.action != "update" or (_given(c) - set(c.key)) & (read | found_by)]
     columns = [column for name, column in base.columns.items() if name in read | found_by]
@@ -155,16 +159,16 @@ def _typed(change: Change, columns: Sequence[Column]) -> sa.FromClause:
 def _stored(
     workspace: Workspace, base: Target, columns: Sequence[Column], changes: Sequence[Change]
 ) -> sa.FromClause | None:
-    """Each stored row that some change may find, once."""
+    """Return each stored row that some change may find, once."""
     selects = []
-    earlier = list[sa.FromClause]()
+    earlier: list[sa.FromClause] = []
     for names in dict.fromkeys(change.key for change in changes):
         key = tuple(base.columns[name] for name in names)
         keys = workspace.keep(sa.union(*(sa.select(_typed(c, key)).distinct() for c in changes if c.key == names)))
         rows = base.snapshot(workspace, columns, Rows(workspace, sa.select(keys), key))
-        is_in = [sa.exists().where(same(rows, some, some.c.keys())) for some in (keys, *earlier)]
+        is_found, *was_found = (sa.exists().where(same(rows, some, some.c.keys())) for some in (keys, *earlier))
         select = sa.select(*(rows.c[c.name] for c in columns), rows.c[REASON])
-        selects.append(select.where(is_in[0], *(~test for test in is_in[1:])))
+        selects.append(select.where(is_found, *(~test for test in was_found)))
         earlier.append(keys)
     if not selects:
         return None
@@ -175,6 +179,7 @@ def _stored(
 
 
 def _after(rows: sa.FromClause, change: Change, typed: sa.FromClause) -> sa.SelectBase:
+    """Select the rows as they would be after a change, whose own rows are `typed`."""
     if change.action == "insert":
         return sa.union_all(sa.select(rows), sa.select(typed))
     given = sa.select(typed, sa.true().label(_GIVEN)).subquery()

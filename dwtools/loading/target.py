@@ -21,6 +21,8 @@ _NAME_BYTES = 63  # the least that an engine allows
 
 @dataclass(frozen=True)
 class Target:
+    """A table's columns and its count of rows, as they were when it was opened."""
+
     session: Session
     name: TableName
     columns: dict[str, Column]  # none if the table is still to be made
@@ -30,6 +32,7 @@ class Target:
 
     @classmethod
     def open(cls, session: Session, name: TableName, exists: bool) -> "Target":
+        """Look up a table, and refuse one that cannot be loaded."""
         if name.schema is None and name.name.lower() in RESERVED:
             raise ConfigError(f"{name} is part of the ledger, and cannot be loaded. Choose another name.")
         if not exists:
@@ -37,16 +40,16 @@ class Target:
         shape = session.describe(name)
         if shape.unwritable:
             raise ConfigError(f"{name} in {session.address.label} is {shape.unwritable}. Load into another table.")
-        return cls(
-            session, name, {column.name: column for column in shape.columns}, session.count(session.clause(name))
-        )
+        columns = {column.name: column for column in shape.columns}
+        return cls(session, name, columns, session.count(session.clause(name)))
 
     @property
     def kept(self) -> dict[str, Column]:
+        """The columns that its load stores, in this table or elsewhere."""
         return self.elsewhere | self.columns
 
     def without(self, column: Column, test: Callable[[Expression], Expression]) -> "Target":
-        """The table as if it lacked the rows whose `column` meets a test, which must not give NULL."""
+        """Return the table as if it lacked the rows whose `column` meets a test, which must not give NULL."""
         if column.name not in self.columns:
             return self
         table = self.session.clause(self.name, [column])
@@ -54,7 +57,7 @@ class Target:
         return replace(self, rows=self.rows - count, hidden=(column, test)) if count else self
 
     def beside(self, pattern: str) -> "Target":
-        """A table that goes with this one, and is named after it."""
+        """Open a table that goes with this one. `pattern` makes its name from this one's."""
         spelled = pattern.format(self.name.name)
         if is_ours(pattern) and len(spelled.encode()) > _NAME_BYTES:
             digest = hashlib.sha256(self.name.name.lower().encode()).hexdigest()[:8]
@@ -63,15 +66,23 @@ class Target:
         return Target.open(self.session, name, exists)
 
     def has_values(self, name: str) -> bool:
-        (values,) = (table := self.session.clause(self.name, [self.columns[name]])).c
+        table = self.session.clause(self.name, [self.columns[name]])
+        (values,) = table.c
         return self.session.any(table, values.is_not(None))
 
+    def last_row_id(self) -> int:
+        """Return the highest `dw_row`, which numbers the rows of a table without a key."""
+        if ROW_ID not in self.columns:
+            return 0
+        table = self.session.clause(self.name, [self.columns[ROW_ID]])
+        return int(self.session.scalar(sa.select(sa.func.max(table.c[ROW_ID]))) or 0)
+
     def spelling(self, name: str) -> str:
-        """A source column's name as the table has it, which may be in another letter case."""
+        """Return a source column's name as the table has it, which may be in another letter case."""
         return find(name, self.kept) or self.session.folded(name)
 
     def snapshot(self, workspace: Workspace, columns: Sequence[Column], near: Wanted) -> sa.FromClause:
-        """Stored rows under the types of `columns`, as if the table had them all already.
+        """Return stored rows under the types of `columns`, as if the table had them all already.
 
         REASON is set where a stored value does not fit, which makes that row differ from any other.
         """

@@ -35,7 +35,7 @@ def other_spellings(conformed: Conformed, text: Expression, type: Type, is_decla
     workspace = conformed.batch.workspace
     texts = workspace.keep(sa.select(text.label("t0")).where(text.is_not(None)).distinct(), numbered=True)
     raw = Raw(workspace.view(sa.select(texts.c.t0, texts.c.rowid)), (Column(STORED, types.UNKNOWN),))
-    # Values are read as earlier files' were. If none of those showed a habit, no stored value depends on it.
+    # Values are read as earlier files' were. If none of those showed a format, no stored value depends on it.
     parse_format = ParseFormat(conformed.parse_format.date_order or "dmy", conformed.parse_format.decimal or ".")
     staged = Staged(workspace, conformed.staged.label, raw, replace(conformed.staged.spelling, given=parse_format))
     if is_declared:
@@ -64,18 +64,11 @@ def turned_columns(extract: ExtractPlan, batch: Batch, target: Target) -> dict[s
         if stored.type not in (types.TEXT, types.UNKNOWN) and extract.declared.get(column.name) == types.TEXT:
             was_declared = column.name in declared_before
             turned[column.name] = FormerType(
-                type=str(stored.type), was_declared=was_declared, last_row=_last_row(target)
+                type=str(stored.type), was_declared=was_declared, last_row=target.last_row_id()
             )
         elif column.name in known:
             turned[column.name] = known[column.name]
     return turned
-
-
-def _last_row(target: Target) -> int:
-    if ROW_ID not in target.columns:
-        return 0
-    table = target.session.clause(target.name, [target.columns[ROW_ID]])
-    return int(target.session.scalar(sa.select(func.max(table.c[ROW_ID]))) or 0)
 
 
 def turned_spellings(conformed: Conformed, target: Target) -> dict[str, sa.FromClause]:
@@ -114,8 +107,8 @@ class Respelling:
         return cls(spellings, {name: turned[name]["last_row"] for name in spellings})
 
     @property
-    def _turns(self) -> list[int]:
-        """The highest `dw_row` at each turn, the latest first."""
+    def _conversions(self) -> list[int]:
+        """The highest `dw_row` at each conversion to text, the latest first."""
         return sorted(set(self.last_rows.values()), reverse=True)
 
     def sides(
@@ -123,20 +116,21 @@ class Respelling:
     ) -> tuple[sa.FromClause, sa.FromClause, list[Column]]:
         """Return both sides with the columns by which they pair off, and those columns.
 
-        A stored row's age is the number of turns since it was stored. It has its source's spelling in all the other
-        columns. A new row gets the lowest age at which a stored row is left for it, among the rows not set `apart`.
+        A stored row's age is the number of conversions since it was stored. It has its source's spelling in all the
+        other columns. A new row gets the lowest age at which a stored row is left for it, among those not set `apart`.
         """
         paired_on = [replace(c, name=as_stored(c.name)) if c.name in self.spellings else c for c in columns]
         paired_on.append(_AGE)
-        turns_since = sum((sa.case((old.c[ROW_ID] <= turn, 1), else_=0) for turn in self._turns), sa.literal(0))
-        old = self._as_of_age(sa.select(old, turns_since.label(_AGE.name)).subquery())
+        is_from_before = (sa.case((old.c[ROW_ID] <= last_row, 1), else_=0) for last_row in self._conversions)
+        conversions_since = sum(is_from_before, sa.literal(0))
+        old = self._as_of_age(sa.select(old, conversions_since.label(_AGE.name)).subquery())
         alike = [old.c[column.name] for column in paired_on]
         stock = sa.select(*alike, func.count().label(_COPIES)).where(old.c[REASON].is_(None)).group_by(*alike)
         stored = stock.subquery()
 
         names = new.c.keys()
         new = sa.select(new, sa.literal(0).label(_AGE.name)).subquery()
-        for _ in self._turns:
+        for _ in self._conversions:
             rows = self._as_of_age(new)
             alike = [rows.c[apart], *(rows.c[column.name] for column in paired_on)]
             copy = func.row_number().over(partition_by=alike, order_by=rows.c[NUMBER])
@@ -151,7 +145,7 @@ class Respelling:
         both = with_stored_spellings(rows, self.spellings)
         chosen = {}
         for name, last_row in self.last_rows.items():
-            is_from_before = both.c[_AGE.name] > self._turns.index(last_row)
+            is_from_before = both.c[_AGE.name] > self._conversions.index(last_row)
             chosen[as_stored(name)] = sa.case((is_from_before, both.c[as_stored(name)]), else_=both.c[name])
         return sa.select(*(chosen.get(column.name, column).label(column.name) for column in both.c)).subquery()
 

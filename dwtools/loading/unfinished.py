@@ -32,7 +32,7 @@ def refuse_open_file(source: Table, missing: str | None) -> None:
 
 
 def is_rest_of(file: File, earlier: Path, columns: Collection[str]) -> bool:
-    """Whether a file starts where an earlier one stopped, as when a sender opens its name again to append."""
+    """Return whether a file starts where an earlier one stopped, as when a sender opens its name again to append."""
     if not is_plain_text(file) or file.format == "jsonl" or not earlier.is_file():
         return False
     lines = _lines_at(file.path, 0)
@@ -60,7 +60,7 @@ def _lines_at(path: Path, start: int) -> list[bytes]:
 
 
 def _has_header(lines: list[bytes], columns: Collection[str]) -> bool:
-    """Whether some line has at least half the words of the columns' names."""
+    """Return whether some line has at least half the words of the columns' names."""
     named = [name for name in columns if name.isascii() and not re.fullmatch(r"column_\d+", name)]
     wanted = _words(" ".join(named).encode())
     return any(2 * len(wanted & _words(line)) >= len(wanted) for line in lines)

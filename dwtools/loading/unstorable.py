@@ -33,7 +33,7 @@ def refuse_misfits(
 
 
 def has_refused_key(rows: sa.FromClause, key: Sequence[Column], target: Target) -> Expression:
-    """Whether a row's key is one that the target cannot store."""
+    """Return whether a row's key is one that the target cannot store."""
     tests = (misfit.test for column in key for misfit in misfits_of(rows, column, True, target))
     return func.coalesce(sa.or_(sa.false(), *tests), False)
 

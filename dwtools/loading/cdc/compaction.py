@@ -8,7 +8,6 @@ from sqlalchemy import func
 from dwtools.capture.feed import LACKS, SEQUENCE
 from dwtools.capture.window import EARLY
 from dwtools.core import types
-from dwtools.core.types import Column
 from dwtools.dialects import Expression, Rows, cast, json_of, latest, same
 from dwtools.loading.batch import FAILED, GONE, OUTCOME, STAMP, SUPERSEDED, Batch, carries
 from dwtools.loading.cdc.events import hold_without_earlier_row, spell_out
@@ -30,6 +29,7 @@ class Folded:
 
 
 def fold(conformed: Conformed, batch: Batch, target: Target, is_ordered: bool) -> Folded:
+    """Return a batch of events as one row for each key, with the changes to the tables that remember them."""
     workspace = batch.workspace
     key = batch.key
     extract = conformed.extract
@@ -52,16 +52,10 @@ def fold(conformed: Conformed, batch: Batch, target: Target, is_ordered: bool) -
     last = _last_of_each_key(batch, events)
     keys = workspace.view(sa.union(*(sa.select(*(rows.c[c.name] for c in key)) for rows in (last, batch.rows))))
     near = Rows(workspace, sa.select(keys), key)
-    snapshot = target.snapshot(workspace, batch.columns, near)
-    stored = workspace.keep(
-        sa.select(*(snapshot.c[c.name] for c in batch.columns), sa.true().label("dw__found"))
-        .where(sa.exists().where(same(snapshot, last, key)))
-        .ext(sa.dialects.postgresql.distinct_on(*(snapshot.c[c.name] for c in key)))
-    )
-    snapshot = earlier = workspace.view(sa.select(positions.snapshot(workspace, remembered, near)))
-    known = workspace.keep(
-        sa.select(*(snapshot.c[c.name] for c in remembered)).where(sa.exists().where(same(snapshot, last, key)))
-    )
+    stored = _stored_rows(batch, target, near, last)
+    earlier = workspace.view(sa.select(positions.snapshot(workspace, remembered, near)))
+    has_events = sa.exists().where(same(earlier, last, key))
+    known = workspace.keep(sa.select(*(earlier.c[c.name] for c in remembered)).where(has_events))
     rows = _over_stored(batch, last, stored, known)
     needs = list(moved.needs)
     if extract.window.mode != "full" and workspace.any(rows):
@@ -70,8 +64,14 @@ def fold(conformed: Conformed, batch: Batch, target: Target, is_ordered: bool) -
     return Folded(_in_place(batch, rows, earlier), changes, needs)
 
 
-def _values(batch: Batch) -> list[Column]:
-    return [column for column in batch.columns if column not in batch.key]
+def _stored_rows(batch: Batch, target: Target, near: Rows, last: sa.FromClause) -> sa.FromClause:
+    """Return one stored row for each key in `last` that the table has."""
+    snapshot = target.snapshot(batch.workspace, batch.columns, near)
+    return batch.workspace.keep(
+        sa.select(*(snapshot.c[c.name] for c in batch.columns), sa.true().label("dw__found"))
+        .where(sa.exists().where(same(snapshot, last, batch.key)))
+        .ext(sa.dialects.postgresql.distinct_on(*(snapshot.c[c.name] for c in batch.key)))
+    )
 
 
 def _tags(events: sa.FromClause) -> list[str]:
@@ -82,7 +82,7 @@ def _tags(events: sa.FromClause) -> list[str]:
 def _last_of_each_key(batch: Batch, events: sa.FromClause) -> sa.FromClause:
     """Return each key with the latest value that its events give each column, and the number of that event."""
     key = [events.c[column.name] for column in batch.key]
-    values = _values(batch)
+    values = batch.value_columns
     sequence = events.c[SEQUENCE.name]
     select = sa.select(
         *key,
@@ -103,13 +103,14 @@ def _over_stored(batch: Batch, last: sa.FromClause, stored: sa.FromClause, known
     gone = sa.case((is_late, known.c[DELETED.name] | stored.c.dw__found.is_(None)), else_=last.c[GONE])
     folded: dict[str, Expression] = {}
     older: dict[str, tuple[Expression, Expression]] = {}
-    for i, column in enumerate(_values(batch)):
+    for i, column in enumerate(batch.value_columns):
         given = last.c[f"dw__at{i}"]
         kept = given_at(known, column)
         is_new = given >= func.coalesce(kept, NEVER)
         folded[column.name] = sa.case((is_new, last.c[column.name]), else_=stored.c[column.name])
         at = func.coalesce(func.greatest(given, kept), NEVER)
         older[column.name] = (~gone & (at < now), cast(at, types.TEXT))
+    is_as_stored = sa.and_(sa.true(), *(value.is_not_distinct_from(stored.c[name]) for name, value in folded.items()))
     return batch.workspace.keep(
         sa.select(
             *(last.c[name] for name in (*(c.name for c in key), NUMBER, EARLY, *_tags(last))),
@@ -117,15 +118,16 @@ def _over_stored(batch: Batch, last: sa.FromClause, stored: sa.FromClause, known
             now.label(SEQUENCE.name),
             gone.label(DELETED.name),
             json_of(older).label(OLDER.name),
-            (is_late & sa.and_(sa.true(), *(v.is_not_distinct_from(stored.c[n]) for n, v in folded.items()))).label(
-                SUPERSEDED
-            ),
+            (is_late & is_as_stored).label(SUPERSEDED),
         ).select_from(last.outerjoin(stored, same(last, stored, key)).outerjoin(known, same(last, known, key)))
     )
 
 
 def _in_place(batch: Batch, folded: sa.FromClause, positions: sa.FromClause) -> Batch:
-    """Each key's row takes the place of its last event. A held event waits no longer once a later one says it all."""
+    """Return the batch with each key's row in place of its last event.
+
+    A held event waits no longer once a later one says it all.
+    """
     rows = batch.rows
     is_outdated = sa.or_(
         *(

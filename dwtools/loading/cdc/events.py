@@ -48,7 +48,7 @@ def hold_without_earlier_row(batch: Batch, past: Past) -> Batch:
 
 
 def hold_moves_whole(workspace: Workspace, rows: sa.FromClause) -> sa.FromClause:
-    """While a moved row that lacks values is held, so is the delete of the old key, whose row has them."""
+    """Hold the delete of a moved row's old key while the row is held and lacks values, since the old row has them."""
     is_held = (rows.c[EVENT.name] == MOVE) & rows.c[LACKS.name].is_not(None) & rows.c[REASON].is_not(None)
     held = workspace.keep(sa.select(rows.c[SEQUENCE.name]).where(is_held))
     if not workspace.any(held):
@@ -59,7 +59,7 @@ def hold_moves_whole(workspace: Workspace, rows: sa.FromClause) -> sa.FromClause
 
 
 def spell_out(batch: Batch, fresh: Sequence[Truncation], known: Sequence[Truncation], stored: Stored) -> sa.FromClause:
-    """The batch's good events, and the deletes that truncations imply, which have no NUMBER."""
+    """Return the batch's good events, and the deletes that truncations imply, which have no NUMBER."""
     events = batch.good
     if not fresh and not known:
         return events

@@ -4,7 +4,6 @@ That is right only if the old row is known as it was just then. Otherwise the ev
 table beside the target records each value that was taken, and a late event that would have changed one is held too.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -90,11 +89,14 @@ def follow_key_changes(batch: Batch, target: Target, past: Past, is_ordered: boo
 
 
 def _hold_too_late(batch: Batch, moves: Target) -> Batch:
+    """Return the batch with each event held that would have changed a value which a moved row has taken."""
     workspace = batch.workspace
     events = batch.good
     near = Rows(workspace, sa.select(*(events.c[column.name] for column in batch.key)), batch.key)
     taken = workspace.keep(sa.select(moves.snapshot(workspace, (*batch.key, *TAKEN), near)))
-    gives_value = ((taken.c[_COLUMN.name] == column.name) & carries(events, column.name) for column in _values(batch))
+    gives_value = (
+        (taken.c[_COLUMN.name] == column.name) & carries(events, column.name) for column in batch.value_columns
+    )
     late = sa.select(events.c[NUMBER]).where(
         same(events, taken, batch.key),
         events.c[SEQUENCE.name] > taken.c[_GIVEN.name],
@@ -148,7 +150,7 @@ def _old_rows(batch: Batch, stored: sa.FromClause, deletes: sa.FromClause, waiti
     """Return the `waiting` moves whose old rows are known: NUMBER, the delete, and each value with its `given_by`."""
     workspace = batch.workspace
     key = batch.key
-    values = _values(batch)
+    values = batch.value_columns
     events = batch.good
     sequence = events.c[SEQUENCE.name]
 
@@ -192,15 +194,16 @@ def _taken(batch: Batch, moves: sa.FromClause, old_rows: sa.FromClause) -> list[
             cast(column.name, types.TEXT).label(_COLUMN.name),
             cast(old_rows.c[given_by(index)], _GIVEN.type).label(_GIVEN.name),
         ).where(same(old_rows, moves, [NUMBER]), ~carries(moves, column.name))
-        for index, column in enumerate(_values(batch))
+        for index, column in enumerate(batch.value_columns)
     ]
 
 
 def _filled(batch: Batch, old_rows: sa.FromClause) -> Batch:
+    """Return the batch with the values that its moved rows lack taken from their old rows."""
     rows = batch.rows
     is_filled = old_rows.c[NUMBER].is_not(None)
     filled: dict[str, Expression] = {LACKS.name: sa.case((~is_filled, rows.c[LACKS.name]))}
-    for column in _values(batch):
+    for column in batch.value_columns:
         takes = is_filled & ~carries(rows, column.name)
         filled[column.name] = sa.case((takes, old_rows.c[column.name]), else_=rows.c[column.name])
     select = sa.select(*(filled.get(column.name, column).label(column.name) for column in rows.c))
@@ -213,7 +216,3 @@ def _held(batch: Batch, events: sa.FromClause, reason: str) -> Batch:
         return batch
     is_held = batch.rows.c[NUMBER].in_(sa.select(events.c[NUMBER]))
     return replace(batch, rows=batch.workspace.keep(holding(batch.rows, sa.case((is_held, reason)))))
-
-
-def _values(batch: Batch) -> Sequence[Column]:
-    return [column for column in batch.columns if column not in batch.key]

@@ -30,13 +30,11 @@ def given_at(positions: sa.FromClause, column: Column) -> Expression:
 
 @dataclass(frozen=True)
 class TablePast:
+    """The `Past` of a plain table: its stored rows, and the positions beside it."""
+
     batch: Batch
     target: Target
     positions: Target
-
-    @property
-    def _values(self) -> list[Column]:
-        return [column for column in self.batch.columns if column not in self.batch.key]
 
     def rows(self, near: Rows) -> sa.FromClause:
         workspace = self.batch.workspace
@@ -49,18 +47,19 @@ class TablePast:
             keys,
             positions.c[SEQUENCE.name].label(LAST),
             func.coalesce(stored.c[IS_LIVE], False).label(IS_LIVE),
-            *(stored.c[column.name] for column in self._values),
-            *(given_at(positions, column).label(given_by(i)) for i, column in enumerate(self._values)),
+            *(stored.c[column.name] for column in self.batch.value_columns),
+            *(given_at(positions, column).label(given_by(i)) for i, column in enumerate(self.batch.value_columns)),
         )
         joined = keys.outerjoin(stored, same(keys, stored, key)).outerjoin(positions, same(keys, positions, key))
         one_each = sa.dialects.postgresql.distinct_on(*keys.c)
         return workspace.keep(select.select_from(joined).ext(one_each))
 
     def has_applied(self, near: Rows, events: sa.FromClause) -> Expression:
-        """A later event has given each value that this one lacks, or has deleted the row."""
+        """Return whether a later event has given each value that this one lacks, or has deleted the row."""
         past = self.rows(near)
         sequence = events.c[SEQUENCE.name]
-        is_given = (carries(events, c.name) | (past.c[given_by(i)] >= sequence) for i, c in enumerate(self._values))
+        values = self.batch.value_columns
+        is_given = (carries(events, c.name) | (past.c[given_by(i)] >= sequence) for i, c in enumerate(values))
         return sa.exists().where(same(past, events, self.batch.key), past.c[LAST] >= sequence, *is_given)
 
     def knows(self, near: Rows, events: sa.FromClause) -> Expression:

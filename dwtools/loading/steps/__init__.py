@@ -1,1 +1,1 @@
-"""The steps of a load. `loading/pipeline.py` calls them in order, and none imports another."""
+"""The steps of a load. Start with `loading/pipeline.py`, which calls them in order. None imports another."""

@@ -30,7 +30,7 @@ from dwtools.loading.result import LoadResult
 from dwtools.loading.schema_evolution import Alteration
 from dwtools.loading.stale_groups import watch
 
-_BULK_ROWS = 10_000
+_BULK_ROWS = 10_000  # a load that changes more, and a tenth of its table, has that analyzed
 _TableChanges = Sequence[tuple[Need, Sequence[Alteration]]]
 
 
@@ -42,11 +42,11 @@ def commit_changes(
     order: Sequence[Change] | None = None,
     new_tables: _TableChanges = (),
 ) -> None:
-    """Commit some changes, and end the turn's ledger entry. Every write to a loaded table goes through here.
+    """Commit some changes, and end the attempt's ledger entry. Every write to a loaded table goes through here.
 
     Args:
         workspace: The one in which the changes' rows wait.
-        turn: The turn at the table.
+        attempt: The attempt at the table.
         changes: What to write. The aggregates that are built on it are told.
         record: Writes anything else to the ledger, within the transaction, and returns the entry as it is to end.
         order: The same changes in other steps, if the engine takes them only so.
@@ -152,6 +152,7 @@ def _after_commit(plan: LoadPlan, result: LoadResult, new_tables: _TableChanges)
 
 
 def _entry(plan: LoadPlan, result: LoadResult) -> LoadEntry:
+    """Return the load's ledger entry as it is to end."""
     is_first = result.mode != "interval" and plan.extract.last is None
     return replace(
         plan.load.attempt.entry,

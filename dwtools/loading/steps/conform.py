@@ -69,6 +69,7 @@ def conform(load: LoadContext, extracted: Extracted, corrections: Corrections, r
 
 
 def _is_whole(load: LoadContext, extracted: Extracted) -> bool:
+    """Return whether the batch has all of its source's rows and columns, each row once."""
     is_partial = extracted.events or load.only_keys or load.is_narrow
     return extracted.extract.window.mode == "full" and load.source.is_whole and not is_partial
 
@@ -87,6 +88,7 @@ def _untyped_columns(load: LoadContext, extract: ExtractPlan) -> list[str]:
 
 
 def _typed_as_keys(load: LoadContext, extract: ExtractPlan, staged: Staged) -> list[str]:
+    """Return the columns that are typed by the rules for keys."""
     names = load.planner.capabilities.keys
     if names is None:
         return extract.key
@@ -103,17 +105,19 @@ def _stored_types(load: LoadContext, extracted: Extracted, untyped: list[str]) -
 
 
 def _goals(staged: Staged, capabilities: Capabilities, last: LoadState | None) -> dict[str, Type]:
-    """The types of the columns for which neither the source nor the table has one."""
+    """Return the types of the columns for which neither the source nor the table has one."""
     known = {name: types.parse_type(type) for name, type in last.unstored.items()} if last else {}
     known |= {found: types.TEXT for name in capabilities.texts if (found := find(name, staged.names))}
     return {c.name: known[c.name] for c in staged.raw.columns if c.type == types.UNKNOWN and c.name in known}
 
 
 def _agreed(clear: ParseFormat, hashed: ParseFormat) -> ParseFormat:
-    """What the clear and the hashed columns showed, where they do not differ."""
+    """Return the format that the clear and the hashed columns showed, where they do not differ."""
 
     def one(first: Any, second: Any) -> Any:
-        return None if first and second and first != second else first or second
+        if first and second and first != second:
+            return None
+        return first or second
 
     return ParseFormat(one(clear.date_order, hashed.date_order), one(clear.decimal, hashed.decimal))
 

@@ -135,8 +135,8 @@ def _columns(source: Table, reading: Reading, options: LoadOptions, capabilities
         raise ConfigError(
             f"{source.label} has no primary key, and this load must know each row again. Name key=.", option="key"
         )
-    for column in EVENT_COLUMNS if options.capture else ():
-        if find(column.name, names):
+    for column in EVENT_COLUMNS:
+        if options.capture and find(column.name, names):
             raise _name_is_taken(source, column.name)
     return _Columns(renamed, {renamed[name]: type for name, type in sent.items()}, key, cursor, roles)
 
@@ -221,6 +221,7 @@ def _declared_types(load: LoadContext, source: Table, reading: Reading, columns:
 
 
 def _check_declared(target: Target, declared: dict[str, Type]) -> None:
+    """Refuse a declared type that a stored column could take only by changing its values."""
     for name, type in declared.items():
         stored = target.kept[name].type if name in target.kept else types.UNKNOWN
         is_narrower = stored.kind in NUMBERS and type.kind in (Kind.INTEGER, Kind.DECIMAL)

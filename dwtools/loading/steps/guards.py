@@ -1,4 +1,4 @@
-"""Step 8: the guards. Halt a load whose screens say so, or that would lose rows or history without leave."""
+"""Step 8: the guards. Halt a load whose screens say so, or that would lose rows or history unasked."""
 
 from collections.abc import Iterable, Sequence
 
@@ -48,7 +48,10 @@ def check_before_planning(load: LoadContext, conformed: Conformed) -> None:
 
 
 def _depends_on_changes(conformed: Conformed, check: ScreenResult) -> bool:
-    """A share of the few rows that are only read or tried again says nothing, and would halt every quiet night."""
+    """Return whether a screen halts only if a row that failed it is written.
+
+    A share of the few rows that are only read or tried again says nothing, and would halt every quiet night.
+    """
     return check.is_share and check.status == "failed" and not conformed.is_whole
 
 
@@ -101,9 +104,9 @@ def _examples(conformed: Conformed, check: ScreenResult) -> str:
 def _gains_a_column(load: LoadContext, source_columns: Iterable[str]) -> bool:
     """Return whether the table is a dimension with history, and its source has a column that it lacks."""
     target = load.target
-    return (
-        load.planner.capabilities.has_history and bool(target.columns) and not set(source_columns) <= set(target.kept)
-    )
+    if not load.planner.capabilities.has_history or not target.columns:
+        return False
+    return not set(source_columns) <= set(target.kept)
 
 
 def _halt_for_stale_column(load: LoadContext, conformed: Conformed) -> None:

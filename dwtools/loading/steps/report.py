@@ -27,9 +27,13 @@ from dwtools.tables import Snapshot
 from dwtools.tables.frame import Frame
 from dwtools.tables.staged import NUMBER
 
-_SUSPENSE = {"source_name": pa.string(), "line": pa.int64()} | dict.fromkeys(
-    ("row_key", "reason", "row_values"), pa.string()
-)
+_SUSPENSE = {  # the columns of a result's `suspense`
+    "source_name": pa.string(),
+    "line": pa.int64(),
+    "row_key": pa.string(),
+    "reason": pa.string(),
+    "row_values": pa.string(),
+}
 
 
 def load_result(plan: LoadPlan) -> LoadResult:
@@ -117,6 +121,7 @@ def _rows_left_alone(plan: LoadPlan, far_ahead: int) -> Iterator[Note]:
 
 
 def _work_on_rows(plan: LoadPlan) -> Iterator[Note]:
+    """Give a note for the rows that were released, that had zero dates, or that are rejected."""
     if released := count_dropped(plan.carried, plan.held, plan.batch):
         what = f"{plural(released, 'row')} from suspense without loading: the source now lacks them."
         kept = " They remain in dw_suspended." if plan.load.planner.keeps_released_rows else ""
@@ -147,21 +152,24 @@ def _unfolded(plan: LoadPlan) -> Batch:
 
 
 def _capped(plan: LoadPlan, point: Point | None) -> Point | None:
-    """A row of an early range may have changed before a later range was read."""
+    """Return the watermark, kept down to a split read's ceiling.
+
+    A row of an early range may have changed before a later range was read.
+    """
     source = plan.load.source
     extract = plan.extract
     if not isinstance(source, Split) or source.is_of_one_instant or point is None:
         return point
-    before: Any = extract.watermark if extract.window.mode != "full" else None
+    before: Point | None = extract.watermark if extract.window.mode != "full" else None
     ceiling: Any = source.ceiling
     if type(ceiling) is not type(point):
-        return extract.watermark if extract.window.mode != "full" else None
-    capped: Point = min(point, ceiling) if before is None else max(min(point, ceiling), before)
-    return capped
+        return before
+    capped: Point = min(point, ceiling)
+    return capped if before is None else max(capped, before)
 
 
 def _as_read(plan: LoadPlan) -> sa.FromClause:
-    """The good rows that are as their source has them. A corrected cursor value says nothing of the source."""
+    """Return the good rows that are as their source has them. A corrected cursor value says nothing of the source."""
     good = plan.batch.good
     raw = plan.conformed.mended.raw.table
     if not plan.conformed.corrections.known:
@@ -171,7 +179,7 @@ def _as_read(plan: LoadPlan) -> sa.FromClause:
 
 
 def _vanished(plan: LoadPlan) -> list[Note]:
-    """A column that is only copied from a stale one is its origin's to deal with."""
+    """Return a note for each stale column. One that is only copied from a stale one is for its origin to mend."""
     vanished = plan.source_columns.vanished
     copied = [new for old, new in plan.extract.names.items() if find(old, plan.extract.stale)]
     own = {name: state for name, state in vanished.items() if name not in copied}
@@ -191,6 +199,7 @@ def _abandoned_slot(plan: LoadPlan) -> list[Note]:
 
 
 def _held_rows(plan: LoadPlan) -> dict[str, Any]:
+    """Return the fields of a result that describe the held rows."""
     label = f"rows held from {plan.load.name}"
     if plan.held is None:
         nothing = Frame(pa.schema(_SUSPENSE).empty_table(), label)

@@ -49,26 +49,44 @@ def screen(load: LoadContext, conformed: Conformed) -> Conformed:
 def _screen_batch(
     batch: Batch, options: LoadOptions, context: Context, written: sa.FromClause | None
 ) -> tuple[Batch, tuple[ScreenResult, ...]]:
-    """The batch with standard codes, with FAILED and RETRIES, and with the rows that a screen suspends held."""
+    """Return the batch with standard codes and with its failures marked, and the result of each code and screen."""
     checks: list[ScreenResult] = []
-    failures: list[sa.Select[Any, Any, Any]] = []
+    failures: list[sa.Select[Any, Any, Any]] = []  # a row's NUMBER, the index of its check, and any message of its own
     for name in options.codes:
         batch, check, failing = _standardise(batch, name, options, context)
         failures.append(sa.select(failing.c[NUMBER], sa.literal(len(checks)).label(SCREEN), failing.c[_MESSAGE]))
         checks.append(check)
 
+    found, results = _run_screens(batch, options, context, written)
+    index = (found.c[SCREEN] + len(checks)).label(SCREEN)
+    failures.append(sa.select(found.c[NUMBER], index, cast(None, types.TEXT).label(_MESSAGE)))
+    checks += results
+
+    batch = _marked(batch, batch.workspace.keep(sa.union_all(*failures)), checks)
+    for i, screen in enumerate(options.screens):
+        if screen.optional and options.unresolved_references == "nav":
+            batch = _with_nav(batch, screen, sa.select(found.c[NUMBER]).where(found.c[SCREEN] == i))
+    return batch, tuple(checks)
+
+
+def _run_screens(
+    batch: Batch, options: LoadOptions, context: Context, written: sa.FromClause | None
+) -> tuple[sa.FromClause, list[ScreenResult]]:
+    """Return the NUMBER and SCREEN of each failure that is not excused, and each screen's result."""
     workspace = batch.workspace
-    first = len(checks)
     rows = _candidates(batch)
     if written is not None:
         texts = (column for column in written.c if column.name != NUMBER)
         rows = workspace.view(sa.select(rows, *texts).where(rows.c[NUMBER] == written.c[NUMBER]))
     screened = run_screens(workspace, rows, batch.columns, options.screens, context)
+
     found = screened.failures
     excuses = {i: excuse for i, screen in enumerate(options.screens) if (excuse := _excuse(batch, screen)) is not None}
     if excuses:
         is_excused = sa.or_(*((found.c[SCREEN] == i) & excuse for i, excuse in excuses.items()))
         found = workspace.keep(sa.select(found).where(found.c[NUMBER] == batch.good.c[NUMBER], ~is_excused))
+
+    checks = []
     for i, outcome in enumerate(screened.outcomes):
         check = _check_of(outcome, options)
         if i in excuses and check.failed:
@@ -77,19 +95,11 @@ def _screen_batch(
         if check.status == "passed" and outcome.screen.form.name == "unique" and not context.is_whole:
             check = replace(check, status="not checked", problem="The rows read were compared only with each other.")
         checks.append(check)
-    failures.append(
-        sa.select(found.c[NUMBER], (found.c[SCREEN] + first).label(SCREEN), cast(None, types.TEXT).label(_MESSAGE))
-    )
-
-    batch = _marked(batch, workspace.keep(sa.union_all(*failures)), checks)
-    for i, screen in enumerate(options.screens):
-        if screen.optional and options.unresolved_references == "nav":
-            batch = _with_nav(batch, screen, sa.select(found.c[NUMBER]).where(found.c[SCREEN] == i))
-    return batch, tuple(checks)
+    return found, checks
 
 
 def _excuse(batch: Batch, screen: Screen) -> Expression | None:
-    """When a failure is none: the event lacks the column, or the value is repeated only among one key's changes."""
+    """Return when a failure is none: the event lacks the column, or only one key's changes repeat the value."""
     rows = batch.good
     names = [column.name for column in batch.columns]
     tests: list[Expression] = []
@@ -101,12 +111,13 @@ def _excuse(batch: Batch, screen: Screen) -> Expression | None:
         tests += [~carries(rows, name) for name in names if name in used or name.lower() in condition]
     if screen.form.name == "unique" and (batch.identity != batch.key or OBSERVED in rows.c):
         other = _candidates(batch)
-        at_once = [OBSERVED] * (OBSERVED in rows.c)
+        at_once = [OBSERVED] if OBSERVED in rows.c else []
         tests.append(~sa.exists().where(same(other, rows, [*used, *at_once]), ~same(other, rows, batch.key)))
     return sa.or_(*tests) if tests else None
 
 
 def _candidates(batch: Batch) -> sa.FromClause:
+    """Return the rows that are screened: the good ones, but for deletes."""
     return batch.workspace.view(sa.select(batch.good).where(~batch.good.c[GONE]))
 
 
@@ -115,10 +126,14 @@ def _check_of(outcome: Outcome, options: LoadOptions) -> ScreenResult:
     action = outcome.screen.action
     if screen.optional and action != "halt":
         action = "tag" if options.unresolved_references == "nav" else "suspend"
-    counts = outcome.checked or 0, outcome.failed or 0
-    found = ScreenResult(screen.id, screen.message, screen.severity, action, outcome.status, *counts)
-    return replace(
-        found,
+    return ScreenResult(
+        screen=screen.id,
+        message=screen.message,
+        severity=screen.severity,
+        action=action,
+        status=outcome.status,
+        checked=outcome.checked or 0,
+        failed=outcome.failed or 0,
         problem=outcome.problem or "",
         is_per_row=screen.is_per_row,
         is_share="mostly" in screen.arguments,
@@ -129,6 +144,7 @@ def _check_of(outcome: Outcome, options: LoadOptions) -> ScreenResult:
 def _standardise(
     batch: Batch, given: str, options: LoadOptions, context: Context
 ) -> tuple[Batch, ScreenResult, sa.FromClause]:
+    """Check one column's codes. Return the batch with standard ones, the result, and the rows that failed."""
     workspace = batch.workspace
     coding = options.codes[given]
     by_name = {c.name: c for c in batch.columns}
@@ -142,7 +158,9 @@ def _standardise(
     failing = workspace.keep(sa.select(resolved.c[NUMBER], problem).where(resolved.c[PROBLEM].is_not(None)))
     checked = workspace.count(resolved)
     failed = workspace.count(failing)
-    status = "failed" if failed else "passed" if checked else "no rows"
+    status = "passed" if checked else "no rows"
+    if failed:
+        status = "failed"
     message = f"{column.name} must {'map to' if coding.map else 'be'} one code of {coding.system}."
     check = ScreenResult(
         f"codes({column.name})", message, "critical", "tag" if takes_nav else "suspend", status, checked, failed
@@ -156,6 +174,7 @@ def _standardise(
 
 
 def _with_nav(batch: Batch, screen: Screen, unresolved: sa.Select[tuple[int]]) -> Batch:
+    """Return the batch with NAV in place of each optional reference that was not found."""
     rows = batch.rows
     by_name = {column.name: column for column in batch.columns}
     values = {}
@@ -173,7 +192,7 @@ def _with_nav(batch: Batch, screen: Screen, unresolved: sa.Select[tuple[int]]) -
 
 
 def _replaced(batch: Batch, values: Mapping[Column, Expression], joined: sa.FromClause) -> Batch:
-    """What the source had goes to a second column."""
+    """Return the batch with other values in some columns. What the source had goes to a second column."""
     rows = batch.rows
     new = {column.name: value for column, value in values.items()}
     kept = {c: Column(SOURCE_PREFIX + c.name, c.type) for c in values if SOURCE_PREFIX + c.name not in rows.c}
@@ -186,6 +205,7 @@ def _replaced(batch: Batch, values: Mapping[Column, Expression], joined: sa.From
 
 
 def _marked(batch: Batch, failures: sa.FromClause, checks: Sequence[ScreenResult]) -> Batch:
+    """Return the batch with FAILED and RETRIES, and with the rows held that a screen suspends."""
     workspace = batch.workspace
     rows = batch.rows
     number, index, message = failures.c
@@ -197,6 +217,7 @@ def _marked(batch: Batch, failures: sa.FromClause, checks: Sequence[ScreenResult
 
     holds = each("action", types.TEXT) == "suspend"
     retries = each("retries", types.INTEGER)
+    has_limit = func.bool_and(retries.is_not(None)).filter(holds)
     said = func.coalesce(message, each("message", types.TEXT))
     entries = func.list_sort(func.list(func.row(each("screen", types.TEXT), said)))
     found = workspace.keep(
@@ -204,9 +225,7 @@ def _marked(batch: Batch, failures: sa.FromClause, checks: Sequence[ScreenResult
             number,
             cast(func.to_json(func.map_from_entries(entries)), types.TEXT).label(FAILED),
             func.array_to_string(func.list_sort(func.list(said).filter(holds)), " ").label(REASON),
-            sa.case((func.bool_and(retries.is_not(None)).filter(holds), func.min(retries).filter(holds))).label(
-                RETRIES
-            ),
+            sa.case((has_limit, func.min(retries).filter(holds))).label(RETRIES),
         ).group_by(number)
     )
     own = {REASON: func.coalesce(rows.c[REASON], found.c[REASON]), FAILED: found.c[FAILED], RETRIES: found.c[RETRIES]}

@@ -43,7 +43,7 @@ Row = dict[str, Any]
 
 
 def id_of(row: Mapping[str, Any]) -> str:
-    """What a held or corrected row is known by: what its source had. The letter keeps it from seeming a number."""
+    """Return a held or corrected row's id, made from what its source had. The letter keeps it from seeming a number."""
     return "r" + hashlib.sha256(json.dumps([row["row_values"], row["unreadable"]]).encode()).hexdigest()[:20]
 
 
@@ -56,6 +56,7 @@ class Corrections:
 
     @classmethod
     def read(cls, workspace: Workspace, ledger: Ledger, table: str) -> "Corrections":
+        """Fetch the corrections that the ledger has for a table."""
         stored = fetch_into(workspace, ledger, CORRECTIONS, table_name=table)
         if stored is None:
             return cls(workspace, None)
@@ -115,7 +116,7 @@ class Corrections:
         return self.workspace.keep(sa.union_all(*selects))
 
     def apply(self, staged: Staged, stored: Mapping[str, Column], parse_format: ParseFormat) -> Staged:
-        """The staged rows, with the corrected values in place of those that the source has."""
+        """Return the staged rows, with the corrected values in place of those that the source has."""
         if self.rows is None:
             return staged
         workspace = staged.workspace
@@ -123,16 +124,7 @@ class Corrections:
         given = workspace.keep(sa.select(self.rows).where(self.rows.c.changes != "{}"), numbered=True)
         if not workspace.any(given):
             return staged
-        record = func.replace(staged.detail(RECORD, types.TEXT), "\0", "\\0")
-        was = (func.map_extract_value(as_map(given.c.row_values), name) for name in staged.names)
-        is_same = [staged.text(i).is_not_distinct_from(value) for i, value in enumerate(was)]
-        matched = workspace.keep(
-            sa.select(
-                raw.c.rowid.label("dw__row"), as_map(func.arg_max(given.c.changes, given.c.rowid)).label("dw__changes")
-            )
-            .where(*is_same, func.coalesce(record, "") == func.coalesce(given.c.unreadable, ""))
-            .group_by(raw.c.rowid)
-        )
+        matched = _corrected_rows(staged, given)
         parts: dict[str, Expression] = dict(raw.c.items())
         near = workspace.fetched(sa.select(given.c.changes).subquery())
         layouts = workspace.local.fetch(sa.select(func.json_keys(near.c.changes)).distinct())
@@ -156,9 +148,26 @@ class Corrections:
         return replace(staged, raw=replace(staged.raw, table=table))
 
 
+def _corrected_rows(staged: Staged, given: sa.FromClause) -> sa.FromClause:
+    """Return each staged row that is just as a corrected one was: its rowid, and the latest changes to it."""
+    raw = staged.raw.table
+    record = func.replace(staged.detail(RECORD, types.TEXT), "\0", "\\0")
+    was = (func.map_extract_value(as_map(given.c.row_values), name) for name in staged.names)
+    is_same = [staged.text(i).is_not_distinct_from(value) for i, value in enumerate(was)]
+    return staged.workspace.keep(
+        sa.select(
+            raw.c.rowid.label("dw__row"), as_map(func.arg_max(given.c.changes, given.c.rowid)).label("dw__changes")
+        )
+        .where(*is_same, func.coalesce(record, "") == func.coalesce(given.c.unreadable, ""))
+        .group_by(raw.c.rowid)
+    )
+
+
 def _plain(text: str | None) -> str:
-    """A workbook cannot tell NULL from empty text, or one line end from another."""
-    return (text or "").replace("\r\n", "\n").replace("\r", "\n") if (text or "").strip() else ""
+    """Return text as a workbook keeps it, which cannot tell NULL from empty text, or one line end from another."""
+    if not text or not text.strip():
+        return ""
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _changes(
@@ -250,15 +259,15 @@ def export_held(target: Table, path: str | os.PathLike[str]) -> Path:
 
 
 def _standard(text: str, column: Column | None, parse_format: ParseFormat) -> str:
-    """A number or date that a steward typed as its file spells them, in the spelling that needs no habits."""
+    """Return a number or date that a steward typed in its file's format, in the form that any load reads alike."""
     kind = column and column.type.kind
     if kind in types.NUMBERS and parse_format.decimal == ",":
         return re.sub(r"^(-?\d+),(\d+)$", r"\1.\2", text)
-    if (
-        kind in types.DATES
-        and parse_format.date_order
-        and (found := re.match(r"(\d\d?)[-/.](\d\d?)[-/.](\d{4})\b", text))
-    ):
-        day, month = (found[1], found[2]) if parse_format.date_order == "dmy" else (found[2], found[1])
-        return f"{found[3]}-{month:0>2}-{day:0>2}{text[found.end() :]}"
-    return text
+    if kind not in types.DATES or not parse_format.date_order:
+        return text
+    found = re.match(r"(\d\d?)[-/.](\d\d?)[-/.](\d{4})\b", text)
+    if not found:
+        return text
+    first, second, year = found.groups()
+    day, month = (first, second) if parse_format.date_order == "dmy" else (second, first)
+    return f"{year}-{month:0>2}-{day:0>2}{text[found.end() :]}"

@@ -1,4 +1,4 @@
-"""`dw.drop_held`."""
+"""`dw.drop_held`: releasing one held row by hand."""
 
 from dwtools.core import lock_names
 from dwtools.core.errors import ConfigError
