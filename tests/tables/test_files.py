@@ -192,6 +192,11 @@ def test_a_doubt_names_the_option_that_settles_it(write, content, message, optio
     assert rows_of(dw.read(path, **option).to_arrow()) == rows
 
 
+def test_one_column_far_to_the_right_beneath_a_title(write):
+    table = dw.read(write("a.csv", "Codes,,\n,,\n,,code\n,,A01\n,,B02\n"))
+    assert table.to_arrow().to_pylist() == [{"code": "A01"}, {"code": "B02"}]
+
+
 def test_other_options(write):
     assert column(write, ["007", "Y"], types={"V": str}) == ["007", "Y"]
     assert column(write, ["Y", "0"], types={"v": "boolean"}) == [True, False]

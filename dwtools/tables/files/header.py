@@ -67,7 +67,7 @@ def _guess_header(label: str, rows: Sequence[Record]) -> Record:
         return first
     spans = Counter(map(_span, rows))
     usual_span = max(spans, key=lambda span: (spans[span], span))
-    index = next(i for i, row in enumerate(rows) if _is_full_width(row, usual_span))
+    index = _first_full_row(rows, usual_span)
     if index == 0:
         return first
     above = rows[:index]
@@ -96,9 +96,13 @@ def _span(row: Record) -> int:
     return max((i + 1 for i, field in enumerate(row.fields) if field and not field.isspace()), default=0)
 
 
-def _is_full_width(row: Record, usual_span: int) -> bool:
-    """Return whether a row is as wide as the table. One cell far to the right is a title."""
-    return _span(row) >= usual_span and (len(filled(row)) > 1 or _span(row) <= 2)
+def _first_full_row(rows: Sequence[Record], usual_span: int) -> int:
+    """Return the index of the first row that is as wide as the table.
+
+    One cell far to the right is a title, unless the table has no other kind of row.
+    """
+    wide = [i for i, row in enumerate(rows) if _span(row) >= usual_span]
+    return next((i for i in wide if len(filled(rows[i])) > 1 or _span(rows[i]) <= 2), wide[0])
 
 
 def _is_comment(row: Record) -> bool:
