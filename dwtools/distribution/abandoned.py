@@ -19,12 +19,12 @@ def describe_abandoned(
     start = prefix.rpartition(".")[2].casefold()
     workspaces: dict[str, list[str]] = {}
     for survey in surveys:
-        for bound in survey.tables.values():
-            dataset = bound.binding.dataset
+        for delivered in survey.tables.values():
+            dataset = delivered.binding.dataset
             if find(dataset, known) or not dataset.casefold().startswith(start):
                 continue
             origin = origin_of(warehouse, TableName(dataset, schema), survey.recipient)
-            if set(origin) & set(bound.binding.origin) and _is_still_there(survey, dataset):
+            if delivered.binding.is_from(origin) and _is_still_there(survey, dataset):
                 workspaces.setdefault(dataset, []).append(survey.recipient.name)
     return [
         f"{dataset} is no longer a dataset, so its table in {listed(names)} is going stale. "
@@ -34,6 +34,7 @@ def describe_abandoned(
 
 
 def _is_still_there(survey: Survey, dataset: str) -> bool:
+    """Return whether a workspace still has a dataset's table. If it cannot be asked, it is taken to have it."""
     try:
         with survey.recipient.database.session() as session:
             return locate(session, survey.recipient.name_of(dataset))[1]

@@ -35,15 +35,20 @@ class Binding:
     read_at: Annotated[str, Key("read_at")]
     held: Annotated[int, Key("held")] = 0
 
+    def is_from(self, origin: Iterable[str]) -> bool:
+        return bool(set(origin) & set(self.origin))
+
 
 @dataclass(frozen=True)
-class Bound:
+class DeliveredTable:
+    """A table that has been delivered to a workspace."""
+
     table: str  # as its ledger spells it
     binding: Binding
     position: Position
 
     def window(self, lookback: timedelta | Decimal | None) -> Window | None:
-        """The rows that an upsert must read, or None for all of them."""
+        """Return the rows that an upsert must read, or None for all of them."""
         if self.position.watermark is None or self.binding.held:
             return None
         read_at = datetime.fromisoformat(self.binding.read_at)
@@ -52,15 +57,27 @@ class Bound:
 
 @dataclass(frozen=True)
 class Survey:
+    """What was found in a workspace before anything is delivered to it."""
+
     recipient: Recipient
-    tables: dict[str, Bound]  # by dataset, in lower case
+    tables: dict[str, DeliveredTable]  # by dataset, in lower case
     is_busy: bool = False  # its problem may pass
+
+    @property
+    def may_be_served(self) -> bool:
+        return self.is_busy or not self.recipient.problem
+
+    def table_of(self, dataset: str) -> DeliveredTable | None:
+        return self.tables.get(dataset.casefold())
 
 
 def origin_of(warehouse: Database, dataset: TableName, recipient: Recipient) -> list[str]:
+    """Return a digest for each way of saying where a dataset is. Two origins are the same if they share one."""
     there = warehouse.address
     here = recipient.database.address
-    places = [there.place, *[HOME] * (there.place == here.place)]
+    places = [there.place]
+    if there.place == here.place:
+        places.append(HOME)
     if there.path and here.path and there.path.anchor == here.path.anchor:  # so the project can be moved
         places.append(os.path.relpath(there.path, here.path.parent))
     return [digest(place, str(dataset).casefold())[:16] for place in places]
@@ -70,20 +87,22 @@ def is_busy(error: BaseException) -> bool:
     return isinstance(error, TransientError | LockTimeoutError)
 
 
-def survey(recipients: Iterable[Recipient]) -> list[Survey]:
-    """Each database is asked once, however many workspaces it has."""
-    known: dict[str, tuple[str | None, list[Bound]] | Error] = {}
+def survey_workspaces(recipients: Iterable[Recipient]) -> list[Survey]:
+    """Read what has been delivered to each workspace. Each database is asked once, however many workspaces it has."""
+    by_login: dict[str, tuple[str | None, list[DeliveredTable]] | Error] = {}
     surveys = []
     for recipient in recipients:
         if recipient.problem:
             surveys.append(Survey(recipient, {}))
             continue
-        if (login := recipient.database.address.url.render_as_string()) not in known:
+        login = recipient.database.address.url.render_as_string()
+        if login not in by_login:
             try:
-                known[login] = _read(recipient.database)
+                by_login[login] = _read_ledger(recipient.database)
             except Error as error:
-                known[login] = error
-        if isinstance(found := known[login], Error):
+                by_login[login] = error
+        found = by_login[login]
+        if isinstance(found, Error):
             can_wait = is_busy(found) and recipient.database.address.path is not None
             surveys.append(Survey(replace(recipient, problem=str(found)), {}, can_wait))
             continue
@@ -98,12 +117,17 @@ def _is_same(schema: str | None, other: str | None) -> bool:
     return (schema or "").casefold() == (other or "").casefold()
 
 
-def _read(database: Database) -> tuple[str | None, list[Bound]]:
+def _read_ledger(database: Database) -> tuple[str | None, list[DeliveredTable]]:
+    """Return a database's default schema, and the tables that have been delivered to any of its schemas."""
     with database.session() as session:
-        found = []
-        is_new = database.address.path is not None and not database.address.path.exists()
+        path = database.address.path
+        is_new = path is not None and not path.exists()
         ledger = Ledger(session)
-        for name in [] if is_new else [row["table_name"] for row in ledger.rows(WATERMARKS)]:
-            if (position := read_position(ledger, name)) and position.owner.kind == DeliveryOptions.function:
-                found.append(Bound(name, from_json(Binding, position.state.planner_state), position))
-        return None if is_new else session.default_schema(), found
+        if is_new:
+            return None, []
+        tables = []
+        for name in [row["table_name"] for row in ledger.rows(WATERMARKS)]:
+            position = read_position(ledger, name)
+            if position and position.owner.kind == DeliveryOptions.function:
+                tables.append(DeliveredTable(name, from_json(Binding, position.state.planner_state), position))
+        return session.default_schema(), tables

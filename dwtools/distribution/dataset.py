@@ -27,6 +27,8 @@ Span = tuple[Point, Point | None]  # of x__timestamp
 
 
 class Dataset:
+    """An output table or view of the warehouse. `describe` finds its columns' roles, and `read` copies its rows too."""
+
     def __init__(self, warehouse: Database, relation: TableName, hub: Workspace) -> None:
         self.warehouse = warehouse
         self.relation = relation
@@ -59,10 +61,12 @@ class Dataset:
         return [name for name in self.key or own if name != self.client]
 
     def describe(self, reading: Reading) -> None:
+        """Note the dataset's columns, and which of them are its key, client id, delete flag and cursor."""
         self.columns = tuple(column for column in reading.columns if column.name.lower() not in BOOKKEEPING)
         check_names(self.label, self.names)
         self.key = [name for name in reading.usual_key if name in self.names]
-        self.client, self.deleted = find(CLIENT_NAME, self.names), find(DELETED_NAME, self.names)
+        self.client = find(CLIENT_NAME, self.names)
+        self.deleted = find(DELETED_NAME, self.names)
         self.cursor = find(CURSOR_NAME, self.names) if self.key else None  # an upsert needs a key
 
     def count_by_client(self, reading: Reading) -> dict[str | None, int]:
@@ -74,7 +78,7 @@ class Dataset:
             return dict(self.hub.fetch(sa.select(clients.c[CLIENT], func.count()).group_by(clients.c[CLIENT])))
 
     def read(self, frozen: Database, span: Span | None) -> None:
-        """All rows, or at least those in a `span` and the keys of the others."""
+        """Copy the dataset into the hub: all rows, or at least those in a `span` and the keys of the others."""
         table = DatabaseTable(frozen, self.relation)
         with table.open(self.hub) as reading:
             self.describe(reading)
@@ -86,16 +90,19 @@ class Dataset:
                 staged = reading.stage({name: name for name in self.names}, self.range)
                 if self.client:
                     wanted = {name: name for name in (*self.identity, self.client, self.deleted) if name}
-                    self.owners = self._owners(reading.stage(wanted) if self.range else staged.only(wanted))
-                    spare(self.owners.rows), spare(self.owners.slots)
+                    every_key = reading.stage(wanted) if self.range else staged.only(wanted)
+                    self.owners = self._find_owners(every_key)
+                    spare(self.owners.rows)
+                    spare(self.owners.slots)
                 self._keep(staged)
                 spare(self.staged.raw.table)
             if self.owners and reading.remote:
-                self.owners.recall(reading.remote[0])
+                self.owners.plan_shared_keys(reading.remote[0])
         whole = None if self.range else self.hub.count(self.staged.raw.table)
         self.rows = sum(self.owners.counts.values()) if self.owners else whole
 
-    def _owners(self, staged: Staged) -> Owners:
+    def _find_owners(self, staged: Staged) -> Owners:
+        """Return which client has each key."""
         typed = convert(staged, key=self.identity)
         raw = staged.raw.table
         by_name = {column.name: column for column in typed.columns}
@@ -103,9 +110,11 @@ class Dataset:
         misfits = {name: rows.c[misfit.name] for name, misfit in typed.misfits.items()}
         hashed = key_hash((by_name[name], rows.c[name], misfits.get(name)) for name in self.identity)
         select = sa.select(hashed, client_of(staged).label(CLIENT), rows.c[GONE])
-        return Owners(self.hub, str(self.relation), select.select_from(rows.join(raw, raw.c.rowid == rows.c[NUMBER])))
+        select = select.select_from(rows.join(raw, raw.c.rowid == rows.c[NUMBER]))
+        return Owners.build(self.hub, str(self.relation), select)
 
     def _keep(self, staged: Staged) -> None:
+        """Keep the staged rows, sorted by client if there are clients, so that one share is read without the others."""
         if self.owners:
             raw = staged.raw.table
             slots = self.owners.slots
@@ -115,7 +124,10 @@ class Dataset:
         self.staged = staged
 
     def share(self, workspace: Workspace, client: str | None, wanted: Wanted) -> Staged:
-        """A client's rows, copied to the place where its load works. No others go there."""
+        """Copy a client's rows, and no others, to the place where its load works.
+
+        If the load wants rows from outside the span that was read, the whole dataset is read first.
+        """
         if self.range and not _covers(self.range, wanted) and (not self.owners or client in self.owners.counts):
             with DatabaseTable(self.warehouse, self.relation).open(self.hub) as reading:
                 self._keep(replace(reading, columns=self.columns).stage({name: name for name in self.names}))
@@ -129,6 +141,8 @@ class Dataset:
 
 
 class Share(Table):
+    """One client's rows of a dataset, as the source of a load."""
+
     def __init__(self, dataset: Dataset, client: str | None) -> None:
         self.dataset = dataset
         self.client = client
@@ -149,15 +163,17 @@ class Share(Table):
 
 
 def client_of(staged: Staged) -> Expression:
-    """Each row's client id as text, in which a number has one spelling."""
+    """Return each row's client id as text, in which a number has one spelling."""
     index = staged.names.index(find(CLIENT_NAME, staged.names) or "")
     type = staged.raw.columns[index].type
     value = staged.part(f"v{index}")
     text = staged.part(f"t{index}")
     if text is not None and type.kind in (Kind.DECIMAL, Kind.FLOAT):
         text = func.coalesce(long_number(text), text)
-    spelled = None if value is None or type in (types.UNKNOWN, types.DECIMAL) else canonical(value, type)
-    return func.coalesce(*(part for part in (text, spelled) if part is not None), staged.text(index))
+    spellings = [] if text is None else [text]
+    if value is not None and type not in (types.UNKNOWN, types.DECIMAL):
+        spellings.append(canonical(value, type))
+    return func.coalesce(*spellings, staged.text(index))
 
 
 def _parts(raw: sa.FromClause) -> list[Any]:
@@ -169,6 +185,7 @@ def _is_plain_integer(text: str | None) -> bool:
 
 
 def _covers(read: Range, wanted: Wanted) -> bool:
+    """Return whether the range that was read includes all that a load wants."""
     if not isinstance(wanted, Range) or type(wanted.low) is not type(read.low):
         return False
     bounds: Any = (read.low, read.high, wanted.low, wanted.high)

@@ -1,4 +1,4 @@
-"""What a distribution can be told, and the column names that carry its model."""
+"""The options of a distribution, and the column names that carry its model."""
 
 from collections.abc import Collection, Iterable
 from datetime import timedelta
@@ -20,7 +20,7 @@ ROLES = {KEY_PREFIX: "key", "f__": "measures", "a__": "attributes", "d__": "date
 
 
 class DeliveryOptions(LoadOptions):
-    """Of one dataset's load into one workspace."""
+    """The options of one dataset's load into one workspace."""
 
     function = "distribute"
 
@@ -39,16 +39,27 @@ class DistributionOptions(Options):
     wait: Annotated[float, Field(ge=0)] = 120
 
     def delivery(self, dataset: str, **more: Any) -> DeliveryOptions:
+        """Return the checked options for a dataset's loads. Its own interval goes before `full=True`."""
         interval = self.interval.get(find(dataset, self.interval) or "")
-        is_full = self.full and not interval if isinstance(self.full, bool) else bool(find(dataset, self.full))
-        given = {"full": is_full, "interval": interval, "missing": "delete", "max_delete": self.max_delete}
-        return DeliveryOptions.check(dataset, given | {"adopt": self.adopt, "dry_run": self.dry_run} | more)
+        is_full = self.full is True and not interval
+        if not isinstance(self.full, bool):
+            is_full = bool(find(dataset, self.full))
+        given = {
+            "full": is_full,
+            "interval": interval,
+            "missing": "delete",
+            "max_delete": self.max_delete,
+            "adopt": self.adopt,
+            "dry_run": self.dry_run,
+        }
+        return DeliveryOptions.check(dataset, given | more)
 
 
 def list_datasets(session: Session, prefix: str) -> dict[str, TableName]:
-    """The tables and views with the prefix, which may start with a schema."""
+    """Return the tables and views with the prefix, which may start with a schema."""
     schema, _, start = prefix.rpartition(".")
-    schema = schema and (find(schema, session.schemas()) or schema)
+    if schema:
+        schema = find(schema, session.schemas()) or schema
     names = (name for name in session.tables(schema or None) if not is_ours(name) and name not in RESERVED)
     found = {name: TableName(name, schema or None) for name in names if name.casefold().startswith(start.casefold())}
     if not found:
@@ -61,8 +72,8 @@ def list_datasets(session: Session, prefix: str) -> dict[str, TableName]:
     return found
 
 
-def named(option: str, names: Iterable[str], known: Collection[str]) -> list[str]:
-    """The datasets that an option names, as the warehouse spells them."""
+def resolve_datasets(option: str, names: Iterable[str], known: Collection[str]) -> list[str]:
+    """Return the datasets that an option names, as the warehouse spells them. Refuse a name that is none."""
     found = []
     for name in names:
         if (spelled := find(name, known)) is None:
@@ -76,11 +87,11 @@ def named(option: str, names: Iterable[str], known: Collection[str]) -> list[str
 
 
 def without_role(name: str) -> str:
-    """`ssn` for `a__ssn`."""
+    """Return a column's name without its role's prefix: `ssn` for `a__ssn`."""
     return next((name[len(prefix) :] for prefix in ROLES if name.lower().startswith(prefix)), name)
 
 
 def model_of(columns: Collection[str], key: Iterable[str]) -> dict[str, tuple[str, ...]]:
-    """The columns in each role."""
+    """Return the columns in each role."""
     found = {role: tuple(n for n in columns if n.lower().startswith(prefix)) for prefix, role in ROLES.items()}
     return found | {"key": tuple(key)}

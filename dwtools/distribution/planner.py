@@ -1,4 +1,4 @@
-"""One dataset's load into one workspace."""
+"""One dataset's load into one workspace. It takes the usual write path, `loading.pipeline`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +13,7 @@ from dwtools.core.notes import Note
 from dwtools.core.stored_json import from_json, to_json
 from dwtools.core.types import Column
 from dwtools.dialects import cast
-from dwtools.distribution.bindings import Binding, Bound
+from dwtools.distribution.bindings import Binding, DeliveredTable
 from dwtools.distribution.dataset import Share
 from dwtools.ledger.ledger import Ledger, now
 from dwtools.ledger.positions import Position, read_position
@@ -46,67 +46,101 @@ class DeliveryPlanner(MergePlanner):
     empties_vanished = True
     keeps_released_rows = False
     verifies = True
-    leaving = 0  # the rows that would be gone by now, were this not a dry run
+    to_withdraw = 0  # the rows that would be gone by now, were this not a dry run
     repaired = 0
     before: Position | None = None  # as the last delivery left it, even under another key
     dropped: Sequence[Column] = ()  # the columns of that delivery which the dataset has lost
 
     def target(self) -> Target:
         target = super().target()
-        return replace(target, rows=0) if self.leaving == target.rows else target
+        return replace(target, rows=0) if self.to_withdraw == target.rows else target
 
     def adjust_extract(self, extract: ExtractPlan, target: Target) -> ExtractPlan:
-        extract, last = replace(extract, is_complete=True), extract.last
+        """Return how much of the dataset to read, given what the last delivery left."""
+        extract = replace(extract, is_complete=True)
         self.before = read_position(self.attempt.ledger, self.attempt.entry.table_name)
-        lost = self.before.state.columns.keys() - extract.source_types.keys() if self.before else set()
-        self.dropped = [column for name, column in target.columns.items() if name in lost]
-        if last and extract.window.mode == "interval":  # the next upsert goes on from the last one
-            before = from_json(Binding, last.planner_state)
-            self.binding = replace(self.binding, read_at=before.read_at, held=before.held)
-        if not last or extract.window.mode != "incremental":
+        self.dropped = self._dropped_columns(extract, target)
+        last = extract.last
+        if not last or extract.window.mode not in ("interval", "incremental"):
             return extract
-        read = extract.source_types
-        before = from_json(Binding, last.planner_state)
-        is_alike = read.items() <= last.columns.items() and read.keys() <= target.kept.keys()
-        if self.dropped or not (is_alike and set(before.origin) & set(self.binding.origin)):
+        last_binding = from_json(Binding, last.planner_state)
+        if extract.window.mode == "interval":  # the next upsert goes on from the last one
+            self.binding = replace(self.binding, read_at=last_binding.read_at, held=last_binding.held)
+            return extract
+
+        columns = extract.source_types
+        has_same_columns = columns.items() <= last.columns.items() and columns.keys() <= target.kept.keys()
+        if self.dropped or not has_same_columns or not last_binding.is_from(self.binding.origin):
             return replace(extract, window=Window("full"), absent="delete")
-        position = self.before if not self.verifies and target.rows == last.rows else None
-        if position and (window := Bound("", before, position).window(self.options.lookback)):
-            return replace(extract, window=window)
+        if self.before and not self.verifies and target.rows == last.rows:
+            window = DeliveredTable("", last_binding, self.before).window(self.options.lookback)
+            if window:
+                return replace(extract, window=window)
         return replace(extract, absent="delete")  # its window has no floor
+
+    def _dropped_columns(self, extract: ExtractPlan, target: Target) -> list[Column]:
+        if not self.before:
+            return []
+        lost = self.before.state.columns.keys() - extract.source_types.keys()
+        return [column for name, column in target.columns.items() if name in lost]
 
     def merge(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
         extract = conformed.extract
-        whole = replace(extract, window=Window("full")) if extract.absent == "delete" else extract
-        if self.dropped:  # their values would go stale, and may be what the client is no longer to see
-            nulls = (cast(sa.null(), column.type).label(column.name) for column in self.dropped)
-            rows = self.workspace.view(sa.select(batch.rows, *nulls))
-            batch = replace(batch, rows=rows, columns=(*batch.columns, *self.dropped))
-        planned = super().merge(replace(conformed, extract=whole), batch, target, deletes)
-        if extract.window.mode == "incremental" and extract.absent == "delete":
-            touched = planned.touched
-            unshown = self.workspace.count(touched, touched.c[EARLY], touched.c[ACTION] != "retag")
-            self.repaired = unshown + max(planned.absent * deletes - self.leaving, 0)
+        has_all_rows = extract.absent == "delete"
+        if has_all_rows:
+            conformed = replace(conformed, extract=replace(extract, window=Window("full")))
+        batch = self._with_dropped_columns(batch)
+        planned = super().merge(conformed, batch, target, deletes)
+        if has_all_rows and extract.window.mode == "incremental":
+            self.repaired = self._count_repairs(planned, deletes)
         if not target.rows:
             return planned
-        deleted = lost = max(planned.deleted - self.leaving * deletes, 0)
+        # Without a key, or under a new one, a changed row is deleted and inserted. That is no loss.
+        replaces_rows = not batch.key or bool(self.before and not extract.last)
+        return self._with_guard_counts(planned, target, deletes, replaces_rows)
+
+    def _with_dropped_columns(self, batch: Batch) -> Batch:
+        """Return the batch with NULL in the columns that the dataset has lost.
+
+        Their values would go stale, and may be what the client is no longer to see.
+        """
+        if not self.dropped:
+            return batch
+        nulls = (cast(sa.null(), column.type).label(column.name) for column in self.dropped)
+        rows = self.workspace.view(sa.select(batch.rows, *nulls))
+        return replace(batch, rows=rows, columns=(*batch.columns, *self.dropped))
+
+    def _count_repairs(self, planned: ChangeSet, deletes: bool) -> int:
+        """Return how many of the changes were not shown by a new x__timestamp."""
+        touched = planned.touched
+        edited = self.workspace.count(touched, touched.c[EARLY], touched.c[ACTION] != "retag")
+        absent = planned.absent if deletes else 0
+        return edited + max(absent - self.to_withdraw, 0)
+
+    def _with_guard_counts(self, planned: ChangeSet, target: Target, deletes: bool, replaces_rows: bool) -> ChangeSet:
+        """Return the change set with the counts for the delete guard, in which withdrawn rows have no part."""
+        withdrawn = self.to_withdraw if deletes else 0
+        deleted = max(planned.deleted - withdrawn, 0)
         gained = planned.growth(target.name) + planned.deleted
-        if not batch.key or (self.before and not extract.last):  # an edit, or a new key, replaces a row and loses none
-            gained, lost = 0, max(lost - gained, 0)
-        return replace(planned, deleted=deleted, members=(target.rows - self.leaving, gained, lost))
+        lost = deleted
+        if replaces_rows:
+            lost = max(deleted - gained, 0)
+            gained = 0
+        return replace(planned, deleted=deleted, members=(target.rows - self.to_withdraw, gained, lost))
 
     @property
     def memory(self) -> dict[str, Any]:
         return to_json(self.binding)
 
     def record(self, planned: ChangeSet) -> None:
-        """A row that was held is not kept once released, since it may become another client's."""
+        """Delete the held rows that were released. They are not kept, since they may become another client's."""
         ledger = self.attempt.ledger
         forget_held(ledger, self.attempt.entry.table_name, ledger.table(SUSPENDED).c.released_by.is_not(None))
 
     def result(self, loaded: LoadResult, planned: ChangeSet) -> LoadResult:
         self.binding = replace(self.binding, held=max(self.binding.held, loaded.held))
-        loaded = loaded.as_planned() if loaded.dry_run else loaded
+        if loaded.dry_run:
+            loaded = loaded.as_planned()
         notes = list(loaded.notes)
         verb = "would be" if loaded.dry_run else "is"
         for column in self.dropped:
@@ -121,14 +155,14 @@ def forget_held(ledger: Ledger, table: str, *where: Any) -> None:
 
 
 def load_share(
-    share: Share, target: DatabaseTable, options: LoadOptions, binding: Binding, verifies: bool, leaving: int
+    share: Share, target: DatabaseTable, options: LoadOptions, binding: Binding, verifies: bool, to_withdraw: int
 ) -> tuple[LoadResult, int, str | None]:
-    """The load's result, how many rows it repaired, and what it did not check."""
+    """Load a share into its table. Return the result, how many rows it repaired, and what it did not check."""
     with ready_to_load(target, share.label, journal.run_id(), options.dry_run, False) as (attempt, workspace):
         planner = DeliveryPlanner(workspace, attempt, share, options, None)
         planner.binding = binding
         planner.verifies = verifies
-        planner.leaving = leaving
+        planner.to_withdraw = to_withdraw
         plan = plan_load(planner)
         check_guards(plan)
         unchecked = _unchecked(plan)
@@ -141,14 +175,16 @@ def load_share(
 
 
 def _unchecked(plan: LoadPlan) -> str | None:
+    """Return, in words, the differences between the table and its dataset that a delivery cannot have seen."""
     extract = plan.extract
-    found = [] if extract.absent == "delete" else [_UNCHECKED[extract.window.mode]]
+    found = []
+    if extract.absent != "delete":
+        found.append(_UNCHECKED[extract.window.mode])
     if plan.may_hold_absent:
         found.append("Deletes, while a row whose key cannot be read is held.")
     target = plan.load.target
     written = {column.name for column in plan.batch.columns}
-    if gone := [
-        name for name in target.columns if name not in written and not is_ours(name) and target.has_values(name)
-    ]:
+    gone = [name for name in target.columns if name not in written and not is_ours(name) and target.has_values(name)]
+    if gone:
         found.append(f"Columns that the dataset lacks: {', '.join(gone)}.")
     return " ".join(found) or None

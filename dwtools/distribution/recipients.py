@@ -14,6 +14,7 @@ from dwtools.config.options import Names, Options
 from dwtools.config.project import project_root
 from dwtools.core.address import hide_passwords
 from dwtools.core.errors import ConfigError, Error
+from dwtools.core.names import find
 from dwtools.dialects import TableName
 from dwtools.tables import Database, DatabaseTable, connect
 from dwtools.tables.database import as_database
@@ -23,7 +24,7 @@ _THIS_MACHINE = ("127.0.0.1", "::1")
 
 @dataclass(frozen=True)
 class Recipient:
-    """A workspace, under a name that keeps it apart from the write path's place of work."""
+    """A client's workspace. It is not called so here, since `Workspace` is the DuckDB in which a load works."""
 
     name: str
     database: Database
@@ -34,6 +35,9 @@ class Recipient:
     default_schema: str | None = None
     is_numbered: bool = False  # its client id was given as a number
 
+    def takes(self, dataset: str) -> bool:
+        return self.datasets is None or bool(find(dataset, self.datasets))
+
     def name_of(self, dataset: str) -> TableName:
         return TableName(dataset, self.schema)
 
@@ -41,6 +45,7 @@ class Recipient:
         return DatabaseTable(self.database, self.name_of(dataset))
 
     def waiting(self, seconds: float) -> "Recipient":
+        """Return this workspace with a limit on how long to wait for its locks."""
         return replace(self, database=Database(self.database.address, seconds))
 
 
@@ -58,8 +63,12 @@ def open_warehouse(given: Database | str | os.PathLike[str]) -> Database:
 
 
 def read_recipients(warehouse: Database, given: Any) -> list[Recipient]:
-    """`given` maps each workspace to its client id, or to its `client` and `datasets`. A list has no client ids."""
-    given = [given] if isinstance(given, str | os.PathLike | Database) else given
+    """Return the workspaces that `workspaces=` names.
+
+    It maps each to its client id, or to its `client` and `datasets`. A list has no client ids.
+    """
+    if isinstance(given, str | os.PathLike | Database):
+        given = [given]
     if not given or not isinstance(given, Mapping | list | tuple):
         raise ConfigError(
             'Name the workspaces, each with its client id, as in workspaces={"north": 1, "south.": 2}.',
@@ -86,7 +95,7 @@ def is_client_id(given: Any) -> bool:
 
 
 def _place(warehouse: Database, place: Any) -> Recipient:
-    """As a plan spells a mart: a connection or a file, `schema.`, or `connection:schema.`."""
+    """Return a workspace that is spelled as a mart is: a connection or a file, `schema.`, or `connection:schema.`."""
     if isinstance(place, Database):
         return Recipient(place.label, place, None, None)
     if not isinstance(place, str | os.PathLike) or not (spelled := os.fspath(place)).strip(" .:"):
@@ -110,7 +119,7 @@ def _place(warehouse: Database, place: Any) -> Recipient:
 
 
 def refuse_overlaps(stage: Recipient, recipients: Iterable[Recipient]) -> None:
-    """No workspace may be another, or hold another's ledger, or be the `stage` that the datasets are in."""
+    """Refuse a workspace that is another, holds another's ledger, or is the `stage` that the datasets are in."""
     others = list(recipients)
     ledger = replace(stage, schema=None)
     homes = _homes([each.database for each in (stage, *others)])
@@ -134,11 +143,13 @@ def refuse_overlaps(stage: Recipient, recipients: Iterable[Recipient]) -> None:
 
 
 def _places(recipient: Recipient, homes: Mapping[str, Any]) -> list[Any]:
+    """Return values that are equal for two workspaces only if they are one place."""
     address = recipient.database.address
     schema = recipient.schema and recipient.schema.casefold()
     found: list[Any] = [(homes[address.place], schema)]
     if not address.path and recipient.default_schema and recipient.default_schema == address.url.database:
-        host = "localhost" if (host := address.url.host) is None or host in _THIS_MACHINE else host.casefold()
+        host = address.url.host
+        host = "localhost" if host is None or host in _THIS_MACHINE else host.casefold()
         # Here a schema is a database, which a connection may name too.
         server = (host, address.url.port, address.url.query.get("unix_socket"))
         found.append((*server, schema or recipient.default_schema.casefold()))
@@ -146,32 +157,39 @@ def _places(recipient: Recipient, homes: Mapping[str, Any]) -> list[Any]:
 
 
 def _homes(databases: Sequence[Database]) -> dict[str, Any]:
-    """For each address, something that is equal only for the same database, however that is reached."""
+    """Return for each address something that is equal only for the same database, however that is reached."""
     homes: dict[str, Any] = {}
-    alike: dict[Any, list[Database]] = defaultdict(list)
+    by_name: dict[Any, list[Database]] = defaultdict(list)
     for database in databases:
-        if (address := database.address).place in homes:
+        address = database.address
+        if address.place in homes:
             continue
         homes[address.place] = address.place
         if not address.path:
-            alike[address.url.database].append(database)
+            by_name[address.url.database].append(database)
         else:
             with suppress(OSError):
-                homes[address.place] = ((file := address.path.stat()).st_dev, file.st_ino or address.place)
-    for group in alike.values():
-        homes |= _aliases(group) if len(group) > 1 else {}
+                file = address.path.stat()
+                homes[address.place] = (file.st_dev, file.st_ino or address.place)
+    for group in by_name.values():
+        if len(group) > 1:
+            homes |= _aliases(group)
     return homes
 
 
 def _aliases(group: Iterable[Database]) -> dict[str, str]:
-    """A host has many names. But a lock that is taken under one of them is seen under the others."""
+    """Return the addresses that reach the same database as an earlier one, each with that one.
+
+    A host has many names. But a lock that is taken under one of them is seen under the others.
+    """
     token = uuid.uuid4().hex
     found = {}
     seen = list[str]()
     with ExitStack() as held:
         for database in group:
             with suppress(Error):  # its delivery will fail, and say why
-                session, place = held.enter_context(database.session()), database.address.place
+                session = held.enter_context(database.session())
+                place = database.address.place
                 if session.server_locks and session.is_locked(token):
                     found[place] = next(first for first in seen if session.is_locked(f"{token} {first}"))
                 elif session.server_locks:

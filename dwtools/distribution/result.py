@@ -15,7 +15,7 @@ _NAMED = 5
 
 @dataclass(frozen=True)
 class Delivery:
-    """Of one dataset to one workspace."""
+    """What became of one dataset in one workspace."""
 
     workspace: str
     dataset: str
@@ -39,16 +39,23 @@ class Delivery:
         return "dry run" if self.load.dry_run else "delivered"
 
     def count(self, name: str) -> int:
-        return int(getattr(self, name) if name in ("withdrawn", "repaired") else getattr(self.load, name, 0))
+        """Return `withdrawn`, `repaired`, or one of the load's counts."""
+        if name in ("withdrawn", "repaired"):
+            return int(getattr(self, name))
+        return int(getattr(self.load, name, 0))
 
     def to_dict(self) -> dict[str, Any]:
         names = ("workspace", "dataset", "ok", "status", "withdrawn", "repaired", "unchecked", "problem")
         return {name: getattr(self, name) for name in names} | {"load": self.load and self.load.to_dict()}
 
     def __repr__(self) -> str:
-        counts = [f"{n:,} {name}" for name in ("withdrawn", "repaired") if (n := self.count(name))]
-        what = str(self.load).removeprefix(f"{self.load.table}: ") if self.load else self.problem and "failed"
-        return f"<{self.dataset} to {self.workspace}: {', '.join(filter(None, [what, *counts]))}>"
+        parts = []
+        if self.load:
+            parts.append(str(self.load).removeprefix(f"{self.load.table}: "))
+        elif self.problem:
+            parts.append("failed")
+        parts += [f"{self.count(name):,} {name}" for name in ("withdrawn", "repaired") if self.count(name)]
+        return f"<{self.dataset} to {self.workspace}: {', '.join(parts)}>"
 
 
 @dataclass(frozen=True)
@@ -65,7 +72,7 @@ class DatasetFacts:
 
 @dataclass(frozen=True, repr=False)
 class Distribution(Result):
-    """`result["north", "out_visits"]` is one delivery."""
+    """What `dw.distribute` did. `result["north", "out_visits"]` is one delivery."""
 
     template = "distribution"
 
@@ -103,23 +110,22 @@ class Distribution(Result):
 
     @property
     def failures(self) -> list[str]:
-        """In words. Workspaces that failed alike are named together, with the message of the first."""
+        """The failures in words. Workspaces that failed alike are named together, with the message of the first."""
         alike: dict[str, list[Delivery]] = {}
         for each in self.deliveries:
             if each.problem:
-                own = "|".join(map(re.escape, filter(None, re.split(r"[:]|\.$", each.workspace))))
-                alike.setdefault(re.sub(rf"{own}|[\d.,]+", "", each.problem), []).append(each)
+                alike.setdefault(_gist(each), []).append(each)
         return [
             *(self.datasets[name].problem for name in self.refused),
             *(f"{_whose(group)}: {group[0].problem}" for group in alike.values()),
         ]
 
     def total(self, count: str, dataset: str | None = None) -> int:
-        """Of one of a load's counts, or of `withdrawn` or `repaired`."""
+        """Return the sum of one of the loads' counts, or of `withdrawn` or `repaired`."""
         return sum(each.count(count) for each in self.deliveries if dataset in (None, each.dataset))
 
     def told(self, what: str) -> dict[str, str]:
-        """Each distinct `unchecked` text, or note of a load, with the deliveries that it is true of."""
+        """Return each distinct "unchecked" text, or each of the loads' "notes", with the deliveries that have it."""
         found: dict[str, list[Delivery]] = {}
         for each in self.deliveries:
             notes = [*map(str, each.load.schema_changes), *each.load.notes] if each.load else []
@@ -143,18 +149,31 @@ class Distribution(Result):
         what = part(len(self.datasets) - len(self.refused), len(self.datasets), "dataset")
         where = part(len(self.workspaces) - len(self.failed), len(self.workspaces), "workspace")
         names = ("inserted", "updated", "deleted", "withdrawn", "held")
-        said = [", ".join(f"{n:,} {name}" for name in names if (n := self.total(name))) or "no change"]
-        said += [f"{listed(self.refused)} refused"] if self.refused else []
-        said += [f"{listed(self.failed)} failed"] if self.failed else []
+        counts = [f"{self.total(name):,} {name}" for name in names if self.total(name)]
+        said = [", ".join(counts) or "no change"]
+        if self.refused:
+            said.append(f"{listed(self.refused)} refused")
+        if self.failed:
+            said.append(f"{listed(self.failed)} failed")
         if self.attention:
             said.append("needs attention")
-        return f"{what} to {where}{' (dry run)' * self.dry_run}: {'; '.join(said)}"
+        if self.dry_run:
+            where += " (dry run)"
+        return f"{what} to {where}: {'; '.join(said)}"
 
 
 def listed(names: Iterable[str]) -> str:
+    """Return the first few distinct names, and how many more there are."""
     found = list(dict.fromkeys(filter(None, names)))
     return ", ".join(found[:_NAMED]) + (f" and {len(found) - _NAMED:,} more" if len(found) > _NAMED else "")
 
 
 def _whose(group: Sequence[Delivery]) -> str:
     return " to ".join(filter(None, [listed(d.dataset for d in group), listed(d.workspace for d in group)]))
+
+
+def _gist(delivery: Delivery) -> str:
+    """Return a delivery's problem without its numbers and the name of its workspace."""
+    name_parts = filter(None, re.split(r"[:]|\.$", delivery.workspace))
+    own = "|".join(map(re.escape, name_parts))
+    return re.sub(rf"{own}|[\d.,]+", "", delivery.problem)

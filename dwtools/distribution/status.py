@@ -8,18 +8,18 @@ from datetime import datetime
 from typing import Any
 
 from dwtools.core.errors import Error
-from dwtools.core.names import CURSOR_NAME, find, plural
+from dwtools.core.names import CURSOR_NAME, plural
 from dwtools.core.sensitive import MASK, Sensitive
 from dwtools.dialects import Workspace
 from dwtools.display import Result
 from dwtools.distribution.abandoned import describe_abandoned
-from dwtools.distribution.bindings import Survey, survey
+from dwtools.distribution.bindings import Survey, survey_workspaces
 from dwtools.distribution.dataset import Dataset
 from dwtools.distribution.options import list_datasets
 from dwtools.distribution.recipients import open_warehouse, read_recipients
 from dwtools.distribution.unserved import Unserved, describe_forgotten
 from dwtools.ledger.ledger import Ledger
-from dwtools.ledger.loads import recent_loads
+from dwtools.ledger.loads import LoadEntry, recent_loads
 from dwtools.tables import Database, DatabaseTable
 from dwtools.tables.database import locate
 from dwtools.tables.sensitive import sensitive_at
@@ -31,6 +31,8 @@ _ANY_LOAD = 2**62
 
 @dataclass(frozen=True)
 class Standing:
+    """How far one dataset has been delivered to one workspace."""
+
     workspace: str
     dataset: str
     mode: str  # of its next delivery: "full", "upsert" or "rewrite"
@@ -66,8 +68,10 @@ class DistributionStatus(Result):
         count = len(self.standings)
         never = sum(each.status == "never" for each in self.standings)
         said = [f"{plural(count, 'table')} in {plural(len({each.workspace for each in self.standings}), 'workspace')}"]
-        said += [f"{never:,} not delivered yet"] if never else []
-        said += [f"{bad:,} in need of attention"] if (bad := sum(not each.ok for each in self.standings)) else []
+        if never:
+            said.append(f"{never:,} not delivered yet")
+        if bad := sum(not each.ok for each in self.standings):
+            said.append(f"{bad:,} in need of attention")
         if self.attention:
             said.append("needs attention")
         return ", ".join(said)
@@ -80,7 +84,7 @@ def distribution_status(
     prefix: str = "out_",
     unserved: bool | str | int | Sequence[Any] | None = None,
 ) -> DistributionStatus:
-    """Each dataset's mode and last timestamp in each workspace. The arguments are those of `dw.distribute`."""
+    """Return each dataset's mode and last timestamp in each workspace. The arguments are those of `dw.distribute`."""
     left_out = Unserved.read(unserved)
     attention = []
     source = open_warehouse(warehouse)
@@ -97,49 +101,66 @@ def distribution_status(
                 attention += describe_forgotten(dataset.name, left_out.forgotten(counts, recipients), sensitive)
             except Error as error:
                 dataset.problem = str(error)
-    surveys = survey(recipients)
+    surveys = survey_workspaces(recipients)
     attention += describe_abandoned(source, prefix, known, surveys)
-    standings = tuple(row for each in surveys for row in _of(each, datasets, sensitive))
+    standings = tuple(row for each in surveys for row in _standings(each, datasets, sensitive))
     return DistributionStatus(standings, tuple(attention))
 
 
-def _of(found: Survey, datasets: Sequence[Dataset], sensitive: Sensitive) -> list[Standing]:
-    recipient = found.recipient
-    problem = found.recipient.problem
-    taken = [each for each in datasets if recipient.datasets is None or find(each.name, recipient.datasets)]
-    taken = [each for each in taken if recipient.client is not None or not each.client]
+def _standings(survey: Survey, datasets: Sequence[Dataset], sensitive: Sensitive) -> list[Standing]:
+    """Return the standing of each dataset that a workspace takes."""
+    recipient = survey.recipient
+    taken = [each for each in datasets if recipient.takes(each.name)]
+    if recipient.client is None:
+        taken = [each for each in taken if not each.client]
     rows = [Standing(recipient.name, each.name, "full" if each.cursor else "rewrite", "never") for each in taken]
-    if not problem and (path := recipient.database.address.path) and not path.exists():
+    if recipient.problem:
+        return _unreachable(rows, recipient.problem)
+    path = recipient.database.address.path
+    if path and not path.exists():
         return rows
     try:
-        if not problem:
-            with recipient.database.session() as session:
-                ledger = Ledger(session)
-                sensitive |= sensitive_at(session)
-                return [_standing(ledger, found, *pair, sensitive) for pair in zip(rows, taken, strict=True)]
+        with recipient.database.session() as session:
+            ledger = Ledger(session)
+            sensitive |= sensitive_at(session)
+            return [_standing(ledger, survey, row, each, sensitive) for row, each in zip(rows, taken, strict=True)]
     except Error as error:
-        problem = str(error)
+        return _unreachable(rows, str(error))
+
+
+def _unreachable(rows: Sequence[Standing], problem: str) -> list[Standing]:
     return [replace(row, mode="", status="unreachable", message=problem) for row in rows]
 
 
-def _standing(ledger: Ledger, found: Survey, row: Standing, dataset: Dataset, sensitive: Sensitive) -> Standing:
-    bound = found.tables.get(dataset.name.casefold())
-    table = bound.table if bound else str(locate(ledger.session, found.recipient.name_of(dataset.name))[0])
-    if loads := recent_loads(ledger, table, _ANY_LOAD, _RECENT) if ledger.exists else []:
-        good = next((each for each in reversed(loads) if each.status == "loaded" and each.read_at), None)
-        row = replace(row, delivered_at=good.ended_at) if good and bound else row
-        if (last := loads[-1]).status != "loaded" or bound:
-            row = replace(row, status=last.status, message=None if last.status == "loaded" else last.message)
+def _standing(ledger: Ledger, survey: Survey, row: Standing, dataset: Dataset, sensitive: Sensitive) -> Standing:
+    """Return a standing with what the workspace's ledger says of it."""
+    delivered = survey.table_of(dataset.name)
+    table = delivered.table if delivered else str(locate(ledger.session, survey.recipient.name_of(dataset.name))[0])
+    if ledger.exists:
+        row = _with_last_load(row, recent_loads(ledger, table, _ANY_LOAD, _RECENT), is_delivered=delivered is not None)
     if dataset.problem:
         row = replace(row, mode="", status="failed", message=dataset.problem)
-    if bound is None:
+    if delivered is None:
         return row
-    mark = bound.position.watermark
-    is_upsert = dataset.cursor and mark and bound.binding.client == found.recipient.client
+    watermark = delivered.position.watermark
+    is_upsert = dataset.cursor and watermark and delivered.binding.client == survey.recipient.client
     return replace(
         row,
         mode="upsert" if is_upsert else row.mode,
-        last_timestamp=MASK if mark and CURSOR_NAME in sensitive else mark,
-        rows=bound.position.state.rows,
-        held=bound.binding.held,
+        last_timestamp=MASK if watermark and CURSOR_NAME in sensitive else watermark,
+        rows=delivered.position.state.rows,
+        held=delivered.binding.held,
     )
+
+
+def _with_last_load(row: Standing, loads: Sequence[LoadEntry], is_delivered: bool) -> Standing:
+    """Return a standing with the status of its table's last load. A good load counts only if it is still delivered."""
+    if not loads:
+        return row
+    good = next((each for each in reversed(loads) if each.status == "loaded" and each.read_at), None)
+    if good and is_delivered:
+        row = replace(row, delivered_at=good.ended_at)
+    last = loads[-1]
+    if last.status != "loaded":
+        return replace(row, status=last.status, message=last.message)
+    return replace(row, status="loaded") if is_delivered else row

@@ -25,7 +25,7 @@ class Unserved:
 
     @classmethod
     def read(cls, given: Any) -> "Unserved":
-        """`given` is a client id, a list of them, or True for all."""
+        """Read `unserved=`, which is a client id, a list of them, or True for all."""
         if isinstance(given, bool):
             return cls(is_everyone=given)
         ids = list(names_in(given))
