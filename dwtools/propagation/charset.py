@@ -16,6 +16,8 @@ _NOT_FOR_FILES = ("idna", "punycode", "unicode-escape", "raw-unicode-escape")
 
 
 class Charset:
+    """A file's encoding. Making one refuses an encoding that does not suit the layout."""
+
     def __init__(self, layout: Layout, file: str) -> None:
         self.name = _MARKED.get(layout.encoding, layout.encoding)
         self.has_bom = layout.encoding in _MARKED if layout.bom is None else layout.bom
@@ -32,18 +34,21 @@ class Charset:
                 )
 
     def lacks(self, text: Expression) -> Expression | None:
-        """Whether a text has a character that would not read back, if any could."""
+        """Return whether a text has a character that would not read back, or None if the encoding has them all."""
         if self.name.startswith(("utf", "gb18030")):
             return None
         return func.regexp_matches(text, f"[^{''.join(_by_size(self.name).values())}]")
 
     def size(self, text: Expression) -> Expression:
+        """Return the room that a text takes, in the encoding's `unit`."""
         if self.name == "utf-8":
             return func.strlen(text)
         if self.name.startswith("utf-16"):
             return utf16_size(text)
         total: Expression = func.length(text)
-        for size, ranges in ({} if self.name.startswith("utf") else _by_size(self.name)).items():
+        if self.name.startswith("utf"):
+            return total
+        for size, ranges in _by_size(self.name).items():
             if size > 1:
                 total += (size - 1) * _count(text, ranges)
         return total
@@ -62,15 +67,17 @@ def _count(text: Expression, ranges: str) -> Expression:
 
 @cache
 def _by_size(encoding: str) -> dict[int, str]:
-    """The characters that an encoding gives back unchanged, as ranges of a regular expression, by their bytes."""
+    """Return the characters that an encoding gives back unchanged, as ranges of a regular expression, by size."""
     every = "".join(map(chr, range(0x30000 if encoding.startswith(("big5hk", "euc_jis", "shift_jis")) else 0x10000)))
     sizes: dict[int, list[int]] = {}
     for character in sorted(set(every.encode(encoding, "ignore").decode(encoding, "ignore"))):
-        if (encoded := character.encode(encoding, "ignore")).decode(encoding, "ignore") == character:
+        encoded = character.encode(encoding, "ignore")
+        if encoded.decode(encoding, "ignore") == character:
             sizes.setdefault(len(encoded), []).append(ord(character))
     return {size: _ranges(points) for size, points in sizes.items()}
 
 
 def _ranges(points: Iterable[int]) -> str:
+    """Return sorted code points as the inside of a regular expression's character class."""
     runs = ([point for _, point in run] for _, run in groupby(enumerate(points), lambda pair: pair[1] - pair[0]))
     return "".join(rf"\x{{{run[0]:x}}}-\x{{{run[-1]:x}}}" for run in runs)

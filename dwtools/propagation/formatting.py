@@ -19,7 +19,7 @@ _NEEDS = {"decimals": NUMBERS, "sign": NUMBERS, "date_format": TIMES, "booleans"
 
 
 def check_options(rows: Rows, field: Field) -> None:
-    """An option that does not suit its column would do nothing."""
+    """Refuse an option that does not suit its column's type, since it would do nothing."""
     for option, kinds in _NEEDS.items():
         if getattr(field.options, option) is not None and field.type.kind not in {*kinds, Kind.UNKNOWN}:
             raise rows.mistake(
@@ -27,8 +27,8 @@ def check_options(rows: Rows, field: Field) -> None:
             )
 
 
-def spell(rows: Rows, field: Field, layout: Layout) -> Expression:
-    """NULL stays NULL."""
+def format_value(rows: Rows, field: Field, layout: Layout) -> Expression:
+    """Return a column's values as text in their format. NULL stays NULL."""
     kind = field.type.kind
     if kind in NUMBERS:
         return rows.let(_number(rows, field, layout))
@@ -45,18 +45,12 @@ def booleans_of(field: Field, layout: Layout) -> tuple[str, str] | None:
 
 
 def digits(rows: Rows, field: Field) -> Expression:
-    """A number with a point, no exponent, and its declared decimals. A float is its shortest exact spelling."""
+    """Return a number as text with a point, no exponent, and its declared decimals."""
     text = rows.let(as_text(field.value, field.type))
     wanted = field.options.decimals
     is_float = field.type.kind is Kind.FLOAT
     if is_float:
-        rows.refuse(field, ~func.isfinite(field.value), "the value is NaN or infinite. Make it NULL in a query.")
-        mantissa = func.split_part(text, "e", 1)
-        power = try_cast(func.split_part(text, "e", 2), INTEGER)
-        plain = func.concat(sa.case((field.value < 0, "-")), shifted(func.ltrim(mantissa, "-"), power))
-        text = rows.let(sa.case((func.contains(text, "e"), plain), else_=text))
-        if wanted is not None:  # as when -0.001 was rounded
-            text = rows.let(sa.case((field.value == 0, "0"), else_=text))
+        text = _float_digits(rows, field, text)
     if wanted is None or (wanted == field.type.scale and not is_float):
         return text
     whole = func.split_part(text, ".", 1)
@@ -65,6 +59,18 @@ def digits(rows: Rows, field: Field) -> Expression:
         advice = "Round it in a query, or raise decimals=."
         rows.refuse(field, func.length(fraction) > wanted, f"the value has more decimals than {wanted}. {advice}")
     return rows.let(joined(whole, ".", func.rpad(fraction, wanted, "0")) if wanted else whole)
+
+
+def _float_digits(rows: Rows, field: Field, text: Expression) -> Expression:
+    """Return a float's `text`, which is the shortest that reads back exactly, without its exponent."""
+    rows.refuse(field, ~func.isfinite(field.value), "the value is NaN or infinite. Make it NULL in a query.")
+    mantissa = func.split_part(text, "e", 1)
+    power = try_cast(func.split_part(text, "e", 2), INTEGER)
+    plain = func.concat(sa.case((field.value < 0, "-")), shifted(func.ltrim(mantissa, "-"), power))
+    text = rows.let(sa.case((func.contains(text, "e"), plain), else_=text))
+    if field.options.decimals is not None:  # zero gets no sign, as it would when -0.001 was rounded
+        text = rows.let(sa.case((field.value == 0, "0"), else_=text))
+    return text
 
 
 def _number(rows: Rows, field: Field, layout: Layout) -> Expression:
@@ -85,15 +91,15 @@ def _number(rows: Rows, field: Field, layout: Layout) -> Expression:
 
 
 def format_of(field: Field, layout: Layout) -> str | None:
-    """The format declared for a date or a time."""
+    """Return the format that is declared for a date or a time, if any."""
     usual = {Kind.DATE: layout.date_format}
     usual |= dict.fromkeys([Kind.TIMESTAMP, Kind.TIMESTAMPTZ], layout.timestamp_format or layout.date_format)
     format = field.options.date_format or usual.get(field.type.kind)
     return DIRECTIVE.sub(lambda found: _SHORT.get(found[0], found[0]), format) if format else None
 
 
-def moment(field: Field) -> Expression:
-    """A date or time as a timestamp. An instant is in UTC, and a time is on the day that `strptime` assumes."""
+def as_timestamp(field: Field) -> Expression:
+    """Return a date or time as a timestamp. An instant is in UTC, and a time is on the day that `strptime` assumes."""
     if field.type.kind is Kind.TIME:
         return cast("1900-01-01", DATE).op("+")(field.value)
     if field.type.kind is Kind.TIMESTAMPTZ:
@@ -105,7 +111,7 @@ def _time(rows: Rows, field: Field, layout: Layout) -> Expression:
     format = format_of(field, layout)
     is_instant = field.type.kind is Kind.TIMESTAMPTZ
     if format is None:
-        text = joined(cast(moment(field), TEXT), "+00:00") if is_instant else cast(field.value, TEXT)
+        text = joined(cast(as_timestamp(field), TEXT), "+00:00") if is_instant else cast(field.value, TEXT)
         return rows.let(func.replace(text, " ", "T") if layout.format == "jsonl" else text)
     used = set(DIRECTIVE.findall(format))
     if not used or used - _KNOWN - _ZONES.keys():
@@ -116,10 +122,17 @@ def _time(rows: Rows, field: Field, layout: Layout) -> Expression:
             field, f"is {field.type}, which has no time zone for {format!r}. Give it its own date_format=."
         )
     pattern = DIRECTIVE.sub(lambda found: _ZONES.get(found[0], found[0]), format)
-    value = rows.let(moment(field))
+    value = rows.let(as_timestamp(field))
     text = rows.let(func.strftime(value, pattern))
-    # The rule is that the text reads back as the value. The rest only finds the words for why it does not.
-    is_lost = rows.let(func.try_strptime(text, pattern).is_distinct_from(value))
+    is_lost = rows.let(func.try_strptime(text, pattern).is_distinct_from(value))  # the text must read back as the value
+    for cause, test in _causes_of_loss(value, used).items():
+        advice = "Change the format, or cut the value in a query."
+        rows.refuse(field, is_lost & test, f"the value has {cause} that {format!r} cannot tell. {advice}")
+    return text
+
+
+def _causes_of_loss(value: Expression, used: set[str]) -> dict[str, Expression]:
+    """Return, in words, what a format with the `used` directives may lose of a value, each with its test."""
     causes: dict[str, Expression] = {}
     if "%y" in used and "%Y" not in used:
         causes["a year outside 1969 to 2068"] = ~func.year(value).between(1969, 2068)
@@ -128,14 +141,11 @@ def _time(rows: Rows, field: Field, layout: Layout) -> Expression:
     elif "%f" not in used:
         causes["a fraction of a second"] = value != func.date_trunc("millisecond" if "%g" in used else "second", value)
     causes["a part"] = ~sa.or_(sa.false(), *causes.values())
-    for cause, test in causes.items():
-        advice = "Change the format, or cut the value in a query."
-        rows.refuse(field, is_lost & test, f"the value has {cause} that {format!r} cannot tell. {advice}")
-    return text
+    return causes
 
 
 def joined(*parts: Expression | str) -> Expression:
-    """The parts as one text, which is NULL if any is."""
+    """Return the parts as one text, which is NULL if any is."""
     text = sa.literal(parts[0]) if isinstance(parts[0], str) else parts[0]
     for part in parts[1:]:
         text = text.op("||")(part)

@@ -47,7 +47,7 @@ def _different(pair: tuple[str, str]) -> tuple[str, str]:
 
 
 def _text(given: Any) -> str:
-    """YAML reads NULL as nothing, +1 as 1 and 1.10 as 1.1, so only text says what to write."""
+    """Refuse all but text. YAML reads NULL as nothing, +1 as 1 and 1.10 as 1.1, so only text says what to write."""
     if not isinstance(given, str):
         raise ValueError('give text, in quotes, such as "NULL" or "0.00"')
     return given
@@ -97,7 +97,7 @@ class ColumnOptions(Options):
 
 
 def _columns(given: Any) -> Any:
-    """A list of names, or each name with its source's name or its options."""
+    """Read `columns=`: a list of names, or each name with its source's name or its options."""
     if isinstance(given, str):
         given = [given]
     if isinstance(given, list | tuple) and all(isinstance(name, str) for name in given):
@@ -138,7 +138,7 @@ class Layout(Options):
 
     @classmethod
     def of(cls, path: Path, given: dict[str, Any]) -> "Layout":
-        """Checked, with the format, delimiter and header that the file's name and columns imply."""
+        """Return the checked options, with the format, delimiter and header that the file's name and columns imply."""
         layout = cls.check(path.name, given)
         suffix = Path(path.name.lower().removesuffix(".gz")).suffix
         if suffix in _PACKED and not layout.format:
@@ -160,6 +160,7 @@ class Layout(Options):
         return layout
 
     def _text_format(self, suffix: str) -> Format | None:
+        """Return the kind of text file that the options or the suffix imply, if any."""
         if "delimiter" in self.model_fields_set or suffix in DELIMITERS.keys() - {".txt", ".dat"}:
             return "csv"
         if any(column.width for column in (self.columns or {}).values()):
@@ -167,6 +168,7 @@ class Layout(Options):
         return "csv" if suffix in DELIMITERS else None
 
     def _refuse_misplaced(self, given: set[str]) -> None:
+        """Refuse an option that the format has no use for, and a layout that lacks one that it needs."""
         allowed = _ALWAYS | _APPLY[str(self.format)]
         if unused := given - allowed:
             raise ConfigError(
@@ -192,8 +194,9 @@ class Layout(Options):
                 )
 
     def _refuse_conflict(self, path: Path) -> None:
-        marks = [self.delimiter, self.quote, "" if self.escape == self.quote else self.escape or ""]
-        if len(set(marks := [*filter(None, marks), "\r", "\n"])) < len(marks):
+        escape = None if self.escape == self.quote else self.escape
+        marks = [mark for mark in (self.delimiter, self.quote, escape, "\r", "\n") if mark]
+        if len(set(marks)) < len(marks):
             raise ConfigError(
                 "delimiter=, quote= and escape= must differ from each other, and from a line break.",
                 option=("delimiter", "quote", "escape"),

@@ -16,9 +16,9 @@ from dwtools.dialects import Expression, Workspace, as_text, cast
 from dwtools.propagation import cells, lines
 from dwtools.propagation.formatting import TIMES, booleans_of, check_options, digits, format_of
 from dwtools.propagation.options import Layout
-from dwtools.propagation.publishing import control_of, publish, turn_at
+from dwtools.propagation.publishing import control_of, file_lock, publish
 from dwtools.propagation.reading import read_rows
-from dwtools.propagation.result import Propagation, Written
+from dwtools.propagation.result import Propagation, WrittenColumn
 from dwtools.propagation.rows import Field, Rows
 from dwtools.tables import DatabaseTable, File, Table, as_table
 from dwtools.tables.sensitive import naming, sensitive_in
@@ -34,7 +34,7 @@ def propagate(source: Any, path: str | os.PathLike[str], **options: Any) -> Prop
     table = as_table(source)
     target = _target(path, table)
     layout = Layout.of(target, options)
-    with turn_at(target), naming([table]):  # before reading, so that the later writer has the later rows
+    with file_lock(target), naming([table]):  # before reading, so that the later writer has the later rows
         done = Workspace.frugally(lambda workspace: _write(workspace, table, target, layout))
         table.log_export(target, rows=done.rows, bytes=done.bytes, sha256=done.sha256)
     return done
@@ -57,19 +57,20 @@ def _write(workspace: Workspace, table: Table, target: Path, layout: Layout) -> 
     control = publish(target, write, layout.control)
     hidden = {f.name: MASK for f in summed if sensitive and (f.source in sensitive or f.name in sensitive)}
     return Propagation(
-        table.label,
-        target,
-        str(layout.format),
-        control.rows,
-        control.bytes,
-        control.sha256,
-        control_of(target) if layout.control else None,
-        _described(rows, layout),
-        MappingProxyType({**control.totals, **hidden}),
+        source=table.label,
+        path=target,
+        format=str(layout.format),
+        rows=control.rows,
+        bytes=control.bytes,
+        sha256=control.sha256,
+        control=control_of(target) if layout.control else None,
+        columns=_describe_columns(rows, layout),
+        totals=MappingProxyType({**control.totals, **hidden}),
     )
 
 
 def local(path: str | os.PathLike[str]) -> Path:
+    """Return the path of a file to write. Refuse a URL, a table or a folder."""
     if not isinstance(path, str | os.PathLike) or re.search("://|\0", os.fspath(path)):
         raise ConfigError("dw.propagate writes a file on this machine. Give its path, and not a URL or a table.")
     if os.fspath(path).endswith(("/", os.sep)):
@@ -81,15 +82,18 @@ def _target(path: str | os.PathLike[str], table: Table) -> Path:
     target = local(path).absolute()
     if os.path.isdir(target):  # noqa: PTH112  # which never raises
         raise ConfigError(f"{target} is a folder. Name a file in it.")
-    origin = table.database.address.path if isinstance(table, DatabaseTable) else None
-    origin = table.path if isinstance(table, File) else origin
+    origin = None
+    if isinstance(table, File):
+        origin = table.path
+    elif isinstance(table, DatabaseTable):
+        origin = table.database.address.path
     if origin and origin.resolve() == target.resolve():
         raise ConfigError(f"{target.name} is the source itself. Name another file to write.")
     return target
 
 
 def _sum(rows: Rows, field: Field) -> Expression:
-    """A column's exact total, as text with a point."""
+    """Return the SQL for a column's exact total, as text with a point."""
     kind = field.type.kind
     places = field.options.decimals
     if kind is Kind.UNKNOWN:
@@ -107,16 +111,24 @@ def _sum(rows: Rows, field: Field) -> Expression:
     return as_text(cast(sa.func.coalesce(sa.func.sum(value), 0), type), type)
 
 
-def _described(rows: Rows, layout: Layout) -> tuple[Written, ...]:
+def _describe_columns(rows: Rows, layout: Layout) -> tuple[WrittenColumn, ...]:
     columns = []
     end = 0
     for field in rows.fields:
-        options = field.options
         start = end + 1
-        end += options.width or 0
-        places = None if options.decimals is None else f"{options.decimals}{' implied' * options.implied} decimals"
-        format = format_of(field, layout) if field.type.kind in TIMES else "/".join(booleans_of(field, layout) or ())
+        end += field.options.width or 0
         position = (start, end) if layout.format == "fixed" else None
-        type = options.type or field.type.kind.value
-        columns.append(Written(field.name, field.source, type, format or places or "", position))
+        type = field.options.type or field.type.kind.value
+        columns.append(WrittenColumn(field.name, field.source, type, _describe_format(field, layout), position))
     return tuple(columns)
+
+
+def _describe_format(field: Field, layout: Layout) -> str:
+    options = field.options
+    if field.type.kind in TIMES and (format := format_of(field, layout)):
+        return format
+    if booleans := booleans_of(field, layout):
+        return "/".join(booleans)
+    if options.decimals is None:
+        return ""
+    return f"{options.decimals} implied decimals" if options.implied else f"{options.decimals} decimals"

@@ -37,24 +37,25 @@ def control_of(path: Path) -> Path:
 
 
 @contextmanager
-def turn_at(path: Path) -> Iterator[None]:
-    """Be a file's only writer. The lock dies with its process, and the next writer mends what that left."""
+def file_lock(path: Path) -> Iterator[None]:
+    """Hold a file's lock, to be its only writer. It dies with its process, and the next writer mends what is left."""
     try:
         with needing_room(path.name):
             path.parent.mkdir(parents=True, exist_ok=True)
             with _locked(path):
-                _mend(path)
+                _recover(path)
                 try:
                     yield
                 finally:
-                    _mend(path)
+                    _recover(path)
     except OSError as error:
         reason = error.strerror or type(error).__name__
         raise ConfigError(f"{path.name} cannot be written in {path.parent}: {reason}. Check the path.") from None
 
 
 def _locked(path: Path) -> ExitStack:
-    lock = FileLock(path.with_name(f".{path.name}.lock"))
+    """Wait for a file's lock, and return it held."""
+    lock = FileLock(_hidden(path, "lock"))
     started = time.monotonic()
     held = ExitStack()
     is_told = False
@@ -80,29 +81,34 @@ def _sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _mend(path: Path) -> None:
+def _recover(path: Path) -> None:
     """Give a file the control file that an interrupted writer left hidden, and clear the drafts away."""
-    note = control_of(path)
-    for left in (_hidden(note, "new"), _hidden(note, "old")):
-        if left.exists() and path.exists() and not note.exists() and _sha256(path).encode() in left.read_bytes():
-            left.replace(note)
-    names = "|".join(re.escape(each.name) for each in (path, note))
+    control_file = control_of(path)
+    for left in (_hidden(control_file, "new"), _hidden(control_file, "old")):
+        if (
+            left.exists()
+            and path.exists()
+            and not control_file.exists()
+            and _sha256(path).encode() in left.read_bytes()
+        ):
+            left.replace(control_file)
+    names = "|".join(re.escape(each.name) for each in (path, control_file))
     for left in path.parent.iterdir():
         if re.fullmatch(rf"\.({names})\.(\d+|old|new)", left.name):
             left.unlink(missing_ok=True)
 
 
 def publish(path: Path, write: Callable[[Path], tuple[int, dict[str, str]]], with_control: bool) -> Control:
-    """Have a draft written, which gives its rows and totals, and put it in place. Call it in the file's turn.
+    """Have a draft written, which gives its rows and totals, and put it in place. Call it under the file's lock.
 
     Two names cannot change at once. So the old control file goes first and the new one comes last, and each step is on
     disk before the next: a file is never beside another file's control file.
     """
-    note = control_of(path)
-    if note.is_dir():
-        raise ConfigError(f"{note} is a folder, where the control file must go. Move it away.")
-    new = _hidden(note, "new")
-    old = _hidden(note, "old")
+    control_file = control_of(path)
+    if control_file.is_dir():
+        raise ConfigError(f"{control_file} is a folder, where the control file must go. Move it away.")
+    new = _hidden(control_file, "new")
+    old = _hidden(control_file, "old")
     with replacing(path) as draft:
         rows, totals = write(draft)
         control = Control(path.name, rows, draft.stat().st_size, _sha256(draft), totals)
@@ -112,11 +118,11 @@ def publish(path: Path, write: Callable[[Path], tuple[int, dict[str, str]]], wit
             new.write_bytes(json.dumps({"format": FORMAT, **to_json(control)}, indent=2).encode() + b"\n")
             flush(new)
         with suppress(FileNotFoundError):
-            note.replace(old)
+            control_file.replace(old)
         flush(path.parent)
     flush(path.parent)
     if with_control:
-        new.replace(note)
+        new.replace(control_file)
     old.unlink(missing_ok=True)
     flush(path.parent)
     return control

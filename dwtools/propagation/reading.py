@@ -1,7 +1,7 @@
 """Reading a source once, and choosing from it the file's columns and the order of its rows."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import sqlalchemy as sa
@@ -13,9 +13,9 @@ from dwtools.dialects import Expression, Query, Workspace, cast
 from dwtools.propagation.options import NARROW, ColumnOptions, Layout
 from dwtools.propagation.rows import Field, Rows
 from dwtools.tables import DatabaseTable, File, Table
-from dwtools.tables.conversion.rows import convert
+from dwtools.tables.conversion.rows import Typed, convert
 from dwtools.tables.staged import LINE, NUMBER, UNSPLIT, ZEROED, Staged
-from dwtools.tables.table import check_names, problem_in
+from dwtools.tables.table import Reading, check_names, problem_in
 
 _Use = tuple[str, Type | None]  # a source's column, and the type that it is wanted in
 _DATE = r"\s*(\d{4}[-./]\d\d?[-./]\d\d?|\d\d?[-./]\d\d?[-./]\d{4})([ T]\d.*)?\s*"
@@ -23,62 +23,109 @@ _FRACTION = r"\s*[-+]?[\d,]*\.\d+\s*"
 
 
 def read_rows(workspace: Workspace, table: Table, layout: Layout, file: str) -> Rows:
+    """Read and type a source, and return its rows with the file's columns, in the file's order."""
     with table.open(workspace) as reading:
-        names = reading.names
-        check_names(table.label, names)
-        columns = layout.columns or {name: ColumnOptions() for name in names if name != AUDIT_KEY}
-        uses = {
-            name: _use(reading.columns, resolve(options.source or name, names, "columns", table.label), options, layout)
-            for name, options in columns.items()
-            if not options.is_constant
-        }
-        order = [_direction(text, names, table.label) for text in layout.order]
-        # A column that is sorted by has the type that it is written in, if that is not just text.
-        sorting = {
-            name: next((u for u in uses.values() if u[0] == name and u[1] != TEXT), (name, None)) for name, _ in order
-        }
-        wanted = list(dict.fromkeys([*uses.values(), *sorting.values()]))
-        # A file's other columns may show its date order and its decimal mark.
-        others = names if isinstance(table, File) or not wanted else []
-        wanted += [(name, None) for name in others if name not in dict(wanted)]
-        staged, called = _copies(reading.stage({name: name for name, _ in wanted}), wanted)
+        check_names(table.label, reading.names)
+        columns = layout.columns or {name: ColumnOptions() for name in reading.names if name != AUDIT_KEY}
+        uses = _column_uses(reading, columns, layout, table.label)
+        order = _sort_uses(reading, uses, layout, table.label)
+        wanted = _all_uses(table, reading, [*uses.values(), *(use for use, _ in order)])
+        staged, staged_names = _copies(reading.stage({name: name for name, _ in wanted}), wanted)
     typed = convert(staged, declared=staged.declared)
     if problem := problem_in(workspace, table.label, typed.rows, typed.rows.c[UNSPLIT]):
         raise DataError(f"{file} was not written. {problem}")
-    types, arrived = ({c.name: c.type for c in each} for each in (typed.columns, staged.raw.columns))
 
-    fields = []
-    for name, options in columns.items():
-        if use := uses.get(name):
-            fields.append(Field(name, options, sa.column(called[use]), types[called[use]], use[0]))
-        else:
-            fields.append(Field(name, options, cast(sa.null() if options.value is None else options.value, TEXT), TEXT))
-    keys: list[Expression] = [
-        (sa.desc if is_falling else sa.asc)(sa.column(called[sorting[name]])) for name, is_falling in order
-    ]
-    ties: list[Expression] = [each.value for each in fields if each.source] if keys or _is_unordered(table) else []
-    sort = [*(key.nulls_last() for key in keys), *ties] or [sa.column(NUMBER)]
-    rows = Rows(workspace, typed.rows, file, fields, sort)
-    rows.line = (table.label, sa.column(LINE)) if isinstance(table, File) else None
-
-    for each in (each for each in fields if each.source):
-        name = called[uses[each.name]]
-        advice = "Correct it, or declare another type."
-        if name in typed.misfits:
-            misfit = sa.column(typed.misfits[name].name).is_not(None)
-            rows.refuse(each, misfit, f"the value cannot be kept as {each.type}. {advice}")
-        if each.type == TEXT and arrived[name] not in (TEXT, UNKNOWN) and name not in staged.declared:  # none fitted
-            rows.refuse(each, each.value.is_not(None), f"the value cannot be kept as {arrived[name]}. {advice}")
-        if each.type == TEXT and name not in staged.declared:
-            _check_formats_reach(rows, each, layout, is_inferred=arrived[name] == UNKNOWN)
-        if staged.raw.zero_dates and each.type.kind in DATES:
-            is_zero = sa.func.contains(sa.func.concat(", ", sa.column(ZEROED), ", "), f", {name}, ")
-            rows.refuse(each, is_zero, f"the value is a zero date, which is neither a date nor NULL. {advice}")
+    fields = _fields(columns, uses, staged_names, typed)
+    rows = Rows(workspace, typed.rows, file, fields, _sort_order(table, fields, order, staged_names))
+    if isinstance(table, File):
+        rows.line = (table.label, sa.column(LINE))
+    for field in fields:
+        if field.source:
+            _check_conversion(rows, field, staged_names[uses[field.name]], staged, typed, layout)
     return rows
 
 
+def _column_uses(reading: Reading, columns: Mapping[str, ColumnOptions], layout: Layout, owner: str) -> dict[str, _Use]:
+    """Return what each column of the file is read from. A constant is read from nothing."""
+    uses = {}
+    for name, options in columns.items():
+        if not options.is_constant:
+            source = resolve(options.source or name, reading.names, "columns", owner)
+            uses[name] = _use(reading.columns, source, options, layout)
+    return uses
+
+
+def _sort_uses(reading: Reading, uses: Mapping[str, _Use], layout: Layout, owner: str) -> list[tuple[_Use, bool]]:
+    """Return the columns to sort by, and whether each descends.
+
+    A column is sorted in the type that it is written in, unless that is just text.
+    """
+    order = []
+    for text in layout.order:
+        name, is_descending = _direction(text, reading.names, owner)
+        as_written = ((source, type) for source, type in uses.values() if source == name and type != TEXT)
+        order.append((next(as_written, (name, None)), is_descending))
+    return order
+
+
+def _all_uses(table: Table, reading: Reading, needed: Sequence[_Use]) -> list[_Use]:
+    """Return all that is to be read. A file's other columns are too: they may show its date order and decimal mark."""
+    wanted = list(dict.fromkeys(needed))
+    if isinstance(table, File) or not wanted:
+        used = {name for name, _ in wanted}
+        wanted += [(name, None) for name in reading.names if name not in used]
+    return wanted
+
+
+def _fields(
+    columns: Mapping[str, ColumnOptions], uses: Mapping[str, _Use], staged_names: Mapping[_Use, str], typed: Typed
+) -> list[Field]:
+    types = {column.name: column.type for column in typed.columns}
+    fields = []
+    for name, options in columns.items():
+        if use := uses.get(name):
+            staged_name = staged_names[use]
+            fields.append(Field(name, options, sa.column(staged_name), types[staged_name], source=use[0]))
+        else:
+            constant = sa.null() if options.value is None else options.value
+            fields.append(Field(name, options, cast(constant, TEXT), TEXT))
+    return fields
+
+
+def _sort_order(
+    table: Table, fields: Sequence[Field], order: Sequence[tuple[_Use, bool]], staged_names: Mapping[_Use, str]
+) -> list[Expression]:
+    """Return an order that is the same each time: `order=` and then every value, or else the source's own."""
+    keys: list[Expression] = []
+    for use, is_descending in order:
+        direction = sa.desc if is_descending else sa.asc
+        keys.append(direction(sa.column(staged_names[use])).nulls_last())
+    if keys or _is_unordered(table):
+        keys += [field.value for field in fields if field.source]
+    return keys or [sa.column(NUMBER)]
+
+
+def _check_conversion(rows: Rows, field: Field, name: str, staged: Staged, typed: Typed, layout: Layout) -> None:
+    """Refuse the values of a field that did not get its type. `name` is what the field is staged as."""
+    advice = "Correct it, or declare another type."
+    if name in typed.misfits:
+        is_misfit = sa.column(typed.misfits[name].name).is_not(None)
+        rows.refuse(field, is_misfit, f"the value cannot be kept as {field.type}. {advice}")
+    if field.type == TEXT and name not in staged.declared:
+        source_type = next(column.type for column in staged.raw.columns if column.name == name)
+        if source_type not in (TEXT, UNKNOWN):  # it became text because no value fitted
+            rows.refuse(field, field.value.is_not(None), f"the value cannot be kept as {source_type}. {advice}")
+        _check_formats_reach(rows, field, layout, is_inferred=source_type == UNKNOWN)
+    if staged.raw.zero_dates and field.type.kind in DATES:
+        is_zero = sa.func.contains(sa.func.concat(", ", sa.column(ZEROED), ", "), f", {name}, ")
+        rows.refuse(field, is_zero, f"the value is a zero date, which is neither a date nor NULL. {advice}")
+
+
 def _check_formats_reach(rows: Rows, field: Field, layout: Layout, *, is_inferred: bool) -> None:
-    """The file's formats would pass by dates that are stored as text, or a column that one stray word made text."""
+    """Refuse a text column that looks like dates or numbers, if the file has a format for those.
+
+    The format would not reach dates that are stored as text, or a column that one stray word has made text.
+    """
     formats = [
         (layout.date_format or layout.timestamp_format, _DATE, "dates", "date or timestamp"),
         (layout.decimal != "." and is_inferred, _FRACTION, "numbers", "such as decimal(9,2)"),
@@ -94,7 +141,7 @@ def _check_formats_reach(rows: Rows, field: Field, layout: Layout, *, is_inferre
 
 
 def _use(columns: Sequence[Column], name: str, options: ColumnOptions, layout: Layout) -> _Use:
-    """Beside a format, the type text says what is written, and not what is read."""
+    """Return a column with the type to read it in. Beside a format, "text" says what is written, not what is read."""
     kind = next(column.type.kind for column in columns if column.name == name)
     is_formatted = options.is_formatted or (
         (kind in DATES and (layout.date_format or layout.timestamp_format))
@@ -107,13 +154,15 @@ def _use(columns: Sequence[Column], name: str, options: ColumnOptions, layout: L
 
 
 def _direction(text: str, names: Sequence[str], owner: str) -> tuple[str, bool]:
-    """A column to sort by, and whether it falls."""
+    """Return the column that an entry of `order=` names, and whether it descends."""
     parts = None if find(text, names) else re.fullmatch(r"(?is)(.+?) +(asc|desc)", text)
-    return resolve(parts[1] if parts else text, names, "order", owner), bool(parts and parts[2].lower() == "desc")
+    if parts is None:
+        return resolve(text, names, "order", owner), False
+    return resolve(parts[1], names, "order", owner), parts[2].lower() == "desc"
 
 
 def _is_unordered(table: Table) -> bool:
-    """Whether the same rows could come in another order next time."""
+    """Return whether the same rows could come in another order next time."""
     if not isinstance(table, DatabaseTable):
         return False
     if not isinstance(table.relation, Query):
@@ -134,7 +183,7 @@ def _is_unordered(table: Table) -> bool:
 
 
 def _copies(staged: Staged, uses: Sequence[_Use]) -> tuple[Staged, dict[_Use, str]]:
-    """A column for each use, since one may be wanted in two types, and what each is called."""
+    """Return the rows with a column for each use, since one may be wanted in two types, and what each is called."""
     raw = staged.raw
     called = distinct([name for name, _ in uses])
     places = [staged.names.index(name) for name, _ in uses]

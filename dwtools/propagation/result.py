@@ -1,4 +1,4 @@
-"""What writing one file, or several, comes to."""
+"""The results of writing one file, or several."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -10,7 +10,7 @@ from dwtools.display import Result, size
 
 
 @dataclass(frozen=True)
-class Written:
+class WrittenColumn:
     """A column of the file."""
 
     name: str
@@ -31,12 +31,12 @@ class Propagation(Result):
     bytes: int
     sha256: str
     control: Path | None
-    columns: tuple[Written, ...]
+    columns: tuple[WrittenColumn, ...]
     totals: Mapping[str, str]  # masked for a sensitive column
 
     @property
     def ok(self) -> bool:
-        """A file that could not be written is an error."""
+        """Always true, since a file that could not be written raises an error."""
         return True
 
     def to_dict(self) -> dict[str, Any]:

@@ -37,9 +37,19 @@ class _Rule:
     text: str
 
 
+@dataclass(frozen=True)
+class _Fault:
+    """The rows that break one rule."""
+
+    rows: int
+    first_row: int
+    first_line: int | None  # in the source, if that is a file
+    rule: _Rule
+
+
 @dataclass
 class Rows:
-    """Expressions over these rows name their columns without a table, so they hold in every view built on them."""
+    """The rows of a file. Expressions name their columns without a table, so they hold in every view built on them."""
 
     workspace: Workspace
     table: sa.FromClause
@@ -51,7 +61,7 @@ class Rows:
     _named: dict[str, tuple[int, Expression]] = field(default_factory=dict)  # each with the depth of its view
 
     def header(self, has_widths: bool) -> "Rows":
-        """The names as one row, to be held to the same rules."""
+        """Return the columns' names as one row, to be held to the same rules."""
         fields = []
         for each in self.fields:
             shape = each.options.model_dump(include={"width", "align"}) if has_widths else {}
@@ -59,7 +69,7 @@ class Rows:
         return Rows(self.workspace, sa.select(sa.literal(1).label("one")).subquery(), self.file, fields)
 
     def let(self, value: Expression) -> Expression:
-        """A value that is worked out once for a row, however often it is used."""
+        """Return a column that stands for a value, which is then worked out once for a row however often it is used."""
         used = (part.name for part in iterate(value) if isinstance(part, sa.ColumnClause))
         depth = max((self._named[name][0] + 1 for name in used if name in self._named), default=0)
         name = f"dw__let_{len(self._named)}"
@@ -71,9 +81,11 @@ class Rows:
         self._rules.append(_Rule(column.name, where, text))
 
     def mistake(self, column: Field, text: str) -> ConfigError:
+        """Return the error for a column whose options are wrong."""
         return ConfigError(f"{self.file}: column {column.name!r} {text}", value=column.name)
 
     def view(self) -> sa.FromClause:
+        """Return the rows with the columns that `let` has named."""
         table = self.table
         for level in sorted({depth for depth, _ in self._named.values()}):
             named = (value.label(name) for name, (depth, value) in self._named.items() if depth == level)
@@ -85,7 +97,7 @@ class Rows:
         return sa.select(*labelled).select_from(self.view()).order_by(*self.order)
 
     def batches(self, values: Sequence[Expression]) -> Iterator[pa.RecordBatch]:
-        """The values in order, checked in the same pass. A broken rule ends it with an error about all the rows."""
+        """Yield the values in order, checking them in the same pass. A broken rule raises an error about all rows."""
         for batch in track(self.workspace.batches(self.select([*values, self._any_broken])), f"Writing {self.file}"):
             if compute.any(batch.column(len(values))).as_py():
                 break
@@ -99,20 +111,27 @@ class Rows:
         return sa.or_(sa.false(), *(rule.broken for rule in self._rules))
 
     def _faults(self) -> str:
+        """Return the error's text: how many rows break each rule, and where the first of them is."""
         number = func.row_number().over(order_by=self.order or None)
         tests = [self._any_broken, *(rule.broken for rule in self._rules)]
         values = [number, self.line[1] if self.line else sa.null(), *tests]
         row, line, *broken = self.select(values).order_by(None).subquery().c
         measures = (func.count(), func.min(row), func.arg_min(line, row))
         (found,) = self.workspace.fetch(sa.select(*(each.filter(test) for test in broken for each in measures)))
-        faults = [each for each in zip(found[3::3], found[4::3], found[5::3], self._rules, strict=True) if each[0]]
-        told = []
-        for count, first, at, rule in sorted(faults, key=lambda fault: fault[1])[:_FAULTS_LISTED]:
-            place = f"row {first:,}" if self.order else "the header"
-            place += f" (line {at:,} of {self.line[0]})" if self.line and at else ""
-            place += f" and {plural(count - 1, 'more row')}" if count > 1 else ""
-            told.append(f"Column {rule.column!r}, {place}: {rule.text}")
-        if len(faults) > len(told):
-            told.append(f"And {plural(len(faults) - len(told), 'more fault')}.")
+
+        by_rule = zip(found[3::3], found[4::3], found[5::3], self._rules, strict=True)  # after those of any rule
+        faults = [_Fault(count, first_row, first_line, rule) for count, first_row, first_line, rule in by_rule if count]
+        faults.sort(key=lambda fault: fault.first_row)
+        lines = [self._describe(fault) for fault in faults[:_FAULTS_LISTED]]
+        if len(faults) > len(lines):
+            lines.append(f"And {plural(len(faults) - len(lines), 'more fault')}.")
         what = plural(found[0], "row") if self.order else "its header"
-        return "\n".join([f"{self.file} was not written, since {what} would not fit.", *told])
+        return "\n".join([f"{self.file} was not written, since {what} would not fit.", *lines])
+
+    def _describe(self, fault: _Fault) -> str:
+        place = f"row {fault.first_row:,}" if self.order else "the header"
+        if self.line and fault.first_line:
+            place += f" (line {fault.first_line:,} of {self.line[0]})"
+        if fault.rows > 1:
+            place += f" and {plural(fault.rows - 1, 'more row')}"
+        return f"Column {fault.rule.column!r}, {place}: {fault.rule.text}"

@@ -420,12 +420,12 @@ def test_rows_too_wide_for_little_memory_are_still_written(monkeypatch):
 KILLED = """
 import os, sys
 from pathlib import Path
-from dwtools.propagation.publishing import publish, turn_at
+from dwtools.propagation.publishing import publish, file_lock
 
 for step in range(1, 99):
     path, left = Path(f"{step}/out.csv").absolute(), [step]
     def write(text):
-        with turn_at(path):
+        with file_lock(path):
             publish(path, lambda draft: (draft.write_text(text), {}), True)
     def count(event, _):
         left[0] -= event in ("open", "os.rename", "os.remove")
@@ -450,7 +450,7 @@ def test_a_kill_at_any_step_leaves_no_false_control_file_and_the_next_writer_res
         has_control = publishing.control_of(path).exists()
         assert not has_control or vouches(path)
         states.add((path.read_text(), has_control))
-        with publishing.turn_at(path):
+        with publishing.file_lock(path):
             assert [left.name for left in path.parent.glob(".*")] == [".out.csv.lock"]
             assert vouches(path)
     assert states == {("old", True), ("old", False), ("newer", False), ("newer", True)}
@@ -459,7 +459,7 @@ def test_a_kill_at_any_step_leaves_no_false_control_file_and_the_next_writer_res
 def test_writers_take_turns(monkeypatch):
     path = Path("out.csv").absolute()
     second = threading.Thread(target=dw.propagate, args=(frame((1, "a")), path))
-    with publishing.turn_at(path):
+    with publishing.file_lock(path):
         second.start()
         second.join(0.3)
         assert second.is_alive() and not path.exists()
