@@ -13,18 +13,20 @@ from dwtools.dialects import Expression, same, workspace_for
 from dwtools.display import Result
 from dwtools.mapping.conform import named_by
 from dwtools.mapping.mapped import mapped_tables
-from dwtools.mapping.model import Goal, MappingError
+from dwtools.mapping.model import KEY_TEXT, MappingError, SourceTable, TargetTable
 from dwtools.mapping.options import ConsolidateOptions
-from dwtools.mapping.stage import Reading, Stage, read_sources
+from dwtools.mapping.stage import SourceRows, Stage, read_sources
 from dwtools.mapping.values import MARKS, is_marked, is_whole_key
 from dwtools.tables.conversion.text import ParseFormat
 from dwtools.tables.sensitive import naming
 from dwtools.tables.staged import REASON
 
+_Received = dict[tuple[str, str, str], sa.FromClause]  # conformed rows, by target table, source and source table
+
 
 @dataclass(frozen=True)
 class Flow:
-    """From one source table to one target table."""
+    """The rows that go from one source table to one target table."""
 
     source: str
     target: str
@@ -59,13 +61,13 @@ class MappingCheck(Result):
         if self.problems:
             return f"{self.mapping}: {plural(len(self.problems), 'problem')}. The first is in {self.problems[0]}"
         unused = sum(map(len, (self.unused or {}).values()))
-        said = [
-            f"{plural(sum(flow.rows for flow in self.flows), 'row')} for "
-            + plural(len({flow.target for flow in self.flows}), "table"),
-            *[f"{plural(self.unconformed, 'value')} cannot be conformed"] * bool(self.unconformed),
-            f"{plural(unused, 'source column')} and {plural(len(self.unused_tables), 'table')} unused",
-            f"{plural(len(self.sourceless), 'target column')} without a source",
-        ]
+        rows = sum(flow.rows for flow in self.flows)
+        tables = len({flow.target for flow in self.flows})
+        said = [f"{plural(rows, 'row')} for {plural(tables, 'table')}"]
+        if self.unconformed:
+            said.append(f"{plural(self.unconformed, 'value')} cannot be conformed")
+        said.append(f"{plural(unused, 'source column')} and {plural(len(self.unused_tables), 'table')} unused")
+        said.append(f"{plural(len(self.sourceless), 'target column')} without a source")
         return f"{self.mapping}: {'; '.join(said)}"
 
 
@@ -79,58 +81,78 @@ def check_mapping(
     except MappingError as error:
         return MappingCheck(label, error.problems)
     stage = tables[0].stage
-    goals = [table.goal for table in tables]
+    target_tables = [table.goal for table in tables]
     with naming(tables):
-        found = read_sources(stage.sources, goals, lambda goal, feed: ParseFormat())
+        found = read_sources(stage.sources, target_tables, lambda target_table, source_table: ParseFormat())
     if found.problems:
         return MappingCheck(label, tuple(dict.fromkeys(found.problems)))
-    flows = _flows(goals, found)
-    unfed = {name: lacking for name, lacking, _ in _unfed(goals) if lacking}
-    sourceless = tuple(name for name, _, is_fed in _unfed(goals) if not is_fed)
-    return MappingCheck(label, (), tuple(flows), tuple(_unread(stage, found)), _unused(goals, found), unfed, sourceless)
+    coverage = list(_coverage(target_tables))
+    return MappingCheck(
+        mapping=label,
+        problems=(),
+        flows=tuple(_flows(target_tables, found)),
+        unused_tables=tuple(_unused_tables(stage, found)),
+        unused=_unused_columns(target_tables, found),
+        unfed={name: lacking for name, lacking, _ in coverage if lacking},
+        sourceless=tuple(name for name, _, has_source in coverage if not has_source),
+    )
 
 
-def _flows(goals: Sequence[Goal], found: Reading) -> Iterator[Flow]:
+def _flows(target_tables: Sequence[TargetTable], found: SourceRows) -> Iterator[Flow]:
     with workspace_for() as workspace:
-        parts = [(goal, part) for goal in goals for part in found.rows[goal.name]]
-        read = {(g.name, *p.feed.identity): workspace.receive(p.rows.schema, p.rows.batches()) for g, p in parts}
-        for goal, part in parts:
-            rows = read[(goal.name, *part.feed.identity)]
-            source = part.feed.identity[0]
-            texts = {column.name: rows.c[f"t{i}"] for i, column in enumerate(goal.given)}
-            versions = sa.select(*texts.values()).where(rows.c[REASON].is_(None)).distinct().subquery()
-            twice = sa.select(versions.c.t2).group_by(versions.c.t2).having(sa.func.count() > 1).subquery()
-            is_disputed = sa.exists().where(same(twice, rows, ["t2"]))
-            tests: dict[str, Expression] = {goal.key.name: rows.c[REASON].is_not(None) | is_disputed}
-            for field in (field for field in goal.fields if not field.is_key):
-                text = texts[field.name]
-                tests[field.name] = sa.or_(*(is_marked(text, mark) for mark in MARKS))
-                if table := part.feed.parents.get(field.name):
-                    parents = read[str(field.parent), source, table].alias()
-                    tests[field.name] |= is_whole_key(text) & ~sa.exists().where(parents.c.t2 == text)
+        parts = [(target_table, part) for target_table in target_tables for part in found.rows[target_table.name]]
+        received: _Received = {}
+        for target_table, part in parts:
+            received[target_table.name, *part.source_table.identity] = workspace.receive(
+                part.rows.schema, part.rows.batches()
+            )
+        for target_table, part in parts:
+            rows = received[target_table.name, *part.source_table.identity]
+            tests = _hold_tests(rows, target_table, part.source_table, received)
             counts = {name: count for name, test in tests.items() if (count := workspace.count(rows, test))}
-            yield Flow(part.feed.label, goal.name, part.rows.count(), counts)
+            yield Flow(part.source_table.label, target_table.name, part.rows.count(), counts)
 
 
-def _unread(stage: Stage, found: Reading) -> Iterator[str]:
+def _hold_tests(
+    rows: sa.FromClause, target_table: TargetTable, source_table: SourceTable, received: _Received
+) -> dict[str, Expression]:
+    """Return, for each target column, whether a load would hold a row for its value there."""
+    texts = {column.name: rows.c[f"t{i}"] for i, column in enumerate(target_table.conformed_columns)}
+    versions = sa.select(*texts.values()).where(rows.c[REASON].is_(None)).distinct().subquery()
+    twice = sa.select(versions.c[KEY_TEXT]).group_by(versions.c[KEY_TEXT]).having(sa.func.count() > 1).subquery()
+    is_disputed = sa.exists().where(same(twice, rows, [KEY_TEXT]))
+    tests: dict[str, Expression] = {target_table.key.name: rows.c[REASON].is_not(None) | is_disputed}
+    source, _ = source_table.identity
+    for field in target_table.attributes:
+        text = texts[field.name]
+        tests[field.name] = sa.or_(*(is_marked(text, mark) for mark in MARKS))
+        if table := source_table.parents.get(field.name):
+            parents = received[str(field.parent), source, table].alias()
+            tests[field.name] |= is_whole_key(text) & ~sa.exists().where(parents.c[KEY_TEXT] == text)
+    return tests
+
+
+def _unused_tables(stage: Stage, found: SourceRows) -> Iterator[str]:
     for name, source in stage.sources.items():
         read = {source.table(table).label.lower() for own, table in found.names if own == name}
         yield from (f"{name}:{table}" for table in source.names() if source.table(table).label.lower() not in read)
 
 
-def _unused(goals: Sequence[Goal], found: Reading) -> dict[str, list[str]]:
+def _unused_columns(target_tables: Sequence[TargetTable], found: SourceRows) -> dict[str, list[str]]:
     left = {table: [name for name in names if not is_ours(name)] for table, names in found.names.items()}
     with workspace_for() as workspace:
-        for feed in (feed for goal in goals for feed in goal.feeds if (feed.source, feed.table) in left):
-            named = {name for rule in feed.rules.values() for name in named_by(workspace, rule)}
-            left[feed.source, feed.table] = [name for name in left[feed.source, feed.table] if not find(name, named)]
+        for target_table in target_tables:
+            for source_table in target_table.feeds:
+                table = (source_table.source, source_table.table)
+                if table in left:
+                    named = {name for rule in source_table.rules.values() for name in named_by(workspace, rule)}
+                    left[table] = [name for name in left[table] if not find(name, named)]
     return {":".join(table): names for table, names in left.items() if names}
 
 
-def _unfed(goals: Sequence[Goal]) -> Iterator[tuple[str, list[str], bool]]:
-    """A default counts as a source."""
-    for goal in goals:
-        for field in goal.fields:
-            rules = ((feed, feed.rules.get(field.name)) for feed in goal.feeds if not field.default)
-            lacking = [feed.label for feed, rule in rules if not (rule and (rule.has_input or rule.default))]
-            yield f"{goal.name}.{field.name}", lacking, len(lacking) < len(goal.feeds)
+def _coverage(target_tables: Sequence[TargetTable]) -> Iterator[tuple[str, list[str], bool]]:
+    """Yield each target column, the source tables that give it nothing, and whether any gives it something."""
+    for target_table in target_tables:
+        for field in target_table.fields:
+            lacking = [source_table.label for source_table in target_table.feeds if not source_table.gives(field)]
+            yield f"{target_table.name}.{field.name}", lacking, len(lacking) < len(target_table.feeds)

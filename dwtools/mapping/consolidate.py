@@ -35,9 +35,8 @@ class Consolidation(Result):
 
     def __str__(self) -> str:
         results = self.tables.values()
-        totals = {
-            n: sum(getattr(r, n) for r in results) for n in ("inserted", "updated", "deleted", "held", "rejected")
-        }
+        names = ("inserted", "updated", "deleted", "held", "rejected")
+        totals = {name: sum(getattr(result, name) for result in results) for name in names}
         counts = [f"{count:,} {name}" for name, count in totals.items() if count] or ["no changes"]
         if pairs := sum(r.found.doubtful.count() for r in results if isinstance(r, DedupeLoad)):
             counts.append(f"{plural(pairs, 'pair')} to review")
@@ -75,8 +74,9 @@ def consolidate(
     if any(kinds[step.kind].options.check(step.name, step.given).dry_run for step in steps):
         raise ConfigError("A table's references need its parents loaded, so there is no dry run. Use dw.check_mapping.")
     with ExitStack() as held:
-        for rows in (step.rows for step in steps if step.rows):
-            held.enter_context(rows.sharing())
+        for step in steps:
+            if step.rows:
+                held.enter_context(step.rows.sharing())
         for step in steps:
             source = step.rows or warehouse.table(RECORDS.format(step.name))
             results[step.name] = kinds[step.kind].load(source, warehouse.table(step.name), step.given)

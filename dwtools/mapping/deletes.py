@@ -14,7 +14,7 @@ from dwtools.loading.batch import REJECTED, Batch
 from dwtools.loading.changeset import Change, ChangeSet, guard
 from dwtools.loading.target import Target
 from dwtools.mapping.mapped import Mapped
-from dwtools.mapping.model import IDENTITY, OWN_KEY, SOURCE, TABLE, Goal
+from dwtools.mapping.model import IDENTITY, KEY_TEXT, OWN_KEY, SOURCE, TABLE, TargetTable
 from dwtools.mapping.options import ConsolidateOptions
 from dwtools.mapping.references import record_column
 from dwtools.tables.database import locate, table_name
@@ -23,28 +23,37 @@ from dwtools.tables.staged import BAD_KEY, REASON
 Counts = dict[tuple[str, str], int]  # by source and table
 
 
-class Absences:
+class SourceDeletes:
+    """The deletes of one load. Its planner calls `survey`, then `add_deletes`, and then `guard`."""
+
     def __init__(self, workspace: Workspace, source: Mapped, options: ConsolidateOptions) -> None:
         self.workspace = workspace
         self.source = source
         self.options = options
 
     def policy(self, name: str | None) -> str:
-        """A database's table is complete, but a file may hold only the news."""
+        """Return what becomes of the rows that a source lacks: "delete", "keep", or "ask", which halts."""
         sources = self.source.stage.sources
-        if (source := sources.get(find(name or "", sources) or "")) is None:
+        source = sources.get(find(name or "", sources) or "")
+        if source is None:  # it is read no more
             return "keep" if find(name or "", self.options.retired) else "delete"
-        return source.missing or self.options.missing or ("ask" if isinstance(source.home, Path) else "delete")
+        if stated := source.missing or self.options.missing:
+            return stated
+        # A database's table is complete, but a file may be incremental.
+        return "ask" if isinstance(source.home, Path) else "delete"
 
     def survey(self, batch: Batch, target: Target) -> None:
-        """A source table with a row whose key cannot be read deletes nothing, since that may be any row."""
+        """Count the stored rows of each source table, and note which source tables may delete theirs.
+
+        One that has a row whose key cannot be read deletes nothing, since that may be any row.
+        """
         self._batch = batch
         self._target = target
         rows = batch.rows
         self.stored = self._counted(target.snapshot(self.workspace, [SOURCE, TABLE], None))
         unsure = self._counted(rows, batch.is_suspended, rows.c[BAD_KEY], ~rows.c.get(REJECTED, sa.false()))
-        self._complete = [feed for feed in self.stored if self.policy(feed[0]) == "delete" and feed not in unsure]
-        self._unsure = [feed for feed in unsure if self.policy(feed[0]) != "keep"]
+        self._complete = [each for each in self.stored if self.policy(each[0]) == "delete" and each not in unsure]
+        self._unsure = [each for each in unsure if self.policy(each[0]) != "keep"]
 
     def _counted(self, rows: sa.FromClause, *where: Expression) -> Counts:
         parts = rows.c[SOURCE.name], rows.c[TABLE.name]
@@ -58,10 +67,11 @@ class Absences:
         return sa.or_(sa.false(), *tests)
 
     def stays(self, stored: sa.FromClause) -> Expression:
+        """Return whether a stored row stays: the batch has it, or its source table deletes nothing."""
         return ~self._is_complete(stored) | sa.exists().where(same(self._batch.rows, stored, IDENTITY))
 
-    def deleting(self, planned: ChangeSet, target: Target) -> ChangeSet:
-        """A change set that deleted no absent row, with those that are to go."""
+    def add_deletes(self, planned: ChangeSet, target: Target) -> ChangeSet:
+        """Return a change set, which has deleted no absent row so far, with the deletes of those that are to go."""
         self._lost: Counts = {}
         self._asked: Counts = {}
         if planned.lacking is None or not planned.absent:
@@ -69,65 +79,89 @@ class Absences:
         lacking = self.workspace.keep(planned.lacking)
         counts = self._counted(lacking)
         self._gone = self.workspace.keep(sa.select(lacking).where(self._is_complete(lacking)))
-        self._lost = {feed: count for feed, count in counts.items() if feed in self._complete}
-        self._asked = {f: n for f, n in counts.items() if self.policy(f[0]) == "ask" and f not in self._unsure}
-        keys = Rows(self.workspace, sa.select(*(self._gone.c[c.name] for c in IDENTITY)).distinct(), IDENTITY)
+        for source_table, count in counts.items():
+            if source_table in self._complete:
+                self._lost[source_table] = count
+            if self.policy(source_table[0]) == "ask" and source_table not in self._unsure:
+                self._asked[source_table] = count
+
+        changes = planned.changes
         lost = sum(self._lost.values())
-        deletes = [Change("delete", target.name, keys, tuple(c.name for c in IDENTITY), lost)] * bool(lost)
-        absent = sum(counts.get(feed, 0) for feed in self._unsure or self._asked)
-        is_kept = lacking.c[SOURCE.name].in_([name for name, _ in counts if self.policy(name) == "keep"] or [""])
+        if lost:
+            keys = Rows(self.workspace, sa.select(*(self._gone.c[c.name] for c in IDENTITY)).distinct(), IDENTITY)
+            changes = (Change("delete", target.name, keys, tuple(c.name for c in IDENTITY), lost), *changes)
+        absent = sum(counts.get(source_table, 0) for source_table in self._unsure or self._asked)
+        keeping = [name for name, _ in counts if self.policy(name) == "keep"]
+        is_kept = lacking.c[SOURCE.name].in_(keeping or [""])
         shown = sa.select(lacking).where(~sa.func.coalesce(is_kept, False))
-        changes = (*deletes, *planned.changes)
         return replace(planned, changes=changes, deleted=planned.deleted + lost, absent=absent, lacking=shown)
 
     def guard(self) -> None:
-        """One source that came empty may be a small share of all."""
+        """Apply the delete guard to each source table, since one that came empty may be a small share of all."""
         given = self._counted(self._batch.good) if self._lost else {}
-        for feed, lost in (self._asked | self._lost).items():
-            self._judge(self._target, feed, self.stored[feed], given.get(feed, 0), lost, self.options.max_delete)
+        for source_table, lost in (self._asked | self._lost).items():
+            self._guard_one(
+                self._target,
+                source_table,
+                self.stored[source_table],
+                given.get(source_table, 0),
+                lost,
+                self.options.max_delete,
+            )
         if self._lost:
-            self._keep_parents(self._target)
+            self._halt_if_orphaning(self._target)
 
-    def _judge(self, table: Target, feed: tuple[str, str], before: int, given: int, lost: int, limit: float) -> None:
-        if lost and self.policy(feed[0]) == "ask":
+    def _guard_one(
+        self, table: Target, source_table: tuple[str, str], before: int, given: int, lost: int, limit: float
+    ) -> None:
+        name = ":".join(source_table) if all(source_table) else "elsewhere"
+        if lost and self.policy(source_table[0]) == "ask":
             raise HaltError(
-                f"{table.name} was not changed: {':'.join(feed)} lacks {plural(lost, 'row')}. If its files are "
+                f"{table.name} was not changed: {':'.join(source_table)} lacks {plural(lost, 'row')}. If its files are "
                 'complete, set missing="delete" to delete them. If they hold only the news, set missing="keep".',
                 option="missing",
             )
-        label: Any = f"{table.name}, as it is filled from {':'.join(feed) if all(feed) else 'elsewhere'},"
+        label: Any = f"{table.name}, as it is filled from {name},"
         guard(label, before, given, lost, limit)
 
-    def _keep_parents(self, target: Target) -> None:
-        """Rows that others refer to go only if those are loaded in the same run, and will pass their own guard."""
+    def _halt_if_orphaning(self, target: Target) -> None:
+        """Halt if other tables refer to the rows that are to go.
+
+        That is allowed only if those tables are loaded in the same run, and will pass their own guards.
+        """
         source = self.source
-        own = self.source.goal.name
+        own = source.goal.name
         keys = sa.select(self._gone.c[target.spelling(source.key_of(own).name)])
-        for goal in (goal for goal in source.stage.mapping.goals.values() if own in goal.parents):
-            child = Target.open(target.session, *locate(target.session, table_name(source.table_of(goal.name))))
-            for field in (field for field in goal.references if field.parent == own):
-                name = child.spelling(record_column(field).name if own in source.merged else field.name)
+        for referring in source.stage.mapping.goals.values():
+            if own not in referring.parents:
+                continue
+            child = Target.open(target.session, *locate(target.session, table_name(source.table_of(referring.name))))
+            for field in referring.references_to([own]):
+                name = child.spelling(record_column(field).name if own in source.deduplicated else field.name)
                 rows = child.snapshot(self.workspace, [Column(name, INTEGER)], None)
-                if not (count := self.workspace.count(rows, rows.c[name].in_(keys))):
+                count = self.workspace.count(rows, rows.c[name].in_(keys))
+                if not count:
                     continue
                 left = f"{plural(count, 'row')} of {child.name}"
                 said = f"{target.name} was not changed: that would leave {left} referring to nothing."
-                if not source.stage.is_shared_by(goal):
+                if not source.stage.is_shared_by(referring):
                     raise HaltError(f"{said} Load the mapping's tables together.")
                 try:
-                    self._guard_ahead(goal, child)
+                    self._guard_ahead(referring, child)
                 except HaltError as error:
                     raise error.reword(f"{said} {error}") from None
 
-    def _guard_ahead(self, goal: Goal, table: Target) -> None:
+    def _guard_ahead(self, target_table: TargetTable, table: Target) -> None:
+        """Halt now if the delete guard would halt another of the mapping's tables later."""
         workspace = self.workspace
         stage = self.source.stage
+        limit = stage.max_delete[target_table.name]
         stored = workspace.keep(sa.select(table.snapshot(workspace, IDENTITY, None)))
         before = self._counted(stored)
-        for part in stage.rows(goal, self.source.recall):
+        for part in stage.rows(target_table, self.source.last_format):
             fresh = workspace.receive(part.rows.schema, part.rows.batches())
-            feed = part.feed.identity
-            if self.policy(feed[0]) != "keep" and not workspace.any(fresh, fresh.c[REASON].is_not(None)):
-                is_given = sa.exists().where(fresh.c.t2.is_not_distinct_from(stored.c[OWN_KEY.name]))
-                lost = self._counted(stored, ~is_given).get(feed, 0)
-                self._judge(table, feed, before.get(feed, 0), part.rows.count(), lost, stage.max_delete[goal.name])
+            source_table = part.source_table.identity
+            if self.policy(source_table[0]) != "keep" and not workspace.any(fresh, fresh.c[REASON].is_not(None)):
+                is_given = sa.exists().where(fresh.c[KEY_TEXT].is_not_distinct_from(stored.c[OWN_KEY.name]))
+                lost = self._counted(stored, ~is_given).get(source_table, 0)
+                self._guard_one(table, source_table, before.get(source_table, 0), part.rows.count(), lost, limit)

@@ -16,7 +16,7 @@ _EXTREMES = ("greatest", "least")
 
 
 def inputs_of(workspace: Workspace, text: str) -> list[str]:
-    """The names in an expression. It is parsed alone, so that it cannot reach out of its brackets."""
+    """Return the names in an expression. It is parsed alone, so that it cannot reach out of its brackets."""
     found = [_parsed(workspace, sql) for sql in (f"SELECT {text}\n", f"SELECT (\n{text}\n)")]
     if any(parsed["error"] or len(parsed["statements"]) != 1 for parsed in found):
         reason = f" ({found[0]['error_message']})" if found[0].get("error_type") == "parser" else ""
@@ -28,7 +28,7 @@ def inputs_of(workspace: Workspace, text: str) -> list[str]:
 
 
 def ordered_in(workspace: Workspace, text: str) -> set[str]:
-    """In lower case, the names that an expression compares by order, just as they are."""
+    """Return, in lower case, the names that an expression compares by order, just as they are."""
     found = set()
     for node in _nodes(_parsed(workspace, f"SELECT (\n{text}\n)")):
         if re.search("LESSTHAN|GREATERTHAN|BETWEEN", node["type"]) or node.get("function_name") in _EXTREMES:
@@ -37,11 +37,12 @@ def ordered_in(workspace: Workspace, text: str) -> set[str]:
 
 
 def _operands(tree: Any, is_top: bool = True) -> Iterator[dict[str, Any]]:
+    """Yield the expressions that are directly beneath a node of DuckDB's parse tree."""
     if isinstance(tree, dict) and "class" in tree and not is_top:
         yield tree
-        return
-    for part in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list) else ():
-        yield from _operands(part, False)
+    elif isinstance(tree, dict | list):
+        for part in tree.values() if isinstance(tree, dict) else tree:
+            yield from _operands(part, is_top=False)
 
 
 def _parsed(workspace: Workspace, sql: str) -> Any:
@@ -54,15 +55,15 @@ def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
         yield from _nodes(node)
 
 
-def refusal(workspace: Workspace, rows: sa.FromClause, text: str) -> str | None:
-    """Why an expression cannot be worked out for such rows, if it cannot."""
+def binding_error(workspace: Workspace, rows: sa.FromClause, text: str) -> str | None:
+    """Return why an expression cannot be worked out for such rows, if it cannot."""
     try:
-        workspace.schema(sa.select(sa.literal_column("1")).select_from(rows).where(attempt(text).is_(None)))
+        workspace.schema(sa.select(sa.literal_column("1")).select_from(rows).where(try_expression(text).is_(None)))
     except EngineError as error:
         return re.sub(r"^.*?(Binder|Catalog) Error: ", "", str(error))
     return None
 
 
-def attempt(text: str) -> Expression:
-    """A list of the expression's one value, or NULL in a row where it fails."""
+def try_expression(text: str) -> Expression:
+    """Return a list of the expression's one value, or NULL in a row where it fails."""
     return sa.Function("try", sa.func.list_value(sa.literal_column(f"(\n{text}\n)")))

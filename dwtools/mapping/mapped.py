@@ -13,10 +13,11 @@ from dwtools.core.names import find, suggest
 from dwtools.core.sensitive import Sensitive
 from dwtools.core.types import INTEGER, TEXT, Column
 from dwtools.dialects import Raw, Workspace, cast
-from dwtools.mapping.model import OWN_KEY, RECORD_KEY, RECORDS, Goal, MappingError
+from dwtools.mapping.conform import ConformedRows
+from dwtools.mapping.model import OWN_KEY, RECORD_KEY, RECORDS, Mapping, MappingError, Rule, SourceTable, TargetTable
 from dwtools.mapping.options import ConsolidateOptions
 from dwtools.mapping.sources import sources_of
-from dwtools.mapping.stage import Conformed, Recall, Stage
+from dwtools.mapping.stage import FormatLookup, Stage
 from dwtools.mapping.structure import read_mapping
 from dwtools.tables import Database, File, Table
 from dwtools.tables.conversion.text import ParseFormat
@@ -26,25 +27,30 @@ from dwtools.tables.table import Reading
 
 
 class Mapped(Table):
-    def __init__(self, stage: Stage, goal: Goal, merged: frozenset[str], recall: Recall | None = None) -> None:
-        """`merged` are the mapping's tables that are deduplicated."""
+    def __init__(
+        self,
+        stage: Stage,
+        target_table: TargetTable,
+        deduplicated: frozenset[str],
+        last_format: FormatLookup | None = None,
+    ) -> None:
         self.stage = stage
-        self.goal = goal
-        self.merged = merged
+        self.goal = target_table
+        self.deduplicated = deduplicated  # the mapping's tables that are deduplicated
         self.label = stage.mapping.label
-        self.recall: Recall = recall or (lambda goal, feed: ParseFormat())
-        self.parts: list[Conformed] = []  # of the last reading
+        self.last_format: FormatLookup = last_format or (lambda target_table, source_table: ParseFormat())
+        self.parts: list[ConformedRows] = []  # of the last reading
         self.raw: sa.FromClause | None = None
 
-    def recalling(self, recall: Recall) -> "Mapped":
-        return Mapped(self.stage, self.goal, self.merged, recall)
+    def with_formats(self, last_format: FormatLookup) -> "Mapped":
+        return Mapped(self.stage, self.goal, self.deduplicated, last_format)
 
     def table_of(self, name: str) -> str:
-        """Where the rows of one of the mapping's tables go."""
-        return RECORDS.format(name) if name in self.merged else name
+        """Return where the rows of one of the mapping's tables go."""
+        return RECORDS.format(name) if name in self.deduplicated else name
 
     def key_of(self, name: str) -> Column:
-        return RECORD_KEY if name in self.merged else Column(self.stage.mapping.goals[name].key.name, INTEGER)
+        return RECORD_KEY if name in self.deduplicated else Column(self.stage.mapping.goals[name].key.name, INTEGER)
 
     @property
     def needs(self) -> tuple[str, ...]:
@@ -53,28 +59,33 @@ class Mapped(Table):
     def sharing(self) -> AbstractContextManager[None]:
         return self.stage.sharing(self.goal)
 
-    def following(self, sensitive: Sensitive) -> list[str]:
-        """The columns that are sensitive, or are made from a source column that is, or that goes to one."""
+    def sensitive_columns(self, sensitive: Sensitive) -> list[str]:
+        """Return the columns that are sensitive, or are made from a source column that is, or that goes to one."""
         if not sensitive:
             return []
         found = [field.name for field in self.goal.fields if field.name in sensitive]
-        goals = self.stage.mapping.goals.values()
-        for feed in self.goal.feeds:
-            alike = [own for goal in goals for own in goal.feeds if own.identity == feed.identity]
-            twins = (rule.column for own in alike for name, rule in own.rules.items() if name in sensitive)
-            hidden = sensitive | filter(None, twins)
-            if (source := self.stage.sources.get(feed.source)) and isinstance(source.home, Database):
-                with source.home.session() as session:
-                    hidden = with_derived(hidden, session, source.home.table(feed.table).relation)
-            for name, rule in feed.rules.items():
-                read = [rule.column, *(part.strip() for part in rule.column.split(","))]
-                in_sql = (re.search(rf"(?<!\w){re.escape(own)}(?!\w)", rule.expression, re.I) for own in hidden.names)
-                found += [name] * (any(own in hidden for own in read) or any(in_sql))
+        for source_table in self.goal.feeds:
+            hidden = self._sensitive_at_source(source_table, sensitive)
+            found += [name for name, rule in source_table.rules.items() if _reads_any(rule, hidden)]
         return list(dict.fromkeys(OWN_KEY.name if name == self.goal.key.name else name for name in found))
+
+    def _sensitive_at_source(self, source_table: SourceTable, sensitive: Sensitive) -> Sensitive:
+        """Add a source table's columns that go to a sensitive column of any table, and those derived from them."""
+        hidden = sensitive
+        for target_table in self.stage.mapping.goals.values():
+            for other in target_table.feeds:
+                if other.identity == source_table.identity:
+                    hidden |= [rule.column for name, rule in other.rules.items() if name in sensitive and rule.column]
+        source = self.stage.sources.get(source_table.source)
+        if source and isinstance(source.home, Database):
+            with source.home.session() as session:
+                hidden = with_derived(hidden, session, source.home.table(source_table.table).relation)
+        return hidden
 
     @contextmanager
     def open(self, workspace: Workspace, in_place: bool = False) -> Iterator[Reading]:
-        self.parts, columns = self.stage.rows(self.goal, self.recall), self.goal.given
+        self.parts = self.stage.rows(self.goal, self.last_format)
+        columns = self.goal.conformed_columns
         parts = {f"t{i}": TEXT for i in range(len(columns))} | {REASON: TEXT, RECORD: TEXT}
         schema = workspace.schema(sa.select(*(cast(None, type).label(name) for name, type in parts.items())))
         self.raw = workspace.receive(schema, (batch for part in self.parts for batch in part.rows.batches()))
@@ -82,41 +93,57 @@ class Mapped(Table):
         yield Reading.of(replace(staged, declared={column.name: column.type for column in columns}))
 
 
+def _reads_any(rule: Rule, sensitive: Sensitive) -> bool:
+    columns = [rule.column, *(part.strip() for part in rule.column.split(","))]
+    if any(name in sensitive for name in columns):
+        return True
+    return any(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", rule.expression, re.I) for name in sensitive.names)
+
+
 def mapped_tables(path: str | os.PathLike[str], options: ConsolidateOptions) -> list[Mapped]:
-    """Each after those that it refers to. It reads the workbook, and connects to nothing."""
+    """Read a workbook, and return its target tables, each after those that it refers to. It connects to nothing."""
     mapping = read_mapping(path)
-    for option, names in (("dedupe", options.dedupe), ("tables", options.tables)):
-        if stranger := next((name for name in names if not find(name, mapping.goals)), None):
-            hint = suggest(stranger, mapping.goals)
-            raise ConfigError(
-                f"{mapping.label} has no target table {stranger!r}, which {option}= names. {hint}",
-                option=option,
-                value=stranger,
-            )
-    merged = frozenset(name for name in mapping.goals if find(name, options.dedupe))
-    problems = [
-        f"{field.place}: {name} is deduplicated, so it cannot refer to itself. Move that to a target table of its own."
-        for name in sorted(merged)
-        for field in mapping.goals[name].references
-        if field.parent == name
-    ]
-    problems += [
-        f"{mapping.goals[taken].key.place}: {name} needs the name {taken} for its sources' rows. Rename that."
-        for name in sorted(merged)
-        if (taken := find(RECORDS.format(name), mapping.goals))
-    ]
-    if problems:
+    _refuse_unknown_tables(mapping, options)
+    deduplicated = frozenset(name for name in mapping.goals if find(name, options.dedupe))
+    if problems := list(_dedupe_problems(mapping, deduplicated)):
         raise MappingError(mapping.label, problems)
-    own = {name: options.tables.get(find(name, options.tables) or "", {}) for name in mapping.goals}
-    stated = {name: {"max_delete": own[name].get("max_delete", options.max_delete)} for name in own}
-    limits = {name: ConsolidateOptions.check(name, limit).max_delete for name, limit in stated.items()}
+    limits = {name: _max_delete(name, options) for name in mapping.goals}
     sources = sources_of(mapping.sources, options.sources, options.retired)
     stage = Stage(mapping, sources, limits)
-    return [Mapped(stage, goal, merged) for goal in mapping.goals.values()]
+    return [Mapped(stage, target_table, deduplicated) for target_table in mapping.goals.values()]
+
+
+def _refuse_unknown_tables(mapping: Mapping, options: ConsolidateOptions) -> None:
+    for option, names in (("dedupe", options.dedupe), ("tables", options.tables)):
+        if unknown := next((name for name in names if not find(name, mapping.goals)), None):
+            hint = suggest(unknown, mapping.goals)
+            raise ConfigError(
+                f"{mapping.label} has no target table {unknown!r}, which {option}= names. {hint}",
+                option=option,
+                value=unknown,
+            )
+
+
+def _dedupe_problems(mapping: Mapping, deduplicated: frozenset[str]) -> Iterator[str]:
+    for name in sorted(deduplicated):
+        for field in mapping.goals[name].references_to([name]):
+            yield (
+                f"{field.place}: {name} is deduplicated, so it cannot refer to itself. "
+                "Move that to a target table of its own."
+            )
+    for name in sorted(deduplicated):
+        if taken := find(RECORDS.format(name), mapping.goals):
+            place = mapping.goals[taken].key.place
+            yield f"{place}: {name} needs the name {taken} for its sources' rows. Rename that."
+
+
+def _max_delete(name: str, options: ConsolidateOptions) -> float:
+    limit = options.of_table(name).get("max_delete", options.max_delete)
+    return ConsolidateOptions.check(name, {"max_delete": limit}).max_delete
 
 
 def for_table(source: Table, options: ConsolidateOptions, name: str) -> Mapped:
-    """What a mapping, or its file, gives to the table of this name."""
+    """Return the rows that a mapping, or its file, gives to the table of this name."""
     if isinstance(source, Mapped):
         return source
     if not isinstance(source, File):

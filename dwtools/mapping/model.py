@@ -1,12 +1,16 @@
 """A mapping, as plain data."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from dwtools.core.errors import ConfigError
 from dwtools.core.types import INTEGER, TEXT, Column, Type
 
-SOURCE, TABLE, OWN_KEY = IDENTITY = tuple(Column(f"dw_source{end}", TEXT) for end in ("", "_table", "_key"))
+SOURCE = Column("dw_source", TEXT)
+TABLE = Column("dw_source_table", TEXT)
+OWN_KEY = Column("dw_source_key", TEXT)
+IDENTITY: tuple[Column, ...] = (SOURCE, TABLE, OWN_KEY)  # by which a row is known from one load to the next
+KEY_TEXT = f"t{IDENTITY.index(OWN_KEY)}"  # OWN_KEY in conformed rows, whose columns are t0, t1 and so on
 RECORD_KEY = Column("dw_record", INTEGER)  # of a row that is still to be merged with its duplicates
 RECORDS = "{}_records"
 OTHERS = "*"  # in a value map: any other value, or the value as it is
@@ -55,7 +59,7 @@ class Field:
     place: str
     is_key: bool = False
     parent: str | None = None  # the target table that it refers to
-    default: Rule | None = None  # for the feeds that say nothing of it
+    default: Rule | None = None  # for the source tables that say nothing of it
 
     @property
     def is_link(self) -> bool:
@@ -64,7 +68,7 @@ class Field:
 
 
 @dataclass(frozen=True)
-class Feed:
+class SourceTable:
     """What one source table gives to one target table."""
 
     source: str
@@ -76,7 +80,7 @@ class Feed:
 
     @property
     def identity(self) -> tuple[str, str]:
-        """As `dw_source` and `dw_source_table` spell it."""
+        """Its source and table, as `dw_source` and `dw_source_table` have them."""
         return self.source.lower(), self.table.lower()
 
     @property
@@ -87,42 +91,54 @@ class Feed:
     def place(self) -> str:
         return next(iter(self.rules.values())).place
 
+    def gives(self, field: Field) -> bool:
+        """Return whether its rows get a value in a target column. A default counts."""
+        rule = self.rules.get(field.name)
+        return bool(field.default or (rule and (rule.has_input or rule.default)))
+
 
 @dataclass(frozen=True)
-class Goal:
+class TargetTable:
     """A target table."""
 
     name: str
     fields: tuple[Field, ...]
-    feeds: tuple[Feed, ...]
+    feeds: tuple[SourceTable, ...]
 
     @property
     def key(self) -> Field:
         return next(field for field in self.fields if field.is_key)
 
     @property
+    def attributes(self) -> list[Field]:
+        return [field for field in self.fields if not field.is_key]
+
+    @property
     def references(self) -> list[Field]:
         return [field for field in self.fields if field.parent]
+
+    def references_to(self, tables: Collection[str]) -> list[Field]:
+        return [field for field in self.references if field.parent in tables]
+
+    @property
+    def conformed_columns(self) -> tuple[Column, ...]:
+        """The columns of its conformed rows, in which a reference is still the source's own key."""
+        own = (Column(field.name, TEXT if field.parent else field.type) for field in self.attributes)
+        return (*IDENTITY, *own)
 
     @property
     def parents(self) -> list[str]:
         return list(dict.fromkeys(f.parent for f in self.fields if f.parent and f.parent != self.name))
 
-    @property
-    def given(self) -> tuple[Column, ...]:
-        """The columns of its conformed rows, in which a reference is still the source's own key."""
-        own = (Column(f.name, TEXT if f.parent else f.type) for f in self.fields if not f.is_key)
-        return (*IDENTITY, *own)
-
 
 @dataclass(frozen=True)
 class Mapping:
     label: str
-    goals: dict[str, Goal]  # each after those that it refers to
+    goals: dict[str, TargetTable]  # each after those that it refers to
 
     @property
     def sources(self) -> list[str]:
-        named = [feed.source for goal in self.goals.values() for feed in goal.feeds]
+        named = [source_table.source for target_table in self.goals.values() for source_table in target_table.feeds]
         return list(dict.fromkeys(named))
 
 
@@ -131,5 +147,7 @@ class MappingError(ConfigError):
 
     def __init__(self, label: str, problems: Iterable[str]) -> None:
         self.problems = tuple(dict.fromkeys(problems))
-        more = [f"There are {len(self.problems) - _SHOWN} more. See dw.check_mapping."] * (len(self.problems) > _SHOWN)
-        super().__init__("\n".join([*(f"{label}, {problem}" for problem in self.problems[:_SHOWN]), *more]))
+        lines = [f"{label}, {problem}" for problem in self.problems[:_SHOWN]]
+        if len(self.problems) > _SHOWN:
+            lines.append(f"There are {len(self.problems) - _SHOWN} more. See dw.check_mapping.")
+        super().__init__("\n".join(lines))

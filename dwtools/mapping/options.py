@@ -1,18 +1,23 @@
-"""What a consolidation can be told."""
+"""The options of `dw.consolidate`."""
 
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
 from dwtools.config.options import Names
+from dwtools.core.names import find
 from dwtools.loading.options import QUALITY_OPTIONS, LoadOptions
 
 
 def _by_table(given: Any) -> Any:
-    """Names alone ask for the defaults."""
-    if isinstance(given, str | list | tuple):
-        return {name: {} for name in ([given] if isinstance(given, str) else given)}
-    return {n: {} if own in (None, True) else own for n, own in given.items()} if isinstance(given, dict) else given
+    """Return `dedupe=` as options by table. A name alone asks for the defaults."""
+    if isinstance(given, str):
+        return {given: {}}
+    if isinstance(given, list | tuple):
+        return {name: {} for name in given}
+    if isinstance(given, dict):
+        return {name: {} if own in (None, True) else own for name, own in given.items()}
+    return given
 
 
 class ConsolidateOptions(LoadOptions):
@@ -23,6 +28,10 @@ class ConsolidateOptions(LoadOptions):
     retired: Names = ()
     dedupe: Annotated[dict[str, dict[str, Any]], BeforeValidator(_by_table)] = Field(default_factory=dict)
     tables: dict[str, dict[str, Any]] = Field(default_factory=dict, exclude=True)
+
+    def of_table(self, name: str) -> dict[str, Any]:
+        """Return the options that `tables=` gives to one target table."""
+        return self.tables.get(find(name, self.tables) or "", {})
 
     @property
     def lasting(self) -> dict[str, Any]:

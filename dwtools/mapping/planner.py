@@ -20,18 +20,19 @@ from dwtools.loading.merge_planner import MergePlanner
 from dwtools.loading.suspense.retry import value_in
 from dwtools.loading.target import Target
 from dwtools.mapping.binding import Binding
-from dwtools.mapping.crosswalk import TARGET_KEY, Crosswalk
-from dwtools.mapping.deletes import Absences
+from dwtools.mapping.crosswalk import TARGET_KEY, Crosswalk, assign_keys
+from dwtools.mapping.deletes import SourceDeletes
 from dwtools.mapping.mapped import Mapped, for_table
-from dwtools.mapping.model import IDENTITY, SOURCE, Feed, Goal
+from dwtools.mapping.model import IDENTITY, SOURCE, SourceTable, TargetTable
 from dwtools.mapping.options import ConsolidateOptions
-from dwtools.mapping.references import following, hold_descendants, keys_of, look_up, record_column
+from dwtools.mapping.references import hold_descendants, look_up, moved_references, parent_keys, record_column
 from dwtools.mapping.values import FAILED, UNMAPPED, UNREADABLE, is_marked
 from dwtools.tables import Table
 from dwtools.tables.conversion.text import ParseFormat
 from dwtools.tables.sensitive import sensitive_at
 from dwtools.tables.staged import NUMBER, REASON, UNSPLIT
 
+_Parents = dict[str, sa.FromClause]  # by target table, its `parent_keys`
 _WHY = {
     FAILED: "The expression for column {name!r} failed. Correct the row, or the mapping.",
     UNMAPPED: "Column {name!r} has a value that its value map lacks. Add it to the map, or correct the row.",
@@ -51,28 +52,24 @@ class ConsolidationPlanner(MergePlanner):
         options: ConsolidateOptions,
         check: Verification | None,
     ) -> None:
-        mapped = for_table(source, options, attempt.entry.table_name).recalling(self._parse_format)
-        followers = mapped.following(sensitive_at(attempt.ledger.session) | options.sensitive)
-        settled = {"key": tuple(column.name for column in IDENTITY), "cursor": False}
-        settled |= {"types": {column.name: column.type for column in mapped.goal.given}}
-        settled |= {"sensitive": (*options.sensitive, *map(Anywhere, followers))}
-        super().__init__(workspace, attempt, mapped, options.model_copy(update=settled), check)
-        self.goal = mapped.goal
+        mapped = for_table(source, options, attempt.entry.table_name).with_formats(self._parse_format)
+        super().__init__(workspace, attempt, mapped, _load_options(options, mapped, attempt), check)
+        self.target_table = mapped.goal
         self.retired = [name.lower() for name in options.retired]
         self.binding = Binding(attempt.ledger, mapped)
-        self.absences = Absences(workspace, mapped, options)
+        self.source_deletes = SourceDeletes(workspace, mapped, options)
 
-    def _parse_format(self, goal: Goal, feed: Feed) -> ParseFormat:
-        return self.binding.parse_format(goal, feed)
+    def _parse_format(self, target_table: TargetTable, source_table: SourceTable) -> ParseFormat:
+        return self.binding.parse_format(target_table, source_table)
 
     @property
     def memory(self) -> dict[str, Any]:
-        return self.binding.memory
+        return self.binding.next_state()
 
     def reads_again(self, held: sa.FromClause) -> Expression:
         source = value_in(held, SOURCE.name)
         names = [name for (name,) in self.workspace.fetch(sa.select(source).distinct())]
-        kept = [name for name in names if self.absences.policy(name) == "keep"]
+        kept = [name for name in names if self.source_deletes.policy(name) == "keep"]
         return sa.func.coalesce(source, "").not_in(kept)
 
     def gives_up(self, held: sa.FromClause) -> Expression:
@@ -81,20 +78,20 @@ class ConsolidationPlanner(MergePlanner):
     def mark(
         self, rows: sa.FromClause, columns: Sequence[Column], extract: ExtractPlan
     ) -> tuple[sa.FromClause, list[str]]:
-        """A marked value is never stored, unless a steward has corrected it."""
+        """Hold the rows with a marked value, such as #UNMAPPED. It is never stored, unless a steward corrects it."""
         raw = self.source.raw
-        faults = []
         assert raw is not None
-        rules = [(name, rule) for feed in self.goal.feeds for name, rule in feed.rules.items()]
-        made = {name for name, rule in rules if rule.expression or rule.pairs}
-        for i, (given, column) in enumerate(zip(self.goal.given, columns, strict=True)):
-            value = rows.c[column.name]
-            is_text = given.type == TEXT
-            text = value if is_text else sa.case((value.is_(None) & rows.c[REASON].is_not(None), raw.c[f"t{i}"]))
-            if given.name in made or not is_text:
-                faults += [
-                    (is_marked(text, m), why.format(name=column.name, type=given.type)) for m, why in _WHY.items()
-                ]
+        rules = [(name, rule) for source_table in self.target_table.feeds for name, rule in source_table.rules.items()]
+        derived = {name for name, rule in rules if rule.expression or rule.pairs}
+        faults = []
+        for i, (given, column) in enumerate(zip(self.target_table.conformed_columns, columns, strict=True)):
+            if given.type == TEXT and given.name not in derived:  # plain copies are never marked
+                continue
+            text: Expression = rows.c[column.name]
+            if given.type != TEXT:  # a mark fits no other type, so it is only in the raw text
+                text = sa.case((text.is_(None) & rows.c[REASON].is_not(None), raw.c[f"t{i}"]))
+            for mark, why in _WHY.items():
+                faults.append((is_marked(text, mark), why.format(name=column.name, type=given.type)))
         if not faults:
             return rows, []
         reason = sa.case((rows.c[UNSPLIT], rows.c[REASON]), *faults, else_=rows.c[REASON])
@@ -102,65 +99,91 @@ class ConsolidationPlanner(MergePlanner):
         return self.workspace.keep(replacing(rows, REASON, reason).select_from(joined)), []
 
     def merge(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
-        workspace = self.workspace
-        goal = self.goal
-        absences = self.absences
-        absences.survey(batch, target)
+        """Give the rows their target keys and references, and merge them. Each source table decides its own deletes."""
+        self.source_deletes.survey(batch, target)
+        self._refuse_other_sources(target)
+        crosswalk = self._assign_keys(batch, target)
+        parents = self._parent_keys(target)
+        keyed = self._with_target_keys(batch, target, crosswalk, parents)
+        planned = super().merge(conformed, keyed, target, False)
+        planned = self.source_deletes.add_deletes(planned, target)
+        planned = self._add_crosswalk(planned, keyed, crosswalk)
+        return self._follow_clusters(planned, target, parents)
+
+    def _refuse_other_sources(self, target: Target) -> None:
         if not self.options.adopt or self.verification:
-            self.binding.claim(target, [feed for feed in absences.stored if feed[0] not in self.retired])
-        key = self.source.key_of(goal.name)
-        crosswalk = Crosswalk(workspace, target, replace(key, name=target.spelling(key.name)), batch.good)
-        keys = {name: keys_of(workspace, target.session, self.source, name) for name in goal.parents}
-        keyed = self._keyed(batch, target, crosswalk, keys)
-        planned = absences.deleting(super().merge(conformed, keyed, target, False), target)
+            stored = [(source, table) for source, table in self.source_deletes.stored if source not in self.retired]
+            self.binding.refuse_changes(target, stored)
+
+    def _assign_keys(self, batch: Batch, target: Target) -> Crosswalk:
+        key = self.source.key_of(self.target_table.name)
+        return assign_keys(self.workspace, target, replace(key, name=target.spelling(key.name)), batch.good)
+
+    def _parent_keys(self, target: Target) -> _Parents:
+        names = self.target_table.parents
+        return {name: parent_keys(self.workspace, target.session, self.source, name) for name in names}
+
+    def _with_target_keys(self, batch: Batch, target: Target, crosswalk: Crosswalk, parents: _Parents) -> Batch:
+        """Return the batch with target keys, for its rows and in their references.
+
+        The lookups use the columns' names as the mapping has them, and the batch those of the stored table.
+        """
+        key = self.source.key_of(self.target_table.name)
+        known = crosswalk.keys
+        names = [column.name for column in self.target_table.conformed_columns]
+        in_mapping = {target.spelling(name): name for name in reversed(names)}
+        select = sa.select(
+            *(column.label(in_mapping.get(column.name, column.name)) for column in batch.rows.c),
+            known.c[TARGET_KEY.name].label(key.name),
+        )
+        joined = batch.rows.outerjoin(known, same(batch.rows, known, IDENTITY))
+        rows = self._look_up(self.workspace.view(select.select_from(joined)), batch, target, known, parents)
+        rows = self.workspace.view(sa.select(*(column.label(target.spelling(column.name)) for column in rows.c)))
+        columns = self._stored_columns(key, dict(zip(names, batch.columns, strict=True)))
+        return replace(batch, rows=rows, columns=tuple(replace(c, name=target.spelling(c.name)) for c in columns))
+
+    def _look_up(
+        self, rows: sa.FromClause, batch: Batch, target: Target, known: sa.FromClause, parents: _Parents
+    ) -> sa.FromClause:
+        """Look up the references. One into the table itself may point to any row that stays, or that loads now."""
+        workspace = self.workspace
+        name = self.target_table.name
+        if not self.target_table.references_to([name]):
+            return workspace.keep(look_up(self.source, rows, parents))
+        stored = target.snapshot(workspace, IDENTITY, None)
+        staying = workspace.keep(sa.select(stored).where(self.source_deletes.stays(stored)))
+        is_there = sa.or_(*(sa.exists().where(same(each, known, IDENTITY)) for each in (staying, batch.good)))
+        own_keys = workspace.keep(sa.select(known).where(is_there))
+        rows = workspace.keep(look_up(self.source, rows, parents | {name: own_keys}))
+        return workspace.keep(hold_descendants(self.target_table, rows, self.source.key_of(name), staying))
+
+    def _stored_columns(self, key: Column, typed: dict[str, Column]) -> list[Column]:
+        attributes = self.target_table.attributes
+        own = [Column(field.name, INTEGER) if field.parent else typed[field.name] for field in attributes]
+        records = [record_column(field) for field in self.target_table.references_to(self.source.deduplicated)]
+        return [key, *own, *IDENTITY, *records]
+
+    def _add_crosswalk(self, planned: ChangeSet, keyed: Batch, crosswalk: Crosswalk) -> ChangeSet:
+        """Add the crosswalk's new rows to a change set, and have the table indexed by both of its keys."""
         added, need = crosswalk.additions(keyed.good)
         own = replace(planned.needs[0], indexes=[IDENTITY, keyed.columns[:1]])
-        return self._followed(replace(planned, needs=(own,)).then(added, [need]), target, keys)
+        return replace(planned, needs=(own,)).then(added, [need])
 
-    def _keyed(self, batch: Batch, target: Target, crosswalk: Crosswalk, keys: dict[str, sa.FromClause]) -> Batch:
-        """The batch with target keys, for its rows and in their references."""
+    def _follow_clusters(self, planned: ChangeSet, target: Target, parents: _Parents) -> ChangeSet:
+        """Add updates, so that rows which are retired, held or kept still follow their parents to other clusters."""
         workspace = self.workspace
-        goal = self.goal
-        key = self.source.key_of(self.goal.name)
-        known = crosswalk.keys
-        spelled = {c.name: target.spelling(c.name) for c in goal.given}
-        rows = workspace.view(
-            sa.select(
-                *(c.label(next((n for n, own in spelled.items() if own == c.name), c.name)) for c in batch.rows.c),
-                known.c[TARGET_KEY.name].label(key.name),
-            ).select_from(batch.rows.outerjoin(known, same(batch.rows, known, IDENTITY)))
-        )
-        if is_recursive := any(field.parent == goal.name for field in goal.references):
-            stored = target.snapshot(workspace, IDENTITY, None)
-            staying = workspace.keep(sa.select(stored).where(self.absences.stays(stored)))
-            is_there = sa.or_(*(sa.exists().where(same(each, known, IDENTITY)) for each in (staying, batch.good)))
-            keys = keys | {goal.name: workspace.keep(sa.select(known).where(is_there))}
-        rows = workspace.keep(look_up(self.source, rows, keys))
-        if is_recursive:
-            rows = workspace.keep(hold_descendants(goal, rows, key, staying))
-        typed = dict(zip(spelled, batch.columns, strict=True))
-        own = [Column(f.name, INTEGER) if f.parent else typed[f.name] for f in goal.fields if not f.is_key]
-        records = [record_column(field) for field in goal.references if field.parent in self.source.merged]
-        columns = tuple(replace(c, name=target.spelling(c.name)) for c in (key, *own, *IDENTITY, *records))
-        rows = workspace.view(sa.select(*(c.label(target.spelling(c.name)) for c in rows.c)))
-        return replace(batch, rows=rows, columns=columns)
-
-    def _followed(self, planned: ChangeSet, target: Target, keys: dict[str, sa.FromClause]) -> ChangeSet:
-        """Rows that are retired, held or kept still follow their parents from cluster to cluster."""
-        workspace = self.workspace
-        batch = planned.batch
-        fields = [field for field in self.goal.references if field.parent in self.source.merged]
+        fields = self.target_table.references_to(self.source.deduplicated)
         if not fields or not target.rows:
             return planned
         links = [column for field in fields for column in (Column(field.name, INTEGER), record_column(field))]
-        stored = target.snapshot(
-            workspace, [*IDENTITY, *(replace(c, name=target.spelling(c.name)) for c in links)], None
-        )
-        stays = self.absences.stays(stored)
+        stored_links = [replace(column, name=target.spelling(column.name)) for column in links]
+        stored = target.snapshot(workspace, [*IDENTITY, *stored_links], None)
+        is_given = sa.exists().where(same(planned.batch.good, stored, IDENTITY))
         values = (stored.c[target.spelling(c.name)].label(c.name) for c in (*IDENTITY, *links))
-        left = workspace.keep(sa.select(*values).where(stays, ~sa.exists().where(same(batch.good, stored, IDENTITY))))
-        for name, select in following(self.source, left, keys).items():
-            if count := workspace.count(moved := workspace.keep(select)):
+        left = workspace.keep(sa.select(*values).where(self.source_deletes.stays(stored), ~is_given))
+        for name, select in moved_references(self.source, left, parents).items():
+            moved = workspace.keep(select)
+            if count := workspace.count(moved):
                 column = Column(target.spelling(name), INTEGER)
                 given = sa.select(*(moved.c[c.name] for c in IDENTITY), moved.c[name].label(column.name))
                 rows = Rows(workspace, given, (*IDENTITY, column))
@@ -170,4 +193,16 @@ class ConsolidationPlanner(MergePlanner):
         return planned
 
     def guard(self, planned: ChangeSet) -> None:
-        self.absences.guard()
+        self.source_deletes.guard()
+
+
+def _load_options(options: ConsolidateOptions, mapped: Mapped, attempt: Attempt) -> ConsolidateOptions:
+    """Return the options with what the mapping settles: the key, the types, and which columns are sensitive."""
+    sensitive = mapped.sensitive_columns(sensitive_at(attempt.ledger.session) | options.sensitive)
+    settled = {
+        "key": tuple(column.name for column in IDENTITY),
+        "cursor": False,
+        "types": {column.name: column.type for column in mapped.goal.conformed_columns},
+        "sensitive": (*options.sensitive, *map(Anywhere, sensitive)),
+    }
+    return options.model_copy(update=settled)

@@ -13,7 +13,7 @@ from dwtools.loading.batch import SUPERSEDED, holding
 from dwtools.loading.target import Target
 from dwtools.mapping.crosswalk import TARGET_KEY
 from dwtools.mapping.mapped import Mapped
-from dwtools.mapping.model import IDENTITY, OWN_KEY, RECORD_KEY, SOURCE, TABLE, Field, Goal
+from dwtools.mapping.model import IDENTITY, OWN_KEY, RECORD_KEY, SOURCE, TABLE, Field, TargetTable
 from dwtools.mapping.values import is_whole_key
 from dwtools.tables.database import locate, table_name
 from dwtools.tables.staged import REASON
@@ -21,8 +21,8 @@ from dwtools.tables.staged import REASON
 _CLUSTER = Column("dw_cluster", INTEGER)
 
 
-def keys_of(workspace: Workspace, session: Session, source: Mapped, parent: str) -> sa.FromClause:
-    """The rows that a parent table has now, each with its own key and the one that a reference to it gets."""
+def parent_keys(workspace: Workspace, session: Session, source: Mapped, parent: str) -> sa.FromClause:
+    """Return the rows that a parent table has now, each with its own key and the one that a reference to it gets."""
 
     def stored(name: str, *columns: Column) -> sa.FromClause:
         table = Target.open(session, *locate(session, table_name(name)))
@@ -33,9 +33,10 @@ def keys_of(workspace: Workspace, session: Session, source: Mapped, parent: str)
         return workspace.keep(sa.select(table.snapshot(workspace, columns, None)))
 
     key = source.key_of(parent)
-    joined = rows = stored(source.table_of(parent), *IDENTITY, key)
+    rows = stored(source.table_of(parent), *IDENTITY, key)
+    joined = rows
     found = rows.c[key.name]
-    if parent in source.merged:
+    if parent in source.deduplicated:
         clusters = stored(f"{parent}_clusters", key, _CLUSTER)
         joined = rows.join(clusters, same(rows, clusters, [key]))
         found = clusters.c[_CLUSTER.name]
@@ -45,26 +46,30 @@ def keys_of(workspace: Workspace, session: Session, source: Mapped, parent: str)
 
 
 def record_column(field: Field) -> Column:
-    """Beside a reference to a deduplicated table: the source's row, which can be followed to a later cluster."""
+    """Return the column that is stored beside a reference to a deduplicated table.
+
+    It holds the source's own row, which can be followed to a later cluster.
+    """
     return Column(f"{RECORD_KEY.name}_{field.name}", INTEGER)
 
 
 def look_up(source: Mapped, rows: sa.FromClause, keys: Mapping[str, sa.FromClause]) -> sa.Select[Any]:
-    """The rows with target keys in their references. One that points to nothing is held."""
-    goal = source.goal
+    """Return the rows with target keys in their references. A row that points to nothing is held."""
+    target_table = source.goal
     joined = rows
     found = dict[str, Expression]()
     faults = []
-    for field in goal.references:
+    for field in target_table.references:
         parent = keys[str(field.parent)].alias()
         given = rows.c[field.name]
         on = (parent.c[SOURCE.name] == rows.c[SOURCE.name]) & (parent.c[OWN_KEY.name] == given)
-        joined = joined.outerjoin(parent, on & (parent.c[TABLE.name] == _table_for(goal, field, rows)))
+        joined = joined.outerjoin(parent, on & (parent.c[TABLE.name] == _table_for(target_table, field, rows)))
         found[field.name] = parent.c[TARGET_KEY.name]
-        if field.parent in source.merged:
+        if field.parent in source.deduplicated:
             found[record_column(field).name] = parent.c[RECORD_KEY.name]
         faults.append((is_whole_key(given) & found[field.name].is_(None), _orphan(field)))
-    found |= {REASON: func.coalesce(rows.c[REASON], sa.case(*faults))} if faults else {}
+    if faults:
+        found[REASON] = func.coalesce(rows.c[REASON], sa.case(*faults))
     others = (column for column in rows.c if column.name not in found)
     return sa.select(*others, *(value.label(name) for name, value in found.items())).select_from(joined)
 
@@ -73,19 +78,21 @@ def _orphan(field: Field) -> str:
     return f"Column {field.name!r} refers to no row that {field.parent} has from this source. Load that, or correct it."
 
 
-def _table_for(goal: Goal, field: Field, rows: sa.FromClause) -> Expression:
-    """The source table that a row's reference points into."""
+def _table_for(target_table: TargetTable, field: Field, rows: sa.FromClause) -> Expression:
+    """Return the source table that a row's reference points into."""
     cases = [
-        ((rows.c[SOURCE.name] == feed.identity[0]) & (rows.c[TABLE.name] == feed.identity[1]), table)
-        for feed in goal.feeds
-        if (table := feed.parents.get(field.name))
+        ((rows.c[SOURCE.name] == source_table.identity[0]) & (rows.c[TABLE.name] == source_table.identity[1]), table)
+        for source_table in target_table.feeds
+        if (table := source_table.parents.get(field.name))
     ]
     return sa.case(*cases) if cases else cast(None, TEXT)
 
 
-def hold_descendants(goal: Goal, rows: sa.FromClause, key: Column, staying: sa.FromClause) -> sa.SelectBase:
+def hold_descendants(
+    target_table: TargetTable, rows: sa.FromClause, key: Column, staying: sa.FromClause
+) -> sa.SelectBase:
     """In a table that refers to itself, hold what is beneath a held row that is not among those `staying`."""
-    own = [field for field in goal.references if field.parent == goal.name]
+    own = target_table.references_to([target_table.name])
     number = rows.c[key.name]
     is_new = ~sa.exists().where(same(staying, rows, IDENTITY)) & ~rows.c[SUPERSEDED]
     edges = sa.union_all(
@@ -97,10 +104,12 @@ def hold_descendants(goal: Goal, rows: sa.FromClause, key: Column, staying: sa.F
     return holding(rows, sa.case(*((rows.c[f.name].in_(sa.select(lost.c.lost)), _orphan(f)) for f in own)))
 
 
-def following(source: Mapped, left: sa.FromClause, keys: Mapping[str, sa.FromClause]) -> dict[str, sa.Select[Any]]:
-    """By reference, the stored rows that no source gives tonight, and whose parent has moved to another cluster."""
+def moved_references(
+    source: Mapped, left: sa.FromClause, keys: Mapping[str, sa.FromClause]
+) -> dict[str, sa.Select[Any]]:
+    """Return, by reference, those of the stored rows that are `left` whose parent has moved to another cluster."""
     found = {}
-    for field in (field for field in source.goal.references if field.parent in source.merged):
+    for field in source.goal.references_to(source.deduplicated):
         parent = keys[str(field.parent)]
         now = parent.c[TARGET_KEY.name]
         was = left.c[record_column(field).name]

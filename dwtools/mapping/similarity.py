@@ -47,16 +47,25 @@ def _words(name: str) -> list[str]:
     return [part for word in words for part in _SYNONYMS.get(word, word).split()]
 
 
-def of_names(one: str, other: str, context: Iterable[str] = ()) -> float:
-    """The words of the `context`, such as a table's name, may be left out."""
+def name_similarity(one: str, other: str, context: Iterable[str] = ()) -> float:
+    """Return how alike two names are. The words of the `context`, such as a table's name, are left out of them."""
     ignored = {word for name in context for word in _words(name)}
-    ours, theirs = ([w for w in _words(name) if w not in ignored] or _words(name) for name in (one, other))
+    ours = _words_without(one, ignored)
+    theirs = _words_without(other, ignored)
     if "".join(ours) == "".join(theirs) or set(ours) == set(theirs):
         return 1.0
     shared = len(set(ours) & set(theirs))
-    by_words = (shared / len({*ours, *theirs}) + shared / (min(len(set(ours)), len(set(theirs))) or 1)) / 2
+    fewer = min(len(set(ours)), len(set(theirs))) or 1
+    by_words = (shared / len({*ours, *theirs}) + shared / fewer) / 2
     by_letters = SequenceMatcher(None, "".join(ours), "".join(theirs)).ratio()
-    return 0.9 * max(by_words, by_letters if by_letters > 0.85 else 0) + 0.01 * (ours[:1] == theirs[:1])
+    tiebreak = 0.01 if ours[:1] == theirs[:1] else 0
+    return 0.9 * max(by_words, by_letters if by_letters > 0.85 else 0) + tiebreak
+
+
+def _words_without(name: str, ignored: set[str]) -> list[str]:
+    """Return a name's words that are not `ignored`, or all of them if none would be left."""
+    words = _words(name)
+    return [word for word in words if word not in ignored] or words
 
 
 def is_called(name: str, *words: str) -> bool:
@@ -67,11 +76,15 @@ def type_of(column: ColumnProfile) -> Type:
     return UNKNOWN if not column.distinct else parse_type(column.type)
 
 
-def of_columns(one: ColumnProfile, other: ColumnProfile, context: Iterable[str]) -> float:
-    """By name, or by the commonest values if those are text and many. Types that differ in kind count against it."""
+def column_similarity(one: ColumnProfile, other: ColumnProfile, context: Iterable[str]) -> float:
+    """Return how alike two columns are: by name, or by their commonest values if those are text and many.
+
+    Types that differ in kind count against it.
+    """
     ours, theirs = ({value for value, _ in column.top if isinstance(value, str)} for column in (one, other))
     by_values = len(ours & theirs) / len(ours | theirs) if min(len(ours), len(theirs)) >= 3 else 0
-    score = max(by_name := of_names(one.name, other.name, context), 0.85 * by_values)
+    by_name = name_similarity(one.name, other.name, context)
+    score = max(by_name, 0.85 * by_values)
     kinds = {type_of(column).kind for column in (one, other)} - {UNKNOWN.kind}
     return score if by_name == 1 or len(kinds) < 2 or kinds <= NUMBERS or kinds <= DATES else 0.8 * score
 
@@ -79,7 +92,7 @@ def of_columns(one: ColumnProfile, other: ColumnProfile, context: Iterable[str])
 def pair_off(
     lefts: Sequence[Left], rights: Sequence[Right], score: Callable[[Left, Right], float], least: float
 ) -> dict[int, tuple[Right, float]]:
-    """For the places of some `lefts`, one of the `rights` each. The likest are paired first."""
+    """Return, by the place of each of the `lefts` that has one, its partner and their score. Best scores win."""
     scores = [(score(left, right), i, j) for i, left in enumerate(lefts) for j, right in enumerate(rights)]
     found = dict[int, tuple[Right, float]]()
     taken = set[int]()

@@ -29,20 +29,13 @@ class Source:
 
     @classmethod
     def of(cls, name: str, given: Any) -> "Source":
-        """`given` is a database, a connection's name or a folder, perhaps as `from` beside options."""
+        """Return the source that is `given`: a database, a connection's name or a folder, or options with `from`."""
         reading = dict(given) if isinstance(given, Mapping) else {"from": given}
-        home = reading.pop("from", name)
+        named = reading.pop("from", name)
         missing = reading.pop("missing", None)
         if missing not in (None, "delete", "keep"):
             raise ConfigError(f"missing= of the source {name} should be 'delete' or 'keep'.", option="missing")
-        if not isinstance(home, Database | str | os.PathLike):
-            raise ConfigError(f"The source {name} should be a database, a connection's name or a folder.")
-        if not isinstance(home, Database):
-            spelled = os.fspath(home)
-            root = project_root()
-            is_database = "://" in spelled or is_database_name(spelled)
-            is_folder = not is_database or (isinstance(home, Path) and home.is_dir())
-            home = in_project(spelled, root) if is_folder else connect(spelled, folder=root)
+        home = _find_home(name, named)
         if reading and isinstance(home, Database):
             raise ConfigError(
                 f"{min(reading)}= tells how to read files, and the source {name} is a database.", option=min(reading)
@@ -52,19 +45,22 @@ class Source:
         FileOptions.check(f"The source {name}", reading)
         return cls(name, home, reading, missing)
 
-    @property
     def places(self) -> list[str]:
-        """It is the same source if one of these is the same. The project may move, and files are any files."""
+        """Return the ways of saying where it is. It is the same source as before if one of them is the same.
+
+        A database file is also named from the project, which may move. All folders of files count as one place.
+        """
         if isinstance(self.home, Path):
             return ["files"]
+        places = [self.home.address.place]
         path = self.home.address.path
         root = project_root()
-        return [
-            self.home.address.place,
-            *([os.path.relpath(path, root)] if path and path.anchor == root.anchor else []),
-        ]
+        if path and path.anchor == root.anchor:
+            places.append(os.path.relpath(path, root))
+        return places
 
     def _files(self) -> dict[str, list[Path]]:
+        """Return the folder's data files, by their names in lower case and without their endings."""
         assert isinstance(self.home, Path)
         if not self.home.is_dir():
             raise ConfigError(
@@ -88,7 +84,7 @@ class Source:
             return [n for n in session.tables(None, views=False) if n not in RESERVED and not is_ours(n)]
 
     def table(self, name: str) -> Table:
-        """A file is named without its ending."""
+        """Return one of its tables. A file may be named without its ending."""
         if isinstance(self.home, Database):
             return self.home.table(name)
         files = self._files()
@@ -101,7 +97,7 @@ class Source:
 
     @contextmanager
     def frozen(self) -> Iterator["Source"]:
-        """All that is read within the block is of one instant."""
+        """Give the source as it is at one instant. Files cannot be frozen, so a change to them raises an error."""
         if isinstance(self.home, Database):
             with self.home.snapshot() as snapshot:
                 yield replace(self, home=snapshot)
@@ -115,7 +111,7 @@ class Source:
         return [(p, p.stat().st_size, p.stat().st_mtime_ns) for paths in self._files().values() for p in paths]
 
     def stage(self, workspace: Workspace, table: str, wanted: set[str]) -> tuple[list[str], Staged]:
-        """All of a table's column names, and the rows of those columns whose lower-case names are `wanted`."""
+        """Return all of a table's column names, and the rows of the columns whose lower-case names are `wanted`."""
         rows = self.table(table)
         refuse_open_file(rows, self.missing)
         with rows.open(workspace) as reading:
@@ -124,20 +120,33 @@ class Source:
             return reading.names, replace(reading.stage({name: name for name in names}), label=f"{self.name}:{table}")
 
 
+def _find_home(name: str, given: Any) -> Database | Path:
+    """Return the database or the folder that a source names."""
+    if isinstance(given, Database):
+        return given
+    if not isinstance(given, str | os.PathLike):
+        raise ConfigError(f"The source {name} should be a database, a connection's name or a folder.")
+    text = os.fspath(given)
+    root = project_root()
+    is_database = "://" in text or is_database_name(text)
+    is_folder = not is_database or (isinstance(given, Path) and given.is_dir())
+    return in_project(text, root) if is_folder else connect(text, folder=root)
+
+
 def sources_of(named: list[str], given: Mapping[str, Any], retired: tuple[str, ...]) -> dict[str, Source]:
-    """The sources that a mapping has `named`, but for the `retired`. One that is not `given` is a connection."""
-    if stranger := next((name for name in given if not find(name, {*named}) and not find(name, retired)), None):
+    """Return the sources that a mapping has `named`, but for the `retired`. One that is not `given` is a connection."""
+    if unknown := next((name for name in given if not find(name, {*named}) and not find(name, retired)), None):
         raise ConfigError(
-            f"sources= has {stranger!r}, which the mapping does not. {suggest(stranger, named)}",
+            f"sources= has {unknown!r}, which the mapping does not. {suggest(unknown, named)}",
             option="sources",
-            value=stranger,
+            value=unknown,
         )
-    if stranger := next((name for name in retired if not find(name, {*named}) and not find(name, given)), None):
+    if unknown := next((name for name in retired if not find(name, {*named}) and not find(name, given)), None):
         raise ConfigError(
-            f"retired= has {stranger!r}, which is no source of the mapping. {suggest(stranger, named)} "
+            f"retired= has {unknown!r}, which is no source of the mapping. {suggest(unknown, named)} "
             "A source that has left the sheet must stay in sources=.",
             option=("retired", "sources"),
-            value=stranger,
+            value=unknown,
         )
     active = (name for name in named if not find(name, retired))
     return {name: Source.of(name, given.get(find(name, given) or name, name)) for name in active}

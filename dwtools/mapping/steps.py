@@ -1,4 +1,4 @@
-"""The loads that a mapping comes to."""
+"""The loads that a mapping is run as: one for each target table, and a second for one that is deduplicated."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class Step:
 
 
 def steps_of(path: Path, options: ConsolidateOptions, given: Mapping[str, Any]) -> Iterator[Step]:
-    """In the order of loading. `given` are the options as they were written."""
+    """Yield a mapping's loads in their order. `given` are the options as they were written."""
     if stray := next((name for name in _ONE_TABLE if getattr(options, name)), None):
         raise ConfigError(
             f"In a mapping, {stray}= belongs to one table. Put it under that table's name in tables=.",
@@ -42,24 +42,26 @@ def steps_of(path: Path, options: ConsolidateOptions, given: Mapping[str, Any]) 
     _refuse_unmatched(options.sensitive, tables)
     for rows in tables:
         name = rows.goal.name
-        own = options.tables.get(find(name, options.tables) or "", {})
+        own = options.of_table(name)
         if stray := next((option for option in _ALL_TABLES if option in own), None):
             raise ConfigError(
                 f"{stray}= holds for all of a mapping, so {name} cannot have its own. Move it up.", option=stray
             )
         named = ConsolidateOptions.check(name, {"sensitive": own.get("sensitive", ())}).sensitive
         _refuse_unmatched(named, [rows])
-        stated = common | own | {"sensitive": rows.following(Sensitive() | [*options.sensitive, *named])}
+        sensitive = rows.sensitive_columns(Sensitive() | [*options.sensitive, *named])
+        stated = common | own | {"sensitive": sensitive}
         yield Step(rows.table_of(name), options.function, stated, rows)
-        if name in rows.merged:
+        if name in rows.deduplicated:
             shared = {option: stated[option] for option in _SHARED if option in stated}
             keys = {"key": RECORD_KEY.name, "cluster": rows.goal.key.name}
             yield Step(name, "dedupe", shared | options.dedupe[str(find(name, options.dedupe))] | keys)
 
 
 def _refuse_unmatched(sensitive: Sequence[str], tables: Sequence[Mapped]) -> None:
+    """Refuse a name in `sensitive=` that makes no column of any of the tables sensitive."""
     for name in sensitive:
-        if not isinstance(name, Anywhere) and not any(rows.following(Sensitive() | [name]) for rows in tables):
+        if not isinstance(name, Anywhere) and not any(rows.sensitive_columns(Sensitive() | [name]) for rows in tables):
             raise ConfigError(
                 f"{tables[0].label} has no column {name!r}, which sensitive= names. Check its spelling.",
                 option="sensitive",

@@ -11,46 +11,69 @@ from typing import TypeVar
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import find, is_ours, suggest
 from dwtools.core.types import INTEGER, TEXT, UNKNOWN, Type, parse_type
-from dwtools.mapping.model import Feed, Field, Goal, Mapping, MappingError, Rule
+from dwtools.mapping.model import Field, Mapping, MappingError, Rule, SourceTable, TargetTable
 from dwtools.mapping.sheets import read_rules
 
 _YES = ("x", "yes", "y", "true", "1", "key")
 _NO = ("", "no", "n", "false", "0")
 _QUALIFIED = re.compile(r"(.+?)\s*\((.+)\)")
-Said = TypeVar("Said")
+_SourceColumn = tuple[str, str, str]  # its source, its table, and its name in lower case
+T = TypeVar("T")
 
 
 def read_mapping(path: str | os.PathLike[str]) -> Mapping:
+    """Read a mapping's workbook. One error lists all that is wrong with it."""
     label = Path(path).name
     problems = list[str]()
     rules = _spelled_alike(read_rules(path))
-    sound = []
-    for rule in rules:
-        problems += (found := [f"{rule.place}: {problem}" for problem in _faults(rule)])
-        sound += [rule] * (not found and bool(rule.target_column))
-    tables = _grouped(sound, lambda rule: rule.target_table)
-    goals = {name: _goal(name, own, list(tables), problems) for name, own in tables.items()}
-    if not goals and not problems:
+    by_table = _grouped(_sound_rules(rules, problems), lambda rule: rule.target_table)
+    target_tables = {name: _target_table(name, own, list(by_table), problems) for name, own in by_table.items()}
+    if not target_tables and not problems:
         problems.append("its rows: none names a target table and column.")
     if not problems:
-        goals = {name: _linked(goal, goals, problems) for name, goal in goals.items()}
-        goals = _with_input_types(goals, [rule for rule in rules if rule.column and not rule.target_column], problems)
-    try:
-        order = list(TopologicalSorter({name: goal.parents for name, goal in goals.items()}).static_order())
-    except CycleError as error:
-        first, second = error.args[1][:2]
-        place = next(field.place for field in goals[second].fields if field.parent == first)
-        problems.append(
-            f"{place}: {' and '.join(error.args[1][1:])} refer to each other, so neither can load first. "
-            "Move one reference to a target table of its own."
+        target_tables = {
+            name: _with_parents(target_table, target_tables, problems) for name, target_table in target_tables.items()
+        }
+        target_tables = _with_input_types(
+            target_tables, [rule for rule in rules if rule.column and not rule.target_column], problems
         )
+    order = _load_order(target_tables, problems)
     if problems:
         raise MappingError(label, problems)
-    return Mapping(label, {name: goals[name] for name in order})
+    return Mapping(label, {name: target_tables[name] for name in order})
+
+
+def _sound_rules(rules: list[Rule], problems: list[str]) -> list[Rule]:
+    """Return the rules that have a target column and no fault."""
+    sound = []
+    for rule in rules:
+        faults = [f"{rule.place}: {fault}" for fault in _faults(rule)]
+        problems += faults
+        if rule.target_column and not faults:
+            sound.append(rule)
+    return sound
+
+
+def _load_order(target_tables: dict[str, TargetTable], problems: list[str]) -> list[str]:
+    """Return the tables' names, each after those that it refers to."""
+    try:
+        return list(
+            TopologicalSorter(
+                {name: target_table.parents for name, target_table in target_tables.items()}
+            ).static_order()
+        )
+    except CycleError as error:
+        cycle = error.args[1]
+        place = target_tables[cycle[1]].references_to([cycle[0]])[0].place
+        problems.append(
+            f"{place}: {' and '.join(cycle[1:])} refer to each other, so neither can load first. "
+            "Move one reference to a target table of its own."
+        )
+        return []
 
 
 def _spelled_alike(rules: list[Rule]) -> list[Rule]:
-    """Names that differ only in letter case take their first spelling."""
+    """Return the rules with one spelling, the first, for names that differ only in letter case."""
     first: dict[tuple[str, ...], str] = {}
 
     def spelled(*names: str) -> str:
@@ -68,8 +91,8 @@ def _spelled_alike(rules: list[Rule]) -> list[Rule]:
     ]
 
 
-def _grouped(rules: Iterable[Rule], by: Callable[[Rule], Said]) -> dict[Said, list[Rule]]:
-    groups: dict[Said, list[Rule]] = {}
+def _grouped(rules: Iterable[Rule], by: Callable[[Rule], T]) -> dict[T, list[Rule]]:
+    groups: dict[T, list[Rule]] = {}
     for rule in rules:
         groups.setdefault(by(rule), []).append(rule)
     return groups
@@ -100,15 +123,15 @@ def _type(rule: Rule) -> Type | None:
     return parse_type(rule.type) if rule.type else None
 
 
-def _agreed(rules: list[Rule], what: str, read: Callable[[Rule], Said | None], problems: list[str]) -> Said | None:
-    """What the rows of one target column say of it. One row saying it is enough."""
+def _agreed(rules: list[Rule], what: str, read: Callable[[Rule], T | None], problems: list[str]) -> T | None:
+    """Return what the rows of one target column say of it. One row is enough, and rows that disagree are problems."""
     said = [(rule, value) for rule in rules if (value := read(rule)) is not None]
     problems += [f"{r.place}: its {what} is not as in {said[0][0].place}." for r, value in said if value != said[0][1]]
     return said[0][1] if said else None
 
 
 def _parent(rule: Rule, tables: list[str]) -> tuple[str | None, str | None]:
-    """The target table that a rule refers to, and the source table in brackets after that."""
+    """Return the target table that a rule refers to, and the source table in brackets after that."""
     if not find(rule.references, tables) and (parts := _QUALIFIED.fullmatch(rule.references)):
         return find(parts[1], tables), parts[2].strip()
     return find(rule.references, tables), None
@@ -126,8 +149,10 @@ def _field(name: str, rules: list[Rule], tables: list[str], problems: list[str])
     is_key = any(rule.key.lower() in _YES for rule in rules)
     if is_key and parent:
         problems.append(f"{place}: {name} cannot be both the key and a reference. Give each a target column.")
-    if (is_key or any(rule.references for rule in rules)) and (type := type or INTEGER) != INTEGER:
-        problems.append(f"{place}: {name} will hold target keys, so its type is integer. Leave that empty.")
+    if is_key or any(rule.references for rule in rules):
+        type = type or INTEGER
+        if type != INTEGER:
+            problems.append(f"{place}: {name} will hold target keys, so its type is integer. Leave that empty.")
     if type is None:
         problems.append(f"{place}: {name} has no type. Give it one, such as {TEXT}, in any of its rows.")
     defaults = [rule for rule in rules if rule.default and not rule.source]
@@ -135,64 +160,111 @@ def _field(name: str, rules: list[Rule], tables: list[str], problems: list[str])
     return Field(name, type or UNKNOWN, place, is_key, parent, defaults[0] if defaults else None)
 
 
-def _goal(name: str, rules: list[Rule], tables: list[str], problems: list[str]) -> Goal:
-    fields = [_field(n, own, tables, problems) for n, own in _grouped(rules, lambda r: r.target_column).items()]
+def _target_table(name: str, rules: list[Rule], tables: list[str], problems: list[str]) -> TargetTable:
+    by_column = _grouped(rules, lambda rule: rule.target_column)
+    fields = [_field(column, own, tables, problems) for column, own in by_column.items()]
     keys = [field for field in fields if field.is_key]
     if len(keys) != 1:
+        place = keys[1].place if keys else fields[0].place
         problems.append(
-            f"{(keys[1:] or fields)[0].place}: {name} needs one target column marked as its key, and has {len(keys)}. "
+            f"{place}: {name} needs one target column marked as its key, and has {len(keys)}. "
             "If a source's key has several columns, list them in one row, with commas between."
         )
-    feeds = []
-    for (source, table), own in _grouped((r for r in rules if r.source), lambda r: (r.source, r.table)).items():
-        by_column = _grouped(own, lambda rule: rule.target_column)
-        problems += [
-            f"{rule.place}: {table} gives {name}.{column} a value in {same[0].place} too. Keep one row."
-            for column, same in by_column.items()
-            for rule in same[1:]
-        ]
-        feeds.append(feed := Feed(source, table, {column: same[0] for column, same in by_column.items()}))
-        if len(keys) == 1 and not feed.rules.get(keys[0].name, Rule("")).has_input:
-            problems.append(f"{feed.place}: no row says which columns of {feed.label} give the key, {keys[0].name}.")
-    return Goal(name, tuple(fields), tuple(feeds))
+    source_tables = []
+    by_source = _grouped((rule for rule in rules if rule.source), lambda rule: (rule.source, rule.table))
+    for (source, table), own in by_source.items():
+        source_table = SourceTable(source, table, _one_rule_each(own, problems))
+        source_tables.append(source_table)
+        if len(keys) == 1 and not source_table.rules.get(keys[0].name, Rule("")).has_input:
+            problems.append(
+                f"{source_table.place}: no row says which columns of {source_table.label} give the key, {keys[0].name}."
+            )
+    return TargetTable(name, tuple(fields), tuple(source_tables))
 
 
-def _with_input_types(goals: dict[str, Goal], untargeted: list[Rule], problems: list[str]) -> dict[str, Goal]:
-    """A source column has the type of its row without a target, or else the one that all its plain copies have."""
+def _one_rule_each(rules: list[Rule], problems: list[str]) -> dict[str, Rule]:
+    """Return a source table's rules by target column. A second rule for one column is a problem."""
+    found = {}
+    for column, (first, *others) in _grouped(rules, lambda rule: rule.target_column).items():
+        found[column] = first
+        for rule in others:
+            problems.append(
+                f"{rule.place}: {rule.table} gives {rule.target_table}.{column} a value in {first.place} too. "
+                "Keep one row."
+            )
+    return found
+
+
+def _with_input_types(
+    target_tables: dict[str, TargetTable], untargeted: list[Rule], problems: list[str]
+) -> dict[str, TargetTable]:
+    """Return the tables with the types in which expressions read the source columns.
+
+    A source column has the type of its row without a target, or else the one that all its plain copies have.
+    """
     stated = _grouped(untargeted, lambda rule: (rule.source, rule.table, rule.column.lower()))
     declared = {column: type for column, own in stated.items() if (type := _agreed(own, "type", _type, problems))}
-    copies: dict[tuple[str, str, str], set[Type]] = {}
-    for feed, field in ((feed, field) for goal in goals.values() for feed in goal.feeds for field in goal.fields):
-        if (rule := feed.rules.get(field.name)) and not (field.is_link or rule.expression or rule.pairs):
-            copies.setdefault((feed.source, feed.table, rule.column.lower()), set()).add(field.type)
-    implied = {column: types.pop() for column, types in copies.items() if len(types) == 1}
+    implied = _implied_types(target_tables.values())
 
-    def typed(feed: Feed) -> Feed:
-        own = ({c[2]: t for c, t in each.items() if c[:2] == (feed.source, feed.table)} for each in (declared, implied))
-        return replace(feed, declared=next(own), implied=next(own))
+    def typed(source_table: SourceTable) -> SourceTable:
+        return replace(
+            source_table, declared=_types_in(source_table, declared), implied=_types_in(source_table, implied)
+        )
 
-    return {name: replace(goal, feeds=tuple(map(typed, goal.feeds))) for name, goal in goals.items()}
+    return {
+        name: replace(target_table, feeds=tuple(map(typed, target_table.feeds)))
+        for name, target_table in target_tables.items()
+    }
 
 
-def _linked(goal: Goal, goals: dict[str, Goal], problems: list[str]) -> Goal:
-    """A reference points into its own source."""
-    feeds = []
-    for feed in goal.feeds:
-        parents = {}
-        for field in goal.references:
-            rule = feed.rules.get(field.name) or field.default
-            if rule is None or not (rule.has_input or rule.default or field.default):
-                continue
-            tables = [other.table for other in goals[str(field.parent)].feeds if other.source == feed.source]
-            named = _parent(rule, list(goals))[1] or (tables[0] if len(tables) == 1 else "")
-            if found := find(named, tables):
-                parents[field.name] = found.lower()
-            elif tables:
-                problems.append(
-                    f"{rule.place}: {feed.source} fills {field.parent} from {' and '.join(tables)}. "
-                    f"Say which this refers to, as in: {field.parent} ({tables[0]})"
-                )
-            else:
-                problems.append(f"{rule.place}: it refers to {field.parent}, to which {feed.source} gives no rows.")
-        feeds.append(replace(feed, parents=parents))
-    return replace(goal, feeds=tuple(feeds))
+def _implied_types(target_tables: Iterable[TargetTable]) -> dict[_SourceColumn, Type]:
+    """Return the type of each source column whose plain copies all have the same one."""
+    copies: dict[_SourceColumn, set[Type]] = {}
+    for target_table in target_tables:
+        for source_table in target_table.feeds:
+            for field in target_table.fields:
+                rule = source_table.rules.get(field.name)
+                if rule and not (field.is_link or rule.expression or rule.pairs):
+                    copies.setdefault((source_table.source, source_table.table, rule.column.lower()), set()).add(
+                        field.type
+                    )
+    return {column: types.pop() for column, types in copies.items() if len(types) == 1}
+
+
+def _types_in(source_table: SourceTable, types: dict[_SourceColumn, Type]) -> dict[str, Type]:
+    own = (source_table.source, source_table.table)
+    return {column: type for (source, table, column), type in types.items() if (source, table) == own}
+
+
+def _with_parents(target_table: TargetTable, target_tables: dict[str, TargetTable], problems: list[str]) -> TargetTable:
+    """Return a table with, for each reference, the table of the same source that it points into."""
+    linked = [
+        replace(source_table, parents=_parents_of(source_table, target_table.references, target_tables, problems))
+        for source_table in target_table.feeds
+    ]
+    return replace(target_table, feeds=tuple(linked))
+
+
+def _parents_of(
+    source_table: SourceTable, references: list[Field], target_tables: dict[str, TargetTable], problems: list[str]
+) -> dict[str, str]:
+    parents = {}
+    for field in references:
+        rule = source_table.rules.get(field.name) or field.default
+        if rule is None or not source_table.gives(field):
+            continue
+        source = source_table.source
+        tables = [other.table for other in target_tables[str(field.parent)].feeds if other.source == source]
+        _, named = _parent(rule, list(target_tables))
+        if not named and len(tables) == 1:
+            named = tables[0]
+        if found := find(named or "", tables):
+            parents[field.name] = found.lower()
+        elif tables:
+            problems.append(
+                f"{rule.place}: {source} fills {field.parent} from {' and '.join(tables)}. "
+                f"Say which this refers to, as in: {field.parent} ({tables[0]})"
+            )
+        else:
+            problems.append(f"{rule.place}: it refers to {field.parent}, to which {source} gives no rows.")
+    return parents

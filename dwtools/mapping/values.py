@@ -16,22 +16,36 @@ from dwtools.tables.conversion.rows import Typed, convert
 from dwtools.tables.conversion.text import SPACES, ParseFormat, Spelling
 from dwtools.tables.staged import NUMBER, Staged
 
-FAILED, UNMAPPED, UNREADABLE = MARKS = ("#FAILED", "#UNMAPPED: ", "#UNREADABLE: ")
+FAILED = "#FAILED"
+UNMAPPED = "#UNMAPPED: "
+UNREADABLE = "#UNREADABLE: "
+MARKS = (FAILED, UNMAPPED, UNREADABLE)
 _FLOAT_DIGITS = 15
 
 
 class RuleError(ConfigError):
-    """It starts with its rule's place."""
+    """Something is wrong with one rule. The text starts with that rule's sheet and row."""
 
 
 @contextmanager
 def citing(place: str) -> Iterator[None]:
+    """Turn an error in the block into a `RuleError` that starts with a rule's `place`."""
     try:
         yield
     except RuleError:
         raise
     except (ConfigError, DataError) as error:
         raise RuleError(f"{place}: {error}") from None
+
+
+@contextmanager
+def noting(place: str, problems: list[str]) -> Iterator[None]:
+    """Add an error in the block to `problems`, with a rule's `place`, and go on after the block."""
+    try:
+        with citing(place):
+            yield
+    except RuleError as error:
+        problems.append(str(error))
 
 
 @dataclass(frozen=True)
@@ -44,14 +58,15 @@ def is_typed(field: Field) -> bool:
     return not field.is_link and field.type != TEXT
 
 
-def passes(rule: Rule) -> bool:
+def keeps_others(rule: Rule) -> bool:
+    """Return whether a rule's value map has `*=*`, which keeps the values that it does not list."""
     return any(pair.new == OTHERS for pair in rule.pairs)
 
 
 def through_map(
     workspace: Workspace, rows: sa.FromClause, field: Field, rule: Rule, code: Expression, value: Value
 ) -> tuple[sa.FromClause, Value]:
-    """The rows joined to a value map, and what it makes of their `code`. `value` is that as it would be kept."""
+    """Return the rows joined to a value map, and what it makes of their `code`. `value` is that without a map."""
     pairs = [pair for pair in rule.pairs if pair.new != OTHERS]
     results = dict(zip((pair.old for pair in pairs), literals(workspace, field, pairs), strict=True))
     listed = {old: new for old, new in results.items() if old != OTHERS}
@@ -62,15 +77,18 @@ def through_map(
     is_boolean = func.lower(spelled).in_(BOOLEANS)
     rows = rows.outerjoin(entries, entries.c.old == sa.case((is_boolean, func.lower(spelled)), else_=spelled))
     is_settled = entries.c.old.is_not(None) | (spelled == "")
-    other = Value(cast(results.get(OTHERS), TEXT), cast(None, TEXT))
-    if OTHERS not in results:
-        other = value if passes(rule) else replace(other, mark=sa.literal(UNMAPPED).op("||")(code))
+    if OTHERS in results:
+        other = Value(cast(results[OTHERS], TEXT), cast(None, TEXT))
+    elif keeps_others(rule):
+        other = value
+    else:
+        other = Value(cast(None, TEXT), sa.literal(UNMAPPED).op("||")(code))
     mark = sa.case((value.mark == FAILED, FAILED), (~is_settled, other.mark))
     return rows, Value(sa.case((is_settled, entries.c.new), else_=other.text), mark)
 
 
 def literals(workspace: Workspace, field: Field, pairs: Sequence[Pair]) -> list[str | None]:
-    """Values that people have typed into the mapping, as the target's type spells them."""
+    """Return values that people have typed into the mapping, as the target's type writes them."""
     texts = [pair.new for pair in pairs]
     if not is_typed(field) or not pairs:
         return texts
@@ -88,10 +106,10 @@ def literals(workspace: Workspace, field: Field, pairs: Sequence[Pair]) -> list[
     return [text for text, _ in found]
 
 
-def of_result(
+def convert_result(
     rows: sa.FromClause, result: Staged, field: Field, spelling: Spelling, parse_format: ParseFormat
 ) -> tuple[sa.FromClause, Value]:
-    """The rows joined to an expression's results, and those as the target's type.
+    """Return the rows joined to an expression's results, and those as the target's type.
 
     Text may be spelled as its file does or as SQL does, and is not taken if those disagree. A float is not taken for an
     exact number if it has more digits than a float keeps.
@@ -128,22 +146,24 @@ def converted(typed: Typed, name: str) -> Value:
 
 
 def code_of(staged: Staged, index: int) -> Expression:
-    """A value as keys and value maps see it: 7.0 is 7, and text is as it is."""
+    """Return a value as keys and value maps see it: 7.0 is 7, and text is as it is."""
     value = staged.part(f"v{index}")
     type = staged.raw.columns[index].type
     if value is None:
         return staged.text(index)
     text = canonical(value, type)
-    text = func.regexp_replace(text, " 00:00:00$", "") if type.kind in DATES else text
+    if type.kind in DATES:
+        text = func.regexp_replace(text, " 00:00:00$", "")
     return func.coalesce(text, staged.text(index))
 
 
 def joined_code(parts: Sequence[Expression]) -> Expression:
+    """Return a key of several columns as one JSON array, or NULL if all its parts are."""
     return sa.case((func.coalesce(*parts).is_not(None), cast(func.json_array(*parts), TEXT)))
 
 
 def is_whole_key(code: Expression) -> Expression:
-    """As in SQL, a reference with a NULL part need not point to anything."""
+    """Return whether a key has no NULL part. As in SQL, a reference that has one need not point to anything."""
     parts: Expression = sa.Function(
         "try", func.json_transform(sa.case((func.starts_with(code, "["), code)), '["VARCHAR"]')
     )
