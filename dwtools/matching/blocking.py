@@ -1,11 +1,11 @@
-"""Which pairs are worth comparing. Their number grows only in step with the rows, however common a value is."""
+"""Blocking: the pairs that are worth comparing. They grow only in step with the rows, however common a value is."""
 
 import sqlalchemy as sa
 from sqlalchemy import func
 
 from dwtools.dialects import Expression, Workspace
 from dwtools.matching.features import ID
-from dwtools.matching.normalization import written
+from dwtools.matching.normalization import raw_sql
 
 # Records that agree in all of a rule's parts form a block. A rule applies if the table has its first word's fields.
 _RULES = [
@@ -36,11 +36,11 @@ _WHOLE = 16  # a block of up to this many is compared in full
 _NEIGHBOURS = 4  # in a larger one, each record is compared with the next few, in the order of their values
 
 
-def candidates(workspace: Workspace, rows: sa.FromClause) -> sa.TableClause:
-    """The pairs, as Splink takes them."""
+def candidate_pairs(workspace: Workspace, rows: sa.FromClause) -> sa.TableClause:
+    """Return the pairs of records that share a block, as Splink takes them."""
     rules = [f"[{parts}]" for needs, parts in _RULES if all(field in rows.c for field in needs.split())]
-    keys = [written(f"CASE WHEN list_count({rule}) = len({rule}) THEN hash({rule}) END") for rule in rules]
-    keys += [written(f"hash(unnest(list_distinct({c.name})))") for c in rows.c if c.name.endswith("_list")]
+    keys = [raw_sql(f"CASE WHEN list_count({rule}) = len({rule}) THEN hash({rule}) END") for rule in rules]
+    keys += [raw_sql(f"hash(unnest(list_distinct({c.name})))") for c in rows.c if c.name.endswith("_list")]
     order = [*(rows.c[name] for name in _SORTED_BY if name in rows.c), rows.c[ID]]
     ranked = workspace.keep(sa.select(rows, func.row_number().over(order_by=order).label("place")))
     found = (_pairs(workspace, ranked, key) for key in keys or [sa.null()])
@@ -49,14 +49,17 @@ def candidates(workspace: Workspace, rows: sa.FromClause) -> sa.TableClause:
 
 
 def _pairs(workspace: Workspace, rows: sa.FromClause, key: Expression) -> sa.TableClause:
-    """With the blocks laid end to end, each record is paired with those in the next few seats."""
+    """Return the pairs that one blocking key gives.
+
+    The records are sorted by block, and each is paired with those at the next few positions, if in its own block.
+    """
     keyed = sa.select(rows.c[ID], rows.c.place, key.label("block")).subquery()
-    seat = func.row_number().over(order_by=[keyed.c.block, keyed.c.place]).label("seat")
+    position = func.row_number().over(order_by=[keyed.c.block, keyed.c.place]).label("seq")
     size = func.count().over(partition_by=keyed.c.block).label("size")
-    seated = workspace.keep(sa.select(keyed.c[ID], keyed.c.block, seat, size).where(keyed.c.block.is_not(None)))
-    reach = sa.case((seated.c.size <= _WHOLE, seated.c.size - 1), else_=_NEIGHBOURS)
-    ahead = func.unnest(func.generate_series(seated.c.seat + 1, seated.c.seat + reach)).label("seat")
-    near = sa.select(seated.c[ID], seated.c.block, ahead).subquery()
-    ends = near.c[ID], seated.c[ID]
+    blocks = workspace.keep(sa.select(keyed.c[ID], keyed.c.block, position, size).where(keyed.c.block.is_not(None)))
+    reach = sa.case((blocks.c.size <= _WHOLE, blocks.c.size - 1), else_=_NEIGHBOURS)
+    ahead = func.unnest(func.generate_series(blocks.c.seq + 1, blocks.c.seq + reach)).label("seq")
+    near = sa.select(blocks.c[ID], blocks.c.block, ahead).subquery()
+    ends = near.c[ID], blocks.c[ID]
     select = sa.select(func.least(*ends).label("join_key_l"), func.greatest(*ends).label("join_key_r"))
-    return workspace.keep(select.where(near.c.seat == seated.c.seat, near.c.block == seated.c.block))
+    return workspace.keep(select.where(near.c.seq == blocks.c.seq, near.c.block == blocks.c.block))

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 Link = tuple[int, int]
 Levels = tuple[int, ...]  # how well each field agrees. Higher is better, and -1 says nothing.
-Judge = Callable[[Levels, int, int], str | None]  # why not to merge, given also the fields that each side has, as bits
+Veto = Callable[[Levels, int, int], str | None]  # why not to merge, given also the fields that each side has, as bits
 
 UNSURE = "The evidence is too weak."
-TORN = "One of them matches two records that differ from each other."
+AMBIGUOUS = "One of them matches two records that differ from each other."
 _CLEAR_LEAD = 4.0  # bits of weight, by which a record's best match must beat a rival
 
 
@@ -26,11 +26,13 @@ class Scored(NamedTuple):
 
 @dataclass(frozen=True)
 class Evidence:
+    """What scoring has found, and the veto rules that go with it."""
+
     pairs: Sequence[Scored] = ()  # the weightiest first
     filled: Sequence[int] = ()  # by a record's number, the fields that it has, as bits
-    judge: Judge = lambda levels, ours, theirs: None
+    veto: Veto = lambda levels, ours, theirs: None
     compared: int = 0  # pairs, with those that weighed too little to be kept
-    settled: Sequence[str] = ()  # the doubts that are no question for a steward
+    final_vetoes: Sequence[str] = ()  # those that are no question for a steward
 
 
 @dataclass
@@ -42,6 +44,8 @@ class _Cluster:
 
 
 class Clusters:
+    """A union-find of records. A cluster is known by one of its members, its root."""
+
     def __init__(self, evidence: Evidence, apart: Iterable[Link]) -> None:
         self._evidence = evidence
         self._roots: dict[int, int] = {}
@@ -61,16 +65,17 @@ class Clusters:
         return self._clusters[root]
 
     def is_barred(self, one: int, other: int) -> bool:
+        """Return whether a steward has parted any two members of these records' clusters."""
         return any(self.root(record) == self.root(other) for record in self._of(one).barred)
 
-    def doubt(self, one: int, other: int) -> str | None:
-        """Of two records in different clusters, which have been compared."""
+    def veto(self, one: int, other: int) -> str | None:
+        """Return why not to merge two records' clusters, if there is a reason. They must have been compared."""
         ours = self._of(one)
         theirs = self._of(other)
-        return self._evidence.judge(ours.levels[self.root(other)], ours.filled, theirs.filled)
+        return self._evidence.veto(ours.levels[self.root(other)], ours.filled, theirs.filled)
 
     def join(self, one: int, other: int) -> None:
-        """Unless a steward has parted any two of their members."""
+        """Merge two records' clusters, unless a steward has parted any two of their members."""
         if self.root(one) == self.root(other) or self.is_barred(one, other):
             return
         lost, root = sorted((self.root(one), self.root(other)), key=lambda root: len(self._of(root).members))
@@ -87,63 +92,82 @@ class Clusters:
                 theirs[root] = kept.levels[third] = tuple(map(max, levels, kept.levels.get(third, levels)))
 
     def firsts(self) -> dict[int, int]:
-        """The first member of the cluster of each record that is not alone."""
+        """Return the first member of the cluster of each record that is not alone."""
         groups = [(min(each.members), each.members) for each in self._clusters.values() if len(each.members) > 1]
         return {member: first for first, members in groups for member in members}
 
 
 def cluster(
-    evidence: Evidence, sure: Sequence[Link], apart: Sequence[Link], merges: float, shows: float
+    evidence: Evidence, sure: Sequence[Link], apart: Sequence[Link], merge_weight: float, review_weight: float
 ) -> tuple[Clusters, list[tuple[Scored, str]]]:
-    """The clusters, and the best doubtful pair between any two. A pair `merges`, or `shows`, from that weight on."""
-    strong = [pair for pair in evidence.pairs if pair.weight >= merges]
+    """Return the clusters, and the pairs for a steward to review, each with the reason.
+
+    Args:
+        evidence: The scored pairs.
+        sure: Links that need no score: a steward's, and those of exact rules.
+        apart: Records that a steward has parted.
+        merge_weight: From which weight a pair is merged, unless it is vetoed.
+        review_weight: From which weight a pair that was not merged is shown.
+    """
+    strong = [pair for pair in evidence.pairs if pair.weight >= merge_weight]
     clusters = _grow(evidence, sure, apart, strong)
-    if torn := _torn(evidence, clusters, strong):
-        # Records that are torn alike may still be copies of one another.
-        strong = [pair for pair in strong if torn.get(pair.one) == torn.get(pair.other)]
+    if ambiguous := _ambiguous(evidence, clusters, strong):
+        # Records that fit the same clusters may still be copies of one another.
+        strong = [pair for pair in strong if ambiguous.get(pair.one) == ambiguous.get(pair.other)]
         clusters = _grow(evidence, sure, apart, strong)
-    doubtful: dict[frozenset[int], tuple[Scored, str]] = {}
-    for pair in evidence.pairs:
-        roots = frozenset((clusters.root(pair.one), clusters.root(pair.other)))
-        if pair.weight >= shows and len(roots) == 2 and roots not in doubtful and not clusters.is_barred(*roots):
-            doubtful[roots] = pair, clusters.doubt(*roots) or (TORN if pair.weight >= merges else UNSURE)
-    return clusters, [(pair, why) for pair, why in doubtful.values() if why not in evidence.settled]
+    return clusters, _to_review(evidence, clusters, merge_weight, review_weight)
 
 
 def _grow(evidence: Evidence, sure: Sequence[Link], apart: Sequence[Link], waiting: Sequence[Scored]) -> Clusters:
+    """Merge along the sure links, and then the `waiting` pairs. A later member may lift a veto, so those try again."""
     clusters = Clusters(evidence, apart)
     for link in sure:
         clusters.join(*link)
-    while True:  # a later member may settle a doubt
-        refused = []
+    while True:
+        vetoed = []
         for pair in waiting:
             if clusters.root(pair.one) == clusters.root(pair.other):
                 continue
-            if clusters.doubt(pair.one, pair.other):
-                refused.append(pair)
+            if clusters.veto(pair.one, pair.other):
+                vetoed.append(pair)
             else:
                 clusters.join(pair.one, pair.other)
-        if len(refused) in (0, len(waiting)):
+        if len(vetoed) in (0, len(waiting)):
             return clusters
-        waiting = refused
+        waiting = vetoed
 
 
-def _torn(evidence: Evidence, clusters: Clusters, strong: Sequence[Scored]) -> dict[int, frozenset[int]]:
-    """The records that fit another cluster about as well as their own, each with those clusters."""
-    fits: dict[int, dict[int, float]] = defaultdict(dict)
-    rivals: dict[int, set[int]] = defaultdict(set)
-    clean = [p for p in strong if not evidence.judge(p.levels, evidence.filled[p.one], evidence.filled[p.other])]
+def _ambiguous(evidence: Evidence, clusters: Clusters, strong: Sequence[Scored]) -> dict[int, frozenset[int]]:
+    """Return the records that fit another cluster about as well as their own, each with all those clusters."""
+    clean = [p for p in strong if not evidence.veto(p.levels, evidence.filled[p.one], evidence.filled[p.other])]
+    contested = set[int]()
     for one, other, _, _ in clean:
         if clusters.root(one) != clusters.root(other):
-            rivals[one].add(clusters.root(other))
-            rivals[other].add(clusters.root(one))
+            contested.update((one, other))
+    fits: dict[int, dict[int, float]] = defaultdict(dict)  # by record and cluster, the best weight
     for pair in clean:
         for record, partner in ((pair.one, pair.other), (pair.other, pair.one)):
             # Only a partner that says more can place a record: the one that lacks a value is the bridge.
-            if record in rivals and evidence.filled[partner] & ~evidence.filled[record]:
+            if record in contested and evidence.filled[partner] & ~evidence.filled[record]:
                 fits[record].setdefault(clusters.root(partner), pair.weight)
-    close = {
-        record: frozenset(root for root, weight in weights.items() if weight > max(weights.values()) - _CLEAR_LEAD)
-        for record, weights in fits.items()
-    }
-    return {record: roots for record, roots in close.items() if len(roots) > 1}
+    found = {}
+    for record, weights in fits.items():
+        least = max(weights.values()) - _CLEAR_LEAD
+        roots = frozenset(root for root, weight in weights.items() if weight > least)
+        if len(roots) > 1:
+            found[record] = roots
+    return found
+
+
+def _to_review(
+    evidence: Evidence, clusters: Clusters, merge_weight: float, review_weight: float
+) -> list[tuple[Scored, str]]:
+    """Return the best pair between any two clusters that may be one, and why it was not merged."""
+    doubtful: dict[frozenset[int], tuple[Scored, str]] = {}
+    for pair in evidence.pairs:
+        roots = frozenset((clusters.root(pair.one), clusters.root(pair.other)))
+        if pair.weight < review_weight or len(roots) == 1 or roots in doubtful or clusters.is_barred(*roots):
+            continue
+        unless_vetoed = AMBIGUOUS if pair.weight >= merge_weight else UNSURE
+        doubtful[roots] = pair, clusters.veto(*roots) or unless_vetoed
+    return [(pair, why) for pair, why in doubtful.values() if why not in evidence.final_vetoes]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import pyarrow as pa
 import sqlalchemy as sa
@@ -21,9 +22,13 @@ SAME = "same"
 DIFFERENT = "different"
 UNDECIDED = "undecided"
 SIDES = ("_1", "_2")
-ONE, OTHER = "dw__one", "dw__other"  # the numbers of a pair's records
-_WORDS = {SAME: SAME, "yes": SAME, "y": SAME, DIFFERENT: DIFFERENT, "no": DIFFERENT, "n": DIFFERENT}
-_WORDS[UNDECIDED] = UNDECIDED
+ONE = "dw__one"  # the number of a pair's first record
+OTHER = "dw__other"
+_WORDS = {
+    **dict.fromkeys((SAME, "yes", "y"), SAME),
+    **dict.fromkeys((DIFFERENT, "no", "n"), DIFFERENT),
+    UNDECIDED: UNDECIDED,
+}
 
 Pair = tuple[str | None, ...]  # one record's key and then the other's, as text
 Decisions = Mapping[Pair, str]
@@ -34,7 +39,7 @@ def pair_columns(key: Sequence[Column]) -> list[Column]:
 
 
 def pair_of(parts: Sequence[str | None], key: Sequence[Column]) -> Pair:
-    """The same whichever record comes first."""
+    """Return two records' keys in an order that is the same whichever came first."""
     halves = parts[: len(key)], parts[len(key) :]
     one, other = sorted(halves, key=lambda half: [(len(half[i] or ""), half[i] or "") for i in by_name(key)])
     return (*one, *other)
@@ -45,7 +50,7 @@ def is_gone(sheet: Table | str) -> bool:
 
 
 def _as_key(cell: str | None, column: Column, width: int) -> str | None:
-    """A key as the source spells it, where a steward or a spreadsheet has spelled it otherwise."""
+    """Return a key as the source has it, where a steward or a spreadsheet has written it otherwise."""
     text = (cell or "").strip()
     if column.type.kind in DATES and re.fullmatch(r"\d{4}-\d\d-\d\d", text):
         return f"{text} 00:00:00"
@@ -54,27 +59,20 @@ def _as_key(cell: str | None, column: Column, width: int) -> str | None:
     return text.zfill(width) if width and text.isdecimal() else cell
 
 
+def decision_columns(key: Sequence[Column]) -> list[Column]:
+    return [*pair_columns(key), Column(DECISION, TEXT)]
+
+
 def read_sheet(sheet: Table | str, key: Sequence[Column], widths: Sequence[int]) -> dict[Pair, str]:
-    """The rows that have a decision. A steward may add rows, which need only that and the two keys."""
-    wanted = [*(column.name for column in pair_columns(key)), DECISION]
+    """Return the decisions in a review sheet. A steward may add rows, which need only that and the two keys."""
     table = read(project_root() / sheet) if isinstance(sheet, str) else sheet
-    with workspace_for() as workspace, table.open(workspace) as reading:
-        if lacked := [name for name in wanted if not find(name, reading.names)]:
-            raise DataError(f"{table.label} has no column {lacked[0]!r}. Fill in the sheet that export_review wrote.")
-        staged = reading.stage({find(name, reading.names) or name: name for name in wanted})
-        untyped = {column.name: TEXT for column in staged.raw.columns if column.type == UNKNOWN}
-        typed = table.examine(replace(staged, declared=untyped))
-        types = {column.name: column.type for column in typed.columns}
-        cells = (canonical(typed.rows.c[name], types[name]) for name in wanted)
-        line = sa.func.coalesce(typed.rows.c[LINE], typed.rows.c[NUMBER] + 1)
-        rows = workspace.fetch(sa.select(line, *cells).order_by(typed.rows.c[NUMBER]))
     found: dict[Pair, str] = {}
-    for number, *typed_in, said in rows:
-        parts = list(map(_as_key, typed_in, [*key, *key], [*widths, *widths]))
-        place = f"{table.label}, row {number}"
-        word = (said or "").strip().lower()
+    for number, *cells, decision in _read_cells(table, [column.name for column in decision_columns(key)]):
+        word = (decision or "").strip().lower()
         if not word:
             continue
+        parts = list(map(_as_key, cells, [*key, *key], [*widths, *widths]))
+        place = f"{table.label}, row {number}"
         if word not in _WORDS:
             raise DataError(f"{place}: its {DECISION} is not understood. Write {SAME} or {DIFFERENT}, or nothing.")
         if parts[: len(key)] == parts[len(key) :]:
@@ -84,19 +82,35 @@ def read_sheet(sheet: Table | str, key: Sequence[Column], widths: Sequence[int])
     return found
 
 
-def updated(earlier: Decisions, sheet: Decisions) -> dict[Pair, str]:
+def _read_cells(table: Table, wanted: Sequence[str]) -> list[Any]:
+    """Return each row's number in its sheet, followed by its `wanted` cells as text."""
+    with workspace_for() as workspace, table.open(workspace) as reading:
+        if lacked := [name for name in wanted if not find(name, reading.names)]:
+            raise DataError(f"{table.label} has no column {lacked[0]!r}. Fill in the sheet that export_review wrote.")
+        staged = reading.stage({find(name, reading.names) or name: name for name in wanted})
+        untyped = {column.name: TEXT for column in staged.raw.columns if column.type == UNKNOWN}
+        typed = table.examine(replace(staged, declared=untyped))
+        types = {column.name: column.type for column in typed.columns}
+        cells = (canonical(typed.rows.c[name], types[name]) for name in wanted)
+        line = sa.func.coalesce(typed.rows.c[LINE], typed.rows.c[NUMBER] + 1)
+        return workspace.fetch(sa.select(line, *cells).order_by(typed.rows.c[NUMBER]))
+
+
+def merge_decisions(earlier: Decisions, sheet: Decisions) -> dict[Pair, str]:
+    """Return the earlier decisions with a sheet's over them. Its "undecided" takes one back."""
     return {pair: word for pair, word in {**earlier, **sheet}.items() if word != UNDECIDED}
 
 
 def as_rows(workspace: Workspace, decisions: Decisions, key: Sequence[Column]) -> sa.FromClause:
-    schema = pa.schema(dict.fromkeys([*(column.name for column in pair_columns(key)), DECISION], pa.string()))
+    schema = pa.schema({column.name: pa.string() for column in decision_columns(key)})
     rows = [dict(zip(schema.names, (*pair, word), strict=True)) for pair, word in decisions.items()]
     return workspace.receive(schema, pa.Table.from_pylist(rows, schema).to_batches())
 
 
-def located(records: Records, decisions: Decisions) -> sa.FromClause:
-    """The decisions, with ONE and OTHER, which are NULL for a record that the source now lacks."""
-    given = joined = as_rows(records.workspace, decisions, records.key)
+def with_record_numbers(records: Records, decisions: Decisions) -> sa.FromClause:
+    """Return the decisions as rows, with ONE and OTHER, which are NULL for a record that the source now lacks."""
+    given = as_rows(records.workspace, decisions, records.key)
+    joined = given
     numbers = []
     for side, name in zip(SIDES, (ONE, OTHER), strict=True):
         keys = sa.select(records.rows.c[N], *(records.text(c).label(c.name) for c in records.key)).subquery()

@@ -12,14 +12,14 @@ from dwtools.core.types import Column
 from dwtools.dialects import Workspace, workspace_for
 from dwtools.loading.kind import LoadKind
 from dwtools.loading.options import LoadOptions
-from dwtools.matching.decisions import read_sheet, updated
+from dwtools.matching.decisions import Decisions, merge_decisions, read_sheet
 from dwtools.matching.options import CLUSTER, DedupeOptions
 from dwtools.matching.planner import DedupePlanner
 from dwtools.matching.records import N, Records
 from dwtools.matching.reporting import report
 from dwtools.matching.resolution import GROUP, resolve_records
 from dwtools.matching.result import DedupeLoad, Deduplication
-from dwtools.matching.survivorship import survive
+from dwtools.matching.survivorship import build_survivors
 from dwtools.tables import Table
 from dwtools.tables.files.options import FileOptions
 from dwtools.tables.sensitive import naming, refuse_unknown, sensitive_of
@@ -64,9 +64,19 @@ def dedupe(
         options: `sensitive`, `types` and how to read a file. With a target, also the rest of `dw.load`'s, but for
             those that read only part of a source.
     """
-    given = {"key": key, "exact": exact, "match": match, "threshold": threshold, "survive": survive}
-    given |= {"priority": priority, "source_column": source_column, "updated": updated, "reviewed": reviewed}
-    given |= {"cluster": cluster, **options}
+    given = {
+        "key": key,
+        "exact": exact,
+        "match": match,
+        "threshold": threshold,
+        "survive": survive,
+        "priority": priority,
+        "source_column": source_column,
+        "updated": updated,
+        "reviewed": reviewed,
+        "cluster": cluster,
+        **options,
+    }
     if target is not None:
         loaded: DedupeLoad = DEDUPE.load(source, target, given)
         return loaded
@@ -75,30 +85,32 @@ def dedupe(
         raise ConfigError(
             f"dw.dedupe: {min(unsuited)}= applies only to a load. Name a target, or leave it out.", option=min(unsuited)
         )
-    return _look(DEDUPE.source(source, checked), checked)
+    return _without_target(DEDUPE.source(source, checked), checked)
 
 
-def _look(table: Table, options: DedupeOptions) -> Deduplication:
+def _without_target(table: Table, options: DedupeOptions) -> Deduplication:
+    """Deduplicate a table, and write nothing. Its clusters are simply numbered from 1."""
     with naming([table], options.sensitive), workspace_for() as workspace:
         with table.open(workspace) as reading:
-            check_names(table.label, names := reading.names)
+            names = reading.names
+            check_names(table.label, names)
             refuse_unknown(options.sensitive, [reading], names, table.label)
-            hidden = sensitive_of(table, reading, options.sensitive)
+            sensitive = sensitive_of(table, reading, options.sensitive)
             key = [resolve(name, names, "key", table.label) for name in options.key or reading.usual_key]
             staged = reading.stage({name: name for name in names})
         staged = replace(staged, declared=table.declared(names, options.types))
         records = _records(workspace, table, staged, list(dict.fromkeys(key)))
-        said = (
-            {} if options.reviewed is None else updated({}, read_sheet(options.reviewed, records.key, records.widths))
-        )
-        found = resolve_records(records, options, said)
+        decisions: Decisions = {}
+        if options.reviewed is not None:
+            decisions = merge_decisions({}, read_sheet(options.reviewed, records.key, records.key_widths()))
+        found = resolve_records(records, options, decisions)
         id = sa.func.dense_rank().over(order_by=found.groups.c[GROUP])
         ids = workspace.keep(sa.select(found.groups.c[N], id.label(CLUSTER)))
-        return report(found, survive(found, ids, options), table, hidden, options.source_column)
+        return report(found, build_survivors(found, ids, options), table, sensitive, options.source_column)
 
 
 def _records(workspace: Workspace, table: Table, staged: Staged, key: list[str]) -> Records:
-    """Identical copies of a key collapse, as in a load."""
+    """Type and number a table's rows. Identical copies of a key collapse, as in a load, and others are an error."""
     typed = table.examine(staged, key=key)
     whole = {column.name: typed.whole(workspace, column) for column in typed.columns}
     rows = workspace.view(sa.select(*(value.label(name) for name, (value, _) in whole.items())).distinct())

@@ -22,28 +22,30 @@ _DATES = (
 _PLACEHOLDER = rf"{_WORDS}|({_MAILBOXES})@.*|({_DATES})([ t]00:00:00)?"
 _REPEATS = "|".join(f"1?{digit}{{5,}}" for digit in range(10))
 _FILLER = rf"0*|x{{2,}}|{_REPEATS}|0?12345678?9?0?|9876543210?"  # once its punctuation is gone
-_CROWD = 20
+_CROWD = 20  # rows with one value. More are worth a note.
 
 
-def folded(text: Expression) -> Expression:
-    """Without letter case or needless spaces, and NULL for a placeholder."""
+def normalized(text: Expression) -> Expression:
+    """Return a text in lower case and without needless spaces, or NULL for a placeholder."""
     plain = func.lower(func.trim(func.regexp_replace(func.nfc_normalize(text), r"[\s\pZ]+", " ", "g")))
     bare = func.regexp_replace(plain, r"[^\pL\pN]", "", "g")
     return sa.case((~func.regexp_full_match(plain, _PLACEHOLDER) & ~func.regexp_full_match(bare, _FILLER), plain))
 
 
 def exact_links(records: Records, rule: Sequence[str]) -> tuple[list[tuple[int, int]], list[str]]:
-    """Each record that agrees with earlier ones in all of a rule's columns, with the first and the last of those.
+    """Return the links that an exact rule makes, and notes.
 
+    A record that agrees with earlier ones in all of the rule's columns is linked to the first and the last of those.
     The notes say what might surprise the rule's author.
     """
     workspace = records.workspace
     texts = [records.text(records.column(name, "exact")) for name in rule]
-    values = (folded(text).label(f"v{i}") for i, text in enumerate(texts))
+    values = (normalized(text).label(f"v{i}") for i, text in enumerate(texts))
     rows = workspace.keep(sa.select(records.rows.c[N], *values).where(*(func.trim(text) != "" for text in texts)))
     number, *parts = rows.c
     is_real = sa.and_(*(part.is_not(None) for part in parts))
-    first, last = (f(number).over(partition_by=parts, order_by=number) for f in (func.first_value, func.lag))
+    first = func.first_value(number).over(partition_by=parts, order_by=number)
+    last = func.lag(number).over(partition_by=parts, order_by=number)
     found = sa.select(func.unnest(func.list_value(first, last)).label("l"), number.label("r")).where(is_real)
     pairs = found.subquery("pairs")
     links = workspace.fetch(sa.select(pairs).where(pairs.c.l < pairs.c.r).distinct().order_by(*pairs.c))
@@ -52,8 +54,9 @@ def exact_links(records: Records, rule: Sequence[str]) -> tuple[list[tuple[int, 
     most = workspace.scalar(sa.select(func.max(sizes.c.rows))) or 0
     passed = workspace.count(rows, ~is_real)
     named = f"The exact rule on {', '.join(rule)}"
-    notes = {
-        f"{named} passed over {plural(passed, 'row')} with a placeholder.": passed,
-        f"{named} joins {most:,} rows by one value. If that is a placeholder, clear it in a query.": most > _CROWD,
-    }
-    return links, [note for note, applies in notes.items() if applies]
+    notes = []
+    if passed:
+        notes.append(f"{named} passed over {plural(passed, 'row')} with a placeholder.")
+    if most > _CROWD:
+        notes.append(f"{named} joins {most:,} rows by one value. If that is a placeholder, clear it in a query.")
+    return links, notes

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 import sqlalchemy as sa
 
 from dwtools.dialects import Workspace
-from dwtools.matching.exact import folded
+from dwtools.matching.exact import normalized
 from dwtools.matching.names import with_names
-from dwtools.matching.normalization import Sql, adding, joined, plain, spaced, words
+from dwtools.matching.normalization import Sql, joined, plain, spaced, with_columns, words
 from dwtools.matching.options import Role
 from dwtools.matching.records import N, Records
 from dwtools.matching.vocabulary import LEGAL_FORMS, SEXES, STREET_WORDS
@@ -18,22 +18,22 @@ _MONTH_FIRST = "'%m-%d-%Y'"
 _WORDED = "'%d-%b-%Y', '%d-%B-%Y', '%b-%d-%Y', '%B-%d-%Y'"
 
 
-def features(workspace: Workspace, records: Records, roles: Mapping[str, Role]) -> sa.TableClause:
-    """A table in `workspace`, with ID and the fields for which there are columns."""
+def build_features(workspace: Workspace, records: Records, roles: Mapping[str, Role]) -> sa.TableClause:
+    """Return a table in `workspace`, with ID and the fields for which the records have columns."""
     by_name = {column.name: column for column in records.columns}
-    texts = (folded(records.text(by_name[name])).label(f"c{i}") for i, name in enumerate(roles))
+    texts = (normalized(records.text(by_name[name])).label(f"c{i}") for i, name in enumerate(roles))
     select = sa.select(records.rows.c[N].label(ID), *texts)
     rows = workspace.receive(records.workspace.schema(select), records.workspace.batches(select))
     columns: dict[str, list[str]] = {}
     for i, role in enumerate(roles.values()):
         columns.setdefault(role, []).append(f"c{i}")
     steps = [step for make in (_sex, _birth, _age, _places, _contacts, _company) for step in make(columns)]
-    rows = adding(workspace, rows, *steps)
+    rows = with_columns(workspace, rows, *steps)
     return with_names(workspace, rows, columns) if columns.keys() & {"name", "given_name", "surname"} else rows
 
 
 def _sex(columns: Mapping[str, list[str]]) -> Iterator[Sql]:
-    """From its own column, or else from a title."""
+    """Yield `sex`, from its own column or else from a title."""
     sexes = {"m": r"m|male|man|h|homme|mannlich|masculin\w*|1", "f": r"f|female|woman|w|femme|weiblich|fem[ei]n\w*|2"}
     cases = [
         f"WHEN regexp_full_match({plain(column)}, '({spelled}|{SEXES[sex]})\\.?') THEN '{sex}'"
@@ -45,11 +45,12 @@ def _sex(columns: Mapping[str, list[str]]) -> Iterator[Sql]:
         for column in (*columns.get("name", []), *columns.get("given_name", []))
         for sex, titles in SEXES.items()
     ]
-    yield {"sex": f"CASE {' '.join(cases)} END"} if cases else {}
+    if cases:
+        yield {"sex": f"CASE {' '.join(cases)} END"}
 
 
 def _birth(columns: Mapping[str, list[str]]) -> Iterator[Sql]:
-    """`birth` is eight digits even where a typo makes them no date, and `born` is the date."""
+    """Yield `born`, which is the date, and `birth`, which is eight digits even where a typo makes them no date."""
     if "birth_date" not in columns:
         return
     day = rf"regexp_replace({columns['birth_date'][0]}, '[ t]\d\d?:\d\d.*|(\d)(st|nd|rd|th)\b', '\1', 'g')"
@@ -72,7 +73,7 @@ def _birth(columns: Mapping[str, list[str]]) -> Iterator[Sql]:
 
 
 def _age(columns: Mapping[str, list[str]]) -> Iterator[Sql]:
-    """An age or a year of birth, since only the gap between two counts."""
+    """Yield `age`, which may be a year of birth, since only the gap between two counts."""
     if "age" in columns:
         yield {"age": f"TRY_CAST({columns['age'][0]} AS DOUBLE)"}
     elif "birth_date" in columns:  # which may hold bare years
@@ -95,7 +96,10 @@ def _places(columns: Mapping[str, list[str]]) -> Iterator[Sql]:
 
 
 def _contacts(columns: Mapping[str, list[str]]) -> Iterator[Sql]:
-    """Of several columns with one role, the first that is filled is compared closely, and all are compared exactly."""
+    """Yield the fields of emails, phones and identifiers.
+
+    Of several columns with one role, the first that is filled is compared closely, and all are compared exactly.
+    """
     number = r"regexp_replace(regexp_replace({}, '(x|ext)\.? ?\d+$', ''), '\D', '', 'g')"
     cleaned = {
         "email": "CASE WHEN length({0}) > 4 THEN replace({0}, ' ', '') END",
@@ -106,7 +110,8 @@ def _contacts(columns: Mapping[str, list[str]]) -> Iterator[Sql]:
         if values := [clean.replace("{0}", column) for column in columns.get(role, [])]:
             yield {role: f"coalesce({', '.join(values)})"}
             tagged = [f"'{i}:' || {value}" for i, value in enumerate(values)] if role == "identifier" else values
-            yield {f"{role}_list": f"[{', '.join(tagged)}]"} if len(values) > 1 else {}
+            if len(values) > 1:
+                yield {f"{role}_list": f"[{', '.join(tagged)}]"}
     if "email" in columns:
         yield {"mailbox": "split_part(email, '@', 1)", "domain": "nullif(split_part(email, '@', 2), '')"}
         yield {"email_digits": r"regexp_replace(email, '\D', '', 'g')"}

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 from sqlalchemy import func
 
 from dwtools.dialects import Workspace
-from dwtools.matching.normalization import adding
+from dwtools.matching.normalization import with_columns
 
 # Among how many equally likely values each is believed to be drawn, before the table is seen.
 _VARIETY = {
@@ -31,10 +31,12 @@ _SPIKE = 20  # times the usual number of people with one birth date
 _ENOUGH = 50  # birth dates, to show their range
 
 
-def weigh(workspace: Workspace, rows: sa.FromClause) -> tuple[sa.TableClause, dict[str, sa.TableClause]]:
-    """The rows without the values that too many share, and for each field its values' frequencies, in tf_FIELD."""
-    variety = _VARIETY | ({"birth": _days(workspace, rows)} if "birth" in rows.c else {})
-    rows = adding(workspace, rows, _clearing(workspace, rows, variety["birth"]))
+def count_frequencies(workspace: Workspace, rows: sa.FromClause) -> tuple[sa.TableClause, dict[str, sa.TableClause]]:
+    """Return the rows without values that too many share, and each field's value frequencies, in tf_FIELD."""
+    variety = dict(_VARIETY)
+    if "birth" in rows.c:
+        variety["birth"] = _birth_days(workspace, rows)
+    rows = with_columns(workspace, rows, _without_common_values(workspace, rows, variety["birth"]))
     owners = _owners(workspace, rows, [*_VARIETY, "domain"])
     totals = {field: _total(workspace, table) for field, table in owners.items()}
     counts = {
@@ -52,10 +54,11 @@ def weigh(workspace: Workspace, rows: sa.FromClause) -> tuple[sa.TableClause, di
         share = func.least(table.c.owners / float(totals[field] + variety[field]), 1.0)
         return workspace.keep(sa.select(table.c.value.label(field), share.label(f"tf_{field}")))
 
-    return adding(workspace, rows, counts), {field: shares(field) for field in owners if field in variety}
+    return with_columns(workspace, rows, counts), {field: shares(field) for field in owners if field in variety}
 
 
-def _clearing(workspace: Workspace, rows: sa.FromClause, days: int) -> dict[str, str]:
+def _without_common_values(workspace: Workspace, rows: sa.FromClause, days: int) -> dict[str, str]:
+    """Return the SQL that clears a personal value, or a birth date, which too many entities have."""
     cleared = {}
     for field, table in _owners(workspace, rows, [*_PERSONAL, "birth"]).items():
         most = _SPIKE * (1 + _total(workspace, table) // days) if field == "birth" else _MOST_OWNERS
@@ -67,7 +70,10 @@ def _clearing(workspace: Workspace, rows: sa.FromClause, days: int) -> dict[str,
 
 
 def _owners(workspace: Workspace, rows: sa.FromClause, fields: Sequence[str]) -> dict[str, sa.TableClause]:
-    """Each value, and about how many entities have it. Copies of a record must not make its own values seem common."""
+    """Return each field's values, with about how many entities have each.
+
+    Entities are counted, and not rows, since copies of a record must not make its own values seem common.
+    """
     distinct = {n: workspace.scalar(sa.select(func.count(rows.c[n].distinct()))) for n in _TELLING if n in rows.c}
     varied = [name for name, count in distinct.items() if count * _DULLER >= max(distinct.values())]
     found = {}
@@ -87,8 +93,8 @@ def _total(workspace: Workspace, owners: sa.FromClause) -> int:
     return int(workspace.scalar(sa.select(func.sum(owners.c.owners))) or 0)
 
 
-def _days(workspace: Workspace, rows: sa.FromClause) -> int:
-    """A school's pupils are born on fewer days than a town's people."""
+def _birth_days(workspace: Workspace, rows: sa.FromClause) -> int:
+    """Return over how many days the births spread. A school's pupils are born on fewer than a town's people."""
     quartiles = (func.quantile_disc(rows.c.born.distinct(), sa.literal_column(share)) for share in ("0.25", "0.75"))
     ((count, days),) = workspace.fetch(sa.select(func.count(rows.c.born.distinct()), func.date_diff("day", *quartiles)))
     return min(2 * int(days), _VARIETY["birth"]) if count >= _ENOUGH else _VARIETY["birth"]

@@ -1,4 +1,4 @@
-"""What a column's name says of its role, in several languages."""
+"""What a column's heading says of its role, in several languages."""
 
 import re
 

@@ -10,7 +10,7 @@ from enum import IntEnum
 
 
 class Grade(IntEnum):
-    """Of two clusters, the highest among their pairs counts."""
+    """How well a field agrees, as the veto rules see it. Of two clusters, the highest among their pairs counts."""
 
     SILENT = -1
     UNLIKE = 0
@@ -49,12 +49,12 @@ def same(field: str) -> str:
 
 
 def either(sql: str) -> str:
-    """With {a} and {b} for the two sides, either way round."""
+    """Return a test that holds either way round. `sql` has {a} and {b} for the two sides."""
     return f"(({sql.format(a='l', b='r')}) OR ({sql.format(a='r', b='l')}))"
 
 
 def edits(one: str, other: str, most: int | str) -> str:
-    """The cheap tests spare most pairs the dear one."""
+    """Return a test that two texts are at `most` so many edits apart. Cheap tests spare most pairs the dear one."""
     cheap = f"abs(length({one}) - length({other})) <= {most} AND jaccard({one}, {other}) >= 0.5"
     return f"(CASE WHEN {cheap} THEN damerau_levenshtein({one}, {other}) <= {most} ELSE false END)"
 
@@ -64,7 +64,7 @@ def typo_of(one: str, other: str) -> str:
 
 
 def garbled(one: str, other: str) -> str:
-    """Much the same letters, in whatever order. Any two long texts, such as hashes, have those."""
+    """Return a test for much the same letters, in any order. Long texts, such as hashes, all have those, and fail."""
     lengths = f"least(length({one}), length({other})) BETWEEN 3 AND 24 AND abs(length({one}) - length({other})) <= 2"
     return f"({lengths} AND (jaccard({one}, {other}) >= 0.7 OR jaro_winkler_similarity({one}, {other}) >= 0.86))"
 
@@ -74,11 +74,15 @@ def close(one: str, other: str) -> str:
 
 
 def established(field: str) -> str:
-    """Several entities have each of the two values, and neither is so much rarer as to be the other's usual typo."""
+    """Return a test that a field's two values are both real ones.
+
+    Several entities have each of them, and neither is so much rarer as to be the other's usual typo.
+    """
     fewer, more = (f"{pick}({field}_owners_l, {field}_owners_r)" for pick in ("least", "greatest"))
     return f"({fewer} >= 3 AND {more} < 6 * {fewer})"
 
 
 def simple(field: str, *levels: Level) -> Comparison:
+    """Return the comparison of a field that says nothing if either record lacks it."""
     silent = Level(SILENT, f"{field}_l IS NULL OR {field}_r IS NULL", 1)
     return Comparison(f"{field} IS NOT NULL", [silent, *levels])

@@ -23,7 +23,7 @@ from dwtools.matching.levels import (
 
 
 def _crossed(exactly: bool = True) -> str:
-    """The given name and the surname have changed places, as far as can be seen."""
+    """Return a test that the given name and the surname have changed places, as far as can be seen."""
     one_way = "given_{a} = surname_{b}" if exactly else close("given_{a}", "surname_{b}")
     return either(
         f"{one_way} AND (given_{{b}} IS NULL OR surname_{{a}} IS NULL OR {close('surname_{a}', 'given_{b}')})"

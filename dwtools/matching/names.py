@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from sqlalchemy import func
 
 from dwtools.dialects import Expression, Workspace
-from dwtools.matching.normalization import Sql, adding, joined, plain, spaced, words
+from dwtools.matching.normalization import Sql, joined, plain, spaced, with_columns, words
 from dwtools.matching.vocabulary import SAYABLE, SUFFIXES, TITLES, listed, nicknames
 
 _LISTED = 5  # the records that a name's being listed is worth, as a sign of which part it is
@@ -15,14 +15,15 @@ _SURER = 4  # how many times likelier the other order must be
 
 
 def with_names(workspace: Workspace, rows: sa.FromClause, columns: Mapping[str, list[str]]) -> sa.TableClause:
-    rows = adding(workspace, rows, *_parts(columns))
+    """Return the rows with the fields of a name. A given name and a surname that seem swapped are turned back."""
+    rows = with_columns(workspace, rows, *_parts(columns))
     known = _known(workspace)
     uses = _uses(workspace, rows, known)
     first = uses.alias("first")
     last = uses.alias("last")
 
     def odds(name: sa.FromClause) -> Expression:
-        """That it is a given name."""
+        """Return the odds that a name is a given name."""
         return func.coalesce((name.c.given + 1.0) / (name.c.surname + 1.0), 1.0)
 
     judged = sa.select(rows, (odds(last) > _SURER * odds(first)).label("is_turned")).select_from(
@@ -36,7 +37,7 @@ def with_names(workspace: Workspace, rows: sa.FromClause, columns: Mapping[str, 
     }
     whole = {"whole": f"CASE WHEN len(parts) > 2 THEN {joined('parts')} ELSE given || surname END"}
     sayable = {"is_sayable": f"regexp_full_match(given, '{SAYABLE}')"}
-    rows = adding(workspace, judged.subquery(), turned, whole, sayable)
+    rows = with_columns(workspace, judged.subquery(), turned, whole, sayable)
     select = sa.select(rows, known.c.stands_for, func.coalesce(known.c.is_given, False).label("is_listed"))
     return workspace.keep(select.outerjoin_from(rows, known, known.c.name == rows.c.given))
 
@@ -67,6 +68,7 @@ def _parts(columns: Mapping[str, list[str]]) -> Iterator[Sql]:
 
 
 def _known(workspace: Workspace) -> sa.FromClause:
+    """Return the names in the word lists, with what each can be, and what it may be short for."""
     given = listed("given_names")
     family = listed("surnames")
     forms = nicknames()
@@ -83,7 +85,7 @@ def _known(workspace: Workspace) -> sa.FromClause:
 
 
 def _uses(workspace: Workspace, rows: sa.FromClause, known: sa.FromClause) -> sa.FromClause:
-    """How often each name is a given name, and how often a surname."""
+    """Return how often each name is a given name, and how often a surname."""
     one = sa.literal(1)
     none = sa.literal(0)
     is_whole = [rows.c.given.is_not(None), rows.c.surname.is_not(None)]

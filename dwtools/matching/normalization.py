@@ -8,15 +8,15 @@ Sql = dict[str, str]  # expressions by name
 _LETTERS = {"ß": "ss", "ø": "o", "æ": "ae", "ł": "l", "đ": "d", "ı": "i"}  # which have no accent to strip
 
 
-def written(sql: str) -> Expression:
+def raw_sql(sql: str) -> Expression:
     return sa.literal_column(sql)
 
 
-def adding(workspace: Workspace, rows: sa.FromClause, *steps: Sql) -> sa.TableClause:
-    """The rows with more columns, or with some replaced. Each step can use those of the last."""
+def with_columns(workspace: Workspace, rows: sa.FromClause, *steps: Sql) -> sa.TableClause:
+    """Return the rows with more columns, or with some replaced. Each step can use those of the one before."""
     for step in filter(None, steps):
         kept = (column for column in rows.c if column.name not in (*step, "rowid"))
-        select = sa.select(*kept, *(written(sql).label(name) for name, sql in step.items())).select_from(rows)
+        select = sa.select(*kept, *(raw_sql(sql).label(name) for name, sql in step.items())).select_from(rows)
         rows = select.subquery()
     return workspace.keep(sa.select(rows))
 
@@ -28,7 +28,7 @@ def plain(text: str) -> str:
 
 
 def words(text: str, without: str = "") -> str:
-    """A list, which lacks the words that fit the pattern `without`."""
+    """Return a text's words as a list, but for those that fit the pattern `without`."""
     found = rf"regexp_extract_all(regexp_replace({plain(text)}, '[''’]', '', 'g'), '[\pL\pM\pN]+')"
     return f"list_filter({found}, lambda w: NOT regexp_full_match(w, '{without}'))" if without else found
 

@@ -1,4 +1,4 @@
-"""What `dw.dedupe` can be told, in Python and in the plan alike."""
+"""The options of `dw.dedupe`, in Python and in the plan alike."""
 
 import os
 from collections.abc import Iterable
@@ -37,9 +37,16 @@ Rule = Literal["priority", "latest", "frequent", "complete"]
 
 
 def _rules(given: Any) -> Any:
-    """Names side by side must always agree together, so that no spelling merges more than it seems to."""
-    parts = [given] if isinstance(given, str) else list(given) if isinstance(given, Iterable) else given
-    names = [part for part in parts if isinstance(part, str)] if isinstance(parts, list) else []
+    """Return `exact=` as a list of rules.
+
+    Names side by side are one rule, and must all agree, so that no spelling merges more than it seems to.
+    """
+    if isinstance(given, str):
+        return [[given]]
+    if not isinstance(given, Iterable):
+        return given
+    parts = list(given)
+    names = [part for part in parts if isinstance(part, str)]
     if names and len(names) < len(parts):
         rules = [[part] if isinstance(part, str) else part for part in parts]
         raise ConfigError(
@@ -62,7 +69,9 @@ def _match(given: Any) -> Any:
 
 
 def _sheet(given: Any) -> Any:
-    return given if given is None else os.fspath(given) if isinstance(given, str | os.PathLike) else as_table(given)
+    if given is None:
+        return None
+    return os.fspath(given) if isinstance(given, str | os.PathLike) else as_table(given)
 
 
 class DedupeOptions(LoadOptions):
@@ -95,5 +104,5 @@ class DedupeOptions(LoadOptions):
 
     @property
     def lasting(self) -> dict[str, Any]:
-        """The sheet is not among them: its decisions are kept instead."""
+        """The options to remember. The review sheet is not among them: its decisions are kept instead."""
         return super(DedupeOptions, self.model_copy(update={"reviewed": None})).lasting

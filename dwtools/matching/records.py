@@ -14,7 +14,7 @@ N = "dw__n"  # from 1
 
 
 def by_name(key: Sequence[Column]) -> list[int]:
-    """The places of a key's columns in the order of their names. The ledger does not keep the order that was given."""
+    """Return the places of a key's columns in the order of their names. The ledger keeps no other order."""
     return sorted(range(len(key)), key=lambda i: key[i].name.casefold())
 
 
@@ -31,7 +31,7 @@ class Records:
     def of(
         cls, workspace: Workspace, label: str, rows: sa.FromClause, columns: Sequence[Column], key: Sequence[Column]
     ) -> "Records":
-        """No two of the `rows` have one key."""
+        """Number and keep some rows, of which no two may have one key."""
         if not key:
             raise ConfigError(
                 f"{label} has no primary key, and dw.dedupe must tell its rows apart. Name key=.", option="key"
@@ -45,9 +45,11 @@ class Records:
         """The columns that describe the entity. Only they are matched by default, and only they survive."""
         return [column for column in self.columns if column not in self.key and not is_ours(column.name)]
 
-    @property
-    def widths(self) -> tuple[int, ...]:
-        """For each part of the key, its length if it is text of always so many digits, and otherwise 0."""
+    def key_widths(self) -> tuple[int, ...]:
+        """Return for each part of the key its length, if it is text of always so many digits, and otherwise 0.
+
+        A spreadsheet drops such a key's leading zeros, and they can then be put back.
+        """
         found = []
         for column in self.key:
             text = self.text(column)

@@ -1,4 +1,4 @@
-"""What matching comes to, as a result."""
+"""Building the result of a deduplication, with its sensitive columns marked."""
 
 import sqlalchemy as sa
 
@@ -15,18 +15,19 @@ from dwtools.tables.table import PREVIEW_ROWS
 
 
 def report(
-    found: Resolution, made: Survivorship, source: Table, sensitive: Sensitive, named_by: str | None
+    found: Resolution, built: Survivorship, source: Table, sensitive: Sensitive, source_column: str | None
 ) -> Deduplication:
-    """`named_by` is the column that gives each row's source, if an option names one."""
+    """Return the result. `source_column` gives each row's source, if an option names one."""
     records = found.records
     hidden = sensitive | [c.name + side for c in records.columns if c.name in sensitive for side in SIDES]
-    hidden |= [SOURCE] * (named_by is not None and named_by in sensitive)
+    if source_column is not None and source_column in sensitive:
+        hidden |= [SOURCE]
 
     def snapshot(select: sa.Select[tuple[object, ...]], what: str) -> Snapshot:
         return marked(Snapshot(records.workspace, select, f"{what} of {records.label}"), hidden)
 
-    survivors = snapshot(made.survivors.in_order, "survivors")
-    doubtful = snapshot(side_by_side(found, False), "doubtful pairs")
+    survivors = snapshot(built.survivors.in_order, "survivors")
+    doubtful = snapshot(side_by_side(found, for_sheet=False), "doubtful pairs")
     return Deduplication(
         table=records.label,
         key=tuple(column.name for column in records.key),
@@ -34,13 +35,17 @@ def report(
         entities=survivors.count(),
         compared=found.compared,
         roles=found.roles,
-        clusters=snapshot(made.clusters.in_order, "clusters"),
+        clusters=snapshot(built.clusters.in_order, "clusters"),
         survivors=survivors,
-        origins=snapshot(made.origins.in_order, "origins"),
+        origins=snapshot(built.origins.in_order, "origins"),
         doubtful=doubtful,
         first_doubtful=tuple({n: hidden.value(n, v) for n, v in row.items()} for row in doubtful.head(PREVIEW_ROWS)),
-        notes=(*found.notes, *made.notes),
+        notes=(*found.notes, *built.notes),
         _sheet=Sheet(
-            snapshot(side_by_side(found, True), "review"), records.key, records.widths, found.decisions, source
+            rows=snapshot(side_by_side(found, for_sheet=True), "review"),
+            key=records.key,
+            widths=records.key_widths(),
+            decisions=found.decisions,
+            source=source,
         ),
     )

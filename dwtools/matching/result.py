@@ -38,7 +38,7 @@ class Deduplication(Result):
     @property
     def verdict(self) -> str:
         entities = f"{self.entities:,} {'entity' if self.entities == 1 else 'entities'}"
-        waiting = f", {plural(self.doubtful.count(), 'pair')} to review" * (not self.ok)
+        waiting = "" if self.ok else f", {plural(self.doubtful.count(), 'pair')} to review"
         return f"{entities} in {plural(self.rows, 'row')}{waiting}"
 
     def export_review(self, path: str | os.PathLike[str]) -> Path:
@@ -56,7 +56,7 @@ class Deduplication(Result):
 
 @dataclass(frozen=True, repr=False)
 class DedupeLoad(LoadResult):
-    """Its counts are of surviving rows."""
+    """The result of a deduplication into a table. Its counts are of surviving rows."""
 
     template = "dedupe_load"
 

@@ -27,7 +27,7 @@ from dwtools.tables import Snapshot, Table
 
 
 def side_by_side(found: Resolution, for_sheet: bool) -> sa.Select[Any]:
-    """The doubtful pairs, likeliest first. On the sheet, keys are text, and the decided pairs follow."""
+    """Return the doubtful pairs, likeliest first. On the sheet, keys are text, and the decided pairs follow."""
     records = found.records
     doubtful = found.doubtful
     decided = found.decided
@@ -68,10 +68,11 @@ class Sheet:
     def write(self, path: Path) -> Path:
         if path.suffix.lower() != ".xlsx":
             raise ConfigError(f"Pairs go to a workbook, in which keys stay text. Name an .xlsx file, not {path.name}.")
-        self._spare_unread(path)
+        self._refuse_overwrite(path)
         return self.source.log_export(self.rows.export(path, self._differing), pairs=self.rows.count())
 
-    def _spare_unread(self, path: Path) -> None:
+    def _refuse_overwrite(self, path: Path) -> None:
+        """Refuse to overwrite a sheet that has decisions which this run has not read."""
         try:
             written = read_sheet(str(path.absolute()), self.key, self.widths) if path.exists() else {}
         except DataError as error:
@@ -84,6 +85,7 @@ class Sheet:
             )
 
     def _differing(self, row: dict[str, Any]) -> list[str]:
+        """Return the cells to highlight in a row: those in which its two records differ."""
         keys = {column.name for column in self.key}
         names = [name.removesuffix(SIDES[0]) for name in row if name.endswith(SIDES[0])]
         differing = (n for n in names if n not in keys and row[n + SIDES[0]] != row[n + SIDES[1]])

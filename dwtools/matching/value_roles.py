@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 
@@ -18,16 +18,26 @@ _SSN = r"\d{3}-\d\d-\d{4}"
 _PHONE = r"(?=(\D*\d){7})([+(0][-+()\d ./]+|\d+([- ]\d+)+|\d+(\.\d+){2,})( ?(x|ext)\.? ?\d+)?"
 _POSTCODE = r"\d{4,5}(-\d{4})?|[a-z]{1,2}\d[a-z\d]? ?\d[a-z]{2}|[a-z]\d[a-z] ?\d[a-z]\d|\d{4} ?[a-z]{2}"
 _STREET = rf".+\b({STREET_WORDS})\b.*|({STREET_WORDS}) .+|.*(strasse|straße|str\.|weg|straat) \d.*|\d+\w?,? [^\W\d]+ .+"
+_HOUSE_NUMBER = r"\d{1,4}\w?"
+_WORDS_ONLY = r"(?=.{2})[^\W\d]([^\W\d]|[-'’., ])*"
+_RIVALS: dict[Role, tuple[Role, ...]] = {  # a table has a whole name, or its parts, or a firm's
+    "name": ("given_name", "surname", "company"),
+    "given_name": ("name",),
+    "surname": ("name",),
+}
 _YOUNGEST = 2008  # a column whose dates are nearly all later is one of events
 
 
 @dataclass(frozen=True)
 class Sample:
+    """Some of a column's values."""
+
     values: Sequence[str]  # in lower case, without placeholders
     filled: int  # in the whole column
     distinct: int
 
     def share(self, pattern: str) -> float:
+        """Return the share of the values that fit a pattern."""
         fits = re.compile(pattern).fullmatch
         return sum(bool(fits(value)) for value in self.values) / max(len(self.values), 1)
 
@@ -36,10 +46,12 @@ class Sample:
         return [words for value in self.values if (words := words_of(value))]
 
     def among(self, vocabulary: str) -> float:
+        """Return the share of the values that are in one of the word lists."""
         return sum("".join(words) in listed(vocabulary) for words in self.words) / max(len(self.words), 1)
 
     @cached_property
     def phrases(self) -> float:
+        """The share of the values that have several words."""
         return sum(len(words) > 1 for words in self.words) / max(len(self.words), 1)
 
     @cached_property
@@ -55,13 +67,13 @@ class Sample:
 
     @property
     def is_foreign(self) -> bool:
-        """To the lists of names, although it is written in their letters."""
+        """Whether the lists of names hardly know the values, although they are written in the same letters."""
         known = max(self.full_names, self.among("given_names"), self.among("surnames"))
         return known < 0.15 and self.share("[a-z].*") > 0.5
 
     @property
     def year(self) -> int:
-        """One of the earliest."""
+        """One of the earliest years in the values."""
         years = sorted(int(found[0]) for value in self.values if (found := re.search(_YEAR, value))) or [9999]
         return years[len(years) // 10]
 
@@ -89,66 +101,94 @@ def _by_shape(sample: Sample) -> Role | None:
 
 
 def roles_by_values(samples: Mapping[str, Sample], known: Mapping[str, Role], order: Sequence[str]) -> dict[str, Role]:
-    """Roles for some of the `samples`, but none that is `known` already. `order` has all of the table's columns."""
+    """Return roles for some of the `samples`, but none that is `known` already. `order` has all the table's columns."""
     shapes = {name: _by_shape(sample) for name, sample in samples.items() if sample.values}
-    found: dict[str, Role] = {}
-    for name in sorted(shapes, key=lambda name: samples[name].year if shapes[name] == "birth_date" else 0):
-        role = shapes[name]
-        if (
-            role
-            and role not in known.values()
-            and (role in ("address", "email", "phone") or role not in found.values())
-        ):
-            found[name] = role
+    shapeless = {name: samples[name] for name, role in shapes.items() if role is None}
+    found = _claim_shapes(shapes, samples, known)
     for before, name in pairwise(order):
-        if (
-            found.get(name) == "address"
-            and shapes.get(before, "") is None
-            and samples[before].share(r"\d{1,4}\w?") > 0.8
-        ):
-            found[before] = "address"  # the house's number
-    wordy = {
-        name: samples[name]
-        for name, role in shapes.items()
-        if role is None and samples[name].share(r"(?=.{2})[^\W\d]([^\W\d]|[-'’., ])*") >= 0.7
-    }
+        if found.get(name) == "address" and before in shapeless and shapeless[before].share(_HOUSE_NUMBER) > 0.8:
+            found[before] = "address"
+    wordy = {name: sample for name, sample in shapeless.items() if sample.share(_WORDS_ONLY) >= 0.7}
     found |= _names_and_city(wordy, {**known, **found}, order)
-    if not {"address", "city"} & {*known.values(), *found.values()}:  # so it may be any number
+    if not {"address", "city"} & {*known.values(), *found.values()}:  # a lone "postcode" may be any number
         return {name: role for name, role in found.items() if role != "postcode"}
     return found
 
 
-def _names_and_city(left: dict[str, Sample], known: Mapping[str, Role], order: Sequence[str]) -> dict[str, Role]:
-    """By the words that they hold or, failing that and if the table is surely of people, by their variety."""
-    roles = {role: name for name, role in known.items()}
-    found = {}
-
-    def take(role: Role, scores: Mapping[str, float], least: float) -> None:
-        rivals = {"name": ("given_name", "surname", "company"), "given_name": ("name",), "surname": ("name",)}
-        if scores and not roles.keys() & {role, *rivals.get(role, ())} and max(scores.values()) >= least:
-            name = roles[role] = max(scores, key=lambda name: scores[name])
+def _claim_shapes(
+    shapes: Mapping[str, Role | None], samples: Mapping[str, Sample], known: Mapping[str, Role]
+) -> dict[str, Role]:
+    """Give each role to the first column of its shape, or a contact's to all. Of dates, the earliest are of birth."""
+    found: dict[str, Role] = {}
+    for name in sorted(shapes, key=lambda name: samples[name].year if shapes[name] == "birth_date" else 0):
+        role = shapes[name]
+        if role is None or role in known.values():
+            continue
+        if role in ("address", "email", "phone") or role not in found.values():
             found[name] = role
-            del left[name]
-
-    take("city", {n: s.among("cities") for n, s in left.items() if s.among("cities") > s.among("given_names")}, 0.25)
-    take("name", {n: s.full_names for n, s in left.items() if s.phrases >= 0.4}, 0.15)
-    take(
-        "given_name",
-        {n: s.among("given_names") for n, s in left.items() if s.among("given_names") > s.among("surnames")},
-        0.2,
-    )
-    take("surname", {n: s.among("surnames") for n, s in left.items()}, 0.2)
-    if not roles.keys() & {"birth_date", "email", "phone", "given_name", "name"} or "company" in roles:
-        return found
-    take("name", {n: s.distinct / s.filled for n, s in left.items() if s.phrases >= 0.5}, 0.1)
-    varied = [name for name, s in left.items() if s.distinct >= min(s.filled / 4, 30) and s.phrases < 0.3]
-    if not roles.keys() & {"given_name", "surname"} and len(varied) > 1:
-        pair = sorted(varied, key=lambda name: -left[name].distinct)[:2]
-        take("given_name", {min(pair, key=order.index): 1}, 0)
-    for role, other, step in (("surname", "given_name", 1), ("given_name", "surname", -1)):
-        if other in roles:  # they stand side by side
-            place = order.index(roles[other]) + step / 4
-            take(role, {n: -abs(order.index(n) - place) for n in varied if n in left}, -2)  # type: ignore[arg-type]
-    if roles.keys() & {"name", "surname"}:
-        take("city", {n: s.filled * min(s.distinct, 10) for n, s in left.items() if s.share(".{4,}") > 0.8}, 0)
     return found
+
+
+@dataclass
+class _Assignment:
+    """Roles that are handed out one at a time, each to the column that scores best for it."""
+
+    left: dict[str, Sample]  # the columns that have no role yet
+    holders: dict[Role, str]  # the column that has each role
+    found: dict[str, Role] = field(default_factory=dict)
+
+    def has(self, *roles: Role) -> bool:
+        return any(role in self.holders for role in roles)
+
+    def award(self, role: Role, scores: Mapping[str, float], least: float) -> None:
+        """Give a role to the best column, if that scores at `least` so much, and no column has it or a rival role."""
+        if not scores or self.has(role, *_RIVALS.get(role, ())) or max(scores.values()) < least:
+            return
+        name = max(scores, key=lambda name: scores[name])
+        self.holders[role] = name
+        self.found[name] = role
+        del self.left[name]
+
+
+def _names_and_city(wordy: dict[str, Sample], known: Mapping[str, Role], order: Sequence[str]) -> dict[str, Role]:
+    """Find names and the city: by the word lists or, failing that and if the table is surely of people, by variety."""
+    assignment = _Assignment(wordy, {role: name for name, role in known.items()})
+    _by_word_lists(assignment)
+    if assignment.has("birth_date", "email", "phone", "given_name", "name") and not assignment.has("company"):
+        _names_by_variety(assignment, order)
+        if assignment.has("name", "surname"):
+            scores = {n: s.filled * min(s.distinct, 10) for n, s in assignment.left.items() if s.share(".{4,}") > 0.8}
+            assignment.award("city", scores, 0)
+    return assignment.found
+
+
+def _by_word_lists(assignment: _Assignment) -> None:
+    left = assignment.left
+
+    def mostly(words: str, rather_than: str) -> dict[str, float]:
+        return {name: each.among(words) for name, each in left.items() if each.among(words) > each.among(rather_than)}
+
+    assignment.award("city", mostly("cities", rather_than="given_names"), 0.25)
+    assignment.award("name", {name: each.full_names for name, each in left.items() if each.phrases >= 0.4}, 0.15)
+    assignment.award("given_name", mostly("given_names", rather_than="surnames"), 0.2)
+    assignment.award("surname", {name: each.among("surnames") for name, each in left.items()}, 0.2)
+
+
+def _names_by_variety(assignment: _Assignment, order: Sequence[str]) -> None:
+    """Take columns with many different values for names. A given name and a surname stand side by side."""
+    left = assignment.left
+    assignment.award("name", {name: s.distinct / s.filled for name, s in left.items() if s.phrases >= 0.5}, 0.1)
+    varied = [name for name, s in left.items() if s.distinct >= min(s.filled / 4, 30) and s.phrases < 0.3]
+    if not assignment.has("given_name", "surname") and len(varied) > 1:
+        most_varied = sorted(varied, key=lambda name: -left[name].distinct)[:2]
+        assignment.award("given_name", {min(most_varied, key=order.index): 1}, 0)
+
+    def nearness(role: Role, offset: float) -> dict[str, float]:
+        """Score the columns by how near they are to a role's. The `offset` prefers one side."""
+        place = order.index(assignment.holders[role]) + offset
+        return {name: -abs(order.index(name) - place) for name in varied if name in left}
+
+    if assignment.has("given_name"):
+        assignment.award("surname", nearness("given_name", 0.25), -2)
+    if assignment.has("surname"):
+        assignment.award("given_name", nearness("surname", -0.25), -2)

@@ -33,13 +33,13 @@ def _text(name: str) -> str:
 
 @cache
 def listed(name: str) -> frozenset[str]:
-    """The given_names, surnames or cities."""
+    """Return one of the word lists: "given_names", "surnames" or "cities"."""
     return frozenset(_text(name).split())
 
 
 @cache
 def nicknames() -> dict[str, list[str]]:
-    """For each short form or other spelling, the names that it may stand for."""
+    """Return, for each short form or other spelling, the names that it may stand for."""
     found: dict[str, list[str]] = {}
     for name, *forms in map(str.split, _text("nicknames").splitlines()):
         for form in forms:
@@ -48,6 +48,6 @@ def nicknames() -> dict[str, list[str]]:
 
 
 def words_of(text: str) -> list[str]:
-    """In lower case, without accents."""
+    """Return a text's words, in lower case and without accents."""
     bare = "".join(each for each in unicodedata.normalize("NFKD", text) if not unicodedata.combining(each))
     return re.findall(r"[^\W_]+", bare.casefold())

@@ -13,7 +13,7 @@ import pytest
 import dwtools as dw
 from benchmarks.people import accuracy, febrl, people
 from dwtools.core import journal
-from dwtools.matching.name_roles import role_by_heading
+from dwtools.matching.heading_roles import role_by_heading
 from tests.support.databases import rows_of
 from tests.support.helpers import counts, frame
 
