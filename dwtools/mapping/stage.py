@@ -45,13 +45,8 @@ def read_sources(
             staged = _stage_tables(workspace, source, [source_table for _, source_table in flows], found)
             for target_table, source_table in flows:
                 if source_table.table in staged:
-                    _conform(
-                        staged[source_table.table],
-                        target_table,
-                        source_table,
-                        last_format(target_table, source_table),
-                        found,
-                    )
+                    parse_format = last_format(target_table, source_table)
+                    _conform(staged[source_table.table], target_table, source_table, parse_format, found)
     return found
 
 
