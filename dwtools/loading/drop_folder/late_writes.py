@@ -99,8 +99,15 @@ def options_to_mend(late: LateWrite, source: Table, options: LoadOptions, key: C
         return options if starts_as_loaded(late.path, late.entry) else None
     if options.function in ("load", "fact"):
         return options if late.is_last and _replaces_its_rows(late, source, options, key) else None
-    if options.function != "scd":
-        return None
+    if options.function == "scd":
+        return _options_to_mend_history(late, source, options, key)
+    return None
+
+
+def _options_to_mend_history(
+    late: LateWrite, source: Table, options: LoadOptions, key: Collection[str]
+) -> LoadOptions | None:
+    """Return the options for a file of dated changes that has only grown, or for a snapshot at its first date."""
     if getattr(options, "effective", None):
         has_only_more_rows = starts_as_loaded(late.path, late.entry) and ends_with_line(late.path, late.entry.file_size)
         return options if has_only_more_rows and options.missing != "delete" else None

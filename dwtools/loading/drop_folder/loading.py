@@ -308,16 +308,22 @@ def _is_at(path: Path, entry: FileEntry) -> bool:
 
 def _add_up(results: Sequence[LoadResult], source: str, notes: Sequence[Note]) -> LoadResult:
     """Return what the loads did together, and how the last left the table."""
-    last = results[-1]
-    summed = [name for name in (*COUNTS, "seconds", "tagged", "new_versions") if name != "held" and hasattr(last, name)]
-    totals: dict[str, Any] = {name: sum(getattr(result, name) for result in results) for name in summed}
-    if hasattr(last, "restated"):
-        totals["restated"] = any(vars(result)["restated"] for result in results)
-    totals["screens"] = tuple(map(together, zip(*(result.screens for result in results), strict=True)))
     own = []
     for result in results:
         for note in result.notes:
             is_of_table = len(results) == 1 or note.code == "attention"
             own.append(note if is_of_table else note.reworded(partial("{}: {}".format, result.source)))
     changes = tuple(dict.fromkeys(change for result in results for change in result.schema_changes))
-    return replace(last, **totals, source=source, schema_changes=changes, notes=(*dict.fromkeys(own), *notes))
+    all_notes = (*dict.fromkeys(own), *notes)
+    return replace(results[-1], **_totals(results), source=source, schema_changes=changes, notes=all_notes)
+
+
+def _totals(results: Sequence[LoadResult]) -> dict[str, Any]:
+    """Return the fields of a result that add up over several loads."""
+    last = results[-1]
+    summed = [name for name in (*COUNTS, "seconds", "tagged", "new_versions") if name != "held" and hasattr(last, name)]
+    totals: dict[str, Any] = {name: sum(getattr(result, name) for result in results) for name in summed}
+    if hasattr(last, "restated"):
+        totals["restated"] = any(vars(result)["restated"] for result in results)
+    totals["screens"] = tuple(map(together, zip(*(result.screens for result in results), strict=True)))
+    return totals
