@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from datetime import date, datetime, timedelta
+from datetime import date, datetime
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from dwtools.core.names import PLACEHOLDER, find
 from dwtools.core.types import Column
 from dwtools.dialects import Condition, Expression, Relation, Session, Wanted, Workspace
 from dwtools.dimensions.layout import FROM, TO
-from dwtools.dimensions.options import in_utc, to_time
+from dwtools.dimensions.options import TICK, in_utc, to_time
 from dwtools.tables import DatabaseTable, Table
 from dwtools.tables.staged import Staged
 from dwtools.tables.table import Reading
@@ -31,13 +31,15 @@ class _ValidAt(Table):
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[Session, Relation, list[Column], list[Column]]]:
-        """Also the columns to show, and the two of the period."""
+        """Open the table. Give its session and relation, the columns to show, and the two columns of the period."""
         with self.table.database.session() as session:
             relation = self.table.existing(session)
             columns = {column.name: column for column in session.describe(relation).columns}
             for names, hidden in (((FROM.name, TO.name), ()), (_AUDITED, _AUDIT_COLUMNS)):
-                if len(period := [columns[found] for name in names if (found := find(name, columns))]) == 2:
-                    yield session, relation, [c for c in columns.values() if c.name.lower() not in hidden], period
+                period = [columns[found] for name in names if (found := find(name, columns))]
+                if len(period) == 2:
+                    shown = [column for column in columns.values() if column.name.lower() not in hidden]
+                    yield session, relation, shown, period
                     return
         raise ConfigError(f"{self.table.label} has no history. Name a dimension, or an audit layer's _audit table.")
 
@@ -46,7 +48,7 @@ class _ValidAt(Table):
 
     def _valid(self, period: Sequence[Column]) -> Condition:
         # Against the next microsecond, text compares rightly whether or not whole seconds are written with a fraction.
-        after = self.instant + timedelta(microseconds=self.instant < datetime.max)
+        after = self.instant + TICK if self.instant < datetime.max else self.instant
 
         def test(rows: Any) -> Expression:
             valid: Expression = (rows.c[period[0].name] < after) & (rows.c[period[1].name] >= after)
@@ -72,7 +74,7 @@ class _ValidAt(Table):
 
 
 def as_of(table: Table, instant: str | date) -> Table:
-    """The rows of a dimension, or of an audit table, that were valid at an instant. One without a zone is in UTC."""
+    """Return the rows of a dimension or audit table that were valid at an instant. One without a zone is in UTC."""
     if not isinstance(table, DatabaseTable):
         raise ConfigError(
             'dw.as_of reads a database table, such as dw.connect("warehouse.duckdb").table("dim_patient").'

@@ -21,16 +21,20 @@ from dwtools.loading.batch import Batch
 from dwtools.loading.extract_plan import ExtractPlan
 from dwtools.loading.target import Target
 
-KEY, DURABLE, MINI = (Column(name, types.INTEGER) for name in ("dw_key", "dw_durable_key", "dw_mini_key"))
-FROM, TO = (Column(name, types.TIMESTAMP) for name in ("dw_valid_from", "dw_valid_to"))
+KEY = Column("dw_key", types.INTEGER)
+DURABLE = Column("dw_durable_key", types.INTEGER)
+MINI = Column("dw_mini_key", types.INTEGER)
+FROM = Column("dw_valid_from", types.TIMESTAMP)
+TO = Column("dw_valid_to", types.TIMESTAMP)
 CURRENT = Column("dw_is_current", types.BOOLEAN)
-MARK = Column(PLACEHOLDER, types.TEXT)
+MARK = Column(PLACEHOLDER, types.TEXT)  # what kind of placeholder a row is, or NULL for a real member
 DAWN = datetime(1900, 1, 1)  # since when an adopted table's rows, and placeholders, count as valid
 _DERIVED = ("dw_previous_", "dw_current_")
 PASSIVE = "passive"  # the type of a cursor, date, flag or reason: kept from the change that opened the version
 
 
 def covers(periods: sa.FromClause, instant: Any) -> Expression:
+    """Return whether a period includes an instant."""
     return sa.and_(periods.c[FROM.name] <= instant, periods.c[TO.name] > instant)
 
 
@@ -57,23 +61,27 @@ class Layout:
     turned: dict[str, tuple[str, int]]  # columns turned to text, each with its former type and the last `dw_key` then
 
     def of(self, *kinds: str) -> list[Column]:
+        """Return the columns that have one of some SCD types."""
         return [column for column in self.values if self.types.get(column.name, "type2") in kinds]
 
     @cached_property
     def attributes(self) -> list[Column]:
-        """What a version says of its key."""
-        return [
-            *(column for column in self.values if column not in self.of("type4")),
-            *map(previous_of, self.of("type3")),
-            *map(current_of, self.of("type6")),
-            *[MINI] * self.type5,
-            *self.leftovers,
-        ]
+        """The columns in which a version describes its key."""
+        columns = [column for column in self.values if column not in self.of("type4")]
+        columns += map(previous_of, self.of("type3"))
+        columns += map(current_of, self.of("type6"))
+        if self.type5:
+            columns.append(MINI)
+        return [*columns, *self.leftovers]
 
     @cached_property
     def columns(self) -> list[Column]:
-        ours = [FROM, TO, CURRENT, *[SEQUENCE] * self.keeps_sequence]
-        return [KEY, *[DURABLE] * self.type7, *self.key, *self.attributes, *ours]
+        """The columns of the table of versions, in order."""
+        surrogates = [KEY, DURABLE] if self.type7 else [KEY]
+        columns = [*surrogates, *self.key, *self.attributes, FROM, TO, CURRENT]
+        if self.keeps_sequence:
+            columns.append(SEQUENCE)
+        return columns
 
     # A mask says which of `values` an observation carried, as in "1101". It ends at its last 1.
 
@@ -87,12 +95,13 @@ class Layout:
         return sa.func.substr(mask, self.values.index(column) + 1, 1) == "1"
 
     def mask_of(self, tests: dict[str, Expression]) -> Expression:
+        """Return a row's mask, from a test of whether it carries each column."""
         bits = (sa.case((tests[c.name], "1"), else_="0") if c.name in tests else sa.literal("0") for c in self.values)
         return sa.func.rtrim(sa.func.concat("", *bits), "0")
 
     @property
     def design(self) -> dict[str, Any]:
-        """What the ledger keeps of it."""
+        """The layout as the ledger stores it."""
         return {
             "columns": {column.name: str(column.type) for column in self.values},
             "types": self.types,
@@ -107,6 +116,7 @@ class Layout:
 
 
 def remembered(dimension: Dimension) -> dict[str, Column]:
+    """Return the source's columns as the ledger has them."""
     columns = dimension.design.get("columns", {})
     return {n: Column(n, types.UNKNOWN if t == "unknown" else types.parse_type(t)) for n, t in columns.items()}
 
@@ -114,41 +124,103 @@ def remembered(dimension: Dimension) -> dict[str, Column]:
 def lay_out(
     batch: Batch, extract: ExtractPlan, target: Target, dimension: Dimension, options: ScdOptions, is_unordered: bool
 ) -> Layout:
-    if taken := [column.name for column in batch.columns if _is_reserved(column.name)]:
-        raise ConfigError(
-            f"The source of {target.name} has a column {taken[0]}, which a dimension has of its own. Select the other "
-            "columns in a query."
-        )
-    known = remembered(dimension)
+    """Return the layout that a dimension has after this load, from its batch, its table, its record and its options."""
+    _refuse_reserved_names(batch, target)
     design = dimension.design
-    keys = [column.name for column in batch.key]
-    stored = {name: Column(name, c.type) for name, c in target.columns.items() if name in known or not is_ours(name)}
-    found = known | {name: c for name, c in stored.items() if name in known or not design}
-    found |= {column.name: column for column in batch.columns}
-    values = tuple(column for name, column in found.items() if name not in keys)
-    # A narrowed verification reads only some of the source's columns.
-    names = list(dict.fromkeys([*found, *extract.source_types]))
+    columns = _source_columns(batch, target, dimension)
+    key_names = [column.name for column in batch.key]
+    values = tuple(column for name, column in columns.items() if name not in key_names)
+    names = list(dict.fromkeys([*columns, *extract.source_types]))  # a narrowed verification reads only some of them
 
-    passive = [extract.cursor, *extract.roles.values()]
-    kinds = {
-        n: PASSIVE for n, kind in design.get("types", {}).items() if kind == PASSIVE and n not in extract.source_types
-    }
-    kinds |= {name: PASSIVE for name in passive if name and name not in keys}
+    scd_types = _passive_types(extract, dimension, key_names)
+    if values or not batch.is_events:  # before any event has shown its table's columns, no name can be checked
+        scd_types |= _declared_types(options, names, key_names, target)
+    scd_types = _with_default_types(scd_types, options, values, columns)
+    bands = _bands(options, names, values, target)
+
+    effective = extract.roles.get("effective")
+    has_ties = effective is not None and extract.cursor not in (None, effective)
+    return Layout(
+        key=batch.key,
+        values=values,
+        types=scd_types,
+        bands=bands,
+        # A column that is there must be kept right, so these two cannot be turned off.
+        type5=options.type5 or MINI.name in target.columns,
+        type7=options.type7 or design.get("type7", False),
+        keeps_sequence=is_unordered or has_ties or design.get("keeps_sequence", False),
+        open_end=options.open_end,
+        dating=design.get("dating") if effective is None else [effective, options.time_zone],
+        leftovers=_leftovers(values, scd_types, target),
+        turned=_turned_to_text(values, target, dimension),
+    )
+
+
+def _refuse_reserved_names(batch: Batch, target: Target) -> None:
+    own = [column.name for column in (KEY, DURABLE, MINI, FROM, TO, CURRENT, SEQUENCE, MARK)]
+    for column in batch.columns:
+        if column.name.lower() in own or column.name.lower().startswith(_DERIVED):
+            raise ConfigError(
+                f"The source of {target.name} has a column {column.name}, which a dimension has of its own. Select the "
+                "other columns in a query."
+            )
+
+
+def _source_columns(batch: Batch, target: Target, dimension: Dimension) -> dict[str, Column]:
+    """Return every column that the source has ever had, under its latest type. An adopted table's own count too."""
+    columns = remembered(dimension)
+    for name, stored in target.columns.items():
+        if name in columns or not (dimension.design or is_ours(name)):
+            columns[name] = Column(name, stored.type)
+    return columns | {column.name: column for column in batch.columns}
+
+
+def _passive_types(extract: ExtractPlan, dimension: Dimension, key_names: Collection[str]) -> dict[str, str]:
+    """Return PASSIVE for each column that has a role in this load, or had one and has left the source."""
+    former = dimension.design.get("types", {})
+    gone = [name for name, scd_type in former.items() if scd_type == PASSIVE and name not in extract.source_types]
+    with_role = [name for name in (extract.cursor, *extract.roles.values()) if name and name not in key_names]
+    return dict.fromkeys([*gone, *with_role], PASSIVE)
+
+
+def _declared_types(
+    options: ScdOptions, names: list[str], key_names: Collection[str], target: Target
+) -> dict[str, str]:
+    """Return the SCD type of each column that an option names."""
+    declared = {}
     for option in TYPES:
-        # Before any event has shown its table's columns, no name can be checked.
-        given = getattr(options, option) or () if values or not batch.is_events else ()
-        for name in (resolve(name, names, option, f"The source of {target.name}") for name in given):
-            if name in keys:
+        for given in getattr(options, option) or ():
+            name = resolve(given, names, option, f"The source of {target.name}")
+            if name in key_names:
                 raise ConfigError(
                     f"{name} is part of the key of {target.name}, so {option}= cannot name it.", option=option
                 )
-            kinds[name] = option
+            declared[name] = option
+    return declared
+
+
+def _with_default_types(
+    scd_types: dict[str, str], options: ScdOptions, values: Collection[Column], columns: Collection[str]
+) -> dict[str, str]:
+    """Add the types that follow from others.
+
+    If `type2` is given, the unnamed columns are type 1. The copy of a column's source value has that column's type.
+    """
     if options.type2 is not None:
-        kinds = {c.name: "type1" for c in values if not c.name.startswith(SOURCE_PREFIX)} | kinds
-    kinds |= {
-        SOURCE_PREFIX + name: kind for name, kind in kinds.items() if SOURCE_PREFIX + name in found and kind != "type4"
+        scd_types = {c.name: "type1" for c in values if not c.name.startswith(SOURCE_PREFIX)} | scd_types
+    of_copies = {
+        SOURCE_PREFIX + name: scd_type
+        for name, scd_type in scd_types.items()
+        if SOURCE_PREFIX + name in columns and scd_type != "type4"
     }
-    bands = {str(find(name, names)): edges for name, edges in options.type4.items() if find(name, names)}
+    return scd_types | of_copies
+
+
+def _bands(
+    options: ScdOptions, names: list[str], values: Collection[Column], target: Target
+) -> dict[str, tuple[Decimal, ...]]:
+    """Return the edges of the bands of each type 4 column."""
+    bands = {found: edges for name, edges in options.type4.items() if (found := find(name, names))}
     for column in values:
         if column.name in bands and column.name in target.columns:
             raise ConfigError(
@@ -159,25 +231,15 @@ def lay_out(
                 f"type4= can band only numbers, and {column.name} holds {column.type}. Declare its type with types=.",
                 option=("type4", "types"),
             )
-    has_ties = "effective" in extract.roles and extract.cursor not in (None, extract.roles["effective"])
-    keeps_sequence = is_unordered or has_ties or design.get("keeps_sequence", False)
-    dating = [extract.roles["effective"], options.time_zone] if "effective" in extract.roles else design.get("dating")
-    derived = {
-        make(c).name
-        for c in values
-        for make, kind in ((previous_of, "type3"), (current_of, "type6"))
-        if kinds.get(c.name) == kind
-    }
-    leftovers = tuple(
-        Column(n, c.type) for n, c in target.columns.items() if n.startswith(_DERIVED) and n not in derived
-    )
-    # A column that is there must be kept right, so these two cannot be turned off.
-    type5 = options.type5 or MINI.name in target.columns
-    type7 = options.type7 or design.get("type7", False)
-    turned = _turned_to_text(values, target, dimension)
-    return Layout(
-        batch.key, values, kinds, bands, type5, type7, keeps_sequence, options.open_end, dating, leftovers, turned
-    )
+    return bands
+
+
+def _leftovers(values: Collection[Column], scd_types: dict[str, str], target: Target) -> tuple[Column, ...]:
+    """Return the stored previous and current values of columns that are no longer of type 3 or 6."""
+    needed = {previous_of(column).name for column in values if scd_types.get(column.name) == "type3"}
+    needed |= {current_of(column).name for column in values if scd_types.get(column.name) == "type6"}
+    derived = (column for column in target.columns.values() if column.name.startswith(_DERIVED))
+    return tuple(Column(column.name, column.type) for column in derived if column.name not in needed)
 
 
 def _turned_to_text(values: Collection[Column], target: Target, dimension: Dimension) -> dict[str, tuple[str, int]]:
@@ -191,30 +253,3 @@ def _turned_to_text(values: Collection[Column], target: Target, dimension: Dimen
         if target.rows and column.type == types.TEXT and former not in (types.TEXT, types.UNKNOWN):
             turned[column.name] = (str(former), last_key)
     return turned
-
-
-def _is_reserved(name: str) -> bool:
-    own = [column.name for column in (KEY, DURABLE, MINI, FROM, TO, CURRENT, SEQUENCE, MARK)]
-    return name.lower() in own or name.lower().startswith(_DERIVED)
-
-
-def redesign(layout: Layout, dimension: Dimension) -> tuple[bool, str | None]:
-    """Whether every key's history must be worked out again and, if that could lose some of it, what changed."""
-    if not (old := dimension.design):
-        return False, None
-    new = layout.design
-    for name in old["columns"]:
-        was, now = (design["types"].get(name, "type2") for design in (old, new))
-        if was != now:
-            was, now = ("a cursor, date, flag or reason" if kind == PASSIVE else kind for kind in (was, now))
-            return True, f"has {name} as {was}, not as {now}"
-        if old["bands"].get(name) != new["bands"].get(name):
-            return True, f"has other bands for {name}"
-    if old["dating"] not in (None, new["dating"]):
-        return (
-            False,
-            f"has its changes dated by {old['dating'][0]} in {old['dating'][1] or 'UTC'}, and those dates stay",
-        )
-    if old["open_end"] != new["open_end"]:
-        return True, f"has the open end {old['open_end'].removesuffix('T00:00:00')}"
-    return (old["type5"], old["type7"]) != (new["type5"], new["type7"]), None

@@ -22,8 +22,8 @@ from dwtools.tables.staged import NUMBER
 
 ID = "dw__id"  # stands for the key
 AT = "dw__at"
-KIND = "dw__kind"
-MASK = "dw__mask"
+KIND = "dw__kind"  # one of the four below
+MASK = "dw__mask"  # the columns that it carried, as `Layout.mask` gives them
 ORDER = "dw__order"  # of a key's observations at one instant, if anything gives one
 MOVED_TO = "dw__moved_to"  # the AT that a stored observation is to have instead
 NEW = "dw__new"  # it comes with this load
@@ -43,7 +43,10 @@ def is_live(kind: Expression) -> Expression:
 def date_rows(
     workspace: Workspace, rows: sa.FromClause, columns: Sequence[Column], extract: ExtractPlan, options: ScdOptions
 ) -> tuple[sa.FromClause, list[str]]:
-    """Give each row its own date, if it has one, and say whether it is a correction. One without a date is held."""
+    """Give each row its own date, if it has one, and mark the corrections. Hold a row whose date cannot be used.
+
+    Also return the working columns in which two rows of a key must agree to be copies.
+    """
     by_name = {column.name: column for column in columns}
     corrects: Expression = sa.false()
     if name := extract.roles.get("reason"):
@@ -67,12 +70,15 @@ def date_rows(
 
 
 def no_date(name: str) -> str:
-    """One stray word leaves a file's column as text, in which only this spelling is read."""
+    """Return the reason for holding a row whose date cannot be read.
+
+    One stray word leaves a file's column as text, in which only the form that the reason shows is read.
+    """
     return f"Column {name!r} holds no date such as 2026-03-01. Correct it, or declare types={{{name!r}: 'date'}}."
 
 
 def instant_of(value: Expression, column: Column, zone: str | None, option: str) -> Expression:
-    """In UTC, or NULL if it is no time."""
+    """Return a value as an instant in UTC, or NULL if it is no time."""
 
     def local(time: Expression) -> Expression:
         return func.timezone(zone, time) if zone else time
@@ -101,14 +107,14 @@ def instant_of(value: Expression, column: Column, zone: str | None, option: str)
 
 
 def local_time(value: Expression, column: Column, zone: str | None, option: str) -> Expression:
-    """What the clocks of the zone showed."""
+    """Return what the clocks of a zone showed at the time that a value gives."""
     if column.type in (types.DATE, types.TIMESTAMP):
         return value
     return func.timezone(zone or "UTC", cast(instant_of(value, column, zone, option), types.TIMESTAMPTZ))
 
 
 def observe(batch: Batch, rows: sa.FromClause, layout: Layout, cursor: Column | None) -> sa.FromClause:
-    """Good rows, or a feed's events, as observations."""
+    """Return a batch's good `rows`, or a feed's events, as observations."""
     names = [column.name for column in batch.columns]
     mask: Expression = sa.literal(layout.mask(names))
     order: Expression = sa.null()
@@ -134,8 +140,10 @@ def observe(batch: Batch, rows: sa.FromClause, layout: Layout, cursor: Column | 
     )
 
 
-def bare(keys: sa.FromClause, like: sa.FromClause, layout: Layout, at: datetime, kind: str) -> sa.Select[tuple[object]]:
-    """An observation without values for each key, in the columns of `like`."""
+def without_values(
+    keys: sa.FromClause, like: sa.FromClause, layout: Layout, at: datetime, kind: str
+) -> sa.Select[tuple[object]]:
+    """Select an observation without values for each of some keys, in the columns of `like`."""
     given: dict[str, object] = {column.name: keys.c[column.name] for column in layout.key}
     given |= {AT: at, KIND: kind, MASK: "", EARLY: True}
     return sa.select(*(sa.type_coerce(given.get(c.name), c.type).label(c.name) for c in like.c))

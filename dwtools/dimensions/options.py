@@ -15,6 +15,7 @@ from dwtools.core.errors import ConfigError
 from dwtools.loading.options import LoadOptions
 
 OPEN_END = datetime(9999, 12, 31)
+TICK = timedelta(microseconds=1)  # the least step between two instants
 TYPES = ("type0", "type1", "type2", "type3", "type4", "type6")
 
 
@@ -31,7 +32,7 @@ def to_time(given: Any) -> datetime:
 
 
 def in_utc(time: datetime, zone: str | None = None) -> datetime:
-    """As a time without a zone. One that has none is in `zone`, or else in UTC already."""
+    """Return a time in UTC, without a zone. One that has no zone is in `zone`, or else in UTC already."""
     if time.tzinfo is None and zone is not None:
         # In a repeated or skipped hour it has two readings. DuckDB takes the later, which has the lesser offset.
         readings = [time.replace(tzinfo=ZoneInfo(zone), fold=fold) for fold in (0, 1)]
@@ -50,6 +51,7 @@ def _zone(name: str) -> str:
 
 
 def _bands(given: Any) -> Any:
+    """Return `type4` as a mapping from each column to the edges of its bands, of which it may have none."""
     if isinstance(given, dict):
         return {name: edges or () for name, edges in given.items()}
     return dict.fromkeys(names_in(given), ()) if isinstance(given, str | list | tuple) else given

@@ -1,103 +1,172 @@
-"""Working out some keys' histories afresh: recall their observations, add the news, and store what differs."""
+"""Rebuilding some keys' history: read their observations, add the incoming ones, and write whatever then differs."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
+from datetime import datetime
 
 import sqlalchemy as sa
 
 from dwtools.dialects import Workspace, same
-from dwtools.dimensions import observation_store
-from dwtools.dimensions.history import History, together
-from dwtools.dimensions.layout import FROM, MINI, TO, covers
-from dwtools.dimensions.mini import plan_mini
+from dwtools.dimensions.context import ScdLoad
+from dwtools.dimensions.history import History, Ties, build_history, combine
+from dwtools.dimensions.layout import FROM, KEY, MINI, TO, covers
+from dwtools.dimensions.mini import MiniChanges, plan_mini
+from dwtools.dimensions.observation_store import compact_observations
 from dwtools.dimensions.observations import AT, CORRECTION, ID, KIND, MOVED_TO, is_live
-from dwtools.dimensions.recall import recall_keys
-from dwtools.dimensions.tables import SEEN, DimensionTables
-from dwtools.dimensions.version_changes import fates, is_spliced, revise, with_keys
+from dwtools.dimensions.scope import Scope
+from dwtools.dimensions.stored_history import StoredHistory, read_history
+from dwtools.dimensions.tables import SEEN, SEEN_AT, DimensionTables
+from dwtools.dimensions.version_changes import (
+    HistoryChanges,
+    assign_keys,
+    diff_versions,
+    is_spliced,
+    touched_rows,
+    with_action,
+)
 from dwtools.ledger.dimensions import Dimension
 from dwtools.loading.batch import replacing
-from dwtools.loading.changeset import Change, Need, rewrite
+from dwtools.loading.changeset import ACTION, Change, Need, rewrite
 
 
-@dataclass(frozen=True)
-class Reworked:
-    changes: list[Change]
-    needs: list[Need]
-    touched: sa.FromClause
-    stored: sa.FromClause  # the keys' versions before
-    versions: sa.FromClause  # and after
-    restated: bool
-
-    def turnover(self, store: DimensionTables, instant: Any) -> tuple[int, int]:
-        """How many keys become live at an instant, and how many cease to be."""
-
-        def only_in(rows: sa.FromClause, others: sa.FromClause) -> int:
-            is_in_both = sa.exists().where(others.c[ID] == rows.c[ID], covers(others, instant))
-            return store.workspace.count(rows, covers(rows, instant), ~is_in_both)
-
-        return only_in(self.versions, self.stored), only_in(self.stored, self.versions)
-
-
-def rework(
-    store: DimensionTables,
+def rebuild_history(
+    load: ScdLoad,
+    tables: DimensionTables,
+    scope: Scope,
     keys: sa.FromClause,
-    news: sa.FromClause,
+    incoming: sa.FromClause,
+    inferred: sa.FromClause | None,
     after: Dimension,
-    load_id: int,
-    ties: History.Ties,
-    withdrawn: sa.FromClause | None,
-    moves: sa.FromClause | None,
-) -> Reworked:
-    workspace = store.workspace
-    layout = store.layout
-    key = store.layout.key
+) -> HistoryChanges:
+    """Return the changes that give some keys the versions which all their observations come to.
+
+    Args:
+        load: The load.
+        tables: The dimension's tables.
+        scope: Has the stored observations that move or go.
+        keys: The keys to rebuild, each with an ID.
+        incoming: This load's observations of those keys.
+        inferred: The dimension's inferred members, if it has any.
+        after: The ledger's record of the dimension, as this load leaves it so far.
+    """
+    workspace = tables.workspace
     now = after.settled_at
     assert now is not None
-    recalled = recall_keys(store, keys, news, after.snapshots)
-    near = recalled.near
-    stored = recalled.versions
-    seen = recalled.seen
-    news = recalled.news
-    earlier = recalled.earlier
-    if withdrawn is not None:
-        gone = workspace.keep(sa.select(withdrawn, keys.c[ID]).where(same(withdrawn, keys, key)))
-        earlier = workspace.view(sa.select(earlier).where(~sa.exists().where(same(gone, earlier, (ID, AT)))))
-    periods = stored
-    if moves is not None:
-        moved = workspace.keep(sa.select(moves, keys.c[ID]).where(same(moves, keys, key)))
-        earlier = _redated(workspace, earlier, AT, moved)
-        periods = _redated(workspace, _redated(workspace, stored, FROM.name, moved), TO.name, moved)
+    ties = _ties(load)
+
+    stored = read_history(tables, keys, incoming, after.snapshots)
+    earlier = _without_withdrawn(tables, keys, stored.earlier, scope.withdrawn)
+    earlier, periods = _apply_moves(tables, keys, earlier, stored.versions, scope.moves)
     if ties.one_row_an_instant:
-        is_other_kind = (news.c[KIND] == CORRECTION) != (earlier.c[KIND] == CORRECTION)
-        is_replaced = sa.exists().where(same(news, earlier, (ID, AT)), is_live(news.c[KIND]), is_other_kind)
-        earlier = workspace.view(sa.select(earlier).where(~is_replaced))
-    history = History.of(workspace, layout, workspace.keep(together(earlier, news)), now, ties)
+        earlier = _without_replaced(workspace, earlier, stored.incoming)
+    history = build_history(workspace, tables.layout, workspace.keep(combine(earlier, stored.incoming)), now, ties)
 
-    versions = history.versions()
-    mini = plan_mini(store, history, keys, near) if layout.of("type4") else None
-    if mini:
-        joined = versions.outerjoin(mini.present, mini.present.c[ID] == versions.c[ID])
-        versions = workspace.view(sa.select(versions, mini.present.c[MINI.name]).select_from(joined))
-    versions = with_keys(store, versions, periods, keys, after.last_key, now)
-    revision = revise(store, versions, stored, load_id)
-    changed = workspace.keep(sa.union(revision.changed, *([mini.changed] if mini else [])))
+    versions, mini = _with_mini_keys(tables, history, keys, stored)
+    versions = assign_keys(tables, versions, periods, keys, inferred, after.last_key, now)
+    difference = diff_versions(tables, versions, stored.versions, load.load_id)
+    changed = workspace.keep(sa.union(difference.changed, *mini.changed))
+    observation_changes, observation_needs = _store_observations(tables, history, versions, keys, stored, after)
 
-    kept = observation_store.memorise(store, history, versions, after.snapshots, after.masks)
-    keyed = sa.select(*(keys.c[c.name] for c in key), *(kept.c[c.name] for c in SEEN)).where(keys.c[ID] == kept.c[ID])
-    kept = workspace.view(keyed)
-    remembering = rewrite(workspace, store.seen.name, seen, kept, [*key, *SEEN], len(key) + 2)
-    needs = [Need(store.seen, [*key, *SEEN], kept, [[*key, SEEN[0]]])] if remembering else []
-    return Reworked(
-        [*revision.changes, *remembering, *(mini.changes if mini else [])],
-        [*needs, *(mini.needs if mini else [])],
-        fates(history, stored, changed),
-        stored,
-        versions,
-        revision.overwrites or is_spliced(history, changed),
+    touched = touched_rows(history, stored.versions, changed)
+    restated = difference.overwrites or is_spliced(history, changed)
+    last_key = max(after.last_key, workspace.scalar(sa.select(sa.func.max(versions.c[KEY.name]))) or 0)
+    instant = load.counted_at(tables.layout)
+    return HistoryChanges(
+        dimension=replace(after, last_key=last_key, version=after.version + int(restated)),
+        changes=[*difference.changes, *observation_changes, *mini.changes],
+        needs=[*observation_needs, *mini.needs],
+        touched=[with_action(touched, touched.c[ACTION])],
+        gained=_count_live_only_in(workspace, versions, stored.versions, instant),
+        lost=_count_live_only_in(workspace, stored.versions, versions, instant),
+        restated=restated,
     )
+
+
+def _ties(load: ScdLoad) -> Ties:
+    return Ties(
+        new_is_final=load.is_whole and load.conformed.extract.is_complete,
+        order_is_final=load.is_unordered,
+        one_row_an_instant=not load.is_dated,
+    )
+
+
+def _with_ids(tables: DimensionTables, rows: sa.FromClause, keys: sa.FromClause) -> sa.FromClause:
+    return tables.workspace.keep(sa.select(rows, keys.c[ID]).where(same(rows, keys, tables.layout.key)))
+
+
+def _without_withdrawn(
+    tables: DimensionTables, keys: sa.FromClause, earlier: sa.FromClause, withdrawn: sa.FromClause | None
+) -> sa.FromClause:
+    if withdrawn is None:
+        return earlier
+    gone = _with_ids(tables, withdrawn, keys)
+    return tables.workspace.view(sa.select(earlier).where(~sa.exists().where(same(gone, earlier, (ID, AT)))))
+
+
+def _apply_moves(
+    tables: DimensionTables,
+    keys: sa.FromClause,
+    earlier: sa.FromClause,
+    versions: sa.FromClause,
+    moves: sa.FromClause | None,
+) -> tuple[sa.FromClause, sa.FromClause]:
+    """Return the earlier observations and the stored versions, with the dates to which they are moved."""
+    if moves is None:
+        return earlier, versions
+    workspace = tables.workspace
+    moves = _with_ids(tables, moves, keys)
+    earlier = _redated(workspace, earlier, AT, moves)
+    versions = _redated(workspace, versions, FROM.name, moves)
+    return earlier, _redated(workspace, versions, TO.name, moves)
 
 
 def _redated(workspace: Workspace, rows: sa.FromClause, time: str, moves: sa.FromClause) -> sa.FromClause:
     is_moved = (moves.c[ID] == rows.c[ID]) & (moves.c[AT] == rows.c[time])
     select = replacing(rows, time, sa.func.coalesce(moves.c[MOVED_TO], rows.c[time]))
     return workspace.view(select.select_from(rows.outerjoin(moves, is_moved)))
+
+
+def _without_replaced(workspace: Workspace, earlier: sa.FromClause, incoming: sa.FromClause) -> sa.FromClause:
+    """Leave out each earlier update that an incoming correction of its instant replaces, and the other way round."""
+    is_other_kind = (incoming.c[KIND] == CORRECTION) != (earlier.c[KIND] == CORRECTION)
+    is_replaced = sa.exists().where(same(incoming, earlier, (ID, AT)), is_live(incoming.c[KIND]), is_other_kind)
+    return workspace.view(sa.select(earlier).where(~is_replaced))
+
+
+def _with_mini_keys(
+    tables: DimensionTables, history: History, keys: sa.FromClause, stored: StoredHistory
+) -> tuple[sa.FromClause, MiniChanges]:
+    """Return a history's versions, with the key of their mini-dimension if there is one, and the changes to that."""
+    versions = history.versions()
+    if not tables.layout.of("type4"):
+        return versions, MiniChanges()
+    present, mini = plan_mini(tables, history, keys, stored.near)
+    joined = versions.outerjoin(present, present.c[ID] == versions.c[ID])
+    return tables.workspace.view(sa.select(versions, present.c[MINI.name]).select_from(joined)), mini
+
+
+def _store_observations(
+    tables: DimensionTables,
+    history: History,
+    versions: sa.FromClause,
+    keys: sa.FromClause,
+    stored: StoredHistory,
+    after: Dimension,
+) -> tuple[list[Change], list[Need]]:
+    """Return the changes that make the table of observations hold those which the new versions do not imply."""
+    workspace = tables.workspace
+    key = tables.layout.key
+    table = tables.observation_table
+    compact = compact_observations(tables, history, versions, after.snapshots, after.masks)
+    select = sa.select(*(keys.c[column.name] for column in key), *(compact.c[column.name] for column in SEEN))
+    rows = workspace.view(select.where(keys.c[ID] == compact.c[ID]))
+    identifying = len(key) + 2  # the key, the instant and the kind
+    changes = rewrite(workspace, table.name, stored.observation_rows, rows, [*key, *SEEN], identifying)
+    if not changes:
+        return [], []
+    return changes, [Need(table, [*key, *SEEN], rows, [[*key, SEEN_AT]])]
+
+
+def _count_live_only_in(workspace: Workspace, versions: sa.FromClause, others: sa.FromClause, instant: datetime) -> int:
+    """Return how many keys are live at an instant by some versions, and not by the others."""
+    is_in_both = sa.exists().where(others.c[ID] == versions.c[ID], covers(others, instant))
+    return workspace.count(versions, covers(versions, instant), ~is_in_both)

@@ -33,7 +33,7 @@ _NAMING = (
 
 
 def rename_dimension(attempt: Attempt, former_name: str) -> None:
-    """Give the dimension that has a former name the name of the turn's table, unless that is done already.
+    """Give the dimension that has a former name the name of this load's table, unless that is done already.
 
     Some engines commit each renaming by itself. The ledger is changed last, so a later load finishes what one began.
     """
@@ -61,7 +61,7 @@ def rename_dimension(attempt: Attempt, former_name: str) -> None:
 
 
 def _locate_former(attempt: Attempt, former_name: str) -> TableName:
-    """A bare name is in the schema of the new one."""
+    """Return the table that a former name means. A bare name is in the schema of the new one."""
     given = table_name(former_name)
     former, _ = locate(attempt.ledger.session, TableName(given.name, given.schema or attempt.name.schema))
     if former.schema != attempt.name.schema:

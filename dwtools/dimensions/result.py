@@ -17,6 +17,11 @@ class ScdResult(LoadResult):
     rekeyed: int = 0  # keys in other tables that now point to another version
 
     def __str__(self) -> str:
-        added = f"; {plural(self.new_versions, 'new version')}" if self.new_versions else ""
-        added += f"; {plural(self.rekeyed, 'fact')} re-keyed" if self.rekeyed else ""
-        return super().__str__() + added + ("; history restated" if self.restated else "")
+        parts = [super().__str__()]
+        if self.new_versions:
+            parts.append(plural(self.new_versions, "new version"))
+        if self.rekeyed:
+            parts.append(f"{plural(self.rekeyed, 'fact')} re-keyed")
+        if self.restated:
+            parts.append("history restated")
+        return "; ".join(parts)

@@ -61,11 +61,25 @@ def scd(
         renamed_from: The dimension's former name. If it still has that, it is renamed first, with its history.
         options: Those of `dw.load`.
     """
-    given = {"key": key, "as_of": as_of, "effective": effective, "reason": reason, "open_end": open_end}
-    given |= {"type0": type0, "type1": type1, "type3": type3, "type6": type6, "time_zone": time_zone}
-    more = {"type2": type2, "type4": type4, "type5": type5, "type7": type7, "corrections": corrections}
-    more |= {"renamed_from": renamed_from}
-    return as_scd(SCD.load(source, target, given | more | options))
+    given = {
+        "key": key,
+        "as_of": as_of,
+        "effective": effective,
+        "reason": reason,
+        "open_end": open_end,
+        "type0": type0,
+        "type1": type1,
+        "type3": type3,
+        "type6": type6,
+        "time_zone": time_zone,
+        "type2": type2,
+        "type4": type4,
+        "type5": type5,
+        "type7": type7,
+        "corrections": corrections,
+        "renamed_from": renamed_from,
+    }
+    return as_scd(SCD.load(source, target, given | options))
 
 
 def as_scd(result: LoadResult) -> ScdResult:
@@ -75,7 +89,10 @@ def as_scd(result: LoadResult) -> ScdResult:
 
 
 def dated_by_name(source: Table, options: LoadOptions, is_dropped: bool) -> tuple[Table, LoadOptions]:
-    """Rows with dates of their own need the file's only to date the deletes."""
+    """Return the source, and options whose `as_of` is the date in a dropped file's name.
+
+    Rows with dates of their own need the file's only to date the deletes.
+    """
     assert isinstance(options, ScdOptions)
     is_snapshot = not options.capture and (not options.effective or options.missing == "delete")
     if is_dropped and is_snapshot and (as_of := dropped_date(source.label, options)):

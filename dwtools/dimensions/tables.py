@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import cached_property
 
 import sqlalchemy as sa
 from sqlalchemy import func
@@ -25,7 +24,7 @@ CARRIED = Column("dw_carried", types.TEXT)  # a mask
 DIFFERS = Column("dw_differs", types.TEXT)  # as JSON, the values that are not those of the version valid then
 SEEN = (SEEN_AT, SEEN_KIND, CARRIED, DIFFERS, SEQUENCE)
 
-Near = Rows | Condition | None
+Near = Rows | Condition | None  # which rows to read: those of some keys, those that meet a test, or all
 
 
 @dataclass(frozen=True)
@@ -40,25 +39,34 @@ class Spellings:
 @dataclass(frozen=True)
 class DimensionTables:
     workspace: Workspace
-    target: Target
-    seen: Target
+    target: Target  # the table of versions
+    observation_table: Target
     layout: Layout
-    dimension: Dimension
+    dimension: Dimension  # the ledger's record, from before this load
     stamps: sa.FromClause | None = None  # key, AT and STAMP of the batch's rows, for keys that failed a screen
     spellings: tuple[Spellings, ...] = ()
 
     @property
     def is_adopting(self) -> bool:
+        """Whether the table has rows, and is becoming a dimension with this load."""
         return bool(self.target.rows) and not self.dimension.design
 
-    @cached_property
+    @property
+    def always_carried(self) -> set[str]:
+        """The columns that every earlier observation carried."""
+        return self.layout.carried(self.dimension.always or "")
+
+    @property
     def open_end(self) -> datetime:
-        """As it is stored, which this load may be changing."""
+        """The open end as it is stored, which this load may be changing."""
         stored = self.dimension.design.get("open_end")
         return datetime.fromisoformat(stored) if stored else self.layout.open_end
 
     def versions(self, near: Near) -> sa.FromClause:
-        """At least the versions `near`, with NULL for the values that are kept elsewhere."""
+        """Read at least the versions `near`, with NULL for the values that are kept elsewhere.
+
+        The rows of a table that is being adopted count as versions that have always been valid.
+        """
         columns = list(dict.fromkeys([*self.layout.columns, *self.layout.values]))
         rows = self.target.snapshot(self.workspace, columns, None if self.is_adopting else near)
         if not self.is_adopting:
@@ -71,26 +79,29 @@ class DimensionTables:
         )
 
     def observations(self, near: Near) -> sa.FromClause:
-        seen = self.seen if self.dimension.design else replace(self.seen, rows=0)  # those are an earlier table's
-        return self.workspace.view(sa.select(seen.snapshot(self.workspace, [*self.layout.key, *SEEN], near)))
+        """Read at least the stored observations `near`."""
+        table = self.observation_table
+        if not self.dimension.design:  # any rows are those of an earlier table of this name
+            table = replace(table, rows=0)
+        return self.workspace.view(sa.select(table.snapshot(self.workspace, [*self.layout.key, *SEEN], near)))
 
     def usual_mask(self, key: Expression, masks: list[tuple[int, str]] | None = None) -> Expression:
-        """What the observation that opened a version is taken to have carried, by when its `dw_key` was issued."""
+        """Return what the observation that opened a version is taken to have carried, by when its `key` was issued."""
         steps = self.dimension.masks if masks is None else masks
         first = steps[0][1] if steps else self.layout.mask(self.target.columns)
         later = [(key >= since, mask) for since, mask in reversed(steps[1:])]
         return sa.case(*later, else_=first) if later else sa.literal(first)
 
-    def live_at(self, instant: datetime) -> int:
+    def count_live(self, instant: datetime) -> int:
+        """Return how many keys are live at an instant."""
         if not self.target.rows or self.is_adopting:
             return self.target.rows
         table = self.target.session.clause(self.target.name, [FROM, TO, MARK])
         is_real = [table.c[MARK.name].is_(None)] if self.target.hidden else []
         return self.target.session.count(table, covers(table, instant), *is_real)
 
-    @cached_property
-    def inferred(self) -> sa.FromClause | None:
-        """The natural key and `dw_key` of each inferred member, which its first version takes over."""
+    def read_inferred_members(self) -> sa.FromClause | None:
+        """Read the natural key and `dw_key` of each inferred member. Its first version takes that `dw_key` over."""
         if not self.target.hidden:
             return None
         near = Condition(lambda rows: rows.c[MARK.name].is_not(None))
@@ -99,8 +110,8 @@ class DimensionTables:
         own = rows.c[KEY.name]
         return self.workspace.keep(sa.select(*parts, func.min(own).label(KEY.name)).where(own >= 0).group_by(*parts))
 
-    def come_due(self, now: datetime) -> list[sa.FromClause]:
-        """The keys whose postdated changes have come due."""
+    def find_keys_come_due(self, now: datetime) -> list[sa.FromClause]:
+        """Return the keys whose postdated changes have come due since the last load."""
         key = self.layout.key
         since = self.dimension.settled_at
         latest = self.dimension.latest
@@ -114,20 +125,17 @@ class DimensionTables:
 
         return [
             self.target.snapshot(self.workspace, [*key, FROM, TO], passed(FROM, TO)),
-            self.seen.snapshot(self.workspace, [*key, SEEN_AT], passed(SEEN_AT)),
+            self.observation_table.snapshot(self.workspace, [*key, SEEN_AT], passed(SEEN_AT)),
         ]
 
-    def damaged(self) -> sa.FromClause:
-        """The keys with versions that overlap or are flagged wrongly, which only an edit by hand leaves."""
+    def find_damaged_keys(self) -> sa.FromClause:
+        """Return the keys with versions that overlap or are flagged wrongly, which only an edit by hand leaves."""
         key = self.layout.key
         rows = self.target.snapshot(self.workspace, [*key, KEY, FROM, TO, CURRENT], None)
         rows = self.workspace.view(sa.select(rows).where(~is_stray(rows), sa.literal(bool(self.dimension.design))))
         parts = [rows.c[column.name] for column in key]
-        found = [
-            sa.select(*parts).where(
-                rows.c[CURRENT.name].is_distinct_from(covers(rows, self.dimension.settled_at or DAWN))
-            )
-        ]
+        should_be_current = covers(rows, self.dimension.settled_at or DAWN)
+        found = [sa.select(*parts).where(rows.c[CURRENT.name].is_distinct_from(should_be_current))]
         if (several := self.workspace.repeated(rows, key)) is not None:
             next_start = func.lead(rows.c[FROM.name]).over(partition_by=parts, order_by=rows.c[FROM.name])
             overlaps = (next_start < rows.c[TO.name]).label("dw__overlaps")
@@ -135,8 +143,8 @@ class DimensionTables:
             found.append(sa.select(*(judged.c[column.name] for column in key)).where(judged.c.dw__overlaps))
         return self.workspace.keep(sa.select(sa.union_all(*found).subquery()).distinct())
 
-    def strays(self) -> sa.FromClause:
-        """The keys of the rows that something else wrote, which have no `dw_key`."""
+    def find_stray_keys(self) -> sa.FromClause:
+        """Return the keys of the rows that something else wrote, which have no `dw_key`."""
         near = Condition(is_stray, is_few=True) if KEY.name in self.target.columns else None
         rows = self.target.snapshot(self.workspace, [*self.layout.key, KEY], near)
         return self.workspace.keep(sa.select(*(rows.c[column.name] for column in self.layout.key)))
@@ -146,12 +154,13 @@ def is_stray(rows: sa.FromClause) -> Expression:
     return rows.c[KEY.name].is_(None)
 
 
-def overlaid(column: Column, version: sa.FromClause, differs: Expression) -> Expression:
-    """An observation's value: its own if that differs, and else the version's. `differs` is a map."""
+def observed_value(column: Column, version: sa.FromClause, differs: Expression) -> Expression:
+    """Return a stored observation's value: its own if that differs, and else the version's. `differs` is a map."""
     own = from_text(func.map_extract_value(differs, column.name), column.type)
     return sa.case((func.map_contains(differs, column.name), own), else_=version.c[column.name])
 
 
-def with_map(workspace: Workspace, seen: sa.FromClause) -> sa.FromClause:
+def with_parsed_values(workspace: Workspace, seen: sa.FromClause) -> sa.FromClause:
+    """Return stored observations with DIFFERS parsed from JSON into a map."""
     differs = as_map(cast(seen.c[DIFFERS.name], types.TEXT)).label(DIFFERS.name)
     return workspace.keep(sa.select(*(c for c in seen.c if c.name != DIFFERS.name), differs))

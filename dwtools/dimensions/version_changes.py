@@ -1,5 +1,6 @@
 """From some keys' histories to the changes that make the dimension hold them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
@@ -12,52 +13,116 @@ from dwtools.core import types
 from dwtools.core.types import Column
 from dwtools.dialects import AsOf, Expression, Rows, cast, same
 from dwtools.dimensions.history import AFTER_LIVE, DIFFERENT, PLACE, RUN, History
-from dwtools.dimensions.layout import CURRENT, DURABLE, FROM, KEY, TO, covers
+from dwtools.dimensions.layout import CURRENT, DURABLE, FROM, KEY, TO, Layout, covers
 from dwtools.dimensions.observations import AT, DELETE, ID, KIND, NEW, ORDER
 from dwtools.dimensions.tables import DimensionTables
+from dwtools.ledger.dimensions import Dimension
 from dwtools.loading.batch import STAMP
-from dwtools.loading.changeset import ACTION, Change
+from dwtools.loading.changeset import ACTION, Change, Need
 from dwtools.loading.merge import AUDIT
 from dwtools.tables.staged import NUMBER, REASON
 
-_WAS = "dw__was"
+_WAS = "dw__was"  # the `dw_key` that a version inherits
 
 
-def write(
-    store: DimensionTables,
+@dataclass(frozen=True)
+class HistoryChanges:
+    """Changes to a dimension's tables, and what they come to."""
+
+    dimension: Dimension  # the ledger's record, once they are made
+    changes: Sequence[Change] = ()
+    needs: Sequence[Need] = ()
+    touched: Sequence[sa.Select[Any, Any, str]] = ()  # NUMBER, EARLY and ACTION of the rows that cause them
+    gained: int = 0  # keys that become live
+    lost: int = 0  # keys that cease to be live
+    strays: int = 0  # rows that are deleted because they have no `dw_key`
+    restated: bool = False
+
+    def then(self, later: "HistoryChanges") -> "HistoryChanges":
+        """Return these changes followed by some later ones."""
+        return HistoryChanges(
+            dimension=later.dimension,
+            changes=[*self.changes, *later.changes],
+            needs=[*self.needs, *later.needs],
+            touched=[*self.touched, *later.touched],
+            gained=self.gained + later.gained,
+            lost=self.lost + later.lost,
+            strays=self.strays + later.strays,
+            restated=self.restated or later.restated,
+        )
+
+
+def with_action(rows: sa.FromClause, action: Expression | str) -> sa.Select[Any, Any, str]:
+    """Select the NUMBER and EARLY of some rows, with the ACTION that the load's result counts them under."""
+    return sa.select(rows.c[NUMBER], rows.c[EARLY], sa.type_coerce(action, sa.Text).label(ACTION))
+
+
+def write_versions(
+    tables: DimensionTables,
     load_id: int,
     action: Literal["insert", "update", "delete"],
     rows: sa.FromClause,
     columns: list[Column],
     *where: Expression,
 ) -> list[Change]:
-    """A change to the versions that meet `where`, unless there are none."""
-    audit: Any = load_id
-    stamps, is_stamped = store.stamps, action != "delete" and FROM in columns  # a version that only ends keeps its own
-    if stamps is not None and is_stamped:
+    """Return the change to the versions that meet `where`, or none if there are no such versions."""
+    select = sa.select(*(rows.c[column.name] for column in columns)).where(*where)
+    if action == "delete":
+        select = select.distinct()
+    elif FROM in columns:  # a version that only ends keeps its audit key
+        select = select.add_columns(_audit_key(tables, rows, load_id))
+        columns = [*columns, AUDIT]
+    count = tables.workspace.count(rows, *where)
+    if not count:
+        return []
+    return [Change(action, tables.target.name, Rows(tables.workspace, select, tuple(columns)), (KEY.name,), count)]
+
+
+def _audit_key(tables: DimensionTables, versions: sa.FromClause, load_id: int) -> Expression:
+    """Return a version's audit key: that of its last row if its key failed a screen, and otherwise the load's."""
+    audit_key: Any = load_id
+    stamps = tables.stamps
+    if stamps is not None:
         last = sa.select(func.arg_max(stamps.c[STAMP], stamps.c[AT]))
-        last = last.where(same(stamps, rows, store.layout.key), stamps.c[AT] < rows.c[TO.name]).correlate(rows)
-        audit = func.coalesce(last.scalar_subquery(), load_id)
-    stamp = [cast(audit, types.INTEGER).label(AUDIT.name)] * is_stamped
-    select = sa.select(*(rows.c[column.name] for column in columns), *stamp).where(*where)
-    given = Rows(
-        store.workspace, select.distinct() if action == "delete" else select, (*columns, *[AUDIT] * len(stamp))
-    )
-    count = store.workspace.count(rows, *where)
-    return [Change(action, store.target.name, given, (KEY.name,), count)] if count else []
+        last = last.where(same(stamps, versions, tables.layout.key), stamps.c[AT] < versions.c[TO.name])
+        audit_key = func.coalesce(last.correlate(versions).scalar_subquery(), load_id)
+    return cast(audit_key, types.INTEGER).label(AUDIT.name)
 
 
-def with_keys(
-    store: DimensionTables,
+def assign_keys(
+    tables: DimensionTables,
     versions: sa.FromClause,
     stored: sa.FromClause,
     keys: sa.FromClause,
+    inferred: sa.FromClause | None,
     last_key: int,
     now: datetime,
 ) -> sa.FromClause:
-    """The versions as rows of the table. Each takes the `dw_key` of the first stored one that falls to it, if any."""
-    workspace = store.workspace
-    layout = store.layout
+    """Return the versions as rows of the table. Each inherits a `dw_key` if it can, and otherwise gets a new one."""
+    layout = tables.layout
+    heirs = _inherited_keys(layout, versions, stored, keys, inferred)
+    order = [heirs.c[_WAS].is_not(None), versions.c[FROM.name], versions.c[ID]]
+    given: dict[str, Expression] = {column.name: keys.c[column.name] for column in layout.key}
+    given[KEY.name] = func.coalesce(heirs.c[_WAS], last_key + func.row_number().over(order_by=order))
+    given[CURRENT.name] = covers(versions, now)
+    values = (
+        cast(given.get(column.name, versions.c.get(column.name, sa.null())), column.type).label(column.name)
+        for column in dict.fromkeys([*layout.columns, *layout.values])
+    )
+    joined = versions.join(keys, keys.c[ID] == versions.c[ID]).outerjoin(heirs, same(heirs, versions, (ID, RUN)))
+    select = sa.select(versions.c[ID], versions.c[RUN], *values).select_from(joined)
+    if layout.type7:
+        select = _with_durable_keys(select.subquery(), stored)
+    return tables.workspace.keep(select)
+
+
+def _inherited_keys(
+    layout: Layout, versions: sa.FromClause, stored: sa.FromClause, keys: sa.FromClause, inferred: sa.FromClause | None
+) -> sa.FromClause:
+    """Return the ID and RUN of each version that inherits a `dw_key`, with that key.
+
+    A version inherits from the first stored one that falls to it. A new key's first inherits from an inferred member.
+    """
     on = (stored.c[ID] == versions.c[ID]) & (stored.c[FROM.name] < versions.c[TO.name])
     heirs = (
         sa.select(versions.c[ID], versions.c[RUN], func.arg_min(stored.c[KEY.name], stored.c[FROM.name]).label(_WAS))
@@ -66,49 +131,42 @@ def with_keys(
         .group_by(versions.c[ID], versions.c[RUN])
         .subquery()
     )
-    if (inferred := store.inferred) is not None:
-        first = sa.select(versions.c[ID], func.min(versions.c[RUN]), func.min(inferred.c[KEY.name])).where(
-            keys.c[ID] == versions.c[ID],
-            same(keys, inferred, layout.key),
-            versions.c[ID].not_in(sa.select(stored.c[ID])),
-        )
-        heirs = sa.union_all(sa.select(heirs), first.group_by(versions.c[ID])).subquery()
-    order = [heirs.c[_WAS].is_not(None), versions.c[FROM.name], versions.c[ID]]
-    given: dict[str, Expression] = {column.name: keys.c[column.name] for column in layout.key}
-    given[KEY.name] = func.coalesce(heirs.c[_WAS], last_key + func.row_number().over(order_by=order))
-    given[CURRENT.name] = covers(versions, now)
-    rows = sa.select(
-        versions.c[ID],
-        versions.c[RUN],
-        *(
-            cast(given.get(c.name, versions.c.get(c.name, sa.null())), c.type).label(c.name)
-            for c in dict.fromkeys([*layout.columns, *layout.values])
-        ),
-    ).select_from(versions.join(keys, keys.c[ID] == versions.c[ID]).outerjoin(heirs, same(heirs, versions, (ID, RUN))))
-    if not layout.type7:
-        return workspace.keep(rows)
-    keyed = rows.subquery()
-    had = sa.select(func.min(stored.c[DURABLE.name])).where(stored.c[ID] == keyed.c[ID]).scalar_subquery()
-    durable = func.coalesce(had, func.min(keyed.c[KEY.name]).over(partition_by=keyed.c[ID]))
-    return workspace.keep(sa.select(*(durable.label(c.name) if c.name == DURABLE.name else c for c in keyed.c)))
+    if inferred is None:
+        return heirs
+    first = sa.select(versions.c[ID], func.min(versions.c[RUN]), func.min(inferred.c[KEY.name])).where(
+        keys.c[ID] == versions.c[ID],
+        same(keys, inferred, layout.key),
+        versions.c[ID].not_in(sa.select(stored.c[ID])),
+    )
+    return sa.union_all(sa.select(heirs), first.group_by(versions.c[ID])).subquery()
+
+
+def _with_durable_keys(versions: sa.FromClause, stored: sa.FromClause) -> sa.Select[Any]:
+    """Select the versions with the durable key that their key has had, or else with its least `dw_key`."""
+    had = sa.select(func.min(stored.c[DURABLE.name])).where(stored.c[ID] == versions.c[ID]).scalar_subquery()
+    durable = func.coalesce(had, func.min(versions.c[KEY.name]).over(partition_by=versions.c[ID]))
+    return sa.select(*(durable.label(c.name) if c.name == DURABLE.name else c for c in versions.c))
 
 
 @dataclass(frozen=True)
-class Revision:
+class VersionDifference:
     changes: list[Change]
     changed: sa.Select[tuple[int]]  # the IDs whose history changes
     overwrites: bool  # some stored version now says something else, or is gone
 
 
-def revise(store: DimensionTables, new: sa.FromClause, stored: sa.FromClause, load_id: int) -> Revision:
-    workspace = store.workspace
-    layout = store.layout
+def diff_versions(
+    tables: DimensionTables, new: sa.FromClause, stored: sa.FromClause, load_id: int
+) -> VersionDifference:
+    """Return the changes that turn some keys' `stored` versions into their `new` ones."""
+    workspace = tables.workspace
+    layout = tables.layout
     period = [TO, CURRENT]
     every = stored
     if (twice := workspace.repeated(stored, [KEY])) is not None:  # copies of a version make way for one
         stored = workspace.view(sa.select(stored).where(~sa.exists().where(same(twice, stored, [KEY]))))
     says_same = same(new, stored, [FROM, *layout.attributes])
-    action = sa.case(
+    needed = sa.case(
         (stored.c[KEY.name].is_(None), "insert"),
         (~says_same, "overwrite"),
         (~same(new, stored, [c for c in layout.columns if c not in period]) | stored.c[REASON].is_not(None), "update"),
@@ -116,28 +174,28 @@ def revise(store: DimensionTables, new: sa.FromClause, stored: sa.FromClause, lo
         (~same(new, stored, [CURRENT]), "flag"),
     )
     rows = workspace.keep(
-        sa.select(new.c[ID], *(new.c[c.name] for c in layout.columns), action.label(ACTION))
+        sa.select(new.c[ID], *(new.c[c.name] for c in layout.columns), needed.label(ACTION))
         .select_from(new.outerjoin(stored, new.c[KEY.name] == stored.c[KEY.name]))
-        .where(action.is_not(None))
+        .where(needed.is_not(None))
     )
     stays: Expression = sa.exists().where(new.c[KEY.name] == every.c[KEY.name])
     if twice is not None:
         stays &= ~sa.exists().where(same(twice, every, [KEY]))
     merged = workspace.keep(sa.select(every.c[ID], every.c[KEY.name]).where(every.c[KEY.name].is_not(None), ~stays))
-    does = rows.c[ACTION]
-    deleting = write(store, load_id, "delete", merged, [KEY])
+    action = rows.c[ACTION]
+    deleting = write_versions(tables, load_id, "delete", merged, [KEY])
     changes = [
         *deleting,
-        *write(store, load_id, "update", rows, [KEY, *period], does.in_(["close", "flag"])),
-        *write(store, load_id, "update", rows, layout.columns, does.in_(["overwrite", "update"])),
-        *write(store, load_id, "insert", rows, layout.columns, does == "insert"),
+        *write_versions(tables, load_id, "update", rows, [KEY, *period], action.in_(["close", "flag"])),
+        *write_versions(tables, load_id, "update", rows, layout.columns, action.in_(["overwrite", "update"])),
+        *write_versions(tables, load_id, "insert", rows, layout.columns, action == "insert"),
     ]
-    changed = sa.union_all(sa.select(rows.c[ID]).where(does != "flag"), sa.select(merged.c[ID])).subquery()
-    return Revision(changes, sa.select(changed), bool(deleting) or workspace.any(rows, does == "overwrite"))
+    changed = sa.union_all(sa.select(rows.c[ID]).where(action != "flag"), sa.select(merged.c[ID])).subquery()
+    return VersionDifference(changes, sa.select(changed), bool(deleting) or workspace.any(rows, action == "overwrite"))
 
 
-def fates(history: History, stored: sa.FromClause, changed: sa.FromClause) -> sa.FromClause:
-    """NUMBER, EARLY and ACTION of each new observation that changed its key's history, or gave way to another."""
+def touched_rows(history: History, stored: sa.FromClause, changed: sa.FromClause) -> sa.FromClause:
+    """Return NUMBER, EARLY and ACTION of each incoming observation that changed history, or gave way to another."""
     states = history.states
     rows = history.observations
     on = (states.c[ID] == stored.c[ID]) & (states.c[AT] >= stored.c[FROM.name])
@@ -167,7 +225,7 @@ def fates(history: History, stored: sa.FromClause, changed: sa.FromClause) -> sa
 
 
 def is_spliced(history: History, changed: sa.FromClause) -> bool:
-    """Whether a key's history changed by an observation that is not later than all the earlier ones."""
+    """Return whether a key's history changed by an observation that is not later than all the earlier ones."""
     rows = history.observations
     first_new = func.min(rows.c[AT]).filter(rows.c[NEW])
     last_old = func.max(rows.c[AT]).filter(~rows.c[NEW])

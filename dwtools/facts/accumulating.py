@@ -79,41 +79,50 @@ class AccumulatingPlanner(FactPlanner):
             raise ConfigError(
                 f"{self.source.label} has no primary key, and milestones must find their row. Name key=.", option="key"
             )
-        texts = (c for c in columns if c.type == types.TEXT and find(c.name, self.options.milestones))
-        unread = [
-            (
-                rows.c[c.name].is_not(None) & self._time(rows, c).is_(None),
-                no_date(c.name),
-            )
-            for c in texts
-        ]
-        rows = self.workspace.view(holding(rows, sa.case(*unread))) if unread else rows
+        reasons = []
+        for column in columns:
+            if column.type == types.TEXT and find(column.name, self.options.milestones):
+                is_unreadable = rows.c[column.name].is_not(None) & self._time(rows, column).is_(None)
+                reasons.append((is_unreadable, no_date(column.name)))
+        if reasons:
+            rows = self.workspace.view(holding(rows, sa.case(*reasons)))
         return with_pattern(self.workspace, self.pipeline.hold(rows, columns), columns), [PATTERN]
 
     def _time(self, rows: sa.FromClause, column: Column) -> Expression:
         return instant_of(rows.c[column.name], column, self.options.time_zone, "milestones")
 
     def _lacking(self, batch: Batch, target: Target, untyped: Sequence[str]) -> list[Column]:
-        """The milestones, the columns that lookups read and those of earlier sources, which this one lacks."""
+        """Return the columns that the table needs and this source lacks. Raise an error if one is just misspelt."""
         names = [column.name for column in batch.columns]
-        needed = self.pipeline.needed
-        wanted = dict.fromkeys(self.options.milestones, "milestones") | {v: k.split()[0] for k, v in needed.items()}
-        own = [*self.pipeline.lookups, *self.options.lag_columns]
-        wanted |= {name: "" for name in target.columns if not (is_ours(name) or find(name, [*own, *wanted]))}
-        others = [name.casefold() for name in names if not find(name, wanted) and not find(name, target.columns)]
+        needed = self._needed_columns(target)
+        unexpected = [name.casefold() for name in names if not find(name, needed) and not find(name, target.columns)]
         lacking = {}
-        for name in (name for name in wanted if not find(name, names)):
+        for name, option in needed.items():
+            if find(name, names):
+                continue
             stored = target.columns.get(target.spelling(name))
-            is_misspelt = isinstance(self.source, DatabaseTable) or get_close_matches(
-                name.casefold(), [other for other in others if not other.startswith(name.casefold() + "_")], cutoff=0.8
-            )
-            if stored is None and is_misspelt:
-                resolve(name, names, wanted[name], self.source.label)
+            if stored is None and self._seems_misspelt(name, unexpected):
+                resolve(name, names, option, self.source.label)  # raises the error, with a suggestion
             type = types.UNKNOWN if stored is None or stored.name in untyped else stored.type
             lacking[name.casefold()] = Column(target.spelling(name), type)
         return list(lacking.values())
 
+    def _needed_columns(self, target: Target) -> dict[str, str]:
+        """Return the milestones, the columns that lookups read and those of earlier sources, each with its option."""
+        needed = dict.fromkeys(self.options.milestones, "milestones")
+        needed |= {column: role.split()[0] for role, column in self.pipeline.needed.items()}
+        known = [*self.pipeline.lookups, *self.options.lag_columns, *needed]
+        return needed | {name: "" for name in target.columns if not (is_ours(name) or find(name, known))}
+
+    def _seems_misspelt(self, name: str, unexpected: Sequence[str]) -> bool:
+        """Return whether a lacking column is a typo: the source is a database's table, or has a column much like it."""
+        if isinstance(self.source, DatabaseTable):
+            return True
+        others = [other for other in unexpected if not other.startswith(name.casefold() + "_")]
+        return bool(get_close_matches(name.casefold(), others, cutoff=0.8))
+
     def _lags(self, rows: sa.FromClause, columns: Sequence[Column], target: Target) -> dict[Column, Expression]:
+        """Return each lag's column, and its value for some rows."""
         by_name = {column.name: column for column in columns}
         lags: dict[Column, Expression] = {}
         for name, pair in self.options.lag_columns.items():
@@ -125,7 +134,7 @@ class AccumulatingPlanner(FactPlanner):
         return lags
 
     def merge(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
-        relagged = self._has_other_lags(conformed, target)
+        has_other_lags = self._has_other_lags(conformed, target)
         lacking = self._lacking(batch, target, conformed.untyped)
         is_whole = conformed.extract.absent == "delete"
         batch = fill_in(batch, lacking, target, conformed.extract.window, conformed.cursor, is_whole or batch.is_events)
@@ -133,14 +142,14 @@ class AccumulatingPlanner(FactPlanner):
         rows = self.workspace.view(sa.select(batch.rows, *lags.values()))
         lagged = replace(batch, rows=rows, columns=(*batch.columns, *lags))
         planned = super().merge(replace(conformed, cursor=None), lagged, target, deletes)
+        if has_other_lags:
+            planned = replace(planned, changes=(*self._new_lags(batch, target), *planned.changes))
         unseen = [c.name for c in lacking if c.type == types.UNKNOWN and c.name not in target.columns]
         notes = [Note(f"No row has had a value for {', '.join(unseen)} yet.")] if unseen else []
-        return replace(planned, changes=(*(self._new_lags(batch, target) if relagged else ()), *planned.changes)).then(
-            [], notes=notes
-        )
+        return planned.then([], notes=notes)
 
     def _has_other_lags(self, conformed: Conformed, target: Target) -> bool:
-        """Whether the stored lags are those of other options."""
+        """Return whether the stored lags are those of other options."""
         remembered = conformed.extract.last.options if conformed.extract.last else {}
         own: dict[str, Any] = {
             name: remembered[name] for name in ("milestones", "lags", "lag_unit", "time_zone") if name in remembered
@@ -156,7 +165,7 @@ class AccumulatingPlanner(FactPlanner):
         return bool(target.rows) and not (before and all(getattr(before, n) == getattr(self.options, n) for n in shape))
 
     def _new_lags(self, batch: Batch, target: Target) -> list[Change]:
-        """For all the stored rows, whether or not they are read."""
+        """Return the change that works the lags out again for all stored rows, whether or not they are read."""
         stored = target.snapshot(self.workspace, batch.columns, None)
         if not (lags := self._lags(stored, batch.columns, target)):
             return []

@@ -15,15 +15,17 @@ from dwtools.core.errors import ConfigError
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, cast, same
 from dwtools.dimensions.layout import CURRENT, FROM, KEY, TO
+from dwtools.dimensions.lookups.key_lookup import Misses
 from dwtools.dimensions.lookups.members import BRIDGE, NOT_AVAILABLE, OWNERS
-from dwtools.dimensions.lookups.rekeying import spread
+from dwtools.dimensions.lookups.rekeying import for_each_version
 from dwtools.dimensions.observations import instant_of
 from dwtools.facts.fact_planner import FactPlanner
 from dwtools.facts.groups import FIRST, GROUP, LAST, SHARE, WEIGHT, Grouping
-from dwtools.facts.held_keys import has_unread, waiting
+from dwtools.facts.held_keys import has_unreadable_key, held_keys
 from dwtools.facts.lookup import LOOKUP_OPTIONS, KeyedOptions
 from dwtools.facts.owners import Owners
-from dwtools.ledger.dimensions import in_order, read_dimension, write_dimension
+from dwtools.ledger.dimensions import Dimension, in_order, read_dimension, write_dimension
+from dwtools.ledger.lookups import Reference
 from dwtools.ledger.schema import DIMENSIONS, LOOKUPS, SNAPSHOTS
 from dwtools.loading.batch import Batch, holding
 from dwtools.loading.changeset import ChangeSet
@@ -54,8 +56,16 @@ class BridgePlanner(FactPlanner):
     ledger_tables = (LOOKUPS, SNAPSHOTS, DIMENSIONS)
     options: BridgeOptions  # type: ignore[assignment]
 
-    def __init__(self, *given: Any) -> None:
-        super().__init__(*given)
+    # Set by `target`:
+    name: str
+    column: str  # that of the members' keys
+    known: Dimension  # the ledger's record
+    after: Dimension  # and as `merge` leaves it
+    owners: Target
+
+    def _open(self) -> None:
+        """Read the members' dimension, whose key decides which of the source's columns are read."""
+        super()._open()
         options = self.options
         self.name = self.attempt.entry.table_name
         if self.pipeline.leftovers:
@@ -63,16 +73,11 @@ class BridgePlanner(FactPlanner):
                 f"{self.name} has its members' keys in {self.pipeline.leftovers[0].column_name}. Keep that name."
             )
         ((self.column, on),) = self.pipeline.on.items()
-        named = {
-            "owner": options.owner,
-            "on": on,
-            "valid": options.valid or (),
-            "weight": [options.weight] * bool(options.weight),
-        }
-        self.source = Selected(
-            self.source, {option: list(map(str, names)) for option, names in named.items()}, not options.valid
-        )
-        key = (*options.owner, *on, *(options.valid or ())[:1])
+        valid = list(options.valid or ())
+        weight = [options.weight] if options.weight else []
+        named = {"owner": list(options.owner), "on": list(on), "valid": valid, "weight": weight}
+        self.source = Selected(self.source, named, not valid)
+        key = (*options.owner, *on, *valid[:1])
         self.options = options.model_copy(update={"key": key, "cursor": False})
 
     def time_of_lookups(self) -> None:
@@ -81,32 +86,35 @@ class BridgePlanner(FactPlanner):
     @property
     def capabilities(self) -> Capabilities:
         options = self.options
-        roles = {f"{n} {i}": c for n in ("owner", "valid") for i, c in enumerate(getattr(options, n) or ())}
-        roles |= self.pipeline.needed | ({"weight": options.weight} if options.weight else {})
+        roles = {f"owner {i}": column for i, column in enumerate(options.owner)}
+        roles |= {f"valid {i}": column for i, column in enumerate(options.valid or ())}
+        roles |= self.pipeline.needed
+        if options.weight:
+            roles["weight"] = options.weight
         keys = (*options.owner, *self.pipeline.on[self.column])
         return replace(super().capabilities, roles=roles, has_members=True, keys=keys)
 
     def target(self) -> Target:
         target = super().target()
-        self.known = self.after = read_dimension(self.attempt.ledger, self.name)
+        self.known = read_dimension(self.attempt.ledger, self.name)
+        self.after = self.known
         self.owners = target.beside(OWNERS)
         if self.owners.columns and self.known.form != BRIDGE:
             raise ConfigError(
                 f"{self.name} needs the name {self.owners.name}, which is taken. Rename that, or the bridge."
             )
-        return replace(
-            target, elsewhere={n: c for n, c in self.owners.columns.items() if n.casefold() in self.known.key}
-        )
+        owner = {name: column for name, column in self.owners.columns.items() if name.casefold() in self.known.key}
+        return replace(target, elsewhere=owner)
 
     def _terms(self, rows: sa.FromClause, columns: Sequence[Column], extract: ExtractPlan) -> dict[str, Expression]:
-        """A membership's FROM, TO and WEIGHT. A time is NULL if it cannot be read."""
+        """Return a membership's FROM, TO and WEIGHT. A time is NULL if it cannot be read."""
         by_name = {column.name: column for column in columns}
         terms = {FROM.name: FIRST, TO.name: LAST}
-        for i, (name, open_end) in enumerate(list(terms.items()) if self.options.valid else ()):
-            value = rows.c[given := extract.roles[f"valid {i}"]]
-            terms[name] = sa.case(
-                (value.is_(None), open_end), else_=instant_of(value, by_name[given], self.options.time_zone, "valid")
-            )
+        if self.options.valid:
+            for name, role in ((FROM.name, "valid 0"), (TO.name, "valid 1")):
+                column = by_name[extract.roles[role]]
+                instant = instant_of(rows.c[column.name], column, self.options.time_zone, "valid")
+                terms[name] = sa.case((rows.c[column.name].is_(None), terms[name]), else_=instant)
         weight = by_name.get(extract.roles.get("weight", ""))
         if weight and weight.type.kind not in {*types.NUMBERS, types.Kind.UNKNOWN}:
             raise ConfigError(
@@ -132,7 +140,10 @@ class BridgePlanner(FactPlanner):
     def _shares(
         self, grouping: Grouping, batch: Batch, extract: ExtractPlan, stored: sa.FromClause
     ) -> tuple[Batch, sa.FromClause, sa.FromClause]:
-        """A group loads whole or not at all, so all of an owner's rows are held if one is."""
+        """Return the batch, and the `Grouping.edges` and `Grouping.shares` of the owners that can load.
+
+        A group loads whole or not at all, so all of an owner's rows are held if one is.
+        """
         workspace = self.workspace
         rows = batch.rows
         good = batch.good
@@ -141,8 +152,8 @@ class BridgePlanner(FactPlanner):
         memberships = workspace.keep(sa.select(*(good.c[c.name] for c in (*owner, *grouping.member)), *terms))
         edges = grouping.edges(memberships)
         shares = grouping.shares(memberships, edges, bool(self.options.weight))
-        blocked = waiting(batch, owner)
-        if has_unread(batch, owner):  # it may belong to any owner that would lose a member
+        blocked = held_keys(batch, owner)
+        if has_unreadable_key(batch, owner):  # it may belong to any owner that would lose a member
             had = self.owners.snapshot(workspace, [*owner, KEY], None)
             is_lost = ~sa.exists().where(same(memberships, had, owner), same(memberships, stored, grouping.member))
             is_of_owner = had.c[KEY.name] == stored.c[GROUP.name], stored.c[GROUP.name] >= 0
@@ -167,7 +178,8 @@ class BridgePlanner(FactPlanner):
     def _grouping(self, batch: Batch, extract: ExtractPlan) -> Grouping:
         by_name = {column.name: column for column in batch.columns}
         roles = extract.roles.items()
-        owner, member = (tuple(by_name[c] for role, c in roles if role.startswith(n)) for n in ("owner ", "on "))
+        owner = tuple(by_name[name] for role, name in roles if role.startswith("owner "))
+        member = tuple(by_name[name] for role, name in roles if role.startswith("on "))
         if {*owner} & {*member}:
             raise ConfigError(f"The owner and the member of {self.name} share a column. Select it twice, in a query.")
         names = [column.name.casefold() for column in owner]
@@ -178,35 +190,52 @@ class BridgePlanner(FactPlanner):
 
     def merge(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
         workspace = self.workspace
-        load_id = self.attempt.entry.load_id
         grouping = self._grouping(batch, conformed.extract)
-        grouped = [GROUP, *grouping.member, SHARE]
-        key = [GROUP, *grouping.member, FROM]
-        stored = target.snapshot(workspace, grouped, None)
-        stored = workspace.keep(sa.select(*(stored.c[column.name] for column in grouped)).distinct())
+        stored = target.snapshot(workspace, grouping.columns, None)
+        stored = workspace.keep(sa.select(*(stored.c[column.name] for column in grouping.columns)).distinct())
         batch, edges, shares = self._shares(grouping, batch, conformed.extract, stored)
         last_key = max(self.known.last_key, workspace.scalar(sa.select(func.max(stored.c[GROUP.name]))) or 0)
         periods, new_groups = grouping.assign(edges, shares, stored, last_key)
-        owners = Owners(self.owners, batch, grouping.owner, periods, deletes or not target.columns)
+        owners = Owners.read(self.owners, batch, grouping.owner, periods, deletes or not target.columns)
 
-        nobody = sa.select(*(cast({GROUP: NOT_AVAILABLE, SHARE: 1}.get(c), c.type) for c in grouped))
-        is_used = stored.c[GROUP.name] >= 0, stored.c[GROUP.name].in_(sa.select(owners.after.c[KEY.name]))
-        groups = workspace.keep(sa.union_all(sa.select(stored).where(*is_used), new_groups, nobody))
+        groups = self._groups_in_use(grouping, stored, new_groups, owners)
         self.after = replace(self.after, last_key=max(last_key, workspace.scalar(sa.select(func.max(groups.c[0])))))
+        of_groups, reference, misses = self._plan_groups(grouping, groups, batch, target)
+        planned = self._plan_owners(owners, of_groups, target)
+        planned = owners.rekey_facts(planned, self.attempt, self.after)
+        return self.finish_plan(planned, target, [reference], {self.column: misses}, True)
+
+    def _groups_in_use(
+        self, grouping: Grouping, stored: sa.FromClause, new_groups: sa.Select[Any], owners: Owners
+    ) -> sa.FromClause:
+        """Return the rows of the stored groups that some owner still has, of the new groups, and of the empty group."""
+        empty_group = {GROUP: NOT_AVAILABLE, SHARE: 1}
+        empty = sa.select(*(cast(empty_group.get(column), column.type) for column in grouping.columns))
+        is_used = stored.c[GROUP.name].in_(sa.select(owners.after.c[KEY.name]))
+        kept = sa.select(stored).where(stored.c[GROUP.name] >= 0, is_used)
+        return self.workspace.keep(sa.union_all(kept, new_groups, empty))
+
+    def _plan_groups(
+        self, grouping: Grouping, groups: sa.FromClause, batch: Batch, target: Target
+    ) -> tuple[ChangeSet, Reference, Misses]:
+        """Return the changes to the bridge itself, which has a row for each version of each member of each group."""
+        key = [GROUP, *grouping.member, FROM]
         (reference,) = self.pipeline.references(batch.columns, key)
-        versions, misses = spread(self.pipeline.members[self.column], reference, groups, grouped)
-        rows = Batch.of(workspace, versions, [*grouped, *self.pipeline.columns, FROM, TO, CURRENT], key)
-        own = Merge(rows, target, Window("full"), None, True, (), load_id).plan()
-        planned = owners.plan(load_id)
+        versions, misses = for_each_version(self.pipeline.members[self.column], reference, groups, grouping.columns)
+        rows = Batch.of(self.workspace, versions, [*grouping.columns, *self.pipeline.columns, FROM, TO, CURRENT], key)
+        planned = Merge(rows, target, Window("full"), None, True, (), self.attempt.entry.load_id).plan()
+        not_available = misses.not_available - 1  # the empty group's row is no miss
+        misses = replace(misses, not_available=not_available, held=self.pipeline.held.get(self.column, 0))
+        return planned, reference, misses
+
+    def _plan_owners(self, owners: Owners, of_groups: ChangeSet, target: Target) -> ChangeSet:
+        """Return the changes to the table of owners, by which the load is counted, followed by those to the groups."""
+        planned = owners.plan(self.attempt.entry.load_id)
         if not target.columns:  # its owners are those of a table that was dropped
             planned = replace(planned, absent=0, members=(0, 0, 0))
-        if own.changes and not planned.changes and self.verification:
-            planned = planned.differing(max(change.expected or 0 for change in own.changes))
-        planned = replace(planned, needs=(*own.needs, *planned.needs)).then(own.changes)
-        misses = replace(misses, not_available=misses.not_available - 1, held=self.pipeline.held.get(self.column, 0))
-        return self.settled(
-            owners.followed(planned, self.attempt, self.after), target, [reference], {self.column: misses}, True
-        )
+        if of_groups.changes and not planned.changes and self.verification:
+            planned = planned.differing(max(change.expected or 0 for change in of_groups.changes))
+        return replace(planned, needs=(*of_groups.needs, *planned.needs)).then(of_groups.changes)
 
     def record(self, planned: ChangeSet) -> None:
         super().record(planned)

@@ -17,9 +17,8 @@ from dwtools.loading.target import Target
 from dwtools.tables.staged import BAD_KEY, NUMBER
 
 PATTERN = "dw__pattern"  # which values a row gives. Only rows that give the same ones are copies.
-_OLDER = Column(
-    "dw_older", TEXT
-)  # as JSON, the cursor of each value that an earlier row gave. This is a stored format.
+# As JSON, the cursor of each value that an earlier row gave. This is a stored format.
+_OLDER = Column("dw_older", TEXT)
 _CONFLICT = "Rows with this key differ in {!r}, and no cursor value tells which is the latest. Correct the source."
 
 
@@ -31,55 +30,82 @@ def with_pattern(workspace: Workspace, rows: sa.FromClause, columns: Sequence[Co
 def fill_in(
     batch: Batch, lacking: Sequence[Column], target: Target, window: Window, cursor: Column | None, is_whole: bool
 ) -> Batch:
-    """A source that `is_whole` has the last word, NULLs included, in the columns that it has."""
-    names = [column.name for column in batch.columns if column not in batch.key]
-    times = (batch.rows.c[POINT].label(_time_of(i)) for i in range(len(names)))
-    batch = _joined_up(replace(batch, rows=batch.workspace.view(sa.select(batch.rows, *times))))
-    workspace = batch.workspace
-    rows = batch.rows
-    key = batch.key
-    good = batch.good
-    columns = (*batch.columns, *lacking, *[_OLDER] * bool(cursor))
-    near = Rows(workspace, sa.select(*(good.c[column.name] for column in key)), key)
-    snapshot = target.snapshot(workspace, columns, None if is_whole else near)
-    one_each = sa.dialects.postgresql.distinct_on(*(snapshot.c[column.name] for column in key))
-    held = workspace.keep(sa.select(*(rows.c[c.name] for c in key)).where(batch.is_suspended, ~rows.c[BAD_KEY]))
-    is_wanted = sa.exists().where(same(held if is_whole and not lacking else good, snapshot, key))
-    stored = workspace.keep(sa.select(snapshot).where(is_wanted).ext(one_each))
+    """Return a batch with one row for each key, which has each column's latest value from the batch or the table.
 
-    fills: Expression = sa.exists().where(same(held, rows, key)) if is_whole else sa.true()
-    was = _stored_point(workspace, rows, stored, cursor, window)
-    older = as_map(cast(stored.c.get(_OLDER.name, sa.null()), TEXT))
-    values: dict[str, Any] = {GONE: rows.c[GONE] & ~func.coalesce(fills & (rows.c[POINT] < was), False)}
-    since: dict[str, Expression] = {}
-    given = {name: (rows.c[name], rows.c[_time_of(i)]) for i, name in enumerate(names)}
-    for name in (*names, *(column.name for column in lacking)):
-        noted = getattr(func, "try")(func.cast_to_type(func.map_extract_value(older, name), rows.c[POINT]))
+    `lacking` are the columns that the batch does not have. A source that `is_whole` has the last word, NULLs included,
+    in the columns that it has.
+    """
+    workspace = batch.workspace
+    key = batch.key
+    names = [column.name for column in batch.columns if column not in key]
+    times = (batch.rows.c[POINT].label(_time_of(i)) for i in range(len(names)))
+    batch = _combine_rows(replace(batch, rows=workspace.view(sa.select(batch.rows, *times))))
+    rows = batch.rows
+    columns = (*batch.columns, *lacking)
+    if cursor:
+        columns = (*columns, _OLDER)
+    stored, may_fill = _read_stored(batch, target, columns, is_whole, bool(lacking))
+
+    stored_at = _stored_point(workspace, rows, stored, cursor, window)
+    values: dict[str, Any] = {GONE: rows.c[GONE] & ~func.coalesce(may_fill & (rows.c[POINT] < stored_at), False)}
+    since: dict[str, Expression] = {}  # the cursor value of the row that gave each column its value
+    for i, name in enumerate(names):
         old = stored.c[name]
-        had = sa.case((func.map_contains(older, name), noted), else_=was)
-        values[name], since[name] = old, sa.case((old.is_not(None), had))
-        if name in given:
-            new, at = given[name]
-            stays = fills & old.is_not(None) & (new.is_(None) | func.coalesce(at < had, False))
-            values[name] = sa.case((stays & ~batch.is_suspended, old), else_=new)
-            since[name] = sa.case((stays, had), (new.is_not(None), at))
+        old_at = _stored_point_of(name, rows, stored, stored_at)
+        new = rows.c[name]
+        new_at = rows.c[_time_of(i)]
+        stays = may_fill & old.is_not(None) & (new.is_(None) | func.coalesce(new_at < old_at, False))
+        values[name] = sa.case((stays & ~batch.is_suspended, old), else_=new)
+        since[name] = sa.case((stays, old_at), (new.is_not(None), new_at))
+    for column in lacking:
+        old = stored.c[column.name]
+        values[column.name] = old
+        since[column.name] = sa.case((old.is_not(None), _stored_point_of(column.name, rows, stored, stored_at)))
     if cursor:
         latest = since.get(cursor.name, rows.c[POINT])
         values[_OLDER.name] = json_of({name: (since[name] < latest, cast(since[name], TEXT)) for name in sorted(since)})
+
     select = sa.select(*(c for c in rows.c if c.name not in values), *(value.label(n) for n, value in values.items()))
     filled = workspace.keep(select.select_from(rows.outerjoin(stored, same(rows, stored, key))))
     return replace(batch, rows=filled, columns=columns)
 
 
+def _read_stored(
+    batch: Batch, target: Target, columns: Sequence[Column], is_whole: bool, lacks_columns: bool
+) -> tuple[sa.FromClause, Expression]:
+    """Return the stored row of each key that may need it, and the test of whether a row may take values from that.
+
+    In a whole source, only the keys that have a held row may.
+    """
+    workspace = batch.workspace
+    rows = batch.rows
+    key = batch.key
+    good = batch.good
+    near = Rows(workspace, sa.select(*(good.c[column.name] for column in key)), key)
+    snapshot = target.snapshot(workspace, columns, None if is_whole else near)
+    held = workspace.keep(sa.select(*(rows.c[c.name] for c in key)).where(batch.is_suspended, ~rows.c[BAD_KEY]))
+    wanted = held if is_whole and not lacks_columns else good
+    one_each = sa.dialects.postgresql.distinct_on(*(snapshot.c[column.name] for column in key))
+    stored = workspace.keep(sa.select(snapshot).where(sa.exists().where(same(wanted, snapshot, key))).ext(one_each))
+    return stored, sa.exists().where(same(held, rows, key)) if is_whole else sa.true()
+
+
+def _stored_point_of(name: str, rows: sa.FromClause, stored: sa.FromClause, stored_at: Expression) -> Expression:
+    """Return the cursor value of the row that gave a stored value: the one in `dw_older`, or else the stored row's."""
+    older = as_map(cast(stored.c.get(_OLDER.name, sa.null()), TEXT))
+    noted = getattr(func, "try")(func.cast_to_type(func.map_extract_value(older, name), rows.c[POINT]))
+    return sa.case((func.map_contains(older, name), noted), else_=stored_at)
+
+
 def _time_of(index: int) -> str:
-    """The working column with the cursor value of the row that gave a column its value."""
+    """Return the name of the working column with the cursor value of the row that gave a column its value."""
     return f"dw__given{index}"
 
 
 def _stored_point(
     workspace: Workspace, rows: sa.FromClause, stored: sa.FromClause, cursor: Column | None, window: Window
 ) -> Expression:
-    """A time far in the future is a mistyped year, and gives way to any other."""
+    """Return a stored row's cursor value. A time far in the future is a mistyped year, and gives way to any other."""
     like = workspace.scalar(sa.select(func.max(rows.c[POINT]))) if cursor else None
     if cursor is None or like is None:
         return func.cast_to_type(sa.null(), rows.c[POINT])
@@ -87,8 +113,8 @@ def _stored_point(
     return sa.case((point <= window.settled, point)) if isinstance(window.settled, datetime) else point
 
 
-def _joined_up(batch: Batch) -> Batch:
-    """A key's last row takes each column's latest value, and supersedes the others. Rows that disagree are held."""
+def _combine_rows(batch: Batch) -> Batch:
+    """Give each key's last row each column's latest value, and supersede its other rows. Hold rows that disagree."""
     workspace = batch.workspace
     key = batch.key
     good = batch.good
@@ -96,26 +122,27 @@ def _joined_up(batch: Batch) -> Batch:
         return batch
     parts = [good.c[c.name] for c in key]
     names = [c.name for c in batch.columns if c not in key]
-    attempt = func.dense_rank().over(partition_by=parts, order_by=good.c[POINT].nulls_first()).label("dw__turn")
-    own = workspace.keep(sa.select(good, attempt).where(sa.exists().where(same(several, good, key))))
+    rank = func.dense_rank().over(partition_by=parts, order_by=good.c[POINT].nulls_first()).label("dw__rank")
+    own = workspace.keep(sa.select(good, rank).where(sa.exists().where(same(several, good, key))))
 
-    def ends(name: str) -> tuple[Expression, Expression]:
-        """The greatest and the least of a column's latest values."""
+    def extremes(name: str) -> tuple[Expression, Expression]:
+        """Return the greatest and the least of a column's latest values."""
         value = own.c[name]
         is_given = own.c[name].is_not(None)
         return (
-            func.arg_max(value, func.row(own.c.dw__turn, value)).filter(is_given),
-            func.arg_min(value, func.row(-own.c.dw__turn, value)).filter(is_given),
+            func.arg_max(value, func.row(own.c.dw__rank, value)).filter(is_given),
+            func.arg_min(value, func.row(-own.c.dw__rank, value)).filter(is_given),
         )
 
-    conflicts = [(ends(name)[0].is_distinct_from(ends(name)[1]), _CONFLICT.format(name)) for name in (*names, GONE)]
+    latest = {name: extremes(name) for name in (*names, GONE)}
+    conflicts = [(high.is_distinct_from(low), _CONFLICT.format(name)) for name, (high, low) in latest.items()]
     merged = workspace.keep(
         sa.select(
             *(own.c[column.name] for column in key),
-            *(ends(name)[0].label(name) for name in (*names, GONE)),
+            *(high.label(name) for name, (high, _) in latest.items()),
             *(func.max(own.c[POINT]).filter(own.c[n].is_not(None)).label(_time_of(i)) for i, n in enumerate(names)),
             func.bool_and(own.c[EARLY]).label(EARLY),
-            func.arg_max(own.c[NUMBER], func.row(own.c.dw__turn, own.c[NUMBER])).label(NUMBER),
+            func.arg_max(own.c[NUMBER], func.row(own.c.dw__rank, own.c[NUMBER])).label(NUMBER),
             sa.case(*conflicts).label("dw__conflict"),
         ).group_by(*(own.c[column.name] for column in key))
     )

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import sqlalchemy as sa
@@ -37,7 +36,7 @@ class FactOptions(KeyedOptions):
 
 
 @dataclass(frozen=True)
-class Keyed(ChangeSet):
+class FactChangeSet(ChangeSet):
     references: Sequence[Reference] = ()
     misses: dict[str, Misses] = field(default_factory=dict)
 
@@ -46,11 +45,11 @@ class FactPlanner(MergePlanner):
     ledger_tables: Sequence[LedgerTable] = (LOOKUPS,)
     options: FactOptions
 
-    @cached_property
-    def pipeline(self) -> KeyPipeline:
-        return KeyPipeline(self.workspace, self.attempt, self.options, self.time_of_lookups())
+    pipeline: KeyPipeline  # set by `target`, which the write path calls before all else
+    _is_open = False
 
     def time_of_lookups(self) -> str | None:
+        """Return the column whose time picks the versions, if any does."""
         return self.options.at
 
     @property
@@ -59,7 +58,7 @@ class FactPlanner(MergePlanner):
 
     @property
     def made_from(self) -> dict[str, tuple[str, ...]]:
-        """A calendar's key spells its date, and a clock's its time."""
+        """The columns that it works out, with the keys to calendars and clocks, which spell their date or time."""
         dated = [name for name, members in self.pipeline.members.items() if members.dimension.form in CALENDARS]
         return super().made_from | {name: tuple(self.pipeline.on[name]) for name in dated}
 
@@ -71,10 +70,16 @@ class FactPlanner(MergePlanner):
         }
 
     def target(self) -> Target:
-        if "pipeline" in vars(self):  # a repair looks again
-            self.pipeline.read()
-        self.pipeline  # noqa: B018 (takes the locks)
+        if self._is_open:  # the load is planned again, as after a repair
+            self.pipeline.read_dimensions()
+        else:
+            self._open()
+            self._is_open = True
         return super().target()
+
+    def _open(self) -> None:
+        """Lock and read the dimensions."""
+        self.pipeline = KeyPipeline.open(self.workspace, self.attempt, self.options, self.time_of_lookups())
 
     def mark(
         self, rows: sa.FromClause, columns: Sequence[Column], extract: ExtractPlan
@@ -86,52 +91,62 @@ class FactPlanner(MergePlanner):
         if target.rows or self.verification:
             planned = super().merge(conformed, keyed, target, deletes)
         else:
-            planned = Merge(batch, target, conformed.extract.window, None, False, (), self.attempt.entry.load_id).fill(
-                keyed
-            )
+            merge = Merge(batch, target, conformed.extract.window, None, False, (), self.attempt.entry.load_id)
+            planned = merge.fill(keyed)
         is_all_read = deletes and conformed.is_whole and not self.workspace.any(batch.rows, batch.is_suspended)
-        return self.settled(planned, target, references, misses, is_all_read)
+        return self.finish_plan(planned, target, references, misses, is_all_read)
 
     def with_keys(self, batch: Batch) -> tuple[Batch, list[Reference], dict[str, Misses]]:
+        """Return the batch with a column of keys for each lookup, the lookups' references, and their misses."""
         rows = batch.rows
         references = self.pipeline.references(batch.columns, batch.key)
         is_written = rows.c[REASON].is_(None), ~rows.c[SUPERSEDED], ~rows.c[GONE]
         joined, misses = self.pipeline.join(references, rows, batch.columns, *is_written)
         return replace(batch, rows=joined, columns=(*batch.columns, *self.pipeline.columns)), references, misses
 
-    def settled(
+    def finish_plan(
         self,
         planned: ChangeSet,
         target: Target,
         references: Sequence[Reference],
         misses: dict[str, Misses],
         is_all_read: bool,
-    ) -> Keyed:
-        """With the dimensions' placeholders, and with the keys of the stored rows that were not read."""
-        pipeline = self.pipeline
-        notes = [*notes_on(misses)]
-        is_checked = self.verification is not None and self.verification.columns is None and not self.verification.keys
-        stale = [] if is_all_read else [r for r in references if is_checked or r not in pipeline.registered]
-        first = [change for r in stale for change in rekey(pipeline.members[r.column_name], r, target, None)]
-        rekeyed = sum(change.expected or 0 for change in first)
-        if rekeyed:
-            keys = f"{plural(rekeyed, 'key')} in rows that were stored already."
-            notes.append(Note(f"Set {keys}", planned=f"It would set {keys}"))
-        for leftover in pipeline.leftovers:
-            notes.append(Note(f"{leftover.column_name} is still looked up. To stop that, drop the column."))
-        planned = replace(planned, changes=(*first, *planned.changes))
-        if is_checked and rekeyed and not self.workspace.any(planned.touched):
-            planned = planned.differing(rekeyed)
-        for members in pipeline.dimensions.values():
+    ) -> FactChangeSet:
+        """Add the dimensions' placeholders and, unless `is_all_read`, new keys for the stored rows that need them."""
+        planned = planned.then([], notes=list(notes_on(misses)))
+        if not is_all_read:
+            planned = self._rekey_stored_rows(planned, target, references)
+        for leftover in self.pipeline.leftovers:
+            note = Note(f"{leftover.column_name} is still looked up. To stop that, drop the column.")
+            planned = planned.then([], notes=[note])
+        for members in self.pipeline.dimensions.values():
             added = members.changes(self.attempt.entry.load_id)  # first, in case there is a foreign key
             planned = replace(planned, changes=(*added, *planned.changes)).then([], members.needs())
-        own: dict[str, Any] = vars(planned.then([], notes=notes))
-        return Keyed(**own, references=references, misses=misses)
+        fields: dict[str, Any] = vars(planned)
+        return FactChangeSet(**fields, references=references, misses=misses)
+
+    def _rekey_stored_rows(self, planned: ChangeSet, target: Target, references: Sequence[Reference]) -> ChangeSet:
+        """Re-key the stored rows for each lookup that is new or has changed, or in a whole verification for all."""
+        verification = self.verification
+        checks_all = verification is not None and verification.columns is None and not verification.keys
+        changes = []
+        for reference in references:
+            if checks_all or reference not in self.pipeline.registered:
+                changes += rekey(self.pipeline.members[reference.column_name], reference, target, None)
+        planned = replace(planned, changes=(*changes, *planned.changes))
+
+        rekeyed = sum(change.expected or 0 for change in changes)
+        if not rekeyed:
+            return planned
+        if checks_all and not self.workspace.any(planned.touched):
+            planned = planned.differing(rekeyed)
+        keys = f"{plural(rekeyed, 'key')} in rows that were stored already."
+        return planned.then([], notes=[Note(f"Set {keys}", planned=f"It would set {keys}")])
 
     def record(self, planned: ChangeSet) -> None:
-        assert isinstance(planned, Keyed)
+        assert isinstance(planned, FactChangeSet)
         self.pipeline.record(planned.references)
 
     def result(self, loaded: LoadResult, planned: ChangeSet) -> LoadResult:
-        assert isinstance(planned, Keyed)
+        assert isinstance(planned, FactChangeSet)
         return FactResult(**vars(loaded), lookups=planned.misses)

@@ -16,12 +16,11 @@ from dwtools.dialects import AsOf, Expression, Workspace, cast, key_of, same
 from dwtools.dimensions.layout import FROM, KEY, TO
 from dwtools.dimensions.lookups.members import NOT_AVAILABLE
 
-GROUP, SHARE = (
-    Column("dw_group_key", types.INTEGER),
-    Column("dw_weight", types.decimal(20, 12)),
-)  # with 18 digits, products would overflow
+GROUP = Column("dw_group_key", types.INTEGER)
+SHARE = Column("dw_weight", types.decimal(20, 12))  # with 18 digits, products would overflow
 WEIGHT = "dw__weight"
-FIRST, LAST = (cast(edge, types.TIMESTAMP) for edge in (datetime.min, datetime.max))
+FIRST = cast(datetime.min, types.TIMESTAMP)
+LAST = cast(datetime.max, types.TIMESTAMP)
 _SIGNATURE = "dw__signature"
 _PLACE = "dw__place"
 
@@ -32,15 +31,20 @@ class Grouping:
     owner: tuple[Column, ...]
     member: tuple[Column, ...]
 
+    @property
+    def columns(self) -> list[Column]:
+        """The columns that describe a member of a group."""
+        return [GROUP, *self.member, SHARE]
+
     def edges(self, memberships: sa.FromClause) -> sa.FromClause:
-        """When each owner's group may change. `memberships` have an owner, a member, FROM, TO and WEIGHT."""
+        """Return when each owner's group may change. `memberships` have an owner, a member, FROM, TO and WEIGHT."""
         owner = [memberships.c[column.name] for column in self.owner]
         ends = sa.select(*owner, memberships.c[TO.name]).where(memberships.c[TO.name] < LAST)
         times = sa.union(sa.select(*owner, memberships.c[FROM.name]), ends, sa.select(*owner, FIRST)).subquery()
         return self.workspace.keep(sa.select(times, func.row_number().over(order_by=list(times.c)).label(_PLACE)))
 
     def shares(self, memberships: sa.FromClause, edges: sa.FromClause, is_weighted: bool) -> sa.FromClause:
-        """Each member's SHARE from each edge on. It is NULL where all the weights are zero."""
+        """Return each member's SHARE from each edge on. It is NULL where all the weights are zero."""
         first = edges.alias()
         last = edges.alias()
         since = memberships.c[FROM.name]
@@ -54,33 +58,37 @@ class Grouping:
         parts = [*self._period(edges), *(covered.c[c.name] for c in self.member)]
         total = func.sum(aggregate_order_by(weight, weight)) if is_weighted else func.min(weight)
         is_in = covered.c[_PLACE] == edges.c[_PLACE]
-        rows: sa.FromClause = sa.select(*parts, total.label(WEIGHT)).where(is_in).group_by(*parts).subquery()
+        return self._normalised(sa.select(*parts, total.label(WEIGHT)).where(is_in).group_by(*parts).subquery())
 
-        # Weights are scaled to whole numbers, whose sum no order of adding can change.
+    def _normalised(self, rows: sa.FromClause) -> sa.FromClause:
+        """Turn weights into shares that sum to exactly one. The largest takes what rounding leaves over.
+
+        Weights are first scaled to whole numbers, whose sum no order of adding can change.
+        """
         unit = 10**SHARE.type.scale
         scaled = rows.c[WEIGHT].op("/")(func.nullif(func.max(rows.c[WEIGHT]).over(partition_by=self._period(rows)), 0))
-        rows = self._with(rows, cast(func.round(scaled * unit * 1000), types.INTEGER))
+        rows = self._with_weight(rows, cast(func.round(scaled * unit * 1000), types.INTEGER))
         whole = func.sum(rows.c[WEIGHT]).over(partition_by=self._period(rows))
-        rows = self._with(
+        rows = self._with_weight(
             rows, cast(func.round(cast(rows.c[WEIGHT], types.FLOAT).op("/")(whole) * unit), types.INTEGER)
         )
         order = [rows.c[WEIGHT].desc(), *(rows.c[column.name] for column in self.member)]
         is_largest = func.row_number().over(partition_by=self._period(rows), order_by=order) == 1
         rest = sa.case((is_largest, unit - func.sum(rows.c[WEIGHT]).over(partition_by=self._period(rows))), else_=0)
         share = cast(rows.c[WEIGHT] + rest, types.decimal(18, 0)) * Decimal(1).scaleb(-SHARE.type.scale)
-        return self.workspace.keep(sa.select(*self._rest(rows), cast(share, SHARE.type).label(SHARE.name)))
+        return self.workspace.keep(sa.select(*self._without_weight(rows), cast(share, SHARE.type).label(SHARE.name)))
 
     def _period(self, rows: sa.FromClause) -> list[Any]:
         return [rows.c[column.name] for column in (*self.owner, FROM)]
 
-    def _rest(self, rows: sa.FromClause) -> list[Expression]:
+    def _without_weight(self, rows: sa.FromClause) -> list[Expression]:
         return [column for column in rows.c if column.name != WEIGHT]
 
-    def _with(self, rows: sa.FromClause, weight: Expression) -> sa.FromClause:
-        return sa.select(*self._rest(rows), weight.label(WEIGHT)).subquery()
+    def _with_weight(self, rows: sa.FromClause, weight: Expression) -> sa.FromClause:
+        return sa.select(*self._without_weight(rows), weight.label(WEIGHT)).subquery()
 
-    def _signed(self, rows: sa.FromClause, by: Sequence[Column]) -> sa.FromClause:
-        """Text that two groups share only if they have the same members with the same shares."""
+    def _signatures(self, rows: sa.FromClause, by: Sequence[Column]) -> sa.FromClause:
+        """Return, for each group, a text that another has only if it has the same members with the same shares."""
         parts = [rows.c[column.name] for column in by]
         signature = func.array_to_string(func.list_sort(func.list(key_of(rows, [*self.member, SHARE]))), "")
         return self.workspace.keep(sa.select(*parts, signature.label(_SIGNATURE)).group_by(*parts))
@@ -88,11 +96,18 @@ class Grouping:
     def assign(
         self, edges: sa.FromClause, shares: sa.FromClause, stored: sa.FromClause, last_key: int
     ) -> tuple[sa.Select[Any], sa.Select[Any]]:
-        """Each owner's periods with the KEY of their groups, and the rows of the groups that are not `stored` yet."""
+        """Select each owner's periods with their groups' KEY, and the rows of the groups that are not `stored` yet."""
+        groups = self._group_keys(shares, stored, last_key)
+        new = sa.select(groups.c[GROUP.name], *(shares.c[c.name] for c in (*self.member, SHARE))).where(
+            same(groups, shares, (*self.owner, FROM)), groups.c[GROUP.name] > last_key
+        )
+        return self._owner_periods(edges, groups), new.distinct()
+
+    def _group_keys(self, shares: sa.FromClause, stored: sa.FromClause, last_key: int) -> sa.FromClause:
+        """Return the GROUP of each owner from each edge on: a stored one that is just the same, or else a new one."""
         workspace = self.workspace
-        period = (*self.owner, FROM)
-        wanted = self._signed(shares, period)
-        known = self._signed(stored, [GROUP])
+        wanted = self._signatures(shares, (*self.owner, FROM))
+        known = self._signatures(stored, [GROUP])
         signature = wanted.c[_SIGNATURE]
         had = sa.select(known.c[_SIGNATURE], func.min(known.c[GROUP.name]).label(GROUP.name))
         had = had.where(known.c[GROUP.name] >= 0).group_by(known.c[_SIGNATURE])
@@ -103,16 +118,16 @@ class Grouping:
             sa.select(lacking, (last_key + func.row_number().over(order_by=lacking.c[0])).label(GROUP.name))
         )
         keys = sa.union_all(had, sa.select(issued)).subquery()
-        groups = workspace.keep(sa.select(wanted, keys.c[GROUP.name]).where(signature == keys.c[_SIGNATURE]))
+        return workspace.keep(sa.select(wanted, keys.c[GROUP.name]).where(signature == keys.c[_SIGNATURE]))
 
+    def _owner_periods(self, edges: sa.FromClause, groups: sa.FromClause) -> sa.Select[Any]:
+        """Select the periods in which each owner has one group. An edge at which that stays the same starts none."""
+        period = (*self.owner, FROM)
         group = func.coalesce(groups.c[GROUP.name], NOT_AVAILABLE)
-        along: Any = {"partition_by": [edges.c[c.name] for c in self.owner], "order_by": edges.c[FROM.name]}
-        turns = sa.select(edges, group.label(KEY.name), func.lag(group).over(**along).label("dw__before"))
-        rows = turns.select_from(edges.outerjoin(groups, same(edges, groups, period))).subquery()
-        along = {"partition_by": [rows.c[c.name] for c in self.owner], "order_by": rows.c[FROM.name]}
-        until = func.coalesce(func.lead(rows.c[FROM.name]).over(**along), LAST).label(TO.name)
+        window: Any = {"partition_by": [edges.c[c.name] for c in self.owner], "order_by": edges.c[FROM.name]}
+        select = sa.select(edges, group.label(KEY.name), func.lag(group).over(**window).label("dw__before"))
+        rows = select.select_from(edges.outerjoin(groups, same(edges, groups, period))).subquery()
+        window = {"partition_by": [rows.c[c.name] for c in self.owner], "order_by": rows.c[FROM.name]}
+        until = func.coalesce(func.lead(rows.c[FROM.name]).over(**window), LAST).label(TO.name)
         periods = sa.select(*(rows.c[c.name] for c in (*period, KEY)), until)
-        new = sa.select(groups.c[GROUP.name], *(shares.c[c.name] for c in (*self.member, SHARE))).where(
-            same(groups, shares, period), groups.c[GROUP.name] > last_key
-        )
-        return periods.where(rows.c[KEY.name].is_distinct_from(rows.c.dw__before)), new.distinct()
+        return periods.where(rows.c[KEY.name].is_distinct_from(rows.c.dw__before))

@@ -14,12 +14,13 @@ def _is_waiting(batch: Batch) -> Expression:
     return batch.is_suspended & ~batch.rows.c.get(REJECTED, sa.false())
 
 
-def waiting(batch: Batch, by: Sequence[Column]) -> sa.FromClause:
+def held_keys(batch: Batch, by: Sequence[Column]) -> sa.FromClause:
+    """Return the distinct values of some columns in the rows that are held, and not yet rejected."""
     return batch.workspace.keep(sa.select(*(batch.rows.c[c.name] for c in by)).where(_is_waiting(batch)).distinct())
 
 
-def has_unread(batch: Batch, by: Sequence[Column]) -> bool:
-    """Whether it cannot be told whose some held row is."""
+def has_unreadable_key(batch: Batch, by: Sequence[Column]) -> bool:
+    """Return whether some held row's value of those columns could not be read."""
     rows = batch.rows
     return batch.workspace.any(
         rows, _is_waiting(batch), rows.c[BAD_KEY], sa.or_(*(rows.c[c.name].is_(None) for c in by))

@@ -49,13 +49,13 @@ class Lookup:
 
     @property
     def spec(self) -> dict[str, Any]:
-        """As a plan has it."""
+        """The lookup as a plan writes it."""
         on = list(self.on) if isinstance(self.on, tuple) else self.on
         given = {"table": self.name, "on": on, "at": self.at, "unknown": self.unknown}
         return {name: value for name, value in given.items() if value not in (None, "infer") or name == "table"}
 
     def columns(self, key: Sequence[str], dimension: str) -> list[str]:
-        """The fact's column for each of the dimension's `key`. Like names pair up, and the rest go in order."""
+        """Return the fact's column for each of the dimension's `key`. Like names pair up, and the rest go in order."""
         on = key if self.on is None else self.on
         paired = {find(on[name] if isinstance(on, Mapping) else name, key): name for name in on}
         paired.pop(None, None)
@@ -71,12 +71,14 @@ class Lookup:
         return list(map(str, found))
 
     def __str__(self) -> str:
-        return f"{self.name}{' on ' * bool(self.on)}{', '.join(self.on or ())}"
+        return f"{self.name} on {', '.join(self.on)}" if self.on else self.name
 
 
 def to_lookup(given: Any) -> Lookup:
+    if isinstance(given, Lookup):
+        return given
     if not isinstance(given, Mapping):
-        return given if isinstance(given, Lookup) else Lookup(given)
+        return Lookup(given)
     fields = {"on" if name is True else name: value for name, value in given.items()}  # as YAML 1.1 reads it
     _Fields.check("the lookup", fields | ({"table": ""} if isinstance(fields.get("table"), Table) else {}))
     return Lookup(**fields)

@@ -32,7 +32,7 @@ class Measure:
 
 
 def parse_measure(text: Any, more: Sequence[str] = ()) -> Measure:
-    """`more` are the functions to allow beside the usual ones. What is in the brackets is a name, never SQL."""
+    """Parse a measure. `more` are functions to allow beside the usual. What is in the brackets is a name, never SQL."""
     allowed = (*FUNCTIONS, *more)
     found = re.fullmatch(r"\s*(\w+)\s*\(\s*(\S.*?)\s*\)\s*", str(text), re.DOTALL)
     if not found or found[1].lower() not in allowed:
@@ -64,14 +64,14 @@ Measures = Annotated[dict[str, Measure], PlainValidator(measures_parser()), AS_T
 
 
 def measured(measures: Mapping[str, Measure]) -> dict[str, tuple[str, ...]]:
-    """The column whose values each may give away. A count gives none."""
+    """Return, for each measure, the column whose values it may give away. A count gives none away."""
     return {name: (m.column,) for name, m in measures.items() if m.column and m.function not in ("count", DISTINCT)}
 
 
 def compute(
     workspace: Workspace, measure: Measure, rows: sa.FromClause, columns: Sequence[Column], owner: str
 ) -> tuple[Expression, Type]:
-    """A measure as an aggregate over the rows of `owner`, and its type. No value depends on the order of the rows."""
+    """Return a measure as an aggregate over the rows of `owner`, and its type. It never depends on the rows' order."""
     if measure.column is None:
         return func.count(), INTEGER
     by_name = {column.name: column for column in columns}

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from datetime import date, datetime, timedelta
+from datetime import date, datetime, time, timedelta
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
 
@@ -19,7 +19,7 @@ from dwtools.dialects import Expression, same
 from dwtools.dimensions.observations import no_date
 from dwtools.dimensions.options import to_time
 from dwtools.facts.fact_planner import FactOptions, FactPlanner
-from dwtools.facts.held_keys import has_unread, waiting
+from dwtools.facts.held_keys import has_unreadable_key, held_keys
 from dwtools.facts.lookup import LOOKUP_OPTIONS, Lookup
 from dwtools.facts.measures import AS_TEXT, Measure, measured, measures_parser
 from dwtools.facts.periods import AS_OF, CARRIED, END, ROWS, START, Cells, Period, start_of
@@ -71,9 +71,7 @@ class PeriodicOptions(FactOptions):
         if twice := [name for name, free in zip(names, distinct(names), strict=True) if name != free]:
             raise ConfigError(f"The snapshot would have two columns named {twice[0]}. Rename one.")
         for edge in self.interval or ():
-            if not isinstance(edge, datetime) or edge != datetime.combine(
-                start_of(edge, self.period), datetime.min.time()
-            ):
+            if not isinstance(edge, datetime) or edge != datetime.combine(start_of(edge, self.period), time()):
                 raise ConfigError(
                     f"interval= must run from the first day of one {self.period} to that of another.", option="interval"
                 )
@@ -81,7 +79,7 @@ class PeriodicOptions(FactOptions):
 
 
 def _keyless(source: Table, options: LoadOptions, is_dropped: bool) -> tuple[Table, LoadOptions]:
-    """Transactions need no key, and identical ones all count."""
+    """Return options without a key or a cursor. Transactions need no key, and identical ones all count."""
     return source, options.model_copy(update={"key": (), "cursor": False})
 
 
@@ -115,7 +113,10 @@ class PeriodicPlanner(FactPlanner):
     def mark(
         self, rows: sa.FromClause, columns: Sequence[Column], extract: ExtractPlan
     ) -> tuple[sa.FromClause, list[str]]:
-        """A mistyped year would otherwise make a row for each period from, or until, then."""
+        """Leave out the transactions that this load does not add up, and hold those whose date is implausible.
+
+        A mistyped year would otherwise make a row for each period from, or until, then.
+        """
         cells = self._cells(columns, extract)
         last = max(self._today + timedelta(days=1), self._through or date.min)
         if rebuilt := self.options.rebuilt:
@@ -133,56 +134,69 @@ class PeriodicPlanner(FactPlanner):
 
     def merge(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
         workspace = self.workspace
-        options = self.options
-        rebuilt = self.options.rebuilt
-        is_partial = conformed.extract.absent == "keep"
-        deletes = bool(rebuilt) or conformed.extract.absent == "delete"
+        extract = conformed.extract
+        is_partial = extract.absent == "keep"
+        only_adds = is_partial and not self.options.rebuilt
+        deletes = bool(self.options.rebuilt) or extract.absent == "delete"
         if is_partial and (problem := problem_in(workspace, self.source.label, batch.rows)):
             raise DataError(f"{target.name} was not changed, since a total cannot be mended row by row. {problem}")
-        cells = self._cells(batch.columns, conformed.extract)
-        fresh = cells.add_up(batch, options.measures, target, self.source.label, is_partial and not rebuilt)
+
+        cells = self._cells(batch.columns, extract)
+        fresh = cells.add_up(batch, self.options.measures, target, self.source.label, only_adds)
         stored = cells.stored(target)
-        key = [*cells.by, START]
-        is_new = sa.exists().where(same(fresh, stored, key))
-        in_scope = _within(stored.c[START.name], rebuilt) if rebuilt else sa.true()
-        # A held row must not pass for a deleted one, so its member's periods stay as they are.
-        held = waiting(batch, cells.by)
-        is_held: Expression = sa.exists().where(same(held, stored, cells.by))
-        if has_unread(batch, cells.by):  # it may be any member's
-            is_held |= ~sa.exists().where(same(fresh, stored, key), fresh.c[ROWS.name] >= stored.c[ROWS.name])
-        kept = workspace.keep(sa.select(stored).where(is_held | ~in_scope | (~is_new & sa.literal(not deletes))))
-        absent = workspace.count(stored, in_scope, ~is_new, ~is_held)
-        if is_partial and not rebuilt:
+        kept, absent = self._stored_cells_to_keep(batch, cells, fresh, stored, deletes)
+        if only_adds:
             self._check_untouched(fresh, stored, cells)
         if workspace.any(kept) and is_partial:
-            self._check_shape(conformed.extract)
+            self._check_shape(extract)
 
-        taken = sa.select(fresh).where(~sa.exists().where(same(kept, fresh, key)))
-        last = max(filter(None, [self._through, cells.last(target) if is_partial else None]), default=None)
-        made = cells.carry(workspace.view(sa.union_all(sa.select(kept), taken)), last)
-        keyed, references, misses = self.with_keys(made)
-        if stale := [n for n in target.columns if not (is_ours(n) or n in (c.name for c in keyed.columns))]:
-            raise ConfigError(
-                f"{target.name}.{stale[0]} would not be kept right. Drop that column, or keep its measure."
-            )
-        merge = Merge(keyed, target, Window("full"), None, True, (), self.attempt.entry.load_id)
+        keyed, references, misses = self.with_keys(self._snapshot_rows(cells, fresh, kept, target, is_partial))
+        _refuse_stale_columns(target, keyed)
         before = workspace.count(stored)
-        gained = workspace.count(fresh, ~sa.exists().where(same(stored, fresh, key)))
-        if absent and conformed.extract.absent == "ask":
+        gained = workspace.count(fresh, ~sa.exists().where(same(stored, fresh, cells.key)))
+        if absent and extract.absent == "ask":
             raise HaltError(
                 f"{target.name} was not changed: {self.source.label} has no transactions for {absent:,} of its "
                 f'{plural(before, "total")}. If the source is complete, set missing="delete". If it has only some '
                 'periods, name them with interval=, or set missing="keep".',
                 option=("missing", "interval"),
             )
-        planned = replace(
-            merge.plan(), batch=batch, made=keyed, absent=absent, members=(before, gained, absent * deletes)
-        )
-        return self.settled(planned, target, references, misses, True)
+        planned = Merge(keyed, target, Window("full"), None, True, (), self.attempt.entry.load_id).plan()
+        members = (before, gained, absent if deletes else 0)
+        planned = replace(planned, batch=batch, made=keyed, absent=absent, members=members)
+        return self.finish_plan(planned, target, references, misses, True)
+
+    def _stored_cells_to_keep(
+        self, batch: Batch, cells: Cells, fresh: sa.FromClause, stored: sa.FromClause, deletes: bool
+    ) -> tuple[sa.FromClause, int]:
+        """Return the stored cells that stay as they are, and how many stored cells the source lacks."""
+        rebuilt = self.options.rebuilt
+        is_read_again = sa.exists().where(same(fresh, stored, cells.key))
+        in_scope = _within(stored.c[START.name], rebuilt) if rebuilt else sa.true()
+        # A held row must not pass for a deleted one, so its member's periods stay as they are.
+        held = held_keys(batch, cells.by)
+        is_held: Expression = sa.exists().where(same(held, stored, cells.by))
+        if has_unreadable_key(batch, cells.by):  # it may be any member's
+            is_held |= ~sa.exists().where(same(fresh, stored, cells.key), fresh.c[ROWS.name] >= stored.c[ROWS.name])
+        stays = is_held | ~in_scope | (~is_read_again & sa.literal(not deletes))
+        kept = self.workspace.keep(sa.select(stored).where(stays))
+        return kept, self.workspace.count(stored, in_scope, ~is_read_again, ~is_held)
+
+    def _snapshot_rows(
+        self, cells: Cells, fresh: sa.FromClause, kept: sa.FromClause, target: Target, is_partial: bool
+    ) -> Batch:
+        """Return all the rows that the table is to have. A partial source does not shorten it."""
+        ends = [self._through, cells.last(target) if is_partial else None]
+        through = max(filter(None, ends), default=None)
+        taken = sa.select(fresh).where(~sa.exists().where(same(kept, fresh, cells.key)))
+        return cells.carry(self.workspace.view(sa.union_all(sa.select(kept), taken)), through)
 
     def _check_untouched(self, fresh: sa.FromClause, stored: sa.FromClause, cells: Cells) -> None:
-        """Only totals are stored, so more news of a period cannot be told from the whole of it, sent again."""
-        differs = sa.exists().where(same(fresh, stored, [*cells.by, START]), ~same(fresh, stored, [ROWS, *cells.own]))
+        """Halt if a partial source would change a stored total.
+
+        Only totals are stored, so more transactions of a period cannot be told from the whole of it, sent again.
+        """
+        differs = sa.exists().where(same(fresh, stored, cells.key), ~same(fresh, stored, [ROWS, *cells.own]))
         first, count = self.workspace.fetch(sa.select(func.min(stored.c[START.name]), func.count()).where(differs))[0]
         if count:
             raise HaltError(
@@ -194,6 +208,7 @@ class PeriodicPlanner(FactPlanner):
             )
 
     def _check_shape(self, extract: ExtractPlan) -> None:
+        """Raise an error if the stored periods were worked out under other options."""
         last = extract.last.options if extract.last else {}
         if changed := [name for name in _SHAPE if last.get(name) != extract.options.get(name)]:
             raise ConfigError(
@@ -201,6 +216,12 @@ class PeriodicPlanner(FactPlanner):
                 'transactions once, with missing="delete" and no interval=.',
                 option=(changed[0], "missing", "interval"),
             )
+
+
+def _refuse_stale_columns(target: Target, rows: Batch) -> None:
+    names = [column.name for column in rows.columns]
+    if stale := [name for name in target.columns if not is_ours(name) and name not in names]:
+        raise ConfigError(f"{target.name}.{stale[0]} would not be kept right. Drop that column, or keep its measure.")
 
 
 def _within(start: Expression, edges: Sequence[date]) -> Expression:

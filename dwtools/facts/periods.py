@@ -19,8 +19,11 @@ from dwtools.loading.batch import Batch
 from dwtools.loading.target import Target
 
 Period = Literal["day", "week", "month", "quarter", "year"]
-RUNNING, LAST = CARRIED = ("running", "last")
-START, END = Column("period_start", types.DATE), Column("period_end", types.DATE)  # its first and last days
+RUNNING = "running"
+LAST = "last"
+CARRIED = (RUNNING, LAST)  # the balances, which a quiet period takes over from the one before
+START = Column("period_start", types.DATE)  # a period's first day
+END = Column("period_end", types.DATE)  # and its last
 AS_OF = Column("dw_as_of", types.TIMESTAMP)  # its last instant, in the fact's own zone
 ROWS = Column("dw_transactions", types.INTEGER)
 _DIGEST = Column("dw_digest", types.INTEGER)
@@ -29,13 +32,27 @@ _OWN = "dw_own_{}"  # what a period itself gives to a balance
 
 def start_of(time: datetime, period: Period) -> date:
     day = time.date()
-    if period in ("day", "week"):
-        return day - timedelta(days=day.weekday() * (period == "week"))
+    if period == "day":
+        return day
+    if period == "week":
+        return day - timedelta(days=day.weekday())
     months = {"month": 1, "quarter": 3, "year": 12}[period]
     return date(day.year, (day.month - 1) // months * months + 1, 1)
 
 
+def _common_type(stored: Column | None, type: Type) -> Type | None:
+    """Return a type that holds both a stored column's values and those of a measure, if there is one."""
+    if stored is None or stored.type == types.TEXT:
+        return type
+    wider = types.widen(stored.type, type)
+    if wider is None and {stored.type.kind, type.kind} <= {types.Kind.INTEGER, types.Kind.DECIMAL}:
+        return types.decimal(types.MAX_DIGITS, max(stored.type.scale, type.scale))  # a sum uses all the digits
+    return wider
+
+
 class Cells:
+    """The cells of one snapshot. Call `add_up` first: it settles the measures' columns, which the others need."""
+
     def __init__(
         self, workspace: Workspace, by: Sequence[Column], at: Column, period: Period, zone: str | None
     ) -> None:
@@ -48,35 +65,36 @@ class Cells:
         self._measures: list[tuple[str, Measure, Column]] = []  # each with the column of its cells
 
     def start(self, rows: sa.FromClause) -> Expression:
+        """Return the start of each transaction's period."""
         return cast(
             func.date_trunc(self.period, local_time(rows.c[self.at.name], self.at, self.zone, "at")), types.DATE
         )
 
     @property
+    def key(self) -> list[Column]:
+        return [*self.by, START]
+
+    @property
     def own(self) -> list[Column]:
+        """The columns in which a cell has its own totals."""
         return [column for _, _, column in self._measures]
 
     def add_up(
-        self, batch: Batch, measures: Mapping[str, Measure], target: Target, owner: str, signed: bool
+        self, batch: Batch, measures: Mapping[str, Measure], target: Target, owner: str, with_digest: bool
     ) -> sa.FromClause:
-        """The cells of a batch's good rows. If they are `signed`, other transactions give other cells."""
+        """Return the cells of a batch's good rows. `with_digest` adds a hash that tells other transactions apart."""
         rows = batch.good
         values = []
         for given, measure in measures.items():
             value, type = self._compute(measure, batch, owner)
             name = target.spelling(given)
-            stored = target.columns.get(name)
-            wider = types.widen(stored.type, type) if stored and stored.type != types.TEXT else type
-            if (
-                wider is None and stored and {stored.type.kind, type.kind} <= {types.Kind.INTEGER, types.Kind.DECIMAL}
-            ):  # sums, whose digits all are in use
-                wider = types.decimal(types.MAX_DIGITS, max(stored.type.scale, type.scale))
+            wider = _common_type(target.columns.get(name), type)
             if wider is None:
                 raise ConfigError(f"{target.name}.{name} holds other values than {measure} gives. Use a new name.")
             column = Column(_OWN.format(name) if measure.function in CARRIED else name, wider)
             self._measures.append((name, measure, column))
             values.append(cast(value, wider).label(column.name))
-        if signed:
+        if with_digest:
             digest = self.workspace.digest(encode(self.workspace, fields_of(rows, batch.columns)))
             values.append(cast(func.sum(digest) % 2**60, _DIGEST.type).label(_DIGEST.name))
             self._measures.append((_DIGEST.name, Measure("min", None), _DIGEST))
@@ -97,7 +115,7 @@ class Cells:
         return func.arg_max(value, func.row(at, value)).filter(value.is_not(None)), column.type
 
     def stored(self, target: Target) -> sa.FromClause:
-        """The table's cells: its rows for the periods that had transactions."""
+        """Read the table's cells: its rows for the periods that had transactions."""
         columns = [*self.by, START, ROWS, *self.own]
         rows = target.snapshot(self.workspace, columns, None)
         select = sa.select(*(rows.c[column.name] for column in columns)).where(rows.c[ROWS.name] > 0)
@@ -106,6 +124,7 @@ class Cells:
         )
 
     def last(self, target: Target) -> date | None:
+        """Return the start of the table's last period."""
         if not target.rows:
             return None
         found: date | None = target.session.scalar(
@@ -114,21 +133,14 @@ class Cells:
         return found
 
     def carry(self, cells: sa.FromClause, through: date | None) -> Batch:
-        """A row for each member and period, up to the last cell's or that of `through`, whichever is later."""
+        """Return a row for each member and period, up to the last cell's or that of `through`, whichever is later."""
         workspace = self.workspace
         by = [cells.c[column.name] for column in self.by]
         last = max(filter(None, [through, workspace.scalar(sa.select(func.max(cells.c[START.name])))]), default=None)
         starts = func.generate_series(func.min(cells.c[START.name]), cast(last, types.DATE), self._length)
         grid = sa.select(*by, cast(func.unnest(starts), types.DATE).label(START.name)).group_by(*by).subquery("grid")
 
-        along: Any = {"partition_by": by, "order_by": cells.c[START.name]}
-        balances = {
-            name: func.sum(cells.c[own.name]).over(**along)
-            if measure.function == RUNNING
-            else func.arg_max(cells.c[own.name], cells.c[START.name]).over(**along)
-            for name, measure, own in self._measures
-            if measure.function in CARRIED
-        }
+        balances = self._balances(cells)
         known = workspace.keep(sa.select(cells, *(value.label(name) for name, value in balances.items())))
         start = grid.c[START.name]
         is_own = known.c[START.name] == start
@@ -145,3 +157,14 @@ class Cells:
         joined = AsOf(grid, known, same(grid, known, self.by) & (start >= known.c[START.name]))
         select = sa.select(*(cast(value, c.type).label(c.name) for c, value in values.items())).select_from(joined)
         return Batch.of(workspace, select, list(values), [*self.by, START])
+
+    def _balances(self, cells: sa.FromClause) -> dict[str, Expression]:
+        """Return each balance as of a cell: the sum of its member's cells so far, or the last value among them."""
+        window: Any = {"partition_by": [cells.c[column.name] for column in self.by], "order_by": cells.c[START.name]}
+        balances: dict[str, Expression] = {}
+        for name, measure, own in self._measures:
+            if measure.function == RUNNING:
+                balances[name] = func.sum(cells.c[own.name]).over(**window)
+            elif measure.function == LAST:
+                balances[name] = func.arg_max(cells.c[own.name], cells.c[START.name]).over(**window)
+        return balances

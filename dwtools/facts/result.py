@@ -27,7 +27,7 @@ class FactResult(LoadResult):
 
 
 def as_fact(result: LoadResult) -> FactResult:
-    """Before a drop folder's first file, nothing has been looked up."""
+    """Return a load's result as a fact's. Before a drop folder's first file, nothing has been looked up."""
     return result if isinstance(result, FactResult) else FactResult(**vars(result), lookups={})
 
 

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import func
@@ -22,7 +23,7 @@ from dwtools.terminology.options import PREFIX, MapOptions, SystemOptions
 
 
 def as_release(source: Table, options: LoadOptions, is_dropped: bool) -> tuple[Table, LoadOptions]:
-    """The source as the repository stores it, and the options with its date."""
+    """Return the source as the repository stores it, and the options with its date."""
     assert isinstance(options, SystemOptions | MapOptions)
     release = _System(source, options) if isinstance(options, SystemOptions) else _Map(source, options)
     as_of = options.as_of
@@ -34,13 +35,15 @@ def as_release(source: Table, options: LoadOptions, is_dropped: bool) -> tuple[T
 
 
 class _Release(Reshaped):
+    """A source whose code columns get the repository's names, and are read as text."""
+
     def __init__(self, source: Table, options: LoadOptions) -> None:
         super().__init__(source)
         self._given = options.types
 
     @abstractmethod
     def _reshape(self, staged: Staged) -> tuple[dict[str, Expression], list[str]]:
-        """The repository's own columns, of which the first may not be blank, and the others to keep."""
+        """Return the repository's own columns, of which the first may not be blank, and the others to keep."""
 
     @contextmanager
     def open(self, workspace: Workspace, in_place: bool = False) -> Iterator[Reading]:
@@ -53,24 +56,11 @@ class _Release(Reshaped):
                 f"{self.label} has a column {twins[0]!r} beside the one that is stored under that name. Rename it.",
                 value=twins[0],
             )
-        (first, code) = next(iter(own.items()))
         places = [staged.names.index(name) for name in kept]
-        reason = func.coalesce(staged.detail(REASON, TEXT), sa.case((code.is_(None), f"The row has no {first}.")))
-        select = sa.select(
-            *(cast(value, TEXT).label(f"v{i}") for i, value in enumerate(own.values())),
-            *(
-                value.label(f"{part}{new}")
-                for new, old in enumerate(places, len(own))
-                for part in "vt"
-                if (value := staged.part(f"{part}{old}")) is not None
-            ),
-            *(c for c in staged.raw.table.c if c.name[0] not in "vt" and c.name != REASON),
-            reason.label(REASON),
-        )
         columns = (*(Column(name, TEXT) for name in own), *(staged.raw.columns[i] for i in places))
         declared = self.source.declared(staged.names, self._given)
         self.types = {name: type for name, type in declared.items() if name in kept}
-        raw = Raw(workspace.keep(select), columns, staged.raw.zero_dates)
+        raw = Raw(workspace.keep(_select_reshaped(staged, own, places)), columns, staged.raw.zero_dates)
         yield Reading.of(replace(staged, raw=raw, declared=self.types))
 
     def _text(self, staged: Staged, name: str | None) -> Expression:
@@ -80,7 +70,25 @@ class _Release(Reshaped):
         return func.nullif(func.trim(self._text(staged, name)), "")
 
 
+def _select_reshaped(staged: Staged, own: dict[str, Expression], places: list[int]) -> sa.Select[Any]:
+    """Select a raw table with the repository's `own` columns, and then the staged ones at some places.
+
+    A raw column has a typed part and a text part, named `v` and `t` with its position.
+    """
+    columns: list[Expression] = [cast(value, TEXT).label(f"v{i}") for i, value in enumerate(own.values())]
+    for new, old in enumerate(places, len(own)):
+        for part in "vt":
+            if (value := staged.part(f"{part}{old}")) is not None:
+                columns.append(value.label(f"{part}{new}"))
+    working = (column for column in staged.raw.table.c if column.name[0] not in "vt" and column.name != REASON)
+    name, code = next(iter(own.items()))
+    reason = func.coalesce(staged.detail(REASON, TEXT), sa.case((code.is_(None), f"The row has no {name}.")))
+    return sa.select(*columns, *working, reason.label(REASON))
+
+
 class _System(_Release):
+    """A release of a code system."""
+
     def __init__(self, source: Table, options: SystemOptions) -> None:
         super().__init__(source, options)
         self.options = options
@@ -99,7 +107,7 @@ class _System(_Release):
 
 
 def _prefix(staged: Staged, code: Expression) -> Expression:
-    """The longest other code of the release with which `code` starts."""
+    """Return the longest other code of the release with which `code` starts."""
     codes = staged.workspace.keep(sa.select(code.label("code")).distinct())
     starts = sa.select(codes.c.code, func.unnest(func.range(1, func.length(codes.c.code))).label("size")).subquery()
     known = codes.alias("known")
@@ -112,7 +120,7 @@ def _prefix(staged: Staged, code: Expression) -> Expression:
 
 
 class _Map(_Release):
-    """Only the pairs are kept: a publisher may list one twice, with different flags."""
+    """A release of a map. Only the pairs are kept, since a publisher may list one twice, with different flags."""
 
     def __init__(self, source: Table, options: MapOptions) -> None:
         super().__init__(source, options)

@@ -19,7 +19,8 @@ from dwtools.tables import Snapshot, Table
 from dwtools.terminology.options import MapOptions, SystemOptions
 from dwtools.terminology.release import as_release
 
-CODE_SYSTEM, CODE_MAP = (LoadKind(options, ScdPlanner, as_release) for options in (SystemOptions, MapOptions))
+CODE_SYSTEM = LoadKind(SystemOptions, ScdPlanner, as_release)
+CODE_MAP = LoadKind(MapOptions, ScdPlanner, as_release)
 
 
 def code_system(
@@ -73,7 +74,7 @@ def code_map(
 
 
 def descendants(system: Table, code: str, *, as_of: str | date | None = None) -> Table:
-    """The `code`, `display` and `parent` of every code below one, in the release valid at `as_of`, by default now."""
+    """Return the `code`, `display` and `parent` of every code below one, in the release valid at `as_of`, or now."""
     release = valid_at(system, as_of or now())
     names = (SYSTEM_CODE, DISPLAY, PARENT)
     with workspace_for() as workspace:

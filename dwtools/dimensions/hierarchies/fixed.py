@@ -28,6 +28,7 @@ def hold_disputed(workspace: Workspace, rows: sa.FromClause, levels: Sequence[Co
 
 
 def _varies(value: Expression) -> Expression:
+    """Return whether a group has more than one value, where NULL counts as one."""
     return func.min(value).is_distinct_from(func.max(value)) | func.count(value).between(1, func.count() - 1)
 
 
@@ -43,7 +44,7 @@ def _is_named(rows: sa.FromClause, level: Column) -> Expression:
 
 
 def settle_with_stored(batch: Batch, target: Target) -> tuple[Batch, Batch]:
-    """The batch, holding also what contradicts the stored paths that stay, and the same with those paths."""
+    """Hold what contradicts the stored paths that stay. Return that batch, and the same with those paths added."""
     workspace = batch.workspace
     while (both := _with_former_paths(batch, target)) is not batch:
         rows = hold_disputed(workspace, both.rows, batch.key)
@@ -55,7 +56,7 @@ def settle_with_stored(batch: Batch, target: Target) -> tuple[Batch, Batch]:
 
 
 def _with_former_paths(batch: Batch, target: Target) -> Batch:
-    """The batch as if it also had the stored paths to its held members, which then do not count as absent."""
+    """Return the batch as if it also had the stored paths to its held members, which then do not count as absent."""
     workspace = batch.workspace
     rows = batch.rows
     levels = batch.key

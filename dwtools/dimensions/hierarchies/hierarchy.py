@@ -25,7 +25,7 @@ from dwtools.tables import Table
 from dwtools.tables.selected import Selected
 
 
-class Hierarchy(MergePlanner):
+class HierarchyPlanner(MergePlanner):
     options: HierarchyOptions
 
     def __init__(
@@ -34,7 +34,7 @@ class Hierarchy(MergePlanner):
         attempt: Attempt,
         source: Table,
         options: HierarchyOptions,
-        check: Verification | None,
+        verification: Verification | None,
     ) -> None:
         settled = {"key": options.levels or options.key, "cursor": False, "missing": options.missing or "delete"}
         rows = (
@@ -42,7 +42,7 @@ class Hierarchy(MergePlanner):
             if options.parent
             else Selected(source, {"levels": options.levels})
         )
-        super().__init__(workspace, attempt, rows, options.model_copy(update=settled), check)
+        super().__init__(workspace, attempt, rows, options.model_copy(update=settled), verification)
 
     @property
     def capabilities(self) -> Capabilities:
@@ -75,10 +75,11 @@ class Hierarchy(MergePlanner):
         label = by_name[roles.get("label", batch.key[0].name)]
         hides = parent.name in conformed.sensitive
         flat, closure, placed = flatten(self.attempt.ledger, batch, target, parent, label, deletes, hides)
-        return closure.follow(super().merge(conformed, flat, target, deletes), placed, self.verification is not None)
+        planned = super().merge(conformed, flat, target, deletes)
+        return closure.plan(planned, placed, self.verification is not None)
 
 
-HIERARCHY = LoadKind(HierarchyOptions, Hierarchy)
+HIERARCHY = LoadKind(HierarchyOptions, HierarchyPlanner)
 
 
 def hierarchy(

@@ -27,7 +27,8 @@ class Nodes(Reshaped):
         with self.source.open(workspace, in_place) as whole:
             reading = whole.real(current=True)
             own = tuple(column for column in reading.columns if not is_ours(column.name))
-            check_names(self.label, names := [column.name for column in own])
+            names = [column.name for column in own]
+            check_names(self.label, names)
             given = [name for name in reading.usual_key if name in names] if self.key is None else self.key
             if len(given) != 1:
                 raise ConfigError(
@@ -49,7 +50,7 @@ class Nodes(Reshaped):
 
 
 def _read_alike(staged: Staged, key: str, parent: str) -> Staged:
-    """Where the keys are text, so are parents of no declared type. As numbers, 1.1 and 1.10 would be one."""
+    """Read parents of no declared type as text, if the keys are text. As numbers, 1.1 and 1.10 would be one."""
     columns = staged.raw.columns
     untyped = staged.raw.columns[staged.names.index(parent)]
     if untyped.type != UNKNOWN or convert(staged.only({key: key}), key=[key]).columns[0].type != TEXT:

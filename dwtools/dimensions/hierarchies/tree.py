@@ -16,7 +16,7 @@ _NAMED = 10  # keys of a cycle
 
 
 def link(batch: Batch, parent: Column, label: Expression) -> sa.FromClause:
-    """The good rows, with an `id` in the order of their keys, and in `up` that of a parent that is good too.
+    """Return the good rows, with an `id` in the order of their keys, and in `up` that of a parent that is good too.
 
     `name` and `parent` are the keys as text. A root has no `parent`.
     """
@@ -42,7 +42,7 @@ def link(batch: Batch, parent: Column, label: Expression) -> sa.FromClause:
 
 
 def _spelled(rows: sa.FromClause, column: Column, other: Column) -> Expression:
-    """Text that is equal where values of the two columns are. 7 is 7.0 and '7', but not '007'."""
+    """Return text that is equal where values of the two columns are. 7 is 7.0 and '7', but not '007'."""
     value = rows.c[column.name]
     kinds = {column.type.kind, other.type.kind}
     if column.type.kind in NUMBERS or kinds <= DATES:
@@ -51,7 +51,7 @@ def _spelled(rows: sa.FromClause, column: Column, other: Column) -> Expression:
 
 
 def descend(workspace: Workspace, nodes: sa.FromClause) -> sa.FromClause:
-    """The nodes that have a root, with their `depth`, and the `path` of keys and `labels` from the root down."""
+    """Return the nodes that have a root, with their `depth`, and the `path` of keys and `labels` from the root down."""
     paths = sa.select(
         nodes.c[NUMBER],
         nodes.c.id,
@@ -69,7 +69,10 @@ def descend(workspace: Workspace, nodes: sa.FromClause) -> sa.FromClause:
 def faults(
     batch: Batch, parent: Column, nodes: sa.FromClause, placed: sa.FromClause, hides: bool
 ) -> sa.FromClause | None:
-    """The NUMBER of each node that is not `placed`, and the REASON, in which it `hides` keys. None if all are."""
+    """Return the NUMBER and REASON of each node that is not `placed`, or None if all are.
+
+    If it `hides` keys, the reasons show a mask in their place.
+    """
     workspace = batch.workspace
     lost = workspace.keep(sa.select(nodes).where(~sa.exists().where(placed.c.id == nodes.c.id)))
     if not (count := workspace.count(lost)):
@@ -97,7 +100,7 @@ def faults(
 
 
 def _ends(workspace: Workspace, lost: sa.FromClause, count: int) -> sa.FromClause:
-    """Where the way up from each lost node ends: at the highest that is lost too, or somewhere in a cycle.
+    """Return where the way up from each lost node ends: at the highest that is lost too, or somewhere in a cycle.
 
     Each round doubles the stride, so a million nodes take twenty. `top` is that highest, or the cycle's first.
     """
@@ -114,7 +117,7 @@ def _ends(workspace: Workspace, lost: sa.FromClause, count: int) -> sa.FromClaus
 
 
 def _cycles(workspace: Workspace, lost: sa.FromClause, ends: sa.FromClause) -> sa.FromClause:
-    """The `id` of each cycle's first node, and its keys in words, each followed by its parent."""
+    """Return the `id` of each cycle's first node, and its keys in words, each followed by its parent."""
     length = func.count(sa.distinct(ends.c.end))
     rings = sa.select(ends.c.top, length.label("size")).group_by(ends.c.top).having(length > 1).subquery("rings")
     first = sa.select(lost.c.id, rings.c.size, lost.c.up, sa.literal(0).label("steps"), lost.c.name.label("said"))

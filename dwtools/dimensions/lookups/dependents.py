@@ -10,7 +10,7 @@ from dwtools.dialects import TableName, same
 from dwtools.dimensions.layout import FROM, KEY
 from dwtools.dimensions.lookups.key_lookup import SINCE, UNTIL, spans
 from dwtools.dimensions.lookups.members import Members
-from dwtools.dimensions.lookups.pending_versions import PendingVersions, foresee
+from dwtools.dimensions.lookups.pending_versions import PendingVersions, pending_versions
 from dwtools.dimensions.lookups.rekeying import rekey
 from dwtools.ledger.lookups import Reference
 from dwtools.ledger.schema import REDIRECTS
@@ -20,13 +20,16 @@ from dwtools.loading.target import Target
 from dwtools.tables.database import locate, table_name
 
 
-def redirects(attempt: Attempt, members: Members, outlook: PendingVersions) -> list[Change]:
-    """Each key that goes leads to the version that now answers for its start, as do those that led to it."""
+def _redirects(attempt: Attempt, members: Members, pending: PendingVersions) -> list[Change]:
+    """Return the changes to `dw_redirects`.
+
+    Each key that goes leads to the version that now answers for its start, as do the keys that led to it.
+    """
     workspace = members.workspace
-    removed = outlook.removed
+    removed = pending.removed
     if not workspace.any(removed):
         return []
-    found = spans(workspace, members.with_added(outlook.versions), members.key)
+    found = spans(workspace, members.with_added(pending.versions), members.key)
     start = removed.c[FROM.name]
     moves = workspace.keep(
         sa.select(removed.c[KEY.name].label("old_key"), found.c[KEY.name].label("new_key")).where(
@@ -43,16 +46,16 @@ def redirects(attempt: Attempt, members: Members, outlook: PendingVersions) -> l
         )
         rows = REDIRECTS.rows(workspace, ours | dict(workspace.keep(onward).c.items()))
         # A key that left a subset may have come back.
-        back = REDIRECTS.rows(workspace, {"table_name": members.name, "old_key": outlook.versions.c[KEY.name]})
+        back = REDIRECTS.rows(workspace, {"table_name": members.name, "old_key": pending.versions.c[KEY.name]})
         by = ("table_name", "old_key")
-        changes[:0] = [Change("update", REDIRECTS.name, rows, by), Change("delete", REDIRECTS.name, back, by)]
+        changes = [Change("update", REDIRECTS.name, rows, by), Change("delete", REDIRECTS.name, back, by), *changes]
     return changes
 
 
-def follow(
+def rekey_dependents(
     attempt: Attempt, members: Members, references: Sequence[Reference], keys: sa.FromClause | None
 ) -> tuple[list[Change], Counter[TableName]]:
-    """The changes that re-key the rows which have some natural `keys`, or all, and how many each table has."""
+    """Return the changes that re-key the rows which have some natural `keys`, or all, and each table's count."""
     session = attempt.ledger.session
     changes = []
     counts = Counter[TableName]()
@@ -63,24 +66,34 @@ def follow(
             own = rekey(members, reference, table, keys)
             counts[table.name] += max((change.expected or 0 for change in own), default=0)
             changes += own
-    return changes, +counts
+    return changes, Counter({name: count for name, count in counts.items() if count})
 
 
 @dataclass(frozen=True)
-class Followed:
+class WithDependents:
+    """A dimension's changes, together with those that they cause."""
+
     changes: list[Change]
-    completed: int = 0
-    removed: int = 0
+    completed: int = 0  # inferred members whose rows have arrived
+    removed: int = 0  # versions that are merged or removed
     rekeyed: Counter[TableName] = field(default_factory=Counter)
 
 
-def with_followers(
+def plan_dependents(
     attempt: Attempt, members: Members, references: Sequence[Reference], changes: Sequence[Change], is_afresh: bool
-) -> Followed:
-    """A table that starts afresh has lost the rows that its facts pointed to, so all of those are looked up."""
-    outlook = foresee(members, changes)
-    members.expected = members.besides(outlook.keys, outlook.versions) if is_afresh else outlook.versions
-    following, rekeyed = follow(attempt, members, references, None if is_afresh else outlook.keys)
-    removed = members.workspace.count(outlook.removed, outlook.removed.c[KEY.name] >= 0)
-    every = [*outlook.changes, *following, *outlook.last, *redirects(attempt, members, outlook)]
-    return Followed(every, outlook.completed, removed, rekeyed)
+) -> WithDependents:
+    """Return a dimension's changes with the re-keying and the redirects that they need, in the order of applying.
+
+    A table that starts afresh has lost the rows that its facts pointed to, so all of those facts are looked up again.
+    """
+    pending = pending_versions(members, changes)
+    if is_afresh:
+        members.expected = members.with_other_members(pending.keys, pending.versions)
+        keys = None
+    else:
+        members.expected = pending.versions
+        keys = pending.keys
+    rekeying, rekeyed = rekey_dependents(attempt, members, references, keys)
+    removed = members.workspace.count(pending.removed, pending.removed.c[KEY.name] >= 0)
+    ordered = [*pending.changes, *rekeying, *pending.last, *_redirects(attempt, members, pending)]
+    return WithDependents(ordered, pending.completed, removed, rekeyed)

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property
 from typing import Any
 
 import sqlalchemy as sa
@@ -23,7 +22,8 @@ _NULL = "dw__null"
 _FITS = "dw__fits"
 _FOUND = "dw__found"
 _COUNT = "dw__count"
-_FIRST, _NEVER = (cast(edge, types.TIMESTAMP) for edge in ("-infinity", "infinity"))
+_FIRST = cast("-infinity", types.TIMESTAMP)
+_NEVER = cast("infinity", types.TIMESTAMP)
 _MANY_VERSIONS = 30  # of one member. Beyond this, sorting beats trying each of them for each of its facts.
 
 
@@ -41,23 +41,25 @@ class Misses:
 
 
 def spans(workspace: Workspace, versions: sa.FromClause, key: Sequence[Column]) -> sa.FromClause:
-    """The times for which each version answers: until the next, and the first for all before it too."""
+    """Return SINCE and UNTIL when each version answers: until the next starts, and the first for all before it too."""
     parts = [versions.c[column.name] for column in key]
+    for_all_time = sa.select(*parts, versions.c[KEY.name], _FIRST.label(SINCE), _NEVER.label(UNTIL))
+    several = workspace.repeated(versions, key)
+    if several is None:
+        return workspace.view(for_all_time)
+
     start = func.coalesce(versions.c[FROM.name], _FIRST)
-    along: Any = {"partition_by": parts, "order_by": [start, versions.c[KEY.name]]}
-    since = sa.case((func.row_number().over(**along) == 1, _FIRST), else_=start).label(SINCE)
-    until = func.coalesce(func.lead(start).over(**along), _NEVER).label(UNTIL)
-    select = sa.select(*parts, versions.c[KEY.name], since, until)
-    if (several := workspace.repeated(versions, key)) is None:
-        return workspace.view(sa.select(*parts, versions.c[KEY.name], _FIRST.label(SINCE), _NEVER.label(UNTIL)))
+    window: Any = {"partition_by": parts, "order_by": [start, versions.c[KEY.name]]}
+    since = sa.case((func.row_number().over(**window) == 1, _FIRST), else_=start).label(SINCE)
+    until = func.coalesce(func.lead(start).over(**window), _NEVER).label(UNTIL)
     has_several = sa.exists().where(same(several, versions, key))
-    only = sa.select(*parts, versions.c[KEY.name], _FIRST.label(SINCE), _NEVER.label(UNTIL)).where(~has_several)
-    found = workspace.keep(select.where(has_several))
-    return workspace.view(sa.union_all(only, sa.select(found).where(found.c[SINCE] < found.c[UNTIL])))
+    dated = workspace.keep(sa.select(*parts, versions.c[KEY.name], since, until).where(has_several))
+    not_empty = sa.select(dated).where(dated.c[SINCE] < dated.c[UNTIL])
+    return workspace.view(sa.union_all(for_all_time.where(~has_several), not_empty))
 
 
 def _as_key(value: Expression, column: Column, type: types.Type) -> Expression:
-    """The value in the dimension's type, or NULL if it has no equal there."""
+    """Return a value in the dimension's type, or NULL if it has no equal there."""
     if type in (column.type, types.widen(type, column.type)) or column.type == types.UNKNOWN:
         return try_cast(value, type)
     text = canonical(value, column.type)
@@ -71,7 +73,7 @@ def _as_key(value: Expression, column: Column, type: types.Type) -> Expression:
 
 
 def _on_calendar(value: Expression, column: Column, form: str, zone: str | None) -> Expression:
-    """A time's date, minute or second, as the clocks of its zone showed it."""
+    """Return a time's date, minute or second, as the clocks of its zone showed it."""
     if column.type.kind is Kind.TIME and form != "date":
         value = cast("2000-01-01", types.DATE) + value
     else:
@@ -80,7 +82,10 @@ def _on_calendar(value: Expression, column: Column, form: str, zone: str | None)
 
 
 class KeyLookup:
-    """One lookup, for the rows of a table that meet `where`."""
+    """One lookup, for the rows of a table that meet `where`.
+
+    Its attributes are expressions over those rows. To get their keys, call `resolve` and then `join`.
+    """
 
     def __init__(
         self,
@@ -111,6 +116,7 @@ class KeyLookup:
             self.at = instant_of(rows.c[reference.at], columns[reference.at], reference.time_zone, "at")
 
     def _fitting(self, given: Sequence[tuple[Expression, Column]]) -> list[Expression]:
+        """Return the tests that a row's values can be a key of the dimension. There are none if all values can."""
         tests: list[Expression] = []
         most = self.members.table.session.max_key_bytes
         for (value, column), part, goal in zip(given, self.parts, self.members.key, strict=True):
@@ -121,85 +127,94 @@ class KeyLookup:
         return tests
 
     def is_in(self, others: sa.FromClause) -> Expression:
-        """Whether a row's natural key is that of one of the `others`."""
+        """Return whether a row's natural key is that of one of the `others`."""
         found = sa.exists().where(self.matches(others)).correlate(self.rows)
         return found if len(self.parts) == 1 else sa.and_(~self.is_null, self.fits, found)
 
     def matches(self, others: sa.FromClause) -> Expression:
+        """Return the condition that joins the rows to some `others` by natural key."""
         pairs = zip(self.parts, self.members.key, strict=True)
         if len(self.parts) == 1:  # then NULL is no key, and plain equality joins quicker
             return sa.and_(*(part == others.c[column.name] for part, column in pairs))
         return sa.and_(*(part.is_not_distinct_from(others.c[column.name]) for part, column in pairs))
 
-    @cached_property
-    def _named(self) -> list[Expression]:
+    def _labelled_parts(self) -> list[Expression]:
         return [part.label(column.name) for part, column in zip(self.parts, self.members.key, strict=True)]
 
-    @cached_property
-    def _versions(self) -> sa.FromClause:
-        """A copy, since the table gains its placeholders before the keys are read from here."""
+    def _read_versions(self) -> tuple[sa.FromClause, sa.FromClause]:
+        """Return at least the versions that the rows may point to, and those of them that are no placeholders.
+
+        They are copied, since the table gains its placeholders before the keys are read from here.
+        """
         workspace = self.workspace
         members = self.members
         if workspace.count(self.rows, *self.where) * 2 > members.table.rows:
-            return workspace.keep(sa.select(members.versions(None)))
-        asked = workspace.keep(sa.select(*self._named).where(*self.where).distinct())
-        found = members.versions(Rows(workspace, sa.select(asked), members.key))
-        return workspace.keep(sa.select(found).where(sa.exists().where(same(asked, found, members.key))))
+            versions = workspace.keep(sa.select(members.versions(None)))
+        else:
+            keys = workspace.keep(sa.select(*self._labelled_parts()).where(*self.where).distinct())
+            near = members.versions(Rows(workspace, sa.select(keys), members.key))
+            versions = workspace.keep(sa.select(near).where(sa.exists().where(same(keys, near, members.key))))
+        return versions, workspace.view(sa.select(versions).where(versions.c[MARK.name].is_(None)))
 
-    @cached_property
-    def _real(self) -> sa.FromClause:
-        return self.workspace.view(sa.select(self._versions).where(self._versions.c[MARK.name].is_(None)))
+    def find_missing(self) -> Expression:
+        """Read the dimension, and return the test for a row whose natural key has no real member there."""
+        _, real = self._read_versions()
+        return ~self.is_null & ~self.is_in(real)
 
-    @property
-    def is_missing(self) -> Expression:
-        return ~self.is_null & ~self.is_in(self._real)
+    def resolve(self) -> tuple[sa.FromClause, Misses]:
+        """Give the dimension the placeholders that the rows need. Return its `spans`, and the misses."""
+        versions, real = self._read_versions()
+        misses = self._add_placeholders(versions, real)
+        candidates = self.members.with_added(versions) if self.infers else real
+        return spans(self.workspace, candidates, self.members.key), misses
 
-    def settle(self) -> Misses:
-        """Give the dimension the placeholders that the rows need."""
+    def _add_placeholders(self, versions: sa.FromClause, real: sa.FromClause) -> Misses:
         workspace = self.workspace
         members = self.members
-        key = self.members.key
-        facts = [*self._named, self.is_null.label(_NULL), self.fits.label(_FITS)]
-        # As a value, the test builds its hash table from the dimension. As a filter, it may do so from the facts.
-        marked = sa.select(*facts, self.is_in(self._real).label(_FOUND)).where(*self.where).subquery()
-        lacking = sa.select(*list(marked.c)[:-1]).where(marked.c[_FOUND].is_distinct_from(True)).subquery()
-        missed = workspace.keep(sa.select(lacking, func.count().label(_COUNT)).group_by(*lacking.c))
+        missed = self._missed_keys(real)
         is_new = ~missed.c[_NULL] & missed.c[_FITS] & sa.literal(self.infers)
         kinds = (missed.c[_NULL], is_new, ~missed.c[_NULL] & ~is_new)
-        totals = workspace.fetch(sa.select(*(func.sum(missed.c[_COUNT]).filter(kind) for kind in kinds)))
-        null, inferred, unknown = (int(total or 0) for total in totals[0])
-        added = 0
-        if inferred:
-            new = sa.select(*(missed.c[c.name] for c in key)).where(
-                is_new, ~sa.exists().where(same(self._versions, missed, key))
-            )
-            added = members.infer(new.subquery())
-        members.need(*[NOT_AVAILABLE] * bool(null), *[UNKNOWN] * bool(unknown))
-        if self.form == BRIDGE:
-            null = null + unknown
-            unknown = 0
-        inferred *= self.form != JUNK or members.dimension.is_copy
-        has_time = self.reference.at and self.form == "versions"
-        undated = workspace.count(self.rows, *self.where, self.at.is_(None), ~self.is_null) if has_time else 0
-        return Misses(members.name, null, inferred, unknown, 0, added, undated)
+        (totals,) = workspace.fetch(sa.select(*(func.sum(missed.c[_COUNT]).filter(kind) for kind in kinds)))
+        not_available, inferred, unknown = (int(total or 0) for total in totals)
 
-    @cached_property
-    def spans(self) -> sa.FromClause:
-        """Call `settle` first."""
-        versions = self.members.with_added(self._versions) if self.infers else self._real
-        return spans(self.workspace, versions, self.members.key)
+        new_members = 0
+        if inferred:
+            was_inferred_before = sa.exists().where(same(versions, missed, members.key))
+            keys = sa.select(*(missed.c[column.name] for column in members.key)).where(is_new, ~was_inferred_before)
+            new_members = members.infer(keys.subquery())
+        if not_available:
+            members.require_placeholders(NOT_AVAILABLE)
+        if unknown:
+            members.require_placeholders(UNKNOWN)
+
+        if self.form == BRIDGE:  # an owner that it lacks simply has no group
+            not_available += unknown
+            unknown = 0
+        if self.form == JUNK and not members.dimension.is_copy:  # a new combination is a real member
+            inferred = 0
+        undated = 0
+        if self.reference.at and self.form == "versions":
+            undated = workspace.count(self.rows, *self.where, self.at.is_(None), ~self.is_null)
+        return Misses(members.name, not_available, inferred, unknown, new_members=new_members, undated=undated)
+
+    def _missed_keys(self, real: sa.FromClause) -> sa.FromClause:
+        """Return the natural keys that have no `real` member, each with _NULL, _FITS and the _COUNT of its rows."""
+        columns = [*self._labelled_parts(), self.is_null.label(_NULL), self.fits.label(_FITS)]
+        # As a value, the test builds its hash table from the dimension. As a filter, it may do so from the facts.
+        marked = sa.select(*columns, self.is_in(real).label(_FOUND)).where(*self.where).subquery()
+        lacking = sa.select(*list(marked.c)[:-1]).where(marked.c[_FOUND].is_distinct_from(True)).subquery()
+        return self.workspace.keep(sa.select(lacking, func.count().label(_COUNT)).group_by(*lacking.c))
 
     def key_from(self, found: sa.FromClause) -> Expression:
-        """The key for a row that is joined to `spans`, or to none."""
+        """Return the key of a row that is joined to one of the `spans`, or to none."""
         unknown = NOT_AVAILABLE if self.form == BRIDGE else UNKNOWN
         known = sa.case(
             (self.is_null, NOT_AVAILABLE), (self.fits, func.coalesce(found.c[KEY.name], unknown)), else_=unknown
         )
         return cast(known, KEY.type).label(self.reference.column_name)
 
-    def join(self, joined: sa.FromClause) -> tuple[sa.FromClause, Expression]:
-        """Something that has the rows, joined to their versions, and each row's key."""
-        found = self.spans
+    def join(self, joined: sa.FromClause, found: sa.FromClause) -> tuple[sa.FromClause, Expression]:
+        """Join something that has the rows to the spans that `resolve` has `found`. Return that, and each row's key."""
         key = self.members.key
         at = func.coalesce(self.at, cast(self.members.dimension.settled_at or datetime.max, types.TIMESTAMP))
         closed = sa.select(func.count().label(_COUNT)).where(found.c[UNTIL] < _NEVER)

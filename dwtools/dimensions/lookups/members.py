@@ -34,18 +34,19 @@ OWNERS = "{}_owners"  # of a bridge: the group that each owner has
 
 
 def own_rows(table: Target, is_copy: bool) -> Target:
-    """Without the rows that facts have added. A copy's own include those that were added to its original."""
+    """Return a table without the rows that facts have added. A copy's own include those added to its original."""
     if is_copy:
         return table.without(KEY, lambda key: func.coalesce(key, 0) < 0)
     return table.without(MARK, lambda mark: mark.is_not(None))
 
 
 def is_inferred(rows: sa.FromClause, is_copy: bool) -> Expression:
-    """Whether a row was inferred here."""
+    """Return whether a row was inferred in this table, and not in its original."""
     return rows.c[KEY.name] < UNKNOWN if is_copy else rows.c[MARK.name] == INFERRED
 
 
 def smart_key(value: Expression, form: str) -> Expression:
+    """Return the key that spells a date or a time, such as 20260301 or 1830."""
     parts = {"date": ("year", "month", "day"), "minute": ("hour", "minute"), "second": ("hour", "minute", "second")}
     number: Any = 0
     for part in parts[form]:
@@ -63,14 +64,16 @@ class Members:
         self.name = name
         self.table = table
         self.key = tuple(key)
-        self.before = self.dimension = dimension
+        self.before = dimension
+        self.dimension = dimension  # with the keys that this load issues
         self.columns = (*self.key, KEY, FROM, MARK)
         self.expected: sa.FromClause | None = None  # stands for the stored rows, while the dimension itself loads
         self._added: list[sa.FromClause] = []
-        self._special: set[int] = set()
+        self._required: set[int] = set()
 
     @classmethod
     def open(cls, workspace: Workspace, ledger: Ledger, name: TableName) -> "Members":
+        """Read the dimension of a name, or the table of owners if that is a bridge."""
         session = ledger.session
         name, exists = locate(session, name)
         if not exists:
@@ -81,9 +84,8 @@ class Members:
         table = Target.open(session, name, True)
         dimension = read_dimension(ledger, str(name))
         table = table.beside(OWNERS) if dimension.form == BRIDGE else table
-        key = [
-            Column(c.name, c.type) for n in dimension.parts for c in table.columns.values() if c.name.casefold() == n
-        ]
+        columns = [Column(column.name, column.type) for column in table.columns.values()]
+        key = [column for part in dimension.parts for column in columns if column.name.casefold() == part]
         if not key and str(name).endswith(("_mini", "_mini_history")):
             raise ConfigError(
                 f"{name} cannot be looked up. Join its _mini_history on time, or use type5=True.", option="type5"
@@ -97,7 +99,7 @@ class Members:
         return cls(workspace, str(name), table, dimension, key)
 
     def columns_in(self, reference: Reference) -> list[str]:
-        """The columns of a table that hold the parts of the key."""
+        """Return the columns of a referring table that hold the parts of the key."""
         if reference.on.keys() != {column.name.casefold() for column in self.key}:
             raise ConfigError(
                 f"{reference.table_name} points to {self.name} by the key ({', '.join(reference.on)}). Keep that key, "
@@ -106,24 +108,25 @@ class Members:
         return [reference.on[column.name.casefold()] for column in self.key]
 
     def versions(self, near: Rows | None) -> sa.FromClause:
-        """At least the rows of the members `near`, inferred ones included."""
+        """Read at least the rows of the members `near`, inferred ones included."""
         rows = self.table.snapshot(self.workspace, self.columns, near) if self.expected is None else self.expected
         return self._chosen(rows, rows.c[KEY.name].not_in(LABELS) if self.dimension.form != BRIDGE else sa.true())
 
     def _chosen(self, rows: sa.FromClause, *where: Expression) -> sa.FromClause:
         return self.workspace.view(sa.select(*(rows.c[column.name] for column in self.columns)).where(*where))
 
-    def besides(self, keys: sa.FromClause, versions: sa.FromClause) -> sa.FromClause:
-        """The `versions` of some natural `keys`, and the stored ones of all the others."""
+    def with_other_members(self, keys: sa.FromClause, versions: sa.FromClause) -> sa.FromClause:
+        """Return the `versions` of some natural `keys`, and the stored ones of all the others."""
         stored = self.versions(None)
         others = sa.select(stored).where(~sa.exists().where(same(keys, stored, self.key)))
         return self.workspace.keep(sa.union_all(sa.select(versions), others))
 
     def with_added(self, versions: sa.FromClause) -> sa.FromClause:
+        """Return some versions, and the members that this load has inferred."""
         return self.workspace.view(sa.union_all(*map(sa.select, (versions, *self._added)))) if self._added else versions
 
     def infer(self, keys: sa.FromClause) -> int:
-        """Add a member for each of some natural keys that the table lacks, and say how many that takes."""
+        """Add a member for each of some natural keys that the table lacks. Return how many were added."""
         dimension = self.dimension
         parts = [keys.c[column.name] for column in self.key]
         number: Expression = dimension.last_key + func.row_number().over(order_by=parts)
@@ -140,19 +143,25 @@ class Members:
             self.dimension = replace(dimension, last_key=dimension.last_key + count)
         return count
 
-    def need(self, *special: int) -> None:
+    def require_placeholders(self, *keys: int) -> None:
+        """Note that the dimension must have the rows with these keys: NOT_AVAILABLE, UNKNOWN or both."""
         if self.dimension.form != BRIDGE:  # which always has its one
-            self._special |= set(special)
+            self._required |= set(keys)
 
     def _lacking(self) -> list[int]:
-        if not self._special or not self.table.rows:
-            return sorted(self._special)
+        """Return the keys of the required placeholders that the table lacks."""
+        if not self._required or not self.table.rows:
+            return sorted(self._required)
         near = Condition(lambda rows: rows.c[KEY.name].in_(LABELS), is_few=True)
         stored = self.table.snapshot(self.workspace, [KEY], near)
-        return sorted(self._special - {key for (key,) in self.workspace.fetch(sa.select(stored.c[KEY.name]))})
+        return sorted(self._required - {key for (key,) in self.workspace.fetch(sa.select(stored.c[KEY.name]))})
 
     def changes(self, load_id: int, present: Sequence[str] = ()) -> list[Change]:
-        """`present` are the table's columns, if this load changes them. No count is expected, as no row is its own."""
+        """Return the inserts of the inferred members and placeholders.
+
+        `present` are the table's columns, if this load changes them. The inserts expect no count, since these rows are
+        not the load's own.
+        """
         open_end = datetime.fromisoformat(self.dimension.design.get("open_end") or OPEN_END.isoformat())
         own = [c for c in (FROM, TO, CURRENT, DURABLE, MARK, AUDIT) if c.name in (present or self.table.columns)]
         constants = {FROM.name: DAWN, TO.name: open_end, CURRENT.name: True, AUDIT.name: load_id}
@@ -166,7 +175,7 @@ class Members:
         return changes
 
     def needs(self) -> list[Need]:
-        """An adopted table's key may be too narrow."""
+        """Return what the table must be to hold the inferred members. An adopted table's key may be too narrow."""
         is_limited = any(self.table.columns[column.name].limit for column in self.key)
         return [Need(self.table, self.key, added, []) for added in self._added if is_limited]
 

@@ -17,7 +17,7 @@ from dwtools.core.types import BOOLEAN, DATE, INTEGER, TEXT, Column
 from dwtools.dialects import Expression, Workspace, cast
 from dwtools.dimensions.special.holidays import days_off, place_of
 from dwtools.dimensions.special.members import MembersPlanner
-from dwtools.dimensions.special.time_of_day import Generated, GeneratedOptions, Values, counting, whole
+from dwtools.dimensions.special.time_of_day import Generated, GeneratedOptions, Values, divide_whole, numbers_below
 from dwtools.loading.batch import Batch
 from dwtools.loading.changeset import ChangeSet
 from dwtools.loading.conformed import Conformed
@@ -66,7 +66,8 @@ class DateOptions(GeneratedOptions):
 
 
 def _days(options: DateOptions, workspace: Workspace) -> tuple[sa.FromClause, Values]:
-    numbers = counting((options.end - options.start).days + 1)
+    """Return what to select the days from, and the value and type of each column."""
+    numbers = numbers_below((options.end - options.start).days + 1)
     days = sa.select(func.date_add(options.start, func.to_days(numbers.c.n)).label("day")).subquery("days")
     day = cast(days.c.day, DATE)
     year = func.year(day)
@@ -92,7 +93,7 @@ def _days(options: DateOptions, workspace: Workspace) -> tuple[sa.FromClause, Va
         "month_start": (func.date_trunc("month", day), DATE),
         "month_end": (func.last_day(day), DATE),
         "fiscal_year": (sa.case((month >= first, year + int(first > 1)), else_=year), INTEGER),
-        "fiscal_quarter": (whole(fiscal_month + 2, 3), INTEGER),
+        "fiscal_quarter": (divide_whole(fiscal_month + 2, 3), INTEGER),
         "fiscal_month": (fiscal_month, INTEGER),
         "holiday": (holiday, TEXT),
         "is_holiday": (sa.case((is_working.is_not(None), holiday.is_not(None))), BOOLEAN),
@@ -103,7 +104,7 @@ def _days(options: DateOptions, workspace: Workspace) -> tuple[sa.FromClause, Va
 def _days_off(
     options: DateOptions, workspace: Workspace, days: sa.FromClause, day: Expression
 ) -> tuple[sa.FromClause, Expression, Expression, Expression]:
-    """What to select from, and a day's holiday, whether it is in the weekend, and whether it is worked, if known."""
+    """Return what to select from, a day's holiday, whether it is in the weekend, and whether it is worked, if known."""
     weekday = func.isodow(day)
     if options.holidays is None:
         return days, cast(None, TEXT), weekday > 5, weekday <= 5
@@ -115,7 +116,7 @@ def _days_off(
     return days.outerjoin(off, off.c.day == day), off.c.holiday, is_weekend, off.c.is_working
 
 
-class Calendar(MembersPlanner):
+class CalendarPlanner(MembersPlanner):
     options: DateOptions
 
     def merge(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
@@ -156,7 +157,7 @@ def calendar(options: DateOptions) -> Table:
     return Generated("the calendar", partial(_days, options))
 
 
-DATE_DIMENSION = LoadKind(DateOptions, Calendar, generate=calendar)
+DATE_DIMENSION = LoadKind(DateOptions, CalendarPlanner, generate=calendar)
 
 
 def date_dimension(

@@ -46,9 +46,8 @@ def _combinations(source: Table, options: LoadOptions, is_dropped: bool) -> tupl
 
 def _coarser(source: Table, options: LoadOptions, is_dropped: bool) -> tuple[Table, LoadOptions]:
     assert isinstance(options, RollupOptions)
-    return Selected(source, {"key": options.key, "columns": options.columns}), options.model_copy(
-        update={"cursor": False}
-    )
+    rows = Selected(source, {"key": options.key, "columns": options.columns})
+    return rows, options.model_copy(update={"cursor": False})
 
 
 JUNK = LoadKind(JunkOptions, MembersPlanner, _combinations)

@@ -22,7 +22,7 @@ class DaysOff:
 
 
 def place_of(code: str) -> Any:
-    """The library's calendar for a code such as "US" or "US-MA", in English whatever the machine's language."""
+    """Return the library's calendar for a code such as "US" or "US-MA", in English whatever the machine's language."""
     import holidays
     from holidays.registry import COUNTRIES
 
@@ -48,7 +48,7 @@ def place_of(code: str) -> Any:
 
 
 def known_years(place: Any, start: date, end: date) -> list[int]:
-    """Work out the years of the range, and say which the library has whole. It warns of some that it has in part."""
+    """Have the library work out the range's years, and return those that it has whole. It warns of the others."""
     years = []
     # A day can be worked in lieu of one in the year before or after.
     for year in range(max(start.year - 1, place.start_year), min(end.year + 1, place.end_year) + 1):

@@ -8,7 +8,7 @@ from sqlalchemy import func
 
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import is_ours
-from dwtools.dialects import Expression, cast, same
+from dwtools.dialects import cast, same
 from dwtools.dimensions.dimension_planner import DimensionPlanner
 from dwtools.dimensions.layout import KEY, MARK
 from dwtools.dimensions.lookups.members import CALENDARS, JUNK, smart_key
@@ -33,42 +33,51 @@ class MembersPlanner(DimensionPlanner, MergePlanner):
     options: MembersOptions
 
     def merge(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
-        workspace = self.workspace
         known = self.known
         form = self.options.form
-        good = batch.good
         key = sorted(column.name.casefold() for column in batch.key)
         if target.rows and known.key and (known.form, known.key) != (form, key):
             raise ConfigError(f"{target.name} has members of another grain, to which facts may point. Use a new table.")
         if taken := [column.name for column in batch.columns if is_ours(column.name)]:
             raise ConfigError(f"{taken[0]} is a name that dwtools uses, so {target.name} cannot have it. Rename it.")
-        stored = self.whole.snapshot(workspace, [*batch.key, KEY], None)
-        parts = [stored.c[column.name] for column in batch.key]
-        own = stored.c[KEY.name]
-        had = sa.select(*parts, func.min(own).label(KEY.name)).where(own >= 0).group_by(*parts).subquery()
-        place = func.row_number().over(order_by=[had.c[KEY.name].nulls_first(), *(good.c[c.name] for c in batch.key)])
-        last = max(known.last_key, workspace.scalar(sa.select(func.max(own))) or 0)
-        number: Expression = func.coalesce(had.c[KEY.name], last + place)
-        if form in CALENDARS:
-            number = smart_key(good.c[batch.key[0].name], form)
-        select = sa.select(good.c[NUMBER], cast(number, KEY.type).label(KEY.name))
-        keys = workspace.keep(select.select_from(good.outerjoin(had, same(had, good, batch.key))))
-        joined = batch.rows.outerjoin(keys, keys.c[NUMBER] == batch.rows.c[NUMBER])
-        rows = workspace.view(sa.select(batch.rows, keys.c[KEY.name]).select_from(joined))
 
-        planned = super().merge(conformed, replace(batch, rows=rows, columns=(KEY, *batch.columns)), target, False)
+        keyed, last_key = self._with_keys(batch)
+        planned = super().merge(conformed, keyed, target, False)
         need = planned.needs[0]
         planned = replace(planned, needs=(replace(need, columns=[*need.columns, MARK], indexes=[batch.key, [KEY]]),))
-        restated = any(
-            change.action == "update" and len(change.rows.columns) > len(key) + 1 for change in planned.changes
-        )
-        is_anew = bool(known.key) and not target.rows and bool(known.rows)
+
+        updates = [change for change in planned.changes if change.action == "update"]
+        restated = any(len(change.rows.columns) > len(key) + 1 for change in updates)
+        was_emptied = known.key and known.rows and not target.rows
         after = replace(
             known,
-            version=known.version + (restated or is_anew),
-            last_key=max(last, workspace.scalar(sa.select(func.max(keys.c[KEY.name]))) or 0),
+            version=known.version + 1 if restated or was_emptied else known.version,
+            last_key=last_key,
             rows=target.rows + planned.growth(target.name),
             key=key,
             form=form,
         )
-        return self.conclude(planned, batch.key, after, restated)
+        return self.finish_plan(planned, batch.key, after, restated)
+
+    def _with_keys(self, batch: Batch) -> tuple[Batch, int]:
+        """Return the batch with each member's `dw_key`, which is its stored one if it has any, and the highest key."""
+        workspace = self.workspace
+        good = batch.good
+        stored = self.whole.snapshot(workspace, [*batch.key, KEY], None)
+        parts = [stored.c[column.name] for column in batch.key]
+        stored_key = stored.c[KEY.name]
+        had = sa.select(*parts, func.min(stored_key).label(KEY.name)).where(stored_key >= 0).group_by(*parts).subquery()
+        last_key = max(self.known.last_key, workspace.scalar(sa.select(func.max(stored_key))) or 0)
+
+        if self.options.form in CALENDARS:
+            number = smart_key(good.c[batch.key[0].name], self.options.form)
+        else:
+            new_first = [had.c[KEY.name].nulls_first(), *(good.c[column.name] for column in batch.key)]
+            number = func.coalesce(had.c[KEY.name], last_key + func.row_number().over(order_by=new_first))
+        select = sa.select(good.c[NUMBER], cast(number, KEY.type).label(KEY.name))
+        keys = workspace.keep(select.select_from(good.outerjoin(had, same(had, good, batch.key))))
+        last_key = max(last_key, workspace.scalar(sa.select(func.max(keys.c[KEY.name]))) or 0)
+
+        joined = batch.rows.outerjoin(keys, keys.c[NUMBER] == batch.rows.c[NUMBER])
+        rows = workspace.view(sa.select(batch.rows, keys.c[KEY.name]).select_from(joined))
+        return replace(batch, rows=rows, columns=(KEY, *batch.columns)), last_key

@@ -30,6 +30,8 @@ from dwtools.quality.subject import Subject
 from dwtools.tables import DatabaseTable, Table
 from dwtools.tables.table import Reading
 
+_OF_ATTRIBUTES = ("dw_previous_", "dw_current_", "dw_source_")  # the prefixes of columns that derive from an attribute
+
 
 class ReplicaOptions(LoadOptions):
     function = "replicate"
@@ -76,41 +78,56 @@ class ReplicaPlanner(DimensionPlanner, MergePlanner):
     _is_remade = False  # its original has started its history afresh
 
     def merge(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
-        workspace = self.workspace
-        original = self.source.dimension
-        known = self.known
-        rows = batch.rows
-        key = [c for c in batch.columns if c.name.casefold() in original.key]
-        number = rows.c[KEY.name]
-        special = [found for (found,) in workspace.fetch(sa.select(number).where(number.in_(LABELS)))]
-        select = sa.select(rows).where(number >= 0)
-        columns = batch.columns
-        if isinstance(options := self.options, SubsetOptions) and options.where:
-            # A member comes with all its versions, so that a fact gets the same key here as there.
-            test = sql_condition(Subject(workspace, rows, batch.columns), options.where)
-            chosen = workspace.keep(sa.select(*(rows.c[c.name] for c in key)).where(test, number >= 0).distinct())
-            select = select.where(sa.exists().where(same(chosen, rows, key)))
-        if isinstance(options, SubsetOptions) and options.columns is not None:
-            named = [resolve(name, (c.name for c in columns), "columns", self.source.label) for name in options.columns]
-            derived = ("dw_previous_", "dw_current_", "dw_source_")
-            is_kept = [is_ours(c.name) and not c.name.startswith(derived) for c in columns]
-            columns = tuple(c for c, own in zip(columns, is_kept, strict=True) if own or c in key or c.name in named)
+        key = [column for column in batch.columns if column.name.casefold() in self.source.dimension.key]
+        number = batch.rows.c[KEY.name]
+        placeholders = [found for (found,) in self.workspace.fetch(sa.select(number).where(number.in_(LABELS)))]
+        select = self._rows_to_copy(batch, key)
+        columns = self._columns_to_copy(batch, key)
         if stale := [name for name in target.columns if name not in (AUDIT_KEY, *(c.name for c in columns))]:
             raise ConfigError(f"{target.name}.{stale[0]} would no longer be kept conformed. Drop that column.")
 
-        planned = super().merge(
-            conformed, replace(batch, rows=workspace.view(select), columns=columns), target, deletes
-        )
-        self._is_remade = 0 < planned.deleted == target.rows and not self._shares_a_key(rows, target)
+        copied = replace(batch, rows=self.workspace.view(select), columns=columns)
+        planned = super().merge(conformed, copied, target, deletes)
+        self._is_remade = 0 < planned.deleted == target.rows and not self._shares_a_key(batch.rows, target)
         need = replace(planned.needs[0], indexes=[key, [KEY]])
-        need = need if MARK in columns else replace(need, columns=[*need.columns, MARK])
+        if MARK not in columns:
+            need = replace(need, columns=[*need.columns, MARK])
         planned = replace(planned, needs=(need,)).netted(target.rows)
-        after = replace(original, last_key=known.last_key, is_copy=True, beside=[], snapshots=[])
-        is_revised = self._rewrites(planned, columns)
-        after = replace(after, revision=known.revision + (is_revised and known.version == original.version))
-        return self.conclude(
-            planned, key, after, is_revised or (bool(known.key) and known.version != original.version), special
-        )
+
+        after, restated = self._record_after(self._rewrites(planned, columns))
+        return self.finish_plan(planned, key, after, restated, placeholders)
+
+    def _rows_to_copy(self, batch: Batch, key: Sequence[Column]) -> sa.Select[Any]:
+        """Select the versions of the members that `where` picks, or of all.
+
+        A member comes with all its versions, so that a fact gets the same key here as in the original.
+        """
+        rows = batch.rows
+        is_member = rows.c[KEY.name] >= 0
+        select = sa.select(rows).where(is_member)
+        if not isinstance(self.options, SubsetOptions) or not self.options.where:
+            return select
+        test = sql_condition(Subject(self.workspace, rows, batch.columns), self.options.where)
+        chosen = self.workspace.keep(sa.select(*(rows.c[c.name] for c in key)).where(test, is_member).distinct())
+        return select.where(sa.exists().where(same(chosen, rows, key)))
+
+    def _columns_to_copy(self, batch: Batch, key: Sequence[Column]) -> tuple[Column, ...]:
+        """Return all columns, or else those that `columns` names, with the key and those that every dimension has."""
+        if not isinstance(self.options, SubsetOptions) or self.options.columns is None:
+            return batch.columns
+        names = [column.name for column in batch.columns]
+        kept = [resolve(name, names, "columns", self.source.label) for name in self.options.columns]
+        kept += [name for name in names if is_ours(name) and not name.startswith(_OF_ATTRIBUTES)]
+        return tuple(column for column in batch.columns if column in key or column.name in kept)
+
+    def _record_after(self, rewrites_rows: bool) -> tuple[Dimension, bool]:
+        """Return the copy's record after this load, and whether its history is restated."""
+        original = self.source.dimension
+        known = self.known
+        has_same_version = known.version == original.version
+        revision = known.revision + 1 if rewrites_rows and has_same_version else known.revision
+        after = replace(original, last_key=known.last_key, is_copy=True, beside=[], snapshots=[], revision=revision)
+        return after, rewrites_rows or (bool(known.key) and not has_same_version)
 
     def lost_history(self, planned: ChangeSet) -> str | None:
         return "its original has none of the versions that it has" if self._is_remade else None
@@ -120,7 +137,7 @@ class ReplicaPlanner(DimensionPlanner, MergePlanner):
         return self.workspace.any(stored, sa.exists().where(same(original, stored, [KEY])))
 
     def _rewrites(self, planned: ChangeSet, columns: Sequence[Column]) -> bool:
-        """Whether a stored row is to say something else, and not just to end."""
+        """Return whether a stored row is to say something else, and not just to end."""
         if planned.replaced is None:
             return False
         old = planned.replaced.subquery()
@@ -130,7 +147,8 @@ class ReplicaPlanner(DimensionPlanner, MergePlanner):
         )
 
 
-REPLICATE, SUBSET = (LoadKind(options, ReplicaPlanner, _by_key) for options in (ReplicaOptions, SubsetOptions))
+REPLICATE = LoadKind(ReplicaOptions, ReplicaPlanner, _by_key)
+SUBSET = LoadKind(SubsetOptions, ReplicaPlanner, _by_key)
 
 
 def replicate(source: Table, target: Table, **options: Any) -> ScdResult:

@@ -15,6 +15,7 @@ from dwtools.core.names import find, is_ours, plural, suggest
 from dwtools.core.notes import Note
 from dwtools.dialects import workspace_for
 from dwtools.dialects.values import to_text
+from dwtools.dimensions.dimension_planner import DimensionChangeSet
 from dwtools.dimensions.layout import CURRENT, KEY
 from dwtools.dimensions.lookups.members import BRIDGE, LABELS, Members
 from dwtools.dimensions.options import HISTORY_OPTIONS, ScdOptions
@@ -56,8 +57,8 @@ class StaticOptions(SheetOptions):
     rows: Annotated[list[dict[str, Any]], Field(min_length=1)] | None = Field(None, exclude=True)
 
 
-def _written(options: StaticOptions) -> Table:
-    """A number with a point is a decimal, as it was written."""
+def _as_table(options: StaticOptions) -> Table:
+    """Return the `rows` of a static dimension as a table. A number with a point is a decimal, as it was written."""
     import pandas as pd
 
     if options.rows is None:
@@ -82,22 +83,23 @@ def _written(options: StaticOptions) -> Table:
     return Frame(from_pandas(pd.DataFrame(columns)), "its rows")
 
 
-class Awaiting(ScdPlanner):
-    """It tells those who write the rows that facts need more."""
+class SheetPlanner(ScdPlanner):
+    """Plans as any dimension does, and tells those who write its rows about the members that facts have inferred."""
 
     def plan(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
-        planned: Any = super().plan(conformed, batch, target, deletes)
+        planned = super().plan(conformed, batch, target, deletes)
+        assert isinstance(planned, DimensionChangeSet)
         rows = self.whole.session.clause(self.whole.name, [KEY])
-        special = self.whole.session.count(rows, rows.c[KEY.name] < 0) if target.hidden else 0
-        waiting = self.whole.rows - target.rows - special - planned.completed
-        lacks = f"{self.source.label} lacks {plural(waiting, 'member')}"
-        note = Note(f"{lacks} that facts have inferred. dw.export_sheet lists them.")
-        found: ChangeSet = planned.then([], notes=[note] if waiting > 0 else [])
-        return found
+        placeholders = self.whole.session.count(rows, rows.c[KEY.name] < 0) if target.hidden else 0
+        inferred = self.whole.rows - target.rows - placeholders - planned.completed
+        if inferred <= 0:
+            return planned
+        lacks = f"{self.source.label} lacks {plural(inferred, 'member')}"
+        return planned.then([], notes=[Note(f"{lacks} that facts have inferred. dw.export_sheet lists them.")])
 
 
-SHEET = LoadKind(SheetOptions, Awaiting, dated_by_name)
-STATIC = LoadKind(StaticOptions, Awaiting, generate=_written)
+SHEET = LoadKind(SheetOptions, SheetPlanner, dated_by_name)
+STATIC = LoadKind(StaticOptions, SheetPlanner, generate=_as_table)
 
 
 def static_dimension(

@@ -42,12 +42,12 @@ class GeneratedOptions(MembersOptions):
     takes = (*DATABASE_OPTIONS, "hashed", "screens", "codes")
 
 
-def counting(stop: int, step: int = 1) -> sa.FromClause:
-    """The numbers `n` from zero."""
+def numbers_below(stop: int, step: int = 1) -> sa.FromClause:
+    """Return the numbers `n` from zero up to, but without, `stop`."""
     return sa.select(func.unnest(func.range(0, stop, step)).label("n")).subquery("numbers")
 
 
-def whole(value: Expression, divisor: int) -> Expression:
+def divide_whole(value: Expression, divisor: int) -> Expression:
     return func.divide(value, divisor)
 
 
@@ -63,21 +63,21 @@ class TimeOptions(GeneratedOptions):
 
 
 def clock(options: TimeOptions) -> Table:
-    seconds = counting(24 * 3600, 60 if options.grain == "minute" else 1)
-    hour = whole(seconds.c.n, 3600)
-    minute = whole(seconds.c.n, 60) % 60
+    seconds = numbers_below(24 * 3600, 60 if options.grain == "minute" else 1)
+    hour = divide_whole(seconds.c.n, 3600)
+    minute = divide_whole(seconds.c.n, 60) % 60
     second = seconds.c.n % 60
     values = {
         "time": (func.make_time(hour, minute, second), TIME),
         "hour": (hour, INTEGER),
         "minute": (minute, INTEGER),
         "second": (second, INTEGER),
-        "minute_of_day": (whole(seconds.c.n, 60), INTEGER),
+        "minute_of_day": (divide_whole(seconds.c.n, 60), INTEGER),
         "hour_12": ((hour + 11) % 12 + 1, INTEGER),
         "am_pm": (sa.case((hour < 12, "AM"), else_="PM"), TEXT),
         "quarter_hour": (func.format("{:02d}:{:02d}", hour, minute - minute % 15), TEXT),
         "half_hour": (func.format("{:02d}:{:02d}", hour, minute - minute % 30), TEXT),
-        "day_part": (sa.case(dict(enumerate(_DAY_PARTS)), value=whole(hour, 6)), TEXT),
+        "day_part": (sa.case(dict(enumerate(_DAY_PARTS)), value=divide_whole(hour, 6)), TEXT),
     }
     return Generated("the clock", lambda _: (seconds, values))
 

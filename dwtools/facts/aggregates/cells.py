@@ -20,22 +20,23 @@ Select = sa.Select[Any]
 def summarise(
     workspace: Workspace, layout: Layout, facts: Facts, target: Target, rolled_up: bool
 ) -> tuple[Select, list[Column]]:
-    """The groups of some facts, at the finest level or at all, under the types that the table is to have."""
+    """Select the groups of some facts, at the finest level or at all. Also return the columns that the table needs."""
     owner = str(layout.base.name)
     values: dict[str, tuple[Expression, Type]]
     values = {group.name: (facts.rows.c[c.name], c.type) for group, c in zip(layout.groups, facts.groups, strict=True)}
     values |= {name: compute(workspace, m, facts.rows, facts.measured, owner) for name, m in layout.measures.items()}
-    types = {name: _settled(target, name, type, name in layout.measures) for name, (_, type) in values.items()}
+    types = {name: _column_type(target, name, type, name in layout.measures) for name, (_, type) in values.items()}
     shown = {
         name: as_text(value, type) if types[name] == TEXT else cast(value, types[name])
         for name, (value, type) in values.items()
     }
     select = _grouped(layout, [facts.rows.c[c.name] for c in facts.groups], shown, rolled_up)
-    return select, [*[LEVEL] * layout.is_cube, *(Column(name, type) for name, type in types.items())]
+    columns = [Column(name, type) for name, type in types.items()]
+    return select, [LEVEL, *columns] if layout.is_cube else columns
 
 
 def is_additive(layout: Layout) -> bool:
-    """Whether totals of totals are exactly the totals of the facts. Those of floats round in another way."""
+    """Return whether totals of totals are exactly the totals of the facts. Those of floats round in another way."""
     return all(
         m.function in ("count", "min", "max")
         or (m.function == "sum" and layout.base.columns[m.column or ""].type.kind is not Kind.FLOAT)
@@ -44,7 +45,7 @@ def is_additive(layout: Layout) -> bool:
 
 
 def roll_up(layout: Layout, cells: sa.FromClause, columns: Sequence[Column]) -> Select:
-    """Every level of an additive cube, from all its finest cells."""
+    """Select every level of an additive cube, from all its finest cells."""
     shown: dict[str, Expression] = {group.name: cells.c[group.name] for group in layout.groups}
     parts = list(shown.values())
     types = {column.name: column.type for column in columns}
@@ -59,7 +60,7 @@ def roll_up(layout: Layout, cells: sa.FromClause, columns: Sequence[Column]) -> 
 
 
 def scope_of(layout: Layout, groups: sa.FromClause) -> Select:
-    """The keys of the rows that some groups count towards."""
+    """Select the keys of the rows that some groups count towards."""
     parts = [groups.c[part(i)] for i in range(len(layout.groups))]
     shown = {group.name: value for group, value in zip(layout.groups, parts, strict=True)}
     return _grouped(layout, parts, shown, layout.is_cube).having(func.count() > 0)
@@ -74,8 +75,8 @@ def _grouped(layout: Layout, parts: Sequence[Expression], shown: Mapping[str, Ex
     return sa.select(level.label(LEVEL.name), *values).group_by(*([func.cube(*parts)] if rolled_up else parts))
 
 
-def _settled(target: Target, name: str, type: Type, is_measure: bool) -> Type:
-    """The type of a column that is to hold values of `type`, given what it holds now."""
+def _column_type(target: Target, name: str, type: Type, is_measure: bool) -> Type:
+    """Return the type of a column that is to hold values of `type`, given what it holds now."""
     if (stored := target.columns.get(name)) is None:
         return type
     if wider := widen(stored.type, type):

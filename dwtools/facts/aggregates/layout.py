@@ -26,6 +26,8 @@ _UNSTEADY = (CURRENT.name, TO.name, AUDIT_KEY)  # they change while the version 
 
 @dataclass(frozen=True)
 class Group:
+    """One of the columns that `by` names: a column of the base, or an attribute of the dimension that it points to."""
+
     name: str  # in the aggregate
     through: Column  # of the base
     dimension: str | None = None
@@ -46,10 +48,12 @@ class Layout:
 
     @property
     def key(self) -> list[str]:
-        return [*[LEVEL.name] * self.is_cube, *(group.name for group in self.groups)]
+        names = [group.name for group in self.groups]
+        return [LEVEL.name, *names] if self.is_cube else names
 
     @property
     def through(self) -> list[Column]:
+        """The base's columns that decide a row's group."""
         return list(dict.fromkeys(group.through for group in self.groups))
 
     @property
@@ -62,7 +66,7 @@ class Layout:
 
     @property
     def design(self) -> dict[str, Any]:
-        """As JSON. An aggregate of another design must be rebuilt."""
+        """The layout as the ledger stores it. An aggregate of another design must be rebuilt."""
         by = [
             [g.name, g.through.name, g.dimension, g.attribute and g.attribute.name, str(g.column.type)]
             for g in self.groups
@@ -75,7 +79,7 @@ def level_of(names: Sequence[str]) -> str:
 
 
 def levels(names: Sequence[str]) -> list[str]:
-    """In the order of SQL's GROUPING(), in which a column's bit is set where it is rolled up."""
+    """Return a cube's levels in the order of SQL's GROUPING(), in which a column's bit is set where it is rolled up."""
     last = len(names) - 1
     return [level_of([n for i, n in enumerate(names) if not bits >> (last - i) & 1]) for bits in range(2 ** len(names))]
 
@@ -119,18 +123,17 @@ def lay_out(ledger: Ledger, name: TableName, target: Target, options: AggregateO
 
 
 def _open(session: Session, name: TableName) -> Target:
-    """Unlike a load's target, it may be a view."""
+    """Return a table to read. Unlike a load's target, it may be a view."""
     columns = {column.name: column for column in session.describe(name).columns}
     return Target(session, name, columns, session.count(session.clause(name)))
 
 
 def _lookup(item: str, base: Target, references: Sequence[Reference]) -> tuple[Reference, str]:
-    """The lookup that an item such as `patient_key.city` goes through, and the attribute that it names."""
+    """Return the lookup that an item such as `patient_key.city` goes through, and the attribute that it names."""
     references = [reference for reference in references if reference.column_name in base.columns]
-    for start, attribute in ((item[:i].casefold(), item[i + 1 :]) for i, mark in enumerate(item) if mark == "."):
-        found = [r for r in references if r.column_name.casefold() == start] or [
-            r for r in references if start in (r.dimension.casefold(), r.dimension.casefold().partition(".")[2])
-        ]
+    for dot in (i for i, character in enumerate(item) if character == "."):
+        attribute = item[dot + 1 :]
+        found = _lookups_named(item[:dot].casefold(), references)
         if len(found) > 1:
             choices = " or ".join(repr(f"{r.column_name}.{attribute}") for r in found)
             raise ConfigError(
@@ -149,6 +152,13 @@ def _lookup(item: str, base: Target, references: Sequence[Reference]) -> tuple[R
         option="by",
         value=item,
     )
+
+
+def _lookups_named(name: str, references: Sequence[Reference]) -> list[Reference]:
+    """Return the lookups whose column has a name, or else those whose dimension has, with its schema or without."""
+    if by_column := [r for r in references if r.column_name.casefold() == name]:
+        return by_column
+    return [r for r in references if name in (r.dimension.casefold(), r.dimension.casefold().partition(".")[2])]
 
 
 def _dimension(ledger: Ledger, reference: Reference, item: str) -> Target:

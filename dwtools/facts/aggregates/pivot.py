@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import find, suggest
 from dwtools.core.sensitive import MASK, Sensitive
-from dwtools.dialects import Condition, Expression, TableName, Workspace, workspace_for
+from dwtools.dialects import Condition, Expression, Session, TableName, Workspace, workspace_for
 from dwtools.facts.aggregates.layout import LEVEL, level_of
 from dwtools.facts.measures import measured, parse_measure
 from dwtools.ledger.aggregates import read_aggregates
@@ -24,7 +24,7 @@ _COLUMN = "dw__column"
 
 
 def pivot(cube: Table, *, rows: Names = (), columns: Names = (), values: Names | None = None) -> Any:
-    """A cube as a pandas pivot table. Its totals, labelled "All", are the cube's own, so they suit every measure.
+    """Return a cube as a pandas pivot table. Its totals, labelled "All", are the cube's own, so suit every measure.
 
     Args:
         cube: A table that `dw.cube` keeps.
@@ -32,30 +32,48 @@ def pivot(cube: Table, *, rows: Names = (), columns: Names = (), values: Names |
         columns: Those to list across the top.
         values: The measures to show. By default all.
     """
-    import pandas as pd
-
     if not isinstance(cube, DatabaseTable) or not cube.is_named:
         raise ConfigError('dw.pivot reads a cube, such as dw.connect("warehouse.duckdb").table("cube_visit").')
     with cube.database.session() as session, workspace_for(session) as workspace:
-        name = cube.existing(session)
-        assert isinstance(name, TableName)
-        known = read_aggregates(Ledger(session), table_name=str(name))
-        table = Target.open(session, name, True)
-        if not known or known[0].kind != "cube" or LEVEL.name not in table.columns:
-            raise ConfigError(f"{cube.label} is not a cube, so it has no totals. Make one with dw.cube.")
-        by = [group[0] for group in known[0].design["by"]]
-        measures = list(known[0].design["measures"])
+        table, design = _open_cube(cube, session)
+        by = [group[0] for group in design["by"]]
+        measures = list(design["measures"])
         down = _named(rows, by, "rows", cube.label)
         across = _named(columns, by, "columns", cube.label)
         shown = _named(() if values is None else values, measures, "values", cube.label) or measures
         if twice := [name for name in down if name in across]:
             raise ConfigError(f"{cube.label}: rows= and columns= both name {twice[0]!r}. Keep it in one.")
         cells = _read(workspace, table, by, down, across, shown)
-        sensitive = _with_followers(sensitive_at(session), known[0].design)
+        sensitive = _with_followers(sensitive_at(session), design)
 
-    for measure in shown:
+    names_measures = len(shown) > 1 or not (values is None or isinstance(values, str))
+    return _frame(_masked(cells, shown, sensitive), down, across, shown, sensitive, names_measures)
+
+
+def _open_cube(cube: DatabaseTable, session: Session) -> tuple[Target, dict[str, Any]]:
+    """Return a cube's table, and its design as the ledger has it."""
+    name = cube.existing(session)
+    assert isinstance(name, TableName)
+    known = read_aggregates(Ledger(session), table_name=str(name))
+    table = Target.open(session, name, True)
+    if not known or known[0].kind != "cube" or LEVEL.name not in table.columns:
+        raise ConfigError(f"{cube.label} is not a cube, so it has no totals. Make one with dw.cube.")
+    return table, known[0].design
+
+
+def _masked(cells: pa.Table, measures: Sequence[str], sensitive: Sensitive) -> pa.Table:
+    for measure in measures:
         if measure in sensitive:
             cells = cells.set_column(cells.column_names.index(measure), measure, pa.repeat(str(MASK), len(cells)))
+    return cells
+
+
+def _frame(
+    cells: pa.Table, down: list[str], across: list[str], shown: list[str], sensitive: Sensitive, names_measures: bool
+) -> Any:
+    """Arrange cells as a pandas frame. If it `names_measures`, those are headings above the `across` ones."""
+    import pandas as pd
+
     index = _labels(cells, _ROW, down, sensitive)
     heads = _labels(cells, _COLUMN, across, sensitive)
     places = {place: i for i, place in enumerate(zip(cells[_ROW].to_pylist(), cells[_COLUMN].to_pylist(), strict=True))}
@@ -65,10 +83,10 @@ def pivot(cube: Table, *, rows: Names = (), columns: Names = (), values: Names |
     frame.index = _index(index, down or [None])
     if not across:
         frame.columns = pd.Index(shown)
-    elif len(shown) == 1 and (values is None or isinstance(values, str)):
-        frame.columns = _index(heads, across)
-    else:
+    elif names_measures:
         frame.columns = _index([(name, *head) for name in shown for head in heads], [None, *across])
+    else:
+        frame.columns = _index(heads, across)
     return frame
 
 
@@ -92,7 +110,7 @@ def _named(given: Names, known: Sequence[str], option: str, owner: str) -> list[
 def _read(
     workspace: Workspace, table: Target, by: list[str], down: list[str], across: list[str], shown: list[str]
 ) -> pa.Table:
-    """The cells and their totals, each with the numbers of its row and its column. A total comes last."""
+    """Read the cells and their totals, each with the numbers of its row and its column. A total comes last."""
 
     def level(*names: str) -> str:
         return level_of([name for name in by if name in names])
@@ -116,7 +134,7 @@ def _read(
 
 
 def _labels(cells: pa.Table, place: str, names: Sequence[str], sensitive: Sensitive) -> list[tuple[Any, ...]]:
-    """Those of the rows, or of the columns, in order."""
+    """Return the labels of the rows, or of the columns, in order."""
     parts = [cells[name].to_pylist() for name in (place, f"{place}_is_total", *names)]
     found = {number: (is_total, sensitive.row(names, values)) for number, is_total, *values in zip(*parts, strict=True)}
     real = {value for _, values in found.values() for value in values if isinstance(value, str)}
@@ -129,11 +147,12 @@ def _labels(cells: pa.Table, place: str, names: Sequence[str], sensitive: Sensit
 
 
 def _unlike(label: str, real: set[str]) -> str:
+    """Return a label, in as many brackets as it takes to differ from every real value."""
     return _unlike(f"({label})", real) if label in real else label
 
 
 def _index(labels: Sequence[tuple[Any, ...]], names: Sequence[str | None]) -> Any:
-    """Labels keep their own types, and the levels their order, so that pandas need not sort unlike values."""
+    """Return a pandas index. Labels keep their types, and levels their order, so pandas need not sort unlike values."""
     import pandas as pd
 
     parts = [pd.Index([label[i] for label in labels], dtype=object, name=name) for i, name in enumerate(names)]

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import sqlalchemy as sa
@@ -14,7 +13,7 @@ from dwtools.core.types import UNKNOWN, Column
 from dwtools.dialects import Raw, Rows, Workspace, cast, same
 from dwtools.facts.aggregates.cells import is_additive, roll_up, scope_of, summarise
 from dwtools.facts.aggregates.facts import Reader
-from dwtools.facts.aggregates.layout import LEVEL, base_of, lay_out, level_of
+from dwtools.facts.aggregates.layout import LEVEL, Layout, base_of, lay_out, level_of
 from dwtools.facts.aggregates.options import AggregateOptions
 from dwtools.ledger.aggregates import Aggregate, first_load, read_aggregates, write_aggregate
 from dwtools.ledger.dimensions import read_dimension
@@ -50,7 +49,7 @@ class _Heading(Table):
 
 
 @dataclass(frozen=True)
-class _Planned(ChangeSet):
+class _AggregateChangeSet(ChangeSet):
     is_partial: bool = False
     rows: int = 0  # in the table afterwards
 
@@ -59,26 +58,47 @@ class AggregatePlanner(Planner):
     ledger_tables = (AGGREGATES,)
     options: AggregateOptions
 
-    def __init__(self, *given: Any) -> None:
-        super().__init__(*given)
+    # Set by `target`, which the write path calls before all else:
+    layout: Layout
+    known: Aggregate | None  # the ledger's record
+    current: Aggregate  # the same facts as they are now. If they differ, every group is worked out again.
+    leftovers: list[Column]  # no longer asked for. They are emptied, since their values would go stale unseen.
+    _target: Target  # as the load first found it
+    _untyped: Sequence[str]  # the base's columns that have had no value
+    _is_open = False
+
+    # Read by the first plan that needs them, and kept in case the load is planned again:
+    _reader: Reader | None = None
+    _all_groups: Batch | None = None
+
+    def target(self) -> Target:
+        if not self._is_open:
+            self._open()
+            self._is_open = True
+        return super().target()
+
+    def _open(self) -> None:
+        """Lock the base and lay the aggregate out. The write path then reads no rows: `plan` reads those it needs."""
         ledger = self.attempt.ledger
         self._target = self.attempt.target()
-        name = base_of(self.source, ledger.session, self.attempt.name)
-        self.attempt.hold("rows", name)
-        self.layout = layout = lay_out(ledger, name, self._target, self.options)
+        base = base_of(self.source, ledger.session, self.attempt.name)
+        self.attempt.hold("rows", base)
+        self.layout = lay_out(ledger, base, self._target, self.options)
         self.known = next(iter(read_aggregates(ledger, table_name=self.attempt.entry.table_name)), None)
-        names = [*layout.key, *layout.measures]
-        # A column that is no longer asked for is emptied, since its values would go stale unseen.
+
+        names = [*self.layout.key, *self.layout.measures]
         earlier = self.known.columns if self.known and self.known.kind == self.options.function else []
-        self.leftovers = [c for n, c in self._target.columns.items() if n in earlier and n not in names]
+        self.leftovers = [c for name, c in self._target.columns.items() if name in earlier and name not in names]
         names += [column.name for column in self.leftovers]
-        self.now = self._as_found(names)  # before any dimension's rows are read, so that it is never the later
-        position = read_position(ledger, str(name))
-        self.reader = Reader(self.workspace, layout, position.state.untyped if position else ())
-        self.source = _Heading(self.source.label, layout.base, names)
-        self.options = self.options.model_copy(update={"key": tuple(layout.key), "cursor": False})
+        self.current = self._as_found(names)  # before any dimension's rows are read, so that it is never the later
+
+        position = read_position(ledger, str(base))
+        self._untyped = position.state.untyped if position else ()
+        self.source = _Heading(self.source.label, self.layout.base, names)
+        self.options = self.options.model_copy(update={"key": tuple(self.layout.key), "cursor": False})
 
     def _as_found(self, columns: list[str]) -> Aggregate:
+        """Return the record that the ledger would have, were the aggregate up to date."""
         ledger = self.attempt.ledger
         layout = self.layout
         base = self.layout.base
@@ -110,36 +130,44 @@ class AggregatePlanner(Planner):
         return used
 
     def plan(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
-        workspace = self.workspace
         stale = target.beside(STALE)
-        groups = (
-            self.reader.stale_groups(stale) if conformed.extract.last and self._may_refresh(target, stale) else None
-        )
-        made, only = (self._whole, None) if groups is None else self._part(groups, target)
+        if self._reader is None:
+            self._reader = Reader.open(self.workspace, self.layout, self._untyped)
+        groups = None
+        if conformed.extract.last and self._may_refresh(target, stale):
+            groups = self._reader.stale_groups(stale)
+        if groups is None:
+            made = self._summarise_all(self._reader)
+            only = None
+        else:
+            made, only = self._summarise_stale(self._reader, groups, target)
+
         merged = Merge(made, target, conformed.extract.window, None, True, (), self.attempt.entry.load_id, only).plan()
-        parts: dict[str, Any] = vars(merged) | {"batch": batch, "made": made}
-        planned = _Planned(**parts, is_partial=only is not None, rows=target.rows + merged.growth(target.name))
-        clearing = [Change.clear(workspace, stale.name)] * bool(stale.rows)
-        need = Need(stale, [IMAGE], made.good, [])
-        return planned.then(clearing, [need], self._notes() if conformed.extract.last else ()).netted(target.rows)
+        fields: dict[str, Any] = vars(merged) | {"batch": batch, "made": made}
+        rows = target.rows + merged.growth(target.name)
+        planned = _AggregateChangeSet(**fields, is_partial=only is not None, rows=rows)
+        clearing = [Change.clear(self.workspace, stale.name)] if stale.rows else []
+        notes = self._notes() if conformed.extract.last else []
+        return planned.then(clearing, [Need(stale, [IMAGE], made.good, [])], notes).netted(target.rows)
 
     def _may_refresh(self, target: Target, stale: Target) -> bool:
-        """Whether the stale groups are all that can differ, and can be worked out without the other facts."""
-        if self.options.full or self.verification or self.now.rebuild or self.known != self.now:
+        """Return whether the stale groups are all that can differ, and can be worked out without the other facts."""
+        if self.options.full or self.verification or self.current.rebuild or self.known != self.current:
             return False
-        is_whole = IMAGE.name in stale.columns and set(self.now.columns) <= target.columns.keys()
+        is_whole = IMAGE.name in stale.columns and set(self.current.columns) <= target.columns.keys()
         return is_whole and not (stale.rows and self.layout.is_cube and not is_additive(self.layout))
 
-    @cached_property
-    def _whole(self) -> Batch:
-        select, columns = summarise(self.workspace, self.layout, self.reader.facts(), self._target, self.layout.is_cube)
-        return self._batch(select.subquery(), columns)
+    def _summarise_all(self, reader: Reader) -> Batch:
+        if self._all_groups is None:
+            select, columns = summarise(self.workspace, self.layout, reader.facts(), self._target, self.layout.is_cube)
+            self._all_groups = self._batch(select.subquery(), columns)
+        return self._all_groups
 
-    def _part(self, groups: sa.FromClause, target: Target) -> tuple[Batch, Rows]:
-        """The rows of the stale groups and of their totals, and the keys for which those are all."""
+    def _summarise_stale(self, reader: Reader, groups: sa.FromClause, target: Target) -> tuple[Batch, Rows]:
+        """Return the rows of the stale groups and of their totals, and the keys for which those are all the rows."""
         workspace = self.workspace
         layout = self.layout
-        select, columns = summarise(self.workspace, layout, self.reader.facts(groups), target, False)
+        select, columns = summarise(self.workspace, layout, reader.facts(groups), target, False)
         key = tuple(columns[: len(layout.key)])
         named = scope_of(layout, groups).subquery()
         scope = workspace.keep(sa.select(*(cast(named.c[c.name], c.type).label(c.name) for c in key)))
@@ -158,9 +186,9 @@ class AggregatePlanner(Planner):
         return Batch.of(self.workspace, select, [*columns, *self.leftovers], columns[: len(self.layout.key)])
 
     def _notes(self) -> list[Note]:
-        """Why it is rebuilt, where its user would not know."""
+        """Return notes on why the aggregate is rebuilt, where its user would not know."""
         known = self.known
-        now = self.now
+        current = self.current
         if known is None:
             return []
         notes = [
@@ -169,11 +197,11 @@ class AggregatePlanner(Planner):
                 "restated",
                 planned=f"It would work out every group again, since {name} is at version {version}.",
             )
-            for name, version in now.versions.items()
+            for name, version in current.versions.items()
             if known.versions.get(name, version) != version
         ]
-        counts = {now.table_name: known.rows != now.rows}
-        counts[now.base] = not known.rebuild and known.base_rows != now.base_rows
+        counts = {current.table_name: known.rows != current.rows}
+        counts[current.base] = not known.rebuild and known.base_rows != current.base_rows
         notes += [
             Note(f"Something other than a load added or removed rows of {name}, so every group was worked out again.")
             for name, differs in counts.items()
@@ -187,9 +215,9 @@ class AggregatePlanner(Planner):
         ]
 
     def record(self, planned: ChangeSet) -> None:
-        assert isinstance(planned, _Planned)
-        write_aggregate(self.attempt.ledger, replace(self.now, rows=planned.rows))
+        assert isinstance(planned, _AggregateChangeSet)
+        write_aggregate(self.attempt.ledger, replace(self.current, rows=planned.rows))
 
     def result(self, loaded: LoadResult, planned: ChangeSet) -> LoadResult:
-        assert isinstance(planned, _Planned)
+        assert isinstance(planned, _AggregateChangeSet)
         return replace(loaded, mode="incremental" if planned.is_partial else "full")
