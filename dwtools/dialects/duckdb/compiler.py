@@ -55,12 +55,14 @@ _RANGES = {
 
 
 def spell(type: Type) -> str:
+    """Return DuckDB's name for a logical type."""
     if type.kind is Kind.DECIMAL:
         return f"DECIMAL({type.precision or types.MAX_DIGITS},{type.scale})"
     return _SPELLINGS[type]
 
 
 def column_of(name: str, spelling: str, nullable: bool = True) -> Column:
+    """Return the column that has this DuckDB type. One with no logical type is read as text."""
     if sized := re.fullmatch(r"DECIMAL\((\d+),\s*(\d+)\)", spelling):
         return Column(name, types.decimal(int(sized[1]), int(sized[2])), nullable, native=spelling)
     type, limit = _TYPES.get(spelling, (types.TEXT, None))
@@ -69,7 +71,7 @@ def column_of(name: str, spelling: str, nullable: bool = True) -> Column:
 
 @cache
 def declared(type: Type) -> Declared:
-    """One object for each type, since SQLAlchemy adapts each object that it meets."""
+    """Return a logical type for SQLAlchemy. It is cached, since SQLAlchemy adapts each object that it meets."""
     return Declared(spell(type))
 
 
@@ -82,7 +84,7 @@ def try_cast(value: Any, type: Type) -> Expression:
 
 
 def in_range(value: Expression, kind: Kind) -> Expression:
-    """Whether a date or time is one that every engine, and Python, can hold. PostgreSQL reads this SQL too."""
+    """Return the test for a date or time that every engine, and Python, can hold. PostgreSQL reads this SQL too."""
     low, high = _RANGES[kind]
     return value.between(sa.literal_column(f"'{low}'"), sa.literal_column(f"'{high}'"))
 
@@ -92,7 +94,7 @@ def has_range(kind: Kind) -> bool:
 
 
 def as_text(value: Expression, type: Type) -> Expression:
-    """A value spelled so that reading the text gives the value back."""
+    """Return a value as text from which `from_text` gives it back."""
     if type.kind is Kind.BINARY:
         return sa.literal("\\x").op("||")(func.lower(func.hex(value)))
     if type.kind is Kind.DECIMAL and type.precision == type.scale:
@@ -101,33 +103,32 @@ def as_text(value: Expression, type: Type) -> Expression:
 
 
 def from_text(text: Expression, type: Type) -> Expression:
-    """The value that `as_text` spelled, which may since have been given a wider type."""
+    """Return the value that `as_text` wrote, which may since have been given a wider type."""
     return func.unhex(func.substr(text, 3)) if type.kind is Kind.BINARY else cast(text, type)
 
 
 def json_of(texts: Mapping[str, tuple[Expression, Expression]]) -> Expression:
-    """A JSON object of the named texts whose conditions hold, or NULL if none does."""
-    members = [
-        sa.case(
-            (test, func.concat(json.dumps(name) + ":", func.coalesce(cast(func.to_json(text), types.TEXT), "null")))
-        )
-        for name, (test, text) in texts.items()
-    ]
+    """Return a JSON object of the named texts whose conditions hold, or NULL if none does."""
+    members = []
+    for name, (test, text) in texts.items():
+        value = func.coalesce(cast(func.to_json(text), types.TEXT), "null")
+        members.append(sa.case((test, func.concat(json.dumps(name) + ":", value))))
     return func.nullif(func.concat("{", func.concat_ws(",", cast(sa.null(), types.TEXT), *members), "}"), "{}")
 
 
 def as_map(json: Expression) -> Expression:
+    """Return a JSON object of texts as a map."""
     return func.json_transform(json, '"MAP(VARCHAR, VARCHAR)"')
 
 
 def filled_keys(json: Expression) -> Expression:
-    """The list of the names in a JSON object of texts whose values are neither NULL nor blank."""
+    """Return the list of the names in a JSON object of texts whose values are neither NULL nor blank."""
     filled = func.list_filter(func.map_entries(as_map(json)), sa.literal_column("lambda e: trim(e.value) <> ''"))
     return func.list_transform(filled, sa.literal_column("lambda e: e.key"))
 
 
 def latest(value: Expression, order: Expression, *where: Expression) -> Any:
-    """The aggregate that gives the value, even a NULL, of the last row that meets `where`."""
+    """Return the aggregate that gives the value, even a NULL, of the last row that meets `where`."""
     found = func.arg_max_null(value, order)
     return found.filter(*where) if where else found
 
@@ -139,7 +140,7 @@ class AsOf(sa.Join):
 
 
 def shifted(mantissa: Expression, power: Expression) -> Expression:
-    """Plain digits for mantissa times 10^power. DuckDB's own cast of an exponent can round."""
+    """Return plain digits for mantissa times 10^power. DuckDB's own cast of an exponent can round."""
     digits = func.replace(mantissa, ".", "")
     point = func.length(func.split_part(mantissa, ".", 1)) + power
     padded = func.concat(func.repeat("0", 1 - point), digits, func.repeat("0", point - func.length(digits)))
@@ -148,7 +149,7 @@ def shifted(mantissa: Expression, power: Expression) -> Expression:
 
 
 def canonical(value: Expression, type: Type) -> Expression:
-    """A value's text in the row encoding: one spelling, whatever the width, scale or zone of its type."""
+    """Return a value's text in the row encoding, which is the same whatever its type's width, scale or zone."""
     kind = type.kind
     if kind in types.DATES:
         return cast(cast(value, types.TIMESTAMP), types.TEXT)
@@ -156,8 +157,13 @@ def canonical(value: Expression, type: Type) -> Expression:
         return func.lower(func.hex(value))
     if kind is Kind.DECIMAL and type.scale:
         return func.rtrim(func.rtrim(as_text(value, type), "0"), ".")
-    if kind is not Kind.FLOAT:
-        return cast(value, types.TEXT)
+    if kind is Kind.FLOAT:
+        return _canonical_float(value)
+    return cast(value, types.TEXT)
+
+
+def _canonical_float(value: Expression) -> Expression:
+    """Return a float's text with no exponent, and with no fraction if it is whole."""
     double = cast(value, types.FLOAT)
     text = cast(double, types.TEXT)
     small = shifted(func.ltrim(func.split_part(text, "e", 1), "-"), cast(func.split_part(text, "e", 2), types.INTEGER))
@@ -172,23 +178,24 @@ def canonical(value: Expression, type: Type) -> Expression:
 
 
 def long_number(text: Expression) -> Expression:
-    """The canonical text of a number with too many digits for its column's type, and NULL for any other text."""
+    """Return the canonical text of a number with too many digits for its type, and NULL for any other text."""
     plain = func.regexp_replace(text, r"(\.\d*[1-9])0+$|\.0+$", r"\1")
     return sa.case((func.regexp_full_match(text, r"-?(0|[1-9]\d*)(\.\d+)?"), plain))
 
 
 def key_of(rows: sa.FromClause, key: Sequence[Column]) -> Expression:
-    """A row's key as JSON, or NULL if there is no key."""
-    pairs = [
-        part
-        for c in key
-        for part in (c.name, rows.c[c.name] if c.type == types.INTEGER else as_text(rows.c[c.name], c.type))
-    ]
-    return cast(func.json_object(*pairs) if key else sa.null(), types.TEXT)
+    """Return a row's key as JSON, or NULL if there is no key."""
+    if not key:
+        return cast(sa.null(), types.TEXT)
+    pairs: list[Any] = []
+    for column in key:
+        value = rows.c[column.name]
+        pairs += [column.name, value if column.type == types.INTEGER else as_text(value, column.type)]
+    return cast(func.json_object(*pairs), types.TEXT)
 
 
 def exactly(value: Expression, column: Column) -> Expression:
-    """One of DuckDB's own columns as its logical type, free of any collation."""
+    """Return one of DuckDB's own columns as its logical type, free of any collation."""
     if column.type.kind is not Kind.TEXT:
         return try_cast(value, column.type)
     nested = column.native.endswith("]") or column.native.startswith(("STRUCT", "MAP", "UNION", "VARIANT"))
@@ -196,7 +203,7 @@ def exactly(value: Expression, column: Column) -> Expression:
 
 
 def raw_parts(source: sa.FromClause, columns: tuple[Column, ...]) -> list[Expression]:
-    """The select list that turns DuckDB's own columns into the two parts of `Raw`."""
+    """Return the select list that turns DuckDB's own columns into the two parts of `Raw`."""
     parts: list[Expression] = []
     for i, (value, column) in enumerate(zip(source.c, columns, strict=True)):
         typed = exactly(value, column)
@@ -264,5 +271,5 @@ _DIALECT = _Dialect(paramstyle="named")
 
 
 def to_sql(statement: sa.ClauseElement) -> str:
-    """Values are written into the SQL, since a view cannot hold parameters."""
+    """Return a statement as DuckDB's SQL. Values are written into it, since a view cannot hold parameters."""
     return str(statement.compile(dialect=_DIALECT, compile_kwargs={"literal_binds": True}))

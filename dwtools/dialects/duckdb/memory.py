@@ -27,7 +27,7 @@ Settings = tuple[int, int]  # bytes and threads
 
 @dataclass
 class Share:
-    """One database's, however many sessions it has."""
+    """One database's share of memory, however many sessions it has."""
 
     usual: Settings  # DuckDB's defaults: 80% of the machine's memory or the container's, and its cores
     now: Settings
@@ -36,16 +36,31 @@ class Share:
     sessions: int = 0
 
     def adjust(self, connection: duckdb.DuckDBPyConnection) -> None:
+        """Set the database's limits to an equal share of the budget, among those that are open now."""
         size = max(_budget(os.environ.get(VARIABLE), self.usual[0]) // len(_open), PER_THREAD)
         most, cores = self.ceiling or self.usual
         self._set(connection, (min(size, most), min(size // PER_THREAD, cores, self.usual[1])))
 
     def _set(self, connection: duckdb.DuckDBPyConnection, wanted: Settings) -> None:
-        if self.is_ours and wanted != self.now:
-            with suppress(duckdb.OutOfMemoryException):  # another thread's statement holds more than that just now
-                threads = f"; SET threads = {wanted[1]}" * (wanted[1] != self.now[1])
-                connection.execute(f"SET memory_limit = '{wanted[0]}B'{threads}")
-                self.now = wanted
+        if not self.is_ours or wanted == self.now:
+            return
+        size, threads = wanted
+        sql = f"SET memory_limit = '{size}B'"
+        if threads != self.now[1]:
+            sql += f"; SET threads = {threads}"
+        with suppress(duckdb.OutOfMemoryException):  # another thread's statement holds more than that just now
+            connection.execute(sql)
+            self.now = wanted
+
+    def reset(self, connection: duckdb.DuckDBPyConnection) -> None:
+        """Put back DuckDB's defaults."""
+        if not self.is_ours or self.now == self.usual:
+            return
+        sql = "RESET memory_limit"
+        if self.now[1] != self.usual[1]:
+            sql += "; RESET threads"
+        with suppress(duckdb.Error):
+            connection.execute(sql)
 
 
 _open: dict[Hashable, Share] = {}
@@ -55,7 +70,7 @@ _changing = threading.Lock()
 
 @cache
 def _budget(given: str | None, usual: int) -> int:
-    """The bytes that all the databases may count together."""
+    """Return the bytes that all the databases may count together."""
     try:
         total = int(TypeAdapter(ByteSize).validate_python(given)) if given else max(int(usual / 0.8), _LEAST)
     except ValidationError:
@@ -67,22 +82,25 @@ def _budget(given: str | None, usual: int) -> int:
 
 @contextmanager
 def sharing(connection: duckdb.DuckDBPyConnection, file: Hashable | None) -> Iterator[Share]:
-    """A file's settings are put back afterwards, since the user may have it open too."""
+    """Give a database a share for this block. A file's settings are then put back, as the user may have it open."""
+    name = file or object()  # each database in memory is a new one
     with _changing:
-        if (name := file or object()) not in _open:
+        if name not in _open:
             (found,) = connection.execute(_ASK).fetchall()
             if not _usual:
                 _usual.append(_defaults() if file else found)
             _open[name] = Share(_usual[0], found, is_ours=found == _usual[0])
-        (share := _open[name]).sessions += 1
+        share = _open[name]
+        share.sessions += 1
     try:
         yield share
     finally:
         with _changing:
             share.sessions -= 1
-            if not share.sessions and _open.pop(name) and file and share.now != share.usual and share.is_ours:
-                with suppress(duckdb.Error):
-                    connection.execute("RESET memory_limit" + "; RESET threads" * (share.now[1] != share.usual[1]))
+            if not share.sessions:
+                del _open[name]
+                if file:
+                    share.reset(connection)
 
 
 def _defaults() -> Settings:

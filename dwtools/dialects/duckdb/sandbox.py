@@ -18,7 +18,7 @@ from dwtools.dialects.workspace import Workspace
 
 @dataclass(frozen=True)
 class SandboxAddress(Address):
-    """It gives the original's place, since that is how a ledger knows a source."""
+    """A sandbox's address. It gives the original's place, since that is how a ledger knows a source."""
 
     original_place: str = ""
     engine: str = "duckdb"
@@ -36,7 +36,7 @@ class SandboxAddress(Address):
 
 
 class SandboxSession(Workspace):
-    """It has the original's default schema, and takes queries in the original's SQL."""
+    """A session on a sandbox. It has the original's default schema, and takes queries in the original's SQL."""
 
     address: SandboxAddress
 
@@ -67,29 +67,32 @@ class SandboxSession(Workspace):
 
 
 def empty_like(original: Address, folder: Path) -> Address:
-    """A file of the same engine, for one that does not exist yet."""
+    """Return the address of an empty file of the same engine, to stand in for one that does not exist yet."""
     path = folder / "dw_empty"
     return replace(original, url=original.url.set(database=str(path)), path=path)
 
 
 def try_query(session: Session, query: Query, supposed: Mapping[str, Sequence[Column]]) -> bool:
     """Have an engine describe a query as if it had the `supposed` tables, and raise its refusal. False if it cannot."""
-    engine = session.backend
     if not supposed:
         session.describe(query)
         return True
-    if not isinstance(session, GenericSession) or engine not in ("postgresql", "sqlite", "mysql", "mariadb"):
+    if not isinstance(session, GenericSession) or session.backend not in ("postgresql", "sqlite", "mysql", "mariadb"):
         return False
-
-    def null(column: Column) -> str:
-        type = session.sql_type(column.type).compile(session._engine.dialect) if engine == "postgresql" else None
-        return f"{f'CAST(NULL AS {type})' if type else 'NULL'} AS {session._quote(column.name)}"
-
-    tables = (
-        f"{session._quote(name)} AS (SELECT {', '.join(map(null, own))} LIMIT 0)" for name, own in supposed.items()
-    )
-    session.describe(Query(f"WITH {', '.join(tables)} SELECT * FROM (\n{query.sql}\n) AS dw_tried"))
+    tables = ", ".join(_empty_table(session, name, columns) for name, columns in supposed.items())
+    session.describe(Query(f"WITH {tables} SELECT * FROM (\n{query.sql}\n) AS dw_tried"))
     return True
+
+
+def _empty_table(session: GenericSession, name: str, columns: Sequence[Column]) -> str:
+    """Return the part of a WITH clause that stands for a table. Only PostgreSQL needs the columns' types."""
+    values = []
+    for column in columns:
+        null = "NULL"
+        if session.backend == "postgresql":
+            null = f"CAST(NULL AS {session.sql_type(column.type).compile(session._engine.dialect)})"
+        values.append(f"{null} AS {session._quote(column.name)}")
+    return f"{session._quote(name)} AS (SELECT {', '.join(values)} LIMIT 0)"
 
 
 def copy_whole(original: Session, copy: SandboxAddress) -> bool:

@@ -61,7 +61,9 @@ class DuckDBSession(Session):
         super().__init__(address, write=write, wait=wait)
         self._files: list[Path] = []  # that views read
         self._listings: dict[tuple[str | None, bool], tuple[object, list[str]]] = {}
-        self._in_transaction = self._has_altered = False
+        self._in_transaction = False
+        self._has_altered = False  # the catalog, in the open transaction
+        self._triggered: set[str] | None = None  # the tables that have triggers, once they have been listed
 
     @cached_property
     def folder(self) -> Path:
@@ -112,21 +114,28 @@ class DuckDBSession(Session):
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
+        """Within this block, raise DuckDB's errors as our own."""
         try:
             yield
         except duckdb.Error as error:
-            named = [path for path in self._files if str(path) in str(error)]
-            if files := named or (self._files if re.search("(?i)TProtocol|parquet|decompress", str(error)) else []):
+            message = str(error)
+            if files := self._damaged_files(message):
                 names = " or ".join(dict.fromkeys(path.name for path in files))
                 raise DataError(f"{names} cannot be read as parquet: it is damaged. Export it again.") from None
-            if isinstance(error, duckdb.OutOfMemoryException) and "max_temp_directory_size" not in str(error):
+            if isinstance(error, duckdb.OutOfMemoryException) and "max_temp_directory_size" not in message:
                 raise OutOfMemoryError(f"{self.address.label}: Out of Memory. {memory.ADVICE}") from None
             quotes_values = not isinstance(error, _WITHOUT_VALUES)
-            raise self._failure(str(error), quotes_values=quotes_values, is_transient=_is_transient(error)) from None
+            raise self._failure(message, quotes_values=quotes_values, is_transient=_is_transient(error)) from None
+
+    def _damaged_files(self, message: str) -> list[Path]:
+        """Return the Parquet files that an error names. If it is about Parquet but names none, it may be any."""
+        if named := [path for path in self._files if str(path) in message]:
+            return named
+        return self._files if re.search("(?i)TProtocol|parquet|decompress", message) else []
 
     @contextmanager
     def lent(self) -> Iterator[duckdb.DuckDBPyConnection]:
-        """The connection itself, for a library that writes its own SQL. Its errors are scrubbed as ours are."""
+        """Give the connection itself, to a library that writes its own SQL. Its errors are scrubbed as ours are."""
         with self._errors():
             yield self._connection
 
@@ -160,7 +169,7 @@ class DuckDBSession(Session):
             file_modes.file_beside(path, wal)
 
     def _remove_unused_wal(self, connection: duckdb.DuckDBPyConnection) -> None:
-        """DuckDB removes a write-ahead log when it closes a file, but only one that it has written to."""
+        """Remove an empty write-ahead log. On closing a file, DuckDB removes only one that it has written to."""
         if not (self.address.path and self.write):
             return
         wal = _wal_of(self.address.path)
@@ -234,7 +243,7 @@ class DuckDBSession(Session):
         return [name for (name,) in self._run(sql).fetchall()]
 
     def tables(self, schema: str | None, *, views: bool = True) -> list[str]:
-        """A load asks often, and each answer takes the longer the more tables there are."""
+        """List tables from a cache. A load asks often, and each answer takes the longer the more tables there are."""
         epoch, names = self._listings.get((schema, views), (None, []))
         if epoch is not DuckDBSession._epoch:
             epoch = DuckDBSession._epoch
@@ -294,10 +303,10 @@ class DuckDBSession(Session):
         )
 
     def index(self, table: TableName, key: Sequence[Column]) -> None:
-        """Hash joins need no index, and one would slow every write."""
+        """Do nothing. Hash joins need no index, and one would slow every write."""
 
     def analyze(self, table: TableName) -> None:
-        """Statistics are kept as rows are written."""
+        """Do nothing. Statistics are kept as rows are written."""
 
     # Rows in bulk
 
@@ -317,7 +326,7 @@ class DuckDBSession(Session):
         return [value.is_not(None)]
 
     def edge(self, value: Any, column: Column) -> Any:
-        """A literal of text takes the column's type."""
+        """Return a literal of text, which takes the column's type."""
         return Verbatim(literal(value))
 
     def stored(self, workspace: Workspace, table: TableName, columns: Sequence[Column], wanted: Wanted) -> Raw:
@@ -344,10 +353,10 @@ class DuckDBSession(Session):
     def delete(self, table: TableName, rows: Rows, match: Match) -> int:
         return self._merge(table, rows, match, None)
 
-    @cached_property
-    def _triggered(self) -> set[str]:
-        """The names of the tables that have triggers, which MERGE refuses."""
-        return {name for (name,) in self._run("SELECT table_name FROM duckdb_triggers()").fetchall()}
+    def _has_triggers(self, table: TableName) -> bool:
+        if self._triggered is None:
+            self._triggered = {name for (name,) in self._run("SELECT table_name FROM duckdb_triggers()").fetchall()}
+        return table.name in self._triggered
 
     def _merge(self, table: TableName, rows: Rows, match: Match, assignments: str | None) -> int:
         """Update the matching rows or, without `assignments`, delete them."""
@@ -358,7 +367,7 @@ class DuckDBSession(Session):
                 on.append(f"{to_sql(stored)} = given.{quote(column.name)}")
         target = f"{_name(table)} AS stored"
         given = f"({to_sql(rows.select)}) AS given"
-        if table.name in self._triggered:
+        if self._has_triggers(table):  # MERGE refuses such a table
             verb = f"DELETE FROM {target} USING" if assignments is None else f"UPDATE {target} SET {assignments} FROM"
             return self.execute(Verbatim(f"{verb} {given} WHERE {' AND '.join(on)}"))
         action = "DELETE" if assignments is None else f"UPDATE SET {assignments}"

@@ -9,4 +9,8 @@ __all__ = ["LOB", "Batches", "GenericSession", "SQLType"]
 
 
 class GenericSession(Reading, Writing, Altering):
-    """An engine's own session overrides the facts and primitives in which it differs."""
+    """The session for any engine. An engine's own subclass overrides the facts and primitives in which it differs.
+
+    Its parts are `connection`, `catalog`, `reading`, `writing` and `altering`. Each has small private methods that are
+    there to be overridden.
+    """

@@ -1,4 +1,4 @@
-"""Logical types as an engine's own, and what a database holds."""
+"""Mapping logical types to an engine's own and back, and listing what a database holds."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ _SAMPLE_ROWS = 1000
 
 
 class Catalog(Connected):
-    holds_nan = holds_infinity = False
+    holds_nan = False
+    holds_infinity = False
     max_key_bytes: ClassVar[int | None] = 400
     sql_types: ClassVar[dict[Kind, SQLType]] = {
         Kind.BOOLEAN: sa.Boolean(),
@@ -41,7 +42,7 @@ class Catalog(Connected):
     # Types
 
     def sql_type(self, type: Type, short: bool = False) -> SQLType:
-        """The column type to create. A `short` one is for a key."""
+        """Return the column type to create. A `short` one is for a key."""
         kind = Kind.TEXT if type.kind is Kind.UNKNOWN else type.kind
         if kind is Kind.DECIMAL:
             return sa.Numeric(type.precision or types.MAX_DIGITS, type.scale)
@@ -49,7 +50,9 @@ class Catalog(Connected):
             raise ConfigError(
                 f"{self.address.label} has no type for {type} values. Load them as text with types=.", option="types"
             )
-        return (self.sql_types | self.key_types if short else self.sql_types)[kind]
+        if short and kind in self.key_types:
+            return self.key_types[kind]
+        return self.sql_types[kind]
 
     def bind_type(self, column: Column) -> SQLType:
         return self.sql_type(column.type, short=True) if column.type.kind in self.sql_types else sa.types.NullType()
@@ -58,7 +61,7 @@ class Catalog(Connected):
         return types.FLOAT if type == types.REAL else type
 
     def _column(self, name: str, sql: SQLType, nullable: bool) -> Column:
-        """A reflected column. One of a type unknown here is read as text."""
+        """Return the column for a type that SQLAlchemy reflected. A type that is unknown here is read as text."""
         digits = getattr(sql, "precision", None)
         seconds = Limit(second_digits=digits) if digits is not None and digits < 6 else None
         if isinstance(sql, sa.Boolean):
@@ -68,10 +71,7 @@ class Catalog(Connected):
         if isinstance(sql, sa.Numeric):
             return Column(name, types.decimal(sql.precision, sql.scale), nullable)
         if isinstance(sql, sa.Integer):
-            bits = 16 if isinstance(sql, sa.SmallInteger) else 32
-            return Column(
-                name, types.INTEGER, nullable, None if isinstance(sql, sa.BigInteger) else integer_limit(bits)
-            )
+            return Column(name, types.INTEGER, nullable, _integer_limit(sql))
         if isinstance(sql, sa.DateTime):
             return Column(name, types.TIMESTAMPTZ if sql.timezone else types.TIMESTAMP, nullable, seconds)
         if isinstance(sql, sa.Date):
@@ -111,6 +111,7 @@ class Catalog(Connected):
         return Shape(columns, tuple(self._primary_key(relation)))
 
     def _described(self, relation: Relation) -> tuple[Column, ...]:
+        """Return a relation's columns. A query's get their types from a sample of its rows."""
         with self._using() as connection:
             if isinstance(relation, TableName):
                 columns = sa.inspect(connection).get_columns(relation.name, relation.schema)
@@ -155,3 +156,9 @@ class Catalog(Connected):
         if len({c.name for c in columns}) < len(columns):
             return tuple(columns)  # the caller refuses these
         return tuple(sampled(c) if c.type == types.UNKNOWN else c for c in columns)
+
+
+def _integer_limit(sql: sa.Integer) -> Limit | None:
+    if isinstance(sql, sa.BigInteger):
+        return None
+    return integer_limit(16 if isinstance(sql, sa.SmallInteger) else 32)

@@ -31,11 +31,11 @@ _LOOKUP_SHARE = 10  # past one key in this many rows, a scan is quicker than loo
 
 class Reading(Catalog):
     def _readable(self, value: Expression, column: Column) -> Expression:
-        """What to select so that the driver gives the whole value."""
+        """Return what to select so that the driver gives the whole value."""
         return value
 
     def _sent(self, value: Expression, column: Column) -> Expression:
-        """As `_readable`, with whatever else it takes to get each value past the driver."""
+        """Return `_readable`, with whatever else it takes to get each value past the driver."""
         return self._readable(value, column)
 
     def _select(self, source: sa.FromClause, columns: Sequence[Column]) -> sa.Select[Any]:
@@ -43,20 +43,22 @@ class Reading(Catalog):
         return sa.select(*(sa.type_coerce(v, self._read_type(c)) for v, c in zip(values, columns, strict=True)))
 
     def _read_type(self, column: Column) -> SQLType:
-        """Most values are taken as the driver gives them: SQLAlchemy's conversions could round them."""
+        """Return the type to read a column as. Most have none, since SQLAlchemy's conversions could round values."""
         return sa.Boolean() if column.type == types.BOOLEAN else sa.types.NullType()
 
     def head(self, relation: Relation, columns: Sequence[Column], rows: int) -> list[Any]:
         return self.fetch(self._select(self.clause(relation, columns), columns).limit(rows))
 
     def _row_batches(self, statement: Any, pick: Sequence[Column] = ()) -> Batches:
+        """Stream a statement's rows in batches. If `pick` names only some of its columns, leave out the others."""
         try:
             with (
                 self._using() as connection,
                 connection.execute(statement, execution_options={"stream_results": True}) as result,
             ):
                 is_part = 0 < len(pick) < len(result.keys())
-                yield from (result.columns(*(c.name for c in pick)) if is_part else result).partitions(_BATCH_ROWS)
+                picked = result.columns(*(c.name for c in pick)) if is_part else result
+                yield from picked.partitions(_BATCH_ROWS)
                 if not self._in_transaction:
                     connection.rollback()  # it may not have been a SELECT
         except (ValueError, OverflowError):
@@ -66,7 +68,10 @@ class Reading(Catalog):
             ) from None
 
     def _receive(self, workspace: Workspace, columns: Sequence[Column], batches: Batches) -> Raw:
-        # Batches are pulled here and not by the workspace's threads, since a driver's connection has one owner.
+        """Put batches in a workspace, by way of a file.
+
+        They are pulled here and not by the workspace's threads, since a driver's connection has one owner.
+        """
         schema = raw_schema(columns)
         spool = workspace.folder / "rows.arrow"
         with (
@@ -100,10 +105,11 @@ class Reading(Catalog):
         return sa.type_coerce(self._readable(value, column), self._read_type(column))
 
     def _can_look_up(self, column: Column) -> bool:
+        """Return whether a value that is sent to the engine is sure to find its equals in this column."""
         return not column.native and column.type.kind is not Kind.FLOAT
 
     def _worth_looking_up(self, relation: Relation, columns: Sequence[Column], keys: Rows) -> list[Column]:
-        """The key's columns, or none if a scan is safer or quicker."""
+        """Return the key's columns, or none if a scan is safer or quicker than looking the keys up."""
         by_name = {c.name.lower(): c for c in columns}
         key = [by_name[c.name.lower()] for c in keys.columns]
         if not all(self._can_look_up(c) and c.type == given.type for c, given in zip(key, keys.columns, strict=True)):

@@ -21,9 +21,11 @@ class Writing(Catalog):
         return ()
 
     def _equal(self, stored: Expression, given: Expression, column: Column) -> Expression:
+        """Return the test that a stored value is exactly the given one."""
         return stored == given
 
     def _bound(self, table: TableName, rows: Rows, match: Match) -> tuple[Any, dict[str, Any], list[Expression]]:
+        """Return the table to write to, the parameters to set by column, and the conditions that find a row."""
         names = {column.name for column in rows.columns}
         target = self.clause(table, [*rows.columns, *(Column(n, types.UNKNOWN) for n in match.null if n not in names)])
         given = {c.name: sa.bindparam(f"dw__{i}", type_=self.bind_type(c)) for i, c in enumerate(rows.columns)}
@@ -31,14 +33,18 @@ class Writing(Catalog):
         return target, given, [*where, *(target.c[name].is_(None) for name in match.null)]
 
     def _for_each(self, statement: Any, table: TableName, rows: Rows) -> int | None:
+        """Run a statement for each of the rows. Return how many it touched, if the driver can tell."""
         names = [f"dw__{i}" for i in range(len(rows.columns))]
         counts = []
         with self._using() as connection:
             # Some drivers, such as pyodbc, count the rows only of a statement that is sent by itself.
-            is_counted = statement.is_insert or connection.dialect.supports_sane_multi_rowcount
+            sends_batches = statement.is_insert or connection.dialect.supports_sane_multi_rowcount
             for batch in track(rows.batches(), f"Writing {table}"):
                 given = batch.rename_columns(names).to_pylist()
-                counts += [connection.execute(statement, some).rowcount for some in ([given] if is_counted else given)]
+                if sends_batches:
+                    counts.append(connection.execute(statement, given).rowcount)
+                else:
+                    counts += [connection.execute(statement, row).rowcount for row in given]
         return None if -1 in counts else sum(counts)
 
     def insert(self, table: TableName, rows: Rows) -> None:

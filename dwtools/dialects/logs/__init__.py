@@ -28,21 +28,25 @@ def has_log(session: Session) -> bool:
     return session.backend == "postgresql"
 
 
-def slots_of(session: Session) -> Slots:
+def _require_log(session: Session) -> None:
     if not has_log(session):
         raise ConfigError(
             f'{session.address.label} is not a PostgreSQL database, and capture="log" reads no other\'s log. '
             'Use a cursor, or change events with capture="debezium".',
             option="capture",
         )
+
+
+def slots_of(session: Session) -> Slots:
+    _require_log(session)
     from dwtools.dialects.postgresql.log.slots import PostgresSlots
 
     return PostgresSlots(session)
 
 
 def log_of(session: Session, table: TableName, columns: Sequence[Column], key: Sequence[str], reader: str) -> Log:
-    """One reader's view of a table's log. A table that cannot be followed is refused, and nothing is created."""
-    slots_of(session)
+    """Return one reader's view of a table's log, creating nothing. A table that cannot be followed is refused."""
+    _require_log(session)
     from dwtools.dialects.postgresql.log.decoding import PostgresLog
 
-    return PostgresLog(session, table, columns, key, reader)
+    return PostgresLog.open(session, table, columns, key, reader)

@@ -49,12 +49,15 @@ class Log(Protocol):
         """Have the server keep the table's changes from now on. Without a `writer`, only check that it could."""
 
     def snapshot(self) -> AbstractContextManager[tuple[LogPosition, datetime]]:
-        """The session reads as of one instant. Gives the position of the changes that it misses, and the time."""
+        """Return a block in which the session reads as of one instant.
+
+        It gives the position of the changes that the snapshot misses, and the time.
+        """
 
     def since(
         self, position: LogPosition, in_snapshot: bool = False
     ) -> tuple[Generator[RowChange, None, None], LogPosition]:
-        """What was committed from a position until now, and the position after. Either part may raise GapError.
+        """Return what was committed from a position until now, and the position after. Either may raise GapError.
 
         With `in_snapshot`, that is only what the session's snapshot sees. The position is then final once all the
         changes have been taken.

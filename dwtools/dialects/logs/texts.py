@@ -1,4 +1,4 @@
-"""Rows that a program spelled as text, into the two parts of `Raw`."""
+"""Turning rows that a program wrote as text into the two parts of `Raw`."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -73,6 +73,7 @@ def _batches(rows: Iterable[TextRow]) -> Iterator[list[TextRow]]:
 
 
 def _split(index: int, text: Expression, type: Type) -> list[Expression]:
+    """Return the parts of one column: a value where its text is in an exact format, and else the text."""
     if type.kind is Kind.TEXT:
         return [text.label(f"v{index}")]
     if type.kind is Kind.DECIMAL and type.precision:

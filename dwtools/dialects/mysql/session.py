@@ -5,7 +5,6 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import groupby
 from typing import Any, ClassVar
@@ -15,32 +14,15 @@ from sqlalchemy.dialects import mysql
 
 from dwtools.core import types
 from dwtools.core.errors import ConfigError, EngineError
-from dwtools.core.types import Column, Kind, Limit, Type, integer_limit
+from dwtools.core.types import Column, Kind, Type
 from dwtools.dialects.encodings import UNDECODED
 from dwtools.dialects.file_locks import Lock
 from dwtools.dialects.generic import GenericSession, SQLType
 from dwtools.dialects.mysql.alterations import altered_since, quiet_second, reading_other_engines
+from dwtools.dialects.mysql.types import query_column, table_column
 from dwtools.dialects.session import Query, Reference, Relation, Shape, TableName
 from dwtools.dialects.sql import Declared, Expression, Verbatim
 
-# TIMESTAMP ends in 2038 and BOOLEAN is only a small integer, so a comment says what such a column of ours holds.
-_MARKED = {"dwtools: UTC": types.TIMESTAMPTZ, "dwtools: boolean": types.BOOLEAN}
-_INTEGER_BITS = {"tinyint": 8, "smallint": 16, "mediumint": 24, "int": 32, "bigint": 64}
-_TIMES = {"datetime": types.TIMESTAMP, "timestamp": types.TIMESTAMPTZ, "time": types.TIME}
-_FIELD_TYPES = {  # the protocol's codes for the columns of a result
-    **dict.fromkeys((1, 2, 3, 9), "int"),
-    **dict.fromkeys((0, 246), "decimal"),
-    4: "float",
-    5: "double",
-    7: "timestamp",
-    8: "bigint",
-    10: "date",
-    11: "time",
-    12: "datetime",
-    13: "year",
-    16: "bit",
-    245: "json",
-}
 _INDEX_CHARACTERS = 700  # InnoDB indexes 3,072 bytes, at four to a character
 _WITHOUT_VALUES = {  # errors that quote only names
     *(1044, 1045, 1142, 1143, 1227, 1290, 1345, 1370, 1419, 1449, 1792),  # rights
@@ -63,6 +45,8 @@ _WHOLLY_ASSIGNED = (None, "latin1", "utf8", "utf8mb3")  # character sets in whic
 
 
 class _Instant(Declared):
+    """A DATETIME that holds an instant in UTC."""
+
     cache_ok = True
 
     def bind_processor(self, dialect: object) -> Callable[[datetime | None], datetime | None]:
@@ -73,9 +57,13 @@ class MySQLSession(GenericSession):
     max_key_bytes = None
     driver = "mysql+pymysql"
     extra = "mysql"
-    checksums = zero_dates = server_locks = True
-    retypes_text = replaces_views = True
+    checksums = True
+    zero_dates = True
+    server_locks = True
+    retypes_text = True
+    replaces_views = True
     widen_sql = "ALTER TABLE {table} MODIFY {column} {type} {kept}"
+    # `types.table_column` reads the comments back.
     sql_types: ClassVar[dict[Kind, SQLType]] = GenericSession.sql_types | {
         Kind.BOOLEAN: Declared("BOOLEAN COMMENT 'dwtools: boolean'"),
         Kind.FLOAT: Declared("DOUBLE"),
@@ -90,8 +78,10 @@ class MySQLSession(GenericSession):
     _unchecked: tuple[Relation, ...] = ()  # in the snapshot, and not yet checked for alterations
 
     def _engine_options(self) -> dict[str, Any]:
-        password = (self.address.url.password or "").encode()  # given text, PyMySQL would send it as Latin-1
-        return {"connect_args": {"charset": "utf8mb4", **({"password": password} if password else {})}}
+        options: dict[str, Any] = {"charset": "utf8mb4"}
+        if password := self.address.url.password:
+            options["password"] = password.encode()  # given text, PyMySQL would send it as Latin-1
+        return {"connect_args": options}
 
     def _settings(self) -> list[str]:
         strict = "SET sql_mode = 'STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,NO_ENGINE_SUBSTITUTION'"
@@ -113,7 +103,7 @@ class MySQLSession(GenericSession):
     def _lock_in_the_way(self) -> str | None:
         for sql in (_WAITS_FOR_TABLE, _WAITS_FOR_ROW):
             if self._ask_aside(sa.text(sql).bindparams(id=self._thread_id)):
-                return self._a_lock()
+                return self._describe_lock()
         return None
 
     def _quotes_values(self, error: BaseException) -> bool:
@@ -154,20 +144,22 @@ class MySQLSession(GenericSession):
     def _lock(self, digest: str) -> Lock:
         name = hashlib.sha256(f"{self.default_schema()}/{digest}".encode()).hexdigest()  # names are server-wide
 
+        def acquire() -> bool:
+            return bool(self.scalar(sa.select(sa.func.get_lock(name, 0))))
+
         def release() -> None:
             with suppress(EngineError):  # a lost connection has released it
                 self.scalar(sa.select(sa.func.release_lock(name)))
 
-        return lambda: bool(self.scalar(sa.select(sa.func.get_lock(name, 0)))), release
+        return acquire, release
 
-    @property
-    def _exact(self) -> str:
-        """The collation in which 'a', 'A' and 'a ' all differ."""
+    def _exact_collation(self) -> str:
+        """Return the collation in which 'a', 'A' and 'a ' all differ."""
         return "utf8mb4_nopad_bin" if getattr(self._connection.dialect, "is_mariadb", False) else "utf8mb4_0900_bin"
 
     def sql_type(self, type: Type, short: bool = False) -> SQLType:
         if type.kind in (Kind.TEXT, Kind.UNKNOWN):
-            return mysql.LONGTEXT(charset="utf8mb4", collation=self._exact)
+            return mysql.LONGTEXT(charset="utf8mb4", collation=self._exact_collation())
         return super().sql_type(type)
 
     def _definition(self, table: TableName, columns: Sequence[Column], key: Sequence[str]) -> sa.Table:
@@ -176,11 +168,12 @@ class MySQLSession(GenericSession):
         return definition
 
     def folded_table(self, name: str) -> str:
-        """A server may keep the names of tables and schemas in lower case, as it does by default on Windows."""
+        """Return the name in lower case if the server keeps names so, as it does by default on Windows."""
         is_lowered = name != name.lower() and self.scalar(Verbatim("SELECT @@lower_case_table_names")) == 1
         return name.lower() if is_lowered else name
 
     def _catalog(self, sql: str, table: TableName) -> list[Any]:
+        """Run a query of information_schema, in which `{where}` picks one table."""
         where = "WHERE table_schema = :schema AND table_name = :name"
         schema = table.schema or self.default_schema()
         return self.fetch(sa.text(sql.format(where=where)).bindparams(schema=schema, name=table.name))
@@ -197,19 +190,15 @@ class MySQLSession(GenericSession):
         )
         ((engine,),) = self._catalog("SELECT engine FROM information_schema.tables {where}", relation)
         columns = []
-        for name, spelling, null, comment, _, charset in rows:
-            column = _column(name, spelling, null == "YES", comment)
-            is_narrow = column.type == types.TEXT and charset not in (None, "utf8mb4") and column.limit != Limit()
-            columns.append(
-                replace(column, limit=replace(column.limit or Limit(), charset=charset)) if is_narrow else column
-            )
-        unwritable = (
-            "" if engine == "InnoDB" else f"a {engine} table, which has no transactions" if engine else "a view"
-        )
-        return Shape(tuple(columns), tuple(row[0] for row in rows if row[4] == "PRI"), unwritable)
+        primary_key = []
+        for name, declared, nullable, comment, key, charset in rows:
+            columns.append(table_column(name, declared, nullable == "YES", comment, charset))
+            if key == "PRI":
+                primary_key.append(name)
+        return Shape(tuple(columns), tuple(primary_key), _why_unwritable(engine))
 
     def references(self, table: TableName) -> list[Reference]:
-        """SQLAlchemy would parse the table's definition line by line, and a name may hold a line break."""
+        """Ask the catalog. SQLAlchemy would parse the definition line by line, and a name may hold a line break."""
         rows = self._catalog(
             "SELECT constraint_name, column_name, referenced_table_name, referenced_column_name "
             "FROM information_schema.key_column_usage {where} AND referenced_table_name IS NOT NULL "
@@ -230,16 +219,14 @@ class MySQLSession(GenericSession):
         return [child for (child,) in self.fetch(sa.text(sql).bindparams(schema=schema, name=table.name))]
 
     def _describe_query(self, query: Query) -> Shape:
+        subquery = f"(\n{query.sql}\n) AS q"
         with self._using() as connection:
-            fields: Any = connection.execute(
-                Verbatim(f"SELECT * FROM (\n{query.sql}\n) AS q LIMIT 0")
-            ).cursor.description
-        charsets = ", ".join(f"CHARSET(MAX({self._quote(field[0])}))" for field in fields)
-        (found,) = self.fetch(Verbatim(f"SELECT {charsets} FROM (\n{query.sql}\n) AS q WHERE FALSE"))
+            fields: Any = connection.execute(Verbatim(f"SELECT * FROM {subquery} LIMIT 0")).cursor.description
+        asked = ", ".join(f"CHARSET(MAX({self._quote(field[0])}))" for field in fields)
+        (charsets,) = self.fetch(Verbatim(f"SELECT {asked} FROM {subquery} WHERE FALSE"))
         columns = []
-        for (name, code, *_), charset in zip(fields, found, strict=True):
-            spelling = _FIELD_TYPES.get(code, "longblob" if charset == "binary" else "longtext")
-            columns.append(Column(name, types.UNKNOWN) if code == 6 else _column(name, spelling, True, ""))
+        for (name, code, *_), charset in zip(fields, charsets, strict=True):
+            columns.append(query_column(name, code, charset))
         return Shape(tuple(columns))
 
     def _readable(self, value: Expression, column: Column) -> Expression:
@@ -248,7 +235,7 @@ class MySQLSession(GenericSession):
         return value.op("+")(sa.literal_column(zero)) if zero else value
 
     def _sent(self, value: Expression, column: Column) -> Expression:
-        """Text that has no spelling in UTF-8 is sent as marked bytes.
+        """Return what to select, with text that cannot be put in UTF-8 as marked bytes.
 
         The server would send a question mark for a byte that stands for no character. It also stores and sends the
         halves of surrogate pairs, which the driver cannot decode.
@@ -270,10 +257,10 @@ class MySQLSession(GenericSession):
         return sa.types.NullType()
 
     def _equal(self, stored: Expression, given: Expression, column: Column) -> Expression:
+        if column.type != types.TEXT:
+            return stored == given
         # The first test can use the column's index, and the second is exact whatever its collation.
-        return (
-            (stored == given) & (stored == given.collate(self._exact)) if column.type == types.TEXT else stored == given
-        )
+        return (stored == given) & (stored == given.collate(self._exact_collation()))
 
     def canonical(self, value: Expression, column: Column) -> Expression:
         kind = column.type.kind
@@ -295,54 +282,69 @@ class MySQLSession(GenericSession):
         return sa.func.coalesce(bits, sa.cast(sa.func.rand() * 10**15, mysql.INTEGER(unsigned=True)))
 
     def rename(self, table: TableName, new: TableName) -> None:
-        """A bare new name would move the table to the default database."""
-        names = [self._quote(name.schema, name.name) for name in (table, new)]
-        self.execute(Verbatim(f"RENAME TABLE {names[0]} TO {names[1]}"))
+        """Rename with both names qualified, since a bare new name would move the table to the default database."""
+        old_name = self._quote(table.schema, table.name)
+        new_name = self._quote(new.schema, new.name)
+        self.execute(Verbatim(f"RENAME TABLE {old_name} TO {new_name}"))
 
     def widen(self, table: TableName, stored: Column, type: Type) -> None:
-        if type == types.TEXT:  # long text is indexed by a prefix, so our index is made again afterwards
-            indexes = [index for index, parts in self._indexes(table).items() if stored.name in parts]
-            if theirs := [index for index in indexes if not index.startswith("dw_index_")]:
-                raise ConfigError(
-                    f"{table}.{stored.name} must become long text, which its index {theirs[0]} prevents. "
-                    "Alter the column yourself."
-                )
-            for index in indexes:
-                self.execute(Verbatim(f"DROP INDEX {index} ON {self._quote(table.schema, table.name)}"))
-        if type == types.TEXT != stored.type:
-            self._respell(table, stored)
+        if type == types.TEXT:
+            self._drop_indexes_on(table, stored)
+        if type == types.TEXT and stored.type != types.TEXT:
+            self._rewrite_as_text(table, stored)
         else:
             super().widen(table, stored, type)
 
+    def _drop_indexes_on(self, table: TableName, stored: Column) -> None:
+        """Drop our indexes on a column, and refuse a user's. Long text is indexed by a prefix, so ours are remade."""
+        indexes = [index for index, parts in self._indexes(table).items() if stored.name in parts]
+        if theirs := [index for index in indexes if not index.startswith("dw_index_")]:
+            raise ConfigError(
+                f"{table}.{stored.name} must become long text, which its index {theirs[0]} prevents. "
+                "Alter the column yourself."
+            )
+        for index in indexes:
+            self.execute(Verbatim(f"DROP INDEX {index} ON {self._quote(table.schema, table.name)}"))
+
     def _kept_on_widening(self, table: TableName, stored: Column) -> str:
-        """MODIFY would drop the column's default and comment."""
+        """Restate the column's default and comment too, which MODIFY would drop."""
         ((_, definition),) = self.fetch(Verbatim(f"SHOW CREATE TABLE {self._quote(table.schema, table.name)}"))
         name = re.escape(stored.name.replace("`", "``"))
         found = re.search(rf"(?m)^  `{name}` .*?( (?:DEFAULT|AUTO_INCREMENT|COMMENT)\b.*?),?$", definition)
-        return super()._kept_on_widening(table, stored) + (found[1] if found and "dwtools: " not in found[1] else "")
+        kept = super()._kept_on_widening(table, stored)
+        if found and "dwtools: " not in found[1]:  # our own comment marks the old type
+            kept += found[1]
+        return kept
 
-    def _respell(self, table: TableName, stored: Column) -> None:
-        """Turn a column into text that is spelled as a load would spell it, which the server's own cast is not."""
+    def _rewrite_as_text(self, table: TableName, stored: Column) -> None:
+        """Replace a column by one of text, written as a load would write it. The server's own cast differs."""
         made = Column("dw_widening", types.TEXT)
         name = self._quote(table.schema, table.name)
         column = self._quote(stored.name)
         if made.name in (c.name for c in self.describe(table).columns):  # left by a load that was killed
             self.execute(Verbatim(f"ALTER TABLE {name} DROP COLUMN {made.name}"))
         self._alter("ALTER TABLE {table} ADD {column} {type}", table, made.name, made.type)
+
         target: Any = self.clause(table, [stored, made])
-        value = target.c[stored.name]
-        kind = stored.type.kind
-        text = sa.cast(value, sa.CHAR) if kind in (Kind.DATE, Kind.DECIMAL) else self.canonical(value, stored)
+        self.execute(sa.update(target).values({made.name: self._as_text(target.c[stored.name], stored)}))
+
+        text_type = self.sql_type(made.type).compile(self._engine.dialect)
+        names = [c.name for c in self.describe(table).columns]
+        position = names.index(stored.name)
+        place = f"AFTER {self._quote(names[position - 1])}" if position else "FIRST"
+        self.execute(
+            Verbatim(f"ALTER TABLE {name} DROP COLUMN {column}, CHANGE {made.name} {column} {text_type} {place}")
+        )
+
+    def _as_text(self, value: Expression, column: Column) -> Expression:
+        """Return the text that the workspace's `as_text` gives a value."""
+        kind = column.type.kind
+        text = sa.cast(value, sa.CHAR) if kind in (Kind.DATE, Kind.DECIMAL) else self.canonical(value, column)
         if kind is Kind.FLOAT:
             text = sa.case((text.regexp_match("^-?[0-9]+$"), sa.func.concat(text, ".0")), else_=text)
-        text = sa.func.concat("\\x" if kind is Kind.BINARY else "", text, "+00" if kind is Kind.TIMESTAMPTZ else "")
-        self.execute(sa.update(target).values({made.name: text}))
-        spelled = self.sql_type(made.type).compile(self._engine.dialect)
-        names = [c.name for c in self.describe(table).columns]
-        place = f"AFTER {self._quote(names[at - 1])}" if (at := names.index(stored.name)) else "FIRST"
-        self.execute(
-            Verbatim(f"ALTER TABLE {name} DROP COLUMN {column}, CHANGE {made.name} {column} {spelled} {place}")
-        )
+        prefix = "\\x" if kind is Kind.BINARY else ""
+        suffix = "+00" if kind is Kind.TIMESTAMPTZ else ""
+        return sa.func.concat(prefix, text, suffix)
 
     def _indexes(self, table: TableName) -> dict[str, set[str | None]]:
         indexes: dict[str, set[str | None]] = {}
@@ -369,43 +371,14 @@ def _converted(value: Expression, charset: str) -> Expression:
 
 
 def _trimmed(text: Expression) -> Expression:
-    """Without the zeros that end a fraction."""
+    """Return a number's or a time's text without the zeros that end its fraction."""
     without_zeros = sa.func.regexp_replace(sa.func.regexp_replace(text, "0+$", ""), "[.]$", "")
     return sa.case((sa.func.locate(".", text) > 0, without_zeros), else_=text)
 
 
-def _column(name: str, spelling: str, nullable: bool, comment: str) -> Column:
-    base, size, scale = re.match(r"(\w+)(?:\((\d+)(?:,(\d+))?\))?", spelling).groups()  # type: ignore[union-attr]
-    unsigned = "unsigned" in spelling
-    column = Column(name, types.TEXT, nullable)
-    if comment in _MARKED:
-        return replace(column, type=_MARKED[comment])
-    if base == "bit":
-        return replace(column, type=types.INTEGER, limit=integer_limit(int(size or 64), unsigned=True), native=base)
-    if base == "bigint" and unsigned:
-        return replace(column, type=types.decimal(20, 0), limit=Limit(values=(0, 2**64 - 1)))
-    if base in _INTEGER_BITS:
-        return replace(
-            column, type=types.INTEGER, limit=None if base == "bigint" else integer_limit(_INTEGER_BITS[base], unsigned)
-        )
-    if base == "year":
-        return replace(column, type=types.INTEGER, limit=Limit(values=(1901, 2155)))
-    if base == "decimal":
-        type = types.decimal(int(size or 0), int(scale or 0))
-        return replace(column, type=type, limit=None if type.precision else Limit())
-    if base == "float":
-        return replace(column, type=types.REAL, limit=Limit() if scale else None, native=base)
-    if base == "double":
-        return replace(column, type=types.FLOAT, limit=Limit() if scale else None)
-    if base == "date":
-        return replace(column, type=types.DATE)
-    if base in _TIMES:
-        return replace(column, type=_TIMES[base], limit=None if size == "6" else Limit(second_digits=int(size or 0)))
-    if re.search("blob|binary|geom|point|linestring|polygon", base):
-        return replace(
-            column, type=types.BINARY, limit=Limit(length=int(size), padded=base == "binary") if size else None
-        )
-    if not re.search("char|text", base):  # ENUM, SET, JSON, UUID and the like respell what they are given
-        return replace(column, limit=Limit())
-    length = int(size) if size and "char" in base else {"tinytext": 63, "text": 16_383}.get(base)
-    return replace(column, limit=Limit(length=length, padded=base == "char") if length else None)
+def _why_unwritable(storage_engine: str | None) -> str:
+    if not storage_engine:
+        return "a view"
+    if storage_engine != "InnoDB":
+        return f"a {storage_engine} table, which has no transactions"
+    return ""

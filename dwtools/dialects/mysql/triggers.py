@@ -1,4 +1,4 @@
-"""MariaDB: a table of pointers leads from each key to its current row.
+"""The audit layer on MariaDB. A table of pointers leads from each key to its current row.
 
 A locking search of the audit table would lock the gaps beside the key, and writers of neighbouring keys would
 deadlock. A search without locks sees an old snapshot. Through the pointers, every lock is on one primary key.
@@ -129,13 +129,16 @@ SET @@session.time_zone = dw__zone;
 END"""
 
     def _record(self, row: str) -> str:
-        """The new version comes first, so that a failure to write it leaves the old one current."""
+        """Return a trigger's statements for its OLD or NEW row.
+
+        The new version comes first, so that a failure to write it leaves the old one current.
+        """
         last = self.own("last")
         is_put = row == "NEW"
-        spelled = ", ".join(f"{self.quote(field.name)} = {self.names([field], row)}" for field in self.key)
+        exact_key = ", ".join(f"{self.quote(field.name)} = {self.names([field], row)}" for field in self.key)
         pointer = self.matches("dw_last", row)
         return f"""INSERT INTO {last} ({self.names(self.key)}) VALUES ({self.names(self.key, row)})
-  ON DUPLICATE KEY UPDATE {spelled};
+  ON DUPLICATE KEY UPDATE {exact_key};
 SELECT dw__number, GREATEST(dw__now, COALESCE(dw__since, dw__now)) INTO dw__current, dw__at
   FROM {last} AS dw_last WHERE {pointer} FOR UPDATE;
 {self.put(row, "dw__at") if is_put else self.tombstone(row, "dw__at")};

@@ -54,7 +54,8 @@ _WITHOUT_VALUES = re.compile(r"ORA-(009|010|01439|12|28)|DP[IY]-[1-36]")  # of s
 
 
 class OracleSession(GenericSession):
-    holds_nan = holds_infinity = True
+    holds_nan = True
+    holds_infinity = True
     holds_empty_text = False  # it is stored as NULL
     max_name_bytes = 128
     replaces_views = True
@@ -82,7 +83,7 @@ class OracleSession(GenericSession):
         return engine
 
     def _settings(self) -> list[str]:
-        """The driver sends no time zone, so the instants that it is given, which are in UTC, take the session's."""
+        """Set the time zone to UTC, among others. The driver sends no zone, so instants take the session's."""
         return [
             "ALTER SESSION SET TIME_ZONE = '+00:00' NLS_COMP = BINARY NLS_SORT = BINARY NLS_CALENDAR = GREGORIAN",
             f"ALTER SESSION SET DDL_LOCK_TIMEOUT = {math.ceil(min(self.wait, _LONGEST_WAIT))}",
@@ -92,8 +93,12 @@ class OracleSession(GenericSession):
         return bool(_LOCK_TIMEOUT.match(str(error)))
 
     def _prepare(self, connection: sa.Connection) -> None:
+        """Refuse to write to a database that cannot hold every character."""
+        if not self.write:
+            return
         sql = "SELECT value FROM nls_database_parameters WHERE parameter = 'NLS_CHARACTERSET'"
-        if self.write and (charset := connection.scalar(Verbatim(sql))) != "AL32UTF8":
+        charset = connection.scalar(Verbatim(sql))
+        if charset != "AL32UTF8":
             raise ConfigError(
                 f"{self.address.label} has the character set {charset}, and would replace the characters that it "
                 "lacks. Load into a database in AL32UTF8."
@@ -115,7 +120,7 @@ class OracleSession(GenericSession):
         return not _WITHOUT_VALUES.match(str(error))
 
     def stored_as(self, type: Type) -> Type:
-        """NUMBER(19) is our integer, and no narrower whole number can be told from one."""
+        """Return the type that is read back. NUMBER(19) is our integer, and narrower whole numbers look like one."""
         if type.kind is Kind.DECIMAL and not type.scale and 0 < type.precision <= _INTEGER_DIGITS:
             return types.INTEGER if type.precision < _INTEGER_DIGITS else types.decimal(_INTEGER_DIGITS + 1, 0)
         return super().stored_as(type)
@@ -127,7 +132,7 @@ class OracleSession(GenericSession):
     # The catalog
 
     def folded(self, name: str) -> str:
-        """SQLAlchemy spells in lower case the names that Oracle has in capitals."""
+        """Return the name as SQLAlchemy has it: in lower case, if Oracle has it in capitals."""
         return str(self._engine.dialect.normalize_name(name)) if name.isupper() else name
 
     def tables(self, schema: str | None, *, views: bool = True) -> list[str]:
@@ -136,7 +141,7 @@ class OracleSession(GenericSession):
         return sorted([*super().tables(schema, views=views), *materialized])
 
     def _described(self, relation: Relation) -> tuple[Column, ...]:
-        """By an empty result, which serves queries too. SQLAlchemy's reflection would drop a time's digits."""
+        """Describe by an empty result, which serves queries too. SQLAlchemy's reflection would drop a time's digits."""
         nothing = sa.select(sa.text("*")).select_from(self.clause(relation)).where(sa.false())
         with self._using() as connection, connection.execute(nothing) as result:
             fields: Any = result.cursor.description
@@ -145,6 +150,7 @@ class OracleSession(GenericSession):
         return tuple(Column(c.name, marked[c.name], c.nullable) if c.name in marked else c for c in columns)
 
     def _marked(self, table: TableName) -> dict[str, Type]:
+        """Return the logical types that our comments give a table's columns."""
         dialect = self._engine.dialect
         by_mark = {mark: type for type, mark in _MARKS.items()}
         sql = sa.text("SELECT column_name, comments FROM all_col_comments WHERE owner = :owner AND table_name = :name")
@@ -186,7 +192,7 @@ class OracleSession(GenericSession):
     # Rows in bulk
 
     def _for_each(self, statement: Any, table: TableName, rows: Rows) -> int | None:
-        """No setting limits a write's wait for a row, so the driver limits each call. Reads never wait."""
+        """Write rows under the driver's time limit, since no setting limits a wait for a row. Reads never wait."""
         driver: Any = self._connection.connection.driver_connection
         driver.call_timeout = math.ceil(min(max(self.wait, _BATCH_SECONDS), _LONGEST_WAIT) * 1000)
         try:
@@ -205,7 +211,7 @@ class OracleSession(GenericSession):
         if column.type == types.TIMESTAMPTZ:  # the driver drops a value's time zone
             value = sa.func.sys_extract_utc(value)
         if column.native in _TIMES:  # and any digit after the sixth
-            zone = '"+00:00"' * (column.type == types.TIMESTAMPTZ)
+            zone = '"+00:00"' if column.type == types.TIMESTAMPTZ else ""
             return sa.func.ltrim(sa.func.to_char(value, sa.literal_column(f"'SYYYY-MM-DD HH24:MI:SS.FF9{zone}'")))
         if column.native == "NUMBER":  # SQLAlchemy would ask for it as a float
             return sa.cast(value, Declared("NUMBER"))
@@ -218,31 +224,26 @@ class OracleSession(GenericSession):
         return super().greatest(in_utc, column, *where)
 
     def _read_edge(self, value: Expression, column: Column) -> Expression:
-        """A time that is cut to microseconds divides as well, and text could not be compared with it."""
+        """Read a time as a time. Cut to microseconds it divides as well, and text could not be compared with it."""
         return super()._read_edge(value, replace(column, native="") if column.native in _TIMES else column)
 
     def _equal(self, stored: Expression, given: Expression, column: Column) -> Expression:
-        """A CHAR's padding counts against a bound value, which is a VARCHAR2."""
+        """Compare a CHAR without its padding, which would count against a bound value, since that is a VARCHAR2."""
         return (sa.func.rtrim(stored) if column.native in ("CHAR", "NCHAR") else stored) == given
 
 
 def _column(name: str, code: Any, size: int | None, _: Any, digits: int | None, scale: int | None, null: Any) -> Column:
-    """From a cursor's description. A `native` column is never looked up by value."""
+    """Return the column that a cursor's description gives. A `native` one is never looked up by value."""
     base = code.name.removeprefix("DB_TYPE_")
     scale = scale or 0
     column = Column(name, types.TEXT, bool(null))
     if base in _PLAIN:
         return replace(column, type=_PLAIN[base])
-    if base == "NUMBER" and digits and not scale and digits <= _INTEGER_DIGITS:
-        limit = Limit(values=(1 - 10**digits, 10**digits - 1)) if digits < _INTEGER_DIGITS else None
-        return replace(column, type=types.INTEGER, limit=limit)
-    if base == "NUMBER":  # a FLOAT is one too, of scale -127, and has up to 38 decimal digits
-        type = types.decimal(digits, scale)
-        rounds = bool(digits) and not type.precision
-        return replace(column, type=type, limit=Limit() if rounds else None, native=base * rounds)
+    if base == "NUMBER":
+        return _number_column(column, digits, scale)
     if base in _TIMES:
         limit = Limit(second_digits=scale) if scale < 6 else None
-        return replace(column, type=_TIMES[base], limit=limit, native=base * (scale > 6))
+        return replace(column, type=_TIMES[base], limit=limit, native=base if scale > 6 else "")
     if base in ("CHAR", "NCHAR"):
         return replace(column, limit=Limit(length=size, padded=True), native=base)
     if base in ("VARCHAR", "NVARCHAR", "RAW"):
@@ -250,3 +251,14 @@ def _column(name: str, code: Any, size: int | None, _: Any, digits: int | None, 
     if base in _LONG:
         return replace(column, type=_LONG[base], native=LOB)
     return replace(column, limit=Limit(), native=base)
+
+
+def _number_column(column: Column, digits: int | None, scale: int) -> Column:
+    """Give a NUMBER its type and limit. A FLOAT is one too, of scale -127, and has up to 38 decimal digits."""
+    if digits and not scale and digits <= _INTEGER_DIGITS:
+        limit = Limit(values=(1 - 10**digits, 10**digits - 1)) if digits < _INTEGER_DIGITS else None
+        return replace(column, type=types.INTEGER, limit=limit)
+    type = types.decimal(digits, scale)
+    if digits and not type.precision:  # it would round what a load writes
+        return replace(column, type=type, limit=Limit(), native="NUMBER")
+    return replace(column, type=type)

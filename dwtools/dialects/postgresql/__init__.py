@@ -1,1 +1,1 @@
-"""PostgreSQL. Each of `connection`, `catalog`, `reading` and `session` builds on the one before it."""
+"""PostgreSQL. Its session is in four parts, each built on the last: `connection`, `catalog`, `reading`, `session`."""

@@ -44,7 +44,7 @@ class PostgresCatalog(PostgresConnection):
         return sorted(name for (name,) in self.fetch(found))
 
     def _fields(self, select: sa.Select[Any]) -> list[tuple[str, int, int]]:
-        """Each column's name, and its type's object id and modifier."""
+        """Return each column's name, and its type's object id and modifier."""
         with row_security.accepting_row_security(), self._using() as connection:  # no row is read
             result = connection.execute(select.limit(0))
             fields: Any = result.cursor.pgresult
@@ -64,12 +64,12 @@ class PostgresCatalog(PostgresConnection):
             LEFT JOIN pg_index ON indrelid = attrelid AND indisprimary
             WHERE attrelid = CAST(:name AS regclass) AND attnum > 0 AND NOT attisdropped ORDER BY attnum"""
         rows = self.fetch(sa.text(sql).bindparams(name=self._quote(relation.schema, relation.name)))
-        required = {row[0] for row in rows if row[1]}  # in a snapshot, the rows may be older than the fields
-        return Shape(
-            tuple(column_of(*field, nullable=field[0] not in required) for field in described),
-            tuple(row[0] for row in rows if row[2]),
-            "" if all(row[3] in "rp" for row in rows) else "a view",
-        )
+        # In a snapshot, these rows may be older than the fields, so the two are matched by name.
+        required = {name for name, is_required, _, _ in rows if is_required}
+        columns = tuple(column_of(name, oid, modifier, name not in required) for name, oid, modifier in described)
+        primary_key = tuple(name for name, _, is_key, _ in rows if is_key)
+        is_table = all(kind in "rp" for _, _, _, kind in rows)
+        return Shape(columns, primary_key, "" if is_table else "a view")
 
     def widen(self, table: TableName, stored: Column, type: Type) -> None:
         if type == types.TEXT and stored.type.kind is Kind.FLOAT:  # a load spells 1.0 where the server spells 1
@@ -94,7 +94,8 @@ def column_of(name: str, oid: int, modifier: int, nullable: bool) -> Column:
     """Return the column that has this type's object id and modifier."""
     size = modifier - _HEADER
     if oid in _TYPES:
-        return Column(name, _TYPES[oid][0], nullable, _TYPES[oid][1])
+        type, limit = _TYPES[oid]
+        return Column(name, type, nullable, limit)
     if oid in _TIMES:
         return Column(name, _TIMES[oid], nullable, Limit(second_digits=modifier) if 0 <= modifier < 6 else None)
     if oid in (_CHAR, _VARCHAR):

@@ -6,7 +6,7 @@ import math
 import re
 import uuid
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -53,24 +53,29 @@ _ROW_SECURITY = re.compile(r'affected by row-level security policy for table "(.
 
 
 class PostgresConnection(GenericSession):
-    checksums = holds_nan = holds_infinity = True
+    checksums = True
+    holds_nan = True
+    holds_infinity = True
     server_locks = True
     holds_nul = False
     max_key_bytes = 2000  # an index entry holds about 2,700
     max_name_bytes = 63  # longer names are cut without an error
     driver = "postgresql+psycopg"
     extra = "postgresql"
-    retypes_text = replaces_views = True
+    retypes_text = True
+    replaces_views = True
     widen_sql = "ALTER TABLE {table} ALTER COLUMN {column} TYPE {type} USING CAST({column} AS {type})"
     sql_types: ClassVar[dict[Kind, SQLType]] = GenericSession.sql_types | {Kind.TEXT: sa.Text()}
 
     _exported: str | None = None  # the name by which other connections join this one's snapshot
     _is_pooled = False
+    _chosen_locks: Locks | None = None
     _own_lock_timeout = math.inf  # seconds, as the server has it for this login
 
     def _engine_options(self) -> dict[str, Any]:
-        patience = {} if "connect_timeout" in self.address.url.query else {"connect_timeout": 30}
-        options = {"client_encoding": "UTF8", "prepare_threshold": None, **patience}
+        options: dict[str, Any] = {"client_encoding": "UTF8", "prepare_threshold": None}
+        if "connect_timeout" not in self.address.url.query:
+            options["connect_timeout"] = 30
         return {"connect_args": options, "use_native_hstore": False}
 
     def _prepare(self, connection: sa.Connection) -> None:
@@ -80,8 +85,8 @@ class PostgresConnection(GenericSession):
         driver: Any = connection.connection.driver_connection
         self._is_pooled = driver.info.backend_pid != process
 
-    @property
     def _encoding(self) -> str:
+        """Return the database's encoding, connecting first if need be."""
         self._ensure_connected()
         return str(self._server_encoding)
 
@@ -91,9 +96,10 @@ class PostgresConnection(GenericSession):
         return f"dwtools-{uuid.uuid4().hex[:12]}"
 
     def _transaction_settings(self) -> list[str]:
-        """Every setting is local to its transaction, since a pooler hands the server's process on to other clients.
+        """Return the statements that start each transaction.
 
-        None of these takes a snapshot, so an isolation level can still be chosen after them.
+        Every setting is local to its transaction, since a pooler hands the server's process on to other clients. None
+        of them takes a snapshot, so an isolation level can still be chosen afterwards.
         """
         application = re.sub(r"[^\w .-]", "_", str(self.address.url.query.get("application_name", "")), flags=re.ASCII)
         seconds = min(max(self.wait, _SHORTEST_WAIT), self._own_lock_timeout)
@@ -122,34 +128,34 @@ class PostgresConnection(GenericSession):
 
     def _lock_in_the_way(self) -> str | None:
         for table, holder in self._ask_aside(sa.text(_LOCK_IN_THE_WAY).bindparams(mark=self._mark)):
-            return self._a_lock(table, f"server process {holder}" if holder else "another session")
+            return self._describe_lock(table, f"server process {holder}" if holder else "another session")
         return None
 
     def _quotes_values(self, error: BaseException) -> bool:
         state = str(getattr(error, "sqlstate", None) or "")
         is_about_the_sql = state == "42601" and getattr(getattr(error, "diag", None), "statement_position", None)
-        return not (is_about_the_sql or state.startswith(_CLASSES_WITHOUT_VALUES)) and super()._quotes_values(error)
+        if is_about_the_sql or state.startswith(_CLASSES_WITHOUT_VALUES):
+            return False
+        return super()._quotes_values(error)
 
     def _is_transient(self, error: BaseException) -> bool:
         state = getattr(error, "sqlstate", None)
         return bool(_TRANSIENT_STATES.fullmatch(state) if state else _TRANSIENT_WORDS.search(str(error)))
 
-    def join(self) -> AbstractContextManager[Session]:
-        @contextmanager
-        def joined() -> Iterator[Session]:
-            with closing(type(self)(self.address, write=False, wait=self.wait)) as other, other.transaction():
-                other.execute(Verbatim("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"))
-                other.execute(Verbatim(f"SET TRANSACTION SNAPSHOT '{self._exported}'"))
-                other.execute(Verbatim("SET LOCAL idle_in_transaction_session_timeout = 0"))
-                other._exported = other.scalar(sa.select(sa.func.pg_export_snapshot()))
-                yield other
-
-        return joined()
+    @contextmanager
+    def join(self) -> Iterator[Session]:
+        with closing(type(self)(self.address, write=False, wait=self.wait)) as other, other.transaction():
+            other.execute(Verbatim("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"))
+            other.execute(Verbatim(f"SET TRANSACTION SNAPSHOT '{self._exported}'"))
+            other.execute(Verbatim("SET LOCAL idle_in_transaction_session_timeout = 0"))
+            other._exported = other.scalar(sa.select(sa.func.pg_export_snapshot()))
+            yield other
 
     def rebuilt_tables(self) -> list[str]:
-        """The catalog's rows are those of the snapshot, but these functions give a table as it is now.
+        """Return the tables that this transaction has read, and that differ from its snapshot of the catalog.
 
-        The second query finds a new column, a new name, and a partition that was attached or detached.
+        The catalog's rows are those of the snapshot, but these functions give a table as it is now. The second query
+        finds a new column, a new name, and a partition that was attached or detached.
         """
         sql = """SELECT CAST(CAST(relation AS regclass) AS text)
             FROM pg_locks LEFT JOIN pg_class c ON c.oid = relation
@@ -203,17 +209,20 @@ class PostgresConnection(GenericSession):
     def transaction(self) -> Iterator[None]:
         with super().transaction():
             yield
-            self._locks.check()
+            self._locks().check()
 
     def ping(self) -> None:
         super().ping()
-        self._locks.check()
+        self._locks().check()
 
-    @cached_property
     def _locks(self) -> Locks:
-        self._ensure_connected()
-        if not self._is_pooled:
-            return SessionLocks(self)
+        """Return the session's locks. Their kind depends on whether there is a pooler, so this connects."""
+        if self._chosen_locks is None:
+            self._ensure_connected()
+            self._chosen_locks = self._pooled_locks() if self._is_pooled else SessionLocks(self)
+        return self._chosen_locks
+
+    def _pooled_locks(self) -> Locks:
         holder = self._resources.enter_context(closing(type(self)(self.address, write=False, wait=self.wait)))
         return self._resources.enter_context(closing(PooledLocks(holder)))
 
@@ -222,10 +231,10 @@ class PostgresConnection(GenericSession):
 
     def _lock(self, digest: str) -> Lock:
         key = int(digest[:15], 16)
-        return lambda: self._locks.acquire(key), lambda: self._locks.release(key)
+        return lambda: self._locks().acquire(key), lambda: self._locks().release(key)
 
     def lacked_characters(self) -> str | None:
-        return encodings.lacked_characters(self._encoding)
+        return encodings.lacked_characters(self._encoding())
 
     def sql_type(self, type: Type, short: bool = False) -> SQLType:
         return sa.REAL() if type == types.REAL else super().sql_type(type)

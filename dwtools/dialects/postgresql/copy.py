@@ -3,6 +3,7 @@
 The server takes the binary one in about half the time, but only for a column of exactly the type that was sent.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,20 +30,21 @@ _NULL = pa.scalar(b"\xff\xff\xff\xff")
 
 
 def as_csv(batch: pa.RecordBatch) -> memoryview:
-    """Arrow's CSV is COPY's own: text is always quoted, and NULL is an unquoted empty field."""
+    """Return a batch as CSV. Arrow's is COPY's own: text is always quoted, and NULL is an unquoted empty field."""
     sink = pa.BufferOutputStream()
     pyarrow.csv.write_csv(batch, sink, pyarrow.csv.WriteOptions(include_header=False))
     return memoryview(sink.getvalue()).cast("B")
 
 
 def takes_binary(oid: int, given: pa.DataType) -> bool:
+    """Return whether a column of the type `oid` takes what `as_binary` writes for this Arrow type."""
     if pa.types.is_decimal128(given):
         return oid == _NUMERIC and given.precision <= 18
     return oid in _TAKEN_BY.get(given, ())
 
 
 def as_binary(batch: pa.RecordBatch) -> memoryview:
-    """Each row is its count of fields, then each field's length and bytes."""
+    """Return a batch in the binary format. Each row is its count of fields, then each field's length and bytes."""
     parts = [pa.scalar(batch.num_columns.to_bytes(2))]
     for values in batch.columns:
         if pa.types.is_string(values.type):
@@ -58,7 +60,7 @@ def as_binary(batch: pa.RecordBatch) -> memoryview:
 
 
 def _numbers(values: pa.Array) -> list[tuple[str, Any]]:
-    """The integers that spell a value of a fixed size, each with its layout. Those of a NULL mean nothing."""
+    """Return the integers that make up values of a fixed size, each with its layout. Those of a NULL mean nothing."""
     type = values.type
     if pa.types.is_boolean(type):
         return [("u1", values.fill_null(False).to_numpy(zero_copy_only=False))]
@@ -67,18 +69,31 @@ def _numbers(values: pa.Array) -> list[tuple[str, Any]]:
     number = words[values.offset * step : (values.offset + len(values)) * step : step]
     if pa.types.is_date32(type):
         return [(">i4", number - _EPOCH_DAYS)]
-    if not pa.types.is_decimal(type):
-        return [(">i8", number - _EPOCH_DAYS * _DAY if pa.types.is_timestamp(type) else number)]
-    # A numeric has digits of base 10,000 on each side of the point. The server drops zeros at their ends.
-    before = -((type.scale - type.precision) // 4)
-    after = -(-type.scale // 4)
-    size = np.abs(number)
-    places = (type.scale + 4 * weight for weight in range(before - 1, -after - 1, -1))
-    digits = [size // 10**place % 10**4 if place >= 0 else size % 10 ** (4 + place) * 10**-place for place in places]
-    return [(">i2", n) for n in (before + after, before - 1, (number < 0) * _NEGATIVE, type.scale, *digits)]
+    if pa.types.is_timestamp(type):
+        return [(">i8", number - _EPOCH_DAYS * _DAY)]
+    if pa.types.is_decimal(type):
+        return _numeric(number, type.precision, type.scale)
+    return [(">i8", number)]
+
+
+def _numeric(unscaled: Any, precision: int, scale: int) -> list[tuple[str, Any]]:
+    """Return a numeric's header and its digits, which are of base 10,000. The server drops zeros at their ends."""
+    before = math.ceil((precision - scale) / 4)  # the digits on each side of the point
+    after = math.ceil(scale / 4)
+    size = np.abs(unscaled)
+    digits = []
+    for weight in range(before - 1, -after - 1, -1):
+        place = scale + 4 * weight
+        if place >= 0:
+            digits.append(size // 10**place % 10**4)
+        else:  # the last digit, which is filled up with zeros
+            digits.append(size % 10 ** (4 + place) * 10**-place)
+    sign = np.where(unscaled < 0, _NEGATIVE, 0)
+    return [(">i2", part) for part in (before + after, before - 1, sign, scale, *digits)]
 
 
 def _packed(numbers: Sequence[tuple[str, Any]], count: int) -> pa.Array:
+    """Return `count` strings of bytes, each with one of every number in its layout."""
     records = np.empty(count, [(f"f{i}", form) for i, (form, _) in enumerate(numbers)])
     for i, (_, number) in enumerate(numbers):
         records[f"f{i}"] = number

@@ -29,7 +29,7 @@ _UTF8 = (
 
 @cache
 def _sendable_pattern(encoding: str) -> str | None:
-    """What all of a value must match to reach a client as UTF-8, or None if every value does."""
+    """Return what all of a value must match to reach a client as UTF-8, or None if every value does."""
     if encoding == "SQL_ASCII":  # it stores any bytes, and sends them as they are
         return _UTF8
     if encoding in _CODECS and (gaps := unassigned(_CODECS[encoding])):
@@ -42,14 +42,14 @@ def may_hold_undecodable(encoding: str) -> bool:
 
 
 def is_sendable(text: Expression, encoding: str) -> Expression | None:
-    """The test of whether the server can send a value, or None if it can send all."""
+    """Return the test of whether the server can send a value, or None if it can send all."""
     if (pattern := _sendable_pattern(encoding)) is None:
         return None
     return text.collate("C").op("~", is_comparison=True)(sa.literal_column(f"'{pattern}'"))
 
 
 def sendable(text: Expression, encoding: str) -> Expression:
-    """Text as it is or, if the server could not send it, as marked bytes."""
+    """Return text as it is or, if the server could not send it, as marked bytes."""
     if (test := is_sendable(text, encoding)) is None:
         return text
     stored = sa.func.convert_to(text, sa.literal_column(f"'{encoding}'"))
@@ -63,7 +63,7 @@ def lacked_characters(encoding: str) -> str | None:
 
 
 def storable_keys(keys: Rows, encoding: str) -> Rows:
-    """The keys that the database could hold. It has no row with any other, and would refuse to look for one."""
+    """Return the keys that the database could hold. It has no row with any other, and would refuse to look for one."""
     if (lacked := lacked_characters(encoding)) is None:
         return keys
     given = keys.select.subquery()

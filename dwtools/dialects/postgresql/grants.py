@@ -65,81 +65,134 @@ class Right:
 
 @dataclass(frozen=True)
 class Guarded:
+    """A table or view, with every right that a role has on it."""
+
     name: TableName
     columns: tuple[str, ...]
     rights: tuple[Right, ...]
 
 
 class _Way(NamedTuple):
+    """A right, before it is known which roles have it."""
+
     action: Action
     how: str
     columns: tuple[str, ...] = ()
     is_public: bool = False
 
 
-_Outer = tuple[int, str, list[str], bool]
+class _Outer(NamedTuple):
+    """A parent or a view, through which a table's rows can be reached."""
+
+    oid: int
+    kind: str  # "parent" or "view"
+    columns: list[str]  # the table's, that it shows
+    passes_changes: bool
+
+
+_Grants = dict[tuple[int, Action], set[str | None]]  # the columns, by grantee and action. None is the whole table.
 
 
 def rights_in(session: Session) -> list[Guarded]:
+    """Return every table and view of a database, with the rights on it."""
     if session.backend != "postgresql":
         others = "whoever can open its file can read it" if session.address.path else "ask its own catalog"
         raise ConfigError(
             f"{session.address.label} is not a PostgreSQL database, and dwtools lists no other's roles: {others}."
         )
-    roles = _Roles(session)
+    roles = _Roles.read(session)
     home = session.default_schema()
-    grants: dict[int, dict[tuple[int, Action], set[str | None]]] = defaultdict(lambda: defaultdict(set))
-    for table, grantee, privilege, column in session.fetch(Verbatim(_GRANTS)):
-        if privilege in _ACTIONS:
-            grants[table][grantee, _ACTIONS[privilege]].add(column)
+    grants = _read_grants(session)
     found = {}
     for table, schema, name, namespace, owner, schema_owner, columns in session.fetch(Verbatim(_COLUMNS)):
-        held: dict[int, list[_Way]] = defaultdict(list)
-        held[owner] += [_Way("read", "owner"), _Way("change", "owner")]
-        held[schema_owner] += [_Way("change", "schema owner")] * (schema_owner != owner)  # it may drop the table
-        for (grantee, action), some in sorted(grants[table].items()):
-            held[grantee].append(_Way(action, "grant", () if None in some else tuple(c for c in columns if c in some)))
+        held = _held_directly(owner, schema_owner, grants[table], columns)
         rights = tuple(roles.rights(held, namespace))
         found[table] = Guarded(TableName(name, None if schema == home else schema), tuple(columns), rights)
     outer: dict[int, list[_Outer]] = defaultdict(list)
-    for table, other, kind, columns, changes in session.fetch(Verbatim(_OUTER)):
-        outer[table] += [(other, kind, columns, changes)] * (other in found)
+    for table, other, kind, columns, passes_changes in session.fetch(Verbatim(_OUTER)):
+        if other in found:
+            outer[table].append(_Outer(other, kind, columns, passes_changes))
     return [replace(each, rights=_with_outer(table, found, outer, ())) for table, each in found.items()]
+
+
+def _read_grants(session: Session) -> dict[int, _Grants]:
+    """Return the grants on each table, by its object id."""
+    grants: dict[int, _Grants] = defaultdict(lambda: defaultdict(set))
+    for table, grantee, privilege, column in session.fetch(Verbatim(_GRANTS)):
+        if privilege in _ACTIONS:
+            grants[table][grantee, _ACTIONS[privilege]].add(column)
+    return grants
+
+
+def _held_directly(owner: int, schema_owner: int, grants: _Grants, columns: list[str]) -> dict[int, list[_Way]]:
+    """Return each role's rights on a table as an owner or a grantee, before any is inherited."""
+    held: dict[int, list[_Way]] = defaultdict(list)
+    held[owner] += [_Way("read", "owner"), _Way("change", "owner")]
+    if schema_owner != owner:
+        held[schema_owner].append(_Way("change", "schema owner"))  # it may drop the table
+    for (grantee, action), granted in sorted(grants.items()):
+        only = () if None in granted else tuple(column for column in columns if column in granted)
+        held[grantee].append(_Way(action, "grant", only))
+    return held
 
 
 def _with_outer(
     table: int, found: dict[int, Guarded], outer: dict[int, list[_Outer]], seen: tuple[int, ...]
 ) -> tuple[Right, ...]:
-    """A table's own rights, and those that its parents and views add."""
+    """Return a table's own rights, and those that its parents and views add."""
     own = found[table]
-    rights = list(found[table].rights)
-    for other, kind, shown, changes in (each for each in outer[table] if each[0] not in seen):
+    rights = list(own.rights)
+    for other in outer[table]:
+        if other.oid in seen:
+            continue
         whole = {(right.role, right.action) for right in rights if not right.columns}
-        for right in _with_outer(other, found, outer, (*seen, table)):
-            only = right.columns if kind == "parent" and right.columns else shown
-            columns = tuple(name for name in own.columns if name in shown and name in only)
-            if columns and (right.role, right.action) not in whole and (changes or right.action == "read"):
-                through = right.through or f"the {kind} {found[other].name}"
+        for right in _with_outer(other.oid, found, outer, (*seen, table)):
+            columns = _columns_reached(own, other, right)
+            if columns and (right.role, right.action) not in whole:
+                through = right.through or f"the {other.kind} {found[other.oid].name}"
                 rights.append(replace(right, columns=() if columns == own.columns else columns, through=through))
     return tuple(dict.fromkeys(rights))
 
 
-class _Roles:
-    """By their numbers. PUBLIC is 0."""
+def _columns_reached(table: Guarded, other: _Outer, right: Right) -> tuple[str, ...]:
+    """Return the columns of a table that a right on its parent or view reaches."""
+    if right.action == "change" and not other.passes_changes:
+        return ()
+    shown = tuple(name for name in table.columns if name in other.columns)
+    if other.kind == "parent" and right.columns:  # only a parent's columns are sure to have the same names
+        return tuple(name for name in shown if name in right.columns)
+    return shown
 
-    def __init__(self, session: Session) -> None:
+
+@dataclass(frozen=True)
+class _Roles:
+    """A server's roles, by their object ids. PUBLIC is 0."""
+
+    names: dict[int, str]
+    superusers: set[int]
+    logins: set[int]
+    usage: set[tuple[int, int]]  # each role, with each schema that it may use
+    inherited: dict[int, list[int]]  # whose rights each has: its own, PUBLIC's, and those of roles that it is in
+    settable: dict[int, list[int]]  # what each may SET ROLE to
+
+    @classmethod
+    def read(cls, session: Session) -> "_Roles":
         rows = [(0, PUBLIC, False, True), *session.fetch(Verbatim(_ROLES))]
-        self.names = {role: name for role, name, _, _ in rows}
-        self.superusers = {role for role, _, is_super, _ in rows if is_super}
-        self.logins = {role for role, _, _, can_log_in in rows if can_log_in}
-        self.usage = {(role, schema) for role, schema in session.fetch(Verbatim(_USAGE))}
-        self.inherited = {role: dict.fromkeys([role, 0]) for role in self.names}
-        self.settable: dict[int, list[int]] = {role: [] for role in self.names}
+        names = {role: name for role, name, _, _ in rows}
+        superusers = {role for role, _, is_super, _ in rows if is_super}
+        logins = {role for role, _, _, can_log_in in rows if can_log_in}
+        usage = set(session.fetch(Verbatim(_USAGE)))
+        inherited = {role: list(dict.fromkeys([role, 0])) for role in names}
+        settable: dict[int, list[int]] = {role: [] for role in names}
         for member, role, inherits, may_set in session.fetch(Verbatim(_MEMBERS)):
-            self.inherited[member] |= {role: None} if inherits else {}
-            self.settable[member] += [role] if may_set else []
+            if inherits:
+                inherited[member].append(role)
+            if may_set:
+                settable[member].append(role)
+        return cls(names, superusers, logins, usage, inherited, settable)
 
     def rights(self, held: dict[int, list[_Way]], schema: int) -> Iterator[Right]:
+        """Yield every role's rights on one table: as itself, and then whatever SET ROLE adds."""
         ways = {role: list(self._ways(role, held, schema)) for role in self.names}
         for role, name in self.names.items():
             found = list(ways[role])
@@ -155,7 +208,7 @@ class _Roles:
                     yield Right(name, way.action, way.how, way.columns, role in self.logins, is_public=way.is_public)
 
     def _ways(self, role: int, held: dict[int, list[_Way]], schema: int) -> Iterator[_Way]:
-        """What a role can do as itself."""
+        """Yield what a role can do as itself."""
         if role in self.superusers:
             yield from (_Way("read", "superuser"), _Way("change", "superuser"))
         elif (role, schema) in self.usage:

@@ -34,7 +34,7 @@ class SessionLocks:
             self._session.scalar(sa.select(sa.func.pg_advisory_unlock(_bigint(key))))
 
     def check(self) -> None:
-        """They cannot go without the connection."""
+        """Do nothing, since they cannot go without the connection."""
 
 
 class PooledLocks:

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql.base import PGDialect
 
 from dwtools.core import types
-from dwtools.core.errors import TransientError
+from dwtools.core.errors import Error, TransientError
 from dwtools.core.progress import track
 from dwtools.core.types import Column, Kind
 from dwtools.dialects import row_security
@@ -32,14 +32,16 @@ _LISTED_KEYS = range(2000, 1_000_000)  # fewer do not repay a bulk read's connec
 
 class PostgresReader(PostgresCatalog):
     def _readable(self, value: Expression, column: Column) -> Expression:
+        kind = column.type.kind
         if column.native == "money":
             value = sa.cast(value, Declared("numeric"))
         if column.native == "inet":  # its cast would add /32 to a plain address
             return sa.case((value.is_not(None), sa.func.concat(value)))
-        is_plain = column.type.kind not in (Kind.TEXT, Kind.DECIMAL) and not has_range(column.type.kind)
-        if column.type.kind is Kind.TEXT:
-            return encodings.sendable(sa.cast(value, sa.Text), self._encoding)
-        return value if is_plain else sa.cast(value, sa.Text)
+        if kind is Kind.TEXT:
+            return encodings.sendable(sa.cast(value, sa.Text), self._encoding())
+        if kind is Kind.DECIMAL or has_range(kind):
+            return sa.cast(value, sa.Text)
+        return value
 
     def head(self, relation: Relation, columns: Sequence[Column], rows: int) -> list[Any]:
         with row_security.accepting_row_security():  # nobody takes these for all the rows
@@ -49,21 +51,24 @@ class PostgresReader(PostgresCatalog):
         return sa.cast(value, sa.Text)
 
     def edge(self, value: Any, column: Column) -> Any:
-        """A literal of no type takes the column's, be that a UUID or an enum."""
+        """Return a literal of no type, which takes the column's, be that a UUID or an enum."""
         return Verbatim("E'" + value.replace("\\", "\\\\").replace("'", "''") + "'")
 
     def _can_be_edge(self, value: Expression, column: Column) -> list[Expression]:
-        is_sendable = encodings.is_sendable(sa.cast(value, sa.Text), self._encoding)
+        is_sendable = encodings.is_sendable(sa.cast(value, sa.Text), self._encoding())
         return [value.is_not(None)] if is_sendable is None else [is_sendable]
 
     def stage(self, workspace: Workspace, relation: Relation, columns: Sequence[Column], wanted: Wanted = None) -> Raw:
         if isinstance(wanted, Rows):
-            wanted = encodings.storable_keys(wanted, self._encoding)
-        listed = self._listed(columns, wanted) if isinstance(wanted, Rows) else None
-        return super().stage(workspace, relation, columns, listed or wanted)
+            keys = encodings.storable_keys(wanted, self._encoding())
+            wanted = self._listed(columns, keys) or keys
+        return super().stage(workspace, relation, columns, wanted)
 
     def _listed(self, columns: Sequence[Column], keys: Rows) -> Condition | None:
-        """Many keys of one part as one list, for which the server chooses between its index and a scan."""
+        """Return many keys of one part as an IN list, or None if they do not suit one.
+
+        Given a list, the server chooses between its index and a scan.
+        """
         (given, *others) = keys.columns
         by_name = {c.name.lower(): c for c in columns}
         column = by_name[given.name.lower()]
@@ -77,7 +82,8 @@ class PostgresReader(PostgresCatalog):
         listed = Verbatim(f"({', '.join(items) or 'NULL'})")
 
         def test(source: sa.FromClause) -> Expression:
-            among = (part := source.c[column.name]).op("IN", is_comparison=True)(listed)
+            part = source.c[column.name]
+            among = part.op("IN", is_comparison=True)(listed)
             return among | part.is_(None) if values.null_count else among
 
         return Condition(test)
@@ -101,37 +107,49 @@ class PostgresReader(PostgresCatalog):
         wanted: Wanted,
         checked: Sequence[int],
     ) -> Raw:
+        """Read rows in bulk. In the columns at the places `checked`, dates that are out of range are read as text."""
         source = self.clause(relation, columns)
-        sent: list[Expression] = []
-        for i, column in enumerate(columns):
-            value: Expression = source.c[column.name]
-            if i in checked:
-                fits = in_range(value, column.type.kind)
-                sent.append(sa.case((~fits, sa.cast(value, sa.Text))).label(f"t{i}"))
-                value = sa.case((fits, value))
-            elif column.type.kind in (Kind.TEXT, Kind.DECIMAL):  # ADBC would spell numerics too, five times as slowly
-                value = self._readable(value, column)
-            sent.append(value.label(f"{'t' if column.type.kind is Kind.DECIMAL else 'v'}{i}"))
-        select = sa.select(*sent).where(*self.where(source, wanted))
-
-        def received(stream: sa.FromClause) -> list[Expression]:
-            parts: dict[str, Expression] = dict(stream.c.items())
-            for i, column in enumerate(columns):
-                if column.type.kind is Kind.DECIMAL and column.type.precision:  # all but NaN fit the declared size
-                    text = parts[f"t{i}"]
-                    parts[f"t{i}"], parts[f"v{i}"] = sa.case((text == "NaN", text)), try_cast(text, column.type)
-                elif column.type.kind is Kind.TEXT and encodings.may_hold_undecodable(self._encoding):
-                    text = parts[f"v{i}"]
-                    parts[f"t{i}"] = sa.case((is_undecoded(text), text))
-                    parts[f"v{i}"] = sa.case((~is_undecoded(text), text))
-            return [part.label(name) for name, part in parts.items()]
-
+        select = sa.select(*self._sent_parts(source, columns, checked)).where(*self.where(source, wanted))
         with self._arrow_stream(select) as stream:
             batches = track(stream, f"Reading {self.address.label}")
-            return Raw(workspace.receive(stream.schema, batches, received), tuple(columns))
+            table = workspace.receive(stream.schema, batches, lambda sent: self._received_parts(sent, columns))
+            return Raw(table, tuple(columns))
+
+    def _sent_parts(self, source: sa.FromClause, columns: Sequence[Column], checked: Sequence[int]) -> list[Expression]:
+        """Return what the server is to send for each column, named as a part of `Raw`."""
+        parts: list[Expression] = []
+        for i, column in enumerate(columns):
+            value = source.c[column.name]
+            kind = column.type.kind
+            if i in checked:
+                fits = in_range(value, kind)
+                parts.append(sa.case((~fits, sa.cast(value, sa.Text))).label(f"t{i}"))
+                parts.append(sa.case((fits, value)).label(f"v{i}"))
+            elif kind is Kind.DECIMAL:  # ADBC would turn it into text too, five times as slowly
+                parts.append(self._readable(value, column).label(f"t{i}"))
+            elif kind is Kind.TEXT:
+                parts.append(self._readable(value, column).label(f"v{i}"))
+            else:
+                parts.append(value.label(f"v{i}"))
+        return parts
+
+    def _received_parts(self, sent: sa.FromClause, columns: Sequence[Column]) -> list[Expression]:
+        """Return the parts of `Raw` in the workspace: decimals are typed, and undecodable text is set apart."""
+        parts: dict[str, Expression] = dict(sent.c.items())
+        for i, column in enumerate(columns):
+            if column.type.kind is Kind.DECIMAL and column.type.precision:  # all but NaN fit the declared size
+                text = parts[f"t{i}"]
+                parts[f"t{i}"] = sa.case((text == "NaN", text))
+                parts[f"v{i}"] = try_cast(text, column.type)
+            elif column.type.kind is Kind.TEXT and encodings.may_hold_undecodable(self._encoding()):
+                text = parts[f"v{i}"]
+                parts[f"t{i}"] = sa.case((is_undecoded(text), text))
+                parts[f"v{i}"] = sa.case((~is_undecoded(text), text))
+        return [part.label(name) for name, part in parts.items()]
 
     @contextmanager
     def _arrow_stream(self, select: sa.Select[Any]) -> Iterator[pa.RecordBatchReader]:
+        """Give a query's rows as Arrow batches, over an ADBC connection of their own."""
         try:
             from adbc_driver_postgresql import dbapi
         except ImportError:
@@ -159,19 +177,22 @@ class PostgresReader(PostgresCatalog):
                 with suppress(dbapi.Error):  # all rows have arrived
                     control.executescript("ROLLBACK")
         except (dbapi.Error, OSError, pa.ArrowException) as error:
-            message = re.sub(r"^.*?(ERROR|FATAL): +", "", str(error), flags=re.DOTALL)
-            if self._exported and self._is_lock_timeout(error):
-                raise TransientError(
-                    f"{self.address.label}: another session is waiting to alter a table that was being read, "
-                    "so the read gave way. Run again."
-                ) from None
-            if explained := self._explained(error):
-                raise explained from None
-            quotes_values = self._quotes_values(error)
-            raise self._failure(message, quotes_values=quotes_values, is_transient=self._is_transient(error)) from None
+            raise self._stream_error(error) from None
+
+    def _stream_error(self, error: BaseException) -> Error:
+        """Return our error for one of ADBC's."""
+        if self._exported and self._is_lock_timeout(error):
+            return TransientError(
+                f"{self.address.label}: another session is waiting to alter a table that was being read, "
+                "so the read gave way. Run again."
+            )
+        if explained := self._explained(error):
+            return explained
+        message = re.sub(r"^.*?(ERROR|FATAL): +", "", str(error), flags=re.DOTALL)
+        return self._failure(message, quotes_values=self._quotes_values(error), is_transient=self._is_transient(error))
 
     def _stream_opening(self) -> list[str]:
-        """The statements that start a bulk read's transaction, which keeps all of the read on one server process."""
+        """Return the statements that start a bulk read's transaction, which keeps it all on one server process."""
         self._ensure_connected()
         statements = ["BEGIN", *self._transaction_settings()]
         if row_security.is_accepted_now():

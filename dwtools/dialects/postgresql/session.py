@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import chain
 from typing import Any
@@ -31,24 +31,17 @@ _QUOTING_HELD_ROWS = ("dw_suspended", "dw_error_events", "dw_corrections")
 
 class PostgresSession(PostgresReader):
     def insert(self, table: TableName, rows: Rows) -> None:
-        stored = self._refuse_respelling(table, rows)
-        self._copy(self._quote(table.schema, table.name), rows, stored, table)
+        oids = self._check_columns(table, rows)
+        self._copy(self._quote(table.schema, table.name), rows, oids, table)
 
-    def _refuse_respelling(self, table: TableName, rows: Rows) -> list[int]:
-        """A type such as jsonb keeps text in a spelling of its own. Gives the object ids of the columns' types."""
+    def _check_columns(self, table: TableName, rows: Rows) -> list[int]:
+        """Refuse text that its column would reformat, as jsonb does. Return the object ids of the columns' types."""
         fields = self._fields(sa.select(self.clause(table, rows.columns)))
-        for i, field in enumerate(fields):
-            if (column := column_of(*field, nullable=True)).type != types.TEXT or not column.native:
+        for place, (name, oid, modifier) in enumerate(fields):
+            column = column_of(name, oid, modifier, nullable=True)
+            if column.type != types.TEXT or not column.native:
                 continue
-            twice = (column, Column("dw__given", types.TEXT))
-            value = rows.select.subquery().c[i]
-            pairs = sa.select(value.label("kept"), value.label("given")).distinct().where(value.is_not(None))
-            select = f"SELECT {self._quote(column.name)}, text '' AS dw__given"
-            with self._temporary(f"{select} FROM {self._quote(table.schema, table.name)}"):
-                self._copy(_GIVEN, Rows(rows.workspace, pairs, twice), [field[1], TEXT_OID], table, "Checking")
-                both = self.clause(TableName("dw_given", "pg_temp"), twice)
-                changed = self.count(both, self._readable(both.c[0], column).collate("C") != both.c.dw__given)
-            if changed:
+            if changed := self._count_reformatted(table, rows, place, column, oid):
                 raise RespellingError(
                     f"{table}.{column.name} has a type that would spell {plural(changed, 'value')} in another way. "
                     "Give values as PostgreSQL spells them, or alter the column to text.",
@@ -56,9 +49,20 @@ class PostgresSession(PostgresReader):
                 )
         return [oid for _, oid, _ in fields]
 
+    def _count_reformatted(self, table: TableName, rows: Rows, place: int, column: Column, oid: int) -> int:
+        """Store each distinct value both in its column's type and as text, and count those that then differ."""
+        twice = (column, Column("dw__given", types.TEXT))
+        value = rows.select.subquery().c[place]
+        pairs = sa.select(value.label("kept"), value.label("given")).distinct().where(value.is_not(None))
+        select = f"SELECT {self._quote(column.name)}, text '' AS dw__given"
+        with self._temporary(f"{select} FROM {self._quote(table.schema, table.name)}"):
+            self._copy(_GIVEN, Rows(rows.workspace, pairs, twice), [oid, TEXT_OID], table, "Checking")
+            both = self.clause(TableName("dw_given", "pg_temp"), twice)
+            return self.count(both, self._readable(both.c[0], column).collate("C") != both.c.dw__given)
+
     @contextmanager
     def _temporary(self, select: str) -> Iterator[None]:
-        """An empty table with a query's columns. After an error, it goes with the transaction."""
+        """Make an empty table with a query's columns, for this block. After an error, it goes with the transaction."""
         with nullcontext() if self._in_transaction else self.transaction():
             self.execute(Verbatim(f"CREATE TEMPORARY TABLE {_GIVEN} AS {select} WITH NO DATA"))
             yield
@@ -74,35 +78,40 @@ class PostgresSession(PostgresReader):
         batches = iter(track(rows.workspace.batches(sa.select(*values)), f"{doing} {table}"))
         if table.name in _QUOTING_HELD_ROWS and (lacked := self.lacked_characters()):
             batches = (escaped_rows(batch, lacked) for batch in batches)
-        if (first := next(batches, None)) is None:
+        first = next(batches, None)
+        if first is None:
             return
         is_binary = len(first) >= _COPY_ROWS and all(map(takes_binary, oids, first.schema.types))
         statement = f"COPY {into} ({names}) FROM STDIN (FORMAT {'binary' if is_binary else 'csv'})"
+        encode = as_binary if is_binary else as_csv
         with self._using() as connection:
             driver: Any = connection.connection.driver_connection
             with driver.cursor() as cursor, cursor.copy(statement) as copy:
-                copy.write(BINARY_START * is_binary)
+                copy.write(BINARY_START if is_binary else b"")
                 for batch in chain([first], batches):
                     for start in range(0, len(batch), _COPY_ROWS):
-                        copy.write((as_binary if is_binary else as_csv)(batch.slice(start, _COPY_ROWS)))
-                copy.write(BINARY_END * is_binary)
+                        copy.write(encode(batch.slice(start, _COPY_ROWS)))
+                copy.write(BINARY_END if is_binary else b"")
 
     def update(self, table: TableName, rows: Rows, match: Match) -> int:
+        target = self._quote(table.schema, table.name)
         names = [self._quote(c.name) for c in rows.columns if c.name not in match.equal]
         assignments = ", ".join(f"{name} = given.{name}" for name in names)
-        return self._joined(table, rows, match, lambda target: f"UPDATE {target} AS stored SET {assignments} FROM")
+        return self._joined(table, rows, match, f"UPDATE {target} AS stored SET {assignments} FROM")
 
     def delete(self, table: TableName, rows: Rows, match: Match) -> int:
-        return self._joined(table, rows, match, lambda target: f"DELETE FROM {target} AS stored USING")
+        target = self._quote(table.schema, table.name)
+        return self._joined(table, rows, match, f"DELETE FROM {target} AS stored USING")
 
-    def _joined(self, table: TableName, rows: Rows, match: Match, verb: Callable[[str], str]) -> int:
+    def _joined(self, table: TableName, rows: Rows, match: Match, start: str) -> int:
+        """Copy the rows to a temporary table, and run the UPDATE or DELETE that begins with `start` joined to it."""
         target = self._quote(table.schema, table.name)
         names = ", ".join(self._quote(c.name) for c in rows.columns)
         on = [f"stored.{name} = given.{name}" for name in map(self._quote, match.equal)]
         on += [f"stored.{name} IS NULL" for name in map(self._quote, match.null)]
         matched = ", ".join(self._quote(c.name) for c in rows.columns if c.name in match.equal)
-        stored = self._refuse_respelling(table, rows)
+        oids = self._check_columns(table, rows)
         with self._temporary(f"SELECT {names} FROM {target}"):
-            self._copy(_GIVEN, rows, stored, table)
+            self._copy(_GIVEN, rows, oids, table)
             self.execute(Verbatim(f"ANALYZE {_GIVEN}" + (f" ({matched})" if matched else "")))
-            return self.execute(Verbatim(f"{verb(target)} {_GIVEN} AS given WHERE {' AND '.join(on)}"))
+            return self.execute(Verbatim(f"{start} {_GIVEN} AS given WHERE {' AND '.join(on)}"))

@@ -1,4 +1,4 @@
-"""PostgreSQL, from version 14: one function, which runs as its owner, records every change."""
+"""The audit layer on PostgreSQL, from version 14. One function, which runs as its owner, records every change."""
 
 import itertools
 from collections.abc import Sequence
@@ -91,7 +91,7 @@ class PostgresLayer(Layer):
         return f"CAST({left} AS {field.type}) {field.indexed} CAST({right} AS {field.type})"
 
     def identical(self, field: Field, left: str, right: str) -> str:
-        """As text, since some types have no equality."""
+        """Compare as text, since some types have no equality."""
         return f'CAST({left} AS text) COLLATE "C" IS NOT DISTINCT FROM CAST({right} AS text) COLLATE "C"'
 
     def retype(self, field: Field) -> str:
@@ -135,7 +135,10 @@ class PostgresLayer(Layer):
         ]
 
     def _record(self) -> str:
-        """The row is read from the table: NEW is stale if another trigger has since changed the row again."""
+        """Return the body of the function that records changes.
+
+        The row is read from the table: NEW is stale if another trigger has since changed the row again.
+        """
         lost = " OR ".join(f"to_regclass({_text(name)}) IS NULL" for name in (self.live, self.audit, self.state))
         names = ", ".join(_text(field.name) for field in self.fields)
         warn = "RAISE WARNING 'A change to % was not audited. Run: dwtools audit install', TG_TABLE_NAME;"
@@ -197,7 +200,9 @@ END"""
 
 
 def _function(name: str, body: str) -> list[str]:
-    tag = next(tag for n in itertools.count() if (tag := f"$dw{n or ''}$") not in body)
+    """Return the statements that create a trigger's function, which nobody else may call."""
+    tags = (f"$dw{number or ''}$" for number in itertools.count())
+    tag = next(tag for tag in tags if tag not in body)
     # A session keeps its plans, and one made while the tables were small would go on scanning them.
     settings = "SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off"
     return [
@@ -208,5 +213,5 @@ def _function(name: str, body: str) -> list[str]:
 
 
 def _text(value: str) -> str:
-    """A literal that means the same whatever the writer's standard_conforming_strings."""
+    """Return a literal that means the same whatever the writer's standard_conforming_strings."""
     return "E'" + value.replace("\\", "\\\\").replace("'", "''") + "'"

@@ -11,10 +11,11 @@ from dwtools.dialects.waiting import BusyError, patiently
 
 
 class Connection(sqlite3.Connection):
-    """SQLite's own busy handler would wait in silence, and be deaf to an interrupt. So statements are repeated here.
+    """A connection that repeats a statement while the file is busy.
 
-    That is safe because a statement takes its locks before it reads or writes. A transaction that writes begins with
-    BEGIN IMMEDIATE, after which only its COMMIT can find the file busy, and a COMMIT may be repeated.
+    SQLite's own busy handler would wait in silence, and be deaf to an interrupt. Repeating is safe because a statement
+    takes its locks before it reads or writes. A transaction that writes begins with BEGIN IMMEDIATE, after which only
+    its COMMIT can find the file busy, and a COMMIT may be repeated.
     """
 
     path: Path
@@ -23,8 +24,13 @@ class Connection(sqlite3.Connection):
 
     @classmethod
     def open(cls, path: Path, label: str, *, write: bool, wait: float) -> Self:
-        """A file that is only to be read and does not exist is an empty database."""
-        uri = f"{path.as_uri()}?mode={'rwc' if write else 'ro'}" if write or path.exists() else ":memory:"
+        """Open a file. One that is only to be read and does not exist is an empty database."""
+        if write:
+            uri = f"{path.as_uri()}?mode=rwc"
+        elif path.exists():
+            uri = f"{path.as_uri()}?mode=ro"
+        else:
+            uri = ":memory:"
         connection = cls(uri, uri=True, timeout=0, isolation_level=None, check_same_thread=False)
         connection.text_factory = decoded
         connection.path = path
@@ -36,7 +42,7 @@ class Connection(sqlite3.Connection):
         return super().cursor(_Cursor)
 
     def commit(self) -> None:
-        """A COMMIT that fails leaves its transaction open, and the next one would commit that too."""
+        """Commit, or else roll back. A COMMIT that fails leaves its transaction open, for the next one to commit."""
         try:
             self.persist(super().commit)
         except BaseException:
@@ -80,7 +86,7 @@ class _Cursor(sqlite3.Cursor):
         return self
 
     def executemany(self, sql: str, parameters: Any, /) -> Self:
-        """The lock is taken first, since this could not be repeated once some of its rows were in."""
+        """Take the write lock and then run the statement, which could not be repeated once some rows were in."""
         if not self.connection.in_transaction:
             self.execute("BEGIN IMMEDIATE")
         return super().executemany(sql, parameters)

@@ -81,14 +81,17 @@ class SQLiteSession(GenericSession):
         return Connection.open(path, self.address.label, write=self.write, wait=self.wait)
 
     def _quotes_values(self, error: BaseException) -> bool:
-        """Only the catch-all code is given to what a function says of its argument. Python's own errors have none."""
+        """Return whether an error may quote a cell.
+
+        Only the catch-all code is given to what a function says of its argument. Python's own errors have no code.
+        """
         if getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF != sqlite3.SQLITE_ERROR:
             return False
         return not _WITHOUT_VALUES.match(str(error))
 
     def _is_transient(self, error: BaseException) -> bool:
-        """An extended code has its primary one in its low byte."""
-        return getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL)
+        primary_code = getattr(error, "sqlite_errorcode", 0) & 0xFF  # the low byte of an extended one
+        return primary_code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL)
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -97,12 +100,12 @@ class SQLiteSession(GenericSession):
             yield
 
     def _write_prefixes(self, table: TableName) -> tuple[str, ...]:
-        """A table's own ON CONFLICT IGNORE or REPLACE would lose a row in silence. OR ABORT overrides it."""
+        """Return OR ABORT if the table has an ON CONFLICT clause. Its IGNORE or REPLACE would lose rows in silence."""
         found = self.fetch(sa.text("SELECT sql FROM sqlite_master WHERE name = :name").bindparams(name=table.name))
         return ("OR ABORT",) if any(re.search(r"(?i)\bON\s+CONFLICT\b", sql) for (sql,) in found) else ()
 
     def tables_that_follow_deletes(self, table: TableName) -> list[str]:
-        """SQLAlchemy finds an ON DELETE action in only some of the ways to write one."""
+        """Ask SQLite itself, since SQLAlchemy finds an ON DELETE action in only some of the ways to write one."""
         sql = """SELECT child.name FROM sqlite_master AS child, pragma_foreign_key_list(child.name) AS k
             WHERE child.type = 'table' AND k."table" = :name COLLATE NOCASE
             AND k.on_delete IN ('CASCADE', 'SET NULL', 'SET DEFAULT')"""
@@ -133,32 +136,30 @@ class SQLiteSession(GenericSession):
         if isinstance(relation, Query):  # a view tells the declared types of the columns that it selects
             self.execute(Verbatim("DROP VIEW IF EXISTS temp.dw_query"))
             self.execute(Verbatim(f"CREATE TEMPORARY VIEW dw_query AS {relation.sql}\n"))
-        name = "dw_query" if isinstance(relation, Query) else relation.name
+        source = TableName("dw_query" if isinstance(relation, Query) else relation.name)
         info = 'SELECT name, type, "notnull", pk FROM pragma_table_xinfo(:name) WHERE hidden != 1'
-        rows = self.fetch(sa.text(info).bindparams(name=name))
-        is_table = isinstance(relation, TableName) and name in self.tables(None, views=False)
-        columns = [
-            _column(name, declared.upper(), not (required or pk), is_table) for name, declared, required, pk in rows
-        ]
-        key = [row[0] for row in sorted(rows, key=lambda row: row[3]) if row[3]]
-        source = TableName(name)
-        return Shape(self._sampled(source, columns), tuple(key), "" if is_table else "a view")
+        rows = self.fetch(sa.text(info).bindparams(name=source.name))
+        is_table = isinstance(relation, TableName) and source.name in self.tables(None, views=False)
+        columns = []
+        key = {}
+        for name, declared, is_required, key_place in rows:
+            columns.append(_column(name, declared.upper(), not (is_required or key_place), is_table))
+            if key_place:
+                key[key_place] = name
+        primary_key = tuple(key[place] for place in sorted(key))
+        return Shape(self._sampled(source, columns), primary_key, "" if is_table else "a view")
 
     def widen(self, table: TableName, stored: Column, type: Type) -> None:
-        """SQLite cannot alter a column, so the table is rebuilt from its own definition, as its manual advises."""
+        """Rebuild the table from its own definition, as SQLite's manual advises, since it cannot alter a column."""
         name = self._quote(table.name)
         new_type = self.sql_type(type).compile(self._engine.dialect)
         objects = "SELECT sql FROM sqlite_master WHERE tbl_name = :name AND sql NOT NULL ORDER BY type != 'table'"
         definition, *attached = (sql for (sql,) in self.fetch(sa.text(objects).bindparams(name=table.name)))
         info = "SELECT name, type FROM pragma_table_info(:name)"
         declared = dict(self.fetch(sa.text(info).bindparams(name=table.name)))
-        spellings = [stored.name, f"[{stored.name}]", *(q + stored.name.replace(q, q * 2) + q for q in "\"`'")]
-        column = rf"([(,]\s*(?:--.*\s*)*(?:{'|'.join(map(re.escape, spellings))}))(?!\w)\s*"
-        definition = re.sub(
-            column + re.escape(declared[stored.name]), lambda m: f"{m[1]} {new_type} ", definition, count=1, flags=re.I
-        )
+        definition = _with_type(definition, stored.name, declared[stored.name], new_type)
         driver: Any = self._connection.connection.driver_connection
-        driver.create_function("dw_respell", 1, lambda value: _respell(value, stored.type, type))
+        driver.create_function("dw_respell", 1, lambda value: _widened(value, stored.type, type))
         names = [self._quote(column) for column in declared]
         values = [f"dw_respell({n})" if n == self._quote(stored.name) else n for n in names]
         self.execute(Verbatim("PRAGMA legacy_alter_table = ON"))  # views and foreign keys keep the table's name
@@ -176,7 +177,10 @@ class SQLiteSession(GenericSession):
         self.execute(Verbatim(f"ANALYZE {self._quote(table.name)}"))
 
     def within(self, column: Expression, wanted: Range) -> Expression:
-        """Times are text with any offset, so only their dates can be compared here, with days to spare."""
+        """Return the condition for a range.
+
+        Times are text with any offset, so only dates compare, with days to spare.
+        """
         value = sa.type_coerce(column, sa.types.NullType())
         if isinstance(wanted.low, Decimal):
             return sa.or_(value >= max(int(wanted.low) - 1, -(2**63)), sa.func.typeof(value) != "integer")
@@ -185,7 +189,7 @@ class SQLiteSession(GenericSession):
         return sa.or_(value >= earliest.date().isoformat(), value.is_(None), ~is_iso)
 
     def _can_be_edge(self, value: Expression, column: Column) -> list[Expression]:
-        """Any column may hold any value, and the edges are of one kind."""
+        """Keep to values of one storage class, since any column may hold any value."""
         kinds = {Kind.INTEGER: "integer", Kind.BOOLEAN: "integer", Kind.FLOAT: "real", Kind.BINARY: "blob"}
         return [sa.func.typeof(value) == kinds.get(column.type.kind, "text")]
 
@@ -196,8 +200,10 @@ class SQLiteSession(GenericSession):
         return column.type.kind in (Kind.INTEGER, Kind.TEXT, Kind.BINARY)  # others have many spellings
 
     def _equal(self, stored: Expression, given: Expression, column: Column) -> Expression:
+        if column.type != types.TEXT:
+            return stored == given
         # The first test can use the column's index, and the second is exact whatever its collation.
-        return (stored == given) & (stored == given.collate("BINARY")) if column.type == types.TEXT else stored == given
+        return (stored == given) & (stored == given.collate("BINARY"))
 
     def _indexed(self, table: TableName) -> list[set[str | None]]:
         indexes: dict[str, set[str | None]] = {"": set(self.describe(table).primary_key)}
@@ -211,18 +217,30 @@ class SQLiteSession(GenericSession):
 
 
 def _column(name: str, declared: str, nullable: bool, is_table: bool) -> Column:
+    """Return the column that has this declared type, which is in capitals."""
     if number := re.match(r"(?:DECIMAL|NUMERIC|NUMBER|MONEY)(_TEXT)?\s*(?:\((\d+)\s*(?:,\s*(\d+))?\))?", declared):
-        type = types.decimal(int(number[2] or 0), int(number[3] or 0))
-        return Column(name, type, nullable, None if number[1] or 0 < type.precision <= _FLOAT_DIGITS else Limit())
+        is_text, precision, scale = number.groups()
+        type = types.decimal(int(precision or 0), int(scale or 0))
+        is_exact = is_text or 0 < type.precision <= _FLOAT_DIGITS
+        return Column(name, type, nullable, None if is_exact else Limit())
     if declared in ("", "ANY", "NUM") or (declared == "BLOB" and not is_table):
         return Column(name, types.UNKNOWN, nullable)
-    known = next((type for pattern, type in _DECLARATIONS if re.search(pattern, declared)), None)
+    for pattern, type in _DECLARATIONS:
+        if re.search(pattern, declared):
+            return Column(name, type, nullable)
     # A name that SQLite does not know, such as STRING, would turn '007' into 7.
-    return Column(name, known or types.TEXT, nullable, None if known else Limit())
+    return Column(name, types.TEXT, nullable, Limit())
 
 
-def _respell(value: Any, stored: Type, type: Type) -> Any:
-    """A stored value in the spelling of its wider type. One that is not of that type stays as it is."""
+def _with_type(create_table: str, column: str, old_type: str, new_type: str) -> str:
+    """Return a CREATE TABLE statement with one column's type replaced, however the column's name is quoted."""
+    quoted = [column, f"[{column}]", *(mark + column.replace(mark, mark * 2) + mark for mark in "\"`'")]
+    start = rf"([(,]\s*(?:--.*\s*)*(?:{'|'.join(map(re.escape, quoted))}))(?!\w)\s*"
+    return re.sub(start + re.escape(old_type), lambda m: f"{m[1]} {new_type} ", create_table, count=1, flags=re.I)
+
+
+def _widened(value: Any, stored: Type, type: Type) -> Any:
+    """Return a stored value as a load would write it in its wider type. One not of that type stays as it is."""
     try:
         if type.kind is Kind.DECIMAL:
             number = Decimal(str(value))

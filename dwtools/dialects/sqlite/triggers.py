@@ -1,4 +1,4 @@
-"""SQLite: a trigger has no variables, but its clock stands still for the whole statement."""
+"""The audit layer on SQLite. A trigger has no variables, but its clock stands still for the whole statement."""
 
 import re
 from collections.abc import Sequence
@@ -46,7 +46,7 @@ class SQLiteLayer(Layer):
         return declared if re.fullmatch(r"[\w ]*(\([\d, +-]+\))?", declared) else self.quote(declared)
 
     def _collation(self, session: Session, table: TableName, column: Column) -> str:
-        """No pragma tells a column's collation, but a UNION compares by it."""
+        """Return a column's COLLATE clause. No pragma tells it, but a UNION compares by it."""
         rows = f"SELECT dw_live.{self.quote(column.name)} FROM {self.quote(table.name)} AS dw_live WHERE 0"
         probe = f"SELECT count(*) FROM ({rows} UNION VALUES ('a'), ('A'), ('b'), ('b '), ('b  '))"
         with suppress(EngineError):  # one that only the application defines
@@ -93,7 +93,10 @@ class SQLiteLayer(Layer):
         return f"FROM {self.audit} AS dw_past WHERE {self.matches('dw_past', row)} AND dw_past.{FLAG} = '{flag}'"
 
     def _at(self, row: str) -> str:
-        """Now, unless the key has a later stamp. It stays the same from one statement of a trigger to the next."""
+        """Return the time of a change: now, unless the key has a later stamp.
+
+        It stays the same from one statement of a trigger to the next.
+        """
         opened = f"SELECT {START} {self._versions(row, 'Y')}"
         closed = f"SELECT {END} {self._versions(row, 'N')} ORDER BY {SEQUENCE} DESC"
         return f"max({self.clock}, coalesce(({opened}), ({closed}), ''))"
@@ -110,9 +113,10 @@ class SQLiteLayer(Layer):
         return self._end_version("OLD", f" AND NOT {self.is_live('dw_past')}")
 
     def _written(self) -> list[str]:
-        """REPLACE fires no delete trigger, so even an insert may end a version.
+        """Return the statements that record a new or changed row.
 
-        The row is read from the table: NEW is stale if another trigger has since changed the row again.
+        REPLACE fires no delete trigger, so even an insert may end a version. The row is read from the table: NEW is
+        stale if another trigger has since changed the row again.
         """
         rows = f"FROM {self.live} AS dw_live WHERE {self.matches('dw_live', 'NEW')}"
         return [*self._end_version("NEW"), f"{self.put('dw_live', self._at('NEW'))} {rows}"]

@@ -53,8 +53,8 @@ _TRANSIENT = {1205, 1222, 3961, 1105, 9002, 40197, 40501, 40613, 49918}
 _WITHOUT_VALUES = {0, 102, 156, 207, 208, 229, 230, 262, 1033, 4060, 4922, 5074, 8155, 18456}
 
 
-class _Spelled(Declared):
-    """A time that is sent as text. Some drivers would cut it to milliseconds, or to seconds."""
+class _SentAsText(Declared):
+    """A time that is sent as text, since some drivers would cut it to milliseconds, or to seconds."""
 
     cache_ok = True
 
@@ -70,10 +70,10 @@ class SQLServerSession(GenericSession):
     sql_types: ClassVar[dict[Kind, SQLType]] = GenericSession.sql_types | {
         Kind.TEXT: mssql.NVARCHAR(None, collation=_EXACT),
         Kind.BINARY: mssql.VARBINARY("max"),
-        Kind.DATE: _Spelled("DATE"),
-        Kind.TIME: _Spelled("TIME(6)"),
-        Kind.TIMESTAMP: _Spelled("DATETIME2(6)"),
-        Kind.TIMESTAMPTZ: _Spelled("DATETIMEOFFSET(6)"),
+        Kind.DATE: _SentAsText("DATE"),
+        Kind.TIME: _SentAsText("TIME(6)"),
+        Kind.TIMESTAMP: _SentAsText("DATETIME2(6)"),
+        Kind.TIMESTAMPTZ: _SentAsText("DATETIMEOFFSET(6)"),
     }
     key_types: ClassVar[dict[Kind, SQLType]] = {
         Kind.TEXT: mssql.NVARCHAR(GenericSession.max_key_bytes, collation=_EXACT),
@@ -81,7 +81,7 @@ class SQLServerSession(GenericSession):
     }
 
     def _settings(self) -> list[str]:
-        """A server or a driver may have defaults that hide row counts, or cut values on their way in or out."""
+        """Override the defaults of a server or driver that hide row counts, or cut values on their way in or out."""
         return [
             "SET NOCOUNT OFF",
             "SET ANSI_WARNINGS, ANSI_PADDING ON",
@@ -93,12 +93,17 @@ class SQLServerSession(GenericSession):
         return _numbered(error)[0] == _LOCK_TIMEOUT
 
     def _prepare(self, connection: sa.Connection) -> None:
-        """Under the default isolation, a scan can miss a row that is updated meanwhile, which would seem deleted."""
+        """Choose a reader's isolation. By default a scan can miss a row that is updated, which would seem deleted."""
         if self.write:
             return
         has_versions, snapshots = connection.execute(_VERSIONING).one()
         connection.commit()  # a transaction that has read anything cannot become a snapshot
-        level = "READ COMMITTED" if has_versions else "SNAPSHOT" if snapshots == 1 else "SERIALIZABLE"
+        if has_versions:
+            level = "READ COMMITTED"
+        elif snapshots == 1:
+            level = "SNAPSHOT"
+        else:
+            level = "SERIALIZABLE"
         connection.execute(Verbatim(f"SET TRANSACTION ISOLATION LEVEL {level}"))
         connection.execute(Verbatim("SET DEADLOCK_PRIORITY LOW"))
 
@@ -107,7 +112,7 @@ class SQLServerSession(GenericSession):
 
     @contextmanager
     def snapshot(self) -> Iterator[None]:
-        if self.fetch(_VERSIONING)[0][1] != 1:
+        if not self.has_free_snapshots():
             raise ConfigError(
                 f"dwtools cannot hold a snapshot of {self.address.label}. Have its ALLOW_SNAPSHOT_ISOLATION set ON, "
                 "or read its tables one by one."
@@ -128,7 +133,7 @@ class SQLServerSession(GenericSession):
         return _numbered(error)[0] not in _WITHOUT_VALUES and not is_missing_name
 
     def bind_type(self, column: Column) -> SQLType:
-        """Text that is declared short cannot be sent once it is over 4,000 characters."""
+        """Bind with unbounded types. Text that is declared short cannot be sent once it is over 4,000 characters."""
         return self.sql_types.get(column.type.kind, sa.types.NullType())
 
     def rename(self, table: TableName, new: TableName) -> None:
@@ -136,7 +141,7 @@ class SQLServerSession(GenericSession):
         self.execute(statement.bindparams(table=self._quote(table.schema, table.name), new=new.name))
 
     def _described(self, relation: Relation) -> tuple[Column, ...]:
-        """The server describes a query without running it. SQLAlchemy's reflection would drop a time's digits."""
+        """Have the server describe a query, without running it. SQLAlchemy's reflection would drop a time's digits."""
         if isinstance(relation, TableName):
             relation = Query(f"SELECT * FROM {self._quote(relation.schema, relation.name)}")
         ask = sa.text("EXEC sys.sp_describe_first_result_set :sql")
@@ -152,22 +157,30 @@ class SQLServerSession(GenericSession):
 
     def _readable(self, value: Expression, column: Column) -> Expression:
         if column.native in _TIMES:  # drivers drop a seventh digit
-            is_zoned = column.type == types.TIMESTAMPTZ
-            value = sa.func.switchoffset(value, sa.literal_column("'+00:00'")) if is_zoned else value
-            text = sa.func.convert(sa.literal_column("VARCHAR(40)"), value, sa.literal_column("121"))
-            return sa.func.replace(text, sa.literal_column("' +'"), sa.literal_column("'+'")) if is_zoned else text
+            if column.type != types.TIMESTAMPTZ:
+                return _time_as_text(value)
+            text = _time_as_text(sa.func.switchoffset(value, sa.literal_column("'+00:00'")))
+            return sa.func.replace(text, sa.literal_column("' +'"), sa.literal_column("'+'"))
         if column.native == "uniqueidentifier":  # drivers differ in its letter case
             return sa.func.lower(sa.cast(value, Declared("CHAR(36)")))
-        return sa.cast(value, Declared("VARBINARY(MAX)")) if column.native == "clr" else value
+        if column.native == "clr":
+            return sa.cast(value, Declared("VARBINARY(MAX)"))
+        return value
 
     def within(self, column: Expression, wanted: Range) -> Expression:
-        """A DATETIME that is read as .007 is compared as .00666…, which is before a window that starts with it."""
+        """Return the condition for a range, in which a DATETIME is compared as it is read.
+
+        One that is read as .007 would be compared as .00666…, which is before a window that starts with it.
+        """
         if wanted.column.native == "datetime":
             column = sa.type_coerce(sa.cast(column, Declared("DATETIME2(3)")), column.type)
         return super().within(column, wanted)
 
     def _equal(self, stored: Expression, given: Expression, column: Column) -> Expression:
-        """The first test can use an index. It ignores trailing spaces or zero bytes, and perhaps letter case."""
+        """Return `=`, which can use an index, and an exact test too.
+
+        `=` ignores trailing spaces or zero bytes, and perhaps letter case.
+        """
         if column.type == types.BINARY:
             return (stored == given) & (sa.func.datalength(stored) == sa.func.datalength(given))
         if column.type != types.TEXT:
@@ -179,7 +192,7 @@ class SQLServerSession(GenericSession):
         return (stored == given) & (left.collate(_EXACT) == right)
 
     def _retype(self, table: TableName, stored: Column, type: Type) -> None:
-        """An index forbids it. Ours are made again afterwards."""
+        """Change a column's type, after dropping our indexes on it, which forbid that. They are made again later."""
         ours = [name for name, parts in self._indexes(table).items() if stored.name in parts and "dw_index_" in name]
         for index in ours:
             self.execute(Verbatim(f"DROP INDEX {self._quote(index)} ON {self._quote(table.schema, table.name)}"))
@@ -189,41 +202,51 @@ class SQLServerSession(GenericSession):
         self._alter(self.widen_sql, table, stored.name, type, kept, short=bool(ours))
 
 
+def _time_as_text(value: Expression) -> Expression:
+    """Return a time in style 121, which is ISO 8601 with a space."""
+    return sa.func.convert(sa.literal_column("VARCHAR(40)"), value, sa.literal_column("121"))
+
+
 def _numbered(error: BaseException) -> tuple[int | None, str]:
-    """The server's number for an error, and its words. ODBC has the number last, and FreeTDS first.
+    """Return the server's number for an error, and its words. ODBC has the number last, and FreeTDS first.
 
     The number is 0 for an error of the ODBC driver itself, and None if it is not known.
     """
     if words := getattr(error, "ddbc_error", None):  # mssql-python, whose older releases give no number
         return getattr(error, "native_error", None), re.sub(r"^(\[[^]]*\] ?)*", "", words)
     code, text = error.args if len(error.args) == 2 else (None, error)
+    if isinstance(code, int) and isinstance(text, bytes):
+        return code, text.decode(errors="replace").partition("DB-Lib error")[0]
     if isinstance(code, int):
-        return code, text.decode(errors="replace").partition("DB-Lib error")[0] if isinstance(text, bytes) else str(
-            text
-        )
+        return code, str(text)
     found = re.fullmatch(r"(?s)(?:\[[^]]*\] ?)*(.*?) \((\d+)\) \(SQL\w+\).*", str(text))
     return (int(found[2]), found[1]) if found else (None, str(text))
 
 
 def _column(field: Any) -> Column:
-    """From a row of sp_describe_first_result_set."""
+    """Return the column that a row of sp_describe_first_result_set describes."""
     base, _, size = (field.system_type_name or "").removesuffix(")").partition("(")
     column = Column(field.name, types.TEXT, bool(field.is_nullable), native=base)
     if field.system_type_id == _CLR:
         return replace(column, type=types.BINARY, native="clr")
     if base in _PLAIN:
-        return Column(field.name, _PLAIN[base][0], column.nullable, _PLAIN[base][1])
+        type, limit = _PLAIN[base]
+        return Column(field.name, type, column.nullable, limit)
     if base in ("decimal", "numeric", "money", "smallmoney"):
         return Column(field.name, types.decimal(field.precision, field.scale), column.nullable)
     if base == "datetime":  # in steps of 1/300 second
         return replace(column, type=types.TIMESTAMP, limit=Limit(second_digits=2))
     if base in _TIMES:
         limit = Limit(second_digits=field.scale) if field.scale < 6 else None
-        return replace(column, type=_TIMES[base], limit=limit, native=base * (field.scale > 6))
+        return replace(column, type=_TIMES[base], limit=limit, native=base if field.scale > 6 else "")
     if not re.fullmatch("n?(var)?char|n?text|(var)?binary|image", base):
         return replace(column, limit=Limit())
+    return _string_column(column, base, size, field.collation_name or "")
+
+
+def _string_column(column: Column, base: str, size: str, collation: str) -> Column:
+    """Give a column of text or bytes its type and limit."""
     length = int(size) if size.isdigit() else None
-    collation = field.collation_name or ""
     # A character that a column's code page lacks would be stored as a question mark.
     charset = "latin1" if re.match("Latin1_General|SQL_Latin1_General_(Pref_)?CP1_", collation) else "ascii"
     is_narrow = base in ("char", "varchar", "text") and not collation.endswith("_UTF8")

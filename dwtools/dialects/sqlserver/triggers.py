@@ -1,4 +1,4 @@
-"""SQL Server, from 2016: a script for a first installation. It has not been run against a server."""
+"""The audit layer on SQL Server, from 2016: a script for a first installation, never run against a server."""
 
 from collections.abc import Sequence
 
@@ -42,7 +42,7 @@ class SQLServerLayer(Layer):
         return found
 
     def identical(self, field: Field, left: str, right: str) -> str:
-        """Only keys are compared, which hold no NULL. As bytes, since no collation heeds trailing spaces."""
+        """Compare as bytes, since no collation heeds trailing spaces. Only keys are compared, which hold no NULL."""
         return f"CAST({left} AS VARBINARY(MAX)) = CAST({right} AS VARBINARY(MAX))"
 
     def _copied(self, field: Field) -> str:
@@ -53,7 +53,10 @@ class SQLServerLayer(Layer):
         return f"CAST({value} AS VARBINARY({size})) AS {self.quote(field.name)}" if is_rowversion else value
 
     def install(self, changes: Changes) -> list[str]:
-        """One batch, so that an error leaves nothing. EXEC compiles each statement once its tables exist."""
+        """Return statements for one batch, so that an error leaves nothing.
+
+        EXEC compiles each once its tables exist.
+        """
         steps = [
             f"DECLARE @rows BIGINT = (SELECT COUNT_BIG(*) FROM {self.live} WITH (TABLOCKX, HOLDLOCK))",
             *self.create_state(),
@@ -75,7 +78,7 @@ UPDATE {self.state} SET purged_rows = purged_rows + (SELECT COUNT_BIG(*) FROM de
         return [f"EXEC ({_text(step)})" for step in steps]
 
     def _allow_null(self) -> str:
-        """The copy of an IDENTITY column is documented to be NOT NULL, which would refuse a tombstone."""
+        """Return SQL that lets the copy of an IDENTITY column be NULL. As NOT NULL, it would refuse a tombstone."""
         return f"""DECLARE @sql NVARCHAR(MAX) = (
   SELECT CONCAT({_text(f"ALTER TABLE {self.audit} ALTER COLUMN ")}, QUOTENAME(name), ' ', TYPE_NAME(system_type_id),
     CASE WHEN TYPE_NAME(system_type_id) IN ('decimal', 'numeric') THEN CONCAT('(', [precision], ')') END, ' NULL')
@@ -83,7 +86,10 @@ UPDATE {self.state} SET purged_rows = purged_rows + (SELECT COUNT_BIG(*) FROM de
 IF @sql IS NOT NULL EXEC (@sql)"""
 
     def _write_trigger(self) -> str:
-        """It fires once a statement. Rows are read from the table, since `inserted` lacks text and image columns."""
+        """Return the trigger, which fires once for each statement.
+
+        Rows are read from the table, since `inserted` lacks text and image columns.
+        """
         key = self.names(self.key)
         touched = f"(SELECT {key} FROM inserted UNION SELECT {key} FROM deleted) AS dw_touched"
         past = f"FROM {self.audit} AS dw_past JOIN {touched} ON {self.matches('dw_past', 'dw_touched')}"

@@ -1,4 +1,4 @@
-"""The audit layer's SQL, one file an engine."""
+"""The audit layer: triggers that record a table's changes. Each engine's SQL is in its folder's `triggers.py`."""
 
 from dwtools.core.errors import ConfigError
 from dwtools.dialects.mysql.triggers import MySQLLayer

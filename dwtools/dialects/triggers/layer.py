@@ -1,4 +1,4 @@
-"""The objects of one table's audit layer, and the statements that every engine spells alike."""
+"""The objects of one table's audit layer, and the statements for them that are the same on every engine."""
 
 import hashlib
 import re
@@ -69,17 +69,23 @@ class State:
 
 
 class Layer(ABC):
-    clock: ClassVar[str]  # in UTC
-    stamp_type: ClassVar[str]
-    sequence_type: ClassVar[str]
+    """The SQL for one table's audit layer. Only the methods that take a session run any.
+
+    Triggers on the live table copy each version of a row to the audit table, and a view shows the current versions.
+    A delete leaves a tombstone: a version that holds only the key. A state table of one row records what was installed.
+    """
+
+    clock: ClassVar[str]  # SQL for the time now, in UTC
+    stamp_type: ClassVar[str]  # of the columns for when a version starts and ends
+    sequence_type: ClassVar[str]  # of the column that numbers the versions
     roles: ClassVar[tuple[str, ...]] = ("insert", "update", "delete")  # of the triggers on the live table
     flag_name: ClassVar[str] = FLAG  # as the catalog spells it
     table_options: ClassVar[str] = ""
-    max_name: ClassVar[int | None] = None
+    max_name: ClassVar[int | None] = None  # as `name_length` counts
     ignores_case: ClassVar[bool] = True  # in the names of columns
-    retypes: ClassVar[bool] = True
+    retypes: ClassVar[bool] = True  # a column's type can be altered, by `retype`
     is_atomic: ClassVar[bool] = True  # a transaction can hold DDL
-    is_tested: ClassVar[bool] = True
+    is_tested: ClassVar[bool] = True  # against a real server
 
     def __init__(self, table: TableName, fields: Sequence[Field] = (), key: Sequence[str] = ()) -> None:
         self.table = table
@@ -90,9 +96,11 @@ class Layer(ABC):
         self.audit_table = TableName(f"{table.name}_audit", table.schema)
         self.view_table = TableName(f"{table.name}_view", table.schema)
         self.state_table = TableName(f"{self.stem}_state", table.schema)
-        self.live, self.audit, self.view, self.state = (
-            self.qualified(t.name) for t in (table, self.audit_table, self.view_table, self.state_table)
-        )
+        # The same tables, as SQL.
+        self.live = self.qualified(table.name)
+        self.audit = self.qualified(self.audit_table.name)
+        self.view = self.qualified(self.view_table.name)
+        self.state = self.qualified(self.state_table.name)
 
     # Names
 
@@ -104,6 +112,7 @@ class Layer(ABC):
         return ".".join(self.quote(part) for part in (self.table.schema, name) if part)
 
     def own(self, role: str) -> str:
+        """Return the name, as SQL, of the layer's trigger, function or index that has this role."""
         return self.qualified(f"{self.stem}_{role}")
 
     def fold(self, name: str) -> str:
@@ -113,7 +122,9 @@ class Layer(ABC):
         return len(name)
 
     def names(self, fields: Iterable[Field], row: str = "") -> str:
-        return ", ".join(f"{row}{'.' if row else ''}{self.quote(field.name)}" for field in fields)
+        """Return a list of columns as SQL, each as a column of `row` if that is given."""
+        prefix = f"{row}." if row else ""
+        return ", ".join(prefix + self.quote(field.name) for field in fields)
 
     @property
     def key_digest(self) -> str:
@@ -134,62 +145,67 @@ class Layer(ABC):
 
     @classmethod
     def locate(cls, session: Session, table: TableName) -> Self:
-        """A layer's names alone. They are qualified, since a trigger runs in other people's sessions."""
+        """Return a layer with names but no fields. They are qualified, since a trigger runs in others' sessions."""
         return cls(TableName(table.name, table.schema or session.default_schema()))
 
     @abstractmethod
     def describe(self, session: Session, table: TableName, columns: Sequence[Column]) -> tuple[list[Field], list[str]]:
-        """A table's fields, and the names in its primary key."""
+        """Return a table's fields, and the names in its primary key."""
 
     def obstacle(self, session: Session) -> str:
-        """Why triggers could not follow the table, and what to do about it."""
+        """Return why triggers could not follow the table and what to do about it, or "" if they can."""
         return ""
 
     def hides_rows(self, session: Session) -> bool:
-        """Whether row security applies to this login on the table. It does not apply on the audit table."""
+        """Return whether row security applies to this login on the table. It does not apply on the audit table."""
         return False
 
     @abstractmethod
     def found_triggers(self, session: Session) -> dict[tuple[str, str], bool] | None:
-        """Our triggers, wherever they are, and whether each is enabled. None if this user may not see them."""
+        """Return our triggers, each with its table, and whether each is enabled. None if this user may not see them."""
 
     @abstractmethod
     def definition(self, session: Session, name: str) -> str | None:
-        """The SQL of a view, "" for any other object, and None if the name is free."""
+        """Return the SQL of a view, "" for any other object, and None if the name is free."""
 
     @classmethod
     def read_clock(cls, session: Session) -> datetime:
         return datetime.fromisoformat(str(session.scalar(Verbatim(f"SELECT {cls.clock}"))))
 
     def read_state(self, session: Session) -> State | None:
+        """Return the state table's row, or None if it has none."""
         columns = f"created_at, key_digest, signature, purged_rows, purged_through, {self.clock}"
-        for created, key, signature, rows, through, now in session.fetch(
-            Verbatim(f"SELECT {columns} FROM {self.state}")
-        ):
-            if (version := re.match(r"(\d+):", signature or "")) and int(version[1]) > _VERSION:
-                raise ConfigError(f"The audit layer of {self.table} is that of a later release. Upgrade dwtools.")
-            return State(str(created), key, signature, rows, through, datetime.fromisoformat(str(now)))
-        return None
+        found = session.fetch(Verbatim(f"SELECT {columns} FROM {self.state}"))
+        if not found:
+            return None
+        created, key, signature, rows, through, now = found[0]
+        version = re.match(r"(\d+):", signature or "")
+        if version and int(version[1]) > _VERSION:
+            raise ConfigError(f"The audit layer of {self.table} is that of a later release. Upgrade dwtools.")
+        return State(str(created), key, signature, rows, through, datetime.fromisoformat(str(now)))
 
     # Comparisons
 
     def equal(self, field: Field, left: str, right: str) -> str:
-        """As the primary key compares, so that an index serves."""
+        """Return the test that two values are equal as the primary key compares them, so that an index serves."""
         return f"{left} = {right}"
 
     @abstractmethod
     def identical(self, field: Field, left: str, right: str) -> str:
-        """Whatever the collation, and with NULL equal to NULL."""
+        """Return the test that two values are the same whatever the collation, with NULL equal to NULL."""
 
     def matches(self, left: str, right: str, exactly: Iterable[Field] = ()) -> str:
-        """Two rows have one key, and are identical in some fields."""
-        tests = [(self.equal, field) for field in self.key] + [(self.identical, field) for field in exactly]
-        return " AND ".join(test(f, self.names([f], left), self.names([f], right)) for test, f in tests)
+        """Return the test that two rows have one key, and are identical in some fields."""
+        tests = [self.equal(f, self.names([f], left), self.names([f], right)) for f in self.key]
+        tests += [self.identical(f, self.names([f], left), self.names([f], right)) for f in exactly]
+        return " AND ".join(tests)
 
     def same_key(self, left: str, right: str) -> str:
+        """Return the test that two rows have one key, even in its letter case."""
         return self.matches(left, right, (field for field in self.key if field.is_text))
 
     def is_live(self, row: str) -> str:
+        """Return the test that a row's key is in the live table."""
         return f"EXISTS (SELECT 1 FROM {self.live} AS dw_live WHERE {self.same_key('dw_live', row)})"
 
     # Rows
@@ -201,32 +217,39 @@ class Layer(ABC):
         return f"{self._into(fields)}\n  SELECT {self.names(fields, row)}, {values}"
 
     def put(self, row: str, at: str) -> str:
-        """The start of a statement that adds a current row, to which FROM may be added."""
+        """Return the start of a statement that adds a current row. FROM may be added to it."""
         return self._adding(self.fields, row, f"{at}, {FOREVER}, 'Y', 'put'")
 
     def tombstone(self, row: str, at: str) -> str:
+        """Return the start of a statement that records a key's deletion."""
         return self._adding(self.key, row, f"{at}, {at}, 'N', 'delete'")
 
     def close(self, at: str) -> str:
+        """Return the start of a statement that ends versions. WHERE must be added to it."""
         return f"UPDATE {self.audit} SET {END} = {at}, {FLAG} = 'N'"
 
     def _outdated(self, row: str) -> str:
+        """Return the test for a current version that the live table no longer has."""
         twin = f"SELECT 1 FROM {self.live} AS dw_live WHERE {self.matches('dw_live', row, self.fields)}"
         return f"{row}.{FLAG} = 'Y' AND NOT EXISTS ({twin})"
 
     def _unrecorded(self) -> str:
+        """Return the test for a live row that has no current version."""
         twin = f"SELECT 1 FROM {self.audit} AS dw_past WHERE {self.same_key('dw_past', 'dw_live')}"
         return f"NOT EXISTS ({twin} AND dw_past.{FLAG} = 'Y')"
 
     def differs(self) -> str:
-        """A query of whether the current rows are other than the live ones."""
+        """Return a query for whether the current rows are other than the live ones."""
         return (
             f"SELECT CASE WHEN EXISTS (SELECT 1 FROM {self.audit} AS dw_past WHERE {self._outdated('dw_past')})"
             f" OR EXISTS (SELECT 1 FROM {self.live} AS dw_live WHERE {self._unrecorded()}) THEN 1 ELSE 0 END"
         )
 
     def catch_up(self, changes: Changes) -> list[str]:
-        """Make the current rows equal to the live ones, at one instant that is before none on record."""
+        """Return statements that make the current rows equal to the live ones.
+
+        They do it at one instant, which is not before any on record.
+        """
         at = f"(SELECT caught_up_at FROM {self.state})"
         copy = f"{self.put('dw_live', at)} FROM {self.live} AS dw_live"
         stamp = f"UPDATE {self.state} SET caught_up_at = {self.clock}"
@@ -285,6 +308,7 @@ class Layer(ABC):
         raise NotImplementedError
 
     def tables(self, changes: Changes, *more: str) -> list[str]:
+        """Return the statements that create the tables, or alter the audit table. `more` are parts of a new one."""
         if changes.is_new:
             parts = [*map(self.column, self.fields), *self.own_columns(), *more]
             return [*self.create_state(), self.create(self.audit, parts)]
@@ -296,7 +320,7 @@ class Layer(ABC):
         return [f"ALTER TABLE {self.audit} {alteration}" for alteration in alterations]
 
     def create_view(self, verb: str = "CREATE") -> str:
-        """Its alias, which every engine keeps in the definition, marks it as ours."""
+        """Return the statement that makes the view. Its alias, which every engine keeps, marks it as ours."""
         rows = f"FROM {self.audit} AS {self.stem} WHERE {self.stem}.{FLAG} = 'Y'"
         return f"{verb} VIEW {self.view} AS\n  SELECT {self.names(self.fields, self.stem)} {rows}"
 
@@ -307,14 +331,16 @@ class Layer(ABC):
         return [f"DROP TRIGGER IF EXISTS {self.own(role)}" for role in (*self.roles, "purge")]
 
     def count_purge(self) -> str:
-        """The body of a row trigger on the audit table."""
+        """Return the body of the row trigger that counts what is deleted from the audit table."""
         highest = f"CASE WHEN OLD.{SEQUENCE} > purged_through THEN OLD.{SEQUENCE} ELSE purged_through END"
         return f"UPDATE {self.state} SET purged_rows = purged_rows + 1, purged_through = {highest} WHERE id = 1"
 
     def seal(self) -> str:
+        """Return the statement that marks an installation as complete."""
         return f"UPDATE {self.state} SET signature = '{self.signature}', kept_rows = NULL"
 
     def unseal(self) -> str:
+        """Return the statement that marks the layer as not recording, and counts its rows so that a purge shows."""
         kept = f"kept_rows = (SELECT count(*) FROM {self.audit})"
         return f"UPDATE {self.state} SET {kept}, signature = NULL WHERE signature IS NOT NULL"
 
@@ -325,18 +351,19 @@ class Layer(ABC):
         return f"DROP TABLE IF EXISTS {self.state}"
 
     def patience(self, seconds: int) -> list[str]:
-        """Limit the wait for a lock, since the table's writers queue behind it."""
+        """Return statements that limit the wait for a lock, since the table's writers queue behind it."""
         return []
 
     def release(self) -> list[str]:
-        """Give up the locks of an installation that failed, where no rollback does."""
+        """Return statements that give up the locks of an installation that failed, where no rollback does."""
         return []
 
     @abstractmethod
-    def install(self, changes: Changes) -> list[str]: ...
+    def install(self, changes: Changes) -> list[str]:
+        """Return the statements that install the layer or bring it up to date, with no write missed in between."""
 
     def script(self, statements: Sequence[str]) -> str:
-        """Statements as the engine's own client runs them."""
+        """Return statements as a script for the engine's own client."""
         return "".join(f"{statement};\n\n" for statement in ("BEGIN", *statements)) + "COMMIT;\n"
 
 

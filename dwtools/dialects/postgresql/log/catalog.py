@@ -36,6 +36,8 @@ _PARTITIONS = """SELECT c.oid, relfilenode, CAST(relid AS text),
 
 
 class Field(NamedTuple):
+    """A column, as the catalog has it."""
+
     number: int
     type: int
     modifier: int
@@ -46,6 +48,8 @@ class Field(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
+    """A table whose log can be read."""
+
     oid: int
     name: str  # as SQL
     label: str
@@ -58,6 +62,7 @@ def ask(session: Session, sql: str, **values: Any) -> list[Any]:
 
 
 def examine(session: Session, table: TableName, key: Sequence[str]) -> Source:
+    """Return what the catalog says of a table. Raise `ConfigError` if its log would not show every change."""
     _check_server(session)
     label = f"{session.address.label}:{table}"
     found = ask(session, _TABLE, schema=table.schema or session.default_schema(), name=table.name)
@@ -66,27 +71,35 @@ def examine(session: Session, table: TableName, key: Sequence[str]) -> Source:
     ((oid, name, kind, persistence, identity, hides_rows, has_children, identifying),) = found
     fields = {row[0]: Field(*row[1:]) for row in ask(session, _FIELDS, oid=oid)}
     generated = [column for column, field in fields.items() if field.is_generated]
+    is_partitioned = kind == "p"
+    has_primary_identity = identity in "df" and bool(identifying)
     faults = {
         "is a view or a foreign table, which has no log of its own": kind not in "rp",
         "is unlogged": persistence != "p",
         "has tables that inherit from it, whose rows are not in its log": has_children and kind == "r",
         "has row security for this user, which its log would bypass": hides_rows,
         f"has generated columns, whose values are not in its log: {', '.join(generated)}": generated,
-        "is partitioned, and has no primary key for new partitions to be identified by": kind == "p"
-        and (identity not in "df" or not identifying),
+        "is partitioned, and has no primary key for new partitions to be identified by": (
+            is_partitioned and not has_primary_identity
+        ),
     }
-    if fault := next((fault for fault, holds in faults.items() if holds), None):
-        raise ConfigError(f"{label} {fault}. {_INSTEAD}")
-    _check_key(label, name, key, identifying, identity == "f" and kind == "r")
-    if kind == "r":
-        return Source(oid, name, label, fields, None)
+    for fault, holds in faults.items():
+        if holds:
+            raise ConfigError(f"{label} {fault}. {_INSTEAD}")
+    _check_key(label, name, key, identifying, logs_whole_rows=identity == "f" and not is_partitioned)
+    partitions = _partitions(session, oid, label) if is_partitioned else None
+    return Source(oid, name, label, fields, partitions)
+
+
+def _partitions(session: Session, oid: int, label: str) -> list[list[int]]:
+    """Return the id of each partition and of its file. Refuse one whose changes would not be logged by the key."""
     partitions = ask(session, _PARTITIONS, oid=oid)
     if unfit := [partition for _, _, partition, is_fit in partitions if not is_fit]:
         raise ConfigError(
             f"{label} has a partition, {unfit[0]}, that is unlogged, foreign or not identified by the primary key. "
             "Make it a logged table with REPLICA IDENTITY DEFAULT."
         )
-    return Source(oid, name, label, fields, [list(row[:2]) for row in partitions])
+    return [list(row[:2]) for row in partitions]
 
 
 def _check_server(session: Session) -> None:

@@ -9,16 +9,15 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from datetime import datetime
 from decimal import Decimal
-from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import sqlalchemy as sa
 
 from dwtools.core.types import Column
 from dwtools.dialects.logs.contract import UNSENT, GapError, LogPosition, RowChange
 from dwtools.dialects.postgresql.log import pgoutput
-from dwtools.dialects.postgresql.log.catalog import ask, examine
-from dwtools.dialects.postgresql.log.slots import PostgresSlots, spell
+from dwtools.dialects.postgresql.log.catalog import Source, ask, examine
+from dwtools.dialects.postgresql.log.slots import PostgresSlots, format_lsn
 from dwtools.dialects.postgresql.session import PostgresSession
 from dwtools.dialects.session import Session, TableName
 
@@ -27,6 +26,7 @@ _MONEY = 790
 _CHAR = 1042
 _FETCH_ROWS = 1000
 _XIDS = 2**32
+_Converters = list[tuple[int, Callable[[str], str]]]  # each with its column's place
 
 # Only what is flushed can be decoded. A file's name starts with the timeline, which is new after a restore.
 _END = "SELECT lsn - '0/0', left(pg_walfile_name(lsn), 8) FROM pg_current_wal_flush_lsn() AS lsn"
@@ -43,20 +43,33 @@ _PEEK = """SELECT data FROM pg_logical_slot_peek_binary_changes(
 
 
 class PostgresLog:
+    """One reader's view of one table's log. It meets `logs.contract.Log`."""
+
     def __init__(
-        self, session: Session, table: TableName, columns: Sequence[Column], key: Sequence[str], reader: str
+        self, session: PostgresSession, source: Source, names: list[str], key: Sequence[str], slot: str
     ) -> None:
-        assert isinstance(session, PostgresSession)
         self.session = session
+        self.source = source
+        self.names = names  # of the columns to read
         self.key = key
+        self.slot = slot
         self.slots = PostgresSlots(session)
-        self.source = examine(session, table, key)
-        self.names = [column.name for column in columns]
-        self.fields = {name: self.source.fields[name] for name in self.names if name in self.source.fields}
-        self.slot = self.slots.name_for(table.name, reader)
-        self._is_kept = False
+        self.fields = {name: source.fields[name] for name in names if name in source.fields}
+        self._is_kept = False  # the server keeps the log for this reader, which it does not in a dry run
+        self._cents: int | None = None  # the decimal places of money, once the server has been asked
+
+    @classmethod
+    def open(
+        cls, session: Session, table: TableName, columns: Sequence[Column], key: Sequence[str], reader: str
+    ) -> Self:
+        """Look a table up in the catalog, and refuse it if its log cannot be followed."""
+        assert isinstance(session, PostgresSession)
+        source = examine(session, table, key)
+        slot = PostgresSlots(session).name_for(table.name, reader)
+        return cls(session, source, [column.name for column in columns], key, slot)
 
     def _now(self) -> LogPosition:
+        """Return the position at the end of the log, with what must not change if reading is to go on from it."""
         ((lsn, timeline),) = ask(self.session, _END)
         return {
             "slot": self.slot,
@@ -84,7 +97,11 @@ class PostgresLog:
             yield position | {"snapshot": {"sees": seen, "until": int(until)}}, clock
 
     def _outlast_writers(self) -> None:
-        """A commit is logged before others can see it. One that was in between would be in neither read."""
+        """Wait for the transactions that are writing to the table.
+
+        A commit is logged before others can see it. One that was in between would be in neither the snapshot nor the
+        changes after it.
+        """
         oids = [self.source.oid, *(oid for oid, _ in self.source.partitions or ())]
         writers = set(ask(self.session, _WRITERS, oids=oids))
         self.session._patiently(
@@ -93,7 +110,10 @@ class PostgresLog:
         )
 
     def _await_flush(self) -> None:
-        """With synchronous_commit off, a snapshot sees commits that are not on disk, and so cannot be decoded yet."""
+        """Wait until what is committed is on disk, since only that can be decoded.
+
+        With synchronous_commit off, a snapshot sees commits that are not there yet.
+        """
         ((written, seconds),) = ask(self.session, _UNFLUSHED)
         deadline = time.monotonic() + float(seconds)
         while ask(self.session, _END)[0][0] < written and time.monotonic() < deadline:
@@ -105,6 +125,13 @@ class PostgresLog:
         if in_snapshot:
             self._await_flush()
         now = self._now()
+        self._refuse_gaps(position, now)
+        seen = {"sees": ask(self.session, _SEEN)[0][0], "until": now["lsn"]} if in_snapshot else None
+        _stop_at(now, now["lsn"], position.get("snapshot"))
+        return self._changes(position, now, seen), now
+
+    def _refuse_gaps(self, position: LogPosition, now: LogPosition) -> None:
+        """Raise `GapError` if rows may have changed since a position in a way that the log does not show."""
         confirmed = self.slots.confirmed(self.slot)
         if position["slot"] != self.slot or confirmed is None:
             raise GapError("its slot is gone or lost")
@@ -121,12 +148,9 @@ class PostgresLog:
             is_empty = name not in known and field.number not in numbers and not field.may_be_filled
             if not is_empty and known.get(name) != now["columns"][name]:
                 raise GapError(f"its column {name!r} was altered, or added with values")
-        seen = {"sees": ask(self.session, _SEEN)[0][0], "until": now["lsn"]} if in_snapshot else None
-        _stop_at(now, now["lsn"], position.get("snapshot"))
-        return self._changes(position, now, seen), now
 
     def _messages(self, end: int) -> Generator[bytes, None, None]:
-        peek = sa.text(_PEEK).bindparams(name=self.slot, lsn=spell(end))
+        peek = sa.text(_PEEK).bindparams(name=self.slot, lsn=format_lsn(end))
         with (
             self.session._using() as connection,
             connection.execute(peek, execution_options={"stream_results": True}) as result,
@@ -137,70 +161,93 @@ class PostgresLog:
     def _changes(
         self, start: LogPosition, after: LogPosition, seen: dict[str, Any] | None
     ) -> Generator[RowChange, None, None]:
-        """The changes up to `after`, which is moved back to the first transaction that is not `seen`, if any."""
-        end = after["lsn"]
-        was_seen = _seen_by(start.get("snapshot"))
-        respellings = self._respellings
-        is_seen = _seen_by(seen)
+        """Yield the changes up to `after`, which is moved back to the first transaction that is not `seen`, if any."""
+        is_wanted = _transaction_filter(start, after, seen)
+        converters = self._converters()
         attributes: list[pgoutput.Attribute] = []
         places: list[int | None] | None = None
         committed: datetime | None = None  # None in a transaction that is passed over
 
-        def arranged(values: list[Any] | None) -> list[Any] | None:
-            if values is None or places is None:
-                return None
-            row = [UNSENT if place is None else values[place] for place in places]
-            for i, respell in respellings:
-                if isinstance(row[i], str):
-                    row[i] = respell(row[i])
-            return row
-
-        with closing(self._messages(end)) as messages:
+        with closing(self._messages(after["lsn"])) as messages:
             for message in pgoutput.parse(messages):
                 if isinstance(message, pgoutput.Row):
                     if committed and message.oid == self.source.oid:
                         places = places or self._places(attributes, start)
-                        yield RowChange(committed, arranged(message.old), arranged(_completed(message)))
+                        old = _arranged(message.old, places, converters)
+                        new = _arranged(_completed(message), places, converters)
+                        yield RowChange(committed, old, new)
                 elif isinstance(message, pgoutput.Begin):
-                    is_news = start["lsn"] <= message.lsn < end and not was_seen(message)
-                    if is_news and seen and not is_seen(message):
-                        is_news = False
-                        if message.lsn < after["lsn"]:
-                            _stop_at(after, message.lsn, seen | {"earlier": start.get("snapshot")})
-                    committed = message.committed if is_news else None
+                    committed = message.committed if is_wanted(message) else None
                 elif isinstance(message, pgoutput.Relation):
                     if message.oid == self.source.oid:
                         attributes = message.attributes
                         places = None
-                elif committed and self.source.oid in message.oids:
+                elif committed and self.source.oid in message.oids:  # a TRUNCATE
                     yield RowChange(committed, None, None)
 
     def _places(self, attributes: Sequence[pgoutput.Attribute], start: LogPosition) -> list[int | None]:
-        """Where each of the table's columns is among those that it had when a row was logged."""
+        """Return where each of the table's columns is among those that it had when a row was logged."""
         if not set(self.key) <= {attribute.name for attribute in attributes if attribute.is_identity}:
             raise GapError("its replica identity was changed")
         for name, type, modifier, _ in attributes:
             field = self.source.fields.get(name)
-            if (type, modifier) != (field.type, field.modifier) if field else name not in start["columns"]:
+            is_retyped = field is not None and (type, modifier) != (field.type, field.modifier)
+            came_and_went = field is None and name not in start["columns"]
+            if is_retyped or came_and_went:
                 raise GapError(f"its column {name!r} was altered")
         places = {attribute.name: i for i, attribute in enumerate(attributes)}
         return [places.get(name) for name in self.names]
 
-    @cached_property
-    def _respellings(self) -> list[tuple[int, Callable[[str], str]]]:
-        """The columns whose text in the log is not that of a plain read."""
-        ((cents,),) = ask(self.session, "SELECT scale(CAST(CAST(1 AS money) AS numeric))")
-        ways: dict[int, Callable[[str], str]] = {
+    def _converters(self) -> _Converters:
+        """Return the columns whose text in the log is not that of a plain read, with how to convert it."""
+        if self._cents is None:
+            self._cents = ask(self.session, "SELECT scale(CAST(CAST(1 AS money) AS numeric))")[0][0]
+        cents = self._cents
+        by_type: dict[int, Callable[[str], str]] = {
             _CHAR: lambda text: text.rstrip(" "),
             _BYTEA: _as_hex,
             _MONEY: lambda text: _as_amount(text, cents),
         }
         bases = [self.fields[name].base if name in self.fields else 0 for name in self.names]
-        return [(i, ways[base]) for i, base in enumerate(bases) if base in ways]
+        return [(i, by_type[base]) for i, base in enumerate(bases) if base in by_type]
+
+
+def _transaction_filter(
+    start: LogPosition, after: LogPosition, seen: dict[str, Any] | None
+) -> Callable[[pgoutput.Begin], bool]:
+    """Return the test of whether to read a transaction.
+
+    One that the snapshot `seen` does not see is left for the next load, so the test moves `after` back to it.
+    """
+    end = after["lsn"]
+    was_read = _seen_by(start.get("snapshot"))
+    is_seen = _seen_by(seen)
+
+    def is_wanted(begin: pgoutput.Begin) -> bool:
+        if not start["lsn"] <= begin.lsn < end or was_read(begin):
+            return False
+        if not seen or is_seen(begin):
+            return True
+        if begin.lsn < after["lsn"]:
+            _stop_at(after, begin.lsn, seen | {"earlier": start.get("snapshot")})
+        return False
+
+    return is_wanted
+
+
+def _arranged(values: list[Any] | None, places: list[int | None], converters: _Converters) -> list[Any] | None:
+    """Return a logged row's values in the order of the table's columns, and as a plain read would give them."""
+    if values is None:
+        return None
+    row = [UNSENT if place is None else values[place] for place in places]
+    for i, convert in converters:
+        if isinstance(row[i], str):
+            row[i] = convert(row[i])
+    return row
 
 
 def _completed(row: pgoutput.Row) -> list[Any] | None:
-    """The new row, with unchanged values from the old. None of those is NULL, so there NULL means not logged."""
+    """Return the new row, with unchanged values from the old. None of those is NULL, so there NULL means not logged."""
     if row.old is None or row.new is None or UNSENT not in row.new:
         return row.new
     return [old if new is UNSENT and old is not None else new for old, new in zip(row.old, row.new, strict=True)]
@@ -215,6 +262,7 @@ def _stop_at(position: LogPosition, lsn: int, snapshot: dict[str, Any] | None) -
 
 
 def _reaching_past(lsn: int, snapshot: dict[str, Any] | None) -> dict[str, Any] | None:
+    """Return a chain of snapshots without those that saw nothing after `lsn`."""
     if snapshot is None:
         return None
     earlier = _reaching_past(lsn, snapshot.get("earlier"))
@@ -222,7 +270,7 @@ def _reaching_past(lsn: int, snapshot: dict[str, Any] | None) -> dict[str, Any] 
 
 
 def _seen_by(snapshot: dict[str, Any] | None) -> Callable[[pgoutput.Begin], bool]:
-    """Whether a transaction's work was in the rows that a snapshot, or an earlier one, read."""
+    """Return the test of whether a transaction's work was in the rows that a snapshot, or an earlier one, read."""
     if snapshot is None:
         return lambda _: False
     _, next_xid, listed = snapshot["sees"].split(":")
@@ -237,11 +285,11 @@ def _seen_by(snapshot: dict[str, Any] | None) -> Callable[[pgoutput.Begin], bool
 
 
 def _as_hex(text: str) -> str:
-    """With bytea_output=escape, the server doubles a backslash and writes other odd bytes in octal."""
+    """Return a bytea in hex. With bytea_output=escape, the server doubles a backslash and writes odd bytes in octal."""
     return text if text.startswith("\\x") else "\\x" + text.encode().decode("unicode_escape").encode("latin-1").hex()
 
 
 def _as_amount(text: str, cents: int) -> str:
-    """Money is written with the symbol, marks and sign of lc_monetary, but always with all its decimal places."""
+    """Return money as a plain number. It has the symbol, marks and sign of lc_monetary, and all its decimal places."""
     sign = "-" if re.search(r"[-(−]", text) else ""
     return format(Decimal(f"{sign}{re.sub('[^0-9]', '', text)}E-{cents}"), "f")

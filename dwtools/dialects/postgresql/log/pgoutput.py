@@ -15,7 +15,7 @@ _INT32 = struct.Struct("!I").unpack_from
 
 
 class Begin(NamedTuple):
-    """Transactions come whole, and in the order of their commits."""
+    """The start of a transaction. Transactions come whole, and in the order of their commits."""
 
     lsn: int  # where its commit record starts
     committed: datetime
@@ -37,6 +37,8 @@ class Relation(NamedTuple):
 
 
 class Row(NamedTuple):
+    """An insert, an update or a delete."""
+
     oid: int
     old: list[Any] | None  # NULL outside the replica identity
     new: list[Any] | None
@@ -47,12 +49,17 @@ class Truncate(NamedTuple):
 
 
 def parse(messages: Iterable[bytes]) -> Iterator[Begin | Relation | Row | Truncate]:
-    """Text is in the client's encoding. Commits, origins and types say nothing that is needed, and are left out."""
+    """Parse messages, whose text is in the client's encoding.
+
+    Commits, origins and types are not needed, and left out.
+    """
     for data in messages:
         kind = data[0]
         if kind in (_INSERT, _UPDATE, _DELETE):
+            # After the table's id come the old row, the new one or both, each after a byte that says which it is.
             old, at = (None, 5) if data[5] == _NEW else _values(data, 6)
-            yield Row(_INT32(data, 1)[0], old, None if kind == _DELETE else _values(data, at + 1)[0])
+            new = None if kind == _DELETE else _values(data, at + 1)[0]
+            yield Row(_INT32(data, 1)[0], old, new)
         elif kind == _BEGIN:
             lsn, microseconds, xid = struct.unpack_from("!QqI", data, 1)
             yield Begin(lsn, _EPOCH + timedelta(microseconds=microseconds), xid)
@@ -63,6 +70,7 @@ def parse(messages: Iterable[bytes]) -> Iterator[Begin | Relation | Row | Trunca
 
 
 def _values(data: bytes, at: int) -> tuple[list[Any], int]:
+    """Return the values of the row that starts at a place in a message, and the place after it."""
     (count,) = _INT16(data, at)
     at = at + 2
     values: list[Any] = []

@@ -35,7 +35,8 @@ _ROOM = """SELECT count(*), CAST(current_setting('max_replication_slots') AS int
     WHERE right(slot_name, :digits) <> right(:name, :digits)"""
 
 
-def spell(lsn: int) -> str:
+def format_lsn(lsn: int) -> str:
+    """Return a position in the log as a pg_lsn is written."""
     return f"{lsn >> 32:X}/{lsn & 0xFFFFFFFF:X}"
 
 
@@ -45,7 +46,7 @@ class PostgresSlots:
         self.label = session.address.label
 
     def name_for(self, table: str, reader: str) -> str:
-        """A server's databases share one list of slots, so the name depends on the database too."""
+        """Return the name of a reader's slot. It depends on the database too, since a server has one list of slots."""
         ((database,),) = ask(self.session, "SELECT current_database()")
         digest = hashlib.sha256(f"{database}\0{reader}".encode()).hexdigest()[:_HASH_DIGITS]
         return f"dw_{re.sub('[^a-z0-9]+', '_', table.lower())[:40]}_{digest}"
@@ -57,20 +58,20 @@ class PostgresSlots:
         ]
 
     def confirmed(self, name: str) -> int | None:
-        """Where a slot's changes start, or None if it is gone or lost."""
+        """Return where a slot's changes start, or None if it is gone or lost."""
         sql = f"""SELECT confirmed_flush_lsn - '0/0' FROM pg_replication_slots
             WHERE {_HERE} AND slot_name = :name AND confirmed_flush_lsn IS NOT NULL AND NOT {_IS_LOST}"""
         return next((int(lsn) for (lsn,) in ask(self.session, sql, name=name)), None)
 
     def publication(self, name: str, source: Source) -> str | None:
-        """A mark that changes when the publication does, or None unless it publishes every change to the table."""
+        """Return a mark that changes when the publication does. It is None unless all the table's changes are in it."""
         return next((mark for (mark,) in ask(self.session, _PUBLICATION, name=name, oid=source.oid)), None)
 
     def advance(self, position: LogPosition) -> None:
         confirmed = self.confirmed(position["slot"])
         if confirmed is not None and confirmed < position["lsn"]:
             sql = "SELECT 1 FROM pg_replication_slot_advance(:name, CAST(:lsn AS pg_lsn))"
-            ask(self.session, sql, name=position["slot"], lsn=spell(position["lsn"]))
+            ask(self.session, sql, name=position["slot"], lsn=format_lsn(position["lsn"]))
 
     def check(self, name: str, source: Source) -> None:
         """Refuse what `create` could not finish."""
@@ -87,7 +88,7 @@ class PostgresSlots:
             )
 
     def create(self, name: str, source: Source) -> None:
-        """The publication comes first, since each change is decoded with the catalog as it was then."""
+        """Make a publication and then a slot. The order matters: each change is decoded with the catalog as it was."""
         for slot in self.all():
             if slot.name == name:
                 self._drop_slot(name)
@@ -98,17 +99,18 @@ class PostgresSlots:
         is_published = self.publication(name, source)
         if not is_published:
             self._drop_publication(name)
-            self._promptly(_publishing(name, source), f"publish {source.label}")
+            self._run_waiting(_publishing(name, source), f"publish {source.label}")
         try:
             sql = f"SELECT 1 FROM pg_create_logical_replication_slot('{name}', 'pgoutput')"
-            self._promptly(sql, f"make a slot for {source.label}")
+            self._run_waiting(sql, f"make a slot for {source.label}")
         except BaseException:
             if not is_published:
                 with suppress(EngineError):
                     self._drop_publication(name)
             raise
 
-    def _promptly(self, sql: str, purpose: str) -> None:
+    def _run_waiting(self, sql: str, purpose: str) -> None:
+        """Run a statement that waits for open transactions, and say so if the wait runs out."""
         try:
             self.session.execute(Verbatim(sql))
         except LockTimeoutError:
