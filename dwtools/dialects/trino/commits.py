@@ -35,6 +35,8 @@ _WAY_OUT = f"To give it up, drop the table {INTENT}, and reconcile every table o
 
 @dataclass(frozen=True)
 class Step:
+    """One statement of a commit, as `dw_intent` stores it."""
+
     sql: Annotated[str, Key("sql")]
     name: Annotated[str | None, Key("name")] = None  # of the table that it writes. A step without one can be repeated.
     schema: Annotated[str | None, Key("schema")] = None
@@ -82,7 +84,7 @@ class Commits:
             yield
 
     def commit(self, steps: Sequence[Step]) -> None:
-        """The first step decides: once it has committed, the others will."""
+        """Commit the steps, all or none. The first decides: once it has committed, the others will."""
         if len(steps) == 1 and (steps[0].is_new or not steps[0].name):  # it adds no snapshot to a table of an intent
             self.send(steps[0].sql)
             return
@@ -112,7 +114,7 @@ class Commits:
                     raise
 
     def _check(self, later: Sequence[Step]) -> None:
-        """A step that can never succeed would hold up every load, once the first had committed."""
+        """Refuse a step that can never succeed. Once the first had committed, it would hold up every load."""
         for step in (step for step in later if step.outcome):
             if step.sql.startswith("MERGE") and len(step.types) > _WIDEST:
                 raise EngineError(
@@ -122,7 +124,10 @@ class Commits:
             self._session.run(f"EXPLAIN (TYPE VALIDATE) {step.sql}")
 
     def send(self, sql: str) -> None:
-        """It is never cancelled: Trino would call it failed at once, while its commit might still land."""
+        """Run a statement, and never cancel it.
+
+        Trino would call it failed at once, while its commit might still land.
+        """
         with self._session.cursor(f"{self._tag} {sql}", cancels=False) as cursor:
             cursor.fetchall()
 
@@ -138,7 +143,10 @@ class Commits:
         return [replace(step, snapshot=found.get(i)) for i, step in enumerate(steps)]
 
     def _abandoned(self) -> str | None:
-        """The steps of an intent whose writer has gone, once no statement is running. Locks bind only one machine."""
+        """Wait until no statement is running, and return the steps of an intent whose writer has gone, if there is one.
+
+        Locks bind only one machine, so another machine's writer is taken for dead after a time without a statement.
+        """
         session = self._session
         heard = time.monotonic()
         found: list[Any] = []
@@ -157,7 +165,7 @@ class Commits:
         return str(found[0][2]) if found else None
 
     def _settle(self, own: str | None = None) -> bool:
-        """Whether it found the intent `own`, and finished it."""
+        """Finish or discard an abandoned intent. Return whether it was the intent `own`, and was finished."""
         session = self._session
         record = self._abandoned()
         is_begun = False
@@ -165,7 +173,8 @@ class Commits:
             steps = [from_json(Step, step) for step in json.loads(record)]
             steps = [s for s in steps if not s.name or s.is_new or s.name in session.listed(s.schema)]  # else dropped
             left = [step for step in steps if not self._has_committed(step)]
-            if is_begun := len(left) < len(steps):
+            is_begun = len(left) < len(steps)
+            if is_begun:
                 self._finish(left)
             self.send(f"DROP TABLE {self._intent}")
         self.is_in_doubt = False
@@ -182,7 +191,7 @@ class Commits:
             raise EngineError(f"{what}. {error}. Mend that. {_WAY_OUT}") from None
 
     def _has_committed(self, step: Step) -> bool:
-        """Whether the table has gained a snapshot of the step's size and effect. Compaction's are called `replace`."""
+        """Return whether the table has gained a snapshot of the step's size and effect. Compaction's are `replace`."""
         if not step.name or (step.is_new and step.name not in self._session.listed(step.schema)):
             return False
         added = "CAST(coalesce(element_at(summary, 'added-records'), '0') AS bigint)"
@@ -204,7 +213,7 @@ class Commits:
         return False
 
     def _leads_to(self, step: Step, before: int | None, after: Any) -> bool:
-        """Whether the step makes one snapshot of the other."""
+        """Return whether the step turns one snapshot's rows into the other's."""
         table = self._session.qualified(TableName(step.name or "", step.schema))
 
         def rows(snapshot: int) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from dwtools.core import types
 from dwtools.dialects.trino.casts import cast, mixed
-from dwtools.dialects.trino.terms import MAP, TEXTS, Nested, Term, let, spelled
+from dwtools.dialects.trino.terms import MAP, TEXTS, Nested, Term, let, type_sql
 from dwtools.dialects.trino.types import literal
 from dwtools.dialects.workspace import NotPortableError
 
@@ -22,7 +22,7 @@ def array(items: Sequence[object]) -> str:
 
 
 def _quoted(text: object) -> str:
-    """Trino would also escape the characters beyond U+FFFF."""
+    """Return SQL for text as a JSON string. Trino's own would also escape the characters beyond U+FFFF."""
     escaped = """regexp_extract(json_format(CAST(odd[1] AS json)), '"(.*)"', 1)"""
     return rf"""('"' || regexp_replace({text}, '(["\\\x00-\x1f])', odd -> {escaped}) || '"')"""
 
@@ -39,7 +39,7 @@ def _to_json(term: Term) -> Term:
 
         return Term(f"('{{' || array_join({let(term, members)}, ',') || '}}')", types.TEXT)
     if term.type not in (types.TEXT, types.INTEGER, types.BOOLEAN, types.UNKNOWN):
-        raise NotPortableError(f"it spells {spelled(term.type)} differently in JSON")
+        raise NotPortableError(f"it spells {type_sql(term.type)} differently in JSON")
     return Term(_quoted(term), types.TEXT) if term.type == types.TEXT else cast(term, types.TEXT)
 
 
@@ -58,11 +58,11 @@ def _json_object(*terms: Term) -> Term:
 def _json_transform(text: Term, shape: Term) -> Term:
     if not (type := {'"MAP(VARCHAR, VARCHAR)"': MAP, '["VARCHAR"]': TEXTS}.get(shape.constant)):
         raise NotPortableError("it reads JSON only as a map or a list of texts")
-    return Term(f"CAST(json_parse({cast(text, types.TEXT)}) AS {spelled(type)})", type)
+    return Term(f"CAST(json_parse({cast(text, types.TEXT)}) AS {type_sql(type)})", type)
 
 
 def _json_merge_patch(flat: Term, patch: Term) -> Term:
-    """Of an object of scalars, and a constant one of texts, whose members go last."""
+    """Merge an object of scalars with a constant one of texts, whose members go last."""
     given = {
         json.dumps(n, ensure_ascii=False) + ":": json.dumps(v, ensure_ascii=False)
         for n, v in json.loads(patch.constant).items()
@@ -78,12 +78,12 @@ def _list_value(*terms: Term) -> Term:
     if items[0].type == types.UNKNOWN:
         items = [cast(item, types.TEXT) for item in items]
     type = Nested("list", (items[0].type,))
-    return Term(array(items) if terms else f"CAST(ARRAY[] AS {spelled(type)})", type)
+    return Term(array(items) if terms else f"CAST(ARRAY[] AS {type_sql(type)})", type)
 
 
 def item_of(items: Term) -> types.Type | Nested:
     if not isinstance(items.type, Nested) or items.type.kind != "list":
-        raise NotPortableError(f"{spelled(items.type)} is no list")
+        raise NotPortableError(f"{type_sql(items.type)} is no list")
     return items.type.parts[0]
 
 
@@ -112,6 +112,6 @@ DOCUMENTS: dict[str, Callable[..., Term]] = {
     "list_extract": lambda items, place: Term(f"element_at({items}, nullif({place}, 0))", item_of(items)),
     "len": lambda items: Term(f"cardinality({cast(items, TEXTS)})", types.INTEGER),
     "flatten": lambda lists: Term(f"flatten({lists})", item_of(lists)),
-    "map_from_entries": lambda entries: Term(f"CAST(map_from_entries({entries}) AS {spelled(MAP)})", MAP),
+    "map_from_entries": lambda entries: Term(f"CAST(map_from_entries({entries}) AS {type_sql(MAP)})", MAP),
     "map_values": lambda map: Term(let(map, lambda m: f"transform(array_sort(map_keys({m})), k -> {m}[k])"), TEXTS),
 }

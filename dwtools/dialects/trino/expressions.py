@@ -26,7 +26,7 @@ from dwtools.dialects.workspace import NotPortableError
 
 
 def _written(text: str) -> Term | None:
-    """One of the few pieces of SQL that the algorithms spell themselves."""
+    """Return the term for one of the few pieces of SQL that dwtools writes as text, or None for any other."""
     if text.startswith("lambda "):
         return Term("", types.UNKNOWN, text)
     if text == "NULL":
@@ -41,19 +41,19 @@ def _written(text: str) -> Term | None:
 
 
 class Expressions(ABC):
-    """Those of one SELECT."""
+    """The compiler of one SELECT's expressions."""
 
     own: set[Any]  # the tables of its FROM
     columns: Mapping[Any, Term]
     is_aggregate = False
-    _floats: list[str] | None = None  # the texts of floats within the CASE that is being spelled
+    _floats: list[str] | None = None  # the texts of floats within the CASE that is being compiled
 
     @abstractmethod
     def exists(self, select: Any) -> Term: ...
 
     @abstractmethod
     def subquery(self, select: Any, each: Callable[[Term], Term] = lambda term: term) -> Term:
-        """A query of one column, to which `each` is applied."""
+        """Compile a query of one column, to which `each` is applied."""
 
     @abstractmethod
     def unnest(self, items: Term) -> Term: ...
@@ -95,7 +95,7 @@ class Expressions(ABC):
         raise NotPortableError(f"it has no exact form of a {type(element).__name__}")
 
     def ordering(self, element: Any, spell: Callable[[Term], str] = str) -> str:
-        """Both engines put NULL last, and NaN after every other number."""
+        """Compile one part of an ORDER BY. Both engines put NULL last, and NaN after every other number."""
         words: dict[Any, str] = {operators.asc_op: "ASC", operators.desc_op: "DESC"}
         words |= {operators.nulls_first_op: "NULLS FIRST", operators.nulls_last_op: "NULLS LAST"}
         if isinstance(element, elements._label_reference):
@@ -116,17 +116,23 @@ class Expressions(ABC):
         to = element.type
         if not isinstance(to, Declared | sa.Integer | sa.Text):
             raise NotPortableError(f"it has no exact cast to {to}")
-        spelling = to.spelling if isinstance(to, Declared) else "BIGINT" if isinstance(to, sa.Integer) else "VARCHAR"
-        if spelling == "BIGNUM":
+        if isinstance(to, Declared):
+            type_name = to.spelling
+        elif isinstance(to, sa.Integer):
+            type_name = "BIGINT"
+        else:
+            type_name = "VARCHAR"
+        if type_name == "BIGNUM":
             return Term(every_digit(cast(term, FLOAT).sql), TEXT)
-        found = cast(term, column_of("", spelling).type, isinstance(element, sa.TryCast))
+        found = cast(term, column_of("", type_name).type, isinstance(element, sa.TryCast))
         if self._floats is not None and term.type.kind is Kind.FLOAT and found.type == TEXT:
             self._floats.append(found.sql)
         return Term(found.sql, found.type)
 
     def _whole_case(self, element: sa.Case[Any]) -> Term:
-        """A float's text takes Trino long to plan, so one that is used again and again is named."""
-        self._floats = floats = list[str]()
+        """Compile an outermost CASE. A float's text takes Trino long to plan, so one that is used again is named."""
+        floats: list[str] = []
+        self._floats = floats
         term = self._case(element)
         self._floats = None
         nested = (sa.Over, sa.ScalarSelect, sa.FunctionFilter)  # which a lambda cannot hold
@@ -184,6 +190,7 @@ class Expressions(ABC):
         raise NotPortableError(f"it has no exact form of {sign}")
 
     def _among(self, left: Term, among: Any) -> Term:
+        """Compile an IN, of a subquery or of a list."""
         while isinstance(among, sa.Grouping):
             among = among.element
         if isinstance(among, sa.ScalarSelect):
@@ -195,8 +202,12 @@ class Expressions(ABC):
 
             listed = self.subquery(among.element, each)
             return Term(f"({sides[0]} IN {listed})", BOOLEAN)
-        is_bound = isinstance(among, sa.BindParameter)
-        value, *items = mixed([left, *(map(constant, among.value) if is_bound else map(self.term, among.clauses))])
+        if isinstance(among, sa.BindParameter):
+            bound: Any = among.value
+            given = [constant(item) for item in bound]
+        else:
+            given = [self.term(item) for item in among.clauses]
+        value, *items = mixed([left, *given])
         if not items:
             return constant(False)
         return Term(f"({hashable(value)} IN ({', '.join(str(hashable(item)) for item in items)}))", BOOLEAN)
@@ -216,17 +227,21 @@ class Expressions(ABC):
             given = []
         while given and isinstance(given[0], sa.Grouping):
             given[0] = given[0].element
-        if is_distinct := bool(given) and getattr(given[0], "operator", None) is operators.distinct_op:
+        is_distinct = bool(given) and getattr(given[0], "operator", None) is operators.distinct_op
+        if is_distinct:
             given[0] = given[0].element
         arguments = [self.term(argument) for argument in given]
         if name in AGGREGATES:
-            self.is_aggregate |= not over
+            if not over:
+                self.is_aggregate = True
             return aggregate(name, arguments, is_distinct, where, over)
         return self.unnest(*arguments) if name == "unnest" else call(name, arguments)
 
     def _window(self, element: Any) -> str:
         if any(getattr(element, frame, None) is not None for frame in ("rows", "range_", "groups")):
             raise NotPortableError("it has no exact form of a window's frame")
-        parts, order = (() if each is None else each.clauses for each in (element.partition_by, element.order_by))
+        parts = () if element.partition_by is None else element.partition_by.clauses
+        order = () if element.order_by is None else element.order_by.clauses
         partition = f"PARTITION BY {', '.join(str(self.term(part)) for part in parts)}" if parts else ""
-        return f" OVER ({partition}{' ORDER BY ' * bool(order)}{', '.join(map(self.ordering, order))})"
+        ordering = f" ORDER BY {', '.join(map(self.ordering, order))}" if order else ""
+        return f" OVER ({partition}{ordering})"

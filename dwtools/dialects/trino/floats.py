@@ -2,11 +2,11 @@
 
 from dwtools.core import types
 from dwtools.core.types import Type
-from dwtools.dialects.trino.terms import let, spelled
+from dwtools.dialects.trino.terms import let, type_sql
 
 
 def float_text(value: str, type: Type) -> str:
-    """The fewest digits that give the float back."""
+    """Return SQL for the fewest digits that give a float back."""
 
     def spell(x: str) -> str:
         finite = let(_shortest(f"abs({x})", type), _laid_out)
@@ -17,7 +17,7 @@ def float_text(value: str, type: Type) -> str:
 
 
 def _rounded(x: str, places: str) -> str:
-    """As in 1.50e+03. Java rounds a big whole double twice, so that goes as a decimal."""
+    """Return SQL for text such as 1.50e+03. Java rounds a big whole double twice, so that goes as a decimal."""
     form = f"'%.' || CAST({places} AS varchar) || 'e'"
     whole = f"CAST(CAST({x} AS bigint) AS decimal(19, 0))"
     return (
@@ -26,10 +26,11 @@ def _rounded(x: str, places: str) -> str:
 
 
 def _shortest(x: str, type: Type) -> str:
+    """Return SQL that tries ever more digits, with an exponent, until they give the float back."""
     least_normal, sure = ("2.3e-308", 14) if type == types.FLOAT else ("1.2e-38", 5)
 
     def fits(text: str) -> str:
-        return f"CAST({text} AS {spelled(type)}) = {x}"
+        return f"CAST({text} AS {type_sql(type)}) = {x}"
 
     def fitting(text: str) -> str:
         # Above a power of two the floats are further apart, so digits that are not the nearest may do.
@@ -51,6 +52,7 @@ def _shortest(x: str, type: Type) -> str:
 
 
 def _laid_out(text: str) -> str:
+    """Return SQL that drops the exponent from such digits, where DuckDB would."""
     mantissa = f"rtrim(rtrim(split_part({text}, 'e', 1), '0'), '.')"
     exponent = f"split_part({text}, 'e', 2)"
     digits = f"replace({mantissa}, '.')"
@@ -63,7 +65,10 @@ def _laid_out(text: str) -> str:
 
 
 def every_digit(value: str) -> str:
-    """The text of a whole double. A big one is its mantissa, doubled again and again in parts of 18 digits."""
+    """Return SQL for a whole double's text.
+
+    A big one is its mantissa, doubled again and again in parts of 18 digits.
+    """
 
     def spell(x: str) -> str:
         bits = f"from_big_endian_64(to_ieee754_64(abs({x})))"

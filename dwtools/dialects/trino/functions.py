@@ -1,21 +1,22 @@
 """The embedded workspace's functions that Trino can work out with the same meaning. Any other is refused."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from dwtools.core import types
 from dwtools.core.types import BINARY, BOOLEAN, DATE, FLOAT, INTEGER, NUMBERS, TEXT, TIMESTAMP, Kind
 from dwtools.dialects.trino.casts import GIVE_UP, cast, mixed
 from dwtools.dialects.trino.documents import DOCUMENTS, array
 from dwtools.dialects.trino.patterns import translated
-from dwtools.dialects.trino.terms import HUGE, MAP, TEXTS, Nested, Sort, Term, let, spelled
+from dwtools.dialects.trino.terms import HUGE, MAP, TEXTS, Nested, Term, TermType, let, type_sql
 from dwtools.dialects.trino.types import literal
 from dwtools.dialects.workspace import NotPortableError
 
 _SPACES = "'" + "".join(map(chr, (0x20, 0xA0, 0x1680, *range(0x2000, 0x200B), 0x202F, 0x205F, 0x3000))) + "'"
 # By name and number of arguments: their types, the SQL, and its type.
-_TEMPLATES: dict[tuple[str, int], tuple[Sequence[Sort], str, Sort]] = {
+_TEMPLATES: dict[tuple[str, int], tuple[Sequence[TermType], str, TermType]] = {
     (name, len(given)): (given, sql, result)
-    for name, given, sql, result in list[tuple[str, Sequence[Sort], str, Sort]](
+    for name, given, sql, result in list[tuple[str, Sequence[TermType], str, TermType]](
         [
             ("length", [TEXT], "length({0})", INTEGER),
             ("char_length", [TEXT], "length({0})", INTEGER),
@@ -66,13 +67,13 @@ def call(name: str, arguments: Sequence[Term]) -> Term:
     raise NotPortableError(f"it has no exact form of {name}()")
 
 
-def _suits(given: Sort, wanted: Sort) -> bool:
+def _suits(given: TermType, wanted: TermType) -> bool:
     return given in (wanted, types.UNKNOWN) or (given, wanted) == (types.REAL, FLOAT)
 
 
 def number(term: Term) -> Term:
     if term.type.kind not in NUMBERS:
-        raise NotPortableError(f"{spelled(term.type)} is no number")
+        raise NotPortableError(f"{type_sql(term.type)} is no number")
     return term
 
 
@@ -93,12 +94,12 @@ def _nullif(*terms: Term) -> Term:
 
 
 def _concat_ws(separator: Term, *terms: Term) -> Term:
-    """NULL parts are left out."""
+    """Join texts, leaving out those that are NULL."""
     return Term(f"array_join({array([cast(term, TEXT) for term in terms])}, {separator})", TEXT)
 
 
 def _extreme(function: str, terms: Sequence[Term]) -> Term:
-    """NULL is passed over."""
+    """Return the least or the greatest of some integers, passing over NULL."""
     values = mixed(terms)
     if values[0].type != INTEGER:
         raise NotPortableError("it takes the least and greatest only of integers")
@@ -112,7 +113,7 @@ def _pattern(term: Term, whole: bool = False) -> str:
 
 
 def _regexp_replace(text: Term, pattern: Term, new: Term, flags: Term | None = None) -> Term:
-    """Trino replaces every match, so the first alone is replaced only where there can be no other."""
+    """Replace matches. Trino replaces every one, so the first alone is replaced only where there can be no other."""
     is_all = flags.constant == "g" if flags else pattern.constant.startswith("^") and "|" not in pattern.constant
     if not is_all or not isinstance(new.constant, str):
         raise NotPortableError("it cannot replace just the first match of a regular expression")
@@ -131,7 +132,7 @@ def _split_part(text: Term, separator: Term, place: Term) -> Term:
 
 
 def _epoch_us(term: Term) -> Term:
-    """Trino's own differences stop at milliseconds."""
+    """Return the microseconds since 1970, or since midnight. Trino's own differences stop at milliseconds."""
     is_time = term.type == types.TIME
     start = "TIME '00:00:00'" if is_time else "TIMESTAMP '1970-01-01 00:00:00'"
 
@@ -168,34 +169,67 @@ AGGREGATES = {
 }
 
 
+@dataclass(frozen=True)
+class _Modifiers:
+    """What goes with an aggregate's call."""
+
+    distinct: bool
+    where: Term | None
+    over: str
+
+    def call(self, function: str, value: object) -> str:
+        """Return a call. A window takes no FILTER, so the values of the rows that fail `where` are made NULL."""
+        distinct = "DISTINCT " if self.distinct else ""
+        argument = f"IF({self.where}, {value})" if self.where else value
+        return f"{function}({distinct}{argument}){self.over}"
+
+
 def aggregate(name: str, arguments: Sequence[Term], distinct: bool, where: Term | None, over: str) -> Term:
-    """A window takes no FILTER, so the values of the rows that fail `where` are made NULL."""
+    """Return a call of an aggregate or window function."""
+    modifiers = _Modifiers(distinct, where, over)
     value = arguments[0] if arguments else Term("1", INTEGER)
     kind = value.type.kind
-
-    def of(function: str, sql: object) -> str:
-        return f"{function}({'DISTINCT ' * distinct}{f'IF({where}, {sql})' if where else sql}){over}"
-
     if name == "row_number":
         return Term(f"row_number(){over}", INTEGER)
     if name == "count":
-        return Term(of("count", cast(value, INTEGER) if kind is Kind.UNKNOWN else value), INTEGER)
+        return Term(modifiers.call("count", cast(value, INTEGER) if kind is Kind.UNKNOWN else value), INTEGER)
     if kind is Kind.UNKNOWN:
-        return Term(of("min", "CAST(NULL AS boolean)"), types.UNKNOWN)
+        return Term(modifiers.call("min", "CAST(NULL AS boolean)"), types.UNKNOWN)
     if name in ("min", "max", "bool_and", "bool_or", "lag", "lead") and len(arguments) == 1:
-        if name == "max" and kind is Kind.FLOAT:  # NaN is the greatest
-            nan = cast(Term("nan()", FLOAT), value.type)
-            return Term(f"IF({of('bool_or', f'is_nan({value})')}, {nan}, {of(name, value)})", value.type)
-        return Term(of(name, value), value.type)
+        return _one_of_the_values(name, value, modifiers)
     if name.startswith("arg_") and arguments[1].type.kind is not Kind.FLOAT:
-        tests = [str(where or "TRUE"), *[f"{value} IS NOT NULL"] * (name != "arg_max_null")]
-        return Term(f"{name[4:7]}_by({value}, IF({' AND '.join(tests)}, {arguments[1]})){over}", value.type)
+        return _value_at_extreme(name, value, arguments[1], modifiers)
     if name == "list" and not over and not distinct:
         return Term(f"array_agg({value}) FILTER (WHERE {where or 'TRUE'})", Nested("list", (value.type,)))
+    return _statistic(name, value, modifiers)
+
+
+def _one_of_the_values(name: str, value: Term, modifiers: _Modifiers) -> Term:
+    sql = modifiers.call(name, value)
+    if name == "max" and value.type.kind is Kind.FLOAT:  # NaN is the greatest
+        has_nan = modifiers.call("bool_or", f"is_nan({value})")
+        sql = f"IF({has_nan}, {cast(Term('nan()', FLOAT), value.type)}, {sql})"
+    return Term(sql, value.type)
+
+
+def _value_at_extreme(name: str, value: Term, order: Term, modifiers: _Modifiers) -> Term:
+    """Return arg_min, arg_max or arg_max_null. Only the last may give a NULL value."""
+    function = "min_by" if name == "arg_min" else "max_by"
+    test = str(modifiers.where or "TRUE")
+    if name != "arg_max_null":
+        test += f" AND {value} IS NOT NULL"
+    return Term(f"{function}({value}, IF({test}, {order})){modifiers.over}", value.type)
+
+
+def _statistic(name: str, value: Term, modifiers: _Modifiers) -> Term:
+    """Return a sum, a mean or a deviation. Exact numbers are summed in 38 digits, as DuckDB sums them."""
+    kind = value.type.kind
     if kind is Kind.FLOAT and name in ("sum", "fsum", "avg", "favg", "stddev_samp"):
-        return Term(of(name.removeprefix("f"), cast(value, FLOAT)), FLOAT)
+        return Term(modifiers.call(name.removeprefix("f"), cast(value, FLOAT)), FLOAT)
     if isinstance(value.type, types.Type) and kind in (Kind.INTEGER, Kind.DECIMAL) and name in ("sum", "avg"):
         wide = HUGE if kind is Kind.INTEGER else types.decimal(types.MAX_DIGITS, value.type.scale)
-        total = Term(of("sum", cast(value, wide)), wide)
-        return total if name == "sum" else Term(f"({cast(total, FLOAT)} / {of('count', value)})", FLOAT)
-    raise NotPortableError(f"it has no exact form of {name}() for {spelled(value.type)}")
+        total = Term(modifiers.call("sum", cast(value, wide)), wide)
+        if name == "sum":
+            return total
+        return Term(f"({cast(total, FLOAT)} / {modifiers.call('count', value)})", FLOAT)
+    raise NotPortableError(f"it has no exact form of {name}() for {type_sql(value.type)}")

@@ -9,7 +9,7 @@ from sqlalchemy.sql import operators
 from dwtools.core import types
 from dwtools.core.types import BOOLEAN, DATES, FLOAT, INTEGER, NUMBERS, Kind, Type
 from dwtools.dialects.trino.casts import cast, mixed
-from dwtools.dialects.trino.terms import Term, common, constant, spelled
+from dwtools.dialects.trino.terms import Term, common, constant, type_sql
 from dwtools.dialects.workspace import NotPortableError
 
 _SIGNS: dict[Any, str] = {
@@ -49,28 +49,28 @@ def sign_of(element: Any) -> str | None:
 
 
 def hashable(term: Term) -> Term:
-    """Something that is equal, to Trino, where the values are equal: NaN to NaN, and -0 to 0."""
+    """Return something that Trino finds equal where DuckDB finds the values so: NaN to NaN, and -0 to 0."""
     if term.type.kind is not Kind.FLOAT:
         return term
     return Term(f"to_ieee754_64(IF(is_nan({term}), nan(), {term} + 0e0))", types.BINARY)
 
 
 def join_keys(left: Term, right: Term, sign: str) -> list[tuple[str, str]]:
-    """Pairs that are all equal where two values are. Trino runs IS NOT DISTINCT FROM as a cross join."""
+    """Return pairs that are all equal where two values are. Trino runs IS NOT DISTINCT FROM as a cross join."""
     a, b = map(hashable, mixed([left, right]))
     if sign == "=":
         return [(a.sql, b.sql)]
     nulls = (f"({a} IS NULL)", f"({b} IS NULL)")
     if not isinstance(a.type, Type):
-        raise NotPortableError(f"it cannot join on {spelled(a.type)}")
+        raise NotPortableError(f"it cannot join on {type_sql(a.type)}")
     if a.type == types.UNKNOWN:
         return [nulls]
-    zero = f"CAST({_ZEROS[a.type.kind]} AS {spelled(a.type)})"
+    zero = f"CAST({_ZEROS[a.type.kind]} AS {type_sql(a.type)})"
     return [(f"coalesce({a}, {zero})", f"coalesce({b}, {zero})"), nulls]
 
 
 def compare(left: Term, sign: str, right: Term) -> Term:
-    """NaN equals itself, and is greater than any other number."""
+    """Return a comparison in which NaN equals itself, and is greater than any other number."""
     a, b = mixed([left, right])
     sql = f"({a} {sign} {b})"
     if a.type.kind is Kind.FLOAT:
@@ -81,19 +81,22 @@ def compare(left: Term, sign: str, right: Term) -> Term:
 def arithmetic(left: Term, sign: str, right: Term) -> Term:
     type = common([left.type, right.type])
     if not isinstance(type, Type) or type.kind not in NUMBERS or (sign, type) == ("/", types.REAL):
-        raise NotPortableError(f"it has no exact {sign} for {spelled(type)}")
+        raise NotPortableError(f"it has no exact {sign} for {type_sql(type)}")
     if sign == "%" and type != INTEGER:
-        raise NotPortableError(f"it has no exact {sign} for {spelled(type)}")
+        raise NotPortableError(f"it has no exact {sign} for {type_sql(type)}")
     if sign == "/":
         return Term(f"({cast(left, FLOAT)} / {cast(right, FLOAT)})", FLOAT)
     if type.kind is not Kind.DECIMAL:
         return Term(f"({cast(left, type)} {sign} {cast(right, type)})", type)
     scale = sum(getattr(term.type, "scale", 0) for term in (left, right)) if sign == "*" else type.scale
     wide = types.decimal(types.MAX_DIGITS, scale)
-    return Term(f"CAST({left} {sign} {right} AS {spelled(wide)})", wide)
+    return Term(f"CAST({left} {sign} {right} AS {type_sql(wide)})", wide)
 
 
 def logic(sign: str, terms: list[Term]) -> Term:
-    if any(term.constant is (sign == "OR") for term in terms):
-        return constant(sign == "OR")
-    return Term(f"({f' {sign} '.join(str(cast(term, BOOLEAN)) for term in terms)})", BOOLEAN)
+    """Return terms joined by AND or OR, or a constant if one of them decides the result."""
+    deciding = sign == "OR"
+    if any(term.constant is deciding for term in terms):
+        return constant(deciding)
+    joined = f" {sign} ".join(str(cast(term, BOOLEAN)) for term in terms)
+    return Term(f"({joined})", BOOLEAN)

@@ -1,4 +1,4 @@
-"""Regular expressions of RE2, which the embedded workspace uses, respelled for Trino's, which are Java's."""
+"""Translating regular expressions from RE2, which DuckDB uses, to Trino's, which are Java's."""
 
 import re
 
@@ -15,7 +15,7 @@ _PLAIN = {"^": r"\A", "$": r"\z", ".": r"[^\n]"} | {same: same for same in (r"\A
 
 
 def translated(pattern: str, whole: bool = False) -> str:
-    """Only what is known to mean the same is let through. With `whole`, it must match all of the text."""
+    """Return a pattern for Trino, or refuse one that may mean something else. With `whole`, it must match all text."""
     ignores_case = pattern.startswith("(?i)")
     parts = []
     may_repeat = False
@@ -23,26 +23,38 @@ def translated(pattern: str, whole: bool = False) -> str:
         if token == "(?i)":  # it may be said again
             _require(ignores_case and not may_repeat)
             continue
-        if is_repeat := bool(_REPEAT.fullmatch(token)):
+        is_repeat = bool(_REPEAT.fullmatch(token))
+        if is_repeat:
             _require(may_repeat)
             parts.append(token)
         elif token in _PLAIN:
             parts.append(_PLAIN[token])
         elif token[0] == "[" and len(token) > 1:
-            negation, members = ("^", token[2:-1]) if token[1] == "^" else ("", token[1:-1])
-            _require(bool(members) and "[:" not in members)
-            spans = (_span(low, high, ignores_case) for low, high in _MEMBER.findall(members))
-            parts.append(f"[{negation}{''.join(spans)}]")
+            parts.append(_character_class(token, ignores_case))
         else:
-            _require(token not in ("[", "{", "\\"))
-            is_negated = token in (r"\D", r"\S", r"\W")
-            parts.append(f"[{'^' * is_negated}{_span(token.lower() if is_negated else token, '', ignores_case)}]")
+            parts.append(_single(token, ignores_case))
         may_repeat = not is_repeat and token not in ("^", "$", r"\A", r"\z", "(", "(?:", "|")
     return rf"\A(?:{''.join(parts)})\z" if whole else "".join(parts)
 
 
+def _character_class(token: str, ignores_case: bool) -> str:
+    negation = "^" if token[1] == "^" else ""
+    members = token[1 + len(negation) : -1]
+    _require(bool(members) and "[:" not in members)
+    spans = (_span(low, high, ignores_case) for low, high in _MEMBER.findall(members))
+    return f"[{negation}{''.join(spans)}]"
+
+
+def _single(token: str, ignores_case: bool) -> str:
+    """Return one character or escape as a class, which can list both of a letter's cases."""
+    _require(token not in ("[", "{", "\\"))
+    if token in (r"\D", r"\S", r"\W"):
+        return f"[^{_span(token.lower(), '', ignores_case)}]"
+    return f"[{_span(token, '', ignores_case)}]"
+
+
 def _span(low: str, high: str, ignores_case: bool) -> str:
-    """Members of a class: a named set, a character, or a range of them."""
+    """Return the members of a class for a named set, a character, or a range of them."""
     if low.startswith("\\p"):
         _require(not high and not ignores_case)
         return rf"\p{{{low[2:].strip('{}')}}}"

@@ -8,7 +8,11 @@ from dataclasses import dataclass, replace
 
 from dwtools.dialects.sql import quote
 
-_STORED, _ALIVE, _TOUCHED, _HIT = (f'"dw${mark}"' for mark in ("stored", "alive", "touched", "hit"))
+# The marks of a row in a state.
+_STORED = '"dw$stored"'  # it was in the table before the transaction
+_ALIVE = '"dw$alive"'  # no edit has deleted it
+_TOUCHED = '"dw$touched"'  # an edit has inserted, updated or deleted it
+_HIT = '"dw$hit"'  # the latest edit found it
 _ZEROS = {
     "bigint": "0",
     "integer": "0",
@@ -22,7 +26,7 @@ _ZEROS = {
 
 @dataclass(frozen=True)
 class Insert:
-    """Column names are in lower case, here and in `Alter`."""
+    """An insert of a query's rows. Column names are in lower case, here and in `Alter`."""
 
     source: str  # a query
     names: tuple[str, ...]
@@ -50,25 +54,27 @@ class Pending:
         return replace(self, edits=(*self.edits, edit), written=written)
 
     def equal(self, name: str) -> str:
-        """A condition: the stored and the given row have one value, which is not NULL."""
+        """Return the test that the stored and the given row have one value, which is not NULL."""
         given = self._cast(f"given.{quote(name)}", name)
         return f"{self._comparable(f'stored.{quote(name)}', name)} = {self._comparable(given, name)}"
 
     def as_it_will_be(self) -> str:
+        """Return a query for the table's rows after the edits."""
         return f"SELECT {_listed(self.types)} FROM ({self._state(self.edits)}) WHERE {_ALIVE}"
 
     def outcome(self) -> str:
-        """As `as_it_will_be`, if it starts as the table or query `dw_before`."""
+        """Return the same query as `as_it_will_be`, but starting from the table or query `dw_before`."""
         return replace(self, table="dw_before").as_it_will_be()
 
     def tally(self, edit: Alter) -> str:
-        """A query for how many rows an edit would find, and for `written` after it."""
+        """Return a query for how many rows an edit would find, and for `written` after it."""
         if not self.edits and not self.is_new and not edit.source:
             return f"SELECT count(*), {'count(*)' if edit.values else 0} FROM {self.table} WHERE {edit.condition}"
         counts = f"count_if({_HIT}), count_if({_ALIVE} AND {_TOUCHED})"
         return f"SELECT {counts} FROM ({self._state((*self.edits, edit))})"
 
     def statement(self) -> str:
+        """Return the one statement that makes all the edits: the simplest that can."""
         if self.is_new:
             return f"CREATE TABLE {self.table} AS {self.as_it_will_be()}"
         inserts = [edit for edit in self.edits if isinstance(edit, Insert)]
@@ -83,7 +89,10 @@ class Pending:
         return f"UPDATE {self.table} SET {values} WHERE {first.condition}"
 
     def _merge(self) -> str:
-        """Iceberg's rows have no number, but those alike in every column that a condition reads share one fate."""
+        """Return a MERGE for any mix of edits.
+
+        Iceberg's rows have no number, but those alike in every column that a condition reads share one fate.
+        """
         alters = [edit for edit in self.edits if isinstance(edit, Alter)]
         deciding = [name for name in self.types if any(name in edit.reads for edit in alters)]
         on = " AND ".join([f"fate.{_STORED}", *map(self._same_as_before, deciding)])
@@ -101,7 +110,10 @@ class Pending:
         )
 
     def _state(self, edits: tuple[Insert | Alter, ...], deciding: list[str] | None = None) -> str:
-        """With `deciding`, one row stands for all the stored rows that are alike in those columns."""
+        """Return a query for the rows after some edits, with their marks.
+
+        With `deciding`, one row stands for all the stored rows that are alike in those columns.
+        """
         known = list(self.types) if deciding is None else deciding
         is_set = [_is_set(name) for name in ([] if deciding is None else _partly_updated(edits))]
         own = {quote(n): quote(n) if n in known and not self.is_new else self._cast("NULL", n) for n in self.types}
@@ -120,6 +132,7 @@ class Pending:
         return state
 
     def _altered(self, state: str, names: list[str], edit: Alter) -> str:
+        """Return a query for a state after one more update or delete."""
         hit = f"coalesce(stored.{_ALIVE} AND ({edit.condition}), FALSE)"
         rows = f"({state}) AS stored"
         if edit.source:
@@ -142,11 +155,14 @@ class Pending:
         return f"CAST({value} AS {self.types[name]})"
 
     def _comparable(self, value: str, name: str) -> str:
-        """As text, NaN equals itself. Adding zero makes -0 equal 0."""
+        """Return a value in a form for `=`. As text, NaN equals itself. Adding zero makes -0 equal 0."""
         return f"CAST({value} + DOUBLE '0' AS varchar)" if self.types[name] in ("real", "double") else value
 
     def _same_as_before(self, name: str) -> str:
-        """Trino cannot hash IS NOT DISTINCT FROM, so NULL is matched by two equalities."""
+        """Return the test that a stored value is the one that its fate was worked out from.
+
+        Trino cannot hash IS NOT DISTINCT FROM, so NULL is matched by two equalities.
+        """
         sides = [self._comparable(side, name) for side in (f"stored.{quote(name)}", f"fate.{_before(name)}")]
         zero = _ZEROS.get(self.types[name].partition("(")[0])
         filled = [f"coalesce({side}, {zero})" if zero else f"coalesce(CAST({side} AS varchar), '')" for side in sides]
@@ -154,7 +170,10 @@ class Pending:
 
 
 def _partly_updated(edits: Iterable[Insert | Alter]) -> list[str]:
-    """The columns that some updates set and others do not. Trino compiles only so much of a MERGE."""
+    """Return the columns that some updates set and others do not.
+
+    Only these get a mark for whether they were set, since Trino compiles only so much of a MERGE.
+    """
     updates = [edit.values for edit in edits if isinstance(edit, Alter) and edit.values]
     return sorted({name for own in updates for name in own if not all(name in other for other in updates)})
 

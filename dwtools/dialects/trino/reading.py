@@ -13,7 +13,7 @@ from requests import RequestException
 from trino import exceptions
 
 from dwtools.core import types
-from dwtools.core.errors import ConfigError
+from dwtools.core.errors import ConfigError, Error
 from dwtools.core.types import DATES, Column, Kind, Type
 from dwtools.dialects.generic import Batches, GenericSession, SQLType
 from dwtools.dialects.rows import Raw, Wanted
@@ -40,7 +40,8 @@ _CUT_OFF = (exceptions.TrinoConnectionError, exceptions.Http502Error, exceptions
 
 
 class TrinoReader(GenericSession):
-    holds_nan = holds_infinity = True
+    holds_nan = True
+    holds_infinity = True
     max_key_bytes = None
     extra = "trino"
 
@@ -77,7 +78,7 @@ class TrinoReader(GenericSession):
         return f"{self.catalog}.collect_extended_statistics_on_write"
 
     def _connect(self) -> Any:
-        """The driver's own connection. Making it sends nothing."""
+        """Return the driver's own connection. Making it sends nothing."""
         url = self.address.url.set(database="/".join(self._place))
         dialect = self._engine.dialect
         try:
@@ -98,32 +99,38 @@ class TrinoReader(GenericSession):
         try:
             yield
         except exceptions.TrinoQueryError as error:
-            name = error.error_name or ""
-            message = re.sub(r"^line \d+:\d+: ", "", error.message)
-            if name == "GENERIC_USER_ERROR":  # of fail()
-                message = "The query raised an error. Its text may hold a value, so it is left out."
-            if name == "INVALID_SESSION_PROPERTY" and self._statistics in message:
-                raise ConfigError(f"{self.address.label} is not an Iceberg catalog, so it can only be read.") from None
-            is_transient = bool(_TRANSIENT.fullmatch(name))
-            failure = self._failure(
-                message, quotes_values=not _WITHOUT_VALUES.fullmatch(name), is_transient=is_transient
-            )
-            failure.engine_code = name
-            raise failure.reword(f"{failure} ({name}, in query {error.query_id})") from None
+            raise self._query_error(error) from None
         except (exceptions.Error, exceptions.HttpError, RequestException) as error:
-            text = str(error)
-            if "SSLError" in text:
-                raise self._failure("TLS failed. Check the port and `verify`.", quotes_values=False) from None
-            # A coordinator that has restarted no longer knows the query.
-            is_cut = isinstance(error, (*_CUT_OFF, RequestException)) or bool(re.match("error 4(04|10|29)", text))
-            text = "The coordinator did not answer. Check that it is running." if is_cut else text
-            is_refused = isinstance(error, exceptions.TrinoAuthError) or bool(re.match("error 40[13]", text))
-            quotes_values = not (is_cut or is_refused)
-            raise self._failure(text, quotes_values=quotes_values, is_transient=is_cut) from None
+            raise self._connection_error(error) from None
+
+    def _query_error(self, error: exceptions.TrinoQueryError) -> Error:
+        """Return our error for a statement that the cluster refused or could not finish."""
+        name = error.error_name or ""
+        message = re.sub(r"^line \d+:\d+: ", "", error.message)
+        if name == "GENERIC_USER_ERROR":  # of fail()
+            message = "The query raised an error. Its text may hold a value, so it is left out."
+        if name == "INVALID_SESSION_PROPERTY" and self._statistics in message:
+            return ConfigError(f"{self.address.label} is not an Iceberg catalog, so it can only be read.")
+        is_transient = bool(_TRANSIENT.fullmatch(name))
+        failure = self._failure(message, quotes_values=not _WITHOUT_VALUES.fullmatch(name), is_transient=is_transient)
+        failure.engine_code = name
+        return failure.reword(f"{failure} ({name}, in query {error.query_id})")
+
+    def _connection_error(self, error: Exception) -> Error:
+        """Return our error for a coordinator that could not be reached, or that refused the login."""
+        text = str(error)
+        if "SSLError" in text:
+            return self._failure("TLS failed. Check the port and `verify`.", quotes_values=False)
+        # A coordinator that has restarted no longer knows the query.
+        if isinstance(error, (*_CUT_OFF, RequestException)) or re.match("error 4(04|10|29)", text):
+            message = "The coordinator did not answer. Check that it is running."
+            return self._failure(message, quotes_values=False, is_transient=True)
+        is_refused = isinstance(error, exceptions.TrinoAuthError) or bool(re.match("error 40[13]", text))
+        return self._failure(text, quotes_values=not is_refused)
 
     @contextmanager
     def cursor(self, sql: str, cancels: bool = True) -> Iterator[Any]:
-        """A running statement, which by default is cancelled if the block ends before it does."""
+        """Give a running statement, which by default is cancelled if the block ends before it does."""
         cursor = self._connection.cursor()
         try:
             with self._errors():
@@ -169,7 +176,7 @@ class TrinoReader(GenericSession):
         return set()
 
     def listed(self, schema: str | None) -> dict[str, bool]:
-        """Every table and view, dwtools' hidden ones too, and whether it is a view."""
+        """Return every table and view, dwtools' hidden ones too, and whether each is a view."""
         rows = self.run(
             f"SELECT table_name, table_type = 'VIEW' FROM {quote(self.catalog)}.information_schema.tables "
             f"WHERE table_schema = {literal((schema or self.default_schema()).lower())}"
@@ -177,12 +184,13 @@ class TrinoReader(GenericSession):
         return dict(rows)
 
     def output(self, source: str) -> list[tuple[str, str]]:
+        """Return the name and type of each column of a table or subquery."""
         with self.cursor(f"SELECT * FROM {source} LIMIT 0") as cursor:
             cursor.fetchall()
             return [(column.name, column.type_code) for column in cursor.description]
 
     def types_of(self, table: TableName) -> dict[str, str]:
-        """Each column's type, as Trino spells it."""
+        """Return each column's type, as Trino names it."""
         return dict(self.output(self.qualified(table)))
 
     def describe(self, relation: Relation) -> Shape:
@@ -217,7 +225,7 @@ class TrinoReader(GenericSession):
     # Rows in bulk
 
     def _readable(self, value: Expression, column: Column) -> Expression:
-        """Dates and times are read as text: the driver would round some, and fail on others."""
+        """Return what to select. Dates and times are read as text: the driver would round some, and fail on others."""
         text = Declared("varchar")
         kind = column.type.kind
         if column.native == "json":

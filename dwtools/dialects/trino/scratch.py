@@ -44,7 +44,7 @@ class Scratch:
         self._made: list[str] = []
 
     def name(self) -> TableName:
-        """A name for the caller to make a table under."""
+        """Return a name for the caller to make a table under. The first call takes the lock."""
         if not self._owner:
             self._session.make_schema(None)
             self._owner = f"{_today()}_{self.machine}_{secrets.token_hex(4)}"
@@ -79,10 +79,10 @@ class Scratch:
         self._lock.close()
 
     def dead(self, names: Iterable[str]) -> list[TableName]:
-        """Those of any process that has gone. An unfinished commit may still need them."""
-        return [
-            TableName(found[0])
-            for found in filter(None, map(_NAME.fullmatch, names))
-            if (found["machine"] == self.machine or int(found["day"]) + _DAYS < _today())
-            and not self._session.is_locked(lock_names.trino_scratch(found["owner"]))
-        ]
+        """Return the scratch tables of any process that has gone. An unfinished commit may still need them."""
+        tables = []
+        for found in filter(None, map(_NAME.fullmatch, names)):
+            can_tell = found["machine"] == self.machine or int(found["day"]) + _DAYS < _today()
+            if can_tell and not self._session.is_locked(lock_names.trino_scratch(found["owner"])):
+                tables.append(TableName(found[0]))
+        return tables

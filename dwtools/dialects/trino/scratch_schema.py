@@ -26,7 +26,8 @@ _NO_ROOM = "no scratch table could be made there. Name a schema for those in the
 
 
 @contextmanager
-def within_its_powers() -> Iterator[None]:
+def refusing_unportable() -> Iterator[None]:
+    """Within this block, an error that shows the cluster to be unfit for a statement is a `NotPortableError`."""
     try:
         yield
     except EngineError as error:
@@ -54,7 +55,7 @@ class ScratchSchema:
         self._found: tuple[TrinoReader, Scratch] | None = None
 
     def keep(self, select: str, runner: TrinoReader | None = None) -> tuple[TableName, str, int]:
-        """A new table, its name in full, and the number of its rows."""
+        """Store a query's rows. Return the new table, its name in full, and the number of its rows."""
         while self._found is None:
             if not self._places:
                 raise NotPortableError(_NO_ROOM)
@@ -68,15 +69,16 @@ class ScratchSchema:
                     raise
                 self._leave()
         session, scratch = self._found
-        name = session.qualified(table := scratch.name())
-        with within_its_powers():
+        table = scratch.name()
+        name = session.qualified(table)
+        with refusing_unportable():
             ((count,),) = (runner or session).run(f"CREATE TABLE {name} AS {select}")
         return table, name, count
 
     def run(self, sql: str) -> None:
-        """A statement that writes to one of its tables."""
+        """Run a statement that writes to one of its tables."""
         assert self._found
-        with within_its_powers():
+        with refusing_unportable():
             self._found[0].run(sql)
 
     def drop(self, table: TableName) -> None:
@@ -84,8 +86,9 @@ class ScratchSchema:
         self._found[1].drop(table)
 
     def _sweep(self, session: TrinoReader, scratch: Scratch) -> None:
-        """No load may ever come here to do it. An unfinished commit may need what a dead process left."""
-        if (dead := scratch.dead(session.listed(None))) and INTENT.name not in session.listed(None):
+        """Drop what dead processes left, unless an unfinished commit may need it. No load may ever come to do that."""
+        dead = scratch.dead(session.listed(None))
+        if dead and INTENT.name not in session.listed(None):
             for table in dead:
                 scratch.drop(table)
 

@@ -42,14 +42,16 @@ class _Transaction:
             if not (pending.is_new or is_ours(name.name)):
                 step = replace(step, outcome=pending.outcome(), types=dict(pending.types))
             tables.append(step)
-        return [*tables[:-1], *self.views, *tables[-1:]] if len(tables) > 1 else [*tables, *self.views]
+        if len(tables) > 1:
+            return [*tables[:-1], *self.views, tables[-1]]
+        return [*tables, *self.views]
 
 
 class TrinoSession(TrinoReader):
     _work: _Transaction | None = None
 
     def _in_cluster(self, rows: Rows, scratch: Scratch) -> str:
-        """A query for the rows. It reads only tables of `scratch`, since it may be run again after a crash."""
+        """Return a query for the rows. It reads only tables of `scratch`, since it may be run again after a crash."""
         if isinstance(rows.workspace, ClusterWorkspace):
             return f"SELECT * FROM {self.qualified(scratch.keep(rows.workspace.written(rows)))}"
         return upload(self, scratch, rows)
@@ -74,7 +76,7 @@ class TrinoSession(TrinoReader):
 
     @contextmanager
     def lock(self, name: str) -> Iterator[None]:
-        """Its last holder may have died in the middle of a commit."""
+        """Hold a lock, and first finish any commit that its last holder died in the middle of."""
         with super().lock(name):
             if self.write:
                 self._commits.catch_up()
@@ -85,7 +87,8 @@ class TrinoSession(TrinoReader):
         if self._commits.is_in_doubt:
             self._commits.catch_up()
         with closing(Scratch(self)) as scratch:
-            self._work = work = _Transaction(scratch)
+            work = _Transaction(scratch)
+            self._work = work
             try:
                 yield
                 if steps := work.steps():
@@ -111,8 +114,13 @@ class TrinoSession(TrinoReader):
         return self._changed(table) or Pending(self.qualified(table), self.types_of(table))
 
     def _sql(self, statement: sa.ClauseElement) -> str:
-        """A transaction sees its own changes."""
-        return to_sql(statement, lambda table: found.as_it_will_be() if (found := self._changed(table)) else None)
+        """Return a statement's SQL, in which a transaction sees its own changes."""
+
+        def overlay(table: TableName) -> str | None:
+            pending = self._changed(table)
+            return pending.as_it_will_be() if pending else None
+
+        return to_sql(statement, overlay)
 
     def _insert(self, work: _Transaction, table: TableName, edit: Insert, count: int) -> None:
         pending = self._pending(table)
@@ -186,7 +194,7 @@ class TrinoSession(TrinoReader):
             work.views.append(Step(sql))
 
     def index(self, table: TableName, key: Sequence[Column]) -> None:
-        """Iceberg has no indexes."""
+        """Do nothing, since Iceberg has no indexes."""
 
     def analyze(self, table: TableName) -> None:
         self.run(f"ANALYZE {self.qualified(table)}")
@@ -208,7 +216,8 @@ class TrinoSession(TrinoReader):
 
     def _match(self, table: TableName, rows: Rows, match: Match, values: dict[str, str] | None) -> int:
         pending = self._pending(table)
-        equal, null = ([name.lower() for name in names] for names in (match.equal, match.null))
+        equal = [name.lower() for name in match.equal]
+        null = [name.lower() for name in match.null]
         condition = " AND ".join([*map(pending.equal, equal), *(f"stored.{quote(name)} IS NULL" for name in null)])
         with self._working() as work:
             source = self._in_cluster(rows, work.scratch)

@@ -14,11 +14,11 @@ from dwtools.dialects.session import Relation, TableName
 from dwtools.dialects.trino.compiler import Compiled
 from dwtools.dialects.trino.reading import TrinoReader
 from dwtools.dialects.trino.statements import to_sql
-from dwtools.dialects.trino.terms import spelled
+from dwtools.dialects.trino.terms import type_sql
 
 
 def pinned(session: TrinoReader, table: TableName) -> str | None:
-    """An Iceberg table as it is now, however late it is read. None for any other.
+    """Return SQL for an Iceberg table as it is now, however late it is read. Return None for any other table.
 
     A snapshot keeps the columns that it was written with, so its plan, which names their ids, must be the table's.
     """
@@ -39,7 +39,10 @@ def pinned(session: TrinoReader, table: TableName) -> str | None:
 def raw_rows(
     session: TrinoReader, relation: Relation, columns: Sequence[Column], wanted: Wanted, version: str | None = None
 ) -> Compiled:
-    """`version` stands for the table. A query has the names of its own session, so only that can run it."""
+    """Return a query for a relation's rows, as the parts of `Raw`. `version` is read in place of the table.
+
+    A user's query has the names of its own session, so only that session can run it.
+    """
     source = session.clause(relation, columns)
     select = sa.select(*(source.c[column.name] for column in columns)).where(*session.where(source, wanted))
     rows = to_sql(select, lambda table: f"SELECT * FROM {version or session.qualified(table)}")
@@ -50,15 +53,22 @@ def raw_rows(
 
 
 def _parts(session: TrinoReader, value: str, column: Column) -> dict[str, tuple[str, Type]]:
-    """A time is text if it is outside the years 1 to 9999, or finer than a microsecond."""
+    """Return the SQL and the type of a column's parts, "v" and perhaps "t".
+
+    A time is text if it is outside the years 1 to 9999, or finer than a microsecond.
+    """
     type = column.type
     readable = to_sql(session._readable(sa.literal_column(value), column))
     if type.kind not in (*DATES, Kind.TIME):
-        return {"v": (f"CAST({readable} AS {spelled(type)})", type)}
+        return {"v": (f"CAST({readable} AS {type_sql(type)})", type)}
     value = f"at_timezone({value}, 'UTC')" if type == types.TIMESTAMPTZ else value
-    typed = f"CAST({value} AS {spelled(type)})"
-    tests = [f"year({value}) BETWEEN 1 AND 9999"] * (type.kind in DATES)
-    tests += [rf"NOT regexp_like(CAST({value} AS varchar), '\.[0-9]{{6}}0*[1-9]')"] * bool(column.native)
-    if not (fits := " AND ".join(tests)):
+    typed = f"CAST({value} AS {type_sql(type)})"
+    tests = []
+    if type.kind in DATES:
+        tests.append(f"year({value}) BETWEEN 1 AND 9999")
+    if column.native:
+        tests.append(rf"NOT regexp_like(CAST({value} AS varchar), '\.[0-9]{{6}}0*[1-9]')")
+    if not tests:
         return {"v": (typed, type)}
+    fits = " AND ".join(tests)
     return {"v": (f"IF({fits}, {typed})", type), "t": (f"IF(NOT ({fits}), {readable})", types.TEXT)}

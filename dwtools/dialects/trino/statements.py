@@ -26,8 +26,10 @@ class Compiler(TrinoSQLCompiler):
         return f"SELECT {', '.join('NULL' for _ in element_types)} WHERE FALSE"
 
     def _instead(self, table: Any) -> str | None:
-        is_table = self._overlay and isinstance(table, sa.TableClause)
-        return self._overlay(TableName(table.name, table.schema)) if self._overlay and is_table else None
+        """Return the query to read in place of a table, if there is one."""
+        if self._overlay and isinstance(table, sa.TableClause):
+            return self._overlay(TableName(table.name, table.schema))
+        return None
 
     def visit_table(self, table: Any, *arguments: Any, **kw: Any) -> str:
         spelled: str = super().visit_table(table, *arguments, **kw)
@@ -58,5 +60,8 @@ _DIALECT = Dialect(paramstyle="named")
 
 
 def to_sql(statement: sa.ClauseElement, overlay: Overlay | None = None, **how: Any) -> str:
-    """The driver's own parameters would lose digits, and a view or an intent cannot hold any."""
+    """Return a statement as Trino's SQL, with its values written in.
+
+    The driver's own parameters would lose digits, and a view or an intent cannot hold any.
+    """
     return str(statement.compile(dialect=_DIALECT, compile_kwargs={"literal_binds": True, **how}, overlay=overlay))

@@ -24,10 +24,10 @@ class Nested:
     """A list, a row, or a map of text to text."""
 
     kind: str
-    parts: tuple[Sort, ...] = ()
+    parts: tuple[TermType, ...] = ()
 
 
-Sort = Type | Nested
+TermType = Type | Nested
 MAP = Nested("map")
 TEXTS = Nested("list", (types.TEXT,))
 HUGE = Type(Kind.INTEGER, types.MAX_DIGITS)  # a sum of integers
@@ -51,7 +51,7 @@ class Term:
     """An expression that needs no brackets. An instant is a timestamp in UTC, so no session's zone can matter."""
 
     sql: str
-    type: Sort
+    type: TermType
     constant: Any = None
 
     def __str__(self) -> str:
@@ -61,17 +61,19 @@ class Term:
 NULL = Term("NULL", types.UNKNOWN)
 
 
-def spelled(type: Sort) -> str:
-    if isinstance(type, Nested):
-        fields = ", ".join(f"f{i} {spelled(part)}" for i, part in enumerate(type.parts))
-        return f"array({spelled(type.parts[0])})" if type.kind == "list" else f"row({fields})" if fields else _MAP
-    return spell({types.TIMESTAMPTZ: types.TIMESTAMP, HUGE: types.decimal(38, 0)}.get(type, type))
+def type_sql(type: TermType) -> str:
+    """Return Trino's name for a term's type."""
+    if not isinstance(type, Nested):
+        return spell({types.TIMESTAMPTZ: types.TIMESTAMP, HUGE: types.decimal(38, 0)}.get(type, type))
+    if type.kind == "list":
+        return f"array({type_sql(type.parts[0])})"
+    if not type.parts:
+        return "map(varchar, varchar)"
+    fields = ", ".join(f"f{i} {type_sql(part)}" for i, part in enumerate(type.parts))
+    return f"row({fields})"
 
 
-_MAP = "map(varchar, varchar)"
-
-
-def arrow_type(type: Sort) -> pa.DataType:
+def arrow_type(type: TermType) -> pa.DataType:
     if isinstance(type, Type):
         return _ARROW.get(type) or pa.decimal128(type.precision, type.scale)
     if type.kind != "list":
@@ -79,13 +81,13 @@ def arrow_type(type: Sort) -> pa.DataType:
     return pa.list_(arrow_type(type.parts[0]))
 
 
-def sort_of(type: pa.DataType) -> Type:
-    """Of a column that is sent to the cluster."""
+def type_of_arrow(type: pa.DataType) -> Type:
+    """Return the type of an Arrow column that is sent to the cluster."""
     if pa.types.is_decimal(type):
         return types.decimal(type.precision, type.scale)
-    for sort, own in _ARROW.items():
+    for term_type, own in _ARROW.items():
         if own == {pa.large_string(): pa.string(), pa.int32(): pa.int64()}.get(type, type):
-            return sort
+            return term_type
     raise NotPortableError(f"values of {type} cannot be sent to it")
 
 
@@ -99,7 +101,9 @@ def constant(value: Any) -> Term:
             return Term(f"BIGINT '{value}'", types.INTEGER, value)
         case int() | Decimal():
             whole, _, fraction = format(Decimal(value).copy_abs(), "f").partition(".")
-            if (type := types.decimal(max(len(whole.lstrip("0") + fraction), 1), len(fraction))).precision:
+            digits = max(len(whole.lstrip("0") + fraction), 1)
+            type = types.decimal(digits, len(fraction))
+            if type.precision:  # or else it has too many digits
                 return Term(f"CAST('{Decimal(value):f}' AS {spell(type)})", type, value)
         case float():
             return Term(literal(value), types.FLOAT, value)
@@ -114,12 +118,12 @@ def constant(value: Any) -> Term:
     raise NotPortableError(f"it has no literal for this {value.__class__.__name__}")
 
 
-def common(sorts: Iterable[Sort]) -> Sort:
-    """The type in which values of these types are compared or mixed."""
+def common(sorts: Iterable[TermType]) -> TermType:
+    """Return the type in which values of these types are compared or mixed."""
     return reduce(_common, [types.UNKNOWN, *sorts])
 
 
-def _common(one: Sort, other: Sort) -> Sort:
+def _common(one: TermType, other: TermType) -> TermType:
     if one == other or types.UNKNOWN in (one, other):
         return other if one == types.UNKNOWN else one
     if isinstance(one, Type) and isinstance(other, Type):
@@ -134,12 +138,13 @@ def _common(one: Sort, other: Sort) -> Sort:
             scale = max(one.scale, other.scale)
             whole = max(t.precision - t.scale if t.precision else 19 for t in (one, other))
             return types.decimal(min(whole + scale, types.MAX_DIGITS), scale)
-    raise NotPortableError(f"it does not mix values of {spelled(one)} and {spelled(other)}")
+    raise NotPortableError(f"it does not mix values of {type_sql(one)} and {type_sql(other)}")
 
 
 def let(value: object, body: Callable[[str], str]) -> str:
-    """`body` of a value that is spelled, and worked out, only once."""
-    if re.fullmatch(r"[\w.]+", sql := str(value)):
+    """Return `body` of a value that is written, and worked out, only once."""
+    sql = str(value)
+    if re.fullmatch(r"[\w.]+", sql):
         return body(sql)
     name = f"v{zlib.crc32(sql.encode()):x}"
     return f"transform(ARRAY[{sql}], {name} -> {body(name)})[1]"

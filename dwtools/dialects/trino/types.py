@@ -32,7 +32,10 @@ def spell(type: Type) -> str:
 
 
 def column_of(name: str, spelling: str, nullable: bool = True) -> Column:
-    """`native` is set where the column has no logical type, and is read as text, or has over six digits of seconds."""
+    """Return the column that has this Trino type.
+
+    `native` is set where it has no logical type, and is read as text, or where it has over six digits of seconds.
+    """
     if spelling in _TYPES:
         return Column(name, _TYPES[spelling], nullable)
     if spelling in _INTEGER_BITS:
@@ -41,15 +44,18 @@ def column_of(name: str, spelling: str, nullable: bool = True) -> Column:
         return Column(name, types.decimal(int(sized[1]), int(sized[2])), nullable)
     if sized := re.fullmatch(r"(var)?char\((\d+)\)", spelling):
         return Column(name, types.TEXT, nullable, Limit(length=int(sized[2]), padded=not sized[1]))
-    if (sized := re.search(r"\((\d+)\)", spelling)) and (type := _TYPES.get(spelling.replace(sized[0], "(6)"))):
-        if (digits := int(sized[1])) < 6:
-            return Column(name, type, nullable, Limit(second_digits=digits))
-        return Column(name, type, nullable, native=spelling)
-    return Column(name, types.TEXT, nullable, native=spelling)
+    sized = re.search(r"\((\d+)\)", spelling)
+    time_type = _TYPES.get(spelling.replace(sized[0], "(6)")) if sized else None
+    if sized is None or time_type is None:
+        return Column(name, types.TEXT, nullable, native=spelling)
+    digits = int(sized[1])
+    if digits < 6:
+        return Column(name, time_type, nullable, Limit(second_digits=digits))
+    return Column(name, time_type, nullable, native=spelling)
 
 
 def literal(value: object) -> str:
-    """A value's exact spelling. Trino has no escapes in text but the doubled quote."""
+    """Return a value as exact SQL. Trino has no escapes in text but the doubled quote."""
     match value:
         case None:
             return "NULL"
@@ -61,8 +67,10 @@ def literal(value: object) -> str:
             return f"DECIMAL '{Decimal(value):f}'"
         case float() if math.isfinite(value):
             return f"DOUBLE '{value!r}'"
+        case float() if math.isnan(value):
+            return "nan()"
         case float():
-            return "nan()" if math.isnan(value) else "infinity()" if value > 0 else "(-infinity())"
+            return "infinity()" if value > 0 else "(-infinity())"
         case datetime() if value.tzinfo:
             return f"TIMESTAMP '{value.astimezone(UTC).replace(tzinfo=None).isoformat(' ', 'microseconds')} UTC'"
         case datetime():

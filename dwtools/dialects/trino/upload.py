@@ -30,12 +30,14 @@ _PIECE = 200_000  # characters, each of up to four bytes
 
 
 def upload(session: TrinoReader, scratch: Scratch, rows: Rows) -> str:
-    """A query that gives the rows in the cluster, for as long as `scratch` lasts."""
+    """Send rows, and return a query that gives them in the cluster for as long as `scratch` lasts."""
     chunks = _chunks(rows)
     first, *more = list(itertools.islice(chunks, 2)) or ["[]"]
     if len(first) <= _INLINE_BYTES and not more:
         return _parsed(literal(first), rows.columns)
-    selects = (_parsed(_spelled(session, scratch, c), rows.columns) for c in itertools.chain([first], more, chunks))
+    selects = (
+        _parsed(_long_literal(session, scratch, c), rows.columns) for c in itertools.chain([first], more, chunks)
+    )
     table = session.qualified(scratch.keep(next(selects)))
     for select in selects:
         session.run(f"INSERT INTO {table} {select}")
@@ -43,7 +45,7 @@ def upload(session: TrinoReader, scratch: Scratch, rows: Rows) -> str:
 
 
 def _chunks(rows: Rows) -> Iterator[str]:
-    """JSON arrays of rows. Each fits in a statement, unless it is one long row."""
+    """Yield JSON arrays of rows. Each fits in a statement, unless it is one long row."""
     given = rows.select.subquery()
     texts = (_text(value, column) for value, column in zip(given.c, rows.columns, strict=True))
     room = _STATEMENT_BYTES - len(_parsed("", rows.columns).encode())
@@ -54,14 +56,16 @@ def _chunks(rows: Rows) -> Iterator[str]:
         ends = pc.cumulative_sum(sizes.cast("int64")).to_numpy()
         start = 0
         while start < len(lines):
-            stop = max(int(ends.searchsorted((ends[start - 1] if start else 0) + room, "right")), start + 1)
+            sent = ends[start - 1] if start else 0
+            stop = max(int(ends.searchsorted(sent + room, "right")), start + 1)
             yield f"[{','.join(lines[start:stop].to_pylist())}]"
             start = stop
 
 
-def _spelled(session: TrinoReader, scratch: Scratch, chunk: str) -> str:
-    """An expression for text of any length."""
-    if len((whole := literal(chunk)).encode()) <= _STATEMENT_BYTES:
+def _long_literal(session: TrinoReader, scratch: Scratch, chunk: str) -> str:
+    """Return an expression for text of any length. What is too long for a statement is sent in pieces."""
+    whole = literal(chunk)
+    if len(whole.encode()) <= _STATEMENT_BYTES:
         return whole
     table = session.qualified(scratch.keep("SELECT BIGINT '0' AS place, VARCHAR '' AS piece"))
     for place in range(0, len(chunk), _PIECE):
@@ -70,7 +74,7 @@ def _spelled(session: TrinoReader, scratch: Scratch, chunk: str) -> str:
 
 
 def _text(value: Expression, column: Column) -> Expression:
-    """In the workspace: text that Trino reads back as the same value."""
+    """Return, for the local workspace, text that Trino reads back as the same value."""
     kind = column.type.kind
     if kind is Kind.BINARY:
         return sa.func.hex(value)
@@ -85,11 +89,14 @@ def _text(value: Expression, column: Column) -> Expression:
 
 
 def _value(text: str, column: Column) -> str:
+    """Return Trino's SQL for the value that `_text` wrote."""
     if column.type.kind is Kind.BINARY:
         return f"from_hex({text})"
     if column.type == types.TIMESTAMPTZ:
         return f"with_timezone(CAST({text} AS timestamp(6)), 'UTC')"
-    return f"CAST({f'CAST({text} AS double)' if column.type == types.REAL else text} AS {spell(column.type)})"
+    if column.type == types.REAL:
+        text = f"CAST({text} AS double)"
+    return f"CAST({text} AS {spell(column.type)})"
 
 
 def _parsed(json: str, columns: Sequence[Column]) -> str:

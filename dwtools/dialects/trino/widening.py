@@ -12,7 +12,7 @@ from dwtools.dialects.trino.types import spell
 
 
 def widening(session: TrinoReader, name: TableName, stored: Column, type: Type) -> str:
-    """The statement that gives a column a wider type."""
+    """Return the statement that gives a column a wider type."""
     table = session.qualified(name)
     column = quote(stored.name)
     old = stored.type
@@ -22,13 +22,14 @@ def widening(session: TrinoReader, name: TableName, stored: Column, type: Type) 
     columns, _, properties = definition.partition("\n)\n")
     if re.search(r" NOT NULL| COMMENT '", re.sub('"[^"]*"', "", columns)):
         raise EngineError("Iceberg cannot alter it, and writing the table again would lose a NOT NULL or a comment")
-    new = f"{_as_text(column, old) if type == types.TEXT else f'CAST({column} AS {spell(type)})'} AS {column}"
+    widened = _as_text(column, old) if type == types.TEXT else f"CAST({column} AS {spell(type)})"
+    new = f"{widened} AS {column}"
     values = (new if own == stored.name.lower() else quote(own) for own in session.types_of(name))
     return f"CREATE OR REPLACE TABLE {table} {properties} AS SELECT {', '.join(values)} FROM {table}"
 
 
 def _as_text(value: str, type: Type) -> str:
-    """Spelled as the workspace spells it, or the next load would find every row changed."""
+    """Return SQL for a value's text as the workspace writes it, or the next load would find every row changed."""
     if type.kind is Kind.BINARY:
         return rf"'\x' || lower(to_hex({value}))"
     if type.kind is Kind.FLOAT:

@@ -20,19 +20,23 @@ from dwtools.dialects.sql import Expression, quote, same
 from dwtools.dialects.trino.casts import cast
 from dwtools.dialects.trino.compiler import Compiled, Compiler
 from dwtools.dialects.trino.reading import TrinoReader
-from dwtools.dialects.trino.scratch_schema import ScratchSchema, within_its_powers
+from dwtools.dialects.trino.scratch_schema import ScratchSchema, refusing_unportable
 from dwtools.dialects.trino.sources import pinned, raw_rows
-from dwtools.dialects.trino.terms import HUGE, NULL, Term, arrow_type, constant, sort_of, spelled
+from dwtools.dialects.trino.terms import HUGE, NULL, Term, arrow_type, constant, type_of_arrow, type_sql
 from dwtools.dialects.values import rows_of
 from dwtools.dialects.workspace import NotPortableError, Workspace
 
 _BATCH_ROWS = 20_000
 _PARTS = 1024  # rows are numbered within so many random parts, since one node would have to number them all
-_INLINE, _STATEMENT = 20_000, 400_000  # characters of rows that are sent: in each query, and in one INSERT
+_INLINE = 20_000  # characters of rows that may be sent again in each query that reads them
+_STATEMENT = 400_000  # characters of rows in one INSERT
 
 
 class ClusterWorkspace(Workspace):
-    """Its tables have no order, so `rowid` only tells rows apart. What it does not override, it refuses."""
+    """A workspace in a cluster. What it does not override, it refuses.
+
+    Its tables have no order, so `rowid` only tells rows apart.
+    """
 
     is_remote = True
 
@@ -41,7 +45,7 @@ class ClusterWorkspace(Workspace):
         logins = {(a.url.get_backend_name(), a.url.host, a.url.port, a.url.username) for a in addresses}
         if len(logins) > 1:
             raise NotPortableError("not all of the tables are in it, under one host, port and user")
-        self._room = self._resources.enter_context(closing(ScratchSchema(addresses)))
+        self._scratch_schema = self._resources.enter_context(closing(ScratchSchema(addresses)))
         self._tables: dict[str, Compiled] = {}
         self._scratch: dict[str, TableName] = {}
         self._received: dict[tuple[str, ...], sa.TableClause] = {}
@@ -88,20 +92,20 @@ class ClusterWorkspace(Workspace):
         if query.count == 0:
             return self._name(query)
         values = [_typed(term, term.type) for term in query.columns("q")]
-        scratch, name, count = self._room.keep(self._sql(query, values), runner)
+        scratch, name, count = self._scratch_schema.keep(self._sql(query, values), runner)
         table = self._name(Compiled(f"SELECT * FROM {name}", query.types, count, names=query.names))
         self._scratch[table.name] = scratch
         self._kept.append(table.name)
         return table
 
     def _drop(self, name: str) -> None:
-        self._room.drop(self._scratch.pop(name))
+        self._scratch_schema.drop(self._scratch.pop(name))
 
     def is_plainly_unique(self, rows: sa.FromClause, key: Sequence[Column], *where: Expression) -> bool:
         return False
 
     def repeated(self, rows: sa.FromClause, key: Sequence[Column], *where: Expression) -> sa.TableClause | None:
-        """There are seldom any, and asking is quicker than making a table."""
+        """Return the repeated keys, if any. There seldom are, and asking is quicker than making a table."""
         parts = [rows.c[column.name] for column in key]
         found = sa.select(*parts).where(*where).group_by(*parts).having(sa.func.count() > 1)
         return self.keep(found) if self.any(found.subquery()) else None
@@ -111,7 +115,10 @@ class ClusterWorkspace(Workspace):
     def take(
         self, session: TrinoReader, relation: Relation, columns: Sequence[Column], wanted: Wanted, copies: bool
     ) -> Raw:
-        """Unless it `copies`, a table is read in place: as it is now, or as it stays under a writer's lock."""
+        """Return a relation's rows, which stay in the cluster.
+
+        Unless it `copies`, a table is read in place: as it is now, or as it stays under a writer's lock.
+        """
         if not copies and isinstance(relation, TableName) and not isinstance(wanted, Rows):
             version = session.qualified(relation) if session.write else pinned(session, relation)
             if version:
@@ -134,23 +141,34 @@ class ClusterWorkspace(Workspace):
         batches: Iterable[pa.RecordBatch],
         parts: Callable[[sa.FromClause], Sequence[Expression]] | None = None,
     ) -> sa.TableClause:
-        """A few rows, such as the ledger's, sent within the SQL."""
+        """Take a few rows, such as the ledger's, which are sent within the SQL. The same rows are sent only once."""
         if parts is not None:
             raise NotPortableError("some rows are not in it")
-        sorts = (*map(sort_of, schema.types), types.INTEGER)
+        term_types = (*map(type_of_arrow, schema.types), types.INTEGER)
         names = (*schema.names, "rowid")
-        numbered = ((*row, i) for i, row in enumerate(row for batch in batches for row in rows_of(batch)))
-        rows = [f"({', '.join(str(cast(constant(v), t)) for v, t in zip(r, sorts, strict=True))})" for r in numbered]
-        if (known := (*names, *rows)) not in self._received:
-            columns = ", ".join(f"c{i}" for i in range(len(sorts)))
-            first, *others = (f"SELECT * FROM (VALUES {chunk}) AS sent({columns})" for chunk in _chunks(rows))
-            if others or len(first) > _INLINE:
-                name = self._room.keep(first)[1]
-                for other in others:
-                    self._room.run(f"INSERT INTO {name} {other}")
-                first = f"SELECT * FROM {name}"
-            self._received[known] = self._name(Compiled(first, sorts, len(rows), names=names))
-        return sa.table(self._received[known].name, *map(sa.column, names))
+        rows = []
+        for rowid, row in enumerate(row for batch in batches for row in rows_of(batch)):
+            values = (
+                cast(constant(value), term_type) for value, term_type in zip((*row, rowid), term_types, strict=True)
+            )
+            rows.append(f"({', '.join(map(str, values))})")
+        content = (*names, *rows)
+        if content not in self._received:
+            self._received[content] = self._name(
+                Compiled(self._send(rows, len(term_types)), term_types, len(rows), names=names)
+            )
+        return sa.table(self._received[content].name, *map(sa.column, names))
+
+    def _send(self, rows: Sequence[str], width: int) -> str:
+        """Return a query for rows of VALUES. If they are too long to repeat in each query, store them first."""
+        columns = ", ".join(f"c{i}" for i in range(width))
+        first, *others = (f"SELECT * FROM (VALUES {chunk}) AS sent({columns})" for chunk in _chunks(rows))
+        if not others and len(first) <= _INLINE:
+            return first
+        _, name, _ = self._scratch_schema.keep(first)
+        for other in others:
+            self._scratch_schema.run(f"INSERT INTO {name} {other}")
+        return f"SELECT * FROM {name}"
 
     def sent(self, rows: sa.FromClause) -> sa.FromClause:
         return self.receive(self.local.schema(sa.select(rows)), self.local.batches(sa.select(rows)))
@@ -158,7 +176,7 @@ class ClusterWorkspace(Workspace):
     # Rows out
 
     def written(self, rows: Rows) -> str:
-        """A query for the rows, under their columns' names and in their types."""
+        """Return a query for the rows, under their columns' names and in their types."""
         query = self._compile(rows.select)
         values = []
         for term, column in zip(query.columns("q"), rows.columns, strict=True):
@@ -179,7 +197,7 @@ class ClusterWorkspace(Workspace):
         if query.count == 0:
             return
         schema = _schema(query)
-        with within_its_powers(), self._room.reader.cursor(self._sql(query)) as cursor:
+        with refusing_unportable(), self._scratch_schema.reader.cursor(self._sql(query)) as cursor:
             while rows := cursor.fetchmany(_BATCH_ROWS):
                 yield pa.record_batch(list(map(pa.array, zip(*rows, strict=True), schema.types)), schema)
 
@@ -203,7 +221,7 @@ class ClusterWorkspace(Workspace):
 
 
 def _typed(term: Term, type: Any) -> str:
-    return f"CAST({term} AS {spelled(type)})"
+    return f"CAST({term} AS {type_sql(type)})"
 
 
 def _schema(query: Compiled) -> pa.Schema:
