@@ -94,5 +94,6 @@ def _most_screens(entries: list[LoadEntry], screens: ScreenCounts, status: str) 
 
 
 def _attention(entries: list[LoadEntry]) -> tuple[str, ...]:
-    notes = (note for entry in entries for note in entry.notes)
-    return tuple(texts_of(notes, "attention"))
+    """Return the notes that keep a run from being clean. Only the latest count of doubtful pairs still holds."""
+    notes = [note for entry in entries for note in entry.notes]
+    return (*texts_of(notes, "attention"), *texts_of(notes, "review")[-1:])

@@ -320,3 +320,10 @@ def test_the_notebook(duck, look):
     assert dwtools("run", "monitor").returncode == 1
     page = next(Path("reports").glob("monitor-*.html")).read_text()
     assert page.count('src="data:image/svg+xml') >= 5
+
+
+def test_doubtful_pairs_need_attention_as_they_do_in_the_run(duck, look):
+    record(duck, [entry(0, notes=(Note("1 doubtful pair.", "review"),))])
+    status = look(duck, "t", night=0.25)
+    assert (status.ok, status.attention) == (False, ["t: loaded, needs attention"])
+    assert status.tables[0].message == "1 doubtful pair."
