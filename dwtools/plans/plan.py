@@ -46,6 +46,10 @@ from dwtools.tables import Database, DatabaseTable
 
 _FLAG_STAYS = "Tables wait in {}, but its completion flag could not be lowered. Run dwtools run nightly --resume. {}"
 
+# It allows for curly quotes and special spaces, since those may be why the file cannot be read.
+_QUOTES = "\"'“„”‘‚’"
+_WAREHOUSE_LINE = re.compile(rf"(?m)^(warehouse)[^\S\n]*:[^\S\n]*[{_QUOTES}]?([^{_QUOTES}#\n]*[^{_QUOTES}#\s])")
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -271,7 +275,7 @@ def _read_despite_faults(file: Path) -> dict[str, Any]:
         return folded(read_yaml(file))
     except ConfigError:
         text = decoded(file.read_bytes(), "replace") if file.is_file() else ""
-        return dict(re.findall(r"""(?m)^(warehouse):[ \t]*["']?([^"'#\n]*[^"'#\s])""", text))
+        return dict(_WAREHOUSE_LINE.findall(text))
 
 
 def _targets_despite_faults(tables: Any, locations: Locations) -> dict[str, DatabaseTable]:

@@ -12,6 +12,7 @@ import nbformat
 import psutil
 import pytest
 
+import dwtools as dw
 from dwtools import ConfigError
 from dwtools.plans.parameters import from_command_line
 from dwtools.runner.run import run_notebook
@@ -114,6 +115,17 @@ dw.load("bad.csv", target, key="id", dry_run=True).check()"""
     run = dwtools("run", "nightly")
     assert run.returncode == 1
     assert "a: 1 row different" in report(run) and "1 suspended" in report(run)
+
+
+@pytest.mark.parametrize("line", ["warehouse: “wh”", "warehouse:\xa0wh", "warehouse:\twh", "warehouse\xa0: wh\xa0"])
+def test_the_flag_falls_if_the_plan_is_refused_for_the_line_that_names_its_warehouse(project, write, line):
+    run = dw.start_run()
+    run.load()
+    assert run.finish().flag == "1"
+    write("params/plan.yml", Path("params/plan.yml").read_text().replace("warehouse: wh", line))
+    with pytest.raises(ConfigError, match="line 1"):
+        run_notebook("nightly")
+    assert flag(project) == "0"
 
 
 @pytest.mark.parametrize(("stop", "seconds", "flagged"), [("kill", 1, "I"), ("terminate", 30, "0")])
