@@ -19,15 +19,23 @@ class SharedSnapshot(Database):
     It locks a table only while that is being read, so that it does not hold up a change of the table's columns.
     """
 
+    _session: Session  # the one that holds the snapshot
+
     def __init__(self, source: Database) -> None:
         super().__init__(source.address, source.wait)
         self.source = source
         self.is_lost = False  # it cannot show every table as it was, so later reads need a new snapshot
         self._session_lock = threading.RLock()
         self._held = ExitStack()
-        frozen = self._held.enter_context(source.snapshot())
-        self._session = self._held.enter_context(frozen.session())
-        self.instant = frozen.instant
+
+    @classmethod
+    def take(cls, source: Database) -> "SharedSnapshot":
+        """Begin a snapshot, which lasts until it is closed."""
+        snapshot = cls(source)
+        frozen = snapshot._held.enter_context(source.snapshot())
+        snapshot._session = snapshot._held.enter_context(frozen.session())
+        snapshot.instant = frozen.instant
+        return snapshot
 
     def check(self) -> None:
         """Set `is_lost` if its connection is gone. One that another worker is using is taken to be there."""

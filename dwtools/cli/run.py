@@ -71,7 +71,7 @@ def schedule(name: str, at: str, systemd: bool, env_file: Path | None) -> None:
 
     daily = Schedule.of(name, at, env_file, date.today())
     click.echo(daily.systemd() if systemd else daily.crontab(date.today()))
-    for warning in daily.warnings:
+    for warning in daily.check_secrets():
         click.echo(warning, err=True)
 
 

@@ -35,10 +35,9 @@ class DimensionPlanner(Planner):
     ledger_tables: Sequence[LedgerTable] = (SNAPSHOTS, DIMENSIONS, REDIRECTS)
     is_copy = False  # its keys are issued by another dimension
 
-    # Set by `target`, which the write path calls before all else:
+    # Set by `open` and `target`:
     known: Dimension  # the ledger's record
     whole: Target  # the table, with the placeholders that facts have added
-    _has_read_ledger = False
 
     @property
     def capabilities(self) -> Capabilities:
@@ -46,13 +45,10 @@ class DimensionPlanner(Planner):
 
     def target(self) -> Target:
         """Return the table as it is now, without its placeholders."""
-        if not self._has_read_ledger:
-            self._read_ledger()
-            self._has_read_ledger = True
         self.whole = super().target()
         return own_rows(self.whole, self.is_copy)
 
-    def _read_ledger(self) -> None:
+    def open(self) -> None:
         """Lock the dimension's members, which facts add to as well, and read its record."""
         self.attempt.hold("members", self.attempt.entry.table_name)
         self.known = read_dimension(self.attempt.ledger, self.attempt.entry.table_name)

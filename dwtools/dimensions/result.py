@@ -1,6 +1,8 @@
 """What a dimension's load did."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from dwtools.core.names import plural
 from dwtools.loading.result import LoadResult
@@ -15,6 +17,13 @@ class ScdResult(LoadResult):
     restated: bool = False
     completed: int = 0  # inferred members whose rows arrived
     rekeyed: int = 0  # keys in other tables that now point to another version
+
+    @classmethod
+    def totals(cls, results: Sequence[Any]) -> dict[str, Any]:
+        return super().totals(results) | {
+            "new_versions": sum(result.new_versions for result in results),
+            "restated": any(result.restated for result in results),
+        }
 
     def __str__(self) -> str:
         parts = [super().__str__()]

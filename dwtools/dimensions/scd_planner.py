@@ -46,7 +46,7 @@ class ScdPlanner(DimensionPlanner):
     options: ScdOptions
     keeps_every_change = True
 
-    # Set by `_read_ledger`:
+    # Set by `open`:
     _started: datetime
     _last_problems: dict[str, Any]  # the `memory` of the last load
 
@@ -134,14 +134,15 @@ class ScdPlanner(DimensionPlanner):
     # What the write path asks of a planner, before and after `plan`:
 
     def target(self) -> Target:
-        if self.options.renamed_from:
-            rename_dimension(self.attempt, self.options.renamed_from)
         target = super().target()
         columns = remembered(as_found(self.known, target)).items()
         return replace(target, elsewhere={name: column for name, column in columns if name not in target.columns})
 
-    def _read_ledger(self) -> None:
-        super()._read_ledger()
+    def open(self) -> None:
+        """Carry out `renamed_from`, and read what the last load left."""
+        if self.options.renamed_from:
+            rename_dimension(self.attempt, self.options.renamed_from)
+        super().open()
         position = read_position(self.attempt.ledger, self.attempt.entry.table_name)
         self._last_problems = dict(position.state.planner_state) if position else {}
         self._started = self.attempt.entry.started_at

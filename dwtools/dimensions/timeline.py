@@ -89,7 +89,7 @@ def timeline(dimension: Table, key: Any) -> Timeline:
     with dimension.database.session() as session, workspace_for() as workspace:
         name = dimension.existing(session)
         assert isinstance(name, TableName)
-        known = read_dimension(Ledger(session), str(name))
+        known = read_dimension(Ledger.open(session), str(name))
         if not known.settled_at:
             raise ConfigError(f"{dimension.label} has no history. Name a table that dw.scd loads.")
         target = own_rows(Target.open(session, name, True), False)

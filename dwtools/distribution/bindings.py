@@ -122,7 +122,7 @@ def _read_ledger(database: Database) -> tuple[str | None, list[DeliveredTable]]:
     with database.session() as session:
         path = database.address.path
         is_new = path is not None and not path.exists()
-        ledger = Ledger(session)
+        ledger = Ledger.open(session)
         if is_new:
             return None, []
         tables = []

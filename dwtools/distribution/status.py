@@ -121,7 +121,7 @@ def _standings(survey: Survey, datasets: Sequence[Dataset], sensitive: Sensitive
         return rows
     try:
         with recipient.database.session() as session:
-            ledger = Ledger(session)
+            ledger = Ledger.open(session)
             sensitive |= sensitive_at(session)
             return [_standing(ledger, survey, row, each, sensitive) for row, each in zip(rows, taken, strict=True)]
     except Error as error:

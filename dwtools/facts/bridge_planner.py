@@ -56,16 +56,16 @@ class BridgePlanner(FactPlanner):
     ledger_tables = (LOOKUPS, SNAPSHOTS, DIMENSIONS)
     options: BridgeOptions  # type: ignore[assignment]
 
-    # Set by `target`:
+    # Set by `open` and `target`:
     name: str
     column: str  # that of the members' keys
     known: Dimension  # the ledger's record
     after: Dimension  # and as `merge` leaves it
     owners: Target
 
-    def _open(self) -> None:
+    def open(self) -> None:
         """Read the members' dimension, whose key decides which of the source's columns are read."""
-        super()._open()
+        super().open()
         options = self.options
         self.name = self.attempt.entry.table_name
         if self.pipeline.leftovers:

@@ -30,7 +30,7 @@ from dwtools.tables.staged import REASON
 
 class FactOptions(KeyedOptions):
     function = "fact"
-    supports = ("split", "repeats")
+    supports = ("split", "repeats", "mend_rows")
 
     at: str | None = None
 
@@ -45,8 +45,7 @@ class FactPlanner(MergePlanner):
     ledger_tables: Sequence[LedgerTable] = (LOOKUPS,)
     options: FactOptions
 
-    pipeline: KeyPipeline  # set by `target`, which the write path calls before all else
-    _is_open = False
+    pipeline: KeyPipeline  # set by `open`
 
     def time_of_lookups(self) -> str | None:
         """Return the column whose time picks the versions, if any does."""
@@ -69,15 +68,10 @@ class FactPlanner(MergePlanner):
             for column, part in zip(self.pipeline.on[name], members.key, strict=True)
         }
 
-    def target(self) -> Target:
-        if self._is_open:  # the load is planned again, as after a repair
-            self.pipeline.read_dimensions()
-        else:
-            self._open()
-            self._is_open = True
-        return super().target()
+    def refresh(self) -> None:
+        self.pipeline.read_dimensions()
 
-    def _open(self) -> None:
+    def open(self) -> None:
         """Lock and read the dimensions."""
         self.pipeline = KeyPipeline.open(self.workspace, self.attempt, self.options, self.time_of_lookups())
 

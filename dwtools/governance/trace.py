@@ -87,7 +87,7 @@ def trace(table: Table, key: Any) -> Trace:
         raise ConfigError('dw.trace reads a loaded table, such as dw.connect("warehouse").table("visits").')
     with table.database.session() as session, workspace_for() as workspace:
         name = table.existing(session)
-        ledger = Ledger(session)
+        ledger = Ledger.open(session)
         assert isinstance(name, TableName)
         position = read_position(ledger, str(name))
         if position is None or AUDIT_KEY not in (target := Target.open(session, name, True)).columns:

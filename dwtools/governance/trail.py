@@ -95,15 +95,15 @@ def trail(
     database = as_database(warehouse)
     database.must_exist()
     with database.session() as session:
-        ledger = Ledger(session)
-        if not ledger.exists and not (has_log(session) and Log(session).last.entry_id):
+        ledger = Ledger.open(session)
+        if not ledger.exists and not (has_log(session) and Log.open(session).last.entry_id):
             raise ConfigError(f"{database.label} has no ledger, so nothing was loaded there. Name a warehouse.")
         kept = None if head is None else _kept_head(head, session)
         if not ledger.exists:
             return _unreadable(database, kept, "The row of dw_ledger is gone.")
         if lost := [table.name.name for table in (LOG, LOADS, RUNS, CORRECTIONS, AUDITS) if not ledger.has(table)]:
             return _unreadable(database, kept, f"The table {lost[0]} is gone.")
-        check = _Check(ledger, Log(session), kept, last)
+        check = _Check(ledger, Log.open(session), kept, last)
         faults = list(check.faults())
     # The fault of the earliest entry is told, or else one that is no entry's.
     broken, problem = min(faults, key=lambda fault: (fault[0] is None, fault[0] or 0), default=(None, None))
@@ -152,7 +152,7 @@ def _continues(session: Session, saved: SavedDatabase) -> bool:
     """Return whether a database's log holds the head that a backup recorded."""
     if not saved.log_head or not has_log(session):
         return False
-    log = Log(session).table
+    log = Log.open(session).table
     return session.any(log, log.c.entry_hash == saved.log_head.partition(":")[2])
 
 

@@ -40,7 +40,7 @@ def _catch_up(ledger: Ledger, runs: Iterable[Entry], own: int | None = None) -> 
     """Log the loads that the log lacks, and then `runs`, which are read lazily, under the lock."""
     try:
         with ledger.session.lock(lock_names.LEDGER), ledger.session.transaction():
-            log = Log(ledger.session)
+            log = Log.open(ledger.session)
             rows = _unlogged_loads(ledger, log, own)
             ended = [row for row in rows if row["status"] != "running"]
             running = sorted(row["load_id"] for row in rows if row["status"] == "running")
@@ -138,7 +138,7 @@ def _unlogged_runs(ledger: Ledger, run_id: str | None) -> Iterator[Entry]:
 
     A run that the log has as ended is logged again only if a resume names it, so no edit gets in unseen.
     """
-    log = Log(ledger.session).table
+    log = Log.open(ledger.session).table
     runs = ledger.table(RUNS)
     select = sa.select(log.c.run_id, log.c.detail).where(log.c.action == RUN).order_by(log.c.entry_id)
     logged = dict(ledger.session.fetch(select))

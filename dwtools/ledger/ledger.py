@@ -23,20 +23,27 @@ def understood(stored: str, format: int, table: str) -> dict[str, Any]:
 
 
 class Ledger:
-    """The `dw_` tables of one warehouse. A session that may write makes them if they are missing."""
+    """The `dw_` tables of one warehouse. Get one from `Ledger.open`."""
 
     def __init__(self, session: Session, restoring: bool = False) -> None:
         self.session = session
         self._restoring = restoring
         self._clauses: dict[LedgerTable, Any] = {}
         self._lacked: dict[LedgerTable, list[Column]] = {}
-        self.exists = self._open()
-        if session.write and not self.exists:
-            with session.lock(lock_names.LEDGER):
-                self._create()
-            self.exists = True
+        self.exists = False
 
-    def _open(self) -> bool:
+    @classmethod
+    def open(cls, session: Session, restoring: bool = False) -> "Ledger":
+        """Look the ledger up. A session that may write makes it if it is missing."""
+        ledger = cls(session, restoring)
+        ledger.exists = ledger._find()
+        if session.write and not ledger.exists:
+            with session.lock(lock_names.LEDGER):
+                ledger._create()
+            ledger.exists = True
+        return ledger
+
+    def _find(self) -> bool:
         """Return whether the ledger exists. Refuse a later format, and upgrade an earlier one if writing."""
         names = self.session.tables(None, views=False)
         if RESTORING.name.name in names and not self._restoring:
@@ -84,7 +91,7 @@ class Ledger:
         return lacked
 
     def _create(self) -> None:
-        if self._open():  # another run was quicker
+        if self._find():  # another run was quicker
             return
         for table in TABLES:
             self.ensure(table)

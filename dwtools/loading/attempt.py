@@ -114,7 +114,7 @@ def _lock_new_schema(attempt: Attempt) -> None:
 @contextmanager
 def _reading_attempt(database: Database, table: TableName, entry: LoadEntry) -> Iterator[Attempt]:
     with database.session() as session:
-        ledger = Ledger(session)
+        ledger = Ledger.open(session)
         name, exists = locate(session, table)
         yield Attempt(ledger, name, exists, replace(entry, table_name=str(name), started_at=now()), locks=None)
 
@@ -127,8 +127,8 @@ def _writing_attempt(database: Database, table: TableName, entry: LoadEntry, set
     for_journal: dict[str, Any] = {}
     try:
         with database.session(write=True) as session, session.lock(lock_names.table(table.name)), ExitStack() as locks:
-            ledger = Ledger(session)
-            Log(session)  # refuses one that this release could not add to
+            ledger = Ledger.open(session)
+            Log.open(session)  # refuses one that this release could not add to
             name, exists = locate(session, table)
             entry = replace(entry, table_name=str(name), started_at=now())
             attempt = Attempt(ledger, name, exists, begin_load(ledger, entry), locks)

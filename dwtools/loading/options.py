@@ -69,6 +69,10 @@ CHANGE_CAPTURE_OPTIONS = ("cursor", "lookback", "capture", "connector", "deleted
 QUALITY_OPTIONS = ("screens", "codes", "corrected")
 
 
+# "mend_rows" and "mend_history" say how a drop folder's file that changed after its load can be loaded again.
+Feature = Literal["split", "repeats", "cluster", "mend_rows", "mend_history"]
+
+
 class LoadOptions(FileOptions):
     function: ClassVar[str] = "load"  # also its `kind` in a plan, and the owner that the ledger records
     takes: ClassVar[tuple[str, ...]] = (
@@ -80,7 +84,7 @@ class LoadOptions(FileOptions):
         "rename",
     )
     # What only some kinds can do. A kind that does not say has none of them, whichever it is derived from.
-    supports: ClassVar[tuple[Literal["split", "repeats", "cluster"], ...]] = ("split", "repeats", "cluster")
+    supports: ClassVar[tuple[Feature, ...]] = ("split", "repeats", "cluster", "mend_rows")
 
     def __init_subclass__(cls, **arguments: Any) -> None:
         super().__init_subclass__(**arguments)

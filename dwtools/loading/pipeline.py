@@ -58,6 +58,7 @@ def plan_load(planner: Planner, on_read: OnRead = nothing_added, is_idle: bool =
 def open_load(planner: Planner, is_idle: bool = False) -> LoadContext:
     """Look up a load's table, where its last load left off, and its held rows."""
     attempt = planner.attempt
+    planner.open()
     target = planner.target()
     return LoadContext(
         planner=planner,
@@ -71,6 +72,12 @@ def open_load(planner: Planner, is_idle: bool = False) -> LoadContext:
         suspense=Suspense.read(planner.workspace, attempt.ledger, attempt.entry.table_name),
         is_idle=is_idle,
     )
+
+
+def reopen_load(load: LoadContext) -> LoadContext:
+    """Look a load's table up again, after a commit or a try at one."""
+    load.planner.refresh()
+    return replace(load, target=load.planner.target())
 
 
 def read_source(load: LoadContext) -> Conformed:
@@ -136,7 +143,7 @@ def _try_commit(
 
 def _plan_again(plan: LoadPlan, conformed: Conformed, refusals: Refusals) -> LoadPlan:
     """Plan from rows that have been read already, against the table as it is now."""
-    load = replace(plan.load, target=plan.load.planner.target())
+    load = reopen_load(plan.load)
     return build_plan(load, conformed, refusals).adding(plan.added_changes, plan.added_notes)
 
 

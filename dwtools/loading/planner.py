@@ -48,6 +48,12 @@ class Planner(ABC):
         self.options = options
         self.verification = verification
 
+    def open(self) -> None:  # noqa: B027
+        """Lock and read whatever else it needs. This is called first, and may replace `source` and `options`."""
+
+    def refresh(self) -> None:  # noqa: B027
+        """Read again whatever a commit may have changed. This is called before a load is planned again."""
+
     @property
     def capabilities(self) -> Capabilities:
         return Capabilities(self.options.function, self.options.lasting)

@@ -1,5 +1,6 @@
 """What a load did."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -9,8 +10,9 @@ from dwtools.core.notes import Note, texts_of
 from dwtools.core.sensitive import MASK, Sensitive
 from dwtools.dialects.values import to_text
 from dwtools.display import Result
+from dwtools.ledger.schema import COUNTS
 from dwtools.loading.schema_change import SchemaChange
-from dwtools.loading.screen_result import ScreenResult
+from dwtools.loading.screen_result import ScreenResult, together
 from dwtools.loading.suspense.held_row import HeldRow, masked
 from dwtools.tables import Table
 from dwtools.tables.sensitive import SPELLED, marked
@@ -46,6 +48,14 @@ class LoadResult(Result):
     suspense: Table  # the held rows: source_name, line, row_key, reason and row_values
     first_held: tuple[HeldRow, ...]
     _hides_watermark: bool = field(default=False, kw_only=True)
+
+    @classmethod
+    def totals(cls, results: Sequence[Any]) -> dict[str, Any]:
+        """Return the fields that add up over several loads of one table. A kind's result adds its own."""
+        summed = [name for name in (*COUNTS, "seconds", "tagged") if name != "held"]
+        totals: dict[str, Any] = {name: sum(getattr(result, name) for result in results) for name in summed}
+        totals["screens"] = tuple(map(together, zip(*(result.screens for result in results), strict=True)))
+        return totals
 
     def masked(self, sensitive: Sensitive, cursor: str | None) -> "LoadResult":
         """Return the result without sensitive values in its held rows or its watermark."""

@@ -44,20 +44,15 @@ class ConsolidationPlanner(MergePlanner):
     source: Mapped
     options: ConsolidateOptions
 
-    def __init__(
-        self,
-        workspace: Workspace,
-        attempt: Attempt,
-        source: Table,
-        options: ConsolidateOptions,
-        check: Verification | None,
-    ) -> None:
-        mapped = for_table(source, options, attempt.entry.table_name).with_formats(self._parse_format)
-        super().__init__(workspace, attempt, mapped, _load_options(options, mapped, attempt), check)
-        self.target_table = mapped.goal
+    def open(self) -> None:
+        """Find the table in its mapping, which settles the load's source and its options."""
+        options = self.options
+        self.source = for_table(self.source, options, self.attempt.entry.table_name).with_formats(self._parse_format)
+        self.options = _load_options(options, self.source, self.attempt)
+        self.target_table = self.source.goal
         self.retired = [name.lower() for name in options.retired]
-        self.binding = Binding(attempt.ledger, mapped)
-        self.source_deletes = SourceDeletes(workspace, mapped, options)
+        self.binding = Binding(self.attempt.ledger, self.source)
+        self.source_deletes = SourceDeletes(self.workspace, self.source, options)
 
     def _parse_format(self, target_table: TargetTable, source_table: SourceTable) -> ParseFormat:
         return self.binding.parse_format(target_table, source_table)

@@ -79,7 +79,7 @@ def _existing_ledger(session: Session) -> Ledger | None:
     path = session.address.path
     if path and not path.exists():
         return None
-    ledger = Ledger(session)
+    ledger = Ledger.open(session)
     return ledger if ledger.exists else None
 
 

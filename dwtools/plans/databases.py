@@ -88,7 +88,7 @@ class PlanDatabase:
     def from_json(cls, values: Mapping[str, Any]) -> "PlanDatabase":
         name = values["name"]
         with within(Path(values["project"])):
-            database = Locations().mart(name) if values["is_mart"] else Locations(name).warehouse
+            database = Locations().mart(name) if values["is_mart"] else Locations(name).resolve_warehouse()
         tables = {key: TableName(*table) for key, table in values["tables"].items()}
         passed = {key: Passed(**fields) for key, fields in values["passed"].items()}
         terms = Terms(file=values["file"], project=values["project"])
@@ -98,7 +98,7 @@ class PlanDatabase:
     def ledger(self, write: bool = False) -> Iterator[Ledger]:
         database = Database(self.database.address, _MART_WAIT) if self.is_mart else self.database
         with database.session(write=write) as session:
-            yield Ledger(session)
+            yield Ledger.open(session)
 
     def recorded_names(self, session: Session) -> dict[str, str]:
         """Return the name that the ledger has for each table, by its name in the plan."""
@@ -183,7 +183,7 @@ class PlanDatabase:
 def sites_of(locations: Locations, targets: Mapping[str, DatabaseTable], file: str) -> tuple[PlanDatabase, ...]:
     """Return the databases of the plan in `file`. The warehouse comes first."""
     terms = Terms(file=file, project=str(locations.root))
-    warehouse = locations.warehouse
+    warehouse = locations.resolve_warehouse()
     tables: dict[Database, dict[str, TableName]] = {warehouse: {}}
     for name, target in targets.items():
         assert isinstance(target.relation, TableName)

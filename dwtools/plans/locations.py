@@ -64,10 +64,6 @@ class Locations:
         refuse_shared(self.home)
         return self.database(self.home)
 
-    @property
-    def warehouse(self) -> Database:
-        return self.resolve_warehouse()
-
     def mart(self, name: str) -> Database:
         """Return the one `Database` of a mart. Its label is the first name that it got, since files may be alike."""
         refuse_shared(name)

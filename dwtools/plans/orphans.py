@@ -79,7 +79,7 @@ def _groups(tables: Sequence[PlanTable]) -> dict[tuple[Database, Database], list
 
 def _behind(source: Database, warehouse: Database, tables: Sequence[PlanTable]) -> Iterator[str]:
     with warehouse.session() as session:
-        ledger = Ledger(session)
+        ledger = Ledger.open(session)
         loads = {table.name: load for table in tables if (load := _last_load(ledger, table))}
     if len({load.run_id or load.load_id for load in loads.values()}) < 2:
         return

@@ -200,7 +200,7 @@ def _ledger(loaded: PlanDatabase) -> Iterator[Ledger]:
     """Open a ledger to read it, without waiting long for a mart."""
     database = Database(loaded.database.address, _WAIT) if loaded.is_mart else loaded.database
     with database.session() as session:
-        yield Ledger(session)
+        yield Ledger.open(session)
 
 
 def _stored_names(ledger: Ledger, database: PlanDatabase) -> dict[str, str]:

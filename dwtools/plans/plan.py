@@ -242,7 +242,7 @@ def _lower_flags(name: str, loaded: Database, path: Path, warehouse: str | None,
     notes: list[Note] = []
     with suppress(Error):  # the load stands, even if the rest of the plan is faulty
         with loaded.session() as session:
-            if read_flag(Ledger(session)) is None:  # no run has been there
+            if read_flag(Ledger.open(session)) is None:  # no run has been there
                 return notes
         plan = read_plan(path, warehouse=warehouse)
         waiting = waiting_in(plan.sites, plan.tables, plan.disabled, {name: is_changed})

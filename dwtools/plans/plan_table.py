@@ -202,7 +202,7 @@ class PlanTable:
 
         def attempt() -> Done:
             with self.target.database.session(write=True) as session:
-                refuse_other_environment(Ledger(session))
+                refuse_other_environment(Ledger.open(session))
             return step(run_id)
 
         with logging_for(self.name, run), task_with(runs=(run,)):

@@ -65,7 +65,7 @@ class Instant:
             self.latest.check()
         if self.latest is None or self.latest.is_lost:
             is_retaken = self.latest is not None
-            self.latest = SharedSnapshot(self.source)
+            self.latest = SharedSnapshot.take(self.source)
             self._readers[self.latest] = 0
             self._close_unused()
             if is_retaken and self._is_last_round:

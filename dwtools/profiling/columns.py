@@ -179,5 +179,7 @@ def _inferred_type(workspace: Workspace, counts: sa.FromClause, name: str) -> st
     try:
         (column,) = convert(staged).columns
     except DataError as error:
-        return "date, in either order of day and month" if "date_order" in str(error) else "decimal, with either mark"
+        if "date_order" in error.options:
+            return "date, in either order of day and month"
+        return "decimal, with either mark"
     return None if column.type in (types.TEXT, types.UNKNOWN) else str(column.type)

@@ -100,7 +100,7 @@ def volume_check(screen: Screen, context: Context) -> TableCheck:
 
 def _earlier_loads(context: Context) -> tuple[Ledger, Any, list[Expression]]:
     """Return the ledger, its table of loads, and the conditions that pick this table's earlier ones."""
-    if context.session is None or context.table is None or not (ledger := Ledger(context.session)).exists:
+    if context.session is None or context.table is None or not (ledger := Ledger.open(context.session)).exists:
         if context.is_load and context.session is not None:  # a dry run, before the first load
             raise NoHistoryError
         raise ConfigError("There is no ledger to look back at. Use this screen in a load, or on a loaded table.")

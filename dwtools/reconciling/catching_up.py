@@ -52,7 +52,7 @@ def _caught_up(
         with ExitStack() as held:
             frozen = database
             if not database.instant and not blocks_us:
-                frozen = held.enter_context(closing(SharedSnapshot(database)))
+                frozen = held.enter_context(closing(SharedSnapshot.take(database)))
             feed = source_of(DatabaseTable(frozen, table.relation), options)
             assert isinstance(feed, TableFeed)
             run_loads(KINDS[options.function].planner, feed, target, options, run_id, settles=False, prepare=prepare)

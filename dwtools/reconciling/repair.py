@@ -10,7 +10,7 @@ from dwtools.ledger.schema import VERIFY
 from dwtools.loading.changeset import Change
 from dwtools.loading.context import LoadPlan
 from dwtools.loading.counting import count_fates
-from dwtools.loading.pipeline import commit_load
+from dwtools.loading.pipeline import commit_load, reopen_load
 from dwtools.loading.result import LoadResult
 from dwtools.loading.steps.guards import check_guards
 from dwtools.loading.steps.plan import plan_changeset
@@ -71,7 +71,7 @@ def _check_again(plan: LoadPlan, status: Status) -> int:
     """
     attempt = plan.load.attempt
     conformed = replace(plan.conformed, was_held=None)  # those rows are stored now
-    load = replace(plan.load, target=plan.load.planner.target())
+    load = reopen_load(plan.load)
     again = plan_changeset(load, conformed, plan.refusals)
     remaining = count_differing(plan, count_fates(again), again.absent)
     attempt.entry = replace(attempt.entry, status="failed" if remaining else status, ended_at=now())

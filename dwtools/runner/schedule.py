@@ -81,9 +81,8 @@ class Schedule:
         head = [*self._notes, f"# Save each file, then: systemctl daemon-reload && systemctl enable --now {timers}"]
         return "\n\n".join(["\n".join(head), *(f"# /etc/systemd/system/{n}\n{text}" for n, text in units.items())])
 
-    @property
-    def warnings(self) -> list[str]:
-        """Warnings that the file of secrets lacks a variable or that anyone can read it.
+    def check_secrets(self) -> list[str]:
+        """Return warnings that the file of secrets lacks a variable or that anyone can read it.
 
         A scheduler has none of the shell's variables, and without the mail's nobody would hear of that.
         """

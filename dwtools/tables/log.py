@@ -106,13 +106,20 @@ def has_log(session: Session) -> bool:
 class Log:
     """The log's end. To append, take the ledger's lock and then begin a transaction, or the end may be stale."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, table: Any, last: Entry) -> None:
         self.session = session
-        self.table: Any = session.clause(NAME, [Column(name, type) for name, type in TYPES.items()])
-        numbers = self.table.c.entry_id
-        found = session.fetch(sa.select(self.table).where(numbers.is_not(None)).order_by(numbers.desc()).limit(1))
-        self.last = Entry(*found[0]) if found else Entry()
-        self.last.check_format(session.address.label)
+        self.table = table
+        self.last = last
+
+    @classmethod
+    def open(cls, session: Session) -> "Log":
+        """Read the last entry. Refuse a log in a later format."""
+        table = session.clause(NAME, [Column(name, type) for name, type in TYPES.items()])
+        numbers = table.c.entry_id
+        found = session.fetch(sa.select(table).where(numbers.is_not(None)).order_by(numbers.desc()).limit(1))
+        last = Entry(*found[0]) if found else Entry()
+        last.check_format(session.address.label)
+        return cls(session, table, last)
 
     def append(self, entry: Entry) -> None:
         entry = replace(entry, entry_id=self.last.entry_id + 1)
@@ -127,5 +134,5 @@ def event(action: str, table: str | None = None, **detail: Any) -> Entry:
 
 def record(session: Session, entry: Entry) -> None:
     with session.lock(lock_names.LEDGER), session.transaction():
-        log = Log(session)
+        log = Log.open(session)
         log.append(replace(entry, last_load_id=log.last.last_load_id, open_loads=log.last.open_loads))

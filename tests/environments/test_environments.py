@@ -65,7 +65,7 @@ def test_a_warehouse_belongs_to_one_environment(duck, write, monkeypatch):
     write("params/connections.test.yml", f"wh: {duck.spelled}\n")
     write("params/plan.yml", "warehouse: wh\ntables: {t: {from: t.csv, enabled: false}}\n")
     with duck.dw.session(write=True) as session:
-        refuse_other_environment(ledger := Ledger(session))
+        refuse_other_environment(ledger := Ledger.open(session))
         begin_run(ledger, "1", [], environment="production", plan='{"tables": {}}')
         begin_run(ledger, "2", [])  # one that could not start
         for name in ("", "test"):

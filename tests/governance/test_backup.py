@@ -85,8 +85,8 @@ def test_a_star_moves_to_another_engine_and_loads_on(new_db, engine):
     star, first, second = Star(new_db("duckdb")), new_db("duckdb"), new_db(engine)
     star.night(first)
     with first.dw.session(write=True) as session:  # the backup meets a run in mid-load
-        begin_run(Ledger(session), "r1", ["visits"])
-        begin_load(Ledger(session), LoadEntry(0, "r1", "visits", "ehr", "running", now()))
+        begin_run(Ledger.open(session), "r1", ["visits"])
+        begin_load(Ledger.open(session), LoadEntry(0, "r1", "visits", "ehr", "running", now()))
     made = dw.backup(warehouse=first.dw, manifest="kept.json")
     assert dw.restore(made.folder, second.dw, manifest="kept.json").ok
     for table in ("dim_patient_current", "dw_suspended"):

@@ -44,7 +44,7 @@ def original(tmp_path_factory):
     """Entries: 1 the run begins, 2 load 1, 3 a correction, 4 load 2, 5 the run ends."""
     path = tmp_path_factory.mktemp("trail") / "w.duckdb"
     with at(path).dw.session(write=True) as session:
-        ledger = Ledger(session)
+        ledger = Ledger.open(session)
         begin_run(ledger, "r1", ["a", "b"], environment="test")
         log_run(ledger, "r1")
         end(ledger, begin(ledger, "a"))
@@ -157,7 +157,7 @@ def test_the_hash_is_as_the_manual_says(logged):
 def test_an_edit_shows_even_after_the_next_run(logged, edit, broken, says):
     logged.run(edit)
     with logged.dw.session(write=True) as session:
-        log_run(Ledger(session), "r2")
+        log_run(Ledger.open(session), "r2")
     found = dw.trail(logged.dw)
     assert (found.ok, found.broken) == (False, broken)
     with pytest.raises(dw.DataError, match=says):
@@ -172,7 +172,7 @@ def test_a_ledger_without_its_row_is_broken(logged):
 @pytest.mark.thorough
 def test_a_run_that_is_being_resumed_is_no_edit(logged):
     with logged.dw.session(write=True) as session, session.lock(lock_names.live_run("r1")):
-        begin_run(Ledger(session), "r1", ["c"])
+        begin_run(Ledger.open(session), "r1", ["c"])
         found = dw.trail(logged.dw)
     assert (found.ok, found.waiting) == (True, 1)
 
@@ -183,7 +183,7 @@ def test_a_kept_head_shows_a_log_that_was_cut_short_or_rewritten(logged):
     logged.run("UPDATE dw_loads SET rows_inserted = 0", "DELETE FROM dw_log")
     assert "ends at entry 0" in dw.trail(logged.dw, head=head).problem
     with logged.dw.session(write=True) as session:
-        log_run(Ledger(session))
+        log_run(Ledger.open(session))
     logged.table("dw_runs").export("runs.csv")
     assert dw.trail(logged.dw).ok and "rewritten whole" in dw.trail(logged.dw).notes[0]
     shown = CliRunner().invoke(commands, ["trail", logged.spelled, "--head", head])
@@ -192,7 +192,7 @@ def test_a_kept_head_shows_a_log_that_was_cut_short_or_rewritten(logged):
 
 def test_what_a_crash_kept_out_is_caught_up(logged):
     with logged.dw.session(write=True) as session:
-        ledger = Ledger(session)
+        ledger = Ledger.open(session)
         killed, slow = begin(ledger, "a"), begin(ledger, "b")
         end(ledger, begin(ledger, "c"))
         log_loads(ledger)
@@ -208,16 +208,16 @@ def test_what_a_crash_kept_out_is_caught_up(logged):
     assert [entry.load_id for entry in found.entries[5:]] == [5, slow.load_id, None, killed.load_id, 6, None]
     assert actions(logged)[-3:] == [("load", "killed"), ("load", "loaded"), ("run", "stopped")]
     with logged.dw.session(write=True) as session:
-        end(Ledger(session), killed)  # it was only taken for dead
+        end(Ledger.open(session), killed)  # it was only taken for dead
         assert not dw.trail(logged.dw).ok
-        log_loads(Ledger(session), killed.load_id)
+        log_loads(Ledger.open(session), killed.load_id)
     assert dw.trail(logged.dw).ok
 
 
 def test_workers_append_in_turn(main_db):
     def work(table):
         with main_db.dw.session(write=True) as session:
-            ledger = Ledger(session)
+            ledger = Ledger.open(session)
             for _ in range(3):
                 end(ledger, begin(ledger, table))
                 log_loads(ledger)

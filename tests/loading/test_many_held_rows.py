@@ -49,7 +49,7 @@ def test_a_later_load_and_its_report_keep_no_held_row_in_python(new_db, engine):
         result = dw.load(frame((-1, 0, "1"), names="id seen v"), db.table(f"t{count}"), **how)
         assert result.held == result.suspense.count() == count
         with db.dw.session() as session:
-            first = first_held(Ledger(session), f"t{count}")
+            first = first_held(Ledger.open(session), f"t{count}")
         assert [(row.line, row.key, row.exported_at) for row in first[:2]] == [
             (1, '{"id":"***"}', 2),
             (2, '{"id":"***"}', 3),

@@ -45,7 +45,7 @@ def record(db, entries, status="finished"):
     """Write the entries, and the last one's run."""
     last = [e for e in entries if e.run_id == entries[-1].run_id]
     with db.dw.session(write=True) as session:
-        ledger = Ledger(session)
+        ledger = Ledger.open(session)
         begin_run(ledger, last[0].run_id, [e.table_name for e in entries], environment="test", git_commit="a" * 40)
         run = {"status": status, "started_at": last[0].started_at, "first_load_id": len(entries) - len(last) + 1}
         ledger.update(RUNS, run)
@@ -104,7 +104,7 @@ def test_history_and_timeline_are_the_same_everywhere(main_db, look):
     ]
     record(main_db, entries)
     with main_db.dw.session(write=True) as session:
-        Ledger(session).insert(SCREENINGS, load_id=len(entries), table_name="t", status="failed")
+        Ledger.open(session).insert(SCREENINGS, load_id=len(entries), table_name="t", status="failed")
     status = look(main_db, "T", odd, night=9.25, runs=4)
     assert status.attention == ["<b>x: loaded, 2 rows held"]
     assert status.unusual == ["<b>x: It took 3 min 20 s, and usually takes 1 min 0 s."]

@@ -564,7 +564,7 @@ def test_a_repair_from_a_snapshot_that_is_ahead_of_the_feed_stays_after_its_even
     dw.scd(shop.db.table("counter"), dimension, capture="audit")
     shop.sell()
     shop.sell()
-    with closing(SharedSnapshot(shop.db.dw)) as frozen:
+    with closing(SharedSnapshot.take(shop.db.dw)) as frozen:
         assert dw.reconcile(frozen.table("counter"), dimension, repair=True).repaired == 1
     dw.scd(shop.db.table("counter"), dimension, capture="audit")
     assert history(duck) == [1, 2, 3]

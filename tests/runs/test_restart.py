@@ -35,7 +35,7 @@ def night(**how):
 
 def alive(db, run_id):
     with db.dw.session() as session:
-        return is_alive(ledger := Ledger(session), read_run(ledger, run_id))
+        return is_alive(ledger := Ledger.open(session), read_run(ledger, run_id))
 
 
 def loads(db, where="load_mode IS DISTINCT FROM 'verify'"):

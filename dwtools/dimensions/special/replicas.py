@@ -61,7 +61,7 @@ class _Original(Table):
             assert reading.remote
             session, name = reading.remote
             assert isinstance(name, TableName)
-            self.dimension = read_dimension(Ledger(session), str(name))
+            self.dimension = read_dimension(Ledger.open(session), str(name))
             if not self.dimension.key or self.dimension.form == BRIDGE or KEY.name not in reading.names:
                 raise ConfigError(f"{self.label} is no dimension, so it has no keys to copy. Use dw.load.")
             yield reading

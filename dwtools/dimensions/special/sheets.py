@@ -135,7 +135,7 @@ def export_sheet(dimension: Table, path: str | os.PathLike[str]) -> Path:
     if Path(path).exists():
         raise ConfigError(f"{Path(path).name} exists, and may hold edits that are not loaded yet. Name a new file.")
     with dimension.database.session() as session, workspace_for(session) as workspace:
-        members = Members.open(workspace, Ledger(session), dimension.existing(session))  # type: ignore[arg-type]
+        members = Members.open(workspace, Ledger.open(session), dimension.existing(session))  # type: ignore[arg-type]
         if members.dimension.form == BRIDGE:
             raise ConfigError(f"{dimension.label} is a bridge. Name a dimension.")
         rows = members.table.snapshot(workspace, list(members.table.columns.values()), None)

@@ -54,7 +54,7 @@ def _open_cube(cube: DatabaseTable, session: Session) -> tuple[Target, dict[str,
     """Return a cube's table, and its design as the ledger has it."""
     name = cube.existing(session)
     assert isinstance(name, TableName)
-    known = read_aggregates(Ledger(session), table_name=str(name))
+    known = read_aggregates(Ledger.open(session), table_name=str(name))
     table = Target.open(session, name, True)
     if not known or known[0].kind != "cube" or LEVEL.name not in table.columns:
         raise ConfigError(f"{cube.label} is not a cube, so it has no totals. Make one with dw.cube.")

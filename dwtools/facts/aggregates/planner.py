@@ -58,26 +58,19 @@ class AggregatePlanner(Planner):
     ledger_tables = (AGGREGATES,)
     options: AggregateOptions
 
-    # Set by `target`, which the write path calls before all else:
+    # Set by `open`:
     layout: Layout
     known: Aggregate | None  # the ledger's record
     current: Aggregate  # the same facts as they are now. If they differ, every group is worked out again.
     leftovers: list[Column]  # no longer asked for. They are emptied, since their values would go stale unseen.
     _target: Target  # as the load first found it
     _untyped: Sequence[str]  # the base's columns that have had no value
-    _is_open = False
 
     # Read by the first plan that needs them, and kept in case the load is planned again:
     _reader: Reader | None = None
     _all_groups: Batch | None = None
 
-    def target(self) -> Target:
-        if not self._is_open:
-            self._open()
-            self._is_open = True
-        return super().target()
-
-    def _open(self) -> None:
+    def open(self) -> None:
         """Lock the base and lay the aggregate out. The write path then reads no rows: `plan` reads those it needs."""
         ledger = self.attempt.ledger
         self._target = self.attempt.target()

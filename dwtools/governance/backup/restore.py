@@ -124,7 +124,7 @@ def _restore_databases(
             for each in restores:
                 notes += each.fill()
                 if each.has_ledger:
-                    ledger = Ledger(each.session, restoring=True)
+                    ledger = Ledger.open(each.session, restoring=True)
                     notes += rebind(ledger, each.saved, moves)
                     log_run(ledger)
                     record(each.session, entry)

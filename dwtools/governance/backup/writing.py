@@ -146,7 +146,7 @@ def _check_places(root: Path, folder: Path, copy: Path | None) -> None:
 def _save(name: str, database: Database, draft: Path, part: str, notes: list[str]) -> SavedDatabase:
     """Save a database, as of one instant, in the draft's folder `part`. What it loses is added to `notes`."""
     with database.snapshot() as frozen, frozen.session() as session, lean_workspace(session) as workspace:
-        catalog = Catalog.read(Ledger(session))
+        catalog = Catalog.read(Ledger.open(session))
         if not catalog.tables:
             raise ConfigError(f"{database.label} has no tables, so there is nothing to back up. Check its name.")
         (draft / part).mkdir()
@@ -165,7 +165,7 @@ def _save(name: str, database: Database, draft: Path, part: str, notes: list[str
             is_file=database.address.path is not None,
             default_schema=session.default_schema(),
             taken_at=str(frozen.instant),
-            log_head=Log(session).last.head if has_log(session) else None,
+            log_head=Log.open(session).last.head if has_log(session) else None,
             tables=tables,
         )
 

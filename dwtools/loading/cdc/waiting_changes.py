@@ -21,7 +21,7 @@ def after_waiting_changes(
         return
     with ExitStack() as held:
         if not source.instant:
-            snapshot = held.enter_context(closing(SharedSnapshot(source.table.database)))
+            snapshot = held.enter_context(closing(SharedSnapshot.take(source.table.database)))
             source = LogFeed(DatabaseTable(snapshot, source.table.relation))
         try:
             load(WaitingChanges(source.table))

@@ -90,16 +90,16 @@ def starts_as_loaded(path: Path, entry: FileEntry) -> bool:
 
 def is_outdated(late: LateWrite, options: LoadOptions) -> bool:
     """Return whether a later file has replaced the whole table, so that this one does not matter."""
-    return options.function in ("load", "fact") and options.missing == "delete" and not late.is_last
+    return "mend_rows" in options.supports and options.missing == "delete" and not late.is_last
 
 
 def options_to_mend(late: LateWrite, source: Table, options: LoadOptions, key: Collection[str]) -> LoadOptions | None:
     """Return the options under which loading the file again leaves no trace of its first load, or None if none do."""
     if options.capture:  # events have their own order, and one that was cut short was held
         return options if starts_as_loaded(late.path, late.entry) else None
-    if options.function in ("load", "fact"):
+    if "mend_rows" in options.supports:
         return options if late.is_last and _replaces_its_rows(late, source, options, key) else None
-    if options.function == "scd":
+    if "mend_history" in options.supports:
         return _options_to_mend_history(late, source, options, key)
     return None
 
@@ -152,7 +152,7 @@ def _keys(workspace: Workspace, file: File, key: Collection[str]) -> sa.Select[t
 def advice(late: LateWrite, options: LoadOptions, has_key: bool) -> str:
     """Say what is wrong with a table that cannot be mended by loading the file again, and how to mend it."""
     load_id = late.entry.load_id
-    if options.function == "scd":
+    if "mend_history" in options.supports:
         step = "Correct the versions that it made, then take it out of the archive."
     elif has_key:
         step = (

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from dwtools.config.connections import environment
 from dwtools.core import lock_names
@@ -21,7 +21,7 @@ from dwtools.ledger.files import ARCHIVED, LOADED, FileEntry, archived, close_fi
 from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.loads import loads_since
 from dwtools.ledger.positions import Position, read_position
-from dwtools.ledger.schema import COUNTS, FILES
+from dwtools.ledger.schema import FILES
 from dwtools.loading.attempt import recording
 from dwtools.loading.changeset import Change
 from dwtools.loading.conformed import Conformed
@@ -38,7 +38,6 @@ from dwtools.loading.drop_folder.late_writes import (
 )
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.result import LoadResult
-from dwtools.loading.screen_result import together
 from dwtools.loading.unfinished import is_rest_of
 from dwtools.tables import DatabaseTable, File, Table
 from dwtools.tables.database import locate
@@ -295,7 +294,7 @@ class FolderLoader:
         assert isinstance(self.target.relation, TableName)
         with self.target.database.session(write=write or not self.options.dry_run) as session:
             name, exists = locate(session, self.target.relation)
-            yield Ledger(session), str(name), exists
+            yield Ledger.open(session), str(name), exists
 
     def _recording(self, label: str) -> AbstractContextManager[None]:
         return recording(self.target, label, self.run_id, writes=not self.options.dry_run)
@@ -315,15 +314,4 @@ def _add_up(results: Sequence[LoadResult], source: str, notes: Sequence[Note]) -
             own.append(note if is_of_table else note.reworded(partial("{}: {}".format, result.source)))
     changes = tuple(dict.fromkeys(change for result in results for change in result.schema_changes))
     all_notes = (*dict.fromkeys(own), *notes)
-    return replace(results[-1], **_totals(results), source=source, schema_changes=changes, notes=all_notes)
-
-
-def _totals(results: Sequence[LoadResult]) -> dict[str, Any]:
-    """Return the fields of a result that add up over several loads."""
-    last = results[-1]
-    summed = [name for name in (*COUNTS, "seconds", "tagged", "new_versions") if name != "held" and hasattr(last, name)]
-    totals: dict[str, Any] = {name: sum(getattr(result, name) for result in results) for name in summed}
-    if hasattr(last, "restated"):
-        totals["restated"] = any(vars(result)["restated"] for result in results)
-    totals["screens"] = tuple(map(together, zip(*(result.screens for result in results), strict=True)))
-    return totals
+    return replace(results[-1], **results[-1].totals(results), source=source, schema_changes=changes, notes=all_notes)

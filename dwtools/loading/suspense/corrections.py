@@ -245,7 +245,7 @@ def export_held(target: Table, path: str | os.PathLike[str]) -> Path:
         )
     target.database.must_exist()
     with target.database.session() as session, workspace_for(session) as workspace:
-        ledger = Ledger(session)
+        ledger = Ledger.open(session)
         name = str(locate(session, target.relation)[0])
         held = fetch_into(workspace, ledger, SUSPENDED, table_name=name, released_by=None)
         if held is None:

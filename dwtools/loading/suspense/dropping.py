@@ -25,7 +25,7 @@ def drop_held(target: Table, source: str, line: int, *, load_id: int | None = No
         raise ConfigError('dw.drop_held takes the table that a load writes, such as warehouse.table("visits").')
     target.database.must_exist()
     with target.database.session(write=True) as session, session.lock(lock_names.table(target.relation.name)):
-        ledger = Ledger(session)
+        ledger = Ledger.open(session)
         table = str(locate(session, target.relation)[0])
         position = read_position(ledger, table)
         held = ledger.rows(SUSPENDED, table_name=table, line=line, released_by=None)

@@ -151,7 +151,8 @@ class Dates:
     def _ambiguity(self, why: str) -> DataError:
         return DataError(
             f"{self.text.where_first(_form(self.text) == 'ambiguous')}: a date like 01/02/2024 may have the day or "
-            f"the month first, and {why}. Set date_order='dmy' or date_order='mdy'."
+            f"the month first, and {why}. Set date_order='dmy' or date_order='mdy'.",
+            option="date_order",
         )
 
     def read(self, file_orders: set[str], remembered: str | None) -> tuple[Type, Expression] | None:

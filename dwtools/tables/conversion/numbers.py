@@ -197,7 +197,8 @@ class Numbers:
         return DataError(
             f"{self.text.where_first(matches(self.text.trimmed, _AMBIGUOUS))}: a number like 1.234 or 1,234 is "
             f"either just over one or over a thousand, and {why}. "
-            "Set decimal='.' or decimal=',' to name the decimal mark."
+            "Set decimal='.' or decimal=',' to name the decimal mark.",
+            option="decimal",
         )
 
     def read(self, file_mark: str | None, remembered: str | None) -> tuple[Type, Expression] | None:
