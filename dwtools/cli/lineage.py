@@ -49,7 +49,7 @@ def trace(
     """
     from dwtools.governance.trace import trace
     from dwtools.plans.locations import Locations, refuse_login
-    from dwtools.plans.plan import sites_despite_faults
+    from dwtools.plans.plan import databases_despite_faults
     from dwtools.tables import Table
 
     has_value = value is not None
@@ -59,7 +59,7 @@ def trace(
     refuse_login(table)
     rows = Locations().named(table)
     if not isinstance(rows, Table):
-        warehouse = sites_despite_faults(plan, None, None)[0].database
+        warehouse = databases_despite_faults(plan, None, None)[0].database
         rows = warehouse.table(table)
     key = value if has_value else dict(parts) | dict.fromkeys(nulls)
     found = trace(rows, key)

@@ -110,7 +110,7 @@ def _run(name: str, file: Path | None, given: Pairs, options: dict[str, Any]) ->
 
 def print_summary(summary: "RunSummary") -> None:
     click.secho(printable(f"{summary}."), fg=("green", "yellow", "red")[summary.exit_status])
-    for line in summary.beyond:
+    for line in summary.still_incomplete:
         click.echo(printable(line))
     if summary.restated:
         click.echo(printable(f"Restated: {', '.join(summary.restated)}."))

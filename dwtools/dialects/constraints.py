@@ -100,14 +100,13 @@ def enforcing_foreign_keys(session: Session, tables: Collection[TableName]) -> A
 class Attempts:
     """Writes within one transaction, each of which is checked at once and can be undone by itself."""
 
-    def __init__(self, session: Session, tables: Collection[TableName]) -> None:
+    def __init__(self, session: Session) -> None:
         self.session = session
         self.is_lost = False  # a failure has ended the whole transaction
         self._deferring: list[str] = []  # SQLite's tables whose foreign keys are checked only at the commit
         self._orphans = 0  # their rows that broke a key before any attempt
-        self._stop_deferring(tables)
 
-    def _stop_deferring(self, tables: Collection[TableName]) -> None:
+    def stop_deferring(self, tables: Collection[TableName]) -> None:
         """Have deferred constraints checked at each attempt, and not only at the commit."""
         session = self.session
         if isinstance(session, Connected) and session._engine.dialect.name == "postgresql":

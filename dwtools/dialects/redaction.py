@@ -37,7 +37,7 @@ def has_harmless_state(error: BaseException) -> bool:
     return bool(_STATES_WITHOUT_VALUES.fullmatch(sqlstate_of(error)))
 
 
-def told(message: str, error: BaseException | None, quotes_values: bool, is_transient: bool) -> str:
+def redacted_message(message: str, error: BaseException | None, quotes_values: bool, is_transient: bool) -> str:
     """Return a message's first line or, if that may hold a value, as much of it as is known to be safe."""
     line = message.strip().split("\n")[0]
     cause = getattr(error, "orig", None) or error

@@ -21,7 +21,7 @@ from dwtools.core.task import task
 from dwtools.core.types import DATES, Column, Kind, Type
 from dwtools.dialects import file_locks
 from dwtools.dialects.file_locks import Lock
-from dwtools.dialects.redaction import told
+from dwtools.dialects.redaction import redacted_message
 from dwtools.dialects.rows import Condition, Match, Point, Range, Raw, Rows, Wanted
 from dwtools.dialects.sql import Expression, Verbatim
 from dwtools.dialects.waiting import patiently
@@ -464,7 +464,7 @@ class Session(ABC):
         Values may be sensitive, so `quotes_values` is true unless the error is known to quote none. `is_transient`
         means that the same work may succeed if it is tried again.
         """
-        line = told(self.address.scrub(message), sys.exc_info()[1], quotes_values, is_transient)
+        line = redacted_message(self.address.scrub(message), sys.exc_info()[1], quotes_values, is_transient)
         label = self.address.label
         error_type = TransientError if is_transient else EngineError
         error = error_type(f"{label}: {line}", unopened=label if self._open is None else None)

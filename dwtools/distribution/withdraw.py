@@ -155,7 +155,9 @@ def rebind(recipient: Recipient, delivered: DeliveredTable) -> None:
     binding = replace(delivered.binding, workspace=recipient.name, client=recipient.client)
     state = replace(delivered.position.state, planner_state=to_json(binding))
     with recipient.database.session(write=True) as session:
-        move_position(Ledger.open(session), delivered.table, delivered.position, replace(delivered.position, state=state))
+        move_position(
+            Ledger.open(session), delivered.table, delivered.position, replace(delivered.position, state=state)
+        )
 
 
 @contextmanager

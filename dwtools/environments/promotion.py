@@ -37,7 +37,7 @@ def promotion(plan: Plan | str | os.PathLike[str] = DEFAULT_PLAN, *, to: str) ->
 def _promotion(plan: Plan | str, to: str) -> Promotion:
     with in_environment(to):
         plan = _read_again(plan) if isinstance(plan, Plan) else read_plan(plan)
-        for database in plan.sites:
+        for database in plan.databases:
             refuse_shared(database.spelled)
         with dry_run_of(plan) as dry_run:
             last, problems, forecasts = _copy_databases(plan, dry_run)
@@ -88,7 +88,7 @@ def _copy_databases(plan: Plan, dry_run: DryRun) -> tuple[RunEntry | None, list[
     last = None
     problems = []
     failed: dict[str, Forecast] = {}
-    for database in plan.sites:
+    for database in plan.databases:
         path = database.database.address.path
         if path and not path.exists():
             dry_run.copy(database, None)
@@ -291,7 +291,7 @@ def _entry_changes(name: str, old: dict[str, Any], new: dict[str, Any]) -> tuple
 def _notes(plan: Plan, dry_run: DryRun) -> tuple[str, ...]:
     notes = [
         f"{database.spelled} was tried as a copy in another engine, so its own constraints and limits were not."
-        for database in plan.sites
+        for database in plan.databases
         if database.database.address.place in dry_run.foreign
     ]
     folders = dict.fromkeys(table.source.label for table in plan.tables if isinstance(table.source, DropFolder))

@@ -12,7 +12,7 @@ from dwtools.core.errors import ConfigError
 from dwtools.execution.notebook_files import find_notebook, parameters_of, read_notebook
 
 
-class Located(NamedTuple):
+class RunLocation(NamedTuple):
     home: Path  # the project that has its notebook and its parameters
     folder: Path  # the project that it runs in
     plan_file: Path | None  # if its parameter `plan` names a file
@@ -20,7 +20,7 @@ class Located(NamedTuple):
     warehouse: str | None  # if a parameter replaces the plan's
 
 
-def locate(name: str, file: Path | None = None, given: Mapping[str, Any] = {}) -> Located:
+def locate(name: str, file: Path | None = None, given: Mapping[str, Any] = {}) -> RunLocation:
     """Follow the plan that the command line names, or else that of the parameters file or the notebook."""
     project = _project(given.get("plan"))
     home = project.folder if project else _home(file)
@@ -46,7 +46,7 @@ def locate(name: str, file: Path | None = None, given: Mapping[str, Any] = {}) -
             plan_name = ""
     replacing = given if values.get("tables") else values  # a file that lists the tables names their own warehouse
     warehouse = str(replacing["warehouse"]) if replacing.get("warehouse") else None
-    return Located(home, folder, project.plan if project else None, plan_name, warehouse)
+    return RunLocation(home, folder, project.plan if project else None, plan_name, warehouse)
 
 
 def _home(file: Path | None) -> Path:

@@ -6,7 +6,7 @@ from typing import Any
 
 from dwtools.core.names import is_ours, plural
 from dwtools.core.sensitive import Sensitive
-from dwtools.dialects.postgresql.grants import PUBLIC, Action, Guarded, Right, rights_in
+from dwtools.dialects.postgresql.grants import PUBLIC, Action, Right, TableRights, rights_in
 from dwtools.display import Result
 from dwtools.tables import Database
 from dwtools.tables.database import as_database
@@ -118,6 +118,6 @@ def access(warehouse: Database | str) -> Access:
     return Access(warehouse.label, {table.name: table for table in tables})
 
 
-def _table_access(table: Guarded, sensitive: Sensitive) -> TableAccess:
+def _table_access(table: TableRights, sensitive: Sensitive) -> TableAccess:
     named = tuple(column for column in table.columns if column in sensitive)
     return TableAccess(str(table.name), named, table.name.name.startswith(_HOLD_VALUES), table.rights)

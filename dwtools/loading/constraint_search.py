@@ -276,7 +276,8 @@ class _Sifting:
     def _start(self) -> Attempts:
         """Open a transaction that has the accepted steps in it."""
         self._transaction.enter_context(self.session.transaction())
-        self._attempts = Attempts(self.session, self.keys)
+        self._attempts = Attempts(self.session)
+        self._attempts.stop_deferring(self.keys)
         self._steps_since_start = 0
         if not self._merges:
             for step in self._accepted:

@@ -13,7 +13,7 @@ from dwtools.config.project import project_root
 from dwtools.core.address import hide_passwords
 from dwtools.core.files import private_folder, replacing
 from dwtools.execution import report
-from dwtools.execution.run_location import Located, locate
+from dwtools.execution.run_location import RunLocation, locate
 from dwtools.mail.settings import file_name
 
 _LOCK_SECONDS = 300
@@ -53,7 +53,7 @@ class ReportedRun(NamedTuple):
     plan: str
 
 
-def plan_label(name: str, located: Located) -> str:
+def plan_label(name: str, located: RunLocation) -> str:
     """Return the name that a run's plan has in the history. A trial into another warehouse counts as another plan."""
     if located.warehouse and located.warehouse != locate(name).warehouse:
         return hide_passwords(f"{located.plan} into {located.warehouse}")

@@ -17,7 +17,7 @@ def about_run(summary: RunSummary, page: Path) -> Message:
     parts = [f"{summary}.\n{'; '.join(filter(None, facts))}."]
     if not summary.ok:
         parts += ["NEEDS ATTENTION", *_attention(summary)]
-    parts += summary.beyond
+    parts += summary.still_incomplete
     if summary.not_loaded:
         parts.append("NOT LOADED IN THIS RUN")
         parts += [f"{', '.join(names)}: {why}" for why, names in summary.not_loaded.items()]
@@ -70,7 +70,7 @@ def _about_cause(summary: RunSummary, tables: Sequence[TableOutcome]) -> str:
 
 def commands_to_run(summary: RunSummary, table: TableOutcome) -> list[str]:
     """Return a line for each command that would get a table loaded."""
-    commands = {"Once that is mended": summary.command(table), "To let it delete": summary.leave_to_delete(table)}
+    commands = {"Once that is mended": summary.command(table), "To let it delete": summary.delete_command(table)}
     return [f"{when}, run: {command}" for when, command in commands.items() if command]
 
 

@@ -9,7 +9,7 @@ from dwtools.core.stored_json import from_json, to_json
 from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.positions import read_position
 from dwtools.loading.target import Target
-from dwtools.mapping.mapped import Mapped
+from dwtools.mapping.mapped import MappedTable
 from dwtools.mapping.model import SourceTable, TargetTable
 from dwtools.mapping.options import ConsolidateOptions
 from dwtools.tables.conversion.text import ParseFormat
@@ -17,7 +17,7 @@ from dwtools.tables.database import locate, table_name
 
 
 class Binding:
-    def __init__(self, ledger: Ledger, source: Mapped) -> None:
+    def __init__(self, ledger: Ledger, source: MappedTable) -> None:
         self._ledger = ledger
         self._source = source
         self._last_states: dict[str, dict[str, Any]] = {}
@@ -39,7 +39,7 @@ class Binding:
     def next_state(self) -> dict[str, Any]:
         """Return, as the JSON that the ledger stores, what this load is to leave for the next."""
         source = self._source
-        target_table = source.goal
+        target_table = source.target_table
         by_label = {}
         for part in source.parts:
             rule = part.source_table.rules[target_table.key.name]
@@ -67,7 +67,7 @@ class Binding:
 
     def _changes(self, stored: Collection[tuple[str, str]]) -> Iterator[str]:
         """Yield what has changed, in words."""
-        was = self._last_state(self._source.goal)
+        was = self._last_state(self._source.target_table)
         now = self.next_state()
         for name, table in stored:
             if name:

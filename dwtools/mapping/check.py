@@ -81,7 +81,7 @@ def check_mapping(
     except MappingError as error:
         return MappingCheck(label, error.problems)
     stage = tables[0].stage
-    target_tables = [table.goal for table in tables]
+    target_tables = [table.target_table for table in tables]
     with naming(tables):
         found = read_sources(stage.sources, target_tables, lambda target_table, source_table: ParseFormat())
     if found.problems:
@@ -142,7 +142,7 @@ def _unused_columns(target_tables: Sequence[TargetTable], found: SourceRows) -> 
     left = {table: [name for name in names if not is_ours(name)] for table, names in found.names.items()}
     with workspace_for() as workspace:
         for target_table in target_tables:
-            for source_table in target_table.feeds:
+            for source_table in target_table.source_tables:
                 table = (source_table.source, source_table.table)
                 if table in left:
                     named = {name for rule in source_table.rules.values() for name in named_by(workspace, rule)}
@@ -154,5 +154,7 @@ def _coverage(target_tables: Sequence[TargetTable]) -> Iterator[tuple[str, list[
     """Yield each target column, the source tables that give it nothing, and whether any gives it something."""
     for target_table in target_tables:
         for field in target_table.fields:
-            lacking = [source_table.label for source_table in target_table.feeds if not source_table.gives(field)]
-            yield f"{target_table.name}.{field.name}", lacking, len(lacking) < len(target_table.feeds)
+            lacking = [
+                source_table.label for source_table in target_table.source_tables if not source_table.gives(field)
+            ]
+            yield f"{target_table.name}.{field.name}", lacking, len(lacking) < len(target_table.source_tables)

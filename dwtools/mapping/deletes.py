@@ -13,7 +13,7 @@ from dwtools.dialects import Expression, Rows, Workspace, same
 from dwtools.loading.batch import REJECTED, Batch
 from dwtools.loading.changeset import Change, ChangeSet, guard
 from dwtools.loading.target import Target
-from dwtools.mapping.mapped import Mapped
+from dwtools.mapping.mapped import MappedTable
 from dwtools.mapping.model import IDENTITY, KEY_TEXT, OWN_KEY, SOURCE, TABLE, TargetTable
 from dwtools.mapping.options import ConsolidateOptions
 from dwtools.mapping.references import record_column
@@ -26,7 +26,7 @@ Counts = dict[tuple[str, str], int]  # by source and table
 class SourceDeletes:
     """The deletes of one load. Its planner calls `survey`, then `add_deletes`, and then `guard`."""
 
-    def __init__(self, workspace: Workspace, source: Mapped, options: ConsolidateOptions) -> None:
+    def __init__(self, workspace: Workspace, source: MappedTable, options: ConsolidateOptions) -> None:
         self.workspace = workspace
         self.source = source
         self.options = options
@@ -130,9 +130,9 @@ class SourceDeletes:
         That is allowed only if those tables are loaded in the same run, and will pass their own guards.
         """
         source = self.source
-        own = source.goal.name
+        own = source.target_table.name
         keys = sa.select(self._gone.c[target.spelling(source.key_of(own).name)])
-        for referring in source.stage.mapping.goals.values():
+        for referring in source.stage.mapping.target_tables.values():
             if own not in referring.parents:
                 continue
             child = Target.open(target.session, *locate(target.session, table_name(source.table_of(referring.name))))

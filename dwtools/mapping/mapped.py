@@ -26,7 +26,7 @@ from dwtools.tables.staged import REASON, RECORD, Staged
 from dwtools.tables.table import Reading
 
 
-class Mapped(Table):
+class MappedTable(Table):
     def __init__(
         self,
         stage: Stage,
@@ -35,45 +35,49 @@ class Mapped(Table):
         last_format: FormatLookup | None = None,
     ) -> None:
         self.stage = stage
-        self.goal = target_table
+        self.target_table = target_table
         self.deduplicated = deduplicated  # the mapping's tables that are deduplicated
         self.label = stage.mapping.label
         self.last_format: FormatLookup = last_format or (lambda target_table, source_table: ParseFormat())
         self.parts: list[ConformedRows] = []  # of the last reading
         self.raw: sa.FromClause | None = None
 
-    def with_formats(self, last_format: FormatLookup) -> "Mapped":
-        return Mapped(self.stage, self.goal, self.deduplicated, last_format)
+    def with_formats(self, last_format: FormatLookup) -> "MappedTable":
+        return MappedTable(self.stage, self.target_table, self.deduplicated, last_format)
 
     def table_of(self, name: str) -> str:
         """Return where the rows of one of the mapping's tables go."""
         return RECORDS.format(name) if name in self.deduplicated else name
 
     def key_of(self, name: str) -> Column:
-        return RECORD_KEY if name in self.deduplicated else Column(self.stage.mapping.goals[name].key.name, INTEGER)
+        return (
+            RECORD_KEY
+            if name in self.deduplicated
+            else Column(self.stage.mapping.target_tables[name].key.name, INTEGER)
+        )
 
     @property
     def needs(self) -> tuple[str, ...]:
-        return tuple(self.goal.parents)
+        return tuple(self.target_table.parents)
 
     def sharing(self) -> AbstractContextManager[None]:
-        return self.stage.sharing(self.goal)
+        return self.stage.sharing(self.target_table)
 
     def sensitive_columns(self, sensitive: Sensitive) -> list[str]:
         """Return the columns that are sensitive, or are made from a source column that is, or that goes to one."""
         if not sensitive:
             return []
-        found = [field.name for field in self.goal.fields if field.name in sensitive]
-        for source_table in self.goal.feeds:
+        found = [field.name for field in self.target_table.fields if field.name in sensitive]
+        for source_table in self.target_table.source_tables:
             hidden = self._sensitive_at_source(source_table, sensitive)
             found += [name for name, rule in source_table.rules.items() if _reads_any(rule, hidden)]
-        return list(dict.fromkeys(OWN_KEY.name if name == self.goal.key.name else name for name in found))
+        return list(dict.fromkeys(OWN_KEY.name if name == self.target_table.key.name else name for name in found))
 
     def _sensitive_at_source(self, source_table: SourceTable, sensitive: Sensitive) -> Sensitive:
         """Add a source table's columns that go to a sensitive column of any table, and those derived from them."""
         hidden = sensitive
-        for target_table in self.stage.mapping.goals.values():
-            for other in target_table.feeds:
+        for target_table in self.stage.mapping.target_tables.values():
+            for other in target_table.source_tables:
                 if other.identity == source_table.identity:
                     hidden |= [rule.column for name, rule in other.rules.items() if name in sensitive and rule.column]
         source = self.stage.sources.get(source_table.source)
@@ -84,8 +88,8 @@ class Mapped(Table):
 
     @contextmanager
     def open(self, workspace: Workspace, in_place: bool = False) -> Iterator[Reading]:
-        self.parts = self.stage.rows(self.goal, self.last_format)
-        columns = self.goal.conformed_columns
+        self.parts = self.stage.rows(self.target_table, self.last_format)
+        columns = self.target_table.conformed_columns
         parts = {f"t{i}": TEXT for i in range(len(columns))} | {REASON: TEXT, RECORD: TEXT}
         schema = workspace.schema(sa.select(*(cast(None, type).label(name) for name, type in parts.items())))
         self.raw = workspace.receive(schema, (batch for part in self.parts for batch in part.rows.batches()))
@@ -100,23 +104,23 @@ def _reads_any(rule: Rule, sensitive: Sensitive) -> bool:
     return any(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", rule.expression, re.I) for name in sensitive.names)
 
 
-def mapped_tables(path: str | os.PathLike[str], options: ConsolidateOptions) -> list[Mapped]:
+def mapped_tables(path: str | os.PathLike[str], options: ConsolidateOptions) -> list[MappedTable]:
     """Read a workbook, and return its target tables, each after those that it refers to. It connects to nothing."""
     mapping = read_mapping(path)
     _refuse_unknown_tables(mapping, options)
-    deduplicated = frozenset(name for name in mapping.goals if find(name, options.dedupe))
+    deduplicated = frozenset(name for name in mapping.target_tables if find(name, options.dedupe))
     if problems := list(_dedupe_problems(mapping, deduplicated)):
         raise MappingError(mapping.label, problems)
-    limits = {name: _max_delete(name, options) for name in mapping.goals}
+    limits = {name: _max_delete(name, options) for name in mapping.target_tables}
     sources = sources_of(mapping.sources, options.sources, options.retired)
     stage = Stage(mapping, sources, limits)
-    return [Mapped(stage, target_table, deduplicated) for target_table in mapping.goals.values()]
+    return [MappedTable(stage, target_table, deduplicated) for target_table in mapping.target_tables.values()]
 
 
 def _refuse_unknown_tables(mapping: Mapping, options: ConsolidateOptions) -> None:
     for option, names in (("dedupe", options.dedupe), ("tables", options.tables)):
-        if unknown := next((name for name in names if not find(name, mapping.goals)), None):
-            hint = suggest(unknown, mapping.goals)
+        if unknown := next((name for name in names if not find(name, mapping.target_tables)), None):
+            hint = suggest(unknown, mapping.target_tables)
             raise ConfigError(
                 f"{mapping.label} has no target table {unknown!r}, which {option}= names. {hint}",
                 option=option,
@@ -126,14 +130,14 @@ def _refuse_unknown_tables(mapping: Mapping, options: ConsolidateOptions) -> Non
 
 def _dedupe_problems(mapping: Mapping, deduplicated: frozenset[str]) -> Iterator[str]:
     for name in sorted(deduplicated):
-        for field in mapping.goals[name].references_to([name]):
+        for field in mapping.target_tables[name].references_to([name]):
             yield (
                 f"{field.place}: {name} is deduplicated, so it cannot refer to itself. "
                 "Move that to a target table of its own."
             )
     for name in sorted(deduplicated):
-        if taken := find(RECORDS.format(name), mapping.goals):
-            place = mapping.goals[taken].key.place
+        if taken := find(RECORDS.format(name), mapping.target_tables):
+            place = mapping.target_tables[taken].key.place
             yield f"{place}: {name} needs the name {taken} for its sources' rows. Rename that."
 
 
@@ -142,9 +146,9 @@ def _max_delete(name: str, options: ConsolidateOptions) -> float:
     return ConsolidateOptions.check(name, {"max_delete": limit}).max_delete
 
 
-def for_table(source: Table, options: ConsolidateOptions, name: str) -> Mapped:
+def for_table(source: Table, options: ConsolidateOptions, name: str) -> MappedTable:
     """Return the rows that a mapping, or its file, gives to the table of this name."""
-    if isinstance(source, Mapped):
+    if isinstance(source, MappedTable):
         return source
     if not isinstance(source, File):
         raise ConfigError(
@@ -152,7 +156,7 @@ def for_table(source: Table, options: ConsolidateOptions, name: str) -> Mapped:
         )
     # A table remembers which sources are retired, but not where any source is.
     options = options.model_copy(update={"sources": dict.fromkeys(options.retired) | options.sources})
-    tables = {each.table_of(each.goal.name): each for each in mapped_tables(source.path, options)}
+    tables = {each.table_of(each.target_table.name): each for each in mapped_tables(source.path, options)}
     if not (found := find(name, tables)):
         raise ConfigError(f"{source.label} has no target table {name!r}. {suggest(name, tables)}", value=name)
     return tables[found]

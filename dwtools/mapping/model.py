@@ -103,7 +103,7 @@ class TargetTable:
 
     name: str
     fields: tuple[Field, ...]
-    feeds: tuple[SourceTable, ...]
+    source_tables: tuple[SourceTable, ...]
 
     @property
     def key(self) -> Field:
@@ -134,11 +134,15 @@ class TargetTable:
 @dataclass(frozen=True)
 class Mapping:
     label: str
-    goals: dict[str, TargetTable]  # each after those that it refers to
+    target_tables: dict[str, TargetTable]  # each after those that it refers to
 
     @property
     def sources(self) -> list[str]:
-        named = [source_table.source for target_table in self.goals.values() for source_table in target_table.feeds]
+        named = [
+            source_table.source
+            for target_table in self.target_tables.values()
+            for source_table in target_table.source_tables
+        ]
         return list(dict.fromkeys(named))
 
 

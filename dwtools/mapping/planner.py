@@ -10,24 +10,23 @@ from dwtools.core.names import plural
 from dwtools.core.notes import Note
 from dwtools.core.sensitive import Anywhere
 from dwtools.core.types import INTEGER, TEXT, Column
-from dwtools.dialects import Expression, Rows, Workspace, same
+from dwtools.dialects import Expression, Rows, same
 from dwtools.loading.attempt import Attempt
 from dwtools.loading.batch import Batch, replacing
 from dwtools.loading.changeset import Change, ChangeSet
 from dwtools.loading.conformed import Conformed
-from dwtools.loading.extract_plan import ExtractPlan, Verification
+from dwtools.loading.extract_plan import ExtractPlan
 from dwtools.loading.merge_planner import MergePlanner
 from dwtools.loading.suspense.retry import value_in
 from dwtools.loading.target import Target
 from dwtools.mapping.binding import Binding
 from dwtools.mapping.crosswalk import TARGET_KEY, Crosswalk, assign_keys
 from dwtools.mapping.deletes import SourceDeletes
-from dwtools.mapping.mapped import Mapped, for_table
+from dwtools.mapping.mapped import MappedTable, for_table
 from dwtools.mapping.model import IDENTITY, SOURCE, SourceTable, TargetTable
 from dwtools.mapping.options import ConsolidateOptions
 from dwtools.mapping.references import hold_descendants, look_up, moved_references, parent_keys, record_column
 from dwtools.mapping.values import FAILED, UNMAPPED, UNREADABLE, is_marked
-from dwtools.tables import Table
 from dwtools.tables.conversion.text import ParseFormat
 from dwtools.tables.sensitive import sensitive_at
 from dwtools.tables.staged import NUMBER, REASON, UNSPLIT
@@ -41,7 +40,7 @@ _WHY = {
 
 
 class ConsolidationPlanner(MergePlanner):
-    source: Mapped
+    source: MappedTable
     options: ConsolidateOptions
 
     def open(self) -> None:
@@ -49,7 +48,7 @@ class ConsolidationPlanner(MergePlanner):
         options = self.options
         self.source = for_table(self.source, options, self.attempt.entry.table_name).with_formats(self._parse_format)
         self.options = _load_options(options, self.source, self.attempt)
-        self.target_table = self.source.goal
+        self.target_table = self.source.target_table
         self.retired = [name.lower() for name in options.retired]
         self.binding = Binding(self.attempt.ledger, self.source)
         self.source_deletes = SourceDeletes(self.workspace, self.source, options)
@@ -76,7 +75,11 @@ class ConsolidationPlanner(MergePlanner):
         """Hold the rows with a marked value, such as #UNMAPPED. It is never stored, unless a steward corrects it."""
         raw = self.source.raw
         assert raw is not None
-        rules = [(name, rule) for source_table in self.target_table.feeds for name, rule in source_table.rules.items()]
+        rules = [
+            (name, rule)
+            for source_table in self.target_table.source_tables
+            for name, rule in source_table.rules.items()
+        ]
         derived = {name for name, rule in rules if rule.expression or rule.pairs}
         faults = []
         for i, (given, column) in enumerate(zip(self.target_table.conformed_columns, columns, strict=True)):
@@ -191,13 +194,13 @@ class ConsolidationPlanner(MergePlanner):
         self.source_deletes.guard()
 
 
-def _load_options(options: ConsolidateOptions, mapped: Mapped, attempt: Attempt) -> ConsolidateOptions:
+def _load_options(options: ConsolidateOptions, mapped: MappedTable, attempt: Attempt) -> ConsolidateOptions:
     """Return the options with what the mapping settles: the key, the types, and which columns are sensitive."""
     sensitive = mapped.sensitive_columns(sensitive_at(attempt.ledger.session) | options.sensitive)
     settled = {
         "key": tuple(column.name for column in IDENTITY),
         "cursor": False,
-        "types": {column.name: column.type for column in mapped.goal.conformed_columns},
+        "types": {column.name: column.type for column in mapped.target_table.conformed_columns},
         "sensitive": (*options.sensitive, *map(Anywhere, sensitive)),
     }
     return options.model_copy(update=settled)

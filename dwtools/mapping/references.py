@@ -12,7 +12,7 @@ from dwtools.dialects import Expression, Session, Workspace, cast, same
 from dwtools.loading.batch import SUPERSEDED, holding
 from dwtools.loading.target import Target
 from dwtools.mapping.crosswalk import TARGET_KEY
-from dwtools.mapping.mapped import Mapped
+from dwtools.mapping.mapped import MappedTable
 from dwtools.mapping.model import IDENTITY, OWN_KEY, RECORD_KEY, SOURCE, TABLE, Field, TargetTable
 from dwtools.mapping.values import is_whole_key
 from dwtools.tables.database import locate, table_name
@@ -21,14 +21,14 @@ from dwtools.tables.staged import REASON
 _CLUSTER = Column("dw_cluster", INTEGER)
 
 
-def parent_keys(workspace: Workspace, session: Session, source: Mapped, parent: str) -> sa.FromClause:
+def parent_keys(workspace: Workspace, session: Session, source: MappedTable, parent: str) -> sa.FromClause:
     """Return the rows that a parent table has now, each with its own key and the one that a reference to it gets."""
 
     def stored(name: str, *columns: Column) -> sa.FromClause:
         table = Target.open(session, *locate(session, table_name(name)))
         if not all(column.name in table.columns for column in columns):
             raise ConfigError(
-                f"{source.goal.name} refers to {parent}, which {source.label} has not loaded yet. Load it."
+                f"{source.target_table.name} refers to {parent}, which {source.label} has not loaded yet. Load it."
             )
         return workspace.keep(sa.select(table.snapshot(workspace, columns, None)))
 
@@ -53,9 +53,9 @@ def record_column(field: Field) -> Column:
     return Column(f"{RECORD_KEY.name}_{field.name}", INTEGER)
 
 
-def look_up(source: Mapped, rows: sa.FromClause, keys: Mapping[str, sa.FromClause]) -> sa.Select[Any]:
+def look_up(source: MappedTable, rows: sa.FromClause, keys: Mapping[str, sa.FromClause]) -> sa.Select[Any]:
     """Return the rows with target keys in their references. A row that points to nothing is held."""
-    target_table = source.goal
+    target_table = source.target_table
     joined = rows
     found = dict[str, Expression]()
     faults = []
@@ -82,7 +82,7 @@ def _table_for(target_table: TargetTable, field: Field, rows: sa.FromClause) -> 
     """Return the source table that a row's reference points into."""
     cases = [
         ((rows.c[SOURCE.name] == source_table.identity[0]) & (rows.c[TABLE.name] == source_table.identity[1]), table)
-        for source_table in target_table.feeds
+        for source_table in target_table.source_tables
         if (table := source_table.parents.get(field.name))
     ]
     return sa.case(*cases) if cases else cast(None, TEXT)
@@ -105,11 +105,11 @@ def hold_descendants(
 
 
 def moved_references(
-    source: Mapped, left: sa.FromClause, keys: Mapping[str, sa.FromClause]
+    source: MappedTable, left: sa.FromClause, keys: Mapping[str, sa.FromClause]
 ) -> dict[str, sa.Select[Any]]:
     """Return, by reference, those of the stored rows that are `left` whose parent has moved to another cluster."""
     found = {}
-    for field in source.goal.references_to(source.deduplicated):
+    for field in source.target_table.references_to(source.deduplicated):
         parent = keys[str(field.parent)]
         now = parent.c[TARGET_KEY.name]
         was = left.c[record_column(field).name]

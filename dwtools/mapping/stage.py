@@ -36,7 +36,7 @@ def read_sources(
         flows = [
             (target_table, source_table)
             for target_table in target_tables
-            for source_table in target_table.feeds
+            for source_table in target_table.source_tables
             if source_table.source == name
         ]
         if not flows:
@@ -116,7 +116,7 @@ class Stage:
             if target_table.name not in self._sharing:
                 found = self._read([target_table], last_format)
             elif found is None or target_table.name not in found.rows:
-                found = self._read([self.mapping.goals[name] for name in self._sharing], last_format)
+                found = self._read([self.mapping.target_tables[name] for name in self._sharing], last_format)
                 self._shared = found
         if found.problems:
             raise MappingError(self.mapping.label, found.problems)

@@ -9,7 +9,7 @@ from dwtools.core.errors import ConfigError
 from dwtools.core.names import find
 from dwtools.core.sensitive import Anywhere, Sensitive
 from dwtools.loading.kind import LoadKind
-from dwtools.mapping.mapped import Mapped, mapped_tables
+from dwtools.mapping.mapped import MappedTable, mapped_tables
 from dwtools.mapping.model import RECORD_KEY
 from dwtools.mapping.options import ConsolidateOptions
 from dwtools.mapping.planner import ConsolidationPlanner
@@ -27,7 +27,7 @@ class Step:
     name: str
     kind: str
     given: dict[str, Any]  # its options
-    rows: Mapped | None = None
+    rows: MappedTable | None = None
 
 
 def steps_of(path: Path, options: ConsolidateOptions, given: Mapping[str, Any]) -> Iterator[Step]:
@@ -41,7 +41,7 @@ def steps_of(path: Path, options: ConsolidateOptions, given: Mapping[str, Any]) 
     common = {name: value for name, value in given.items() if name != "tables"}
     _refuse_unmatched(options.sensitive, tables)
     for rows in tables:
-        name = rows.goal.name
+        name = rows.target_table.name
         own = options.of_table(name)
         if stray := next((option for option in _ALL_TABLES if option in own), None):
             raise ConfigError(
@@ -54,11 +54,11 @@ def steps_of(path: Path, options: ConsolidateOptions, given: Mapping[str, Any]) 
         yield Step(rows.table_of(name), options.function, stated, rows)
         if name in rows.deduplicated:
             shared = {option: stated[option] for option in _SHARED if option in stated}
-            keys = {"key": RECORD_KEY.name, "cluster": rows.goal.key.name}
+            keys = {"key": RECORD_KEY.name, "cluster": rows.target_table.key.name}
             yield Step(name, "dedupe", shared | options.dedupe[str(find(name, options.dedupe))] | keys)
 
 
-def _refuse_unmatched(sensitive: Sequence[str], tables: Sequence[Mapped]) -> None:
+def _refuse_unmatched(sensitive: Sequence[str], tables: Sequence[MappedTable]) -> None:
     """Refuse a name in `sensitive=` that makes no column of any of the tables sensitive."""
     for name in sensitive:
         if not isinstance(name, Anywhere) and not any(rows.sensitive_columns(Sensitive() | [name]) for rows in tables):

@@ -212,7 +212,7 @@ def _with_input_types(
         )
 
     return {
-        name: replace(target_table, feeds=tuple(map(typed, target_table.feeds)))
+        name: replace(target_table, source_tables=tuple(map(typed, target_table.source_tables)))
         for name, target_table in target_tables.items()
     }
 
@@ -221,7 +221,7 @@ def _implied_types(target_tables: Iterable[TargetTable]) -> dict[_SourceColumn, 
     """Return the type of each source column whose plain copies all have the same one."""
     copies: dict[_SourceColumn, set[Type]] = {}
     for target_table in target_tables:
-        for source_table in target_table.feeds:
+        for source_table in target_table.source_tables:
             for field in target_table.fields:
                 rule = source_table.rules.get(field.name)
                 if rule and not (field.is_link or rule.expression or rule.pairs):
@@ -240,9 +240,9 @@ def _with_parents(target_table: TargetTable, target_tables: dict[str, TargetTabl
     """Return a table with, for each reference, the table of the same source that it points into."""
     linked = [
         replace(source_table, parents=_parents_of(source_table, target_table.references, target_tables, problems))
-        for source_table in target_table.feeds
+        for source_table in target_table.source_tables
     ]
-    return replace(target_table, feeds=tuple(linked))
+    return replace(target_table, source_tables=tuple(linked))
 
 
 def _parents_of(
@@ -254,7 +254,7 @@ def _parents_of(
         if rule is None or not source_table.gives(field):
             continue
         source = source_table.source
-        tables = [other.table for other in target_tables[str(field.parent)].feeds if other.source == source]
+        tables = [other.table for other in target_tables[str(field.parent)].source_tables if other.source == source]
         _, named = _parent(rule, list(target_tables))
         if not named and len(tables) == 1:
             named = tables[0]

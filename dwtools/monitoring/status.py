@@ -47,7 +47,7 @@ def status(plan: Plan | str | os.PathLike[str] = DEFAULT_PLAN, runs: int = 30) -
 
 def _status(plan: Plan, runs: int) -> Status:
     at = now()
-    warehouse, *marts = plan.sites
+    warehouse, *marts = plan.databases
     read, unreadable = _read_ledgers(plan, runs, at)
     slots_found, problems = _slots(plan, {database.place for database in unreadable})
     if warehouse in unreadable:
@@ -86,7 +86,7 @@ def _read_ledgers(
     """
     read = {}
     unreadable = {}
-    for database in plan.sites:
+    for database in plan.databases:
         try:
             read[database] = _read_ledger(database, runs, at)
         except Error as error:

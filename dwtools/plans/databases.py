@@ -180,7 +180,7 @@ class PlanDatabase:
         return f"The mart {self.spelled} could not be reached. {reason}"
 
 
-def sites_of(locations: Locations, targets: Mapping[str, DatabaseTable], file: str) -> tuple[PlanDatabase, ...]:
+def databases_of(locations: Locations, targets: Mapping[str, DatabaseTable], file: str) -> tuple[PlanDatabase, ...]:
     """Return the databases of the plan in `file`. The warehouse comes first."""
     terms = Terms(file=file, project=str(locations.root))
     warehouse = locations.resolve_warehouse()

@@ -31,7 +31,7 @@ from dwtools.ledger.runs import read_flag
 from dwtools.plans.advice import advising, in_plan
 from dwtools.plans.building import build_tables
 from dwtools.plans.checks import refuse_dry_runs, refuse_unusable_snapshots
-from dwtools.plans.databases import PlanDatabase, sites_of, with_terms
+from dwtools.plans.databases import PlanDatabase, databases_of, with_terms
 from dwtools.plans.entries import Document, read_document
 from dwtools.plans.expanding import WrittenEntry, expand_entries, is_mapping, with_replicas
 from dwtools.plans.locations import Locations, refuse_login
@@ -56,7 +56,7 @@ class Plan:
     warehouse: Database
     tables: tuple[PlanTable, ...]  # in the order that they load
     rerun: tuple[str, ...] | None  # the parameters with which `dwtools run load` finds this plan, if it is in a file
-    sites: tuple[PlanDatabase, ...]  # the warehouse, and then each mart
+    databases: tuple[PlanDatabase, ...]  # the warehouse, and then each mart
     location: SourceLocation  # where it is written
     snapshots: tuple[Database, ...]  # the sources that a run holds a snapshot of, even if their writers must wait
     document: dict[str, Any]  # what it says, as JSON data
@@ -117,7 +117,7 @@ def _read_plan(path: str, warehouse: str | None, tables: Mapping[str, Any] | Non
         warehouse=locations.resolve_warehouse(),
         tables=ordered,
         rerun=None if tables else _rerun_parameters(path, warehouse),
-        sites=databases,
+        databases=databases,
         location=location,
         snapshots=snapshots,
         document=as_data(document),
@@ -149,7 +149,7 @@ def _resolve_warehouse(document: Document, location: SourceLocation, file_wareho
 
 def _loaded_databases(tables: Sequence[PlanTable], locations: Locations, file: str) -> tuple[PlanDatabase, ...]:
     targets = {table.name: table.target for table in tables}
-    return tuple(with_terms(database, tables) for database in sites_of(locations, targets, file))
+    return tuple(with_terms(database, tables) for database in databases_of(locations, targets, file))
 
 
 def _snapshot_sources(
@@ -245,8 +245,8 @@ def _lower_flags(name: str, loaded: Database, path: Path, warehouse: str | None,
             if read_flag(Ledger.open(session)) is None:  # no run has been there
                 return notes
         plan = read_plan(path, warehouse=warehouse)
-        waiting = waiting_in(plan.sites, plan.tables, plan.disabled, {name: is_changed})
-        for database in plan.sites:
+        waiting = waiting_in(plan.databases, plan.tables, plan.disabled, {name: is_changed})
+        for database in plan.databases:
             try:
                 if database.tables.keys() & set(waiting.tables):
                     lower_flag(database, waiting.to_load)
@@ -255,7 +255,7 @@ def _lower_flags(name: str, loaded: Database, path: Path, warehouse: str | None,
     return notes
 
 
-def sites_despite_faults(
+def databases_despite_faults(
     path: str, warehouse: str | None, tables: Mapping[str, Any] | None
 ) -> tuple[PlanDatabase, ...]:
     """Return the databases that a plan names, even if the rest of it is faulty."""
@@ -266,7 +266,7 @@ def sites_despite_faults(
         replaced = file_warehouse if warehouse else None
         locations = Locations.replacing(str(warehouse or file_warehouse), replaced)
         targets = _targets_despite_faults(written.get("tables") if tables is None else tables, locations)
-        return sites_of(locations, targets, _file_that_lists_tables(project.plan, tables))
+        return databases_of(locations, targets, _file_that_lists_tables(project.plan, tables))
 
 
 def _read_despite_faults(file: Path) -> dict[str, Any]:

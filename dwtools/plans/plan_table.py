@@ -44,8 +44,8 @@ from dwtools.plans.entries import Entry
 from dwtools.plans.environment_check import refuse_other_environment
 from dwtools.plans.renamed_entries import halt_if_entry_renamed
 from dwtools.plans.retries import ONCE, Retries
-from dwtools.plans.source_snapshots import Instant, Visit
-from dwtools.plans.table_logs import logging_for, safely
+from dwtools.plans.source_snapshots import SourceState, TableRead
+from dwtools.plans.table_logs import error_for_log, logging_for
 from dwtools.reconciling.options import Narrowing
 from dwtools.reconciling.reconcile import implied, run_reconcile
 from dwtools.reconciling.result import Reconciliation
@@ -92,11 +92,11 @@ class PlanTable:
     planned: frozenset[str] = field(default=frozenset(), repr=False, compare=False)  # the other tables' bare names
     # Held during a verification, so that a run can limit how many go on at once.
     comparing: AbstractContextManager[Any] = field(default=nullcontext(), repr=False, compare=False)
-    visit: Visit | None = field(default=None, repr=False, compare=False)  # to its source, as part of a run
+    table_read: TableRead | None = field(default=None, repr=False, compare=False)  # as part of a run
     # After any work by hand, it is told whether the table changed, and gives notes for the result.
     on_done: Callable[[bool], Sequence[Note]] = field(default=lambda _: (), repr=False, compare=False)
-    # The visit that `load` leaves open, so that `verify` sees the same snapshot.
-    _open_visits: list[Visit] = field(default_factory=list, repr=False, compare=False)
+    # The read that `load` leaves open, so that `verify` sees the same snapshot.
+    _open_reads: list[TableRead] = field(default_factory=list, repr=False, compare=False)
     # Stands for a run's id when the table is loaded outside any run.
     _fallback_run_id: str = field(default_factory=new_run_id, repr=False, compare=False)
     # The verifications of a drop folder's files in the last load.
@@ -135,19 +135,19 @@ class PlanTable:
         return False
 
     @contextmanager
-    def _visiting(self, run_id: str | None, mode: str | None = None) -> Iterator[tuple[Table, Database | None]]:
+    def _opening_source(self, run_id: str | None, mode: str | None = None) -> Iterator[tuple[Table, Database | None]]:
         """Yield its source as the run sees it, and the database or snapshot that this is in."""
-        if self.visit is None:
+        if self.table_read is None:
             yield self.source, self.database
             return
         assert self.origin
         with ExitStack() as held:
             try:
-                database = held.enter_context(self.visit.reading(self.origin))
+                database = held.enter_context(self.table_read.reading(self.origin))
             except Error:  # which the ledger must have, like any other failed try
                 with begin_attempt(self.target, self.source.label, run_id, writes=True, mode=mode):
                     raise
-            held.enter_context(task_with(unchecked=self.visit.unchecked))
+            held.enter_context(task_with(unchecked=self.table_read.unchecked))
             if database is self.database:
                 yield self.source, database
             else:
@@ -164,20 +164,20 @@ class PlanTable:
 
     def load(self, run_id: str | None = None) -> LoadResult:
         """Load the table. If it is to be verified, only that can complete a nightly run that lacks it."""
-        self._end_visit()
-        visit = self._visit_to_share_with_verify()
-        if visit is None:
+        self._end_read()
+        table_read = self._read_to_share_with_verify()
+        if table_read is None:
             return self._with_retries(self.try_load, run_id)
-        self._open_visits.append(visit)
-        weakref.finalize(self, visit.instant.close)
+        self._open_reads.append(table_read)
+        weakref.finalize(self, table_read.instant.close)
         try:
-            return self._with_retries(replace(self, visit=visit).try_load, run_id)
+            return self._with_retries(replace(self, table_read=table_read).try_load, run_id)
         except BaseException:
-            self._end_visit()
+            self._end_read()
             raise
 
-    def _visit_to_share_with_verify(self) -> Visit | None:
-        """Return a visit by which `load` and `verify` see one snapshot of the source, if they can.
+    def _read_to_share_with_verify(self) -> TableRead | None:
+        """Return a read by which `load` and `verify` see one snapshot of the source, if they can.
 
         That is only under `dwtools run`, where nobody can leave the notebook idle while the snapshot is held.
         """
@@ -187,11 +187,11 @@ class PlanTable:
         is_home = origin.database.address.place == self.target.database.address.place
         if is_home and not origin.is_named:
             return None
-        return Visit(Instant(origin.database, [origin.relation], is_home=is_home), origin.relation)
+        return TableRead(SourceState(origin.database, [origin.relation], is_home=is_home), origin.relation)
 
-    def _end_visit(self) -> None:
-        while self._open_visits:
-            self._open_visits.pop().instant.close()
+    def _end_read(self) -> None:
+        while self._open_reads:
+            self._open_reads.pop().instant.close()
 
     @_in_plan_context
     def _with_retries(self, step: Callable[[str | None], Done], run_id: str | None) -> Done:
@@ -209,7 +209,7 @@ class PlanTable:
             try:
                 done = self.retries(self.name, attempt)
             except Exception as error:
-                record(f"{self.name} failed. {safely(error)}")
+                record(f"{self.name} failed. {error_for_log(error)}")
                 raise
             record(str(done or f"{self.name} had nothing to verify"))
             return self._after_work(done)
@@ -231,7 +231,7 @@ class PlanTable:
         options = self.options
         run_id = run_id or journal.run_id()
         self._file_checks.clear()
-        if options.capture == "log" and self.visit and self.visit.loaded_from:
+        if options.capture == "log" and self.table_read and self.table_read.loaded_from:
             # It has been read whole, and is to catch up with a snapshot. Another whole read would overtake that too.
             options = options.model_copy(update={"full": False})
 
@@ -242,9 +242,9 @@ class PlanTable:
             if checks is not None and self._verifies_in_full and not isinstance(self.source, DropFolder):
                 implied_check = implied(plan)
 
-        with citing(self._cite), self._visiting(run_id) as (source, database), self._using_ranges():
-            if self.visit:
-                self.visit.begin_load()
+        with citing(self._cite), self._opening_source(run_id) as (source, database), self._using_ranges():
+            if self.table_read:
+                self.table_read.begin_load()
             result = run_loads(
                 KINDS[options.kind].planner,
                 source,
@@ -257,8 +257,8 @@ class PlanTable:
                 on_read=partial(self._on_read, source, database),
                 on_planned=on_planned,
             )
-        if self.visit:
-            self.visit.loaded_from = database
+        if self.table_read:
+            self.table_read.loaded_from = database
         if checks is not None and implied_check:
             checks[self.name] = implied_check
         return result
@@ -274,12 +274,12 @@ class PlanTable:
             return prepare(source, options, is_dropped)
 
     def _on_read(self, source: Table, database: Database | None, load: LoadContext, conformed: Conformed) -> Additions:
-        """Halt if the entry was renamed, and return the visit's notes on the rows that have just been read."""
+        """Halt if the entry was renamed, and return the read's notes on the rows that have just been read."""
         if self.location.file:
             halt_if_entry_renamed(load, conformed.extract, shown(self.location.file), self.planned, self.source)
-        if self.visit and database:
-            _record_read(self.visit, load, conformed, source)
-            return Additions(notes=self.visit.notes(database))
+        if self.table_read and database:
+            _record_read(self.table_read, load, conformed, source)
+            return Additions(notes=self.table_read.notes(database))
         return Additions()
 
     def _verify_file(self, run_id: str | None, file: Table, options: LoadOptions) -> None:
@@ -291,20 +291,20 @@ class PlanTable:
 
     def _using_ranges(self) -> AbstractContextManager[None]:
         """Allow ranges from an earlier snapshot if a full verification follows, or no other table need agree."""
-        if self.visit is None or self.visit.instant.is_asked:
+        if self.table_read is None or self.table_read.instant.is_asked:
             return nullcontext()
-        return task_with(mixes_instants=self._verifies_in_full or not self.visit.instant.has_many_tables)
+        return task_with(mixes_instants=self._verifies_in_full or not self.table_read.instant.has_many_tables)
 
     def verify(self, run_id: str | None = None) -> Reconciliation | None:
         """Verify and repair the table as the plan says. None if the plan says not to.
 
         A drop folder's files are verified by `load`, before each is archived, and this gives what that found.
         """
-        table = replace(self, visit=self._open_visits[-1]) if self._open_visits else self
+        table = replace(self, table_read=self._open_reads[-1]) if self._open_reads else self
         try:
             return self._with_retries(table.try_verify, run_id) if self.verifies else None
         finally:
-            self._end_visit()
+            self._end_read()
 
     @_in_plan_context
     def try_verify(self, run_id: str | None) -> Reconciliation | None:
@@ -313,8 +313,8 @@ class PlanTable:
             return _combined(self._file_checks) if self._file_checks else None
         run_id = run_id or journal.run_id()
         for loads_left in reversed(range(_MOST_LOADS)):
-            with citing(self._cite), self._visiting(run_id, VERIFY) as (source, database):
-                if self.visit is None or self.visit.is_loaded_from(database):
+            with citing(self._cite), self._opening_source(run_id, VERIFY) as (source, database):
+                if self.table_read is None or self.table_read.is_loaded_from(database):
                     return self._repair(*self._prepared(source), run_id)
             if loads_left:
                 self.try_load(run_id)  # or what was written since its snapshot would count as a repair
@@ -346,11 +346,11 @@ class PlanTable:
         narrowing = None
         if isinstance(self.options.verify, Narrowing) and not self.options.full:
             narrowing = self.options.verify
-        of_visit: dict[str, Any] = {}
-        if self.visit:
-            of_visit = {"is_overtaken": self.visit.is_overtaken, "doubts": self.visit.doubts}
+        from_read: dict[str, Any] = {}
+        if self.table_read:
+            from_read = {"is_overtaken": self.table_read.is_overtaken, "doubts": self.table_read.doubts}
         with self.comparing:
-            return run_reconcile(source, self.target, options, True, run_id, narrowing, **of_visit)
+            return run_reconcile(source, self.target, options, True, run_id, narrowing, **from_read)
 
     @_in_plan_context
     def reconcile(self, repair: bool = False) -> Reconciliation:
@@ -368,14 +368,14 @@ class PlanTable:
         return render("plan", tables=[self])
 
 
-def _record_read(visit: Visit, load: LoadContext, conformed: Conformed, source: Table) -> None:
-    """Tell the visit how a load has read its source."""
+def _record_read(table_read: TableRead, load: LoadContext, conformed: Conformed, source: Table) -> None:
+    """Record how a load has read its source."""
     rows = load.source
-    visit.is_read_ahead = isinstance(source, TableFeed) and source.is_read_ahead
-    if visit.is_read_ahead:  # any snapshot that was taken by now, by any worker, would take the table back
-        visit.instant.move_on()
-    visit.is_read_in_parts = isinstance(rows, Split) and bool(rows.instant) and not rows.is_of_one_instant
-    visit.is_read_whole = conformed.is_whole
+    table_read.is_read_ahead = isinstance(source, TableFeed) and source.is_read_ahead
+    if table_read.is_read_ahead:  # any snapshot that was taken by now, by any worker, would take the table back
+        table_read.instant.move_on()
+    table_read.is_read_in_parts = isinstance(rows, Split) and bool(rows.instant) and not rows.is_of_one_instant
+    table_read.is_read_whole = conformed.is_whole
 
 
 def _combined(checks: list[Reconciliation]) -> Reconciliation:

@@ -52,7 +52,7 @@ def refuse_misspelt(plan: Plan) -> None:
 
 def _columns(plan: Plan) -> Iterator[list[str] | None]:
     """Yield lists of column names, the cheapest to get first. None stands for columns that are not known yet."""
-    for database in plan.sites:
+    for database in plan.databases:
         declared = []
         with suppress(Error), database.ledger() as ledger:
             declared = [each.column_name for each in declarations(ledger.session)]

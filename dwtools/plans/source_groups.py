@@ -14,7 +14,7 @@ from dwtools.tables import Database
 
 def is_home(plan: Plan, database: Database) -> bool:
     """Return whether the plan loads into the database."""
-    return any(loaded.database.address.place == database.address.place for loaded in plan.sites)
+    return any(loaded.database.address.place == database.address.place for loaded in plan.databases)
 
 
 def tables_by_source(plan: Plan) -> dict[Database, list[PlanTable]]:

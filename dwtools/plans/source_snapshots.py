@@ -13,7 +13,7 @@ from dwtools.dialects.session import Relation
 from dwtools.tables import Database, DatabaseTable
 
 
-class Instant:
+class SourceState:
     """The state of one source that a run reads.
 
     That is a snapshot, which is taken at the first read, and again if it is lost. Where a snapshot would make writers
@@ -130,10 +130,10 @@ class Instant:
 
 
 @dataclass
-class Visit:
+class TableRead:
     """One table's load and verification, which must both see one state of the source."""
 
-    instant: Instant
+    instant: SourceState
     relation: Relation
     loaded_from: Database | None = None  # a snapshot, or the database itself
     is_read_ahead: bool = False  # its rows are of a later state than that snapshot

@@ -43,7 +43,7 @@ def logging_for(table: str, run_id: str) -> Iterator[None]:
         yield
 
 
-def safely(error: Exception) -> str:
+def error_for_log(error: Exception) -> str:
     """Return an error's text for a log. Of an unforeseen error it has just the place, as that may quote a secret."""
     if isinstance(error, Error):
         return str(error)

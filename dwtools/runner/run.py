@@ -20,12 +20,12 @@ from dwtools.execution import report
 from dwtools.execution.execute import INTERRUPTED, execute, keys_log
 from dwtools.execution.injection import inject
 from dwtools.execution.notebook_files import find_notebook, parameters_of, read_notebook
-from dwtools.execution.run_location import Located, locate
+from dwtools.execution.run_location import RunLocation, locate
 from dwtools.ledger.runs import new_run_id
 from dwtools.mail.history import plan_label
 from dwtools.plans import parameters
 from dwtools.plans.advice import Syntax, advising, in_parameters, in_plan
-from dwtools.plans.plan import Plan, plan_table, read_plan, sites_despite_faults
+from dwtools.plans.plan import Plan, databases_despite_faults, plan_table, read_plan
 from dwtools.plans.retries import ONCE
 from dwtools.plans.sensitive_names import refuse_misspelt
 from dwtools.plans.table_logs import logs_of
@@ -43,7 +43,7 @@ class _Job:
 
     name: str
     notebook: Any
-    run_location: Located
+    run_location: RunLocation
     defaults: Mapping[str, Any]  # the parameters that the notebook declares
     given: Mapping[str, Any]  # those to inject
     file_location: SourceLocation  # the parameters file, if there is one
@@ -115,7 +115,7 @@ def _run(job: _Job, plan: Plan | None) -> tuple[RunSummary, Path]:
 
 
 def _with_command_line(
-    name: str, notebook: Any, run_location: Located, texts: Mapping[str, str], typed: Mapping[str, Any]
+    name: str, notebook: Any, run_location: RunLocation, texts: Mapping[str, str], typed: Mapping[str, Any]
 ) -> _Job:
     """Return a job that has the command line's parameters."""
     defaults = parameters_of(notebook)
@@ -195,7 +195,7 @@ def _record_refusal(job: _Job, error: ConfigError) -> None:
     if job.kind != "nightly" or any(values.get(name) for name in ("select", "skip", "resume")):
         return
     with parameters.given_from(job.file_location), suppress(Error, OSError):  # the plan may not even name a warehouse
-        for database in sites_despite_faults(str(values["plan"]), values.get("warehouse"), values.get("tables")):
+        for database in databases_despite_faults(str(values["plan"]), values.get("warehouse"), values.get("tables")):
             database.record_stopped_run()
     if job.reports.is_dir():
         report.refused(job.reports, job.name, error, plan_label(job.name, job.run_location))
@@ -244,7 +244,7 @@ def _scope_of_one_table(values: Mapping[str, Any]) -> Scope:
         plan = read_plan(path, warehouse=warehouse)
     except ConfigError:
         with suppress(ConfigError):
-            return Scope(sites_despite_faults(path, warehouse, None))
+            return Scope(databases_despite_faults(path, warehouse, None))
         return Scope()
     if values.get("source"):
         return Scope.of(plan)

@@ -41,7 +41,7 @@ class Scope:
 
     @classmethod
     def of(cls, plan: Plan) -> "Scope":
-        return cls(plan.sites, plan.tables, plan.disabled)
+        return cls(plan.databases, plan.tables, plan.disabled)
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ class Run:
         self.resumes = resumes
         self.project = plan.project
         self._passed = passed  # the tables that it does not load
-        self._databases = tuple(database.with_passed(passed) for database in plan.sites)
+        self._databases = tuple(database.with_passed(passed) for database in plan.databases)
         self._progress = Progress()
         self._liveness = LivenessLocks(run_id)
         self._unreachable: set[PlanDatabase] = set()

@@ -20,8 +20,8 @@ from dwtools.plans.orphans import MissedWrite, missed_writes
 from dwtools.plans.plan import Plan
 from dwtools.plans.plan_table import PlanTable
 from dwtools.plans.source_groups import is_home, tables_by_source
-from dwtools.plans.source_snapshots import Instant, Visit
-from dwtools.plans.table_logs import logging_for, safely
+from dwtools.plans.source_snapshots import SourceState, TableRead
+from dwtools.plans.table_logs import error_for_log, logging_for
 from dwtools.reconciling.result import Reconciliation
 from dwtools.runs.locks import RunLocks
 
@@ -62,19 +62,19 @@ def load_tables(
         queue.reload_after_missed_writes()
 
 
-def _plan_reads(plan: Plan, passed: Mapping[str, Passed], held: ExitStack) -> dict[str, Visit]:
+def _plan_reads(plan: Plan, passed: Mapping[str, Passed], held: ExitStack) -> dict[str, TableRead]:
     """Return each table's read of its source database. The tables of one source read it at one instant."""
-    reads: dict[str, Visit] = {}
+    reads: dict[str, TableRead] = {}
     for source, tables in tables_by_source(plan).items():
         relations = {table.name: table.origin.relation for table in tables if table.origin and table.name not in passed}
-        instant = Instant(
+        instant = SourceState(
             source,
             list(relations.values()),
             is_asked=any(table.database in plan.snapshots for table in tables),
             is_home=is_home(plan, source),
         )
         held.callback(instant.close)
-        reads |= {name: Visit(instant, relation) for name, relation in relations.items()}
+        reads |= {name: TableRead(instant, relation) for name, relation in relations.items()}
     return reads
 
 
@@ -85,7 +85,7 @@ class _Queue:
     passed: Mapping[str, Passed]
     locks: RunLocks
     progress: Progress
-    reads: Mapping[str, Visit]
+    reads: Mapping[str, TableRead]
     comparison_slots: threading.BoundedSemaphore
 
     def load(self, tables: Mapping[str, PlanTable]) -> None:
@@ -148,7 +148,7 @@ class _Queue:
             try:
                 if causes:
                     raise SkippedError(causes)
-                in_run = replace(table, comparing=self.comparison_slots, visit=self.reads.get(table.name))
+                in_run = replace(table, comparing=self.comparison_slots, table_read=self.reads.get(table.name))
                 self._load_and_verify(in_run, workers)
             except Exception as error:
                 self._note_failure(table, error, causes)
@@ -186,7 +186,7 @@ class _Queue:
         else:
             what = "did not load"
             progress.causes[table.name] = causes or [table.name]
-        progress.errors[table.name] = error if isinstance(error, Error) else Error(safely(error))
+        progress.errors[table.name] = error if isinstance(error, Error) else Error(error_for_log(error))
         say(f"{table.name} {what}. {progress.errors[table.name]}")
         record_failure(table, self.run_id, progress, quietly=True)
 

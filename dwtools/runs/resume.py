@@ -43,14 +43,14 @@ def run_to_resume(plan: Plan) -> str:
     if not runs:
         raise NothingToResumeError(NOTHING)
     for run in runs:
-        if any(_is_undone(database, run.run_id) for database in plan.sites):
+        if any(_is_undone(database, run.run_id) for database in plan.databases):
             return run.run_id
     whole_run = runs[0].run_id
-    if stale_tables(plan.sites, plan.tables, plan.disabled):
+    if stale_tables(plan.databases, plan.tables, plan.disabled):
         return whole_run
-    if any(_is_unsettled(database, whole_run, plan.disabled) for database in plan.sites):
+    if any(_is_unsettled(database, whole_run, plan.disabled) for database in plan.databases):
         return whole_run
-    for database in plan.sites:
+    for database in plan.databases:
         _raise_flag(database)
     raise NothingToResumeError(NOTHING)
 
@@ -60,7 +60,7 @@ def _open_runs(plan: Plan) -> Sequence[RunEntry]:
 
     A plan that has never run under its name, as after a rename, continues the latest run of its tables.
     """
-    warehouse = plan.sites[0]
+    warehouse = plan.databases[0]
     with warehouse.ledger() as ledger:
         tables = set(warehouse.folded_names(ledger.session).values())
         runs = open_runs(ledger, tables, warehouse.terms) or open_runs(ledger, tables)
@@ -120,7 +120,7 @@ def passed_on(plan: Plan, run_id: str) -> dict[str, Passed]:
     Those are the ones that it loaded and verified, as the plan still has them, and the ones that it did not select.
     """
     passed: dict[str, Passed] = {}
-    for database in plan.sites:
+    for database in plan.databases:
         try:
             passed |= _passed_in(database, run_id, plan)
         except Error:
@@ -139,7 +139,7 @@ def _without_dependants(plan: Plan, passed: Mapping[str, Passed]) -> dict[str, P
     """Keep no table that is stale, or that comes after one that will load."""
     remaining = dict(passed)
     will_load: set[str] = set()
-    stale = stale_tables(plan.sites, plan.tables, plan.disabled)
+    stale = stale_tables(plan.databases, plan.tables, plan.disabled)
     for table in plan.tables:
         is_kept = table.name in remaining and remaining[table.name].reason == KEPT
         if is_kept and (table.name in stale or will_load.intersection((*table.after, *table.behind))):

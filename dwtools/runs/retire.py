@@ -13,7 +13,7 @@ def retire(run_id: str, plan: str | os.PathLike[str] = DEFAULT_PLAN, warehouse: 
     """Retire the plan whose latest run this is, in the databases of a `plan` that stays. Return lines to print."""
     staying = read_plan(plan, warehouse=warehouse)
     lines = []
-    for database in staying.sites:
+    for database in staying.databases:
         with database.ledger(write=True) as ledger:
             refuse_other_environment(ledger)
             run = next((run for run in standing_runs(ledger) if run.run_id == run_id), None)

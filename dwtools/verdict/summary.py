@@ -59,13 +59,13 @@ class RunSummary(RunRecord, Result):
         return wording.flags_in_words(self.flag, self.marts)
 
     @property
-    def beyond(self) -> list[str]:
+    def still_incomplete(self) -> list[str]:
         """What is incomplete beyond the run's own tables, as lines of text with their commands."""
         lines = []
         if self.waiting:
             lines.append(wording.about_waiting(self.waiting, self.resume))
         for other in self.other_plans:
-            lines.append(wording.about_other_plan(other, self.retiring(other)))
+            lines.append(wording.about_other_plan(other, self.retire_command(other)))
         return lines
 
     @property
@@ -77,15 +77,15 @@ class RunSummary(RunRecord, Result):
         """Return the command that loads one table again."""
         return commands.load_again(self, table)
 
-    def leave_to_delete(self, table: TableOutcome) -> str | None:
+    def delete_command(self, table: TableOutcome) -> str | None:
         """Return the command that takes a table past the delete guard once, if that halted it."""
         return commands.allow_deletes(self, table)
 
-    def leave_to_adopt(self, table: TableOutcome) -> str | None:
+    def adopt_command(self, table: TableOutcome) -> str | None:
         """Return the command that adopts a table, if its load was refused for want of that."""
         return commands.adopt(self, table)
 
-    def retiring(self, other: OtherPlan) -> str:
+    def retire_command(self, other: OtherPlan) -> str:
         """Return the command that retires another plan."""
         return commands.retire(other, self.rerun, self.environment)
 

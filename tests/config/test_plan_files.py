@@ -319,7 +319,7 @@ def test_another_warehouse_stands_for_the_plans_everywhere(write):
     assert (dw.connect("trial").table("b").count(), Path("real.duckdb").exists()) == (1, False)
     write("params/plan.yml", plan + "  mart:c: {from: a.csv}")
     assert "line 5, table mart:c: The parameter warehouse" in refusal(lambda: dw.read_plan(warehouse="trial"))
-    assert len(dw.read_plan(warehouse="real.duckdb").sites) == 2
+    assert len(dw.read_plan(warehouse="real.duckdb").databases) == 2
 
 
 @pytest.mark.thorough

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 
 import dwtools as dw
 from dwtools.core.tracebacks import safe_traceback
-from dwtools.dialects.redaction import told
+from dwtools.dialects.redaction import redacted_message
 from tests.support import drivers
 from tests.support.databases import MARIADB
 from tests.support.helpers import dwtools
@@ -130,7 +130,7 @@ def test_an_unknown_odbc_driver_keeps_its_reason_and_its_state(monkeypatch):
     ],
 )
 def test_a_value_without_quotes_is_cut_too(message, expected):
-    assert told(message, None, quotes_values=True, is_transient=False) == expected
+    assert redacted_message(message, None, quotes_values=True, is_transient=False) == expected
 
 
 def test_a_librarys_exception_is_cut_and_the_users_own_is_not():

@@ -21,7 +21,7 @@ from dwtools.cli import commands
 from dwtools.config.sensitive import declared
 from dwtools.core import journal
 from dwtools.core.files import private_folder
-from dwtools.dialects.redaction import told
+from dwtools.dialects.redaction import redacted_message
 from tests.support.databases import GENERIC, MARIADB, Db
 from tests.support.helpers import counts, dwtools, frame
 
@@ -234,7 +234,7 @@ def test_an_engine_quotes_no_value_even_at_the_keyboard(new_db, engine, monkeypa
     ],
 )
 def test_what_is_told_of_an_error(message, expected):
-    assert told(message, None, quotes_values=True, is_transient=False) == expected.replace("@", "(a value)")
+    assert redacted_message(message, None, quotes_values=True, is_transient=False) == expected.replace("@", "(a value)")
 
 
 @thorough

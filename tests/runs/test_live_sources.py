@@ -14,7 +14,7 @@ import sqlalchemy as sa
 import dwtools as dw
 from dwtools.capture.log import LogFeed
 from dwtools.capture.snapshots import SharedSnapshot
-from dwtools.plans.source_snapshots import Instant
+from dwtools.plans.source_snapshots import SourceState
 from dwtools.runs import queue
 from tests.support.helpers import dwtools
 
@@ -183,7 +183,7 @@ def test_a_log_that_is_read_ahead_never_goes_back_to_an_older_snapshot(new_shop,
     shop = new_shop("postgresql")
     plan(shop, items=None, counter="kind: scd, capture: log")
     instants = []
-    reading = Instant.reading
+    reading = SourceState.reading
     read_whole = LogFeed._whole
 
     def remembering(instant):
@@ -196,7 +196,7 @@ def test_a_log_that_is_read_ahead_never_goes_back_to_an_older_snapshot(new_shop,
             shop.sell()
         return read_whole(*arguments)
 
-    monkeypatch.setattr(Instant, "reading", remembering)
+    monkeypatch.setattr(SourceState, "reading", remembering)
     monkeypatch.setattr(LogFeed, "_whole", after_another_workers_snapshot)
     summary = night()
     assert (summary.ok, repairs(summary)) == (True, 0)

@@ -70,7 +70,7 @@ def test_a_retired_plan_lets_the_flag_go(two_plans):
     with pytest.raises(dw.ConfigError, match="itself"):
         retire(other.run_id, B)
     (failed,) = other.other_plans
-    assert other.retiring(failed) == f"dwtools retire {failed.run_id} --plan params/b.yml"
+    assert other.retire_command(failed) == f"dwtools retire {failed.run_id} --plan params/b.yml"
     assert retire(failed.run_id, B) == ["params/a.yml is retired from wh, whose completion flag is 1."]
     assert (night(B).verdict, flag(two_plans), dw.trail(two_plans.dw).ok) == ("b loaded", "1", True)
 

@@ -48,14 +48,14 @@ def troubled(db, write):
 
 def advice(summary):
     return {
-        table.name: (table.status, summary.leave_to_delete(table), summary.leave_to_adopt(table), len(table.attention))
+        table.name: (table.status, summary.delete_command(table), summary.adopt_command(table), len(table.attention))
         for table in summary.tables
     }
 
 
 def read_again(summary):
     """Return the same run's summary, as its ledger gives it now."""
-    (warehouse,) = dw.read_plan().sites
+    (warehouse,) = dw.read_plan().databases
     return dataclasses.replace(summary, tables=warehouse.end(summary.run_id, finished=False).tables, rerun=())
 
 

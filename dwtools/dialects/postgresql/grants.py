@@ -64,7 +64,7 @@ class Right:
 
 
 @dataclass(frozen=True)
-class Guarded:
+class TableRights:
     """A table or view, with every right that a role has on it."""
 
     name: TableName
@@ -93,7 +93,7 @@ class _Outer(NamedTuple):
 _Grants = dict[tuple[int, Action], set[str | None]]  # the columns, by grantee and action. None is the whole table.
 
 
-def rights_in(session: Session) -> list[Guarded]:
+def rights_in(session: Session) -> list[TableRights]:
     """Return every table and view of a database, with the rights on it."""
     if session.backend != "postgresql":
         others = "whoever can open its file can read it" if session.address.path else "ask its own catalog"
@@ -107,7 +107,7 @@ def rights_in(session: Session) -> list[Guarded]:
     for table, schema, name, namespace, owner, schema_owner, columns in session.fetch(Verbatim(_COLUMNS)):
         held = _held_directly(owner, schema_owner, grants[table], columns)
         rights = tuple(roles.rights(held, namespace))
-        found[table] = Guarded(TableName(name, None if schema == home else schema), tuple(columns), rights)
+        found[table] = TableRights(TableName(name, None if schema == home else schema), tuple(columns), rights)
     outer: dict[int, list[_Outer]] = defaultdict(list)
     for table, other, kind, columns, passes_changes in session.fetch(Verbatim(_OUTER)):
         if other in found:
@@ -137,7 +137,7 @@ def _held_directly(owner: int, schema_owner: int, grants: _Grants, columns: list
 
 
 def _with_outer(
-    table: int, found: dict[int, Guarded], outer: dict[int, list[_Outer]], seen: tuple[int, ...]
+    table: int, found: dict[int, TableRights], outer: dict[int, list[_Outer]], seen: tuple[int, ...]
 ) -> tuple[Right, ...]:
     """Return a table's own rights, and those that its parents and views add."""
     own = found[table]
@@ -154,7 +154,7 @@ def _with_outer(
     return tuple(dict.fromkeys(rights))
 
 
-def _columns_reached(table: Guarded, other: _Outer, right: Right) -> tuple[str, ...]:
+def _columns_reached(table: TableRights, other: _Outer, right: Right) -> tuple[str, ...]:
     """Return the columns of a table that a right on its parent or view reaches."""
     if right.action == "change" and not other.passes_changes:
         return ()

@@ -41,7 +41,7 @@ def _backup(
     plans = [project.plan] if project.plan.exists() else []
     notes = []
     if warehouse is None:
-        planned = read_plan(shown(project.plan)).sites
+        planned = read_plan(shown(project.plan)).databases
         databases = {each.spelled if each.is_mart else each.database.label: each.database for each in planned}
     else:
         database = as_database(warehouse)

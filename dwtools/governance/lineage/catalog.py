@@ -50,9 +50,9 @@ class Catalog:
     @classmethod
     def read(cls, plan: Plan) -> "Catalog":
         """Look up each table of a plan. A database that cannot be read goes to `problems`."""
-        catalog = cls(plan.sites)
+        catalog = cls(plan.databases)
         kinds = {table.name: table.options.kind for table in plan.tables}
-        for each in plan.sites:
+        for each in plan.databases:
             path = each.database.address.path
             if path and not path.exists():
                 continue

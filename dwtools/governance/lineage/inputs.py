@@ -12,7 +12,7 @@ from dwtools.governance.lineage.catalog import Catalog
 from dwtools.governance.lineage.graph import MADE, WRITTEN, Node, Origin, derived
 from dwtools.kinds import KINDS
 from dwtools.loading.target import BOOKKEEPING
-from dwtools.mapping.mapped import Mapped
+from dwtools.mapping.mapped import MappedTable
 from dwtools.mapping.model import OWN_KEY, SOURCE, TABLE, Rule
 from dwtools.plans.order import tables_in
 from dwtools.plans.plan_table import PlanTable
@@ -56,7 +56,7 @@ class Input:
 def input_of(table: PlanTable, catalog: Catalog) -> Input:
     if KINDS[table.options.kind].generate:
         return Input([WRITTEN if hasattr(table.options, "rows") else MADE])
-    if isinstance(table.source, Mapped):
+    if isinstance(table.source, MappedTable):
         return _mapping_input(table.source, catalog)
     origin = table.origin
     if origin is None:
@@ -76,18 +76,22 @@ def _file_name(table: PlanTable) -> str:
     return f"{name}/" if table.source.label.endswith("/") else name
 
 
-def _mapping_input(source: Mapped, catalog: Catalog) -> Input:
-    goal = source.goal
+def _mapping_input(source: MappedTable, catalog: Catalog) -> Input:
+    target_table = source.target_table
     tables = []
-    columns: dict[str, list[Origin]] = {field.name.casefold(): [] for field in goal.fields}
-    for feed in goal.feeds:
-        database = getattr(source.stage.sources.get(feed.source), "home", None)
-        table = catalog.name(database, table_name(feed.table)) if isinstance(database, Database) else feed.label
+    columns: dict[str, list[Origin]] = {field.name.casefold(): [] for field in target_table.fields}
+    for source_table in target_table.source_tables:
+        database = getattr(source.stage.sources.get(source_table.source), "home", None)
+        table = (
+            catalog.name(database, table_name(source_table.table))
+            if isinstance(database, Database)
+            else source_table.label
+        )
         tables.append(table)
-        for own in goal.fields:
-            if own.name in feed.rules:
-                columns[own.name.casefold()] += _rule_origins(table, feed.rules[own.name], own.is_link)
-    columns[OWN_KEY.name] = derived(columns[goal.key.name.casefold()], "its key there")
+        for own in target_table.fields:
+            if own.name in source_table.rules:
+                columns[own.name.casefold()] += _rule_origins(table, source_table.rules[own.name], own.is_link)
+    columns[OWN_KEY.name] = derived(columns[target_table.key.name.casefold()], "its key there")
     columns[SOURCE.name] = []
     columns[TABLE.name] = []
     return Input(tables, {name: origins or [_CONSTANT] for name, origins in columns.items()})

@@ -198,10 +198,10 @@ def _dedupe(flow: ColumnFlow) -> None:
 
 def _consolidated(flow: ColumnFlow) -> None:
     source: Any = flow.table.source
-    flow.set("dw_record", flow.origins_of(source.goal.key.name))
-    for field in source.goal.references:
+    flow.set("dw_record", flow.origins_of(source.target_table.key.name))
+    for field in source.target_table.references:
         parent = flow.foreign_column(
-            field.parent, source.stage.mapping.goals[field.parent].key.name, "crosswalk", "value"
+            field.parent, source.stage.mapping.target_tables[field.parent].key.name, "crosswalk", "value"
         )
         flow.set(field.name, [*flow.influences("crosswalk", field.name), parent])
 
