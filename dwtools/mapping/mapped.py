@@ -50,11 +50,9 @@ class MappedTable(Table):
         return RECORDS.format(name) if name in self.deduplicated else name
 
     def key_of(self, name: str) -> Column:
-        return (
-            RECORD_KEY
-            if name in self.deduplicated
-            else Column(self.stage.mapping.target_tables[name].key.name, INTEGER)
-        )
+        if name in self.deduplicated:
+            return RECORD_KEY
+        return Column(self.stage.mapping.target_tables[name].key.name, INTEGER)
 
     @property
     def needs(self) -> tuple[str, ...]:

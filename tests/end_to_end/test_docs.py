@@ -67,7 +67,7 @@ def test_the_reference_has_every_public_name_with_its_real_arguments_and_result(
     for name, call, gives in rows:
         public = result = getattr(dw, name)
         if call or inspect.isfunction(public):
-            signature, shown = inspect.signature(public), re.findall(r"(\w+)(=?)", call)
+            signature, shown = inspect.signature(public, eval_str=True), re.findall(r"(\w+)(=?)", call)
             bound = signature.bind(*(n for n, named in shown if not named), **{n: n for n, named in shown if named})
             assert list(bound.arguments) == list(bound.arguments.values()), name
             result = signature.return_annotation
