@@ -62,7 +62,7 @@ def compare(
         if totals[change]:
             rows = local.values(shown.where(matches.rows.c[CHANGE] == change).limit(limit))
             first_rows += [_row_diff(row, sides, sensitive) for row in rows]
-    snapshot = Snapshot(local, table, f"differences of {labels[0]} and {labels[1]}")
+    snapshot = Snapshot.take(local, table, f"differences of {labels[0]} and {labels[1]}")
     return Diff(
         old=labels[0],
         new=labels[1],

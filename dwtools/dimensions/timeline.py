@@ -97,7 +97,7 @@ def timeline(dimension: Table, key: Any) -> Timeline:
         key_columns = [column for column in target.columns.values() if column.name.casefold() in known.key]
         given = _key_values(key, key_columns, name)
         select = _select_versions(workspace, target, key_columns, given)
-        rows = Snapshot(workspace, select, f"a history in {name}").taken_from(dimension)
+        rows = Snapshot.take(workspace, select, f"a history in {name}").taken_from(dimension)
     versions = rows.to_arrow().to_pylist()
     if not versions:
         raise DataError(f"{dimension.label} has no version with that key. Check its value and its letter case.")

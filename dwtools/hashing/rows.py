@@ -51,4 +51,4 @@ def row_hash(
         text = encode(workspace, [(by_name[n], typed.rows.c[n], typed.misfits.get(n)) for n in dict.fromkeys(hashed)])
         shown = (typed.whole(workspace, by_name[name])[0].label(name) for name in dict.fromkeys(keys))
         select = sa.select(*shown, getattr(sa.func, options.algorithm)(text).label(HASH)).select_from(typed.rows)
-        return marked(Snapshot(workspace, select, f"hashes of {table.label}"), sensitive)
+        return marked(Snapshot.take(workspace, select, f"hashes of {table.label}"), sensitive)

@@ -111,7 +111,7 @@ def conform_table(
     if len(problems) > known:
         return None
 
-    rows = Snapshot(staged.workspace, builder.select(target_table, values), source_table.label)
+    rows = Snapshot.take(staged.workspace, builder.select(target_table, values), source_table.label)
     return ConformedRows(source_table, rows, inputs.typed.parse_format)
 
 

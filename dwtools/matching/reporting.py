@@ -24,7 +24,7 @@ def report(
         hidden |= [SOURCE]
 
     def snapshot(select: sa.Select[tuple[object, ...]], what: str) -> Snapshot:
-        return marked(Snapshot(records.workspace, select, f"{what} of {records.label}"), hidden)
+        return marked(Snapshot.take(records.workspace, select, f"{what} of {records.label}"), hidden)
 
     survivors = snapshot(built.survivors.in_order, "survivors")
     doubtful = snapshot(side_by_side(found, for_sheet=False), "doubtful pairs")

@@ -74,7 +74,7 @@ def _screen(workspace: Workspace, table: Table, screens: Sequence[Screen], optio
             screened = run_screens(workspace, screened_rows, columns, screens, context)
         failed = screened.failures
         select = _failures_by_key(failed, screened_rows, keys, screens)
-        failures = Snapshot(workspace, select, f"failures of {table.label}").taken_from(table)
+        failures = Snapshot.take(workspace, select, f"failures of {table.label}").taken_from(table)
         return Screening(
             table=table.label,
             rows=workspace.count(screened_rows),

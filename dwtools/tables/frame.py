@@ -168,15 +168,22 @@ class Snapshot(Table):
 
     _origins: tuple[Table, ...] = ()
 
-    def __init__(self, workspace: Workspace, select: sa.Select[Any], label: str) -> None:
+    def __init__(self, schema: pa.Schema, label: str) -> None:
         self.label = label
-        self._path = str(folder_for(self) / "rows.arrow")
+        self.schema = schema
+        self._path = ""
         self._count = 0
-        self.schema = workspace.schema(select)
-        with pa.OSFile(self._path, "wb") as file, pa.ipc.new_stream(file, self.schema) as writer:
+
+    @classmethod
+    def take(cls, workspace: Workspace, select: sa.Select[Any], label: str) -> Self:
+        """Run a query, and keep its rows."""
+        snapshot = cls(workspace.schema(select), label)
+        snapshot._path = str(folder_for(snapshot) / "rows.arrow")
+        with pa.OSFile(snapshot._path, "wb") as file, pa.ipc.new_stream(file, snapshot.schema) as writer:
             for batch in workspace.batches(select):
                 writer.write_batch(batch)
-                self._count += len(batch)
+                snapshot._count += len(batch)
+        return snapshot
 
     @contextmanager
     def open(self, workspace: Workspace, in_place: bool = False) -> Iterator[Reading]:

@@ -89,4 +89,4 @@ def descendants(system: Table, code: str, *, as_of: str | date | None = None) ->
         below = sa.select(own).where(parent == str(code)).cte("below", recursive=True)
         below = below.union(sa.select(own).where(parent == below.c[SYSTEM_CODE]))  # a cycle adds nothing, and so ends
         found = sa.select(rows).where(own.in_(sa.select(below)), own != str(code)).order_by(own)
-        return Snapshot(workspace, found, f"descendants in {system.label}")
+        return Snapshot.take(workspace, found, f"descendants in {system.label}")

@@ -142,5 +142,5 @@ def export_sheet(dimension: Table, path: str | os.PathLike[str]) -> Path:
         order = [rows.c.dw_placeholder.nulls_first(), *(rows.c[column.name] for column in members.key)]
         select = sa.select(*(rows.c[name] for name in members.table.columns if not is_ours(name)))
         is_member = rows.c.get(CURRENT.name, sa.true()), rows.c[KEY.name].not_in(LABELS)
-        written = Snapshot(workspace, select.where(*is_member).order_by(*order), dimension.label).export(path)
+        written = Snapshot.take(workspace, select.where(*is_member).order_by(*order), dimension.label).export(path)
     return dimension.log_export(written)

@@ -208,7 +208,7 @@ def _held_rows(plan: LoadPlan) -> dict[str, Any]:
     waiting = sa.select(*(plan.held.c[name] for name in _SUSPENSE)).where(rejected_by.is_(None))
     if plan.load.workspace.is_remote:  # where a table has no order of its own
         waiting = waiting.order_by(plan.held.c.source_name, plan.held.c.line, plan.held.c.row_key)
-    snapshot = Snapshot(plan.load.workspace, waiting, label)
+    snapshot = Snapshot.take(plan.load.workspace, waiting, label)
     return {
         "rejected": plan.load.workspace.count(plan.held, rejected_by == plan.load.attempt.entry.load_id),
         "held": snapshot.count(),
