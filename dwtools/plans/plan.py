@@ -47,8 +47,12 @@ from dwtools.tables import Database, DatabaseTable
 _FLAG_STAYS = "Tables wait in {}, but its completion flag could not be lowered. Run dwtools run nightly --resume. {}"
 
 # It allows for curly quotes and special spaces, since those may be why the file cannot be read.
-_QUOTES = "\"'“„”‘‚’"
-_WAREHOUSE_LINE = re.compile(rf"(?m)^(warehouse)[^\S\n]*:[^\S\n]*[{_QUOTES}]?([^{_QUOTES}#\n]*[^{_QUOTES}#\s])")
+_WAREHOUSE_LINE = re.compile(
+    r"""^warehouse \s* : \s*
+    (?: ["'“„‘‚] (.+?) ["'”“’‘]  |  (.+?) )  # the name, with or without quotes
+    [^\S\n]* (?: [^\S\n] \# .* )? $  # a comment""",
+    re.MULTILINE | re.VERBOSE,
+)
 
 
 @dataclass(frozen=True)
@@ -275,7 +279,8 @@ def _read_despite_faults(file: Path) -> dict[str, Any]:
         return folded(read_yaml(file))
     except ConfigError:
         text = decoded(file.read_bytes(), "replace") if file.is_file() else ""
-        return dict(_WAREHOUSE_LINE.findall(text))
+        line = _WAREHOUSE_LINE.search(text)
+        return {"warehouse": line[1] or line[2]} if line else {}
 
 
 def _targets_despite_faults(tables: Any, locations: Locations) -> dict[str, DatabaseTable]:

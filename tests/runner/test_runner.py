@@ -128,6 +128,28 @@ def test_the_flag_falls_if_the_plan_is_refused_for_the_line_that_names_its_wareh
     assert flag(project) == "0"
 
 
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [
+        ("Bob’s.duckdb", "Bob’s.duckdb"),
+        ("Bob's#2.duckdb", "Bob's#2.duckdb  # the 'new' one\r"),
+        ("Bob's #2.duckdb", '"Bob\'s #2.duckdb" # the "new" one'),
+        ("below.duckdb", "\n  below.duckdb"),
+    ],
+)
+def test_the_flag_falls_after_a_syntax_error_however_the_warehouse_is_named(tmp_path, write, name, written):
+    write("a.csv", "id\n1\n")
+    plan = f"warehouse: {written}\ntables:\n  t: {{from: a.csv, key: id}}\n"
+    write("params/plan.yml", plan)
+    run = dw.start_run()
+    run.load()
+    assert run.finish().flag == "1"
+    write("params/plan.yml", plan + "  u: {from: [\n")
+    with pytest.raises(ConfigError):
+        run_notebook("nightly")
+    assert dw.connect(tmp_path / name).table("dss_completion_flag").to_arrow()["dss_status"].to_pylist() == ["0"]
+
+
 @pytest.mark.parametrize(("stop", "seconds", "flagged"), [("kill", 1, "I"), ("terminate", 30, "0")])
 @pytest.mark.thorough
 def test_the_kernel_ends_with_its_runner(project, stop, seconds, flagged):
