@@ -234,7 +234,7 @@ class BridgePlanner(FactPlanner):
         if not target.columns:  # its owners are those of a table that was dropped
             planned = replace(planned, absent=0, members=(0, 0, 0))
         if of_groups.changes and not planned.changes and self.verification:
-            planned = planned.differing(max(change.expected or 0 for change in of_groups.changes))
+            planned = planned.counting_updates(max(change.expected or 0 for change in of_groups.changes))
         return replace(planned, needs=(*of_groups.needs, *planned.needs)).then(of_groups.changes)
 
     def record(self, planned: ChangeSet) -> None:

@@ -133,7 +133,7 @@ class FactPlanner(MergePlanner):
         if not rekeyed:
             return planned
         if checks_all and not self.workspace.any(planned.touched):
-            planned = planned.differing(rekeyed)
+            planned = planned.counting_updates(rekeyed)
         keys = f"{plural(rekeyed, 'key')} in rows that were stored already."
         return planned.then([], notes=[Note(f"Set {keys}", planned=f"It would set {keys}")])
 

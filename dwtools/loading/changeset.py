@@ -52,20 +52,40 @@ class Need:
 
 @dataclass(frozen=True)
 class ChangeSet:
-    """Changes in the order of applying, and what they come to."""
+    """A load's changes in the order of applying, and the account of them.
+
+    Only `changes` and `needs` are written. The counts, the guards and a verification's diff are all made from the
+    other fields, so a planner that adds or drops a change must keep those true as well.
+
+    Attributes:
+        batch: The rows that were planned.
+        changes: What to write.
+        needs: What each table must be first. The target's comes first.
+        touched: The NUMBER, EARLY and ACTION of each row of the batch that is not simply unchanged. A row is EARLY if
+            it is before the cursor's window, and so is counted only if it changes something.
+        deleted: How many stored rows are deleted.
+        absent: How many stored rows the batch lacks, deleted or not. A verification counts them as differences.
+        replaced: The stored rows that are updated, as they are before. A verification shows their old values.
+        lacking: The stored rows that `absent` counts. A verification shows them as extra.
+        members: For the delete guard: how many rows there were, and how many are gained and lost. By default these
+            are the table's rows, the inserts and the deletes, which is wrong where one source row has many versions.
+        notes: What to tell the user.
+        made: The rows that `touched` is about, if they are made from the batch and are not its own.
+        spared: How many absent rows were to be deleted, and stay because the engine refuses that.
+    """
 
     batch: Batch
     changes: tuple[Change, ...]
-    needs: tuple[Need, ...]  # the target's comes first
-    touched: sa.FromClause  # NUMBER, EARLY and ACTION of each row of the batch that is not simply unchanged
+    needs: tuple[Need, ...]
+    touched: sa.FromClause
     deleted: int
-    absent: int  # stored rows that the batch lacks, deleted or not
-    replaced: sa.Select[Any] | None = None  # the stored rows that are updated, as they are until the set is applied
-    lacking: sa.Select[Any] | None = None  # likewise those that are absent
-    members: tuple[int, int, int] | None = None  # those before, gained and lost, where a row is not one of the source's
+    absent: int
+    replaced: sa.Select[Any] | None = None
+    lacking: sa.Select[Any] | None = None
+    members: tuple[int, int, int] | None = None
     notes: tuple[Note, ...] = ()
-    made: Batch | None = None  # the rows that `touched` is about, if they are made from the batch and are not its own
-    spared: int = 0  # absent rows that were to be deleted, and stay because the engine refuses that
+    made: Batch | None = None
+    spared: int = 0
 
     def then(self, changes: Sequence[Change], needs: Sequence[Need] = (), notes: Sequence[Note] = ()) -> Self:
         """Return the change set with more changes, needs and notes after its own."""
@@ -73,8 +93,11 @@ class ChangeSet:
             self, changes=(*self.changes, *changes), needs=(*self.needs, *needs), notes=(*self.notes, *notes)
         )
 
-    def differing(self, count: int) -> Self:
-        """Return the change set with `count` more updates counted, which no row of the batch stands for."""
+    def counting_updates(self, count: int) -> Self:
+        """Return the change set with `count` more updates counted, which no row of the batch stands for.
+
+        They count as read too, since the fates of a load's rows always add up to those that it read.
+        """
         own = sa.select(*(self.touched.c[name] for name in (NUMBER, EARLY, ACTION)))
         more = sa.select(sa.null(), sa.true(), sa.literal("update")).select_from(sa.func.range(count).table_valued())
         return replace(self, touched=sa.union_all(own, more).subquery())

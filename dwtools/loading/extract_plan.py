@@ -66,10 +66,10 @@ class ExtractPlan:
     watermark: Point | None  # before this load
     window: Window
     absent: DeletePolicy
-    is_complete: bool  # the source holds all its rows, though this window may not, so none needs carrying
+    is_complete: bool  # the source has all its rows, even outside this window, so a held row can be read again
     roles: dict[str, str]
     continues: bool  # with the last load's cursor or feed
-    may_repeat: bool  # its rows may be only the news, and have no key or cursor to tell them from stored ones
+    may_repeat: bool  # its rows may be only the new ones, and have no key or cursor to tell them from stored ones
     copies: dict[str, str]  # renamed columns that the table also has under the source's name, each with its new name
     stale: dict[str, Staleness] = field(default_factory=dict)  # columns that are stale in the source, by its own names
 

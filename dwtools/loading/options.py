@@ -157,7 +157,7 @@ class LoadOptions(FileOptions):
 
     @property
     def made_from(self) -> dict[str, tuple[str, ...]]:
-        """The columns that it works out, each with those whose values it may give away."""
+        """The columns that it computes, each with its inputs. One with a sensitive input is masked too."""
         return {}
 
     def source_name(self, name: str) -> str:

@@ -32,7 +32,8 @@ class Planner(ABC):
     keeps_released_rows = True  # a held row stays in `dw_suspended` once it is released
     empties_vanished = False  # it sets a column that the source has lost to NULL, so that none goes stale
     keeps_every_change = False  # of a feed, and not just each key's last
-    lacked_in_between: Collection[str] = ()  # once a backfill is planned, the columns that it leaves with a gap
+    # Set by `plan` for a late snapshot: the columns whose history is a guess, since one snapshot lacked them.
+    lacked_in_between: Collection[str] = ()
 
     def __init__(
         self,
@@ -98,7 +99,7 @@ class Planner(ABC):
 
     @property
     def made_from(self) -> dict[str, tuple[str, ...]]:
-        """The columns that it works out, each with those whose values it may give away."""
+        """The columns that it computes, each with its inputs. One with a sensitive input is masked too."""
         return self.options.made_from
 
     def links(self, extract: ExtractPlan) -> dict[str, tuple[str, str]]:
@@ -108,7 +109,10 @@ class Planner(ABC):
     def mark(
         self, rows: sa.FromClause, columns: Sequence[Column], extract: ExtractPlan
     ) -> tuple[sa.FromClause, list[str]]:
-        """Return the rows with any working columns of its own, and those in which copies of a key must agree too."""
+        """Add any working columns of its own to the typed rows, before duplicates of a key are settled.
+
+        Return the rows, and the names of the added columns in which true duplicates must be equal as well.
+        """
         return rows, []
 
     @abstractmethod

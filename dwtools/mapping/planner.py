@@ -187,7 +187,7 @@ class ConsolidationPlanner(MergePlanner):
                 rows = Rows(workspace, given, (*IDENTITY, column))
                 change = Change("update", target.name, rows, tuple(c.name for c in IDENTITY), count)
                 note = f"{name} followed a merge or a split in {plural(count, 'row')} that no source gave this time."
-                planned = planned.then([change], notes=[Note(note)]).differing(count)
+                planned = planned.then([change], notes=[Note(note)]).counting_updates(count)
         return planned
 
     def guard(self, planned: ChangeSet) -> None:

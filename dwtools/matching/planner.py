@@ -197,7 +197,7 @@ class DedupePlanner(Planner):
             if self.verification and count:
                 planned = planned.then([], notes=[Note(f"In {table.name}, {plural(count, 'row')} differed.")])
                 if not target_differs:
-                    planned = planned.differing(count)
+                    planned = planned.counting_updates(count)
         return planned
 
     def _notes(self, result: Deduplication) -> tuple[Note, ...]:

@@ -28,6 +28,11 @@ def kind_of(target: Table, given: dict[str, Any]) -> tuple[LoadKind, dict[str, A
     is_taken_over = given.get("adopt") and not owner.keeps
     if is_taken_over or owner.kind == "load":
         return _kind_from_options(given), {}
+    if owner.kind not in KINDS:
+        raise ConfigError(
+            f"{target.label} is loaded by the kind {owner.kind!r}, which this dwtools does not know, so it cannot be "
+            "verified. Upgrade dwtools or, if the kind is your own, list it in dwtools/kinds.py."
+        )
     remembered = position.state.options.items()
     lasting = {name: value for name, value in remembered if name not in LoadOptions.model_fields or name == "key"}
     return KINDS[owner.kind], lasting

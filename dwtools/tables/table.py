@@ -93,7 +93,12 @@ class Table(ABC):
 
     @abstractmethod
     def open(self, workspace: Workspace, in_place: bool = False) -> AbstractContextManager[Reading]:
-        """Open it for reading. Where it can, `in_place` leaves rows uncopied, to be read at each use."""
+        """Open it for reading.
+
+        A database's table is only described here, and its rows are read by `Reading.stage`. A source that must be read
+        to know its columns, such as a CSV file, is read here. Where it can, `in_place` leaves rows uncopied, to be read
+        at each use.
+        """
 
     @property
     def file_options(self) -> dict[str, Any]:
