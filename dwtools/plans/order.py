@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 
@@ -17,31 +17,73 @@ _DEFAULT_SCHEMAS = ("", "main", "public", "dbo")  # a plan is ordered without co
 Graph = Mapping[str, set[str]]
 
 
-def in_order(tables: Sequence[PlanTable]) -> tuple[PlanTable, ...]:
+@dataclass
+class StoredDependencies:
+    """What a table depends on that its entry does not say. `stored_dependencies.py` asks the databases."""
+
+    through_views: list[TableName] = field(default_factory=list)  # in the database of its source
+    calls_functions: bool = False  # which may read any table
+    lookups: list[str] = field(default_factory=list)  # the dimensions that its earlier loads looked keys up in
+    abandoned: list[str] = field(default_factory=list)  # the tables that it reads, and that have left the plan
+
+
+def in_order(tables: Sequence[PlanTable], known: Mapping[str, StoredDependencies] = {}) -> tuple[PlanTable, ...]:
     """Return the tables in the order that they load, each with its `after`, `behind` and `unplanned` set.
 
     A table *needs* those that it reads or looks keys up in, and is skipped if one of them fails. It only *prefers* to
     follow some others: such a preference gives way in a cycle, and a failure there skips nothing.
     """
     index = _TableIndex(tables)
+    by_name = {table.name: table for table in tables}
+    stored = {name: known.get(name, StoredDependencies()) for name in by_name}
     reads: dict[str, set[str]] = {}
     unplanned: dict[str, list[TableName | None]] = {}
     for table in tables:
         reads[table.name], unplanned[table.name] = _tables_read(table, index)
+        if stored[table.name].calls_functions:
+            unplanned[table.name].append(None)
     lookups = {table.name: index.find_named(table, (*table.options.reads, *table.source.needs)) for table in tables}
-    needs = {name: reads[name] | lookups[name] for name in reads}
-    prefers = {table.name: _preferred_before(table, index, reads, lookups, unplanned) for table in tables}
+    _refuse_cycle(_union(reads, lookups), by_name)
 
-    by_name = {table.name: table for table in tables}
-    _refuse_cycle(needs, by_name)
-    order = _sort(needs, prefers)
+    remembered = {table.name: index.find_named(table, stored[table.name].lookups) for table in tables}
+    lookups = _union(lookups, _without_cycles(_union(reads, lookups), remembered))
+    needs = _union(reads, lookups)
+    viewed = {table.name: _tables_viewed(table, index, stored[table.name]) for table in tables}
+    must_follow = _union(needs, _without_cycles(needs, viewed))
+
+    view_readers = [name for name in _sort(must_follow, {}) if unplanned[name]]
+    view_readers.sort(key=lambda name: stored[name].calls_functions)
+    prefers = {table.name: _preferred_before(table, index, reads, lookups, view_readers) for table in tables}
+    order = _sort(must_follow, prefers)
 
     ordered = []
     for position, name in enumerate(order):
-        after = tuple(other for other in order if other in needs[name])
-        behind = tuple(other for other in order[:position] if other in prefers[name] and other not in needs[name])
-        ordered.append(replace(by_name[name], after=after, behind=behind, unplanned=tuple(unplanned[name])))
+        waits = (prefers[name] | must_follow[name]) - needs[name]
+        table = replace(
+            by_name[name],
+            after=tuple(other for other in order if other in needs[name]),
+            behind=tuple(other for other in order[:position] if other in waits),
+            unplanned=tuple(unplanned[name]),
+            abandoned=tuple(stored[name].abandoned),
+        )
+        ordered.append(table)
     return tuple(ordered)
+
+
+def _union(graph: Graph, other: Graph) -> dict[str, set[str]]:
+    return {name: graph[name] | other[name] for name in graph}
+
+
+def _without_cycles(needs: Graph, more: Graph) -> Graph:
+    """Return `more` without the dependencies that would make a cycle."""
+    position = {name: i for i, name in enumerate(_sort(needs, more))}
+    return {name: {other for other in more[name] if position[other] < position[name]} for name in more}
+
+
+def _tables_viewed(table: PlanTable, index: "_TableIndex", stored: StoredDependencies) -> set[str]:
+    """Return the plan's other tables that a table reads through views."""
+    found = (index.find(table.database, name, table) for name in stored.through_views if table.database)
+    return {name for name in found if name and name != table.name}
 
 
 def _tables_read(table: PlanTable, index: "_TableIndex") -> tuple[set[str], list[TableName | None]]:
@@ -66,16 +108,15 @@ def _preferred_before(
     index: "_TableIndex",
     reads: Graph,
     lookups: Graph,
-    unplanned: Mapping[str, Sequence[TableName | None]],
+    view_readers: list[str],
 ) -> set[str]:
     """Return the tables that had better load before this one, though it can do without them."""
     name = table.name
     references = [screen for screen in table.options.screens if screen.type == "reference" and screen.enabled]
     preferred = index.find_named(table, [str(screen.arguments["to"]) for screen in references])
 
-    # What the plan does not load may be a view of any of its tables. Readers of such keep their written order.
-    if unplanned[name]:
-        view_readers = [other for other, relations in unplanned.items() if relations]
+    # What the plan does not load may be a view of any of its tables. The readers of such keep the order given.
+    if name in view_readers:
         preferred |= reads.keys() - view_readers[view_readers.index(name) :]
 
     # Facts add members to their dimensions, and whatever copies those should have them.
@@ -163,7 +204,7 @@ def _refuse_cycle(needs: Graph, tables: Mapping[str, PlanTable]) -> None:
 
 def _sort(needs: Graph, prefers: Graph) -> list[str]:
     """Return the names, each after those that it waits for. A cycle is broken by dropping one table's preferences."""
-    waiting = {name: needs[name] | prefers[name] for name in needs}
+    waiting = {name: needs[name] | prefers.get(name, set()) for name in needs}
     order: list[str] = []
     while waiting:
         ready = next((name for name, others in waiting.items() if not others), None)

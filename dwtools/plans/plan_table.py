@@ -87,6 +87,7 @@ class PlanTable:
     after: tuple[str, ...] = ()  # the tables of the plan whose rows or keys it needs
     behind: tuple[str, ...] = ()  # those that it waits for too, though their failure does not skip it
     unplanned: tuple[TableName | None, ...] = ()  # what else it reads in the plan's databases. None cannot be told.
+    abandoned: tuple[str, ...] = ()  # those of them that have left the plan, as a run finds
     master: str | None = None  # the entry whose `marts` asks for it
     retries: Retries = ONCE
     planned: frozenset[str] = field(default=frozenset(), repr=False, compare=False)  # the other tables' bare names

@@ -19,6 +19,7 @@ from dwtools.plans.plan import Plan, as_plan
 from dwtools.plans.provenance import origin_of
 from dwtools.plans.retries import ONCE, Retries
 from dwtools.plans.sensitive_names import refuse_misspelt
+from dwtools.plans.stored_dependencies import with_stored_dependencies
 from dwtools.reconciling.result import Reconciliation
 from dwtools.runs.conclude import Scope, StartedPlan, conclude
 from dwtools.runs.locks import LivenessLocks, RunLocks, lock_and_begin
@@ -74,6 +75,7 @@ class Run:
     @classmethod
     def prepare(cls, plan: Plan, run_id: str, resumes: str | None) -> "Run":
         """Work out which tables a run keeps or leaves out, and return that run, which has not begun."""
+        plan = with_stored_dependencies(plan)
         passed = plan.retries("The resume", lambda: passed_on(plan, resumes)) if resumes else {}
         passed |= {name: Passed(reason) for name, reason in plan.left_out.items()}
         return cls(plan, run_id, resumes, passed)
@@ -112,7 +114,8 @@ class Run:
                 say(mart.unreachable_message(error))
             sweep()
             run_ids = (self.id, self.resumes) if self.resumes else (self.id,)
-            load_tables(self.plan, run_ids, self._passed, locks, self._progress)
+            plan = self.plan.retries("The run's start", lambda: with_stored_dependencies(self.plan, locks.unreachable))
+            load_tables(plan, run_ids, self._passed, locks, self._progress)
 
     @in_own_project
     def finish(self) -> RunSummary:

@@ -19,6 +19,7 @@ from dwtools.loading.result import LoadResult
 from dwtools.plans.orphans import MissedWrite, missed_writes
 from dwtools.plans.plan import Plan
 from dwtools.plans.plan_table import PlanTable
+from dwtools.plans.renamed_entries import halt_if_input_abandoned
 from dwtools.plans.source_groups import is_home, tables_by_source
 from dwtools.plans.source_snapshots import SourceState, TableRead
 from dwtools.plans.table_logs import error_for_log, logging_for
@@ -148,6 +149,7 @@ class _Queue:
             try:
                 if causes:
                     raise SkippedError(causes)
+                halt_if_input_abandoned(table.name, table.abandoned)
                 in_run = replace(table, comparing=self.comparison_slots, table_read=self.reads.get(table.name))
                 self._load_and_verify(in_run, workers)
             except Exception as error:

@@ -1,0 +1,105 @@
+"""What a run learns from its databases of how its tables depend on each other."""
+
+import pytest
+
+import dwtools as dw
+from tests.support.helpers import flag
+
+SALES = "sales: {from: sales.csv, key: id}"
+PLACES = "places: {kind: scd, from: places.csv, key: id, missing: delete}"
+FACT = "f: {kind: fact, from: sales.csv, key: id%s}"
+LOOKUP = ", dimensions: {place_key: {table: places, on: place}}"
+BY_CITY = "by_city: {kind: aggregate, from: 'wh:f', by: [place_key.city], measures: {total: sum(amount)}}"
+
+
+@pytest.fixture
+def night(main_db, write):
+    def night(*entries, file="plan", **part):
+        write(f"params/{file}.yml", "warehouse: wh\nworkers: 1\ntables:\n" + "".join(f"  {e}\n" for e in entries))
+        run = dw.start_run(dw.read_plan(f"params/{file}.yml").part(**part))
+        run.load()
+        return run.finish()
+
+    write("params/connections.yml", f"wh: '{main_db.spelled}'\n")
+    write("sales.csv", "id,place,amount\n1,1,10\n2,2,20\n")
+    write("places.csv", "id,city\n1,Leeds\n")
+    return night
+
+
+def total_of(source, name="total"):
+    return f"{name}: {{query: 'SELECT 1 AS id, sum(amount) AS amount FROM {source}', key: id}}"
+
+
+def statuses(summary):
+    return {table.name: table.status for table in summary.tables}
+
+
+@pytest.mark.thorough
+def test_a_table_follows_those_behind_the_views_that_it_reads(main_db, night, write):
+    assert night(SALES, "middle: {from: 'wh:sales', key: id}").ok
+    main_db.run("CREATE VIEW v1 AS SELECT * FROM sales", "CREATE VIEW v2 AS SELECT * FROM middle")
+    main_db.run("CREATE VIEW v3 AS SELECT * FROM v2")
+    write("sales.csv", "id,place,amount\n1,1,500\n2,2,20\n")
+    last_first = (total_of("v3"), "copy: {from: 'wh:total', key: id}", "middle: {from: 'wh:v1', key: id, adopt: true}")
+    assert night(*last_first, SALES).ok
+    assert (main_db.value("SELECT amount FROM copy"), flag(main_db)) == (520, "1")
+
+
+def test_a_query_that_calls_a_function_follows_the_other_tables(main_db, night, write):
+    bodies = {
+        "duckdb": "CREATE MACRO sold() AS (SELECT sum(amount) FROM sales)",
+        "postgresql": "CREATE FUNCTION sold() RETURNS numeric AS 'SELECT sum(amount) FROM sales' LANGUAGE sql",
+        "mariadb": "CREATE FUNCTION sold() RETURNS BIGINT READS SQL DATA RETURN (SELECT sum(amount) FROM sales)",
+    }
+    if main_db.engine not in bodies:
+        pytest.skip("It stores no functions")
+    assert night(SALES).ok
+    main_db.run(bodies[main_db.engine])
+    write("sales.csv", "id,place,amount\n1,1,500\n2,2,20\n")
+    assert night("total: {query: 'SELECT 1 AS id, sold() AS amount', key: id}", SALES).ok
+    assert main_db.value("SELECT amount FROM total") == 520
+
+
+@pytest.mark.thorough
+def test_a_fact_follows_the_dimension_of_a_lookup_that_was_left_out(main_db, night, write):
+    assert night(FACT % LOOKUP, BY_CITY, PLACES).ok
+    write("places.csv", "id,city\n1,Leeds\n2,Hull\n")
+    assert night(FACT % "", BY_CITY, PLACES).ok
+    assert main_db.rows("SELECT city, total FROM by_city ORDER BY 1") == [("Hull", 20), ("Leeds", 10)]
+
+
+@pytest.mark.parametrize("read", ["sales", "sales_view"])
+@pytest.mark.thorough
+def test_a_table_that_reads_a_renamed_entry_halts(main_db, night, write, read):
+    assert night(SALES).ok
+    main_db.run("CREATE VIEW sales_view AS SELECT * FROM sales")
+    assert night(SALES, total_of(read)).ok
+    assert dw.plan_table("sales").load().ok
+    write("sales.csv", "id,place,amount\n1,1,500\n2,2,20\n")
+    renamed = SALES.replace("sales:", "orders:")
+    for _ in range(2):
+        summary = night(renamed, total_of(read))
+        assert (statuses(summary), flag(main_db)) == ({"orders": "verified", "total": "halted"}, "0")
+        assert "it reads sales, which has left the plan" in str(summary.tables[-1].last.message)
+
+    assert night(renamed, total_of(read), SALES.replace("}", ", enabled: false}")).ok
+    assert main_db.value("SELECT amount FROM total") == 30
+
+
+def test_a_fact_whose_dimension_has_left_the_plan_halts(night):
+    assert night(PLACES, FACT % LOOKUP).ok
+    assert statuses(night(FACT % LOOKUP)) == {"f": "halted"}
+
+
+@pytest.mark.parametrize("keeper", ["another plan", "a program"])
+@pytest.mark.thorough
+def test_a_table_that_something_else_now_loads_may_be_read(main_db, night, write, keeper):
+    assert night(SALES, total_of("sales")).ok
+    assert not night(total_of("sales")).ok
+    write("sales.csv", "id,place,amount\n1,1,500\n2,2,20\n")
+    if keeper == "a program":
+        dw.load("sales.csv", main_db.table("sales"), key="id")
+    else:
+        night(SALES, file="other")
+    assert night(total_of("sales")).ok
+    assert main_db.value("SELECT amount FROM total") == 520
