@@ -13,6 +13,7 @@ from dwtools.config.options import folded
 from dwtools.config.project import (
     DEFAULT_PLAN,
     in_own_project,
+    in_project,
     project_of,
     project_root,
     shown,
@@ -28,6 +29,7 @@ from dwtools.display import render
 from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.parts import DISABLED
 from dwtools.ledger.runs import read_flag
+from dwtools.loading.options import DATABASE_OPTIONS, FILE_OPTIONS
 from dwtools.plans.advice import advising, in_plan
 from dwtools.plans.building import build_tables
 from dwtools.plans.checks import refuse_dry_runs, refuse_unusable_snapshots
@@ -45,6 +47,8 @@ from dwtools.plans.selection import Given, disabled_in, left_out
 from dwtools.tables import Database, DatabaseTable
 
 _FLAG_STAYS = "Tables wait in {}, but its completion flag could not be lowered. Run dwtools run nightly --resume. {}"
+# What an entry says of its own source alone. Another one may be partial, or no database at all.
+_OF_ONE_SOURCE = {"missing", "max_delete", "repeats", "capture", "connector", "lookback", *DATABASE_OPTIONS}
 
 # It allows for curly quotes and special spaces, since those may be why the file cannot be read.
 _WAREHOUSE_LINE = re.compile(
@@ -189,7 +193,10 @@ def plan_table(
     plan: str | os.PathLike[str] = DEFAULT_PLAN,
     **options: Any,
 ) -> PlanTable:
-    """Return one load: the plan's entry for `table`, or else `source`. Options other than None replace the entry's."""
+    """Return one load: the plan's entry for `table`, or else `source`.
+
+    A `source`, and any option other than None, replaces that of the entry.
+    """
     refuse_unknown_injected()
     project = project_of(plan)
     with within(project.folder), nullcontext() if source else advising(in_plan):
@@ -205,7 +212,7 @@ def _read_one_table(
     tables = None
     if source:
         table = table or _default_table_name(source)
-        tables = {table: {"from": source}}
+        tables = {table: _planned_options(table, source, warehouse or None, path) | {"from": source}}
     document, location, file_warehouse = read_document(path, warehouse or None, tables)
     locations = _resolve_warehouse(document, location, file_warehouse)
     entry = _choose_entry(expand_entries(document, location), table, path)
@@ -215,6 +222,29 @@ def _read_one_table(
     location = replace(entry.location, name="The load", replaced=frozenset(given), file=file)
     entry = replace(entry, fields={**entry.fields, **given}, location=location)
     return build_tables([entry], document, locations)[0]
+
+
+def _planned_options(table: str, source: str, warehouse: str | None, path: str) -> dict[str, Any]:
+    """Return the options of a table's entry that hold for another source too, such as its key, screens and `hashed`.
+
+    There are none if the plan lacks the table, or is for another warehouse.
+    """
+    written = _read_despite_faults(in_project(path))
+    entries = written.get("tables")
+    name = find(str(table), list(map(str, entries))) if isinstance(entries, dict) else None
+    if name is None or Locations.replacing(warehouse or "", written.get("warehouse") if warehouse else None).is_moved:
+        return {}
+    assert isinstance(entries, dict)
+    fields = folded(entries[name]) if isinstance(entries.get(name), dict) else {}
+    own_source = str(fields.get("from", ""))
+    if is_mapping(fields) or not (own_source or fields.get("query")):
+        return {}
+    left_out = {"query", "marts"}
+    if source != own_source or "query" in fields:
+        left_out |= _OF_ONE_SOURCE
+        if Path(own_source).suffix not in ("", Path(source).suffix):
+            left_out |= set(FILE_OPTIONS)
+    return {option: value for option, value in fields.items() if option not in left_out}
 
 
 def _default_table_name(source: str) -> str:

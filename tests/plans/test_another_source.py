@@ -1,0 +1,49 @@
+"""Loading a table of the plan from another source than its own."""
+
+import pytest
+
+import dwtools as dw
+from dwtools.hashing.keyed import VARIABLE
+
+SCREEN = "{type: expect_column_values_to_be_between, column: v, min_value: 0, action: halt}"
+
+
+@pytest.fixture(autouse=True)
+def _plan(duck, write, monkeypatch):
+    monkeypatch.setenv(VARIABLE, "a secret that is long enough to be used for hashing")
+    write("params/connections.yml", f"wh: '{duck.spelled}'\n")
+    people = f"{{from: people.csv, key: id, hashed: ssn, missing: delete, max_delete: 1, screens: [{SCREEN}]}}"
+    write("params/plan.yml", f"warehouse: wh\ntables:\n  People: {people}\n  d: {{kind: scd, from: d.csv, key: id}}\n")
+    write("people.csv", "id,ssn,v\n1,canary-1,1\n")
+    write("fix.csv", "id,ssn,v\n2,canary-2,2\n")
+
+
+@pytest.mark.parametrize("names_warehouse", [False, True])
+def test_the_entry_still_hashes_and_screens(duck, write, names_warehouse):
+    warehouse = duck.url.database if names_warehouse else None
+    assert dw.plan_table("people", source="fix.csv", warehouse=warehouse).load().inserted == 1
+    assert len(duck.value("SELECT ssn FROM people")) == 64
+    write("fix.csv", "id,ssn,v\n2,canary-2,-5\n")
+    with pytest.raises(dw.HaltError, match="v should be at least 0"):
+        dw.plan_table("people", source="fix.csv", warehouse=warehouse).load()
+
+
+def test_another_source_is_not_taken_to_be_complete(duck):
+    dw.plan_table("people").load()
+    with pytest.raises(dw.HaltError, match="lacks 1 of its 1 row"):
+        dw.plan_table("people", source="fix.csv").load()
+    dw.plan_table("people", source="fix.csv", missing="keep").load()
+    assert duck.rows("SELECT id FROM people ORDER BY 1") == [(1,), (2,)]
+
+
+def test_a_dimension_is_backfilled_from_an_old_file(duck, write):
+    write("d.csv", "id,city\n1,York\n")
+    write("old.csv", "id,city\n1,Leeds\n")
+    dw.plan_table("d").load()
+    dw.plan_table("d", source="old.csv", as_of="2020-01-01").load()
+    assert duck.rows("SELECT city FROM d ORDER BY dw_valid_from") == [("Leeds",), ("York",)]
+
+
+def test_the_entry_says_nothing_of_another_warehouse():
+    step = dw.plan_table("people", source="fix.csv", warehouse="scratch.duckdb")
+    assert (step.options.key, step.options.screens) == (None, ())
