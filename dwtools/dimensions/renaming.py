@@ -15,6 +15,7 @@ from dwtools.ledger.ledger import Ledger
 from dwtools.loading.attempt import Attempt
 from dwtools.loading.cdc.key_changes import MOVES
 from dwtools.loading.target import Target
+from dwtools.loading.tombstones import TOMBSTONES
 from dwtools.tables.database import locate, table_name
 
 # The columns of the ledger that name a dimension. The records of past loads keep the name that it had then.
@@ -92,7 +93,7 @@ def _beside(session: Session, table: TableName, pattern: str) -> Target:
 
 def _patterns(dimension: Dimension) -> list[str]:
     """Return the patterns of the names of the tables that were made for a dimension."""
-    return [OBSERVED, MOVES, *(pattern for pattern in dimension.beside if pattern != VIEW)]
+    return [OBSERVED, MOVES, TOMBSTONES, *(pattern for pattern in dimension.beside if pattern != VIEW)]
 
 
 def _drop_view(session: Session, dimension: Dimension, table: TableName) -> None:

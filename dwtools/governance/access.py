@@ -19,6 +19,7 @@ _HOLD_VALUES = (
     "dw_observed_",
     "dw_positions_",
     "dw_moves_",
+    "dw_deleted_",
     "dw_stale_",
 )
 

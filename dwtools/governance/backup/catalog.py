@@ -16,6 +16,7 @@ from dwtools.ledger.schema import BY_NAME, DIMENSIONS, WATERMARKS
 from dwtools.loading.cdc.key_changes import MOVES
 from dwtools.loading.cdc.positions import POSITIONS
 from dwtools.loading.target import Target
+from dwtools.loading.tombstones import TOMBSTONES
 
 
 @dataclass
@@ -63,7 +64,8 @@ class Catalog:
         self._keys.setdefault(table, []).append(columns)
 
     def _add_keys_of_side_tables(self, table: TableName, key: list[str]) -> None:
-        sides = {OBSERVED: [*key, SEEN_AT.name], POSITIONS: key, MOVES: key, PROFILES: [KEY.name], PERIODS: key}
+        sides = dict.fromkeys((POSITIONS, MOVES, TOMBSTONES, PERIODS), key)
+        sides |= {OBSERVED: [*key, SEEN_AT.name], PROFILES: [KEY.name]}
         for pattern, columns in sides.items():
             name = TableName(pattern.format(table.name), table.schema)
             if pattern.startswith("dw_") and len(name.name.encode()) > 63:  # so it was shortened

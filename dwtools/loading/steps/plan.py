@@ -18,6 +18,7 @@ from dwtools.loading.refusals import without_deletes
 from dwtools.loading.source_columns import Outcome, after_load
 from dwtools.loading.suspense.holding import held_after, ledger_changes
 from dwtools.loading.suspense.uncorrected import keep_uncorrected
+from dwtools.loading.tombstones import Tombstones
 from dwtools.loading.vanished import SourceColumns, read_source_columns
 
 
@@ -57,7 +58,13 @@ def plan_changeset(
     load: LoadContext, conformed: Conformed, refusals: Refusals, batch: Batch | None = None
 ) -> ChangeSet:
     """Return the planner's change set for the conformed rows, or for a `batch` that is made from them."""
-    changeset = load.planner.plan(conformed, batch or conformed.batch, load.target, _deletes(conformed))
+    batch = batch or conformed.batch
+    tombstones = Tombstones.read(load, conformed)
+    if tombstones:
+        batch = tombstones.supersede_older(batch)
+    changeset = load.planner.plan(conformed, batch, load.target, _deletes(conformed))
+    if tombstones:
+        changeset = tombstones.record(changeset)
     for rows in refusals.undeletable:
         changeset = without_deletes(changeset, rows)
     return changeset

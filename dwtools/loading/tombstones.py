@@ -1,0 +1,85 @@
+"""Tombstones: the cursor value of each soft delete that came in a file, so that a late file cannot undo it.
+
+A stored row's cursor value keeps an older row from overwriting it. A deleted row has none, so a table beside the target
+keeps that value instead. A database source needs no tombstones, since it shows only each row's present state.
+"""
+
+from dataclasses import dataclass, replace
+
+import sqlalchemy as sa
+
+from dwtools.capture.cursor import points
+from dwtools.capture.window import POINT
+from dwtools.core.types import Column
+from dwtools.dialects import Rows, same
+from dwtools.loading.batch import GONE, SUPERSEDED, Batch, replacing
+from dwtools.loading.changeset import Change, ChangeSet, Need, rewrite
+from dwtools.loading.conformed import Conformed
+from dwtools.loading.context import LoadContext
+from dwtools.loading.target import Target
+from dwtools.tables.staged import NUMBER
+
+TOMBSTONES = "dw_deleted_{}"
+
+
+@dataclass(frozen=True)
+class Tombstones:
+    """The tombstones of a batch's keys."""
+
+    conformed: Conformed
+    cursor: Column
+    table: Target
+    rows: sa.FromClause  # the key and the cursor
+    starts_afresh: bool  # all that are stored are void
+
+    @classmethod
+    def read(cls, load: LoadContext, conformed: Conformed) -> "Tombstones | None":
+        """Return the tombstones that bear on a load, or None if it is of a sort that has none."""
+        batch = conformed.batch
+        extract = conformed.extract
+        cursor = conformed.cursor
+        is_of_file = not extract.owner.places and not batch.is_events
+        is_dated = "effective" in extract.roles or load.planner.capabilities.reads_all
+        if not (is_of_file and "deleted" in extract.roles and cursor and batch.key) or is_dated or cursor in batch.key:
+            return None
+
+        is_last_word = load.options.full or extract.absent == "delete"
+        starts_afresh = extract.last is None or not extract.continues or (is_last_word and not load.verification)
+        table = load.target.beside(TOMBSTONES)
+        columns = (*batch.key, cursor)
+        keys = Rows(load.workspace, sa.select(*(batch.good.c[column.name] for column in batch.key)), batch.key)
+        stored = replace(table, rows=0 if starts_afresh else table.rows).snapshot(load.workspace, columns, keys)
+        in_batch = sa.exists().where(same(batch.good, stored, batch.key))
+        rows = load.workspace.keep(sa.select(*(stored.c[column.name] for column in columns)).where(in_batch))
+        return cls(conformed, cursor, table, rows, starts_afresh)
+
+    def supersede_older(self, batch: Batch) -> Batch:
+        """Return the batch with each row superseded that is older than the delete of its key."""
+        workspace = batch.workspace
+        if not workspace.any(self.rows):
+            return batch
+        good = batch.good
+        is_older = self.conformed.extract.window.is_stale(workspace, good, self.rows, self.cursor)
+        older = workspace.keep(sa.select(good.c[NUMBER]).where(same(good, self.rows, batch.key), is_older))
+        is_superseded = batch.rows.c[SUPERSEDED] | batch.rows.c[NUMBER].in_(sa.select(older.c[NUMBER]))
+        return replace(batch, rows=workspace.view(replacing(batch.rows, SUPERSEDED, is_superseded)))
+
+    def record(self, planned: ChangeSet) -> ChangeSet:
+        """Return the change set with a tombstone for each of the batch's deletes that is the latest of its key."""
+        batch = self.conformed.batch
+        workspace = batch.workspace
+        good = batch.good
+        columns = (*batch.key, self.cursor)
+        if self.starts_afresh and self.table.rows:
+            planned = planned.then([Change.clear(workspace, self.table.name)])
+
+        select = sa.select(*(good.c[column.name] for column in columns)).where(good.c[GONE], good.c[POINT].is_not(None))
+        if workspace.any(self.rows):
+            point = points(workspace, self.rows, self.cursor, None, str(self.table.name))
+            select = select.where(~sa.exists().where(same(self.rows, good, batch.key), point >= good.c[POINT]))
+        new = workspace.keep(select)
+        if not workspace.any(new):
+            return planned
+        old = workspace.view(sa.select(self.rows).where(sa.exists().where(same(new, self.rows, batch.key))))
+        changes = rewrite(workspace, self.table.name, old, new, columns, len(batch.key))
+        return planned.then(changes, [Need(self.table, columns, new, [batch.key])])

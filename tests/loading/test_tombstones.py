@@ -1,0 +1,78 @@
+"""Soft deletes in files that arrive out of order."""
+
+from datetime import datetime
+from functools import partial
+from itertools import permutations
+
+import pytest
+
+import dwtools as dw
+from tests.support.helpers import frame
+
+OPTIONS = {"key": "id", "cursor": "changed", "deleted": "gone", "missing": "keep"}
+KINDS = {
+    "load": (dw.load, "SELECT id, v FROM {}"),
+    "scd": (dw.scd, "SELECT id, v FROM {} WHERE dw_is_current"),
+}
+
+
+def rows(*given):
+    return frame(*given, names="id v changed gone")
+
+
+@pytest.mark.parametrize("kind", ["load", pytest.param("scd", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("point", [int, partial(datetime, 2020, 1)], ids=["number", "time"])
+def test_a_late_row_does_not_undo_a_delete(db, kind, point):
+    load, select = KINDS[kind]
+
+    def deliver(*given):
+        batch = rows(*((id, v, point(changed), gone) for id, v, changed, gone in given))
+        assert load(batch, db.table("t"), **OPTIONS).ok
+        return sorted(db.rows(select.format("t")))
+
+    deliver((1, "a", 1, False), (2, "b", 1, False), (3, "never seen", 4, True))
+    assert deliver((1, "a", 4, True)) == [(2, "b")]
+    assert deliver((1, "a", 2, True)) == [(2, "b")]
+    assert deliver((1, "late", 3, False), (2, "c", 3, False), (3, "late", 3, False)) == [(2, "c")]
+    assert deliver((1, "back", 5, False)) == [(1, "back"), (2, "c")]
+    assert deliver((1, "back", 7, True)) == [(2, "c")]
+    assert deliver((1, "late", 6, False)) == [(2, "c")]
+    assert sorted(db.rows("SELECT id FROM dw_deleted_t")) == [(1,), (3,)]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("last", "expected"), [(True, []), (False, [(1, "v3")])])
+def test_files_come_to_the_same_rows_in_any_order(duck, kind, last, expected):
+    load, select = KINDS[kind]
+    changes = [(1, "v1", 1, False), (1, "v2", 2, not last), (1, "v3", 3, last)]
+    for number, order in enumerate(permutations(changes)):
+        for change in order:
+            load(rows(change, (2, "b", 0, False)), duck.table(f"t{number}"), **OPTIONS)
+        assert sorted(duck.rows(select.format(f"t{number}"))) == [*expected, (2, "b")], order
+
+
+def test_a_nightly_verification_does_not_bring_the_row_back(duck, write):
+    write("params/connections.yml", f"wh: '{duck.spelled}'\n")
+    write("params/plan.yml", "warehouse: wh\ntables:\n  t: {from: t.csv, key: id, cursor: changed, deleted: gone}\n")
+    for lines in ("1,a,1,0\n2,b,1,0\n", "1,a,3,1\n", "1,late,2,0\n"):
+        write("t.csv", "id,v,changed,gone\n" + lines)
+        run = dw.start_run()
+        run.load()
+        assert run.finish().ok
+    assert duck.rows("SELECT id FROM t") == [(2,)]
+
+
+@pytest.mark.parametrize("last_word", [{"full": True}, {"full": True, "missing": "delete"}])
+def test_a_whole_read_has_the_last_word(duck, last_word):
+    load = partial(dw.load, target=duck.table("t"), **OPTIONS)
+    load(rows((1, "a", 9, True), (2, "b", 1, False)))
+    load(rows((1, "a", 1, False), (2, "b", 1, False)), **last_word)
+    load(rows((1, "new", 2, False)))
+    assert duck.rows("SELECT v FROM t") == [("b",), ("new",)]
+
+
+def test_a_renamed_dimension_keeps_its_tombstones(duck):
+    dw.scd(rows((1, "a", 3, True), (2, "b", 1, False)), duck.table("old"), **OPTIONS)
+    dw.scd(rows((1, "late", 2, False)), duck.table("new"), renamed_from="old", **OPTIONS)
+    assert duck.rows('SELECT id FROM "new"') == [(2,)]
