@@ -18,7 +18,7 @@ Read the modules in this order:
 
 Each of the others handles one special case, and can wait until you meet it:
 
-- times: `snapshot_date`, `daylight_saving`, `overtaken`, `redating`
+- times: `snapshot_date`, `daylight_saving`, `overtaken`, `retracted`, `redating`
 - doubtful loads: `design_check`, `conflicts`, `guards`
 - change events, type 4, retyping and renaming: `event_history`, `mini`, `text_conversion`, `renaming`
 - reading a history: `as_of`, `timeline`

@@ -26,6 +26,7 @@ from dwtools.dimensions.observations import AT, date_rows, observe
 from dwtools.dimensions.options import TICK, ScdOptions
 from dwtools.dimensions.overtaken import count_overtaken
 from dwtools.dimensions.renaming import rename_dimension
+from dwtools.dimensions.retracted import find_retracted
 from dwtools.dimensions.scope import Scope, find_scope
 from dwtools.dimensions.snapshot_date import seen_at
 from dwtools.dimensions.tables import DimensionTables
@@ -52,6 +53,7 @@ class ScdPlanner(DimensionPlanner):
 
     # The problems that stay open after this load, as `plan` finds them:
     _overtaken = 0  # keys whose current version is not their latest row in the source
+    _retracted = 0  # past changes that the source no longer has
     _gap: str | None = None  # why history may lack versions, until that is accepted
 
     def plan(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
@@ -68,7 +70,7 @@ class ScdPlanner(DimensionPlanner):
         history = plan_history(load, observed.tables, scope, after)
         planned = _change_set(observed, changes, scope, history, present).then(events.changes, events.needs)
 
-        planned = self._note_open_problems(planned, changes)
+        planned = self._note_open_problems(planned, changes, present)
         if self.is_backfill:
             self.lacked_in_between = _lacked_in_between(observed)
         after = replace(history.dimension, rows=target.rows + planned.growth(target.name))
@@ -87,13 +89,16 @@ class ScdPlanner(DimensionPlanner):
             deletes=deletes,
         )
 
-    def _note_open_problems(self, planned: ChangeSet, changes: DetectedChanges) -> ChangeSet:
+    def _note_open_problems(self, planned: ChangeSet, changes: DetectedChanges, present: datetime) -> ChangeSet:
         """Add a note on each problem that needs attention, and remember those for the next load."""
         conformed = changes.compared.load.conformed
         notes = []
         self._overtaken = self._count_overtaken(changes, conformed.extract)
         if self._overtaken:
             notes.append(_overtaken_note(self._overtaken, conformed.extract.roles["effective"]))
+        self._retracted = self._count_retracted(changes, conformed.extract, present)
+        if self._retracted:
+            notes.append(_retracted_note(self._retracted))
         self._gap = self._open_gap(conformed)
         if self._gap:
             notes.append(_gap_note(self._gap))
@@ -114,6 +119,17 @@ class ScdPlanner(DimensionPlanner):
             return 0
         return max(count, self._was_overtaken) if load.only_keys else count
 
+    def _count_retracted(self, changes: DetectedChanges, extract: ExtractPlan, present: datetime) -> int:
+        """Return how many past changes are missing from a source that may hold all of them. `missing` settles that."""
+        load = changes.compared.load
+        if "effective" not in extract.roles or not extract.is_complete or self.options.missing:
+            return 0
+        if not load.is_whole or load.only_keys:
+            return self._was_retracted
+        if changes.stored is None:
+            return 0
+        return self.workspace.count(find_retracted(changes.compared, changes.stored, present).subquery())
+
     def _has_one_row_a_key(self, extract: ExtractPlan) -> bool:
         """Return whether the source's own primary key is the dimension's key."""
         with self.source.open(self.workspace) as reading:
@@ -130,6 +146,10 @@ class ScdPlanner(DimensionPlanner):
     @property
     def _was_overtaken(self) -> int:
         return int(self._last_problems.get("overtaken", 0))
+
+    @property
+    def _was_retracted(self) -> int:
+        return int(self._last_problems.get("retracted", 0))
 
     # What the write path asks of a planner, before and after `plan`:
 
@@ -165,7 +185,7 @@ class ScdPlanner(DimensionPlanner):
         at = self._at  # which must be settled before a row is read
         instant = None if is_dated else at
         reads_all = bool(options.as_of) and not is_dated
-        if self._was_overtaken and options.effective:
+        if (self._was_overtaken or self._was_retracted) and options.effective:
             reads_all = True  # only a whole read shows whether that is still so
         return replace(super().capabilities, roles=roles, instant=instant, reads_all=reads_all, has_history=True)
 
@@ -191,7 +211,7 @@ class ScdPlanner(DimensionPlanner):
 
     @property
     def memory(self) -> dict[str, Any]:
-        open_problems = {"overtaken": self._overtaken, "gap": self._gap}
+        open_problems = {"overtaken": self._overtaken, "retracted": self._retracted, "gap": self._gap}
         return {name: problem for name, problem in open_problems.items() if problem}
 
 
@@ -331,6 +351,14 @@ def _overtaken_note(count: int, column: str) -> Note:
         f"For {plural(count, 'key')}, {column!r} has gone backwards in the source, whose latest row is not the current "
         "version. If the source has the present row of every key, set missing to delete. If it holds only changes, "
         "which may come late, set missing to keep and, if its primary key is the dimension's, load it by a query."
+    )
+
+
+def _retracted_note(count: int) -> Note:
+    return attention_note(
+        f"History has {plural(count, 'past change')} that the source no longer has, between others that it does have. "
+        "If the source has every change of every key, set missing to delete, which withdraws them. If it holds only "
+        "some changes, set missing to keep."
     )
 
 

@@ -11,6 +11,7 @@ from dwtools.dimensions.change_detection import DetectedChanges
 from dwtools.dimensions.context import ObservedBatch
 from dwtools.dimensions.observations import AT
 from dwtools.dimensions.redating import move_before_late_commits
+from dwtools.dimensions.retracted import find_retracted
 from dwtools.dimensions.tables import DimensionTables
 from dwtools.dimensions.text_conversion import keys_to_respell
 from dwtools.dimensions.version_changes import with_action
@@ -77,7 +78,7 @@ def _find_moves(observed: ObservedBatch, changes: DetectedChanges) -> list[sa.Fr
 
 
 def _find_withdrawn(changes: DetectedChanges, present: datetime) -> sa.FromClause | None:
-    """Return the key and date of each postdated change that a whole source no longer has."""
+    """Return the key and date of each postdated or retracted change that a whole source no longer has."""
     load = changes.compared.load
     batch = changes.compared.batch
     tables = changes.compared.tables
@@ -86,7 +87,8 @@ def _find_withdrawn(changes: DetectedChanges, present: datetime) -> sa.FromClaus
     times = changes.stored.times()
     is_postdated = sa.and_(times.c[AT] > max(load.at, present), times.c[AT] < tables.open_end)
     is_in_source = sa.exists().where(same(batch.rows, times, [*batch.key, AT]))
-    return tables.workspace.keep(sa.select(times).where(is_postdated, ~is_in_source).distinct())
+    postdated = sa.select(times).where(is_postdated, ~is_in_source)
+    return tables.workspace.keep(sa.union(postdated, find_retracted(changes.compared, changes.stored, present)))
 
 
 def _carries_more_columns(tables: DimensionTables, snapshot: SnapshotEntry | None) -> bool:
