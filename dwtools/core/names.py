@@ -13,6 +13,7 @@ KEY_PREFIX = "cp__"
 CURSOR_NAME = "x__timestamp"
 AUDIT_KEY = "dw_audit_key"
 SOURCE_PREFIX = "dw_source_"  # of a column with what the source had, where a load puts another value
+DERIVED_PREFIXES = ("dw_previous_", "dw_current_")  # of the columns that repeat another version's value
 PLACEHOLDER = "dw_placeholder"  # set in a dimension's rows that facts needed, and that its source has not sent
 ROW_ID = "dw_row"  # tells apart the rows of a table that has no key
 _unlisted = ContextVar("unlisted", default=False)

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from dwtools.capture.feed import SEQUENCE
 from dwtools.core import types
 from dwtools.core.errors import ConfigError
-from dwtools.core.names import PLACEHOLDER, SOURCE_PREFIX, find, is_ours, resolve
+from dwtools.core.names import DERIVED_PREFIXES, PLACEHOLDER, SOURCE_PREFIX, find, is_ours, resolve
 from dwtools.core.types import Column
 from dwtools.dialects import Expression
 from dwtools.dimensions.options import TYPES, ScdOptions
@@ -29,7 +29,6 @@ TO = Column("dw_valid_to", types.TIMESTAMP)
 CURRENT = Column("dw_is_current", types.BOOLEAN)
 MARK = Column(PLACEHOLDER, types.TEXT)  # what kind of placeholder a row is, or NULL for a real member
 DAWN = datetime(1900, 1, 1)  # since when an adopted table's rows, and placeholders, count as valid
-_DERIVED = ("dw_previous_", "dw_current_")
 PASSIVE = "passive"  # the type of a cursor, date, flag or reason: kept from the change that opened the version
 
 
@@ -159,7 +158,7 @@ def lay_out(
 def _refuse_reserved_names(batch: Batch, target: Target) -> None:
     own = [column.name for column in (KEY, DURABLE, MINI, FROM, TO, CURRENT, SEQUENCE, MARK)]
     for column in batch.columns:
-        if column.name.lower() in own or column.name.lower().startswith(_DERIVED):
+        if column.name.lower() in own or column.name.lower().startswith(DERIVED_PREFIXES):
             raise ConfigError(
                 f"The source of {target.name} has a column {column.name}, which a dimension has of its own. Select the "
                 "other columns in a query."
@@ -238,7 +237,7 @@ def _leftovers(values: Collection[Column], scd_types: dict[str, str], target: Ta
     """Return the stored previous and current values of columns that are no longer of type 3 or 6."""
     needed = {previous_of(column).name for column in values if scd_types.get(column.name) == "type3"}
     needed |= {current_of(column).name for column in values if scd_types.get(column.name) == "type6"}
-    derived = (column for column in target.columns.values() if column.name.startswith(_DERIVED))
+    derived = (column for column in target.columns.values() if column.name.startswith(DERIVED_PREFIXES))
     return tuple(Column(column.name, column.type) for column in derived if column.name not in needed)
 
 

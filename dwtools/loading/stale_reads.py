@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dwtools.core.errors import HaltError
-from dwtools.core.names import find
+from dwtools.core.names import DERIVED_PREFIXES, find
 from dwtools.dialects import Query, Relation, Session, TableName
 from dwtools.dialects.definitions import definition_of
 from dwtools.ledger.positions import Staleness, read_vanished_columns
@@ -17,6 +17,7 @@ class StaleColumn:
     table: str  # as its ledger spells it
     name: str
     state: Staleness
+    vanished: str  # the source's column, which it is or is made from
 
 
 def stale_columns(session: Session) -> list[StaleColumn]:
@@ -25,7 +26,9 @@ def stale_columns(session: Session) -> list[StaleColumn]:
     for table, vanished in read_vanished_columns(session).items():
         location, exists = locate(session, table_name(table))
         stored = [column.name for column in session.describe(location).columns] if exists else []
-        found += [StaleColumn(table, name, state) for name, state in vanished.items() if name in stored]
+        for name, state in vanished.items():
+            with_its_values = (name, *(prefix + name for prefix in DERIVED_PREFIXES))
+            found += [StaleColumn(table, each, state, name) for each in with_its_values if each in stored]
     return found
 
 
@@ -36,7 +39,7 @@ def check_stale_reads(
 
     `used` has the columns that the load's own options name, by table. A column that is in `gone` is read on purpose.
     """
-    stale = [column for column in stale_columns(session) if not find(column.name, gone)]
+    stale = [each for each in stale_columns(session) if not (find(each.name, gone) or find(each.vanished, gone))]
     if not stale:
         return {}
     reads = _reads_of(session, relation, stale)
@@ -50,9 +53,9 @@ def check_stale_reads(
         raise HaltError(
             f"{target} was not changed: it reads {column.table}.{column.name}, whose values are stale because that "
             f"column left the source of {column.table}. Mend that table, or read another column. To use the stored "
-            f"values all the same, set gone={column.name!r} for {target}.",
+            f"values all the same, set gone={column.vanished!r} for {target}.",
             option="gone",
-            value=column.name,
+            value=column.vanished,
         )
     return {name: column.state for name, column in reads.copied.items()}
 

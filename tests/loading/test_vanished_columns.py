@@ -344,3 +344,28 @@ def test_the_news_do_not_fill_in_a_column_that_comes_back(duck, load):
     load(frame((1,), (2,), names="id"), duck.table("t"), key="id", missing="delete")
     result = load(frame((2, "Hull"), names="id city"), duck.table("t"), key="id", missing="keep")
     assert "'city' is back" in result.attention[0]
+
+
+def test_a_renamed_sensitive_column_halts_rather_than_lose_its_masking(db):
+    options = {"key": "id", "sensitive": "ssn"}
+    dw.load(frame((1, "canary"), names="id ssn"), db.table("t"), **options)
+    renamed = frame((1, "canary"), (2, "canary 2"), names="id tax_id")
+    with pytest.raises(dw.HaltError, match="lacks the sensitive column 'ssn' and has 1 new column"):
+        dw.load(renamed, db.table("t"), key="id")
+    assert dw.load(renamed, db.table("t"), rename={"tax_id": "ssn"}, **options).ok
+    assert "canary" not in dw.profile(db.table("t"))._repr_html_()
+
+
+def test_a_sensitive_column_that_is_gone_for_good_lets_others_come(duck):
+    dw.load(frame((1, "canary"), names="id ssn"), duck.table("t"), key="id", sensitive="ssn")
+    assert dw.load(frame((1, "Leeds"), names="id city"), duck.table("t"), key="id", gone="ssn").ok
+
+
+@pytest.mark.parametrize(("type", "column"), [("type6", "dw_current_city"), ("type3", "dw_previous_city")])
+def test_the_columns_that_repeat_a_vanished_one_are_stale_too(duck, type, column):
+    dw.scd(frame((1, "Leeds", 1), names="id city v"), duck.table("d"), key="id", **{type: "city"})
+    dw.scd(frame((1, 2)), duck.table("d"), key="id", gone="city", **{type: "city"})
+    reader = duck.query(f"SELECT dw_key AS id, {column} AS city FROM d")
+    with pytest.raises(dw.HaltError, match=f"it reads d.{column}, whose values are stale.* gone='city'"):
+        dw.load(reader, duck.table("copy"), key="id")
+    assert dw.load(reader, duck.table("copy"), key="id", gone="city").ok

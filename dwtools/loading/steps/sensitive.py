@@ -41,6 +41,7 @@ def protect(load: LoadContext, reading: Reading, extract: ExtractPlan) -> Protec
     _refuse_hashing_twice(planner, hashed, copied)
     secret = Secret.read(f"hashed= of {table}") if hashed else None
     sensitive, masked = _columns_to_mask(load, reading, extract, hashed, links)
+    _halt_if_sensitive_renamed(load, extract, sensitive)
 
     read = {name.casefold() for name in (*extract.source_types, *hashed)}
     now = _declarations(table, masked, copied, hashed, secret)
@@ -182,6 +183,25 @@ def _halt_if_renamed(planner: Planner, target: Target, extract: ExtractPlan, has
             f"{plural(len(new), 'new column')}, which may hold its values in the clear. Check the header. If it was "
             f"renamed, set rename={{'NEW NAME': {gone[0]!r}}}. If it is gone for good, move it from hashed= to gone=.",
             option=("rename", "hashed", "gone"),
+            value=gone[0],
+        )
+
+
+def _halt_if_sensitive_renamed(load: LoadContext, extract: ExtractPlan, sensitive: Sensitive) -> None:
+    """Halt if a sensitive column has gone and a new one has come, which may have its values unmasked."""
+    can_rename = "rename" in load.options.accepted()
+    if load.position is None or not can_rename or load.planner.capabilities.is_partial:
+        return
+    had = load.position.state.columns
+    lacked = [name for name in had if name in sensitive and not find(name, extract.source_types)]
+    gone = [name for name in lacked if not _is_gone_for_good(load, extract, name)]
+    new = [name for name in extract.source_types if not find(name, [*had, *load.target.kept]) and name not in sensitive]
+    if gone and new:
+        raise HaltError(
+            f"{load.name} was not changed: {load.source.label} lacks the sensitive column {gone[0]!r} and has "
+            f"{plural(len(new), 'new column')}, which may hold its values unmasked. If it was renamed, set "
+            f"rename={{'NEW NAME': {gone[0]!r}}}. If it is gone for good, set gone={gone[0]!r}.",
+            option=("rename", "gone"),
             value=gone[0],
         )
 
