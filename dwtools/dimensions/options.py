@@ -4,7 +4,7 @@ from collections import Counter
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from itertools import pairwise
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, BeforeValidator, model_validator
@@ -77,6 +77,7 @@ class ScdOptions(LoadOptions):
 
     as_of: Time | None = None
     effective: str | None = None
+    retracted: Literal["withdraw", "keep"] | None = None
     time_zone: Zone | None = None
     reason: str | None = None
     corrections: Names = ("correction",)
@@ -101,7 +102,7 @@ class ScdOptions(LoadOptions):
                 'effective= dates the rows, so as_of= could only date the deletes of missing="delete". Leave it out.',
                 option=("effective", "as_of", "missing"),
             )
-        for option, needed in (("type5", "type4"), ("corrections", "reason")):
+        for option, needed in (("type5", "type4"), ("corrections", "reason"), ("retracted", "effective")):
             if getattr(self, option) != ScdOptions.model_fields[option].default and not getattr(self, needed):
                 raise ConfigError(f"{option}= needs {needed}=. Give both, or neither.", option=(option, needed))
         named = Counter(name for option in TYPES for name in {name.casefold() for name in getattr(self, option) or ()})

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import date
-from typing import Any
+from typing import Any, Literal
 
 from dwtools.dimensions.options import OPEN_END, ScdOptions
 from dwtools.dimensions.result import ScdResult
@@ -23,6 +23,7 @@ def scd(
     key: Names | None = None,
     as_of: str | date | None = None,
     effective: str | None = None,
+    retracted: Literal["withdraw", "keep"] | None = None,
     type0: Names = (),
     type1: Names = (),
     type2: Names | None = None,
@@ -46,6 +47,7 @@ def scd(
         key: The columns that identify a member. By default those named `cp__...`, else the source's primary key.
         as_of: The instant that a snapshot shows. By default now, or in a drop folder the date in a file's name.
         effective: The column that dates each change.
+        retracted: What becomes of a past change that the source no longer has. By default it needs attention.
         type0: Columns that keep their first value. Those not named in any type make a new version when they change.
         type1: Columns whose present value overwrites all versions.
         type2: Columns that make a new version. If it is given, those not named in any type are type 1 instead.
@@ -65,6 +67,7 @@ def scd(
         "key": key,
         "as_of": as_of,
         "effective": effective,
+        "retracted": retracted,
         "reason": reason,
         "open_end": open_end,
         "type0": type0,

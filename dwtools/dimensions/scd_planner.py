@@ -26,7 +26,7 @@ from dwtools.dimensions.observations import AT, date_rows, observe
 from dwtools.dimensions.options import TICK, ScdOptions
 from dwtools.dimensions.overtaken import count_overtaken
 from dwtools.dimensions.renaming import rename_dimension
-from dwtools.dimensions.retracted import find_retracted
+from dwtools.dimensions.retracted import count_gaps
 from dwtools.dimensions.scope import Scope, find_scope
 from dwtools.dimensions.snapshot_date import seen_at
 from dwtools.dimensions.tables import DimensionTables
@@ -35,7 +35,7 @@ from dwtools.dimensions.version_changes import HistoryChanges
 from dwtools.ledger.ledger import now
 from dwtools.ledger.positions import read_position
 from dwtools.loading.batch import FAILED, STAMP, Batch
-from dwtools.loading.changeset import ACTION, ChangeSet, Need
+from dwtools.loading.changeset import ACTION, ChangeSet, Need, guard
 from dwtools.loading.conformed import Conformed
 from dwtools.loading.extract_plan import Capabilities, ExtractPlan, reads_events
 from dwtools.loading.merge import AUDIT
@@ -56,6 +56,8 @@ class ScdPlanner(DimensionPlanner):
     _retracted = 0  # past changes that the source no longer has
     _gap: str | None = None  # why history may lack versions, until that is accepted
 
+    _withdrawn = 0  # how many changes `retracted` takes out of history
+
     def plan(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
         """Return the changes that put a batch into the dimension's history, and re-key the facts that point to it."""
         load = self._describe_load(conformed, batch, deletes)
@@ -67,6 +69,8 @@ class ScdPlanner(DimensionPlanner):
 
         after = record_after_load(observed, changes.snapshot, present)
         scope = find_scope(observed, changes, present, is_redesigned)
+        if self.options.retracted == "withdraw" and scope.withdrawn is not None:
+            self._withdrawn = self.workspace.count(scope.withdrawn)
         history = plan_history(load, observed.tables, scope, after)
         planned = _change_set(observed, changes, scope, history, present).then(events.changes, events.needs)
 
@@ -112,6 +116,8 @@ class ScdPlanner(DimensionPlanner):
         load = changes.compared.load
         if "effective" not in extract.roles or not extract.is_complete or self.options.missing == "delete":
             return 0
+        if self.options.retracted == "withdraw":
+            return 0
         if not load.is_whole:
             return self._was_overtaken
         count = 0 if changes.stored is None else count_overtaken(changes.compared, changes.stored)
@@ -120,15 +126,17 @@ class ScdPlanner(DimensionPlanner):
         return max(count, self._was_overtaken) if load.only_keys else count
 
     def _count_retracted(self, changes: DetectedChanges, extract: ExtractPlan, present: datetime) -> int:
-        """Return how many past changes are missing from a source that may hold all of them. `missing` settles that."""
+        """Return how many past changes are missing from a source that may hold all of them."""
         load = changes.compared.load
-        if "effective" not in extract.roles or not extract.is_complete or self.options.missing:
+        if "effective" not in extract.roles or not extract.is_complete:
+            return 0
+        if self.options.retracted or self.options.missing == "keep":
             return 0
         if not load.is_whole or load.only_keys:
             return self._was_retracted
         if changes.stored is None:
             return 0
-        return self.workspace.count(find_retracted(changes.compared, changes.stored, present).subquery())
+        return count_gaps(changes.compared, changes.stored, present)
 
     def _has_one_row_a_key(self, extract: ExtractPlan) -> bool:
         """Return whether the source's own primary key is the dimension's key."""
@@ -204,6 +212,12 @@ class ScdPlanner(DimensionPlanner):
         self, rows: sa.FromClause, columns: Sequence[Column], extract: ExtractPlan
     ) -> tuple[sa.FromClause, list[str]]:
         return date_rows(self.workspace, rows, columns, extract, self.options)
+
+    def guard(self, planned: ChangeSet) -> None:
+        """Also halt if too much of history would be withdrawn. The usual delete guard counts only keys."""
+        super().guard(planned)
+        table = planned.needs[0].table
+        guard(table.name, table.rows, 0, min(self._withdrawn, max(table.rows - 1, 0)), self.options.max_delete)
 
     def lost_history(self, planned: ChangeSet) -> str | None:
         is_afresh = self.known.rows and not planned.needs[0].table.rows
@@ -357,8 +371,7 @@ def _overtaken_note(count: int, column: str) -> Note:
 def _retracted_note(count: int) -> Note:
     return attention_note(
         f"History has {plural(count, 'past change')} that the source no longer has, between others that it does have. "
-        "If the source has every change of every key, set missing to delete, which withdraws them. If it holds only "
-        "some changes, set missing to keep."
+        "If the source has every change of every key, set retracted to withdraw. If history is right, set it to keep."
     )
 
 

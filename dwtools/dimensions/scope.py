@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from dwtools.dialects import same
 from dwtools.dimensions.change_detection import DetectedChanges
+from dwtools.dimensions.comparison import StoredRows
 from dwtools.dimensions.context import ObservedBatch
 from dwtools.dimensions.observations import AT
 from dwtools.dimensions.redating import move_before_late_commits
@@ -82,13 +83,23 @@ def _find_withdrawn(changes: DetectedChanges, present: datetime) -> sa.FromClaus
     load = changes.compared.load
     batch = changes.compared.batch
     tables = changes.compared.tables
-    if changes.stored is None or not (load.is_dated and load.deletes) or batch.is_events or load.only_keys:
+    if changes.stored is None or not (load.is_dated and load.is_whole) or batch.is_events or load.only_keys:
         return None
-    times = changes.stored.times()
-    is_postdated = sa.and_(times.c[AT] > max(load.at, present), times.c[AT] < tables.open_end)
+    found = []
+    if load.options.retracted == "withdraw" and not batch.has_unread_keys:
+        found.append(find_retracted(changes.compared, changes.stored))
+    if load.deletes:
+        found.append(_find_postdated(changes.compared, changes.stored, present))
+    return tables.workspace.keep(sa.union(*found)) if found else None
+
+
+def _find_postdated(observed: ObservedBatch, stored: StoredRows, present: datetime) -> sa.Select[Any]:
+    """Select the key and date of each postdated change that the batch lacks."""
+    batch = observed.batch
+    times = stored.times()
+    is_postdated = sa.and_(times.c[AT] > max(observed.load.at, present), times.c[AT] < observed.tables.open_end)
     is_in_source = sa.exists().where(same(batch.rows, times, [*batch.key, AT]))
-    postdated = sa.select(times).where(is_postdated, ~is_in_source)
-    return tables.workspace.keep(sa.union(postdated, find_retracted(changes.compared, changes.stored, present)))
+    return sa.select(times).where(is_postdated, ~is_in_source).distinct()
 
 
 def _carries_more_columns(tables: DimensionTables, snapshot: SnapshotEntry | None) -> bool:

@@ -42,33 +42,64 @@ def test_it_needs_attention_until_the_source_is_declared_complete(db, source, lo
         assert problem.startswith("History has 2 past changes that the source no longer has")
     assert cities(db, "2020-03-15") == ["Rye", "York"]
 
-    assert load(missing="delete").ok
+    assert load(retracted="withdraw").ok
     assert [cities(db, f"2020-{month}-15") for month in ("03", "04", "06")] == [
         ["Ely", "Leeds"],
         ["Ely", "York"],
         ["Hull", "York"],
     ]
     assert db.value("SELECT city FROM f JOIN d ON d_key = dw_key") == "Ely"
-    assert load(missing="delete").unchanged == 4
+    assert load(retracted="withdraw").unchanged == 4
 
 
-def test_a_source_of_only_some_changes_withdraws_none(db, source, load):
+@pytest.mark.parametrize(
+    ("options", "is_ok"), [({"missing": "keep"}, True), ({"retracted": "keep"}, True), ({"missing": "delete"}, False)]
+)
+def test_nothing_is_withdrawn_unasked(db, source, load, options, is_ok):
     load()
     source.run("DELETE FROM moves WHERE city = 'Rye'")
-    assert load(missing="keep").ok
+    assert load(**options).ok == is_ok
     assert cities(db, "2020-03-15") == ["Rye", "York"]
 
 
-@pytest.mark.parametrize("missing", [None, "delete"])
-def test_purged_rows_stay_in_history(db, source, load, missing):
-    load(missing=missing)
+@pytest.mark.parametrize("retracted", [None, "withdraw"])
+def test_purged_rows_stay_in_history(db, source, load, retracted):
+    load(retracted=retracted)
     source.run("DELETE FROM moves WHERE since < '2020-02-01'")
-    assert load(missing=missing).ok
+    assert load(retracted=retracted).ok
     assert cities(db, "2020-01-15") == ["Ely", "Leeds"]
 
 
-def test_a_change_stays_while_a_row_of_its_key_is_held(db, source, load):
-    load(missing="delete")
-    source.run("UPDATE moves SET since = NULL WHERE city = 'Rye'")
-    assert load(missing="delete").suspended == 1
-    assert cities(db, "2020-03-15") == ["Rye", "York"]
+@pytest.mark.parametrize("spoilt", ["since", "id"])
+def test_a_change_stays_while_a_row_that_may_be_it_is_held(duck, source, spoilt):
+    query = source.query("SELECT CAST(id AS TEXT) AS id, city, CAST(since AS TEXT) AS since FROM moves")
+    load = partial(dw.scd, target=duck.table("d"), key="id", effective="since", retracted="withdraw")
+    rows = query.to_pandas()
+    load(rows, types={"id": "integer", "since": "date"})
+    rows.loc[rows.city == "Rye", spoilt] = "?"
+    assert load(rows, types={"id": "integer", "since": "date"}).suspended == 1
+    assert cities(duck, "2020-03-15") == ["Rye", "York"]
+
+
+@pytest.mark.parametrize("missing", [None, "delete"])
+def test_a_last_change_is_withdrawn_too(db, source, load, missing):
+    load = partial(load, retracted="withdraw", missing=missing)
+    load()
+    source.run("DELETE FROM moves WHERE city = 'Hull'")
+    assert load().ok
+    assert db.rows("SELECT city, dw_is_current FROM d WHERE id = 2") == [("Ely", False), ("Rye", True)]
+    assert dw.reconcile(source.table("moves"), db.table("d")).ok
+
+
+def test_the_delete_guard_counts_what_is_withdrawn(db, source, load):
+    load()
+    source.run("DELETE FROM moves WHERE city = 'Rye'")
+    with pytest.raises(dw.HaltError, match="would delete 1 of its 5 rows"):
+        load(retracted="withdraw", max_delete=0.1)
+
+
+def test_a_lost_row_that_changed_nothing_needs_no_attention(source, load):
+    source.run("INSERT INTO moves VALUES (1, 'Leeds', '2020-02-01')")
+    load()
+    source.run("DELETE FROM moves WHERE since = '2020-02-01'")
+    assert load().ok
