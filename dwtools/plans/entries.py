@@ -20,7 +20,7 @@ from dwtools.core.names import plural, suggest
 from dwtools.core.sensitive import Anywhere
 from dwtools.dimensions.options import ScdOptions
 from dwtools.kinds import KINDS
-from dwtools.loading.options import LoadOptions
+from dwtools.loading.options import DATABASE_OPTIONS, LoadOptions
 from dwtools.plans.parameters import OWN, given_at
 from dwtools.quality.codes import Coding
 from dwtools.quality.screens import Screen
@@ -165,6 +165,25 @@ def read_entry(location: SourceLocation, fields: Mapping[str, Any], settings: Se
     _check_dimension_fields(entry, kind)
     _check_partial_verification(entry, kind)
     return entry
+
+
+def for_source(fields: Mapping[str, Any], source: str) -> dict[str, Any]:
+    """Return the fields of an entry that hold for any `source`, such as its key, its screens and `hashed`.
+
+    Another source may be partial, so what permits deletes is left out, and what restrains them stays.
+    """
+    if not (fields.get("from") or fields.get("query")):  # its kind makes its own rows
+        return {}
+    left_out = {"query", "marts"}
+    if source != fields.get("from") or "query" in fields:
+        left_out |= {"repeats", "capture", "connector", "lookback", *DATABASE_OPTIONS}
+        deletes = {name: fields[name] for name in ("missing", "max_delete") if name in fields}
+        checked = LoadOptions.check("The plan's entry", deletes)
+        if checked.missing == "delete":
+            left_out.add("missing")
+        if checked.max_delete > LoadOptions.model_fields["max_delete"].default:
+            left_out.add("max_delete")
+    return {name: value for name, value in fields.items() if name not in left_out}
 
 
 def _with_sql_as_query(fields: dict[str, Any]) -> dict[str, Any]:

@@ -25,19 +25,19 @@ from dwtools.core import journal
 from dwtools.core.errors import ConfigError, Error
 from dwtools.core.names import find, suggest
 from dwtools.core.notes import Note, attention_note
+from dwtools.dialects import TableName
 from dwtools.display import render
 from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.parts import DISABLED
 from dwtools.ledger.runs import read_flag
-from dwtools.loading.options import DATABASE_OPTIONS, FILE_OPTIONS
 from dwtools.plans.advice import advising, in_plan
 from dwtools.plans.building import build_tables
 from dwtools.plans.checks import refuse_dry_runs, refuse_unusable_snapshots
 from dwtools.plans.databases import PlanDatabase, databases_of, with_terms
-from dwtools.plans.entries import Document, read_document
+from dwtools.plans.entries import Document, for_source, read_document
 from dwtools.plans.expanding import WrittenEntry, expand_entries, is_mapping, with_replicas
 from dwtools.plans.locations import Locations, refuse_login
-from dwtools.plans.order import in_order
+from dwtools.plans.order import default_schemas, in_order
 from dwtools.plans.parameters import given_at, refuse_passwords, refuse_unknown_injected
 from dwtools.plans.pending_tables import lower_flag, waiting_in
 from dwtools.plans.plan_table import PlanTable
@@ -47,9 +47,6 @@ from dwtools.plans.selection import Given, disabled_in, left_out
 from dwtools.tables import Database, DatabaseTable
 
 _FLAG_STAYS = "Tables wait in {}, but its completion flag could not be lowered. Run dwtools run nightly --resume. {}"
-# What an entry says of its own source alone. Another one may be partial, or no database at all.
-_OF_ONE_SOURCE = {"missing", "max_delete", "repeats", "capture", "connector", "lookback", *DATABASE_OPTIONS}
-
 # It allows for curly quotes and special spaces, since those may be why the file cannot be read.
 _WAREHOUSE_LINE = re.compile(
     r"""^warehouse \s* : \s*
@@ -212,7 +209,7 @@ def _read_one_table(
     tables = None
     if source:
         table = table or _default_table_name(source)
-        tables = {table: _planned_options(table, source, warehouse or None, path) | {"from": source}}
+        tables = {table: _planned_options(table, source, warehouse or None, in_project(path)) | {"from": source}}
     document, location, file_warehouse = read_document(path, warehouse or None, tables)
     locations = _resolve_warehouse(document, location, file_warehouse)
     entry = _choose_entry(expand_entries(document, location), table, path)
@@ -224,27 +221,29 @@ def _read_one_table(
     return build_tables([entry], document, locations)[0]
 
 
-def _planned_options(table: str, source: str, warehouse: str | None, path: str) -> dict[str, Any]:
-    """Return the options of a table's entry that hold for another source too, such as its key, screens and `hashed`.
+def _planned_options(table: str, source: str, warehouse: str | None, file: Path) -> dict[str, Any]:
+    """Return the options that the plan has for a table and that hold for `source`. None do in another warehouse."""
+    written = _read_despite_faults(file)
+    own_warehouse = written.get("warehouse")
+    locations = Locations.replacing(str(warehouse or own_warehouse), own_warehouse)
+    if own_warehouse is None or locations.is_moved:
+        return {}
+    entries = folded(read_yaml(file)).get("tables")  # a plan that cannot be read may have an entry, and so is refused
+    targets = _targets_despite_faults(entries, locations)
+    wanted = list(map(_identity, _targets_despite_faults({table: {}}, locations).values()))  # none if it is no name
+    for name, fields in entries.items() if isinstance(entries, dict) else ():
+        if str(name) in targets and _identity(targets[str(name)]) in wanted and isinstance(fields, dict):
+            return for_source(folded(fields), source)
+    return {}
 
-    There are none if the plan lacks the table, or is for another warehouse.
-    """
-    written = _read_despite_faults(in_project(path))
-    entries = written.get("tables")
-    name = find(str(table), list(map(str, entries))) if isinstance(entries, dict) else None
-    if name is None or Locations.replacing(warehouse or "", written.get("warehouse") if warehouse else None).is_moved:
-        return {}
-    assert isinstance(entries, dict)
-    fields = folded(entries[name]) if isinstance(entries.get(name), dict) else {}
-    own_source = str(fields.get("from", ""))
-    if is_mapping(fields) or not (own_source or fields.get("query")):
-        return {}
-    left_out = {"query", "marts"}
-    if source != own_source or "query" in fields:
-        left_out |= _OF_ONE_SOURCE
-        if Path(own_source).suffix not in ("", Path(source).suffix):
-            left_out |= set(FILE_OPTIONS)
-    return {option: value for option, value in fields.items() if option not in left_out}
+
+def _identity(table: DatabaseTable) -> tuple[str, str, str]:
+    """Return a table's database, schema and name, however they are spelled."""
+    name = table.relation
+    assert isinstance(name, TableName)
+    schema = (name.schema or "").casefold()
+    is_default = schema in default_schemas(table.database)
+    return table.database.address.place, "" if is_default else schema, name.name.casefold()
 
 
 def _default_table_name(source: str) -> str:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from dwtools.core.errors import Error
 from dwtools.dialects import Query, Session, TableName
-from dwtools.dialects.definitions import tables_read, user_functions
+from dwtools.dialects.definitions import definition_of, tables_read, user_functions
 from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.lookups import read_references
 from dwtools.plans.databases import PlanDatabase, with_terms
@@ -72,7 +72,7 @@ def _read(plan: Plan, database: PlanDatabase, ledger: Ledger, found: dict[str, S
         if origin := _origin_in(table, database):
             inputs += _behind_views(session, origin, table)
             found[table.name].through_views += inputs
-            found[table.name].calls_functions = _calls_functions(session, origin)
+            found[table.name].calls_functions = _calls_functions(session, origin, inputs)
         if _looks_up_in(table, database):
             own = names[table.name].casefold()
             found[table.name].lookups += [each.dimension for each in references if each.table_name.casefold() == own]
@@ -104,11 +104,12 @@ def _behind_views(session: Session, origin: DatabaseTable, table: PlanTable) -> 
     return list(tables_read(session, existing, dialect or ""))
 
 
-def _calls_functions(session: Session, origin: DatabaseTable) -> bool:
-    """Return whether a query calls a function or macro that a user wrote, which may read any table."""
-    if not isinstance(origin.relation, Query):
-        return False
-    called = set(re.findall(r"(\w+)[\"`]?\s*\(", origin.relation.sql.casefold()))
+def _calls_functions(session: Session, origin: DatabaseTable, read: Iterable[TableName]) -> bool:
+    """Return whether a query, or a view that it reads, calls a user's function or macro, which may read any table."""
+    sqls = [definition_of(session, locate(session, name)[0]).view_sql or "" for name in read]
+    if isinstance(origin.relation, Query):
+        sqls.append(origin.relation.sql)
+    called = set(re.findall(r"(\w+)[\"`]?\s*\(", " ".join(sqls).casefold()))
     return bool(called and called & (user_functions(session) or set()))
 
 

@@ -356,6 +356,13 @@ def test_a_renamed_sensitive_column_halts_rather_than_lose_its_masking(db):
     assert "canary" not in dw.profile(db.table("t"))._repr_html_()
 
 
+def test_a_sensitive_column_may_be_renamed_over_two_nights(duck):
+    dw.load(frame((1, "canary"), names="id ssn"), duck.table("t"), key="id", sensitive="ssn")
+    dw.load(frame((1,), names="id"), duck.table("t"), key="id")
+    with pytest.raises(dw.HaltError, match="lacks the sensitive column 'ssn'"):
+        dw.load(frame((1, "canary"), names="id tax_id"), duck.table("t"), key="id")
+
+
 def test_a_sensitive_column_that_is_gone_for_good_lets_others_come(duck):
     dw.load(frame((1, "canary"), names="id ssn"), duck.table("t"), key="id", sensitive="ssn")
     assert dw.load(frame((1, "Leeds"), names="id city"), duck.table("t"), key="id", gone="ssn").ok

@@ -6,6 +6,11 @@ import dwtools as dw
 from dwtools.hashing.keyed import VARIABLE
 
 SCREEN = "{type: expect_column_values_to_be_between, column: v, min_value: 0, action: halt}"
+OTHERS = """\
+  d: {kind: scd, from: d.csv, key: id}
+  kept: {from: 'wh:raw', key: id, missing: keep}
+  prices: {from: prices.csv, key: id, delimiter: ';', decimal: ','}
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -13,7 +18,7 @@ def _plan(duck, write, monkeypatch):
     monkeypatch.setenv(VARIABLE, "a secret that is long enough to be used for hashing")
     write("params/connections.yml", f"wh: '{duck.spelled}'\n")
     people = f"{{from: people.csv, key: id, hashed: ssn, missing: delete, max_delete: 1, screens: [{SCREEN}]}}"
-    write("params/plan.yml", f"warehouse: wh\ntables:\n  People: {people}\n  d: {{kind: scd, from: d.csv, key: id}}\n")
+    write("params/plan.yml", f"warehouse: wh\ntables:\n  People: {people}\n{OTHERS}")
     write("people.csv", "id,ssn,v\n1,canary-1,1\n")
     write("fix.csv", "id,ssn,v\n2,canary-2,2\n")
 
@@ -47,3 +52,29 @@ def test_a_dimension_is_backfilled_from_an_old_file(duck, write):
 def test_the_entry_says_nothing_of_another_warehouse():
     step = dw.plan_table("people", source="fix.csv", warehouse="scratch.duckdb")
     assert (step.options.key, step.options.screens) == (None, ())
+
+
+@pytest.mark.parametrize("name", ["main.people", "wh:PEOPLE"])
+def test_the_entry_is_found_however_the_table_is_named(duck, name):
+    dw.plan_table(name, source="fix.csv").load()
+    assert len(duck.value("SELECT ssn FROM people")) == 64
+
+
+def test_a_plan_that_cannot_be_read_is_not_passed_over(duck, tmp_path):
+    with (tmp_path / "params/plan.yml").open("a") as plan:
+        plan.write("  broken: [\n")
+    with pytest.raises(dw.ConfigError, match=r"plan\.yml"):
+        dw.plan_table("people", source="fix.csv", warehouse=duck.url.database)
+
+
+def test_rows_that_the_entry_keeps_are_still_kept(duck):
+    duck.run("CREATE TABLE raw AS SELECT * FROM range(3) AS r(id)")
+    dw.plan_table("kept").load()
+    duck.run("DELETE FROM raw WHERE id = 0")
+    assert dw.plan_table("kept", source="wh:main.raw").load().rows == 3
+
+
+def test_a_file_of_any_name_is_read_as_the_entry_says(duck, write):
+    write("B.TXT", "id;price\n1;1,500\n")
+    dw.plan_table("prices", source="B.TXT").load()
+    assert duck.value("SELECT price FROM prices") == 1.5

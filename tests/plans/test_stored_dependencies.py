@@ -6,6 +6,7 @@ import dwtools as dw
 from tests.support.helpers import flag
 
 SALES = "sales: {from: sales.csv, key: id}"
+RAW = "raw: {from: sales.csv, key: id}"
 PLACES = "places: {kind: scd, from: places.csv, key: id, missing: delete}"
 FACT = "f: {kind: fact, from: sales.csv, key: id%s}"
 LOOKUP = ", dimensions: {place_key: {table: places, on: place}}"
@@ -45,7 +46,8 @@ def test_a_table_follows_those_behind_the_views_that_it_reads(main_db, night, wr
     assert (main_db.value("SELECT amount FROM copy"), flag(main_db)) == (520, "1")
 
 
-def test_a_query_that_calls_a_function_follows_the_other_tables(main_db, night, write):
+@pytest.mark.parametrize("is_in_view", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_a_query_that_calls_a_function_follows_the_other_tables(main_db, night, write, is_in_view):
     bodies = {
         "duckdb": "CREATE MACRO sold() AS (SELECT sum(amount) FROM sales)",
         "postgresql": "CREATE FUNCTION sold() RETURNS numeric AS 'SELECT sum(amount) FROM sales' LANGUAGE sql",
@@ -53,10 +55,15 @@ def test_a_query_that_calls_a_function_follows_the_other_tables(main_db, night, 
     }
     if main_db.engine not in bodies:
         pytest.skip("It stores no functions")
-    assert night(SALES).ok
+    assert night(SALES, RAW).ok
     main_db.run(bodies[main_db.engine])
     write("sales.csv", "id,place,amount\n1,1,500\n2,2,20\n")
-    assert night("total: {query: 'SELECT 1 AS id, sold() AS amount', key: id}", SALES).ok
+    total = "total: {query: 'SELECT 1 AS id, sold() AS amount', key: id}"
+    if is_in_view:
+        main_db.run("CREATE VIEW v AS SELECT sold() AS amount", "CREATE VIEW w AS SELECT * FROM raw")
+        total = total_of("v")
+    sales = "sales: {from: 'wh:w', key: id, adopt: true}" if is_in_view else SALES
+    assert night(total, sales, RAW).ok
     assert main_db.value("SELECT amount FROM total") == 520
 
 

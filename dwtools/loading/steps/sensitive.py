@@ -192,7 +192,7 @@ def _halt_if_sensitive_renamed(load: LoadContext, extract: ExtractPlan, sensitiv
     can_rename = "rename" in load.options.accepted()
     if load.position is None or not can_rename or load.planner.capabilities.is_partial:
         return
-    had = load.position.state.columns
+    had = [*load.position.state.columns, *load.position.state.vanished]
     lacked = [name for name in had if name in sensitive and not find(name, extract.source_types)]
     gone = [name for name in lacked if not _is_gone_for_good(load, extract, name)]
     new = [name for name in extract.source_types if not find(name, [*had, *load.target.kept]) and name not in sensitive]
