@@ -18,7 +18,18 @@ def check_changes(load: ScdLoad, tables: DimensionTables, changes: DetectedChang
     """Raise an error if the changes cannot safely be put into the dimension's history."""
     _halt_if_snapshot_is_empty(load, tables, changes)
     _refuse_late_whole_source(load, tables)
+    _refuse_withdrawing_by_a_partial_file(load)
     _halt_if_late_keys_are_unexplained(load, tables, changes)
+
+
+def _refuse_withdrawing_by_a_partial_file(load: ScdLoad) -> None:
+    is_file = not load.conformed.extract.owner.places
+    if load.options.retracted == "withdraw" and is_file and load.options.missing != "delete":
+        raise ConfigError(
+            f'{load.conformed.staged.label} may have only some changes, so retracted="withdraw" could erase history. '
+            'If it is complete, set missing="delete" too.',
+            option=("retracted", "missing"),
+        )
 
 
 def _halt_if_snapshot_is_empty(load: ScdLoad, tables: DimensionTables, changes: DetectedChanges) -> None:

@@ -102,6 +102,11 @@ class ScdOptions(LoadOptions):
                 'effective= dates the rows, so as_of= could only date the deletes of missing="delete". Leave it out.',
                 option=("effective", "as_of", "missing"),
             )
+        if self.retracted == "withdraw" and self.missing == "keep":
+            raise ConfigError(
+                'retracted="withdraw" takes the source to be complete, and missing="keep" does not. Keep one.',
+                option=("retracted", "missing"),
+            )
         for option, needed in (("type5", "type4"), ("corrections", "reason"), ("retracted", "effective")):
             if getattr(self, option) != ScdOptions.model_fields[option].default and not getattr(self, needed):
                 raise ConfigError(f"{option}= needs {needed}=. Give both, or neither.", option=(option, needed))

@@ -34,7 +34,8 @@ def count_gaps(observed: ObservedBatch, stored: StoredRows, present: datetime) -
     """
     versions = stored.versions
     key = [versions.c[column.name] for column in stored.key]
-    times = sa.union_all(*(sa.select(*key, versions.c[end.name].label(AT)) for end in (FROM, TO))).subquery()
+    ends = (FROM,) if observed.load.deletes else (FROM, TO)  # a key's absence may have ended a version
+    times = sa.union_all(*(sa.select(*key, versions.c[end.name].label(AT)) for end in ends)).subquery()
     spans = _spans(observed, observed.batch.rows.c[AT] <= present)
     is_between = sa.exists().where(
         same(spans, times, stored.key), spans.c[_FIRST] < times.c[AT], times.c[AT] < spans.c[_LAST]

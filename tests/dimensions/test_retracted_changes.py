@@ -73,7 +73,7 @@ def test_purged_rows_stay_in_history(db, source, load, retracted):
 @pytest.mark.parametrize("spoilt", ["since", "id"])
 def test_a_change_stays_while_a_row_that_may_be_it_is_held(duck, source, spoilt):
     query = source.query("SELECT CAST(id AS TEXT) AS id, city, CAST(since AS TEXT) AS since FROM moves")
-    load = partial(dw.scd, target=duck.table("d"), key="id", effective="since", retracted="withdraw")
+    load = partial(dw.scd, target=duck.table("d"), key="id", effective="since", retracted="withdraw", missing="delete")
     rows = query.to_pandas()
     load(rows, types={"id": "integer", "since": "date"})
     rows.loc[rows.city == "Rye", spoilt] = "?"
@@ -103,3 +103,23 @@ def test_a_lost_row_that_changed_nothing_needs_no_attention(source, load):
     load()
     source.run("DELETE FROM moves WHERE since = '2020-02-01'")
     assert load().ok
+
+
+@pytest.mark.parametrize("missing", [None, "keep"])
+def test_a_source_that_may_be_partial_withdraws_nothing(duck, source, missing):
+    load = partial(dw.scd, target=duck.table("d"), key="id", effective="since")
+    rows = source.table("moves").to_pandas()
+    load(rows)
+    with pytest.raises(dw.ConfigError, match='retracted="withdraw"'):
+        load(rows[rows.city == "Ely"], retracted="withdraw", missing=missing)
+    assert duck.value("SELECT count(*) FROM d") == 5
+
+
+def test_a_key_that_was_absent_for_a_while_needs_no_attention(duck, source):
+    load = partial(dw.scd, source.table("moves"), duck.table("d"), key="id", effective="since", missing="delete")
+    load(as_of="2020-07-01")
+    source.run("CREATE TABLE away AS SELECT * FROM moves WHERE id = 1", "DELETE FROM moves WHERE id = 1")
+    load(as_of="2020-08-01")
+    source.run("INSERT INTO moves SELECT * FROM away", "INSERT INTO moves VALUES (1, 'Ryde', '2020-09-01')")
+    assert load(as_of="2020-10-01").ok
+    assert cities(duck, "2020-08-15") == ["Hull"]
