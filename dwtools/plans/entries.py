@@ -20,12 +20,13 @@ from dwtools.core.names import plural, suggest
 from dwtools.core.sensitive import Anywhere
 from dwtools.dimensions.options import ScdOptions
 from dwtools.kinds import KINDS
-from dwtools.loading.options import DATABASE_OPTIONS, LoadOptions
+from dwtools.loading.options import DATABASE_OPTIONS, FILE_OPTIONS, LoadOptions
 from dwtools.plans.parameters import OWN, given_at
 from dwtools.quality.codes import Coding
 from dwtools.quality.screens import Screen
 from dwtools.reconciling.options import Narrowing
 from dwtools.tables.database import WAIT
+from dwtools.tables.files import options_of_other_formats
 
 _PARTLY_VERIFIABLE_KINDS = ("load", "scd", "code_system", "code_map", "fact")
 # The plan's settings that an entry inherits, each with the option that it is about.
@@ -167,7 +168,7 @@ def read_entry(location: SourceLocation, fields: Mapping[str, Any], settings: Se
     return entry
 
 
-def for_source(fields: Mapping[str, Any], source: str) -> dict[str, Any]:
+def for_source(fields: Mapping[str, Any], source: str, is_table: bool) -> dict[str, Any]:
     """Return the fields of an entry that hold for any `source`, such as its key, its screens and `hashed`.
 
     Another source may be partial, so what permits deletes is left out, and what restrains them stays.
@@ -177,6 +178,9 @@ def for_source(fields: Mapping[str, Any], source: str) -> dict[str, Any]:
     left_out = {"query", "marts"}
     if source != fields.get("from") or "query" in fields:
         left_out |= {"repeats", "capture", "connector", "lookback", *DATABASE_OPTIONS}
+        left_out |= set(FILE_OPTIONS) if is_table else options_of_other_formats(source)
+        if str(fields.get("retracted")).lower() == "withdraw":
+            left_out.add("retracted")
         deletes = {name: fields[name] for name in ("missing", "max_delete") if name in fields}
         checked = LoadOptions.check("The plan's entry", deletes)
         if checked.missing == "delete":

@@ -87,6 +87,11 @@ class Locations:
         database = warehouse if place == warehouse.address.place else self.mart(connection)
         return database.table(table.strip())
 
+    @staticmethod
+    def is_table(name: str) -> bool:
+        """Return whether a name is of the form `connection:table`."""
+        return _IN_DATABASE.fullmatch(name) is not None
+
     def named(self, name: str) -> Table | Path | str:
         """Return the table of `connection:table`, a URL as it is, or else a path in the project."""
         if parts := _IN_DATABASE.fullmatch(name):

@@ -14,6 +14,7 @@ from dwtools.config.project import (
     DEFAULT_PLAN,
     in_own_project,
     in_project,
+    is_there,
     project_of,
     project_root,
     shown,
@@ -226,14 +227,14 @@ def _planned_options(table: str, source: str, warehouse: str | None, file: Path)
     written = _read_despite_faults(file)
     own_warehouse = written.get("warehouse")
     locations = Locations.replacing(str(warehouse or own_warehouse), own_warehouse)
-    if own_warehouse is None or locations.is_moved:
+    if not (is_there(file) and (warehouse or own_warehouse)) or locations.is_moved:
         return {}
     entries = folded(read_yaml(file)).get("tables")  # a plan that cannot be read may have an entry, and so is refused
     targets = _targets_despite_faults(entries, locations)
     wanted = list(map(_identity, _targets_despite_faults({table: {}}, locations).values()))  # none if it is no name
     for name, fields in entries.items() if isinstance(entries, dict) else ():
         if str(name) in targets and _identity(targets[str(name)]) in wanted and isinstance(fields, dict):
-            return for_source(folded(fields), source)
+            return for_source(folded(fields), source, locations.is_table(source))
     return {}
 
 

@@ -10,6 +10,7 @@ OTHERS = """\
   d: {kind: scd, from: d.csv, key: id}
   kept: {from: 'wh:raw', key: id, missing: keep}
   prices: {from: prices.csv, key: id, delimiter: ';', decimal: ','}
+  moves: {kind: scd, from: 'wh:raw', key: id, effective: since, retracted: withdraw}
 """
 
 
@@ -78,3 +79,22 @@ def test_a_file_of_any_name_is_read_as_the_entry_says(duck, write):
     write("B.TXT", "id;price\n1;1,500\n")
     dw.plan_table("prices", source="B.TXT").load()
     assert duck.value("SELECT price FROM prices") == 1.5
+
+
+def test_options_that_do_not_suit_the_new_source_are_left_out(duck):
+    duck.run("CREATE TABLE raw AS SELECT 1 AS id, 2.5 AS price")
+    duck.table("raw").export("raw.parquet")
+    for source in ("raw.parquet", "wh:raw"):
+        assert dw.plan_table("prices", source=source, dry_run=True).load().inserted == 1
+
+
+def test_another_source_withdraws_no_history():
+    assert dw.plan_table("moves", source="wh:raw").options.retracted == "withdraw"
+    assert dw.plan_table("moves", source="wh:other").options.retracted is None
+
+
+def test_the_entry_holds_where_only_a_parameter_names_the_warehouse(duck, tmp_path):
+    plan = tmp_path / "params/plan.yml"
+    plan.write_text(plan.read_text().replace("warehouse: wh\n", ""))
+    dw.plan_table("people", source="fix.csv", warehouse="wh").load()
+    assert len(duck.value("SELECT ssn FROM people")) == 64

@@ -45,6 +45,18 @@ _FORMATS = {
 }
 
 
+def options_of_other_formats(name: str) -> set[str]:
+    """Return the options that cannot apply to a file of this name. There are none if its suffix tells no format."""
+    suffix = Path(name.lower().removesuffix(".gz")).suffix
+    possible = [format for format in _FORMATS if suffix in _FORMATS[format].suffixes]
+    if not possible:
+        return set()
+    if "csv" in possible:
+        possible.append("fixed")
+    every = {option for format in _FORMATS.values() for option in format.options}
+    return every.difference(*(_FORMATS[format].options for format in possible))
+
+
 @contextmanager
 def reading_file(path: Path, label: str, format: str) -> Iterator[None]:
     """Within the block, turn a failure to read a file into an error that names the file and the next step."""
