@@ -4,22 +4,27 @@ A stored row's cursor value keeps an older row from overwriting it. A deleted ro
 keeps that value instead. A database source needs no tombstones, since it shows only each row's present state.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import sqlalchemy as sa
 
-from dwtools.capture.cursor import points
+from dwtools.capture.cursor import literal, points
 from dwtools.capture.window import POINT
 from dwtools.core.types import Column
-from dwtools.dialects import Rows, same
-from dwtools.loading.batch import GONE, SUPERSEDED, Batch, replacing
-from dwtools.loading.changeset import Change, ChangeSet, Need, rewrite
+from dwtools.dialects import Expression, Rows, same
+from dwtools.loading.batch import GONE, SUPERSEDED, Batch, holding, replacing
+from dwtools.loading.changeset import ACTION, Change, ChangeSet, Need, rewrite
 from dwtools.loading.conformed import Conformed
 from dwtools.loading.context import LoadContext
 from dwtools.loading.target import Target
 from dwtools.tables.staged import NUMBER
 
 TOMBSTONES = "dw_deleted_{}"
+_MAY_BE_OLDER = (
+    "An earlier batch deleted this key, and no cursor value shows that this row is later than the delete. "
+    "To bring the row back, give it a later cursor value, or load it with the option full."
+)
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,16 @@ class Tombstones:
         rows = load.workspace.keep(sa.select(*(stored.c[column.name] for column in columns)).where(in_batch))
         return cls(conformed, cursor, table, rows, starts_afresh)
 
-    def supersede_older(self, batch: Batch) -> Batch:
+    def plan(self, plan: Callable[[Batch], ChangeSet], batch: Batch) -> ChangeSet:
+        """Return what `plan` makes of a batch, without the rows that would undo a delete, and with new tombstones."""
+        batch = self._supersede_older(batch)
+        planned = plan(batch)
+        with_doubtful_held = self._hold_doubtful(batch, planned)
+        if with_doubtful_held is not None:
+            planned = plan(with_doubtful_held)
+        return self._record(planned)
+
+    def _supersede_older(self, batch: Batch) -> Batch:
         """Return the batch with each row superseded that is older than the delete of its key."""
         workspace = batch.workspace
         if not workspace.any(self.rows):
@@ -64,8 +78,37 @@ class Tombstones:
         is_superseded = batch.rows.c[SUPERSEDED] | batch.rows.c[NUMBER].in_(sa.select(older.c[NUMBER]))
         return replace(batch, rows=workspace.view(replacing(batch.rows, SUPERSEDED, is_superseded)))
 
-    def record(self, planned: ChangeSet) -> ChangeSet:
-        """Return the change set with a tombstone for each of the batch's deletes that is the latest of its key."""
+    def _hold_doubtful(self, batch: Batch, planned: ChangeSet) -> Batch | None:
+        """Return the batch with each row held that would undo a delete which may be later. None if there is no such."""
+        workspace = batch.workspace
+        if not workspace.any(self.rows):
+            return None
+        good = batch.good
+        touched = planned.touched
+        is_inserted = good.c[NUMBER].in_(sa.select(touched.c[NUMBER]).where(touched.c[ACTION] == "insert"))
+        select = sa.select(good.c[NUMBER]).where(same(good, self.rows, batch.key), is_inserted, self._is_in_doubt(good))
+        doubtful = workspace.keep(select)
+        if not workspace.any(doubtful):
+            return None
+        reason = sa.case((batch.rows.c[NUMBER].in_(sa.select(doubtful.c[NUMBER])), _MAY_BE_OLDER))
+        return replace(batch, rows=workspace.view(holding(batch.rows, reason)))
+
+    def _is_in_doubt(self, rows: sa.FromClause) -> Expression:
+        """Return whether no cursor value orders a row and its key's tombstone.
+
+        A delete without a value is taken to be later than every row that has loaded, and so than the watermark.
+        """
+        point = rows.c[POINT]
+        deleted_at = self._points()
+        watermark = self.conformed.extract.watermark
+        is_new = sa.true() if watermark is None else point > literal(watermark, self.cursor)
+        return point.is_(None) | sa.case((deleted_at.is_(None), ~is_new), else_=point == deleted_at)
+
+    def _points(self) -> Expression:
+        return points(self.conformed.batch.workspace, self.rows, self.cursor, None, str(self.table.name))
+
+    def _record(self, planned: ChangeSet) -> ChangeSet:
+        """Return the change set with a tombstone for each of the batch's deletes that may be the latest of its key."""
         batch = self.conformed.batch
         workspace = batch.workspace
         good = batch.good
@@ -73,10 +116,11 @@ class Tombstones:
         if self.starts_afresh and self.table.rows:
             planned = planned.then([Change.clear(workspace, self.table.name)])
 
-        select = sa.select(*(good.c[column.name] for column in columns)).where(good.c[GONE], good.c[POINT].is_not(None))
+        select = sa.select(*(good.c[column.name] for column in columns)).where(good.c[GONE])
         if workspace.any(self.rows):
-            point = points(workspace, self.rows, self.cursor, None, str(self.table.name))
-            select = select.where(~sa.exists().where(same(self.rows, good, batch.key), point >= good.c[POINT]))
+            deleted_at = self._points()
+            is_known = sa.case((deleted_at.is_(None), self._is_in_doubt(good)), else_=deleted_at >= good.c[POINT])
+            select = select.where(~sa.exists().where(same(self.rows, good, batch.key), is_known))
         new = workspace.keep(select)
         if not workspace.any(new):
             return planned

@@ -76,3 +76,38 @@ def test_a_renamed_dimension_keeps_its_tombstones(duck):
     dw.scd(rows((1, "a", 3, True), (2, "b", 1, False)), duck.table("old"), **OPTIONS)
     dw.scd(rows((1, "late", 2, False)), duck.table("new"), renamed_from="old", **OPTIONS)
     assert duck.rows('SELECT id FROM "new"') == [(2,)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "deleted_at", "row_at"),
+    [
+        ("load", 4, 4),
+        ("load", 4, None),
+        ("load", None, 1),
+        pytest.param("scd", 4, 4, marks=pytest.mark.thorough),
+        pytest.param("scd", None, None, marks=pytest.mark.thorough),
+    ],
+)
+def test_a_row_that_may_be_older_than_its_delete_is_held(main_db, kind, deleted_at, row_at):
+    load, select = KINDS[kind]
+
+    def deliver(*given):
+        result = load(rows(*given, (2, "b", 1, False)), main_db.table("t"), **OPTIONS)
+        return result.held, sorted(main_db.rows(select.format("t")))
+
+    deliver((1, "a", 1, False))
+    assert deliver((1, "a", deleted_at, True)) == (0, [(2, "b")])
+    assert deliver((1, "late", row_at, False)) == (1, [(2, "b")])
+    assert deliver() == (1, [(2, "b")])
+    assert deliver((1, "back", 5, False)) == (0, [(1, "back"), (2, "b")])
+    assert deliver((1, "changed", None, False)) == (0, [(1, "changed"), (2, "b")])
+
+
+@pytest.mark.parametrize("last_word", [{"full": True}, {"full": True, "missing": "delete"}])
+def test_a_full_load_brings_back_a_row_that_was_held_for_a_delete(duck, last_word):
+    load = partial(dw.load, target=duck.table("t"), **OPTIONS)
+    load(rows((1, "a", 4, True), (2, "b", 1, False)))
+    again = rows((1, "back", 4, False), (2, "b", 1, False))
+    assert "An earlier batch deleted this key" in load(again).first_held[0].reason
+    assert load(again, **last_word).ok
+    assert duck.rows("SELECT v FROM t") == [("b",), ("back",)]

@@ -1,6 +1,7 @@
 """Step 7: plan. Have the kind's planner compare the rows with the table, and work out all that follows from that."""
 
 from dataclasses import replace
+from functools import partial
 
 from dwtools.capture.feed import TableFeed
 from dwtools.core.names import AUDIT_KEY
@@ -59,12 +60,9 @@ def plan_changeset(
 ) -> ChangeSet:
     """Return the planner's change set for the conformed rows, or for a `batch` that is made from them."""
     batch = batch or conformed.batch
+    plan = partial(load.planner.plan, conformed, target=load.target, deletes=_deletes(conformed))
     tombstones = Tombstones.read(load, conformed)
-    if tombstones:
-        batch = tombstones.supersede_older(batch)
-    changeset = load.planner.plan(conformed, batch, load.target, _deletes(conformed))
-    if tombstones:
-        changeset = tombstones.record(changeset)
+    changeset = tombstones.plan(plan, batch) if tombstones else plan(batch)
     for rows in refusals.undeletable:
         changeset = without_deletes(changeset, rows)
     return changeset
