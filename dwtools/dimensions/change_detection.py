@@ -203,7 +203,7 @@ def _observe_overtaken_keys(
     """Return what gives a complete source of dated rows the last word, even where its dates have gone backwards."""
     if stored is None or not (observed.load.is_dated and observed.load.deletes):
         return [], None
-    if observed.load.options.retracted == "withdraw":  # the later changes go instead
+    if observed.load.options.withdraws:  # the later changes go instead
         return [], None
     observations, set_back = make_overtaken_current(observed, stored)
     return [observations], set_back

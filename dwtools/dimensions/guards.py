@@ -24,10 +24,10 @@ def check_changes(load: ScdLoad, tables: DimensionTables, changes: DetectedChang
 
 def _refuse_withdrawing_by_a_partial_file(load: ScdLoad) -> None:
     is_file = not load.conformed.extract.owner.places
-    if load.options.retracted == "withdraw" and is_file and load.options.missing != "delete":
+    if load.options.withdraws and is_file and load.options.missing != "delete":
         raise ConfigError(
-            f'{load.conformed.staged.label} may have only some changes, so retracted="withdraw" could erase history. '
-            'If it is complete, set missing="delete" too.',
+            f'{load.conformed.staged.label} may have only some changes, so retracted="{load.options.retracted}" could '
+            'erase history. If it is complete, set missing="delete" too.',
             option=("retracted", "missing"),
         )
 
@@ -71,6 +71,6 @@ def _halt_if_late_keys_are_unexplained(load: ScdLoad, tables: DimensionTables, c
         raise HaltError(
             f"{tables.target.name} was not changed: {load.conformed.staged.label} has {plural(count, 'key')} that the "
             f"later snapshot of {following.taken_at} UTC lacks. If that one is complete, first load it again with "
-            'missing="delete". If it holds only the news, set missing="keep".',
+            'missing="delete". If it holds only new rows, set missing="keep".',
             option="missing",
         )

@@ -77,7 +77,7 @@ class ScdOptions(LoadOptions):
 
     as_of: Time | None = None
     effective: str | None = None
-    retracted: Literal["withdraw", "keep"] | None = None
+    retracted: Literal["withdraw", "withdraw_all", "keep"] | None = None
     time_zone: Zone | None = None
     reason: str | None = None
     corrections: Names = ("correction",)
@@ -93,7 +93,7 @@ class ScdOptions(LoadOptions):
     renamed_from: str | None = None
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _dated_in_one_way(self) -> Self:
         for one, other in (("capture", "as_of"), ("capture", "effective"), ("interval", "as_of")):
             if getattr(self, one) and getattr(self, other):
                 raise ConfigError(f"{one}= and {other}= exclude each other. Keep one.", option=(one, other))
@@ -102,9 +102,13 @@ class ScdOptions(LoadOptions):
                 'effective= dates the rows, so as_of= could only date the deletes of missing="delete". Leave it out.',
                 option=("effective", "as_of", "missing"),
             )
-        if self.retracted == "withdraw" and self.missing == "keep":
+        return self
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.withdraws and self.missing == "keep":
             raise ConfigError(
-                'retracted="withdraw" takes the source to be complete, and missing="keep" does not. Keep one.',
+                f'retracted="{self.retracted}" takes the source to be complete, and missing="keep" does not. Keep one.',
                 option=("retracted", "missing"),
             )
         for option, needed in (("type5", "type4"), ("corrections", "reason"), ("retracted", "effective")):
@@ -119,6 +123,11 @@ class ScdOptions(LoadOptions):
                 option=("open_end", "as_of"),
             )
         return self
+
+    @property
+    def withdraws(self) -> bool:
+        """Whether a past change that the source no longer has is taken out of history."""
+        return self.retracted in ("withdraw", "withdraw_all")
 
     @property
     def lasting(self) -> dict[str, Any]:

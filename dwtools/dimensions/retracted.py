@@ -1,7 +1,7 @@
 """Changes that a source of dated rows no longer has, because their rows were deleted or given another date.
 
-Only the user knows whether a source holds every change, so history is never rewritten without `retracted="withdraw"`.
-Even then a change from before a key's first row stays, since old rows may have been purged.
+Only the user knows whether a source holds every change, so history is never rewritten unless `retracted` says so. With
+"withdraw", a change from before a key's first row stays, since old rows are purged. With "withdraw_all" it goes too.
 """
 
 from datetime import datetime
@@ -22,12 +22,22 @@ def find_retracted(observed: ObservedBatch, stored: StoredRows) -> sa.Select[tup
     """Select the key and date of each stored change that a source of every change lacks."""
     times = stored.times()
     spans = _spans(observed, sa.true())
-    is_after_first = sa.exists().where(same(spans, times, stored.key), spans.c[_FIRST] < times.c[AT])
-    return _lacked(observed, times).where(is_after_first, times.c[AT] < observed.tables.open_end)
+    is_covered = same(spans, times, stored.key)
+    if observed.load.options.retracted == "withdraw":
+        is_covered &= spans.c[_FIRST] < times.c[AT]
+    return _lacked(observed, times).where(sa.exists().where(is_covered), times.c[AT] < observed.tables.open_end)
+
+
+def has_histories(observed: ObservedBatch) -> bool:
+    """Return whether a batch has rows of several dates for one key, and so is no list of each key's present row."""
+    good = observed.batch.good
+    key = [good.c[column.name] for column in observed.batch.key]
+    several = sa.select(*key).group_by(*key).having(sa.func.min(good.c[AT]) < sa.func.max(good.c[AT]))
+    return observed.tables.workspace.any(several.subquery())
 
 
 def count_gaps(observed: ObservedBatch, stored: StoredRows, present: datetime) -> int:
-    """Return how often a version starts or ends between two of its key's rows, at a date that the source lacks.
+    """Return how often a version starts or ends before its key's last row, at a date that the source lacks.
 
     A later version is a date that has gone backwards, which `overtaken.py` deals with. A version from a snapshot never
     was a row of the source.
@@ -37,10 +47,8 @@ def count_gaps(observed: ObservedBatch, stored: StoredRows, present: datetime) -
     ends = (FROM,) if observed.load.deletes else (FROM, TO)  # a key's absence may have ended a version
     times = sa.union_all(*(sa.select(*key, versions.c[end.name].label(AT)) for end in ends)).subquery()
     spans = _spans(observed, observed.batch.rows.c[AT] <= present)
-    is_between = sa.exists().where(
-        same(spans, times, stored.key), spans.c[_FIRST] < times.c[AT], times.c[AT] < spans.c[_LAST]
-    )
-    gaps = _lacked(observed, times).where(is_between)
+    is_before_last = sa.exists().where(same(spans, times, stored.key), times.c[AT] < spans.c[_LAST])
+    gaps = _lacked(observed, times).where(is_before_last)
     if snapshots := [snapshot.taken_at for snapshot in observed.tables.dimension.snapshots]:
         gaps = gaps.where(~times.c[AT].between(min(snapshots), max(snapshots)))
     return observed.tables.workspace.count(gaps.subquery())

@@ -23,7 +23,7 @@ def scd(
     key: Names | None = None,
     as_of: str | date | None = None,
     effective: str | None = None,
-    retracted: Literal["withdraw", "keep"] | None = None,
+    retracted: Literal["withdraw", "withdraw_all", "keep"] | None = None,
     type0: Names = (),
     type1: Names = (),
     type2: Names | None = None,

@@ -26,7 +26,7 @@ from dwtools.dimensions.observations import AT, date_rows, observe
 from dwtools.dimensions.options import TICK, ScdOptions
 from dwtools.dimensions.overtaken import count_overtaken
 from dwtools.dimensions.renaming import rename_dimension
-from dwtools.dimensions.retracted import count_gaps
+from dwtools.dimensions.retracted import count_gaps, has_histories
 from dwtools.dimensions.scope import Scope, find_scope
 from dwtools.dimensions.snapshot_date import seen_at
 from dwtools.dimensions.tables import DimensionTables
@@ -49,13 +49,14 @@ class ScdPlanner(DimensionPlanner):
 
     # Set by `open`:
     _started: datetime
-    _last_problems: dict[str, Any]  # the `memory` of the last load
+    _last_state: dict[str, Any]  # the `memory` of the last load
 
     # The problems that stay open after this load, as `plan` finds them:
     _overtaken = 0  # keys whose current version is not their latest row in the source
     _retracted = 0  # past changes that the source no longer has
     _gap: str | None = None  # why history may lack versions, until that is accepted
 
+    _is_history = False  # its source has been seen to keep several rows for a key
     _withdrawn = 0  # how many changes `retracted` takes out of history
 
     def plan(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
@@ -69,12 +70,15 @@ class ScdPlanner(DimensionPlanner):
 
         after = record_after_load(observed, changes.snapshot, present)
         scope = find_scope(observed, changes, present, is_redesigned)
-        if self.options.retracted == "withdraw" and scope.withdrawn is not None:
+        if self.options.withdraws and scope.withdrawn is not None:
             self._withdrawn = self.workspace.count(scope.withdrawn)
         history = plan_history(load, observed.tables, scope, after)
         planned = _change_set(observed, changes, scope, history, present).then(events.changes, events.needs)
 
         planned = self._note_open_problems(planned, changes, present)
+        if self.verification:
+            is_withdrawing = scope.withdrawn is not None and self.workspace.any(scope.withdrawn)
+            planned = replace(planned, needs_all_columns=is_withdrawing or bool(self._retracted))
         if self.is_backfill:
             self.lacked_in_between = _lacked_in_between(observed)
         after = replace(history.dimension, rows=target.rows + planned.growth(target.name))
@@ -100,7 +104,8 @@ class ScdPlanner(DimensionPlanner):
         self._overtaken = self._count_overtaken(changes, conformed.extract)
         if self._overtaken:
             notes.append(_overtaken_note(self._overtaken, conformed.extract.roles["effective"]))
-        self._retracted = self._count_retracted(changes, conformed.extract, present)
+        self._is_history = self._is_source_a_history(changes.compared)
+        self._retracted = self._count_retracted(changes, present)
         if self._retracted:
             notes.append(_retracted_note(self._retracted))
         self._gap = self._open_gap(conformed)
@@ -116,7 +121,7 @@ class ScdPlanner(DimensionPlanner):
         load = changes.compared.load
         if "effective" not in extract.roles or not extract.is_complete or self.options.missing == "delete":
             return 0
-        if self.options.retracted == "withdraw":
+        if self.options.withdraws:
             return 0
         if not load.is_whole:
             return self._was_overtaken
@@ -125,12 +130,20 @@ class ScdPlanner(DimensionPlanner):
             return 0
         return max(count, self._was_overtaken) if load.only_keys else count
 
-    def _count_retracted(self, changes: DetectedChanges, extract: ExtractPlan, present: datetime) -> int:
+    def _is_source_a_history(self, observed: ObservedBatch) -> bool:
+        """Return whether the source may hold every change of its keys, and the user has not said if it does."""
+        extract = observed.load.conformed.extract
+        if "effective" not in extract.roles or not extract.is_complete:
+            return False
+        if self.options.retracted or self.options.missing == "keep":
+            return False
+        was_history = extract.last is not None and self._last_state.get("is_history", False)
+        return was_history or has_histories(observed)
+
+    def _count_retracted(self, changes: DetectedChanges, present: datetime) -> int:
         """Return how many past changes are missing from a source that may hold all of them."""
         load = changes.compared.load
-        if "effective" not in extract.roles or not extract.is_complete:
-            return 0
-        if self.options.retracted or self.options.missing == "keep":
+        if not self._is_history:
             return 0
         if not load.is_whole or load.only_keys:
             return self._was_retracted
@@ -149,15 +162,15 @@ class ScdPlanner(DimensionPlanner):
             return None
         if conformed.events and conformed.events.gap:
             return f"up to {self._started:%Y-%m-%d %H:%M} UTC, since {conformed.events.gap}"
-        return self._last_problems.get("gap")
+        return self._last_state.get("gap")
 
     @property
     def _was_overtaken(self) -> int:
-        return int(self._last_problems.get("overtaken", 0))
+        return int(self._last_state.get("overtaken", 0))
 
     @property
     def _was_retracted(self) -> int:
-        return int(self._last_problems.get("retracted", 0))
+        return int(self._last_state.get("retracted", 0))
 
     # What the write path asks of a planner, before and after `plan`:
 
@@ -172,7 +185,7 @@ class ScdPlanner(DimensionPlanner):
             rename_dimension(self.attempt, self.options.renamed_from)
         super().open()
         position = read_position(self.attempt.ledger, self.attempt.entry.table_name)
-        self._last_problems = dict(position.state.planner_state) if position else {}
+        self._last_state = dict(position.state.planner_state) if position else {}
         self._started = self.attempt.entry.started_at
         if self.known.settled_at:  # the clock may have been set back since the last load
             self._started = max(self._started, self.known.settled_at + TICK)
@@ -226,7 +239,8 @@ class ScdPlanner(DimensionPlanner):
     @property
     def memory(self) -> dict[str, Any]:
         open_problems = {"overtaken": self._overtaken, "retracted": self._retracted, "gap": self._gap}
-        return {name: problem for name, problem in open_problems.items() if problem}
+        state = open_problems | {"is_history": self._is_history}
+        return {name: value for name, value in state.items() if value}
 
 
 def _detect_changes_and_hold_conflicts(
@@ -370,8 +384,9 @@ def _overtaken_note(count: int, column: str) -> Note:
 
 def _retracted_note(count: int) -> Note:
     return attention_note(
-        f"History has {plural(count, 'past change')} that the source no longer has, between others that it does have. "
-        "If the source has every change of every key, set retracted to withdraw. If history is right, set it to keep."
+        f"History has {plural(count, 'past change')} that the source no longer has. If history is right, set retracted "
+        "to keep. If the source has every change of every key, set it to withdraw_all. If it has every change but for "
+        "the oldest, which it purges, set it to withdraw."
     )
 
 

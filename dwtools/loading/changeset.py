@@ -72,6 +72,7 @@ class ChangeSet:
         notes: What to tell the user.
         made: The rows that `touched` is about, if they are made from the batch and are not its own.
         spared: How many absent rows were to be deleted, and stay because the engine refuses that.
+        needs_all_columns: It found a difference that no row of the batch shows, so a verification cannot be narrowed.
     """
 
     batch: Batch
@@ -86,6 +87,7 @@ class ChangeSet:
     notes: tuple[Note, ...] = ()
     made: Batch | None = None
     spared: int = 0
+    needs_all_columns: bool = False
 
     def then(self, changes: Sequence[Change], needs: Sequence[Need] = (), notes: Sequence[Note] = ()) -> Self:
         """Return the change set with more changes, needs and notes after its own."""

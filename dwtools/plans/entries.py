@@ -179,7 +179,7 @@ def for_source(fields: Mapping[str, Any], source: str, is_table: bool) -> dict[s
     if source != fields.get("from") or "query" in fields:
         left_out |= {"repeats", "capture", "connector", "lookback", *DATABASE_OPTIONS}
         left_out |= set(FILE_OPTIONS) if is_table else options_of_other_formats(source)
-        if str(fields.get("retracted")).lower() == "withdraw":
+        if str(fields.get("retracted")).lower().startswith("withdraw"):
             left_out.add("retracted")
         deletes = {name: fields[name] for name in ("missing", "max_delete") if name in fields}
         checked = LoadOptions.check("The plan's entry", deletes)

@@ -24,7 +24,7 @@ from dwtools.tables.staged import BAD_KEY, NUMBER
 def suspects(load: LoadContext, conformed: Conformed, narrowing: Narrowing, today: date) -> Rows | None:
     """Return the keys of the rows that, in a narrow read, differ, cannot load, or are on one side only.
 
-    None if some row's key cannot be read, since only a full read can then hold that row.
+    None if only a full read will do: to hold a row whose key cannot be read, or because the planner asks for one.
     """
     batch = conformed.batch
     workspace = load.workspace
@@ -42,6 +42,8 @@ def suspects(load: LoadContext, conformed: Conformed, narrowing: Narrowing, toda
         c for c in batch.columns if c not in transient or c in batch.key or c.name in plain or c == conformed.cursor
     )
     planned = plan_changeset(load, conformed, Refusals(), replace(batch, columns=compared))
+    if planned.needs_all_columns:
+        return None
     good = batch.good
 
     differs: sa.ColumnElement[Any] = good.c[NUMBER].in_(planned.written)

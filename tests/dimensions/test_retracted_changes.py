@@ -2,10 +2,12 @@
 
 from datetime import date
 from functools import partial
+from pathlib import Path
 
 import pytest
 
 import dwtools as dw
+from tests.support.helpers import dwtools
 
 FIRST = "(1, 'Leeds', '2020-01-01'), (1, 'York', '2020-03-01'), (2, 'Ely', '2020-01-01'), (2, 'Rye', '2020-03-01')"
 
@@ -62,12 +64,39 @@ def test_nothing_is_withdrawn_unasked(db, source, load, options, is_ok):
     assert cities(db, "2020-03-15") == ["Rye", "York"]
 
 
-@pytest.mark.parametrize("retracted", [None, "withdraw"])
-def test_purged_rows_stay_in_history(db, source, load, retracted):
+@pytest.mark.parametrize(("retracted", "is_ok"), [(None, False), ("withdraw", True), ("keep", True)])
+def test_purged_rows_stay_in_history(db, source, load, retracted, is_ok):
     load(retracted=retracted)
     source.run("DELETE FROM moves WHERE since < '2020-02-01'")
-    assert load(retracted=retracted).ok
+    assert load(retracted=retracted).ok == is_ok
     assert cities(db, "2020-01-15") == ["Ely", "Leeds"]
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        "UPDATE moves SET since = '2020-02-01' WHERE city = 'Leeds'",
+        "DELETE FROM moves WHERE city IN ('Leeds', 'Ely', 'Rye')",  # which leaves one row for each key
+    ],
+)
+@pytest.mark.thorough
+def test_a_first_change_is_withdrawn_if_the_source_purges_nothing(db, source, load, edit):
+    load()
+    source.run(edit)
+    assert not load().ok
+    assert load(retracted="withdraw_all", max_delete=1.0).ok
+    dw.scd(source.table("moves"), db.table("fresh"), key="id", effective="since")
+    versions = "SELECT id, city, dw_valid_from, dw_valid_to, dw_is_current FROM {} ORDER BY id, dw_valid_from"
+    assert db.rows(versions.format("d")) == db.rows(versions.format("fresh"))
+
+
+def test_a_source_of_present_rows_is_no_history(duck, source):
+    source.run("DELETE FROM moves WHERE since > '2020-01-01'")
+    load = partial(dw.scd, source.table("moves"), duck.table("d"), key="id", effective="since")
+    load()
+    source.run("UPDATE moves SET city = 'York', since = '2020-03-01' WHERE id = 1")
+    assert load().ok
+    assert cities(duck, "2020-02-01") == ["Ely", "Leeds"]
 
 
 @pytest.mark.parametrize("spoilt", ["since", "id"])
@@ -123,3 +152,22 @@ def test_a_key_that_was_absent_for_a_while_needs_no_attention(duck, source):
     source.run("INSERT INTO moves SELECT * FROM away", "INSERT INTO moves VALUES (1, 'Ryde', '2020-09-01')")
     assert load(as_of="2020-10-01").ok
     assert cities(duck, "2020-08-15") == ["Hull"]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("verify", ["true", "keys"])
+def test_a_night_finds_a_lost_change_that_its_cursor_cannot_see(duck, source, write, verify):
+    def night(more=""):
+        entry = f"{{kind: scd, from: 'app:moves', key: id, effective: since, cursor: since, verify: {verify}{more}}}"
+        write("params/plan.yml", f"warehouse: wh\ntables:\n  d: {entry}\n")
+        return dwtools("run", "nightly")
+
+    write("params/connections.yml", f"wh: '{duck.spelled}'\napp: '{source.spelled}'\n")
+    dw.scd(source.table("moves"), duck.table("d"), key="id", effective="since", cursor="since")
+    source.run("DELETE FROM moves WHERE city IN ('Leeds', 'Rye')")
+    assert night().returncode == 1
+    assert "History has 2 past changes" in next(Path("reports").glob("nightly-*.html")).read_text()
+    assert night(", retracted: withdraw").returncode == 0
+    assert duck.rows("SELECT city FROM d ORDER BY id, dw_valid_from") == [("Leeds",), ("York",), ("Ely",), ("Hull",)]
+    assert night(", retracted: withdraw_all").returncode == 0
+    assert duck.rows("SELECT city FROM d ORDER BY id, dw_valid_from") == [("York",), ("Ely",), ("Hull",)]
