@@ -1,16 +1,15 @@
-"""How a database defines its views and generated columns, which tables a view reads, and which functions are users'."""
+"""How a database defines its views, its generated columns and the functions that users wrote."""
 
-from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from importlib import import_module
 
-from dwtools.core.names import find
 from dwtools.dialects.duckdb import definitions as duckdb_definitions
 from dwtools.dialects.mysql import definitions as mysql_definitions
 from dwtools.dialects.postgresql import definitions as postgresql_definitions
-from dwtools.dialects.session import Definition, Query, Relation, Session, TableName
+from dwtools.dialects.session import Definition, Session, TableName
 from dwtools.dialects.sql import Verbatim
 
-__all__ = ["Definition", "definition_of", "is_own_catalog", "search_path", "tables_read", "user_functions"]
+__all__ = ["Definition", "Function", "definition_of", "is_own_catalog", "search_path", "user_functions"]
 
 _OWN_MODULES = ("duckdb", "mysql", "postgresql", "sqlite", "trino")  # the backends with a definitions.py
 _USER_FUNCTIONS = {
@@ -18,6 +17,14 @@ _USER_FUNCTIONS = {
     "mysql": mysql_definitions.USER_FUNCTIONS,
     "postgresql": postgresql_definitions.USER_FUNCTIONS,
 }
+
+
+@dataclass(frozen=True)
+class Function:
+    """A function, procedure or macro that a user wrote."""
+
+    schema: str
+    body: str | None  # None if it is compiled, or hidden from the login
 
 
 def definition_of(session: Session, table: TableName) -> Definition:
@@ -42,49 +49,13 @@ def is_own_catalog(session: Session, name: str) -> bool:
     return name.casefold() == own.casefold()
 
 
-def user_functions(session: Session) -> set[str] | None:
-    """Return the names, in lower case, of the functions that users wrote. None if the engine cannot tell."""
+def user_functions(session: Session) -> dict[str, list[Function]] | None:
+    """Return the functions that users wrote, by their names in lower case. None if the engine cannot tell."""
     if session.backend == "sqlite":  # a file cannot hold any
-        return set()
+        return {}
     if session.backend not in _USER_FUNCTIONS:
         return None
-    return {name.casefold() for (name,) in session.fetch(Verbatim(_USER_FUNCTIONS[session.backend]))}
-
-
-def tables_read(session: Session, relations: Iterable[Relation], dialect: str) -> Iterator[TableName]:
-    """Yield each table and view among or behind these relations once, with its schema. `dialect` is sqlglot's name.
-
-    SQL that the login may not read, or that cannot be parsed, is not followed.
-    """
-    waiting = list(relations)
-    seen = set()
-    while waiting:
-        relation = waiting.pop()
-        if isinstance(relation, Query):
-            waiting += _named_in(session, relation.sql, dialect, None)
-            continue
-        table = TableName(relation.name, relation.schema or session.default_schema())
-        if table in seen:
-            continue
-        seen.add(table)
-        yield table
-        if sql := definition_of(session, relation).view_sql:
-            waiting += _named_in(session, sql, dialect, relation.schema)
-
-
-def _named_in(session: Session, sql: str, dialect: str, own_schema: str | None) -> list[TableName]:
-    """Return the tables and views that some SQL names. A bare name is in `own_schema`, or else the default one."""
-    import sqlglot
-    from sqlglot import exp
-
-    try:
-        named = list(sqlglot.parse_one(sql, dialect=dialect).find_all(exp.Table))
-    except sqlglot.errors.SqlglotError:
-        return []
-    found = []
-    for table in named:
-        schemas = [find(table.db, session.schemas())] if table.db else dict.fromkeys([own_schema, None])
-        for schema in schemas:
-            if name := find(table.name, session.tables(schema)):
-                found.append(TableName(name, schema))
-    return found
+    functions: dict[str, list[Function]] = {}
+    for name, schema, body in session.fetch(Verbatim(_USER_FUNCTIONS[session.backend])):
+        functions.setdefault(name.casefold(), []).append(Function(schema, body))
+    return functions

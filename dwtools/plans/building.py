@@ -1,6 +1,5 @@
 """Turn a plan's entries into tables that are ready to load."""
 
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -20,10 +19,22 @@ from dwtools.plans.expanding import WrittenEntry
 from dwtools.plans.locations import Locations
 from dwtools.plans.plan_table import PlanTable
 from dwtools.plans.retries import Retries
+from dwtools.plans.table_index import TableIndex
 from dwtools.tables import DatabaseTable
 
 
-def build_tables(entries: Sequence[WrittenEntry], document: Document, locations: Locations) -> list[PlanTable]:
+def index_of(entries: Sequence[WrittenEntry], locations: Locations) -> TableIndex:
+    """Return the index of the tables that some entries load. One whose name cannot be resolved is left out."""
+    targets = {}
+    for entry in entries:
+        with suppress(ConfigError):
+            targets[entry.name] = locations.target(entry.name)
+    return TableIndex(targets)
+
+
+def build_tables(
+    entries: Sequence[WrittenEntry], document: Document, locations: Locations, planned: TableIndex
+) -> list[PlanTable]:
     """Return a table for each entry, or raise one error that lists what is wrong with all of them."""
     for entry in entries:
         refuse_secrets(entry)
@@ -33,7 +44,7 @@ def build_tables(entries: Sequence[WrittenEntry], document: Document, locations:
     for entry in entries:
         try:
             with entry.location.blamed():
-                tables.append(_build_table(entry, document, locations))
+                tables.append(_build_table(entry, document, locations, planned))
         except ConfigError as error:
             problems.append(error)
     raise_as_one([*problems, *duplicate_tables(tables), *shared_drop_folders(tables)])
@@ -44,7 +55,7 @@ def build_tables(entries: Sequence[WrittenEntry], document: Document, locations:
     return tables
 
 
-def _build_table(written: WrittenEntry, document: Document, locations: Locations) -> PlanTable:
+def _build_table(written: WrittenEntry, document: Document, locations: Locations, planned: TableIndex) -> PlanTable:
     target = _resolve_target(written, locations)
     entry = read_entry(written.location, written.fields, document)
     with written.location.at("from").blamed():
@@ -63,13 +74,8 @@ def _build_table(written: WrittenEntry, document: Document, locations: Locations
         project=project_root(),
         master=written.master,
         retries=Retries(document.retries, document.retry_wait),
-        planned=frozenset(_bare_name(name) for name in document.tables if name != written.name),
+        planned=planned,
     )
-
-
-def _bare_name(name: str) -> str:
-    """Return a table's name in lower case, without its connection and its schema."""
-    return re.split("[:.]", name)[-1].casefold()
 
 
 def _resolve_target(written: WrittenEntry, locations: Locations) -> DatabaseTable:

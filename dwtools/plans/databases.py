@@ -24,6 +24,7 @@ from dwtools.verdict.from_ledger import outcomes_of_run
 from dwtools.verdict.outcome import TableOutcome
 
 _MART_WAIT = 120.0  # seconds. A mart's file that a reader has left open must not hold up the night.
+_BRIEF_WAIT = 5.0  # seconds, for a look that can be done without
 
 
 @dataclass(frozen=True)
@@ -178,6 +179,11 @@ class PlanDatabase:
 
     def unreachable_message(self, reason: object) -> str:
         return f"The mart {self.spelled} could not be reached. {reason}"
+
+
+def briefly(database: Database) -> Database:
+    """Return a database that does not wait long for a file which another process has open."""
+    return Database(database.address, _BRIEF_WAIT)
 
 
 def databases_of(locations: Locations, targets: Mapping[str, DatabaseTable], file: str) -> tuple[PlanDatabase, ...]:

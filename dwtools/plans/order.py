@@ -1,18 +1,16 @@
 """The order of a plan's tables: each after those that it reads, and otherwise as written."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 
 from dwtools.dialects import Query, TableName
+from dwtools.dialects.reads import Reads, dialect_of
 from dwtools.plans.plan_table import PlanTable
-from dwtools.tables import Database
+from dwtools.plans.table_index import identity_of
+from dwtools.tables import Database, DatabaseTable
 from dwtools.tables.database import table_name
-
-SIDE_TABLE_SUFFIX = re.compile(r"_(current|mini|mini_history|closure|owners)$")  # of what a load keeps beside its table
-_DEFAULT_SCHEMAS = ("", "main", "public", "dbo")  # a plan is ordered without connecting
 
 Graph = Mapping[str, set[str]]
 
@@ -21,50 +19,46 @@ Graph = Mapping[str, set[str]]
 class StoredDependencies:
     """What a table depends on that its entry does not say. `stored_dependencies.py` asks the databases."""
 
-    through_views: list[TableName] = field(default_factory=list)  # in the database of its source
-    calls_functions: bool = False  # which may read any table
+    reads: Reads = field(default_factory=Reads)  # through views and functions, in the database of its source
     lookups: list[str] = field(default_factory=list)  # the dimensions that its earlier loads looked keys up in
-    abandoned: list[str] = field(default_factory=list)  # the tables that it reads, and that have left the plan
 
 
 def in_order(tables: Sequence[PlanTable], known: Mapping[str, StoredDependencies] = {}) -> tuple[PlanTable, ...]:
-    """Return the tables in the order that they load, each with its `after`, `behind` and `unplanned` set.
+    """Return the tables in the order that they load, each with its `after`, `behind`, `unplanned` and `may_read` set.
 
     A table *needs* those that it reads or looks keys up in, and is skipped if one of them fails. It only *prefers* to
     follow some others: such a preference gives way in a cycle, and a failure there skips nothing.
     """
-    index = _TableIndex(tables)
     by_name = {table.name: table for table in tables}
     stored = {name: known.get(name, StoredDependencies()) for name in by_name}
     reads: dict[str, set[str]] = {}
     unplanned: dict[str, list[TableName | None]] = {}
     for table in tables:
-        reads[table.name], unplanned[table.name] = _tables_read(table, index)
-        if stored[table.name].calls_functions:
-            unplanned[table.name].append(None)
-    lookups = {table.name: index.find_named(table, (*table.options.reads, *table.source.needs)) for table in tables}
+        reads[table.name], unplanned[table.name] = _tables_read(table, stored[table.name].reads)
+    lookups = {table.name: _find_named(table, (*table.options.reads, *table.source.needs)) for table in tables}
     _refuse_cycle(_union(reads, lookups), by_name)
 
-    remembered = {table.name: index.find_named(table, stored[table.name].lookups) for table in tables}
+    remembered = {table.name: _find_named(table, stored[table.name].lookups) for table in tables}
     lookups = _union(lookups, _without_cycles(_union(reads, lookups), remembered))
     needs = _union(reads, lookups)
-    viewed = {table.name: _tables_viewed(table, index, stored[table.name]) for table in tables}
+    viewed = {table.name: _find_all(table, table.database, stored[table.name].reads.tables) for table in tables}
     must_follow = _union(needs, _without_cycles(needs, viewed))
 
     view_readers = [name for name in _sort(must_follow, {}) if unplanned[name]]
-    view_readers.sort(key=lambda name: stored[name].calls_functions)
-    prefers = {table.name: _preferred_before(table, index, reads, lookups, view_readers) for table in tables}
+    view_readers.sort(key=lambda name: not stored[name].reads.is_complete)
+    prefers = {table.name: _preferred_before(table, reads, lookups, view_readers) for table in tables}
     order = _sort(must_follow, prefers)
 
     ordered = []
     for position, name in enumerate(order):
         waits = (prefers[name] | must_follow[name]) - needs[name]
+        doubtful = _may_read(by_name[name], stored[name].reads, viewed[name], needs)
         table = replace(
             by_name[name],
             after=tuple(other for other in order if other in needs[name]),
             behind=tuple(other for other in order[:position] if other in waits),
             unplanned=tuple(unplanned[name]),
-            abandoned=tuple(stored[name].abandoned),
+            may_read=tuple(other for other in order[position + 1 :] if other in doubtful),
         )
         ordered.append(table)
     return tuple(ordered)
@@ -80,32 +74,41 @@ def _without_cycles(needs: Graph, more: Graph) -> Graph:
     return {name: {other for other in more[name] if position[other] < position[name]} for name in more}
 
 
-def _tables_viewed(table: PlanTable, index: "_TableIndex", stored: StoredDependencies) -> set[str]:
-    """Return the plan's other tables that a table reads through views."""
-    found = (index.find(table.database, name, table) for name in stored.through_views if table.database)
-    return {name for name in found if name and name != table.name}
-
-
-def _tables_read(table: PlanTable, index: "_TableIndex") -> tuple[set[str], list[TableName | None]]:
-    """Return the plan's tables that a table's source reads, and what else it reads in the plan's databases."""
+def _tables_read(table: PlanTable, traced: Reads) -> tuple[set[str], list[TableName | None]]:
+    """Return the plan's tables that a table's source names, and what else it reads in the plan's databases."""
     planned: set[str] = set()
     unplanned: list[TableName | None] = []
-    if table.origin and index.has(table.origin.database):
+    if table.origin and table.planned.has(table.origin.database):
         database = table.origin.database
         relation = table.origin.relation
         names = tables_in(relation.sql, database) if isinstance(relation, Query) else [relation]
         for name in names:
-            found = index.find(database, name, table) if name else None
+            found = _find(table, database, name) if name else None
             if found is None:
                 unplanned.append(name)
             else:
                 planned.add(found)
+    if traced.calls_functions or not traced.is_complete:
+        unplanned.append(None)
     return planned, unplanned
+
+
+def _may_read(table: PlanTable, traced: Reads, viewed: set[str], needs: Graph) -> set[str]:
+    """Return the tables that a source may read for all that is known, but for those that need its own table."""
+    if table.database and not traced.is_complete:
+        found = table.planned.entries_in(table.database)
+    elif traced.calls_functions:
+        found = viewed
+    else:
+        return set()
+    dependants = {table.name}
+    while more := {name for name in needs if needs[name] & dependants} - dependants:
+        dependants |= more
+    return found - dependants
 
 
 def _preferred_before(
     table: PlanTable,
-    index: "_TableIndex",
     reads: Graph,
     lookups: Graph,
     view_readers: list[str],
@@ -113,7 +116,7 @@ def _preferred_before(
     """Return the tables that had better load before this one, though it can do without them."""
     name = table.name
     references = [screen for screen in table.options.screens if screen.type == "reference" and screen.enabled]
-    preferred = index.find_named(table, [str(screen.arguments["to"]) for screen in references])
+    preferred = _find_named(table, [str(screen.arguments["to"]) for screen in references])
 
     # What the plan does not load may be a view of any of its tables. The readers of such keep the order given.
     if name in view_readers:
@@ -124,49 +127,26 @@ def _preferred_before(
     return preferred
 
 
-def default_schemas(database: Database) -> tuple[str, ...]:
-    """Return, in lower case, the names that may stand for a database's default schema."""
-    path = database.address.path
-    own_name = path.stem if path else database.address.url.database
-    return (*_DEFAULT_SCHEMAS, (own_name or "").casefold())
-
-
-class _TableIndex:
-    """Finds the plan's tables by any name that they go by."""
-
-    def __init__(self, tables: Sequence[PlanTable]) -> None:
-        self._names = {table.identity: table.name for table in tables}
-
-    def has(self, database: Database) -> bool:
-        return any(place == database.address.place for place, _, _ in self._names)
-
-    def find(self, database: Database, table: TableName, reader: PlanTable) -> str | None:
-        """Return the name of the entry that loads a table, or that keeps it beside its own."""
-        place = database.address.place
-        schema = (table.schema or "").casefold()
-        name = table.name.casefold()
-        if exact := self._names.get((place, schema, name)):
-            return exact
-        defaults = default_schemas(database)
-        schemas = (schema, *defaults) if schema in defaults else (schema,)
-        for candidate in (name, SIDE_TABLE_SUFFIX.sub("", name)):
-            for candidate_schema in schemas:
-                found = self._names.get((place, candidate_schema, candidate))
-                if found and found != reader.name:
-                    return found
+def _find(reader: PlanTable, database: Database, table: TableName) -> str | None:
+    """Return the entry that loads or keeps a table. That is the reader's own only if it names its very target."""
+    found = reader.planned.keeper_of(database, table)
+    if found == reader.name and identity_of(DatabaseTable(database, table)) != reader.identity:
         return None
+    return found
 
-    def find_named(self, reader: PlanTable, names: Iterable[str]) -> set[str]:
-        """Return the other entries that a table's options name. They are in its database, and may be in its schema."""
-        _, own_schema, _ = reader.identity
-        entries = set()
-        for name in filter(None, names):
-            table = table_name(name)
-            for candidate in (table, TableName(table.name, table.schema or own_schema)):
-                found = self.find(reader.target.database, candidate, reader)
-                if found and found != reader.name:
-                    entries.add(found)
-        return entries
+
+def _find_all(reader: PlanTable, database: Database | None, tables: Iterable[TableName]) -> set[str]:
+    """Return the other entries that load or keep some tables."""
+    found = (_find(reader, database, table) for table in tables if database)
+    return {name for name in found if name and name != reader.name}
+
+
+def _find_named(reader: PlanTable, names: Iterable[str]) -> set[str]:
+    """Return the other entries that a table's options name. They are in its database, and may be in its schema."""
+    _, own_schema, _ = reader.identity
+    tables = [table_name(name) for name in names if name]
+    tables += [TableName(table.name, table.schema or own_schema) for table in tables]
+    return _find_all(reader, reader.target.database, tables)
 
 
 def tables_in(sql: str, database: Database) -> list[TableName | None]:
@@ -174,8 +154,6 @@ def tables_in(sql: str, database: Database) -> list[TableName | None]:
     import sqlglot
     from sqlglot import exp
     from sqlglot.optimizer.scope import traverse_scope
-
-    from dwtools.tables.column_flow import dialect_of
 
     dialect = dialect_of(database.address.url.get_backend_name())
     try:

@@ -23,13 +23,10 @@ from dwtools.ledger.runs import (
     withhold_flag,
 )
 from dwtools.ledger.schema import LOADS
-from dwtools.plans.databases import PlanDatabase
+from dwtools.plans.databases import PlanDatabase, briefly
 from dwtools.plans.orphans import behind_their_relatives
 from dwtools.plans.plan_table import PlanTable
-from dwtools.tables import Database
 from dwtools.verdict.outcome import OtherPlan
-
-_WAIT = 5.0  # seconds, for a file that another process has open
 
 
 @dataclass(frozen=True)
@@ -159,11 +156,15 @@ def stale_tables(
 def _stale_across(
     databases: Sequence[PlanDatabase], tables: Sequence[PlanTable], just_loaded: Mapping[str, bool], last_run: datetime
 ) -> set[str]:
-    """Return the tables that read one in another database, which has changed since. No one ledger can tell that."""
+    """Return the tables that read one which has changed since, and is in another database or loads after them.
+
+    A run's terms in a ledger cover neither case.
+    """
     database_of = {name: database for database in databases for name in database.tables}
     pairs = []
     for table in tables:
         pairs += [(table.name, read) for read in _reads(table) if database_of.get(read) != database_of.get(table.name)]
+        pairs += [(table.name, read) for read in table.may_read]
     if not pairs:
         return set()
     loaded: dict[str, datetime] = {}
@@ -189,7 +190,7 @@ def _reads(table: PlanTable) -> tuple[str, ...]:
     """Return the tables that it needs, and those that a view which it reads in another database may be made from."""
     if not (table.unplanned and table.database) or table.reads_its_own_database:
         return table.after
-    with suppress(Error), Database(table.database.address, _WAIT).session() as session:
+    with suppress(Error), briefly(table.database).session() as session:
         if not table.reads_a_view(session):
             return table.after
     return (*table.after, *table.behind)
@@ -198,7 +199,7 @@ def _reads(table: PlanTable) -> tuple[str, ...]:
 @contextmanager
 def _ledger(loaded: PlanDatabase) -> Iterator[Ledger]:
     """Open a ledger to read it, without waiting long for a mart."""
-    database = Database(loaded.database.address, _WAIT) if loaded.is_mart else loaded.database
+    database = briefly(loaded.database) if loaded.is_mart else loaded.database
     with database.session() as session:
         yield Ledger.open(session)
 

@@ -32,19 +32,21 @@ from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.parts import DISABLED
 from dwtools.ledger.runs import read_flag
 from dwtools.plans.advice import advising, in_plan
-from dwtools.plans.building import build_tables
+from dwtools.plans.building import build_tables, index_of
 from dwtools.plans.checks import refuse_dry_runs, refuse_unusable_snapshots
 from dwtools.plans.databases import PlanDatabase, databases_of, with_terms
 from dwtools.plans.entries import Document, for_source, read_document
 from dwtools.plans.expanding import WrittenEntry, expand_entries, is_mapping, with_replicas
 from dwtools.plans.locations import Locations, refuse_login
-from dwtools.plans.order import default_schemas, in_order
+from dwtools.plans.order import in_order
 from dwtools.plans.parameters import given_at, refuse_passwords, refuse_unknown_injected
 from dwtools.plans.pending_tables import lower_flag, waiting_in
 from dwtools.plans.plan_table import PlanTable
 from dwtools.plans.provenance import as_data
 from dwtools.plans.retries import Retries
 from dwtools.plans.selection import Given, disabled_in, left_out
+from dwtools.plans.stored_dependencies import Found, read_available_dependencies
+from dwtools.plans.table_index import TableIndex
 from dwtools.tables import Database, DatabaseTable
 
 _FLAG_STAYS = "Tables wait in {}, but its completion flag could not be lowered. Run dwtools run nightly --resume. {}"
@@ -82,6 +84,17 @@ class Plan:
         """Return the plan for a run of just some tables or groups, or of all but some."""
         return replace(self, left_out=left_out(self.tables, self.left_out, select, skip))
 
+    def with_dependencies(self, found: Found) -> "Plan":
+        """Return the plan in the order that its databases call for."""
+        if not found:
+            return self
+        tables = in_order(self.tables, found)
+        return replace(self, tables=tables, databases=tuple(with_terms(each, tables) for each in self.databases))
+
+    def with_available_dependencies(self) -> "Plan":
+        """Return the plan in the order that those of its databases call for which can be read now."""
+        return self.with_dependencies(read_available_dependencies(self.databases, self.tables))
+
     def __repr__(self) -> str:
         return f"<Plan: {', '.join(table.name for table in self.tables)} into {self.warehouse.label}>"
 
@@ -113,7 +126,7 @@ def _read_plan(path: str, warehouse: str | None, tables: Mapping[str, Any] | Non
     document, location, file_warehouse = read_document(path, warehouse, tables)
     locations = _resolve_warehouse(document, location, file_warehouse)
     entries = expand_entries(document, location)
-    built = build_tables(entries, document, locations)
+    built = build_tables(entries, document, locations, index_of(entries, locations))
     refuse_dry_runs(built)
     ordered = in_order(built)
     databases = _loaded_databases(ordered, locations, file)
@@ -213,38 +226,47 @@ def _read_one_table(
         tables = {table: _planned_options(table, source, warehouse or None, in_project(path)) | {"from": source}}
     document, location, file_warehouse = read_document(path, warehouse or None, tables)
     locations = _resolve_warehouse(document, location, file_warehouse)
-    entry = _choose_entry(expand_entries(document, location), table, path)
+    entries = expand_entries(document, location)
+    entry = _choose_entry(entries, table, path)
 
     given = {name: value for name, value in options.items() if value is not None}
     file = None if source else entry.location.file
     location = replace(entry.location, name="The load", replaced=frozenset(given), file=file)
     entry = replace(entry, fields={**entry.fields, **given}, location=location)
-    return build_tables([entry], document, locations)[0]
+    return build_tables([entry], document, locations, index_of(entries, locations))[0]
 
 
 def _planned_options(table: str, source: str, warehouse: str | None, file: Path) -> dict[str, Any]:
     """Return the options that the plan has for a table and that hold for `source`. None do in another warehouse."""
-    written = _read_despite_faults(file)
-    own_warehouse = written.get("warehouse")
-    locations = Locations.replacing(str(warehouse or own_warehouse), own_warehouse)
-    if not (is_there(file) and (warehouse or own_warehouse)) or locations.is_moved:
+    if not is_there(file):
         return {}
-    entries = folded(read_yaml(file)).get("tables")  # a plan that cannot be read may have an entry, and so is refused
-    targets = _targets_despite_faults(entries, locations)
-    wanted = list(map(_identity, _targets_despite_faults({table: {}}, locations).values()))  # none if it is no name
-    for name, fields in entries.items() if isinstance(entries, dict) else ():
-        if str(name) in targets and _identity(targets[str(name)]) in wanted and isinstance(fields, dict):
+    try:
+        written = folded(read_yaml(file))
+    except ConfigError:  # the plan may have an entry for the table, unless it is of another warehouse
+        if _locations_if_own(_warehouse_line(file), warehouse):
+            raise
+        return {}
+    locations = _locations_if_own(written, warehouse)
+    entries = written.get("tables")
+    if locations is None or not isinstance(entries, dict):
+        return {}
+    planned = TableIndex(_targets_despite_faults(entries, locations))
+    for target in _targets_despite_faults({table: {}}, locations).values():  # none if `table` is no name
+        assert isinstance(target.relation, TableName)
+        entry = planned.entry_for(target.database, target.relation)
+        fields = {str(name): fields for name, fields in entries.items()}.get(entry or "")
+        if isinstance(fields, dict):
             return for_source(folded(fields), source, locations.is_table(source))
     return {}
 
 
-def _identity(table: DatabaseTable) -> tuple[str, str, str]:
-    """Return a table's database, schema and name, however they are spelled."""
-    name = table.relation
-    assert isinstance(name, TableName)
-    schema = (name.schema or "").casefold()
-    is_default = schema in default_schemas(table.database)
-    return table.database.address.place, "" if is_default else schema, name.name.casefold()
+def _locations_if_own(written: Mapping[str, Any], warehouse: str | None) -> Locations | None:
+    """Return the locations of a plan's names, unless there is no warehouse, or `warehouse` is not the plan's own."""
+    own = written.get("warehouse")
+    if not (warehouse or own):
+        return None
+    locations = Locations.replacing(str(warehouse or own), own)
+    return None if locations.is_moved else locations
 
 
 def _default_table_name(source: str) -> str:
@@ -278,7 +300,7 @@ def _lower_flags(name: str, loaded: Database, path: Path, warehouse: str | None,
         with loaded.session() as session:
             if read_flag(Ledger.open(session)) is None:  # no run has been there
                 return notes
-        plan = read_plan(path, warehouse=warehouse)
+        plan = read_plan(path, warehouse=warehouse).with_available_dependencies()
         waiting = waiting_in(plan.databases, plan.tables, plan.disabled, {name: is_changed})
         for database in plan.databases:
             try:
@@ -308,9 +330,13 @@ def _read_despite_faults(file: Path) -> dict[str, Any]:
     try:
         return folded(read_yaml(file))
     except ConfigError:
-        text = decoded(file.read_bytes(), "replace") if file.is_file() else ""
-        line = _WAREHOUSE_LINE.search(text)
-        return {"warehouse": line[1] or line[2]} if line else {}
+        return _warehouse_line(file)
+
+
+def _warehouse_line(file: Path) -> dict[str, Any]:
+    text = decoded(file.read_bytes(), "replace") if file.is_file() else ""
+    line = _WAREHOUSE_LINE.search(text)
+    return {"warehouse": line[1] or line[2]} if line else {}
 
 
 def _targets_despite_faults(tables: Any, locations: Locations) -> dict[str, DatabaseTable]:

@@ -42,9 +42,11 @@ from dwtools.loading.result import LoadResult
 from dwtools.plans.advice import advised, advising, in_plan
 from dwtools.plans.entries import Entry
 from dwtools.plans.environment_check import refuse_other_environment
+from dwtools.plans.inputs import halt_if_lookup_abandoned, halt_if_source_abandoned
 from dwtools.plans.renamed_entries import halt_if_entry_renamed
 from dwtools.plans.retries import ONCE, Retries
 from dwtools.plans.source_snapshots import SourceState, TableRead
+from dwtools.plans.table_index import Identity, TableIndex, identity_of
 from dwtools.plans.table_logs import error_for_log, logging_for
 from dwtools.reconciling.options import Narrowing
 from dwtools.reconciling.reconcile import implied, run_reconcile
@@ -84,13 +86,13 @@ class PlanTable:
     options: Entry
     location: SourceLocation = field(repr=False, compare=False)  # where its entry is written
     project: Path = field(repr=False, compare=False)
+    planned: TableIndex = field(repr=False, compare=False)  # all the tables of its plan
     after: tuple[str, ...] = ()  # the tables of the plan whose rows or keys it needs
     behind: tuple[str, ...] = ()  # those that it waits for too, though their failure does not skip it
     unplanned: tuple[TableName | None, ...] = ()  # what else it reads in the plan's databases. None cannot be told.
-    abandoned: tuple[str, ...] = ()  # those of them that have left the plan, as a run finds
+    may_read: tuple[str, ...] = ()  # those that load after it, and that a function which it calls may read
     master: str | None = None  # the entry whose `marts` asks for it
     retries: Retries = ONCE
-    planned: frozenset[str] = field(default=frozenset(), repr=False, compare=False)  # the other tables' bare names
     # Held during a verification, so that a run can limit how many go on at once.
     comparing: AbstractContextManager[Any] = field(default=nullcontext(), repr=False, compare=False)
     table_read: TableRead | None = field(default=None, repr=False, compare=False)  # as part of a run
@@ -104,11 +106,8 @@ class PlanTable:
     _file_checks: list[Reconciliation] = field(default_factory=list, repr=False, compare=False)
 
     @property
-    def identity(self) -> tuple[str, str, str]:
-        """Its database, schema and name, however they are spelled."""
-        name = self.target.relation
-        assert isinstance(name, TableName)
-        return self.target.database.address.place, (name.schema or "").casefold(), name.name.casefold()
+    def identity(self) -> Identity:
+        return identity_of(self.target)
 
     @property
     def origin(self) -> DatabaseTable | None:
@@ -232,6 +231,8 @@ class PlanTable:
         options = self.options
         run_id = run_id or journal.run_id()
         self._file_checks.clear()
+        with recording(self.target, self.source.label, run_id, writes=not options.dry_run):
+            self._halt_if_input_abandoned()
         if options.capture == "log" and self.table_read and self.table_read.loaded_from:
             # It has been read whole, and is to catch up with a snapshot. Another whole read would overtake that too.
             options = options.model_copy(update={"full": False})
@@ -264,6 +265,19 @@ class PlanTable:
             checks[self.name] = implied_check
         return result
 
+    def _halt_if_input_abandoned(self) -> None:
+        """Halt if it reads a table that has left the plan, since its figures would be stale."""
+        if not self.location.file:
+            return
+        file = shown(self.location.file)
+        if self.origin:
+            halt_if_source_abandoned(self.name, self.origin, self.planned, file)
+        if lookups := (*self.options.reads, *self.source.needs):
+            halt_if_lookup_abandoned(self.name, self.target, lookups, self.planned, file)
+
+    def _is_planned(self, table: TableName) -> bool:
+        return self.planned.entry_for(self.target.database, table) is not None
+
     def _prepare_for_load(
         self, run_id: str | None, source: Table, options: LoadOptions, is_dropped: bool
     ) -> tuple[Table, LoadOptions]:
@@ -277,7 +291,7 @@ class PlanTable:
     def _on_read(self, source: Table, database: Database | None, load: LoadContext, conformed: Conformed) -> Additions:
         """Halt if the entry was renamed, and return the read's notes on the rows that have just been read."""
         if self.location.file:
-            halt_if_entry_renamed(load, conformed.extract, shown(self.location.file), self.planned, self.source)
+            halt_if_entry_renamed(load, conformed.extract, shown(self.location.file), self._is_planned, self.source)
         if self.table_read and database:
             _record_read(self.table_read, load, conformed, source)
             return Additions(notes=self.table_read.notes(database))
@@ -356,6 +370,7 @@ class PlanTable:
     @_in_plan_context
     def reconcile(self, repair: bool = False) -> Reconciliation:
         """Compare the table with its source in full, whatever the plan says."""
+        self._halt_if_input_abandoned()
         with citing(self._cite):
             source, options = self._prepared(self.source)
             found = run_reconcile(source, self.target, options, repair, journal.run_id())

@@ -6,7 +6,6 @@ from datetime import datetime
 from dwtools.dialects import TableName
 from dwtools.ledger.positions import read_position
 from dwtools.loading.attempt import begin_attempt
-from dwtools.plans.order import SIDE_TABLE_SUFFIX, default_schemas
 from dwtools.plans.plan import Plan
 from dwtools.plans.plan_table import PlanTable
 from dwtools.tables import Database
@@ -29,25 +28,13 @@ def tables_by_source(plan: Plan) -> dict[Database, list[PlanTable]]:
             continue
         database = table.origin.database
         relation = table.origin.relation
-        if is_home(plan, database) and (not isinstance(relation, TableName) or _is_loaded(plan, database, relation)):
+        may_be_loaded = not isinstance(relation, TableName) or table.planned.keeper_of(database, relation)
+        if is_home(plan, database) and may_be_loaded:
             continue
         # Two connections may have one URL.
         source = next((other for other in found if other.address.url == database.address.url), database)
         found.setdefault(source, []).append(table)
     return found
-
-
-def _is_loaded(plan: Plan, database: Database, table: TableName) -> bool:
-    """Return whether a table is one of the plan's, or is named like those that a load keeps beside its own."""
-    defaults = default_schemas(database)
-    schema = (table.schema or "").casefold()
-    schemas = defaults if schema in defaults else (schema,)
-    for planned in plan.tables:
-        place, its_schema, name = planned.identity
-        is_alike = name in (table.name.casefold(), SIDE_TABLE_SUFFIX.sub("", table.name.casefold()))
-        if is_alike and place == database.address.place and its_schema in schemas:
-            return True
-    return False
 
 
 def not_of_one_instant(plan: Plan, kept: Collection[str], passed: Collection[str]) -> set[str]:

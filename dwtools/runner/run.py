@@ -94,6 +94,7 @@ def run_notebook(
 
 def _run(job: _Job, plan: Plan | None) -> tuple[RunSummary, Path]:
     """Run a job that has passed its checks. `plan` is that of a nightly notebook."""
+    plan = plan and plan.with_available_dependencies()
     resumes = resumed(plan, job.values.get("resume")) if plan else None
     if resumes:  # by the time the kernel looks, the latest run is this one
         job = replace(job, given={**job.given, "resume": resumes})
@@ -241,7 +242,7 @@ def _scope_of_one_table(values: Mapping[str, Any]) -> Scope:
     path = str(values.get("plan") or DEFAULT_PLAN)
     warehouse = values.get("warehouse")
     try:
-        plan = read_plan(path, warehouse=warehouse)
+        plan = read_plan(path, warehouse=warehouse).with_available_dependencies()
     except ConfigError:
         with suppress(ConfigError):
             return Scope(databases_despite_faults(path, warehouse, None))

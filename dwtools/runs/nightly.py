@@ -19,7 +19,7 @@ from dwtools.plans.plan import Plan, as_plan
 from dwtools.plans.provenance import origin_of
 from dwtools.plans.retries import ONCE, Retries
 from dwtools.plans.sensitive_names import refuse_misspelt
-from dwtools.plans.stored_dependencies import with_stored_dependencies
+from dwtools.plans.stored_dependencies import read_dependencies
 from dwtools.reconciling.result import Reconciliation
 from dwtools.runs.conclude import Scope, StartedPlan, conclude
 from dwtools.runs.locks import LivenessLocks, RunLocks, lock_and_begin
@@ -34,7 +34,7 @@ def start_run(plan: Plan | str | os.PathLike[str] = DEFAULT_PLAN, *, resume: boo
 
     With `resume`, it continues the latest run, or the one of that id, and keeps what that loaded and verified.
     """
-    plan = as_plan(plan)
+    plan = as_plan(plan).with_available_dependencies()
     run_id = journal.run_id() or new_run_id()
     try:
         with within(plan.project):
@@ -75,7 +75,6 @@ class Run:
     @classmethod
     def prepare(cls, plan: Plan, run_id: str, resumes: str | None) -> "Run":
         """Work out which tables a run keeps or leaves out, and return that run, which has not begun."""
-        plan = with_stored_dependencies(plan)
         passed = plan.retries("The resume", lambda: passed_on(plan, resumes)) if resumes else {}
         passed |= {name: Passed(reason) for name, reason in plan.left_out.items()}
         return cls(plan, run_id, resumes, passed)
@@ -114,7 +113,7 @@ class Run:
                 say(mart.unreachable_message(error))
             sweep()
             run_ids = (self.id, self.resumes) if self.resumes else (self.id,)
-            plan = self.plan.retries("The run's start", lambda: with_stored_dependencies(self.plan, locks.unreachable))
+            plan = self.plan.retries("The run's start", lambda: self._plan_in_order(locks))
             load_tables(plan, run_ids, self._passed, locks, self._progress)
 
     @in_own_project
@@ -130,6 +129,11 @@ class Run:
     def close(self) -> None:
         """Give up its sign of life. From here on it counts as dead, unless its end has been recorded."""
         self._liveness.close()
+
+    def _plan_in_order(self, locks: RunLocks) -> Plan:
+        """Return the plan in the order that its databases now call for. One may have been busy when the run began."""
+        down = {mart.place for mart in locks.unreachable}
+        return self.plan.with_dependencies(read_dependencies(self.plan.databases, self.plan.tables, down))
 
     def _locked(self, mart_retries: Retries) -> AbstractContextManager[RunLocks]:
         origin = origin_of(self.plan.document, self.plan.file)

@@ -11,6 +11,7 @@ from sqlglot.optimizer.scope import traverse_scope
 from sqlglot.schema import MappingSchema
 
 from dwtools.dialects import TableName
+from dwtools.dialects.reads import dialect_of
 
 COPIED, DERIVED, INFLUENCE = range(3)  # along a path, the highest holds
 Links = frozenset[tuple[TableName, str | None, int]]  # a table, its column or None for its rows, and one of those
@@ -53,13 +54,6 @@ class Flow:
         """Return the flow with its first columns renamed, as by `AS t(a, b)`."""
         columns = ((names[i] if i < len(names) else name, links) for i, (name, links) in enumerate(self.columns))
         return Flow(tuple(columns), self.rows, self.tables) if names else self
-
-
-def dialect_of(engine: str) -> str | None:
-    """Return sqlglot's name for an engine."""
-    if engine == "mssql":
-        return "tsql"
-    return next((d.value for d in sqlglot.Dialects if d.value and engine.startswith(d.value)), None)
 
 
 def flow_of(sql: str, engine: str, catalog: Catalog) -> Flow:

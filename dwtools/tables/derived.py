@@ -12,6 +12,7 @@ from dwtools.core.errors import EngineError, TransientError
 from dwtools.core.sensitive import Sensitive
 from dwtools.dialects import Query, Relation, Session, TableName
 from dwtools.dialects.definitions import Definition, definition_of, is_own_catalog, search_path, user_functions
+from dwtools.dialects.reads import RUN_SQL
 from dwtools.tables.database import locate
 
 if TYPE_CHECKING:
@@ -32,8 +33,6 @@ SPELLED = (
 )
 SPELLING_TABLES = re.compile("(?i)dw_(suspended|corrections|watermarks|observed_|positions_|stale_)")
 _UNSEEN = "dw__unseen"  # stands in a query for a table or a function that cannot be looked into
-# Built-in functions that read whichever table or query their text names.
-_RUN_SQL = {"query", "query_table", "dblink", "crosstab", "query_to_xml", "table_to_xml", "openquery", "openrowset"}
 _DATA_FILE = re.compile(r"(?i)\.(parquet|csv|tsv|json|jsonl|ndjson)(\.gz)?$")  # DuckDB reads one as a table
 
 
@@ -174,7 +173,7 @@ class _Follower:
         calls = list(query.find_all(exp.Anonymous))
         written = user_functions(self.session) if calls else None
         for call in calls:
-            if written is None or call.name.casefold() in written | _RUN_SQL:
+            if written is None or call.name.casefold() in written.keys() | RUN_SQL:
                 whole = call.parent if isinstance(call.parent, exp.Dot) and call.arg_key == "expression" else call
                 if isinstance(whole.parent, exp.Table):
                     whole.replace(exp.to_identifier(_UNSEEN))

@@ -67,6 +67,71 @@ def test_a_query_that_calls_a_function_follows_the_other_tables(main_db, night, 
     assert main_db.value("SELECT amount FROM total") == 520
 
 
+def make_function(db, name, table, is_dynamic=False):
+    """Make a function that gives a table's total. A dynamic one puts the table's name together as it runs."""
+    query = f"SELECT sum(amount) FROM {table}"
+    parts = f"'SELECT sum(amount) FROM {table[:2]}' || '{table[2:]}'"
+    statements = {
+        ("duckdb", False): f"CREATE MACRO {name}() AS ({query})",
+        ("duckdb", True): f"CREATE MACRO {name}() AS (SELECT * FROM query({parts}))",
+        ("postgresql", False): f"CREATE FUNCTION {name}() RETURNS numeric AS $$ BEGIN RETURN ({query}); END $$",
+        ("postgresql", True): f"""CREATE FUNCTION {name}() RETURNS numeric AS
+            $$ DECLARE n numeric; BEGIN EXECUTE {parts} INTO n; RETURN n; END $$""",
+        ("mariadb", False): f"CREATE FUNCTION {name}() RETURNS BIGINT READS SQL DATA RETURN ({query})",
+    }
+    if (db.engine, is_dynamic) not in statements:
+        pytest.skip("It stores no such functions")
+    db.run(statements[db.engine, is_dynamic] + (" LANGUAGE plpgsql" if db.engine == "postgresql" else ""))
+
+
+def result_of(function, name):
+    return f"{name}: {{query: 'SELECT 1 AS id, {function}() AS amount', key: id}}"
+
+
+CHAIN = (result_of("sum_second", "third"), result_of("sum_first", "second"), result_of("sum_sales", "first"), SALES)
+
+
+def make_chain(db, night, is_dynamic):
+    """Load three tables that each read the one before through a function. The plan has them last first."""
+    for count, table in enumerate(("sales", "first", "second"), 1):
+        assert night(*CHAIN[-count:]).ok
+        make_function(db, f"sum_{table}", table, is_dynamic)
+    assert night(*CHAIN).ok
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_tables_that_read_each_other_through_functions_are_all_up_to_date(main_db, night, write, is_dynamic):
+    make_chain(main_db, night, is_dynamic)
+    write("sales.csv", "id,place,amount\n1,1,500\n2,2,20\n")
+    assert night(*CHAIN).ok
+    assert (main_db.value("SELECT amount FROM third"), flag(main_db)) == (520, "1")
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_a_load_by_hand_leaves_what_reads_it_through_a_function_waiting(main_db, night, write, is_dynamic):
+    make_chain(main_db, night, is_dynamic)
+    write("sales.csv", "id,place,amount\n1,1,500\n2,2,20\n")
+    for name in ("sales", "third", "second", "first"):
+        dw.plan_table(name).load()
+    assert (main_db.value("SELECT amount FROM third"), flag(main_db)) == (30, "0")
+    run = dw.start_run(resume=True)
+    run.load()
+    assert run.finish().ok
+    assert (main_db.value("SELECT amount FROM third"), flag(main_db)) == (520, "1")
+
+
+def test_a_removed_entry_that_is_read_through_a_function_halts_every_kind_of_run(main_db, night):
+    assert night(SALES).ok
+    make_function(main_db, "sum_sales", "sales")
+    assert statuses(night(CHAIN[2], RAW)) == {"raw": "verified", "first": "halted"}
+    table = dw.plan_table("first")
+    for work in (table.load, table.reconcile, dw.plan_table("first", dry_run=True).load):
+        with pytest.raises(dw.HaltError, match="it reads sales, which has left the plan"):
+            work()
+
+
 @pytest.mark.thorough
 def test_a_fact_follows_the_dimension_of_a_lookup_that_was_left_out(main_db, night, write):
     assert night(FACT % LOOKUP, BY_CITY, PLACES).ok

@@ -4,7 +4,7 @@ from dwtools.dialects.duckdb.compiler import literal
 from dwtools.dialects.session import Definition, Session, TableName
 from dwtools.dialects.sql import Verbatim
 
-USER_FUNCTIONS = "SELECT function_name FROM duckdb_functions() WHERE NOT internal"
+USER_FUNCTIONS = "SELECT function_name, schema_name, macro_definition FROM duckdb_functions() WHERE NOT internal"
 
 
 def definition_of(session: Session, table: TableName) -> Definition:

@@ -9,7 +9,7 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
-from dwtools.dialects.definitions import tables_read
+from dwtools.dialects.reads import tables_read
 from dwtools.dialects.session import Relation, Session, TableName
 from dwtools.dialects.sql import Verbatim
 
@@ -28,7 +28,7 @@ def reading_other_engines(session: Session, relations: Iterable[Relation]) -> li
     others = {_folded(TableName(name, schema)) for schema, name in session.fetch(Verbatim(_OF_OTHER_ENGINES))}
     if not others:
         return []
-    return [each for each in relations if others.intersection(map(_folded, tables_read(session, [each], "mysql")))]
+    return [each for each in relations if others.intersection(map(_folded, tables_read(session, [each])))]
 
 
 def _folded(table: TableName) -> str:
@@ -49,7 +49,7 @@ def quiet_second(session: Session) -> datetime:
 def altered_since(session: Session, second: datetime, relations: Iterable[Relation]) -> list[str]:
     """Return the tables among or behind these relations that were altered in that second, or later."""
     altered = []
-    for table in tables_read(session, relations, "mysql"):
+    for table in tables_read(session, relations):
         if session.fetch(_ALTERED.bindparams(schema=table.schema, name=table.name, second=second)):
             altered.append(str(table))
     return altered

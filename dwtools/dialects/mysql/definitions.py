@@ -3,7 +3,7 @@
 from dwtools.dialects.generic.definitions import from_catalog
 from dwtools.dialects.session import Definition, Session, TableName
 
-USER_FUNCTIONS = "SELECT routine_name FROM information_schema.routines"
+USER_FUNCTIONS = "SELECT routine_name, routine_schema, routine_definition FROM information_schema.routines"
 
 
 def definition_of(session: Session, table: TableName) -> Definition:

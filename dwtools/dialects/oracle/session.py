@@ -14,8 +14,8 @@ from sqlalchemy.dialects import oracle
 from dwtools.core import types
 from dwtools.core.errors import ConfigError
 from dwtools.core.types import Column, Kind, Limit, Type
-from dwtools.dialects.definitions import tables_read
 from dwtools.dialects.generic import LOB, GenericSession, SQLType
+from dwtools.dialects.reads import tables_read
 from dwtools.dialects.row_security import refuse_filtered
 from dwtools.dialects.rows import Raw, Rows, Wanted
 from dwtools.dialects.session import Relation, TableName
@@ -126,7 +126,7 @@ class OracleSession(GenericSession):
         return super().stored_as(type)
 
     def stage(self, workspace: Workspace, relation: Relation, columns: Sequence[Column], wanted: Wanted = None) -> Raw:
-        refuse_filtered(self, _POLICIES, tables_read(self, [relation], "oracle"))
+        refuse_filtered(self, _POLICIES, tables_read(self, [relation]))
         return super().stage(workspace, relation, columns, wanted)
 
     # The catalog

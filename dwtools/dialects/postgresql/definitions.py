@@ -8,8 +8,10 @@ from dwtools.dialects.generic.definitions import from_catalog
 from dwtools.dialects.session import Definition, Session, TableName
 from dwtools.dialects.sql import Verbatim
 
-# Those of extensions are left out.
-USER_FUNCTIONS = """SELECT proname FROM pg_proc p
+# Those of extensions are left out. An aggregate counts as compiled, since its language is "internal".
+USER_FUNCTIONS = """SELECT proname, nspname,
+        CASE WHEN lanname NOT IN ('c', 'internal') THEN pg_get_functiondef(p.oid) END
+    FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace JOIN pg_language l ON l.oid = prolang
     WHERE pronamespace <> CAST('pg_catalog' AS regnamespace) AND NOT EXISTS (
         SELECT FROM pg_depend WHERE classid = CAST('pg_proc' AS regclass) AND objid = p.oid AND deptype = 'e'
     )"""

@@ -13,8 +13,8 @@ from sqlalchemy.dialects import mssql
 from dwtools.core import types
 from dwtools.core.errors import ConfigError
 from dwtools.core.types import Column, Kind, Limit, Type, integer_limit
-from dwtools.dialects.definitions import tables_read
 from dwtools.dialects.generic import LOB, GenericSession, SQLType
+from dwtools.dialects.reads import tables_read
 from dwtools.dialects.row_security import refuse_filtered
 from dwtools.dialects.rows import Range, Raw, Wanted
 from dwtools.dialects.session import Query, Relation, TableName
@@ -152,7 +152,7 @@ class SQLServerSession(GenericSession):
         return tuple(map(_column, fields))
 
     def stage(self, workspace: Workspace, relation: Relation, columns: Sequence[Column], wanted: Wanted = None) -> Raw:
-        refuse_filtered(self, _POLICIES, tables_read(self, [relation], "tsql"))
+        refuse_filtered(self, _POLICIES, tables_read(self, [relation]))
         return super().stage(workspace, relation, columns, wanted)
 
     def _readable(self, value: Expression, column: Column) -> Expression:
