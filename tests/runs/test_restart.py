@@ -235,6 +235,20 @@ def test_the_source_restarts_in_mid_extraction(server, plan, duck, monkeypatch):
 
 
 @pytest.mark.thorough
+def test_the_command_waits_between_tries_until_its_source_is_back(server, plan, duck):
+    ehr = Db("postgresql", server.url)
+    ehr.run("CREATE TABLE t AS SELECT 1 AS id")
+    plan("retries: 10\nretry_wait: 2 seconds\ntables: {t: {from: 'ehr:t', key: id}}", ehr=ehr)
+    server.stop()
+    command = [sys.executable, "-m", "dwtools", "run", "nightly"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        assert any("try 1 of 11 failed, and the next is in 2 s" in line for line in process.stderr)
+        server.start()
+        process.communicate()
+    assert (process.returncode, duck.read("t"), flag(duck)) == (0, [(1,)], "1")
+
+
+@pytest.mark.thorough
 def test_the_warehouse_restarts_in_mid_apply_and_before_the_end(server, plan, write, monkeypatch):
     wh, track, seen = Db("postgresql", server.url), postgresql.reading.track, []
     plan("workers: 1\ntables: {a: {from: a.csv, key: id}, b: {from: b.csv, key: id}}", wh=wh)
