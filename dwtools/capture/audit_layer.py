@@ -282,7 +282,7 @@ def _install(table: DatabaseTable) -> bool:
             if isinstance(error, EngineError):
                 raise EngineError(
                     f"The audit layer of {table.label} was not installed. {str(error).rstrip('.')}. "
-                    "Mend that, or wait until the table is quiet, and install again."
+                    "Fix that, or wait until the table is quiet, and install again."
                 ) from None
             raise
     return True

@@ -40,14 +40,20 @@ class LogFeed(TableFeed):
         super().__init__(source, "log")
         self.passed_over: tuple[Note, ...] = ()  # notes on waiting changes that a whole read will not load
         self._live = live(self.table.database)
-        if self._live.instant:
+
+    @classmethod
+    def of(cls, source: Any) -> "LogFeed":
+        """Return the feed of a table's log. Refuse a table that is in a snapshot, or whose engine has no log."""
+        feed = cls(source)
+        if feed._live.instant:
             raise ConfigError(
-                f'{self.label} is in a snapshot, but capture="log" reads up to the present. '
+                f'{feed.label} is in a snapshot, but capture="log" reads up to the present. '
                 "Take the table from the database itself.",
                 option="capture",
             )
-        with self._live.session() as session:
-            slots_of(session)  # refuses an engine without a log
+        with feed._live.session() as session:
+            slots_of(session)
+        return feed
 
     def read(self, workspace: Workspace, reading: Reading, request: Request) -> Events:
         """Return the changes since the bookmark. Without one, or if the log has a gap, return the whole table."""

@@ -36,7 +36,7 @@ class Window:
     settled: Point | None = None
     instant: datetime | None = None  # that a dimension's snapshot shows
 
-    def for_news(self, watermark: Point | None, now: datetime) -> "Window":
+    def for_incremental_file(self, watermark: Point | None, now: datetime) -> "Window":
         """Return the window for a source that may hold only changed rows, such as an incremental file.
 
         A stored time far in the future is not settled: it is a mistyped year, which a later file may correct.

@@ -27,7 +27,7 @@ class Error(Exception):
         """
         Args:
             message: The object, what was found and the next step.
-            option: The options that are at fault, or that would mend it. A number is a place in the list before it.
+            option: The options that are at fault, or that would fix it. A number is a place in the list before it.
             value: The name or path at fault, as the user gave it. It is never a cell's value.
             code: What the ledger records it as.
             unopened: The label of a database, if the cause is that it could not be opened.

@@ -25,25 +25,28 @@ _shared: "weakref.WeakValueDictionary[tuple[int, str], TemporaryFolder]" = weakr
 
 
 class TemporaryFolder:
-    """An empty folder at `path`, which lasts until it is removed, is no longer referred to, or the process ends.
+    """An empty folder at `path`, which lasts until it is removed, is no longer referred to, or the process ends."""
 
-    Args:
-        parent: Where to make it, hidden. By default it is in the system's temporary folder.
-    """
+    def __init__(self, root: Path, lock: FileLock) -> None:
+        self.root = root
+        self.path = root / _FILES
+        self.remove = weakref.finalize(self, _remove_own, root, lock, os.getpid())
 
-    def __init__(self, parent: Path | None = None) -> None:
+    @classmethod
+    def make(cls, parent: Path | None = None) -> "TemporaryFolder":
+        """Make one in the system's temporary folder, or else hidden in `parent`. First remove any abandoned ones."""
         _remove_abandoned(Path(tempfile.gettempdir()))
         if parent:
             _remove_abandoned(parent)
-        self.root = Path(tempfile.mkdtemp(prefix=".dwtools-" if parent else "dwtools-", dir=parent)).absolute()
-        self.path = self.root / _FILES
-        _ours.add(self.root.name)
-        lock = FileLock(self.root / _LOCK, blocking=False, thread_local=False)
-        self.remove = weakref.finalize(self, _remove_own, self.root, lock, os.getpid())
+        root = Path(tempfile.mkdtemp(prefix=".dwtools-" if parent else "dwtools-", dir=parent)).absolute()
+        _ours.add(root.name)
+        lock = FileLock(root / _LOCK, blocking=False, thread_local=False)
+        folder = cls(root, lock)
         with suppress(OSError):  # some file systems have no locks
             lock.acquire()
-            (self.root / _HELD).touch()
-        self.path.mkdir(0o700)
+            (root / _HELD).touch()
+        folder.path.mkdir(0o700)
+        return folder
 
     def __enter__(self) -> Path:
         return self.path
@@ -60,7 +63,7 @@ def folder_for(owner: object) -> Path:
     place = (os.getpid(), tempfile.gettempdir())
     home = _shared.get(place)
     if home is None or not home.path.is_dir():  # the system clears old files out of its temporary folder
-        home = TemporaryFolder()
+        home = TemporaryFolder.make()
         _shared[place] = home
     folder = Path(tempfile.mkdtemp(dir=home.path))
     weakref.finalize(owner, _remove_part, folder, home, os.getpid())

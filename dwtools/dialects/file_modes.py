@@ -36,7 +36,7 @@ def make_with(database: Path, make: Callable[[Path], object]) -> None:
     """
     if database.exists():
         return
-    with suppress(OSError), TemporaryFolder(database.parent) as folder:
+    with suppress(OSError), TemporaryFolder.make(database.parent) as folder:
         draft = folder / database.name
         make(draft)
         draft.chmod(new_mode(database.parent))

@@ -71,7 +71,7 @@ def _rows_without_authority(load: ScdLoad, batch: Batch) -> sa.FromClause:
     if conformed.extract.is_complete or load.options.full:
         select = select.where(is_retried)
 
-    raw = conformed.mended.raw.table
+    raw = conformed.corrected.raw.table
     if CORRECTED in raw.c:
         select = select.where(rows.c[NUMBER].not_in(sa.select(raw.c.rowid).where(raw.c[CORRECTED])))
 

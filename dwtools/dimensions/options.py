@@ -73,7 +73,7 @@ HISTORY_OPTIONS = ("as_of", "time_zone", "corrections", *TYPES, "type5", "type7"
 
 class ScdOptions(LoadOptions):
     function = "scd"
-    supports = ("split", "cluster", "mend_history")
+    supports = ("split", "cluster", "reload_history")
 
     as_of: Time | None = None
     effective: str | None = None

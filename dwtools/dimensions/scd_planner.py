@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
-from functools import cached_property
 from typing import Any
 
 import sqlalchemy as sa
@@ -50,6 +49,8 @@ class ScdPlanner(DimensionPlanner):
     # Set by `open`:
     _started: datetime
     _last_state: dict[str, Any]  # the `memory` of the last load
+
+    _at: datetime  # set by `adjust_extract`: the instant of a snapshot, and of a key's absence
 
     # The problems that stay open after this load, as `plan` finds them:
     _overtaken = 0  # keys whose current version is not their latest row in the source
@@ -190,25 +191,25 @@ class ScdPlanner(DimensionPlanner):
         if self.known.settled_at:  # the clock may have been set back since the last load
             self._started = max(self._started, self.known.settled_at + TICK)
 
-    @cached_property
-    def _at(self) -> datetime:
-        """The instant of a snapshot, and of a key's absence.
+    def adjust_extract(self, extract: ExtractPlan, target: Target) -> ExtractPlan:
+        """Date the read, now that its source is open and before any row is read. That may ask a feed for its clock."""
+        self._at = seen_at(self.source, self.options, self.known, self.attempt.entry.started_at)
+        if self._is_dated:
+            return extract
+        return replace(extract, window=replace(extract.window, instant=self._at))
 
-        It may ask a feed's source for its clock, so it is not settled until that source has been opened and checked.
-        """
-        return seen_at(self.source, self.options, self.known, self.attempt.entry.started_at)
+    @property
+    def _is_dated(self) -> bool:
+        return bool(self.options.effective) or reads_events(self.source, self.verification)
 
     @property
     def capabilities(self) -> Capabilities:
         options = self.options
         roles = {role: name for role in ("effective", "reason") if (name := getattr(options, role))}
-        is_dated = options.effective or reads_events(self.source, self.verification)
-        at = self._at  # which must be settled before a row is read
-        instant = None if is_dated else at
-        reads_all = bool(options.as_of) and not is_dated
+        reads_all = bool(options.as_of) and not self._is_dated
         if (self._was_overtaken or self._was_retracted) and options.effective:
             reads_all = True  # only a whole read shows whether that is still so
-        return replace(super().capabilities, roles=roles, instant=instant, reads_all=reads_all, has_history=True)
+        return replace(super().capabilities, roles=roles, reads_all=reads_all, has_history=True, current_flag=CURRENT)
 
     @property
     def is_backfill(self) -> bool:

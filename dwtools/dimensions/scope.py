@@ -86,7 +86,7 @@ def _find_withdrawn(changes: DetectedChanges, present: datetime) -> sa.FromClaus
     if changes.stored is None or not (load.is_dated and load.is_whole) or batch.is_events or load.only_keys:
         return None
     found = []
-    if load.options.withdraws and load.conformed.extract.is_complete and not batch.has_unread_keys:
+    if load.options.withdraws and load.conformed.extract.is_complete and not batch.has_unread_keys():
         found.append(find_retracted(changes.compared, changes.stored))
     if load.deletes:
         found.append(_find_postdated(changes.compared, changes.stored, present))

@@ -121,13 +121,13 @@ def _refusal(
     if dataset.client and is_shared:
         return f"{name} is declared shared, but has {CLIENT_NAME}. Take it out of shared=, or drop that column."
     if not (dataset.client or is_shared):
-        mend = "Add that column or, if every workspace may see all of it, name it in shared=."
+        advice = "Add that column or, if every workspace may see all of it, name it in shared=."
         delivered = (each.table_of(name) for each in surveys)
         if any(each.binding.is_per_client for each in delivered if each):
-            return f"{name} has lost its column {CLIENT_NAME}. {mend}"
+            return f"{name} has lost its column {CLIENT_NAME}. {advice}"
         if has_several or not is_known:
             why = "there are several clients" if has_several else "a dataset that cannot be read may have other clients"
-            return f"{name} has no column {CLIENT_NAME}, and {why}. {mend}"
+            return f"{name} has no column {CLIENT_NAME}, and {why}. {advice}"
     keyed = f"Give its key's columns names that start with {KEY_PREFIX}."
     if dataset.deleted and not dataset.key:
         return f"{name} has {DELETED_NAME}, but no key by which to find a deleted row. {keyed}"

@@ -216,7 +216,7 @@ def dry_run_of(plan: Plan) -> Iterator[DryRun]:
     """Yield a `DryRun` in a temporary folder. Under `dwtools run`, its loads are no part of the verdict or the logs."""
     hidden = {name: os.environ.pop(name) for name in (journal.VARIABLE, journal.KEYS_VARIABLE) if name in os.environ}
     try:
-        with TemporaryFolder() as folder, unlisted():
+        with TemporaryFolder.make() as folder, unlisted():
             yield DryRun(plan, folder.resolve())
     finally:
         os.environ.update(hidden)

@@ -18,7 +18,7 @@ for folder in sys.argv[1:]:
 @contextmanager
 def scratch_folder() -> Iterator[str]:
     """Give a temporary folder, which a small process removes if this one is killed."""
-    folder = TemporaryFolder()
+    folder = TemporaryFolder.make()
     command = [sys.executable, "-I", "-S", "-c", _JANITOR, str(folder.path), str(folder.root)]
     quiet = subprocess.DEVNULL
     with (

@@ -30,7 +30,7 @@ from dwtools.tables.staged import REASON
 
 class FactOptions(KeyedOptions):
     function = "fact"
-    supports = ("split", "repeats", "mend_rows")
+    supports = ("split", "repeats", "reload_rows")
 
     at: str | None = None
 

@@ -139,7 +139,7 @@ class PeriodicPlanner(FactPlanner):
         only_adds = is_partial and not self.options.rebuilt
         deletes = bool(self.options.rebuilt) or extract.absent == "delete"
         if is_partial and (problem := problem_in(workspace, self.source.label, batch.rows)):
-            raise DataError(f"{target.name} was not changed, since a total cannot be mended row by row. {problem}")
+            raise DataError(f"{target.name} was not changed, since a total cannot be fixed row by row. {problem}")
 
         cells = self._cells(batch.columns, extract)
         fresh = cells.add_up(batch, self.options.measures, target, self.source.label, only_adds)

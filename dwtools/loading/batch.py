@@ -4,7 +4,7 @@ A row with a REASON is held back. One that is SUPERSEDED has given way to anothe
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import sqlalchemy as sa
@@ -46,6 +46,7 @@ class Batch:
     key: tuple[Column, ...]
     identity: tuple[Column, ...]  # the key and, where rows are changes, what tells one change of a key from the next
     extra: tuple[Column, ...] = ()  # those of a feed's events
+    _answers: dict[str, bool] = field(default_factory=dict, init=False, compare=False, repr=False)  # each costs a scan
 
     @classmethod
     def of(
@@ -77,17 +78,19 @@ class Batch:
     def is_suspended(self) -> Expression:
         return self.rows.c[REASON].is_not(None) & ~self.rows.c[SUPERSEDED]
 
-    @cached_property
     def has_suspended(self) -> bool:
-        return self.workspace.any(self.rows, self.is_suspended)
+        if "suspended" not in self._answers:
+            self._answers["suspended"] = self.workspace.any(self.rows, self.is_suspended)
+        return self._answers["suspended"]
 
-    @cached_property
     def has_unread_keys(self) -> bool:
-        """Whether a row is held whose key cannot be read, other than a rejected one. Without a key, any held row is."""
-        if not self.has_suspended:
+        """Return whether a held row, other than a rejected one, has a key that cannot be read, or no key at all."""
+        if not self.has_suspended():
             return False
-        unread = self.is_suspended & self.rows.c[BAD_KEY] if self.key else self.is_suspended
-        return self.workspace.any(self.rows, unread, ~self.rows.c.get(REJECTED, sa.false()))
+        if "unread" not in self._answers:
+            unread = self.is_suspended & self.rows.c[BAD_KEY] if self.key else self.is_suspended
+            self._answers["unread"] = self.workspace.any(self.rows, unread, ~self.rows.c.get(REJECTED, sa.false()))
+        return self._answers["unread"]
 
 
 def replacing(rows: sa.FromClause, name: str, value: Expression) -> sa.Select[tuple[object, ...]]:

@@ -41,7 +41,7 @@ class Conformed:
     events: Events | None
     carried: Carried  # the rows that earlier loads held, and which of them are tried again
     corrections: Corrections
-    mended: Staged  # with the corrections in place
+    corrected: Staged  # the same rows, with the corrections in place
     is_whole: bool  # the screens have seen all of the source, each row once
     sensitive: Sensitive
     digest: str | None  # by which its rows will be known again, if nothing else tells them from others like them

@@ -20,7 +20,7 @@ PLACE = "dw__place"
 MOST_REFUSALS = 20_000  # of single rows. Each takes a few statements.
 _PARTS = 8
 _STEPS_IN_A_TRANSACTION = 500  # PostgreSQL keeps locks for each step's temporary table, and has room for few
-_OWN_FAULTS = ("CHECK", "NOT NULL", "type", "spelling")  # no other row can mend these
+_OWN_FAULTS = ("CHECK", "NOT NULL", "type", "spelling")  # no other row can fix these
 
 
 @dataclass(frozen=True, eq=False)
@@ -181,7 +181,7 @@ class _Sifting:
         yield from self._narrow(step, refusal, self._alone)
 
     def _is_final(self, queue: Queue, refusal: Refusal) -> bool:
-        """Return whether no other row of the change set could mend a refusal."""
+        """Return whether no other row of the change set could fix a refusal."""
         if refusal.rule == "FOREIGN KEY":
             return len(self.keys) == 1 and not any(map(_is_to_itself, self.keys[queue.change.table]))
         return refusal.rule in _OWN_FAULTS

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from dwtools.capture.feed import Feed, TableFeed
 from dwtools.capture.window import Window
 from dwtools.core.sensitive import Sensitive
-from dwtools.core.types import Type
+from dwtools.core.types import Column, Type
 from dwtools.dialects import Point, Rows
 from dwtools.hashing.keyed import Secret
 from dwtools.ledger.positions import LoadState, Owner, Staleness
@@ -26,9 +26,9 @@ class Capabilities:
     kind: str = "load"
     options: Mapping[str, Any] = field(default_factory=dict)  # its own, to be remembered
     roles: Mapping[str, str] = field(default_factory=dict)  # the columns that it needs, by option and number
-    instant: datetime | None = None  # the rows are a snapshot of this
     reads_all: bool = False
     has_history: bool = False  # so it must know each row again, and no other kind of load may take its table
+    current_flag: Column | None = None  # with history, the column that marks each key's current row
     has_members: bool = False  # likewise, since facts may point to its rows
     is_partial: bool = False  # a row may give only some of its key's values, so a later one need not replace it
     picks_interval: bool = False  # by itself, and so without a cursor

@@ -254,7 +254,7 @@ def source_of(source: Any, options: LoadOptions) -> Table:
     if options.capture == "audit":
         return AuditFeed(source)
     if options.capture == "log":
-        return LogFeed(source)
+        return LogFeed.of(source)
     if folder := drop_folder_at(source, options.for_file):
         return folder
     if options.capture == "debezium":
@@ -264,7 +264,7 @@ def source_of(source: Any, options: LoadOptions) -> Table:
         return read(source, **options.for_file)
     table = as_table(source)
     if isinstance(table, File):
-        return File(table.path, table.options.model_copy(update=options.for_file), table.is_arrival)
+        return File.at(table.path, table.options.model_copy(update=options.for_file), table.is_arrival)
     if options.for_file:
         raise ConfigError(
             f"{min(options.for_file)}= tells how to read a file, and {table.label} is not one. Leave it out.",
@@ -277,7 +277,7 @@ def _open_dropped_file(
     folder: DropFolder, options: LoadOptions, prepare: Prepare, path: Path
 ) -> tuple[Table, LoadOptions]:
     """Return a file of a drop folder as a source, with the options to load it with."""
-    file = path if options.capture else File(path, folder.options, is_arrival=True)
+    file = path if options.capture else File.at(path, folder.options, is_arrival=True)
     return prepare(source_of(file, options), options, True)
 
 

@@ -69,8 +69,8 @@ CHANGE_CAPTURE_OPTIONS = ("cursor", "lookback", "capture", "connector", "deleted
 QUALITY_OPTIONS = ("screens", "codes", "corrected")
 
 
-# "mend_rows" and "mend_history" say how a drop folder's file that changed after its load can be loaded again.
-Feature = Literal["split", "repeats", "cluster", "mend_rows", "mend_history"]
+# "reload_rows" and "reload_history" say how a drop folder's file that changed after its load can be loaded again.
+Feature = Literal["split", "repeats", "cluster", "reload_rows", "reload_history"]
 
 
 class LoadOptions(FileOptions):
@@ -84,7 +84,7 @@ class LoadOptions(FileOptions):
         "rename",
     )
     # What only some kinds can do. A kind that does not say has none of them, whichever it is derived from.
-    supports: ClassVar[tuple[Feature, ...]] = ("split", "repeats", "cluster", "mend_rows")
+    supports: ClassVar[tuple[Feature, ...]] = ("split", "repeats", "cluster", "reload_rows")
 
     def __init_subclass__(cls, **arguments: Any) -> None:
         super().__init_subclass__(**arguments)

@@ -52,7 +52,7 @@ def check_stale_reads(
         column = needed[0]
         raise HaltError(
             f"{target} was not changed: it reads {column.table}.{column.name}, whose values are stale because that "
-            f"column left the source of {column.table}. Mend that table, or read another column. To use the stored "
+            f"column left the source of {column.table}. Fix that table, or read another column. To use the stored "
             f"values all the same, set gone={column.vanished!r} for {target}.",
             option="gone",
             value=column.vanished,

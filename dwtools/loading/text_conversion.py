@@ -17,7 +17,7 @@ from dwtools.dialects import Expression, Raw, as_text, same
 from dwtools.ledger.positions import FormerType
 from dwtools.loading.batch import Batch
 from dwtools.loading.conformed import Conformed
-from dwtools.loading.extract_plan import ExtractPlan
+from dwtools.loading.extract_plan import Capabilities, ExtractPlan
 from dwtools.loading.target import Target
 from dwtools.tables.conversion.rows import convert
 from dwtools.tables.conversion.text import ParseFormat
@@ -27,7 +27,6 @@ GIVEN = "dw__given"
 STORED = "dw__stored"
 _AGE = Column("dw__age", types.INTEGER)
 _COPIES = "dw__copies"
-_CURRENT = Column("dw_is_current", types.BOOLEAN)
 
 
 def other_spellings(conformed: Conformed, text: Expression, type: Type, is_declared: bool = True) -> sa.FromClause:
@@ -154,7 +153,7 @@ def as_stored(name: str) -> str:
     return f"{STORED}_{name}"
 
 
-def halt_for_turned_key(conformed: Conformed, target: Target, can_replace: bool) -> None:
+def halt_for_turned_key(conformed: Conformed, target: Target, capabilities: Capabilities) -> None:
     """Halt if a key column is or was turned to text, and a stored row might therefore not be known again.
 
     The spelling cannot be guessed: 250.1 and 250.10 may be two codes.
@@ -168,10 +167,10 @@ def halt_for_turned_key(conformed: Conformed, target: Target, can_replace: bool)
     if not doubtful and not spellings:
         return
 
-    stored = _present_rows(conformed, target, batch.key)
+    stored = _present_rows(conformed, target, capabilities.current_flag)
     is_doubted = [~sa.exists().where(same(batch.rows, stored, batch.key))]
     if not doubtful:
-        known = _present_rows(conformed, target, batch.key)
+        known = _present_rows(conformed, target, capabilities.current_flag)
         unknown = sa.select(batch.rows).where(~sa.exists().where(same(known, batch.rows, batch.key)))
         rows = with_stored_spellings(workspace.keep(unknown), spellings)
         parts = ((c.name, as_stored(c.name) if c.name in spellings else c.name) for c in batch.key)
@@ -182,18 +181,18 @@ def halt_for_turned_key(conformed: Conformed, target: Target, can_replace: bool)
         raise HaltError(
             f"{target.name} was not changed: {name!r} is in its key, and was stored as {turned[name]['type']}. As "
             f"text, stored keys may not be spelled as in {conformed.staged.label}, so their rows would be taken for "
-            f"others. {whole if can_replace else 'Load'} into a new table.",
+            f"others. {'Load' if capabilities.keeps else whole} into a new table.",
             option="types",
         )
 
 
-def _present_rows(conformed: Conformed, target: Target, identity: Sequence[Column]) -> sa.FromClause:
-    """Return the stored rows, or a dimension's current versions."""
-    workspace = conformed.batch.workspace
-    if _CURRENT.name not in target.columns or _CURRENT.name in conformed.extract.source_types:
-        return target.snapshot(workspace, identity, None)
-    versions = target.snapshot(workspace, [*identity, _CURRENT], None)
-    return sa.select(versions).where(versions.c[_CURRENT.name]).subquery()
+def _present_rows(conformed: Conformed, target: Target, current_flag: Column | None) -> sa.FromClause:
+    """Return the keys of the stored rows or, in a table with history, of the current ones."""
+    batch = conformed.batch
+    if current_flag is None or current_flag.name not in target.columns:
+        return target.snapshot(batch.workspace, batch.key, None)
+    versions = target.snapshot(batch.workspace, [*batch.key, current_flag], None)
+    return sa.select(versions).where(versions.c[current_flag.name]).subquery()
 
 
 def _has_many_spellings(stored: Type) -> bool:

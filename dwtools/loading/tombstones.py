@@ -16,7 +16,7 @@ from dwtools.dialects import Expression, Rows, same
 from dwtools.loading.batch import GONE, SUPERSEDED, Batch, holding, replacing
 from dwtools.loading.changeset import ACTION, Change, ChangeSet, Need, rewrite
 from dwtools.loading.conformed import Conformed
-from dwtools.loading.context import LoadContext
+from dwtools.loading.planner import Planner
 from dwtools.loading.target import Target
 from dwtools.tables.staged import NUMBER
 
@@ -38,24 +38,24 @@ class Tombstones:
     starts_afresh: bool  # all that are stored are void
 
     @classmethod
-    def read(cls, load: LoadContext, conformed: Conformed) -> "Tombstones | None":
+    def read(cls, planner: Planner, target: Target, conformed: Conformed) -> "Tombstones | None":
         """Return the tombstones that bear on a load, or None if it is of a sort that has none."""
         batch = conformed.batch
         extract = conformed.extract
         cursor = conformed.cursor
         is_of_file = not extract.owner.places and not batch.is_events
-        is_dated = "effective" in extract.roles or load.planner.capabilities.reads_all
+        is_dated = "effective" in extract.roles or planner.capabilities.reads_all
         if not (is_of_file and "deleted" in extract.roles and cursor and batch.key) or is_dated or cursor in batch.key:
             return None
 
-        is_last_word = load.options.full or extract.absent == "delete"
-        starts_afresh = extract.last is None or not extract.continues or (is_last_word and not load.verification)
-        table = load.target.beside(TOMBSTONES)
+        is_last_word = planner.options.full or extract.absent == "delete"
+        starts_afresh = extract.last is None or not extract.continues or (is_last_word and not planner.verification)
+        table = target.beside(TOMBSTONES)
         columns = (*batch.key, cursor)
-        keys = Rows(load.workspace, sa.select(*(batch.good.c[column.name] for column in batch.key)), batch.key)
-        stored = replace(table, rows=0 if starts_afresh else table.rows).snapshot(load.workspace, columns, keys)
+        keys = Rows(batch.workspace, sa.select(*(batch.good.c[column.name] for column in batch.key)), batch.key)
+        stored = replace(table, rows=0 if starts_afresh else table.rows).snapshot(batch.workspace, columns, keys)
         in_batch = sa.exists().where(same(batch.good, stored, batch.key))
-        rows = load.workspace.keep(sa.select(*(stored.c[column.name] for column in columns)).where(in_batch))
+        rows = batch.workspace.keep(sa.select(*(stored.c[column.name] for column in columns)).where(in_batch))
         return cls(conformed, cursor, table, rows, starts_afresh)
 
     def plan(self, plan: Callable[[Batch], ChangeSet], batch: Batch) -> ChangeSet:

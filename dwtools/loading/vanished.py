@@ -41,7 +41,7 @@ def track_source_columns(
 ) -> SourceColumns:
     """Return the record after a load whose source `sent` these columns.
 
-    A column that has come back is mended if it is among those that the load has `refilled` in all rows.
+    A column that has come back is fixed if it is among those that the load has `refilled` in all rows.
     """
     filled = [name for name in before.filled if name in stored]
     declared_gone = list(gone)
@@ -59,7 +59,7 @@ def track_source_columns(
 
 
 def with_unmissed(before: SourceColumns, after: SourceColumns, changes_rows: bool) -> SourceColumns:
-    """Add the vanished columns that no load has needed yet. Reading all rows again mends even a dimension then."""
+    """Add the vanished columns that no load has needed yet. Reading all rows again fixes even a dimension then."""
     if changes_rows:
         return after
     unmissed = [name for name in after.vanished if name in before.unmissed or name not in before.vanished]

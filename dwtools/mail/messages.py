@@ -37,7 +37,7 @@ def about_run(summary: RunSummary, page: Path) -> Message:
 
 def about_error(problem: str, is_refusal: bool) -> Message:
     verdict = "The run was refused before it started" if is_refusal else "The run did not finish"
-    return Message(verdict, f"{verdict}.\n\n{problem}\n\nOnce that is mended, run it again.")
+    return Message(verdict, f"{verdict}.\n\n{problem}\n\nOnce that is fixed, run it again.")
 
 
 def _attention(summary: RunSummary) -> Iterator[str]:
@@ -70,7 +70,7 @@ def _about_cause(summary: RunSummary, tables: Sequence[TableOutcome]) -> str:
 
 def commands_to_run(summary: RunSummary, table: TableOutcome) -> list[str]:
     """Return a line for each command that would get a table loaded."""
-    commands = {"Once that is mended": summary.command(table), "To let it delete": summary.delete_command(table)}
+    commands = {"Once that is fixed": summary.command(table), "To let it delete": summary.delete_command(table)}
     return [f"{when}, run: {command}" for when, command in commands.items() if command]
 
 

@@ -118,7 +118,7 @@ class SourceDeletes:
         if lost and self.policy(source_table[0]) == "ask":
             raise HaltError(
                 f"{table.name} was not changed: {':'.join(source_table)} lacks {plural(lost, 'row')}. If its files are "
-                'complete, set missing="delete" to delete them. If they hold only the news, set missing="keep".',
+                'complete, set missing="delete" to delete them. If they hold only new rows, set missing="keep".',
                 option="missing",
             )
         label: Any = f"{table.name}, as it is filled from {name},"

@@ -39,6 +39,7 @@ def report(
         survivors=survivors,
         origins=snapshot(built.origins.in_order, "origins"),
         doubtful=doubtful,
+        doubtful_count=doubtful.count(),
         first_doubtful=tuple({n: hidden.value(n, v) for n, v in row.items()} for row in doubtful.head(PREVIEW_ROWS)),
         notes=(*found.notes, *built.notes),
         _sheet=Sheet(

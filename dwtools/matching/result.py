@@ -27,18 +27,19 @@ class Deduplication(Result):
     survivors: Table  # a row for each cluster
     origins: Table  # the record that each surviving value came from
     doubtful: Table  # pairs that were not merged, and wait for a decision
+    doubtful_count: int
     first_doubtful: tuple[dict[str, Any], ...]
     notes: tuple[str, ...]
     _sheet: Sheet = field(kw_only=True)
 
     @property
     def ok(self) -> bool:
-        return not self.doubtful.count()
+        return not self.doubtful_count
 
     @property
     def verdict(self) -> str:
         entities = f"{self.entities:,} {'entity' if self.entities == 1 else 'entities'}"
-        waiting = "" if self.ok else f", {plural(self.doubtful.count(), 'pair')} to review"
+        waiting = "" if self.ok else f", {plural(self.doubtful_count, 'pair')} to review"
         return f"{entities} in {plural(self.rows, 'row')}{waiting}"
 
     def export_review(self, path: str | os.PathLike[str]) -> Path:
@@ -47,7 +48,7 @@ class Deduplication(Result):
 
     def to_dict(self) -> dict[str, Any]:
         counts = {"rows": self.rows, "entities": self.entities, "compared": self.compared}
-        more = {"doubtful": self.doubtful.count(), "roles": dict(self.roles), "notes": list(self.notes)}
+        more = {"doubtful": self.doubtful_count, "roles": dict(self.roles), "notes": list(self.notes)}
         return {"table": self.table, "ok": self.ok, **counts, **more}
 
     def __str__(self) -> str:

@@ -162,7 +162,7 @@ def _shrinking(loads: Sequence[TableRun]) -> Iterator[Finding]:
 def _recurring(recent: Sequence[TableRun], has_cursor: bool) -> Iterator[Finding]:
     """Report repairs, held rows and retries that keep coming."""
     repairs = [run.repaired for run in recent]
-    if has_cursor:  # it cannot see deletes, so it is no news that verification finds them
+    if has_cursor:  # it cannot see deletes, so it is no surprise that verification finds them
         repairs = [run.repaired - run.repaired_deletes for run in recent]
     counts = {
         ("repairs", "Rows were repaired"): repairs,

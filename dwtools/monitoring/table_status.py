@@ -120,7 +120,7 @@ def status_of(table: PlanTable, is_enabled: bool, records: LedgerRecords, runs: 
 
 
 def _without_backfills(history: list[TableRun]) -> list[TableRun]:
-    """Leave out the good loads of an interval, which mend no earlier failure, unless the table has had no others."""
+    """Leave out the good loads of an interval, which fix no earlier failure, unless the table has had no others."""
     return [run for run in history if run.mode != "interval" or run.failures] or history
 
 

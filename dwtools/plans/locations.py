@@ -130,7 +130,7 @@ def source(spelled: str, **file_options: Any) -> Table | Database:
     options = LoadOptions.check(spelled, file_options)
     table = source_of(named, options)
     if isinstance(table, File):
-        return File(table.path, table.options.model_copy(update={"types": options.types}))
+        return File.at(table.path, table.options.model_copy(update={"types": options.types}))
     if options.types:
         raise ConfigError(
             f"types= tells how to read a file, and {table.label} is not one. Leave it out.", option="types"

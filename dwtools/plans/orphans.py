@@ -134,7 +134,7 @@ def _may_refer(column: str, table: str, key: str) -> bool:
 
 
 def _missed(source: Database, warehouse: Database, child: _Side, parent: _Side) -> list[MissedWrite]:
-    """Return the warehouse's orphans that loading both tables again would mend."""
+    """Return the warehouse's orphans that loading both tables again would fix."""
     with warehouse.session() as session:
         orphans = _orphans(session, _stored_keys(session, child), _stored_keys(session, parent))
     if not orphans:

@@ -336,7 +336,7 @@ class PlanTable:
         raise TransientError(f"The snapshot of {self.source.label} was lost each time that it was taken. Run again.")
 
     def _cite(self, error: Error) -> Error:
-        """Give an error the line to mend, unless the data or a database is at fault."""
+        """Give an error the line to fix, unless the data or a database is at fault."""
         if cite_connection(error).cites_line:
             return error
         location = self.location.at(about="") if self.location.file else SourceLocation(None)

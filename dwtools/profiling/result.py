@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from functools import cached_property
 from typing import Any
 
 from dwtools.core.errors import ConfigError
@@ -102,8 +101,8 @@ class Profile(Result):
         """
         return draft(self)
 
-    @cached_property
-    def plots(self) -> dict[str, str]:
+    def draw_histograms(self) -> dict[str, str]:
+        """Return an image, as a data URL, for each column that has a histogram."""
         return histograms({name: column.histogram for name, column in self.columns.items() if column.histogram})
 
     def to_dict(self) -> dict[str, Any]:

@@ -38,7 +38,7 @@ def control_of(path: Path) -> Path:
 
 @contextmanager
 def file_lock(path: Path) -> Iterator[None]:
-    """Hold a file's lock, to be its only writer. It dies with its process, and the next writer mends what is left."""
+    """Hold a file's lock, to be its only writer. It dies with its process, and the next writer fixes what is left."""
     try:
         with needing_room(path.name):
             path.parent.mkdir(parents=True, exist_ok=True)

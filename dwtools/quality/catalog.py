@@ -133,7 +133,7 @@ FORMS: dict[str, Form] = {
     "expect_table_column_count_to_equal": _shape("column_count", "The number of columns should be {bounds}.", "value"),
     "sql": _row("sql", "Rows should meet the condition {condition}.", "condition"),
     "reference": _row("reference", "{columns} should be found in {to}.", "column to", "columns", "optional"),
-    "freshness": _shape("freshness", "The newest {news} should be at most {max_age} old.", "max_age", "column"),
+    "freshness": _shape("freshness", "The newest {what} should be at most {max_age} old.", "max_age", "column"),
     "volume": _shape("volume", "The number of rows should be near that of recent loads.", "", "tolerance", "loads"),
     **_by_gx(
         """column_values_to_be_dateutil_parseable column_values_to_be_decreasing column_values_to_be_increasing
@@ -181,7 +181,7 @@ def default_message(form: Form, columns: tuple[str, ...], arguments: Mapping[str
         last=last,
         greater="at least" if arguments.get("or_equal") else "greater than",
         bounds=_bounds(arguments),
-        news=last if columns else "change",
+        what=last if columns else "change",
         **{name: " ".join(str(arguments.get(name)).split()) for name in ("condition", "to", "max_age")},
     )
 

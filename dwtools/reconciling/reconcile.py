@@ -35,7 +35,7 @@ from dwtools.tables import Table
 def reconcile(
     source: Any, target: Table, *, key: str | Sequence[str] | None = None, repair: bool = False, **options: Any
 ) -> Reconciliation:
-    """Compare a table with what its load makes of the whole source. With `repair`, also mend it and check again.
+    """Compare a table with what its load makes of the whole source. With `repair`, also fix it and check again.
 
     `options` are those of `dw.load` or `dw.scd`, and default to the ones that the table was last loaded with.
     Without `repair`, nothing is written.

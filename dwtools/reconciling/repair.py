@@ -28,7 +28,7 @@ class Outcome:
 
 
 def commit_repair(plan: LoadPlan, events: list[Change], coverage: Coverage, differing: int) -> Outcome:
-    """Commit a plan as a repair, with the error `events` of the rows that it mends."""
+    """Commit a plan as a repair, with the error `events` of the rows that it fixes."""
 
     def events_of(committed: LoadPlan) -> list[Change]:
         if not committed.refusals.count:

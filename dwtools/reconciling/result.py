@@ -1,4 +1,4 @@
-"""What a verification found, and what it mended."""
+"""What a verification found, and what it fixed."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any

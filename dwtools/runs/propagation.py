@@ -85,7 +85,7 @@ def _check_source_file(rows: File, path: Path, name: str, writers: dict[Path, st
     if writer == name:  # `propagate` refuses to write over its source, which leaves the file good for other entries
         del writers[path.resolve()]
     elif writer in failed:
-        raise DataError(f"Its source, {writer}, could not be written, and may be an earlier one. Mend that.")
+        raise DataError(f"Its source, {writer}, could not be written, and may be an earlier one. Fix that.")
 
 
 def _failure(error: Error, name: str, location: SourceLocation) -> str:

@@ -183,7 +183,7 @@ def _passed_in(database: PlanDatabase, run_id: str, plan: Plan) -> dict[str, Pas
 
 
 def _is_done(table: PlanTable, outcome: TableOutcome, run: RunEntry) -> bool:
-    if outcome.needs_attention:  # its source may have been mended too
+    if outcome.needs_attention:  # its source may have been fixed too
         return False
     if isinstance(table.source, DropFolder):  # one that was cut off between two files looks done
         return bool(outcome.kept_from or run.status == "finished")

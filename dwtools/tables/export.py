@@ -92,7 +92,7 @@ def write_workbook(
         )
     try:
         with (
-            TemporaryFolder() as scratch,
+            TemporaryFolder.make() as scratch,
             Workbook(path, {"constant_memory": True, "use_zip64": True, "tmpdir": str(scratch)}) as book,
         ):
             book.set_properties({"created": _CREATED})

@@ -52,7 +52,7 @@ class Reader:
     """Reads a feed as a load would, and keeps a copy of the table from its events."""
 
     def __init__(self, db, table="t", key="id", name="target"):
-        self.feed, self.key, self.name = LogFeed(db.table(table)), key.split(), name
+        self.feed, self.key, self.name = LogFeed.of(db.table(table)), key.split(), name
         self.bookmark, self.copy, self.number = None, {}, 0
 
     def read(self, writes=True, confirm=True):
@@ -459,11 +459,11 @@ def test_tables_that_cannot_be_followed_are_left_alone(pg):
 def test_sources_that_have_no_log(pg, duck):
     pg.run(TABLE)
     with pytest.raises(dw.ConfigError, match="not a PostgreSQL database"):
-        LogFeed(duck.table("t"))
+        LogFeed.of(duck.table("t"))
     with pytest.raises(dw.ConfigError, match="not a query"):
-        LogFeed(pg.query("SELECT 1"))
+        LogFeed.of(pg.query("SELECT 1"))
     with pg.dw.snapshot() as frozen, pytest.raises(dw.ConfigError, match="in a snapshot"):
-        LogFeed(frozen.table("t"))
+        LogFeed.of(frozen.table("t"))
     assert slots(duck.dw) == []
 
 

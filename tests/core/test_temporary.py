@@ -103,7 +103,7 @@ def test_the_next_use_removes_what_a_dead_process_left(tmp_path, temporary, writ
             else:
                 assert any(SSN.encode() in file.read_bytes() for file in files)
             for parent in (tmp_path, *tmp_path.glob("safe")):
-                TemporaryFolder(parent).remove()
+                TemporaryFolder.make(parent).remove()
             assert all(file.exists() for file in files)  # its process is alive
         finally:
             script.send_signal(death)

@@ -68,7 +68,7 @@ def test_files_of_new_periods_add_up_and_never_replace_a_total(duck):
         monthly(duck, postings((1, 3, 6, "1")), missing="keep")
     with pytest.raises(dw.ConfigError, match="another measures="):
         monthly(duck, march, missing="keep", measures={"balance": "running(amount)"})
-    with pytest.raises(dw.DataError, match="cannot be mended row by row"):
+    with pytest.raises(dw.DataError, match="cannot be fixed row by row"):
         monthly(duck, frame((1, None, 1), names="account posted amount"), missing="keep")
     with pytest.raises(dw.ConfigError, match="first day of one month"):
         monthly(duck, march, interval=("2026-03-02", "2026-04-01"))

@@ -234,7 +234,7 @@ def test_the_demo_before_its_first_night(write):
     assert {"ehr:visits", "ehr:registrations", "dim_date"} <= found.upstream("cube_charges").tables.keys()
     boxes = [
         [float(box.get(side)) for side in ("x", "y", "height")]
-        for box in ElementTree.fromstring(found.picture).iterfind("{*}rect")
+        for box in ElementTree.fromstring(found.draw()).iterfind("{*}rect")
     ]
     assert not [(a, b) for a in boxes for b in boxes if a is not b and a[0] == b[0] and a[1] <= b[1] < a[1] + a[2]]
 

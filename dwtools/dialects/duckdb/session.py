@@ -68,7 +68,7 @@ class DuckDBSession(Session):
     @cached_property
     def folder(self) -> Path:
         """A private folder that goes with the session."""
-        return self._resources.enter_context(TemporaryFolder())
+        return self._resources.enter_context(TemporaryFolder.make())
 
     def _connect(self) -> duckdb.DuckDBPyConnection:
         path = self.address.path

@@ -34,8 +34,8 @@ def _new_folder(file: Path, is_written: bool) -> TemporaryFolder:
     """Make the folder beside a warehouse, whose disk is likely to have room. Nothing is made beside a source."""
     if is_written:
         with suppress(OSError):
-            return TemporaryFolder(file.parent)
-    return TemporaryFolder()
+            return TemporaryFolder.make(file.parent)
+    return TemporaryFolder.make()
 
 
 def close_database(connection: duckdb.DuckDBPyConnection, file: Path | None) -> None:

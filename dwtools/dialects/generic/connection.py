@@ -58,9 +58,9 @@ class Connected(Session):
             raise self._faulty_url(error) from None
 
     def _missing_driver(self, module: str) -> ConfigError:
-        mend = f'pip install "dwtools[{self.extra}]"' if self.extra else f"install {module}"
+        advice = f'pip install "dwtools[{self.extra}]"' if self.extra else f"install {module}"
         label = self.address.label
-        return ConfigError(f"{label} needs a driver that is not installed. Next: {mend}", unopened=label)
+        return ConfigError(f"{label} needs a driver that is not installed. Next: {advice}", unopened=label)
 
     def _faulty_url(self, error: Exception) -> ConfigError:
         label = self.address.label

@@ -2,7 +2,7 @@
 
 The statements are first stored in `dw_intent`, with each table's snapshot. Whoever finds that table left behind asks
 the snapshots which statements committed. If none did, the intent is dropped, and otherwise the rest are run. This is a
-stored format. One lock covers every commit, so nothing else of dwtools' writes between a crash and its mending.
+stored format. One lock covers every commit, so nothing else of dwtools' writes between a crash and its recovery.
 """
 
 from __future__ import annotations
@@ -188,7 +188,7 @@ class Commits:
             raise
         except EngineError as error:
             what = f"An interrupted commit of {', '.join(step.name for step in steps if step.name)} cannot be finished"
-            raise EngineError(f"{what}. {error}. Mend that. {_WAY_OUT}") from None
+            raise EngineError(f"{what}. {error}. Fix that. {_WAY_OUT}") from None
 
     def _has_committed(self, step: Step) -> bool:
         """Return whether the table has gained a snapshot of the step's size and effect. Compaction's are `replace`."""

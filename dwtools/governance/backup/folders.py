@@ -21,7 +21,7 @@ def drafting(folder: Path) -> Iterator[Path]:
     folder = folder.resolve()
     try:
         folder.parent.mkdir(0o700, parents=True, exist_ok=True)
-        with TemporaryFolder(folder.parent) as draft:
+        with TemporaryFolder.make(folder.parent) as draft:
             yield draft
             for path in (*draft.rglob("*"), draft):
                 path.chmod(0o700 if path.is_dir() else 0o600)
@@ -33,5 +33,5 @@ def drafting(folder: Path) -> Iterator[Path]:
     except OSError as error:
         at = f" ({error.filename})" if error.filename else ""
         raise ConfigError(
-            f"{folder} was not written: {error.strerror or error}{at}. Mend that, and run again."
+            f"{folder} was not written: {error.strerror or error}{at}. Fix that, and run again."
         ) from None

@@ -110,9 +110,8 @@ class Lineage(Result):
         shown = [edge for edge in self.links if edge.source.table not in (MADE, WRITTEN)]
         return shown if self.start else [edge for edge in shown if edge.how != INFERRED]
 
-    @cached_property
-    def picture(self) -> str:
-        """An SVG image: by table, or by column if it is narrowed."""
+    def draw(self) -> str:
+        """Return an SVG image: by table, or by column if it is narrowed."""
         edges = self._drawn
         vague = {gap.name for gap in self.gaps}
         if self.start is None:
@@ -140,9 +139,8 @@ class Lineage(Result):
             values, _ = walk(values, self.tables, self.start, self.is_upstream)
         return set(values)
 
-    @property
-    def image(self) -> str:
-        return "data:image/svg+xml;base64," + b64encode(self.picture.encode()).decode()
+    def draw_as_url(self) -> str:
+        return "data:image/svg+xml;base64," + b64encode(self.draw().encode()).decode()
 
     def lines(self) -> Iterator[str]:
         """Yield the details, for a terminal."""

@@ -22,7 +22,7 @@ def after_waiting_changes(
     with ExitStack() as held:
         if not source.instant:
             snapshot = held.enter_context(closing(SharedSnapshot.take(source.table.database)))
-            source = LogFeed(DatabaseTable(snapshot, source.table.relation))
+            source = LogFeed.of(DatabaseTable(snapshot, source.table.relation))
         try:
             load(WaitingChanges(source.table))
         except HaltError as halt:  # the whole read is judged by itself

@@ -168,4 +168,4 @@ def folder_errors(what: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise DataError(f"{what}: {error.strerror}. Mend that, and run again.") from None
+        raise DataError(f"{what}: {error.strerror}. Fix that, and run again.") from None

@@ -90,21 +90,21 @@ def starts_as_loaded(path: Path, entry: FileEntry) -> bool:
 
 def is_outdated(late: LateWrite, options: LoadOptions) -> bool:
     """Return whether a later file has replaced the whole table, so that this one does not matter."""
-    return "mend_rows" in options.supports and options.missing == "delete" and not late.is_last
+    return "reload_rows" in options.supports and options.missing == "delete" and not late.is_last
 
 
-def options_to_mend(late: LateWrite, source: Table, options: LoadOptions, key: Collection[str]) -> LoadOptions | None:
+def options_to_reload(late: LateWrite, source: Table, options: LoadOptions, key: Collection[str]) -> LoadOptions | None:
     """Return the options under which loading the file again leaves no trace of its first load, or None if none do."""
     if options.capture:  # events have their own order, and one that was cut short was held
         return options if starts_as_loaded(late.path, late.entry) else None
-    if "mend_rows" in options.supports:
+    if "reload_rows" in options.supports:
         return options if late.is_last and _replaces_its_rows(late, source, options, key) else None
-    if "mend_history" in options.supports:
-        return _options_to_mend_history(late, source, options, key)
+    if "reload_history" in options.supports:
+        return _options_to_reload_history(late, source, options, key)
     return None
 
 
-def _options_to_mend_history(
+def _options_to_reload_history(
     late: LateWrite, source: Table, options: LoadOptions, key: Collection[str]
 ) -> LoadOptions | None:
     """Return the options for a file of dated changes that has only grown, or for a snapshot at its first date."""
@@ -130,7 +130,7 @@ def _replaces_its_rows(late: LateWrite, source: Table, options: LoadOptions, key
         with tempfile.TemporaryDirectory(prefix=".", dir=late.path.parent) as folder, workspace_for() as workspace:
             as_loaded = Path(folder) / late.path.name
             _copy_start(late.path, as_loaded, late.entry.file_size)
-            before = _keys(workspace, File(as_loaded, source.options), key)
+            before = _keys(workspace, File.at(as_loaded, source.options), key)
             now = _keys(workspace, source, key)
             return not workspace.any(sa.except_(before, now).subquery())
     except (Error, OSError):
@@ -150,9 +150,9 @@ def _keys(workspace: Workspace, file: File, key: Collection[str]) -> sa.Select[t
 
 
 def advice(late: LateWrite, options: LoadOptions, has_key: bool) -> str:
-    """Say what is wrong with a table that cannot be mended by loading the file again, and how to mend it."""
+    """Say what is wrong with a table that cannot be fixed by loading the file again, and how to fix it."""
     load_id = late.entry.load_id
-    if "mend_history" in options.supports:
+    if "reload_history" in options.supports:
         step = "Correct the versions that it made, then take it out of the archive."
     elif has_key:
         step = (

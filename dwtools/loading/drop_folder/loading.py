@@ -33,7 +33,7 @@ from dwtools.loading.drop_folder.late_writes import (
     advice,
     find_late_writes,
     is_outdated,
-    options_to_mend,
+    options_to_reload,
     starts_as_loaded,
 )
 from dwtools.loading.options import LoadOptions
@@ -139,8 +139,8 @@ class FolderLoader:
             if late.path not in ready:
                 break
             source, options = self.open(late.path)
-            if mending := options_to_mend(late, source, options, key):
-                again.append((late, source, mending))
+            if reloading := options_to_reload(late, source, options, key):
+                again.append((late, source, reloading))
             else:
                 troubles.append(advice(late, options, bool(key)))
         return _Work(again, ready[len(changed) :], troubles)

@@ -34,12 +34,12 @@ from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, UNSPLIT, ZEROED
 def conform(load: LoadContext, extracted: Extracted, corrections: Corrections, reviewed: Reviewed) -> Conformed:
     """Return the typed rows of the window, with the held ones that are tried again."""
     extract = extracted.extract
-    mended = corrections.apply(extracted.staged, load.target.kept, load.parse_format)
+    corrected = corrections.apply(extracted.staged, load.target.kept, load.parse_format)
     untyped = _untyped_columns(load, extract)
-    typed_as_keys = _typed_as_keys(load, extract, mended)
+    typed_as_keys = _typed_as_keys(load, extract, corrected)
     stored = _stored_types(load, extracted, untyped)
     typed = convert(
-        mended, declared=extract.declared, stored=stored, key=typed_as_keys, remembered=extract.parse_format
+        corrected, declared=extract.declared, stored=stored, key=typed_as_keys, remembered=extract.parse_format
     )
     batch = _in_window(load, extracted, typed, typed_as_keys)
 
@@ -60,7 +60,7 @@ def conform(load: LoadContext, extracted: Extracted, corrections: Corrections, r
         events=extracted.events,
         carried=carried,
         corrections=corrections,
-        mended=mended,
+        corrected=corrected,
         is_whole=_is_whole(load, extracted),
         sensitive=extracted.protection.sensitive,
         digest=None if load.verification else digest,
@@ -207,7 +207,7 @@ def _carry_held_rows(
 ) -> Carried:
     """Return the rows that earlier loads held and that live on beside the fresh ones."""
     capabilities = load.planner.capabilities
-    is_dated = capabilities.instant is not None and capabilities.reads_all
+    is_dated = extracted.extract.window.instant is not None and capabilities.reads_all
     delivery = None
     if reviewed.count and load.options.repeats == "new":
         delivery = _delivery_id(load, extracted, known_digest)

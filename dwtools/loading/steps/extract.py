@@ -279,12 +279,11 @@ def _with_window(
         missing=options.missing,
         has_dated_changes="effective" in extract.roles,
         is_table=is_table,
-        may_be_only_news=extract.cursor is not None and extract.continues and not wants_all,
+        may_be_incremental=extract.cursor is not None and extract.continues and not wants_all,
     )
     is_complete = is_table or absent != "keep" or (reading.remote is not None and options.missing != "keep")
     if reading.remote is None and absent == "keep" and options.missing != "delete" and not wants_all:
-        window = window.for_news(extract.watermark, load.attempt.entry.started_at)
-    window = replace(window, instant=capabilities.instant)
+        window = window.for_incremental_file(extract.watermark, load.attempt.entry.started_at)
     return replace(extract, window=window, absent=absent, is_complete=is_complete)
 
 
@@ -294,7 +293,7 @@ def delete_policy(
     missing: Literal["delete", "keep"] | None,
     has_dated_changes: bool,
     is_table: bool,
-    may_be_only_news: bool,
+    may_be_incremental: bool,
 ) -> DeletePolicy:
     """Return what becomes of a stored row that the source lacks. This is the manual's table of deletes."""
     if not reads_all:
@@ -305,7 +304,7 @@ def delete_policy(
         return "keep"
     if is_table:
         return "delete"
-    if may_be_only_news:  # a cursor's source, which is read whole although nobody asked for that
+    if may_be_incremental:  # a cursor's source, which is read whole although nobody asked for that
         return "keep"
     return "ask"
 

@@ -29,7 +29,7 @@ def check_guards(plan: LoadPlan) -> None:
     _halt_for_stale_column(load, plan.conformed)
     _halt_for_renamed_column(plan)
     if plan.conformed.batch.key and not plan.replaces_all and not plan.changeset.made:
-        halt_for_turned_key(plan.conformed, load.target, load.can_replace_rows)
+        halt_for_turned_key(plan.conformed, load.target, load.planner.capabilities)
     _halt_for_cascade(plan)
     _halt_for_rows_left_out(plan)
     _halt_for_deletes(plan)
@@ -114,7 +114,7 @@ def _halt_for_stale_column(load: LoadContext, conformed: Conformed) -> None:
     stale = [name for name, state in conformed.extract.stale.items() if state != "gone"]
     if stale and _gains_a_column(load, conformed.extract.source_types):
         label = conformed.staged.label
-        raise HaltError(f"{load.name} was not changed: its column {stale[0]!r} is stale in {label}. Mend that.")
+        raise HaltError(f"{load.name} was not changed: its column {stale[0]!r} is stale in {label}. Fix that.")
 
 
 def _halt_for_renamed_column(plan: LoadPlan) -> None:
@@ -173,7 +173,7 @@ def _halt_for_deletes(plan: LoadPlan) -> None:
         raise HaltError(
             f"{target.name} was not changed: {plan.conformed.staged.label} lacks {absent:,} of its "
             f'{plural(before, "row")}. If the source is complete, set missing="delete" to delete them. '
-            'If it holds only the news, set missing="keep".',
+            'If it holds only new rows, set missing="keep".',
             option="missing",
         )
     guard(target.name, before, gained, lost, plan.load.options.max_delete)

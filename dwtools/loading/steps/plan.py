@@ -61,7 +61,7 @@ def plan_changeset(
     """Return the planner's change set for the conformed rows, or for a `batch` that is made from them."""
     batch = batch or conformed.batch
     plan = partial(load.planner.plan, conformed, target=load.target, deletes=_deletes(conformed))
-    tombstones = Tombstones.read(load, conformed)
+    tombstones = Tombstones.read(load.planner, load.target, conformed)
     changeset = tombstones.plan(plan, batch) if tombstones else plan(batch)
     for rows in refusals.undeletable:
         changeset = without_deletes(changeset, rows)
@@ -70,7 +70,7 @@ def plan_changeset(
 
 def _may_hold_absent(conformed: Conformed) -> bool:
     """Return whether a stored row that seems absent may be one of those held. Without a key, any may be."""
-    return conformed.extract.absent != "keep" and conformed.batch.has_unread_keys
+    return conformed.extract.absent != "keep" and conformed.batch.has_unread_keys()
 
 
 def _deletes(conformed: Conformed) -> bool:

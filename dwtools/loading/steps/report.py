@@ -171,7 +171,7 @@ def _capped(plan: LoadPlan, point: Point | None) -> Point | None:
 def _as_read(plan: LoadPlan) -> sa.FromClause:
     """Return the good rows that are as their source has them. A corrected cursor value says nothing of the source."""
     good = plan.batch.good
-    raw = plan.conformed.mended.raw.table
+    raw = plan.conformed.corrected.raw.table
     if not plan.conformed.corrections.known:
         return good
     is_corrected = sa.exists().where(raw.c.rowid == good.c[NUMBER], raw.c.get(CORRECTED, sa.false()))
@@ -179,7 +179,7 @@ def _as_read(plan: LoadPlan) -> sa.FromClause:
 
 
 def _vanished(plan: LoadPlan) -> list[Note]:
-    """Return a note for each stale column. One that is only copied from a stale one is for its origin to mend."""
+    """Return a note for each stale column. One that is only copied from a stale one is for its origin to fix."""
     vanished = plan.source_columns.vanished
     copied = [new for old, new in plan.extract.names.items() if find(old, plan.extract.stale)]
     own = {name: state for name, state in vanished.items() if name not in copied}
@@ -187,7 +187,7 @@ def _vanished(plan: LoadPlan) -> list[Note]:
     for name in copied:
         if vanished.get(name, "gone") != "gone":
             notes.append(
-                attention_note(f"Column {name!r} is copied from a stale one. Mend {plan.conformed.staged.label}.")
+                attention_note(f"Column {name!r} is copied from a stale one. Fix {plan.conformed.staged.label}.")
             )
     return notes
 

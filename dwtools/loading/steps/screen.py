@@ -40,8 +40,8 @@ def screen(load: LoadContext, conformed: Conformed) -> Conformed:
     )
     replaced = {name.casefold() for name in options.codes}
     screened = [name for each in options.screens for name in each.columns if name.casefold() not in replaced]
-    texts = as_written(conformed.mended, screened)
-    written = written_texts(conformed.carried, conformed.mended, texts) if texts else None
+    texts = as_written(conformed.corrected, screened)
+    written = written_texts(conformed.carried, conformed.corrected, texts) if texts else None
     batch, checks = _screen_batch(conformed.batch, options, context, written)
     return replace(conformed, batch=batch, checks=checks)
 

@@ -36,7 +36,7 @@ def held_after(
 
     They are the batch's own bad rows, and the carried rows that have not loaded.
     """
-    if carried.rows is None and not batch.has_suspended:
+    if carried.rows is None and not batch.has_suspended():
         return None
     workspace = carried.workspace
     twins = find_twins(carried.reviewed, staged)
@@ -215,7 +215,7 @@ def _error_events(
     workspace: Workspace, before: sa.FromClause, held: sa.FromClause, entry: LoadEntry, hidden: Sequence[str]
 ) -> list[Change]:
     """Return the events of the rows that are newly held or rejected. A row that only moved to another line has none."""
-    is_news = ~sa.exists().where(same(before, held, ["row_values", "unreadable", "reason", "screens"]))
+    is_new = ~sa.exists().where(same(before, held, ["row_values", "unreadable", "reason", "screens"]))
     failed_screens = func.nullif(held.c.screens, BY_CONSTRAINT).is_not(None)
     key = masked_key(held.c.row_key, hidden)
     event = {
@@ -225,9 +225,9 @@ def _error_events(
         "row_key": key,
         "message": held.c.reason,
     }
-    suspended = EVENTS.rows(workspace, event | {"kind": "suspended"}, is_news & ~failed_screens)
+    suspended = EVENTS.rows(workspace, event | {"kind": "suspended"}, is_new & ~failed_screens)
     rejected = EVENTS.rows(workspace, event | {"kind": "rejected"}, held.c.rejected_by == entry.load_id)
-    failing = sa.select(held.c.line, key, held.c.screens).where(is_news, failed_screens)
+    failing = sa.select(held.c.line, key, held.c.screens).where(is_new, failed_screens)
     return [
         Change("insert", EVENTS.name, suspended),
         Change("insert", EVENTS.name, rejected),

@@ -78,22 +78,32 @@ def reading_file(path: Path, label: str, format: str) -> Iterator[None]:
 class File(Table):
     """One file, or a folder of Parquet files that are one table."""
 
-    def __init__(self, path: str | os.PathLike[str], options: FileOptions, is_arrival: bool = False) -> None:
-        """`is_arrival` says that a drop folder knows the file to be a new delivery."""
-        if "://" in os.fspath(path):
-            raise ConfigError("A URL is not a file. For a database, use dw.connect(name).table(...).")
-        self.path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (never raises)
-        self.label = hide_passwords(self.path.name)
+    def __init__(
+        self, path: Path, folder: Path | None, label: str, format: str, options: FileOptions, is_arrival: bool
+    ) -> None:
+        self.path = path
+        self.folder = folder  # if it is one
+        self.label = label
+        self.format = format
         self.options = options
         self.types = options.types
-        self.is_arrival = is_arrival
-        with reading_file(self.path, self.label, "a file"):
-            self.folder = parts.folder_of(self.path)
-            if self.folder:
-                self.label = hide_passwords(self.folder.name) + "/"
-            format_shown = _format_shown(self.path, self.folder)
-        self.format = _choose_format(self.label, options, format_shown, is_folder=self.folder is not None)
-        _check_options(self.label, self.format, options)
+        self.is_arrival = is_arrival  # a drop folder knows it to be a new delivery
+
+    @classmethod
+    def at(cls, path: str | os.PathLike[str], options: FileOptions, is_arrival: bool = False) -> "File":
+        """Return the file or folder at a path, once its format is known and the options are seen to suit that."""
+        if "://" in os.fspath(path):
+            raise ConfigError("A URL is not a file. For a database, use dw.connect(name).table(...).")
+        absolute = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (never raises)
+        label = hide_passwords(absolute.name)
+        with reading_file(absolute, label, "a file"):
+            folder = parts.folder_of(absolute)
+            format_shown = _format_shown(absolute, folder)
+        if folder:
+            label = hide_passwords(folder.name) + "/"
+        format = _choose_format(label, options, format_shown, is_folder=folder is not None)
+        _check_options(label, format, options)
+        return cls(absolute, folder, label, format, options, is_arrival)
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
@@ -206,4 +216,4 @@ def read(path: str | os.PathLike[str], **options: Any) -> File:
         first_year: With %y in date_format, the earliest year that two digits can mean.
         decimal: The decimal mark, "." or ",".
     """
-    return File(path, FileOptions.check(hide_passwords(Path(path).name), options))
+    return File.at(path, FileOptions.check(hide_passwords(Path(path).name), options))
