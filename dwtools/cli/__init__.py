@@ -1,5 +1,7 @@
 """The command line. Exit status: 0 clean, 1 the data needs attention, 2 it could not run or a table failed."""
 
+import atexit
+import gc
 import sys
 import traceback
 
@@ -45,6 +47,8 @@ for _command in (*_RUNNING, *_INSPECTING, *_GOVERNING):
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # with Python's 700, imports keep stopping for collections
+    atexit.register(gc.freeze)  # or the last collection would walk through all that was imported
     # jsonschema imports this if it can, which takes over a second, for a format that no notebook has.
     sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     try:

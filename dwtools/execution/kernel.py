@@ -4,6 +4,7 @@ Run as a script, with the runner's process id before the kernel's own arguments.
 """
 
 import ctypes
+import gc
 import os
 import signal
 import sys
@@ -20,6 +21,7 @@ def _exit_with_runner(runner: int) -> None:
 
 
 if __name__ == "__main__":
+    gc.set_threshold(50_000)  # for quicker imports, as in the runner
     runner = int(sys.argv.pop(1))
     if sys.platform == "linux":  # at once, even if the kernel is stuck in native code
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
