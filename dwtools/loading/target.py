@@ -84,6 +84,7 @@ class Target:
     def snapshot(self, workspace: Workspace, columns: Sequence[Column], near: Wanted) -> sa.FromClause:
         """Return stored rows under the types of `columns`, as if the table had them all already.
 
+        `near` asks for only some rows, such as those of some keys, though more may come. None asks for all.
         REASON is set where a stored value does not fit, which makes that row differ from any other.
         """
         if not self.rows:

@@ -130,7 +130,7 @@ def _entry(kind: str, own_forms: Mapping[str, Any], definitions: Schema) -> Sche
     fields |= {name: fields[name] | form for name, form in own_forms.items() if name in fields}
     _describe(fields, _meanings(model))
     entry = {
-        "description": _summary(getattr(dwtools, kind)),
+        "description": _summary(_documented(kind)),
         "properties": {name: _shared(name, field, definitions) for name, field in fields.items()},
         "required": generated.get("required", []),
         "additionalProperties": False,
@@ -189,6 +189,11 @@ def _screens() -> Schema:
     return {"type": ["string", "array", "object"], "items": screen}
 
 
+def _documented(kind: str) -> Any:
+    """Return what has the docstring of a kind of load: its public function or, if it has none, its planner."""
+    return getattr(dwtools, kind, None) or KINDS[kind].planner
+
+
 def _summary(documented: Any) -> str:
     return (inspect.getdoc(documented) or "").split("\n\n")[0]
 
@@ -205,8 +210,8 @@ def _meanings(model: type[LoadOptions]) -> dict[str, str]:
     A kind's own words come first, then those of the kinds that it is built on, and then any other's.
     """
     bases = [vars(base)["function"] for base in model.__mro__ if "function" in vars(base)]
-    order = ["read", *reversed(KINDS), *reversed(bases)]
-    return {name: text for function in order for name, text in _arguments(getattr(dwtools, function)).items()}
+    order = [dwtools.read, *map(_documented, [*reversed(KINDS), *reversed(bases)])]
+    return {name: text for documented in order for name, text in _arguments(documented).items()}
 
 
 def _describe(fields: Schema, meanings: dict[str, str]) -> None:

@@ -11,6 +11,8 @@ from jsonschema import Draft7Validator
 from dwtools.cli import commands
 from dwtools.config.yaml_file import read_yaml
 from dwtools.kinds import KINDS
+from dwtools.loading.kind import LoadKind
+from dwtools.loading.merge_planner import MergePlanner
 from dwtools.loading.options import LoadOptions
 from dwtools.plans.entries import Entry, takes_of
 from dwtools.runner.plan_schema import plan_schema
@@ -123,3 +125,14 @@ def test_the_reference_is_complete(schema):
     for kind, row in rows.items():
         assert fields_of(schema, kind).keys() - named(entry) - linked(entry) - linked(row) == set(), kind
         assert set(schema["definitions"][kind]["required"]) <= set(re.findall(r"`(\w+)`", row.split("|")[2])), kind
+
+
+def test_a_kind_without_a_public_function_is_described_by_its_planner(monkeypatch):
+    class Options(LoadOptions):
+        function = "plain"
+
+    class Planner(MergePlanner):
+        """Loads as usual."""
+
+    monkeypatch.setitem(KINDS, "plain", LoadKind(Options, Planner))
+    assert plan_schema()["definitions"]["plain"]["description"] == "Loads as usual."
