@@ -36,6 +36,7 @@ class Tombstones:
     table: Target
     rows: sa.FromClause  # the key and the cursor
     starts_afresh: bool  # all that are stored are void
+    void: sa.FromClause | None  # otherwise, those that a full load overrules
 
     @classmethod
     def read(cls, planner: Planner, target: Target, conformed: Conformed) -> "Tombstones | None":
@@ -48,15 +49,18 @@ class Tombstones:
         if not (is_of_file and "deleted" in extract.roles and cursor and batch.key) or is_dated or cursor in batch.key:
             return None
 
-        is_last_word = planner.options.full or extract.absent == "delete"
-        starts_afresh = extract.last is None or not extract.continues or (is_last_word and not planner.verification)
+        is_complete = extract.absent == "delete" and not planner.verification
+        starts_afresh = extract.last is None or not extract.continues or is_complete
         table = target.beside(TOMBSTONES)
         columns = (*batch.key, cursor)
         keys = Rows(batch.workspace, sa.select(*(batch.good.c[column.name] for column in batch.key)), batch.key)
         stored = replace(table, rows=0 if starts_afresh else table.rows).snapshot(batch.workspace, columns, keys)
         in_batch = sa.exists().where(same(batch.good, stored, batch.key))
         rows = batch.workspace.keep(sa.select(*(stored.c[column.name] for column in columns)).where(in_batch))
-        return cls(conformed, cursor, table, rows, starts_afresh)
+        if planner.options.full and not starts_afresh:
+            none = batch.workspace.view(sa.select(rows).where(sa.false()))
+            return cls(conformed, cursor, table, none, starts_afresh, void=rows)
+        return cls(conformed, cursor, table, rows, starts_afresh, void=None)
 
     def plan(self, plan: Callable[[Batch], ChangeSet], batch: Batch) -> ChangeSet:
         """Return what `plan` makes of a batch, without the rows that would undo a delete, and with new tombstones."""
@@ -85,9 +89,12 @@ class Tombstones:
             return None
         good = batch.good
         touched = planned.touched
-        is_inserted = good.c[NUMBER].in_(sa.select(touched.c[NUMBER]).where(touched.c[ACTION] == "insert"))
-        select = sa.select(good.c[NUMBER]).where(same(good, self.rows, batch.key), is_inserted, self._is_in_doubt(good))
-        doubtful = workspace.keep(select)
+        inserts = sa.select(touched.c[NUMBER]).where(touched.c[ACTION] == "insert")
+        inserted = sa.select(good).where(good.c[NUMBER].in_(inserts)).subquery()
+        # A dimension can have two rows of a key, one of them retried, and counts only the first as inserted.
+        is_coming_back = sa.exists().where(same(inserted, self.rows, batch.key))
+        select = sa.select(good.c[NUMBER]).where(same(good, self.rows, batch.key))
+        doubtful = workspace.keep(select.where(is_coming_back, self._is_in_doubt(good)))
         if not workspace.any(doubtful):
             return None
         reason = sa.case((batch.rows.c[NUMBER].in_(sa.select(doubtful.c[NUMBER])), _MAY_BE_OLDER))
@@ -122,8 +129,10 @@ class Tombstones:
             is_known = sa.case((deleted_at.is_(None), self._is_in_doubt(good)), else_=deleted_at >= good.c[POINT])
             select = select.where(~sa.exists().where(same(self.rows, good, batch.key), is_known))
         new = workspace.keep(select)
-        if not workspace.any(new):
-            return planned
-        old = workspace.view(sa.select(self.rows).where(sa.exists().where(same(new, self.rows, batch.key))))
+        old = self.void
+        if old is None or not workspace.any(old):
+            if not workspace.any(new):
+                return planned
+            old = workspace.view(sa.select(self.rows).where(sa.exists().where(same(new, self.rows, batch.key))))
         changes = rewrite(workspace, self.table.name, old, new, columns, len(batch.key))
         return planned.then(changes, [Need(self.table, columns, new, [batch.key])])

@@ -97,10 +97,12 @@ def test_a_row_that_may_be_older_than_its_delete_is_held(main_db, kind, deleted_
 
     deliver((1, "a", 1, False))
     assert deliver((1, "a", deleted_at, True)) == (0, [(2, "b")])
-    assert deliver((1, "late", row_at, False)) == (1, [(2, "b")])
+    for _ in range(2):
+        assert deliver((1, "late", row_at, False)) == (1, [(2, "b")])
     assert deliver() == (1, [(2, "b")])
     assert deliver((1, "back", 5, False)) == (0, [(1, "back"), (2, "b")])
     assert deliver((1, "changed", None, False)) == (0, [(1, "changed"), (2, "b")])
+    assert main_db.value("SELECT count(*) FROM t WHERE v = 'late'") == 0
 
 
 @pytest.mark.parametrize("last_word", [{"full": True}, {"full": True, "missing": "delete"}])
@@ -111,3 +113,11 @@ def test_a_full_load_brings_back_a_row_that_was_held_for_a_delete(duck, last_wor
     assert "An earlier batch deleted this key" in load(again).first_held[0].reason
     assert load(again, **last_word).ok
     assert duck.rows("SELECT v FROM t") == [("b",), ("back",)]
+
+
+def test_a_full_load_keeps_the_deletes_of_other_keys(duck):
+    load = partial(dw.load, target=duck.table("t"), **OPTIONS)
+    load(rows((1, "a", 4, True), (2, "b", 4, True), (3, "c", 1, False)))
+    load(rows((1, "back", 4, False)), full=True)
+    load(rows((2, "late", 2, False)))
+    assert sorted(duck.rows("SELECT v FROM t")) == [("back",), ("c",)]
