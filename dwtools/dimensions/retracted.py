@@ -4,24 +4,26 @@ Only the user knows whether a source holds every change, so history is never rew
 "withdraw", a change from before a key's first row stays, since old rows are purged. With "withdraw_all" it goes too.
 """
 
-from datetime import datetime
+from typing import Any
 
 import sqlalchemy as sa
 
-from dwtools.dialects import Expression, same
+from dwtools.core.types import Column
+from dwtools.dialects import same
 from dwtools.dimensions.comparison import StoredRows
 from dwtools.dimensions.context import ObservedBatch
 from dwtools.dimensions.layout import FROM, TO
-from dwtools.dimensions.observations import AT
+from dwtools.dimensions.observations import AT, CORRECTION, KIND, UPDATE
+from dwtools.dimensions.tables import SEEN_AT, SEEN_KIND
 
 _FIRST = "dw__first"
-_LAST = "dw__last"
+_CORRECTS = "dw__corrects"
 
 
 def find_retracted(observed: ObservedBatch, stored: StoredRows) -> sa.Select[tuple[object, ...]]:
     """Select the key and date of each stored change that a source of every change lacks."""
     times = stored.times()
-    spans = _spans(observed, sa.true())
+    spans = _spans(observed)
     is_covered = same(spans, times, stored.key)
     if observed.load.options.retracted == "withdraw":
         is_covered &= spans.c[_FIRST] < times.c[AT]
@@ -36,30 +38,78 @@ def has_histories(observed: ObservedBatch) -> bool:
     return observed.tables.workspace.any(several.subquery())
 
 
-def count_gaps(observed: ObservedBatch, stored: StoredRows, present: datetime) -> int:
-    """Return how often a version starts or ends before its key's last row, at a date that the source lacks.
-
-    A later version is a date that has gone backwards, which `overtaken.py` deals with. A version from a snapshot never
-    was a row of the source.
-    """
-    versions = stored.versions
-    key = [versions.c[column.name] for column in stored.key]
-    ends = (FROM,) if observed.load.deletes else (FROM, TO)  # a key's absence may have ended a version
-    times = sa.union_all(*(sa.select(*key, versions.c[end.name].label(AT)) for end in ends)).subquery()
-    spans = _spans(observed, observed.batch.rows.c[AT] <= present)
-    is_before_last = sa.exists().where(same(spans, times, stored.key), times.c[AT] < spans.c[_LAST])
-    gaps = _lacked(observed, times).where(is_before_last)
+def count_gaps(observed: ObservedBatch, stored: StoredRows) -> int:
+    """Return how many changes in the history of the source's keys have no row. What a snapshot showed never had one."""
+    changes = sa.union_all(*_changes_from_rows(observed, stored)).subquery()
+    has_rows = sa.exists().where(same(observed.batch.rows, changes, stored.key))
+    gaps = _lacked(observed, changes).where(has_rows, changes.c[AT] < observed.tables.open_end)
     if snapshots := [snapshot.taken_at for snapshot in observed.tables.dimension.snapshots]:
-        gaps = gaps.where(~times.c[AT].between(min(snapshots), max(snapshots)))
+        gaps = gaps.where(~changes.c[AT].between(min(snapshots), max(snapshots)))
     return observed.tables.workspace.count(gaps.subquery())
 
 
-def _spans(observed: ObservedBatch, where: Expression) -> sa.FromClause:
-    """Return each key with the first and last date of its rows."""
+def _changes_from_rows(observed: ObservedBatch, stored: StoredRows) -> list[sa.Select[Any]]:
+    """Select the key and date of each stored change that came from a row, and that has a bearing on history."""
+    versions = stored.versions
+    starts = _dated(stored, versions, FROM)
+    seen = stored.observations
+    kinds = [CORRECTION, UPDATE] if observed.tables.layout.of("type3", "type4") else [CORRECTION]
+    between_versions = _dated(stored, seen, SEEN_AT).where(seen.c[SEEN_KIND.name].in_(kinds))
+    if not observed.load.deletes:
+        return [starts, _dated(stored, versions, TO), between_versions]
+
+    # A key's absence ends a version, and its return starts one. Both are dated by the read, and a read withdraws
+    # what is postdated.
+    other = versions.alias()
+    is_earlier = same(other, versions, stored.key) & (other.c[FROM.name] < versions.c[FROM.name])
+    follows_another = sa.exists().where(is_earlier, other.c[TO.name] == versions.c[FROM.name])
+    starts = starts.where(follows_another | ~sa.exists().where(is_earlier))
+    at = observed.load.at
+    return [starts.where(versions.c[FROM.name] <= at), between_versions.where(seen.c[SEEN_AT.name] <= at)]
+
+
+def find_reclassified(observed: ObservedBatch, stored: StoredRows) -> sa.Select[Any]:
+    """Select the key and date of each stored correction whose row has since become a true update.
+
+    Otherwise both would stand, and the correction would win. Where the source decides history, the reverse goes too.
+    """
+    rows = observed.observations
+    seen = stored.observations
+    key = stored.key
+    changes = _dated(stored, seen, SEEN_AT).add_columns((seen.c[SEEN_KIND.name] == CORRECTION).label(_CORRECTS))
+    if observed.load.options.withdraws:
+        versions = stored.versions
+        is_seen = sa.exists().where(same(seen, versions, key), seen.c[SEEN_AT.name] == versions.c[FROM.name])
+        starts = _dated(stored, versions, FROM).add_columns(sa.false().label(_CORRECTS)).where(~is_seen)
+        found = sa.union_all(changes, starts).subquery()
+    else:
+        found = changes.where(seen.c[SEEN_KIND.name] == CORRECTION).subquery()
+    has_row = sa.exists().where(same(rows, found, [*key, AT]))
+    has_alike = has_row.where((rows.c[KIND] == CORRECTION) == found.c[_CORRECTS])
+    has_held_row = sa.exists().where(same(observed.batch.rows, found, key), observed.batch.is_suspended)
+    return sa.select(*(found.c[column.name] for column in key), found.c[AT]).where(has_row, ~has_alike, ~has_held_row)
+
+
+def find_new_first_rows(observed: ObservedBatch, withdrawn: sa.FromClause) -> sa.FromClause:
+    """Return the observations of each key's first date, where that key has an earlier change withdrawn."""
+    rows = observed.observations
+    key = observed.batch.key
+    spans = _spans(observed)
+    is_later = sa.exists().where(same(withdrawn, spans, key), withdrawn.c[AT] < spans.c[_FIRST])
+    first = sa.select(spans).where(is_later).subquery()
+    is_first = sa.exists().where(same(first, rows, key), first.c[_FIRST] == rows.c[AT])
+    return observed.tables.workspace.keep(sa.select(rows).where(is_first))
+
+
+def _dated(stored: StoredRows, rows: sa.FromClause, time: Column) -> sa.Select[Any]:
+    return sa.select(*(rows.c[column.name] for column in stored.key), rows.c[time.name].label(AT))
+
+
+def _spans(observed: ObservedBatch) -> sa.FromClause:
+    """Return each key with the first date of its rows."""
     rows = observed.batch.rows
     key = [rows.c[column.name] for column in observed.batch.key]
-    dates = (sa.func.min(rows.c[AT]).label(_FIRST), sa.func.max(rows.c[AT]).label(_LAST))
-    return sa.select(*key, *dates).where(where).group_by(*key).subquery()
+    return sa.select(*key, sa.func.min(rows.c[AT]).label(_FIRST)).group_by(*key).subquery()
 
 
 def _lacked(observed: ObservedBatch, times: sa.FromClause) -> sa.Select[tuple[object, ...]]:

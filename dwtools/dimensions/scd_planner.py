@@ -57,7 +57,7 @@ class ScdPlanner(DimensionPlanner):
     _retracted = 0  # past changes that the source no longer has
     _gap: str | None = None  # why history may lack versions, until that is accepted
 
-    _is_history = False  # its source has been seen to keep several rows for a key
+    _is_history = False  # its source is known to keep each key's past changes
     _withdrawn = 0  # how many changes `retracted` takes out of history
 
     def plan(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
@@ -76,10 +76,10 @@ class ScdPlanner(DimensionPlanner):
         history = plan_history(load, observed.tables, scope, after)
         planned = _change_set(observed, changes, scope, history, present).then(events.changes, events.needs)
 
-        planned = self._note_open_problems(planned, changes, present)
+        planned = self._note_open_problems(planned, changes)
         if self.verification:
             is_withdrawing = scope.withdrawn is not None and self.workspace.any(scope.withdrawn)
-            planned = replace(planned, needs_all_columns=is_withdrawing or bool(self._retracted))
+            planned = replace(planned, needs_all_columns=is_withdrawing or bool(self._retracted or self._overtaken))
         if self.is_backfill:
             self.lacked_in_between = _lacked_in_between(observed)
         after = replace(history.dimension, rows=target.rows + planned.growth(target.name))
@@ -98,17 +98,16 @@ class ScdPlanner(DimensionPlanner):
             deletes=deletes,
         )
 
-    def _note_open_problems(self, planned: ChangeSet, changes: DetectedChanges, present: datetime) -> ChangeSet:
+    def _note_open_problems(self, planned: ChangeSet, changes: DetectedChanges) -> ChangeSet:
         """Add a note on each problem that needs attention, and remember those for the next load."""
         conformed = changes.compared.load.conformed
         notes = []
-        self._overtaken = self._count_overtaken(changes, conformed.extract)
-        if self._overtaken:
-            notes.append(_overtaken_note(self._overtaken, conformed.extract.roles["effective"]))
-        self._is_history = self._is_source_a_history(changes.compared)
-        self._retracted = self._count_retracted(changes, present)
+        self._retracted = self._count_retracted(changes)
         if self._retracted:
             notes.append(_retracted_note(self._retracted))
+        self._overtaken = self._count_overtaken(changes, conformed.extract)
+        if self._overtaken and not self._retracted:  # which explains it, and whose remedies settle both
+            notes.append(_overtaken_note(self._overtaken, conformed.extract.roles["effective"]))
         self._gap = self._open_gap(conformed)
         if self._gap:
             notes.append(_gap_note(self._gap))
@@ -127,30 +126,29 @@ class ScdPlanner(DimensionPlanner):
         if not load.is_whole:
             return self._was_overtaken
         count = 0 if changes.stored is None else count_overtaken(changes.compared, changes.stored)
-        if count and self.options.missing == "keep" and not self._has_one_row_a_key(extract):
+        if count and "keep" in (self.options.missing, self.options.retracted) and not self._has_one_row_a_key(extract):
             return 0
         return max(count, self._was_overtaken) if load.only_keys else count
 
-    def _is_source_a_history(self, observed: ObservedBatch) -> bool:
-        """Return whether the source may hold every change of its keys, and the user has not said if it does."""
-        extract = observed.load.conformed.extract
-        if "effective" not in extract.roles or not extract.is_complete:
-            return False
-        if self.options.retracted or self.options.missing == "keep":
-            return False
-        was_history = extract.last is not None and self._last_state.get("is_history", False)
-        return was_history or has_histories(observed)
+    def _count_retracted(self, changes: DetectedChanges) -> int:
+        """Return how many past changes are missing from a source that may hold all of them.
 
-    def _count_retracted(self, changes: DetectedChanges, present: datetime) -> int:
-        """Return how many past changes are missing from a source that may hold all of them."""
+        A source is known to be a history once it has had several rows for some key, and a row for every change.
+        """
         load = changes.compared.load
-        if not self._is_history:
+        extract = load.conformed.extract
+        if "effective" not in extract.roles or not extract.is_complete:
             return 0
+        if self.options.retracted or self.options.missing == "keep":
+            return 0
+        self._is_history = extract.last is not None and self._last_state.get("is_history", False)
         if not load.is_whole or load.only_keys:
             return self._was_retracted
-        if changes.stored is None:
+        if not (self._is_history or has_histories(changes.compared)):
             return 0
-        return count_gaps(changes.compared, changes.stored, present)
+        count = 0 if changes.stored is None else count_gaps(changes.compared, changes.stored)
+        self._is_history = self._is_history or not count
+        return count
 
     def _has_one_row_a_key(self, extract: ExtractPlan) -> bool:
         """Return whether the source's own primary key is the dimension's key."""

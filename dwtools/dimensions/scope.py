@@ -1,6 +1,6 @@
 """The scope of a load: every key whose history it may change, whether or not its batch has a row for that key."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
@@ -12,7 +12,7 @@ from dwtools.dimensions.comparison import StoredRows
 from dwtools.dimensions.context import ObservedBatch
 from dwtools.dimensions.observations import AT
 from dwtools.dimensions.redating import move_before_late_commits
-from dwtools.dimensions.retracted import find_retracted
+from dwtools.dimensions.retracted import find_new_first_rows, find_reclassified, find_retracted
 from dwtools.dimensions.tables import DimensionTables
 from dwtools.dimensions.text_conversion import keys_to_respell
 from dwtools.dimensions.version_changes import with_action
@@ -50,7 +50,25 @@ def find_scope(observed: ObservedBatch, changes: DetectedChanges, present: datet
     is_every_key = is_redesigned or _carries_more_columns(tables, changes.snapshot)
     if is_every_key:
         keys = [tables.versions(None), tables.observations(None)]
-    return Scope(changes.incoming, keys, is_every_key, moves[-1] if moves else None, withdrawn, touched)
+    scope = Scope(changes.incoming, keys, is_every_key, moves[-1] if moves else None, withdrawn, touched)
+    return _with_first_rows_again(observed, scope)
+
+
+def _with_first_rows_again(observed: ObservedBatch, scope: Scope) -> Scope:
+    """Take in afresh each row that has become its key's first, since its type 0 values were never stored."""
+    if scope.withdrawn is None or not observed.tables.layout.of("type0"):
+        return scope
+    workspace = observed.tables.workspace
+    first = find_new_first_rows(observed, scope.withdrawn)
+    if not workspace.any(first):
+        return scope
+    again = sa.select(first).where(~sa.exists().where(scope.incoming.c[NUMBER] == first.c[NUMBER]))
+    dates = sa.select(*(first.c[column.name] for column in scope.withdrawn.c))
+    return replace(
+        scope,
+        incoming=workspace.view(sa.union_all(sa.select(scope.incoming), again)),
+        withdrawn=workspace.view(sa.union(sa.select(scope.withdrawn), dates)),
+    )
 
 
 def _touched_without_observation(changes: DetectedChanges) -> list[sa.Select[Any, Any, str]]:
@@ -79,15 +97,18 @@ def _find_moves(observed: ObservedBatch, changes: DetectedChanges) -> list[sa.Fr
 
 
 def _find_withdrawn(changes: DetectedChanges, present: datetime) -> sa.FromClause | None:
-    """Return the key and date of each postdated or retracted change that a whole source no longer has."""
+    """Return the key and date of each stored change that a whole source no longer has."""
     load = changes.compared.load
     batch = changes.compared.batch
     tables = changes.compared.tables
     if changes.stored is None or not (load.is_dated and load.is_whole) or batch.is_events or load.only_keys:
         return None
     found = []
-    if load.options.withdraws and load.conformed.extract.is_complete and not batch.has_unread_keys():
+    is_complete = load.conformed.extract.is_complete and not batch.has_unread_keys()
+    if is_complete and load.options.withdraws:
         found.append(find_retracted(changes.compared, changes.stored))
+    if is_complete and load.options.reason:
+        found.append(find_reclassified(changes.compared, changes.stored))
     if load.deletes:
         found.append(_find_postdated(changes.compared, changes.stored, present))
     return tables.workspace.keep(sa.union(*found)) if found else None

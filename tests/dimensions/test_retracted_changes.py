@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import dwtools as dw
-from tests.support.helpers import dwtools
+from tests.support.helpers import dwtools, frame
 
 FIRST = "(1, 'Leeds', '2020-01-01'), (1, 'York', '2020-03-01'), (2, 'Ely', '2020-01-01'), (2, 'Rye', '2020-03-01')"
 
@@ -168,6 +168,62 @@ def test_a_night_finds_a_lost_change_that_its_cursor_cannot_see(duck, source, wr
     assert night().returncode == 1
     assert "History has 2 past changes" in next(Path("reports").glob("nightly-*.html")).read_text()
     assert night(", retracted: withdraw").returncode == 0
-    assert duck.rows("SELECT city FROM d ORDER BY id, dw_valid_from") == [("Leeds",), ("York",), ("Ely",), ("Hull",)]
+    assert duck.rows("SELECT city FROM d") == [("Ely",), ("Hull",), ("Leeds",), ("York",)]
     assert night(", retracted: withdraw_all").returncode == 0
-    assert duck.rows("SELECT city FROM d ORDER BY id, dw_valid_from") == [("York",), ("Ely",), ("Hull",)]
+    assert duck.rows("SELECT city FROM d") == [("Ely",), ("Hull",), ("York",)]
+
+
+def history(rows):
+    return frame(*((id, v, date(2020, month, 1), why) for id, v, month, why in rows), names="id v since why")
+
+
+def reloaded(duck, before, after, **options):
+    """Load a history, and then the same with some edits. Return that load, and what it and a fresh one come to."""
+    load = partial(dw.scd, key="id", effective="since", reason="why", missing="delete", max_delete=1.0, **options)
+    other = [(2, "p", 1, "new"), (2, "q", 2, "new")]
+    load(history([*before, *other]), duck.table("d"))
+    result = load(history([*after, *other]), duck.table("d"))
+    load(history([*after, *other]), duck.table("fresh"))
+    versions = "SELECT * EXCLUDE (dw_key, dw_audit_key) FROM {} ORDER BY id, dw_valid_from"
+    return result, duck.rows(versions.format("d")), duck.rows(versions.format("fresh"))
+
+
+A, C = (1, "a", 1, "new"), (1, "c", 3, "new")
+LOSSES = {
+    "last": ([A, (1, "b", 2, "new")], [A], {}),
+    "correction": ([A, (1, "b", 2, "correction"), C], [A, C], {}),
+    "type 3": ([A, (1, "b", 2, "new"), C], [A, C], {"type3": "v"}),
+    "type 0": ([A, C], [C], {"type0": "v"}),
+}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("loss", LOSSES)
+def test_any_lost_change_that_bears_on_history_needs_attention(duck, loss):
+    before, after, types = LOSSES[loss]
+    result, _, _ = reloaded(duck, before, after, **types)
+    (problem,) = result.attention
+    assert "set retracted" in problem
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("before", "after", "options"),
+    [
+        *((before, after, types | {"retracted": "withdraw_all"}) for before, after, types in LOSSES.values()),
+        ([A, (1, "x", 2, "correction")], [A, (1, "z", 2, "new")], {}),
+        ([A, (1, "x", 2, "new")], [A, (1, "z", 2, "correction")], {"retracted": "withdraw"}),
+    ],
+)
+def test_an_edited_history_gives_what_a_fresh_load_would(duck, before, after, options):
+    result, versions, fresh = reloaded(duck, before, after, **options)
+    assert (result.ok, versions) == (True, fresh)
+
+
+@pytest.mark.thorough
+def test_a_stray_copy_does_not_make_a_source_a_history(duck):
+    load = partial(dw.scd, target=duck.table("d"), key="id", effective="since", missing="delete")
+    load(history([A, (2, "p", 1, "")]))
+    load(history([C, (2, "p", 1, "")]))
+    load(history([C, (2, "p", 1, ""), (2, "q", 2, "")]))
+    assert load(history([C, (2, "q", 2, "")])).ok
