@@ -7,23 +7,11 @@ from dataclasses import dataclass, field
 from dwtools.core.names import find
 from dwtools.dialects.definitions import Function, definition_of, search_path, user_functions
 from dwtools.dialects.session import Query, Relation, Session, TableName
+from dwtools.dialects.sql_words import called_in, maybe_tables, words_in
 
 # Built-in functions that read whichever table or query their text names.
 RUN_SQL = {"query", "query_table", "dblink", "crosstab", "query_to_xml", "table_to_xml", "openquery", "openrowset"}
 _DYNAMIC_SQL = {"execute", "prepare"}  # the statements by which a function's body does that
-
-_COMMENT = re.compile(r"--[^\n]*|/\*.*?\*/", re.DOTALL)
-_DOLLAR_QUOTE = re.compile(r"\$\w*\$")  # PostgreSQL's, which would otherwise be part of the word next to it
-_CALL = re.compile(r"([\w$]+)[\"`]?\s*\(")
-_WORD = re.compile(r"[\w$]+")
-_NAME = r"(\"[^\"]+\"|`[^`]+`|[\w$]+)"
-# A name, with its schema if it has one, in a place where a table's could stand.
-_MAYBE_TABLE = re.compile(
-    rf"""(?: \b(?:from|only|table)\b | join\b | [,'] )
-    (?= [\s(]*  (?: (?:{_NAME}\s*\.\s*)? {_NAME}\s*\.\s* )?  {_NAME} )  # a catalog, a schema and a name
-    """,
-    re.IGNORECASE | re.VERBOSE,
-)
 
 
 @dataclass
@@ -43,7 +31,7 @@ class Tracer:
         self._functions: dict[str, list[Function]] | None = None
         self._has_listed_functions = False
 
-    def trace(self, relations: Iterable[Relation]) -> Reads:
+    def trace(self, relations: Iterable[Relation], into_functions: bool = True) -> Reads:
         """Return the tables and views among or behind some queries, and some tables that exist."""
         reads = Reads()
         waiting: list[Relation | Function] = list(relations)
@@ -53,12 +41,12 @@ class Tracer:
             if item in seen:
                 continue
             seen.add(item)
-            if isinstance(item, Function):
-                waiting += self._in_body(item, reads)
-            elif isinstance(item, Query):
+            if isinstance(item, Query):
                 waiting += self._in_query(item.sql, None, reads)
-            else:
+            elif isinstance(item, TableName):
                 waiting += self._in_table(item, reads)
+            elif into_functions:
+                waiting += self._in_body(item, reads)
         return reads
 
     def _in_table(self, table: TableName, reads: Reads) -> list[TableName | Function]:
@@ -77,36 +65,36 @@ class Tracer:
         import sqlglot
         from sqlglot import exp
 
-        called = set(_CALL.findall(sql.casefold()))
-        functions = self._functions_named(called)
+        called = called_in(sql)
         if called & RUN_SQL:
             reads.is_complete = False
+        if self._session.backend == "postgresql":  # where `row.f` calls f(row)
+            called |= called_in(sql, as_fields=True)
+        functions = self._functions_named(called)
         schemas = search_path(self._session, own_schema)
         try:
             query = sqlglot.parse_one(sql, dialect=dialect_of(self._session.address.url.get_backend_name()))
         except (sqlglot.errors.SqlglotError, RecursionError):
             query = None
         if query is None or isinstance(query, exp.Command):
-            return [*self._existing(_maybe_tables(sql), schemas), *functions]
+            return [*self._existing(maybe_tables(sql), schemas), *functions]
 
+        if self._functions is None and query.find(exp.Anonymous):  # the engine cannot tell whether a user wrote it
+            reads.is_complete &= self._session.backend == "trino"  # whose functions cannot read tables
         names = [TableName(table.name, table.db or None) for table in query.find_all(exp.Table) if table.name]
-        for call in query.find_all(exp.Anonymous):
-            if self._functions is None:  # the engine cannot tell whether a user wrote it
-                reads.is_complete = False
-            elif call.name.casefold() in self._functions.keys() | RUN_SQL:  # an argument may name a table
-                names += _maybe_tables(" ".join(text.sql() for text in call.find_all(exp.Literal)))
         return [*self._existing(names, schemas), *functions]
 
     def _in_body(self, function: Function, reads: Reads) -> list[TableName | Function]:
         """Return the tables and functions that a function may use. Its body is in any language, and is not parsed."""
         reads.calls_functions = True
-        body = _DOLLAR_QUOTE.sub(" ", function.body or "")
-        words = set(_WORD.findall(body.casefold()))
-        if not body or words & _DYNAMIC_SQL or RUN_SQL.intersection(_CALL.findall(body.casefold())):
+        body = function.body or ""
+        words = words_in(body)
+        if not body or words & _DYNAMIC_SQL or called_in(body) & RUN_SQL:
             reads.is_complete = False
         schemas = [function.schema, *search_path(self._session, None)]
-        schemas += [schema for schema in self._session.schemas() if schema.casefold() in words]  # in its own path
-        return [*self._existing(_maybe_tables(body), schemas), *self._functions_named(words)]
+        own_path = set(re.findall(r"\w+", body.casefold()))  # PostgreSQL writes a function's search path in quotes
+        schemas += [schema for schema in self._session.schemas() if schema.casefold() in own_path]
+        return [*self._existing(maybe_tables(body), schemas), *self._functions_named(words)]
 
     def _functions_named(self, names: set[str]) -> list[Function]:
         if names and not self._has_listed_functions:
@@ -139,12 +127,6 @@ def dialect_of(engine: str) -> str | None:
     if engine == "mssql":
         return "tsql"
     return next((d.value for d in sqlglot.Dialects if d.value and engine.startswith(d.value)), None)
-
-
-def _maybe_tables(sql: str) -> list[TableName]:
-    """Return each name in some SQL that may be a table's. Two dashes in a text may look like a comment."""
-    matches = _MAYBE_TABLE.findall(sql) + _MAYBE_TABLE.findall(_COMMENT.sub(" ", sql))
-    return [TableName(name.strip('"`'), schema.strip('"`') or None) for _, schema, name in matches]
 
 
 def tables_read(session: Session, relations: Iterable[Relation]) -> Iterator[TableName]:

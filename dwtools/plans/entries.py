@@ -122,6 +122,7 @@ class Entry(LoadOptions):
     query: str | None = Field(None, description="SQL to run in the connection of from, or in the table's database.")
     changed_records: Literal["version", "overwrite"] | None = Field(None, description="version means kind: scd.")
     marts: Names = Field((), description="Connections, or schemas with a dot at the end, to copy a dimension to.")
+    after: Names | None = Field(None, description="The plan's tables that it reads, where its SQL does not show that.")
     group: Names = Field((), description="Names that stand for the table in --select, --skip and disabled.")
     enabled: bool = Field(True, description="With false, no nightly run loads it.")
     verify: Annotated[
@@ -175,19 +176,27 @@ def for_source(fields: Mapping[str, Any], source: str, is_table: bool) -> dict[s
     """
     if not (fields.get("from") or fields.get("query")):  # its kind makes its own rows
         return {}
-    left_out = {"query", "marts"}
+    left_out = {"query", "marts", "after"}
+    replaced: dict[str, None] = {}
     if source != fields.get("from") or "query" in fields:
-        left_out |= {"repeats", "capture", "connector", "lookback", *DATABASE_OPTIONS}
+        left_out |= {"adopt", "repeats", "capture", "connector", "lookback", *DATABASE_OPTIONS}
         left_out |= set(FILE_OPTIONS) if is_table else options_of_other_formats(source)
         if str(fields.get("retracted")).lower().startswith("withdraw"):
             left_out.add("retracted")
         deletes = {name: fields[name] for name in ("missing", "max_delete") if name in fields}
         checked = LoadOptions.check("The plan's entry", deletes)
-        if checked.missing == "delete":
-            left_out.add("missing")
+        if checked.missing == "delete" or (checked.missing is None and _deletes_by_default(fields)):
+            replaced["missing"] = None
         if checked.max_delete > LoadOptions.model_fields["max_delete"].default:
             left_out.add("max_delete")
-    return {name: value for name, value in fields.items() if name not in left_out}
+    return {name: value for name, value in fields.items() if name not in left_out} | replaced
+
+
+def _deletes_by_default(fields: Mapping[str, Any]) -> bool:
+    kind = KINDS.get(str(fields.get("kind")).lower())
+    if kind is None or "missing" not in kind.options.accepted():
+        return False
+    return bool(kind.options.model_fields["missing"].default == "delete")
 
 
 def _with_sql_as_query(fields: dict[str, Any]) -> dict[str, Any]:

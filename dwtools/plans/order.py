@@ -1,10 +1,12 @@
 """The order of a plan's tables: each after those that it reads, and otherwise as written."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 
+from dwtools.core.errors import HaltError
+from dwtools.core.names import find, suggest
 from dwtools.dialects import Query, TableName
 from dwtools.dialects.reads import Reads, dialect_of
 from dwtools.plans.plan_table import PlanTable
@@ -35,6 +37,7 @@ def in_order(tables: Sequence[PlanTable], known: Mapping[str, StoredDependencies
     unplanned: dict[str, list[TableName | None]] = {}
     for table in tables:
         reads[table.name], unplanned[table.name] = _tables_read(table, stored[table.name].reads)
+        reads[table.name] |= _stated_inputs(table)
     lookups = {table.name: _find_named(table, (*table.options.reads, *table.source.needs)) for table in tables}
     _refuse_cycle(_union(reads, lookups), by_name)
 
@@ -91,6 +94,27 @@ def _tables_read(table: PlanTable, traced: Reads) -> tuple[set[str], list[TableN
     if traced.calls_functions or not traced.is_complete:
         unplanned.append(None)
     return planned, unplanned
+
+
+def _stated_inputs(table: PlanTable) -> set[str]:
+    """Return the entries that a table's `after` names."""
+    entries = table.planned.entries
+    found = set()
+    for name in table.options.after or ():
+        entry = find(name, entries)
+        if entry is None:
+            raise table.location.at("after").error(f"the plan has no table {name!r}. {suggest(name, entries)}")
+        found.add(entry)
+    return found
+
+
+def halt_if_order_unknown(table: PlanTable, disabled: Collection[str]) -> None:
+    """Halt a table that may read one which loads after it, since it would then be a night behind."""
+    if later := [name for name in table.may_read if name not in disabled]:
+        raise HaltError(
+            f"{table.name} was not changed: its SQL does not show whether it reads {later[0]}, which loads after it. "
+            "List the plan's tables that it reads in after, or write after: [] if there are none."
+        )
 
 
 def _may_read(table: PlanTable, traced: Reads, viewed: set[str], needs: Graph) -> set[str]:

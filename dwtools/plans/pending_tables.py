@@ -156,15 +156,11 @@ def stale_tables(
 def _stale_across(
     databases: Sequence[PlanDatabase], tables: Sequence[PlanTable], just_loaded: Mapping[str, bool], last_run: datetime
 ) -> set[str]:
-    """Return the tables that read one which has changed since, and is in another database or loads after them.
-
-    A run's terms in a ledger cover neither case.
-    """
+    """Return the tables that read one in another database, which has changed since. No one ledger can tell that."""
     database_of = {name: database for database in databases for name in database.tables}
     pairs = []
     for table in tables:
         pairs += [(table.name, read) for read in _reads(table) if database_of.get(read) != database_of.get(table.name)]
-        pairs += [(table.name, read) for read in table.may_read]
     if not pairs:
         return set()
     loaded: dict[str, datetime] = {}

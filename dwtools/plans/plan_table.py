@@ -30,7 +30,7 @@ from dwtools.dialects import Query, Session, TableName
 from dwtools.display import render
 from dwtools.kinds import KINDS
 from dwtools.ledger.ledger import Ledger
-from dwtools.ledger.runs import new_run_id
+from dwtools.ledger.runs import Terms, new_run_id
 from dwtools.ledger.schema import VERIFY
 from dwtools.loading.attempt import begin_attempt, recording
 from dwtools.loading.conformed import Conformed
@@ -39,10 +39,10 @@ from dwtools.loading.drop_folder.folder import DropFolder
 from dwtools.loading.load import run_loads, source_of
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.result import LoadResult
+from dwtools.plans.abandoned import Reader, halt_if_lookup_abandoned, halt_if_source_abandoned
 from dwtools.plans.advice import advised, advising, in_plan
 from dwtools.plans.entries import Entry
 from dwtools.plans.environment_check import refuse_other_environment
-from dwtools.plans.inputs import halt_if_lookup_abandoned, halt_if_source_abandoned
 from dwtools.plans.renamed_entries import halt_if_entry_renamed
 from dwtools.plans.retries import ONCE, Retries
 from dwtools.plans.source_snapshots import SourceState, TableRead
@@ -90,7 +90,7 @@ class PlanTable:
     after: tuple[str, ...] = ()  # the tables of the plan whose rows or keys it needs
     behind: tuple[str, ...] = ()  # those that it waits for too, though their failure does not skip it
     unplanned: tuple[TableName | None, ...] = ()  # what else it reads in the plan's databases. None cannot be told.
-    may_read: tuple[str, ...] = ()  # those that load after it, and that a function which it calls may read
+    may_read: tuple[str, ...] = ()  # those that load after it, though for all that is known it reads them
     master: str | None = None  # the entry whose `marts` asks for it
     retries: Retries = ONCE
     # Held during a verification, so that a run can limit how many go on at once.
@@ -269,11 +269,12 @@ class PlanTable:
         """Halt if it reads a table that has left the plan, since its figures would be stale."""
         if not self.location.file:
             return
-        file = shown(self.location.file)
+        plan = Terms(file=shown(self.location.file), project=str(self.project))
+        reader = Reader(self.name, plan, self.planned, states_its_inputs=self.options.after is not None)
         if self.origin:
-            halt_if_source_abandoned(self.name, self.origin, self.planned, file)
+            halt_if_source_abandoned(reader, self.origin)
         if lookups := (*self.options.reads, *self.source.needs):
-            halt_if_lookup_abandoned(self.name, self.target, lookups, self.planned, file)
+            halt_if_lookup_abandoned(reader, self.target, lookups)
 
     def _is_planned(self, table: TableName) -> bool:
         return self.planned.entry_for(self.target.database, table) is not None

@@ -8,8 +8,8 @@ from dwtools.core.errors import Error
 from dwtools.dialects.reads import Tracer
 from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.lookups import read_references
+from dwtools.plans.abandoned import trace_source
 from dwtools.plans.databases import PlanDatabase, briefly
-from dwtools.plans.inputs import trace_source
 from dwtools.plans.order import StoredDependencies
 from dwtools.plans.plan_table import PlanTable
 
@@ -61,7 +61,8 @@ def _read(
     references = read_references(ledger) if ledger.exists else []
     for table in tables:
         if table.origin and _may_read_indirectly(table, database):
-            found[table.name].reads = trace_source(tracer, ledger.session, table.origin)
+            is_stated = table.options.after is not None
+            found[table.name].reads = trace_source(tracer, ledger.session, table.origin, is_stated)
         if _may_look_up_in(table, database):
             own = [each for each in references if each.table_name.casefold() == names[table.name]]
             found[table.name].lookups = [each.dimension for each in own]

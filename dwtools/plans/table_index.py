@@ -24,12 +24,17 @@ class TableIndex:
 
     def __init__(self, targets: Mapping[str, DatabaseTable]) -> None:
         self._entries = {identity_of(target): name for name, target in targets.items()}
+        self.without_ledger: set[str] = set()  # the places of the sources that were seen to be no warehouse or mart
 
     def has(self, database: Database) -> bool:
         return any(place == database.address.place for place, _, _ in self._entries)
 
     def entries_in(self, database: Database) -> set[str]:
         return {entry for (place, _, _), entry in self._entries.items() if place == database.address.place}
+
+    @property
+    def entries(self) -> list[str]:
+        return list(self._entries.values())
 
     def entry_for(self, database: Database, table: TableName) -> str | None:
         """Return the entry that loads a table. Either of them may leave the default schema out."""

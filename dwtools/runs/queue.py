@@ -16,6 +16,7 @@ from dwtools.ledger.parts import Passed
 from dwtools.ledger.schema import VERIFY
 from dwtools.loading.attempt import begin_attempt
 from dwtools.loading.result import LoadResult
+from dwtools.plans.order import halt_if_order_unknown
 from dwtools.plans.orphans import MissedWrite, missed_writes
 from dwtools.plans.plan import Plan
 from dwtools.plans.plan_table import PlanTable
@@ -38,8 +39,6 @@ class Progress:
     errors: dict[str, Error] = field(default_factory=dict)
     committed: set[str] = field(default_factory=set)  # the tables whose latest load has committed
     causes: dict[str, list[str]] = field(default_factory=dict)  # the tables to blame for each that did not load
-    writes: list[str] = field(default_factory=list)  # the table of each load or repair that changed rows, in order
-    writes_seen: dict[str, int] = field(default_factory=dict)  # how many of those each table's latest load came after
 
 
 def load_tables(
@@ -62,7 +61,6 @@ def load_tables(
         queue.load({table.name: table for table in plan.tables})
         queue.reload_after_lost_snapshots()
         queue.reload_after_missed_writes()
-        queue.reload_after_later_changes()
 
 
 def _plan_reads(plan: Plan, passed: Mapping[str, Passed], held: ExitStack) -> dict[str, TableRead]:
@@ -128,22 +126,6 @@ class _Queue:
             self.load(self._with_dependants(names))
             self.reload_after_lost_snapshots()
 
-    def reload_after_later_changes(self) -> None:
-        """Load again the tables that may have read one which has changed since, and those that come after them.
-
-        Each round settles at least one more of them, unless they read each other.
-        """
-        doubtful = [table for table in self.plan.tables if table.may_read]
-        for _ in doubtful:
-            behind = self._with_dependants({table.name for table in doubtful if self._has_missed_a_change(table)})
-            if not behind:
-                return
-            self.load(behind)
-
-    def _has_missed_a_change(self, table: PlanTable) -> bool:
-        since = self.progress.writes[self.progress.writes_seen.get(table.name, 0) :]
-        return not set(table.may_read).isdisjoint(since)
-
     def _succeeded(self) -> list[PlanTable]:
         names = self.progress.results.keys() - self.progress.errors.keys()
         return [table for table in self.plan.tables if table.name in names]
@@ -167,6 +149,7 @@ class _Queue:
             try:
                 if causes:
                     raise SkippedError(causes)
+                halt_if_order_unknown(table, self.plan.disabled)
                 in_run = replace(table, comparing=self.comparison_slots, table_read=self.reads.get(table.name))
                 self._load_and_verify(in_run, workers)
             except Exception as error:
@@ -177,12 +160,9 @@ class _Queue:
         prefix = "" if table.target.database is self.plan.warehouse else f"{table.target.database.label}:"
         record(f"Loading {table.name} from {table.source.label}")
         progress.checks.pop(table.name, None)
-        progress.writes_seen[table.name] = len(progress.writes)
         result = self._with_retries(table, workers, lambda: table.try_load(self.run_id, progress.checks))
         progress.results.setdefault(table.name, result)
         progress.committed.add(table.name)
-        if result.inserted or result.updated or result.deleted:
-            progress.writes.append(table.name)
         say(f"{prefix}{result}")
         if not table.verifies:
             return
@@ -191,8 +171,6 @@ class _Queue:
             check = self._with_retries(table, workers, lambda: table.try_verify(self.run_id))
         if check:
             progress.checks[table.name] = check
-            if check.repaired:
-                progress.writes.append(table.name)
             say(f"{prefix}{check}")
 
     def _with_retries(self, table: PlanTable, workers: Workers, work: Callable[[], Done]) -> Done:

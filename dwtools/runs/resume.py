@@ -136,14 +136,13 @@ def passed_on(plan: Plan, run_id: str) -> dict[str, Passed]:
 
 
 def _without_dependants(plan: Plan, passed: Mapping[str, Passed]) -> dict[str, Passed]:
-    """Keep no table that is stale, that comes after one that will load, or that may read a later one."""
+    """Keep no table that is stale, or that comes after one that will load."""
     remaining = dict(passed)
     will_load: set[str] = set()
     stale = stale_tables(plan.databases, plan.tables, plan.disabled)
     for table in plan.tables:
         is_kept = table.name in remaining and remaining[table.name].reason == KEPT
-        is_behind = table.name in stale or will_load.intersection((*table.after, *table.behind))
-        if is_kept and (is_behind or table.may_read):
+        if is_kept and (table.name in stale or will_load.intersection((*table.after, *table.behind))):
             del remaining[table.name]
         if table.name not in remaining and table.name not in plan.left_out:
             will_load.add(table.name)

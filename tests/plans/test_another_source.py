@@ -98,3 +98,14 @@ def test_the_entry_holds_where_only_a_parameter_names_the_warehouse(duck, tmp_pa
     plan.write_text(plan.read_text().replace("warehouse: wh\n", ""))
     dw.plan_table("people", source="fix.csv", warehouse="wh").load()
     assert len(duck.value("SELECT ssn FROM people")) == 64
+
+
+@pytest.mark.parametrize("kind", ["hierarchy, key: code, parent: parent", "code_system"])
+def test_a_kind_that_deletes_by_default_does_not_for_another_source(write, kind):
+    write("params/plan.yml", f"warehouse: wh\ntables:\n  t: {{from: all.csv, kind: {kind}}}\n")
+    write("all.csv", "code,display,parent\nA,a,\nB,b,A\nC,c,A\n")
+    write("some.csv", "code,display,parent\nA,a,\nB,b,A\n")
+    dw.plan_table("t").load()
+    with pytest.raises(dw.HaltError, match="lacks 1 of its"):
+        dw.plan_table("t", source="some.csv").load()
+    assert dw.plan_table("t", source="some.csv", missing="delete").load().deleted == 1

@@ -15,13 +15,22 @@ BY_CITY = "by_city: {kind: aggregate, from: 'wh:f', by: [place_key.city], measur
 
 @pytest.fixture
 def night(main_db, write):
+    return nights_in(main_db, write)
+
+
+@pytest.fixture
+def duck_night(duck, write):
+    return nights_in(duck, write)
+
+
+def nights_in(db, write):
     def night(*entries, file="plan", **part):
         write(f"params/{file}.yml", "warehouse: wh\nworkers: 1\ntables:\n" + "".join(f"  {e}\n" for e in entries))
         run = dw.start_run(dw.read_plan(f"params/{file}.yml").part(**part))
         run.load()
         return run.finish()
 
-    write("params/connections.yml", f"wh: '{main_db.spelled}'\n")
+    write("params/connections.yml", f"wh: '{db.spelled}'\n")
     write("sales.csv", "id,place,amount\n1,1,10\n2,2,20\n")
     write("places.csv", "id,city\n1,Leeds\n")
     return night
@@ -88,48 +97,83 @@ def result_of(function, name):
     return f"{name}: {{query: 'SELECT 1 AS id, {function}() AS amount', key: id}}"
 
 
-CHAIN = (result_of("sum_second", "third"), result_of("sum_first", "second"), result_of("sum_sales", "first"), SALES)
+CHAIN = (result_of("sum_first", "second"), result_of("sum_sales", "first"), SALES)
 
 
 def make_chain(db, night, is_dynamic):
-    """Load three tables that each read the one before through a function. The plan has them last first."""
-    for count, table in enumerate(("sales", "first", "second"), 1):
+    """Make two functions, by which `second` reads `first`, and that `sales`. The plan has them last first."""
+    for count, table in enumerate(("sales", "first"), 1):
         assert night(*CHAIN[-count:]).ok
         make_function(db, f"sum_{table}", table, is_dynamic)
-    assert night(*CHAIN).ok
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("is_dynamic", [False, True])
-def test_tables_that_read_each_other_through_functions_are_all_up_to_date(main_db, night, write, is_dynamic):
-    make_chain(main_db, night, is_dynamic)
+def test_tables_that_read_each_other_through_functions_load_in_order(main_db, night, write):
+    make_chain(main_db, night, is_dynamic=False)
     write("sales.csv", "id,place,amount\n1,1,500\n2,2,20\n")
     assert night(*CHAIN).ok
-    assert (main_db.value("SELECT amount FROM third"), flag(main_db)) == (520, "1")
+    assert (main_db.value("SELECT amount FROM second"), flag(main_db)) == (520, "1")
 
-
-@pytest.mark.thorough
-@pytest.mark.parametrize("is_dynamic", [False, True])
-def test_a_load_by_hand_leaves_what_reads_it_through_a_function_waiting(main_db, night, write, is_dynamic):
-    make_chain(main_db, night, is_dynamic)
-    write("sales.csv", "id,place,amount\n1,1,500\n2,2,20\n")
-    for name in ("sales", "third", "second", "first"):
+    write("sales.csv", "id,place,amount\n1,1,600\n2,2,20\n")
+    for name in ("sales", "second", "first"):
         dw.plan_table(name).load()
-    assert (main_db.value("SELECT amount FROM third"), flag(main_db)) == (30, "0")
-    run = dw.start_run(resume=True)
-    run.load()
-    assert run.finish().ok
-    assert (main_db.value("SELECT amount FROM third"), flag(main_db)) == (520, "1")
+    assert (main_db.value("SELECT amount FROM second"), flag(main_db)) == (520, "0")
 
 
-def test_a_removed_entry_that_is_read_through_a_function_halts_every_kind_of_run(main_db, night):
+@pytest.mark.thorough
+def test_a_table_whose_inputs_cannot_be_told_halts_until_they_are_stated(main_db, night, write):
+    make_chain(main_db, night, is_dynamic=True)
+    write("sales.csv", "id,place,amount\n1,1,500\n2,2,20\n")
+    summary = night(*CHAIN)
+    assert statuses(summary) == {"sales": "verified", "second": "halted", "first": "verified"}
+    assert "does not show whether it reads first" in "".join(table.failure for table in summary.tables)
+
+    write("sales.csv", "id,place,amount\n1,1,600\n2,2,20\n")
+    assert night(CHAIN[0].replace("key:", "after: FIRST, key:"), *CHAIN[1:]).ok
+    assert main_db.value("SELECT amount FROM second") == 620
+
+
+def test_after_names_only_tables_of_the_plan(night):
+    with pytest.raises(dw.ConfigError, match=r"no table 'sale'.*sales"):
+        night(SALES, RAW.replace("key:", "after: [sale], key:"))
+
+
+@pytest.mark.parametrize("is_dynamic", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_a_removed_entry_that_is_read_through_a_function_halts_by_hand_too(main_db, night, is_dynamic):
     assert night(SALES).ok
-    make_function(main_db, "sum_sales", "sales")
-    assert statuses(night(CHAIN[2], RAW)) == {"raw": "verified", "first": "halted"}
+    make_function(main_db, "sum_sales", "sales", is_dynamic)
+    assert statuses(night(CHAIN[1], RAW)) == {"raw": "verified", "first": "halted"}
     table = dw.plan_table("first")
     for work in (table.load, table.reconcile, dw.plan_table("first", dry_run=True).load):
-        with pytest.raises(dw.HaltError, match="it reads sales, which has left the plan"):
+        with pytest.raises(dw.HaltError, match=r"sales(, which)? has left the plan"):
             work()
+    assert night(CHAIN[1].replace("key:", "after: [], key:"), RAW).ok
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("earlier", ["a part", "another plan", "disabled"])
+def test_a_load_by_hand_of_an_entry_does_not_take_its_table_over(duck_night, earlier):
+    assert duck_night(SALES, total_of("sales")).ok
+    if earlier == "a part":
+        duck_night(SALES, total_of("sales"), select="total")
+    elif earlier == "another plan":
+        duck_night(RAW, file="other")
+    else:
+        duck_night(SALES.replace("}", ", enabled: false}"), total_of("sales"))
+    assert dw.plan_table("sales").load().ok
+    assert statuses(duck_night(total_of("sales"))) == {"total": "halted"}
+
+
+def test_a_reader_of_a_mart_that_has_left_the_plan_halts(duck_night):
+    copy = "copy: {from: 'mart.duckdb:sales', key: id}"
+    assert duck_night(SALES.replace("sales:", "'mart.duckdb:sales':"), copy).ok
+    assert statuses(duck_night(SALES, copy)) == {"sales": "verified", "copy": "halted"}
+
+
+def test_a_view_may_take_the_name_of_a_renamed_entry(duck, duck_night):
+    assert duck_night(SALES, RAW).ok
+    duck.run("DROP TABLE sales", "CREATE VIEW sales AS SELECT * FROM raw")
+    assert duck_night(total_of("sales"), RAW).ok
 
 
 @pytest.mark.thorough

@@ -36,7 +36,7 @@ class HierarchyPlanner(MergePlanner):
         options: HierarchyOptions,
         verification: Verification | None,
     ) -> None:
-        settled = {"key": options.levels or options.key, "cursor": False, "missing": options.missing or "delete"}
+        settled = {"key": options.levels or options.key, "cursor": False}
         rows = (
             Nodes(source, options.key, options.parent)
             if options.parent

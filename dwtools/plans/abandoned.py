@@ -1,0 +1,160 @@
+"""The halt for a load that reads an abandoned table: one that a run has loaded, and that has since left the plan."""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from dwtools.core.errors import EngineError, HaltError, TransientError
+from dwtools.dialects import Session, TableName
+from dwtools.dialects.reads import Reads, Tracer
+from dwtools.ledger.ledger import Ledger
+from dwtools.ledger.loads import LoadEntry, recent_loads
+from dwtools.ledger.parts import DISABLED, UNSELECTED, read_passed
+from dwtools.ledger.positions import read_position
+from dwtools.ledger.runs import RunEntry, Terms, is_of_plan, read_run
+from dwtools.ledger.schema import RUNS, WATERMARKS
+from dwtools.plans.table_index import TableIndex, without_suffix
+from dwtools.tables import Database, DatabaseTable
+from dwtools.tables.database import locate, table_name
+
+_MOST_LOADS = 50  # by hand, to look back over
+
+
+@dataclass(frozen=True)
+class Reader:
+    """A table of a plan, whose inputs are to be checked."""
+
+    name: str
+    plan: Terms  # which has the plan's file and project
+    planned: TableIndex
+    states_its_inputs: bool  # with `after`, so that no function need be looked into
+
+
+def trace_source(tracer: Tracer, session: Session, source: DatabaseTable, is_stated: bool) -> Reads:
+    """Return what a source reads. If its entry states its inputs, those stand for all that its SQL does not show."""
+    relation = source.relation
+    if isinstance(relation, TableName):
+        relation, exists = locate(session, relation)
+        if not exists:
+            return Reads()
+    reads = tracer.trace([relation], into_functions=not is_stated)
+    return Reads(reads.tables) if is_stated else reads
+
+
+def halt_if_source_abandoned(reader: Reader, source: DatabaseTable) -> None:
+    """Halt if a source is, or reads, an abandoned table. Its database may be a mart that has left the plan too."""
+    place = source.database.address.place
+    if place in reader.planned.without_ledger:
+        return
+    with source.database.session() as session:
+        unplanned = _unplanned(reader, source.database, session)
+        if not unplanned:
+            return
+        ledger = Ledger.open(session)
+        reads = trace_source(Tracer(session), session, source, reader.states_its_inputs)
+        _halt_if_any_abandoned(reader, source.database, ledger, unplanned & _loaded_as(ledger, reads.tables))
+        if not reads.is_complete:
+            _halt_if_any_abandoned(reader, source.database, ledger, unplanned, is_sure=False)
+
+
+def halt_if_lookup_abandoned(reader: Reader, target: DatabaseTable, lookups: Iterable[str]) -> None:
+    """Halt if a dimension or a code table that a load names is abandoned."""
+    assert isinstance(target.relation, TableName)
+    with target.database.session() as session:
+        if unplanned := _unplanned(reader, target.database, session):
+            ledger = Ledger.open(session)
+            named = _loaded_as(ledger, _located(session, lookups, target.relation.schema))
+            _halt_if_any_abandoned(reader, target.database, ledger, unplanned & named)
+
+
+def _unplanned(reader: Reader, database: Database, session: Session) -> set[str]:
+    """Return the tables that dwtools has loaded into a database, and that the plan lacks."""
+    planned = reader.planned
+    try:
+        loaded = _loaded_tables(session)
+    except EngineError as error:
+        if isinstance(error, TransientError) or planned.has(database):
+            raise
+        loaded = []  # this login may read some tables of a source, but not its ledger
+    if not loaded and not planned.has(database):
+        planned.without_ledger.add(database.address.place)
+    return {name for name in loaded if planned.entry_for(database, table_name(name)) is None}
+
+
+def _loaded_tables(session: Session) -> list[str]:
+    if WATERMARKS.name.name not in session.tables(None, views=False):
+        return []
+    positions = session.clause(WATERMARKS.name, WATERMARKS.columns)
+    return [name for (name,) in session.fetch(sa.select(positions.c.table_name))]
+
+
+def _located(session: Session, names: Iterable[str], own_schema: str | None) -> Iterator[TableName]:
+    """Yield the tables that a load's options name. A bare name is first looked for in the load's own schema."""
+    for name in map(table_name, names):
+        beside = TableName(name.name, name.schema or own_schema)
+        yield beside if locate(session, beside)[1] else name
+
+
+def _loaded_as(ledger: Ledger, tables: Iterable[TableName]) -> set[str]:
+    """Return the ledger's names for the loads that write some tables, or that keep them beside their own."""
+    names = set()
+    for table in tables:
+        own = str(locate(ledger.session, table)[0])
+        is_beside = without_suffix(table) != table and read_position(ledger, own) is None
+        names.add(str(locate(ledger.session, without_suffix(table))[0]) if is_beside else own)
+    return names
+
+
+def _halt_if_any_abandoned(
+    reader: Reader, database: Database, ledger: Ledger, tables: Collection[str], is_sure: bool = True
+) -> None:
+    table = next((name for name in sorted(tables) if _is_abandoned(reader, database, ledger, name)), None)
+    if table and not reader.planned.has(database):
+        table = f"{database.label}:{table}"
+    if table and is_sure:
+        raise HaltError(
+            f"{reader.name} was not changed: it reads {table}, which has left the plan and is no longer loaded. If "
+            "that was renamed, read it by its new name. To go on reading its last rows, keep its entry with "
+            "enabled: false."
+        )
+    if table:
+        raise HaltError(
+            f"{reader.name} was not changed: its SQL does not show which tables it reads, and {table} has left the "
+            "plan. List the plan's tables that it reads in after, or write after: [] if there are none."
+        )
+
+
+def _is_abandoned(reader: Reader, database: Database, ledger: Ledger, table: str) -> bool:
+    """Return whether a table that the plan lacks was last kept up by that plan, and nothing has taken it over."""
+    name = table_name(table)
+    position = read_position(ledger, table)
+    if position is None or name.name not in ledger.session.tables(name.schema, views=False):  # a view has its name now
+        return False
+    loaded = _loaded_tables(ledger.session)
+    own = {other.casefold() for other in loaded if reader.planned.entry_for(database, table_name(other))}
+    loads = recent_loads(ledger, table, position.load_id, _MOST_LOADS)
+    for load in reversed(loads):
+        run = read_run(ledger, load.run_id)
+        if run is None or table.casefold() not in map(str.casefold, run.table_names):
+            continue
+        if not is_of_plan(run, reader.plan, own):
+            return False
+        if not reader.planned.has(database):  # then no later run is recorded there
+            return load is loads[-1]
+        return _was_planned(ledger, _run_before(ledger, loads[-1], reader.plan, own) or run, table)
+    return False
+
+
+def _run_before(ledger: Ledger, load: LoadEntry, plan: Terms, tables: Collection[str]) -> RunEntry | None:
+    """Return the last run of a plan that began before a load."""
+    runs = ledger.table(RUNS)
+    earlier = sa.select(runs.c.run_id).where(runs.c.started_at <= load.started_at).order_by(runs.c.started_at.desc())
+    found = (read_run(ledger, run_id) for (run_id,) in ledger.session.fetch(earlier))
+    return next((run for run in found if run and is_of_plan(run, plan, tables)), None)
+
+
+def _was_planned(ledger: Ledger, run: RunEntry, table: str) -> bool:
+    """Return whether a run's plan had an entry for a table, whether or not that run loaded it."""
+    passed = [*read_passed(ledger, run.run_id, DISABLED), *read_passed(ledger, run.run_id, UNSELECTED)]
+    return table.casefold() in map(str.casefold, (*run.table_names, *passed))
