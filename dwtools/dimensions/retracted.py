@@ -9,11 +9,11 @@ from typing import Any
 import sqlalchemy as sa
 
 from dwtools.core.types import Column
-from dwtools.dialects import same
+from dwtools.dialects import AsOf, Expression, same
 from dwtools.dimensions.comparison import StoredRows
 from dwtools.dimensions.context import ObservedBatch
 from dwtools.dimensions.layout import FROM, TO
-from dwtools.dimensions.observations import AT, CORRECTION, KIND, UPDATE
+from dwtools.dimensions.observations import AT, CORRECTION, KIND, UPDATE, is_live
 from dwtools.dimensions.tables import SEEN_AT, SEEN_KIND
 
 _FIRST = "dw__first"
@@ -49,23 +49,51 @@ def count_gaps(observed: ObservedBatch, stored: StoredRows) -> int:
 
 
 def _changes_from_rows(observed: ObservedBatch, stored: StoredRows) -> list[sa.Select[Any]]:
-    """Select the key and date of each stored change that came from a row, and that has a bearing on history."""
+    """Select the key and date of each stored change that may have come from a row, and that bears on history."""
+    load = observed.load
     versions = stored.versions
     starts = _dated(stored, versions, FROM)
-    seen = stored.observations
-    kinds = [CORRECTION, UPDATE] if observed.tables.layout.of("type3", "type4") else [CORRECTION]
-    between_versions = _dated(stored, seen, SEEN_AT).where(seen.c[SEEN_KIND.name].in_(kinds))
-    if not observed.load.deletes:
-        return [starts, _dated(stored, versions, TO), between_versions]
+    ends = _dated(stored, versions, TO)
+    within = _changes_within_versions(observed, stored)
+    if not load.deletes:
+        return [starts, ends, within]
 
-    # A key's absence ends a version, and its return starts one. Both are dated by the read, and a read withdraws
-    # what is postdated.
+    # A key's absence ends a version, and its return starts one. Both are dated by the read.
+    returns = _returns(observed, stored)
+    is_return = sa.exists().where(same(returns, versions, [*stored.key, FROM]))
+    changes = [starts.where(~is_return), within]
+    if "deleted" in load.conformed.extract.roles:  # then a row may have ended it
+        changes.append(ends)
+    return [select.where(select.selected_columns[AT] <= load.at) for select in changes]  # a read withdraws the rest
+
+
+def _changes_within_versions(observed: ObservedBatch, stored: StoredRows) -> sa.Select[Any]:
+    """Select the key and date of each correction, and of each update that only a type 3 or 4 column may show."""
+    seen = stored.observations
+    versions = stored.versions
+    kind = seen.c[SEEN_KIND.name]
+    bears: Expression = kind == CORRECTION
+    if observed.tables.layout.of("type3", "type4"):
+        is_start = sa.exists().where(same(seen, versions, stored.key), seen.c[SEEN_AT.name] == versions.c[FROM.name])
+        bears |= (kind == UPDATE) & ~is_start
+    return _dated(stored, seen, SEEN_AT).where(bears)
+
+
+def _returns(observed: ObservedBatch, stored: StoredRows) -> sa.FromClause:
+    """Return the versions that follow a gap, and that have the values which the source gives for their start."""
+    versions = stored.versions
+    rows = observed.observations
+    key = stored.key
     other = versions.alias()
-    is_earlier = same(other, versions, stored.key) & (other.c[FROM.name] < versions.c[FROM.name])
-    follows_another = sa.exists().where(is_earlier, other.c[TO.name] == versions.c[FROM.name])
-    starts = starts.where(follows_another | ~sa.exists().where(is_earlier))
-    at = observed.load.at
-    return [starts.where(versions.c[FROM.name] <= at), between_versions.where(seen.c[SEEN_AT.name] <= at)]
+    is_earlier = same(other, versions, key) & (other.c[FROM.name] < versions.c[FROM.name])
+    is_adjacent = other.c[TO.name] == versions.c[FROM.name]
+    select = sa.select(versions).where(sa.exists().where(is_earlier), ~sa.exists().where(is_earlier, is_adjacent))
+    after_gap = observed.tables.workspace.keep(select)
+
+    compared = [column for column in observed.tables.layout.of("type2", "type6") if column in observed.batch.columns]
+    joined = AsOf(after_gap, rows, same(after_gap, rows, key) & (after_gap.c[FROM.name] >= rows.c[AT]))
+    select = sa.select(after_gap).select_from(joined)
+    return select.where(is_live(rows.c[KIND]), same(after_gap, rows, [*key, *compared])).subquery()
 
 
 def find_reclassified(observed: ObservedBatch, stored: StoredRows) -> sa.Select[Any]:

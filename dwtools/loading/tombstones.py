@@ -57,10 +57,12 @@ class Tombstones:
         stored = replace(table, rows=0 if starts_afresh else table.rows).snapshot(batch.workspace, columns, keys)
         in_batch = sa.exists().where(same(batch.good, stored, batch.key))
         rows = batch.workspace.keep(sa.select(*(stored.c[column.name] for column in columns)).where(in_batch))
-        if planner.options.full and not starts_afresh:
-            none = batch.workspace.view(sa.select(rows).where(sa.false()))
-            return cls(conformed, cursor, table, none, starts_afresh, void=rows)
-        return cls(conformed, cursor, table, rows, starts_afresh, void=None)
+        if starts_afresh or not planner.options.full:
+            return cls(conformed, cursor, table, rows, starts_afresh, void=None)
+        is_sent = sa.exists().where(same(batch.good, rows, batch.key), batch.good.c[NUMBER] >= 0)  # and not retried
+        standing = batch.workspace.keep(sa.select(rows).where(~is_sent))
+        void = batch.workspace.keep(sa.select(rows).where(is_sent))
+        return cls(conformed, cursor, table, standing, starts_afresh, void)
 
     def plan(self, plan: Callable[[Batch], ChangeSet], batch: Batch) -> ChangeSet:
         """Return what `plan` makes of a batch, without the rows that would undo a delete, and with new tombstones."""
@@ -78,6 +80,8 @@ class Tombstones:
             return batch
         good = batch.good
         is_older = self.conformed.extract.window.is_stale(workspace, good, self.rows, self.cursor)
+        if self.void is not None:  # a full load gives up the held rows that it lacks
+            is_older |= self._is_in_doubt(good)
         older = workspace.keep(sa.select(good.c[NUMBER]).where(same(good, self.rows, batch.key), is_older))
         is_superseded = batch.rows.c[SUPERSEDED] | batch.rows.c[NUMBER].in_(sa.select(older.c[NUMBER]))
         return replace(batch, rows=workspace.view(replacing(batch.rows, SUPERSEDED, is_superseded)))
@@ -129,10 +133,12 @@ class Tombstones:
             is_known = sa.case((deleted_at.is_(None), self._is_in_doubt(good)), else_=deleted_at >= good.c[POINT])
             select = select.where(~sa.exists().where(same(self.rows, good, batch.key), is_known))
         new = workspace.keep(select)
-        old = self.void
-        if old is None or not workspace.any(old):
-            if not workspace.any(new):
-                return planned
-            old = workspace.view(sa.select(self.rows).where(sa.exists().where(same(new, self.rows, batch.key))))
+        is_any_void = self.void is not None and workspace.any(self.void)
+        if not (is_any_void or workspace.any(new)):
+            return planned
+        replaced = [sa.select(self.rows).where(sa.exists().where(same(new, self.rows, batch.key)))]
+        if self.void is not None:
+            replaced.append(sa.select(self.void))
+        old = workspace.view(sa.union_all(*replaced))
         changes = rewrite(workspace, self.table.name, old, new, columns, len(batch.key))
         return planned.then(changes, [Need(self.table, columns, new, [batch.key])])

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
+from dwtools.config.connections import DEFAULT_ENVIRONMENT, environment
 from dwtools.core.errors import EngineError, HaltError, TransientError
 from dwtools.dialects import Session, TableName
 from dwtools.dialects.reads import Reads, Tracer
@@ -141,7 +142,7 @@ def _is_abandoned(reader: Reader, database: Database, ledger: Ledger, table: str
         if not is_of_plan(run, reader.plan, own):
             return False
         if not reader.planned.has(database):  # then no later run is recorded there
-            return load is loads[-1]
+            return load is loads[-1] and (run.environment or DEFAULT_ENVIRONMENT) == environment()
         return _was_planned(ledger, _run_before(ledger, loads[-1], reader.plan, own) or run, table)
     return False
 

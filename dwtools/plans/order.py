@@ -55,7 +55,7 @@ def in_order(tables: Sequence[PlanTable], known: Mapping[str, StoredDependencies
     ordered = []
     for position, name in enumerate(order):
         waits = (prefers[name] | must_follow[name]) - needs[name]
-        doubtful = _may_read(by_name[name], stored[name].reads, viewed[name], needs)
+        doubtful = _may_read(by_name[name], stored[name].reads, viewed[name], needs, must_follow)
         table = replace(
             by_name[name],
             after=tuple(other for other in order if other in needs[name]),
@@ -117,16 +117,18 @@ def halt_if_order_unknown(table: PlanTable, disabled: Collection[str]) -> None:
         )
 
 
-def _may_read(table: PlanTable, traced: Reads, viewed: set[str], needs: Graph) -> set[str]:
-    """Return the tables that a source may read for all that is known, but for those that need its own table."""
+def _may_read(table: PlanTable, traced: Reads, viewed: set[str], needs: Graph, must_follow: Graph) -> set[str]:
+    """Return the tables that a source may read for all that is known, but for those that are made from it."""
     if table.database and not traced.is_complete:
         found = table.planned.entries_in(table.database)
+        inputs = must_follow
     elif traced.calls_functions:
         found = viewed
+        inputs = needs  # since in a cycle of functions, either guess may be the wrong one
     else:
         return set()
     dependants = {table.name}
-    while more := {name for name in needs if needs[name] & dependants} - dependants:
+    while more := {name for name in inputs if inputs[name] & dependants} - dependants:
         dependants |= more
     return found - dependants
 

@@ -227,3 +227,21 @@ def test_a_stray_copy_does_not_make_a_source_a_history(duck):
     load(history([C, (2, "p", 1, "")]))
     load(history([C, (2, "p", 1, ""), (2, "q", 2, "")]))
     assert load(history([C, (2, "q", 2, "")])).ok
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("lost", [1, 2], ids=["the delete", "the return"])
+def test_a_lost_soft_delete_or_return_needs_attention(duck, lost):
+    load = partial(dw.scd, target=duck.table("d"), key="id", effective="since", deleted="why", missing="delete")
+    rows = [(1, "x", 1, "no"), (1, "x", 2, "yes"), (1, "y", 3, "no"), (1, "z", 4, "no")]
+    assert load(history(rows)).ok
+    del rows[lost]
+    assert "History has 1 past change" in load(history(rows)).attention[0]
+
+
+@pytest.mark.thorough
+def test_a_key_that_leaves_and_returns_unchanged_needs_no_attention(duck):
+    load = partial(dw.scd, target=duck.table("d"), key="id", effective="since", type4="why", missing="delete")
+    other = [(2, "p", 1, "new")]
+    for rows in ([A, C, *other], other, [A, C, *other], [A, C, *other]):
+        assert load(history(rows)).ok

@@ -121,3 +121,13 @@ def test_a_full_load_keeps_the_deletes_of_other_keys(duck):
     load(rows((1, "back", 4, False)), full=True)
     load(rows((2, "late", 2, False)))
     assert sorted(duck.rows("SELECT v FROM t")) == [("back",), ("c",)]
+
+
+@pytest.mark.parametrize("kind", ["load", pytest.param("scd", marks=pytest.mark.thorough)])
+def test_a_full_load_gives_up_a_doubtful_row_that_it_lacks(duck, kind):
+    load, select = KINDS[kind]
+    load = partial(load, target=duck.table("t"), **OPTIONS)
+    load(rows((1, "a", 5, True), (2, "b", 1, False)))
+    assert load(rows((1, "tied", 5, False))).held == 1
+    assert load(rows((2, "b", 1, False)), full=True).ok
+    assert duck.rows(select.format("t")) == [(2, "b")]

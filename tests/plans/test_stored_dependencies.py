@@ -219,3 +219,20 @@ def test_a_table_that_something_else_now_loads_may_be_read(main_db, night, write
         night(SALES, file="other")
     assert night(total_of("sales")).ok
     assert main_db.value("SELECT amount FROM total") == 520
+
+
+@pytest.mark.thorough
+def test_what_reads_a_view_of_a_table_with_hidden_inputs_does_not_halt_it(duck, duck_night):
+    assert duck_night(SALES).ok
+    make_function(duck, "sum_sales", "sales", is_dynamic=True)
+    assert duck_night(*CHAIN[1:]).ok
+    duck.run("CREATE VIEW v AS SELECT * FROM first")
+    assert duck_night(total_of("v"), *CHAIN[1:]).ok
+
+
+def test_another_environment_s_tables_have_not_left_the_plan(duck_night, write, monkeypatch):
+    write("params/connections.production.yml", "wh: production.duckdb\n")
+    with monkeypatch.context() as patch:
+        patch.setenv("DWTOOLS_ENV", "production")
+        assert duck_night(SALES).ok
+    assert duck_night("sales: {from: 'production.duckdb:sales', key: id}").ok
