@@ -122,7 +122,7 @@ def _halt_if_any_abandoned(
     if table:
         raise HaltError(
             f"{reader.name} was not changed: its SQL does not show which tables it reads, and {table} has left the "
-            "plan. List the plan's tables that it reads in after, or write after: [] if there are none."
+            "plan. Add after: [...] to its entry, with the plan's tables that it reads, if any."
         )
 
 

@@ -113,7 +113,7 @@ def halt_if_order_unknown(table: PlanTable, disabled: Collection[str]) -> None:
     if later := [name for name in table.may_read if name not in disabled]:
         raise HaltError(
             f"{table.name} was not changed: its SQL does not show whether it reads {later[0]}, which loads after it. "
-            "List the plan's tables that it reads in after, or write after: [] if there are none."
+            "Add after: [...] to its entry, with the plan's tables that it reads, if any."
         )
 
 
