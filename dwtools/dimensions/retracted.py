@@ -4,6 +4,8 @@ Only the user knows whether a source holds every change, so history is never rew
 "withdraw", a change from before a key's first row stays, since old rows are purged. With "withdraw_all" it goes too.
 """
 
+from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
@@ -38,11 +40,16 @@ def has_histories(observed: ObservedBatch) -> bool:
     return observed.tables.workspace.any(several.subquery())
 
 
-def count_gaps(observed: ObservedBatch, stored: StoredRows) -> int:
-    """Return how many changes in the history of the source's keys have no row. What a snapshot showed never had one."""
+def count_gaps(observed: ObservedBatch, stored: StoredRows, absences: Sequence[datetime]) -> int:
+    """Return how many changes in the history of the source's keys have no row.
+
+    What a snapshot showed never had one, and nor did the `absences`: the dates at which reads closed absent keys.
+    """
     changes = sa.union_all(*_changes_from_rows(observed, stored)).subquery()
     has_rows = sa.exists().where(same(observed.batch.rows, changes, stored.key))
     gaps = _lacked(observed, changes).where(has_rows, changes.c[AT] < observed.tables.open_end)
+    if absences:
+        gaps = gaps.where(changes.c[AT].not_in(absences))
     if snapshots := [snapshot.taken_at for snapshot in observed.tables.dimension.snapshots]:
         gaps = gaps.where(~changes.c[AT].between(min(snapshots), max(snapshots)))
     return observed.tables.workspace.count(gaps.subquery())

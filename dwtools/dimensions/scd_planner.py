@@ -58,6 +58,7 @@ class ScdPlanner(DimensionPlanner):
     _gap: str | None = None  # why history may lack versions, until that is accepted
 
     _is_history = False  # its source is known to keep each key's past changes
+    _absences: tuple[datetime, ...] = ()  # when reads closed absent keys, in a source whose rows can close keys too
     _withdrawn = 0  # how many changes `retracted` takes out of history
 
     def plan(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
@@ -102,6 +103,7 @@ class ScdPlanner(DimensionPlanner):
         """Add a note on each problem that needs attention, and remember those for the next load."""
         conformed = changes.compared.load.conformed
         notes = []
+        self._absences = self._absences_after(planned, changes.compared.load)
         self._retracted = self._count_retracted(changes)
         if self._retracted:
             notes.append(_retracted_note(self._retracted))
@@ -112,6 +114,14 @@ class ScdPlanner(DimensionPlanner):
         if self._gap:
             notes.append(_gap_note(self._gap))
         return planned.then([], notes=notes)
+
+    def _absences_after(self, planned: ChangeSet, load: ScdLoad) -> tuple[datetime, ...]:
+        """Return the dates that tell the ends which absences made from those of soft deletes, with this load's."""
+        dates = tuple(map(datetime.fromisoformat, self._last_state.get("absences", ())))
+        has_both = {"effective", "deleted"} <= load.conformed.extract.roles.keys() and load.deletes
+        if has_both and planned.absent and not self.options.retracted:
+            return (*dates, load.at)
+        return dates
 
     def _count_overtaken(self, changes: DetectedChanges, extract: ExtractPlan) -> int:
         """Return how many keys have a date that went backwards in a source which may hold their present rows.
@@ -146,7 +156,7 @@ class ScdPlanner(DimensionPlanner):
             return self._was_retracted
         if not (self._is_history or has_histories(changes.compared)):
             return 0
-        count = 0 if changes.stored is None else count_gaps(changes.compared, changes.stored)
+        count = 0 if changes.stored is None else count_gaps(changes.compared, changes.stored, self._absences)
         self._is_history = self._is_history or not count
         return count
 
@@ -238,7 +248,7 @@ class ScdPlanner(DimensionPlanner):
     @property
     def memory(self) -> dict[str, Any]:
         open_problems = {"overtaken": self._overtaken, "retracted": self._retracted, "gap": self._gap}
-        state = open_problems | {"is_history": self._is_history}
+        state = open_problems | {"is_history": self._is_history, "absences": [at.isoformat() for at in self._absences]}
         return {name: value for name, value in state.items() if value}
 
 

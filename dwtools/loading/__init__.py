@@ -18,7 +18,8 @@ Each of the other modules has one concern, which the steps call on:
     the table              attempt, target, ownership, schema_evolution, schema_change, unstorable
     the source             splitting, unfinished, renaming, copied_hashes, drop_folder/, cdc/
     vanished columns       vanished, source_columns, stale_reads
-    knowing a row again    repeats, text_conversion, tombstones
+    knowing a row again    repeats, text_conversion
+    files that come late   tombstones, undated_rows
     bad rows               suspense/, constraint_search, refusals
     bookkeeping            auditing, screen_result, counting, row_hashes, stale_groups
     clusters               pushdown

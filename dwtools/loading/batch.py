@@ -173,7 +173,10 @@ def sort_out(
     # The rest, but for later unusable ones, must agree.
     running = ~dated.c.dw__older & ~dated.c.dw__newer
     rivals = [*(dated.c[name] for name in names), running]
-    twins = [*(dated.c[column.name] for column in columns), *(dated.c[name] for name in more), dated.c[REASON], running]
+    values: list[Expression] = [dated.c[column.name] for column in columns]
+    if GONE in rows.c and EVENT.name not in rows.c:  # two soft deletes agree, whatever their other values
+        values = [*(sa.case((~dated.c[GONE], value)) for value in values), dated.c[GONE]]
+    twins = [*values, *(dated.c[name] for name in names), dated.c[REASON], running]
     disputed = running & (func.count().over(partition_by=rivals) > func.count().over(partition_by=twins))
     is_copy = func.row_number().over(partition_by=twins, order_by=[dated.c[EARLY], dated.c[NUMBER]]) > 1
     fates = workspace.keep(

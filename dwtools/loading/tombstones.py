@@ -18,7 +18,7 @@ from dwtools.loading.changeset import ACTION, Change, ChangeSet, Need, rewrite
 from dwtools.loading.conformed import Conformed
 from dwtools.loading.planner import Planner
 from dwtools.loading.target import Target
-from dwtools.tables.staged import NUMBER
+from dwtools.tables.staged import BAD_KEY, NUMBER
 
 TOMBSTONES = "dw_deleted_{}"
 _MAY_BE_OLDER = (
@@ -53,9 +53,10 @@ class Tombstones:
         starts_afresh = extract.last is None or not extract.continues or is_complete
         table = target.beside(TOMBSTONES)
         columns = (*batch.key, cursor)
-        keys = Rows(batch.workspace, sa.select(*(batch.good.c[column.name] for column in batch.key)), batch.key)
+        keyed = _keyed_rows(batch)
+        keys = Rows(batch.workspace, sa.select(*(keyed.c[column.name] for column in batch.key)), batch.key)
         stored = replace(table, rows=0 if starts_afresh else table.rows).snapshot(batch.workspace, columns, keys)
-        in_batch = sa.exists().where(same(batch.good, stored, batch.key))
+        in_batch = sa.exists().where(same(keyed, stored, batch.key))
         rows = batch.workspace.keep(sa.select(*(stored.c[column.name] for column in columns)).where(in_batch))
         if starts_afresh or not planner.options.full:
             return cls(conformed, cursor, table, rows, starts_afresh, void=None)
@@ -119,19 +120,22 @@ class Tombstones:
         return points(self.conformed.batch.workspace, self.rows, self.cursor, None, str(self.table.name))
 
     def _record(self, planned: ChangeSet) -> ChangeSet:
-        """Return the change set with a tombstone for each of the batch's deletes that may be the latest of its key."""
+        """Return the change set with a tombstone for each of the batch's deletes that may be the latest of its key.
+
+        A delete that is held gets one too, so that no older row loads while it waits.
+        """
         batch = self.conformed.batch
         workspace = batch.workspace
-        good = batch.good
+        deletes = _last_deletes(batch)
         columns = (*batch.key, self.cursor)
         if self.starts_afresh and self.table.rows:
             planned = planned.then([Change.clear(workspace, self.table.name)])
 
-        select = sa.select(*(good.c[column.name] for column in columns)).where(good.c[GONE])
+        select = sa.select(*(deletes.c[column.name] for column in columns))
         if workspace.any(self.rows):
             deleted_at = self._points()
-            is_known = sa.case((deleted_at.is_(None), self._is_in_doubt(good)), else_=deleted_at >= good.c[POINT])
-            select = select.where(~sa.exists().where(same(self.rows, good, batch.key), is_known))
+            is_known = sa.case((deleted_at.is_(None), self._is_in_doubt(deletes)), else_=deleted_at >= deletes.c[POINT])
+            select = select.where(~sa.exists().where(same(self.rows, deletes, batch.key), is_known))
         new = workspace.keep(select)
         is_any_void = self.void is not None and workspace.any(self.void)
         if not (is_any_void or workspace.any(new)):
@@ -142,3 +146,17 @@ class Tombstones:
         old = workspace.view(sa.union_all(*replaced))
         changes = rewrite(workspace, self.table.name, old, new, columns, len(batch.key))
         return planned.then(changes, [Need(self.table, columns, new, [batch.key])])
+
+
+def _keyed_rows(batch: Batch) -> sa.FromClause:
+    """Return the rows that are good or held, and whose keys can be read."""
+    return sa.select(batch.rows).where(~batch.rows.c[BAD_KEY], ~batch.rows.c[SUPERSEDED]).subquery()
+
+
+def _last_deletes(batch: Batch) -> sa.FromClause:
+    """Return one delete for each key that has any: one without a cursor value, or else the latest."""
+    rows = _keyed_rows(batch)
+    key = [rows.c[column.name] for column in batch.key]
+    place = sa.func.row_number().over(partition_by=key, order_by=rows.c[POINT].desc().nulls_first())
+    ranked = sa.select(rows, place.label("dw__place")).where(rows.c[GONE]).subquery()
+    return sa.select(ranked).where(ranked.c.dw__place == 1).subquery()

@@ -240,8 +240,10 @@ def test_a_lost_soft_delete_or_return_needs_attention(duck, lost):
 
 
 @pytest.mark.thorough
-def test_a_key_that_leaves_and_returns_unchanged_needs_no_attention(duck):
-    load = partial(dw.scd, target=duck.table("d"), key="id", effective="since", type4="why", missing="delete")
-    other = [(2, "p", 1, "new")]
-    for rows in ([A, C, *other], other, [A, C, *other], [A, C, *other]):
+@pytest.mark.parametrize("option", ["type4", "deleted"])
+def test_a_key_that_leaves_and_returns_unchanged_needs_no_attention(duck, option):
+    load = partial(dw.scd, target=duck.table("d"), key="id", effective="since", missing="delete", **{option: "why"})
+    other = [(2, "p", 1, "no")]
+    both = [(1, "a", 1, "no"), (1, "c", 3, "no"), *other]
+    for rows in (both, other, both, both):
         assert load(history(rows)).ok

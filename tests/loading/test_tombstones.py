@@ -101,7 +101,6 @@ def test_a_row_that_may_be_older_than_its_delete_is_held(main_db, kind, deleted_
         assert deliver((1, "late", row_at, False)) == (1, [(2, "b")])
     assert deliver() == (1, [(2, "b")])
     assert deliver((1, "back", 5, False)) == (0, [(1, "back"), (2, "b")])
-    assert deliver((1, "changed", None, False)) == (0, [(1, "changed"), (2, "b")])
     assert main_db.value("SELECT count(*) FROM t WHERE v = 'late'") == 0
 
 
@@ -131,3 +130,31 @@ def test_a_full_load_gives_up_a_doubtful_row_that_it_lacks(duck, kind):
     assert load(rows((1, "tied", 5, False))).held == 1
     assert load(rows((2, "b", 1, False)), full=True).ok
     assert duck.rows(select.format("t")) == [(2, "b")]
+
+
+@pytest.mark.parametrize("kind", ["load", pytest.param("scd", marks=pytest.mark.thorough)])
+def test_a_row_without_a_cursor_value_does_not_overwrite_one_that_has_one(duck, kind):
+    load, select = KINDS[kind]
+    load = partial(load, target=duck.table("t"), **OPTIONS)
+    load(rows((1, "a", 5, False), (2, "never updated", None, False)))
+    assert load(rows((1, "undated", None, False), (2, "b", None, False))).held == 1
+    assert duck.rows(select.format("t")) == [(1, "a"), (2, "b")]
+    assert load(rows((1, "undated", None, False)), full=True).ok
+    assert duck.rows(select.format("t")) == [(1, "undated"), (2, "b")]
+
+
+def test_two_deletes_of_a_key_agree_whatever_their_values(duck):
+    load = partial(dw.load, target=duck.table("t"), **OPTIONS)
+    load(rows((1, "a", 1, False), (2, "b", 1, False)))
+    assert load(rows((1, "b", 5, True), (1, "c", 5, True))).ok
+    assert duck.rows("SELECT id FROM t") == [(2,)]
+
+
+@pytest.mark.parametrize("kind", ["load", pytest.param("scd", marks=pytest.mark.thorough)])
+def test_no_older_row_loads_while_a_delete_is_held(duck, kind):
+    load, select = KINDS[kind]
+    load = partial(load, target=duck.table("t"), **OPTIONS)
+    assert load(rows((1, "a", 5, True), (1, "b", None, False), (2, "b", 1, False))).held == 2
+    load(rows((1, "old", 3, False)))
+    load(rows((2, "c", 6, False)))
+    assert duck.rows(select.format("t")) == [(2, "c")]

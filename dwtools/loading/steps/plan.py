@@ -20,6 +20,7 @@ from dwtools.loading.source_columns import Outcome, after_load
 from dwtools.loading.suspense.holding import held_after, ledger_changes
 from dwtools.loading.suspense.uncorrected import keep_uncorrected
 from dwtools.loading.tombstones import Tombstones
+from dwtools.loading.undated_rows import hold_undated
 from dwtools.loading.vanished import SourceColumns, read_source_columns
 
 
@@ -59,7 +60,7 @@ def plan_changeset(
     load: LoadContext, conformed: Conformed, refusals: Refusals, batch: Batch | None = None
 ) -> ChangeSet:
     """Return the planner's change set for the conformed rows, or for a `batch` that is made from them."""
-    batch = batch or conformed.batch
+    batch = hold_undated(conformed, batch or conformed.batch, load.target, load.planner.capabilities)
     plan = partial(load.planner.plan, conformed, target=load.target, deletes=_deletes(conformed))
     tombstones = Tombstones.read(load.planner, load.target, conformed)
     changeset = tombstones.plan(plan, batch) if tombstones else plan(batch)

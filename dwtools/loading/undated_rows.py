@@ -1,0 +1,41 @@
+"""Rows of an incremental file that have no cursor value. Such a row may be older than the stored one, or newer."""
+
+from dataclasses import replace
+
+import sqlalchemy as sa
+
+from dwtools.capture.window import POINT
+from dwtools.dialects import Rows, same
+from dwtools.loading.batch import GONE, Batch, holding
+from dwtools.loading.conformed import Conformed
+from dwtools.loading.extract_plan import Capabilities
+from dwtools.loading.target import Target
+from dwtools.tables.staged import NUMBER
+
+_MAY_BE_OLDER = (
+    "This row has no cursor value, and the stored row has one, so either may be the latest. "
+    "Give it a later cursor value, or load it with the option full."
+)
+
+
+def hold_undated(conformed: Conformed, batch: Batch, target: Target, capabilities: Capabilities) -> Batch:
+    """Return the batch with each row held that has no cursor value, and would overwrite a row which has one."""
+    cursor = conformed.cursor
+    extract = conformed.extract
+    overwrites = bool(batch.key) and not capabilities.is_partial and "effective" not in extract.roles
+    if extract.window.settled is None or cursor is None or cursor.name not in target.columns or not overwrites:
+        return batch
+    workspace = batch.workspace
+    good = batch.good
+    is_undated = good.c[POINT].is_(None) & ~good.c[GONE]
+    if not workspace.any(good, is_undated):
+        return batch
+
+    keys = Rows(workspace, sa.select(*(good.c[column.name] for column in batch.key)).where(is_undated), batch.key)
+    flags = [capabilities.current_flag] if capabilities.current_flag else []
+    stored = target.snapshot(workspace, list(dict.fromkeys([*batch.key, cursor, *flags])), keys)
+    is_dated = [stored.c[cursor.name].is_not(None), *(stored.c[flag.name] for flag in flags)]
+    overwrites_dated = sa.exists().where(same(good, stored, batch.key), *is_dated)
+    doubtful = workspace.keep(sa.select(good.c[NUMBER]).where(is_undated, overwrites_dated))
+    reason = sa.case((batch.rows.c[NUMBER].in_(sa.select(doubtful.c[NUMBER])), _MAY_BE_OLDER))
+    return replace(batch, rows=workspace.view(holding(batch.rows, reason)))
