@@ -13,13 +13,13 @@ from dwtools.loading.target import Target
 from dwtools.tables.staged import NUMBER
 
 _MAY_BE_OLDER = (
-    "This row has no cursor value, and the stored row has one, so either may be the latest. "
+    "This row has no cursor value, and an earlier row of its key has one, so either may be the latest. "
     "Give it a later cursor value, or load it with the option full."
 )
 
 
 def hold_undated(conformed: Conformed, batch: Batch, target: Target, capabilities: Capabilities) -> Batch:
-    """Return the batch with each row held that has no cursor value, and would overwrite a row which has one."""
+    """Return the batch with each row held that has no cursor value, where its key's stored or held row has one."""
     cursor = conformed.cursor
     extract = conformed.extract
     overwrites = bool(batch.key) and not capabilities.is_partial and "effective" not in extract.roles
@@ -36,6 +36,8 @@ def hold_undated(conformed: Conformed, batch: Batch, target: Target, capabilitie
     stored = target.snapshot(workspace, list(dict.fromkeys([*batch.key, cursor, *flags])), keys)
     is_dated = [stored.c[cursor.name].is_not(None), *(stored.c[flag.name] for flag in flags)]
     overwrites_dated = sa.exists().where(same(good, stored, batch.key), *is_dated)
-    doubtful = workspace.keep(sa.select(good.c[NUMBER]).where(is_undated, overwrites_dated))
+    rows = batch.rows
+    has_dated_retry = sa.exists().where(same(rows, good, batch.key), rows.c[NUMBER] < 0, rows.c[POINT].is_not(None))
+    doubtful = workspace.keep(sa.select(good.c[NUMBER]).where(is_undated, overwrites_dated | has_dated_retry))
     reason = sa.case((batch.rows.c[NUMBER].in_(sa.select(doubtful.c[NUMBER])), _MAY_BE_OLDER))
     return replace(batch, rows=workspace.view(holding(batch.rows, reason)))

@@ -158,3 +158,16 @@ def test_no_older_row_loads_while_a_delete_is_held(duck, kind):
     load(rows((1, "old", 3, False)))
     load(rows((2, "c", 6, False)))
     assert duck.rows(select.format("t")) == [(2, "c")]
+
+
+@pytest.mark.parametrize("kind", ["load", pytest.param("scd", marks=pytest.mark.thorough)])
+def test_a_row_without_a_cursor_value_does_not_overrule_a_held_delete(duck, kind):
+    load, select = KINDS[kind]
+    load = partial(load, target=duck.table("t"), **OPTIONS)
+    load(rows((1, "a", None, False), (2, "b", 1, False)))
+    assert load(rows((1, "b", None, False), (1, "b", 3, True))).held == 2
+    assert not load(rows((1, "c", None, False), (2, "b", 1, False))).ok
+    assert not load(rows((2, "b", 1, False))).ok
+    assert (1, "c") not in duck.rows(select.format("t"))
+    assert load(rows((1, "d", 4, False))).ok
+    assert duck.rows(select.format("t")) == [(1, "d"), (2, "b")]

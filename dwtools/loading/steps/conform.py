@@ -220,6 +220,7 @@ def _carry_held_rows(
         is_dated=is_dated,
         delivery=delivery,
         is_partial=capabilities.is_partial,
+        may_be_late=extracted.extract.window.settled is not None,
         releases_past=load.options.full,
     )
     return carry(reviewed, extracted.staged, batch, coverage)

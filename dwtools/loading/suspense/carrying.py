@@ -26,6 +26,7 @@ class Coverage:
     is_dated: bool  # that is a date of its own, and not just now
     delivery: int | None  # the load that brings the batch, if all of its rows are new ones
     is_partial: bool  # a row may give only some of its key's values
+    may_be_late: bool  # it is an incremental file, so a row without a cursor value may be older than a held one
     releases_past: bool  # rows from earlier snapshots may be released, although history then lacks them
 
 
@@ -45,7 +46,7 @@ def carry(reviewed: Reviewed, staged: Staged, batch: Batch, coverage: Coverage) 
     is_unchanged = sa.exists().where(is_same_row, raw_values(staged) == held.c.row_values)
     is_superseded: Expression = is_unchanged
     if batch.identity:
-        is_superseded |= _key_came_again(held, batch, coverage.is_partial)
+        is_superseded |= _key_came_again(held, batch, coverage)
 
     is_earlier = cast(held.c.observed_at, types.TIMESTAMP) < cast(coverage.instant, types.TIMESTAMP)
     keeps_past = coverage.instant is not None and not coverage.releases_past
@@ -63,7 +64,7 @@ def carry(reviewed: Reviewed, staged: Staged, batch: Batch, coverage: Coverage) 
     return replace(carried, rows=rows, unsuperseded=unsuperseded, correctable=rows if keeps_past else None)
 
 
-def _key_came_again(held: sa.FromClause, batch: Batch, is_partial: bool) -> Expression:
+def _key_came_again(held: sa.FromClause, batch: Batch, coverage: Coverage) -> Expression:
     """Return whether a fresh row has a held row's key, and no earlier cursor value.
 
     If rows are partial, the fresh one must also have a value in each column in which the held one has.
@@ -71,9 +72,11 @@ def _key_came_again(held: sa.FromClause, batch: Batch, is_partial: bool) -> Expr
     rows = batch.rows
     pairs = key_pairs(held, rows, batch.identity)
     is_later = getattr(func, "try")(func.cast_to_type(held.c.cursor_value, rows.c[POINT]) > rows.c[POINT])
+    if coverage.may_be_late and not coverage.is_partial:
+        is_later |= held.c.cursor_value.is_not(None) & rows.c[POINT].is_(None)
     has_its_key = (ours.is_not_distinct_from(theirs) for ours, theirs in pairs)
     arrived = sa.exists().where(*has_its_key, ~rows.c[BAD_KEY], ~func.coalesce(is_later, False))
-    if is_partial:
+    if coverage.is_partial:
         given = func.list_value(*(sa.case((rows.c[c.name].is_not(None), c.name)) for c in batch.columns))
         arrived = arrived.where(func.list_has_all(given, filled_keys(held.c.row_values)))
     is_key_known = held.c.row_key.is_not(None) | sa.and_(*(ours.is_not(None) for ours, _ in pairs))
