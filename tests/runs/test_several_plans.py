@@ -288,7 +288,7 @@ def test_a_table_waits_though_its_mart_is_too_busy_to_say_so(how, lets_go, chain
     assert night().ok
     mart = dw.connect("mart")
     write("other.csv", "id,v\n1,2\n")
-    monkeypatch.setattr("dwtools.plans.pending_tables._WAIT", 0.05)
+    monkeypatch.setattr("dwtools.plans.databases._BRIEF_WAIT", 0.05)
     monkeypatch.setattr("dwtools.plans.databases._MART_WAIT", 0.05)
     if lets_go:
         monkeypatch.setattr("dwtools.plans.plan.lower_flag", let_go_and_lower)
