@@ -138,7 +138,8 @@ def test_after_names_only_tables_of_the_plan(night):
         night(SALES, RAW.replace("key:", "after: [sale], key:"))
 
 
-@pytest.mark.parametrize("is_dynamic", [False, pytest.param(True, marks=pytest.mark.thorough)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("is_dynamic", [False, True])
 def test_a_removed_entry_that_is_read_through_a_function_halts_by_hand_too(main_db, night, is_dynamic):
     assert night(SALES).ok
     make_function(main_db, "sum_sales", "sales", is_dynamic)
@@ -164,6 +165,7 @@ def test_a_load_by_hand_of_an_entry_does_not_take_its_table_over(duck_night, ear
     assert statuses(duck_night(total_of("sales"))) == {"total": "halted"}
 
 
+@pytest.mark.thorough
 def test_a_reader_of_a_mart_that_has_left_the_plan_halts(duck_night):
     copy = "copy: {from: 'mart.duckdb:sales', key: id}"
     assert duck_night(SALES.replace("sales:", "'mart.duckdb:sales':"), copy).ok

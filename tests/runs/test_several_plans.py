@@ -311,6 +311,7 @@ def test_a_table_waits_though_its_mart_is_too_busy_to_say_so(how, lets_go, chain
 
 
 @pytest.mark.parametrize("is_by_hand", [False, True])
+@pytest.mark.thorough
 def test_a_resume_is_not_green_while_a_row_is_held(is_by_hand, duck, write):
     write(
         "params/plan.yml",

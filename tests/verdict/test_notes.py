@@ -110,6 +110,7 @@ def test_an_error_in_the_kernel_cites_the_line_of_its_parameter(write):
     assert "ConfigError: params/profile.yml, line 2: There is no file lost.csv" in summary.problem
 
 
+@pytest.mark.thorough
 def test_advice_that_is_put_together_cites_its_line_too(duck, write, monkeypatch):
     monkeypatch.delenv("DWTOOLS_HASH_KEY", raising=False)
     write("params/connections.yml", f"wh: {duck.url.database}\n")
