@@ -33,6 +33,7 @@ class DetectedChanges:
     absent: sa.FromClause | None  # the live versions whose keys a whole source lacks
     snapshot: SnapshotEntry | None  # to be recorded, since it implies the observations that are left out
     set_back: SetBack | None
+    reinstates: bool  # some key's latest row becomes current again, as of this read
 
 
 def detect_changes(observed: ObservedBatch) -> DetectedChanges:
@@ -46,10 +47,11 @@ def detect_changes(observed: ObservedBatch) -> DetectedChanges:
     of_overtaken_keys, set_back = _observe_overtaken_keys(compared, stored)
 
     workspace = observed.tables.workspace
+    reinstates = any(workspace.any(select.subquery()) for select in of_overtaken_keys)
     observations = workspace.view(sa.union_all(sa.select(changed), *of_missing_keys, *of_overtaken_keys))
     incoming = workspace.view(sa.union_all(sa.select(observations), retried))
     return DetectedChanges(
-        compared, stored, observations, incoming, differences.before, stale, absent, snapshot, set_back
+        compared, stored, observations, incoming, differences.before, stale, absent, snapshot, set_back, reinstates
     )
 
 

@@ -31,11 +31,13 @@ class StoredRows:
 
     def times(self) -> sa.FromClause:
         """Return the key and AT of each instant at which a key was observed."""
-        selects = (
-            sa.select(*(table.c[column.name] for column in self.key), table.c[time.name].label(AT))
-            for table, time in ((self.versions, FROM), (self.versions, TO), (self.observations, SEEN_AT))
-        )
-        return sa.union_all(*selects).subquery()
+        starts = self.dated(self.versions, FROM)
+        ends = self.dated(self.versions, TO)
+        return sa.union_all(starts, ends, self.dated(self.observations, SEEN_AT)).subquery()
+
+    def dated(self, rows: sa.FromClause, time: Column) -> sa.Select[Any]:
+        """Select the key of some stored rows, and one of their times as AT."""
+        return sa.select(*(rows.c[column.name] for column in self.key), rows.c[time.name].label(AT))
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,8 @@ class ScdLoad:
     is_dated: bool  # each row has its own date, so the rows are changes and not a snapshot
     is_unordered: bool  # its events may come late, or twice
     deletes: bool  # a key that the source lacks is deleted
+    is_history: bool  # earlier loads have shown that its source keeps each key's past changes
+    reinstated_at: tuple[datetime, ...]  # when earlier reads made some key's latest row current again
 
     @property
     def load_id(self) -> int:

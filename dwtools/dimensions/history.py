@@ -138,7 +138,7 @@ class History:
 def build_history(workspace: Workspace, layout: Layout, rows: sa.FromClause, now: datetime, ties: Ties) -> History:
     """Return the history that some keys' observations come to. What is dated after `now` is postdated."""
     silent = _silences(workspace, rows)
-    ordered = _in_order(workspace, rows, ties)
+    ordered = in_order(workspace, rows, ties)
     filled = _fill_in_lacked_values(workspace, layout, ordered)
     states = _states(workspace, _last_of_each_instant(layout, filled, now), now)
     tracked = {column.name: is_known(states, layout, column) for column in layout.of("type2", "type6")}
@@ -152,7 +152,7 @@ def _silences(workspace: Workspace, rows: sa.FromClause) -> sa.FromClause:
     return workspace.view(sa.select(rows.c[ID], rows.c[AT]).where(rows.c[KIND] == SILENT, ~is_said).distinct())
 
 
-def _in_order(workspace: Workspace, rows: sa.FromClause, ties: Ties) -> sa.FromClause:
+def in_order(workspace: Workspace, rows: sa.FromClause, ties: Ties) -> sa.FromClause:
     """Return the observations that say something, each with its PLACE."""
     at: Expression = rows.c[AT]
     if ties.order_is_final:

@@ -12,6 +12,7 @@ from dwtools.dimensions.layout import FROM, KEY, MINI, TO, covers
 from dwtools.dimensions.mini import MiniChanges, plan_mini
 from dwtools.dimensions.observation_store import compact_observations
 from dwtools.dimensions.observations import AT, CORRECTION, ID, KIND, MOVED_TO, is_live
+from dwtools.dimensions.reinstated import reinstate_late_rows
 from dwtools.dimensions.scope import Scope
 from dwtools.dimensions.stored_history import StoredHistory, read_history
 from dwtools.dimensions.tables import SEEN, SEEN_AT, DimensionTables
@@ -58,7 +59,9 @@ def rebuild_history(
     earlier, periods = _apply_moves(tables, keys, earlier, stored.versions, scope.moves)
     if ties.one_row_an_instant:
         earlier = _without_replaced(workspace, earlier, stored.incoming)
-    history = build_history(workspace, tables.layout, workspace.keep(combine(earlier, stored.incoming)), now, ties)
+    combined = workspace.keep(combine(earlier, stored.incoming))
+    observations = reinstate_late_rows(tables, combined, load.reinstated_at, ties)
+    history = build_history(workspace, tables.layout, observations, now, ties)
 
     versions, mini = _with_mini_keys(tables, history, keys, stored)
     versions = assign_keys(tables, versions, periods, keys, inferred, after.last_key, now)

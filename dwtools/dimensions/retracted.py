@@ -1,7 +1,7 @@
 """Changes that a source of dated rows no longer has, because their rows were deleted or given another date.
 
-Only the user knows whether a source holds every change, so history is never rewritten unless `retracted` says so. With
-"withdraw", a change from before a key's first row stays, since old rows are purged. With "withdraw_all" it goes too.
+Only the user knows whether a source holds every change, so none is taken out of history unless `retracted` says so.
+With "withdraw", a change from before a key's first row stays, since old rows are purged. With "withdraw_all" it goes.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,6 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from dwtools.core.types import Column
 from dwtools.dialects import AsOf, Expression, same
 from dwtools.dimensions.comparison import StoredRows
 from dwtools.dimensions.context import ObservedBatch
@@ -19,7 +18,6 @@ from dwtools.dimensions.observations import AT, CORRECTION, KIND, UPDATE, is_liv
 from dwtools.dimensions.tables import SEEN_AT, SEEN_KIND
 
 _FIRST = "dw__first"
-_CORRECTS = "dw__corrects"
 
 
 def find_retracted(observed: ObservedBatch, stored: StoredRows) -> sa.Select[tuple[object, ...]]:
@@ -59,8 +57,8 @@ def _changes_from_rows(observed: ObservedBatch, stored: StoredRows) -> list[sa.S
     """Select the key and date of each stored change that may have come from a row, and that bears on history."""
     load = observed.load
     versions = stored.versions
-    starts = _dated(stored, versions, FROM)
-    ends = _dated(stored, versions, TO)
+    starts = stored.dated(versions, FROM)
+    ends = stored.dated(versions, TO)
     within = _changes_within_versions(observed, stored)
     if not load.deletes:
         return [starts, ends, within]
@@ -70,7 +68,7 @@ def _changes_from_rows(observed: ObservedBatch, stored: StoredRows) -> list[sa.S
     is_return = sa.exists().where(same(returns, versions, [*stored.key, FROM]))
     changes = [starts.where(~is_return), within]
     if "deleted" in load.conformed.extract.roles:  # then a row may have ended it
-        changes.append(ends)
+        changes.append(ends.where(~_is_reinstating(observed, versions.c[TO.name])))
     return [select.where(select.selected_columns[AT] <= load.at) for select in changes]  # a read withdraws the rest
 
 
@@ -82,12 +80,18 @@ def _changes_within_versions(observed: ObservedBatch, stored: StoredRows) -> sa.
     bears: Expression = kind == CORRECTION
     if observed.tables.layout.of("type3", "type4"):
         is_start = sa.exists().where(same(seen, versions, stored.key), seen.c[SEEN_AT.name] == versions.c[FROM.name])
-        bears |= (kind == UPDATE) & ~is_start
-    return _dated(stored, seen, SEEN_AT).where(bears)
+        bears |= (kind == UPDATE) & ~is_start & ~_is_reinstating(observed, seen.c[SEEN_AT.name])
+    return stored.dated(seen, SEEN_AT).where(bears)
+
+
+def _is_reinstating(observed: ObservedBatch, time: Expression) -> Expression:
+    """Return whether a time is that of a read which reinstated some row."""
+    reads = observed.load.reinstated_at
+    return time.in_(reads) if reads else sa.false()
 
 
 def _returns(observed: ObservedBatch, stored: StoredRows) -> sa.FromClause:
-    """Return the versions that follow a gap, and that have the values which the source gives for their start."""
+    """Return the versions that follow a gap, and were reinstated or have the source's values for their start."""
     versions = stored.versions
     rows = observed.observations
     key = stored.key
@@ -99,30 +103,9 @@ def _returns(observed: ObservedBatch, stored: StoredRows) -> sa.FromClause:
 
     compared = [column for column in observed.tables.layout.of("type2", "type6") if column in observed.batch.columns]
     joined = AsOf(after_gap, rows, same(after_gap, rows, key) & (after_gap.c[FROM.name] >= rows.c[AT]))
+    agrees = is_live(rows.c[KIND]) & same(after_gap, rows, [*key, *compared])
     select = sa.select(after_gap).select_from(joined)
-    return select.where(is_live(rows.c[KIND]), same(after_gap, rows, [*key, *compared])).subquery()
-
-
-def find_reclassified(observed: ObservedBatch, stored: StoredRows) -> sa.Select[Any]:
-    """Select the key and date of each stored correction whose row has since become a true update.
-
-    Otherwise both would stand, and the correction would win. Where the source decides history, the reverse goes too.
-    """
-    rows = observed.observations
-    seen = stored.observations
-    key = stored.key
-    changes = _dated(stored, seen, SEEN_AT).add_columns((seen.c[SEEN_KIND.name] == CORRECTION).label(_CORRECTS))
-    if observed.load.options.withdraws:
-        versions = stored.versions
-        is_seen = sa.exists().where(same(seen, versions, key), seen.c[SEEN_AT.name] == versions.c[FROM.name])
-        starts = _dated(stored, versions, FROM).add_columns(sa.false().label(_CORRECTS)).where(~is_seen)
-        found = sa.union_all(changes, starts).subquery()
-    else:
-        found = changes.where(seen.c[SEEN_KIND.name] == CORRECTION).subquery()
-    has_row = sa.exists().where(same(rows, found, [*key, AT]))
-    has_alike = has_row.where((rows.c[KIND] == CORRECTION) == found.c[_CORRECTS])
-    has_held_row = sa.exists().where(same(observed.batch.rows, found, key), observed.batch.is_suspended)
-    return sa.select(*(found.c[column.name] for column in key), found.c[AT]).where(has_row, ~has_alike, ~has_held_row)
+    return select.where(agrees | _is_reinstating(observed, after_gap.c[FROM.name])).subquery()
 
 
 def find_new_first_rows(observed: ObservedBatch, withdrawn: sa.FromClause) -> sa.FromClause:
@@ -134,10 +117,6 @@ def find_new_first_rows(observed: ObservedBatch, withdrawn: sa.FromClause) -> sa
     first = sa.select(spans).where(is_later).subquery()
     is_first = sa.exists().where(same(first, rows, key), first.c[_FIRST] == rows.c[AT])
     return observed.tables.workspace.keep(sa.select(rows).where(is_first))
-
-
-def _dated(stored: StoredRows, rows: sa.FromClause, time: Column) -> sa.Select[Any]:
-    return sa.select(*(rows.c[column.name] for column in stored.key), rows.c[time.name].label(AT))
 
 
 def _spans(observed: ObservedBatch) -> sa.FromClause:

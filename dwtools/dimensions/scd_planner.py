@@ -59,6 +59,7 @@ class ScdPlanner(DimensionPlanner):
 
     _is_history = False  # its source is known to keep each key's past changes
     _absences: tuple[datetime, ...] = ()  # when reads closed absent keys, in a source whose rows can close keys too
+    _reinstated_at: tuple[datetime, ...] = ()  # when reads made some key's latest row current again
     _withdrawn = 0  # how many changes `retracted` takes out of history
 
     def plan(self, conformed: Conformed, batch: Batch, target: Target, deletes: bool) -> ChangeSet:
@@ -79,8 +80,9 @@ class ScdPlanner(DimensionPlanner):
 
         planned = self._note_open_problems(planned, changes)
         if self.verification:
+            has_problem = bool(self._retracted or self._overtaken)
             is_withdrawing = scope.withdrawn is not None and self.workspace.any(scope.withdrawn)
-            planned = replace(planned, needs_all_columns=is_withdrawing or bool(self._retracted or self._overtaken))
+            planned = replace(planned, needs_all_columns=has_problem or is_withdrawing or scope.moves is not None)
         if self.is_backfill:
             self.lacked_in_between = _lacked_in_between(observed)
         after = replace(history.dimension, rows=target.rows + planned.growth(target.name))
@@ -97,13 +99,17 @@ class ScdPlanner(DimensionPlanner):
             is_dated=batch.is_events or bool(self.options.effective),
             is_unordered=self.is_unordered,
             deletes=deletes,
+            is_history=conformed.extract.last is not None and self._last_state.get("is_history", False),
+            reinstated_at=self._last_dates("reinstated"),
         )
 
     def _note_open_problems(self, planned: ChangeSet, changes: DetectedChanges) -> ChangeSet:
         """Add a note on each problem that needs attention, and remember those for the next load."""
-        conformed = changes.compared.load.conformed
+        load = changes.compared.load
+        conformed = load.conformed
         notes = []
-        self._absences = self._absences_after(planned, changes.compared.load)
+        self._reinstated_at = (*load.reinstated_at, load.at) if changes.reinstates else load.reinstated_at
+        self._absences = self._absences_after(planned, load)
         self._retracted = self._count_retracted(changes)
         if self._retracted:
             notes.append(_retracted_note(self._retracted))
@@ -117,7 +123,7 @@ class ScdPlanner(DimensionPlanner):
 
     def _absences_after(self, planned: ChangeSet, load: ScdLoad) -> tuple[datetime, ...]:
         """Return the dates that tell the ends which absences made from those of soft deletes, with this load's."""
-        dates = tuple(map(datetime.fromisoformat, self._last_state.get("absences", ())))
+        dates = self._last_dates("absences")
         has_both = {"effective", "deleted"} <= load.conformed.extract.roles.keys() and load.deletes
         if has_both and planned.absent and not self.options.retracted:
             return (*dates, load.at)
@@ -151,7 +157,7 @@ class ScdPlanner(DimensionPlanner):
             return 0
         if self.options.retracted or self.options.missing == "keep":
             return 0
-        self._is_history = extract.last is not None and self._last_state.get("is_history", False)
+        self._is_history = load.is_history
         if not load.is_whole or load.only_keys:
             return self._was_retracted
         if not (self._is_history or has_histories(changes.compared)):
@@ -172,6 +178,9 @@ class ScdPlanner(DimensionPlanner):
         if conformed.events and conformed.events.gap:
             return f"up to {self._started:%Y-%m-%d %H:%M} UTC, since {conformed.events.gap}"
         return self._last_state.get("gap")
+
+    def _last_dates(self, name: str) -> tuple[datetime, ...]:
+        return tuple(map(datetime.fromisoformat, self._last_state.get(name, ())))
 
     @property
     def _was_overtaken(self) -> int:
@@ -248,7 +257,12 @@ class ScdPlanner(DimensionPlanner):
     @property
     def memory(self) -> dict[str, Any]:
         open_problems = {"overtaken": self._overtaken, "retracted": self._retracted, "gap": self._gap}
-        state = open_problems | {"is_history": self._is_history, "absences": [at.isoformat() for at in self._absences]}
+        state = {
+            **open_problems,
+            "is_history": self._is_history,
+            "absences": [at.isoformat() for at in self._absences],
+            "reinstated": [at.isoformat() for at in self._reinstated_at],
+        }
         return {name: value for name, value in state.items() if value}
 
 

@@ -10,9 +10,10 @@ from dwtools.dialects import same
 from dwtools.dimensions.change_detection import DetectedChanges
 from dwtools.dimensions.comparison import StoredRows
 from dwtools.dimensions.context import ObservedBatch
-from dwtools.dimensions.observations import AT
+from dwtools.dimensions.observations import AT, MOVED_TO
+from dwtools.dimensions.reclassified import Reclassified, find_reclassified
 from dwtools.dimensions.redating import move_before_late_commits
-from dwtools.dimensions.retracted import find_new_first_rows, find_reclassified, find_retracted
+from dwtools.dimensions.retracted import find_new_first_rows, find_retracted
 from dwtools.dimensions.tables import DimensionTables
 from dwtools.dimensions.text_conversion import keys_to_respell
 from dwtools.dimensions.version_changes import with_action
@@ -36,10 +37,15 @@ def find_scope(observed: ObservedBatch, changes: DetectedChanges, present: datet
     keys = keys_to_respell(tables, changes.incoming)
     touched = _touched_without_observation(changes)
 
-    moves = _find_moves(observed, changes)
-    keys += moves
+    reclassified = None
+    if changes.stored is not None and observed.load.options.effective and not observed.batch.is_events:
+        reclassified = find_reclassified(changes.compared, changes.stored)
 
-    withdrawn = _find_withdrawn(changes, present)
+    moves = _find_moves(observed, changes, reclassified)
+    if moves is not None:
+        keys.append(moves)
+
+    withdrawn = _find_withdrawn(changes, present, reclassified)
     damaged = tables.find_damaged_keys() if observed.load.verification else None
     for found, action in ((withdrawn, "delete"), (damaged, "update")):
         if found is not None and tables.workspace.any(found):
@@ -50,7 +56,7 @@ def find_scope(observed: ObservedBatch, changes: DetectedChanges, present: datet
     is_every_key = is_redesigned or _carries_more_columns(tables, changes.snapshot)
     if is_every_key:
         keys = [tables.versions(None), tables.observations(None)]
-    scope = Scope(changes.incoming, keys, is_every_key, moves[-1] if moves else None, withdrawn, touched)
+    scope = Scope(changes.incoming, keys, is_every_key, moves, withdrawn, touched)
     return _with_first_rows_again(observed, scope)
 
 
@@ -85,33 +91,40 @@ def _touched_without_observation(changes: DetectedChanges) -> list[sa.Select[Any
     return touched
 
 
-def _find_moves(observed: ObservedBatch, changes: DetectedChanges) -> list[sa.FromClause]:
-    """Return the stored observations whose dates this load shows to be too late."""
+def _find_moves(
+    observed: ObservedBatch, changes: DetectedChanges, reclassified: Reclassified | None
+) -> sa.FromClause | None:
+    """Return the stored observations whose dates this load shows to be too late, if there are any."""
     load = observed.load
     moves = [changes.set_back.moves] if changes.set_back else []
     if load.conformed.events and not load.is_unordered:
         repairs = move_before_late_commits(observed.tables, observed.observations, load.conformed.events)
         if repairs is not None:
             moves.append(repairs)
-    return moves
+    if reclassified and reclassified.moves is not None:
+        moves.append(reclassified.moves)
+    if not moves:
+        return None
+    every = sa.union_all(*map(sa.select, moves)).subquery()
+    which = [column for column in every.c if column.name != MOVED_TO]
+    earliest = sa.func.min(every.c[MOVED_TO]).label(MOVED_TO)
+    return observed.tables.workspace.keep(sa.select(*which, earliest).group_by(*which))
 
 
-def _find_withdrawn(changes: DetectedChanges, present: datetime) -> sa.FromClause | None:
-    """Return the key and date of each stored change that a whole source no longer has."""
+def _find_withdrawn(
+    changes: DetectedChanges, present: datetime, reclassified: Reclassified | None
+) -> sa.FromClause | None:
+    """Return the key and date of each stored change that the source no longer has."""
     load = changes.compared.load
     batch = changes.compared.batch
-    tables = changes.compared.tables
-    if changes.stored is None or not (load.is_dated and load.is_whole) or batch.is_events or load.only_keys:
-        return None
-    found = []
-    is_complete = load.conformed.extract.is_complete and not batch.has_unread_keys()
-    if is_complete and load.options.withdraws:
-        found.append(find_retracted(changes.compared, changes.stored))
-    if is_complete and load.options.reason:
-        found.append(find_reclassified(changes.compared, changes.stored))
-    if load.deletes:
-        found.append(_find_postdated(changes.compared, changes.stored, present))
-    return tables.workspace.keep(sa.union(*found)) if found else None
+    found = [reclassified.withdrawn] if reclassified else []
+    has_every_row = load.is_dated and load.is_whole and not batch.is_events and not load.only_keys
+    if changes.stored is not None and has_every_row:
+        if load.options.withdraws and load.conformed.extract.is_complete and not batch.has_unread_keys():
+            found.append(find_retracted(changes.compared, changes.stored))
+        if load.deletes:
+            found.append(_find_postdated(changes.compared, changes.stored, present))
+    return changes.compared.tables.workspace.keep(sa.union(*found)) if found else None
 
 
 def _find_postdated(observed: ObservedBatch, stored: StoredRows, present: datetime) -> sa.Select[Any]:

@@ -247,3 +247,23 @@ def test_a_key_that_leaves_and_returns_unchanged_needs_no_attention(duck, option
     both = [(1, "a", 1, "no"), (1, "c", 3, "no"), *other]
     for rows in (both, other, both, both):
         assert load(history(rows)).ok
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("options", [{"type1": "n"}, {"type1": "n", "retracted": "keep"}, {"cursor": "n"}], ids=str)
+def test_an_update_that_overwrites_a_correction_of_its_date_leaves_the_past_corrected(duck, source, options):
+    def load(name, since, why):
+        source.run(f"UPDATE people SET name = '{name}', since = '2020-{since}', why = '{why}', n = n + 1")
+        how = {"key": "id", "effective": "since", "reason": "why", **options}
+        assert dw.scd(source.table("people"), duck.table("d"), **how).ok
+        return [name for _, name in duck.rows("SELECT dw_valid_from, name FROM d")]
+
+    source.run("CREATE TABLE people AS SELECT 1 AS id, '' AS name, DATE '2020-01-01' AS since, '' AS why, 0 AS n")
+    load("Jon Smith", "01-01", "new")
+    assert load("John Smith", "02-01", "correction") == ["John Smith"]
+    assert load("John Smith", "02-01", "") == ["John Smith"]
+    assert load("John Smyth", "02-01", "correction") == ["John Smyth"]
+    assert load("John Jones", "02-01", "married") == ["John Smyth", "John Jones"]
+    assert load("John Jonas", "02-01", "correction") == ["John Smyth", "John Jonas"]
+    assert load("John Brown", "02-01", "married") == ["John Smyth", "John Brown"]
+    assert dw.reconcile(source.table("people"), duck.table("d")).ok
