@@ -67,8 +67,11 @@ def parsed(path: Path) -> Parsed:
 def decoded(content: bytes, errors: str = "strict") -> str:
     """Return a file's text, without a byte order mark and with a line feed at the end of each line."""
     file = io.BytesIO(content)
+    encoding, likelier = detect_encoding(file)
+    if likelier and errors == "strict":
+        encoding = "utf-8"  # which fails on the line to name
     try:
-        return io.TextIOWrapper(file, detect_encoding(file), errors).read().removeprefix("\ufeff")
+        return io.TextIOWrapper(file, encoding, errors).read().removeprefix("\ufeff")
     except UnicodeError as error:
         line = content.count(b"\n", 0, getattr(error, "start", 0))
         raise _RefusedError(line, "this is not text in a known encoding. Save the file as UTF-8") from None

@@ -1,19 +1,45 @@
 """The encoding of a text file that does not name one. Data files and YAML files are both read by this."""
 
 import io
+from typing import NamedTuple
 
 _BLOCK = 2**20
-_CANDIDATES = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+_UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+_WESTERN = "cp1252"
+# A table has too little prose to choose among these by, so a file is never read as one of them unasked.
+_OTHER_CODE_PAGES = [
+    *("cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"),
+    *("cp932", "cp949", "gb18030", "big5hkscs", "cp850", "mac-roman"),
+]
+_FAR_LIKELIER = 3
 _ASCII = bytes(range(128))
 
 
-def detect_encoding(file: io.BufferedIOBase) -> str:
+class Detected(NamedTuple):
+    encoding: str
+    likelier: str | None = None  # a code page that gives other text, and fits far better
+
+
+def detect_encoding(file: io.BufferedIOBase) -> Detected:
     """Return the encoding of an open file, and rewind it."""
+    sample = _sample(file)
+    file.seek(0)
+    if not sample:
+        return Detected("utf-8")
+
     import chardet  # which is slow to import
 
-    found = chardet.detect(_sample(file), max_bytes=2 * _BLOCK, include_encodings=_CANDIDATES, compat_names=False)
-    file.seek(0)
-    return found["encoding"] or "utf-8"
+    candidates = [*_UNICODE, _WESTERN, *_OTHER_CODE_PAGES]
+    ranked = chardet.detect_all(
+        sample, ignore_threshold=True, max_bytes=2 * _BLOCK, include_encodings=candidates, compat_names=False
+    )
+    confidence = {found["encoding"]: found["confidence"] for found in ranked}
+    best = ranked[0]["encoding"] or "utf-8"
+    if best not in _OTHER_CODE_PAGES:
+        return Detected(best)
+    reads_alike = sample.decode(best, "replace") == sample.decode(_WESTERN, "replace")
+    is_far_likelier = confidence[best] > _FAR_LIKELIER * confidence.get(_WESTERN, 0)
+    return Detected(_WESTERN, best if is_far_likelier and not reads_alike else None)
 
 
 def _sample(file: io.BufferedIOBase) -> bytes:

@@ -645,3 +645,19 @@ def test_merged_cells_are_found_in_a_misnamed_workbook(duck):
         sheet.write(0, 1, "ward")
         sheet.merge_range(1, 1, 2, 1, "East")
     assert (dw.load("wards.ods", duck.table("t"), key="id").held, duck.read("t")) == (1, [(1, "East")])
+
+
+@pytest.mark.parametrize(
+    ("encoding", "row"),
+    [
+        ("cp1251", "Иванов,Москва"),
+        ("cp1253", "Παπαδόπουλος,Αθήνα"),
+        ("cp932", "山田 太郎,東京"),
+        ("cp1250", "Małgorzata Dąbrowska,Wrocław"),
+    ],
+)
+def test_another_code_page_is_refused_until_it_is_named(write, encoding, row):
+    path = write("a.csv", f"name,city\n{row}\n".encode(encoding))
+    with pytest.raises(dw.DataError, match=f"set encoding='{encoding}'"):
+        dw.read(path).to_arrow()
+    assert list(dw.read(path, encoding=encoding).to_arrow().to_pylist()[0].values()) == row.split(",")

@@ -121,7 +121,9 @@ class File(Table):
         with self._errors():
             if self.format == "excel":
                 return dict(excel.sheets_with(self.path, is_header).items())
-            line = delimited.header_line(workspace, self.path, is_header) if self.format == "csv" else None
+            if self.format != "csv":
+                return {}
+            line = delimited.header_line(workspace, self.path, self.options.encoding, is_header)
             return {None: line} if line else {}
 
     @contextmanager

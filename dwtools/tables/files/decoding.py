@@ -16,7 +16,7 @@ def decode(path: Path, encoding: str | None, folder: Path) -> tuple[Path, str]:
     """Return a private copy in UTF-8, which cannot change while it is read, and the encoding that the file had."""
     copy = folder / "decoded.txt"
     with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
-        encoding = encoding or detect_encoding(file)
+        encoding = encoding or _detected(path, file)
         with io.TextIOWrapper(file, encoding, newline="") as text, copy.open("w", encoding="utf-8", newline="") as out:
             try:
                 out.write(text.read(1).removeprefix("\ufeff"))
@@ -31,6 +31,16 @@ def decode(path: Path, encoding: str | None, folder: Path) -> tuple[Path, str]:
                     "encodings, correct that line. If all of it is in another, name that with encoding=."
                 ) from None
     return copy, encoding
+
+
+def _detected(path: Path, file: io.BufferedIOBase) -> str:
+    encoding, likelier = detect_encoding(file)
+    if likelier and not zipfile.is_zipfile(path):
+        raise DataError(
+            f"{path.name} is not UTF-8, and its bytes do not prove which encoding it has. It looks most like "
+            f"{likelier}. If it is, set encoding={likelier!r}. If it is Western European, set encoding={encoding!r}."
+        )
+    return encoding
 
 
 def _first_bad_line(text: io.TextIOWrapper) -> int:

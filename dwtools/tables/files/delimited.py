@@ -52,9 +52,11 @@ def stage(workspace: Workspace, path: Path, options: FileOptions) -> Staged:
     return replace(staged, spelling=spelling, facts=facts | staged.facts)
 
 
-def header_line(workspace: Workspace, path: Path, is_header: Callable[[list[str]], bool]) -> int | None:
+def header_line(
+    workspace: Workspace, path: Path, encoding: str | None, is_header: Callable[[list[str]], bool]
+) -> int | None:
     """Return the line of the first row that `is_header` accepts."""
-    copy, _ = decode(path, None, workspace.folder)
+    copy, _ = decode(path, encoding, workspace.folder)
     _, sample = _detect_dialect(copy, path, FileOptions())
     return next((record.line for record in sample if is_header(grid.filled(record))), None)
 
