@@ -6,13 +6,22 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from dwtools.core.notes import Note
 
 
+class PlanId(TypedDict):
+    """What tells one plan from another. It is stored in the positions of that plan's tables."""
+
+    file: str
+    project: str
+    environment: str
+
+
 @dataclass(frozen=True)
 class Task:
+    plan: PlanId | None = None  # that has an entry for the table
     log: Path | None = None
     runs: tuple[str, ...] = ()  # whose staged ranges it may use: its own, and then the one that it resumes
     mixes_instants: bool = False  # it may use ranges that were staged from an earlier snapshot

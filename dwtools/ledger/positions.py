@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from dwtools.core.errors import EngineError
 from dwtools.core.stored_json import Key, from_json, to_json
+from dwtools.core.task import PlanId
 from dwtools.dialects import Session
 from dwtools.ledger.ledger import Ledger, understood
 from dwtools.ledger.schema import WATERMARKS
@@ -108,6 +109,8 @@ class LoadState:
     deliveries: Annotated[dict[str, int], Key("deliveries")] = field(default_factory=dict)
     # The columns that identify rows, and that hold values which were of another type.
     turned: Annotated[dict[str, FormerType], Key("turned")] = field(default_factory=dict)
+    # The plan whose entry was loaded, in a run or by hand.
+    plan: Annotated[PlanId | None, Key("plan")] = None
 
 
 @dataclass(frozen=True)

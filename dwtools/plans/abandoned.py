@@ -1,20 +1,23 @@
-"""The halt for a load that reads an abandoned table: one that a run has loaded, and that has since left the plan."""
+"""The halt for a load that reads an abandoned table: one that a plan has loaded, and that has since left it."""
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from dwtools.config.connections import DEFAULT_ENVIRONMENT, environment
+from dwtools.config.connections import DEFAULT_ENVIRONMENT
 from dwtools.core.errors import EngineError, HaltError, TransientError
+from dwtools.core.task import PlanId
 from dwtools.dialects import Session, TableName
 from dwtools.dialects.reads import Reads, Tracer
 from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.loads import LoadEntry, recent_loads
+from dwtools.ledger.lookups import read_references
 from dwtools.ledger.parts import DISABLED, UNSELECTED, read_passed
 from dwtools.ledger.positions import read_position
 from dwtools.ledger.runs import RunEntry, Terms, is_of_plan, read_run
 from dwtools.ledger.schema import RUNS, WATERMARKS
+from dwtools.loading.target import Target
 from dwtools.plans.table_index import TableIndex, without_suffix
 from dwtools.tables import Database, DatabaseTable
 from dwtools.tables.database import locate, table_name
@@ -27,7 +30,7 @@ class Reader:
     """A table of a plan, whose inputs are to be checked."""
 
     name: str
-    plan: Terms  # which has the plan's file and project
+    plan: PlanId
     planned: TableIndex
     states_its_inputs: bool  # with `after`, so that no function need be looked into
 
@@ -59,14 +62,40 @@ def halt_if_source_abandoned(reader: Reader, source: DatabaseTable) -> None:
             _halt_if_any_abandoned(reader, source.database, ledger, unplanned, is_sure=False)
 
 
-def halt_if_lookup_abandoned(reader: Reader, target: DatabaseTable, lookups: Iterable[str]) -> None:
-    """Halt if a dimension or a code table that a load names is abandoned."""
+def halt_if_lookup_abandoned(
+    reader: Reader, target: DatabaseTable, lookups: Iterable[str], columns: Collection[str] | None
+) -> None:
+    """Halt if a dimension or a code table that a load looks its values up in is abandoned.
+
+    `lookups` are the tables that it names. If its kind has lookups of keys, `columns` are those that it names.
+    """
     assert isinstance(target.relation, TableName)
     with target.database.session() as session:
-        if unplanned := _unplanned(reader, target.database, session):
-            ledger = Ledger.open(session)
-            named = _loaded_as(ledger, _located(session, lookups, target.relation.schema))
-            _halt_if_any_abandoned(reader, target.database, ledger, unplanned & named)
+        unplanned = _unplanned(reader, target.database, session)
+        if not unplanned:
+            return
+        ledger = Ledger.open(session)
+        named = _loaded_as(ledger, _located(session, lookups, target.relation.schema))
+        _halt_if_any_abandoned(reader, target.database, ledger, unplanned & named)
+        if columns is not None:
+            _halt_if_leftover_abandoned(reader, target.database, ledger, target.relation, columns, unplanned)
+
+
+def _halt_if_leftover_abandoned(
+    reader: Reader, database: Database, ledger: Ledger, name: TableName, named: Collection[str], unplanned: set[str]
+) -> None:
+    """Halt if a lookup that the entry leaves out, but whose column is still filled, is in an abandoned dimension."""
+    table = Target.open(ledger.session, *locate(ledger.session, name))
+    for reference in read_references(ledger, table_name=str(table.name)):
+        column = reference.column_name
+        dimension = reference.dimension
+        is_leftover = column in table.columns and column not in map(table.spelling, named)
+        if is_leftover and dimension in unplanned and _is_abandoned(reader, database, ledger, dimension):
+            raise HaltError(
+                f"{reader.name} was not changed: its column {column} is still looked up in {dimension}, which has left "
+                f"the plan and is no longer loaded. Drop that column, or keep the entry of {dimension} with "
+                "enabled: false."
+            )
 
 
 def _unplanned(reader: Reader, database: Database, session: Session) -> set[str]:
@@ -132,18 +161,37 @@ def _is_abandoned(reader: Reader, database: Database, ledger: Ledger, table: str
     position = read_position(ledger, table)
     if position is None or name.name not in ledger.session.tables(name.schema, views=False):  # a view has its name now
         return False
-    loaded = _loaded_tables(ledger.session)
-    own = {other.casefold() for other in loaded if reader.planned.entry_for(database, table_name(other))}
-    loads = recent_loads(ledger, table, position.load_id, _MOST_LOADS)
+    own = [other for other in _loaded_tables(ledger.session) if reader.planned.entry_for(database, table_name(other))]
+    if position.state.plan and _is_same_plan(reader, ledger, position.state.plan, own):
+        return True
+    return _was_left_by_runs(reader, database, ledger, table, position.load_id, {other.casefold() for other in own})
+
+
+def _is_same_plan(reader: Reader, ledger: Ledger, plan: PlanId, own: Iterable[str]) -> bool:
+    """Return whether a plan that loaded some table is the reader's. If its project has moved, `own` tables show it."""
+    if (plan["file"], plan["environment"]) != (reader.plan["file"], reader.plan["environment"]):
+        return False
+    if plan["project"] == reader.plan["project"]:
+        return True
+    positions = (read_position(ledger, table) for table in own)
+    return any(position and position.state.plan == plan for position in positions)
+
+
+def _was_left_by_runs(
+    reader: Reader, database: Database, ledger: Ledger, table: str, last_load_id: int, own: Collection[str]
+) -> bool:
+    """Return whether the plan's runs kept a table up until its last load, which may have been a program's."""
+    plan = Terms(file=reader.plan["file"], project=reader.plan["project"])
+    loads = recent_loads(ledger, table, last_load_id, _MOST_LOADS)
     for load in reversed(loads):
         run = read_run(ledger, load.run_id)
         if run is None or table.casefold() not in map(str.casefold, run.table_names):
             continue
-        if not is_of_plan(run, reader.plan, own):
+        if not is_of_plan(run, plan, own):
             return False
         if not reader.planned.has(database):  # then no later run is recorded there
-            return load is loads[-1] and (run.environment or DEFAULT_ENVIRONMENT) == environment()
-        return _was_planned(ledger, _run_before(ledger, loads[-1], reader.plan, own) or run, table)
+            return load is loads[-1] and (run.environment or DEFAULT_ENVIRONMENT) == reader.plan["environment"]
+        return _was_planned(ledger, _run_before(ledger, loads[-1], plan, own) or run, table)
     return False
 
 

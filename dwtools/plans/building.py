@@ -75,6 +75,7 @@ def _build_table(written: WrittenEntry, document: Document, locations: Locations
         master=written.master,
         retries=Retries(document.retries, document.retry_wait),
         planned=planned,
+        plan_file=written.location.file,
     )
 
 

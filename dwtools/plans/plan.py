@@ -233,7 +233,19 @@ def _read_one_table(
     file = None if source else entry.location.file
     location = replace(entry.location, name="The load", replaced=frozenset(given), file=file)
     entry = replace(entry, fields={**entry.fields, **given}, location=location)
-    return build_tables([entry], document, locations, index_of(entries, locations))[0]
+    (built,) = build_tables([entry], document, locations, index_of(entries, locations))
+    return _as_table_of_the_plan(built, path, warehouse or None) if source else built
+
+
+def _as_table_of_the_plan(table: PlanTable, path: str, warehouse: str | None) -> PlanTable:
+    """Return a load from another source, which knows its plan's other tables if the plan has an entry for it."""
+    assert isinstance(table.target.relation, TableName)
+    with suppress(ConfigError):  # there may be no plan, and a fault in it fails the next run
+        document, location, file_warehouse = read_document(path, warehouse, None)
+        planned = index_of(expand_entries(document, location), _resolve_warehouse(document, location, file_warehouse))
+        if planned.entry_for(table.target.database, table.target.relation):
+            return replace(table, planned=planned, plan_file=location.file)
+    return table
 
 
 def _planned_options(table: str, source: str, warehouse: str | None, file: Path) -> dict[str, Any]:

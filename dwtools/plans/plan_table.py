@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 
 from dwtools.capture.feed import TableFeed
 from dwtools.capture.ranges import Split
-from dwtools.config.connections import cite_connection
+from dwtools.config.connections import cite_connection, environment
 from dwtools.config.project import shown, within
 from dwtools.config.source_location import SourceLocation, citing
 from dwtools.core import journal
@@ -25,12 +25,12 @@ from dwtools.core.errors import (
 )
 from dwtools.core.notes import Note
 from dwtools.core.progress import record
-from dwtools.core.task import task_with
+from dwtools.core.task import PlanId, task, task_with
 from dwtools.dialects import Query, Session, TableName
 from dwtools.display import render
 from dwtools.kinds import KINDS
 from dwtools.ledger.ledger import Ledger
-from dwtools.ledger.runs import Terms, new_run_id
+from dwtools.ledger.runs import new_run_id
 from dwtools.ledger.schema import VERIFY
 from dwtools.loading.attempt import begin_attempt, recording
 from dwtools.loading.conformed import Conformed
@@ -59,6 +59,12 @@ _MOST_LOADS = 3  # the most that a table gets, one snapshot after another, befor
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
+def _plan_id(table: "PlanTable") -> PlanId | None:
+    if table.plan_file is None:
+        return None
+    return PlanId(file=shown(table.plan_file), project=str(table.project), environment=environment())
+
+
 def _in_plan_context(method: Method) -> Method:
     """Make a method of `PlanTable` work in the plan's project, and give its advice in the plan's syntax.
 
@@ -67,7 +73,7 @@ def _in_plan_context(method: Method) -> Method:
 
     @wraps(method)
     def work(table: "PlanTable", *arguments: Any, **options: Any) -> Any:
-        with within(table.project):
+        with within(table.project), task_with(plan=_plan_id(table)):
             if table.location.file is None:
                 return method(table, *arguments, **options)
             with advising(in_plan):
@@ -87,6 +93,7 @@ class PlanTable:
     location: SourceLocation = field(repr=False, compare=False)  # where its entry is written
     project: Path = field(repr=False, compare=False)
     planned: TableIndex = field(repr=False, compare=False)  # all the tables of its plan
+    plan_file: Path | None = field(repr=False, compare=False)  # that has its entry, even if another source is given
     after: tuple[str, ...] = ()  # the tables of the plan whose rows or keys it needs
     behind: tuple[str, ...] = ()  # those that it waits for too, though their failure does not skip it
     unplanned: tuple[TableName | None, ...] = ()  # what else it reads in the plan's databases. None cannot be told.
@@ -267,14 +274,16 @@ class PlanTable:
 
     def _halt_if_input_abandoned(self) -> None:
         """Halt if it reads a table that has left the plan, since its figures would be stale."""
-        if not self.location.file:
+        plan = task().plan
+        if plan is None:
             return
-        plan = Terms(file=shown(self.location.file), project=str(self.project))
         reader = Reader(self.name, plan, self.planned, states_its_inputs=self.options.after is not None)
-        if self.origin:
+        if self.origin and self.location.file:  # a source that is given by hand is read on purpose
             halt_if_source_abandoned(reader, self.origin)
-        if lookups := (*self.options.reads, *self.source.needs):
-            halt_if_lookup_abandoned(reader, self.target, lookups)
+        lookups = (*self.options.reads, *self.source.needs)
+        key_columns = getattr(self.options, "dimensions", None)
+        if lookups or key_columns is not None:
+            halt_if_lookup_abandoned(reader, self.target, lookups, key_columns)
 
     def _is_planned(self, table: TableName) -> bool:
         return self.planned.entry_for(self.target.database, table) is not None

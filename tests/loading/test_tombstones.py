@@ -171,3 +171,13 @@ def test_a_row_without_a_cursor_value_does_not_overrule_a_held_delete(duck, kind
     assert (1, "c") not in duck.rows(select.format("t"))
     assert load(rows((1, "d", 4, False))).ok
     assert duck.rows(select.format("t")) == [(1, "d"), (2, "b")]
+
+
+@pytest.mark.parametrize(("is_delete", "expected"), [(False, [(1, "b"), (2, "b")]), (True, [(2, "b")])])
+def test_a_row_and_a_delete_that_tie_are_held_until_one_is_sent_again(duck, is_delete, expected):
+    load = partial(dw.load, target=duck.table("t"), **OPTIONS)
+    load(rows((1, "a", 1, False), (2, "b", 1, False)))
+    assert load(rows((1, "b", 5, False), (1, "b", 5, True))).held == 2
+    assert duck.rows("SELECT id, v FROM t") == [(1, "a"), (2, "b")]
+    assert load(rows((1, "b", 5, is_delete))).ok
+    assert duck.rows("SELECT id, v FROM t") == expected

@@ -209,6 +209,41 @@ def test_a_fact_whose_dimension_has_left_the_plan_halts(night):
     assert statuses(night(FACT % LOOKUP)) == {"f": "halted"}
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("is_moved", [False, True])
+def test_a_removed_entry_that_was_only_loaded_by_hand_halts_its_reader(duck, write, is_moved):
+    def in_project(folder, *entries):
+        write(f"{folder}/params/connections.yml", f"wh: '{duck.spelled}'")
+        write(f"{folder}/sales.csv", "id,amount\n1,10\n")
+        return write(f"{folder}/params/plan.yml", f"warehouse: wh\ntables: {{{', '.join(entries)}}}")
+
+    plan = in_project("old", SALES, total_of("sales"))
+    assert dw.plan_table("sales", plan=plan).load().ok
+    assert dw.plan_table("total", plan=plan).load().ok
+    assert dw.plan_table("mine", plan=in_project("unrelated", total_of("sales", "mine"))).load().ok
+    plan = in_project("new" if is_moved else "old", total_of("sales"))
+    with pytest.raises(dw.HaltError, match="it reads sales, which has left the plan"):
+        dw.plan_table("total", plan=plan).load()
+
+
+@pytest.mark.thorough
+def test_a_fact_from_another_source_halts_if_its_dimension_has_left_the_plan(duck_night):
+    assert duck_night(PLACES, FACT % LOOKUP).ok
+    assert dw.plan_table("f", source="sales.csv").load().ok
+    duck_night(FACT % LOOKUP)
+    with pytest.raises(dw.HaltError, match="it reads places, which has left the plan"):
+        dw.plan_table("f", source="sales.csv").load()
+
+
+@pytest.mark.thorough
+def test_a_lookup_that_left_the_plan_with_its_dimension_halts_until_its_column_is_dropped(main_db, night):
+    assert night(PLACES, FACT % LOOKUP).ok
+    (fact,) = night(FACT % "").tables
+    assert "its column place_key is still looked up in places" in str(fact.last.message)
+    main_db.run("ALTER TABLE f DROP COLUMN place_key")
+    assert night(FACT % "").ok
+
+
 @pytest.mark.parametrize("keeper", ["another plan", "a program"])
 @pytest.mark.thorough
 def test_a_table_that_something_else_now_loads_may_be_read(main_db, night, write, keeper):

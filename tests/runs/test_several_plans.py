@@ -310,6 +310,16 @@ def test_a_table_waits_though_its_mart_is_too_busy_to_say_so(how, lets_go, chain
     assert mart.table("copy").to_arrow()["v"].to_pylist() == [2]
 
 
+@pytest.mark.thorough
+def test_a_load_by_hand_waits_only_briefly_for_a_mart_that_has_nothing_to_do_with_it(chain, duck, write):
+    chain(duck, "  'mart:copy': {from: 'wh:other', key: id}")
+    write("visits.csv", ROWS)
+    assert night().ok
+    with opened_elsewhere(dw.connect("mart").address.path) as other:
+        assert dw.plan_table("visits").load().ok
+        assert other.poll() is None
+
+
 @pytest.mark.parametrize("is_by_hand", [False, True])
 @pytest.mark.thorough
 def test_a_resume_is_not_green_while_a_row_is_held(is_by_hand, duck, write):

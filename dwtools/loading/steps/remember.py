@@ -5,6 +5,7 @@ from typing import Any
 
 from dwtools.capture.feed import Feed
 from dwtools.core import types
+from dwtools.core.task import task
 from dwtools.dialects.values import to_text
 from dwtools.ledger.positions import LoadState, Position
 from dwtools.loading.context import LoadPlan
@@ -22,6 +23,7 @@ def next_position(plan: LoadPlan, result: LoadResult) -> Position:
         # The next ordinary load must still see what has changed.
         rows = state.rows if load.verification else last.rows + plan.changeset.growth(load.target.name)
         state = replace(state, columns=last.columns, options=last.options, read_at=last.read_at, rows=rows)
+        state = replace(state, plan=state.plan or last.plan)
     return Position(load.attempt.entry.load_id, to_text(result.watermark), plan.extract.owner, state)
 
 
@@ -49,6 +51,7 @@ def _state(plan: LoadPlan, result: LoadResult) -> LoadState:
         vanished=plan.source_columns.vanished,
         unmissed=plan.source_columns.unmissed,
         turned={} if plan.replaces_all else turned_columns(plan.extract, conformed.batch, load.target),
+        plan=task().plan,
     )
 
 
