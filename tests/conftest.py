@@ -3,7 +3,7 @@
 import gc
 import os
 import signal
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import wraps
 from pathlib import Path
@@ -27,6 +27,8 @@ from tests.support.databases import (
 from tests.support.helpers import IS_CI, ROOT, lacking
 
 FEW_EXAMPLES = 3
+# The folders whose tests are about rows, and not about files, locks or processes.
+ABOUT_ROWS = {"capture", "dimensions", "facts", "loading", "mapping", "matching", "quality", "reconciling"}
 
 
 def pytest_collection_modifyitems(config, items):
@@ -78,8 +80,7 @@ def pytest_runtest_call(item):
     @wraps(one_example)
     def in_an_empty_file(*arguments, **named):
         Path(db.url.database).unlink(missing_ok=True)
-        with closing(duckdb.connect(db.url.database)) as connection:
-            connection.execute("SET threads = 1")  # for a few rows, a second one only costs time
+        with _kept_open(db.url.database):
             one_example(*arguments, **named)
 
     item.obj.hypothesis.inner_test = in_an_empty_file
@@ -87,6 +88,18 @@ def pytest_runtest_call(item):
         return (yield)
     finally:
         item.obj.hypothesis.inner_test = one_example
+
+
+@contextmanager
+def _kept_open(path):
+    with closing(duckdb.connect(path)) as connection:
+        connection.execute("SET threads = 1")  # for a few rows, a second one only costs time
+        yield
+
+
+def _may_keep_files_open(item):
+    is_about_rows = item.path.parent.name in ABOUT_ROWS and not item.get_closest_marker("closes_files")
+    return is_about_rows and not is_hypothesis_test(item.obj)
 
 
 def pytest_collection_finish():
@@ -152,12 +165,17 @@ def new_trino(trino_cluster, monkeypatch):
 
 @pytest.fixture
 def new_db(request, tmp_path, monkeypatch):
+    """Makes an empty database. In most tests about rows, a DuckDB file stays open, as a user's connection keeps it."""
     made = []
+    files = ExitStack()
 
     def new(engine):
         name = unique_name()
         if engine in ("duckdb", "sqlite"):
-            return Db(engine, sa.URL.create(engine, database=str(tmp_path / f"{name}.{engine}")))
+            path = str(tmp_path / f"{name}.{engine}")
+            if engine == "duckdb" and _may_keep_files_open(request.node):
+                files.enter_context(_kept_open(path))
+            return Db(engine, sa.URL.create(engine, database=path))
         if engine == "trino":
             return request.getfixturevalue("new_trino")()
         if engine == "mariadb":  # PyMySQL parses all of the system's certificates for each connection
@@ -171,7 +189,8 @@ def new_db(request, tmp_path, monkeypatch):
             url = url.set(drivername="otherdb", query={"options": "-c datestyle=ISO -c timezone=UTC"})
         return Db(engine, url)
 
-    yield new
+    with files:
+        yield new
     for server, name in made:
         server.run(f"DROP DATABASE {name}" + (" WITH (FORCE)" if server.engine == "postgresql" else ""))
 

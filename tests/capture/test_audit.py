@@ -715,6 +715,7 @@ def test_a_purge_leaves_the_bookmark_small(db):
 
 
 @on_sqlite
+@pytest.mark.closes_files
 def test_a_restored_backup_is_read_afresh(db, read):
     shutil.copy(db.url.database, "backup")
     db.run("DELETE FROM t WHERE id = 1")

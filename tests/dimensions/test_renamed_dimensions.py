@@ -141,6 +141,7 @@ def test_a_marts_facts_keep_their_history_too(duck, new_db):
 
 
 @pytest.mark.thorough
+@pytest.mark.closes_files
 def test_an_entry_is_renamed_in_the_plan(duck, write):
     def night(name, more=""):
         plan = f"""

@@ -156,6 +156,7 @@ def test_a_key_that_was_absent_for_a_while_needs_no_attention(duck, source):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("verify", ["true", "keys"])
+@pytest.mark.closes_files
 def test_a_night_finds_a_lost_change_that_its_cursor_cannot_see(duck, source, write, verify):
     def night(more=""):
         entry = f"{{kind: scd, from: 'app:moves', key: id, effective: since, cursor: since, verify: {verify}{more}}}"

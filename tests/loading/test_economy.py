@@ -13,6 +13,8 @@ from dwtools.tables import DatabaseTable, slicing
 from tests.support.databases import in_order, rows_of
 from tests.support.helpers import counts, flag, frame
 
+pytestmark = pytest.mark.closes_files
+
 
 def test_a_quiet_night_reads_a_table_once_and_still_finds_an_edit(new_db, main_db, monkeypatch):
     ehr, reads, read = new_db("duckdb"), [], DatabaseTable.open

@@ -178,6 +178,7 @@ def test_the_guard(duck, before, after, max_delete, halts):
     assert duck.table("t").count() == (before if halts else after)
 
 
+@pytest.mark.closes_files
 def test_a_dry_run_writes_nothing(db):
     t = db.table("t")
     assert counts(dw.load(frame((1, "a")), t, key="id", dry_run=True)) == {"inserted": 1}
@@ -395,6 +396,7 @@ def test_wrong_options_are_refused_before_any_write(duck, options, message):
     assert not duck.dw.address.path.exists() or "t" not in duck.dw.tables()
 
 
+@pytest.mark.closes_files
 def test_a_result_is_frozen_plain_and_shown_as_text(duck, tmp_path):
     result = dw.load(frame(("<b>", "secret-1"), ("<b>", "secret-2")), duck.table("<i>"), key="id")
     duck.dw.address.path.unlink()

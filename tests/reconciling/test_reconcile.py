@@ -262,6 +262,7 @@ def test_convergent(db, write, nights, verify):
 
 
 @pytest.mark.thorough
+@pytest.mark.closes_files
 def test_the_notebooks_report_repairs_log_keys_and_keep_values_private(duck, write):
     duck.run("CREATE TABLE s AS SELECT range AS id, 'Ann Patient' AS name, range AS n FROM range(3)")
     night(plan_for(duck, write, "t: {from: 'wh:s', key: id, cursor: n}"))
