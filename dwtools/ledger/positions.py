@@ -155,12 +155,24 @@ def move_position(ledger: Ledger, table: str, before: Position | None, after: Po
 
 def read_vanished_columns(session: Session) -> dict[str, dict[str, Staleness]]:
     """Return the stale columns of each table that has any. The database need not be a warehouse."""
-    if WATERMARKS.name.name not in session.tables(None, views=False):
+    positions = _positions_in(session)
+    if positions is None:
         return {}
-    positions = session.clause(WATERMARKS.name, WATERMARKS.columns)
     has_any = positions.c.memory.like('%"vanished": {"%')
     try:
         rows = session.fetch(sa.select(positions.c.table_name, positions.c.memory).where(has_any))
     except EngineError:  # this login may read some tables, but not the ledger
         return {}
     return {table: from_json(LoadState, json.loads(state)).vanished for table, state in rows}
+
+
+def read_loaded_tables(session: Session) -> list[str]:
+    """Return the tables that have a position. The database need not be a warehouse."""
+    positions = _positions_in(session)
+    return [] if positions is None else [name for (name,) in session.fetch(sa.select(positions.c.table_name))]
+
+
+def _positions_in(session: Session) -> sa.FromClause | None:
+    if WATERMARKS.name.name not in session.tables(None, views=False):
+        return None
+    return session.clause(WATERMARKS.name, WATERMARKS.columns)

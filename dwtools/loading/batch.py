@@ -103,6 +103,12 @@ def holding(rows: sa.FromClause, reason: Expression) -> sa.Select[tuple[object, 
     return replacing(rows, REASON, func.coalesce(rows.c[REASON], reason))
 
 
+def with_held(batch: Batch, numbers: sa.FromClause, reason: str) -> Batch:
+    """Return the batch with the rows held whose NUMBER is among some `numbers`."""
+    is_held = batch.rows.c[NUMBER].in_(sa.select(numbers.c[NUMBER]))
+    return replace(batch, rows=batch.workspace.view(holding(batch.rows, sa.case((is_held, reason)))))
+
+
 def with_refused(batch: Batch, reasons: sa.FromClause) -> Batch:
     """Return the batch with some more rows held for the table's constraints. `reasons` has their NUMBER and REASON."""
     rows = batch.rows
@@ -174,7 +180,7 @@ def sort_out(
     running = ~dated.c.dw__older & ~dated.c.dw__newer
     rivals = [*(dated.c[name] for name in names), running]
     values: list[Expression] = [dated.c[column.name] for column in columns]
-    if GONE in rows.c and EVENT.name not in rows.c:  # two soft deletes agree, whatever their other values
+    if EVENT.name not in rows.c:  # two soft deletes agree, whatever their other values
         values = [*(sa.case((~dated.c[GONE], value)) for value in values), dated.c[GONE]]
     twins = [*values, *(dated.c[name] for name in names), dated.c[REASON], running]
     disputed = running & (func.count().over(partition_by=rivals) > func.count().over(partition_by=twins))

@@ -13,7 +13,7 @@ from dwtools.capture.cursor import literal, points
 from dwtools.capture.window import POINT
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, Rows, same
-from dwtools.loading.batch import GONE, SUPERSEDED, Batch, holding, replacing
+from dwtools.loading.batch import GONE, SUPERSEDED, Batch, replacing, with_held
 from dwtools.loading.changeset import ACTION, Change, ChangeSet, Need, rewrite
 from dwtools.loading.conformed import Conformed
 from dwtools.loading.planner import Planner
@@ -102,8 +102,7 @@ class Tombstones:
         doubtful = workspace.keep(select.where(is_coming_back, self._is_in_doubt(good)))
         if not workspace.any(doubtful):
             return None
-        reason = sa.case((batch.rows.c[NUMBER].in_(sa.select(doubtful.c[NUMBER])), _MAY_BE_OLDER))
-        return replace(batch, rows=workspace.view(holding(batch.rows, reason)))
+        return with_held(batch, doubtful, _MAY_BE_OLDER)
 
     def _is_in_doubt(self, rows: sa.FromClause) -> Expression:
         """Return whether no cursor value orders a row and its key's tombstone.

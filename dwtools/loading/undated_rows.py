@@ -1,12 +1,10 @@
 """Rows of an incremental file that have no cursor value. Such a row may be older than the stored one, or newer."""
 
-from dataclasses import replace
-
 import sqlalchemy as sa
 
 from dwtools.capture.window import POINT
 from dwtools.dialects import Rows, same
-from dwtools.loading.batch import GONE, Batch, holding
+from dwtools.loading.batch import GONE, Batch, with_held
 from dwtools.loading.conformed import Conformed
 from dwtools.loading.extract_plan import Capabilities
 from dwtools.loading.target import Target
@@ -39,5 +37,4 @@ def hold_undated(conformed: Conformed, batch: Batch, target: Target, capabilitie
     rows = batch.rows
     has_dated_retry = sa.exists().where(same(rows, good, batch.key), rows.c[NUMBER] < 0, rows.c[POINT].is_not(None))
     doubtful = workspace.keep(sa.select(good.c[NUMBER]).where(is_undated, overwrites_dated | has_dated_retry))
-    reason = sa.case((batch.rows.c[NUMBER].in_(sa.select(doubtful.c[NUMBER])), _MAY_BE_OLDER))
-    return replace(batch, rows=workspace.view(holding(batch.rows, reason)))
+    return with_held(batch, doubtful, _MAY_BE_OLDER)

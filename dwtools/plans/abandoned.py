@@ -14,9 +14,9 @@ from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.loads import LoadEntry, recent_loads
 from dwtools.ledger.lookups import read_references
 from dwtools.ledger.parts import DISABLED, UNSELECTED, read_passed
-from dwtools.ledger.positions import read_position
+from dwtools.ledger.positions import read_loaded_tables, read_position
 from dwtools.ledger.runs import RunEntry, Terms, is_of_plan, read_run
-from dwtools.ledger.schema import RUNS, WATERMARKS
+from dwtools.ledger.schema import RUNS
 from dwtools.loading.target import Target
 from dwtools.plans.table_index import TableIndex, without_suffix
 from dwtools.tables import Database, DatabaseTable
@@ -102,7 +102,7 @@ def _unplanned(reader: Reader, database: Database, session: Session) -> set[str]
     """Return the tables that dwtools has loaded into a database, and that the plan lacks."""
     planned = reader.planned
     try:
-        loaded = _loaded_tables(session)
+        loaded = read_loaded_tables(session)
     except EngineError as error:
         if isinstance(error, TransientError) or planned.has(database):
             raise
@@ -110,13 +110,6 @@ def _unplanned(reader: Reader, database: Database, session: Session) -> set[str]
     if not loaded and not planned.has(database):
         planned.without_ledger.add(database.address.place)
     return {name for name in loaded if planned.entry_for(database, table_name(name)) is None}
-
-
-def _loaded_tables(session: Session) -> list[str]:
-    if WATERMARKS.name.name not in session.tables(None, views=False):
-        return []
-    positions = session.clause(WATERMARKS.name, WATERMARKS.columns)
-    return [name for (name,) in session.fetch(sa.select(positions.c.table_name))]
 
 
 def _located(session: Session, names: Iterable[str], own_schema: str | None) -> Iterator[TableName]:
@@ -161,7 +154,8 @@ def _is_abandoned(reader: Reader, database: Database, ledger: Ledger, table: str
     position = read_position(ledger, table)
     if position is None or name.name not in ledger.session.tables(name.schema, views=False):  # a view has its name now
         return False
-    own = [other for other in _loaded_tables(ledger.session) if reader.planned.entry_for(database, table_name(other))]
+    loaded = read_loaded_tables(ledger.session)
+    own = [other for other in loaded if reader.planned.entry_for(database, table_name(other))]
     if position.state.plan and _is_same_plan(reader, ledger, position.state.plan, own):
         return True
     return _was_left_by_runs(reader, database, ledger, table, position.load_id, {other.casefold() for other in own})
