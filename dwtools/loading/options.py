@@ -85,6 +85,7 @@ class LoadOptions(FileOptions):
     )
     # What only some kinds can do. A kind that does not say has none of them, whichever it is derived from.
     supports: ClassVar[tuple[Feature, ...]] = ("split", "repeats", "cluster", "reload_rows")
+    can_keep_missing: ClassVar[bool] = True  # false for a kind that is worked out from its whole source
 
     def __init_subclass__(cls, **arguments: Any) -> None:
         super().__init_subclass__(**arguments)

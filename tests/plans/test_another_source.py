@@ -106,6 +106,7 @@ def test_a_kind_that_deletes_by_default_does_not_for_another_source(write, kind)
     write("all.csv", "code,display,parent\nA,a,\nB,b,A\nC,c,A\n")
     write("some.csv", "code,display,parent\nA,a,\nB,b,A\n")
     dw.plan_table("t").load()
-    with pytest.raises(dw.HaltError, match="lacks 1 of its"):
+    with pytest.raises(dw.HaltError, match="lacks 1 of its") as halt:
         dw.plan_table("t", source="some.csv").load()
+    assert ('missing="keep"' in str(halt.value)) == (kind == "code_system")
     assert dw.plan_table("t", source="some.csv", missing="delete").load().deleted == 1

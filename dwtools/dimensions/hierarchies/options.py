@@ -12,6 +12,7 @@ from dwtools.loading.options import QUALITY_OPTIONS, SOURCE_OPTIONS, LoadOptions
 class HierarchyOptions(LoadOptions):
     function = "hierarchy"
     takes = (*SOURCE_OPTIONS, *QUALITY_OPTIONS, "key", "missing", "rename")
+    can_keep_missing = False
 
     missing: Literal["delete", "keep"] | None = "delete"
     levels: Names = ()

@@ -170,10 +170,11 @@ def _halt_for_deletes(plan: LoadPlan) -> None:
     absent = plan.changeset.absent
     before, gained, lost = plan.changeset.members or (target.rows, plan.counts.inserted, plan.counts.deleted)
     if absent and plan.extract.absent == "ask" and not plan.may_hold_absent:
+        otherwise = 'set missing="keep"' if plan.load.options.can_keep_missing else "add the other rows to it"
         raise HaltError(
             f"{target.name} was not changed: {plan.conformed.staged.label} lacks {absent:,} of its "
             f'{plural(before, "row")}. If the source is complete, set missing="delete" to delete them. '
-            'If it holds only new rows, set missing="keep".',
+            f"If it holds only new rows, {otherwise}.",
             option="missing",
         )
     guard(target.name, before, gained, lost, plan.load.options.max_delete)
