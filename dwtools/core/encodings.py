@@ -1,6 +1,7 @@
 """The encoding of a text file that does not name one. Data files and YAML files are both read by this."""
 
 import io
+import re
 from typing import NamedTuple
 
 _BLOCK = 2**20
@@ -12,12 +13,15 @@ _OTHER_CODE_PAGES = [
     *("cp932", "cp949", "gb18030", "big5hkscs", "cp850", "mac-roman"),
 ]
 _FAR_LIKELIER = 3
+# chardet takes many Western names in capitals for other code pages. But those have neither four accents in a row, nor
+# one of these symbols inside a word.
+_UNLIKE_WESTERN = re.compile(r"[^\x00-\x7f]{4}|[^\W\d][£¤¥¦§¨©¬¯±¶¸¹¿³¼¾†‡ˆ‰‹›˜‚„\ufffd][^\W\d]")
 _ASCII = bytes(range(128))
 
 
 class Detected(NamedTuple):
     encoding: str
-    likelier: str | None = None  # a code page that gives other text, and fits far better
+    likelier: str | None = None  # a code page that fits far better
 
 
 def detect_encoding(file: io.BufferedIOBase) -> Detected:
@@ -37,9 +41,9 @@ def detect_encoding(file: io.BufferedIOBase) -> Detected:
     best = ranked[0]["encoding"] or "utf-8"
     if best not in _OTHER_CODE_PAGES:
         return Detected(best)
-    reads_alike = sample.decode(best, "replace") == sample.decode(_WESTERN, "replace")
+    is_unlike_western = _UNLIKE_WESTERN.search(sample.decode(_WESTERN, "replace"))
     is_far_likelier = confidence[best] > _FAR_LIKELIER * confidence.get(_WESTERN, 0)
-    return Detected(_WESTERN, best if is_far_likelier and not reads_alike else None)
+    return Detected(_WESTERN, best if is_unlike_western and is_far_likelier else None)
 
 
 def _sample(file: io.BufferedIOBase) -> bytes:

@@ -38,7 +38,7 @@ def _detected(path: Path, file: io.BufferedIOBase) -> str:
     if likelier and not zipfile.is_zipfile(path):
         raise DataError(
             f"{path.name} is not UTF-8, and its bytes do not prove which encoding it has. It looks most like "
-            f"{likelier}. If it is, set encoding={likelier!r}. If it is Western European, set encoding={encoding!r}."
+            f"{likelier}. Save it as UTF-8, or name its encoding, as in encoding={likelier!r} or encoding={encoding!r}."
         )
     return encoding
 
