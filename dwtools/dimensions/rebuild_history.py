@@ -60,7 +60,7 @@ def rebuild_history(
     if ties.one_row_an_instant:
         earlier = _without_replaced(workspace, earlier, stored.incoming)
     combined = workspace.keep(combine(earlier, stored.incoming))
-    observations = reinstate_late_rows(tables, combined, load.reinstated_at, ties)
+    observations = reinstate_late_rows(tables, stored.earlier, combined, load.reinstated_at, ties)
     history = build_history(workspace, tables.layout, observations, now, ties)
 
     versions, mini = _with_mini_keys(tables, history, keys, stored)

@@ -34,7 +34,8 @@ def find_reclassified(observed: ObservedBatch, stored: StoredRows) -> Reclassifi
     """Return the stored changes whose rows are now of the other kind, or None if there are none, as far as it shows."""
     load = observed.load
     options = load.options
-    if not (options.reason and load.conformed.extract.is_complete) or observed.batch.has_unread_keys():
+    is_complete = load.conformed.extract.is_complete or options.missing == "delete"
+    if not (options.reason and is_complete) or observed.batch.has_unread_keys():
         return None
     has_every_row = load.is_whole and not load.only_keys
     may_have_both = load.is_history or options.withdraws or options.missing == "keep"

@@ -21,25 +21,31 @@ _ROW_AT = "dw__row_at"  # the date of the row that was reinstated
 
 
 def reinstate_late_rows(
-    tables: DimensionTables, rows: sa.FromClause, reads: Sequence[datetime], ties: Ties
+    tables: DimensionTables, stored: sa.FromClause, rows: sa.FromClause, reads: Sequence[datetime], ties: Ties
 ) -> sa.FromClause:
     """Return some keys' observations, in which each late row also takes the place of a reinstated one that it follows.
 
-    `rows` are the earlier observations and the NEW ones. `reads` are the instants at which any row was reinstated.
+    Args:
+        tables: The dimension's tables.
+        stored: The observations of earlier loads, with any that this load moves or withdraws.
+        rows: Those that stay, and the NEW ones.
+        reads: The instants at which any row was reinstated.
+        ties: How to order observations of one instant.
     """
     workspace = tables.workspace
     if not reads:
         return rows
-    reinstated = _find_reinstated(tables, rows, reads)
+    reinstated = _find_reinstated(tables, stored, reads)
     if not workspace.any(reinstated):
         return rows
 
     ordered = in_order(workspace, rows, ties)
     is_the_row = ordered.c[AT] == reinstated.c[_ROW_AT]
     is_late = ordered.c[NEW] & ordered.c[AT].between(reinstated.c[_ROW_AT], reinstated.c[_READ_AT])
+    stays = sa.exists().where(rows.c[ID] == reinstated.c[ID], rows.c[AT] == reinstated.c[_READ_AT])
     last = (
         sa.select(reinstated.c[ID], reinstated.c[_READ_AT], func.max(ordered.c[PLACE]).label(PLACE))
-        .where(ordered.c[ID] == reinstated.c[ID], is_the_row | is_late)
+        .where(ordered.c[ID] == reinstated.c[ID], is_the_row | is_late, stays)
         .group_by(reinstated.c[ID], reinstated.c[_READ_AT])
         .subquery()
     )
@@ -53,12 +59,12 @@ def reinstate_late_rows(
     return workspace.keep(sa.union_all(sa.select(rows), again))
 
 
-def _find_reinstated(tables: DimensionTables, rows: sa.FromClause, reads: Sequence[datetime]) -> sa.FromClause:
+def _find_reinstated(tables: DimensionTables, stored: sa.FromClause, reads: Sequence[datetime]) -> sa.FromClause:
     """Return the ID and both dates of each stored observation that is dated at a read, and repeats an earlier one."""
     layout = tables.layout
-    stored = sa.select(rows).where(~rows.c[NEW], is_live(rows.c[KIND]))
-    repeat = stored.where(rows.c[AT].in_(reads)).subquery()
-    row = stored.subquery()
+    live = sa.select(stored).where(is_live(stored.c[KIND]))
+    repeat = live.where(stored.c[AT].in_(reads)).subquery()
+    row = live.subquery()
     agrees = (
         repeat.c[column.name].is_not_distinct_from(row.c[column.name])
         | ~(layout.carries(repeat.c[MASK], column) & layout.carries(row.c[MASK], column))

@@ -20,6 +20,7 @@ from dwtools.dimensions.dimension_planner import DimensionPlanner
 from dwtools.dimensions.event_history import expand_truncations, resolve_events
 from dwtools.dimensions.guards import check_changes
 from dwtools.dimensions.history_changes import plan_history
+from dwtools.dimensions.late_retries import redate_late_retries
 from dwtools.dimensions.layout import CURRENT, KEY, MARK, remembered
 from dwtools.dimensions.observations import AT, date_rows, observe
 from dwtools.dimensions.options import TICK, ScdOptions
@@ -66,6 +67,7 @@ class ScdPlanner(DimensionPlanner):
         """Return the changes that put a batch into the dimension's history, and re-key the facts that point to it."""
         load = self._describe_load(conformed, batch, deletes)
         tables, is_redesigned = open_tables(load, batch, target, self.known)
+        batch = redate_late_retries(load, tables, batch)
         events = resolve_events(load, tables, batch)
         observed, changes = _detect_changes_and_hold_conflicts(load, tables, events.batch)
         present = _present(observed)
@@ -223,7 +225,8 @@ class ScdPlanner(DimensionPlanner):
     def capabilities(self) -> Capabilities:
         options = self.options
         roles = {role: name for role in ("effective", "reason") if (name := getattr(options, role))}
-        reads_all = bool(options.as_of) and not self._is_dated
+        closes_absent_keys = bool(options.effective) and options.missing == "delete"
+        reads_all = bool(options.as_of) and (closes_absent_keys or not self._is_dated)
         if (self._was_overtaken or self._was_retracted) and options.effective:
             reads_all = True  # only a whole read shows whether that is still so
         return replace(super().capabilities, roles=roles, reads_all=reads_all, has_history=True, current_flag=CURRENT)

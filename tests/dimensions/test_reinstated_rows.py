@@ -73,3 +73,18 @@ def test_a_late_row_reaches_the_mini_dimension(duck, types):
         assert load(duck, month, [*rows, *OTHERS], **types).ok
     profiles = "SELECT month(dw_valid_from), city FROM d_mini_history JOIN d_mini ON dw_mini_key = dw_key WHERE id = 1"
     assert duck.rows(profiles) == [(1, "x"), (4, "y")]
+
+
+@pytest.mark.parametrize("cursor", [None, "n"])
+def test_an_update_that_overwrites_a_reinstated_correction_takes_its_place(duck, cursor):
+    def sent(id, city, why, n, **options):
+        row = frame((id, date(2020, 1, 1), city, why, n), names="id since city why n")
+        how = {"key": "id", "effective": "since", "reason": "why", "missing": "delete", "max_delete": 1.0}
+        assert dw.scd(row, duck.table("d"), cursor=cursor, **how, **options).ok
+
+    sent(1, "x", "new", 1, as_of="2020-02-15")
+    sent(2, "p", "new", 2, as_of="2020-03-15")
+    sent(1, "y", "correction", 3, as_of="2020-05-15")
+    assert cities(duck) == "yy--yyyyy"
+    sent(1, "z", "moved", 4)
+    assert cities(duck) == "zz--zzzzz"

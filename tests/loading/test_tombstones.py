@@ -181,3 +181,24 @@ def test_a_row_and_a_delete_that_tie_are_held_until_one_is_sent_again(duck, is_d
     assert duck.rows("SELECT id, v FROM t") == [(1, "a"), (2, "b")]
     assert load(rows((1, "b", 5, is_delete))).ok
     assert duck.rows("SELECT id, v FROM t") == expected
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("files", "versions"),
+    [
+        (["1,27,27,0", "1,x16,16,0", "2,1,30,0"], ["27"]),
+        (["1,5,5,0", "1,x14,14,0", "1,8,8,0", "2,1,30,0"], ["5", "8", "x14"]),
+        (["1,5,5,0", "1,x14,14,0", "1,8,8,1", "2,1,30,0"], ["5", "x14"]),
+        (["1,5,5,0", "1,x14,14,0", "1,8,8,0"], ["5", "x14"]),
+        (["1,5,5,0", "1,x14,14,0", "1,20,20,0"], ["5", "x14", "20"]),
+    ],
+)
+def test_a_dimension_s_held_row_comes_in_by_its_cursor_value(main_db, write, files, versions):
+    how = {"key": "id", "cursor": "n", "deleted": "gone", "missing": "keep", "max_delete": 1.0}
+    for line in files:
+        types = {"v": "text" if line == files[-1] else "integer"}
+        result = dw.scd(write("a.csv", f"id,v,n,gone\n{line}\n"), main_db.table("d"), types=types, **how)
+    assert result.ok
+    assert [v for _, v in main_db.rows("SELECT dw_valid_from, v FROM d WHERE id = 1")] == versions
+    assert main_db.value("SELECT v FROM d WHERE id = 1 AND dw_is_current") == versions[-1]
