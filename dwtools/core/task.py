@@ -15,7 +15,8 @@ class PlanId(TypedDict):
     """What tells one plan from another. It is stored in the positions of that plan's tables."""
 
     file: str
-    project: str
+    project: str  # its folder
+    machine: str  # which has that folder
     environment: str
 
 

@@ -109,8 +109,9 @@ class LoadState:
     deliveries: Annotated[dict[str, int], Key("deliveries")] = field(default_factory=dict)
     # The columns that identify rows, and that hold values which were of another type.
     turned: Annotated[dict[str, FormerType], Key("turned")] = field(default_factory=dict)
-    # The plan whose entry was loaded, in a run or by hand.
+    # The last plan to load it, in a run or by hand, and when that was.
     plan: Annotated[PlanId | None, Key("plan")] = None
+    planned_at: Annotated[str | None, Key("planned_at")] = None
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """The halt for a load that reads an abandoned table: one that a plan has loaded, and that has since left it."""
 
-from collections.abc import Collection, Iterable, Iterator
+import os
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 
 import sqlalchemy as sa
 
@@ -156,45 +158,60 @@ def _is_abandoned(reader: Reader, database: Database, ledger: Ledger, table: str
         return False
     loaded = read_loaded_tables(ledger.session)
     own = [other for other in loaded if reader.planned.entry_for(database, table_name(other))]
-    if position.state.plan and _is_same_plan(reader, ledger, position.state.plan, own):
-        return True
-    return _was_left_by_runs(reader, database, ledger, table, position.load_id, {other.casefold() for other in own})
+    loads = recent_loads(ledger, table, position.load_id, _MOST_LOADS)
+    state = position.state
+    if not (loads and state.plan and state.planned_at and _is_same_plan(reader, ledger, state.plan, own)):
+        return _was_left_by_runs(reader, database, ledger, table, loads, own)
+
+    # A program's load takes the table over only if it follows a run that had no entry for it.
+    planned_at = datetime.fromisoformat(state.planned_at)
+    if not reader.planned.has(database):  # then no later run is recorded there
+        return loads[-1].started_at <= planned_at
+    run = _run_before(ledger, loads[-1], reader, own)
+    return run is None or run.started_at <= planned_at or _was_planned(ledger, run, table)
 
 
 def _is_same_plan(reader: Reader, ledger: Ledger, plan: PlanId, own: Iterable[str]) -> bool:
-    """Return whether a plan that loaded some table is the reader's. If its project has moved, `own` tables show it."""
+    """Return whether a plan that loaded some table is the reader's, though its project may have moved since."""
     if (plan["file"], plan["environment"]) != (reader.plan["file"], reader.plan["environment"]):
         return False
     if plan["project"] == reader.plan["project"]:
+        return True
+    if plan["machine"] == reader.plan["machine"] and not os.path.lexists(plan["project"]):
         return True
     positions = (read_position(ledger, table) for table in own)
     return any(position and position.state.plan == plan for position in positions)
 
 
 def _was_left_by_runs(
-    reader: Reader, database: Database, ledger: Ledger, table: str, last_load_id: int, own: Collection[str]
+    reader: Reader, database: Database, ledger: Ledger, table: str, loads: Sequence[LoadEntry], own: Collection[str]
 ) -> bool:
-    """Return whether the plan's runs kept a table up until its last load, which may have been a program's."""
-    plan = Terms(file=reader.plan["file"], project=reader.plan["project"])
-    loads = recent_loads(ledger, table, last_load_id, _MOST_LOADS)
+    """Return whether the plan's runs kept a table up until the last of its `loads`, where its position does not say."""
     for load in reversed(loads):
         run = read_run(ledger, load.run_id)
         if run is None or table.casefold() not in map(str.casefold, run.table_names):
             continue
-        if not is_of_plan(run, plan, own):
+        if not _is_own_run(run, reader, own):
             return False
-        if not reader.planned.has(database):  # then no later run is recorded there
+        if not reader.planned.has(database):
             return load is loads[-1] and (run.environment or DEFAULT_ENVIRONMENT) == reader.plan["environment"]
-        return _was_planned(ledger, _run_before(ledger, loads[-1], plan, own) or run, table)
+        return _was_planned(ledger, _run_before(ledger, loads[-1], reader, own) or run, table)
     return False
 
 
-def _run_before(ledger: Ledger, load: LoadEntry, plan: Terms, tables: Collection[str]) -> RunEntry | None:
-    """Return the last run of a plan that began before a load."""
+def _is_own_run(run: RunEntry, reader: Reader, own: Collection[str]) -> bool:
+    plan = Terms(file=reader.plan["file"], project=reader.plan["project"])
+    return is_of_plan(run, plan, {table.casefold() for table in own})
+
+
+def _run_before(ledger: Ledger, load: LoadEntry, reader: Reader, own: Collection[str]) -> RunEntry | None:
+    """Return the last run of the reader's plan that began before a load."""
+    if not ledger.has(RUNS):
+        return None
     runs = ledger.table(RUNS)
     earlier = sa.select(runs.c.run_id).where(runs.c.started_at <= load.started_at).order_by(runs.c.started_at.desc())
     found = (read_run(ledger, run_id) for (run_id,) in ledger.session.fetch(earlier))
-    return next((run for run in found if run and is_of_plan(run, plan, tables)), None)
+    return next((run for run in found if run and _is_own_run(run, reader, own)), None)
 
 
 def _was_planned(ledger: Ledger, run: RunEntry, table: str) -> bool:

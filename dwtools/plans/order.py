@@ -41,7 +41,7 @@ def in_order(tables: Sequence[PlanTable], known: Mapping[str, StoredDependencies
     lookups = {table.name: _find_named(table, (*table.options.reads, *table.source.needs)) for table in tables}
     _refuse_cycle(_union(reads, lookups), by_name)
 
-    remembered = {table.name: _find_named(table, stored[table.name].lookups) for table in tables}
+    remembered = {table.name: _find_remembered(table, stored[table.name].lookups, tables) for table in tables}
     lookups = _union(lookups, _without_cycles(_union(reads, lookups), remembered))
     needs = _union(reads, lookups)
     viewed = {table.name: _find_all(table, table.database, stored[table.name].reads.tables) for table in tables}
@@ -151,6 +151,17 @@ def _preferred_before(
     # Facts add members to their dimensions, and whatever copies those should have them.
     preferred |= {other for other, dimensions in lookups.items() if dimensions & reads[name] and other != name}
     return preferred
+
+
+def _find_remembered(reader: PlanTable, dimensions: Sequence[str], tables: Sequence[PlanTable]) -> set[str]:
+    """Return the entries of the dimensions that a table's earlier loads looked keys up in, or that will rename them."""
+    names = {table_name(dimension).name.casefold() for dimension in dimensions}
+    renaming = set()
+    for table in tables:
+        former = getattr(table.options, "renamed_from", None)
+        if former and table.identity[0] == reader.identity[0] and table_name(former).name.casefold() in names:
+            renaming.add(table.name)
+    return _find_named(reader, dimensions) | renaming
 
 
 def _find(reader: PlanTable, database: Database, table: TableName) -> str | None:

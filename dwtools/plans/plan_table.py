@@ -1,5 +1,6 @@
 """One table of a plan, ready to run."""
 
+import socket
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -62,7 +63,8 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 def _plan_id(table: "PlanTable") -> PlanId | None:
     if table.plan_file is None:
         return None
-    return PlanId(file=shown(table.plan_file), project=str(table.project), environment=environment())
+    file = shown(table.plan_file)
+    return PlanId(file=file, project=str(table.project), machine=socket.gethostname(), environment=environment())
 
 
 def _in_plan_context(method: Method) -> Method:

@@ -1,5 +1,7 @@
 """What a run learns from its databases of how its tables depend on each other."""
 
+from pathlib import Path
+
 import pytest
 
 import dwtools as dw
@@ -210,8 +212,8 @@ def test_a_fact_whose_dimension_has_left_the_plan_halts(night):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("is_moved", [False, True])
-def test_a_removed_entry_that_was_only_loaded_by_hand_halts_its_reader(duck, write, is_moved):
+@pytest.mark.parametrize("meanwhile", ["nothing", "a copy of the project", "a move", "a program's load"])
+def test_a_removed_entry_that_was_only_loaded_by_hand_halts_its_reader(duck, write, meanwhile):
     def in_project(folder, *entries):
         write(f"{folder}/params/connections.yml", f"wh: '{duck.spelled}'")
         write(f"{folder}/sales.csv", "id,amount\n1,10\n")
@@ -221,9 +223,20 @@ def test_a_removed_entry_that_was_only_loaded_by_hand_halts_its_reader(duck, wri
     assert dw.plan_table("sales", plan=plan).load().ok
     assert dw.plan_table("total", plan=plan).load().ok
     assert dw.plan_table("mine", plan=in_project("unrelated", total_of("sales", "mine"))).load().ok
-    plan = in_project("new" if is_moved else "old", total_of("sales"))
+    if meanwhile == "a move":
+        Path("old").rename("new")
+        assert dw.plan_table("total", plan="new/params/plan.yml").load().ok
+    elif meanwhile == "a program's load":
+        dw.load("old/sales.csv", duck.table("sales"), key="id")
+    plan = in_project("new" if meanwhile in ("a copy of the project", "a move") else "old", total_of("sales"))
     with pytest.raises(dw.HaltError, match="it reads sales, which has left the plan"):
         dw.plan_table("total", plan=plan).load()
+
+
+@pytest.mark.thorough
+def test_a_left_out_lookup_follows_its_dimension_s_new_name(duck_night):
+    assert duck_night(PLACES, FACT % LOOKUP).ok
+    assert duck_night(FACT % "", PLACES.replace("places: {", "towns: {renamed_from: places, ")).ok
 
 
 @pytest.mark.thorough

@@ -23,7 +23,10 @@ def next_position(plan: LoadPlan, result: LoadResult) -> Position:
         # The next ordinary load must still see what has changed.
         rows = state.rows if load.verification else last.rows + plan.changeset.growth(load.target.name)
         state = replace(state, columns=last.columns, options=last.options, read_at=last.read_at, rows=rows)
-        state = replace(state, plan=state.plan or last.plan)
+    if task().plan:
+        state = replace(state, plan=task().plan, planned_at=load.attempt.entry.started_at.isoformat())
+    elif load.position:
+        state = replace(state, plan=load.position.state.plan, planned_at=load.position.state.planned_at)
     return Position(load.attempt.entry.load_id, to_text(result.watermark), plan.extract.owner, state)
 
 
@@ -51,7 +54,6 @@ def _state(plan: LoadPlan, result: LoadResult) -> LoadState:
         vanished=plan.source_columns.vanished,
         unmissed=plan.source_columns.unmissed,
         turned={} if plan.replaces_all else turned_columns(plan.extract, conformed.batch, load.target),
-        plan=task().plan,
     )
 
 
