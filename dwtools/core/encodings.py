@@ -13,9 +13,9 @@ _OTHER_CODE_PAGES = [
     *("cp932", "cp949", "gb18030", "big5hkscs", "cp850", "mac-roman"),
 ]
 _FAR_LIKELIER = 3
-# chardet takes many Western names in capitals for other code pages. But those have neither four accents in a row, nor
-# one of these symbols inside a word.
-_UNLIKE_WESTERN = re.compile(r"[^\x00-\x7f]{4}|[^\W\d][£¤¥¦§¨©¬¯±¶¸¹¿³¼¾†‡ˆ‰‹›˜‚„\ufffd][^\W\d]")
+# chardet takes many Western names in capitals for other code pages. But those have neither a run of four accents, other
+# than one sign that is repeated, nor one of these symbols inside a word.
+_UNLIKE_WESTERN = re.compile(r"([^\x00-\x7f])(?!\1)[^\x00-\x7f]{3}|[^\W\d][£¤¥¨©¬¯±¶¸¹¿³¼¾†‡ˆ‰‹›˜‚„\ufffd][^\W\d]")
 _ASCII = bytes(range(128))
 
 

@@ -663,7 +663,9 @@ def test_another_code_page_is_refused_until_it_is_named(write, encoding, row):
     assert list(dw.read(path, encoding=encoding).to_arrow().to_pylist()[0].values()) == row.split(",")
 
 
-@pytest.mark.parametrize("row", ["MÜLLER,JÜRGEN", "GONÇALVES,JOÃO", "Muñoz,Inés", "5 µg,±0.5", "§ 12,25°C", "ÅÄÖ,m³"])
+@pytest.mark.parametrize(
+    "row", ["MÜLLER,JÜRGEN", "GONÇALVES,JOÃO", "Muñoz,Inés", "5 µg,±0.5", "§ 12,25°C", "ÅÄÖ,m³", "••••1234,a¦b"]
+)
 def test_western_text_is_not_taken_for_another_code_page(write, row):
     path = write("a.csv", f"a,b\n{row}\n".encode("cp1252"))
     assert list(dw.read(path).to_arrow().to_pylist()[0].values()) == row.split(",")
