@@ -41,7 +41,7 @@ def redate_late_retries(load: ScdLoad, tables: DimensionTables, batch: Batch) ->
 
 
 def _out_of_order(load: ScdLoad, tables: DimensionTables, batch: Batch, cursor: Column) -> sa.FromClause:
-    """Return the NUMBER of each retried row whose date and cursor value disagree on its place among its key's rows."""
+    """Return the retried rows whose date and cursor value disagree on their place among their key's rows."""
     workspace = batch.workspace
     rows = observe(batch, batch.good, tables.layout, cursor)
     keys = numbered_keys(tables, [sa.select(rows).where(rows.c[AT] < load.at).subquery()])
@@ -58,8 +58,14 @@ def _out_of_order(load: ScdLoad, tables: DimensionTables, batch: Batch, cursor: 
     is_older = func.coalesce(others.c[POINT] < incoming.c[POINT], True)
     is_newer = others.c[POINT] > incoming.c[POINT]
     disagrees = ((others.c[AT] >= incoming.c[AT]) & is_older) | ((others.c[AT] <= incoming.c[AT]) & is_newer)
-    select = sa.select(incoming.c[NUMBER]).where(incoming.c[AT] < load.at, incoming.c[POINT].is_not(None))
-    return workspace.keep(select.where(incoming.c[ID] == others.c[ID], disagrees).distinct())
+    retried = sa.select(incoming).where(incoming.c[AT] < load.at, incoming.c[POINT].is_not(None))
+    is_of_its_key = others.c[ID] == incoming.c[ID]
+    misplaced = workspace.keep(retried.where(sa.exists().where(is_of_its_key, disagrees)))
+
+    # A key's newest row must not be left behind an older one that is dated now.
+    is_newest = ~sa.exists().where(is_of_its_key, is_newer)
+    newest = retried.where(incoming.c[ID].in_(sa.select(misplaced.c[ID])), is_newest)
+    return workspace.keep(sa.union_all(sa.select(misplaced), newest))
 
 
 def _keep_latest(batch: Batch) -> Batch:

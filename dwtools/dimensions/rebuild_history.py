@@ -11,7 +11,7 @@ from dwtools.dimensions.history import History, Ties, build_history, combine
 from dwtools.dimensions.layout import FROM, KEY, MINI, TO, covers
 from dwtools.dimensions.mini import MiniChanges, plan_mini
 from dwtools.dimensions.observation_store import compact_observations
-from dwtools.dimensions.observations import AT, CORRECTION, ID, KIND, MOVED_TO, is_live
+from dwtools.dimensions.observations import AT, CORRECTION, ID, KIND, MOVED_TO, UPDATE, is_live
 from dwtools.dimensions.reinstated import reinstate_late_rows
 from dwtools.dimensions.scope import Scope
 from dwtools.dimensions.stored_history import StoredHistory, read_history
@@ -43,7 +43,7 @@ def rebuild_history(
     Args:
         load: The load.
         tables: The dimension's tables.
-        scope: Has the stored observations that move or go.
+        scope: Has the stored observations that move, change or go.
         keys: The keys to rebuild, each with an ID.
         incoming: This load's observations of those keys.
         inferred: The dimension's inferred members, if it has any.
@@ -56,6 +56,7 @@ def rebuild_history(
 
     stored = read_history(tables, keys, incoming, after.snapshots)
     earlier = _without_withdrawn(tables, keys, stored.earlier, scope.withdrawn)
+    earlier = _demote_corrections(tables, keys, earlier, scope.demoted)
     earlier, periods = _apply_moves(tables, keys, earlier, stored.versions, scope.moves)
     if ties.one_row_an_instant:
         earlier = _without_replaced(workspace, earlier, stored.incoming)
@@ -103,6 +104,16 @@ def _without_withdrawn(
         return earlier
     gone = _with_ids(tables, withdrawn, keys)
     return tables.workspace.view(sa.select(earlier).where(~sa.exists().where(same(gone, earlier, (ID, AT)))))
+
+
+def _demote_corrections(
+    tables: DimensionTables, keys: sa.FromClause, earlier: sa.FromClause, demoted: sa.FromClause | None
+) -> sa.FromClause:
+    if demoted is None:
+        return earlier
+    is_demoted = sa.exists().where(same(_with_ids(tables, demoted, keys), earlier, (ID, AT)))
+    kind = sa.case(((earlier.c[KIND] == CORRECTION) & is_demoted, UPDATE), else_=earlier.c[KIND])
+    return tables.workspace.view(replacing(earlier, KIND, kind))
 
 
 def _apply_moves(

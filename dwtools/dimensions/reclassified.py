@@ -26,27 +26,28 @@ _ROOM = 1000  # microseconds before a date, for the observations that are moved 
 class Reclassified:
     """What becomes of such changes. Otherwise both kinds would stand at one date, and the correction would win."""
 
-    withdrawn: sa.Select[Any]  # their keys and dates
+    withdrawn: sa.FromClause | None = None  # the keys and dates of those that go
+    demoted: sa.FromClause | None = None  # of the corrections that become updates, which their new rows then replace
     moves: sa.FromClause | None = None  # of the corrections that stay, to just before their dates
 
 
-def find_reclassified(observed: ObservedBatch, stored: StoredRows) -> Reclassified | None:
-    """Return the stored changes whose rows are now of the other kind, or None if there are none, as far as it shows."""
+def find_reclassified(observed: ObservedBatch, stored: StoredRows) -> Reclassified:
+    """Return the stored changes whose rows are now of the other kind, as far as a batch shows that."""
     load = observed.load
     options = load.options
     is_complete = load.conformed.extract.is_complete or options.missing == "delete"
     if not (options.reason and is_complete) or observed.batch.has_unread_keys():
-        return None
+        return Reclassified()
     has_every_row = load.is_whole and not load.only_keys
     may_have_both = load.is_history or options.withdraws or options.missing == "keep"
     if may_have_both and not has_every_row:
-        return None
+        return Reclassified()
 
     changes = observed.tables.workspace.keep(_with_row_of_other_kind(observed, stored))
     if not observed.tables.workspace.any(changes):
-        return None
+        return Reclassified()
     if _is_edited_history(observed):
-        return Reclassified(sa.select(changes))
+        return Reclassified(withdrawn=changes)
     return _keep_corrections(observed, stored, changes)
 
 
@@ -81,7 +82,7 @@ def _with_row_of_other_kind(observed: ObservedBatch, stored: StoredRows) -> sa.S
 
 
 def _keep_corrections(observed: ObservedBatch, stored: StoredRows, corrections: sa.FromClause) -> Reclassified:
-    """Move each correction that rewrote an earlier version, and withdraw those whose versions start at their dates.
+    """Move each correction that rewrote an earlier version, and demote those whose versions start at their dates.
 
     Whatever was observed at its date, or was moved from there before, moves with it and so stays in order.
     """
@@ -97,7 +98,10 @@ def _keep_corrections(observed: ObservedBatch, stored: StoredRows, corrections: 
             same(seen, corrections, stored.key), seen.c[AT] > _before(at, _ROOM), seen.c[AT] <= at, reaches_back
         )
     )
-    return Reclassified(sa.select(corrections).where(~reaches_back), moves if workspace.any(moves) else None)
+    demoted = workspace.keep(sa.select(corrections).where(~reaches_back))
+    return Reclassified(
+        demoted=demoted if workspace.any(demoted) else None, moves=moves if workspace.any(moves) else None
+    )
 
 
 def _before(time: Expression, microseconds: int) -> Expression:

@@ -84,7 +84,8 @@ class ScdPlanner(DimensionPlanner):
         if self.verification:
             has_problem = bool(self._retracted or self._overtaken)
             is_withdrawing = scope.withdrawn is not None and self.workspace.any(scope.withdrawn)
-            planned = replace(planned, needs_all_columns=has_problem or is_withdrawing or scope.moves is not None)
+            is_revising = scope.moves is not None or scope.demoted is not None
+            planned = replace(planned, needs_all_columns=has_problem or is_withdrawing or is_revising)
         if self.is_backfill:
             self.lacked_in_between = _lacked_in_between(observed)
         after = replace(history.dimension, rows=target.rows + planned.growth(target.name))

@@ -28,6 +28,7 @@ class Scope:
     is_every_key: bool  # those are all of the dimension's keys
     moves: sa.FromClause | None  # stored observations that get another date
     withdrawn: sa.FromClause | None  # stored observations that go
+    demoted: sa.FromClause | None  # stored corrections that become updates
     touched: list[sa.Select[Any, Any, str]]  # what the result counts for all this, beside the incoming observations
 
 
@@ -37,13 +38,12 @@ def find_scope(observed: ObservedBatch, changes: DetectedChanges, present: datet
     keys = keys_to_respell(tables, changes.incoming)
     touched = _touched_without_observation(changes)
 
-    reclassified = None
+    reclassified = Reclassified()
     if changes.stored is not None and observed.load.options.effective and not observed.batch.is_events:
         reclassified = find_reclassified(changes.compared, changes.stored)
 
     moves = _find_moves(observed, changes, reclassified)
-    if moves is not None:
-        keys.append(moves)
+    keys += [rows for rows in (moves, reclassified.demoted) if rows is not None]
 
     withdrawn = _find_withdrawn(changes, present, reclassified)
     damaged = tables.find_damaged_keys() if observed.load.verification else None
@@ -56,7 +56,7 @@ def find_scope(observed: ObservedBatch, changes: DetectedChanges, present: datet
     is_every_key = is_redesigned or _carries_more_columns(tables, changes.snapshot)
     if is_every_key:
         keys = [tables.versions(None), tables.observations(None)]
-    scope = Scope(changes.incoming, keys, is_every_key, moves, withdrawn, touched)
+    scope = Scope(changes.incoming, keys, is_every_key, moves, withdrawn, reclassified.demoted, touched)
     return _with_first_rows_again(observed, scope)
 
 
@@ -91,9 +91,7 @@ def _touched_without_observation(changes: DetectedChanges) -> list[sa.Select[Any
     return touched
 
 
-def _find_moves(
-    observed: ObservedBatch, changes: DetectedChanges, reclassified: Reclassified | None
-) -> sa.FromClause | None:
+def _find_moves(observed: ObservedBatch, changes: DetectedChanges, reclassified: Reclassified) -> sa.FromClause | None:
     """Return the stored observations whose dates this load shows to be too late, if there are any."""
     load = observed.load
     moves = [changes.set_back.moves] if changes.set_back else []
@@ -101,7 +99,7 @@ def _find_moves(
         repairs = move_before_late_commits(observed.tables, observed.observations, load.conformed.events)
         if repairs is not None:
             moves.append(repairs)
-    if reclassified and reclassified.moves is not None:
+    if reclassified.moves is not None:
         moves.append(reclassified.moves)
     if not moves:
         return None
@@ -111,13 +109,11 @@ def _find_moves(
     return observed.tables.workspace.keep(sa.select(*which, earliest).group_by(*which))
 
 
-def _find_withdrawn(
-    changes: DetectedChanges, present: datetime, reclassified: Reclassified | None
-) -> sa.FromClause | None:
+def _find_withdrawn(changes: DetectedChanges, present: datetime, reclassified: Reclassified) -> sa.FromClause | None:
     """Return the key and date of each stored change that the source no longer has."""
     load = changes.compared.load
     batch = changes.compared.batch
-    found = [reclassified.withdrawn] if reclassified else []
+    found = [] if reclassified.withdrawn is None else [sa.select(reclassified.withdrawn)]
     has_every_row = load.is_dated and load.is_whole and not batch.is_events and not load.only_keys
     if changes.stored is not None and has_every_row:
         if load.options.withdraws and load.conformed.extract.is_complete and not batch.has_unread_keys():

@@ -268,3 +268,12 @@ def test_an_update_that_overwrites_a_correction_of_its_date_leaves_the_past_corr
     assert load("John Jonas", "02-01", "correction") == ["John Smyth", "John Jonas"]
     assert load("John Brown", "02-01", "married") == ["John Smyth", "John Brown"]
     assert dw.reconcile(source.table("people"), duck.table("d")).ok
+
+
+@pytest.mark.thorough
+def test_a_type_0_value_outlasts_a_correction_and_an_update_of_its_date(main_db):
+    for v, why in (("a", "new"), ("b", "correction"), ("c", "moved")):
+        rows = history([(1, v, 1, why)]).append_column("born", [[v]])
+        how = {"key": "id", "effective": "since", "reason": "why", "missing": "delete", "type0": "born"}
+        assert dw.scd(rows, main_db.table("d"), **how).ok
+    assert main_db.rows("SELECT v, born FROM d") == [("c", "a")]

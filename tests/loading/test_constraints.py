@@ -294,6 +294,15 @@ def test_a_table_that_refuses_too_many_rows_halts_its_load(duck, monkeypatch):
     assert duck.read("t") == []
 
 
+@pytest.mark.thorough
+def test_the_limit_of_refusals_is_the_one_that_the_manual_states(new_db):
+    db = new_db("sqlite")
+    db.run("CREATE TABLE t (id INTEGER, v INTEGER CHECK (v < 0))")
+    with pytest.raises(dw.HaltError, match="over 20,000 times"):
+        dw.load(pa.table({"id": range(20_100), "v": range(20_100)}), db.table("t"), key="id")
+    assert db.read("t") == []
+
+
 @pytest.mark.parametrize("action", ["IGNORE", "REPLACE"])
 def test_a_tables_own_answer_to_a_conflict_loses_no_row(new_db, action):
     db = new_db("sqlite")

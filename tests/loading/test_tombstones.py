@@ -3,6 +3,7 @@
 from datetime import datetime
 from functools import partial
 from itertools import permutations
+from random import Random
 
 import pytest
 
@@ -191,6 +192,7 @@ def test_a_row_and_a_delete_that_tie_are_held_until_one_is_sent_again(duck, is_d
         (["1,5,5,0", "1,x14,14,0", "1,8,8,0", "2,1,30,0"], ["5", "8", "x14"]),
         (["1,5,5,0", "1,x14,14,0", "1,8,8,1", "2,1,30,0"], ["5", "x14"]),
         (["1,5,5,0", "1,x14,14,0", "1,8,8,0"], ["5", "x14"]),
+        (["1,1,1,0", "1,x16,16,0", "1,13,13,0", "1,x28,28,0", "2,1,30,0"], ["1", "13", "x28"]),
         (["1,5,5,0", "1,x14,14,0", "1,20,20,0"], ["5", "x14", "20"]),
     ],
 )
@@ -202,3 +204,26 @@ def test_a_dimension_s_held_row_comes_in_by_its_cursor_value(main_db, write, fil
     assert result.ok
     assert [v for _, v in main_db.rows("SELECT dw_valid_from, v FROM d WHERE id = 1")] == versions
     assert main_db.value("SELECT v FROM d WHERE id = 1 AND dw_is_current") == versions[-1]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", KINDS)
+def test_late_files_with_held_rows_come_to_each_key_s_latest_row(duck, write, kind):
+    load, select = KINDS[kind]
+    how = {"key": "id", "cursor": "n", "deleted": "gone", "missing": "keep", "max_delete": 1.0}
+    random = Random(1)
+    points = {id: random.sample(range(100), 6) for id in range(300)}
+    sent = {id: [] for id in points}
+    for file in range(6):
+        lines = []
+        for id, own in points.items():
+            if file == 0 or random.random() < 0.7:
+                v = f"x{own[file]}" if file and random.random() < 0.5 else str(own[file])
+                is_gone = file > 0 and random.random() < 0.15
+                sent[id].append((own[file], v, is_gone))
+                lines.append(f"{id},{v},{own[file]},{is_gone}\n")
+        types = {"v": "text" if file == 5 else "integer"}
+        result = load(write("a.csv", "id,v,n,gone\n" + "".join(lines)), duck.table("t"), types=types, **how)
+        assert result.ok == (file in (0, 5))
+    latest = {id: max(own) for id, own in sent.items()}
+    assert duck.rows(select.format("t")) == [(id, v) for id, (_, v, is_gone) in latest.items() if not is_gone]
