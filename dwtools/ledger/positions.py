@@ -112,6 +112,8 @@ class LoadState:
     # The last plan to load it, in a run or by hand, and when that was.
     plan: Annotated[PlanId | None, Key("plan")] = None
     planned_at: Annotated[str | None, Key("planned_at")] = None
+    # The plan before that one, which may be the same under another name or in another folder.
+    former_plan: Annotated[PlanId | None, Key("former_plan")] = None
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from pathlib import Path
 
 import sqlalchemy as sa
 
@@ -32,6 +33,7 @@ class Reader:
     """A table of a plan, whose inputs are to be checked."""
 
     name: str
+    database: Database  # that it is in
     plan: PlanId
     planned: TableIndex
     states_its_inputs: bool  # with `after`, so that no function need be looked into
@@ -165,22 +167,27 @@ def _is_abandoned(reader: Reader, database: Database, ledger: Ledger, table: str
 
     # A program's load takes the table over only if it follows a run that had no entry for it.
     planned_at = datetime.fromisoformat(state.planned_at)
-    if not reader.planned.has(database):  # then no later run is recorded there
-        return loads[-1].started_at <= planned_at
     run = _run_before(ledger, loads[-1], reader, own)
+    if not reader.planned.has(database):  # then only the reader's own database records the runs without it
+        with reader.database.session() as session:
+            later = _run_before(Ledger.open(session), loads[-1], reader, own)
+        if later and (run is None or later.run_id != run.run_id):
+            return later.started_at <= planned_at
     return run is None or run.started_at <= planned_at or _was_planned(ledger, run, table)
 
 
 def _is_same_plan(reader: Reader, ledger: Ledger, plan: PlanId, own: Iterable[str]) -> bool:
-    """Return whether a plan that loaded some table is the reader's, though its project may have moved since."""
-    if (plan["file"], plan["environment"]) != (reader.plan["file"], reader.plan["environment"]):
+    """Return whether a plan that loaded some table is the reader's. If it has moved, its `own` tables show that."""
+    if plan["environment"] != reader.plan["environment"]:
         return False
-    if plan["project"] == reader.plan["project"]:
+    has_same_name = plan["file"] == reader.plan["file"]
+    if has_same_name and plan["project"] == reader.plan["project"]:
         return True
-    if plan["machine"] == reader.plan["machine"] and not os.path.lexists(plan["project"]):
-        return True
-    positions = (read_position(ledger, table) for table in own)
-    return any(position and position.state.plan == plan for position in positions)
+    is_gone = plan["machine"] == reader.plan["machine"] and not os.path.lexists(Path(plan["project"], plan["file"]))
+    if not (has_same_name or is_gone):
+        return False
+    states = (position.state for table in own if (position := read_position(ledger, table)))
+    return any(state.plan == plan or (is_gone and state.former_plan == plan) for state in states)
 
 
 def _was_left_by_runs(

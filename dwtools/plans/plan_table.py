@@ -279,7 +279,8 @@ class PlanTable:
         plan = task().plan
         if plan is None:
             return
-        reader = Reader(self.name, plan, self.planned, states_its_inputs=self.options.after is not None)
+        states_its_inputs = self.options.after is not None
+        reader = Reader(self.name, self.target.database, plan, self.planned, states_its_inputs)
         if self.origin and self.location.file:  # a source that is given by hand is read on purpose
             halt_if_source_abandoned(reader, self.origin)
         lookups = (*self.options.reads, *self.source.needs)

@@ -23,7 +23,7 @@ from dwtools.tables.conversion.text import ParseFormat
 KEYS = {
     Owner: "kind places rows key cursor capture keeps",
     LoadState: "columns untyped options read_at rows date_order decimal hashes unstored bookmark truncations own "
-    "batches filled vanished unmissed deliveries turned plan planned_at",
+    "batches filled vanished unmissed deliveries turned plan planned_at former_plan",
     Dimension: "rows swept_at key parts design masks always beside form is_copy revision",
     Reference: "on at time_zone unknown key kind",
     Aggregate: "schema kind through types design columns versions revisions first_loads base_rows rows rebuild",

@@ -1,5 +1,6 @@
 """What a run learns from its databases of how its tables depend on each other."""
 
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -171,7 +172,11 @@ def test_a_load_by_hand_of_an_entry_does_not_take_its_table_over(duck_night, ear
 def test_a_reader_of_a_mart_that_has_left_the_plan_halts(duck_night):
     copy = "copy: {from: 'mart.duckdb:sales', key: id}"
     assert duck_night(SALES.replace("sales:", "'mart.duckdb:sales':"), copy).ok
+    load_by_a_program = partial(dw.load, "sales.csv", dw.connect("mart.duckdb").table("sales"), key="id")
+    load_by_a_program()
     assert statuses(duck_night(SALES, copy)) == {"sales": "verified", "copy": "halted"}
+    load_by_a_program()
+    assert duck_night(SALES, copy).ok
 
 
 def test_a_view_may_take_the_name_of_a_renamed_entry(duck, duck_night):
@@ -222,7 +227,7 @@ def test_a_removed_entry_that_was_only_loaded_by_hand_halts_its_reader(duck, wri
     plan = in_project("old", SALES, total_of("sales"))
     assert dw.plan_table("sales", plan=plan).load().ok
     assert dw.plan_table("total", plan=plan).load().ok
-    assert dw.plan_table("mine", plan=in_project("unrelated", total_of("sales", "mine"))).load().ok
+    unrelated = in_project("unrelated", total_of("sales", "mine"))
     if meanwhile == "a move":
         Path("old").rename("new")
         assert dw.plan_table("total", plan="new/params/plan.yml").load().ok
@@ -231,6 +236,16 @@ def test_a_removed_entry_that_was_only_loaded_by_hand_halts_its_reader(duck, wri
     plan = in_project("new" if meanwhile in ("a copy of the project", "a move") else "old", total_of("sales"))
     with pytest.raises(dw.HaltError, match="it reads sales, which has left the plan"):
         dw.plan_table("total", plan=plan).load()
+    assert dw.plan_table("mine", plan=unrelated).load().ok
+
+
+@pytest.mark.thorough
+def test_an_entry_that_is_renamed_together_with_its_plan_s_file_halts_its_reader(duck_night):
+    assert duck_night(SALES, total_of("sales")).ok
+    assert duck_night(total_of("sales"), file="reports").ok  # another plan, as long as the first is there
+    assert duck_night(SALES, total_of("sales")).ok
+    Path("params/plan.yml").unlink()
+    assert statuses(duck_night(RAW, total_of("sales"), file="nightly"))["total"] == "halted"
 
 
 @pytest.mark.thorough

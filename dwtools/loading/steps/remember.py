@@ -8,7 +8,7 @@ from dwtools.core import types
 from dwtools.core.task import task
 from dwtools.dialects.values import to_text
 from dwtools.ledger.positions import LoadState, Position
-from dwtools.loading.context import LoadPlan
+from dwtools.loading.context import LoadContext, LoadPlan
 from dwtools.loading.repeats import remembered
 from dwtools.loading.result import LoadResult
 from dwtools.loading.text_conversion import turned_columns
@@ -23,11 +23,20 @@ def next_position(plan: LoadPlan, result: LoadResult) -> Position:
         # The next ordinary load must still see what has changed.
         rows = state.rows if load.verification else last.rows + plan.changeset.growth(load.target.name)
         state = replace(state, columns=last.columns, options=last.options, read_at=last.read_at, rows=rows)
-    if task().plan:
-        state = replace(state, plan=task().plan, planned_at=load.attempt.entry.started_at.isoformat())
-    elif load.position:
-        state = replace(state, plan=load.position.state.plan, planned_at=load.position.state.planned_at)
+    state = _with_plan(load, state)
     return Position(load.attempt.entry.load_id, to_text(result.watermark), plan.extract.owner, state)
+
+
+def _with_plan(load: LoadContext, state: LoadState) -> LoadState:
+    """Return the state with the plans that have loaded the table. A program's load leaves those as they were."""
+    if load.position:
+        last = load.position.state
+        state = replace(state, plan=last.plan, planned_at=last.planned_at, former_plan=last.former_plan)
+    plan = task().plan
+    if plan is None:
+        return state
+    former_plan = state.former_plan if plan == state.plan else state.plan
+    return replace(state, plan=plan, planned_at=load.attempt.entry.started_at.isoformat(), former_plan=former_plan)
 
 
 def _state(plan: LoadPlan, result: LoadResult) -> LoadState:
