@@ -20,7 +20,7 @@ from dwtools.dimensions.dimension_planner import DimensionPlanner
 from dwtools.dimensions.event_history import expand_truncations, resolve_events
 from dwtools.dimensions.guards import check_changes
 from dwtools.dimensions.history_changes import plan_history
-from dwtools.dimensions.late_retries import redate_late_retries
+from dwtools.dimensions.late_retries import order_late_retries
 from dwtools.dimensions.layout import CURRENT, KEY, MARK, remembered
 from dwtools.dimensions.observations import AT, date_rows, observe
 from dwtools.dimensions.options import TICK, ScdOptions
@@ -67,7 +67,7 @@ class ScdPlanner(DimensionPlanner):
         """Return the changes that put a batch into the dimension's history, and re-key the facts that point to it."""
         load = self._describe_load(conformed, batch, deletes)
         tables, is_redesigned = open_tables(load, batch, target, self.known)
-        batch = redate_late_retries(load, tables, batch)
+        batch = order_late_retries(load, tables, batch)
         events = resolve_events(load, tables, batch)
         observed, changes = _detect_changes_and_hold_conflicts(load, tables, events.batch)
         present = _present(observed)

@@ -107,12 +107,14 @@ class Tombstones:
     def _is_in_doubt(self, rows: sa.FromClause) -> Expression:
         """Return whether no cursor value orders a row and its key's tombstone.
 
-        A delete without a value is taken to be later than every row that has loaded, and so than the watermark.
+        A delete without a value is taken to be later than every row that has loaded, and so than the watermark. It
+        may also be later than a row that was held.
         """
         point = rows.c[POINT]
         deleted_at = self._points()
         watermark = self.conformed.extract.watermark
-        is_new = sa.true() if watermark is None else point > literal(watermark, self.cursor)
+        is_new: Expression = sa.true() if watermark is None else point > literal(watermark, self.cursor)
+        is_new &= rows.c[NUMBER] >= 0
         return point.is_(None) | sa.case((deleted_at.is_(None), ~is_new), else_=point == deleted_at)
 
     def _points(self) -> Expression:

@@ -192,7 +192,8 @@ def test_a_row_and_a_delete_that_tie_are_held_until_one_is_sent_again(duck, is_d
         (["1,5,5,0", "1,x14,14,0", "1,8,8,0", "2,1,30,0"], ["5", "8", "x14"]),
         (["1,5,5,0", "1,x14,14,0", "1,8,8,1", "2,1,30,0"], ["5", "x14"]),
         (["1,5,5,0", "1,x14,14,0", "1,8,8,0"], ["5", "x14"]),
-        (["1,1,1,0", "1,x16,16,0", "1,13,13,0", "1,x28,28,0", "2,1,30,0"], ["1", "13", "x28"]),
+        (["1,1,1,0", "1,x16,16,0", "1,13,13,0", "1,x28,28,0", "2,1,30,0"], ["1", "13", "x16", "x28"]),
+        (["1,1,1,0", "1,x16,16,0", "1,y16,16,0", "1,13,13,0", "2,1,30,0"], ["1", "13", "x16", "y16"]),
         (["1,5,5,0", "1,x14,14,0", "1,20,20,0"], ["5", "x14", "20"]),
     ],
 )
@@ -227,3 +228,14 @@ def test_late_files_with_held_rows_come_to_each_key_s_latest_row(duck, write, ki
         assert result.ok == (file in (0, 5))
     latest = {id: max(own) for id, own in sent.items()}
     assert duck.rows(select.format("t")) == [(id, v) for id, (_, v, is_gone) in latest.items() if not is_gone]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_held_row_does_not_undo_a_later_delete_that_has_no_cursor_value(duck, write, kind):
+    load, select = KINDS[kind]
+    how = {"key": "id", "cursor": "n", "deleted": "gone", "missing": "keep", "max_delete": 1.0}
+    for line, type in (("1,1,1,0", "integer"), ("1,x,16,0", "integer"), ("1,,,1", "integer"), ("2,b,2,0", "text")):
+        result = load(write("a.csv", f"id,v,n,gone\n{line}\n"), duck.table("t"), types={"v": type}, **how)
+    assert not result.ok
+    assert (1, "x") not in duck.rows(select.format("t"))
