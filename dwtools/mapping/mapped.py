@@ -58,6 +58,15 @@ class MappedTable(Table):
     def needs(self) -> tuple[str, ...]:
         return tuple(self.target_table.parents)
 
+    @property
+    def inputs(self) -> tuple[Table, ...]:
+        """Those of the whole mapping, since all its tables are read together."""
+        stage = self.stage
+        read = (each for target in stage.mapping.target_tables.values() for each in target.source_tables)
+        names = dict.fromkeys((each.source, each.table) for each in read)
+        databases = {name: source.home for name, source in stage.sources.items() if isinstance(source.home, Database)}
+        return tuple(databases[source].table(table) for source, table in names if source in databases)
+
     def sharing(self) -> AbstractContextManager[None]:
         return self.stage.sharing(self.target_table)
 

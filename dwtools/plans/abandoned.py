@@ -17,7 +17,7 @@ from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.loads import LoadEntry, recent_loads
 from dwtools.ledger.lookups import read_references
 from dwtools.ledger.parts import DISABLED, UNSELECTED, read_passed
-from dwtools.ledger.positions import read_loaded_tables, read_position
+from dwtools.ledger.positions import LoadState, read_loaded_tables, read_position
 from dwtools.ledger.runs import RunEntry, Terms, is_of_plan, read_run
 from dwtools.ledger.schema import RUNS
 from dwtools.loading.target import Target
@@ -39,14 +39,17 @@ class Reader:
     states_its_inputs: bool  # with `after`, so that no function need be looked into
 
 
-def trace_source(tracer: Tracer, session: Session, source: DatabaseTable, is_stated: bool) -> Reads:
-    """Return what a source reads. If its entry states its inputs, those stand for all that its SQL does not show."""
-    relation = source.relation
-    if isinstance(relation, TableName):
-        relation, exists = locate(session, relation)
-        if not exists:
-            return Reads()
-    reads = tracer.trace([relation], into_functions=not is_stated)
+def trace_sources(tracer: Tracer, session: Session, sources: Iterable[DatabaseTable], is_stated: bool) -> Reads:
+    """Return what some sources read. If their entry states its inputs, those stand for all that SQL does not show."""
+    relations = []
+    for source in sources:
+        relation = source.relation
+        exists = True
+        if isinstance(relation, TableName):
+            relation, exists = locate(session, relation)
+        if exists:
+            relations.append(relation)
+    reads = tracer.trace(relations, into_functions=not is_stated)
     return Reads(reads.tables) if is_stated else reads
 
 
@@ -60,7 +63,7 @@ def halt_if_source_abandoned(reader: Reader, source: DatabaseTable) -> None:
         if not unplanned:
             return
         ledger = Ledger.open(session)
-        reads = trace_source(Tracer(session), session, source, reader.states_its_inputs)
+        reads = trace_sources(Tracer(session), session, [source], reader.states_its_inputs)
         _halt_if_any_abandoned(reader, source.database, ledger, unplanned & _loaded_as(ledger, reads.tables))
         if not reads.is_complete:
             _halt_if_any_abandoned(reader, source.database, ledger, unplanned, is_sure=False)
@@ -158,11 +161,10 @@ def _is_abandoned(reader: Reader, database: Database, ledger: Ledger, table: str
     position = read_position(ledger, table)
     if position is None or name.name not in ledger.session.tables(name.schema, views=False):  # a view has its name now
         return False
-    loaded = read_loaded_tables(ledger.session)
-    own = [other for other in loaded if reader.planned.entry_for(database, table_name(other))]
+    own = _own_tables(reader, database, ledger)
     loads = recent_loads(ledger, table, position.load_id, _MOST_LOADS)
     state = position.state
-    if not (loads and state.plan and state.planned_at and _is_same_plan(reader, ledger, state.plan, own)):
+    if not (loads and state.plan and state.planned_at and _is_same_plan(reader, database, ledger, state.plan)):
         return _was_left_by_runs(reader, database, ledger, table, loads, own)
 
     # A program's load takes the table over only if it follows a run that had no entry for it.
@@ -176,8 +178,23 @@ def _is_abandoned(reader: Reader, database: Database, ledger: Ledger, table: str
     return run is None or run.started_at <= planned_at or _was_planned(ledger, run, table)
 
 
-def _is_same_plan(reader: Reader, ledger: Ledger, plan: PlanId, own: Iterable[str]) -> bool:
-    """Return whether a plan that loaded some table is the reader's. If it has moved, its `own` tables show that."""
+def _own_tables(reader: Reader, database: Database, ledger: Ledger) -> list[str]:
+    """Return the tables of the reader's plan that have been loaded into a database."""
+    loaded = read_loaded_tables(ledger.session)
+    return [table for table in loaded if reader.planned.entry_for(database, table_name(table))]
+
+
+def _own_states(reader: Reader, database: Database, ledger: Ledger) -> list[LoadState]:
+    """Return what the last loads of the plan's tables left in a database or, if it has none, in the reader's own."""
+    if not reader.planned.has(database):
+        with reader.database.session() as session:
+            return _own_states(reader, reader.database, Ledger.open(session))
+    positions = (read_position(ledger, table) for table in _own_tables(reader, database, ledger))
+    return [position.state for position in positions if position]
+
+
+def _is_same_plan(reader: Reader, database: Database, ledger: Ledger, plan: PlanId) -> bool:
+    """Return whether a plan that loaded some table is the reader's. If it has moved, its own tables show that."""
     if plan["environment"] != reader.plan["environment"]:
         return False
     has_same_name = plan["file"] == reader.plan["file"]
@@ -186,7 +203,7 @@ def _is_same_plan(reader: Reader, ledger: Ledger, plan: PlanId, own: Iterable[st
     is_gone = plan["machine"] == reader.plan["machine"] and not os.path.lexists(Path(plan["project"], plan["file"]))
     if not (has_same_name or is_gone):
         return False
-    states = (position.state for table in own if (position := read_position(ledger, table)))
+    states = _own_states(reader, database, ledger)
     return any(state.plan == plan or (is_gone and state.former_plan == plan) for state in states)
 
 

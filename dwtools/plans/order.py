@@ -44,7 +44,7 @@ def in_order(tables: Sequence[PlanTable], known: Mapping[str, StoredDependencies
     remembered = {table.name: _find_remembered(table, stored[table.name].lookups, tables) for table in tables}
     lookups = _union(lookups, _without_cycles(_union(reads, lookups), remembered))
     needs = _union(reads, lookups)
-    viewed = {table.name: _find_all(table, table.database, stored[table.name].reads.tables) for table in tables}
+    viewed = {each.name: _find_all(each, each.planned_database, stored[each.name].reads.tables) for each in tables}
     must_follow = _union(needs, _without_cycles(needs, viewed))
 
     view_readers = [name for name in _sort(must_follow, {}) if unplanned[name]]
@@ -81,9 +81,11 @@ def _tables_read(table: PlanTable, traced: Reads) -> tuple[set[str], list[TableN
     """Return the plan's tables that a table's source names, and what else it reads in the plan's databases."""
     planned: set[str] = set()
     unplanned: list[TableName | None] = []
-    if table.origin and table.planned.has(table.origin.database):
-        database = table.origin.database
-        relation = table.origin.relation
+    for source in table.inputs:
+        database = source.database
+        relation = source.relation
+        if not table.planned.has(database):
+            continue
         names = tables_in(relation.sql, database) if isinstance(relation, Query) else [relation]
         for name in names:
             found = _find(table, database, name) if name else None
@@ -119,8 +121,8 @@ def halt_if_order_unknown(table: PlanTable, disabled: Collection[str]) -> None:
 
 def _may_read(table: PlanTable, traced: Reads, viewed: set[str], needs: Graph, must_follow: Graph) -> set[str]:
     """Return the tables that a source may read for all that is known, but for those that are made from it."""
-    if table.database and not traced.is_complete:
-        found = table.planned.entries_in(table.database)
+    if table.planned_database and not traced.is_complete:
+        found = table.planned.entries_in(table.planned_database)
         inputs = must_follow
     elif traced.calls_functions:
         found = viewed

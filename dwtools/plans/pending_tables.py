@@ -184,9 +184,9 @@ def _stale_across(
 
 def _reads(table: PlanTable) -> tuple[str, ...]:
     """Return the tables that it needs, and those that a view which it reads in another database may be made from."""
-    if not (table.unplanned and table.database) or table.reads_its_own_database:
+    if not (table.unplanned and table.planned_database) or table.reads_its_own_database:
         return table.after
-    with suppress(Error), briefly(table.database).session() as session:
+    with suppress(Error), briefly(table.planned_database).session() as session:
         if not table.reads_a_view(session):
             return table.after
     return (*table.after, *table.behind)

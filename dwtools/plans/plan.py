@@ -234,7 +234,9 @@ def _read_one_table(
     location = replace(entry.location, name="The load", replaced=frozenset(given), file=file)
     entry = replace(entry, fields={**entry.fields, **given}, location=location)
     (built,) = build_tables([entry], document, locations, index_of(entries, locations))
-    return _as_table_of_the_plan(built, path, warehouse or None) if source else built
+    if not source:
+        return built
+    return _as_table_of_the_plan(replace(built, has_given_source=True), path, warehouse or None)
 
 
 def _as_table_of_the_plan(table: PlanTable, path: str, warehouse: str | None) -> PlanTable:

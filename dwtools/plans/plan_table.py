@@ -26,7 +26,7 @@ from dwtools.core.errors import (
 )
 from dwtools.core.notes import Note
 from dwtools.core.progress import record
-from dwtools.core.task import PlanId, task, task_with
+from dwtools.core.task import PlanId, task_with
 from dwtools.dialects import Query, Session, TableName
 from dwtools.display import render
 from dwtools.kinds import KINDS
@@ -60,10 +60,8 @@ _MOST_LOADS = 3  # the most that a table gets, one snapshot after another, befor
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-def _plan_id(table: "PlanTable") -> PlanId | None:
-    if table.plan_file is None:
-        return None
-    file = shown(table.plan_file)
+def _plan_id(table: "PlanTable") -> PlanId:
+    file = shown(table.plan_file) if table.plan_file else ""
     return PlanId(file=file, project=str(table.project), machine=socket.gethostname(), environment=environment())
 
 
@@ -75,7 +73,7 @@ def _in_plan_context(method: Method) -> Method:
 
     @wraps(method)
     def work(table: "PlanTable", *arguments: Any, **options: Any) -> Any:
-        with within(table.project), task_with(plan=_plan_id(table)):
+        with within(table.project), task_with(plan=_plan_id(table) if table.plan_file else None):
             if table.location.file is None:
                 return method(table, *arguments, **options)
             with advising(in_plan):
@@ -96,6 +94,7 @@ class PlanTable:
     project: Path = field(repr=False, compare=False)
     planned: TableIndex = field(repr=False, compare=False)  # all the tables of its plan
     plan_file: Path | None = field(repr=False, compare=False)  # that has its entry, even if another source is given
+    has_given_source: bool = False  # which is read on purpose, whatever the plan has
     after: tuple[str, ...] = ()  # the tables of the plan whose rows or keys it needs
     behind: tuple[str, ...] = ()  # those that it waits for too, though their failure does not skip it
     unplanned: tuple[TableName | None, ...] = ()  # what else it reads in the plan's databases. None cannot be told.
@@ -130,8 +129,20 @@ class PlanTable:
         return self.origin.database if self.origin else None
 
     @property
+    def inputs(self) -> tuple[DatabaseTable, ...]:
+        """All the database tables and queries that it reads. A mapping has several, and no `origin`."""
+        if self.origin:
+            return (self.origin,)
+        return tuple(table for table in self.source.inputs if isinstance(table, DatabaseTable))
+
+    @property
+    def planned_database(self) -> Database | None:
+        """The first database that it reads and that its plan loads, if any."""
+        return next((table.database for table in self.inputs if self.planned.has(table.database)), None)
+
+    @property
     def reads_its_own_database(self) -> bool:
-        return self.database is not None and self.database.address.place == self.identity[0]
+        return any(table.database.address.place == self.identity[0] for table in self.inputs)
 
     def reads_a_view(self, session: Session) -> bool:
         """Return whether it reads a view, which may be made from any table of the plan. `session` is on its source."""
@@ -276,13 +287,12 @@ class PlanTable:
 
     def _halt_if_input_abandoned(self) -> None:
         """Halt if it reads a table that has left the plan, since its figures would be stale."""
-        plan = task().plan
-        if plan is None:
+        if self.has_given_source and not self.plan_file:
             return
         states_its_inputs = self.options.after is not None
-        reader = Reader(self.name, self.target.database, plan, self.planned, states_its_inputs)
-        if self.origin and self.location.file:  # a source that is given by hand is read on purpose
-            halt_if_source_abandoned(reader, self.origin)
+        reader = Reader(self.name, self.target.database, _plan_id(self), self.planned, states_its_inputs)
+        for source in () if self.has_given_source else self.inputs:
+            halt_if_source_abandoned(reader, source)
         lookups = (*self.options.reads, *self.source.needs)
         key_columns = getattr(self.options, "dimensions", None)
         if lookups or key_columns is not None:

@@ -8,10 +8,11 @@ from dwtools.core.errors import Error
 from dwtools.dialects.reads import Tracer
 from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.lookups import read_references
-from dwtools.plans.abandoned import trace_source
+from dwtools.plans.abandoned import trace_sources
 from dwtools.plans.databases import PlanDatabase, briefly
 from dwtools.plans.order import StoredDependencies
 from dwtools.plans.plan_table import PlanTable
+from dwtools.tables import DatabaseTable
 
 Found = Mapping[str, StoredDependencies]  # by the names of the plan's tables
 
@@ -46,10 +47,16 @@ def _may_look_up_in(table: PlanTable, database: PlanDatabase) -> bool:
 
 def _may_read_indirectly(table: PlanTable, database: PlanDatabase) -> bool:
     """Return whether a table's source is in a database, and is a query or something that the plan does not load."""
-    origin = table.origin
-    if origin is None or origin.database.address.place != database.place:
-        return False
-    return bool(table.unplanned) or not origin.is_named
+    inputs = _inputs_in(table, database)
+    return bool(inputs and table.unplanned) or not all(source.is_named for source in inputs)
+
+
+def _inputs_in(table: PlanTable, database: PlanDatabase) -> list[DatabaseTable]:
+    """Return what a table reads in a database, if that is the one whose views are followed for it."""
+    followed = table.planned_database
+    if followed is None or followed.address.place != database.place:
+        return []
+    return [source for source in table.inputs if source.database.address.place == database.place]
 
 
 def _read(
@@ -60,9 +67,9 @@ def _read(
     names = database.folded_names(ledger.session)
     references = read_references(ledger) if ledger.exists else []
     for table in tables:
-        if table.origin and _may_read_indirectly(table, database):
+        if _may_read_indirectly(table, database):
             is_stated = table.options.after is not None
-            found[table.name].reads = trace_source(tracer, ledger.session, table.origin, is_stated)
+            found[table.name].reads = trace_sources(tracer, ledger.session, _inputs_in(table, database), is_stated)
         if _may_look_up_in(table, database):
             own = [each for each in references if each.table_name.casefold() == names[table.name]]
             found[table.name].lookups = [each.dimension for each in own]

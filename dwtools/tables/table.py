@@ -110,6 +110,11 @@ class Table(ABC):
         """The tables of the warehouse that must be loaded before it is."""
         return ()
 
+    @property
+    def inputs(self) -> tuple["Table", ...]:
+        """The databases' tables that its rows are made from, if it is not itself one."""
+        return ()
+
     def sharing(self) -> AbstractContextManager[None]:
         """Return a block in which it may be read together with related tables, and only once."""
         return nullcontext()

@@ -301,3 +301,40 @@ def test_another_environment_s_tables_have_not_left_the_plan(duck_night, write, 
         patch.setenv("DWTOOLS_ENV", "production")
         assert duck_night(SALES).ok
     assert duck_night("sales: {from: 'production.duckdb:sales', key: id}").ok
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("read", ["sales", "sales_view"])
+def test_a_mapping_follows_the_plan_s_tables_that_it_reads(duck, duck_night, write, read):
+    heading = "source,table,column,target table,target column,type,key"
+    write("map.csv", f"{heading}\nwh,{read},id,sold,sold_id,,x\nwh,{read},amount,sold,amount,integer,\n")
+    mapping = "m: {kind: consolidate, from: map.csv}"
+    assert duck_night(SALES).ok
+    duck.run("CREATE VIEW sales_view AS SELECT * FROM sales")
+    write("sales.csv", "id,place,amount\n1,1,500\n2,2,20\n")
+    assert duck_night(mapping, SALES).ok
+    assert duck.value("SELECT sum(amount) FROM sold") == 520
+    assert duck_night(mapping, SALES, select="sales").ok
+    write("sales.csv", "id,place,amount\n1,1,600\n2,2,20\n")
+    assert duck_night(mapping, SALES, select="sales").waiting == ("sold",)
+    assert statuses(duck_night(mapping, RAW))["sold"] == "halted"
+
+
+@pytest.mark.thorough
+def test_a_reader_of_a_mart_halts_though_the_plan_has_another_name(duck_night):
+    copy = "copy: {from: 'mart.duckdb:sales', key: id}"
+    assert duck_night(SALES.replace("sales:", "'mart.duckdb:sales':"), copy).ok
+    Path("params/plan.yml").unlink()
+    assert statuses(duck_night(copy, file="nightly"))["copy"] == "halted"
+
+
+@pytest.mark.thorough
+def test_an_entry_can_leave_a_plan_that_is_in_no_file(duck, write):
+    def night(name):
+        tables = {name: {"from": "sales.csv", "key": "id"}, "copy": {"from": "wh:sales", "key": "id"}}
+        run = dw.start_run(dw.read_plan(warehouse="wh", tables=tables))
+        run.load()
+        return statuses(run.finish())["copy"]
+
+    nights_in(duck, write)
+    assert [night("sales"), night("orders")] == ["verified", "halted"]
