@@ -21,7 +21,7 @@ from dwtools.ledger.positions import LoadState, read_loaded_tables, read_positio
 from dwtools.ledger.runs import RunEntry, Terms, is_of_plan, read_run
 from dwtools.ledger.schema import RUNS
 from dwtools.loading.target import Target
-from dwtools.plans.table_index import TableIndex, without_suffix
+from dwtools.plans.table_index import TableIndex, is_kept_by, without_suffix
 from dwtools.tables import Database, DatabaseTable
 from dwtools.tables.database import locate, table_name
 
@@ -131,8 +131,12 @@ def _loaded_as(ledger: Ledger, tables: Iterable[TableName]) -> set[str]:
     names = set()
     for table in tables:
         own = str(locate(ledger.session, table)[0])
-        is_beside = without_suffix(table) != table and read_position(ledger, own) is None
-        names.add(str(locate(ledger.session, without_suffix(table))[0]) if is_beside else own)
+        names.add(own)
+        if without_suffix(table) != table and read_position(ledger, own) is None:
+            main = str(locate(ledger.session, without_suffix(table))[0])
+            position = read_position(ledger, main)
+            if position and is_kept_by(table, position.owner.kind):
+                names.add(main)
     return names
 
 

@@ -29,7 +29,7 @@ def index_of(entries: Sequence[WrittenEntry], locations: Locations) -> TableInde
     for entry in entries:
         with suppress(ConfigError):
             targets[entry.name] = locations.target(entry.name)
-    return TableIndex(targets)
+    return TableIndex(targets, {entry.name: str(entry.fields.get("kind")).lower() for entry in entries})
 
 
 def build_tables(

@@ -15,14 +15,24 @@ from dwtools.tables import Database, DatabaseTable
 from dwtools.tables.database import table_name
 
 Graph = Mapping[str, set[str]]
+_SPLIT_MAPPING = "A mapping reads all its sources before it loads any table, so split it in two."
 
 
 @dataclass
 class StoredDependencies:
     """What a table depends on that its entry does not say. `stored_dependencies.py` asks the databases."""
 
-    reads: Reads = field(default_factory=Reads)  # through views and functions, in the database of its source
+    reads: dict[Database, Reads] = field(default_factory=dict)  # through views and functions
+    screened: list[TableName] = field(default_factory=list)  # behind the parents of its reference screens
     lookups: list[str] = field(default_factory=list)  # the dimensions that its earlier loads looked keys up in
+
+    @property
+    def calls_functions(self) -> bool:
+        return any(reads.calls_functions for reads in self.reads.values())
+
+    @property
+    def is_complete(self) -> bool:
+        return all(reads.is_complete for reads in self.reads.values())
 
 
 def in_order(tables: Sequence[PlanTable], known: Mapping[str, StoredDependencies] = {}) -> tuple[PlanTable, ...]:
@@ -36,7 +46,7 @@ def in_order(tables: Sequence[PlanTable], known: Mapping[str, StoredDependencies
     reads: dict[str, set[str]] = {}
     unplanned: dict[str, list[TableName | None]] = {}
     for table in tables:
-        reads[table.name], unplanned[table.name] = _tables_read(table, stored[table.name].reads)
+        reads[table.name], unplanned[table.name] = _tables_read(table, stored[table.name])
         reads[table.name] |= _stated_inputs(table)
     lookups = {table.name: _find_named(table, (*table.options.reads, *table.source.needs)) for table in tables}
     _refuse_cycle(_union(reads, lookups), by_name)
@@ -44,24 +54,28 @@ def in_order(tables: Sequence[PlanTable], known: Mapping[str, StoredDependencies
     remembered = {table.name: _find_remembered(table, stored[table.name].lookups, tables) for table in tables}
     lookups = _union(lookups, _without_cycles(_union(reads, lookups), remembered))
     needs = _union(reads, lookups)
-    viewed = {each.name: _find_all(each, each.planned_database, stored[each.name].reads.tables) for each in tables}
+    viewed = {table.name: _viewed(table, stored[table.name]) for table in tables}
     must_follow = _union(needs, _without_cycles(needs, viewed))
 
-    view_readers = [name for name in _sort(must_follow, {}) if unplanned[name]]
-    view_readers.sort(key=lambda name: not stored[name].reads.is_complete)
-    prefers = {table.name: _preferred_before(table, reads, lookups, view_readers) for table in tables}
-    order = _sort(must_follow, prefers)
+    inputs = _union(reads, viewed)
+    known_prefers = {table.name: _preferred_before(table, stored[table.name], inputs, lookups) for table in tables}
+    should_follow = _union(must_follow, _without_cycles(must_follow, known_prefers))
+    view_readers = [name for name in _sort(should_follow, {}) if unplanned[name]]
+    view_readers.sort(key=lambda name: not stored[name].is_complete)
+    guesses = {name: _may_be_viewed(name, by_name.keys(), view_readers) for name in by_name}
+    order = _sort(should_follow, guesses)
 
     ordered = []
     for position, name in enumerate(order):
-        waits = (prefers[name] | must_follow[name]) - needs[name]
-        doubtful = _may_read(by_name[name], stored[name].reads, viewed[name], needs, must_follow)
+        waits = (guesses[name] | should_follow[name]) - needs[name]
+        doubtful = _may_read(by_name[name], stored[name], viewed[name], needs, must_follow)
         table = replace(
             by_name[name],
             after=tuple(other for other in order if other in needs[name]),
             behind=tuple(other for other in order[:position] if other in waits),
             unplanned=tuple(unplanned[name]),
             may_read=tuple(other for other in order[position + 1 :] if other in doubtful),
+            maps_itself=_maps_itself(by_name[name], stored[name]),
         )
         ordered.append(table)
     return tuple(ordered)
@@ -77,7 +91,7 @@ def _without_cycles(needs: Graph, more: Graph) -> Graph:
     return {name: {other for other in more[name] if position[other] < position[name]} for name in more}
 
 
-def _tables_read(table: PlanTable, traced: Reads) -> tuple[set[str], list[TableName | None]]:
+def _tables_read(table: PlanTable, traced: StoredDependencies) -> tuple[set[str], list[TableName | None]]:
     """Return the plan's tables that a table's source names, and what else it reads in the plan's databases."""
     planned: set[str] = set()
     unplanned: list[TableName | None] = []
@@ -112,6 +126,8 @@ def _stated_inputs(table: PlanTable) -> set[str]:
 
 def halt_if_order_unknown(table: PlanTable, disabled: Collection[str]) -> None:
     """Halt a table that may read one which loads after it, since it would then be a night behind."""
+    if table.maps_itself:
+        raise HaltError(f"{table.name} was not changed: its mapping reads it through a view. {_SPLIT_MAPPING}")
     if later := [name for name in table.may_read if name not in disabled]:
         raise HaltError(
             f"{table.name} was not changed: its SQL does not show whether it reads {later[0]}, which loads after it. "
@@ -119,10 +135,13 @@ def halt_if_order_unknown(table: PlanTable, disabled: Collection[str]) -> None:
         )
 
 
-def _may_read(table: PlanTable, traced: Reads, viewed: set[str], needs: Graph, must_follow: Graph) -> set[str]:
+def _may_read(
+    table: PlanTable, traced: StoredDependencies, viewed: set[str], needs: Graph, must_follow: Graph
+) -> set[str]:
     """Return the tables that a source may read for all that is known, but for those that are made from it."""
-    if table.planned_database and not traced.is_complete:
-        found = table.planned.entries_in(table.planned_database)
+    if not traced.is_complete:
+        hiding = (database for database, reads in traced.reads.items() if not reads.is_complete)
+        found = {entry for database in hiding for entry in table.planned.entries_in(database)}
         inputs = must_follow
     elif traced.calls_functions:
         found = viewed
@@ -135,24 +154,36 @@ def _may_read(table: PlanTable, traced: Reads, viewed: set[str], needs: Graph, m
     return found - dependants
 
 
-def _preferred_before(
-    table: PlanTable,
-    reads: Graph,
-    lookups: Graph,
-    view_readers: list[str],
-) -> set[str]:
+def _viewed(table: PlanTable, stored: StoredDependencies) -> set[str]:
+    """Return the other entries whose tables are behind the views and functions that a table reads."""
+    return {name for database, reads in stored.reads.items() for name in _find_all(table, database, reads.tables)}
+
+
+def _maps_itself(table: PlanTable, stored: StoredDependencies) -> bool:
+    """Return whether a table's mapping reads that table through a view."""
+    if not table.source.inputs or stored.calls_functions:
+        return False
+    entry_for = table.planned.entry_for
+    found = (entry_for(database, name) for database, reads in stored.reads.items() for name in reads.tables)
+    return table.name in found
+
+
+def _preferred_before(table: PlanTable, stored: StoredDependencies, inputs: Graph, lookups: Graph) -> set[str]:
     """Return the tables that had better load before this one, though it can do without them."""
     name = table.name
-    references = [screen for screen in table.options.screens if screen.type == "reference" and screen.enabled]
-    preferred = _find_named(table, [str(screen.arguments["to"]) for screen in references])
-
-    # What the plan does not load may be a view of any of its tables. The readers of such keep the order given.
-    if name in view_readers:
-        preferred |= reads.keys() - view_readers[view_readers.index(name) :]
+    preferred = _find_named(table, table.screened_parents)
+    preferred |= _find_all(table, table.target.database, stored.screened)
 
     # Facts add members to their dimensions, and whatever copies those should have them.
-    preferred |= {other for other, dimensions in lookups.items() if dimensions & reads[name] and other != name}
+    preferred |= {other for other, dimensions in lookups.items() if dimensions & inputs[name] and other != name}
     return preferred
+
+
+def _may_be_viewed(name: str, names: Iterable[str], view_readers: list[str]) -> set[str]:
+    """Return the tables that a table may read unseen. The readers of what the plan does not load keep their order."""
+    if name not in view_readers:
+        return set()
+    return set(names) - set(view_readers[view_readers.index(name) :])
 
 
 def _find_remembered(reader: PlanTable, dimensions: Sequence[str], tables: Sequence[PlanTable]) -> set[str]:
@@ -174,9 +205,9 @@ def _find(reader: PlanTable, database: Database, table: TableName) -> str | None
     return found
 
 
-def _find_all(reader: PlanTable, database: Database | None, tables: Iterable[TableName]) -> set[str]:
+def _find_all(reader: PlanTable, database: Database, tables: Iterable[TableName]) -> set[str]:
     """Return the other entries that load or keep some tables."""
-    found = (_find(reader, database, table) for table in tables if database)
+    found = (_find(reader, database, table) for table in tables)
     return {name for name in found if name and name != reader.name}
 
 
@@ -214,8 +245,11 @@ def _refuse_cycle(needs: Graph, tables: Mapping[str, PlanTable]) -> None:
         TopologicalSorter({name: sorted(needed) for name, needed in needs.items()}).prepare()
     except CycleError as error:
         steps = ", ".join(f"{reader} reads {read}" for reader, read in pairwise(error.args[1][::-1]))
+        advice = "Load one of them from something else."
+        if any(tables[name].source.inputs for name in error.args[1]):
+            advice = _SPLIT_MAPPING
         raise tables[error.args[1][-1]].location.error(
-            f"the plan has a cycle, so no table in it can load first: {steps}. Load one of them from something else."
+            f"the plan has a cycle, so no table in it can load first: {steps}. {advice}"
         ) from None
 
 

@@ -26,6 +26,7 @@ from dwtools.ledger.schema import LOADS
 from dwtools.plans.databases import PlanDatabase, briefly
 from dwtools.plans.orphans import behind_their_relatives
 from dwtools.plans.plan_table import PlanTable
+from dwtools.tables import Database
 from dwtools.verdict.outcome import OtherPlan
 
 
@@ -184,12 +185,19 @@ def _stale_across(
 
 def _reads(table: PlanTable) -> tuple[str, ...]:
     """Return the tables that it needs, and those that a view which it reads in another database may be made from."""
-    if not (table.unplanned and table.planned_database) or table.reads_its_own_database:
+    if not table.unplanned:
         return table.after
-    with suppress(Error), briefly(table.planned_database).session() as session:
-        if not table.reads_a_view(session):
-            return table.after
-    return (*table.after, *table.behind)
+    read = {source.database for source in table.inputs if table.planned.has(source.database)}
+    others = (database for database in read if database.address.place != table.identity[0])
+    if any(_may_read_a_view(table, database) for database in others):
+        return (*table.after, *table.behind)
+    return table.after
+
+
+def _may_read_a_view(table: PlanTable, database: Database) -> bool:
+    with suppress(Error), briefly(database).session() as session:
+        return table.reads_a_view(session)
+    return True
 
 
 @contextmanager

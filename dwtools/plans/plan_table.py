@@ -99,6 +99,7 @@ class PlanTable:
     behind: tuple[str, ...] = ()  # those that it waits for too, though their failure does not skip it
     unplanned: tuple[TableName | None, ...] = ()  # what else it reads in the plan's databases. None cannot be told.
     may_read: tuple[str, ...] = ()  # those that load after it, though for all that is known it reads them
+    maps_itself: bool = False  # its mapping reads it through a view
     master: str | None = None  # the entry whose `marts` asks for it
     retries: Retries = ONCE
     # Held during a verification, so that a run can limit how many go on at once.
@@ -136,9 +137,10 @@ class PlanTable:
         return tuple(table for table in self.source.inputs if isinstance(table, DatabaseTable))
 
     @property
-    def planned_database(self) -> Database | None:
-        """The first database that it reads and that its plan loads, if any."""
-        return next((table.database for table in self.inputs if self.planned.has(table.database)), None)
+    def screened_parents(self) -> list[str]:
+        """The tables that its reference screens refer to."""
+        references = (screen for screen in self.options.screens if screen.type == "reference" and screen.enabled)
+        return [str(screen.arguments["to"]) for screen in references]
 
     @property
     def reads_its_own_database(self) -> bool:

@@ -13,6 +13,7 @@ from dwtools.plans.databases import PlanDatabase, briefly
 from dwtools.plans.order import StoredDependencies
 from dwtools.plans.plan_table import PlanTable
 from dwtools.tables import DatabaseTable
+from dwtools.tables.database import table_name
 
 Found = Mapping[str, StoredDependencies]  # by the names of the plan's tables
 
@@ -38,7 +39,17 @@ def read_available_dependencies(databases: Sequence[PlanDatabase], tables: Seque
 
 
 def _may_know_any(database: PlanDatabase, tables: Sequence[PlanTable]) -> bool:
-    return any(_may_look_up_in(table, database) or _may_read_indirectly(table, database) for table in tables)
+    tests = (_may_look_up_in, _may_read_indirectly, _unplanned_parents)
+    return any(test(table, database) for table in tables for test in tests)
+
+
+def _unplanned_parents(table: PlanTable, database: PlanDatabase) -> list[DatabaseTable]:
+    """Return the parents of a table's reference screens that the plan does not load, and so may be views."""
+    if table.name not in database.tables:
+        return []
+    home = table.target.database
+    names = map(table_name, table.screened_parents)
+    return [DatabaseTable(home, name) for name in names if table.planned.keeper_of(home, name) is None]
 
 
 def _may_look_up_in(table: PlanTable, database: PlanDatabase) -> bool:
@@ -52,10 +63,6 @@ def _may_read_indirectly(table: PlanTable, database: PlanDatabase) -> bool:
 
 
 def _inputs_in(table: PlanTable, database: PlanDatabase) -> list[DatabaseTable]:
-    """Return what a table reads in a database, if that is the one whose views are followed for it."""
-    followed = table.planned_database
-    if followed is None or followed.address.place != database.place:
-        return []
     return [source for source in table.inputs if source.database.address.place == database.place]
 
 
@@ -69,7 +76,10 @@ def _read(
     for table in tables:
         if _may_read_indirectly(table, database):
             is_stated = table.options.after is not None
-            found[table.name].reads = trace_sources(tracer, ledger.session, _inputs_in(table, database), is_stated)
+            inputs = _inputs_in(table, database)
+            found[table.name].reads[database.database] = trace_sources(tracer, ledger.session, inputs, is_stated)
+        if parents := _unplanned_parents(table, database):
+            found[table.name].screened = trace_sources(tracer, ledger.session, parents, is_stated=False).tables
         if _may_look_up_in(table, database):
             own = [each for each in references if each.table_name.casefold() == names[table.name]]
             found[table.name].lookups = [each.dimension for each in own]

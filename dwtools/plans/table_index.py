@@ -7,6 +7,9 @@ from dwtools.dialects import TableName
 from dwtools.tables import Database, DatabaseTable
 
 _SIDE_TABLE_SUFFIX = re.compile(r"(?i)_(current|mini|mini_history|closure|owners)$")
+# Users' own tables may well end like these, so they count only beside the kinds that make them.
+_MATCHING_SUFFIX = re.compile(r"(?i)_(crosswalk|clusters|origins|decisions|retired)$")
+_MATCHING_KINDS = ("consolidate", "dedupe")
 _DEFAULT_SCHEMAS = ("", "main", "public", "dbo")  # a plan is read without connecting
 
 Identity = tuple[str, str, str]
@@ -20,9 +23,10 @@ def identity_of(table: DatabaseTable) -> Identity:
 
 
 class TableIndex:
-    """The tables that a plan loads. `targets` has each under its entry's name."""
+    """The tables that a plan loads. `targets` has each under its entry's name, and `kinds` its kind of load."""
 
-    def __init__(self, targets: Mapping[str, DatabaseTable]) -> None:
+    def __init__(self, targets: Mapping[str, DatabaseTable], kinds: Mapping[str, str] = {}) -> None:
+        self._kinds = kinds
         self._entries = {identity_of(target): name for name, target in targets.items()}
         self.without_ledger: set[str] = set()  # the places of the sources that were seen to be no warehouse or mart
 
@@ -47,12 +51,23 @@ class TableIndex:
 
     def keeper_of(self, database: Database, table: TableName) -> str | None:
         """Return the entry that loads a table, or else the one that keeps it beside its own."""
-        return self.entry_for(database, table) or self.entry_for(database, without_suffix(table))
+        if entry := self.entry_for(database, table):
+            return entry
+        entry = self.entry_for(database, without_suffix(table))
+        return entry if entry and is_kept_by(table, self._kinds.get(entry, "")) else None
 
 
 def without_suffix(table: TableName) -> TableName:
     """Return the table that a load would keep this one beside, going by its name."""
-    return TableName(_SIDE_TABLE_SUFFIX.sub("", table.name), table.schema)
+    suffix = _MATCHING_SUFFIX if _MATCHING_SUFFIX.search(table.name) else _SIDE_TABLE_SUFFIX
+    return TableName(suffix.sub("", table.name), table.schema)
+
+
+def is_kept_by(table: TableName, kind: str) -> bool:
+    """Return whether a load of some kind may keep a table of this name beside its own."""
+    if _MATCHING_SUFFIX.search(table.name):
+        return kind in _MATCHING_KINDS
+    return bool(_SIDE_TABLE_SUFFIX.search(table.name))
 
 
 def _default_schemas(database: Database) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 from functools import partial
 from pathlib import Path
 
+import duckdb
 import pytest
 
 import dwtools as dw
@@ -306,8 +307,7 @@ def test_another_environment_s_tables_have_not_left_the_plan(duck_night, write, 
 @pytest.mark.thorough
 @pytest.mark.parametrize("read", ["sales", "sales_view"])
 def test_a_mapping_follows_the_plan_s_tables_that_it_reads(duck, duck_night, write, read):
-    heading = "source,table,column,target table,target column,type,key"
-    write("map.csv", f"{heading}\nwh,{read},id,sold,sold_id,,x\nwh,{read},amount,sold,amount,integer,\n")
+    write("map.csv", MAP_HEADING + mapped("wh", read, "sold"))
     mapping = "m: {kind: consolidate, from: map.csv}"
     assert duck_night(SALES).ok
     duck.run("CREATE VIEW sales_view AS SELECT * FROM sales")
@@ -338,3 +338,63 @@ def test_an_entry_can_leave_a_plan_that_is_in_no_file(duck, write):
 
     nights_in(duck, write)
     assert [night("sales"), night("orders")] == ["verified", "halted"]
+
+
+MAP_HEADING = "source,table,column,target table,target column,type,key\n"
+
+
+def mapped(source, table, target):
+    return f"{source},{table},id,{target},{target}_id,,x\n{source},{table},amount,{target},amount,integer,\n"
+
+
+def order_in_a_run():
+    return [table.name for table in dw.read_plan().with_available_dependencies().tables]
+
+
+@pytest.mark.parametrize(
+    ("entries", "order"),
+    [
+        (
+            ["c: {from: sales.csv, screens: [{type: reference, column: id, to: p.id}]}", "p: {from: 'wh:staged'}"],
+            ["p", "c"],
+        ),
+        (["c: {from: sales.csv, screens: [{type: reference, column: id, to: seen.id}]}", SALES], ["sales", "c"]),
+        (
+            [PLACES.replace("}", ", marts: [mart.duckdb]}"), (FACT % LOOKUP).replace("sales.csv", "'wh:staged'")],
+            ["places", "f", "mart.duckdb:places"],
+        ),
+        (["r: {from: 'wh:sold_crosswalk'}", "m: {kind: consolidate, from: map.csv}"], ["sold", "r"]),
+        (["sales: {from: 'wh:r'}", "r: {from: 'wh:sales_decisions'}"], ["r", "sales"]),
+    ],
+    ids=["a screen's parent", "a parent that is a view", "inferred members", "a crosswalk", "a user's own table"],
+)
+def test_what_is_known_decides_the_order_before_what_is_guessed(duck, duck_night, write, entries, order):
+    duck.run("CREATE TABLE staged (id INT)", "CREATE TABLE sales (id INT)", "CREATE VIEW seen AS FROM sales")
+    write("map.csv", MAP_HEADING + mapped("wh", "staged", "sold"))
+    write("params/plan.yml", f"warehouse: wh\ntables: {{{', '.join(entries)}}}")
+    assert order_in_a_run() == order
+
+
+@pytest.mark.thorough
+def test_a_mapping_follows_the_views_of_each_database_that_it_reads(duck, duck_night, write):
+    in_mart = SALES.replace("sales:", "'mart:sales':")
+    write("params/connections.yml", f"wh: '{duck.spelled}'\nmart: mart.duckdb\n")
+    assert duck_night(RAW, in_mart).ok
+    with duckdb.connect("mart.duckdb") as mart:
+        mart.execute("CREATE VIEW seen AS FROM sales")
+    write("map.csv", MAP_HEADING + mapped("wh", "raw", "one") + mapped("mart", "seen", "two"))
+    entries = ("m: {kind: consolidate, from: map.csv}", RAW, in_mart)
+    assert duck_night(*entries).ok
+    write("sales.csv", "id,place,amount\n1,1,500\n2,2,20\n")
+    assert "two" in duck_night(*entries, select="mart:sales").waiting
+
+
+@pytest.mark.thorough
+def test_a_mapping_that_reads_its_own_table_through_a_view_halts(duck, duck_night, write):
+    duck.run("CREATE TABLE one (id INT)", "CREATE VIEW seen AS FROM one")
+    write("map.csv", MAP_HEADING + mapped("wh", "raw", "one") + mapped("wh", "seen", "two"))
+    summary = duck_night("m: {kind: consolidate, from: map.csv}", RAW)
+    assert "split it in two" in next(str(table.last.message) for table in summary.tables if table.name == "one")
+    write("map.csv", MAP_HEADING + mapped("wh", "raw", "one") + mapped("wh", "one", "two"))
+    with pytest.raises(dw.ConfigError, match=r"has a cycle.*split it in two"):
+        dw.read_plan()
