@@ -57,9 +57,11 @@ def in_order(tables: Sequence[PlanTable], known: Mapping[str, StoredDependencies
     viewed = {table.name: _viewed(table, stored[table.name]) for table in tables}
     must_follow = _union(needs, _without_cycles(needs, viewed))
 
-    inputs = _union(reads, viewed)
-    known_prefers = {table.name: _preferred_before(table, stored[table.name], inputs, lookups) for table in tables}
-    should_follow = _union(must_follow, _without_cycles(must_follow, known_prefers))
+    parents = {table.name: _screened_parents(table, stored[table.name]) for table in tables}
+    should_follow = _union(must_follow, _without_cycles(must_follow, parents))
+    adding = _facts_that_add_members(_union(reads, viewed), lookups, stored)
+    should_follow = _union(should_follow, _without_cycles(should_follow, adding))
+
     view_readers = [name for name in _sort(should_follow, {}) if unplanned[name]]
     view_readers.sort(key=lambda name: not stored[name].is_complete)
     guesses = {name: _may_be_viewed(name, by_name.keys(), view_readers) for name in by_name}
@@ -168,15 +170,18 @@ def _maps_itself(table: PlanTable, stored: StoredDependencies) -> bool:
     return table.name in found
 
 
-def _preferred_before(table: PlanTable, stored: StoredDependencies, inputs: Graph, lookups: Graph) -> set[str]:
-    """Return the tables that had better load before this one, though it can do without them."""
-    name = table.name
-    preferred = _find_named(table, table.screened_parents)
-    preferred |= _find_all(table, table.target.database, stored.screened)
+def _screened_parents(table: PlanTable, stored: StoredDependencies) -> set[str]:
+    """Return the entries that a table's reference screens refer to, directly or through views."""
+    return _find_named(table, table.screened_parents) | _find_all(table, table.target.database, stored.screened)
 
-    # Facts add members to their dimensions, and whatever copies those should have them.
-    preferred |= {other for other, dimensions in lookups.items() if dimensions & inputs[name] and other != name}
-    return preferred
+
+def _facts_that_add_members(inputs: Graph, lookups: Graph, stored: Mapping[str, StoredDependencies]) -> Graph:
+    """Return for each table the facts that may add members to a dimension which it reads.
+
+    A fact whose SQL hides what it reads is left out, since it must load last.
+    """
+    facts = [name for name, dimensions in lookups.items() if dimensions and stored[name].is_complete]
+    return {name: {fact for fact in facts if fact != name and lookups[fact] & inputs[name]} for name in inputs}
 
 
 def _may_be_viewed(name: str, names: Iterable[str], view_readers: list[str]) -> set[str]:

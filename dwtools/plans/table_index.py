@@ -6,10 +6,13 @@ from collections.abc import Mapping
 from dwtools.dialects import TableName
 from dwtools.tables import Database, DatabaseTable
 
-_SIDE_TABLE_SUFFIX = re.compile(r"(?i)_(current|mini|mini_history|closure|owners)$")
+_OF_ANY_KIND = ("current", "mini_history", "mini", "closure", "owners")
 # Users' own tables may well end like these, so they count only beside the kinds that make them.
-_MATCHING_SUFFIX = re.compile(r"(?i)_(crosswalk|clusters|origins|decisions|retired)$")
-_MATCHING_KINDS = ("consolidate", "dedupe")
+_KINDS_BY_SUFFIX = {
+    "crosswalk": ("consolidate", "dedupe"),
+    **dict.fromkeys(("clusters", "origins", "decisions", "retired"), ("dedupe",)),
+}
+_SIDE_TABLE_SUFFIX = re.compile(f"(?i)_({'|'.join([*_OF_ANY_KIND, *_KINDS_BY_SUFFIX])})$")
 _DEFAULT_SCHEMAS = ("", "main", "public", "dbo")  # a plan is read without connecting
 
 Identity = tuple[str, str, str]
@@ -59,15 +62,14 @@ class TableIndex:
 
 def without_suffix(table: TableName) -> TableName:
     """Return the table that a load would keep this one beside, going by its name."""
-    suffix = _MATCHING_SUFFIX if _MATCHING_SUFFIX.search(table.name) else _SIDE_TABLE_SUFFIX
-    return TableName(suffix.sub("", table.name), table.schema)
+    return TableName(_SIDE_TABLE_SUFFIX.sub("", table.name), table.schema)
 
 
 def is_kept_by(table: TableName, kind: str) -> bool:
     """Return whether a load of some kind may keep a table of this name beside its own."""
-    if _MATCHING_SUFFIX.search(table.name):
-        return kind in _MATCHING_KINDS
-    return bool(_SIDE_TABLE_SUFFIX.search(table.name))
+    found = _SIDE_TABLE_SUFFIX.search(table.name)
+    suffix = found[1].lower() if found else ""
+    return suffix in _OF_ANY_KIND or kind in _KINDS_BY_SUFFIX.get(suffix, ())
 
 
 def _default_schemas(database: Database) -> tuple[str, ...]:

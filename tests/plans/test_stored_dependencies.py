@@ -364,9 +364,24 @@ def order_in_a_run():
             ["places", "f", "mart.duckdb:places"],
         ),
         (["r: {from: 'wh:sold_crosswalk'}", "m: {kind: consolidate, from: map.csv}"], ["sold", "r"]),
-        (["sales: {from: 'wh:r'}", "r: {from: 'wh:sales_decisions'}"], ["r", "sales"]),
+        (["m: {kind: consolidate, from: map.csv}", "staged: {from: 'wh:sold_retired'}"], ["staged", "sold"]),
+        (
+            [
+                PLACES,
+                FACT % f"{LOOKUP}, screens: [{{type: reference, column: id, to: p.id}}]",
+                "p: {from: 'wh:places'}",
+            ],
+            ["places", "p", "f"],
+        ),
     ],
-    ids=["a screen's parent", "a parent that is a view", "inferred members", "a crosswalk", "a user's own table"],
+    ids=[
+        "a screen's parent",
+        "a parent that is a view",
+        "inferred members",
+        "a crosswalk",
+        "a user's own table",
+        "a cycle",
+    ],
 )
 def test_what_is_known_decides_the_order_before_what_is_guessed(duck, duck_night, write, entries, order):
     duck.run("CREATE TABLE staged (id INT)", "CREATE TABLE sales (id INT)", "CREATE VIEW seen AS FROM sales")
@@ -398,3 +413,11 @@ def test_a_mapping_that_reads_its_own_table_through_a_view_halts(duck, duck_nigh
     write("map.csv", MAP_HEADING + mapped("wh", "raw", "one") + mapped("wh", "one", "two"))
     with pytest.raises(dw.ConfigError, match=r"has a cycle.*split it in two"):
         dw.read_plan()
+
+
+def test_a_fact_whose_sql_hides_its_inputs_still_loads_last(duck, duck_night, write):
+    duck.run("CREATE TABLE sales (amount INT)")
+    make_function(duck, "sum_sales", "sales", is_dynamic=True)
+    fact = (FACT % LOOKUP).replace("from: sales.csv", "query: 'SELECT sum_sales() AS id, 1 AS place'")
+    write("params/plan.yml", f"warehouse: wh\ntables: {{{PLACES}, {fact}, r: {{from: 'wh:places'}}}}")
+    assert order_in_a_run() == ["places", "r", "f"]
