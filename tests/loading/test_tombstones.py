@@ -184,27 +184,31 @@ def test_a_row_and_a_delete_that_tie_are_held_until_one_is_sent_again(duck, is_d
     assert duck.rows("SELECT id, v FROM t") == expected
 
 
+# For each key, its "v,n,gone" in each of five files, and then its versions. An x or a y is held until the last file.
+LATE_FILES = [
+    (["27,27,0", "x16,16,0", "", "", ""], ["27"]),
+    (["5,5,0", "x14,14,0", "8,8,0", "", ""], ["5", "8", "x14"]),
+    (["5,5,0", "x14,14,0", "8,8,1", "", ""], ["5", "x14"]),
+    (["5,5,0", "x14,14,0", "", "", "8,8,0"], ["5", "x14"]),
+    (["5,5,0", "x14,14,0", "", "", "20,20,0"], ["5", "x14", "20"]),
+    (["1,1,0", "x16,16,0", "13,13,0", "x28,28,0", ""], ["1", "13", "x16", "x28"]),
+    (["1,1,0", "x16,16,0", "y16,16,0", "13,13,0", ""], ["1", "13", "x16", "y16"]),
+]
+
+
 @pytest.mark.thorough
-@pytest.mark.parametrize(
-    ("files", "versions"),
-    [
-        (["1,27,27,0", "1,x16,16,0", "2,1,30,0"], ["27"]),
-        (["1,5,5,0", "1,x14,14,0", "1,8,8,0", "2,1,30,0"], ["5", "8", "x14"]),
-        (["1,5,5,0", "1,x14,14,0", "1,8,8,1", "2,1,30,0"], ["5", "x14"]),
-        (["1,5,5,0", "1,x14,14,0", "1,8,8,0"], ["5", "x14"]),
-        (["1,1,1,0", "1,x16,16,0", "1,13,13,0", "1,x28,28,0", "2,1,30,0"], ["1", "13", "x16", "x28"]),
-        (["1,1,1,0", "1,x16,16,0", "1,y16,16,0", "1,13,13,0", "2,1,30,0"], ["1", "13", "x16", "y16"]),
-        (["1,5,5,0", "1,x14,14,0", "1,20,20,0"], ["5", "x14", "20"]),
-    ],
-)
-def test_a_dimension_s_held_row_comes_in_by_its_cursor_value(main_db, write, files, versions):
+def test_a_dimension_s_held_row_comes_in_by_its_cursor_value(main_db, write):
     how = {"key": "id", "cursor": "n", "deleted": "gone", "missing": "keep", "max_delete": 1.0}
-    for line in files:
-        types = {"v": "text" if line == files[-1] else "integer"}
-        result = dw.scd(write("a.csv", f"id,v,n,gone\n{line}\n"), main_db.table("d"), types=types, **how)
+    for file in range(5):
+        lines = "".join(f"{id},{sent[file]}\n" for id, (sent, _) in enumerate(LATE_FILES) if sent[file])
+        types = {"v": "text" if file == 4 else "integer"}
+        result = dw.scd(write("a.csv", f"id,v,n,gone\n{lines}"), main_db.table("d"), types=types, **how)
     assert result.ok
-    assert [v for _, v in main_db.rows("SELECT dw_valid_from, v FROM d WHERE id = 1")] == versions
-    assert main_db.value("SELECT v FROM d WHERE id = 1 AND dw_is_current") == versions[-1]
+    stored = main_db.rows("SELECT id, dw_valid_from, v, dw_is_current FROM d")
+    for id, (_, versions) in enumerate(LATE_FILES):
+        own = [row for row in stored if row[0] == id]
+        assert [v for _, _, v, _ in own] == versions
+        assert [v for _, _, v, is_current in own if is_current] == versions[-1:]
 
 
 @pytest.mark.thorough

@@ -1,11 +1,13 @@
 """Promise 6: a dimension is what a naive model makes of its observations, however they are ordered and batched."""
 
 from collections import namedtuple
+from contextlib import closing
 from datetime import datetime
 from functools import cache
 from itertools import groupby, pairwise
 from random import Random
 
+import duckdb
 import pyarrow as pa
 import pytest
 from hypothesis import example, given
@@ -76,7 +78,10 @@ def model(observations, has_mini):
 def stored(db, name, has_mini):
     @cache
     def whole(table):
-        return db.table(table).to_arrow()
+        if db.engine != "duckdb":
+            return db.table(table).to_arrow()
+        with closing(duckdb.connect(db.url.database)) as connection:  # which is far quicker, for 50 examples
+            return connection.table(table).to_arrow_table()
 
     def read(table, columns):
         return sorted(rows_of(whole(table).select(columns.split())), key=lambda row: row[:2])
