@@ -45,6 +45,11 @@ class ScdLoad:
         """The keys to which a verification is narrowed, if it is."""
         return self.verification.keys if self.verification else None
 
+    @property
+    def has_every_row(self) -> bool:
+        """Whether the whole source was read, and for every key."""
+        return self.is_whole and not self.only_keys
+
     def counted_at(self, layout: Layout) -> datetime:
         """Return the instant at which the delete guard counts the live keys. For dated rows, that follows them all."""
         return layout.open_end - TICK if self.is_dated else self.at

@@ -47,8 +47,7 @@ def _remove_leftovers(load: ScdLoad, tables: DimensionTables, after: Dimension) 
     if tables.observation_table.rows and not tables.dimension.design:
         changes.append(Change.clear(workspace, tables.observation_table.name))
 
-    has_every_key = load.is_whole and not load.only_keys
-    if not tables.target.rows or not (has_every_key or tables.is_adopting):
+    if not tables.target.rows or not (load.has_every_row or tables.is_adopting):
         return HistoryChanges(after, changes)
     strays = tables.find_stray_keys()
     count = workspace.count(strays)

@@ -14,7 +14,7 @@ from dwtools.capture.window import POINT
 from dwtools.core.types import Column
 from dwtools.dialects import Workspace
 from dwtools.dimensions.context import ScdLoad
-from dwtools.dimensions.observations import AT, ID, KIND, SILENT, is_live, observe
+from dwtools.dimensions.observations import AT, ID, KIND, SILENT, is_live, observe, shifted
 from dwtools.dimensions.stored_history import numbered_keys, read_history
 from dwtools.dimensions.tables import DimensionTables
 from dwtools.loading.batch import SUPERSEDED, Batch, replacing
@@ -91,7 +91,7 @@ def _new_dates(workspace: Workspace, seen: sa.FromClause, stale: sa.FromClause) 
 
     # A stored delete has no cursor value. But its tombstone supersedes an older row, and holds one that may be.
     is_older = func.coalesce(seen.c[POINT] < rows.c[POINT], True)
-    just_after = func.make_timestamp(func.epoch_us(func.max(seen.c[AT])) + func.max(rows.c.dw__place))
+    just_after = shifted(func.max(seen.c[AT]), func.max(rows.c.dw__place))
     select = sa.select(rows.c[NUMBER], just_after.label(_DATED)).group_by(rows.c[NUMBER])
     is_stored = (seen.c[ID] == rows.c[ID]) & seen.c[NUMBER].is_(None)
     return workspace.keep(select.where(is_stored, seen.c[AT] >= rows.c[AT], is_older))

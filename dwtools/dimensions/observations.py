@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import func
@@ -147,3 +148,18 @@ def without_values(
     given: dict[str, object] = {column.name: keys.c[column.name] for column in layout.key}
     given |= {AT: at, KIND: kind, MASK: "", EARLY: True}
     return sa.select(*(sa.type_coerce(given.get(c.name), c.type).label(c.name) for c in like.c))
+
+
+def observed_again(rows: sa.FromClause, like: sa.FromClause, at: Expression) -> sa.Select[Any]:
+    """Select some observations as if they were made at another instant, in the columns of `like`."""
+    given = {
+        AT: at,
+        ORDER: cast(sa.null(), SEQUENCE.type),
+        KIND: sa.case((rows.c[KIND] == DELETE, DELETE), else_=UPDATE),
+    }
+    return sa.select(*(given.get(c.name, rows.c[c.name]).label(c.name) for c in like.c))
+
+
+def shifted(time: Expression, microseconds: Expression | int) -> Expression:
+    """Return a time that is some microseconds later, or earlier if they are negative."""
+    return func.make_timestamp(func.epoch_us(time) + microseconds)

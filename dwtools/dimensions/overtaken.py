@@ -9,13 +9,12 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy import func
 
-from dwtools.capture.feed import SEQUENCE
 from dwtools.core import types
 from dwtools.dialects import cast, same
 from dwtools.dimensions.comparison import Differences, StoredRows, compare
 from dwtools.dimensions.context import ObservedBatch
 from dwtools.dimensions.layout import PASSIVE
-from dwtools.dimensions.observations import AT, DELETE, KIND, ORDER, UPDATE
+from dwtools.dimensions.observations import AT, DELETE, KIND, ORDER, UPDATE, observed_again
 from dwtools.dimensions.redating import SetBack, find_clocks_set_back
 from dwtools.tables.staged import NUMBER
 
@@ -59,14 +58,9 @@ def _find_overtaken(observed: ObservedBatch, stored: StoredRows) -> Differences:
     )
     latest = sa.select(rows, place.label("dw__place")).where(rows.c[AT] <= at).subquery()
 
-    as_of_now = {
-        AT: cast(at, types.TIMESTAMP),
-        ORDER: cast(sa.null(), SEQUENCE.type),
-        KIND: sa.case((latest.c[KIND] == DELETE, DELETE), else_=UPDATE),
-    }
     times = stored.times()
     is_overtaken = sa.exists().where(same(times, latest, key), times.c[AT] > latest.c[AT], times.c[AT] <= at)
     has_held_row = sa.exists().where(same(batch.rows, latest, key), batch.is_suspended)
-    select = sa.select(*(as_of_now.get(c.name, latest.c[c.name]).label(c.name) for c in rows.c))
+    select = observed_again(latest, rows, cast(at, types.TIMESTAMP))
     overtaken = observed.tables.workspace.view(select.where(latest.c.dw__place == 1, is_overtaken, ~has_held_row))
     return compare(observed, stored, overtaken, skips_repeats=True, skips_void_deletes=True)

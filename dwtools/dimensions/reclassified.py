@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy import func
 
-from dwtools.dialects import Expression, same
+from dwtools.dialects import same
 from dwtools.dimensions.comparison import StoredRows
 from dwtools.dimensions.context import ObservedBatch
 from dwtools.dimensions.layout import FROM, TO
-from dwtools.dimensions.observations import AT, CORRECTION, KIND, MOVED_TO
+from dwtools.dimensions.observations import AT, CORRECTION, KIND, MOVED_TO, shifted
 from dwtools.dimensions.retracted import has_histories
 from dwtools.dimensions.tables import SEEN_AT, SEEN_KIND
 
@@ -38,9 +37,8 @@ def find_reclassified(observed: ObservedBatch, stored: StoredRows) -> Reclassifi
     is_complete = load.conformed.extract.is_complete or options.missing == "delete"
     if not (options.reason and is_complete) or observed.batch.has_unread_keys():
         return Reclassified()
-    has_every_row = load.is_whole and not load.only_keys
     may_have_both = load.is_history or options.withdraws or options.missing == "keep"
-    if may_have_both and not has_every_row:
+    if may_have_both and not load.has_every_row:
         return Reclassified()
 
     changes = observed.tables.workspace.keep(_with_row_of_other_kind(observed, stored))
@@ -90,19 +88,15 @@ def _keep_corrections(observed: ObservedBatch, stored: StoredRows, corrections: 
     versions = stored.versions
     at = corrections.c[AT]
     reaches_back = sa.exists().where(
-        same(versions, corrections, stored.key), versions.c[FROM.name] < _before(at, _ROOM), at < versions.c[TO.name]
+        same(versions, corrections, stored.key), versions.c[FROM.name] < shifted(at, -_ROOM), at < versions.c[TO.name]
     )
     seen = stored.dated(stored.observations, SEEN_AT).subquery()
     moves = workspace.keep(
-        sa.select(seen, _before(seen.c[AT], 1).label(MOVED_TO)).where(
-            same(seen, corrections, stored.key), seen.c[AT] > _before(at, _ROOM), seen.c[AT] <= at, reaches_back
+        sa.select(seen, shifted(seen.c[AT], -1).label(MOVED_TO)).where(
+            same(seen, corrections, stored.key), seen.c[AT] > shifted(at, -_ROOM), seen.c[AT] <= at, reaches_back
         )
     )
     demoted = workspace.keep(sa.select(corrections).where(~reaches_back))
     return Reclassified(
         demoted=demoted if workspace.any(demoted) else None, moves=moves if workspace.any(moves) else None
     )
-
-
-def _before(time: Expression, microseconds: int) -> Expression:
-    return func.make_timestamp(func.epoch_us(time) - microseconds)

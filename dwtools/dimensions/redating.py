@@ -14,7 +14,7 @@ from dwtools.dialects import AsOf, same
 from dwtools.dimensions.context import ObservedBatch
 from dwtools.dimensions.daylight_saving import in_first_pass, in_one_repeated_hour, rows_in_local_time
 from dwtools.dimensions.layout import PASSIVE
-from dwtools.dimensions.observations import AT, ID, KIND, MASK, MOVED_TO, ORDER, SILENT, is_live
+from dwtools.dimensions.observations import AT, ID, KIND, MASK, MOVED_TO, ORDER, SILENT, is_live, shifted
 from dwtools.dimensions.stored_history import numbered_keys, read_history
 from dwtools.dimensions.tables import DimensionTables
 from dwtools.tables.staged import NUMBER
@@ -74,7 +74,7 @@ def move_before_late_commits(tables: DimensionTables, observed: sa.FromClause, e
 
     first = sa.select(incoming.c[ID], func.min(incoming.c[AT]).label(AT)).group_by(incoming.c[ID]).subquery()
     from_last = func.dense_rank().over(partition_by=earlier.c[ID], order_by=earlier.c[AT].desc())
-    just_before = func.make_timestamp(func.epoch_us(first.c[AT]) - from_last)
+    just_before = shifted(first.c[AT], -from_last)
     select = sa.select(*(keys.c[column.name] for column in tables.layout.key), earlier.c[AT])
     select = select.add_columns(just_before.label(MOVED_TO)).where(
         keys.c[ID] == earlier.c[ID],

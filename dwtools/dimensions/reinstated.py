@@ -10,10 +10,9 @@ from datetime import datetime
 import sqlalchemy as sa
 from sqlalchemy import func
 
-from dwtools.capture.feed import SEQUENCE
-from dwtools.dialects import cast, same
+from dwtools.dialects import same
 from dwtools.dimensions.history import PLACE, Ties, in_order
-from dwtools.dimensions.observations import AT, DELETE, ID, KIND, MASK, NEW, ORDER, UPDATE, is_live
+from dwtools.dimensions.observations import AT, ID, KIND, MASK, NEW, is_live, observed_again
 from dwtools.dimensions.tables import DimensionTables
 
 _READ_AT = "dw__read_at"
@@ -49,12 +48,7 @@ def reinstate_late_rows(
         .group_by(reinstated.c[ID], reinstated.c[_READ_AT])
         .subquery()
     )
-    as_of_the_read = {
-        AT: last.c[_READ_AT],
-        ORDER: cast(sa.null(), SEQUENCE.type),
-        KIND: sa.case((ordered.c[KIND] == DELETE, DELETE), else_=UPDATE),
-    }
-    again = sa.select(*(as_of_the_read.get(c.name, ordered.c[c.name]).label(c.name) for c in rows.c))
+    again = observed_again(ordered, rows, last.c[_READ_AT])
     again = again.where(same(ordered, last, (ID, PLACE)), ordered.c[NEW], ordered.c[AT] < last.c[_READ_AT])
     return workspace.keep(sa.union_all(sa.select(rows), again))
 

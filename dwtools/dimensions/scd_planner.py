@@ -161,7 +161,7 @@ class ScdPlanner(DimensionPlanner):
         if self.options.retracted or self.options.missing == "keep":
             return 0
         self._is_history = load.is_history
-        if not load.is_whole or load.only_keys:
+        if not load.has_every_row:
             return self._was_retracted
         if not (self._is_history or has_histories(changes.compared)):
             return 0

@@ -114,8 +114,7 @@ def _find_withdrawn(changes: DetectedChanges, present: datetime, reclassified: R
     load = changes.compared.load
     batch = changes.compared.batch
     found = [] if reclassified.withdrawn is None else [sa.select(reclassified.withdrawn)]
-    has_every_row = load.is_dated and load.is_whole and not batch.is_events and not load.only_keys
-    if changes.stored is not None and has_every_row:
+    if changes.stored is not None and load.is_dated and load.has_every_row and not batch.is_events:
         if load.options.withdraws and load.conformed.extract.is_complete and not batch.has_unread_keys():
             found.append(find_retracted(changes.compared, changes.stored))
         if load.deletes:
