@@ -43,6 +43,12 @@ def _place_of(lookup: Lookup, attempt: Attempt, registered: str | None) -> Table
     return locate(session, table.relation)[0]
 
 
+def find_leftovers(target: Target, named: Iterable[str], registered: Iterable[Reference]) -> list[Reference]:
+    """Return the lookups whose columns are still in a table, though they are not among those that its load names."""
+    columns = set(map(target.spelling, named))
+    return [each for each in registered if each.column_name in target.columns and each.column_name not in columns]
+
+
 def _all_lookups(
     target: Target, options: KeyedOptions, registered: Sequence[Reference]
 ) -> tuple[dict[str, Lookup], list[Reference]]:
@@ -51,7 +57,7 @@ def _all_lookups(
     A key that is in the table must be kept right, so a lookup lasts as long as its column.
     """
     lookups = {target.spelling(name): lookup for name, lookup in options.dimensions.items()}
-    leftovers = [r for r in registered if r.column_name in target.columns and r.column_name not in lookups]
+    leftovers = find_leftovers(target, options.dimensions, registered)
     for reference in leftovers:
         on = {column: part for part, column in reference.on.items()}
         lookups[reference.column_name] = Lookup(reference.dimension, on, reference.at, reference.unknown)

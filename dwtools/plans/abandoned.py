@@ -13,6 +13,7 @@ from dwtools.core.errors import EngineError, HaltError, TransientError
 from dwtools.core.task import PlanId
 from dwtools.dialects import Session, TableName
 from dwtools.dialects.reads import Reads, Tracer
+from dwtools.facts.key_pipeline import find_leftovers
 from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.loads import LoadEntry, recent_loads
 from dwtools.ledger.lookups import read_references
@@ -53,20 +54,23 @@ def trace_sources(tracer: Tracer, session: Session, sources: Iterable[DatabaseTa
     return Reads(reads.tables) if is_stated else reads
 
 
-def halt_if_source_abandoned(reader: Reader, source: DatabaseTable) -> None:
+def halt_if_source_abandoned(reader: Reader, sources: Sequence[DatabaseTable]) -> None:
     """Halt if a source is, or reads, an abandoned table. Its database may be a mart that has left the plan too."""
-    place = source.database.address.place
-    if place in reader.planned.without_ledger:
-        return
-    with source.database.session() as session:
-        unplanned = _unplanned(reader, source.database, session)
+    for database in dict.fromkeys(source.database for source in sources):
+        if database.address.place not in reader.planned.without_ledger:
+            _halt_if_abandoned_in(reader, database, [source for source in sources if source.database == database])
+
+
+def _halt_if_abandoned_in(reader: Reader, database: Database, sources: Sequence[DatabaseTable]) -> None:
+    with database.session() as session:
+        unplanned = _unplanned(reader, database, session)
         if not unplanned:
             return
         ledger = Ledger.open(session)
-        reads = trace_sources(Tracer(session), session, [source], reader.states_its_inputs)
-        _halt_if_any_abandoned(reader, source.database, ledger, unplanned & _loaded_as(ledger, reads.tables))
+        reads = trace_sources(Tracer(session), session, sources, reader.states_its_inputs)
+        _halt_if_any_abandoned(reader, database, ledger, unplanned & _loaded_as(ledger, reads.tables))
         if not reads.is_complete:
-            _halt_if_any_abandoned(reader, source.database, ledger, unplanned, is_sure=False)
+            _halt_if_any_abandoned(reader, database, ledger, unplanned, is_sure=False)
 
 
 def halt_if_lookup_abandoned(
@@ -93,11 +97,10 @@ def _halt_if_leftover_abandoned(
 ) -> None:
     """Halt if a lookup that the entry leaves out, but whose column is still filled, is in an abandoned dimension."""
     table = Target.open(ledger.session, *locate(ledger.session, name))
-    for reference in read_references(ledger, table_name=str(table.name)):
+    for reference in find_leftovers(table, named, read_references(ledger, table_name=str(table.name))):
         column = reference.column_name
         dimension = reference.dimension
-        is_leftover = column in table.columns and column not in map(table.spelling, named)
-        if is_leftover and dimension in unplanned and _is_abandoned(reader, database, ledger, dimension):
+        if dimension in unplanned and _is_abandoned(reader, database, ledger, dimension):
             raise HaltError(
                 f"{reader.name} was not changed: its column {column} is still looked up in {dimension}, which has left "
                 f"the plan and is no longer loaded. Drop that column, or keep the entry of {dimension} with "

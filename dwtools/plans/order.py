@@ -193,6 +193,8 @@ def _may_be_viewed(name: str, names: Iterable[str], view_readers: list[str]) -> 
 
 def _find_remembered(reader: PlanTable, dimensions: Sequence[str], tables: Sequence[PlanTable]) -> set[str]:
     """Return the entries of the dimensions that a table's earlier loads looked keys up in, or that will rename them."""
+    if not dimensions:
+        return set()
     names = {table_name(dimension).name.casefold() for dimension in dimensions}
     renaming = set()
     for table in tables:

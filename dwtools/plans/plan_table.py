@@ -293,8 +293,8 @@ class PlanTable:
             return
         states_its_inputs = self.options.after is not None
         reader = Reader(self.name, self.target.database, _plan_id(self), self.planned, states_its_inputs)
-        for source in () if self.has_given_source else self.inputs:
-            halt_if_source_abandoned(reader, source)
+        if not self.has_given_source:
+            halt_if_source_abandoned(reader, self.inputs)
         lookups = (*self.options.reads, *self.source.needs)
         key_columns = getattr(self.options, "dimensions", None)
         if lookups or key_columns is not None:
