@@ -59,7 +59,7 @@ def in_order(tables: Sequence[PlanTable], known: Mapping[str, StoredDependencies
 
     parents = {table.name: _screened_parents(table, stored[table.name]) for table in tables}
     should_follow = _union(must_follow, _without_cycles(must_follow, parents))
-    adding = _facts_that_add_members(_union(reads, viewed), lookups, stored)
+    adding = _facts_that_add_members(_union(reads, viewed), lookups)
     should_follow = _union(should_follow, _without_cycles(should_follow, adding))
 
     view_readers = [name for name in _sort(should_follow, {}) if unplanned[name]]
@@ -175,12 +175,9 @@ def _screened_parents(table: PlanTable, stored: StoredDependencies) -> set[str]:
     return _find_named(table, table.screened_parents) | _find_all(table, table.target.database, stored.screened)
 
 
-def _facts_that_add_members(inputs: Graph, lookups: Graph, stored: Mapping[str, StoredDependencies]) -> Graph:
-    """Return for each table the facts that may add members to a dimension which it reads.
-
-    A fact whose SQL hides what it reads is left out, since it must load last.
-    """
-    facts = [name for name, dimensions in lookups.items() if dimensions and stored[name].is_complete]
+def _facts_that_add_members(inputs: Graph, lookups: Graph) -> Graph:
+    """Return for each table the facts that may add members to a dimension which it reads."""
+    facts = [name for name, dimensions in lookups.items() if dimensions]
     return {name: {fact for fact in facts if fact != name and lookups[fact] & inputs[name]} for name in inputs}
 
 

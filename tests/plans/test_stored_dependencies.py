@@ -415,9 +415,13 @@ def test_a_mapping_that_reads_its_own_table_through_a_view_halts(duck, duck_nigh
         dw.read_plan()
 
 
-def test_a_fact_whose_sql_hides_its_inputs_still_loads_last(duck, duck_night, write):
-    duck.run("CREATE TABLE sales (amount INT)")
+def test_a_dimensions_reader_never_misses_the_members_of_a_fact_with_hidden_inputs(duck, duck_night):
+    duck.run("CREATE TABLE sales AS SELECT 1 AS amount")
     make_function(duck, "sum_sales", "sales", is_dynamic=True)
-    fact = (FACT % LOOKUP).replace("from: sales.csv", "query: 'SELECT sum_sales() AS id, 1 AS place'")
-    write("params/plan.yml", f"warehouse: wh\ntables: {{{PLACES}, {fact}, r: {{from: 'wh:places'}}}}")
-    assert order_in_a_run() == ["places", "r", "f"]
+    fact = FACT.replace("from: sales.csv", "query: 'SELECT sum_sales() AS id, 7 AS place'")
+    reader = "r: {query: 'SELECT id FROM places', key: id}"
+    summary = duck_night(PLACES, reader, fact % LOOKUP)
+    assert "Add after:" in next(str(table.last.message) for table in summary.tables if table.name == "f")
+    assert not summary.ok
+    duck_night(PLACES, reader, fact % f"{LOOKUP}, after: []")
+    assert duck.rows("SELECT id FROM r WHERE id = 7") == [(7,)]
