@@ -8,13 +8,14 @@ from typing import Any
 import pyarrow as pa
 import sqlalchemy as sa
 
-from dwtools.config.project import project_root
-from dwtools.core.errors import DataError
+from dwtools.config.project import in_project
+from dwtools.core.errors import ConfigError, DataError
 from dwtools.core.names import find
 from dwtools.core.types import DATES, NUMBERS, TEXT, UNKNOWN, Column
 from dwtools.dialects import Workspace, canonical, workspace_for
 from dwtools.matching.records import N, Records, by_name
 from dwtools.tables import Table, read
+from dwtools.tables.files import format_of
 from dwtools.tables.staged import LINE, NUMBER
 
 DECISION = "dw_decision"
@@ -46,7 +47,12 @@ def pair_of(parts: Sequence[str | None], key: Sequence[Column]) -> Pair:
 
 
 def is_gone(sheet: Table | str) -> bool:
-    return isinstance(sheet, str) and not (project_root() / sheet).exists()
+    """Return whether a sheet is a file that is not there. A name that no such file could have is an error."""
+    if not isinstance(sheet, str) or in_project(sheet).exists():
+        return False
+    if not format_of(sheet):
+        raise ConfigError("reviewed names no file. Give the workbook that export_review wrote.", option="reviewed")
+    return True
 
 
 def _as_key(cell: str | None, column: Column, width: int) -> str | None:
@@ -65,7 +71,7 @@ def decision_columns(key: Sequence[Column]) -> list[Column]:
 
 def read_sheet(sheet: Table | str, key: Sequence[Column], widths: Sequence[int]) -> dict[Pair, str]:
     """Return the decisions in a review sheet. A steward may add rows, which need only that and the two keys."""
-    table = read(project_root() / sheet) if isinstance(sheet, str) else sheet
+    table = read(in_project(sheet)) if isinstance(sheet, str) else sheet
     found: dict[Pair, str] = {}
     for number, *cells, decision in _read_cells(table, [column.name for column in decision_columns(key)]):
         word = (decision or "").strip().lower()

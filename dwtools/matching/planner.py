@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from dwtools.capture.window import EARLY, Window
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import is_ours, plural
-from dwtools.core.notes import Note
+from dwtools.core.notes import Note, attention_note
 from dwtools.core.types import INTEGER, Column
 from dwtools.dialects import Expression, cast, same
 from dwtools.ledger.positions import read_position
@@ -205,11 +205,18 @@ class DedupePlanner(Planner):
             return ()
         notes = [Note(text) for text in result.notes]
         if decisions.is_gone(self.options.reviewed):
-            notes.append(Note(f"There is no {self.options.reviewed}, so only earlier decisions apply."))
+            notes.append(self._note_on_missing_sheet())
         if not result.ok:
             waiting = plural(result.doubtful.count(), "doubtful pair")
             notes.append(Note(f"{waiting}. The result's export_review writes the sheet.", "review"))
         return tuple(notes)
+
+    def _note_on_missing_sheet(self) -> Note:
+        """Return what to say of a review sheet that is not there. If no decision is kept, its name may be mistyped."""
+        missing = f"There is no {self.options.reviewed}"
+        if self._found and self._found.decisions:
+            return Note(f"{missing}, so only earlier decisions apply.")
+        return attention_note(f"{missing}, so no decision applies. Correct the path in reviewed, or take it out.")
 
     def _stored(self, table: Target, columns: list[Column]) -> sa.FromClause:
         rows = table.snapshot(self.workspace, columns, None)

@@ -303,6 +303,16 @@ def test_decisions_stick_and_a_rerun_changes_nothing(main_db, write):
     assert (counts(result), "only earlier decisions" in result._repr_html_()) == ({"unchanged": 3}, True)
 
 
+def test_a_review_sheet_that_was_never_there_is_not_passed_over(duck, write):
+    result, _ = night(duck, "ab", reviewed="reveiw.xlsx")
+    assert not result.ok
+    assert "There is no reveiw.xlsx, so no decision applies" in result._repr_html_()
+    with pytest.raises(dw.ConfigError, match="reviewed names no file"):
+        night(duck, "ab", reviewed="warehouse:dec")
+    write("sheets/review.csv", "dw_decision,id_1,id_2\ndifferent,a,b\n")
+    assert night(duck, "ab", reviewed=r"sheets\review.csv")[1] == {"a": 1, "b": 2}
+
+
 @pytest.mark.thorough
 def test_a_tagged_row_has_one_event(duck):
     screens = [{"id": "known", "type": "expect_column_values_to_be_in_set", "column": "id", "value_set": ["a"]}]

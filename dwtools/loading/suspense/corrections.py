@@ -14,7 +14,7 @@ import pyarrow as pa
 import sqlalchemy as sa
 from sqlalchemy import func
 
-from dwtools.config.project import project_root
+from dwtools.config.project import in_project
 from dwtools.core import types
 from dwtools.core.errors import ConfigError, DataError
 from dwtools.core.names import find
@@ -91,7 +91,7 @@ class Corrections:
         columns = {_ID, _WHY, _UNREADABLE, *stored, *held_columns}
         new: dict[str, Row] = {}
         unmatched = 0
-        for line, cells, row in _matched(self.workspace, self.beside(held), project_root() / path):
+        for line, cells, row in _matched(self.workspace, self.beside(held), in_project(str(path))):
             if held_columns and (unknown := [name for name in cells if not find(name, columns)]):
                 raise DataError(f"{path.name} has a column {unknown[0]!r} that its rows never had. Rename it.")
             if not (id := cells.get(_ID)):

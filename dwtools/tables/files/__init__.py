@@ -45,14 +45,18 @@ _FORMATS = {
 }
 
 
+def format_of(name: str) -> str | None:
+    """Return the format that a file's name shows."""
+    suffix = Path(name.lower().removesuffix(".gz")).suffix
+    return next((format for format in _FORMATS if suffix in _FORMATS[format].suffixes), None)
+
+
 def options_of_other_formats(name: str) -> set[str]:
     """Return the options that cannot apply to a file of this name. There are none if its suffix tells no format."""
-    suffix = Path(name.lower().removesuffix(".gz")).suffix
-    possible = [format for format in _FORMATS if suffix in _FORMATS[format].suffixes]
-    if not possible:
+    shown = format_of(name)
+    if not shown:
         return set()
-    if "csv" in possible:
-        possible.append("fixed")
+    possible = ["csv", "fixed"] if shown == "csv" else [shown]
     every = {option for format in _FORMATS.values() for option in format.options}
     return every.difference(*(_FORMATS[format].options for format in possible))
 
@@ -159,10 +163,8 @@ class File(Table):
 
 def _format_shown(path: Path, folder: Path | None) -> str | None:
     """Return the format that a file's name, or the names in a folder, show."""
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    for name, format in _FORMATS.items():
-        if suffix in format.suffixes:
-            return name
+    if shown := format_of(path.name):
+        return shown
     return "parquet" if folder and parts.has_parquet(folder) else None
 
 
