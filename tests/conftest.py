@@ -29,6 +29,8 @@ from tests.support.helpers import IS_CI, ROOT, lacking
 FEW_EXAMPLES = 3
 # The folders whose tests are about rows, and not about files, locks or processes.
 ABOUT_ROWS = {"capture", "dimensions", "facts", "loading", "mapping", "matching", "quality", "reconciling"}
+# The folders whose tests depend on DuckDB's threads, memory or temporary files.
+ABOUT_DUCKDB = {"core", "dialects", "hashing", "tables"}
 
 
 def pytest_collection_modifyitems(config, items):
@@ -95,6 +97,31 @@ def _kept_open(path):
     with closing(duckdb.connect(path)) as connection:
         connection.execute("SET threads = 1")  # for a few rows, a second one only costs time
         yield
+
+
+@pytest.fixture(autouse=True)
+def _one_database_in_memory(request, tmp_path, monkeypatch):
+    """The workspaces in memory are connections to one DuckDB with one thread, since each DuckDB takes 14 ms to start.
+
+    Each connection has temporary tables of its own.
+    """
+    if request.path.parent.name in ABOUT_DUCKDB or request.node.get_closest_marker("own_workspaces"):
+        yield
+        return
+    connect = duckdb.connect
+    started = []
+
+    def connect_to_it(*file, **options):
+        if file or not options:
+            return connect(*file, **options)
+        if not started:
+            started.append(connect(config={"threads": 1, "temp_directory": str(tmp_path.parent / "spill")}))
+        return started[0].cursor()
+
+    monkeypatch.setattr(duckdb, "connect", connect_to_it)
+    yield
+    for database in started:
+        database.close()
 
 
 def _may_keep_files_open(item):

@@ -13,7 +13,7 @@ from dwtools.tables import DatabaseTable, slicing
 from tests.support.databases import in_order, rows_of
 from tests.support.helpers import counts, flag, frame
 
-pytestmark = pytest.mark.closes_files
+pytestmark = [pytest.mark.closes_files, pytest.mark.own_workspaces]
 
 
 def test_a_quiet_night_reads_a_table_once_and_still_finds_an_edit(new_db, main_db, monkeypatch):
@@ -69,12 +69,12 @@ def test_open_databases_share_the_memory(monkeypatch):
 @pytest.mark.parametrize("own", ["SET memory_limit = '200MB'", "SELECT 1"])
 def test_a_connection_of_the_users_keeps_its_settings(monkeypatch, duck, own):
     monkeypatch.setenv("DWTOOLS_MEMORY", "1GB")
-    monkeypatch.setattr(memory, "_usual", [])
+    memory._defaults.cache_clear()
     with duckdb.connect(duck.url.database) as theirs:
         before = theirs.execute(f"{own}; {memory._ASK}").fetchall()
         dw.load(frame((1, "a")), duck.table("t"), key="id")
         assert theirs.execute(memory._ASK).fetchall() == before
-    assert memory._usual == duckdb.connect().execute(memory._ASK).fetchall()
+    assert [memory._defaults()] == duckdb.connect().execute(memory._ASK).fetchall()
 
 
 def test_running_out_of_memory_names_the_setting(monkeypatch, duck):

@@ -64,7 +64,6 @@ class Share:
 
 
 _open: dict[Hashable, Share] = {}
-_usual: list[Settings] = []
 _changing = threading.Lock()
 
 
@@ -87,9 +86,7 @@ def sharing(connection: duckdb.DuckDBPyConnection, file: Hashable | None) -> Ite
     with _changing:
         if name not in _open:
             (found,) = connection.execute(_ASK).fetchall()
-            if not _usual:
-                _usual.append(_defaults() if file else found)
-            _open[name] = Share(_usual[0], found, is_ours=found == _usual[0])
+            _open[name] = Share(_defaults(), found, is_ours=found == _defaults())
         share = _open[name]
         share.sessions += 1
     try:
@@ -103,6 +100,7 @@ def sharing(connection: duckdb.DuckDBPyConnection, file: Hashable | None) -> Ite
                     share.reset(connection)
 
 
+@cache
 def _defaults() -> Settings:
     with duckdb.connect() as connection:
         found: Settings = connection.execute(_ASK).fetchall()[0]
