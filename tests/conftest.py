@@ -30,7 +30,7 @@ FEW_EXAMPLES = 3
 # The folders whose tests are about rows, and not about files, locks or processes.
 ABOUT_ROWS = {"capture", "dimensions", "facts", "loading", "mapping", "matching", "quality", "reconciling"}
 # The folders whose tests depend on DuckDB's threads, memory or temporary files.
-ABOUT_DUCKDB = {"core", "dialects", "hashing", "tables"}
+ABOUT_DUCKDB = {"core", "dialects", "hashing"}
 
 
 def pytest_collection_modifyitems(config, items):

@@ -46,6 +46,7 @@ class Conformed:
     sensitive: Sensitive
     digest: str | None  # by which its rows will be known again, if nothing else tells them from others like them
     is_read_again: bool  # they are the rows of an earlier delivery, as that digest shows
+    advice: str = ""  # on how to read its file
     checks: tuple[ScreenResult, ...] = ()
     was_held: sa.FromClause | None = None  # if they are read again, the NUMBER of each row that is not stored
     corrected_retries: sa.Select[int] | None = None  # the NUMBERs of the held rows that a steward has corrected

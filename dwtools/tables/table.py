@@ -178,6 +178,8 @@ class Table(ABC):
             problem = problem_in(workspace, self.label, typed.rows)
         parse_format = {"date order": typed.parse_format.date_order, "decimal mark": typed.parse_format.decimal}
         facts = staged.facts | {name: value for name, value in parse_format.items() if value}
+        if typed.advice:
+            facts["note"] = typed.advice
         return Preview(typed.columns, head, count, facts, problem)
 
     def __repr__(self) -> str:

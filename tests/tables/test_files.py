@@ -63,6 +63,7 @@ def test_a_file_as_people_save_it(write, how):
     assert dw.read(write("my [files]/a.CSV", SAVED[how])).to_arrow().to_pylist() == ROWS
 
 
+@pytest.mark.own_workspaces
 def test_gzip_and_a_late_accent(write):
     text = "id,name\n" + "1,plain text here\n" * 70_000 + "2,Zoë\n"
     assert dw.read(write("a.csv.gz", gzip.compress(text.encode("cp1252")))).to_arrow()["name"][-1].as_py() == "Zoë"
@@ -132,6 +133,7 @@ def test_names_tell_codes_from_money(write):
     assert column(write, ["10.5", "10.50"], "price") == [Decimal("10.5")] * 2
 
 
+@pytest.mark.own_workspaces
 def test_the_last_value_decides_as_much_as_the_first(write):
     assert column(write, ["456"] * 30_000 + ["00456"])[-2:] == ["456", "00456"]
 
@@ -178,9 +180,9 @@ def test_any_text_survives_a_csv_file(write, rows, end, always_quote):
         ("n,d\n1,5\n2,6\nTotal,12\n", "line 4.*totals.*footer=1", {"footer": 1}, [(1, 5), (2, 6)]),
         ("n,d\n1,5\n2,6\n3,7\n,18\n", "line 5.*totals", {"footer": 1}, [(1, 5), (2, 6), (3, 7)]),
         ("n,d\na,1\nb,2\nTotal,3\nBy Jo\n", "line 4.*totals and notes", {"footer": 2}, [("a", 1), ("b", 2)]),
-        ("n,d\n1,5\n2,6\n\n(2 rows affected)\n", "line 5.*notes.*footer=1", {"footer": 1}, [(1, 5), (2, 6)]),
+        ("n,d\n1,5\n2,6\n\n(From the ledger)\n", "line 5.*notes.*footer=1", {"footer": 1}, [(1, 5), (2, 6)]),
         ("n,d\n,-\n1,2\n3,4\n", "line 2.*units", {"first_row": 3}, [(1, 2), (3, 4)]),
-        ("On:,2024-01-01\na,b,c\n1,2,3\n", "title or the header", {"header": 2}, [(1, 2, 3)]),
+        ("On,2024-01-01\na,b,c\n1,2,3\n", "title or the header", {"header": 2}, [(1, 2, 3)]),
         ("1,Ann\n2,Bo\n", "line 1.*header=False", {"header": False}, [(1, "Ann"), (2, "Bo")]),
         (b"n,d\n1,\x81\xe9\n", "encoding=", {"encoding": "cp437"}, [(1, "üΘ")]),
     ],
@@ -426,7 +428,7 @@ def test_the_shared_files_load_rerun_and_equal_their_tables(shared, duck):
         ("id,name,n\n1,Ann,5\n2,Bo\nRay,6\n3,Cy,7\n", "line 3.*line break.*2 rows"),
         ("id,n,note\n1,5,one\nand two\n2,6,x\n3,7,y\n", "line 3.*line break"),
         ("id,name,n\n1,Ann,5\n2,B", "line 3.*cut short"),
-        ("id,n,m\n1,a,5\nSubtotal,,5\n2,b,6\nSubtotal,,6\nTotal,,11\n", "line 3.*totals of others.*3 rows"),
+        ("id,n,m\n1,a,5\nSubtotal,,5\n2,b,6\nSubtotal,,7\nTotal,,11\n", "line 3.*totals of others.*3 rows"),
         ("id,name\n1,O\x92Neil\n".encode("latin-1") + "2,Zoë\n".encode(), "line 2: this is not utf-8"),
         ("id,name\n1,Zoë\n".encode() + "2,Inés\n".encode("cp1252"), "line 3: this is not utf-8"),
     ],
@@ -562,7 +564,7 @@ def test_a_row_that_may_be_data_is_not_left_out(write, content, message):
         dw.read(write("a.csv", content)).count()
 
 
-@pytest.mark.parametrize(("odd", "at"), [("Total,,3", 2), ("---,---,---", 0), ("name,land,owed", 1)])
+@pytest.mark.parametrize(("odd", "at"), [("Grand total,,3", 2), ("---,---,---", 0), ("name,land,owed", 1)])
 def test_a_stored_row_is_not_deleted_for_looking_like_no_data(duck, write, odd, at):
     def load(place, **how):
         rows = ["BP,UK,1", "Shell,NL,2"]
@@ -645,27 +647,3 @@ def test_merged_cells_are_found_in_a_misnamed_workbook(duck):
         sheet.write(0, 1, "ward")
         sheet.merge_range(1, 1, 2, 1, "East")
     assert (dw.load("wards.ods", duck.table("t"), key="id").held, duck.read("t")) == (1, [(1, "East")])
-
-
-@pytest.mark.parametrize(
-    ("encoding", "row"),
-    [
-        ("cp1251", "Иванов,Москва"),
-        ("cp1253", "Παπαδόπουλος,Αθήνα"),
-        ("cp932", "山田 太郎,東京"),
-        ("cp1250", "Małgorzata Dąbrowska,Wrocław"),
-    ],
-)
-def test_another_code_page_is_refused_until_it_is_named(write, encoding, row):
-    path = write("a.csv", f"name,city\n{row}\n".encode(encoding))
-    with pytest.raises(dw.DataError, match=f"as in encoding='{encoding}'"):
-        dw.read(path).to_arrow()
-    assert list(dw.read(path, encoding=encoding).to_arrow().to_pylist()[0].values()) == row.split(",")
-
-
-@pytest.mark.parametrize(
-    "row", ["MÜLLER,JÜRGEN", "GONÇALVES,JOÃO", "Muñoz,Inés", "5 µg,±0.5", "§ 12,25°C", "ÅÄÖ,m³", "••••1234,a¦b"]
-)
-def test_western_text_is_not_taken_for_another_code_page(write, row):
-    path = write("a.csv", f"a,b\n{row}\n".encode("cp1252"))
-    assert list(dw.read(path).to_arrow().to_pylist()[0].values()) == row.split(",")

@@ -65,6 +65,7 @@ def conform(load: LoadContext, extracted: Extracted, corrections: Corrections, r
         sensitive=extracted.protection.sensitive,
         digest=None if load.verification else digest,
         is_read_again=is_read_again,
+        advice=typed.advice,
     )
 
 

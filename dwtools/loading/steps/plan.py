@@ -30,6 +30,8 @@ def build_plan(load: LoadContext, conformed: Conformed, refusals: Refusals) -> L
     changeset = plan_changeset(load, conformed, refusals)
     if left_out := conformed.staged.facts.get("not data"):
         changeset = changeset.then([], notes=[Note(f"Left out of {conformed.staged.label}: {left_out}.")])
+    if conformed.advice:
+        changeset = changeset.then([], notes=[Note(conformed.advice)])
     counts = count_fates(changeset)
     extract = _as_recorded(load, conformed.extract)
     source_types = _source_types(load, conformed, extract)

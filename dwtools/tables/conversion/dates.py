@@ -24,7 +24,7 @@ _DAY = (
     rf"\d{{4}}[-/]\d\d?[-/]\d\d?|\d{{4}}\.\d\d\.\d\d|{_NUMERIC}"
     r"|\d\d?[- ][A-Za-z]{3,9}\.?,?[- ]\d{4}|[A-Za-z]{3,9}\.? \d\d?,? \d{4}|\d\d[A-Za-z]{3}\d{4}"
 )
-_ANY = rf"({_DAY})(?:(?:T|,? +)({_CLOCK}) ?([AaPp][Mm])? ?({_OFFSET}|UTC)?)?"
+_ANY = rf"({_DAY})(?:(?:T|:|,? +)({_CLOCK}) ?([AaPp][Mm])? ?({_OFFSET}|UTC)?)?"
 _FORMATS = ["%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d%b%Y"]
 _ORDERS = {"dmy": "%d %m %Y", "mdy": "%m %d %Y"}
 # Why some of a file's values are not read as dates.

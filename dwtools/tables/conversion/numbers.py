@@ -23,7 +23,11 @@ _SHORTENED = r"\d([.,]\d{1,5})?E\+[1-9]\d"  # as a spreadsheet saves a number of
 _EXPONENTS = ("exponent", "exponent .", "exponent ,", "shortened")
 _CURRENCY = "[$€£¥]"
 _ID_NAME = re.compile(r"(\b|_)id$|(?-i:[a-z]I[dD]$)", re.I)
-_CODE_NAME = re.compile(r"(\b|_)(codes?|icd\w*|dx\d*|diag\w*|version|id)(\b|_)|(?-i:[a-z](Code|Id|Version)\b)", re.I)
+_CODE_NAME = re.compile(
+    r"(\b|_)(codes?|icd\w*|dx\d*|diag\w*|version|id)(\b|_)|(?-i:[a-z](Code|Id|Version)\b)"
+    r"|(\b|_|(?-i:(?<=[a-z])(?=[A-Z])))(dx|diag|diagnosis|icd|proc|procedure|prcdr)_?\d*$",
+    re.I,
+)
 _MONEY_NAME = re.compile("amount|amt|price|cost|total|fee|charge|paid|pay|balance|revenue|salary|tax|money", re.I)
 # Why some of a file's values are not read as numbers.
 CAUSES = {_SHORTENED: "A spreadsheet seems to have cut its digits. Format those cells as text, and export them again."}

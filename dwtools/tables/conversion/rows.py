@@ -11,6 +11,7 @@ from dwtools.core import types
 from dwtools.core.types import DATES, NUMBERS, UNKNOWN, Column, Kind, Type, widen
 from dwtools.dialects import UNDECODED, Expression, Workspace, as_text, cast, holds_undecoded, is_undecoded, try_cast
 from dwtools.tables.conversion import dates, numbers
+from dwtools.tables.conversion.markers import NULL_MARKER, advice_on, markers_among_values
 from dwtools.tables.conversion.text import SPACES, STRINGS, ParseFormat, Spelling, Text, matches
 from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, UNSPLIT, ZEROED, Staged
 
@@ -36,6 +37,7 @@ class Typed:
     columns: tuple[Column, ...]
     parse_format: ParseFormat  # what a file showed, to be remembered
     misfits: Mapping[str, Expression]  # per column that can have any: the text of each value that did not fit
+    advice: str = ""  # offers `nulls=`, if null markers kept some of a file's columns as text
 
     def whole(self, workspace: Workspace, column: Column) -> tuple[Expression, Type]:
         """Return a column with every value in it, and its type. That is text if some values did not fit."""
@@ -134,6 +136,8 @@ class _Converter:
         self.table = staged.raw.table
         self.zeroed: list[Expression] = []
         self.reads_text = False
+        self.first_values: dict[str, list[str]] = {}  # of each column whose type is inferred
+        self.markers: dict[str, list[str]] = {}  # the null markers among a column's numbers or dates
         self.undecoded: dict[str, Expression] = {}  # for each column that has any, the values that are no text
 
     def raw_parts(self) -> list[_Parts]:
@@ -270,6 +274,7 @@ class _Converter:
             sa.select(text.trimmed).select_from(self.table).where(text.is_sound, text.value.is_not(None)).limit(_SAMPLE)
         )
         sample = [value for (value,) in self.workspace.fetch(first)]
+        self.first_values[text.name] = sample
         if not sample:
             return Kind.TEXT
         if not text.is_key and all(dates.looks_like_date(value, text.spelling) for value in sample):
@@ -308,6 +313,8 @@ class _Converter:
 
     def _left_as_text(self, parts: _Parts, text: Text) -> _Parts:
         """Return a column as text. Its type stays unknown if it has no value to show one."""
+        if markers := markers_among_values(text, self.first_values.get(text.name, [])):
+            self.markers[text.name] = markers
         value = _either(parts.value, parts.text)
         is_unknown = text.inferred and not self.workspace.any(self.table, text.is_sound, value.is_not(None))
         return _Parts(UNKNOWN if is_unknown else types.TEXT, value, None, parts.misfit)
@@ -325,7 +332,8 @@ class _Converter:
         ).select_from(self.table)
         read = self.workspace.keep(select) if self.reads_text else select.subquery()
         rows = self._with_reasons(read, columns, labels)
-        return Typed(rows, columns, self.parse_format, {name: rows.c[label] for name, label in labels.items()})
+        misfits = {name: rows.c[label] for name, label in labels.items()}
+        return Typed(rows, columns, self.parse_format, misfits, advice_on(self.staged.label, self.markers))
 
     def _working_columns(self) -> list[Expression]:
         number = self.staged.part("rowid")
@@ -391,6 +399,8 @@ def _reasons(column: Column, misfit: Expression, is_file: bool) -> list[tuple[Ex
         causes = dates.CAUSES
     elif is_file and column.type.kind in NUMBERS:
         causes = numbers.CAUSES
+    if causes:
+        causes = causes | {rf"\s*({NULL_MARKER})\s*": "If it stands for no value, list it in nulls=."}
     problem = f"The value in column {column.name!r} cannot be kept as {column.type}."
     known = [(matches(misfit, pattern), f"{problem} {cause}") for pattern, cause in causes.items()]
     usual = f"{problem} Correct it, or declare another type, as in types={{{column.name!r}: 'text'}}."

@@ -15,12 +15,13 @@ from dwtools.core.address import hide_passwords
 from dwtools.core.errors import ConfigError, DataError
 from dwtools.dialects import Workspace
 from dwtools.tables.files import delimited, excel, fixed, jsonl, parquet, parts
+from dwtools.tables.files.nulls import with_nulls
 from dwtools.tables.files.options import FileOptions
 from dwtools.tables.files.writers import stamp
 from dwtools.tables.staged import Staged
 from dwtools.tables.table import Reading, Table
 
-_TEXT = {"encoding", "date_order", "date_format", "first_year", "decimal"}
+_TEXT = {"encoding", "date_order", "date_format", "first_year", "decimal", "nulls"}
 _GRID = {"header", "first_row", "footer"}
 
 
@@ -32,7 +33,9 @@ class _Format(NamedTuple):
 
 _FORMATS = {
     "csv": _Format(
-        delimited.stage, {".csv", ".tsv", ".tab", ".psv", ".txt", ".dat"}, {*_TEXT, *_GRID, "delimiter", "quote"}
+        delimited.stage,
+        {".csv", ".tsv", ".tab", ".psv", ".txt", ".dat"},
+        {*_TEXT, *_GRID, "delimiter", "quote", "escape", "short_rows"},
     ),
     "fixed": _Format(fixed.stage, set(), {*_TEXT, "positions", "first_row", "footer"}),
     "jsonl": _Format(jsonl.stage, {".jsonl", ".ndjson"}, _TEXT - {"decimal"}),
@@ -152,7 +155,8 @@ class File(Table):
         if self.folder:
             return parts.stage(workspace, self._parts(), self.label)
         staged = parquet.view(workspace, self.path) if in_place and self.format == "parquet" else None
-        return staged or _FORMATS[self.format].stage(workspace, self.path, self.options)
+        staged = staged or _FORMATS[self.format].stage(workspace, self.path, self.options)
+        return with_nulls(staged, self.options)
 
     def to_arrow(self) -> pa.Table:
         if self.format != "parquet" or self.types or self.folder:
@@ -206,10 +210,13 @@ def read(path: str | os.PathLike[str], **options: Any) -> File:
         path: The file, or a folder of Parquet parts. Text formats may be gzipped.
         types: The types of some columns, such as {"zip": "text"}. A value is never rounded to fit.
         format: "csv", "fixed", "jsonl", "excel" or "parquet", if the file's name does not tell.
-        encoding: Any that Python knows. UTF-8, UTF-16 and Windows-1252 need not be named.
-        delimiter: The character between fields. Comma, semicolon, tab and bar need not be named.
+        encoding: Any that Python knows. Unicode and Windows-1252 need not be named.
+        delimiter: What stands between fields. Comma, semicolon, tab and bar need not be named.
         quote: The character around fields, or "" if quotes are ordinary characters.
-        header: The line of the column names, counting from 1, or False if there are none.
+        escape: The character, such as a backslash, that stands before a quote or itself in a value.
+        short_rows: "pad" if a row with too few fields only leaves off its last ones.
+        nulls: What stands for no value, such as ["NULL", "NA"], in every column or by column.
+        header: The line of the column names, counting from 1, a list of such lines, or False if there are none.
         first_row: The line on which the data starts.
         footer: How many last rows to leave out. With 0, every row is data.
         positions: For fixed width, each column's first and last character, counting from 1.

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import re
 import shutil
 import zipfile
 from pathlib import Path
@@ -30,7 +31,26 @@ def decode(path: Path, encoding: str | None, folder: Path) -> tuple[Path, str]:
                     f"{path.name}, line {_first_bad_line(text)}: this is not {encoding} text. If the file mixes "
                     "encodings, correct that line. If all of it is in another, name that with encoding=."
                 ) from None
+    _drop_end_mark(copy)
     return copy, encoding
+
+
+def contains(copy: Path, pattern: str) -> bool:
+    """Return whether a UTF-8 file has a line that matches a pattern."""
+    wanted = re.compile(pattern.encode())
+    with copy.open("rb") as file:
+        while block := file.read(_BLOCK):
+            if wanted.search(block + file.readline(_BLOCK)):
+                return True
+    return False
+
+
+def _drop_end_mark(copy: Path) -> None:
+    """Cut off the Ctrl-Z with which DOS and mainframe programs end a file."""
+    with copy.open("r+b") as file:
+        start = file.seek(max(copy.stat().st_size - 8, 0))
+        if mark := re.search(rb"\x1a+[\r\n]*\Z", file.read()):
+            file.truncate(start + mark.start())
 
 
 def _detected(path: Path, file: io.BufferedIOBase) -> str:

@@ -19,7 +19,9 @@ from dwtools.tables.conversion.text import FRACTIONS, MIXED, STRINGS
 from dwtools.tables.files import grid, opendocument
 from dwtools.tables.files.header import find_layout
 from dwtools.tables.files.markup import read_markup
-from dwtools.tables.files.options import FileOptions
+from dwtools.tables.files.masks import masked
+from dwtools.tables.files.misnamed import is_encrypted_workbook, refuse_document
+from dwtools.tables.files.options import SAMPLE_ROWS, FileOptions
 from dwtools.tables.files.trimming import trim
 from dwtools.tables.staged import Staged
 
@@ -31,9 +33,10 @@ def _opened(path: Path) -> Iterator[calamine.CalamineWorkbook]:
     try:
         with path.open("rb") as file, calamine.CalamineWorkbook.from_filelike(file) as workbook:
             yield workbook
-    except calamine.PasswordError:
-        raise DataError(f"{path.name} is protected by a password. Save a copy without one.") from None
-    except calamine.CalamineError:  # whose message may quote a cell
+    except calamine.CalamineError as error:  # whose message may quote a cell
+        if isinstance(error, calamine.PasswordError) or is_encrypted_workbook(path):
+            raise DataError(f"{path.name} is protected by a password. Save a copy without one.") from None
+        refuse_document(path.name, path)
         raise DataError(
             f"{path.name} is not a readable workbook. If it is damaged or cut short, export it again. If it is text, "
             "set format='csv'."
@@ -57,7 +60,7 @@ def _headers(
     found = {}
     for name in names:
         sheet = workbook.get_sheet_by_name(name, load_merged_cells=False)
-        rows = sheet.to_python(skip_empty_area=False, nrows=grid.SAMPLE_ROWS) if sheet.height else []
+        rows = sheet.to_python(skip_empty_area=False, nrows=SAMPLE_ROWS) if sheet.height else []
         for number, row in enumerate(rows, 1):
             if is_header([_text(cell, ".") or "" for cell in row]):
                 found[name] = number
@@ -71,7 +74,7 @@ def stage(workspace: Workspace, path: Path, options: FileOptions) -> Staged:
         cells, faults = _cells(path, sheet, options)
         mark = options.decimal or "."
         records = [grid.Record(number, [_text(cell, mark) for cell in row]) for number, row in enumerate(cells, 1)]
-        layout = find_layout(path.name, records[: (options.header or 0) + grid.SAMPLE_ROWS], options)
+        layout = find_layout(path.name, records[: options.sample_rows], options)
         other_sheets = [name for name in _names(workbook) if name != sheet.name]
         if options.sheet is None and layout.header_line:
             _refuse_sheet_with_same_columns(workbook, path, sheet.name, layout)
@@ -131,7 +134,7 @@ def _cells(path: Path, sheet: calamine.CalamineSheet, options: FileOptions) -> t
     faults = {}
     for (row, column), mask in markup.masks.items():
         with suppress(IndexError):
-            cells[row][column] = _masked(cells[row][column], mask)
+            cells[row][column] = masked(cells[row][column], mask)
     uncalculated = opendocument.uncalculated(path, sheet.name) if opendocument.is_ods(path) else markup.uncalculated
     for row, column in uncalculated:
         faults[row] = (
@@ -156,15 +159,6 @@ def _cells(path: Path, sheet: calamine.CalamineSheet, options: FileOptions) -> t
                     "Format such cells as text, and fill them again."
                 )
     return cells, faults
-
-
-def _masked(cell: Any, mask: str) -> Any:
-    """Return a postcode or the like with the zeros and dashes that its format gives it."""
-    if not isinstance(cell, float) or not cell.is_integer() or cell < 0:
-        return cell
-    digits = list(f"{cell:0{mask.count('0')}.0f}")
-    spelled = "".join(digits.pop() if place == "0" else place for place in reversed(mask))
-    return "".join(digits) + spelled[::-1]
 
 
 def _sheet(workbook: calamine.CalamineWorkbook, path: Path, wanted: str | None) -> calamine.CalamineSheet:

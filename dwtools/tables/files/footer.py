@@ -9,36 +9,17 @@ from itertools import pairwise, starmap
 import sqlalchemy as sa
 from sqlalchemy import func
 
-from dwtools.core import types
-from dwtools.dialects import Expression, Workspace, try_cast
+from dwtools.dialects import Expression
 from dwtools.tables.conversion.numbers import LOOKS_LIKE
 from dwtools.tables.conversion.text import matches
-from dwtools.tables.files.grid import Record, filled, is_value
-from dwtools.tables.staged import LINE
+from dwtools.tables.files.evidence import cells_of, is_value
+from dwtools.tables.files.file_rows import FileRows, as_number
+from dwtools.tables.files.grid import Record, filled
 
-_TOTAL = r"(?i)\s*(grand |sub-?)?(totals?|totale|totaal|total g[eé]n[eé]ral|sum|summe|gesamt(summe)?|insgesamt)\s*:?\s*"
+TOTAL = r"(?i)\s*(grand |sub-?)?(totals?|totale|totaal|total g[eé]n[eé]ral|sum|summe|gesamt(summe)?|insgesamt)\s*:?\s*"
 _NOTE = re.compile(r"(?i)(sources?|notes?|fuentes?|notas?|fonte|bron|quellen?|anmerkung(en)?|hinweis) ?: ")
+_BEYOND_CHANCE = 10  # rows that add up
 _WORDS = re.compile(r"\D{3,}")  # V70.0 or U, beneath numbers, is one more code
-
-
-@dataclass(frozen=True)
-class FileRows:
-    """The rows beneath a file's header, in a workspace. Those that fail `where` are known to be no data."""
-
-    workspace: Workspace
-    table: sa.FromClause
-    fields: Sequence[Expression]
-    where: Sequence[Expression] = ()
-
-    @property
-    def line(self) -> Expression:
-        return self.table.c[LINE]
-
-    @property
-    def has_total_label(self) -> Expression:
-        """The test of whether a row starts with a word such as Total."""
-        first_cell = func.coalesce(*(func.nullif(func.trim(field), "") for field in self.fields))
-        return matches(first_cell, _TOTAL)
 
 
 @dataclass(frozen=True)
@@ -46,7 +27,6 @@ class Footer:
     rows: list[Record]
     description: str
     is_sure: bool  # so it is left out. If not, its rows are held.
-    has_subtotals: bool  # other rows, above it, are labelled as totals too
 
 
 def find_footer(rows: FileRows, tail: Sequence[Record]) -> Footer | None:
@@ -54,12 +34,12 @@ def find_footer(rows: FileRows, tail: Sequence[Record]) -> Footer | None:
     body, notes = _split_lone_cells(tail)
     last = body[-1]
     usual = _UsualRows(
-        cells=[_cells(row) for row in body[:-1] if filled(row) and not _has_total_label(row)],
+        cells=[cells_of(row) for row in body[:-1] if filled(row) and not _has_total_label(row)],
         spacing=min(starmap(_blank_lines, pairwise(tail))),
     )
 
     is_labelled = _has_total_label(last)
-    has_subtotals = is_labelled and rows.workspace.any(rows.table, rows.line < last.line, rows.has_total_label)
+    has_subtotals = is_labelled and rows.any(rows.line < last.line, _is_labelled(rows))
     is_odd = usual.lacks_cells(last) and len(usual.cells) > 1
     if is_labelled:
         is_odd = is_odd or usual.is_misplaced(last)
@@ -67,13 +47,14 @@ def find_footer(rows: FileRows, tail: Sequence[Record]) -> Footer | None:
     else:
         is_totals = is_odd and _is_unlabelled_total(rows, usual, last)
     if not is_totals:
-        return _notes_footer(replace(usual, cells=[*usual.cells, _cells(last)]), last, notes)
+        return _notes_footer(replace(usual, cells=[*usual.cells, cells_of(last)]), last, notes)
 
     # A total that is filled like any other row may be wanted, unless notes show that the file is a report.
     is_derived = is_labelled and not has_subtotals and bool(is_odd or notes)
+    is_derived = is_derived and (bool(notes) or not _may_be_a_name(usual, last))
     is_sure = is_derived and (not notes or usual.are_surely_notes(notes, last)) and _adds_up(rows, last)
     description = "a row of totals and notes" if notes else "a row of totals"
-    return Footer([last, *notes], description, is_sure, has_subtotals)
+    return Footer([last, *notes], description, is_sure)
 
 
 @dataclass(frozen=True)
@@ -88,20 +69,20 @@ class _UsualRows:
 
     def lacks_cells(self, row: Record) -> bool:
         """Return whether a row is blank in a column that the others always fill."""
-        blank = set(range(len(row.fields))) - _cells(row).keys()
+        blank = set(range(len(row.fields))) - cells_of(row).keys()
         return any(all(column in cells for cells in self.cells) for column in blank)
 
     def lacks_first_cell(self, row: Record) -> bool:
         """Return whether a row starts further right than the others, as totals without a label do."""
-        return min(_cells(row), default=0) > min(self.cells[0]) and len(self.cells) > 2
+        return min(cells_of(row), default=0) > min(self.cells[0], default=0) and len(self.cells) > 2
 
     def is_misplaced(self, row: Record) -> bool:
         """Return whether a row starts with words, where the others start with numbers or dates."""
         if not filled(row):
             return False
-        column, first = next(iter(_cells(row).items()))
+        column, first = next(iter(cells_of(row).items()))
         others = [cells[column] for cells in self.cells if column in cells]
-        is_first = all(min(cells) >= column for cells in self.cells) or " " in first
+        is_first = all(min(cells, default=column) >= column for cells in self.cells) or " " in first
         return is_first and len(others) > 1 and all(map(is_value, others)) and not is_value(first)
 
     def starts_notes(self, row: Record, above: Record) -> bool:
@@ -113,6 +94,13 @@ class _UsualRows:
     def are_surely_notes(self, notes: Sequence[Record], above: Record) -> bool:
         """Return whether rows follow a blank line, and each starts with a word such as `Source:`."""
         return self.is_set_off(notes[0], above) and all(_NOTE.match(filled(note)[0]) for note in notes)
+
+
+def _may_be_a_name(usual: _UsualRows, totals: Record) -> bool:
+    """Return whether a row's label may be a name like those above it, and its one number their sum by chance."""
+    label, *numbers = filled(totals)
+    is_among_names = label.isalpha() and not usual.is_misplaced(totals)
+    return is_among_names and len(numbers) == 1 and len(usual.cells) < _BEYOND_CHANCE
 
 
 def _split_lone_cells(tail: Sequence[Record]) -> tuple[list[Record], list[Record]]:
@@ -132,7 +120,7 @@ def _notes_footer(usual: _UsualRows, last: Record, lone: list[Record]) -> Footer
     for i, (above, row) in enumerate(pairwise([last, *lone])):
         if usual.starts_notes(row, above):
             notes = lone[i:]
-            return Footer(notes, "notes", usual.are_surely_notes(notes, above), has_subtotals=False)
+            return Footer(notes, "notes", usual.are_surely_notes(notes, above))
     return None
 
 
@@ -145,7 +133,7 @@ def _is_unlabelled_total(rows: FileRows, usual: _UsualRows, last: Record) -> boo
 
 def _adds_up(rows: FileRows, totals: Record) -> bool:
     """Return whether all of a row's cells, but for a label, are the sums of the rows above."""
-    cells = list(_cells(totals).items())
+    cells = list(cells_of(totals).items())
     if _has_total_label(totals):
         cells = cells[1:]
     if not cells or not all(LOOKS_LIKE.fullmatch(cell) for _, cell in cells):
@@ -157,7 +145,7 @@ def _are_sums(rows: FileRows, cells: Sequence[tuple[int, str]], line: int, mark:
     """Return whether cells are the sums of their columns above a line, if read with this decimal mark."""
     measures = []
     for column, cell in cells:
-        measures += [func.fsum(_number(rows.fields[column], mark)), _number(sa.literal(cell), mark)]
+        measures += [func.fsum(as_number(rows.fields[column], mark)), as_number(sa.literal(cell), mark)]
     select = sa.select(func.count(), *measures).select_from(rows.table).where(*rows.where, rows.line < line)
     ((count, *found),) = rows.workspace.fetch(select)
     # Each part may have been rounded to the total's last digit, and such errors mostly cancel out.
@@ -172,18 +160,14 @@ def _are_sums(rows: FileRows, cells: Sequence[tuple[int, str]], line: int, mark:
     return True
 
 
-def _number(text: Expression, mark: str) -> Expression:
-    digits = func.regexp_replace(func.regexp_replace(text, "[(−]", "-"), f"[^0-9{mark}-]", "", "g")
-    return try_cast(func.replace(digits, mark, "."), types.FLOAT)
-
-
-def _cells(row: Record) -> dict[int, str]:
-    return {i: field.strip() for i, field in enumerate(row.fields) if field and not field.isspace()}
+def _is_labelled(rows: FileRows) -> Expression:
+    """Return the test of whether a row starts with a word such as Total."""
+    return matches(rows.first_cell, TOTAL)
 
 
 def _has_total_label(row: Record) -> bool:
     cells = filled(row)
-    return bool(cells and re.fullmatch(_TOTAL, cells[0]))
+    return bool(cells and re.fullmatch(TOTAL, cells[0]))
 
 
 def _blank_lines(above: Record, row: Record) -> int:

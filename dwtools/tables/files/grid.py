@@ -10,12 +10,10 @@ import sqlalchemy as sa
 
 from dwtools.core.progress import track
 from dwtools.dialects import Expression, Workspace
-from dwtools.tables.conversion import dates, numbers
 from dwtools.tables.conversion.text import ParseFormat, Spelling
 from dwtools.tables.files.options import FileOptions
 from dwtools.tables.staged import LINE, REASON, RECORD
 
-SAMPLE_ROWS = 200
 _BATCH_ROWS = 20_000
 MAX_COLUMNS = 4096
 
@@ -36,8 +34,9 @@ class Layout:
     names: tuple[str, ...]  # "" where the header is blank
     header_line: int  # 0 if there is no header
     first_row: int
-    units_line: int | None = None
+    second_line: int | None = None  # of a first row that seems to belong to the header
     underlining: Record | None = None
+    details: Sequence[Record] = ()  # rows above the header that have several cells
 
     @property
     def facts(self) -> dict[str, str]:
@@ -52,12 +51,6 @@ def spelling_of(options: FileOptions, delimiter: str | None = None, quotes_every
 def filled(record: Record) -> list[str]:
     """Return a row's fields that are not blank, trimmed."""
     return [field.strip() for field in record.fields if field and not field.isspace()]
-
-
-def is_value(field: str | None) -> bool:
-    """Return whether a field looks like a number or a date."""
-    value = (field or "").strip()
-    return bool(numbers.LOOKS_LIKE.fullmatch(value)) or dates.looks_like_date(value, Spelling())
 
 
 def receive_records(workspace: Workspace, label: str, layout: Layout, records: Iterable[Record]) -> sa.FromClause:

@@ -1,18 +1,17 @@
-"""Finding the header of a CSV file or a sheet, among titles, underlining and rows of units."""
+"""The column names of a CSV file or a sheet, and the line on which its data starts."""
 
 import re
 from collections import Counter
 from collections.abc import Sequence
 
 from dwtools.core.errors import DataError
-from dwtools.tables.conversion import dates, numbers
-from dwtools.tables.conversion.text import Spelling
-from dwtools.tables.files.grid import MAX_COLUMNS, Layout, Record, filled, is_value
+from dwtools.tables.files import evidence
+from dwtools.tables.files.evidence import PERIOD, cells_of, kind_of
+from dwtools.tables.files.grid import MAX_COLUMNS, Layout, Record, filled
 from dwtools.tables.files.options import FileOptions
+from dwtools.tables.files.titles import details_in, guess_header
 
-_PERIOD = re.compile(r"\s*(19|20)\d\d(0[1-9]|1[0-2])?\s*")  # a year or a month, which may well name a column
-_NO_VALUE = re.compile(r"(?i)n/?a|n\.a\.|nan|null|none|unknown|missing|tbd|#.+|[-.?*]*|\\N")
-_COMMENT_STARTS = ("# ", "#TYPE ", "```")  # the last is a code block's fence
+_R_VALUE = r""""[^"]*"|\b(NA|NaN|Inf|TRUE|FALSE)\b|\de[-+]"""  # all that R writes with letters
 
 
 def find_layout(label: str, sample: Sequence[Record], options: FileOptions) -> Layout:
@@ -28,17 +27,19 @@ def find_layout(label: str, sample: Sequence[Record], options: FileOptions) -> L
     underlining = None
     if below and not options.first_row and options.footer != 0 and _underlines(below[0], header):
         underlining = below.pop(0)
+    details = []
     if options.header is None:
         _refuse_data_as_header(label, header, below)
+        details = details_in([row for row in rows if row.line < header.line])
     names = _column_names(label, header, below)
 
-    units_line = None
-    if options.first_row is None and _has_units_row(below):
-        units_line = below[0].line
+    second_line = None
+    if options.first_row is None and _has_second_header_row(below):
+        second_line = below[0].line
         if options.header is None:
             _refuse_two_row_header(label, header, names, below[0])
     first_row = options.first_row or (underlining or header).line + 1
-    return Layout(names, header.line, first_row, units_line, underlining)
+    return Layout(names, header.line, first_row, second_line, underlining, details)
 
 
 def _layout_without_header(rows: Sequence[Record], first_row: int) -> Layout:
@@ -49,76 +50,34 @@ def _layout_without_header(rows: Sequence[Record], first_row: int) -> Layout:
 
 def _header_row(label: str, rows: Sequence[Record], options: FileOptions) -> Record:
     """Return the row that `header=` names, or else the one that looks like the header."""
-    if options.header:
-        header = next((row for row in rows if row.line == options.header), None)
-    else:
-        header = _guess_header(label, rows)
-    if header is None:
-        raise DataError(f"{label} has no column names on line {options.header}, where header= says they are.")
+    if not options.header_lines:
+        return _sound(label, guess_header(label, rows))
+    by_line = {row.line: row for row in rows}
+    if lacked := [line for line in options.header_lines if line not in by_line]:
+        raise DataError(f"{label} has no column names on line {lacked[0]}, where header= says they are.")
+    header, *lower = (_sound(label, by_line[line]) for line in options.header_lines)
+    for row in lower:
+        header = _joined(header, row)
+    return header
+
+
+def _sound(label: str, header: Record) -> Record:
     if header.problem:
         raise DataError(f"{label}, line {header.line}: {header.problem}")
     return header
 
 
-def _guess_header(label: str, rows: Sequence[Record]) -> Record:
-    """Return the first row as wide as the table, if all above it are titles or are set off from it by a blank line."""
-    first = rows[0]
-    if len(filled(first)) >= max(map(_span, rows)) or len(rows) == 1:
-        return first
-    spans = Counter(map(_span, rows))
-    usual_span = max(spans, key=lambda span: (spans[span], span))
-    index = _first_full_row(rows, usual_span)
-    if index == 0:
-        return first
-    above = rows[:index]
-    candidate = rows[index]
-    if all(map(_is_comment, above)):
-        return candidate
-
-    # The rows above may just as well be a header that is too short, unless the candidate plainly is the header.
-    is_set_off = candidate.line > above[-1].line + 1
-    are_titles = all(len(filled(row)) == 1 for row in above)
-    heads_values = _heads_values(candidate, rows[index + 1 :])
-    is_apart = is_set_off or are_titles
-    if not is_apart and not (heads_values and len(first.fields) < usual_span):
-        return first
-    is_plainly_header = (heads_values and is_apart) or (are_titles and is_set_off)
-    if is_plainly_header and not all(map(is_value, filled(candidate))):
-        return candidate
-    raise DataError(
-        f"{label}: line {first.line} has fewer fields than line {candidate.line}, so it may be a title or the "
-        "header. Give the header's line with header=, or the right separator with delimiter=."
-    )
-
-
-def _span(row: Record) -> int:
-    """Return how many fields a row has, up to the last that is not blank."""
-    return max((i + 1 for i, field in enumerate(row.fields) if field and not field.isspace()), default=0)
-
-
-def _first_full_row(rows: Sequence[Record], usual_span: int) -> int:
-    """Return the index of the first row that is as wide as the table.
-
-    One cell far to the right is a title, unless the table has no other kind of row.
-    """
-    wide = [i for i, row in enumerate(rows) if _span(row) >= usual_span]
-    return next((i for i in wide if len(filled(rows[i])) > 1 or _span(rows[i]) <= 2), wide[0])
-
-
-def _is_comment(row: Record) -> bool:
-    cells = filled(row)
-    return bool(cells) and cells[0].startswith(_COMMENT_STARTS)
-
-
-def _typed_values(rows: Sequence[Record], column: int) -> list[str]:
-    """Return a column's values if all of them are numbers or dates, and otherwise none."""
-    values = [value for row in rows if column < len(row.fields) and (value := row.fields[column])]
-    return values if all(map(is_value, values)) else []
-
-
-def _heads_values(row: Record, below: Sequence[Record]) -> bool:
-    """Return whether a row has something other than a number or a date above a column of those."""
-    return any(not is_value(name) and _typed_values(below, i) for i, name in enumerate(row.fields))
+def _joined(upper: Record, lower: Record) -> Record:
+    """Return two rows of names as one. An upper name also covers the lower names to its right that have none."""
+    groups = cells_of(upper)
+    own = cells_of(lower)
+    names = []
+    group = ""
+    for column in range(max(len(upper.fields), len(lower.fields))):
+        if column in groups or column not in own or column - 1 not in own:
+            group = groups.get(column, "")
+        names.append(f"{group} {own.get(column, '')}".strip())
+    return Record(lower.line, names)
 
 
 def _underlines(row: Record, header: Record) -> bool:
@@ -140,10 +99,11 @@ def _refuse_data_as_header(label: str, header: Record, below: Sequence[Record]) 
         return
     alike = []
     for i, name in enumerate(header.fields):
-        if name and (values := _typed_values(below, i)):
-            is_period = _PERIOD.fullmatch(name) and not all(map(_PERIOD.fullmatch, values))
-            if not is_period and not _NO_VALUE.fullmatch(name.strip()):
-                alike.append(_kind(name) == _kind(values[0]))
+        if name and evidence.kind_of_column(below, i) in ("date", "number"):
+            values = evidence.values_in(below, i)
+            is_period = PERIOD.fullmatch(name) and not all(map(PERIOD.fullmatch, values))
+            if not is_period and not evidence.is_no_value(name):
+                alike.append(kind_of(name) == kind_of(values[0]))
     if alike and all(alike):
         raise DataError(
             f"{label}, line {header.line}: this looks like a row of data, not like column names. "
@@ -151,41 +111,47 @@ def _refuse_data_as_header(label: str, header: Record, below: Sequence[Record]) 
         )
 
 
-def _kind(cell: str) -> str:
-    if dates.looks_like_date(cell.strip(), Spelling()):
-        return "date"
-    return "number" if numbers.LOOKS_LIKE.fullmatch(cell.strip()) else "text"
-
-
 def _column_names(label: str, header: Record, below: Sequence[Record]) -> tuple[str, ...]:
     names = [(field or "").strip() for field in header.fields]
     width = len(names)
     if width > MAX_COLUMNS:
         raise DataError(f"{label} has {width:,} columns, and dwtools reads up to {MAX_COLUMNS:,}. Check delimiter=.")
-    # Some programs end every row but the header with a separator.
-    if len(below) > 1 and all(len(row.fields) == width + 1 and not row.fields[-1] for row in below):
-        names.append("")
+    if below and all(len(row.fields) == width + 1 for row in below):
+        if len(below) > 1 and not any(row.fields[-1] for row in below):  # a separator ends every row but the header
+            names.append("")
+        elif _has_row_names(header, below):
+            names.insert(0, "")
     return tuple(names)
 
 
-def _has_units_row(below: Sequence[Record]) -> bool:
-    """Return whether the first row has words in, or leaves blank, every column of numbers or dates."""
+def _has_row_names(header: Record, below: Sequence[Record]) -> bool:
+    """Return whether each row starts with a name of its own in quotes, which R gives no column name."""
+    texts = [row.text or "" for row in (header, *below)]
+    has_bare_words = any(re.search(r"[^\W\d]", re.sub(_R_VALUE, "", text)) for text in texts)
+    are_quoted = all(text.startswith('"') for text in texts) and not has_bare_words
+    return are_quoted and len({row.fields[0] for row in below}) == len(below)
+
+
+def _has_second_header_row(below: Sequence[Record]) -> bool:
+    """Return whether the first row has words in, or leaves blank, every column of figures, as a row of units does."""
     if len(below) < 3:
         return False
     first, *rest = below
-    cells = [(field or "").strip() for i, field in enumerate(first.fields) if len(_typed_values(rest, i)) > 1]
-    is_only_dashes = "-" in cells and not any(map(str.isalnum, "".join(filled(first))))
+    columns = {i: found for i in range(len(first.fields)) if len(found := evidence.figures_in(rest, i)) > 1}
+    cells = {i: cell for i, cell in cells_of(first).items() if i in columns}
+    is_only_dashes = "-" in cells.values() and not any(map(str.isalnum, "".join(filled(first))))
     if is_only_dashes:
         return True
-    words = [cell for cell in cells if not _NO_VALUE.fullmatch(cell) and not re.search(r"\d\d|^\d", cell)]
-    return len(cells) > 1 and bool(words) and all(cell in words or not cell for cell in cells)
+    are_words = bool(cells) and all(evidence.is_word_over(cell, columns[i]) for i, cell in cells.items())
+    return are_words and (len(columns) > 1 or evidence.share_of_usual_names(first) >= 0.5)
 
 
 def _refuse_two_row_header(label: str, header: Record, names: Sequence[str], second: Record) -> None:
-    """Refuse a header that has gaps, if the row of words beneath it has none."""
-    span = _span(second)
-    if not all(names[:span]) and len(filled(second)) == span:
+    """Refuse a header that has gaps, if the row of words beneath it fills them."""
+    if any(not names[column] for column in cells_of(second) if column < len(names)):
         raise DataError(
             f"{label} seems to have a header of two rows, lines {header.line} and {second.line}. "
-            f"Set header={second.line} to take the column names from the second."
+            f"Set header=[{header.line}, {second.line}] to join their names, or header={second.line} to take the "
+            "second's alone.",
+            option="header",
         )

@@ -62,7 +62,7 @@ def _objects(copy: Path) -> Iterator[tuple[int, str, dict[str, Any] | None]]:
 
 def stage(workspace: Workspace, path: Path, options: FileOptions) -> Staged:
     copy, encoding = decode(path, options.encoding, workspace.folder)
-    has_strings = _survey_fields(copy, path.name)
+    has_strings = _survey_fields(copy, path.name, options)
 
     def records() -> Iterator[grid.Record]:
         for number, line, found in _objects(copy):
@@ -81,12 +81,12 @@ def stage(workspace: Workspace, path: Path, options: FileOptions) -> Staged:
     return Staged(workspace, path.name, Raw(table, columns), spelling, {"format": "JSON Lines", "encoding": encoding})
 
 
-def _survey_fields(copy: Path, label: str) -> dict[str, bool]:
+def _survey_fields(copy: Path, label: str, options: FileOptions) -> dict[str, bool]:
     """Return every field name in the file, each with whether some value of it is a JSON string."""
     has_strings: dict[str, bool] = {}
     for _, _, found in _objects(copy):
         for name, value in (found or {}).items():
-            has_strings[name] = has_strings.get(name) or type(value) is str
+            has_strings[name] = has_strings.get(name) or (type(value) is str and value not in options.nulls_of(name))
         if len(has_strings) > grid.MAX_COLUMNS:
             raise DataError(f"{label} has over {grid.MAX_COLUMNS:,} field names, which is all that dwtools reads.")
     if not has_strings:

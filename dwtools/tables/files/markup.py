@@ -9,6 +9,8 @@ from xml.etree import ElementTree
 
 from xlsxwriter.utility import xl_cell_to_rowcol
 
+from dwtools.tables.files.masks import is_mask
+
 Place = tuple[int, int]  # row and column, counting from 0
 
 
@@ -73,8 +75,8 @@ def _read_cells(xml: bytes, masks: dict[str, str], is_stale: bool) -> Markup:
 
 
 def _masks(styles: ElementTree.Element) -> dict[str, str]:
-    """Return the formats that are three zeros or more, with or without dashes, by their style's number."""
+    """Return the number formats that make a number a code, by their style's number."""
     formats = styles.iterfind("{*}numFmts/{*}numFmt")
-    codes = {entry.get("numFmtId"): re.sub(r'[\\"]', "", entry.get("formatCode", "")) for entry in formats}
+    codes = {entry.get("numFmtId"): entry.get("formatCode", "") for entry in formats}
     used = (codes.get(style.get("numFmtId"), "") for style in styles.iterfind("{*}cellXfs/{*}xf"))
-    return {str(number): code for number, code in enumerate(used) if re.fullmatch(r"0(-?0){2,}", code)}
+    return {str(number): code for number, code in enumerate(used) if is_mask(code)}

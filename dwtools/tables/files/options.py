@@ -6,7 +6,10 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf
 
 from dwtools.config.options import Options
+from dwtools.core.names import find
 from dwtools.core.types import Type, parse_type
+
+SAMPLE_ROWS = 200
 
 
 def _type(given: Any) -> Type:
@@ -27,13 +30,31 @@ def _positions(span: tuple[int, int | None]) -> tuple[int, int | None]:
     return span
 
 
+def _rising(lines: tuple[int, ...]) -> tuple[int, ...]:
+    if not lines or list(lines) != sorted(set(lines)) or lines[0] < 1:
+        raise ValueError("give the header's lines in order, counting from 1")
+    return lines
+
+
+def _markers(given: Any) -> Any:
+    if isinstance(given, list | tuple) and None in given:
+        raise ValueError("put quotes around each marker, as in ['NULL']")
+    return [given] if isinstance(given, str | int | float) else given
+
+
+_Markers = Annotated[tuple[str, ...], BeforeValidator(_markers, json_schema_input_type=str | list[str | float])]
+
+
 class FileOptions(Options):
     types: dict[str, Annotated[InstanceOf[Type], BeforeValidator(_type)]] = Field(default_factory=dict)
     format: Literal["csv", "fixed", "parquet", "jsonl", "excel"] | None = None
     encoding: Annotated[str, AfterValidator(_encoding)] | None = None
-    delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
-    quote: Annotated[str, Field(max_length=1)] = '"'
-    header: Annotated[int, Field(ge=0)] | None = None
+    delimiter: Annotated[str, Field(min_length=1, max_length=8)] | None = None
+    quote: Annotated[str, Field(max_length=1)] | None = None
+    escape: Annotated[str, Field(max_length=1)] | None = None
+    short_rows: Literal["pad"] | None = None
+    nulls: _Markers | dict[str, _Markers] | None = None
+    header: Annotated[int, Field(ge=0)] | Annotated[tuple[int, ...], AfterValidator(_rising)] | None = None
     first_row: Annotated[int, Field(ge=1)] | None = None
     footer: Annotated[int, Field(ge=0)] | None = None
     positions: dict[str, Annotated[tuple[int, int | None], AfterValidator(_positions)]] | None = None
@@ -47,3 +68,21 @@ class FileOptions(Options):
     @property
     def date_formats(self) -> tuple[str, ...]:
         return (self.date_format,) if isinstance(self.date_format, str) else self.date_format or ()
+
+    def nulls_of(self, column: str) -> tuple[str, ...]:
+        """Return what stands for no value in a column."""
+        if isinstance(self.nulls, dict):
+            return tuple(self.nulls.get(find(column, self.nulls) or "", ()))
+        return tuple(self.nulls or ())
+
+    @property
+    def header_lines(self) -> tuple[int, ...]:
+        """The lines that `header=` names."""
+        if isinstance(self.header, int):
+            return (self.header,) if self.header else ()
+        return tuple(self.header or ())
+
+    @property
+    def sample_rows(self) -> int:
+        """How many rows to look at, to find the file's layout."""
+        return max(self.header_lines, default=0) + SAMPLE_ROWS

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from dwtools.core.progress import track
 from dwtools.dialects import Workspace
 from dwtools.tables.files.options import FileOptions
+from dwtools.tables.files.pandas_metadata import PandasLayout
 from dwtools.tables.files.writers import stamp
 from dwtools.tables.frame import stage_arrow
 from dwtools.tables.staged import LINE, Staged
@@ -36,9 +37,14 @@ def _same_times(fine: Any, coarse: Any, columns: list[str]) -> bool:
     return True
 
 
+def layout_of(file: Any) -> PandasLayout:
+    return PandasLayout(file.schema_arrow, file.metadata.num_rows)
+
+
 def read_whole(path: Path) -> pa.Table:
     with open_file(path) as file:
-        return file.read()
+        layout = layout_of(file)
+        return pa.Table.from_batches(layout.batches(file.read().to_batches()), layout.schema)
 
 
 def view(workspace: Workspace, path: Path) -> Staged | None:
@@ -47,18 +53,14 @@ def view(workspace: Workspace, path: Path) -> Staged | None:
     with open_file(path) as file:
         schema = file.schema_arrow
         is_old = any(c.physical_type == "INT96" for c in file.schema)
-    has_odd_name = any(name in ("", "file_row_number") or is_unnamed_index(name) for name in schema.names)
-    if is_old or has_odd_name or not all(map(_is_plain, schema.types)):
+        is_as_stored = layout_of(file).is_as_stored
+    has_odd_name = any(name in ("", "file_row_number") for name in schema.names)
+    if is_old or has_odd_name or not is_as_stored or not all(map(_is_plain, schema.types)):
         return None
     raw = workspace.read_parquet(path, schema.names)
     numbered = workspace.view(sa.select(raw.table, (raw.table.c.rowid + 1).label(LINE)))
     staged = Staged(workspace, path.name, replace(raw, table=numbered), facts={"format": "Parquet"})
     return replace(staged, is_unchanged=lambda: path.exists() and stamp(path) == before)
-
-
-def is_unnamed_index(name: str) -> bool:
-    """Whether a column is only the position that a row had in a pandas frame."""
-    return name.startswith("__index_level_")
 
 
 def _is_plain(type: pa.DataType) -> bool:
@@ -71,10 +73,6 @@ def _is_plain(type: pa.DataType) -> bool:
 
 def stage(workspace: Workspace, path: Path, options: FileOptions) -> Staged:
     with open_file(path) as file:
-        schema = file.schema_arrow
-        names = [name for name in schema.names if not is_unnamed_index(name)]
-        batches = track(file.iter_batches(), f"Reading {path.name}")
-        if len(names) < len(schema):
-            schema = pa.schema(map(schema.field, names))
-            batches = (batch.select(names) for batch in batches)
-        return replace(stage_arrow(workspace, path.name, schema, batches), facts={"format": "Parquet"})
+        layout = layout_of(file)
+        batches = track(layout.batches(file.iter_batches()), f"Reading {path.name}")
+        return replace(stage_arrow(workspace, path.name, layout.schema, batches), facts={"format": "Parquet"})

@@ -169,12 +169,10 @@ def _stored_types(parts: list[Part], label: str) -> dict[str, pa.DataType]:
     types: dict[str, pa.DataType] = {}
     for part in parts:
         with _opened(part, label) as file:
-            schema = file.schema_arrow
+            schema = parquet.layout_of(file).schema
         if len(set(schema.names)) < len(schema):
             raise DataError(f"{part.name} in {label} has two columns of one name. Give them different names.")
         for field in schema:
-            if parquet.is_unnamed_index(field.name):
-                continue
             known = types.get(field.name, pa.null())
             common = _common_type(known, plain_type(field.type))
             if common is None:
@@ -209,7 +207,7 @@ def _is_text(type: pa.DataType) -> bool:
 
 def _batches(part: Part, schema: pa.Schema, label: str) -> Iterator[pa.RecordBatch]:
     with _opened(part, label) as file:
-        for batch in file.iter_batches():
+        for batch in parquet.layout_of(file).batches(file.iter_batches()):
             yield pa.record_batch([_column(part, batch, field, label) for field in schema], schema)
 
 

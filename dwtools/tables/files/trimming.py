@@ -1,7 +1,7 @@
 """Telling a table's rows from what people put among and beneath them: blanks, repeated headers, totals and notes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 from sqlalchemy import func
@@ -10,16 +10,24 @@ from dwtools.core import types
 from dwtools.core.names import distinct, plural
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, Raw, Workspace
-from dwtools.tables.conversion.text import SPACES, contains
-from dwtools.tables.files.footer import FileRows, find_footer
+from dwtools.tables.conversion.text import SPACES
+from dwtools.tables.files.file_rows import FileRows
+from dwtools.tables.files.footer import find_footer
 from dwtools.tables.files.grid import Layout, Record, filled
 from dwtools.tables.files.options import FileOptions
+from dwtools.tables.files.stacked import refuse_second_table
+from dwtools.tables.files.subtotals import find_subtotals
+from dwtools.tables.files.trailer import check_stated_count, find_trailer
 from dwtools.tables.staged import LINE, REASON, RECORD, Staged
 
 _TAIL_ROWS = 60
+_MOST_NOTES = 1000
 _FOOTER = "The file seems to end in {}. Set footer={} to leave that out, or footer=0 if it is data."
 _SUBTOTAL = "The row seems to hold totals of others. Take such rows out, or set footer=0 if they are data."
-_UNITS = "The first row seems to hold units. Set first_row={} to leave it out, or first_row={} if it is data."
+_SECOND_HEADER = (
+    "The header seems to have two rows, of which this one holds units or more names. Set first_row={} to leave it "
+    "out, or first_row={} if it is data."
+)
 
 
 @dataclass
@@ -31,6 +39,11 @@ class _Findings:
     empty_rows: int = 0
     not_data: list[str] = field(default_factory=list)  # in words, what else is left out
     first_cells: list[str] = field(default_factory=list)  # of those rows
+
+    def leave_out(self, what: str, rows: Sequence[Record]) -> None:
+        """Record that some rows are no data."""
+        self.not_data.append(what)
+        self.first_cells += [cell for row in rows for cell in filled(row)[:1]]
 
     @property
     def facts(self) -> dict[str, str]:
@@ -51,86 +64,125 @@ def trim(
     natives: Sequence[str] = (),
 ) -> Staged:
     """Leave out the rows and unnamed columns that are surely no data, and mark the rows that may be none."""
-    rows = FileRows(workspace, table, [table.c[f"t{i}"] for i in range(len(layout.names))])
     found = _Findings()
-    _drop_blanks_and_repeated_headers(found, rows, layout, options)
+    rows = FileRows(workspace, table, [table.c[f"t{i}"] for i in range(len(layout.names))], found.where)
+    if details := layout.details:
+        found.leave_out(f"{plural(len(details), 'row')} above the header, from line {details[0].line}", details)
+    is_empty = _drop_blanks_and_repeated_headers(found, rows, layout, options)
     if layout.underlining:
-        found.not_data.append(f"the dashes on line {layout.underlining.line}")
-        found.first_cells += filled(layout.underlining)[:1]
-    _drop_footer(found, rows, options)
-    if units := layout.units_line:
-        found.doubts.append((rows.line == units, _UNITS.format(units + 1, units)))
+        found.leave_out(f"the dashes on line {layout.underlining.line}", [layout.underlining])
+    if second := layout.second_line:
+        found.doubts.append((rows.line == second, _SECOND_HEADER.format(second + 1, second)))
+
+    if options.footer:
+        _drop_stated_footer(found, rows, label, layout, options.footer)
+    if options.footer != 0:
+        refuse_second_table(label, rows, layout, is_empty)
+        _drop_subtotals(found, rows)
+    if options.footer is None:
+        tail = _drop_trailer(found, rows, label, layout)
+        _drop_footer(found, rows, tail)
     raw = _kept(found, rows, layout, natives)
     return Staged(workspace, label, raw, facts=layout.facts | found.facts, left_out=tuple(found.first_cells))
 
 
-def _is_filled(rows: FileRows, column: int) -> Expression:
-    """Return the test of whether a field has a value.
-
-    In a file of one column, "" is a value. In others, a row of them is an empty row with quotes.
-    """
-    pattern = f"[^{SPACES}]|^$" if len(rows.fields) == 1 else f"[^{SPACES}]"
-    return func.coalesce(contains(rows.fields[column], pattern), False)
-
-
-def _drop_blanks_and_repeated_headers(found: _Findings, rows: FileRows, layout: Layout, options: FileOptions) -> None:
+def _drop_blanks_and_repeated_headers(
+    found: _Findings, rows: FileRows, layout: Layout, options: FileOptions
+) -> Expression | None:
+    """Leave those rows out. Return the test of whether a row is empty, or None if none is."""
     may_repeat_header = layout.header_line and len(rows.fields) > 1 and options.footer != 0
-    may_be_either: Expression = ~_is_filled(rows, 0)  # a quick test, which reads only one column
+    may_be_either: Expression = ~rows.is_filled(0)  # a quick test, which reads only one column
     if may_repeat_header:
-        may_be_either |= func.contains(rows.fields[0], layout.names[0], type_=sa.Boolean)
-    if not rows.workspace.any(rows.table, may_be_either):
-        return
+        may_be_either |= func.contains(func.lower(rows.fields[0]), func.lower(layout.names[0]), type_=sa.Boolean)
+    if not rows.any(may_be_either):
+        return None
 
-    tests = [rows.table.c[REASON].is_not(None), *(_is_filled(rows, i) for i in range(len(rows.fields)))]
+    tests = [rows.table.c[REASON].is_not(None), *(rows.is_filled(i) for i in range(len(rows.fields)))]
     is_empty = ~sa.case(*((test, True) for test in tests), else_=False)
-    found.empty_rows = rows.workspace.count(rows.table, is_empty)
+    found.empty_rows = rows.count(is_empty)
     if found.empty_rows:
         found.where.append(~is_empty)
 
     if may_repeat_header:
-        cells = [func.coalesce(func.trim(value, SPACES + '"\ufeff'), "") for value in rows.fields]
-        is_header = sa.and_(*(cell == name for cell, name in zip(cells, layout.names, strict=True)))
-        if count := rows.workspace.count(rows.table, is_header):
+        cells = [func.coalesce(func.lower(func.trim(value, SPACES + '"\ufeff')), "") for value in rows.fields]
+        is_header = sa.and_(*(cell == func.lower(name) for cell, name in zip(cells, layout.names, strict=True)))
+        is_header &= rows.table.c[REASON].is_(None)
+        if count := rows.count(is_header):
             found.where.append(~is_header)
-            found.not_data.append(plural(count, "repeated header"))
-            found.first_cells.append(layout.names[0])
+            found.leave_out(plural(count, "repeated header"), [Record(0, layout.names)])
+    return is_empty if found.empty_rows else None
 
 
-def _drop_footer(found: _Findings, rows: FileRows, options: FileOptions) -> None:
-    """Leave out the rows that `footer=` counts. Without that, leave out a sure footer and hold a doubtful one."""
-    line = rows.line
-    select = sa.select(line).where(*found.where).order_by(line.desc()).limit(options.footer or _TAIL_ROWS)
-    last_lines = [number for (number,) in rows.workspace.fetch(select)]
-    if options.footer and last_lines:
-        found.where.append(line < last_lines[-1])
-    if options.footer is not None or len(last_lines) < 3 or len(rows.fields) < 2:
+def _drop_stated_footer(found: _Findings, rows: FileRows, label: str, layout: Layout, count: int) -> None:
+    """Leave out the rows that `footer=` counts. If one of them states how many rows there are, check that."""
+    select = sa.select(rows.line).where(*rows.where).order_by(rows.line.desc()).limit(count).subquery()
+    start = rows.workspace.scalar(sa.select(func.min(select.c[LINE])))
+    if start is None:
         return
+    last = rows.last(1)
+    found.where.append(rows.line < start)
+    if trailer := find_trailer([*rows.last(_TAIL_ROWS), *last]):
+        check_stated_count(label, trailer, rows.count(), other_rows=layout.first_row - 1 + count)
 
-    select = sa.select(line, *rows.fields).where(*found.where, line >= last_lines[-1]).order_by(line)
-    tail = [Record(number, cells) for number, *cells in rows.workspace.fetch(select)]
-    footer = find_footer(replace(rows, where=tuple(found.where)), tail)
+
+def _drop_trailer(found: _Findings, rows: FileRows, label: str, layout: Layout) -> list[Record]:
+    """Leave out a last row that rightly states how many rows there are, and hold one that may be such a row.
+
+    Return the last of the rows that are left.
+    """
+    tail = rows.last(_TAIL_ROWS)
+    trailer = find_trailer(tail)
+    if trailer is None:
+        return tail
+    line = trailer.row.line
+    count = rows.count(rows.line < line, rows.line != (layout.second_line or 0))
+    check_stated_count(label, trailer, count)
+    if trailer.is_sure and trailer.counts:
+        found.where.append(rows.line < line)
+        found.leave_out(f"the trailer on line {line}, whose count of rows is right", [trailer.row])
+        return tail[:-1]
+    if trailer.is_odd or count in trailer.counts:
+        found.doubts.append((rows.line == line, _FOOTER.format("a trailer", 1)))
+    return tail
+
+
+def _drop_subtotals(found: _Findings, rows: FileRows) -> None:
+    """Leave out the rows that surely are totals of others, or else hold those that may be."""
+    subtotals = find_subtotals(rows) if len(rows.fields) > 1 else None
+    if subtotals is None:
+        return
+    is_subtotal = rows.line.in_(sa.select(subtotals.lines.c[LINE]))
+    if not subtotals.are_sure:
+        found.doubts.append((is_subtotal, _SUBTOTAL))
+        return
+    labels = rows.workspace.fetch(sa.select(rows.first_cell).where(is_subtotal).distinct())
+    count = plural(rows.count(is_subtotal), "row")
+    found.where.append(~is_subtotal)
+    found.leave_out(f"{count} of totals that add up", [Record(0, cells) for cells in labels])
+
+
+def _drop_footer(found: _Findings, rows: FileRows, tail: list[Record]) -> None:
+    """Leave out the totals and notes at the file's end if they surely are that, and otherwise hold them."""
+    if len(rows.fields) < 2:
+        return
+    if len(tail) >= _TAIL_ROWS - 1 and sum(len(filled(row)) > 1 for row in tail) < 3:  # the notes are longer
+        tail = rows.last(_MOST_NOTES)
+    footer = find_footer(rows, tail) if len(tail) > 2 else None
     if footer is None:
         return
     start = footer.rows[0].line
     if footer.is_sure:
-        found.where.append(line < start)
-        found.not_data.append(f"{footer.description} from line {start}")
-        found.first_cells += [filled(row)[0] for row in footer.rows]
-        return
-    if footer.has_subtotals:
-        found.doubts.append((rows.has_total_label, _SUBTOTAL))
-    found.doubts.append((line >= start, _FOOTER.format(footer.description, len(footer.rows))))
+        found.where.append(rows.line < start)
+        found.leave_out(f"{footer.description} from line {start}", footer.rows)
+    else:
+        found.doubts.append((rows.line >= start, _FOOTER.format(footer.description, len(footer.rows))))
 
 
 def _kept(found: _Findings, rows: FileRows, layout: Layout, natives: Sequence[str]) -> Raw:
     """Return the rows that are kept, in the columns that have a name or a value."""
     table = rows.table
     reason: Expression = table.c[REASON]
-    kept = [
-        i
-        for i, name in enumerate(layout.names)
-        if name or rows.workspace.any(table, _is_filled(rows, i), reason.is_(None))
-    ]
+    kept = [i for i, name in enumerate(layout.names) if name or rows.any(rows.is_filled(i), reason.is_(None))]
     if found.doubts:
         reason = sa.case(*found.doubts, else_=reason)
     values = [rows.fields[old].label(f"t{new}") for new, old in enumerate(kept)]

@@ -1,0 +1,284 @@
+"""Finding the table in a file: its separator and header, and the rows that are no data or are out of place."""
+
+from datetime import date, datetime
+from decimal import Decimal
+
+import openpyxl
+import pandas as pd
+import pytest
+
+import dwtools as dw
+from dwtools.tables import as_table
+from tests.support.databases import rows_of
+from tests.support.helpers import counts
+
+NAMES = ["id", "name", "beds"]
+ROWS = [(1, "Ash", 10), (2, "Elm", 20), (3, "Oak", 5)]
+CLEAN = "id,name,beds\n1,Ash,10\n2,Elm,20\n3,Oak,5\n"
+SAVED = {
+    "title and period": "Wards,,\nPeriod:,May 2025,\n" + CLEAN,
+    "title and date": "Wards,,\nMade on,2025-05-31,\n" + CLEAN,
+    "labels as wide as the table": "Report:,Wards,all\nPeriod:,May 2025,final\n\n" + CLEAN,
+    "comments": "#Made 2025-05-31, by Jo, here\n#beds: staffed\n" + CLEAN,
+    "header and trailer": "HDR,20250531,WARDS\n" + CLEAN + "TRL,20250531,000003\n",
+    "short trailer": CLEAN + "TRAILER,3\n",
+    "joined trailer": CLEAN + "TRAILER0000003\n",
+    "count": CLEAN + "\n(3 rows affected)\n",
+    "end mark": CLEAN + "\x1a",
+    "header again in capitals": CLEAN.replace("\n3", "\n\nID,NAME,BEDS\n3"),
+    "subtotals": CLEAN.replace("\n3", "\nSubtotal,,30\n3") + "Subtotal,,5\nTotal,,35\n",
+    "carets": CLEAN.replace(",", "^"),
+    "carets under a title": "Wards\n\n" + CLEAN.replace(",", "^"),
+    "several characters": CLEAN.replace(",", "|~|"),
+    "unit separators": CLEAN.replace(",", "\x1f"),
+    "spaces, as R writes": '"id" "name" "beds"\n1 "Ash" 10\n2 "Elm" 20\n3 "Oak" 5\n',
+    "single quotes": "'id','name','beds'\n1,'Ash',10\n2,'Elm',20\n3,'Oak',5\n",
+    "each line in quotes": '"id,name,beds"\n"1,""Ash"",10"\n"2,Elm,20"\n"3,Oak,5"\n',
+}
+
+
+def read(write, content, **options):
+    return dw.read(write("a.csv", content), **options).to_arrow()
+
+
+@pytest.mark.parametrize("how", SAVED)
+def test_the_table_is_found(write, how):
+    table = read(write, SAVED[how])
+    assert (table.column_names, rows_of(table)) == (NAMES, ROWS)
+
+
+@pytest.mark.parametrize(
+    ("content", "rows"),
+    [
+        ("Rota,,\nName,Team,Shift\nJo,Red,Late\n", [("Jo", "Red", "Late")]),
+        ('id,note\n1,"a \\"b\\", c"\n', [(1, 'a "b", c')]),
+        ('id,path\n1,"C:\\"\n', [(1, "C:\\")]),
+        ('id,zip\n1,="02139"\n2,10001\n', [(1, "02139"), (2, "10001")]),
+        ('"n","x"\n"a",1,NA\n"b",2,"y"\n', [("a", 1, "NA"), ("b", 2, "y")]),
+        ('a||b\n1||"x||y"\n2||""\n', [(1, "x||y"), (2, "")]),
+        ("id,at\n1,31MAY2025:13:05:00\n", [(1, datetime(2025, 5, 31, 13, 5))]),
+        (
+            "MainDx,proc2,proc_hours\n401.9,45.1,1.5\n250.01,3.25,2.25\n",
+            [("401.9", "45.1", Decimal("1.5")), ("250.01", "3.25", Decimal("2.25"))],
+        ),
+        (
+            "team,who,n\nRed,Jo,1\nRed,Al,2\nRed Total,,3\nBlue,Cy,4\nBlue Total,,4\n",
+            [("Red", "Jo", 1), ("Red", "Al", 2), ("Blue", "Cy", 4)],
+        ),
+    ],
+)
+def test_values_are_read_as_they_were_meant(write, content, rows):
+    assert rows_of(read(write, content)) == rows
+
+
+@pytest.mark.parametrize(
+    ("content", "message", "option", "rows"),
+    [
+        ('id\tnote\n1\t"a\n2\tb\n3\tc"\n', "line 2.*each look like a row", {"quote": ""}, 3),
+        ('id,note\n1,"a\n2,b"\n', "line 2.*each look like a row", {"quote": '"'}, 1),
+        ('id,a,b\n1,"x,y\n2,x,y"\n3,x,y\n', "line 2.*each look like a row", {"quote": ""}, 3),
+        ('id,note\n1,"a \\"b\\" c\\\\d"\n', "escape=", {"escape": "\\"}, 1),
+        ("id,a,b\n1,x,y\n2,y\n3,x,y\n", "line 3.*which fields it lacks", {"short_rows": "pad"}, 3),
+        ("id,a,n\n1,x,5\n2,6\n3,x\n4,x\n5,x\n", "line 3.*does not fit", {"short_rows": "pad"}, 5),
+        (CLEAN + "\nteam,lead,site\nRed,Jo,East\n", "two tables.*line 6.*footer=2", {"footer": 2}, 3),
+        (CLEAN + "\nStaff\nteam,lead,site\nRed,Jo,East\n", "two tables.*header=7", {"header": 7}, 1),
+        (CLEAN + "\nEast\n" + CLEAN, "two tables.*line 6", {"footer": 4}, 3),
+        (CLEAN + "name,id,beds\nFir,4,2\n", "two tables.*line 5", {"footer": 2}, 3),
+        (CLEAN + "4,Fir,1\n" * 300 + "\nteam,lead,site\nRed,Jo,East\n", "line 306", {"footer": 2}, 303),
+        ("n,who\n1,Jo\n2,Al\n\n" + CLEAN, "two tables, from line 1 and from line 5", {"header": 5}, 3),
+        ("Made on,2025-05-31,Jo\nname,city,role\nJo,York,Cook\n", "title or the header", {"header": 2}, 1),
+        ("GEO,N\nPlace,People\nA01,5\nA02,6\n", "header seems to have two rows", {"first_row": 3}, 2),
+        ("firm,land,owed\nBP,UK,1\nEni,IT,2\nTotal,,3\n", "line 4.*totals", {"footer": 0}, 3),
+        ("team,n\nRed,1\nRed,2\nRed Total,3\nBlue,4\n", "line 4.*totals of others", {"footer": 0}, 4),
+        (CLEAN + "TRAILER,4\n", "has 3 rows.*another number", {"footer": 0, "short_rows": "pad"}, 4),
+        (CLEAN + "TRAILER,5\n", "has 3 rows.*another number", {"footer": 1}, 3),
+        (CLEAN + "Z,3,\n", "line 5.*a trailer", {"footer": 1}, 3),
+        (CLEAN + "Total,,35\n" + "A long note on the wards.\n" * 70, "line 5.*footer=71", {"footer": 71}, 3),
+        ("ID  NAME\n1   Jo Lee\n", "fixed width", {"positions": {"id": (1, 4), "n": (5, None)}, "first_row": 2}, 1),
+        (CLEAN.replace(",", " "), "spaces between its columns", {"delimiter": " "}, 3),
+    ],
+)
+def test_a_doubt_names_the_option_that_settles_it(write, content, message, option, rows):
+    with pytest.raises(dw.DataError, match=message):
+        read(write, content)
+    assert len(read(write, content, **option)) == rows
+
+
+@pytest.mark.parametrize(
+    ("content", "rows"),
+    [
+        ('id,address\n1,"12 High St\n3 Low Rd, York"\n', 1),
+        ("site,cases,deaths\nAsh,Suppressed,Suppressed\nElm,70,18\nOak,80,17\nFir,6,1\n", 4),
+        ("test,unit,n\nSodium,mmol,3\nUrea,mmol,4\nTotal protein,g,7\nBilirubin,umol,5\nBilirubin Total,umol,9\n", 5),
+        ("code,name,n\nUSD,Dollar,840\nEUR,Euro,978\nTRL,Lira,792\n", 3),
+        ("name,team\nJo,Red\nAl,Red\n\nCy,Blue\nDi,Blue\n", 4),
+        ("#,name\n1,Jo\n2,Al\n", 2),
+        ('"Last, First"\n"Lee, Jo"\n"Ray, Al"\n', 2),
+        ("range\n1~2\n3~4\n", 2),
+        ("id,n,day\n1,5,2025-05-01\n2,6\n3,7,2025-05-02\n", 3),
+    ],
+)
+def test_rows_that_only_look_odd_are_data(write, content, rows):
+    assert len(read(write, content)) == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "<!doctype html>\n<html><body>Sign in, please</body></html>", "is a web page"),
+        ("a.xls", "<table><tr><td>1</td></tr></table>", "is a web page"),
+        ("a.csv", '{"error": "expired", "code": 401}', "is JSON"),
+    ],
+)
+def test_a_file_that_is_something_else_says_so(write, name, content, message):
+    with pytest.raises(dw.DataError, match=message):
+        dw.read(write(name, content)).count()
+
+
+def test_a_header_of_two_rows_is_joined(write):
+    content = "Ward,2024,,2025,,All\n,Men,Women,Men,Women,\nAsh,1,2,3,4,10\nElm,5,6,7,8,26\n"
+    with pytest.raises(dw.DataError, match=r"header of two rows.*header=\[1, 2\]"):
+        read(write, content)
+    table = read(write, content, header=[1, 2])
+    assert table.column_names == ["Ward", "2024 Men", "2024 Women", "2025 Men", "2025 Women", "All"]
+    assert rows_of(table)[0] == ("Ash", 1, 2, 3, 4, 10)
+
+
+def test_rows_that_quotes_swallow_are_not_deleted(duck, write):
+    def load(content):
+        return dw.load(write("a.tsv", content), duck.table("t"), key="id", missing="delete")
+
+    load("id\tnote\n1\ta\n2\tb\n3\tc\n4\td\n5\te\n")
+    result = load('id\tnote\n1\t"a\n2\tb\n3\tc"\n4\td\n5\te\n')
+    assert (result.ok, counts(result)) == (False, {"unchanged": 2, "suspended": 1})
+    assert [id for id, _ in duck.read("t")] == [1, 2, 3, 4, 5]
+
+
+def test_a_file_with_fewer_rows_than_its_trailer_states_changes_nothing(duck, write):
+    def load(content, **options):
+        return dw.load(write("a.csv", content), duck.table("t"), key="id", missing="delete", **options)
+
+    assert "whose count of rows is right" in load(CLEAN + "TRAILER,3\n").notes[0]
+    for options in ({}, {"footer": 1}):
+        with pytest.raises(dw.DataError, match="has 2 rows, and its trailer on line 4 states another number"):
+            load(CLEAN.replace("2,Elm,20\n", "") + "TRAILER,3\n", **options)
+    assert duck.read("t") == ROWS
+
+
+def test_a_load_names_the_rows_above_the_header_that_could_be_data(duck, write):
+    result = dw.load(write("a.csv", "pear,green\nplum,red\n\n" + CLEAN), duck.table("t"), key="id")
+    assert "Left out of a.csv: 2 rows above the header, from line 1." in result.notes
+
+
+MARKED = "id,land,born,paid\n1,US,2025-05-31,1.50\n2,NA,NULL,.\n"
+
+
+def test_null_markers_are_offered_and_never_guessed(duck, write):
+    result = dw.load(write("a.csv", MARKED), duck.table("t"), key="id")
+    assert duck.read("t")[1] == (2, "NA", "NULL", ".")
+    (note,) = result.notes
+    assert "of 'born', 'paid', which" in note and "nulls=['.', 'NULL']" in note
+    assert "nulls=" in dw.read("a.csv")._repr_html_()
+
+
+def test_null_markers_apply_to_every_column_or_by_column(duck, write):
+    assert rows_of(read(write, MARKED, nulls=["NULL", "NA", "."])) == [
+        (1, "US", date(2025, 5, 31), Decimal("1.50")),
+        (2, None, None, None),
+    ]
+    assert rows_of(read(write, MARKED, nulls={"Born": "NULL", "paid": [".", "NA"]}))[1] == (2, "NA", None, None)
+    with pytest.raises(dw.ConfigError, match="Did you mean 'paid'"):
+        read(write, MARKED, nulls={"payd": "."})
+    lines = write("a.jsonl", '{"w": 70.5, "n": 1}\n{"w": NaN, "n": "n/a"}\n')
+    assert rows_of(dw.read(lines, nulls=["NaN", "n/a"]).to_arrow()) == [(Decimal("70.5"), 1), (None, None)]
+
+
+def test_a_marker_in_a_stored_column_of_numbers_is_held_until_it_is_listed(duck, write):
+    write("params/connections.yml", f"wh: '{duck.spelled}'\n")
+
+    def load(rows, more=""):
+        write("a.csv", f"id,n\n{rows}")
+        write("params/plan.yml", f"warehouse: wh\ntables: {{t: {{from: a.csv, key: id{more}}}}}")
+        return dw.plan_table("t").load()
+
+    load("1,5\n")
+    assert "list it in nulls=" in load("1,5\n2,NULL\n").first_held[0].reason
+    with pytest.raises(dw.ConfigError, match="put quotes around each marker"):
+        load("1,5\n2,NULL\n", ", nulls: [NULL]")
+    assert load("1,5\n2,NULL\n", ", nulls: {n: ['NULL']}").ok
+    assert duck.read("t") == [(1, 5), (2, None)]
+    assert dw.reconcile("a.csv", duck.table("t")).ok
+
+
+def test_a_workbooks_codes_are_as_it_shows_them():
+    shown = {
+        (2139, r"[<=99999]00000;00000\-0000"): "02139",
+        (21391234, r"[<=99999]00000;00000\-0000"): "02139-1234",
+        (1, "00"): "01",
+        (8.4, "000.00"): "008.40",
+        (123, '"MR"000000'): "MR000123",
+        (6175550100, r"[<=9999999]###\-####;\(###\)\ ###\-####"): "(617) 555-0100",
+        (8.456, "000.00"): Decimal("8.456"),
+        (1234, r"#\ ##0"): 1234,
+        (1234.5, '"$"#,##0.00'): Decimal("1234.5"),
+        (5, '0" kg"'): 5,
+    }
+    book = openpyxl.Workbook()
+    book.active.append([f"column {chr(97 + i)}" for i in range(len(shown))])
+    for column, (value, code) in enumerate(shown, 1):
+        book.active.cell(2, column, value).number_format = code
+    book.save("a.xlsx")
+    assert rows_of(dw.read("a.xlsx").to_arrow()) == [tuple(shown.values())]
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        pd.Index([5, 7, 9], name="id"),  # which pandas stores as a range
+        pd.Index([5, 7, 8], name="id"),
+        pd.Index(["a", "b", "c"]),
+        pd.MultiIndex.from_arrays([["a", "b", "c"], [1, 2, 3]], names=["id", None]),
+        pd.period_range("2025-01", periods=3, freq="M", name="id"),
+        pd.interval_range(0, 3, name="id"),
+    ],
+)
+def test_a_frame_and_its_parquet_file_are_one_table(duck, tmp_path, index):
+    frame = pd.DataFrame({"n": [1, 2, 3]}).set_index(index)
+    (tmp_path / "parts").mkdir()
+    frame.to_parquet("parts/a.parquet", row_group_size=2)
+    wanted = as_table(frame).to_arrow().to_pylist()
+    dw.load("parts/a.parquet", duck.table("t"))
+    for table in (dw.read("parts/a.parquet"), dw.read("parts"), duck.table("t")):
+        assert [list(row.items())[: len(wanted[0])] for row in table.to_arrow().to_pylist()] == [
+            list(row.items()) for row in wanted
+        ]
+
+
+AS_SAVED = {
+    **dict.fromkeys(["backslash.csv", "bar_tilde.txt", "caret.txt", "comment_nospace.csv", "crash_sparse.csv"], 2),
+    **dict.fromkeys(["ctrlz_text.csv", "eq_quote.csv", "r_write_table.tsv", "singlequote.csv", "x_masks.xlsx"], 2),
+    **dict.fromkeys(["title_keyvalue.csv", "title_padded.csv", "title_text_table.csv", "whole_line_quoted.csv"], 2),
+    **dict.fromkeys(["subtotals.csv", "title_period.csv", "trailer.txt", "trailer_hdr.txt"], 3),
+    **dict.fromkeys(["narrow_then_wide.csv", "stacked.csv", "two_pivots.csv"], "two tables"),
+    **dict.fromkeys(["two_row_header.csv", "census_two.csv", "x_two_row_merged.xlsx"], "header.* two rows"),
+    **dict.fromkeys(["total_real.csv", "wonder_long.txt"], "totals.*footer="),
+    **dict.fromkeys(["html_as.csv", "f_html.xls"], "a web page"),
+    "first_row_suppressed.csv": 4,
+    "fixed.txt": "positions=",
+    "merged.ods": "merged",
+    "missing_middle.csv": "line 3: The row has 3 fields",
+    "open_quote.tsv": "quote=",
+    "password.xlsx": "protected by a password",
+    "utf8_one_1252_line.csv": "line 4",
+}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", AS_SAVED)
+def test_the_shared_files_give_their_rows_or_their_message(shared, name):
+    file = dw.read(shared / "files/as-saved" / name)
+    if isinstance(AS_SAVED[name], int):
+        assert file.count() == AS_SAVED[name]
+    else:
+        with pytest.raises(dw.DataError, match=AS_SAVED[name]):
+            file.count()
