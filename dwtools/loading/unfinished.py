@@ -15,7 +15,7 @@ _GLANCE = 65_536  # bytes
 
 
 def is_plain_text(file: File) -> bool:
-    return file.format in _TEXT_FORMATS and not file.folder and file.path.suffix.lower() != ".gz"
+    return file.format in _TEXT_FORMATS and not file.folder and not file.is_compressed
 
 
 def refuse_open_file(source: Table, missing: str | None) -> None:

@@ -15,6 +15,7 @@ from dwtools.dialects import Workspace
 from dwtools.ledger.schema import RESERVED
 from dwtools.loading.unfinished import refuse_open_file
 from dwtools.tables import Database, Table, connect, read
+from dwtools.tables.files.compression import without_compression
 from dwtools.tables.files.options import FileOptions
 from dwtools.tables.staged import Staged
 from dwtools.tables.table import check_names
@@ -73,7 +74,7 @@ class Source:
             if path.is_file() and not path.name.startswith((".", "~$")):
                 with suppress(ConfigError):  # its name tells no format
                     read(path, format=self.reading.get("format"))
-                    found.setdefault(Path(path.name.removesuffix(".gz")).stem.lower(), []).append(path)
+                    found.setdefault(Path(without_compression(path.name)).stem.lower(), []).append(path)
         return found
 
     def names(self) -> list[str]:

@@ -15,7 +15,7 @@ from dwtools.core.types import DATES, NUMBERS, TEXT, UNKNOWN, Column
 from dwtools.dialects import Workspace, canonical, workspace_for
 from dwtools.matching.records import N, Records, by_name
 from dwtools.tables import Table, read
-from dwtools.tables.files import format_of
+from dwtools.tables.files.formats import format_of
 from dwtools.tables.staged import LINE, NUMBER
 
 DECISION = "dw_decision"

@@ -26,7 +26,7 @@ from dwtools.quality.codes import Coding
 from dwtools.quality.screens import Screen
 from dwtools.reconciling.options import Narrowing
 from dwtools.tables.database import WAIT
-from dwtools.tables.files import options_of_other_formats
+from dwtools.tables.files.formats import options_of_other_formats
 
 _PARTLY_VERIFIABLE_KINDS = ("load", "scd", "code_system", "code_map", "fact")
 # The plan's settings that an entry inherits, each with the option that it is about.

@@ -263,6 +263,7 @@ AS_SAVED = {
     **dict.fromkeys(["two_row_header.csv", "census_two.csv", "x_two_row_merged.xlsx"], "header.* two rows"),
     **dict.fromkeys(["total_real.csv", "wonder_long.txt"], "totals.*footer="),
     **dict.fromkeys(["html_as.csv", "f_html.xls"], "a web page"),
+    **dict.fromkeys(["f.csv.zip", "f.feather", "f.sav", "f.xml", "f.xpt", "f_array.json", "f_lines.json"], 2),
     "first_row_suppressed.csv": 4,
     "fixed.txt": "positions=",
     "merged.ods": "merged",

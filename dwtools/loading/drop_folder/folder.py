@@ -16,6 +16,7 @@ from dwtools.core.errors import ConfigError, DataError
 from dwtools.dialects import Workspace
 from dwtools.tables import File, Table
 from dwtools.tables.files import parts
+from dwtools.tables.files.compression import without_compression
 from dwtools.tables.files.options import FileOptions
 from dwtools.tables.table import Reading
 
@@ -103,9 +104,8 @@ class DropFolder(Table):
 
     def free_name(self, name: str) -> str:
         """Return the first of visits.csv, visits~2.csv and so on that the archive lacks."""
-        suffix = re.search(r"(?i)(\.[^.]*)?(\.gz)?$", name)
-        assert suffix
-        others = (f"{name[: suffix.start()]}~{n}{suffix[0]}" for n in itertools.count(2))
+        stem = Path(without_compression(name)).stem
+        others = (f"{stem}~{n}{name.removeprefix(stem)}" for n in itertools.count(2))
         with folder_errors(f"The archive of {self.label} cannot be listed"):
             paths = (self.archive / free for free in itertools.chain([name], others))
             return next(path.name for path in paths if not (path.exists() or path.is_symlink()))

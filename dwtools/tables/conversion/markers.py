@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from dwtools.tables.conversion import dates, numbers
 from dwtools.tables.conversion.text import Text, matches
 
-NULL_MARKER = r"(?i:#?n/?a|n\.a\.|nan|nat|null|\(null\)|none|nil)|<NA>|\\N|[-.?]|--|\.\."
+NULL_MARKER = r"(?i:#?n/?a|n\.a\.|nan|nat|null|\(null\)|none|nil)|<NA>|\\N|[-.?]|--|\.[.A-Za-z_]"
 
 
 def markers_among_values(text: Text, first_values: Sequence[str]) -> list[str]:

@@ -1,67 +1,28 @@
 """Files as tables."""
 
-import gzip
 import os
-import zlib
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 
 from dwtools.core.address import hide_passwords
 from dwtools.core.errors import ConfigError, DataError
 from dwtools.dialects import Workspace
-from dwtools.tables.files import delimited, excel, fixed, jsonl, parquet, parts
+from dwtools.tables.files import delimited, excel, parquet, parts
+from dwtools.tables.files.compression import ZIP, compression_of, unpacked
+from dwtools.tables.files.formats import FORMATS, check_options, format_of, stated_format, unknown_format
 from dwtools.tables.files.nulls import with_nulls
 from dwtools.tables.files.options import FileOptions
 from dwtools.tables.files.writers import stamp
 from dwtools.tables.staged import Staged
 from dwtools.tables.table import Reading, Table
 
-_TEXT = {"encoding", "date_order", "date_format", "first_year", "decimal", "nulls"}
-_GRID = {"header", "first_row", "footer"}
-
-
-class _Format(NamedTuple):
-    stage: Callable[[Workspace, Path, FileOptions], Staged]
-    suffixes: set[str]
-    options: set[str]  # those that apply to it
-
-
-_FORMATS = {
-    "csv": _Format(
-        delimited.stage,
-        {".csv", ".tsv", ".tab", ".psv", ".txt", ".dat"},
-        {*_TEXT, *_GRID, "delimiter", "quote", "escape", "short_rows"},
-    ),
-    "fixed": _Format(fixed.stage, set(), {*_TEXT, "positions", "first_row", "footer"}),
-    "jsonl": _Format(jsonl.stage, {".jsonl", ".ndjson"}, _TEXT - {"decimal"}),
-    "excel": _Format(
-        excel.stage,
-        {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"},
-        {*_TEXT, *_GRID, "sheet", "error_cells"} - {"encoding"},
-    ),
-    "parquet": _Format(parquet.stage, {".parquet", ".pq"}, set()),
-}
-
-
-def format_of(name: str) -> str | None:
-    """Return the format that a file's name shows."""
-    suffix = Path(name.lower().removesuffix(".gz")).suffix
-    return next((format for format in _FORMATS if suffix in _FORMATS[format].suffixes), None)
-
-
-def options_of_other_formats(name: str) -> set[str]:
-    """Return the options that cannot apply to a file of this name. There are none if its suffix tells no format."""
-    shown = format_of(name)
-    if not shown:
-        return set()
-    possible = ["csv", "fixed"] if shown == "csv" else [shown]
-    every = {option for format in _FORMATS.values() for option in format.options}
-    return every.difference(*(_FORMATS[format].options for format in possible))
+_IN_ZIP = "zip"  # stands for the format of an archive's file, whose name is not known until it is opened
 
 
 @contextmanager
@@ -75,8 +36,6 @@ def reading_file(path: Path, label: str, format: str) -> Iterator[None]:
             option="from",
             value=label,
         ) from None
-    except (gzip.BadGzipFile, EOFError, zlib.error):
-        raise DataError(f"{label} is not a whole gzip file. It may have been cut short: fetch it again.") from None
     except (OSError, OverflowError, pa.ArrowException) as error:  # Arrow's messages may quote a value
         reason = getattr(error, "strerror", None) or parquet.DAMAGED
         raise DataError(f"{label} cannot be read as {format}: {reason}") from None
@@ -105,12 +64,34 @@ class File(Table):
         label = hide_passwords(absolute.name)
         with reading_file(absolute, label, "a file"):
             folder = parts.folder_of(absolute)
-            format_shown = _format_shown(absolute, folder)
-        if folder:
-            label = hide_passwords(folder.name) + "/"
-        format = _choose_format(label, options, format_shown, is_folder=folder is not None)
-        _check_options(label, format, options)
+            if folder:
+                label = hide_passwords(folder.name) + "/"
+            format = stated_format(options) or _format_shown(absolute, folder, label)
+        if options.member and compression_of(absolute.name) != ZIP:
+            raise ConfigError(f"{label} is not a zip file, so member= does not apply. Leave it out.", option="member")
+        if format != _IN_ZIP:
+            check_options(label, format, options)
         return cls(absolute, folder, label, format, options, is_arrival)
+
+    @property
+    def is_compressed(self) -> bool:
+        return not self.folder and compression_of(self.path.name) is not None
+
+    @contextmanager
+    def _unpacked(self, workspace: Workspace) -> Iterator[tuple[Path, str]]:
+        """Give the file to read, which is a private copy if this one is compressed, and its format."""
+        if self.format == "excel" and _is_workbook(self.path):
+            yield self.path, self.format
+            return
+        with unpacked(self.path, self.options.member, workspace.folder) as path:
+            if self.format != _IN_ZIP:
+                yield path, self.format
+                return
+            format = None if compression_of(path.name) else format_of(path.name) or format_of(self.label)
+            if format is None:
+                raise unknown_format(f"{path.name}, in {self.label},")
+            check_options(path.name, format, self.options)
+            yield path, format
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
@@ -125,12 +106,12 @@ class File(Table):
 
     def headers(self, workspace: Workspace, is_header: Callable[[list[str]], bool]) -> dict[str | None, int]:
         """Return, by sheet, the line of the first row that `is_header` accepts. A CSV file is one unnamed sheet."""
-        with self._errors():
-            if self.format == "excel":
-                return dict(excel.sheets_with(self.path, is_header).items())
-            if self.format != "csv":
+        with self._errors(), self._unpacked(workspace) as (path, format):
+            if format == "excel":
+                return dict(excel.sheets_with(path, is_header).items())
+            if format != "csv":
                 return {}
-            line = delimited.header_line(workspace, self.path, self.options.encoding, is_header)
+            line = delimited.header_line(workspace, path, self.options.encoding, is_header)
             return {None: line} if line else {}
 
     @contextmanager
@@ -154,62 +135,52 @@ class File(Table):
     def _stage(self, workspace: Workspace, in_place: bool) -> Staged:
         if self.folder:
             return parts.stage(workspace, self._parts(), self.label)
-        staged = parquet.view(workspace, self.path) if in_place and self.format == "parquet" else None
-        staged = staged or _FORMATS[self.format].stage(workspace, self.path, self.options)
-        return with_nulls(staged, self.options)
+        is_viewed = in_place and self.format == "parquet" and not self.is_compressed
+        if is_viewed and (staged := parquet.view(workspace, self.path)):
+            return staged
+        with self._unpacked(workspace) as (path, format):
+            staged = FORMATS[format].stage(workspace, path, self.options)
+        if compression_of(self.path.name) == ZIP:
+            staged = replace(staged, facts=staged.facts | {"member": path.name})
+        return with_nulls(replace(staged, label=self.label), self.options)
 
     def to_arrow(self) -> pa.Table:
-        if self.format != "parquet" or self.types or self.folder:
+        if self.format != "parquet" or self.types or self.folder or self.is_compressed:
             return super().to_arrow()
         with self._errors():
             return parquet.read_whole(self.path)
 
 
-def _format_shown(path: Path, folder: Path | None) -> str | None:
+def _format_shown(path: Path, folder: Path | None, label: str) -> str:
     """Return the format that a file's name, or the names in a folder, show."""
+    if not folder and compression_of(path.name) == ZIP:
+        return _IN_ZIP
     if shown := format_of(path.name):
         return shown
-    return "parquet" if folder and parts.has_parquet(folder) else None
-
-
-def _choose_format(label: str, options: FileOptions, shown: str | None, is_folder: bool) -> str:
-    if options.format:
-        return options.format
-    if options.positions:
-        return "fixed"
-    if shown:
-        return shown
-    if is_folder:
+    if not folder:
+        raise unknown_format(label)
+    if not parts.has_parquet(folder):
         raise ConfigError(f"{label} is a folder without Parquet files. Name one of its files.")
-    raise ConfigError(
-        f"The name {label} does not tell its format. Set format= to one of {', '.join(_FORMATS)}. "
-        "If it is a database's table, write it as connection:table.",
-        option="format",
-    )
+    return "parquet"
 
 
-def _check_options(label: str, format: str, options: FileOptions) -> None:
-    """Refuse an option that the format would ignore, and a year of two digits without its century."""
-    given = set(options.model_dump(exclude_defaults=True))
-    if unused := given - {"types", "format"} - _FORMATS[format].options:
-        raise ConfigError(
-            f"{label} is read as {format}, to which {min(unused)}= does not apply. Leave it out.", option=min(unused)
-        )
-    if any("%y" in spelled for spelled in options.date_formats) != bool(options.first_year):
-        raise ConfigError(
-            f"{label}: a year of two digits does not tell its century, so %y in date_format= and first_year= "
-            "go together. With first_year=1930, 30 is 1930 and 29 is 2029.",
-            option=("date_format", "first_year"),
-        )
+def _is_workbook(path: Path) -> bool:
+    """Return whether a file that is named as a zip archive is itself a workbook, which is one too."""
+    if compression_of(path.name) != ZIP or not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return bool({"[Content_Types].xml", "content.xml"} & set(archive.namelist()))
 
 
 def read(path: str | os.PathLike[str], **options: Any) -> File:
-    """Return a CSV, TSV, fixed-width, JSON Lines, Excel or Parquet file as a table.
+    """Return a file as a table: CSV, fixed width, JSON, XML, Excel, Parquet, Feather, SAS, SPSS or Stata.
 
     Args:
-        path: The file, or a folder of Parquet parts. Text formats may be gzipped.
+        path: The file, which may be compressed, or a folder of Parquet parts.
         types: The types of some columns, such as {"zip": "text"}. A value is never rounded to fit.
-        format: "csv", "fixed", "jsonl", "excel" or "parquet", if the file's name does not tell.
+        format: Such as "csv", "json" or "excel", if the file's name does not tell.
+        member: The file to read in a zip archive that has several, or a pattern such as "claims_*.csv".
+        records: The dotted way to the rows of a JSON or XML document, such as "entry.resource".
         encoding: Any that Python knows. Unicode and Windows-1252 need not be named.
         delimiter: What stands between fields. Comma, semicolon, tab and bar need not be named.
         quote: The character around fields, or "" if quotes are ordinary characters.

@@ -1,6 +1,5 @@
 """A text file's bytes as UTF-8."""
 
-import gzip
 import io
 import re
 import shutil
@@ -16,7 +15,7 @@ _BLOCK = 2**20
 def decode(path: Path, encoding: str | None, folder: Path) -> tuple[Path, str]:
     """Return a private copy in UTF-8, which cannot change while it is read, and the encoding that the file had."""
     copy = folder / "decoded.txt"
-    with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
+    with path.open("rb") as file:
         encoding = encoding or _detected(path, file)
         with io.TextIOWrapper(file, encoding, newline="") as text, copy.open("w", encoding="utf-8", newline="") as out:
             try:
@@ -25,7 +24,7 @@ def decode(path: Path, encoding: str | None, folder: Path) -> tuple[Path, str]:
             except UnicodeError:
                 if zipfile.is_zipfile(path):
                     raise DataError(
-                        f"{path.name} is a zip file. Unpack it or, if it is a workbook, set format='excel'."
+                        f"{path.name} is a zip file. End its name in .zip or, if it is a workbook, set format='excel'."
                     ) from None
                 raise DataError(
                     f"{path.name}, line {_first_bad_line(text)}: this is not {encoding} text. If the file mixes "

@@ -1,9 +1,8 @@
 """What the readers of text files and sheets share: rows of fields, their layout, and putting them in a workspace."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import sqlalchemy as sa
@@ -15,7 +14,11 @@ from dwtools.tables.files.options import FileOptions
 from dwtools.tables.staged import LINE, REASON, RECORD
 
 _BATCH_ROWS = 20_000
+_BATCH_BYTES = 2**23
 MAX_COLUMNS = 4096
+_SCHEMA = pa.schema(
+    {"fields": pa.list_(pa.large_string()), LINE: pa.int64(), REASON: pa.large_string(), RECORD: pa.large_string()}
+)
 
 
 class Record(NamedTuple):
@@ -56,26 +59,47 @@ def filled(record: Record) -> list[str]:
 def receive_records(workspace: Workspace, label: str, layout: Layout, records: Iterable[Record]) -> sa.FromClause:
     """Keep the data rows. A short row is filled with NULL, and one with extra fields is marked."""
     width = len(layout.names)
-    schema = pa.schema(
-        {"fields": pa.list_(pa.large_string()), LINE: pa.int64(), REASON: pa.large_string(), RECORD: pa.large_string()}
-    )
 
-    def checked(record: Record) -> tuple[Sequence[str | None], int, str | None, str | None]:
-        problem = record.problem
-        if len(record.fields) > width and filled(record):
-            problem = (
-                f"The row has {len(record.fields)} fields and the header has {width}. "
-                "Put quotes around a value that holds the separator."
-            )
-        return record.fields, record.line, problem, record.text if problem else None
-
-    def batches() -> Iterator[pa.RecordBatch]:
-        rows = (checked(record) for record in records if record.line >= layout.first_row)
-        while chunk := list(itertools.islice(rows, _BATCH_ROWS)):
-            yield pa.record_batch(list(map(list, zip(*chunk, strict=True))), schema)
+    def checked(record: Record) -> Record:
+        if len(record.fields) <= width or not filled(record):
+            return record
+        problem = (
+            f"The row has {len(record.fields)} fields and the header has {width}. "
+            "Put quotes around a value that holds the separator."
+        )
+        return record._replace(problem=problem)
 
     def parts(stream: sa.FromClause) -> list[Expression]:
-        fields = (sa.func.list_extract(stream.c.fields, i + 1).label(f"t{i}") for i in range(width))
-        return [*fields, stream.c[LINE], stream.c[REASON], stream.c[RECORD]]
+        return [*fields_of(stream, range(width)), stream.c[LINE], stream.c[REASON], stream.c[RECORD]]
 
-    return workspace.receive(schema, track(batches(), f"Reading {label}"), parts)
+    rows = (checked(record) for record in records if record.line >= layout.first_row)
+    return workspace.receive(_SCHEMA, track(_batches(rows), f"Reading {label}"), parts)
+
+
+def receive_lists(workspace: Workspace, label: str, records: Iterable[Record]) -> sa.FromClause:
+    """Keep rows whose width is not known yet, each as one list. `fields_of` takes those apart."""
+    return workspace.receive(_SCHEMA, track(_batches(records), f"Reading {label}"))
+
+
+def fields_of(lists: sa.FromClause, places: Iterable[int]) -> list[Expression]:
+    """Return the fields at some places in each row's list, as t0, t1 and so on."""
+    return [sa.func.list_extract(lists.c.fields, place + 1).label(f"t{i}") for i, place in enumerate(places)]
+
+
+def _batches(records: Iterable[Record]) -> Iterator[pa.RecordBatch]:
+    """Yield rows in batches of a limited size, however long or wide each is."""
+    rows = []
+    size = 0
+    for record in records:
+        rows.append((record.fields, record.line, record.problem, record.text if record.problem else None))
+        size += 8 * len(record.fields) + sum(map(len, filter(None, record.fields)))
+        if len(rows) == _BATCH_ROWS or size > _BATCH_BYTES:
+            yield _batch(rows)
+            rows = []
+            size = 0
+    if rows:
+        yield _batch(rows)
+
+
+def _batch(rows: Sequence[tuple[Any, ...]]) -> pa.RecordBatch:
+    return pa.record_batch(list(map(list, zip(*rows, strict=True))), _SCHEMA)

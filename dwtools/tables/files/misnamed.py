@@ -10,8 +10,8 @@ _DOCUMENTS = {
         "a web page. If a download gave a page for signing in, fetch it again. If the page has your table, open it in "
         "a spreadsheet program and save it as .xlsx"
     ),
-    rb"<\?xml\s": "XML. If a spreadsheet program can open it, save it as .xlsx. If it is an error, fetch it again",
-    rb'(\[\s*)?\{\s*"[^"\n]*"\s*:': "JSON. If it holds your rows, set format='jsonl'. If not, fetch it again",
+    rb"<\?xml\s": "XML. Set format='xml' or, if it is a workbook, open it and save it as .xlsx",
+    rb'(\[\s*)?\{\s*"[^"\n]*"\s*:': "JSON. If it holds your rows, set format='json'. If not, fetch it again",
     rb"%PDF-": "a PDF document. Ask for its table as CSV or .xlsx",
 }
 _COMPOUND_FILE = bytes.fromhex("d0cf11e0a1b11ae1")

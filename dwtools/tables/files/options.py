@@ -10,6 +10,9 @@ from dwtools.core.names import find
 from dwtools.core.types import Type, parse_type
 
 SAMPLE_ROWS = 200
+FormatName = Literal[
+    "csv", "fixed", "jsonl", "json", "xml", "excel", "parquet", "feather", "sas", "xport", "spss", "stata"
+]
 
 
 def _type(given: Any) -> Type:
@@ -47,7 +50,9 @@ _Markers = Annotated[tuple[str, ...], BeforeValidator(_markers, json_schema_inpu
 
 class FileOptions(Options):
     types: dict[str, Annotated[InstanceOf[Type], BeforeValidator(_type)]] = Field(default_factory=dict)
-    format: Literal["csv", "fixed", "parquet", "jsonl", "excel"] | None = None
+    format: FormatName | None = None
+    member: Annotated[str, Field(min_length=1)] | None = None
+    records: Annotated[str, Field(min_length=1)] | None = None
     encoding: Annotated[str, AfterValidator(_encoding)] | None = None
     delimiter: Annotated[str, Field(min_length=1, max_length=8)] | None = None
     quote: Annotated[str, Field(max_length=1)] | None = None
@@ -74,6 +79,11 @@ class FileOptions(Options):
         if isinstance(self.nulls, dict):
             return tuple(self.nulls.get(find(column, self.nulls) or "", ()))
         return tuple(self.nulls or ())
+
+    @property
+    def path_of_records(self) -> list[str]:
+        """The names in `records=`. There are none for the top of a document."""
+        return [name for name in (self.records or "").split(".") if name]
 
     @property
     def header_lines(self) -> tuple[int, ...]:

@@ -1,0 +1,139 @@
+"""Staging records that name their own fields, as those of JSON and XML do."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from dwtools.core import types
+from dwtools.core.errors import DataError
+from dwtools.core.types import Column
+from dwtools.dialects import Raw, Workspace
+from dwtools.tables.conversion.text import STRINGS
+from dwtools.tables.files import grid
+from dwtools.tables.files.options import FileOptions
+from dwtools.tables.staged import LINE, REASON, RECORD
+
+MAX_DEPTH = 100
+MAX_VALUES = 2_000_000  # in one record
+TEXT = "#text"  # the name of an XML element's own text, beside its attributes
+
+
+class Number(str):
+    """A JSON number, as it was written."""
+
+    __slots__ = ()
+
+    @classmethod
+    def of(cls, text: str) -> "Number":
+        """Return a number with a sign in its exponent, since 12e3 alone would be taken for a code."""
+        mantissa, mark, power = text.lower().partition("e")
+        return cls(f"{mantissa}e+{power}" if power.isdigit() else mantissa + mark + power)
+
+
+class Object(NamedTuple):
+    """One record, or else why it cannot be read and how its file has it."""
+
+    line: int
+    fields: dict[str, Any]
+    problem: str | None = None
+    text: str | None = None
+
+
+def as_json(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{as_json(name)}:{as_json(item)}" for name, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(as_json, value)) + "]"
+    return value if isinstance(value, Number) else json.dumps(value, ensure_ascii=False)
+
+
+def flattened(line: int, record: Any) -> Object:
+    """Return a record with its nested objects' fields under dotted names. Lists stay whole."""
+    if not isinstance(record, dict):
+        return Object(line, {}, "The record is not an object. Correct it, or set records=.", as_json(record))
+    fields: dict[str, Any] = {}
+    for name, value in _leaves(record, ""):
+        if name in fields:
+            return Object(line, {}, f"The record has two fields that are both named {name!r}.", as_json(record))
+        fields[name] = value
+    return Object(line, fields)
+
+
+def _leaves(record: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, value in record.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{name}.")
+        else:
+            yield (prefix[:-1] or "value") if name == TEXT else prefix + name, value
+
+
+def too_deep(label: str) -> DataError:
+    return DataError(f"{label} nests more than {MAX_DEPTH} levels deep, which is all that dwtools reads.")
+
+
+def too_large(label: str) -> DataError:
+    return DataError(
+        f"{label} has a record of over {MAX_VALUES:,} values, which is all that dwtools reads. Set records= to the "
+        "list that holds its rows.",
+        option="records",
+    )
+
+
+@dataclass
+class _Fields:
+    """The fields that a file's records have had so far, each with its place in a row."""
+
+    label: str
+    options: FileOptions
+    places: dict[str, int] = field(default_factory=dict)
+    with_values: set[str] = field(default_factory=set)
+    with_strings: set[str] = field(default_factory=set)
+
+    def row(self, record: Object) -> grid.Record:
+        """Return a record's values as text, each in its place."""
+        if not record.fields.keys() <= self.places.keys():
+            self._add(record.fields)
+        row: list[str | None] = [None] * len(self.places)
+        for name, value in record.fields.items():
+            if value is None:
+                continue
+            self.with_values.add(name)
+            if type(value) is str and name not in self.with_strings and value not in self.options.nulls_of(name):
+                self.with_strings.add(name)
+            row[self.places[name]] = value if isinstance(value, str) else as_json(value)
+        return grid.Record(record.line, row, record.problem, record.text)
+
+    def _add(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.places.setdefault(name, len(self.places))
+        if len(self.places) > grid.MAX_COLUMNS:
+            raise DataError(f"{self.label} has over {grid.MAX_COLUMNS:,} field names, which is all that dwtools reads.")
+
+    def columns(self) -> list[str]:
+        """Return the names, but for those that are only ever null where other records have an object."""
+        empty = self.places.keys() - self.with_values
+        parents = {name for name in empty if any(other.startswith(f"{name}.") for other in self.places)}
+        return [name for name in self.places if name not in parents]
+
+
+def receive_objects(
+    workspace: Workspace, label: str, records: Iterable[Object], options: FileOptions, has_types: bool = True
+) -> Raw:
+    """Keep records as rows of text. If the format `has_types`, a column with strings is not read as numbers."""
+    fields = _Fields(label, options)
+    with workspace.sweeping() as spare:
+        lists = grid.receive_lists(workspace, label, map(fields.row, records))
+        names = fields.columns()
+        if not names:
+            raise DataError(f"{label} has no record with a field, as a failed export would leave it. Export it again.")
+        parts = grid.fields_of(lists, [fields.places[name] for name in names])
+        table = spare(workspace.keep(sa.select(*parts, lists.c[LINE], lists.c[REASON], lists.c[RECORD]), numbered=True))
+    strings = fields.with_strings if has_types else set()
+    columns = (
+        Column(name or f"column_{i + 1}", types.UNKNOWN, native=STRINGS if name in strings else "")
+        for i, name in enumerate(names)
+    )
+    return Raw(table, tuple(columns))

@@ -1,0 +1,125 @@
+"""JSON and XML documents."""
+
+import json
+from datetime import date
+from decimal import Decimal
+
+import pytest
+
+import dwtools as dw
+from dwtools.tables.files import json_document, xml
+from tests.support.databases import rows_of
+from tests.support.helpers import counts
+
+ROWS = [
+    {"id": 1, "meta.day": date(2025, 5, 31), "paid": Decimal("123456789012345678.10")},
+    {"id": 2, "meta.day": None, "paid": Decimal("100")},
+]
+FIRST = '{"id": 1, "meta": {"day": "2025-05-31"}, "paid": 123456789012345678.10}'
+SECOND = '{"paid": 1e2, "meta": null, "id": 2}'
+FIRST_XML = '<x:row id="1"><meta><day>2025-05-31</day></meta><paid>123456789012345678.10</paid></x:row>'
+SECOND_XML = '<x:row id="2"><paid>100</paid><meta i:nil="true"/></x:row>'
+SPACES = 'xmlns:x="urn:x" xmlns:i="http://www.w3.org/2001/XMLSchema-instance"'
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "records"),
+    [
+        ("a.json", f"[{FIRST},\n{SECOND}]", None),
+        ("a.json", f"[{FIRST},\n{SECOND}]".encode("utf-16"), None),
+        ("a.json", f"{FIRST}\n\n{SECOND}\n", None),
+        ("a.jsonl", f"{FIRST}\n{SECOND}\n", "."),
+        ("a.jsonl", f'{{"rows": [{FIRST}]}}\n{{"rows": {SECOND}}}\n{{}}', "rows"),
+        ("a.json", f'{{"x": [{{"item": 1}}], "item": [{{"r": {FIRST}}}, {{}}, {{"r": [{SECOND}]}}]}}', "item.r"),
+        ("a.xml", f"<rows {SPACES}>{FIRST_XML}\n{SECOND_XML}</rows>", None),
+        ("a.xml", f"<a {SPACES}><n>2</n><b>{FIRST_XML}</b><b>{SECOND_XML}</b></a>".encode("utf-16"), "b.row"),
+        ("a.xml", f"<a {SPACES}><n>2</n><b>{FIRST_XML}{SECOND_XML}</b></a>", "a.b.x:row"),
+    ],
+)
+def test_records_are_rows_with_exact_values_under_dotted_names(write, name, content, records):
+    assert dw.read(write(name, content), records=records).to_arrow().to_pylist() == ROWS
+
+
+def test_a_list_is_json_text_in_every_row(write):
+    path = write("a.json", '[{"zip": "10001", "tags": [1.10, {"é": true}]}]')
+    assert rows_of(dw.read(path).to_arrow()) == [("10001", '[1.10,{"é":true}]')]
+    path = write(
+        "a.xml",
+        '<r><p id="7"><id>1</id><tel>5</tel><fee in="EUR">2.50</fee><note>Take <b>two</b> daily</note></p>'
+        "<p><tel>6</tel><tel>7</tel></p></r>",
+    )
+    first, second = dw.read(path).to_arrow().to_pylist()
+    assert first == {
+        "@id": 7,
+        "id": 1,
+        "tel": '["5"]',
+        "fee.in": "EUR",
+        "fee": Decimal("2.50"),
+        "note.b": "two",
+        "note": "Take two daily",
+    }
+    assert second["tel"] == '["6","7"]'
+
+
+def test_a_bad_record_is_held_and_not_taken_for_a_delete(duck, write):
+    def load(*records):
+        return dw.load(write("a.json", f"[{','.join(records)}]"), duck.table("t"), key="id", missing="delete")
+
+    load(*(f'{{"id": {id}}}' for id in range(5)))
+    result = load('{"id": 0}', '{"id": 1, "id": 9}', "2", '{"id": 3, "a.b": 1, "a": {"b": 2}}', '{"id": 4}')
+    assert [row.line for row in result.first_held] == [2, 3, 4]
+    assert len(duck.read("t")) == 5
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.ndjson"])
+def test_nested_fields_are_a_key_and_a_cursor(duck, write, name):
+    def load(*rows):
+        records = [json.dumps({"who": {"id": id}, "meta": {"at": at}, "n": n}) for id, at, n in rows]
+        path = write(name, f"[{','.join(records)}]" if name == "a.json" else "\n".join(records))
+        return dw.load(path, duck.table("t"), key="who.id", cursor="meta.at")
+
+    load((1, "2025-05-02", 1), (2, "2025-05-02", 1))
+    assert counts(load((1, "2025-05-03", 2), (2, "2025-05-02", 1))) == {"updated": 1, "unchanged": 1}
+    assert duck.rows('SELECT "who.id", n FROM t') == [(1, 2), (2, 1)]
+    assert dw.reconcile(name, duck.table("t")).ok
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "records", "message"),
+    [
+        ("a.json", '{"total": 1, "data": {"rows": [{"id": 1}]}}', None, "not a list.*records='data.rows'"),
+        ("a.json", '{"error": "expired"}', None, "not a list.*export it again"),
+        ("a.json", '{"rows": [{"id": 1}]}', "row", "no record at 'row'.*records='rows'"),
+        ("a.json", "[]", None, "no record with a field"),
+        ("a.json", " \n", None, "not valid JSON"),
+        ("a.json", '[{"id": 1}, {"id": "secret', None, "not valid JSON.*cut short"),
+        ("a.json", '[{"id": 1}][{"id": 2}]', None, "not valid JSON"),
+        ("a.json", r'[{"id": "\ud83d"}]', None, "surrogate"),
+        ("a.json", "[" + '{"a":' * 5000, None, "100 levels"),
+        ("a.json", '{"skipped":' + "[" * 5000, "rows", "100 levels"),
+        ("a.xml", "<r><head/><row/><row/></r>", None, "which of its elements.*records='row'"),
+        ("a.xml", "<r><rows><row/><row/></rows></r>", None, "records='rows.row'"),
+        ("a.xml", "<r><row/><row/></r>", "rows", "no element at 'rows'"),
+        ("a.xml", "<r>\n<row>1</row>\n<row>secret", None, "line 3.*cut short"),
+        ("a.xml", '<!DOCTYPE r [<!ENTITY a "aa"><!ENTITY b "&a;&a;">]><r><p>&b;</p></r>', None, "entities"),
+        ("a.xml", '<!DOCTYPE r [<!ENTITY a SYSTEM "a.xml">]><r><p>&a;</p></r>', None, "entities"),
+        ("a.xml", "<a>" * 5000, None, "100 levels"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_document_without_whole_records_changes_nothing(duck, write, name, content, records, message):
+    dw.load(write("first.csv", "id\n1\n2\n"), duck.table("t"), key="id")
+    with pytest.raises(dw.DataError, match=message) as refusal:
+        dw.load(write(name, content), duck.table("t"), key="id", missing="delete", records=records, adopt=True)
+    assert "secret" not in str(refusal.value)
+    assert duck.read("t") == [(1,), (2,)]
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "content"),
+    [(json_document, "a.json", '{"rows": [1, 2, 3, 4]}'), (xml, "a.xml", "<r><a/><a/><a/><a/></r>")],
+)
+def test_a_record_past_the_limit_is_refused(write, monkeypatch, module, name, content):
+    monkeypatch.setattr(module, "MAX_VALUES", 3)
+    with pytest.raises(dw.DataError, match="has a record of over"):
+        dw.read(write(name, content), records=".").count()
