@@ -93,11 +93,11 @@ def from_pandas(frame: Any) -> pa.Table:
 
     A named index is a column like any other. An unnamed one is only a row's position, and is left out.
     """
-    if named := [name for name in frame.index.names if name is not None and name not in frame.columns]:
-        frame = frame.reset_index(level=named)
+    levels = [(name, frame.index.get_level_values(i)) for i, name in enumerate(frame.index.names) if name is not None]
+    columns = [(name, level.to_series()) for name, level in levels if name not in frame.columns]
     fields = []
     arrays = []
-    for name, series in frame.items():
+    for name, series in [*columns, *frame.items()]:
         array, metadata = _from_series(series)
         fields.append(pa.field(str(name), array.type, metadata=metadata))
         arrays.append(array)

@@ -1,5 +1,6 @@
 """Finding the table in a file: its separator and header, and the rows that are no data or are out of place."""
 
+import random
 from datetime import date, datetime
 from decimal import Decimal
 
@@ -24,6 +25,9 @@ SAVED = {
     "short trailer": CLEAN + "TRAILER,3\n",
     "joined trailer": CLEAN + "TRAILER0000003\n",
     "count": CLEAN + "\n(3 rows affected)\n",
+    "count and time": CLEAN + "\n(3 rows affected)\n\nCompletion time: 2025-05-31T10:00:00\n",
+    "aligned": "id | name | beds\n---+------+----\n 1 | Ash  |  10\n 2 | Elm  |  20\n 3 | Oak  |   5\n(3 rows)\n",
+    "pages": CLEAN.replace("\n3", "\n\nid,name,beds\n3").replace("beds\n", "beds\n--,----,----\n") + "3 rows selected.",
     "end mark": CLEAN + "\x1a",
     "header again in capitals": CLEAN.replace("\n3", "\n\nID,NAME,BEDS\n3"),
     "subtotals": CLEAN.replace("\n3", "\nSubtotal,,30\n3") + "Subtotal,,5\nTotal,,35\n",
@@ -52,6 +56,7 @@ def test_the_table_is_found(write, how):
     [
         ("Rota,,\nName,Team,Shift\nJo,Red,Late\n", [("Jo", "Red", "Late")]),
         ('id,note\n1,"a \\"b\\", c"\n', [(1, 'a "b", c')]),
+        ('id,n,note\n1,\\N,"a \\"b\\" C:\\temp"\n', [(1, "\\N", 'a "b" C:\\temp')]),
         ('id,path\n1,"C:\\"\n', [(1, "C:\\")]),
         ('id,zip\n1,="02139"\n2,10001\n', [(1, "02139"), (2, "10001")]),
         ('"n","x"\n"a",1,NA\n"b",2,"y"\n', [("a", 1, "NA"), ("b", 2, "y")]),
@@ -79,7 +84,7 @@ def test_values_are_read_as_they_were_meant(write, content, rows):
         ('id,a,b\n1,"x,y\n2,x,y"\n3,x,y\n', "line 2.*each look like a row", {"quote": ""}, 3),
         ('id,note\n1,"a \\"b\\" c\\\\d"\n', "escape=", {"escape": "\\"}, 1),
         ("id,a,b\n1,x,y\n2,y\n3,x,y\n", "line 3.*which fields it lacks", {"short_rows": "pad"}, 3),
-        ("id,a,n\n1,x,5\n2,6\n3,x\n4,x\n5,x\n", "line 3.*does not fit", {"short_rows": "pad"}, 5),
+        ("id,a,n\n1,x,5\n2,6\n3,x\n4,x\n5,x\n", "line 3.*do not fit", {"short_rows": "pad"}, 5),
         (CLEAN + "\nteam,lead,site\nRed,Jo,East\n", "two tables.*line 6.*footer=2", {"footer": 2}, 3),
         (CLEAN + "\nStaff\nteam,lead,site\nRed,Jo,East\n", "two tables.*header=7", {"header": 7}, 1),
         (CLEAN + "\nEast\n" + CLEAN, "two tables.*line 6", {"footer": 4}, 3),
@@ -94,6 +99,15 @@ def test_values_are_read_as_they_were_meant(write, content, rows):
         (CLEAN + "TRAILER,5\n", "has 3 rows.*another number", {"footer": 1}, 3),
         (CLEAN + "Z,3,\n", "line 5.*a trailer", {"footer": 1}, 3),
         (CLEAN + "Total,,35\n" + "A long note on the wards.\n" * 70, "line 5.*footer=71", {"footer": 71}, 3),
+        ("Acme,Census,Page 1 of 1\nid,name,beds\n1,a,5\n2,b,6\n", "header=2 if the line above", {"header": 2}, 2),
+        ("Acme,Rota,Page one\n\nName,Team,Shift\nJo,Red,Late\n", "title or the header", {"header": 3}, 1),
+        ("area,Sales,\n,2024,2025\nA,20,30\nB,5,6\n", "header of two rows", {"header": [1, 2]}, 2),
+        ("a,b\nAge,Score\nimport 11,import 12\n5,6\n7,8\n", "first_row=4", {"first_row": 4}, 2),
+        ("n,a,b\nx,ND,ND\ny,1,2\nz,3,4\n", "two rows", {"nulls": "ND"}, 3),
+        ("who,n\nJo,1\nAl,2\nGenerated on 2025-05-31,\n", "line 4.*notes", {"footer": 1}, 2),
+        ("who,n\nJo,1\nAl,2\nTotal of all teams,3\n", "line 4.*totals", {"footer": 1}, 2),
+        ("who,n\nJo,1\nAl,3\nTotal,4\nAverage,2\n", "line 4.*totals", {"footer": 2}, 2),
+        ("id,a,b\n" + "1,x,call\nme,now\n" * 10, "line 3.*line break", {"short_rows": "pad"}, 20),
         ("ID  NAME\n1   Jo Lee\n", "fixed width", {"positions": {"id": (1, 4), "n": (5, None)}, "first_row": 2}, 1),
         (CLEAN.replace(",", " "), "spaces between its columns", {"delimiter": " "}, 3),
     ],
@@ -112,6 +126,13 @@ def test_a_doubt_names_the_option_that_settles_it(write, content, message, optio
         ("test,unit,n\nSodium,mmol,3\nUrea,mmol,4\nTotal protein,g,7\nBilirubin,umol,5\nBilirubin Total,umol,9\n", 5),
         ("code,name,n\nUSD,Dollar,840\nEUR,Euro,978\nTRL,Lira,792\n", 3),
         ("name,team\nJo,Red\nAl,Red\n\nCy,Blue\nDi,Blue\n", 4),
+        ("#name,type,note\nward_id,int,key\nward,text,where\n", 2),
+        ("trailer,miles\nTRL001,500\nTRL002,610\nTRL003,2\n", 3),
+        ("code,name,n\nA1,Bolt,5\nB2,Nut,7\nTRL-1,Hitch,2\n", 3),
+        ("who,n\nJo,1\nAl,2\n\nCy,absent\nDi,3\n", 4),
+        ("id,part,test,n\n1,Knee,Scan,1\n1,Knee,Total knee,1\n2,Hip,Scan,1\n2,Hip,Total hip,1\n3,Ear,Scan,1\n", 5),
+        ("operation,n\nBiopsy,1\nSubtotal colectomy,1\nScan,1\nSubtotal gastrectomy,1\nScan,2\n", 5),
+        ("id,test,n\n" + "1,Direct,2\n1,Indirect,6\n1,Bilirubin total,8\n" * 2, 6),
         ("#,name\n1,Jo\n2,Al\n", 2),
         ('"Last, First"\n"Lee, Jo"\n"Ray, Al"\n', 2),
         ("range\n1~2\n3~4\n", 2),
@@ -139,7 +160,8 @@ def test_a_header_of_two_rows_is_joined(write):
     content = "Ward,2024,,2025,,All\n,Men,Women,Men,Women,\nAsh,1,2,3,4,10\nElm,5,6,7,8,26\n"
     with pytest.raises(dw.DataError, match=r"header of two rows.*header=\[1, 2\]"):
         read(write, content)
-    table = read(write, content, header=[1, 2])
+    table = read(write, content * 2, header=[1, 2])
+    assert len(table) == 4
     assert table.column_names == ["Ward", "2024 Men", "2024 Women", "2025 Men", "2025 Women", "All"]
     assert rows_of(table)[0] == ("Ash", 1, 2, 3, 4, 10)
 
@@ -163,6 +185,31 @@ def test_a_file_with_fewer_rows_than_its_trailer_states_changes_nothing(duck, wr
         with pytest.raises(dw.DataError, match="has 2 rows, and its trailer on line 4 states another number"):
             load(CLEAN.replace("2,Elm,20\n", "") + "TRAILER,3\n", **options)
     assert duck.read("t") == ROWS
+
+
+def test_a_query_tools_count_is_never_taken_to_include_the_header(write):
+    with pytest.raises(dw.DataError, match="states another number"):
+        read(write, CLEAN + "(5 rows affected)\n", footer=1)
+
+
+def test_chance_sums_do_not_make_a_large_file_a_report(write):
+    choose = random.Random(1).choice
+    goods = ["Soap,Bar,each", "Colgate,Colgate Total,each", "Wine,Total Wine,"]
+    content = "brand,product,unit,n\n" + "".join(f"{choose(goods)},{choose('123')}\n" for _ in range(2000))
+    assert len(read(write, content)) == 2000
+
+
+def test_a_stored_row_is_not_deleted_for_looking_like_a_subtotal(duck, write):
+    path = write("a.csv", "id,team,n\n7,Red,1\n7,Red,2\n7,Red Total,3\n7,Blue,4\n7,Blue Total,4\n")
+    how = {"key": ["team", "n"], "missing": "delete"}
+    dw.load(path, duck.table("t"), footer=0, **how)
+    with pytest.raises(dw.HaltError, match="2 rows of totals that add up"):
+        dw.load(path, duck.table("t"), **how)
+
+
+def test_a_separator_that_the_file_lacks_is_refused(write):
+    with pytest.raises(dw.ConfigError, match="does not have the 2 characters in delimiter="):
+        read(write, CLEAN.replace(",", "\t"), delimiter="\\t")
 
 
 def test_a_load_names_the_rows_above_the_header_that_could_be_data(duck, write):

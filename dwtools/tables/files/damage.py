@@ -16,7 +16,7 @@ _BROKEN = "It may be part of a row that has a line break in a value. Put quotes 
 _CUT = "The file may have been cut short. Fetch it again, or complete the row."
 _PAD = "Complete it, or set short_rows='pad' if such rows only leave off their last fields."
 _UNPLACED = f"Nothing shows which fields it lacks. {_PAD}"
-_SHIFTED = f"Its last field does not fit its column. {_PAD}"
+_SHIFTED = f"Its fields do not fit their columns. {_PAD}"
 _HABIT = 10  # so many short rows are no accident
 
 
@@ -56,11 +56,19 @@ class ShortRows:
         if not damage:
             self._unexplained += len(rows)
         for record in run:
-            if filled(record) and (why := damage or self._doubt(record)):
+            if filled(record) and (why := self._why(record, damage)):
                 count = plural(len(record.fields), "field")
                 yield record._replace(problem=f"The row has {count} and the header has {self._width}. {why}")
             else:
                 yield record
+
+    def _why(self, row: Record, damage: str | None) -> str | None:
+        """Return why a short row is held. One that starts with words where others have figures is never excused."""
+        first = row.fields[0] or ""
+        starts_oddly = self._kinds[0] in ("date", "number") and evidence.kind_of(first) != self._kinds[0]
+        if starts_oddly and not evidence.is_no_value(first):
+            return f"{_BROKEN} {_PAD}"
+        return damage or self._doubt(row)
 
     def _damage(self, rows: Sequence[Record]) -> str | None:
         """Return the damage that would explain a run of short rows, or None if none would."""

@@ -40,6 +40,8 @@ def stage(workspace: Workspace, path: Path, options: FileOptions) -> Staged:
     table = _read_regular(workspace, copy, dialect, layout)
     if table is None:
         table = _read_irregular(workspace, copy, path.name, dialect, layout, sample, options)
+    if _is_aligned(layout):
+        table = _without_padding(workspace, table, len(layout.names))
     natives: list[str] = []
     if contains(copy, '="'):
         table, natives = _without_text_formulas(workspace, table, len(layout.names))
@@ -77,6 +79,16 @@ def _quotes_everything(sample: Sequence[Record], dialect: Dialect, layout: Layou
     all_quoted = re.compile(rf"{field}({re.escape(dialect.delimiter)}{field})*\s*")
     rows = (row for row in sample if row.line >= layout.header_line and grid.filled(row))
     return all(all_quoted.fullmatch(row.text or "") for row in rows)
+
+
+def _is_aligned(layout: Layout) -> bool:
+    """Return whether a query tool has padded the fields, as dashes beneath names with spaces around them show."""
+    return bool(layout.underlining) and any(name and name != name.strip() for name in layout.heading[0].fields)
+
+
+def _without_padding(workspace: Workspace, table: sa.FromClause, width: int) -> sa.FromClause:
+    fields = (sa.func.nullif(sa.func.trim(table.c[f"t{i}"]), "").label(f"t{i}") for i in range(width))
+    return workspace.view(sa.select(*fields, table.c[LINE], table.c[REASON], table.c[RECORD]))
 
 
 def _without_text_formulas(workspace: Workspace, table: sa.FromClause, width: int) -> tuple[sa.FromClause, list[str]]:

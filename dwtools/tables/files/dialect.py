@@ -39,6 +39,12 @@ def detect_dialect(copy: Path, path: Path, options: FileOptions) -> tuple[Dialec
         dialect = _with_best_delimiter(dialect, first_rows, usual, min(options.header_lines, default=1))
 
     sample = first_rows(dialect)
+    if len(dialect.delimiter) > 1 and not any(len(row.fields) > 1 or row.problem for row in sample):
+        raise ConfigError(
+            f"{path.name} does not have the {len(dialect.delimiter)} characters in delimiter= between its fields. "
+            "Correct it, or leave it out.",
+            option="delimiter",
+        )
     found = replace(dialect, spaced=_is_spaced(dialect.delimiter, sample))
     if options.quote is None and _has_single_quotes(sample):
         found = replace(found, quote="'")
@@ -123,13 +129,16 @@ def _has_single_quotes(sample: Sequence[Record]) -> bool:
 
 
 def _has_backslashes(copy: Path, dialect: Dialect) -> bool:
-    """Return whether backslashes stand only before quotes, which would be out of place without them."""
+    """Return whether backslashes stand before quotes that would be out of place without them.
+
+    Two backslashes could mean one or two, so a file that has those is left to `escape=`.
+    """
     quote = re.escape(dialect.quote)
-    if not quote or not contains(copy, rf"\\{quote}") or contains(copy, rf"\\(?!{quote})"):
+    if not quote or not contains(copy, rf"\\{quote}") or contains(copy, r"\\\\"):
         return False
     escaped = replace(dialect, escape="\\")
     with copy.open(encoding="utf-8", newline="") as file:
-        lines = itertools.islice((line for line in file if "\\" in line), SAMPLE_ROWS)
+        lines = itertools.islice((line for line in file if f"\\{dialect.quote}" in line), SAMPLE_ROWS)
         outcomes = {(dialect.splits(line), escaped.splits(line)) for line in lines}
     return (False, True) in outcomes and (True, False) not in outcomes
 

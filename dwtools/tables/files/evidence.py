@@ -76,7 +76,8 @@ def _shape(cell: str) -> str:
 
 def is_word_over(cell: str, figures: Sequence[str]) -> bool:
     """Return whether a cell is a word, and so none of a column's figures."""
-    return not is_no_value(cell) and not re.search(r"\d\d|^\d", cell) and _shape(cell) != _shape(figures[0])
+    has_figure = cell[0].isdigit() or (re.search(r"\d\d", cell) and not re.search(r"[^\W\d]{5}", cell))
+    return not is_no_value(cell) and not has_figure and _shape(cell) != _shape(figures[0])
 
 
 def may_be_names(row: Record) -> bool:
@@ -98,7 +99,7 @@ def heads_figures(row: Record, others: Sequence[Record]) -> bool:
 def share_of_usual_names(row: Record) -> float:
     """Return the share of a row's cells that are words such as `name` or `date`."""
     cells = cells_of(row).values()
-    return sum(bool(_USUAL_NAME.fullmatch(cell)) for cell in cells) / max(len(cells), 1)
+    return sum(bool(_USUAL_NAME.fullmatch(cell.strip("#: "))) for cell in cells) / max(len(cells), 1)
 
 
 def looks_like_names(row: Record, below: Sequence[Record]) -> bool:

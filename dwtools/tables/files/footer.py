@@ -14,9 +14,15 @@ from dwtools.tables.conversion.numbers import LOOKS_LIKE
 from dwtools.tables.conversion.text import matches
 from dwtools.tables.files.evidence import cells_of, is_value
 from dwtools.tables.files.file_rows import FileRows, as_number
-from dwtools.tables.files.grid import Record, filled
+from dwtools.tables.files.grid import Record, blank_lines, filled
 
 TOTAL = r"(?i)\s*(grand |sub-?)?(totals?|totale|totaal|total g[eé]n[eé]ral|sum|summe|gesamt(summe)?|insgesamt)\s*:?\s*"
+SPEAKS_OF_TOTAL = rf"{TOTAL}|.* (sub-? ?)?(totals?|summe)\s*:?\s*|\s*(sub-? ?|zwischen)?(totals?|summe)\b.*"
+_STATISTIC = re.compile(r"(?i)(average|avg|mean|median|min(imum)?|max(imum)?|count) ?:?")
+_SIGN_OFF = re.compile(
+    r"(?i)\W{2}|(report )?(generated|printed|exported|created|extracted|run) (on|at|by|date)\b|end of \w+"
+    r"|applied filters|page \d+ of"
+)
 _NOTE = re.compile(r"(?i)(sources?|notes?|fuentes?|notas?|fonte|bron|quellen?|anmerkung(en)?|hinweis) ?: ")
 _BEYOND_CHANCE = 10  # rows that add up
 _WORDS = re.compile(r"\D{3,}")  # V70.0 or U, beneath numbers, is one more code
@@ -32,10 +38,12 @@ class Footer:
 def find_footer(rows: FileRows, tail: Sequence[Record]) -> Footer | None:
     """Return the footer among the last rows of a file, of which there are at least three, or None if it has none."""
     body, notes = _split_lone_cells(tail)
+    body, statistics = _split_statistics(body)
+    notes = statistics + notes
     last = body[-1]
     usual = _UsualRows(
         cells=[cells_of(row) for row in body[:-1] if filled(row) and not _has_total_label(row)],
-        spacing=min(starmap(_blank_lines, pairwise(tail))),
+        spacing=min(starmap(blank_lines, pairwise(tail))),
     )
 
     is_labelled = _has_total_label(last)
@@ -45,7 +53,7 @@ def find_footer(rows: FileRows, tail: Sequence[Record]) -> Footer | None:
         is_odd = is_odd or usual.is_misplaced(last)
         is_totals = is_odd or (len(body) > 2 and not has_subtotals)
     else:
-        is_totals = is_odd and _is_unlabelled_total(rows, usual, last)
+        is_totals = (is_odd and _is_unlabelled_total(rows, usual, last)) or _is_long_labelled_total(rows, usual, last)
     if not is_totals:
         return _notes_footer(replace(usual, cells=[*usual.cells, cells_of(last)]), last, notes)
 
@@ -65,7 +73,7 @@ class _UsualRows:
     spacing: int  # some files have a blank line after every row
 
     def is_set_off(self, row: Record, above: Record) -> bool:
-        return _blank_lines(above, row) > self.spacing
+        return blank_lines(above, row) > self.spacing
 
     def lacks_cells(self, row: Record) -> bool:
         """Return whether a row is blank in a column that the others always fill."""
@@ -86,7 +94,8 @@ class _UsualRows:
         return is_first and len(others) > 1 and all(map(is_value, others)) and not is_value(first)
 
     def starts_notes(self, row: Record, above: Record) -> bool:
-        if _has_total_label(row) or (self.is_misplaced(row) and self.lacks_cells(row)):
+        is_unlike = self.is_misplaced(row) or _SIGN_OFF.match(filled(row)[0])
+        if _has_total_label(row) or (is_unlike and self.lacks_cells(row)):
             return True
         is_prose = not filled(row)[0].isalnum()
         return is_prose and self.is_set_off(row, above)
@@ -115,6 +124,14 @@ def _split_lone_cells(tail: Sequence[Record]) -> tuple[list[Record], list[Record
     return body, lone
 
 
+def _split_statistics(body: list[Record]) -> tuple[list[Record], list[Record]]:
+    """Return the rows in two parts, of which the second is those such as `Average` that follow a last total."""
+    end = len(body)
+    while end > 2 and _STATISTIC.fullmatch(next(iter(filled(body[end - 1])), "")):
+        end -= 1
+    return (body[:end], body[end:]) if _has_total_label(body[end - 1]) else (body, [])
+
+
 def _notes_footer(usual: _UsualRows, last: Record, lone: list[Record]) -> Footer | None:
     """Return the footer of a file without totals. The rows of one cell before its first note are data."""
     for i, (above, row) in enumerate(pairwise([last, *lone])):
@@ -131,10 +148,14 @@ def _is_unlabelled_total(rows: FileRows, usual: _UsualRows, last: Record) -> boo
     return usual.lacks_first_cell(last) and _adds_up(rows, last)
 
 
+def _is_long_labelled_total(rows: FileRows, usual: _UsualRows, last: Record) -> bool:
+    return len(usual.cells) > 1 and _speaks_of_total(last) and _adds_up(rows, last)
+
+
 def _adds_up(rows: FileRows, totals: Record) -> bool:
     """Return whether all of a row's cells, but for a label, are the sums of the rows above."""
     cells = list(cells_of(totals).items())
-    if _has_total_label(totals):
+    if _speaks_of_total(totals):
         cells = cells[1:]
     if not cells or not all(LOOKS_LIKE.fullmatch(cell) for _, cell in cells):
         return False
@@ -170,5 +191,5 @@ def _has_total_label(row: Record) -> bool:
     return bool(cells and re.fullmatch(TOTAL, cells[0]))
 
 
-def _blank_lines(above: Record, row: Record) -> int:
-    return row.line - above.line - 1 - sum(cell.count("\n") for cell in filled(above))
+def _speaks_of_total(row: Record) -> bool:
+    return any(re.fullmatch(SPEAKS_OF_TOTAL, cell) for cell in filled(row)[:1])

@@ -37,7 +37,8 @@ class Layout:
     names: tuple[str, ...]  # "" where the header is blank
     header_line: int  # 0 if there is no header
     first_row: int
-    second_line: int | None = None  # of a first row that seems to belong to the header
+    heading: Sequence[Record] = ()  # the header's rows and their underlining, as the file has them
+    more_header_lines: Sequence[int] = ()  # of the first rows, where they seem to belong to the header
     underlining: Record | None = None
     details: Sequence[Record] = ()  # rows above the header that have several cells
 
@@ -54,6 +55,11 @@ def spelling_of(options: FileOptions, delimiter: str | None = None, quotes_every
 def filled(record: Record) -> list[str]:
     """Return a row's fields that are not blank, trimmed."""
     return [field.strip() for field in record.fields if field and not field.isspace()]
+
+
+def blank_lines(above: Record, row: Record) -> int:
+    """Return how many lines lie between two rows."""
+    return row.line - above.line - 1 - sum(cell.count("\n") for cell in filled(above))
 
 
 def receive_records(workspace: Workspace, label: str, layout: Layout, records: Iterable[Record]) -> sa.FromClause:

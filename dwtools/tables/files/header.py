@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from functools import reduce
 
 from dwtools.core.errors import DataError
 from dwtools.tables.files import evidence
@@ -11,6 +12,7 @@ from dwtools.tables.files.grid import MAX_COLUMNS, Layout, Record, filled
 from dwtools.tables.files.options import FileOptions
 from dwtools.tables.files.titles import details_in, guess_header
 
+_MOST_HEADER_ROWS = 3
 _R_VALUE = r""""[^"]*"|\b(NA|NaN|Inf|TRUE|FALSE)\b|\de[-+]"""  # all that R writes with letters
 
 
@@ -22,24 +24,27 @@ def find_layout(label: str, sample: Sequence[Record], options: FileOptions) -> L
     if options.header == 0:
         return _layout_without_header(rows, options.first_row or 1)
 
-    header = _header_row(label, rows, options)
+    heading = _header_rows(label, rows, options)
+    header = reduce(_joined, heading)
     below = [row for row in rows if row.line > header.line]
     underlining = None
     if below and not options.first_row and options.footer != 0 and _underlines(below[0], header):
         underlining = below.pop(0)
+        heading.append(underlining)
     details = []
     if options.header is None:
         _refuse_data_as_header(label, header, below)
         details = details_in([row for row in rows if row.line < header.line])
     names = _column_names(label, header, below)
 
-    second_line = None
-    if options.first_row is None and _has_second_header_row(below):
-        second_line = below[0].line
-        if options.header is None:
+    more = []
+    if options.first_row is None and below:
+        below = [_without_nulls(row, names, options) for row in below]
+        more = _more_header_rows(below)
+        if options.header is None and (more or _has_periods_over_others(below)):
             _refuse_two_row_header(label, header, names, below[0])
     first_row = options.first_row or (underlining or header).line + 1
-    return Layout(names, header.line, first_row, second_line, underlining, details)
+    return Layout(names, header.line, first_row, heading, [row.line for row in more], underlining, details)
 
 
 def _layout_without_header(rows: Sequence[Record], first_row: int) -> Layout:
@@ -48,23 +53,16 @@ def _layout_without_header(rows: Sequence[Record], first_row: int) -> Layout:
     return Layout(tuple(f"column_{i + 1}" for i in range(width)), 0, first_row)
 
 
-def _header_row(label: str, rows: Sequence[Record], options: FileOptions) -> Record:
-    """Return the row that `header=` names, or else the one that looks like the header."""
-    if not options.header_lines:
-        return _sound(label, guess_header(label, rows))
+def _header_rows(label: str, rows: Sequence[Record], options: FileOptions) -> list[Record]:
+    """Return the rows that `header=` names, or else the one that looks like the header."""
     by_line = {row.line: row for row in rows}
     if lacked := [line for line in options.header_lines if line not in by_line]:
         raise DataError(f"{label} has no column names on line {lacked[0]}, where header= says they are.")
-    header, *lower = (_sound(label, by_line[line]) for line in options.header_lines)
-    for row in lower:
-        header = _joined(header, row)
-    return header
-
-
-def _sound(label: str, header: Record) -> Record:
-    if header.problem:
-        raise DataError(f"{label}, line {header.line}: {header.problem}")
-    return header
+    found = [by_line[line] for line in options.header_lines] or [guess_header(label, rows)]
+    for row in found:
+        if row.problem:
+            raise DataError(f"{label}, line {row.line}: {row.problem}")
+    return found
 
 
 def _joined(upper: Record, lower: Record) -> Record:
@@ -132,11 +130,34 @@ def _has_row_names(header: Record, below: Sequence[Record]) -> bool:
     return are_quoted and len({row.fields[0] for row in below}) == len(below)
 
 
-def _has_second_header_row(below: Sequence[Record]) -> bool:
-    """Return whether the first row has words in, or leaves blank, every column of figures, as a row of units does."""
-    if len(below) < 3:
-        return False
+def _without_nulls(row: Record, names: Sequence[str], options: FileOptions) -> Record:
+    if not options.nulls:
+        return row
+    pairs = zip(row.fields, names, strict=False)
+    return row._replace(fields=[None if field in options.nulls_of(name) else field for field, name in pairs])
+
+
+def _more_header_rows(below: Sequence[Record]) -> list[Record]:
+    """Return the first rows beneath a header, if they seem to hold units or more names."""
+    for count in range(1, min(_MOST_HEADER_ROWS, len(below) - 1)):
+        if all(_is_header_row(row, below[count:]) for row in below[:count]):
+            return list(below[:count])
+    return []
+
+
+def _has_periods_over_others(below: Sequence[Record]) -> bool:
+    """Return whether the first row has only years or months, above other numbers."""
     first, *rest = below
+    cells = cells_of(first)
+    if len(cells) < 2 or not rest or not all(map(PERIOD.fullmatch, cells.values())):
+        return False
+    return not any(all(map(PERIOD.fullmatch, evidence.values_in(rest, column))) for column in cells)
+
+
+def _is_header_row(first: Record, rest: Sequence[Record]) -> bool:
+    """Return whether a row has words in, or leaves blank, every column of figures, as a row of units does."""
+    if any(evidence.is_value(cell) and not evidence.is_no_value(cell) for cell in filled(first)):
+        return False
     columns = {i: found for i in range(len(first.fields)) if len(found := evidence.figures_in(rest, i)) > 1}
     cells = {i: cell for i, cell in cells_of(first).items() if i in columns}
     is_only_dashes = "-" in cells.values() and not any(map(str.isalnum, "".join(filled(first))))

@@ -14,6 +14,8 @@ _MAX_FIELD = 2**26
 # Stand-ins for what Python's csv cannot read. Decoded text never holds these characters.
 _EMPTY = "\udc80"  # for "", which it reads as it reads nothing
 _SEPARATOR = "\udc81"  # for a separator of several characters
+_ESCAPED_QUOTE = "\udc82"
+_ESCAPED_ESCAPE = "\udc83"  # its own escapechar would also turn \\N into N
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,12 @@ class Dialect:
         """The separator, or its stand-in."""
         return self.delimiter if len(self.delimiter) == 1 else _SEPARATOR
 
+    def without_escapes(self, line: str) -> str:
+        if not self.escape or self.escape not in line:
+            return line
+        line = line.replace(self.escape * 2, _ESCAPED_ESCAPE)
+        return line.replace(self.escape + self.quote, _ESCAPED_QUOTE) if self.quote else line
+
     def reader(self, lines: Iterator[str]) -> Any:
         if len(self.delimiter) > 1:
             lines = (line.replace(self.delimiter, _SEPARATOR) for line in lines)
@@ -36,7 +44,6 @@ class Dialect:
             lines,
             delimiter=self.one_character,
             quotechar=self.quote or None,
-            escapechar=self.escape or None,
             quoting=csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE,
             skipinitialspace=self.spaced,
             strict=True,
@@ -45,7 +52,7 @@ class Dialect:
     def splits(self, line: str) -> bool:
         """Return whether one line is a whole row with no quote out of place."""
         try:
-            list(self.reader(iter([line])))
+            list(self.reader(iter([self.without_escapes(line)])))
         except csv.Error:
             return False
         return True
@@ -62,6 +69,7 @@ def split(copy: Path, label: str, dialect: Dialect) -> Iterator[Record]:
     def lines(file: Iterator[str]) -> Iterator[str]:
         for line in file:
             taken.append(line)
+            line = dialect.without_escapes(line)
             yield empty.sub(rf"\1{_EMPTY}", line) if quote and quote * 2 in line else line
 
     with copy.open(encoding="utf-8", newline="") as file:
@@ -85,7 +93,7 @@ def split(copy: Path, label: str, dialect: Dialect) -> Iterator[Record]:
                 fields = []
                 problem = f"A quote is out of place. {advice}"
             text = "".join(taken)
-            if len(dialect.delimiter) > 1 or (quote and quote * 2 in text):
+            if len(dialect.delimiter) > 1 or dialect.escape or (quote and quote * 2 in text):
                 yield Record(line, [_restore(field, dialect) for field in fields], problem, text)
             else:
                 yield Record(line, [field or None for field in fields], problem, text)
@@ -101,4 +109,5 @@ def _restore(field: str, dialect: Dialect) -> str | None:
     """Return a field without stand-ins. Inside a quoted field, the one for "" was an escaped quote."""
     if field == _EMPTY:
         return ""
-    return field.replace(_EMPTY, dialect.quote).replace(_SEPARATOR, dialect.delimiter) or None
+    field = field.replace(_EMPTY, dialect.quote).replace(_ESCAPED_QUOTE, dialect.quote)
+    return field.replace(_ESCAPED_ESCAPE, dialect.escape).replace(_SEPARATOR, dialect.delimiter) or None

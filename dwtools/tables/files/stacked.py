@@ -12,11 +12,11 @@ from dwtools.tables.conversion.text import matches
 from dwtools.tables.files import evidence
 from dwtools.tables.files.file_rows import FileRows
 from dwtools.tables.files.grid import Layout, Record, filled
-from dwtools.tables.files.options import SAMPLE_ROWS
 from dwtools.tables.staged import LINE
 
-_MOST_STARTS = 500
-_GLANCE = 12  # lines from where a table may start
+_MOST_STARTS = 50  # at each end of the file
+_EARLIER = 30  # lines that show what the first table is like
+_GLANCE = 10  # lines from where a table may start
 
 
 def refuse_second_table(label: str, rows: FileRows, layout: Layout, is_empty: Expression | None) -> None:
@@ -27,12 +27,13 @@ def refuse_second_table(label: str, rows: FileRows, layout: Layout, is_empty: Ex
     starts = sorted({*set_off, *_lines_with_names(rows, layout)})
     if not starts:
         return
-    above = rows.records(*rows.where, rows.line < layout.first_row + SAMPLE_ROWS)
-    near = rows.records(rows.line.in_([line for start in starts for line in range(start, start + _GLANCE)]))
+    above = rows.records(*rows.where, rows.line < layout.first_row + _EARLIER)
+    above = [row for row in above if len(filled(row)) > 1 and row.line not in layout.more_header_lines]
+    near = rows.records(_is_near(rows, starts))
     lines = [row.line for row in near]
     for start in starts:
         block = [row for row in near[bisect_left(lines, start) : bisect_left(lines, start + _GLANCE)] if filled(row)]
-        earlier = [row for row in above if row.line < start and len(filled(row)) > 1 and row.line != layout.second_line]
+        earlier = [row for row in above if row.line < start]
         header = _header_in(block, earlier, layout, is_set_off=start in set_off)
         if header:
             raise DataError(
@@ -41,6 +42,17 @@ def refuse_second_table(label: str, rows: FileRows, layout: Layout, is_empty: Ex
                 "or footer=0 if they are one.",
                 option=("footer", "header"),
             )
+
+
+def _is_near(rows: FileRows, starts: Sequence[int]) -> Expression:
+    start = func.unnest(func.list_value(*starts)).label("start")
+    given = sa.select(start).subquery()
+    return rows.line.in_(sa.select(func.unnest(func.range(given.c.start, given.c.start + _GLANCE))))
+
+
+def _first_and_last(rows: FileRows, select: sa.Select[int]) -> list[int]:
+    lines = rows.workspace.arrow(select.order_by(LINE))[LINE]
+    return [*lines[:_MOST_STARTS].to_pylist(), *lines[-_MOST_STARTS:].to_pylist()]
 
 
 def _lines_after_gaps(rows: FileRows, is_empty: Expression) -> list[int]:
@@ -57,8 +69,7 @@ def _lines_after_gaps(rows: FileRows, is_empty: Expression) -> list[int]:
     gaps = sa.select(every.c[LINE], every.c.may_start, gap.label("gap")).where(~every.c.is_empty)
     kept = rows.workspace.keep(gaps)
     usual = rows.workspace.scalar(sa.select(func.min(kept.c.gap))) or 0  # some files have one after every row
-    select = sa.select(kept.c[LINE]).where(kept.c.may_start, kept.c.gap > usual).order_by(kept.c[LINE])
-    return [line for (line,) in rows.workspace.fetch(select.limit(_MOST_STARTS))]
+    return _first_and_last(rows, sa.select(kept.c[LINE]).where(kept.c.may_start, kept.c.gap > usual))
 
 
 def _lines_with_names(rows: FileRows, layout: Layout) -> list[int]:
@@ -66,8 +77,7 @@ def _lines_with_names(rows: FileRows, layout: Layout) -> list[int]:
     if not layout.header_line:
         return []
     is_name = func.lower(rows.fields[0]).in_([name.lower() for name in layout.names])
-    select = sa.select(rows.line).where(*rows.where, is_name).order_by(rows.line).limit(_MOST_STARTS)
-    return [line for (line,) in rows.workspace.fetch(select)]
+    return _first_and_last(rows, sa.select(rows.line).where(*rows.where, is_name))
 
 
 def _header_in(block: Sequence[Record], earlier: Sequence[Record], layout: Layout, is_set_off: bool) -> Record | None:
@@ -78,7 +88,7 @@ def _header_in(block: Sequence[Record], earlier: Sequence[Record], layout: Layou
     header, *below = wide
     cells = [cell.lower() for cell in filled(header)]
     names = [name.lower() for name in layout.names if name]
-    if cells == names:
+    if cells == names or any(cells == [cell.lower() for cell in filled(row)] for row in layout.heading):
         return header if header != block[0] else None  # without a title of its own, it is more of the same table
     if not evidence.may_be_names(header):
         return None
@@ -86,9 +96,15 @@ def _header_in(block: Sequence[Record], earlier: Sequence[Record], layout: Layou
         return header
     if not is_set_off:
         return None
-    has_own_figures = any(_starts_figures(header, below, earlier, column) for column in evidence.cells_of(header))
-    is_header = evidence.heads_figures(header, earlier or below) or evidence.share_of_usual_names(header) > 0.5
-    return header if is_header or has_own_figures else None
+    share = evidence.share_of_usual_names(header)
+    if share > 0.5 or any(_starts_figures(header, below, earlier, column) for column in evidence.cells_of(header)):
+        return header
+    if not evidence.heads_figures(header, earlier or below):
+        return None
+    # One word in a column of figures, such as "absent", shows little if the rows beneath go on as before.
+    columns = [column for column in evidence.cells_of(header) if evidence.figures_in(earlier, column)]
+    goes_on = len(columns) == 1 and evidence.figures_in([*earlier, *below], columns[0])
+    return None if goes_on and not share and header == block[0] else header
 
 
 def _starts_figures(header: Record, below: Sequence[Record], earlier: Sequence[Record], column: int) -> bool:

@@ -1,10 +1,12 @@
 """Finding the rows among a report's others that are totals of the rows above them.
 
-A label such as "Total protein" shows little. So a row must also give two of three signs: it adds up, it lacks a cell
-that all others have, and its label says Subtotal or names a group, as in "North Total".
+A label such as "Total protein" shows little, and nor does a sum, which small numbers often are by chance. So a labelled
+row is only a candidate if it also lacks a cell that all others have, or is named as "Subtotal" and "North Total" are.
+The file is a report if half its candidates have both of those signs, or have a sum.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import func
@@ -13,13 +15,11 @@ from dwtools.core import types
 from dwtools.dialects import Expression, cast
 from dwtools.tables.conversion.text import matches
 from dwtools.tables.files.file_rows import FileRows, as_number
-from dwtools.tables.files.footer import TOTAL
+from dwtools.tables.files.footer import SPEAKS_OF_TOTAL, TOTAL
 from dwtools.tables.staged import LINE
 
-_WORD = r"((sub-? ?|zwischen)?(totals?|summe))"
-_LABEL = rf"{TOTAL}|.* {_WORD}\s*:?\s*|\s*{_WORD}\b.*"
-_AROUND_GROUP = rf"(?i)^\s*{_WORD}( for| of)?[\s:-]*|[\s:-]*{_WORD}[\s:]*$"
-_OUTRIGHT = r"(?i).*\b(sub-? ?totals?|grand totals?|zwischensumme)\b.*"
+_AROUND_GROUP = r"(?i)^\s*(sub-? ?)?(totals?|summe)( for| of)?[\s:-]*|[\s:-]*(totals?|summe)[\s:]*$"
+_OUTRIGHT = r"(?i)(.* )?(sub-? ?totals?|grand totals?|zwischensumme)(( for|:).*)?\s*"
 _NUMBER = r"\s*[-−(]?[$€£¥]?\d[\d.,' ]*[-)]?\s*"
 _LABEL_COLUMNS = 3
 _MOST_SUMS = 20  # columns
@@ -28,89 +28,93 @@ _GLANCE = 5000  # lines after the first label, within which a report has shown i
 
 @dataclass(frozen=True)
 class Subtotals:
-    lines: sa.FromClause
+    rows: sa.FromClause  # LINE and `label` of each
     are_sure: bool  # so they are left out. If not, they are held.
 
 
 def find_subtotals(rows: FileRows) -> Subtotals | None:
     """Return a file's rows of totals, or None if it has none but perhaps a plain one at its end."""
-    label = _label(rows)
-    first = rows.workspace.scalar(sa.select(func.min(rows.line)).where(*rows.where, label.is_not(None)))
+    first = rows.workspace.scalar(sa.select(func.min(rows.line)).where(*rows.where, _label(rows).is_not(None)))
     if first is None:
         return None
     limit = first + _GLANCE
-    found = _subtotals(rows, label, rows.line < limit)
+    found = _subtotals(rows, rows.line < limit)
     if found and rows.any(rows.line >= limit):
-        return _subtotals(rows, label, sa.true())
+        return _subtotals(rows, sa.true())
     return found
 
 
 def _label(rows: FileRows) -> Expression:
     """Return the first of a row's leading cells that speaks of a total, or NULL."""
-    return sa.case(*((matches(field, _LABEL), field) for field in rows.fields[:_LABEL_COLUMNS]))
+    return sa.case(*((matches(field, SPEAKS_OF_TOTAL), field) for field in rows.fields[:_LABEL_COLUMNS]))
 
 
-def _subtotals(rows: FileRows, label: Expression, within: Expression) -> Subtotals | None:
-    signs = _signs(rows, label, within)
-    if signs is None:
+def _subtotals(rows: FileRows, within: Expression) -> Subtotals | None:
+    candidates = _candidates(rows, within)
+    if candidates is None:
         return None
-    workspace = rows.workspace
-    score = _how_many([signs.c.adds_up, signs.c.lacks_cell, signs.c.is_named])
-    has_long_label_and_sum = signs.c.adds_up & ~signs.c.is_plain
-    if not workspace.any(signs, score >= 2) and workspace.count(signs, has_long_label_and_sum, signs.c.parts > 1) < 2:
+    signs = candidates.c
+    is_shown = (signs.lacks_cell & signs.is_named) | signs.has_sum
+    select = sa.select(
+        func.count(),
+        func.count().filter(is_shown),
+        func.count().filter(is_shown | signs.adds_up),
+        func.bool_and(signs.adds_up) & func.bool_or(signs.has_sum) & func.bool_or(signs.is_named),
+    )
+    ((count, shown, fitting, are_sure),) = rows.workspace.fetch(select)
+    if not shown or fitting * 2 < count or (count == 1 and _is_footer(rows, candidates)):
         return None
-    found = workspace.keep(sa.select(signs).where(sa.or_(score >= 2, has_long_label_and_sum)))
-    select = sa.select(func.count(), func.bool_and(found.c.adds_up), func.bool_or(found.c.is_named))
-    ((count, all_add_up, some_is_named),) = workspace.fetch(select)
-    if count == 1 and _is_footer(rows, found):
-        return None
-    return Subtotals(found, are_sure=count > 1 and all_add_up and some_is_named)
+    return Subtotals(candidates, are_sure=count > 1 and are_sure)
 
 
-def _is_footer(rows: FileRows, found: sa.FromClause) -> bool:
-    """Return whether the one row that was found is the file's last total, which `find_footer` deals with."""
-    ((line, is_plain),) = rows.workspace.fetch(sa.select(found.c[LINE], found.c.is_plain))
+def _is_footer(rows: FileRows, candidates: sa.FromClause) -> bool:
+    """Return whether the one candidate is the file's last total, which `find_footer` deals with."""
+    line = rows.workspace.scalar(sa.select(candidates.c[LINE]))
     starts_with_label = rows.any(rows.line == line, matches(rows.first_cell, TOTAL))
-    return is_plain and starts_with_label and not rows.any(rows.line > line, _has_several_cells(rows))
+    return starts_with_label and not rows.any(rows.line > line, _has_several_cells(rows))
 
 
-def _signs(rows: FileRows, label: Expression, within: Expression) -> sa.FromClause | None:
-    """Return the signs that each labelled row with a number gives, or None if there is no such row."""
+def _candidates(rows: FileRows, within: Expression) -> sa.FromClause | None:
+    """Return the candidates with their signs, or None if no labelled row has a number."""
     where = [*rows.where, within]
-    is_labelled = label.is_not(None)
+    is_labelled = _label(rows).is_not(None)
     with_numbers = _columns_where(rows, [func.bool_or(matches(f, _NUMBER)) for f in rows.fields], *where, is_labelled)
     if not with_numbers:
         return None
     are_filled = [func.bool_and(rows.is_filled(column)) for column in range(len(rows.fields))]
     always = _columns_where(rows, are_filled, *where, ~is_labelled, _has_several_cells(rows))
 
-    leading = rows.fields[:_LABEL_COLUMNS]
-    group = func.lower(func.regexp_replace(label, _AROUND_GROUP, "", "g"))
-    groups = sa.union(*(sa.select(func.lower(func.trim(field))).where(*where, ~is_labelled) for field in leading))
     numbers = {
-        f"number_{column}_{i}": sa.case((matches(rows.fields[column], _NUMBER), as_number(rows.fields[column], mark)))
+        (column, mark): sa.case((matches(rows.fields[column], _NUMBER), as_number(rows.fields[column], mark)))
         for column in with_numbers[-_MOST_SUMS:]
-        for i, mark in enumerate(".,")
+        for mark in ".,"
     }
     marked = sa.select(
         rows.line,
-        is_labelled.label("is_labelled"),
-        matches(label, TOTAL).label("is_plain"),
-        func.coalesce(matches(label, _OUTRIGHT) | ((group != "") & group.in_(groups)), False).label("is_named"),
+        _label(rows).label("label"),
+        _is_named(rows).label("is_named"),
         sa.or_(sa.false(), *(~rows.is_filled(column) for column in always)).label("lacks_cell"),
         func.count().filter(is_labelled).over(order_by=rows.line.desc()).label("part"),
-        *(number.label(name) for name, number in numbers.items()),
+        *(number.label(f"{column}{mark}") for (column, mark), number in numbers.items()),
     )
-    summed = _with_sums(marked.where(*where).subquery(), list(numbers))
-    return rows.workspace.keep(sa.select(summed).where(summed.c.is_labelled, summed.c.has_number))
+    summed = _with_sums(marked.where(*where).subquery(), with_numbers[-_MOST_SUMS:])
+    is_candidate = summed.c.label.is_not(None) & summed.c.has_number & (summed.c.lacks_cell | summed.c.is_named)
+    return rows.workspace.keep(sa.select(summed).where(is_candidate))
+
+
+def _is_named(rows: FileRows) -> Expression:
+    """Return the test of whether a label says Subtotal, or names the group that stands above it in its column."""
+    tests = [matches(_label(rows), _OUTRIGHT)]
+    for field in rows.fields[:_LABEL_COLUMNS]:
+        group = func.lower(func.regexp_replace(field, _AROUND_GROUP, "", "g"))
+        last_above = func.arg_max(func.lower(func.trim(field)), rows.line).over(order_by=rows.line, rows=(None, -1))
+        tests.append(matches(field, SPEAKS_OF_TOTAL) & (group == last_above))
+    return func.coalesce(sa.or_(*tests), False)
 
 
 def _has_several_cells(rows: FileRows) -> Expression:
-    return _how_many([rows.is_filled(column) for column in range(len(rows.fields))]) > 1
-
-
-def _how_many(tests: list[Expression]) -> Expression:
-    return func.list_sum(func.list_value(*(cast(test, types.INTEGER) for test in tests)))
+    cells = (cast(rows.is_filled(column), types.INTEGER) for column in range(len(rows.fields)))
+    return func.list_sum(func.list_value(*cells)) > 1
 
 
 def _columns_where(rows: FileRows, tests: list[sa.Function[bool]], *where: Expression) -> list[int]:
@@ -118,19 +122,28 @@ def _columns_where(rows: FileRows, tests: list[sa.Function[bool]], *where: Expre
     return [column for column, holds in enumerate(found) if holds]
 
 
-def _with_sums(marked: sa.Subquery, numbers: list[str]) -> sa.Subquery:
-    """Add whether a row has the sum of those since the last labelled row, or of all that are above it."""
-    is_data = ~marked.c.is_labelled
-    are_equal = []
-    for name in numbers:
-        stated = marked.c[name]
-        total = func.sum(stated).filter(is_data)
-        for summed in (total.over(partition_by=marked.c.part), total.over(order_by=marked.c[LINE])):
-            are_equal.append((stated != 0) & (func.abs(summed - stated) <= func.abs(stated) * 1e-12))
-    is_zero = func.greatest(*(func.abs(marked.c[name]) for name in numbers)) == 0
+def _with_sums(marked: sa.Subquery, columns: list[int]) -> sa.Subquery:
+    """Add two signs. A sum is that of the rows since the last labelled one, or of all that are above.
+
+    `has_sum`: one of its numbers is the sum of several rows.
+    `adds_up`: each of its numbers is a sum, or is that of the row above, as a year would be.
+    """
+    is_data = marked.c.label.is_(None)
+    windows: tuple[dict[str, Any], ...] = ({"partition_by": marked.c.part}, {"order_by": marked.c[LINE]})
+    sums = []
+    explained = []
+    for column in columns:
+        reasons: list[Expression] = [marked.c[f"{column}."].is_(None)]
+        for stated in (marked.c[f"{column}{mark}"] for mark in ".,"):
+            reasons.append(stated == func.lag(stated).over(order_by=marked.c[LINE]))
+            for window in windows:
+                is_sum = func.abs(func.sum(stated).filter(is_data).over(**window) - stated) <= func.abs(stated) * 1e-12
+                reasons.append(is_sum)
+                sums.append(is_sum & (func.count().filter(is_data & (stated != 0)).over(**window) > 1))
+        explained.append(sa.or_(*reasons))
     return sa.select(
-        *(marked.c[name] for name in (LINE, "is_labelled", "is_plain", "is_named", "lacks_cell")),
-        func.count().filter(is_data).over(partition_by=marked.c.part).label("parts"),
-        func.coalesce(*(marked.c[name] for name in numbers)).is_not(None).label("has_number"),
-        func.coalesce(sa.or_(*are_equal, is_zero & marked.c.is_named), False).label("adds_up"),
+        *(marked.c[name] for name in (LINE, "label", "is_named", "lacks_cell")),
+        func.coalesce(*(marked.c[f"{column}."] for column in columns)).is_not(None).label("has_number"),
+        func.coalesce(sa.or_(*sums), False).label("has_sum"),
+        func.coalesce(sa.and_(*explained), False).label("adds_up"),
     ).subquery()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dwtools.core.errors import DataError
 from dwtools.tables.files import evidence
 from dwtools.tables.files.evidence import is_value, looks_like_names, span
-from dwtools.tables.files.grid import Record, filled
+from dwtools.tables.files.grid import Record, blank_lines, filled
 
 _COMMENT_STARTS = ("# ", "#TYPE ", "```")  # the last is a code block's fence
 _HEADER_RECORD = re.compile(r"(?i)h|hdr|head|header")
@@ -44,8 +44,17 @@ def _names_beneath_titles(rows: Sequence[Record]) -> Record | None:
         is_detail = index > 0 and len(cells) == 2 and span(row) < usual_span
         if not (_is_marked(row) or len(cells) == 1 or is_detail):
             is_header = index > 0 and span(row) >= usual_span and looks_like_names(row, rows[index + 1 :])
-            return row if is_header else None
+            is_clear = is_header and not _may_be_header(rows[index - 1], row, rows[index + 1 :], usual_span)
+            return row if is_clear else None
     return None
+
+
+def _may_be_header(marked: Record, row: Record, below: Sequence[Record], usual_span: int) -> bool:
+    """Return whether a row such as `#name,type` may be the header just as well as the row beneath it."""
+    if span(marked) < usual_span or row.line > marked.line + 1 or _HEADER_RECORD.fullmatch(filled(marked)[0]):
+        return False
+    share = evidence.share_of_usual_names(row)
+    return not _heads_values(row, below) and (share < 0.5 or share <= evidence.share_of_usual_names(marked))
 
 
 def _usual_span(rows: Sequence[Record]) -> int:
@@ -121,13 +130,15 @@ def _refuse_table_above(label: str, above: Sequence[Record], header: Record) -> 
 
 
 def _refuse_details_as_header(label: str, rows: Sequence[Record]) -> None:
-    """Refuse a first row that has a date or a number, if column names follow it."""
+    """Refuse a first row that has a date or a number, or a blank line beneath it, if column names follow it."""
     first = rows[0]
     has_value = any(is_value(cell) and not evidence.PERIOD.fullmatch(cell) for cell in filled(first))
-    if not has_value:
+    is_set_off = len(rows) > 2 and blank_lines(first, rows[1]) > blank_lines(rows[1], rows[2])
+    if not has_value and not (is_set_off and not evidence.share_of_usual_names(first)):
         return
     for index, row in enumerate(rows[1:_MOST_DETAILS], 1):
-        if span(row) >= span(first) and evidence.may_be_names(row) and evidence.share_of_usual_names(row) >= 0.5:
+        has_names = evidence.share_of_usual_names(row) >= (0.5 if has_value else 0.25)
+        if span(row) >= span(first) and evidence.may_be_names(row) and has_names:
             raise DataError(
                 f"{label}: line {first.line} may be a title or the header, since line {row.line} looks like column "
                 "names. Give the header's line with header=.",

@@ -11,6 +11,7 @@ from dwtools.core.names import distinct, plural
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, Raw, Workspace
 from dwtools.tables.conversion.text import SPACES
+from dwtools.tables.files.evidence import cells_of
 from dwtools.tables.files.file_rows import FileRows
 from dwtools.tables.files.footer import find_footer
 from dwtools.tables.files.grid import Layout, Record, filled
@@ -23,10 +24,10 @@ from dwtools.tables.staged import LINE, REASON, RECORD, Staged
 _TAIL_ROWS = 60
 _MOST_NOTES = 1000
 _FOOTER = "The file seems to end in {}. Set footer={} to leave that out, or footer=0 if it is data."
-_SUBTOTAL = "The row seems to hold totals of others. Take such rows out, or set footer=0 if they are data."
+_SUBTOTAL = "The row seems to hold totals of others. Set footer=0 if such rows are data, or else take them out."
 _SECOND_HEADER = (
-    "The header seems to have two rows, of which this one holds units or more names. Set first_row={} to leave it "
-    "out, or first_row={} if it is data."
+    "The header seems to have two rows or more, of which this one holds units or other names. Set first_row={after} to "
+    "leave it out, first_row={first} if it is data, or header={first} if the line above it is a title."
 )
 
 
@@ -71,8 +72,8 @@ def trim(
     is_empty = _drop_blanks_and_repeated_headers(found, rows, layout, options)
     if layout.underlining:
         found.leave_out(f"the dashes on line {layout.underlining.line}", [layout.underlining])
-    if second := layout.second_line:
-        found.doubts.append((rows.line == second, _SECOND_HEADER.format(second + 1, second)))
+    if more := layout.more_header_lines:
+        found.doubts.append((rows.line.in_(more), _SECOND_HEADER.format(first=more[0], after=more[-1] + 1)))
 
     if options.footer:
         _drop_stated_footer(found, rows, label, layout, options.footer)
@@ -90,10 +91,12 @@ def _drop_blanks_and_repeated_headers(
     found: _Findings, rows: FileRows, layout: Layout, options: FileOptions
 ) -> Expression | None:
     """Leave those rows out. Return the test of whether a row is empty, or None if none is."""
-    may_repeat_header = layout.header_line and len(rows.fields) > 1 and options.footer != 0
+    may_repeat_header = len(rows.fields) > 1 and options.footer != 0
+    heading = layout.heading if may_repeat_header else ()
     may_be_either: Expression = ~rows.is_filled(0)  # a quick test, which reads only one column
-    if may_repeat_header:
-        may_be_either |= func.contains(func.lower(rows.fields[0]), func.lower(layout.names[0]), type_=sa.Boolean)
+    for row in heading:
+        start = func.lower((row.fields[0] or "").strip())
+        may_be_either |= func.contains(func.lower(rows.fields[0]), start, type_=sa.Boolean)
     if not rows.any(may_be_either):
         return None
 
@@ -103,14 +106,19 @@ def _drop_blanks_and_repeated_headers(
     if found.empty_rows:
         found.where.append(~is_empty)
 
-    if may_repeat_header:
-        cells = [func.coalesce(func.lower(func.trim(value, SPACES + '"\ufeff')), "") for value in rows.fields]
-        is_header = sa.and_(*(cell == func.lower(name) for cell, name in zip(cells, layout.names, strict=True)))
-        is_header &= rows.table.c[REASON].is_(None)
-        if count := rows.count(is_header):
-            found.where.append(~is_header)
-            found.leave_out(plural(count, "repeated header"), [Record(0, layout.names)])
+    repeats = [_is_like(rows, row) for row in heading]
+    if repeats and (count := rows.count(repeats[0])):
+        found.where.append(~sa.or_(*repeats))
+        found.leave_out(plural(count, "repeated header"), heading)
     return is_empty if found.empty_rows else None
+
+
+def _is_like(rows: FileRows, row: Record) -> Expression:
+    """Return the test of whether a row has just the same cells as another, in any letter case."""
+    wanted = cells_of(row)
+    cells = (func.coalesce(func.lower(func.trim(field, SPACES + '"\ufeff')), "") for field in rows.fields)
+    is_like = sa.and_(*(cell == func.lower(wanted.get(column, "")) for column, cell in enumerate(cells)))
+    return is_like & rows.table.c[REASON].is_(None) if len(row.fields) == len(rows.fields) else is_like
 
 
 def _drop_stated_footer(found: _Findings, rows: FileRows, label: str, layout: Layout, count: int) -> None:
@@ -119,7 +127,7 @@ def _drop_stated_footer(found: _Findings, rows: FileRows, label: str, layout: La
     start = rows.workspace.scalar(sa.select(func.min(select.c[LINE])))
     if start is None:
         return
-    last = rows.last(1)
+    last = rows.last(min(count, 2))
     found.where.append(rows.line < start)
     if trailer := find_trailer([*rows.last(_TAIL_ROWS), *last]):
         check_stated_count(label, trailer, rows.count(), other_rows=layout.first_row - 1 + count)
@@ -135,12 +143,12 @@ def _drop_trailer(found: _Findings, rows: FileRows, label: str, layout: Layout) 
     if trailer is None:
         return tail
     line = trailer.row.line
-    count = rows.count(rows.line < line, rows.line != (layout.second_line or 0))
+    count = rows.count(rows.line < line, rows.line.not_in([0, *layout.more_header_lines]))
     check_stated_count(label, trailer, count)
     if trailer.is_sure and trailer.counts:
         found.where.append(rows.line < line)
         found.leave_out(f"the trailer on line {line}, whose count of rows is right", [trailer.row])
-        return tail[:-1]
+        return [row for row in tail if row.line < line]
     if trailer.is_odd or count in trailer.counts:
         found.doubts.append((rows.line == line, _FOOTER.format("a trailer", 1)))
     return tail
@@ -151,11 +159,11 @@ def _drop_subtotals(found: _Findings, rows: FileRows) -> None:
     subtotals = find_subtotals(rows) if len(rows.fields) > 1 else None
     if subtotals is None:
         return
-    is_subtotal = rows.line.in_(sa.select(subtotals.lines.c[LINE]))
+    is_subtotal = rows.line.in_(sa.select(subtotals.rows.c[LINE]))
     if not subtotals.are_sure:
         found.doubts.append((is_subtotal, _SUBTOTAL))
         return
-    labels = rows.workspace.fetch(sa.select(rows.first_cell).where(is_subtotal).distinct())
+    labels = rows.workspace.fetch(sa.select(subtotals.rows.c.label).distinct())
     count = plural(rows.count(is_subtotal), "row")
     found.where.append(~is_subtotal)
     found.leave_out(f"{count} of totals that add up", [Record(0, cells) for cells in labels])
