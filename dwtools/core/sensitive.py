@@ -25,7 +25,8 @@ class Anywhere(str):
 class Sensitive:
     """The columns whose values must not be shown. Ask with `name in sensitive`.
 
-    Letter case is ignored. A column that dwtools makes from a sensitive one is sensitive too.
+    Letter case is ignored. A column that dwtools makes from a sensitive one is sensitive too, and so is a nested
+    field such as `spouse.ssn`, if any part of its name is.
     """
 
     names: frozenset[str] = frozenset()
@@ -33,7 +34,9 @@ class Sensitive:
 
     def __contains__(self, name: object) -> bool:
         folded = str(name).casefold()
-        return self.is_all or folded in self.names or _DERIVED.sub("", folded) in self.names
+        own = _DERIVED.sub("", folded)
+        spellings = {folded, own, *own.replace("[]", "").split(".")}
+        return self.is_all or not self.names.isdisjoint(spellings)
 
     def __bool__(self) -> bool:
         return self.is_all or bool(self.names)

@@ -261,25 +261,16 @@ def source_of(source: Any, options: LoadOptions) -> Table:
         events = source.path if isinstance(source, File) else source
         return DebeziumFeed(events, options.key, options.connector, options.types, options.rename)
     if isinstance(source, str | os.PathLike):
-        return _with_nested_fields(read(source, **options.for_file), options)
+        return read(source, **options.for_file)
     table = as_table(source)
     if isinstance(table, File):
-        file = File.at(table.path, table.options.model_copy(update=options.for_file), table.is_arrival)
-        return _with_nested_fields(file, options)
+        return File.at(table.path, table.options.model_copy(update=options.for_file), table.is_arrival)
     if options.for_file:
         raise ConfigError(
             f"{min(options.for_file)}= tells how to read a file, and {table.label} is not one. Leave it out.",
             option=min(options.for_file),
         )
     return table
-
-
-def _with_nested_fields(file: File, options: LoadOptions) -> File:
-    """Return JSON Lines with its nested fields as columns, if the key or the cursor names one."""
-    names = [*(options.key or ()), options.cursor or ""]
-    if file.format != "jsonl" or file.options.records or not any("." in name for name in names):
-        return file
-    return File.at(file.path, file.options.model_copy(update={"records": "."}), file.is_arrival)
 
 
 def _open_dropped_file(

@@ -48,6 +48,15 @@ def test_a_file_is_unpacked_and_one_that_is_cut_changes_nothing(duck, write, nam
     assert len(duck.read("t")) == 500
 
 
+@pytest.mark.parametrize("name", ["a.csv.gz", "a.CSV.BZ2", "a.csv.xz", "a.csv.zst"])
+def test_every_stream_of_a_file_is_read_or_the_file_is_refused(write, name):
+    first = PACKERS[name](CSV)
+    second = PACKERS[name](b"500,last\n")
+    assert dw.read(write(name, first + second)).count() == 501
+    with pytest.raises(dw.DataError, match="damaged"):
+        dw.read(write(name, first + b"?" + second[1:])).count()
+
+
 @pytest.mark.parametrize("writer", ["parquet", "excel", "feather", "stata", "json"])
 def test_an_archive_holds_any_format(duck, write, tmp_path, writer):
     name = "a." + {"excel": "xlsx", "stata": "dta"}.get(writer, writer)

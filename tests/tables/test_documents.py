@@ -29,8 +29,9 @@ SPACES = 'xmlns:x="urn:x" xmlns:i="http://www.w3.org/2001/XMLSchema-instance"'
         ("a.json", f"[{FIRST},\n{SECOND}]".encode("utf-16"), None),
         ("a.json", f"{FIRST}\n\n{SECOND}\n", None),
         ("a.jsonl", f"{FIRST}\n{SECOND}\n", "."),
-        ("a.jsonl", f'{{"rows": [{FIRST}]}}\n{{"rows": {SECOND}}}\n{{}}', "rows"),
-        ("a.json", f'{{"x": [{{"item": 1}}], "item": [{{"r": {FIRST}}}, {{}}, {{"r": [{SECOND}]}}]}}', "item.r"),
+        ("a.jsonl", f'{{"rows": [{FIRST}]}}\n{{"rows": {SECOND}}}\n{{}}', "rows?"),
+        ("a.json", f'{{"x": [{{"item": 1}}], "item": [{{"r": {FIRST}}}, {{}}, {{"r": [{SECOND}]}}]}}', "item.r?"),
+        ("a.json", f'{{"odata.value": [{FIRST}, {SECOND}]}}', ["odata.value"]),
         ("a.xml", f"<rows {SPACES}>{FIRST_XML}\n{SECOND_XML}</rows>", None),
         ("a.xml", f"<a {SPACES}><n>2</n><b>{FIRST_XML}</b><b>{SECOND_XML}</b></a>".encode("utf-16"), "b.row"),
         ("a.xml", f"<a {SPACES}><n>2</n><b>{FIRST_XML}{SECOND_XML}</b></a>", "a.b.x:row"),
@@ -40,25 +41,27 @@ def test_records_are_rows_with_exact_values_under_dotted_names(write, name, cont
     assert dw.read(write(name, content), records=records).to_arrow().to_pylist() == ROWS
 
 
-def test_a_list_is_json_text_in_every_row(write):
+def test_a_list_is_json_text(write):
     path = write("a.json", '[{"zip": "10001", "tags": [1.10, {"é": true}]}]')
     assert rows_of(dw.read(path).to_arrow()) == [("10001", '[1.10,{"é":true}]')]
     path = write(
         "a.xml",
-        '<r><p id="7"><id>1</id><tel>5</tel><fee in="EUR">2.50</fee><note>Take <b>two</b> daily</note></p>'
+        '<r><p id="7"><id>1</id><tel>5</tel><fee in="EUR">2.50</fee><note>Take <b>two</b><br/>daily</note></p>'
         "<p><tel>6</tel><tel>7</tel></p></r>",
     )
     first, second = dw.read(path).to_arrow().to_pylist()
     assert first == {
         "@id": 7,
         "id": 1,
-        "tel": '["5"]',
+        "tel": 5,
+        "tel[]": None,
         "fee.in": "EUR",
         "fee": Decimal("2.50"),
         "note.b": "two",
-        "note": "Take two daily",
+        "note.br": None,
+        "note": "Take two\ndaily",
     }
-    assert second["tel"] == '["6","7"]'
+    assert (second["tel"], second["tel[]"]) == (6, '["6","7"]')
 
 
 def test_a_bad_record_is_held_and_not_taken_for_a_delete(duck, write):
@@ -82,6 +85,68 @@ def test_nested_fields_are_a_key_and_a_cursor(duck, write, name):
     assert counts(load((1, "2025-05-03", 2), (2, "2025-05-02", 1))) == {"updated": 1, "unchanged": 1}
     assert duck.rows('SELECT "who.id", n FROM t') == [(1, 2), (2, 1)]
     assert dw.reconcile(name, duck.table("t")).ok
+    assert dw.diff(name, name, key="who.id").unchanged == 2
+
+
+def night(duck, write, name, content, **options):
+    return dw.load(write(name, content), duck.table("t"), **{"key": "id", "missing": "delete"} | options)
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "second"),
+    [
+        ("a.json", '[{"id": 1, "v": "x"}, {"id": 2}]', '[{"id": 1}, {"id": 2}]'),
+        ("a.json", '[{"id": 1, "v": {"w": "x"}}, {"id": 2}]', '[{"id": 1, "v": null}, {"id": 2, "v": {}}]'),
+        ("a.xml", "<r><p id='1'><v>x</v></p><p id='2'/></r>", "<r><p id='1'/><p id='2'/></r>"),
+    ],
+)
+def test_a_field_that_no_record_has_tonight_is_null(duck, write, name, first, second):
+    for content, value in ((first, "x"), (second, None), (first, "x")):
+        assert night(duck, write, name, content).ok
+        assert duck.read("t") == [(1, value), (2, None)]
+        assert dw.reconcile(name, duck.table("t")).ok
+
+
+def test_a_field_that_may_have_been_renamed_needs_attention_until_it_is_declared_gone(duck, write):
+    night(duck, write, "a.json", '[{"id": 1, "old": "x"}]')
+    assert [night(duck, write, "a.json", '[{"id": 1, "new": "y"}]').ok for _ in range(2)] == [False, False]
+    assert night(duck, write, "a.json", '[{"id": 1, "new": "y"}]', gone="old").ok
+    assert duck.read("t") == [(1, None, "y")]
+    with pytest.raises(dw.Error, match="no column 'id'"):
+        night(duck, write, "a.json", '[{"new": "y"}]')
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "empty", "records"),
+    [
+        ("a.json", '{"data": [{"id": 1, "v": 2}]}', '{"data": []}', "data"),
+        ("a.xml", "<r><p id='1' v='2'/></r>", "<r/>", None),
+        ("a.xml", "<r><all><p id='1' v='2'/></all></r>", "<r><all/></r>", "all.p"),
+    ],
+)
+def test_an_empty_list_is_no_news_and_never_empties_a_table(duck, write, name, first, empty, records):
+    with pytest.raises(dw.DataError, match="has no records"):
+        night(duck, write, name, empty, records=records)
+    night(duck, write, name, first, records=records)
+    assert night(duck, write, name, empty, records=records, missing="keep").ok
+    with pytest.raises(dw.HaltError):
+        night(duck, write, name, empty, records=records)
+    assert duck.read("t") == [(1, 2)]
+
+
+@pytest.mark.parametrize(("name", "form"), [("a.jsonl", "%s\n%s"), ("a.json", "[%s, %s]")])
+@pytest.mark.parametrize("failed", ['{"error": "slow down"}', '{"data": null}', '{"data": [null]}'])
+def test_a_page_that_failed_is_not_taken_for_deletes(duck, write, name, form, failed):
+    first = '{"data": [{"id": 1}, {"id": 2}]}'
+    night(duck, write, name, form % (first, '{"data": [{"id": 3}]}'), records="data")
+    assert counts(night(duck, write, name, form % (first, failed), records="data")) == {"unchanged": 2, "suspended": 1}
+    assert len(duck.read("t")) == 3
+
+
+def test_a_nested_field_is_sensitive_by_any_part_of_its_name(write):
+    path = write("a.json", '[{"ssn": "111-22", "spouse": {"ssn": "444-55", "city": "York"}}]')
+    page = dw.profile(path, sensitive="ssn").to_html()
+    assert ("York" in page, "444-55" in page) == (True, False)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +155,9 @@ def test_nested_fields_are_a_key_and_a_cursor(duck, write, name):
         ("a.json", '{"total": 1, "data": {"rows": [{"id": 1}]}}', None, "not a list.*records='data.rows'"),
         ("a.json", '{"error": "expired"}', None, "not a list.*export it again"),
         ("a.json", '{"rows": [{"id": 1}]}', "row", "no record at 'row'.*records='rows'"),
-        ("a.json", "[]", None, "no record with a field"),
+        ("a.json", "[[1], [2]]", None, "no record that is an object"),
+        ("a.xml", "<r><error>secret</error></r>", None, "which of its elements"),
+        ("a.xml", "<r><rows><row><id>1</id></row></rows></r>", None, "records='rows.row'"),
         ("a.json", " \n", None, "not valid JSON"),
         ("a.json", '[{"id": 1}, {"id": "secret', None, "not valid JSON.*cut short"),
         ("a.json", '[{"id": 1}][{"id": 2}]', None, "not valid JSON"),

@@ -1,13 +1,13 @@
 """Step 3: stage. Copy the rows into the workspace as their source has them, and hash the columns that must be."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 from dwtools.capture.feed import EVENT_COLUMNS, Feed, Request
 from dwtools.capture.window import Window
 from dwtools.core import types
-from dwtools.core.names import find
+from dwtools.core.names import find, is_ours
 from dwtools.dialects import NotPortableError, Wanted, accepting_row_security
 from dwtools.hashing.keyed import hash_columns
 from dwtools.loading.conformed import Extracted
@@ -15,7 +15,9 @@ from dwtools.loading.context import LoadContext
 from dwtools.loading.extract_plan import ExtractPlan, Protection, reads_events
 from dwtools.loading.renaming import rename_lacked, with_copies
 from dwtools.loading.unfinished import refuse_open_file
+from dwtools.loading.vanished import read_source_columns
 from dwtools.tables import File, Table
+from dwtools.tables.files.objects import KnownFields
 from dwtools.tables.table import Reading
 
 
@@ -25,12 +27,29 @@ def open_source(load: LoadContext) -> Iterator[tuple[Table, Reading]]:
     source = load.source
     if isinstance(source, Feed):
         source = source.expecting(load.suspense.event_columns)
+    if isinstance(source, File):
+        source = source.knowing(_known_fields(load))
     refuse_open_file(source, load.options.missing)
     with (
         accepting_row_security(load.options.row_security == "accept"),
         source.open(load.workspace, in_place=isinstance(source, File)) as reading,
     ):
         yield source, reading
+
+
+def _known_fields(load: LoadContext) -> KnownFields:
+    """Return what the options and earlier loads say of a source's fields, under the names that it has for them."""
+    options = load.options
+    own_names = {stored: own for own, stored in options.rename.items()}
+    before = read_source_columns(load.attempt.ledger, load.attempt.entry.table_name, load.position)
+    sent = [name for name in before.filled if name not in before.vanished and not is_ours(name)]
+    named = [*(options.key or ()), *filter(None, [options.cursor])]
+
+    def in_source(names: Sequence[str]) -> list[str]:
+        return [own_names.get(find(name, own_names) or "", name) for name in names]
+
+    gone = [name for name in before.filled if find(name, options.gone)]
+    return KnownFields(in_source(named), in_source(sent), in_source(gone))
 
 
 def stage(

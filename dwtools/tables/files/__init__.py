@@ -1,5 +1,6 @@
 """Files as tables."""
 
+import copy
 import os
 import zipfile
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ from dwtools.tables.files import delimited, excel, parquet, parts
 from dwtools.tables.files.compression import ZIP, compression_of, unpacked
 from dwtools.tables.files.formats import FORMATS, check_options, format_of, stated_format, unknown_format
 from dwtools.tables.files.nulls import with_nulls
+from dwtools.tables.files.objects import KnownFields
 from dwtools.tables.files.options import FileOptions
 from dwtools.tables.files.writers import stamp
 from dwtools.tables.staged import Staged
@@ -54,6 +56,7 @@ class File(Table):
         self.options = options
         self.types = options.types
         self.is_arrival = is_arrival  # a drop folder knows it to be a new delivery
+        self._known = KnownFields()
 
     @classmethod
     def at(cls, path: str | os.PathLike[str], options: FileOptions, is_arrival: bool = False) -> "File":
@@ -73,6 +76,12 @@ class File(Table):
             check_options(label, format, options)
         return cls(absolute, folder, label, format, options, is_arrival)
 
+    def knowing(self, fields: KnownFields) -> "File":
+        """Return the file with what is known of its fields, which matters if it has records, as JSON does."""
+        file = copy.copy(self)
+        file._known = fields
+        return file
+
     @property
     def is_compressed(self) -> bool:
         return not self.folder and compression_of(self.path.name) is not None
@@ -87,9 +96,11 @@ class File(Table):
             if self.format != _IN_ZIP:
                 yield path, self.format
                 return
-            format = None if compression_of(path.name) else format_of(path.name) or format_of(self.label)
+            if compression_of(path.name):
+                raise ConfigError(f"{path.name} is compressed again within {self.label}, and is not read. Unpack it.")
+            format = format_of(path.name) or format_of(self.label)
             if format is None:
-                raise unknown_format(f"{path.name}, in {self.label},")
+                raise unknown_format(path.name)
             check_options(path.name, format, self.options)
             yield path, format
 
@@ -139,7 +150,8 @@ class File(Table):
         if is_viewed and (staged := parquet.view(workspace, self.path)):
             return staged
         with self._unpacked(workspace) as (path, format):
-            staged = FORMATS[format].stage(workspace, path, self.options)
+            known = [self._known] if FORMATS[format].has_records else []
+            staged = FORMATS[format].stage(workspace, path, self.options, *known)
         if compression_of(self.path.name) == ZIP:
             staged = replace(staged, facts=staged.facts | {"member": path.name})
         return with_nulls(replace(staged, label=self.label), self.options)

@@ -1,6 +1,5 @@
 """Unpacking a compressed file, or one file of a zip archive, into a private folder."""
 
-import bz2
 import gzip
 import lzma
 import re
@@ -19,22 +18,47 @@ from dwtools.core.names import plural
 from dwtools.core.temporary import TemporaryFolder
 
 ZIP = ".zip"
-_OPENERS: dict[str, Callable[[Path], Any]] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    ".zst": lambda path: pa.input_stream(path, "zstd"),
-}
 _ALWAYS_ALLOWED = 2**30  # bytes
 _MOST_TIMES = 200  # its own size that a file may unpack to, beyond that
 _BLOCK = 2**20
 _NAMES_SHOWN = 10
 
 
+def _blocks(stream: Any) -> Iterator[bytes]:
+    with stream:
+        while block := stream.read(_BLOCK):
+            yield bytes(block)
+
+
+def _xz_blocks(path: Path) -> Iterator[bytes]:
+    """Yield the content of each of a file's streams. `lzma.open` would pass over a later one that is damaged."""
+    with path.open("rb") as file:
+        rest = b""
+        while rest := (rest or file.read(_BLOCK)):
+            if not (rest := rest.lstrip(b"\0")):  # padding
+                continue
+            unpacker = lzma.LZMADecompressor()
+            yield unpacker.decompress(rest, _BLOCK)
+            while not unpacker.eof:
+                more = file.read(_BLOCK) if unpacker.needs_input else b""
+                if unpacker.needs_input and not more:
+                    raise EOFError
+                yield unpacker.decompress(more, _BLOCK)
+            rest = unpacker.unused_data
+
+
+_UNPACKERS: dict[str, Callable[[Path], Iterator[bytes]]] = {
+    ".gz": lambda path: _blocks(gzip.GzipFile(path)),
+    ".bz2": lambda path: _blocks(pa.input_stream(path, "bz2")),  # `bz2.open` has the same fault as `lzma.open`
+    ".xz": _xz_blocks,
+    ".zst": lambda path: _blocks(pa.input_stream(path, "zstd")),
+}
+
+
 def compression_of(name: str) -> str | None:
     """Return the suffix of a compressed file's name, or None if it has none."""
     suffix = Path(name).suffix.lower()
-    return suffix if suffix in (*_OPENERS, ZIP) else None
+    return suffix if suffix in (*_UNPACKERS, ZIP) else None
 
 
 def without_compression(name: str) -> str:
@@ -52,14 +76,13 @@ def unpacked(path: Path, member: str | None, folder: Path) -> Iterator[Path]:
         if compression == ZIP:
             yield _unzip(path, member, own)
         else:
-            with _OPENERS[compression](path) as packed:
-                yield _copy(packed, path, own / path.stem)
+            yield _copy(_UNPACKERS[compression](path), path, own / path.stem)
 
 
-def _copy(packed: Any, path: Path, copy: Path) -> Path:
-    """Write what a stream of a compressed file holds to `copy`, and return that."""
+def _copy(blocks: Iterator[bytes], path: Path, copy: Path) -> Path:
+    """Write what a compressed file holds to `copy`, and return that."""
     with copy.open("wb") as file:
-        while block := _read(packed, path):
+        for block in _checked(blocks, path):
             _check_size(path, file.tell() + len(block))
             file.write(block)
     if not copy.stat().st_size:
@@ -67,15 +90,15 @@ def _copy(packed: Any, path: Path, copy: Path) -> Path:
     return copy
 
 
-def _read(packed: Any, path: Path) -> bytes:
+def _checked(blocks: Iterator[bytes], path: Path) -> Iterator[bytes]:
     try:
-        return bytes(packed.read(_BLOCK))
+        yield from blocks
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile):
         raise _damaged(path) from None
 
 
 def _damaged(path: Path) -> DataError:
-    return DataError(f"{path.name} is not a whole {path.suffix} file. It may have been cut short: fetch it again.")
+    return DataError(f"{path.name} is not a whole {path.suffix} file. It is damaged or cut short: fetch it again.")
 
 
 def _check_size(path: Path, size: int) -> None:
@@ -93,8 +116,7 @@ def _unzip(path: Path, member: str | None, folder: Path) -> Path:
             _check_size(path, entry.file_size)
             if entry.flag_bits & 1:
                 raise DataError(f"{path.name} is protected by a password. Unpack it, or ask for one without.")
-            with archive.open(entry) as packed:
-                return _copy(packed, path, folder / _own_name(entry))
+            return _copy(_blocks(archive.open(entry)), path, folder / _own_name(entry))
     except zipfile.BadZipFile:
         raise _damaged(path) from None
     except NotImplementedError:
@@ -116,6 +138,7 @@ def _choose(label: str, archive: zipfile.ZipFile, member: str | None) -> zipfile
     if not entries:
         raise DataError(f"{label} holds no file, as a failed export would leave it. Export it again.")
     matching = [entry for entry in entries if member is None or _matches(entry, member.lower())]
+    matching = [entry for entry in matching if entry.filename == member] or matching
     if len(matching) == 1:
         return matching[0]
     listed = matching or entries

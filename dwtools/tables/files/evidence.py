@@ -66,18 +66,19 @@ def figures_in(rows: Sequence[Record], column: int) -> list[str]:
     values = values_in(rows, column)
     if all(map(is_value, values)):
         return values
-    shape = _shape(values[0])
-    return values if len(values) > 1 and "9" in shape and all(_shape(value) == shape for value in values) else []
+    shape = shape_of(values[0])
+    return values if len(values) > 1 and "9" in shape and all(shape_of(value) == shape for value in values) else []
 
 
-def _shape(cell: str) -> str:
+def shape_of(cell: str) -> str:
+    """Return a cell with 9 for each number in it, and a for each word."""
     return re.sub(r"\d[\d,.]*", "9", re.sub(r"[^\W\d]+", "a", cell))
 
 
 def is_word_over(cell: str, figures: Sequence[str]) -> bool:
     """Return whether a cell is a word, and so none of a column's figures."""
     has_figure = cell[0].isdigit() or (re.search(r"\d\d", cell) and not re.search(r"[^\W\d]{5}", cell))
-    return not is_no_value(cell) and not has_figure and _shape(cell) != _shape(figures[0])
+    return not is_no_value(cell) and not has_figure and shape_of(cell) != shape_of(figures[0])
 
 
 def may_be_names(row: Record) -> bool:

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dwtools.core.errors import ConfigError
-from dwtools.dialects import Workspace
 from dwtools.tables.files import delimited, excel, feather, fixed, json_document, jsonl, parquet, statistical, xml
 from dwtools.tables.files.compression import without_compression
 from dwtools.tables.files.options import FileOptions
@@ -18,9 +17,13 @@ _EVERY_FORMAT = {"types", "format", "member"}
 
 
 class Format(NamedTuple):
-    stage: Callable[[Workspace, Path, FileOptions], Staged]
+    stage: Callable[..., Staged]  # takes a workspace, a path and options, and `KnownFields` if it has records
     suffixes: set[str]
     options: set[str]  # those that apply to it
+
+    @property
+    def has_records(self) -> bool:
+        return "records" in self.options
 
 
 FORMATS = {
@@ -57,6 +60,8 @@ def stated_format(options: FileOptions) -> str | None:
 
 
 def unknown_format(label: str) -> ConfigError:
+    if Path(without_compression(label)).suffix.lower() in (".tar", ".tgz", ".7z", ".rar"):
+        return ConfigError(f"{label} is a kind of archive that dwtools does not read. Unpack it.")
     return ConfigError(
         f"The name {label} does not tell its format. Set format= to one of {', '.join(FORMATS)}. "
         "If it is a database's table, write it as connection:table.",

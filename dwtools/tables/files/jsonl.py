@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from dwtools.core.errors import DataError
+from dwtools.core.names import find
 from dwtools.dialects import Workspace
 from dwtools.tables.conversion.text import ParseFormat
 from dwtools.tables.files import grid
 from dwtools.tables.files.decoding import decode
-from dwtools.tables.files.objects import Number, Object, as_json, flattened, receive_objects
+from dwtools.tables.files.objects import KnownFields, Number, Object, as_json, flattened, lacking, receive_objects
 from dwtools.tables.files.options import FileOptions
 from dwtools.tables.staged import Staged
 
@@ -25,19 +26,38 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(parse_float=Number.of, parse_int=Number, parse_constant=Number, object_pairs_hook=_object)
 
 
-def stage(workspace: Workspace, path: Path, options: FileOptions) -> Staged:
+def stage(workspace: Workspace, path: Path, options: FileOptions, known: KnownFields) -> Staged:
     copy, encoding = decode(path, options.encoding, workspace.folder)
     records = objects_in(copy, path.name)
-    if options.records is not None:
+    if options.records is None:
+        records = _with_nested(records, [name for name in (*known.named, *known.earlier) if "." in name])
+        known = KnownFields()
+    else:
         records = records_within(records, options.path_of_records)
-    return stage_json(workspace, path.name, records, options, {"format": "JSON Lines", "encoding": encoding})
+    facts = {"format": "JSON Lines", "encoding": encoding}
+    return stage_json(workspace, path.name, records, options, known, facts)
 
 
 def stage_json(
-    workspace: Workspace, label: str, records: Iterable[Object], options: FileOptions, facts: dict[str, str]
+    workspace: Workspace,
+    label: str,
+    records: Iterable[Object],
+    options: FileOptions,
+    known: KnownFields,
+    facts: dict[str, str],
 ) -> Staged:
     spelling = replace(grid.spelling_of(options), given=ParseFormat(options.date_order, "."))
-    return Staged(workspace, label, receive_objects(workspace, label, records, options), spelling, facts)
+    return Staged(workspace, label, receive_objects(workspace, label, records, options, known), spelling, facts)
+
+
+def _with_nested(lines: Iterator[Object], names: Sequence[str]) -> Iterator[Object]:
+    """Yield the lines with some nested fields, under their dotted names, beside their own."""
+    for line in lines:
+        nested = flattened(line.line, line.fields).fields if names else {}
+        for name in names:
+            if own := find(name, nested):
+                line.fields.setdefault(own, nested[own])
+        yield line
 
 
 def objects_in(copy: Path, label: str) -> Iterator[Object]:
@@ -73,16 +93,16 @@ def records_within(lines: Iterable[Object], path: Sequence[str]) -> Iterator[Obj
         if line.problem:
             yield line
         else:
-            yield from (flattened(line.line, record) for record in _follow(line.fields, path))
+            yield from _follow(line.line, line.fields, path)
 
 
-def _follow(value: Any, path: Sequence[str]) -> Iterator[Any]:
+def _follow(line: int, value: Any, path: Sequence[str]) -> Iterator[Object]:
     for item in value if isinstance(value, list) else [value]:
-        if item is None:
-            continue
         if not path:
-            yield item
-        elif isinstance(item, dict):
-            yield from _follow(item.get(path[0]), path[1:])
+            yield flattened(line, item)
         elif isinstance(item, list):
-            yield from _follow(item, path)
+            yield from _follow(line, item, path)
+        elif isinstance(item, dict) and (inner := item.get(path[0].removesuffix("?"))) is not None:
+            yield from _follow(line, inner, path[1:])
+        elif not path[0].endswith("?"):
+            yield lacking(line, path[0], as_json(item))

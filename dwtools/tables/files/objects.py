@@ -1,7 +1,7 @@
 """Staging records that name their own fields, as those of JSON and XML do."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from dwtools.core import types
 from dwtools.core.errors import DataError
+from dwtools.core.names import find
 from dwtools.core.types import Column
 from dwtools.dialects import Raw, Workspace
 from dwtools.tables.conversion.text import STRINGS
@@ -42,6 +43,15 @@ class Object(NamedTuple):
     text: str | None = None
 
 
+@dataclass(frozen=True)
+class KnownFields:
+    """What a caller knows of the fields of a file's records, which name only those that they have."""
+
+    named: Sequence[str] = ()  # as the key or the cursor, so records must have them
+    earlier: Sequence[str] = ()  # that earlier files had
+    gone: Sequence[str] = ()  # that the user has said files no longer have
+
+
 def as_json(value: Any) -> str:
     if isinstance(value, dict):
         return "{" + ",".join(f"{as_json(name)}:{as_json(item)}" for name, item in value.items()) + "}"
@@ -70,6 +80,19 @@ def _leaves(record: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
             yield (prefix[:-1] or "value") if name == TEXT else prefix + name, value
 
 
+def lacking(line: int, name: str, text: str) -> Object:
+    """Return what stands for the records of an object that lacks the way to them, as a failed page does."""
+    problem = f"An object has no {name!r}, so records may be missing. If that is usual, write {name}? in records=."
+    return Object(line, {}, problem, text)
+
+
+def spelled(path: Sequence[str]) -> str:
+    """Return a path as `records=` takes it."""
+    if any("." in name for name in path):
+        return f"records={list(path)}"
+    return f"records={'.'.join(path) or '.'!r}"
+
+
 def too_deep(label: str) -> DataError:
     return DataError(f"{label} nests more than {MAX_DEPTH} levels deep, which is all that dwtools reads.")
 
@@ -88,12 +111,14 @@ class _Fields:
 
     label: str
     options: FileOptions
+    rows: int = 0
     places: dict[str, int] = field(default_factory=dict)
     with_values: set[str] = field(default_factory=set)
     with_strings: set[str] = field(default_factory=set)
 
     def row(self, record: Object) -> grid.Record:
         """Return a record's values as text, each in its place."""
+        self.rows += 1
         if not record.fields.keys() <= self.places.keys():
             self._add(record.fields)
         row: list[str | None] = [None] * len(self.places)
@@ -112,23 +137,41 @@ class _Fields:
         if len(self.places) > grid.MAX_COLUMNS:
             raise DataError(f"{self.label} has over {grid.MAX_COLUMNS:,} field names, which is all that dwtools reads.")
 
-    def columns(self) -> list[str]:
-        """Return the names, but for those that are only ever null where other records have an object."""
-        empty = self.places.keys() - self.with_values
+    def add_lacked(self, known: KnownFields) -> None:
+        """Add the fields of earlier files that no record has, and that are therefore NULL.
+
+        Beside a new field, one of those may have been renamed. It is then left for the load to report.
+        """
+        has_new = any(not find(name, [*known.earlier, *known.gone]) for name in self.with_values)
+        optional = [name for name in known.earlier if not (self.rows and find(name, known.named))]
+        lacked = known.gone if has_new else [*optional, *known.gone]
+        self._add([name for name in lacked if not find(name, self.places)])
+
+    def columns(self, known: KnownFields) -> list[str]:
+        """Return the names, but for new ones that are only ever null where other records have an object."""
+        empty = [name for name in self.places.keys() - self.with_values if not find(name, known.earlier)]
         parents = {name for name in empty if any(other.startswith(f"{name}.") for other in self.places)}
         return [name for name in self.places if name not in parents]
 
 
 def receive_objects(
-    workspace: Workspace, label: str, records: Iterable[Object], options: FileOptions, has_types: bool = True
+    workspace: Workspace,
+    label: str,
+    records: Iterable[Object],
+    options: FileOptions,
+    known: KnownFields,
+    has_types: bool = True,
 ) -> Raw:
     """Keep records as rows of text. If the format `has_types`, a column with strings is not read as numbers."""
     fields = _Fields(label, options)
     with workspace.sweeping() as spare:
         lists = grid.receive_lists(workspace, label, map(fields.row, records))
-        names = fields.columns()
+        if fields.rows and not fields.places:
+            raise DataError(f"{label} has no record that is an object with fields. A list of values is not read.")
+        fields.add_lacked(known)
+        names = fields.columns(known)
         if not names:
-            raise DataError(f"{label} has no record with a field, as a failed export would leave it. Export it again.")
+            raise DataError(f"{label} has no records, so it shows no columns. If its export failed, export it again.")
         parts = grid.fields_of(lists, [fields.places[name] for name in names])
         table = spare(workspace.keep(sa.select(*parts, lists.c[LINE], lists.c[REASON], lists.c[RECORD]), numbered=True))
     strings = fields.with_strings if has_types else set()

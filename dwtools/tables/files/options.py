@@ -52,7 +52,7 @@ class FileOptions(Options):
     types: dict[str, Annotated[InstanceOf[Type], BeforeValidator(_type)]] = Field(default_factory=dict)
     format: FormatName | None = None
     member: Annotated[str, Field(min_length=1)] | None = None
-    records: Annotated[str, Field(min_length=1)] | None = None
+    records: Annotated[str, Field(min_length=1)] | tuple[str, ...] | None = None
     encoding: Annotated[str, AfterValidator(_encoding)] | None = None
     delimiter: Annotated[str, Field(min_length=1, max_length=8)] | None = None
     quote: Annotated[str, Field(max_length=1)] | None = None
@@ -83,7 +83,8 @@ class FileOptions(Options):
     @property
     def path_of_records(self) -> list[str]:
         """The names in `records=`. There are none for the top of a document."""
-        return [name for name in (self.records or "").split(".") if name]
+        names = self.records.split(".") if isinstance(self.records, str) else self.records or ()
+        return [name for name in names if name]
 
     @property
     def header_lines(self) -> tuple[int, ...]:

@@ -58,14 +58,13 @@ def _first_and_last(rows: FileRows, select: sa.Select[int]) -> list[int]:
 def _lines_after_gaps(rows: FileRows, is_empty: Expression) -> list[int]:
     """Return the lines of words or titles that follow more empty rows than others do."""
     has_number = sa.or_(*(matches(field, r"\s*-?(\d{1,3}|\d{5}|\d{7,}|\d+[-.,/:]\d.*)\s*") for field in rows.fields))
-    empty_so_far = func.count().filter(is_empty).over(order_by=rows.line)
     every = sa.select(
         rows.line,
         is_empty.label("is_empty"),
-        empty_so_far.label("so_far"),
+        func.row_number().over(order_by=rows.line).label("number"),
         sa.and_(*rows.where, ~func.coalesce(has_number, False)).label("may_start"),
     ).subquery()
-    gap = every.c.so_far - func.lag(every.c.so_far, 1, 0).over(order_by=every.c[LINE])
+    gap = every.c.number - func.lag(every.c.number, 1, 0).over(order_by=every.c[LINE]) - 1
     gaps = sa.select(every.c[LINE], every.c.may_start, gap.label("gap")).where(~every.c.is_empty)
     kept = rows.workspace.keep(gaps)
     usual = rows.workspace.scalar(sa.select(func.min(kept.c.gap))) or 0  # some files have one after every row
@@ -97,14 +96,16 @@ def _header_in(block: Sequence[Record], earlier: Sequence[Record], layout: Layou
     if not is_set_off:
         return None
     share = evidence.share_of_usual_names(header)
-    if share > 0.5 or any(_starts_figures(header, below, earlier, column) for column in evidence.cells_of(header)):
+    has_usual_names = share > 0.5 and all(evidence.share_of_usual_names(row) < 0.5 for row in earlier)
+    if has_usual_names or any(_starts_figures(header, below, earlier, column) for column in evidence.cells_of(header)):
         return header
     if not evidence.heads_figures(header, earlier or below):
         return None
     # One word in a column of figures, such as "absent", shows little if the rows beneath go on as before.
     columns = [column for column in evidence.cells_of(header) if evidence.figures_in(earlier, column)]
     goes_on = len(columns) == 1 and evidence.figures_in([*earlier, *below], columns[0])
-    return None if goes_on and not share and header == block[0] else header
+    is_only_sign = not share and header == block[0] and not set(cells) & set(names)
+    return None if goes_on and is_only_sign else header
 
 
 def _starts_figures(header: Record, below: Sequence[Record], earlier: Sequence[Record], column: int) -> bool:

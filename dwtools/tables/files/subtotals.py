@@ -13,15 +13,15 @@ from sqlalchemy import func
 
 from dwtools.core import types
 from dwtools.dialects import Expression, cast
-from dwtools.tables.conversion.text import matches
+from dwtools.tables.conversion.text import contains, matches
 from dwtools.tables.files.file_rows import FileRows, as_number
 from dwtools.tables.files.footer import SPEAKS_OF_TOTAL, TOTAL
 from dwtools.tables.staged import LINE
 
 _AROUND_GROUP = r"(?i)^\s*(sub-? ?)?(totals?|summe)( for| of)?[\s:-]*|[\s:-]*(totals?|summe)[\s:]*$"
 _OUTRIGHT = r"(?i)(.* )?(sub-? ?totals?|grand totals?|zwischensumme)(( for|:).*)?\s*"
-_NUMBER = r"\s*[-−(]?[$€£¥]?\d[\d.,' ]*[-)]?\s*"
-_LABEL_COLUMNS = 3
+_NUMBER = r"\s*[-−(]?[$€£¥]?\d[\d.,:' ]*[-)]?\s*"
+_LABEL_COLUMNS = 8
 _MOST_SUMS = 20  # columns
 _GLANCE = 5000  # lines after the first label, within which a report has shown its subtotals
 
@@ -46,7 +46,9 @@ def find_subtotals(rows: FileRows) -> Subtotals | None:
 
 def _label(rows: FileRows) -> Expression:
     """Return the first of a row's leading cells that speaks of a total, or NULL."""
-    return sa.case(*((matches(field, SPEAKS_OF_TOTAL), field) for field in rows.fields[:_LABEL_COLUMNS]))
+    leading = rows.fields[:_LABEL_COLUMNS]
+    may_have_one = contains(func.concat(*leading), "(?i)tota|sum|gesamt")  # one quick test
+    return sa.case((may_have_one, sa.case(*((matches(field, SPEAKS_OF_TOTAL), field) for field in leading))))
 
 
 def _subtotals(rows: FileRows, within: Expression) -> Subtotals | None:
@@ -54,7 +56,9 @@ def _subtotals(rows: FileRows, within: Expression) -> Subtotals | None:
     if candidates is None:
         return None
     signs = candidates.c
-    is_shown = (signs.lacks_cell & signs.is_named) | signs.has_sum
+    has_several_groups = rows.workspace.scalar(sa.select(func.count(sa.distinct(signs.label)))) > 1
+    is_clearly_named = signs.is_named if has_several_groups else matches(signs.label, _OUTRIGHT)
+    is_shown = (signs.lacks_cell & is_clearly_named) | signs.has_sum
     select = sa.select(
         func.count(),
         func.count().filter(is_shown),
@@ -89,12 +93,13 @@ def _candidates(rows: FileRows, within: Expression) -> sa.FromClause | None:
         for column in with_numbers[-_MOST_SUMS:]
         for mark in ".,"
     }
+    may_lead = matches(_label(rows), TOTAL) | (func.trim(_label(rows)) == rows.first_cell) | _is_named(rows)
     marked = sa.select(
         rows.line,
         _label(rows).label("label"),
         _is_named(rows).label("is_named"),
-        sa.or_(sa.false(), *(~rows.is_filled(column) for column in always)).label("lacks_cell"),
-        func.count().filter(is_labelled).over(order_by=rows.line.desc()).label("part"),
+        (may_lead & sa.or_(sa.false(), *(~rows.is_filled(column) for column in always))).label("lacks_cell"),
+        func.sum(sa.case((is_labelled, 1), else_=0)).over(order_by=rows.line.desc()).label("part"),
         *(number.label(f"{column}{mark}") for (column, mark), number in numbers.items()),
     )
     summed = _with_sums(marked.where(*where).subquery(), with_numbers[-_MOST_SUMS:])
@@ -137,9 +142,11 @@ def _with_sums(marked: sa.Subquery, columns: list[int]) -> sa.Subquery:
         for stated in (marked.c[f"{column}{mark}"] for mark in ".,"):
             reasons.append(stated == func.lag(stated).over(order_by=marked.c[LINE]))
             for window in windows:
-                is_sum = func.abs(func.sum(stated).filter(is_data).over(**window) - stated) <= func.abs(stated) * 1e-12
+                is_sum = (
+                    func.abs(func.sum(sa.case((is_data, stated))).over(**window) - stated) <= func.abs(stated) * 1e-12
+                )
                 reasons.append(is_sum)
-                sums.append(is_sum & (func.count().filter(is_data & (stated != 0)).over(**window) > 1))
+                sums.append(is_sum & (func.count(sa.case((is_data & (stated != 0), 1))).over(**window) > 1))
         explained.append(sa.or_(*reasons))
     return sa.select(
         *(marked.c[name] for name in (LINE, "label", "is_named", "lacks_cell")),

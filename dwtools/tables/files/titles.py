@@ -53,6 +53,8 @@ def _may_be_header(marked: Record, row: Record, below: Sequence[Record], usual_s
     """Return whether a row such as `#name,type` may be the header just as well as the row beneath it."""
     if span(marked) < usual_span or row.line > marked.line + 1 or _HEADER_RECORD.fullmatch(filled(marked)[0]):
         return False
+    if re.fullmatch(r"#[^\W\d]+", filled(marked)[0]) and not any(" " in cell for cell in filled(marked)):
+        return True
     share = evidence.share_of_usual_names(row)
     return not _heads_values(row, below) and (share < 0.5 or share <= evidence.share_of_usual_names(marked))
 

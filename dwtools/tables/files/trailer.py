@@ -38,45 +38,52 @@ def find_trailer(tail: Sequence[Record]) -> Trailer | None:
     cells = filled(last)
     text = " ".join(cells)
     if (stated := _COUNT.fullmatch(text)) and not any(_COUNT.fullmatch(" ".join(filled(row))) for row in others):
-        is_sure = len(cells) == 1 or _is_odd(last, others)
+        is_sure = len(cells) == 1 or _is_unlike(last, others)
         return Trailer(last, [int(stated[1] or stated[2])], is_sure, is_odd=False, counts_only_data=bool(stated[1]))
+    counts = [int(word) for word in re.findall(r"(?<![\d.,/-])\d{1,18}(?![\d.,/-])", text) if not _DAY.fullmatch(word)]
     tag = _tag_of(cells, others)
-    if not tag:
-        return Trailer(last, [], is_sure=False, is_odd=True) if _is_odd(last, others) else None
-    words = re.split(r"[\s:=]+", text[tag.end() :])
-    counts = [int(word) for word in words if word.isdecimal() and len(word) < 19 and not _DAY.fullmatch(word)]
-    is_sure = tag[0].isupper() and (_is_odd(last, others) or not _may_be_a_code(filled(last)[0], others))
-    return Trailer(last, counts, is_sure, is_odd=is_sure or _is_odd(last, others))
+    is_unlike = _is_unlike(last, others)
+    if tag and (is_unlike or (tag.isupper() and _lacks_cells(last, others) and tag != "T")):
+        return Trailer(last, counts, is_sure=True, is_odd=True)
+    if tag and tag != "T":
+        return Trailer(last, counts, is_sure=False, is_odd=tag in ("TRAILER", "FOOTER", "EOF"))
+    if len(cells) > 1 and len(others) > 1 and counts and _lacks_cells(last, others) and _starts_oddly(last, others):
+        return Trailer(last, counts, is_sure=False, is_odd=_has_number_among_words(last, others))
+    return None
 
 
-def _tag_of(cells: Sequence[str], others: Sequence[Record]) -> re.Match[str] | None:
-    """Return the word that marks a row as a trailer, unless the rows above start with it too."""
-    if len(cells) == 1:
-        tag = _TAG_AND_COUNT.match(cells[0]) or (_TAG.fullmatch(cells[0]) if len(cells[0]) > 1 else None)
-    else:
-        tag = _TAG.fullmatch(cells[0]) if cells else None
-    starts = (first for row in others for first in filled(row)[:1])
-    is_usual = tag and len(tag[0]) > 1 and any(first.startswith(tag[0]) for first in starts)
-    return None if is_usual else tag
+def _tag_of(cells: Sequence[str], others: Sequence[Record]) -> str | None:
+    """Return the word that marks a row as a trailer, unless rows above start with it too, or with like codes."""
+    if not cells:
+        return None
+    tag = _TAG.fullmatch(cells[0])
+    starts = [first for row in others for first in filled(row)[:1]]
+    if len(cells) == 1 and (joined := _TAG_AND_COUNT.match(cells[0])):
+        is_code = any(len(first) == len(cells[0]) and first[-1].isdigit() for first in starts)
+        return None if is_code else joined[0]
+    return tag[0].rstrip(":") if tag and cells[0] not in starts and cells != ["T"] else None
 
 
-def _is_odd(last: Record, others: Sequence[Record]) -> bool:
-    """Return whether a row lacks a cell that all others have, and has a whole number where they have words."""
-    cells = evidence.cells_of(last)
-    if len(others) < 2 or len(cells) < 2:
-        return False
-    always = set.intersection(*(set(evidence.cells_of(row)) for row in others))
-    has_count = any(
-        cell.isdecimal() and column in always and not re.search(r"\d", "".join(evidence.values_in(others, column)))
-        for column, cell in cells.items()
-    )
-    return has_count and bool(always - cells.keys())
+def _is_unlike(last: Record, others: Sequence[Record]) -> bool:
+    """Return whether a row cannot be one more like the others. With no others, nothing says that it is."""
+    return not others or _starts_oddly(last, others) or _has_number_among_words(last, others)
 
 
-def _may_be_a_code(cell: str, others: Sequence[Record]) -> bool:
-    """Return whether the rows above start with various words in capitals too, as a list of currencies does."""
-    starts = {first for row in others for first in filled(row)[:1]}
-    return sum(first.isupper() and first.replace(" ", "").isalpha() for first in starts) > 1 or cell in starts
+def _starts_oddly(last: Record, others: Sequence[Record]) -> bool:
+    """Return whether a row starts with a word, where the others have numbers, dates or codes with digits."""
+    first = last.fields[0] or ""
+    figures = evidence.figures_in(others, 0)
+    return bool(first.strip() and figures) and evidence.shape_of(first.strip()) != evidence.shape_of(figures[0])
+
+
+def _has_number_among_words(last: Record, others: Sequence[Record]) -> bool:
+    numbers = (column for column, cell in evidence.cells_of(last).items() if cell.isdecimal())
+    return any(evidence.kind_of_column(others, column) == "text" for column in numbers)
+
+
+def _lacks_cells(last: Record, others: Sequence[Record]) -> bool:
+    always = set.intersection(*(set(evidence.cells_of(row)) for row in others)) if others else set()
+    return bool(always - evidence.cells_of(last).keys()) or len(last.fields) == 1
 
 
 def check_stated_count(label: str, trailer: Trailer, count: int, other_rows: int = 0) -> None:

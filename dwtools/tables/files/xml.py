@@ -14,9 +14,11 @@ from dwtools.tables.files.objects import (
     MAX_DEPTH,
     MAX_VALUES,
     TEXT,
+    KnownFields,
     Object,
     flattened,
     receive_objects,
+    spelled,
     too_deep,
     too_large,
 )
@@ -24,22 +26,35 @@ from dwtools.tables.files.options import FileOptions
 from dwtools.tables.staged import Staged
 
 Place = tuple[str, ...]  # the names of the elements from the root to one of them
-_INSTANCE = "{http://www.w3.org/2001/XMLSchema-instance}"  # whose attributes, such as nil, are not data
+_INSTANCE = "{http://www.w3.org/2001/XMLSchema-instance}"
+_NOT_DATA = {_INSTANCE + name for name in ("nil", "schemaLocation", "noNamespaceSchemaLocation")}
 _MOST_PLACES = 10 * grid.MAX_COLUMNS
 
 
 @dataclass
 class _Outline:
-    """Where a document has elements. A first reading finds this, so that every record gets the same columns."""
+    """Where a document has elements. A first reading finds this, and so where its records are."""
 
     counts: Counter[Place] = field(default_factory=Counter)
-    repeated: set[Place] = field(default_factory=set)  # within one parent, so they are lists
+    repeated: set[Place] = field(default_factory=set)  # within one parent
+    with_attributes: set[Place] = field(default_factory=set)
+
+    def children_of(self, parent: Place) -> list[Place]:
+        return [place for place in self.counts if place[:-1] == parent]
+
+    def is_record(self, place: Place) -> bool:
+        """Return whether the root's only kind of child is a row, and no error message or wrapper around the rows."""
+        children = self.children_of(place)
+        has_fields = len(children) > 1 or (not children and place in self.with_attributes)
+        repeated = self.repeated.intersection(children)
+        has_rows = any(self.children_of(child) or child in self.with_attributes for child in repeated)
+        return self.counts[place] > 1 or (has_fields and not has_rows)
 
 
-def stage(workspace: Workspace, path: Path, options: FileOptions) -> Staged:
+def stage(workspace: Workspace, path: Path, options: FileOptions, known: KnownFields) -> Staged:
     outline = _outline(path)
     place = _place_of_records(path.name, outline, options)
-    raw = receive_objects(workspace, path.name, _records(path, place, outline), options, has_types=False)
+    raw = receive_objects(workspace, path.name, _records(path, place, outline), options, known, has_types=False)
     return Staged(workspace, path.name, raw, grid.spelling_of(options), {"format": "XML", "records": ".".join(place)})
 
 
@@ -67,7 +82,8 @@ def _walk(path: Path) -> Iterator[tuple[str, Place, Element, Element | None]]:
             raise DataError(f"{path.name} declares entities, which dwtools never expands. Remove them.") from None
         except ParseError as error:
             raise DataError(
-                f"{path.name}, line {error.position[0]}: this is not valid XML. If it was cut short, fetch it again."
+                f"{path.name}, line {error.position[0]}: this is not valid XML. If it was cut short, fetch it again. "
+                "If it is not UTF-8, its first line must name its encoding."
             ) from None
         except (ValueError, LookupError):
             raise DataError(f"{path.name} names an encoding that cannot be read as XML. Save it as UTF-8.") from None
@@ -88,6 +104,8 @@ def _outline(path: Path) -> _Outline:
                 parent.remove(element)
             continue
         outline.counts[place] += 1
+        if element.attrib:
+            outline.with_attributes.add(place)
         if place[-1] in children[-1]:
             outline.repeated.add(place)
         children[-1].add(place[-1])
@@ -101,19 +119,22 @@ def _place_of_records(label: str, outline: _Outline, options: FileOptions) -> Pl
     """Return the place that `records=` names, with or without the root, or else that of the root's like children."""
     root = next(iter(outline.counts))
     if options.records is None:
-        children = [place for place in outline.counts if len(place) == 2]
-        is_wrapper = any(outline.counts[child] == 1 for child in children) and bool(outline.repeated)
-        if len(children) == 1 and not is_wrapper:
+        children = outline.children_of(root)
+        if not children and root not in outline.with_attributes:
+            return (*root, "")
+        if len(children) == 1 and outline.is_record(children[0]):
             return children[0]
         what = "does not show which of its elements are rows"
     else:
-        given = tuple(name.rpartition(":")[2] for name in options.path_of_records)
+        given = tuple(name.rpartition(":")[2].removesuffix("?") for name in options.path_of_records)
         for place in (root + given, given):
-            if place in outline.counts:
+            is_empty_list = place[:-1] in outline.counts and not outline.children_of(place[:-1])
+            if place in outline.counts or is_empty_list:
                 return place
         what = f"has no element at {options.records!r}"
-    likeliest = sorted(outline.repeated or outline.counts.keys() - {root}, key=lambda place: (len(place), place))[:3]
-    offered = " or ".join(f"records={'.'.join(place[1:])!r}" for place in likeliest)
+    parents = {place[:-1] for place in outline.counts if len(place) > 2}
+    likeliest = sorted(parents | outline.repeated, key=lambda place: (place not in outline.repeated, len(place), place))
+    offered = " or ".join(spelled(place[1:]) for place in likeliest[:3])
     advice = f"Name them, as in {offered}." if likeliest else "If its export failed, export it again."
     raise DataError(f"{label} {what}. {advice} If all of it is one row, set records='.'.", option="records")
 
@@ -139,22 +160,33 @@ def _records(path: Path, wanted: Place, outline: _Outline) -> Iterator[Object]:
             parent.remove(element)
 
 
-def _value(element: Element, place: Place, outline: _Outline) -> Any:
-    """Return an element as JSON would have it: its text, or else an object of its attributes, children and text."""
+def _value(element: Element, place: Place, outline: _Outline, is_listed: bool = False) -> Any:
+    """Return an element as JSON would have it: its text, or else an object of its attributes, children and text.
+
+    A repeated child is a list within a list. Elsewhere its first stands for it, so that a column means the same in
+    every row, and `name[]` lists them all.
+    """
     fields: dict[str, Any] = {}
     for name, value in element.items():
-        if not name.startswith(_INSTANCE):
+        if name not in _NOT_DATA:
             is_taken = (*place, _local(name)) in outline.counts or _local(name) in fields
             fields[f"@{name}" if is_taken else _local(name)] = value
     if not fields and not len(element):
         return element.text
+    by_name: dict[str, list[Element]] = {}
     for child in element:
-        name = _local(child.tag)
-        value = _value(child, (*place, name), outline)
-        if (*place, name) in outline.repeated:
-            fields.setdefault(name, []).append(value)
-        else:
-            fields[name] = value
+        by_name.setdefault(_local(child.tag), []).append(child)
+    for name, children in by_name.items():
+        inner = (*place, name)
+        if len(children) == 1 or not is_listed:
+            fields[name] = _value(children[0], inner, outline, is_listed)
+        if len(children) > 1:
+            fields[name if is_listed else f"{name}[]"] = [_value(child, inner, outline, True) for child in children]
     if any(text and text.strip() for text in (element.text, *(child.tail for child in element))):
-        fields[TEXT] = "".join(element.itertext())
+        fields[TEXT] = _all_text(element)
     return fields
+
+
+def _all_text(element: Element) -> str:
+    own = element.text or ("\n" if _local(element.tag) == "br" else "")
+    return own + "".join(_all_text(child) + (child.tail or "") for child in element)
