@@ -74,7 +74,7 @@ def diff(
             "where= is applied here, after reading. With method='checksum', filter each side in a query.",
             option=("where", "method"),
         )
-    known = KnownFields(named=options.key or ())
+    known = KnownFields(key=options.key or ())
     tables = [table.knowing(known) if isinstance(table, File) else table for table in map(as_table, (old, new))]
     return look_at(tables, lambda workspace: _diff(workspace, tables, options))
 

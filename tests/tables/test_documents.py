@@ -107,6 +107,12 @@ def test_a_field_that_no_record_has_tonight_is_null(duck, write, name, first, se
         assert dw.reconcile(name, duck.table("t")).ok
 
 
+def test_an_object_that_was_only_ever_null_may_gain_fields(duck, write):
+    night(duck, write, "a.json", '[{"id": 1, "home": null}]')
+    assert night(duck, write, "a.json", '[{"id": 1, "home": {"city": "York"}}]').ok
+    assert duck.read("t") == [(1, None, "York")]
+
+
 def test_a_field_that_may_have_been_renamed_needs_attention_until_it_is_declared_gone(duck, write):
     night(duck, write, "a.json", '[{"id": 1, "old": "x"}]')
     assert [night(duck, write, "a.json", '[{"id": 1, "new": "y"}]').ok for _ in range(2)] == [False, False]
@@ -135,7 +141,9 @@ def test_an_empty_list_is_no_news_and_never_empties_a_table(duck, write, name, f
 
 
 @pytest.mark.parametrize(("name", "form"), [("a.jsonl", "%s\n%s"), ("a.json", "[%s, %s]")])
-@pytest.mark.parametrize("failed", ['{"error": "slow down"}', '{"data": null}', '{"data": [null]}'])
+@pytest.mark.parametrize(
+    "failed", ['{"error": "slow down"}', '{"data": null}', '{"data": [null]}', '{"data": [{"e": 1}]}']
+)
 def test_a_page_that_failed_is_not_taken_for_deletes(duck, write, name, form, failed):
     first = '{"data": [{"id": 1}, {"id": 2}]}'
     night(duck, write, name, form % (first, '{"data": [{"id": 3}]}'), records="data")
@@ -145,7 +153,7 @@ def test_a_page_that_failed_is_not_taken_for_deletes(duck, write, name, form, fa
 
 def test_a_nested_field_is_sensitive_by_any_part_of_its_name(write):
     path = write("a.json", '[{"ssn": "111-22", "spouse": {"ssn": "444-55", "city": "York"}}]')
-    page = dw.profile(path, sensitive="ssn").to_html()
+    page = dw.profile(path, sensitive="ssn")._repr_html_()
     assert ("York" in page, "444-55" in page) == (True, False)
 
 

@@ -43,13 +43,13 @@ def _known_fields(load: LoadContext) -> KnownFields:
     own_names = {stored: own for own, stored in options.rename.items()}
     before = read_source_columns(load.attempt.ledger, load.attempt.entry.table_name, load.position)
     sent = [name for name in before.filled if name not in before.vanished and not is_ours(name)]
-    named = [*(options.key or ()), *filter(None, [options.cursor])]
 
     def in_source(names: Sequence[str]) -> list[str]:
         return [own_names.get(find(name, own_names) or "", name) for name in names]
 
     gone = [name for name in before.filled if find(name, options.gone)]
-    return KnownFields(in_source(named), in_source(sent), in_source(gone))
+    cursor = in_source([options.cursor])[0] if options.cursor else None
+    return KnownFields(in_source(options.key or ()), cursor, in_source(sent), in_source(gone))
 
 
 def stage(

@@ -30,7 +30,7 @@ def stage(workspace: Workspace, path: Path, options: FileOptions, known: KnownFi
     copy, encoding = decode(path, options.encoding, workspace.folder)
     records = objects_in(copy, path.name)
     if options.records is None:
-        records = _with_nested(records, [name for name in (*known.named, *known.earlier) if "." in name])
+        records = _with_nested(records, [name for name in (*known.needed, *known.earlier) if "." in name])
         known = KnownFields()
     else:
         records = records_within(records, options.path_of_records)

@@ -47,9 +47,15 @@ class Object(NamedTuple):
 class KnownFields:
     """What a caller knows of the fields of a file's records, which name only those that they have."""
 
-    named: Sequence[str] = ()  # as the key or the cursor, so records must have them
+    key: Sequence[str] = ()
+    cursor: str | None = None
     earlier: Sequence[str] = ()  # that earlier files had
     gone: Sequence[str] = ()  # that the user has said files no longer have
+
+    @property
+    def needed(self) -> list[str]:
+        """The fields that a file with records must have."""
+        return [*self.key, self.cursor] if self.cursor else list(self.key)
 
 
 def as_json(value: Any) -> str:
@@ -143,15 +149,27 @@ class _Fields:
         Beside a new field, one of those may have been renamed. It is then left for the load to report.
         """
         has_new = any(not find(name, [*known.earlier, *known.gone]) for name in self.with_values)
-        optional = [name for name in known.earlier if not (self.rows and find(name, known.named))]
-        lacked = known.gone if has_new else [*optional, *known.gone]
+        optional = [name for name in known.earlier if not (self.rows and find(name, known.needed))]
+        if has_new:  # but an object that was null, and now has fields, is no such case
+            optional = [name for name in optional if self._is_parent(name)]
+        lacked = [*optional, *known.gone]
         self._add([name for name in lacked if not find(name, self.places)])
+
+    def _is_parent(self, name: str) -> bool:
+        return any(other.startswith(f"{name}.") for other in self.places)
 
     def columns(self, known: KnownFields) -> list[str]:
         """Return the names, but for new ones that are only ever null where other records have an object."""
         empty = [name for name in self.places.keys() - self.with_values if not find(name, known.earlier)]
-        parents = {name for name in empty if any(other.startswith(f"{name}.") for other in self.places)}
+        parents = set(filter(self._is_parent, empty))
         return [name for name in self.places if name not in parents]
+
+
+def _with_key(record: Object, key: Sequence[str]) -> Object:
+    """Mark a record that has no field of the key, as an error's message among the rows would not."""
+    if not key or record.problem or key[0] in record.fields or any(find(name, record.fields) for name in key):
+        return record
+    return record._replace(problem="The record has no field of the key. Correct it.", text=as_json(record.fields))
 
 
 def receive_objects(
@@ -165,7 +183,7 @@ def receive_objects(
     """Keep records as rows of text. If the format `has_types`, a column with strings is not read as numbers."""
     fields = _Fields(label, options)
     with workspace.sweeping() as spare:
-        lists = grid.receive_lists(workspace, label, map(fields.row, records))
+        lists = grid.receive_lists(workspace, label, (fields.row(_with_key(record, known.key)) for record in records))
         if fields.rows and not fields.places:
             raise DataError(f"{label} has no record that is an object with fields. A list of values is not read.")
         fields.add_lacked(known)

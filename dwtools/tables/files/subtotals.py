@@ -142,9 +142,8 @@ def _with_sums(marked: sa.Subquery, columns: list[int]) -> sa.Subquery:
         for stated in (marked.c[f"{column}{mark}"] for mark in ".,"):
             reasons.append(stated == func.lag(stated).over(order_by=marked.c[LINE]))
             for window in windows:
-                is_sum = (
-                    func.abs(func.sum(sa.case((is_data, stated))).over(**window) - stated) <= func.abs(stated) * 1e-12
-                )
+                summed = func.sum(sa.case((is_data, stated))).over(**window)
+                is_sum = func.abs(summed - stated) <= func.abs(stated) * 1e-12
                 reasons.append(is_sum)
                 sums.append(is_sum & (func.count(sa.case((is_data & (stated != 0), 1))).over(**window) > 1))
         explained.append(sa.or_(*reasons))
