@@ -141,9 +141,7 @@ def test_an_empty_list_is_no_news_and_never_empties_a_table(duck, write, name, f
 
 
 @pytest.mark.parametrize(("name", "form"), [("a.jsonl", "%s\n%s"), ("a.json", "[%s, %s]")])
-@pytest.mark.parametrize(
-    "failed", ['{"error": "slow down"}', '{"data": null}', '{"data": [null]}', '{"data": [{"e": 1}]}']
-)
+@pytest.mark.parametrize("failed", ['{"error": 429}', '{"data": null}', '{"data": [null]}', '{"data": [{"e": 1}]}'])
 def test_a_page_that_failed_is_not_taken_for_deletes(duck, write, name, form, failed):
     first = '{"data": [{"id": 1}, {"id": 2}]}'
     night(duck, write, name, form % (first, '{"data": [{"id": 3}]}'), records="data")
