@@ -28,7 +28,10 @@ from tests.support.helpers import IS_CI, ROOT, lacking
 
 FEW_EXAMPLES = 3
 # The folders whose tests are about rows, and not about files, locks or processes.
-ABOUT_ROWS = {"capture", "dimensions", "facts", "loading", "mapping", "matching", "quality", "reconciling"}
+ABOUT_ROWS = {
+    *("capture", "diffing", "dimensions", "facts", "loading", "mapping", "matching", "plans", "quality", "reconciling"),
+    *("tables", "terminology"),
+}
 # The folders whose tests depend on DuckDB's threads, memory or temporary files.
 ABOUT_DUCKDB = {"core", "dialects", "hashing"}
 

@@ -17,6 +17,12 @@ class _Mask(str):
 MASK: str = _Mask("***")
 
 
+def overlap(one: str, other: str) -> bool:
+    """Return whether two dotted names are of one nested field, or of a field and of something that holds it."""
+    first, second = (name.casefold().replace("[]", "") + "." for name in (one, other))
+    return first.startswith(second) or second.startswith(first)
+
+
 class Anywhere(str):
     """A name that is declared for every table, so a table need not have it."""
 
@@ -36,7 +42,7 @@ class Sensitive:
         folded = str(name).casefold()
         own = _DERIVED.sub("", folded)
         spellings = {folded, own, *own.replace("[]", "").split(".")}
-        return self.is_all or not self.names.isdisjoint(spellings)
+        return self.is_all or not self.names.isdisjoint(spellings) or any(overlap(own, each) for each in self.names)
 
     def __bool__(self) -> bool:
         return self.is_all or bool(self.names)

@@ -35,6 +35,7 @@ from dwtools.tables.staged import BAD_KEY, NUMBER
 
 # Each table beside the target, and a column that shows it to be ours.
 BESIDE = {"{}_clusters": CLUSTER, "{}_origins": NAME.name, "{}_retired": RETIRED.name, "{}_decisions": DECISION}
+_SHEET = "reviewed"  # in the position's own state
 _CLUSTERS, _ORIGINS, _RETIRED, _DECISIONS = BESIDE
 
 
@@ -212,11 +213,27 @@ class DedupePlanner(Planner):
         return tuple(notes)
 
     def _note_on_missing_sheet(self) -> Note:
-        """Return what to say of a review sheet that is not there. If no decision is kept, its name may be mistyped."""
+        """Return what to say of a review sheet that is not there. Unless it was the last one read, it is misnamed."""
         missing = f"There is no {self.options.reviewed}"
-        if self._found and self._found.decisions:
+        if self._last_sheet() == self.options.reviewed:
             return Note(f"{missing}, so only earlier decisions apply.")
-        return attention_note(f"{missing}, so no decision applies. Correct the path in reviewed, or take it out.")
+        return attention_note(f"{missing}, and no load has read it. Correct the path in reviewed, or take it out.")
+
+    def _last_sheet(self) -> str:
+        """Return the name of the last review sheet that a load read, or "" if none did."""
+        position = read_position(self.attempt.ledger, self.attempt.entry.table_name)
+        own = position.state.planner_state if position else {_SHEET: ""}
+        if _SHEET in own:
+            return str(own[_SHEET])
+        # In a position that has no name, decisions are the only sign that a sheet was read.
+        has_decisions = self._found and self._found.decisions
+        return self.options.reviewed if has_decisions and isinstance(self.options.reviewed, str) else ""
+
+    @property
+    def memory(self) -> dict[str, Any]:
+        sheet = self.options.reviewed
+        was_read = isinstance(sheet, str) and not self.verification and not decisions.is_gone(sheet)
+        return {_SHEET: sheet if was_read else self._last_sheet()}
 
     def _stored(self, table: Target, columns: list[Column]) -> sa.FromClause:
         rows = table.snapshot(self.workspace, columns, None)

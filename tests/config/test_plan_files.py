@@ -92,7 +92,7 @@ PASTED = {
     "curly around a colon": (PLAN.replace("id > 0", "“v <> 'a: b'”"), 10, "curly quotes"),
     "curly around a comma": (PLAN + "    types: {v: “decimal(9,2)”}", 11, "curly quotes"),
     "curly around a #": (PLAN.replace("w.duckdb", "“postgresql://u:canary #1@127.0.0.1/d”"), 2, "curly quotes"),
-    "another code page": ("warehouse: wh\n# Иванов Москва".encode("cp1251"), 2, "Save the file as UTF-8"),
+    "another code page": ("warehouse: wh\n# Иванов Москва".encode("koi8-r"), 2, "Save the file as UTF-8"),
     "two encodings": (PLAN.encode() + "# Inés".encode("cp1252"), 11, "Save the file as UTF-8"),
 }
 

@@ -306,11 +306,14 @@ def test_decisions_stick_and_a_rerun_changes_nothing(main_db, write):
 def test_a_review_sheet_that_was_never_there_is_not_passed_over(duck, write):
     result, _ = night(duck, "ab", reviewed="reveiw.xlsx")
     assert not result.ok
-    assert "There is no reveiw.xlsx, so no decision applies" in result._repr_html_()
+    assert "There is no reveiw.xlsx, and no load has read it" in result._repr_html_()
     with pytest.raises(dw.ConfigError, match="reviewed names no file"):
         night(duck, "ab", reviewed="warehouse:dec")
     write("sheets/review.csv", "dw_decision,id_1,id_2\ndifferent,a,b\n")
     assert night(duck, "ab", reviewed=r"sheets\review.csv")[1] == {"a": 1, "b": 2}
+    assert [night(duck, "ab", reviewed="reveiw2.csv")[0].ok for _ in range(2)] == [False, False]
+    write("sheets/review.csv", "").unlink()
+    assert night(duck, "ab", reviewed=r"sheets\review.csv")[0].ok
 
 
 @pytest.mark.thorough

@@ -107,6 +107,7 @@ def test_a_refused_plan_is_advised_in_its_own_syntax(write):
 
 
 @pytest.mark.thorough
+@pytest.mark.closes_files
 def test_advice_is_pasted_into_a_command_line(duck, write):
     write("t.csv", "id,day\n1,01/02/2024\n")
     for command in (["profile", "t.csv"], ["load", "t", "-p", "source", "t.csv", "-p", "warehouse", duck.url.database]):

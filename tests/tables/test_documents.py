@@ -162,6 +162,8 @@ def test_a_nested_field_is_sensitive_by_any_part_of_its_name(write):
         ("a.json", '{"error": "expired"}', None, "not a list.*export it again"),
         ("a.json", '{"rows": [{"id": 1}]}', "row", "no record at 'row'.*records='rows'"),
         ("a.json", "[[1], [2]]", None, "no record that is an object"),
+        ("a.xml", "<error>secret</error>", None, "which of its elements"),
+        ("a.xml", "<error>secret</error>", "row", "no element at 'row'"),
         ("a.xml", "<r><error>secret</error></r>", None, "which of its elements"),
         ("a.xml", "<r><rows><row><id>1</id></row></rows></r>", None, "records='rows.row'"),
         ("a.json", " \n", None, "not valid JSON"),
@@ -196,3 +198,37 @@ def test_a_record_past_the_limit_is_refused(write, monkeypatch, module, name, co
     monkeypatch.setattr(module, "MAX_VALUES", 3)
     with pytest.raises(dw.DataError, match="has a record of over"):
         dw.read(write(name, content), records=".").count()
+
+
+XML_SSN = "<r><p id='1'><ssn>900-11</ssn>%s</p><p id='2'/></r>"
+SSN = '[{"id": 1, "ssn": "900-11"}]'
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "later", "options"),
+    [
+        ("a.xml", XML_SSN % "", XML_SSN % "<ssn>900-22</ssn>", {}),
+        ("a.json", SSN, '[{"id": 1, "ssn": {"value": "900-22"}}]', {}),
+        ("a.json", SSN, '[{"id": 1, "tin": null}]', {}),
+        ("a.json", SSN, '[{"id": 1, "tin": "900-22"}]', {"gone": "ssn"}),
+    ],
+)
+def test_a_hashed_field_that_moves_or_repeats_halts_the_load(duck, write, monkeypatch, name, first, later, options):
+    monkeypatch.setenv("DWTOOLS_HASH_KEY", "a secret that is long enough for any test")
+    night(duck, write, name, first, hashed="ssn")
+    before = duck.read("t")
+    with pytest.raises(dw.HaltError, match="in the clear"):
+        night(duck, write, name, later, hashed="ssn", **options)
+    assert duck.read("t") == before
+
+
+def test_a_hashed_field_can_be_declared_gone(duck, write, monkeypatch):
+    monkeypatch.setenv("DWTOOLS_HASH_KEY", "a secret that is long enough for any test")
+    night(duck, write, "a.json", SSN, hashed="ssn")
+    assert night(duck, write, "a.json", '[{"id": 1, "n": 1}]', gone="ssn").ok
+
+
+@pytest.mark.parametrize(("first", "later"), [('"n": 5', '"n": {"value": 5}'), ('"n": 5, "m": null', '"m": 5')])
+def test_a_value_that_moves_to_another_field_needs_attention(duck, write, first, later):
+    night(duck, write, "a.json", f'[{{"id": 1, {first}}}]')
+    assert not night(duck, write, "a.json", f'[{{"id": 1, {later}}}]').ok

@@ -112,6 +112,9 @@ def test_values_are_read_as_they_were_meant(write, content, rows):
         ("kind,id,n\nTRUCK,1,2\nVAN,2,3\nTRAILER,3,2\n", "line 4.*a trailer", {"footer": 0}, 3),
         ("land,visits\nUS,5\nUK,7\n\nbrowser,visits\nChrome,9\n", "two tables", {"footer": 2}, 2),
         ("a,b,c,d,n\nv,w,x,y,1\n,,,Subtotal,2\nv,w,x,y,3\n,,,Subtotal,4\n", "line 3.*totals of", {"footer": 0}, 4),
+        ("tooth,n\n1,3\n2,1\n30,2\nT,3\n", "line 5.*footer=0", {"footer": 0}, 4),
+        ("unit,n,plate\nTRUCK,2,A1\nVAN,2,A2\nTRAILER,2,\n", "line 4.*footer=0", {"footer": 0}, 3),
+        ("item,n\nZest,1\nGel,1\nGel Total,2\nMint,1\nMint Total,1\n", "line 4.*footer=0", {"footer": 0}, 5),
         ("ID  NAME\n1   Jo Lee\n", "fixed width", {"positions": {"id": (1, 4), "n": (5, None)}, "first_row": 2}, 1),
         (CLEAN.replace(",", " "), "spaces between its columns", {"delimiter": " "}, 3),
     ],
@@ -145,6 +148,9 @@ def test_a_doubt_names_the_option_that_settles_it(write, content, message, optio
         ("test,n,unit\nPSA,4.1,ng\nPSA total,5.2,\nNa,140,mmol\n", 3),
         ("#item,weight\nBolt,light\nNut,5\nAxle,7\n", 3),
         ("field,label\nfn,First name\nln,Last name\n\nstart_date,Start date\nend_date,End date\n", 4),
+        ("type,id,n\nT,1042,0\n", 1),
+        ("type,n\nTrailer,4\n", 1),
+        ("rain,day\n0.10,1\n0.00,2\n0.25,3\nT,4\n", 4),
         ("#,name\n1,Jo\n2,Al\n", 2),
         ('"Last, First"\n"Lee, Jo"\n"Ray, Al"\n', 2),
         ("range\n1~2\n3~4\n", 2),
@@ -212,7 +218,7 @@ def test_chance_sums_do_not_make_a_large_file_a_report(write):
 
 
 def test_a_stored_row_is_not_deleted_for_looking_like_a_subtotal(duck, write):
-    path = write("a.csv", "id,team,n\n7,Red,1\n7,Red,2\n7,Red Total,3\n7,Blue,4\n7,Blue Total,4\n")
+    path = write("a.csv", "id,team,n,by\n7,Red,1,a\n7,Red,2,b\n7,Red Total,3,\n7,Blue,4,c\n7,Blue Total,4,\n")
     how = {"key": ["team", "n"], "missing": "delete"}
     dw.load(path, duck.table("t"), footer=0, **how)
     with pytest.raises(dw.HaltError, match="2 rows of totals that add up"):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dwtools.config.sensitive import declared_for_all
 from dwtools.core.errors import ConfigError, HaltError
 from dwtools.core.names import find, plural, resolve
-from dwtools.core.sensitive import Anywhere, Sensitive
+from dwtools.core.sensitive import Anywhere, Sensitive, overlap
 from dwtools.dialects import Session
 from dwtools.hashing.keyed import VARIABLE, Secret
 from dwtools.ledger.sensitive import write_declarations
@@ -207,9 +207,13 @@ def _halt_if_sensitive_renamed(load: LoadContext, extract: ExtractPlan, sensitiv
 
 
 def _halt_if_repeated(planner: Planner, extract: ExtractPlan, hashed: list[str]) -> None:
-    """Halt if a file has a hashed column twice. The second is read as name_2, and would not be hashed."""
+    """Halt if a file has a hashed column's values in another too, which would not be hashed.
+
+    A second column of one name is read as name_2. A nested field may also be in the JSON text of a list or an object.
+    """
     for name in hashed if isinstance(planner.source, File) else ():
-        if (twin := find(f"{name}_2", extract.source_types)) and not find(twin, hashed):
+        clear = [other for other in extract.source_types if not find(other, hashed)]
+        if twin := find(f"{name}_2", clear) or next((other for other in clear if overlap(name, other)), None):
             raise HaltError(
                 f"{planner.source.label} has the hashed column {name!r} again, as {twin!r}, which would be stored in "
                 "the clear. Add that to hashed=, or rename it.",

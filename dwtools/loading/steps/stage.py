@@ -18,6 +18,7 @@ from dwtools.loading.unfinished import refuse_open_file
 from dwtools.loading.vanished import read_source_columns
 from dwtools.tables import File, Table
 from dwtools.tables.files.objects import KnownFields
+from dwtools.tables.sensitive import declarations
 from dwtools.tables.table import Reading
 
 
@@ -43,13 +44,22 @@ def _known_fields(load: LoadContext) -> KnownFields:
     own_names = {stored: own for own, stored in options.rename.items()}
     before = read_source_columns(load.attempt.ledger, load.attempt.entry.table_name, load.position)
     sent = [name for name in before.filled if name not in before.vanished and not is_ours(name)]
+    sent = [name for name in sent if not find(name, options.gone)]
+    unfilled = load.position.state.untyped if load.position else []
 
     def in_source(names: Sequence[str]) -> list[str]:
         return [own_names.get(find(name, own_names) or "", name) for name in names]
 
-    gone = [name for name in before.filled if find(name, options.gone)]
+    gone = [name for name in before.filled if find(name, options.gone) and not _is_hashed(load, name)]
+    key = list(dict.fromkeys([*in_source(options.key or ()), *(options.key or ())]))  # older files have its own name
     cursor = in_source([options.cursor])[0] if options.cursor else None
-    return KnownFields(in_source(options.key or ()), cursor, in_source(sent), in_source(gone))
+    return KnownFields(key, cursor, in_source(sent), in_source(unfilled), in_source(gone))
+
+
+def _is_hashed(load: LoadContext, column: str) -> bool:
+    """Return whether a stored column has hashes. The guards against leaks must see that its source lacks it."""
+    own = (each for each in declarations(load.target.session) if each.table_name == load.name)
+    return any(each.stored_as != "clear" and each.column_name.casefold() == column.casefold() for each in own)
 
 
 def stage(

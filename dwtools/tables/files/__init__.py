@@ -1,8 +1,10 @@
 """Files as tables."""
 
 import copy
+import gzip
 import os
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -38,6 +40,8 @@ def reading_file(path: Path, label: str, format: str) -> Iterator[None]:
             option="from",
             value=label,
         ) from None
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        raise DataError(f"{label} is not a whole gzip file. It may have been cut short: fetch it again.") from None
     except (OSError, OverflowError, pa.ArrowException) as error:  # Arrow's messages may quote a value
         reason = getattr(error, "strerror", None) or parquet.DAMAGED
         raise DataError(f"{label} cannot be read as {format}: {reason}") from None

@@ -50,6 +50,7 @@ class KnownFields:
     key: Sequence[str] = ()
     cursor: str | None = None
     earlier: Sequence[str] = ()  # that earlier files had
+    unfilled: Sequence[str] = ()  # those of them that never had a value
     gone: Sequence[str] = ()  # that the user has said files no longer have
 
     @property
@@ -148,12 +149,18 @@ class _Fields:
 
         Beside a new field, one of those may have been renamed. It is then left for the load to report.
         """
-        has_new = any(not find(name, [*known.earlier, *known.gone]) for name in self.with_values)
         optional = [name for name in known.earlier if not (self.rows and find(name, known.needed))]
-        if has_new:  # but an object that was null, and now has fields, is no such case
-            optional = [name for name in optional if self._is_parent(name)]
+        if any(self._is_new(name, known) for name in self.places):
+            optional = [name for name in optional if name in known.unfilled]
         lacked = [*optional, *known.gone]
         self._add([name for name in lacked if not find(name, self.places)])
+
+    def _is_new(self, name: str, known: KnownFields) -> bool:
+        """Return whether a field comes for the first time, or has its first values."""
+        if name in self.with_values:
+            return bool(find(name, known.unfilled)) or not find(name, [*known.earlier, *known.gone])
+        is_null_object = any(earlier.startswith(f"{name}.") for earlier in known.earlier)
+        return not is_null_object and not find(name, [*known.earlier, *known.gone])
 
     def _is_parent(self, name: str) -> bool:
         return any(other.startswith(f"{name}.") for other in self.places)

@@ -76,7 +76,7 @@ def _lines_with_names(rows: FileRows, layout: Layout) -> list[int]:
     if not layout.header_line:
         return []
     is_name = func.lower(rows.fields[0]).in_([name.lower() for name in layout.names])
-    return _first_and_last(rows, sa.select(rows.line).where(*rows.where, is_name))
+    return _first_and_last(rows, sa.select(rows.line).where(*rows.where, is_name)) if rows.any(is_name) else []
 
 
 def _header_in(block: Sequence[Record], earlier: Sequence[Record], layout: Layout, is_set_off: bool) -> Record | None:

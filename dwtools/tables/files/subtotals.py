@@ -23,7 +23,7 @@ _OUTRIGHT = r"(?i)(.* )?(sub-? ?totals?|grand totals?|zwischensumme)(( for|:).*)
 _NUMBER = r"\s*[-−(]?[$€£¥]?\d[\d.,:' ]*[-)]?\s*"
 _LABEL_COLUMNS = 8
 _MOST_SUMS = 20  # columns
-_GLANCE = 5000  # lines after the first label, within which a report has shown its subtotals
+_GLANCE = 5000  # lines within which a report shows its totals: from one of its ends, and from its first label
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,10 @@ class Subtotals:
 
 def find_subtotals(rows: FileRows) -> Subtotals | None:
     """Return a file's rows of totals, or None if it has none but perhaps a plain one at its end."""
+    last_line = rows.workspace.scalar(sa.select(func.max(rows.line))) or 0
+    is_near_an_end = (rows.line < _GLANCE) | (rows.line > last_line - _GLANCE)
+    if not rows.any(sa.case((is_near_an_end, _may_have_label(rows)), else_=False)):
+        return None
     first = rows.workspace.scalar(sa.select(func.min(rows.line)).where(*rows.where, _label(rows).is_not(None)))
     if first is None:
         return None
@@ -47,8 +51,12 @@ def find_subtotals(rows: FileRows) -> Subtotals | None:
 def _label(rows: FileRows) -> Expression:
     """Return the first of a row's leading cells that speaks of a total, or NULL."""
     leading = rows.fields[:_LABEL_COLUMNS]
-    may_have_one = contains(func.concat(*leading), "(?i)tota|sum|gesamt")  # one quick test
-    return sa.case((may_have_one, sa.case(*((matches(field, SPEAKS_OF_TOTAL), field) for field in leading))))
+    return sa.case((_may_have_label(rows), sa.case(*((matches(field, SPEAKS_OF_TOTAL), field) for field in leading))))
+
+
+def _may_have_label(rows: FileRows) -> Expression:
+    """Return a quick test that every labelled row meets."""
+    return contains(func.concat(*rows.fields[:_LABEL_COLUMNS]), "(?i)tota|sum|gesamt")
 
 
 def _subtotals(rows: FileRows, within: Expression) -> Subtotals | None:
@@ -63,7 +71,7 @@ def _subtotals(rows: FileRows, within: Expression) -> Subtotals | None:
         func.count(),
         func.count().filter(is_shown),
         func.count().filter(is_shown | signs.adds_up),
-        func.bool_and(signs.adds_up) & func.bool_or(signs.has_sum) & func.bool_or(signs.is_named),
+        func.bool_and(signs.adds_up & signs.lacks_cell) & func.bool_or(signs.has_sum) & func.bool_or(signs.is_named),
     )
     ((count, shown, fitting, are_sure),) = rows.workspace.fetch(select)
     if not shown or fitting * 2 < count or (count == 1 and _is_footer(rows, candidates)):

@@ -12,6 +12,7 @@ from dwtools.tables.files.grid import Record, filled
 _WORD = r"(trailer|trlr?|tlr|footer|eof)"
 _TAG = re.compile(rf"(?i){_WORD}:?|(?-i:T)")  # as a row's first cell
 _TAG_AND_COUNT = re.compile(rf"(?i){_WORD}(?=[\s:=]+\d|\d{{5}})")  # at the start of its only cell
+_OUTRIGHT = ("TRAILER", "FOOTER", "EOF")
 _COUNT = re.compile(
     r"(?i)\(?(\d+) (?:rows?|records?)(?: affected| selected| returned| exported)?\)?\.?"
     r"|(?:(?:record|row)s? ?count|(?:total|number of) (?:records|rows)) ?[:=]? ?(\d+)"
@@ -26,6 +27,7 @@ class Trailer:
     is_sure: bool  # it says what it is
     is_odd: bool  # it is unlike the rows above
     counts_only_data: bool = False  # as a query tool's count does
+    is_tagged: bool = False  # with a word that is seldom a code, so it is sure once the user calls it a footer
 
 
 def find_trailer(tail: Sequence[Record]) -> Trailer | None:
@@ -42,14 +44,23 @@ def find_trailer(tail: Sequence[Record]) -> Trailer | None:
         return Trailer(last, [int(stated[1] or stated[2])], is_sure, is_odd=False, counts_only_data=bool(stated[1]))
     counts = [int(word) for word in re.findall(r"(?<![\d.,/-])\d{1,18}(?![\d.,/-])", text) if not _DAY.fullmatch(word)]
     tag = _tag_of(cells, others)
-    is_unlike = _is_unlike(last, others)
-    if tag and (is_unlike or (tag.isupper() and _lacks_cells(last, others) and tag != "T")):
-        return Trailer(last, counts, is_sure=True, is_odd=True)
-    if tag and tag != "T":
-        return Trailer(last, counts, is_sure=False, is_odd=tag in ("TRAILER", "FOOTER", "EOF"))
+    if tag:
+        return _tagged(last, others, tag, counts)
     if len(cells) > 1 and len(others) > 1 and counts and _lacks_cells(last, others) and _starts_oddly(last, others):
         return Trailer(last, counts, is_sure=False, is_odd=_has_number_among_words(last, others))
     return None
+
+
+def _tagged(last: Record, others: Sequence[Record], tag: str, counts: list[int]) -> Trailer | None:
+    """Return a row that starts with a trailer's word. That may be a code too, so the row must also be unlike data."""
+    has_gaps = len(filled(last)) < len(last.fields)
+    is_unlike = _is_unlike(last, others)
+    if tag == "T":
+        is_sure = is_unlike and has_gaps
+        return Trailer(last, counts, is_sure, is_odd=is_sure) if is_unlike else None
+    is_bare = len(filled(last)) == 1 or bool(last.problem)  # as a row with too few fields has
+    is_sure = is_unlike or (tag.isupper() and (is_bare or (has_gaps and not others)))
+    return Trailer(last, counts, is_sure, is_odd=is_sure or tag in _OUTRIGHT, is_tagged=tag in _OUTRIGHT)
 
 
 def _tag_of(cells: Sequence[str], others: Sequence[Record]) -> str | None:
@@ -65,8 +76,8 @@ def _tag_of(cells: Sequence[str], others: Sequence[Record]) -> str | None:
 
 
 def _is_unlike(last: Record, others: Sequence[Record]) -> bool:
-    """Return whether a row cannot be one more like the others. With no others, nothing says that it is."""
-    return not others or _starts_oddly(last, others) or _has_number_among_words(last, others)
+    """Return whether a row cannot be one more like the others."""
+    return _starts_oddly(last, others) or _has_number_among_words(last, others)
 
 
 def _starts_oddly(last: Record, others: Sequence[Record]) -> bool:
@@ -83,13 +94,14 @@ def _has_number_among_words(last: Record, others: Sequence[Record]) -> bool:
 
 def _lacks_cells(last: Record, others: Sequence[Record]) -> bool:
     always = set.intersection(*(set(evidence.cells_of(row)) for row in others)) if others else set()
-    return bool(always - evidence.cells_of(last).keys()) or len(last.fields) == 1
+    return bool(always - evidence.cells_of(last).keys())
 
 
 def check_stated_count(label: str, trailer: Trailer, count: int, other_rows: int = 0) -> None:
     """Refuse a file whose trailer states another number of rows than it has. Some senders count `other_rows` too."""
     allowed = [count] if trailer.counts_only_data else [count, count + other_rows]
-    if not trailer.is_sure or not trailer.counts or any(stated in allowed for stated in trailer.counts):
+    is_sure = trailer.is_sure or (trailer.is_tagged and other_rows > 0)
+    if not is_sure or not trailer.counts or any(stated in allowed for stated in trailer.counts):
         return
     advice = "If that line is data, set footer=0."
     if not trailer.counts_only_data and not other_rows:

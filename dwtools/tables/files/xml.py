@@ -37,10 +37,15 @@ class _Outline:
 
     counts: Counter[Place] = field(default_factory=Counter)
     repeated: set[Place] = field(default_factory=set)  # within one parent
+    with_text: set[Place] = field(default_factory=set)
     with_attributes: set[Place] = field(default_factory=set)
 
     def children_of(self, parent: Place) -> list[Place]:
         return [place for place in self.counts if place[:-1] == parent]
+
+    def is_empty(self, place: Place) -> bool:
+        """Return whether an element is there, and could be a list of no records."""
+        return place in self.counts and not self.children_of(place) and place not in self.with_text
 
     def is_record(self, place: Place) -> bool:
         """Return whether the root's only kind of child is a row, and no error message or wrapper around the rows."""
@@ -100,6 +105,8 @@ def _outline(path: Path) -> _Outline:
     for event, place, element, parent in _walk(path):
         if event == "end":
             children.pop()
+            if element.text and not element.text.isspace():
+                outline.with_text.add(place)
             if parent is not None:
                 parent.remove(element)
             continue
@@ -120,7 +127,7 @@ def _place_of_records(label: str, outline: _Outline, options: FileOptions) -> Pl
     root = next(iter(outline.counts))
     if options.records is None:
         children = outline.children_of(root)
-        if not children and root not in outline.with_attributes:
+        if outline.is_empty(root) and root not in outline.with_attributes:
             return (*root, "")
         if len(children) == 1 and outline.is_record(children[0]):
             return children[0]
@@ -128,8 +135,7 @@ def _place_of_records(label: str, outline: _Outline, options: FileOptions) -> Pl
     else:
         given = tuple(name.rpartition(":")[2].removesuffix("?") for name in options.path_of_records)
         for place in (root + given, given):
-            is_empty_list = place[:-1] in outline.counts and not outline.children_of(place[:-1])
-            if place in outline.counts or is_empty_list:
+            if place in outline.counts or outline.is_empty(place[:-1]):
                 return place
         what = f"has no element at {options.records!r}"
     parents = {place[:-1] for place in outline.counts if len(place) > 2}
