@@ -20,7 +20,7 @@ from dwtools.diffing.result import Diff, SchemaDiff
 from dwtools.hashing.copies import are_mismatched, hashed_names, tally
 from dwtools.tables import File, Table, as_table
 from dwtools.tables.conversion.rows import Typed
-from dwtools.tables.files.objects import KnownFields
+from dwtools.tables.files.documents.objects import KnownFields
 from dwtools.tables.pushdown import look_at
 from dwtools.tables.sensitive import naming
 from dwtools.tables.staged import NUMBER

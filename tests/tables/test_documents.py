@@ -7,7 +7,7 @@ from decimal import Decimal
 import pytest
 
 import dwtools as dw
-from dwtools.tables.files import json_document, xml
+from dwtools.tables.files.documents import json_document, xml
 from tests.support.databases import rows_of
 from tests.support.helpers import counts
 

@@ -115,6 +115,7 @@ def test_values_are_read_as_they_were_meant(write, content, rows):
         ("tooth,n\n1,3\n2,1\n30,2\nT,3\n", "line 5.*footer=0", {"footer": 0}, 4),
         ("unit,n,plate\nTRUCK,2,A1\nVAN,2,A2\nTRAILER,2,\n", "line 4.*footer=0", {"footer": 0}, 3),
         ("item,n\nZest,1\nGel,1\nGel Total,2\nMint,1\nMint Total,1\n", "line 4.*footer=0", {"footer": 0}, 5),
+        ("who,n,paid\nJo,1,5\nAl,2,6\nTRL,3,12\n", "line 4.*a trailer", {"footer": 0}, 3),
         ("ID  NAME\n1   Jo Lee\n", "fixed width", {"positions": {"id": (1, 4), "n": (5, None)}, "first_row": 2}, 1),
         (CLEAN.replace(",", " "), "spaces between its columns", {"delimiter": " "}, 3),
     ],

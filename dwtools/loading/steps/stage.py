@@ -17,7 +17,7 @@ from dwtools.loading.renaming import rename_lacked, with_copies
 from dwtools.loading.unfinished import refuse_open_file
 from dwtools.loading.vanished import read_source_columns
 from dwtools.tables import File, Table
-from dwtools.tables.files.objects import KnownFields
+from dwtools.tables.files.documents.objects import KnownFields
 from dwtools.tables.sensitive import declarations
 from dwtools.tables.table import Reading
 

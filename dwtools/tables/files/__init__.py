@@ -16,12 +16,14 @@ import pyarrow as pa
 from dwtools.core.address import hide_passwords
 from dwtools.core.errors import ConfigError, DataError
 from dwtools.dialects import Workspace
-from dwtools.tables.files import delimited, excel, parquet, parts
+from dwtools.tables.files import parquet, parts
 from dwtools.tables.files.compression import ZIP, compression_of, unpacked
+from dwtools.tables.files.csv import delimited
+from dwtools.tables.files.documents.objects import KnownFields
 from dwtools.tables.files.formats import FORMATS, check_options, format_of, stated_format, unknown_format
 from dwtools.tables.files.nulls import with_nulls
-from dwtools.tables.files.objects import KnownFields
 from dwtools.tables.files.options import FileOptions
+from dwtools.tables.files.workbooks import excel
 from dwtools.tables.files.writers import stamp
 from dwtools.tables.staged import Staged
 from dwtools.tables.table import Reading, Table

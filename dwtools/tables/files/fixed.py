@@ -8,8 +8,8 @@ from dwtools.core.errors import ConfigError
 from dwtools.dialects import Workspace
 from dwtools.tables.files import grid
 from dwtools.tables.files.decoding import decode
+from dwtools.tables.files.layout.trimming import trim
 from dwtools.tables.files.options import FileOptions
-from dwtools.tables.files.trimming import trim
 from dwtools.tables.staged import Staged
 
 

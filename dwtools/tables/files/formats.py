@@ -5,9 +5,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dwtools.core.errors import ConfigError
-from dwtools.tables.files import delimited, excel, feather, fixed, json_document, jsonl, parquet, statistical, xml
+from dwtools.tables.files import feather, fixed, parquet, statistical
 from dwtools.tables.files.compression import without_compression
+from dwtools.tables.files.csv import delimited
+from dwtools.tables.files.documents import json_document, jsonl, xml
 from dwtools.tables.files.options import FileOptions
+from dwtools.tables.files.workbooks import excel
 from dwtools.tables.staged import Staged
 
 _VALUES = {"date_order", "date_format", "first_year", "nulls"}

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from dwtools.core.errors import DataError
-from dwtools.tables.files import evidence
-from dwtools.tables.files.evidence import is_value, looks_like_names, span
 from dwtools.tables.files.grid import Record, blank_lines, filled
+from dwtools.tables.files.layout import evidence
+from dwtools.tables.files.layout.evidence import is_value, looks_like_names, span
 
 _COMMENT_STARTS = ("# ", "#TYPE ", "```")  # the last is a code block's fence
 _HEADER_RECORD = re.compile(r"(?i)h|hdr|head|header")

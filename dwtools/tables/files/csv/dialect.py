@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from dwtools.core.errors import ConfigError, DataError
-from dwtools.tables.files import evidence
+from dwtools.tables.files.csv.splitting import Dialect, split
 from dwtools.tables.files.decoding import contains
 from dwtools.tables.files.grid import Record, filled
+from dwtools.tables.files.layout import evidence
 from dwtools.tables.files.options import SAMPLE_ROWS, FileOptions
-from dwtools.tables.files.splitting import Dialect, split
 
 USUAL_DELIMITERS = {",": "comma", ";": "semicolon", "\t": "tab", "|": "bar"}
 _RARE_DELIMITER = re.compile(r"[|^~]{2,4}|[\^~¦\x01\x1f]|(?<=\") (?=\")")  # the last is R's

@@ -14,8 +14,8 @@ from sqlalchemy import func
 from dwtools.core import types
 from dwtools.dialects import Expression, cast
 from dwtools.tables.conversion.text import contains, matches
-from dwtools.tables.files.file_rows import FileRows, as_number
-from dwtools.tables.files.footer import SPEAKS_OF_TOTAL, TOTAL
+from dwtools.tables.files.layout.file_rows import FileRows, as_number
+from dwtools.tables.files.layout.footer import SPEAKS_OF_TOTAL, TOTAL
 from dwtools.tables.staged import LINE
 
 _AROUND_GROUP = r"(?i)^\s*(sub-? ?)?(totals?|summe)( for| of)?[\s:-]*|[\s:-]*(totals?|summe)[\s:]*$"

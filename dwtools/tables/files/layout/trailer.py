@@ -6,13 +6,12 @@ from dataclasses import dataclass
 
 from dwtools.core.errors import DataError
 from dwtools.core.names import plural
-from dwtools.tables.files import evidence
 from dwtools.tables.files.grid import Record, filled
+from dwtools.tables.files.layout import evidence
 
 _WORD = r"(trailer|trlr?|tlr|footer|eof)"
 _TAG = re.compile(rf"(?i){_WORD}:?|(?-i:T)")  # as a row's first cell
 _TAG_AND_COUNT = re.compile(rf"(?i){_WORD}(?=[\s:=]+\d|\d{{5}})")  # at the start of its only cell
-_OUTRIGHT = ("TRAILER", "FOOTER", "EOF")
 _COUNT = re.compile(
     r"(?i)\(?(\d+) (?:rows?|records?)(?: affected| selected| returned| exported)?\)?\.?"
     r"|(?:(?:record|row)s? ?count|(?:total|number of) (?:records|rows)) ?[:=]? ?(\d+)"
@@ -60,7 +59,9 @@ def _tagged(last: Record, others: Sequence[Record], tag: str, counts: list[int])
         return Trailer(last, counts, is_sure, is_odd=is_sure) if is_unlike else None
     is_bare = len(filled(last)) == 1 or bool(last.problem)  # as a row with too few fields has
     is_sure = is_unlike or (tag.isupper() and (is_bare or (has_gaps and not others)))
-    return Trailer(last, counts, is_sure, is_odd=is_sure or tag in _OUTRIGHT, is_tagged=tag in _OUTRIGHT)
+    has_like_codes = any(cell.isupper() and len(cell) == len(tag) for row in others for cell in filled(row)[:1])
+    is_tagged = tag.isupper() and not has_like_codes  # as TRL has among currencies
+    return Trailer(last, counts, is_sure, is_odd=is_sure or is_tagged, is_tagged=is_tagged)
 
 
 def _tag_of(cells: Sequence[str], others: Sequence[Record]) -> str | None:

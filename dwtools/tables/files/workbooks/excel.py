@@ -16,13 +16,14 @@ from dwtools.core.names import find, suggest
 from dwtools.dialects import Workspace
 from dwtools.dialects.values import to_text
 from dwtools.tables.conversion.text import FRACTIONS, MIXED, STRINGS
-from dwtools.tables.files import grid, opendocument
-from dwtools.tables.files.header import find_layout
-from dwtools.tables.files.markup import read_markup
-from dwtools.tables.files.masks import masked
+from dwtools.tables.files import grid
+from dwtools.tables.files.layout.header import find_layout
+from dwtools.tables.files.layout.trimming import trim
 from dwtools.tables.files.misnamed import is_encrypted_workbook, refuse_document
 from dwtools.tables.files.options import SAMPLE_ROWS, FileOptions
-from dwtools.tables.files.trimming import trim
+from dwtools.tables.files.workbooks import opendocument
+from dwtools.tables.files.workbooks.markup import read_markup
+from dwtools.tables.files.workbooks.masks import masked
 from dwtools.tables.staged import Staged
 
 _ERROR_CODE = re.compile(r"#(N/A|DIV/0!|NAME\?|GETTING_DATA|[A-Z]+!)")  # any other text may be a value

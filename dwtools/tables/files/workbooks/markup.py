@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 from xlsxwriter.utility import xl_cell_to_rowcol
 
-from dwtools.tables.files.masks import is_mask
+from dwtools.tables.files.workbooks.masks import is_mask
 
 Place = tuple[int, int]  # row and column, counting from 0
 

@@ -8,8 +8,8 @@ import sqlalchemy as sa
 
 from dwtools.core.names import plural
 from dwtools.dialects import Workspace
-from dwtools.tables.files import evidence
 from dwtools.tables.files.grid import Record, filled
+from dwtools.tables.files.layout import evidence
 from dwtools.tables.staged import REASON, RECORD
 
 _BROKEN = "It may be part of a row that has a line break in a value. Put quotes around that value."

@@ -12,15 +12,15 @@ from dwtools.core import types
 from dwtools.dialects import Workspace, cast
 from dwtools.tables.conversion.text import STRINGS, matches
 from dwtools.tables.files import grid
-from dwtools.tables.files.damage import ShortRows, mark_swallowing
+from dwtools.tables.files.csv.damage import ShortRows, mark_swallowing
+from dwtools.tables.files.csv.dialect import USUAL_DELIMITERS, detect_dialect, is_wrapped, refuse_spaced_columns
+from dwtools.tables.files.csv.splitting import Dialect, split
 from dwtools.tables.files.decoding import contains, decode
-from dwtools.tables.files.dialect import USUAL_DELIMITERS, detect_dialect, is_wrapped, refuse_spaced_columns
 from dwtools.tables.files.grid import Layout, Record
-from dwtools.tables.files.header import find_layout
+from dwtools.tables.files.layout.header import find_layout
+from dwtools.tables.files.layout.trimming import trim
 from dwtools.tables.files.misnamed import refuse_document
 from dwtools.tables.files.options import FileOptions
-from dwtools.tables.files.splitting import Dialect, split
-from dwtools.tables.files.trimming import trim
 from dwtools.tables.staged import LINE, REASON, RECORD, Staged
 
 _BLOCK = 2**22

@@ -9,9 +9,9 @@ from sqlalchemy import func
 from dwtools.core.errors import DataError
 from dwtools.dialects import Expression
 from dwtools.tables.conversion.text import matches
-from dwtools.tables.files import evidence
-from dwtools.tables.files.file_rows import FileRows
 from dwtools.tables.files.grid import Layout, Record, filled
+from dwtools.tables.files.layout import evidence
+from dwtools.tables.files.layout.file_rows import FileRows
 from dwtools.tables.staged import LINE
 
 _MOST_STARTS = 50  # at each end of the file

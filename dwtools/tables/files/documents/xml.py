@@ -10,7 +10,7 @@ from xml.etree.ElementTree import Element, ParseError
 from dwtools.core.errors import DataError
 from dwtools.dialects import Workspace
 from dwtools.tables.files import grid
-from dwtools.tables.files.objects import (
+from dwtools.tables.files.documents.objects import (
     MAX_DEPTH,
     MAX_VALUES,
     TEXT,

@@ -12,9 +12,9 @@ from sqlalchemy import func
 from dwtools.dialects import Expression
 from dwtools.tables.conversion.numbers import LOOKS_LIKE
 from dwtools.tables.conversion.text import matches
-from dwtools.tables.files.evidence import cells_of, is_value
-from dwtools.tables.files.file_rows import FileRows, as_number
 from dwtools.tables.files.grid import Record, blank_lines, filled
+from dwtools.tables.files.layout.evidence import cells_of, is_value
+from dwtools.tables.files.layout.file_rows import FileRows, as_number
 
 TOTAL = r"(?i)\s*(grand |sub-?)?(totals?|totale|totaal|total g[eé]n[eé]ral|sum|summe|gesamt(summe)?|insgesamt)\s*:?\s*"
 SPEAKS_OF_TOTAL = rf"{TOTAL}|.* (sub-? ?)?(totals?|summe)\s*:?\s*|\s*(sub-? ?|zwischen)?(totals?|summe)\b.*"

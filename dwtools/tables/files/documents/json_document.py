@@ -7,9 +7,9 @@ from typing import Any
 
 from dwtools.core.errors import DataError
 from dwtools.dialects import Workspace
-from dwtools.tables.files import jsonl
 from dwtools.tables.files.decoding import contains, decode
-from dwtools.tables.files.objects import (
+from dwtools.tables.files.documents import jsonl
+from dwtools.tables.files.documents.objects import (
     MAX_DEPTH,
     MAX_VALUES,
     KnownFields,

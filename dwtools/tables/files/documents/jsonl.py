@@ -12,7 +12,15 @@ from dwtools.dialects import Workspace
 from dwtools.tables.conversion.text import ParseFormat
 from dwtools.tables.files import grid
 from dwtools.tables.files.decoding import decode
-from dwtools.tables.files.objects import KnownFields, Number, Object, as_json, flattened, lacking, receive_objects
+from dwtools.tables.files.documents.objects import (
+    KnownFields,
+    Number,
+    Object,
+    as_json,
+    flattened,
+    lacking,
+    receive_objects,
+)
 from dwtools.tables.files.options import FileOptions
 from dwtools.tables.staged import Staged
 

@@ -11,14 +11,14 @@ from dwtools.core.names import distinct, plural
 from dwtools.core.types import Column
 from dwtools.dialects import Expression, Raw, Workspace
 from dwtools.tables.conversion.text import SPACES
-from dwtools.tables.files.evidence import cells_of
-from dwtools.tables.files.file_rows import FileRows
-from dwtools.tables.files.footer import find_footer
 from dwtools.tables.files.grid import Layout, Record, filled
+from dwtools.tables.files.layout.evidence import cells_of
+from dwtools.tables.files.layout.file_rows import FileRows
+from dwtools.tables.files.layout.footer import find_footer
+from dwtools.tables.files.layout.stacked import refuse_second_table
+from dwtools.tables.files.layout.subtotals import find_subtotals
+from dwtools.tables.files.layout.trailer import check_stated_count, find_trailer
 from dwtools.tables.files.options import FileOptions
-from dwtools.tables.files.stacked import refuse_second_table
-from dwtools.tables.files.subtotals import find_subtotals
-from dwtools.tables.files.trailer import check_stated_count, find_trailer
 from dwtools.tables.staged import LINE, REASON, RECORD, Staged
 
 _TAIL_ROWS = 60

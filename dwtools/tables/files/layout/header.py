@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from functools import reduce
 
 from dwtools.core.errors import DataError
-from dwtools.tables.files import evidence
-from dwtools.tables.files.evidence import PERIOD, cells_of, kind_of
 from dwtools.tables.files.grid import MAX_COLUMNS, Layout, Record, filled
+from dwtools.tables.files.layout import evidence
+from dwtools.tables.files.layout.evidence import PERIOD, cells_of, kind_of
+from dwtools.tables.files.layout.titles import details_in, guess_header
 from dwtools.tables.files.options import FileOptions
-from dwtools.tables.files.titles import details_in, guess_header
 
 _MOST_HEADER_ROWS = 3
 _R_VALUE = r""""[^"]*"|\b(NA|NaN|Inf|TRUE|FALSE)\b|\de[-+]"""  # all that R writes with letters

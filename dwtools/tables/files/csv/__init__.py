@@ -1,0 +1,1 @@
+"""CSV files: their dialect, their splitting into fields, and their damaged rows."""

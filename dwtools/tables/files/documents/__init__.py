@@ -1,0 +1,1 @@
+"""JSON and XML, whose records name their own fields."""

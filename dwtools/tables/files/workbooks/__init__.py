@@ -1,0 +1,1 @@
+"""Workbooks, and what they say of their cells beside their values."""
