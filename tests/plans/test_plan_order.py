@@ -163,6 +163,7 @@ def test_a_failed_repair_skips_nothing(plan, monkeypatch):
 
 
 @pytest.mark.thorough
+@pytest.mark.closes_files
 def test_a_mart_that_cannot_be_reached_fails_only_its_own(plan, duck, marts):
     tonight = plan("'finance:a': {from: a.csv, verify: false}", "b: {from: a.csv, verify: false}")
     assert night(tonight).ok
@@ -183,6 +184,7 @@ def test_a_mart_that_cannot_be_reached_fails_only_its_own(plan, duck, marts):
 
 
 @pytest.mark.thorough
+@pytest.mark.closes_files
 def test_a_warehouse_that_cannot_be_reached_lowers_the_flags_of_its_marts(plan, duck, marts):
     tonight = plan("'finance:a': {from: a.csv, verify: false}")
     assert night(tonight).ok
