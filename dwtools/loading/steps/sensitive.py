@@ -211,8 +211,10 @@ def _halt_if_repeated(planner: Planner, extract: ExtractPlan, hashed: list[str])
 
     A second column of one name is read as name_2. A nested field may also be in the JSON text of a list or an object.
     """
-    for name in hashed if isinstance(planner.source, File) else ():
-        clear = [other for other in extract.source_types if not find(other, hashed)]
+    if not hashed or not isinstance(planner.source, File):
+        return
+    clear = [other for other in extract.source_types if not find(other, hashed)]
+    for name in hashed:
         if twin := find(f"{name}_2", clear) or next((other for other in clear if overlap(name, other)), None):
             raise HaltError(
                 f"{planner.source.label} has the hashed column {name!r} again, as {twin!r}, which would be stored in "

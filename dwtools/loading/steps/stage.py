@@ -28,7 +28,7 @@ def open_source(load: LoadContext) -> Iterator[tuple[Table, Reading]]:
     source = load.source
     if isinstance(source, Feed):
         source = source.expecting(load.suspense.event_columns)
-    if isinstance(source, File):
+    if isinstance(source, File) and source.may_have_records:
         source = source.knowing(_known_fields(load))
     refuse_open_file(source, load.options.missing)
     with (

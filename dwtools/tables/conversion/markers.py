@@ -13,8 +13,10 @@ NULL_MARKER = r"(?i:#?n/?a|n\.a\.|nan|nat|null|\(null\)|none|nil)|<NA>|\\N|[-.?]
 
 def markers_among_values(text: Text, first_values: Sequence[str]) -> list[str]:
     """Return the markers in a file's column, if its first other values are numbers or dates."""
+    if not text.spelling.typed_by_people or text.is_key:
+        return []
     others = [value for value in first_values if not re.fullmatch(NULL_MARKER, value)]
-    if not text.spelling.typed_by_people or text.is_key or not others:
+    if not others:
         return []
     are_numbers = all(numbers.LOOKS_LIKE.fullmatch(value) and not re.match(r"0\d", value) for value in others)
     if not are_numbers and not all(dates.looks_like_date(value, text.spelling) for value in others):

@@ -89,6 +89,10 @@ class File(Table):
         return file
 
     @property
+    def may_have_records(self) -> bool:
+        return self.format == _IN_ZIP or FORMATS[self.format].has_records
+
+    @property
     def is_compressed(self) -> bool:
         return not self.folder and compression_of(self.path.name) is not None
 

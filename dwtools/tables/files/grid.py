@@ -1,7 +1,7 @@
 """What the readers of text files and sheets share: rows of fields, their layout, and putting them in a workspace."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -50,6 +50,11 @@ class Layout:
 def spelling_of(options: FileOptions, delimiter: str | None = None, quotes_everything: bool = False) -> Spelling:
     parse_format = ParseFormat(options.date_order, options.decimal)
     return Spelling(True, parse_format, options.date_formats, options.first_year, delimiter, quotes_everything)
+
+
+def spelling_with_point(options: FileOptions) -> Spelling:
+    """Return the spelling of a format whose numbers always have a point as their decimal mark."""
+    return replace(spelling_of(options), given=ParseFormat(options.date_order, "."))
 
 
 def filled(record: Record) -> list[str]:

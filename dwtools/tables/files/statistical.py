@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime, time, timedelta
 from decimal import Decimal
 from pathlib import Path
@@ -14,7 +14,7 @@ from dwtools.core import types
 from dwtools.core.errors import ConfigError, DataError
 from dwtools.core.types import Column
 from dwtools.dialects import Raw, Workspace
-from dwtools.tables.conversion.text import STRINGS, ParseFormat
+from dwtools.tables.conversion.text import STRINGS
 from dwtools.tables.files import grid
 from dwtools.tables.files.options import FileOptions
 from dwtools.tables.staged import Staged
@@ -40,7 +40,7 @@ class Program:
         rows = (grid.Record(number, row) for number, row in enumerate(self._rows(path, options, kinds), 1))
         table = grid.receive_records(workspace, path.name, grid.Layout(tuple(kinds), 0, 1), rows)
         columns = (Column(name, types.UNKNOWN, native=STRINGS if kinds[name] == "string" else "") for name in kinds)
-        spelling = replace(grid.spelling_of(options), given=ParseFormat(options.date_order, "."))
+        spelling = grid.spelling_with_point(options)
         return Staged(workspace, path.name, Raw(table, tuple(columns)), spelling, {"format": self.name})
 
     def _read(self, path: Path, options: FileOptions, **how: Any) -> Any:

@@ -2,14 +2,12 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from dwtools.core.errors import DataError
 from dwtools.core.names import find
 from dwtools.dialects import Workspace
-from dwtools.tables.conversion.text import ParseFormat
 from dwtools.tables.files import grid
 from dwtools.tables.files.decoding import decode
 from dwtools.tables.files.documents.objects import (
@@ -54,7 +52,7 @@ def stage_json(
     known: KnownFields,
     facts: dict[str, str],
 ) -> Staged:
-    spelling = replace(grid.spelling_of(options), given=ParseFormat(options.date_order, "."))
+    spelling = grid.spelling_with_point(options)
     return Staged(workspace, label, receive_objects(workspace, label, records, options, known), spelling, facts)
 
 

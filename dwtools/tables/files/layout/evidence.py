@@ -61,6 +61,11 @@ def kind_of_column(rows: Sequence[Record], column: int) -> CellKind | None:
     return kinds.pop() if len(kinds) == 1 else None
 
 
+def is_column_of_values(rows: Sequence[Record], column: int) -> bool:
+    """Return whether a column has only numbers, or only dates."""
+    return kind_of_column(rows, column) in ("date", "number")
+
+
 def figures_in(rows: Sequence[Record], column: int) -> list[str]:
     """Return a column's values if all are numbers or dates, or are of one shape with digits, as £5 and £7.50 are."""
     values = values_in(rows, column)
@@ -81,11 +86,15 @@ def is_word_over(cell: str, figures: Sequence[str]) -> bool:
     return not is_no_value(cell) and not has_figure and shape_of(cell) != shape_of(figures[0])
 
 
+def has_value(row: Record) -> bool:
+    """Return whether a row has a number or a date that is not a period."""
+    return any(is_value(cell) and not PERIOD.fullmatch(cell) for cell in cells_of(row).values())
+
+
 def may_be_names(row: Record) -> bool:
     """Return whether a row has several cells, all different, and no number or date that is not a period."""
     cells = cells_of(row).values()
-    has_values = any(is_value(cell) and not PERIOD.fullmatch(cell) for cell in cells)
-    return len(cells) == len(set(cells)) > 1 and not has_values
+    return len(cells) == len(set(cells)) > 1 and not has_value(row)
 
 
 def heads_figures(row: Record, others: Sequence[Record]) -> bool:

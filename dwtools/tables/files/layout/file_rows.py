@@ -43,11 +43,16 @@ class FileRows:
     def count(self, *where: Expression) -> int:
         return self.workspace.count(self.table, *self.where, *where)
 
-    def last(self, count: int, *where: Expression) -> list[Record]:
+    def start_of_last(self, count: int) -> int | None:
+        """Return the line on which the last rows that may be data start, or None if there is no such row."""
+        lines = sa.select(self.line).where(*self.where).order_by(self.line.desc()).limit(count)
+        start: int | None = self.workspace.scalar(sa.select(func.min(lines.subquery().c[LINE])))
+        return start
+
+    def last(self, count: int) -> list[Record]:
         """Return the last rows that may be data, in the file's order."""
-        lines = sa.select(self.line).where(*self.where, *where).order_by(self.line.desc()).limit(count)
-        start = self.workspace.scalar(sa.select(func.min(lines.subquery().c[LINE])))
-        return [] if start is None else self.records(*self.where, *where, self.line >= start)
+        start = self.start_of_last(count)
+        return [] if start is None else self.records(*self.where, self.line >= start)
 
     def records(self, *where: Expression) -> list[Record]:
         """Return some rows in the file's order, whether or not they may be data."""

@@ -47,7 +47,7 @@ def find_footer(rows: FileRows, tail: Sequence[Record]) -> Footer | None:
     )
 
     is_labelled = _has_total_label(last)
-    has_subtotals = is_labelled and rows.any(rows.line < last.line, _is_labelled(rows))
+    has_subtotals = is_labelled and rows.any(rows.line < last.line, starts_with_total(rows))
     is_odd = usual.lacks_cells(last) and len(usual.cells) > 1
     if is_labelled:
         is_odd = is_odd or usual.is_misplaced(last)
@@ -181,7 +181,7 @@ def _are_sums(rows: FileRows, cells: Sequence[tuple[int, str]], line: int, mark:
     return True
 
 
-def _is_labelled(rows: FileRows) -> Expression:
+def starts_with_total(rows: FileRows) -> Expression:
     """Return the test of whether a row starts with a word such as Total."""
     return matches(rows.first_cell, TOTAL)
 

@@ -97,7 +97,7 @@ def _refuse_data_as_header(label: str, header: Record, below: Sequence[Record]) 
         return
     alike = []
     for i, name in enumerate(header.fields):
-        if name and evidence.kind_of_column(below, i) in ("date", "number"):
+        if name and evidence.is_column_of_values(below, i):
             values = evidence.values_in(below, i)
             is_period = PERIOD.fullmatch(name) and not all(map(PERIOD.fullmatch, values))
             if not is_period and not evidence.is_no_value(name):

@@ -111,6 +111,6 @@ def _header_in(block: Sequence[Record], earlier: Sequence[Record], layout: Layou
 def _starts_figures(header: Record, below: Sequence[Record], earlier: Sequence[Record], column: int) -> bool:
     """Return whether a column of text goes on as one of numbers or dates."""
     was_text = len(earlier) > 1 and evidence.kind_of_column(earlier, column) == "text"
-    has_values = evidence.kind_of_column(below, column) in ("date", "number")
+    has_values = evidence.is_column_of_values(below, column)
     has_several = len(evidence.values_in(below, column)) > 1
     return was_text and has_values and has_several and evidence.heads_figures(header, below)

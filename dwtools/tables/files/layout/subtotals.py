@@ -15,7 +15,7 @@ from dwtools.core import types
 from dwtools.dialects import Expression, cast
 from dwtools.tables.conversion.text import contains, matches
 from dwtools.tables.files.layout.file_rows import FileRows, as_number
-from dwtools.tables.files.layout.footer import SPEAKS_OF_TOTAL, TOTAL
+from dwtools.tables.files.layout.footer import SPEAKS_OF_TOTAL, TOTAL, starts_with_total
 from dwtools.tables.staged import LINE
 
 _AROUND_GROUP = r"(?i)^\s*(sub-? ?)?(totals?|summe)( for| of)?[\s:-]*|[\s:-]*(totals?|summe)[\s:]*$"
@@ -82,14 +82,15 @@ def _subtotals(rows: FileRows, within: Expression) -> Subtotals | None:
 def _is_footer(rows: FileRows, candidates: sa.FromClause) -> bool:
     """Return whether the one candidate is the file's last total, which `find_footer` deals with."""
     line = rows.workspace.scalar(sa.select(candidates.c[LINE]))
-    starts_with_label = rows.any(rows.line == line, matches(rows.first_cell, TOTAL))
+    starts_with_label = rows.any(rows.line == line, starts_with_total(rows))
     return starts_with_label and not rows.any(rows.line > line, _has_several_cells(rows))
 
 
 def _candidates(rows: FileRows, within: Expression) -> sa.FromClause | None:
     """Return the candidates with their signs, or None if no labelled row has a number."""
     where = [*rows.where, within]
-    is_labelled = _label(rows).is_not(None)
+    label = _label(rows)
+    is_labelled = label.is_not(None)
     with_numbers = _columns_where(rows, [func.bool_or(matches(f, _NUMBER)) for f in rows.fields], *where, is_labelled)
     if not with_numbers:
         return None
@@ -101,11 +102,12 @@ def _candidates(rows: FileRows, within: Expression) -> sa.FromClause | None:
         for column in with_numbers[-_MOST_SUMS:]
         for mark in ".,"
     }
-    may_lead = matches(_label(rows), TOTAL) | (func.trim(_label(rows)) == rows.first_cell) | _is_named(rows)
+    is_named = _is_named(rows)
+    may_lead = matches(label, TOTAL) | (func.trim(label) == rows.first_cell) | is_named
     marked = sa.select(
         rows.line,
-        _label(rows).label("label"),
-        _is_named(rows).label("is_named"),
+        label.label("label"),
+        is_named.label("is_named"),
         (may_lead & sa.or_(sa.false(), *(~rows.is_filled(column) for column in always))).label("lacks_cell"),
         func.sum(sa.case((is_labelled, 1), else_=0)).over(order_by=rows.line.desc()).label("part"),
         *(number.label(f"{column}{mark}") for (column, mark), number in numbers.items()),

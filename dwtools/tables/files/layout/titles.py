@@ -111,8 +111,7 @@ def _is_comment(row: Record) -> bool:
 
 def _heads_values(row: Record, below: Sequence[Record]) -> bool:
     """Return whether a row has something other than a number or a date above a column of those."""
-    kinds = (evidence.kind_of_column(below, i) for i, name in enumerate(row.fields) if not is_value(name))
-    return any(kind in ("date", "number") for kind in kinds)
+    return any(evidence.is_column_of_values(below, i) for i, name in enumerate(row.fields) if not is_value(name))
 
 
 def _refuse_table_above(label: str, above: Sequence[Record], header: Record) -> None:
@@ -134,7 +133,7 @@ def _refuse_table_above(label: str, above: Sequence[Record], header: Record) -> 
 def _refuse_details_as_header(label: str, rows: Sequence[Record]) -> None:
     """Refuse a first row that has a date or a number, or a blank line beneath it, if column names follow it."""
     first = rows[0]
-    has_value = any(is_value(cell) and not evidence.PERIOD.fullmatch(cell) for cell in filled(first))
+    has_value = evidence.has_value(first)
     is_set_off = len(rows) > 2 and blank_lines(first, rows[1]) > blank_lines(rows[1], rows[2])
     if not has_value and not (is_set_off and not evidence.share_of_usual_names(first)):
         return

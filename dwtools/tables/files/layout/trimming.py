@@ -123,8 +123,7 @@ def _is_like(rows: FileRows, row: Record) -> Expression:
 
 def _drop_stated_footer(found: _Findings, rows: FileRows, label: str, layout: Layout, count: int) -> None:
     """Leave out the rows that `footer=` counts. If one of them states how many rows there are, check that."""
-    select = sa.select(rows.line).where(*rows.where).order_by(rows.line.desc()).limit(count).subquery()
-    start = rows.workspace.scalar(sa.select(func.min(select.c[LINE])))
+    start = rows.start_of_last(count)
     if start is None:
         return
     last = rows.last(min(count, 2))
