@@ -13,7 +13,7 @@ import pytest
 import sqlalchemy as sa
 from hypothesis import is_hypothesis_test, settings
 
-from tests.support import cluster, servers
+from tests.support import cluster, file_servers, servers
 from tests.support.databases import (
     ENGINES,
     GENERIC,
@@ -30,7 +30,7 @@ FEW_EXAMPLES = 3
 # The folders whose tests are about rows, and not about files, locks or processes.
 ABOUT_ROWS = {
     *("capture", "diffing", "dimensions", "facts", "loading", "mapping", "matching", "plans", "quality", "reconciling"),
-    *("tables", "terminology"),
+    *("places", "tables", "terminology"),
 }
 # The folders whose tests depend on DuckDB's threads, memory or temporary files.
 ABOUT_DUCKDB = {"core", "dialects", "hashing"}
@@ -258,3 +258,32 @@ def write(tmp_path):
         return path
 
     return write
+
+
+@pytest.fixture(scope="session")
+def sshd():
+    yield from _server(file_servers.sshd)
+
+
+@pytest.fixture(scope="session")
+def moto():
+    yield from _server(file_servers.moto)
+
+
+@pytest.fixture(scope="session")
+def gpg_home():
+    yield from _server(file_servers.gpg)
+
+
+@pytest.fixture
+def gpg(gpg_home, monkeypatch):
+    """Runs gpg with a key of its own, whose passphrase is in $PGP."""
+    monkeypatch.setenv("GNUPGHOME", str(gpg_home))
+    monkeypatch.setenv("PGP", servers.PASSWORD)
+    return file_servers.encrypt
+
+
+@pytest.fixture
+def web(tmp_path):
+    with file_servers.web(tmp_path / "site") as server:
+        yield server

@@ -55,10 +55,10 @@ def profile(source: str, as_json: bool, html: Path | None, file_options: Pairs, 
 @click.option("--ignore-case", is_flag=True, help="Letter case is no difference.")
 @click.option("--ignore-whitespace", is_flag=True, help="Extra whitespace is no difference.")
 @click.option("--checksum", is_flag=True, help="Compare sums on the servers, and fetch only rows near a difference.")
-@click.option("--export", type=Path, metavar="FILE", help="Write all differing rows to a .csv, .parquet or .xlsx file.")
+@click.option("--export", metavar="FILE", help="Write all differing rows to a .csv, .parquet or .xlsx file.")
 @_source_options
 def diff(
-    old: str, new: str, as_json: bool, html: Path | None, file_options: Pairs, export: Path | None, **given: Any
+    old: str, new: str, as_json: bool, html: Path | None, file_options: Pairs, export: str | None, **given: Any
 ) -> None:
     """Compare OLD with NEW, each a file or connection:table."""
     from dwtools.cli.terminal import open_source, present

@@ -11,10 +11,12 @@ from dwtools.diffing.result import Diff
 from dwtools.display import Result, spell
 from dwtools.monitoring.result import Status
 from dwtools.monitoring.text import BARS, blocks
+from dwtools.places import is_remote
 from dwtools.plans.locations import source
 from dwtools.plans.parameters import from_command_line
 from dwtools.profiling.result import DatabaseProfile, Profile
-from dwtools.tables import connect
+from dwtools.tables import connect, read
+from dwtools.tables.files.patterns import has_wildcard
 
 _WIDTH = 24
 
@@ -24,11 +26,13 @@ def open_source(name: str, options: Sequence[tuple[str, str]]) -> Any:
 
     The options apply only to a file.
     """
-    if "://" in name:  # it may hold a password, since no notebook will save it
+    if "://" in name and not is_remote(name):  # it may hold a password, since no notebook will save it
         return connect(name)
     path = Path(name).absolute()
-    if path.is_file() and not is_database_name(str(path)):
-        file_options = {option: from_command_line(option, text, None) for option, text in options}
+    file_options = {option: from_command_line(option, text, None) for option, text in options}
+    if is_remote(name):
+        return read(name, **file_options)
+    if (path.is_file() and not is_database_name(str(path))) or (has_wildcard(name) and ":" not in name):
         return source(str(path), **file_options)
     return source(name)
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 from sqlalchemy import URL, make_url
@@ -23,6 +24,7 @@ ENVIRONMENT_VARIABLE = "DWTOOLS_ENV"
 DEFAULT_ENVIRONMENT = "default"  # that of params/connections.yml
 _chosen: ContextVar[str | None] = ContextVar("environment", default=None)
 _FILE_ENGINES = {".duckdb": "duckdb", ".sqlite": "sqlite", ".sqlite3": "sqlite", ".db": "sqlite"}
+FILE_SERVERS = ("sftp", "s3", "https", "http")
 _ALIASES = {"postgres": "postgresql", "mariadb": "mysql"}
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 # The login ends at the first @ that only a host, a database and options follow, so a password may hold one too.
@@ -93,7 +95,7 @@ def resolve(target: str | os.PathLike[str] | URL, folder: Path | None = None) ->
         return _address(spelled, None, folder or Path.cwd())
     root = project_root()
     file = connections_file(environment())
-    named = read_yaml(root / file) if is_there(root / file) else {}
+    named = _connections()
     if odd := next((name for name in named if "://" in name or "@" in name), None):  # it may hold a password
         raise SourceLocation(root / file).at(odd).error("a URL stands where its name should. Write it as name: URL.")
     if (name := find(spelled, named)) is None:
@@ -109,6 +111,31 @@ def resolve(target: str | os.PathLike[str] | URL, folder: Path | None = None) ->
         return _address(named[name], name, root)
 
 
+def _connections() -> dict[str, Any]:
+    file = project_root() / connections_file(environment())
+    return read_yaml(file) if is_there(file) else {}
+
+
+def file_server_names() -> dict[str, str]:
+    """Return the connections that are to file servers, each as it is written."""
+    written = {name: spelled for name, spelled in _connections().items() if isinstance(spelled, str)}
+    return {name: spelled for name, spelled in written.items() if _scheme(spelled) in FILE_SERVERS}
+
+
+def _scheme(spelled: str) -> str:
+    expanded = _VARIABLE.sub(lambda match: os.environ.get(match[1], ""), spelled)
+    return expanded.strip().partition("://")[0].lower()
+
+
+def file_server_url(name: str) -> URL:
+    """Return the URL of one of `file_server_names`, with its variables filled in."""
+    with SourceLocation(project_root() / connections_file(environment())).at(name).blamed():
+        url = _url(_connections()[name].strip(), f"Connection {name!r}")
+        if not url.host:
+            raise ConfigError(f"Connection {name!r} has no host. Check its spelling.")
+        return url.set(drivername=url.drivername.lower())
+
+
 def cite_connection(error: Error) -> Error:
     """Start an error's message with the line that names a connection, if the cause is that it could not be opened."""
     if error.unopened:
@@ -122,6 +149,8 @@ def _address(spelled: str, name: str | None, folder: Path) -> Address:
     subject = f"Connection {name!r}" if name else "The connection"
     url = _url(spelled.strip(), subject)
     engine, plus, driver = url.drivername.partition("+")
+    if engine.lower() in FILE_SERVERS:
+        raise ConfigError(f"{subject} is to a file server, and no database. Name one of its files, for dw.read.")
     url = url.set(drivername=_ALIASES.get(engine, engine) + plus + driver)
     if engine not in _FILE_ENGINES.values():
         return Address(name or Address("", url).place, url)

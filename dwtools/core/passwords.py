@@ -33,3 +33,8 @@ def hide_passwords(text: str) -> str:
     for pattern in _ELSEWHERE:
         text = re.sub(pattern, r"\1***", text, flags=re.IGNORECASE)
     return text
+
+
+def hide_queries(text: str) -> str:
+    """Return `text` without passwords, and without the query of any URL, in which an API's key may have any name."""
+    return re.sub(r"""(/[^\s?]*\?)[^\s'")]+""", r"\1***", hide_passwords(text))

@@ -1,6 +1,7 @@
 """The work on one table that this thread is part of: its log, its earlier tries, and whether it should stop."""
 
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -59,3 +60,11 @@ def task_with(**changes: Any) -> Iterator[None]:
         yield
     finally:
         _current.reset(token)
+
+
+def pause(seconds: float) -> None:
+    """Sleep, but stop as soon as the task is told to."""
+    end = time.monotonic() + seconds
+    while (left := end - time.monotonic()) > 0:
+        task().heed()
+        time.sleep(min(left, 0.1))

@@ -46,9 +46,18 @@ def _is_users_own(error: BaseException) -> bool:
     code = last.tb_frame.f_code
     if not code.co_code or code.co_code[last.tb_lasti] != dis.opmap["RAISE_VARARGS"]:
         return False
-    file = Path(code.co_filename)
+    return _is_users_file(code.co_filename)
+
+
+def users_frames(error: BaseException) -> list[traceback.FrameSummary]:
+    """Return the frames of a traceback that are in the user's own code."""
+    return [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users_file(frame.filename)]
+
+
+def _is_users_file(name: str) -> bool:
+    file = Path(name)
     is_installed = any(folder in file.parts for folder in _LIBRARY_FOLDERS)
-    is_standard = file.is_relative_to(sysconfig.get_path("stdlib")) or code.co_filename.startswith("<frozen")
+    is_standard = file.is_relative_to(sysconfig.get_path("stdlib")) or name.startswith("<frozen")
     return not (is_installed or is_standard or file.is_relative_to(Path(__file__).parents[1]))
 
 

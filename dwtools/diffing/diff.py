@@ -18,9 +18,9 @@ from dwtools.diffing.comparing import compare
 from dwtools.diffing.options import DiffOptions
 from dwtools.diffing.result import Diff, SchemaDiff
 from dwtools.hashing.copies import are_mismatched, hashed_names, tally
-from dwtools.tables import File, Table, as_table
+from dwtools.tables import Table, as_table
 from dwtools.tables.conversion.rows import Typed
-from dwtools.tables.files.documents.objects import KnownFields
+from dwtools.tables.known_fields import KnownFields
 from dwtools.tables.pushdown import look_at
 from dwtools.tables.sensitive import naming
 from dwtools.tables.staged import NUMBER
@@ -75,7 +75,7 @@ def diff(
             option=("where", "method"),
         )
     known = KnownFields(key=options.key or ())
-    tables = [table.knowing(known) if isinstance(table, File) else table for table in map(as_table, (old, new))]
+    tables = [table.knowing(known) for table in map(as_table, (old, new))]
     return look_at(tables, lambda workspace: _diff(workspace, tables, options))
 
 

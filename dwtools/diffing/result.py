@@ -5,13 +5,13 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 from dwtools.core.names import plural
 from dwtools.core.sensitive import Sensitive
 from dwtools.dialects.values import rows_of, to_text
 from dwtools.display import Result
+from dwtools.places import AnyPath
 from dwtools.tables import Snapshot
 
 COLUMNS = "dw_columns"
@@ -85,7 +85,7 @@ class Diff(Result):
     def ok(self) -> bool:
         return not self.differing and all(column.old and column.new for column in self.schema)
 
-    def export(self, path: str | os.PathLike[str]) -> Path:
+    def export(self, path: str | os.PathLike[str]) -> AnyPath:
         """Write every differing row to a .csv, .parquet or .xlsx file. A workbook has the changed cells marked."""
 
         def marks(row: dict[str, Any]) -> list[str]:

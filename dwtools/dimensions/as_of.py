@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import date, datetime
-from pathlib import Path
 from typing import Any
 
 from dwtools.capture.feed import EVENT, SEQUENCE
@@ -13,6 +12,7 @@ from dwtools.core.types import Column
 from dwtools.dialects import Condition, Expression, Relation, Session, Wanted, Workspace
 from dwtools.dimensions.layout import FROM, TO
 from dwtools.dimensions.options import TICK, in_utc, to_time
+from dwtools.places import AnyPath
 from dwtools.tables import DatabaseTable, Table
 from dwtools.tables.staged import Staged
 from dwtools.tables.table import Reading
@@ -43,7 +43,7 @@ class _ValidAt(Table):
                     return
         raise ConfigError(f"{self.table.label} has no history. Name a dimension, or an audit layer's _audit table.")
 
-    def log_export(self, path: Path, **detail: Any) -> Path:
+    def log_export(self, path: AnyPath, **detail: Any) -> AnyPath:
         return self.table.log_export(path, as_of=self.instant.isoformat(), **detail)
 
     def _valid(self, period: Sequence[Column]) -> Condition:

@@ -24,6 +24,7 @@ from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.schema import RESERVED, WATERMARKS
 from dwtools.loading.drop_folder.folder import DropFolder
 from dwtools.loading.load import source_of
+from dwtools.places import AnyPath
 from dwtools.plans.databases import PlanDatabase
 from dwtools.plans.order import tables_in
 from dwtools.plans.plan import Plan
@@ -48,7 +49,7 @@ class _UntouchedFolder(DropFolder):
     def claim(self, environment: str) -> None:
         """It takes no file away, so any environment may look."""
 
-    def put_away(self, path: Path) -> str:
+    def put_away(self, path: AnyPath) -> str:
         return self.free_name(path.name)
 
 

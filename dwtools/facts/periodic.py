@@ -138,7 +138,7 @@ class PeriodicPlanner(FactPlanner):
         is_partial = extract.absent == "keep"
         only_adds = is_partial and not self.options.rebuilt
         deletes = bool(self.options.rebuilt) or extract.absent == "delete"
-        if is_partial and (problem := problem_in(workspace, self.source.label, batch.rows)):
+        if is_partial and (problem := problem_in(conformed.staged, batch.rows)):
             raise DataError(f"{target.name} was not changed, since a total cannot be fixed row by row. {problem}")
 
         cells = self._cells(batch.columns, extract)

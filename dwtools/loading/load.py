@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal
 
 from dwtools.capture.audit import AuditFeed
@@ -35,8 +34,11 @@ from dwtools.loading.result import LoadResult
 from dwtools.loading.splitting import open_checkpoints, split_source
 from dwtools.loading.steps.guards import check_guards
 from dwtools.loading.steps.report import load_result
-from dwtools.tables import DatabaseTable, File, Table, as_table, read
-from dwtools.tables.files import parts
+from dwtools.places import AnyPath, is_remote
+from dwtools.tables import DatabaseTable, File, Table, as_table, names_files, read
+from dwtools.tables.files import Files, parts
+from dwtools.tables.files.patterns import has_wildcard
+from dwtools.tables.unnest import Unnested
 
 # What a kind of load makes of a source and its options, given whether the source is a file of a drop folder.
 Prepare = Callable[[Table, LoadOptions, bool], tuple[Table, LoadOptions]]
@@ -55,6 +57,7 @@ def load(
     deleted: str | None = None,
     missing: Literal["delete", "keep"] | None = None,
     repeats: Literal["new", "same"] | None = None,
+    unnest: str | None = None,
     rename: dict[str, str] | None = None,
     gone: str | Sequence[str] = (),
     max_delete: float = 0.5,
@@ -77,7 +80,7 @@ def load(
     """Make `target` hold the rows of `source`, writing only what differs, in one transaction.
 
     Args:
-        source: A table, a query, a file path, a drop folder, a Parquet folder, a pandas DataFrame or an Arrow table.
+        source: A table, a query, files, a drop folder, a frame, an iterable of dicts or frames, or a function.
         target: A database table. It is made if it does not exist.
         key: The columns that identify a row. By default those named `cp__...`, else the source's primary key.
         cursor: A column that grows when a row changes, so that later loads read only from the watermark on.
@@ -88,6 +91,7 @@ def load(
         deleted: A column that flags the rows to delete.
         missing: Whether a stored row that a complete read lacks is deleted or kept.
         repeats: Without a key, whether a later batch's row that is just like a stored one is new, or the same row.
+        unnest: A column of lists. The table gets a row for each item, with its parent's `key`.
         rename: For a column of the source, the name to store it under. The other options use that name.
         gone: Stored columns that have left the source for good. They keep their values, and need no attention.
         max_delete: The largest fraction of the table that this load may delete.
@@ -116,6 +120,7 @@ def load(
         "deleted": deleted,
         "missing": missing,
         "repeats": repeats,
+        "unnest": unnest,
         "rename": rename or {},
         "gone": gone,
         "max_delete": max_delete,
@@ -171,6 +176,7 @@ def run_loads(
     """
     check_split(source, options)
     _check_repeats(source, options)
+    check_unnest(source, options)
     run = partial(run_load, planner, target=target, on_read=on_read, on_planned=on_planned)
 
     # `run_load` refuses any other target.
@@ -255,16 +261,18 @@ def source_of(source: Any, options: LoadOptions) -> Table:
         return AuditFeed(source)
     if options.capture == "log":
         return LogFeed.of(source)
+    if options.capture and is_remote(source.path if isinstance(source, File) else source):
+        raise ConfigError("Debezium's events are read only from this machine. Fetch them first.", option="capture")
     if folder := drop_folder_at(source, options.for_file):
         return folder
     if options.capture == "debezium":
         events = source.path if isinstance(source, File) else source
         return DebeziumFeed(events, options.key, options.connector, options.types, options.rename)
-    if isinstance(source, str | os.PathLike):
+    if names_files(source):
         return read(source, **options.for_file)
     table = as_table(source)
     if isinstance(table, File):
-        return File.at(table.path, table.options.model_copy(update=options.for_file), table.is_arrival)
+        return table.with_options(options.for_file)
     if options.for_file:
         raise ConfigError(
             f"{min(options.for_file)}= tells how to read a file, and {table.label} is not one. Leave it out.",
@@ -274,7 +282,7 @@ def source_of(source: Any, options: LoadOptions) -> Table:
 
 
 def _open_dropped_file(
-    folder: DropFolder, options: LoadOptions, prepare: Prepare, path: Path
+    folder: DropFolder, options: LoadOptions, prepare: Prepare, path: AnyPath
 ) -> tuple[Table, LoadOptions]:
     """Return a file of a drop folder as a source, with the options to load it with."""
     file = path if options.capture else File.at(path, folder.options, is_arrival=True)
@@ -294,7 +302,26 @@ def check_split(source: Table, options: LoadOptions) -> None:
         )
 
 
+def check_unnest(source: Table, options: LoadOptions) -> None:
+    """Refuse to load a child table from only some parents. It would keep the items that a parent has lost."""
+    if not options.unnest and not isinstance(source, Unnested):
+        return
+    only_some = options.missing == "keep" or options.cursor or options.capture or options.deleted or options.split > 1
+    if only_some or (isinstance(source, DropFolder) and options.missing != "delete"):
+        raise ConfigError(
+            "unnest= needs all the parents at once, or it would keep the items that one has lost. Load the parents "
+            "into a table first, and unnest that, with no cursor=, capture=, deleted=, split= or missing=.",
+            option="unnest",
+        )
+
+
 def _check_repeats(source: Table, options: LoadOptions) -> None:
+    if options.repeats == "new" and isinstance(source, Files) and has_wildcard(source.label):
+        raise ConfigError(
+            f'{source.label} is read whole each time, so repeats="new" would add its earlier files again. Leave it out '
+            "or, if each file is a delivery, name the folder as a drop folder.",
+            option="repeats",
+        )
     if options.repeats == "new" and isinstance(source, File) and source.folder:
         raise ConfigError(
             f'{source.label} is one table, which is read whole each time, so repeats="new" would add its earlier parts '

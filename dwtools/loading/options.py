@@ -82,6 +82,7 @@ class LoadOptions(FileOptions):
         "key",
         "missing",
         "rename",
+        "unnest",
     )
     # What only some kinds can do. A kind that does not say has none of them, whichever it is derived from.
     supports: ClassVar[tuple[Feature, ...]] = ("split", "repeats", "cluster", "reload_rows")
@@ -102,6 +103,7 @@ class LoadOptions(FileOptions):
     deleted: str | None = None
     missing: Literal["delete", "keep"] | None = None
     repeats: Literal["new", "same"] | None = None
+    unnest: str | None = None
     rename: dict[str, str] = {}  # noqa: RUF012
     gone: Names = ()
     max_delete: Annotated[float, BeforeValidator(_fraction), Field(ge=0, le=1)] = 0.5
@@ -141,6 +143,10 @@ class LoadOptions(FileOptions):
         if self.connector and self.capture != "debezium":
             raise ConfigError(
                 'connector= is for capture="debezium". Set that, or leave it out.', option=("connector", "capture")
+            )
+        if self.unnest and self.function != "load":
+            raise ConfigError(
+                "unnest= is for a plain load. Load the child table first, and read that.", option="unnest"
             )
         if self.full and self.interval:
             raise ConfigError("full= and interval= exclude each other. Keep one.", option=("full", "interval"))

@@ -18,15 +18,16 @@ from dwtools.dialects.constraints import refusal_in
 from dwtools.dialects.duckdb.sandbox import SandboxSession
 from dwtools.ledger.ledger import now
 from dwtools.ledger.positions import read_position
+from dwtools.loading.calling import sources_to_try
 from dwtools.loading.changeset import Change
-from dwtools.loading.conformed import Conformed
+from dwtools.loading.conformed import Conformed, Extracted
 from dwtools.loading.context import LoadContext, LoadPlan, OnRead, Refusals, nothing_added
 from dwtools.loading.planner import Planner
 from dwtools.loading.result import LoadResult
 from dwtools.loading.steps.commit import commit_plan
 from dwtools.loading.steps.conform import conform
 from dwtools.loading.steps.constraints import sift_changes, without_refused
-from dwtools.loading.steps.extract import plan_extract, refuse_older_snapshot
+from dwtools.loading.steps.extract import needs_old_rows, plan_extract, refuse_older_snapshot
 from dwtools.loading.steps.guards import check_before_planning, check_guards
 from dwtools.loading.steps.plan import build_plan
 from dwtools.loading.steps.remember import next_position
@@ -35,7 +36,7 @@ from dwtools.loading.steps.screen import screen
 from dwtools.loading.steps.sensitive import protect
 from dwtools.loading.steps.stage import hash_sensitive, open_source, stage
 from dwtools.loading.steps.suspend import correct_held_rows, read_corrections, review_held_rows, suspend
-from dwtools.loading.suspense.state import Suspense
+from dwtools.loading.suspense.state import Reviewed, Suspense
 from dwtools.tables.sensitive import naming
 
 
@@ -87,17 +88,25 @@ def read_source(load: LoadContext) -> Conformed:
         corrections = read_corrections(load)
         corrected = correct_held_rows(load, corrections)
         refuse_older_snapshot(load)
-        with open_source(load) as (source, reading):
-            extract = plan_extract(load, source, reading, corrected)
-            protection = protect(load, reading, extract)
-            extracted = stage(load, source, reading, extract, protection)
-        extracted = hash_sensitive(extracted)
+        extracted = hash_sensitive(_extract(load, corrected))
         reviewed = review_held_rows(load, extracted.extract, corrections)
         conformed = conform(load, extracted, corrections, reviewed)
         conformed = screen(load, conformed)
         conformed = suspend(load, conformed)
     load.attempt.entry = replace(load.attempt.entry, read_at=now())
     return conformed
+
+
+def _extract(load: LoadContext, held: Reviewed) -> Extracted:
+    """Open the source, settle what to read of it, and stage that."""
+    for given, is_partial in sources_to_try(load):
+        with open_source(load, given) as (source, reading):
+            extract = plan_extract(load, source, reading, held)
+            if is_partial and needs_old_rows(load, extract):
+                continue
+            protection = protect(load, reading, extract)
+            return stage(load, source, reading, extract, protection)
+    raise AssertionError("the last source to try has all the rows")
 
 
 def commit_load(

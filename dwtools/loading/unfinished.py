@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Collection
-from pathlib import Path
+from contextlib import suppress
 
-from dwtools.core.errors import DataError
+from dwtools.core.errors import ConfigError, DataError
+from dwtools.places import AnyPath, RemotePath
 from dwtools.tables import File, Table
 from dwtools.tables.files import reading_file
 from dwtools.tables.files.writers import ends_with_line, open_for_writing
@@ -22,8 +23,15 @@ def refuse_open_file(source: Table, missing: str | None) -> None:
     """Refuse a file that is open for writing. A log of whole lines may be read, if no row goes for being absent."""
     while isinstance(source, Reshaped):
         source = source.source
-    if not isinstance(source, File) or not is_plain_text(source) or not open_for_writing([source.path]):
+    if not isinstance(source, File) or isinstance(source.path, RemotePath):
         return
+    with suppress(ConfigError):  # reading it will say that it has no files
+        files = {file.path: file for file in source.files() if is_plain_text(file)}
+        for path in open_for_writing(files):
+            _refuse_unless_log(files[path], missing)
+
+
+def _refuse_unless_log(source: File, missing: str | None) -> None:
     with reading_file(source.path, source.label, source.format):
         has_whole_lines = ends_with_line(source.path, source.path.stat().st_size)
     if missing == "keep" and has_whole_lines and not source.is_arrival:
@@ -31,7 +39,7 @@ def refuse_open_file(source: Table, missing: str | None) -> None:
     raise DataError(f"{source.label} is still open for writing, so it may lack rows. Run again when it is closed.")
 
 
-def is_rest_of(file: File, earlier: Path, columns: Collection[str]) -> bool:
+def is_rest_of(file: File, earlier: AnyPath, columns: Collection[str]) -> bool:
     """Return whether a file starts where an earlier one stopped, as when a sender opens its name again to append."""
     if not is_plain_text(file) or file.format == "jsonl" or not earlier.is_file():
         return False
@@ -52,7 +60,7 @@ def is_rest_of(file: File, earlier: Path, columns: Collection[str]) -> bool:
     return _width(file, lines[0]) < usual or _width(file, cut) < usual
 
 
-def _lines_at(path: Path, start: int) -> list[bytes]:
+def _lines_at(path: AnyPath, start: int) -> list[bytes]:
     """Return some lines of a file. Their ASCII characters are the same whatever its encoding."""
     with path.open("rb") as file:
         file.seek(start)

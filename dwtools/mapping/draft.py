@@ -15,6 +15,7 @@ from dwtools.core.names import distinct, plural
 from dwtools.mapping.sheets import HEADINGS, OPTIONAL
 from dwtools.mapping.similarity import column_similarity, is_called, name_similarity, pair_off, singular, snake, type_of
 from dwtools.mapping.sources import Source
+from dwtools.places import AnyPath, path_at
 from dwtools.profiling.keys import Studied
 from dwtools.profiling.profile import study_together
 from dwtools.profiling.result import ColumnProfile, ForeignKey
@@ -110,7 +111,7 @@ class _Table:
 _Targets = Mapping[tuple[str, str], tuple[_Table, _SourceTable]]  # by source and table: where it goes, and what it is
 
 
-def draft_mapping(sources: Mapping[str, Any] | Sequence[str], path: str | os.PathLike[str]) -> Path:
+def draft_mapping(sources: Mapping[str, Any] | Sequence[str], path: str | os.PathLike[str]) -> AnyPath:
     """Profile some sources, and write a new workbook that maps their like tables and columns together.
 
     Args:
@@ -134,7 +135,7 @@ def draft_mapping(sources: Mapping[str, Any] | Sequence[str], path: str | os.Pat
     rows = [row for table in tables for row in _rows(table, targets)]
 
     schema = pa.schema(dict.fromkeys((*HEADINGS, *OPTIONAL, "notes"), pa.string()))
-    return export(Path(path), schema, pa.Table.from_pylist(rows, schema).to_batches(), _cells_to_highlight)
+    return export(path_at(path), schema, pa.Table.from_pylist(rows, schema).to_batches(), _cells_to_highlight)
 
 
 def _profile(source: Source) -> list[_SourceTable]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import sqlalchemy as sa
 
@@ -157,7 +158,7 @@ def for_table(source: Table, options: ConsolidateOptions, name: str) -> MappedTa
     """Return the rows that a mapping, or its file, gives to the table of this name."""
     if isinstance(source, MappedTable):
         return source
-    if not isinstance(source, File):
+    if not isinstance(source, File) or not isinstance(source.path, Path):
         raise ConfigError(
             f"{name} is loaded by a mapping. Give its workbook as the source, with its sources=.", option="sources"
         )

@@ -69,7 +69,8 @@ class Sheet:
         if path.suffix.lower() != ".xlsx":
             raise ConfigError(f"Pairs go to a workbook, in which keys stay text. Name an .xlsx file, not {path.name}.")
         self._refuse_overwrite(path)
-        return self.source.log_export(self.rows.export(path, self._differing), pairs=self.rows.count())
+        self.source.log_export(self.rows.export(path, self._differing), pairs=self.rows.count())
+        return path
 
     def _refuse_overwrite(self, path: Path) -> None:
         """Refuse to overwrite a sheet that has decisions which this run has not read."""

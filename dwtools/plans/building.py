@@ -11,7 +11,7 @@ from dwtools.core import journal
 from dwtools.core.errors import ConfigError
 from dwtools.core.names import find
 from dwtools.kinds import KINDS
-from dwtools.loading.load import check_split
+from dwtools.loading.load import check_split, check_unnest
 from dwtools.mapping.model import RECORDS
 from dwtools.plans.checks import duplicate_tables, raise_as_one, refuse_secrets, shared_drop_folders
 from dwtools.plans.entries import Document, Entry, read_entry
@@ -65,6 +65,7 @@ def _build_table(written: WrittenEntry, document: Document, locations: Locations
         entry = _delete_missing_by_default(entry, written.fields, document)
     source = KINDS[entry.kind].source(origin, entry)
     check_split(source, entry)
+    check_unnest(source, entry)
     return PlanTable(
         name=written.name,
         source=source,

@@ -50,7 +50,11 @@ def duplicate_tables(tables: Iterable[PlanTable]) -> list[ConfigError]:
 
 def shared_drop_folders(tables: Sequence[PlanTable]) -> list[ConfigError]:
     """Return an error for each table that reads from another's drop folder, whose files get archived."""
-    drop_folders = {table.name: table.source.path for table in tables if isinstance(table.source, DropFolder)}
+    drop_folders = {
+        table.name: table.source.path
+        for table in tables
+        if isinstance(table.source, DropFolder) and table.source.moves_files
+    }
     file_folders = {
         table.name: table.source.path.parent.resolve() for table in tables if isinstance(table.source, File)
     }

@@ -10,12 +10,15 @@ from dwtools.config.project import in_project, project_root
 from dwtools.core.errors import ConfigError
 from dwtools.loading.load import source_of
 from dwtools.loading.options import LoadOptions
+from dwtools.places import AnyPath, is_remote, path_at
 from dwtools.plans.parameters import refuse_passwords, refuse_unknown_injected
 from dwtools.tables import Database, DatabaseTable, File, Table, connect
 from dwtools.tables.database import WAIT
+from dwtools.tables.functions import Function
 
 # Only a single letter is a drive, and a connection's name comes before a database file's.
 _IN_DATABASE = re.compile(r"(?i)((?![a-z]:[\\/])[\w .-]+(?=:)|.+?\.(?:duckdb|sqlite3?|db)):(?!//)(.+)", re.DOTALL)
+_FUNCTION = re.compile(r"(.+\.py):(\w+)")
 
 
 class Locations:
@@ -90,10 +93,14 @@ class Locations:
     @staticmethod
     def is_table(name: str) -> bool:
         """Return whether a name is of the form `connection:table`."""
-        return _IN_DATABASE.fullmatch(name) is not None
+        return _IN_DATABASE.fullmatch(name) is not None and not is_remote(name) and not _FUNCTION.fullmatch(name)
 
-    def named(self, name: str) -> Table | Path | str:
-        """Return the table of `connection:table`, a URL as it is, or else a path in the project."""
+    def named(self, name: str) -> Table | AnyPath | str:
+        """Return the table of `connection:table` or `file.py:function`, a database's URL as it is, or else a path."""
+        if is_remote(name):
+            return path_at(name)
+        if function := _FUNCTION.fullmatch(name):
+            return Function.in_file(in_project(function[1], self.root), function[2])
         if parts := _IN_DATABASE.fullmatch(name):
             return self.database(parts[1]).table(parts[2])
         return name if "://" in name else in_project(name, self.root)
@@ -130,7 +137,7 @@ def source(spelled: str, **file_options: Any) -> Table | Database:
     options = LoadOptions.check(spelled, file_options)
     table = source_of(named, options)
     if isinstance(table, File):
-        return File.at(table.path, table.options.model_copy(update={"types": options.types}))
+        return table.with_options({"types": options.types})
     if options.types:
         raise ConfigError(
             f"types= tells how to read a file, and {table.label} is not one. Leave it out.", option="types"

@@ -54,6 +54,7 @@ from dwtools.reconciling.reconcile import implied, run_reconcile
 from dwtools.reconciling.result import Reconciliation
 from dwtools.tables import Database, DatabaseTable, Table
 from dwtools.tables.database import locate
+from dwtools.tables.functions import Function
 
 Done = TypeVar("Done", bound=LoadResult | Reconciliation | None)
 _MOST_LOADS = 3  # the most that a table gets, one snapshot after another, before it is verified
@@ -352,6 +353,8 @@ class PlanTable:
         if isinstance(self.source, DropFolder):
             return _combined(self._file_checks) if self._file_checks else None
         run_id = run_id or journal.run_id()
+        if isinstance(self.source, Function):
+            return self._verify_function(self.source, run_id)
         for loads_left in reversed(range(_MOST_LOADS)):
             with citing(self._cite), self._opening_source(run_id, VERIFY) as (source, database):
                 if self.table_read is None or self.table_read.is_loaded_from(database):
@@ -359,6 +362,13 @@ class PlanTable:
             if loads_left:
                 self.try_load(run_id)  # or what was written since its snapshot would count as a repair
         raise TransientError(f"The snapshot of {self.source.label} was lost each time that it was taken. Run again.")
+
+    def _verify_function(self, function: Function, run_id: str | None) -> Reconciliation:
+        """Verify by the rows that the load was given, if those were all. Any others may be newer, and so no repair."""
+        loaded = function.last_whole_call
+        function.last_whole_call = None
+        with citing(self._cite):
+            return self._repair(*self._prepared(loaded or function.call(None)[0]), run_id, is_newer=loaded is None)
 
     def _cite(self, error: Error) -> Error:
         """Give an error the line to fix, unless the data or a database is at fault."""
@@ -382,11 +392,13 @@ class PlanTable:
     def _prepared(self, source: Table) -> tuple[Table, LoadOptions]:
         return KINDS[self.options.kind].prepare(source, self.options, False)
 
-    def _repair(self, source: Table, options: LoadOptions, run_id: str | None) -> Reconciliation:
+    def _repair(
+        self, source: Table, options: LoadOptions, run_id: str | None, is_newer: bool = False
+    ) -> Reconciliation:
         narrowing = None
         if isinstance(self.options.verify, Narrowing) and not self.options.full:
             narrowing = self.options.verify
-        from_read: dict[str, Any] = {}
+        from_read: dict[str, Any] = {"is_overtaken": lambda: is_newer}
         if self.table_read:
             from_read = {"is_overtaken": self.table_read.is_overtaken, "doubts": self.table_read.doubts}
         with self.comparing:

@@ -1,6 +1,5 @@
 """Trying work again after a transient error."""
 
-import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_aft
 from dwtools.core.errors import TransientError, needing_room
 from dwtools.core.notes import Note
 from dwtools.core.progress import say
-from dwtools.core.task import task, task_with
+from dwtools.core.task import pause, task, task_with
 
 Done = TypeVar("Done")
 
@@ -49,13 +48,6 @@ class Retries:
         with self.waiting():
             pause(seconds)
         task().heed()
-
-
-def pause(seconds: float) -> None:
-    end = time.monotonic() + seconds
-    while (left := end - time.monotonic()) > 0:
-        task().heed()
-        time.sleep(min(left, 0.1))
 
 
 ONCE = Retries()

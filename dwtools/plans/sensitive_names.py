@@ -12,10 +12,12 @@ from dwtools.core.sensitive import Sensitive
 from dwtools.dialects import workspace_for
 from dwtools.loading.drop_folder.folder import DropFolder
 from dwtools.loading.load import source_of
+from dwtools.places import connected
 from dwtools.plans.plan import Plan
 from dwtools.plans.plan_table import PlanTable
 from dwtools.tables import DatabaseTable, Table
 from dwtools.tables.derived import derivation_of
+from dwtools.tables.functions import Function
 from dwtools.tables.sensitive import declarations
 
 _NEAR = 0.75  # how like a column a name must be to count as misspelt, while some table's columns are unknown
@@ -66,17 +68,18 @@ def _source_columns(table: PlanTable) -> Iterator[list[str] | None]:
     """Yield the column names of a table's source, and None if there may be more."""
     source = table.source
     if isinstance(source, DropFolder):
-        with suppress(Error):
+        with suppress(Error), connected(source.path):
             for path in source.waiting()[:1]:
                 yield _names(source_of(path, table.options))
         yield None
         return
-    found = None if table.options.capture == "debezium" else _names(source)
+    is_unknown = table.options.capture == "debezium" or table.options.unnest or isinstance(source, Function)
+    found = None if is_unknown else _names(source)
     if found is not None:
         yield found
         if table.origin:
             yield from _names_below(table.origin)
-    elif table.after and table.origin:
+    elif table.after and table.origin and not is_unknown:
         yield []  # it reads another table of the plan, and has that one's columns
     else:
         yield None

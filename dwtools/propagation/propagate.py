@@ -2,17 +2,23 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 import sqlalchemy as sa
 
-from dwtools.core.errors import ConfigError, DataError
+from dwtools.core.errors import ConfigError, DataError, needing_room
 from dwtools.core.names import resolve
 from dwtools.core.sensitive import MASK
+from dwtools.core.temporary import TemporaryFolder
 from dwtools.core.types import FLOAT, MAX_DIGITS, NUMBERS, Kind, decimal
 from dwtools.dialects import Expression, Workspace, as_text, cast
+from dwtools.places import AnyPath, RemotePath, connected, is_remote, path_at
+from dwtools.places.server import local_name
 from dwtools.propagation import cells, lines
 from dwtools.propagation.formatting import TIMES, booleans_of, check_options, digits, format_of
 from dwtools.propagation.options import Layout
@@ -21,23 +27,48 @@ from dwtools.propagation.reading import read_rows
 from dwtools.propagation.result import Propagation, WrittenColumn
 from dwtools.propagation.rows import Field, Rows
 from dwtools.tables import DatabaseTable, File, Table, as_table
+from dwtools.tables.files import Named
+from dwtools.tables.files.encryption import is_encrypted
 from dwtools.tables.sensitive import naming, sensitive_in
 
 _WRITERS = {"excel": cells.write_workbook, "parquet": cells.write_parquet}
 
 
-def propagate(source: Any, path: str | os.PathLike[str], **options: Any) -> Propagation:
+def propagate(source: Any, path: Named, **options: Any) -> Propagation:
     """Write a table, query, file or frame as CSV, fixed width, JSON Lines, Excel or Parquet, with a control file.
 
     A value that does not fit is an error, and the earlier file stays. `docs/propagation.md` lists the options.
     """
     table = as_table(source)
     target = _target(path, table)
-    layout = Layout.of(target, options)
-    with file_lock(target), naming([table]):  # before reading, so that the later writer has the later rows
-        done = Workspace.frugally(lambda workspace: _write(workspace, table, target, layout))
+    layout = Layout.of(Path(target.name), options)
+    with _drafting(target) as local, naming([table]):
+        done = Workspace.frugally(lambda workspace: _write(workspace, table, local, layout))
+        if isinstance(target, RemotePath):
+            done = _upload(done, local, target)
         table.log_export(target, rows=done.rows, bytes=done.bytes, sha256=done.sha256)
     return done
+
+
+@contextmanager
+def _drafting(target: AnyPath) -> Iterator[Path]:
+    """Give the path on this machine to write to. It is locked first, so that the later writer has the later rows."""
+    if isinstance(target, Path):
+        with file_lock(target):
+            yield target
+        return
+    with TemporaryFolder.make() as folder, needing_room(target.name):
+        yield folder / local_name(target.name)
+
+
+def _upload(done: Propagation, local: Path, target: RemotePath) -> Propagation:
+    """Put a file and then its control file on a server. The old control file goes before the old file does."""
+    control = target.parent / control_of(Path(target.name)).name
+    with connected(target):
+        target.replace_with(local, outdated=control)
+        if done.control:
+            control.replace_with(control_of(local))
+    return replace(done, path=target, control=control if done.control else None)
 
 
 def _write(workspace: Workspace, table: Table, target: Path, layout: Layout) -> Propagation:
@@ -69,20 +100,26 @@ def _write(workspace: Workspace, table: Table, target: Path, layout: Layout) -> 
     )
 
 
-def local(path: str | os.PathLike[str]) -> Path:
-    """Return the path of a file to write. Refuse a URL, a table or a folder."""
-    if not isinstance(path, str | os.PathLike) or re.search("://|\0", os.fspath(path)):
-        raise ConfigError("dw.propagate writes a file on this machine. Give its path, and not a URL or a table.")
-    if os.fspath(path).endswith(("/", os.sep)):
+def file_to_write(given: Named) -> AnyPath:
+    """Return the path of a file to write. Refuse a database's URL, a table or a folder."""
+    is_path = isinstance(given, str | os.PathLike) and not re.search("://|\0", os.fspath(given))
+    if not is_path and not is_remote(given):
+        raise ConfigError("dw.propagate writes a file. Give its path or its URL, and not a table or a database's URL.")
+    path = path_at(given)
+    if path.is_named_as_folder if isinstance(path, RemotePath) else str(given).endswith(("/", os.sep)):
         raise ConfigError(f"{path} is a folder. Name a file in it.")
-    return Path(os.path.expanduser(path))  # noqa: PTH111  # which never raises
+    if is_encrypted(path.name):
+        raise ConfigError(
+            f"{path.name} is named as an encrypted file, and dwtools does not encrypt. Name it otherwise."
+        )
+    return path
 
 
-def _target(path: str | os.PathLike[str], table: Table) -> Path:
-    target = local(path).absolute()
-    if os.path.isdir(target):  # noqa: PTH112  # which never raises
+def _target(path: Named, table: Table) -> AnyPath:
+    target = file_to_write(path).absolute()
+    if isinstance(target, Path) and os.path.isdir(target):  # noqa: PTH112  # which never raises
         raise ConfigError(f"{target} is a folder. Name a file in it.")
-    origin = None
+    origin: AnyPath | None = None
     if isinstance(table, File):
         origin = table.path
     elif isinstance(table, DatabaseTable):

@@ -32,7 +32,7 @@ def read_rows(workspace: Workspace, table: Table, layout: Layout, file: str) -> 
         wanted = _all_uses(table, reading, [*uses.values(), *(use for use, _ in order)])
         staged, staged_names = _copies(reading.stage({name: name for name, _ in wanted}), wanted)
     typed = convert(staged, declared=staged.declared)
-    if problem := problem_in(workspace, table.label, typed.rows, typed.rows.c[UNSPLIT]):
+    if problem := problem_in(staged, typed.rows, typed.rows.c[UNSPLIT]):
         raise DataError(f"{file} was not written. {problem}")
 
     fields = _fields(columns, uses, staged_names, typed)

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 from dwtools.core.names import plural
 from dwtools.display import Result, size
+from dwtools.places import AnyPath
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,12 @@ class Propagation(Result):
     template = "propagation"
 
     source: str
-    path: Path
+    path: AnyPath
     format: str
     rows: int
     bytes: int
     sha256: str
-    control: Path | None
+    control: AnyPath | None
     columns: tuple[WrittenColumn, ...]
     totals: Mapping[str, str]  # masked for a sensitive column
 

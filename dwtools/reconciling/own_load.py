@@ -80,7 +80,7 @@ def _read_as_before(source: Table, own: LoadOptions) -> Table:
     if own.for_file:
         stated = source.options.model_dump(exclude_defaults=True, exclude={"types"})
         unstated = {name: value for name, value in own.for_file.items() if name not in stated}
-        source = File.at(source.path, source.options.model_copy(update=unstated))
+        source = source.with_options(unstated)
     if own.capture == "debezium" and source.format in ("jsonl", "json"):
         return source_of(source, own)
     return source

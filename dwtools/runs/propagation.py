@@ -9,11 +9,12 @@ from dwtools.config.project import is_there, project_root
 from dwtools.config.source_location import SourceLocation
 from dwtools.config.yaml_file import read_yaml
 from dwtools.core.errors import ConfigError, DataError, Error
+from dwtools.places import AnyPath
 from dwtools.plans.advice import in_parameters, respelled
 from dwtools.plans.locations import source
 from dwtools.plans.parameters import given_at, refuse_passwords, refuse_unknown, refuse_unknown_injected
 from dwtools.propagation.options import Layout
-from dwtools.propagation.propagate import local, propagate
+from dwtools.propagation.propagate import file_to_write, propagate
 from dwtools.propagation.publishing import control_of
 from dwtools.propagation.result import Propagations
 from dwtools.tables import Database, File, Table
@@ -32,11 +33,12 @@ def propagate_all(files: Mapping[str, Mapping[str, Any]] | None = None) -> Propa
     files, location = _declared_files(root, files)
     written = {}
     failed: dict[str, str] = {}
-    writers: dict[Path, str] = {}  # the entry that writes each file
+    writers: dict[AnyPath, str] = {}  # the entry that writes each file
     for key, entry in files.items():
         name = str(key)
         try:
-            path = root / local(name)
+            path = file_to_write(name)
+            path = root / path if isinstance(path, Path) else path
             _claim(path, name, writers)
             rows, options = _read_entry(entry)
             if isinstance(rows, File):
@@ -62,9 +64,9 @@ def _declared_files(root: Path, files: Mapping[str, Any] | None) -> tuple[Mappin
     return files, location
 
 
-def _claim(path: Path, name: str, writers: dict[Path, str]) -> None:
+def _claim(path: AnyPath, name: str, writers: dict[AnyPath, str]) -> None:
     """Note that an entry writes a file and its control file. Refuse if another entry writes either."""
-    for file in (path, control_of(path)):
+    for file in (path, path.parent / control_of(Path(path.name)).name):
         first = writers.setdefault(file.resolve(), name)
         if first != name:
             raise ConfigError(f"{file.name} is written for {first} too. Give each entry its own file.")
@@ -79,7 +81,9 @@ def _read_entry(entry: object) -> tuple[Table, dict[str, Any]]:
     return rows, options
 
 
-def _check_source_file(rows: File, path: Path, name: str, writers: dict[Path, str], failed: Collection[str]) -> None:
+def _check_source_file(
+    rows: File, path: AnyPath, name: str, writers: dict[AnyPath, str], failed: Collection[str]
+) -> None:
     """Refuse to read a file that an earlier entry failed to write."""
     writer = writers.get(rows.path.resolve())
     if writer == name:  # `propagate` refuses to write over its source, which leaves the file good for other entries

@@ -1,45 +1,41 @@
 """Databases, files and frames as tables, and their rows in and out of a workspace."""
 
 import os
-import sys
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import pyarrow as pa
-
-from dwtools.core.errors import ConfigError, DataError
+from dwtools.core.errors import ConfigError
+from dwtools.places import RemotePath
 from dwtools.tables.database import Database, DatabaseTable, connect
 from dwtools.tables.files import File, read
-from dwtools.tables.frame import Frame, Snapshot, from_pandas
+from dwtools.tables.frame import Frame, Snapshot, arrow_of
+from dwtools.tables.functions import Function
+from dwtools.tables.iterables import Iterated
 from dwtools.tables.table import Table
 
-__all__ = ["Database", "DatabaseTable", "File", "Snapshot", "Table", "as_table", "connect", "read"]
+__all__ = ["Database", "DatabaseTable", "File", "Snapshot", "Table", "as_table", "connect", "names_files", "read"]
 
 
 def as_table(rows: Any) -> Table:
-    """Return a table, a file path, a pandas DataFrame or an Arrow table, as a table."""
+    """Return any source as a table: a path, a list of paths, a frame, an iterable of rows, or a function."""
     if isinstance(rows, Table):
         return rows
-    if isinstance(rows, str | os.PathLike):
+    if names_files(rows):
         return read(rows)
-    try:
-        if "pandas" in sys.modules and isinstance(rows, sys.modules["pandas"].DataFrame):
-            return Frame(from_pandas(rows))
-        if "polars" in sys.modules and isinstance(rows, sys.modules["polars"].DataFrame):
-            _refuse_objects(rows)
-        if hasattr(rows, "__arrow_c_stream__") and type(rows).__name__ not in ("Series", "ChunkedArray"):
-            return Frame(rows if isinstance(rows, pa.Table) else pa.table(rows))  # which would cut a name at a NUL
-    except (pa.ArrowException, UnicodeError) as error:
-        raise DataError(
-            f"The frame holds values that cannot be read ({type(error).__name__}). Check its columns' types."
-        ) from None
+    if (frame := arrow_of(rows)) is not None:
+        return Frame(frame)
+    is_one_value = isinstance(rows, Mapping | bytes | Database) or type(rows).__name__ in ("Series", "ChunkedArray")
+    if isinstance(rows, Iterable) and not is_one_value:
+        return Iterated(rows, "a list" if isinstance(rows, list) else "an iterable")
+    if callable(rows) and not isinstance(rows, type):
+        return Function.of(rows)
     raise ConfigError(
-        f"Rows cannot be read from a {type(rows).__name__}. "
-        "Pass a table, a file path, a pandas DataFrame or an Arrow table."
+        f"Rows cannot be read from a {type(rows).__name__}. Pass a table, a file path, a pandas DataFrame or another "
+        "frame, an iterable of dicts, or a function."
     )
 
 
-def _refuse_objects(polars_frame: Any) -> None:
-    """Refuse a column of Python objects, of which Arrow would be given the addresses in memory."""
-    for name, type in polars_frame.schema.items():
-        if type.is_object():
-            raise DataError(f"The frame's column {name!r} holds Python objects. Convert it, as to text.")
+def names_files(given: Any) -> bool:
+    """Return whether something is a path, or a list of paths."""
+    paths = given if isinstance(given, list | tuple) and given else [given]
+    return all(isinstance(path, str | os.PathLike | RemotePath) for path in paths)

@@ -17,6 +17,7 @@ from dwtools.core.names import find, suggest
 from dwtools.core.progress import say
 from dwtools.core.types import Column
 from dwtools.dialects import Query, Relation, Session, TableName, Wanted, Workspace, open_session, workspace_for
+from dwtools.places import AnyPath
 from dwtools.tables.log import Entry, digest, event, has_log, record
 from dwtools.tables.staged import Staged
 from dwtools.tables.table import PREVIEW_ROWS, Preview, Reading, Table
@@ -174,7 +175,7 @@ class DatabaseTable(Table):
 
             yield Reading(shape.columns, stage, shape.primary_key, (session, relation))
 
-    def log_export(self, path: Path, **detail: Any) -> Path:
+    def log_export(self, path: AnyPath, **detail: Any) -> AnyPath:
         """Log that rows were written to `path`. A query is logged as a digest, since SQL may hold values."""
         query = digest(self.relation.sql) if isinstance(self.relation, Query) else None
         table = None if query else str(self.relation)

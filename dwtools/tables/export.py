@@ -1,7 +1,8 @@
 """Writing rows to a file that a person will open, whole or not at all. `dw.propagate` shares two of the writers."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import date, datetime
 from decimal import Decimal
@@ -15,6 +16,7 @@ from dwtools.core.errors import ConfigError, DataError
 from dwtools.core.files import replacing
 from dwtools.core.temporary import TemporaryFolder
 from dwtools.dialects.values import to_text
+from dwtools.places import AnyPath, RemotePath
 
 Marks = Callable[[dict[str, Any]], Collection[str]]  # the columns of a row to highlight
 
@@ -37,13 +39,21 @@ class Sheet:
     shapes: Sequence[str] = ()  # each column's number format, from a caller who has checked that its values fit
 
 
-def export(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch], marks: Marks | None = None) -> Path:
+def export(path: AnyPath, schema: pa.Schema, batches: Iterable[pa.RecordBatch], marks: Marks | None = None) -> AnyPath:
     writers: dict[str, Callable[..., None]] = {".csv": _csv, ".parquet": write_parquet, ".xlsx": write_workbook}
     if path.suffix.lower() not in writers:
         raise ConfigError(f"Rows cannot be written to {path.name}. Name a .csv, .parquet or .xlsx file.")
-    with replacing(path) as draft:
+    with _uploading(path) if isinstance(path, RemotePath) else replacing(path) as draft:
         writers[path.suffix.lower()](draft, schema, batches, marks)
     return path
+
+
+@contextmanager
+def _uploading(path: RemotePath) -> Iterator[Path]:
+    """Yield a private draft to write to, which is uploaded if the block ends well."""
+    with TemporaryFolder.make() as folder:
+        yield folder / "draft"
+        path.replace_with(folder / "draft")
 
 
 def write_parquet(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch], _: Marks | None = None) -> None:

@@ -1,11 +1,11 @@
 """Rows that are already here: pandas frames, Arrow tables, and the snapshots that results keep."""
 
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime
-from pathlib import Path
 from typing import Any, Self
 
 import pyarrow as pa
@@ -17,6 +17,7 @@ from dwtools.core.temporary import folder_for
 from dwtools.core.types import Column
 from dwtools.dialects import Rows, Workspace
 from dwtools.dialects.values import to_text, type_of
+from dwtools.places import AnyPath, path_at
 from dwtools.tables.arrow_layouts import plain_type, unpacked
 from dwtools.tables.conversion.rows import convert
 from dwtools.tables.database import DatabaseTable
@@ -86,6 +87,42 @@ def _carry(values: pa.Array, type: pa.DataType) -> pa.Array:
     if pa.types.is_duration(values.type):
         return pa.array([None if value is None else str(value) for value in values.to_pylist()], type)
     return values if values.type == type else values.cast(type)
+
+
+def is_frame(rows: Any) -> bool:
+    """Return whether something is a frame of pandas or Polars, or any other table that speaks Arrow."""
+    if type(rows).__name__ in ("Series", "ChunkedArray"):
+        return False
+    return hasattr(rows, "__arrow_c_stream__") or _is_of(rows, "polars", "LazyFrame")
+
+
+def _is_of(rows: Any, library: str, kind: str) -> bool:
+    return library in sys.modules and isinstance(rows, getattr(sys.modules[library], kind))
+
+
+def arrow_of(rows: Any) -> pa.Table | None:
+    """Return a frame as an Arrow table, or None if it is no frame."""
+    if isinstance(rows, pa.Table):  # which `pa.table` would cut a name of at a NUL
+        return rows
+    if not is_frame(rows):
+        return None
+    if _is_of(rows, "polars", "LazyFrame"):
+        rows = rows.collect()
+    if _is_of(rows, "polars", "DataFrame"):
+        _refuse_objects(rows)
+    try:
+        return from_pandas(rows) if _is_of(rows, "pandas", "DataFrame") else pa.table(rows)
+    except (pa.ArrowException, UnicodeError) as error:
+        raise DataError(
+            f"The frame holds values that cannot be read ({type(error).__name__}). Check its columns' types."
+        ) from None
+
+
+def _refuse_objects(polars_frame: Any) -> None:
+    """Refuse a column of Python objects, of which Arrow would be given the addresses in memory."""
+    for name, type in polars_frame.schema.items():
+        if type.is_object():
+            raise DataError(f"The frame's column {name!r} holds Python objects. Convert it, as to text.")
 
 
 def from_pandas(frame: Any) -> pa.Table:
@@ -197,8 +234,8 @@ class Snapshot(Table):
         self._origins = tuple(table for table in tables if isinstance(table, DatabaseTable))
         return self
 
-    def export(self, path: str | os.PathLike[str], marks: Marks | None = None) -> Path:
-        written = export(Path(path), self.schema, self.batches(), marks)
+    def export(self, path: str | os.PathLike[str], marks: Marks | None = None) -> AnyPath:
+        written = export(path_at(path), self.schema, self.batches(), marks)
         for table in self._origins:
             table.log_export(written, rows=self._count, of=self.label)
         return written

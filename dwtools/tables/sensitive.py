@@ -16,6 +16,7 @@ from dwtools.dialects import Relation, Session, TableName
 from dwtools.tables.database import DatabaseTable
 from dwtools.tables.derived import SPELLED as SPELLED
 from dwtools.tables.derived import SPELLING_TABLES, derivation_of
+from dwtools.tables.nested_fields import columns_holding
 from dwtools.tables.table import Preview, Reading, Table
 
 DECLARATIONS = TableName("dw_sensitive")
@@ -81,7 +82,8 @@ def with_derived(known: Sensitive, session: Session, relation: Relation) -> Sens
 def sensitive_of(table: Table, reading: Reading, known: Sensitive | Iterable[str] = ()) -> Sensitive:
     """Return what is sensitive in a table that is open. `known` is what is declared elsewhere."""
     if not reading.remote:
-        return sensitive_in(table, None, Sensitive() | known)
+        found = sensitive_in(table, None, Sensitive() | known)
+        return found | columns_holding(reading.staged, found.names) if reading.staged else found
     session, relation = reading.remote
     found = sensitive_in(table, session, Sensitive() | known)
     return found if _is_in_database(table) else with_derived(found, session, relation)  # as an aggregate's base is
@@ -122,6 +124,6 @@ def marked(table: Marked, sensitive: Sensitive) -> Marked:
 
 def masked_preview(table: Table) -> Preview:
     preview = table.preview()
-    sensitive = sensitive_in(table)
+    sensitive = sensitive_in(table) | preview.holding_sensitive
     names = [column.name for column in preview.columns]
     return replace(preview, rows=[sensitive.row(names, row) for row in preview.rows])

@@ -12,6 +12,7 @@ from dwtools.tables.conversion.text import Spelling
 # Working columns. They never reach a user's table.
 NUMBER = "dw__number"  # unique, and in the order of reading
 LINE = "dw__line"  # where the row is in its file or frame
+FILE = "dw__file"  # the name of its file, in a table of several
 REASON = "dw__reason"  # why the row cannot be used, or NULL
 RECORD = "dw__record"  # the text of a file's row that could not be split into fields
 UNSPLIT = "dw__unsplit"  # the file's reader itself refused the row
@@ -27,6 +28,7 @@ class Staged:
     spelling: Spelling = field(default_factory=Spelling)
     facts: dict[str, str] = field(default_factory=dict)  # how a file was read
     left_out: tuple[str, ...] = ()  # the first cells of a file's rows that were taken for no data
+    trailer: str = ""  # the last row, in which its sender states a count or totals
     declared: Mapping[str, types.Type] = field(default_factory=dict)  # by the `types=` that a file was read with
     is_unchanged: Callable[[], bool] = lambda: True  # false once a source that is read in place has been written to
     is_arrival: bool = False  # a drop folder knows it to be a new delivery, whatever earlier files it is like
@@ -56,6 +58,13 @@ class Staged:
         """Return a working column, or NULL if this source has none."""
         found = self.part(name)
         return cast(sa.null(), type) if found is None else found
+
+    def label_of(self, number: int) -> str:
+        """Return the name of the file that a row is from, given its NUMBER."""
+        file = self.part(FILE)
+        if file is None:
+            return self.label
+        return self.workspace.scalar(sa.select(file).where(self.raw.table.c.rowid == number)) or self.label
 
     def text(self, index: int) -> Expression:
         """Return a column's values as the source spelled them."""

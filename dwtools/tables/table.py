@@ -1,5 +1,6 @@
 """Rows that dwtools can read, wherever they are."""
 
+import copy
 import os
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -7,21 +8,24 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
 import sqlalchemy as sa
 
-from dwtools.core.errors import DataError
+from dwtools.config.sensitive import declared
+from dwtools.core.errors import ConfigError, DataError
 from dwtools.core.names import KEY_PREFIX, PLACEHOLDER, plural, resolve
 from dwtools.core.progress import in_unattended_notebook
 from dwtools.core.sensitive import Sensitive
 from dwtools.core.types import Column, Type
 from dwtools.dialects import Expression, Relation, Session, Wanted, Workspace, workspace_for
 from dwtools.display import render
+from dwtools.places import AnyPath, path_at
 from dwtools.tables.conversion.rows import Typed, convert
 from dwtools.tables.export import export
+from dwtools.tables.known_fields import KnownFields
+from dwtools.tables.nested_fields import columns_holding
 from dwtools.tables.staged import LINE, NUMBER, REASON, UNSPLIT, Staged
 
 PREVIEW_ROWS = 10
@@ -35,11 +39,13 @@ class Reading:
     _stage: Callable[[Sequence[Column], Wanted], Staged]
     primary_key: tuple[str, ...] = ()
     remote: tuple[Session, Relation] | None = None  # of a database's table or query
+    staged: Staged | None = None  # all its rows, if it had to be read to be opened
+    is_of_table: bool = False  # its rows are made from all those of a database's table
 
     @classmethod
     def of(cls, staged: Staged) -> "Reading":
         """Return the reading of a source that can only be read whole."""
-        return cls(staged.raw.columns, lambda columns, _: staged)
+        return cls(staged.raw.columns, lambda columns, _: staged, staged=staged)
 
     @property
     def names(self) -> list[str]:
@@ -80,6 +86,7 @@ class Preview:
     count: int | None = None
     facts: Mapping[str, str] = field(default_factory=dict)
     problem: str = ""
+    holding_sensitive: Sequence[str] = ()  # the columns whose JSON has a sensitive field
 
 
 class Table(ABC):
@@ -89,6 +96,8 @@ class Table(ABC):
     types: Mapping[str, Type] = {}  # declared by the user
     sensitive = Sensitive()  # beside what its project and its database declare
     is_whole = True  # false if it only stands in for a source that has sent nothing
+    known = KnownFields()  # what its reader is told of its fields
+    may_have_records = False  # which name only the fields that they have, as those of JSON do
     instant: datetime | None = None  # in UTC, if its rows are those of one moment however late they are read
 
     @abstractmethod
@@ -99,6 +108,20 @@ class Table(ABC):
         to know its columns, such as a CSV file, is read here. Where it can, `in_place` leaves rows uncopied, to be read
         at each use.
         """
+
+    def knowing(self, fields: KnownFields) -> Self:
+        """Return it with what is known of its fields."""
+        if not self.may_have_records:
+            return self
+        table = copy.copy(self)
+        table.known = fields
+        return table
+
+    def unnest(self, column: str, key: str | Sequence[str] | None = None) -> "Table":
+        """Return a child table, with a row for each item of the lists in a column. `key` is that of this table."""
+        from dwtools.tables.unnest import Unnested
+
+        return Unnested(self, column, [key] if isinstance(key, str) else key)
 
     @property
     def file_options(self) -> dict[str, Any]:
@@ -133,10 +156,21 @@ class Table(ABC):
 
         return self.to_arrow().to_pandas(types_mapper=pd.ArrowDtype)
 
+    def to_polars(self) -> Any:
+        try:
+            import polars
+        except ImportError:
+            raise ConfigError("to_polars needs Polars, which is not installed. Next: pip install polars") from None
+        return polars.from_arrow(self.to_arrow())
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        """Let any library that takes Arrow read it."""
+        return self.to_arrow().__arrow_c_stream__(requested_schema)
+
     def typed(self, workspace: Workspace) -> Typed:
         """Return all rows, typed in a workspace. Outside a load, a row that cannot be read is an error."""
-        typed = self._convert(workspace)[1]
-        if problem := problem_in(workspace, self.label, typed.rows):
+        staged, typed = self._convert(workspace)
+        if problem := problem_in(staged, typed.rows):
             raise DataError(problem)
         return typed
 
@@ -147,7 +181,7 @@ class Table(ABC):
         refused: list[Expression] = [typed.misfits[name].is_not(None) for name in declared if name in typed.misfits]
         if staged.part(REASON) is not None:
             refused.append(typed.rows.c[UNSPLIT])
-        if refused and (problem := problem_in(staged.workspace, self.label, typed.rows, sa.or_(*refused))):
+        if refused and (problem := problem_in(staged, typed.rows, sa.or_(*refused))):
             raise DataError(problem)
         return typed
 
@@ -161,12 +195,12 @@ class Table(ABC):
             staged = reading.stage({name: name for name in reading.names})
         return staged, convert(staged, declared=staged.declared, keep_all=True)
 
-    def export(self, path: str | os.PathLike[str]) -> Path:
-        """Write all rows to a .csv, .parquet or .xlsx file."""
+    def export(self, path: str | os.PathLike[str]) -> AnyPath:
+        """Write all rows to a .csv, .parquet or .xlsx file, on this machine or on a server."""
         table = self.to_arrow()
-        return self.log_export(export(Path(path), table.schema, table.to_batches()), rows=table.num_rows)
+        return self.log_export(export(path_at(path), table.schema, table.to_batches()), rows=table.num_rows)
 
-    def log_export(self, path: Path, **detail: Any) -> Path:
+    def log_export(self, path: AnyPath, **detail: Any) -> AnyPath:
         """Record that rows of this table were written to `path`, if it is in a warehouse."""
         return path
 
@@ -175,12 +209,13 @@ class Table(ABC):
             staged, typed = self._convert(workspace)
             head = workspace.values(_in_order(typed).limit(PREVIEW_ROWS))
             count = workspace.count(typed.rows)
-            problem = problem_in(workspace, self.label, typed.rows)
+            holding = columns_holding(staged, (self.sensitive | declared()).names)
+            problem = problem_in(staged, typed.rows)
         parse_format = {"date order": typed.parse_format.date_order, "decimal mark": typed.parse_format.decimal}
         facts = staged.facts | {name: value for name, value in parse_format.items() if value}
         if typed.advice:
             facts["note"] = typed.advice
-        return Preview(typed.columns, head, count, facts, problem)
+        return Preview(typed.columns, head, count, facts, problem, holding)
 
     def __repr__(self) -> str:
         return f"<Table {self.label}>"
@@ -206,13 +241,17 @@ class Reshaped(Table):
         return self.source.file_options
 
 
-def problem_in(workspace: Workspace, label: str, rows: sa.FromClause, *where: Expression) -> str:
+def problem_in(staged: Staged, rows: sa.FromClause, *where: Expression) -> str:
     """Return what is wrong with the first bad row, or "" if there is none."""
     bad = [rows.c[REASON].is_not(None), *where]
-    first = workspace.fetch(sa.select(rows.c[LINE], rows.c[REASON]).where(*bad).order_by(rows.c[NUMBER]).limit(1))
+    workspace = staged.workspace
+    first = workspace.fetch(
+        sa.select(rows.c[NUMBER], rows.c[LINE], rows.c[REASON]).where(*bad).order_by(rows.c[NUMBER]).limit(1)
+    )
     if not first:
         return ""
-    ((line, reason),) = first
+    ((number, line, reason),) = first
+    label = staged.label_of(number)
     count = workspace.count(rows, *bad)
     others = f" In all, {plural(count, 'row')} cannot be read." if count > 1 else ""
     place = f"{label}, line {line}" if line else label

@@ -29,6 +29,7 @@ from dwtools.loading.conformed import Conformed
 from dwtools.loading.kind import LoadKind
 from dwtools.loading.options import QUALITY_OPTIONS, SOURCE_OPTIONS
 from dwtools.loading.target import Target
+from dwtools.places import AnyPath, path_at
 from dwtools.tables import DatabaseTable, Snapshot, Table
 from dwtools.tables.frame import Frame, from_pandas
 
@@ -128,11 +129,11 @@ def sheet_dimension(source: Any, target: Table, *, key: str | Sequence[str], **o
     return as_scd(SHEET.load(source, target, {"key": key} | options))
 
 
-def export_sheet(dimension: Table, path: str | os.PathLike[str]) -> Path:
+def export_sheet(dimension: Table, path: str | os.PathLike[str]) -> AnyPath:
     """Write a dimension's current members to a new file, and below them the inferred ones, for users to fill in."""
     if not isinstance(dimension, DatabaseTable) or not dimension.is_named:
         raise ConfigError('dw.export_sheet reads a dimension, such as warehouse.table("dim_ward").')
-    if Path(path).exists():
+    if path_at(path).exists():
         raise ConfigError(f"{Path(path).name} exists, and may hold edits that are not loaded yet. Name a new file.")
     with dimension.database.session() as session, workspace_for(session) as workspace:
         members = Members.open(workspace, Ledger.open(session), dimension.existing(session))  # type: ignore[arg-type]

@@ -50,4 +50,5 @@ def _backup(
             notes.append(f"Only {database.label} was named, so any other database of the plan is left out.")
     into = None if folder is None else Path(folder)
     copy = None if manifest is None else Path(manifest)
-    return write_backup(databases, root, into, copy, plans, notes)
+    functions = sorted(root.glob("*.py")) if plans and ".py:" in project.plan.read_text("latin-1") else []
+    return write_backup(databases, root, into, copy, [*plans, *functions], notes)

@@ -1,4 +1,4 @@
-"""A drop folder on disk: the files that wait in it, and its archive."""
+"""A drop folder, on disk or on a server: the files that wait in it, and its archive."""
 
 import hashlib
 import itertools
@@ -14,29 +14,29 @@ from dwtools.config.connections import DEFAULT_ENVIRONMENT
 from dwtools.core.address import hide_passwords
 from dwtools.core.errors import ConfigError, DataError
 from dwtools.dialects import Workspace
+from dwtools.places import AnyPath, RemotePath, is_remote, path_at
+from dwtools.places.server import DeniedError
 from dwtools.tables import File, Table
-from dwtools.tables.files import parts
+from dwtools.tables.files import Files, control_files, parts
 from dwtools.tables.files.compression import without_compression
+from dwtools.tables.files.control import control_names, is_control
 from dwtools.tables.files.options import FileOptions
+from dwtools.tables.files.patterns import PASSED_OVER, in_name_order
 from dwtools.tables.table import Reading
-
-_PASSED_OVER = re.compile(
-    r"[.~#].*|.*~|.*\.(tmp|temp|part|partial|filepart|crdownload|swp|lock|lck)|_success|thumbs\.db|desktop\.ini",
-    re.IGNORECASE | re.DOTALL,
-)
-
 
 _MARK = ".environment"  # a file that names the environment whose folder it is
 _CHUNK = 1 << 20  # bytes
 
 
 class DropFolder(Table):
-    def __init__(self, path: Path, options: FileOptions) -> None:
-        self.path = Path(os.path.expanduser(path)).resolve()  # noqa: PTH111 (never raises)
+    def __init__(self, path: AnyPath, options: FileOptions) -> None:
+        self.path = path.resolve()
         self.options = options
         self.types = options.types
         self.label = hide_passwords(self.path.name) + "/"
-        self.archive = self.path / parts.ARCHIVE
+        # Where files cannot be moved, the loaded ones count as archived where they lie.
+        self.moves_files = isinstance(path, Path) or path.server.moves_files
+        self.archive = self.path / parts.ARCHIVE if self.moves_files else self.path
 
     def open(self, workspace: Workspace, in_place: bool = False) -> AbstractContextManager[Reading]:
         raise ConfigError(
@@ -44,31 +44,43 @@ class DropFolder(Table):
             f"parts of one Parquet table, {self.label}*.parquet."
         )
 
-    def waiting(self) -> list[Path]:
+    def waiting(self) -> list[AnyPath]:
         """Return the files to load, in name order, with 2 before 10."""
+        return [path for path in self._files() if not is_control(path.name, self.options)]
+
+    def lone_control_files(self) -> list[str]:
+        """Return the names of the control files whose own files are not there."""
+        names = [path.name for path in self._files()]
+        data = [name for name in names if not is_control(name, self.options)]
+        expected = {own for name in data for own in control_names(name, self.options)} | {self.options.control}
+        return [name for name in names if name not in {*data, *expected}] if self.options.control is not False else []
+
+    def _files(self) -> list[AnyPath]:
         if not self.path.is_dir():
             raise ConfigError(
                 f"There is no folder {hide_passwords(str(self.path))}. Check the path.", option="from", value=self.path
             )
         with folder_errors(f"{self.label} cannot be listed"):
-            files = [path for path in self.path.iterdir() if path.is_file() and not _PASSED_OVER.fullmatch(path.name)]
-        if odd := [path.name for path in files if re.search("[\ud800-\udfff]", path.name)]:
+            files = [
+                path.name for path in self.path.iterdir() if path.is_file() and not PASSED_OVER.fullmatch(path.name)
+            ]
+        if odd := [name for name in files if re.search("[\ud800-\udfff]", name)]:
             raise DataError(f"{self.label} has a file whose name is not UTF-8: {odd[0]!a}. Rename it.")
-        return sorted(files, key=_order)
+        return sorted((self.path / name for name in files), key=in_name_order)
 
     def unread_subfolders(self) -> list[str]:
         """Return the names of the subfolders that hold files, but for the archive and other tables' drop folders."""
         names = []
         with folder_errors(f"{self.label} cannot be listed"):
-            for path in sorted(self.path.iterdir()):
-                is_hidden = _PASSED_OVER.fullmatch(path.name) or path.name.startswith("_")
-                if is_hidden or path == self.archive or not os.path.isdir(path):  # noqa: PTH112 (never raises)
+            for path in sorted(self.path.iterdir(), key=in_name_order):
+                is_hidden = PASSED_OVER.fullmatch(path.name) or path.name.startswith("_")
+                if is_hidden or path.name == parts.ARCHIVE or not _is_folder(path):
                     continue
-                if not os.path.isdir(path / parts.ARCHIVE) and _has_files(path):  # noqa: PTH112
+                if not _is_folder(path / parts.ARCHIVE) and _has_files(path):
                     names.append(path.name)
         return names
 
-    def refuse_one_table(self, files: Sequence[Path], is_known: bool, missing: str | None) -> None:
+    def refuse_one_table(self, files: Sequence[AnyPath], is_known: bool, missing: str | None) -> None:
         """Refuse files that may be the parts of one table. `is_known` says that some were loaded from here before."""
         is_drop_folder = is_known or self.archive.exists()
         if not is_drop_folder and any(map(parts.is_parquet, files)):
@@ -90,6 +102,8 @@ class DropFolder(Table):
 
         One environment's load archives the files, so another's would never see them.
         """
+        if not self.moves_files:
+            return
         mark = self.path / _MARK
         with folder_errors(f"{self.label}{_MARK} cannot be read or written"):
             usual = DEFAULT_ENVIRONMENT if self.archive.exists() else environment
@@ -104,17 +118,27 @@ class DropFolder(Table):
 
     def free_name(self, name: str) -> str:
         """Return the first of visits.csv, visits~2.csv and so on that the archive lacks."""
+        if not self.moves_files:
+            return name
         stem = Path(without_compression(name)).stem
         others = (f"{stem}~{n}{name.removeprefix(stem)}" for n in itertools.count(2))
         with folder_errors(f"The archive of {self.label} cannot be listed"):
             paths = (self.archive / free for free in itertools.chain([name], others))
             return next(path.name for path in paths if not (path.exists() or path.is_symlink()))
 
-    def put_away(self, path: Path) -> str:
-        """Move a file to the archive, and return its name there."""
+    def put_away(self, path: AnyPath) -> str:
+        """Move a file and its control files to the archive, and return its name there."""
+        if isinstance(path, RemotePath) and not self.moves_files:
+            path.server.forget(path.path)
+            return path.name
         with folder_errors(f"{hide_passwords(path.name)} was loaded, but cannot be moved to {self.label}archive"):
             self.archive.mkdir(exist_ok=True)
-            return path.rename(self.archive / self.free_name(path.name)).name
+            name = self.free_name(path.name)
+            controls = [each.name for each in control_files(path, self.options) if each.name != self.options.control]
+            moves = zip(control_names(path.name, self.options), control_names(name, self.options), strict=False)
+            for old, new in [(path.name, name), *(move for move in dict(moves).items() if move[0] in controls)]:
+                (self.path / old).rename(self.archive / new)  # type: ignore[arg-type]
+            return name
 
 
 def drop_folder_at(source: Any, file_options: dict[str, Any]) -> DropFolder | None:
@@ -122,7 +146,16 @@ def drop_folder_at(source: Any, file_options: dict[str, Any]) -> DropFolder | No
 
     A name that ends in a slash is a folder even if there is none, so that its load can say so.
     """
-    if isinstance(source, File) and source.path.is_dir():
+    if is_remote(source):
+        path = path_at(source)
+        is_folder = isinstance(path, RemotePath) and path.is_named_as_folder and not parts.is_parquet(path)
+        return DropFolder(path, FileOptions.check(path.name, file_options)) if is_folder else None
+    if (
+        isinstance(source, File)
+        and not isinstance(source, Files)
+        and isinstance(source.path, Path)
+        and source.path.is_dir()
+    ):
         if source.format == "parquet" and not (source.path / parts.ARCHIVE).exists():
             return None  # `dw.read` has made it one table
         return DropFolder(source.path, source.options.model_copy(update=file_options))
@@ -133,18 +166,31 @@ def drop_folder_at(source: Any, file_options: dict[str, Any]) -> DropFolder | No
         return None
     if not name.endswith(("/", os.sep)) and not os.path.isdir(os.path.expanduser(name)):  # noqa: PTH111, PTH112 (never raise)
         return None
-    folder = DropFolder(Path(name), FileOptions.check(name, file_options))
+    folder = DropFolder(path_at(name), FileOptions.check(name, file_options))
     with suppress(OSError):  # its load says why it cannot be listed
-        if parts.is_one_table(folder.path):
+        if isinstance(folder.path, Path) and parts.is_one_table(folder.path):
             return None
     return folder
 
 
-def _has_files(folder: Path) -> bool:
-    return any(not _PASSED_OVER.fullmatch(name) for _, _, names in os.walk(folder) for name in names)
+def _is_folder(path: AnyPath) -> bool:
+    with suppress(OSError):
+        return path.is_dir()
+    return False
 
 
-def fingerprint(path: Path, limit: int = sys.maxsize) -> tuple[int, str] | None:
+def _has_files(folder: AnyPath) -> bool:
+    with suppress(OSError, DeniedError):
+        for path in folder.iterdir():
+            is_found = (
+                not path.is_symlink() and _has_files(path) if _is_folder(path) else not PASSED_OVER.fullmatch(path.name)
+            )
+            if is_found:
+                return True
+    return False
+
+
+def fingerprint(path: AnyPath, limit: int = sys.maxsize) -> tuple[int, str] | None:
     """Return the size and SHA-256 of a file, or of its first `limit` bytes. None if there is no such file."""
     with folder_errors(f"{hide_passwords(path.name)} cannot be read"):
         if not path.is_file():
@@ -154,12 +200,6 @@ def fingerprint(path: Path, limit: int = sys.maxsize) -> tuple[int, str] | None:
             while chunk := file.read(min(_CHUNK, limit - file.tell())):
                 digest.update(chunk)
             return file.tell(), digest.hexdigest()
-
-
-def _order(path: Path) -> tuple[list[list[str | int]], str]:
-    """Return a file's sort key. What precedes a dot comes first, so that visits.csv is before visits-2.csv."""
-    pieces = (re.split(r"(\d+)", piece) for piece in path.name.casefold().split("."))
-    return [[int(part) if i % 2 else part for i, part in enumerate(parts)] for parts in pieces], path.name
 
 
 @contextmanager

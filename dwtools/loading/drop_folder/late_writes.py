@@ -1,6 +1,5 @@
 """Archived files that were written to after their load, by a sender that could not be seen to have them open."""
 
-import tempfile
 from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -11,6 +10,7 @@ import sqlalchemy as sa
 from dwtools.core.address import hide_passwords
 from dwtools.core.errors import Error
 from dwtools.core.names import find
+from dwtools.core.temporary import TemporaryFolder
 from dwtools.dialects import Workspace, workspace_for
 from dwtools.ledger.files import FileEntry, archived
 from dwtools.ledger.ledger import Ledger
@@ -18,6 +18,8 @@ from dwtools.ledger.loads import loads_since
 from dwtools.ledger.schema import SNAPSHOTS, SUSPENDED, VERIFY
 from dwtools.loading.drop_folder.folder import DropFolder, fingerprint, folder_errors
 from dwtools.loading.options import LoadOptions
+from dwtools.places import AnyPath, RemotePath
+from dwtools.places.server import local_name
 from dwtools.tables import File, Table
 from dwtools.tables.files.writers import ends_with_line
 
@@ -27,14 +29,14 @@ _CHUNK = 1 << 20  # bytes
 @dataclass(frozen=True)
 class LateWrite:
     entry: FileEntry  # the file as it was loaded
-    path: Path  # in the archive
+    path: AnyPath  # in the archive
     snapshot_at: datetime | None  # in UTC, if a dimension dated it by the start of its load
     is_last: bool  # no load since has read any row
     has_other_held: bool  # rows of other files are held from the table
 
     @property
     def label(self) -> str:
-        return hide_passwords(f"{self.path.parent.parent.name}/archive/{self.path.name}")
+        return hide_passwords(f"{self.path.parent.parent.name}/{self.path.parent.name}/{self.path.name}")
 
 
 def find_late_writes(ledger: Ledger, table: str, folder: DropFolder) -> list[LateWrite]:
@@ -44,10 +46,13 @@ def find_late_writes(ledger: Ledger, table: str, folder: DropFolder) -> list[Lat
     for entry, started_at in archived(ledger, str(folder.path)):
         loads.setdefault(entry.archived_as or "", []).append((entry, started_at))
     found = []
+    listed = {}
+    if loads and isinstance(folder.archive, RemotePath) and folder.archive.is_dir():  # one request in place of many
+        listed = {path.name: path for path in folder.archive.iterdir()}
     for name, own in loads.items():
         entry, started_at = own[-1]
         path = folder.archive / name
-        if entry.table_name == table and _has_changed(path, entry, started_at):
+        if entry.table_name == table and _has_changed(listed.get(name, path), entry, started_at):
             later = loads_since(ledger, entry.load_id + 1, table_name=table, status="loaded")
             is_last = not any(load.rows_read and load.load_mode != VERIFY for load in later)
             snapshot_at = _last_snapshot(ledger, table, {start for _, start in own})
@@ -67,7 +72,7 @@ def _last_snapshot(ledger: Ledger, table: str, among: set[datetime]) -> datetime
     return max(instants).replace(tzinfo=UTC) if instants else None
 
 
-def _has_changed(path: Path, entry: FileEntry, loaded_at: datetime) -> bool:
+def _has_changed(path: AnyPath, entry: FileEntry, loaded_at: datetime) -> bool:
     """Return whether an archived file differs from what was loaded. One that has been taken away does not.
 
     Only a file that has its old size and a new time is read.
@@ -78,12 +83,14 @@ def _has_changed(path: Path, entry: FileEntry, loaded_at: datetime) -> bool:
         found = path.stat()
     if found.st_size != entry.file_size:
         return True
+    if isinstance(path, RemotePath) and path.server.moves_files and not path.server.has_partial_files:
+        return False  # it was whole when it was loaded, and got its time from the move
     if found.st_mtime < loaded_at.replace(tzinfo=UTC).timestamp():
         return False
     return fingerprint(path) != (entry.file_size, entry.sha256)
 
 
-def starts_as_loaded(path: Path, entry: FileEntry) -> bool:
+def starts_as_loaded(path: AnyPath, entry: FileEntry) -> bool:
     """Return whether a file still starts with all that was loaded from it."""
     return fingerprint(path, entry.file_size) == (entry.file_size, entry.sha256)
 
@@ -126,9 +133,8 @@ def _replaces_its_rows(late: LateWrite, source: Table, options: LoadOptions, key
     if not key or not isinstance(source, File) or not starts_as_loaded(late.path, late.entry):
         return False
     try:
-        # The copy lies beside the file, so that nobody else can read it.
-        with tempfile.TemporaryDirectory(prefix=".", dir=late.path.parent) as folder, workspace_for() as workspace:
-            as_loaded = Path(folder) / late.path.name
+        with TemporaryFolder.make() as folder, workspace_for() as workspace:
+            as_loaded = folder / local_name(late.path.name)
             _copy_start(late.path, as_loaded, late.entry.file_size)
             before = _keys(workspace, File.at(as_loaded, source.options), key)
             now = _keys(workspace, source, key)
@@ -137,7 +143,7 @@ def _replaces_its_rows(late: LateWrite, source: Table, options: LoadOptions, key
         return False
 
 
-def _copy_start(path: Path, copy: Path, size: int) -> None:
+def _copy_start(path: AnyPath, copy: Path, size: int) -> None:
     with path.open("rb") as original, copy.open("wb") as written:
         while chunk := original.read(min(_CHUNK, size - written.tell())):
             written.write(chunk)

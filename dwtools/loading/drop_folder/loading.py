@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import takewhile
-from pathlib import Path
 from typing import Protocol
 
 from dwtools.config.connections import environment
@@ -39,6 +38,7 @@ from dwtools.loading.drop_folder.late_writes import (
 from dwtools.loading.options import LoadOptions
 from dwtools.loading.result import LoadResult
 from dwtools.loading.unfinished import is_rest_of
+from dwtools.places import AnyPath, connected
 from dwtools.tables import DatabaseTable, File, Table
 from dwtools.tables.database import locate
 from dwtools.tables.files.writers import open_for_writing
@@ -58,7 +58,7 @@ class _Work:
     """What a run is to do with a drop folder."""
 
     again: list[tuple[LateWrite, Table, LoadOptions]]  # archived files to load again, each as it is to be loaded
-    files: list[Path]  # new files to load
+    files: list[AnyPath]  # new files to load
     troubles: list[str]  # what will still need attention
 
 
@@ -70,16 +70,17 @@ class FolderLoader:
     target: DatabaseTable
     options: LoadOptions
     run_id: str | None
-    open: Callable[[Path], tuple[Table, LoadOptions]]  # a file as a source, and the options to load it with
+    open: Callable[[AnyPath], tuple[Table, LoadOptions]]  # a file as a source, and the options to load it with
     load: LoadFile
     verify: Verify | None
 
     def run(self) -> LoadResult:
         """Load all that waits in the folder, under its lock, and return what the loads did together."""
         if self.options.dry_run:
-            return self._load_all()
+            with connected(self.folder.path):
+                return self._load_all()
         lock = lock_names.drop_folder(self.folder.path)
-        with self.target.database.session(write=True) as session, session.lock(lock):
+        with self.target.database.session(write=True) as session, session.lock(lock), connected(self.folder.path):
             return self._load_all()
 
     def _load_all(self) -> LoadResult:
@@ -95,13 +96,18 @@ class FolderLoader:
                 results = [self._load_nothing()]
         return _add_up(results, self.folder.label, self._notes(recovered, work, len(results)))
 
-    def _waiting_files(self) -> list[Path]:
+    def _waiting_files(self) -> list[AnyPath]:
         """Check that the folder is a drop folder, and this environment's. Return the files in it."""
         folder = self.folder
         self._check()
         waiting = folder.waiting()
-        with self._ledger() as (ledger, _, _):
-            is_known = folder.archive.exists() or knows_folder(ledger, str(folder.path))
+        with self._ledger() as (ledger, name, exists):
+            is_known = not folder.moves_files or folder.archive.exists() or knows_folder(ledger, str(folder.path))
+            if exists and not folder.moves_files:
+                loaded = {
+                    entry.file_name for entry, _ in archived(ledger, str(folder.path)) if entry.table_name == name
+                }
+                waiting = [path for path in waiting if path.name not in loaded]
         folder.refuse_one_table(waiting, is_known, self.options.missing)
         if not self.options.dry_run:
             folder.claim(environment())
@@ -111,12 +117,13 @@ class FolderLoader:
         dry_run = self.options.dry_run
         notes = [Note(f"{hide_passwords(name)} had been loaded already, but not archived.") for name in recovered]
         if work.files and not dry_run:
-            notes.append(Note(f"Loaded {plural(len(work.files), 'file')}, now in {self.folder.label}archive."))
+            place = f", now in {self.folder.label}archive" if self.folder.moves_files else ""
+            notes.append(Note(f"Loaded {plural(len(work.files), 'file')}{place}."))
         elif dry_run and loads > 1:
             notes.append(Note(f"Each of {loads} files was compared with the table as it is, without those before it."))
         return notes
 
-    def _survey(self, waiting: list[Path]) -> _Work:
+    def _survey(self, waiting: list[AnyPath]) -> _Work:
         """Decide what to load. A file that is open for writing waits, and so do the later ones."""
         with self._ledger() as (ledger, name, exists):
             position = read_position(ledger, name) if exists else None
@@ -128,6 +135,11 @@ class FolderLoader:
         ready = list(takewhile(lambda path: path not in unfinished, paths))
 
         troubles = self._unread_subfolders()
+        if lone := self.folder.lone_control_files():
+            troubles.append(
+                f"{self.folder.label} has the control file {hide_passwords(lone[0])} without its file. If that has "
+                "been loaded, check it by hand, and move the control file to the archive. If not, ask its sender."
+            )
         if left := paths[len(ready) :]:
             others = f", with {plural(len(left) - 1, 'later file')}" if len(left) > 1 else ""
             troubles.append(
@@ -166,7 +178,7 @@ class FolderLoader:
         if warehouse and warehouse.resolve().parent == self.folder.path:
             raise ConfigError(f"{label} holds the warehouse, so it cannot be a drop folder. Use a folder of its own.")
 
-    def _load_new(self, path: Path, is_last: bool) -> LoadResult:
+    def _load_new(self, path: AnyPath, is_last: bool) -> LoadResult:
         """Load a new file, then verify and archive it."""
         with self._recording(hide_passwords(path.name)):
             source, options = self.open(path)
@@ -188,7 +200,7 @@ class FolderLoader:
         return result
 
     def _load_file(
-        self, path: Path, source: Table, options: LoadOptions, is_last: bool, recorded: tuple[str, str, str]
+        self, path: AnyPath, source: Table, options: LoadOptions, is_last: bool, recorded: tuple[str, str, str]
     ) -> tuple[LoadResult, FileEntry | None]:
         """Load a file, and record its name, status and name in the archive. A dry run has no entry."""
         if options.dry_run:
@@ -212,7 +224,11 @@ class FolderLoader:
 
     def _refuse_rest(self, source: Table) -> None:
         """Refuse a file that continues the last one of its name."""
-        if not isinstance(source, File) or not (self.folder.archive / source.path.name).exists():
+        if (
+            not isinstance(source, File)
+            or not self.folder.moves_files
+            or not (self.folder.archive / source.path.name).exists()
+        ):
             return
         with self._ledger() as (ledger, name, exists):
             position = read_position(ledger, name) if exists else None
@@ -257,7 +273,9 @@ class FolderLoader:
         finished = []
         for entry in entries:
             with self._recording(hide_passwords(entry.file_name)):
-                is_moved = starts_as_loaded(self.folder.archive / (entry.archived_as or ""), entry)
+                is_moved = self.folder.moves_files and starts_as_loaded(
+                    self.folder.archive / (entry.archived_as or ""), entry
+                )
                 path = self.folder.path / entry.file_name
                 is_waiting = exists and not is_moved and starts_as_loaded(path, entry)
                 has_grown = is_waiting and not _is_at(path, entry)
@@ -300,7 +318,7 @@ class FolderLoader:
         return recording(self.target, label, self.run_id, writes=not self.options.dry_run)
 
 
-def _is_at(path: Path, entry: FileEntry) -> bool:
+def _is_at(path: AnyPath, entry: FileEntry) -> bool:
     """Return whether the file that an entry records is at a path, just as it was loaded."""
     return fingerprint(path) == (entry.file_size, entry.sha256)
 

@@ -29,6 +29,7 @@ from dwtools.loading.suspense.state import Reviewed
 from dwtools.loading.target import BOOKKEEPING, Target
 from dwtools.tables import DatabaseTable, Table
 from dwtools.tables.table import Reading, check_names
+from dwtools.tables.unnest import Unnested
 
 
 def plan_extract(load: LoadContext, source: Table, reading: Reading, held: Reviewed) -> ExtractPlan:
@@ -148,8 +149,12 @@ def _name_is_taken(source: Table, name: str) -> ConfigError:
 def _key(source: Table, reading: Reading, renamed: Mapping[str, str], options: LoadOptions) -> list[str]:
     if options.key is not None:
         names = list(renamed.values())
-        return list(dict.fromkeys(resolve(name, names, "key", source.label) for name in options.key))
-    return [renamed[name] for name in reading.usual_key if name in renamed]
+        key = [resolve(name, names, "key", source.label) for name in options.key]
+        if isinstance(source, Unnested):
+            key.append(renamed[reading.primary_key[-1]])
+        return list(dict.fromkeys(key))
+    usual = reading.primary_key if isinstance(source, Unnested) else reading.usual_key
+    return [renamed[name] for name in usual if name in renamed]
 
 
 def _cursor(source: Table, names: list[str], options: LoadOptions, capabilities: Capabilities) -> str | None:
@@ -244,7 +249,7 @@ def _options_to_remember(
         "missing": options.missing,
         **capabilities.options,
         **options.for_quality(load.target.session.address),
-        **options.model_dump(include={"connector", "deleted", "repeats", "row_security"}, exclude_none=True),
+        **options.model_dump(include={"connector", "deleted", "repeats", "row_security", "unnest"}, exclude_none=True),
         **options.model_dump(mode="json", include={"rename", "gone"}, exclude_defaults=True),
     }
 
@@ -326,6 +331,15 @@ def _window(
     return from_watermark(extract.watermark, options.lookback, read_at, held_at, source.label)
 
 
+def needs_old_rows(load: LoadContext, extract: ExtractPlan) -> bool:
+    """Return whether the rows from the watermark on are not enough for a load, now that their columns are known."""
+    last = extract.last
+    if last is None or extract.window.mode != "incremental":
+        return True
+    has_new_columns = not extract.source_types.keys() <= load.target.kept.keys()
+    return has_new_columns or extract.options != last.options
+
+
 def _must_reach_old_rows(target: Target, extract: ExtractPlan, last: LoadState) -> bool:
     """Return whether something has changed for the rows before the watermark, without moving their cursor."""
     columns = extract.source_types
@@ -337,4 +351,4 @@ def _must_reach_old_rows(target: Target, extract: ExtractPlan, last: LoadState) 
 
 
 def _is_table(reading: Reading) -> bool:
-    return reading.remote is not None and isinstance(reading.remote[1], TableName)
+    return reading.is_of_table or (reading.remote is not None and isinstance(reading.remote[1], TableName))

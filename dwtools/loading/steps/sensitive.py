@@ -17,6 +17,7 @@ from dwtools.loading.planner import Planner
 from dwtools.loading.target import Target
 from dwtools.tables import File
 from dwtools.tables.database import locate, table_name
+from dwtools.tables.nested_fields import columns_holding
 from dwtools.tables.sensitive import Declaration, declarations, is_behind, sensitive_at, sensitive_of
 from dwtools.tables.table import Reading
 
@@ -73,7 +74,7 @@ def _columns_to_hash(
         hashed = hashed_before
     still_expected = [name for name in hashed_before if not _is_gone_for_good(load, extract, name)]
     _halt_if_renamed(load.planner, load.target, extract, [*hashed, *still_expected])
-    _halt_if_repeated(load.planner, extract, hashed)
+    _halt_if_repeated(load.planner, reading, extract, hashed)
     _refuse_clear_copies(load.name, extract, hashed)
     return hashed
 
@@ -206,16 +207,21 @@ def _halt_if_sensitive_renamed(load: LoadContext, extract: ExtractPlan, sensitiv
         )
 
 
-def _halt_if_repeated(planner: Planner, extract: ExtractPlan, hashed: list[str]) -> None:
+def _halt_if_repeated(planner: Planner, reading: Reading, extract: ExtractPlan, hashed: list[str]) -> None:
     """Halt if a file has a hashed column's values in another too, which would not be hashed.
 
     A second column of one name is read as name_2. A nested field may also be in the JSON text of a list or an object.
     """
-    if not hashed or not isinstance(planner.source, File):
+    if not hashed or reading.staged is None:
         return
     clear = [other for other in extract.source_types if not find(other, hashed)]
     for name in hashed:
-        if twin := find(f"{name}_2", clear) or next((other for other in clear if overlap(name, other)), None):
+        holders = [
+            extract.names.get(own) for own in columns_holding(reading.staged, [planner.options.source_name(name)])
+        ]
+        twins = [other for other in clear if overlap(name, other) or other in holders]
+        second = find(f"{name}_2", clear) if isinstance(planner.source, File) else None
+        if twin := second or next(iter(twins), None):
             raise HaltError(
                 f"{planner.source.label} has the hashed column {name!r} again, as {twin!r}, which would be stored in "
                 "the clear. Add that to hashed=, or rename it.",

@@ -17,20 +17,22 @@ from dwtools.loading.renaming import rename_lacked, with_copies
 from dwtools.loading.unfinished import refuse_open_file
 from dwtools.loading.vanished import read_source_columns
 from dwtools.tables import File, Table
-from dwtools.tables.files.documents.objects import KnownFields
+from dwtools.tables.known_fields import KnownFields
 from dwtools.tables.sensitive import declarations
 from dwtools.tables.table import Reading
 
 
 @contextmanager
-def open_source(load: LoadContext) -> Iterator[tuple[Table, Reading]]:
+def open_source(load: LoadContext, source: Table) -> Iterator[tuple[Table, Reading]]:
     """Open a load's source. Give it, as it is to be read, with its columns."""
-    source = load.source
+    options = load.options
     if isinstance(source, Feed):
         source = source.expecting(load.suspense.event_columns)
-    if isinstance(source, File) and source.may_have_records:
+    if options.unnest:
+        source = source.unnest(options.unnest, options.key and [options.source_name(name) for name in options.key])
+    if source.may_have_records:
         source = source.knowing(_known_fields(load))
-    refuse_open_file(source, load.options.missing)
+    refuse_open_file(source, options.missing)
     with (
         accepting_row_security(load.options.row_security == "accept"),
         source.open(load.workspace, in_place=isinstance(source, File)) as reading,
@@ -53,7 +55,7 @@ def _known_fields(load: LoadContext) -> KnownFields:
     gone = [name for name in before.filled if find(name, options.gone) and not _is_hashed(load, name)]
     key = list(dict.fromkeys([*in_source(options.key or ()), *(options.key or ())]))  # older files have its own name
     cursor = in_source([options.cursor])[0] if options.cursor else None
-    return KnownFields(key, cursor, in_source(sent), in_source(unfilled), in_source(gone))
+    return KnownFields(key, cursor, in_source(sent), in_source(unfilled), in_source(gone), options.rename, options.gone)
 
 
 def _is_hashed(load: LoadContext, column: str) -> bool:

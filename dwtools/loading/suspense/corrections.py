@@ -25,6 +25,7 @@ from dwtools.ledger.fetching import fetch_into
 from dwtools.ledger.ledger import Ledger
 from dwtools.ledger.schema import CORRECTIONS, SUSPENDED
 from dwtools.loading.suspense.ledger_rows import IDENTITY, in_order
+from dwtools.places import AnyPath, path_at
 from dwtools.tables import DatabaseTable, Table, read
 from dwtools.tables.conversion.text import ParseFormat
 from dwtools.tables.database import locate
@@ -235,7 +236,7 @@ def _as_exported(row: Row) -> Values:
     return {**cells, **json.loads(row["row_values"]), **json.loads(row["changes"])}
 
 
-def export_held(target: Table, path: str | os.PathLike[str]) -> Path:
+def export_held(target: Table, path: str | os.PathLike[str]) -> AnyPath:
     """Write a table's held and rejected rows to a workbook. Correct them there, and load with `corrected=path`."""
     if not isinstance(target, DatabaseTable) or not isinstance(target.relation, TableName):
         raise ConfigError('dw.export_held takes the table that a load writes, such as warehouse.table("visits").')
@@ -253,7 +254,7 @@ def export_held(target: Table, path: str | os.PathLike[str]) -> Path:
         select = in_order(Corrections.read(workspace, ledger, name).beside(held))
         # The rows are read twice, since the header must name the columns of them all.
         schema = _texts(column for row in _each(workspace, select) for column in _as_exported(row))
-        written = export(Path(path), schema, _batches(map(_as_exported, _each(workspace, select)), schema))
+        written = export(path_at(path), schema, _batches(map(_as_exported, _each(workspace, select)), schema))
         count = workspace.count(held)
     return target.log_export(written, held_rows=count)
 

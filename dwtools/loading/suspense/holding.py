@@ -26,7 +26,7 @@ from dwtools.loading.suspense.ledger_rows import (
 )
 from dwtools.loading.suspense.review import find_twins
 from dwtools.loading.suspense.state import Carried, Reviewed, retry_number
-from dwtools.tables.staged import BAD_KEY, LINE, NUMBER, REASON, RECORD, Staged
+from dwtools.tables.staged import BAD_KEY, FILE, LINE, NUMBER, REASON, RECORD, Staged
 
 
 def held_after(
@@ -74,7 +74,7 @@ def _ledger_values(
     if REFUSED in rows.c:
         screens = sa.case((rows.c[REFUSED], BY_CONSTRAINT), else_=screens)
     return {
-        "source_name": sa.literal(staged.label),
+        "source_name": func.coalesce(staged.detail(FILE, types.TEXT), staged.label),
         "line": rows.c[LINE],
         "row_key": sa.case((~rows.c[BAD_KEY], key_of(rows, batch.identity))),
         "cursor_value": cast(rows.c[POINT], types.TEXT),

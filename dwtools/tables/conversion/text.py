@@ -94,6 +94,12 @@ class Text:
 
     def where_first(self, condition: Expression) -> str:
         """Return the file, line and column of the first value that meets a condition, for a message."""
+        file = self.rows.c.get("dw__file")
+        if file is not None:
+            owner, line = (
+                self.scalar(sa.func.arg_min(part, self.rows.c.rowid), condition) for part in (file, self.line)
+            )
+            return f"{owner}, line {line}, column {self.name!r}"
         return f"{self.owner}, line {self.scalar(sa.func.min(self.line), condition)}, column {self.name!r}"
 
 

@@ -1,38 +1,45 @@
 """Files as tables."""
 
-import copy
 import gzip
 import os
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pyarrow as pa
 
 from dwtools.core.address import hide_passwords
 from dwtools.core.errors import ConfigError, DataError
+from dwtools.core.names import plural
+from dwtools.core.temporary import TemporaryFolder
 from dwtools.dialects import Workspace
+from dwtools.places import AnyPath, RemotePath, connected, fetched, mirror, path_at
+from dwtools.places.server import DeniedError
 from dwtools.tables.files import parquet, parts
-from dwtools.tables.files.compression import ZIP, compression_of, unpacked
+from dwtools.tables.files.compression import ZIP, Unpacked, compression_of, decrypted, unpacked, without_compression
+from dwtools.tables.files.control import check_stated, control_names, is_control
 from dwtools.tables.files.csv import delimited
-from dwtools.tables.files.documents.objects import KnownFields
 from dwtools.tables.files.formats import FORMATS, check_options, format_of, stated_format, unknown_format
 from dwtools.tables.files.nulls import with_nulls
 from dwtools.tables.files.options import FileOptions
+from dwtools.tables.files.patterns import matching, split_pattern
+from dwtools.tables.files.several import stage_together
 from dwtools.tables.files.workbooks import excel
 from dwtools.tables.files.writers import stamp
 from dwtools.tables.staged import Staged
 from dwtools.tables.table import Reading, Table
 
+Named = str | os.PathLike[str] | RemotePath
 _IN_ZIP = "zip"  # stands for the format of an archive's file, whose name is not known until it is opened
 
 
 @contextmanager
-def reading_file(path: Path, label: str, format: str) -> Iterator[None]:
+def reading_file(path: AnyPath, label: str, format: str) -> Iterator[None]:
     """Within the block, turn a failure to read a file into an error that names the file and the next step."""
     try:
         yield
@@ -50,10 +57,12 @@ def reading_file(path: Path, label: str, format: str) -> Iterator[None]:
 
 
 class File(Table):
-    """One file, or a folder of Parquet files that are one table."""
+    """One file, or a folder of Parquet files that are one table. It may be on a server."""
+
+    may_have_records = True
 
     def __init__(
-        self, path: Path, folder: Path | None, label: str, format: str, options: FileOptions, is_arrival: bool
+        self, path: AnyPath, folder: AnyPath | None, label: str, format: str, options: FileOptions, is_arrival: bool
     ) -> None:
         self.path = path
         self.folder = folder  # if it is one
@@ -62,64 +71,74 @@ class File(Table):
         self.options = options
         self.types = options.types
         self.is_arrival = is_arrival  # a drop folder knows it to be a new delivery
-        self._known = KnownFields()
 
-    @classmethod
-    def at(cls, path: str | os.PathLike[str], options: FileOptions, is_arrival: bool = False) -> "File":
-        """Return the file or folder at a path, once its format is known and the options are seen to suit that."""
-        if "://" in os.fspath(path):
-            raise ConfigError("A URL is not a file. For a database, use dw.connect(name).table(...).")
-        absolute = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (never raises)
-        label = hide_passwords(absolute.name)
-        with reading_file(absolute, label, "a file"):
-            folder = parts.folder_of(absolute)
+    @staticmethod
+    def at(given: Named, options: FileOptions, is_arrival: bool = False) -> "File":
+        """Return the file, folder or pattern at a path, once the options are seen to suit its format."""
+        path = path_at(given).absolute()
+        label = hide_passwords(path.name)
+        with reading_file(path, label, "a file"):
+            folder = _folder_of(path)
+            if not folder and not is_arrival and _is_pattern(path):
+                return Files.matching(path, options)
             if folder:
                 label = hide_passwords(folder.name) + "/"
-            format = stated_format(options) or _format_shown(absolute, folder, label)
-        if options.member and compression_of(absolute.name) != ZIP:
+        return File._checked(path, folder, label, options, is_arrival)
+
+    @staticmethod
+    def _checked(path: AnyPath, folder: AnyPath | None, label: str, options: FileOptions, is_arrival: bool) -> "File":
+        with reading_file(path, label, "a file"):
+            format = stated_format(options) or _format_shown(path, folder, label)
+        if options.member and compression_of(path.name) != ZIP:
             raise ConfigError(f"{label} is not a zip file, so member= does not apply. Leave it out.", option="member")
+        if folder and (options.control or options.control_totals):
+            raise ConfigError(
+                f"{label} is a folder, which has no control file. Leave that option out.", option="control"
+            )
         if format != _IN_ZIP:
             check_options(label, format, options)
-        return cls(absolute, folder, label, format, options, is_arrival)
+        return File(path, folder, label, format, options, is_arrival)
 
-    def knowing(self, fields: KnownFields) -> "File":
-        """Return the file with what is known of its fields, which matters if it has records, as JSON does."""
-        file = copy.copy(self)
-        file._known = fields
-        return file
+    def with_options(self, changed: Mapping[str, Any]) -> "File":
+        """Return the same file, to be read with some other options."""
+        return File.at(self.path, self.options.model_copy(update=changed), self.is_arrival)
 
-    @property
-    def may_have_records(self) -> bool:
-        return self.format == _IN_ZIP or FORMATS[self.format].has_records
+    def files(self) -> list["File"]:
+        """Return the files that it is made of."""
+        return [self]
 
     @property
     def is_compressed(self) -> bool:
-        return not self.folder and compression_of(self.path.name) is not None
+        """Whether it must be decrypted or unpacked."""
+        return not self.folder and without_compression(self.path.name) != self.path.name
 
     @contextmanager
-    def _unpacked(self, workspace: Workspace) -> Iterator[tuple[Path, str]]:
-        """Give the file to read, which is a private copy if this one is compressed, and its format."""
-        if self.format == "excel" and _is_workbook(self.path):
-            yield self.path, self.format
-            return
-        with unpacked(self.path, self.options.member, workspace.folder) as path:
-            if self.format != _IN_ZIP:
-                yield path, self.format
-                return
-            if compression_of(path.name):
-                raise ConfigError(f"{path.name} is compressed again within {self.label}, and is not read. Unpack it.")
-            format = format_of(path.name) or format_of(self.label)
-            if format is None:
-                raise unknown_format(path.name)
-            check_options(path.name, format, self.options)
-            yield path, format
-
-    @contextmanager
-    def _errors(self) -> Iterator[None]:
-        with reading_file(self.path, self.label, self.format):
-            if not self.folder and not self.path.stat().st_size:
+    def _unpacked(self, workspace: Workspace) -> Iterator[list[Unpacked]]:
+        """Give the files to read. They are private copies if this one is remote, encrypted or compressed."""
+        with connected(self.path):
+            whole = fetched(self.path)
+            if not whole.stat().st_size:
                 raise DataError(f"{self.label} is empty, as a failed export would leave it. Export it again.")
-            yield
+            with decrypted(whole, self.options, workspace.folder) as clear:
+                if self.format == "excel" and _is_workbook(clear):
+                    yield [Unpacked(clear, [clear, whole], [])]
+                    return
+                with unpacked(clear, self.options, workspace.folder) as files:
+                    yield [file._replace(forms=list(dict.fromkeys([*file.forms, whole]))) for file in files]
+
+    def _format_of(self, unpacked: Path) -> str:
+        if self.format != _IN_ZIP:
+            return self.format
+        if without_compression(unpacked.name) != unpacked.name:
+            raise ConfigError(f"{unpacked.name} is compressed again within {self.label}, and is not read. Unpack it.")
+        format = format_of(unpacked.name) or format_of(self.label)
+        if format is None:
+            raise unknown_format(unpacked.name)
+        check_options(unpacked.name, format, self.options)
+        return format
+
+    def _errors(self) -> AbstractContextManager[None]:
+        return reading_file(self.path, self.label, self.format)
 
     @property
     def file_options(self) -> dict[str, Any]:
@@ -127,7 +146,9 @@ class File(Table):
 
     def headers(self, workspace: Workspace, is_header: Callable[[list[str]], bool]) -> dict[str | None, int]:
         """Return, by sheet, the line of the first row that `is_header` accepts. A CSV file is one unnamed sheet."""
-        with self._errors(), self._unpacked(workspace) as (path, format):
+        with self._errors(), self._unpacked(workspace) as files:
+            path = files[0].path
+            format = self._format_of(path)
             if format == "excel":
                 return dict(excel.sheets_with(path, is_header).items())
             if format != "csv":
@@ -137,43 +158,169 @@ class File(Table):
 
     @contextmanager
     def open(self, workspace: Workspace, in_place: bool = False) -> Iterator[Reading]:
-        with self._errors():
+        with self._errors(), connected(self.path):
             before = self._stamps()
             staged = self._stage(workspace, in_place)
             if self._stamps() != before:
                 raise DataError(f"{self.label} changed while it was read. Run again when it has been written.")
+        staged = with_nulls(staged, self.options)
         yield Reading.of(replace(staged, declared=self.declared(staged.names), is_arrival=self.is_arrival))
 
-    def _stamps(self) -> dict[Path, tuple[int, ...]]:
-        paths = [part.path for part in self._parts()] if self.folder else [self.path]
+    def _stamps(self) -> dict[AnyPath, tuple[int, ...]]:
+        """Return something that changes whenever its files do. A remote file is checked as it is fetched."""
+        if isinstance(self.path, RemotePath):
+            return {}
+        paths = [part.path for part in self._parts(self.path)] if self.folder else [self.path]
         return {path: stamp(path) for path in paths}
 
-    def _parts(self) -> list[parts.Part]:
+    def _parts(self, path: Path) -> list[parts.Part]:
         if self.format != "parquet":
-            raise ConfigError(f"{self.label} is a folder, and only one of Parquet files is a table. Name one file.")
-        return parts.list_parts(self.path, self.label)
+            raise ConfigError(
+                f"{self.label} is a folder, and only one of Parquet files is a table. Name one file, or several by a "
+                f"pattern such as {self.label}*.csv."
+            )
+        return parts.list_parts(path, self.label)
 
     def _stage(self, workspace: Workspace, in_place: bool) -> Staged:
         if self.folder:
-            return parts.stage(workspace, self._parts(), self.label)
-        is_viewed = in_place and self.format == "parquet" and not self.is_compressed
-        if is_viewed and (staged := parquet.view(workspace, self.path)):
-            return staged
-        with self._unpacked(workspace) as (path, format):
-            known = [self._known] if FORMATS[format].has_records else []
-            staged = FORMATS[format].stage(workspace, path, self.options, *known)
+            return self._stage_folder(workspace)
+        with self._unpacked(workspace) as files:
+            beside = [fetched(control) for control in control_files(self.path, self.options)]
+            is_viewed = in_place and self.format == "parquet" and files[0].path == self.path
+            viewed = parquet.view(workspace, files[0].path) if is_viewed else None
+            if len(files) > 1:
+                staging = (partial(self._stage_member, workspace, file, bool(beside)) for file in files)
+                staged = stage_together(workspace, self.label, staging, self.known)
+                if beside:
+                    check_stated(staged, beside, files[0].forms[1:], self.options)
+                return staged
+            staged = replace(viewed or self._stage_file(workspace, files[0].path), label=self.label)
+            check_stated(staged, [*beside, *files[0].controls], files[0].forms, self.options)
         if compression_of(self.path.name) == ZIP:
-            staged = replace(staged, facts=staged.facts | {"member": path.name})
-        return with_nulls(replace(staged, label=self.label), self.options)
+            return replace(staged, facts=staged.facts | {"member": files[0].path.name})
+        return staged
+
+    def _stage_member(self, workspace: Workspace, file: Unpacked, has_outer_control: bool) -> Staged:
+        staged = replace(self._stage_file(workspace, file.path), label=file.path.name)
+        if file.controls or not has_outer_control:
+            check_stated(staged, file.controls, file.forms, self.options)
+        return staged
+
+    def _stage_file(self, workspace: Workspace, path: Path) -> Staged:
+        format = FORMATS[self._format_of(path)]
+        return format.stage(workspace, path, self.options, *([self.known] if format.has_records else []))
+
+    def _stage_folder(self, workspace: Workspace) -> Staged:
+        if isinstance(self.path, Path):
+            return parts.stage(workspace, self._parts(self.path), self.label)
+        assert isinstance(self.folder, RemotePath)
+        with TemporaryFolder.make() as copy:
+            mirror(self.folder, copy)
+            path = copy if self.path == self.folder else copy / self.path.name
+            return parts.stage(workspace, self._parts(path), self.label)
 
     def to_arrow(self) -> pa.Table:
-        if self.format != "parquet" or self.types or self.folder or self.is_compressed:
+        is_plain = self.format == "parquet" and not (self.types or self.folder or self.is_compressed)
+        if not is_plain or isinstance(self.path, RemotePath) or self.file_options:
             return super().to_arrow()
         with self._errors():
+            if control_files(self.path, self.options) or not self.path.stat().st_size:
+                return super().to_arrow()
             return parquet.read_whole(self.path)
 
 
-def _format_shown(path: Path, folder: Path | None, label: str) -> str:
+class Files(File):
+    """The files of a pattern or of a list, as one table."""
+
+    def __init__(self, paths: Sequence[AnyPath], label: str, options: FileOptions) -> None:
+        super().__init__(paths[0], None, label, "files", options, is_arrival=False)
+        self._paths = paths
+
+    @classmethod
+    def matching(cls, pattern: AnyPath, options: FileOptions) -> "Files":
+        _, names = split_pattern(pattern)
+        shown = "/".join([pattern.parent.name, *names] if len(names) == 1 else names)
+        if stated_format(options) or format_of(pattern.name):
+            File._checked(pattern, None, shown, options, is_arrival=False)
+        return cls([pattern], hide_passwords(shown), options)
+
+    @classmethod
+    def listed(cls, given: Sequence[Named], options: FileOptions) -> "Files":
+        if not given:
+            raise ConfigError("The list has no file. Name at least one.")
+        files = [File.at(each, options) for each in given]
+        label = files[0].label if len(files) == 1 else f"{files[0].label} and {plural(len(files) - 1, 'other')}"
+        return cls([file.path for file in files], label, options)
+
+    def with_options(self, changed: Mapping[str, Any]) -> File:
+        return Files(self._paths, self.label, self.options.model_copy(update=changed))
+
+    def files(self) -> list[File]:
+        found: dict[AnyPath, File] = {}
+        with self._errors():
+            for path in self._paths:
+                for file in self._files_at(path):
+                    if found.setdefault(file.path.resolve(), file) is not file:
+                        raise ConfigError(f"{self.label} has the file {file.label} twice. Keep one.")
+        return list(found.values())
+
+    def _files_at(self, path: AnyPath) -> list[File]:
+        if _folder_of(path) or not _is_pattern(path):
+            return [File.at(path, self.options)]
+        paths = [each for each in matching(*split_pattern(path)) if not is_control(each.name, self.options)]
+        if not paths:
+            raise ConfigError(f"No file matches {hide_passwords(str(path))}. Check the path.", option="from")
+        has_folders = len({each.parent for each in paths}) > 1
+        labels = (f"{each.parent.name}/{each.name}" if has_folders else each.name for each in paths)
+        pairs = zip(paths, map(hide_passwords, labels), strict=True)
+        return [File._checked(each, None, label, self.options, is_arrival=False) for each, label in pairs]
+
+    def _stamps(self) -> dict[AnyPath, tuple[int, ...]]:
+        stamps: dict[AnyPath, tuple[int, ...]] = {}
+        for file in self.files():
+            with file._errors():
+                stamps |= {file.path: ()} | file._stamps()
+        return stamps
+
+    def _stage(self, workspace: Workspace, in_place: bool) -> Staged:
+        def stage(file: File) -> Staged:
+            with file._errors():
+                return file.knowing(self.known)._stage(workspace, in_place=False)
+
+        return stage_together(workspace, self.label, (partial(stage, file) for file in self.files()), self.known)
+
+
+def control_files(path: AnyPath, options: FileOptions) -> list[AnyPath]:
+    """Return the control files beside a file. A web server is asked only for one that is required."""
+    if isinstance(path, RemotePath) and not path.server.has_stable_files and not options.control:
+        return []
+    beside = [path.parent / name for name in control_names(path.name, options)]
+    if isinstance(path, Path):
+        return [each for each in beside if os.path.isfile(str(each))]  # noqa: PTH113 (never raises)
+    try:
+        return [each for each in beside if each.is_file()]
+    except DeniedError:  # which S3 answers for an absent file, to a login that may not list
+        if options.control:
+            raise
+        return []
+
+
+def _folder_of(path: AnyPath) -> AnyPath | None:
+    """Return the folder that a path names. On a server, that shows only by a slash or by `*.parquet` at its end."""
+    if _is_pattern(path.parent):
+        return path if isinstance(path, Path) and path.is_dir() else None
+    if isinstance(path, Path):
+        return parts.folder_of(path)
+    if path.name in parts.PATTERNS:
+        return path.parent
+    return path if path.is_named_as_folder else None
+
+
+def _is_pattern(path: AnyPath) -> bool:
+    return bool(split_pattern(path)[1]) and not (isinstance(path, Path) and path.exists())
+
+
+def _format_shown(path: AnyPath, folder: AnyPath | None, label: str) -> str:
     """Return the format that a file's name, or the names in a folder, show."""
     if not folder and compression_of(path.name) == ZIP:
         return _IN_ZIP
@@ -181,8 +328,8 @@ def _format_shown(path: Path, folder: Path | None, label: str) -> str:
         return shown
     if not folder:
         raise unknown_format(label)
-    if not parts.has_parquet(folder):
-        raise ConfigError(f"{label} is a folder without Parquet files. Name one of its files.")
+    if isinstance(folder, Path) and not parts.has_parquet(folder):
+        raise ConfigError(f"{label} is a folder without Parquet files. Name one of its files, or {label}*.csv.")
     return "parquet"
 
 
@@ -194,14 +341,18 @@ def _is_workbook(path: Path) -> bool:
         return bool({"[Content_Types].xml", "content.xml"} & set(archive.namelist()))
 
 
-def read(path: str | os.PathLike[str], **options: Any) -> File:
-    """Return a file as a table: CSV, fixed width, JSON, XML, Excel, Parquet, Feather, SAS, SPSS or Stata.
+def read(path: Named | Sequence[Named], **options: Any) -> File:
+    """Return a file as a table: CSV, fixed width, JSON, XML, Excel, Parquet, Feather, SAS, SPSS, Stata or Access.
 
     Args:
-        path: The file, which may be compressed, or a folder of Parquet parts.
+        path: A file, a pattern, a list of files or a folder of Parquet parts. It may be a URL or connection:path.
         types: The types of some columns, such as {"zip": "text"}. A value is never rounded to fit.
         format: Such as "csv", "json" or "excel", if the file's name does not tell.
         member: The file to read in a zip archive that has several, or a pattern such as "claims_*.csv".
+        passphrase: "${NAME}", for the environment variable that unlocks a zip archive or a PGP key.
+        control: The suffix or name of a control file that must be there, True for any usual one, or False for none.
+        control_totals: The columns whose totals a trailer or a control file states.
+        counts_header: Whether a control file's count of rows includes the header.
         records: The dotted way to the rows of a JSON or XML document, such as "entry.resource".
         encoding: Any that Python knows. Unicode and Windows-1252 need not be named.
         delimiter: What stands between fields. Comma, semicolon, tab and bar need not be named.
@@ -213,11 +364,14 @@ def read(path: str | os.PathLike[str], **options: Any) -> File:
         first_row: The line on which the data starts.
         footer: How many last rows to leave out. With 0, every row is data.
         positions: For fixed width, each column's first and last character, counting from 1.
-        sheet: A workbook's sheet. By default the first visible one that holds anything.
+        sheet: A workbook's sheet. By default the first visible one that holds anything. For Access, the table.
         error_cells: "null" reads a workbook's #N/A and other errors as NULL. By default their rows are held.
         date_order: "dmy" or "mdy", for dates such as 01/02/2024.
         date_format: A strptime format, or several, for dates in any other spelling.
         first_year: With %y in date_format, the earliest year that two digits can mean.
         decimal: The decimal mark, "." or ",".
     """
-    return File.at(path, FileOptions.check(hide_passwords(Path(path).name), options))
+    if isinstance(path, list | tuple):
+        return Files.listed(path, FileOptions.check("The files", options))
+    located = path_at(cast(Named, path))
+    return File.at(located, FileOptions.check(hide_passwords(located.name), options))

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dwtools.core.errors import ConfigError
-from dwtools.tables.files import feather, fixed, parquet, statistical
+from dwtools.tables.files import access, feather, fixed, parquet, statistical
 from dwtools.tables.files.compression import without_compression
 from dwtools.tables.files.csv import delimited
 from dwtools.tables.files.documents import json_document, jsonl, xml
@@ -16,7 +16,7 @@ from dwtools.tables.staged import Staged
 _VALUES = {"date_order", "date_format", "first_year", "nulls"}
 _TEXT = {*_VALUES, "encoding", "decimal"}
 _GRID = {"header", "first_row", "footer"}
-_EVERY_FORMAT = {"types", "format", "member"}
+_EVERY_FORMAT = {"types", "format", "member", "passphrase", "control", "control_totals", "counts_header"}
 
 
 class Format(NamedTuple):
@@ -48,6 +48,7 @@ FORMATS = {
     "xport": Format(statistical.XPORT.stage, {".xpt"}, {*_VALUES, "encoding"}),
     "spss": Format(statistical.SPSS.stage, {".sav", ".zsav"}, {*_VALUES, "encoding"}),
     "stata": Format(statistical.STATA.stage, {".dta"}, {*_VALUES, "encoding"}),
+    "access": Format(access.stage, {".mdb", ".accdb"}, {"sheet"}),
 }
 
 

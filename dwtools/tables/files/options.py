@@ -1,17 +1,18 @@
 """How to read a file, where the file cannot say."""
 
 import codecs
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf
 
-from dwtools.config.options import Options
+from dwtools.config.options import Names, Options
 from dwtools.core.names import find
 from dwtools.core.types import Type, parse_type
 
 SAMPLE_ROWS = 200
 FormatName = Literal[
-    "csv", "fixed", "jsonl", "json", "xml", "excel", "parquet", "feather", "sas", "xport", "spss", "stata"
+    "csv", "fixed", "jsonl", "json", "xml", "excel", "parquet", "feather", "sas", "xport", "spss", "stata", "access"
 ]
 
 
@@ -39,6 +40,12 @@ def _rising(lines: tuple[int, ...]) -> tuple[int, ...]:
     return lines
 
 
+def _variable(given: str) -> str:
+    if not re.fullmatch(r"\$\{\w+\}", given):
+        raise ValueError("options are stored, so put it in an environment variable, and write '${ITS_NAME}' here")
+    return given
+
+
 def _markers(given: Any) -> Any:
     if isinstance(given, list | tuple) and None in given:
         raise ValueError("put quotes around each marker, as in ['NULL']")
@@ -52,6 +59,10 @@ class FileOptions(Options):
     types: dict[str, Annotated[InstanceOf[Type], BeforeValidator(_type)]] = Field(default_factory=dict)
     format: FormatName | None = None
     member: Annotated[str, Field(min_length=1)] | None = None
+    passphrase: Annotated[str, AfterValidator(_variable)] | None = None
+    control: bool | Annotated[str, Field(pattern=r"^[^/\\]+$")] | None = None
+    control_totals: Names | None = None
+    counts_header: bool = False
     records: Annotated[str, Field(min_length=1)] | tuple[str, ...] | None = None
     encoding: Annotated[str, AfterValidator(_encoding)] | None = None
     delimiter: Annotated[str, Field(min_length=1, max_length=8)] | None = None

@@ -15,6 +15,7 @@ from dwtools.core.errors import DataError
 from dwtools.core.names import find, plural
 from dwtools.core.progress import track
 from dwtools.dialects import Workspace
+from dwtools.places import AnyPath
 from dwtools.tables.arrow_layouts import plain_type, unpacked
 from dwtools.tables.files import parquet
 from dwtools.tables.frame import stage_arrow, untyped_field
@@ -48,11 +49,11 @@ def folder_of(path: Path) -> Path | None:
     return path if path.is_dir() else None
 
 
-def is_parquet(path: Path) -> bool:
+def is_parquet(path: AnyPath) -> bool:
     return path.suffix.lower() in _SUFFIXES
 
 
-def is_named_as_part(path: Path) -> bool:
+def is_named_as_part(path: AnyPath) -> bool:
     return bool(_PART_NAME.fullmatch(path.name))
 
 

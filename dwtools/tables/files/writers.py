@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from dwtools.places import AnyPath
+
 
 def stamp(path: Path) -> tuple[int, ...]:
     """Return something that changes whenever the file is written or replaced."""
@@ -13,12 +15,12 @@ def stamp(path: Path) -> tuple[int, ...]:
     return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
-def open_for_writing(paths: Collection[Path]) -> set[Path]:
+def open_for_writing(paths: Collection[AnyPath]) -> set[Path]:
     """Return those of the files that some process is seen to have open for writing.
 
     Only Linux shows that, and only for the processes of this machine that this account may inspect.
     """
-    wanted = {os.path.realpath(path): path for path in paths}
+    wanted = {os.path.realpath(path): path for path in paths if isinstance(path, Path)}
     found = set()
     for link in _descriptors() if wanted else ():
         with suppress(OSError):  # it has been closed since
@@ -42,7 +44,7 @@ def _names_in(folder: str) -> list[str]:
         return []
 
 
-def ends_with_line(path: Path, size: int) -> bool:
+def ends_with_line(path: AnyPath, size: int) -> bool:
     """Whether a text file's first `size` bytes end with a line break, in any encoding that is read."""
     with path.open("rb") as file:
         file.seek(max(size - 4, 0))

@@ -12,7 +12,6 @@ from dwtools.tables.files.documents import jsonl
 from dwtools.tables.files.documents.objects import (
     MAX_DEPTH,
     MAX_VALUES,
-    KnownFields,
     Number,
     Object,
     as_json,
@@ -23,6 +22,7 @@ from dwtools.tables.files.documents.objects import (
     too_large,
 )
 from dwtools.tables.files.options import FileOptions
+from dwtools.tables.known_fields import KnownFields
 from dwtools.tables.staged import Staged
 
 _Events = Iterator[tuple[str, Any]]

@@ -11,7 +11,6 @@ from dwtools.dialects import Workspace
 from dwtools.tables.files import grid
 from dwtools.tables.files.decoding import decode
 from dwtools.tables.files.documents.objects import (
-    KnownFields,
     Number,
     Object,
     as_json,
@@ -20,6 +19,7 @@ from dwtools.tables.files.documents.objects import (
     receive_objects,
 )
 from dwtools.tables.files.options import FileOptions
+from dwtools.tables.known_fields import KnownFields
 from dwtools.tables.staged import Staged
 
 

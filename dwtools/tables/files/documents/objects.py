@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -12,9 +13,11 @@ from dwtools.core.errors import DataError
 from dwtools.core.names import find
 from dwtools.core.types import Column
 from dwtools.dialects import Raw, Workspace
+from dwtools.dialects.values import to_text
 from dwtools.tables.conversion.text import STRINGS
 from dwtools.tables.files import grid
 from dwtools.tables.files.options import FileOptions
+from dwtools.tables.known_fields import KnownFields
 from dwtools.tables.staged import LINE, REASON, RECORD
 
 MAX_DEPTH = 100
@@ -43,20 +46,9 @@ class Object(NamedTuple):
     text: str | None = None
 
 
-@dataclass(frozen=True)
-class KnownFields:
-    """What a caller knows of the fields of a file's records, which name only those that they have."""
-
-    key: Sequence[str] = ()
-    cursor: str | None = None
-    earlier: Sequence[str] = ()  # that earlier files had
-    unfilled: Sequence[str] = ()  # those of them that never had a value
-    gone: Sequence[str] = ()  # that the user has said files no longer have
-
-    @property
-    def needed(self) -> list[str]:
-        """The fields that a file with records must have."""
-        return [*self.key, self.cursor] if self.cursor else list(self.key)
+class NoRecordsError(DataError):
+    def __init__(self, label: str) -> None:
+        super().__init__(f"{label} has no records, so it shows no columns. If its export failed, export it again.")
 
 
 def as_json(value: Any) -> str:
@@ -64,7 +56,9 @@ def as_json(value: Any) -> str:
         return "{" + ",".join(f"{as_json(name)}:{as_json(item)}" for name, item in value.items()) + "}"
     if isinstance(value, list):
         return "[" + ",".join(map(as_json, value)) + "]"
-    return value if isinstance(value, Number) else json.dumps(value, ensure_ascii=False)
+    if isinstance(value, Number | Decimal):
+        return str(to_text(value))
+    return json.dumps(value, ensure_ascii=False, default=to_text)
 
 
 def flattened(line: int, record: Any) -> Object:
@@ -135,7 +129,7 @@ class _Fields:
             self.with_values.add(name)
             if type(value) is str and name not in self.with_strings and value not in self.options.nulls_of(name):
                 self.with_strings.add(name)
-            row[self.places[name]] = value if isinstance(value, str) else as_json(value)
+            row[self.places[name]] = as_json(value) if isinstance(value, dict | list) else to_text(value)
         return grid.Record(record.line, row, record.problem, record.text)
 
     def _add(self, names: Iterable[str]) -> None:
@@ -196,7 +190,7 @@ def receive_objects(
         fields.add_lacked(known)
         names = fields.columns(known)
         if not names:
-            raise DataError(f"{label} has no records, so it shows no columns. If its export failed, export it again.")
+            raise NoRecordsError(label)
         parts = grid.fields_of(lists, [fields.places[name] for name in names])
         table = spare(workspace.keep(sa.select(*parts, lists.c[LINE], lists.c[REASON], lists.c[RECORD]), numbered=True))
     strings = fields.with_strings if has_types else set()

@@ -14,7 +14,6 @@ from dwtools.tables.files.documents.objects import (
     MAX_DEPTH,
     MAX_VALUES,
     TEXT,
-    KnownFields,
     Object,
     flattened,
     receive_objects,
@@ -23,6 +22,7 @@ from dwtools.tables.files.documents.objects import (
     too_large,
 )
 from dwtools.tables.files.options import FileOptions
+from dwtools.tables.known_fields import KnownFields
 from dwtools.tables.staged import Staged
 
 Place = tuple[str, ...]  # the names of the elements from the root to one of them

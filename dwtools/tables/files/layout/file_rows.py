@@ -10,7 +10,7 @@ from dwtools.core import types
 from dwtools.dialects import Expression, Workspace, try_cast
 from dwtools.tables.conversion.text import SPACES, contains
 from dwtools.tables.files.grid import Record
-from dwtools.tables.staged import LINE, REASON
+from dwtools.tables.staged import LINE, REASON, RECORD
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,11 @@ class FileRows:
         """Return the last rows that may be data, in the file's order."""
         start = self.start_of_last(count)
         return [] if start is None else self.records(*self.where, self.line >= start)
+
+    def text_of(self, row: Record) -> str:
+        """Return a row as text, with any fields that it has beyond the header's."""
+        whole: str | None = self.workspace.scalar(sa.select(self.table.c[RECORD]).where(self.line == row.line))
+        return whole or "|".join(field or "" for field in row.fields)
 
     def records(self, *where: Expression) -> list[Record]:
         """Return some rows in the file's order, whether or not they may be data."""

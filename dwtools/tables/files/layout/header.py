@@ -40,7 +40,7 @@ def find_layout(label: str, sample: Sequence[Record], options: FileOptions) -> L
     more = []
     if options.first_row is None and below:
         below = [_without_nulls(row, names, options) for row in below]
-        more = _more_header_rows(below)
+        more = _more_header_rows(below, may_follow_title=options.header is None and len(names) == 2)
         if options.header is None and (more or _has_periods_over_others(below)):
             _refuse_two_row_header(label, header, names, below[0])
     first_row = options.first_row or (underlining or header).line + 1
@@ -137,12 +137,14 @@ def _without_nulls(row: Record, names: Sequence[str], options: FileOptions) -> R
     return row._replace(fields=[None if field in options.nulls_of(name) else field for field, name in pairs])
 
 
-def _more_header_rows(below: Sequence[Record]) -> list[Record]:
+def _more_header_rows(below: Sequence[Record], may_follow_title: bool) -> list[Record]:
     """Return the first rows beneath a header, if they seem to hold units or more names."""
     for count in range(1, min(_MOST_HEADER_ROWS, len(below) - 1)):
         if all(_is_header_row(row, below[count:]) for row in below[:count]):
             return list(below[:count])
-    return []
+    # A title of two cells is as wide as a table of two columns, which may have only one column of figures to show it.
+    is_header = may_follow_title and len(below) > 2 and evidence.may_be_names(below[0])
+    return [below[0]] if is_header and evidence.heads_figures(below[0], below[1:]) else []
 
 
 def _has_periods_over_others(below: Sequence[Record]) -> bool:

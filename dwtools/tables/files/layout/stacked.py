@@ -99,13 +99,7 @@ def _header_in(block: Sequence[Record], earlier: Sequence[Record], layout: Layou
     has_usual_names = share > 0.5 and all(evidence.share_of_usual_names(row) < 0.5 for row in earlier)
     if has_usual_names or any(_starts_figures(header, below, earlier, column) for column in evidence.cells_of(header)):
         return header
-    if not evidence.heads_figures(header, earlier or below):
-        return None
-    # One word in a column of figures, such as "absent", shows little if the rows beneath go on as before.
-    columns = [column for column in evidence.cells_of(header) if evidence.figures_in(earlier, column)]
-    goes_on = len(columns) == 1 and evidence.figures_in([*earlier, *below], columns[0])
-    is_only_sign = not share and header == block[0] and not set(cells) & set(names)
-    return None if goes_on and is_only_sign else header
+    return header if evidence.heads_figures(header, earlier or below) else None
 
 
 def _starts_figures(header: Record, below: Sequence[Record], earlier: Sequence[Record], column: int) -> bool:

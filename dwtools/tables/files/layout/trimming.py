@@ -40,6 +40,7 @@ class _Findings:
     empty_rows: int = 0
     not_data: list[str] = field(default_factory=list)  # in words, what else is left out
     first_cells: list[str] = field(default_factory=list)  # of those rows
+    trailer: str = ""
 
     def leave_out(self, what: str, rows: Sequence[Record]) -> None:
         """Record that some rows are no data."""
@@ -76,7 +77,7 @@ def trim(
         found.doubts.append((rows.line.in_(more), _SECOND_HEADER.format(first=more[0], after=more[-1] + 1)))
 
     if options.footer:
-        _drop_stated_footer(found, rows, label, layout, options.footer)
+        _drop_stated_footer(found, rows, label, layout, options.footer, bool(options.control_totals))
     if options.footer != 0:
         refuse_second_table(label, rows, layout, is_empty)
         _drop_subtotals(found, rows)
@@ -84,7 +85,14 @@ def trim(
         tail = _drop_trailer(found, rows, label, layout)
         _drop_footer(found, rows, tail)
     raw = _kept(found, rows, layout, natives)
-    return Staged(workspace, label, raw, facts=layout.facts | found.facts, left_out=tuple(found.first_cells))
+    return Staged(
+        workspace,
+        label,
+        raw,
+        facts=layout.facts | found.facts,
+        left_out=tuple(found.first_cells),
+        trailer=found.trailer,
+    )
 
 
 def _drop_blanks_and_repeated_headers(
@@ -121,7 +129,9 @@ def _is_like(rows: FileRows, row: Record) -> Expression:
     return is_like & rows.table.c[REASON].is_(None) if len(row.fields) == len(rows.fields) else is_like
 
 
-def _drop_stated_footer(found: _Findings, rows: FileRows, label: str, layout: Layout, count: int) -> None:
+def _drop_stated_footer(
+    found: _Findings, rows: FileRows, label: str, layout: Layout, count: int, has_totals: bool
+) -> None:
     """Leave out the rows that `footer=` counts. If one of them states how many rows there are, check that."""
     start = rows.start_of_last(count)
     if start is None:
@@ -130,6 +140,10 @@ def _drop_stated_footer(found: _Findings, rows: FileRows, label: str, layout: La
     found.where.append(rows.line < start)
     if trailer := find_trailer([*rows.last(_TAIL_ROWS), *last]):
         check_stated_count(label, trailer, rows.count(), other_rows=layout.first_row - 1 + count)
+        if trailer.is_sure or trailer.is_tagged or has_totals:
+            found.trailer = rows.text_of(trailer.row)
+    elif has_totals:
+        found.trailer = " ".join(map(rows.text_of, last))
 
 
 def _drop_trailer(found: _Findings, rows: FileRows, label: str, layout: Layout) -> list[Record]:
@@ -146,6 +160,7 @@ def _drop_trailer(found: _Findings, rows: FileRows, label: str, layout: Layout) 
     check_stated_count(label, trailer, count)
     if trailer.is_sure and trailer.counts:
         found.where.append(rows.line < line)
+        found.trailer = rows.text_of(trailer.row)
         found.leave_out(f"the trailer on line {line}, whose count of rows is right", [trailer.row])
         return [row for row in tail if row.line < line]
     if trailer.is_odd or count in trailer.counts:

@@ -17,6 +17,7 @@ from dwtools.dialects import Workspace
 from dwtools.dialects.values import to_text
 from dwtools.tables.conversion.text import FRACTIONS, MIXED, STRINGS
 from dwtools.tables.files import grid
+from dwtools.tables.files.compression import check_workbook_size
 from dwtools.tables.files.layout.header import find_layout
 from dwtools.tables.files.layout.trimming import trim
 from dwtools.tables.files.misnamed import is_encrypted_workbook, refuse_document
@@ -70,6 +71,7 @@ def _headers(
 
 
 def stage(workspace: Workspace, path: Path, options: FileOptions) -> Staged:
+    check_workbook_size(path)
     with _opened(path) as workbook:
         sheet = _sheet(workbook, path, options.sheet)
         cells, faults = _cells(path, sheet, options)
