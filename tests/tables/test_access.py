@@ -17,7 +17,7 @@ ROWS = [
     (1, "02139", 'Иван, "x"\r\n' * 900, Decimal("-1234567890123.4567"), Decimal("1234567890123456.0001"),
      0.1 + 0.2, 0.5, datetime(1850, 3, 4, 5, 6, 7), True),
     (2, "", None, Decimal("0.01"), Decimal("-0.5"), -1e-300, -2.25, datetime(9999, 12, 31), False),
-    (3, None, "", None, None, None, None, None, False),
+    (3, None, "é", None, None, None, None, None, False),
 ]  # fmt: skip
 
 

@@ -33,12 +33,12 @@ def test_a_bulk_export_keeps_its_child_table_equal_to_the_parents(main_db, write
 
 
 def test_lists_within_objects_and_lists_and_single_items(write):
-    lines = '{"id": 1, "code": {"coding": [{"c": 1.50, "g": ["x", "y"]}]}}\n{"id": 2, "code": {"coding": {"c": 2}}}\n'
+    lines = '{"id": 1, "cost": {"parts": [{"c": 1.50, "g": ["x", "y"]}]}}\n{"id": 2, "cost": {"parts": {"c": 2}}}\n'
     for options in ({}, {"records": "."}):
-        codings = dw.read(write("o.ndjson", lines), **options).unnest("code.coding", key="id")
-        assert codings.to_arrow().column_names == ["id", "code.coding_number", "code.coding.c", "code.coding.g"]
-        assert [(id, n, str(c)) for id, n, c, _ in rows(codings)] == [(1, 1, "1.50"), (2, 1, "2.00")]
-        assert rows(codings.unnest("code.coding.g")) == [(1, 1, 1, "x"), (1, 1, 2, "y")]
+        parts = dw.read(write("o.ndjson", lines), **options).unnest("cost.parts", key="id")
+        assert parts.to_arrow().column_names == ["id", "cost.parts_number", "cost.parts.c", "cost.parts.g"]
+        assert [(id, n, str(c)) for id, n, c, _ in rows(parts)] == [(1, 1, "1.50"), (2, 1, "2.00")]
+        assert rows(parts.unnest("cost.parts.g")) == [(1, 1, 1, "x"), (1, 1, 2, "y")]
     xml = '<r><p id="1"><t k="h">5</t><t k="w">6</t></p><p id="2"><t k="h">7</t></p><p id="3"/></r>'
     assert rows(dw.read(write("p.xml", xml)).unnest("t", "id")) == [(1, 1, "h", 5), (1, 2, "w", 6), (2, 1, "h", 7)]
 
