@@ -398,7 +398,9 @@ class PlanTable:
         narrowing = None
         if isinstance(self.options.verify, Narrowing) and not self.options.full:
             narrowing = self.options.verify
-        from_read: dict[str, Any] = {"is_overtaken": lambda: is_newer}
+        from_read: dict[str, Any] = {}
+        if is_newer:
+            from_read = {"is_overtaken": lambda: True}
         if self.table_read:
             from_read = {"is_overtaken": self.table_read.is_overtaken, "doubts": self.table_read.doubts}
         with self.comparing:

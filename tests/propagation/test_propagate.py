@@ -486,7 +486,7 @@ def test_writers_take_turns(monkeypatch):
         ("o.csv", {"columns": {1.10: "v"}}, "in quotes"),
         ("o.csv.zip", {"delimiter": ";"}, "a .zip file cannot be written"),
         ("folder/", {}, "is a folder"),
-        ("s3://bucket/o.csv", {}, "not a URL"),
+        ("postgresql://host/o.csv", {}, "not a table or a database's URL"),
         *(
             pytest.param(*case, marks=thorough)
             for case in [

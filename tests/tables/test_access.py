@@ -15,7 +15,7 @@ TYPES = {"id": "long", "zip": "text", "note": "memo", "paid": "currency", "d": "
 TYPES |= {"born": "datetime", "ok": "boolean"}
 ROWS = [
     (1, "02139", 'Иван, "x"\r\n' * 900, Decimal("-1234567890123.4567"), Decimal("1234567890123456.0001"),
-     0.1 + 0.2, 0.5, datetime(1850, 3, 4, 5, 6, 7), True),
+     0.1 + 0.2, 0.5, datetime(1899, 12, 29, 6), True),
     (2, "", None, Decimal("0.01"), Decimal("-0.5"), -1e-300, -2.25, datetime(9999, 12, 31), False),
     (3, None, "é", None, None, None, None, None, False),
 ]  # fmt: skip
@@ -30,7 +30,10 @@ def clinic(tmp_path):
         database.create_table("Old Patients", columns)
         database.execute("CREATE TABLE Photos (id LONG, photo LONGBINARY)")
         for row in ROWS:
-            database.table("Old Patients").insert_row(dict(zip(TYPES, row, strict=True)))
+            values = dict(zip(TYPES, row, strict=True))
+            if values["id"] == 1:
+                values["born"] = -1.25  # as OLE stores that time. This library would count its hours backwards.
+            database.table("Old Patients").insert_row(values)
         database.save()
     return tmp_path / "clinic.accdb"
 

@@ -69,10 +69,11 @@ def test_an_archive_holds_any_format(duck, write, tmp_path, writer):
 
 def test_one_of_several_files_is_chosen_by_name(write):
     path = write("export.zip", zipped({"claims_01.csv": "n\n1\n", "claims_02.csv": "n\n2\n", "a/sites.csv": "n\n3\n"}))
-    for member, found in ((None, "3 files"), ("claims_*", "2 files like"), ("wards.csv", "0 files like")):
+    for member, found in ((None, "3 files"), ("wards.csv", "0 files like")):
         with pytest.raises(dw.ConfigError, match=f"holds {found}.*member=.*claims_02"):
             dw.read(path, member=member).count()
     assert [rows_of(dw.read(path, member=name).to_arrow()) for name in ("*_02.csv", "Sites.csv")] == [[(2,)], [(3,)]]
+    assert rows_of(dw.read(path, member="claims_*").to_arrow()) == [(1,), (2,)]
     with pytest.raises(dw.ConfigError, match="sheet= does not apply"):
         dw.read(path, member="sites.csv", sheet="a").count()
     with pytest.raises(dw.ConfigError, match="member= does not apply"):

@@ -137,7 +137,7 @@ def test_a_doubt_names_the_option_that_settles_it(write, content, message, optio
         ("#name,type,note\nward_id,int,key\nward,text,where\n", 2),
         ("trailer,miles\nTRL001,500\nTRL002,610\nTRL003,2\n", 3),
         ("code,name,n\nA1,Bolt,5\nB2,Nut,7\nTRL-1,Hitch,2\n", 3),
-        ("who,n\nJo,1\nAl,2\n\nCy,absent\nDi,3\n", 4),
+        ("who,n\nJo,1\nAl,2\n\nCy,N/A\nDi,3\n", 4),
         ("id,part,test,n\n1,Knee,Scan,1\n1,Knee,Total knee,1\n2,Hip,Scan,1\n2,Hip,Total hip,1\n3,Ear,Scan,1\n", 5),
         ("operation,n\nBiopsy,1\nSubtotal colectomy,1\nScan,1\nSubtotal gastrectomy,1\nScan,2\n", 5),
         ("id,test,n\n" + "1,Direct,2\n1,Indirect,6\n1,Bilirubin total,8\n" * 2, 6),
@@ -349,3 +349,16 @@ def test_the_shared_files_give_their_rows_or_their_message(shared, name):
     else:
         with pytest.raises(dw.DataError, match=AS_SAVED[name]):
             file.count()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("Harvest,March\nfruit,kilos\napple,3\npear,4\n", "header=2 if the line above it is a title"),
+        ("who,paid\nAnn,5\nBo,10\nTotal North,15\nCy,7\nDi,1\nTotal South,8\nEd,2\n", "seems to hold totals"),
+        ("fruit,kilos\napple,3\npear,4\n\ntool,pieces\nsaw,1\naxe,2\n", "two tables"),
+    ],
+)
+def test_titles_totals_and_tables_that_fill_every_cell(write, text, message):
+    with pytest.raises(dw.DataError, match=message):
+        dw.read(write("a.csv", text)).count()

@@ -40,7 +40,8 @@ def find_layout(label: str, sample: Sequence[Record], options: FileOptions) -> L
     more = []
     if options.first_row is None and below:
         below = [_without_nulls(row, names, options) for row in below]
-        more = _more_header_rows(below, may_follow_title=options.header is None and len(names) == 2)
+        may_be_title = options.header is None and len(names) == 2 and not names[0].startswith("#")
+        more = _more_header_rows(below, may_follow_title=may_be_title)
         if options.header is None and (more or _has_periods_over_others(below)):
             _refuse_two_row_header(label, header, names, below[0])
     first_row = options.first_row or (underlining or header).line + 1

@@ -2,7 +2,7 @@
 
 A label such as "Total protein" shows little, and nor does a sum, which small numbers often are by chance. So a labelled
 row is only a candidate if it also lacks a cell that all others have, or is named as "Subtotal" and "North Total" are.
-So are the labelled rows if there are several, and every one of them adds up. The file is a report if half its
+So are the labelled rows if their labels differ, and every one of them adds up. The file is a report if half its
 candidates have both of those signs, or have a sum.
 """
 
@@ -114,7 +114,8 @@ def _candidates(rows: FileRows, within: Expression) -> sa.FromClause | None:
         *(number.label(f"{column}{mark}") for (column, mark), number in numbers.items()),
     )
     summed = _with_sums(marked.where(*where).subquery(), with_numbers[-_MOST_SUMS:])
-    all_add_up = func.bool_and(summed.c.adds_up).over() & (func.count().filter(summed.c.has_sum).over() > 1)
+    has_several_sums = func.count(sa.distinct(summed.c.label)).filter(summed.c.has_sum).over() > 1
+    all_add_up = func.bool_and(summed.c.adds_up).over() & has_several_sums
     labelled = sa.select(summed, all_add_up.label("all_add_up")).where(summed.c.label.is_not(None), summed.c.has_number)
     signs = labelled.subquery()
     return rows.workspace.keep(sa.select(signs).where(signs.c.lacks_cell | signs.c.is_named | signs.c.all_add_up))
