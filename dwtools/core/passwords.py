@@ -14,6 +14,8 @@ _ELSEWHERE = [
     # As an option of a connection string or a call. ODBC doubles a closing brace.
     rf"(\b\w*(?:password|passwd|pwd)(?:=|%3D))(?:\{{(?:\}}\}}|[^}}\n])*\}}|{_QUOTED}|[^\s;&]+)",
     r"([?&;]\w*(?:token|secret)=)[^\s;&]+",
+    # In a signed link, with all that follows it.
+    r"""(https?://\S*?[?&](?:[\w-]*(?:sig|signature|key|credential|auth)|code)=)(?!\$\{)[^\s"']+""",
     # As quoted text in code or in a printed mapping.
     rf"""(\b\w*(?:password|passwd|pwd)(?:["']\]? *[=:]| +=) *){_QUOTED}""",
     rf"(\.login\([^,()\n]+, *){_QUOTED}",

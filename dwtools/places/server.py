@@ -13,6 +13,7 @@ from sqlalchemy import URL
 from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt
 
 from dwtools.config.project import in_project, project_root
+from dwtools.config.scalars import TRUTHS
 from dwtools.core.errors import ConfigError, EngineError, Error, TransientError, needing_room
 from dwtools.core.names import suggest
 from dwtools.core.progress import say
@@ -68,6 +69,7 @@ class Server(ABC):
         self._folder: Path | None = None
         self._copies: dict[str, tuple[Info | None, Path]] = {}
         self._check_options()
+        self._check_values()
 
     @property
     def label(self) -> str:
@@ -93,8 +95,9 @@ class Server(ABC):
             raise ConfigError(f"The option {name} of {self.label} names no file. Check its path.")
         return str(path)
 
-    def is_set(self, name: str) -> bool:
-        return (self.option(name) or "").lower() in ("true", "yes", "1")
+    @property
+    def is_read_only(self) -> bool:
+        return TRUTHS[(self.option("read_only") or "false").lower()]
 
     @property
     def timeout(self) -> float:
@@ -103,15 +106,19 @@ class Server(ABC):
     @property
     def moves_files(self) -> bool:
         """Whether a drop folder's files are moved to its archive."""
-        return self.can_rename and not self.is_set("read_only")
+        return self.can_rename and not self.is_read_only
 
     def _check_options(self) -> None:
         known = (*self.options, *_USUAL_OPTIONS)
         for name in self.url.query:
             if name not in known:
                 raise ConfigError(f"The URL of {self.label} has an unknown option. {suggest(name, known)}")
+
+    def _check_values(self) -> None:
         if not re.fullmatch(r"0*[1-9]\d*(\.\d+)?|0\.\d*[1-9]\d*", self.option("timeout") or "1"):
             raise ConfigError(f"The option timeout of {self.label} must be a number of seconds.")
+        if (self.option("read_only") or "true").lower() not in TRUTHS:
+            raise ConfigError(f"The option read_only of {self.label} must be true or false.")
 
     # What each kind of server supplies
 
@@ -202,7 +209,7 @@ class Server(ABC):
             self._change(path, lambda file_system: file_system.makedirs(self._spelled(path), exist_ok=True))
 
     def _change(self, path: str, work: Callable[[Any], None], tries: int = _TRIES) -> None:
-        if self.is_set("read_only"):
+        if self.is_read_only:
             raise ConfigError(f"{self.spell(path)} is not written, since its connection is read_only.")
         self.forget(path)
         self._ask(path, work, tries)

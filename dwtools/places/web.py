@@ -2,15 +2,15 @@
 
 import base64
 import math
-import re
 import ssl
 import time
 from collections.abc import Collection
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
+from html.parser import HTMLParser
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, unquote, urlencode
+from urllib.parse import quote, unquote, urlencode, urljoin, urlsplit
 
 from sqlalchemy import URL
 
@@ -63,9 +63,7 @@ class WebServer(Server):
             "trust_env": True,  # for a proxy
         }
         trust = ssl.create_default_context(cafile=self.file_option("ca_file")) if self.option("ca_file") else True
-        return HTTPFileSystem(
-            simple_links=False, encoded=True, client_kwargs=client, skip_instance_cache=True, ssl=trust
-        )
+        return HTTPFileSystem(encoded=True, client_kwargs=client, skip_instance_cache=True, ssl=trust)
 
     def _disconnect(self, file_system: Any) -> None:
         if file_system._session is not None:
@@ -95,7 +93,7 @@ class WebServer(Server):
 
     def _authorization(self) -> str | None:
         if token := self.option("bearer_token"):
-            return f"Bearer {token}"
+            return f"Bearer {token.strip()}"
         if self.url.username:
             return "Basic " + base64.b64encode(f"{self.url.username}:{self.url.password or ''}".encode()).decode()
         return None
@@ -120,18 +118,30 @@ class WebServer(Server):
     def _list(self, file_system: Any, path: str) -> dict[str, Info | None]:
         """Return the files and folders that an index page links to."""
         folder = path.rstrip("/") + "/"
-        if self._spelled(folder) != self.label + folder:
-            raise ConfigError(f"{self.spell(folder)} cannot be listed, since its URL has a query. Name one file.")
+        page = _Links()
+        page.feed(file_system.cat_file(self._spelled(folder)).decode(errors="replace"))
+        own = urlsplit(self.label + folder)
         names: dict[str, Info | None] = {}
-        for link in file_system.ls(self.label + folder, detail=False):
-            found = re.fullmatch(r"(?:\./)?([^/?#:]+)(/?)", link.removeprefix(self.label + folder))
-            if found:
-                names[unquote(found[1])] = Info(0, 0, is_folder=True) if found[2] else None
+        for link in (urlsplit(urljoin(own.geturl(), href.strip())) for href in page.links):
+            parent, _, name = link.path.rstrip("/").rpartition("/")
+            if name and link.hostname == own.hostname and unquote(f"{parent}/") == unquote(folder):
+                names[unquote(name)] = Info(0, 0, is_folder=True) if link.path.endswith("/") else None
         return names
 
     def _upload(self, file_system: Any, local: Path, path: str) -> None:
         length = {"Content-Length": str(local.stat().st_size)}  # by which the server can tell a cut upload
         file_system.put_file(str(local), self._spelled(path), method="put", headers=length, allow_redirects=False)
+
+
+class _Links(HTMLParser):
+    """The links of a page. fsspec's own search for them misses a name with an apostrophe in it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.links: list[str] = []
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        self.links += [value for name, value in attrs if tag == "a" and name == "href" and value]
 
 
 def quoted(path: str, is_url: bool) -> str:

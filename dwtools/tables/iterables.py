@@ -158,8 +158,10 @@ class _Spool:
         if type(value) in _PLAIN:
             return None if type(value) is float and math.isnan(value) else value
         if isinstance(value, Mapping):
+            if len(set(map(str, value))) < len(value):
+                raise _UnreadableError("two of its keys are the same as text")
             return {str(name): self._plain(each, depth + 1) for name, each in value.items()}
-        if isinstance(value, list | tuple | np.ndarray):
+        if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
             return [self._plain(each, depth + 1) for each in value]
         if isinstance(value, np.number | np.bool_) and not isinstance(value, np.timedelta64 | np.complexfloating):
             return self._plain(value.item(), depth)

@@ -15,6 +15,7 @@ class KnownFields:
     gone: Sequence[str] = ()  # that the user has said files no longer have
     renamed: Mapping[str, str] = field(default_factory=dict)  # each with the name that it is stored under
     may_vanish: Sequence[str] | None = None  # between one file and the next. Outside a load, any may.
+    protected: Sequence[str] = ()  # that are hashed or sensitive
 
     @property
     def needed(self) -> list[str]:

@@ -1,7 +1,9 @@
 """Finding fields inside the columns that hold JSON text, such as the lists of a record."""
 
+import operator
 import re
 from collections.abc import Collection
+from itertools import takewhile
 
 import sqlalchemy as sa
 
@@ -15,8 +17,17 @@ def columns_holding(staged: Staged, fields: Collection[str]) -> list[str]:
     places = [place for place, column in enumerate(staged.raw.columns) if column.type in (TEXT, UNKNOWN)]
     if not fields or not places:
         return []
-    names = "|".join(re.escape(field).replace("\\ ", " ").replace("\\.", r'"\s*:.*"') for field in sorted(fields))
-    pattern = rf'(?is)^\s*[\[{{].*"@?({names})"\s*:'
-    tests = (sa.func.bool_or(contains(staged.text(place), pattern)) for place in places)
+    tests = (sa.func.bool_or(contains(staged.text(place), _pattern(staged.names[place], fields))) for place in places)
     (found,) = staged.workspace.fetch(sa.select(*tests).select_from(staged.raw.table))
     return [staged.names[place] for place, holds in zip(places, found, strict=True) if holds]
+
+
+def _pattern(column: str, fields: Collection[str]) -> str:
+    """Return the pattern of JSON that has one of the fields. Within `kin.old`, the field `kin.ssn` is just `ssn`."""
+    own = column.casefold().split(".")
+    names = []
+    for field in sorted(fields):
+        *parents, last = field.casefold().split(".")
+        shared = len(list(takewhile(bool, map(operator.eq, parents, own))))
+        names.append(r'"\s*:.*"'.join(re.escape(part).replace("\\ ", " ") for part in (*parents[shared:], last)))
+    return rf'(?is)^\s*[\[{{].*"@?({"|".join(names)})"\s*:'

@@ -11,6 +11,7 @@ from dwtools.core.types import NUMBERS, UNKNOWN, Column, Kind, Type, widen
 from dwtools.dialects import Expression, Raw, Workspace, cast
 from dwtools.tables.conversion.text import FRACTIONS, MIXED, STRINGS, Spelling
 from dwtools.tables.staged import FILE, LINE, REASON, RECORD, Staged
+from dwtools.tables.table import check_names
 
 _AT_ONCE = 32  # pieces that are in the workspace before they are joined
 _PIECE = "dw__piece"
@@ -37,6 +38,7 @@ def union(workspace: Workspace, label: str, pieces: Iterable[Staged]) -> Staged 
 def _joined(workspace: Workspace, label: str, pieces: Sequence[Staged]) -> Staged:
     alike: dict[str, list[Column]] = {}
     for piece in pieces:
+        check_names(piece.label, piece.names)
         for column in piece.raw.columns:
             alike.setdefault(column.name.lower(), []).append(column)
     columns = [Column(each[0].name, _common_type(each), native=_common_native(each)) for each in alike.values()]

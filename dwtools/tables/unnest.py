@@ -16,7 +16,7 @@ from dwtools.tables.conversion.text import STRINGS
 from dwtools.tables.database import DatabaseTable
 from dwtools.tables.files import grid
 from dwtools.tables.files.documents.jsonl import parse_object
-from dwtools.tables.files.documents.objects import Number, Object, flattened, receive_objects
+from dwtools.tables.files.documents.objects import TEXT, Number, Object, flattened, receive_objects
 from dwtools.tables.files.options import FileOptions
 from dwtools.tables.frame import Snapshot
 from dwtools.tables.known_fields import KnownFields
@@ -58,6 +58,8 @@ class Unnested(Reshaped):
         raw = receive_objects(
             workspace, self.label, self._children(rows, key, holders, _without_strings(parents)), FileOptions(), known
         )
+        if all(map(self._is_around, holders)) and not self.known.earlier and not workspace.any(raw.table):
+            raise ConfigError(f"No row of {self.label} has a field {self._column!r}. Check its name.", option="unnest")
         as_in_parent = {c.name: Column(c.name, parents.declared.get(c.name, c.type)) for c in parents.raw.columns}
         as_in_parent |= {c.name: c for c in parents.raw.columns if c.type == types.UNKNOWN and not parents.declared}
         typed = {name: as_in_parent[name] for name in key} | {own_key[-1]: Column(own_key[-1], types.INTEGER)}
@@ -71,8 +73,11 @@ class Unnested(Reshaped):
         """Return the columns that have the list: itself, an object around it, or the fields of a single item."""
         wanted = self._column.casefold()
         own = [name for name in names if (name.casefold().removesuffix("[]") + ".").startswith(f"{wanted}.")]
-        around = [name for name in names if wanted.startswith(f"{name.casefold()}.")]
-        return own or around[-1:] or [resolve(self._column, names, "unnest", self.label)]
+        around = sorted(filter(self._is_around, names), key=lambda name: (name.count("."), not name.endswith("[]")))
+        return [*around, *own] or [resolve(self._column, names, "unnest", self.label)]
+
+    def _is_around(self, name: str) -> bool:
+        return self._column.casefold().startswith(name.casefold().removesuffix("[]") + ".")
 
     def _children(
         self, parents: Snapshot, key: Sequence[str], holders: Sequence[str], numbers: Collection[str]
@@ -95,20 +100,16 @@ class Unnested(Reshaped):
     def _items(self, cells: dict[str, str | None]) -> list[Any] | None:
         """Return a parent's items, or None if they cannot be read. A value that is in no list is the only item."""
         filled = {name: text for name, text in cells.items() if text is not None}
+        for name, text in filled.items():
+            if self._is_around(name) and _is_json(text):
+                return _items_in(text, self._column[len(name.removesuffix("[]")) + 1 :].split("."))
         own = find(f"{self._column}[]", filled) or find(self._column, filled)
         inner = {name[len(self._column) + 1 :]: text for name, text in filled.items() if self._is_field(name)}
-        if inner and not (own and own.endswith("[]")):
-            return [inner | {"#text": filled[own]} if own else inner]
-        if not filled:
-            return []
-        name = own or next(iter(filled))
-        text = filled[name]
-        if not text.lstrip().startswith(("[", "{")):
-            return [text] if own and text.strip() else []
-        parsed = parse_object(f'{{"value":{text}}}')
-        if parsed is None:
-            return None
-        return _follow(parsed["value"], [] if own else self._column[len(name) + 1 :].split("."))
+        if own and _is_json(filled[own]):
+            return _items_in(filled[own], [])
+        if inner:
+            return [inner | {TEXT: filled[own]} if own else inner]
+        return [filled[own]] if own and filled[own].strip() else []
 
     def _is_field(self, name: str) -> bool:
         return name.casefold().startswith(f"{self._column.casefold()}.")
@@ -118,12 +119,22 @@ def _without_strings(parents: Staged) -> list[str]:
     return [column.name for column in parents.raw.columns if column.type != types.TEXT and column.native != STRINGS]
 
 
+def _is_json(text: str) -> bool:
+    return text.lstrip().startswith(("[", "{"))
+
+
+def _items_in(text: str, path: Sequence[str]) -> list[Any] | None:
+    parsed = parse_object(f'{{"value":{text}}}')
+    return None if parsed is None else _follow(parsed["value"], path)
+
+
 def _follow(value: Any, path: Sequence[str]) -> list[Any]:
     """Return the items at the end of a path. A list on the way leads to those of all its items."""
     items = value if isinstance(value, list) else [value]
     if not path:
         return [] if value is None else items
-    return [found for item in items if isinstance(item, dict) for found in _follow(item.get(path[0]), path[1:])]
+    inner = (item.get(find(path[0], item)) for item in items if isinstance(item, dict))
+    return [found for each in inner for found in _follow(each, path[1:])]
 
 
 def _as_text(parents: Staged, key: Sequence[str], holders: Sequence[str]) -> sa.Select[Any]:

@@ -46,9 +46,8 @@ def test_three_nights(sshd, web, gpg, write, tmp_path, monkeypatch):
     manual = (ROOT / "docs/python-sources.md").read_text()
     write("sources.py", re.search(r'title="sources.py"\n(.*?)```', manual, re.DOTALL)[1])
     write("params/plan.yml", PLAN)
-    write(
-        "params/connections.yml", f"wh: wh.duckdb\nclinic: {sshd.url(tmp_path / 'server').replace(PASSWORD, '${PGP}')}"
-    )
+    clinic = sshd.url(tmp_path / "server").replace(PASSWORD, "${PGP}")
+    write("params/connections.yml", f"wh: wh.duckdb\nclinic: {clinic}")
     settings = {"REGISTRY_URL": f"{web.url}/p", "REGISTRY_TOKEN": PASSWORD, "REQUESTS_CA_BUNDLE": str(web.ca_file)}
     for name, value in settings.items():
         monkeypatch.setenv(name, value)

@@ -202,10 +202,11 @@ def test_an_upload_that_is_going_on_is_waited_for(place):
 @pytest.mark.parametrize("place", ["sftp"], indirect=True)
 def test_a_read_only_drop_folder_keeps_its_files(place, sshd, connect, duck):
     connect(sshd.url(place.path) + "&read_only=true")
-    for day, inserted in ((1, 1), (2, 1), (2, 0)):
-        place.put(f"in/{day}.csv", b"v\na\n")
+    for day, value, inserted in ((1, b"a", 1), (2, b"a", 1), (2, b"a", 0), (1, b"b", 1), (1, b"b", 0)):
+        place.put(f"in/{day}.csv", b"v\n%s\n" % value)
         assert dw.load("clinic:in/", duck.table("t"), missing="keep", repeats="new").inserted == inserted
     assert place.names() == ["in/1.csv", "in/2.csv"]
+    assert duck.rows("SELECT v FROM t") == [("a",), ("a",), ("b",)]
     with pytest.raises(dw.ConfigError, match="read_only"):
         dw.propagate(frame((1, "a")), "clinic:t.csv")
 
@@ -264,3 +265,19 @@ def test_s3_needs_a_login(monkeypatch, web):
     monkeypatch.delenv("AWS_ACCESS_KEY_ID", raising=False)
     with pytest.raises(dw.ConfigError, match="There is no login for s3://b"):
         rows(f"s3://b/a.csv?endpoint={web.url}")
+
+
+def test_every_link_of_an_index_page_is_read(web, connect, write):
+    connect(f"{web.url}?ca_file={web.ca_file}")
+    for number, name in enumerate(["o'neil", "q", "R&D", "t10:30"]):
+        write(f"site/p/{name}.csv", f"id\n{number}\n")
+    links = ['"o\'neil.csv"', "q.csv?download=1", '"/p/R&amp;D.csv"', '"./t10:30.csv"', '"../x.csv"', '"?C=N"']
+    web.pages = lambda path: "".join(f"<a href={link}>a</a>" for link in links).encode() if path == "/p/" else None
+    assert rows("clinic:p/*.csv") == [(0,), (1,), (2,), (3,)]
+
+
+def test_a_plan_cannot_hold_a_signed_link(write):
+    write("params/plan.yml", 'warehouse: wh.duckdb\ntables: {t: {from: "https://127.0.0.1:1/a.csv?v=1&sig=canary"}}')
+    with pytest.raises(dw.ConfigError, match="holds a password") as refusal:
+        dw.read_plan()
+    assert "canary" not in str(refusal.value)

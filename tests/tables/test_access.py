@@ -14,10 +14,10 @@ from tests.support.helpers import lacking
 TYPES = {"id": "long", "zip": "text", "note": "memo", "paid": "currency", "d": "decimal", "f": "double", "s": "single"}
 TYPES |= {"born": "datetime", "ok": "boolean"}
 ROWS = [
-    (1, "02139", 'Иван, "x"\r\n' * 900, Decimal("-1234567890123.4567"), Decimal("1234567890123456.0001"),
+    (1, "007😀\0z", 'Иван, "x"\r\n' * 900, Decimal("-1234567890123.4567"), Decimal("1234567890123456.0001"),
      0.1 + 0.2, 0.5, datetime(1899, 12, 29, 6), True),
-    (2, "", None, Decimal("0.01"), Decimal("-0.5"), -1e-300, -2.25, datetime(9999, 12, 31), False),
-    (3, None, "é", None, None, None, None, None, False),
+    (2, "", "café" * 30, Decimal("0.01"), Decimal("-0.5"), -1e-300, -2.25, datetime(9999, 12, 31), False),
+    (3, None, "é😀x\0y", None, None, None, None, None, False),
 ]  # fmt: skip
 
 

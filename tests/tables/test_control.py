@@ -62,3 +62,31 @@ def test_a_drop_folder_archives_control_files_with_their_files(write, duck):
     assert dw.read("in/archive/c~2.csv", control=True).count() == 2
     write("in/d.ctl", "3")
     assert "d.ctl without its file" in dw.load("in/", duck.table("t"), key="id", missing="delete").attention[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("c.ctl", "SOURCE=/in/raw.csv\nFILE=c.csv\nRECORD_COUNT=1234"),
+        ("c.CTL", "Load Data Date: 2025-05-31\nRecord count: 1.234."),
+        ("c.ctl", "Total records: 1234\nError records: 1233\nColumn Count: 1233"),
+        ("c.ctl", "NUM_RECS=1234\nHEADER_ROWS=1\nVERSION=1.00\nSIZE=0.03 KB\nHASH_TOTAL=6\nBATCH_ID=" + "a" * 32),
+        ("c.ctl", "c.csv|1,234"),
+        ("c.ctl", "Anzahl: 1.234"),
+        ("manifest.txt", "FILE=b.csv\nROWS=1233\nFILE=c.csv\nROWS=1234\nFILE=d.csv\nROWS=1233"),
+        ("manifest.json", '[{"rows": 1234,\n"name": "c.csv"},\n{"rows": 1233,\n"name": "d.csv"}]'),
+    ],
+)
+def test_counts_as_senders_write_them(write, name, text):
+    write(name, text)
+    control = name if name.startswith("manifest") else True
+    assert dw.read(write("c.csv", "v\n" + "a\n" * 1234), control=control).count() == 1234
+    with pytest.raises(dw.DataError, match="states another number"):
+        dw.read(write("c.csv", "v\n" + "a\n" * 1233), control=control).count()
+
+
+def test_a_required_control_file_states_something_or_is_a_signal(write):
+    write("c.csv", WHOLE), write("c.ctl", ""), write("c.done", "")
+    assert dw.read("c.csv", control=".done").count() == 3
+    with pytest.raises(dw.DataError, match="states no count"):
+        dw.read("c.csv", control=True).count()

@@ -62,6 +62,8 @@ def test_an_iterable_that_fails_changes_nothing_now_or_later(duck):
     [
         ([(1, 2)], "has a tuple among its items"),
         ([{"id": object()}], "a object is no value"),
+        ([{1: "a", "1": "b"}], "the same as text"),
+        ([pa.table({"a": [1]}), pa.table({"a": [1], "A": [2]})], "names are alike"),
         (lambda: None, "returned None"),
         (lambda: {"results": []}, "returned a dict"),
         ([], "has no records"),

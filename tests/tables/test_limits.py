@@ -24,10 +24,12 @@ for name in sys.argv[1:]:
 def test_under_a_memory_cap(write, monkeypatch):
     block = b"0" * 2**24
     write("a.csv.gz", gzip.compress(block) * 200)
-    with zipfile.ZipFile("a.zip", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        with archive.open("a.csv", "w") as member:
-            for _ in range(65):
-                member.write(block)
+    with (
+        zipfile.ZipFile("a.zip", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+        archive.open("a.csv", "w") as member,
+    ):
+        for _ in range(65):
+            member.write(block)
     shutil.copy("a.zip", "a.xlsx")
     write("deep.json", "[" * 10**6)
     write("wide.json", '[{"a": [' + "0," * 2_100_000 + "0]}]")

@@ -2,7 +2,9 @@
 
 import zipfile
 from datetime import date
+from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import dwtools as dw
@@ -71,3 +73,33 @@ def test_what_is_not_one_table_is_refused(write, source, message):
         write(name, text)
     with pytest.raises(dw.Error, match=message):
         rows(source)
+
+
+@pytest.mark.parametrize("format", ["csv", "parquet", "json"])
+def test_a_hashed_column_cannot_come_back_under_another_name(duck, monkeypatch, format):
+    monkeypatch.setenv("DWTOOLS_HASH_KEY", "k" * 40)
+    Path("p").mkdir()
+    for i, more in enumerate([{"ssn": "canary1"}, {}, {"social": "canary2"}]):
+        how = {"orient": "records"} if format == "json" else {"index": False}
+        getattr(pd.DataFrame([{"id": i, "v": "a", **more}]), f"to_{format}")(f"p/{i}.{format}", **how)
+    with pytest.raises(dw.HaltError, match="lacks the column 'ssn'"):
+        dw.load(f"p/*.{format}", duck.table("t"), key="id", hashed="ssn")
+    dw.load(f"p/*.{format}", duck.table("t"), key="id", hashed="ssn", rename={"social": "ssn"})
+    assert duck.rows("SELECT id, ssn FROM t") == [
+        (0, dw.hash_value("canary1")),
+        (1, None),
+        (2, dw.hash_value("canary2")),
+    ]
+
+
+def test_what_a_pattern_would_change_or_lose_is_refused(write):
+    write("p/1.csv", "id,v\n1,1.5\n")
+    write("p/2.csv", "id;v\n2;1.234\n")
+    with pytest.raises(dw.DataError, match="could mean two things"):
+        rows("p/*.csv")
+    write("p/manifest.txt", "1.csv|1\n2.csv|1\n3.csv|1\n")
+    with pytest.raises(dw.DataError, match=r"lists 3\.csv, which is not there"):
+        rows("p/*.csv", control="manifest.txt", decimal=".")
+    pd.DataFrame({"v": [5], "year": [1]}).to_parquet("f", partition_cols=["year"])
+    with pytest.raises(dw.ConfigError, match="would lose the columns"):
+        rows("f/**/*.parquet")

@@ -62,3 +62,19 @@ def test_a_sensitive_field_within_a_list_is_masked_and_a_hashed_one_halts(write,
         dw.load("p.json", duck.table("u"), key="id", hashed="ssn")
     write("params/plan.yml", "warehouse: wh.duckdb\nsensitive: [ssn]\ntables: {t: {from: p.json}}\n")
     assert "canary" not in dw.read("p.json")._repr_html_()
+
+
+def test_a_path_leads_through_every_item_in_any_letter_case(write):
+    xml = '<r><p id="1"><n><g>a</g></n><n><g>b</g><g>c</g></n></p><p id="2"><n><g>d</g></n></p></r>'
+    lines = '{"id": 1, "n": [{"g": "a"}, {"G": ["b", "c"]}]}\n{"id": 2, "n": {"g": "d"}}\n'
+    for table in (dw.read(write("p.xml", xml)), dw.read(write("p.jsonl", lines)), dw.read("p.jsonl", records=".")):
+        assert rows(table.unnest("n.g", "id")) == [(1, 1, "a"), (1, 2, "b"), (1, 3, "c"), (2, 1, "d")]
+        with pytest.raises(dw.ConfigError, match=r"has a field 'n\.gg'"):
+            table.unnest("n.gg", "id").count()
+
+
+def test_a_hashed_field_in_an_items_own_list_halts(duck, monkeypatch):
+    monkeypatch.setenv("DWTOOLS_HASH_KEY", "k" * 40)
+    parents = [{"id": 1, "kin": [{"ssn": "1", "old": [{"ssn": "2"}]}]}]
+    with pytest.raises(dw.HaltError, match=r"again, as 'kin\.old'"):
+        dw.load(parents, duck.table("t"), key="id", unnest="kin", hashed="kin.ssn")

@@ -75,7 +75,7 @@ def _last_snapshot(ledger: Ledger, table: str, among: set[datetime]) -> datetime
 def _has_changed(path: AnyPath, entry: FileEntry, loaded_at: datetime) -> bool:
     """Return whether an archived file differs from what was loaded. One that has been taken away does not.
 
-    Only a file that has its old size and a new time is read.
+    In an archive, only a file that has its old size and a new time is read.
     """
     with folder_errors(f"{hide_passwords(path.name)} cannot be read"):
         if not path.is_file():
@@ -83,7 +83,11 @@ def _has_changed(path: AnyPath, entry: FileEntry, loaded_at: datetime) -> bool:
         found = path.stat()
     if found.st_size != entry.file_size:
         return True
-    if isinstance(path, RemotePath) and path.server.moves_files and not path.server.has_partial_files:
+    if isinstance(path, RemotePath) and not path.server.moves_files:  # it may have been replaced by an older file
+        has_changed = fingerprint(path) != (entry.file_size, entry.sha256)
+        path.server.forget(path.path)
+        return has_changed
+    if isinstance(path, RemotePath) and not path.server.has_partial_files:
         return False  # it was whole when it was loaded, and got its time from the move
     if found.st_mtime < loaded_at.replace(tzinfo=UTC).timestamp():
         return False
@@ -93,6 +97,11 @@ def _has_changed(path: AnyPath, entry: FileEntry, loaded_at: datetime) -> bool:
 def starts_as_loaded(path: AnyPath, entry: FileEntry) -> bool:
     """Return whether a file still starts with all that was loaded from it."""
     return fingerprint(path, entry.file_size) == (entry.file_size, entry.sha256)
+
+
+def is_new_delivery(late: LateWrite, options: LoadOptions) -> bool:
+    """Return whether a file that stays in its folder has been sent anew under its old name, and has not just grown."""
+    return options.missing == "delete" or not starts_as_loaded(late.path, late.entry)
 
 
 def is_outdated(late: LateWrite, options: LoadOptions) -> bool:
@@ -158,6 +167,11 @@ def _keys(workspace: Workspace, file: File, key: Collection[str]) -> sa.Select[t
 def advice(late: LateWrite, options: LoadOptions, has_key: bool) -> str:
     """Say what is wrong with a table that cannot be fixed by loading the file again, and how to fix it."""
     load_id = late.entry.load_id
+    if isinstance(late.path, RemotePath) and not late.path.server.moves_files:
+        return (
+            f"{late.label} has grown since load {load_id} read it, and its new rows cannot be told from the old. Load "
+            "them by hand, and have its sender take it away."
+        )
     if "reload_history" in options.supports:
         step = "Correct the versions that it made, then take it out of the archive."
     elif has_key:

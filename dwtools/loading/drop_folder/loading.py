@@ -31,6 +31,7 @@ from dwtools.loading.drop_folder.late_writes import (
     LateWrite,
     advice,
     find_late_writes,
+    is_new_delivery,
     is_outdated,
     options_to_reload,
     starts_as_loaded,
@@ -41,6 +42,7 @@ from dwtools.loading.unfinished import is_rest_of
 from dwtools.places import AnyPath, connected
 from dwtools.tables import DatabaseTable, File, Table
 from dwtools.tables.database import locate
+from dwtools.tables.files.patterns import in_name_order
 from dwtools.tables.files.writers import open_for_writing
 
 Verify = Callable[[Table, LoadOptions], None]  # raises an error if the table is not as the source says
@@ -128,6 +130,10 @@ class FolderLoader:
         with self._ledger() as (ledger, name, exists):
             position = read_position(ledger, name) if exists else None
             changed = find_late_writes(ledger, name, self.folder) if position else []
+        if not self.folder.moves_files:
+            resent = [late.path for late in changed if is_new_delivery(late, self.options)]
+            changed = [late for late in changed if late.path not in resent]
+            waiting = sorted({*waiting, *resent}, key=in_name_order)
         changed = [late for late in changed if not is_outdated(late, self.options)]
         key = position.owner.key if position else []
         paths = [*(late.path for late in changed), *waiting]

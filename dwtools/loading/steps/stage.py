@@ -55,7 +55,16 @@ def _known_fields(load: LoadContext) -> KnownFields:
     gone = [name for name in before.filled if find(name, options.gone) and not _is_hashed(load, name)]
     key = list(dict.fromkeys([*in_source(options.key or ()), *(options.key or ())]))  # older files have its own name
     cursor = in_source([options.cursor])[0] if options.cursor else None
-    return KnownFields(key, cursor, in_source(sent), in_source(unfilled), in_source(gone), options.rename, options.gone)
+    return KnownFields(
+        key,
+        cursor,
+        in_source(sent),
+        in_source(unfilled),
+        in_source(gone),
+        options.rename,
+        options.gone,
+        (*options.hashed, *options.sensitive),
+    )
 
 
 def _is_hashed(load: LoadContext, column: str) -> bool:

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import pyarrow as pa
 
@@ -22,12 +22,12 @@ from dwtools.places import AnyPath, RemotePath, connected, fetched, mirror, path
 from dwtools.places.server import DeniedError
 from dwtools.tables.files import parquet, parts
 from dwtools.tables.files.compression import ZIP, Unpacked, compression_of, decrypted, unpacked, without_compression
-from dwtools.tables.files.control import check_stated, control_names, is_control
+from dwtools.tables.files.control import check_stated, control_names, files_in, is_control, manifest_of
 from dwtools.tables.files.csv import delimited
 from dwtools.tables.files.formats import FORMATS, check_options, format_of, stated_format, unknown_format
 from dwtools.tables.files.nulls import with_nulls
 from dwtools.tables.files.options import FileOptions
-from dwtools.tables.files.patterns import matching, split_pattern
+from dwtools.tables.files.patterns import is_like, matching, split_pattern
 from dwtools.tables.files.several import stage_together
 from dwtools.tables.files.workbooks import excel
 from dwtools.tables.files.writers import stamp
@@ -212,12 +212,12 @@ class File(Table):
 
     def _stage_folder(self, workspace: Workspace) -> Staged:
         if isinstance(self.path, Path):
-            return parts.stage(workspace, self._parts(self.path), self.label)
+            return parts.stage(workspace, self._parts(self.path), self.label, self.known)
         assert isinstance(self.folder, RemotePath)
         with TemporaryFolder.make() as copy:
             mirror(self.folder, copy)
             path = copy if self.path == self.folder else copy / self.path.name
-            return parts.stage(workspace, self._parts(path), self.label)
+            return parts.stage(workspace, self._parts(path), self.label, self.known)
 
     def to_arrow(self) -> pa.Table:
         is_plain = self.format == "parquet" and not (self.types or self.folder or self.is_compressed)
@@ -270,10 +270,24 @@ class Files(File):
         paths = [each for each in matching(*split_pattern(path)) if not is_control(each.name, self.options)]
         if not paths:
             raise ConfigError(f"No file matches {hide_passwords(str(path))}. Check the path.", option="from")
+        self._check_matched(path, paths)
         has_folders = len({each.parent for each in paths}) > 1
         labels = (f"{each.parent.name}/{each.name}" if has_folders else each.name for each in paths)
         pairs = zip(paths, map(hide_passwords, labels), strict=True)
         return [File._checked(each, None, label, self.options, is_arrival=False) for each, label in pairs]
+
+    def _check_matched(self, pattern: AnyPath, paths: Sequence[AnyPath]) -> None:
+        """Refuse to lose the values of partitions, or a file that a manifest lists."""
+        if any(parts.is_parquet(path) and "=" in path.parent.name for path in paths) and _is_pattern(pattern.parent):
+            raise ConfigError(f"{self.label} would lose the columns in its folders' names. Name the table's folder.")
+        if not manifest_of(self.options):
+            return
+        for folder, first in {path.parent: path for path in paths}.items():
+            present = {path.name.lower() for path in paths if path.parent == folder}
+            with connected(first):
+                listed = [name for each in control_files(first, self.options) for name in files_in(fetched(each))]
+            if absent := [name for name in listed if is_like(name, pattern.name) and name.lower() not in present]:
+                raise DataError(f"{self.options.control} lists {absent[0]}, which is not there. Run again when it is.")
 
     def _stamps(self) -> dict[AnyPath, tuple[int, ...]]:
         stamps: dict[AnyPath, tuple[int, ...]] = {}
@@ -295,10 +309,9 @@ def control_files(path: AnyPath, options: FileOptions) -> list[AnyPath]:
     if isinstance(path, RemotePath) and not path.server.has_stable_files and not options.control:
         return []
     beside = [path.parent / name for name in control_names(path.name, options)]
-    if isinstance(path, Path):
-        return [each for each in beside if os.path.isfile(str(each))]  # noqa: PTH113 (never raises)
     try:
-        return [each for each in beside if each.is_file()]
+        found = [each for each in beside if (os.path.isfile(each) if isinstance(each, Path) else each.is_file())]  # noqa: PTH113
+        return list({each.name.lower(): each for each in reversed(found)}.values())  # some systems ignore letter case
     except DeniedError:  # which S3 answers for an absent file, to a login that may not list
         if options.control:
             raise
@@ -373,5 +386,7 @@ def read(path: Named | Sequence[Named], **options: Any) -> File:
     """
     if isinstance(path, list | tuple):
         return Files.listed(path, FileOptions.check("The files", options))
-    located = path_at(cast(Named, path))
+    if not isinstance(path, str | os.PathLike | RemotePath):
+        raise ConfigError(f"dw.read takes a path or a list of paths, and not a {type(path).__name__}.")
+    located = path_at(path)
     return File.at(located, FileOptions.check(hide_passwords(located.name), options))

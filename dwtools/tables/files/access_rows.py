@@ -1,17 +1,19 @@
 """A program that prints an Access table as JSON: its columns' types, and then each row's values as text.
 
 It calls mdbtools' library, since `mdb-export` changes values. That rounds floats and times, loses dates before 1900 and
-after 4637, and prints empty text as NULL. The library converts a value by its column's type. So a column is given
-another type of the same size, whose text shows every bit. Read as a boolean, it shows whether it is NULL.
+after 4637, turns emoji into question marks, and prints empty text as NULL. So values are taken here as they are stored.
+The library shows whether a value is NULL only for booleans, so each table is also read as if it had only those.
 """
 
 import ctypes
 import ctypes.util
 import json
+import os
+import re
 import struct
 import sys
-from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta
+from pathlib import Path
 from typing import Any
 
 _BOOL, _BYTE, _INT, _LONG, _MONEY, _SINGLE, _DOUBLE, _DATE, _BINARY, _TEXT, _OLE, _MEMO = range(1, 13)
@@ -19,13 +21,29 @@ _GUID = 15
 _NUMERIC = 16
 _BIGINT = 19
 _TABLE = 1
-_ROOM = 2**22  # bytes for each value
+_PAGE = 4096
+_VERSION_AT = 0x14  # in the file. It is 0 for Access 97, whose text is in a code page.
+_Pointer = ctypes.c_void_p
+
+
+class _Database(ctypes.Structure):
+    """The start of the library's MdbHandle."""
+
+    _fields_ = (
+        *(("file", _Pointer), ("page_number", ctypes.c_uint32), ("row", ctypes.c_uint16), ("place", ctypes.c_uint)),
+        ("page", ctypes.c_ubyte * _PAGE),
+    )
 
 
 class _Column(ctypes.Structure):
-    """The start of the library's MdbColumn."""
+    """The start of its MdbColumn. `start` and `length` say where on the page the current row has its value."""
 
-    _fields_ = (("table", ctypes.c_void_p), ("name", ctypes.c_char * 257), ("type", ctypes.c_int))
+    _fields_ = (
+        *(("table", _Pointer), ("name", ctypes.c_char * 257), ("type", ctypes.c_int), ("size", ctypes.c_int)),
+        *(("bound", _Pointer * 3), ("filter_count", ctypes.c_uint), ("filters", _Pointer * 2)),
+        *(("is_fixed", ctypes.c_ubyte), ("numbers", ctypes.c_int * 2)),
+        *(("start", ctypes.c_int), ("length", ctypes.c_int)),
+    )
 
 
 class _Columns(ctypes.Structure):
@@ -34,79 +52,110 @@ class _Columns(ctypes.Structure):
     _fields_ = (("items", ctypes.POINTER(ctypes.POINTER(_Column))), ("count", ctypes.c_uint))
 
 
-def _bits(money: str) -> int:
-    return int(money.replace(".", ""))
+_TYPES = {
+    **dict.fromkeys((_BYTE, _INT, _LONG, _BIGINT), "integer"),
+    **dict.fromkeys((_TEXT, _MEMO, _GUID), "text"),
+    _BOOL: "boolean",
+    _MONEY: "decimal(19,4)",
+    _NUMERIC: "decimal",
+    _SINGLE: "real",
+    _DOUBLE: "float",
+    _DATE: "timestamp",
+}
+_PACKED = {_BIGINT: "<q", _SINGLE: "<f", _DOUBLE: "<d"}
 
 
-def _double(money: str) -> float:
-    value: float = struct.unpack("<d", struct.pack("<q", _bits(money)))[0]
-    return value
+class _Table:
+    """A table that is open at one of its rows."""
+
+    def __init__(self, library: Any, path: str, name: str) -> None:
+        self._library = library
+        self._database = library.mdb_open(os.fsencode(path), 0) or sys.exit(1)
+        self._table = _Pointer(library.mdb_read_table_by_name(self._database, name.encode(), _TABLE) or sys.exit(1))
+        columns = library.mdb_read_columns(self._table).contents
+        self.columns = [columns.items[i].contents for i in range(columns.count)]
+        self._buffers: dict[int, Any] = {}
+        with Path(path).open("rb") as file:
+            self._has_code_page = file.read(_VERSION_AT + 1)[_VERSION_AT] == 0
+
+    def bind(self, place: int, type: int) -> None:
+        """Have the library read a column as if it were of a type."""
+        self.columns[place].type = type
+        self._buffers[place] = ctypes.create_string_buffer(4 * _PAGE)
+        self._library.mdb_bind_column(self._table, place + 1, self._buffers[place], None)
+
+    def next_row(self) -> bool:
+        return bool(self._library.mdb_fetch_row(self._table))
+
+    def printed(self, place: int) -> str:
+        """Return a value as the library spells it."""
+        return str(self._buffers[place].value.decode())
+
+    def exact(self, place: int, type: int) -> str:
+        column = self.columns[place]
+        stored = ctypes.string_at(ctypes.addressof(self._database.contents.page) + column.start, column.length)
+        if type in _PACKED:
+            return repr(struct.unpack(_PACKED[type], stored)[0])
+        if type == _DATE:
+            return _timestamp(*struct.unpack("<d", stored))
+        if type in (_TEXT, _MEMO):
+            return self._text(self._long_value(column, stored) if type == _MEMO and stored else stored)
+        return self.printed(place)
+
+    def _long_value(self, column: _Column, pointer: bytes) -> bytes:
+        size = ctypes.c_size_t()
+        found = _Pointer(self._library.mdb_ole_read_full(self._database, ctypes.byref(column), ctypes.byref(size)))
+        value = ctypes.string_at(found, size.value)
+        ctypes.CDLL(None).free(found)
+        stated = int.from_bytes(pointer[:4], "little") & 0x3FFFFFFF
+        return value[:stated] if len(value) >= stated else sys.exit("a long value is cut short")
+
+    def _text(self, stored: bytes) -> str:
+        if not self._has_code_page:
+            return _unicode(stored)
+        text = ctypes.create_string_buffer(4 * len(stored) + 4)
+        sizes = [ctypes.c_size_t(len(each)) for each in (stored, text)]
+        length = self._library.mdb_unicode2ascii(self._database, stored, sizes[0], text, sizes[1])
+        return text.raw[:length].decode()
 
 
-def _single(long: str) -> str:
-    return repr(struct.unpack("<f", struct.pack("<i", int(long)))[0])
+def _unicode(stored: bytes) -> str:
+    """Return UTF-16 text. After FF FE it is compressed: a zero byte switches between one byte a character and two."""
+    if not stored.startswith(b"\xff\xfe"):
+        return stored.decode("utf-16-le")
+    runs = re.findall(rb"([^\0]*)(?:\0((?:[^\0].)*)\0?)?", stored[2:], re.DOTALL)
+    return "".join(narrow.decode("latin-1") + wide.decode("utf-16-le") for narrow, wide in runs)
 
 
-def _timestamp(money: str) -> str:
+def _timestamp(days: float) -> str:
     """Return a count of days as a time, to the millisecond that Access keeps. Its fraction always counts forwards."""
-    days = _double(money)
     milliseconds = round(abs(days - int(days)) * 86_400_000)
     return str(datetime(1899, 12, 30) + timedelta(days=int(days), milliseconds=milliseconds))
 
 
-# For each of Access's types: ours, the one to read it as, and how to spell what that gives.
-_TYPES: dict[int, tuple[str, int, Callable[[str], str]]] = {
-    _BOOL: ("boolean", _BOOL, lambda text: "true" if text == "1" else "false"),
-    **{type: ("integer", type, str) for type in (_BYTE, _INT, _LONG)},
-    **{type: ("text", type, str) for type in (_TEXT, _MEMO, _GUID)},
-    _BIGINT: ("integer", _MONEY, lambda text: str(_bits(text))),
-    _MONEY: ("decimal(19,4)", _MONEY, str),
-    _NUMERIC: ("decimal", _NUMERIC, str),
-    _SINGLE: ("real", _LONG, _single),
-    _DOUBLE: ("float", _MONEY, lambda text: repr(_double(text))),
-    _DATE: ("timestamp", _MONEY, _timestamp),
-}
-
-
-def _open(library: Any, path: str, name: str) -> tuple[ctypes.c_void_p, list[Any]]:
-    database = ctypes.c_void_p(library.mdb_open(path.encode(errors="surrogateescape"), 0) or sys.exit(1))
-    library.mdb_set_bind_size(database, ctypes.c_size_t(_ROOM))
-    table = ctypes.c_void_p(library.mdb_read_table_by_name(database, name.encode(), _TABLE) or sys.exit(1))
-    columns = library.mdb_read_columns(table).contents
-    return table, [columns.items[i].contents for i in range(columns.count)]
-
-
-def _rows(library: Any, table: ctypes.c_void_p, places: list[int]) -> Iterator[list[str]]:
-    buffers = [ctypes.create_string_buffer(_ROOM) for _ in places]
-    for place, buffer in zip(places, buffers, strict=True):
-        library.mdb_bind_column(table, place + 1, buffer, None)
-    while library.mdb_fetch_row(table):
-        values = [buffer.value for buffer in buffers]
-        if any(len(value) > _ROOM - 8 for value in values):
-            sys.exit("a value is too long")
-        yield [value.decode() for value in values]
-
-
 def main(path: str, name: str) -> None:
     library = ctypes.CDLL(ctypes.util.find_library("mdb") or "libmdb.so.3")
-    library.mdb_open.restype = ctypes.c_void_p
-    library.mdb_read_table_by_name.restype = ctypes.c_void_p
+    library.mdb_open.restype = ctypes.POINTER(_Database)
+    library.mdb_read_table_by_name.restype = _Pointer
     library.mdb_read_columns.restype = ctypes.POINTER(_Columns)
-    values, columns = _open(library, path, name)
-    marks, as_booleans = _open(library, path, name)
+    library.mdb_ole_read_full.restype = _Pointer
+    values = _Table(library, path, name)
+    marks = _Table(library, path, name)
 
-    types = {place: _TYPES[column.type] for place, column in enumerate(columns) if column.type in _TYPES}
-    print(json.dumps({c.name.decode(): types[i][0] if i in types else None for i, c in enumerate(columns)}))
-    for place, (_, read_as, _) in types.items():
-        columns[place].type = read_as
-        as_booleans[place].type = _BOOL
-    for texts, filled in zip(_rows(library, values, list(types)), _rows(library, marks, list(types)), strict=True):
-        cells = zip(texts, filled, types.values(), strict=True)
-        print(
-            json.dumps(
-                [spell(text) if mark == "1" or type == _BOOL else None for text, mark, (_, type, spell) in cells]
-            )
-        )
+    print(json.dumps({column.name.decode(): _TYPES.get(column.type) for column in values.columns}))
+    types = {place: column.type for place, column in enumerate(values.columns) if column.type in _TYPES}
+    for place, type in types.items():
+        values.bind(place, {_MEMO: _OLE, _BIGINT: _MONEY}.get(type, type))  # each is stored as the other is
+        marks.bind(place, _BOOL)
+
+    def cell(place: int, type: int) -> str | None:
+        is_set = marks.printed(place) == "1"
+        if type == _BOOL:
+            return json.dumps(is_set)
+        return values.exact(place, type) if is_set else None
+
+    while values.next_row() and marks.next_row():
+        print(json.dumps([cell(place, type) for place, type in types.items()]))
 
 
 if __name__ == "__main__":

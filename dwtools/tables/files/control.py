@@ -1,7 +1,6 @@
 """Control files and trailers: what a sender states of a file, and checking that against what was read."""
 
 import hashlib
-import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -22,15 +21,17 @@ from dwtools.tables.staged import Staged
 
 _SUFFIXES = (".control.json", ".ctl", ".cnt", ".md5", ".sha256")
 _LONGEST = 2**20  # bytes
-_HASHES = {32: "md5", 64: "sha256"}  # by their hex digits
-_DIGEST = re.compile(r"(?i)(?<![\w-])([0-9a-f]{32}|[0-9a-f]{64})(?![\w-])")
-_ROWS = r"(?:rec(?:ord)?|row|line)s?"
-_WHOLE = r"(\d{1,3}(?:,\d{3})+(?![\d.])|\d+)(?![\d.:/-])"
-_COUNT = re.compile(
-    rf"(?i)(?<![a-z])(?:{_ROWS}[ _-]?(?:count|cnt)|(?<![_-])count|records|rows|lines)"
-    rf"[\"']?[ \t]*[=:|,> \t][ \t\"']*{_WHOLE}"
-    rf"|(?<![\w.:/-]){_WHOLE} (?:records|rows|lines)\b"
-)
+_HASHES = {32: "md5", 40: "sha1", 64: "sha256", 128: "sha512"}  # by their hex digits
+_DIGEST = re.compile(r"(?i)(?<![\w-])([0-9a-f]{32}|[0-9a-f]{40}|[0-9a-f]{64}|[0-9a-f]{128})(?![\w-])")
+_DIGEST_SUFFIXES = tuple(f".{name}" for name in _HASHES.values())
+_WHOLE = r"(\d{1,3}(?:[.,]\d{3})+|\d+)(?!\w|[.:/-]\d)"
+_LABELLED = re.compile(rf"([A-Za-z][A-Za-z_ -]{{0,40}})[\"']?[ \t]*[=:|,> \t][ \t\"']*{_WHOLE}")
+_BEFORE_LABEL = re.compile(rf"(?i)(?<![\w.:/-]){_WHOLE} (?:records|rows|lines)\b")
+_OF_ROWS = re.compile(r"(?i)rec(ord)?s?(?![a-z])|record|row|line|(?<!ac)count(?!r|y)|cnt")
+_OF_OTHERS = re.compile(r"(?i)col|field|header|trailer|err|reject|skip|fail|byte|char|len|size|file.?c|batch|dup")
+_NO_TOTAL = re.compile(r"(?i)(version|size|time|date|elapsed|duration|format)\w*\W{1,5}[\d.]+")
+_FILE_NAME = re.compile(r"(?i)[^\s|,;=:\"'*/\\<>]+\.[a-z]\w{1,7}\b")
+_ORACLE_LOADER = re.compile(r"(?is)\bload\s+data\b.*\binto\s+table\b")  # whose .ctl files state nothing
 _AMOUNT = re.compile(r"[-+(]?[$€£]?(\d+[.,]\d\d|\d{1,3}(,\d{3})+\.\d\d|\d{1,3}(\.\d{3})+,\d\d)[-)]?")
 _NUMBER = re.compile(r"[-+(]?[$€£]?\d[\d.,]*[-)]?")
 _DAY = re.compile(r"(19|20)\d\d[01]\d[0-3]\d(\d{4,6})?")
@@ -43,18 +44,28 @@ def is_control(name: str, options: FileOptions) -> bool:
     return name.lower().endswith(_SUFFIXES) or name.lower() == own or (own[0] == "." and name.lower().endswith(own))
 
 
+def manifest_of(options: FileOptions) -> str | None:
+    """Return the name of the control file, if one is for several files."""
+    return options.control if isinstance(options.control, str) and not options.control.startswith(".") else None
+
+
+def files_in(manifest: Path) -> list[str]:
+    return _FILE_NAME.findall(_text_of(manifest))
+
+
 def control_names(name: str, options: FileOptions) -> list[str]:
     """Return the names that a file's control files may have: claims.csv.ctl and claims.ctl for claims.csv."""
     if options.control is False:
         return []
-    if isinstance(options.control, str) and not options.control.startswith("."):
-        return [options.control]
+    if manifest := manifest_of(options):
+        return [manifest]
     suffixes = [options.control] if isinstance(options.control, str) else _SUFFIXES
     stems = [name]
     while re.search(r"(?i).\.[a-z]\w{1,7}$", stems[-1]):
         stems.append(stems[-1].rpartition(".")[0])
     names = [stem + suffix for stem in stems for suffix in suffixes if stem == name or suffix != _SUFFIXES[0]]
-    return [*names, *(stem + suffix.upper() for stem in stems for suffix in suffixes if name[-1].isupper())]
+    capitals = [stem + suffix.upper() for stem in stems for suffix in suffixes if suffix != _SUFFIXES[0]]
+    return [*names, *capitals]
 
 
 def check_stated(staged: Staged, controls: Sequence[Path], copies: Sequence[Path], options: FileOptions) -> None:
@@ -64,15 +75,22 @@ def check_stated(staged: Staged, controls: Sequence[Path], copies: Sequence[Path
         raise DataError(f"{staged.label} has no control file {name} beside it. Run again when that has come.")
     stated = {"its trailer": _words(staged.trailer)} if staged.trailer and options.control is not False else {}
     for control in controls:
-        text = _about(_text_of(control), copies)
-        _check_digests(staged.label, control.name, text, copies)
-        if control.name.endswith(_SUFFIXES[0]):  # ours, whose digest says it all
-            with suppress(ValueError, KeyError, TypeError, AttributeError):
-                totals = json.loads(text)["totals"].values()
-                stated |= {control.name: list(totals)} if options.control_totals else {}
-        elif not re.search(r"(?i)\bload\s+data\b", text):  # Oracle's loader has .ctl files of another kind
-            _check_count(staged, control.name, text, options)
-            stated[control.name] = _words(text)
+        text = _text_of(control)
+        if manifest_of(options):
+            text = _part_about(copies, text, control.name)
+        has_digest = _check_digests(staged.label, control.name, text, copies)
+        if control.name.lower().endswith(_DIGEST_SUFFIXES) and has_digest:
+            continue
+        if control.name.endswith(_SUFFIXES[0]) and has_digest:  # ours, whose digest says it all
+            stated |= {control.name: _words(text)} if options.control_totals else {}
+            continue
+        counts = [] if _ORACLE_LOADER.search(text) else _counts_in(text)
+        _check_count(staged, control.name, counts, options)
+        stated[control.name] = [] if _ORACLE_LOADER.search(text) else _words(_NO_TOTAL.sub("", text))
+        is_only_a_signal = not text.strip() and not control.name.lower().endswith(_SUFFIXES)
+        has_amount = any(map(_AMOUNT.fullmatch, stated[control.name]))
+        if options.control and not (has_digest or counts or has_amount or is_only_a_signal):
+            raise DataError(f"{control.name} states no count, total or checksum of {staged.label}. Fetch it again.")
     _check_totals(staged, stated, options)
 
 
@@ -84,14 +102,21 @@ def _text_of(control: Path) -> str:
         return file.read().decode(encoding, "replace").removeprefix("\ufeff")
 
 
-def _about(text: str, copies: Sequence[Path]) -> str:
-    """Return a control file's text without the lines on other files, which a manifest has."""
+def _part_about(copies: Sequence[Path], text: str, manifest: str) -> str:
+    """Return a manifest's JSON object for a file, or else its lines from that file's name up to the next file's."""
     names = {copy.name.lower() for copy in copies}
-    suffixes = "|".join(re.escape(copy.suffix) for copy in copies if copy.suffix) or "(?!)"
-    lines = {line: set(re.findall(rf"[^\s|,;=\"'*/\\]+(?:{suffixes})\b", line.lower())) for line in text.splitlines()}
-    if len(set().union(*lines.values()) - names) < 1 or sum(map(bool, lines.values())) < 2:
-        return text
-    return "\n".join(line for line, named in lines.items() if named & names) or text
+    own = re.compile(rf"(?i)(?<![\w.-])({'|'.join(map(re.escape, names))})(?![\w.])")
+    suffixes = tuple(copy.suffix.lower() for copy in copies)
+    if objects := [found for found in re.findall(r"\{[^{}]*\}", text) if own.search(found)]:
+        return own.sub("", objects[0])
+    lines = text.splitlines()
+    named = [i for i, line in enumerate(lines) if any(n.lower().endswith(suffixes) for n in _FILE_NAME.findall(line))]
+    start = next((i for i, line in enumerate(lines) if own.search(line)), None)
+    if start is None and named:
+        raise DataError(f"{manifest} does not list {copies[0].name}. Fetch both again.")
+    if start is None or len(named) < 2:
+        return own.sub("", text)
+    return own.sub("", "\n".join(lines[start : next((i for i in named if i > start), None)]))
 
 
 def _words(text: str) -> list[str]:
@@ -100,16 +125,17 @@ def _words(text: str) -> list[str]:
     return [part for word in words for part in ([word] if _AMOUNT.fullmatch(word) else word.split(","))]
 
 
-def _check_digests(label: str, control: str, text: str, copies: Sequence[Path]) -> None:
-    is_digest_file = control.lower().endswith((".md5", ".sha256"))
+def _check_digests(label: str, control: str, text: str, copies: Sequence[Path]) -> bool:
+    """Refuse a file that has another checksum than is stated. Return whether one is."""
     digests = {digest.lower() for digest in _DIGEST.findall(text)}
-    if not digests or not (is_digest_file or re.search("(?i)md5|sha|hash|checksum", text)):
-        return
+    is_named = re.search(r"(?i)md5|sha-?\d|checksum|digest|hash\W{1,5}[0-9a-f]{32}", f"{control} {text}")
+    if not digests or not is_named:
+        return False
     for algorithm in {_HASHES[len(digest)] for digest in digests}:
         for copy in copies:
             with copy.open("rb") as file:
                 if hashlib.file_digest(file, algorithm).hexdigest() in digests:
-                    return
+                    return True
     raise DataError(
         f"{label} has another checksum than {control} states. Fetch both again. If it was edited on purpose, remove "
         "the control file or set control=False.",
@@ -117,10 +143,19 @@ def _check_digests(label: str, control: str, text: str, copies: Sequence[Path]) 
     )
 
 
-def _check_count(staged: Staged, control: str, text: str, options: FileOptions) -> None:
-    labelled = [int((one or other).replace(",", "")) for one, other in _COUNT.findall(text)]
-    bare = [int(word) for word in _words(text) if word.isdecimal() and len(word) < 19 and not _DAY.fullmatch(word)]
-    counts = labelled or ([] if control.lower().endswith((".md5", ".sha256")) else bare)
+def _counts_in(text: str) -> list[int]:
+    """Return the numbers that are labelled as counts of rows, or else all that may be one."""
+    labelled = _LABELLED.findall(text)
+    numbers = [number for label, number in labelled if _OF_ROWS.search(label) and not _OF_OTHERS.search(label)]
+    numbers += _BEFORE_LABEL.findall(text)
+    if not numbers:
+        rest = _LABELLED.sub(lambda found: "" if _OF_OTHERS.search(found[1]) else found[0], _NO_TOTAL.sub("", text))
+        words = [*_words(rest), *re.split(r"[\s|;=:\"]+", rest)]
+        numbers = [word for word in words if re.fullmatch(_WHOLE, word) and not _DAY.fullmatch(word)]
+    return [int(re.sub("[.,]", "", number)) for number in numbers if len(number) < 19]
+
+
+def _check_count(staged: Staged, control: str, counts: Sequence[int], options: FileOptions) -> None:
     rows = staged.workspace.count(staged.raw.table) if counts else 0
     if counts and rows + options.counts_header not in counts:
         raise DataError(

@@ -18,7 +18,9 @@ from dwtools.dialects import Workspace
 from dwtools.places import AnyPath
 from dwtools.tables.arrow_layouts import plain_type, unpacked
 from dwtools.tables.files import parquet
+from dwtools.tables.files.column_changes import ColumnsSoFar, stored_names
 from dwtools.tables.frame import stage_arrow, untyped_field
+from dwtools.tables.known_fields import KnownFields
 from dwtools.tables.staged import Staged
 
 ARCHIVE = "archive"  # the subfolder that makes a folder a drop folder
@@ -142,15 +144,15 @@ def _partition(within: Path) -> dict[str, str | None]:
     return values
 
 
-def stage(workspace: Workspace, parts: list[Part], label: str) -> Staged:
+def stage(workspace: Workspace, parts: list[Part], label: str, known: KnownFields) -> Staged:
     """Stage the rows of all parts. Columns are matched by name, and a partition's values are read as a CSV file's."""
-    stored = _stored_types(parts, label)
+    stored = _stored_types(parts, label, known)
     fields = [pa.field(name, type) for name, type in stored.items()]
     for name in dict.fromkeys(name for part in parts for name in part.partition):
         if not find(name, stored):
             fields.append(untyped_field(name))
     schema = pa.schema(fields)
-    batches = (batch for part in parts for batch in _batches(part, schema, label))
+    batches = (batch for part in parts for batch in _batches(part, schema, label, known))
     staged = stage_arrow(workspace, label, schema, track(batches, f"Reading {label}"))
     return replace(staged, facts={"format": f"Parquet, in {plural(len(parts), 'part')}"})
 
@@ -165,21 +167,25 @@ def _opened(part: Part, label: str) -> Iterator[Any]:
         raise DataError(f"{part.name} in {label} cannot be read as parquet: {reason}") from None
 
 
-def _stored_types(parts: list[Part], label: str) -> dict[str, pa.DataType]:
+def _stored_types(parts: list[Part], label: str, known: KnownFields) -> dict[str, pa.DataType]:
     """Return, for each column that some part stores, a type that holds the values of all parts."""
     types: dict[str, pa.DataType] = {}
+    columns = ColumnsSoFar(label, known)
     for part in parts:
         with _opened(part, label) as file:
             schema = parquet.layout_of(file).schema
         if len(set(schema.names)) < len(schema):
             raise DataError(f"{part.name} in {label} has two columns of one name. Give them different names.")
-        for field in schema:
-            known = types.get(field.name, pa.null())
-            common = _common_type(known, plain_type(field.type))
+        names = stored_names(schema.names, known)
+        if known.may_vanish is not None:
+            columns.add(part.name, [*names, *part.partition])
+        for field in map(pa.Field.with_name, schema, names):
+            before = types.get(field.name, pa.null())
+            common = _common_type(before, plain_type(field.type))
             if common is None:
                 raise DataError(
                     f"The parts of {label} disagree: column {field.name!r} is {field.type} in {part.name}, and "
-                    f"{known} before it. Export them with one type."
+                    f"{before} before it. Export them with one type."
                 )
             types[field.name] = common
     return types
@@ -206,10 +212,11 @@ def _is_text(type: pa.DataType) -> bool:
     return type in (pa.string(), pa.large_string())
 
 
-def _batches(part: Part, schema: pa.Schema, label: str) -> Iterator[pa.RecordBatch]:
+def _batches(part: Part, schema: pa.Schema, label: str, known: KnownFields) -> Iterator[pa.RecordBatch]:
     with _opened(part, label) as file:
         for batch in parquet.layout_of(file).batches(file.iter_batches()):
-            yield pa.record_batch([_column(part, batch, field, label) for field in schema], schema)
+            renamed = batch.rename_columns(stored_names(batch.schema.names, known))
+            yield pa.record_batch([_column(part, renamed, field, label) for field in schema], schema)
 
 
 def _column(part: Part, batch: pa.RecordBatch, field: pa.Field, label: str) -> pa.Array:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 
 from dwtools.places import AnyPath
 
@@ -14,6 +15,10 @@ PASSED_OVER = re.compile(
 
 def has_wildcard(name: str) -> bool:
     return "*" in name or "?" in name
+
+
+def is_like(name: str, pattern: str) -> bool:
+    return fnmatchcase(name.lower(), pattern.lower().replace("[", "[[]"))
 
 
 def split_pattern(path: AnyPath) -> tuple[AnyPath, list[str]]:
@@ -32,12 +37,11 @@ def split_pattern(path: AnyPath) -> tuple[AnyPath, list[str]]:
 def matching(folder: AnyPath, names: Sequence[str]) -> Iterator[AnyPath]:
     """Yield the files that some names lead to, in any letter case. ** stands for any number of folders."""
     name, *rest = names
-    pattern = re.compile(re.escape(name).replace(r"\*", ".*").replace(r"\?", "."), re.IGNORECASE | re.DOTALL)
     if name == "**":
         yield from matching(folder, rest or ["*"])
     for path in sorted(folder.iterdir(), key=in_name_order):
         is_hidden = has_wildcard(name) and PASSED_OVER.fullmatch(path.name)
-        if is_hidden or not pattern.fullmatch(path.name):
+        if is_hidden or not is_like(path.name, name):
             continue
         if name == "**":
             yield from matching(path, names) if path.is_dir() and not path.is_symlink() else ()
