@@ -118,7 +118,7 @@ class Entry(LoadOptions):
     """A kind's options, and the fields that only a plan has."""
 
     kind: str = Field("load", description="The function that loads the table. Its options are the other fields.")
-    from_: str | None = Field(None, alias="from", description="A file, a folder, or connection:table.")
+    from_: str | None = Field(None, alias="from", description="A file, a folder, connection:table or file.py:function.")
     query: str | None = Field(None, description="SQL to run in the connection of from, or in the table's database.")
     changed_records: Literal["version", "overwrite"] | None = Field(None, description="version means kind: scd.")
     marts: Names = Field((), description="Connections, or schemas with a dot at the end, to copy a dimension to.")
