@@ -4,13 +4,13 @@ import base64
 import math
 import ssl
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from html.parser import HTMLParser
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, unquote, urlencode, urljoin, urlsplit
+from urllib.parse import SplitResult, quote, unquote, urlencode, urljoin, urlsplit
 
 from sqlalchemy import URL
 
@@ -122,10 +122,12 @@ class WebServer(Server):
         page.feed(file_system.cat_file(self._spelled(folder)).decode(errors="replace"))
         own = urlsplit(self.label + folder)
         names: dict[str, Info | None] = {}
-        for link in (urlsplit(urljoin(own.geturl(), href.strip())) for href in page.links):
+        for link in page.resolved(own.geturl()):
             parent, _, name = link.path.rstrip("/").rpartition("/")
             if name and link.hostname == own.hostname and unquote(f"{parent}/") == unquote(folder):
                 names[unquote(name)] = Info(0, 0, is_folder=True) if link.path.endswith("/") else None
+        if page.has_form and not names:
+            raise EngineError(f"{self.spell(folder)} is a form, such as a login page, and no list of files.")
         return names
 
     def _upload(self, file_system: Any, local: Path, path: str) -> None:
@@ -139,8 +141,15 @@ class _Links(HTMLParser):
     def __init__(self) -> None:
         super().__init__()
         self.links: list[str] = []
+        self.has_form = False
+
+    def resolved(self, base: str) -> Iterator[SplitResult]:
+        for link in self.links:
+            with suppress(ValueError):  # it is no URL
+                yield urlsplit(urljoin(base, link.strip()))
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        self.has_form = self.has_form or tag == "form"
         self.links += [value for name, value in attrs if tag == "a" and name == "href" and value]
 
 

@@ -202,9 +202,12 @@ def test_an_upload_that_is_going_on_is_waited_for(place):
 @pytest.mark.parametrize("place", ["sftp"], indirect=True)
 def test_a_read_only_drop_folder_keeps_its_files(place, sshd, connect, duck):
     connect(sshd.url(place.path) + "&read_only=true")
-    for day, value, inserted in ((1, b"a", 1), (2, b"a", 1), (2, b"a", 0), (1, b"b", 1), (1, b"b", 0)):
+    for day, value, inserted in ((1, b"a", 1), (2, b"a", 1), (2, b"a", 0), (2, b"b", 1), (2, b"b", 0)):
         place.put(f"in/{day}.csv", b"v\n%s\n" % value)
         assert dw.load("clinic:in/", duck.table("t"), missing="keep", repeats="new").inserted == inserted
+    place.put("in/1.csv", b"v\nc\n")
+    stale = dw.load("clinic:in/", duck.table("t"), missing="keep", repeats="new")
+    assert "could repeat rows or undo later files" in stale.attention[0]
     assert place.names() == ["in/1.csv", "in/2.csv"]
     assert duck.rows("SELECT v FROM t") == [("a",), ("a",), ("b",)]
     with pytest.raises(dw.ConfigError, match="read_only"):
@@ -271,9 +274,20 @@ def test_every_link_of_an_index_page_is_read(web, connect, write):
     connect(f"{web.url}?ca_file={web.ca_file}")
     for number, name in enumerate(["o'neil", "q", "R&D", "t10:30"]):
         write(f"site/p/{name}.csv", f"id\n{number}\n")
-    links = ['"o\'neil.csv"', "q.csv?download=1", '"/p/R&amp;D.csv"', '"./t10:30.csv"', '"../x.csv"', '"?C=N"']
+    links = [
+        '"o\'neil.csv"',
+        "q.csv?download=1",
+        '"/p/R&amp;D.csv"',
+        '"./t10:30.csv"',
+        '"../x.csv"',
+        "http://[a]/",
+        '"?C=N"',
+    ]
     web.pages = lambda path: "".join(f"<a href={link}>a</a>" for link in links).encode() if path == "/p/" else None
     assert rows("clinic:p/*.csv") == [(0,), (1,), (2,), (3,)]
+    web.pages = lambda path: b"<form>Please log in</form>"
+    with pytest.raises(dw.EngineError, match="such as a login page"):
+        rows("clinic:p/*.csv")
 
 
 def test_a_plan_cannot_hold_a_signed_link(write):
@@ -281,3 +295,12 @@ def test_a_plan_cannot_hold_a_signed_link(write):
     with pytest.raises(dw.ConfigError, match="holds a password") as refusal:
         dw.read_plan()
     assert "canary" not in str(refusal.value)
+
+
+def test_a_changed_old_snapshot_does_not_undo_a_later_one(web, connect, write, duck):
+    connect(f"{web.url}?ca_file={web.ca_file}")
+    write("site/in/1.csv", "id,v\n1,a\n"), write("site/in/2.csv", "id,v\n1,b\n2,b\n")
+    assert dw.load("clinic:in/", duck.table("t"), key="id", missing="delete").ok
+    write("site/in/1.csv", "id,v\n1,a\n3,a\n")
+    assert not dw.load("clinic:in/", duck.table("t"), key="id", missing="delete").ok
+    assert duck.rows("SELECT id, v FROM t") == [(1, "b"), (2, "b")]

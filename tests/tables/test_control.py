@@ -72,6 +72,12 @@ def test_a_drop_folder_archives_control_files_with_their_files(write, duck):
         ("c.ctl", "Total records: 1234\nError records: 1233\nColumn Count: 1233"),
         ("c.ctl", "NUM_RECS=1234\nHEADER_ROWS=1\nVERSION=1.00\nSIZE=0.03 KB\nHASH_TOTAL=6\nBATCH_ID=" + "a" * 32),
         ("c.ctl", "c.csv|1,234"),
+        ("c.ctl", "BATCH_RECORD_COUNT=1234\nBATCH_NO=1233"),
+        ("c.ctl", "RECORD_COUNT_EXCL_HEADER=1234"),
+        ("manifest.xml", '<m><f name="c.csv" rows="1234"/><f name="b.csv" rows="1233"/></m>'),
+        ("manifest.json", '[{"name": "c.csv", "meta": {"rows": 1234}}, {"name": "b.csv", "meta": {"rows": 1233}}]'),
+        ("manifest.txt", "c.csv rows=1234\nb.txt rows=1233"),
+        ("manifest.txt", "rows=1234\nfile=c.csv\n\nrows=1233\nfile=b.csv"),
         ("c.ctl", "Anzahl: 1.234"),
         ("manifest.txt", "FILE=b.csv\nROWS=1233\nFILE=c.csv\nROWS=1234\nFILE=d.csv\nROWS=1233"),
         ("manifest.json", '[{"rows": 1234,\n"name": "c.csv"},\n{"rows": 1233,\n"name": "d.csv"}]'),
@@ -90,3 +96,11 @@ def test_a_required_control_file_states_something_or_is_a_signal(write):
     assert dw.read("c.csv", control=".done").count() == 3
     with pytest.raises(dw.DataError, match="states no count"):
         dw.read("c.csv", control=True).count()
+
+
+def test_a_manifest_of_names_with_spaces(write):
+    write("manifest.txt", "claims 1.csv|1\nclaims 2.csv|2\n"), write("claims 1.csv", "v\na\n")
+    with pytest.raises(dw.DataError, match=r"lists claims 2\.csv"):
+        dw.read("claims*.csv", control="manifest.txt").count()
+    write("claims 2.csv", "v\na\nb\n")
+    assert dw.read("*.csv", control="manifest.txt").count() == 3

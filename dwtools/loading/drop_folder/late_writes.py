@@ -100,8 +100,11 @@ def starts_as_loaded(path: AnyPath, entry: FileEntry) -> bool:
 
 
 def is_new_delivery(late: LateWrite, options: LoadOptions) -> bool:
-    """Return whether a file that stays in its folder has been sent anew under its old name, and has not just grown."""
-    return options.missing == "delete" or not starts_as_loaded(late.path, late.entry)
+    """Return whether a file that stays in its folder has been sent anew under its old name, and has not just grown.
+
+    If later files have been loaded, it may just as well be a corrected old one, which would undo them.
+    """
+    return late.is_last and (options.missing == "delete" or not starts_as_loaded(late.path, late.entry))
 
 
 def is_outdated(late: LateWrite, options: LoadOptions) -> bool:
@@ -169,8 +172,8 @@ def advice(late: LateWrite, options: LoadOptions, has_key: bool) -> str:
     load_id = late.entry.load_id
     if isinstance(late.path, RemotePath) and not late.path.server.moves_files:
         return (
-            f"{late.label} has grown since load {load_id} read it, and its new rows cannot be told from the old. Load "
-            "them by hand, and have its sender take it away."
+            f"{late.label} has changed since load {load_id} read it, and loading it again could repeat rows or undo "
+            "later files. Have its sender take it away and, if it is a new delivery, send it under a new name."
         )
     if "reload_history" in options.supports:
         step = "Correct the versions that it made, then take it out of the archive."

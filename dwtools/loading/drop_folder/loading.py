@@ -130,11 +130,12 @@ class FolderLoader:
         with self._ledger() as (ledger, name, exists):
             position = read_position(ledger, name) if exists else None
             changed = find_late_writes(ledger, name, self.folder) if position else []
-        if not self.folder.moves_files:
+        if self.folder.moves_files:
+            changed = [late for late in changed if not is_outdated(late, self.options)]
+        else:
             resent = [late.path for late in changed if is_new_delivery(late, self.options)]
             changed = [late for late in changed if late.path not in resent]
             waiting = sorted({*waiting, *resent}, key=in_name_order)
-        changed = [late for late in changed if not is_outdated(late, self.options)]
         key = position.owner.key if position else []
         paths = [*(late.path for late in changed), *waiting]
         unfinished = open_for_writing(paths)

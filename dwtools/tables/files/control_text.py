@@ -1,10 +1,13 @@
 """What a control file or a trailer says, in whatever words its sender has for it."""
 
+import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 from decimal import Decimal
+from itertools import dropwhile, takewhile
 from pathlib import Path
+from typing import Any
 
 from dwtools.core.encodings import detect_encoding
 from dwtools.core.errors import DataError
@@ -18,17 +21,21 @@ _WHOLE = r"(\d{1,3}(?:[.,]\d{3})+|\d+)(?!\w|[.:/-]\d)"
 _LABELLED = re.compile(rf"([A-Za-z][A-Za-z_ -]{{0,40}})[\"']?[ \t]*[=:|,> \t][ \t\"']*{_WHOLE}")
 _BEFORE_LABEL = re.compile(rf"(?i)(?<![\w.:/-]){_WHOLE} (?:records|rows|lines)\b")
 _OF_ROWS = re.compile(r"(?i)rec(ord)?s?(?![a-z])|record|row|line|(?<!ac)count(?!r|y)|cnt")
-_OF_OTHERS = re.compile(r"(?i)col|field|header|trailer|err|reject|skip|fail|byte|char|len|size|file.?c|batch|dup")
+_OF_OTHERS = re.compile(
+    r"(?i)col|field|header|trailer|err|reject|skip|fail|byte|char|len|size|file.?c|batch.?(c|id|n)|dup"
+)
 NO_TOTAL = re.compile(r"(?i)(version|size|time|date|elapsed|duration|format)\w*\W{1,5}[\d.]+")
-_FILE_NAME = re.compile(r"(?i)[^\s|,;=:\"'*/\\<>]+\.[a-z]\w{1,7}\b")
+_FILE_NAME = re.compile(r"(?i)[^\t\r\n|,;=:\"'*/\\<>]{1,255}?\.[a-z]\w{1,7}(?![\w.])")
 ORACLE_LOADER = re.compile(r"(?is)\bload\s+data\b.*\binto\s+table\b")  # whose .ctl files state nothing
 AMOUNT = re.compile(r"[-+(]?[$€£]?(\d+[.,]\d\d|\d{1,3}(,\d{3})+\.\d\d|\d{1,3}(\.\d{3})+,\d\d)[-)]?")
 NUMBER = re.compile(r"[-+(]?[$€£]?\d[\d.,]*[-)]?")
 _DAY = re.compile(r"(19|20)\d\d[01]\d[0-3]\d(\d{4,6})?")
 
 
-def files_in(manifest: Path) -> list[str]:
-    return _FILE_NAME.findall(text_of(manifest))
+def files_in(manifest: Path) -> list[list[str]]:
+    """Return, for each file that a manifest lists, what its name may be. Words before it may be part of it or not."""
+    listed = (name.split(" ") for name in _FILE_NAME.findall(text_of(manifest)))
+    return [[" ".join(words[i:]) for i in range(len(words)) if words[i]] for words in listed]
 
 
 def text_of(control: Path) -> str:
@@ -40,20 +47,39 @@ def text_of(control: Path) -> str:
 
 
 def part_about(copies: Sequence[Path], text: str, manifest: str) -> str:
-    """Return a manifest's JSON object for a file, or else its lines from that file's name up to the next file's."""
-    names = {copy.name.lower() for copy in copies}
-    own = re.compile(rf"(?i)(?<![\w.-])({'|'.join(map(re.escape, names))})(?![\w.])")
-    suffixes = tuple(copy.suffix.lower() for copy in copies)
-    if objects := [found for found in re.findall(r"\{[^{}]*\}", text) if own.search(found)]:
-        return own.sub("", objects[0])
-    lines = text.splitlines()
-    named = [i for i, line in enumerate(lines) if any(n.lower().endswith(suffixes) for n in _FILE_NAME.findall(line))]
-    start = next((i for i, line in enumerate(lines) if own.search(line)), None)
-    if start is None and named:
+    """Return the part of a manifest that is about one file."""
+    names = "|".join(re.escape(copy.name) for copy in copies)
+    own = re.compile(rf"(?i)(?<![\w.-])({names})(?![\w.])")
+    if not own.search(text) and _FILE_NAME.search(text):
         raise DataError(f"{manifest} does not list {copies[0].name}. Fetch both again.")
-    if start is None or len(named) < 2:
-        return own.sub("", text)
-    return own.sub("", "\n".join(lines[start : next((i for i in named if i > start), None)]))
+    if len(set(_FILE_NAME.findall(text))) > 1:
+        text = _object_about(own, text) or _lines_about(own, text)
+    return own.sub("", text)
+
+
+def _object_about(own: re.Pattern[str], text: str) -> str | None:
+    """Return the JSON object that has a file's name as a value, or that stands under that name."""
+    found = []
+
+    def look(fields: dict[str, Any]) -> dict[str, Any]:
+        if any(isinstance(value, str) and own.search(value) for value in fields.values()):
+            found.append(fields)
+        found.extend(value for name, value in fields.items() if own.search(name))
+        return fields
+
+    with suppress(ValueError, RecursionError):
+        json.loads(text, object_hook=look, parse_float=str)
+    return json.dumps(found[0]) if found else None
+
+
+def _lines_about(own: re.Pattern[str], text: str) -> str:
+    """Return a file's own paragraph, or else the lines or XML elements from its name up to the next file's."""
+    paragraph = next(filter(own.search, re.split(r"\n\s*\n", text)))
+    if len(_FILE_NAME.findall(paragraph)) == 1 and re.search(r"\d", own.sub("", paragraph)):
+        return paragraph
+    lines = re.split(r"[\r\n]|(?=<\w)", text)
+    first, *rest = dropwhile(lambda line: not own.search(line), lines)
+    return "\n".join([first, *takewhile(lambda line: not _FILE_NAME.search(line), rest)])
 
 
 def words_in(text: str) -> list[str]:
@@ -64,7 +90,7 @@ def words_in(text: str) -> list[str]:
 
 def counts_in(text: str) -> list[int]:
     """Return the numbers that are labelled as counts of rows, or else all that may be one."""
-    labelled = _LABELLED.findall(text)
+    labelled = _LABELLED.findall(re.sub(r"(?i)[ _(-]+(excl|incl|with|no)[a-z]*[ _-]header\w*\)?", "", text))
     numbers = [number for label, number in labelled if _OF_ROWS.search(label) and not _OF_OTHERS.search(label)]
     numbers += _BEFORE_LABEL.findall(text)
     if not numbers:

@@ -77,8 +77,12 @@ class Files(File):
             present = {path.name.lower() for path in paths if path.parent == folder}
             with connected(first):
                 listed = [name for each in control_files(first, self.options) for name in files_in(fetched(each))]
-            if absent := [name for name in listed if is_like(name, pattern.name) and name.lower() not in present]:
-                raise DataError(f"{self.options.control} lists {absent[0]}, which is not there. Run again when it is.")
+            for names in listed:
+                alike = [name for name in names if is_like(name, pattern.name)]
+                if alike and not present & {name.lower() for name in names}:
+                    raise DataError(
+                        f"{self.options.control} lists {alike[0]}, which is not there. Run again when it is."
+                    )
 
     def _stamps(self) -> dict[AnyPath, tuple[int, ...]]:
         stamps: dict[AnyPath, tuple[int, ...]] = {}
