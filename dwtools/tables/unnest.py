@@ -60,9 +60,8 @@ class Unnested(Reshaped):
         )
         if all(map(self._is_around, holders)) and not self.known.earlier and not workspace.any(raw.table):
             raise ConfigError(f"No row of {self.label} has a field {self._column!r}. Check its name.", option="unnest")
-        as_in_parent = {c.name: Column(c.name, parents.declared.get(c.name, c.type)) for c in parents.raw.columns}
-        as_in_parent |= {c.name: c for c in parents.raw.columns if c.type == types.UNKNOWN and not parents.declared}
-        typed = {name: as_in_parent[name] for name in key} | {own_key[-1]: Column(own_key[-1], types.INTEGER)}
+        typed = {column.name: _as_key(column, parents) for column in parents.raw.columns if column.name in key}
+        typed[own_key[-1]] = Column(own_key[-1], types.INTEGER)
         is_xml = any(name.endswith("[]") for name in holders)  # which has no numbers but in strings
         columns = tuple(typed.get(c.name, replace(c, native="") if is_xml else c) for c in raw.columns)
         staged = Staged(workspace, self.label, replace(raw, columns=columns), grid.spelling_with_point(FileOptions()))
@@ -113,6 +112,12 @@ class Unnested(Reshaped):
 
     def _is_field(self, name: str) -> bool:
         return name.casefold().startswith(f"{self._column.casefold()}.")
+
+
+def _as_key(column: Column, parents: Staged) -> Column:
+    """Return a column of the parents' key, so that its text gets the same type in the child table."""
+    type = parents.declared.get(column.name, column.type)
+    return column if type == types.UNKNOWN else Column(column.name, type)
 
 
 def _without_strings(parents: Staged) -> list[str]:

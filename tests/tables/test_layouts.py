@@ -142,6 +142,7 @@ def test_a_doubt_names_the_option_that_settles_it(write, content, message, optio
         ("operation,n\nBiopsy,1\nSubtotal colectomy,1\nScan,1\nSubtotal gastrectomy,1\nScan,2\n", 5),
         ("id,test,n\n" + "1,Direct,2\n1,Indirect,6\n1,Bilirubin total,8\n" * 2, 6),
         ("type,id,n\nP,1,10\nP,2,11\nP,3,1\nT,4,3\n", 4),
+        ("icd,text\nE11,Type 2 diabetes\nE119,Type 2 diabetes with no sign\nE11A,Type 2 diabetes with no need\n", 3),
         ("ticker,n\nAAPL,50\nT,70\n", 2),
         ("unit\nTRK10001\nVAN10002\nTRL10003\n", 3),
         ("sku,size,colour\nA1,S,red\nA2,M,blue\nA3,L,red\nA4,42,\n", 4),

@@ -78,3 +78,8 @@ def test_a_hashed_field_in_an_items_own_list_halts(duck, monkeypatch):
     parents = [{"id": 1, "kin": [{"ssn": "1", "old": [{"ssn": "2"}]}]}]
     with pytest.raises(dw.HaltError, match=r"again, as 'kin\.old'"):
         dw.load(parents, duck.table("t"), key="id", unnest="kin", hashed="kin.ssn")
+
+
+def test_the_parents_key_keeps_its_type(write):
+    parents = dw.read(write("p.json", '[{"id": "12", "n": 3, "l": [1]}]'), types={"n": "text"})
+    assert rows(parents.unnest("l", ["id", "n"])) == [("12", "3", 1, 1)]

@@ -143,9 +143,13 @@ def _more_header_rows(below: Sequence[Record], may_follow_title: bool) -> list[R
     for count in range(1, min(_MOST_HEADER_ROWS, len(below) - 1)):
         if all(_is_header_row(row, below[count:]) for row in below[:count]):
             return list(below[:count])
-    # A title of two cells is as wide as a table of two columns, which may have only one column of figures to show it.
-    is_header = may_follow_title and len(below) > 2 and evidence.may_be_names(below[0])
-    return [below[0]] if is_header and evidence.heads_figures(below[0], below[1:]) else []
+    return [below[0]] if may_follow_title and _has_word_over_values(below[0], below[1:]) else []
+
+
+def _has_word_over_values(first: Record, rest: Sequence[Record]) -> bool:
+    """Return whether a row may name a table of two columns, which a title of two cells is just as wide as."""
+    has_values = len(rest) > 1 and any(evidence.is_column_of_values(rest, column) for column in cells_of(first))
+    return has_values and evidence.may_be_names(first) and evidence.heads_figures(first, rest)
 
 
 def _has_periods_over_others(below: Sequence[Record]) -> bool:
