@@ -19,7 +19,7 @@ demo: install
 # The tests start hundreds of processes, and each would compile the package where Python may not cache it.
 test: install
 	$(BIN)/python -m compileall -q dwtools
-	$(BIN)/python -m pytest -n auto --dist worksteal
+	sh tests/support/quickly $(BIN)/python -m pytest -n auto --dist worksteal
 
 # Needs Java 17. TRINO_TESTS holds pytest's arguments.
 TRINO_TESTS ?= -m trino
