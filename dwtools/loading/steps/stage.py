@@ -56,14 +56,14 @@ def _known_fields(load: LoadContext) -> KnownFields:
     key = list(dict.fromkeys([*in_source(options.key or ()), *(options.key or ())]))  # older files have its own name
     cursor = in_source([options.cursor])[0] if options.cursor else None
     return KnownFields(
-        key,
-        cursor,
-        in_source(sent),
-        in_source(unfilled),
-        in_source(gone),
-        options.rename,
-        options.gone,
-        (*options.hashed, *options.sensitive),
+        key=key,
+        cursor=cursor,
+        earlier=in_source(sent),
+        unfilled=in_source(unfilled),
+        gone=in_source(gone),
+        renamed=options.rename,
+        may_vanish=options.gone,
+        protected=(*options.hashed, *options.sensitive),
     )
 
 

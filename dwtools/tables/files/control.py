@@ -32,7 +32,8 @@ from dwtools.tables.files.control_text import (
 from dwtools.tables.files.options import FileOptions
 from dwtools.tables.staged import Staged
 
-_SUFFIXES = (".control.json", ".ctl", ".cnt", ".md5", ".sha256")
+_OURS = ".control.json"
+_SUFFIXES = (_OURS, ".ctl", ".cnt", ".md5", ".sha256")
 
 
 def is_control(name: str, options: FileOptions) -> bool:
@@ -56,8 +57,8 @@ def control_names(name: str, options: FileOptions) -> list[str]:
     stems = [name]
     while re.search(r"(?i).\.[a-z]\w{1,7}$", stems[-1]):
         stems.append(stems[-1].rpartition(".")[0])
-    names = [stem + suffix for stem in stems for suffix in suffixes if stem == name or suffix != _SUFFIXES[0]]
-    capitals = [stem + suffix.upper() for stem in stems for suffix in suffixes if suffix != _SUFFIXES[0]]
+    names = [stem + suffix for stem in stems for suffix in suffixes if stem == name or suffix != _OURS]
+    capitals = [stem + suffix.upper() for stem in stems for suffix in suffixes if suffix != _OURS]
     return [*names, *capitals]
 
 
@@ -74,12 +75,13 @@ def check_stated(staged: Staged, controls: Sequence[Path], copies: Sequence[Path
         has_digest = _check_digests(staged.label, control.name, text, copies)
         if control.name.lower().endswith(DIGEST_SUFFIXES) and has_digest:
             continue
-        if control.name.endswith(_SUFFIXES[0]) and has_digest:  # ours, whose digest says it all
+        if control.name.endswith(_OURS) and has_digest:  # its digest says it all
             stated |= {control.name: words_in(text)} if options.control_totals else {}
             continue
-        counts = [] if ORACLE_LOADER.search(text) else counts_in(text)
+        statement = "" if ORACLE_LOADER.search(text) else text
+        counts = counts_in(statement)
         _check_count(staged, control.name, counts, options)
-        stated[control.name] = [] if ORACLE_LOADER.search(text) else words_in(NO_TOTAL.sub("", text))
+        stated[control.name] = words_in(NO_TOTAL.sub("", statement))
         is_only_a_signal = not text.strip() and not control.name.lower().endswith(_SUFFIXES)
         has_amount = any(map(AMOUNT.fullmatch, stated[control.name]))
         if options.control and not (has_digest or counts or has_amount or is_only_a_signal):
